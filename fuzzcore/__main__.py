@@ -1,0 +1,3 @@
+from fuzzcore.cli.main import main
+
+main()

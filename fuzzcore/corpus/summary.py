@@ -1,0 +1,95 @@
+"""A campaign's totals: the one object behind `--json`, the live view and the Python API."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from statistics import NormalDist
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from fuzzcore.corpus.records import Record
+
+Stopped = Literal["samples", "queries", "time", "signal", "error"]
+
+_CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Each attribute is a key of the JSON output; docs/results.md describes them."""
+
+    model: str
+    claim: str
+    seeds: int
+    seeds_skipped: int
+    seeds_tried: int
+    classes: int
+    radius: float
+    norm: str
+    rng: int
+    samples: int
+    queries: int
+    surrogate_queries: int
+    rejected: int
+    failures: int
+    abstained: int
+    findings: int
+    seeds_broken: int
+    class_pairs: int
+    failure_rate: dict[str, Any] | None
+    regions: dict[str, dict[str, int]]
+    seconds: float
+    last_finding_seconds: float | None
+    coverage: dict[str, dict[str, int]]
+    mutators: dict[str, dict[str, Any]]
+    confusion: list[list[int]] = field(repr=False)
+    limits: dict[str, float | None]
+    stopped: Stopped | None
+    gate: dict[str, Any] | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def gated(self, fail_above: float | None) -> Self:
+        """With the verdict of `--fail-above` under `gate`."""
+        if fail_above is None:
+            return self
+        # Skipped seeds count, or a worse model would pass by getting its weak seeds wrong.
+        bad, total = self.seeds_broken + self.seeds_skipped, self.seeds + self.seeds_skipped
+        passed = bad <= fail_above * total + 1e-9
+        reason = (
+            f"{bad:,} of {total:,} seeds ({bad / total:.2%}) are broken or skipped, "
+            f"{'within' if passed else 'above'} the limit of {fail_above * 100:g}%"
+        )
+        if passed and self.seeds_tried < self.seeds:
+            passed = False
+            reason = (
+                f"{self.seeds - self.seeds_tried:,} of {self.seeds:,} seeds were never tried; "
+                "give the campaign a larger budget"
+            )
+        return dataclasses.replace(self, gate={"passed": passed, "reason": reason})
+
+    def record(self) -> Record:
+        facts = self.as_dict()
+        return Record(
+            facts, {"confusion": np.array(facts.pop("confusion"), np.int64).reshape(-1, 3)}
+        )
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        return cls(**record.facts, confusion=record.arrays["confusion"].tolist())
+
+
+def estimate_rate(mutator: str, failures: int, samples: int) -> dict[str, Any]:
+    """The share of samples that fail, with Wilson's interval, which holds near 0 and 1 too."""
+    z = NormalDist().inv_cdf((1 + _CONFIDENCE) / 2)
+    centre = (failures + z**2 / 2) / (samples + z**2)
+    reach = z * math.sqrt(failures * (samples - failures) / samples + z**2 / 4) / (samples + z**2)
+    return {
+        "mutator": mutator,
+        "rate": failures / samples,
+        "low": centre - reach if failures else 0.0,
+        "high": centre + reach if failures < samples else 1.0,
+        "confidence": _CONFIDENCE,
+    }

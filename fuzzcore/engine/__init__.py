@@ -1,0 +1,1 @@
+"""The loop, and the contracts of the components that it drives."""

@@ -1,0 +1,57 @@
+"""Errors meant for the user. Each message names the cause, then the cure."""
+
+import difflib
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+log = logging.getLogger("fuzzcore")
+
+# Other people's code may call sys.exit(); that must not look like a finished campaign.
+FOREIGN_FAULTS = (Exception, SystemExit)
+
+
+class FuzzcoreError(Exception):
+    """The base of every error that fuzzcore raises on purpose."""
+
+    exit_code = 3
+
+    def __init__(self, cause: str, cure: str = "") -> None:
+        super().__init__(f"{cause}\n{cure}" if cure else cause)
+
+
+class InputError(FuzzcoreError):
+    """Bad usage or bad input. Nothing was written."""
+
+    exit_code = 2
+
+
+class RunError(FuzzcoreError):
+    """The run broke: a model or plugin raised, or the disk refused a write."""
+
+
+def describe(error: BaseException) -> str:
+    """Someone else's exception on one line."""
+    text = " ".join(str(error).split())
+    return type(error).__name__ + (f": {text[:400]}" if text else "")
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The cure for an unknown name: the likeliest meant, and all that exist."""
+    names = sorted(set(known))
+    close = difflib.get_close_matches(name, names, n=1)
+    guess = f"Did you mean '{close[0]}'? " if close else ""
+    return f"{guess}Choose from: {', '.join(names)}." if names else "There are none to choose from."
+
+
+def existing_file(path: str | Path, role: str) -> Path:
+    """`path`, or an error that says which of the user's files is missing."""
+    path = Path(path)
+    if path.is_dir():
+        raise InputError(f"the {role} {path} is a folder.", "Name a file.")
+    if not path.exists():
+        siblings = [sibling.name for sibling in path.parent.glob("*")]
+        close = difflib.get_close_matches(path.name, siblings, n=1, cutoff=0.8)
+        cure = f"Did you mean {path.parent / close[0]}?" if close else "Check the path."
+        raise InputError(f"the {role} {path} does not exist.", cure)
+    return path

@@ -1,0 +1,1 @@
+"""The input space, the ball around a seed, and the seeds."""

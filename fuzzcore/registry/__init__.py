@@ -1,0 +1,1 @@
+"""Finding plugins, and turning names and options into components."""

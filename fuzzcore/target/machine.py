@@ -1,0 +1,55 @@
+"""The device, threads and allocator that a campaign runs on."""
+
+import ctypes
+import math
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from fuzzcore.errors import InputError, describe
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def choose_device(name: str) -> torch.device:
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.item()
+    except Exception as error:  # the type depends on the backend that is missing
+        raise InputError(
+            f"the device '{name}' cannot be used here. {describe(error)}",
+            "Pass --device cpu, or install a build of torch that supports the device.",
+        ) from error
+    return probe.device
+
+
+@contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    """By default no more threads than cores that we may use: a waiting one stalls the rest."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or min(before, _usable_cores()))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores or 1, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # no control group, or a quota of "max"
+        return cores or 1
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed tensors: on a small model, page faults cost more than arithmetic."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that glibc accepts
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 * 2**20)

@@ -1,0 +1,1 @@
+"""What to do with the findings in a corpus."""

@@ -1,0 +1,66 @@
+"""Findings as a file that NumPy loads without pickle."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fuzzcore.corpus.reader import Corpus
+from fuzzcore.errors import InputError, RunError
+
+_COLUMNS: dict[str, Any] = {
+    "seed_index": np.int64,
+    "seed_name": np.str_,
+    "label": np.int64,
+    "predicted": np.int64,
+    "distance": np.float64,
+    "mutator": np.str_,
+    "oracle": np.str_,
+    "region": np.str_,
+}
+
+
+def export(corpus: Corpus, path: Path) -> int:
+    """Write one row per finding to the `.npz` at `path`, and return the number of rows."""
+    _check_destination(path)
+    findings = list(corpus.findings())
+    shape = (len(findings), *corpus.header.space["shape"])
+    arrays: dict[str, Any] = {
+        "inputs": np.array([finding.input for finding in findings], np.float32).reshape(shape),
+        "seeds": np.array([finding.seed for finding in findings], np.float32).reshape(shape),
+    }
+    for name, dtype in _COLUMNS.items():
+        arrays[name] = np.array([getattr(finding, name) for finding in findings], dtype)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                np.savez_compressed(file, **arrays)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise RunError(
+            f"cannot write {path}: {error.strerror}.", "Check the free space and permissions there."
+        ) from error
+    return len(findings)
+
+
+def _check_destination(path: Path) -> None:
+    if path.suffix.lower() != ".npz":
+        raise InputError(f"cannot export to {path}.", "Pass -o a name that ends in .npz.")
+    if path.exists() and not _is_export(path):
+        raise InputError(
+            f"{path} exists, and is not an earlier export.", "Pass another -o, or delete it first."
+        )
+
+
+def _is_export(path: Path) -> bool:
+    """Only these are replaced: a slip of the hand must not cost the user their seeds."""
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            return set(archive.files) == {"inputs", "seeds", *_COLUMNS}
+    except Exception:
+        return False
