@@ -4,6 +4,7 @@ import difflib
 import logging
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 log = logging.getLogger("fuzzcore")
 
@@ -18,6 +19,7 @@ class FuzzcoreError(Exception):
 
     def __init__(self, cause: str, cure: str = "") -> None:
         super().__init__(f"{cause}\n{cure}" if cure else cause)
+        self.cause, self.cure = cause, cure
 
 
 class InputError(FuzzcoreError):
@@ -28,6 +30,17 @@ class InputError(FuzzcoreError):
 
 class RunError(FuzzcoreError):
     """The run broke: a model or plugin raised, or the disk refused a write."""
+
+    #: The `Summary` that was saved, if the campaign had begun.
+    summary: Any = None
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the campaign, and everything is saved."""
+
+    def __init__(self, signal: int, summary: Any) -> None:
+        super().__init__("the campaign was saved, and can be resumed")
+        self.signal, self.summary = signal, summary
 
 
 def describe(error: BaseException) -> str:

@@ -42,7 +42,7 @@ def require_vacant(path: Path) -> None:
 
 
 @contextmanager
-def creating(path: Path, records: Mapping[str, Record]) -> Iterator[Store]:
+def creating(path: Path, records: Mapping[str, Record | None]) -> Iterator[Store]:
     """A new corpus that holds `records`. If they cannot be written, nothing is left behind."""
     require_vacant(path)
     was_there = path.exists()

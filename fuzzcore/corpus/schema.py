@@ -19,6 +19,7 @@ SUMMARY = "summary"
 PROGRESS = "progress"
 ORIGIN = "origin/"
 COMPONENT = "component/"
+FINDING_TOTALS = "findings"
 FINDING = "finding/"
 EXAMPLE = "example/"
 
@@ -34,8 +35,9 @@ class Header:
     settings: dict[str, Any]
     space: dict[str, Any]
     classes: int
-    #: For people: the model's and the plugin files' names, without their folders.
+    #: For people: the names of the files, without their folders.
     model: str
+    weights: str | None
     plugins: list[str]
     weights_digest: str
     definition_digest: str
@@ -67,7 +69,7 @@ class SeedTable:
     #: The seed's row in SEEDS.
     rows: NDArray[np.int64]
     labels: NDArray[np.int64]
-    #: The model's class for the seed, or -1 for NaN. Where it is not the label, the seed is skipped.
+    #: The model's class for the seed, or -1 for NaN. Where it is not the label, it is skipped.
     answers: NDArray[np.int64]
     #: The model's highest score, by which a changed model is recognised.
     top_scores: NDArray[np.float32]

@@ -13,7 +13,7 @@ from fuzzcore.units import shape_text
 
 
 def default_batch_size(input_size: int, device: torch.device) -> int:
-    """By rule and not by a timer, so that runs repeat. On a CPU, activations should fit the cache."""
+    """By rule, not by a timer, so that runs repeat. On a CPU, activations should fit the cache."""
     values, most = (2**19, 512) if device.type == "cpu" else (2**24, 8192)
     return min(most, max(4, 2 ** int(math.log2(max(1, values / input_size)))))
 
@@ -31,7 +31,7 @@ class Target:
         std: Sequence[float] | None = None,
         batch_size: int | None = None,
     ) -> None:
-        self.queries = 0
+        self._queries = 0
         self.batch_size = min(default_batch_size(math.prod(shape), device), batch_size or 2**31)
         self._module = model.module
         self._shape = _shape_for(model.input_shape, shape)
@@ -52,6 +52,11 @@ class Target:
         self._layout = torch.channels_last if possible else torch.contiguous_format
         set_layout(self._module, self._layout)
 
+    def take_queries(self) -> int:
+        """The rows that the model has run since this was last asked."""
+        queries, self._queries = self._queries, 0
+        return queries
+
     def __call__(self, inputs: Tensor) -> Tensor:
         """`[rows, *shape]` inputs to `[rows, classes]` float32 scores."""
         with torch.no_grad():
@@ -66,12 +71,13 @@ class Target:
         inputs = inputs.reshape(-1, *self._shape).to(
             self._dtype, memory_format=self._layout, copy=True
         )
-        self.queries += len(inputs)
+        self._queries += len(inputs)
         try:
             scores = self._module(inputs)
         except FOREIGN_FAULTS as error:
             raise RunError(
-                f"the model raised on a batch of {shape_text(tuple(inputs.shape))}. {describe(error)}"
+                f"the model raised on a batch of {shape_text(tuple(inputs.shape))}. "
+                + describe(error)
             ) from error
         if not (
             isinstance(scores, Tensor)

@@ -1,0 +1,66 @@
+"""A plugin-based fuzzer for neural networks. These are all of its public names."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fuzzcore.campaign.api import resume as resume
+    from fuzzcore.campaign.api import run as run
+    from fuzzcore.corpus.findings import Finding as Finding
+    from fuzzcore.corpus.reader import Corpus as Corpus
+    from fuzzcore.corpus.reader import open as open
+    from fuzzcore.corpus.summary import Summary as Summary
+    from fuzzcore.engine.batches import Mutants as Mutants
+    from fuzzcore.engine.batches import Parents as Parents
+    from fuzzcore.engine.batches import Samples as Samples
+    from fuzzcore.engine.batches import Step as Step
+    from fuzzcore.engine.batches import Trial as Trial
+    from fuzzcore.engine.batches import Verdict as Verdict
+    from fuzzcore.engine.contracts import Mutator as Mutator
+    from fuzzcore.engine.contracts import Oracle as Oracle
+    from fuzzcore.engine.contracts import Scheduler as Scheduler
+    from fuzzcore.engine.contracts import Setup as Setup
+    from fuzzcore.engine.queue import Queue as Queue
+    from fuzzcore.errors import FuzzcoreError as FuzzcoreError
+    from fuzzcore.errors import InputError as InputError
+    from fuzzcore.errors import RunError as RunError
+    from fuzzcore.errors import existing_file as existing_file
+    from fuzzcore.inputs.arrays import Reader as Reader
+    from fuzzcore.inputs.arrays import SeedData as SeedData
+    from fuzzcore.registry.files import import_file as import_file
+    from fuzzcore.registry.hooks import hookimpl as hookimpl
+    from fuzzcore.target.model import Loader as Loader
+    from fuzzcore.target.model import Model as Model
+
+    __version__: str
+
+# Imported on first use: torch takes seconds, and reading a corpus does not need it.
+_PUBLIC = {
+    "campaign.api": ["run", "resume"],
+    "corpus.findings": ["Finding"],
+    "corpus.reader": ["Corpus", "open"],
+    "corpus.summary": ["Summary"],
+    "engine.batches": ["Mutants", "Parents", "Samples", "Step", "Trial", "Verdict"],
+    "engine.contracts": ["Mutator", "Oracle", "Scheduler", "Setup"],
+    "engine.queue": ["Queue"],
+    "errors": ["FuzzcoreError", "InputError", "RunError", "existing_file"],
+    "inputs.arrays": ["Reader", "SeedData"],
+    "registry.files": ["import_file"],
+    "registry.hooks": ["hookimpl"],
+    "target.model": ["Loader", "Model"],
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+    __all__ = sorted(name for names in _PUBLIC.values() for name in names)
+
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return import_module("importlib.metadata").version("fuzzcore")
+        for module, names in _PUBLIC.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"fuzzcore.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'fuzzcore' has no attribute '{name}'")
+
+    def __dir__() -> list[str]:
+        return __all__

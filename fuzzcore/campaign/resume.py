@@ -1,0 +1,127 @@
+"""Going on with a campaign, where it began or elsewhere."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fuzzcore.campaign import health
+from fuzzcore.campaign.assembly import KINDS, Choices, assemble, limits_of
+from fuzzcore.campaign.memory import recall, remember
+from fuzzcore.campaign.progress import restore
+from fuzzcore.campaign.running import running
+from fuzzcore.campaign.session import Session
+from fuzzcore.campaign.settings import DEFINING, Resumption, Settings, checked
+from fuzzcore.campaign.sources import load_model
+from fuzzcore.corpus import folder
+from fuzzcore.corpus.reader import Corpus
+from fuzzcore.corpus.schema import Header, SeedTable, StoredSeeds
+from fuzzcore.corpus.store import Snapshot, snapshot
+from fuzzcore.corpus.summary import Summary
+from fuzzcore.engine.contracts import Setup
+from fuzzcore.engine.limits import Limits
+from fuzzcore.errors import InputError, log
+from fuzzcore.inputs.ball import Ball
+from fuzzcore.inputs.seeds import Seeds
+from fuzzcore.inputs.space import space_from_facts
+from fuzzcore.registry.discovery import Registry
+from fuzzcore.target.machine import choose_device
+from fuzzcore.target.model import Model, definition_digest, weights_digest
+from fuzzcore.target.target import Target
+
+_START_ANEW = "Pass the original with --model and --weights, or start a new campaign with `run`."
+
+
+def resume(corpus: Corpus, flags: Mapping[str, Any], watchers: Sequence[object] = ()) -> Summary:
+    header = corpus.header
+    settings = _settings(corpus, checked(Resumption, flags))
+    device = choose_device(settings.device)
+    registry, choices, model = _load_code(corpus, settings, watchers)
+    shape = tuple(header.space["shape"])
+    with folder.writing(corpus.path) as store, running(model, shape, device, settings) as target:
+        with snapshot(corpus.path) as records:
+            setup, table = _stored_setup(records, header, device)
+            engine = assemble(settings, choices, setup, table, target)
+            origin = restore(engine, records, corpus.path)
+        if (more := limits_of(settings)) != Limits():
+            engine.limits = more.after(engine.spent())
+        if reached := engine.limits.reached(engine.spent()):
+            log.warning(
+                f"the campaign has reached its limit on {reached}.\n"
+                "To go on, pass --samples, --queries or --time."
+            )
+        elif definition_digest(model) == header.definition_digest:
+            target.channels_last = header.channels_last
+        else:
+            health.require_queries(engine.limits.left("queries", engine.spent()), len(setup.seeds))
+            _require_same_answers(header, target, setup, table)
+        remember(header.id, settings)
+        return Session(engine, header, table, origin, registry).run(store, settings.fail_above)
+
+
+def _settings(corpus: Corpus, given: dict[str, Any]) -> Settings:
+    """Code comes from the user's flags or from their own memory of it, never from the corpus."""
+    remembered = recall(corpus.header.id)
+    if isinstance(given.get("model"), torch.nn.Module):
+        remembered.pop("weights", None)
+    stored = {key: corpus.header.settings[key] for key in (*DEFINING, *KINDS)}
+    settings = Settings(**stored | remembered | given)
+    if settings.model is None:
+        raise InputError(
+            f"the corpus {corpus.path} does not say where its model, {corpus.header.model}, is: "
+            "it was made by another user, on another machine, or from an object in Python.",
+            _name_the_code(corpus),
+        )
+    return settings
+
+
+def _load_code(
+    corpus: Corpus, settings: Settings, watchers: Sequence[object]
+) -> tuple[Registry, Choices, Model]:
+    try:
+        registry = Registry([*settings.plugin, *watchers])
+        choices = Choices.of(registry, settings, {})
+        model = load_model(registry, settings.model, settings.weights)
+    except InputError as error:
+        raise InputError(error.cause, f"{error.cure}\n{_name_the_code(corpus)}") from error
+    if weights_digest(model) != corpus.header.weights_digest:
+        raise InputError(
+            f"the model's weights are not those that this corpus tests ({corpus.header.model}).",
+            _START_ANEW,
+        )
+    return registry, choices, model
+
+
+def _name_the_code(corpus: Corpus) -> str:
+    header = corpus.header
+    words = ["fuzzcore", "resume", str(corpus.path), "--model", header.model]
+    words += ["--weights", header.weights] if header.weights else []
+    words += [word for name in header.plugins for word in ("--plugin", name)]
+    return f"Say where its files are now: {shlex.join(words)}"
+
+
+def _stored_setup(
+    records: Snapshot, header: Header, device: torch.device
+) -> tuple[Setup, SeedTable]:
+    stored = StoredSeeds(records)
+    arrays = stored.all(records), stored.table.labels.copy()
+    seeds = Seeds(*(torch.from_numpy(array).to(device) for array in arrays))
+    space = space_from_facts(header.space, device)
+    ball = Ball(space, header.settings["norm"], header.settings["radius"])
+    return Setup(ball, seeds, header.classes, device), stored.table
+
+
+def _require_same_answers(header: Header, target: Target, setup: Setup, table: SeedTable) -> None:
+    """Equal weights in other code may be another model. Its answers on the seeds tell."""
+    health.choose_layout(target, setup.seeds.compact)
+    answers, top_scores, classes = health.answer_seeds(target, setup.seeds.compact, setup.space)
+    same = np.isclose(top_scores, table.top_scores, rtol=1e-3, atol=1e-3, equal_nan=True)
+    same &= (answers == table.answers) & (classes == header.classes)
+    if not same.all():
+        raise InputError(
+            f"the model has the weights of {header.model}, "
+            f"but answers differently on {(~same).sum():,} of the {len(same):,} seeds.",
+            _START_ANEW,
+        )

@@ -1,0 +1,69 @@
+"""One stretch of a campaign: the loop, its commits, and those who watch it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from fuzzcore.campaign.progress import Origin, component_records, engine_records
+from fuzzcore.campaign.signals import deferred_signals
+from fuzzcore.campaign.totals import summarise
+from fuzzcore.corpus.findings import Finding, finding_from
+from fuzzcore.corpus.records import Record
+from fuzzcore.corpus.schema import SUMMARY, Header, SeedTable
+from fuzzcore.corpus.store import Store
+from fuzzcore.corpus.summary import Stopped, Summary
+from fuzzcore.engine.loop import Engine
+from fuzzcore.errors import Interrupted, RunError
+from fuzzcore.registry.discovery import Registry
+
+
+@dataclass
+class Session:
+    engine: Engine
+    header: Header
+    table: SeedTable
+    origin: Origin
+    registry: Registry
+    _components: dict[str, Record] = field(default_factory=dict)
+
+    def run(self, store: Store, fail_above: float | None) -> Summary:
+        """Fuzz until a limit. After a signal or a fault, save first and then raise."""
+        with deferred_signals() as signals:
+            try:
+                self._commit(store, None)
+                stopped = self.engine.fuzz(lambda: bool(signals), lambda: self._commit(store, None))
+                summary = self._commit(store, stopped).gated(fail_above)
+            except RunError as error:
+                # A component that broke in mid-call may be in no state worth keeping.
+                error.summary = self._save(store, "error")
+                raise
+        if stopped == "signal":
+            raise Interrupted(signals[0], summary)
+        return summary
+
+    def records(self, stopped: Stopped | None) -> tuple[Summary, dict[str, Record | None]]:
+        self._components = self._components or component_records(self.engine)
+        summary = summarise(self.engine, self.header, stopped)
+        records = engine_records(self.engine, self.origin) | self._components
+        return summary, records | {SUMMARY: summary.record()}
+
+    def _commit(self, store: Store, stopped: Stopped | None) -> Summary:
+        self._components = component_records(self.engine)
+        return self._save(store, stopped)
+
+    def _save(self, store: Store, stopped: Stopped | None) -> Summary:
+        summary, records = self.records(stopped)
+        store.commit(records)
+        if self.registry.listens_to("fuzzcore_findings") and (findings := self._fresh_findings()):
+            self.registry.notify("fuzzcore_findings", findings=findings)
+        self.engine.findings.unsaved.clear()
+        self.engine.findings.fresh.clear()
+        self.registry.notify("fuzzcore_progress", summary=summary)
+        return summary
+
+    def _fresh_findings(self) -> Sequence[Finding]:
+        findings, seeds = self.engine.findings, self.engine.setup.seeds.compact
+        return [
+            finding_from(entry, example, seeds[entry.seed].cpu().numpy(), self.table)
+            for key, (entry, example) in findings.unsaved.items()
+            if key in findings.fresh and example is not None
+        ]

@@ -1,0 +1,173 @@
+"""A campaign's settings: from a preset, overridden by a TOML file, overridden by flags."""
+
+import os
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from importlib.resources.abc import Traversable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from fuzzcore.errors import InputError, existing_file, suggest
+from fuzzcore.units import parse_count, parse_number, parse_seconds, parse_share
+
+DEFAULT_PRESET = "mul2"
+#: With the components, what a corpus stores and a preset may set. None of it names code.
+DEFINING = ("radius", "norm", "mean", "std", "rng", "findings_per_seed", "batch_size", "max_seeds")
+
+
+def _as_list(value: object) -> list[object]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _as_numbers(value: Any) -> list[float]:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    parts = re.split(r"\s*[,:]\s*|\s+", value.strip(" []()")) if isinstance(value, str) else value
+    return [parse_number(part) for part in _as_list(parts)]
+
+
+def _as_divisors(value: object) -> list[float]:
+    if min(numbers := _as_numbers(value), default=0) <= 0:
+        raise ValueError("every value must be above 0")
+    return numbers
+
+
+def _as_path(value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("write a path")
+    return Path(value).expanduser()
+
+
+def _parsed(parse: Callable[[Any], Any]) -> BeforeValidator:
+    return BeforeValidator(lambda value: parse(value))
+
+
+Count = Annotated[int, _parsed(parse_count), Field(gt=0, lt=2**63)]
+Specs = Annotated[list[str], _parsed(_as_list), Field(min_length=1)]
+FilePath = Annotated[Path, _parsed(_as_path)]
+
+
+class Resumption(BaseModel):
+    """The settings that may differ each time a campaign runs."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: Any = None
+    weights: FilePath | None = None
+    plugin: Annotated[list[Any], _parsed(_as_list)] = []
+    device: Annotated[str, _parsed(str)] = "cpu"
+    threads: Annotated[Count, Field(le=1024)] | None = None
+    batch_size: Count | None = None
+    samples: Count | None = None
+    queries: Count | None = None
+    time: Annotated[float, _parsed(parse_seconds), Field(gt=0)] | None = None
+    fail_above: Annotated[float, _parsed(parse_share)] | None = None
+
+
+class Settings(Resumption):
+    """All settings of a new campaign. Each is a flag of `run`, with underscores."""
+
+    seeds: Any = None
+    corpus: FilePath | None = None
+    preset: str = DEFAULT_PRESET
+    mutator: Specs = ["sphere"]
+    oracle: Specs = ["label"]
+    scheduler: Annotated[Specs, Field(max_length=1)] = ["uniform"]
+    radius: Annotated[float, _parsed(parse_number), Field(gt=0)] | None = None
+    norm: Annotated[Literal["l2", "linf", "l1", "l0"], _parsed(lambda v: str(v).lower())] = "l2"
+    mean: Annotated[list[float], _parsed(_as_numbers)] | None = None
+    std: Annotated[list[float], _parsed(_as_divisors)] | None = None
+    max_seeds: Count | None = None
+    findings_per_seed: Count = 20
+    rng: Annotated[int, _parsed(parse_count), Field(ge=0)] | None = None
+
+
+def checked(
+    kind: type[Resumption], given: Mapping[str, Any], file: object = None
+) -> dict[str, Any]:
+    """The values that were given, parsed. Errors speak of flags, or of keys in `file`."""
+    values = {key: value for key, value in given.items() if value is not None}
+    place = f" in {file}" if file else ""
+    for key in given:
+        if key in Settings.model_fields and key not in kind.model_fields:
+            raise InputError(
+                f"'{key}' cannot change once a campaign has begun.", "Start a new one with `run`."
+            )
+        if key not in kind.model_fields:
+            raise InputError(
+                f"there is no setting '{key}'{place}.", suggest(key, kind.model_fields)
+            )
+    try:
+        settings = kind(**values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = str(problem["loc"][0])
+        name = f"'{key}'{place}" if file else f"--{key.replace('_', '-')}"
+        reason = re.sub(r"^(Input|Value|List)", "it", problem["msg"].removeprefix("Value error, "))
+        reason = reason.partition(" after validation")[0]
+        raise InputError(
+            f"{name} cannot be {values[key]!r}.", f"{reason[0].upper()}{reason[1:]}."
+        ) from None
+    return {key: getattr(settings, key) for key in values}
+
+
+def read_toml(file: Traversable) -> dict[str, Any]:
+    try:
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8 text.", "Save it again as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{file} is not valid TOML: {error}.",
+            'Write one `key = value` a line, with text in straight quotes: radius = "4/255". '
+            "Put Windows paths in 'single quotes'.",
+        ) from None
+
+
+def user_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """What the user said, parsed: flags, over the TOML file if MODEL names one."""
+    flags = {
+        key: value
+        for key, value in flags.items()
+        if value is not None or key not in Settings.model_fields
+    }
+    written: dict[str, Any] = {}
+    values: dict[str, Any] = {}
+    if isinstance(model := flags.get("model"), str | os.PathLike) and str(model).lower().endswith(
+        ".toml"
+    ):
+        path = existing_file(Path(flags.pop("model")).expanduser(), "campaign file")
+        written = read_toml(path)
+        values = anchored(checked(Settings, written, path), path.parent)
+    values |= checked(Settings, flags)
+    radius = str((written | flags).get("radius"))
+    if re.search(r"/\s*255\b", radius) and not values.keys() & {"norm", "preset"}:
+        raise InputError(
+            f"a radius of {radius} is ambiguous: the default norm is l2, "
+            "but such a fraction usually means linf.",
+            "Add --norm linf for that change in every value, or --norm l2 for that much in all.",
+        )
+    return values
+
+
+def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """`values` with each relative path taken as relative to `folder`."""
+
+    def anchor(value: object) -> object:
+        if isinstance(value, list):
+            return [anchor(item) for item in value]
+        if isinstance(value, os.PathLike):
+            return folder / Path(value).expanduser()
+        if not isinstance(value, str):
+            return value
+        file, colon, name = value.rpartition(":")
+        if file.endswith(".py"):
+            return f"{anchor(Path(file))}{colon}{name}"
+        is_scheme = colon and not (folder / value).exists()  # as in hf:org/name
+        return value if is_scheme else str(anchor(Path(value)))
+
+    paths = values.keys() & {"model", "seeds", "corpus", "weights", "plugin"}
+    return dict(values) | {key: anchor(values[key]) for key in paths}

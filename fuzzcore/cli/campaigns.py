@@ -1,0 +1,107 @@
+"""The commands that fuzz. They import torch only once their arguments have been read."""
+
+import itertools
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fuzzcore.cli import flags
+from fuzzcore.cli.output import show_campaign
+
+_DEMO_FOLDER = "fuzzcore-demo"
+
+
+def run(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="net.onnx, file.py:name, or a campaign.toml.")
+    ],
+    seeds: Annotated[
+        flags.Text, typer.Argument(metavar="SEEDS", help="An .npz with inputs x and labels y.")
+    ] = None,
+    corpus: flags.NewCorpus = None,
+    weights: flags.Weights = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    max_seeds: flags.MaxSeeds = None,
+    preset: flags.Preset = None,
+    radius: flags.Radius = None,
+    norm: flags.Norm = None,
+    mutator: flags.Mutator = None,
+    oracle: flags.Oracle = None,
+    scheduler: flags.Scheduler = None,
+    findings_per_seed: flags.FindingsPerSeed = None,
+    rng: flags.Rng = None,
+    time: flags.Time = None,
+    samples: flags.Samples = None,
+    queries: flags.Queries = None,
+    device: flags.Device = None,
+    threads: flags.Threads = None,
+    batch_size: flags.BatchSize = None,
+    plugin: flags.Plugin = None,
+    fail_above: flags.FailAbove = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Start a campaign. Without a limit, it runs until it is interrupted."""
+    _start(_settings_among(locals()), as_json)
+
+
+def demo(
+    corpus: flags.NewCorpus = None,
+    rng: flags.Rng = None,
+    time: flags.Time = None,
+    samples: flags.Samples = None,
+    device: flags.Device = None,
+    threads: flags.Threads = None,
+    fail_above: flags.FailAbove = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Fuzz a bundled digit classifier for a few seconds. It needs no network and no files."""
+    given = _settings_among(locals())
+    from fuzzcore_corpora import DEMO_CAMPAIGN
+
+    names = (f"{_DEMO_FOLDER}-{n}" if n > 1 else _DEMO_FOLDER for n in itertools.count(1))
+    given.setdefault("corpus", next(name for name in names if not Path(name).exists()))
+    if not (time or samples):
+        given["samples"] = 300_000
+    _start(given | {"model": DEMO_CAMPAIGN}, as_json)
+
+
+def resume(
+    corpus: flags.Corpus,
+    model: flags.Model = None,
+    weights: flags.Weights = None,
+    time: flags.Time = None,
+    samples: flags.Samples = None,
+    queries: flags.Queries = None,
+    device: flags.Device = None,
+    threads: flags.Threads = None,
+    batch_size: flags.BatchSize = None,
+    plugin: flags.Plugin = None,
+    fail_above: flags.FailAbove = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Go on with a campaign. Limits count from now; without any, it finishes its budget."""
+    given = _settings_among(locals())
+    from fuzzcore.corpus.reader import Corpus
+
+    opened = Corpus(given.pop("corpus"))
+    from fuzzcore.campaign.resume import resume
+
+    show_campaign(partial(resume, opened, given), corpus, as_json)
+
+
+def _settings_among(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {
+        k: value for k, value in arguments.items() if k != "as_json" and value not in (None, [])
+    }
+
+
+def _start(arguments: dict[str, Any], as_json: bool) -> None:
+    from fuzzcore.campaign.settings import user_settings
+
+    given = user_settings(arguments)
+    from fuzzcore.campaign.start import start
+
+    show_campaign(partial(start, given), given.get("corpus", Path()), as_json)

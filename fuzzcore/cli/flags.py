@@ -1,0 +1,54 @@
+"""The flags. They are taken as text and parsed with the settings, so that TOML and Python agree."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def _flag(metavar: str, panel: str, text: str, *names: str) -> Any:
+    return typer.Option(
+        *names, metavar=metavar, help=text, rich_help_panel=panel, show_default=False
+    )
+
+
+Text = str | None
+Texts = list[str] | None
+
+_MODEL, _SEARCH, _LIMITS, _MACHINE = "Model and seeds", "Search", "Limits", "Machine"
+
+Corpus = Annotated[Path, typer.Argument(metavar="CORPUS", help="The campaign's folder.")]
+NewCorpus = Annotated[Text, _flag("CORPUS", "Options", "A new folder for it.", "-o", "--corpus")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
+FailAbove = Annotated[
+    Text,
+    _flag(
+        "SHARE",
+        "Options",
+        "Exit 1 if more than this share of seeds (0, 5%) is broken or skipped, or one is untried.",
+    ),
+]
+Plugin = Annotated[Texts, _flag("FILE.py", "Options", "Load a plugin. Repeatable.")]
+
+Model = Annotated[Text, _flag("MODEL", _MODEL, "Where the campaign's model is now.", "--model")]
+Weights = Annotated[Text, _flag("FILE", _MODEL, "A state dict to load into the model.")]
+Mean = Annotated[Text, _flag("A,B,C", _MODEL, "Subtracted from the 0..1 input, per channel.")]
+Std = Annotated[Text, _flag("A,B,C", _MODEL, "What the input is then divided by.")]
+MaxSeeds = Annotated[Text, _flag("N", _MODEL, "Use a fixed subset, even across classes.")]
+
+Preset = Annotated[Text, _flag("NAME", _SEARCH, "Named settings. Default: mul2.")]
+Radius = Annotated[Text, _flag("R", _SEARCH, "How far a mutant may be from its seed: 2, 8/255.")]
+Norm = Annotated[Text, _flag("NORM", _SEARCH, "l2 (the default), linf, l1 or l0.", "--norm")]
+Mutator = Annotated[Texts, _flag("SPEC", _SEARCH, "NAME or NAME:key=value,... Repeatable.")]
+Oracle = Annotated[Texts, _flag("SPEC", _SEARCH, "What counts as a failure. Repeatable.")]
+Scheduler = Annotated[Texts, _flag("SPEC", _SEARCH, "Which seeds are picked.")]
+FindingsPerSeed = Annotated[Text, _flag("N", _SEARCH, "Keep a seed's closest N. Default: 20.")]
+Rng = Annotated[Text, _flag("N", _SEARCH, "The random seed. By default drawn and printed.")]
+
+Time = Annotated[Text, _flag("T", _LIMITS, "Stop after this long: 90s, 10m, 2h, 1d.")]
+Samples = Annotated[Text, _flag("N", _LIMITS, "Stop after this many mutants were judged.")]
+Queries = Annotated[Text, _flag("N", _LIMITS, "Stop after this many rows through the model.")]
+
+Device = Annotated[Text, _flag("NAME", _MACHINE, "A torch device, such as cuda. Default: cpu.")]
+Threads = Annotated[Text, _flag("N", _MACHINE, "CPU threads. Default: the usable cores.")]
+BatchSize = Annotated[Text, _flag("N", _MACHINE, "The most rows in one call of the model.")]

@@ -1,0 +1,77 @@
+"""Where a command's words and its JSON go."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, redirect_stdout, suppress
+from pathlib import Path
+
+import typer
+from rich.console import Console
+
+from fuzzcore.corpus.summary import Summary
+from fuzzcore.errors import Interrupted, RunError
+from fuzzcore.report.terminal import print_summary
+from fuzzcore.report.watch import watcher
+
+_GATE_FAILED = 1
+_SIGNALLED = 128
+
+
+def console_for(as_json: bool) -> Console:
+    """With --json, standard output is the script's, and words for people go to standard error."""
+    return Console(stderr=as_json, highlight=False)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+@contextmanager
+def stdout_kept_clean(as_json: bool) -> Iterator[None]:
+    """Send what a model or plugin prints, from Python or from C, to standard error."""
+    if not as_json:
+        yield
+        return
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def show_campaign(
+    campaign: Callable[[Sequence[object]], Summary], corpus: Path, as_json: bool
+) -> None:
+    """Run `campaign(watchers)`, and print its totals however it ends."""
+    try:
+        with stdout_kept_clean(as_json), closing(watcher(corpus, console_for(as_json))) as view:
+            summary = campaign([view])
+    except Interrupted as interruption:
+        with suppress(OSError):  # after SIGHUP there is no terminal
+            _print_totals(interruption.summary, corpus, as_json)
+        raise typer.Exit(_SIGNALLED + interruption.signal) from None
+    except RunError as error:
+        if error.summary:
+            _print_totals(error.summary, corpus, as_json)
+        raise
+    show_summary(summary, corpus, as_json)
+
+
+def show_summary(summary: Summary, corpus: Path, as_json: bool) -> None:
+    _print_totals(summary, corpus, as_json)
+    if summary.gate and not summary.gate["passed"]:
+        raise typer.Exit(_GATE_FAILED)
+
+
+def _print_totals(summary: Summary, corpus: Path, as_json: bool) -> None:
+    if as_json:
+        print_json(summary.as_dict())
+    else:
+        print_summary(summary, corpus, console_for(as_json))

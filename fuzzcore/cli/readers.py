@@ -1,0 +1,57 @@
+"""The commands that only read."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fuzzcore.cli import flags
+from fuzzcore.cli.output import console_for, print_json, show_summary, stdout_kept_clean
+from fuzzcore.corpus.reader import Corpus
+from fuzzcore.errors import InputError
+from fuzzcore.report.plugins import print_details, print_list
+from fuzzcore.triage.export import export as export_findings
+from fuzzcore.units import parse_share
+
+
+def status(
+    corpus: flags.Corpus, fail_above: flags.FailAbove = None, as_json: flags.Json = False
+) -> None:
+    """Show a campaign's totals. It may be running."""
+    try:
+        share = None if fail_above is None else parse_share(fail_above)
+    except ValueError as error:
+        raise InputError(
+            f"--fail-above cannot be '{fail_above}'.", f"{error}.".capitalize()
+        ) from None
+    show_summary(Corpus(corpus).summary().gated(share), corpus, as_json)
+
+
+def export(
+    corpus: flags.Corpus,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE.npz", help="The file.")],
+    as_json: flags.Json = False,
+) -> None:
+    """Write each finding's input, seed, label and distance to an .npz file."""
+    count = export_findings(Corpus(corpus), output)
+    if as_json:
+        print_json({"findings": count, "path": str(output)})
+    else:
+        print(f"Wrote {count:,} finding{'' if count == 1 else 's'} to {output}.")
+
+
+def plugins(
+    name: Annotated[flags.Text, typer.Argument(metavar="NAME", help="Show only this one.")] = None,
+    plugin: flags.Plugin = None,
+    as_json: flags.Json = False,
+) -> None:
+    """List components and presets, with their options and origins."""
+    from fuzzcore.registry.catalogue import catalogue
+    from fuzzcore.registry.discovery import Registry
+
+    with stdout_kept_clean(as_json):
+        found = catalogue(Registry(plugin or ()), name)
+    if as_json:
+        print_json(found)
+    else:
+        (print_details if name else print_list)(found, console_for(as_json))

@@ -1,0 +1,34 @@
+"""A failure is stored only if it happens again."""
+
+import numpy as np
+import torch
+
+from fuzzcore.engine.batches import Samples
+from fuzzcore.engine.examiner import Examiner, Results
+from fuzzcore.engine.findings import LEAST_SEVERITY, Leads
+from fuzzcore.errors import log
+
+
+class Confirmer:
+    def __init__(self, examiner: Examiner) -> None:
+        self._examiner = examiner
+        self._warned = False
+
+    def confirm(self, samples: Samples, results: Results, leads: Leads, queries: float) -> Leads:
+        """The leads that fail in the same way among other batch-mates, within `queries`."""
+        leads = leads.take(slice(int(min(len(leads), queries))))
+        if not leads:
+            return leads
+        rows = torch.from_numpy(leads.rows).to(samples.inputs.device)
+        again = self._examiner.examine(samples.take(rows))
+        before, after = (leads.oracles, leads.rows), (leads.oracles, np.arange(len(leads)))
+        same = again.failed[after] & (again.outcome[after] == results.outcome[before])
+        same &= again.predicted == results.predicted[leads.rows]
+        if not self._warned and (~same & (results.severity[before] > 100 * LEAST_SEVERITY)).any():
+            self._warned = True
+            log.warning(
+                "a failure did not repeat when its input was run again, so it was not stored.\n"
+                "The model is random, or depends on the other rows of its batch. "
+                "Make it deterministic: until then, its findings may not reproduce."
+            )
+        return leads.take(same & (again.severity[after] >= LEAST_SEVERITY))

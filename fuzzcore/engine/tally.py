@@ -1,0 +1,65 @@
+"""Counters. Each origin, which is one stream of random numbers, has its own, and they add up."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuzzcore.corpus.records import Record
+from fuzzcore.engine.examiner import Results
+
+
+@dataclass
+class Tally:
+    #: `[mutators]`.
+    samples: NDArray[np.int64]
+    rejected: NDArray[np.int64]
+    failures: NDArray[np.int64]
+    abstained: NDArray[np.int64]
+    mutator_seconds: NDArray[np.float64]
+    #: `[mutators, seeds]`.
+    tried: NDArray[np.bool_]
+    #: Failures by (label, predicted class). Only the cells that occur, so 1,000 classes are fine.
+    confusion: Counter[tuple[int, int]] = field(default_factory=Counter)
+    steps: int = 0
+    queries: int = 0
+    seconds: float = 0.0
+
+    @classmethod
+    def empty(cls, mutators: int, seeds: int) -> Self:
+        samples, rejected, failures, abstained = np.zeros((4, mutators), np.int64)
+        tried = np.zeros((mutators, seeds), np.bool_)
+        return cls(samples, rejected, failures, abstained, np.zeros(mutators), tried)
+
+    def count(self, mutator: int, results: Results) -> None:
+        failed = results.failed.any(0)
+        self.samples[mutator] += len(failed)
+        self.failures[mutator] += failed.sum()
+        self.abstained[mutator] += (results.abstained.any(0) & ~failed).sum()
+        self.tried[mutator, results.seed_ids] = True
+        confused = failed & (results.predicted != results.labels)
+        cells, counts = np.unique(
+            results.labels[confused] << 32 | results.predicted[confused], return_counts=True
+        )
+        for cell, count in zip(cells.tolist(), counts.tolist(), strict=True):
+            self.confusion[divmod(cell, 2**32)] += count
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(**{name: mine + vars(other)[name] for name, mine in vars(self).items()})
+
+    def cells(self) -> list[list[int]]:
+        """The confusion matrix as sorted `[label, predicted, failures]`."""
+        return sorted([*cell, count] for cell, count in self.confusion.items())
+
+    def record(self) -> Record:
+        arrays = dict(vars(self)) | {"confusion": np.array(self.cells(), np.int64).reshape(-1, 3)}
+        return Record({name: arrays.pop(name) for name in ("steps", "queries", "seconds")}, arrays)
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        arrays = {name: array.copy() for name, array in record.arrays.items()}
+        cells = arrays.pop("confusion").tolist()
+        confusion = Counter({(label, predicted): count for label, predicted, count in cells})
+        return cls(**arrays, **record.facts, confusion=confusion)

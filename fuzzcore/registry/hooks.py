@@ -1,0 +1,54 @@
+"""The hooks that a plugin may implement. Each either offers components or is told of progress."""
+
+from collections.abc import Callable, Mapping, Sequence
+from importlib.resources.abc import Traversable
+from typing import TYPE_CHECKING, Protocol
+
+import pluggy
+
+if TYPE_CHECKING:
+    from fuzzcore.corpus.findings import Finding
+    from fuzzcore.corpus.summary import Summary
+    from fuzzcore.engine.contracts import Mutator, Oracle, Scheduler
+    from fuzzcore.inputs.arrays import Reader
+    from fuzzcore.target.model import Loader
+
+PROJECT = "fuzzcore"
+KINDS = ("mutator", "oracle", "scheduler", "preset", "loader", "reader")
+
+hookimpl = pluggy.HookimplMarker(PROJECT)
+_hookspec = pluggy.HookspecMarker(PROJECT)
+
+
+class Hooks(Protocol):
+    @_hookspec
+    def fuzzcore_mutators(self) -> "Mapping[str, Callable[..., Mutator]]":
+        """Factories `(setup, **options)`, by name."""
+
+    @_hookspec
+    def fuzzcore_oracles(self) -> "Mapping[str, Callable[..., Oracle]]":
+        """Factories `(setup, **options)`, by name."""
+
+    @_hookspec
+    def fuzzcore_schedulers(self) -> "Mapping[str, Callable[..., Scheduler]]":
+        """Factories `(setup, **options)`, by name."""
+
+    @_hookspec
+    def fuzzcore_presets(self) -> Mapping[str, Traversable]:
+        """TOML files of settings, by name."""
+
+    @_hookspec
+    def fuzzcore_loaders(self) -> "Mapping[str, Loader]":
+        """Forms of MODEL, by name."""
+
+    @_hookspec
+    def fuzzcore_readers(self) -> "Mapping[str, Reader]":
+        """Forms of SEEDS, by name."""
+
+    @_hookspec
+    def fuzzcore_progress(self, summary: "Summary") -> None:
+        """Called after every commit: at the start, about once a second, and at the end."""
+
+    @_hookspec
+    def fuzzcore_findings(self, findings: "Sequence[Finding]") -> None:
+        """Called with the findings that are new since the last commit, once they are saved."""

@@ -1,0 +1,176 @@
+"""`NAME:key=value,...`, checked against the signature of the factory that it names."""
+
+import contextlib
+import inspect
+import math
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from fuzzcore.errors import InputError, suggest
+from fuzzcore.registry.discovery import NAME, Offer, Registry
+from fuzzcore.units import parse_count, parse_number
+
+REQUIRED = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    annotation: Any
+    default: Any
+
+    @property
+    def values(self) -> str:
+        """What it takes, for people."""
+        return _words(self.annotation)
+
+    @property
+    def default_text(self) -> str | None:
+        """The default as it would be typed, or None if the option is required."""
+        return None if self.default is REQUIRED else _as_typed(self.default)
+
+    def parse(self, text: str) -> Any:
+        """Raises ValueError with the reason."""
+        try:
+            adapter = TypeAdapter(self.annotation)
+        except PydanticUserError:
+            raise ValueError(f"its type, {self.values}, cannot be written as text") from None
+        reason = f"it takes {self.values}"
+        for reading in _readings(text, numbers_first=self.annotation is Any):
+            try:
+                value = adapter.validate_python(reading)
+            except ValidationError as error:
+                problem = error.errors()[0]
+                if problem["type"].startswith(("greater", "less", "too_", "value_error")):
+                    reason = problem["msg"].replace("Input", "it")
+            else:
+                if not (isinstance(value, float) and math.isnan(value)):
+                    return value
+        raise ValueError(reason)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A component as a campaign names it."""
+
+    offer: Offer
+    #: Its name in results: that of the offer, or what `as=` gave.
+    name: str
+    options: dict[str, Any]
+    #: The same choice in words that no plugin installed later can make ambiguous.
+    spec: str
+
+
+def choose(registry: Registry, kind: str, spec: str, prefer: str | None = None) -> Choice:
+    name, _, rest = (part.strip() for part in spec.partition(":"))
+    offer = registry.find(kind, name, prefer)
+    texts = _split(rest, kind, name)
+    instance = texts.pop("as", offer.name)
+    if not NAME.fullmatch(instance):
+        raise InputError(
+            f"as={instance} is not a name.", "Use up to 64 letters, digits, '_', '-' and '.'."
+        )
+    options = _parse_all(offer, texts)
+    return Choice(offer, instance, options, offer.full_name + (f":{rest}" if rest else ""))
+
+
+def options_of(offer: Offer) -> dict[str, Option]:
+    """The factory's parameters after `setup`. Without an annotation, the default tells the type."""
+    factory = offer.value
+    function = factory.__init__ if inspect.isclass(factory) else factory
+    scope = getattr(function, "__globals__", {})
+    options = {}
+    for parameter in list(inspect.signature(factory).parameters.values())[1:]:
+        if parameter.kind in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            annotation = parameter.annotation
+            if isinstance(annotation, str):
+                annotation = REQUIRED
+                with contextlib.suppress(Exception):  # a name that only type checkers import
+                    annotation = eval(parameter.annotation, scope)
+            if annotation is REQUIRED:
+                annotation = _GUESSES.get(type(parameter.default), Any)
+            options[parameter.name] = Option(parameter.name, annotation, parameter.default)
+    return options
+
+
+_GUESSES: dict[type, Any] = {bool: bool, int: int | float, float: float, str: str}
+
+
+def _split(rest: str, kind: str, name: str) -> dict[str, str]:
+    texts: dict[str, str] = {}
+    for item in filter(str.strip, rest.split(",")):
+        key, equals, text = (part.strip() for part in item.partition("="))
+        key = key.replace("-", "_")
+        if not (key and equals and text) or key in texts:
+            problem = (
+                f"sets '{key}' twice" if key in texts else f"has '{item}', which is no key=value"
+            )
+            raise InputError(
+                f"the {kind} '{name}:{rest}' {problem}.",
+                f"Write {name}:key=value,key=value, and a list as a:b.",
+            )
+        texts[key] = text
+    return texts
+
+
+def _parse_all(offer: Offer, texts: dict[str, str]) -> dict[str, Any]:
+    known, who = options_of(offer), f"the {offer.kind} '{offer.name}'"
+    see = f"See `fuzzcore plugins {offer.name}`."
+    values = {}
+    for key, text in texts.items():
+        if key not in known:
+            cure = suggest(key, known) if known else "It takes no options."
+            raise InputError(f"{who} has no option '{key}'.", cure)
+        try:
+            values[key] = known[key].parse(text)
+        except ValueError as error:
+            raise InputError(f"{who} cannot take {key}={text}: {error}.", see) from None
+    for option in known.values():
+        if option.default is REQUIRED and option.name not in values:
+            raise InputError(
+                f"{who} needs the option '{option.name}' ({option.values}).",
+                f"Write {offer.name}:{option.name}=VALUE.",
+            )
+    return values
+
+
+def _readings(text: str, *, numbers_first: bool) -> Iterator[object]:
+    """What the text may stand for. The annotation picks the first that fits."""
+    parts = text.split(":")
+    if numbers_first:
+        yield [_number(part) for part in parts] if len(parts) > 1 else _number(text)
+    yield from (text, _number(text), parts, [_number(part) for part in parts])
+    if text.lower() == "none":
+        yield None
+
+
+def _number(text: str) -> object:
+    for parse in (parse_count, parse_number):
+        with contextlib.suppress(ValueError):
+            return parse(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
+def _words(annotation: Any) -> str:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return _words(arguments[0])
+    if origin is Literal:
+        return " | ".join(map(_as_typed, arguments))
+    if inspect.isclass(origin) and issubclass(origin, typing.Sequence):
+        return "a list, written a:b"
+    if arguments:
+        return " or ".join(map(_words, arguments))
+    plain = {bool: "true | false", int: "a whole number", float: "a number", str: "text"}
+    plain |= {type(None): "none", Any: "any value"}
+    return plain.get(annotation, getattr(annotation, "__name__", str(annotation)))
+
+
+def _as_typed(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ":".join(map(_as_typed, value))
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

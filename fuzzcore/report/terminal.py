@@ -1,0 +1,113 @@
+"""A summary on a screen: as a dashboard in a terminal, as plain text anywhere else."""
+
+import shlex
+from pathlib import Path
+
+from rich.console import Console, Group, RenderableType
+from rich.panel import Panel
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from fuzzcore.corpus.summary import Summary
+from fuzzcore.report import words
+from fuzzcore.report.heatmap import HeatMap
+
+_FACTS_WIDTH = 41
+_NARROWEST_WITH_MAP = 72
+_WIDEST = 120
+_LINES_BESIDES_MAP = 10
+_YIELD_COLUMNS = ("samples", "failures", "findings", "seeds_broken")
+
+
+def dashboard(summary: Summary, corpus: Path, console: Console, rate: str | None = None) -> Panel:
+    """Ten classes and one mutator fit 80 by 24."""
+    facts = Table.grid(padding=(0, 2))
+    facts.add_column(style="dim", no_wrap=True)
+    facts.add_column(no_wrap=True)
+    for row, (name, value) in enumerate(words.facts(summary, rate)):
+        headline = "bold red" if summary.seeds_broken else "bold green"
+        facts.add_row(name, Text(value, headline if row == 0 else ""))
+    body = Table.grid(expand=True)
+    body.add_column(width=min(_FACTS_WIDTH, console.width - 4))
+    body.add_column(ratio=1)
+    lines = min(24, max(8, console.height - _LINES_BESIDES_MAP - len(summary.mutators)))
+    body.add_row(facts, HeatMap(summary, lines) if console.width >= _NARROWEST_WITH_MAP else "")
+    is_live = rate is not None and summary.stopped is None
+    return Panel(
+        Group(Text(summary.claim), _progress(summary), "", body, "", _yields(summary)),
+        title=Text.assemble((summary.model, "bold"), f" in {corpus}, --rng {summary.rng}"),
+        subtitle=Text("Ctrl-C saves and stops" if is_live else words.state(summary)),
+        title_align="left",
+        subtitle_align="right",
+        border_style="blue",
+        width=min(console.width, _WIDEST),
+    )
+
+
+def _progress(summary: Summary) -> RenderableType:
+    nearest = words.progress(summary)
+    if nearest is None:
+        return Text("No limit: it runs until it is interrupted.", "dim")
+    name, share, spent = nearest
+    left = summary.seconds * (1 - share) / share if share and summary.stopped is None else 0
+    line = Table.grid(padding=(0, 1), expand=True)
+    for ratio in (None, 1, None):
+        line.add_column(ratio=ratio, no_wrap=True)
+    figures = f"{share:.0%}  {spent}" + (f", {words.duration(left)} left" if left else "")
+    line.add_row(Text(name, "dim"), ProgressBar(1, share, complete_style="blue"), figures)
+    return line
+
+
+def _yields(summary: Summary) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column("mutator", no_wrap=True, max_width=16)
+    for column in (*_YIELD_COLUMNS, "time"):
+        table.add_column(column.replace("_", " "), justify="right", no_wrap=True)
+    for name, counts in summary.mutators.items():
+        figures = (f"{counts[column]:,}" for column in _YIELD_COLUMNS)
+        table.add_row(Text(name), *figures, words.duration(counts["seconds"]))
+    return table
+
+
+def say(console: Console, line: str = "", style: str = "") -> None:
+    """One line as it is: no markup is read in it, and a command stays whole for copying."""
+    console.print(Text(line, style), soft_wrap=True)
+
+
+def print_summary(summary: Summary, corpus: Path, console: Console) -> None:
+    if console.is_terminal:
+        console.print(dashboard(summary, corpus, console))
+    else:
+        say(console, f"{summary.model} in {corpus}, --rng {summary.rng}: {words.state(summary)}")
+        for name, value in _plain_facts(summary):
+            say(console, f"  {name:<14} {value}")
+    if summary.gate:
+        verdict, style = ("passed", "green") if summary.gate["passed"] else ("failed", "bold red")
+        say(console, f"Gate {verdict}: {summary.gate['reason']}.", style)
+    if summary.stopped is not None:
+        _print_next_commands(summary, shlex.quote(str(corpus)), console)
+
+
+def _plain_facts(summary: Summary) -> list[tuple[str, str]]:
+    rows = [("claim", summary.claim), *words.facts(summary)]
+    if summary.confusion:
+        rows.append(("most confused", words.commonest_pairs(summary)))
+    for name, counts in summary.mutators.items():
+        figures = (f"{counts[column]:,} {column.replace('_', ' ')}" for column in _YIELD_COLUMNS)
+        rows.append(("mutator", f"{name}: {', '.join(figures)}"))
+    return rows
+
+
+def _print_next_commands(summary: Summary, corpus: str, console: Console) -> None:
+    is_spent = summary.stopped not in ("signal", "error")
+    commands = [(f"resume {corpus}" + (" --time 10m" if is_spent else ""), "go on searching")]
+    if summary.findings:
+        commands.insert(0, (f"export {corpus} -o findings.npz", "the failing inputs"))
+    elif is_spent:
+        say(console, "Nothing was found, which is no proof. A larger --radius finds more.")
+    commands.append((f"status {corpus} --json", "these totals, for scripts"))
+    say(console, "Next:")
+    width = max(len(command) for command, _ in commands)
+    for command, why in commands:
+        say(console, f"  fuzzcore {command:<{width}}  # {why}")

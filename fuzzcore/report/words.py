@@ -1,0 +1,95 @@
+"""A summary in words. The live view, the plain lines and `status` all say the same."""
+
+from fuzzcore.corpus.summary import Summary
+
+_STATES = {
+    None: "running",
+    "samples": "stopped at its limit on samples",
+    "queries": "stopped at its limit on queries",
+    "time": "stopped at its time limit",
+    "signal": "interrupted, and saved",
+    "error": "stopped by an error",
+}
+
+
+def duration(seconds: float) -> str:
+    if seconds < 9.95:
+        return f"{seconds:.1f}s"
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days or hours:
+        return f"{days}d {hours:02}h" if days else f"{hours}h {minutes:02}m"
+    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def percent(share: float) -> str:
+    """Three digits, however small, and never in exponent form."""
+    value = 100 * share
+    decimals = 2 - int(f"{value:.2e}".partition("e")[2])
+    return f"{value:.{max(0, decimals)}f}%" if value else "0%"
+
+
+def speed(samples: float, seconds: float) -> str:
+    rate = samples / seconds if seconds else 0
+    return f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.2g}/s"
+
+
+def state(summary: Summary) -> str:
+    return _STATES[summary.stopped]
+
+
+def progress(summary: Summary) -> tuple[str, float, str] | None:
+    """The limit that is nearest: its name, the share of it that is spent, and that in words."""
+    spent = {"samples": summary.samples, "queries": summary.queries, "time": summary.seconds}
+    limits = {name: limit for name, limit in summary.limits.items() if limit}
+    if not limits:
+        return None
+    name = max(limits, key=lambda name: spent[name] / limits[name])
+    show = duration if name == "time" else "{:,.0f}".format
+    return name, min(1, spent[name] / limits[name]), f"{show(spent[name])} of {show(limits[name])}"
+
+
+def since_last_finding(summary: Summary) -> str:
+    last = summary.last_finding_seconds
+    return "none yet" if last is None else f"{duration(summary.seconds - last)} ago"
+
+
+def facts(summary: Summary, rate: str | None = None) -> list[tuple[str, str]]:
+    """Names and values, the most important first. `rate` replaces the average speed."""
+    s = summary
+    rows = [
+        ("seeds broken", f"{s.seeds_broken:,} of {s.seeds:,} ({s.seeds_broken / s.seeds:.1%})"),
+        ("findings", f"{s.findings:,}"),
+        ("class pairs", f"{s.class_pairs:,} of {s.classes * (s.classes - 1):,}"),
+        ("last finding", since_last_finding(s)),
+        ("samples", f"{s.samples:,} in {duration(s.seconds)}"),
+        ("speed", rate or speed(s.samples, s.seconds)),
+        ("failures", f"{s.failures:,}"),
+    ]
+    if estimate := s.failure_rate:
+        rows.append(("failure rate", percent(estimate["rate"])))
+        interval = f"{percent(estimate['low'])} to {percent(estimate['high'])}"
+        rows.append((f"{estimate['confidence']:.0%} interval", interval))
+    exceptions = [
+        ("abstained", s.abstained, "not judged"),
+        ("rejected", s.rejected, "never run"),
+        ("seeds skipped", s.seeds_skipped, "already wrong"),
+        ("seeds untried", s.seeds - s.seeds_tried, "no sample yet"),
+    ]
+    return rows + [(name, f"{count:,} ({why})") for name, count, why in exceptions if count]
+
+
+def progress_line(summary: Summary) -> str:
+    s, nearest = summary, progress(summary)
+    done = f" {nearest[1]:4.0%}" if nearest else ""
+    return (
+        f"[{duration(s.seconds):>7}{done}] {s.samples:,} samples, {speed(s.samples, s.seconds)}, "
+        f"{s.seeds_broken:,} of {s.seeds:,} seeds broken, {s.findings:,} findings, "
+        f"{s.class_pairs:,} class pairs, last finding {since_last_finding(s)}"
+    )
+
+
+def commonest_pairs(summary: Summary, most: int = 4) -> str:
+    cells = sorted(summary.confusion, key=lambda cell: -cell[2])[:most]
+    return ", ".join(f"{label} as {predicted} ({count:,})" for label, predicted, count in cells)

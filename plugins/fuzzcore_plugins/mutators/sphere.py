@@ -1,0 +1,73 @@
+"""MuL_2's sampler."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+import fuzzcore
+
+_ORDERS = {"l2": 2.0, "l1": 1.0, "linf": torch.inf}
+
+
+class Sphere(fuzzcore.Mutator):
+    """Random points at the full radius from the seed.
+
+    solid: draw from the whole ball, not only from its surface.
+    bounds: clip a sample that leaves the bounds (MuL_2's CA), or reject it (its C).
+    """
+
+    unguided = True
+
+    def __init__(
+        self,
+        setup: fuzzcore.Setup,
+        *,
+        solid: bool = False,
+        bounds: Literal["clip", "reject"] = "clip",
+    ) -> None:
+        self._setup, self._solid, self._reject = setup, solid, bounds == "reject"
+
+    def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> Tensor | fuzzcore.Mutants:
+        space, seeds = self._setup.space, parents.seeds
+        draw = self._new_values if self._setup.norm == "l0" else self._direction
+        change = draw(space.to_unit(seeds).flatten(1), step.rng)
+        mutants = seeds.add_(space.unscale(change.view(seeds.shape)))
+        if not self._reject:
+            return mutants
+        unit = space.to_unit(mutants).flatten(1)
+        rows = ((unit.amin(1) >= 0) & (unit.amax(1) <= 1)).nonzero().squeeze(1)
+        return fuzzcore.Mutants(mutants[rows], rows)
+
+    def _direction(self, seeds: Tensor, rng: torch.Generator) -> Tensor:
+        """Noise whose density depends only on its norm is uniform on that norm's sphere."""
+        noise = torch.empty_like(seeds)
+        if self._setup.norm == "l2":
+            noise.normal_(generator=rng)
+        else:
+            noise.uniform_(-1, 1, generator=rng)
+        if self._setup.norm == "l1":
+            noise = torch.empty_like(seeds).exponential_(generator=rng).copysign_(noise)
+        # Turn inwards where the seed lies on a bound. This is `where` in a fifth of the time:
+        # the truncation is +1 on the lower bound, -1 on the upper, and 0 between them.
+        inwards = torch.rsub(seeds, 1, alpha=2).trunc_()
+        noise.copysign_(torch.add(noise, inwards, alpha=1e6, out=inwards))
+        length = torch.linalg.vector_norm(noise, _ORDERS[self._setup.norm], dim=1, keepdim=True)
+        return noise.mul_(self._radii(seeds, rng) / length.clamp_(min=1e-12))
+
+    def _new_values(self, seeds: Tensor, rng: torch.Generator) -> Tensor:
+        """For L0: a random choice of values, each drawn anew between its bounds."""
+        order, values = torch.rand((2, *seeds.shape), generator=rng, device=seeds.device)
+        most = min(int(self._setup.radius), seeds.shape[1])
+        places = order.topk(most, dim=1).indices
+        chosen = torch.arange(most, device=seeds.device) < self._radii(seeds, rng)
+        mask = torch.zeros_like(seeds).scatter_(1, places, chosen.float().expand(places.shape))
+        return values.sub_(seeds).mul_(mask)
+
+    def _radii(self, seeds: Tensor, rng: torch.Generator) -> Tensor | float:
+        # Beyond this every value is clipped anyway, and float32 would overflow.
+        radius = min(self._setup.radius, 1e12)
+        if not self._solid:
+            return radius
+        share = torch.rand((len(seeds), 1), generator=rng, device=seeds.device)
+        return radius * share ** (1 / seeds.shape[1])

@@ -1,0 +1,85 @@
+"""Which samples also lie in the ball of another seed."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+import fuzzcore
+
+_BLOCK_VALUES = 2**22
+# The error of a squared distance from a float32 matrix product, relative to the squared lengths.
+_PRODUCT_ERROR = 1e-4
+
+
+class Neighbours:
+    """Finds pairs by L2 distance, a matrix product; the ball itself decides those in doubt."""
+
+    def __init__(self, setup: fuzzcore.Setup, classes: Literal["different", "same", "all"]) -> None:
+        self._setup, self._classes = setup, classes
+        radius, root = min(setup.radius, setup.space.size), math.sqrt(setup.space.size)
+        # The ball holds every point within `inner` in L2, and none beyond `outer`.
+        self._inner, self._outer = {
+            "l2": (radius, radius),
+            "linf": (radius, radius * root),
+            "l1": (radius / root, radius),
+            "l0": (0.0, math.sqrt(radius)),
+        }[setup.norm]
+        self._known = torch.zeros(len(setup.seeds), dtype=torch.bool, device=setup.device)
+        self._crowded = torch.zeros_like(self._known)
+
+    def near(self, inputs: Tensor, seed_ids: Tensor) -> Tensor:
+        """`[rows]` bool, for inputs that lie in the balls of `seed_ids`."""
+        near = torch.zeros_like(seed_ids, dtype=torch.bool)
+        rows = self._is_crowded(seed_ids).nonzero().squeeze(1)
+        if len(rows):
+            near[rows] = self._search(inputs[rows], seed_ids[rows])
+        return near
+
+    def _is_crowded(self, seed_ids: Tensor) -> Tensor:
+        """Balls overlap only if their seeds are within two radii. Worked out on first need."""
+        new = seed_ids[~self._known[seed_ids]].unique()
+        if len(new):
+            for _, squares, error in self._squares(self._setup.seeds.inputs(new), new):
+                self._crowded[new] |= squares.amin(1) <= (2 * self._outer) ** 2 + error
+            self._known[new] = True
+        return self._crowded[seed_ids]
+
+    def _search(self, inputs: Tensor, seed_ids: Tensor) -> Tensor:
+        near = torch.zeros_like(seed_ids, dtype=torch.bool)
+        for start, squares, error in self._squares(inputs, seed_ids):
+            least = squares.amin(1)
+            near |= least < self._inner**2 - error
+            doubtful = (~near & (least <= self._outer**2 + error)).nonzero().squeeze(1)
+            pairs = (squares[doubtful] <= (self._outer**2 + error[doubtful])[:, None]).nonzero()
+            for part in pairs.split(max(1, _BLOCK_VALUES // self._setup.space.size)):
+                rows, centres = doubtful[part[:, 0]], self._setup.seeds.inputs(start + part[:, 1])
+                near[rows[self._setup.ball.contains(inputs[rows], centres)]] = True
+        return near
+
+    def _squares(self, inputs: Tensor, seed_ids: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Per block of seeds: its start, squared distances to it, and each row's possible error.
+
+        Seeds that do not count as neighbours are infinitely far.
+        """
+        space, seeds = self._setup.space, self._setup.seeds
+        points = space.to_unit(inputs).flatten(1)
+        lengths = points.square().sum(1)
+        size = max(1, _BLOCK_VALUES // max(space.size, len(points)))
+        for start in range(0, len(seeds), size):
+            block = slice(start, min(start + size, len(seeds)))
+            centres = space.to_unit(seeds.inputs(block)).flatten(1)
+            centre_lengths = centres.square().sum(1)
+            squares = torch.addmm(centre_lengths, points, centres.T, alpha=-2)
+            squares.add_(lengths[:, None]).masked_fill_(self._ignored(seed_ids, block), torch.inf)
+            yield start, squares, _PRODUCT_ERROR * (lengths + centre_lengths.max())
+
+    def _ignored(self, seed_ids: Tensor, block: slice) -> Tensor:
+        labels = self._setup.seeds.labels
+        same_class = labels[seed_ids, None] == labels[block]
+        if self._classes == "different":
+            return same_class
+        own = seed_ids[:, None] == torch.arange(block.start, block.stop, device=seed_ids.device)
+        return own if self._classes == "all" else own | ~same_class

@@ -1,0 +1,38 @@
+"""The models and seeds that the benchmarks use, from the folder that FUZZCORE_DATA names."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Case:
+    model_file: str
+    seeds_file: str
+    normalisation: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def model(self) -> Path:
+        return data_folder() / self.model_file
+
+    @property
+    def seeds(self) -> Path:
+        return data_folder() / self.seeds_file
+
+
+def data_folder() -> Path:
+    if not (folder := os.environ.get("FUZZCORE_DATA")):
+        sys.exit("Set FUZZCORE_DATA to the reference data; docs/benchmarks.md says what it holds.")
+    return Path(folder)
+
+
+CASES = {
+    "lenet5": Case("mnist/models/deephunter_lenet5.onnx", "mnist/mul2_inputs1000.npz"),
+    "resnet20": Case(
+        "cifar10/models/deephunter_resnet20.onnx",
+        "cifar10/test1000.npz",
+        {"mean": [0.4914, 0.4822, 0.4465], "std": [0.2470, 0.2435, 0.2616]},
+    ),
+}
