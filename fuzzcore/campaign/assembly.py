@@ -106,7 +106,7 @@ def _make(guard: type[G], choice: Choice, setup: Setup) -> G:
     except FOREIGN_FAULTS as error:
         raise RunError(
             f"{who} could not be made. {describe(error)}",
-            f"Fix it, or run without it. Its factory is called as (setup, **options).",
+            "Fix it, or run without it. Its factory is called as (setup, **options).",
         ) from error
     if not isinstance(component, guard.contract):
         raise InputError(

@@ -120,7 +120,7 @@ class Findings:
     def _slots(self, seeds: NDArray[np.int64], keys: NDArray[np.int64]) -> NDArray[np.intp]:
         """Each finding's own slot or, if it has none, its seed's farthest."""
         own = self._keys[seeds] == keys[:, None]
-        return np.where(own.any(1), own.argmax(1), self._distances[seeds].argmax(1))
+        return np.asarray(np.where(own, np.nan, self._distances[seeds]).argmax(1))  # NaN wins
 
     def _place(self, entry: Entry) -> tuple[bool, Entry | None]:
         """Whether `entry` won a slot, and from whom."""

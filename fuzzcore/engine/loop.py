@@ -39,7 +39,7 @@ class Engine:
     past: Tally
     limits: Limits
 
-    def fuzz(self, interrupted: Callable[[], bool], commit: Callable[[], None]) -> Stopped:
+    def fuzz(self, interrupted: Callable[[], bool], commit: Callable[[], object]) -> Stopped:
         """Run until a limit or an interruption. The caller makes the last commit."""
         empty_steps = 0
         clock = committed = time.monotonic()

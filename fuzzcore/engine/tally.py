@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +35,7 @@ class Tally:
 
     def count(self, mutator: int, results: Results) -> None:
         failed = results.failed.any(0)
-        self.samples[mutator] += len(failed)
+        self.samples[mutator] += failed.size
         self.failures[mutator] += failed.sum()
         self.abstained[mutator] += (results.abstained.any(0) & ~failed).sum()
         self.tried[mutator, results.seed_ids] = True
@@ -59,7 +59,7 @@ class Tally:
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        arrays = {name: array.copy() for name, array in record.arrays.items()}
+        arrays: dict[str, Any] = {name: array.copy() for name, array in record.arrays.items()}
         cells = arrays.pop("confusion").tolist()
         confusion = Counter({(label, predicted): count for label, predicted, count in cells})
         return cls(**arrays, **record.facts, confusion=confusion)

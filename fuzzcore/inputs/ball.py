@@ -78,7 +78,7 @@ class Ball:
         return change.abs_().amax(1) if self.norm == "linf" else change.abs_().sum(1)
 
     def _pull_back(self, mutants: Tensor, seeds: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-        change = mutants.clamp_(*self.space.bounds).sub_(seeds)  # type: ignore[arg-type]
+        change = mutants.clamp_(*self.space.bounds).sub_(seeds)
         if self.norm in ("linf", "l0"):
             change = self._trim(change)
             sizes = torch.zeros_like(sizes)

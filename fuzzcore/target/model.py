@@ -55,7 +55,7 @@ def definition_digest(model: Model) -> str:
     if model.file:
         with model.file.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
-    for layer_type in dict.fromkeys(map(type, model.module.modules())):
+    for layer_type in dict.fromkeys(type(layer) for layer in model.module.modules()):
         if not layer_type.__module__.startswith("torch."):
             with contextlib.suppress(OSError, TypeError):  # typed at a prompt, or compiled
                 digest.update(inspect.getsource(layer_type.forward).encode())

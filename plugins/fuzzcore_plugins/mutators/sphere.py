@@ -70,4 +70,4 @@ class Sphere(fuzzcore.Mutator):
         if not self._solid:
             return radius
         share = torch.rand((len(seeds), 1), generator=rng, device=seeds.device)
-        return radius * share ** (1 / seeds.shape[1])
+        return radius * share.pow_(1 / seeds.shape[1])
