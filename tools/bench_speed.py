@@ -88,7 +88,7 @@ def main() -> None:
             "converted layers": best_bare_loop(case, False, options.device),
         }
         campaign = partial(campaign_rate, case, preset="mul2", radius=4, device=options.device)
-        loops = [*sides.values(), campaign]
+        loops: list[Callable[[float], float]] = [*sides.values(), campaign]
         rounds = [[loop(options.seconds) for loop in loops] for _ in range(options.rounds)]
         print(f"{name}: {statistics.median(rates[-1] for rates in rounds):,.0f} samples/s")
         for index, side in enumerate(sides):

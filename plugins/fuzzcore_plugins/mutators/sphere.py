@@ -57,7 +57,7 @@ class Sphere(fuzzcore.Mutator):
 
     def _new_values(self, seeds: Tensor, rng: torch.Generator) -> Tensor:
         """For L0: a random choice of values, each drawn anew between its bounds."""
-        order, values = torch.rand((2, *seeds.shape), generator=rng, device=seeds.device)
+        order, values = (torch.empty_like(seeds).uniform_(generator=rng) for _ in range(2))
         most = min(int(self._setup.radius), seeds.shape[1])
         places = order.topk(most, dim=1).indices
         chosen = torch.arange(most, device=seeds.device) < self._radii(seeds, rng)

@@ -1,0 +1,43 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from fuzzcore.cli.main import main
+from fuzzcore.errors import log
+from support import Result
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads it on import
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
+    """Each test starts in an empty folder, as a user who has never run a campaign."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(log, "handlers", [])
+    monkeypatch.setattr(log, "propagate", True)
+
+
+@pytest.fixture(scope="session")
+def data(pytestconfig):
+    folder = os.environ.get("FUZZCORE_DATA")
+    if not folder:
+        pytest.skip("needs the reference data: set FUZZCORE_DATA (see docs/benchmarks.md)")
+    return Path(pytestconfig.invocation_params.dir, folder)
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch):
+    """The `fuzzcore` command in this process, which saves importing torch each time."""
+
+    def call(*arguments):
+        capfd.readouterr()
+        monkeypatch.setattr(sys, "argv", ["fuzzcore", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return Result(ending.value.code, *capfd.readouterr())
+
+    return call

@@ -1,0 +1,123 @@
+"""What several test files use."""
+
+import json
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import fuzzcore
+from fuzzcore.inputs.ball import Ball
+from fuzzcore.inputs.seeds import Seeds
+from fuzzcore.inputs.space import UnitSpace
+from fuzzcore_corpora import DIGITS
+
+LENET, DENSE, SEEDS = (Path(DIGITS, name) for name in ("lenet.onnx", "dense.onnx", "seeds.npz"))
+#: The arguments of a campaign that finds plenty at once.
+RUN = ("run", LENET, SEEDS, "-o", "c", "--radius", 9, "--rng", 1)
+ORDERS = {"l2": 2, "linf": np.inf, "l1": 1, "l0": 0}
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+@contextmanager
+def process(*arguments, **options):
+    """A real `fuzzcore` process, which does not outlive the block."""
+    command = [sys.executable, "-m", "fuzzcore", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes | options) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def finish(child):
+    out, err = child.communicate(timeout=300)
+    return Result(child.returncode, out, err)
+
+
+def wait_for_samples(child, corpus):
+    """The first summary that the running `child` commits with samples in it."""
+    deadline = time.monotonic() + 300
+    while child.poll() is None and time.monotonic() < deadline:
+        with suppress(fuzzcore.InputError):
+            if (summary := fuzzcore.open(corpus).summary()).samples:
+                return summary
+        time.sleep(0.05)
+    child.kill()
+    raise AssertionError(f"the campaign committed nothing: {finish(child)}")
+
+
+def write(name, text):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+def digits():
+    with np.load(SEEDS) as archive:
+        return archive["x"], archive["y"]
+
+
+def findings_of(corpus):
+    """Everything that a corpus says it found, pixels included, in a form that compares."""
+    return [
+        (f.seed_index, f.oracle, f.outcome, f.distance, f.mutator, f.input.tobytes())
+        for f in fuzzcore.open(corpus).findings()
+    ]
+
+
+def counts_of(corpus):
+    summary = fuzzcore.open(corpus).summary()
+    names = ("samples", "rejected", "failures", "abstained", "seeds_broken", "confusion")
+    return {name: getattr(summary, name) for name in names}
+
+
+def onnx_scores(model, inputs):
+    """onnxruntime's answer, a row at a time, since some files take no more."""
+    import onnxruntime
+
+    source = model if isinstance(model, bytes) else str(model)
+    session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
+    name = session.get_inputs()[0].name
+    return np.concatenate([session.run(None, {name: row[None]})[0] for row in inputs])
+
+
+def distances_in_levels(inputs, seeds, norm):
+    """Whole-number arithmetic in NumPy, apart from the code under test."""
+    change = np.rint(np.asarray(inputs) * 255.0) - np.rint(np.asarray(seeds) * 255.0)
+    change = change.reshape(len(change), -1).astype(np.float64)
+    return np.linalg.norm(change, ORDERS[norm], axis=1) / (1 if norm == "l0" else 255)
+
+
+def assert_valid(inputs, seeds, norm, radius):
+    assert inputs.dtype == np.float32
+    assert inputs.min() >= 0
+    assert inputs.max() <= 1
+    through_png = np.rint(inputs * 255).astype(np.uint8).astype(np.float32) / np.float32(255)
+    np.testing.assert_array_equal(inputs, through_png)
+    assert distances_in_levels(inputs, seeds, norm).max() <= radius * (1 + 1e-12)
+
+
+def setup_for(levels, labels, norm="l2", radius=1.0):
+    """A `Setup` on 8-bit seeds."""
+    levels, labels = torch.as_tensor(levels, dtype=torch.uint8), torch.as_tensor(labels)
+    ball = Ball(UnitSpace(tuple(levels.shape[1:]), 255), norm, radius)
+    return fuzzcore.Setup(ball, Seeds(levels, labels), int(labels.max()) + 1, torch.device("cpu"))
