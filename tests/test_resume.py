@@ -56,7 +56,11 @@ def test_a_drawn_rng_is_reported_and_repeats():
 
 @pytest.mark.parametrize(
     ("stop", "code", "stopped"),
-    [(signal.SIGINT, 130, "signal"), (signal.SIGTERM, 143, "signal"), (signal.SIGKILL, -9, "error")],
+    [
+        (signal.SIGINT, 130, "signal"),
+        (signal.SIGTERM, 143, "signal"),
+        (signal.SIGKILL, -9, "error"),
+    ],
 )
 def test_a_stopped_run_resumes_to_the_same_findings(cli, stop, code, stopped):
     plugin = write("slow.py", BRAKE)

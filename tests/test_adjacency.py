@@ -1,0 +1,71 @@
+"""The adjacency oracle, against distances from SciPy to every seed."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.distance import cdist
+
+import fuzzcore
+from fuzzcore_plugins.oracles import neighbours
+from fuzzcore_plugins.oracles.adjacency import Adjacency
+from support import LENET, SEEDS, digits, setup_for
+
+# Few levels and few values, so that many samples lie exactly on another seed's sphere.
+BALLS = {
+    "l2": ("sqeuclidean", 3 / 255, 9),
+    "linf": ("chebyshev", 2 / 255, 2),
+    "l1": ("cityblock", 5 / 255, 5),
+    "l0": ("hamming", 2, 2.5 / 5),
+}
+
+
+@pytest.fixture(params=BALLS)
+def world(request, monkeypatch):
+    """A setup, samples, and which seeds of a different and of the same class each is near."""
+    monkeypatch.setattr(neighbours, "_BLOCK_VALUES", 5000)
+    metric, radius, limit = BALLS[request.param]
+    random = np.random.default_rng(0)
+    levels, labels = random.integers(200, 212, (120, 5)), random.integers(0, 3, 120)
+    setup = setup_for(levels, labels, request.param, radius)
+    ids = torch.from_numpy(random.integers(0, 120, 600))
+    seeds = setup.seeds.inputs(ids)
+    noise = torch.from_numpy(random.normal(0, 2 / 255, seeds.shape)).float()
+    inputs, distances = setup.ball.confine(seeds + noise, seeds)
+    near = cdist(np.rint(inputs.numpy() * 255), levels, metric) <= limit
+    near[np.arange(len(ids)), ids] = False
+    same_class = labels[ids.numpy(), None] == labels
+    truth = {"different": (near & ~same_class).any(1), "same": (near & same_class).any(1)}
+    truth["all"] = near.any(1)
+    assert all(0 < rows.mean() < 1 for rows in truth.values())
+    return setup, fuzzcore.Samples(inputs, ids, distances, setup.seeds), truth
+
+
+def test_it_abstains_on_failures_near_another_class(world):
+    setup, samples, truth = world
+    trial = samples.scored(torch.rand((len(samples), 3), generator=torch.Generator()))
+    oracle, wrong = Adjacency(setup), (trial.predicted != trial.labels).numpy()
+    assert oracle.screen(samples) is None
+    for _ in range(2):  # the second time from what it has remembered
+        verdict = oracle.judge(trial)
+        np.testing.assert_array_equal(verdict.abstained, wrong & truth["different"])
+        np.testing.assert_array_equal(verdict.failed, wrong)
+
+
+@pytest.mark.parametrize("strategy", ["different", "same", "all"])
+def test_the_other_strategies_reject_beforehand(world, strategy):
+    setup, samples, truth = world
+    np.testing.assert_array_equal(
+        ~Adjacency(setup, reject=strategy).screen(samples), truth[strategy]
+    )
+
+
+@pytest.mark.parametrize("strategy", ["none", "different", "same", "all"])
+def test_no_finding_lies_near_another_class(strategy):
+    oracle = f"adjacency:reject={strategy}"
+    summary = fuzzcore.run(LENET, SEEDS, corpus="c", radius=11, oracle=oracle, samples=3000, rng=0)
+    assert summary.samples == 3000
+    assert (summary.rejected > 0) == (strategy != "none")
+    assert (summary.abstained > 0) == (strategy in ("none", "same"))
+    findings, (x, y) = list(fuzzcore.open("c").findings()), digits()
+    distances = cdist([f.input.ravel() for f in findings], x.reshape(len(x), -1) / 255)
+    assert distances[np.array([[f.label] for f in findings]) != y].min() > 11
