@@ -1,0 +1,121 @@
+"""The corpus on disk, seen through LMDB itself."""
+
+import resource
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import lmdb
+import numpy as np
+import pytest
+
+import fuzzcore
+from fuzzcore.corpus import store
+from fuzzcore.corpus.records import DamagedRecord, Record, decode, encode
+from support import LENET, RUN, SEEDS, findings_of, finish, process
+
+
+def raw_records(corpus):
+    with lmdb.open(corpus, readonly=True) as environment, environment.begin() as transaction:
+        return dict(transaction.cursor())
+
+
+def overwrite(corpus, key, value):
+    with lmdb.open(corpus) as environment, environment.begin(write=True) as transaction:
+        if value is None:
+            transaction.delete(key)
+        else:
+            transaction.put(key, value)
+
+
+def test_a_record_comes_back_whatever_its_strides_and_byte_order():
+    values = np.arange(12, dtype=">f4").reshape(3, 4)
+    arrays = {"turned": values.T, "spaced": values[:, ::2], "none": values[:0]}
+    back = decode(b"key", encode(b"key", Record({"name": "größe"}, arrays)))
+    assert back.facts == {"name": "größe"}
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(back.arrays[name], array)
+
+
+def test_any_flipped_bit_cut_or_wrong_key_is_caught():
+    data = encode(b"key", Record({"a": 1}, {"x": np.arange(4)}))
+    flipped = [
+        data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :]
+        for at in range(len(data))
+        for bit in range(8)
+    ]
+    for damaged in (*flipped, *(data[:end] for end in range(len(data))), encode(b"kez", Record())):
+        with pytest.raises(DamagedRecord):
+            decode(b"key", damaged)
+
+
+def test_damage_to_any_record_is_reported(cli):
+    cli(*RUN, "--max-seeds", 20, "--samples", 200)
+    records = raw_records("c")
+    kinds = {key.partition(b"/")[:2]: key for key in records}
+    assert len(kinds) == 10
+    for key in kinds.values():
+        for damaged in (records[key][:-1] + b"?", None):
+            overwrite("c", key, damaged)
+            exported = cli("export", "c", "-o", "f.npz")
+            result = exported if exported.code else cli("resume", "c")
+            assert result.code == 2, key
+            assert "is damaged" in result.err
+        overwrite("c", key, records[key])
+
+
+def test_a_newer_format_is_refused(cli):
+    cli(*RUN, "--samples", 10)
+    header = decode(b"header", raw_records("c")[b"header"])
+    assert header.facts["format"] == 1
+    overwrite("c", b"header", encode(b"header", Record({"format": 2})))
+    assert "Upgrade fuzzcore" in cli("status", "c").err
+
+
+def test_it_holds_no_path(cli, tmp_path):
+    for source in (LENET, SEEDS):
+        shutil.copy(source, tmp_path)
+    cli("run", tmp_path / LENET.name, tmp_path / SEEDS.name, "-o", tmp_path / "c", "--samples", 10)
+    assert tmp_path.name.encode() not in Path("c/data.mdb").read_bytes()
+
+
+def test_the_map_grows(cli, monkeypatch):
+    cli(*RUN, "--samples", 3000, "-o", "roomy")
+    monkeypatch.setattr(store, "_FIRST_MAP_SIZE", 2**16)
+    cli(*RUN, "--samples", 3000)
+    assert findings_of("c") == findings_of("roomy") != []
+
+
+def test_a_full_disk_loses_nothing_that_was_saved(cli):
+    cli(*RUN, "--samples", 500)
+    before, size = findings_of("c"), Path("c/data.mdb").stat().st_size
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+    with process("resume", "c", "--samples", 5000, preexec_fn=limit) as child:
+        result = finish(child)
+    assert result.code == 3
+    assert "cannot write to the corpus" in result.err
+    assert findings_of("c") == before
+    assert cli("resume", "c", "--samples", 100, "--json").json["samples"] == 600
+
+
+def test_size_follows_findings_not_samples():
+    settings = {"radius": 11, "max_seeds": 30, "findings_per_seed": 2, "rng": 0}
+    short = fuzzcore.run(LENET, SEEDS, corpus="c", samples=5000, **settings)
+    records = len(raw_records("c"))
+    long = fuzzcore.resume("c", samples=45_000)
+    assert long.failures > 8 * short.failures > 8000
+    assert long.findings <= 60
+    assert len(raw_records("c")) - records == 2 * (long.findings - short.findings)
+
+
+@pytest.mark.parametrize("arguments", ["--help", "run --help", "status c", "export c -o f.npz"])
+def test_reading_does_not_import_torch(cli, arguments):
+    cli(*RUN, "--samples", 100)
+    command = [sys.executable, "-X", "importtime", "-m", "fuzzcore", *arguments.split()]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert " typer\n" in imports
+    assert " torch\n" not in imports
