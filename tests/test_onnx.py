@@ -25,7 +25,7 @@ def ints(*values):
 
 
 def op(kind, *inputs, **attributes):
-    """A node. An input is an array, "x", or the position of an earlier node; by default the last."""
+    """A node. An input is an array, "x", or an earlier node's position; by default the last."""
     return kind, inputs or (-1,), attributes
 
 

@@ -63,7 +63,7 @@ def test_piped_output_is_plain_lines(cli):
 def test_a_terminal_gets_the_live_view_and_its_cursor_back():
     ours, theirs = pty.openpty()
     terminal = {"stdout": theirs, "stderr": theirs, "env": os.environ | {"TERM": "xterm"}}
-    with process(*RUN, "--time", "5m", **terminal) as child, open(ours, "rb", 0) as screen:
+    with process(*RUN, "--time", "5m", **terminal) as child, io.FileIO(ours) as screen:
         os.close(theirs)
         seen = b""
         while seen.count(b"Ctrl-C saves and stops") < 2:

@@ -61,6 +61,8 @@ class Component:
 
 
 class Mutator(Component, ABC):
+    """Makes new inputs from those in the queue."""
+
     #: Whether every mutant is a fresh draw from one fixed distribution around its seed.
     #: Only such samples estimate a failure rate.
     unguided = False
@@ -71,6 +73,8 @@ class Mutator(Component, ABC):
 
 
 class Oracle(Component, ABC):
+    """Decides which answers of the model are failures."""
+
     #: What holds for a sample that passes, as the end of "every input near a seed ...".
     claim = ""
     #: Oracles whose work this one includes. Naming both is refused.
@@ -86,6 +90,8 @@ class Oracle(Component, ABC):
 
 
 class Scheduler(Component, ABC):
+    """Picks the queue entries that are mutated next."""
+
     #: Whether all seeds are picked equally often, whatever was found.
     unguided = False
 

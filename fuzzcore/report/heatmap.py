@@ -46,7 +46,7 @@ class HeatMap:
             yield line
         if cells:
             scale = [(shade, colour) for shade, colour in zip(shades, _COLOURS, strict=True)]
-            end = f" {most:,} failures" + (", top classes" if is_cut else "")
+            end = f" {_short(most)} failures" + (", top classes" if is_cut else "")
             yield Text.assemble(("1 ", "dim"), *scale, (end, "dim"), no_wrap=True)
 
     def _busiest(self, cells: dict[tuple[int, int], int], axis: int, most: int) -> list[int]:
