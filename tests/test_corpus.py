@@ -56,7 +56,7 @@ def test_damage_to_any_record_is_reported(cli):
     kinds = {key.partition(b"/")[:2]: key for key in records}
     assert len(kinds) == 10
     for key in kinds.values():
-        for damaged in (records[key][:-1] + b"?", None):
+        for damaged in (records[key][:-1] + bytes([records[key][-1] ^ 1]), None):
             overwrite("c", key, damaged)
             exported = cli("export", "c", "-o", "f.npz")
             result = exported if exported.code else cli("resume", "c")

@@ -133,6 +133,11 @@ def test_every_operator_is_compared():
     assert {kind for nodes in GRAPHS.values() for kind, _, _ in nodes} == set(OPERATORS)
 
 
+def test_a_graph_that_mixes_its_rows_is_not_taken_as_repeatable():
+    assert OnnxFile().load(save([CONV, op("Softmax", axis=1)])).repeatable
+    assert not OnnxFile().load(save([CONV, op("Softmax", axis=0)])).repeatable
+
+
 def test_a_fixed_batch_is_freed():
     assert_agrees(save([CONV, op("Reshape", -1, ints(1, -1))], batch=1))
 

@@ -35,7 +35,7 @@ def test_colour_is_put_channels_first():
 
 
 def test_floats_off_the_grid_are_not_rounded():
-    x = np.random.default_rng(0).random((50, 1, 28, 28), np.float32)
+    x = digits()[0][:50, None] / np.float32(256)
     fuzzcore.run(LENET, x, corpus="c", **SETTINGS)
     findings = list(fuzzcore.open("c").findings())
     assert findings

@@ -9,6 +9,9 @@ import torch
 from torch import nn
 
 import fuzzcore
+from fuzzcore.target.machine import exact_arithmetic
+from fuzzcore.target.model import Model
+from fuzzcore.target.target import Target
 from fuzzcore_plugins.loaders.onnx import OnnxFile
 from support import LENET, SEEDS, digits, findings_of, write
 
@@ -206,3 +209,29 @@ def test_weights_are_loaded_strictly(cli, weights, change, phrase):
     result = cli("run", "net.py:net", SEEDS, "-o", "c", "--weights", "w.pt")
     assert result.code == 2
     assert phrase in result.err
+
+
+def test_a_gpu_would_run_in_full_precision():
+    cudnn = torch.backends.cudnn
+    with exact_arithmetic(torch.device("cuda")):
+        assert (cudnn.allow_tf32, cudnn.deterministic, cudnn.enabled) == (False, True, True)
+    assert (cudnn.allow_tf32, cudnn.deterministic) == (True, False)
+
+
+def test_a_lead_that_is_only_rounding_in_huge_scores_is_not_stored():
+    summary = run(Wrapped(lambda network, x: network(x) + 1e7))
+    assert summary.failures > 0
+    assert summary.findings == 0
+
+
+def test_only_a_model_that_may_not_repeat_pays_for_confirming():
+    converted, wrapped = run(LENET, "plain"), run(Wrapped(lambda network, x: network(x)))
+    start_up = converted.queries - converted.samples
+    assert start_up <= converted.seeds + converted.seeds_skipped + 2 < start_up + 3
+    assert wrapped.queries - wrapped.samples >= start_up + wrapped.findings > start_up
+
+
+def test_a_heavy_model_takes_short_steps():
+    light, heavy = (Model(nn.Linear(784, size, device="meta")) for size in (10, 50_000))
+    rows = [Target(model, (784,), torch.device("cpu")).step_rows for model in (light, heavy)]
+    assert rows[0] > 1000 > 32 > rows[1]

@@ -27,11 +27,15 @@ LAYOUTS = (torch.contiguous_format, torch.channels_last)
 
 
 def with_stock_layers(module: nn.Module) -> nn.Module:
-    """The network as its author would write it: without the converter's faster pooling."""
+    """The network as its author would write it: without the converter's faster layers."""
     for name, layer in module.named_children():
         if isinstance(layer, nn.MaxPool2d):
             geometry = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
             setattr(module, name, nn.MaxPool2d(*geometry, ceil_mode=layer.ceil_mode))
+        elif isinstance(layer, nn.BatchNorm1d):
+            stock = nn.BatchNorm2d(layer.num_features, layer.eps).eval()
+            stock.load_state_dict(layer.state_dict())
+            setattr(module, name, stock)
     return module
 
 

@@ -26,7 +26,6 @@ from fuzzcore.target.target import Target
 G = TypeVar("G", bound=Guarded[Any])
 
 KINDS = ("mutator", "oracle", "scheduler")
-_LEAST_STEP_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def assemble(
         examiner=examiner,
         confirmer=Confirmer(examiner),
         findings=Findings(setup, next(names), next(names), settings.findings_per_seed),
-        step_rows=max(_LEAST_STEP_ROWS, 2 * target.batch_size),
+        step_rows=target.step_rows,
         rng=generator(setup.device, settings.rng),
         tally=Tally.empty(len(mutators), len(setup.seeds)),
         past=Tally.empty(len(mutators), len(setup.seeds)),

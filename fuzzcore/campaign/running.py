@@ -7,7 +7,7 @@ import torch
 
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.target.borrow import borrowed
-from fuzzcore.target.machine import keep_freed_memory, using_threads
+from fuzzcore.target.machine import exact_arithmetic, keep_freed_memory, using_threads
 from fuzzcore.target.model import Model
 from fuzzcore.target.target import Target
 
@@ -17,7 +17,7 @@ def running(
     model: Model, shape: tuple[int, ...], device: torch.device, settings: Settings
 ) -> Iterator[Target]:
     keep_freed_memory()
-    with using_threads(settings.threads), borrowed(model.module, device):
+    with using_threads(settings.threads), exact_arithmetic(device), borrowed(model.module, device):
         yield Target(
             model,
             shape,

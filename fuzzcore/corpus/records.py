@@ -11,6 +11,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 _WORD = struct.Struct("<I")
+_JSON = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 
 
 class DamagedRecord(Exception):
@@ -24,7 +25,7 @@ class Record:
 
 
 def encode(key: bytes, record: Record) -> bytes:
-    facts = json.dumps(record.facts, separators=(",", ":"), allow_nan=False).encode()
+    facts = _JSON.encode(record.facts).encode()
     # safetensors writes an array's memory as it lies, whatever its strides.
     arrays = {name: np.require(array, requirements="C") for name, array in record.arrays.items()}
     body = _WORD.pack(len(facts)) + facts + (safetensors.numpy.save(arrays) if arrays else b"")

@@ -1,4 +1,4 @@
-"""A failure is stored only if it happens again."""
+"""A failure is stored only if it happens again, or is certain to."""
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ class Confirmer:
 
     def confirm(self, samples: Samples, results: Results, leads: Leads, queries: float) -> Leads:
         """The leads that fail in the same way among other batch-mates, within `queries`."""
+        if self._examiner.target.repeatable:
+            return leads
         leads = leads.take(slice(int(min(len(leads), queries))))
         if not leads:
             return leads

@@ -5,7 +5,7 @@ import math
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -36,6 +36,14 @@ def using_threads(count: int | None) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def exact_arithmetic(device: torch.device) -> AbstractContextManager[object]:
+    """By default cuDNN rounds to 10 bits, which moves logits by more than a finding's margin."""
+    if device.type != "cuda":
+        return nullcontext()
+    cudnn = torch.backends.cudnn
+    return cudnn.flags(enabled=bool(cudnn.enabled), deterministic=True, allow_tf32=False)
 
 
 def _usable_cores() -> int:

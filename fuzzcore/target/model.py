@@ -21,6 +21,9 @@ class Model:
     input_shape: tuple[int | None, ...] | None = None
     #: The file that defines the model.
     file: Path | None = None
+    #: Whether a row's scores are known to depend on that row alone: no chance, no state and no
+    #: batch-mates. Otherwise a failure is run a second time before it is stored.
+    repeatable: bool = False
 
 
 class Loader(ABC):

@@ -18,6 +18,13 @@ def default_batch_size(input_size: int, device: torch.device) -> int:
     return min(most, max(4, 2 ** int(math.log2(max(1, values / input_size)))))
 
 
+def _step_rows(batch_size: int, model: Model, device: torch.device) -> int:
+    """A few batches share a step's fixed costs. A heavy model gets fewer, so that it can stop."""
+    weights = sum(parameter.numel() for parameter in model.module.parameters())
+    affordable = (2**30 if device.type == "cpu" else 2**36) // max(1, weights)
+    return max(16, min(4 * batch_size, affordable))
+
+
 class Target:
     """Runs a module that is already in eval mode on `device`."""
 
@@ -33,6 +40,8 @@ class Target:
     ) -> None:
         self._queries = 0
         self.batch_size = min(default_batch_size(math.prod(shape), device), batch_size or 2**31)
+        self.step_rows = _step_rows(self.batch_size, model, device)
+        self.repeatable = model.repeatable
         self._module = model.module
         self._shape = _shape_for(model.input_shape, shape)
         self._mean = _per_channel("--mean", mean, shape, device)

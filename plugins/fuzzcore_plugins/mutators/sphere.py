@@ -8,6 +8,18 @@ from torch import Tensor
 import fuzzcore
 
 _ORDERS = {"l2": 2.0, "l1": 1.0, "linf": torch.inf}
+_QUANTILES = 2**16
+_JUST_OVER_HALF = 0.5 + 2**-24
+
+
+def _quantiles(norm: str, device: torch.device) -> Tensor:
+    """Of noise whose density depends only on its norm, and so is uniform on that norm's sphere."""
+    even = (2 * torch.arange(_QUANTILES, device=device) + 1) / _QUANTILES - 1
+    if norm == "l2":
+        return even.erfinv()  # Gaussian
+    if norm == "l1":
+        return torch.log1p(-even.abs()).copysign(even)  # Laplace
+    return even
 
 
 class Sphere(fuzzcore.Mutator):
@@ -27,6 +39,7 @@ class Sphere(fuzzcore.Mutator):
         bounds: Literal["clip", "reject"] = "clip",
     ) -> None:
         self._setup, self._solid, self._reject = setup, solid, bounds == "reject"
+        self._quantiles = _quantiles(setup.norm, setup.device)
 
     def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> Tensor | fuzzcore.Mutants:
         space, seeds = self._setup.space, parents.seeds
@@ -40,20 +53,19 @@ class Sphere(fuzzcore.Mutator):
         return fuzzcore.Mutants(mutants[rows], rows)
 
     def _direction(self, seeds: Tensor, rng: torch.Generator) -> Tensor:
-        """Noise whose density depends only on its norm is uniform on that norm's sphere."""
-        noise = torch.empty_like(seeds)
-        if self._setup.norm == "l2":
-            noise.normal_(generator=rng)
-        else:
-            noise.uniform_(-1, 1, generator=rng)
-        if self._setup.norm == "l1":
-            noise = torch.empty_like(seeds).exponential_(generator=rng).copysign_(noise)
+        noise = self._noise(len(seeds), seeds.shape[1], rng)
         # Turn inwards where the seed lies on a bound. This is `where` in a fifth of the time:
-        # the truncation is +1 on the lower bound, -1 on the upper, and 0 between them.
-        inwards = torch.rsub(seeds, 1, alpha=2).trunc_()
+        # the rounding gives +1 on the lower bound, -1 on the upper, and 0 between them.
+        inwards = torch.rsub(seeds, _JUST_OVER_HALF, alpha=2 * _JUST_OVER_HALF).round_()
         noise.copysign_(torch.add(noise, inwards, alpha=1e6, out=inwards))
         length = torch.linalg.vector_norm(noise, _ORDERS[self._setup.norm], dim=1, keepdim=True)
-        return noise.mul_(self._radii(seeds, rng) / length.clamp_(min=1e-12))
+        return noise.mul_(self._radii(seeds, rng) / length)
+
+    def _noise(self, rows: int, size: int, rng: torch.Generator) -> Tensor:
+        """Four values from each 64-bit draw: `randn` takes a quarter of a small network's time."""
+        bits = torch.empty((rows, -(size // -4)), dtype=torch.int64, device=rng.device)
+        places = bits.random_(-(2**63), None, generator=rng).view(torch.uint16)[:, :size]
+        return self._quantiles.expand(rows, -1).gather(1, places.long())
 
     def _new_values(self, seeds: Tensor, rng: torch.Generator) -> Tensor:
         """For L0: a random choice of values, each drawn anew between its bounds."""

@@ -2,6 +2,9 @@
 
 import fuzzcore
 
+# float32 error grows with the scores, so in very large ones a small lead may be only rounding.
+_RELATIVE_ERROR = 1e-5
+
 
 class Label(fuzzcore.Oracle):
     """Fail a sample that is not given its seed's class. Abstain where the scores hold NaN."""
@@ -9,8 +12,9 @@ class Label(fuzzcore.Oracle):
     claim = "keeps the seed's class"
 
     def judge(self, trial: fuzzcore.Trial) -> fuzzcore.Verdict:
-        labels = trial.labels
-        margin = trial.scores.amax(1) - trial.scores.gather(1, labels[:, None]).squeeze(1)
+        labels, top = trial.labels, trial.scores.amax(1)
+        margin = top - trial.scores.gather(1, labels[:, None]).squeeze(1)
+        margin -= _RELATIVE_ERROR * top.abs().nan_to_num_()
         return fuzzcore.Verdict(
             failed=trial.predicted != labels, abstained=margin.isnan(), severity=margin
         )

@@ -10,6 +10,8 @@ from torch import Tensor
 import fuzzcore
 
 _BLOCK_VALUES = 2**22
+_USUAL_ROWS = 1024
+_BLOCKS_KEPT = 4
 # The error of a squared distance from a float32 matrix product, relative to the squared lengths.
 _PRODUCT_ERROR = 1e-4
 
@@ -29,6 +31,7 @@ class Neighbours:
         }[setup.norm]
         self._known = torch.zeros(len(setup.seeds), dtype=torch.bool, device=setup.device)
         self._crowded = torch.zeros_like(self._known)
+        self._kept: dict[int, tuple[Tensor, Tensor]] = {}
 
     def near(self, inputs: Tensor, seed_ids: Tensor) -> Tensor:
         """`[rows]` bool, for inputs that lie in the balls of `seed_ids`."""
@@ -40,8 +43,9 @@ class Neighbours:
 
     def _is_crowded(self, seed_ids: Tensor) -> Tensor:
         """Balls overlap only if their seeds are within two radii. Worked out on first need."""
-        new = seed_ids[~self._known[seed_ids]].unique()
+        new = seed_ids[~self._known[seed_ids]]
         if len(new):
+            new = new.unique()
             for _, squares, error in self._squares(self._setup.seeds.inputs(new), new):
                 self._crowded[new] |= squares.amin(1) <= (2 * self._outer) ** 2 + error
             self._known[new] = True
@@ -67,14 +71,21 @@ class Neighbours:
         space, seeds = self._setup.space, self._setup.seeds
         points = space.to_unit(inputs).flatten(1)
         lengths = points.square().sum(1)
-        size = max(1, _BLOCK_VALUES // max(space.size, len(points)))
+        size = max(1, _BLOCK_VALUES // max(space.size, _USUAL_ROWS))
         for start in range(0, len(seeds), size):
             block = slice(start, min(start + size, len(seeds)))
-            centres = space.to_unit(seeds.inputs(block)).flatten(1)
-            centre_lengths = centres.square().sum(1)
+            centres, centre_lengths = self._kept.get(start) or self._centres(block)
             squares = torch.addmm(centre_lengths, points, centres.T, alpha=-2)
             squares.add_(lengths[:, None]).masked_fill_(self._ignored(seed_ids, block), torch.inf)
             yield start, squares, _PRODUCT_ERROR * (lengths + centre_lengths.max())
+
+    def _centres(self, block: slice) -> tuple[Tensor, Tensor]:
+        """With their squared lengths. Making them costs more than a product with a few rows."""
+        centres = self._setup.space.to_unit(self._setup.seeds.inputs(block)).flatten(1)
+        made = centres, centres.square().sum(1)
+        if len(self._kept) < _BLOCKS_KEPT:
+            self._kept[block.start] = made
+        return made
 
     def _ignored(self, seed_ids: Tensor, block: slice) -> Tensor:
         labels = self._setup.seeds.labels

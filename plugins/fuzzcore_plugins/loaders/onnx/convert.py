@@ -55,13 +55,19 @@ def _model(proto: onnx.ModelProto, path: Path) -> fuzzcore.Model:
         raise Unsupported(f"it takes {kind} values, not float32")
     batch, *shape = [d.dim_value if d.dim_value > 0 else None for d in declared.shape.dim] or [None]
     module = GraphBuilder(graph, opset, batch).build(inputs[0].name, graph.output[0].name)
-    if batch and all(shape):
-        _require_any_batch(module, batch, [size or 1 for size in shape])
-    return fuzzcore.Model(module, tuple(shape) or None, path)
+    # No operator that converts has chance or state, which leaves only the other rows of a batch.
+    repeatable = False
+    if shape and all(shape):
+        repeatable = _keeps_rows_apart(module, batch or 1, [size or 1 for size in shape])
+        if batch and not repeatable:
+            raise Unsupported(
+                f"it works only on batches of {batch}; export it with a free batch size"
+            )
+    return fuzzcore.Model(module, tuple(shape) or None, path, repeatable)
 
 
-def _require_any_batch(module: nn.Module, batch: int, shape: list[int]) -> None:
-    """A graph made for one batch size may mix up the rows of another, and give false findings."""
+def _keeps_rows_apart(module: nn.Module, batch: int, shape: list[int]) -> bool:
+    """Whether two batches give the same scores together as they do one after the other."""
     inputs = torch.rand((2 * batch, *shape), generator=torch.Generator(), device="cpu")
     with torch.no_grad():
         apart = torch.cat([module(part) for part in inputs.split(batch)])
@@ -69,11 +75,7 @@ def _require_any_batch(module: nn.Module, batch: int, shape: list[int]) -> None:
             together = module(inputs)
         except RuntimeError:
             together = None
-    if (
-        together is None
-        or together.shape != apart.shape
-        or not torch.allclose(
-            together, apart, rtol=1e-3, atol=1e-4 * max(1, apart.abs().max().item()), equal_nan=True
-        )
-    ):
-        raise Unsupported(f"it works only on batches of {batch}; export it with a free batch size")
+    if together is None or together.shape != apart.shape:
+        return False
+    allowance = 1e-4 * max(1, apart.abs().max().item())
+    return torch.allclose(together, apart, rtol=1e-3, atol=allowance, equal_nan=True)

@@ -23,6 +23,15 @@ class HalvingMaxPool2d(nn.MaxPool2d):
 class ChannelNorm(nn.BatchNorm1d):
     """Batch normalisation of any rank: the graph does not say which."""
 
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training or self.running_mean is None or self.running_var is None:
+            return super().forward(input)
+        # One multiply-add takes half the time of torch's own kernel.
+        scale = self.weight * (self.running_var + self.eps).rsqrt()
+        shift = self.bias - self.running_mean * scale
+        per_channel = (-1,) + (1,) * (input.ndim - 2)
+        return torch.addcmul(shift.view(per_channel), input, scale.view(per_channel))
+
     def _check_input_dim(self, input: Tensor) -> None:
         pass
 
