@@ -1,6 +1,6 @@
 """A whole campaign's speed, as a share of a loop that only calls the model.
 
-The two sides alternate, because a machine's own speed drifts. Run it on an idle machine.
+A machine's own speed drifts, so the two sides alternate at every commit, about once a second.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -63,44 +64,69 @@ def best_bare_loop(case: Case, stock: bool, device: str) -> Callable[[float], fl
     return max(finalists, key=lambda loop: loop(1.0))
 
 
-def campaign_rate(case: Case, seconds: float, **settings: object) -> float:
+@dataclass(eq=False)
+class Alternation:
+    """A plugin that pauses the campaign after each commit, to give the bare loop a turn."""
+
+    bare_loop: Callable[[float], float]
+    bare_rates: list[float] = field(default_factory=list)
+    paused: float = 0.0
+
+    @fuzzcore.hookimpl
+    def fuzzcore_progress(self, summary: fuzzcore.Summary) -> None:
+        if summary.samples and not summary.stopped:  # the others are outside the campaign's clock
+            started = time.perf_counter()
+            self.bare_rates.append(self.bare_loop(0.5))
+            self.paused += time.perf_counter() - started
+
+
+def side_by_side(
+    case: Case, model: object, bare_loop: Callable[[float], float], **settings: object
+) -> tuple[float, float]:
+    """The rates of a new campaign, from its first sample, and of the bare loop meanwhile."""
+    turns = Alternation(bare_loop)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_STATE_HOME"] = folder
         summary = fuzzcore.run(
-            case.model,
+            model,
             case.seeds,
             corpus=Path(folder) / "corpus",
-            time=seconds,
+            preset="mul2",
+            radius=4,
+            plugin=turns,
             **case.normalisation | settings,
         )
-    return summary.samples / summary.seconds
+    return summary.samples / (summary.seconds - turns.paused), statistics.mean(turns.bare_rates)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=5, help="of each side in each round")
+    parser.add_argument("cases", nargs="*", default=["lenet5", "resnet20"], help=", ".join(CASES))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=15, help="of a round, both sides")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     keep_freed_memory()  # a campaign does, so the bare loop gets the same advantage
     print(f"{platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for name in options.cases:
         case = CASES[name]
-        sides = {
-            "stock layers": best_bare_loop(case, True, options.device),
-            "converted layers": best_bare_loop(case, False, options.device),
-        }
-        campaign = partial(campaign_rate, case, preset="mul2", radius=4, device=options.device)
-        loops: list[Callable[[float], float]] = [*sides.values(), campaign]
-        rounds = [[loop(options.seconds) for loop in loops] for _ in range(options.rounds)]
-        print(f"{name}: {statistics.median(rates[-1] for rates in rounds):,.0f} samples/s")
-        for index, side in enumerate(sides):
-            shares = sorted(rates[-1] / rates[index] for rates in rounds)
-            bare = statistics.median(rates[index] for rates in rounds)
+        stock, converted = (best_bare_loop(case, kind, options.device) for kind in (True, False))
+        module = with_stock_layers(OnnxFile().load(str(case.model)).module)
+        for sides, model, bare_loop in (
+            ("ONNX against stock layers", case.model, stock),
+            ("ONNX against converted layers", case.model, converted),
+            ("a module against itself", module, stock),
+        ):
+            rounds = [
+                side_by_side(case, model, bare_loop, time=options.seconds, device=options.device)
+                for _ in range(options.rounds)
+            ]
+            shares = sorted(ours / bare for ours, bare in rounds)
+            ours, bare = (statistics.median(rates) for rates in zip(*rounds, strict=True))
             print(
-                f"  {statistics.median(shares):.0%} ({shares[0]:.0%} to {shares[-1]:.0%}) "
-                f"of the bare rate with {side}, {bare:,.0f}/s"
+                f"{name}, {sides}: {statistics.median(shares):.0%} "
+                f"({shares[0]:.0%} to {shares[-1]:.0%}), {ours:,.0f}/s against {bare:,.0f}/s",
+                flush=True,
             )
 
 

@@ -29,6 +29,7 @@ def data_folder() -> Path:
 
 
 CASES = {
+    "lenet1": Case("mnist/models/deephunter_lenet1.onnx", "mnist/mul2_inputs1000.npz"),
     "lenet5": Case("mnist/models/deephunter_lenet5.onnx", "mnist/mul2_inputs1000.npz"),
     "resnet20": Case(
         "cifar10/models/deephunter_resnet20.onnx",
