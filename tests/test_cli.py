@@ -1,6 +1,8 @@
 """Commands, their JSON and their exit codes."""
 
 import json
+import os
+import platform
 import shlex
 import shutil
 from pathlib import Path
@@ -123,3 +125,13 @@ def test_python_refuses_an_unknown_keyword():
 
 def test_every_public_name_exists():
     assert all(getattr(fuzzcore, name).__doc__ for name in fuzzcore.__all__)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_a_campaign_runs_once_with_the_steady_allocator():
+    write("spy.py", "import os; print('tunables', os.environ['GLIBC_TUNABLES'])")
+    theirs = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.arena_max=2"}
+    with process(*RUN, "--samples", 10, "--plugin", "spy.py", env=theirs) as child:
+        result = finish(child)
+    assert result.code == 0
+    assert result.out.count("tunables glibc.malloc.arena_max=2:glibc.malloc.tcache_count=0") == 1

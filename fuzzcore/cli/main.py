@@ -10,6 +10,7 @@ import typer
 
 import fuzzcore
 from fuzzcore.cli import campaigns, readers
+from fuzzcore.cli.restart import restart_with_steady_memory
 from fuzzcore.errors import FuzzcoreError, describe, log
 
 app = typer.Typer(
@@ -57,6 +58,7 @@ class _Warnings(logging.Handler):
 
 
 def main() -> None:
+    restart_with_steady_memory()
     debug = "--debug" in sys.argv
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be any bytes
