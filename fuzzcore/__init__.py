@@ -4,26 +4,31 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fuzzcore.campaign.api import coverage as coverage
     from fuzzcore.campaign.api import resume as resume
     from fuzzcore.campaign.api import run as run
     from fuzzcore.corpus.findings import Finding as Finding
     from fuzzcore.corpus.reader import Corpus as Corpus
     from fuzzcore.corpus.reader import open as open
     from fuzzcore.corpus.summary import Summary as Summary
+    from fuzzcore.engine.batches import Cells as Cells
     from fuzzcore.engine.batches import Mutants as Mutants
     from fuzzcore.engine.batches import Parents as Parents
     from fuzzcore.engine.batches import Samples as Samples
     from fuzzcore.engine.batches import Step as Step
     from fuzzcore.engine.batches import Trial as Trial
     from fuzzcore.engine.batches import Verdict as Verdict
+    from fuzzcore.engine.contracts import Coverage as Coverage
     from fuzzcore.engine.contracts import Mutator as Mutator
     from fuzzcore.engine.contracts import Oracle as Oracle
     from fuzzcore.engine.contracts import Scheduler as Scheduler
     from fuzzcore.engine.contracts import Setup as Setup
+    from fuzzcore.engine.contracts import Tracker as Tracker
     from fuzzcore.engine.queue import Queue as Queue
     from fuzzcore.errors import FuzzcoreError as FuzzcoreError
     from fuzzcore.errors import InputError as InputError
     from fuzzcore.errors import RunError as RunError
+    from fuzzcore.errors import Unavailable as Unavailable
     from fuzzcore.errors import existing_file as existing_file
     from fuzzcore.inputs.arrays import Reader as Reader
     from fuzzcore.inputs.arrays import SeedData as SeedData
@@ -36,14 +41,14 @@ if TYPE_CHECKING:
 
 # Imported on first use: torch takes seconds, and reading a corpus does not need it.
 _PUBLIC = {
-    "campaign.api": ["run", "resume"],
+    "campaign.api": ["run", "resume", "coverage"],
     "corpus.findings": ["Finding"],
     "corpus.reader": ["Corpus", "open"],
     "corpus.summary": ["Summary"],
-    "engine.batches": ["Mutants", "Parents", "Samples", "Step", "Trial", "Verdict"],
-    "engine.contracts": ["Mutator", "Oracle", "Scheduler", "Setup"],
+    "engine.batches": ["Cells", "Mutants", "Parents", "Samples", "Step", "Trial", "Verdict"],
+    "engine.contracts": ["Coverage", "Mutator", "Oracle", "Scheduler", "Setup", "Tracker"],
     "engine.queue": ["Queue"],
-    "errors": ["FuzzcoreError", "InputError", "RunError", "existing_file"],
+    "errors": ["FuzzcoreError", "InputError", "RunError", "Unavailable", "existing_file"],
     "inputs.arrays": ["Reader", "SeedData"],
     "registry.files": ["import_file"],
     "registry.hooks": ["hookimpl"],

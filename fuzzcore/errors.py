@@ -28,11 +28,19 @@ class InputError(FuzzcoreError):
     exit_code = 2
 
 
+class Unavailable(InputError):
+    """A component needs what this campaign lacks. A preset goes on without it."""
+
+
 class RunError(FuzzcoreError):
     """The run broke: a model or plugin raised, or the disk refused a write."""
 
     #: The `Summary` that was saved, if the campaign had begun.
     summary: Any = None
+
+
+class ModelError(RunError):
+    """The model is at fault, also where a plugin made the call."""
 
 
 class Interrupted(KeyboardInterrupt):

@@ -20,7 +20,7 @@ from fuzzcore_corpora import DIGITS
 
 LENET, DENSE, SEEDS = (Path(DIGITS, name) for name in ("lenet.onnx", "dense.onnx", "seeds.npz"))
 #: The arguments of a campaign that finds plenty at once.
-RUN = ("run", LENET, SEEDS, "-o", "c", "--radius", 9, "--rng", 1)
+RUN = ("run", LENET, SEEDS, "-o", "c", "--radius", 9, "--rng", 1, "--preset", "mul2")
 ORDERS = {"l2": 2, "linf": np.inf, "l1": 1, "l0": 0}
 
 

@@ -25,6 +25,11 @@ from reference import CASES, Case
 
 BATCHES = (16, 32, 64, 128, 256, 512, 1024, 2048)
 LAYOUTS = (torch.contiguous_format, torch.channels_last)
+CAMPAIGNS: dict[str, dict[str, object]] = {
+    "mul2": {"preset": "mul2", "radius": 4},
+    "mul2+nc": {"preset": "mul2", "radius": 4, "coverage": "nc"},
+    "black-box": {"black_box": True},
+}
 
 
 def with_stock_layers(module: nn.Module) -> nn.Module:
@@ -91,8 +96,6 @@ def side_by_side(
             model,
             case.seeds,
             corpus=Path(folder) / "corpus",
-            preset="mul2",
-            radius=4,
             plugin=turns,
             **case.normalisation | settings,
         )
@@ -102,6 +105,7 @@ def side_by_side(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=["lenet5", "resnet20"], help=", ".join(CASES))
+    parser.add_argument("--campaigns", nargs="+", default=list(CAMPAIGNS), choices=CAMPAIGNS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=15, help="of a round, both sides")
     parser.add_argument("--device", default="cpu")
@@ -112,19 +116,27 @@ def main() -> None:
         case = CASES[name]
         stock, converted = (best_bare_loop(case, kind, options.device) for kind in (True, False))
         module = with_stock_layers(OnnxFile().load(str(case.model)).module)
-        for sides, model, bare_loop in (
+        comparisons = (
             ("ONNX against stock layers", case.model, stock),
             ("ONNX against converted layers", case.model, converted),
             ("a module against itself", module, stock),
+        )
+        for campaign, (sides, model, bare_loop) in itertools.product(
+            options.campaigns, comparisons
         ):
+            settings = {
+                "radius": case.radii["l2"],
+                "time": options.seconds,
+                "device": options.device,
+            }
             rounds = [
-                side_by_side(case, model, bare_loop, time=options.seconds, device=options.device)
+                side_by_side(case, model, bare_loop, **settings | CAMPAIGNS[campaign])
                 for _ in range(options.rounds)
             ]
             shares = sorted(ours / bare for ours, bare in rounds)
             ours, bare = (statistics.median(rates) for rates in zip(*rounds, strict=True))
             print(
-                f"{name}, {sides}: {statistics.median(shares):.0%} "
+                f"{name}, {campaign}, {sides}: {statistics.median(shares):.0%} "
                 f"({shares[0]:.0%} to {shares[-1]:.0%}), {ours:,.0f}/s against {bare:,.0f}/s",
                 flush=True,
             )

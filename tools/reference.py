@@ -11,6 +11,8 @@ from typing import Any
 class Case:
     model_file: str
     seeds_file: str
+    #: By norm, a radius at which a search breaks many seeds, but not all.
+    radii: dict[str, float]
     normalisation: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -29,11 +31,19 @@ def data_folder() -> Path:
 
 
 CASES = {
-    "lenet1": Case("mnist/models/deephunter_lenet1.onnx", "mnist/mul2_inputs1000.npz"),
-    "lenet5": Case("mnist/models/deephunter_lenet5.onnx", "mnist/mul2_inputs1000.npz"),
+    **{
+        f"{prefix}lenet{size}": Case(
+            f"mnist/models/{source}_lenet{size}.onnx",
+            "mnist/mul2_inputs1000.npz",
+            {"l2": 2, "linf": 25 / 255},
+        )
+        for prefix, source in (("", "deephunter"), ("deepxplore-", "deepxplore"))
+        for size in (1, 4, 5)
+    },
     "resnet20": Case(
         "cifar10/models/deephunter_resnet20.onnx",
         "cifar10/test1000.npz",
+        {"l2": 0.25, "linf": 2 / 255},
         {"mean": [0.4914, 0.4822, 0.4465], "std": [0.2470, 0.2435, 0.2616]},
     ),
 }

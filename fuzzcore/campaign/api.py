@@ -3,11 +3,12 @@
 import os
 from typing import Any
 
+from fuzzcore.campaign.measure import measure
 from fuzzcore.campaign.resume import resume as resume_corpus
 from fuzzcore.campaign.settings import user_settings
 from fuzzcore.campaign.start import start
 from fuzzcore.corpus.reader import Corpus
-from fuzzcore.corpus.summary import Summary
+from fuzzcore.corpus.summary import Measurement, Summary
 
 
 def run(model: object, seeds: object = None, **settings: Any) -> Summary:
@@ -26,3 +27,8 @@ def resume(corpus: str | os.PathLike[str], **settings: Any) -> Summary:
     A model or plugin that was an object, not a file, must be passed again.
     """
     return resume_corpus(Corpus(corpus), settings)
+
+
+def coverage(model: object, seeds: object, **settings: Any) -> Measurement:
+    """How much of the model a test set covers, in all and by layer. Nothing is written."""
+    return measure({"model": model, "seeds": seeds, **settings})

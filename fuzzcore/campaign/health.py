@@ -1,5 +1,6 @@
 """The model's first sight of the seeds. A wrongly wired model would look like a great success."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -11,18 +12,33 @@ from torch import Tensor
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.inputs.seeds import expand
 from fuzzcore.inputs.space import Space
-from fuzzcore.target.target import Target
+from fuzzcore.target.target import OutOfQueries, Target
 
 _PROBE_ROWS = 2
+_MORE_QUERIES = "Raise --queries, or start with fewer seeds (--max-seeds)."
 
 
-def require_queries(queries: float, seeds: int) -> None:
-    if queries <= seeds + _PROBE_ROWS:
+def reserve_queries(target: Target, queries: float | None, seeds: int) -> None:
+    """Let the start-up spend all of `queries` but one, if that can be enough."""
+    target.allowance = (queries or math.inf) - 1
+    if target.allowance < seeds + _PROBE_ROWS:
         raise InputError(
             f"{queries:,.0f} queries leave nothing to fuzz with: "
             f"checking the {seeds:,} seeds takes up to {seeds + _PROBE_ROWS:,}.",
-            "Raise --queries, or start with fewer seeds (--max-seeds).",
+            _MORE_QUERIES,
         )
+
+
+@contextmanager
+def starting_within(queries: float | None) -> Iterator[None]:
+    try:
+        yield
+    except OutOfQueries:
+        raise InputError(
+            f"{queries:,.0f} queries leave nothing to fuzz with: besides the first check, "
+            "coverage runs every seed once, and every input of its profile.",
+            _MORE_QUERIES,
+        ) from None
 
 
 def choose_layout(target: Target, compact: Tensor) -> None:

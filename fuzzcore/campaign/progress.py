@@ -37,11 +37,14 @@ class Origin:
 
 def engine_records(engine: Engine, origin: Origin) -> dict[str, Record | None]:
     """Everything but the components' state; of the findings, those that are not yet saved."""
-    facts = {"origin": vars(origin), "limits": dataclasses.asdict(engine.limits)}
+    limits = dataclasses.asdict(engine.limits)
+    facts = {"origin": vars(origin), "limits": limits, "last_news": engine.last_news}
+    arrays = {"rng": engine.rng.get_state().numpy(), "pacing": engine.pacing.state}
     records: dict[str, Record | None] = {
-        PROGRESS: Record(facts, {"rng": engine.rng.get_state().numpy()}),
+        PROGRESS: Record(facts, arrays),
         ORIGIN + origin.id: engine.tally.record(),
         FINDING_TOTALS: engine.findings.record(),
+        **engine.pool.records(),
     }
     for entry, example in engine.findings.unsaved.values():
         records |= entry.records(example)
@@ -49,14 +52,16 @@ def engine_records(engine: Engine, origin: Origin) -> dict[str, Record | None]:
 
 
 def component_records(engine: Engine) -> dict[str, Record]:
+    """A component that has faulted is left out, and so keeps the state of the last commit."""
     records = {}
     for key, part in _components(engine).items():
-        with part.blamed():
-            state = dict(part.component.state_dict())
-            tensors = [name for name, value in state.items() if isinstance(value, torch.Tensor)]
-            arrays = {name: state.pop(name).detach().cpu().numpy() for name in tensors}
-            # Non-finite floats are not JSON, yet a best-so-far often starts at infinity.
-            records[key] = Record({"state": json.dumps(state)}, arrays)
+        if not part.has_faulted:
+            with part.blamed():
+                state = dict(part.component.state_dict())
+                tensors = [name for name, value in state.items() if isinstance(value, torch.Tensor)]
+                arrays = {name: state.pop(name).detach().cpu().numpy() for name in tensors}
+                # Non-finite floats are not JSON, yet a best-so-far often starts at infinity.
+                records[key] = Record({"state": json.dumps(state)}, arrays)
     return records
 
 
@@ -64,6 +69,9 @@ def restore(engine: Engine, records: Snapshot, corpus: Path) -> Origin:
     """Bring a new engine to the state of the last commit."""
     progress = records.get(PROGRESS)
     engine.limits = Limits(**progress.facts["limits"])
+    engine.last_news = progress.facts["last_news"]
+    engine.pacing.state = progress.arrays["pacing"].copy()
+    engine.pool.restore(records)
     origin, here = Origin(**progress.facts["origin"]), Origin.new(corpus, engine.setup.device)
     if origin.place == here.place:
         engine.rng.set_state(torch.from_numpy(progress.arrays["rng"].copy()))
@@ -87,4 +95,5 @@ def restore(engine: Engine, records: Snapshot, corpus: Path) -> Origin:
 
 def _components(engine: Engine) -> dict[str, Guarded[Any]]:
     parts: list[Guarded[Any]] = [engine.scheduler, *engine.mutators, *engine.examiner.oracles]
+    parts += engine.feedback.trackers
     return {f"{COMPONENT}{part.kind}/{part.name}": part for part in parts}

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 
 from fuzzcore.campaign import health
-from fuzzcore.campaign.assembly import KINDS, Choices, assemble, limits_of
+from fuzzcore.campaign.assembly import assemble, limits_of
+from fuzzcore.campaign.components import Choices
 from fuzzcore.campaign.memory import recall, remember
 from fuzzcore.campaign.progress import restore
 from fuzzcore.campaign.running import running
 from fuzzcore.campaign.session import Session
-from fuzzcore.campaign.settings import DEFINING, Resumption, Settings, checked
+from fuzzcore.campaign.settings import DEFINING, KINDS, Resumption, Settings, checked
 from fuzzcore.campaign.sources import load_model
 from fuzzcore.corpus import folder
 from fuzzcore.corpus.reader import Corpus
@@ -27,8 +28,10 @@ from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import space_from_facts
 from fuzzcore.registry.discovery import Registry
+from fuzzcore.target.anatomy import Anatomy
 from fuzzcore.target.machine import choose_device
 from fuzzcore.target.model import Model, definition_digest, weights_digest
+from fuzzcore.target.survey import Insight, survey
 from fuzzcore.target.target import Target
 
 _START_ANEW = "Pass the original with --model and --weights, or start a new campaign with `run`."
@@ -42,21 +45,26 @@ def resume(corpus: Corpus, flags: Mapping[str, Any], watchers: Sequence[object] 
     shape = tuple(header.space["shape"])
     with folder.writing(corpus.path) as store, running(model, shape, device, settings) as target:
         with snapshot(corpus.path) as records:
-            setup, table = _stored_setup(records, header, device)
+            setup, table = _stored_setup(records, header, target, device)
             engine = assemble(settings, choices, setup, table, target)
             origin = restore(engine, records, corpus.path)
         if (more := limits_of(settings)) != Limits():
+            if more.plateau:
+                engine.last_news = engine.spent().time
             engine.limits = more.after(engine.spent())
         if reached := engine.limits.reached(engine.spent()):
             log.warning(
                 f"the campaign has reached its limit on {reached}.\n"
-                "To go on, pass --samples, --queries or --time."
+                "To go on, pass --samples, --queries, --time or --plateau."
             )
         elif definition_digest(model) == header.definition_digest:
             target.channels_last = header.channels_last
         else:
-            health.require_queries(engine.limits.left("queries", engine.spent()), len(setup.seeds))
-            _require_same_answers(header, target, setup, table)
+            queries = engine.limits.left("queries", engine.spent())
+            health.reserve_queries(target, queries, len(setup.seeds))
+            with health.starting_within(queries):
+                _require_same_answers(header, target, setup, table)
+                _require_same_layers(header, target, setup)
         remember(header.id, settings)
         return Session(engine, header, table, origin, registry).run(store, settings.fail_above)
 
@@ -103,14 +111,16 @@ def _name_the_code(corpus: Corpus) -> str:
 
 
 def _stored_setup(
-    records: Snapshot, header: Header, device: torch.device
+    records: Snapshot, header: Header, target: Target, device: torch.device
 ) -> tuple[Setup, SeedTable]:
     stored = StoredSeeds(records)
     arrays = stored.all(records), stored.table.labels.copy()
     seeds = Seeds(*(torch.from_numpy(array).to(device) for array in arrays))
     space = space_from_facts(header.space, device)
     ball = Ball(space, header.settings["norm"], header.settings["radius"])
-    return Setup(ball, seeds, header.classes, device), stored.table
+    known = Anatomy.from_facts(header.anatomy) if header.anatomy else None
+    insight = Insight(target, seeds, header.settings["layers"], known)
+    return Setup(ball, seeds, header.classes, device, insight), stored.table
 
 
 def _require_same_answers(header: Header, target: Target, setup: Setup, table: SeedTable) -> None:
@@ -125,3 +135,16 @@ def _require_same_answers(header: Header, target: Target, setup: Setup, table: S
             f"but answers differently on {(~same).sum():,} of the {len(same):,} seeds.",
             _START_ANEW,
         )
+
+
+def _require_same_layers(header: Header, target: Target, setup: Setup) -> None:
+    """Other code may give the layers other names."""
+    if header.anatomy:
+        before, now = target.anatomy, survey(target, setup.seeds, header.settings["layers"])
+        if [layer.neurons for layer in before.layers] != [layer.neurons for layer in now.layers]:
+            raise InputError(
+                f"the model answers like {header.model}, but has other layers, "
+                "so the campaign's coverage does not apply to it.",
+                _START_ANEW,
+            )
+        target.anatomy = now

@@ -25,4 +25,5 @@ def running(
             mean=settings.mean,
             std=settings.std,
             batch_size=settings.batch_size,
+            black_box=settings.black_box,
         )

@@ -1,7 +1,7 @@
 """One stretch of a campaign: the loop, its commits, and those who watch it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from fuzzcore.campaign.progress import Origin, component_records, engine_records
 from fuzzcore.campaign.signals import deferred_signals
@@ -23,7 +23,6 @@ class Session:
     table: SeedTable
     origin: Origin
     registry: Registry
-    _components: dict[str, Record] = field(default_factory=dict)
 
     def run(self, store: Store, fail_above: float | None) -> Summary:
         """Fuzz until a limit. After a signal or a fault, save first and then raise."""
@@ -33,30 +32,25 @@ class Session:
                 stopped = self.engine.fuzz(lambda: bool(signals), lambda: self._commit(store, None))
                 summary = self._commit(store, stopped).gated(fail_above)
             except RunError as error:
-                # A component that broke in mid-call may be in no state worth keeping.
-                error.summary = self._save(store, "error")
+                error.summary = self._commit(store, "error")
                 raise
         if stopped == "signal":
             raise Interrupted(signals[0], summary)
         return summary
 
     def records(self, stopped: Stopped | None) -> tuple[Summary, dict[str, Record | None]]:
-        self._components = self._components or component_records(self.engine)
         summary = summarise(self.engine, self.header, stopped)
-        records = engine_records(self.engine, self.origin) | self._components
+        records = engine_records(self.engine, self.origin) | component_records(self.engine)
         return summary, records | {SUMMARY: summary.record()}
 
     def _commit(self, store: Store, stopped: Stopped | None) -> Summary:
-        self._components = component_records(self.engine)
-        return self._save(store, stopped)
-
-    def _save(self, store: Store, stopped: Stopped | None) -> Summary:
         summary, records = self.records(stopped)
         store.commit(records)
         if self.registry.listens_to("fuzzcore_findings") and (findings := self._fresh_findings()):
             self.registry.notify("fuzzcore_findings", findings=findings)
         self.engine.findings.unsaved.clear()
         self.engine.findings.fresh.clear()
+        self.engine.pool.shelf.mark_saved()
         self.registry.notify("fuzzcore_progress", summary=summary)
         return summary
 

@@ -13,13 +13,30 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from fuzzcore.errors import InputError, existing_file, suggest
 from fuzzcore.units import parse_count, parse_number, parse_seconds, parse_share
 
-DEFAULT_PRESET = "mul2"
+DEFAULT_PRESET = "guided"
+#: The settings that name components, and the kind that each names.
+KINDS = {"mutator": "mutator", "oracle": "oracle", "coverage": "tracker", "scheduler": "scheduler"}
 #: With the components, what a corpus stores and a preset may set. None of it names code.
-DEFINING = ("radius", "norm", "mean", "std", "rng", "findings_per_seed", "batch_size", "max_seeds")
+DEFINING = (
+    *("radius", "norm", "mean", "std", "rng", "findings_per_seed", "batch_size", "max_seeds"),
+    *("black_box", "layers", "queue_size"),
+)
 
 
 def _as_list(value: object) -> list[object]:
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _as_criteria(value: object) -> list[object]:
+    specs = _as_list(value)
+    if "none" in specs and len(specs) > 1:
+        raise ValueError("none cannot stand beside a criterion")
+    return [spec for spec in specs if spec != "none"]
+
+
+def _as_globs(value: object) -> list[str]:
+    parts = (part.strip() for item in _as_list(value) for part in str(item).split(","))
+    return list(filter(None, parts))
 
 
 def _as_numbers(value: Any) -> list[float]:
@@ -46,6 +63,7 @@ def _parsed(parse: Callable[[Any], Any]) -> BeforeValidator:
 
 
 Count = Annotated[int, _parsed(parse_count), Field(gt=0, lt=2**63)]
+Seconds = Annotated[float, _parsed(parse_seconds), Field(gt=0)]
 Specs = Annotated[list[str], _parsed(_as_list), Field(min_length=1)]
 FilePath = Annotated[Path, _parsed(_as_path)]
 
@@ -63,7 +81,8 @@ class Resumption(BaseModel):
     batch_size: Count | None = None
     samples: Count | None = None
     queries: Count | None = None
-    time: Annotated[float, _parsed(parse_seconds), Field(gt=0)] | None = None
+    time: Seconds | None = None
+    plateau: Seconds | None = None
     fail_above: Annotated[float, _parsed(parse_share)] | None = None
 
 
@@ -75,6 +94,11 @@ class Settings(Resumption):
     preset: str = DEFAULT_PRESET
     mutator: Specs = ["sphere"]
     oracle: Specs = ["label"]
+    coverage: Annotated[list[str], _parsed(_as_criteria)] = []
+    layers: Annotated[list[str], _parsed(_as_globs), Field(min_length=1)] | None = None
+    profile: Any = None
+    black_box: bool = False
+    queue_size: Annotated[int, _parsed(parse_count), Field(ge=0, lt=2**31)] | None = None
     scheduler: Annotated[Specs, Field(max_length=1)] = ["uniform"]
     radius: Annotated[float, _parsed(parse_number), Field(gt=0)] | None = None
     norm: Annotated[Literal["l2", "linf", "l1", "l0"], _parsed(lambda v: str(v).lower())] = "l2"
@@ -169,5 +193,5 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         is_scheme = colon and not (folder / value).exists()  # as in hf:org/name
         return value if is_scheme else str(anchor(Path(value)))
 
-    paths = values.keys() & {"model", "seeds", "corpus", "weights", "plugin"}
+    paths = values.keys() & {"model", "seeds", "corpus", "weights", "plugin", "profile"}
     return dict(values) | {key: anchor(values[key]) for key in paths}

@@ -1,4 +1,4 @@
-"""The commands that fuzz. They import torch only once their arguments have been read."""
+"""The commands that run a model. They import torch only once their arguments have been read."""
 
 import itertools
 from functools import partial
@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from fuzzcore.cli import flags
-from fuzzcore.cli.output import show_campaign
+from fuzzcore.cli.output import console_for, print_json, show_campaign, stdout_kept_clean
+from fuzzcore.report.measurement import print_measurement
 
 _DEMO_FOLDER = "fuzzcore-demo"
 
@@ -31,11 +32,17 @@ def run(
     mutator: flags.Mutator = None,
     oracle: flags.Oracle = None,
     scheduler: flags.Scheduler = None,
+    black_box: flags.BlackBox = None,
+    queue_size: flags.QueueSize = None,
     findings_per_seed: flags.FindingsPerSeed = None,
     rng: flags.Rng = None,
+    coverage: flags.Coverage = None,
+    layers: flags.Layers = None,
+    profile: flags.Profile = None,
     time: flags.Time = None,
     samples: flags.Samples = None,
     queries: flags.Queries = None,
+    plateau: flags.Plateau = None,
     device: flags.Device = None,
     threads: flags.Threads = None,
     batch_size: flags.BatchSize = None,
@@ -75,6 +82,7 @@ def resume(
     time: flags.Time = None,
     samples: flags.Samples = None,
     queries: flags.Queries = None,
+    plateau: flags.Plateau = None,
     device: flags.Device = None,
     threads: flags.Threads = None,
     batch_size: flags.BatchSize = None,
@@ -90,6 +98,35 @@ def resume(
     from fuzzcore.campaign.resume import resume
 
     show_campaign(partial(resume, opened, given), corpus, as_json)
+
+
+def coverage(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="net.onnx, or file.py:name.")],
+    seeds: Annotated[str, typer.Argument(metavar="SEEDS", help="The test set: an .npz with x.")],
+    weights: flags.Weights = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    max_seeds: flags.MaxSeeds = None,
+    coverage: flags.Coverage = None,
+    layers: flags.Layers = None,
+    profile: flags.Profile = None,
+    black_box: flags.BlackBox = None,
+    device: flags.Device = None,
+    threads: flags.Threads = None,
+    batch_size: flags.BatchSize = None,
+    plugin: flags.Plugin = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Measure how much of a model a test set covers, in all and by layer."""
+    given = _settings_among(locals())
+    from fuzzcore.campaign.measure import measure
+
+    with stdout_kept_clean(as_json):
+        measurement = measure(given)
+    if as_json:
+        print_json(measurement.as_dict())
+    else:
+        print_measurement(measurement, console_for(as_json))
 
 
 def _settings_among(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ Text = str | None
 Texts = list[str] | None
 
 _MODEL, _SEARCH, _LIMITS, _MACHINE = "Model and seeds", "Search", "Limits", "Machine"
+_COVERAGE = "Coverage"
 
 Corpus = Annotated[Path, typer.Argument(metavar="CORPUS", help="The campaign's folder.")]
 NewCorpus = Annotated[Text, _flag("CORPUS", "Options", "A new folder for it.", "-o", "--corpus")]
@@ -36,18 +37,29 @@ Mean = Annotated[Text, _flag("A,B,C", _MODEL, "Subtracted from the 0..1 input, p
 Std = Annotated[Text, _flag("A,B,C", _MODEL, "What the input is then divided by.")]
 MaxSeeds = Annotated[Text, _flag("N", _MODEL, "Use a fixed subset, even across classes.")]
 
-Preset = Annotated[Text, _flag("NAME", _SEARCH, "Named settings. Default: mul2.")]
+Preset = Annotated[Text, _flag("NAME", _SEARCH, "Named settings. Default: guided.")]
 Radius = Annotated[Text, _flag("R", _SEARCH, "How far a mutant may be from its seed: 2, 8/255.")]
 Norm = Annotated[Text, _flag("NORM", _SEARCH, "l2 (the default), linf, l1 or l0.", "--norm")]
 Mutator = Annotated[Texts, _flag("SPEC", _SEARCH, "NAME or NAME:key=value,... Repeatable.")]
 Oracle = Annotated[Texts, _flag("SPEC", _SEARCH, "What counts as a failure. Repeatable.")]
-Scheduler = Annotated[Texts, _flag("SPEC", _SEARCH, "Which seeds are picked.")]
+Scheduler = Annotated[Texts, _flag("SPEC", _SEARCH, "Which queue entries are mutated next.")]
+QueueSize = Annotated[Text, _flag("N", _SEARCH, "The most entries in the queue, besides seeds.")]
+BlackBox = Annotated[
+    bool | None, _flag("", _SEARCH, "Use the outputs only: no gradients, no hooks.", "--black-box")
+]
 FindingsPerSeed = Annotated[Text, _flag("N", _SEARCH, "Keep a seed's closest N. Default: 20.")]
 Rng = Annotated[Text, _flag("N", _SEARCH, "The random seed. By default drawn and printed.")]
+
+Coverage = Annotated[
+    Texts, _flag("SPEC", _COVERAGE, "A criterion, such as nc, kmnc:k=10 or none. Repeatable.")
+]
+Layers = Annotated[Texts, _flag("GLOB,...", _COVERAGE, "Which layers count. Default: activations.")]
+Profile = Annotated[Text, _flag("SEEDS", _COVERAGE, "Data that sets each neuron's usual range.")]
 
 Time = Annotated[Text, _flag("T", _LIMITS, "Stop after this long: 90s, 10m, 2h, 1d.")]
 Samples = Annotated[Text, _flag("N", _LIMITS, "Stop after this many mutants were judged.")]
 Queries = Annotated[Text, _flag("N", _LIMITS, "Stop after this many rows through the model.")]
+Plateau = Annotated[Text, _flag("T", _LIMITS, "Stop after this long with nothing new.")]
 
 Device = Annotated[Text, _flag("NAME", _MACHINE, "A torch device, such as cuda. Default: cpu.")]
 Threads = Annotated[Text, _flag("N", _MACHINE, "CPU threads. Default: the usable cores.")]

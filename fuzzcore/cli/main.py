@@ -20,7 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Add --debug to any command to see tracebacks.",
 )
-for command in (campaigns.demo, campaigns.run, campaigns.resume):
+for command in (campaigns.demo, campaigns.run, campaigns.resume, campaigns.coverage):
     app.command()(command)
 for reader in (readers.status, readers.export, readers.plugins):
     app.command()(reader)

@@ -19,6 +19,8 @@ SUMMARY = "summary"
 PROGRESS = "progress"
 ORIGIN = "origin/"
 COMPONENT = "component/"
+QUEUE = "queue"
+QUEUE_BLOCK = "queue/"
 FINDING_TOTALS = "findings"
 FINDING = "finding/"
 EXAMPLE = "example/"
@@ -42,6 +44,8 @@ class Header:
     weights_digest: str
     definition_digest: str
     channels_last: bool
+    #: The model's layers and outputs, if a component needed to know them.
+    anatomy: dict[str, Any] | None
     #: The releases of fuzzcore and torch that started it.
     versions: dict[str, str]
 

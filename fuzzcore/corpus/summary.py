@@ -10,7 +10,7 @@ import numpy as np
 
 from fuzzcore.corpus.records import Record
 
-Stopped = Literal["samples", "queries", "time", "signal", "error"]
+Stopped = Literal["samples", "queries", "time", "plateau", "signal", "error"]
 
 _CONFIDENCE = 0.95
 
@@ -41,7 +41,9 @@ class Summary:
     regions: dict[str, dict[str, int]]
     seconds: float
     last_finding_seconds: float | None
-    coverage: dict[str, dict[str, int]]
+    plateau_seconds: float
+    coverage: dict[str, dict[str, Any]]
+    queue: int
     mutators: dict[str, dict[str, Any]]
     confusion: list[list[int]] = field(repr=False)
     limits: dict[str, float | None]
@@ -79,6 +81,21 @@ class Summary:
     @classmethod
     def from_record(cls, record: Record) -> Self:
         return cls(**record.facts, confusion=record.arrays["confusion"].tolist())
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The coverage of a test set. Each attribute is a key of the JSON output."""
+
+    model: str
+    inputs: int
+    #: By criterion, `covered` and `total`.
+    coverage: dict[str, dict[str, Any]]
+    #: The same by criterion, and then by layer.
+    layers: dict[str, dict[str, dict[str, Any]]]
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
 
 
 def estimate_rate(mutator: str, failures: int, samples: int) -> dict[str, Any]:

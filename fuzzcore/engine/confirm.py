@@ -4,8 +4,9 @@ import numpy as np
 import torch
 
 from fuzzcore.engine.batches import Samples
-from fuzzcore.engine.examiner import Examiner, Results
-from fuzzcore.engine.findings import LEAST_SEVERITY, Leads
+from fuzzcore.engine.examiner import Examiner
+from fuzzcore.engine.findings import Leads
+from fuzzcore.engine.results import LEAST_SEVERITY, Results
 from fuzzcore.errors import log
 
 
@@ -14,15 +15,15 @@ class Confirmer:
         self._examiner = examiner
         self._warned = False
 
-    def confirm(self, samples: Samples, results: Results, leads: Leads, queries: float) -> Leads:
-        """The leads that fail in the same way among other batch-mates, within `queries`."""
+    def confirm(self, samples: Samples, results: Results, leads: Leads) -> Leads:
+        """The leads that fail in the same way among other batch-mates, as far as queries last."""
         if self._examiner.target.repeatable:
             return leads
-        leads = leads.take(slice(int(min(len(leads), queries))))
+        leads = leads.take(slice(int(min(len(leads), self._examiner.target.allowance))))
         if not leads:
             return leads
         rows = torch.from_numpy(leads.rows).to(samples.inputs.device)
-        again = self._examiner.examine(samples.take(rows))
+        _, again = self._examiner.examine(samples.take(rows))
         before, after = (leads.oracles, leads.rows), (leads.oracles, np.arange(len(leads)))
         same = again.failed[after] & (again.outcome[after] == results.outcome[before])
         same &= again.predicted == results.predicted[leads.rows]
@@ -33,4 +34,4 @@ class Confirmer:
                 "The model is random, or depends on the other rows of its batch. "
                 "Make it deterministic: until then, its findings may not reproduce."
             )
-        return leads.take(same & (again.severity[after] >= LEAST_SEVERITY))
+        return leads.take(same & again.solid[after])

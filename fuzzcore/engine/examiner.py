@@ -1,31 +1,17 @@
 """Running samples through the target and the oracles."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 
-from fuzzcore.engine.batches import Samples
+from fuzzcore.engine.batches import Samples, Trial
 from fuzzcore.engine.guards import GuardedOracle
+from fuzzcore.engine.results import Results
 from fuzzcore.errors import RunError
+from fuzzcore.target.anatomy import Reading
 from fuzzcore.target.target import Target
-
-
-@dataclass(frozen=True)
-class Results:
-    """What the bookkeeping needs, on the host, where small vectors are cheap."""
-
-    #: `[rows]`.
-    seed_ids: NDArray[np.int64]
-    labels: NDArray[np.int64]
-    predicted: NDArray[np.int64]
-    distances: NDArray[np.float32]
-    #: `[oracles, rows]`.
-    failed: NDArray[np.bool_]
-    abstained: NDArray[np.bool_]
-    outcome: NDArray[np.int64]
-    severity: NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -40,8 +26,10 @@ class Examiner:
             samples = oracle.screen(samples)
         return samples
 
-    def examine(self, samples: Samples) -> Results:
-        trial = samples.scored(self.target(samples.inputs))
+    def examine(self, samples: Samples, readings: Sequence[Reading] = ()) -> tuple[Trial, Results]:
+        """The judged batch twice: as trackers see it, and on the host."""
+        answer = self.target.run(samples.inputs, readings)
+        trial = samples.scored(answer._replace(readings={}))
         if trial.scores.shape[1] != self.classes:
             raise RunError(
                 f"the model returned {trial.scores.shape[1]} scores for each mutant, "
@@ -50,7 +38,12 @@ class Examiner:
             )
         rulings = [vars(oracle.judge(trial)) for oracle in self.oracles]
         per_row = (trial.seed_ids, trial.labels, trial.predicted, trial.distances)
-        return Results(
+        results = Results(
             *(tensor.cpu().numpy() for tensor in per_row),
             **{name: np.stack([ruling[name] for ruling in rulings]) for name in rulings[0]},
         )
+        failed, abstained = (
+            torch.from_numpy(verdicts.any(0)).to(samples.inputs.device)
+            for verdicts in (results.solid, results.abstained)
+        )
+        return replace(samples.scored(answer), failed=failed, abstained=abstained), results

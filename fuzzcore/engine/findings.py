@@ -10,11 +10,7 @@ from numpy.typing import NDArray
 from fuzzcore.corpus.findings import Entry
 from fuzzcore.corpus.records import Record
 from fuzzcore.engine.contracts import Setup
-from fuzzcore.engine.examiner import Results
-from fuzzcore.engine.guards import OUTCOMES
-
-# Batch size, memory layout and hardware move logits by up to about 4e-5.
-LEAST_SEVERITY = 1e-3
+from fuzzcore.engine.results import OUTCOMES, Results
 
 BALL = "ball"
 _FREE = -1
@@ -63,7 +59,9 @@ class Findings:
 
     def leads(self, mutator: int, results: Results) -> Leads:
         """The closest solid failure of each finding, where it is news."""
-        oracles, rows = (results.failed & (results.severity >= LEAST_SEVERITY)).nonzero()
+        oracles, rows = results.solid.nonzero()
+        if not len(rows):
+            return Leads(oracles, rows)
         seeds, distances = results.seed_ids[rows], results.distances[rows]
         keys = oracles * OUTCOMES + results.outcome[oracles, rows]
         closer = distances < self._distances[seeds, self._slots(seeds, keys)]
@@ -76,8 +74,9 @@ class Findings:
 
     def keep(
         self, mutator: int, results: Results, leads: Leads, examples: NDArray[Any], now: float
-    ) -> None:
-        """Take in confirmed leads, with their inputs in stored form."""
+    ) -> int:
+        """Take in confirmed leads, with their inputs in stored form. Returns how many are new."""
+        new = 0
         self.broken[mutator, results.seed_ids[leads.rows]] = True
         pairs = self._pairs(results, leads.rows)
         self.pairs = np.union1d(self.pairs, pairs[pairs >= 0])
@@ -96,10 +95,14 @@ class Findings:
             if kept:
                 if old is None or old.key != entry.key:
                     self.fresh.add(entry.key)
-                    self.last_new_seconds = now
+                    self.last_new_seconds, new = now, new + 1
                 if old is not None:
                     self.unsaved[old.key] = old, None
                 self.unsaved[entry.key] = entry, example.copy()
+        return new
+
+    def has_pairs(self, labels: NDArray[np.int64], others: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return np.isin(labels * self._setup.classes + others, self.pairs)
 
     def record(self) -> Record:
         """What cannot be told from the findings that are stored."""

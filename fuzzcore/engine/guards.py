@@ -1,27 +1,29 @@
 """The engine trusts no component: each call is checked here, and a fault names its author."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.engine.batches import Mutants, Parents, Samples, Step, Trial, Verdict
-from fuzzcore.engine.contracts import Component, Mutator, Oracle, Scheduler, Setup
+from fuzzcore.engine.batches import Cells, Mutants, Parents, Samples, Step, Trial, Verdict
+from fuzzcore.engine.contracts import Component, Mutator, Oracle, Scheduler, Setup, Tracker
+from fuzzcore.engine.pool import CELLS
 from fuzzcore.engine.queue import Queue
-from fuzzcore.errors import FOREIGN_FAULTS, RunError, describe
+from fuzzcore.engine.results import OUTCOMES
+from fuzzcore.errors import FOREIGN_FAULTS, ModelError, RunError, describe
+from fuzzcore.target.anatomy import Reading
 from fuzzcore.units import shape_text
-
-OUTCOMES = 2**31
 
 C = TypeVar("C", bound=Component)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Guarded(Generic[C]):
     """A component under the name that it has in this campaign."""
 
@@ -32,15 +34,23 @@ class Guarded(Generic[C]):
     origin: str
     component: C
     setup: Setup
+    #: A component that broke in mid-call may be in no state worth saving.
+    has_faulted: bool = False
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
         try:
             yield
+        except ModelError:
+            raise
         except FOREIGN_FAULTS as error:
             raise self.fault(f"raised {describe(error)}") from error
 
+    def check_declarations(self) -> None:
+        """At start-up: are the attributes that the engine relies on in order?"""
+
     def fault(self, what: str) -> RunError:
+        self.has_faulted = True
         return RunError(
             f"the {self.kind} '{self.name}' (from {self.origin}) {what}",
             f"Fix the {self.kind}, or run without it. Nothing from that call was kept.",
@@ -65,6 +75,14 @@ class Guarded(Generic[C]):
             raise self.fault(f"returned {role} outside 0 to {end - 1}.")
         return positions
 
+    def _numbers(self, value: object, role: str, count: int) -> Tensor:
+        """Any kind of real number or bool will do."""
+        is_real = isinstance(value, Tensor) and not value.is_complex()
+        numbers = self._tensor(value.float() if is_real else value, role, torch.float32, (count,))  # type: ignore[attr-defined]
+        if numbers.isnan().any():
+            raise self.fault(f"returned NaN for {role}.")
+        return numbers
+
 
 def _family(dtype: torch.dtype) -> str:
     if dtype == torch.bool or dtype.is_complex:
@@ -80,23 +98,107 @@ class GuardedScheduler(Guarded[Scheduler]):
             entries = self.component.select(queue, count, rng)
         return self._positions(entries, "queue positions", count, len(queue))
 
+    def worth(self, queue: Queue) -> Tensor:
+        with self.blamed():
+            worth = self.component.worth(queue)
+        return self._numbers(worth, "the entries' worth", len(queue))
+
 
 class GuardedMutator(Guarded[Mutator]):
     kind, contract = "mutator", Mutator
 
-    def mutate(self, seed_ids: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        """Finite mutants of the right shape, and the seed id of each."""
+    def check_declarations(self) -> None:
         with self.blamed():
-            result = self.component.mutate(Parents(seed_ids, self.setup.seeds), step)
+            queries, cost = self.component.queries, self.component.cost
+            is_sound = isinstance(queries, int) and queries >= 0 and 1 <= cost < math.inf
+        if not is_sound:
+            raise self.fault(f"declares queries={queries} and cost={cost}, not at least 0 and 1.")
+
+    def mutate(self, parents: Parents, step: Step) -> tuple[Tensor, Tensor]:
+        """Finite mutants of the right shape, and the row of each one's parent."""
+        with self.blamed():
+            result = self.component.mutate(parents, step)
+        rows = torch.arange(len(parents), device=self.setup.device)
         if isinstance(result, Mutants):
-            count = result.parents.numel() if isinstance(result.parents, Tensor) else 0
-            seed_ids = seed_ids[self._positions(result.parents, "parents", count, len(seed_ids))]
+            rows = self._positions(result.parents, "parents", _count(result.parents), len(parents))
             result = result.inputs
-        inputs = self._tensor(result, "mutants", torch.float32, (len(seed_ids), *self.setup.shape))
+        inputs = self._tensor(result, "mutants", torch.float32, (len(rows), *self.setup.shape))
         # The sum is the quick test; it can also overflow, so the slow one has the last word.
         if not inputs.sum().isfinite() and not inputs.isfinite().all():
             raise self.fault("returned mutants that hold NaN or infinity.")
-        return inputs, seed_ids
+        return inputs, rows
+
+    def learn(self, gains: Tensor) -> None:
+        with self.blamed():
+            self.component.learn(gains.clone())
+
+
+class GuardedTracker(Guarded[Tracker]):
+    kind, contract = "tracker", Tracker
+    _coverage: dict[str, float | None]
+
+    def check_declarations(self) -> None:
+        known = get_args(Reading)
+        if not set(self.component.reads) <= set(known):
+            raise self.fault(f"reads {self.component.reads!r}, not a tuple of some of {known}.")
+
+    @property
+    def needs_profile(self) -> bool:
+        return type(self.component).profile is not Tracker.profile
+
+    def profile(self, trial: Trial) -> None:
+        with self.blamed():
+            self.component.profile(trial.copy())
+
+    def update(self, trial: Trial) -> Cells:
+        with self.blamed():
+            result = self.component.update(trial.copy())
+        gains = result.gains if isinstance(result, Cells) else result
+        gains = self._numbers(gains, "gains", len(trial)).clamp(min=0)
+        if not isinstance(result, Cells):
+            return Cells(gains, gains.nonzero().squeeze(1))
+        kept = _count(result.rows)
+        rows = self._positions(result.rows, "rows", kept, len(trial))
+        cells, goals, gaps, radii = result.cells, result.goals, result.gaps, result.radii
+        if cells is not None:
+            cells = self._positions(cells, "cells", kept, CELLS)
+            if len(cells.unique()) < kept:
+                raise self.fault("returned two rows for one cell.")
+        if goals is not None:
+            goals = self._positions(goals, "goals", kept, self.setup.classes)
+        if gaps is not None:
+            gaps = self._numbers(gaps, "gaps", kept).clamp(0, 1e30)
+        if radii is not None:
+            radii = self._numbers(radii, "radii", kept).clamp(0, min(self.setup.radius, 1e30))
+        return Cells(gains, rows, cells, goals, gaps, radii)
+
+    def evicted(self, cells: Tensor) -> None:
+        with self.blamed():
+            self.component.evicted(cells)
+
+    def coverage(self) -> dict[str, float | None]:
+        """After a fault, as it last was: the totals must still be saved."""
+        if not self.has_faulted:
+            with self.blamed():
+                self._coverage = _plain(*self.component.coverage())
+        return self._coverage
+
+    def by_layer(self) -> dict[str, dict[str, float | None]]:
+        with self.blamed():
+            return {str(name): _plain(*part) for name, part in self.component.by_layer().items()}
+
+
+def _count(value: object) -> int:
+    return value.numel() if isinstance(value, Tensor) else 0
+
+
+def _plain(covered: float, total: int | None) -> dict[str, float | None]:
+    """As JSON, also from tensors and NumPy's numbers."""
+    whole = int(covered)  # refuses NaN and infinity
+    return {
+        "covered": whole if whole == covered else float(covered),
+        "total": None if total is None else int(total),
+    }
 
 
 @dataclass(frozen=True)

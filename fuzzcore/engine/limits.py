@@ -11,6 +11,8 @@ class Spent(NamedTuple):
     samples: int = 0
     queries: int = 0
     time: float = 0.0
+    #: The time since the last new finding or coverage.
+    plateau: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Limits:
     samples: float | None = None
     queries: float | None = None
     time: float | None = None
+    plateau: float | None = None
 
     def after(self, spent: Spent) -> "Limits":
         """These limits, counted from `spent`."""
@@ -31,12 +34,16 @@ class Limits:
         return math.inf if limit is None else float(limit - getattr(spent, name))
 
     def reached(self, spent: Spent) -> Stopped | None:
-        names: tuple[Stopped, ...] = ("samples", "queries", "time")
+        names: tuple[Stopped, ...] = ("samples", "queries", "time", "plateau")
         return next((name for name in names if self.left(name, spent) <= 0), None)
 
-    def room(self, spent: Spent) -> float:
-        """The most samples that one step may run. Half the queries are kept for confirming them."""
+    def room(self, spent: Spent, certain: int, possible: int) -> float:
+        """The most samples that one step may run, given the queries that each of them takes.
+
+        The last sample of a budget may run without the `possible` ones.
+        """
         queries = self.left("queries", spent)
-        return min(
-            self.left("samples", spent), queries if math.isinf(queries) else -(queries // -2)
+        affordable = (
+            queries if math.isinf(queries) else (queries + possible) // (certain + possible)
         )
+        return min(self.left("samples", spent), affordable)

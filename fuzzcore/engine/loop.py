@@ -2,100 +2,144 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.batches import Samples, Step
 from fuzzcore.engine.confirm import Confirmer
 from fuzzcore.engine.contracts import Setup
 from fuzzcore.engine.examiner import Examiner
-from fuzzcore.engine.findings import Findings
+from fuzzcore.engine.feedback import Feedback, readings_for
+from fuzzcore.engine.findings import Findings, Leads
 from fuzzcore.engine.guards import GuardedMutator, GuardedScheduler
 from fuzzcore.engine.limits import Limits, Spent
-from fuzzcore.engine.pacing import next_turn
-from fuzzcore.engine.queue import Queue
+from fuzzcore.engine.pacing import Pacing, Turn
+from fuzzcore.engine.pool import Pool
+from fuzzcore.engine.results import Results
 from fuzzcore.engine.tally import Tally
 from fuzzcore.errors import RunError
+from fuzzcore.target.target import OutOfQueries
 
 _COMMIT_SECONDS = 1.0
+# Where state is large or the disk is slow, commits become rarer than one a second.
+_WORK_PER_COMMIT = 5
 _MOST_EMPTY_STEPS = 200
 
 
 @dataclass
 class Engine:
     setup: Setup
-    queue: Queue
+    pool: Pool
     scheduler: GuardedScheduler
     mutators: Sequence[GuardedMutator]
+    pacing: Pacing
     examiner: Examiner
     confirmer: Confirmer
+    feedback: Feedback
     findings: Findings
-    step_rows: int
     rng: torch.Generator
     #: This origin's counters, and the sum of all earlier origins'.
     tally: Tally
     past: Tally
     limits: Limits
+    #: The campaign's time at the last new finding or coverage.
+    last_news: float = 0.0
 
     def fuzz(self, interrupted: Callable[[], bool], commit: Callable[[], object]) -> Stopped:
         """Run until a limit or an interruption. The caller makes the last commit."""
-        empty_steps = 0
-        clock = committed = time.monotonic()
+        empty_steps, clock = 0, time.monotonic()
+        commit_at, achieved = clock + _COMMIT_SECONDS, self._achieved()
         while not (stopped := self.limits.reached(self.spent())):
             if interrupted():
                 return "signal"
-            if clock - committed >= _COMMIT_SECONDS:
+            if clock >= commit_at:
                 commit()
-                committed = time.monotonic()
-            empty_steps = 0 if self._step() else empty_steps + 1
+                now = time.monotonic()
+                commit_at = now + max(_COMMIT_SECONDS, _WORK_PER_COMMIT * (now - clock))
+            try:
+                empty_steps = 0 if self._step(self._next_turn()) else empty_steps + 1
+            except OutOfQueries:
+                return "queries"
             clock, before = time.monotonic(), clock
             self.tally.seconds += clock - before
+            if achieved != (achieved := self._achieved()):
+                self.last_news = self.spent().time
             if empty_steps == _MOST_EMPTY_STEPS:
                 raise self._stalled()
         return stopped
 
     def spent(self) -> Spent:
         self.tally.queries += self.examiner.target.take_queries()
+        seconds = self.past.seconds + self.tally.seconds
         return Spent(
             samples=int(self.past.samples.sum() + self.tally.samples.sum()),
             queries=self.past.queries + self.tally.queries,
-            time=self.past.seconds + self.tally.seconds,
+            time=seconds,
+            plateau=seconds - self.last_news,
         )
 
-    def _step(self) -> int:
-        """One batch; returns its samples. Nothing is counted until no plugin can raise any more."""
-        started = time.monotonic()
-        room = self.limits.room(self.spent())
-        mutator, rows = next_turn(self.tally, self.step_rows, room)
-        samples, rejected = self._draw(self.mutators[mutator], rows)
-        if len(samples) > room:
-            samples = samples.take(slice(int(room)))
+    def _next_turn(self) -> Turn:
+        spent = self.spent()
+        self.examiner.target.allowance = self.limits.left("queries", spent)
+        possible = 1 + self.feedback.pairwise  # a confirmation, and a parent
+        room = [self.limits.room(spent, 1 + m.component.queries, possible) for m in self.mutators]
+        if turn := self.pacing.next_turn(self.tally, room):
+            return turn
+        raise OutOfQueries
+
+    def _step(self, turn: Turn) -> int:
+        """One batch; returns its samples. Nothing is kept until every component has had its say."""
+        started, mutator = time.monotonic(), self.mutators[turn.mutator]
+        queue = self.pool.queue(mutator.component.from_seeds, mutator.component.cost)
+        picked = self.scheduler.select(queue, turn.rows, self.rng)
+        samples, entries = self._draw(mutator, picked)
+        rejected = max(turn.rows, len(entries)) - len(samples)
+        samples = samples.first(turn.room)
+        gains, new_findings = torch.zeros_like(entries, dtype=torch.float32), 0
         if len(samples):
-            results = self.examiner.examine(samples)
-            leads = self.findings.leads(mutator, results)
-            queries = self.limits.left("queries", self.spent())
-            if leads := self.confirmer.confirm(samples, results, leads, queries):
-                inputs = samples.inputs[torch.from_numpy(leads.rows).to(self.setup.device)]
-                examples = self.setup.space.compact(inputs).cpu().numpy()
-                self.findings.keep(mutator, results, leads, examples, self.spent().time)
-            self.tally.count(mutator, results)
-        self.tally.steps += 1
-        self.tally.rejected[mutator] += rejected
-        self.tally.mutator_seconds[mutator] += time.monotonic() - started
+            trial, results = self.examiner.examine(samples, readings_for(self.feedback.trackers))
+            leads = self.findings.leads(turn.mutator, results)
+            leads = self.confirmer.confirm(samples, results, leads)
+            answers = self.feedback.score(trial, entries[samples.mutant_rows])
+            for answer in answers:
+                gains.index_add_(0, samples.mutant_rows, answer.gains.clamp(max=1))
+            mutator.learn(gains)
+            new_findings = self._keep(turn.mutator, samples, results, leads)
+        self.pool.charge(picked, mutator.component.cost, entries[gains > 0])
+        self.pacing.settle(turn, new_findings, float(gains.sum()))
+        if len(samples):
+            self.feedback.admit(trial, answers)
+        self.tally.rejected[turn.mutator] += rejected
+        self.tally.mutator_seconds[turn.mutator] += time.monotonic() - started
         return len(samples)
 
-    def _draw(self, mutator: GuardedMutator, rows: int) -> tuple[Samples, int]:
-        """Valid samples from `rows` parents, and the number of mutants that were dropped."""
-        entries = self.scheduler.select(self.queue, rows, self.rng)
-        mutants, seed_ids = mutator.mutate(self.queue.seed_ids(entries), Step(self.rng))
-        inputs, distances = self.setup.ball.confine(mutants, self.setup.seeds.inputs(seed_ids))
-        samples = Samples(inputs, seed_ids, distances, self.setup.seeds)
+    def _draw(self, mutator: GuardedMutator, picked: Tensor) -> tuple[Samples, Tensor]:
+        """The mutants that are worth running, and the queue entry of every mutant."""
+        step = Step(self.rng, self.examiner.target.gradient)
+        mutants, rows = mutator.mutate(self.pool.parents(picked), step)
+        parents = self.pool.parents(picked[rows])
+        inputs, distances = self.setup.ball.confine(mutants, parents.seeds, parents.radii)
+        samples = Samples(inputs, parents.seed_ids, distances, self.setup.seeds)
+        samples = replace(samples, mutant_rows=torch.arange(len(rows), device=rows.device))
         if not distances.all():  # some equal their seeds
             samples = samples.take(distances > 0)
-        samples = self.examiner.screen(samples)
-        return samples, max(rows, len(mutants)) - len(samples)
+        return self.examiner.screen(samples), picked[rows]
+
+    def _keep(self, mutator: int, samples: Samples, results: Results, leads: Leads) -> int:
+        """Count the batch and store its leads. Returns the number of new findings."""
+        self.tally.count(mutator, results)
+        if not leads:
+            return 0
+        inputs = samples.inputs[torch.from_numpy(leads.rows).to(self.setup.device)]
+        examples = self.setup.space.compact(inputs).cpu().numpy()
+        return self.findings.keep(mutator, results, leads, examples, self.spent().time)
+
+    def _achieved(self) -> object:
+        """Changes with each new finding, and whenever coverage grows."""
+        return self.findings.last_new_seconds, self.feedback.coverage()
 
     def _stalled(self) -> RunError:
         names = ", ".join(f"'{mutator.name}'" for mutator in self.mutators)
@@ -103,5 +147,6 @@ class Engine:
             f"for {_MOST_EMPTY_STEPS} batches in a row, every mutant from {names} was rejected "
             "or equal to its seed, so the model is not being tested.",
             "Changes that are too small round away on the grid: raise --radius or the mutator's "
-            "strength. If a mutator or an oracle is set to reject samples, set it not to.",
+            "strength. If a mutator or an oracle is set to reject samples, set it not to. "
+            "If a mutator follows gradients and they are all zero, add one that does not.",
         )

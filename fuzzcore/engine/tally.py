@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.records import Record
-from fuzzcore.engine.examiner import Results
+from fuzzcore.engine.results import Results
 
 
 @dataclass
@@ -23,7 +23,6 @@ class Tally:
     tried: NDArray[np.bool_]
     #: Failures by (label, predicted class). Only the cells that occur, so 1,000 classes are fine.
     confusion: Counter[tuple[int, int]] = field(default_factory=Counter)
-    steps: int = 0
     queries: int = 0
     seconds: float = 0.0
 
@@ -55,7 +54,7 @@ class Tally:
 
     def record(self) -> Record:
         arrays = dict(vars(self)) | {"confusion": np.array(self.cells(), np.int64).reshape(-1, 3)}
-        return Record({name: arrays.pop(name) for name in ("steps", "queries", "seconds")}, arrays)
+        return Record({name: arrays.pop(name) for name in ("queries", "seconds")}, arrays)
 
     @classmethod
     def from_record(cls, record: Record) -> Self:

@@ -37,10 +37,12 @@ class Ball:
     def __init__(self, space: Space, norm: Norm, radius: float) -> None:
         self.space, self.norm, self.radius = space, norm, radius
         self._steps = 1 if norm == "l0" else space.levels or 1
+        self._noise: Tensor | None = None
         self._power = 2 if norm == "l2" else 1
         # No two valid inputs are further apart than their number of values, in any norm.
         limit = (min(radius, space.size + 1) * self._steps) ** self._power
-        if (space.levels or norm == "l0") and limit < _FLOAT32_WHOLE_NUMBERS:
+        self._is_exact = bool(space.levels) or norm == "l0"
+        if self._is_exact and limit < _FLOAT32_WHOLE_NUMBERS:
             self._limit = float(math.floor(limit * (1 + 1e-9)))
         else:
             self._limit = limit * (1 - _ROUNDING_ALLOWANCE)
@@ -55,17 +57,36 @@ class Ball:
         """Whether each valid input lies in the ball around the centre in the same row."""
         return self._size(inputs, centres) <= self._limit
 
-    def confine(self, mutants: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
+    @property
+    def least_distance(self) -> float:
+        """Of a mutant from its seed; 0 where values are continuous."""
+        return 1 / self._steps if self._is_exact else 0.0
+
+    def confine(
+        self, mutants: Tensor, seeds: Tensor, radii: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Finite mutants brought in bounds, onto the grid and into the ball, and their distances.
 
         A mutant that is valid already comes back unchanged. The arguments are not modified.
+        `radii` make each row's ball smaller.
         """
         inputs = self.space.snap(mutants)
         sizes = self._size(inputs, seeds)
-        rows = (sizes > self._limit).nonzero().squeeze(1)
-        if len(rows):
-            inputs[rows], sizes[rows] = self._pull_back(mutants[rows], seeds[rows], sizes[rows])
+        limits = self._limits(sizes, radii)
+        rows = (sizes > limits).nonzero().squeeze(1)
+        if len(rows) and self.space.levels and self.norm in ("l2", "l1"):
+            self._step_back(inputs, seeds, sizes, limits, rows, self.space.levels)
+        elif len(rows):
+            outside = (tensor.index_select(0, rows) for tensor in (mutants, seeds, sizes, limits))
+            inputs[rows], sizes[rows] = self._pull_back(*outside)
         return inputs, sizes ** (1 / self._power) / self._steps
+
+    def _limits(self, sizes: Tensor, radii: Tensor | None) -> Tensor:
+        limits = torch.full_like(sizes, self._limit)
+        if radii is None:
+            return limits
+        smaller = (radii * self._steps) ** self._power * (1 + _ROUNDING_ALLOWANCE)
+        return limits.minimum(smaller.floor_() if self._is_exact else smaller)
 
     def _size(self, inputs: Tensor, centres: Tensor) -> Tensor:
         change = self.space.scale(inputs - centres).flatten(1)
@@ -77,33 +98,77 @@ class Ball:
             return change.sign_().abs_().sum(1)
         return change.abs_().amax(1) if self.norm == "linf" else change.abs_().sum(1)
 
-    def _pull_back(self, mutants: Tensor, seeds: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    def _step_back(
+        self,
+        inputs: Tensor,
+        seeds: Tensor,
+        sizes: Tensor,
+        limits: Tensor,
+        rows: Tensor,
+        levels: int,
+    ) -> None:
+        """Shrink these rows of `inputs` along the grid, in place, and update their `sizes`.
+
+        Rounding is dithered. Otherwise a change of one level would survive any small shrink, and
+        then all such changes would vanish at once.
+        """
+        flat, starts = (
+            inputs.flatten(1),
+            seeds.flatten(1).index_select(0, rows).mul_(levels).round_(),
+        )
+        change = flat.index_select(0, rows).mul_(levels).round_().sub_(starts)
+        dither = self._dither(inputs.device).index_select(0, sizes[rows].long() % self.space.size)
+        shrink, slack = torch.ones_like(sizes[rows]), 2.0**-9
+        while len(rows):
+            shrink *= (limits[rows] / sizes[rows]) ** (1 / self._power) * (1 - slack)
+            steps = torch.addcmul(dither, change, shrink[:, None]).floor_()
+            sizes[rows] = (steps.square() if self.norm == "l2" else steps.abs()).sum(1)
+            flat.index_copy_(0, rows, steps.add_(starts).div_(levels))
+            (left,) = (sizes[rows] > limits[rows]).nonzero(as_tuple=True)
+            rows, starts, change, dither, shrink = (
+                tensor.index_select(0, left) for tensor in (rows, starts, change, dither, shrink)
+            )
+            slack = min(1, 2 * slack)  # at 1 it gives the seed, which ends the loop for certain
+
+    def _dither(self, device: torch.device) -> Tensor:
+        """Rows of fixed numbers in 0..1, so that equal mutants are confined alike."""
+        if self._noise is None:
+            noise = torch.rand(2 * self.space.size, generator=torch.Generator().manual_seed(0))
+            self._noise = (0.999 * noise).to(device).unfold(0, self.space.size, 1)
+        return self._noise
+
+    def _pull_back(
+        self, mutants: Tensor, seeds: Tensor, sizes: Tensor, limits: Tensor
+    ) -> tuple[Tensor, Tensor]:
         change = mutants.clamp_(*self.space.bounds).sub_(seeds)
         if self.norm in ("linf", "l0"):
-            change = self._trim(change)
+            change = self._trim(change, limits)
             sizes = torch.zeros_like(sizes)
         # Snapping can push a row out again, so shrink by what is measured, a little more each
         # time. A slack of 1 gives the seed itself, which ends the loop for certain.
         slack = 2.0**-10
         while True:
-            shrink = (self._limit / sizes) ** (1 / self._power) * (1 - slack)
-            shrink = torch.where(sizes > self._limit, shrink, 1)
-            change *= shrink.view(-1, *[1] * len(self.space.shape))
+            shrink = (limits / sizes) ** (1 / self._power) * (1 - slack)
+            change *= self._per_row(torch.where(sizes > limits, shrink, 1))
             inputs = self.space.snap(seeds + change)
             sizes = self._size(inputs, seeds)
-            if slack == 1 or bool((sizes <= self._limit).all()):
+            if slack == 1 or bool((sizes <= limits).all()):
                 return inputs, sizes
             slack *= 2
 
-    def _trim(self, change: Tensor) -> Tensor:
+    def _trim(self, change: Tensor, limits: Tensor) -> Tensor:
         """Cut each value to the radius (linf), or keep only the largest changes (l0)."""
         scaled = self.space.scale(change)
         if self.norm == "linf":
-            reach = self._limit / self._steps * (1 - _ROUNDING_ALLOWANCE)
-            return self.space.unscale(scaled.clamp(-reach, reach))
-        largest = scaled.flatten(1).abs().topk(int(self._limit), dim=1).indices
-        kept = torch.zeros_like(scaled.flatten(1)).scatter_(1, largest, 1)
+            reach = self._per_row(limits / self._steps * (1 - _ROUNDING_ALLOWANCE))
+            return self.space.unscale(scaled.minimum(reach).maximum(-reach))
+        largest = scaled.flatten(1).abs().topk(int(limits.max()), dim=1).indices
+        allowed = torch.arange(largest.shape[1], device=change.device) < limits[:, None]
+        kept = torch.zeros_like(scaled.flatten(1)).scatter_(1, largest, allowed.float())
         return change * kept.view(change.shape)
+
+    def _per_row(self, values: Tensor) -> Tensor:
+        return values.view(-1, *[1] * len(self.space.shape))
 
     def __str__(self) -> str:
         levels = self.radius * 255

@@ -9,12 +9,12 @@ import pluggy
 if TYPE_CHECKING:
     from fuzzcore.corpus.findings import Finding
     from fuzzcore.corpus.summary import Summary
-    from fuzzcore.engine.contracts import Mutator, Oracle, Scheduler
+    from fuzzcore.engine.contracts import Mutator, Oracle, Scheduler, Tracker
     from fuzzcore.inputs.arrays import Reader
     from fuzzcore.target.model import Loader
 
 PROJECT = "fuzzcore"
-KINDS = ("mutator", "oracle", "scheduler", "preset", "loader", "reader")
+KINDS = ("mutator", "oracle", "tracker", "scheduler", "preset", "loader", "reader")
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
 _hookspec = pluggy.HookspecMarker(PROJECT)
@@ -27,6 +27,10 @@ class Hooks(Protocol):
 
     @_hookspec
     def fuzzcore_oracles(self) -> "Mapping[str, Callable[..., Oracle]]":
+        """Factories `(setup, **options)`, by name."""
+
+    @_hookspec
+    def fuzzcore_trackers(self) -> "Mapping[str, Callable[..., Tracker]]":
         """Factories `(setup, **options)`, by name."""
 
     @_hookspec

@@ -91,6 +91,7 @@ def print_summary(summary: Summary, corpus: Path, console: Console) -> None:
 
 def _plain_facts(summary: Summary) -> list[tuple[str, str]]:
     rows = [("claim", summary.claim), *words.facts(summary)]
+    rows += [("coverage", f"{name}: {words.covered(p)}") for name, p in summary.coverage.items()]
     if summary.confusion:
         rows.append(("most confused", words.commonest_pairs(summary)))
     for name, counts in summary.mutators.items():

@@ -1,5 +1,8 @@
 """A summary in words. The live view, the plain lines and `status` all say the same."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from fuzzcore.corpus.summary import Summary
 
 _STATES = {
@@ -7,6 +10,7 @@ _STATES = {
     "samples": "stopped at its limit on samples",
     "queries": "stopped at its limit on queries",
     "time": "stopped at its time limit",
+    "plateau": "stopped, as nothing new was found for the time of --plateau",
     "signal": "interrupted, and saved",
     "error": "stopped by an error",
 }
@@ -42,17 +46,35 @@ def state(summary: Summary) -> str:
 def progress(summary: Summary) -> tuple[str, float, str] | None:
     """The limit that is nearest: its name, the share of it that is spent, and that in words."""
     spent = {"samples": summary.samples, "queries": summary.queries, "time": summary.seconds}
+    spent["plateau"] = summary.plateau_seconds
     limits = {name: limit for name, limit in summary.limits.items() if limit}
     if not limits:
         return None
     name = max(limits, key=lambda name: spent[name] / limits[name])
-    show = duration if name == "time" else "{:,.0f}".format
+    show = duration if name in ("time", "plateau") else "{:,.0f}".format
     return name, min(1, spent[name] / limits[name]), f"{show(spent[name])} of {show(limits[name])}"
 
 
 def since_last_finding(summary: Summary) -> str:
     last = summary.last_finding_seconds
     return "none yet" if last is None else f"{duration(summary.seconds - last)} ago"
+
+
+def share_covered(part: Mapping[str, Any]) -> str:
+    """For a criterion without a total, the amount itself."""
+    amount, total = part["covered"], part["total"]
+    if total:
+        return percent(amount / total)
+    return f"{amount:,.0f}" if isinstance(amount, int) or amount >= 1000 else f"{amount:.4g}"
+
+
+def covered(part: Mapping[str, Any]) -> str:
+    share = share_covered(part)
+    return f"{part['covered']:,} of {part['total']:,} ({share})" if part["total"] else share
+
+
+def coverage_line(summary: Summary) -> str:
+    return ", ".join(f"{name} {covered(part)}" for name, part in summary.coverage.items())
 
 
 def facts(summary: Summary, rate: str | None = None) -> list[tuple[str, str]]:
@@ -67,6 +89,10 @@ def facts(summary: Summary, rate: str | None = None) -> list[tuple[str, str]]:
         ("speed", rate or speed(s.samples, s.seconds)),
         ("failures", f"{s.failures:,}"),
     ]
+    if s.queries > 1.1 * s.samples > 0:
+        rows.append(("queries", f"{s.queries:,}"))
+    if s.coverage:
+        rows.append(("queue", f"{s.queue:,} besides the seeds"))
     if estimate := s.failure_rate:
         rows.append(("failure rate", percent(estimate["rate"])))
         interval = f"{percent(estimate['low'])} to {percent(estimate['high'])}"
@@ -87,6 +113,7 @@ def progress_line(summary: Summary) -> str:
         f"[{duration(s.seconds):>7}{done}] {s.samples:,} samples, {speed(s.samples, s.seconds)}, "
         f"{s.seeds_broken:,} of {s.seeds:,} seeds broken, {s.findings:,} findings, "
         f"{s.class_pairs:,} class pairs, last finding {since_last_finding(s)}"
+        + (f"; {coverage_line(s)}" if s.coverage else "")
     )
 
 

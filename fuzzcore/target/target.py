@@ -1,15 +1,37 @@
 """The model under test as a function from inputs to scores, with every query counted."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fuzzcore.errors import FOREIGN_FAULTS, InputError, RunError, describe
+from fuzzcore.errors import FOREIGN_FAULTS, InputError, ModelError, describe, log
+from fuzzcore.target.anatomy import Anatomy, Reading
 from fuzzcore.target.borrow import set_layout
+from fuzzcore.target.meter import Meter
 from fuzzcore.target.model import Model
+from fuzzcore.target.taps import Watcher
 from fuzzcore.units import shape_text
+
+#: From a batch's logits, and which of the rows it is, to one value for each.
+Objective = Callable[[Tensor, slice], Tensor]
+
+_LEAST_FLOAT = 2.0**-149
+
+
+class OutOfQueries(BaseException):
+    """The budget cannot pay for a call. It is no fault, so it passes what catches a plugin's."""
+
+
+class Answer(NamedTuple):
+    #: `[rows, classes]`: what the model returned, and that without a final softmax.
+    scores: Tensor
+    logits: Tensor
+    #: `[rows, neurons]` each.
+    readings: dict[Reading, Tensor]
 
 
 def default_batch_size(input_size: int, device: torch.device) -> int:
@@ -37,12 +59,19 @@ class Target:
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
         batch_size: int | None = None,
+        black_box: bool = False,
     ) -> None:
         self._queries = 0
+        #: The queries that may still be made.
+        self.allowance = math.inf
+        self.black_box = black_box
+        #: Empty until some component needs a survey.
+        self.anatomy = Anatomy()
+        self._warned_of_silence = False
         self.batch_size = min(default_batch_size(math.prod(shape), device), batch_size or 2**31)
         self.step_rows = _step_rows(self.batch_size, model, device)
         self.repeatable = model.repeatable
-        self._module = model.module
+        self.module = model.module
         self._shape = _shape_for(model.input_shape, shape)
         self._mean = _per_channel("--mean", mean, shape, device)
         self._std = _per_channel("--std", std, shape, device)
@@ -59,7 +88,7 @@ class Target:
     def channels_last(self, wanted: bool) -> None:
         possible = wanted and len(self._shape) == 3
         self._layout = torch.channels_last if possible else torch.contiguous_format
-        set_layout(self._module, self._layout)
+        set_layout(self.module, self._layout)
 
     def take_queries(self) -> int:
         """The rows that the model has run since this was last asked."""
@@ -68,10 +97,63 @@ class Target:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """`[rows, *shape]` inputs to `[rows, classes]` float32 scores."""
-        with torch.no_grad():
-            return torch.cat([self._forward(part) for part in inputs.split(self.batch_size)])
+        return self.run(inputs).scores
 
-    def _forward(self, inputs: Tensor) -> Tensor:
+    def run(self, inputs: Tensor, readings: Collection[Reading] = ()) -> Answer:
+        with torch.no_grad():
+            parts = [self._answer(part, readings) for part in self._batches(inputs)]
+        if len(parts) == 1:
+            return parts[0]
+        scores, logits, read = zip(*parts, strict=True)
+        joined = {reading: torch.cat([part[reading] for part in read]) for reading in readings}
+        return Answer(torch.cat(scores), torch.cat(logits), joined)
+
+    def gradient(self, inputs: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+        """The logits, and the gradient of `objective` for each input. One query a row."""
+        logits: list[Tensor] = []
+        gradients: list[Tensor] = []
+        start = 0
+        for part in self._batches(inputs):
+            with torch.enable_grad():
+                leaf = part.detach().requires_grad_()
+                logits.append(self._answer(leaf, ()).logits)
+                total = objective(logits[-1], slice(start, start := start + len(part))).sum()
+            try:
+                gradients += torch.autograd.grad(total, leaf)
+            except FOREIGN_FAULTS as error:
+                raise ModelError(
+                    f"the model's gradient cannot be taken. {describe(error)}", "Pass --black-box."
+                ) from error
+        return torch.cat(logits).detach(), torch.cat(gradients).nan_to_num_(0, 0, 0)
+
+    def _batches(self, inputs: Tensor) -> Sequence[Tensor]:
+        if len(inputs) > self.allowance:
+            raise OutOfQueries
+        return torch.split(inputs, self.batch_size)
+
+    def _answer(self, inputs: Tensor, readings: Collection[Reading]) -> Answer:
+        outputs, meter = self.anatomy.outputs, None
+        if readings or outputs == "softmax":
+            layers = {layer.name: layer for layer in self.anatomy.layers}
+            meter = Meter(layers, readings, len(inputs))
+        logits = scores = self.forward(inputs, meter)
+        if outputs == "probabilities":
+            logits = scores.clamp(min=_LEAST_FLOAT).log()
+        if meter is None:
+            return Answer(scores, logits, {})
+        if outputs == "softmax" and meter.softmax and meter.softmax[0].numel() == scores.numel():
+            logits = meter.softmax[0].reshape(scores.shape).to(torch.float32, copy=True)
+        read, silent = meter.finish(logits)
+        if silent and not self._warned_of_silence:
+            self._warned_of_silence = True
+            log.warning(
+                f"the layer {min(silent)} did not run on every row of a batch, "
+                "and covers nothing in such batches.\nChoose layers that always run with --layers."
+            )
+        return Answer(scores, logits, read)
+
+    def forward(self, inputs: Tensor, watcher: Watcher | None = None) -> Tensor:
+        """The scores of one batch."""
         if self._mean is not None:
             inputs = inputs - self._mean
         if self._std is not None:
@@ -81,13 +163,17 @@ class Target:
             self._dtype, memory_format=self._layout, copy=True
         )
         self._queries += len(inputs)
+        self.allowance -= len(inputs)
         try:
-            scores = self._module(inputs)
+            with watcher.watching(self.module) if watcher else nullcontext():
+                scores = self.module(inputs)
         except FOREIGN_FAULTS as error:
-            raise RunError(
+            raise ModelError(
                 f"the model raised on a batch of {shape_text(tuple(inputs.shape))}. "
                 + describe(error)
             ) from error
+        if len(inputs) == 1 and isinstance(scores, Tensor) and scores.ndim == 1:
+            scores = scores[None]  # `squeeze()` takes the batch's dimension with it
         if not (
             isinstance(scores, Tensor)
             and scores.is_floating_point()
@@ -95,7 +181,7 @@ class Target:
             and scores.shape[0] == len(inputs)
             and scores.shape[1] > 1
         ):
-            raise RunError(
+            raise ModelError(
                 f"the model returned {_kind_of(scores)} for {len(inputs)} inputs.",
                 "It must return one floating-point tensor, with a row for each input and a score "
                 "for each of two or more classes. Wrap it in a module that does.",

@@ -7,16 +7,30 @@ from importlib.resources.abc import Traversable
 import fuzzcore
 from fuzzcore_plugins.loaders.onnx import OnnxFile
 from fuzzcore_plugins.loaders.python_file import PythonFile
+from fuzzcore_plugins.mutators.gradient import Gradient
+from fuzzcore_plugins.mutators.patch import Crossover, Patch, Splice
 from fuzzcore_plugins.mutators.sphere import Sphere
 from fuzzcore_plugins.oracles.adjacency import Adjacency
 from fuzzcore_plugins.oracles.label import Label
 from fuzzcore_plugins.readers.npz import NpzFile
+from fuzzcore_plugins.schedulers.promising import Promising
+from fuzzcore_plugins.schedulers.published import Falling, Recent
 from fuzzcore_plugins.schedulers.uniform import Uniform
+from fuzzcore_plugins.trackers import activation, pairs, ranges
+from fuzzcore_plugins.trackers.covariance import Covariance
+from fuzzcore_plugins.trackers.margin import Margin
+from fuzzcore_plugins.trackers.nearest import Nearest
 
 
 @fuzzcore.hookimpl
 def fuzzcore_mutators() -> dict[str, Callable[..., fuzzcore.Mutator]]:
-    return {"sphere": Sphere}
+    return {
+        "sphere": Sphere,
+        "gradient": Gradient,
+        "patch": Patch,
+        "splice": Splice,
+        "crossover": Crossover,
+    }
 
 
 @fuzzcore.hookimpl
@@ -26,12 +40,30 @@ def fuzzcore_oracles() -> dict[str, Callable[..., fuzzcore.Oracle]]:
 
 @fuzzcore.hookimpl
 def fuzzcore_schedulers() -> dict[str, Callable[..., fuzzcore.Scheduler]]:
-    return {"uniform": Uniform}
+    return {"promising": Promising, "uniform": Uniform, "falling": Falling, "recent": Recent}
+
+
+@fuzzcore.hookimpl
+def fuzzcore_trackers() -> dict[str, Callable[..., fuzzcore.Tracker]]:
+    return {
+        "nc": activation.NeuronCoverage,
+        "kmnc": ranges.Sections,
+        "nbc": ranges.Boundaries,
+        "snac": ranges.StrongActivations,
+        "tknc": activation.TopNeurons,
+        "nlc": Covariance,
+        "ss": pairs.sign_sign,
+        "sv": pairs.sign_value,
+        "ds": pairs.distance_sign,
+        "dv": pairs.distance_value,
+        "nearest": Nearest,
+        "margin": Margin,
+    }
 
 
 @fuzzcore.hookimpl
 def fuzzcore_presets() -> dict[str, Traversable]:
-    return {"mul2": files(__name__) / "presets" / "mul2.toml"}
+    return {name: files(__name__) / "presets" / f"{name}.toml" for name in ("guided", "mul2")}
 
 
 @fuzzcore.hookimpl

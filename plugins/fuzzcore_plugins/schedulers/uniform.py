@@ -17,6 +17,8 @@ class Uniform(fuzzcore.Scheduler):
         self._waiting = torch.empty(0, dtype=torch.int64, device=setup.device)
 
     def select(self, queue: fuzzcore.Queue, count: int, rng: torch.Generator) -> Tensor:
+        if len(queue) > queue.seeds:  # entries come and go, so there are no rounds to keep
+            return torch.randint(len(queue), (count,), generator=rng, device=rng.device)
         if (missing := count - len(self._waiting)) > 0:
             rounds = -(missing // -len(queue))
             draws = torch.rand((rounds, len(queue)), generator=rng, device=rng.device)

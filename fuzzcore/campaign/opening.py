@@ -1,0 +1,103 @@
+"""A model's first meeting with its seeds, for a new campaign or for measuring a test set."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from fuzzcore.campaign import health
+from fuzzcore.campaign.running import running
+from fuzzcore.campaign.settings import Settings
+from fuzzcore.campaign.sources import load_model, read_seeds
+from fuzzcore.corpus.schema import SeedTable
+from fuzzcore.engine.contracts import Setup
+from fuzzcore.engine.feedback import show_profile
+from fuzzcore.engine.guards import GuardedTracker
+from fuzzcore.errors import InputError, log
+from fuzzcore.inputs.arrays import prepare
+from fuzzcore.inputs.ball import Ball, default_radius
+from fuzzcore.inputs.seeds import Seeds
+from fuzzcore.inputs.space import space_from_facts
+from fuzzcore.registry.discovery import Registry
+from fuzzcore.target.machine import choose_device
+from fuzzcore.target.model import definition_digest, weights_digest
+from fuzzcore.target.survey import Insight
+from fuzzcore.target.target import Target
+
+_SATURATED = 0.95
+
+
+@dataclass(frozen=True)
+class Opening:
+    settings: Settings
+    target: Target
+    insight: Insight
+    setup: Setup
+    table: SeedTable
+    #: The data that sets each neuron's usual range.
+    profile: Seeds
+    #: Of the model's weights, and of its definition.
+    digests: tuple[str, str]
+
+    def prepare_trackers(self, trackers: Sequence[GuardedTracker]) -> None:
+        unused = {
+            "layers": not any(tracker.component.reads for tracker in trackers),
+            "profile": not any(tracker.needs_profile for tracker in trackers),
+        }
+        for name in unused:
+            if unused[name] and getattr(self.settings, name) is not None:
+                raise InputError(
+                    f"--{name} would have no effect: no coverage criterion here uses it.",
+                    "Leave it out, or name one that does, such as --coverage kmnc.",
+                )
+        show_profile(self.target, trackers, self.profile)
+
+
+@contextmanager
+def opening(registry: Registry, settings: Settings) -> Iterator[Opening]:
+    device = choose_device(settings.device)
+    model = load_model(registry, settings.model, settings.weights)
+    prepared = prepare(read_seeds(registry, settings.seeds), settings.max_seeds)
+    space = space_from_facts(prepared.space.facts(), device)
+    ball = Ball(space, settings.norm, settings.radius or default_radius(space, settings.norm))
+    digests = weights_digest(model), definition_digest(model)
+    compact = torch.from_numpy(prepared.compact).to(device)
+    profile = None if settings.profile is None else _profile(registry, settings, ball, device)
+    with running(model, space.shape, device, settings) as target:
+        health.reserve_queries(target, settings.queries, len(compact))
+        health.choose_layout(target, compact)
+        answers, top_scores, classes = health.answer_seeds(target, compact, space)
+        labels = answers.clip(0) if prepared.labels is None else prepared.labels
+        health.check_answers(answers, labels, classes, space)
+        seeds = Seeds(compact, torch.from_numpy(labels).to(device))
+        insight = Insight(target, seeds, settings.layers, None)
+        if settings.coverage:
+            insight.anatomy()
+        setup = Setup(ball, seeds, classes, device, insight)
+        table = SeedTable(prepared.rows, labels, answers, top_scores, prepared.names)
+        yield Opening(settings, target, insight, setup, table, profile or seeds, digests)
+
+
+def _profile(registry: Registry, settings: Settings, ball: Ball, device: torch.device) -> Seeds:
+    prepared = prepare(read_seeds(registry, settings.profile), None)
+    if (type(prepared.space), prepared.space.shape) != (type(ball.space), ball.space.shape):
+        raise InputError(
+            f"each input of --profile is {prepared.space}, but each seed is {ball.space}.",
+            "Save the profile data in the same form as the seeds.",
+        )
+    compact = torch.from_numpy(prepared.compact).to(device)
+    labels = torch.zeros(len(compact)) if prepared.labels is None else prepared.labels
+    return Seeds(compact, torch.as_tensor(labels, dtype=torch.int64, device=device))
+
+
+def warn_of_saturation(trackers: Sequence[GuardedTracker]) -> None:
+    """Call it when the trackers have seen the seeds and nothing else."""
+    for tracker in trackers:
+        covered, total = tracker.coverage().values()
+        if covered and total and covered >= _SATURATED * total:
+            log.warning(
+                f"the seeds alone saturate '{tracker.name}': they cover {covered:,} of {total:,}.\n"
+                "It can neither guide a search nor tell test sets apart. Make it stricter "
+                f"(see `fuzzcore plugins`), or use a finer criterion, such as kmnc with a large k."
+            )

@@ -1,0 +1,132 @@
+"""The queue's entries: every usable seed, and at most so many inputs that a tracker valued."""
+
+import torch
+from torch import Tensor
+
+from fuzzcore.corpus.records import Record
+from fuzzcore.corpus.schema import QUEUE, QUEUE_BLOCK
+from fuzzcore.corpus.store import Snapshot
+from fuzzcore.engine.batches import Cells, Parents
+from fuzzcore.engine.contracts import Setup
+from fuzzcore.engine.findings import Findings
+from fuzzcore.engine.queue import Queue
+from fuzzcore.engine.shelf import Shelf
+from fuzzcore.inputs.seeds import Seeds
+
+#: A key is a tracker's number times this, plus its cell.
+CELLS = 2**48
+#: As a slot: the input is the seed itself. As a key or a goal: there is none.
+NONE = -1
+
+_REAL_STEP = 0.9
+_MOST_ENTRIES = 50_000
+_MOST_BYTES = 2**28
+
+
+def default_size(seeds: Seeds) -> int:
+    return min(_MOST_ENTRIES, max(1, _MOST_BYTES // seeds.compact[0].nbytes))
+
+
+class Pool:
+    """Entries are rows of `columns`; `Queue` says what most of those mean."""
+
+    def __init__(self, setup: Setup, seed_ids: Tensor, findings: Findings, size: int) -> None:
+        self._setup, self._findings, self._size = setup, findings, size
+        self.seeds = len(seed_ids)
+        self.columns = self._new_entries(seed_ids)
+        self.shelf = Shelf(setup.seeds.compact)
+        self._by_key: tuple[Tensor, Tensor] | None = None
+
+    def __len__(self) -> int:
+        return len(self.columns["seed_ids"])
+
+    @property
+    def excess(self) -> int:
+        return max(0, len(self) - self.seeds - self._size)
+
+    def queue(self, seeds_only: bool = False, cost: float = 1) -> Queue:
+        part = slice(self.seeds if seeds_only else None)
+        columns = {name: column[part] for name, column in self.columns.items()}
+        return Queue(self.seeds, cost, columns, self._setup.seeds.labels, self._findings)
+
+    def parents(self, entries: Tensor) -> Parents:
+        return Parents(self.columns, entries, self.shelf.inputs, self._setup.seeds)
+
+    def charge(self, entries: Tensor, cost: float, fruitful: Tensor) -> None:
+        """Count one pick for each of `entries`. The entries in `fruitful` led to a gain."""
+        ones = torch.ones_like(entries, dtype=torch.float32)
+        for name, amount in (("picks", 1), ("efforts", cost), ("misses", cost)):
+            self.columns[name].index_add_(0, entries, ones, alpha=amount)
+        # A cell's entry is judged by its gap instead, in `_replace`.
+        self.columns["misses"][fruitful[self.columns["keys"][fruitful] == NONE]] = 0
+
+    def admit(self, tracker: int, valued: Cells, seed_ids: Tensor, inputs: Tensor | None) -> None:
+        """Take in a batch's valued rows. Without `inputs`, the rows are the seeds themselves."""
+        rows = valued.rows
+        if not len(rows):
+            return
+        entries = self._new_entries(seed_ids[rows])
+        if inputs is not None:
+            distinct, places = rows.unique(return_inverse=True)
+            compact = self._setup.space.compact(inputs.index_select(0, distinct))
+            slots = self.columns["slots"]
+            entries["slots"] = self.shelf.put(compact, slots[slots != NONE])[places]
+        for name in ("goals", "gaps", "radii"):
+            if (column := getattr(valued, name)) is not None:
+                entries[name] = column
+        entries["marks"] = entries["gaps"]
+        if valued.cells is not None:
+            entries["keys"] = tracker * CELLS + valued.cells
+            entries = self._replace(entries)
+        if len(entries["keys"]):
+            self._set({name: torch.cat([old, entries[name]]) for name, old in self.columns.items()})
+
+    def evict(self, worth: Tensor) -> Tensor:
+        """Drop the excess of least `worth`, the older of equals, and return their keys."""
+        losers = self.seeds + worth[self.seeds :].argsort(stable=True)[: self.excess]
+        keys, stays = self.columns["keys"][losers], torch.ones_like(worth, dtype=torch.bool)
+        stays[losers] = False
+        kept = stays.nonzero().squeeze(1)
+        self._set({name: column[kept] for name, column in self.columns.items()})
+        return keys
+
+    def records(self) -> dict[str, Record]:
+        table = Record(arrays={name: column.cpu().numpy() for name, column in self.columns.items()})
+        blocks = {f"{QUEUE_BLOCK}{number}": block for number, block in self.shelf.unsaved().items()}
+        return {QUEUE: table} | blocks
+
+    def restore(self, records: Snapshot) -> None:
+        arrays, device = records.get(QUEUE).arrays, self._setup.device
+        self._set({name: torch.from_numpy(arrays[name].copy()).to(device) for name in self.columns})
+        slots = self.columns["slots"]
+        numbers = self.shelf.blocks_of(slots[slots != NONE])
+        self.shelf.restore((number, records.get(f"{QUEUE_BLOCK}{number}")) for number in numbers)
+
+    def _new_entries(self, seed_ids: Tensor) -> dict[str, Tensor]:
+        zeros = torch.zeros_like(seed_ids, dtype=torch.float32)
+        return (
+            {"seed_ids": seed_ids, "radii": zeros + min(self._setup.radius, 1e30)}
+            | {name: torch.full_like(seed_ids, NONE) for name in ("slots", "keys", "goals")}
+            | {name: zeros.clone() for name in ("gaps", "marks", "picks", "efforts", "misses")}
+        )
+
+    def _replace(self, entries: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Put each entry in the place of its cell's old one. Returns those of new cells."""
+        if self._by_key is None:
+            self._by_key = self.columns["keys"].sort()
+        keys, positions = self._by_key
+        places = torch.searchsorted(keys, entries["keys"]).clamp_(max=len(keys) - 1)
+        is_known = keys[places] == entries["keys"]
+        known, new = (chosen.nonzero().squeeze(1) for chosen in (is_known, ~is_known))
+        old = positions[places[known]]
+        # Its misses end when its gap has shrunk by a real step since the last such mark.
+        moved = entries["gaps"][known] <= _REAL_STEP * self.columns["marks"][old]
+        moved = old[moved | (entries["radii"][known] < self.columns["radii"][old])]
+        # The cell keeps its record of what was spent on it.
+        for name in ("seed_ids", "slots", "goals", "gaps", "radii"):
+            self.columns[name][old] = entries[name][known]
+        self.columns["misses"][moved], self.columns["marks"][moved] = 0, self.columns["gaps"][moved]
+        return {name: column[new] for name, column in entries.items()}
+
+    def _set(self, columns: dict[str, Tensor]) -> None:
+        self.columns, self._by_key = columns, None

@@ -1,0 +1,67 @@
+"""The scheduler that spends where findings are likeliest. Its figures were set by measurement."""
+
+import math
+
+import torch
+from torch import Tensor
+
+import fuzzcore
+
+#: What success is worth, where one more finding is worth 1.
+_UNBROKEN_SEED, _CLOSER_EXAMPLE = 30, 0.05
+#: An unseen class pair is worth this for each entry that an average pair has: the fewer pairs
+#: there are, the more each one counts.
+_UNSEEN_PAIR = 3
+#: The chance of an entry without a goal, where one with the usual gap has 1.
+_WITHOUT_GOAL = 0.1
+#: Of two mutants of one entry only the better is kept, so each further one is worth less;
+#: much less from a dear mutator, whose mutants are less a matter of luck.
+_MOST_COPIES, _COPY_PENALTY = 8, 0.5
+_JITTER = 0.3
+_FAR = 1e30
+
+
+class Promising(fuzzcore.Scheduler):
+    """Spend on what is near its goal, and back off where nothing moves.
+
+    Unbroken seeds and unseen class pairs come first, then other findings, then closer examples.
+    """
+
+    def __init__(self, setup: fuzzcore.Setup) -> None:
+        self._setup = setup
+
+    def select(self, queue: fuzzcore.Queue, count: int, rng: torch.Generator) -> Tensor:
+        jitter = torch.rand(len(queue), generator=rng, device=rng.device)
+        worth = self.worth(queue).add_(jitter, alpha=_JITTER)
+        first = self._untried(queue, worth)[:count]
+        top, entries = worth.topk(min(count, len(queue)), sorted=False)
+        copies = max(_MOST_COPIES, -(count // -len(entries)))
+        penalties = _COPY_PENALTY * queue.cost * torch.arange(copies, device=rng.device)
+        places = (top - penalties[:, None]).flatten().topk(count - len(first), sorted=False).indices
+        return torch.cat([first, entries[places % len(entries)]])
+
+    def worth(self, queue: fuzzcore.Queue) -> Tensor:
+        """The logarithm of a guess at what one more query would bring."""
+        is_aimed, gaps, efforts = queue.goals >= 0, queue.gaps, queue.efforts
+        is_closer = is_aimed & (queue.radii < min(self._setup.radius, _FAR))
+        # Gaps count against the usual one, so that the scale of a model's logits does not matter.
+        is_open = is_aimed & ~is_closer & (gaps < _FAR)
+        usual = float((gaps * is_open).sum() / is_open.count_nonzero().clamp(min=1)) or 1.0
+        chances = (gaps / usual).add_(0.05).log_().mul_(-1.7)
+        chances.masked_fill_(~is_aimed, math.log(_WITHOUT_GOAL))
+        chances.masked_fill_(is_closer & (gaps < _FAR), math.log(_CLOSER_EXAMPLE))
+        pairs = self._setup.classes * (self._setup.classes - 1)
+        prizes = torch.where(queue.broken, 1.0, _UNBROKEN_SEED)
+        prizes.add_(queue.new_pairs, alpha=_UNSEEN_PAIR * max(1, len(queue) / pairs))
+        moving = (1 - queue.misses / (efforts + 10)).clamp_(min=1e-6).square_().square_()
+        return chances.add_(prizes.mul_(moving).div_(efforts.add_(40)).log_())
+
+    def _untried(self, queue: fuzzcore.Queue, worth: Tensor) -> Tensor:
+        """The best entry of each seed that has had no turn, the best of those first."""
+        seed_ids, blank = queue.seed_ids, worth.new_zeros(len(self._setup.seeds))
+        is_untried = blank.index_add(0, seed_ids, queue.picks).index_select(0, seed_ids) == 0
+        (entries,) = is_untried.nonzero(as_tuple=True)
+        seed_ids, worth = seed_ids[entries], worth[entries]
+        best = blank.scatter_reduce(0, seed_ids, worth, "amax", include_self=False)
+        is_best = worth == best[seed_ids]
+        return entries[is_best][worth[is_best].argsort(descending=True, stable=True)]

@@ -1,0 +1,53 @@
+"""Criteria on which neurons are active."""
+
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+import fuzzcore
+from fuzzcore_plugins.trackers.bitmap import Bitmap
+
+
+class NeuronCoverage(Bitmap):
+    """Neurons whose value has been above a threshold (DeepXplore).
+
+    scale: layer first scales each input's whole layer to 0..1; none takes the raw mean.
+    """
+
+    def __init__(
+        self,
+        setup: fuzzcore.Setup,
+        *,
+        threshold: float = 0.75,
+        scale: Literal["layer", "none"] = "layer",
+    ) -> None:
+        if scale == "layer" and not 0 <= threshold < 1:
+            raise ValueError(
+                f"scaled values lie in 0..1, so threshold={threshold} needs scale=none"
+            )
+        super().__init__(setup, {layer.name: layer.neurons for layer in setup.layers})
+        self.reads = ("scaled_values" if scale == "layer" else "values",)
+        self._threshold = threshold
+
+    def update(self, trial: fuzzcore.Trial) -> Tensor:
+        return self.claim_all(getattr(trial, self.reads[0]) > self._threshold)
+
+
+class TopNeurons(Bitmap):
+    """Neurons that have been among the k highest of their layer (DeepGauge)."""
+
+    reads = ("values",)
+
+    def __init__(self, setup: fuzzcore.Setup, *, k: Annotated[int, Field(ge=1)] = 3) -> None:
+        super().__init__(setup, {layer.name: layer.neurons for layer in setup.layers})
+        self._k = k
+
+    def update(self, trial: fuzzcore.Trial) -> Tensor:
+        is_top = torch.zeros_like(trial.values, dtype=torch.bool)
+        for span in self.spans.values():
+            # Stable, so that ties, as among dead neurons, go to the first on any machine.
+            order = trial.values[:, span].argsort(dim=1, descending=True, stable=True)
+            is_top[:, span].scatter_(1, order[:, : self._k], True)
+        return self.claim_all(is_top & ~trial.values.isnan())
