@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 import fuzzcore
+from fuzzcore.engine.pool import Pool
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import UnitSpace
@@ -87,6 +88,7 @@ def findings_of(corpus):
 def counts_of(corpus):
     summary = fuzzcore.open(corpus).summary()
     names = ("samples", "rejected", "failures", "abstained", "seeds_broken", "confusion")
+    names += ("queries", "coverage", "queue")
     return {name: getattr(summary, name) for name in names}
 
 
@@ -121,3 +123,7 @@ def setup_for(levels, labels, norm="l2", radius=1.0):
     levels, labels = torch.as_tensor(levels, dtype=torch.uint8), torch.as_tensor(labels)
     ball = Ball(UnitSpace(tuple(levels.shape[1:]), 255), norm, radius)
     return fuzzcore.Setup(ball, Seeds(levels, labels), int(labels.max()) + 1, torch.device("cpu"))
+
+
+def parents_for(setup, seed_ids):
+    return Pool(setup, seed_ids, None, 0).parents(torch.arange(len(seed_ids)))

@@ -6,6 +6,7 @@ import torch
 from scipy.spatial.distance import cdist
 
 import fuzzcore
+from fuzzcore.target.target import Answer
 from fuzzcore_plugins.oracles import neighbours
 from fuzzcore_plugins.oracles.adjacency import Adjacency
 from support import LENET, SEEDS, digits, setup_for
@@ -42,7 +43,8 @@ def world(request, monkeypatch):
 
 def test_it_abstains_on_failures_near_another_class(world):
     setup, samples, truth = world
-    trial = samples.scored(torch.rand((len(samples), 3), generator=torch.Generator()))
+    scores = torch.rand((len(samples), 3), generator=torch.Generator())
+    trial = samples.scored(Answer(scores, scores, {}))
     oracle, wrong = Adjacency(setup), (trial.predicted != trial.labels).numpy()
     assert oracle.screen(samples) is None
     for _ in range(2):  # the second time from what it has remembered
@@ -61,8 +63,8 @@ def test_the_other_strategies_reject_beforehand(world, strategy):
 
 @pytest.mark.parametrize("strategy", ["none", "different", "same", "all"])
 def test_no_finding_lies_near_another_class(strategy):
-    oracle = f"adjacency:reject={strategy}"
-    summary = fuzzcore.run(LENET, SEEDS, corpus="c", radius=11, oracle=oracle, samples=3000, rng=0)
+    settings = {"preset": "mul2", "oracle": f"adjacency:reject={strategy}"}
+    summary = fuzzcore.run(LENET, SEEDS, corpus="c", radius=11, samples=3000, rng=0, **settings)
     assert summary.samples == 3000
     assert (summary.rejected > 0) == (strategy != "none")
     assert (summary.abstained > 0) == (strategy in ("none", "same"))

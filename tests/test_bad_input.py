@@ -43,7 +43,21 @@ def refused(cli):
         ("--oracle label --oracle adjacency", ["takes the place of 'label'"]),
         ("--radius -1", ["--radius", "greater than 0"]),
         ("--radius nan", ["4/255"]),
-        ("--radius 4/255", ["ambiguous", "--norm linf"]),
+        ("--coverage cn", ["no tracker called 'cn'", "kmnc"]),
+        ("--coverage nc --coverage none", ["cannot stand beside"]),
+        ("--coverage nc --black-box", ["'nc'", "--black-box forbids"]),
+        ("--mutator gradient --black-box", ["'gradient'", "--black-box forbids"]),
+        ("--coverage nc:threshold=2", ["scale=none"]),
+        ("--coverage kmnc:k=0", ["greater than or equal to 1"]),
+        ("--coverage kmnc:k=1e9", ["a k of at most"]),
+        ("--coverage nc --layers *Relo*", ["names nothing", "relu1"]),
+        ("--coverage ss --layers (logits)", ["two adjacent layers"]),
+        ("--layers *", ["--layers would have no effect"]),
+        (f"--coverage nc --profile {SEEDS}", ["--profile would have no effect"]),
+        ("--coverage kmnc --profile nowhere.npz", ["nowhere.npz does not exist"]),
+        ("--coverage kmnc --queries 2500", ["leave nothing to fuzz with"]),
+        ("--queue-size -1", ["--queue-size"]),
+        ("--plateau soon", ["--plateau"]),
         ("--radius 0.001", ["at least 1/255"]),
         ("--norm l3", ["'linf'"]),
         ("--samples 1.5", ["whole number"]),
@@ -144,6 +158,15 @@ def test_nothing_is_overwritten(cli, refused):
     refused([*RUN, "-o", "notes"], "not an empty folder")
     refused([*RUN, "-o", "notes/todo.txt"], "not an empty folder")
     refused([*RUN, "-o", "notes/todo.txt/c"], "cannot create")
+
+
+def test_a_radius_in_levels_needs_its_norm(refused):
+    refused(["run", LENET, SEEDS, "-o", "c", "--radius", "4/255"], "ambiguous", "--norm linf")
+
+
+def test_a_profile_of_another_shape(refused):
+    np.savez("p.npz", x=np.zeros((3, 32, 32), np.uint8))
+    refused(["coverage", LENET, SEEDS, "--profile", "p.npz"], "1x32x32", "same form")
 
 
 def test_an_unknown_flag(cli):

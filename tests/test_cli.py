@@ -90,6 +90,7 @@ def test_a_campaign_file_equals_its_flags_and_yields_to_them(cli):
         seeds = "seeds.npz"
         corpus = "out"
         radius = "18/2"
+        preset = "mul2"
         oracle = ["label"]
         rng = 1
         samples = 1e6

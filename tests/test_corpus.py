@@ -51,10 +51,10 @@ def test_any_flipped_bit_cut_or_wrong_key_is_caught():
 
 
 def test_damage_to_any_record_is_reported(cli):
-    cli(*RUN, "--max-seeds", 20, "--samples", 200)
+    cli(*RUN, "--max-seeds", 20, "--samples", 200, "--coverage", "margin")
     records = raw_records("c")
     kinds = {key.partition(b"/")[:2]: key for key in records}
-    assert len(kinds) == 10
+    assert len(kinds) == 12
     for key in kinds.values():
         for damaged in (records[key][:-1] + bytes([records[key][-1] ^ 1]), None):
             overwrite("c", key, damaged)
@@ -103,7 +103,7 @@ def test_a_full_disk_loses_nothing_that_was_saved(cli):
 
 
 def test_size_follows_findings_not_samples():
-    settings = {"radius": 11, "max_seeds": 30, "findings_per_seed": 2, "rng": 0}
+    settings = {"radius": 11, "max_seeds": 30, "findings_per_seed": 2, "rng": 0, "preset": "mul2"}
     short = fuzzcore.run(LENET, SEEDS, corpus="c", samples=5000, **settings)
     records = len(raw_records("c"))
     long = fuzzcore.resume("c", samples=45_000)

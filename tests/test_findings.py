@@ -67,7 +67,9 @@ def test_a_thousand_classes(cli):
     torch.manual_seed(0)
     x, model = torch.rand(2000, 32), nn.Linear(32, 1000, bias=False)
     model.weight.data = nn.functional.normalize(model.weight.data - model.weight.mean(1, True))
-    summary = fuzzcore.run(model, x, corpus="c", radius=0.8, samples=20_000, findings_per_seed=3)
+    summary = fuzzcore.run(
+        model, x, corpus="c", radius=0.8, samples=20_000, findings_per_seed=3, preset="mul2"
+    )
     assert 1000 < summary.class_pairs <= len(summary.confusion) <= summary.failures
     assert summary.findings <= 3 * 2000
     assert len(cli("status", "c").out.splitlines()) < 25

@@ -62,9 +62,11 @@ def test_a_drawn_rng_is_reported_and_repeats():
         (signal.SIGKILL, -9, "error"),
     ],
 )
-def test_a_stopped_run_resumes_to_the_same_findings(cli, stop, code, stopped):
-    plugin = write("slow.py", BRAKE)
-    flags = "--plugin", plugin, "--oracle", "adjacency", "--oracle", "slow", "--samples", TOTAL
+@pytest.mark.parametrize("budget", ["mul2 --samples", "guided --queries"])
+def test_a_stopped_run_resumes_to_the_same_findings(cli, stop, code, stopped, budget):
+    plugin, (preset, limit) = write("slow.py", BRAKE), budget.split()
+    flags = "--plugin", plugin, "--oracle", "adjacency", "--oracle", "slow"
+    flags += "--preset", preset, limit, TOTAL
     cli(*RUN, *flags, "-o", "whole")
     Path("slow").touch()
     with process(*RUN, *flags, "--json") as child:
@@ -79,7 +81,7 @@ def test_a_stopped_run_resumes_to_the_same_findings(cli, stop, code, stopped):
     assert "Traceback" not in result.err
     if stopped == "signal":
         assert json.loads(result.out) == saved
-    assert cli("resume", "c", "--json").json["stopped"] == "samples"
+    assert cli("resume", "c", "--json").json["stopped"] == limit.strip("-")
     assert findings_of("c") == findings_of("whole") != []
     assert counts_of("c") == counts_of("whole")
 

@@ -7,15 +7,15 @@ from scipy import stats
 
 import fuzzcore
 from fuzzcore_plugins.mutators.sphere import Sphere
-from support import ORDERS, setup_for
+from support import ORDERS, parents_for, setup_for
 
 ROWS = 20_000
 
 
 def changes(seed, norm="l2", radius=0.25, **options):
     setup = setup_for([seed], [0], norm, radius)
-    parents = fuzzcore.Parents(torch.zeros(ROWS, dtype=torch.int64), setup.seeds)
-    step = fuzzcore.Step(torch.Generator().manual_seed(0))
+    parents = parents_for(setup, torch.zeros(ROWS, dtype=torch.int64))
+    step = fuzzcore.Step(torch.Generator().manual_seed(0), gradient=None)
     mutants = Sphere(setup, **options).mutate(parents, step)
     return getattr(mutants, "inputs", mutants).numpy() - np.float32(seed) / np.float32(255)
 

@@ -35,7 +35,7 @@ class Wrapped(nn.Module):
 
 
 def run(model, corpus="c", **settings):
-    settings = {"radius": 9, "rng": 1, "samples": 2000} | settings
+    settings = {"preset": "mul2", "radius": 9, "rng": 1, "samples": 2000} | settings
     return fuzzcore.run(model, digits(), corpus=corpus, **settings)
 
 

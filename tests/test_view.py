@@ -42,7 +42,15 @@ def test_after_days_it_still_fits_with_nothing_cut(summary, width, classes):
     text = screen(late, width)
     assert len(text.splitlines()) < 24
     assert "…" not in text
-    for phrase in ("90%", "9,000,000,000 in 3d 11h", "1/s", "[red]c", "sphere", "last finding"):
+    for phrase in (
+        "90%",
+        "9,000,000,000 in 3d 11h",
+        "1/s",
+        "[red]c",
+        "gradient",
+        "last finding",
+        "margin",
+    ):
         assert phrase in text
     assert f"{summary.seeds_broken} of {summary.seeds}" in text
 

@@ -69,6 +69,7 @@ class Feedback:
         ]
 
     def admit(self, trial: Trial, answers: Sequence[Cells]) -> None:
+        self.pool.tried[trial.seed_ids] = True
         joined = torch.zeros_like(trial.seed_ids, dtype=torch.bool)
         for number, valued in enumerate(answers):
             if valued.cells is None:  # a row joins once, however many trackers value it

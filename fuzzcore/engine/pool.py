@@ -34,6 +34,8 @@ class Pool:
         self._setup, self._findings, self._size = setup, findings, size
         self.seeds = len(seed_ids)
         self.columns = self._new_entries(seed_ids)
+        #: `[seeds]`: whether a sample was made of it.
+        self.tried = torch.zeros_like(setup.seeds.labels, dtype=torch.bool)
         self.shelf = Shelf(setup.seeds.compact)
         self._by_key: tuple[Tensor, Tensor] | None = None
 
@@ -47,7 +49,9 @@ class Pool:
     def queue(self, seeds_only: bool = False, cost: float = 1) -> Queue:
         part = slice(self.seeds if seeds_only else None)
         columns = {name: column[part] for name, column in self.columns.items()}
-        return Queue(self.seeds, cost, columns, self._setup.seeds.labels, self._findings)
+        return Queue(
+            self.seeds, cost, columns, self._setup.seeds.labels, self.tried, self._findings
+        )
 
     def parents(self, entries: Tensor) -> Parents:
         return Parents(self.columns, entries, self.shelf.inputs, self._setup.seeds)
@@ -91,13 +95,18 @@ class Pool:
         return keys
 
     def records(self) -> dict[str, Record]:
-        table = Record(arrays={name: column.cpu().numpy() for name, column in self.columns.items()})
+        columns = self.columns | {"tried": self.tried}
+        table = Record(arrays={name: column.cpu().numpy() for name, column in columns.items()})
         blocks = {f"{QUEUE_BLOCK}{number}": block for number, block in self.shelf.unsaved().items()}
         return {QUEUE: table} | blocks
 
     def restore(self, records: Snapshot) -> None:
-        arrays, device = records.get(QUEUE).arrays, self._setup.device
-        self._set({name: torch.from_numpy(arrays[name].copy()).to(device) for name in self.columns})
+        columns = {
+            name: torch.from_numpy(array.copy()).to(self._setup.device)
+            for name, array in records.get(QUEUE).arrays.items()
+        }
+        self.tried = columns.pop("tried")
+        self._set(columns)
         slots = self.columns["slots"]
         numbers = self.shelf.blocks_of(slots[slots != NONE])
         self.shelf.restore((number, records.get(f"{QUEUE_BLOCK}{number}")) for number in numbers)

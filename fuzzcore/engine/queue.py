@@ -22,6 +22,7 @@ class Queue:
     cost: float
     _columns: Mapping[str, Tensor]
     _labels: Tensor
+    _tried: Tensor
     _findings: Findings
 
     def __len__(self) -> int:
@@ -61,6 +62,11 @@ class Queue:
     def radii(self) -> Tensor:
         """The radius for its mutants. Below the campaign's, they are to bring a finding closer."""
         return self._columns["radii"].clone()
+
+    @property
+    def tried(self) -> Tensor:
+        """Whether its seed has had a sample."""
+        return self._tried.index_select(0, self._columns["seed_ids"])
 
     @property
     def broken(self) -> Tensor:

@@ -16,26 +16,34 @@ from fuzzcore.report.heatmap import HeatMap
 _FACTS_WIDTH = 41
 _NARROWEST_WITH_MAP = 72
 _WIDEST = 120
-_LINES_BESIDES_MAP = 10
+#: The border, the claim, the progress bar, a table's header and the cursor.
+_FRAME_LINES = 7
+_LINES_FOR_TEN_CLASSES, _MOST_MAP_LINES = 13, 24
 _YIELD_COLUMNS = ("samples", "failures", "findings", "seeds_broken")
 
 
 def dashboard(summary: Summary, corpus: Path, console: Console, rate: str | None = None) -> Panel:
-    """Ten classes and one mutator fit 80 by 24."""
+    """While it is live it must fit the screen. Ten classes fit 80 by 24."""
+    is_live = rate is not None and summary.stopped is None
+    room = console.height - _FRAME_LINES if is_live else 1000
+    mutators = min(len(summary.mutators), max(2, room - _LINES_FOR_TEN_CLASSES))
+    gap = [""] if room - mutators - 2 >= _LINES_FOR_TEN_CLASSES else []
+    lines = max(8, room - mutators - 2 * len(gap))
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="dim", no_wrap=True)
     facts.add_column(no_wrap=True)
-    for row, (name, value) in enumerate(words.facts(summary, rate)):
+    for row, (name, value) in enumerate(words.facts(summary, rate)[:lines]):
         headline = "bold red" if summary.seeds_broken else "bold green"
         facts.add_row(name, Text(value, headline if row == 0 else ""))
     body = Table.grid(expand=True)
     body.add_column(width=min(_FACTS_WIDTH, console.width - 4))
     body.add_column(ratio=1)
-    lines = min(24, max(8, console.height - _LINES_BESIDES_MAP - len(summary.mutators)))
-    body.add_row(facts, HeatMap(summary, lines) if console.width >= _NARROWEST_WITH_MAP else "")
-    is_live = rate is not None and summary.stopped is None
+    heat_map = HeatMap(summary, min(lines, _MOST_MAP_LINES))
+    body.add_row(facts, heat_map if console.width >= _NARROWEST_WITH_MAP else "")
     return Panel(
-        Group(Text(summary.claim), _progress(summary), "", body, "", _yields(summary)),
+        Group(
+            Text(summary.claim), _progress(summary), *gap, body, *gap, _yields(summary, mutators)
+        ),
         title=Text.assemble((summary.model, "bold"), f" in {corpus}, --rng {summary.rng}"),
         subtitle=Text("Ctrl-C saves and stops" if is_live else words.state(summary)),
         title_align="left",
@@ -59,14 +67,25 @@ def _progress(summary: Summary) -> RenderableType:
     return line
 
 
-def _yields(summary: Summary) -> Table:
+def _yields(summary: Summary, most: int) -> Table:
+    """If there are too many mutators, those that have found the least share the last row."""
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column("mutator", no_wrap=True, max_width=16)
     for column in (*_YIELD_COLUMNS, "time"):
         table.add_column(column.replace("_", " "), justify="right", no_wrap=True)
+    best = sorted(summary.mutators, key=lambda name: -summary.mutators[name]["findings"])
+    rest = best[most - 1 :] if len(best) > most else []
     for name, counts in summary.mutators.items():
-        figures = (f"{counts[column]:,}" for column in _YIELD_COLUMNS)
-        table.add_row(Text(name), *figures, words.duration(counts["seconds"]))
+        if name not in rest:
+            figures = (f"{counts[column]:,}" for column in _YIELD_COLUMNS)
+            table.add_row(Text(name), *figures, words.duration(counts["seconds"]))
+    if rest:
+        *sums, _, seconds = (
+            sum(summary.mutators[name][key] for name in rest)
+            for key in (*_YIELD_COLUMNS, "seconds")
+        )
+        # Their broken seeds overlap, so those have no sum.
+        table.add_row(f"{len(rest)} more", *map("{:,}".format, sums), "", words.duration(seconds))
     return table
 
 
@@ -91,7 +110,6 @@ def print_summary(summary: Summary, corpus: Path, console: Console) -> None:
 
 def _plain_facts(summary: Summary) -> list[tuple[str, str]]:
     rows = [("claim", summary.claim), *words.facts(summary)]
-    rows += [("coverage", f"{name}: {words.covered(p)}") for name, p in summary.coverage.items()]
     if summary.confusion:
         rows.append(("most confused", words.commonest_pairs(summary)))
     for name, counts in summary.mutators.items():

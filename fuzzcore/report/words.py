@@ -89,21 +89,20 @@ def facts(summary: Summary, rate: str | None = None) -> list[tuple[str, str]]:
         ("speed", rate or speed(s.samples, s.seconds)),
         ("failures", f"{s.failures:,}"),
     ]
-    if s.queries > 1.1 * s.samples > 0:
-        rows.append(("queries", f"{s.queries:,}"))
-    if s.coverage:
-        rows.append(("queue", f"{s.queue:,} besides the seeds"))
+    rows += [(name, covered(part)) for name, part in s.coverage.items()]
     if estimate := s.failure_rate:
         rows.append(("failure rate", percent(estimate["rate"])))
         interval = f"{percent(estimate['low'])} to {percent(estimate['high'])}"
         rows.append((f"{estimate['confidence']:.0%} interval", interval))
-    exceptions = [
-        ("abstained", s.abstained, "not judged"),
-        ("rejected", s.rejected, "never run"),
+    extras = [
         ("seeds skipped", s.seeds_skipped, "already wrong"),
         ("seeds untried", s.seeds - s.seeds_tried, "no sample yet"),
+        ("abstained", s.abstained, "not judged"),
+        ("rejected", s.rejected, "never run"),
+        ("queue", s.queue, "besides seeds"),
     ]
-    return rows + [(name, f"{count:,} ({why})") for name, count, why in exceptions if count]
+    rows += [(name, f"{count:,} ({why})") for name, count, why in extras if count]
+    return [*rows, ("queries", f"{s.queries:,}")]
 
 
 def progress_line(summary: Summary) -> str:

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 #: What a tracker can ask for, for each neuron. Each is an attribute of `Trial`.
 Reading = Literal["values", "scaled_values", "pre_activations"]
 
+_FIRST_FEW = 256
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -22,6 +24,8 @@ class Layer:
     neuron_axis: int = 1
     #: Whether it is an activation function, whose input is the pre-activation.
     activation: bool = False
+    #: Whether it is a ReLU, and so never below 0.
+    rectified: bool = False
     #: The parameter that leads here from the layer before, if one does.
     weights: str | None = None
     #: Whether that parameter sees the layer before flattened with its channels last.
@@ -63,12 +67,15 @@ def means(arranged: Tensor) -> Tensor:
     return arranged.mean(tuple(range(2, arranged.ndim))) if arranged.ndim > 2 else arranged.clone()
 
 
-def scaled_means(arranged: Tensor, values: Tensor) -> Tensor:
+def scaled_means(arranged: Tensor, values: Tensor, rectified: bool) -> Tensor:
     """The means after each row's whole tensor is scaled to 0..1. A constant row gives 0."""
     # In memory order, or channels-last tensors take a slow path.
     order = sorted(range(1, arranged.ndim), key=arranged.stride().__getitem__, reverse=True)
     flat = arranged.permute(0, *order).flatten(1)
-    low = flat.amin(1, keepdim=True)
+    # After a ReLU any 0 is the least value, and one is usually among the first few.
+    low = flat[:, : _FIRST_FEW if rectified else None].amin(1, keepdim=True)
+    if rectified and low.any():
+        low = flat.amin(1, keepdim=True)
     span = flat.amax(1, keepdim=True) - low
     return ((values - low) / span).masked_fill_(span == 0, 0)
 

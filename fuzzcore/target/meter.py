@@ -1,22 +1,28 @@
 """Reading the neurons during a forward pass. Each tensor is reduced at once, inside its hook."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
 
-from fuzzcore.target.anatomy import Layer, Reading, means, scaled_means
+from fuzzcore.target.anatomy import Anatomy, Reading, means, scaled_means
 from fuzzcore.target.taps import Watcher
 
-LOGITS = "logits"
+#: The last layer. No attribute has such a name.
+LOGITS = "(logits)"
 
 
 class Meter(Watcher):
-    def __init__(self, layers: Mapping[str, Layer], readings: Collection[Reading], rows: int):
+    def __init__(self, anatomy: Anatomy, readings: Collection[Reading], rows: int) -> None:
         super().__init__()
-        self._layers, self._rows = layers if readings else {}, rows
+        self._layers = {layer.name: layer for layer in anatomy.layers if readings}
+        self._rows, self._needs_softmax = rows, anatomy.outputs == "softmax"
         self._read: dict[Reading, dict[str, Tensor]] = {reading: {} for reading in readings}
         self._wants_values = bool(self._read.keys() - {"pre_activations"})
+
+    def only_modules(self) -> Collection[str] | None:
+        paths = {name.partition("#")[0] for name in self._layers} - {LOGITS}
+        return None if self._needs_softmax or any(path.endswith("()") for path in paths) else paths
 
     def enter(self, name: str, tensor: Tensor | None, module: nn.Module | None) -> None:
         layer = self._layers.get(name)
@@ -34,13 +40,13 @@ class Meter(Watcher):
         values = means(arranged)
         for reading, by_layer in self._read.items():
             if reading == "scaled_values":
-                by_layer[name] = scaled_means(arranged, values)
+                by_layer[name] = scaled_means(arranged, values, layer.rectified)
             elif reading == "values" or not layer.activation:
                 by_layer[name] = values
 
     def finish(self, logits: Tensor) -> tuple[dict[Reading, Tensor], set[str]]:
         """Each reading as `[rows, neurons]`, and the layers that did not run. Those read NaN."""
-        self.leave(self.name_call(LOGITS), logits)
+        self.leave(LOGITS, logits)
         silent = {name for read in self._read.values() for name in self._layers.keys() - read}
         for name in silent:
             blank = logits.new_full((self._rows, self._layers[name].neurons), torch.nan)

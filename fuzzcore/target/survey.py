@@ -43,6 +43,11 @@ class _Call:
     is_wrapped: bool = False
     is_activation: bool = False
 
+    def is_relu(self) -> bool:
+        function = self.inner[-1] if self.inner else self
+        name = function.name.partition("#")[0].rpartition(".")[2]
+        return name == "relu()" and function.output is self.output
+
     def only_activates(self) -> bool:
         """Whether this module is an activation: one function, or more, as in x * sigmoid(x)."""
         if not self.inner or any(inner.module is not None for inner in self.inner):
@@ -121,10 +126,9 @@ def _record(target: Target, inputs: Tensor) -> tuple[_Recorder, Anatomy]:
         return tensor is not None and torch.equal(tensor.float().flatten(), scores.flatten())
 
     ends_in_activation = is_result(recorder.last_activation)
-    name = recorder.name_call(LOGITS)
-    recorder.enter(name, None, None)
-    recorder.leave(name, scores)
-    recorder.calls[name].is_wrapped = ends_in_activation
+    recorder.enter(LOGITS, None, None)
+    recorder.leave(LOGITS, scores)
+    recorder.calls[LOGITS].is_wrapped = ends_in_activation
     if recorder.softmax and is_result(recorder.softmax[1]):
         return recorder, Anatomy(outputs="softmax")
     return recorder, Anatomy(outputs=_kind_of(scores))
@@ -174,7 +178,9 @@ def _layer(call: _Call, smaller: _Call, rows: list[int], weighted: list[_Weighte
     fitting = [axis for axis in usual if maker and shape[axis] == len(maker.weights)]
     axis = (fitting or usual)[0]
     is_activation = call.is_activation and call.input is not None
-    return Layer(call.name, shape[axis], row_axes[0], axis, is_activation)
+    return Layer(
+        call.name, shape[axis], row_axes[0], axis, is_activation, is_activation and call.is_relu()
+    )
 
 
 def _matching(names: list[str], globs: Sequence[str]) -> list[str]:

@@ -6,8 +6,8 @@ call has a name of its own: `block.relu`, `block.relu#2`, `block.gelu()`.
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -47,21 +47,29 @@ class Watcher(TorchFunctionMode):
     def saw(self, function: str, arguments: Sequence[Any], result: object) -> None:
         """After any other torch function."""
 
+    def only_modules(self) -> Collection[str] | None:
+        """The paths of the modules to hook, if nothing else need be seen. That is faster."""
+        return None
+
     def name_call(self, path: str) -> str:
         self._calls[path] += 1
         return path if self._calls[path] == 1 else f"{path}#{self._calls[path]}"
 
     @contextmanager
     def watching(self, model: nn.Module) -> Iterator[None]:
+        paths = self.only_modules()
+        modules = (
+            model.named_modules() if paths is None else ((p, model.get_submodule(p)) for p in paths)
+        )
         with ExitStack() as stack:
             if "torch._dynamo" in sys.modules:  # compiled code would skip the hooks
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            for path, module in model.named_modules():
+            for path, module in modules:
                 if path and not isinstance(module, torch.jit.ScriptModule):
                     before = module.register_forward_pre_hook(partial(self._before, path))
                     stack.callback(before.remove)
                     stack.callback(module.register_forward_hook(self._after).remove)
-            with self:
+            with self if paths is None else nullcontext():
                 yield
 
     def _before(self, path: str, module: nn.Module, inputs: object) -> None:

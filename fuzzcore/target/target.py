@@ -134,8 +134,7 @@ class Target:
     def _answer(self, inputs: Tensor, readings: Collection[Reading]) -> Answer:
         outputs, meter = self.anatomy.outputs, None
         if readings or outputs == "softmax":
-            layers = {layer.name: layer for layer in self.anatomy.layers}
-            meter = Meter(layers, readings, len(inputs))
+            meter = Meter(self.anatomy, readings, len(inputs))
         logits = scores = self.forward(inputs, meter)
         if outputs == "probabilities":
             logits = scores.clamp(min=_LEAST_FLOAT).log()

@@ -57,11 +57,12 @@ class Promising(fuzzcore.Scheduler):
         return chances.add_(prizes.mul_(moving).div_(efforts.add_(40)).log_())
 
     def _untried(self, queue: fuzzcore.Queue, worth: Tensor) -> Tensor:
-        """The best entry of each seed that has had no turn, the best of those first."""
-        seed_ids, blank = queue.seed_ids, worth.new_zeros(len(self._setup.seeds))
-        is_untried = blank.index_add(0, seed_ids, queue.picks).index_select(0, seed_ids) == 0
-        (entries,) = is_untried.nonzero(as_tuple=True)
-        seed_ids, worth = seed_ids[entries], worth[entries]
-        best = blank.scatter_reduce(0, seed_ids, worth, "amax", include_self=False)
+        """The best entry of each seed that has had no sample, the best of those first."""
+        (entries,) = (~queue.tried & (queue.picks < _MOST_COPIES)).nonzero(as_tuple=True)
+        if not len(entries):
+            return entries
+        seed_ids, worth = queue.seed_ids[entries], worth[entries]
+        best = worth.new_full((len(self._setup.seeds),), -torch.inf)
+        best.scatter_reduce_(0, seed_ids, worth, "amax")
         is_best = worth == best[seed_ids]
         return entries[is_best][worth[is_best].argsort(descending=True, stable=True)]
