@@ -175,7 +175,7 @@ class Trial(Samples):
 class Cells:
     """A tracker's answer, where a better row is to take the place of an older one in the queue."""
 
-    #: `[rows]`: what each row of the trial gained, from 0 to 1.
+    #: `[rows]`: what each row of the trial gained. A new finding counts 1.
     gains: Tensor
     #: `[kept]` int64: the rows that join the queue. One may join several times.
     rows: Tensor

@@ -154,7 +154,7 @@ class GuardedTracker(Guarded[Tracker]):
         with self.blamed():
             result = self.component.update(trial.copy())
         gains = result.gains if isinstance(result, Cells) else result
-        gains = self._numbers(gains, "gains", len(trial)).clamp(min=0)
+        gains = self._numbers(gains, "gains", len(trial)).clamp(0, 1e9)
         if not isinstance(result, Cells):
             return Cells(gains, gains.nonzero().squeeze(1))
         kept = _count(result.rows)

@@ -1,5 +1,6 @@
 """The fuzzing loop. It passes whole batches between components, and names no technique."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ _COMMIT_SECONDS = 1.0
 # Where state is large or the disk is slow, commits become rarer than one a second.
 _WORK_PER_COMMIT = 5
 _MOST_EMPTY_STEPS = 200
+_MUTANTS_PER_PAIRED_PARENT = 4
 
 
 @dataclass
@@ -93,8 +95,7 @@ class Engine:
     def _step(self, turn: Turn) -> int:
         """One batch; returns its samples. Nothing is kept until every component has had its say."""
         started, mutator = time.monotonic(), self.mutators[turn.mutator]
-        queue = self.pool.queue(mutator.component.from_seeds, mutator.component.cost)
-        picked = self.scheduler.select(queue, turn.rows, self.rng)
+        picked = self._pick(mutator, turn.rows)
         samples, entries = self._draw(mutator, picked)
         rejected = max(turn.rows, len(entries)) - len(samples)
         samples = samples.first(turn.room)
@@ -105,16 +106,22 @@ class Engine:
             leads = self.confirmer.confirm(samples, results, leads)
             answers = self.feedback.score(trial, entries[samples.mutant_rows])
             for answer in answers:
-                gains.index_add_(0, samples.mutant_rows, answer.gains.clamp(max=1))
+                gains.index_add_(0, samples.mutant_rows, answer.gains)
             mutator.learn(gains)
             new_findings = self._keep(turn.mutator, samples, results, leads)
         self.pool.charge(picked, mutator.component.cost, entries[gains > 0])
-        self.pacing.settle(turn, new_findings, float(gains.sum()))
+        self.pacing.settle(turn, new_findings + float(gains.sum()))
         if len(samples):
             self.feedback.admit(trial, answers)
         self.tally.rejected[turn.mutator] += rejected
         self.tally.mutator_seconds[turn.mutator] += time.monotonic() - started
         return len(samples)
+
+    def _pick(self, mutator: GuardedMutator, rows: int) -> Tensor:
+        queue = self.pool.queue(mutator.component.from_seeds, mutator.component.cost)
+        # Where each parent must be run too, a few cheap mutants share that query.
+        copies = math.ceil(_MUTANTS_PER_PAIRED_PARENT / queue.cost) if self.feedback.pairwise else 1
+        return self.scheduler.select(queue, -(rows // -copies), self.rng).repeat(copies)[:rows]
 
     def _draw(self, mutator: GuardedMutator, picked: Tensor) -> tuple[Samples, Tensor]:
         """The mutants that are worth running, and the queue entry of every mutant."""

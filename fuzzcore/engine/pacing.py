@@ -13,8 +13,6 @@ from fuzzcore.engine.tally import Tally
 _FLOOR = 0.02
 #: What a mutator's earlier turns still count for after one more.
 _MEMORY = 0.75
-#: What a tracker's full gain counts for, against a new finding.
-_GAIN = 0.03
 _FEWEST_ROWS, _FEWEST_STEPS = 64, 256
 
 
@@ -52,10 +50,11 @@ class Pacing:
             rows = min(rows, max(_FEWEST_ROWS, self._seeds, tally.samples.sum() / _FEWEST_STEPS))
         return Turn(index, math.ceil(rows), room[index])
 
-    def settle(self, turn: Turn, findings: int, gains: float) -> None:
+    def settle(self, turn: Turn, yielded: float) -> None:
+        """`yielded` counts a new finding and a tracker's gain of 1 alike."""
         yields, costs, owed = self.state
         cost = turn.rows * self._mutators[turn.mutator].cost
-        yields[turn.mutator] = _MEMORY * yields[turn.mutator] + findings + _GAIN * gains
+        yields[turn.mutator] = _MEMORY * yields[turn.mutator] + yielded
         costs[turn.mutator] = _MEMORY * costs[turn.mutator] + cost
         rates = yields / np.maximum(costs, 1)
         weights = (rates / rates.max()) ** 2 if rates.any() else np.ones_like(rates)

@@ -12,8 +12,9 @@ _UNBROKEN_SEED, _CLOSER_EXAMPLE = 30, 0.05
 #: An unseen class pair is worth this for each entry that an average pair has: the fewer pairs
 #: there are, the more each one counts.
 _UNSEEN_PAIR = 3
-#: The chance of an entry without a goal, where one with the usual gap has 1.
-_WITHOUT_GOAL = 0.1
+#: Chances without a goal, where an entry with the usual gap has 1: of one that added coverage,
+#: and of a seed itself.
+_NOVEL, _BARE_SEED = 0.5, 0.07
 #: Of two mutants of one entry only the better is kept, so each further one is worth less;
 #: much less from a dear mutator, whose mutants are less a matter of luck.
 _MOST_COPIES, _COPY_PENALTY = 8, 0.5
@@ -48,10 +49,11 @@ class Promising(fuzzcore.Scheduler):
         is_open = is_aimed & ~is_closer & (gaps < _FAR)
         usual = float((gaps * is_open).sum() / is_open.count_nonzero().clamp(min=1)) or 1.0
         chances = (gaps / usual).add_(0.05).log_().mul_(-1.7)
-        chances.masked_fill_(~is_aimed, math.log(_WITHOUT_GOAL))
+        chances.masked_fill_(~is_aimed, math.log(_NOVEL))
+        chances[: queue.seeds] = math.log(_BARE_SEED)
         chances.masked_fill_(is_closer & (gaps < _FAR), math.log(_CLOSER_EXAMPLE))
         pairs = self._setup.classes * (self._setup.classes - 1)
-        prizes = torch.where(queue.broken, 1.0, _UNBROKEN_SEED)
+        prizes = torch.where(is_aimed & ~queue.broken, _UNBROKEN_SEED, 1.0)
         prizes.add_(queue.new_pairs, alpha=_UNSEEN_PAIR * max(1, len(queue) / pairs))
         moving = (1 - queue.misses / (efforts + 10)).clamp_(min=1e-6).square_().square_()
         return chances.add_(prizes.mul_(moving).div_(efforts.add_(40)).log_())

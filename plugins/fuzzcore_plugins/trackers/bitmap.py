@@ -30,26 +30,32 @@ class Bitmap(fuzzcore.Tracker):
         self.covered = torch.zeros(
             sum(goals_by_layer.values()), dtype=torch.bool, device=setup.device
         )
+        #: How many goals each bit stands for, if not 1.
+        self.weights: Tensor | None = None
         self._coverage: fuzzcore.Coverage | None = None
 
     def claim(self, rows: Tensor, goals: Tensor, count: int) -> Tensor:
         """Cover these goals, each reached by its row. Returns the gain of each of `count` rows."""
+        gains = torch.zeros(count, dtype=torch.int64, device=goals.device)
         (new,) = (~self.covered[goals]).nonzero(as_tuple=True)
         if not len(new):
-            return torch.zeros(count, dtype=torch.int64, device=goals.device)
+            return gains
         goals, places = goals[new].unique(return_inverse=True)
         first = torch.full_like(goals, count).scatter_reduce_(0, places, rows[new], "amin")
         self.covered[goals], self._coverage = True, None
-        return first.bincount(minlength=count)
+        weights = torch.ones_like(first) if self.weights is None else self.weights[goals]
+        return gains.index_add_(0, first, weights)
 
-    def claim_all(self, reached: Tensor, start: int = 0) -> Tensor:
-        """The same for `[rows, goals]` bool, whose first column is the goal `start`."""
-        wanted = ~self.covered[start : start + reached.shape[1]]
-        rows, goals = (reached & wanted).nonzero(as_tuple=True)
-        return self.claim(rows, goals + start, len(reached))
+    def claim_all(self, reached: Tensor) -> Tensor:
+        """The same for `[rows, goals]` bool."""
+        rows, goals = (reached & ~self.covered).nonzero(as_tuple=True)
+        return self.claim(rows, goals, len(reached))
 
     def count(self, layer: str) -> fuzzcore.Coverage:
         bits = self.covered[self.spans[layer]]
+        if self.weights is not None:
+            weights = self.weights[self.spans[layer]]
+            return fuzzcore.Coverage(int(weights[bits].sum()), int(weights.sum()))
         return fuzzcore.Coverage(int(bits.count_nonzero()), len(bits))
 
     def by_layer(self) -> dict[str, fuzzcore.Coverage]:

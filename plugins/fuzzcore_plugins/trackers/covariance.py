@@ -11,6 +11,8 @@ import fuzzcore
 from fuzzcore_plugins.trackers.bitmap import neuron_spans
 
 _MOST_VALUES = 2**26
+#: For doubling the figure. As with the other criteria, a gain of 1 is then a small part of it all.
+_GAIN = 10_000
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,18 @@ class Covariance(fuzzcore.Tracker):
         for values, gain in zip(
             trial.values.split(self._group), gains.split(self._group), strict=True
         ):
+            total = self.coverage().covered or 1.0
             for name, span in self._spans.items():
                 old = self._spreads[name]
                 new = old.joined(values[:, span])
                 if old.size < new.size < torch.inf:  # false for NaN
                     self._spreads[name] = new
-                    gain += (1 - old.size / new.size) / len(gain)
+                    # The credit goes to the rows that lie further out than is usual.
+                    squares = (values[:, span] - new.mean).square().sum(1)
+                    credit = (squares - squares.mean()).clamp(min=0) + 1e-30 * (
+                        squares == squares.max()
+                    )
+                    gain += _GAIN * (new.size - old.size) / total * credit / credit.sum()
         return gains
 
     def coverage(self) -> fuzzcore.Coverage:

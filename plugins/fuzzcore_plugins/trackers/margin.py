@@ -12,8 +12,9 @@ import fuzzcore
 _SHRINK = 0.9
 #: While it fails there, each improvement gives back this share of what was taken.
 _RELAX = 0.25
-#: What bringing a finding closer gains, against making a new one.
-_CLOSER = 0.1
+#: The gain for closing a whole gap: little, since most progress never ends in a finding.
+#: Bringing a finding closer gains a tenth of that.
+_PROGRESS, _CLOSER = 0.03, 0.003
 _FAR = 1e30
 
 
@@ -109,7 +110,7 @@ class Margin(fuzzcore.Tracker):
         self._radii.view(-1)[cells] = radii.clamp_(min=self._setup.ball.least_distance)
         self._closest.view(-1)[cells] = torch.where(reached, distances, closest)
         self._best.view(-1)[cells] = torch.where(reached, torch.nan, margins)
-        return torch.where(was_reached, _CLOSER * gains, gains)
+        return gains * torch.where(was_reached, _CLOSER, _PROGRESS)
 
     def _meet_seeds(self, trial: fuzzcore.Trial) -> None:
         """A seed's own answer decides which classes are near it."""

@@ -19,6 +19,7 @@ Tolerance = Annotated[int, Field(ge=0)]
 Growth = Annotated[float, Field(ge=1)]
 
 _BLOCK_GOALS = 2**21
+_ROWS_PER_PROSPECT = 16
 
 
 class Pairs(Bitmap):
@@ -30,7 +31,7 @@ class Pairs(Bitmap):
     def __init__(self, setup: fuzzcore.Setup, strongest: int | None, growth: float | None) -> None:
         """Without `growth` a decision is a change of sign."""
         self._growth, neurons = growth, neuron_spans(setup)
-        self._columns: dict[str, tuple[slice, slice]] = {}
+        self.columns: dict[str, tuple[slice, slice]] = {}
         #: `[conditions, decisions]` bool: the pairs that are goals.
         self.wanted: dict[str, Tensor] = {}
         for before, after in itertools.pairwise(setup.layers):
@@ -40,7 +41,7 @@ class Pairs(Bitmap):
                     continue
                 order = strengths.argsort(dim=0, descending=True, stable=True)[:strongest]
                 wanted = torch.zeros_like(wanted).scatter_(0, order, True) & (strengths > 0)
-            self._columns[after.name] = neurons[before.name], neurons[after.name]
+            self.columns[after.name] = neurons[before.name], neurons[after.name]
             self.wanted[after.name] = wanted
         if not self.wanted:
             joined = " that are joined by one dense or convolutional layer" if strongest else ""
@@ -59,7 +60,7 @@ class Pairs(Bitmap):
         if self._growth is not None:
             decided = ~flipped & (new.abs() > self._growth * old.abs())
         decided = decided & ~(old + new).sum(1, keepdim=True).isnan()
-        for name, (conditions, decisions) in self._columns.items():
+        for name, (conditions, decisions) in self.columns.items():
             yield name, flipped[:, conditions], decided[:, decisions]
 
 
@@ -73,7 +74,7 @@ class SignPairs(Pairs):
         self._most_flips = 1 + tolerance
         self._totals = {name: int(pairs.count_nonzero()) for name, pairs in self.wanted.items()}
 
-    def update(self, trial: fuzzcore.Trial) -> Tensor:
+    def update(self, trial: fuzzcore.Trial) -> fuzzcore.Cells:
         gains = torch.zeros_like(trial.seed_ids)
         for name, flipped, decided in self.changes(trial):
             wanted, span = self.wanted[name], self.spans[name]
@@ -86,7 +87,29 @@ class SignPairs(Pairs):
                 flips, decisions = reached.nonzero(as_tuple=True)
                 goals = span.start + conditions[flips] * width + decisions
                 gains += self.claim(rows[flips], goals, len(trial))
-        return gains
+        # A row that covered a pair is close to that pair, not to new ones. So add the best parents.
+        prospects, best = self._prospects(trial).topk(len(trial) // _ROWS_PER_PROSPECT)
+        is_kept = (gains > 0).index_fill_(0, best[prospects > 0], True)
+        return fuzzcore.Cells(gains, is_kept.nonzero().squeeze(1))
+
+    def _prospects(self, trial: fuzzcore.Trial) -> Tensor:
+        """About how many new pairs a small step from each row could cover.
+
+        A step of at most the usual length must pass the zeros of the nearest condition and of
+        a decision, but not that of the second nearest condition.
+        """
+        assert trial.parent is not None
+        usual_change = (trial.pre_activations - trial.parent.pre_activations).abs_().nanmean(0)
+        ways = (trial.pre_activations.abs() / usual_change).nan_to_num_(torch.inf)
+        prospects = torch.zeros_like(trial.distances)
+        for name, (conditions, decisions) in self.columns.items():
+            wanted = self.wanted[name]
+            way, nearest = ways[:, conditions].topk(min(2, len(wanted)), largest=False)
+            covered = self.covered[self.spans[name]].view(wanted.shape)
+            is_open = wanted[nearest[:, 0]] & ~covered[nearest[:, 0]]
+            room = way[:, -1:].clamp(max=1) - ways[:, decisions].maximum(way[:, :1])
+            prospects += (room.clamp_(min=0) * is_open).sum(1)
+        return prospects
 
     def count(self, layer: str) -> fuzzcore.Coverage:
         return fuzzcore.Coverage(super().count(layer).covered, self._totals[layer])
@@ -97,22 +120,15 @@ class DistancePairs(Pairs):
 
     def __init__(self, setup: fuzzcore.Setup, strongest: int | None, growth: float | None) -> None:
         super().__init__(setup, strongest, growth)
-        self._pairs = {name: pairs.sum(0) for name, pairs in self.wanted.items()}
+        self.weights = torch.cat([pairs.count_nonzero(0) for pairs in self.wanted.values()])
 
     def bits(self, wanted: Tensor) -> int:
         return wanted.shape[1]
 
     def update(self, trial: fuzzcore.Trial) -> Tensor:
-        reached = [
-            decided & ~flipped.any(1, keepdim=True) & (self._pairs[name] > 0)
-            for name, flipped, decided in self.changes(trial)
-        ]
+        changes = self.changes(trial)
+        reached = [decided & ~flipped.any(1, keepdim=True) for _, flipped, decided in changes]
         return self.claim_all(torch.cat(reached, 1))
-
-    def count(self, layer: str) -> fuzzcore.Coverage:
-        pairs = self._pairs[layer]
-        covered = pairs[self.covered[self.spans[layer]]]
-        return fuzzcore.Coverage(int(covered.sum()), int(pairs.sum()))
 
 
 def sign_sign(
