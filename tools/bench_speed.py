@@ -5,15 +5,13 @@ A machine's own speed drifts, so the two sides alternate at every commit, about 
 
 import argparse
 import itertools
-import os
 import platform
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -86,19 +84,11 @@ class Alternation:
 
 
 def side_by_side(
-    case: Case, model: object, bare_loop: Callable[[float], float], **settings: object
+    case: Case, model: object, bare_loop: Callable[[float], float], **settings: Any
 ) -> tuple[float, float]:
     """The rates of a new campaign, from its first sample, and of the bare loop meanwhile."""
     turns = Alternation(bare_loop)
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["XDG_STATE_HOME"] = folder
-        summary = fuzzcore.run(
-            model,
-            case.seeds,
-            corpus=Path(folder) / "corpus",
-            plugin=turns,
-            **case.normalisation | settings,
-        )
+    summary = case.campaign(model=model, plugin=turns, **settings)
     return summary.samples / (summary.seconds - turns.paused), statistics.mean(turns.bare_rates)
 
 

@@ -1,6 +1,5 @@
 """Foolbox's PGD and torchattacks' Square, with their own defaults, at a budget for each seed."""
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -24,9 +23,8 @@ class Normalised(nn.Module):
         return scores
 
 
-def first_seeds(case: Case, count: int) -> tuple[Tensor, Tensor]:
-    with np.load(case.seeds) as archive:
-        x, y = torch.from_numpy(archive["x"][:count]), torch.from_numpy(archive["y"][:count])
+def _as_tensors(case: Case, count: int) -> tuple[Tensor, Tensor]:
+    x, y = map(torch.from_numpy, case.first_seeds(count))
     x = x[:, None] if x.ndim == 3 else x.permute(0, 3, 1, 2)
     return x.contiguous() / 255, y.long()
 
@@ -49,16 +47,17 @@ def square(
     return attacked
 
 
-def seeds_broken(
+def attack(
     case: Case, count: int, black_box: bool, norm: str, radius: float, queries: int
-) -> int:
-    """Of the seeds that the model gets right. The peers' results need not lie on the 8-bit grid."""
+) -> tuple[int, int]:
+    """The seeds that the model gets right, and those broken. Results need not be on the grid."""
     torch.manual_seed(0)
-    model, (x, y) = Normalised(case).eval(), first_seeds(case, count)
-    broken = 0
+    model, (x, y) = Normalised(case).eval(), _as_tensors(case, count)
+    tried = broken = 0
     for inputs, labels in zip(x.split(_BATCH), y.split(_BATCH), strict=True):
         right = model(inputs).argmax(1) == labels
         inputs, labels = inputs[right], labels[right]
         attacked = (square if black_box else pgd)(model, inputs, labels, norm, radius, queries)
         broken += int((model(attacked).argmax(1) != labels).sum())
-    return broken
+        tried += len(labels)
+    return tried, broken

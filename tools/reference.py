@@ -2,9 +2,15 @@
 
 import os
 import sys
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import fuzzcore
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,17 @@ class Case:
     @property
     def seeds(self) -> Path:
         return data_folder() / self.seeds_file
+
+    def first_seeds(self, count: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        with np.load(self.seeds) as archive:
+            return archive["x"][:count], archive["y"][:count]
+
+    def campaign(self, seeds: int = 1000, **settings: Any) -> fuzzcore.Summary:
+        """A campaign on the first `seeds`, whose corpus is thrown away."""
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["XDG_STATE_HOME"] = folder
+            settings = {"model": self.model, **self.normalisation, **settings}
+            return fuzzcore.run(seeds=self.first_seeds(seeds), corpus=Path(folder, "c"), **settings)
 
 
 def data_folder() -> Path:

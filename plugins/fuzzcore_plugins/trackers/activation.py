@@ -20,7 +20,7 @@ class NeuronCoverage(Bitmap):
         self,
         setup: fuzzcore.Setup,
         *,
-        threshold: float = 0.75,
+        threshold: float = 0.2,
         scale: Literal["layer", "none"] = "layer",
     ) -> None:
         if scale == "layer" and not 0 <= threshold < 1:
