@@ -94,6 +94,8 @@ GRAPHS = {
     "product": [op("Transpose", perm=[0, 1, 3, 2]), op("MatMul", "x", -1)],
     "arithmetic": [op("Sub", floats(8), -1), op("Mul", -1, "x"), op("Div", -1, floats(9, 1))],
     "curves": [op("Elu", alpha=0.5), op("LeakyRelu", alpha=0.3), op("Tanh"), op("Sigmoid")],
+    "swish": [CONV, op("Sigmoid"), op("Mul", -1, 0)],
+    "gate used twice": [op("Sigmoid"), op("Mul", "x", -1), op("Add", 0, 1)],
     "softmax": [op("Softmax", axis=1), op("LogSoftmax"), op("Dropout"), op("Identity")],
     "clip": [op("Clip", -1, np.float32(-0.5), np.float32(0.7)), op("ReduceMean", axes=[1, -1])],
     "cut": [
@@ -109,6 +111,7 @@ GRAPHS = {
         op("Reshape", "x", -1),
     ],
 }
+NEWER = {"gelu": [op("Gelu"), op("Gelu", approximate="tanh")], "swish": [op("Swish")]}
 OLDER = {
     "softmax": [op("Softmax", axis=2)],
     "attributes": [
@@ -124,13 +127,20 @@ def test_operators(name):
     assert_agrees(save(GRAPHS[name]))
 
 
+@pytest.mark.parametrize("name", NEWER)
+def test_operators_of_newer_opsets(name):
+    assert_agrees(save(NEWER[name], opset=24))
+
+
 @pytest.mark.parametrize("name", OLDER)
 def test_an_older_opset(name):
     assert_agrees(save(OLDER[name], opset=9))
 
 
 def test_every_operator_is_compared():
-    assert {kind for nodes in GRAPHS.values() for kind, _, _ in nodes} == set(OPERATORS)
+    assert {kind for nodes in [*GRAPHS.values(), *NEWER.values()] for kind, _, _ in nodes} == set(
+        OPERATORS
+    )
 
 
 def test_a_graph_that_mixes_its_rows_is_not_taken_as_repeatable():

@@ -12,6 +12,7 @@ import fuzzcore
 from fuzzcore.target.machine import exact_arithmetic
 from fuzzcore.target.model import Model
 from fuzzcore.target.target import Target
+from fuzzcore_plugins import fuzzcore_trackers
 from fuzzcore_plugins.loaders.onnx import OnnxFile
 from support import LENET, SEEDS, digits, findings_of, write
 
@@ -150,6 +151,10 @@ def test_nan_is_no_wrong_class():
     assert summary.failures == 0
 
 
+def test_a_squeezed_batch_of_one_is_a_row():
+    assert run(Wrapped(lambda network, x: network(x).squeeze()), batch_size=1, samples=9).samples
+
+
 def test_a_model_that_is_mostly_wrong_gets_a_warning(caplog):
     run(LENET, mean=0.9, samples=10)
     assert "--mean" in caplog.text
@@ -166,10 +171,23 @@ def test_no_tensor_is_made_off_the_models_device():
             assert fuzzcore.resume(norm, model=model, samples=100).findings > 0
 
 
+@pytest.mark.parametrize("norm", ["l2", "l1", "linf", "l0"])
+def test_nor_by_the_guided_search_or_a_tracker(norm):
+    model, coverage = (
+        OnnxFile().load(str(LENET)).module,
+        [*fuzzcore_trackers(), "ss:strongest=2,as=s"],
+    )
+    settings = {"preset": "guided", "coverage": coverage, "max_seeds": 10, "queue_size": 50}
+    with torch.device("meta"):
+        run(model, norm=norm, samples=400, **settings)
+        assert fuzzcore.resume("c", model=model, samples=100).findings > 0
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_on_a_gpu():
+@pytest.mark.parametrize("preset", ["mul2", "guided"])
+def test_on_a_gpu(preset):
     for corpus in ("a", "b"):
-        run(LENET, corpus, device="cuda", samples=20_000)
+        run(LENET, corpus, preset=preset, device="cuda", samples=20_000)
     assert findings_of("a") == findings_of("b") != []
     assert fuzzcore.resume("a", device="cpu", samples=100).samples == 20_100
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from fuzzcore.campaign.settings import KINDS, Settings
 from fuzzcore.engine.contracts import Setup, Tracker
 from fuzzcore.engine.guards import Guarded
-from fuzzcore.errors import FOREIGN_FAULTS, InputError, RunError, Unavailable, describe
+from fuzzcore.errors import FOREIGN_FAULTS, InputError, RunError, Unavailable, describe, log
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.options import Choice, choose
 
@@ -20,6 +20,8 @@ class Choices:
     by_kind: dict[str, list[Choice]]
     #: The kinds that the user left to a preset, which goes on without what cannot work.
     optional: frozenset[str]
+    #: With --black-box that is as the user asked, and needs no warning.
+    quiet: bool
 
     @classmethod
     def of(cls, registry: Registry, settings: Settings, left_to: dict[str, str]) -> "Choices":
@@ -37,7 +39,8 @@ class Choices:
                     f"two {kind}s are called '{twice}'.",
                     f"Give one a name of its own, as in {twice}:as=second.",
                 )
-        return cls(chosen, frozenset(KINDS[key] for key in left_to) & {"mutator", "tracker"})
+        optional = frozenset(KINDS[key] for key in left_to) & {"mutator", "tracker"}
+        return cls(chosen, optional, quiet=settings.black_box)
 
     def specs(self) -> dict[str, list[str]]:
         return {key: [choice.spec for choice in self.by_kind[kind]] for key, kind in KINDS.items()}
@@ -48,11 +51,13 @@ class Choices:
         for choice in list(choices):
             try:
                 made.append(_make(guard, choice, setup))
-            except Unavailable:
+            except Unavailable as error:
                 is_last_mutator = guard.kind == "mutator" and len(choices) == 1
                 if guard.kind not in self.optional or is_last_mutator:
                     raise
                 choices.remove(choice)
+                if not self.quiet:
+                    log.warning(f"{error.cause}\nThe campaign goes on without it.")
         return made
 
 

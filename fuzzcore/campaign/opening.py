@@ -25,7 +25,7 @@ from fuzzcore.target.model import definition_digest, weights_digest
 from fuzzcore.target.survey import Insight
 from fuzzcore.target.target import Target
 
-_SATURATED = 0.95
+_SATURATED = 0.9
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,11 @@ class Opening:
                     f"--{name} would have no effect: no coverage criterion here uses it.",
                     "Leave it out, or name one that does, such as --coverage kmnc.",
                 )
+        if not (unused["layers"] or self.settings.layers) and len(self.setup.layers) == 1:
+            log.warning(
+                "no activation function was seen in the model, so only its outputs count for "
+                "coverage.\nName other layers with --layers. TorchScript shows none: pass the module."
+            )
         show_profile(self.target, trackers, self.profile)
 
 
@@ -87,7 +92,7 @@ def _profile(registry: Registry, settings: Settings, ball: Ball, device: torch.d
             "Save the profile data in the same form as the seeds.",
         )
     compact = torch.from_numpy(prepared.compact).to(device)
-    labels = torch.zeros(len(compact)) if prepared.labels is None else prepared.labels
+    labels = [0] * len(compact) if prepared.labels is None else prepared.labels
     return Seeds(compact, torch.as_tensor(labels, dtype=torch.int64, device=device))
 
 

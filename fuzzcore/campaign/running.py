@@ -17,7 +17,12 @@ def running(
     model: Model, shape: tuple[int, ...], device: torch.device, settings: Settings
 ) -> Iterator[Target]:
     keep_freed_memory()
-    with using_threads(settings.threads), exact_arithmetic(device), borrowed(model.module, device):
+    with (
+        torch.inference_mode(False),  # a caller's would rule out gradients
+        using_threads(settings.threads),
+        exact_arithmetic(device),
+        borrowed(model.module, device),
+    ):
         yield Target(
             model,
             shape,

@@ -71,7 +71,7 @@ def demo(
     names = (f"{_DEMO_FOLDER}-{n}" if n > 1 else _DEMO_FOLDER for n in itertools.count(1))
     given.setdefault("corpus", next(name for name in names if not Path(name).exists()))
     if not (time or samples):
-        given["samples"] = 300_000
+        given["queries"] = 100_000
     _start(given | {"model": DEMO_CAMPAIGN}, as_json)
 
 

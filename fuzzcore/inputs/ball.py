@@ -133,7 +133,9 @@ class Ball:
     def _dither(self, device: torch.device) -> Tensor:
         """Rows of fixed numbers in 0..1, so that equal mutants are confined alike."""
         if self._noise is None:
-            noise = torch.rand(2 * self.space.size, generator=torch.Generator().manual_seed(0))
+            noise = torch.rand(
+                2 * self.space.size, generator=torch.Generator().manual_seed(0), device="cpu"
+            )
             self._noise = (0.999 * noise).to(device).unfold(0, self.space.size, 1)
         return self._noise
 

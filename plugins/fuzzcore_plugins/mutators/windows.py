@@ -15,7 +15,7 @@ SIZES = 7
 _VARIANTS = 16
 
 
-def _profiles(length: int, device: torch.device) -> Tensor:
+def _profiles(length: int) -> Tensor:
     """`[kinds * SIZES * _VARIANTS, 2 * length]`, centred. The widest covers all from any centre."""
     rng = torch.Generator().manual_seed(length)
     offsets = torch.arange(-length, length, dtype=torch.float32)
@@ -28,7 +28,7 @@ def _profiles(length: int, device: torch.device) -> Tensor:
     signs = torch.randint(2, (_VARIANTS, 2 * length), generator=rng) * 2.0 - 1
     signs[:, length] = 1
     kinds = torch.broadcast_tensors(inside.float(), bell, wave, inside * signs)
-    return torch.stack(kinds).flatten(0, 2).to(device)
+    return torch.stack(kinds).flatten(0, 2)
 
 
 class Windows:
@@ -38,7 +38,8 @@ class Windows:
         self, shapes: Sequence[Shape], height: int, width: int, device: torch.device
     ) -> None:
         self._width = width
-        self._profiles = [_profiles(length, device) for length in (height, width)]
+        with torch.device("cpu"):  # so that they are the same on every device
+            self._profiles = [_profiles(length).to(device) for length in (height, width)]
         kinds = torch.tensor(shapes, device=device).T[:, :, None]
         self._firsts = ((kinds * SIZES + torch.arange(SIZES, device=device)) * _VARIANTS).flatten(1)
 

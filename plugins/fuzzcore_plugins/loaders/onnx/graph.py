@@ -4,6 +4,7 @@ import keyword
 import re
 from collections import Counter
 from collections.abc import Callable
+from itertools import permutations
 from typing import Any
 
 import onnx
@@ -52,7 +53,7 @@ class GraphBuilder:
 
     def build(self, input_name: str, output_name: str) -> nn.Module:
         self._values[input_name] = self._graph.placeholder("x")
-        for proto in self._with_biases_joined():
+        for proto in self._with_swishes_joined(self._with_biases_joined()):
             try:
                 self._add(proto)
             except Unsupported as error:
@@ -74,6 +75,21 @@ class GraphBuilder:
                     continue
             kept.append(node)
         return kept
+
+    def _with_swishes_joined(self, nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+        """Exporters write SiLU as x * Sigmoid(x); coverage should see the one activation."""
+        gates = set()
+        for node in nodes:
+            for x, gate in permutations(list(node.input)) if node.op_type == "Mul" else ():
+                maker = self._makers.get(gate)
+                if maker and (maker.op_type, [*maker.input], self._uses[gate]) == (
+                    "Sigmoid",
+                    [x],
+                    1,
+                ):
+                    node.op_type, node.input[:] = "Swish", [x]
+                    gates.add(gate)
+        return [node for node in nodes if node.output[0] not in gates]
 
     def _only_source(self, node: onnx.NodeProto, kinds: tuple[str, ...]) -> onnx.NodeProto | None:
         """The maker of the node's first input, if it is of these kinds and feeds nothing else."""

@@ -131,6 +131,11 @@ def _squeeze(node: Node) -> Function:
     return lambda x: x.squeeze(axes)
 
 
+def _swish(node: Node) -> Function:
+    node.only("alpha", 1.0)
+    return nn.SiLU()
+
+
 def _transpose(node: Node) -> Function:
     order = node.attribute("perm")
     return lambda x: x.permute(order or list(reversed(range(x.ndim))))
@@ -165,6 +170,7 @@ OPERATORS: dict[str, Callable[[Node], Any]] = {
     "Elu": lambda node: nn.ELU(node.attribute("alpha", 1.0)),
     "Flatten": _flatten,
     "Gather": _gather,
+    "Gelu": lambda node: nn.GELU(node.attribute("approximate", "none")),
     "Gemm": layers.gemm,
     "GlobalAveragePool": lambda node: _over_space(torch.mean),
     "GlobalMaxPool": lambda node: _over_space(torch.amax),
@@ -184,6 +190,7 @@ OPERATORS: dict[str, Callable[[Node], Any]] = {
     "Softmax": _softmax(nn.Softmax),
     "Squeeze": _squeeze,
     "Sub": lambda node: torch.sub,
+    "Swish": _swish,
     "Tanh": lambda node: nn.Tanh(),
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
