@@ -179,7 +179,7 @@ def test_nor_by_the_guided_search_or_a_tracker(norm):
     )
     settings = {"preset": "guided", "coverage": coverage, "max_seeds": 10, "queue_size": 50}
     with torch.device("meta"):
-        run(model, norm=norm, samples=400, **settings)
+        run(model, norm=norm, radius=0.3 if norm == "linf" else 9, samples=400, **settings)
         assert fuzzcore.resume("c", model=model, samples=100).findings > 0
 
 

@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+import torch
+
 from fuzzcore.campaign.measure import measure
 from fuzzcore.campaign.resume import resume as resume_corpus
 from fuzzcore.campaign.settings import user_settings
@@ -11,6 +13,8 @@ from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.summary import Measurement, Summary
 
 
+# A caller's inference mode would rule out gradients.
+@torch.inference_mode(False)
 def run(model: object, seeds: object = None, **settings: Any) -> Summary:
     """Run a new campaign into the folder `corpus=`, and return its totals.
 
@@ -21,6 +25,7 @@ def run(model: object, seeds: object = None, **settings: Any) -> Summary:
     return start(user_settings({"model": model, "seeds": seeds, **settings}))
 
 
+@torch.inference_mode(False)
 def resume(corpus: str | os.PathLike[str], **settings: Any) -> Summary:
     """Go on with a campaign. Limits count from now; without any, it finishes its budget.
 

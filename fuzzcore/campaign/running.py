@@ -18,7 +18,6 @@ def running(
 ) -> Iterator[Target]:
     keep_freed_memory()
     with (
-        torch.inference_mode(False),  # a caller's would rule out gradients
         using_threads(settings.threads),
         exact_arithmetic(device),
         borrowed(model.module, device),

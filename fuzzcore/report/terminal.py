@@ -18,6 +18,7 @@ _NARROWEST_WITH_MAP = 72
 _WIDEST = 120
 #: The border, the claim, the progress bar, a table's header and the cursor.
 _FRAME_LINES = 7
+_LINES_WHEN_PRINTED = 1000
 _LINES_FOR_TEN_CLASSES, _MOST_MAP_LINES = 13, 24
 _YIELD_COLUMNS = ("samples", "failures", "findings", "seeds_broken")
 
@@ -25,7 +26,7 @@ _YIELD_COLUMNS = ("samples", "failures", "findings", "seeds_broken")
 def dashboard(summary: Summary, corpus: Path, console: Console, rate: str | None = None) -> Panel:
     """While it is live it must fit the screen. Ten classes fit 80 by 24."""
     is_live = rate is not None and summary.stopped is None
-    room = console.height - _FRAME_LINES if is_live else 1000
+    room = console.height - _FRAME_LINES if rate else _LINES_WHEN_PRINTED
     mutators = min(len(summary.mutators), max(2, room - _LINES_FOR_TEN_CLASSES))
     gap = [""] if room - mutators - 2 >= _LINES_FOR_TEN_CLASSES else []
     lines = max(8, room - mutators - 2 * len(gap))

@@ -14,24 +14,29 @@ def borrowed(module: nn.Module, device: torch.device) -> Iterator[None]:
     A copy would double the memory, and not every module can be copied.
     """
     modes = [(layer, layer.training) for layer in module.modules()]
-    parameters = [(p, p.data, p.grad, p.requires_grad) for p in module.parameters()]
+    parameters = [(p, p.data, p.grad) for p in module.parameters()]
+    # Gradients are taken for inputs only, and frozen weights keep fewer tensors alive for that.
+    frozen = [p for p in module.parameters() if p.requires_grad and not p.is_inference()]
     buffers = [
         (layer, name, buffer)
         for layer in module.modules()
         for name, buffer in layer.named_buffers(recurse=False, remove_duplicate=False)
     ]
     try:
-        for parameter, *_ in parameters:
-            # Gradients are taken for inputs only, which then keeps fewer tensors alive.
-            parameter.grad, parameter.requires_grad = None, False
+        for parameter, _, _ in parameters:
+            parameter.grad = None
+        for parameter in frozen:
+            parameter.requires_grad = False
         module.eval()
         module.to(device)
         yield
     finally:
         for layer, training in modes:
             layer.training = training
-        for parameter, data, grad, requires_grad in parameters:
-            parameter.data, parameter.grad, parameter.requires_grad = data, grad, requires_grad
+        for parameter, data, grad in parameters:
+            parameter.data, parameter.grad = data, grad
+        for parameter in frozen:
+            parameter.requires_grad = True
         for layer, name, buffer in buffers:
             setattr(layer, name, buffer)
 
