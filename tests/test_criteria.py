@@ -190,6 +190,12 @@ def test_margin_keeps_the_best_row_for_each_seed_and_near_class(seed, cuts, near
         entries |= zip(cells.cells.tolist(), (start + cells.rows).tolist(), strict=True)
     reached = [set(predicted[(ids == s) & (predicted != s)]) for s in range(seeds)]
     assert tracker.coverage() == (sum(min(near, len(r)) for r in reached), seeds * near)
+    even, odd = (fuzzcore_trackers()["margin"](setup, near=near) for _ in range(2))
+    for start, half in enumerate((even, odd)):
+        half.update(trial.take(slice(seeds)))
+        half.update(trial.take(slice(seeds + start, None, 2)))
+    even.merge(odd.state_dict()), odd.merge(even.state_dict())
+    assert even.coverage() == odd.coverage() == tracker.coverage()
     for s in range(seeds):
         for goal in set(np.argsort(-logits[s])[1 : near + 1]) - reached[s]:
             margins = logits[:, goal] - np.delete(logits, goal, 1).max(1)

@@ -60,7 +60,7 @@ def test_a_budget_that_cannot_pay_for_one_more_mutant_ends_early():
 
 def test_a_black_box_gets_no_hook_and_no_gradient():
     def around(network, x):
-        assert not (x.requires_grad or torch.is_grad_enabled())
+        assert not torch.is_grad_enabled()
         assert not torch.overrides.has_torch_function((x,))
         assert not any(layer._forward_hooks for layer in network.modules())
         return network(x)

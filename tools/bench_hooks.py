@@ -4,6 +4,7 @@ pip install transformers
 """
 
 import argparse
+import os
 import resource
 import sys
 import tempfile
@@ -43,6 +44,7 @@ def peak_megabytes(coverage: str | None, samples: int) -> tuple[float, object]:
                 model(batch / 255)
     else:
         with tempfile.TemporaryDirectory() as folder:
+            os.environ["XDG_STATE_HOME"] = folder
             settings = {"corpus": f"{folder}/c", "coverage": coverage, "samples": samples, "rng": 1}
             covered = fuzzcore.run(model, seeds, **settings).coverage
     unit = 1 if sys.platform == "darwin" else 1024

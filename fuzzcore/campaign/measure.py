@@ -56,9 +56,10 @@ def measure(flags: Mapping[str, Any]) -> Measurement:
 def _show_inputs(opened: Opening, trackers: Sequence[GuardedTracker]) -> None:
     single = [tracker for tracker in trackers if not tracker.component.pairwise]
     paired = [tracker for tracker in trackers if tracker.component.pairwise]
-    for trial in seed_trials(opened.target, opened.setup.seeds, readings_for(single)):
-        for tracker in single:
-            tracker.update(trial)
+    if single:
+        for trial in seed_trials(opened.target, opened.setup.seeds, readings_for(single)):
+            for tracker in single:
+                tracker.update(trial)
     if paired:
         for block in _blocks(seed_trials(opened.target, opened.setup.seeds, readings_for(paired))):
             rows = torch.arange(len(block), device=opened.setup.device)

@@ -54,7 +54,7 @@ class Opening:
         if not (unused["layers"] or self.settings.layers) and len(self.setup.layers) == 1:
             log.warning(
                 "no activation function was seen in the model, so only its outputs count for "
-                "coverage.\nName other layers with --layers. TorchScript shows none: pass the module."
+                "coverage.\nName other layers with --layers. TorchScript hides them all."
             )
         show_profile(self.target, trackers, self.profile)
 

@@ -1,7 +1,9 @@
 """One stretch of a campaign: the loop, its commits, and those who watch it."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fuzzcore.campaign.progress import Origin, component_records, engine_records
 from fuzzcore.campaign.signals import deferred_signals
@@ -14,6 +16,12 @@ from fuzzcore.corpus.summary import Stopped, Summary
 from fuzzcore.engine.loop import Engine
 from fuzzcore.errors import Interrupted, RunError
 from fuzzcore.registry.discovery import Registry
+
+
+class _Commit(NamedTuple):
+    summary: Summary
+    #: Of saving, without the time that listeners took.
+    seconds: float
 
 
 @dataclass
@@ -29,10 +37,12 @@ class Session:
         with deferred_signals() as signals:
             try:
                 self._commit(store, None)
-                stopped = self.engine.fuzz(lambda: bool(signals), lambda: self._commit(store, None))
-                summary = self._commit(store, stopped).gated(fail_above)
+                stopped = self.engine.fuzz(
+                    lambda: bool(signals), lambda: self._commit(store, None).seconds
+                )
+                summary = self._commit(store, stopped).summary.gated(fail_above)
             except RunError as error:
-                error.summary = self._commit(store, "error")
+                error.summary = self._commit(store, "error").summary
                 raise
         if stopped == "signal":
             raise Interrupted(signals[0], summary)
@@ -43,16 +53,18 @@ class Session:
         records = engine_records(self.engine, self.origin) | component_records(self.engine)
         return summary, records | {SUMMARY: summary.record()}
 
-    def _commit(self, store: Store, stopped: Stopped | None) -> Summary:
+    def _commit(self, store: Store, stopped: Stopped | None) -> _Commit:
+        started = time.monotonic()
         summary, records = self.records(stopped)
         store.commit(records)
+        seconds = time.monotonic() - started
         if self.registry.listens_to("fuzzcore_findings") and (findings := self._fresh_findings()):
             self.registry.notify("fuzzcore_findings", findings=findings)
         self.engine.findings.unsaved.clear()
         self.engine.findings.fresh.clear()
         self.engine.pool.shelf.mark_saved()
         self.registry.notify("fuzzcore_progress", summary=summary)
-        return summary
+        return _Commit(summary, seconds)
 
     def _fresh_findings(self) -> Sequence[Finding]:
         findings, seeds = self.engine.findings, self.engine.setup.seeds.compact

@@ -170,6 +170,10 @@ class Trial(Samples):
     #: Each row's parent, if a tracker is `pairwise`.
     parent: "Trial | None" = None
 
+    def take(self, rows: Tensor | slice) -> Self:
+        taken = super().take(rows)
+        return taken if self.parent is None else replace(taken, parent=self.parent.take(rows))
+
 
 @dataclass(frozen=True)
 class Cells:

@@ -50,17 +50,19 @@ class Engine:
     #: The campaign's time at the last new finding or coverage.
     last_news: float = 0.0
 
-    def fuzz(self, interrupted: Callable[[], bool], commit: Callable[[], object]) -> Stopped:
-        """Run until a limit or an interruption. The caller makes the last commit."""
+    def fuzz(self, interrupted: Callable[[], bool], commit: Callable[[], float]) -> Stopped:
+        """Run until a limit or an interruption. The caller makes the last commit.
+
+        `commit` returns the seconds that saving took.
+        """
         empty_steps, clock = 0, time.monotonic()
         commit_at, achieved = clock + _COMMIT_SECONDS, self._achieved()
         while not (stopped := self.limits.reached(self.spent())):
             if interrupted():
                 return "signal"
             if clock >= commit_at:
-                commit()
-                now = time.monotonic()
-                commit_at = now + max(_COMMIT_SECONDS, _WORK_PER_COMMIT * (now - clock))
+                pause = max(_COMMIT_SECONDS, _WORK_PER_COMMIT * commit())
+                commit_at = time.monotonic() + pause
             try:
                 empty_steps = 0 if self._step(self._next_turn()) else empty_steps + 1
             except OutOfQueries:
@@ -93,29 +95,30 @@ class Engine:
         raise OutOfQueries
 
     def _step(self, turn: Turn) -> int:
-        """One batch; returns its samples. Nothing is kept until every component has had its say."""
+        """One batch; returns its samples."""
         started, mutator = time.monotonic(), self.mutators[turn.mutator]
         picked = self._pick(mutator, turn.rows)
-        samples, entries = self._draw(mutator, picked)
-        rejected = max(turn.rows, len(entries)) - len(samples)
-        samples = samples.first(turn.room)
-        gains, new_findings = torch.zeros_like(entries, dtype=torch.float32), 0
-        if len(samples):
-            trial, results = self.examiner.examine(samples, readings_for(self.feedback.trackers))
-            leads = self.findings.leads(turn.mutator, results)
-            leads = self.confirmer.confirm(samples, results, leads)
-            answers = self.feedback.score(trial, entries[samples.mutant_rows])
-            for answer in answers:
-                gains.index_add_(0, samples.mutant_rows, answer.gains)
-            mutator.learn(gains)
-            new_findings = self._keep(turn.mutator, samples, results, leads)
-        self.pool.charge(picked, mutator.component.cost, entries[gains > 0])
-        self.pacing.settle(turn, new_findings + float(gains.sum()))
-        if len(samples):
-            self.feedback.admit(trial, answers)
-        self.tally.rejected[turn.mutator] += rejected
+        drawn, entries = self._draw(mutator, picked)
+        self.pool.charge(picked, mutator.component.cost)
+        samples = drawn.first(turn.room)
+        self.pacing.settle(turn, self._test(turn.mutator, samples, entries) if samples else 0)
+        self.tally.rejected[turn.mutator] += max(turn.rows, len(entries)) - len(drawn)
         self.tally.mutator_seconds[turn.mutator] += time.monotonic() - started
         return len(samples)
+
+    def _test(self, mutator: int, samples: Samples, entries: Tensor) -> float:
+        """Returns the batch's yield. Nothing is kept until every component has had its say."""
+        trial, results = self.examiner.examine(samples, readings_for(self.feedback.trackers))
+        leads = self.confirmer.confirm(samples, results, self.findings.leads(mutator, results))
+        answers = self.feedback.score(trial, entries[samples.mutant_rows])
+        gains = torch.zeros_like(entries, dtype=torch.float32)
+        for answer in answers:
+            gains.index_add_(0, samples.mutant_rows, answer.gains)
+        self.mutators[mutator].learn(gains)
+        new_findings = self._keep(mutator, samples, results, leads)
+        self.pool.reward(entries[gains > 0])
+        self.feedback.admit(trial, answers)
+        return new_findings + float(gains.sum())
 
     def _pick(self, mutator: GuardedMutator, rows: int) -> Tensor:
         queue = self.pool.queue(mutator.component.from_seeds, mutator.component.cost)

@@ -28,7 +28,11 @@ def default_size(seeds: Seeds) -> int:
 
 
 class Pool:
-    """Entries are rows of `columns`; `Queue` says what most of those mean."""
+    """Entries are rows of `columns`; `Queue` says what most of those mean.
+
+    `slots` place their inputs on the shelf, `keys` name their cells, and `marks` are the gaps at
+    which their misses last ended.
+    """
 
     def __init__(self, setup: Setup, seed_ids: Tensor, findings: Findings, size: int) -> None:
         self._setup, self._findings, self._size = setup, findings, size
@@ -56,13 +60,15 @@ class Pool:
     def parents(self, entries: Tensor) -> Parents:
         return Parents(self.columns, entries, self.shelf.inputs, self._setup.seeds)
 
-    def charge(self, entries: Tensor, cost: float, fruitful: Tensor) -> None:
-        """Count one pick for each of `entries`. The entries in `fruitful` led to a gain."""
+    def charge(self, entries: Tensor, cost: float) -> None:
+        """Count one pick for each of `entries`."""
         ones = torch.ones_like(entries, dtype=torch.float32)
         for name, amount in (("picks", 1), ("efforts", cost), ("misses", cost)):
             self.columns[name].index_add_(0, entries, ones, alpha=amount)
-        # A cell's entry is judged by its gap instead, in `_replace`.
-        self.columns["misses"][fruitful[self.columns["keys"][fruitful] == NONE]] = 0
+
+    def reward(self, entries: Tensor) -> None:
+        """These led to a gain. A cell's entry is judged by its gap instead, in `_replace`."""
+        self.columns["misses"][entries[self.columns["keys"][entries] == NONE]] = 0
 
     def admit(self, tracker: int, valued: Cells, seed_ids: Tensor, inputs: Tensor | None) -> None:
         """Take in a batch's valued rows. Without `inputs`, the rows are the seeds themselves."""

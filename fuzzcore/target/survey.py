@@ -119,8 +119,12 @@ def _kind_of(scores: Tensor) -> Literal["logits", "probabilities"]:
 
 def _record(target: Target, inputs: Tensor) -> tuple[_Recorder, Anatomy]:
     recorder = _Recorder()
-    with torch.no_grad():
-        scores = target.forward(inputs, recorder)
+    try:
+        with torch.no_grad():
+            scores = target.forward(inputs, recorder)
+    except RunError as error:
+        cure = "That was while its layers were being watched. If hooks upset it, pass --black-box."
+        raise InputError(error.cause, error.cure or cure) from error
 
     def is_result(tensor: Tensor | None) -> bool:
         return tensor is not None and torch.equal(tensor.float().flatten(), scores.flatten())
