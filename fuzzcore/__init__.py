@@ -1,4 +1,4 @@
-"""A plugin-based fuzzer for neural networks. These are all of its public names."""
+"""A plugin-based, coverage-guided fuzzer for neural networks. These are all of its public names."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
