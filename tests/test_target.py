@@ -62,7 +62,7 @@ def test_the_model_runs_in_eval_mode_and_is_left_as_it_was(fails):
 
     def watch(module, inputs):
         modes.append(any(layer.training for layer in module.modules()))
-        if fails and len(modes) > 3:
+        if fails and len(modes) > 8:  # past the start-up
             raise MemoryError
 
     model.register_forward_pre_hook(watch)
