@@ -22,9 +22,10 @@ if TYPE_CHECKING:
     from fuzzcore.engine.contracts import Mutator as Mutator
     from fuzzcore.engine.contracts import Oracle as Oracle
     from fuzzcore.engine.contracts import Scheduler as Scheduler
-    from fuzzcore.engine.contracts import Setup as Setup
     from fuzzcore.engine.contracts import Tracker as Tracker
     from fuzzcore.engine.queue import Queue as Queue
+    from fuzzcore.engine.setup import Setup as Setup
+    from fuzzcore.engine.transformation import Transformation as Transformation
     from fuzzcore.errors import FuzzcoreError as FuzzcoreError
     from fuzzcore.errors import InputError as InputError
     from fuzzcore.errors import RunError as RunError
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from fuzzcore.registry.hooks import hookimpl as hookimpl
     from fuzzcore.target.model import Loader as Loader
     from fuzzcore.target.model import Model as Model
+    from fuzzcore.target.target import Answer as Answer
 
     __version__: str
 
@@ -46,13 +48,16 @@ _PUBLIC = {
     "corpus.reader": ["Corpus", "open"],
     "corpus.summary": ["Summary"],
     "engine.batches": ["Cells", "Mutants", "Parents", "Samples", "Step", "Trial", "Verdict"],
-    "engine.contracts": ["Coverage", "Mutator", "Oracle", "Scheduler", "Setup", "Tracker"],
+    "engine.contracts": ["Coverage", "Mutator", "Oracle", "Scheduler", "Tracker"],
     "engine.queue": ["Queue"],
+    "engine.setup": ["Setup"],
+    "engine.transformation": ["Transformation"],
     "errors": ["FuzzcoreError", "InputError", "RunError", "Unavailable", "existing_file"],
     "inputs.arrays": ["Reader", "SeedData"],
     "registry.files": ["import_file"],
     "registry.hooks": ["hookimpl"],
     "target.model": ["Loader", "Model"],
+    "target.target": ["Answer"],
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

@@ -32,6 +32,10 @@ class Unavailable(InputError):
     """A component needs what this campaign lacks. A preset goes on without it."""
 
 
+class Unfit(Unavailable):
+    """A component is for another task or region. A preset that leaves it out says nothing."""
+
+
 class RunError(FuzzcoreError):
     """The run broke: a model or plugin raised, or the disk refused a write."""
 

@@ -16,7 +16,7 @@ import fuzzcore
 import literal
 from fuzzcore.engine.feedback import seed_trials
 from fuzzcore.inputs.seeds import Seeds
-from fuzzcore.target.survey import Insight
+from fuzzcore.target.insight import Insight
 from fuzzcore.target.target import Target
 from fuzzcore_plugins import fuzzcore_trackers
 from support import setup_for

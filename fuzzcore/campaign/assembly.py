@@ -1,6 +1,8 @@
 """From settings and seeds to an engine."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +11,6 @@ from fuzzcore.campaign.components import Choices
 from fuzzcore.campaign.settings import Resumption, Settings
 from fuzzcore.corpus.schema import SeedTable
 from fuzzcore.engine.confirm import Confirmer
-from fuzzcore.engine.contracts import Setup
 from fuzzcore.engine.examiner import Examiner
 from fuzzcore.engine.feedback import Feedback
 from fuzzcore.engine.findings import Findings
@@ -18,6 +19,7 @@ from fuzzcore.engine.limits import Limits
 from fuzzcore.engine.loop import Engine
 from fuzzcore.engine.pacing import Pacing
 from fuzzcore.engine.pool import Pool, default_size
+from fuzzcore.engine.setup import Setup
 from fuzzcore.engine.tally import Tally
 from fuzzcore.errors import InputError
 from fuzzcore.registry.options import Choice
@@ -28,19 +30,37 @@ def limits_of(settings: Resumption) -> Limits:
     return Limits(settings.samples, settings.queries, settings.time, settings.plateau)
 
 
-def assemble(
-    settings: Settings, choices: Choices, setup: Setup, table: SeedTable, target: Target
-) -> Engine:
-    """An engine at the start of a campaign, whose trackers have seen nothing yet."""
-    mutators, oracles = choices.make(GuardedMutator, setup), choices.make(GuardedOracle, setup)
+class Parts(NamedTuple):
+    mutators: list[GuardedMutator]
+    oracles: list[GuardedOracle]
+    trackers: list[GuardedTracker]
+    scheduler: GuardedScheduler
+
+
+def make_parts(choices: Choices, setup: Setup) -> Parts:
+    setup.peers.make_mutator = partial(choices.make_part, setup)
+    mutators = choices.make(GuardedMutator, setup)
+    setup.peers.regions = frozenset(mutator.component.region for mutator in mutators)
+    oracles = choices.make_oracles(setup)
     _refuse_overlap(oracles, choices.by_kind["oracle"])
     (scheduler,) = choices.make(GuardedScheduler, setup)
-    examiner = Examiner(target, oracles, setup.classes)
-    names = ([part.name for part in parts] for parts in (oracles, mutators))
-    findings = Findings(setup, next(names), next(names), settings.findings_per_seed)
+    return Parts(mutators, oracles, choices.make(GuardedTracker, setup), scheduler)
+
+
+def assemble(
+    settings: Settings, parts: Parts, setup: Setup, table: SeedTable, target: Target
+) -> Engine:
+    """An engine at the start of a campaign, whose trackers have seen nothing yet."""
+    mutators, oracles, trackers, scheduler = parts
+    examiner = Examiner(target, oracles, setup.outputs)
+    regions = {mutator.name: mutator.component.region for mutator in mutators}
+    findings = Findings(setup, [o.name for o in oracles], regions, settings.findings_per_seed)
     usable = torch.from_numpy(np.flatnonzero(table.usable)).to(setup.device)
     size = default_size(setup.seeds) if settings.queue_size is None else settings.queue_size
-    pool = Pool(setup, usable, findings, size)
+    queued = [mutator.component for mutator in mutators if not mutator.component.from_seeds]
+    pool = Pool(setup, usable, findings, size, max((m.note_size for m in queued), default=0))
+    feedback = Feedback(target, trackers, scheduler, pool)
+    setup.peers.uncovered = feedback.uncovered
     return Engine(
         setup=setup,
         pool=pool,
@@ -49,7 +69,7 @@ def assemble(
         pacing=Pacing([mutator.component for mutator in mutators], target.step_rows, len(usable)),
         examiner=examiner,
         confirmer=Confirmer(examiner),
-        feedback=Feedback(target, choices.make(GuardedTracker, setup), scheduler, pool),
+        feedback=feedback,
         findings=findings,
         rng=generator(setup.device, settings.rng),
         tally=Tally.empty(len(mutators), len(setup.seeds)),

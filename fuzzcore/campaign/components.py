@@ -4,19 +4,24 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fuzzcore.campaign.settings import KINDS, Settings
-from fuzzcore.engine.contracts import Setup, Tracker
-from fuzzcore.engine.guards import Guarded
-from fuzzcore.errors import FOREIGN_FAULTS, InputError, RunError, Unavailable, describe, log
+from fuzzcore.engine.contracts import Mutator, Oracle, Tracker
+from fuzzcore.engine.guards import Guarded, GuardedMutator, GuardedOracle
+from fuzzcore.engine.setup import Setup
+from fuzzcore.errors import FOREIGN_FAULTS, InputError, RunError, Unavailable, Unfit, describe, log
 from fuzzcore.registry.discovery import Registry
+from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.registry.options import Choice, choose
 
 G = TypeVar("G", bound=Guarded[Any])
+
+_USUAL_ORACLES = {"classification": "label", "regression": "metamorphic"}
 
 
 @dataclass(frozen=True)
 class Choices:
     """The components that a campaign names, by kind, with their options checked."""
 
+    registry: Registry
     by_kind: dict[str, list[Choice]]
     #: The kinds that the user left to a preset, which goes on without what cannot work.
     optional: frozenset[str]
@@ -39,8 +44,8 @@ class Choices:
                     f"two {kind}s are called '{twice}'.",
                     f"Give one a name of its own, as in {twice}:as=second.",
                 )
-        optional = frozenset(KINDS[key] for key in left_to) & {"mutator", "tracker"}
-        return cls(chosen, optional, quiet=settings.black_box)
+        optional = frozenset(KINDS[key] for key in left_to) & {"mutator", "oracle", "tracker"}
+        return cls(registry, chosen, optional, quiet=settings.black_box)
 
     def specs(self) -> dict[str, list[str]]:
         return {key: [choice.spec for choice in self.by_kind[kind]] for key, kind in KINDS.items()}
@@ -56,19 +61,40 @@ class Choices:
                 if guard.kind not in self.optional or is_last_mutator:
                     raise
                 choices.remove(choice)
-                if not self.quiet:
+                if not (self.quiet or isinstance(error, Unfit)):
                     log.warning(f"{error.cause}\nThe campaign goes on without it.")
         return made
+
+    def make_oracles(self, setup: Setup) -> list[GuardedOracle]:
+        """Where a preset's own do not fit the task or --against, the usual one stands in."""
+        oracles = self.make(GuardedOracle, setup)
+        ignores_rivals = setup.against and not any(oracle.component.compares for oracle in oracles)
+        if ignores_rivals and "oracle" not in self.optional:
+            raise InputError(
+                "--against would have no effect: no oracle here compares models.",
+                "Leave it out, or add --oracle differential.",
+            )
+        if oracles and not ignores_rivals:
+            return oracles
+        usual = "differential" if setup.against else _USUAL_ORACLES[setup.task]
+        self.by_kind["oracle"] = [choose(self.registry, "oracle", usual, PROJECT)]
+        return [_make(GuardedOracle, self.by_kind["oracle"][0], setup)]
+
+    def make_part(self, setup: Setup, spec: str) -> Mutator:
+        """A mutator that another one asks for."""
+        choice = choose(self.registry, "mutator", spec, PROJECT)
+        return _make(GuardedMutator, choice, setup).component
 
 
 def _make(guard: type[G], choice: Choice, setup: Setup) -> G:
     who = f"the {guard.kind} '{choice.name}' (from {choice.offer.origin})"
     try:
         component = choice.offer.value(setup, **choice.options)
-        if isinstance(component, Tracker) and component.reads:
+        if isinstance(component, Tracker | Oracle) and component.reads:
             _ = setup.layers  # raises where there are none to read
     except (ValueError, InputError) as error:
-        raise (Unavailable if isinstance(error, Unavailable) else InputError)(
+        kind = next((k for k in (Unfit, Unavailable) if isinstance(error, k)), InputError)
+        raise kind(
             f"{who} refuses this campaign: {error}", f"See `fuzzcore plugins {choice.offer.name}`."
         ) from error
     except FOREIGN_FAULTS as error:

@@ -20,7 +20,7 @@ from fuzzcore.registry.hooks import PROJECT
 
 _SETTINGS = (
     *("model", "seeds", "weights", "mean", "std", "max_seeds", "coverage", "layers", "profile"),
-    *("black_box", "device", "threads", "batch_size", "plugin"),
+    *("black_box", "device", "threads", "batch_size", "plugin", "task"),
 )
 _USUAL = ["nc", "kmnc", "tknc"]
 # Against the test set's own ranges these two would be 0 by definition.

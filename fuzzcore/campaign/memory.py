@@ -17,6 +17,8 @@ def remember(campaign_id: str, settings: Resumption) -> None:
     values = {name: getattr(settings, name) for name in ("model", "weights", "device", "threads")}
     values = {name: value for name, value in values.items() if _is_plain(value)}
     values["plugin"] = list(filter(_is_plain, settings.plugin))
+    if all(_is_plain(rival["model"]) for rival in settings.against):
+        values["against"] = settings.against
     path = _path(campaign_id)
     partial = path.with_suffix(f".{os.getpid()}.partial")
     try:

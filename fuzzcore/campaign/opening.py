@@ -7,22 +7,23 @@ from dataclasses import dataclass
 import torch
 
 from fuzzcore.campaign import health
+from fuzzcore.campaign.rivals import Rival, load_rivals, meet_rivals
 from fuzzcore.campaign.running import running
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.campaign.sources import load_model, read_seeds
 from fuzzcore.corpus.schema import SeedTable
-from fuzzcore.engine.contracts import Setup
 from fuzzcore.engine.feedback import show_profile
-from fuzzcore.engine.guards import GuardedTracker
+from fuzzcore.engine.guards import GuardedOracle, GuardedTracker
+from fuzzcore.engine.setup import Setup
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.arrays import prepare
 from fuzzcore.inputs.ball import Ball, default_radius
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import space_from_facts
 from fuzzcore.registry.discovery import Registry
+from fuzzcore.target.insight import Insight
 from fuzzcore.target.machine import choose_device
 from fuzzcore.target.model import definition_digest, weights_digest
-from fuzzcore.target.survey import Insight
 from fuzzcore.target.target import Target
 
 _SATURATED = 0.9
@@ -39,10 +40,14 @@ class Opening:
     profile: Seeds
     #: Of the model's weights, and of its definition.
     digests: tuple[str, str]
+    rivals: Sequence[Rival]
 
-    def prepare_trackers(self, trackers: Sequence[GuardedTracker]) -> None:
+    def prepare_trackers(
+        self, trackers: Sequence[GuardedTracker], oracles: Sequence[GuardedOracle] = ()
+    ) -> None:
+        readers: list[GuardedTracker | GuardedOracle] = [*trackers, *oracles]
         unused = {
-            "layers": not any(tracker.component.reads for tracker in trackers),
+            "layers": not any(reader.component.reads for reader in readers),
             "profile": not any(tracker.needs_profile for tracker in trackers),
         }
         for name in unused:
@@ -51,7 +56,8 @@ class Opening:
                     f"--{name} would have no effect: no coverage criterion here uses it.",
                     "Leave it out, or name one that does, such as --coverage kmnc.",
                 )
-        if not (unused["layers"] or self.settings.layers) and len(self.setup.layers) == 1:
+        is_covered = any(tracker.component.reads for tracker in trackers)
+        if is_covered and not self.settings.layers and len(self.setup.layers) == 1:
             log.warning(
                 "no activation function was seen in the model, so only its outputs count for "
                 "coverage.\nName other layers with --layers. TorchScript hides them all."
@@ -63,29 +69,37 @@ class Opening:
 def opening(registry: Registry, settings: Settings) -> Iterator[Opening]:
     device = choose_device(settings.device)
     model = load_model(registry, settings.model, settings.weights)
-    prepared = prepare(read_seeds(registry, settings.seeds), settings.max_seeds)
+    rivals = load_rivals(registry, settings.against)
+    prepared = prepare(read_seeds(registry, settings.seeds), settings.max_seeds, settings.task)
     space = space_from_facts(prepared.space.facts(), device)
     ball = Ball(space, settings.norm, settings.radius or default_radius(space, settings.norm))
     digests = weights_digest(model), definition_digest(model)
     compact = torch.from_numpy(prepared.compact).to(device)
     profile = None if settings.profile is None else _profile(registry, settings, ball, device)
-    with running(model, space.shape, device, settings) as target:
+    with running(model, space.shape, device, settings, rivals) as target:
         health.reserve_queries(target, settings.queries, len(compact))
         health.choose_layout(target, compact)
-        answers, top_scores, classes = health.answer_seeds(target, compact, space)
-        labels = answers.clip(0) if prepared.labels is None else prepared.labels
-        health.check_answers(answers, labels, classes, space)
-        seeds = Seeds(compact, torch.from_numpy(labels).to(device))
-        insight = Insight(target, seeds, settings.layers, None)
+        scores = health.score_seeds(target, compact, space)
+        labels = health.own_labels(scores, prepared.task)
+        if prepared.labels is not None:
+            labels = torch.from_numpy(prepared.labels).to(device)
+        seeds = Seeds(compact, labels, scores, labelled=prepared.labels is not None)
+        usable = health.check_answers(seeds, space)
+        insight = Insight(target, seeds, settings.layers)
         if settings.coverage:
             insight.anatomy()
-        setup = Setup(ball, seeds, classes, device, insight)
-        table = SeedTable(prepared.rows, labels, answers, top_scores, prepared.names)
-        yield Opening(settings, target, insight, setup, table, profile or seeds, digests)
+        against = meet_rivals(target, rivals, seeds, space)
+        setup = Setup(ball, seeds, scores.shape[1], device, insight, against)
+        table = SeedTable(
+            prepared.rows, labels.cpu().numpy(), scores.cpu().numpy(), usable, prepared.names
+        )
+        if profile is not None and profile.task != seeds.task:  # as when it has no labels
+            profile = Seeds(profile.compact, labels.new_zeros((len(profile), *labels.shape[1:])))
+        yield Opening(settings, target, insight, setup, table, profile or seeds, digests, rivals)
 
 
 def _profile(registry: Registry, settings: Settings, ball: Ball, device: torch.device) -> Seeds:
-    prepared = prepare(read_seeds(registry, settings.profile), None)
+    prepared = prepare(read_seeds(registry, settings.profile), None, settings.task)
     if (type(prepared.space), prepared.space.shape) != (type(ball.space), ball.space.shape):
         raise InputError(
             f"each input of --profile is {prepared.space}, but each seed is {ball.space}.",
@@ -93,7 +107,7 @@ def _profile(registry: Registry, settings: Settings, ball: Ball, device: torch.d
         )
     compact = torch.from_numpy(prepared.compact).to(device)
     labels = [0] * len(compact) if prepared.labels is None else prepared.labels
-    return Seeds(compact, torch.as_tensor(labels, dtype=torch.int64, device=device))
+    return Seeds(compact, torch.as_tensor(labels, device=device))
 
 
 def warn_of_saturation(trackers: Sequence[GuardedTracker]) -> None:

@@ -4,14 +4,14 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from fuzzcore.campaign import health
-from fuzzcore.campaign.assembly import assemble, limits_of
+from fuzzcore.campaign.assembly import assemble, limits_of, make_parts
 from fuzzcore.campaign.components import Choices
 from fuzzcore.campaign.memory import recall, remember
 from fuzzcore.campaign.progress import restore
+from fuzzcore.campaign.rivals import Rival, load_rivals, meet_rivals, recognised
 from fuzzcore.campaign.running import running
 from fuzzcore.campaign.session import Session
 from fuzzcore.campaign.settings import DEFINING, KINDS, Resumption, Settings, checked
@@ -21,17 +21,18 @@ from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema import Header, SeedTable, StoredSeeds
 from fuzzcore.corpus.store import Snapshot, snapshot
 from fuzzcore.corpus.summary import Summary
-from fuzzcore.engine.contracts import Setup
 from fuzzcore.engine.limits import Limits
+from fuzzcore.engine.setup import Setup
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import space_from_facts
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.target.anatomy import Anatomy
+from fuzzcore.target.insight import Insight
 from fuzzcore.target.machine import choose_device
 from fuzzcore.target.model import Model, definition_digest, weights_digest
-from fuzzcore.target.survey import Insight, survey
+from fuzzcore.target.survey import survey
 from fuzzcore.target.target import Target
 
 _START_ANEW = "Pass the original with --model and --weights, or start a new campaign with `run`."
@@ -41,12 +42,15 @@ def resume(corpus: Corpus, flags: Mapping[str, Any], watchers: Sequence[object] 
     header = corpus.header
     settings = _settings(corpus, checked(Resumption, flags))
     device = choose_device(settings.device)
-    registry, choices, model = _load_code(corpus, settings, watchers)
+    registry, choices, model, rivals = _load_code(corpus, settings, watchers)
     shape = tuple(header.space["shape"])
-    with folder.writing(corpus.path) as store, running(model, shape, device, settings) as target:
+    with (
+        folder.writing(corpus.path) as store,
+        running(model, shape, device, settings, rivals) as target,
+    ):
         with snapshot(corpus.path) as records:
-            setup, table = _stored_setup(records, header, target, device)
-            engine = assemble(settings, choices, setup, table, target)
+            setup, table = _stored_setup(records, header, target, rivals, device)
+            engine = assemble(settings, make_parts(choices, setup), setup, table, target)
             origin = restore(engine, records, corpus.path)
         if (more := limits_of(settings)) != Limits():
             if more.plateau:
@@ -63,7 +67,7 @@ def resume(corpus: Corpus, flags: Mapping[str, Any], watchers: Sequence[object] 
             queries = engine.limits.left("queries", engine.spent())
             health.reserve_queries(target, queries, len(setup.seeds))
             with health.starting_within(queries):
-                _require_same_answers(header, target, setup, table)
+                _require_same_answers(header, target, setup)
                 _require_same_layers(header, target, setup)
         remember(header.id, settings)
         return Session(engine, header, table, origin, registry).run(store, settings.fail_above)
@@ -87,48 +91,55 @@ def _settings(corpus: Corpus, given: dict[str, Any]) -> Settings:
 
 def _load_code(
     corpus: Corpus, settings: Settings, watchers: Sequence[object]
-) -> tuple[Registry, Choices, Model]:
+) -> tuple[Registry, Choices, Model, list[Rival]]:
     try:
         registry = Registry([*settings.plugin, *watchers])
         choices = Choices.of(registry, settings, {})
         model = load_model(registry, settings.model, settings.weights)
+        rivals = recognised(load_rivals(registry, settings.against), corpus.header.against)
     except InputError as error:
-        raise InputError(error.cause, f"{error.cure}\n{_name_the_code(corpus)}") from error
+        raise InputError(error.cause, f"{error.cure}\n{_name_the_code(corpus)}".strip()) from error
     if weights_digest(model) != corpus.header.weights_digest:
         raise InputError(
             f"the model's weights are not those that this corpus tests ({corpus.header.model}).",
             _START_ANEW,
         )
-    return registry, choices, model
+    return registry, choices, model, rivals
 
 
 def _name_the_code(corpus: Corpus) -> str:
     header = corpus.header
     words = ["fuzzcore", "resume", str(corpus.path), "--model", header.model]
     words += ["--weights", header.weights] if header.weights else []
+    for rival in header.against:
+        weights = f",weights={rival['weights']}" if rival["weights"] else ""
+        words += ["--against", rival["name"] + weights]
     words += [word for name in header.plugins for word in ("--plugin", name)]
     return f"Say where its files are now: {shlex.join(words)}"
 
 
 def _stored_setup(
-    records: Snapshot, header: Header, target: Target, device: torch.device
+    records: Snapshot, header: Header, target: Target, rivals: Sequence[Rival], device: torch.device
 ) -> tuple[Setup, SeedTable]:
     stored = StoredSeeds(records)
-    arrays = stored.all(records), stored.table.labels.copy()
-    seeds = Seeds(*(torch.from_numpy(array).to(device) for array in arrays))
+    arrays = stored.all(records), stored.table.labels.copy(), stored.table.scores.copy()
+    compact, labels, scores = (torch.from_numpy(array).to(device) for array in arrays)
+    seeds = Seeds(compact, labels, scores, header.labelled)
     space = space_from_facts(header.space, device)
     ball = Ball(space, header.settings["norm"], header.settings["radius"])
     known = Anatomy.from_facts(header.anatomy) if header.anatomy else None
     insight = Insight(target, seeds, header.settings["layers"], known)
-    return Setup(ball, seeds, header.classes, device, insight), stored.table
+    against = meet_rivals(target, rivals, seeds, space)
+    return Setup(ball, seeds, header.outputs, device, insight, against), stored.table
 
 
-def _require_same_answers(header: Header, target: Target, setup: Setup, table: SeedTable) -> None:
+def _require_same_answers(header: Header, target: Target, setup: Setup) -> None:
     """Equal weights in other code may be another model. Its answers on the seeds tell."""
     health.choose_layout(target, setup.seeds.compact)
-    answers, top_scores, classes = health.answer_seeds(target, setup.seeds.compact, setup.space)
-    same = np.isclose(top_scores, table.top_scores, rtol=1e-3, atol=1e-3, equal_nan=True)
-    same &= (answers == table.answers) & (classes == header.classes)
+    scores = health.score_seeds(target, setup.seeds.compact, setup.space)
+    same = torch.zeros(len(setup.seeds), dtype=torch.bool)
+    if scores.shape == setup.seeds.scores.shape:
+        same = scores.isclose(setup.seeds.scores, rtol=1e-3, atol=1e-3, equal_nan=True).all(1)
     if not same.all():
         raise InputError(
             f"the model has the weights of {header.model}, "

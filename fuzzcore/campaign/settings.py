@@ -58,6 +58,35 @@ def _as_path(value: Any) -> Path:
     return Path(value).expanduser()
 
 
+def _as_size(value: object) -> int:
+    if (size := parse_count(value)) < 1:
+        raise ValueError("a size must be at least 1")
+    return size
+
+
+_MODEL_OPTIONS: dict[str, Callable[[Any], Any]] = {
+    "weights": _as_path,
+    "mean": _as_numbers,
+    "std": _as_divisors,
+    "size": _as_size,
+}
+
+
+def _as_model(value: object) -> dict[str, Any]:
+    """`MODEL,key=value,...`, a module, or a table with the key `model`."""
+    given = dict(value) if isinstance(value, Mapping) else {"model": value}
+    if isinstance(value, str):
+        given["model"], *options = re.split(r",\s*(?=\w+\s*=)", value)
+        given |= {key.strip(): text.strip() for key, _, text in (o.partition("=") for o in options)}
+    if "model" not in given or given.keys() - {"model", *_MODEL_OPTIONS}:
+        raise ValueError("write MODEL[,weights=FILE][,mean=a:b:c][,std=a:b:c][,size=N]")
+    return given | {key: _MODEL_OPTIONS[key](given[key]) for key in given.keys() - {"model"}}
+
+
+def _as_models(value: object) -> list[dict[str, Any]]:
+    return [_as_model(item) for item in _as_list(value)]
+
+
 def _parsed(parse: Callable[[Any], Any]) -> BeforeValidator:
     return BeforeValidator(lambda value: parse(value))
 
@@ -75,6 +104,7 @@ class Resumption(BaseModel):
 
     model: Any = None
     weights: FilePath | None = None
+    against: Annotated[list[dict[str, Any]], _parsed(_as_models)] = []
     plugin: Annotated[list[Any], _parsed(_as_list)] = []
     device: Annotated[str, _parsed(str)] = "cpu"
     threads: Annotated[Count, Field(le=1024)] | None = None
@@ -91,6 +121,7 @@ class Settings(Resumption):
 
     seeds: Any = None
     corpus: FilePath | None = None
+    task: Literal["classification", "regression"] | None = None
     preset: str = DEFAULT_PRESET
     mutator: Specs = ["sphere"]
     oracle: Specs = ["label"]
@@ -183,6 +214,8 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     def anchor(value: object) -> object:
         if isinstance(value, list):
             return [anchor(item) for item in value]
+        if isinstance(value, dict):
+            return anchored(value, folder)
         if isinstance(value, os.PathLike):
             return folder / Path(value).expanduser()
         if not isinstance(value, str):
@@ -193,5 +226,5 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         is_scheme = colon and not (folder / value).exists()  # as in hf:org/name
         return value if is_scheme else str(anchor(Path(value)))
 
-    paths = values.keys() & {"model", "seeds", "corpus", "weights", "plugin", "profile"}
+    paths = values.keys() & {"model", "seeds", "corpus", "weights", "plugin", "profile", "against"}
     return dict(values) | {key: anchor(values[key]) for key in paths}

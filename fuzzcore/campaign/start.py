@@ -4,6 +4,7 @@ import os
 import secrets
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from fuzzcore.campaign import health
-from fuzzcore.campaign.assembly import assemble
+from fuzzcore.campaign.assembly import assemble, make_parts
 from fuzzcore.campaign.components import Choices
 from fuzzcore.campaign.memory import remember
 from fuzzcore.campaign.opening import Opening, opening, warn_of_saturation
@@ -22,7 +23,7 @@ from fuzzcore.campaign.sources import model_name
 from fuzzcore.corpus import folder
 from fuzzcore.corpus.schema import HEADER, Header, seed_records
 from fuzzcore.corpus.summary import Summary
-from fuzzcore.errors import InputError
+from fuzzcore.errors import InputError, log
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 
@@ -36,9 +37,18 @@ def start(given: Mapping[str, Any], watchers: Sequence[object] = ()) -> Summary:
     registry = Registry([*given.get("plugin", ()), *watchers])
     settings, choices = _with_preset(registry, {"rng": secrets.randbelow(2**31), **given})
     with health.starting_within(settings.queries), opening(registry, settings) as opened:
-        setup, table = opened.setup, opened.table
-        engine = assemble(settings, choices, setup, table, opened.target)
-        opened.prepare_trackers(engine.feedback.trackers)
+        setup, parts = opened.setup, make_parts(choices, opened.setup)
+        if "radius" in given and "ball" not in setup.regions:
+            log.warning(
+                "--radius has no effect: every mutator here is a transformation.\n"
+                "Those keep to their own limits, such as rotate:low=-5,high=5."
+            )
+        usable = health.without_failing(
+            opened.table.usable, opened.target, parts.oracles, setup.seeds
+        )
+        table = replace(opened.table, usable=usable)
+        engine = assemble(settings, parts, setup, table, opened.target)
+        opened.prepare_trackers(parts.trackers, parts.oracles)
         engine.feedback.prime(setup.seeds, torch.from_numpy(table.usable).to(setup.device))
         if "coverage" in given:
             warn_of_saturation(engine.feedback.trackers)
@@ -84,14 +94,16 @@ def _header(opened: Opening, choices: Choices) -> Header:
     defining = {key: getattr(settings, key) for key in ("preset", *DEFINING)}
     return Header(
         id=uuid.uuid4().hex,
-        settings=defining | {"radius": setup.radius} | choices.specs(),
+        settings=defining | {"radius": setup.radius, "task": setup.task} | choices.specs(),
         space=setup.space.facts(),
-        classes=setup.classes,
+        outputs=setup.outputs,
+        labelled=setup.seeds.labelled,
         model=model_name(settings.model),
         weights=settings.weights.name if settings.weights else None,
         plugins=[Path(file).name for file in files],
         weights_digest=opened.digests[0],
         definition_digest=opened.digests[1],
+        against=[rival.facts() for rival in opened.rivals],
         channels_last=opened.target.channels_last,
         anatomy=anatomy.facts() if anatomy else None,
         versions={"fuzzcore": version("fuzzcore"), "torch": str(torch.__version__)},

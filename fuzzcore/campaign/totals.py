@@ -4,7 +4,6 @@ import dataclasses
 
 from fuzzcore.corpus.schema import Header
 from fuzzcore.corpus.summary import Stopped, Summary, estimate_rate
-from fuzzcore.engine.findings import BALL
 from fuzzcore.engine.loop import Engine
 from fuzzcore.engine.tally import Tally
 
@@ -12,7 +11,7 @@ from fuzzcore.engine.tally import Tally
 def summarise(engine: Engine, header: Header, stopped: Stopped | None) -> Summary:
     spent, setup, findings = engine.spent(), engine.setup, engine.findings
     tally = engine.past + engine.tally
-    seeds_broken = int(findings.broken.any(0).sum())
+    has_classes = setup.task == "classification"
     mutators = {
         mutator.name: {
             "samples": int(tally.samples[index]),
@@ -26,11 +25,13 @@ def summarise(engine: Engine, header: Header, stopped: Stopped | None) -> Summar
     }
     return Summary(
         model=header.model,
+        against=[rival["name"] for rival in header.against],
+        task=setup.task,
         claim=_claim(engine),
         seeds=engine.pool.seeds,
         seeds_skipped=len(setup.seeds) - engine.pool.seeds,
         seeds_tried=int(tally.tried.any(0).sum()),
-        classes=setup.classes,
+        classes=setup.outputs if has_classes else None,
         radius=setup.radius,
         norm=setup.norm,
         rng=header.settings["rng"],
@@ -41,10 +42,10 @@ def summarise(engine: Engine, header: Header, stopped: Stopped | None) -> Summar
         failures=int(tally.failures.sum()),
         abstained=int(tally.abstained.sum()),
         findings=len(findings),
-        seeds_broken=seeds_broken,
-        class_pairs=len(findings.pairs),
+        seeds_broken=int(findings.broken.any(0).sum()),
+        class_pairs=len(findings.pairs) if has_classes else None,
         failure_rate=_failure_rate(engine, tally),
-        regions={BALL: {"findings": len(findings), "seeds_broken": seeds_broken}},
+        regions=findings.by_region(),
         seconds=spent.time,
         last_finding_seconds=findings.last_new_seconds,
         plateau_seconds=spent.plateau,
@@ -59,7 +60,17 @@ def summarise(engine: Engine, header: Header, stopped: Stopped | None) -> Summar
 
 def _claim(engine: Engine) -> str:
     claims = (o.component.claim or f"passes the oracle '{o.name}'" for o in engine.examiner.oracles)
-    return f"Every input within {engine.setup.ball} of a seed {', and '.join(claims)}."
+    claim, ball = ", and ".join(claims), f"Every input within {engine.setup.ball} of a seed"
+    changes = [
+        mutator.component.limits or mutator.name
+        for mutator in engine.mutators
+        if mutator.component.region == "transform"
+    ]
+    if not changes:
+        return f"{ball} {claim}."
+    inputs = f"{ball}, and every" if "ball" in engine.setup.regions else "Every"
+    # The claim comes first, since the list may be too long for the screen.
+    return f"{inputs} transformed seed {claim}. Transformations: {'; '.join(changes)}."
 
 
 def _failure_rate(engine: Engine, tally: Tally) -> dict[str, object] | None:

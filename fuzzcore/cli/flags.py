@@ -35,6 +35,17 @@ Model = Annotated[Text, _flag("MODEL", _MODEL, "Where the campaign's model is no
 Weights = Annotated[Text, _flag("FILE", _MODEL, "A state dict to load into the model.")]
 Mean = Annotated[Text, _flag("A,B,C", _MODEL, "Subtracted from the 0..1 input, per channel.")]
 Std = Annotated[Text, _flag("A,B,C", _MODEL, "What the input is then divided by.")]
+Task = Annotated[
+    Text, _flag("TASK", _MODEL, "classification or regression. Default: by the labels.", "--task")
+]
+Against = Annotated[
+    Texts,
+    _flag(
+        "MODEL",
+        _MODEL,
+        "A model to disagree with; add ,weights= ,mean= ,std= ,size= to it. Repeatable.",
+    ),
+]
 MaxSeeds = Annotated[Text, _flag("N", _MODEL, "Use a fixed subset, even across classes.")]
 
 Preset = Annotated[Text, _flag("NAME", _SEARCH, "Named settings. Default: guided.")]

@@ -19,9 +19,15 @@ class Entry:
     region: str
     seed: int
     outcome: int
-    predicted: int
+    symptom: str
+    #: Each as `plain` gives it.
+    label: Any
+    predicted: Any
+    against: list[Any]
     distance: float
     mutator: str
+    steps: str
+    notes: list[float]
 
     @property
     def key(self) -> str:
@@ -35,6 +41,19 @@ class Entry:
             FINDING + self.key: Record({name: getattr(self, name) for name in self.__slots__}),
             EXAMPLE + self.key: Record(arrays={"x": example}),
         }
+
+
+def plain(answer: NDArray[Any]) -> Any:
+    """Classes or values as JSON, which can hold NaN and infinity only as text."""
+    if answer.dtype.kind == "f" and not np.isfinite(answer).all():
+        answer = np.where(np.isfinite(answer), answer.astype(object), answer.astype(str))
+    return answer.tolist()
+
+
+def _answer(stored: Any) -> Any:
+    if not isinstance(stored, list):
+        return stored
+    return float(stored[0]) if len(stored) == 1 else tuple(map(float, stored))
 
 
 def read_entries(snapshot: Snapshot) -> list[Entry]:
@@ -55,12 +74,20 @@ class Finding:
     #: The seed's row in SEEDS.
     seed_index: int
     seed_name: str
-    label: int
-    predicted: int
+    #: The right answer for this input, and the model's. Each is a class (-1 for NaN) or, in
+    #: regression, a value, or a tuple of them where there are several outputs.
+    label: Any
+    predicted: Any
+    #: The answer of each model of --against.
+    against: tuple[Any, ...]
     #: What the oracle tells findings apart by. For `label` and `adjacency` it is `predicted`.
     outcome: int
+    #: That outcome in words.
+    symptom: str
     distance: float
     mutator: str
+    #: What was done to the seed, in words.
+    steps: str
     oracle: str
     region: str
 
@@ -73,11 +100,14 @@ def finding_from(
         seed=_expand(seed),
         seed_index=int(table.rows[entry.seed]),
         seed_name=table.name(entry.seed),
-        label=int(table.labels[entry.seed]),
-        predicted=entry.predicted,
+        label=_answer(entry.label),
+        predicted=_answer(entry.predicted),
+        against=tuple(map(_answer, entry.against)),
         outcome=entry.outcome,
+        symptom=entry.symptom,
         distance=entry.distance,
         mutator=entry.mutator,
+        steps=entry.steps,
         oracle=entry.oracle,
         region=entry.region,
     )

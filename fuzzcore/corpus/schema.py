@@ -36,13 +36,17 @@ class Header:
     #: The settings that define the campaign, with every default filled in.
     settings: dict[str, Any]
     space: dict[str, Any]
-    classes: int
+    outputs: int
+    #: Whether the seeds came with labels.
+    labelled: bool
     #: For people: the names of the files, without their folders.
     model: str
     weights: str | None
     plugins: list[str]
     weights_digest: str
     definition_digest: str
+    #: For each model of --against: its `name`, its weights' `digest`, and its `options`.
+    against: list[dict[str, Any]]
     channels_last: bool
     #: The model's layers and outputs, if a component needed to know them.
     anatomy: dict[str, Any] | None
@@ -72,16 +76,13 @@ class SeedTable:
 
     #: The seed's row in SEEDS.
     rows: NDArray[np.int64]
-    labels: NDArray[np.int64]
-    #: The model's class for the seed, or -1 for NaN. Where it is not the label, it is skipped.
-    answers: NDArray[np.int64]
-    #: The model's highest score, by which a changed model is recognised.
-    top_scores: NDArray[np.float32]
+    #: Classes or, in regression, a row of values each.
+    labels: NDArray[Any]
+    #: What the model returns for the seed.
+    scores: NDArray[np.float32]
+    #: False where the seed itself already fails, and is skipped.
+    usable: NDArray[np.bool_]
     names: list[str] | None
-
-    @property
-    def usable(self) -> NDArray[np.bool_]:
-        return np.equal(self.answers, self.labels)
 
     def name(self, seed: int) -> str:
         return self.names[seed] if self.names else str(self.rows[seed])

@@ -20,11 +20,13 @@ class Summary:
     """Each attribute is a key of the JSON output; docs/results.md describes them."""
 
     model: str
+    against: list[str]
+    task: str
     claim: str
     seeds: int
     seeds_skipped: int
     seeds_tried: int
-    classes: int
+    classes: int | None
     radius: float
     norm: str
     rng: int
@@ -36,7 +38,7 @@ class Summary:
     abstained: int
     findings: int
     seeds_broken: int
-    class_pairs: int
+    class_pairs: int | None
     failure_rate: dict[str, Any] | None
     regions: dict[str, dict[str, int]]
     seconds: float

@@ -16,17 +16,23 @@ class Confirmer:
         self._warned = False
 
     def confirm(self, samples: Samples, results: Results, leads: Leads) -> Leads:
-        """The leads that fail in the same way among other batch-mates, as far as queries last."""
-        if self._examiner.target.repeatable:
+        """The leads that fail in the same way among other batch-mates, as far as queries last.
+
+        Where models are compared they have none: a quantised or half-precision copy often depends
+        on its batch by as much as it differs from the original.
+        """
+        target = self._examiner.target
+        if all(model.repeatable for model in (target, *target.rivals)):
             return leads
-        leads = leads.take(slice(int(min(len(leads), self._examiner.target.allowance))))
+        leads = leads.take(slice(int(min(len(leads), target.allowance))))
         if not leads:
             return leads
         rows = torch.from_numpy(leads.rows).to(samples.inputs.device)
-        _, again = self._examiner.examine(samples.take(rows))
+        _, again = self._examiner.examine(samples.take(rows), alone=bool(target.rivals))
         before, after = (leads.oracles, leads.rows), (leads.oracles, np.arange(len(leads)))
         same = again.failed[after] & (again.outcome[after] == results.outcome[before])
-        same &= again.predicted == results.predicted[leads.rows]
+        if again.predicted.ndim == 1:  # values may round otherwise, but a class must hold
+            same &= again.predicted == results.predicted[leads.rows]
         if not self._warned and (~same & (results.severity[before] > 100 * LEAST_SEVERITY)).any():
             self._warned = True
             log.warning(

@@ -1,74 +1,19 @@
-"""What a plugin implements, and what it is given at start-up."""
+"""What a plugin implements."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fuzzcore.engine.batches import Cells, Mutants, Parents, Samples, Step, Trial, Verdict
-from fuzzcore.errors import InputError, Unavailable
-from fuzzcore.inputs.ball import Ball, Norm
-from fuzzcore.inputs.seeds import Seeds
-from fuzzcore.inputs.space import Space
-from fuzzcore.target.anatomy import Anatomy, Layer, Reading
-from fuzzcore.target.survey import Insight
+from fuzzcore.engine.batches import Cells, Mutants, Parents, Region, Samples, Step, Trial, Verdict
+from fuzzcore.engine.setup import Setup
+from fuzzcore.errors import InputError
+from fuzzcore.target.anatomy import Reading
 
 if TYPE_CHECKING:
     from fuzzcore.engine.queue import Queue
-
-
-@dataclass(frozen=True)
-class Setup:
-    """The campaign, as a component's factory sees it."""
-
-    ball: Ball
-    seeds: Seeds
-    classes: int
-    device: torch.device
-    _insight: Insight | None = None
-
-    @property
-    def space(self) -> Space:
-        return self.ball.space
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """One input's shape; images are channels first."""
-        return self.space.shape
-
-    @property
-    def bounds(self) -> tuple[float, float] | tuple[Tensor, Tensor]:
-        """The least and greatest value: floats, or tensors of `shape` where features differ."""
-        return self.space.bounds
-
-    @property
-    def radius(self) -> float:
-        return self.ball.radius
-
-    @property
-    def norm(self) -> Norm:
-        return self.ball.norm
-
-    @property
-    def layers(self) -> tuple[Layer, ...]:
-        """Those that count for coverage, in the order in which they run. May raise Unavailable."""
-        if not (layers := self._anatomy().layers):
-            raise Unavailable("it reads the model's layers, which --black-box forbids.")
-        return layers
-
-    def strengths(self, before: Layer, after: Layer) -> Tensor | None:
-        """`[before.neurons, after.neurons]` absolute weights, if any join these adjacent layers."""
-        return self._insight.strengths(before, after) if self._insight else None
-
-    def require_gradients(self) -> None:
-        """Raise Unavailable unless `step.gradient` works."""
-        if reason := self._anatomy().no_gradients:
-            raise Unavailable(f"it needs the model's gradients, but {reason.rstrip('.')}.")
-
-    def _anatomy(self) -> Anatomy:
-        return self._insight.anatomy() if self._insight else Anatomy()
 
 
 class Component:
@@ -93,6 +38,15 @@ class Mutator(Component, ABC):
     unguided = False
     #: The most queries that it makes itself for one mutant.
     queries = 0
+    #: How many numbers it notes for each mutant.
+    note_size = 0
+    #: In the `transform` region, what it may do, for the claim: "rotate -5° to 5°".
+    limits = ""
+
+    @property
+    def region(self) -> Region:
+        """A mutator with its own `admits` answers to that, and not to the ball."""
+        return "ball" if type(self).admits is Mutator.admits else "transform"
 
     @property
     def from_seeds(self) -> bool:
@@ -108,6 +62,18 @@ class Mutator(Component, ABC):
     def mutate(self, parents: Parents, step: Step) -> Tensor | Mutants:
         """One mutant per parent. The engine brings them in bounds, on the grid and in the ball."""
 
+    def admits(self, samples: Samples) -> Tensor | None:
+        """`[rows]` bool: which of its mutants, now on the grid, keep its limits. None means all."""
+        return None
+
+    def expect(self, answers: Tensor, notes: Tensor) -> Tensor:
+        """The right answers for mutants with these notes, given those for their seeds."""
+        return answers
+
+    def describe(self, notes: Sequence[float]) -> str:
+        """What was done to a seed, in words. It is asked only for what is stored."""
+        return ""
+
     def learn(self, gains: Tensor) -> None:
         """`[mutants]`: what the trackers made of those that `mutate` has just returned."""
 
@@ -119,6 +85,12 @@ class Oracle(Component, ABC):
     claim = ""
     #: Oracles whose work this one includes. Naming both is refused.
     replaces: tuple[str, ...] = ()
+    #: The attributes of `Trial` with the layers' readings that it needs.
+    reads: tuple[Reading, ...] = ()
+    #: Whether it judges by `Trial.against`.
+    compares = False
+    #: Whether it first judges the seeds, at one query each. Those that it fails are skipped.
+    checks_seeds = False
 
     def screen(self, samples: Samples) -> Tensor | None:
         """`[rows]` bool: which samples are worth running. None means all."""
@@ -127,6 +99,10 @@ class Oracle(Component, ABC):
     @abstractmethod
     def judge(self, trial: Trial) -> Verdict:
         """Which rows fail. Rows that are about to be stored may be judged a second time."""
+
+    def describe(self, outcome: int) -> str:
+        """What is wrong with a sample that has this outcome, in words."""
+        return ""
 
 
 class Coverage(NamedTuple):
@@ -139,7 +115,7 @@ class Coverage(NamedTuple):
 class Tracker(Component, ABC):
     """Measures coverage, and so decides which samples are worth mutating further."""
 
-    #: The attributes of `Trial` with neurons that it needs.
+    #: The attributes of `Trial` with the layers' readings that it needs.
     reads: tuple[Reading, ...] = ()
     #: Whether it needs `Trial.parent`, which costs up to one more query for each sample.
     pairwise = False
@@ -158,6 +134,10 @@ class Tracker(Component, ABC):
     def by_layer(self) -> dict[str, Coverage]:
         """The same for each layer, if that has a meaning."""
         return {}
+
+    def uncovered(self) -> Tensor | None:
+        """`[neurons]` bool over `setup.layers`: those that a higher value would help to cover."""
+        return None
 
     def evicted(self, cells: Tensor) -> None:
         """The queue has dropped the entries of these cells."""

@@ -1,10 +1,11 @@
 """Running samples through the target and the oracles."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fuzzcore.engine.batches import Samples, Trial
 from fuzzcore.engine.guards import GuardedOracle
@@ -18,7 +19,7 @@ from fuzzcore.target.target import Target
 class Examiner:
     target: Target
     oracles: Sequence[GuardedOracle]
-    classes: int
+    outputs: int
 
     def screen(self, samples: Samples) -> Samples:
         """The samples that every oracle wants run."""
@@ -26,24 +27,41 @@ class Examiner:
             samples = oracle.screen(samples)
         return samples
 
-    def examine(self, samples: Samples, readings: Sequence[Reading] = ()) -> tuple[Trial, Results]:
-        """The judged batch twice: as trackers see it, and on the host."""
-        answer = self.target.run(samples.inputs, readings)
-        trial = samples.scored(answer._replace(readings={}))
-        if trial.scores.shape[1] != self.classes:
+    def examine(
+        self, samples: Samples, readings: Collection[Reading] = (), alone: bool = False
+    ) -> tuple[Trial, Results]:
+        """The judged batch twice: as trackers see it, with their `readings`, and on the host."""
+        wanted = {reading for oracle in self.oracles for reading in oracle.component.reads}
+        answer = self.target.run(samples.inputs, sorted(wanted.union(readings)), alone)
+        if answer.scores.shape[1] != self.outputs:
             raise RunError(
-                f"the model returned {trial.scores.shape[1]} scores for each mutant, "
-                f"but {self.classes} for each seed.",
-                "Make it return one score per class, whatever the input and the batch size.",
+                f"the model returned {answer.scores.shape[1]} scores for each mutant, "
+                f"but {self.outputs} for each seed.",
+                "Make it return the same number, whatever the input and the batch size.",
             )
-        rulings = [vars(oracle.judge(trial)) for oracle in self.oracles]
-        per_row = (trial.seed_ids, trial.labels, trial.predicted, trial.distances)
-        results = Results(
-            *(tensor.cpu().numpy() for tensor in per_row),
-            **{name: np.stack([ruling[name] for ruling in rulings]) for name in rulings[0]},
-        )
+        against = self.target.against(samples.inputs, alone)
+        read = {reading: answer.readings[reading] for reading in wanted}
+        trial = samples.scored(answer._replace(readings=read), against)
+        results = self._judge(trial, trial.scores[:, None][:, :0] if against is None else against)
         failed, abstained = (
             torch.from_numpy(verdicts.any(0)).to(samples.inputs.device)
             for verdicts in (results.solid, results.abstained)
         )
-        return replace(samples.scored(answer), failed=failed, abstained=abstained), results
+        return replace(samples.scored(answer, against), failed=failed, abstained=abstained), results
+
+    def _judge(self, trial: Trial, against: Tensor) -> Results:
+        rulings = [vars(oracle.judge(trial)) for oracle in self.oracles]
+        answers = trial.scores, against
+        if not trial.predicted.is_floating_point():
+            answers = classes_of(trial.scores), classes_of(against)
+        per_row = (trial.seed_ids, trial.distances, trial.labels, *answers)
+        return Results(
+            *(tensor.cpu().numpy() for tensor in per_row),
+            **{name: np.stack([ruling[name] for ruling in rulings]) for name in rulings[0]},
+        )
+
+
+def classes_of(scores: Tensor) -> Tensor:
+    """The class with the highest score, along the last dimension, or -1 where one is NaN."""
+    top, classes = scores.max(-1)
+    return classes.masked_fill_(top.isnan(), -1)

@@ -18,11 +18,18 @@ def readings_for(trackers: Sequence[GuardedTracker]) -> list[Reading]:
     return sorted({reading for tracker in trackers for reading in tracker.component.reads})
 
 
+def seed_samples(seeds: Seeds, batch_size: int) -> Iterator[Samples]:
+    """The seeds themselves, a batch at a time."""
+    for ids in torch.arange(len(seeds), device=seeds.labels.device).split(batch_size):
+        yield Samples(seeds.inputs(ids), ids, torch.zeros_like(ids).float(), seeds)
+
+
 def seed_trials(target: Target, seeds: Seeds, readings: Sequence[Reading]) -> Iterator[Trial]:
-    """The seeds themselves, a batch at a time. None of them counts as a failure."""
-    for ids in torch.arange(len(seeds), device=seeds.labels.device).split(target.batch_size):
-        inputs, no = seeds.inputs(ids), torch.zeros_like(ids, dtype=torch.bool)
-        trial = Samples(inputs, ids, no.float(), seeds).scored(target.run(inputs, readings))
+    """The same with the model's answers. None of them counts as a failure."""
+    for samples in seed_samples(seeds, target.batch_size):
+        inputs, ids = samples.inputs, samples.seed_ids
+        trial = samples.scored(target.run(inputs, readings), target.against(inputs))
+        no = torch.zeros_like(ids, dtype=torch.bool)
         yield replace(trial, failed=no, abstained=no, goals=torch.full_like(ids, -1))
 
 
@@ -52,7 +59,7 @@ class Feedback:
                 # The seeds are in the queue already, but a cell may start from one.
                 if tracker in trackers and (valued := tracker.update(trial)).cells is not None:
                     valued = valued.take(usable[trial.seed_ids[valued.rows]])
-                    self.pool.admit(number, valued, trial.seed_ids, None)
+                    self.pool.admit(number, valued, trial, None)
             self._trim()
 
     def score(self, trial: Trial, entries: Tensor) -> list[Cells]:
@@ -68,18 +75,21 @@ class Feedback:
             for tracker in self.trackers
         ]
 
-    def admit(self, trial: Trial, answers: Sequence[Cells]) -> None:
-        self.pool.tried[trial.seed_ids] = True
+    def admit(self, trial: Trial, answers: Sequence[Cells], owner: int) -> None:
         joined = torch.zeros_like(trial.seed_ids, dtype=torch.bool)
         for number, valued in enumerate(answers):
             if valued.cells is None:  # a row joins once, however many trackers value it
                 valued = valued.take(~joined[valued.rows])
                 joined[valued.rows] = True
-            self.pool.admit(number, valued, trial.seed_ids, trial.inputs)
+            self.pool.admit(number, valued, trial, owner)
         self._trim()
 
     def coverage(self) -> dict[str, dict[str, float | None]]:
         return {tracker.name: tracker.coverage() for tracker in self.trackers}
+
+    def uncovered(self) -> Tensor | None:
+        named = (tracker.uncovered() for tracker in self.trackers)
+        return next((neurons for neurons in named if neurons is not None), None)
 
     def _parents(self, entries: Tensor) -> Trial | None:
         """None if the last few queries of a budget cannot pay for them."""

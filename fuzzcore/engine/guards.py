@@ -1,7 +1,7 @@
 """The engine trusts no component: each call is checked here, and a fault names its author."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar, get_args
@@ -11,11 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.engine.batches import Cells, Mutants, Parents, Samples, Step, Trial, Verdict
-from fuzzcore.engine.contracts import Component, Mutator, Oracle, Scheduler, Setup, Tracker
+from fuzzcore.engine.batches import Cells, Mutants, Parents, Region, Samples, Step, Trial, Verdict
+from fuzzcore.engine.contracts import Component, Mutator, Oracle, Scheduler, Tracker
 from fuzzcore.engine.pool import CELLS
 from fuzzcore.engine.queue import Queue
 from fuzzcore.engine.results import OUTCOMES
+from fuzzcore.engine.setup import Setup
 from fuzzcore.errors import FOREIGN_FAULTS, ModelError, RunError, describe
 from fuzzcore.target.anatomy import Reading
 from fuzzcore.units import shape_text
@@ -83,6 +84,17 @@ class Guarded(Generic[C]):
             raise self.fault(f"returned NaN for {role}.")
         return numbers
 
+    def _check_reads(self, reads: tuple[str, ...]) -> None:
+        if not set(reads) <= set(known := get_args(Reading)):
+            raise self.fault(f"reads {reads!r}, not a tuple of some of {known}.")
+
+    def _kept(self, samples: Samples, choose: Callable[[Samples], object]) -> Samples:
+        with self.blamed():
+            keep = choose(samples.copy()) if len(samples) else None
+        if keep is None:
+            return samples
+        return samples.take(self._tensor(keep, "rows to keep", torch.bool, (len(samples),)))
+
 
 def _family(dtype: torch.dtype) -> str:
     if dtype == torch.bool or dtype.is_complex:
@@ -113,20 +125,57 @@ class GuardedMutator(Guarded[Mutator]):
             is_sound = isinstance(queries, int) and queries >= 0 and 1 <= cost < math.inf
         if not is_sound:
             raise self.fault(f"declares queries={queries} and cost={cost}, not at least 0 and 1.")
+        with self.blamed():
+            size, region = self.component.note_size, self.component.region
+        if not (isinstance(size, int) and size >= 0 and region in get_args(Region)):
+            raise self.fault(
+                f"declares note_size={size!r} and region={region!r}, "
+                "not a whole number and 'ball' or 'transform'."
+            )
 
-    def mutate(self, parents: Parents, step: Step) -> tuple[Tensor, Tensor]:
-        """Finite mutants of the right shape, and the row of each one's parent."""
+    def mutate(self, parents: Parents, step: Step) -> tuple[Tensor, Tensor, Tensor]:
+        """Finite mutants of the right shape, the row of each one's parent, and their notes."""
         with self.blamed():
             result = self.component.mutate(parents, step)
+        result = result if isinstance(result, Mutants) else Mutants(result)
         rows = torch.arange(len(parents), device=self.setup.device)
-        if isinstance(result, Mutants):
+        if result.parents is not None:
             rows = self._positions(result.parents, "parents", _count(result.parents), len(parents))
-            result = result.inputs
-        inputs = self._tensor(result, "mutants", torch.float32, (len(rows), *self.setup.shape))
+        notes = torch.zeros((len(rows), 0), device=rows.device)
+        if (size := self.component.note_size) or result.notes is not None:
+            notes = self._tensor(result.notes, "notes", torch.float32, (len(rows), size))
+            if not notes.isfinite().all():
+                raise self.fault("returned notes that hold NaN or infinity.")
+        inputs = self._tensor(
+            result.inputs, "mutants", torch.float32, (len(rows), *self.setup.shape)
+        )
         # The sum is the quick test; it can also overflow, so the slow one has the last word.
         if not inputs.sum().isfinite() and not inputs.isfinite().all():
             raise self.fault("returned mutants that hold NaN or infinity.")
-        return inputs, rows
+        return inputs, rows, notes
+
+    def admitted(self, samples: Samples) -> Samples:
+        """Those within its own limits, each with the answer that it should get."""
+        if type(self.component).admits is not Mutator.admits:
+            samples = self._kept(samples, self.component.admits)
+        if type(self.component).expect is not Mutator.expect and len(samples):
+            samples = samples.expecting(self._expect)
+        return samples
+
+    def _expect(self, answers: Tensor, notes: Tensor) -> Tensor:
+        with self.blamed():
+            expected = self.component.expect(answers.clone(), notes.clone())
+        role = "expected answers"
+        if self.setup.task == "classification":
+            return self._positions(expected, role, len(answers), self.setup.classes)
+        expected = self._tensor(expected, role, torch.float32, tuple(answers.shape))
+        if not expected.isfinite().all():
+            raise self.fault(f"returned {role} that hold NaN or infinity.")
+        return expected
+
+    def describe(self, notes: Sequence[float]) -> str:
+        with self.blamed():
+            return str(self.component.describe(notes) or self.name)
 
     def learn(self, gains: Tensor) -> None:
         with self.blamed():
@@ -138,9 +187,7 @@ class GuardedTracker(Guarded[Tracker]):
     _coverage: dict[str, float | None]
 
     def check_declarations(self) -> None:
-        known = get_args(Reading)
-        if not set(self.component.reads) <= set(known):
-            raise self.fault(f"reads {self.component.reads!r}, not a tuple of some of {known}.")
+        self._check_reads(self.component.reads)
 
     @property
     def needs_profile(self) -> bool:
@@ -165,12 +212,20 @@ class GuardedTracker(Guarded[Tracker]):
             if len(cells.unique()) < kept:
                 raise self.fault("returned two rows for one cell.")
         if goals is not None:
-            goals = self._positions(goals, "goals", kept, self.setup.classes)
+            goals = self._positions(goals, "goals", kept, self.setup.outputs)
         if gaps is not None:
             gaps = self._numbers(gaps, "gaps", kept).clamp(0, 1e30)
         if radii is not None:
             radii = self._numbers(radii, "radii", kept).clamp(0, min(self.setup.radius, 1e30))
         return Cells(gains, rows, cells, goals, gaps, radii)
+
+    def uncovered(self) -> Tensor | None:
+        with self.blamed():
+            neurons = self.component.uncovered()
+        if neurons is None:
+            return None
+        count = sum(layer.neurons for layer in self.setup.layers)
+        return self._tensor(neurons, "uncovered neurons", torch.bool, (count,))
 
     def evicted(self, cells: Tensor) -> None:
         with self.blamed():
@@ -211,19 +266,30 @@ class Ruling:
     severity: NDArray[np.float32]
 
 
+def _usual_outcomes(trial: Trial) -> Tensor:
+    if not trial.predicted.is_floating_point():
+        return trial.predicted
+    errors = trial.predicted - trial.labels
+    worst = errors.abs().argmax(1, keepdim=True)
+    return (2 * worst + (errors.gather(1, worst) > 0)).squeeze(1)
+
+
 class GuardedOracle(Guarded[Oracle]):
     """Oracles get copies, so that what is stored is what the model was given."""
 
     kind, contract = "oracle", Oracle
 
+    def check_declarations(self) -> None:
+        self._check_reads(self.component.reads)
+
     def screen(self, samples: Samples) -> Samples:
-        if type(self.component).screen is Oracle.screen or not len(samples):
+        if type(self.component).screen is Oracle.screen:
             return samples
+        return self._kept(samples, self.component.screen)
+
+    def describe(self, outcome: int) -> str:
         with self.blamed():
-            keep = self.component.screen(samples.copy())
-        if keep is None:
-            return samples
-        return samples.take(self._tensor(keep, "rows to keep", torch.bool, (len(samples),)))
+            return str(self.component.describe(outcome) or f"outcome {outcome}")
 
     def judge(self, trial: Trial) -> Ruling:
         with self.blamed():
@@ -236,9 +302,9 @@ class GuardedOracle(Guarded[Oracle]):
             value = default if value is None else value
             return self._tensor(value, f"'{name}'", dtype, (len(trial),)).cpu().numpy()
 
-        abstained = column("abstained", torch.bool, torch.zeros_like(trial.predicted).bool())
+        abstained = column("abstained", torch.bool, torch.zeros_like(trial.seed_ids).bool())
         failed = column("failed", torch.bool) & ~abstained
-        outcome = column("outcome", torch.int64, trial.predicted)
+        outcome = column("outcome", torch.int64, _usual_outcomes(trial))
         severity = column("severity", torch.float32, torch.full_like(trial.distances, torch.inf))
         if (failed & ((outcome < 0) | (outcome >= OUTCOMES))).any():
             raise self.fault(f"returned an outcome outside 0 to {OUTCOMES - 1}.")

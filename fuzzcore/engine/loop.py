@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,15 +11,16 @@ from torch import Tensor
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.batches import Samples, Step
 from fuzzcore.engine.confirm import Confirmer
-from fuzzcore.engine.contracts import Setup
+from fuzzcore.engine.evidence import entries_for
 from fuzzcore.engine.examiner import Examiner
 from fuzzcore.engine.feedback import Feedback, readings_for
 from fuzzcore.engine.findings import Findings, Leads
 from fuzzcore.engine.guards import GuardedMutator, GuardedScheduler
 from fuzzcore.engine.limits import Limits, Spent
 from fuzzcore.engine.pacing import Pacing, Turn
-from fuzzcore.engine.pool import Pool
+from fuzzcore.engine.pool import NONE, Pool
 from fuzzcore.engine.results import Results
+from fuzzcore.engine.setup import Setup
 from fuzzcore.engine.tally import Tally
 from fuzzcore.errors import RunError
 from fuzzcore.target.target import OutOfQueries
@@ -97,7 +98,7 @@ class Engine:
     def _step(self, turn: Turn) -> int:
         """One batch; returns its samples."""
         started, mutator = time.monotonic(), self.mutators[turn.mutator]
-        picked = self._pick(mutator, turn.rows)
+        picked = self._pick(turn.mutator, turn.rows)
         drawn, entries = self._draw(mutator, picked)
         self.pool.charge(picked, mutator.component.cost)
         samples = drawn.first(turn.room)
@@ -117,35 +118,46 @@ class Engine:
         self.mutators[mutator].learn(gains)
         new_findings = self._keep(mutator, samples, results, leads)
         self.pool.reward(entries[gains > 0])
-        self.feedback.admit(trial, answers)
+        self.pool.tried[samples.seed_ids] = True
+        # No other mutator may build on a transformation, so it is queued only for its own.
+        if samples.region == "ball" or not self.mutators[mutator].component.from_seeds:
+            self.feedback.admit(trial, answers, self._owner(mutator))
         return new_findings + float(gains.sum())
 
-    def _pick(self, mutator: GuardedMutator, rows: int) -> Tensor:
-        queue = self.pool.queue(mutator.component.from_seeds, mutator.component.cost)
+    def _owner(self, mutator: int) -> int:
+        return NONE if self.mutators[mutator].component.region == "ball" else mutator
+
+    def _pick(self, mutator: int, rows: int) -> Tensor:
+        component = self.mutators[mutator].component
+        seeds = torch.arange(self.pool.seeds, device=self.setup.device)
+        entries = seeds if component.from_seeds else self.pool.open_to(self._owner(mutator))
+        queue = self.pool.queue(entries, component.cost)
         # Where each parent must be run too, a few cheap mutants share that query.
         copies = math.ceil(_MUTANTS_PER_PAIRED_PARENT / queue.cost) if self.feedback.pairwise else 1
-        return self.scheduler.select(queue, -(rows // -copies), self.rng).repeat(copies)[:rows]
+        picked = self.scheduler.select(queue, -(rows // -copies), self.rng).repeat(copies)[:rows]
+        return picked if entries is None else entries[picked]
 
     def _draw(self, mutator: GuardedMutator, picked: Tensor) -> tuple[Samples, Tensor]:
         """The mutants that are worth running, and the queue entry of every mutant."""
-        step = Step(self.rng, self.examiner.target.gradient)
-        mutants, rows = mutator.mutate(self.pool.parents(picked), step)
+        target, component = self.examiner.target, mutator.component
+        step = Step(self.rng, target.gradient, target.joint_gradient)
+        mutants, rows, notes = mutator.mutate(self.pool.parents(picked, component.note_size), step)
         parents = self.pool.parents(picked[rows])
-        inputs, distances = self.setup.ball.confine(mutants, parents.seeds, parents.radii)
-        samples = Samples(inputs, parents.seed_ids, distances, self.setup.seeds)
-        samples = replace(samples, mutant_rows=torch.arange(len(rows), device=rows.device))
-        if not distances.all():  # some equal their seeds
-            samples = samples.take(distances > 0)
-        return self.examiner.screen(samples), picked[rows]
+        samples = parents.bear(mutants, notes, component.region, self.setup.ball)
+        return self.examiner.screen(mutator.admitted(samples)), picked[rows]
 
     def _keep(self, mutator: int, samples: Samples, results: Results, leads: Leads) -> int:
         """Count the batch and store its leads. Returns the number of new findings."""
+        entries = entries_for(
+            leads, samples, results, self.mutators[mutator], self.examiner.oracles
+        )
         self.tally.count(mutator, results)
         if not leads:
             return 0
         inputs = samples.inputs[torch.from_numpy(leads.rows).to(self.setup.device)]
         examples = self.setup.space.compact(inputs).cpu().numpy()
-        return self.findings.keep(mutator, results, leads, examples, self.spent().time)
+        pairs = results.pairs[leads.rows]
+        return self.findings.keep(mutator, entries, examples, pairs, self.spent().time)
 
     def _achieved(self) -> object:
         """Changes with each new finding, and whenever coverage grows."""
@@ -157,6 +169,6 @@ class Engine:
             f"for {_MOST_EMPTY_STEPS} batches in a row, every mutant from {names} was rejected "
             "or equal to its seed, so the model is not being tested.",
             "Changes that are too small round away on the grid: raise --radius or the mutator's "
-            "strength. If a mutator or an oracle is set to reject samples, set it not to. "
+            "strength or range. If a mutator or an oracle is set to reject samples, set it not to. "
             "If a mutator follows gradients and they are all zero, add one that does not.",
         )

@@ -11,6 +11,8 @@ from fuzzcore.engine.tally import Tally
 
 #: The share of the work that a mutator keeps while it yields nothing: that may change.
 _FLOOR = 0.02
+#: Where all start from seeds, each is a test of its own, and this much is shared evenly.
+_EVEN_SHARE = 0.6
 #: What a mutator's earlier turns still count for after one more.
 _MEMORY = 0.75
 _FEWEST_ROWS, _FEWEST_STEPS = 64, 256
@@ -58,6 +60,6 @@ class Pacing:
         costs[turn.mutator] = _MEMORY * costs[turn.mutator] + cost
         rates = yields / np.maximum(costs, 1)
         weights = (rates / rates.max()) ** 2 if rates.any() else np.ones_like(rates)
-        floor = min(_FLOOR, 1 / len(rates))
+        floor = min(_FLOOR, 1 / len(rates)) if self._is_search else _EVEN_SHARE / len(rates)
         owed += cost * (floor + (1 - floor * len(rates)) * weights / weights.sum())
         owed[turn.mutator] -= cost

@@ -6,16 +6,16 @@ from torch import Tensor
 from fuzzcore.corpus.records import Record
 from fuzzcore.corpus.schema import QUEUE, QUEUE_BLOCK
 from fuzzcore.corpus.store import Snapshot
-from fuzzcore.engine.batches import Cells, Parents
-from fuzzcore.engine.contracts import Setup
+from fuzzcore.engine.batches import Cells, Parents, Samples
 from fuzzcore.engine.findings import Findings
 from fuzzcore.engine.queue import Queue
+from fuzzcore.engine.setup import Setup
 from fuzzcore.engine.shelf import Shelf
 from fuzzcore.inputs.seeds import Seeds
 
 #: A key is a tracker's number times this, plus its cell.
 CELLS = 2**48
-#: As a slot: the input is the seed itself. As a key or a goal: there is none.
+#: As a slot: the input is the seed itself. As a key, a goal or an owner: there is none.
 NONE = -1
 
 _REAL_STEP = 0.9
@@ -31,16 +31,19 @@ class Pool:
     """Entries are rows of `columns`; `Queue` says what most of those mean.
 
     `slots` place their inputs on the shelf, `keys` name their cells, and `marks` are the gaps at
-    which their misses last ended.
+    which their misses last ended. A transformed entry is a parent only for the mutator that made
+    it, which `owners` names. The rest lie in the ball, and are for every mutator that keeps to it.
     """
 
-    def __init__(self, setup: Setup, seed_ids: Tensor, findings: Findings, size: int) -> None:
+    def __init__(
+        self, setup: Setup, seed_ids: Tensor, findings: Findings, size: int, note_size: int = 0
+    ) -> None:
         self._setup, self._findings, self._size = setup, findings, size
         self.seeds = len(seed_ids)
         self.columns = self._new_entries(seed_ids)
         #: `[seeds]`: whether a sample was made of it.
-        self.tried = torch.zeros_like(setup.seeds.labels, dtype=torch.bool)
-        self.shelf = Shelf(setup.seeds.compact)
+        self.tried = torch.zeros(len(setup.seeds), dtype=torch.bool, device=setup.device)
+        self.shelf = Shelf(setup.seeds.compact, note_size)
         self._by_key: tuple[Tensor, Tensor] | None = None
 
     def __len__(self) -> int:
@@ -50,15 +53,21 @@ class Pool:
     def excess(self) -> int:
         return max(0, len(self) - self.seeds - self._size)
 
-    def queue(self, seeds_only: bool = False, cost: float = 1) -> Queue:
-        part = slice(self.seeds if seeds_only else None)
+    def open_to(self, owner: int) -> Tensor | None:
+        """The positions of the seeds and of `owner`'s entries. None if those are all there is."""
+        is_open = self.columns["owners"] == owner
+        is_open[: self.seeds] = True
+        return None if is_open.all() else is_open.nonzero().squeeze(1)
+
+    def queue(self, entries: Tensor | None = None, cost: float = 1) -> Queue:
+        part = slice(None) if entries is None else entries
         columns = {name: column[part] for name, column in self.columns.items()}
         return Queue(
             self.seeds, cost, columns, self._setup.seeds.labels, self.tried, self._findings
         )
 
-    def parents(self, entries: Tensor) -> Parents:
-        return Parents(self.columns, entries, self.shelf.inputs, self._setup.seeds)
+    def parents(self, entries: Tensor, note_size: int = 0) -> Parents:
+        return Parents(self.columns, entries, self.shelf, self._setup.seeds, note_size)
 
     def charge(self, entries: Tensor, cost: float) -> None:
         """Count one pick for each of `entries`."""
@@ -70,17 +79,20 @@ class Pool:
         """These led to a gain. A cell's entry is judged by its gap instead, in `_replace`."""
         self.columns["misses"][entries[self.columns["keys"][entries] == NONE]] = 0
 
-    def admit(self, tracker: int, valued: Cells, seed_ids: Tensor, inputs: Tensor | None) -> None:
-        """Take in a batch's valued rows. Without `inputs`, the rows are the seeds themselves."""
+    def admit(self, tracker: int, valued: Cells, samples: Samples, owner: int | None) -> None:
+        """Take in a batch's valued rows. An `owner` of None means that they are seeds."""
         rows = valued.rows
         if not len(rows):
             return
-        entries = self._new_entries(seed_ids[rows])
-        if inputs is not None:
+        entries = self._new_entries(samples.seed_ids[rows])
+        if owner is not None:
+            entries["owners"].fill_(owner)
             distinct, places = rows.unique(return_inverse=True)
-            compact = self._setup.space.compact(inputs.index_select(0, distinct))
+            compact = self._setup.space.compact(samples.inputs.index_select(0, distinct))
+            # In the ball any mutator may take an entry, and another's notes would mislead it.
+            notes = samples.notes[distinct, : 0 if owner == NONE else None]
             slots = self.columns["slots"]
-            entries["slots"] = self.shelf.put(compact, slots[slots != NONE])[places]
+            entries["slots"] = self.shelf.put(compact, notes, slots[slots != NONE])[places]
         for name in ("goals", "gaps", "radii"):
             if (column := getattr(valued, name)) is not None:
                 entries[name] = column
@@ -121,7 +133,10 @@ class Pool:
         zeros = torch.zeros_like(seed_ids, dtype=torch.float32)
         return (
             {"seed_ids": seed_ids, "radii": zeros + min(self._setup.radius, 1e30)}
-            | {name: torch.full_like(seed_ids, NONE) for name in ("slots", "keys", "goals")}
+            | {
+                name: torch.full_like(seed_ids, NONE)
+                for name in ("slots", "keys", "goals", "owners")
+            }
             | {name: zeros.clone() for name in ("gaps", "marks", "picks", "efforts", "misses")}
         )
 
@@ -138,7 +153,7 @@ class Pool:
         moved = entries["gaps"][known] <= _REAL_STEP * self.columns["marks"][old]
         moved = old[moved | (entries["radii"][known] < self.columns["radii"][old])]
         # The cell keeps its record of what was spent on it.
-        for name in ("seed_ids", "slots", "goals", "gaps", "radii"):
+        for name in ("seed_ids", "slots", "owners", "goals", "gaps", "radii"):
             self.columns[name][old] = entries[name][known]
         self.columns["misses"][moved], self.columns["marks"][moved] = 0, self.columns["gaps"][moved]
         return {name: column[new] for name, column in entries.items()}

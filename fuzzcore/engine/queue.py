@@ -78,5 +78,7 @@ class Queue:
     def new_pairs(self) -> Tensor:
         """Whether reaching its goal would add a class pair."""
         goals, labels = self._columns["goals"], self._labels.index_select(0, self.seed_ids)
+        if labels.is_floating_point():
+            return torch.zeros_like(goals, dtype=torch.bool)
         seen = self._findings.has_pairs(labels.cpu().numpy(), goals.cpu().numpy())
         return (goals >= 0) & ~torch.from_numpy(seen).to(goals.device)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.records import Record
-from fuzzcore.engine.results import Results
+from fuzzcore.engine.results import PAIR_BASE, Results
 
 
 @dataclass
@@ -38,12 +38,10 @@ class Tally:
         self.failures[mutator] += failed.sum()
         self.abstained[mutator] += (results.abstained.any(0) & ~failed).sum()
         self.tried[mutator, results.seed_ids] = True
-        confused = failed & (results.predicted != results.labels)
-        cells, counts = np.unique(
-            results.labels[confused] << 32 | results.predicted[confused], return_counts=True
-        )
+        pairs = results.pairs[failed]
+        cells, counts = np.unique(pairs[pairs >= 0], return_counts=True)
         for cell, count in zip(cells.tolist(), counts.tolist(), strict=True):
-            self.confusion[divmod(cell, 2**32)] += count
+            self.confusion[divmod(cell, PAIR_BASE)] += count
 
     def __add__(self, other: Self) -> Self:
         return type(self)(**{name: mine + vars(other)[name] for name, mine in vars(self).items()})

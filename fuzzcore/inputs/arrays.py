@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from fuzzcore.errors import InputError
+from fuzzcore.inputs.labels import Task, read_labels
 from fuzzcore.inputs.space import EIGHT_BIT, FeatureSpace, Space, UnitSpace
 from fuzzcore.units import shape_text
 
@@ -46,21 +47,26 @@ class PreparedSeeds:
 
     space: Space
     compact: Array
-    labels: NDArray[np.int64] | None
+    task: Task
+    #: `[count]` int64 classes or, in regression, `[count, outputs]` float32 values.
+    labels: Array | None
     #: Each seed's row in SEEDS.
     rows: NDArray[np.int64]
     names: list[str] | None
 
 
-def prepare(data: SeedData, max_seeds: int | None) -> PreparedSeeds:
+def prepare(data: SeedData, max_seeds: int | None, task: Task | None = None) -> PreparedSeeds:
     x = _checked_inputs(data.x)
-    labels = None if data.y is None else _class_labels(data.y, len(x))
+    labels = None
+    if data.y is not None:
+        task, labels = read_labels(data.y, len(x), task)
     # The space comes from all rows, so that a subset does not narrow the bounds.
     space, compact = _rows(x) if x.ndim == 2 else _images(x)
-    rows = _even_subset(len(x), labels, max_seeds or len(x))
+    rows = _even_subset(len(x), None if task == "regression" else labels, max_seeds or len(x))
     return PreparedSeeds(
         space=space,
         compact=np.ascontiguousarray(compact[rows]),
+        task=task or "classification",
         labels=None if labels is None else labels[rows],
         rows=rows,
         names=None if data.names is None else [str(data.names[row]) for row in rows],
@@ -136,39 +142,8 @@ def _unit(x: Array) -> tuple[Space, Array]:
     return UnitSpace(shape, EIGHT_BIT), levels
 
 
-def _class_labels(y: Array, count: int) -> NDArray[np.int64]:
-    if y.shape[:1] != (count,):
-        raise InputError(
-            f"there are {count:,} seeds, but their labels have the shape {shape_text(y.shape)}.",
-            "Save one label per row of x.",
-        )
-    if y.dtype.kind not in "buif":
-        raise InputError(
-            f"the labels are {y.dtype} values, such as '{y.flat[0]}'.",
-            "Save y as class numbers, from 0, in the order of the model's outputs.",
-        )
-    y = y.reshape(count, -1)
-    if y.shape[1] > 1:
-        if not (np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all()):
-            raise InputError(
-                f"the labels have {y.shape[1]} columns, and are not one-hot.",
-                "Save y as one class number per seed.",
-            )
-        return np.asarray(y.argmax(1), np.int64)
-    values = y[:, 0].astype(np.float64)
-    is_class = (values >= 0) & (values < 2**31) & (values == values.round())
-    if not is_class.all():
-        raise InputError(
-            f"the label of row {is_class.argmin()} is {values[is_class.argmin()]:g}, "
-            "which is no class number.",
-            "Only classifiers are supported. Save y as whole numbers from 0, "
-            "or leave y out to take the model's own answers as labels.",
-        )
-    return values.astype(np.int64)
-
-
 def _even_subset(count: int, labels: Array | None, wanted: int) -> NDArray[np.int64]:
-    """Rows in file order: the first few of each class or, without labels, evenly spaced ones."""
+    """Rows in file order: the first few of each class or, without classes, evenly spaced ones."""
     if labels is None or wanted >= count:
         wanted = min(wanted, count)
         return np.arange(wanted, dtype=np.int64) * count // wanted

@@ -57,6 +57,10 @@ class Ball:
         """Whether each valid input lies in the ball around the centre in the same row."""
         return self._size(inputs, centres) <= self._limit
 
+    def distances(self, inputs: Tensor, centres: Tensor) -> Tensor:
+        """Of each valid input from the centre in the same row, inside the ball or not."""
+        return self._distances(self._size(inputs, centres))
+
     @property
     def least_distance(self) -> float:
         """Of a mutant from its seed; 0 where values are continuous."""
@@ -79,7 +83,10 @@ class Ball:
         elif len(rows):
             outside = (tensor.index_select(0, rows) for tensor in (mutants, seeds, sizes, limits))
             inputs[rows], sizes[rows] = self._pull_back(*outside)
-        return inputs, sizes ** (1 / self._power) / self._steps
+        return inputs, self._distances(sizes)
+
+    def _distances(self, sizes: Tensor) -> Tensor:
+        return sizes.pow(1 / self._power) / self._steps
 
     def _limits(self, sizes: Tensor, radii: Tensor | None) -> Tensor:
         limits = torch.full_like(sizes, self._limit)

@@ -1,10 +1,11 @@
 """The user's inputs, as the engine holds them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from fuzzcore.inputs.labels import Task
 from fuzzcore.inputs.space import EIGHT_BIT
 
 
@@ -17,8 +18,16 @@ class Seeds:
 
     #: `[count, *shape]`, in the stored form of `Space.compact`: a quarter of the memory for images.
     compact: Tensor
-    #: `[count]` int64.
+    #: `[count]` int64 classes or, in regression, `[count, outputs]` float32 values.
     labels: Tensor
+    #: `[count, outputs]`: what the model returns for each.
+    scores: Tensor = field(default=torch.empty(0))
+    #: Whether the labels are the user's, and not the model's own answers.
+    labelled: bool = True
+
+    @property
+    def task(self) -> Task:
+        return "regression" if self.labels.is_floating_point() else "classification"
 
     def __len__(self) -> int:
         return len(self.compact)

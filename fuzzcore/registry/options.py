@@ -15,6 +15,8 @@ from fuzzcore.registry.discovery import NAME, Offer, Registry
 from fuzzcore.units import parse_count, parse_number
 
 REQUIRED = inspect.Parameter.empty
+#: The option that stands for a factory's `**keywords`.
+_ANY_OTHER = "NAME"
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Option:
     name: str
     annotation: Any
     default: Any
+    parameter: str | None = None
 
     @property
     def values(self) -> str:
@@ -85,7 +88,7 @@ def options_of(offer: Offer) -> dict[str, Option]:
     scope = getattr(function, "__globals__", {})
     options = {}
     for parameter in list(inspect.signature(factory).parameters.values())[1:]:
-        if parameter.kind in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
             annotation = parameter.annotation
             if isinstance(annotation, str):
                 annotation = REQUIRED
@@ -93,7 +96,12 @@ def options_of(offer: Offer) -> dict[str, Option]:
                     annotation = eval(parameter.annotation, scope)
             if annotation is REQUIRED:
                 annotation = _GUESSES.get(type(parameter.default), Any)
-            options[parameter.name] = Option(parameter.name, annotation, parameter.default)
+            if parameter.kind == parameter.VAR_KEYWORD:
+                if parameter.annotation is not REQUIRED:  # else it may only be passing them on
+                    options[_ANY_OTHER] = Option(_ANY_OTHER, annotation, None)
+            else:  # `lambda_` is typed as lambda
+                name = parameter.name.rstrip("_")
+                options[name] = Option(name, annotation, parameter.default, parameter.name)
     return options
 
 
@@ -122,15 +130,15 @@ def _parse_all(offer: Offer, texts: dict[str, str]) -> dict[str, Any]:
     see = f"See `fuzzcore plugins {offer.name}`."
     values = {}
     for key, text in texts.items():
-        if key not in known:
+        if not (option := known.get(key) or known.get(_ANY_OTHER)):
             cure = suggest(key, known) if known else "It takes no options."
             raise InputError(f"{who} has no option '{key}'.", cure)
         try:
-            values[key] = known[key].parse(text)
+            values[option.parameter or key] = option.parse(text)
         except ValueError as error:
             raise InputError(f"{who} cannot take {key}={text}: {error}.", see) from None
     for option in known.values():
-        if option.default is REQUIRED and option.name not in values:
+        if option.default is REQUIRED and option.name not in texts:
             raise InputError(
                 f"{who} needs the option '{option.name}' ({option.values}).",
                 f"Write {offer.name}:{option.name}=VALUE.",

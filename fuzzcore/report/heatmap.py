@@ -21,9 +21,13 @@ class HeatMap:
     summary: Summary
     lines: int
 
+    @property
+    def _classes(self) -> int:
+        return self.summary.classes or 0
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         cells = {(label, predicted): count for label, predicted, count in self.summary.confusion}
-        classes, digits = self.summary.classes, len(str(self.summary.classes - 1))
+        classes, digits = self._classes, len(str(self._classes - 1))
         space, width = options.max_width - digits, max(3, digits + 1)
         rows = self._busiest(cells, 0, max(1, self.lines - _LINES_AROUND))
         columns = self._busiest({c: n for c, n in cells.items() if c[0] in rows}, 1, space // width)
@@ -50,8 +54,8 @@ class HeatMap:
             yield Text.assemble(("1 ", "dim"), *scale, (end, "dim"), no_wrap=True)
 
     def _busiest(self, cells: dict[tuple[int, int], int], axis: int, most: int) -> list[int]:
-        if self.summary.classes <= most:
-            return list(range(self.summary.classes))
+        if self._classes <= most:
+            return list(range(self._classes))
         totals: Counter[int] = Counter()
         for cell, count in cells.items():
             totals[cell[axis]] += count

@@ -39,11 +39,16 @@ def dashboard(summary: Summary, corpus: Path, console: Console, rate: str | None
     body = Table.grid(expand=True)
     body.add_column(width=min(_FACTS_WIDTH, console.width - 4))
     body.add_column(ratio=1)
-    heat_map = HeatMap(summary, min(lines, _MOST_MAP_LINES))
+    heat_map = HeatMap(summary, min(lines, _MOST_MAP_LINES)) if summary.classes else ""
     body.add_row(facts, heat_map if console.width >= _NARROWEST_WITH_MAP else "")
     return Panel(
         Group(
-            Text(summary.claim), _progress(summary), *gap, body, *gap, _yields(summary, mutators)
+            _claim(summary, console, rate is not None),
+            _progress(summary),
+            *gap,
+            body,
+            *gap,
+            _yields(summary, mutators),
         ),
         title=Text.assemble((summary.model, "bold"), f" in {corpus}, --rng {summary.rng}"),
         subtitle=Text("Ctrl-C saves and stops" if is_live else words.state(summary)),
@@ -52,6 +57,13 @@ def dashboard(summary: Summary, corpus: Path, console: Console, rate: str | None
         border_style="blue",
         width=min(console.width, _WIDEST),
     )
+
+
+def _claim(summary: Summary, console: Console, must_fit: bool) -> Text:
+    lines = Text(summary.claim).wrap(console, min(console.width, _WIDEST) - 8)
+    if must_fit and len(lines) > 2:
+        return Text(f"{lines[0].plain.strip()} {lines[1].plain.strip()} ...")
+    return Text(summary.claim)
 
 
 def _progress(summary: Summary) -> RenderableType:
@@ -125,7 +137,8 @@ def _print_next_commands(summary: Summary, corpus: str, console: Console) -> Non
     if summary.findings:
         commands.insert(0, (f"export {corpus} -o findings.npz", "the failing inputs"))
     elif is_spent:
-        say(console, "Nothing was found, which is no proof. A larger --radius finds more.")
+        wider = "Wider ranges find" if "transform" in summary.regions else "A larger --radius finds"
+        say(console, f"Nothing was found, which is no proof. {wider} more.")
     commands.append((f"status {corpus} --json", "these totals, for scripts"))
     say(console, "Next:")
     width = max(len(command) for command, _ in commands)

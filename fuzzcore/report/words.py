@@ -77,13 +77,22 @@ def coverage_line(summary: Summary) -> str:
     return ", ".join(f"{name} {covered(part)}" for name, part in summary.coverage.items())
 
 
+def _in_region(findings: int, seeds_broken: int) -> str:
+    return f"{findings:,} on {seeds_broken:,} seeds"
+
+
 def facts(summary: Summary, rate: str | None = None) -> list[tuple[str, str]]:
     """Names and values, the most important first. `rate` replaces the average speed."""
     s = summary
     rows = [
         ("seeds broken", f"{s.seeds_broken:,} of {s.seeds:,} ({s.seeds_broken / s.seeds:.1%})"),
         ("findings", f"{s.findings:,}"),
-        ("class pairs", f"{s.class_pairs:,} of {s.classes * (s.classes - 1):,}"),
+    ]
+    if sum(counts["findings"] > 0 for counts in s.regions.values()) > 1:
+        rows += [(f"  {name}", _in_region(**counts)) for name, counts in s.regions.items()]
+    if s.classes:
+        rows.append(("class pairs", f"{s.class_pairs:,} of {s.classes * (s.classes - 1):,}"))
+    rows += [
         ("last finding", since_last_finding(s)),
         ("samples", f"{s.samples:,} in {duration(s.seconds)}"),
         ("speed", rate or speed(s.samples, s.seconds)),
@@ -91,11 +100,12 @@ def facts(summary: Summary, rate: str | None = None) -> list[tuple[str, str]]:
     ]
     rows += [(name, covered(part)) for name, part in s.coverage.items()]
     if estimate := s.failure_rate:
-        rows.append(("failure rate", percent(estimate["rate"])))
+        source = f" ({estimate['mutator']})" if len(s.mutators) > 1 else ""
+        rows.append(("failure rate", percent(estimate["rate"]) + source))
         interval = f"{percent(estimate['low'])} to {percent(estimate['high'])}"
         rows.append((f"{estimate['confidence']:.0%} interval", interval))
     extras = [
-        ("seeds skipped", s.seeds_skipped, "already wrong"),
+        ("seeds skipped", s.seeds_skipped, "already fail"),
         ("seeds untried", s.seeds - s.seeds_tried, "no sample yet"),
         ("abstained", s.abstained, "not judged"),
         ("rejected", s.rejected, "never run"),
@@ -111,7 +121,8 @@ def progress_line(summary: Summary) -> str:
     return (
         f"[{duration(s.seconds):>7}{done}] {s.samples:,} samples, {speed(s.samples, s.seconds)}, "
         f"{s.seeds_broken:,} of {s.seeds:,} seeds broken, {s.findings:,} findings, "
-        f"{s.class_pairs:,} class pairs, last finding {since_last_finding(s)}"
+        + (f"{s.class_pairs:,} class pairs, " if s.classes else "")
+        + f"last finding {since_last_finding(s)}"
         + (f"; {coverage_line(s)}" if s.coverage else "")
     )
 

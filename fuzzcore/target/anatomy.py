@@ -6,8 +6,8 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-#: What a tracker can ask for, for each neuron. Each is an attribute of `Trial`.
-Reading = Literal["values", "scaled_values", "pre_activations"]
+#: What a component can ask to have read from the layers. Each is an attribute of `Trial`.
+Reading = Literal["values", "scaled_values", "pre_activations", "nonfinite"]
 
 _FIRST_FEW = 256
 
@@ -35,7 +35,7 @@ class Layer:
         """As `[rows, neurons, ...]`, or None if the tensor is not what the survey saw here."""
         if tensor.ndim <= max(self.row_axis, self.neuron_axis):
             return None
-        tensor = tensor.detach().movedim((self.row_axis, self.neuron_axis), (0, 1))
+        tensor = tensor.movedim((self.row_axis, self.neuron_axis), (0, 1))
         if tensor.shape[1] != self.neurons or len(tensor) % rows or not tensor.numel():
             return None
         if len(tensor) > rows:  # each row's windows or tokens were folded into the batch
@@ -69,6 +69,7 @@ def means(arranged: Tensor) -> Tensor:
 
 def scaled_means(arranged: Tensor, values: Tensor, rectified: bool) -> Tensor:
     """The means after each row's whole tensor is scaled to 0..1. A constant row gives 0."""
+    arranged, values = arranged.detach(), values.detach()
     # In memory order, or channels-last tensors take a slow path.
     order = sorted(range(1, arranged.ndim), key=arranged.stride().__getitem__, reverse=True)
     flat = arranged.permute(0, *order).flatten(1)
@@ -78,6 +79,14 @@ def scaled_means(arranged: Tensor, values: Tensor, rectified: bool) -> Tensor:
         low = flat.amin(1, keepdim=True)
     span = flat.amax(1, keepdim=True) - low
     return ((values - low) / span).masked_fill_(span == 0, 0)
+
+
+def nonfinite(arranged: Tensor) -> Tensor:
+    """`[rows, 1]` bool: whether the row holds NaN or infinity."""
+    # The sum is the quick test; it can also overflow, so the slow one has the last word.
+    if arranged.sum().isfinite():
+        return arranged.new_zeros((len(arranged), 1), dtype=torch.bool)
+    return ~arranged.isfinite().flatten(1).all(1, keepdim=True)
 
 
 def strengths(module: nn.Module, before: Layer, after: Layer) -> Tensor | None:

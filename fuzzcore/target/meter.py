@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from fuzzcore.target.anatomy import Anatomy, Reading, means, scaled_means
+from fuzzcore.target.anatomy import Anatomy, Reading, means, nonfinite, scaled_means
 from fuzzcore.target.taps import Watcher
 
 #: The last layer. No attribute has such a name.
@@ -18,7 +18,9 @@ class Meter(Watcher):
         self._layers = {layer.name: layer for layer in anatomy.layers if readings}
         self._rows, self._needs_softmax = rows, anatomy.outputs == "softmax"
         self._read: dict[Reading, dict[str, Tensor]] = {reading: {} for reading in readings}
+        self._nonfinite = self._read.pop("nonfinite", None)
         self._wants_values = bool(self._read.keys() - {"pre_activations"})
+        self._ran: set[str] = set()
 
     def only_modules(self) -> Collection[str] | None:
         paths = {name.partition("#")[0] for name in self._layers} - {LOGITS}
@@ -26,16 +28,21 @@ class Meter(Watcher):
 
     def enter(self, name: str, tensor: Tensor | None, module: nn.Module | None) -> None:
         layer = self._layers.get(name)
-        if layer and layer.activation and "pre_activations" in self._read and tensor is not None:
-            arranged = layer.arranged(tensor, self._rows)
-            if arranged is not None:
+        wanted = "pre_activations" in self._read or self._nonfinite is not None
+        if not (wanted and layer and layer.activation and tensor is not None):
+            return
+        if (arranged := layer.arranged(tensor, self._rows)) is not None:
+            self._check(name, arranged)  # a sigmoid would hide an overflow
+            if "pre_activations" in self._read:
                 self._read["pre_activations"][name] = means(arranged)
 
     def leave(self, name: str, tensor: Tensor | None) -> None:
         layer = self._layers.get(name)
-        if not layer or tensor is None or (layer.activation and not self._wants_values):
+        if not layer or tensor is None or (arranged := layer.arranged(tensor, self._rows)) is None:
             return
-        if (arranged := layer.arranged(tensor, self._rows)) is None:
+        self._ran.add(name)
+        self._check(name, arranged)
+        if not (self._wants_values if layer.activation else self._read):
             return
         values = means(arranged)
         for reading, by_layer in self._read.items():
@@ -44,14 +51,23 @@ class Meter(Watcher):
             elif reading == "values" or not layer.activation:
                 by_layer[name] = values
 
+    def _check(self, name: str, arranged: Tensor) -> None:
+        if self._nonfinite is not None:
+            self._nonfinite[name] = nonfinite(arranged) | self._nonfinite.get(name, False)
+
     def finish(self, logits: Tensor) -> tuple[dict[Reading, Tensor], set[str]]:
-        """Each reading as `[rows, neurons]`, and the layers that did not run. Those read NaN."""
+        """The readings, and the layers that did not run. Their neurons read NaN."""
         self.leave(LOGITS, logits)
-        silent = {name for read in self._read.values() for name in self._layers.keys() - read}
+        silent = self._layers.keys() - self._ran
+        silent |= {name for read in self._read.values() for name in self._layers.keys() - read}
         for name in silent:
             blank = logits.new_full((self._rows, self._layers[name].neurons), torch.nan)
             for by_layer in self._read.values():
                 by_layer[name] = blank
+            if self._nonfinite is not None:
+                self._nonfinite[name] = torch.zeros_like(blank[:, :1], dtype=torch.bool)
+        if self._nonfinite is not None:
+            self._read["nonfinite"] = self._nonfinite
         return {
             reading: torch.cat([by_layer[name] for name in self._layers], 1)
             for reading, by_layer in self._read.items()

@@ -15,7 +15,7 @@ from torch import nn
 class Model:
     """What a loader returns."""
 
-    #: Maps a batch of inputs to `[rows, classes]` scores.
+    #: Maps a batch of inputs to `[rows, outputs]` scores.
     module: nn.Module
     #: One input's shape, if the source declares it; None stands for a free dimension.
     input_shape: tuple[int | None, ...] | None = None
@@ -44,8 +44,9 @@ class Loader(ABC):
 def weights_digest(model: Model) -> str:
     """The same for equal weights, whatever their device, memory layout and names."""
     digest = hashlib.sha256()
-    for tensor in model.module.state_dict().values():
-        if isinstance(tensor, torch.Tensor):
+    for value in model.module.state_dict().values():
+        # A quantised layer keeps its weights in a tuple.
+        for tensor in filter(torch.is_tensor, value if isinstance(value, tuple) else [value]):
             plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
             digest.update(f"{plain.dtype}{tuple(plain.shape)}".encode())
             digest.update(plain.cpu().contiguous().flatten().view(torch.uint8).numpy().data)

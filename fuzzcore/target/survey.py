@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fuzzcore.errors import InputError, RunError, describe, suggest
 from fuzzcore.inputs.seeds import Seeds
-from fuzzcore.target.anatomy import Anatomy, Layer, strengths
+from fuzzcore.target.anatomy import Anatomy, Layer
 from fuzzcore.target.meter import LOGITS
 from fuzzcore.target.taps import Watcher
 from fuzzcore.target.target import Target
@@ -94,6 +94,12 @@ class _Recorder(Watcher):
 
 def survey(target: Target, seeds: Seeds, globs: Sequence[str] | None) -> Anatomy:
     """`globs` replace the default choice of layers."""
+    anatomy = _survey(target, seeds, globs)
+    # Predicted values may add up to 1, and are still to be taken as they are.
+    return replace(anatomy, outputs="logits") if seeds.task == "regression" else anatomy
+
+
+def _survey(target: Target, seeds: Seeds, globs: Sequence[str] | None) -> Anatomy:
     ids = torch.arange(max(_sizes(target)), device=seeds.labels.device) % len(seeds)
     batches = [seeds.inputs(ids[:size]) for size in _sizes(target)]
     if target.black_box:
@@ -218,26 +224,7 @@ def _linked(
 
 def _why_no_gradients(target: Target, inputs: Tensor) -> str | None:
     try:
-        target.gradient(inputs, lambda logits, rows: logits[:, 0] - logits[:, 1])
+        target.gradient(inputs, lambda logits, rows: logits[:, 0])
     except RunError as error:
         return f"asking for one raises {describe(error.__cause__ or error)}"
     return None
-
-
-class Insight:
-    """What components may know of the model. Its survey costs queries, so it waits for a need."""
-
-    def __init__(
-        self, target: Target, seeds: Seeds, globs: Sequence[str] | None, known: Anatomy | None
-    ) -> None:
-        self._target, self._seeds, self._globs = target, seeds, globs
-        self.known = known
-        target.anatomy = known or Anatomy()
-
-    def anatomy(self) -> Anatomy:
-        self.known = self.known or survey(self._target, self._seeds, self._globs)
-        self._target.anatomy = self.known
-        return self.known
-
-    def strengths(self, before: Layer, after: Layer) -> Tensor | None:
-        return strengths(self._target.module, before, after)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from fuzzcore.errors import FOREIGN_FAULTS, InputError, ModelError, describe, log
 from fuzzcore.target.anatomy import Anatomy, Reading
@@ -18,6 +19,8 @@ from fuzzcore.units import shape_text
 
 #: From a batch's logits, and which of the rows it is, to one value for each.
 Objective = Callable[[Tensor, slice], Tensor]
+#: The same from every model's answer: the target's, and then those of its rivals.
+JointObjective = Callable[[Sequence["Answer"], slice], Tensor]
 
 _LEAST_FLOAT = 2.0**-149
 
@@ -27,11 +30,24 @@ class OutOfQueries(BaseException):
 
 
 class Answer(NamedTuple):
-    #: `[rows, classes]`: what the model returned, and that without a final softmax.
+    """What one model gives for a batch."""
+
+    #: `[rows, outputs]`: what the model returned, and that without a final softmax.
     scores: Tensor
     logits: Tensor
     #: `[rows, neurons]` each.
     readings: dict[Reading, Tensor]
+
+
+def _joined(parts: Sequence[Answer]) -> Answer:
+    """One answer from those for the pieces of a batch, without their gradients."""
+
+    def join(tensors: Sequence[Tensor]) -> Tensor:
+        return (tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))).detach()
+
+    scores, logits, read = zip(*parts, strict=True)
+    readings = {reading: join([part[reading] for part in read]) for reading in read[0]}
+    return Answer(join(scores), join(logits), readings)
 
 
 def default_batch_size(input_size: int, device: torch.device) -> int:
@@ -60,7 +76,13 @@ class Target:
         std: Sequence[float] | None = None,
         batch_size: int | None = None,
         black_box: bool = False,
+        size: int | None = None,
+        role: str = "the model",
     ) -> None:
+        """Images are resized to `size` by `size` first. Messages call the model by its `role`."""
+        self.role = role
+        #: The models of --against. Their rows are not queries.
+        self.rivals: Sequence[Target] = ()
         self._queries = 0
         #: The queries that may still be made.
         self.allowance = math.inf
@@ -72,7 +94,10 @@ class Target:
         self.step_rows = _step_rows(self.batch_size, model, device)
         self.repeatable = model.repeatable
         self.module = model.module
-        self._shape = _shape_for(model.input_shape, shape)
+        if size and len(shape) != 3:
+            raise InputError(f"{role} has a size, but the seeds are no images.", "Leave size= out.")
+        self._size = size
+        self._shape = _shape_for(model.input_shape, (shape[0], size, size) if size else shape, role)
         self._mean = _per_channel("--mean", mean, shape, device)
         self._std = _per_channel("--std", std, shape, device)
         floats = (p.dtype for p in model.module.parameters() if p.is_floating_point())
@@ -96,40 +121,63 @@ class Target:
         return queries
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        """`[rows, *shape]` inputs to `[rows, classes]` float32 scores."""
+        """`[rows, *shape]` inputs to `[rows, outputs]` float32 scores."""
         return self.run(inputs).scores
 
-    def run(self, inputs: Tensor, readings: Collection[Reading] = ()) -> Answer:
+    def run(
+        self, inputs: Tensor, readings: Collection[Reading] = (), alone: bool = False
+    ) -> Answer:
+        """`alone` keeps the rows from bearing on each other, as they do in dynamic quantisation."""
+        parts = self._batches(inputs, alone and not self.repeatable)
         with torch.no_grad():
-            parts = [self._answer(part, readings) for part in self._batches(inputs)]
-        if len(parts) == 1:
-            return parts[0]
-        scores, logits, read = zip(*parts, strict=True)
-        joined = {reading: torch.cat([part[reading] for part in read]) for reading in readings}
-        return Answer(torch.cat(scores), torch.cat(logits), joined)
+            return _joined([self._answer(part, readings) for part in parts])
+
+    def against(self, inputs: Tensor, alone: bool = False) -> Tensor | None:
+        """`[rows, rivals, outputs]` scores, if there are rivals."""
+        scores = [rival.run(inputs, alone=alone).scores for rival in self.rivals]
+        return torch.stack(scores, 1) if scores else None
 
     def gradient(self, inputs: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
         """The logits, and the gradient of `objective` for each input. One query a row."""
-        logits: list[Tensor] = []
+        (answer,), gradient = self._ascend(
+            [self], inputs, lambda answers, rows: objective(answers[0].logits, rows), ()
+        )
+        return answer.logits, gradient
+
+    def joint_gradient(
+        self, inputs: Tensor, objective: JointObjective, readings: Collection[Reading] = ()
+    ) -> tuple[list[Answer], Tensor]:
+        """The same through the rivals too."""
+        return self._ascend([self, *self.rivals], inputs, objective, readings)
+
+    def _ascend(
+        self,
+        models: Sequence["Target"],
+        inputs: Tensor,
+        objective: JointObjective,
+        readings: Collection[Reading],
+    ) -> tuple[list[Answer], Tensor]:
+        answers: list[list[Answer]] = []
         gradients: list[Tensor] = []
         start = 0
         for part in self._batches(inputs):
             with torch.enable_grad():
                 leaf = part.detach().requires_grad_()
-                logits.append(self._answer(leaf, ()).logits)
-                total = objective(logits[-1], slice(start, start := start + len(part))).sum()
+                answers.append([model._answer(leaf, readings) for model in models])
+                total = objective(answers[-1], slice(start, start := start + len(part))).sum()
             try:
                 gradients += torch.autograd.grad(total, leaf)
             except FOREIGN_FAULTS as error:
                 raise ModelError(
                     f"the model's gradient cannot be taken. {describe(error)}", "Pass --black-box."
                 ) from error
-        return torch.cat(logits).detach(), torch.cat(gradients).nan_to_num_(0, 0, 0)
+        joined = [_joined(parts) for parts in zip(*answers, strict=True)]
+        return joined, torch.cat(gradients).nan_to_num_(0, 0, 0)
 
-    def _batches(self, inputs: Tensor) -> Sequence[Tensor]:
+    def _batches(self, inputs: Tensor, alone: bool = False) -> Sequence[Tensor]:
         if len(inputs) > self.allowance:
             raise OutOfQueries
-        return torch.split(inputs, self.batch_size)
+        return torch.split(inputs, 1 if alone else self.batch_size)
 
     def _answer(self, inputs: Tensor, readings: Collection[Reading]) -> Answer:
         outputs, meter = self.anatomy.outputs, None
@@ -153,6 +201,8 @@ class Target:
 
     def forward(self, inputs: Tensor, watcher: Watcher | None = None) -> Tensor:
         """The scores of one batch."""
+        if self._size:
+            inputs = interpolate(inputs, self._size, mode="bilinear", antialias=True)
         if self._mean is not None:
             inputs = inputs - self._mean
         if self._std is not None:
@@ -168,22 +218,24 @@ class Target:
                 scores = self.module(inputs)
         except FOREIGN_FAULTS as error:
             raise ModelError(
-                f"the model raised on a batch of {shape_text(tuple(inputs.shape))}. "
+                f"{self.role} raised on a batch of {shape_text(tuple(inputs.shape))}. "
                 + describe(error)
             ) from error
-        if len(inputs) == 1 and isinstance(scores, Tensor) and scores.ndim == 1:
-            scores = scores[None]  # `squeeze()` takes the batch's dimension with it
+        # `squeeze()` takes with it a single output's dimension, and that of a single row.
+        is_squeezed = isinstance(scores, Tensor) and scores.ndim < 2
+        if is_squeezed and len(inputs) in (1, scores.numel()):
+            scores = scores.reshape(len(inputs), -1)
         if not (
             isinstance(scores, Tensor)
             and scores.is_floating_point()
             and scores.ndim == 2
             and scores.shape[0] == len(inputs)
-            and scores.shape[1] > 1
+            and scores.shape[1] > 0
         ):
             raise ModelError(
-                f"the model returned {_kind_of(scores)} for {len(inputs)} inputs.",
-                "It must return one floating-point tensor, with a row for each input and a score "
-                "for each of two or more classes. Wrap it in a module that does.",
+                f"{self.role} returned {_kind_of(scores)} for {len(inputs)} inputs.",
+                "It must return one floating-point tensor, with a row for each input and a column "
+                "for each class or predicted value. Wrap it in a module that does.",
             )
         return scores.to(torch.float32, copy=True)  # the model may reuse its output buffer
 
@@ -194,7 +246,9 @@ def _kind_of(value: object) -> str:
     return f"a {type(value).__name__}"
 
 
-def _shape_for(declared: tuple[int | None, ...] | None, shape: tuple[int, ...]) -> tuple[int, ...]:
+def _shape_for(
+    declared: tuple[int | None, ...] | None, shape: tuple[int, ...], role: str
+) -> tuple[int, ...]:
     """The seeds' shape as the model takes it. Only dimensions of size 1 may come or go."""
     if declared is None:
         return shape
@@ -208,7 +262,7 @@ def _shape_for(declared: tuple[int | None, ...] | None, shape: tuple[int, ...]) 
     if len(shape) == 3 and declared == (*shape[1:], shape[0]):
         cure = "Images reach the model channels first. Export it for channels-first input."
     raise InputError(
-        f"the model takes inputs of shape {shape_text(declared)}, "
+        f"{role} takes inputs of shape {shape_text(declared)}, "
         f"but each seed has the shape {shape_text(shape)}.",
         cure,
     )

@@ -1,24 +1,29 @@
 """Findings as a file that NumPy loads without pickle."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fuzzcore.corpus.findings import Finding
 from fuzzcore.corpus.reader import Corpus
+from fuzzcore.corpus.schema import Header
 from fuzzcore.errors import InputError, RunError
 
 _COLUMNS: dict[str, Any] = {
     "seed_index": np.int64,
     "seed_name": np.str_,
-    "label": np.int64,
-    "predicted": np.int64,
+    "outcome": np.int64,
+    "symptom": np.str_,
+    "steps": np.str_,
     "distance": np.float64,
     "mutator": np.str_,
     "oracle": np.str_,
     "region": np.str_,
 }
+_ANSWERS = ("label", "predicted", "against")
 
 
 def export(corpus: Corpus, path: Path) -> int:
@@ -32,6 +37,7 @@ def export(corpus: Corpus, path: Path) -> int:
     }
     for name, dtype in _COLUMNS.items():
         arrays[name] = np.array([getattr(finding, name) for finding in findings], dtype)
+    arrays |= _answers(corpus.header, findings)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -48,6 +54,18 @@ def export(corpus: Corpus, path: Path) -> int:
     return len(findings)
 
 
+def _answers(header: Header, findings: Sequence[Finding]) -> dict[str, Any]:
+    """A class or a value for each, or a row of values where a regression has several."""
+    is_class = header.settings["task"] == "classification"
+    each = () if is_class or header.outputs == 1 else (header.outputs,)
+    return {
+        name: np.array(
+            [getattr(finding, name) for finding in findings], np.int64 if is_class else np.float32
+        ).reshape(len(findings), *[len(header.against)] * (name == "against"), *each)
+        for name in _ANSWERS
+    }
+
+
 def _check_destination(path: Path) -> None:
     if path.suffix.lower() != ".npz":
         raise InputError(f"cannot export to {path}.", "Pass -o a name that ends in .npz.")
@@ -61,6 +79,6 @@ def _is_export(path: Path) -> bool:
     """Only these are replaced: a slip of the hand must not cost the user their seeds."""
     try:
         with np.load(path, allow_pickle=False) as archive:
-            return set(archive.files) == {"inputs", "seeds", *_COLUMNS}
+            return set(archive.files) == {"inputs", "seeds", *_COLUMNS, *_ANSWERS}
     except Exception:
         return False

@@ -7,14 +7,22 @@ from importlib.resources.abc import Traversable
 import fuzzcore
 from fuzzcore_plugins.loaders.onnx import OnnxFile
 from fuzzcore_plugins.loaders.python_file import PythonFile
+from fuzzcore_plugins.mutators.deepxplore import DeepXplore
 from fuzzcore_plugins.mutators.gradient import Gradient
+from fuzzcore_plugins.mutators.jitter import Jitter
 from fuzzcore_plugins.mutators.patch import Crossover, Patch, Splice
 from fuzzcore_plugins.mutators.sphere import Sphere
+from fuzzcore_plugins.mutators.transformations import affine, damage, filters, light, weather
+from fuzzcore_plugins.mutators.transformations.chain import Chain
+from fuzzcore_plugins.mutators.transformations.reflect import Reflect
 from fuzzcore_plugins.oracles.adjacency import Adjacency
+from fuzzcore_plugins.oracles.differential import Differential
 from fuzzcore_plugins.oracles.label import Label
+from fuzzcore_plugins.oracles.metamorphic import Metamorphic
+from fuzzcore_plugins.oracles.nonfinite import NonFinite
 from fuzzcore_plugins.readers.npz import NpzFile
 from fuzzcore_plugins.schedulers.promising import Promising
-from fuzzcore_plugins.schedulers.published import Falling, Recent
+from fuzzcore_plugins.schedulers.published import Falling, Recent, Stack
 from fuzzcore_plugins.schedulers.uniform import Uniform
 from fuzzcore_plugins.trackers import activation, pairs, ranges
 from fuzzcore_plugins.trackers.covariance import Covariance
@@ -30,17 +38,50 @@ def fuzzcore_mutators() -> dict[str, Callable[..., fuzzcore.Mutator]]:
         "patch": Patch,
         "splice": Splice,
         "crossover": Crossover,
+        "jitter": Jitter,
+        "translate": affine.Translate,
+        "scale": affine.Scale,
+        "shear": affine.Shear,
+        "rotate": affine.Rotate,
+        "reflect": Reflect,
+        "brightness": light.Brightness,
+        "contrast": light.Contrast,
+        "blur": filters.Blur,
+        "median": filters.Median,
+        "erode": filters.Erode,
+        "dilate": filters.Dilate,
+        "motion": filters.Motion,
+        "jpeg": filters.Jpeg,
+        "occlude": damage.Occlude,
+        "noise": damage.Noise,
+        "pixels": damage.Pixels,
+        "fog": weather.Fog,
+        "rain": weather.Rain,
+        "chain": Chain,
+        "deepxplore": DeepXplore,
     }
 
 
 @fuzzcore.hookimpl
 def fuzzcore_oracles() -> dict[str, Callable[..., fuzzcore.Oracle]]:
-    return {"label": Label, "adjacency": Adjacency}
+    return {
+        "label": Label,
+        "adjacency": Adjacency,
+        "metamorphic": Metamorphic,
+        "differential": Differential,
+        "nonfinite": NonFinite,
+    }
 
 
 @fuzzcore.hookimpl
 def fuzzcore_schedulers() -> dict[str, Callable[..., fuzzcore.Scheduler]]:
-    return {"promising": Promising, "uniform": Uniform, "falling": Falling, "recent": Recent}
+    return {
+        "promising": Promising,
+        "uniform": Uniform,
+        "falling": Falling,
+        "recent": Recent,
+        "stack": Stack,
+    }
 
 
 @fuzzcore.hookimpl
@@ -63,7 +104,8 @@ def fuzzcore_trackers() -> dict[str, Callable[..., fuzzcore.Tracker]]:
 
 @fuzzcore.hookimpl
 def fuzzcore_presets() -> dict[str, Traversable]:
-    return {name: files(__name__) / "presets" / f"{name}.toml" for name in ("guided", "mul2")}
+    names = ("guided", "mul2", "deeptest", "deephunter", "deepxplore", "tensorfuzz")
+    return {name: files(__name__) / "presets" / f"{name}.toml" for name in names}
 
 
 @fuzzcore.hookimpl

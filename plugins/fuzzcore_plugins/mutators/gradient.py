@@ -25,8 +25,16 @@ def _margins(goals: Tensor, logits: Tensor, rows: slice) -> Tensor:
     return logits.gather(1, goals).squeeze(1) - logits.scatter(1, goals, -torch.inf).amax(1)
 
 
+def _drifts(goals: Tensor, values: Tensor, rows: slice) -> Tensor:
+    """In regression, a goal is twice an output, plus 1 if that is to rise."""
+    goals = goals[rows]
+    return values.gather(1, goals[:, None] // 2).squeeze(1) * (2 * (goals % 2) - 1)
+
+
 class Gradient(fuzzcore.Mutator):
     """Follow the model's gradient towards the entry's goal, or else towards a random wrong class.
+
+    In regression it drives a random output up or down, as far as it goes.
 
     steps: the most for one mutant. Each is a query.
     """
@@ -34,6 +42,7 @@ class Gradient(fuzzcore.Mutator):
     def __init__(self, setup: fuzzcore.Setup, *, steps: Annotated[int, Field(ge=1)] = 8) -> None:
         setup.require_gradients()
         self._setup, self.queries = setup, steps
+        self._has_classes = setup.task == "classification"
         self._ascent = ASCENTS[setup.norm](setup.space.levels)
 
     def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> fuzzcore.Mutants:
@@ -49,13 +58,14 @@ class Gradient(fuzzcore.Mutator):
         def inputs(rows: Tensor, changes: Tensor) -> Tensor:
             return parents.seeds[rows] + space.unscale(changes.view(-1, *space.shape))
 
+        enough = _LEAD if self._has_classes else torch.inf
         for done in range(self.queries):
-            margins = partial(_margins, goals[rows])
+            margins = partial(_margins if self._has_classes else _drifts, goals[rows])
             logits, slopes = step.gradient(inputs(rows, changes[rows]), margins)
             slopes = space.unscale(slopes).flatten(1)
             steepest = slopes.abs().amax(1, keepdim=True)
             has_slope[rows] |= steepest[:, 0] > 0
-            goes_on = (steepest[:, 0] > 0) & (margins(logits, slice(None)) < _LEAD)
+            goes_on = (steepest[:, 0] > 0) & (margins(logits, slice(None)) < enough)
             if not len(rows := rows[goes_on]):
                 break
             momenta = (slopes / steepest).add_(momenta, alpha=_MOMENTUM)[goes_on]
@@ -65,6 +75,8 @@ class Gradient(fuzzcore.Mutator):
         return fuzzcore.Mutants(inputs(rows, ascent.for_grid(changes[rows], radii[rows])), rows)
 
     def _goals(self, parents: fuzzcore.Parents, rng: torch.Generator) -> Tensor:
-        classes = self._setup.classes
+        classes = self._setup.outputs
+        if not self._has_classes:
+            return torch.randint(2 * classes, (len(parents),), generator=rng, device=rng.device)
         shifts = torch.randint(1, classes, (len(parents),), generator=rng, device=rng.device)
         return torch.where(parents.goals >= 0, parents.goals, (parents.labels + shifts) % classes)

@@ -33,6 +33,7 @@ class Splice(LocalStep):
 
     def __init__(self, setup: fuzzcore.Setup) -> None:
         super().__init__(setup)
+        setup.require_classes()
         labels = setup.seeds.labels
         self._by_class = labels.argsort(stable=True)
         # One more class, without seeds, for a goal of -1.
@@ -55,7 +56,9 @@ class Crossover(LocalStep):
     def filling(self, site: Site, rng: torch.Generator) -> Tensor:
         parents = site.parents
         shuffled = torch.randperm(len(parents), generator=rng, device=rng.device)
-        pairs = parents.goals * self.setup.classes + parents.labels
+        pairs = parents.goals * self.setup.outputs
+        if self.setup.task == "classification":
+            pairs += parents.labels
         order = shuffled[pairs[shuffled].argsort(stable=True)]
         donors = torch.empty_like(order).scatter_(0, order, order.roll(1))
         return (site.inputs - site.seeds).index_select(0, donors)

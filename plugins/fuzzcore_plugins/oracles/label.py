@@ -1,9 +1,7 @@
 """The oracle for a changed class."""
 
 import fuzzcore
-
-# float32 error grows with the scores, so in very large ones a small lead may be only rounding.
-_RELATIVE_ERROR = 1e-5
+from fuzzcore_plugins.oracles.excess import RELATIVE_ERROR
 
 
 class Label(fuzzcore.Oracle):
@@ -11,10 +9,16 @@ class Label(fuzzcore.Oracle):
 
     claim = "keeps the seed's class"
 
+    def __init__(self, setup: fuzzcore.Setup) -> None:
+        setup.require_classes()
+
+    def describe(self, outcome: int) -> str:
+        return f"becomes class {outcome}"
+
     def judge(self, trial: fuzzcore.Trial) -> fuzzcore.Verdict:
         labels, top = trial.labels, trial.scores.amax(1)
         margin = top - trial.scores.gather(1, labels[:, None]).squeeze(1)
-        margin -= _RELATIVE_ERROR * top.abs().nan_to_num_()
+        margin -= RELATIVE_ERROR * top.abs().nan_to_num_()
         return fuzzcore.Verdict(
             failed=trial.predicted != labels, abstained=margin.isnan(), severity=margin
         )

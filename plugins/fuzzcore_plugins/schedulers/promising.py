@@ -52,7 +52,7 @@ class Promising(fuzzcore.Scheduler):
         chances.masked_fill_(~is_aimed, math.log(_NOVEL))
         chances[: queue.seeds] = math.log(_BARE_SEED)
         chances.masked_fill_(is_closer & (gaps < _FAR), math.log(_CLOSER_EXAMPLE))
-        pairs = self._setup.classes * (self._setup.classes - 1)
+        pairs = max(1, self._setup.outputs * (self._setup.outputs - 1))
         prizes = torch.where(is_aimed & ~queue.broken, _UNBROKEN_SEED, 1.0)
         prizes.add_(queue.new_pairs, alpha=_UNSEEN_PAIR * max(1, len(queue) / pairs))
         moving = (1 - queue.misses / (efforts + 10)).clamp_(min=1e-6).square_().square_()

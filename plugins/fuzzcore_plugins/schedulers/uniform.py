@@ -19,9 +19,12 @@ class Uniform(fuzzcore.Scheduler):
     def select(self, queue: fuzzcore.Queue, count: int, rng: torch.Generator) -> Tensor:
         if len(queue) > queue.seeds:  # entries come and go, so there are no rounds to keep
             return torch.randint(len(queue), (count,), generator=rng, device=rng.device)
+        return self.in_turn(len(queue), count, rng)
+
+    def in_turn(self, entries: int, count: int, rng: torch.Generator) -> Tensor:
         if (missing := count - len(self._waiting)) > 0:
-            rounds = -(missing // -len(queue))
-            draws = torch.rand((rounds, len(queue)), generator=rng, device=rng.device)
+            rounds = -(missing // -entries)
+            draws = torch.rand((rounds, entries), generator=rng, device=rng.device)
             self._waiting = torch.cat([self._waiting, draws.argsort(dim=1, stable=True).flatten()])
         chosen, self._waiting = self._waiting[:count], self._waiting[count:]
         return chosen

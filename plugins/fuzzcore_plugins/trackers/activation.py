@@ -34,6 +34,9 @@ class NeuronCoverage(Bitmap):
     def update(self, trial: fuzzcore.Trial) -> Tensor:
         return self.claim_all(getattr(trial, self.reads[0]) > self._threshold)
 
+    def uncovered(self) -> Tensor:
+        return ~self.covered
+
 
 class TopNeurons(Bitmap):
     """Neurons that have been among the k highest of their layer (DeepGauge)."""
@@ -51,3 +54,6 @@ class TopNeurons(Bitmap):
             order = trial.values[:, span].argsort(dim=1, descending=True, stable=True)
             is_top[:, span].scatter_(1, order[:, : self._k], True)
         return self.claim_all(is_top & ~trial.values.isnan())
+
+    def uncovered(self) -> Tensor:
+        return ~self.covered

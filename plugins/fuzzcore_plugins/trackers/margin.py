@@ -25,6 +25,13 @@ def _margins(logits: Tensor, classes: Tensor) -> Tensor:
     return (logits.gather(1, classes) - rivals).clamp_(-_FAR, _FAR)
 
 
+def _splits(trial: fuzzcore.Trial, classes: Tensor) -> Tensor:
+    """The same where models are compared: above 0 if some choose the class, and some do not."""
+    models = [trial.scores, *trial.against.unbind(1)]
+    margins = torch.stack([_margins(scores, classes) for scores in models])
+    return margins.amax(0).minimum(-margins.amin(0))
+
+
 def _firsts(groups: Tensor, ranks: Tensor) -> Tensor:
     """The position of the lowest rank in each group; the earliest of equals."""
     order = ranks.argsort(stable=True)
@@ -36,11 +43,13 @@ class Margin(fuzzcore.Tracker):
     """Each seed's nearest wrong classes, and how many of them were reached. It needs no hooks.
 
     It queues the input with the best margin for each, and then ever closer failing ones.
+    With --against, a class is reached where the models split over it.
 
     near: the wrong classes to aim at for each seed.
     """
 
     def __init__(self, setup: fuzzcore.Setup, *, near: Annotated[int, Field(ge=1)] = 20) -> None:
+        setup.require_ball()
         self._setup, self._near = setup, min(near, setup.classes - 1)
         blank = torch.full((len(setup.seeds), self._near), torch.inf, device=setup.device)
         #: One cell for each seed and near class. A class of -1 marks a seed that is not in use.
@@ -53,13 +62,20 @@ class Margin(fuzzcore.Tracker):
         self._best = -blank
 
     def update(self, trial: fuzzcore.Trial) -> fuzzcore.Cells:
+        if trial.region != "ball":
+            return fuzzcore.Cells(torch.zeros_like(trial.distances), trial.seed_ids[:0])
         self._meet_seeds(trial)
         self._adopt_strays(trial)
         seeds, distances = trial.seed_ids, trial.distances[:, None]
         classes, best = self._classes[seeds], self._best[seeds]
-        margins = _margins(trial.logits, classes.clamp(min=0))
+        if self._setup.against:
+            margins = _splits(trial, classes.clamp(min=0))
+            is_there = margins > 0
+        else:
+            margins = _margins(trial.logits, classes.clamp(min=0))
+            is_there = classes == trial.predicted[:, None]
         is_goal = classes == trial.goals[:, None]
-        is_closer = (classes == trial.predicted[:, None]) & (distances < self._closest[seeds])
+        is_closer = is_there & (distances < self._closest[seeds])
         is_closer &= trial.failed[:, None]
         # The entry's own mutants win ties, so that the search can cross flat ground.
         climbs = torch.where(is_goal, ~(margins < best), margins > best)

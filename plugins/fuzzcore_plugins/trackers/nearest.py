@@ -35,8 +35,8 @@ class Nearest(fuzzcore.Tracker):
         most: Annotated[int, Field(ge=1)] | None = None,
     ) -> None:
         self._distance = distance
-        self._most = most or min(_MOST_POINTS, _MOST_VALUES // setup.classes)
-        self._kept = torch.empty((0, setup.classes), device=setup.device)
+        self._most = most or min(_MOST_POINTS, _MOST_VALUES // setup.outputs)
+        self._kept = torch.empty((0, setup.outputs), device=setup.device)
 
     def update(self, trial: fuzzcore.Trial) -> Tensor:
         gains = torch.zeros_like(trial.distances)

@@ -83,3 +83,6 @@ class StrongActivations(Ranged):
 
     def update(self, trial: fuzzcore.Trial) -> Tensor:
         return self.claim_all(trial.values > self.high)
+
+    def uncovered(self) -> Tensor:
+        return ~self.covered

@@ -1,0 +1,42 @@
+"""Confirmed leads as the corpus keeps them: what was done, and what went wrong, also in words."""
+
+from collections.abc import Sequence
+
+import torch
+
+from fuzzcore.corpus.findings import Entry, plain
+from fuzzcore.engine.batches import Samples
+from fuzzcore.engine.findings import Leads
+from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
+from fuzzcore.engine.results import Results
+
+
+def entries_for(
+    leads: Leads,
+    samples: Samples,
+    results: Results,
+    mutator: GuardedMutator,
+    oracles: Sequence[GuardedOracle],
+) -> list[Entry]:
+    # The ball admitted its samples by exact arithmetic; float32 may round the root up.
+    farthest = mutator.setup.radius if samples.region == "ball" else torch.inf
+    all_notes = samples.notes.cpu().numpy()[leads.rows].tolist()
+    entries = []
+    for number, row, notes in zip(leads.oracles, leads.rows, all_notes, strict=True):
+        oracle, outcome = oracles[number], int(results.outcome[number, row])
+        entry = Entry(
+            oracle=oracle.name,
+            region=samples.region,
+            seed=int(results.seed_ids[row]),
+            outcome=outcome,
+            symptom=oracle.describe(outcome),
+            label=plain(results.labels[row]),
+            predicted=plain(results.predicted[row]),
+            against=plain(results.against[row]),
+            distance=min(float(results.distances[row]), farthest),
+            mutator=mutator.name,
+            steps=mutator.describe(notes),
+            notes=notes,
+        )
+        entries.append(entry)
+    return entries

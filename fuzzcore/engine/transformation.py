@@ -1,0 +1,83 @@
+"""The base of mutators that do one real-world thing to an image, by an amount within a range."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fuzzcore.engine.batches import Mutants, Parents, Region, Step
+from fuzzcore.engine.contracts import Mutator
+from fuzzcore.engine.setup import Setup
+
+
+class Transformation(Mutator):
+    """Alone it changes seeds; as a link of a chain, whatever the links before it made.
+
+    Each row has three parameters, which are its notes. The first is the amount.
+    """
+
+    unguided = True
+    note_size = 3
+    #: For words, as in "rotate 12°".
+    verb = ""
+    unit = ""
+    #: The least and the greatest amount that mean anything.
+    possible = (-math.inf, math.inf)
+    #: Whether it moves pixels, instead of changing their values.
+    geometric = False
+
+    def __init__(self, setup: Setup, low: float, high: float, grain: float | None = None) -> None:
+        """Amounts are multiples of `grain`: by default a power of ten that gives 100 or more."""
+        setup.require_images()
+        least, most = self.possible
+        if not (least <= low <= most and least <= high <= most):
+            raise ValueError(f"low={low:g} and high={high:g} must lie in {least:g} to {most:g}.")
+        if low > high:
+            raise ValueError(f"low={low:g} is above high={high:g}. Set both.")
+        self.setup, self.low, self.high = setup, low, high
+        self.verb = self.verb or type(self).__name__.lower()
+        # Round amounts keep a finding's words exact.
+        self._grain = grain or 10 ** math.floor(math.log10((high - low) / 100 or 1e-9))
+        if grain is None and low == high:
+            self._grain = abs(low) or 1
+        self._first = math.ceil(low / self._grain - 1e-6)
+        self._last = math.floor(high / self._grain + 1e-6)
+        if self._first > self._last:
+            raise ValueError(f"it takes multiples of {grain:g}; none lies in {low:g} to {high:g}.")
+        ends = (self.words(end * self._grain) for end in (self._first, self._last))
+        self.limits = f"{self.verb} {' to '.join(dict.fromkeys(ends))}"
+
+    @property
+    def region(self) -> Region:
+        return "transform"
+
+    @abstractmethod
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        """`[rows, channels, height, width]` in 0..1, each row changed by its own parameters.
+
+        The same arguments must give the same result, and must not be modified.
+        """
+
+    def draw(self, rows: int, rng: torch.Generator) -> Tensor:
+        """`[rows, 3]`: an amount, and two numbers in 0..1 for whatever else is left to chance."""
+        chances = torch.rand((rows, 2), generator=rng, device=rng.device)
+        return torch.cat([self.amounts(rows, rng)[:, None], chances], 1)
+
+    def amounts(self, rows: int, rng: torch.Generator) -> Tensor:
+        """`[rows]`, evenly from the range."""
+        steps = torch.randint(
+            self._first, self._last + 1, (rows,), generator=rng, device=rng.device
+        )
+        return steps * float(self._grain)
+
+    def words(self, amount: float) -> str:
+        return f"{amount:g}{self.unit}"
+
+    def describe(self, notes: Sequence[float]) -> str:
+        return f"{self.verb} {self.words(notes[0])}"
+
+    def mutate(self, parents: Parents, step: Step) -> Mutants:
+        parameters = self.draw(len(parents), step.rng)
+        return Mutants(self.apply(parents.inputs, parameters), notes=parameters)

@@ -1,0 +1,36 @@
+"""Judging by how far values lie from where they should be."""
+
+import torch
+from torch import Tensor
+
+import fuzzcore
+
+# float32 error grows with the scores, so in very large ones a small excess may be only rounding.
+RELATIVE_ERROR = 1e-5
+
+
+class Excess:
+    """Fails rows in which some difference is beyond its limit."""
+
+    def __init__(self, setup: fuzzcore.Setup) -> None:
+        # A finding must fail by 0.001, but outputs in very small units never would.
+        sizes = setup.seeds.scores.nan_to_num(0, 0, 0).square().mean(0).sqrt()
+        sizes *= setup.task == "regression"
+        self._units = (10 * sizes).clamp(max=1).where(sizes > 0, 1)
+
+    def judge(self, values: Tensor, references: Tensor, limits: Tensor | float) -> fuzzcore.Verdict:
+        """For `[rows, ..., outputs]`. The outcome is twice the worst's place, plus 1 if above."""
+        differences = values - references
+        excess = differences.abs() - limits
+        rounding = RELATIVE_ERROR * references.abs().nan_to_num_()
+        severity, worst = ((excess - rounding) / self._units).flatten(1).max(1)
+        is_above = differences.flatten(1).gather(1, worst[:, None]).squeeze(1) > 0
+        failed = (excess > 0).flatten(1).any(1)
+        return fuzzcore.Verdict(failed, torch.isnan(severity), 2 * worst + is_above, severity)
+
+
+def direction(outcome: int, outputs: int, above: str, below: str) -> str:
+    output = outcome // 2 % outputs
+    return (
+        f"{f'output {output}' if outputs > 1 else 'the output'} {above if outcome % 2 else below}"
+    )

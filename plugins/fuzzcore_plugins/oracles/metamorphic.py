@@ -1,0 +1,90 @@
+"""The oracle for outputs that should barely change."""
+
+from dataclasses import replace
+from typing import Annotated
+
+from pydantic import Field
+from torch import Tensor
+
+import fuzzcore
+from fuzzcore_plugins.oracles.excess import Excess, direction
+
+_LAMBDA = 5.0
+
+
+class Metamorphic(fuzzcore.Oracle):
+    """Fail a sample whose outputs move too far: from the label, or from the seed's own.
+
+    lambda: DeepTest's rule, and the default for regression with labels: an output's squared error
+      may be this many times its mean over the seeds. By default 5.
+    tolerance: instead, how far any output may move from what it is for the seed. It needs no
+      labels, and is the only rule for classifiers.
+    softmax: compare the probabilities of a classifier that returns logits.
+    """
+
+    def __init__(
+        self,
+        setup: fuzzcore.Setup,
+        *,
+        lambda_: Annotated[float, Field(gt=0)] | None = None,
+        tolerance: Annotated[float, Field(ge=0)] | None = None,
+        softmax: bool = False,
+    ) -> None:
+        self._setup, self._excess, self._softmax = setup, Excess(setup), softmax
+        self.checks_seeds = tolerance is None
+        self._limits: Tensor | float
+        if tolerance is None:
+            self._limits = self._by_error(lambda_ or _LAMBDA)
+        elif lambda_:
+            raise ValueError("lambda= and tolerance= are two rules. Choose one.")
+        else:
+            self._limits = tolerance
+            what = "probabilities" if softmax else "outputs"
+            self.claim = f"keeps its {what} within {tolerance:g} of the seed's"
+        if softmax:
+            setup.require_classes()
+        if setup.task == "classification":
+            scores = setup.seeds.scores.nan_to_num()
+            are_shares = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-2).any())
+            self._softmax &= not are_shares
+            if (softmax or are_shares) and (tolerance or 0) >= 1:
+                raise ValueError("no probability can change by 1. Lower the tolerance.")
+
+    def _by_error(self, factor: float) -> Tensor:
+        seeds, cure = self._setup.seeds, "Write --oracle metamorphic:tolerance=T"
+        if self._setup.task == "classification":
+            raise ValueError(
+                "its rule on the mean squared error is for regression. "
+                f"{cure} to limit the change in a classifier's scores."
+            )
+        squares = (seeds.scores.double() - seeds.labels).square()[seeds.scores.isfinite().all(1)]
+        errors = squares.mean(0)
+        sizes = seeds.labels.double().square().mean(0)
+        if not seeds.labelled or (errors <= 1e-10 * sizes).any():
+            reason = (
+                "the model fits its labels exactly" if seeds.labelled else "there are no labels"
+            )
+            raise ValueError(
+                f"{reason}, so there is no usual error to go by. "
+                f"{cure}, with how far an output may move."
+            )
+        limits = (factor * errors).sqrt().float()
+        shown = ", ".join(f"{limit:.3g}" for limit in limits[:4].tolist()) + ", ..." * (
+            len(limits) > 4
+        )
+        self.claim = f"stays within {shown} of its label (squared, {factor:g} times the seeds' MSE)"
+        return limits
+
+    def judge(self, trial: fuzzcore.Trial) -> fuzzcore.Verdict:
+        values, references = trial.scores, trial.labels if self.checks_seeds else trial.seed_scores
+        if self._softmax:
+            values, references = values.softmax(1), references.softmax(1)
+        verdict = self._excess.judge(values, references, self._limits)
+        if self._setup.task == "regression":
+            return verdict
+        # Where the mutator expects another class, nothing says what the scores should be.
+        is_moot = verdict.failed & (trial.labels != self._setup.seeds.labels[trial.seed_ids])
+        return replace(verdict, abstained=is_moot | values.isnan().any(1))
+
+    def describe(self, outcome: int) -> str:
+        return direction(outcome, self._setup.outputs, "is too high", "is too low")
