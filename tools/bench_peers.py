@@ -15,7 +15,9 @@ QUERIES = {False: 100, True: 400}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    parser.add_argument(
+        "cases", nargs="*", default=[n for n in CASES if CASES[n].radii], help=", ".join(CASES)
+    )
     parser.add_argument("--seeds", type=int, default=1000)
     parser.add_argument("--rng", type=int, default=1)
     options = parser.parse_args()

@@ -21,12 +21,14 @@ from fuzzcore.target.machine import keep_freed_memory
 from fuzzcore_plugins.loaders.onnx import OnnxFile
 from reference import CASES, Case
 
-BATCHES = (16, 32, 64, 128, 256, 512, 1024, 2048)
+BATCHES = (4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
 LAYOUTS = (torch.contiguous_format, torch.channels_last)
 CAMPAIGNS: dict[str, dict[str, object]] = {
     "mul2": {"preset": "mul2", "radius": 4},
     "mul2+nc": {"preset": "mul2", "radius": 4, "coverage": "nc"},
     "black-box": {"black_box": True},
+    "deephunter": {"preset": "deephunter", "radius": None},
+    "deeptest": {"preset": "deeptest", "radius": None},
 }
 
 
@@ -57,7 +59,8 @@ def forward_rate(module: nn.Module, inputs: Tensor, seconds: float) -> float:
 def best_bare_loop(case: Case, stock: bool, device: str) -> Callable[[float], float]:
     """The loop at its fastest batch size and memory layout, as a function of its duration."""
     loops = []
-    for layout, batch in itertools.product(LAYOUTS, BATCHES):
+    most = 2**23 // case.first_seeds(1)[0].size  # larger batches only take long to rule out
+    for layout, batch in itertools.product(LAYOUTS, (size for size in BATCHES if size <= most)):
         model = OnnxFile().load(str(case.model))
         module = with_stock_layers(model.module) if stock else model.module
         module.to(device=device, memory_format=layout)  # type: ignore[call-overload]
@@ -95,7 +98,7 @@ def side_by_side(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=["lenet5", "resnet20"], help=", ".join(CASES))
-    parser.add_argument("--campaigns", nargs="+", default=list(CAMPAIGNS), choices=CAMPAIGNS)
+    parser.add_argument("--campaigns", nargs="+", default=list(CAMPAIGNS)[:3], choices=CAMPAIGNS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=15, help="of a round, both sides")
     parser.add_argument("--device", default="cpu")
@@ -115,7 +118,7 @@ def main() -> None:
             options.campaigns, comparisons
         ):
             settings = {
-                "radius": case.radii["l2"],
+                "radius": case.radii.get("l2"),
                 "time": options.seconds,
                 "device": options.device,
             }

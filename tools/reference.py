@@ -57,6 +57,7 @@ CASES = {
         for prefix, source in (("", "deephunter"), ("deepxplore-", "deepxplore"))
         for size in (1, 4, 5)
     },
+    "dronet": Case("driving/models/dronet_steering.onnx", "driving/prepared.npz", {}),
     "resnet20": Case(
         "cifar10/models/deephunter_resnet20.onnx",
         "cifar10/test1000.npz",

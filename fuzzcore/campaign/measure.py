@@ -73,7 +73,7 @@ def _blocks(trials: Iterable[Trial]) -> Iterator[Trial]:
     """The same rows in blocks of one size. Inputs are left out: they are large, and not needed."""
     waiting: list[Trial] = []
     for trial in trials:
-        waiting.append(replace(trial, inputs=trial.inputs.new_empty((len(trial), 0))))
+        waiting.append(replace(trial, _inputs=trial.inputs.new_empty((len(trial), 0))))
         while sum(map(len, waiting)) >= PAIRED_INPUTS:
             joined = Trial.joined(waiting)
             yield joined.take(slice(PAIRED_INPUTS))

@@ -18,6 +18,8 @@ from fuzzcore.target.target import Answer, JointObjective, Objective
 Region = Literal["ball", "transform"]
 
 _NOT_READ = torch.empty(0)
+#: A temporary tensor of this size stays in a CPU's cache.
+_CACHED_VALUES = 2**19
 
 
 class Parents:
@@ -88,15 +90,20 @@ class Parents:
             inputs, distances = ball.confine(mutants, self.seeds, self.radii)
         else:
             inputs = ball.space.snap(mutants)
-            distances = ball.distances(inputs, self.seeds)
+            distances = self._distances(inputs, ball)
         rows = torch.arange(len(self), device=inputs.device)
         own = inputs, self.seed_ids, distances, self._all_seeds
         samples = Samples(*own, region=region, mutant_rows=rows, notes=notes)
         return samples if distances.all() else samples.take(distances > 0)
 
     def as_samples(self, ball: Ball) -> "Samples":
-        distances = ball.distances(self.inputs, self.seeds)
+        distances = self._distances(self.inputs, ball)
         return Samples(self.inputs, self.seed_ids, distances, self._all_seeds)
+
+    def _distances(self, inputs: Tensor, ball: Ball) -> Tensor:
+        rows = max(1, _CACHED_VALUES // ball.space.size)
+        blocks = zip(inputs.split(rows), self.seed_ids.split(rows), strict=True)
+        return torch.cat([ball.distances(x, self._all_seeds.inputs(ids)) for x, ids in blocks])
 
     def _shelved(self, shelved: Tensor, of_seeds: Tensor) -> Tensor:
         slots = self._column("slots")
@@ -143,8 +150,7 @@ class Mutants:
 class Samples:
     """Mutants that lie in bounds, on the grid and in their region."""
 
-    #: `[rows, *shape]`.
-    inputs: Tensor
+    _inputs: Tensor
     #: `[rows]`: positions in `setup.seeds`.
     seed_ids: Tensor
     #: `[rows]`: from the seed, in the campaign's norm.
@@ -158,9 +164,16 @@ class Samples:
     notes: Tensor = _NOT_READ
     _labels: Tensor = field(default=_NOT_READ, repr=False)
     _seed_scores: Tensor = field(default=_NOT_READ, repr=False)
+    #: Whether `_inputs` are another's, to be copied if they are used. Most components never do.
+    _is_lent: bool = field(default=False, repr=False)
 
     def __len__(self) -> int:
-        return len(self.inputs)
+        return len(self.seed_ids)
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        """`[rows, *shape]`."""
+        return self._inputs.clone() if self._is_lent else self._inputs
 
     @property
     def seeds(self) -> Tensor:
@@ -185,7 +198,12 @@ class Samples:
         return changed
 
     def take(self, rows: Tensor | slice) -> Self:
-        return replace(self, **{name: tensor[rows] for name, tensor in self._tensors().items()})
+        tensors = self._tensors().items()
+        if isinstance(rows, slice) or rows.ndim != 1:
+            return replace(self, **{name: tensor[rows] for name, tensor in tensors})
+        # Several times as fast as indexing.
+        places = torch.arange(len(self), device=rows.device)[rows]
+        return replace(self, **{name: tensor.index_select(0, places) for name, tensor in tensors})
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -197,13 +215,14 @@ class Samples:
         return self.take(slice(int(most))) if len(self) > most else self
 
     def copy(self) -> Self:
-        return replace(self, **{name: tensor.clone() for name, tensor in self._tensors().items()})
+        copies = {name: t.clone() for name, t in self._tensors().items() if name != "_inputs"}
+        return replace(self, **copies, _is_lent=True)
 
     def scored(self, answer: Answer, against: Tensor | None = None) -> "Trial":
         scores, is_class = answer.scores, self._all_seeds.task == "classification"
         readings: dict[str, Any] = dict(answer.readings.items())
         return Trial(
-            **vars(self),
+            **self._fields(),
             **readings,
             scores=scores,
             predicted=scores.argmax(1) if is_class else scores,
@@ -211,8 +230,11 @@ class Samples:
             against=_NOT_READ if against is None else against,
         )
 
+    def _fields(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "inputs"}
+
     def _tensors(self) -> dict[str, Any]:
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        tensors = {name: value for name, value in self._fields().items() if torch.is_tensor(value)}
         return {name: tensor for name, tensor in tensors.items() if tensor is not _NOT_READ}
 
 

@@ -58,8 +58,12 @@ class Ball:
         return self._size(inputs, centres) <= self._limit
 
     def distances(self, inputs: Tensor, centres: Tensor) -> Tensor:
-        """Of each valid input from the centre in the same row, inside the ball or not."""
-        return self._distances(self._size(inputs, centres))
+        """Of each input from the centre in its row, up to rounding. It overwrites `centres`."""
+        change = self.space.scale(centres.sub_(inputs)).flatten(1)
+        if self.norm == "l2":
+            return change.square_().sum(1).sqrt_()
+        change = change.abs_().sign_() if self.norm == "l0" else change.abs_()
+        return change.amax(1) if self.norm == "linf" else change.sum(1)
 
     @property
     def least_distance(self) -> float:
@@ -83,10 +87,7 @@ class Ball:
         elif len(rows):
             outside = (tensor.index_select(0, rows) for tensor in (mutants, seeds, sizes, limits))
             inputs[rows], sizes[rows] = self._pull_back(*outside)
-        return inputs, self._distances(sizes)
-
-    def _distances(self, sizes: Tensor) -> Tensor:
-        return sizes.pow(1 / self._power) / self._steps
+        return inputs, sizes ** (1 / self._power) / self._steps
 
     def _limits(self, sizes: Tensor, radii: Tensor | None) -> Tensor:
         limits = torch.full_like(sizes, self._limit)

@@ -45,7 +45,7 @@ class Space(ABC):
     def compact(self, inputs: Tensor) -> Tensor:
         """Valid inputs in their stored form: uint8 levels on the 8-bit grid, else float32."""
         if self.levels == EIGHT_BIT:
-            return (inputs * EIGHT_BIT).round_().to(torch.uint8)
+            return (inputs * EIGHT_BIT).round_().short().byte()  # faster than directly
         return inputs.clone()
 
     @abstractmethod

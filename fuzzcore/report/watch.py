@@ -53,7 +53,9 @@ class PlainLines:
     @hookimpl
     def fuzzcore_progress(self, summary: Summary) -> None:
         if self._due is None:
-            seeds = f"{summary.seeds:,} seeds ({summary.seeds_skipped:,} skipped, as they already fail)"
+            seeds = (
+                f"{summary.seeds:,} seeds ({summary.seeds_skipped:,} skipped, as they already fail)"
+            )
             say(self._console, f"Fuzzing {summary.model} from {seeds}, --rng {summary.rng}")
             say(self._console, f"Claim: {summary.claim}")
         elif summary.seconds >= self._due and summary.stopped is None:

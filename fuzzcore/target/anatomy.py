@@ -35,7 +35,8 @@ class Layer:
         """As `[rows, neurons, ...]`, or None if the tensor is not what the survey saw here."""
         if tensor.ndim <= max(self.row_axis, self.neuron_axis):
             return None
-        tensor = tensor.movedim((self.row_axis, self.neuron_axis), (0, 1))
+        if (axes := (self.row_axis, self.neuron_axis)) != (0, 1):
+            tensor = tensor.movedim(axes, (0, 1))
         if tensor.shape[1] != self.neurons or len(tensor) % rows or not tensor.numel():
             return None
         if len(tensor) > rows:  # each row's windows or tokens were folded into the batch
@@ -67,18 +68,16 @@ def means(arranged: Tensor) -> Tensor:
     return arranged.mean(tuple(range(2, arranged.ndim))) if arranged.ndim > 2 else arranged.clone()
 
 
-def scaled_means(arranged: Tensor, values: Tensor, rectified: bool) -> Tensor:
-    """The means after each row's whole tensor is scaled to 0..1. A constant row gives 0."""
-    arranged, values = arranged.detach(), values.detach()
+def extremes(arranged: Tensor, rectified: bool) -> tuple[Tensor, Tensor]:
+    """`[rows]` each: the least and the greatest value in each row's whole tensor."""
     # In memory order, or channels-last tensors take a slow path.
     order = sorted(range(1, arranged.ndim), key=arranged.stride().__getitem__, reverse=True)
-    flat = arranged.permute(0, *order).flatten(1)
+    flat = arranged.detach().permute(0, *order).flatten(1)
     # After a ReLU any 0 is the least value, and one is usually among the first few.
-    low = flat[:, : _FIRST_FEW if rectified else None].amin(1, keepdim=True)
+    low = flat[:, : _FIRST_FEW if rectified else None].amin(1)
     if rectified and low.any():
-        low = flat.amin(1, keepdim=True)
-    span = flat.amax(1, keepdim=True) - low
-    return ((values - low) / span).masked_fill_(span == 0, 0)
+        low = flat.amin(1)
+    return low, flat.amax(1)
 
 
 def nonfinite(arranged: Tensor) -> Tensor:

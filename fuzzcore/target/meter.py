@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from fuzzcore.target.anatomy import Anatomy, Reading, means, nonfinite, scaled_means
+from fuzzcore.target.anatomy import Anatomy, Reading, extremes, means, nonfinite
 from fuzzcore.target.taps import Watcher
 
 #: The last layer. No attribute has such a name.
@@ -20,6 +20,7 @@ class Meter(Watcher):
         self._read: dict[Reading, dict[str, Tensor]] = {reading: {} for reading in readings}
         self._nonfinite = self._read.pop("nonfinite", None)
         self._wants_values = bool(self._read.keys() - {"pre_activations"})
+        self._extremes: dict[str, tuple[Tensor, Tensor]] = {}
         self._ran: set[str] = set()
 
     def only_modules(self) -> Collection[str] | None:
@@ -45,10 +46,10 @@ class Meter(Watcher):
         if not (self._wants_values if layer.activation else self._read):
             return
         values = means(arranged)
+        if "scaled_values" in self._read:
+            self._extremes[name] = extremes(arranged, layer.rectified)
         for reading, by_layer in self._read.items():
-            if reading == "scaled_values":
-                by_layer[name] = scaled_means(arranged, values, layer.rectified)
-            elif reading == "values" or not layer.activation:
+            if reading != "pre_activations" or not layer.activation:
                 by_layer[name] = values
 
     def _check(self, name: str, arranged: Tensor) -> None:
@@ -62,13 +63,28 @@ class Meter(Watcher):
         silent |= {name for read in self._read.values() for name in self._layers.keys() - read}
         for name in silent:
             blank = logits.new_full((self._rows, self._layers[name].neurons), torch.nan)
+            self._extremes[name] = blank[:, 0], blank[:, 0]
             for by_layer in self._read.values():
                 by_layer[name] = blank
             if self._nonfinite is not None:
                 self._nonfinite[name] = torch.zeros_like(blank[:, :1], dtype=torch.bool)
         if self._nonfinite is not None:
             self._read["nonfinite"] = self._nonfinite
-        return {
+        read = {
             reading: torch.cat([by_layer[name] for name in self._layers], 1)
             for reading, by_layer in self._read.items()
-        }, silent
+        }
+        if "scaled_values" in read:
+            read["scaled_values"] = self._scaled(read["scaled_values"].detach())
+        return read, silent
+
+    def _scaled(self, values: Tensor) -> Tensor:
+        """As if each row's whole layer had been scaled to 0..1. A constant one gives 0."""
+        ends = zip(*map(self._extremes.__getitem__, self._layers), strict=True)
+        low, high = (torch.stack(end, 1) for end in ends)
+        neurons = torch.tensor(
+            [layer.neurons for layer in self._layers.values()], device=low.device
+        )
+        layers = torch.repeat_interleave(neurons, output_size=values.shape[1]).expand_as(values)
+        spans = (high - low).masked_fill_(high == low, torch.inf)
+        return (values - low.gather(1, layers)).div_(spans.gather(1, layers))

@@ -53,14 +53,14 @@ def _joined(parts: Sequence[Answer]) -> Answer:
 def default_batch_size(input_size: int, device: torch.device) -> int:
     """By rule, not by a timer, so that runs repeat. On a CPU, activations should fit the cache."""
     values, most = (2**19, 512) if device.type == "cpu" else (2**24, 8192)
-    return min(most, max(4, 2 ** int(math.log2(max(1, values / input_size)))))
+    return min(most, max(4, 2 ** round(math.log2(max(1, values / input_size)))))
 
 
 def _step_rows(batch_size: int, model: Model, device: torch.device) -> int:
     """A few batches share a step's fixed costs. A heavy model gets fewer, so that it can stop."""
     weights = sum(parameter.numel() for parameter in model.module.parameters())
     affordable = (2**30 if device.type == "cpu" else 2**36) // max(1, weights)
-    return max(16, min(4 * batch_size, affordable))
+    return max(16, min(max(4 * batch_size, min(8 * batch_size, 128)), affordable))
 
 
 class Target:

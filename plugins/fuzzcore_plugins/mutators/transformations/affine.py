@@ -2,38 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import grid_sample
 
 import fuzzcore
 from fuzzcore_plugins.mutators.transformations.amounts import Amount, Length, pixels
-
-Border = Literal["black", "edge", "mirror"]
-
-_PADDINGS = {"black": "zeros", "edge": "border", "mirror": "reflection"}
-
-
-class Warp:
-    """Bilinear sampling on a grid of one size, by a matrix for each row."""
-
-    def __init__(self, height: int, width: int, device: torch.device) -> None:
-        down, across = (torch.arange(n, device=device) - (n - 1) / 2 for n in (height, width))
-        y, x = torch.meshgrid(down, across, indexing="ij")
-        self._points = torch.stack([x, y, torch.ones_like(x)]).flatten(1)
-        self._scale = torch.tensor([[2 / width], [2 / height]], device=device)
-        self._shape = height, width
-
-    def __call__(self, images: Tensor, entries: Sequence[Tensor | float], border: Border) -> Tensor:
-        """`entries` are the 2x3 matrix that takes each pixel to its source, in pixels."""
-        matrices = images.new_empty((len(images), 6))
-        for place, entry in enumerate(entries):
-            matrices[:, place] = entry
-        sources = (matrices.view(-1, 2, 3) * self._scale).view(-1, 3) @ self._points
-        grid = sources.view(-1, 2, *self._shape).permute(0, 2, 3, 1)
-        return grid_sample(images, grid, padding_mode=_PADDINGS[border], align_corners=False)
+from fuzzcore_plugins.mutators.transformations.warp import Border, Warp
 
 
 class Affine(fuzzcore.Transformation):

@@ -19,7 +19,9 @@ _STEP = 1 + fuzzcore.Transformation.note_size
 _DEPTHS = {"deephunter": 12, "deeptest": 4}
 #: DeepHunter's alpha and beta.
 _FEW_VALUES, _FAINT = 0.02, 0.2
-_MOST_WAITING = 4096
+_MOST_WAITING, _CERTAIN = 4096, 1e12
+#: A kind that the rule seldom admits is seldom drawn, or most of the work would be thrown away.
+_SELDOM, _LEAST_CHANCE, _MOST_COUNTED = 0.5, 0.02, 1e5
 
 
 def _links(
@@ -71,8 +73,10 @@ class Chain(fuzzcore.Mutator):
         self._moves = torch.tensor(
             [False, *(link.geometric for link in self._links)], device=setup.device
         )
-        #: Kinds that have raised coverage, oldest first, and those that were last added.
+        #: Kinds that have raised coverage, oldest first; and each row's last two kinds.
         self._waiting = self._added = torch.empty(0, dtype=torch.int64, device=setup.device)
+        #: How often each kind was admitted, and drawn, after each kind's change of the values.
+        self._record = torch.ones((2, len(self._moves), len(self._moves)), device=setup.device)
         bound = "by DeepHunter's rule" if self._is_hunter else "each at most once"
         links = ", ".join(link.limits for link in self._links)
         self.limits = f"a chain of up to {self._depth}, {bound}, of {links}"
@@ -81,11 +85,22 @@ class Chain(fuzzcore.Mutator):
         images, steps = parents.inputs, self._steps(parents.notes)
         # A lineage that can grow no further gives way to a new one.
         (full,) = (~self._allowed(steps).any(1)).nonzero(as_tuple=True)
-        images[full], steps[full] = parents.seeds[full], 0
-        first = self._extend(images, steps, step.rng, self._take_waiting(len(images)))
-        if not self._is_hunter:
-            second = self._extend(images, steps, step.rng, first[:0])
-            self._added = torch.stack([first, second], 1)
+        if len(full):
+            images[full], steps[full] = parents.seeds[full], 0
+        if self._is_hunter:
+            kinds = steps[:, :, 0].long()
+            changes = kinds.masked_fill_(self._moves[kinds], 0)
+            last = changes.gather(1, (changes > 0).cumsum(1).argmax(1, keepdim=True)).squeeze(1)
+            chances = (self._record[0] / self._record[1] / _SELDOM).square().clamp(_LEAST_CHANCE, 1)
+            added = last, self._extend(images, steps, chances[last], step.rng)
+        else:
+            chances = images.new_ones((len(images), len(self._moves)))
+            wanted, self._waiting = self._waiting[: len(images)], self._waiting[len(images) :]
+            urged = chances.clone()
+            urged[: len(wanted)].scatter_(1, wanted[:, None], _CERTAIN)
+            first = self._extend(images, steps, urged, step.rng, is_last=False)
+            added = first, self._extend(images, steps, chances, step.rng)
+        self._added = torch.stack(added, 1)
         return fuzzcore.Mutants(images, notes=steps.flatten(1))
 
     def _steps(self, notes: Tensor) -> Tensor:
@@ -102,25 +117,34 @@ class Chain(fuzzcore.Mutator):
         return ~barred & (kinds[:, -1:] == 0)
 
     def _extend(
-        self, images: Tensor, steps: Tensor, rng: torch.Generator, wanted: Tensor
+        self,
+        images: Tensor,
+        steps: Tensor,
+        chances: Tensor,
+        rng: torch.Generator,
+        is_last: bool = True,
     ) -> Tensor:
         """Add a step in place, where one is allowed. Returns the kinds, with 0 for none."""
-        allowed = self._allowed(steps)
-        lots = torch.rand(allowed.shape, generator=rng, device=rng.device).add_(1)
-        lots[torch.arange(len(wanted), device=rng.device), wanted] = 3
-        kinds, lengths = (lots * allowed).argmax(1), steps[:, :, 0].count_nonzero(1)
-        for kind, link, rows in self._groups(kinds):
+        chances = chances * self._allowed(steps)
+        chances[:, 0] = ~chances.any(1)
+        kinds = torch.multinomial(chances, 1, generator=rng).squeeze(1)
+        added = steps.new_zeros((len(steps), _STEP))
+        added[:, 0] = kinds
+        for link, rows in self._groups(kinds):
             parameters = link.draw(len(rows), rng)
             changed = link.apply(images.index_select(0, rows), parameters)
-            images.index_copy_(0, rows, self._setup.space.snap(changed))
-            steps[rows, lengths[rows]] = torch.nn.functional.pad(parameters, (1, 0), value=kind)
+            # Every step ends on the grid, as the engine makes the last, so that it can be repeated.
+            images.index_copy_(0, rows, changed if is_last else self._setup.space.snap(changed))
+            added[:, 1:].index_copy_(0, rows, parameters)
+        (rows,) = kinds.nonzero(as_tuple=True)
+        steps[rows, steps[:, :, 0].count_nonzero(1)[rows]] = added[rows]
         return kinds
 
-    def _groups(self, kinds: Tensor) -> Iterator[tuple[int, fuzzcore.Transformation, Tensor]]:
+    def _groups(self, kinds: Tensor) -> Iterator[tuple[fuzzcore.Transformation, Tensor]]:
         groups = kinds.argsort(stable=True).split(kinds.bincount().tolist())
         for kind, rows in enumerate(groups):
             if kind and len(rows):
-                yield kind, self._links[kind - 1], rows
+                yield self._links[kind - 1], rows
 
     def admits(self, samples: fuzzcore.Samples) -> Tensor | None:
         if not self._is_hunter:
@@ -128,17 +152,24 @@ class Chain(fuzzcore.Mutator):
         steps, references = self._steps(samples.notes), samples.seeds
         moves = (steps * self._moves[steps[:, :, :1].long()]).sum(1)  # a row has one at most
         is_only_moved = (moves[:, 0] > 0) & (steps[:, :, 0].count_nonzero(1) == 1)
-        for _, link, rows in self._groups(moves[:, 0].long() * ~is_only_moved):
+        for link, rows in self._groups(moves[:, 0].long() * ~is_only_moved):
             moved = link.apply(references.index_select(0, rows), moves[rows, 1:])
             references.index_copy_(0, rows, self._setup.space.snap(moved))
         changes = references.sub_(samples.inputs).abs_().flatten(1)
         is_faint = changes.amax(1) < _FAINT - 1e-6
-        return is_only_moved | is_faint | (changes.sign_().sum(1) < _FEW_VALUES * changes.shape[1])
+        is_valid = (
+            is_only_moved | is_faint | (changes.sign_().sum(1) < _FEW_VALUES * changes.shape[1])
+        )
+        cases = self._added[samples.mutant_rows].unbind(1)
+        self._record[0].index_put_(cases, is_valid.float(), accumulate=True)
+        self._record[1].index_put_(cases, self._record.new_ones(()), accumulate=True)
+        self._record *= (_MOST_COUNTED / self._record[1]).clamp(max=1)
+        return is_valid
 
     def expect(self, answers: Tensor, notes: Tensor) -> Tensor:
         if any(type(link).expect is not fuzzcore.Mutator.expect for link in self._links):
             for step in self._steps(notes).unbind(1):
-                for _, link, rows in self._groups(step[:, 0].long()):
+                for link, rows in self._groups(step[:, 0].long()):
                     answers[rows] = link.expect(answers[rows], step[rows, 1:])
         return answers
 
@@ -148,17 +179,13 @@ class Chain(fuzzcore.Mutator):
             self._links[int(kind) - 1].describe(parameters) for kind, *parameters in steps if kind
         )
 
-    def _take_waiting(self, most: int) -> Tensor:
-        taken, self._waiting = self._waiting[:most], self._waiting[most:]
-        return taken
-
     def learn(self, gains: Tensor) -> None:
         if not self._is_hunter:
             kinds = self._added[gains > 0].flatten()
             self._waiting = torch.cat([self._waiting, kinds[kinds > 0]])[-_MOST_WAITING:]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"waiting": self._waiting}
+        return {"waiting": self._waiting, "record": self._record}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._waiting = state["waiting"]
+        self._waiting, self._record = state["waiting"], state["record"]

@@ -44,7 +44,7 @@ class Occlude(fuzzcore.Transformation):
         setup: fuzzcore.Setup,
         *,
         low: Length | None = None,
-        high: Length = 0.15,
+        high: Length = 0.125,
         fill: Annotated[float, Field(ge=0, le=1)] = 0,
     ) -> None:
         setup.require_images()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import fuzzcore
 from fuzzcore_plugins.mutators.transformations.amounts import Length, sizes
+from fuzzcore_plugins.mutators.transformations.opencv import opencv
 
 Array = NDArray[Any]
 
@@ -23,20 +24,12 @@ _ANGLES = 12
 _BEST_QUALITY = 100
 
 
-@cache
-def _opencv() -> Any:
-    import cv2  # slow to import
-
-    cv2.setNumThreads(min(cv2.getNumThreads(), torch.get_num_threads()))
-    return cv2
-
-
 def _to_host(images: Tensor, as_levels: bool) -> Array:
     """`[images, height, width, channels]`. Unless there are three, each channel is an image."""
     if images.shape[1] != 3:
         images = images.flatten(0, 1)[:, None]
     if as_levels:
-        images = (images * 255).round_().to(torch.uint8)
+        images = (images * 255).round_().short().byte()  # faster than directly
     return images.cpu().numpy().transpose(0, 2, 3, 1)
 
 
@@ -83,13 +76,15 @@ class Filter(fuzzcore.Transformation):
         return torch.zeros_like(parameters[:, 1])
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
-        result = images.clone()
+        result = torch.empty_like(images)
         kernels = (parameters[:, 0] * _ANGLES + parameters[:, 1]).long()
         for kernel in kernels.unique().tolist():
             size, variant = divmod(kernel, _ANGLES)
-            if size > 1:
-                (rows,) = (kernels == kernel).nonzero(as_tuple=True)
-                result.index_copy_(0, rows, self._together(images[rows], size, variant))
+            (rows,) = (kernels == kernel).nonzero(as_tuple=True)
+            if len(rows) == len(images) and size > 1:
+                return self._together(images, size, variant)
+            part = images.index_select(0, rows)
+            result.index_copy_(0, rows, self._together(part, size, variant) if size > 1 else part)
         return result
 
     def _together(self, images: Tensor, size: int, variant: int) -> Tensor:
@@ -129,7 +124,7 @@ class Blur(Filter):
         return (parameters[:, 1] * len(_BLURS)).floor_() * (parameters[:, 0] % 2)
 
     def filtered(self, image: Array, size: int, variant: int) -> Array:
-        cv2, spread = _opencv(), _BILATERAL_SIGMA / (1 if image.dtype == np.uint8 else 255)
+        cv2, spread = opencv(), _BILATERAL_SIGMA / (1 if image.dtype == np.uint8 else 255)
         if _BLURS[variant] == "bilateral":
             return np.asarray(cv2.bilateralFilter(image, size, spread, _BILATERAL_SIGMA))
         if _BLURS[variant] == "gaussian":
@@ -155,7 +150,7 @@ class Median(Filter):
         return size > 5 or super().needs_levels(size)
 
     def filtered(self, image: Array, size: int, variant: int) -> Array:
-        return np.asarray(_opencv().medianBlur(image, size))
+        return np.asarray(opencv().medianBlur(image, size))
 
 
 class Erode(Filter):
@@ -170,7 +165,7 @@ class Erode(Filter):
         super().__init__(setup, low, high, odd=False)
 
     def filtered(self, image: Array, size: int, variant: int) -> Array:
-        return np.asarray(_opencv().erode(image, np.ones((size, size), np.uint8)))
+        return np.asarray(opencv().erode(image, np.ones((size, size), np.uint8)))
 
 
 class Dilate(Erode):
@@ -180,7 +175,7 @@ class Dilate(Erode):
     """
 
     def filtered(self, image: Array, size: int, variant: int) -> Array:
-        return np.asarray(_opencv().dilate(image, np.ones((size, size), np.uint8)))
+        return np.asarray(opencv().dilate(image, np.ones((size, size), np.uint8)))
 
 
 class Motion(Filter):
@@ -198,7 +193,7 @@ class Motion(Filter):
         return (parameters[:, 1] * _ANGLES).floor_()
 
     def filtered(self, image: Array, size: int, variant: int) -> Array:
-        return np.asarray(_opencv().filter2D(image, -1, _line(size, variant * math.pi / _ANGLES)))
+        return np.asarray(opencv().filter2D(image, -1, _line(size, variant * math.pi / _ANGLES)))
 
     def describe(self, notes: Sequence[float]) -> str:
         return f"{super().describe(notes)} at {notes[1] * 180 / _ANGLES:g}°"
@@ -228,7 +223,7 @@ class Jpeg(fuzzcore.Transformation):
         super().__init__(setup, low, high, grain=1)
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
-        cv2, arrays = _opencv(), _to_host(images, as_levels=True)[..., ::-1].copy()  # as BGR
+        cv2, arrays = opencv(), _to_host(images, as_levels=True)[..., ::-1].copy()  # as BGR
         qualities = parameters[:, 0].int().repeat_interleave(len(arrays) // len(images))
         for array, quality in zip(arrays, qualities.tolist(), strict=True):
             _, file = cv2.imencode(".jpg", array, [cv2.IMWRITE_JPEG_QUALITY, quality])

@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, interpolate
 
 import fuzzcore
-from fuzzcore_plugins.mutators.transformations.affine import Warp
 from fuzzcore_plugins.mutators.transformations.amounts import Amount
 from fuzzcore_plugins.mutators.transformations.patterns import Patterns, per_image
+from fuzzcore_plugins.mutators.transformations.warp import Warp
 
 #: The brightness of the light that fog and raindrops scatter.
 _AIRLIGHT = 0.85
