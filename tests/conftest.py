@@ -41,3 +41,24 @@ def cli(capfd, monkeypatch):
         return Result(ending.value.code, *capfd.readouterr())
 
     return call
+
+
+def files():
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+@pytest.fixture
+def refused(cli):
+    def check(arguments, *phrases):
+        before = files()
+        result = cli(*arguments)
+        assert (result.code, result.out) == (2, "")
+        cause, *cure = result.err.splitlines()
+        assert cause.startswith("error: ")
+        assert cure
+        assert all(line.startswith("  ") for line in cure)
+        for phrase in phrases:
+            assert phrase in result.err
+        assert files() == before
+
+    return check

@@ -6,17 +6,21 @@ import sys
 import textwrap
 import time
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 import fuzzcore
+from fuzzcore.campaign.components import Choices
 from fuzzcore.engine.pool import Pool
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import UnitSpace
+from fuzzcore.registry.discovery import Registry
 from fuzzcore_corpora import DIGITS
 
 LENET, DENSE, SEEDS = (Path(DIGITS, name) for name in ("lenet.onnx", "dense.onnx", "seeds.npz"))
@@ -125,5 +129,40 @@ def setup_for(levels, labels, norm="l2", radius=1.0):
     return fuzzcore.Setup(ball, Seeds(levels, labels), int(labels.max()) + 1, torch.device("cpu"))
 
 
+def mutator_for(setup, spec):
+    """A built-in mutator, made as a campaign makes it."""
+    setup.peers.make_mutator = partial(Choices(_registry(), {}, frozenset(), True).make_part, setup)
+    return setup.mutator(spec)
+
+
+@cache
+def _registry():
+    return Registry([])
+
+
 def parents_for(setup, seed_ids):
     return Pool(setup, seed_ids, None, 0).parents(torch.arange(len(seed_ids)))
+
+
+def offering(**factories):
+    """A plugin with these components, by kind."""
+    hooks = {
+        f"fuzzcore_{kind}": staticmethod(fuzzcore.hookimpl(lambda *, offers=offers: offers))
+        for kind, offers in factories.items()
+    }
+    return type("Mine", (), hooks)()
+
+
+def quantised(model, kind, levels):
+    """An 8-bit copy of an ONNX file, made by onnxruntime and calibrated on these digits."""
+    from onnxruntime import InferenceSession, quantization
+
+    if kind == "dynamic":
+        quantization.quantize_dynamic(model, "q.onnx", weight_type=quantization.QuantType.QUInt8)
+        return "q.onnx"
+    name = InferenceSession(model).get_inputs()[0].name
+    feeds = iter([{name: levels[:, None] / np.float32(255)}])
+    quantization.quantize_static(
+        model, "q.onnx", SimpleNamespace(get_next=partial(next, feeds, None))
+    )
+    return "q.onnx"

@@ -8,32 +8,11 @@ import pytest
 from support import LENET, RUN, SEEDS, digits, write
 
 
-def files():
-    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
-
-
-@pytest.fixture
-def refused(cli):
-    def check(arguments, *phrases):
-        before = files()
-        result = cli(*arguments)
-        assert (result.code, result.out) == (2, "")
-        cause, *cure = result.err.splitlines()
-        assert cause.startswith("error: ")
-        assert cure
-        assert all(line.startswith("  ") for line in cure)
-        for phrase in phrases:
-            assert phrase in result.err
-        assert files() == before
-
-    return check
-
-
 @pytest.mark.parametrize(
     ("flags", "phrases"),
     [
         ("--mutator spere", ["no mutator called 'spere'", "Did you mean 'sphere'?"]),
-        ("--oracle nope", ["adjacency, label"]),
+        ("--oracle nope", ["adjacency, differential, label"]),
         ("--scheduler nope", ["uniform"]),
         ("--preset mul", ["Did you mean 'mul2'?"]),
         ("--mutator sphere:sold=true", ["no option 'sold'", "'solid'"]),
@@ -104,7 +83,10 @@ def test_arguments(refused, arguments, phrase):
         (lambda x, y: {"x": x[:0], "y": y[:0]}, "one seed per row"),
         (lambda x, y: {"x": x, "y": y[1:]}, "one label per row"),
         (lambda x, y: {"x": x, "y": y + 1}, "from 0"),
-        (lambda x, y: {"x": x, "y": y + 0.5}, "no class number"),
+        (lambda x, y: {"x": x, "y": y + 0.5}, "taken for a regression"),
+        (lambda x, y: {"x": x, "y": y - 1}, "no class number"),
+        (lambda x, y: {"x": x, "y": np.eye(10)[y] * 0.9 + 0.01}, "not one-hot"),
+        (lambda x, y: {"x": x, "y": np.where(y == 3, np.nan, y)}, "NaN or infinite"),
         (lambda x, y: {"x": x, "y": y.astype(str)}, "class numbers"),
         (lambda x, y: {"x": x, "y": y.astype(object)}, "plain arrays"),
         (lambda x, y: {"x": x, "labels": y}, "no array 'y'; it holds x, labels"),
@@ -134,7 +116,7 @@ def test_files_that_are_cut_short(refused, kept):
         ("def net(size): pass", "needs arguments"),
         ("import a_missing_package", "a_missing_package"),
         ("net = nn.Linear(5, 10)", "Each seed reaches it as 1x28x28"),
-        ("net = nn.Identity()", "a score for each"),
+        ("net = nn.Identity()", "a column for each"),
     ],
 )
 def test_models(refused, source, phrase):

@@ -77,6 +77,7 @@ GRAPHS = {
     "sum that grows": [CONV, op("GlobalAveragePool"), op("Add", -1, "x"), op("Relu")],
     "relu on the input": [op("Relu"), op("Add", -1, "x")],
     "max, halving": [op("MaxPool", kernel_shape=[2, 2], strides=[2, 2])],
+    "max, overlapping": [op("MaxPool", kernel_shape=[3, 3], strides=[2, 2])],
     "max, ceil": [op("MaxPool", **WINDOW, ceil_mode=1, pads=[1, 0, 1, 0])],
     "max, uneven": [op("MaxPool", **WINDOW, pads=[0, 0, 1, 1])],
     "average": [op("AveragePool", **WINDOW, pads=[1, 1, 1, 1])],

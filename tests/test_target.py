@@ -14,7 +14,7 @@ from fuzzcore.target.model import Model
 from fuzzcore.target.target import Target
 from fuzzcore_plugins import fuzzcore_trackers
 from fuzzcore_plugins.loaders.onnx import OnnxFile
-from support import LENET, SEEDS, digits, findings_of, write
+from support import DENSE, LENET, SEEDS, digits, findings_of, write
 
 NET = """
     from torch import nn
@@ -183,8 +183,19 @@ def test_nor_by_the_guided_search_or_a_tracker(norm):
         assert fuzzcore.resume("c", model=model, samples=100).findings > 0
 
 
+@pytest.mark.parametrize("preset", ["deeptest", "deephunter", "deepxplore", "tensorfuzz"])
+def test_nor_by_a_transformation_or_a_second_model(preset):
+    model, other = (OnnxFile().load(str(file)).module for file in (LENET, DENSE))
+    settings = {"preset": preset, "against": other, "max_seeds": 20, "radius": None}
+    if preset == "deephunter":
+        settings["mutator"] = ["chain", "reflect"]
+    with torch.device("meta"):
+        run(model, samples=60, **settings)
+        assert fuzzcore.resume("c", model=model, against=other, samples=20).samples == 80
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("preset", ["mul2", "guided"])
+@pytest.mark.parametrize("preset", ["mul2", "guided", "deephunter", "deeptest"])
 def test_on_a_gpu(preset):
     for corpus in ("a", "b"):
         run(LENET, corpus, preset=preset, device="cuda", samples=20_000)

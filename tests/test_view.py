@@ -4,6 +4,7 @@ import dataclasses
 import io
 import os
 import pty
+import re
 import signal
 from pathlib import Path
 
@@ -24,6 +25,17 @@ def screen(summary, width, height=24):
     console = Console(file=io.StringIO(), width=width, height=height)
     console.print(dashboard(summary, Path("[red]c"), console, "1/s"))
     return console.file.getvalue()
+
+
+def test_a_long_claim_is_cut_and_regions_are_told_apart():
+    mutators = ["chain:rule=deeptest", "sphere", "fog", "rain"]
+    summary = fuzzcore.run(LENET, SEEDS, corpus="c", mutator=mutators, radius=11, samples=3000)
+    text = screen(dataclasses.replace(summary, stopped=None), 80)
+    assert len(text.splitlines()) < 24
+    for region, counts in summary.regions.items():
+        assert re.search(
+            rf"{region} +{counts['findings']:,} on {counts['seeds_broken']} seeds", text
+        )
 
 
 @pytest.mark.parametrize("width", [80, 140])
