@@ -12,10 +12,7 @@ if TYPE_CHECKING:
     from fuzzcore.corpus.reader import open as open
     from fuzzcore.corpus.summary import Summary as Summary
     from fuzzcore.engine.batches import Cells as Cells
-    from fuzzcore.engine.batches import Mutants as Mutants
-    from fuzzcore.engine.batches import Parents as Parents
     from fuzzcore.engine.batches import Samples as Samples
-    from fuzzcore.engine.batches import Step as Step
     from fuzzcore.engine.batches import Trial as Trial
     from fuzzcore.engine.batches import Verdict as Verdict
     from fuzzcore.engine.contracts import Coverage as Coverage
@@ -23,6 +20,9 @@ if TYPE_CHECKING:
     from fuzzcore.engine.contracts import Oracle as Oracle
     from fuzzcore.engine.contracts import Scheduler as Scheduler
     from fuzzcore.engine.contracts import Tracker as Tracker
+    from fuzzcore.engine.mutation import Mutants as Mutants
+    from fuzzcore.engine.mutation import Parents as Parents
+    from fuzzcore.engine.mutation import Step as Step
     from fuzzcore.engine.queue import Queue as Queue
     from fuzzcore.engine.setup import Setup as Setup
     from fuzzcore.engine.transformation import Transformation as Transformation
@@ -47,8 +47,9 @@ _PUBLIC = {
     "corpus.findings": ["Finding"],
     "corpus.reader": ["Corpus", "open"],
     "corpus.summary": ["Summary"],
-    "engine.batches": ["Cells", "Mutants", "Parents", "Samples", "Step", "Trial", "Verdict"],
+    "engine.batches": ["Cells", "Samples", "Trial", "Verdict"],
     "engine.contracts": ["Coverage", "Mutator", "Oracle", "Scheduler", "Tracker"],
+    "engine.mutation": ["Mutants", "Parents", "Step"],
     "engine.queue": ["Queue"],
     "engine.setup": ["Setup"],
     "engine.transformation": ["Transformation"],

@@ -6,7 +6,7 @@ import pytest
 
 from fuzzcore.cli.main import main
 from fuzzcore.errors import log
-from support import Result
+from support import Result, files
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads it on import
 
@@ -41,10 +41,6 @@ def cli(capfd, monkeypatch):
         return Result(ending.value.code, *capfd.readouterr())
 
     return call
-
-
-def files():
-    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
 
 
 @pytest.fixture

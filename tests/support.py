@@ -166,3 +166,8 @@ def quantised(model, kind, levels):
         model, "q.onnx", SimpleNamespace(get_next=partial(next, feeds, None))
     )
     return "q.onnx"
+
+
+def files():
+    paths = (path for path in Path().rglob("*") if path.name != "lock.mdb")  # readers write that
+    return {path: path.is_file() and path.read_bytes() for path in paths}

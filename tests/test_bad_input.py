@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import LENET, RUN, SEEDS, digits, write
+from support import LENET, RUN, SEEDS, digits, files, write
 
 
 @pytest.mark.parametrize(

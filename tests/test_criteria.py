@@ -52,7 +52,7 @@ class World:
         self.target.channels_last = seed % 2 == 0
         plain = setup_for(self.inputs, np.zeros(ROWS, int))
         insight = Insight(self.target, plain.seeds, None, None)
-        self.setup = replace(plain, classes=widths[3], _insight=insight)
+        self.setup = replace(plain, outputs=widths[3], _insight=insight)
         self.neurons = sum(widths)
         self.pairs = sum(a * b for a, b in itertools.pairwise(widths))
         insight.anatomy()
@@ -174,7 +174,7 @@ def test_goals_can_be_capped_at_the_strongest_weights(name, seed):
 @given(st.integers(0, 10**6), cuts, st.integers(1, 4))
 def test_margin_keeps_the_best_row_for_each_seed_and_near_class(seed, cuts, near):
     random, seeds, classes = np.random.default_rng(seed), 3, 5
-    setup = replace(setup_for(np.zeros((seeds, 4)), [0, 1, 2], radius=2), classes=classes)
+    setup = replace(setup_for(np.zeros((seeds, 4)), [0, 1, 2], radius=2), outputs=classes)
     ids = np.concatenate([np.arange(seeds), random.integers(0, seeds, ROWS)])
     logits = random.normal(0, 1, (len(ids), classes)).astype(np.float32)
     logits[np.arange(len(ids)), ids] += np.where(np.arange(len(ids)) < seeds, 9, 2)

@@ -73,11 +73,11 @@ def test_against_an_onnx_file_in_half_precision():
         value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
     onnx.save(model, "half.onnx")
     _, found = run(
-        "half.onnx", DENSE, oracle="differential:tolerance=0.01", preset="mul2", radius=9
+        "half.onnx", DENSE, oracle="differential:tolerance=0.003", preset="mul2", radius=9
     )
     inputs = np.stack([finding.input for finding in found])
     gaps = onnx_scores("half.onnx", inputs.astype(np.float16)) - onnx_scores(DENSE, inputs)
-    assert (np.abs(gaps).max(1) > 0.01).all()
+    assert (np.abs(gaps).max(1) > 0.003).all()
 
 
 class ScaledByBatch(nn.Module):
@@ -132,7 +132,7 @@ def test_its_options_are_its_own_and_a_corpus_remembers_them(cli, refused, monke
     summary = cli(*start, spec, "-o", "c", "--json").json
     assert summary["seeds"] > 4 * summary["seeds_skipped"]
     assert summary["findings"] > 0
-    assert "most of the seeds" in cli(*start, spec.replace("mean=0.9,", ""), "-o", "wrong").err
+    assert "most of the seeds" in cli(*start, spec.replace("0.9", "-9"), "-o", "wrong").err
     assert cli("resume", "c", "--samples", 100, "--json").json["samples"] == 600
 
     shutil.copytree("c", "moved")
@@ -146,6 +146,27 @@ def test_its_options_are_its_own_and_a_corpus_remembers_them(cli, refused, monke
     assert again["samples"] == 700
     assert cli("export", "moved", "-o", "f.npz").code == 0
     assert np.load("f.npz")["against"].shape == (again["findings"], 1)
+
+
+def test_a_new_checkpoint_does_not_overwrite_a_module_that_is_handed_out_twice():
+    write("shared_net.py", NET.replace("14", "28") + "    one = net()")
+    write("net.py", "from shared_net import one")
+    for name, bias in (("old", 0), ("new", 1.0)):
+        state = {"1.weight": torch.zeros(10, 784), "1.bias": torch.arange(10.0)}
+        state["1.weight"][0, 0] = 100 * bias
+        safetensors.torch.save_file(state, f"{name}.safetensors")
+    against, chosen = "net.py:one,weights=new.safetensors", {"weights": "old.safetensors"}
+    summary = fuzzcore.run(
+        "net.py:one",
+        digits()[0],
+        corpus="c",
+        against=against,
+        preset="mul2",
+        radius=4,
+        samples=200,
+        **chosen,
+    )
+    assert summary.findings > 0
 
 
 def test_a_campaign_file_finds_it_beside_itself(cli):
@@ -190,7 +211,8 @@ def test_deepxplore_keeps_to_its_constraint(constraint):
             assert side == 10
             np.testing.assert_array_equal(image, seed)
         else:
-            assert -102 <= (image - seed).min() < (image - seed).max() <= 0
+            assert (image <= seed).all()
+            assert (seed - image).sum() <= 36 * numbers[1] * 39
 
 
 def test_deepxplore_raises_the_neurons_that_a_tracker_names():

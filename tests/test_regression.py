@@ -99,6 +99,16 @@ def test_every_preset_falls_back_on_the_metamorphic_oracle(cli, preset):
     assert {finding.oracle for finding in fuzzcore.open("c").findings()} == {"metamorphic"}
 
 
+def test_margins_lead_a_search_that_has_only_the_outputs():
+    chosen = {"black_box": True, "radius": 0.95, "queries": 20_000, "rng": 1}
+    chosen |= {"task": "regression", "oracle": "metamorphic:tolerance=0.25"}
+    led, blind = (
+        fuzzcore.run(Balance(2), digits()[0][:20], corpus=kind, coverage=kind, **chosen).findings
+        for kind in ("margin", "none")
+    )
+    assert led > 2 * blind + 20
+
+
 def test_the_guided_search_drives_a_tabular_regression_further_than_sampling():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(40, 16), nn.Tanh(), nn.Linear(16, 1))
@@ -132,7 +142,7 @@ def test_a_classifiers_scores_may_be_held_too(softmax):
     [
         ("labelled.npz --oracle label", "for classifiers, and this is a regression"),
         ("labelled.npz --oracle adjacency", "for classifiers"),
-        ("labelled.npz --coverage margin", "for classifiers"),
+        ("labelled.npz --mutator splice", "for classifiers"),
         ("labelled.npz --oracle differential", "--against"),
         ("labelled.npz --against net.py:Balance", "differential:tolerance=T"),
         ("labelled.npz --oracle metamorphic:lambda=2,tolerance=1", "two rules"),

@@ -69,7 +69,7 @@ class Opening:
 def opening(registry: Registry, settings: Settings) -> Iterator[Opening]:
     device = choose_device(settings.device)
     model = load_model(registry, settings.model, settings.weights)
-    rivals = load_rivals(registry, settings.against)
+    rivals = load_rivals(registry, settings.against, model)
     prepared = prepare(read_seeds(registry, settings.seeds), settings.max_seeds, settings.task)
     space = space_from_facts(prepared.space.facts(), device)
     ball = Ball(space, settings.norm, settings.radius or default_radius(space, settings.norm))

@@ -96,7 +96,7 @@ def _load_code(
         registry = Registry([*settings.plugin, *watchers])
         choices = Choices.of(registry, settings, {})
         model = load_model(registry, settings.model, settings.weights)
-        rivals = recognised(load_rivals(registry, settings.against), corpus.header.against)
+        rivals = recognised(load_rivals(registry, settings.against, model), corpus.header.against)
     except InputError as error:
         raise InputError(error.cause, f"{error.cure}\n{_name_the_code(corpus)}".strip()) from error
     if weights_digest(model) != corpus.header.weights_digest:

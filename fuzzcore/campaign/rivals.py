@@ -1,8 +1,11 @@
 """The models of --against: loading them, checking them, and knowing them again."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from torch import nn
 
 from fuzzcore.campaign import health
 from fuzzcore.campaign.sources import load_model, model_name
@@ -13,6 +16,7 @@ from fuzzcore.registry.discovery import Registry
 from fuzzcore.target.insight import Insight
 from fuzzcore.target.model import Model, weights_digest
 from fuzzcore.target.target import Target
+from fuzzcore.target.weights import load_weights
 
 
 @dataclass(frozen=True)
@@ -29,15 +33,27 @@ class Rival:
         return {name: value for name, value in vars(self).items() if name != "model"}
 
 
-def load_rivals(registry: Registry, specs: Sequence[Mapping[str, Any]]) -> list[Rival]:
-    rivals = []
+def load_rivals(
+    registry: Registry, specs: Sequence[Mapping[str, Any]], target: Model
+) -> list[Rival]:
+    rivals: list[Rival] = []
     for spec in specs:
         options = dict(spec)
         source, weights = options.pop("model"), options.pop("weights", None)
-        model = load_model(registry, source, weights)
+        model = load_model(registry, source, None)
+        if weights:
+            # The user's code may hand out one module twice, and the other must keep its weights.
+            others = [target.module, *(rival.model.module for rival in rivals)]
+            if isinstance(source, nn.Module) or any(_overlap(model.module, o) for o in others):
+                model = replace(model, module=copy.deepcopy(model.module))
+            load_weights(model.module, weights)
         names = model_name(source), weights.name if weights else None
         rivals.append(Rival(model, *names, weights_digest(model), options))
     return rivals
+
+
+def _overlap(one: nn.Module, other: nn.Module) -> bool:
+    return not set(one.modules()).isdisjoint(other.modules())
 
 
 def recognised(rivals: Sequence[Rival], known: Sequence[Mapping[str, Any]]) -> list[Rival]:

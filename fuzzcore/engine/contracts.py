@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fuzzcore.engine.batches import Cells, Mutants, Parents, Region, Samples, Step, Trial, Verdict
+from fuzzcore.engine.batches import Cells, Region, Samples, Trial, Verdict
+from fuzzcore.engine.mutation import Mutants, Parents, Step
 from fuzzcore.engine.setup import Setup
 from fuzzcore.errors import InputError
 from fuzzcore.target.anatomy import Reading

@@ -11,8 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.engine.batches import Cells, Mutants, Parents, Region, Samples, Step, Trial, Verdict
+from fuzzcore.engine.batches import Cells, Region, Samples, Trial, Verdict
 from fuzzcore.engine.contracts import Component, Mutator, Oracle, Scheduler, Tracker
+from fuzzcore.engine.mutation import Mutants, Parents, Step
 from fuzzcore.engine.pool import CELLS
 from fuzzcore.engine.queue import Queue
 from fuzzcore.engine.results import OUTCOMES
@@ -212,7 +213,8 @@ class GuardedTracker(Guarded[Tracker]):
             if len(cells.unique()) < kept:
                 raise self.fault("returned two rows for one cell.")
         if goals is not None:
-            goals = self._positions(goals, "goals", kept, self.setup.outputs)
+            per_output = 2 if self.setup.task == "regression" else 1
+            goals = self._positions(goals, "goals", kept, per_output * self.setup.outputs)
         if gaps is not None:
             gaps = self._numbers(gaps, "gaps", kept).clamp(0, 1e30)
         if radii is not None:

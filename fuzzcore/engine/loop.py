@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fuzzcore.corpus.summary import Stopped
-from fuzzcore.engine.batches import Samples, Step
+from fuzzcore.engine.batches import Samples
 from fuzzcore.engine.confirm import Confirmer
 from fuzzcore.engine.evidence import entries_for
 from fuzzcore.engine.examiner import Examiner
@@ -17,6 +17,7 @@ from fuzzcore.engine.feedback import Feedback, readings_for
 from fuzzcore.engine.findings import Findings, Leads
 from fuzzcore.engine.guards import GuardedMutator, GuardedScheduler
 from fuzzcore.engine.limits import Limits, Spent
+from fuzzcore.engine.mutation import Step
 from fuzzcore.engine.pacing import Pacing, Turn
 from fuzzcore.engine.pool import NONE, Pool
 from fuzzcore.engine.results import Results

@@ -6,8 +6,9 @@ from torch import Tensor
 from fuzzcore.corpus.records import Record
 from fuzzcore.corpus.schema import QUEUE, QUEUE_BLOCK
 from fuzzcore.corpus.store import Snapshot
-from fuzzcore.engine.batches import Cells, Parents, Samples
+from fuzzcore.engine.batches import Cells, Samples
 from fuzzcore.engine.findings import Findings
+from fuzzcore.engine.mutation import Parents
 from fuzzcore.engine.queue import Queue
 from fuzzcore.engine.setup import Setup
 from fuzzcore.engine.shelf import Shelf

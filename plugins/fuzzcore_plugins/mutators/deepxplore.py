@@ -7,15 +7,18 @@ from typing import Annotated, Any, Literal, NamedTuple
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.nn.functional import avg_pool2d
 
 import fuzzcore
 from fuzzcore_plugins.mutators.transformations.amounts import Length, sizes
 from fuzzcore_plugins.mutators.transformations.damage import place_squares, square_masks
+from fuzzcore_plugins.mutators.transformations.patterns import per_image
 
 #: The authors' squares on MNIST, as shares of the side.
 _SIDES = {"light": 1 / 28, "occlude": 10 / 28, "blackout": 6 / 28}
 #: A row stops once every model's class leads by this much, and the classes differ.
 _LEAD = 0.005
+_IMAGE = (1, 2, 3)
 
 
 class _Aims(NamedTuple):
@@ -39,7 +42,7 @@ class DeepXplore(fuzzcore.Mutator):
       small squares.
     steps: the most for one mutant. Each is a query.
     stride: a step's size, in 0..1.
-    most: how far light and blackout may change a value.
+    most: how far light may move the values.
     side: of the squares, in pixels or as a share; by default 10/28, and 6/28 for blackout.
     disagreement, coverage: the weights of the two aims.
     threshold: above which a scaled neuron is covered, where no tracker says so.
@@ -61,7 +64,7 @@ class DeepXplore(fuzzcore.Mutator):
         side: Annotated[Length, Field(gt=0)] | None = None,
         disagreement: Annotated[float, Field(ge=0)] = 1.0,
         coverage: Annotated[float, Field(ge=0)] = 0.1,
-        threshold: Annotated[float, Field(ge=0, lt=1)] = 0.75,
+        threshold: Annotated[float, Field(ge=0, lt=1)] = 0.2,
     ) -> None:
         setup.require_images()
         setup.require_against()
@@ -73,35 +76,41 @@ class DeepXplore(fuzzcore.Mutator):
             for layers in (setup.layers, *(model.layers for model in setup.against))
         ]
         self._setup, self._constraint, self.queries = setup, constraint, steps
-        self._stride, self._threshold = stride, threshold
+        self._threshold = threshold
         self._disagreement, self._coverage = disagreement, coverage
         self._side = sizes(None, side or _SIDES[constraint], setup.shape, least=1)[1]
         levels = setup.space.levels
         self._most = int(most * levels + 1e-6) / levels if levels else most
+        self._stride = max(1, round(stride * levels)) / levels if levels else stride
         self.limits = {
             "light": f"brightness within {most:g}",
             "occlude": f"any change within a square of {self._side} px",
-            "blackout": f"squares of {self._side} px darkened by up to {most:g}",
+            "blackout": f"up to {steps} squares of {self._side} px darkened by {self._stride:.3g}",
         }[constraint]
 
     def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> fuzzcore.Mutants:
         seeds, aims = parents.seeds, self._aims(parents, step.rng)
-        corners = self._corners(len(seeds), step.rng)
+        chances = torch.rand((len(seeds), 2), generator=step.rng, device=seeds.device)
+        corners = place_squares(seeds.new_full((len(seeds),), self._side), seeds.shape[1:], chances)
         changes, taken = torch.zeros_like(seeds), seeds.new_zeros(len(seeds))
         rows = torch.arange(len(seeds), device=seeds.device)
         for _ in range(self.queries):
-            answers, slopes = step.joint_gradient(
-                self._setup.space.snap(seeds[rows] + changes[rows]),
-                partial(self._objective, aims.take(rows)),
-                ("values", "scaled_values"),
-            )
+            images = self._setup.space.snap(seeds[rows] + changes[rows])
+            objective = partial(self._objective, aims.take(rows))
+            answers, slopes = step.joint_gradient(images, objective, ("values", "scaled_values"))
             for covered, answer in zip(self._covered, answers, strict=True):
                 covered |= (answer.readings["scaled_values"] > self._threshold).any(0)
-            goes_on = ~self._disagree(answers)
+            before = changes[rows]
+            if self._constraint == "light":
+                after = self._lit(before, slopes, images)
+            elif self._constraint == "occlude":
+                after = self._repainted(before, slopes, seeds[rows], corners[rows])
+            else:
+                after = self._darkened(before, slopes, images, step.rng)
+            goes_on = ~self._disagree(answers) & (after != before).flatten(1).any(1)
             if not len(rows := rows[goes_on]):
                 break
-            moves = self._constrained(slopes[goes_on], corners[rows], step.rng)
-            changes[rows] = self._bounded(changes[rows] + self._stride * moves, seeds[rows])
+            changes[rows] = after[goes_on]
             taken[rows] += 1
         if self._constraint == "light":
             corners[:, 0] = changes[:, 0, 0, 0]
@@ -141,28 +150,34 @@ class DeepXplore(fuzzcore.Mutator):
         is_clear = (top[:, :, 0] - top[:, :, 1] >= _LEAD).all(1)
         return is_clear & (classes[:, :, 0] != classes[:, :1, 0]).any(1)
 
-    def _corners(self, rows: int, rng: torch.Generator) -> Tensor:
-        chances = torch.rand((rows, 2), generator=rng, device=rng.device)
-        return place_squares(chances.new_full((rows,), self._side), self._setup.shape, chances)
+    def _lit(self, changes: Tensor, slopes: Tensor, images: Tensor) -> Tensor:
+        """A full step the way that the mean gradient points. To turn back is to have arrived."""
+        up = (slopes * (images < 1)).sum(_IMAGE, keepdim=True)
+        down = -(slopes * (images > 0)).sum(_IMAGE, keepdim=True)
+        moves = (up - down).sign_()
+        moves = self._stride * moves * (moves * changes >= 0)
+        return (changes + moves).clamp_(-self._most, self._most)
 
-    def _constrained(self, slopes: Tensor, corners: Tensor, rng: torch.Generator) -> Tensor:
-        image = (1, 2, 3)
-        slopes = slopes / (slopes.square().mean(image, keepdim=True).sqrt() + 1e-12)
-        if self._constraint == "light":
-            return slopes.mean(image, keepdim=True)
-        if self._constraint == "blackout":
-            corners = self._corners(len(slopes), rng)
-        masks = square_masks(
-            corners.new_full((len(slopes),), self._side), corners, self._setup.shape
+    def _repainted(self, changes: Tensor, slopes: Tensor, seeds: Tensor, corners: Tensor) -> Tensor:
+        sizes = slopes.square().mean(_IMAGE, keepdim=True).sqrt().clamp(min=1e-30)
+        moves = self._stride * slopes / sizes * self._squares(corners)
+        return (changes + moves).clamp_(-seeds, 1 - seeds)
+
+    def _darkened(
+        self, changes: Tensor, slopes: Tensor, images: Tensor, rng: torch.Generator
+    ) -> Tensor:
+        """One of the squares whose mean gradient is negative, the steeper the likelier."""
+        slopes = (slopes * (images > 0)).sum(1, keepdim=True)
+        merits = avg_pool2d(avg_pool2d(-slopes, (self._side, 1), 1), (1, self._side), 1).relu_()
+        lots = torch.rand(merits.shape, generator=rng, device=rng.device)
+        best, places = (merits * lots).flatten(1).max(1)
+        corners = torch.stack([places % merits.shape[3], places // merits.shape[3]], 1)
+        return changes - self._stride * (self._squares(corners) & per_image(best > 0))
+
+    def _squares(self, corners: Tensor) -> Tensor:
+        return square_masks(
+            corners.new_full((len(corners),), self._side), corners, self._setup.shape
         )
-        if self._constraint == "occlude":
-            return slopes * masks
-        return -(masks & ((slopes * masks).sum(image, keepdim=True) < 0)).float()
-
-    def _bounded(self, changes: Tensor, seeds: Tensor) -> Tensor:
-        if self._constraint == "occlude":
-            return changes.clamp_(-seeds, 1 - seeds)
-        return changes.clamp_(-self._most, self._most)
 
     def describe(self, notes: Sequence[float]) -> str:
         steps, first, second = notes

@@ -34,7 +34,7 @@ def _drifts(goals: Tensor, values: Tensor, rows: slice) -> Tensor:
 class Gradient(fuzzcore.Mutator):
     """Follow the model's gradient towards the entry's goal, or else towards a random wrong class.
 
-    In regression it drives a random output up or down, as far as it goes.
+    In regression it drives an output up or down, as far as it goes.
 
     steps: the most for one mutant. Each is a query.
     """
@@ -77,6 +77,7 @@ class Gradient(fuzzcore.Mutator):
     def _goals(self, parents: fuzzcore.Parents, rng: torch.Generator) -> Tensor:
         classes = self._setup.outputs
         if not self._has_classes:
-            return torch.randint(2 * classes, (len(parents),), generator=rng, device=rng.device)
+            any_goal = torch.randint(2 * classes, (len(parents),), generator=rng, device=rng.device)
+            return torch.where(parents.goals >= 0, parents.goals, any_goal)
         shifts = torch.randint(1, classes, (len(parents),), generator=rng, device=rng.device)
         return torch.where(parents.goals >= 0, parents.goals, (parents.labels + shifts) % classes)

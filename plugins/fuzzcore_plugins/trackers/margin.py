@@ -7,6 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 import fuzzcore
+from fuzzcore_plugins.trackers.goals import FAR, goals_for
 
 #: Once a class is reached, the search goes on within at most this share of the finding's distance.
 _SHRINK = 0.9
@@ -15,21 +16,6 @@ _RELAX = 0.25
 #: The gain for closing a whole gap: little, since most progress never ends in a finding.
 #: Bringing a finding closer gains a tenth of that.
 _PROGRESS, _CLOSER = 0.03, 0.003
-_FAR = 1e30
-
-
-def _margins(logits: Tensor, classes: Tensor) -> Tensor:
-    """`[rows, near]`: how far each of `classes` is ahead of every other class."""
-    top, places = logits.topk(2, dim=1)
-    rivals = torch.where(classes == places[:, :1], top[:, 1:], top[:, :1])
-    return (logits.gather(1, classes) - rivals).clamp_(-_FAR, _FAR)
-
-
-def _splits(trial: fuzzcore.Trial, classes: Tensor) -> Tensor:
-    """The same where models are compared: above 0 if some choose the class, and some do not."""
-    models = [trial.scores, *trial.against.unbind(1)]
-    margins = torch.stack([_margins(scores, classes) for scores in models])
-    return margins.amax(0).minimum(-margins.amin(0))
 
 
 def _firsts(groups: Tensor, ranks: Tensor) -> Tensor:
@@ -43,21 +29,23 @@ class Margin(fuzzcore.Tracker):
     """Each seed's nearest wrong classes, and how many of them were reached. It needs no hooks.
 
     It queues the input with the best margin for each, and then ever closer failing ones.
-    With --against, a class is reached where the models split over it.
+    With --against, a class is reached where the models split over it. In regression,
+    each output's rise and fall stand in for the classes.
 
     near: the wrong classes to aim at for each seed.
     """
 
     def __init__(self, setup: fuzzcore.Setup, *, near: Annotated[int, Field(ge=1)] = 20) -> None:
         setup.require_ball()
-        self._setup, self._near = setup, min(near, setup.classes - 1)
+        self._setup, self._goals = setup, goals_for(setup)
+        self._near = min(near, self._goals.each)
         blank = torch.full((len(setup.seeds), self._near), torch.inf, device=setup.device)
         #: One cell for each seed and near class. A class of -1 marks a seed that is not in use.
         self._classes = torch.full_like(blank, -1, dtype=torch.int64)
         #: The margin that the seed itself lacks.
         self._spans = torch.ones_like(blank)
         #: The distance of the closest failure, and the radius within which the search goes on.
-        self._closest, self._radii = blank, torch.full_like(blank, min(setup.radius, _FAR))
+        self._closest, self._radii = blank, torch.full_like(blank, min(setup.radius, FAR))
         #: The best margin there. NaN while the entry is a failure that lies beyond that radius.
         self._best = -blank
 
@@ -68,12 +56,7 @@ class Margin(fuzzcore.Tracker):
         self._adopt_strays(trial)
         seeds, distances = trial.seed_ids, trial.distances[:, None]
         classes, best = self._classes[seeds], self._best[seeds]
-        if self._setup.against:
-            margins = _splits(trial, classes.clamp(min=0))
-            is_there = margins > 0
-        else:
-            margins = _margins(trial.logits, classes.clamp(min=0))
-            is_there = classes == trial.predicted[:, None]
+        margins, is_there = self._goals.standing(trial, classes)
         is_goal = classes == trial.goals[:, None]
         is_closer = is_there & (distances < self._closest[seeds])
         is_closer &= trial.failed[:, None]
@@ -94,9 +77,9 @@ class Margin(fuzzcore.Tracker):
         gains = torch.zeros_like(trial.distances).index_add_(0, rows, gains * (aimed | reached))
         goals, radii = classes[rows, places], self._radii.view(-1)[cells]
         is_done = self._closest.view(-1)[cells] <= self._setup.ball.least_distance * (1 + 1e-4)
-        gaps = torch.where(is_done, _FAR, -margins)
+        gaps = torch.where(is_done, FAR, -margins)
         return fuzzcore.Cells(
-            gains, rows, seeds[rows] * self._setup.classes + goals, goals, gaps, radii
+            gains, rows, seeds[rows] * self._goals.count + goals, goals, gaps, radii
         )
 
     def _winners(
@@ -132,18 +115,18 @@ class Margin(fuzzcore.Tracker):
         """A seed's own answer decides which classes are near it."""
         (rows,) = (trial.distances == 0).nonzero(as_tuple=True)
         if len(rows):
-            trial = trial.take(rows[trial.predicted[rows] == trial.labels[rows]])
+            trial = trial.take(rows[self._goals.is_right(trial)[rows]])
             trial = trial.take(self._classes[trial.seed_ids, 0] < 0)
-            wrong = trial.logits.clamp(-_FAR, _FAR).scatter(1, trial.labels[:, None], -torch.inf)
-            classes = wrong.argsort(dim=1, descending=True, stable=True)[:, : self._near]
-            self._classes[trial.seed_ids] = classes
-            self._spans[trial.seed_ids] = (-_margins(trial.logits, classes)).clamp_(min=1e-6)
+            self._classes[trial.seed_ids], spans = self._goals.nearest(trial, self._near)
+            self._spans[trial.seed_ids] = spans.clamp_(min=1e-6)
 
     def _adopt_strays(self, trial: fuzzcore.Trial) -> None:
         """A failure in a class that was not near takes the place of one that is not reached."""
-        if self._near == self._setup.classes - 1:
+        if self._near == self._goals.each:
             return
-        failed = trial.take(trial.failed & (trial.predicted != trial.labels))
+        failed = trial.take(trial.failed & ~self._goals.is_right(trial))
+        if not len(failed):
+            return
         pairs = torch.stack([failed.seed_ids, failed.predicted], 1)
         is_near = (self._classes[pairs[:, 0]] == pairs[:, 1:]).any(1)
         for seed, stray in dict.fromkeys(map(tuple, pairs[~is_near].tolist())):
@@ -154,7 +137,7 @@ class Margin(fuzzcore.Tracker):
                 self._classes[seed, place], self._best[seed, place] = stray, -torch.inf
 
     def evicted(self, cells: Tensor) -> None:
-        seeds, classes = cells // self._setup.classes, cells % self._setup.classes
+        seeds, classes = cells // self._goals.count, cells % self._goals.count
         rows, places = (self._classes[seeds] == classes[:, None]).nonzero(as_tuple=True)
         self._best[seeds[rows], places] = -torch.inf
 

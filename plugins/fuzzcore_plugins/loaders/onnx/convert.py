@@ -78,7 +78,7 @@ def _in_runtime(
 ) -> fuzzcore.Model:
     """What matters in reduced precision is the rounding of the kernels that will be deployed."""
     try:
-        module = Runtime(proto, path)
+        module = Runtime(proto)
     except ImportError:
         raise fuzzcore.InputError(
             f"{path} is quantised or in half precision, so onnxruntime must run it.",

@@ -42,6 +42,10 @@ def _links(
         link = setup.mutator(f"{name}:{','.join(settings)}")
         if not isinstance(link, fuzzcore.Transformation):
             raise ValueError(f"'{name}' is no fuzzcore.Transformation, so it cannot be a link.")
+        if type(link).admits is not fuzzcore.Mutator.admits or link.note_size != _STEP - 1:
+            raise ValueError(
+                f"'{name}' has its own admits or note_size, which a chain cannot keep."
+            )
         yield link
 
 
