@@ -181,6 +181,7 @@ def test_a_campaign_file_finds_it_beside_itself(cli):
         (f"--against {DENSE} --oracle label", "no effect"),
         (f"--against {DENSE},scale=2", "MODEL[,weights=FILE]"),
         (f"--against {DENSE},size=14", "--against dense.onnx takes inputs of shape"),
+        ("--against new.safetensors", "weights=new.safetensors"),
         ("--against missing.onnx", "does not exist"),
         ("--against net.py:net", "--against net.py:net raised"),
         ("--against five.py:net,size=14", "has 5 outputs, and the target 10"),

@@ -52,7 +52,7 @@ class Choices:
 
     def make(self, guard: type[G], setup: Setup) -> list[G]:
         """All of one kind. Those that are left out are no longer among the choices."""
-        choices, made = self.by_kind[guard.kind], []
+        choices, made, reasons = self.by_kind[guard.kind], [], []
         for choice in list(choices):
             try:
                 made.append(_make(guard, choice, setup))
@@ -62,7 +62,9 @@ class Choices:
                     raise
                 choices.remove(choice)
                 if not (self.quiet or isinstance(error, Unfit)):
-                    log.warning(f"{error.cause}\nThe campaign goes on without it.")
+                    reasons.append(error.cause)
+        for reason in reasons:
+            log.warning(f"{reason}\nThe campaign goes on without it.")
         return made
 
     def make_oracles(self, setup: Setup) -> list[GuardedOracle]:

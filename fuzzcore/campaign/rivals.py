@@ -40,6 +40,11 @@ def load_rivals(
     for spec in specs:
         options = dict(spec)
         source, weights = options.pop("model"), options.pop("weights", None)
+        if str(source).endswith((".safetensors", ".ckpt", ".pth")):
+            raise InputError(
+                f"--against {source} holds weights, and does not say which network they are for.",
+                f"Write --against FILE.py:NAME,weights={source}",
+            )
         model = load_model(registry, source, None)
         if weights:
             # The user's code may hand out one module twice, and the other must keep its weights.

@@ -9,6 +9,15 @@ from fuzzcore.engine.findings import Leads
 from fuzzcore.engine.results import LEAST_SEVERITY, Results
 from fuzzcore.errors import log
 
+_IF_ALONE = (
+    "The model is random, or depends on the other rows of its batch. "
+    "Make it deterministic: until then, its findings may not reproduce."
+)
+_IF_COMPARED = (
+    "A model is random or, as in dynamic quantisation, depends on the other rows of its batch. "
+    "To reproduce a finding, run its input alone."
+)
+
 
 class Confirmer:
     def __init__(self, examiner: Examiner) -> None:
@@ -37,7 +46,6 @@ class Confirmer:
             self._warned = True
             log.warning(
                 "a failure did not repeat when its input was run again, so it was not stored.\n"
-                "The model is random, or depends on the other rows of its batch. "
-                "Make it deterministic: until then, its findings may not reproduce."
+                + (_IF_COMPARED if target.rivals else _IF_ALONE)
             )
         return leads.take(same & again.solid[after])

@@ -1,5 +1,6 @@
 """The catalogue of plugins as text."""
 
+import re
 from typing import Any
 
 from rich.console import Console
@@ -31,7 +32,9 @@ def print_details(catalogue: dict[str, Any], console: Console) -> None:
         for entry in entries:
             name = f"{entry['package']}/{entry['name']}"
             say(console, f"{name}: {kind.removesuffix('s')} from {entry['origin']}", "bold")
-            lines = [entry["description"], entry.get("form"), entry.get("settings")]
+            # An indented line goes on from the one before, which the terminal wraps anew.
+            about = re.sub(r"\n +", " ", entry["description"])
+            lines = [about, entry.get("form"), entry.get("settings")]
             lines.append("\n".join(map(_option_line, entry.get("options", ()))))
             console.print(
                 Padding(Text("\n\n".join(filter(None, lines))), (0, 0, 0, 2), expand=False)

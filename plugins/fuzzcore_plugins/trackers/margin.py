@@ -29,8 +29,8 @@ class Margin(fuzzcore.Tracker):
     """Each seed's nearest wrong classes, and how many of them were reached. It needs no hooks.
 
     It queues the input with the best margin for each, and then ever closer failing ones.
-    With --against, a class is reached where the models split over it. In regression,
-    each output's rise and fall stand in for the classes.
+    With --against, a class is reached where the models split over it.
+    In regression, each output's rise and fall stand in for the classes.
 
     near: the wrong classes to aim at for each seed.
     """
