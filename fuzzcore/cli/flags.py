@@ -48,7 +48,14 @@ Against = Annotated[
 ]
 MaxSeeds = Annotated[Text, _flag("N", _MODEL, "Use a fixed subset, even across classes.")]
 
-Preset = Annotated[Text, _flag("NAME", _SEARCH, "Named settings. Default: guided.")]
+Preset = Annotated[
+    Text,
+    _flag(
+        "NAME",
+        _SEARCH,
+        "guided (the default), mul2, deeptest, deephunter, deepxplore or tensorfuzz.",
+    ),
+]
 Radius = Annotated[Text, _flag("R", _SEARCH, "How far a mutant may be from its seed: 2, 8/255.")]
 Norm = Annotated[Text, _flag("NORM", _SEARCH, "l2 (the default), linf, l1 or l0.", "--norm")]
 Mutator = Annotated[Texts, _flag("SPEC", _SEARCH, "NAME or NAME:key=value,... Repeatable.")]
