@@ -65,6 +65,7 @@ def test_no_findings_is_an_empty_file_with_every_column(cli):
         assert set(found.files) == {
             *("inputs", "seeds", "seed_index", "seed_name", "label", "predicted"),
             *("distance", "mutator", "oracle", "region"),
+            *("against", "steps", "outcome", "symptom"),
         }
 
 

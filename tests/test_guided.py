@@ -86,7 +86,7 @@ def test_it_says_when_there_are_no_gradients(caplog):
     run(corpus="asked", black_box=True, queries=200)
     assert not caplog.text
     run(Around(lambda network, x: network(x.detach())), queries=200)
-    assert "needs the model's gradients" in caplog.text
+    assert "needs the gradients of the model" in caplog.text
 
 
 def test_a_callers_inference_mode_does_not_hide_the_gradients():

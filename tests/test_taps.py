@@ -73,7 +73,7 @@ def read(model, reading="values", layers=None):
     """Each layer's reading on five images, by name."""
     target = Target(fuzzcore.Model(model.eval()), (3, 8, 8), torch.device("cpu"))
     target.channels_last = True
-    target.anatomy = anatomy = survey(target, Seeds(IMAGES, torch.zeros(40)), layers)
+    target.anatomy = anatomy = survey(target, Seeds(IMAGES, torch.zeros(40).long()), layers)
     values = target.run(IMAGES[:5] / 255, [reading]).readings[reading]
     parts = values.split([layer.neurons for layer in anatomy.layers], 1)
     return {layer.name: part for layer, part in zip(anatomy.layers, parts, strict=True)}

@@ -88,8 +88,10 @@ def facts(summary: Summary, rate: str | None = None) -> list[tuple[str, str]]:
         ("seeds broken", f"{s.seeds_broken:,} of {s.seeds:,} ({s.seeds_broken / s.seeds:.1%})"),
         ("findings", f"{s.findings:,}"),
     ]
-    if sum(counts["findings"] > 0 for counts in s.regions.values()) > 1:
-        rows += [(f"  {name}", _in_region(**counts)) for name, counts in s.regions.items()]
+    if len(s.regions) > 1:
+        rows += [
+            (f"  {name}", _in_region(**of)) for name, of in s.regions.items() if of["findings"]
+        ]
     if s.classes:
         rows.append(("class pairs", f"{s.class_pairs:,} of {s.classes * (s.classes - 1):,}"))
     rows += [

@@ -60,7 +60,8 @@ def _step_rows(batch_size: int, model: Model, device: torch.device) -> int:
     """A few batches share a step's fixed costs. A heavy model gets fewer, so that it can stop."""
     weights = sum(parameter.numel() for parameter in model.module.parameters())
     affordable = (2**30 if device.type == "cpu" else 2**36) // max(1, weights)
-    return max(16, min(max(4 * batch_size, min(8 * batch_size, 128)), affordable))
+    wanted = max(4 * batch_size, 128 if batch_size >= 16 else 16)  # huge inputs get short steps
+    return max(16, min(wanted, affordable))
 
 
 class Target:

@@ -26,6 +26,10 @@ _MOST_SLANT = 0.35
 _OVERCAST, _GREY = 0.35, 0.3
 
 
+def _impulses(size: int, device: torch.device) -> Tensor:
+    return torch.eye(size**2, device=device).view(-1, 1, size, size)
+
+
 class Fog(fuzzcore.Transformation):
     """Veil the image in patchy fog, thicker towards the top, where things are usually further away.
 
@@ -39,11 +43,10 @@ class Fog(fuzzcore.Transformation):
         self._patterns = Patterns((sum(size**2 for size in _OCTAVES),), setup.device)
         # Enlarging is linear, so all the octaves together are one matrix product.
         enlarged = [
-            _FADING**octave
-            * interpolate(torch.eye(size**2).view(-1, 1, size, size), _FOG_GRID, mode="bicubic")
+            _FADING**octave * interpolate(_impulses(size, setup.device), _FOG_GRID, mode="bicubic")
             for octave, size in enumerate(_OCTAVES)
         ]
-        self._clouds = torch.cat(enlarged).flatten(1).to(setup.device)
+        self._clouds = torch.cat(enlarged).flatten(1)
         self._depths = torch.linspace(_FAR, _NEAR, _FOG_GRID, device=setup.device)[:, None]
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
