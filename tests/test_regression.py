@@ -164,7 +164,13 @@ def test_what_does_not_fit_the_task_is_refused(refused, flags, phrase):
     refused(["run", "net.py:Balance", *flags.split(), "-o", "c", "--samples", 10], phrase)
 
 
-def test_nor_does_the_rule_on_errors_fit_a_classifier(refused):
+def test_scores_are_not_taken_for_probabilities_because_one_seeds_add_up_to_1():
+    rows = np.array([[0.25, 0.75], [9.0, 2.0], [3.0, 8.0]], np.float32)
+    oracle = "metamorphic:tolerance=2"
+    assert run(nn.Identity(), rows, mutator="sphere", radius=0.5, oracle=oracle).findings > 0
+
+
+def test_the_rule_on_errors_does_not_fit_a_classifier(refused):
     refused(["run", LENET, SEEDS, "-o", "c", "--oracle", "metamorphic"], "is for regression")
 
 

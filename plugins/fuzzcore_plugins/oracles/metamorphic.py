@@ -44,8 +44,8 @@ class Metamorphic(fuzzcore.Oracle):
         if softmax:
             setup.require_classes()
         if setup.task == "classification":
-            scores = setup.seeds.scores.nan_to_num()
-            are_shares = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-2).any())
+            scores = setup.seeds.scores[~setup.seeds.scores.isnan().any(1)]
+            are_shares = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-2).all())
             self._softmax &= not are_shares
             if (softmax or are_shares) and (tolerance or 0) >= 1:
                 raise ValueError("no probability can change by 1. Lower the tolerance.")
