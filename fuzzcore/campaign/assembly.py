@@ -19,6 +19,7 @@ from fuzzcore.engine.limits import Limits
 from fuzzcore.engine.loop import Engine
 from fuzzcore.engine.pacing import Pacing
 from fuzzcore.engine.pool import Pool, default_size
+from fuzzcore.engine.rounds import Rounds
 from fuzzcore.engine.setup import Setup
 from fuzzcore.engine.tally import Tally
 from fuzzcore.errors import InputError
@@ -40,6 +41,11 @@ class Parts(NamedTuple):
 def make_parts(choices: Choices, setup: Setup) -> Parts:
     setup.peers.make_mutator = partial(choices.make_part, setup)
     mutators = choices.make(GuardedMutator, setup)
+    if setup.surrogates and not any(mutator.component.uses_surrogates for mutator in mutators):
+        raise InputError(
+            "--surrogate would have no effect: no mutator here takes gradients from it.",
+            "Leave it out, or add --mutator rmi or --preset taefuzz.",
+        )
     setup.peers.regions = frozenset(mutator.component.region for mutator in mutators)
     oracles = choices.make_oracles(setup)
     _refuse_overlap(oracles, choices.by_kind["oracle"])
@@ -67,6 +73,7 @@ def assemble(
         scheduler=scheduler,
         mutators=mutators,
         pacing=Pacing([mutator.component for mutator in mutators], target.step_rows, len(usable)),
+        rounds=Rounds(len(usable), generator(torch.device("cpu"), settings.rng), setup.device),
         examiner=examiner,
         confirmer=Confirmer(examiner),
         feedback=feedback,

@@ -16,6 +16,7 @@ from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.inputs.labels import Task
 from fuzzcore.inputs.seeds import Seeds, expand
 from fuzzcore.inputs.space import Space
+from fuzzcore.target.outputs import one_hot
 from fuzzcore.target.target import OutOfQueries, Target
 
 _PROBE_ROWS = 2
@@ -56,8 +57,14 @@ def choose_layout(target: Target, compact: Tensor) -> None:
 
 
 def score_seeds(target: Target, compact: Tensor, space: Space) -> Tensor:
+    """Bare labels widen `target.classes` to the highest of them."""
     with _as_bad_input(space):
-        return torch.cat([target(expand(part)) for part in compact.split(target.batch_size)])
+        answers = [target.run(expand(part)) for part in compact.split(target.batch_size)]
+    if not target.gives_labels:
+        return torch.cat([answer.scores for answer in answers])
+    labels = torch.cat([answer.labels for answer in answers if answer.labels is not None])
+    target.classes = max(target.classes, int(labels.max()) + 1)
+    return one_hot(labels, target.classes)
 
 
 @contextmanager

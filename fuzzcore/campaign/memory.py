@@ -8,7 +8,7 @@ from typing import Any
 
 import platformdirs
 
-from fuzzcore.campaign.settings import Resumption, anchored
+from fuzzcore.campaign.settings import OTHERS, Resumption, anchored
 from fuzzcore.errors import log
 
 
@@ -17,8 +17,9 @@ def remember(campaign_id: str, settings: Resumption) -> None:
     values = {name: getattr(settings, name) for name in ("model", "weights", "device", "threads")}
     values = {name: value for name, value in values.items() if _is_plain(value)}
     values["plugin"] = list(filter(_is_plain, settings.plugin))
-    if all(_is_plain(rival["model"]) for rival in settings.against):
-        values["against"] = settings.against
+    for flag in OTHERS:
+        if all(_is_plain(other["model"]) for other in getattr(settings, flag)):
+            values[flag] = getattr(settings, flag)
     path = _path(campaign_id)
     partial = path.with_suffix(f".{os.getpid()}.partial")
     try:

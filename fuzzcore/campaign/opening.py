@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from fuzzcore.campaign import health
-from fuzzcore.campaign.rivals import Rival, load_rivals, meet_rivals
+from fuzzcore.campaign.meeting import meet, outputs_of
+from fuzzcore.campaign.others import Others, load_others
 from fuzzcore.campaign.running import running
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.campaign.sources import load_model, read_seeds
@@ -40,7 +41,7 @@ class Opening:
     profile: Seeds
     #: Of the model's weights, and of its definition.
     digests: tuple[str, str]
-    rivals: Sequence[Rival]
+    others: Others
 
     def prepare_trackers(
         self, trackers: Sequence[GuardedTracker], oracles: Sequence[GuardedOracle] = ()
@@ -69,33 +70,46 @@ class Opening:
 def opening(registry: Registry, settings: Settings) -> Iterator[Opening]:
     device = choose_device(settings.device)
     model = load_model(registry, settings.model, settings.weights)
-    rivals = load_rivals(registry, settings.against, model)
+    others = load_others(registry, settings, model)
     prepared = prepare(read_seeds(registry, settings.seeds), settings.max_seeds, settings.task)
     space = space_from_facts(prepared.space.facts(), device)
     ball = Ball(space, settings.norm, settings.radius or default_radius(space, settings.norm))
     digests = weights_digest(model), definition_digest(model)
     compact = torch.from_numpy(prepared.compact).to(device)
     profile = None if settings.profile is None else _profile(registry, settings, ball, device)
-    with running(model, space.shape, device, settings, rivals) as target:
+    with running(model, space.shape, device, settings, others) as target:
         health.reserve_queries(target, settings.queries, len(compact))
         health.choose_layout(target, compact)
+        # A model that returns bare labels does not say how many classes it has.
+        helpers = (*target.surrogates, *target.rivals)
+        target.classes = max(
+            [2, prepared.classes, *(outputs_of(m, compact, space) for m in helpers)]
+        )
         scores = health.score_seeds(target, compact, space)
+        if target.gives_labels and prepared.task == "regression":
+            raise InputError(
+                "the model returns whole numbers, which are taken for classes, in a regression.",
+                "Make it return floating-point values.",
+            )
         labels = health.own_labels(scores, prepared.task)
         if prepared.labels is not None:
             labels = torch.from_numpy(prepared.labels).to(device)
-        seeds = Seeds(compact, labels, scores, labelled=prepared.labels is not None)
+        targets = (
+            None if prepared.targets is None else torch.tensor(prepared.targets, device=device)
+        )
+        seeds = Seeds(compact, labels, scores, prepared.labels is not None, targets)
         usable = health.check_answers(seeds, space)
         insight = Insight(target, seeds, settings.layers)
         if settings.coverage:
             insight.anatomy()
-        against = meet_rivals(target, rivals, seeds, space)
-        setup = Setup(ball, seeds, scores.shape[1], device, insight, against)
-        table = SeedTable(
-            prepared.rows, labels.cpu().numpy(), scores.cpu().numpy(), usable, prepared.names
+        setup = Setup(
+            ball, seeds, scores.shape[1], device, insight, *meet(target, others, seeds, space)
         )
+        answers = labels.cpu().numpy(), scores.cpu().numpy()
+        table = SeedTable(prepared.rows, *answers, usable, prepared.names, prepared.targets)
         if profile is not None and profile.task != seeds.task:  # as when it has no labels
             profile = Seeds(profile.compact, labels.new_zeros((len(profile), *labels.shape[1:])))
-        yield Opening(settings, target, insight, setup, table, profile or seeds, digests, rivals)
+        yield Opening(settings, target, insight, setup, table, profile or seeds, digests, others)
 
 
 def _profile(registry: Registry, settings: Settings, ball: Ball, device: torch.device) -> Seeds:

@@ -9,9 +9,10 @@ import torch
 from fuzzcore.campaign import health
 from fuzzcore.campaign.assembly import assemble, limits_of, make_parts
 from fuzzcore.campaign.components import Choices
+from fuzzcore.campaign.meeting import meet
 from fuzzcore.campaign.memory import recall, remember
+from fuzzcore.campaign.others import Others, load_others, recognised
 from fuzzcore.campaign.progress import restore
-from fuzzcore.campaign.rivals import Rival, load_rivals, meet_rivals, recognised
 from fuzzcore.campaign.running import running
 from fuzzcore.campaign.session import Session
 from fuzzcore.campaign.settings import DEFINING, KINDS, Resumption, Settings, checked
@@ -42,14 +43,14 @@ def resume(corpus: Corpus, flags: Mapping[str, Any], watchers: Sequence[object] 
     header = corpus.header
     settings = _settings(corpus, checked(Resumption, flags))
     device = choose_device(settings.device)
-    registry, choices, model, rivals = _load_code(corpus, settings, watchers)
+    registry, choices, model, others = _load_code(corpus, settings, watchers)
     shape = tuple(header.space["shape"])
     with (
         folder.writing(corpus.path) as store,
-        running(model, shape, device, settings, rivals) as target,
+        running(model, shape, device, settings, others) as target,
     ):
         with snapshot(corpus.path) as records:
-            setup, table = _stored_setup(records, header, target, rivals, device)
+            setup, table = _stored_setup(records, header, target, others, device)
             engine = assemble(settings, make_parts(choices, setup), setup, table, target)
             origin = restore(engine, records, corpus.path)
         if (more := limits_of(settings)) != Limits():
@@ -91,12 +92,12 @@ def _settings(corpus: Corpus, given: dict[str, Any]) -> Settings:
 
 def _load_code(
     corpus: Corpus, settings: Settings, watchers: Sequence[object]
-) -> tuple[Registry, Choices, Model, list[Rival]]:
+) -> tuple[Registry, Choices, Model, Others]:
     try:
         registry = Registry([*settings.plugin, *watchers])
         choices = Choices.of(registry, settings, {})
         model = load_model(registry, settings.model, settings.weights)
-        rivals = recognised(load_rivals(registry, settings.against, model), corpus.header.against)
+        others = recognised(load_others(registry, settings, model), corpus.header.others)
     except InputError as error:
         raise InputError(error.cause, f"{error.cure}\n{_name_the_code(corpus)}".strip()) from error
     if weights_digest(model) != corpus.header.weights_digest:
@@ -104,33 +105,37 @@ def _load_code(
             f"the model's weights are not those that this corpus tests ({corpus.header.model}).",
             _START_ANEW,
         )
-    return registry, choices, model, rivals
+    return registry, choices, model, others
 
 
 def _name_the_code(corpus: Corpus) -> str:
     header = corpus.header
     words = ["fuzzcore", "resume", str(corpus.path), "--model", header.model]
     words += ["--weights", header.weights] if header.weights else []
-    for rival in header.against:
-        weights = f",weights={rival['weights']}" if rival["weights"] else ""
-        words += ["--against", rival["name"] + weights]
+    for flag, others in header.others.items():
+        for other in others:
+            weights = f",weights={other['weights']}" if other["weights"] else ""
+            words += [f"--{flag}", other["name"] + weights]
     words += [word for name in header.plugins for word in ("--plugin", name)]
     return f"Say where its files are now: {shlex.join(words)}"
 
 
 def _stored_setup(
-    records: Snapshot, header: Header, target: Target, rivals: Sequence[Rival], device: torch.device
+    records: Snapshot, header: Header, target: Target, others: Others, device: torch.device
 ) -> tuple[Setup, SeedTable]:
     stored = StoredSeeds(records)
     arrays = stored.all(records), stored.table.labels.copy(), stored.table.scores.copy()
     compact, labels, scores = (torch.from_numpy(array).to(device) for array in arrays)
-    seeds = Seeds(compact, labels, scores, header.labelled)
+    targets = stored.table.targets
+    aims = None if targets is None else torch.tensor(targets, device=device)
+    seeds = Seeds(compact, labels, scores, header.labelled, aims)
     space = space_from_facts(header.space, device)
     ball = Ball(space, header.settings["norm"], header.settings["radius"])
     known = Anatomy.from_facts(header.anatomy) if header.anatomy else None
     insight = Insight(target, seeds, header.settings["layers"], known)
-    against = meet_rivals(target, rivals, seeds, space)
-    return Setup(ball, seeds, header.outputs, device, insight, against), stored.table
+    target.classes, target.gives_labels = header.outputs, header.bare_labels
+    models = meet(target, others, seeds, space)
+    return Setup(ball, seeds, header.outputs, device, insight, *models), stored.table
 
 
 def _require_same_answers(header: Header, target: Target, setup: Setup) -> None:

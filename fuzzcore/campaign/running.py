@@ -1,12 +1,12 @@
 """A model made ready to run, for as long as a campaign needs it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
-from fuzzcore.campaign.rivals import Rival
+from fuzzcore.campaign.others import Others
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.target.borrow import borrowed
 from fuzzcore.target.machine import exact_arithmetic, keep_freed_memory, using_threads
@@ -20,22 +20,23 @@ def running(
     shape: tuple[int, ...],
     device: torch.device,
     settings: Settings,
-    rivals: Sequence[Rival],
+    others: Others,
 ) -> Iterator[Target]:
     keep_freed_memory()
     with using_threads(settings.threads), exact_arithmetic(device), ExitStack() as loans:
 
         def ready(model: Model, **options: Any) -> Target:
             loans.enter_context(borrowed(model.module, device))
-            shared: dict[str, Any] = {
-                "batch_size": settings.batch_size,
-                "black_box": settings.black_box,
-            }
-            return Target(model, shape, device, **shared, **options)
+            return Target(model, shape, device, batch_size=settings.batch_size, **options)
 
-        target = ready(model, mean=settings.mean, std=settings.std)
-        target.rivals = [
-            ready(rival.model, role=f"--against {rival.name}", **rival.options) for rival in rivals
-        ]
+        def all_of(flag: str, **shared: Any) -> list[Target]:
+            return [
+                ready(other.model, role=f"--{flag} {other.name}", **other.options, **shared)
+                for other in others[flag]
+            ]
+
+        target = ready(model, mean=settings.mean, std=settings.std, black_box=settings.black_box)
+        target.rivals = all_of("against", black_box=settings.black_box)
+        target.surrogates = all_of("surrogate")
         target.step_rows = min(each.step_rows for each in (target, *target.rivals))
         yield target

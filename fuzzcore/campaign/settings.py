@@ -16,6 +16,8 @@ from fuzzcore.units import parse_count, parse_number, parse_seconds, parse_share
 DEFAULT_PRESET = "guided"
 #: The settings that name components, and the kind that each names.
 KINDS = {"mutator": "mutator", "oracle": "oracle", "coverage": "tracker", "scheduler": "scheduler"}
+#: The settings that name more models.
+OTHERS = ("against", "surrogate")
 #: With the components, what a corpus stores and a preset may set. None of it names code.
 DEFINING = (
     *("radius", "norm", "mean", "std", "rng", "findings_per_seed", "batch_size", "max_seeds"),
@@ -105,6 +107,7 @@ class Resumption(BaseModel):
     model: Any = None
     weights: FilePath | None = None
     against: Annotated[list[dict[str, Any]], _parsed(_as_models)] = []
+    surrogate: Annotated[list[dict[str, Any]], _parsed(_as_models)] = []
     plugin: Annotated[list[Any], _parsed(_as_list)] = []
     device: Annotated[str, _parsed(str)] = "cpu"
     threads: Annotated[Count, Field(le=1024)] | None = None
@@ -226,5 +229,5 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         is_scheme = colon and not (folder / value).exists()  # as in hf:org/name
         return value if is_scheme else str(anchor(Path(value)))
 
-    paths = values.keys() & {"model", "seeds", "corpus", "weights", "plugin", "profile", "against"}
+    paths = values.keys() & {"model", "seeds", "corpus", "weights", "plugin", "profile", *OTHERS}
     return dict(values) | {key: anchor(values[key]) for key in paths}

@@ -49,14 +49,19 @@ def read_seeds(registry: Registry, source: object) -> SeedData:
         text = str(Path(source).expanduser())
         with _opening(registry, "reader", "seeds file", text) as offer:
             data = offer.value.read(text)
-            return SeedData(_array(data.x), None if data.y is None else _array(data.y), data.names)
-    x, y = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
+            return _as_arrays(data.x, data.y, data.targets, data.names)
+    x, *rest = source if isinstance(source, tuple) and len(source) in (2, 3) else (source,)
     if not isinstance(x, np.ndarray | torch.Tensor):
         raise InputError(
             f"the seeds are a {type(x).__name__}.",
             "Pass a path, a tuple (x, y) of arrays or tensors, or x alone.",
         )
-    return SeedData(_array(x), None if y is None else _array(y))
+    return _as_arrays(x, *rest)
+
+
+def _as_arrays(x: Any, y: Any = None, targets: Any = None, names: Any = None) -> SeedData:
+    y, targets = (None if values is None else _array(values) for values in (y, targets))
+    return SeedData(_array(x), y, names, targets)
 
 
 def _array(values: Any) -> Array:

@@ -12,32 +12,24 @@ def summarise(engine: Engine, header: Header, stopped: Stopped | None) -> Summar
     spent, setup, findings = engine.spent(), engine.setup, engine.findings
     tally = engine.past + engine.tally
     has_classes = setup.task == "classification"
-    mutators = {
-        mutator.name: {
-            "samples": int(tally.samples[index]),
-            "failures": int(tally.failures[index]),
-            "findings": int(findings.held[index]),
-            "seeds_tried": int(tally.tried[index].sum()),
-            "seeds_broken": int(findings.broken[index].sum()),
-            "seconds": float(tally.mutator_seconds[index]),
-        }
-        for index, mutator in enumerate(engine.mutators)
-    }
+    # Bare labels may go beyond the classes that were known at the start.
+    classes = max(setup.outputs, 1 + max((cell[1] for cell in tally.confusion), default=0))
     return Summary(
         model=header.model,
-        against=[rival["name"] for rival in header.against],
+        against=[model.name for model in setup.against],
+        surrogates=[model.name for model in setup.surrogates],
         task=setup.task,
         claim=_claim(engine),
         seeds=engine.pool.seeds,
         seeds_skipped=len(setup.seeds) - engine.pool.seeds,
         seeds_tried=int(tally.tried.any(0).sum()),
-        classes=setup.outputs if has_classes else None,
+        classes=classes if has_classes else None,
         radius=setup.radius,
         norm=setup.norm,
         rng=header.settings["rng"],
         samples=spent.samples,
         queries=spent.queries,
-        surrogate_queries=0,
+        surrogate_queries=tally.surrogate_queries,
         rejected=int(tally.rejected.sum()),
         failures=int(tally.failures.sum()),
         abstained=int(tally.abstained.sum()),
@@ -51,11 +43,26 @@ def summarise(engine: Engine, header: Header, stopped: Stopped | None) -> Summar
         plateau_seconds=spent.plateau,
         coverage=engine.feedback.coverage(),
         queue=len(engine.pool) - engine.pool.seeds,
-        mutators=mutators,
+        mutators={m.name: _yield_of(engine, tally, i) for i, m in enumerate(engine.mutators)},
         confusion=tally.cells(),
         limits=dataclasses.asdict(engine.limits),
         stopped=stopped,
     )
+
+
+def _yield_of(engine: Engine, tally: Tally, mutator: int) -> dict[str, object]:
+    tried, broken = int(tally.tried[mutator].sum()), engine.findings.broken[mutator]
+    on_target = int((tally.on_target[mutator] & broken).sum())
+    return {
+        "samples": int(tally.samples[mutator]),
+        "failures": int(tally.failures[mutator]),
+        "findings": int(engine.findings.held[mutator]),
+        "seeds_tried": tried,
+        "seeds_broken": int(broken.sum()),
+        "success_rate": int(broken.sum()) / tried if tried else None,
+        "target_rate": on_target / tried if tally.aimed[mutator] else None,
+        "seconds": float(tally.mutator_seconds[mutator]),
+    }
 
 
 def _claim(engine: Engine) -> str:

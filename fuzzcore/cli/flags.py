@@ -46,6 +46,9 @@ Against = Annotated[
         "A model to disagree with; add ,weights= ,mean= ,std= ,size= to it. Repeatable.",
     ),
 ]
+Surrogate = Annotated[
+    Texts, _flag("MODEL", _MODEL, "A model to take gradients from, written likewise. Repeatable.")
+]
 MaxSeeds = Annotated[Text, _flag("N", _MODEL, "Use a fixed subset, even across classes.")]
 
 Preset = Annotated[
@@ -53,7 +56,7 @@ Preset = Annotated[
     _flag(
         "NAME",
         _SEARCH,
-        "guided (the default), mul2, deeptest, deephunter, deepxplore or tensorfuzz.",
+        "guided (the default), mul2, deeptest, deephunter, deepxplore, tensorfuzz or taefuzz.",
     ),
 ]
 Radius = Annotated[Text, _flag("R", _SEARCH, "How far a mutant may be from its seed: 2, 8/255.")]

@@ -1,5 +1,6 @@
 """The commands that only read."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +16,12 @@ from fuzzcore.units import parse_share
 
 
 def status(
-    corpus: flags.Corpus, fail_above: flags.FailAbove = None, as_json: flags.Json = False
+    corpus: flags.Corpus,
+    quality: Annotated[
+        bool, typer.Option("--quality", help="Also measure how visible the findings are.")
+    ] = False,
+    fail_above: flags.FailAbove = None,
+    as_json: flags.Json = False,
 ) -> None:
     """Show a campaign's totals. It may be running."""
     try:
@@ -24,7 +30,10 @@ def status(
         raise InputError(
             f"--fail-above cannot be '{fail_above}'.", f"{error}.".capitalize()
         ) from None
-    show_summary(Corpus(corpus).summary().gated(share), corpus, as_json)
+    opened = Corpus(corpus)
+    with stdout_kept_clean(as_json):
+        measured = opened.quality() if quality else None
+    show_summary(replace(opened.summary(), quality=measured).gated(share), corpus, as_json)
 
 
 def export(
@@ -33,7 +42,8 @@ def export(
     as_json: flags.Json = False,
 ) -> None:
     """Write each finding's input, seed, label and distance to an .npz file."""
-    count = export_findings(Corpus(corpus), output)
+    with stdout_kept_clean(as_json):
+        count = export_findings(Corpus(corpus), output)
     if as_json:
         print_json({"findings": count, "path": str(output)})
     else:

@@ -1,15 +1,21 @@
 """Reading a corpus, also while its campaign runs."""
 
 import dataclasses
+import itertools
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from fuzzcore.corpus import folder
 from fuzzcore.corpus.findings import Entry, Finding, finding_from, read_entries
 from fuzzcore.corpus.schema import EXAMPLE, FINDING, SUMMARY, StoredSeeds, read_header
 from fuzzcore.corpus.store import Snapshot, snapshot
 from fuzzcore.corpus.summary import Summary
+from fuzzcore.quality.gauge import Gauge
 
 _FINDINGS_PER_SNAPSHOT = 128
 
@@ -42,6 +48,21 @@ class Corpus:
                 part = entries[start : start + _FINDINGS_PER_SNAPSHOT]
                 findings = [_read_finding(records, entry.key, seeds) for entry in part]
             yield from filter(None, findings)
+
+    def quality(self) -> dict[str, dict[str, float]]:
+        """By mutator: its `findings`, and the mean of each measure of how visible they are."""
+        gauge, findings = Gauge(self.header.space), self.findings()
+        sums: defaultdict[str, Any] = defaultdict(float)
+        while part := list(itertools.islice(findings, gauge.rows)):
+            columns = gauge(np.stack([f.input for f in part]), np.stack([f.seed for f in part]))
+            rows = np.stack([np.ones(len(part)), *columns.values()], 1)
+            for finding, row in zip(part, rows, strict=True):
+                sums[finding.mutator] += row
+        return {
+            name: {"findings": int(row[0])}
+            | dict(zip(gauge.names, (row[1:] / row[0]).tolist(), strict=True))
+            for name, row in sorted(sums.items())
+        }
 
     def _stored_summary(self) -> Summary:
         with snapshot(self.path) as records:

@@ -37,6 +37,8 @@ class Header:
     settings: dict[str, Any]
     space: dict[str, Any]
     outputs: int
+    #: Whether the model returns classes, and no scores.
+    bare_labels: bool
     #: Whether the seeds came with labels.
     labelled: bool
     #: For people: the names of the files, without their folders.
@@ -45,8 +47,8 @@ class Header:
     plugins: list[str]
     weights_digest: str
     definition_digest: str
-    #: For each model of --against: its `name`, its weights' `digest`, and its `options`.
-    against: list[dict[str, Any]]
+    #: Under `against` and `surrogate`, each model's `name`, weights' `digest` and `options`.
+    others: dict[str, list[dict[str, Any]]]
     channels_last: bool
     #: The model's layers and outputs, if a component needed to know them.
     anatomy: dict[str, Any] | None
@@ -83,6 +85,8 @@ class SeedTable:
     #: False where the seed itself already fails, and is skipped.
     usable: NDArray[np.bool_]
     names: list[str] | None
+    #: The classes that a targeted attack is to reach.
+    targets: NDArray[np.int64] | None = None
 
     def name(self, seed: int) -> str:
         return self.names[seed] if self.names else str(self.rows[seed])
@@ -90,8 +94,8 @@ class SeedTable:
 
 def seed_records(table: SeedTable, compact: NDArray[Any]) -> dict[str, Record]:
     per_block = max(1, _BLOCK_BYTES // compact[0].nbytes)
-    arrays = dict(vars(table))
-    records = {SEED_TABLE: Record({"names": arrays.pop("names"), "per_block": per_block}, arrays)}
+    arrays = {name: value for name, value in vars(table).items() if isinstance(value, np.ndarray)}
+    records = {SEED_TABLE: Record({"names": table.names, "per_block": per_block}, arrays)}
     for block, start in enumerate(range(0, len(compact), per_block)):
         records[f"{SEED_BLOCK}{block}"] = Record(arrays={"x": compact[start : start + per_block]})
     return records

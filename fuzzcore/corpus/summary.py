@@ -21,6 +21,7 @@ class Summary:
 
     model: str
     against: list[str]
+    surrogates: list[str]
     task: str
     claim: str
     seeds: int
@@ -51,6 +52,7 @@ class Summary:
     limits: dict[str, float | None]
     stopped: Stopped | None
     gate: dict[str, Any] | None = None
+    quality: dict[str, dict[str, float]] | None = None
 
     def as_dict(self) -> dict[str, Any]:
         return dict(vars(self))

@@ -91,12 +91,15 @@ class Samples:
 
     def scored(self, answer: Answer, against: Tensor | None = None) -> "Trial":
         scores, is_class = answer.scores, self._all_seeds.task == "classification"
+        predicted = answer.labels
+        if predicted is None:
+            predicted = scores.argmax(1) if is_class else scores
         readings: dict[str, Any] = dict(answer.readings.items())
         return Trial(
             **self._fields(),
             **readings,
             scores=scores,
-            predicted=scores.argmax(1) if is_class else scores,
+            predicted=predicted,
             logits=answer.logits,
             against=_NOT_READ if against is None else against,
         )
@@ -116,6 +119,7 @@ class Trial(Samples):
     #: `[rows, outputs]`.
     scores: Tensor
     #: `[rows]`: the class with the highest score. In regression, the scores.
+    #: A bare label has one-hot scores or, where it lies beyond `setup.classes`, only zeros.
     predicted: Tensor
     #: `[rows, outputs]`: the scores or, where those are probabilities, what went into the softmax.
     logits: Tensor

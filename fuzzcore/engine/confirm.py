@@ -28,7 +28,8 @@ class Confirmer:
         """The leads that fail in the same way among other batch-mates, as far as queries last.
 
         Where models are compared they have none: a quantised or half-precision copy often depends
-        on its batch by as much as it differs from the original.
+        on its batch by as much as it differs from the original. Nor has a bare label, whose margin
+        is unknown.
         """
         target = self._examiner.target
         if all(model.repeatable for model in (target, *target.rivals)):
@@ -37,7 +38,8 @@ class Confirmer:
         if not leads:
             return leads
         rows = torch.from_numpy(leads.rows).to(samples.inputs.device)
-        _, again = self._examiner.examine(samples.take(rows), alone=bool(target.rivals))
+        alone = bool(target.rivals) or target.gives_labels
+        _, again = self._examiner.examine(samples.take(rows), alone=alone)
         before, after = (leads.oracles, leads.rows), (leads.oracles, np.arange(len(leads)))
         same = again.failed[after] & (again.outcome[after] == results.outcome[before])
         if again.predicted.ndim == 1:  # values may round otherwise, but a class must hold

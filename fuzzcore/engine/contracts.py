@@ -39,6 +39,12 @@ class Mutator(Component, ABC):
     unguided = False
     #: The most queries that it makes itself for one mutant.
     queries = 0
+    #: Whether it goes through the seeds in rounds, whatever the scheduler would pick.
+    in_rounds = False
+    #: How many parents it wants at once, however dear it is. A limit may still give it fewer.
+    least_rows = 1
+    #: Whether it calls `Step.surrogates`.
+    uses_surrogates = False
     #: How many numbers it notes for each mutant.
     note_size = 0
     #: In the `transform` region, what it may do, for the claim: "rotate -5° to 5°".
@@ -52,7 +58,7 @@ class Mutator(Component, ABC):
     @property
     def from_seeds(self) -> bool:
         """Whether its parents are always seeds, and never other entries of the queue."""
-        return self.unguided
+        return self.unguided or self.in_rounds
 
     @property
     def cost(self) -> float:
@@ -70,6 +76,10 @@ class Mutator(Component, ABC):
     def expect(self, answers: Tensor, notes: Tensor) -> Tensor:
         """The right answers for mutants with these notes, given those for their seeds."""
         return answers
+
+    def aims(self, notes: Tensor) -> Tensor | None:
+        """`[rows]`: the class that each mutant with these notes is meant to get, if it has one."""
+        return None
 
     def describe(self, notes: Sequence[float]) -> str:
         """What was done to a seed, in words. It is asked only for what is stored."""

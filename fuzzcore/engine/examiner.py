@@ -53,7 +53,10 @@ class Examiner:
         rulings = [vars(oracle.judge(trial)) for oracle in self.oracles]
         answers = trial.scores, against
         if not trial.predicted.is_floating_point():
-            answers = classes_of(trial.scores), classes_of(against)
+            answers = (
+                trial.predicted.masked_fill(trial.scores.amax(1).isnan(), -1),
+                classes_of(against),
+            )
         per_row = (trial.seed_ids, trial.distances, trial.labels, *answers)
         return Results(
             *(tensor.cpu().numpy() for tensor in per_row),

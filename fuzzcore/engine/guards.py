@@ -126,6 +126,8 @@ class GuardedMutator(Guarded[Mutator]):
             is_sound = isinstance(queries, int) and queries >= 0 and 1 <= cost < math.inf
         if not is_sound:
             raise self.fault(f"declares queries={queries} and cost={cost}, not at least 0 and 1.")
+        if not (isinstance(rows := self.component.least_rows, int) and rows >= 1):
+            raise self.fault(f"declares least_rows={rows!r}, not a whole number from 1.")
         with self.blamed():
             size, region = self.component.note_size, self.component.region
         if not (isinstance(size, int) and size >= 0 and region in get_args(Region)):
@@ -173,6 +175,13 @@ class GuardedMutator(Guarded[Mutator]):
         if not expected.isfinite().all():
             raise self.fault(f"returned {role} that hold NaN or infinity.")
         return expected
+
+    def aims(self, notes: Tensor) -> NDArray[np.int64] | None:
+        with self.blamed():
+            aims = self.component.aims(notes.clone())
+        if aims is None:
+            return None
+        return self._tensor(aims, "aims", torch.int64, (len(notes),)).cpu().numpy()
 
     def describe(self, notes: Sequence[float]) -> str:
         with self.blamed():

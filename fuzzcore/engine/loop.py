@@ -1,9 +1,9 @@
 """The fuzzing loop. It passes whole batches between components, and names no technique."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -20,15 +20,14 @@ from fuzzcore.engine.limits import Limits, Spent
 from fuzzcore.engine.mutation import Step
 from fuzzcore.engine.pacing import Pacing, Turn
 from fuzzcore.engine.pool import NONE, Pool
+from fuzzcore.engine.pulse import Halt, Pulse
 from fuzzcore.engine.results import Results
+from fuzzcore.engine.rounds import Rounds
 from fuzzcore.engine.setup import Setup
 from fuzzcore.engine.tally import Tally
 from fuzzcore.errors import RunError
 from fuzzcore.target.target import OutOfQueries
 
-_COMMIT_SECONDS = 1.0
-# Where state is large or the disk is slow, commits become rarer than one a second.
-_WORK_PER_COMMIT = 5
 _MOST_EMPTY_STEPS = 200
 _MUTANTS_PER_PAIRED_PARENT = 4
 
@@ -40,6 +39,7 @@ class Engine:
     scheduler: GuardedScheduler
     mutators: Sequence[GuardedMutator]
     pacing: Pacing
+    rounds: Rounds
     examiner: Examiner
     confirmer: Confirmer
     feedback: Feedback
@@ -57,28 +57,47 @@ class Engine:
 
         `commit` returns the seconds that saving took.
         """
-        empty_steps, clock = 0, time.monotonic()
-        commit_at, achieved = clock + _COMMIT_SECONDS, self._achieved()
-        while not (stopped := self.limits.reached(self.spent())):
-            if interrupted():
-                return "signal"
-            if clock >= commit_at:
-                pause = max(_COMMIT_SECONDS, _WORK_PER_COMMIT * commit())
-                commit_at = time.monotonic() + pause
+        pulse, empty_steps, achieved = Pulse(self.tally, interrupted, commit), 0, self._achieved()
+        while not (stopped := self._stopped(pulse)):
+            if pulse.is_due:
+                pulse.save()
             try:
-                empty_steps = 0 if self._step(self._next_turn()) else empty_steps + 1
+                empty_steps = 0 if self._step(self._next_turn(), pulse) else empty_steps + 1
             except OutOfQueries:
                 return "queries"
-            clock, before = time.monotonic(), clock
-            self.tally.seconds += clock - before
+            except Halt as halt:
+                if halt.__cause__:
+                    raise halt.__cause__ from halt.__cause__.__cause__
+                return halt.stopped
             if achieved != (achieved := self._achieved()):
                 self.last_news = self.spent().time
             if empty_steps == _MOST_EMPTY_STEPS:
                 raise self._stalled()
         return stopped
 
+    def _stopped(self, pulse: Pulse) -> Stopped | None:
+        return self.limits.reached(self.spent()) or ("signal" if pulse.interrupted() else None)
+
+    def _tick(self, pulse: Pulse, mutator: int, rng_before: Tensor) -> None:
+        """Within a step. What is saved lies before it, so that a resume makes the step anew."""
+        pulse.book(mutator)
+        # The step was planned within the limit on queries, and may end exactly on it.
+        if (stopped := self._stopped(pulse)) and stopped != "queries":
+            self.rng.set_state(rng_before)
+            raise Halt(stopped)
+        if pulse.is_due:
+            rng_now = self.rng.get_state()
+            self.rng.set_state(rng_before)
+            try:
+                pulse.save()
+            except RunError as error:
+                raise Halt("error") from error  # or the mutator would be blamed
+            self.rng.set_state(rng_now)
+
     def spent(self) -> Spent:
-        self.tally.queries += self.examiner.target.take_queries()
+        target = self.examiner.target
+        self.tally.queries += target.take_queries()
+        self.tally.surrogate_queries += sum(model.take_queries() for model in target.surrogates)
         seconds = self.past.seconds + self.tally.seconds
         return Spent(
             samples=int(self.past.samples.sum() + self.tally.samples.sum()),
@@ -96,16 +115,20 @@ class Engine:
             return turn
         raise OutOfQueries
 
-    def _step(self, turn: Turn) -> int:
+    def _step(self, turn: Turn, pulse: Pulse) -> int:
         """One batch; returns its samples."""
-        started, mutator = time.monotonic(), self.mutators[turn.mutator]
-        picked = self._pick(turn.mutator, turn.rows)
-        drawn, entries = self._draw(mutator, picked)
+        mutator, target = self.mutators[turn.mutator], self.examiner.target
+        tick = partial(self._tick, pulse, turn.mutator, self.rng.get_state())
+        models = target.logits, [surrogate.logits for surrogate in target.surrogates]
+        step = Step(self.rng, target.gradient, target.joint_gradient, *models, tick)
+        picked, rounds = self._pick(turn.mutator, turn.rows)
+        drawn, entries = self._draw(mutator, picked, rounds, step)
         self.pool.charge(picked, mutator.component.cost)
         samples = drawn.first(turn.room)
         self.pacing.settle(turn, self._test(turn.mutator, samples, entries) if samples else 0)
+        self.tally.visits[turn.mutator] += turn.rows
         self.tally.rejected[turn.mutator] += max(turn.rows, len(entries)) - len(drawn)
-        self.tally.mutator_seconds[turn.mutator] += time.monotonic() - started
+        pulse.book(turn.mutator)
         return len(samples)
 
     def _test(self, mutator: int, samples: Samples, entries: Tensor) -> float:
@@ -128,21 +151,29 @@ class Engine:
     def _owner(self, mutator: int) -> int:
         return NONE if self.mutators[mutator].component.region == "ball" else mutator
 
-    def _pick(self, mutator: int, rows: int) -> Tensor:
+    def _pick(self, mutator: int, rows: int) -> tuple[Tensor, Tensor | None]:
+        """Places in the queue and, for a mutator that goes in rounds, the round of each."""
         component = self.mutators[mutator].component
+        if component.in_rounds:
+            return self.rounds.following(
+                int(self.past.visits[mutator] + self.tally.visits[mutator]), rows
+            )
         seeds = torch.arange(self.pool.seeds, device=self.setup.device)
         entries = seeds if component.from_seeds else self.pool.open_to(self._owner(mutator))
         queue = self.pool.queue(entries, component.cost)
         # Where each parent must be run too, a few cheap mutants share that query.
         copies = math.ceil(_MUTANTS_PER_PAIRED_PARENT / queue.cost) if self.feedback.pairwise else 1
         picked = self.scheduler.select(queue, -(rows // -copies), self.rng).repeat(copies)[:rows]
-        return picked if entries is None else entries[picked]
+        return picked if entries is None else entries[picked], None
 
-    def _draw(self, mutator: GuardedMutator, picked: Tensor) -> tuple[Samples, Tensor]:
+    def _draw(
+        self, mutator: GuardedMutator, picked: Tensor, rounds: Tensor | None, step: Step
+    ) -> tuple[Samples, Tensor]:
         """The mutants that are worth running, and the queue entry of every mutant."""
-        target, component = self.examiner.target, mutator.component
-        step = Step(self.rng, target.gradient, target.joint_gradient)
-        mutants, rows, notes = mutator.mutate(self.pool.parents(picked, component.note_size), step)
+        component = mutator.component
+        mutants, rows, notes = mutator.mutate(
+            self.pool.parents(picked, component.note_size, rounds), step
+        )
         parents = self.pool.parents(picked[rows])
         samples = parents.bear(mutants, notes, component.region, self.setup.ball)
         return self.examiner.screen(mutator.admitted(samples)), picked[rows]
@@ -152,7 +183,7 @@ class Engine:
         entries = entries_for(
             leads, samples, results, self.mutators[mutator], self.examiner.oracles
         )
-        self.tally.count(mutator, results)
+        self.tally.count(mutator, results, self.mutators[mutator].aims(samples.notes))
         if not leads:
             return 0
         inputs = samples.inputs[torch.from_numpy(leads.rows).to(self.setup.device)]

@@ -1,6 +1,6 @@
 """What a mutator is given, and what it gives back."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -29,7 +29,10 @@ class Parents:
         shelf: Shelf,
         all_seeds: Seeds,
         note_size: int = 0,
+        rounds: Tensor | None = None,
     ) -> None:
+        #: `[rows]`, for a mutator that goes `in_rounds`: how often it has had each seed before.
+        self.rounds = torch.zeros_like(entries) if rounds is None else rounds
         self._columns, self._entries, self._note_size = columns, entries, note_size
         self._shelf, self._all_seeds = shelf, all_seeds
 
@@ -129,6 +132,13 @@ class Step:
     #: `joint_gradient(inputs, objective, readings)` also goes through the models of --against:
     #: in place of the logits stands each model's `Answer`, the target's first.
     joint_gradient: _JointGradient
+    #: `model(inputs)` gives the target's logits, with their graph. Each row is a query.
+    model: Callable[[Tensor], Tensor]
+    #: The same for each model of --surrogate. Those rows are counted apart.
+    surrogates: Sequence[Callable[[Tensor], Tensor]]
+    #: Call it often in a long `mutate`, so that progress shows. At a limit or Ctrl-C it raises,
+    #: and the call is dropped: change your own state only after the last tick.
+    tick: Callable[[], None]
 
 
 @dataclass(frozen=True)

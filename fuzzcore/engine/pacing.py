@@ -42,15 +42,29 @@ class Pacing:
             return None
         # Each has a first turn, so near a limit those that still wait for one share what is left.
         waiting = [index for index in able if not costs[index]]
-        index = waiting[0] if waiting else max(able, key=lambda index: owed[index])
-        most = room[index] / max(1, len(waiting))
-        if not self._mutators[index].queries:
+        is_near = max(room) <= self._step_rows
+        due = [index for index in waiting if is_near or owed[index] >= self._savings(index)]
+        if due:
+            index = min(due, key=self._savings)
+        else:
+            index = max(able, key=lambda index: owed[index] - self._savings(index))
+        mutator, most = self._mutators[index], room[index] / max(1, len(waiting))
+        if not (mutator.queries or mutator.in_rounds):
             most *= 1 + tally.rejected[index] / (tally.samples[index] + 1)
-        rows = min(most, self._step_rows / self._mutators[index].cost)
+        rows = self._step_rows / mutator.cost
         if self._is_search:
             # A search learns between steps, not within one, so a short one needs small steps.
             rows = min(rows, max(_FEWEST_ROWS, self._seeds, tally.samples.sum() / _FEWEST_STEPS))
-        return Turn(index, math.ceil(rows), room[index])
+        rows = max(rows, min(mutator.least_rows, self._seeds))
+        return Turn(index, math.ceil(min(most, rows)), room[index])
+
+    def _savings(self, index: int) -> float:
+        """What a mutator must be owed before a turn that is longer than the others'.
+
+        So the cheap ones have had some of their share when a limit cuts that turn short.
+        """
+        mutator = self._mutators[index]
+        return max(0, min(mutator.least_rows, self._seeds) * mutator.cost - self._step_rows) / 2
 
     def settle(self, turn: Turn, yielded: float) -> None:
         """`yielded` counts a new finding and a tracker's gain of 1 alike."""
@@ -60,6 +74,9 @@ class Pacing:
         costs[turn.mutator] = _MEMORY * costs[turn.mutator] + cost
         rates = yields / np.maximum(costs, 1)
         weights = (rates / rates.max()) ** 2 if rates.any() else np.ones_like(rates)
+        weights[[i for i in range(len(costs)) if not costs[i] and self._savings(i)]] = (
+            1  # still untried
+        )
         floor = min(_FLOOR, 1 / len(rates)) if self._is_search else _EVEN_SHARE / len(rates)
         owed += cost * (floor + (1 - floor * len(rates)) * weights / weights.sum())
         owed[turn.mutator] -= cost

@@ -67,8 +67,8 @@ class Pool:
             self.seeds, cost, columns, self._setup.seeds.labels, self.tried, self._findings
         )
 
-    def parents(self, entries: Tensor, note_size: int = 0) -> Parents:
-        return Parents(self.columns, entries, self.shelf, self._setup.seeds, note_size)
+    def parents(self, entries: Tensor, note_size: int = 0, rounds: Tensor | None = None) -> Parents:
+        return Parents(self.columns, entries, self.shelf, self._setup.seeds, note_size, rounds)
 
     def charge(self, entries: Tensor, cost: float) -> None:
         """Count one pick for each of `entries`."""

@@ -41,6 +41,8 @@ class Setup:
     _insight: Insight | None = None
     #: The models of --against. Each has a `name`, `layers` and `require_gradients()`.
     against: tuple[Insight, ...] = ()
+    #: Those of --surrogate. Each has a `name`, a `batch_size` and the `cost` of a row, in queries.
+    surrogates: tuple[Insight, ...] = ()
     peers: Peers = field(default_factory=Peers, repr=False)
 
     @property
@@ -110,6 +112,13 @@ class Setup:
     def require_against(self) -> None:
         if not self.against:
             raise Unfit("it compares models, and there is only one. Name another with --against.")
+
+    def require_surrogates(self) -> None:
+        if not self.surrogates:
+            raise Unfit(
+                "it takes its gradients from a surrogate, and there is none. Name a model with the "
+                "same classes with --surrogate: the target itself, for a white-box attack."
+            )
 
     def require_ball(self) -> None:
         if "ball" not in self.regions:

@@ -18,21 +18,31 @@ class Tally:
     rejected: NDArray[np.int64]
     failures: NDArray[np.int64]
     abstained: NDArray[np.int64]
+    #: The parents that each was given, and its samples that were aimed at a class.
+    visits: NDArray[np.int64]
+    aimed: NDArray[np.int64]
     mutator_seconds: NDArray[np.float64]
-    #: `[mutators, seeds]`.
+    #: `[mutators, seeds]`: had a sample; had one that failed with the class it was aimed at.
     tried: NDArray[np.bool_]
+    on_target: NDArray[np.bool_]
     #: Failures by (label, predicted class). Only the cells that occur, so 1,000 classes are fine.
     confusion: Counter[tuple[int, int]] = field(default_factory=Counter)
     queries: int = 0
+    surrogate_queries: int = 0
     seconds: float = 0.0
 
     @classmethod
     def empty(cls, mutators: int, seeds: int) -> Self:
-        samples, rejected, failures, abstained = np.zeros((4, mutators), np.int64)
-        tried = np.zeros((mutators, seeds), np.bool_)
-        return cls(samples, rejected, failures, abstained, np.zeros(mutators), tried)
+        samples, rejected, failures, abstained, visits, aimed = np.zeros((6, mutators), np.int64)
+        tried, on_target = np.zeros((2, mutators, seeds), np.bool_)
+        seconds = np.zeros(mutators)
+        return cls(samples, rejected, failures, abstained, visits, aimed, seconds, tried, on_target)
 
-    def count(self, mutator: int, results: Results) -> None:
+    def count(self, mutator: int, results: Results, aims: NDArray[np.int64] | None) -> None:
+        if aims is not None and results.predicted.ndim == 1:
+            self.aimed[mutator] += len(aims)
+            hits = results.solid.any(0) & (results.predicted == aims)
+            self.on_target[mutator, results.seed_ids[hits]] = True
         failed = results.failed.any(0)
         self.samples[mutator] += failed.size
         self.failures[mutator] += failed.sum()
@@ -52,7 +62,8 @@ class Tally:
 
     def record(self) -> Record:
         arrays = dict(vars(self)) | {"confusion": np.array(self.cells(), np.int64).reshape(-1, 3)}
-        return Record({name: arrays.pop(name) for name in ("queries", "seconds")}, arrays)
+        names = "queries", "surrogate_queries", "seconds"
+        return Record({name: arrays.pop(name) for name in names}, arrays)
 
     @classmethod
     def from_record(cls, record: Record) -> Self:

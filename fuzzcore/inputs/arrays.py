@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from fuzzcore.errors import InputError
-from fuzzcore.inputs.labels import Task, read_labels
+from fuzzcore.inputs.labels import Task, read_labels, read_targets
 from fuzzcore.inputs.space import EIGHT_BIT, FeatureSpace, Space, UnitSpace
 from fuzzcore.units import shape_text
 
@@ -24,6 +24,8 @@ class SeedData:
     x: Array
     y: Array | None = None
     names: Sequence[str] | None = None
+    #: For each seed, the class that a targeted attack is to reach.
+    targets: Array | None = None
 
 
 class Reader(ABC):
@@ -53,6 +55,9 @@ class PreparedSeeds:
     #: Each seed's row in SEEDS.
     rows: NDArray[np.int64]
     names: list[str] | None
+    targets: NDArray[np.int64] | None
+    #: The classes that the labels and targets of all rows imply, chosen or not.
+    classes: int
 
 
 def prepare(data: SeedData, max_seeds: int | None, task: Task | None = None) -> PreparedSeeds:
@@ -60,6 +65,8 @@ def prepare(data: SeedData, max_seeds: int | None, task: Task | None = None) -> 
     labels = None
     if data.y is not None:
         task, labels = read_labels(data.y, len(x), task)
+    targets = None if data.targets is None else read_targets(data.targets, len(x))
+    named = [int(c.max()) for c in (labels, targets) if c is not None and c.dtype.kind == "i"]
     # The space comes from all rows, so that a subset does not narrow the bounds.
     space, compact = _rows(x) if x.ndim == 2 else _images(x)
     rows = _even_subset(len(x), None if task == "regression" else labels, max_seeds or len(x))
@@ -70,6 +77,8 @@ def prepare(data: SeedData, max_seeds: int | None, task: Task | None = None) -> 
         labels=None if labels is None else labels[rows],
         rows=rows,
         names=None if data.names is None else [str(data.names[row]) for row in rows],
+        targets=None if targets is None else targets[rows],
+        classes=1 + max(named, default=0),
     )
 
 

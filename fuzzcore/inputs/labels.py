@@ -36,6 +36,17 @@ def read_labels(y: NDArray[Any], count: int, task: Task | None) -> tuple[Task, N
     return "classification", _classes(values)
 
 
+def read_targets(targets: NDArray[Any], count: int) -> NDArray[np.int64]:
+    """`[count]`: the classes that a targeted attack is to reach."""
+    try:
+        return read_labels(targets, count, "classification")[1]
+    except InputError as error:
+        raise InputError(
+            f"the seeds' targets cannot be read: {error.cause.replace('label', 'target')}",
+            "Give each seed one class number as its target, or leave the targets out.",
+        ) from None
+
+
 def _are_plainly_values(values: NDArray[np.float64]) -> bool:
     """Whole numbers may be classes, and rows that add up to 1 may be soft labels."""
     are_shares = (values >= 0).all() and np.allclose(values.sum(1), 1, atol=1e-2)

@@ -24,6 +24,8 @@ class Seeds:
     scores: Tensor = field(default=torch.empty(0))
     #: Whether the labels are the user's, and not the model's own answers.
     labelled: bool = True
+    #: `[count]` int64: the class that a targeted attack is to reach, if SEEDS names any.
+    targets: Tensor | None = None
 
     @property
     def task(self) -> Task:

@@ -1,6 +1,7 @@
 """A summary on a screen: as a dashboard in a terminal, as plain text anywhere else."""
 
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from rich.console import Console, Group, RenderableType
@@ -84,21 +85,35 @@ def _yields(summary: Summary, most: int) -> Table:
     """If there are too many mutators, those that have found the least share the last row."""
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column("mutator", no_wrap=True, max_width=16)
-    for column in (*_YIELD_COLUMNS, "time"):
+    for column in (*_YIELD_COLUMNS, "success", "time"):
         table.add_column(column.replace("_", " "), justify="right", no_wrap=True)
     best = sorted(summary.mutators, key=lambda name: -summary.mutators[name]["findings"])
     rest = best[most - 1 :] if len(best) > most else []
     for name, counts in summary.mutators.items():
         if name not in rest:
             figures = (f"{counts[column]:,}" for column in _YIELD_COLUMNS)
-            table.add_row(Text(name), *figures, words.duration(counts["seconds"]))
+            table.add_row(
+                Text(name), *figures, words.success(counts), words.duration(counts["seconds"])
+            )
     if rest:
         *sums, _, seconds = (
             sum(summary.mutators[name][key] for name in rest)
             for key in (*_YIELD_COLUMNS, "seconds")
         )
         # Their broken seeds overlap, so those have no sum.
-        table.add_row(f"{len(rest)} more", *map("{:,}".format, sums), "", words.duration(seconds))
+        table.add_row(
+            f"{len(rest)} more", *map("{:,}".format, sums), "", "", words.duration(seconds)
+        )
+    return table
+
+
+def _quality(by_mutator: Mapping[str, Mapping[str, float]]) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column("mean change", no_wrap=True, max_width=16)
+    for measure in next(iter(by_mutator.values())):
+        table.add_column(measure, justify="right", no_wrap=True)
+    for name, means in by_mutator.items():
+        table.add_row(Text(name), *map(words.amount, means.values()))
     return table
 
 
@@ -114,6 +129,8 @@ def print_summary(summary: Summary, corpus: Path, console: Console) -> None:
         say(console, f"{summary.model} in {corpus}, --rng {summary.rng}: {words.state(summary)}")
         for name, value in _plain_facts(summary):
             say(console, f"  {name:<14} {value}")
+    if summary.quality:
+        console.print(_quality(summary.quality))
     if summary.gate:
         verdict, style = ("passed", "green") if summary.gate["passed"] else ("failed", "bold red")
         say(console, f"Gate {verdict}: {summary.gate['reason']}.", style)
@@ -127,7 +144,8 @@ def _plain_facts(summary: Summary) -> list[tuple[str, str]]:
         rows.append(("most confused", words.commonest_pairs(summary)))
     for name, counts in summary.mutators.items():
         figures = (f"{counts[column]:,} {column.replace('_', ' ')}" for column in _YIELD_COLUMNS)
-        rows.append(("mutator", f"{name}: {', '.join(figures)}"))
+        rate = f", success {words.success(counts)}" if counts["seeds_tried"] else ""
+        rows.append(("mutator", f"{name}: {', '.join(figures)}{rate}"))
     return rows
 
 
@@ -136,6 +154,10 @@ def _print_next_commands(summary: Summary, corpus: str, console: Console) -> Non
     commands = [(f"resume {corpus}" + (" --time 10m" if is_spent else ""), "go on searching")]
     if summary.findings:
         commands.insert(0, (f"export {corpus} -o findings.npz", "the failing inputs"))
+        if summary.surrogates and not summary.quality:
+            commands.insert(1, (f"status {corpus} --quality", "how visible they are"))
+    elif is_spent and not summary.samples:
+        say(console, "No sample was finished. Give it a larger budget, or a cheaper mutator.")
     elif is_spent:
         wider = "Wider ranges find" if "transform" in summary.regions else "A larger --radius finds"
         say(console, f"Nothing was found, which is no proof. {wider} more.")

@@ -60,12 +60,21 @@ def since_last_finding(summary: Summary) -> str:
     return "none yet" if last is None else f"{duration(summary.seconds - last)} ago"
 
 
+def amount(value: float) -> str:
+    return f"{value:,.0f}" if isinstance(value, int) or value >= 1000 else f"{value:.4g}"
+
+
+def success(mutator: Mapping[str, Any]) -> str:
+    """The share of the seeds that it tried and broke and, if it aims, that it brought on target."""
+    rate, on_target = mutator["success_rate"], mutator["target_rate"]
+    if rate is None:
+        return ""
+    return f"{rate:.1%}" if on_target is None else f"{rate:.0%}, {on_target:.0%} aimed"
+
+
 def share_covered(part: Mapping[str, Any]) -> str:
     """For a criterion without a total, the amount itself."""
-    amount, total = part["covered"], part["total"]
-    if total:
-        return percent(amount / total)
-    return f"{amount:,.0f}" if isinstance(amount, int) or amount >= 1000 else f"{amount:.4g}"
+    return percent(part["covered"] / part["total"]) if part["total"] else amount(part["covered"])
 
 
 def covered(part: Mapping[str, Any]) -> str:
@@ -100,6 +109,8 @@ def facts(summary: Summary, rate: str | None = None) -> list[tuple[str, str]]:
         ("speed", rate or speed(s.samples, s.seconds)),
         ("failures", f"{s.failures:,}"),
     ]
+    if s.surrogates:
+        rows.append(("on surrogates", f"{s.surrogate_queries:,} passes"))
     rows += [(name, covered(part)) for name, part in s.coverage.items()]
     if estimate := s.failure_rate:
         source = f" ({estimate['mutator']})" if len(s.mutators) > 1 else ""
@@ -124,6 +135,7 @@ def progress_line(summary: Summary) -> str:
         f"[{duration(s.seconds):>7}{done}] {s.samples:,} samples, {speed(s.samples, s.seconds)}, "
         f"{s.seeds_broken:,} of {s.seeds:,} seeds broken, {s.findings:,} findings, "
         + (f"{s.class_pairs:,} class pairs, " if s.classes else "")
+        + (f"{s.surrogate_queries:,} passes on surrogates, " if s.surrogates else "")
         + f"last finding {since_last_finding(s)}"
         + (f"; {coverage_line(s)}" if s.coverage else "")
     )

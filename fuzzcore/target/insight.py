@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fuzzcore.errors import Unavailable
+from fuzzcore.errors import Unavailable, Unfit
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.anatomy import Anatomy, Layer, strengths
 from fuzzcore.target.survey import survey
 from fuzzcore.target.target import Target
+
+_MOST_RATIO = 32
 
 
 class Insight:
@@ -19,10 +21,23 @@ class Insight:
         globs: Sequence[str] | None = None,
         known: Anatomy | None = None,
         name: str = "",
+        relative_to: Target | None = None,
     ) -> None:
         self._target, self._seeds, self._globs = target, seeds, globs
         self.known, self.name = known, name
         target.anatomy = known or Anatomy()
+        #: A guess at the work for one row, in queries of the model under test.
+        self.cost = 1.0
+        if relative_to and relative_to.bulk and target.bulk:
+            self.cost = min(max(target.bulk / relative_to.bulk, 1 / _MOST_RATIO), _MOST_RATIO)
+
+    @property
+    def batch_size(self) -> int:
+        return self._target.batch_size
+
+    @property
+    def gives_labels(self) -> bool:
+        return self._target.gives_labels
 
     def anatomy(self) -> Anatomy:
         self.known = self.known or survey(self._target, self._seeds, self._globs)
@@ -32,13 +47,15 @@ class Insight:
     @property
     def layers(self) -> tuple[Layer, ...]:
         if not (layers := self.anatomy().layers):
-            raise Unavailable("it reads the model's layers, which --black-box forbids.")
+            why = "--black-box forbids" if self._target.black_box else "it does not show"
+            raise Unavailable(f"it reads the model's layers, which {why}.")
         return layers
 
     def require_gradients(self) -> None:
         if reason := self.anatomy().no_gradients:
             role = self._target.role
-            raise Unavailable(f"it needs the gradients of {role}, but {reason.rstrip('.')}.")
+            kind = Unfit if self.gives_labels else Unavailable
+            raise kind(f"it needs the gradients of {role}, but {reason.rstrip('.')}.")
 
     def strengths(self, before: Layer, after: Layer) -> Tensor | None:
         return strengths(self._target.module, before, after)

@@ -103,7 +103,7 @@ def _survey(target: Target, seeds: Seeds, globs: Sequence[str] | None) -> Anatom
     ids = torch.arange(max(_sizes(target)), device=seeds.labels.device) % len(seeds)
     batches = [seeds.inputs(ids[:size]) for size in _sizes(target)]
     if target.black_box:
-        scores = torch.cat([target(batch) for batch in batches])
+        scores = torch.cat([target.forward(batch).detach() for batch in batches])
         return Anatomy((), _kind_of(scores), "--black-box forbids them")
     # Two sizes of batch tell which dimension of a tensor holds the rows.
     (few, _), (more, anatomy) = (_record(target, batch) for batch in batches)
@@ -118,6 +118,8 @@ def _sizes(target: Target) -> tuple[int, int]:
 
 
 def _kind_of(scores: Tensor) -> Literal["logits", "probabilities"]:
+    if not scores.is_floating_point():
+        return "logits"
     scores = scores[~scores.isnan().any(1)]
     sum_to_one = len(scores) and (scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-2).all()
     return "probabilities" if sum_to_one else "logits"
@@ -223,6 +225,8 @@ def _linked(
 
 
 def _why_no_gradients(target: Target, inputs: Tensor) -> str | None:
+    if target.gives_labels:
+        return "it returns bare labels"
     try:
         target.gradient(inputs, lambda logits, rows: logits[:, 0])
     except RunError as error:

@@ -14,6 +14,7 @@ from fuzzcore.target.anatomy import Anatomy, Reading
 from fuzzcore.target.borrow import set_layout
 from fuzzcore.target.meter import Meter
 from fuzzcore.target.model import Model
+from fuzzcore.target.outputs import checked, one_hot
 from fuzzcore.target.taps import Watcher
 from fuzzcore.units import shape_text
 
@@ -37,6 +38,8 @@ class Answer(NamedTuple):
     logits: Tensor
     #: `[rows, neurons]` each.
     readings: dict[Reading, Tensor]
+    #: `[rows]`, from a model that returns bare labels. Its scores are then one-hot.
+    labels: Tensor | None = None
 
 
 def _joined(parts: Sequence[Answer]) -> Answer:
@@ -45,9 +48,9 @@ def _joined(parts: Sequence[Answer]) -> Answer:
     def join(tensors: Sequence[Tensor]) -> Tensor:
         return (tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))).detach()
 
-    scores, logits, read = zip(*parts, strict=True)
+    scores, logits, read, labels = zip(*parts, strict=True)
     readings = {reading: join([part[reading] for part in read]) for reading in read[0]}
-    return Answer(join(scores), join(logits), readings)
+    return Answer(join(scores), join(logits), readings, None if labels[0] is None else join(labels))
 
 
 def default_batch_size(input_size: int, device: torch.device) -> int:
@@ -56,9 +59,8 @@ def default_batch_size(input_size: int, device: torch.device) -> int:
     return min(most, max(4, 2 ** round(math.log2(max(1, values / input_size)))))
 
 
-def _step_rows(batch_size: int, model: Model, device: torch.device) -> int:
+def _step_rows(batch_size: int, weights: int, device: torch.device) -> int:
     """A few batches share a step's fixed costs. A heavy model gets fewer, so that it can stop."""
-    weights = sum(parameter.numel() for parameter in model.module.parameters())
     affordable = (2**30 if device.type == "cpu" else 2**36) // max(1, weights)
     wanted = max(4 * batch_size, 128 if batch_size >= 16 else 16)  # huge inputs get short steps
     return max(16, min(wanted, affordable))
@@ -84,6 +86,10 @@ class Target:
         self.role = role
         #: The models of --against. Their rows are not queries.
         self.rivals: Sequence[Target] = ()
+        #: Those of --surrogate, likewise.
+        self.surrogates: Sequence[Target] = ()
+        #: Whether it was seen to return bare labels, and how many classes its scores then have.
+        self.gives_labels, self.classes = False, 2
         self._queries = 0
         #: The queries that may still be made.
         self.allowance = math.inf
@@ -91,19 +97,28 @@ class Target:
         #: Empty until some component needs a survey.
         self.anatomy = Anatomy()
         self._warned_of_silence = False
-        self.batch_size = min(default_batch_size(math.prod(shape), device), batch_size or 2**31)
-        self.step_rows = _step_rows(self.batch_size, model, device)
-        self.repeatable = model.repeatable
+        self._repeatable = model.repeatable
         self.module = model.module
         if size and len(shape) != 3:
             raise InputError(f"{role} has a size, but the seeds are no images.", "Leave size= out.")
         self._size = size
         self._shape = _shape_for(model.input_shape, (shape[0], size, size) if size else shape, role)
+        values = max(math.prod(shape), math.prod(self._shape))
+        self.batch_size = min(default_batch_size(values, device), batch_size or 2**31)
+        weights = sum(parameter.numel() for parameter in model.module.parameters())
+        self.step_rows = _step_rows(self.batch_size, weights, device)
+        #: A rough measure of the work for one row. It is 0 where the model is closed.
+        self.bulk = weights * math.prod(self._shape)
         self._mean = _per_channel("--mean", mean, shape, device)
         self._std = _per_channel("--std", std, shape, device)
         floats = (p.dtype for p in model.module.parameters() if p.is_floating_point())
         self._dtype = next(floats, torch.float32)
         self._layout = torch.contiguous_format
+
+    @property
+    def repeatable(self) -> bool:
+        """A bare label has no margin, so the least rounding may change it."""
+        return self._repeatable and not self.gives_labels
 
     @property
     def channels_last(self) -> bool:
@@ -137,6 +152,13 @@ class Target:
         """`[rows, rivals, outputs]` scores, if there are rivals."""
         scores = [rival.run(inputs, alone=alone).scores for rival in self.rivals]
         return torch.stack(scores, 1) if scores else None
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        """With their graph, if `inputs` require gradients."""
+        if inputs.requires_grad and self.black_box and torch.is_grad_enabled():
+            raise ModelError(f"the gradients of {self.role} were asked for, despite --black-box.")
+        parts = [self._answer(part, ()).logits for part in self._batches(inputs)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def gradient(self, inputs: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
         """The logits, and the gradient of `objective` for each input. One query a row."""
@@ -178,17 +200,21 @@ class Target:
     def _batches(self, inputs: Tensor, alone: bool = False) -> Sequence[Tensor]:
         if len(inputs) > self.allowance:
             raise OutOfQueries
-        return torch.split(inputs, 1 if alone else self.batch_size)
+        size = 1 if alone else self.batch_size
+        return [inputs] if len(inputs) <= size else torch.split(inputs, size)
 
     def _answer(self, inputs: Tensor, readings: Collection[Reading]) -> Answer:
         outputs, meter = self.anatomy.outputs, None
         if readings or outputs == "softmax":
             meter = Meter(self.anatomy, readings, len(inputs))
         logits = scores = self.forward(inputs, meter)
+        labels = None if scores.is_floating_point() else scores
+        if labels is not None:
+            logits = scores = one_hot(labels, self.classes)
         if outputs == "probabilities":
             logits = scores.clamp(min=_LEAST_FLOAT).log()
         if meter is None:
-            return Answer(scores, logits, {})
+            return Answer(scores, logits, {}, labels)
         if outputs == "softmax" and meter.softmax and meter.softmax[0].numel() == scores.numel():
             logits = meter.softmax[0].reshape(scores.shape).to(torch.float32, copy=True)
         read, silent = meter.finish(logits)
@@ -198,10 +224,10 @@ class Target:
                 f"the layer {min(silent)} did not run on every row of a batch, "
                 "and covers nothing in such batches.\nChoose layers that always run with --layers."
             )
-        return Answer(scores, logits, read)
+        return Answer(scores, logits, read, labels)
 
     def forward(self, inputs: Tensor, watcher: Watcher | None = None) -> Tensor:
-        """The scores of one batch."""
+        """The scores of one batch, or its bare labels."""
         if self._size:
             inputs = interpolate(inputs, self._size, mode="bilinear", antialias=True)
         if self._mean is not None:
@@ -216,35 +242,15 @@ class Target:
         self.allowance -= len(inputs)
         try:
             with watcher.watching(self.module) if watcher else nullcontext():
-                scores = self.module(inputs)
+                output = self.module(inputs)
         except FOREIGN_FAULTS as error:
             raise ModelError(
                 f"{self.role} raised on a batch of {shape_text(tuple(inputs.shape))}. "
                 + describe(error)
             ) from error
-        # `squeeze()` takes with it a single output's dimension, and that of a single row.
-        is_squeezed = isinstance(scores, Tensor) and scores.ndim < 2
-        if is_squeezed and len(inputs) in (1, scores.numel()):
-            scores = scores.reshape(len(inputs), -1)
-        if not (
-            isinstance(scores, Tensor)
-            and scores.is_floating_point()
-            and scores.ndim == 2
-            and scores.shape[0] == len(inputs)
-            and scores.shape[1] > 0
-        ):
-            raise ModelError(
-                f"{self.role} returned {_kind_of(scores)} for {len(inputs)} inputs.",
-                "It must return one floating-point tensor, with a row for each input and a column "
-                "for each class or predicted value. Wrap it in a module that does.",
-            )
-        return scores.to(torch.float32, copy=True)  # the model may reuse its output buffer
-
-
-def _kind_of(value: object) -> str:
-    if isinstance(value, Tensor):
-        return f"{value.dtype} values of shape {shape_text(tuple(value.shape))}"
-    return f"a {type(value).__name__}"
+        scores = checked(output, len(inputs), self.role)
+        self.gives_labels = not scores.is_floating_point()
+        return scores
 
 
 def _shape_for(

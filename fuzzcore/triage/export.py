@@ -11,6 +11,7 @@ from fuzzcore.corpus.findings import Finding
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema import Header
 from fuzzcore.errors import InputError, RunError
+from fuzzcore.quality.gauge import MEASURES, Gauge
 
 _COLUMNS: dict[str, Any] = {
     "seed_index": np.int64,
@@ -38,6 +39,7 @@ def export(corpus: Corpus, path: Path) -> int:
     for name, dtype in _COLUMNS.items():
         arrays[name] = np.array([getattr(finding, name) for finding in findings], dtype)
     arrays |= _answers(corpus.header, findings)
+    arrays |= Gauge(corpus.header.space)(arrays["inputs"], arrays["seeds"])
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -61,7 +63,7 @@ def _answers(header: Header, findings: Sequence[Finding]) -> dict[str, Any]:
     return {
         name: np.array(
             [getattr(finding, name) for finding in findings], np.int64 if is_class else np.float32
-        ).reshape(len(findings), *[len(header.against)] * (name == "against"), *each)
+        ).reshape(len(findings), *[len(header.others["against"])] * (name == "against"), *each)
         for name in _ANSWERS
     }
 
@@ -79,6 +81,6 @@ def _is_export(path: Path) -> bool:
     """Only these are replaced: a slip of the hand must not cost the user their seeds."""
     try:
         with np.load(path, allow_pickle=False) as archive:
-            return set(archive.files) == {"inputs", "seeds", *_COLUMNS, *_ANSWERS}
+            return set(archive.files) - set(MEASURES) == {"inputs", "seeds", *_COLUMNS, *_ANSWERS}
     except Exception:
         return False

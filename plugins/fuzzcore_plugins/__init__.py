@@ -12,6 +12,8 @@ from fuzzcore_plugins.mutators.gradient import Gradient
 from fuzzcore_plugins.mutators.jitter import Jitter
 from fuzzcore_plugins.mutators.patch import Crossover, Patch, Splice
 from fuzzcore_plugins.mutators.sphere import Sphere
+from fuzzcore_plugins.mutators.transfer.methods import METHODS
+from fuzzcore_plugins.mutators.transfer.mutator import Transfer
 from fuzzcore_plugins.mutators.transformations import affine, damage, filters, light, weather
 from fuzzcore_plugins.mutators.transformations.chain import Chain
 from fuzzcore_plugins.mutators.transformations.reflect import Reflect
@@ -59,6 +61,8 @@ def fuzzcore_mutators() -> dict[str, Callable[..., fuzzcore.Mutator]]:
         "rain": weather.Rain,
         "chain": Chain,
         "deepxplore": DeepXplore,
+        "transfer": Transfer,
+        **METHODS,
     }
 
 
@@ -104,7 +108,7 @@ def fuzzcore_trackers() -> dict[str, Callable[..., fuzzcore.Tracker]]:
 
 @fuzzcore.hookimpl
 def fuzzcore_presets() -> dict[str, Traversable]:
-    names = ("guided", "mul2", "deeptest", "deephunter", "deepxplore", "tensorfuzz")
+    names = ("guided", "mul2", "deeptest", "deephunter", "deepxplore", "tensorfuzz", "taefuzz")
     return {name: files(__name__) / "presets" / f"{name}.toml" for name in names}
 
 

@@ -19,6 +19,7 @@ class Label(fuzzcore.Oracle):
         labels, top = trial.labels, trial.scores.amax(1)
         margin = top - trial.scores.gather(1, labels[:, None]).squeeze(1)
         margin -= RELATIVE_ERROR * top.abs().nan_to_num_()
+        margin += trial.predicted >= trial.scores.shape[1]  # a bare label that has no column
         return fuzzcore.Verdict(
             failed=trial.predicted != labels, abstained=margin.isnan(), severity=margin
         )

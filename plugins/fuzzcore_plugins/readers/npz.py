@@ -10,7 +10,7 @@ _HOW = "Save the seeds with numpy.savez(FILE, x=inputs, y=labels)."
 
 
 class NpzFile(fuzzcore.Reader):
-    """Inputs under `x`, and their classes, if known, under `y`."""
+    """Inputs under `x`, their labels, if known, under `y`, and classes to aim at under `target`."""
 
     form = "FILE.npz"
 
@@ -26,13 +26,14 @@ class NpzFile(fuzzcore.Reader):
             with np.load(path, allow_pickle=False) as archive:
                 names = archive.files
                 # Labels under another name must not be passed over for the model's own answers.
-                if "x" not in names or ("y" not in names and len(names) > 1):
+                if "x" not in names or ("y" not in names and set(names) - {"x", "target"}):
                     raise fuzzcore.InputError(
                         f"{path} has no array '{'y' if 'x' in names else 'x'}'; "
                         f"it holds {', '.join(names) or 'nothing'}.",
                         f"{_HOW} Without labels, save x alone.",
                     )
-                return fuzzcore.SeedData(archive["x"], archive["y"] if "y" in names else None)
+                y, targets = archive.get("y"), archive.get("target")
+                return fuzzcore.SeedData(archive["x"], y, targets=targets)
         except fuzzcore.InputError:
             raise
         except Exception as error:  # zipfile, zlib and NumPy each have their own

@@ -128,6 +128,7 @@ class Margin(fuzzcore.Tracker):
         if not len(failed):
             return
         pairs = torch.stack([failed.seed_ids, failed.predicted], 1)
+        pairs = pairs[pairs[:, 1] < self._goals.count]  # a bare label may have no column
         is_near = (self._classes[pairs[:, 0]] == pairs[:, 1:]).any(1)
         for seed, stray in dict.fromkeys(map(tuple, pairs[~is_near].tolist())):
             is_taken = torch.isin(self._classes[seed], pairs[pairs[:, 0] == seed, 1])

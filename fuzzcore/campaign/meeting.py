@@ -1,0 +1,103 @@
+"""Checking that the models of --against and --surrogate fit the target and its seeds."""
+
+import torch
+from torch import Tensor
+
+from fuzzcore.campaign import health
+from fuzzcore.campaign.others import Others
+from fuzzcore.errors import InputError, log
+from fuzzcore.inputs.seeds import Seeds
+from fuzzcore.inputs.space import Space
+from fuzzcore.target.insight import Insight
+from fuzzcore.target.target import Target
+
+_SEEDS_FOR_ACCURACY, _SEEDS_FOR_GRADIENTS = 64, 8
+_OWN_OPTIONS = "It inherits nothing from the target: check its weights=, mean=, std= and size=."
+
+
+def outputs_of(model: Target, compact: Tensor, space: Space) -> int:
+    health.choose_layout(model, compact)
+    return health.score_seeds(model, compact[:2], space).shape[1]
+
+
+def meet(
+    target: Target, others: Others, seeds: Seeds, space: Space
+) -> tuple[tuple[Insight, ...], tuple[Insight, ...]]:
+    """What components may know of the rivals, and of the surrogates."""
+    return _meet_rivals(target, others, seeds, space), _meet_surrogates(
+        target, others, seeds, space
+    )
+
+
+def _meet_rivals(target: Target, others: Others, seeds: Seeds, space: Space) -> tuple[Insight, ...]:
+    outputs = seeds.scores.shape[1]
+    for rival in target.rivals:
+        rival.classes = outputs
+        if (own := outputs_of(rival, seeds.compact, space)) != outputs:
+            raise InputError(
+                f"{rival.role} has {own} outputs, and the target {outputs}.",
+                "Compare models that have the same outputs, in the same order.",
+            )
+    pairs = zip(target.rivals, others["against"], strict=True)
+    return tuple(Insight(rival, seeds, name=other.name) for rival, other in pairs)
+
+
+def _meet_surrogates(
+    target: Target, others: Others, seeds: Seeds, space: Space
+) -> tuple[Insight, ...]:
+    insights, outputs = [], seeds.scores.shape[1]
+    for surrogate, other in zip(target.surrogates, others["surrogate"], strict=True):
+        own = outputs_of(surrogate, seeds.compact, space)
+        insights.append(Insight(surrogate, seeds, name=other.name, relative_to=target))
+        if reason := insights[-1].anatomy().no_gradients:
+            raise InputError(
+                f"{surrogate.role} gives no gradients: {reason.rstrip('.')}.",
+                "Name a torch module or a float32 ONNX file that returns a score for each class.",
+            )
+        if own != outputs:
+            kind = "classes" if seeds.task == "classification" else "outputs"
+            raise InputError(
+                f"{surrogate.role} has {own} {kind}, and the target {outputs}.",
+                f"Name a surrogate that has the target's {kind}, in the same order.",
+            )
+        _check_gradients(surrogate, seeds)
+        if seeds.task == "classification":
+            _check_accuracy(surrogate, seeds)
+        surrogate.take_queries()
+    return tuple(insights)
+
+
+def _some(seeds: Seeds, most: int) -> Tensor:
+    count = min(most, len(seeds))
+    return torch.arange(count, device=seeds.labels.device) * len(seeds) // count
+
+
+def _check_gradients(surrogate: Target, seeds: Seeds) -> None:
+    ids, finite, moving = _some(seeds, _SEEDS_FOR_GRADIENTS), False, False
+    for part in ids.split(surrogate.batch_size):
+        with torch.enable_grad():
+            logits = surrogate.logits(inputs := seeds.inputs(part).requires_grad_())
+            # Uneven weights, since the sum of a model's outputs may be constant.
+            total = (logits * torch.arange(1, logits.shape[1] + 1, device=ids.device)).sum()
+        (gradient,) = torch.autograd.grad(total, inputs)
+        sizes = gradient.flatten(1).abs().nan_to_num(0, 0, 0).amax(1)
+        finite |= bool(gradient.isfinite().all() and logits.isfinite().all())
+        moving |= bool((sizes[~logits.isnan().any(1)] > 0).any())
+    if not moving:
+        raise InputError(
+            f"the gradients of {surrogate.role} are {'zero' if finite else 'NaN or infinite'} "
+            f"on all {len(ids)} seeds that were tried, so they show no direction.",
+            "Rounding, thresholds and saturated outputs give zeros; a root or a logarithm of 0 "
+            f"gives NaN. Name a surrogate without them.\n{_OWN_OPTIONS}",
+        )
+
+
+def _check_accuracy(surrogate: Target, seeds: Seeds) -> None:
+    """The same number of classes may be other classes."""
+    ids = _some(seeds, _SEEDS_FOR_ACCURACY)
+    agrees = surrogate(seeds.inputs(ids)).argmax(1) == seeds.labels[ids]
+    if (right := int(agrees.sum())) < len(ids) / 2:
+        log.warning(
+            f"{surrogate.role} gets only {right} of {len(ids)} seeds right, so little will "
+            f"transfer.\nIts classes must be the target's, in the same order. {_OWN_OPTIONS}"
+        )

@@ -1,0 +1,87 @@
+"""The models of --against and --surrogate: loading them, and knowing them again."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from fuzzcore.campaign.settings import OTHERS, Resumption
+from fuzzcore.campaign.sources import load_model, model_name
+from fuzzcore.errors import InputError
+from fuzzcore.registry.discovery import Registry
+from fuzzcore.target.model import Model, weights_digest
+from fuzzcore.target.weights import load_weights
+
+
+@dataclass(frozen=True)
+class Other:
+    model: Model
+    #: For people: the names of the files, without their folders.
+    name: str
+    weights: str | None
+    digest: str
+    #: Those of `mean`, `std` and `size` that were given.
+    options: dict[str, Any]
+
+    def facts(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "model"}
+
+
+#: By the setting that names them.
+Others = Mapping[str, Sequence[Other]]
+
+
+def load_others(registry: Registry, settings: Resumption, target: Model) -> Others:
+    others: dict[str, list[Other]] = {flag: [] for flag in OTHERS}
+    in_use = [target.module]
+    for flag, loaded in others.items():
+        for spec in getattr(settings, flag):
+            loaded.append(_load(registry, flag, spec, in_use))
+            in_use.append(loaded[-1].model.module)
+    return others
+
+
+def _load(
+    registry: Registry, flag: str, spec: Mapping[str, Any], in_use: Sequence[nn.Module]
+) -> Other:
+    options = dict(spec)
+    source, weights = options.pop("model"), options.pop("weights", None)
+    if str(source).endswith((".safetensors", ".ckpt", ".pth")):
+        raise InputError(
+            f"--{flag} {source} holds weights, and does not say which network they are for.",
+            f"Write --{flag} FILE.py:NAME,weights={source}",
+        )
+    model = load_model(registry, source, None)
+    if weights:
+        # The user's code may hand out one module twice, and the other must keep its weights.
+        if isinstance(source, nn.Module) or any(_overlap(model.module, o) for o in in_use):
+            model = replace(model, module=copy.deepcopy(model.module))
+        load_weights(model.module, weights)
+    names = model_name(source), weights.name if weights else None
+    return Other(model, *names, weights_digest(model), options)
+
+
+def _overlap(one: nn.Module, other: nn.Module) -> bool:
+    return not set(one.modules()).isdisjoint(other.modules())
+
+
+def recognised(others: Others, known: Mapping[str, Sequence[Mapping[str, Any]]]) -> Others:
+    """The same models as a corpus knows, with their options, which need not be repeated."""
+    for flag, models in others.items():
+        if len(models) != len(known[flag]):
+            raise InputError(
+                f"the campaign has {len(known[flag])} of --{flag}, and {len(models)} are named."
+            )
+        for other, facts in zip(models, known[flag], strict=True):
+            options = facts["options"]
+            if other.digest != facts["digest"] or options | other.options != options:
+                raise InputError(
+                    f"--{flag} {other.name} has other weights or options than {facts['name']} had.",
+                    "Name the same models in the same order, or start a new campaign with `run`.",
+                )
+    return {
+        flag: [Other(o.model, **facts) for o, facts in zip(models, known[flag], strict=True)]
+        for flag, models in others.items()
+    }

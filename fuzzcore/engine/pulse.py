@@ -1,0 +1,45 @@
+"""The loop's clock: time is booked, and the corpus saved, between steps and within a long one."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from fuzzcore.corpus.summary import Stopped
+from fuzzcore.engine.tally import Tally
+
+_COMMIT_SECONDS = 1.0
+# Where state is large or the disk is slow, commits become rarer than one a second.
+_WORK_PER_COMMIT = 5
+
+
+class Halt(BaseException):
+    """Ends a step in its middle. It is no fault, so it passes what catches a plugin's."""
+
+    def __init__(self, stopped: Stopped) -> None:
+        self.stopped = stopped
+
+
+@dataclass
+class Pulse:
+    tally: Tally
+    interrupted: Callable[[], bool]
+    #: Returns the seconds that saving took.
+    commit: Callable[[], float]
+    _booked: float = field(default_factory=time.monotonic)
+    _commit_at: float = field(default_factory=lambda: time.monotonic() + _COMMIT_SECONDS)
+
+    def book(self, mutator: int | None = None) -> None:
+        """Count the time since the last booking, also for this mutator."""
+        self._booked, before = time.monotonic(), self._booked
+        self.tally.seconds += self._booked - before
+        if mutator is not None:
+            self.tally.mutator_seconds[mutator] += self._booked - before
+
+    @property
+    def is_due(self) -> bool:
+        return self._booked >= self._commit_at
+
+    def save(self) -> None:
+        pause = max(_COMMIT_SECONDS, _WORK_PER_COMMIT * self.commit())
+        self.book()
+        self._commit_at = self._booked + pause

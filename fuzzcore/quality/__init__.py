@@ -1,0 +1,1 @@
+"""How visible a change is. Only LPIPS needs torch."""

@@ -1,0 +1,1 @@
+"""Gradient steps on surrogates, for a target that gives no gradients."""

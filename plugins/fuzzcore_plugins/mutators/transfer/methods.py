@@ -1,0 +1,34 @@
+"""The published methods, as settings of `Transfer`."""
+
+from functools import partial
+from typing import Any
+
+from fuzzcore_plugins.mutators.transfer.mutator import Transfer
+
+
+def _method(summary: str, **settings: Any) -> partial[Transfer]:
+    method = partial(Transfer, **settings)
+    method.__doc__ = f"{summary}\n\nIt is `transfer` with other defaults: see that for the options."
+    return method
+
+
+METHODS = {
+    "fgsm": _method("FGSM: one step of the whole radius, on a surrogate.", steps=1, momentum=0),
+    "bim": _method("BIM: small steps on a surrogate, without momentum.", momentum=0),
+    "least-likely": _method(
+        "BIM towards the surrogate's least likely class.", steps=10, momentum=0, target="least"
+    ),
+    "mi": _method("MI-FGSM: steps on a surrogate, with momentum."),
+    "ni": _method("NI-FGSM: MI with Nesterov's look ahead.", nesterov=True),
+    "vmi": _method(
+        "VMI-FGSM: MI, tuned by the variance among neighbours' gradients.",
+        around="variance",
+        neighbours=20,
+        beta=1.5,
+    ),
+    "rmi": _method(
+        "TAEFuzz's RMI: MI on the normalised gradients of neighbours at many radii.",
+        around="radii",
+        ensemble="gradients",
+    ),
+}

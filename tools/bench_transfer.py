@@ -1,0 +1,108 @@
+"""How many seeds each transfer method breaks on a target, with one sample a seed.
+
+The photo cases download their models: pip install transformers
+"""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import fuzzcore
+import networks
+from reference import data_folder
+
+IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+
+
+def cifar(seeds: int) -> dict[str, Any]:
+    folder = data_folder() / "cifar10"
+    target, surrogate = (
+        {
+            "model": f"{networks.__file__}:{name}",
+            "weights": folder / f"models/akamaster_{name}.safetensors",
+            **IMAGENET,
+        }
+        for name in ("resnet56", "resnet20")
+    )
+    with np.load(folder / "test1000.npz") as archive:
+        x, y = archive["x"][:seeds], archive["y"][:seeds]
+    targets = (y + np.random.default_rng(0).integers(1, 10, len(y))) % 10
+    return target | {"surrogate": surrogate, "seeds": (x, y, targets)}
+
+
+def photos(seeds: int) -> dict[str, Any]:
+    return {
+        "model": networks.FromHub("google/vit-base-patch16-224"),
+        "mean": 0.5,
+        "std": 0.5,
+        "surrogate": {"model": networks.trained_resnet18(), **IMAGENET},
+        "seeds": data_folder() / "imagenet/labels.csv",
+        "size": 224,
+        "max_seeds": seeds,
+    }
+
+
+#: By name: the models, the seeds to load, and each mutator with its radius in levels.
+CASES: dict[str, tuple[Callable[[int], dict[str, Any]], int, list[tuple[str, int]]]] = {
+    "cifar": (cifar, 200, [("mi", 4), ("vmi", 4), ("rmi", 4), ("rmi:rho=alpha", 4)]),
+    "cifar-targeted": (
+        cifar,
+        60,
+        [("mi:target=own", 16), ("rmi:target=own,ct=true,neighbours=2", 16)],
+    ),
+    "photos": (
+        photos,
+        41,
+        [
+            ("mi", 16),
+            ("vmi:neighbours=11", 16),
+            ("rmi:neighbours=2", 16),
+            ("rmi:neighbours=2,npc=true", 32),
+        ],
+    ),
+}
+
+
+def campaign(**settings: Any) -> tuple[fuzzcore.Summary, dict[str, dict[str, float]]]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_STATE_HOME"], corpus = folder, Path(folder, "c")
+        summary = fuzzcore.run(corpus=corpus, preset="taefuzz", black_box=True, **settings)
+        return summary, fuzzcore.open(corpus).quality()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    parser.add_argument("--seeds", type=int, help="to load, with those that the target gets wrong")
+    parser.add_argument("--only", nargs="+", metavar="SPEC@LEVELS", help="other mutators and radii")
+    parser.add_argument("--rng", type=int, default=1)
+    options = parser.parse_args()
+    for name in options.cases:
+        load, count, rows = CASES[name]
+        if options.only:
+            rows = [(spec, int(levels)) for spec, levels in (o.split("@") for o in options.only)]
+        settings = load(options.seeds or count) | {"rng": options.rng}
+        seeds = campaign(mutator="fgsm", samples=1, **settings)[0].seeds
+        for spec, levels in rows:
+            summary, quality = campaign(
+                mutator=spec, radius=levels / 255, samples=seeds, **settings
+            )
+            (counts,) = summary.mutators.values()
+            figures = {key: counts[key] for key in ("success_rate", "target_rate") if counts[key]}
+            figures |= next(iter(quality.values()), {})
+            print(
+                f"{name}, {spec}, {levels}/255: {summary.seeds_broken} of {summary.seeds_tried}",
+                *(f"{key} {value:.4g}" for key, value in figures.items()),
+                f"{summary.surrogate_queries / summary.samples:.0f} passes a seed",
+                sep=", ",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
