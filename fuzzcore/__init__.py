@@ -28,15 +28,20 @@ if TYPE_CHECKING:
     from fuzzcore.engine.transformation import Transformation as Transformation
     from fuzzcore.errors import FuzzcoreError as FuzzcoreError
     from fuzzcore.errors import InputError as InputError
+    from fuzzcore.errors import Retry as Retry
     from fuzzcore.errors import RunError as RunError
     from fuzzcore.errors import Unavailable as Unavailable
     from fuzzcore.errors import existing_file as existing_file
-    from fuzzcore.inputs.arrays import Reader as Reader
-    from fuzzcore.inputs.arrays import SeedData as SeedData
+    from fuzzcore.inputs.features import Feature as Feature
+    from fuzzcore.inputs.images import Fit as Fit
+    from fuzzcore.inputs.reading import Reader as Reader
+    from fuzzcore.inputs.reading import SeedData as SeedData
+    from fuzzcore.inputs.reading import SeedOptions as SeedOptions
     from fuzzcore.registry.files import import_file as import_file
     from fuzzcore.registry.hooks import hookimpl as hookimpl
     from fuzzcore.target.model import Loader as Loader
     from fuzzcore.target.model import Model as Model
+    from fuzzcore.target.objects import model_of as model_of
     from fuzzcore.target.target import Answer as Answer
 
     __version__: str
@@ -53,11 +58,14 @@ _PUBLIC = {
     "engine.queue": ["Queue"],
     "engine.setup": ["Setup"],
     "engine.transformation": ["Transformation"],
-    "errors": ["FuzzcoreError", "InputError", "RunError", "Unavailable", "existing_file"],
-    "inputs.arrays": ["Reader", "SeedData"],
+    "errors": ["FuzzcoreError", "InputError", "Retry", "RunError", "Unavailable", "existing_file"],
+    "inputs.features": ["Feature"],
+    "inputs.images": ["Fit"],
+    "inputs.reading": ["Reader", "SeedData", "SeedOptions"],
     "registry.files": ["import_file"],
     "registry.hooks": ["hookimpl"],
     "target.model": ["Loader", "Model"],
+    "target.objects": ["model_of"],
     "target.target": ["Answer"],
 }
 

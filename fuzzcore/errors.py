@@ -47,6 +47,14 @@ class ModelError(RunError):
     """The model is at fault, also where a plugin made the call."""
 
 
+class Retry(Exception):
+    """A model raises it to be called again with the same inputs, after so many seconds."""
+
+    def __init__(self, seconds: float = 1.0) -> None:
+        super().__init__(seconds)
+        self.seconds = float(seconds)
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the campaign, and everything is saved."""
 

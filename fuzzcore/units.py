@@ -5,6 +5,7 @@ import re
 from datetime import timedelta
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_TIME_WORDS = {"sec": "s", "second": "s", "min": "m", "minute": "m", "hour": "h", "day": "d"}
 
 
 def parse_number(value: object) -> float:
@@ -42,6 +43,17 @@ def parse_seconds(value: object) -> float:
         return parse_number(text.removesuffix(unit)) * _SECONDS[unit]
     except ValueError:
         raise ValueError("write a time, such as 90, 90s, 10m, 2h or 1d") from None
+
+
+def parse_rate(value: object) -> float:
+    """So many a second: 10, 10/s, 600/m or 1000/h."""
+    count, _, unit = str(value).strip().lower().rpartition("/")
+    try:
+        if count and (unit := _TIME_WORDS.get(unit, unit)) in _SECONDS:
+            return parse_number(count) / _SECONDS[unit]
+        return parse_number(value)
+    except ValueError:
+        raise ValueError("write a rate, such as 10/s, 600/m or 1000/h") from None
 
 
 def parse_share(value: object) -> float:

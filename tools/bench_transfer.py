@@ -7,6 +7,7 @@ import argparse
 import os
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +36,9 @@ def cifar(seeds: int) -> dict[str, Any]:
     return target | {"surrogate": surrogate, "seeds": (x, y, targets)}
 
 
-def photos(seeds: int) -> dict[str, Any]:
+def photos(seeds: int, model: str = "hf:google/vit-base-patch16-224") -> dict[str, Any]:
     return {
-        "model": networks.FromHub("google/vit-base-patch16-224"),
-        "mean": 0.5,
-        "std": 0.5,
+        "model": model,
         "surrogate": {"model": networks.trained_resnet18(), **IMAGENET},
         "seeds": data_folder() / "imagenet/labels.csv",
         "size": 224,
@@ -57,13 +56,18 @@ CASES: dict[str, tuple[Callable[[int], dict[str, Any]], int, list[tuple[str, int
     ),
     "photos": (
         photos,
-        41,
+        44,
         [
             ("mi", 16),
             ("vmi:neighbours=11", 16),
             ("rmi:neighbours=2", 16),
             ("rmi:neighbours=2,npc=true", 32),
         ],
+    ),
+    "photos-targeted": (
+        partial(photos, model="hf:microsoft/resnet-50"),
+        24,
+        [("mi:target=own", 16), ("rmi:target=own,ct=true,neighbours=1", 16)],
     ),
 }
 

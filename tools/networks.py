@@ -68,17 +68,3 @@ def trained_resnet18() -> nn.Module:
         load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
     )
     return network.eval()
-
-
-class FromHub(nn.Module):
-    """A classifier of the transformers library, without its preprocessing."""
-
-    def __init__(self, name: str) -> None:
-        from transformers import AutoModelForImageClassification
-
-        super().__init__()
-        self.model = AutoModelForImageClassification.from_pretrained(name)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        logits: Tensor = self.model(inputs).logits
-        return logits

@@ -1,4 +1,4 @@
-"""The model's first sight of the seeds. A wrongly wired model would look like a great success."""
+"""Running the seeds before a campaign begins, within its budget, and what that may show."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,17 +9,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.engine.examiner import Examiner, classes_of
+from fuzzcore.engine.examiner import Examiner
 from fuzzcore.engine.feedback import seed_samples
 from fuzzcore.engine.guards import GuardedOracle
 from fuzzcore.errors import InputError, RunError, log
-from fuzzcore.inputs.labels import Task
+from fuzzcore.inputs.gather import Progress
 from fuzzcore.inputs.seeds import Seeds, expand
 from fuzzcore.inputs.space import Space
 from fuzzcore.target.outputs import one_hot
 from fuzzcore.target.target import OutOfQueries, Target
 
 _PROBE_ROWS = 2
+_ROWS_TO_REPEAT = 4
+#: What rounding may do to a score, against the largest.
+_NOISE = 1e-4
 _MORE_QUERIES = "Raise --queries, or start with fewer seeds (--max-seeds)."
 
 
@@ -56,10 +59,16 @@ def choose_layout(target: Target, compact: Tensor) -> None:
     target.channels_last = False
 
 
-def score_seeds(target: Target, compact: Tensor, space: Space) -> Tensor:
+def score_seeds(
+    target: Target, compact: Tensor, space: Space, progress: Progress | None = None
+) -> Tensor:
     """Bare labels widen `target.classes` to the highest of them."""
     with _as_bad_input(space):
-        answers = [target.run(expand(part)) for part in compact.split(target.batch_size)]
+        answers = []
+        for start in range(0, len(compact), target.batch_size):
+            if progress:
+                progress("Running the seeds", start, len(compact))
+            answers.append(target.run(expand(compact[start : start + target.batch_size])))
     if not target.gives_labels:
         return torch.cat([answer.scores for answer in answers])
     labels = torch.cat([answer.labels for answer in answers if answer.labels is not None])
@@ -68,79 +77,48 @@ def score_seeds(target: Target, compact: Tensor, space: Space) -> Tensor:
 
 
 @contextmanager
-def _as_bad_input(space: Space) -> Iterator[None]:
+def _as_bad_input(space: Space | None = None) -> Iterator[None]:
     try:
         yield
     except RunError as error:
-        raise InputError(
-            error.cause,
-            error.cure
-            or f"Each seed reaches it as {space}. Pass seeds of the shape that it takes.",
-        ) from error
+        cure = "It took the seeds in a batch of another size. Make it take any."
+        if space:
+            cure = (
+                f"Each seed reaches it as {space}. Pass seeds of the shape that it takes: "
+                "see --size for images, and --label for a table."
+            )
+        raise InputError(error.cause, error.cure or cure) from error
 
 
-def own_labels(scores: Tensor, task: Task) -> Tensor:
-    """For seeds without labels: the model's answers."""
-    return scores.argmax(1) if task == "classification" else scores.nan_to_num(0, 0, 0)
+def check_steadiness(target: Target, seeds: Seeds) -> None:
+    """Run a few seeds again, twice, among other batch-mates."""
+    ids = seeds.some(min(_ROWS_TO_REPEAT * (1 + 3 * target.gives_labels), max(1, len(seeds) // 2)))
+    if target.repeatable or target.allowance < 4 * len(ids):
+        return
+    with _as_bad_input():
+        first, second = (target(seeds.inputs(ids)) for _ in range(2))
+    scale = float(seeds.scores[ids].nan_to_num(0, 0, 0).abs().max())
+    noise = max(_NOISE, 8 * torch.finfo(target.feed.dtype).eps) * scale
 
+    def gap(one: Tensor, other: Tensor) -> float:
+        if one.shape != other.shape:
+            return math.inf
+        return float((one - other).nan_to_num_(0, 0, 0).abs().max())
 
-def check_answers(seeds: Seeds, space: Space) -> NDArray[np.bool_]:
-    """Which seeds the model answers well enough to be fuzzed."""
-    wiring = (
-        f"Each reaches it as {space}. If it was trained on normalised input, check --mean and "
-        "--std. Check too that its weights are loaded, and that the labels are in its order."
+    if (size := gap(first, second)) > noise:
+        problem = "from one call to the next"
+        cure = "Turn off what is random in it, such as dropout, sampling or augmentation."
+    elif (size := gap(first, seeds.scores[ids])) > noise:
+        problem = "with the other rows of its batch"
+        cure = "Mend what mixes them, such as batch statistics, or pass --batch-size 1."
+    else:
+        return
+    target.is_unsteady = True
+    by = "" if target.gives_labels else f", by up to {size:.2g}"
+    log.warning(
+        f"the model's answers for the same seeds change {problem}{by}.\n{cure} Until then, a "
+        "failure is stored only if it repeats several times alone, and may still not reproduce."
     )
-    if seeds.scores.isnan().any(1).all():
-        raise InputError("the model returns NaN for every seed.", wiring)
-    check = _check_classes if seeds.task == "classification" else _check_values
-    return check(seeds.scores, seeds.labels, wiring).cpu().numpy()
-
-
-def _check_classes(scores: Tensor, labels: Tensor, wiring: str) -> Tensor:
-    classes = scores.shape[1]
-    if classes == 1:
-        raise InputError(
-            "the model has a single output, and a classifier needs a score for each class.",
-            "If it predicts a value, pass --task regression. "
-            "If it is the logit of class 1, wrap the model to return a 0 before it.",
-        )
-    if labels.max() >= classes:
-        raise InputError(
-            f"the labels run from {labels.min()} to {labels.max()}, "
-            f"but the model has {classes} classes, 0 to {classes - 1}.",
-            "Number the labels from 0, in the order of the model's outputs. "
-            "If they are values that it predicts, pass --task regression.",
-        )
-    is_right = classes_of(scores) == labels
-    if (right := int(is_right.sum())) == 0:
-        raise InputError(f"the model gets none of the {len(labels):,} seeds right.", wiring)
-    if right < len(labels) / 2:
-        log.warning(
-            f"the model gets only {right / len(labels):.1%} of the {len(labels):,} seeds right "
-            f"(chance is {1 / classes:.1%}), so its findings may mean little.\n{wiring}"
-        )
-    return is_right
-
-
-def _check_values(scores: Tensor, labels: Tensor, wiring: str) -> Tensor:
-    if labels.shape != scores.shape:
-        raise InputError(
-            f"this is taken for a regression, where the model's {scores.shape[1]} outputs need "
-            f"as many values for each seed, but the labels have {labels.shape[1]}.",
-            "Save one column of y for each output. For a classifier, save class numbers from 0.",
-        )
-    if not (is_finite := scores.isfinite().all(1)).any():
-        raise InputError("the model returns NaN or infinity for every seed.", wiring)
-    scores, labels = scores[is_finite].double(), labels[is_finite].double()
-    errors, spreads = (scores - labels).square().mean(0), labels.var(0, correction=0)
-    if len(useless := ((errors > spreads) & (spreads > 0)).nonzero()):
-        output = int(useless[0])
-        log.warning(
-            f"the model's output {output} has a mean squared error of {errors[output]:.3g} on the "
-            f"seeds, and a constant would have {spreads[output]:.3g}, so its findings may mean "
-            f"little.\n{wiring} They must be in its units, too."
-        )
-    return is_finite
 
 
 def without_failing(

@@ -20,7 +20,8 @@ from fuzzcore.registry.hooks import PROJECT
 
 _SETTINGS = (
     *("model", "seeds", "weights", "mean", "std", "max_seeds", "coverage", "layers", "profile"),
-    *("black_box", "device", "threads", "batch_size", "plugin", "task"),
+    *("black_box", "device", "threads", "batch_size", "plugin", "task", "rate", "force"),
+    *("size", "resize", "crop", "classes", "features", "label", "output", "threshold"),
 )
 _USUAL = ["nc", "kmnc", "tknc"]
 # Against the test set's own ranges these two would be 0 by definition.
@@ -29,7 +30,7 @@ _WITH_PROFILE = ["nbc", "snac"]
 PAIRED_INPUTS = 1000
 
 
-def measure(flags: Mapping[str, Any]) -> Measurement:
+def measure(flags: Mapping[str, Any], watchers: Sequence[object] = ()) -> Measurement:
     for key in flags.keys() - _SETTINGS:
         raise InputError(f"coverage has no setting '{key}'.", suggest(key, _SETTINGS))
     given = checked(Settings, flags)
@@ -37,7 +38,7 @@ def measure(flags: Mapping[str, Any]) -> Measurement:
     settings = Settings(**{"coverage": usual, **given})
     if not settings.coverage:
         raise InputError("--coverage none leaves nothing to measure.", "Name a criterion.")
-    registry = Registry(settings.plugin)
+    registry = Registry([*settings.plugin, *watchers])
     left_to = dict.fromkeys({"mutator", "oracle", "scheduler", "coverage"} - given.keys(), PROJECT)
     choices = Choices.of(registry, settings, left_to)
     with opening(registry, settings) as opened:

@@ -9,15 +9,25 @@ from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import Space
 from fuzzcore.target.insight import Insight
+from fuzzcore.target.outputs import Cut
 from fuzzcore.target.target import Target
 
-_SEEDS_FOR_ACCURACY, _SEEDS_FOR_GRADIENTS = 64, 8
+_SEEDS_FOR_ACCURACY, _SEEDS_FOR_GRADIENTS, _SEEDS_FOR_CUT = 64, 8, 1024
 _OWN_OPTIONS = "It inherits nothing from the target: check its weights=, mean=, std= and size=."
 
 
 def outputs_of(model: Target, compact: Tensor, space: Space) -> int:
     health.choose_layout(model, compact)
     return health.score_seeds(model, compact[:2], space).shape[1]
+
+
+def _outputs_in_use(model: Target, seeds: Seeds, space: Space) -> int:
+    """A classifier's single output stands for two classes."""
+    outputs = outputs_of(model, seeds.compact, space)
+    if outputs > 1 or seeds.task == "regression" or seeds.scores.shape[1] != 2:
+        return outputs
+    model.outputs.cut = Cut.of(model(seeds.inputs(seeds.some(_SEEDS_FOR_CUT))), model.threshold)
+    return 2
 
 
 def meet(
@@ -32,8 +42,8 @@ def meet(
 def _meet_rivals(target: Target, others: Others, seeds: Seeds, space: Space) -> tuple[Insight, ...]:
     outputs = seeds.scores.shape[1]
     for rival in target.rivals:
-        rival.classes = outputs
-        if (own := outputs_of(rival, seeds.compact, space)) != outputs:
+        rival.classes, rival.outputs.names = outputs, target.outputs.names
+        if (own := _outputs_in_use(rival, seeds, space)) != outputs:
             raise InputError(
                 f"{rival.role} has {own} outputs, and the target {outputs}.",
                 "Compare models that have the same outputs, in the same order.",
@@ -47,7 +57,7 @@ def _meet_surrogates(
 ) -> tuple[Insight, ...]:
     insights, outputs = [], seeds.scores.shape[1]
     for surrogate, other in zip(target.surrogates, others["surrogate"], strict=True):
-        own = outputs_of(surrogate, seeds.compact, space)
+        own = _outputs_in_use(surrogate, seeds, space)
         insights.append(Insight(surrogate, seeds, name=other.name, relative_to=target))
         if reason := insights[-1].anatomy().no_gradients:
             raise InputError(
@@ -67,13 +77,8 @@ def _meet_surrogates(
     return tuple(insights)
 
 
-def _some(seeds: Seeds, most: int) -> Tensor:
-    count = min(most, len(seeds))
-    return torch.arange(count, device=seeds.labels.device) * len(seeds) // count
-
-
 def _check_gradients(surrogate: Target, seeds: Seeds) -> None:
-    ids, finite, moving = _some(seeds, _SEEDS_FOR_GRADIENTS), False, False
+    ids, finite, moving = seeds.some(_SEEDS_FOR_GRADIENTS), False, False
     for part in ids.split(surrogate.batch_size):
         with torch.enable_grad():
             logits = surrogate.logits(inputs := seeds.inputs(part).requires_grad_())
@@ -94,7 +99,7 @@ def _check_gradients(surrogate: Target, seeds: Seeds) -> None:
 
 def _check_accuracy(surrogate: Target, seeds: Seeds) -> None:
     """The same number of classes may be other classes."""
-    ids = _some(seeds, _SEEDS_FOR_ACCURACY)
+    ids = seeds.some(_SEEDS_FOR_ACCURACY)
     agrees = surrogate(seeds.inputs(ids)).argmax(1) == seeds.labels[ids]
     if (right := int(agrees.sum())) < len(ids) / 2:
         log.warning(

@@ -5,20 +5,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from fuzzcore.campaign import health
-from fuzzcore.campaign.meeting import meet, outputs_of
+from fuzzcore.campaign import health, wiring
+from fuzzcore.campaign.first_run import first_run
+from fuzzcore.campaign.intake import Intake
+from fuzzcore.campaign.meeting import meet
 from fuzzcore.campaign.others import Others, load_others
 from fuzzcore.campaign.running import running
 from fuzzcore.campaign.settings import Settings
-from fuzzcore.campaign.sources import load_model, read_seeds
+from fuzzcore.campaign.sources import load_model
 from fuzzcore.corpus.schema import SeedTable
 from fuzzcore.engine.feedback import show_profile
 from fuzzcore.engine.guards import GuardedOracle, GuardedTracker
 from fuzzcore.engine.setup import Setup
 from fuzzcore.errors import InputError, log
-from fuzzcore.inputs.arrays import prepare
 from fuzzcore.inputs.ball import Ball, default_radius
+from fuzzcore.inputs.prepare import PreparedSeeds
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import space_from_facts
 from fuzzcore.registry.discovery import Registry
@@ -71,57 +74,32 @@ def opening(registry: Registry, settings: Settings) -> Iterator[Opening]:
     device = choose_device(settings.device)
     model = load_model(registry, settings.model, settings.weights)
     others = load_others(registry, settings, model)
-    prepared = prepare(read_seeds(registry, settings.seeds), settings.max_seeds, settings.task)
+    intake = Intake(registry, settings, model)
+    prepared = intake.seeds()
     space = space_from_facts(prepared.space.facts(), device)
     ball = Ball(space, settings.norm, settings.radius or default_radius(space, settings.norm))
     digests = weights_digest(model), definition_digest(model)
-    compact = torch.from_numpy(prepared.compact).to(device)
-    profile = None if settings.profile is None else _profile(registry, settings, ball, device)
+    profile = None if settings.profile is None else intake.profile(prepared)
     with running(model, space.shape, device, settings, others) as target:
-        health.reserve_queries(target, settings.queries, len(compact))
-        health.choose_layout(target, compact)
-        # A model that returns bare labels does not say how many classes it has.
-        helpers = (*target.surrogates, *target.rivals)
-        target.classes = max(
-            [2, prepared.classes, *(outputs_of(m, compact, space) for m in helpers)]
-        )
-        scores = health.score_seeds(target, compact, space)
-        if target.gives_labels and prepared.task == "regression":
-            raise InputError(
-                "the model returns whole numbers, which are taken for classes, in a regression.",
-                "Make it return floating-point values.",
-            )
-        labels = health.own_labels(scores, prepared.task)
-        if prepared.labels is not None:
-            labels = torch.from_numpy(prepared.labels).to(device)
-        targets = (
-            None if prepared.targets is None else torch.tensor(prepared.targets, device=device)
-        )
-        seeds = Seeds(compact, labels, scores, prepared.labels is not None, targets)
-        usable = health.check_answers(seeds, space)
+        seeds = first_run(target, prepared, space, settings, device, intake.progress)
+        usable = wiring.check_answers(target, seeds, space, settings)
+        health.check_steadiness(target, seeds)
         insight = Insight(target, seeds, settings.layers)
         if settings.coverage:
             insight.anatomy()
-        setup = Setup(
-            ball, seeds, scores.shape[1], device, insight, *meet(target, others, seeds, space)
-        )
-        answers = labels.cpu().numpy(), scores.cpu().numpy()
+        models = meet(target, others, seeds, space)
+        setup = Setup(ball, seeds, seeds.scores.shape[1], device, insight, *models)
+        answers = seeds.labels.cpu().numpy(), seeds.scores.cpu().numpy()
         table = SeedTable(prepared.rows, *answers, usable, prepared.names, prepared.targets)
-        if profile is not None and profile.task != seeds.task:  # as when it has no labels
-            profile = Seeds(profile.compact, labels.new_zeros((len(profile), *labels.shape[1:])))
-        yield Opening(settings, target, insight, setup, table, profile or seeds, digests, others)
+        usual = seeds if profile is None else _as_seeds(profile, seeds.labels)
+        yield Opening(settings, target, insight, setup, table, usual, digests, others)
 
 
-def _profile(registry: Registry, settings: Settings, ball: Ball, device: torch.device) -> Seeds:
-    prepared = prepare(read_seeds(registry, settings.profile), None, settings.task)
-    if (type(prepared.space), prepared.space.shape) != (type(ball.space), ball.space.shape):
-        raise InputError(
-            f"each input of --profile is {prepared.space}, but each seed is {ball.space}.",
-            "Save the profile data in the same form as the seeds.",
-        )
-    compact = torch.from_numpy(prepared.compact).to(device)
-    labels = [0] * len(compact) if prepared.labels is None else prepared.labels
-    return Seeds(compact, torch.as_tensor(labels, device=device))
+def _as_seeds(profile: PreparedSeeds, like: Tensor) -> Seeds:
+    labels = like.new_zeros((len(profile.compact), *like.shape[1:]))
+    if profile.labels is not None and profile.labels.shape == labels.shape:
+        labels.copy_(torch.from_numpy(profile.labels))
+    return Seeds(torch.from_numpy(profile.compact).to(like.device), labels)
 
 
 def warn_of_saturation(trackers: Sequence[GuardedTracker]) -> None:

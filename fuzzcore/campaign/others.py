@@ -1,8 +1,8 @@
 """The models of --against and --surrogate: loading them, and knowing them again."""
 
-import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -12,7 +12,6 @@ from fuzzcore.campaign.sources import load_model, model_name
 from fuzzcore.errors import InputError
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.target.model import Model, weights_digest
-from fuzzcore.target.weights import load_weights
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Other:
     name: str
     weights: str | None
     digest: str
-    #: Those of `mean`, `std` and `size` that were given.
+    #: Its other options that were given.
     options: dict[str, Any]
 
     def facts(self) -> dict[str, Any]:
@@ -48,23 +47,14 @@ def _load(
 ) -> Other:
     options = dict(spec)
     source, weights = options.pop("model"), options.pop("weights", None)
-    if str(source).endswith((".safetensors", ".ckpt", ".pth")):
+    if isinstance(source, str | Path) and str(source).endswith((".safetensors", ".ckpt")):
         raise InputError(
             f"--{flag} {source} holds weights, and does not say which network they are for.",
             f"Write --{flag} FILE.py:NAME,weights={source}",
         )
-    model = load_model(registry, source, None)
-    if weights:
-        # The user's code may hand out one module twice, and the other must keep its weights.
-        if isinstance(source, nn.Module) or any(_overlap(model.module, o) for o in in_use):
-            model = replace(model, module=copy.deepcopy(model.module))
-        load_weights(model.module, weights)
+    model = load_model(registry, source, weights, in_use)
     names = model_name(source), weights.name if weights else None
     return Other(model, *names, weights_digest(model), options)
-
-
-def _overlap(one: nn.Module, other: nn.Module) -> bool:
-    return not set(one.modules()).isdisjoint(other.modules())
 
 
 def recognised(others: Others, known: Mapping[str, Sequence[Mapping[str, Any]]]) -> Others:

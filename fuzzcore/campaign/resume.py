@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fuzzcore.campaign import health
 from fuzzcore.campaign.assembly import assemble, limits_of, make_parts
@@ -19,7 +20,7 @@ from fuzzcore.campaign.settings import DEFINING, KINDS, Resumption, Settings, ch
 from fuzzcore.campaign.sources import load_model
 from fuzzcore.corpus import folder
 from fuzzcore.corpus.reader import Corpus
-from fuzzcore.corpus.schema import Header, SeedTable, StoredSeeds
+from fuzzcore.corpus.schema import CLASS_NAMES, Header, SeedTable, StoredSeeds
 from fuzzcore.corpus.store import Snapshot, snapshot
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.engine.limits import Limits
@@ -36,6 +37,7 @@ from fuzzcore.target.model import Model, definition_digest, weights_digest
 from fuzzcore.target.survey import survey
 from fuzzcore.target.target import Target
 
+_SEEDS_FOR_BLACK_BOX = 16
 _START_ANEW = "Pass the original with --model and --weights, or start a new campaign with `run`."
 
 
@@ -62,13 +64,12 @@ def resume(corpus: Corpus, flags: Mapping[str, Any], watchers: Sequence[object] 
                 f"the campaign has reached its limit on {reached}.\n"
                 "To go on, pass --samples, --queries, --time or --plateau."
             )
-        elif definition_digest(model) == header.definition_digest:
-            target.channels_last = header.channels_last
-        else:
+        elif model.black_box or definition_digest(model) != header.definition_digest:
             queries = engine.limits.left("queries", engine.spent())
-            health.reserve_queries(target, queries, len(setup.seeds))
+            seeds = setup.seeds.some(_SEEDS_FOR_BLACK_BOX if model.black_box else len(setup.seeds))
+            health.reserve_queries(target, queries, len(seeds))
             with health.starting_within(queries):
-                _require_same_answers(header, target, setup)
+                _require_same_answers(header, target, setup, seeds)
                 _require_same_layers(header, target, setup)
         remember(header.id, settings)
         return Session(engine, header, table, origin, registry).run(store, settings.fail_above)
@@ -133,29 +134,34 @@ def _stored_setup(
     ball = Ball(space, header.settings["norm"], header.settings["radius"])
     known = Anatomy.from_facts(header.anatomy) if header.anatomy else None
     insight = Insight(target, seeds, header.settings["layers"], known)
-    target.classes, target.gives_labels = header.outputs, header.bare_labels
+    target.recall(header.habits)
+    target.outputs.names = records.get(CLASS_NAMES).facts["names"]
     models = meet(target, others, seeds, space)
     return Setup(ball, seeds, header.outputs, device, insight, *models), stored.table
 
 
-def _require_same_answers(header: Header, target: Target, setup: Setup) -> None:
-    """Equal weights in other code may be another model. Its answers on the seeds tell."""
-    health.choose_layout(target, setup.seeds.compact)
-    scores = health.score_seeds(target, setup.seeds.compact, setup.space)
-    same = torch.zeros(len(setup.seeds), dtype=torch.bool)
-    if scores.shape == setup.seeds.scores.shape:
-        same = scores.isclose(setup.seeds.scores, rtol=1e-3, atol=1e-3, equal_nan=True).all(1)
-    if not same.all():
+def _require_same_answers(header: Header, target: Target, setup: Setup, ids: Tensor) -> None:
+    """Equal weights in other code may be another model, as may a black box. Its answers tell."""
+    compact, before = setup.seeds.compact, setup.seeds.scores
+    if len(ids) < len(compact):
+        compact, before = compact[ids], before[ids]
+    health.choose_layout(target, compact)
+    scores = health.score_seeds(target, compact, setup.space)
+    same = torch.zeros(len(ids), dtype=torch.bool)
+    if scores.shape == before.shape:
+        same = scores.isclose(before, rtol=1e-3, atol=1e-3, equal_nan=True).all(1)
+    if not (same.all() or (target.is_unsteady and scores.shape == before.shape)):
+        likeness = "stands for" if target.is_closed else "has the weights of"
         raise InputError(
-            f"the model has the weights of {header.model}, "
-            f"but answers differently on {(~same).sum():,} of the {len(same):,} seeds.",
+            f"the model {likeness} {header.model}, "
+            f"but answers differently on {(~same).sum():,} of {len(same):,} seeds.",
             _START_ANEW,
         )
 
 
 def _require_same_layers(header: Header, target: Target, setup: Setup) -> None:
     """Other code may give the layers other names."""
-    if header.anatomy:
+    if header.anatomy and not target.black_box:
         before, now = target.anatomy, survey(target, setup.seeds, header.settings["layers"])
         if [layer.neurons for layer in before.layers] != [layer.neurons for layer in now.layers]:
             raise InputError(

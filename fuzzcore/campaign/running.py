@@ -1,5 +1,6 @@
 """A model made ready to run, for as long as a campaign needs it."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -24,6 +25,8 @@ def running(
 ) -> Iterator[Target]:
     keep_freed_memory()
     with using_threads(settings.threads), exact_arithmetic(device), ExitStack() as loans:
+        if "torch._dynamo" in sys.modules:  # a compiled part would compile anew for each batch size
+            loans.enter_context(torch.compiler.set_stance("force_eager"))
 
         def ready(model: Model, **options: Any) -> Target:
             loans.enter_context(borrowed(model.module, device))
@@ -35,7 +38,8 @@ def running(
                 for other in others[flag]
             ]
 
-        target = ready(model, mean=settings.mean, std=settings.std, black_box=settings.black_box)
+        own = ("mean", "std", "black_box", "output", "threshold", "rate")
+        target = ready(model, **{name: getattr(settings, name) for name in own})
         target.rivals = all_of("against", black_box=settings.black_box)
         target.surrogates = all_of("surrogate")
         target.step_rows = min(each.step_rows for each in (target, *target.rivals))

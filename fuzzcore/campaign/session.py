@@ -10,7 +10,7 @@ from fuzzcore.campaign.signals import deferred_signals
 from fuzzcore.campaign.totals import summarise
 from fuzzcore.corpus.findings import Finding, finding_from
 from fuzzcore.corpus.records import Record
-from fuzzcore.corpus.schema import SUMMARY, Header, SeedTable
+from fuzzcore.corpus.schema import CLASS_NAMES, SUMMARY, Header, SeedTable
 from fuzzcore.corpus.store import Store
 from fuzzcore.corpus.summary import Stopped, Summary
 from fuzzcore.engine.loop import Engine
@@ -31,6 +31,7 @@ class Session:
     table: SeedTable
     origin: Origin
     registry: Registry
+    _saved_names: int = -1
 
     def run(self, store: Store, fail_above: float | None) -> Summary:
         """Fuzz until a limit. After a signal or a fault, save first and then raise."""
@@ -51,12 +52,16 @@ class Session:
     def records(self, stopped: Stopped | None) -> tuple[Summary, dict[str, Record | None]]:
         summary = summarise(self.engine, self.header, stopped)
         records = engine_records(self.engine, self.origin) | component_records(self.engine)
+        names = self.engine.examiner.target.outputs.names
+        if len(names or ()) != self._saved_names:  # a black box may answer with new ones
+            records[CLASS_NAMES] = Record({"names": names})
         return summary, records | {SUMMARY: summary.record()}
 
     def _commit(self, store: Store, stopped: Stopped | None) -> _Commit:
         started = time.monotonic()
         summary, records = self.records(stopped)
         store.commit(records)
+        self._saved_names = len(self.engine.examiner.target.outputs.names or ())
         seconds = time.monotonic() - started
         if self.registry.listens_to("fuzzcore_findings") and (findings := self._fresh_findings()):
             self.registry.notify("fuzzcore_findings", findings=findings)

@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fuzzcore.errors import InputError, existing_file, suggest
-from fuzzcore.units import parse_count, parse_number, parse_seconds, parse_share
+from fuzzcore.inputs.text import read_text
+from fuzzcore.units import parse_count, parse_number, parse_rate, parse_seconds, parse_share
 
 DEFAULT_PRESET = "guided"
 #: The settings that name components, and the kind that each names.
@@ -21,7 +22,7 @@ OTHERS = ("against", "surrogate")
 #: With the components, what a corpus stores and a preset may set. None of it names code.
 DEFINING = (
     *("radius", "norm", "mean", "std", "rng", "findings_per_seed", "batch_size", "max_seeds"),
-    *("black_box", "layers", "queue_size"),
+    *("black_box", "layers", "queue_size", "output", "rate"),
 )
 
 
@@ -66,11 +67,28 @@ def _as_size(value: object) -> int:
     return size
 
 
+def _as_sides(value: object) -> tuple[int, int]:
+    sides = re.split(r"\s*[x,:]\s*", value.strip().lower()) if isinstance(value, str) else value
+    if len(sizes := list(map(_as_size, _as_list(sides)))) not in (1, 2):
+        raise ValueError("write one size, such as 224, or height and width, such as 240x320")
+    return sizes[0], sizes[-1]
+
+
+def _in_lower_case(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def _as_label(value: object) -> str:
+    return ",".join(map(str, _as_list(value)))
+
+
 _MODEL_OPTIONS: dict[str, Callable[[Any], Any]] = {
     "weights": _as_path,
     "mean": _as_numbers,
     "std": _as_divisors,
     "size": _as_size,
+    "output": str,
+    "threshold": parse_number,
 }
 
 
@@ -81,7 +99,10 @@ def _as_model(value: object) -> dict[str, Any]:
         given["model"], *options = re.split(r",\s*(?=\w+\s*=)", value)
         given |= {key.strip(): text.strip() for key, _, text in (o.partition("=") for o in options)}
     if "model" not in given or given.keys() - {"model", *_MODEL_OPTIONS}:
-        raise ValueError("write MODEL[,weights=FILE][,mean=a:b:c][,std=a:b:c][,size=N]")
+        raise ValueError(
+            "write MODEL[,weights=FILE][,mean=a:b:c][,std=a:b:c][,size=N]"
+            "[,output=KEY][,threshold=T]"
+        )
     return given | {key: _MODEL_OPTIONS[key](given[key]) for key in given.keys() - {"model"}}
 
 
@@ -112,6 +133,7 @@ class Resumption(BaseModel):
     device: Annotated[str, _parsed(str)] = "cpu"
     threads: Annotated[Count, Field(le=1024)] | None = None
     batch_size: Count | None = None
+    rate: Annotated[float, _parsed(parse_rate), Field(gt=0)] | None = None
     samples: Count | None = None
     queries: Count | None = None
     time: Seconds | None = None
@@ -124,7 +146,16 @@ class Settings(Resumption):
 
     seeds: Any = None
     corpus: FilePath | None = None
-    task: Literal["classification", "regression"] | None = None
+    task: Annotated[Literal["classification", "regression"], _parsed(_in_lower_case)] | None = None
+    size: Annotated[tuple[int, int], _parsed(_as_sides)] | None = None
+    resize: Annotated[int, _parsed(_as_size)] | None = None
+    crop: Annotated[tuple[int, int], _parsed(_as_sides)] | None = None
+    classes: Any = None
+    features: Any = None
+    label: Annotated[str, _parsed(_as_label)] | None = None
+    output: Annotated[str, _parsed(str)] | None = None
+    threshold: Annotated[float, _parsed(parse_number)] | None = None
+    force: bool = False
     preset: str = DEFAULT_PRESET
     mutator: Specs = ["sphere"]
     oracle: Specs = ["label"]
@@ -135,7 +166,7 @@ class Settings(Resumption):
     queue_size: Annotated[int, _parsed(parse_count), Field(ge=0, lt=2**31)] | None = None
     scheduler: Annotated[Specs, Field(max_length=1)] = ["uniform"]
     radius: Annotated[float, _parsed(parse_number), Field(gt=0)] | None = None
-    norm: Annotated[Literal["l2", "linf", "l1", "l0"], _parsed(lambda v: str(v).lower())] = "l2"
+    norm: Annotated[Literal["l2", "linf", "l1", "l0"], _parsed(_in_lower_case)] = "l2"
     mean: Annotated[list[float], _parsed(_as_numbers)] | None = None
     std: Annotated[list[float], _parsed(_as_divisors)] | None = None
     max_seeds: Count | None = None
@@ -173,16 +204,20 @@ def checked(
 
 
 def read_toml(file: Traversable) -> dict[str, Any]:
+    """Keys may be written as flags are, and in any letter case."""
+    text = read_text(file, "file") if isinstance(file, Path) else file.read_text(encoding="utf-8")
     try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8 text.", "Save it again as UTF-8.") from None
+        written = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{file} is not valid TOML: {error}.",
             'Write one `key = value` a line, with text in straight quotes: radius = "4/255". '
             "Put Windows paths in 'single quotes'.",
         ) from None
+    values = {key.lower().replace("-", "_"): value for key, value in written.items()}
+    if len(values) < len(written):
+        raise InputError(f"{file} has one setting twice, in two spellings.", "Remove one of them.")
+    return values
 
 
 def user_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -223,11 +258,20 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             return folder / Path(value).expanduser()
         if not isinstance(value, str):
             return value
+        if "\\" in value and not os.path.exists(folder / value):  # noqa: PTH110 (from Windows)
+            value = value.replace("\\", "/")
         file, colon, name = value.rpartition(":")
-        if file.endswith(".py"):
+        if file.endswith((".py", ".nnet")):
             return f"{anchor(Path(file))}{colon}{name}"
         is_scheme = colon and not (folder / value).exists()  # as in hf:org/name
         return value if is_scheme else str(anchor(Path(value)))
 
     paths = values.keys() & {"model", "seeds", "corpus", "weights", "plugin", "profile", *OTHERS}
+    # These may be paths, or the thing itself.
+    either = {key: values.get(key) for key in ("classes", "features", "label")}
+    paths |= {
+        key
+        for key, value in either.items()
+        if isinstance(value, str | os.PathLike) and os.path.isfile(str(anchor(value)))  # noqa: PTH113
+    }
     return dict(values) | {key: anchor(values[key]) for key in paths}

@@ -1,74 +1,76 @@
 """From MODEL and SEEDS, as the user gives them, to a module and arrays."""
 
+import copy
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from fuzzcore.errors import FOREIGN_FAULTS, FuzzcoreError, InputError, describe, existing_file
-from fuzzcore.inputs.arrays import Array, SeedData
+from fuzzcore.inputs.arrays import from_python
+from fuzzcore.inputs.gather import Progress
+from fuzzcore.inputs.objects import from_objects
+from fuzzcore.inputs.reading import SeedData, SeedOptions
 from fuzzcore.registry.discovery import Offer, Registry
 from fuzzcore.target.model import Model
-from fuzzcore.target.weights import load_weights
+from fuzzcore.target.objects import model_of
+from fuzzcore.target.weights import load_weights, read_weights
 
 
-def load_model(registry: Registry, source: object, weights: Path | None) -> Model:
-    if isinstance(source, nn.Module):
-        if weights:
+def load_model(
+    registry: Registry, source: object, weights: Path | None, in_use: Sequence[nn.Module] = ()
+) -> Model:
+    """A module that was passed in, or that is `in_use`, keeps its weights: a copy gets the new."""
+    state = read_weights(weights) if weights else None
+    if isinstance(source, str | os.PathLike):
+        text = os.path.expanduser(source)  # noqa: PTH111 (a Path would rewrite `hf:org//name`)
+        with _opening(registry, "loader", "model", text) as offer:
+            model = offer.value.load(text) if state is None else offer.value.load_for(text, state)
+            if not isinstance(model, Model):
+                raise TypeError(f"the result is a {type(model).__name__}, not a fuzzcore.Model")
+    else:
+        model = model_of(source)
+    if weights and state is not None:
+        if model.black_box:
             raise InputError(
-                "weights cannot be loaded into a module that you pass: it would be changed.",
-                "Load them yourself, with load_state_dict.",
+                f"weights cannot be loaded into {model_name(source)}, which is a black box.",
+                "Leave them out, or name a torch module.",
             )
-        return Model(source)
-    if not isinstance(source, str | os.PathLike):
-        raise InputError(
-            f"the model is a {type(source).__name__}.", "Pass a torch.nn.Module, or a path."
-        )
-    text = os.path.expanduser(source)  # noqa: PTH111 (a Path would rewrite `hf:org//name`)
-    with _opening(registry, "loader", "model", text) as offer:
-        model = offer.value.load(text)
-        if not isinstance(model, Model):
-            raise TypeError(f"the result is a {type(model).__name__}, not a fuzzcore.Model")
-    if weights:
-        load_weights(model.module, weights)
+        own = set(model.module.modules())
+        if not isinstance(source, str | os.PathLike) or any(
+            not own.isdisjoint(other.modules()) for other in in_use
+        ):
+            model = replace(model, module=copy.deepcopy(model.module))
+        load_weights(model.module, state, weights)
     return model
 
 
 def model_name(source: object) -> str:
     """For people, and without the folder: a corpus holds no path."""
-    return Path(source).name if isinstance(source, str | os.PathLike) else type(source).__name__
+    if not isinstance(source, str | os.PathLike):
+        return str(getattr(source, "__name__", type(source).__name__))
+    text = os.fspath(source)
+    return text if re.fullmatch(r"[a-z]{2,}:\w[\w.-]*/\w[\w.-]*", text) else Path(text).name
 
 
-def read_seeds(registry: Registry, source: object) -> SeedData:
-    if isinstance(source, str | os.PathLike):
+def read_seeds(
+    registry: Registry, source: object, options: SeedOptions, progress: Progress
+) -> SeedData:
+    if not isinstance(source, str | os.PathLike):
+        data = from_objects(source, progress)
+    else:
         text = str(Path(source).expanduser())
         with _opening(registry, "reader", "seeds file", text) as offer:
-            data = offer.value.read(text)
-            return _as_arrays(data.x, data.y, data.targets, data.names)
-    x, *rest = source if isinstance(source, tuple) and len(source) in (2, 3) else (source,)
-    if not isinstance(x, np.ndarray | torch.Tensor):
-        raise InputError(
-            f"the seeds are a {type(x).__name__}.",
-            "Pass a path, a tuple (x, y) of arrays or tensors, or x alone.",
-        )
-    return _as_arrays(x, *rest)
-
-
-def _as_arrays(x: Any, y: Any = None, targets: Any = None, names: Any = None) -> SeedData:
-    y, targets = (None if values is None else _array(values) for values in (y, targets))
-    return SeedData(_array(x), y, names, targets)
-
-
-def _array(values: Any) -> Array:
-    if isinstance(values, torch.Tensor):
-        values = values.detach().cpu()
-        return np.asarray((values.float() if values.is_floating_point() else values).numpy())
-    return np.asarray(values)
+            data = offer.value.read(text, options)
+            y, targets = (None if v is None else from_python(v) for v in (data.y, data.targets))
+            x = from_python(data.x) if isinstance(data.x, torch.Tensor) else data.x
+            data = replace(data, x=x, y=y, targets=targets)
+    return data if options.wants_labels else replace(data, y=None)
 
 
 @contextmanager
@@ -89,5 +91,7 @@ def _opening(registry: Registry, kind: str, role: str, source: str) -> Iterator[
             ) from error
     if ":" not in source and not Path(source).is_dir():
         existing_file(source, role)
-    forms = " or ".join(getattr(offer.value, "form", offer.name) for offer in offers)
+    forms = ", or ".join(
+        filter(None, (getattr(offer.value, "form", offer.name) for offer in offers))
+    )
     raise InputError(f"the {role} {source} is in no form that fuzzcore reads.", f"Pass {forms}.")

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from fuzzcore.campaign import health
-from fuzzcore.campaign.assembly import assemble, make_parts
+from fuzzcore.campaign.assembly import assemble, generator, make_parts
 from fuzzcore.campaign.components import Choices
 from fuzzcore.campaign.memory import remember
 from fuzzcore.campaign.opening import Opening, opening, warn_of_saturation
 from fuzzcore.campaign.progress import Origin
+from fuzzcore.campaign.radius import check_radius
 from fuzzcore.campaign.session import Session
 from fuzzcore.campaign.settings import DEFAULT_PRESET, DEFINING, KINDS, Settings, checked, read_toml
 from fuzzcore.campaign.sources import model_name
@@ -48,6 +49,9 @@ def start(given: Mapping[str, Any], watchers: Sequence[object] = ()) -> Summary:
         )
         table = replace(opened.table, usable=usable)
         engine = assemble(settings, parts, setup, table, opened.target)
+        if "ball" in setup.regions:
+            seed_ids = engine.pool.columns["seed_ids"]
+            check_radius(setup, opened.target, seed_ids, generator(setup.device, 0))
         opened.prepare_trackers(parts.trackers, parts.oracles)
         engine.feedback.prime(setup.seeds, torch.from_numpy(table.usable).to(setup.device))
         if "coverage" in given:
@@ -92,12 +96,12 @@ def _header(opened: Opening, choices: Choices) -> Header:
     settings, setup, anatomy = opened.settings, opened.setup, opened.insight.known
     files = [plugin for plugin in settings.plugin if isinstance(plugin, str | os.PathLike)]
     defining = {key: getattr(settings, key) for key in ("preset", *DEFINING)}
+    defining["mean"], defining["std"] = opened.target.feed.normalisation  # maybe the model's own
     return Header(
         id=uuid.uuid4().hex,
         settings=defining | {"radius": setup.radius, "task": setup.task} | choices.specs(),
         space=setup.space.facts(),
         outputs=setup.outputs,
-        bare_labels=opened.target.gives_labels,
         labelled=setup.seeds.labelled,
         model=model_name(settings.model),
         weights=settings.weights.name if settings.weights else None,
@@ -105,7 +109,7 @@ def _header(opened: Opening, choices: Choices) -> Header:
         weights_digest=opened.digests[0],
         definition_digest=opened.digests[1],
         others={flag: [o.facts() for o in models] for flag, models in opened.others.items()},
-        channels_last=opened.target.channels_last,
+        habits=opened.target.habits(),
         anatomy=anatomy.facts() if anatomy else None,
         versions={"fuzzcore": version("fuzzcore"), "torch": str(torch.__version__)},
     )

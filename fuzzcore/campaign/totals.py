@@ -51,16 +51,18 @@ def summarise(engine: Engine, header: Header, stopped: Stopped | None) -> Summar
 
 
 def _yield_of(engine: Engine, tally: Tally, mutator: int) -> dict[str, object]:
-    tried, broken = int(tally.tried[mutator].sum()), engine.findings.broken[mutator]
+    # An attack that gives up returns the seed itself, which makes no sample, but is no success.
+    attempted, broken = int(tally.attempted[mutator].sum()), engine.findings.broken[mutator]
     on_target = int((tally.on_target[mutator] & broken).sum())
     return {
         "samples": int(tally.samples[mutator]),
         "failures": int(tally.failures[mutator]),
         "findings": int(engine.findings.held[mutator]),
-        "seeds_tried": tried,
+        "seeds_attempted": attempted,
+        "seeds_tried": int(tally.tried[mutator].sum()),
         "seeds_broken": int(broken.sum()),
-        "success_rate": int(broken.sum()) / tried if tried else None,
-        "target_rate": on_target / tried if tally.aimed[mutator] else None,
+        "success_rate": int(broken.sum()) / attempted if attempted else None,
+        "target_rate": on_target / attempted if tally.aimed[mutator] else None,
         "seconds": float(tally.mutator_seconds[mutator]),
     }
 

@@ -10,22 +10,30 @@ import typer
 from fuzzcore.cli import flags
 from fuzzcore.cli.output import console_for, print_json, show_campaign, stdout_kept_clean
 from fuzzcore.report.measurement import print_measurement
+from fuzzcore.report.watch import StartingLines
 
 _DEMO_FOLDER = "fuzzcore-demo"
 
 
 def run(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="net.onnx, file.py:name, or a campaign.toml.")
+        str, typer.Argument(metavar="MODEL", help=f"{flags.MODELS}, or a campaign.toml.")
     ],
-    seeds: Annotated[
-        flags.Text, typer.Argument(metavar="SEEDS", help="An .npz with inputs x and labels y.")
-    ] = None,
+    seeds: Annotated[flags.Text, typer.Argument(metavar="SEEDS", help=flags.SEEDS)] = None,
     corpus: flags.NewCorpus = None,
     weights: flags.Weights = None,
     mean: flags.Mean = None,
     std: flags.Std = None,
     task: flags.Task = None,
+    size: flags.Size = None,
+    resize: flags.Resize = None,
+    crop: flags.Crop = None,
+    classes: flags.Classes = None,
+    features: flags.Features = None,
+    label: flags.Label = None,
+    output: flags.Output = None,
+    threshold: flags.Threshold = None,
+    force: flags.Force = None,
     against: flags.Against = None,
     surrogate: flags.Surrogate = None,
     max_seeds: flags.MaxSeeds = None,
@@ -49,6 +57,7 @@ def run(
     device: flags.Device = None,
     threads: flags.Threads = None,
     batch_size: flags.BatchSize = None,
+    rate: flags.Rate = None,
     plugin: flags.Plugin = None,
     fail_above: flags.FailAbove = None,
     as_json: flags.Json = False,
@@ -91,6 +100,7 @@ def resume(
     device: flags.Device = None,
     threads: flags.Threads = None,
     batch_size: flags.BatchSize = None,
+    rate: flags.Rate = None,
     plugin: flags.Plugin = None,
     fail_above: flags.FailAbove = None,
     as_json: flags.Json = False,
@@ -106,12 +116,21 @@ def resume(
 
 
 def coverage(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="net.onnx, or file.py:name.")],
-    seeds: Annotated[str, typer.Argument(metavar="SEEDS", help="The test set: an .npz with x.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"{flags.MODELS}.")],
+    seeds: Annotated[str, typer.Argument(metavar="SEEDS", help=flags.SEEDS)],
     weights: flags.Weights = None,
     mean: flags.Mean = None,
     std: flags.Std = None,
     task: flags.Task = None,
+    size: flags.Size = None,
+    resize: flags.Resize = None,
+    crop: flags.Crop = None,
+    classes: flags.Classes = None,
+    features: flags.Features = None,
+    label: flags.Label = None,
+    output: flags.Output = None,
+    threshold: flags.Threshold = None,
+    force: flags.Force = None,
     max_seeds: flags.MaxSeeds = None,
     coverage: flags.Coverage = None,
     layers: flags.Layers = None,
@@ -120,6 +139,7 @@ def coverage(
     device: flags.Device = None,
     threads: flags.Threads = None,
     batch_size: flags.BatchSize = None,
+    rate: flags.Rate = None,
     plugin: flags.Plugin = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -128,7 +148,7 @@ def coverage(
     from fuzzcore.campaign.measure import measure
 
     with stdout_kept_clean(as_json):
-        measurement = measure(given)
+        measurement = measure(given, [StartingLines(console_for(True))])
     if as_json:
         print_json(measurement.as_dict())
     else:

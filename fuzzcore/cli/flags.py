@@ -18,6 +18,9 @@ Texts = list[str] | None
 _MODEL, _SEARCH, _LIMITS, _MACHINE = "Model and seeds", "Search", "Limits", "Machine"
 _COVERAGE = "Coverage"
 
+MODELS = "net.onnx, net.pt2, hf:org/name, timm:name, file.py:name, package.module:name"
+SEEDS = "An .npz, .npy, IDX or CSV file, or a folder of images."
+
 Corpus = Annotated[Path, typer.Argument(metavar="CORPUS", help="The campaign's folder.")]
 NewCorpus = Annotated[Text, _flag("CORPUS", "Options", "A new folder for it.", "-o", "--corpus")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
@@ -48,6 +51,23 @@ Against = Annotated[
 ]
 Surrogate = Annotated[
     Texts, _flag("MODEL", _MODEL, "A model to take gradients from, written likewise. Repeatable.")
+]
+Size = Annotated[Text, _flag("N|HxW", _MODEL, "Stretch images to this size.")]
+Resize = Annotated[Text, _flag("N", _MODEL, "Resize images so that their shorter side is N.")]
+Crop = Annotated[Text, _flag("N|HxW", _MODEL, "Then keep their middle.")]
+Classes = Annotated[
+    Text, _flag("FILE|A,B", _MODEL, "The classes' names in the model's order, or a range: 1..10.")
+]
+Features = Annotated[
+    Text, _flag("FILE", _MODEL, "JSON: each feature's type, bounds, and if frozen.")
+]
+Label = Annotated[Text, _flag("COLUMN", _MODEL, "The labels' column, array or file, or none.")]
+Output = Annotated[
+    Text, _flag("KEY", _MODEL, "Which of several outputs: a name, or a number from 0.")
+]
+Threshold = Annotated[Text, _flag("T", _MODEL, "Above it, a single output means class 1.")]
+Force = Annotated[
+    bool | None, _flag("", _MODEL, "Go on though the model seems wrongly wired.", "--force")
 ]
 MaxSeeds = Annotated[Text, _flag("N", _MODEL, "Use a fixed subset, even across classes.")]
 
@@ -84,4 +104,5 @@ Plateau = Annotated[Text, _flag("T", _LIMITS, "Stop after this long with nothing
 
 Device = Annotated[Text, _flag("NAME", _MACHINE, "A torch device, such as cuda. Default: cpu.")]
 Threads = Annotated[Text, _flag("N", _MACHINE, "CPU threads. Default: the usable cores.")]
+Rate = Annotated[Text, _flag("N/s", _MACHINE, "The most queries a second, or N/m or N/h.")]
 BatchSize = Annotated[Text, _flag("N", _MACHINE, "The most rows in one call of the model.")]

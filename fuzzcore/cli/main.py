@@ -54,7 +54,8 @@ class _Warnings(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info[1] if self._debug and record.exc_info else None
-        _tell(record.levelname.lower(), record.getMessage(), error)
+        level = "note" if record.levelno == logging.INFO else record.levelname.lower()
+        _tell(level, record.getMessage(), error)
 
 
 def main() -> None:
@@ -63,6 +64,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be any bytes
     log.handlers, log.propagate = [_Warnings(debug)], False
+    log.setLevel(logging.INFO)
     try:
         app([argument for argument in sys.argv[1:] if argument != "--debug"], prog_name="fuzzcore")
     except FuzzcoreError as error:

@@ -12,7 +12,7 @@ import numpy as np
 
 from fuzzcore.corpus import folder
 from fuzzcore.corpus.findings import Entry, Finding, finding_from, read_entries
-from fuzzcore.corpus.schema import EXAMPLE, FINDING, SUMMARY, StoredSeeds, read_header
+from fuzzcore.corpus.schema import CLASS_NAMES, EXAMPLE, FINDING, SUMMARY, StoredSeeds, read_header
 from fuzzcore.corpus.store import Snapshot, snapshot
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.quality.gauge import Gauge
@@ -48,6 +48,11 @@ class Corpus:
                 part = entries[start : start + _FINDINGS_PER_SNAPSHOT]
                 findings = [_read_finding(records, entry.key, seeds) for entry in part]
             yield from filter(None, findings)
+
+    def class_names(self) -> list[str]:
+        """By class number. Empty if they are not known."""
+        with snapshot(self.path) as records:
+            return list(records.get(CLASS_NAMES).facts["names"] or ())
 
     def quality(self) -> dict[str, dict[str, float]]:
         """By mutator: its `findings`, and the mean of each measure of how visible they are."""

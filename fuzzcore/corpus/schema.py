@@ -15,6 +15,7 @@ FORMAT = 1
 HEADER = "header"
 SEED_TABLE = "seeds"
 SEED_BLOCK = "seeds/"
+CLASS_NAMES = "classes"
 SUMMARY = "summary"
 PROGRESS = "progress"
 ORIGIN = "origin/"
@@ -37,8 +38,6 @@ class Header:
     settings: dict[str, Any]
     space: dict[str, Any]
     outputs: int
-    #: Whether the model returns classes, and no scores.
-    bare_labels: bool
     #: Whether the seeds came with labels.
     labelled: bool
     #: For people: the names of the files, without their folders.
@@ -49,7 +48,8 @@ class Header:
     definition_digest: str
     #: Under `against` and `surrogate`, each model's `name`, weights' `digest` and `options`.
     others: dict[str, list[dict[str, Any]]]
-    channels_last: bool
+    #: What the start learnt about the model: see `Target.habits`.
+    habits: dict[str, Any]
     #: The model's layers and outputs, if a component needed to know them.
     anatomy: dict[str, Any] | None
     #: The releases of fuzzcore and torch that started it.

@@ -9,6 +9,7 @@ from fuzzcore.engine.findings import Leads
 from fuzzcore.engine.results import LEAST_SEVERITY, Results
 from fuzzcore.errors import log
 
+_RUNS_IF_UNSTEADY = 4
 _IF_ALONE = (
     "The model is random, or depends on the other rows of its batch. "
     "Make it deterministic: until then, its findings may not reproduce."
@@ -28,17 +29,22 @@ class Confirmer:
         """The leads that fail in the same way among other batch-mates, as far as queries last.
 
         Where models are compared they have none: a quantised or half-precision copy often depends
-        on its batch by as much as it differs from the original. Nor has a bare label, whose margin
-        is unknown.
+        on its batch by as much as it differs from the original. Nor have they for a touchy model.
         """
         target = self._examiner.target
         if all(model.repeatable for model in (target, *target.rivals)):
             return leads
+        for _ in range(_RUNS_IF_UNSTEADY if target.is_unsteady else 1):
+            leads = self._again(samples, results, leads)
+        return leads
+
+    def _again(self, samples: Samples, results: Results, leads: Leads) -> Leads:
+        target = self._examiner.target
         leads = leads.take(slice(int(min(len(leads), target.allowance))))
         if not leads:
             return leads
         rows = torch.from_numpy(leads.rows).to(samples.inputs.device)
-        alone = bool(target.rivals) or target.gives_labels
+        alone = bool(target.rivals) or target.is_touchy
         _, again = self._examiner.examine(samples.take(rows), alone=alone)
         before, after = (leads.oracles, leads.rows), (leads.oracles, np.arange(len(leads)))
         same = again.failed[after] & (again.outcome[after] == results.outcome[before])

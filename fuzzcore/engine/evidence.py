@@ -21,8 +21,13 @@ def entries_for(
     # The ball admitted its samples by exact arithmetic; float32 may round the root up.
     farthest = mutator.setup.radius if samples.region == "ball" else torch.inf
     all_notes = samples.notes.cpu().numpy()[leads.rows].tolist()
-    entries = []
-    for number, row, notes in zip(leads.oracles, leads.rows, all_notes, strict=True):
+    changes, entries = [""] * len(leads), []
+    if leads and len(mutator.setup.shape) == 1:
+        chosen = samples.take(torch.from_numpy(leads.rows).to(samples.seed_ids.device))
+        changes = mutator.setup.space.changes(chosen.inputs, chosen.seeds)
+    for number, row, notes, change in zip(
+        leads.oracles, leads.rows, all_notes, changes, strict=True
+    ):
         oracle, outcome = oracles[number], int(results.outcome[number, row])
         entry = Entry(
             oracle=oracle.name,
@@ -35,7 +40,7 @@ def entries_for(
             against=plain(results.against[row]),
             distance=min(float(results.distances[row]), farthest),
             mutator=mutator.name,
-            steps=mutator.describe(notes),
+            steps=change or mutator.describe(notes),
             notes=notes,
         )
         entries.append(entry)

@@ -1,6 +1,7 @@
 """The fuzzing loop. It passes whole batches between components, and names no technique."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -119,13 +120,16 @@ class Engine:
         """One batch; returns its samples."""
         mutator, target = self.mutators[turn.mutator], self.examiner.target
         tick = partial(self._tick, pulse, turn.mutator, self.rng.get_state())
+        target.tick = partial(pulse.when_late, tick, time.monotonic())
         models = target.logits, [surrogate.logits for surrogate in target.surrogates]
         step = Step(self.rng, target.gradient, target.joint_gradient, *models, tick)
         picked, rounds = self._pick(turn.mutator, turn.rows)
         drawn, entries = self._draw(mutator, picked, rounds, step)
+        attempted = self.pool.columns["seed_ids"][entries]
         self.pool.charge(picked, mutator.component.cost)
         samples = drawn.first(turn.room)
         self.pacing.settle(turn, self._test(turn.mutator, samples, entries) if samples else 0)
+        self.tally.attempted[turn.mutator, attempted.cpu().numpy()] = True
         self.tally.visits[turn.mutator] += turn.rows
         self.tally.rejected[turn.mutator] += max(turn.rows, len(entries)) - len(drawn)
         pulse.book(turn.mutator)

@@ -89,7 +89,9 @@ class Parents:
         if region == "ball":
             inputs, distances = ball.confine(mutants, self.seeds, self.radii)
         else:
-            inputs = ball.space.snap(mutants)
+            inputs = ball.space.snap(
+                mutants if ball.space.levels else ball.space.hold(mutants, self.seeds)
+            )
             distances = self._distances(inputs, ball)
         rows = torch.arange(len(self), device=inputs.device)
         own = inputs, self.seed_ids, distances, self._all_seeds

@@ -10,6 +10,7 @@ from fuzzcore.engine.tally import Tally
 _COMMIT_SECONDS = 1.0
 # Where state is large or the disk is slow, commits become rarer than one a second.
 _WORK_PER_COMMIT = 5
+_PATIENCE_SECONDS = 3.0
 
 
 class Halt(BaseException):
@@ -38,6 +39,12 @@ class Pulse:
     @property
     def is_due(self) -> bool:
         return self._booked >= self._commit_at
+
+    @staticmethod
+    def when_late(tick: Callable[[], None], started: float) -> None:
+        """A step that is nearly done is worth waiting for: its queries are paid."""
+        if time.monotonic() - started > _PATIENCE_SECONDS:
+            tick()
 
     def save(self) -> None:
         pause = max(_COMMIT_SECONDS, _WORK_PER_COMMIT * self.commit())

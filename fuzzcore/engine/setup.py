@@ -77,6 +77,12 @@ class Setup:
         self.require_classes()
         return self.outputs
 
+    def class_name(self, number: int) -> str:
+        """For people: "class 9" or, where its name is known, "class 9 (truck)"."""
+        names = self._insight.class_names if self._insight else ()
+        name = names[number].partition(",")[0] if number < len(names) else str(number)
+        return f"class {number}" + ("" if name == str(number) else f" ({name})")
+
     @property
     def regions(self) -> frozenset[Region]:
         """Those that the campaign's mutators sample. Mutators themselves are made too early."""

@@ -22,7 +22,8 @@ class Tally:
     visits: NDArray[np.int64]
     aimed: NDArray[np.int64]
     mutator_seconds: NDArray[np.float64]
-    #: `[mutators, seeds]`: had a sample; had one that failed with the class it was aimed at.
+    #: `[mutators, seeds]`: had a mutant; had a sample; failed with the class that was aimed at.
+    attempted: NDArray[np.bool_]
     tried: NDArray[np.bool_]
     on_target: NDArray[np.bool_]
     #: Failures by (label, predicted class). Only the cells that occur, so 1,000 classes are fine.
@@ -33,10 +34,9 @@ class Tally:
 
     @classmethod
     def empty(cls, mutators: int, seeds: int) -> Self:
-        samples, rejected, failures, abstained, visits, aimed = np.zeros((6, mutators), np.int64)
-        tried, on_target = np.zeros((2, mutators, seeds), np.bool_)
-        seconds = np.zeros(mutators)
-        return cls(samples, rejected, failures, abstained, visits, aimed, seconds, tried, on_target)
+        counts, marks = np.zeros((6, mutators), np.int64), np.zeros((3, mutators, seeds), np.bool_)
+        arrays: list[Any] = [*counts, np.zeros(mutators), *marks]
+        return cls(*arrays)
 
     def count(self, mutator: int, results: Results, aims: NDArray[np.int64] | None) -> None:
         if aims is not None and results.predicted.ndim == 1:

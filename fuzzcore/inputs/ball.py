@@ -16,6 +16,8 @@ NORM_WORDS = {"l2": "L2", "linf": "L-infinity", "l1": "L1", "l0": "L0"}
 _FLOAT32_WHOLE_NUMBERS = 2**24
 # Where sizes are not exact, stay this far inside, so that any other arithmetic agrees.
 _ROUNDING_ALLOWANCE = 1e-5
+#: An exact size times this passes such a limit if, and only if, it is within the radius.
+_EXACTLY = 1 - 1.02 * _ROUNDING_ALLOWANCE
 
 
 def default_radius(space: Space, norm: Norm) -> float:
@@ -55,11 +57,11 @@ class Ball:
 
     def contains(self, inputs: Tensor, centres: Tensor) -> Tensor:
         """Whether each valid input lies in the ball around the centre in the same row."""
-        return self._size(inputs, centres) <= self._limit
+        return ~self._exceed(self._size(inputs, centres), self._limit)
 
     def distances(self, inputs: Tensor, centres: Tensor) -> Tensor:
         """Of each input from the centre in its row, up to rounding. It overwrites `centres`."""
-        change = self.space.scale(centres.sub_(inputs)).flatten(1)
+        change = self.space.measure(centres.sub_(inputs)).flatten(1)
         if self.norm == "l2":
             return change.square_().sum(1).sqrt_()
         change = change.abs_().sign_() if self.norm == "l0" else change.abs_()
@@ -78,16 +80,36 @@ class Ball:
         A mutant that is valid already comes back unchanged. The arguments are not modified.
         `radii` make each row's ball smaller.
         """
+        mutants = self.space.hold(mutants, seeds)
+        limits = self._limits(mutants.new_empty(len(mutants)), radii)
+        if self.space.categorical is not None:
+            mutants = self._few_categories(mutants, seeds, limits, self.space.categorical)
         inputs = self.space.snap(mutants)
         sizes = self._size(inputs, seeds)
-        limits = self._limits(sizes, radii)
-        rows = (sizes > limits).nonzero().squeeze(1)
+        rows = self._exceed(sizes, limits).nonzero().squeeze(1)
         if len(rows) and self.space.levels and self.norm in ("l2", "l1"):
             self._step_back(inputs, seeds, sizes, limits, rows, self.space.levels)
         elif len(rows):
             outside = (tensor.index_select(0, rows) for tensor in (mutants, seeds, sizes, limits))
             inputs[rows], sizes[rows] = self._pull_back(*outside)
         return inputs, sizes ** (1 / self._power) / self._steps
+
+    def _exceed(self, sizes: Tensor, limits: Tensor | float) -> Tensor:
+        if self.space.categorical is not None and not self._is_exact:
+            # Changes of category alone add up exactly, and need no allowance for rounding.
+            return torch.where(sizes % 1 == 0, sizes * _EXACTLY, sizes) > limits
+        return sizes > limits
+
+    def _few_categories(
+        self, mutants: Tensor, seeds: Tensor, limits: Tensor, categorical: Tensor
+    ) -> Tensor:
+        """No change of category can be made smaller, so keep only the largest that fit."""
+        most = (limits / (1 if self._is_exact else _EXACTLY)).floor()
+        most = most * self.space.size if self.norm == "linf" else most
+        wishes = self.space.scale(mutants - seeds).abs() * categorical
+        wishes = wishes * ((snapped := self.space.snap(mutants)) != seeds)
+        ranks = wishes.argsort(dim=1, descending=True, stable=True).argsort(1)
+        return torch.where(categorical, snapped.where(ranks < most[:, None], seeds), mutants)
 
     def _limits(self, sizes: Tensor, radii: Tensor | None) -> Tensor:
         limits = torch.full_like(sizes, self._limit)
@@ -97,7 +119,7 @@ class Ball:
         return limits.minimum(smaller.floor_() if self._is_exact else smaller)
 
     def _size(self, inputs: Tensor, centres: Tensor) -> Tensor:
-        change = self.space.scale(inputs - centres).flatten(1)
+        change = self.space.measure(inputs - centres).flatten(1)
         if self.space.levels:
             change.mul_(self.space.levels).round_()
         if self.norm == "l2":
@@ -151,18 +173,21 @@ class Ball:
         self, mutants: Tensor, seeds: Tensor, sizes: Tensor, limits: Tensor
     ) -> tuple[Tensor, Tensor]:
         change = mutants.clamp_(*self.space.bounds).sub_(seeds)
+        fixed = None if self.norm == "l0" else self.space.categorical  # they fit already
         if self.norm in ("linf", "l0"):
-            change = self._trim(change, limits)
+            trimmed = self._trim(change, limits)
+            change = trimmed if fixed is None else torch.where(fixed, change, trimmed)
             sizes = torch.zeros_like(sizes)
         # Snapping can push a row out again, so shrink by what is measured, a little more each
         # time. A slack of 1 gives the seed itself, which ends the loop for certain.
         slack = 2.0**-10
         while True:
             shrink = (limits / sizes) ** (1 / self._power) * (1 - slack)
-            change *= self._per_row(torch.where(sizes > limits, shrink, 1))
+            shrink = self._per_row(torch.where(self._exceed(sizes, limits), shrink, 1))
+            change *= shrink if fixed is None else torch.where(fixed, 1, shrink)
             inputs = self.space.snap(seeds + change)
             sizes = self._size(inputs, seeds)
-            if slack == 1 or bool((sizes <= limits).all()):
+            if slack == 1 or not self._exceed(sizes, limits).any():
                 return inputs, sizes
             slack *= 2
 

@@ -23,7 +23,7 @@ def read_labels(y: NDArray[Any], count: int, task: Task | None) -> tuple[Task, N
     if y.dtype.kind not in "buif":
         raise InputError(
             f"the labels are {y.dtype} values, such as '{y.flat[0]}'.",
-            "Save y as class numbers, from 0, in the order of the model's outputs.",
+            "Save y as one class number or name for each seed or, in a regression, as numbers.",
         )
     values = y.reshape(count, -1).astype(np.float64)
     if not (is_finite := (np.abs(values) <= np.finfo(np.float32).max).all(1)).all():
@@ -67,6 +67,7 @@ def _classes(values: NDArray[np.float64]) -> NDArray[np.int64]:
         raise InputError(
             f"the label of row {is_class.argmin()} is {column[is_class.argmin()]:g}, "
             "which is no class number.",
-            f"Save y as whole numbers from 0. {_IF_VALUES}",
+            "Number the classes from 0, or list the labels in the model's order with --classes. "
+            + _IF_VALUES,
         )
     return column.astype(np.int64)

@@ -34,6 +34,11 @@ class Seeds:
     def __len__(self) -> int:
         return len(self.compact)
 
+    def some(self, most: int) -> Tensor:
+        """The ids of so many, evenly spaced."""
+        count = min(most, len(self))
+        return torch.arange(count, device=self.labels.device) * len(self) // count
+
     def inputs(self, ids: Tensor | slice) -> Tensor:
         """A float32 copy of the chosen seeds."""
         rows = self.compact[ids] if isinstance(ids, slice) else self.compact.index_select(0, ids)

@@ -2,14 +2,19 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fuzzcore.inputs.features import Feature
 from fuzzcore.units import shape_text
 
 EIGHT_BIT = 255
+_FEATURES_SHOWN = 40
 
 
 class Space(ABC):
@@ -20,6 +25,8 @@ class Space(ABC):
     bounds: tuple[float, float] | tuple[Tensor, Tensor]
     #: Grid steps from bound to bound, if one grid holds for every value.
     levels: int | None = None
+    #: bool, of `shape`: the features whose values are categories, if any are.
+    categorical: Tensor | None = None
 
     @property
     def size(self) -> int:
@@ -29,6 +36,10 @@ class Space(ABC):
     @abstractmethod
     def snap(self, inputs: Tensor) -> Tensor:
         """The nearest inputs inside the bounds and on the grid."""
+
+    def hold(self, inputs: Tensor, seeds: Tensor) -> Tensor:
+        """Inputs with their seeds' values where those are frozen. May be `inputs` itself."""
+        return inputs
 
     def to_unit(self, inputs: Tensor) -> Tensor:
         """Inputs with each feature's bounds scaled to 0..1. May be `inputs` itself."""
@@ -41,6 +52,14 @@ class Space(ABC):
     def unscale(self, change: Tensor) -> Tensor:
         """The inverse of `scale`."""
         return change
+
+    def measure(self, change: Tensor) -> Tensor:
+        """As `scale`, for distances between valid inputs: any change of category counts 1."""
+        return change
+
+    def changes(self, inputs: Tensor, seeds: Tensor) -> list[str]:
+        """For each row, the features that differ, in words. Pixels are too many to name."""
+        return [""] * len(inputs)
 
     def compact(self, inputs: Tensor) -> Tensor:
         """Valid inputs in their stored form: uint8 levels on the 8-bit grid, else float32."""
@@ -74,17 +93,26 @@ class UnitSpace(Space):
 
 
 class FeatureSpace(Space):
-    """Rows in their own units. Each feature has its bounds, and may take whole numbers only."""
+    """Rows in their own units. Each feature has its bounds and its kind, and may be frozen."""
 
-    def __init__(self, low: Tensor, high: Tensor, whole: Tensor) -> None:
-        self.shape = tuple(low.shape)
-        self.bounds = self._low, self._high = low, high
-        self._whole = whole
-        self._span = high - low
+    def __init__(self, features: Sequence[Feature], device: torch.device | None = None) -> None:
+        def column(value: Callable[[Feature], object]) -> Tensor:
+            return torch.tensor([value(feature) for feature in features], device=device)
+
+        self.features, self.shape = features, (len(features),)
+        self.bounds = self._low, self._high = column(lambda f: f.low), column(lambda f: f.high)
+        self._whole = column(lambda f: f.kind != "real")
+        self._frozen = column(lambda f: f.frozen)
+        if any(feature.kind == "categorical" for feature in features):
+            self.categorical = column(lambda f: f.kind == "categorical")
+        self._span = self._high - self._low
         self._divisor = torch.where(self._span > 0, self._span, 1)
 
     def snap(self, inputs: Tensor) -> Tensor:
         return torch.where(self._whole, inputs.round(), inputs).clamp_(self._low, self._high)
+
+    def hold(self, inputs: Tensor, seeds: Tensor) -> Tensor:
+        return torch.where(self._frozen, seeds, inputs)
 
     def to_unit(self, inputs: Tensor) -> Tensor:
         return self.scale(inputs - self._low)
@@ -95,22 +123,44 @@ class FeatureSpace(Space):
     def unscale(self, change: Tensor) -> Tensor:
         return change * self._span
 
+    def measure(self, change: Tensor) -> Tensor:
+        if self.categorical is None:
+            return self.scale(change)
+        return torch.where(self.categorical, change.sign(), self.scale(change))
+
+    def changes(self, inputs: Tensor, seeds: Tensor) -> list[str]:
+        return [
+            "; ".join(
+                f"{feature.name}: {_value(feature, old)} to {_value(feature, new)}"
+                for feature, old, new in zip(self.features, seed, row, strict=True)
+                if old != new
+            )
+            for row, seed in zip(inputs.tolist(), seeds.tolist(), strict=True)
+        ]
+
+    def overview(self) -> str:
+        shown = [
+            f"{f.name} {f.low:g} to {f.high:g}" + (" (whole)" if f.kind == "integer" else "")
+            for f in self.features[:_FEATURES_SHOWN]
+        ]
+        more = self.size - len(shown)
+        return ", ".join(shown) + (f", and {more:,} more" if more else "")
+
     def facts(self) -> dict[str, Any]:
-        tensors = {"low": self._low, "high": self._high, "whole": self._whole}
-        lists = {name: tensor.tolist() for name, tensor in tensors.items()}
-        return {"kind": "features", "shape": list(self.shape)} | lists
+        features = [asdict(feature) for feature in self.features]
+        return {"kind": "features", "shape": list(self.shape), "features": features}
 
     def __str__(self) -> str:
-        return (
-            f"{self.size} features in their own units, {int(self._whole.sum())} of them whole "
-            "numbers, each bounded by the seeds' range"
-        )
+        return f"{self.size} features in their own units, unscaled"
+
+
+def _value(feature: Feature, value: float) -> str:
+    if feature.values and feature.kind != "real":
+        return feature.values[int(value - (feature.low or 0))]
+    return np.format_float_positional(np.float32(value), trim="-")
 
 
 def space_from_facts(facts: dict[str, Any], device: torch.device) -> Space:
     if facts["kind"] == "unit":
         return UnitSpace(tuple(facts["shape"]), facts["levels"])
-    low, high = (
-        torch.tensor(facts[end], dtype=torch.float32, device=device) for end in ("low", "high")
-    )
-    return FeatureSpace(low, high, torch.tensor(facts["whole"], device=device))
+    return FeatureSpace([Feature(**feature) for feature in facts["features"]], device)

@@ -21,8 +21,11 @@ class Gauge:
     def __init__(self, space: Mapping[str, Any]) -> None:
         """`space` as `Space.facts` gives it."""
         shape = space["shape"]
-        spans = np.subtract(space.get("high", 1), space.get("low", 0), dtype=np.float64)
-        self._spans = np.where(spans > 0, spans, 1)
+        # Any change of category counts 1, as does one from bound to bound.
+        spans = [
+            (f["high"] - f["low"]) * (f["kind"] != "categorical") for f in space.get("features", ())
+        ]
+        self._spans = np.array([span or 1 for span in spans] or 1)
         #: So many rows at a time keep the work in a CPU's cache.
         self.rows = max(1, _VALUES_AT_ONCE // math.prod(shape))
         self._for_images: dict[str, Metric] = {}
@@ -43,7 +46,7 @@ class Gauge:
             pair = inputs[rows], seeds[rows]
             changes = (np.subtract(*pair, dtype=np.float64) / self._spans).reshape(len(pair[0]), -1)
             for name, order in NORMS.items():
-                columns[name][rows] = np.linalg.norm(changes, order, axis=1)
+                columns[name][rows] = np.linalg.norm(changes.clip(-1, 1), order, axis=1)
             for name, measure in self._for_images.items():
                 columns[name][rows] = measure(*pair)
         return columns

@@ -26,4 +26,4 @@ def _means(images: Images, window: int) -> Images:
     """Of every window that lies wholly inside."""
     height, width = (size - window + 1 for size in images.shape[2:])
     rows = np.asarray(sum(images[:, :, start : start + height] for start in range(window)))
-    return np.asarray(sum(rows[..., start : start + width] for start in range(window))) / window**2
+    return np.asarray(sum(rows[..., start : start + width] for start in range(window)) / window**2)

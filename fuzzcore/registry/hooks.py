@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from fuzzcore.corpus.findings import Finding
     from fuzzcore.corpus.summary import Summary
     from fuzzcore.engine.contracts import Mutator, Oracle, Scheduler, Tracker
-    from fuzzcore.inputs.arrays import Reader
+    from fuzzcore.inputs.reading import Reader
     from fuzzcore.target.model import Loader
 
 PROJECT = "fuzzcore"
@@ -48,6 +48,10 @@ class Hooks(Protocol):
     @_hookspec
     def fuzzcore_readers(self) -> "Mapping[str, Reader]":
         """Forms of SEEDS, by name."""
+
+    @_hookspec
+    def fuzzcore_starting(self, task: str, done: int, total: int) -> None:
+        """Called a few times a second while seeds are read and checked."""
 
     @_hookspec
     def fuzzcore_progress(self, summary: "Summary") -> None:

@@ -144,7 +144,7 @@ def _plain_facts(summary: Summary) -> list[tuple[str, str]]:
         rows.append(("most confused", words.commonest_pairs(summary)))
     for name, counts in summary.mutators.items():
         figures = (f"{counts[column]:,} {column.replace('_', ' ')}" for column in _YIELD_COLUMNS)
-        rate = f", success {words.success(counts)}" if counts["seeds_tried"] else ""
+        rate = f", success {words.success(counts)}" if counts["seeds_attempted"] else ""
         rows.append(("mutator", f"{name}: {', '.join(figures)}{rate}"))
     return rows
 

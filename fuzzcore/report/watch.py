@@ -1,11 +1,14 @@
 """Showing a campaign while it runs."""
 
 import sys
+import time
 from collections import deque
 from pathlib import Path
 
 from rich.console import Console
 from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
 
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.registry.hooks import hookimpl
@@ -32,6 +35,12 @@ class LiveView:
         self._live.start(refresh=True)
 
     @hookimpl
+    def fuzzcore_starting(self, task: str, done: int, total: int) -> None:
+        line = Table.grid(padding=(0, 1))
+        line.add_row(task, ProgressBar(total, done, width=30), f"{done:,} of {total:,}")
+        self._live.update(line, refresh=True)
+
+    @hookimpl
     def fuzzcore_progress(self, summary: Summary) -> None:
         self._recent.append((summary.samples, summary.seconds))
         samples, seconds = self._recent[0]
@@ -42,11 +51,24 @@ class LiveView:
         self._live.stop()
 
 
-class PlainLines:
+class StartingLines:
     """For a log: a line at growing intervals, then one a minute."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
+        self._pause, self._silent_until = 1.0, 0.0
+
+    @hookimpl
+    def fuzzcore_starting(self, task: str, done: int, total: int) -> None:
+        if time.monotonic() >= self._silent_until:
+            say(self._console, f"{task}: {done:,} of {total:,}")
+            self._pause = min(2 * self._pause, _LONGEST_SILENCE_SECONDS)
+            self._silent_until = time.monotonic() + self._pause
+
+
+class PlainLines(StartingLines):
+    def __init__(self, console: Console) -> None:
+        super().__init__(console)
         self._interval = 1.0
         self._due: float | None = None
 

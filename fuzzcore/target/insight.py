@@ -36,8 +36,8 @@ class Insight:
         return self._target.batch_size
 
     @property
-    def gives_labels(self) -> bool:
-        return self._target.gives_labels
+    def class_names(self) -> Sequence[str]:
+        return self._target.outputs.names or ()
 
     def anatomy(self) -> Anatomy:
         self.known = self.known or survey(self._target, self._seeds, self._globs)
@@ -47,6 +47,8 @@ class Insight:
     @property
     def layers(self) -> tuple[Layer, ...]:
         if not (layers := self.anatomy().layers):
+            if self._target.is_closed:
+                raise Unfit("it reads the model's layers, and the model is a black box.")
             why = "--black-box forbids" if self._target.black_box else "it does not show"
             raise Unavailable(f"it reads the model's layers, which {why}.")
         return layers
@@ -54,7 +56,7 @@ class Insight:
     def require_gradients(self) -> None:
         if reason := self.anatomy().no_gradients:
             role = self._target.role
-            kind = Unfit if self.gives_labels else Unavailable
+            kind = Unfit if self._target.gives_labels or self._target.is_closed else Unavailable
             raise kind(f"it needs the gradients of {role}, but {reason.rstrip('.')}.")
 
     def strengths(self, before: Layer, after: Layer) -> Tensor | None:

@@ -4,26 +4,58 @@ import contextlib
 import hashlib
 import inspect
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
+
+from fuzzcore.inputs.features import Feature
+from fuzzcore.inputs.images import Fit
+
+#: None stands for a free dimension.
+Shape = tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
 class Model:
     """What a loader returns."""
 
-    #: Maps a batch of inputs to `[rows, outputs]` scores.
+    #: Maps a batch of inputs to scores, values or labels.
     module: nn.Module
-    #: One input's shape, if the source declares it; None stands for a free dimension.
-    input_shape: tuple[int | None, ...] | None = None
+    #: One input's shape, if the source declares it.
+    input_shape: Shape | None = None
     #: The file that defines the model.
     file: Path | None = None
     #: Whether a row's scores are known to depend on that row alone: no chance, no state and no
     #: batch-mates. Otherwise a failure is run a second time before it is stored.
     repeatable: bool = False
+    _: KW_ONLY
+    #: Whether it has neither gradients nor layers to see.
+    black_box: bool = False
+    #: Its own preprocessing and class names. The user's flags take their place.
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    fit: Fit = field(default_factory=Fit)
+    classes: Sequence[str] | None = None
+    #: Its features, where it knows their bounds.
+    features: Sequence[Feature] | None = None
+
+    @property
+    def takes_channels_last(self) -> bool:
+        shape = self.input_shape or ()
+        return len(shape) == 3 and shape[2] in (1, 3, 4) and shape[0] not in (1, 3, 4)
+
+    def likely_shape(self) -> Shape | None:
+        """One input's shape, channels first: as it is declared, or as the first layer suggests."""
+        if (shape := self.input_shape) is not None:
+            return (shape[2], *shape[:2]) if self.takes_channels_last else shape
+        first = next((m for m in self.module.modules() if list(m.parameters(recurse=False))), None)
+        if isinstance(first, nn.Conv2d):
+            return first.in_channels, None, None
+        return (first.in_features,) if isinstance(first, nn.Linear) else None
 
 
 class Loader(ABC):
@@ -39,6 +71,10 @@ class Loader(ABC):
     @abstractmethod
     def load(self, source: str) -> Model:
         """Load the model, or raise `InputError`."""
+
+    def load_for(self, source: str, weights: Mapping[str, Any]) -> Model:
+        """The same, in sizes that fit this state dict, which is then loaded into it."""
+        return self.load(source)
 
 
 def weights_digest(model: Model) -> str:

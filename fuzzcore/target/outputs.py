@@ -1,43 +1,179 @@
 """What a model returns, checked and brought into one form."""
 
+import dataclasses
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from fuzzcore.errors import ModelError
+from fuzzcore.inputs.classes import MOST_CLASSES, Index, as_name
 from fuzzcore.units import shape_text
 
-MOST_CLASSES = 2**16
+_NOT_YET = "Detectors and segmenters are not yet supported. Fuzz a classifier or a regression."
+_BOXES = re.compile("box|detection|mask", re.IGNORECASE)
+_LEAST_SHARE = 2.0**-24
 
 
-def checked(output: object, rows: int, role: str) -> Tensor:
-    """A copy, as `[rows, outputs]` float32 scores or `[rows]` int64 labels."""
-    if isinstance(output, Tensor) and not output.is_complex():
+class Cut(NamedTuple):
+    """How a classifier's single output is read: above `threshold`, it means class 1."""
+
+    threshold: float
+    is_probability: bool
+
+    @classmethod
+    def of(cls, outputs: Tensor, threshold: float | None) -> "Cut":
+        """By the outputs for the seeds."""
+        is_share = not ((outputs < 0) | (outputs > 1)).any()
+        if threshold is None:
+            return cls(0.5 if is_share else 0.0, is_share)
+        return cls(threshold, is_share and 0 < threshold < 1)
+
+    def scores(self, output: Tensor) -> Tensor:
+        """`[rows, 2]` logits."""
+        level = torch.full_like(output, self.threshold)
+        if self.is_probability:
+            output, level = output.logit(_LEAST_SHARE), level.logit(_LEAST_SHARE)
+        return torch.cat([torch.zeros_like(output), output - level], 1)
+
+
+@dataclass
+class Outputs:
+    role: str
+    #: --output: which of several is meant.
+    key: str | None = None
+    cut: Cut | None = None
+    #: For answers that are names. New ones join them. None if classes are known by number only.
+    names: list[str] | None = None
+    _numbers: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def has_seen_names(self) -> bool:
+        return bool(self._numbers)
+
+    def __call__(self, output: object, rows: int) -> Tensor:
+        """A copy, as `[rows, outputs]` float32 scores or `[rows]` int64 labels."""
+        if self.key is not None or not isinstance(output, Tensor):
+            output = self._as_tensor(self._chosen(output, rows))
+        if not isinstance(output, Tensor) or output.is_complex():
+            raise self._unreadable(output, rows)
         if not output.is_floating_point() and output.numel() == rows:
-            return _labels(output.reshape(rows).to(torch.int64, copy=True), role)
+            return self._labels(output.reshape(rows).to(torch.int64, copy=True))
         # `squeeze()` takes with it a single output's dimension, and that of a single row.
         is_squeezed = output.ndim < 2 and rows in (1, output.numel())
-        scores = output.reshape(rows, -1) if is_squeezed else output
-        if (
-            scores.is_floating_point()
-            and scores.ndim == 2
-            and len(scores) == rows
-            and scores.numel()
-        ):
-            return scores.to(torch.float32, copy=True)  # the model may reuse its output buffer
-    raise ModelError(
-        f"{role} returned {_kind_of(output)} for {rows} inputs.",
-        "It must return one tensor with a row for each input: floating-point scores or values, "
-        "or one whole class number. Wrap it in a module that does.",
-    )
+        if not (output.is_floating_point() and (is_squeezed or _is_row_each(output, rows))):
+            raise self._unreadable(output, rows)
+        scores = output.reshape(rows, -1).to(torch.float32, copy=True)  # it may reuse its buffer
+        return self.cut.scores(scores) if self.cut and scores.shape[1] == 1 else scores
 
-
-def _labels(labels: Tensor, role: str) -> Tensor:
-    if (is_odd := (labels < 0) | (labels >= MOST_CLASSES)).any():
+    def _chosen(self, output: object, rows: int) -> object:
+        parts = _parts(output)
+        if parts is None:
+            if self.key not in (None, "0"):
+                raise ModelError(f"{self.role} has one output only.", "Leave --output out.")
+            return output
+        shapes = ", ".join(f"{key} ({_kind_of(part)})" for key, part in list(parts.items())[:12])
+        if self.key is not None:
+            places = dict(zip(map(str, range(len(parts))), parts.values(), strict=True))
+            if self.key not in places | parts:
+                raise ModelError(
+                    f"{self.role} has no output '{self.key}'.", f"Give --output one of: {shapes}."
+                )
+            return (places | parts)[self.key]
+        inner = [key for part in parts.values() if isinstance(part, Mapping) for key in part]
+        if any(_BOXES.search(str(key)) for key in [*parts, *inner]):
+            raise ModelError(f"{self.role} returns boxes or masks: {shapes}.", _NOT_YET)
+        if "logits" in parts or len(parts) == 1:
+            return parts.get("logits", next(iter(parts.values())))
+        tensors = [part for part in parts.values() if isinstance(part, Tensor | np.ndarray)]
+        scores = [part for part in tensors if "float" in str(part.dtype)]
+        if len(fitting := [part for part in scores if _is_row_each(part, rows)]) == 1:
+            return fitting[0]
         raise ModelError(
-            f"{role} returned the label {labels[is_odd][0]}.",
-            f"Make it number its classes from 0, up to {MOST_CLASSES - 1:,}.",
+            f"{self.role} has several outputs, and it is not plain which are its scores: {shapes}.",
+            "Name one with --output or, for a second model, with output=. "
+            + ("" if fitting else _NOT_YET),
         )
-    return labels
+
+    def _as_tensor(self, output: object) -> object:
+        if not isinstance(output, list | tuple) and not hasattr(output, "__array__"):
+            return output
+        if isinstance(output, Tensor):
+            return output
+        try:
+            array = np.array(output)
+        except ValueError:  # rows of different lengths
+            return output
+        if array.dtype.kind in "biuf":
+            return torch.from_numpy(
+                array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+            )
+        labels = array.ravel().tolist()
+        if not all(isinstance(label, str | bytes | int) for label in labels):
+            return output
+        texts = (label.decode() if isinstance(label, bytes) else as_name(label) for label in labels)
+        return torch.tensor([self._number(text) for text in texts], dtype=torch.int64, device="cpu")
+
+    def _number(self, name: str) -> int:
+        if name not in self._numbers:
+            if fits := Index(self.names or ()).find(name):
+                self._numbers[name] = fits[0]
+            elif not self.names and re.fullmatch(r"\d{1,9}", name):
+                self._numbers[name] = int(name)
+            elif self.names is None:
+                raise ModelError(
+                    f"{self.role} answers with names, such as '{name}', but labels are numbers.",
+                    "List the names in the order of those numbers with --classes.",
+                )
+            else:
+                self._numbers[name] = len(self.names)
+                self.names.append(name)
+        return self._numbers[name]
+
+    def _labels(self, labels: Tensor) -> Tensor:
+        if (is_odd := (labels < 0) | (labels >= MOST_CLASSES)).any():
+            raise ModelError(
+                f"{self.role} returned the label {labels[is_odd][0]}.",
+                f"Make it number its classes from 0, up to {MOST_CLASSES - 1:,}, or return names.",
+            )
+        return labels
+
+    def _unreadable(self, output: object, rows: int) -> ModelError:
+        is_map = isinstance(output, Tensor) and output.ndim > 2 and len(output) == rows
+        return ModelError(
+            f"{self.role} returned {_kind_of(output)} for {rows} inputs.",
+            "It must return a row for each input: floating-point scores or values, or one class. "
+            + (_NOT_YET if is_map else "Wrap it in a module or a function that does."),
+        )
+
+
+def _parts(output: object) -> dict[str, Any] | None:
+    """By name, if there are several outputs. A list of numbers, names or rows is one output."""
+    if isinstance(output, Mapping):
+        parts = {str(key): part for key, part in output.items()}
+    elif isinstance(output, tuple) and hasattr(output, "_fields"):
+        parts = dict(zip(output._fields, output, strict=True))
+    elif isinstance(output, tuple | list) and output:
+        first = output[0]
+        is_batch = isinstance(first, Mapping | None) or getattr(first, "ndim", 0) > 1
+        if not (is_batch or (isinstance(output, tuple) and getattr(first, "ndim", 0))):
+            return None
+        parts = {str(place): part for place, part in enumerate(output)}
+    elif dataclasses.is_dataclass(output) or hasattr(output, "logits"):
+        parts = dict(getattr(output, "__dict__", {})) | {"logits": getattr(output, "logits", None)}
+    else:
+        return None
+    return {key: part for key, part in parts.items() if part is not None}
+
+
+def _is_row_each(output: Any, rows: int) -> bool:
+    """`[rows, outputs]`, with any number of dimensions of size 1."""
+    sizes = [size for size in output.shape[1:] if size != 1]
+    return output.shape[:1] == (rows,) and len(sizes) <= 1 and 0 not in sizes
 
 
 def one_hot(labels: Tensor, classes: int) -> Tensor:
@@ -46,6 +182,6 @@ def one_hot(labels: Tensor, classes: int) -> Tensor:
 
 
 def _kind_of(value: object) -> str:
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | np.ndarray):
         return f"{value.dtype} values of shape {shape_text(tuple(value.shape))}"
     return f"a {type(value).__name__}"

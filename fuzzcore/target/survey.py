@@ -103,8 +103,9 @@ def _survey(target: Target, seeds: Seeds, globs: Sequence[str] | None) -> Anatom
     ids = torch.arange(max(_sizes(target)), device=seeds.labels.device) % len(seeds)
     batches = [seeds.inputs(ids[:size]) for size in _sizes(target)]
     if target.black_box:
-        scores = torch.cat([target.forward(batch).detach() for batch in batches])
-        return Anatomy((), _kind_of(scores), "--black-box forbids them")
+        scores = torch.cat([target(batch) for batch in batches])
+        reason = "it is a black box" if target.is_closed else "--black-box forbids them"
+        return Anatomy((), "logits" if target.gives_labels else _kind_of(scores), reason)
     # Two sizes of batch tell which dimension of a tensor holds the rows.
     (few, _), (more, anatomy) = (_record(target, batch) for batch in batches)
     layers = _layers(target.module, few, more, [len(batch) for batch in batches], globs)

@@ -19,6 +19,7 @@ _ACTIVATIONS = frozenset(
     (
         *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu", "gelu", "silu"),
         *("mish", "softplus", "softsign", "sigmoid", "tanh", "hardsigmoid", "hardswish"),
+        "erf",  # the gate of a GELU that is written out
     )
 )
 # ReLU, ReLU6 and hard tanh, by their bounds: in ONNX the last two are a plain Clip.
@@ -86,7 +87,8 @@ class Watcher(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        kwargs, function = kwargs or {}, getattr(func, "__name__", "").rstrip("_")
+        # An exported program calls overloads, such as relu_.default.
+        kwargs, function = kwargs or {}, getattr(func, "__name__", "").partition(".")[0].rstrip("_")
         if function in _ACTIVATIONS or (function in _CLAMPS and _activates(function, args, kwargs)):
             owner = f"{self._stack[-1][0]}." if self._stack else ""
             name = self.name_call(f"{owner}{function}()")

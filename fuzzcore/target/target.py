@@ -1,21 +1,22 @@
 """The model under test as a function from inputs to scores, with every query counted."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
 
-from fuzzcore.errors import FOREIGN_FAULTS, InputError, ModelError, describe, log
+from fuzzcore.errors import FOREIGN_FAULTS, ModelError, Retry, describe, log
 from fuzzcore.target.anatomy import Anatomy, Reading
 from fuzzcore.target.borrow import set_layout
+from fuzzcore.target.feed import Feed
 from fuzzcore.target.meter import Meter
 from fuzzcore.target.model import Model
-from fuzzcore.target.outputs import checked, one_hot
+from fuzzcore.target.outputs import Cut, Outputs, one_hot
 from fuzzcore.target.taps import Watcher
+from fuzzcore.target.throttle import Throttle, wait
 from fuzzcore.units import shape_text
 
 #: From a batch's logits, and which of the rows it is, to one value for each.
@@ -23,7 +24,9 @@ Objective = Callable[[Tensor, slice], Tensor]
 #: The same from every model's answer: the target's, and then those of its rivals.
 JointObjective = Callable[[Sequence["Answer"], slice], Tensor]
 
+TARGET = "the model"
 _LEAST_FLOAT = 2.0**-149
+_SHORTEST_PAUSE = 0.001
 
 
 class OutOfQueries(BaseException):
@@ -80,56 +83,82 @@ class Target:
         batch_size: int | None = None,
         black_box: bool = False,
         size: int | None = None,
-        role: str = "the model",
+        output: str | None = None,
+        threshold: float | None = None,
+        rate: float | None = None,
+        role: str = TARGET,
     ) -> None:
         """Images are resized to `size` by `size` first. Messages call the model by its `role`."""
-        self.role = role
-        #: The models of --against. Their rows are not queries.
+        self.module, self.role = model.module, role
+        #: The models of --against, and those of --surrogate. Their rows are not queries.
         self.rivals: Sequence[Target] = ()
-        #: Those of --surrogate, likewise.
         self.surrogates: Sequence[Target] = ()
-        #: Whether it was seen to return bare labels, and how many classes its scores then have.
-        self.gives_labels, self.classes = False, 2
         self._queries = 0
         #: The queries that may still be made.
         self.allowance = math.inf
-        self.black_box = black_box
+        #: Whether only its outputs are used, and whether it has nothing else to give.
+        self.black_box, self.is_closed = black_box or model.black_box, model.black_box
         #: Empty until some component needs a survey.
         self.anatomy = Anatomy()
-        self._warned_of_silence = False
+        self._warned_of_silence = self._has_retried = False
         self._repeatable = model.repeatable
-        self.module = model.module
-        if size and len(shape) != 3:
-            raise InputError(f"{role} has a size, but the seeds are no images.", "Leave size= out.")
-        self._size = size
-        self._shape = _shape_for(model.input_shape, (shape[0], size, size) if size else shape, role)
-        values = max(math.prod(shape), math.prod(self._shape))
+        #: Whether it was seen to answer otherwise in another call or batch.
+        self.is_unsteady = False
+        #: Whether it was seen to return bare labels, and how many classes its scores then have.
+        self.gives_labels, self.classes = False, 2
+        self.threshold = threshold
+        self.outputs = Outputs(role, output)
+        own_size = model.fit.result if len(shape) == 3 and role != TARGET else None
+        mean, std = model.mean if mean is None else mean, model.std if std is None else std
+        self.feed = Feed(model, shape, device, mean, std, (size, size) if size else own_size, role)
+        self.throttle = Throttle(rate) if rate else None
+        #: Called while a black box is waited for.
+        self.tick: Callable[[], None] = lambda: None
+
+        values = max(math.prod(shape), math.prod(self.feed.shape))
         self.batch_size = min(default_batch_size(values, device), batch_size or 2**31)
         weights = sum(parameter.numel() for parameter in model.module.parameters())
         self.step_rows = _step_rows(self.batch_size, weights, device)
+        if self.throttle:
+            self.slow_to(self.throttle.most_rows)
         #: A rough measure of the work for one row. It is 0 where the model is closed.
-        self.bulk = weights * math.prod(self._shape)
-        self._mean = _per_channel("--mean", mean, shape, device)
-        self._std = _per_channel("--std", std, shape, device)
-        floats = (p.dtype for p in model.module.parameters() if p.is_floating_point())
-        self._dtype = next(floats, torch.float32)
-        self._layout = torch.contiguous_format
+        self.bulk = weights * math.prod(self.feed.shape)
+
+    def habits(self) -> dict[str, Any]:
+        """What the start of a campaign learnt about the model, as JSON."""
+        names = "gives_labels", "is_unsteady", "classes", "step_rows", "channels_last"
+        return {name: getattr(self, name) for name in names} | {"cut": self.outputs.cut}
+
+    def recall(self, habits: Mapping[str, Any]) -> None:
+        self.gives_labels, self.is_unsteady = habits["gives_labels"], habits["is_unsteady"]
+        self.classes, self.channels_last = habits["classes"], habits["channels_last"]
+        self.outputs.cut = Cut(*habits["cut"]) if habits["cut"] else None
+        if self.is_closed and not self.throttle:
+            self.slow_to(habits["step_rows"])
+
+    def slow_to(self, rows: int) -> None:
+        """No step, and so no call, is to have more."""
+        self.batch_size, self.step_rows = min(self.batch_size, rows), min(self.step_rows, rows)
 
     @property
     def repeatable(self) -> bool:
-        """A bare label has no margin, so the least rounding may change it."""
-        return self._repeatable and not self.gives_labels
+        return self._repeatable and not self.is_touchy
+
+    @property
+    def is_touchy(self) -> bool:
+        """Whether batch-mates may move its answer by more than a finding's margin."""
+        return self.gives_labels or self.is_unsteady or self.feed.dtype.itemsize < 4
 
     @property
     def channels_last(self) -> bool:
         """Whether convolutions run in the layout that is faster, but that `view` may refuse."""
-        return self._layout == torch.channels_last
+        return self.feed.layout == torch.channels_last
 
     @channels_last.setter
     def channels_last(self, wanted: bool) -> None:
-        possible = wanted and len(self._shape) == 3
-        self._layout = torch.channels_last if possible else torch.contiguous_format
-        set_layout(self.module, self._layout)
+        possible = wanted and len(self.feed.shape) == 3 and not self.is_closed
+        self.feed.layout = torch.channels_last if possible else torch.contiguous_format
+        set_layout(self.module, self.feed.layout)
 
     def take_queries(self) -> int:
         """The rows that the model has run since this was last asked."""
@@ -228,64 +257,33 @@ class Target:
 
     def forward(self, inputs: Tensor, watcher: Watcher | None = None) -> Tensor:
         """The scores of one batch, or its bare labels."""
-        if self._size:
-            inputs = interpolate(inputs, self._size, mode="bilinear", antialias=True)
-        if self._mean is not None:
-            inputs = inputs - self._mean
-        if self._std is not None:
-            inputs = inputs / self._std
-        # Always a copy: a model may work in place, and what we store must be what it was given.
-        inputs = inputs.reshape(-1, *self._shape).to(
-            self._dtype, memory_format=self._layout, copy=True
-        )
-        self._queries += len(inputs)
-        self.allowance -= len(inputs)
-        try:
-            with watcher.watching(self.module) if watcher else nullcontext():
-                output = self.module(inputs)
-        except FOREIGN_FAULTS as error:
-            raise ModelError(
-                f"{self.role} raised on a batch of {shape_text(tuple(inputs.shape))}. "
-                + describe(error)
-            ) from error
-        scores = checked(output, len(inputs), self.role)
+        if self.is_closed:
+            self.tick()
+        output = self._call(inputs, watcher)
+        scores = self.outputs(output, len(inputs))
         self.gives_labels = not scores.is_floating_point()
-        return scores
+        return scores.to(inputs.device) if self.is_closed else scores
 
-
-def _shape_for(
-    declared: tuple[int | None, ...] | None, shape: tuple[int, ...], role: str
-) -> tuple[int, ...]:
-    """The seeds' shape as the model takes it. Only dimensions of size 1 may come or go."""
-    if declared is None:
-        return shape
-    if len(declared) == len(shape) and all(
-        d in (None, s) for d, s in zip(declared, shape, strict=True)
-    ):
-        return shape
-    if [size for size in declared if size != 1] == [size for size in shape if size != 1]:
-        return tuple(size or 1 for size in declared)
-    cure = "Pass seeds of the model's shape, or the model that was made for these."
-    if len(shape) == 3 and declared == (*shape[1:], shape[0]):
-        cure = "Images reach the model channels first. Export it for channels-first input."
-    raise InputError(
-        f"{role} takes inputs of shape {shape_text(declared)}, "
-        f"but each seed has the shape {shape_text(shape)}.",
-        cure,
-    )
-
-
-def _per_channel(
-    flag: str, values: Sequence[float] | None, shape: tuple[int, ...], device: torch.device
-) -> Tensor | None:
-    if values is None:
-        return None
-    if len(values) not in (1, shape[0]):
-        part = "channel" if len(shape) == 3 else "feature"
-        raise InputError(
-            f"{flag} has {len(values)} values, but the seeds have the shape {shape_text(shape)}.",
-            f"Pass one value, or one per {part} ({shape[0]}).",
-        )
-    return torch.tensor(values, dtype=torch.float32, device=device).view(
-        -1, *[1] * (len(shape) - 1)
-    )
+    def _call(self, inputs: Tensor, watcher: Watcher | None) -> object:
+        while True:
+            if self.throttle:
+                self.throttle.admit(len(inputs), self.tick)
+            fed, pause = self.feed(inputs), None
+            try:
+                with watcher.watching(self.module) if watcher else nullcontext():
+                    return self.module(fed)
+            except Retry as retry:
+                pause = retry.seconds
+            except FOREIGN_FAULTS as error:
+                raise ModelError(
+                    f"{self.role} raised on a batch of {shape_text(tuple(fed.shape))}. "
+                    + describe(error)
+                ) from error
+            finally:
+                if pause is None:  # a call that was put off is no query
+                    self._queries += len(inputs)
+                    self.allowance -= len(inputs)
+            if not self._has_retried:
+                self._has_retried = True
+                log.info(f"{self.role} asks to be called again in {pause:g} s, and will be.")
+            wait(max(_SHORTEST_PAUSE, pause), self.tick)

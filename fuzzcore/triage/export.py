@@ -40,6 +40,8 @@ def export(corpus: Corpus, path: Path) -> int:
         arrays[name] = np.array([getattr(finding, name) for finding in findings], dtype)
     arrays |= _answers(corpus.header, findings)
     arrays |= Gauge(corpus.header.space)(arrays["inputs"], arrays["seeds"])
+    if names := corpus.class_names():
+        arrays["class_names"] = np.array(names, np.str_)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -81,6 +83,11 @@ def _is_export(path: Path) -> bool:
     """Only these are replaced: a slip of the hand must not cost the user their seeds."""
     try:
         with np.load(path, allow_pickle=False) as archive:
-            return set(archive.files) - set(MEASURES) == {"inputs", "seeds", *_COLUMNS, *_ANSWERS}
+            return set(archive.files) - {*MEASURES, "class_names"} == {
+                "inputs",
+                "seeds",
+                *_COLUMNS,
+                *_ANSWERS,
+            }
     except Exception:
         return False

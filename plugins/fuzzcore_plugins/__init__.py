@@ -5,11 +5,17 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 
 import fuzzcore
+from fuzzcore_plugins.loaders.huggingface import HuggingFace
+from fuzzcore_plugins.loaders.nnet import NNetFile
 from fuzzcore_plugins.loaders.onnx import OnnxFile
-from fuzzcore_plugins.loaders.python_file import PythonFile
+from fuzzcore_plugins.loaders.python import PythonFile, PythonModule
+from fuzzcore_plugins.loaders.saved import OtherFile, TorchFile
+from fuzzcore_plugins.loaders.timm import Timm
 from fuzzcore_plugins.mutators.deepxplore import DeepXplore
 from fuzzcore_plugins.mutators.gradient import Gradient
 from fuzzcore_plugins.mutators.jitter import Jitter
+from fuzzcore_plugins.mutators.libraries.art import Art
+from fuzzcore_plugins.mutators.libraries.foolbox import Foolbox
 from fuzzcore_plugins.mutators.patch import Crossover, Patch, Splice
 from fuzzcore_plugins.mutators.sphere import Sphere
 from fuzzcore_plugins.mutators.transfer.methods import METHODS
@@ -22,7 +28,9 @@ from fuzzcore_plugins.oracles.differential import Differential
 from fuzzcore_plugins.oracles.label import Label
 from fuzzcore_plugins.oracles.metamorphic import Metamorphic
 from fuzzcore_plugins.oracles.nonfinite import NonFinite
-from fuzzcore_plugins.readers.npz import NpzFile
+from fuzzcore_plugins.readers.arrays import IdxFile, NpyFile, NpzFile
+from fuzzcore_plugins.readers.folder import Folder
+from fuzzcore_plugins.readers.tables.reader import CsvFile
 from fuzzcore_plugins.schedulers.promising import Promising
 from fuzzcore_plugins.schedulers.published import Falling, Recent, Stack
 from fuzzcore_plugins.schedulers.uniform import Uniform
@@ -63,6 +71,8 @@ def fuzzcore_mutators() -> dict[str, Callable[..., fuzzcore.Mutator]]:
         "deepxplore": DeepXplore,
         "transfer": Transfer,
         **METHODS,
+        "foolbox": Foolbox,
+        "art": Art,
     }
 
 
@@ -114,9 +124,25 @@ def fuzzcore_presets() -> dict[str, Traversable]:
 
 @fuzzcore.hookimpl
 def fuzzcore_loaders() -> dict[str, fuzzcore.Loader]:
-    return {"onnx": OnnxFile(), "python": PythonFile()}
+    # The last is asked first, so the forms that are easily mistaken for others lead.
+    return {
+        "other": OtherFile(),
+        "module": PythonModule(),
+        "python": PythonFile(),
+        "onnx": OnnxFile(),
+        "nnet": NNetFile(),
+        "torch": TorchFile(),
+        "hf": HuggingFace(),
+        "timm": Timm(),
+    }
 
 
 @fuzzcore.hookimpl
 def fuzzcore_readers() -> dict[str, fuzzcore.Reader]:
-    return {"npz": NpzFile()}
+    return {
+        "npz": NpzFile(),
+        "npy": NpyFile(),
+        "idx": IdxFile(),
+        "csv": CsvFile(),
+        "folder": Folder(CsvFile()),
+    }

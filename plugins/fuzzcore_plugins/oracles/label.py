@@ -11,9 +11,10 @@ class Label(fuzzcore.Oracle):
 
     def __init__(self, setup: fuzzcore.Setup) -> None:
         setup.require_classes()
+        self._class_name = setup.class_name
 
     def describe(self, outcome: int) -> str:
-        return f"becomes class {outcome}"
+        return f"becomes {self._class_name(outcome)}"
 
     def judge(self, trial: fuzzcore.Trial) -> fuzzcore.Verdict:
         labels, top = trial.labels, trial.scores.amax(1)

@@ -29,6 +29,8 @@ class Neighbours:
             "l1": (radius / root, radius),
             "l0": (0.0, math.sqrt(radius)),
         }[setup.norm]
+        if setup.space.categorical is not None:  # their numbers make categories look too near
+            self._inner = 0.0
         self._known = torch.zeros(len(setup.seeds), dtype=torch.bool, device=setup.device)
         self._crowded = torch.zeros_like(self._known)
         self._kept: dict[int, tuple[Tensor, Tensor]] = {}

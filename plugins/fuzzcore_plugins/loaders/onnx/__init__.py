@@ -4,7 +4,7 @@ import fuzzcore
 
 
 class OnnxFile(fuzzcore.Loader):
-    """A network with one input and one output. The file is data: no code in it is run."""
+    """A network with one input. The file is data: no code in it is run."""
 
     form = "FILE.onnx"
 

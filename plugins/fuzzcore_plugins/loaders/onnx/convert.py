@@ -1,55 +1,85 @@
-"""From an ONNX file to a model, or to the reason why not."""
+"""From an ONNX file to a model: converted to torch where that is faithful, or else a black box."""
 
+import contextlib
+import hashlib
+import logging
 import re
 from pathlib import Path
 
 import onnx
+import onnx.inliner
 import torch
 from torch import nn
 
 import fuzzcore
+from fuzzcore_plugins.loaders.batches import agree, examples, keeps_rows_apart, tensors_in
 from fuzzcore_plugins.loaders.onnx.graph import GraphBuilder
 from fuzzcore_plugins.loaders.onnx.node import Unsupported
 from fuzzcore_plugins.loaders.onnx.operators import OPERATORS
 from fuzzcore_plugins.loaders.onnx.runtime import Runtime
 
+Shape = list[int | None]
+
 _STANDARD = ("", "ai.onnx")
 _QUANTISED = re.compile("[Qq]uantize|QLinear|Integer|NBits")
+_OF_DETECTORS = {"NonMaxSuppression", "RoiAlign"}
 _OLDEST_OPSET = 7  # before it, arithmetic did not broadcast as NumPy's does
 
 
 def convert(path: Path) -> fuzzcore.Model:
+    proto = _read(path)
+    weights = {tensor.name for tensor in proto.graph.initializer}  # older files list them as inputs
+    inputs = [value for value in proto.graph.input if value.name not in weights]
+    if _OF_DETECTORS & {node.op_type for node in proto.graph.node}:
+        raise fuzzcore.InputError(
+            f"{path} selects boxes. Detectors and segmenters are not yet supported.",
+            "Fuzz a classifier or a regression.",
+        )
+    if len(inputs) != 1:
+        raise fuzzcore.InputError(
+            f"{path} has {len(inputs)} inputs: {', '.join(value.name for value in inputs)}.",
+            "Export it with one, or run it in a function of one batch, and pass FILE.py:FUNCTION.",
+        )
+    dimensions = inputs[0].type.tensor_type.shape.dim
+    batch, *shape = [d.dim_value if d.dim_value > 0 else None for d in dimensions] or [None]
+    fuzzcore.SeedOptions.check_size((2 * (batch or 1), *(size or 1 for size in shape)), 4, path)
     try:
-        proto = onnx.load(path, format="protobuf")
+        module, repeatable = _converted(proto, inputs[0], batch, shape)
+        _check_against_runtime(module, path, batch, shape)
+    except Unsupported as reason:
+        return _in_runtime(proto, path, batch, shape, str(reason))
+    return fuzzcore.Model(module, tuple(shape) or None, path, repeatable)
+
+
+def _read(path: Path) -> onnx.ModelProto:
+    try:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
         if not proto.graph.node:
             raise ValueError("it holds no graph")
+        proto = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
     except Exception as error:
         raise fuzzcore.InputError(
             f"{path} is damaged, or is no ONNX file ({error}).", "Export or download it again."
         ) from error
     try:
-        return _model(proto, path)
-    except Unsupported as error:
+        onnx.load_external_data_for_model(proto, str(path.resolve().parent))
+    except Exception as error:
         raise fuzzcore.InputError(
-            f"cannot convert {path}: {error}.",
-            "Build the network in torch instead, and pass it as FILE.py:NAME with --weights.",
-        ) from None
+            f"{path} keeps its weights in another file, which cannot be read: {error}",
+            "Put that file, whole and under its own name, in the same folder.",
+        ) from error
+    return proto
 
 
-def _model(proto: onnx.ModelProto, path: Path) -> fuzzcore.Model:
-    graph = proto.graph
-    weights = {tensor.name for tensor in graph.initializer}  # older files list them as inputs too
-    inputs = [value for value in graph.input if value.name not in weights]
-    if len(inputs) != 1 or len(graph.output) != 1:
-        raise Unsupported(
-            f"it has {len(inputs)} inputs and {len(graph.output)} outputs, not 1 and 1"
-        )
-    declared = inputs[0].type.tensor_type
-    batch, *shape = [d.dim_value if d.dim_value > 0 else None for d in declared.shape.dim] or [None]
-    operators = {node.op_type for node in graph.node}
-    types = {declared.elem_type, *(tensor.data_type for tensor in graph.initializer)}
-    if onnx.TensorProto.FLOAT16 in types or any(map(_QUANTISED.search, operators)):
-        return _in_runtime(proto, path, batch, shape)
+def _converted(
+    proto: onnx.ModelProto, source: onnx.ValueInfoProto, batch: int | None, shape: Shape
+) -> tuple[nn.Module, bool]:
+    """The module, and whether it is known to keep its rows apart."""
+    graph, kind = proto.graph, source.type.tensor_type.elem_type
+    types = {kind, *(tensor.data_type for tensor in graph.initializer)}
+    # What matters in reduced precision is the rounding of the kernels that will be deployed.
+    if onnx.TensorProto.FLOAT16 in types or any(_QUANTISED.search(n.op_type) for n in graph.node):
+        raise Unsupported("it is quantised or in half precision")
     unknown = {
         n.op_type for n in graph.node if n.op_type not in OPERATORS or n.domain not in _STANDARD
     }
@@ -58,48 +88,62 @@ def _model(proto: onnx.ModelProto, path: Path) -> fuzzcore.Model:
     opset = max((o.version for o in proto.opset_import if o.domain in _STANDARD), default=0)
     if opset < _OLDEST_OPSET:
         raise Unsupported(f"its opset {opset} is older than {_OLDEST_OPSET}")
-    if declared.elem_type != onnx.TensorProto.FLOAT:
-        kind = onnx.TensorProto.DataType.Name(declared.elem_type).lower()
-        raise Unsupported(f"it takes {kind} values, not float32")
-    module = GraphBuilder(graph, opset, batch).build(inputs[0].name, graph.output[0].name)
-    # No operator that converts has chance or state, which leaves only the other rows of a batch.
-    repeatable = False
-    if shape and all(shape):
-        repeatable = _keeps_rows_apart(module, batch or 1, [size or 1 for size in shape])
-        if batch and not repeatable:
-            raise Unsupported(
-                f"it works only on batches of {batch}; export it with a free batch size"
-            )
-    return fuzzcore.Model(module, tuple(shape) or None, path, repeatable)
+    if kind != onnx.TensorProto.FLOAT:
+        raise Unsupported(f"it takes {onnx.TensorProto.DataType.Name(kind).lower()} values")
+    try:
+        outputs = [output.name for output in graph.output]
+        module = GraphBuilder(graph, opset, batch).build(source.name, outputs)
+        # No operator that converts has chance or state, which leaves only a batch's other rows.
+        sizes = [size or 0 for size in shape]
+        repeatable = bool(sizes and all(sizes)) and keeps_rows_apart(module, batch or 1, sizes)
+    except (RuntimeError, LookupError, TypeError, ValueError) as error:
+        raise Unsupported(f"its conversion raises {type(error).__name__}: {error}") from error
+    if batch and not repeatable:
+        raise Unsupported(f"it works only on batches of {batch}")
+    return module, repeatable
+
+
+def _check_against_runtime(module: nn.Module, path: Path, batch: int | None, shape: Shape) -> None:
+    """Where onnxruntime is installed and takes the file. A wrong conversion finds false bugs."""
+    if not (shape and all(shape)):
+        return
+    inputs, expected = examples(batch or 2, [size or 0 for size in shape]), None
+    with contextlib.suppress(Exception):
+        expected = tensors_in(Runtime(path, b"", batch)(inputs))
+    if expected is not None:
+        with torch.no_grad():
+            pairs = zip(tensors_in(module(inputs)), expected, strict=False)
+        if not all(agree(ours.flatten(), theirs.flatten()) for ours, theirs in pairs):
+            raise Unsupported("its conversion to torch answers otherwise than onnxruntime")
 
 
 def _in_runtime(
-    proto: onnx.ModelProto, path: Path, batch: int | None, shape: list[int | None]
+    proto: onnx.ModelProto, path: Path, batch: int | None, shape: Shape, reason: str
 ) -> fuzzcore.Model:
-    """What matters in reduced precision is the rounding of the kernels that will be deployed."""
-    try:
-        module = Runtime(proto)
-    except ImportError:
-        raise fuzzcore.InputError(
-            f"{path} is quantised or in half precision, so onnxruntime must run it.",
-            "Install that: pip install onnxruntime",
-        ) from None
     # Dynamic quantisation takes its scales from the whole batch.
     is_dynamic = any("DynamicQuantize" in node.op_type for node in proto.graph.node)
-    module.rows = batch or (1 if is_dynamic else None)
-    return fuzzcore.Model(module, tuple(shape) or None, path)
+    try:
+        module = Runtime(path, _digest(proto), batch or (1 if is_dynamic else None))
+    except ImportError:
+        raise fuzzcore.InputError(
+            f"cannot convert {path} to torch: {reason}.",
+            "onnxruntime can run it as a black box. Install that: pip install onnxruntime",
+        ) from None
+    except Exception as error:
+        raise fuzzcore.InputError(
+            f"cannot convert {path} to torch: {reason}. Nor does onnxruntime take it: {error}",
+            "Export it again, or build it in torch and pass it as FILE.py:NAME with --weights.",
+        ) from error
+    logging.getLogger("fuzzcore").warning(
+        f"{path.name} is not converted to torch: {reason}.\n"
+        "It goes on as a black box through onnxruntime, without gradients and without layers."
+    )
+    return fuzzcore.Model(module, tuple(shape) or None, path, black_box=True)
 
 
-def _keeps_rows_apart(module: nn.Module, batch: int, shape: list[int]) -> bool:
-    """Whether two batches give the same scores together as they do one after the other."""
-    inputs = torch.rand((2 * batch, *shape), generator=torch.Generator(), device="cpu")
-    with torch.no_grad():
-        apart = torch.cat([module(part) for part in inputs.split(batch)])
-        try:
-            together = module(inputs)
-        except RuntimeError:
-            together = None
-    if together is None or together.shape != apart.shape:
-        return False
-    allowance = 1e-4 * max(1, apart.abs().max().item())
-    return torch.allclose(together, apart, rtol=1e-3, atol=allowance, equal_nan=True)
+def _digest(proto: onnx.ModelProto) -> bytes:
+    """Piece by piece: with its weights, a graph may be more than protobuf can write at once."""
+    digest = hashlib.sha256()
+    for part in (*proto.graph.node, *proto.graph.initializer):
+        digest.update(part.SerializeToString(deterministic=True))
+    return digest.digest()

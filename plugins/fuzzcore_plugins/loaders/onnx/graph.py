@@ -1,9 +1,11 @@
 """An ONNX graph as a `torch.fx` module whose layers are named after its nodes."""
 
+import copy
 import keyword
+import operator
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import permutations
 from typing import Any
 
@@ -21,9 +23,9 @@ _OVERWRITABLE = ("Add", "BatchNormalization", "Conv", "Gemm", "MatMul")
 class Operation(nn.Module):
     """An operator for which torch has a function, but no layer."""
 
-    def __init__(self, operator: str, function: Callable[..., Tensor]) -> None:
+    def __init__(self, name: str, function: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.operator, self.function = operator, function
+        self.operator, self.function = name, function
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.function(*inputs)
@@ -43,15 +45,16 @@ def _is_dense(weight: Tensor | None, bias: Tensor | None) -> bool:
 
 class GraphBuilder:
     def __init__(self, graph: onnx.GraphProto, opset: int, fixed_batch: int | None) -> None:
-        self._nodes, self._opset, self._fixed_batch = list(graph.node), opset, fixed_batch
+        self._nodes = [copy.deepcopy(node) for node in graph.node]  # some are joined below
+        self._opset, self._fixed_batch = opset, fixed_batch
         self._constants = {tensor.name: to_tensor(tensor) for tensor in graph.initializer}
         self._uses = Counter(name for node in graph.node for name in node.input)
         self._uses.update(output.name for output in graph.output)
-        self._makers = {node.output[0]: node for node in graph.node}
+        self._makers = {node.output[0]: node for node in self._nodes}
         self._graph, self._root = fx.Graph(), nn.Module()
         self._values: dict[str, fx.Node] = {}
 
-    def build(self, input_name: str, output_name: str) -> nn.Module:
+    def build(self, input_name: str, output_names: list[str]) -> nn.Module:
         self._values[input_name] = self._graph.placeholder("x")
         for proto in self._with_swishes_joined(self._with_biases_joined()):
             try:
@@ -59,7 +62,9 @@ class GraphBuilder:
             except Unsupported as error:
                 name = proto.name or proto.output[0]
                 raise Unsupported(f"its {proto.op_type} node '{name}' {error}") from None
-        self._graph.output(self._value(output_name))
+        outputs = {name: self._value(name) for name in output_names}
+        # A name goes into Python source too, but as the `repr` of a string.
+        self._graph.output(outputs if len(outputs) > 1 else outputs[output_names[0]])
         return fx.GraphModule(self._root, self._graph, "OnnxModel").eval()
 
     def _with_biases_joined(self) -> list[onnx.NodeProto]:
@@ -103,7 +108,8 @@ class GraphBuilder:
         converted: Any = OPERATORS[proto.op_type](node)
         if node.unread:
             raise Unsupported(f"has the attribute {', '.join(node.unread)}")
-        if any(name and self._uses[name] for name in proto.output[1:]):
+        has_many = proto.op_type == "Split" and len(proto.output) > 1
+        if not has_many and any(name and self._uses[name] for name in proto.output[1:]):
             raise Unsupported("has more than one output")
         steps = [
             step if isinstance(step, nn.Module) else Operation(proto.op_type, step)
@@ -111,7 +117,7 @@ class GraphBuilder:
             if step is not None
         ]
         if all(node.is_constant(place) for place in node.inputs):
-            self._fold(steps, [node.peek(place) for place in node.inputs], proto.output[0])
+            self._fold(steps, [node.peek(place) for place in node.inputs], proto.output)
             return
         if isinstance(steps[0], nn.ReLU):
             steps[0].inplace = self._only_source(proto, _OVERWRITABLE) is not None
@@ -123,17 +129,20 @@ class GraphBuilder:
             self._root.add_module(name, step)
             arguments = (self._graph.call_module(name, arguments),)
         self._values[proto.output[0]] = arguments[0]
+        for place, name in enumerate(proto.output if has_many else ()):
+            self._values[name] = self._graph.call_function(operator.getitem, (*arguments, place))
 
-    def _fold(self, steps: list[nn.Module], inputs: list[Tensor], output: str) -> None:
+    def _fold(self, steps: list[nn.Module], inputs: list[Tensor], outputs: Sequence[str]) -> None:
         with torch.no_grad():
             for step in steps:
                 inputs = [step.eval()(*inputs)]
-        self._constants[output] = inputs[0]
+        results: Any = inputs[0] if isinstance(inputs[0], tuple) else inputs
+        self._constants.update(zip(outputs, results, strict=False))
 
     def _value(self, name: str) -> fx.Node:
         if name not in self._values:
             attribute = self._free_name(name)
-            self._root.register_buffer(attribute, self._constants[name])
+            self._root.register_buffer(attribute, self._constants[name].contiguous())
             self._values[name] = self._graph.get_attr(attribute)
         return self._values[name]
 

@@ -132,6 +132,33 @@ def batch_norm(node: Node) -> nn.Module:
     return _weighted(layer, scale, bias)
 
 
+def layer_norm(node: Node) -> nn.Module:
+    node.only("stash_type", 1)
+    scale, bias = node.constant(1), node.optional(2)
+    if (axis := node.attribute("axis", -1)) < 0 and axis != -scale.ndim:
+        raise Unsupported("has a scale that does not span its axes")
+    layer = nn.LayerNorm(list(scale.shape), node.attribute("epsilon", 1e-5), device="meta")
+    return _weighted(layer, scale, None if bias is None else bias.expand_as(scale))
+
+
+def instance_norm(node: Node) -> nn.Module:
+    scale, bias = node.constant(1), node.constant(2)
+    layer = nn.GroupNorm(len(scale), len(scale), node.attribute("epsilon", 1e-5), device="meta")
+    return _weighted(layer, scale, bias)
+
+
+def response_norm(node: Node) -> nn.Module:
+    if (size := node.attribute("size")) % 2 == 0:
+        raise Unsupported("has a window without a middle")
+    usual = {"alpha": 1e-4, "beta": 0.75, "bias": 1.0}
+    return nn.LocalResponseNorm(size, *(node.attribute(*item) for item in usual.items()))
+
+
+def prelu(node: Node) -> Callable[..., Tensor]:
+    """Its slopes broadcast from the last dimension, and torch's from the second."""
+    return lambda x, slopes: torch.relu(x) + slopes * (x - x.abs()) / 2
+
+
 def _pool_window(node: Node, fill: float) -> tuple[int, dict[str, Any], nn.Module | None]:
     kernel = node.attribute("kernel_shape")
     geometry, padding = _window(node, kernel, fill, lambda size: size // 2)

@@ -27,7 +27,7 @@ class Node:
         fixed_batch: int | None,
     ) -> None:
         self.opset, self.fixed_batch = opset, fixed_batch
-        self._constants = constants
+        self._constants, self.outputs = constants, len(proto.output)
         #: The inputs that are left for the layer's call, by position.
         self.inputs = {place: name for place, name in enumerate(proto.input) if name}
         self.unread = {a.name: onnx.helper.get_attribute_value(a) for a in proto.attribute}

@@ -1,5 +1,6 @@
 """The ONNX operators that can be converted: a node in, a layer or function (or several) out."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from fuzzcore_plugins.loaders.onnx import layers
+from fuzzcore_plugins.loaders.onnx import layers, shapes
 from fuzzcore_plugins.loaders.onnx.node import Node, Unsupported, to_tensor
 
 Function = Callable[..., Tensor]
@@ -38,11 +39,6 @@ def _clip(node: Node) -> Function:
     return nn.Identity() if low is high is None else lambda x: x.clamp(low, high)
 
 
-def _concat(node: Node) -> Function:
-    axis = node.attribute("axis")
-    return lambda *parts: torch.cat(parts, axis)
-
-
 def _divide(x: Tensor, y: Tensor) -> Tensor:
     return x / y if x.is_floating_point() else torch.div(x, y, rounding_mode="trunc")
 
@@ -55,64 +51,50 @@ def _dropout(node: Node) -> Function:
     return nn.Identity()
 
 
-def _flatten(node: Node) -> Function:
-    axis = node.attribute("axis", 1)
-    return lambda x: x.reshape(x.shape[:axis].numel(), -1)
+def _reduction(reduce: Function) -> Callable[[Node], Function]:
+    def convert(node: Node) -> Function:
+        idles = node.attribute("noop_with_empty_axes", 0)
+        axes, keep = node.setting("axes", 1), bool(node.attribute("keepdims", 1))
+        if idles and not axes:
+            raise Unsupported("reduces no axis")
+        return lambda x: reduce(x, dim=axes or list(range(x.ndim)), keepdim=keep)
+
+    return convert
 
 
-def _gather(node: Node) -> Function:
-    axis = node.attribute("axis", 0)
-    return lambda x, indices: x[(slice(None),) * (axis % x.ndim) + (indices,)]
+def _product(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
+    for axis in sorted((axis % x.ndim for axis in dim), reverse=True):
+        x = x.prod(axis, keepdim=keepdim)
+    return x
 
 
-def _pad(node: Node) -> Function:
-    node.only("mode", "constant")
-    pads, value = layers.torch_pads(node.setting("pads", 1)), node.setting("value", 2, 0.0)
-    if 3 in node.inputs:
-        raise Unsupported("names its axes")
-    return lambda x: nn.functional.pad(x, pads, value=value)
+def _arg_max(node: Node) -> Function:
+    node.only("select_last_index", 0)
+    axis, keep = node.attribute("axis", 0), bool(node.attribute("keepdims", 1))
+    return lambda x: x.argmax(axis, keepdim=keep)
 
 
-def _reduce_mean(node: Node) -> Function:
-    node.only("noop_with_empty_axes", 0)
-    axes, keep = node.setting("axes", 1), bool(node.attribute("keepdims", 1))
-    return lambda x: x.mean(axes or None, keepdim=keep)
+def _filled(node: Node) -> Function:
+    proto = node.attribute("value")
+    value = torch.zeros((), device="cpu") if proto is None else to_tensor(proto).reshape(())
+    return lambda shape: value.to(shape.device).expand(shape.tolist())
 
 
-def _reshape(node: Node) -> Function:
-    # A 0 copies that dimension. With allowzero it would mean an empty tensor, which has no use.
-    node.attribute("allowzero")
-
-    def reshape(x: Tensor, shape: list[int]) -> Tensor:
-        return x.reshape([size or x.shape[axis] for axis, size in enumerate(shape)])
-
-    if not node.is_constant(1):
-        return lambda x, shape: reshape(x, shape.tolist())
-    shape = node.constant(1).tolist()
-    if shape[:1] == [node.fixed_batch] and not node.is_constant(0):
-        shape[0] = 0  # the exporter wrote its example's batch size here
-    return lambda x: reshape(x, shape)
+def _einsum(node: Node) -> Function:
+    equation = node.attribute("equation")
+    return lambda *operands: torch.einsum(equation, *operands)
 
 
-def _shape(node: Node) -> Function:
-    part = slice(node.attribute("start"), node.attribute("end"))
-    return lambda x: torch.tensor(x.shape[part], dtype=torch.int64, device=x.device)
+def _hard_sigmoid(node: Node) -> Function:
+    slope, middle = node.attribute("alpha", 0.2), node.attribute("beta", 0.5)
+    if abs(slope - 1 / 6) < 1e-7 and middle == 0.5:
+        return nn.Hardsigmoid()
+    return lambda x: (x * slope + middle).clamp(0, 1)
 
 
-def _slice(node: Node) -> Function:
-    starts, ends = node.setting("starts", 1), node.setting("ends", 2)
-    axes = node.setting("axes", 3, range(len(starts)))
-    steps = node.setting("steps", 4, [1] * len(starts))
-    if min(steps) < 1:
-        raise Unsupported("steps backwards")
-
-    def cut(x: Tensor) -> Tensor:
-        parts = [slice(None)] * x.ndim
-        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-            parts[axis] = slice(start, min(end, x.shape[axis]), step)
-        return x[tuple(parts)]
-
-    return cut
+def _selu(node: Node) -> Function:
+    alpha, gamma = node.attribute("alpha", 1.6732632), node.attribute("gamma", 1.050701)
+    return lambda x: gamma * nn.functional.elu(x, alpha)
 
 
 def _softmax(layer: Callable[[int], nn.Module]) -> Callable[[Node], Function]:
@@ -125,73 +107,98 @@ def _softmax(layer: Callable[[int], nn.Module]) -> Callable[[Node], Function]:
     return convert
 
 
-def _squeeze(node: Node) -> Function:
-    if not (axes := node.setting("axes", 1)):
-        raise Unsupported("names no axes, so it would squeeze a batch of one")
-    return lambda x: x.squeeze(axes)
-
-
 def _swish(node: Node) -> Function:
     node.only("alpha", 1.0)
     return nn.SiLU()
-
-
-def _transpose(node: Node) -> Function:
-    order = node.attribute("perm")
-    return lambda x: x.permute(order or list(reversed(range(x.ndim))))
-
-
-def _unsqueeze(node: Node) -> Function:
-    axes = node.setting("axes", 1)
-
-    def unsqueeze(x: Tensor) -> Tensor:
-        for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
-            x = x.unsqueeze(axis)
-        return x
-
-    return unsqueeze
 
 
 def _over_space(reduce: Callable[..., Tensor]) -> Function:
     return lambda x: reduce(x, list(range(2, x.ndim)), keepdim=True)
 
 
+def _over_all(function: Function) -> Function:
+    return lambda *parts: functools.reduce(function, parts)
+
+
+def _always(function: Function) -> Callable[[Node], Function]:
+    return lambda node: function
+
+
+_AS_IN_TORCH = (
+    *("Abs", "Add", "Ceil", "Cos", "Erf", "Exp", "Floor", "Greater", "IsNaN", "Less", "Log", "Mul"),
+    *("Neg", "Pow", "Reciprocal", "Round", "Sign", "Sin", "Sqrt", "Sub", "Where"),
+)
+_FUNCTIONS: dict[str, Function] = {
+    **{name: getattr(torch, name.lower()) for name in _AS_IN_TORCH},
+    "And": torch.logical_and,
+    "CastLike": lambda x, like: x.to(like.dtype),
+    "Div": _divide,
+    "Equal": torch.eq,
+    "GlobalAveragePool": _over_space(torch.mean),
+    "GlobalMaxPool": _over_space(torch.amax),
+    "GreaterOrEqual": torch.ge,
+    "LessOrEqual": torch.le,
+    "Max": _over_all(torch.maximum),
+    "Min": _over_all(torch.minimum),
+    "Not": torch.logical_not,
+    "Or": torch.logical_or,
+    "Range": lambda *ends: torch.arange(*(end.item() for end in ends), device=ends[0].device),
+    "Sum": _over_all(torch.add),
+}
 OPERATORS: dict[str, Callable[[Node], Any]] = {
-    "Add": lambda node: torch.add,
+    **{name: _always(function) for name, function in _FUNCTIONS.items()},
+    "ArgMax": _arg_max,
     "AveragePool": layers.average_pool,
     "BatchNormalization": layers.batch_norm,
     "Cast": _cast,
     "Clip": _clip,
-    "Concat": _concat,
+    "Concat": shapes.concat,
     "Constant": _constant,
+    "ConstantOfShape": _filled,
     "Conv": layers.conv,
-    "Div": lambda node: _divide,
     "Dropout": _dropout,
+    "Einsum": _einsum,
     "Elu": lambda node: nn.ELU(node.attribute("alpha", 1.0)),
-    "Flatten": _flatten,
-    "Gather": _gather,
+    "Expand": shapes.expand,
+    "Flatten": shapes.flatten,
+    "Gather": shapes.gather,
     "Gelu": lambda node: nn.GELU(node.attribute("approximate", "none")),
     "Gemm": layers.gemm,
-    "GlobalAveragePool": lambda node: _over_space(torch.mean),
-    "GlobalMaxPool": lambda node: _over_space(torch.amax),
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": lambda node: nn.Hardswish(),
     "Identity": lambda node: nn.Identity(),
+    "InstanceNormalization": layers.instance_norm,
+    "LRN": layers.response_norm,
+    "LayerNormalization": layers.layer_norm,
     "LeakyRelu": lambda node: nn.LeakyReLU(node.attribute("alpha", 0.01)),
     "LogSoftmax": _softmax(nn.LogSoftmax),
     "MatMul": layers.matmul,
     "MaxPool": layers.max_pool,
-    "Mul": lambda node: torch.mul,
-    "Pad": _pad,
-    "ReduceMean": _reduce_mean,
+    "Mish": lambda node: nn.Mish(),
+    "Mod": lambda node: torch.fmod if node.attribute("fmod", 0) else torch.remainder,
+    "PRelu": layers.prelu,
+    "Pad": shapes.pad,
+    "ReduceL2": _reduction(torch.linalg.vector_norm),
+    "ReduceMax": _reduction(torch.amax),
+    "ReduceMean": _reduction(torch.mean),
+    "ReduceMin": _reduction(torch.amin),
+    "ReduceProd": _reduction(_product),
+    "ReduceSum": _reduction(torch.sum),
     "Relu": lambda node: nn.ReLU(),
-    "Reshape": _reshape,
-    "Shape": _shape,
+    "Reshape": shapes.reshape,
+    "Resize": shapes.resize,
+    "Selu": _selu,
+    "Shape": shapes.shape,
     "Sigmoid": lambda node: nn.Sigmoid(),
-    "Slice": _slice,
+    "Slice": shapes.cut,
     "Softmax": _softmax(nn.Softmax),
-    "Squeeze": _squeeze,
-    "Sub": lambda node: torch.sub,
+    "Softplus": lambda node: nn.Softplus(),
+    "Softsign": lambda node: nn.Softsign(),
+    "Split": shapes.split,
+    "Squeeze": shapes.squeeze,
     "Swish": _swish,
     "Tanh": lambda node: nn.Tanh(),
-    "Transpose": _transpose,
-    "Unsqueeze": _unsqueeze,
+    "Tile": shapes.tile,
+    "Transpose": shapes.transpose,
+    "Unsqueeze": shapes.unsqueeze,
 }

@@ -1,6 +1,6 @@
 """The one iterative-gradient mutator. Each published method is a choice of its options."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Literal
 
@@ -9,15 +9,9 @@ from pydantic import Field
 from torch import Tensor
 
 import fuzzcore
+from fuzzcore_plugins.mutators.aims import Aim, Aimed
 from fuzzcore_plugins.mutators.transfer import directions, moves
-from fuzzcore_plugins.mutators.transfer.aims import (
-    Aim,
-    Loss,
-    check_aim,
-    class_loss,
-    classes_for,
-    drift_loss,
-)
+from fuzzcore_plugins.mutators.transfer.losses import Loss, class_loss, drift_loss
 from fuzzcore_plugins.mutators.transfer.slopes import Ensemble, Slopes
 from fuzzcore_plugins.mutators.transfer.views import smoothed
 
@@ -31,7 +25,7 @@ _CT = 0.7, 7, 5
 _PASS_COST = 2
 
 
-class Transfer(fuzzcore.Mutator):
+class Transfer(Aimed):
     """Steps along the gradients of --surrogate, from each seed in turn.
 
     steps: by default 10, or 20 with a target.
@@ -79,7 +73,7 @@ class Transfer(fuzzcore.Mutator):
         temperature: Factor = 1.5,
     ) -> None:
         setup.require_surrogates()
-        check_aim(setup, target)
+        super().__init__(setup, target)
         usual = _CT if ct else (0, 1, 1)
         dmi, tmi, smi = usual[0] if dmi is None else dmi, tmi or usual[1], smi or usual[2]
         if patch is None:
@@ -90,7 +84,7 @@ class Transfer(fuzzcore.Mutator):
             raise ValueError("Patch++ is for L-infinity. Pass --norm linf, or set patch=false.")
         if tmi % 2 == 0:
             raise ValueError(f"a blur of width tmi={tmi} has no middle. Give an odd number.")
-        self._setup, self._aim, self._nesterov, self._blur = setup, target, nesterov, tmi
+        self._nesterov, self._blur, self._npc = nesterov, tmi, npc
         self._steps = steps or (10 if target is None else 20)
         self._slopes = Slopes(setup, dmi, smi, ensemble)
         self._temperature = temperature if patch else 1.0
@@ -99,7 +93,6 @@ class Transfer(fuzzcore.Mutator):
             if patch
             else partial(moves.Move, setup, stride=1 / self._steps, momentum=momentum)
         )
-        self._npc, self.note_size = npc, int(target is not None)
 
         reach = beta * moves.epsilon(setup) / (self._steps if rho == "alpha" else 1)
         self._direction: Callable[[directions.Probe], directions.Direction] = directions.Direction
@@ -119,21 +112,18 @@ class Transfer(fuzzcore.Mutator):
         return 1 + self._passes * _PASS_COST * sum(model.cost for model in self._setup.surrogates)
 
     def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> fuzzcore.Mutants:
-        rows, notes = torch.arange(len(parents), device=self._setup.device), None
+        rows, classes = self.choose(parents, step)
+        if not len(rows):
+            return self.mutants(parents.seeds[rows], rows, classes)
         if self._setup.task == "regression":
             loss = drift_loss(self._setup, parents)
         else:
-            classes = classes_for(self._setup, self._aim, parents, step)
-            if self._aim is not None:
-                rows, notes = rows[classes != parents.labels], classes[:, None].float()
-            loss = class_loss(classes[rows], self._aim is not None, self._temperature)
-        mutants = parents.seeds[rows]
-        if len(rows):
-            mutants, has_slope = self._climb(mutants, parents.rounds[rows] > 0, loss, step)
-            if not has_slope.all():
-                self._slopes.warn("zero")
-                mutants, rows = mutants[has_slope], rows[has_slope]
-        return fuzzcore.Mutants(mutants, rows, None if notes is None else notes[rows])
+            loss = class_loss(classes, self.aim is not None, self._temperature)
+        mutants, moved = self._climb(parents.seeds[rows], parents.rounds[rows] > 0, loss, step)
+        if not moved.all():
+            self._slopes.warn("zero")
+            mutants[~moved] = parents.seeds[rows[~moved]]
+        return self.mutants(mutants, rows, classes)
 
     def _climb(
         self, seeds: Tensor, is_repeat: Tensor, loss: Loss, step: fuzzcore.Step
@@ -159,12 +149,6 @@ class Transfer(fuzzcore.Mutator):
             has_slope |= uphill.flatten(1).abs().amax(1) > 0
             changes = move.next(changes, smoothed(uphill, self._blur) if self._blur > 1 else uphill)
         return seeds + space.unscale(move.for_grid(changes)), has_slope
-
-    def aims(self, notes: Tensor) -> Tensor | None:
-        return notes[:, 0].long() if self.note_size else None
-
-    def describe(self, notes: Sequence[float]) -> str:
-        return f"aimed at class {notes[0]:.0f}" if notes else ""
 
 
 def _suits_patches(setup: fuzzcore.Setup) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import fuzzcore
-from fuzzcore_plugins.mutators.transfer.aims import Loss
+from fuzzcore_plugins.mutators.transfer.losses import Loss
 from fuzzcore_plugins.mutators.transfer.views import diversified
 
 Ensemble = Literal["logits", "gradients"]

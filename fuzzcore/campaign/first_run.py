@@ -1,0 +1,116 @@
+"""Running the seeds for the first time, and learning from that how to read the model."""
+
+import time
+
+import torch
+from torch import Tensor
+
+from fuzzcore.campaign import health
+from fuzzcore.campaign.meeting import outputs_of
+from fuzzcore.campaign.settings import Settings
+from fuzzcore.errors import InputError, log
+from fuzzcore.inputs.gather import Progress
+from fuzzcore.inputs.prepare import PreparedSeeds
+from fuzzcore.inputs.seeds import Seeds
+from fuzzcore.inputs.space import Space
+from fuzzcore.target.outputs import Cut
+from fuzzcore.target.target import Target
+
+#: A black box's batches, until its speed is known.
+_CAUTIOUS_ROWS = 32
+#: Far apart, so that a machine's load seldom changes the choice, and with it the findings.
+_STEP_ROWS = (2048, 128, 8, 1)
+_LONGEST_STEP_SECONDS = 2
+
+
+def first_run(
+    target: Target,
+    prepared: PreparedSeeds,
+    space: Space,
+    settings: Settings,
+    device: torch.device,
+    progress: Progress,
+) -> Seeds:
+    compact = torch.from_numpy(prepared.compact).to(device)
+    health.reserve_queries(target, settings.queries, len(compact))
+    health.choose_layout(target, compact)
+    # A model that answers with names adds to them, unless the labels have numbered the classes.
+    target.outputs.names = prepared.classes.names or ([] if prepared.labels is None else None)
+    # One that returns bare labels does not say how many classes it has.
+    widths = (outputs_of(surrogate, compact, space) for surrogate in target.surrogates)
+    target.classes = max([2, prepared.least_classes, *widths])
+    scores = _timed_scores(target, compact, space, progress)
+
+    if prepared.task == "classification":
+        is_meant = prepared.labels is not None or bool(settings.task) or bool(settings.classes)
+        scores = _as_classes(target, scores, is_meant)
+        _check_names(prepared, target, scores.shape[1])
+    elif target.gives_labels:
+        raise InputError(
+            "the model returns whole numbers, which are taken for classes, in a regression.",
+            "Make it return floating-point values.",
+        )
+    if settings.threshold is not None and not target.outputs.cut:
+        raise InputError("--threshold is for a classifier with a single output.", "Leave it out.")
+    if prepared.labels is not None:
+        labels = torch.from_numpy(prepared.labels).to(device)
+    else:
+        labels = (
+            scores.argmax(1) if prepared.task == "classification" else scores.nan_to_num(0, 0, 0)
+        )
+    targets = None if prepared.targets is None else torch.tensor(prepared.targets, device=device)
+    return Seeds(compact, labels, scores, prepared.labels is not None, targets)
+
+
+def _timed_scores(target: Target, compact: Tensor, space: Space, progress: Progress) -> Tensor:
+    """A slow black box gets short steps, so that its campaign shows progress and can stop."""
+    if not target.is_closed:
+        return health.score_seeds(target, compact, space, progress)
+    usual, target.batch_size = target.batch_size, min(target.batch_size, _CAUTIOUS_ROWS)
+    started = time.monotonic()
+    scores = health.score_seeds(target, compact, space, progress)
+    affordable = _LONGEST_STEP_SECONDS * len(compact) / (time.monotonic() - started + 1e-9)
+    target.batch_size = usual
+    # A few seeds tell the time of a call, and little about that of a row.
+    if not target.throttle and affordable * max(1, _CAUTIOUS_ROWS / len(compact)) < _STEP_ROWS[0]:
+        target.slow_to(next((rows for rows in _STEP_ROWS if rows <= affordable), 1))
+    return scores
+
+
+def _as_classes(target: Target, scores: Tensor, is_meant: bool) -> Tensor:
+    if scores.shape[1] > 1:
+        return scores
+    if not is_meant and target.threshold is None:
+        raise InputError(
+            "the model has a single output, and without labels it is not plain what that means.",
+            "Pass --task classification if it tells class 1 from class 0, or --task regression.",
+        )
+    cut = target.outputs.cut = Cut.of(scores, target.threshold)
+    kind = "probability" if cut.is_probability else "logit"
+    log.info(
+        f"the model's single output is taken for a {kind}: "
+        f"above {cut.threshold:g}, it means class 1. --threshold changes that."
+    )
+    return cut.scores(scores)
+
+
+def _check_names(prepared: PreparedSeeds, target: Target, outputs: int) -> None:
+    classes = prepared.classes
+    if not classes.names or len(classes.names) == outputs or target.gives_labels:
+        if classes.are_guessed and classes.names and not target.outputs.has_seen_names:
+            shown = ", ".join(classes.names[:12]) + (", ..." if len(classes.names) > 12 else "")
+            log.info(f"the classes count in text order: {shown}. --classes gives another.")
+        return
+    if classes.are_guessed:
+        raise InputError(
+            f"the labels name {len(classes.names):,} of the model's {outputs:,} classes, such as "
+            f"'{classes.names[0]}', and nothing says which numbers those have.",
+            "List all of its classes in order with --classes, or label the seeds by number. "
+            "If those names are no classes, pass --label none.",
+        )
+    if classes.are_given:
+        raise InputError(
+            f"--classes has {len(classes.names):,} names, and the model {outputs:,} classes.",
+            "List every class, in the order of the model's outputs.",
+        )
+    target.outputs.names = None  # the model's own, which are for another of its outputs

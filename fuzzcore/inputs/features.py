@@ -1,0 +1,129 @@
+"""`--features`: what each column of a table may be."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from fuzzcore.errors import InputError
+from fuzzcore.inputs.text import read_text
+
+Kind = Literal["real", "integer", "categorical"]
+
+_KINDS = {"float": "real", "continuous": "real", "number": "real", "int": "integer"}
+_KINDS |= {"bin": "integer", "ordinal": "integer", "category": "categorical"}
+_FORM = (
+    'Write {"age": {"type": "integer", "min": 17, "max": 90}, "sex": {"type": "categorical", '
+    '"values": ["Female", "Male"], "frozen": true}}, in the order in which the model takes them.'
+)
+_Bound = Annotated[float, Field(ge=-1e38, le=1e38)]
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One column. What is None is taken from the seeds."""
+
+    name: str
+    kind: Kind | None = None
+    low: float | None = None
+    high: float | None = None
+    #: The names of its categories, the first of which has the number `low`.
+    values: Sequence[str] = ()
+    frozen: bool = False
+
+
+class _Written(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    type: Annotated[
+        Kind | None, BeforeValidator(lambda v: _KINDS.get(str(v).lower(), str(v).lower()))
+    ] = None
+    min: _Bound | None = None
+    max: _Bound | None = None
+    values: list[str] = []
+    frozen: bool = False
+    #: For people only.
+    bin_width: float | None = None
+    description: str = ""
+
+
+def read_features(source: object) -> list[Feature]:
+    """From a JSON file, or from what such a file holds."""
+    place, written = "features", source
+    if isinstance(source, str | os.PathLike):
+        place = os.fspath(source)
+        try:
+            written = json.loads(read_text(place, "features file"), object_pairs_hook=_once_each)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{place} is not valid JSON: {error}.", _FORM) from None
+    if not (isinstance(written, Mapping) and written):
+        raise InputError(f"{place} names no features.", _FORM)
+    features = []
+    for name, facts in written.items():
+        try:
+            features.append(_feature(str(name), facts))
+        except ValueError as error:
+            reason = str(error)
+            if isinstance(error, ValidationError):
+                problem = error.errors()[0]
+                reason = f"'{problem['loc'][0]}': {problem['msg'].lower()}"
+            raise InputError(
+                f"the feature '{name}' in {place} is wrong: {reason}.", _FORM
+            ) from None
+    return features
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(merged := dict(pairs)) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"it has '{max(merged, key=keys.count)}' twice")
+    return merged
+
+
+def _feature(name: str, facts: object) -> Feature:
+    if not isinstance(facts, Mapping):
+        raise ValueError("it is no table of type, min, max, values and frozen")
+    said = _Written.model_validate({str(key).lower(): value for key, value in facts.items()})
+    kind, low, high = said.type or ("categorical" if said.values else None), said.min, said.max
+    if said.values:
+        low = low or 0
+        if high not in (None, last := low + len(said.values) - 1):
+            raise ValueError(f"its {len(said.values)} values end at {last:g}, and max is {high:g}")
+        high = last
+    if low is not None and high is not None and low > high:
+        raise ValueError("min is above max")
+    return Feature(name, kind, low, high, said.values, said.frozen)
+
+
+def completed(features: Sequence[Feature], x: NDArray[np.float32]) -> list[Feature]:
+    """With every bound and kind filled in. Raises InputError for a row that breaks them."""
+    if x.shape[1] != len(features):
+        raise InputError(
+            f"--features describes {len(features)} features, and each seed has {x.shape[1]}.",
+            "Describe every feature that the model takes, and not the label.",
+        )
+    return [_completed(feature, column) for feature, column in zip(features, x.T, strict=True)]
+
+
+def _completed(feature: Feature, column: NDArray[np.float32]) -> Feature:
+    is_whole = column == column.round()
+    kind = feature.kind or ("integer" if is_whole.all() else "real")
+    low = float(column.min() if feature.low is None else np.float32(feature.low))
+    high = float(column.max() if feature.high is None else np.float32(feature.high))
+    if kind != "real":
+        low, high = float(np.ceil(low)), float(np.floor(high))
+    is_valid = (column >= low) & (column <= high) & (is_whole | (kind == "real"))
+    if not is_valid.all():
+        row, numbers = is_valid.argmin(), "numbers" if kind == "real" else "whole numbers"
+        raise InputError(
+            f"'{feature.name}' is {column[row]:g} in row {row} of the seeds, but may hold only "
+            f"{numbers} from {low:g} to {high:g}. {(~is_valid).sum():,} rows are like that.",
+            "If the seeds are scaled already, give them in their own units (or, for an NNet file, "
+            "add :normalised to its name). Otherwise mend that feature in --features.",
+        )
+    return Feature(feature.name, kind, low, high, feature.values, feature.frozen)

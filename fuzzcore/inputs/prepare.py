@@ -1,0 +1,144 @@
+"""From what a reader returns to the seeds of a campaign."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuzzcore.errors import InputError, log
+from fuzzcore.inputs import arrays
+from fuzzcore.inputs.classes import Classes
+from fuzzcore.inputs.features import Feature, completed
+from fuzzcore.inputs.gather import Progress, gather
+from fuzzcore.inputs.images import Fit
+from fuzzcore.inputs.labels import Task, read_labels, read_targets
+from fuzzcore.inputs.limits import check_size
+from fuzzcore.inputs.reading import Array, SeedData
+from fuzzcore.inputs.space import EIGHT_BIT, FeatureSpace, Space, UnitSpace
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the user and the model ask of the seeds."""
+
+    max_seeds: int | None = None
+    task: Task | None = None
+    classes: Classes = field(default_factory=Classes)
+    features: Sequence[Feature] | None = None
+    #: The user's, and the model's own.
+    fit: Fit = field(default_factory=Fit)
+    own_fit: Fit = field(default_factory=Fit)
+    #: One input as the model takes it, channels first. None stands for a free dimension.
+    shape: tuple[int | None, ...] | None = None
+    progress: Progress = lambda task, done, total: None
+
+
+@dataclass(frozen=True)
+class PreparedSeeds:
+    """The chosen seeds, before the model has seen them."""
+
+    space: Space
+    compact: Array
+    task: Task
+    #: `[count]` int64 classes or, in regression, `[count, outputs]` float32 values.
+    labels: Array | None
+    #: Each seed's row in SEEDS.
+    rows: NDArray[np.int64]
+    names: list[str] | None
+    targets: NDArray[np.int64] | None
+    classes: Classes
+    #: The number of classes that the labels and targets of all rows imply, chosen or not.
+    least_classes: int
+
+
+def prepare(data: SeedData, recipe: Recipe) -> PreparedSeeds:
+    x = arrays.checked(data.x) if isinstance(data.x, np.ndarray) else data.x
+    check_size((len(x),), 1, "SEEDS")
+    task, classes, labels, targets = recipe.task, replace(recipe.classes), None, None
+    if data.y is not None:
+        y = data.y if task == "regression" or not data.y.ndim else classes.numbers(data.y)
+        task, labels = read_labels(y, len(x), task)
+    if data.targets is not None and task != "regression":
+        targets = read_targets(classes.numbers(np.atleast_1d(data.targets)), len(x))
+    named = [int(c.max()) for c in (labels, targets) if c is not None and c.dtype.kind == "i"]
+    rows = _even_subset(
+        len(x), None if task == "regression" else labels, recipe.max_seeds or len(x)
+    )
+    space, compact = _inputs(replace(data, x=x), rows, recipe)
+    return PreparedSeeds(
+        space=space,
+        compact=compact,
+        task=task or "classification",
+        labels=None if labels is None else labels[rows],
+        rows=rows,
+        names=None if data.names is None else [str(data.names[row]) for row in rows],
+        targets=None if targets is None else targets[rows],
+        classes=classes,
+        least_classes=max(1 + max(named, default=0), len(classes.names or ())),
+    )
+
+
+def _inputs(data: SeedData, rows: NDArray[np.int64], recipe: Recipe) -> tuple[Space, Array]:
+    x, fit = data.x, recipe.fit or recipe.own_fit
+    if isinstance(x, np.ndarray) and x.ndim == 2:
+        is_unit = x.dtype == np.uint8 or (x.min() >= 0 and x.max() <= 1 and (x % 1).any())
+        if not (recipe.features or data.columns):
+            x = arrays.unflattened(x, recipe.shape) if is_unit or x.dtype.kind != "f" else x
+        if x.ndim == 2 and recipe.fit:
+            raise InputError(
+                "the seeds are rows of values, and only images can be resized or cropped.",
+                "Leave --size, --resize and --crop out.",
+            )
+        if x.ndim == 2 and (recipe.features or data.columns or not is_unit):
+            return _table(x.astype(np.float32, copy=False), rows, data.columns, recipe.features)
+        if x.ndim == 2:
+            return _unit(x[rows])
+    if recipe.features:
+        raise InputError("--features is for tables, and the seeds are images.", "Leave it out.")
+    channels, *sides = recipe.shape if recipe.shape and len(recipe.shape) == 3 else (None,) * 3
+    if isinstance(x, np.ndarray):
+        x = arrays.as_images(x)
+        if not fit:
+            check_size((len(rows), *x.shape[1:]), x.itemsize, "SEEDS")
+            return _unit(x[rows])
+    elif not fit and sides[0] and sides[1]:
+        fit = Fit(size=(sides[0], sides[1]))
+        log.info(f"images are stretched to the model's {sides[0]}x{sides[1]}, where they differ.")
+    return _unit(gather(x, rows.tolist(), fit, channels, recipe.progress))
+
+
+def _table(
+    x: Array,
+    rows: NDArray[np.int64],
+    columns: Sequence[str] | None,
+    given: Sequence[Feature] | None,
+) -> tuple[Space, Array]:
+    """The space comes from all rows, so that a subset does not narrow the bounds."""
+    names = columns or [f"x{number}" for number in range(x.shape[1])]
+    space = FeatureSpace(completed(given or list(map(Feature, names)), x))
+    if not given:
+        log.info(
+            f"the features, as the seeds show them: {space.overview()}.\n"
+            "To set bounds, or to mark a feature as categorical or frozen, pass --features."
+        )
+    return space, x[rows]
+
+
+def _unit(x: Array) -> tuple[Space, Array]:
+    """8-bit data keeps its grid, also when it was saved already divided by 255."""
+    if x.dtype.kind == "f" and arrays.on_the_grid(x):
+        x = arrays.in_levels(x)
+    levels = None if x.dtype.kind == "f" else EIGHT_BIT
+    return UnitSpace(x.shape[1:], levels), np.ascontiguousarray(x)
+
+
+def _even_subset(count: int, labels: Array | None, wanted: int) -> NDArray[np.int64]:
+    """Rows in file order: the first few of each class or, without classes, evenly spaced ones."""
+    if labels is None or wanted >= count:
+        wanted = min(wanted, count)
+        return np.arange(wanted, dtype=np.int64) * count // wanted
+    by_class = np.argsort(labels, kind="stable")
+    rank = np.empty(count, np.int64)
+    rank[by_class] = np.arange(count) - np.searchsorted(labels[by_class], labels[by_class])
+    return np.sort(np.argsort(rank, kind="stable")[:wanted])

@@ -1,0 +1,73 @@
+"""Files that torch and other frameworks save: those that run, and the way forward for the rest."""
+
+import warnings
+import zipfile
+from pathlib import Path
+
+import torch
+
+import fuzzcore
+from fuzzcore_plugins.loaders.exported import load_exported
+
+_BLACK_BOX = "wrap it in a function from a NumPy batch to scores, and pass FILE.py:FUNCTION"
+_KERAS = (
+    "is a Keras or TensorFlow model",
+    f'Export it to ONNX, with model.export("net.onnx", format="onnx") or tf2onnx. Or {_BLACK_BOX}.',
+)
+_PICKLE = (
+    "is a pickle, which is never loaded, as that runs code",
+    f"Load it yourself, {_BLACK_BOX}.",
+)
+_WEIGHTS = (
+    "holds weights, such as a state dict or a checkpoint, and not a network that can run",
+    "Name the code that builds the network, and load them into it: FILE.py:NAME --weights {path}. "
+    "If it is a whole pickled module, load it in that function.",
+)
+_OTHERS = {
+    **dict.fromkeys((".h5", ".hdf5", ".keras", ".pb", ".tflite"), _KERAS),
+    **dict.fromkeys((".pkl", ".pickle", ".joblib"), _PICKLE),
+    **dict.fromkeys((".safetensors", ".ckpt", ".bin", ".tar"), _WEIGHTS),
+}
+
+
+def _refusal(path: Path, cause: str, cure: str) -> fuzzcore.InputError:
+    return fuzzcore.InputError(f"{path} {cause}.", cure.replace("{path}", str(path)))
+
+
+class TorchFile(fuzzcore.Loader):
+    """From torch.export.save or torch.jit.save. Loading either may run code."""
+
+    form = "FILE.pt2, or FILE.pt with TorchScript"
+
+    def accepts(self, source: str) -> bool:
+        return source.lower().endswith((".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript"))
+
+    def load(self, source: str) -> fuzzcore.Model:
+        path, names = fuzzcore.existing_file(source, "model file"), []
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                names = [name.rpartition("/")[2] for name in archive.namelist()]
+        if "archive_format" in names or "serialized_exported_program.json" in names:
+            return load_exported(path)
+        if "constants.pkl" in names:
+            with warnings.catch_warnings(action="ignore"):  # that it is deprecated
+                return fuzzcore.Model(torch.jit.load(path, map_location="cpu"), file=path)
+        with path.open("rb") as file:
+            if "data.pkl" in names or file.read(1) == b"\x80":  # how a pickle begins
+                raise _refusal(path, *_WEIGHTS)
+        raise _refusal(path, "is cut short, or is no file of torch's", "Save or download it again.")
+
+
+class OtherFile(fuzzcore.Loader):
+    """Keras files, pickles and bare weights are refused, each with the way forward."""
+
+    form = ""
+
+    def accepts(self, source: str) -> bool:
+        return Path(source).suffix.lower() in _OTHERS or Path(source, "saved_model.pb").is_file()
+
+    def load(self, source: str) -> fuzzcore.Model:
+        if Path(source).is_dir():
+            raise _refusal(Path(source), *_KERAS)
+        path = fuzzcore.existing_file(source, "model file")
+        raise _refusal(path, *_OTHERS[path.suffix.lower()])

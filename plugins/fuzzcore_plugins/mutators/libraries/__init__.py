@@ -1,0 +1,1 @@
+"""The attacks of other libraries, as mutators."""

@@ -1,0 +1,1 @@
+"""Seeds from CSV files, as people save them."""
