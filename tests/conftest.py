@@ -49,7 +49,9 @@ def refused(cli):
         before = files()
         result = cli(*arguments)
         assert (result.code, result.out) == (2, "")
-        cause, *cure = result.err.splitlines()
+        notes, marker, error = result.err.partition("error: ")
+        assert all(line.startswith(("note: ", "  ")) for line in notes.splitlines())
+        cause, *cure = (marker + error).splitlines()
         assert cause.startswith("error: ")
         assert cure
         assert all(line.startswith("  ") for line in cure)

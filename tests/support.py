@@ -16,12 +16,15 @@ import torch
 
 import fuzzcore
 from fuzzcore.campaign.components import Choices
+from fuzzcore.campaign.intake import Intake
+from fuzzcore.campaign.settings import Settings
 from fuzzcore.engine.pool import Pool
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import UnitSpace
 from fuzzcore.registry.discovery import Registry
 from fuzzcore_corpora import DIGITS
+from fuzzcore_plugins.loaders.onnx import OnnxFile
 
 LENET, DENSE, SEEDS = (Path(DIGITS, name) for name in ("lenet.onnx", "dense.onnx", "seeds.npz"))
 #: The arguments of a campaign that finds plenty at once.
@@ -171,3 +174,24 @@ def quantised(model, kind, levels):
 def files():
     paths = (path for path in Path().rglob("*") if path.name != "lock.mdb")  # readers write that
     return {path: path.is_file() and path.read_bytes() for path in paths}
+
+
+def seeds_from(source, model=None, **settings):
+    """SEEDS as a campaign on `model` would read them."""
+    model = fuzzcore.Model(torch.nn.Identity()) if model is None else model
+    return Intake(_registry(), Settings(seeds=source, **settings), model).seeds()
+
+
+def lenet(path=LENET):
+    return OnnxFile().load(str(path)).module
+
+
+class Around(torch.nn.Module):
+    """One of the demo's networks, with a function before it and one after."""
+
+    def __init__(self, path=LENET, before=lambda x: x, after=lambda y: y):
+        super().__init__()
+        self.inner, self.before, self.after = lenet(path), before, after
+
+    def forward(self, x):
+        return self.after(self.inner(self.before(x)))

@@ -61,7 +61,7 @@ def test_flags(refused, flags, phrases):
         (["run", LENET, "gone.npz", "-o", "c"], "gone.npz does not exist"),
         (["run", "gone.py:net", SEEDS, "-o", "c"], "gone.py does not exist"),
         (["run", "gone.toml"], "gone.toml does not exist"),
-        (["run", SEEDS, LENET, "-o", "c"], "FILE.onnx or FILE.py:NAME"),
+        (["run", SEEDS, LENET, "-o", "c"], "FILE.py:NAME, or FILE.onnx"),
         (["run", LENET, SEEDS], "-o CORPUS"),
         (["run", LENET, "-o", "c"], "SEEDS"),
         (["resume", "gone"], "does not exist"),
@@ -79,7 +79,7 @@ def test_arguments(refused, arguments, phrase):
     [
         (lambda x, y: {"x": x[:, :20], "y": y}, "1x28x28, but each seed has the shape 1x20x28"),
         (lambda x, y: {"x": np.stack([x] * 3, -1), "y": y}, "3x28x28"),
-        (lambda x, y: {"x": x.reshape(len(x), -1), "y": y}, "the shape 784"),
+        (lambda x, y: {"x": x.reshape(len(x), -1)[:, 1:], "y": y}, "the shape 783"),
         (lambda x, y: {"x": x[:0], "y": y[:0]}, "one seed per row"),
         (lambda x, y: {"x": x, "y": y[1:]}, "one label per row"),
         (lambda x, y: {"x": x, "y": y + 1}, "from 0"),
@@ -87,7 +87,7 @@ def test_arguments(refused, arguments, phrase):
         (lambda x, y: {"x": x, "y": y - 1}, "no class number"),
         (lambda x, y: {"x": x, "y": np.eye(10)[y] * 0.9 + 0.01}, "not one-hot"),
         (lambda x, y: {"x": x, "y": np.where(y == 3, np.nan, y)}, "NaN or infinite"),
-        (lambda x, y: {"x": x, "y": y.astype(str)}, "class numbers"),
+        (lambda x, y: {"x": x, "y": (y > 4).astype(str)}, "name 2 of the model's 10"),
         (lambda x, y: {"x": x, "y": y.astype(object)}, "plain arrays"),
         (lambda x, y: {"x": x, "labels": y}, "no array 'y'; it holds x, labels"),
         (lambda x, y: {"x": x.astype(float), "y": y}, "divide by 255"),
@@ -112,11 +112,11 @@ def test_files_that_are_cut_short(refused, kept):
     ("source", "phrase"),
     [
         ("other = nn.Flatten()", "It defines: other"),
-        ("net = 3", "not a torch.nn.Module"),
-        ("def net(size): pass", "needs arguments"),
+        ("net = 3", "of the type int"),
+        ("def net(size, depth): pass", "needs arguments"),
         ("import a_missing_package", "a_missing_package"),
         ("net = nn.Linear(5, 10)", "Each seed reaches it as 1x28x28"),
-        ("net = nn.Identity()", "a column for each"),
+        ("net = nn.Identity()", "a row for each input"),
     ],
 )
 def test_models(refused, source, phrase):

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fuzzcore.inputs.ball import Ball
+from fuzzcore.inputs.features import Feature
 from fuzzcore.inputs.space import FeatureSpace, UnitSpace
 from support import ORDERS, assert_valid, distances_in_levels
 
@@ -45,7 +46,9 @@ def test_on_the_grid(norm, rng, share, strength, shape):
 def test_features_in_their_own_units(norm, rng, share, strength):
     low, high = torch.tensor([-5.0, 0, 1000, 3, 0]), torch.tensor([5.0, 1, 90_000, 3, 1e-3])
     whole = torch.tensor([False, True, True, True, False])
-    space, random = FeatureSpace(low, high, whole), torch.Generator().manual_seed(rng)
+    columns = zip(low.tolist(), high.tolist(), whole.tolist(), strict=True)
+    features = [Feature("", "integer" if w else "real", a, b) for a, b, w in columns]
+    space, random = FeatureSpace(features), torch.Generator().manual_seed(rng)
     seeds = space.snap(low + (high - low) * torch.rand((9, 5), generator=random))
     mutants = seeds + strength * (1 + high - low) * torch.randn(seeds.shape, generator=random)
     ball = Ball(space, norm, radius_for(norm, share, 5))

@@ -19,6 +19,7 @@ KEYS = {
     *("class_pairs", "regions", "seconds", "coverage", "mutators", "stopped"),
 }
 MUTATOR_KEYS = {"samples", "failures", "findings", "seeds_tried", "seeds_broken", "seconds"}
+MUTATOR_KEYS |= {"seeds_attempted", "success_rate", "target_rate"}
 
 
 def test_json_has_the_same_totals_everywhere(cli):

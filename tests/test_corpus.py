@@ -54,7 +54,7 @@ def test_damage_to_any_record_is_reported(cli):
     cli(*RUN, "--max-seeds", 20, "--samples", 200, "--coverage", "margin")
     records = raw_records("c")
     kinds = {key.partition(b"/")[:2]: key for key in records}
-    assert len(kinds) == 12
+    assert len(kinds) == 13
     for key in kinds.values():
         for damaged in (records[key][:-1] + bytes([records[key][-1] ^ 1]), None):
             overwrite("c", key, damaged)

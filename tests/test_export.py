@@ -66,6 +66,7 @@ def test_no_findings_is_an_empty_file_with_every_column(cli):
             *("inputs", "seeds", "seed_index", "seed_name", "label", "predicted"),
             *("distance", "mutator", "oracle", "region"),
             *("against", "steps", "outcome", "symptom"),
+            *("l0", "l1", "l2", "linf", "ssim", "ciede2000"),
         }
 
 

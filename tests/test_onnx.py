@@ -1,5 +1,8 @@
 """Converted networks, against onnxruntime."""
 
+import sys
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -39,7 +42,8 @@ def save(nodes, opset=17, batch="N"):
                 value = weights[-1].name
             sources.append(value if isinstance(value, str) else names[value + (value >= 0)])
         names.append(f"v{len(names)}")
-        protos.append(helper.make_node(kind, sources, names[-1:], **attributes))
+        outputs = [f"unused{len(names)}"] * (kind == "Split") + names[-1:]
+        protos.append(helper.make_node(kind, sources, outputs, **attributes))
     x = helper.make_tensor_value_info("x", TensorProto.FLOAT, [batch, 4, 9, 8])
     y = helper.make_tensor_value_info(names[-1], TensorProto.FLOAT, None)
     graph = helper.make_graph(protos, "test", [x], [y], weights)
@@ -50,6 +54,7 @@ def save(nodes, opset=17, batch="N"):
 
 def assert_agrees(path):
     model = OnnxFile().load(str(path))
+    assert not model.black_box
     inputs = np.random.default_rng(1).normal(size=(5, *model.input_shape)).astype(np.float32)
     expected = onnx_scores(path, inputs)
     for needs_gradient in (False, True):
@@ -111,8 +116,101 @@ GRAPHS = {
         op("Cast", to=TensorProto.INT64),
         op("Reshape", "x", -1),
     ],
+    "roots": [
+        op(k)
+        for k in ("Abs", "Exp", "Sqrt", "Log", "Neg", "Cos", "Exp", "Reciprocal", "Sin", "Erf")
+    ],
+    "steps": [
+        op("Floor"),
+        op("Ceil", "x"),
+        op("Round", "x"),
+        op("Sign", "x"),
+        op("Sum", 0, 1, 2, 3, "x"),
+    ],
+    "extremes": [
+        op("Max", -1, floats(8)),
+        op("Min", -1, floats(9, 1)),
+        op("Pow", -1, np.float32(2)),
+    ],
+    "choices": [
+        op("Greater", "x", floats(8)),
+        op("Less", "x", floats(8)),
+        op("GreaterOrEqual", "x", floats(8)),
+        op("LessOrEqual", "x", floats(8)),
+        op("And", 0, 1),
+        op("Or", 2, -1),
+        op("Not", 3),
+        op("Equal", -1, -2),
+        op("IsNaN", "x"),
+        op("Or", -1, -2),
+        op("Where", -1, "x", floats(8)),
+    ],
+    "gates": [
+        op("HardSigmoid"),
+        op("HardSigmoid", "x", alpha=1 / 6),
+        op("HardSwish", "x"),
+        op("Sum", 0, 1, 2),
+    ],
+    "soft curves": [op("Selu"), op("PRelu", -1, floats(4, 1, 1)), op("Softsign"), op("Softplus")],
+    "norms": [
+        op("LayerNormalization", -1, floats(9, 8), floats(9, 8), axis=-2),
+        op("InstanceNormalization", -1, floats(4), floats(4)),
+        op("LRN", size=3, alpha=0.5),
+    ],
+    "reductions": [
+        op("ReduceL2", axes=[1]),
+        op("ReduceProd", axes=[1]),
+        op("ReduceMax", axes=[2]),
+        op("ReduceMin", axes=[1]),
+        op("ReduceSum", -1, ints(1, 2), keepdims=0),
+    ],
+    "arg max": [
+        op("ArgMax", axis=1),
+        op("Mod", -1, ints(3)),
+        op("CastLike", -1, "x"),
+        op("Mul", -1, "x"),
+    ],
+    "einsum": [op("Einsum", "x", "x", equation="nchw,ncgw->nhg")],
+    "split": [
+        op("Split", -1, ints(1, 3), axis=1),
+        op("Split", axis=3),
+        op("Tile", -1, ints(1, 2, 1, 3)),
+    ],
+    "backwards": [op("Slice", -1, ints(-2), ints(-(2**62)), ints(3), ints(-2))],
+    "mirror": [
+        op("Pad", -1, ints(0, 0, 1, 2, 0, 0, 3, 0), mode=mode) for mode in ("reflect", "edge")
+    ],
+    "resize": [
+        op(
+            "Resize",
+            -1,
+            "",
+            np.float32([1, 1, 2, 3]),
+            mode="nearest",
+            coordinate_transformation_mode="asymmetric",
+            nearest_mode="floor",
+        ),
+        op("Resize", -1, "", np.float32([1, 1, 0.5, 0.25]), mode="linear"),
+        op(
+            "Resize",
+            -1,
+            "",
+            np.float32([1, 1, 2, 2]),
+            mode="linear",
+            coordinate_transformation_mode="align_corners",
+        ),
+    ],
+    "sizes at run time": [
+        op("Shape"),
+        op("ConstantOfShape", value=numpy_helper.from_array(np.float32([2]))),
+        op("Gather", 0, np.int64(3)),
+        op("Range", np.int64(0), -1, np.int64(1)),
+        op("Cast", to=TensorProto.FLOAT),
+        op("Expand", -1, 0),
+        op("Sum", -1, 1, "x"),
+    ],
 }
-NEWER = {"gelu": [op("Gelu"), op("Gelu", approximate="tanh")], "swish": [op("Swish")]}
+NEWER = {"gelu": [op("Gelu"), op("Gelu", approximate="tanh")], "swish": [op("Swish"), op("Mish")]}
 OLDER = {
     "softmax": [op("Softmax", axis=2)],
     "attributes": [
@@ -157,14 +255,97 @@ def test_a_fixed_batch_is_freed():
     ("nodes", "phrase"),
     [
         ([op("Hardmax")], "not supported: Hardmax"),
-        ([op("Pad", -1, ints(*[0] * 8), mode="reflect")], "mode=reflect"),
-        ([op("Relu", novelty=1)], "has the attribute novelty"),
+        ([op("Resize", -1, "", np.float32([1, 1, 2, 2]), mode="cubic")], "mode=cubic"),
         ([op("Softmax", axis=0)], "only on batches of 1"),
     ],
 )
-def test_what_would_be_misread_is_refused(nodes, phrase):
-    with pytest.raises(fuzzcore.InputError, match=phrase):
-        OnnxFile().load(save(nodes, batch=1))
+def test_what_would_be_misread_goes_to_onnxruntime(nodes, phrase, caplog, monkeypatch):
+    model, inputs = OnnxFile().load(save(nodes, batch=1)), floats(3, 4, 9, 8)
+    assert model.black_box
+    assert phrase in caplog.text
+    (scores,) = model.module(torch.tensor(inputs)).values()
+    np.testing.assert_array_equal(scores, onnx_scores("m.onnx", inputs))
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(fuzzcore.InputError, match=f"(?s){phrase}.*pip install onnxruntime"):
+        OnnxFile().load("m.onnx")
+
+
+def test_an_unknown_attribute_is_refused():
+    with pytest.raises(fuzzcore.InputError, match="has the attribute novelty"):
+        OnnxFile().load(save([op("Relu", novelty=1)]))
+
+
+def test_a_wrong_conversion_is_not_used(monkeypatch, caplog):
+    monkeypatch.setitem(OPERATORS, "Tanh", lambda node: nn.Sigmoid())
+    assert OnnxFile().load(save([op("Tanh")])).black_box
+    assert "answers otherwise" in caplog.text
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.patches, self.token = nn.Conv2d(3, 12, 4, 4), nn.Parameter(torch.randn(1, 1, 12))
+        self.block = nn.TransformerEncoderLayer(12, 3, 20, activation="gelu", batch_first=True)
+        self.head = nn.Linear(12, 5)
+
+    def forward(self, x):
+        tokens = self.patches(x).flatten(2).transpose(1, 2)
+        tokens = torch.cat([self.token.expand(x.shape[0], -1, -1), tokens], 1)
+        return self.head(self.block(tokens)[:, 0])
+
+
+def hugging_face(kind, **sizes):
+    import transformers
+
+    config = getattr(transformers, f"{kind}Config")(**sizes)
+    return getattr(transformers, f"{kind}ForImageClassification")(config)
+
+
+SMALL = {
+    "hidden_size": 12,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "intermediate_size": 8,
+}
+NETWORKS = {
+    "transformer": Transformer,
+    "vit": lambda: hugging_face("ViT", image_size=16, patch_size=4, initializer_range=0.3, **SMALL),
+    "convnext": lambda: hugging_face(
+        "ConvNext", hidden_sizes=[4, 8], depths=[1, 1], num_stages=2, initializer_range=0.3
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize(("batch", "opset"), [(None, 14), (1, 17)])
+@pytest.mark.filterwarnings("ignore")
+def test_networks_as_torch_exports_them(name, batch, opset):
+    torch.manual_seed(0)
+    axes = None if batch else {"x": [0]}
+    example = (torch.zeros(batch or 2, 3, 16, 16),)
+    options = {"input_names": ["x"], "dynamic_axes": axes, "opset_version": opset, "dynamo": False}
+    torch.onnx.export(NETWORKS[name]().eval(), example, "m.onnx", **options)
+    assert_agrees("m.onnx")
+    seeds = np.random.default_rng(0).integers(0, 256, (4, 16, 16, 3), np.uint8)
+    assert len(fuzzcore.coverage("m.onnx", seeds, coverage="nc").layers["nc"]) > 1
+
+
+def test_a_channels_last_file_with_two_outputs_and_weights_beside_it(data, refused):
+    proto = onnx.load(data / "cifar10/models/deephunter_resnet20.onnx")
+    graph, inner = proto.graph, proto.graph.input[0].name
+    graph.node.insert(0, helper.make_node("Transpose", ["nhwc"], [inner], perm=[0, 3, 1, 2]))
+    graph.node.append(helper.make_node("ArgMax", [graph.output[0].name], ["label"], axis=1))
+    graph.input[0].CopyFrom(
+        helper.make_tensor_value_info("nhwc", TensorProto.FLOAT, ["N", 32, 32, 3])
+    )
+    graph.output.insert(0, helper.make_tensor_value_info("label", TensorProto.INT64, ["N", 1]))
+    onnx.save(proto, "m.onnx", save_as_external_data=True, location="m.data")
+    seeds, normalisation = data / "cifar10/test1000.npz", {"mean": [0.49, 0.48, 0.45], "std": 0.25}
+    summary = fuzzcore.run("m.onnx", seeds, corpus="c", max_seeds=20, samples=5, **normalisation)
+    assert summary.seeds >= 16
+    assert summary.mutators["gradient"]["findings"] > 0
+    Path("m.data").unlink()
+    refused(["run", "m.onnx", seeds, "-o", "d"], "m.data", "same folder")
 
 
 @pytest.mark.parametrize("name", ["lenet", "strided", "dense"])
@@ -173,8 +354,8 @@ def test_the_demos_networks(name):
 
 
 def test_other_peoples_networks(data):
-    paths = [path for set_ in ("mnist", "cifar10") for path in data.glob(f"{set_}/models/*.onnx")]
-    assert len(paths) >= 9
+    paths = sorted(data.rglob("*.onnx"))
+    assert len(paths) >= 59
     for path in paths:
         assert_agrees(path)
 

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 import fuzzcore
-from fuzzcore.inputs.arrays import SeedData, prepare
+from fuzzcore import SeedData
+from fuzzcore.inputs.prepare import Recipe, prepare
 from support import LENET, digits, findings_of
 
 SETTINGS = {"radius": 9, "rng": 1, "samples": 500}
@@ -31,7 +32,7 @@ def test_forms_of_images(saved):
 def test_colour_is_put_channels_first():
     x = np.random.default_rng(0).integers(0, 256, (2, 8, 6, 3), np.uint8)
     for saved in (x, x.transpose(0, 3, 1, 2)):
-        np.testing.assert_array_equal(prepare(SeedData(saved), None).compact[:, 1], x[..., 1])
+        np.testing.assert_array_equal(prepare(SeedData(saved), Recipe()).compact[:, 1], x[..., 1])
 
 
 def test_floats_off_the_grid_are_not_rounded():
@@ -51,7 +52,7 @@ def test_without_labels_the_models_answer_is_the_label():
 
 def test_a_subset_is_even_across_classes_and_keeps_its_rows():
     x, y = digits()
-    assert np.bincount(prepare(SeedData(x, y), 30).labels).tolist() == [3] * 10
+    assert np.bincount(prepare(SeedData(x, y), Recipe(30)).labels).tolist() == [3] * 10
     fuzzcore.run(LENET, (x, y), corpus="c", max_seeds=30, **SETTINGS)
     findings = list(fuzzcore.open("c").findings())
     assert findings

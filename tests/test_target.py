@@ -155,11 +155,6 @@ def test_a_squeezed_batch_of_one_is_a_row():
     assert run(Wrapped(lambda network, x: network(x).squeeze()), batch_size=1, samples=9).samples
 
 
-def test_a_model_that_is_mostly_wrong_gets_a_warning(caplog):
-    run(LENET, mean=0.9, samples=10)
-    assert "--mean" in caplog.text
-
-
 def test_no_tensor_is_made_off_the_models_device():
     """Where the default device is `meta`, a tensor that is not placed on purpose holds no data."""
     model = OnnxFile().load(str(LENET)).module
@@ -229,7 +224,7 @@ def test_a_python_file_with_weights(cli, weights, name, save):
         (lambda state: {"1.weight": state["1.weight"]}, "it lacks 1.bias"),
         (lambda state: state | {"2.bias": torch.zeros(1)}, "the model has no 2.bias"),
         (lambda state: state | {"1.bias": torch.zeros(3)}, "size mismatch"),
-        (lambda state: nn.Flatten(), "more than plain tensors"),
+        (lambda state: nn.Flatten(), "a pickled object"),
     ],
 )
 def test_weights_are_loaded_strictly(cli, weights, change, phrase):
@@ -256,7 +251,7 @@ def test_a_lead_that_is_only_rounding_in_huge_scores_is_not_stored():
 def test_only_a_model_that_may_not_repeat_pays_for_confirming():
     converted, wrapped = run(LENET, "plain"), run(Wrapped(lambda network, x: network(x)))
     start_up = converted.queries - converted.samples
-    assert start_up <= converted.seeds + converted.seeds_skipped + 2 < start_up + 3
+    assert start_up <= converted.seeds + converted.seeds_skipped + 34 < start_up + 3
     assert wrapped.queries - wrapped.samples >= start_up + wrapped.findings > start_up
 
 

@@ -155,7 +155,9 @@ def test_rain_falls_in_streaks(side):
 
 def test_every_transformation_is_listed_here():
     factories = fuzzcore_mutators().items()
-    assert {name for name, f in factories if issubclass(f, fuzzcore.Transformation)} == {*NEUTRAL}
+    assert {
+        name for name, f in factories if fuzzcore.Transformation in getattr(f, "__mro__", ())
+    } == {*NEUTRAL}
 
 
 @pytest.mark.parametrize("name", NEUTRAL)

@@ -27,10 +27,12 @@ def set_up() -> None:
         [sys.executable, "-m", "venv", str(VENV)],
         "Python cannot make a virtual environment. On Debian or Ubuntu, install python3-venv.",
     )
-    _must(
-        [str(PYTHON), "-m", "pip", "install", "-c", "constraints.txt", "-e", ".[dev]"],
-        "pip could not install the dependencies. Mend what it says above, and run this again.",
-    )
+    # torchattacks, a peer in the tests, asks for torchvision and old pins, and needs neither.
+    for packages in (["-e", ".[dev]"], ["--no-deps", "torchattacks"]):
+        _must(
+            [str(PYTHON), "-m", "pip", "install", "-c", "constraints.txt", *packages],
+            "pip could not install the dependencies. Mend what it says above, and run this again.",
+        )
     stamp.write_text(digest)
 
 

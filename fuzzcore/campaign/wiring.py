@@ -22,6 +22,9 @@ _FEWEST_SEEDS = 30
 _LEAST_SKILL = 0.1
 #: Below this accuracy, other preprocessing is tried, and counts if it gains so much.
 _DOUBTFUL, _REAL_GAIN = 0.8, 0.2
+#: A later guess is less likely, and must do this much better.
+_CLEAR_LEAD = 0.05
+_LEAST_MEAN_IN_LEVELS = 16
 _SEEDS_TO_TRY = 64
 _IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
@@ -131,12 +134,12 @@ def _guesses(target: Target, shape: Sequence[int]) -> Iterator[_Guess]:
         return _Guess("Pass --mean {} --std {}".format(*texts), mean, std)
 
     mean, std = target.feed.normalisation
+    if len(shape) == 3 and mean and max(mean) > _LEAST_MEAN_IN_LEVELS:
+        yield flags([value / 255 for value in mean], [value / 255 for value in std or [1]])
     if mean or std:
         yield _Guess("It seems to be normalised twice, or not to need it. Pass --mean 0 --std 1")
     if len(shape) != 3:
         return
-    if mean and max(mean) > 1:
-        yield flags([value / 255 for value in mean], [value / 255 for value in std or [1]])
     yield flags(*_IMAGENET) if shape[0] == 3 else flags([0.1307], [0.3081])
     yield flags([0.5], [0.5])
     yield _Guess("It seems to take 0..255. Pass --mean 0 --std 1/255", std=[1 / 255])
@@ -160,7 +163,8 @@ def _other_preprocessing(target: Target, seeds: Seeds, answers: Tensor) -> str |
         target.feed.normalise(guess.mean, guess.std)
         with suppress(RunError):
             tried = classes_of(target(inputs.flip(1) if guess.is_bgr else inputs))
-            best = max(best, (float((tried == labels).float().mean()), guess.advice))
+            if (accuracy := float((tried == labels).float().mean())) > best[0] + _CLEAR_LEAD:
+                best = accuracy, guess.advice
     target.feed.normalise(*own)
     if best[0] < max(0.5, float((answers[ids] == labels).float().mean()) + _REAL_GAIN):
         return None

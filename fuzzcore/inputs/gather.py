@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from fuzzcore.errors import InputError
+from fuzzcore.errors import InputError, log
 from fuzzcore.inputs import arrays, images
 from fuzzcore.inputs.limits import check_size
 from fuzzcore.inputs.reading import Array
@@ -24,16 +24,25 @@ def gather(
     items: Sequence[Any] | Array,
     rows: Sequence[int],
     fit: images.Fit,
-    channels: int | None,
+    shape: tuple[int | None, ...],
     progress: Progress,
 ) -> Array:
-    """`[rows, channels, height, width]`: uint8, unless every image is finer than that."""
-    stack, first = torch.empty(0), ""
+    """`[rows, channels, height, width]`: uint8, unless every image is finer than that.
+
+    `shape` is what the model takes. Without a `fit`, images are stretched to that.
+    """
+    stack, first, (channels, height, width) = torch.empty(0), "", shape
     for place, row in enumerate(rows):
         progress("Reading images", place, len(rows))
         item = items[row]
         name = os.fspath(item) if isinstance(item, str | os.PathLike) else f"row {row}"
-        image = images.with_channels(fit(_image(item, row), name), channels)
+        image = _image(item, row)
+        if not fit and height and width and image.shape[1:] != (height, width):
+            fit = images.Fit(size=(height, width))
+            log.info(
+                f"images are stretched to the model's {height}x{width}. See --resize and --crop."
+            )
+        image = images.with_channels(fit(image, name), channels)
         if not place:
             check_size((len(rows), *image.shape), image.element_size(), "SEEDS")
             stack, first = image.new_empty((len(rows), *image.shape)), name

@@ -96,16 +96,13 @@ def _inputs(data: SeedData, rows: NDArray[np.int64], recipe: Recipe) -> tuple[Sp
             return _unit(x[rows])
     if recipe.features:
         raise InputError("--features is for tables, and the seeds are images.", "Leave it out.")
-    channels, *sides = recipe.shape if recipe.shape and len(recipe.shape) == 3 else (None,) * 3
+    shape = recipe.shape if recipe.shape and len(recipe.shape) == 3 else (None,) * 3
     if isinstance(x, np.ndarray):
         x = arrays.as_images(x)
         if not fit:
             check_size((len(rows), *x.shape[1:]), x.itemsize, "SEEDS")
             return _unit(x[rows])
-    elif not fit and sides[0] and sides[1]:
-        fit = Fit(size=(sides[0], sides[1]))
-        log.info(f"images are stretched to the model's {sides[0]}x{sides[1]}, where they differ.")
-    return _unit(gather(x, rows.tolist(), fit, channels, recipe.progress))
+    return _unit(gather(x, rows.tolist(), fit, shape, recipe.progress))
 
 
 def _table(

@@ -35,9 +35,9 @@ class Seeds:
         return len(self.compact)
 
     def some(self, most: int) -> Tensor:
-        """The ids of so many, evenly spaced."""
-        count = min(most, len(self))
-        return torch.arange(count, device=self.labels.device) * len(self) // count
+        """The ids of so many, always the same. Even spacing could fall in step with the classes."""
+        ids = torch.randperm(len(self), generator=torch.Generator().manual_seed(0), device="cpu")
+        return ids[:most].sort().values.to(self.labels.device)
 
     def inputs(self, ids: Tensor | slice) -> Tensor:
         """A float32 copy of the chosen seeds."""

@@ -36,7 +36,7 @@ def model_of(value: Any, name: str = "the model") -> Model:
     methods = (getattr(value, method, None) for method in ("predict_proba", "predict"))
     function = value if callable(value) else next(filter(callable, methods), None)
     if function is None:
-        raise InputError(f"{name} is a {type(value).__name__}.", _FORMS)
+        raise InputError(f"{name} is of the type {type(value).__name__}.", _FORMS)
     # scikit-learn's convention: its columns, and its answers, are those of `classes_`.
     classes = getattr(estimator, "classes_", None)
     names = list(map(as_name, classes.tolist())) if isinstance(classes, np.ndarray) else None

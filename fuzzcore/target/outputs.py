@@ -158,9 +158,8 @@ def _parts(output: object) -> dict[str, Any] | None:
     elif isinstance(output, tuple) and hasattr(output, "_fields"):
         parts = dict(zip(output._fields, output, strict=True))
     elif isinstance(output, tuple | list) and output:
-        first = output[0]
-        is_batch = isinstance(first, Mapping | None) or getattr(first, "ndim", 0) > 1
-        if not (is_batch or (isinstance(output, tuple) and getattr(first, "ndim", 0))):
+        ranks = [2 if isinstance(p, Mapping) else getattr(p, "ndim", 0) for p in output[:16]]
+        if max(ranks) < (1 if isinstance(output, tuple) else 2):
             return None
         parts = {str(place): part for place, part in enumerate(output)}
     elif dataclasses.is_dataclass(output) or hasattr(output, "logits"):

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 class FreeReshape(nn.Module):
     """A reshape to fixed sizes, of which the one that holds the rows follows the batch.
 
-    Its first call must have the example's batch size.
+    Its first call must have the example's batch size. It guesses, so check the whole network.
     """
 
-    def __init__(self, shape: Sequence[int]) -> None:
+    def __init__(self, shape: Sequence[int], batch: int) -> None:
         super().__init__()
-        self._shape, self._example = list(shape), torch.Size()
+        self._shape, self._batch, self._example = list(shape), batch, torch.Size()
 
     def forward(self, x: Tensor) -> Tensor:
         if not self._example:
@@ -24,11 +24,17 @@ class FreeReshape(nn.Module):
         grown = [axis for axis, size in enumerate(x.shape) if size != self._example[axis]]
         if not grown:
             return x.reshape(self._shape)
-        # The rows lie where as many values precede them as did before.
-        before, shape = math.prod(self._example[: grown[0]]), self._shape
-        axes = [axis for axis in range(len(shape)) if math.prod(shape[:axis]) <= before]
-        axis = next((axis for axis in axes if math.prod(shape[:axis]) == before), axes[-1])
+        shape, axis = self._shape, self._axis_of_rows(grown[0])
         return x.reshape([*shape[:axis], -1, *shape[axis + 1 :]])
+
+    def _axis_of_rows(self, source: int) -> int:
+        shape, before = self._shape, math.prod(self._example[:source])
+        if self._example[source] != self._batch and self._batch in shape:
+            return shape.index(self._batch)  # they were merged with heads or tokens
+        # Otherwise they lie where as many values precede them as did before. The last axis is
+        # for features.
+        axes = [axis for axis in range(max(1, len(shape) - 1)) if math.prod(shape[:axis]) <= before]
+        return next((axis for axis in axes if math.prod(shape[:axis]) == before), axes[-1])
 
 
 def joined(parts: Sequence[Tensor], axis: int = 0) -> Tensor:

@@ -63,7 +63,8 @@ def load_exported(path: Path) -> fuzzcore.Model:
 
 def _freed(module: fx.GraphModule, batch: int | None) -> nn.Module:
     """The same graph without checks on its input and, for a fixed `batch`, with free sizes."""
-    graph = copy.deepcopy(module.graph)
+    with warnings.catch_warnings(action="ignore"):  # of torch's own, deprecated records
+        graph = copy.deepcopy(module.graph)
     freed = fx.GraphModule(module, graph)
     for node in list(graph.nodes):
         name = getattr(node.target, "__name__", "").partition(".")[0]
@@ -76,7 +77,7 @@ def _freed(module: fx.GraphModule, batch: int | None) -> nn.Module:
         elif name == "cat" and batch:
             node.target = joined
         elif name in _RESHAPES and batch:
-            freed.add_module(f"{node.name}_", FreeReshape(node.meta["val"].shape))
+            freed.add_module(f"{node.name}_", FreeReshape(node.meta["val"].shape, batch))
             node.op, node.target, node.args = "call_module", f"{node.name}_", node.args[:1]
     freed.recompile()
     return freed

@@ -68,7 +68,7 @@ def reshape(node: Node) -> Function:
     # A 0 copies that dimension. With allowzero it would mean an empty tensor, which has no use.
     node.attribute("allowzero")
     if node.fixed_batch and node.is_constant(1) and not node.is_constant(0) and node.peek(1).all():
-        return FreeReshape(node.constant(1).tolist())
+        return FreeReshape(node.constant(1).tolist(), node.fixed_batch)
 
     def arrange(x: Tensor, shape: list[int]) -> Tensor:
         return x.reshape([size or x.shape[axis] for axis, size in enumerate(shape)])
