@@ -32,6 +32,8 @@ def run(model, seeds=(X, Y), corpus="c", **settings):
         (lambda x: scores(x).astype(float).tolist(), (X, Y), {}),
         (lambda x: list(scores(x)), (X, Y), {}),
         (lambda x: scores(x).argmax(1).tolist(), (X, Y), {}),
+        (lambda x: scores(x).argmax(1).astype(float), (X, Y), {}),
+        (lambda x: np.eye(10, dtype=int)[scores(x).argmax(1)], (X, Y), {}),
         (lambda x: scores(x).argmax(1).astype(str), (X, Y), {}),
         (lambda x: WORDS[scores(x).argmax(1)].tolist(), (X, Y), {"classes": list(WORDS)}),
         (

@@ -132,6 +132,7 @@ def test_thousands(cells):
         ("a,b,label\n1,,1\n", "line 2 of t.csv has nothing, in column b"),
         ("a,b,label\n1,2,1\n1,2\n", "line 3 of t.csv has nothing, in column label"),
         ("a,b,label\n1,2,1\n1,2,0\n1,2,?\n", "has '\\?', which is no number"),
+        ("a,label\n1,(0.5)\n2,(0.25)\n", r"has '\(0.5\)', which is no number"),
         ("a,b,income\n1,2,1\n", "not plain which column"),
         ("a,label,Label \n1,2,1\n", None),
         ("a,b,label\n", "no rows of data"),
@@ -156,6 +157,11 @@ def test_the_label_column(label, rows, labels):
     seeds = seeds_from(saved("a,b,c\n1,2,0\n"), label=label)
     assert seeds.compact.tolist() == rows
     assert labels == (None if seeds.labels is None else seeds.labels.tolist())
+
+
+def test_a_column_of_notes_is_left_out_where_the_model_has_no_place_for_it():
+    seeds = seeds_from(saved("a,notes,b,label\n1,fine,2,0\n"), fuzzcore.Model(nn.Linear(2, 2)))
+    assert seeds.compact.tolist() == [[1, 2]]
 
 
 def test_features_pick_their_columns_and_map_text():
@@ -278,6 +284,7 @@ def test_a_header_is_checked_before_its_data(shape, phrase):
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: text.encode("utf-16"),
         lambda text: text.replace("max_seeds", "Max-Seeds").replace("linf", "LInf"),
+        lambda text: text + "preset = 'MuL2'\nmutator = ['Sphere']\n",
         lambda text: text.replace("'in/s.npz'", "'in\\s.npz'"),
     ],
 )

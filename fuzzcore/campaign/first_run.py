@@ -13,7 +13,7 @@ from fuzzcore.inputs.gather import Progress
 from fuzzcore.inputs.prepare import PreparedSeeds
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import Space
-from fuzzcore.target.outputs import Cut
+from fuzzcore.target.outputs import Cut, one_hot
 from fuzzcore.target.target import Target
 
 #: A black box's batches, until its speed is known.
@@ -34,6 +34,8 @@ def first_run(
     compact = torch.from_numpy(prepared.compact).to(device)
     health.reserve_queries(target, settings.queries, len(compact))
     health.choose_layout(target, compact)
+    if target.is_closed and not settings.black_box:
+        log.info("a black box has no gradients and no layers, so what needs them is left out.")
     # A model that answers with names adds to them, unless the labels have numbered the classes.
     target.outputs.names = prepared.classes.names or ([] if prepared.labels is None else None)
     # One that returns bare labels does not say how many classes it has.
@@ -85,6 +87,14 @@ def _as_classes(target: Target, scores: Tensor, is_meant: bool) -> Tensor:
             "the model has a single output, and without labels it is not plain what that means.",
             "Pass --task classification if it tells class 1 from class 0, or --task regression.",
         )
+    if (
+        target.threshold is None
+        and scores.min() >= 0
+        and 1 < scores.max() < target.classes
+        and not (scores % 1).any()
+    ):
+        target.outputs.are_whole = target.gives_labels = True
+        return one_hot(scores[:, 0].long(), target.classes)
     cut = target.outputs.cut = Cut.of(scores, target.threshold)
     kind = "probability" if cut.is_probability else "logit"
     log.info(

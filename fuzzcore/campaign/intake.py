@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.campaign.sources import read_seeds
@@ -50,7 +51,10 @@ class Intake:
 
     def profile(self, seeds: PreparedSeeds) -> PreparedSeeds:
         recipe = replace(self._recipe, max_seeds=None, classes=seeds.classes)
-        profile = self._read(self._settings.profile, self._options, recipe)
+        options = self._options
+        if options.label and Path(options.label).is_file():  # the seeds' own labels
+            options = replace(options, label="none")
+        profile = self._read(self._settings.profile, options, recipe)
         if (type(profile.space), profile.space.shape) != (type(seeds.space), seeds.space.shape):
             raise InputError(
                 f"each input of --profile is {profile.space}, but each seed is {seeds.space}.",

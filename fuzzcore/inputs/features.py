@@ -41,7 +41,8 @@ class _Written(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     type: Annotated[
-        Kind | None, BeforeValidator(lambda v: _KINDS.get(str(v).lower(), str(v).lower()))
+        Kind | None,
+        BeforeValidator(lambda kind: _KINDS.get(word := str(kind).strip().lower(), word)),
     ] = None
     min: _Bound | None = None
     max: _Bound | None = None

@@ -64,6 +64,7 @@ class Registry:
         """The offer called `name` or `package/name`. In a clash, the package `prefer` wins."""
         offers = self.offers(kind)
         matches = [offer for offer in offers if name in (offer.name, offer.full_name)]
+        matches = matches or [offer for offer in offers if name.lower() == offer.name.lower()]
         matches = [offer for offer in matches if offer.package == prefer] or matches
         if len(matches) > 1:
             choices = " or ".join(dict.fromkeys(offer.full_name for offer in matches))

@@ -21,7 +21,7 @@ def print_list(catalogue: dict[str, Any], console: Console) -> None:
             about = Text(entry["description"].partition("\n")[0])
             if options := [option["name"] for option in entry.get("options", ())]:
                 about.append(f" Options: {', '.join(options)}.", "dim")
-            name = entry.get("form", entry["name"])
+            name = entry.get("form") or entry["name"]
             table.add_row(Text(f"  {name}", "cyan"), Text(entry["origin"], "dim"), about)
     console.print(table)
     say(console, "\nFor the details of one: fuzzcore plugins NAME")

@@ -47,6 +47,8 @@ class Outputs:
     #: --output: which of several is meant.
     key: str | None = None
     cut: Cut | None = None
+    #: Whether its single floating-point output is a class number.
+    are_whole: bool = False
     #: For answers that are names. New ones join them. None if classes are known by number only.
     names: list[str] | None = None
     _numbers: dict[str, int] = field(default_factory=dict)
@@ -61,11 +63,11 @@ class Outputs:
             output = self._as_tensor(self._chosen(output, rows))
         if not isinstance(output, Tensor) or output.is_complex():
             raise self._unreadable(output, rows)
-        if not output.is_floating_point() and output.numel() == rows:
-            return self._labels(output.reshape(rows).to(torch.int64, copy=True))
+        if (self.are_whole or not output.is_floating_point()) and output.numel() == rows:
+            return self._labels(output.reshape(rows))
         # `squeeze()` takes with it a single output's dimension, and that of a single row.
         is_squeezed = output.ndim < 2 and rows in (1, output.numel())
-        if not (output.is_floating_point() and (is_squeezed or _is_row_each(output, rows))):
+        if not (is_squeezed or _is_row_each(output, rows)):
             raise self._unreadable(output, rows)
         scores = output.reshape(rows, -1).to(torch.float32, copy=True)  # it may reuse its buffer
         return self.cut.scores(scores) if self.cut and scores.shape[1] == 1 else scores
@@ -87,6 +89,8 @@ class Outputs:
         inner = [key for part in parts.values() if isinstance(part, Mapping) for key in part]
         if any(_BOXES.search(str(key)) for key in [*parts, *inner]):
             raise ModelError(f"{self.role} returns boxes or masks: {shapes}.", _NOT_YET)
+        if isinstance(output, list) and inner:  # a record for each row
+            raise self._unreadable(output, rows)
         if "logits" in parts or len(parts) == 1:
             return parts.get("logits", next(iter(parts.values())))
         tensors = [part for part in parts.values() if isinstance(part, Tensor | np.ndarray)]
@@ -135,14 +139,20 @@ class Outputs:
         return self._numbers[name]
 
     def _labels(self, labels: Tensor) -> Tensor:
-        if (is_odd := (labels < 0) | (labels >= MOST_CLASSES)).any():
+        numbers = labels.to(torch.int64, copy=True)
+        if (is_odd := (numbers != labels) | (numbers < 0) | (numbers >= MOST_CLASSES)).any():
             raise ModelError(
                 f"{self.role} returned the label {labels[is_odd][0]}.",
                 f"Make it number its classes from 0, up to {MOST_CLASSES - 1:,}, or return names.",
             )
-        return labels
+        return numbers
 
     def _unreadable(self, output: object, rows: int) -> ModelError:
+        if isinstance(output, torch.nn.Module):
+            return ModelError(
+                f"{self.role} takes an argument, so it was given a batch, and returned a module.",
+                "Add a function of no arguments that makes the module, and name that.",
+            )
         is_map = isinstance(output, Tensor) and output.ndim > 2 and len(output) == rows
         return ModelError(
             f"{self.role} returned {_kind_of(output)} for {rows} inputs.",

@@ -127,12 +127,14 @@ class Target:
     def habits(self) -> dict[str, Any]:
         """What the start of a campaign learnt about the model, as JSON."""
         names = "gives_labels", "is_unsteady", "classes", "step_rows", "channels_last"
-        return {name: getattr(self, name) for name in names} | {"cut": self.outputs.cut}
+        of_outputs = {"cut": self.outputs.cut, "are_whole": self.outputs.are_whole}
+        return {name: getattr(self, name) for name in names} | of_outputs
 
     def recall(self, habits: Mapping[str, Any]) -> None:
         self.gives_labels, self.is_unsteady = habits["gives_labels"], habits["is_unsteady"]
         self.classes, self.channels_last = habits["classes"], habits["channels_last"]
         self.outputs.cut = Cut(*habits["cut"]) if habits["cut"] else None
+        self.outputs.are_whole = habits["are_whole"]
         if self.is_closed and not self.throttle:
             self.slow_to(habits["step_rows"])
 

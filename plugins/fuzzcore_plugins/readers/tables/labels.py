@@ -14,13 +14,18 @@ LABEL_NAMES = ("label", "labels", "class", "true label", "class name", "class id
 TARGET_NAMES = ("target", "target class", "target label")
 
 
+def _is_meant_as_number(cell: str) -> bool:
+    """Also as accountants write them, which is to be refused, and not taken for a name."""
+    return is_number(cell) or is_number(cell.strip("()%$\u20ac\u00a3- "))
+
+
 def labels_in(table: Table, columns: Sequence[int], others: Sequence[int] = ()) -> NDArray[Any]:
     """Numbers or names. `others` are numeric columns, which may show the decimal mark."""
     texts = table.texts(columns[0])
     if "" in texts:
         raise table.fault(columns[0], texts.index(""), "", "")
     distinct = set(texts)
-    if len(columns) == 1 and 2 * sum(map(is_number, distinct)) < len(distinct) + 1:
+    if len(columns) == 1 and 2 * sum(map(_is_meant_as_number, distinct)) <= len(distinct):
         return np.array(texts)
     mark, cure = table.mark([*columns, *others]), "Give all labels as numbers, or all as names."
     return np.stack([table.numbers(column, mark, cure) for column in columns], 1)

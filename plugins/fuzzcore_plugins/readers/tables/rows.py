@@ -32,7 +32,9 @@ def read_rows(table: Table, options: fuzzcore.SeedOptions) -> fuzzcore.SeedData:
     ignored = [*labels, *targets]
     if not options.wants_labels:
         ignored = _label_columns(table, columns, inputs, options, must_be_plain=False)
-    inputs = inputs or [column for column in columns if column not in ignored]
+    if inputs != sorted(inputs):
+        log.info(f"the model gets the features in the order of --features, not of {table.path}.")
+    inputs = inputs or _without_notes(table, [c for c in columns if c not in ignored], options)
     if not inputs or (features and len(features) != len(inputs)):
         wanted = f", and --features describes {len(features)}" if features else ""
         raise fuzzcore.InputError(
@@ -51,6 +53,17 @@ def read_rows(table: Table, options: fuzzcore.SeedOptions) -> fuzzcore.SeedData:
         targets=labels_in(table, targets, inputs) if targets else None,
         columns=names,
     )
+
+
+def _without_notes(table: Table, columns: list[int], options: fuzzcore.SeedOptions) -> list[int]:
+    """Columns of text are left out, if that leaves as many as the model takes."""
+    if options.features or not options.input_size or len(columns) <= options.input_size:
+        return columns
+    notes = [column for column in columns if not any(map(is_number, table.texts(column)))]
+    if len(columns) - len(notes) != options.input_size:
+        return columns
+    log.info(f"left out as text: the column {', '.join(map(table.name, notes))}.")
+    return [column for column in columns if column not in notes]
 
 
 def _column_of(table: Table, feature: str) -> int:
