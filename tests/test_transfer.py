@@ -105,7 +105,7 @@ def test_targeted_rmi_follows_equations_14_and_15():
             spilt = 0.8 * length * (spread * (spread.abs() > 1e-6)).sign()
             total[row] += spilt
             x[row] = clipped(x[row] + step + spilt, X[row])
-    spec = f"rmi:steps={steps},radii=2,neighbours=2,target=1"
+    spec = f"rmi:steps={steps},radii=2,neighbours=2,target=1,amplification=10"
     assert_same(mutants(spec, [model]), x, 0.99)
 
 

@@ -18,6 +18,7 @@ import networks
 from reference import data_folder
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+_CT_RP = "rmi:target=own,ct=true,neighbours=1"
 
 
 def cifar(seeds: int) -> dict[str, Any]:
@@ -49,25 +50,22 @@ def photos(seeds: int, model: str = "hf:google/vit-base-patch16-224") -> dict[st
 #: By name: the models, the seeds to load, and each mutator with its radius in levels.
 CASES: dict[str, tuple[Callable[[int], dict[str, Any]], int, list[tuple[str, int]]]] = {
     "cifar": (cifar, 200, [("mi", 4), ("vmi", 4), ("rmi", 4), ("rmi:rho=alpha", 4)]),
-    "cifar-targeted": (
+    "cifar-npc": (
         cifar,
-        60,
-        [("mi:target=own", 16), ("rmi:target=own,ct=true,neighbours=2", 16)],
-    ),
-    "photos": (
-        photos,
-        44,
+        100,
         [
-            ("mi", 16),
-            ("vmi:neighbours=11", 16),
             ("rmi:neighbours=2", 16),
+            ("rmi:neighbours=2,npc=true", 16),
             ("rmi:neighbours=2,npc=true", 32),
         ],
     ),
+    "cifar-targeted": (cifar, 120, [("mi:target=own", 16), (_CT_RP, 16)]),
+    "photos": (photos, 44, [("mi", 16), ("vmi:neighbours=11", 16), ("rmi:neighbours=2", 16)]),
+    "photos-npc": (photos, 44, [("mi:npc=true", 16), ("mi:npc=true", 32)]),
     "photos-targeted": (
         partial(photos, model="hf:microsoft/resnet-50"),
-        24,
-        [("mi:target=own", 16), ("rmi:target=own,ct=true,neighbours=1", 16)],
+        16,
+        [("mi:target=own", 16), (_CT_RP, 16)],
     ),
 }
 

@@ -19,8 +19,11 @@ Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0, le=1e6)]
 Factor = Annotated[float, Field(gt=0, le=1e6)]
 
-#: DMI's chance, TMI's kernel and SMI's copies in CT.
-_CT = 0.7, 7, 5
+#: DMI's chance and SMI's copies in CT.
+_CT_CHANCE, _CT_COPIES = 0.7, 5
+#: TMI's width in CT, and Patch++'s amplification. The published ones are for 299 pixels, and make
+#: patches too coarse for a small image.
+_IF_LARGE, _IF_SMALL, _LEAST_LARGE_SIDE = (7, 10.0), (3, 3.0), 100
 #: A gradient takes about as long as this many forward passes.
 _PASS_COST = 2
 
@@ -36,13 +39,13 @@ class Transfer(Aimed):
         step (alpha). RMI's radii go up to theta times that.
     dmi, tmi, smi: the chance of a random resize, the width of a blur of the gradient, and the
         number of ever darker copies.
-    ct: all three, at 0.7, 7 and 5.
+    ct: all three, at 0.7, 7 and 5. Under 100 pixels, the blur is 3.
     npc: hold each value between the least and greatest of the seed's 3 by 3 around it.
     ensemble: with several surrogates, average their logits or their normalised gradients.
     target: a class to reach; each seed's own, from SEEDS; its least likely; or a random one.
     patch: step as Patch++ does, in place of momentum. By default, where RMI has a target.
-    amplification, projection, temperature: Patch++'s step, its share that spills, and the
-        divisor of the logits.
+    amplification, projection, temperature: Patch++'s step (10, or 3 under 100 pixels), its share
+        that spills, and the divisor of the logits.
     """
 
     in_rounds = uses_surrogates = True
@@ -68,13 +71,15 @@ class Transfer(Aimed):
         ensemble: Ensemble = "logits",
         target: Aim = None,
         patch: bool | None = None,
-        amplification: Factor = 10.0,
+        amplification: Factor | None = None,
         projection: Amount = 0.8,
         temperature: Factor = 1.5,
     ) -> None:
         setup.require_surrogates()
         super().__init__(setup, target)
-        usual = _CT if ct else (0, 1, 1)
+        width, usual_gain = _IF_LARGE if min(setup.shape[-2:]) >= _LEAST_LARGE_SIDE else _IF_SMALL
+        usual = (_CT_CHANCE, width, _CT_COPIES) if ct else (0, 1, 1)
+        amplification = amplification or usual_gain
         dmi, tmi, smi = usual[0] if dmi is None else dmi, tmi or usual[1], smi or usual[2]
         if patch is None:
             patch = around == "radii" and target is not None and _suits_patches(setup)
