@@ -20,19 +20,25 @@ BALLS = {
 }
 
 
-@pytest.fixture(params=BALLS)
+@pytest.fixture(params=[(norm, pooled) for norm in BALLS for pooled in (False, True)])
 def world(request, monkeypatch):
     """A setup, samples, and which seeds of a different and of the same class each is near."""
     monkeypatch.setattr(neighbours, "_BLOCK_VALUES", 5000)
-    metric, radius, limit = BALLS[request.param]
+    norm, pooled = request.param
+    metric, radius, limit = BALLS[norm]
     random = np.random.default_rng(0)
     levels, labels = random.integers(200, 212, (120, 5)), random.integers(0, 3, 120)
-    setup = setup_for(levels, labels, request.param, radius)
+    if pooled:  # as large images are, here 3 by 3 in squares of 2
+        monkeypatch.setattr(neighbours, "_LARGE_IMAGE", 0)
+        monkeypatch.setattr(neighbours, "_USUAL_ROWS", 2)
+        levels = np.pad(levels, ((0, 0), (2, 2)))
+        limit = limit * 5 / 9 if norm == "l0" else limit
+    setup = setup_for(levels.reshape(120, *((1, 3, 3) if pooled else (5,))), labels, norm, radius)
     ids = torch.from_numpy(random.integers(0, 120, 600))
     seeds = setup.seeds.inputs(ids)
-    noise = torch.from_numpy(random.normal(0, 2 / 255, seeds.shape)).float()
+    noise = torch.from_numpy(random.normal(0, 2 / 255, seeds.shape)).float() * (seeds > 0)
     inputs, distances = setup.ball.confine(seeds + noise, seeds)
-    near = cdist(np.rint(inputs.numpy() * 255), levels, metric) <= limit
+    near = cdist(np.rint(inputs.flatten(1).numpy() * 255), levels, metric) <= limit
     near[np.arange(len(ids)), ids] = False
     same_class = labels[ids.numpy(), None] == labels
     truth = {"different": (near & ~same_class).any(1), "same": (near & same_class).any(1)}

@@ -12,13 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import fuzzcore
 import networks
+from reference import CASES as CASES_OF_DIGITS
 from reference import data_folder
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
-_CT_RP = "rmi:target=own,ct=true,neighbours=1"
+_CT_RP = "rmi:target=own,ct=true"
 
 
 def cifar(seeds: int) -> dict[str, Any]:
@@ -33,8 +35,17 @@ def cifar(seeds: int) -> dict[str, Any]:
     )
     with np.load(folder / "test1000.npz") as archive:
         x, y = archive["x"][:seeds], archive["y"][:seeds]
-    targets = (y + np.random.default_rng(0).integers(1, 10, len(y))) % 10
-    return target | {"surrogate": surrogate, "seeds": (x, y, targets)}
+    return target | {"surrogate": surrogate, "seeds": (x, y, _other_classes(y))}
+
+
+def digits(seeds: int) -> dict[str, Any]:
+    x, y = CASES_OF_DIGITS["lenet5"].first_seeds(seeds)
+    target, surrogate = (CASES_OF_DIGITS[name].model for name in ("deepxplore-lenet5", "lenet5"))
+    return {"model": target, "surrogate": surrogate, "seeds": (x, y, _other_classes(y))}
+
+
+def _other_classes(labels: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray((labels + np.random.default_rng(0).integers(1, 10, len(labels))) % 10)
 
 
 def photos(seeds: int, model: str = "hf:google/vit-base-patch16-224") -> dict[str, Any]:
@@ -59,13 +70,14 @@ CASES: dict[str, tuple[Callable[[int], dict[str, Any]], int, list[tuple[str, int
             ("rmi:neighbours=2,npc=true", 32),
         ],
     ),
-    "cifar-targeted": (cifar, 120, [("mi:target=own", 16), (_CT_RP, 16)]),
+    "digits-targeted": (digits, 200, [("mi:target=own", 64), (_CT_RP, 64)]),
+    "cifar-targeted": (cifar, 120, [("mi:target=own", 16), (f"{_CT_RP},neighbours=3", 16)]),
     "photos": (photos, 44, [("mi", 16), ("vmi:neighbours=11", 16), ("rmi:neighbours=2", 16)]),
     "photos-npc": (photos, 44, [("mi:npc=true", 16), ("mi:npc=true", 32)]),
     "photos-targeted": (
         partial(photos, model="hf:microsoft/resnet-50"),
         16,
-        [("mi:target=own", 16), (_CT_RP, 16)],
+        [("mi:target=own", 16), (f"{_CT_RP},neighbours=1", 16)],
     ),
 }
 

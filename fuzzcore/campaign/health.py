@@ -63,17 +63,25 @@ def score_seeds(
     target: Target, compact: Tensor, space: Space, progress: Progress | None = None
 ) -> Tensor:
     """Bare labels widen `target.classes` to the highest of them."""
-    with _as_bad_input(space):
-        answers = []
-        for start in range(0, len(compact), target.batch_size):
-            if progress:
-                progress("Running the seeds", start, len(compact))
-            answers.append(target.run(expand(compact[start : start + target.batch_size])))
+    answers = torch.empty(0)
+    for start in range(0, len(compact), target.batch_size):
+        if progress:
+            progress("Running the seeds", start, len(compact))
+        with _as_bad_input(space):
+            answer = target.run(expand(compact[start : start + target.batch_size]))
+        part = answer.scores if answer.labels is None else answer.labels
+        # One tensor for all: small ones that stay would pin the heap between the large that go.
+        answers = answers if start else part.new_empty((len(compact), *part.shape[1:]))
+        if (part.shape[1:], part.dtype) != (answers.shape[1:], answers.dtype):
+            raise InputError(
+                f"{target.role} has another number of outputs for some seeds than for others.",
+                "Make it return the same number, whatever the input and the batch size.",
+            )
+        answers[start : start + len(part)] = part
     if not target.gives_labels:
-        return torch.cat([answer.scores for answer in answers])
-    labels = torch.cat([answer.labels for answer in answers if answer.labels is not None])
-    target.classes = max(target.classes, int(labels.max()) + 1)
-    return one_hot(labels, target.classes)
+        return answers
+    target.classes = max(target.classes, int(answers.max()) + 1)
+    return one_hot(answers, target.classes)
 
 
 @contextmanager

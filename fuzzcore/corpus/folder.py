@@ -9,9 +9,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fuzzcore.corpus.records import Record
+from fuzzcore.corpus.schema import SEED_BLOCK
 from fuzzcore.corpus.store import DATA_FILE, LOCK_FILE, Store
 from fuzzcore.errors import InputError
 
+_BLOCKS_PER_COMMIT = 32
 _RUN_LOCK = "run.lock"
 # `idle` holds the lock for a moment, which must not turn a writer away.
 _LOCK_PATIENCE_SECONDS = 2
@@ -59,7 +61,12 @@ def creating(path: Path, records: Mapping[str, Record | None]) -> Iterator[Store
             require_vacant(path)
         try:
             store = stack.enter_context(closing(Store(path)))
-            store.commit(records)
+            # LMDB holds a transaction in memory, and there may be gigabytes of seeds.
+            blocks = [name for name in records if name.startswith(SEED_BLOCK)]
+            for start in range(_BLOCKS_PER_COMMIT, len(blocks), _BLOCKS_PER_COMMIT):
+                store.commit({name: records[name] for name in blocks[start:][:_BLOCKS_PER_COMMIT]})
+            written = set(blocks[_BLOCKS_PER_COMMIT:])
+            store.commit({name: record for name, record in records.items() if name not in written})
         except BaseException:
             stack.close()
             for name in (DATA_FILE, LOCK_FILE, _RUN_LOCK):

@@ -44,7 +44,7 @@ class Pool:
         self.columns = self._new_entries(seed_ids)
         #: `[seeds]`: whether a sample was made of it.
         self.tried = torch.zeros(len(setup.seeds), dtype=torch.bool, device=setup.device)
-        self.shelf = Shelf(setup.seeds.compact, note_size)
+        self.shelf = Shelf(setup.seeds.compact, note_size, min(size, default_size(setup.seeds)))
         self._by_key: tuple[Tensor, Tensor] | None = None
 
     def __len__(self) -> int:

@@ -13,9 +13,10 @@ _BLOCK_BYTES = 2**15
 
 
 class Shelf:
-    def __init__(self, like: Tensor, note_size: int) -> None:
-        """`like` is a batch of inputs in their stored form."""
-        self.inputs = like[:0].clone()
+    def __init__(self, like: Tensor, note_size: int, expected: int) -> None:
+        """`like` is a batch of inputs in their stored form. It is `expected` to hold so many."""
+        self.inputs = self._room = like[:0].clone()
+        self._expected = expected
         self.notes = torch.zeros((0, note_size), device=like.device)
         self._per_block = max(1, _BLOCK_BYTES // like[0].nbytes)
         self._unsaved = torch.zeros(0, dtype=torch.bool, device=like.device)
@@ -61,10 +62,16 @@ class Shelf:
 
     def _grow(self, slots: int) -> None:
         if slots > len(self.inputs):
-            blocks = -(max(slots, len(self.inputs) * 5 // 4) // -self._per_block)
-            more = blocks - len(self._unsaved)
-            self.inputs, self.notes = (
-                torch.cat([tensor, tensor.new_zeros((more * self._per_block, *tensor.shape[1:]))])
-                for tensor in (self.inputs, self.notes)
+            blocks = -(slots // -self._per_block)
+            before, rows = len(self.inputs), blocks * self._per_block
+            if rows > len(self._room):
+                # Memory that is never written costs none, and a copy would need twice as much.
+                most = max(rows, self._expected) * 5 // 4
+                self._room = self.inputs.new_empty((most, *self.inputs.shape[1:]))
+                self._room[:before] = self.inputs
+            self.inputs = self._room[:rows]
+            self.inputs[before:] = 0
+            self.notes = torch.cat(
+                [self.notes, self.notes.new_zeros((rows - before, self.notes.shape[1]))]
             )
-            self._unsaved = torch.cat([self._unsaved, self._unsaved.new_zeros(more)])
+            self._unsaved = pad(self._unsaved, (0, blocks - len(self._unsaved)))

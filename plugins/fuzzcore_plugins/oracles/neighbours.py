@@ -12,6 +12,7 @@ import fuzzcore
 _BLOCK_VALUES = 2**22
 _USUAL_ROWS = 1024
 _BLOCKS_KEPT = 4
+_LARGE_IMAGE = 2**14
 # The error of a squared distance from a float32 matrix product, relative to the squared lengths.
 _PRODUCT_ERROR = 1e-4
 
@@ -29,7 +30,12 @@ class Neighbours:
             "l1": (radius / root, radius),
             "l0": (0.0, math.sqrt(radius)),
         }[setup.norm]
-        if setup.space.categorical is not None:  # their numbers make categories look too near
+        #: Large images are first compared by their sums over squares of this side.
+        self._pool = 1
+        if len(setup.shape) == 3 and setup.space.size > _LARGE_IMAGE:
+            self._pool = min(math.isqrt(setup.space.size // _USUAL_ROWS), *setup.shape[1:])
+        # Those sums, and the numbers of categories, make points look nearer than they are.
+        if self._pool > 1 or setup.space.categorical is not None:
             self._inner = 0.0
         self._known = torch.zeros(len(setup.seeds), dtype=torch.bool, device=setup.device)
         self._crowded = torch.zeros_like(self._known)
@@ -61,6 +67,9 @@ class Neighbours:
             doubtful = (~near & (least <= self._outer**2 + error)).nonzero().squeeze(1)
             pairs = (squares[doubtful] <= (self._outer**2 + error[doubtful])[:, None]).nonzero()
             for part in pairs.split(max(1, _BLOCK_VALUES // self._setup.space.size)):
+                part = part[~near[doubtful[part[:, 0]]]]
+                if not len(part):
+                    continue
                 rows, centres = doubtful[part[:, 0]], self._setup.seeds.inputs(start + part[:, 1])
                 near[rows[self._setup.ball.contains(inputs[rows], centres)]] = True
         return near
@@ -70,10 +79,9 @@ class Neighbours:
 
         Seeds that do not count as neighbours are infinitely far.
         """
-        space, seeds = self._setup.space, self._setup.seeds
-        points = space.to_unit(inputs).flatten(1)
+        seeds, points = self._setup.seeds, self._points(inputs)
         lengths = points.square().sum(1)
-        size = max(1, _BLOCK_VALUES // max(space.size, _USUAL_ROWS))
+        size = max(1, _BLOCK_VALUES // max(points.shape[1], _USUAL_ROWS))
         for start in range(0, len(seeds), size):
             block = slice(start, min(start + size, len(seeds)))
             centres, centre_lengths = self._kept.get(start) or self._centres(block)
@@ -83,11 +91,22 @@ class Neighbours:
 
     def _centres(self, block: slice) -> tuple[Tensor, Tensor]:
         """With their squared lengths. Making them costs more than a product with a few rows."""
-        centres = self._setup.space.to_unit(self._setup.seeds.inputs(block)).flatten(1)
+        seeds, rows = self._setup.seeds, max(1, _BLOCK_VALUES // self._setup.space.size)
+        centres = self._points(seeds.inputs(slice(1))).repeat(block.stop - block.start, 1)
+        for start in range(0, len(centres), rows):
+            part, first = centres[start : start + rows], block.start + start
+            part.copy_(self._points(seeds.inputs(slice(first, first + len(part)))))
         made = centres, centres.square().sum(1)
         if len(self._kept) < _BLOCKS_KEPT:
             self._kept[block.start] = made
         return made
+
+    def _points(self, inputs: Tensor) -> Tensor:
+        """No two are further apart than their inputs."""
+        units = self._setup.space.to_unit(inputs)
+        if self._pool > 1:
+            units = torch.nn.functional.avg_pool2d(units, self._pool, divisor_override=self._pool)
+        return units.flatten(1)
 
     def _ignored(self, seed_ids: Tensor, block: slice) -> Tensor:
         labels = self._setup.seeds.labels
