@@ -176,6 +176,10 @@ GRAPHS = {
         op("Split", axis=3),
         op("Tile", -1, ints(1, 2, 1, 3)),
     ],
+    "scatter": [
+        op("ScatterND", floats(9, 8), ints(1, 0)[:, None], floats(2, 8)),
+        op("Mul", "x", -1),
+    ],
     "backwards": [op("Slice", -1, ints(-2), ints(-(2**62)), ints(3), ints(-2))],
     "mirror": [
         op("Pad", -1, ints(0, 0, 1, 2, 0, 0, 3, 0), mode=mode) for mode in ("reflect", "edge")

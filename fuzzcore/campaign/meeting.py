@@ -99,7 +99,7 @@ def _check_gradients(surrogate: Target, seeds: Seeds) -> None:
 
 def _check_accuracy(surrogate: Target, seeds: Seeds) -> None:
     """The same number of classes may be other classes."""
-    ids = seeds.some(_SEEDS_FOR_ACCURACY)
+    ids = seeds.some(min(_SEEDS_FOR_ACCURACY, 4 * surrogate.batch_size))  # few, if it is heavy
     agrees = surrogate(seeds.inputs(ids)).argmax(1) == seeds.labels[ids]
     if (right := int(agrees.sum())) < len(ids) / 2:
         log.warning(

@@ -69,7 +69,7 @@ def success(mutator: Mapping[str, Any]) -> str:
     rate, on_target = mutator["success_rate"], mutator["target_rate"]
     if rate is None:
         return ""
-    return f"{rate:.1%}" if on_target is None else f"{rate:.0%}, {on_target:.0%} aimed"
+    return f"{rate:.1%}" if on_target is None else f"{rate:.0%}, {on_target:.0%} on target"
 
 
 def share_covered(part: Mapping[str, Any]) -> str:

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 import fuzzcore
-from fuzzcore_plugins.loaders.optional import library
+from fuzzcore_plugins.optional import library
 
 _SCHEME = "hf:"
 _PROBE_SIZE = 480, 360
@@ -35,7 +35,7 @@ class HuggingFace(fuzzcore.Loader):
         return source.startswith(_SCHEME) or Path(source, "config.json").is_file()
 
     def load(self, source: str) -> fuzzcore.Model:
-        name, transformers = source.removeprefix(_SCHEME), library("transformers", source)
+        name, transformers = source.removeprefix(_SCHEME), library("transformers")
         try:
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         except OSError as error:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import fuzzcore
-from fuzzcore_plugins.loaders.optional import library
+from fuzzcore_plugins.optional import library
 
 _SCHEME = "timm:"
 
@@ -19,7 +19,7 @@ class Timm(fuzzcore.Loader):
         return source.startswith(_SCHEME)
 
     def load(self, source: str) -> fuzzcore.Model:
-        timm = library("timm", source)
+        timm = library("timm")
         module = _create(timm, source, pretrained=True)
         if not module.num_classes:
             raise fuzzcore.InputError(
@@ -28,7 +28,7 @@ class Timm(fuzzcore.Loader):
         return _described(timm, module, _class_names(timm, module))
 
     def load_for(self, source: str, weights: Mapping[str, Any]) -> fuzzcore.Model:
-        timm = library("timm", source)
+        timm = library("timm")
         module, sizes = _create(timm, source), {}
         for option, layer, axis in (
             ("num_classes", "classifier", 0),

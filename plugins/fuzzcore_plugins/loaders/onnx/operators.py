@@ -187,6 +187,7 @@ OPERATORS: dict[str, Callable[[Node], Any]] = {
     "Relu": lambda node: nn.ReLU(),
     "Reshape": shapes.reshape,
     "Resize": shapes.resize,
+    "ScatterND": shapes.scatter,
     "Selu": _selu,
     "Shape": shapes.shape,
     "Sigmoid": lambda node: nn.Sigmoid(),

@@ -116,6 +116,11 @@ def cut(node: Node) -> Function:
     return _with_settings(node, take, "starts", "ends", "axes", "steps")
 
 
+def scatter(node: Node) -> Function:
+    node.only("reduction", "none")
+    return lambda x, places, values: x.index_put(tuple(places.unbind(-1)), values)
+
+
 def split(node: Node) -> Function:
     axis, count = node.attribute("axis", 0), node.attribute("num_outputs", node.outputs)
 

@@ -10,7 +10,8 @@ from torch import Tensor
 import fuzzcore
 from fuzzcore_plugins.mutators.aims import Aim
 from fuzzcore_plugins.mutators.libraries.adapter import Adapter, Side, View
-from fuzzcore_plugins.mutators.libraries.lookup import attack_named, library, parameters_of
+from fuzzcore_plugins.mutators.libraries.lookup import attack_named, parameters_of
+from fuzzcore_plugins.optional import library
 
 _ORDERS = {"l1": 1, "l2": 2, "linf": math.inf}
 #: A universal perturbation is made for, and shared by, the seeds of one call.

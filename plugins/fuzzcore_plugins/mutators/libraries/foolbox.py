@@ -9,7 +9,8 @@ from torch import Tensor
 import fuzzcore
 from fuzzcore_plugins.mutators.aims import Aim
 from fuzzcore_plugins.mutators.libraries.adapter import Adapter, Side, View
-from fuzzcore_plugins.mutators.libraries.lookup import attack_named, library, parameters_of
+from fuzzcore_plugins.mutators.libraries.lookup import attack_named, parameters_of
+from fuzzcore_plugins.optional import library
 
 _NORMS = {0: "l0", 1: "l1", 2: "l2", math.inf: "linf"}
 
@@ -33,7 +34,7 @@ class Foolbox(Adapter):
         rows: Annotated[int, Field(ge=1)] | None = None,
         **options: Any,
     ) -> None:
-        self._foolbox = foolbox = library("foolbox", "foolbox")
+        self._foolbox = foolbox = library("foolbox")
         kind = attack_named(attack, foolbox.attacks, foolbox.Attack)
         if "distance" in parameters_of(kind, options):
             options["distance"] = getattr(foolbox.distances, setup.norm)

@@ -2,21 +2,9 @@
 
 import difflib
 import inspect
-import warnings
 from collections.abc import Iterable, Mapping
-from importlib import import_module
 from types import ModuleType
 from typing import Any
-
-
-def library(module: str, package: str) -> ModuleType:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of extras that it could also use
-            return import_module(module)
-    except ImportError as error:
-        raise ValueError(
-            f"it needs a package that does not import ({error}). Run: pip install {package}"
-        ) from error
 
 
 def attack_named(name: str, module: ModuleType, base: type) -> Any:
