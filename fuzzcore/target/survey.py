@@ -1,5 +1,6 @@
 """Finding out, in a few queries, which layers a model has and whether it gives gradients."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -67,16 +68,28 @@ class _Recorder(Watcher):
         self.last_activation: Tensor | None = None
         self._open: list[_Call] = []
         self._unflattened = torch.Size()
+        self._outlines: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
+
+    def _outline(self, tensor: Tensor | None) -> Tensor | None:
+        """Its shape and identity. The values of every layer would take more than the model."""
+        if tensor is None:
+            return None
+        if id(tensor) not in self._outlines or self._outlines[id(tensor)][0]() is not tensor:
+            self._outlines[id(tensor)] = (
+                weakref.ref(tensor),
+                torch.empty(tensor.shape, device="meta"),
+            )
+        return self._outlines[id(tensor)][1]
 
     def enter(self, name: str, tensor: Tensor | None, module: nn.Module | None) -> None:
-        call = _Call(name, module, tensor, len(self.weighted))
+        call = _Call(name, module, self._outline(tensor), len(self.weighted))
         if self._open:
             self._open[-1].inner.append(call)
         self._open.append(call)
 
     def leave(self, name: str, tensor: Tensor | None) -> None:
         call = self.calls[name] = self._open.pop()
-        call.output, call.last_weighted = tensor, len(self.weighted)
+        call.output, call.last_weighted = self._outline(tensor), len(self.weighted)
         call.is_activation = call.module is None or call.only_activates()
         if call.is_activation:
             self.last_activation = tensor
