@@ -1,7 +1,7 @@
 """Checking that the models of --against and --surrogate fit the target and its seeds."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fuzzcore.campaign import health
 from fuzzcore.campaign.others import Others
@@ -13,6 +13,8 @@ from fuzzcore.target.outputs import Cut
 from fuzzcore.target.target import Target
 
 _SEEDS_FOR_ACCURACY, _SEEDS_FOR_GRADIENTS, _SEEDS_FOR_CUT = 64, 8, 1024
+#: Through fewer channels, gradients are faster in the plain layout.
+_FEWEST_CHANNELS_LAST = 16
 _OWN_OPTIONS = "It inherits nothing from the target: check its weights=, mean=, std= and size=."
 
 
@@ -58,6 +60,9 @@ def _meet_surrogates(
     insights, outputs = [], seeds.scores.shape[1]
     for surrogate, other in zip(target.surrogates, others["surrogate"], strict=True):
         own = _outputs_in_use(surrogate, seeds, space)
+        first = next((m for m in surrogate.module.modules() if isinstance(m, nn.Conv2d)), None)
+        if first is not None and first.out_channels < _FEWEST_CHANNELS_LAST:
+            surrogate.channels_last = False
         insights.append(Insight(surrogate, seeds, name=other.name, relative_to=target))
         if reason := insights[-1].anatomy().no_gradients:
             raise InputError(
