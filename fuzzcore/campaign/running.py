@@ -41,6 +41,6 @@ def running(
         own = ("mean", "std", "black_box", "output", "threshold", "rate")
         target = ready(model, **{name: getattr(settings, name) for name in own})
         target.rivals = all_of("against", black_box=settings.black_box)
-        target.surrogates = all_of("surrogate")
+        target.surrogates = all_of("surrogate", for_gradients=True)
         target.step_rows = min(each.step_rows for each in (target, *target.rivals))
         yield target

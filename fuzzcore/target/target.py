@@ -86,6 +86,7 @@ class Target:
         output: str | None = None,
         threshold: float | None = None,
         rate: float | None = None,
+        for_gradients: bool = False,
         role: str = TARGET,
     ) -> None:
         """Images are resized to `size` by `size` first. Messages call the model by its `role`."""
@@ -116,8 +117,11 @@ class Target:
         self.tick: Callable[[], None] = lambda: None
 
         values = max(math.prod(shape), math.prod(self.feed.shape))
-        self.batch_size = min(default_batch_size(values, device), batch_size or 2**31)
         weights = sum(parameter.numel() for parameter in model.module.parameters())
+        rows = default_batch_size(values, device)
+        if for_gradients and values < 2**18 and weights < 2**26:
+            rows = max(rows, 8)  # a tenth faster than 4, and still short enough to stop between
+        self.batch_size = min(rows, batch_size or 2**31)
         self.step_rows = _step_rows(self.batch_size, weights, device)
         if self.throttle:
             self.slow_to(self.throttle.most_rows)
