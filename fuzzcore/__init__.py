@@ -5,9 +5,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fuzzcore.campaign.api import coverage as coverage
+    from fuzzcore.campaign.api import merge as merge
+    from fuzzcore.campaign.api import prune as prune
     from fuzzcore.campaign.api import resume as resume
     from fuzzcore.campaign.api import run as run
+    from fuzzcore.corpus.check import check as check
     from fuzzcore.corpus.findings import Finding as Finding
+    from fuzzcore.corpus.portable import pack as pack
     from fuzzcore.corpus.reader import Corpus as Corpus
     from fuzzcore.corpus.reader import open as open
     from fuzzcore.corpus.summary import Summary as Summary
@@ -48,7 +52,9 @@ if TYPE_CHECKING:
 
 # Imported on first use: torch takes seconds, and reading a corpus does not need it.
 _PUBLIC = {
-    "campaign.api": ["run", "resume", "coverage"],
+    "campaign.api": ["run", "resume", "merge", "prune", "coverage"],
+    "corpus.check": ["check"],
+    "corpus.portable": ["pack"],
     "corpus.findings": ["Finding"],
     "corpus.reader": ["Corpus", "open"],
     "corpus.summary": ["Summary"],

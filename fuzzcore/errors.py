@@ -47,6 +47,17 @@ class ModelError(RunError):
     """The model is at fault, also where a plugin made the call."""
 
 
+class ModelRaised(ModelError):
+    """Its `__cause__` is the model's own exception."""
+
+    #: Which model it was, as messages call it.
+    role = ""
+
+
+class OutOfMemory(ModelRaised):
+    """Fewer rows at a time may fit."""
+
+
 class Retry(Exception):
     """A model raises it to be called again with the same inputs, after so many seconds."""
 
@@ -67,6 +78,12 @@ def describe(error: BaseException) -> str:
     """Someone else's exception on one line."""
     text = " ".join(str(error).split())
     return type(error).__name__ + (f": {text[:400]}" if text else "")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch and onnxruntime say so only in words."""
+    signs = "outofmemory", "out of memory", "can't allocate memory", "failed to allocate memory"
+    return isinstance(error, MemoryError) or any(sign in describe(error).lower() for sign in signs)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

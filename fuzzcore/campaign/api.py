@@ -1,16 +1,21 @@
 """Campaigns from Python. Flags are keywords, with underscores."""
 
 import os
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from fuzzcore.campaign import pruning, requeue
 from fuzzcore.campaign.measure import measure
+from fuzzcore.campaign.merge import merge as merge_corpora
 from fuzzcore.campaign.resume import resume as resume_corpus
-from fuzzcore.campaign.settings import user_settings
-from fuzzcore.campaign.start import start
+from fuzzcore.campaign.settings import Resumption, checked, user_settings
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.summary import Measurement, Summary
+
+_Path = str | os.PathLike[str]
 
 
 # A caller's inference mode would rule out gradients.
@@ -22,16 +27,30 @@ def run(model: object, seeds: object = None, **settings: Any) -> Summary:
     `(x, y)` or `x`, as arrays or tensors, or a path. A module is run in eval mode and is left as
     it was found. On Ctrl-C the campaign is saved before KeyboardInterrupt is raised.
     """
-    return start(user_settings({"model": model, "seeds": seeds, **settings}))
+    return requeue.run(user_settings({"model": model, "seeds": seeds, **settings}))
 
 
 @torch.inference_mode(False)
-def resume(corpus: str | os.PathLike[str], **settings: Any) -> Summary:
+def resume(source: _Path | None = None, corpus: _Path | None = None, **settings: Any) -> Summary:
     """Go on with a campaign. Limits count from now; without any, it finishes its budget.
 
-    A model or plugin that was an object, not a file, must be passed again.
+    With `corpus=` it goes on in that new folder, as a pack must. A model or plugin that was an
+    object, not a file, must be passed again.
     """
-    return resume_corpus(Corpus(corpus), settings)
+    into = None if corpus is None else Path(corpus).expanduser()
+    return resume_corpus(Corpus(source or corpus or ""), checked(Resumption, settings), into=into)
+
+
+def merge(sources: Iterable[_Path], corpus: _Path, **settings: Any) -> Summary:
+    """Unite corpora and packs in the folder `corpus`, which is new or one of them."""
+    paths = [Path(source).expanduser() for source in sources]
+    return merge_corpora(paths, Path(corpus).expanduser(), checked(Resumption, settings))
+
+
+@torch.inference_mode(False)
+def prune(corpus: _Path, **settings: Any) -> pruning.Pruning:
+    """Cut a campaign's queue down to what its coverage needs."""
+    return pruning.prune(Corpus(corpus), checked(Resumption, settings))
 
 
 def coverage(model: object, seeds: object, **settings: Any) -> Measurement:

@@ -9,19 +9,21 @@ import torch
 
 from fuzzcore.campaign.components import Choices
 from fuzzcore.campaign.settings import Resumption, Settings
-from fuzzcore.corpus.schema import SeedTable
+from fuzzcore.corpus.progress import Origin
+from fuzzcore.corpus.seeds import SeedTable
+from fuzzcore.corpus.tally import Tally
 from fuzzcore.engine.confirm import Confirmer
 from fuzzcore.engine.examiner import Examiner
 from fuzzcore.engine.feedback import Feedback
 from fuzzcore.engine.findings import Findings
 from fuzzcore.engine.guards import GuardedMutator, GuardedOracle, GuardedScheduler, GuardedTracker
+from fuzzcore.engine.isolation import Isolator
 from fuzzcore.engine.limits import Limits
 from fuzzcore.engine.loop import Engine
 from fuzzcore.engine.pacing import Pacing
 from fuzzcore.engine.pool import Pool, default_size
 from fuzzcore.engine.rounds import Rounds
 from fuzzcore.engine.setup import Setup
-from fuzzcore.engine.tally import Tally
 from fuzzcore.errors import InputError
 from fuzzcore.registry.options import Choice
 from fuzzcore.target.target import Target
@@ -54,13 +56,21 @@ def make_parts(choices: Choices, setup: Setup) -> Parts:
 
 
 def assemble(
-    settings: Settings, parts: Parts, setup: Setup, table: SeedTable, target: Target
+    settings: Settings,
+    parts: Parts,
+    setup: Setup,
+    table: SeedTable,
+    target: Target,
+    model_id: str,
+    origin: Origin,
 ) -> Engine:
     """An engine at the start of a campaign, whose trackers have seen nothing yet."""
     mutators, oracles, trackers, scheduler = parts
     examiner = Examiner(target, oracles, setup.outputs)
     regions = {mutator.name: mutator.component.region for mutator in mutators}
-    findings = Findings(setup, [o.name for o in oracles], regions, settings.findings_per_seed)
+    findings = Findings(
+        len(setup.seeds), [o.name for o in oracles], regions, settings.findings_per_seed
+    )
     usable = torch.from_numpy(np.flatnonzero(table.usable)).to(setup.device)
     size = default_size(setup.seeds) if settings.queue_size is None else settings.queue_size
     queued = [mutator.component for mutator in mutators if not mutator.component.from_seeds]
@@ -73,15 +83,17 @@ def assemble(
         scheduler=scheduler,
         mutators=mutators,
         pacing=Pacing([mutator.component for mutator in mutators], target.step_rows, len(usable)),
-        rounds=Rounds(len(usable), generator(torch.device("cpu"), settings.rng), setup.device),
+        rounds=Rounds(usable, generator(torch.device("cpu"), origin.shuffle)),
         examiner=examiner,
+        isolator=Isolator(examiner),
         confirmer=Confirmer(examiner),
         feedback=feedback,
         findings=findings,
         rng=generator(setup.device, settings.rng),
-        tally=Tally.empty(len(mutators), len(setup.seeds)),
-        past=Tally.empty(len(mutators), len(setup.seeds)),
+        tally=Tally.empty(len(mutators)),
+        past=Tally.empty(len(mutators)),
         limits=limits_of(settings),
+        model_id=model_id,
     )
 
 

@@ -1,50 +1,70 @@
 """Where each of this user's campaigns has its code. A corpus itself never chooses code to run."""
 
-import hashlib
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
 from fuzzcore.campaign.settings import OTHERS, Resumption, anchored
-from fuzzcore.errors import log
+from fuzzcore.corpus.schema import Header, digest
+from fuzzcore.errors import RunError, log
+from fuzzcore.files import replacing
 
 
-def remember(campaign_id: str, settings: Resumption) -> None:
+def remember(header: Header, settings: Resumption) -> None:
     """Objects that were passed in Python cannot be remembered; their owner passes them again."""
-    values = {name: getattr(settings, name) for name in ("model", "weights", "device", "threads")}
+    names = "model", "weights", "device", *(() if settings.cluster else ("threads", "workers"))
+    values = {name: getattr(settings, name) for name in names}
     values = {name: value for name, value in values.items() if _is_plain(value)}
     values["plugin"] = list(filter(_is_plain, settings.plugin))
     for flag in OTHERS:
         if all(_is_plain(other["model"]) for other in getattr(settings, flag)):
             values[flag] = getattr(settings, flag)
-    path = _path(campaign_id)
-    partial = path.with_suffix(f".{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(json.dumps(anchored(values, Path.cwd()), default=os.fspath))
-        partial.replace(path)
-    except OSError as error:
-        log.warning(
-            f"cannot note the model's path in {path.parent}: {error.strerror}.\n"
-            "To resume this campaign, name its model and plugins again."
-        )
+    _note(header, anchored(values, Path.cwd()))
 
 
-def recall(campaign_id: str) -> dict[str, Any]:
+def inherit(header: Header, sources: Sequence[Header]) -> None:
+    """For a merged campaign: the model of any of its sources, and the plugins of all."""
+    if known := list(filter(None, map(recall, [header, *sources]))):
+        plugins = dict.fromkeys(file for values in known for file in values.get("plugin", ()))
+        _note(header, known[0] | {"plugin": list(plugins)})
+
+
+def recall(header: Header) -> dict[str, Any]:
+    return _read(_path(header))
+
+
+def every_model() -> set[str]:
+    """Of all of this user's campaigns."""
+    return {str(_read(path).get("model")) for path in _folder().glob("*.json")}
+
+
+def _read(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(_path(campaign_id).read_text()))
+        return dict(json.loads(path.read_text()))
     except (OSError, ValueError):
         return {}
+
+
+def _note(header: Header, values: dict[str, Any]) -> None:
+    try:
+        with replacing(_path(header)) as file:
+            file.write(json.dumps(values, default=os.fspath).encode())
+    except RunError as error:
+        log.warning(f"{error.cause}\nTo resume this campaign, name its model and plugins again.")
 
 
 def _is_plain(value: object) -> bool:
     return isinstance(value, str | int | os.PathLike)
 
 
-def _path(campaign_id: str) -> Path:
+def _folder() -> Path:
+    return platformdirs.user_state_path("fuzzcore") / "campaigns"
+
+
+def _path(header: Header) -> Path:
     # Hashed: the id comes from a corpus, which must not be able to name a file.
-    name = hashlib.sha256(campaign_id.encode()).hexdigest()[:32]
-    return platformdirs.user_state_path("fuzzcore") / "campaigns" / f"{name}.json"
+    return _folder() / f"{digest(header.id, header.model_id)}.json"

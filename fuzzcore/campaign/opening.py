@@ -14,20 +14,22 @@ from fuzzcore.campaign.meeting import meet
 from fuzzcore.campaign.others import Others, load_others
 from fuzzcore.campaign.running import running
 from fuzzcore.campaign.settings import Settings
-from fuzzcore.campaign.sources import load_model
-from fuzzcore.corpus.schema import SeedTable
+from fuzzcore.campaign.sources import fingerprint_of, load_model
+from fuzzcore.corpus.schema import Fingerprint
+from fuzzcore.corpus.seeds import SeedTable
 from fuzzcore.engine.feedback import show_profile
 from fuzzcore.engine.guards import GuardedOracle, GuardedTracker
 from fuzzcore.engine.setup import Setup
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.ball import Ball, default_radius
+from fuzzcore.inputs.gather import Progress
 from fuzzcore.inputs.prepare import PreparedSeeds
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import space_from_facts
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.target.insight import Insight
 from fuzzcore.target.machine import choose_device
-from fuzzcore.target.model import definition_digest, weights_digest
+from fuzzcore.target.model import Model, definition_digest, weights_digest
 from fuzzcore.target.target import Target
 
 _SATURATED = 0.9
@@ -44,6 +46,7 @@ class Opening:
     profile: Seeds
     #: Of the model's weights, and of its definition.
     digests: tuple[str, str]
+    fingerprint: Fingerprint | None
     others: Others
 
     def prepare_trackers(
@@ -71,17 +74,32 @@ class Opening:
 
 @contextmanager
 def opening(registry: Registry, settings: Settings) -> Iterator[Opening]:
-    device = choose_device(settings.device)
+    choose_device(settings.device)
     model = load_model(registry, settings.model, settings.weights)
     others = load_others(registry, settings, model)
     intake = Intake(registry, settings, model)
     prepared = intake.seeds()
+    profile = None if settings.profile is None else intake.profile(prepared)
+    with opening_on(prepared, model, others, settings, profile, intake.progress) as opened:
+        yield opened
+
+
+@contextmanager
+def opening_on(
+    prepared: PreparedSeeds,
+    model: Model,
+    others: Others,
+    settings: Settings,
+    profile: PreparedSeeds | None = None,
+    progress: Progress = lambda task, done, total: None,
+) -> Iterator[Opening]:
+    device = choose_device(settings.device)
     space = space_from_facts(prepared.space.facts(), device)
     ball = Ball(space, settings.norm, settings.radius or default_radius(space, settings.norm))
     digests = weights_digest(model), definition_digest(model)
-    profile = None if settings.profile is None else intake.profile(prepared)
+    fingerprint = fingerprint_of(model, settings.weights)
     with running(model, space.shape, device, settings, others) as target:
-        seeds = first_run(target, prepared, space, settings, device, intake.progress)
+        seeds = first_run(target, prepared, space, settings, device, progress)
         usable = wiring.check_answers(target, seeds, space, settings)
         health.check_steadiness(target, seeds)
         insight = Insight(target, seeds, settings.layers)
@@ -92,7 +110,7 @@ def opening(registry: Registry, settings: Settings) -> Iterator[Opening]:
         answers = seeds.labels.cpu().numpy(), seeds.scores.cpu().numpy()
         table = SeedTable(prepared.rows, *answers, usable, prepared.names, prepared.targets)
         usual = seeds if profile is None else _as_seeds(profile, seeds.labels)
-        yield Opening(settings, target, insight, setup, table, usual, digests, others)
+        yield Opening(settings, target, insight, setup, table, usual, digests, fingerprint, others)
 
 
 def _as_seeds(profile: PreparedSeeds, like: Tensor) -> Seeds:

@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from fuzzcore.campaign.settings import OTHERS, Resumption
-from fuzzcore.campaign.sources import load_model, model_name
+from fuzzcore.campaign.sources import fingerprint_of, load_model, model_name
+from fuzzcore.corpus.schema import OtherModel
 from fuzzcore.errors import InputError
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.target.model import Model, weights_digest
@@ -17,15 +18,11 @@ from fuzzcore.target.model import Model, weights_digest
 @dataclass(frozen=True)
 class Other:
     model: Model
-    #: For people: the names of the files, without their folders.
-    name: str
-    weights: str | None
-    digest: str
-    #: Its other options that were given.
-    options: dict[str, Any]
+    facts: OtherModel
 
-    def facts(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "model"}
+    @property
+    def name(self) -> str:
+        return self.facts.name
 
 
 #: By the setting that names them.
@@ -54,10 +51,12 @@ def _load(
         )
     model = load_model(registry, source, weights, in_use)
     names = model_name(source), weights.name if weights else None
-    return Other(model, *names, weights_digest(model), options)
+    return Other(
+        model, OtherModel(*names, weights_digest(model), fingerprint_of(model, weights), options)
+    )
 
 
-def recognised(others: Others, known: Mapping[str, Sequence[Mapping[str, Any]]]) -> Others:
+def recognised(others: Others, known: Mapping[str, Sequence[OtherModel]]) -> Others:
     """The same models as a corpus knows, with their options, which need not be repeated."""
     for flag, models in others.items():
         if len(models) != len(known[flag]):
@@ -65,13 +64,13 @@ def recognised(others: Others, known: Mapping[str, Sequence[Mapping[str, Any]]])
                 f"the campaign has {len(known[flag])} of --{flag}, and {len(models)} are named."
             )
         for other, facts in zip(models, known[flag], strict=True):
-            options = facts["options"]
-            if other.digest != facts["digest"] or options | other.options != options:
+            own, options = other.facts, facts.options
+            if own.digest != facts.digest or options | own.options != options:
                 raise InputError(
-                    f"--{flag} {other.name} has other weights or options than {facts['name']} had.",
+                    f"--{flag} {other.name} has other weights or options than {facts.name} had.",
                     "Name the same models in the same order, or start a new campaign with `run`.",
                 )
     return {
-        flag: [Other(o.model, **facts) for o, facts in zip(models, known[flag], strict=True)]
+        flag: [Other(o.model, facts) for o, facts in zip(models, known[flag], strict=True)]
         for flag, models in others.items()
     }

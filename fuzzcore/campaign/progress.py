@@ -1,99 +1,89 @@
-"""The engine's changing state as records, and back."""
+"""From an engine's changing state to what a corpus keeps of it, and back."""
 
-import dataclasses
-import hashlib
 import json
 import platform
+import secrets
 import uuid
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from fuzzcore.campaign.assembly import generator
-from fuzzcore.corpus.findings import read_entries
-from fuzzcore.corpus.records import Record
-from fuzzcore.corpus.schema import COMPONENT, FINDING_TOTALS, ORIGIN, PROGRESS
-from fuzzcore.corpus.store import Snapshot
-from fuzzcore.engine.guards import Guarded
+from fuzzcore.corpus.contents import SCHEDULER, Contents, State
+from fuzzcore.corpus.progress import Origin
+from fuzzcore.corpus.records import expect, making_sense
+from fuzzcore.corpus.schema import PROGRESS, digest
+from fuzzcore.engine.guards import Guarded, GuardedTracker
 from fuzzcore.engine.limits import Limits
 from fuzzcore.engine.loop import Engine
-from fuzzcore.engine.tally import Tally
 
 
-@dataclass(frozen=True)
-class Origin:
-    """One stream of random numbers. It goes on only in its place, so copies never repeat it."""
-
-    id: str
-    place: str
-
-    @classmethod
-    def new(cls, corpus: Path, device: torch.device) -> "Origin":
-        place = json.dumps([platform.node(), str(corpus.resolve()), device.type])
-        return cls(uuid.uuid4().hex, hashlib.sha256(place.encode()).hexdigest())
+def place_of(corpus: Path, device: torch.device) -> str:
+    return digest(platform.node(), str(corpus.resolve()), device.type)
 
 
-def engine_records(engine: Engine, origin: Origin) -> dict[str, Record | None]:
-    """Everything but the components' state; of the findings, those that are not yet saved."""
-    limits = dataclasses.asdict(engine.limits)
-    facts = {"origin": vars(origin), "limits": limits, "last_news": engine.last_news}
-    arrays = {"rng": engine.rng.get_state().numpy(), "pacing": engine.pacing.state}
-    records: dict[str, Record | None] = {
-        PROGRESS: Record(facts, arrays),
-        ORIGIN + origin.id: engine.tally.record(),
-        FINDING_TOTALS: engine.findings.record(),
-        **engine.pool.records(),
-    }
-    for entry, example in engine.findings.unsaved.values():
-        records |= entry.records(example)
-    return records
+def new_origin(place: str = "") -> Origin:
+    return Origin(uuid.uuid4().hex, place, secrets.randbits(32))
 
 
-def component_records(engine: Engine) -> dict[str, Record]:
-    """A component that has faulted is left out, and so keeps the state of the last commit."""
-    records = {}
-    for key, part in _components(engine).items():
-        if not part.has_faulted:
-            with part.blamed():
-                state = dict(part.component.state_dict())
-                tensors = [name for name, value in state.items() if isinstance(value, torch.Tensor)]
-                arrays = {name: state.pop(name).detach().cpu().numpy() for name in tensors}
-                # Non-finite floats are not JSON, yet a best-so-far often starts at infinity.
-                records[key] = Record({"state": json.dumps(state)}, arrays)
-    return records
-
-
-def restore(engine: Engine, records: Snapshot, corpus: Path) -> Origin:
-    """Bring a new engine to the state of the last commit."""
-    progress = records.get(PROGRESS)
-    engine.limits = Limits(**progress.facts["limits"])
-    engine.last_news = progress.facts["last_news"]
-    engine.pacing.state = progress.arrays["pacing"].copy()
-    engine.pool.restore(records)
-    origin, here = Origin(**progress.facts["origin"]), Origin.new(corpus, engine.setup.device)
-    if origin.place == here.place:
-        engine.rng.set_state(torch.from_numpy(progress.arrays["rng"].copy()))
-        engine.tally = Tally.from_record(records.get(ORIGIN + origin.id))
-    else:
-        origin, engine.rng = here, generator(engine.setup.device, None)
-    for origin_id, record in records.under(ORIGIN):
-        if origin_id != origin.id:
-            engine.past += Tally.from_record(record)
-    engine.findings.restore(records.get(FINDING_TOTALS), read_entries(records))
-    for key, part in _components(engine).items():
-        record = records.get(key)
-        tensors = {
-            name: torch.from_numpy(array.copy()).to(engine.setup.device)
-            for name, array in record.arrays.items()
-        }
-        with part.blamed():
-            part.component.load_state_dict(json.loads(record.facts["state"]) | tensors)
-    return origin
-
-
-def _components(engine: Engine) -> dict[str, Guarded[Any]]:
-    parts: list[Guarded[Any]] = [engine.scheduler, *engine.mutators, *engine.examiner.oracles]
+def components_of(engine: Engine) -> dict[str, Guarded[Any]]:
+    """By `component_keys`."""
+    parts: list[Guarded[Any]] = [*engine.mutators, *engine.examiner.oracles]
     parts += engine.feedback.trackers
-    return {f"{COMPONENT}{part.kind}/{part.name}": part for part in parts}
+    return {SCHEDULER: engine.scheduler} | {f"{part.kind}/{part.name}": part for part in parts}
+
+
+def state_of(part: Guarded[Any]) -> State:
+    with part.blamed():
+        state = dict(part.component.state_dict())
+        tensors = [name for name, value in state.items() if isinstance(value, torch.Tensor)]
+        arrays = {name: state.pop(name).detach().cpu().numpy() for name in tensors}
+        values = json.dumps(state)
+    return State(values, arrays, part.coverage() if isinstance(part, GuardedTracker) else None)
+
+
+def states_of(engine: Engine) -> dict[str, State]:
+    """A component that has faulted is left out, and so keeps the state of the last commit."""
+    parts = components_of(engine)
+    return {key: state_of(part) for key, part in parts.items() if not part.has_faulted}
+
+
+def load_state(part: Guarded[Any], state: State, merging: bool = False) -> None:
+    if state.values is not None:
+        tensors = {n: torch.tensor(v, device=part.setup.device) for n, v in state.arrays.items()}
+        with part.blamed():
+            load = part.component.merge if merging else part.component.load_state_dict
+            load(json.loads(state.values) | tensors)
+
+
+def restore(engine: Engine, contents: Contents, origin: Origin) -> list[GuardedTracker]:
+    """Bring a new engine to the state of the last commit. Returns the trackers that have none."""
+    progress = contents.progress
+    engine.limits, engine.last_news = Limits(**progress.limits), progress.last_news
+    with making_sense(PROGRESS):
+        engine.pacing.state[:] = progress.arrays.get("pacing", 0)
+        if origin == progress.origin:
+            expect(len(state := progress.arrays["rng"]) == len(engine.rng.get_state()))
+            engine.rng.set_state(torch.tensor(state))
+            engine.tally += contents.origins[origin.id]
+    for name, tally in contents.origins.items():
+        if name != origin.id:
+            engine.past += tally
+    engine.marks.unite(contents.marks)
+    engine.findings.learn(contents.entries)
+    engine.findings.last_new_seconds = progress.last_finding
+    engine.pool.tried |= torch.from_numpy(np.any(engine.marks.tried, 0)).to(engine.setup.device)
+    if contents.queue is not None:
+        engine.pool.restore(contents.queue.of_seeds(contents.table.usable))
+    states = _usable_states(engine, contents)
+    for key, part in components_of(engine).items():
+        load_state(part, states[key])
+    return [t for t in engine.feedback.trackers if states[f"tracker/{t.name}"].values is None]
+
+
+def _usable_states(engine: Engine, contents: Contents) -> Mapping[str, State]:
+    """A tracker that keeps in step with the queue is lost with it."""
+    lost = [t for t in engine.feedback.trackers if t.component.per_seed and contents.queue is None]
+    return contents.states | {f"tracker/{tracker.name}": State(None, {}) for tracker in lost}

@@ -1,172 +1,168 @@
 """Going on with a campaign, where it began or elsewhere."""
 
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from fuzzcore.campaign import health
-from fuzzcore.campaign.assembly import assemble, limits_of, make_parts
-from fuzzcore.campaign.components import Choices
-from fuzzcore.campaign.meeting import meet
-from fuzzcore.campaign.memory import recall, remember
-from fuzzcore.campaign.others import Others, load_others, recognised
-from fuzzcore.campaign.progress import restore
-from fuzzcore.campaign.running import running
+from fuzzcore.campaign import health, sameness
+from fuzzcore.campaign.assembly import limits_of
+from fuzzcore.campaign.code import Code, asking_for_code, load_code, settings_for
+from fuzzcore.campaign.conduct import conducting
+from fuzzcore.campaign.memory import remember
+from fuzzcore.campaign.merge import merge
+from fuzzcore.campaign.progress import new_origin, place_of
+from fuzzcore.campaign.replay import rebuild
+from fuzzcore.campaign.revival import revived
 from fuzzcore.campaign.session import Session
-from fuzzcore.campaign.settings import DEFINING, KINDS, Resumption, Settings, checked
-from fuzzcore.campaign.sources import load_model
-from fuzzcore.corpus import folder
+from fuzzcore.campaign.settings import Settings
+from fuzzcore.campaign.succession import succeeding
+from fuzzcore.corpus import folder, portable
+from fuzzcore.corpus.access import blaming, snapshot
+from fuzzcore.corpus.contents import Contents
+from fuzzcore.corpus.progress import Origin
 from fuzzcore.corpus.reader import Corpus
-from fuzzcore.corpus.schema import CLASS_NAMES, Header, SeedTable, StoredSeeds
-from fuzzcore.corpus.store import Snapshot, snapshot
+from fuzzcore.corpus.schema import QUEUE, Header
+from fuzzcore.corpus.store import Store
 from fuzzcore.corpus.summary import Summary
-from fuzzcore.engine.limits import Limits
-from fuzzcore.engine.setup import Setup
+from fuzzcore.engine.limits import Limits, Spent
 from fuzzcore.errors import InputError, log
-from fuzzcore.inputs.ball import Ball
-from fuzzcore.inputs.seeds import Seeds
-from fuzzcore.inputs.space import space_from_facts
-from fuzzcore.registry.discovery import Registry
-from fuzzcore.target.anatomy import Anatomy
-from fuzzcore.target.insight import Insight
 from fuzzcore.target.machine import choose_device
-from fuzzcore.target.model import Model, definition_digest, weights_digest
-from fuzzcore.target.survey import survey
-from fuzzcore.target.target import Target
-
-_SEEDS_FOR_BLACK_BOX = 16
-_START_ANEW = "Pass the original with --model and --weights, or start a new campaign with `run`."
 
 
-def resume(corpus: Corpus, flags: Mapping[str, Any], watchers: Sequence[object] = ()) -> Summary:
-    header = corpus.header
-    settings = _settings(corpus, checked(Resumption, flags))
-    device = choose_device(settings.device)
-    registry, choices, model, others = _load_code(corpus, settings, watchers)
-    shape = tuple(header.space["shape"])
-    with (
-        folder.writing(corpus.path) as store,
-        running(model, shape, device, settings, others) as target,
-    ):
-        with snapshot(corpus.path) as records:
-            setup, table = _stored_setup(records, header, target, others, device)
-            engine = assemble(settings, make_parts(choices, setup), setup, table, target)
-            origin = restore(engine, records, corpus.path)
-        if (more := limits_of(settings)) != Limits():
-            if more.plateau:
-                engine.last_news = engine.spent().time
-            engine.limits = more.after(engine.spent())
-        if reached := engine.limits.reached(engine.spent()):
+def resume(
+    source: Corpus,
+    given: Mapping[str, Any],
+    watchers: Sequence[object] = (),
+    into: Path | None = None,
+    are_totals: bool = False,
+) -> Summary:
+    """`given` are checked settings. With `into`, the campaign goes on in a new corpus there."""
+    into = None if into and into.is_dir() and into.samefile(source.path) else into
+    corpus = into or source.path
+    if into:
+        folder.require_vacant(into)
+    elif source.path.is_file():
+        raise InputError(
+            f"{source.path} is a pack, which is never written to.",
+            "Name a new folder for its campaign with -o.",
+        )
+    if checkpoint := given.get("checkpoint"):
+        source = _caught_up(source, checkpoint, given, into)
+    settings = settings_for(source.header, given, [source.path, corpus])
+    with conducting(settings, corpus, watchers) as conductor, ExitStack() as stack:
+        command = ["resume", source.path, *(["-o", into] if into else [])]
+        code = code_for(source.header, settings, conductor.watchers, command)
+        if into:
+            portable.unpack(source.path, into)
+        try:
+            store = stack.enter_context(folder.writing(corpus))
+            session = stack.enter_context(resumed(store, settings, code, are_totals))
+        except InputError:
+            stack.close()
+            if into:  # so that the mended command can be run as it is
+                folder.remove(into)
+            raise
+        remember(session.header, settings)
+        return conductor.run(session, store, settings)
+
+
+def code_for(
+    header: Header, settings: Settings, watchers: Sequence[object], command: Sequence[object]
+) -> Code:
+    try:
+        code = load_code(header, settings, watchers)
+    except InputError as error:
+        raise asking_for_code(error, header, command) from error
+    if not settings.new_model:
+        sameness.require_same_weights(header, code)
+    return code
+
+
+@contextmanager
+def resumed(store: Store, settings: Settings, code: Code, are_totals: bool) -> Iterator[Session]:
+    """Ready to run. Nothing is written before its first commit."""
+    with snapshot(store.path) as records:
+        contents, queue_keys = Contents.read(records), records.keys(QUEUE)
+    limits, origin = _limits(contents, limits_of(settings), are_totals), contents.progress.origin
+    if origin.place != (here := place_of(store.path, choose_device(settings.device))):
+        origin = new_origin(here)
+    spent = _spent(contents)
+    queries = limits.left("queries", spent)
+    with ExitStack() as stack:
+        with blaming(store.path), health.starting_within(queries):
+            try:
+                session = stack.enter_context(
+                    _continuing(store.path, contents, settings, code, origin, limits)
+                )
+            except sameness.ChangedModel:
+                if not settings.new_model:
+                    raise
+                changed = {"queries": max(1, queries), "task": contents.header.settings["task"]}
+                anew = settings.model_copy(update=changed)
+                session = stack.enter_context(
+                    succeeding(store.path, contents, anew, code, new_origin(here))
+                )
+        engine = session.engine
+        engine.limits = limits
+        if settings.plateau and not are_totals:
+            engine.last_news = spent.time
+        if contents.queue is None or not engine.pool.shelf.is_as_stored:
+            session.pending |= dict.fromkeys(queue_keys)
+        contents.queue = None  # the engine has its own copy
+        if not are_totals and (reached := limits.reached(engine.spent())):
             log.warning(
                 f"the campaign has reached its limit on {reached}.\n"
                 "To go on, pass --samples, --queries, --time or --plateau."
             )
-        elif model.black_box or definition_digest(model) != header.definition_digest:
-            queries = engine.limits.left("queries", engine.spent())
-            seeds = setup.seeds.some(_SEEDS_FOR_BLACK_BOX if model.black_box else len(setup.seeds))
-            health.reserve_queries(target, queries, len(seeds))
-            with health.starting_within(queries):
-                _require_same_answers(header, target, setup, seeds)
-                _require_same_layers(header, target, setup)
-        remember(header.id, settings)
-        return Session(engine, header, table, origin, registry).run(store, settings.fail_above)
+        yield session
 
 
-def _settings(corpus: Corpus, given: dict[str, Any]) -> Settings:
-    """Code comes from the user's flags or from their own memory of it, never from the corpus."""
-    remembered = recall(corpus.header.id)
-    if isinstance(given.get("model"), torch.nn.Module):
-        remembered.pop("weights", None)
-    stored = {key: corpus.header.settings[key] for key in (*DEFINING, *KINDS)}
-    settings = Settings(**stored | remembered | given)
-    if settings.model is None:
+@contextmanager
+def _continuing(
+    corpus: Path, contents: Contents, settings: Settings, code: Code, origin: Origin, limits: Limits
+) -> Iterator[Session]:
+    header, spent = contents.header, _spent(contents)
+    sameness.require_same_weights(header, code)
+    with revived(contents, settings, code, origin) as (engine, stale):
+        session = Session.after(contents, engine, origin, code.registry)
+        if stale or not limits.reached(spent._replace(plateau=0)):
+            queries = max(1, limits.left("queries", spent))
+            if stale:
+                health.reserve_queries(engine.examiner.target, queries, len(contents.table))
+            sameness.require_same_behaviour(contents, code, engine, queries)
+        if stale:
+            log.info(f"rebuilding {', '.join(tracker.name for tracker in stale)} by replay.")
+            with snapshot(corpus) as records:
+                rebuild(engine, stale, lambda entry: entry.example(records, header))
+        yield session
+
+
+def _spent(contents: Contents) -> Spent:
+    tally = contents.tally
+    plateau = tally.seconds - contents.progress.last_news
+    return Spent(int(tally.samples.sum()), tally.queries, tally.seconds, plateau)
+
+
+def _limits(contents: Contents, given: Limits, are_totals: bool) -> Limits:
+    if are_totals:
+        return given
+    if given == Limits():
+        return Limits(**contents.progress.limits)
+    return given.after(_spent(contents)._replace(plateau=0))
+
+
+def _caught_up(
+    source: Corpus, checkpoint: Path, given: Mapping[str, Any], into: Path | None
+) -> Corpus:
+    """A job that returns to a node finds its old corpus there, and a newer checkpoint."""
+    if not checkpoint.is_file() or not portable.holds_more(checkpoint, source.path):
+        return source
+    if into or Corpus(checkpoint).header.id != source.header.id:
         raise InputError(
-            f"the corpus {corpus.path} does not say where its model, {corpus.header.model}, is: "
-            "it was made by another user, on another machine, or from an object in Python.",
-            _name_the_code(corpus),
+            f"--checkpoint {checkpoint} holds work that {source.path} lacks.",
+            "Name another file, or resume from that one.",
         )
-    return settings
-
-
-def _load_code(
-    corpus: Corpus, settings: Settings, watchers: Sequence[object]
-) -> tuple[Registry, Choices, Model, Others]:
-    try:
-        registry = Registry([*settings.plugin, *watchers])
-        choices = Choices.of(registry, settings, {})
-        model = load_model(registry, settings.model, settings.weights)
-        others = recognised(load_others(registry, settings, model), corpus.header.others)
-    except InputError as error:
-        raise InputError(error.cause, f"{error.cure}\n{_name_the_code(corpus)}".strip()) from error
-    if weights_digest(model) != corpus.header.weights_digest:
-        raise InputError(
-            f"the model's weights are not those that this corpus tests ({corpus.header.model}).",
-            _START_ANEW,
-        )
-    return registry, choices, model, others
-
-
-def _name_the_code(corpus: Corpus) -> str:
-    header = corpus.header
-    words = ["fuzzcore", "resume", str(corpus.path), "--model", header.model]
-    words += ["--weights", header.weights] if header.weights else []
-    for flag, others in header.others.items():
-        for other in others:
-            weights = f",weights={other['weights']}" if other["weights"] else ""
-            words += [f"--{flag}", other["name"] + weights]
-    words += [word for name in header.plugins for word in ("--plugin", name)]
-    return f"Say where its files are now: {shlex.join(words)}"
-
-
-def _stored_setup(
-    records: Snapshot, header: Header, target: Target, others: Others, device: torch.device
-) -> tuple[Setup, SeedTable]:
-    stored = StoredSeeds(records)
-    arrays = stored.all(records), stored.table.labels.copy(), stored.table.scores.copy()
-    compact, labels, scores = (torch.from_numpy(array).to(device) for array in arrays)
-    targets = stored.table.targets
-    aims = None if targets is None else torch.tensor(targets, device=device)
-    seeds = Seeds(compact, labels, scores, header.labelled, aims)
-    space = space_from_facts(header.space, device)
-    ball = Ball(space, header.settings["norm"], header.settings["radius"])
-    known = Anatomy.from_facts(header.anatomy) if header.anatomy else None
-    insight = Insight(target, seeds, header.settings["layers"], known)
-    target.recall(header.habits)
-    target.outputs.names = records.get(CLASS_NAMES).facts["names"]
-    models = meet(target, others, seeds, space)
-    return Setup(ball, seeds, header.outputs, device, insight, *models), stored.table
-
-
-def _require_same_answers(header: Header, target: Target, setup: Setup, ids: Tensor) -> None:
-    """Equal weights in other code may be another model, as may a black box. Its answers tell."""
-    compact, before = setup.seeds.compact, setup.seeds.scores
-    if len(ids) < len(compact):
-        compact, before = compact[ids], before[ids]
-    health.choose_layout(target, compact)
-    scores = health.score_seeds(target, compact, setup.space)
-    same = torch.zeros(len(ids), dtype=torch.bool)
-    if scores.shape == before.shape:
-        same = scores.isclose(before, rtol=1e-3, atol=1e-3, equal_nan=True).all(1)
-    if not (same.all() or (target.is_unsteady and scores.shape == before.shape)):
-        likeness = "stands for" if target.is_closed else "has the weights of"
-        raise InputError(
-            f"the model {likeness} {header.model}, "
-            f"but answers differently on {(~same).sum():,} of {len(same):,} seeds.",
-            _START_ANEW,
-        )
-
-
-def _require_same_layers(header: Header, target: Target, setup: Setup) -> None:
-    """Other code may give the layers other names."""
-    if header.anatomy and not target.black_box:
-        before, now = target.anatomy, survey(target, setup.seeds, header.settings["layers"])
-        if [layer.neurons for layer in before.layers] != [layer.neurons for layer in now.layers]:
-            raise InputError(
-                f"the model answers like {header.model}, but has other layers, "
-                "so the campaign's coverage does not apply to it.",
-                _START_ANEW,
-            )
-        target.anatomy = now
+    log.info(f"{checkpoint} is ahead of {source.path}, and is merged into it.")
+    merge([source.path, checkpoint], source.path, given)
+    return Corpus(source.path)

@@ -34,7 +34,7 @@ def running(
 
         def all_of(flag: str, **shared: Any) -> list[Target]:
             return [
-                ready(other.model, role=f"--{flag} {other.name}", **other.options, **shared)
+                ready(other.model, role=f"--{flag} {other.name}", **other.facts.options, **shared)
                 for other in others[flag]
             ]
 

@@ -1,27 +1,32 @@
-"""One stretch of a campaign: the loop, its commits, and those who watch it."""
+"""A campaign from one start to one stop: its commits, and those who watch them."""
 
+import dataclasses
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Self
 
-from fuzzcore.campaign.progress import Origin, component_records, engine_records
+from fuzzcore.campaign.progress import states_of
 from fuzzcore.campaign.signals import deferred_signals
-from fuzzcore.campaign.totals import summarise
+from fuzzcore.corpus import schema
+from fuzzcore.corpus.contents import Contents
 from fuzzcore.corpus.findings import Finding, finding_from
+from fuzzcore.corpus.history import History
+from fuzzcore.corpus.progress import Inventory, Origin, Progress
+from fuzzcore.corpus.queue import MAIN
 from fuzzcore.corpus.records import Record
-from fuzzcore.corpus.schema import CLASS_NAMES, SUMMARY, Header, SeedTable
+from fuzzcore.corpus.schema import Header
+from fuzzcore.corpus.seeds import SeedTable
+from fuzzcore.corpus.snapshot import Changes
 from fuzzcore.corpus.store import Store
 from fuzzcore.corpus.summary import Stopped, Summary
+from fuzzcore.corpus.totals import Counts, summarise
 from fuzzcore.engine.loop import Engine
 from fuzzcore.errors import Interrupted, RunError
 from fuzzcore.registry.discovery import Registry
 
-
-class _Commit(NamedTuple):
-    summary: Summary
-    #: Of saving, without the time that listeners took.
-    seconds: float
+#: Given a test for an interruption and a way to commit, it runs to a limit, as `Engine.fuzz` does.
+Search = Callable[[Callable[[], bool], Callable[[], float]], Stopped | None]
 
 
 @dataclass
@@ -31,45 +36,108 @@ class Session:
     table: SeedTable
     origin: Origin
     registry: Registry
+    history: History = field(default_factory=History)
+    #: The ids of the other origins.
+    origins: set[str] = field(default_factory=set)
+    retired: int = 0
+    fixed: int = 0
+    #: What else the next commit is to write.
+    pending: dict[str, Record | bytes | None] = field(default_factory=dict)
+    #: Once workers hold the queue: the entries in each of its parts.
+    queues: dict[str, int] | None = None
+    workers: int = 1
     _saved_names: int = -1
 
-    def run(self, store: Store, fail_above: float | None) -> Summary:
-        """Fuzz until a limit. After a signal or a fault, save first and then raise."""
+    @classmethod
+    def after(cls, contents: Contents, engine: Engine, origin: Origin, registry: Registry) -> Self:
+        fixed = sum(entry.fate == "fixed" for entry in contents.retired)
+        earlier = contents.history, set(contents.origins), len(contents.retired), fixed
+        return cls(engine, contents.header, contents.table, origin, registry, *earlier)
+
+    def run(self, store: Store, search: Search, after_commit: Callable[[bool], None]) -> Summary:
+        """After a signal or a fault, save first and then raise.
+
+        `after_commit` is told whether it was the last.
+        """
+
+        def commit() -> float:
+            seconds = self.commit(store, None)[1]
+            after_commit(False)
+            return seconds
+
         with deferred_signals() as signals:
             try:
-                self._commit(store, None)
-                stopped = self.engine.fuzz(
-                    lambda: bool(signals), lambda: self._commit(store, None).seconds
-                )
-                summary = self._commit(store, stopped).summary.gated(fail_above)
+                commit()
+                stopped = search(lambda: bool(signals), commit)
+                summary = self.commit(store, stopped)[0]
             except RunError as error:
-                error.summary = self._commit(store, "error").summary
+                error.summary = self.commit(store, "error")[0]
                 raise
+            finally:
+                after_commit(True)
         if stopped == "signal":
             raise Interrupted(signals[0], summary)
         return summary
 
-    def records(self, stopped: Stopped | None) -> tuple[Summary, dict[str, Record | None]]:
-        summary = summarise(self.engine, self.header, stopped)
-        records = engine_records(self.engine, self.origin) | component_records(self.engine)
-        names = self.engine.examiner.target.outputs.names
-        if len(names or ()) != self._saved_names:  # a black box may answer with new ones
-            records[CLASS_NAMES] = Record({"names": names})
-        return summary, records | {SUMMARY: summary.record()}
-
-    def _commit(self, store: Store, stopped: Stopped | None) -> _Commit:
+    def commit(self, store: Store, stopped: Stopped | None) -> tuple[Summary, float]:
+        """Also returns the seconds that saving took, without those of listeners."""
         started = time.monotonic()
-        summary, records = self.records(stopped)
-        store.commit(records)
-        self._saved_names = len(self.engine.examiner.target.outputs.names or ())
+        summary, changes = self.changes(stopped)
+        store.commit(changes)
         seconds = time.monotonic() - started
         if self.registry.listens_to("fuzzcore_findings") and (findings := self._fresh_findings()):
             self.registry.notify("fuzzcore_findings", findings=findings)
-        self.engine.findings.unsaved.clear()
-        self.engine.findings.fresh.clear()
-        self.engine.pool.shelf.mark_saved()
+        self.mark_saved()
         self.registry.notify("fuzzcore_progress", summary=summary)
-        return _Commit(summary, seconds)
+        return summary, seconds
+
+    def mark_saved(self) -> None:
+        self._saved_names = len(self.class_names or ())
+        self.pending.clear()
+        self.engine.findings.mark_saved()
+        self.engine.pool.shelf.mark_saved()
+
+    @property
+    def class_names(self) -> list[str] | None:
+        return self.engine.examiner.target.outputs.names
+
+    def progress(self) -> Progress:
+        engine, findings = self.engine, self.engine.findings
+        origins, queues = len(self.origins | {self.origin.id}), len(self.queues or [MAIN])
+        return Progress(
+            origin=self.origin,
+            limits=dataclasses.asdict(engine.limits),
+            last_finding=findings.last_new_seconds,
+            last_news=engine.last_news,
+            fixed=self.fixed,
+            inventory=Inventory(origins, queues, len(findings), self.retired),
+            arrays={"rng": engine.rng.get_state().numpy(), "pacing": engine.pacing.state},
+        )
+
+    def changes(self, stopped: Stopped | None) -> tuple[Summary, Changes]:
+        """All that the next commit writes."""
+        engine, progress = self.engine, self.progress()
+        engine.spent()  # books the last queries
+        queue = sum(self.queues.values()) if self.queues else len(engine.pool) - engine.pool.seeds
+        tally, coverage = engine.past + engine.tally, engine.feedback.coverage()
+        counts = Counts(tally, engine.marks, engine.findings.held, coverage, queue)
+        summary = summarise(self.header, self.table, progress, counts, stopped)
+        summary = dataclasses.replace(summary, workers=self.workers)
+        self.history.add(summary)
+        changes = {
+            **self.pending,
+            schema.SUMMARY: summary.record(),
+            schema.PROGRESS: progress.record(),
+            schema.HISTORY: self.history.record(),
+            schema.MARKS: engine.marks.record(),
+            schema.ORIGIN + self.origin.id: engine.tally.record(self.header.model_id),
+            **{schema.COMPONENT + key: state.record() for key, state in states_of(engine).items()},
+            **({} if self.queues else engine.pool.changes(MAIN)),
+            **engine.findings.changes(),
+        }
+        if len(self.class_names or ()) != self._saved_names:  # a black box may answer with new ones
+            changes[schema.CLASS_NAMES] = Record({"names": self.class_names})
+        return summary, changes
 
     def _fresh_findings(self) -> Sequence[Finding]:
         findings, seeds = self.engine.findings, self.engine.setup.seeds.compact

@@ -22,7 +22,7 @@ OTHERS = ("against", "surrogate")
 #: With the components, what a corpus stores and a preset may set. None of it names code.
 DEFINING = (
     *("radius", "norm", "mean", "std", "rng", "findings_per_seed", "batch_size", "max_seeds"),
-    *("black_box", "layers", "queue_size", "output", "rate"),
+    *("black_box", "layers", "queue_size", "output", "threshold", "rate"),
 )
 
 
@@ -132,6 +132,12 @@ class Resumption(BaseModel):
     plugin: Annotated[list[Any], _parsed(_as_list)] = []
     device: Annotated[str, _parsed(str)] = "cpu"
     threads: Annotated[Count, Field(le=1024)] | None = None
+    workers: Annotated[Count, Field(le=4096)] | None = None
+    cluster: Annotated[str, _parsed(str), Field(min_length=1)] | None = None
+    checkpoint: FilePath | None = None
+    log: FilePath | None = None
+    new_model: bool = False
+    force: bool = False
     batch_size: Count | None = None
     rate: Annotated[float, _parsed(parse_rate), Field(gt=0)] | None = None
     samples: Count | None = None
@@ -155,7 +161,7 @@ class Settings(Resumption):
     label: Annotated[str, _parsed(_as_label)] | None = None
     output: Annotated[str, _parsed(str)] | None = None
     threshold: Annotated[float, _parsed(parse_number)] | None = None
-    force: bool = False
+    resume: bool = False
     preset: str = DEFAULT_PRESET
     mutator: Specs = ["sphere"]
     oracle: Specs = ["label"]
@@ -267,6 +273,7 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         return value if is_scheme else str(anchor(Path(value)))
 
     paths = values.keys() & {"model", "seeds", "corpus", "weights", "plugin", "profile", *OTHERS}
+    paths |= values.keys() & {"checkpoint", "log"}
     # These may be paths, or the thing itself.
     either = {key: values.get(key) for key in ("classes", "features", "label")}
     paths |= {

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from fuzzcore.corpus.schema import Fingerprint
 from fuzzcore.errors import FOREIGN_FAULTS, FuzzcoreError, InputError, describe, existing_file
 from fuzzcore.inputs.arrays import from_python
 from fuzzcore.inputs.gather import Progress
@@ -48,6 +49,13 @@ def load_model(
             model = replace(model, module=copy.deepcopy(model.module))
         load_weights(model.module, state, weights)
     return model
+
+
+def fingerprint_of(model: Model, weights: Path | None) -> Fingerprint | None:
+    """Only of an ONNX file that is used as it is. Loading any other kind may run code."""
+    if model.file and model.file.suffix.lower() == ".onnx" and not weights:
+        return Fingerprint.of(model.file)
+    return None
 
 
 def model_name(source: object) -> str:

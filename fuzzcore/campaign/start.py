@@ -1,11 +1,9 @@
 """Starting a campaign. Everything is checked before anything is written."""
 
-import os
+import itertools
 import secrets
-import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,58 +12,74 @@ import torch
 from fuzzcore.campaign import health
 from fuzzcore.campaign.assembly import assemble, generator, make_parts
 from fuzzcore.campaign.components import Choices
+from fuzzcore.campaign.conduct import conducting
+from fuzzcore.campaign.headers import header_for, model_id_of
 from fuzzcore.campaign.memory import remember
 from fuzzcore.campaign.opening import Opening, opening, warn_of_saturation
-from fuzzcore.campaign.progress import Origin
+from fuzzcore.campaign.progress import place_of
 from fuzzcore.campaign.radius import check_radius
 from fuzzcore.campaign.session import Session
 from fuzzcore.campaign.settings import DEFAULT_PRESET, DEFINING, KINDS, Settings, checked, read_toml
-from fuzzcore.campaign.sources import model_name
 from fuzzcore.corpus import folder
-from fuzzcore.corpus.schema import HEADER, Header, seed_records
+from fuzzcore.corpus.progress import LIMITS, Origin
+from fuzzcore.corpus.schema import Header, digest
+from fuzzcore.corpus.seeds import seed_records
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, log
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 
-_LIMITS = ("samples", "queries", "time", "plateau")
-
 
 def start(given: Mapping[str, Any], watchers: Sequence[object] = ()) -> Summary:
-    """`given` comes from `user_settings`. `watchers` are plugins that are not remembered."""
-    corpus = _require_essentials(given)
+    corpus = require_essentials(given)
     folder.require_vacant(corpus)
-    registry = Registry([*given.get("plugin", ()), *watchers])
-    settings, choices = _with_preset(registry, {"rng": secrets.randbelow(2**31), **given})
-    with health.starting_within(settings.queries), opening(registry, settings) as opened:
-        setup, parts = opened.setup, make_parts(choices, opened.setup)
-        if "radius" in given and "ball" not in setup.regions:
-            log.warning(
-                "--radius has no effect: every mutator here is a transformation.\n"
-                "Those keep to their own limits, such as rotate:low=-5,high=5."
-            )
-        usable = health.without_failing(
-            opened.table.usable, opened.target, parts.oracles, setup.seeds
+    with conducting(Settings(**given), corpus, watchers) as conductor:
+        registry = Registry([*given.get("plugin", ()), *conductor.watchers])
+        settings, choices = with_preset(registry, {"rng": secrets.randbelow(2**31), **given})
+        with health.starting_within(settings.queries), opening(registry, settings) as opened:
+            session = _first_session(opened, choices, given, corpus)
+            header, compact = session.header, opened.setup.seeds.compact.cpu().numpy()
+            first = {key: record for key, record in session.changes(None)[1].items() if record}
+            seeds = seed_records(header, session.table, compact)
+            # Before the corpus appears, so that a kill leaves none that cannot be resumed.
+            remember(header, settings)
+            records = itertools.chain(seeds, (header.records() | first).items())
+            with folder.creating(corpus, records) as store:
+                del first
+                session.mark_saved()
+                return conductor.run(session, store, settings)
+
+
+def _first_session(
+    opened: Opening, choices: Choices, given: Mapping[str, Any], corpus: Path
+) -> Session:
+    setup, target, parts = opened.setup, opened.target, make_parts(choices, opened.setup)
+    if "radius" in given and "ball" not in setup.regions:
+        log.warning(
+            "--radius has no effect: every mutator here is a transformation.\n"
+            "Those keep to their own limits, such as rotate:low=-5,high=5."
         )
-        table = replace(opened.table, usable=usable)
-        engine = assemble(settings, parts, setup, table, opened.target)
-        if "ball" in setup.regions:
-            seed_ids = engine.pool.columns["seed_ids"]
-            check_radius(setup, opened.target, seed_ids, generator(setup.device, 0))
-        opened.prepare_trackers(parts.trackers, parts.oracles)
-        engine.feedback.prime(setup.seeds, torch.from_numpy(table.usable).to(setup.device))
-        if "coverage" in given:
-            warn_of_saturation(engine.feedback.trackers)
-        header = _header(opened, choices)
-        session = Session(engine, header, table, Origin.new(corpus, setup.device), registry)
-        records = session.records(None)[1] | seed_records(table, setup.seeds.compact.cpu().numpy())
-        with folder.creating(corpus, records | {HEADER: header.record()}) as store:
-            del records
-            remember(header.id, settings)
-            return session.run(store, settings.fail_above)
+    usable = health.without_failing(opened.table.usable, target, parts.oracles, setup.seeds)
+    table = replace(opened.table, usable=usable)
+    header = header_for(opened, choices, parts, model_id_of(opened.digests[0]))
+    origin = _first_origin(header, corpus, setup.device)
+    engine = assemble(opened.settings, parts, setup, table, target, header.model_id, origin)
+    if "ball" in setup.regions:
+        check_radius(setup, target, engine.pool.columns["seed_ids"], generator(setup.device, 0))
+    opened.prepare_trackers(parts.trackers, parts.oracles)
+    engine.feedback.prime(setup.seeds, parts.trackers)
+    if "coverage" in given:
+        warn_of_saturation(engine.feedback.trackers)
+    return Session(engine, header, table, origin, choices.registry)
 
 
-def _require_essentials(given: Mapping[str, Any]) -> Path:
+def _first_origin(header: Header, corpus: Path, device: torch.device) -> Origin:
+    """Two campaigns with the same --rng draw the same samples, so a merge counts them once."""
+    stream = [header.settings[key] for key in ("rng", *KINDS)]
+    return Origin(digest(stream, device.type), place_of(corpus, device), header.settings["rng"])
+
+
+def require_essentials(given: Mapping[str, Any]) -> Path:
     for key, what in (("model", "MODEL"), ("seeds", "SEEDS"), ("corpus", "-o CORPUS")):
         if key not in given:
             raise InputError(
@@ -76,11 +90,11 @@ def _require_essentials(given: Mapping[str, Any]) -> Path:
     return Path(given["corpus"])
 
 
-def _with_preset(registry: Registry, given: Mapping[str, Any]) -> tuple[Settings, Choices]:
+def with_preset(registry: Registry, given: Mapping[str, Any]) -> tuple[Settings, Choices]:
     name = given.get("preset")
     offer = registry.find("preset", name or f"{PROJECT}/{DEFAULT_PRESET}")
     preset = checked(Settings, read_toml(offer.value), f"the preset '{offer.name}'")
-    if extra := preset.keys() - {*KINDS, *DEFINING, *_LIMITS}:
+    if extra := preset.keys() - {*KINDS, *DEFINING, *LIMITS}:
         raise InputError(
             f"the preset '{offer.name}' sets '{extra.pop()}', which is for its user to choose.",
             "Remove that key from the preset.",
@@ -90,26 +104,3 @@ def _with_preset(registry: Registry, given: Mapping[str, Any]) -> tuple[Settings
         key: offer.package if key in preset else PROJECT for key in KINDS if key not in given
     }
     return settings, Choices.of(registry, settings, left_to)
-
-
-def _header(opened: Opening, choices: Choices) -> Header:
-    settings, setup, anatomy = opened.settings, opened.setup, opened.insight.known
-    files = [plugin for plugin in settings.plugin if isinstance(plugin, str | os.PathLike)]
-    defining = {key: getattr(settings, key) for key in ("preset", *DEFINING)}
-    defining["mean"], defining["std"] = opened.target.feed.normalisation  # maybe the model's own
-    return Header(
-        id=uuid.uuid4().hex,
-        settings=defining | {"radius": setup.radius, "task": setup.task} | choices.specs(),
-        space=setup.space.facts(),
-        outputs=setup.outputs,
-        labelled=setup.seeds.labelled,
-        model=model_name(settings.model),
-        weights=settings.weights.name if settings.weights else None,
-        plugins=[Path(file).name for file in files],
-        weights_digest=opened.digests[0],
-        definition_digest=opened.digests[1],
-        others={flag: [o.facts() for o in models] for flag, models in opened.others.items()},
-        habits=opened.target.habits(),
-        anatomy=anatomy.facts() if anatomy else None,
-        versions={"fuzzcore": version("fuzzcore"), "torch": str(torch.__version__)},
-    )

@@ -8,7 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from fuzzcore.cli import flags
-from fuzzcore.cli.output import console_for, print_json, show_campaign, stdout_kept_clean
+from fuzzcore.cli.output import (
+    console_for,
+    print_json,
+    show_campaign,
+    show_summary,
+    stdout_kept_clean,
+)
 from fuzzcore.report.measurement import print_measurement
 from fuzzcore.report.watch import StartingLines
 
@@ -58,6 +64,12 @@ def run(
     threads: flags.Threads = None,
     batch_size: flags.BatchSize = None,
     rate: flags.Rate = None,
+    workers: flags.Workers = None,
+    cluster: flags.Cluster = None,
+    checkpoint: flags.Checkpoint = None,
+    log: flags.Log = None,
+    new_model: flags.NewModel = None,
+    resume: flags.Resume = None,
     plugin: flags.Plugin = None,
     fail_above: flags.FailAbove = None,
     as_json: flags.Json = False,
@@ -88,7 +100,8 @@ def demo(
 
 
 def resume(
-    corpus: flags.Corpus,
+    source: flags.Corpus,
+    corpus: flags.NewCorpus = None,
     model: flags.Model = None,
     weights: flags.Weights = None,
     against: flags.Against = None,
@@ -101,6 +114,12 @@ def resume(
     threads: flags.Threads = None,
     batch_size: flags.BatchSize = None,
     rate: flags.Rate = None,
+    workers: flags.Workers = None,
+    cluster: flags.Cluster = None,
+    checkpoint: flags.Checkpoint = None,
+    log: flags.Log = None,
+    new_model: flags.NewModel = None,
+    force: flags.Force = None,
     plugin: flags.Plugin = None,
     fail_above: flags.FailAbove = None,
     as_json: flags.Json = False,
@@ -109,10 +128,57 @@ def resume(
     given = _settings_among(locals())
     from fuzzcore.corpus.reader import Corpus
 
-    opened = Corpus(given.pop("corpus"))
+    opened, into = Corpus(given.pop("source")), given.pop("corpus", None)
+    into = into and Path(into).expanduser()
     from fuzzcore.campaign.resume import resume
+    from fuzzcore.campaign.settings import Resumption, checked
 
-    show_campaign(partial(resume, opened, given), corpus, as_json)
+    going_on = partial(resume, opened, checked(Resumption, given), into=into)
+    show_campaign(going_on, into or source, as_json)
+
+
+def merge(
+    sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="Corpora or packs.")],
+    corpus: Annotated[
+        Path, typer.Option("-o", "--corpus", metavar="CORPUS", help="A new folder, or a SOURCE.")
+    ],
+    model: flags.Model = None,
+    weights: flags.Weights = None,
+    plugin: flags.Plugin = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Unite campaigns on one model and its seeds: their findings, queues, coverage and counts."""
+    given = _settings_among(locals())
+    from fuzzcore.campaign.api import merge
+
+    with stdout_kept_clean(as_json):
+        summary = merge(**given)
+    show_summary(summary, corpus, as_json)
+
+
+def prune(
+    corpus: flags.Corpus,
+    model: flags.Model = None,
+    weights: flags.Weights = None,
+    against: flags.Against = None,
+    surrogate: flags.Surrogate = None,
+    device: flags.Device = None,
+    threads: flags.Threads = None,
+    batch_size: flags.BatchSize = None,
+    rate: flags.Rate = None,
+    plugin: flags.Plugin = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Cut a campaign's queue down to what its coverage needs. Findings and coverage stay."""
+    given = _settings_among(locals())
+    from fuzzcore.campaign.api import prune
+
+    with stdout_kept_clean(as_json):
+        pruning = prune(**given)
+    if as_json:
+        print_json(pruning.as_dict())
+    else:
+        print(f"Kept {pruning.queue:,} of {pruning.queue_before:,} entries besides the seeds.")
 
 
 def coverage(
@@ -165,6 +231,6 @@ def _start(arguments: dict[str, Any], as_json: bool) -> None:
     from fuzzcore.campaign.settings import user_settings
 
     given = user_settings(arguments)
-    from fuzzcore.campaign.start import start
+    from fuzzcore.campaign.requeue import run
 
-    show_campaign(partial(start, given), given.get("corpus", Path()), as_json)
+    show_campaign(partial(run, given), given.get("corpus", Path()), as_json)

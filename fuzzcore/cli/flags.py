@@ -16,12 +16,12 @@ Text = str | None
 Texts = list[str] | None
 
 _MODEL, _SEARCH, _LIMITS, _MACHINE = "Model and seeds", "Search", "Limits", "Machine"
-_COVERAGE = "Coverage"
+_COVERAGE, _LONG = "Coverage", "Long campaigns"
 
 MODELS = "net.onnx, net.pt2, hf:org/name, timm:name, file.py:name, package.module:name"
 SEEDS = "An .npz, .npy, IDX or CSV file, or a folder of images."
 
-Corpus = Annotated[Path, typer.Argument(metavar="CORPUS", help="The campaign's folder.")]
+Corpus = Annotated[Path, typer.Argument(metavar="CORPUS", help="The campaign's folder, or a pack.")]
 NewCorpus = Annotated[Text, _flag("CORPUS", "Options", "A new folder for it.", "-o", "--corpus")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 FailAbove = Annotated[
@@ -104,5 +104,21 @@ Plateau = Annotated[Text, _flag("T", _LIMITS, "Stop after this long with nothing
 
 Device = Annotated[Text, _flag("NAME", _MACHINE, "A torch device, such as cuda. Default: cpu.")]
 Threads = Annotated[Text, _flag("N", _MACHINE, "CPU threads. Default: the usable cores.")]
+Workers = Annotated[Text, _flag("N", _MACHINE, "Search in N processes, each with --threads.")]
+Cluster = Annotated[
+    Text, _flag("ADDRESS", _MACHINE, "Search on the workers of a Dask scheduler, or of its file.")
+]
+Checkpoint = Annotated[
+    Text, _flag("FILE", _LONG, "Also write a pack there, regularly and on exit.")
+]
+Log = Annotated[Text, _flag("FILE", _LONG, "Append the totals and new findings, as JSON lines.")]
+Resume = Annotated[
+    bool | None,
+    _flag("", _LONG, "Go on if the corpus or checkpoint exists. Limits are totals.", "--resume"),
+]
+NewModel = Annotated[
+    bool | None,
+    _flag("", _LONG, "Accept other weights: replay, and mark what is fixed.", "--new-model"),
+]
 Rate = Annotated[Text, _flag("N/s", _MACHINE, "The most queries a second, or N/m or N/h.")]
 BatchSize = Annotated[Text, _flag("N", _MACHINE, "The most rows in one call of the model.")]

@@ -20,10 +20,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Add --debug to any command to see tracebacks.",
 )
-for command in (campaigns.demo, campaigns.run, campaigns.resume, campaigns.coverage):
+for command in (
+    *(campaigns.demo, campaigns.run, campaigns.resume, readers.status, readers.export),
+    *(readers.pack, campaigns.merge, campaigns.prune, readers.check),
+    *(campaigns.coverage, readers.plugins),
+):
     app.command()(command)
-for reader in (readers.status, readers.export, readers.plugins):
-    app.command()(reader)
 
 
 def _print_version(wanted: bool) -> None:

@@ -15,7 +15,7 @@ from fuzzcore.errors import Interrupted, RunError
 from fuzzcore.report.terminal import print_summary
 from fuzzcore.report.watch import watcher
 
-_GATE_FAILED = 1
+GATE_FAILED = 1
 _SIGNALLED = 128
 
 
@@ -67,7 +67,7 @@ def show_campaign(
 def show_summary(summary: Summary, corpus: Path, as_json: bool) -> None:
     _print_totals(summary, corpus, as_json)
     if summary.gate and not summary.gate["passed"]:
-        raise typer.Exit(_GATE_FAILED)
+        raise typer.Exit(GATE_FAILED)
 
 
 def _print_totals(summary: Summary, corpus: Path, as_json: bool) -> None:

@@ -1,5 +1,6 @@
 """The commands that only read."""
 
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -7,9 +8,18 @@ from typing import Annotated
 import typer
 
 from fuzzcore.cli import flags
-from fuzzcore.cli.output import console_for, print_json, show_summary, stdout_kept_clean
+from fuzzcore.cli.output import (
+    GATE_FAILED,
+    console_for,
+    print_json,
+    show_summary,
+    stdout_kept_clean,
+)
+from fuzzcore.corpus import portable
+from fuzzcore.corpus.check import check as check_corpus
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.errors import InputError
+from fuzzcore.report.check import print_check
 from fuzzcore.report.plugins import print_details, print_list
 from fuzzcore.triage.export import export as export_findings
 from fuzzcore.units import parse_share
@@ -48,6 +58,37 @@ def export(
         print_json({"findings": count, "path": str(output)})
     else:
         print(f"Wrote {count:,} finding{'' if count == 1 else 's'} to {output}.")
+
+
+def pack(
+    corpus: flags.Corpus,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The pack.")],
+    as_json: flags.Json = False,
+) -> None:
+    """Write a campaign to one file that any machine can resume. It may be running."""
+    size = portable.pack(corpus, output)
+    if as_json:
+        print_json({"path": str(output), "bytes": size})
+    else:
+        print(f"Wrote {output} ({size / 1e6:,.1f} MB). To go on with it:")
+        print(f"  fuzzcore resume {shlex.quote(str(output))} -o CORPUS")
+
+
+def check(
+    corpus: flags.Corpus,
+    salvage: Annotated[
+        Path | None, typer.Option(metavar="NEW", help="Copy what is whole into this new corpus.")
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Verify every record of a corpus or a pack. Exits with 1 if any is damaged."""
+    result = check_corpus(corpus, salvage)
+    if as_json:
+        print_json(result.as_dict())
+    else:
+        print_check(result, corpus, salvage, console_for(as_json))
+    if not result.whole:
+        raise typer.Exit(GATE_FAILED)
 
 
 def plugins(

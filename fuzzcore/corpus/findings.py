@@ -1,14 +1,22 @@
 """A finding as it is stored, and as it is handed to the user."""
 
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fuzzcore.corpus.records import Record
-from fuzzcore.corpus.schema import EXAMPLE, FINDING, SUMMARY, SeedTable
-from fuzzcore.corpus.store import Snapshot, damaged
+from fuzzcore.corpus.records import Flaw, Record, expect
+from fuzzcore.corpus.schema import EXAMPLE, EXCEPTION, FINDING, RETIRED, Header, Region, typed
+from fuzzcore.corpus.seeds import SeedTable, checked_inputs
+from fuzzcore.corpus.snapshot import Snapshot
+
+OUTCOMES = 2**31
+#: A class, or a row of values in which NaN and infinity are text.
+_Answer = int | list[float | Literal["nan", "inf", "-inf"]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,31 +24,87 @@ class Entry:
     """A finding without its example, which is a record of its own so that lists stay cheap."""
 
     oracle: str
-    region: str
+    region: Region
     seed: int
     outcome: int
     symptom: str
     #: Each as `plain` gives it.
-    label: Any
-    predicted: Any
-    against: list[Any]
+    label: _Answer
+    predicted: _Answer
+    against: list[_Answer]
     distance: float
     mutator: str
     steps: str
     notes: list[float]
+    #: Of its example, and the `Header.model_id` that it failed on. A salvage goes by them.
+    checksum: int
+    model: str
+    #: Why it is retired: the present model gets it right, or neither that nor clearly wrong.
+    fate: Literal["fixed", "moot"] | None = None
 
     @property
     def key(self) -> str:
         return f"{self.oracle}/{self.region}/{self.seed}/{self.outcome}"
 
-    def records(self, example: NDArray[Any] | None) -> dict[str, Record | None]:
-        """The changes that store this finding or, with no example, delete it."""
-        if example is None:
-            return {FINDING + self.key: None, EXAMPLE + self.key: None}
-        return {
-            FINDING + self.key: Record({name: getattr(self, name) for name in self.__slots__}),
-            EXAMPLE + self.key: Record(arrays={"x": example}),
-        }
+    @property
+    def keys(self) -> tuple[str, str]:
+        """Of its two records."""
+        start = RETIRED if self.fate else ""
+        return start + FINDING + self.key, start + EXAMPLE + self.key
+
+    @property
+    def rank(self) -> tuple[object, ...]:
+        """Of two with one key, the lower is kept."""
+        return self.distance, self.checksum, self.mutator
+
+    def records(self, example: NDArray[Any]) -> dict[str, Record]:
+        facts = {name: getattr(self, name) for name in self.__slots__}
+        return dict(zip(self.keys, (Record(facts), Record(arrays={"x": example})), strict=True))
+
+    def example(self, records: Snapshot, header: Header) -> NDArray[Any]:
+        return records.read(self.keys[1], lambda record: self.own_example(record, header))
+
+    def own_example(self, record: Record, header: Header) -> NDArray[Any]:
+        """For use within `making_sense`."""
+        expect(checksum_of(record.arrays["x"]) == self.checksum)
+        return checked_inputs(record.arrays["x"], header)
+
+
+def checksum_of(example: NDArray[Any]) -> int:
+    return zlib.crc32(example.astype(example.dtype.newbyteorder("<"), copy=False).tobytes())
+
+
+def entry_from(key: str, facts: Mapping[str, Any], header: Header, table: SeedTable) -> Entry:
+    """For use within `making_sense`."""
+    entry, parts = typed(Entry, facts), header.components
+    expect(entry.keys[0] == key and parts.mutators[entry.mutator].region == entry.region)
+    expect(entry.oracle in (*parts.oracles, EXCEPTION) and 0 <= entry.outcome < OUTCOMES)
+    expect(0 <= entry.seed < len(table) and 0 <= entry.distance < np.inf)
+    expect(entry.fate or (entry.model == header.model_id and table.usable[entry.seed]))
+    return entry
+
+
+def closest(entries: Iterable[Entry], per_seed: int) -> list[Entry]:
+    """The best of each finding, and so many findings of each seed and region, in any order."""
+    kept: defaultdict[object, dict[str, Entry]] = defaultdict(dict)
+    for entry in sorted(entries, key=lambda entry: (entry.rank, entry.key)):
+        if len(own := kept[entry.seed, entry.region]) < per_seed:
+            own.setdefault(entry.key, entry)
+    return [entry for own in kept.values() for entry in own.values()]
+
+
+def read_entry(records: Snapshot, key: str, header: Header, table: SeedTable) -> Entry:
+    return records.read(key, lambda record: entry_from(key, record.facts, header, table))
+
+
+def read_entries(
+    records: Snapshot, header: Header, table: SeedTable, expected: int, retired: bool = False
+) -> list[Entry]:
+    keys = records.keys(RETIRED * retired + FINDING)
+    if len(keys) != expected:
+        raise Flaw(f"it has {len(keys):,} of its {expected:,} {'retired ' * retired}findings")
+    entries = (read_entry(records, key, header, table) for key in keys)
+    return sorted(entries, key=lambda e: (e.seed, e.oracle, e.region, e.outcome))
 
 
 def plain(answer: NDArray[Any]) -> Any:
@@ -54,14 +118,6 @@ def _answer(stored: Any) -> Any:
     if not isinstance(stored, list):
         return stored
     return float(stored[0]) if len(stored) == 1 else tuple(map(float, stored))
-
-
-def read_entries(snapshot: Snapshot) -> list[Entry]:
-    entries = [Entry(**record.facts) for _, record in snapshot.under(FINDING)]
-    # A checksum cannot tell that a whole record is gone.
-    if len(entries) != (expected := snapshot.get(SUMMARY).facts["findings"]):
-        raise damaged(snapshot.path, f"it has {len(entries):,} of its {expected:,} findings")
-    return sorted(entries, key=lambda e: (e.seed, e.oracle, e.region, e.outcome))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,51 +1,53 @@
-"""The corpus folder: claiming a new one, and the lock that keeps a second campaign out."""
+"""The corpus folder: making a new one, and the lock that keeps a second campaign out."""
 
 import os
+import platform
 import shlex
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from fuzzcore.corpus.access import snapshot
 from fuzzcore.corpus.records import Record
-from fuzzcore.corpus.schema import SEED_BLOCK
-from fuzzcore.corpus.store import DATA_FILE, LOCK_FILE, Store
-from fuzzcore.errors import InputError
+from fuzzcore.corpus.store import DATA_FILE, LOCK_FILE, Store, write_first
+from fuzzcore.corpus.verification import require_whole
+from fuzzcore.errors import InputError, log
 
-_BLOCKS_PER_COMMIT = 32
-_RUN_LOCK = "run.lock"
+_RUN_LOCK, _WRITER, _UNFINISHED = "run.lock", "run.pid", "unfinished.mdb"
 # `idle` holds the lock for a moment, which must not turn a writer away.
 _LOCK_PATIENCE_SECONDS = 2
+_NETWORKED = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs")
 
 
-def require_corpus(path: Path) -> None:
-    if not path.exists():
-        raise InputError(
-            f"the corpus {path} does not exist.", "Name the folder that `fuzzcore run` got as -o."
-        )
-    if not (path / DATA_FILE).is_file():
-        raise InputError(
-            f"{path} is not a corpus: it has no {DATA_FILE}.",
-            "Name the folder that `fuzzcore run` got as -o.",
-        )
+def has_corpus(path: Path) -> bool:
+    return (path / DATA_FILE).exists()
 
 
 def require_vacant(path: Path) -> None:
-    if (path / DATA_FILE).exists():
+    if has_corpus(path):
         raise InputError(
-            f"there is already a corpus at {path}, and a run never overwrites one.",
+            f"there is already a corpus at {path}, and fuzzcore never overwrites one.",
             f"Go on with `fuzzcore resume {shlex.quote(str(path))}`, or pass another -o.",
         )
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    leftovers = {_RUN_LOCK, _WRITER, _UNFINISHED}  # of a start that was killed
+    if path.exists() and (not path.is_dir() or {p.name for p in path.iterdir()} - leftovers):
         raise InputError(
             f"{path} exists, and is not an empty folder.", "Pass -o a path that is new or empty."
         )
 
 
 @contextmanager
-def creating(path: Path, records: Mapping[str, Record | None]) -> Iterator[Store]:
-    """A new corpus that holds `records`. If they cannot be written, nothing is left behind."""
+def creating(path: Path, records: Iterable[tuple[str, Record | bytes]]) -> Iterator[Store]:
+    """A new corpus that holds `records`. It appears whole, or not at all."""
     require_vacant(path)
     was_there = path.exists()
     try:
@@ -57,30 +59,42 @@ def creating(path: Path, records: Mapping[str, Record | None]) -> Iterator[Store
         ) from error
     with ExitStack() as stack:
         stack.enter_context(_run_lock(path))
-        if (path / DATA_FILE).exists():  # another run won the race for this folder
-            require_vacant(path)
+        require_vacant(path)  # another run may have won the race for this folder
         try:
-            store = stack.enter_context(closing(Store(path)))
-            # LMDB holds a transaction in memory, and there may be gigabytes of seeds.
-            blocks = [name for name in records if name.startswith(SEED_BLOCK)]
-            for start in range(_BLOCKS_PER_COMMIT, len(blocks), _BLOCKS_PER_COMMIT):
-                store.commit({name: records[name] for name in blocks[start:][:_BLOCKS_PER_COMMIT]})
-            written = set(blocks[_BLOCKS_PER_COMMIT:])
-            store.commit({name: record for name, record in records.items() if name not in written})
+            (path / _UNFINISHED).unlink(missing_ok=True)
+            write_first(path, _UNFINISHED, records)
         except BaseException:
-            stack.close()
-            for name in (DATA_FILE, LOCK_FILE, _RUN_LOCK):
-                (path / name).unlink(missing_ok=True)
-            if not was_there:
-                path.rmdir()
+            remove(path, keep_folder=was_there)
             raise
-        yield store
+        (path / _UNFINISHED).replace(path / DATA_FILE)
+        sync_folder(path)
+        yield stack.enter_context(closing(Store(path)))
+
+
+def create(path: Path, records: Iterable[tuple[str, Record | bytes]]) -> None:
+    with creating(path, records):
+        pass
+
+
+def remove(path: Path, keep_folder: bool = False) -> None:
+    """Only for a corpus that this command has just made."""
+    for name in (_UNFINISHED, DATA_FILE, LOCK_FILE, _RUN_LOCK):
+        (path / name).unlink(missing_ok=True)
+    if not keep_folder:
+        with suppress(OSError):
+            path.rmdir()
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[Store]:
-    with _run_lock(path), closing(Store(path)) as store:
-        yield store
+    """It is checked first, and brought to today's format. LMDB would spread any damage."""
+    with _run_lock(path):
+        with snapshot(path) as records:
+            require_whole(records)
+        with closing(Store(path)) as store:
+            if records.changes:
+                store.commit(records.changes)
+            yield store
 
 
 @contextmanager
@@ -94,6 +108,21 @@ def idle(path: Path) -> Iterator[bool]:
         yield is_idle
 
 
+def unwritten(path: Path) -> AbstractContextManager[None]:
+    """Keeps campaigns out of a corpus that is only read. A read-only one has none."""
+    return _run_lock(path) if path.is_dir() and os.access(path, os.W_OK) else nullcontext()
+
+
+def sync_folder(path: Path) -> None:
+    """So that a renaming in it outlasts a power cut."""
+    with suppress(OSError):  # not every system can
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 @contextmanager
 def _run_lock(path: Path) -> Iterator[None]:
     if not os.access(path, os.W_OK):
@@ -103,10 +132,36 @@ def _run_lock(path: Path) -> Iterator[None]:
         lock.acquire(timeout=_LOCK_PATIENCE_SECONDS)
     except Timeout:
         raise InputError(
-            f"another campaign is running in {path}.",
+            f"another campaign is running in {path}{_writer_of(path)}.",
             f"Stop it first, or watch it with `fuzzcore status {shlex.quote(str(path))}`.",
         ) from None
     try:
+        with suppress(OSError):  # the store tells of a full disk
+            (path / _WRITER).write_text(f"{os.getpid()} on {platform.node()}")
+        _warn_if_networked(path)
         yield
     finally:
+        (path / _WRITER).unlink(missing_ok=True)
         lock.release()
+
+
+def _writer_of(path: Path) -> str:
+    try:
+        return f", as process {(path / _WRITER).read_text()}"
+    except (OSError, ValueError):
+        return ""
+
+
+def _warn_if_networked(path: Path, mounts: Path = Path("/proc/mounts")) -> None:
+    with suppress(OSError, ValueError):
+        kinds = {
+            Path(place.replace("\\040", " ")): kind
+            for _, place, kind, *_ in map(str.split, mounts.read_text().splitlines())
+        }
+        places = (path.resolve(), *path.resolve().parents)
+        kind = next((kinds[place] for place in places if place in kinds), "")
+        if kind.startswith(_NETWORKED):
+            log.warning(
+                f"{path} is on a network file system ({kind}), which LMDB does not support.\n"
+                "Put the corpus on a local disk, and keep a pack here with --checkpoint."
+            )

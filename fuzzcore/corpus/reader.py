@@ -5,54 +5,77 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fuzzcore.corpus import folder
-from fuzzcore.corpus.findings import Entry, Finding, finding_from, read_entries
-from fuzzcore.corpus.schema import CLASS_NAMES, EXAMPLE, FINDING, SUMMARY, StoredSeeds, read_header
-from fuzzcore.corpus.store import Snapshot, snapshot
+from fuzzcore.corpus import folder, schema
+from fuzzcore.corpus.access import snapshot
+from fuzzcore.corpus.contents import class_names_from
+from fuzzcore.corpus.findings import Entry, Finding, finding_from, read_entries, read_entry
+from fuzzcore.corpus.history import History
+from fuzzcore.corpus.progress import Progress
+from fuzzcore.corpus.schema import Header
+from fuzzcore.corpus.seeds import StoredSeeds
+from fuzzcore.corpus.snapshot import Snapshot
 from fuzzcore.corpus.summary import Summary
+from fuzzcore.errors import InputError
 from fuzzcore.quality.gauge import Gauge
 
-_FINDINGS_PER_SNAPSHOT = 128
+_FINDINGS_PER_SNAPSHOT = 256
 
 
 class Corpus:
-    """A view of a corpus. It holds nothing open, so it needs no closing and blocks no campaign."""
+    """A view of a corpus or a pack. It holds nothing open, and so blocks no campaign."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
-        folder.require_corpus(self.path)
         with snapshot(self.path) as records:
-            self.header = read_header(records)
+            self.header = records.read(schema.HEADER, Header.from_record)
 
     def summary(self) -> Summary:
         """The totals as of the last commit."""
         summary = self._stored_summary()
-        if summary.stopped is None:
+        if summary.stopped is None and self.path.is_dir():
             with folder.idle(self.path) as is_idle:
                 summary = self._stored_summary()
             if is_idle and summary.stopped is None:  # killed before it could say so
                 return dataclasses.replace(summary, stopped="error")
         return summary
 
-    def findings(self) -> Iterator[Finding]:
-        """Every finding, by seed, each with its closest example."""
-        with snapshot(self.path) as records:
-            entries, seeds = read_entries(records), StoredSeeds(records)
-        for start in range(0, len(entries), _FINDINGS_PER_SNAPSHOT):
-            with snapshot(self.path) as records:
+    def findings(self, *, fixed: bool = False) -> Iterator[Finding]:
+        """Every finding, by seed, each with its closest example.
+
+        With `fixed`, those of an earlier model that the present one gets right.
+        """
+        with ExitStack() as first:
+            records = first.enter_context(snapshot(self.path))
+            self.header = header = records.read(schema.HEADER, Header.from_record)
+            seeds = StoredSeeds.read(records, header)
+            counts = records.read(schema.PROGRESS, Progress.from_record).inventory
+            expected = counts.retired if fixed else counts.findings
+            entries = read_entries(records, header, seeds.table, expected, fixed)
+            entries = [entry for entry in entries if entry.fate != "moot"]
+            if is_folder := self.path.is_dir():  # the caller may take long, and a campaign may run
+                first.close()
+            for start in range(0, len(entries), _FINDINGS_PER_SNAPSHOT):
                 part = entries[start : start + _FINDINGS_PER_SNAPSHOT]
-                findings = [_read_finding(records, entry.key, seeds) for entry in part]
-            yield from filter(None, findings)
+                with snapshot(self.path) if is_folder else nullcontext(records) as now:
+                    findings = list(self._read_findings(now, part, header, seeds))
+                yield from findings
+
+    def history(self) -> dict[str, NDArray[np.float64]]:
+        """The main totals over time, a column each. Older points lie further apart."""
+        with snapshot(self.path) as records:
+            return records.read(schema.HISTORY, History.from_record).columns
 
     def class_names(self) -> list[str]:
         """By class number. Empty if they are not known."""
         with snapshot(self.path) as records:
-            return list(records.get(CLASS_NAMES).facts["names"] or ())
+            return records.read(schema.CLASS_NAMES, class_names_from) or []
 
     def quality(self) -> dict[str, dict[str, float]]:
         """By mutator: its `findings`, and the mean of each measure of how visible they are."""
@@ -71,22 +94,24 @@ class Corpus:
 
     def _stored_summary(self) -> Summary:
         with snapshot(self.path) as records:
-            return Summary.from_record(records.get(SUMMARY))
+            return records.read(schema.SUMMARY, Summary.from_record)
+
+    def _read_findings(
+        self, records: Snapshot, entries: list[Entry], header: Header, seeds: StoredSeeds
+    ) -> Iterator[Finding]:
+        if records.read(schema.HEADER, Header.from_record).revision != header.revision:
+            raise InputError(f"{self.path} was rewritten while it was read.", "Try again.")
+        for listed in entries:
+            # Read again: a running campaign may have replaced or displaced it since.
+            if listed.keys[0] in records:
+                entry = read_entry(records, listed.keys[0], header, seeds.table)
+                example, seed = entry.example(records, header), seeds.one(records, entry.seed)
+                yield finding_from(entry, example, seed, seeds.table)
 
     def __repr__(self) -> str:
         return f"Corpus({str(self.path)!r})"
 
 
-def _read_finding(records: Snapshot, key: str, seeds: StoredSeeds) -> Finding | None:
-    # Read the entry again: a running campaign may have replaced it since it was listed.
-    record = records.find(FINDING + key)
-    if record is None:
-        return None
-    entry = Entry(**record.facts)
-    example = records.get(EXAMPLE + key).arrays["x"]
-    return finding_from(entry, example, seeds.one(records, entry.seed), seeds.table)
-
-
 def open(path: str | os.PathLike[str]) -> Corpus:
-    """Open a corpus for reading."""
+    """Open a corpus or a pack for reading."""
     return Corpus(path)

@@ -3,6 +3,8 @@
 import json
 import struct
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,10 +14,14 @@ from numpy.typing import NDArray
 
 _WORD = struct.Struct("<I")
 _JSON = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+_NONSENSE = (
+    *(LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError),
+    *(struct.error, safetensors.SafetensorError),
+)
 
 
-class DamagedRecord(Exception):
-    """The bytes are not those that were written under this key."""
+class Flaw(Exception):
+    """The bytes are not those that were written. Its text goes after "the corpus is damaged:"."""
 
 
 @dataclass(frozen=True)
@@ -32,16 +38,33 @@ def encode(key: bytes, record: Record) -> bytes:
     return _checksum(key, body) + body
 
 
+def verified(key: bytes, data: bytes) -> bytes:
+    if data[: _WORD.size] != _checksum(key, data[_WORD.size :]):
+        raise Flaw(f"the record {key.decode(errors='replace')!r} fails its checksum")
+    return data
+
+
 def decode(key: bytes, data: bytes) -> Record:
-    body = data[_WORD.size :]
-    if data[: _WORD.size] != _checksum(key, body):
-        raise DamagedRecord
-    try:
+    body = verified(key, data)[_WORD.size :]
+    with making_sense(key.decode(errors="replace")):
         end = _WORD.size + _WORD.unpack_from(body)[0]
-        facts = json.loads(body[_WORD.size : end])
+        facts = dict(json.loads(body[_WORD.size : end]))
         return Record(facts, safetensors.numpy.load(body[end:]) if body[end:] else {})
-    except (struct.error, ValueError, safetensors.SafetensorError) as error:
-        raise DamagedRecord from error
+
+
+@contextmanager
+def making_sense(key: str) -> Iterator[None]:
+    """Around whatever interprets a record. Anyone can write a right checksum."""
+    try:
+        yield
+    except _NONSENSE as error:
+        raise Flaw(f"the record {key!r} makes no sense") from error
+
+
+def expect(condition: object) -> None:
+    """For use within `making_sense`."""
+    if not condition:
+        raise ValueError
 
 
 def _checksum(key: bytes, body: bytes) -> bytes:

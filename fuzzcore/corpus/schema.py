@@ -1,32 +1,98 @@
-"""Which records a corpus has, and the ones that never change after the first commit."""
+"""Which records a corpus has, and its header."""
 
+import hashlib
+import json
 from dataclasses import asdict, dataclass
-from typing import Any
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
+from pydantic import Field, TypeAdapter
 
-from fuzzcore.corpus.records import Record
-from fuzzcore.corpus.store import Snapshot, damaged
-from fuzzcore.errors import InputError
+from fuzzcore.corpus.records import Record, expect
 
 FORMAT = 1
 
 HEADER = "header"
 SEED_TABLE = "seeds"
 SEED_BLOCK = "seeds/"
+#: Before a key: a second copy of a record without which no other could be read.
+SPARE = "spare/"
 CLASS_NAMES = "classes"
 SUMMARY = "summary"
 PROGRESS = "progress"
+HISTORY = "history"
 ORIGIN = "origin/"
+MARKS = "marks"
 COMPONENT = "component/"
-QUEUE = "queue"
-QUEUE_BLOCK = "queue/"
-FINDING_TOTALS = "findings"
+QUEUE = "queue/"
 FINDING = "finding/"
 EXAMPLE = "example/"
+#: Before those two: a finding of an earlier model that is none of the present one.
+RETIRED = "retired/"
 
-_BLOCK_BYTES = 2**20
+#: The oracle that findings name where the model raised.
+EXCEPTION = "exception"
+
+#: What a mutant may be: inside the ball around its seed, or a transformation of that seed.
+Region = Literal["ball", "transform"]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+
+T = TypeVar("T")
+_adapter: Any = cache(TypeAdapter)
+
+
+def typed(kind: type[T], facts: object) -> T:
+    """A dataclass from JSON that anyone may have written. Raises ValueError."""
+    checked: T = _adapter(kind).validate_python(facts)
+    return checked
+
+
+def digest(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Of a model's file, by which another machine can find it."""
+
+    sha256: str
+    size: int
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        with path.open("rb") as file:
+            return cls(hashlib.file_digest(file, "sha256").hexdigest(), path.stat().st_size)
+
+
+@dataclass(frozen=True)
+class Scope:
+    region: Region
+    #: What a transformation may do, in words.
+    limits: str
+
+
+@dataclass(frozen=True)
+class Components:
+    """Their names, in the order of the settings' lists, and what a summary says of them."""
+
+    mutators: Annotated[dict[str, Scope], Field(min_length=1)]
+    oracles: list[str]
+    trackers: list[str]
+    #: In words: the ball, and what the oracles hold of a sample.
+    ball: str
+    claim: str
+
+
+@dataclass(frozen=True)
+class OtherModel:
+    """One of --against or --surrogate."""
+
+    name: str
+    weights: str | None
+    digest: str
+    fingerprint: Fingerprint | None
+    options: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -34,20 +100,27 @@ class Header:
     """What the campaign is. It names no path, and no code to load."""
 
     id: str
+    #: Counts the times that it was rewritten, for a new model or in a merge.
+    revision: Count
     #: The settings that define the campaign, with every default filled in.
     settings: dict[str, Any]
+    components: Components
     space: dict[str, Any]
-    outputs: int
-    #: Whether the seeds came with labels.
+    outputs: Annotated[int, Field(ge=1)]
+    #: Whether the seeds came with labels, and whether --profile was given.
     labelled: bool
+    profiled: bool
     #: For people: the names of the files, without their folders.
     model: str
     weights: str | None
     plugins: list[str]
+    #: Findings and counters carry it, so that none is ever taken for another model's.
+    model_id: str
     weights_digest: str
     definition_digest: str
-    #: Under `against` and `surrogate`, each model's `name`, weights' `digest` and `options`.
-    others: dict[str, list[dict[str, Any]]]
+    fingerprint: Fingerprint | None
+    #: Under `against` and `surrogate`.
+    others: dict[str, list[OtherModel]]
     #: What the start learnt about the model: see `Target.habits`.
     habits: dict[str, Any]
     #: The model's layers and outputs, if a component needed to know them.
@@ -55,70 +128,28 @@ class Header:
     #: The releases of fuzzcore and torch that started it.
     versions: dict[str, str]
 
-    def record(self) -> Record:
-        return Record({"format": FORMAT} | asdict(self))
+    def records(self) -> dict[str, Record]:
+        return dict.fromkeys((HEADER, SPARE + HEADER), Record({"format": FORMAT} | asdict(self)))
 
-
-def read_header(snapshot: Snapshot) -> Header:
-    record = snapshot.find(HEADER)
-    if record is None:
-        raise damaged(snapshot.path, "it has no header, so it is empty or another program's")
-    facts = dict(record.facts)
-    if (version := facts.pop("format", None)) != FORMAT:
-        raise InputError(
-            f"the corpus {snapshot.path} has format {version}, and this fuzzcore reads {FORMAT}.",
-            "Upgrade fuzzcore.",
-        )
-    return Header(**facts)
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        header = typed(cls, record.facts)
+        typed(_Needed, header.settings | header.others | {"shape": header.space["shape"]})
+        parts, settings = header.components, header.settings
+        names = {"mutator": parts.mutators, "oracle": parts.oracles, "coverage": parts.trackers}
+        expect(all(len(set(names[kind])) == len(settings[kind]) for kind in names))
+        return header
 
 
 @dataclass(frozen=True)
-class SeedTable:
-    """What is known about each seed, by id."""
+class _Needed:
+    """What readers take from the header's free-form parts."""
 
-    #: The seed's row in SEEDS.
-    rows: NDArray[np.int64]
-    #: Classes or, in regression, a row of values each.
-    labels: NDArray[Any]
-    #: What the model returns for the seed.
-    scores: NDArray[np.float32]
-    #: False where the seed itself already fails, and is skipped.
-    usable: NDArray[np.bool_]
-    names: list[str] | None
-    #: The classes that a targeted attack is to reach.
-    targets: NDArray[np.int64] | None = None
-
-    def name(self, seed: int) -> str:
-        return self.names[seed] if self.names else str(self.rows[seed])
-
-
-def seed_records(table: SeedTable, compact: NDArray[Any]) -> dict[str, Record]:
-    per_block = max(1, _BLOCK_BYTES // compact[0].nbytes)
-    arrays = {name: value for name, value in vars(table).items() if isinstance(value, np.ndarray)}
-    records = {SEED_TABLE: Record({"names": table.names, "per_block": per_block}, arrays)}
-    for block, start in enumerate(range(0, len(compact), per_block)):
-        records[f"{SEED_BLOCK}{block}"] = Record(arrays={"x": compact[start : start + per_block]})
-    return records
-
-
-class StoredSeeds:
-    """A corpus's seeds. Their inputs are read a block at a time, as they are needed."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        record = snapshot.get(SEED_TABLE)
-        self.table = SeedTable(names=record.facts["names"], **record.arrays)
-        self._per_block: int = record.facts["per_block"]
-        self._cached: tuple[int, NDArray[Any]] | None = None
-
-    def one(self, snapshot: Snapshot, seed: int) -> NDArray[Any]:
-        block, row = divmod(seed, self._per_block)
-        if self._cached is None or self._cached[0] != block:
-            self._cached = block, snapshot.get(f"{SEED_BLOCK}{block}").arrays["x"]
-        return np.asarray(self._cached[1][row])
-
-    def all(self, snapshot: Snapshot) -> NDArray[Any]:
-        first = self.one(snapshot, 0)
-        compact = np.empty((len(self.table.rows), *first.shape), first.dtype)
-        for seed in range(len(compact)):
-            compact[seed] = self.one(snapshot, seed)
-        return compact
+    task: Literal["classification", "regression"]
+    radius: float
+    norm: str
+    rng: int
+    findings_per_seed: Count
+    shape: list[Count]
+    against: list[OtherModel]
+    surrogate: list[OtherModel]

@@ -1,125 +1,120 @@
-"""Checksummed records in LMDB: snapshots for readers, atomic commits for the one writer."""
+"""LMDB: atomic commits for the one writer, and a hold on one commit for each reader."""
 
 import os
 import shutil
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import lmdb
 
-from fuzzcore.corpus.records import DamagedRecord, Record, decode, encode
-from fuzzcore.errors import InputError, RunError
+from fuzzcore.corpus.pages import Meta, Tree, read_meta, read_metas
+from fuzzcore.corpus.records import Flaw, Record
+from fuzzcore.corpus.snapshot import Changes, encoded
+from fuzzcore.errors import RunError
 
 DATA_FILE = "data.mdb"
 LOCK_FILE = "lock.mdb"
 
 _FIRST_MAP_SIZE = 64 * 2**20
 _LEAST_FREE_BYTES = 2**20
+#: LMDB holds a transaction in memory, and there may be gigabytes of seeds.
+_BYTES_PER_FIRST_COMMIT = 2**25
+_TRIES_TO_CATCH_A_COMMIT = 20
 
 # LMDB allows one open per process, and no transaction while the map is resized. So readers borrow
-# a writer's environment if this process has one, and all transactions here take turns.
+# an environment that this process has, and all transactions here take turns.
 _turn = threading.RLock()
-_writers: dict[Path, lmdb.Environment] = {}
-
-
-def damaged(path: Path, what: str) -> InputError:
-    return InputError(
-        f"the corpus {path} is damaged: {what}.",
-        "Restore it from a backup, or copy it again from where it came.",
-    )
-
-
-class Snapshot:
-    """The records as of one commit."""
-
-    def __init__(self, path: Path, transaction: lmdb.Transaction) -> None:
-        self.path = path
-        self._transaction = transaction
-
-    def find(self, key: str) -> Record | None:
-        data = self._transaction.get(key.encode())
-        return None if data is None else self._decode(key.encode(), bytes(data))
-
-    def get(self, key: str) -> Record:
-        record = self.find(key)
-        if record is None:
-            raise damaged(self.path, f"the record '{key}' is missing")
-        return record
-
-    def under(self, prefix: str) -> Iterator[tuple[str, Record]]:
-        """The records whose keys start with `prefix`, each with the rest of its key."""
-        cursor = self._transaction.cursor()
-        if cursor.set_range(prefix.encode()):
-            for raw_key, data in cursor:
-                key = bytes(raw_key)
-                if not key.startswith(prefix.encode()):
-                    return
-                record = self._decode(key, bytes(data))
-                yield key.decode().removeprefix(prefix), record
-
-    def _decode(self, key: bytes, data: bytes) -> Record:
-        try:
-            return decode(key, data)
-        except DamagedRecord:
-            name = key.decode(errors="replace")
-            raise damaged(self.path, f"the record {name!r} fails its checksum") from None
+_open: dict[Path, lmdb.Environment] = {}
 
 
 @contextmanager
-def snapshot(path: Path) -> Iterator[Snapshot]:
-    """Keep it short: while it lasts, the writer cannot reuse freed pages."""
-    with _turn:
-        shared = _writers.get(path.resolve())
+def last_commit(path: Path, file: BinaryIO) -> Iterator[Tree]:
+    """`file` is the corpus's data, unbuffered. While this lasts, the writer reuses no page."""
+    metas = read_metas(file)  # LMDB would divide by a page size of 0
+    with _turn, ExitStack() as stack:
         try:
-            environment = shared or _open_to_read(path)
-            try:
-                with _begin_read(environment) as transaction:
-                    yield Snapshot(path, transaction)
-            finally:
-                if not shared:
-                    environment.close()
+            environment = _open.get(path.resolve()) or stack.enter_context(_reading(path))
+            meta = _hold(environment, file, metas[0].page_size, stack)
         except lmdb.Error as error:
-            raise damaged(path, f"LMDB cannot read it ({error})") from error
+            raise Flaw(f"LMDB cannot read it ({error})") from error
+        tree = Tree(file, meta)
+        tree.read_free_list()
+        yield tree
 
 
-def _open_to_read(path: Path) -> lmdb.Environment:
-    lock_file = path / LOCK_FILE
-    # A corpus on read-only media can have no lock table, and needs none.
-    lock = os.access(lock_file if lock_file.exists() else path, os.W_OK)
-    return lmdb.open(str(path), readonly=True, lock=lock, create=False)
-
-
-def _begin_read(environment: lmdb.Environment) -> lmdb.Transaction:
-    while True:
+def _hold(environment: lmdb.Environment, file: BinaryIO, page_size: int, stack: ExitStack) -> Meta:
+    for _ in range(_TRIES_TO_CATCH_A_COMMIT):
         try:
-            return environment.begin()
+            commit = stack.enter_context(environment.begin()).id()
         except lmdb.MapResizedError:  # the writer has grown the map since we opened it
             environment.set_mapsize(0)
+            continue
+        # In this order: while the other page is older, nobody has begun to overwrite ours.
+        ours, other = (read_meta(file, (commit + turn) % 2, page_size) for turn in (0, 1))
+        if (ours.commit, other.commit) == (commit, max(0, commit - 1)):
+            return ours
+    raise Flaw("the two first pages of its file disagree")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[lmdb.Environment]:
+    lock_file = path / LOCK_FILE
+    # Read-only media have no writer to tell. On a full disk, making the file would be SIGBUS.
+    is_there = lock_file.exists() and lock_file.stat().st_size > 0
+    lock = os.access(lock_file if is_there else path, os.W_OK) and (is_there or _has_room(path))
+    with lmdb.open(str(path), readonly=True, lock=lock, create=False) as environment:
+        _open[path.resolve()] = environment
+        try:
+            yield environment
+        finally:
+            del _open[path.resolve()]
+
+
+def _has_room(path: Path) -> bool:
+    return shutil.disk_usage(path).free >= _LEAST_FREE_BYTES
+
+
+def write_first(path: Path, name: str, records: Iterable[tuple[str, Record | bytes]]) -> None:
+    """A new database in the file `name` of the folder `path`, which nobody else has open."""
+    with closing(Store(path, name)) as store:
+        batch: dict[str, bytes] = {}
+        size = 0
+        for key, record in records:
+            batch[key] = encoded(key, record)
+            if (size := size + len(batch[key])) >= _BYTES_PER_FIRST_COMMIT:
+                store.commit(batch)
+                batch, size = {}, 0
+        store.commit(batch)
 
 
 class Store:
-    """The writer's handle. The caller holds the run lock."""
+    """The writer's handle. The caller holds the run lock, and has verified the file."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._key = path, path.resolve()
-        if shutil.disk_usage(path).free < _LEAST_FREE_BYTES:  # lmdb.open would die of SIGBUS
+    def __init__(self, path: Path, name: str = DATA_FILE) -> None:
+        self.path, self._key = path, path.resolve() if name == DATA_FILE else path / name
+        if not _has_room(path):  # lmdb.open would die of SIGBUS
             raise self._cannot_write("the disk is full")
-        data = path / DATA_FILE
+        data, is_final = path / name, name == DATA_FILE
         map_size = _FIRST_MAP_SIZE + (2 * data.stat().st_size if data.exists() else 0)
         with _turn:
             try:
-                # lib_version=0 is the file format that every py-lmdb reads.
                 self._environment = lmdb.open(
-                    str(path), map_size=map_size, mode=0o666, lib_version=0
+                    str(path if is_final else data),
+                    map_size=map_size,
+                    subdir=is_final,
+                    lock=is_final,
+                    mode=0o666,
+                    lib_version=0,  # the file format that every py-lmdb reads
                 )
             except lmdb.Error as error:
                 raise self._cannot_write(str(error)) from error
-            _writers[self._key] = self._environment
+            _open[self._key] = self._environment
 
-    def commit(self, changes: Mapping[str, Record | None]) -> None:
-        """Write all of `changes` or none of them. None deletes a key."""
+    def commit(self, changes: Changes) -> None:
+        """Write all of `changes` or none of them."""
         with _turn:
             try:
                 self._environment.reader_check()  # a killed reader would pin old pages for ever
@@ -128,26 +123,28 @@ class Store:
             except lmdb.Error as error:
                 raise self._cannot_write(str(error)) from error
 
-    def _try_commit(self, changes: Mapping[str, Record | None]) -> bool:
+    def _try_commit(self, changes: Changes) -> bool:
         try:
             with self._environment.begin(write=True) as transaction:
-                for name in sorted(changes):
-                    key, record = name.encode(), changes[name]
-                    if record is None:
-                        transaction.delete(key)
+                for key in sorted(changes):
+                    if (record := changes[key]) is None:
+                        transaction.delete(key.encode())
                     else:
-                        transaction.put(key, encode(key, record))
+                        transaction.put(key.encode(), encoded(key, record))
         except lmdb.MapFullError:
             return False
         return True
 
     def close(self) -> None:
         with _turn:
-            del _writers[self._key]
+            del _open[self._key]
             self._environment.close()
 
     def _cannot_write(self, reason: str) -> RunError:
+        if not _has_room(self.path):
+            reason = "the disk is full"
         return RunError(
-            f"cannot write to the corpus {self._path}: {reason}.",
-            "Check the free space, quota and permissions there. What was saved before is intact.",
+            f"cannot write to the corpus {self.path}: {reason}.",
+            "Check the free space, quota and permissions there. What was saved before is intact, "
+            "and `fuzzcore resume` goes on from it.",
         )

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from fuzzcore.corpus.records import Record
+from fuzzcore.corpus.schema import typed
 
 Stopped = Literal["samples", "queries", "time", "plateau", "signal", "error"]
 
@@ -40,6 +41,7 @@ class Summary:
     findings: int
     seeds_broken: int
     class_pairs: int | None
+    fixed: int
     failure_rate: dict[str, Any] | None
     regions: dict[str, dict[str, int]]
     seconds: float
@@ -49,8 +51,9 @@ class Summary:
     queue: int
     mutators: dict[str, dict[str, Any]]
     confusion: list[list[int]] = field(repr=False)
-    limits: dict[str, float | None]
+    limits: dict[str, int | float | None]
     stopped: Stopped | None
+    workers: int = 1
     gate: dict[str, Any] | None = None
     quality: dict[str, dict[str, float]] | None = None
 
@@ -84,7 +87,7 @@ class Summary:
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        return cls(**record.facts, confusion=record.arrays["confusion"].tolist())
+        return typed(cls, record.facts | {"confusion": record.arrays["confusion"].tolist()})
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from fuzzcore.corpus.schema import Region
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.target import Answer
-
-#: What a mutant may be: inside the ball around its seed, or a transformation of that seed.
-Region = Literal["ball", "transform"]
 
 _NOT_READ = torch.empty(0)
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fuzzcore.engine.batches import Cells, Region, Samples, Trial, Verdict
+from fuzzcore.corpus.schema import Region
+from fuzzcore.engine.batches import Cells, Samples, Trial, Verdict
 from fuzzcore.engine.mutation import Mutants, Parents, Step
 from fuzzcore.engine.setup import Setup
 from fuzzcore.errors import InputError
@@ -130,6 +131,9 @@ class Tracker(Component, ABC):
     reads: tuple[Reading, ...] = ()
     #: Whether it needs `Trial.parent`, which costs up to one more query for each sample.
     pairwise = False
+    #: Whether it keeps each seed's state apart, in step with that seed's cells in the queue.
+    #: Workers then do not hear of each other's.
+    per_seed = False
 
     def profile(self, trial: Trial) -> None:
         """If implemented, it is shown all of the profile data before the first `update`."""
@@ -154,7 +158,10 @@ class Tracker(Component, ABC):
         """The queue has dropped the entries of these cells."""
 
     def merge(self, state: dict[str, Any]) -> None:
-        """Add what another tracker of the same settings covered, given its `state_dict`."""
+        """Add what another tracker of the same settings covered, given its `state_dict`.
+
+        Without it, workers do not share this coverage, and after a merge it is rebuilt by replay.
+        """
         raise InputError(
             f"the state of {type(self).__name__} cannot be merged.",
             "Rebuild it by showing one tracker all of the inputs.",

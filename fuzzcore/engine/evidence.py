@@ -1,40 +1,53 @@
 """Confirmed leads as the corpus keeps them: what was done, and what went wrong, also in words."""
 
 from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
+from numpy.typing import NDArray
 
-from fuzzcore.corpus.findings import Entry, plain
+from fuzzcore.corpus.findings import Entry, checksum_of, plain
 from fuzzcore.engine.batches import Samples
 from fuzzcore.engine.findings import Leads
-from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
+from fuzzcore.engine.guards import GuardedMutator
 from fuzzcore.engine.results import Results
 
 
-def entries_for(
+class Judge(Protocol):
+    name: str
+
+    def describe(self, outcome: int) -> str: ...
+
+
+def evidence_for(
     leads: Leads,
     samples: Samples,
     results: Results,
     mutator: GuardedMutator,
-    oracles: Sequence[GuardedOracle],
-) -> list[Entry]:
+    judges: Sequence[Judge],
+    model_id: str,
+) -> list[tuple[Entry, NDArray[Any]]]:
+    """Each with its example, in stored form."""
+    if not leads:
+        return []
+    setup, evidence = mutator.setup, []
     # The ball admitted its samples by exact arithmetic; float32 may round the root up.
-    farthest = mutator.setup.radius if samples.region == "ball" else torch.inf
-    all_notes = samples.notes.cpu().numpy()[leads.rows].tolist()
-    changes, entries = [""] * len(leads), []
-    if leads and len(mutator.setup.shape) == 1:
-        chosen = samples.take(torch.from_numpy(leads.rows).to(samples.seed_ids.device))
-        changes = mutator.setup.space.changes(chosen.inputs, chosen.seeds)
-    for number, row, notes, change in zip(
-        leads.oracles, leads.rows, all_notes, changes, strict=True
+    farthest = setup.radius if samples.region == "ball" else torch.inf
+    chosen = samples.take(torch.from_numpy(leads.rows).to(setup.device))
+    examples = setup.space.compact(chosen.inputs).cpu().numpy()
+    changes = [""] * len(leads)
+    if len(setup.shape) == 1:
+        changes = setup.space.changes(chosen.inputs, chosen.seeds)
+    for number, row, notes, change, example in zip(
+        leads.oracles, leads.rows, chosen.notes.tolist(), changes, examples, strict=True
     ):
-        oracle, outcome = oracles[number], int(results.outcome[number, row])
+        judge, outcome = judges[number], int(results.outcome[number, row])
         entry = Entry(
-            oracle=oracle.name,
+            oracle=judge.name,
             region=samples.region,
             seed=int(results.seed_ids[row]),
             outcome=outcome,
-            symptom=oracle.describe(outcome),
+            symptom=judge.describe(outcome),
             label=plain(results.labels[row]),
             predicted=plain(results.predicted[row]),
             against=plain(results.against[row]),
@@ -42,6 +55,8 @@ def entries_for(
             mutator=mutator.name,
             steps=change or mutator.describe(notes),
             notes=notes,
+            checksum=checksum_of(example),
+            model=model_id,
         )
-        entries.append(entry)
-    return entries
+        evidence.append((entry, example.copy()))
+    return evidence

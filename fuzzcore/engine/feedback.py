@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from fuzzcore.corpus.queue import CELLS
 from fuzzcore.engine.batches import Cells, Samples, Trial
 from fuzzcore.engine.guards import GuardedScheduler, GuardedTracker
-from fuzzcore.engine.pool import CELLS, Pool
+from fuzzcore.engine.pool import Pool
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.anatomy import Reading
 from fuzzcore.target.target import Target
@@ -51,16 +52,17 @@ class Feedback:
     def pairwise(self) -> bool:
         return any(tracker.component.pairwise for tracker in self.trackers)
 
-    def prime(self, seeds: Seeds, usable: Tensor) -> None:
+    def prime(self, seeds: Seeds, trackers: Sequence[GuardedTracker]) -> None:
         """Start from what the seeds cover, so that only what goes beyond them is a gain."""
-        trackers = [tracker for tracker in self.trackers if not tracker.component.pairwise]
+        trackers = [tracker for tracker in trackers if not tracker.component.pairwise]
+        usable = self.pool.usable
         for trial in seed_trials(self.target, seeds, readings_for(trackers)) if trackers else ():
             for number, tracker in enumerate(self.trackers):
                 # The seeds are in the queue already, but a cell may start from one.
                 if tracker in trackers and (valued := tracker.update(trial)).cells is not None:
                     valued = valued.take(usable[trial.seed_ids[valued.rows]])
                     self.pool.admit(number, valued, trial, None)
-            self._trim()
+            self.trim()
 
     def score(self, trial: Trial, entries: Tensor) -> list[Cells]:
         """Each tracker's answer for rows whose parents are these queue `entries`."""
@@ -82,7 +84,7 @@ class Feedback:
                 valued = valued.take(~joined[valued.rows])
                 joined[valued.rows] = True
             self.pool.admit(number, valued, trial, owner)
-        self._trim()
+        self.trim()
 
     def coverage(self) -> dict[str, dict[str, float | None]]:
         return {tracker.name: tracker.coverage() for tracker in self.trackers}
@@ -100,7 +102,7 @@ class Feedback:
         readings = readings_for([t for t in self.trackers if t.component.pairwise])
         return samples.scored(self.target.run(samples.inputs, readings)).take(places)
 
-    def _trim(self) -> None:
+    def trim(self) -> None:
         if self.pool.excess:
             keys = self.pool.evict(self.scheduler.worth(self.pool.queue()))
             for number, tracker in enumerate(self.trackers):

@@ -7,11 +7,11 @@ from typing import Any, Self, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from fuzzcore.corpus.findings import Entry
+from fuzzcore.corpus.findings import OUTCOMES, Entry
 from fuzzcore.corpus.records import Record
-from fuzzcore.engine.batches import Region
-from fuzzcore.engine.results import OUTCOMES, PAIR_BASE, Results
-from fuzzcore.engine.setup import Setup
+from fuzzcore.corpus.schema import EXCEPTION, Region
+from fuzzcore.corpus.tally import PAIR_BASE, Marks
+from fuzzcore.engine.results import Results
 
 REGIONS: tuple[Region, ...] = get_args(Region)
 _FREE = -1
@@ -35,9 +35,9 @@ class Findings:
     """An index of what the corpus holds. Examples stay in memory only until the next commit."""
 
     def __init__(
-        self, setup: Setup, oracles: Sequence[str], mutators: Mapping[str, Region], per_seed: int
+        self, seeds: int, oracles: Sequence[str], mutators: Mapping[str, Region], per_seed: int
     ) -> None:
-        self._seeds, self._oracles, self._mutators = len(setup.seeds), oracles, list(mutators)
+        self._seeds, self._oracles, self._mutators = seeds, [*oracles, EXCEPTION], list(mutators)
         self._regions = list(mutators.values())
         self._per_seed = per_seed
         # A row of slots per region and seed. A free slot is infinitely far, so it is taken first.
@@ -46,10 +46,7 @@ class Findings:
         self._entries: dict[tuple[int, int], Entry] = {}
         #: `[mutators]`: the findings whose closest example each one made.
         self.held = np.zeros(len(mutators), np.int64)
-        #: `[mutators, seeds]`.
-        self.broken = np.zeros((len(mutators), len(setup.seeds)), np.bool_)
-        #: Sorted, in the form of `Results.pairs`. A pair outlives a finding that is displaced.
-        self.pairs = np.empty(0, np.int64)
+        self.marks = Marks.empty(len(mutators), seeds)
         #: Changes since the last commit, by key; no example means that the finding was displaced.
         self.unsaved: dict[str, tuple[Entry, NDArray[Any] | None]] = {}
         #: The keys among those that are new findings, not only closer examples.
@@ -69,25 +66,17 @@ class Findings:
         places = seeds + self._first_place(self._regions[mutator])
         closer = distances < self._distances[places, self._slots(places, keys)]
         pairs = results.pairs[rows]
-        new_pair = (pairs >= 0) & ~np.isin(pairs, self.pairs)
-        (news,) = (closer | new_pair | ~self.broken[mutator, seeds]).nonzero()
+        new_pair = (pairs >= 0) & ~np.isin(pairs, self.marks.pairs)
+        (news,) = (closer | new_pair | ~self.marks.broken[mutator, seeds]).nonzero()
         news = news[np.argsort(distances[news], kind="stable")]
         _, first = np.unique(np.stack([seeds[news], keys[news]]), axis=1, return_index=True)
         return Leads(oracles, rows).take(news[np.sort(first)])
 
-    def keep(
-        self,
-        mutator: int,
-        entries: Sequence[Entry],
-        examples: NDArray[Any],
-        pairs: NDArray[np.int64],
-        now: float,
-    ) -> int:
-        """Take in confirmed leads, with their inputs in stored form. Returns how many are new."""
+    def keep(self, evidence: Iterable[tuple[Entry, NDArray[Any]]], now: float) -> int:
+        """Take in confirmed findings, each with its example. Returns how many are new."""
         new = 0
-        self.broken[mutator, [entry.seed for entry in entries]] = True
-        self.pairs = np.union1d(self.pairs, pairs[pairs >= 0])
-        for entry, example in zip(entries, examples, strict=True):
+        for entry, example in evidence:
+            self.marks.broken[self._mutators.index(entry.mutator), entry.seed] = True
             kept, old = self._place(entry)
             if kept:
                 if old is None or old.key != entry.key:
@@ -95,34 +84,32 @@ class Findings:
                     self.last_new_seconds, new = now, new + 1
                 if old is not None:
                     self.unsaved[old.key] = old, None
-                self.unsaved[entry.key] = entry, example.copy()
+                self.unsaved[entry.key] = entry, example
         return new
 
+    def add_pairs(self, pairs: NDArray[np.int64]) -> None:
+        self.marks.pairs = np.union1d(self.marks.pairs, pairs[pairs >= 0])
+
     def has_pairs(self, labels: NDArray[np.int64], others: NDArray[np.int64]) -> NDArray[np.bool_]:
-        return np.isin(labels * PAIR_BASE + others, self.pairs)
+        return np.isin(labels * PAIR_BASE + others, self.marks.pairs)
 
-    def by_region(self) -> dict[str, dict[str, int]]:
-        """The ball, and any other region that a mutator samples."""
-        members = {region: np.equal(self._regions, region) for region in REGIONS}
-        return {
-            region: {
-                "findings": int(self.held[mutators].sum()),
-                "seeds_broken": int(self.broken[mutators].any(0).sum()),
-            }
-            for region, mutators in members.items()
-            if region == "ball" or mutators.any()
-        }
+    def entries(self) -> list[Entry]:
+        return list(self._entries.values())
 
-    def record(self) -> Record:
-        """What cannot be told from the findings that are stored."""
-        facts = {"last_new_seconds": self.last_new_seconds}
-        return Record(facts, {"broken": self.broken, "pairs": self.pairs})
-
-    def restore(self, record: Record, entries: Iterable[Entry]) -> None:
-        self.last_new_seconds = record.facts["last_new_seconds"]
-        self.broken, self.pairs = record.arrays["broken"].copy(), record.arrays["pairs"].copy()
+    def learn(self, entries: Iterable[Entry]) -> None:
+        """Of findings that are stored already."""
         for entry in entries:
             self._place(entry)
+
+    def changes(self) -> dict[str, Record | None]:
+        changes: dict[str, Record | None] = {}
+        for entry, example in self.unsaved.values():
+            changes |= dict.fromkeys(entry.keys) if example is None else entry.records(example)
+        return changes
+
+    def mark_saved(self) -> None:
+        self.unsaved.clear()
+        self.fresh.clear()
 
     def _first_place(self, region: str) -> int:
         return REGIONS.index(region) * self._seeds

@@ -11,14 +11,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.engine.batches import Cells, Region, Samples, Trial, Verdict
+from fuzzcore.corpus.findings import OUTCOMES
+from fuzzcore.corpus.queue import CELLS
+from fuzzcore.corpus.schema import Region
+from fuzzcore.engine.batches import Cells, Samples, Trial, Verdict
 from fuzzcore.engine.contracts import Component, Mutator, Oracle, Scheduler, Tracker
 from fuzzcore.engine.mutation import Mutants, Parents, Step
-from fuzzcore.engine.pool import CELLS
 from fuzzcore.engine.queue import Queue
-from fuzzcore.engine.results import OUTCOMES
 from fuzzcore.engine.setup import Setup
-from fuzzcore.errors import FOREIGN_FAULTS, ModelError, RunError, describe
+from fuzzcore.errors import (
+    FOREIGN_FAULTS,
+    ModelError,
+    OutOfMemory,
+    RunError,
+    describe,
+    is_out_of_memory,
+)
 from fuzzcore.target.anatomy import Reading
 from fuzzcore.units import shape_text
 
@@ -139,7 +147,12 @@ class GuardedMutator(Guarded[Mutator]):
     def mutate(self, parents: Parents, step: Step) -> tuple[Tensor, Tensor, Tensor]:
         """Finite mutants of the right shape, the row of each one's parent, and their notes."""
         with self.blamed():
-            result = self.component.mutate(parents, step)
+            try:
+                result = self.component.mutate(parents, step)
+            except (MemoryError, RuntimeError) as error:
+                if is_out_of_memory(error) and len(parents) > 1:
+                    raise OutOfMemory(f"'{self.name}' raised {describe(error)}") from error
+                raise
         result = result if isinstance(result, Mutants) else Mutants(result)
         rows = torch.arange(len(parents), device=self.setup.device)
         if result.parents is not None:
@@ -161,6 +174,9 @@ class GuardedMutator(Guarded[Mutator]):
         """Those within its own limits, each with the answer that it should get."""
         if type(self.component).admits is not Mutator.admits:
             samples = self._kept(samples, self.component.admits)
+        return self.expected(samples)
+
+    def expected(self, samples: Samples) -> Samples:
         if type(self.component).expect is not Mutator.expect and len(samples):
             samples = samples.expecting(self._expect)
         return samples
@@ -202,6 +218,10 @@ class GuardedTracker(Guarded[Tracker]):
     @property
     def needs_profile(self) -> bool:
         return type(self.component).profile is not Tracker.profile
+
+    @property
+    def merges(self) -> bool:
+        return type(self.component).merge is not Tracker.merge
 
     def profile(self, trial: Trial) -> None:
         with self.blamed():

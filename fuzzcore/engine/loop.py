@@ -6,27 +6,30 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fuzzcore.corpus.queue import NONE
 from fuzzcore.corpus.summary import Stopped
+from fuzzcore.corpus.tally import Marks, Tally
 from fuzzcore.engine.batches import Samples
 from fuzzcore.engine.confirm import Confirmer
-from fuzzcore.engine.evidence import entries_for
+from fuzzcore.engine.evidence import Judge, evidence_for
 from fuzzcore.engine.examiner import Examiner
 from fuzzcore.engine.feedback import Feedback, readings_for
 from fuzzcore.engine.findings import Findings, Leads
 from fuzzcore.engine.guards import GuardedMutator, GuardedScheduler
+from fuzzcore.engine.isolation import Isolator
 from fuzzcore.engine.limits import Limits, Spent
 from fuzzcore.engine.mutation import Step
 from fuzzcore.engine.pacing import Pacing, Turn
-from fuzzcore.engine.pool import NONE, Pool
+from fuzzcore.engine.pool import Pool
 from fuzzcore.engine.pulse import Halt, Pulse
 from fuzzcore.engine.results import Results
 from fuzzcore.engine.rounds import Rounds
 from fuzzcore.engine.setup import Setup
-from fuzzcore.engine.tally import Tally
-from fuzzcore.errors import RunError
+from fuzzcore.errors import ModelRaised, OutOfMemory, RunError, log
 from fuzzcore.target.target import OutOfQueries
 
 _MOST_EMPTY_STEPS = 200
@@ -42,6 +45,7 @@ class Engine:
     pacing: Pacing
     rounds: Rounds
     examiner: Examiner
+    isolator: Isolator
     confirmer: Confirmer
     feedback: Feedback
     findings: Findings
@@ -50,29 +54,42 @@ class Engine:
     tally: Tally
     past: Tally
     limits: Limits
+    model_id: str
     #: The campaign's time at the last new finding or coverage.
     last_news: float = 0.0
+    _empty_steps: int = 0
 
-    def fuzz(self, interrupted: Callable[[], bool], commit: Callable[[], float]) -> Stopped:
-        """Run until a limit or an interruption. The caller makes the last commit.
+    @property
+    def marks(self) -> Marks:
+        return self.findings.marks
 
-        `commit` returns the seconds that saving took.
+    def fuzz(
+        self,
+        interrupted: Callable[[], bool],
+        commit: Callable[[], float],
+        seconds: float = math.inf,
+    ) -> Stopped | None:
+        """Run until a limit or an interruption. After `seconds` it pauses, and returns None.
+
+        `commit` returns the seconds that saving took. The caller makes the last one.
         """
-        pulse, empty_steps, achieved = Pulse(self.tally, interrupted, commit), 0, self._achieved()
-        while not (stopped := self._stopped(pulse)):
+        pulse, achieved = Pulse(self.tally, interrupted, commit), self.achieved()
+        pause_at = self.tally.seconds + seconds
+        while not (stopped := self._stopped(pulse)) and self.tally.seconds < pause_at:
             if pulse.is_due:
                 pulse.save()
             try:
-                empty_steps = 0 if self._step(self._next_turn(), pulse) else empty_steps + 1
+                samples = self._step(self._next_turn(), pulse)
             except OutOfQueries:
                 return "queries"
             except Halt as halt:
                 if halt.__cause__:
                     raise halt.__cause__ from halt.__cause__.__cause__
                 return halt.stopped
-            if achieved != (achieved := self._achieved()):
+            if achieved != (achieved := self.achieved()):
                 self.last_news = self.spent().time
-            if empty_steps == _MOST_EMPTY_STEPS:
+            self._empty_steps = 0 if samples else self._empty_steps + 1
+            if self._empty_steps >= _MOST_EMPTY_STEPS:
                 raise self._stalled()
         return stopped
 
@@ -112,58 +129,75 @@ class Engine:
         self.examiner.target.allowance = self.limits.left("queries", spent)
         possible = 1 + self.feedback.pairwise  # a confirmation, and a parent
         room = [self.limits.room(spent, 1 + m.component.queries, possible) for m in self.mutators]
-        if turn := self.pacing.next_turn(self.tally, room):
+        so_far = self.past.samples + self.tally.samples, self.past.rejected + self.tally.rejected
+        if turn := self.pacing.next_turn(*so_far, room):
             return turn
         raise OutOfQueries
 
     def _step(self, turn: Turn, pulse: Pulse) -> int:
         """One batch; returns its samples."""
-        mutator, target = self.mutators[turn.mutator], self.examiner.target
-        tick = partial(self._tick, pulse, turn.mutator, self.rng.get_state())
+        number, target = turn.mutator, self.examiner.target
+        tick = partial(self._tick, pulse, number, self.rng.get_state())
         target.tick = partial(pulse.when_late, tick, time.monotonic())
         models = target.logits, [surrogate.logits for surrogate in target.surrogates]
         step = Step(self.rng, target.gradient, target.joint_gradient, *models, tick)
-        picked, rounds = self._pick(turn.mutator, turn.rows)
-        drawn, entries = self._draw(mutator, picked, rounds, step)
-        attempted = self.pool.columns["seed_ids"][entries]
-        self.pool.charge(picked, mutator.component.cost)
-        samples = drawn.first(turn.room)
-        self.pacing.settle(turn, self._test(turn.mutator, samples, entries) if samples else 0)
-        self.tally.attempted[turn.mutator, attempted.cpu().numpy()] = True
-        self.tally.visits[turn.mutator] += turn.rows
-        self.tally.rejected[turn.mutator] += max(turn.rows, len(entries)) - len(drawn)
-        pulse.book(turn.mutator)
-        return len(samples)
+        picked, rounds = self._pick(number, turn.rows)
+        seed_ids, before = self.pool.columns["seed_ids"], int(self.tally.samples[number])
+        visited, yielded = seed_ids[picked].cpu().numpy(), 0.0
+        try:
+            drawn, entries = self._draw(self.mutators[number], picked, rounds, step)
+            attempted = seed_ids[entries].cpu().numpy()
+            self.pool.charge(picked, self.mutators[number].component.cost)
+            if samples := drawn.first(turn.room):
+                yielded = self._test(number, samples, entries)
+            self.marks.attempted[number, attempted] = True
+            self.tally.rejected[number] += max(turn.rows, len(entries)) - len(drawn)
+        except ModelRaised as error:
+            if isinstance(error, OutOfMemory) and turn.rows > 1:
+                log.info(f"{turn.rows} mutants at a time do not fit in memory. Trying half.")
+                self.pacing.halve(turn)
+                return 0
+            self.isolator.forgive(error, self.pool.parents(picked[:1]).seeds)
+        self.pacing.settle(turn, yielded)
+        if rounds is not None:
+            np.add.at(self.marks.visits[number], visited, 1)
+        pulse.book(number)
+        return int(self.tally.samples[number]) - before
 
-    def _test(self, mutator: int, samples: Samples, entries: Tensor) -> float:
+    def _test(self, mutator: int, batch: Samples, entries: Tensor) -> float:
         """Returns the batch's yield. Nothing is kept until every component has had its say."""
-        trial, results = self.examiner.examine(samples, readings_for(self.feedback.trackers))
-        leads = self.confirmer.confirm(samples, results, self.findings.leads(mutator, results))
-        answers = self.feedback.score(trial, entries[samples.mutant_rows])
-        gains = torch.zeros_like(entries, dtype=torch.float32)
-        for answer in answers:
-            gains.index_add_(0, samples.mutant_rows, answer.gains)
+        gains, judged = torch.zeros_like(entries, dtype=torch.float32), []
+        readings = readings_for(self.feedback.trackers)
+        for samples, trial, results in list(self.isolator.examine(batch, readings)):
+            leads, answers = self.findings.leads(mutator, results), []
+            if trial is not None:
+                leads = self.confirmer.confirm(samples, results, leads)
+                answers = self.feedback.score(trial, entries[samples.mutant_rows])
+            for answer in answers:
+                gains.index_add_(0, samples.mutant_rows, answer.gains)
+            judged.append((samples, trial, results, leads, answers))
         self.mutators[mutator].learn(gains)
-        new_findings = self._keep(mutator, samples, results, leads)
         self.pool.reward(entries[gains > 0])
-        self.pool.tried[samples.seed_ids] = True
         # No other mutator may build on a transformation, so it is queued only for its own.
-        if samples.region == "ball" or not self.mutators[mutator].component.from_seeds:
-            self.feedback.admit(trial, answers, self._owner(mutator))
+        is_queued = batch.region == "ball" or not self.mutators[mutator].component.from_seeds
+        new_findings = 0
+        for samples, trial, results, leads, answers in judged:
+            self._count(mutator, samples, results)
+            new_findings += self.keep(mutator, samples, results, leads)
+            if trial is not None and is_queued:
+                self.feedback.admit(trial, answers, self.owner(mutator))
         return new_findings + float(gains.sum())
 
-    def _owner(self, mutator: int) -> int:
+    def owner(self, mutator: int) -> int:
         return NONE if self.mutators[mutator].component.region == "ball" else mutator
 
     def _pick(self, mutator: int, rows: int) -> tuple[Tensor, Tensor | None]:
         """Places in the queue and, for a mutator that goes in rounds, the round of each."""
         component = self.mutators[mutator].component
         if component.in_rounds:
-            return self.rounds.following(
-                int(self.past.visits[mutator] + self.tally.visits[mutator]), rows
-            )
+            return self.rounds.following(self.marks.visits[mutator], rows)
         seeds = torch.arange(self.pool.seeds, device=self.setup.device)
-        entries = seeds if component.from_seeds else self.pool.open_to(self._owner(mutator))
+        entries = seeds if component.from_seeds else self.pool.open_to(self.owner(mutator))
         queue = self.pool.queue(entries, component.cost)
         # Where each parent must be run too, a few cheap mutants share that query.
         copies = math.ceil(_MUTANTS_PER_PAIRED_PARENT / queue.cost) if self.feedback.pairwise else 1
@@ -182,20 +216,26 @@ class Engine:
         samples = parents.bear(mutants, notes, component.region, self.setup.ball)
         return self.examiner.screen(mutator.admitted(samples)), picked[rows]
 
-    def _keep(self, mutator: int, samples: Samples, results: Results, leads: Leads) -> int:
-        """Count the batch and store its leads. Returns the number of new findings."""
-        entries = entries_for(
-            leads, samples, results, self.mutators[mutator], self.examiner.oracles
-        )
-        self.tally.count(mutator, results, self.mutators[mutator].aims(samples.notes))
-        if not leads:
-            return 0
-        inputs = samples.inputs[torch.from_numpy(leads.rows).to(self.setup.device)]
-        examples = self.setup.space.compact(inputs).cpu().numpy()
-        pairs = results.pairs[leads.rows]
-        return self.findings.keep(mutator, entries, examples, pairs, self.spent().time)
+    def _count(self, mutator: int, samples: Samples, results: Results) -> None:
+        guarded = self.mutators[mutator]
+        if (aims := guarded.aims(samples.notes)) is not None:
+            results.count_aims(self.tally, self.marks, mutator, aims)
+        is_unguided = guarded.component.unguided and self.scheduler.component.unguided
+        results.count(self.tally, mutator, is_unguided)
+        self.marks.tried[mutator, results.seed_ids] = True
+        self.pool.tried[samples.seed_ids] = True
 
-    def _achieved(self) -> object:
+    def keep(self, mutator: int, samples: Samples, results: Results, leads: Leads) -> int:
+        """Store confirmed leads. Returns the number of new findings."""
+        judges: list[Judge] = [*self.examiner.oracles, self.isolator]
+        evidence = evidence_for(
+            leads, samples, results, self.mutators[mutator], judges, self.model_id
+        )
+        if evidence:
+            self.findings.add_pairs(results.pairs[leads.rows])
+        return self.findings.keep(evidence, self.spent().time) if evidence else 0
+
+    def achieved(self) -> object:
         """Changes with each new finding, and whenever coverage grows."""
         return self.findings.last_new_seconds, self.feedback.coverage()
 
@@ -203,7 +243,7 @@ class Engine:
         names = ", ".join(f"'{mutator.name}'" for mutator in self.mutators)
         return RunError(
             f"for {_MOST_EMPTY_STEPS} batches in a row, every mutant from {names} was rejected "
-            "or equal to its seed, so the model is not being tested.",
+            "or equal to its seed, or its batch was dropped, so the model is not being tested.",
             "Changes that are too small round away on the grid: raise --radius or the mutator's "
             "strength or range. If a mutator or an oracle is set to reject samples, set it not to. "
             "If a mutator follows gradients and they are all zero, add one that does not.",

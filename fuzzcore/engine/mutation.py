@@ -8,7 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from fuzzcore.engine.batches import Region, Samples
+from fuzzcore.corpus.schema import Region
+from fuzzcore.engine.batches import Samples
 from fuzzcore.engine.shelf import Shelf
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.seeds import Seeds, expand

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fuzzcore.engine.contracts import Mutator
-from fuzzcore.engine.tally import Tally
 
 #: The share of the work that a mutator keeps while it yields nothing: that may change.
 _FLOOR = 0.02
@@ -31,10 +31,13 @@ class Pacing:
     def __init__(self, mutators: Sequence[Mutator], step_rows: int, seeds: int) -> None:
         self._mutators, self._step_rows, self._seeds = mutators, step_rows, seeds
         self._is_search = not all(mutator.from_seeds for mutator in mutators)
+        self._most_rows = [math.inf] * len(mutators)
         #: For each mutator: its recent yield, the cost of that, and the work that it is owed.
         self.state = np.zeros((3, len(mutators)))
 
-    def next_turn(self, tally: Tally, room: Sequence[float]) -> Turn | None:
+    def next_turn(
+        self, samples: NDArray[np.int64], rejected: NDArray[np.int64], room: Sequence[float]
+    ) -> Turn | None:
         """`room` has the most samples that each mutator may make. None if none may make any."""
         _, costs, owed = self.state
         able = [index for index, most in enumerate(room) if most >= 1]
@@ -50,13 +53,17 @@ class Pacing:
             index = max(able, key=lambda index: owed[index] - self._savings(index))
         mutator, most = self._mutators[index], room[index] / max(1, len(waiting))
         if not (mutator.queries or mutator.in_rounds):
-            most *= 1 + tally.rejected[index] / (tally.samples[index] + 1)
+            most *= 1 + rejected[index] / (samples[index] + 1)
         rows = self._step_rows / mutator.cost
         if self._is_search:
             # A search learns between steps, not within one, so a short one needs small steps.
-            rows = min(rows, max(_FEWEST_ROWS, self._seeds, tally.samples.sum() / _FEWEST_STEPS))
+            rows = min(rows, max(_FEWEST_ROWS, self._seeds, samples.sum() / _FEWEST_STEPS))
         rows = max(rows, min(mutator.least_rows, self._seeds))
-        return Turn(index, math.ceil(min(most, rows)), room[index])
+        return Turn(index, math.ceil(min(most, rows, self._most_rows[index])), room[index])
+
+    def halve(self, turn: Turn) -> None:
+        """That turn did not fit in memory."""
+        self._most_rows[turn.mutator] = turn.rows // 2
 
     def _savings(self, index: int) -> float:
         """What a mutator must be owed before a turn that is longer than the others'.

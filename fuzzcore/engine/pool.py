@@ -1,11 +1,12 @@
 """The queue's entries: every usable seed, and at most so many inputs that a tracker valued."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fuzzcore.corpus.queue import CELLS, NONE, StoredQueue, table_record
 from fuzzcore.corpus.records import Record
-from fuzzcore.corpus.schema import QUEUE, QUEUE_BLOCK
-from fuzzcore.corpus.store import Snapshot
+from fuzzcore.corpus.schema import QUEUE
 from fuzzcore.engine.batches import Cells, Samples
 from fuzzcore.engine.findings import Findings
 from fuzzcore.engine.mutation import Parents
@@ -13,11 +14,6 @@ from fuzzcore.engine.queue import Queue
 from fuzzcore.engine.setup import Setup
 from fuzzcore.engine.shelf import Shelf
 from fuzzcore.inputs.seeds import Seeds
-
-#: A key is a tracker's number times this, plus its cell.
-CELLS = 2**48
-#: As a slot: the input is the seed itself. As a key, a goal or an owner: there is none.
-NONE = -1
 
 _REAL_STEP = 0.9
 _MOST_ENTRIES = 50_000
@@ -39,7 +35,7 @@ class Pool:
     def __init__(
         self, setup: Setup, seed_ids: Tensor, findings: Findings, size: int, note_size: int = 0
     ) -> None:
-        self._setup, self._findings, self._size = setup, findings, size
+        self._setup, self._findings, self.size = setup, findings, size
         self.seeds = len(seed_ids)
         self.columns = self._new_entries(seed_ids)
         #: `[seeds]`: whether a sample was made of it.
@@ -52,7 +48,12 @@ class Pool:
 
     @property
     def excess(self) -> int:
-        return max(0, len(self) - self.seeds - self._size)
+        return max(0, len(self) - self.seeds - self.size)
+
+    @property
+    def usable(self) -> Tensor:
+        """`[seeds]` bool: those that are in the queue."""
+        return torch.zeros_like(self.tried).index_fill_(0, self.columns["seed_ids"], True)
 
     def open_to(self, owner: int) -> Tensor | None:
         """The positions of the seeds and of `owner`'s entries. None if those are all there is."""
@@ -109,26 +110,36 @@ class Pool:
         losers = self.seeds + worth[self.seeds :].argsort(stable=True)[: self.excess]
         keys, stays = self.columns["keys"][losers], torch.ones_like(worth, dtype=torch.bool)
         stays[losers] = False
-        kept = stays.nonzero().squeeze(1)
-        self._set({name: column[kept] for name, column in self.columns.items()})
+        self.keep(stays)
         return keys
 
-    def records(self) -> dict[str, Record]:
-        columns = self.columns | {"tried": self.tried}
-        table = Record(arrays={name: column.cpu().numpy() for name, column in columns.items()})
-        blocks = {f"{QUEUE_BLOCK}{number}": block for number, block in self.shelf.unsaved().items()}
-        return {QUEUE: table} | blocks
+    def keep(self, stays: Tensor) -> None:
+        kept = stays.nonzero().squeeze(1)
+        self._set({name: column[kept] for name, column in self.columns.items()})
 
-    def restore(self, records: Snapshot) -> None:
-        columns = {
-            name: torch.from_numpy(array.copy()).to(self._setup.device)
-            for name, array in records.get(QUEUE).arrays.items()
-        }
-        self.tried = columns.pop("tried")
+    def stored(self) -> StoredQueue:
+        """All of it, without the slots that are free."""
+        columns = {name: column.cpu().numpy() for name, column in self.columns.items()}
+        inputs, notes = self.shelf.inputs.cpu().numpy(), self.shelf.notes.cpu().numpy()
+        return StoredQueue(self.seeds, columns, inputs, notes).take(np.arange(len(self)))
+
+    def changes(self, part: str) -> dict[str, Record]:
+        """The records that bring this part of the stored queue up to date."""
+        columns = {name: column.cpu().numpy() for name, column in self.columns.items()}
+        blocks = {f"{QUEUE}{part}/{n}": block for n, block in self.shelf.unsaved().items()}
+        return {QUEUE + part: table_record(columns, self.seeds, self.shelf.per_block)} | blocks
+
+    def restore(self, stored: StoredQueue) -> None:
+        """`stored` may lack some of the seeds, and must have no others."""
+        seed_ids = self.columns["seed_ids"][: self.seeds]
+        columns = {n: torch.tensor(v, device=seed_ids.device) for n, v in stored.columns.items()}
+        places = torch.searchsorted(seed_ids, columns["seed_ids"][: stored.seeds])
+        for name, seeds in self._new_entries(seed_ids).items():
+            if seeds.is_floating_point():
+                seeds[places] = columns[name][: stored.seeds]
+            columns[name] = torch.cat([seeds, columns[name][stored.seeds :]])
         self._set(columns)
-        slots = self.columns["slots"]
-        numbers = self.shelf.blocks_of(slots[slots != NONE])
-        self.shelf.restore((number, records.get(f"{QUEUE_BLOCK}{number}")) for number in numbers)
+        self.shelf.restore(stored)
 
     def _new_entries(self, seed_ids: Tensor) -> dict[str, Tensor]:
         zeros = torch.zeros_like(seed_ids, dtype=torch.float32)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fuzzcore.corpus.summary import Stopped
-from fuzzcore.engine.tally import Tally
+from fuzzcore.corpus.tally import Tally
 
 _COMMIT_SECONDS = 1.0
 # Where state is large or the disk is slow, commits become rarer than one a second.
@@ -28,6 +28,7 @@ class Pulse:
     commit: Callable[[], float]
     _booked: float = field(default_factory=time.monotonic)
     _commit_at: float = field(default_factory=lambda: time.monotonic() + _COMMIT_SECONDS)
+    _rested_at: float = 0.0
 
     def book(self, mutator: int | None = None) -> None:
         """Count the time since the last booking, also for this mutator."""
@@ -35,6 +36,15 @@ class Pulse:
         self.tally.seconds += self._booked - before
         if mutator is not None:
             self.tally.mutator_seconds[mutator] += self._booked - before
+
+    def skip(self) -> None:
+        """The time since the last booking is not the campaign's."""
+        self._booked = time.monotonic()
+
+    @property
+    def has_rested(self) -> bool:
+        """Whether a commit may come before it is due."""
+        return self._booked >= self._rested_at
 
     @property
     def is_due(self) -> bool:
@@ -47,6 +57,7 @@ class Pulse:
             tick()
 
     def save(self) -> None:
-        pause = max(_COMMIT_SECONDS, _WORK_PER_COMMIT * self.commit())
+        pause = _WORK_PER_COMMIT * self.commit()
         self.book()
-        self._commit_at = self._booked + pause
+        self._commit_at = self._booked + max(_COMMIT_SECONDS, pause)
+        self._rested_at = self._booked + max(_COMMIT_SECONDS / 4, pause)

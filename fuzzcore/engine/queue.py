@@ -71,7 +71,7 @@ class Queue:
     @property
     def broken(self) -> Tensor:
         """Whether its seed has a finding."""
-        broken = torch.from_numpy(self._findings.broken.any(0)).to(self._labels.device)
+        broken = torch.from_numpy(self._findings.marks.broken.any(0)).to(self._labels.device)
         return broken.index_select(0, self._columns["seed_ids"])
 
     @property

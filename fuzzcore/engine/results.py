@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-OUTCOMES = 2**31
-#: A class pair is its true class times this, plus its wrong class.
-PAIR_BASE = 2**32
+from fuzzcore.corpus.tally import PAIR_BASE, Marks, Tally
+
 # Batch size, memory layout and hardware move logits by up to about 4e-5.
 LEAST_SEVERITY = 1e-3
 
@@ -41,3 +40,22 @@ class Results:
             return np.full_like(self.seed_ids, -1)
         is_pair = (self.labels != self.predicted) & (self.predicted >= 0)
         return np.where(is_pair, self.labels * PAIR_BASE + self.predicted, -1)
+
+    def count(self, tally: Tally, mutator: int, is_unguided: bool) -> None:
+        failed = self.failed.any(0)
+        tally.samples[mutator] += failed.size
+        tally.failures[mutator] += failed.sum()
+        tally.abstained[mutator] += (self.abstained.any(0) & ~failed).sum()
+        if is_unguided:
+            tally.unguided_samples[mutator] += failed.size
+            tally.unguided_failures[mutator] += failed.sum()
+        pairs = self.pairs[failed]
+        cells, counts = np.unique(pairs[pairs >= 0], return_counts=True)
+        for cell, count in zip(cells.tolist(), counts.tolist(), strict=True):
+            tally.confusion[divmod(cell, PAIR_BASE)] += count
+
+    def count_aims(self, tally: Tally, marks: Marks, mutator: int, aims: NDArray[np.int64]) -> None:
+        if self.predicted.ndim == 1:
+            tally.aimed[mutator] += len(aims)
+            hits = self.solid.any(0) & (self.predicted == aims)
+            marks.on_target[mutator, self.seed_ids[hits]] = True

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from fuzzcore.engine.batches import Region
+from fuzzcore.corpus.schema import Region
 from fuzzcore.errors import Unavailable, Unfit
 from fuzzcore.inputs.ball import Ball, Norm
 from fuzzcore.inputs.labels import Task

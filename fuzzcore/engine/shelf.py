@@ -1,15 +1,11 @@
 """The inputs and notes of queue entries. Entries may share them. A commit writes what changed."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fuzzcore.corpus.queue import StoredQueue, block_record, slots_per_block
 from fuzzcore.corpus.records import Record
-
-# A record costs as much as writing this many bytes.
-_BLOCK_BYTES = 2**15
 
 
 class Shelf:
@@ -18,8 +14,10 @@ class Shelf:
         self.inputs = self._room = like[:0].clone()
         self._expected = expected
         self.notes = torch.zeros((0, note_size), device=like.device)
-        self._per_block = max(1, _BLOCK_BYTES // like[0].nbytes)
+        self.per_block = slots_per_block(like[0].nbytes)
         self._unsaved = torch.zeros(0, dtype=torch.bool, device=like.device)
+        #: Whether the corpus's blocks are these, and need not be replaced.
+        self.is_as_stored = False
 
     def put(self, inputs: Tensor, notes: Tensor, in_use: Tensor) -> Tensor:
         """Store `inputs` in the first slots that are not `in_use`, and return those."""
@@ -30,40 +28,33 @@ class Shelf:
         self.inputs.index_copy_(0, slots, inputs)
         if self.notes.numel():
             self.notes[slots] = pad(notes, (0, self.notes.shape[1] - notes.shape[1]))
-        self._unsaved[slots // self._per_block] = True
+        self._unsaved[slots // self.per_block] = True
         return slots
 
     def unsaved(self) -> dict[int, Record]:
-        numbers = self._unsaved.nonzero().squeeze(1).tolist()
-        return {
-            number: Record(
-                arrays={name: t.cpu().numpy() for name, t in self._block(number).items()}
+        blocks = {}
+        for number in self._unsaved.nonzero().squeeze(1).tolist():
+            rows = slice(number * self.per_block, (number + 1) * self.per_block)
+            blocks[number] = block_record(
+                *(t[rows].cpu().numpy() for t in (self.inputs, self.notes))
             )
-            for number in numbers
-        }
+        return blocks
 
     def mark_saved(self) -> None:
         self._unsaved.zero_()
 
-    def blocks_of(self, slots: Tensor) -> list[int]:
-        return list((slots // self._per_block).unique().tolist())
-
-    def restore(self, blocks: Iterable[tuple[int, Record]]) -> None:
-        for number, record in blocks:
-            self._grow((number + 1) * self._per_block)
-            for name, tensor in self._block(number).items():
-                tensor.copy_(torch.from_numpy(record.arrays[name].copy()))
-
-    def _block(self, number: int) -> dict[str, Tensor]:
-        rows = slice(number * self._per_block, (number + 1) * self._per_block)
-        return {"x": self.inputs[rows]} | (
-            {"notes": self.notes[rows]} if self.notes.numel() else {}
-        )
+    def restore(self, stored: StoredQueue) -> None:
+        self._grow(count := len(stored.inputs))
+        self.inputs[:count] = torch.from_numpy(stored.inputs)
+        width = min(self.notes.shape[1], stored.notes.shape[1])
+        self.notes[:count, :width] = torch.from_numpy(stored.notes[:, :width])
+        self._unsaved.fill_(not stored.is_saved)
+        self.is_as_stored = stored.is_saved
 
     def _grow(self, slots: int) -> None:
         if slots > len(self.inputs):
-            blocks = -(slots // -self._per_block)
-            before, rows = len(self.inputs), blocks * self._per_block
+            blocks = -(slots // -self.per_block)
+            before, rows = len(self.inputs), blocks * self.per_block
             if rows > len(self._room):
                 # Memory that is never written costs none, and a copy would need twice as much.
                 most = max(rows, self._expected) * 5 // 4

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fuzzcore.engine.batches import Region
+from fuzzcore.corpus.schema import Region
 from fuzzcore.engine.contracts import Mutator
 from fuzzcore.engine.mutation import Mutants, Parents, Step
 from fuzzcore.engine.setup import Setup

@@ -135,7 +135,7 @@ def print_summary(summary: Summary, corpus: Path, console: Console) -> None:
         verdict, style = ("passed", "green") if summary.gate["passed"] else ("failed", "bold red")
         say(console, f"Gate {verdict}: {summary.gate['reason']}.", style)
     if summary.stopped is not None:
-        _print_next_commands(summary, shlex.quote(str(corpus)), console)
+        _print_next_commands(summary, corpus, console)
 
 
 def _plain_facts(summary: Summary) -> list[tuple[str, str]]:
@@ -149,9 +149,10 @@ def _plain_facts(summary: Summary) -> list[tuple[str, str]]:
     return rows
 
 
-def _print_next_commands(summary: Summary, corpus: str, console: Console) -> None:
-    is_spent = summary.stopped not in ("signal", "error")
-    commands = [(f"resume {corpus}" + (" --time 10m" if is_spent else ""), "go on searching")]
+def _print_next_commands(summary: Summary, path: Path, console: Console) -> None:
+    is_spent, corpus = summary.stopped not in ("signal", "error"), shlex.quote(str(path))
+    into = " -o CORPUS" if path.is_file() else ""
+    commands = [(f"resume {corpus}{into}" + (" --time 10m" if is_spent else ""), "go on searching")]
     if summary.findings:
         commands.insert(0, (f"export {corpus} -o findings.npz", "the failing inputs"))
         if summary.surrogates and not summary.quality:

@@ -93,6 +93,7 @@ def _in_region(findings: int, seeds_broken: int) -> str:
 def facts(summary: Summary, rate: str | None = None) -> list[tuple[str, str]]:
     """Names and values, the most important first. `rate` replaces the average speed."""
     s = summary
+    on_workers = f" on {s.workers} workers" if s.workers > 1 else ""
     rows = [
         ("seeds broken", f"{s.seeds_broken:,} of {s.seeds:,} ({s.seeds_broken / s.seeds:.1%})"),
         ("findings", f"{s.findings:,}"),
@@ -101,12 +102,14 @@ def facts(summary: Summary, rate: str | None = None) -> list[tuple[str, str]]:
         rows += [
             (f"  {name}", _in_region(**of)) for name, of in s.regions.items() if of["findings"]
         ]
+    if s.fixed:
+        rows.append(("fixed", f"{s.fixed:,} (of an earlier model)"))
     if s.classes:
         rows.append(("class pairs", f"{s.class_pairs:,} of {s.classes * (s.classes - 1):,}"))
     rows += [
         ("last finding", since_last_finding(s)),
         ("samples", f"{s.samples:,} in {duration(s.seconds)}"),
-        ("speed", rate or speed(s.samples, s.seconds)),
+        ("speed", (rate or speed(s.samples, s.seconds)) + on_workers),
         ("failures", f"{s.failures:,}"),
     ]
     if s.surrogates:

@@ -31,7 +31,7 @@ def choose_device(name: str) -> torch.device:
 def using_threads(count: int | None) -> Iterator[None]:
     """By default no more threads than cores that we may use: a waiting one stalls the rest."""
     before = torch.get_num_threads()
-    torch.set_num_threads(count or min(before, _usable_cores()))
+    torch.set_num_threads(count or min(before, usable_cores()))
     try:
         yield
     finally:
@@ -46,7 +46,7 @@ def exact_arithmetic(device: torch.device) -> AbstractContextManager[object]:
     return cudnn.flags(enabled=bool(cudnn.enabled), deterministic=True, allow_tf32=False)
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()

@@ -3,12 +3,21 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from fuzzcore.errors import FOREIGN_FAULTS, ModelError, Retry, describe, log
+from fuzzcore.errors import (
+    FOREIGN_FAULTS,
+    ModelError,
+    ModelRaised,
+    OutOfMemory,
+    Retry,
+    describe,
+    is_out_of_memory,
+    log,
+)
 from fuzzcore.target.anatomy import Anatomy, Reading
 from fuzzcore.target.borrow import set_layout
 from fuzzcore.target.feed import Feed
@@ -23,6 +32,8 @@ from fuzzcore.units import shape_text
 Objective = Callable[[Tensor, slice], Tensor]
 #: The same from every model's answer: the target's, and then those of its rivals.
 JointObjective = Callable[[Sequence["Answer"], slice], Tensor]
+
+T = TypeVar("T")
 
 TARGET = "the model"
 _LEAST_FLOAT = 2.0**-149
@@ -179,9 +190,9 @@ class Target:
         self, inputs: Tensor, readings: Collection[Reading] = (), alone: bool = False
     ) -> Answer:
         """`alone` keeps the rows from bearing on each other, as they do in dynamic quantisation."""
-        parts = self._batches(inputs, alone and not self.repeatable)
+        alone = alone and not self.repeatable
         with torch.no_grad():
-            return _joined([self._answer(part, readings) for part in parts])
+            return _joined(self._in_batches(inputs, lambda x, _: self._answer(x, readings), alone))
 
     def against(self, inputs: Tensor, alone: bool = False) -> Tensor | None:
         """`[rows, rivals, outputs]` scores, if there are rivals."""
@@ -192,7 +203,7 @@ class Target:
         """With their graph, if `inputs` require gradients."""
         if inputs.requires_grad and self.black_box and torch.is_grad_enabled():
             raise ModelError(f"the gradients of {self.role} were asked for, despite --black-box.")
-        parts = [self._answer(part, ()).logits for part in self._batches(inputs)]
+        parts = self._in_batches(inputs, lambda x, _: self._answer(x, ()).logits)
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def gradient(self, inputs: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
@@ -215,28 +226,43 @@ class Target:
         objective: JointObjective,
         readings: Collection[Reading],
     ) -> tuple[list[Answer], Tensor]:
-        answers: list[list[Answer]] = []
-        gradients: list[Tensor] = []
-        start = 0
-        for part in self._batches(inputs):
+        def climb(part: Tensor, rows: slice) -> tuple[list[Answer], Tensor]:
             with torch.enable_grad():
                 leaf = part.detach().requires_grad_()
-                answers.append([model._answer(leaf, readings) for model in models])
-                total = objective(answers[-1], slice(start, start := start + len(part))).sum()
+                answers = [model._answer(leaf, readings) for model in models]
+                total = objective(answers, rows).sum()
             try:
-                gradients += torch.autograd.grad(total, leaf)
+                return answers, torch.autograd.grad(total, leaf)[0]
             except FOREIGN_FAULTS as error:
-                raise ModelError(
-                    f"the model's gradient cannot be taken. {describe(error)}", "Pass --black-box."
-                ) from error
+                cause = f"the model's gradient cannot be taken. {describe(error)}"
+                kind = OutOfMemory if is_out_of_memory(error) else ModelError
+                raise kind(cause, "Pass --black-box.") from error
+
+        answers, gradients = zip(*self._in_batches(inputs.detach(), climb), strict=True)
         joined = [_joined(parts) for parts in zip(*answers, strict=True)]
         return joined, torch.cat(gradients).nan_to_num_(0, 0, 0)
 
-    def _batches(self, inputs: Tensor, alone: bool = False) -> Sequence[Tensor]:
+    def _in_batches(
+        self, inputs: Tensor, work: Callable[[Tensor, slice], T], alone: bool = False
+    ) -> list[T]:
+        """A batch that does not fit in memory is no query. It is halved, as are all after it."""
         if len(inputs) > self.allowance:
             raise OutOfQueries
-        size = 1 if alone else self.batch_size
-        return [inputs] if len(inputs) <= size else torch.split(inputs, size)
+        results: list[T] = []
+        start = 0
+        while start < len(inputs) or not results:
+            count = min(len(inputs) - start, 1 if alone else self.batch_size)
+            rows = slice(start, start + count)
+            try:
+                results.append(work(inputs if count == len(inputs) else inputs[rows], rows))
+                start += count
+            except OutOfMemory:
+                if count == 1 or inputs.requires_grad:  # the graphs of all batches stay
+                    raise
+                self._count(-count)
+                self.batch_size = count // 2
+                log.info(f"{self.role} ran out of memory on {count} rows, and now gets half.")
+        return results
 
     def _answer(self, inputs: Tensor, readings: Collection[Reading]) -> Answer:
         outputs, meter = self.anatomy.outputs, None
@@ -270,6 +296,10 @@ class Target:
         self.gives_labels = not scores.is_floating_point()
         return scores.to(inputs.device) if self.is_closed else scores
 
+    def _count(self, queries: int) -> None:
+        self._queries += queries
+        self.allowance -= queries
+
     def _call(self, inputs: Tensor, watcher: Watcher | None) -> object:
         while True:
             if self.throttle:
@@ -281,14 +311,15 @@ class Target:
             except Retry as retry:
                 pause = retry.seconds
             except FOREIGN_FAULTS as error:
-                raise ModelError(
+                raised = (OutOfMemory if is_out_of_memory(error) else ModelRaised)(
                     f"{self.role} raised on a batch of {shape_text(tuple(fed.shape))}. "
                     + describe(error)
-                ) from error
+                )
+                raised.role = self.role
+                raise raised from error
             finally:
                 if pause is None:  # a call that was put off is no query
-                    self._queries += len(inputs)
-                    self.allowance -= len(inputs)
+                    self._count(len(inputs))
             if not self._has_retried:
                 self._has_retried = True
                 log.info(f"{self.role} asks to be called again in {pause:g} s, and will be.")

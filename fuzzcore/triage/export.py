@@ -1,6 +1,5 @@
 """Findings as a file that NumPy loads without pickle."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,8 @@ import numpy as np
 from fuzzcore.corpus.findings import Finding
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema import Header
-from fuzzcore.errors import InputError, RunError
+from fuzzcore.errors import InputError
+from fuzzcore.files import replacing
 from fuzzcore.quality.gauge import MEASURES, Gauge
 
 _COLUMNS: dict[str, Any] = {
@@ -42,19 +42,8 @@ def export(corpus: Corpus, path: Path) -> int:
     arrays |= Gauge(corpus.header.space)(arrays["inputs"], arrays["seeds"])
     if names := corpus.class_names():
         arrays["class_names"] = np.array(names, np.str_)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                np.savez_compressed(file, **arrays)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise RunError(
-            f"cannot write {path}: {error.strerror}.", "Check the free space and permissions there."
-        ) from error
+    with replacing(path) as file:
+        np.savez_compressed(file, **arrays)
     return len(findings)
 
 

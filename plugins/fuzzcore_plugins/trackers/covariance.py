@@ -89,9 +89,3 @@ class Covariance(fuzzcore.Tracker):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for number, (name, spread) in enumerate(self._spreads.items()):
             self._spreads[name] = _Spread(*(state[f"{number}/{key}"] for key in vars(spread)))
-
-    def merge(self, state: dict[str, Any]) -> None:
-        raise fuzzcore.InputError(
-            "nlc depends on the order of its inputs, so two results cannot be merged.",
-            "Rebuild it by running all of the inputs through one tracker.",
-        )

@@ -35,6 +35,8 @@ class Margin(fuzzcore.Tracker):
     near: the wrong classes to aim at for each seed.
     """
 
+    per_seed = True
+
     def __init__(self, setup: fuzzcore.Setup, *, near: Annotated[int, Field(ge=1)] = 20) -> None:
         setup.require_ball()
         self._setup, self._goals = setup, goals_for(setup)

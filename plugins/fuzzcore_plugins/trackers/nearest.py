@@ -69,5 +69,8 @@ class Nearest(fuzzcore.Tracker):
         self._kept = state["kept"]
 
     def merge(self, state: dict[str, Any]) -> None:
-        for points in filter(len, state["kept"].split(1024)):
+        # Workers share all but their latest points, and measuring those again would take seconds.
+        known = set(map(bytes, self._kept.cpu().numpy()))
+        rows = [row for row, x in enumerate(state["kept"].cpu().numpy()) if bytes(x) not in known]
+        for points in filter(len, state["kept"][rows].split(1024)):
             self._keep_far(points)

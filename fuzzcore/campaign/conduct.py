@@ -1,0 +1,76 @@
+"""What surrounds every run, new or resumed: workers, the checkpoint, the log and the gate."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fuzzcore.campaign.logfile import LogFile
+from fuzzcore.campaign.session import Search, Session
+from fuzzcore.campaign.settings import Settings
+from fuzzcore.campaign.workers.crew import Crew
+from fuzzcore.campaign.workers.hiring import Staff, hired
+from fuzzcore.corpus import portable
+from fuzzcore.corpus.access import snapshot
+from fuzzcore.corpus.store import Store
+from fuzzcore.corpus.summary import Summary
+from fuzzcore.errors import InputError, RunError, log
+
+_CHECKPOINT_SECONDS = 10
+#: Where a pack takes long to write, they become rarer.
+_WORK_PER_CHECKPOINT = 50
+
+
+@dataclass
+class _Checkpoints:
+    corpus: Path
+    file: Path | None
+    _due: float = 0.0
+
+    def __call__(self, is_last: bool) -> None:
+        if self.file and (is_last or time.monotonic() >= self._due):
+            started = time.monotonic()
+            try:
+                with snapshot(self.corpus) as records:
+                    portable.write(records, self.file)
+            except RunError as error:
+                if is_last:
+                    raise
+                log.warning(f"{error.cause}\nThe campaign goes on, and will try again.")
+            pause = _WORK_PER_CHECKPOINT * (time.monotonic() - started)
+            self._due = time.monotonic() + max(_CHECKPOINT_SECONDS, pause)
+
+
+@dataclass(frozen=True)
+class Conductor:
+    #: Plugins that only listen. They are neither remembered nor sent to workers.
+    watchers: Sequence[object]
+    staff: Staff | None
+
+    def run(self, session: Session, store: Store, settings: Settings) -> Summary:
+        search: Search = session.engine.fuzz
+        if self.staff:
+            search = Crew(session, store.path, self.staff, settings).fuzz
+        summary = session.run(store, search, _Checkpoints(store.path, settings.checkpoint))
+        return summary.gated(settings.fail_above)
+
+
+@contextmanager
+def conducting(settings: Settings, corpus: Path, watchers: Sequence[object]) -> Iterator[Conductor]:
+    """Enter it before anything is written. Workers start meanwhile."""
+    for flag in ("checkpoint", "log"):
+        if file := getattr(settings, flag):
+            _require_writable(flag, file, corpus)
+    with ExitStack() as stack:
+        logs = [stack.enter_context(closing(LogFile(settings.log)))] if settings.log else []
+        yield Conductor([*watchers, *logs], stack.enter_context(hired(settings)))
+
+
+def _require_writable(flag: str, file: Path, corpus: Path) -> None:
+    folder = next(parent for parent in file.resolve().parents if parent.exists())
+    if file.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"--{flag} {file} cannot be written.", "Name a file that you can write.")
+    if file.resolve().parent == corpus.resolve() and file.suffix in (".mdb", ".lock", ".pid"):
+        raise InputError(f"--{flag} {file} has the name of a corpus's own file.", "Name another.")

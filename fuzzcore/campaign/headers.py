@@ -1,0 +1,56 @@
+"""What a corpus records of a campaign and its model, once they have met."""
+
+import os
+import uuid
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from fuzzcore.campaign.assembly import Parts
+from fuzzcore.campaign.components import Choices
+from fuzzcore.campaign.opening import Opening
+from fuzzcore.campaign.settings import DEFINING
+from fuzzcore.campaign.sources import model_name
+from fuzzcore.corpus.schema import Components, Header, Scope
+
+
+def model_id_of(weights_digest: str) -> str:
+    return weights_digest[:12]
+
+
+def header_for(opened: Opening, choices: Choices, parts: Parts, model_id: str) -> Header:
+    settings, setup, anatomy = opened.settings, opened.setup, opened.insight.known
+    files = [plugin for plugin in settings.plugin if isinstance(plugin, str | os.PathLike)]
+    defining = {key: getattr(settings, key) for key in ("preset", *DEFINING)}
+    defining["mean"], defining["std"] = opened.target.feed.normalisation  # maybe the model's own
+    claims = (o.component.claim or f"passes the oracle '{o.name}'" for o in parts.oracles)
+    return Header(
+        id=uuid.uuid4().hex,
+        revision=0,
+        settings=defining | {"radius": setup.radius, "task": setup.task} | choices.specs(),
+        components=Components(
+            mutators={
+                m.name: Scope(m.component.region, str(m.component.limits)) for m in parts.mutators
+            },
+            oracles=[oracle.name for oracle in parts.oracles],
+            trackers=[tracker.name for tracker in parts.trackers],
+            ball=str(setup.ball),
+            claim=", and ".join(map(str, claims)),
+        ),
+        space=setup.space.facts(),
+        outputs=setup.outputs,
+        labelled=setup.seeds.labelled,
+        profiled=settings.profile is not None,
+        model=model_name(settings.model),
+        weights=settings.weights.name if settings.weights else None,
+        plugins=[Path(file).name for file in files],
+        model_id=model_id,
+        weights_digest=opened.digests[0],
+        definition_digest=opened.digests[1],
+        fingerprint=opened.fingerprint,
+        others={flag: [other.facts for other in models] for flag, models in opened.others.items()},
+        habits=opened.target.habits(),
+        anatomy=anatomy.facts() if anatomy else None,
+        versions={"fuzzcore": version("fuzzcore"), "torch": str(torch.__version__)},
+    )

@@ -1,0 +1,56 @@
+"""Cutting a campaign's queue down to what its coverage needs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fuzzcore.campaign import replay
+from fuzzcore.campaign.code import settings_for
+from fuzzcore.campaign.resume import code_for, resumed
+from fuzzcore.corpus import folder
+from fuzzcore.corpus.access import snapshot
+from fuzzcore.corpus.queue import MAIN
+from fuzzcore.corpus.reader import Corpus
+from fuzzcore.corpus.schema import QUEUE
+from fuzzcore.engine.feedback import show_profile
+from fuzzcore.engine.guards import GuardedTracker
+from fuzzcore.engine.limits import Limits
+from fuzzcore.errors import InputError
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """Each attribute is a key of the JSON output: the queue's entries besides the seeds."""
+
+    queue_before: int
+    queue: int
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+def prune(corpus: Corpus, given: Mapping[str, Any]) -> Pruning:
+    """Findings and coverage stay as they are."""
+    if corpus.path.is_file():
+        raise InputError(
+            f"{corpus.path} is a pack, which is never written to.",
+            f"Unpack it first: fuzzcore merge {corpus.path} -o CORPUS",
+        )
+    before, settings = corpus.summary(), settings_for(corpus.header, given, [corpus.path])
+    code = code_for(corpus.header, settings, (), ["prune", corpus.path])
+    with folder.writing(corpus.path) as store, resumed(store, settings, code, True) as session:
+        engine = session.engine
+
+        def new_trackers() -> list[GuardedTracker]:
+            trackers = code.choices.make(GuardedTracker, engine.setup)
+            show_profile(engine.examiner.target, trackers, engine.setup.seeds)
+            return trackers
+
+        replay.prune(engine, new_trackers)
+        engine.limits = Limits(**before.limits)
+        stored = engine.pool.stored()
+        with snapshot(corpus.path) as records:
+            session.pending |= dict.fromkeys(records.keys(QUEUE))
+        session.pending.update(stored.records(MAIN))
+        session.queues = {MAIN: len(stored)}
+        return Pruning(before.queue, session.commit(store, before.stopped or "signal")[0].queue)

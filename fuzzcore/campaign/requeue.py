@@ -1,0 +1,75 @@
+"""`run --resume`: one command line that starts a campaign, and goes on with it when run again."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fuzzcore.campaign.intake import Intake
+from fuzzcore.campaign.resume import resume
+from fuzzcore.campaign.settings import DEFINING, Resumption, Settings
+from fuzzcore.campaign.sources import load_model
+from fuzzcore.campaign.start import require_essentials, start, with_preset
+from fuzzcore.corpus import folder
+from fuzzcore.corpus.access import snapshot
+from fuzzcore.corpus.reader import Corpus
+from fuzzcore.corpus.seeds import StoredSeeds
+from fuzzcore.corpus.summary import Summary
+from fuzzcore.errors import InputError, log
+from fuzzcore.registry.discovery import Registry
+
+
+def run(given: Mapping[str, Any], watchers: Sequence[object] = ()) -> Summary:
+    """`given` comes from `user_settings`. `watchers` are plugins that are not remembered."""
+    corpus, checkpoint = require_essentials(given), given.get("checkpoint")
+    has_checkpoint = bool(checkpoint and checkpoint.exists())
+    if not (given.get("resume") and (folder.has_corpus(corpus) or has_checkpoint)):
+        if has_checkpoint:
+            folder.require_vacant(corpus)
+            raise InputError(
+                f"--checkpoint {checkpoint} exists, and a new campaign never overwrites one.",
+                "Add --resume to go on from it, or name another file.",
+            )
+        return start(given, watchers)
+    is_here = folder.has_corpus(corpus)
+    source = Corpus(corpus if is_here else given["checkpoint"])
+    settings = _require_same_campaign(source, given)
+    log.info(f"going on with the campaign in {source.path}.")
+    # The limits may be a preset's.
+    wanted = given.keys() | {"samples", "queries", "time", "plateau", "plugin", "weights"}
+    again = {key: getattr(settings, key) for key in wanted & Resumption.model_fields.keys()}
+    again.setdefault("workers", None)
+    return resume(source, again, watchers, None if is_here else corpus, are_totals=True)
+
+
+def _require_same_campaign(source: Corpus, given: Mapping[str, Any]) -> Settings:
+    registry, stored = Registry(given.get("plugin", ())), source.header.settings
+    settings, choices = with_preset(registry, given)
+    asked = {key: given[key] for key in DEFINING if key in given.keys() - Resumption.model_fields}
+    asked |= {key: specs for key, specs in choices.specs().items() if key in given}
+    if "preset" in given:
+        asked["preset"] = settings.preset
+    for key, value in asked.items():
+        if value != stored.get(key):
+            raise _another(source.path, f"--{key.replace('_', '-')} was {stored.get(key)}")
+    model = load_model(registry, settings.model, settings.weights)
+    seeds = Intake(registry, settings, model).seeds()
+    with snapshot(source.path) as records:
+        old = StoredSeeds.read(records, source.header)
+        is_same = len(seeds.compact) == len(old.table) and all(
+            np.array_equal(seeds.compact[seed], old.one(records, seed))
+            for seed in np.flatnonzero(old.table.whole).tolist()
+        )
+    if seeds.labels is not None or source.header.labelled:
+        is_same &= seeds.labels is not None and np.array_equal(seeds.labels, old.table.labels)
+    if not is_same:
+        raise _another(source.path, "its seeds or labels were others")
+    return settings
+
+
+def _another(path: Path, how: str) -> InputError:
+    return InputError(
+        f"{path} holds another campaign: {how}.",
+        "Repeat the command that began it, or name new paths for a new one.",
+    )

@@ -1,0 +1,126 @@
+"""Carrying a campaign over to a model with other weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fuzzcore.campaign import health
+from fuzzcore.campaign.assembly import assemble, generator, make_parts
+from fuzzcore.campaign.code import Code
+from fuzzcore.campaign.headers import header_for, model_id_of
+from fuzzcore.campaign.opening import opening_on
+from fuzzcore.campaign.progress import restore
+from fuzzcore.campaign.replay import Examples, rebuild, rejudge
+from fuzzcore.campaign.session import Session
+from fuzzcore.campaign.settings import Settings
+from fuzzcore.corpus.access import snapshot
+from fuzzcore.corpus.contents import SCHEDULER, Contents
+from fuzzcore.corpus.findings import Entry, closest
+from fuzzcore.corpus.progress import Origin
+from fuzzcore.corpus.schema import SEED_TABLE, digest
+from fuzzcore.corpus.tally import Marks
+from fuzzcore.engine.loop import Engine
+from fuzzcore.errors import InputError, log
+from fuzzcore.inputs.classes import Classes
+from fuzzcore.inputs.prepare import PreparedSeeds
+from fuzzcore.inputs.space import space_from_facts
+from fuzzcore.target.machine import choose_device
+
+
+@contextmanager
+def succeeding(
+    corpus: Path, old: Contents, settings: Settings, code: Code, origin: Origin
+) -> Iterator[Session]:
+    """A session whose first commit makes the whole change. Until then the corpus is as it was."""
+    with opening_on(_prepared(old), code.model, code.others, settings) as opened:
+        setup, target = opened.setup, opened.target
+        if setup.outputs != old.header.outputs:
+            raise InputError(
+                f"the new model has {setup.outputs} outputs, and the old {old.header.outputs}.",
+                "Start a new campaign for it with `run`.",
+            )
+        parts = make_parts(code.choices, setup)
+        usable = opened.table.usable & old.table.whole
+        usable = health.without_failing(usable, target, parts.oracles, setup.seeds)
+        table = replace(opened.table, usable=usable, lost=old.table.lost)
+        model_id = model_id_of(opened.digests[0])
+        if opened.digests[0] == old.header.weights_digest:  # other code, or a black box
+            model_id = digest(model_id, old.header.model_id)
+        header = header_for(opened, code.choices, parts, model_id)
+        header = replace(header, id=old.header.id, revision=old.header.revision + 1)
+        header.settings["preset"] = old.header.settings["preset"]
+        engine = assemble(settings, parts, setup, table, target, model_id, origin)
+        engine.rng = generator(setup.device, None)
+        contents = replace(_without_verdicts(old), header=header, table=table)
+        stale = restore(engine, contents, origin)
+        contents.queue = None  # the engine has its own copy
+        if old.header.profiled:
+            log.warning("--profile is not stored, so the new model's ranges come from the seeds.")
+        with snapshot(corpus) as records:
+
+            def example_of(entry: Entry) -> NDArray[Any]:
+                return entry.example(records, old.header)
+
+            session = _replayed(
+                engine, contents, origin, code, [*old.entries, *old.retired], example_of
+            )
+            session.pending |= table.records(header, records.get(SEED_TABLE).facts["per_block"])
+        examples = {key: x for key, (_, x) in engine.findings.unsaved.items() if x is not None}
+        rebuild(engine, stale, lambda entry: examples[entry.key])
+        session.pending |= header.records()
+        yield session
+
+
+def _prepared(old: Contents) -> PreparedSeeds:
+    header, table = old.header, old.table
+    return PreparedSeeds(
+        space=space_from_facts(header.space, choose_device("cpu")),
+        compact=old.seeds,
+        task=header.settings["task"],
+        labels=table.labels.copy() if header.labelled else None,
+        rows=table.rows,
+        names=table.names,
+        targets=table.targets,
+        classes=Classes(old.class_names),
+        least_classes=header.outputs,
+    )
+
+
+def _without_verdicts(old: Contents) -> Contents:
+    """The work that was done, and the queue, without what they say of the old model."""
+    return replace(
+        old,
+        origins={name: tally.without_verdicts() for name, tally in old.origins.items()},
+        marks=Marks.empty(*old.marks.tried.shape),
+        entries=[],
+        states={
+            key: state.forgotten() if key.startswith((SCHEDULER, "tracker/")) else state
+            for key, state in old.states.items()
+        },
+    )
+
+
+def _replayed(
+    engine: Engine,
+    contents: Contents,
+    origin: Origin,
+    code: Code,
+    entries: list[Entry],
+    example_of: Examples,
+) -> Session:
+    sources = {(entry.key, entry.checksum): entry for entry in entries}
+    retired = closest(rejudge(engine, entries, example_of), len(entries))
+    session = Session.after(replace(contents, retired=retired), engine, origin, code.registry)
+    session.pending |= {key: None for entry in entries for key in entry.keys}
+    for entry in retired:
+        session.pending |= entry.records(example_of(sources[entry.key, entry.checksum]))
+    engine.findings.fresh.clear()  # they are no news
+    log.info(
+        f"of {len(entries):,} findings replayed on the new model, {session.fixed:,} are fixed. "
+        f"The rest make {len(engine.findings):,} findings."
+    )
+    return session

@@ -1,0 +1,144 @@
+"""The writer's loop: it keeps every worker busy, and saves what they send."""
+
+import logging
+import pickle
+import time
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from contextlib import suppress
+from pathlib import Path
+
+from fuzzcore.campaign.session import Session
+from fuzzcore.campaign.settings import Settings
+from fuzzcore.campaign.workers.exchange import Exchange
+from fuzzcore.campaign.workers.hiring import Staff, Worker
+from fuzzcore.campaign.workers.lanes import Lane, lanes_for
+from fuzzcore.campaign.workers.stretch import Report, forget, stretch
+from fuzzcore.corpus.summary import Stopped
+from fuzzcore.engine.pulse import Pulse
+from fuzzcore.errors import RunError, describe, log
+from fuzzcore.target.machine import using_threads
+
+_STRETCH_SECONDS = 1.0
+#: Stretches grow longer, so that taking them in needs at most this share of the writer's time.
+_MOST_LOAD = 0.5
+_LOOK_SECONDS = 0.05
+#: After a stop, for the stretches that are under way.
+_GRACE_SECONDS = 5.0
+_MOST_DEATHS = 5
+
+
+class Crew:
+    def __init__(self, session: Session, corpus: Path, staff: Staff, settings: Settings) -> None:
+        self._session, self._engine, self._staff = session, session.engine, staff
+        self._exchange = Exchange(session, corpus, settings)
+        self._said: set[str] = set()
+        self._error: RunError | None = None
+        #: The seconds that the writer takes for one stretch, of late.
+        self._cost = 0.0
+
+    def fuzz(self, interrupted: Callable[[], bool], commit: Callable[[], float]) -> Stopped:
+        """As `Engine.fuzz`. Whenever the workers change, the work is divided anew."""
+        pulse = Pulse(self._engine.tally, interrupted, commit)
+        with using_threads(1):  # the cores are the workers'
+            while not (stopped := self._stopped(pulse)):
+                if not (workers := dict(self._staff.workers())):
+                    self._say("the cluster has no workers yet. The campaign waits for some.")
+                    time.sleep(_LOOK_SECONDS)
+                    pulse.book()
+                    if pulse.is_due:
+                        pulse.save()
+                    continue
+                lanes = lanes_for(list(workers.values()), self._engine, self._session.table.usable)
+                commit()
+                self._exchange.divide(lanes)
+                try:
+                    self._drive(lanes, workers, pulse)
+                finally:
+                    for lane in lanes:
+                        with suppress(Exception):
+                            lane.worker.executor.submit(forget, [lane.id])
+                if self._error:
+                    raise self._error
+                if all(lane.is_spent for lane in lanes):
+                    return self._stopped(pulse) or "queries"
+        return stopped
+
+    def _stopped(self, pulse: Pulse) -> Stopped | None:
+        reached = self._engine.limits.reached(self._engine.spent())
+        return reached or ("signal" if pulse.interrupted() else None)
+
+    def _drive(self, lanes: list[Lane], workers: Mapping[str, Worker], pulse: Pulse) -> None:
+        """Until every lane is spent, or there is a reason to stop or to divide anew."""
+        give_up_at, has_begun = None, False
+        while True:
+            # The first stretch is empty: it loads the model, which is not the campaign's time.
+            if has_begun:
+                pulse.book()
+            else:
+                pulse.skip()
+            has_begun = all(lane.stretches for lane in lanes)
+            if give_up_at is None and (
+                self._error or self._stopped(pulse) or self._staff.workers() != workers
+            ):
+                give_up_at = time.monotonic() + _GRACE_SECONDS * has_begun
+            idle = [lane for lane in lanes if not (lane.task or lane.is_spent or give_up_at)]
+            if self._session.pending and any(lane.needs_brief for lane in idle):
+                pulse.save()
+            for lane in idle:
+                if has_begun or not lane.stretches:
+                    self._send(lane, len(lanes))
+            if pulse.is_due or (self._session.pending and pulse.has_rested):
+                pulse.save()
+            tasks = [lane.task for lane in lanes if lane.task]
+            if not tasks or (give_up_at and time.monotonic() > give_up_at):
+                return
+            futures.wait(tasks, _LOOK_SECONDS, futures.FIRST_COMPLETED)
+            for lane in lanes:
+                if lane.task and lane.task.done():
+                    self._receive(lane, lane.task)
+
+    def _send(self, lane: Lane, lanes: int) -> None:
+        seconds = max(_STRETCH_SECONDS, lanes * self._cost / _MOST_LOAD) if lane.stretches else 0
+        order = pickle.dumps(self._exchange.order(lane, seconds))
+        try:
+            lane.task = lane.worker.executor.submit(stretch, order)
+        except Exception as error:
+            lane.task = futures.Future()
+            lane.task.set_exception(error)
+
+    def _receive(self, lane: Lane, task: futures.Future[bytes]) -> None:
+        started, lane.task, lane.needs_brief = time.monotonic(), None, True
+        try:
+            report: Report = pickle.loads(task.result())
+        except Exception as error:
+            self._mourn(lane, error)
+            return
+        for level, message in report.messages:
+            self._say(message, level)
+        if report.error:
+            cause, cure = report.error
+            cause = cause if report.delta else f"a worker failed: {cause}"
+            self._error = self._error or RunError(cause, cure)
+        if report.delta and self._exchange.absorb(lane, report.delta):
+            lane.is_spent = report.delta.stopped in ("samples", "queries")
+            lane.deaths *= not lane.stretches
+            lane.needs_brief, lane.stretches = False, lane.stretches + 1
+        self._cost += (time.monotonic() - started - self._cost) / 8
+
+    def _mourn(self, lane: Lane, error: Exception) -> None:
+        self._staff.workers()  # raises if it is the scheduler that is gone
+        lane.deaths += 1
+        what = str(error) if isinstance(error, futures.BrokenExecutor) else describe(error)
+        if lane.deaths < _MOST_DEATHS:
+            log.warning(f"a worker was lost: {what}.\nIts last stretch is run again.")
+        else:
+            self._error = self._error or RunError(
+                f"a worker died {lane.deaths} times in a row: {what}.",
+                "The model may crash its process, or memory may be short. Try fewer --workers.",
+            )
+
+    def _say(self, message: str, level: int = logging.INFO) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.log(level, message)

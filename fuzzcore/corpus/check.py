@@ -1,0 +1,47 @@
+"""The check of a corpus or a pack, as users ask for it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fuzzcore.corpus import folder
+from fuzzcore.corpus.access import Damaged, snapshot
+from fuzzcore.corpus.records import Flaw
+from fuzzcore.corpus.salvage import salvage as salvage_into
+from fuzzcore.corpus.verification import flaws_in, sensible
+
+
+@dataclass(frozen=True)
+class Check:
+    """Each attribute is a key of the JSON output."""
+
+    whole: bool
+    #: Those that could be listed.
+    records: int
+    damage: list[str]
+    #: What a salvage kept and lost.
+    salvaged: dict[str, Any] | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+def check(corpus: str | os.PathLike[str], salvage: str | os.PathLike[str] | None = None) -> Check:
+    """Verify every record. With `salvage`, copy those that are whole into that new corpus."""
+    path, count = Path(corpus).expanduser(), 0
+    try:
+        with snapshot(path) as records:
+            count = len(records.keys())
+            if not (damage := list(map(str, flaws_in(records)))):
+                sensible(records)
+    except Damaged as error:
+        damage = [error.what]
+    salvaged = None
+    if salvage is not None:
+        try:
+            with folder.unwritten(path):
+                salvaged = salvage_into(path, Path(salvage).expanduser())
+        except Flaw as flaw:
+            damage.append(f"nothing can be salvaged: {flaw}")
+    return Check(not damage, count, damage, salvaged)

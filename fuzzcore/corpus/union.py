@@ -1,0 +1,210 @@
+"""The union of campaigns on one model and its seeds. Their order, and repeats, change nothing."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fuzzcore.corpus.contents import Contents, State, component_keys
+from fuzzcore.corpus.findings import closest
+from fuzzcore.corpus.progress import LIMITS, Progress
+from fuzzcore.corpus.queue import StoredQueue
+from fuzzcore.corpus.schema import Header
+from fuzzcore.corpus.tally import Marks, Tally
+from fuzzcore.errors import InputError
+
+#: Given the union and a tracker's name, it joins these states of it. None if they do not merge.
+Joiner = Callable[[Contents, str, Sequence[State]], State | None]
+
+#: With other values of these, a finding of one campaign need not be one of the other.
+_MUST_AGREE = ("task", "radius", "norm", "mean", "std", "black_box", "output", "threshold")
+
+
+def union(sources: Mapping[str, Contents], join: Joiner) -> Contents:
+    """`sources` are by name. What cannot be united is that of the one with the most samples."""
+    names = sorted(sources, key=lambda name: _standing(sources[name]), reverse=True)
+    parts = [sources[name] for name in names]
+    for number, other in enumerate(parts):
+        for name, part in zip(names[:number], parts, strict=False):
+            if difference := _difference(part, other):
+                raise InputError(
+                    f"{name} and {names[number]} cannot be merged: {difference}.",
+                    "Merge campaigns on one model and its seeds, with the same radius and oracles.",
+                )
+    header = _header([part.header for part in parts])
+    parts = [_rearranged(part, header) for part in parts]
+    lead, origins = _with_all_seeds(parts), dict[str, Tally]()
+    marks = Marks.empty(*lead.marks.tried.shape)
+    for part in parts:
+        marks.unite(part.marks)
+        for name, tally in part.origins.items():
+            origins[name] = max(origins.get(name, tally), tally, key=lambda each: each.extent)
+    entries, retired = ([e for p in parts for e in getattr(p, n)] for n in ("entries", "retired"))
+    queues = [part.queue for part in parts if part.queue is not None]
+    united = replace(
+        lead,
+        class_names=max((part.class_names for part in parts), key=lambda own: len(own or ())),
+        stopped=lead.stopped or "signal",
+        origins=origins,
+        marks=marks,
+        entries=closest(entries, header.settings["findings_per_seed"]),
+        retired=closest(retired, len(retired)),
+        queue=StoredQueue.union(queues) if queues else None,
+    )
+    states = {key: _state(united, parts, key, join) for key in component_keys(header)}
+    return replace(united, states=states, progress=_progress(parts, united.tally.seconds))
+
+
+def _standing(part: Contents) -> tuple[object, ...]:
+    found = sorted((entry.key, entry.rank) for entry in part.entries)
+    return part.tally.extent, int(part.table.whole.sum()), len(found), part.header.id, found
+
+
+def _difference(one: Contents, other: Contents) -> str | None:
+    a, b = one.header, other.header
+    if a.model_id != b.model_id and not (a.fingerprint and a.fingerprint == b.fingerprint):
+        return f"they test other models or weights ({a.model} and {b.model})"
+    if a.space != b.space or a.labelled != b.labelled or not _have_same_seeds(one, other):
+        return "their seeds or labels differ"
+    for key in _MUST_AGREE:
+        if (ours := a.settings.get(key)) != (theirs := b.settings.get(key)):
+            return f"--{key.replace('_', '-')} is {ours} in one and {theirs} in the other"
+    for flag in a.others:
+        ours, theirs = ([(o.digest, o.options) for o in h.others[flag]] for h in (a, b))
+        if ours != theirs:
+            return f"their models of --{flag} differ"
+    if _specs(a, "oracle") != _specs(b, "oracle"):
+        return "their oracles differ"
+    for kind in ("mutator", "coverage"):
+        ours, theirs = _specs(a, kind), _specs(b, kind)
+        for name in sorted(ours.keys() & theirs.keys()):
+            if ours[name] != theirs[name]:
+                return f"'{name}' is {ours[name]} in one and {theirs[name]} in the other"
+    if a.anatomy and b.anatomy and a.settings.get("layers") != b.settings.get("layers"):
+        return "their --layers differ"
+    ours, theirs = one.class_names or [], other.class_names or []
+    if ours[: len(theirs)] != theirs[: len(ours)]:
+        return "they number the classes differently, which --classes would have settled"
+    both, scores = one.table.whole & other.table.whole, (one.table.scores, other.table.scores)
+    is_steady = not (a.habits.get("is_unsteady") or b.habits.get("is_unsteady"))
+    if a.outputs != b.outputs or (is_steady and not _are_close(*(s[both] for s in scores))):
+        return "their models answer differently for the seeds"
+    return None
+
+
+def _are_close(one: Any, other: Any) -> bool:
+    return bool(np.allclose(one, other, rtol=1e-3, atol=1e-3, equal_nan=True))
+
+
+def _have_same_seeds(one: Contents, other: Contents) -> bool:
+    if one.seeds.shape != other.seeds.shape or one.table.labels.shape != other.table.labels.shape:
+        return False
+    both = np.flatnonzero(one.table.whole & other.table.whole)
+    labels = one.table.labels[both], other.table.labels[both]
+    is_class = labels[0].dtype.kind == "i"
+    return (np.array_equal(*labels) if is_class else _are_close(*labels)) and all(
+        np.array_equal(one.seeds[seed], other.seeds[seed]) for seed in both
+    )
+
+
+def _specs(header: Header, kind: str) -> dict[str, str]:
+    parts = header.components
+    names = {"mutator": parts.mutators, "oracle": parts.oracles, "coverage": parts.trackers}
+    return dict(zip(names[kind], header.settings[kind], strict=True))
+
+
+def _header(headers: Sequence[Header]) -> Header:
+    lead = headers[0]
+    mutators, trackers = (
+        {name: spec for header in headers for name, spec in _specs(header, kind).items()}
+        for kind in ("mutator", "coverage")
+    )
+    surveyed = next((header for header in headers if header.anatomy), lead)
+    settings = {
+        "mutator": list(mutators.values()),
+        "coverage": list(trackers.values()),
+        "layers": surveyed.settings.get("layers"),
+        "findings_per_seed": max(header.settings["findings_per_seed"] for header in headers),
+    }
+    components = replace(
+        lead.components,
+        mutators={n: scope for h in headers for n, scope in h.components.mutators.items()},
+        trackers=list(trackers),
+        claim=max((header.components.claim for header in headers), key=len),
+    )
+    return replace(
+        lead,
+        revision=1 + max(header.revision for header in headers),
+        settings=lead.settings | settings,
+        components=components,
+        profiled=any(header.profiled for header in headers),
+        plugins=sorted({name for header in headers for name in header.plugins}),
+        anatomy=surveyed.anatomy,
+    )
+
+
+def _rearranged(part: Contents, header: Header) -> Contents:
+    """As a part of the campaign `header`, which may have more components."""
+    own, united = part.header.components, header.components
+    mutators = [list(united.mutators).index(name) for name in own.mutators]
+    trackers, count = [united.trackers.index(name) for name in own.trackers], len(united.mutators)
+    return replace(
+        part,
+        header=header,
+        progress=part.progress if own == united else replace(part.progress, arrays={}),
+        origins={name: tally.rearranged(mutators, count) for name, tally in part.origins.items()},
+        marks=part.marks.rearranged(mutators, count),
+        entries=[replace(entry, model=header.model_id) for entry in part.entries],
+        queue=None if part.queue is None else part.queue.renumbered(mutators, trackers),
+    )
+
+
+def _with_all_seeds(parts: Sequence[Contents]) -> Contents:
+    """The first, with the seeds that a salvage lost filled in from the others."""
+    lead = parts[0]
+    seeds, usable, whole = lead.seeds, lead.table.usable, lead.table.whole
+    for part in parts[1:]:
+        if (found := part.table.whole & ~whole).any():
+            seeds = seeds.copy()
+            seeds[found] = part.seeds[found]
+        usable, whole = usable | part.table.usable, whole | found
+    table = replace(lead.table, usable=usable, lost=None if whole.all() else ~whole)
+    return replace(lead, seeds=seeds, table=table)
+
+
+def _state(united: Contents, parts: Sequence[Contents], key: str, join: Joiner) -> State:
+    having = [part for part in parts if key in part.states]
+    first, (kind, _, name) = having[0].states[key], key.partition("/")
+    if kind != "tracker":
+        has_same_seeds = np.array_equal(having[0].table.usable, united.table.usable)
+        return first if has_same_seeds or name else first.forgotten()
+    states = list({part.states[key].digest: part.states[key] for part in having}.values())
+    if len(states) == 1:
+        return first
+    known = [state for state in states if state.values is not None]
+    if known and (joined := join(united, name, known)):
+        return joined
+    is_descendant = all(
+        origin in having[0].origins and tally.extent <= having[0].origins[origin].extent
+        for origin, tally in united.origins.items()
+    )
+    return first if is_descendant else max(states, key=lambda state: state.covered).forgotten()
+
+
+def _progress(parts: Sequence[Contents], seconds: float) -> Progress:
+    """The last news are as recent as in any of them, and the limits the widest."""
+
+    def latest(name: str) -> Any:
+        times = [(getattr(part.progress, name), part.tally.seconds) for part in parts]
+        return max(
+            (seconds - (end - time) for time, end in times if time is not None), default=None
+        )
+
+    limits: dict[str, Any] = {n: [part.progress.limits[n] for part in parts] for n in LIMITS}
+    return replace(
+        parts[0].progress.elsewhere(),
+        limits={name: None if None in each else max(each) for name, each in limits.items()},
+        last_finding=latest("last_finding"),
+        last_news=latest("last_news"),
+    )
