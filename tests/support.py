@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import lmdb
 import numpy as np
 import torch
 
@@ -97,6 +98,39 @@ def counts_of(corpus):
     names = ("samples", "rejected", "failures", "abstained", "seeds_broken", "confusion")
     names += ("queries", "coverage", "queue")
     return {name: getattr(summary, name) for name in names}
+
+
+def raw_records(corpus):
+    """As LMDB itself reads them."""
+    with lmdb.open(corpus, readonly=True) as environment, environment.begin() as transaction:
+        return dict(transaction.cursor())
+
+
+def overwrite(corpus, key, value):
+    with lmdb.open(corpus) as environment, environment.begin(write=True) as transaction:
+        if value is None:
+            transaction.delete(key)
+        else:
+            transaction.put(key, value)
+
+
+def tool(name, *arguments):
+    """What a script in tools/ prints, if it succeeds."""
+    command = [sys.executable, Path(__file__).parent.parent / "tools" / name, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def assert_real(corpus, model=LENET):
+    """Every finding of a classifier is within its ball, and fails under onnxruntime too."""
+    summary, findings = fuzzcore.open(corpus).summary(), list(fuzzcore.open(corpus).findings())
+    assert len(findings) == summary.findings > 0
+    inputs, seeds = (np.stack([getattr(f, name) for f in findings]) for name in ("input", "seed"))
+    assert_valid(inputs, seeds, summary.norm, summary.radius)
+    assert onnx_scores(model, inputs).argmax(1).tolist() == [f.predicted for f in findings]
+    assert onnx_scores(model, seeds).argmax(1).tolist() == [f.label for f in findings]
+    assert all(finding.predicted != finding.label for finding in findings)
 
 
 def onnx_scores(model, inputs):

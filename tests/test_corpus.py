@@ -6,27 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import lmdb
 import numpy as np
 import pytest
 
 import fuzzcore
 from fuzzcore.corpus import store
-from fuzzcore.corpus.records import DamagedRecord, Record, decode, encode
-from support import LENET, RUN, SEEDS, findings_of, finish, process
-
-
-def raw_records(corpus):
-    with lmdb.open(corpus, readonly=True) as environment, environment.begin() as transaction:
-        return dict(transaction.cursor())
-
-
-def overwrite(corpus, key, value):
-    with lmdb.open(corpus) as environment, environment.begin(write=True) as transaction:
-        if value is None:
-            transaction.delete(key)
-        else:
-            transaction.put(key, value)
+from fuzzcore.corpus.records import Flaw, Record, decode, encode
+from support import LENET, RUN, SEEDS, findings_of, finish, overwrite, process, raw_records
 
 
 def test_a_record_comes_back_whatever_its_strides_and_byte_order():
@@ -46,31 +32,25 @@ def test_any_flipped_bit_cut_or_wrong_key_is_caught():
         for bit in range(8)
     ]
     for damaged in (*flipped, *(data[:end] for end in range(len(data))), encode(b"kez", Record())):
-        with pytest.raises(DamagedRecord):
+        with pytest.raises(Flaw):
             decode(b"key", damaged)
 
 
 def test_damage_to_any_record_is_reported(cli):
     cli(*RUN, "--max-seeds", 20, "--samples", 200, "--coverage", "margin")
     records = raw_records("c")
-    kinds = {key.partition(b"/")[:2]: key for key in records}
-    assert len(kinds) == 13
+    kinds = {(key.partition(b"/")[0], key.count(b"/")): key for key in records}
+    assert len(kinds) == 16
     for key in kinds.values():
         for damaged in (records[key][:-1] + bytes([records[key][-1] ^ 1]), None):
             overwrite("c", key, damaged)
             exported = cli("export", "c", "-o", "f.npz")
             result = exported if exported.code else cli("resume", "c")
-            assert result.code == 2, key
-            assert "is damaged" in result.err
+            if damaged or not key.startswith(b"spare/"):
+                assert result.code == 2, key
+                assert "is damaged" in result.err
+                assert cli("check", "c").code == 1
         overwrite("c", key, records[key])
-
-
-def test_a_newer_format_is_refused(cli):
-    cli(*RUN, "--samples", 10)
-    header = decode(b"header", raw_records("c")[b"header"])
-    assert header.facts["format"] == 1
-    overwrite("c", b"header", encode(b"header", Record({"format": 2})))
-    assert "Upgrade fuzzcore" in cli("status", "c").err
 
 
 def test_it_holds_no_path(cli, tmp_path):
@@ -112,7 +92,9 @@ def test_size_follows_findings_not_samples():
     assert len(raw_records("c")) - records == 2 * (long.findings - short.findings)
 
 
-@pytest.mark.parametrize("arguments", ["--help", "run --help", "status c", "export c -o f.npz"])
+@pytest.mark.parametrize(
+    "arguments", ["--help", "run --help", "status c", "export c -o f.npz", "check c", "pack c -o p"]
+)
 def test_reading_does_not_import_torch(cli, arguments):
     cli(*RUN, "--samples", 100)
     command = [sys.executable, "-X", "importtime", "-m", "fuzzcore", *arguments.split()]

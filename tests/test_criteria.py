@@ -233,7 +233,7 @@ def test_a_merge_is_the_union(name, options):
 
 def test_what_does_not_merge_says_so():
     world = World(0)
-    with pytest.raises(fuzzcore.InputError, match="order"):
+    with pytest.raises(fuzzcore.InputError, match="cannot be merged"):
         world.tracker("nlc").merge(world.tracker("nlc").state_dict())
     with pytest.raises(fuzzcore.InputError, match="does not fit"):
         world.tracker("kmnc", k=3).merge(world.tracker("kmnc", k=4).state_dict())

@@ -145,14 +145,16 @@ def test_a_tracker_that_breaks_is_named_and_the_campaign_is_saved(result, phrase
     assert saved.stopped == "error"
 
 
-def test_a_model_that_raises_under_a_mutator_is_the_one_to_blame():
+def test_a_model_that_raises_under_a_mutator_is_the_one_to_blame(caplog):
     class Brittle(torch.nn.Linear):
         def forward(self, x):
             assert len(x) < 4 or not x.requires_grad
             return super().forward(x)
 
-    with pytest.raises(fuzzcore.RunError, match=r"^the model raised"):
-        fuzzcore.run(Brittle(4, 3), torch.rand(20, 4), corpus="c", samples=500)
+    summary = fuzzcore.run(Brittle(4, 3), torch.rand(20, 4), corpus="c", samples=500)
+    assert summary.samples == 500
+    assert any(message.startswith("the model raised") for message in caplog.messages)
+    assert "exception" not in {finding.oracle for finding in fuzzcore.open("c").findings()}
 
 
 def shares(name, entries, seeds=2, count=40_000, **columns):

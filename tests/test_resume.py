@@ -59,6 +59,7 @@ def test_a_drawn_rng_is_reported_and_repeats():
     [
         (signal.SIGINT, 130, "signal"),
         (signal.SIGTERM, 143, "signal"),
+        (signal.SIGHUP, 129, "signal"),
         (signal.SIGKILL, -9, "error"),
     ],
 )
@@ -91,7 +92,9 @@ def test_a_second_writer_is_refused_and_readers_are_not(cli):
         wait_for_samples(child, "c")
         second = cli("resume", "c", "--samples", 10)
         assert second.code == 2
-        assert "another campaign is running" in second.err
+        assert f"another campaign is running in c, as process {child.pid} " in second.err
+        assert cli("check", "c").code == cli("pack", "c", "-o", "live.pack").code == 0
+        assert cli("status", "live.pack", "--json").json["findings"] > 0
         assert cli("status", "c", "--json").json["stopped"] is None
         assert cli("export", "c", "-o", "f.npz", "--json").json["findings"] > 0
         child.send_signal(signal.SIGINT)

@@ -16,7 +16,9 @@ _COMMAND = [sys.executable, "-m", "fuzzcore"]
 
 def resident_megabytes(process: int) -> tuple[float, float]:
     """The process's own memory, and all of it with the pages of files, which Linux can reclaim."""
-    lines = dict(line.split(":") for line in Path(f"/proc/{process}/status").read_text().splitlines())
+    lines = dict(
+        line.split(":") for line in Path(f"/proc/{process}/status").read_text().splitlines()
+    )
     own, total = (int(lines[name].split()[0]) / 1000 for name in ("RssAnon", "VmRSS"))
     return own, total
 
@@ -48,7 +50,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         corpus, os.environ["XDG_STATE_HOME"] = Path(folder, "corpus"), folder
         flags = f"--radius 2 --rng 1 --time {60 * options.minutes + 5} --threads {options.threads}"
-        run = [*_COMMAND, "run", str(case.model), str(case.seeds), "-o", str(corpus), *flags.split()]
+        run = [
+            *_COMMAND,
+            "run",
+            str(case.model),
+            str(case.seeds),
+            "-o",
+            str(corpus),
+            *flags.split(),
+        ]
         with subprocess.Popen(run, stdout=subprocess.DEVNULL) as campaign:
             watch(campaign, corpus)
         started = time.monotonic()

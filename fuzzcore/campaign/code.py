@@ -53,8 +53,11 @@ def settings_for(header: Header, given: Mapping[str, Any], places: Sequence[Path
         if not named.get(flag):
             files = [_onnx_file(other.fingerprint, places) for other in others]
             named[flag] = [{"model": file} for file in files if all(files)]
-    stored = checked(Settings, {key: header.settings.get(key) for key in (*DEFINING, *KINDS)})
-    return Settings(**stored | remembered | named)
+    return Settings(**stored_settings(header) | remembered | named)
+
+
+def stored_settings(header: Header) -> dict[str, Any]:
+    return checked(Settings, {key: header.settings.get(key) for key in (*DEFINING, *KINDS)})
 
 
 def load_code(header: Header, settings: Settings, watchers: Sequence[object]) -> Code:

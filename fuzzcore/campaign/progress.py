@@ -66,7 +66,7 @@ def restore(engine: Engine, contents: Contents, origin: Origin) -> list[GuardedT
         engine.pacing.state[:] = progress.arrays.get("pacing", 0)
         if origin == progress.origin:
             expect(len(state := progress.arrays["rng"]) == len(engine.rng.get_state()))
-            engine.rng.set_state(torch.tensor(state))
+            engine.rng.set_state(torch.from_numpy(state.copy()))
             engine.tally += contents.origins[origin.id]
     for name, tally in contents.origins.items():
         if name != origin.id:

@@ -91,13 +91,16 @@ def resumed(store: Store, settings: Settings, code: Code, are_totals: bool) -> I
     queries = limits.left("queries", spent)
     with ExitStack() as stack:
         with blaming(store.path), health.starting_within(queries):
-            try:
-                session = stack.enter_context(
-                    _continuing(store.path, contents, settings, code, origin, limits)
-                )
-            except sameness.ChangedModel:
-                if not settings.new_model:
-                    raise
+            session = None
+            if not (settings.new_model and sameness.may_differ(contents.header, code, are_totals)):
+                try:
+                    session = stack.enter_context(
+                        _continuing(store.path, contents, settings, code, origin, limits)
+                    )
+                except sameness.ChangedModel:
+                    if not settings.new_model:
+                        raise
+            if session is None:
                 changed = {"queries": max(1, queries), "task": contents.header.settings["task"]}
                 anew = settings.model_copy(update=changed)
                 session = stack.enter_context(

@@ -33,6 +33,18 @@ def require_same_weights(header: Header, code: Code) -> None:
         )
 
 
+def may_differ(header: Header, code: Code, is_requeued: bool) -> bool:
+    """A mended model may answer as before for every seed. Then only its user knows.
+
+    A requeued job repeats its flags, so there they say nothing new.
+    """
+    if code.fingerprint and code.fingerprint == header.fingerprint:
+        return False
+    is_opaque = code.model.black_box or code.model.file is None
+    is_rewritten = definition_digest(code.model) != header.definition_digest
+    return is_rewritten or (is_opaque and not is_requeued)
+
+
 def require_same_behaviour(contents: Contents, code: Code, engine: Engine, queries: float) -> None:
     """It runs the model only if that may have changed."""
     header, model, setup = contents.header, code.model, engine.setup

@@ -120,14 +120,19 @@ class Tree:
         self._pages: dict[tuple[int, bool], _Page] = {}
         self._free: set[int] = set()
 
-    def read_free_list(self) -> None:
+    def read_free_list(self, before: Meta) -> None:
+        """`before` is the commit before this one, unless a flipped bit has swapped the two."""
         free: list[int] = []
+        follows = not before.main.depth
         for key, value in self._walk(self._meta.free, numbered=True):
             data = self._bytes(value)
             words = struct.unpack_from(f"@{len(data) // _WORD.size}N", data)
             if not words or words[0] >= len(words) or int.from_bytes(key) > self._meta.commit:
                 raise Flaw("its list of free pages makes no sense")
-            free += words[1 : 1 + words[0]]
+            free += (freed := words[1 : 1 + words[0]])
+            follows |= int.from_bytes(key) == self._meta.commit and before.main.page in freed
+        if not follows or before.commit != max(0, self._meta.commit - 1):
+            raise Flaw("the two first pages of its file disagree")
         self._free = set(free)
         known = self._file.seek(0, 2) // self._meta.page_size + len(free) + _UNWRITTEN_PAGES
         is_within = min(free, default=2) >= 2 and max(free, default=0) <= self._meta.last_page

@@ -93,10 +93,9 @@ def _last_commit(file: BinaryIO) -> _Found:
     """Nothing, unless it is certain which that is, and which pages it uses."""
     with suppress(Flaw):
         older, newer = sorted(pages.read_metas(file))
-        if newer.commit == older.commit + 1:
-            tree = pages.Tree(file, newer)
-            tree.read_free_list()
-            return tree.survivors()
+        tree = pages.Tree(file, newer)
+        tree.read_free_list(older)
+        return tree.survivors()
     return ()
 
 

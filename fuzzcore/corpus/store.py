@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import lmdb
 
-from fuzzcore.corpus.pages import Meta, Tree, read_meta, read_metas
+from fuzzcore.corpus.pages import Tree, read_meta, read_metas
 from fuzzcore.corpus.records import Flaw, Record
 from fuzzcore.corpus.snapshot import Changes, encoded
 from fuzzcore.errors import RunError
@@ -37,26 +37,31 @@ def last_commit(path: Path, file: BinaryIO) -> Iterator[Tree]:
     with _turn, ExitStack() as stack:
         try:
             environment = _open.get(path.resolve()) or stack.enter_context(_reading(path))
-            meta = _hold(environment, file, metas[0].page_size, stack)
+            tree = _hold(environment, file, metas[0].page_size, stack)
         except lmdb.Error as error:
             raise Flaw(f"LMDB cannot read it ({error})") from error
-        tree = Tree(file, meta)
-        tree.read_free_list()
         yield tree
 
 
-def _hold(environment: lmdb.Environment, file: BinaryIO, page_size: int, stack: ExitStack) -> Meta:
+def _hold(environment: lmdb.Environment, file: BinaryIO, page_size: int, stack: ExitStack) -> Tree:
+    """A writer may commit between our steps, so what looks like damage is tried again."""
+    flaw = Flaw("the two first pages of its file disagree")
     for _ in range(_TRIES_TO_CATCH_A_COMMIT):
-        try:
-            commit = stack.enter_context(environment.begin()).id()
-        except lmdb.MapResizedError:  # the writer has grown the map since we opened it
-            environment.set_mapsize(0)
-            continue
-        # In this order: while the other page is older, nobody has begun to overwrite ours.
-        ours, other = (read_meta(file, (commit + turn) % 2, page_size) for turn in (0, 1))
-        if (ours.commit, other.commit) == (commit, max(0, commit - 1)):
-            return ours
-    raise Flaw("the two first pages of its file disagree")
+        with ExitStack() as attempt:
+            try:
+                commit = attempt.enter_context(environment.begin()).id()
+                # In this order: while the other is older, nobody has begun to overwrite ours.
+                ours, other = (read_meta(file, (commit + turn) % 2, page_size) for turn in (0, 1))
+                if ours.commit == commit:
+                    tree = Tree(file, ours)
+                    tree.read_free_list(other)
+                    stack.push(attempt.pop_all())
+                    return tree
+            except lmdb.MapResizedError:  # the writer has grown the map since we opened it
+                environment.set_mapsize(0)
+            except Flaw as error:
+                flaw = error
+    raise flaw
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 
 import numpy as np
 from torch import Tensor
@@ -20,6 +21,7 @@ from fuzzcore.target.throttle import wait
 _CALLS = (True, False, True, True, False, False, True, True, True, False)
 #: A model that fails at random passes those once in 800 times at worst.
 _ROUNDS_IF_FLAKY = 3
+_RETRIES_IF_FLAKY = 4
 #: For a black box, between the tries of a seed: ten seconds in all.
 _PAUSES = [0.02 * 1.25**step for step in range(22)]
 
@@ -33,6 +35,8 @@ class Isolator:
         self._examiner, self._target = examiner, examiner.target
         self._is_flaky = self._has_warned = False
         self._symptoms: dict[int, str] = {}
+        #: Why mutants were last dropped.
+        self.excuse: ModelRaised | None = None
 
     def examine(
         self, samples: Samples, readings: Collection[Reading] = ()
@@ -43,9 +47,9 @@ class Isolator:
         """
         waiting = [samples]
         while waiting:
-            part = waiting.pop()
+            part, was_flaky = waiting.pop(), self._is_flaky
             try:
-                examined = self._examiner.examine(part, readings)
+                examined = self._insist(part, readings)
             except ModelRaised as error:
                 self._outlast(error, part.seeds[:1])
                 if len(part) > 1:
@@ -53,12 +57,24 @@ class Isolator:
                     waiting += part.take(slice(middle, None)), part.take(slice(middle))
                 elif self._is_to_blame(part, error):
                     yield part, None, self._results(part, error)
+                elif not was_flaky:
+                    waiting.append(part)
+                else:
+                    self.excuse = error
             else:
                 yield part, *examined
+
+    def _insist(self, part: Samples, readings: Collection[Reading]) -> tuple[Trial, Results]:
+        """With no seed in between, which could fall in step with a service's failures."""
+        for _ in range(_RETRIES_IF_FLAKY * self._is_flaky):
+            with suppress(ModelRaised):
+                return self._examiner.examine(part, readings)
+        return self._examiner.examine(part, readings)
 
     def forgive(self, error: ModelRaised, seed: Tensor) -> None:
         """For a call whose inputs are no samples, such as a gradient step's."""
         self._outlast(error, seed)
+        self.excuse = error
         if not self._has_warned:
             self._has_warned = True
             log.warning(f"{error.cause}\nIt still answers for seeds, so such a batch is dropped.")

@@ -89,7 +89,9 @@ class Engine:
             if achieved != (achieved := self.achieved()):
                 self.last_news = self.spent().time
             self._empty_steps = 0 if samples else self._empty_steps + 1
-            if self._empty_steps >= _MOST_EMPTY_STEPS:
+            if samples:
+                self.isolator.excuse = None
+            elif self._empty_steps >= _MOST_EMPTY_STEPS:
                 raise self._stalled()
         return stopped
 
@@ -240,6 +242,11 @@ class Engine:
         return self.findings.last_new_seconds, self.feedback.coverage()
 
     def _stalled(self) -> RunError:
+        if excuse := self.isolator.excuse:
+            return RunError(
+                f"{_MOST_EMPTY_STEPS} batches in a row gave no sample: {excuse.cause}",
+                "It answers for seeds only. Mend that, or use mutators that do not call it so.",
+            )
         names = ", ".join(f"'{mutator.name}'" for mutator in self.mutators)
         return RunError(
             f"for {_MOST_EMPTY_STEPS} batches in a row, every mutant from {names} was rejected "

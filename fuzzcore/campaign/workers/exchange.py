@@ -7,9 +7,10 @@ from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
+from fuzzcore.campaign.code import stored_settings
 from fuzzcore.campaign.progress import components_of, load_state, state_of, states_of
 from fuzzcore.campaign.session import Session
-from fuzzcore.campaign.settings import Settings
+from fuzzcore.campaign.settings import Resumption, Settings
 from fuzzcore.campaign.workers.lanes import Lane
 from fuzzcore.campaign.workers.stretch import Brief, Delta, Order, code_of
 from fuzzcore.corpus.access import snapshot
@@ -23,6 +24,11 @@ from fuzzcore.engine.guards import GuardedTracker
 class Exchange:
     def __init__(self, session: Session, corpus: Path, settings: Settings) -> None:
         self._session, self._engine = session, session.engine
+        # The start has filled in defaults, and dropped the preset's components that do not fit.
+        settled = stored_settings(session.header).items()
+        settings = settings.model_copy(
+            update={key: value for key, value in settled if key not in Resumption.model_fields}
+        )
         self._corpus, self._settings, self._code = corpus, settings, code_of(settings)
         self._seeds = self._engine.setup.seeds.compact.cpu().numpy()
         self._parts = components_of(self._engine)
