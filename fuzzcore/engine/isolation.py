@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 
 import numpy as np
 from torch import Tensor
@@ -21,7 +20,6 @@ from fuzzcore.target.throttle import wait
 _CALLS = (True, False, True, True, False, False, True, True, True, False)
 #: A model that fails at random passes those once in 800 times at worst.
 _ROUNDS_IF_FLAKY = 3
-_RETRIES_IF_FLAKY = 4
 #: For a black box, between the tries of a seed: ten seconds in all.
 _PAUSES = [0.02 * 1.25**step for step in range(22)]
 
@@ -33,7 +31,7 @@ class Isolator:
 
     def __init__(self, examiner: Examiner) -> None:
         self._examiner, self._target = examiner, examiner.target
-        self._is_flaky = self._has_warned = False
+        self._has_warned = False
         self._symptoms: dict[int, str] = {}
         #: Why mutants were last dropped.
         self.excuse: ModelRaised | None = None
@@ -47,9 +45,9 @@ class Isolator:
         """
         waiting = [samples]
         while waiting:
-            part, was_flaky = waiting.pop(), self._is_flaky
+            part, was_flaky = waiting.pop(), self._target.is_flaky
             try:
-                examined = self._insist(part, readings)
+                examined = self._examiner.examine(part, readings)
             except ModelRaised as error:
                 self._outlast(error, part.seeds[:1])
                 if len(part) > 1:
@@ -63,13 +61,6 @@ class Isolator:
                     self.excuse = error
             else:
                 yield part, *examined
-
-    def _insist(self, part: Samples, readings: Collection[Reading]) -> tuple[Trial, Results]:
-        """With no seed in between, which could fall in step with a service's failures."""
-        for _ in range(_RETRIES_IF_FLAKY * self._is_flaky):
-            with suppress(ModelRaised):
-                return self._examiner.examine(part, readings)
-        return self._examiner.examine(part, readings)
 
     def forgive(self, error: ModelRaised, seed: Tensor) -> None:
         """For a call whose inputs are no samples, such as a gradient step's."""
@@ -89,7 +80,7 @@ class Isolator:
         for pause in _PAUSES:
             if self._raised(seed) is None:
                 return
-            self._is_flaky = True
+            self._target.is_flaky = True
             wait(pause * self._target.is_closed, self._target.tick)
         raise ModelError(
             error.cause,
@@ -98,10 +89,10 @@ class Isolator:
         ) from error.__cause__
 
     def _is_to_blame(self, sample: Samples, error: ModelRaised) -> bool:
-        for is_input in _CALLS * (_ROUNDS_IF_FLAKY if self._is_flaky else 1):
+        for is_input in _CALLS * (_ROUNDS_IF_FLAKY if self._target.is_flaky else 1):
             raised = self._raised(sample.inputs if is_input else sample.seeds)
             if raised is not (type(error.__cause__) if is_input else None):
-                self._is_flaky = True
+                self._target.is_flaky = True
                 return False
         return True
 

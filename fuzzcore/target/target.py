@@ -38,6 +38,7 @@ T = TypeVar("T")
 TARGET = "the model"
 _LEAST_FLOAT = 2.0**-149
 _SHORTEST_PAUSE = 0.001
+_RETRIES_IF_FLAKY = 6
 
 
 class OutOfQueries(BaseException):
@@ -116,6 +117,8 @@ class Target:
         self._repeatable = model.repeatable
         #: Whether it was seen to answer otherwise in another call or batch.
         self.is_unsteady = False
+        #: Whether it was seen to raise at times. A call that raises is then made again.
+        self.is_flaky = False
         #: Whether it was seen to return bare labels, and how many classes its scores then have.
         self.gives_labels, self.classes = False, 2
         self.threshold = threshold
@@ -249,19 +252,24 @@ class Target:
         if len(inputs) > self.allowance:
             raise OutOfQueries
         results: list[T] = []
-        start = 0
+        start = retries = 0
         while start < len(inputs) or not results:
             count = min(len(inputs) - start, 1 if alone else self.batch_size)
             rows = slice(start, start + count)
             try:
                 results.append(work(inputs if count == len(inputs) else inputs[rows], rows))
-                start += count
+                start, retries = start + count, 0
             except OutOfMemory:
                 if count == 1 or inputs.requires_grad:  # the graphs of all batches stay
                     raise
                 self._count(-count)
                 self.batch_size = count // 2
                 log.info(f"{self.role} ran out of memory on {count} rows, and now gets half.")
+            except ModelRaised:
+                retries += 1
+                is_affordable = len(inputs) - start <= self.allowance
+                if not (self.is_flaky and is_affordable and retries <= _RETRIES_IF_FLAKY):
+                    raise
         return results
 
     def _answer(self, inputs: Tensor, readings: Collection[Reading]) -> Answer:

@@ -46,7 +46,8 @@ class _Cluster:
                 "--cluster needs Dask distributed.", "Run: pip install 'fuzzcore[cluster]'"
             ) from error
         # What goes wrong is told once, in our words.
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        for name in ("distributed", "distributed.client"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
         warnings.filterwarnings("ignore", "Sending large graph")
         is_file = address.lower().endswith(".json")
         try:
