@@ -101,3 +101,32 @@ def test_reading_does_not_import_torch(cli, arguments):
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert " typer\n" in imports
     assert " torch\n" not in imports
+
+
+def test_a_reader_sees_no_damage_in_the_midst_of_commits():
+    fuzzcore.run(LENET, SEEDS, corpus="c", samples=10, max_seeds=20)
+    script = """if True:
+        from pathlib import Path
+        from fuzzcore.corpus import folder, records
+        with folder.writing(Path("c")) as store:
+            for number in range(500):
+                store.commit({"trial": records.Record({"number": number})})
+    """
+    with subprocess.Popen([sys.executable, "-c", script]) as writer:
+        while writer.poll() is None:
+            assert fuzzcore.open("c").summary().samples == 10
+    assert writer.returncode == 0
+
+
+def test_a_commit_that_lmdb_has_not_yet_named_is_whole():
+    """As when the writer is killed while it syncs, and another reader keeps the lock file."""
+    fuzzcore.run(LENET, SEEDS, corpus="c", samples=10, max_seeds=20)
+    hold = "import lmdb; e = lmdb.open('c', readonly=True); print(e.info()['last_txnid']); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-uc", hold], **pipes) as other:
+        last = int(other.stdout.readline())
+        with Path("c/lock.mdb").open("r+b", 0) as lock:
+            lock.seek(lock.read(128).index(last.to_bytes(8, sys.byteorder)))
+            lock.write((last - 1).to_bytes(8, sys.byteorder))
+        assert fuzzcore.open("c").summary().samples == 10
+        other.communicate("\n")

@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -22,7 +23,7 @@ _FIRST_MAP_SIZE = 64 * 2**20
 _LEAST_FREE_BYTES = 2**20
 #: LMDB holds a transaction in memory, and there may be gigabytes of seeds.
 _BYTES_PER_FIRST_COMMIT = 2**25
-_TRIES_TO_CATCH_A_COMMIT = 20
+_TRIES_TO_CATCH_A_COMMIT, _SECONDS_BETWEEN_TRIES = 20, 0.001
 
 # LMDB allows one open per process, and no transaction while the map is resized. So readers borrow
 # an environment that this process has, and all transactions here take turns.
@@ -49,7 +50,9 @@ def _hold(environment: lmdb.Environment, file: BinaryIO, page_size: int, stack: 
     for _ in range(_TRIES_TO_CATCH_A_COMMIT):
         with ExitStack() as attempt:
             try:
-                commit = attempt.enter_context(environment.begin()).id()
+                held = attempt.enter_context(environment.begin()).id()
+                # LMDB names a commit only once it is synced. Holding one protects the later too.
+                commit = max(held, *(read_meta(file, n, page_size).commit for n in (0, 1)))
                 # In this order: while the other is older, nobody has begun to overwrite ours.
                 ours, other = (read_meta(file, (commit + turn) % 2, page_size) for turn in (0, 1))
                 if ours.commit == commit:
@@ -61,6 +64,7 @@ def _hold(environment: lmdb.Environment, file: BinaryIO, page_size: int, stack: 
                 environment.set_mapsize(0)
             except Flaw as error:
                 flaw = error
+        time.sleep(_SECONDS_BETWEEN_TRIES)
     raise flaw
 
 
