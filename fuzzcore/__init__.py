@@ -47,6 +47,13 @@ if TYPE_CHECKING:
     from fuzzcore.target.model import Model as Model
     from fuzzcore.target.objects import model_of as model_of
     from fuzzcore.target.target import Answer as Answer
+    from fuzzcore.triage.api import adequacy as adequacy
+    from fuzzcore.triage.api import minimize as minimize
+    from fuzzcore.triage.api import rank as rank
+    from fuzzcore.triage.api import replay as replay
+    from fuzzcore.triage.compare import compare as compare
+    from fuzzcore.triage.dismiss import dismiss as dismiss
+    from fuzzcore.triage.export import export as export
 
     __version__: str
 
@@ -73,6 +80,10 @@ _PUBLIC = {
     "target.model": ["Loader", "Model"],
     "target.objects": ["model_of"],
     "target.target": ["Answer"],
+    "triage.api": ["adequacy", "minimize", "rank", "replay"],
+    "triage.compare": ["compare"],
+    "triage.dismiss": ["dismiss"],
+    "triage.export": ["export"],
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ log = logging.getLogger("fuzzcore")
 
 # Other people's code may call sys.exit(); that must not look like a finished campaign.
 FOREIGN_FAULTS = (Exception, SystemExit)
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 class FuzzcoreError(Exception):
@@ -78,6 +80,11 @@ def describe(error: BaseException) -> str:
     """Someone else's exception on one line."""
     text = " ".join(str(error).split())
     return type(error).__name__ + (f": {text[:400]}" if text else "")
+
+
+def harmless(text: str) -> str:
+    """With control characters spelt out, so that a name cannot steer a terminal or break a file."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -8,9 +8,20 @@ from glob import escape
 from pathlib import Path
 from typing import BinaryIO
 
-from fuzzcore.errors import RunError
+from fuzzcore.errors import InputError, RunError
 
 _ABANDONED_AFTER_SECONDS = 3600
+
+
+def require_replaceable(path: Path, start: bytes, kind: str) -> None:
+    """Only an earlier file of its kind is: a slip of the hand must not cost the user their data."""
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(len(start)) in (start, b""):
+            return
+    if path.exists():
+        raise InputError(
+            f"{path} exists, and is not an earlier {kind}.", "Name another, or delete it first."
+        )
 
 
 @contextmanager

@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from fuzzcore.errors import log
 from support import Result, files
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads it on import
+#: What a start prints if the machine is slow.
+PROGRESS = re.compile(r"^[\w ]+: [\d,]+ of [\d,]+\n", re.MULTILINE)
 
 
 @pytest.fixture(autouse=True)
@@ -48,8 +51,9 @@ def refused(cli):
     def check(arguments, *phrases):
         before = files()
         result = cli(*arguments)
-        assert (result.code, result.out) == (2, "")
-        notes, marker, error = result.err.partition("error: ")
+        out, err = (PROGRESS.sub("", text) for text in result[1:])
+        assert (result.code, out) == (2, "")
+        notes, marker, error = err.partition("error: ")
         assert all(line.startswith(("note: ", "  ")) for line in notes.splitlines())
         cause, *cure = (marker + error).splitlines()
         assert cause.startswith("error: ")

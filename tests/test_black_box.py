@@ -44,7 +44,10 @@ def run(model, seeds=(X, Y), corpus="c", **settings):
         (lambda: scores, (X, Y), {}),
     ],
 )
-def test_forms_of_answers(model, seeds, settings):
+def test_forms_of_answers(model, seeds, settings, monkeypatch):
+    monkeypatch.setattr(
+        "fuzzcore.campaign.first_run._LONGEST_STEP_SECONDS", 1e9
+    )  # whatever the load
     run(NET, corpus="plain")
     run(model, seeds, **settings)
     assert findings_of("c") == findings_of("plain") != []

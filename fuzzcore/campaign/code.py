@@ -42,7 +42,8 @@ class Code:
 def settings_for(header: Header, given: Mapping[str, Any], places: Sequence[Path]) -> Settings:
     """Code is what the user names or has named. An ONNX file is data, and is looked for."""
     remembered = recall(header)
-    if isinstance(given.get("model"), torch.nn.Module):
+    is_another = "model" in given and given.get("new_model")
+    if is_another or isinstance(given.get("model"), torch.nn.Module):
         remembered.pop("weights", None)
     if "cluster" in given:
         remembered = {k: v for k, v in remembered.items() if k not in ("workers", "threads")}

@@ -9,7 +9,7 @@ from fuzzcore.campaign import health
 from fuzzcore.campaign.meeting import outputs_of
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.errors import InputError, log
-from fuzzcore.inputs.gather import Progress
+from fuzzcore.inputs.gather import Progress, silently
 from fuzzcore.inputs.prepare import PreparedSeeds
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import Space
@@ -29,7 +29,7 @@ def first_run(
     space: Space,
     settings: Settings,
     device: torch.device,
-    progress: Progress,
+    progress: Progress = silently,
 ) -> Seeds:
     compact = torch.from_numpy(prepared.compact).to(device)
     health.reserve_queries(target, settings.queries, len(compact))

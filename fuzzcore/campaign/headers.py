@@ -10,7 +10,7 @@ import torch
 from fuzzcore.campaign.assembly import Parts
 from fuzzcore.campaign.components import Choices
 from fuzzcore.campaign.opening import Opening
-from fuzzcore.campaign.settings import DEFINING
+from fuzzcore.campaign.settings import DEFINING, Settings
 from fuzzcore.campaign.sources import model_name
 from fuzzcore.corpus.schema import Components, Header, Scope
 
@@ -45,6 +45,7 @@ def header_for(opened: Opening, choices: Choices, parts: Parts, model_id: str) -
         model=model_name(settings.model),
         weights=settings.weights.name if settings.weights else None,
         plugins=[Path(file).name for file in files],
+        intake=_intake(settings),
         model_id=model_id,
         weights_digest=opened.digests[0],
         definition_digest=opened.digests[1],
@@ -54,3 +55,19 @@ def header_for(opened: Opening, choices: Choices, parts: Parts, model_id: str) -
         anatomy=anatomy.facts() if anatomy else None,
         versions={"fuzzcore": version("fuzzcore"), "torch": str(torch.__version__)},
     )
+
+
+def _intake(settings: Settings) -> dict[str, str]:
+    """As they would be typed. What was an object in Python has its name in capitals."""
+
+    def text(key: str, value: object) -> str:
+        if key in ("size", "crop", "resize"):
+            return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        if not isinstance(value, str | os.PathLike):
+            return key.upper()
+        is_path = key == "seeds" or os.path.exists(Path(value).expanduser())  # noqa: PTH110
+        return Path(value).absolute().name if is_path else str(value)
+
+    keys = "seeds", "size", "resize", "crop", "classes", "features", "label", "profile"
+    values = {key: getattr(settings, key) for key in keys}
+    return {key: text(key, value) for key, value in values.items() if value is not None}

@@ -8,21 +8,24 @@ import torch
 
 from fuzzcore.campaign.components import Choices
 from fuzzcore.campaign.opening import Opening, opening, warn_of_saturation
-from fuzzcore.campaign.settings import Settings, checked
+from fuzzcore.campaign.settings import (
+    LOADING,
+    MACHINE,
+    READING_OUTPUTS,
+    READING_SEEDS,
+    Settings,
+    only,
+)
 from fuzzcore.campaign.sources import model_name
 from fuzzcore.corpus.summary import Measurement
 from fuzzcore.engine.batches import Trial
 from fuzzcore.engine.feedback import readings_for, seed_trials
 from fuzzcore.engine.guards import GuardedTracker
-from fuzzcore.errors import InputError, suggest
+from fuzzcore.errors import InputError
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 
-_SETTINGS = (
-    *("model", "seeds", "weights", "mean", "std", "max_seeds", "coverage", "layers", "profile"),
-    *("black_box", "device", "threads", "batch_size", "plugin", "task", "rate", "force"),
-    *("size", "resize", "crop", "classes", "features", "label", "output", "threshold"),
-)
+TEST_SET = (*LOADING, *READING_OUTPUTS, *READING_SEEDS, *MACHINE)
 _USUAL = ["nc", "kmnc", "tknc"]
 # Against the test set's own ranges these two would be 0 by definition.
 _WITH_PROFILE = ["nbc", "snac"]
@@ -31,9 +34,7 @@ PAIRED_INPUTS = 1000
 
 
 def measure(flags: Mapping[str, Any], watchers: Sequence[object] = ()) -> Measurement:
-    for key in flags.keys() - _SETTINGS:
-        raise InputError(f"coverage has no setting '{key}'.", suggest(key, _SETTINGS))
-    given = checked(Settings, flags)
+    given = only("coverage", (*TEST_SET, "coverage", "layers", "profile", "black_box"), flags)
     usual = ["nearest"] if given.get("black_box") else _USUAL + _WITH_PROFILE * ("profile" in given)
     settings = Settings(**{"coverage": usual, **given})
     if not settings.coverage:

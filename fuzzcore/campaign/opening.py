@@ -22,7 +22,7 @@ from fuzzcore.engine.guards import GuardedOracle, GuardedTracker
 from fuzzcore.engine.setup import Setup
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.ball import Ball, default_radius
-from fuzzcore.inputs.gather import Progress
+from fuzzcore.inputs.gather import Progress, silently
 from fuzzcore.inputs.prepare import PreparedSeeds
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import space_from_facts
@@ -91,7 +91,7 @@ def opening_on(
     others: Others,
     settings: Settings,
     profile: PreparedSeeds | None = None,
-    progress: Progress = lambda task, done, total: None,
+    progress: Progress = silently,
 ) -> Iterator[Opening]:
     device = choose_device(settings.device)
     space = space_from_facts(prepared.space.facts(), device)

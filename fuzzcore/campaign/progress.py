@@ -41,7 +41,9 @@ def state_of(part: Guarded[Any]) -> State:
         tensors = [name for name, value in state.items() if isinstance(value, torch.Tensor)]
         arrays = {name: state.pop(name).detach().cpu().numpy() for name in tensors}
         values = json.dumps(state)
-    return State(values, arrays, part.coverage() if isinstance(part, GuardedTracker) else None)
+    if isinstance(part, GuardedTracker):
+        return State(values, arrays, part.coverage(), part.by_layer())
+    return State(values, arrays)
 
 
 def states_of(engine: Engine) -> dict[str, State]:

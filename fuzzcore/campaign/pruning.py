@@ -15,7 +15,6 @@ from fuzzcore.corpus.schema import QUEUE
 from fuzzcore.engine.feedback import show_profile
 from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.engine.limits import Limits
-from fuzzcore.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -31,11 +30,7 @@ class Pruning:
 
 def prune(corpus: Corpus, given: Mapping[str, Any]) -> Pruning:
     """Findings and coverage stay as they are."""
-    if corpus.path.is_file():
-        raise InputError(
-            f"{corpus.path} is a pack, which is never written to.",
-            f"Unpack it first: fuzzcore merge {corpus.path} -o CORPUS",
-        )
+    folder.require_folder(corpus.path)
     before, settings = corpus.summary(), settings_for(corpus.header, given, [corpus.path])
     code = code_for(corpus.header, settings, (), ["prune", corpus.path])
     with folder.writing(corpus.path) as store, resumed(store, settings, code, True) as session:

@@ -40,6 +40,7 @@ def samples_of(
                 region=mutator.component.region,
                 mutant_rows=torch.arange(len(part), device=setup.device),
                 notes=notes.float(),
+                tight=True,
             )
             yield number, mutator.expected(samples), part
 

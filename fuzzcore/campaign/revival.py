@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from fuzzcore.campaign.assembly import assemble, generator, make_parts
 from fuzzcore.campaign.code import Code
@@ -17,6 +19,8 @@ from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.engine.loop import Engine
 from fuzzcore.engine.setup import Setup
 from fuzzcore.inputs.ball import Ball
+from fuzzcore.inputs.classes import Classes
+from fuzzcore.inputs.prepare import PreparedSeeds
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import space_from_facts
 from fuzzcore.target.anatomy import Anatomy
@@ -32,6 +36,22 @@ def ball_and_seeds(contents: Contents, device: torch.device) -> tuple[Ball, Seed
     space = space_from_facts(header.space, device)
     ball = Ball(space, header.settings["norm"], header.settings["radius"])
     return ball, Seeds(compact, labels, scores, header.labelled, targets)
+
+
+def prepared_from(contents: Contents, ids: NDArray[Any] | None = None) -> PreparedSeeds:
+    """Its seeds, or these of them, as a model that has not seen them needs them."""
+    header, table, rows = contents.header, contents.table, slice(None) if ids is None else ids
+    return PreparedSeeds(
+        space=space_from_facts(header.space, choose_device("cpu")),
+        compact=contents.seeds[rows],
+        task=header.settings["task"],
+        labels=table.labels[rows].copy() if header.labelled else None,
+        rows=table.rows[rows],
+        names=table.names if ids is None else None,
+        targets=None if table.targets is None else table.targets[rows],
+        classes=Classes(contents.class_names),
+        least_classes=header.outputs,
+    )
 
 
 @contextmanager

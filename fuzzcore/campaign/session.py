@@ -10,6 +10,7 @@ from fuzzcore.campaign.progress import states_of
 from fuzzcore.campaign.signals import deferred_signals
 from fuzzcore.corpus import schema
 from fuzzcore.corpus.contents import Contents
+from fuzzcore.corpus.dismissals import Dismissals
 from fuzzcore.corpus.findings import Finding, finding_from
 from fuzzcore.corpus.history import History
 from fuzzcore.corpus.progress import Inventory, Origin, Progress
@@ -41,6 +42,7 @@ class Session:
     origins: set[str] = field(default_factory=set)
     retired: int = 0
     fixed: int = 0
+    dismissals: Dismissals = field(default_factory=Dismissals)
     #: What else the next commit is to write.
     pending: dict[str, Record | bytes | None] = field(default_factory=dict)
     #: Once workers hold the queue: the entries in each of its parts.
@@ -52,7 +54,9 @@ class Session:
     def after(cls, contents: Contents, engine: Engine, origin: Origin, registry: Registry) -> Self:
         fixed = sum(entry.fate == "fixed" for entry in contents.retired)
         earlier = contents.history, set(contents.origins), len(contents.retired), fixed
-        return cls(engine, contents.header, contents.table, origin, registry, *earlier)
+        return cls(
+            engine, contents.header, contents.table, origin, registry, *earlier, contents.dismissals
+        )
 
     def run(self, store: Store, search: Search, after_commit: Callable[[bool], None]) -> Summary:
         """After a signal or a fault, save first and then raise.
@@ -120,7 +124,8 @@ class Session:
         engine.spent()  # books the last queries
         queue = sum(self.queues.values()) if self.queues else len(engine.pool) - engine.pool.seeds
         tally, coverage = engine.past + engine.tally, engine.feedback.coverage()
-        counts = Counts(tally, engine.marks, engine.findings.held, coverage, queue)
+        dismissed = self.dismissals.count(engine.findings.entries())
+        counts = Counts(tally, engine.marks, engine.findings.held, coverage, queue, *dismissed)
         summary = summarise(self.header, self.table, progress, counts, stopped)
         summary = dataclasses.replace(summary, workers=self.workers)
         self.history.add(summary)
@@ -142,7 +147,13 @@ class Session:
     def _fresh_findings(self) -> Sequence[Finding]:
         findings, seeds = self.engine.findings, self.engine.setup.seeds.compact
         return [
-            finding_from(entry, example, seeds[entry.seed].cpu().numpy(), self.table)
+            finding_from(
+                entry,
+                example,
+                seeds[entry.seed].cpu().numpy(),
+                self.table,
+                entry in self.dismissals,
+            )
             for key, (entry, example) in findings.unsaved.items()
             if key in findings.fresh and example is not None
         ]

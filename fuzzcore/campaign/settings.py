@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -24,6 +24,24 @@ DEFINING = (
     *("radius", "norm", "mean", "std", "rng", "findings_per_seed", "batch_size", "max_seeds"),
     *("black_box", "layers", "queue_size", "output", "threshold", "rate"),
 )
+#: What commands other than `run` take of them.
+LOADING = ("model", "weights", "plugin")
+READING_OUTPUTS = ("mean", "std", "output", "threshold")
+READING_SEEDS = (
+    *(
+        "seeds",
+        "max_seeds",
+        "size",
+        "resize",
+        "crop",
+        "classes",
+        "features",
+        "label",
+        "task",
+        "force",
+    ),
+)
+MACHINE = ("device", "threads", "batch_size", "rate")
 
 
 def _as_list(value: object) -> list[object]:
@@ -207,6 +225,13 @@ def checked(
             f"{name} cannot be {values[key]!r}.", f"{reason[0].upper()}{reason[1:]}."
         ) from None
     return {key: getattr(settings, key) for key in values}
+
+
+def only(command: str, keys: Collection[str], given: Mapping[str, Any]) -> dict[str, Any]:
+    """As `checked`, for a command that takes only these keys."""
+    for key in given.keys() - keys:
+        raise InputError(f"{command} has no setting '{key}'.", suggest(key, keys))
+    return checked(Settings, given)
 
 
 def read_toml(file: Traversable) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from fuzzcore.campaign.session import Session
 from fuzzcore.campaign.settings import DEFAULT_PRESET, DEFINING, KINDS, Settings, checked, read_toml
 from fuzzcore.corpus import folder
 from fuzzcore.corpus.progress import LIMITS, Origin
-from fuzzcore.corpus.schema import Header, digest
+from fuzzcore.corpus.schema import DISMISSALS, Header, digest
 from fuzzcore.corpus.seeds import seed_records
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, log
@@ -70,7 +70,9 @@ def _first_session(
     engine.feedback.prime(setup.seeds, parts.trackers)
     if "coverage" in given:
         warn_of_saturation(engine.feedback.trackers)
-    return Session(engine, header, table, origin, choices.registry)
+    session = Session(engine, header, table, origin, choices.registry)
+    session.pending[DISMISSALS] = session.dismissals.record()
+    return session
 
 
 def _first_origin(header: Header, corpus: Path, device: torch.device) -> Origin:

@@ -15,6 +15,7 @@ from fuzzcore.campaign.headers import header_for, model_id_of
 from fuzzcore.campaign.opening import opening_on
 from fuzzcore.campaign.progress import restore
 from fuzzcore.campaign.replay import Examples, rebuild, rejudge
+from fuzzcore.campaign.revival import prepared_from
 from fuzzcore.campaign.session import Session
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.corpus.access import snapshot
@@ -25,10 +26,6 @@ from fuzzcore.corpus.schema import SEED_TABLE, digest
 from fuzzcore.corpus.tally import Marks
 from fuzzcore.engine.loop import Engine
 from fuzzcore.errors import InputError, log
-from fuzzcore.inputs.classes import Classes
-from fuzzcore.inputs.prepare import PreparedSeeds
-from fuzzcore.inputs.space import space_from_facts
-from fuzzcore.target.machine import choose_device
 
 
 @contextmanager
@@ -36,7 +33,7 @@ def succeeding(
     corpus: Path, old: Contents, settings: Settings, code: Code, origin: Origin
 ) -> Iterator[Session]:
     """A session whose first commit makes the whole change. Until then the corpus is as it was."""
-    with opening_on(_prepared(old), code.model, code.others, settings) as opened:
+    with opening_on(prepared_from(old), code.model, code.others, settings) as opened:
         setup, target = opened.setup, opened.target
         if setup.outputs != old.header.outputs:
             raise InputError(
@@ -52,6 +49,7 @@ def succeeding(
             model_id = digest(model_id, old.header.model_id)
         header = header_for(opened, code.choices, parts, model_id)
         header = replace(header, id=old.header.id, revision=old.header.revision + 1)
+        header = replace(header, intake=old.header.intake)
         header.settings["preset"] = old.header.settings["preset"]
         engine = assemble(settings, parts, setup, table, target, model_id, origin)
         engine.rng = generator(setup.device, None)
@@ -73,21 +71,6 @@ def succeeding(
         rebuild(engine, stale, lambda entry: examples[entry.key])
         session.pending |= header.records()
         yield session
-
-
-def _prepared(old: Contents) -> PreparedSeeds:
-    header, table = old.header, old.table
-    return PreparedSeeds(
-        space=space_from_facts(header.space, choose_device("cpu")),
-        compact=old.seeds,
-        task=header.settings["task"],
-        labels=table.labels.copy() if header.labelled else None,
-        rows=table.rows,
-        names=table.names,
-        targets=table.targets,
-        classes=Classes(old.class_names),
-        least_classes=header.outputs,
-    )
 
 
 def _without_verdicts(old: Contents) -> Contents:

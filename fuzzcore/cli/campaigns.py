@@ -9,14 +9,14 @@ import typer
 
 from fuzzcore.cli import flags
 from fuzzcore.cli.output import (
+    GATE_FAILED,
     console_for,
     print_json,
     show_campaign,
     show_summary,
     stdout_kept_clean,
 )
-from fuzzcore.report.measurement import print_measurement
-from fuzzcore.report.watch import StartingLines
+from fuzzcore.report.terminal import say
 
 _DEMO_FOLDER = "fuzzcore-demo"
 
@@ -75,7 +75,7 @@ def run(
     as_json: flags.Json = False,
 ) -> None:
     """Start a campaign. Without a limit, it runs until it is interrupted."""
-    _start(_settings_among(locals()), as_json)
+    _start(flags.given(locals()), as_json)
 
 
 def demo(
@@ -89,14 +89,27 @@ def demo(
     as_json: flags.Json = False,
 ) -> None:
     """Fuzz a bundled digit classifier for a few seconds. It needs no network and no files."""
-    given = _settings_among(locals())
+    given = flags.given(locals())
     from fuzzcore_corpora import DEMO_CAMPAIGN
 
     names = (f"{_DEMO_FOLDER}-{n}" if n > 1 else _DEMO_FOLDER for n in itertools.count(1))
     given.setdefault("corpus", next(name for name in names if not Path(name).exists()))
     if not (time or samples):
         given["queries"] = 100_000
-    _start(given | {"model": DEMO_CAMPAIGN}, as_json)
+    try:
+        _start(given | {"model": DEMO_CAMPAIGN}, as_json)
+    except typer.Exit as ending:
+        if ending.exit_code == GATE_FAILED:
+            _report_into(Path(given["corpus"]).expanduser(), as_json)
+        raise
+    _report_into(Path(given["corpus"]).expanduser(), as_json)
+
+
+def _report_into(corpus: Path, as_json: bool) -> None:
+    from fuzzcore.report.page.write import report
+
+    report(corpus, page := corpus / "report.html")
+    say(console_for(as_json), f"The report is ready. Open {page} in a browser.", "bold")
 
 
 def resume(
@@ -125,7 +138,7 @@ def resume(
     as_json: flags.Json = False,
 ) -> None:
     """Go on with a campaign. Limits count from now; without any, it finishes its budget."""
-    given = _settings_among(locals())
+    given = flags.given(locals())
     from fuzzcore.corpus.reader import Corpus
 
     opened, into = Corpus(given.pop("source")), given.pop("corpus", None)
@@ -148,7 +161,7 @@ def merge(
     as_json: flags.Json = False,
 ) -> None:
     """Unite campaigns on one model and its seeds: their findings, queues, coverage and counts."""
-    given = _settings_among(locals())
+    given = flags.given(locals())
     from fuzzcore.campaign.api import merge
 
     with stdout_kept_clean(as_json):
@@ -170,7 +183,7 @@ def prune(
     as_json: flags.Json = False,
 ) -> None:
     """Cut a campaign's queue down to what its coverage needs. Findings and coverage stay."""
-    given = _settings_among(locals())
+    given = flags.given(locals())
     from fuzzcore.campaign.api import prune
 
     with stdout_kept_clean(as_json):
@@ -179,52 +192,6 @@ def prune(
         print_json(pruning.as_dict())
     else:
         print(f"Kept {pruning.queue:,} of {pruning.queue_before:,} entries besides the seeds.")
-
-
-def coverage(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"{flags.MODELS}.")],
-    seeds: Annotated[str, typer.Argument(metavar="SEEDS", help=flags.SEEDS)],
-    weights: flags.Weights = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    task: flags.Task = None,
-    size: flags.Size = None,
-    resize: flags.Resize = None,
-    crop: flags.Crop = None,
-    classes: flags.Classes = None,
-    features: flags.Features = None,
-    label: flags.Label = None,
-    output: flags.Output = None,
-    threshold: flags.Threshold = None,
-    force: flags.Force = None,
-    max_seeds: flags.MaxSeeds = None,
-    coverage: flags.Coverage = None,
-    layers: flags.Layers = None,
-    profile: flags.Profile = None,
-    black_box: flags.BlackBox = None,
-    device: flags.Device = None,
-    threads: flags.Threads = None,
-    batch_size: flags.BatchSize = None,
-    rate: flags.Rate = None,
-    plugin: flags.Plugin = None,
-    as_json: flags.Json = False,
-) -> None:
-    """Measure how much of a model a test set covers, in all and by layer."""
-    given = _settings_among(locals())
-    from fuzzcore.campaign.measure import measure
-
-    with stdout_kept_clean(as_json):
-        measurement = measure(given, [StartingLines(console_for(True))])
-    if as_json:
-        print_json(measurement.as_dict())
-    else:
-        print_measurement(measurement, console_for(as_json))
-
-
-def _settings_among(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {
-        k: value for k, value in arguments.items() if k != "as_json" and value not in (None, [])
-    }
 
 
 def _start(arguments: dict[str, Any], as_json: bool) -> None:

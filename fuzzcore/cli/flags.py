@@ -12,15 +12,23 @@ def _flag(metavar: str, panel: str, text: str, *names: str) -> Any:
     )
 
 
+def given(arguments: dict[str, Any], *others: str) -> dict[str, Any]:
+    """The settings among a command's arguments."""
+    settings = {key: value for key, value in arguments.items() if key not in ("as_json", *others)}
+    return {key: value for key, value in settings.items() if value not in (None, [])}
+
+
 Text = str | None
 Texts = list[str] | None
 
 _MODEL, _SEARCH, _LIMITS, _MACHINE = "Model and seeds", "Search", "Limits", "Machine"
-_COVERAGE, _LONG = "Coverage", "Long campaigns"
+_COVERAGE, _LONG, _FILTERS = "Coverage", "Long campaigns", "Filters"
 
 MODELS = "net.onnx, net.pt2, hf:org/name, timm:name, file.py:name, package.module:name"
 SEEDS = "An .npz, .npy, IDX or CSV file, or a folder of images."
 
+TheModel = Annotated[str, typer.Argument(metavar="MODEL", help=f"{MODELS}.")]
+TheSeeds = Annotated[str, typer.Argument(metavar="SEEDS", help=SEEDS)]
 Corpus = Annotated[Path, typer.Argument(metavar="CORPUS", help="The campaign's folder, or a pack.")]
 NewCorpus = Annotated[Text, _flag("CORPUS", "Options", "A new folder for it.", "-o", "--corpus")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
@@ -122,3 +130,12 @@ NewModel = Annotated[
 ]
 Rate = Annotated[Text, _flag("N/s", _MACHINE, "The most queries a second, or N/m or N/h.")]
 BatchSize = Annotated[Text, _flag("N", _MACHINE, "The most rows in one call of the model.")]
+
+OnlyLabel = Annotated[Texts, _flag("CLASS", _FILTERS, "Of this true class. Repeatable.")]
+OnlyPredicted = Annotated[Texts, _flag("CLASS", _FILTERS, "Taken for this class. Repeatable.")]
+OnlyMutator = Annotated[Texts, _flag("NAME", _FILTERS, "Made by this mutator. Repeatable.")]
+OnlyOracle = Annotated[Texts, _flag("NAME", _FILTERS, "Failed by this oracle. Repeatable.")]
+OnlyRegion = Annotated[Text, _flag("NAME", _FILTERS, "ball or transform.")]
+MaxDistance = Annotated[Text, _flag("D", _FILTERS, "No farther than this from their seeds.")]
+Closest = Annotated[Text, _flag("N", _FILTERS, "Of those, only the closest N.")]
+Dismissed = Annotated[bool | None, _flag("", _FILTERS, "Dismissed ones too.", "--dismissed")]

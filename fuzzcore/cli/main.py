@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 import fuzzcore
-from fuzzcore.cli import campaigns, readers
+from fuzzcore.cli import campaigns, datasets, readers, triage
 from fuzzcore.cli.restart import restart_with_steady_memory
-from fuzzcore.errors import FuzzcoreError, describe, log
+from fuzzcore.errors import FuzzcoreError, describe, harmless, log
 
 app = typer.Typer(
     add_completion=False,
@@ -21,9 +21,10 @@ app = typer.Typer(
     epilog="Add --debug to any command to see tracebacks.",
 )
 for command in (
-    *(campaigns.demo, campaigns.run, campaigns.resume, readers.status, readers.export),
+    *(campaigns.demo, campaigns.run, campaigns.resume, readers.status),
+    *(triage.report, triage.export, triage.replay, triage.minimize, triage.compare, triage.dismiss),
     *(readers.pack, campaigns.merge, campaigns.prune, readers.check),
-    *(campaigns.coverage, readers.plugins),
+    *(datasets.coverage, datasets.rank, datasets.adequacy, readers.plugins),
 ):
     app.command()(command)
 
@@ -46,7 +47,7 @@ def _options(
 def _tell(level: str, message: str, error: BaseException | None) -> None:
     if error:
         traceback.print_exception(error)
-    print(f"{level}: " + message.replace("\n", "\n  "), file=sys.stderr)
+    print(f"{level}: " + "\n  ".join(map(harmless, message.split("\n"))), file=sys.stderr)
 
 
 class _Warnings(logging.Handler):

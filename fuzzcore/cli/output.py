@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, redirect_stdout, suppress
 from pathlib import Path
@@ -12,16 +13,17 @@ from rich.console import Console
 
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import Interrupted, RunError
-from fuzzcore.report.terminal import print_summary
+from fuzzcore.report.terminal import PlainConsole, print_summary
 from fuzzcore.report.watch import watcher
 
 GATE_FAILED = 1
-_SIGNALLED = 128
+SIGNALLED = 128
+_SECONDS_BETWEEN_NEWS = 0.25
 
 
 def console_for(as_json: bool) -> Console:
     """With --json, standard output is the script's, and words for people go to standard error."""
-    return Console(stderr=as_json, highlight=False)
+    return PlainConsole(stderr=as_json, highlight=False, markup=False, emoji=False)
 
 
 def print_json(value: object) -> None:
@@ -46,6 +48,20 @@ def stdout_kept_clean(as_json: bool) -> Iterator[None]:
         os.close(original)
 
 
+@contextmanager
+def showing_progress(as_json: bool) -> Iterator[Callable[[str, int, int], None]]:
+    with stdout_kept_clean(as_json), closing(watcher(Path(), console_for(True))) as view:
+        due = time.monotonic() + 1
+
+        def progress(task: str, done: int, total: int) -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                due = time.monotonic() + _SECONDS_BETWEEN_NEWS
+                view.fuzzcore_starting(task, done, total)
+
+        yield progress
+
+
 def show_campaign(
     campaign: Callable[[Sequence[object]], Summary], corpus: Path, as_json: bool
 ) -> None:
@@ -56,7 +72,7 @@ def show_campaign(
     except Interrupted as interruption:
         with suppress(OSError):  # after SIGHUP there is no terminal
             _print_totals(interruption.summary, corpus, as_json)
-        raise typer.Exit(_SIGNALLED + interruption.signal) from None
+        raise typer.Exit(SIGNALLED + interruption.signal) from None
     except RunError as error:
         if error.summary:
             _print_totals(error.summary, corpus, as_json)

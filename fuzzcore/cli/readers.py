@@ -21,7 +21,7 @@ from fuzzcore.corpus.reader import Corpus
 from fuzzcore.errors import InputError
 from fuzzcore.report.check import print_check
 from fuzzcore.report.plugins import print_details, print_list
-from fuzzcore.triage.export import export as export_findings
+from fuzzcore.report.terminal import say
 from fuzzcore.units import parse_share
 
 
@@ -46,20 +46,6 @@ def status(
     show_summary(replace(opened.summary(), quality=measured).gated(share), corpus, as_json)
 
 
-def export(
-    corpus: flags.Corpus,
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE.npz", help="The file.")],
-    as_json: flags.Json = False,
-) -> None:
-    """Write each finding's input, seed, label and distance to an .npz file."""
-    with stdout_kept_clean(as_json):
-        count = export_findings(Corpus(corpus), output)
-    if as_json:
-        print_json({"findings": count, "path": str(output)})
-    else:
-        print(f"Wrote {count:,} finding{'' if count == 1 else 's'} to {output}.")
-
-
 def pack(
     corpus: flags.Corpus,
     output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The pack.")],
@@ -70,8 +56,8 @@ def pack(
     if as_json:
         print_json({"path": str(output), "bytes": size})
     else:
-        print(f"Wrote {output} ({size / 1e6:,.1f} MB). To go on with it:")
-        print(f"  fuzzcore resume {shlex.quote(str(output))} -o CORPUS")
+        say(console_for(as_json), f"Wrote {output} ({size / 1e6:,.1f} MB). To go on with it:")
+        say(console_for(as_json), f"  fuzzcore resume {shlex.quote(str(output))} -o CORPUS")
 
 
 def check(

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
-_CAMPAIGNS = ("demo", "run", "resume")
+_CAMPAIGNS = ("demo", "run", "resume", "minimize")
 
 
 def restart_with_steady_memory() -> None:

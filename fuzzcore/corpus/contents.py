@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus import schema
+from fuzzcore.corpus.dismissals import Dismissals
 from fuzzcore.corpus.findings import Entry, read_entries
 from fuzzcore.corpus.history import History
 from fuzzcore.corpus.progress import Inventory, Progress
 from fuzzcore.corpus.queue import MAIN, StoredQueue, part_names
-from fuzzcore.corpus.records import Flaw, Record, encode
+from fuzzcore.corpus.records import Flaw, Record, encode, expect
 from fuzzcore.corpus.schema import COMPONENT, ORIGIN, Header, typed
 from fuzzcore.corpus.seeds import SeedTable, StoredSeeds, seed_records
 from fuzzcore.corpus.snapshot import Snapshot
@@ -37,9 +38,13 @@ class State:
     arrays: dict[str, NDArray[Any]]
     #: A tracker's `covered` and `total`.
     coverage: dict[str, int | float | None] | None = None
+    #: The same for each of its layers.
+    layers: dict[str, dict[str, float | None]] | None = None
 
     def record(self) -> Record:
-        return Record({"state": self.values, "coverage": self.coverage}, self.arrays)
+        return Record(
+            {"state": self.values, "coverage": self.coverage, "layers": self.layers}, self.arrays
+        )
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
@@ -47,7 +52,10 @@ class State:
         dict(json.loads("{}" if values is None else values))
         if coverage is not None:
             coverage = {"covered": coverage["covered"] + 0, "total": coverage["total"]}
-        return cls(values, record.arrays, coverage)
+        layers = record.facts["layers"]
+        for part in typed(dict[str, dict[str, float | None]], layers or {}).values():
+            expect(part["covered"] is not None and "total" in part)
+        return cls(values, record.arrays, coverage, layers)
 
     @property
     def covered(self) -> float:
@@ -85,6 +93,7 @@ class Contents:
     marks: Marks
     entries: list[Entry]
     retired: list[Entry]
+    dismissals: Dismissals
     #: By `component_keys`.
     states: dict[str, State]
     #: None if it was lost.
@@ -114,6 +123,7 @@ class Contents:
             marks=records.read(schema.MARKS, marks),
             entries=read_entries(records, header, table, expected.findings),
             retired=read_entries(records, header, table, expected.retired, retired=True),
+            dismissals=records.read(schema.DISMISSALS, Dismissals.from_record),
             states={
                 key: records.read(COMPONENT + key, State.from_record)
                 for key in component_keys(header)
@@ -127,6 +137,10 @@ class Contents:
         empty = Tally.empty(len(self.header.components.mutators))
         return sum((self.origins[name] for name in sorted(self.origins)), empty)
 
+    def is_relabelled(self, entry: Entry) -> bool:
+        """Whether its right answer is not its seed's."""
+        return bool(entry.label != self.table.labels[entry.seed].tolist())
+
     def summary(self) -> Summary:
         held, names = Counter(entry.mutator for entry in self.entries), self.header.components
         coverage = {
@@ -139,6 +153,7 @@ class Contents:
             np.array([held[name] for name in names.mutators]),
             coverage,
             len(self.queue or ()),
+            *self.dismissals.count(self.entries),
         )
         progress = replace(self.progress, fixed=sum(e.fate == "fixed" for e in self.retired))
         return summarise(self.header, self.table, progress, counts, self.stopped)
@@ -156,6 +171,7 @@ class Contents:
         progress = replace(self.progress, inventory=inventory, fixed=summary.fixed)
         yield schema.PROGRESS, progress.record()
         yield schema.HISTORY, history.record()
+        yield schema.DISMISSALS, self.dismissals.record()
         yield schema.MARKS, self.marks.record()
         for name, tally in self.origins.items():
             yield ORIGIN + name, tally.record(self.header.model_id)

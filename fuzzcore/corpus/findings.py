@@ -1,5 +1,6 @@
 """A finding as it is stored, and as it is handed to the user."""
 
+import hashlib
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -32,6 +33,7 @@ class Entry:
     label: _Answer
     predicted: _Answer
     against: list[_Answer]
+    confidence: float | None
     distance: float
     mutator: str
     steps: str
@@ -41,10 +43,17 @@ class Entry:
     model: str
     #: Why it is retired: the present model gets it right, or neither that nor clearly wrong.
     fate: Literal["fixed", "moot"] | None = None
+    #: Whether `minimize` has finished with this example.
+    minimized: bool = False
 
     @property
     def key(self) -> str:
         return f"{self.oracle}/{self.region}/{self.seed}/{self.outcome}"
+
+    @property
+    def id(self) -> str:
+        """For people. The letter keeps a spreadsheet from taking it for a number."""
+        return "f" + hashlib.sha256(self.key.encode()).hexdigest()[:12]
 
     @property
     def keys(self) -> tuple[str, str]:
@@ -55,11 +64,14 @@ class Entry:
     @property
     def rank(self) -> tuple[object, ...]:
         """Of two with one key, the lower is kept."""
-        return self.distance, self.checksum, self.mutator
+        return self.distance, not self.minimized, self.checksum, self.mutator
 
-    def records(self, example: NDArray[Any]) -> dict[str, Record]:
-        facts = {name: getattr(self, name) for name in self.__slots__}
-        return dict(zip(self.keys, (Record(facts), Record(arrays={"x": example})), strict=True))
+    def records(self, example: NDArray[Any] | None) -> dict[str, Record]:
+        """Without an example, the stored one stays."""
+        records = {self.keys[0]: Record({name: getattr(self, name) for name in self.__slots__})}
+        return (
+            records if example is None else records | {self.keys[1]: Record(arrays={"x": example})}
+        )
 
     def example(self, records: Snapshot, header: Header) -> NDArray[Any]:
         return records.read(self.keys[1], lambda record: self.own_example(record, header))
@@ -124,6 +136,8 @@ def _answer(stored: Any) -> Any:
 class Finding:
     """One distinct way in which a seed breaks, with the closest example found."""
 
+    #: What `dismiss` takes. It stays the same when a closer example is found.
+    id: str
     #: The failing input and its seed: float32, in the units that mutators see.
     input: NDArray[np.float32] = field(repr=False)
     seed: NDArray[np.float32] = field(repr=False)
@@ -134,6 +148,8 @@ class Finding:
     #: regression, a value, or a tuple of them where there are several outputs.
     label: Any
     predicted: Any
+    #: The probability of `predicted`, if the model is a classifier with scores.
+    confidence: float | None
     #: The answer of each model of --against.
     against: tuple[Any, ...]
     #: What the oracle tells findings apart by. For `label` and `adjacency` it is `predicted`.
@@ -146,18 +162,21 @@ class Finding:
     steps: str
     oracle: str
     region: str
+    dismissed: bool
 
 
 def finding_from(
-    entry: Entry, example: NDArray[Any], seed: NDArray[Any], table: SeedTable
+    entry: Entry, example: NDArray[Any], seed: NDArray[Any], table: SeedTable, dismissed: bool
 ) -> Finding:
     return Finding(
+        id=entry.id,
         input=_expand(example),
         seed=_expand(seed),
         seed_index=int(table.rows[entry.seed]),
         seed_name=table.name(entry.seed),
         label=_answer(entry.label),
         predicted=_answer(entry.predicted),
+        confidence=entry.confidence,
         against=tuple(map(_answer, entry.against)),
         outcome=entry.outcome,
         symptom=entry.symptom,
@@ -166,6 +185,7 @@ def finding_from(
         steps=entry.steps,
         oracle=entry.oracle,
         region=entry.region,
+        dismissed=dismissed,
     )
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fuzzcore.corpus.access import snapshot
+from fuzzcore.corpus.access import require_corpus, snapshot
 from fuzzcore.corpus.records import Record
 from fuzzcore.corpus.store import DATA_FILE, LOCK_FILE, Store, write_first
 from fuzzcore.corpus.verification import require_whole
@@ -30,6 +30,15 @@ _NETWORKED = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.ss
 
 def has_corpus(path: Path) -> bool:
     return (path / DATA_FILE).exists()
+
+
+def require_folder(path: Path) -> None:
+    require_corpus(path)
+    if path.is_file():
+        raise InputError(
+            f"{path} is a pack, which is never written to.",
+            f"Unpack it first: fuzzcore merge {shlex.quote(str(path))} -o CORPUS",
+        )
 
 
 def require_vacant(path: Path) -> None:
@@ -88,6 +97,7 @@ def remove(path: Path, keep_folder: bool = False) -> None:
 @contextmanager
 def writing(path: Path) -> Iterator[Store]:
     """It is checked first, and brought to today's format. LMDB would spread any damage."""
+    require_folder(path)
     with _run_lock(path):
         with snapshot(path) as records:
             require_whole(records)

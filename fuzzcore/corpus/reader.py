@@ -15,11 +15,10 @@ from numpy.typing import NDArray
 from fuzzcore.corpus import folder, schema
 from fuzzcore.corpus.access import snapshot
 from fuzzcore.corpus.contents import class_names_from
-from fuzzcore.corpus.findings import Entry, Finding, finding_from, read_entries, read_entry
+from fuzzcore.corpus.findings import Entry, Finding, read_entry
 from fuzzcore.corpus.history import History
-from fuzzcore.corpus.progress import Progress
+from fuzzcore.corpus.listing import Listing
 from fuzzcore.corpus.schema import Header
-from fuzzcore.corpus.seeds import StoredSeeds
 from fuzzcore.corpus.snapshot import Snapshot
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError
@@ -53,18 +52,14 @@ class Corpus:
         """
         with ExitStack() as first:
             records = first.enter_context(snapshot(self.path))
-            self.header = header = records.read(schema.HEADER, Header.from_record)
-            seeds = StoredSeeds.read(records, header)
-            counts = records.read(schema.PROGRESS, Progress.from_record).inventory
-            expected = counts.retired if fixed else counts.findings
-            entries = read_entries(records, header, seeds.table, expected, fixed)
-            entries = [entry for entry in entries if entry.fate != "moot"]
+            listed = Listing(records)
+            self.header, entries = listed.header, listed.fixed if fixed else listed.entries
             if is_folder := self.path.is_dir():  # the caller may take long, and a campaign may run
                 first.close()
             for start in range(0, len(entries), _FINDINGS_PER_SNAPSHOT):
                 part = entries[start : start + _FINDINGS_PER_SNAPSHOT]
                 with snapshot(self.path) if is_folder else nullcontext(records) as now:
-                    findings = list(self._read_findings(now, part, header, seeds))
+                    findings = list(self._read_findings(now, part, listed))
                 yield from findings
 
     def history(self) -> dict[str, NDArray[np.float64]]:
@@ -97,16 +92,15 @@ class Corpus:
             return records.read(schema.SUMMARY, Summary.from_record)
 
     def _read_findings(
-        self, records: Snapshot, entries: list[Entry], header: Header, seeds: StoredSeeds
+        self, records: Snapshot, entries: list[Entry], listed: Listing
     ) -> Iterator[Finding]:
-        if records.read(schema.HEADER, Header.from_record).revision != header.revision:
+        if records.read(schema.HEADER, Header.from_record).revision != listed.header.revision:
             raise InputError(f"{self.path} was rewritten while it was read.", "Try again.")
-        for listed in entries:
+        listed.records = records
+        for key in (entry.keys[0] for entry in entries):
             # Read again: a running campaign may have replaced or displaced it since.
-            if listed.keys[0] in records:
-                entry = read_entry(records, listed.keys[0], header, seeds.table)
-                example, seed = entry.example(records, header), seeds.one(records, entry.seed)
-                yield finding_from(entry, example, seed, seeds.table)
+            if key in records:
+                yield listed.finding(read_entry(records, key, listed.header, listed.table))
 
     def __repr__(self) -> str:
         return f"Corpus({str(self.path)!r})"

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from fuzzcore.corpus import folder, pages, schema
 from fuzzcore.corpus.access import data_of
 from fuzzcore.corpus.contents import Contents, State, class_names_from, component_keys
+from fuzzcore.corpus.dismissals import Dismissals
 from fuzzcore.corpus.findings import Entry, closest, entry_from
 from fuzzcore.corpus.formats import current
 from fuzzcore.corpus.history import History
@@ -149,6 +150,7 @@ def _contents(remains: _Remains) -> tuple[Contents, _Examples]:
         marks=_marks(remains, header, table, live),
         entries=live,
         retired=[entry for entry in entries if entry.fate],
+        dismissals=Dismissals.union(remains.each(schema.DISMISSALS, Dismissals.from_record)),
         states={
             key: remains.last(COMPONENT + key, State.from_record, State(None, {}))
             for key in component_keys(header)

@@ -24,6 +24,7 @@ PROGRESS = "progress"
 HISTORY = "history"
 ORIGIN = "origin/"
 MARKS = "marks"
+DISMISSALS = "dismissals"
 COMPONENT = "component/"
 QUEUE = "queue/"
 FINDING = "finding/"
@@ -114,6 +115,8 @@ class Header:
     model: str
     weights: str | None
     plugins: list[str]
+    #: Likewise SEEDS, under `seeds`, and the flags with which they were read.
+    intake: dict[str, str]
     #: Findings and counters carry it, so that none is ever taken for another model's.
     model_id: str
     weights_digest: str

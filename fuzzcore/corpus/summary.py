@@ -42,6 +42,8 @@ class Summary:
     seeds_broken: int
     class_pairs: int | None
     fixed: int
+    dismissed: int
+    seeds_dismissed: int
     failure_rate: dict[str, Any] | None
     regions: dict[str, dict[str, int]]
     seconds: float
@@ -65,7 +67,8 @@ class Summary:
         if fail_above is None:
             return self
         # Skipped seeds count, or a worse model would pass by getting its weak seeds wrong.
-        bad, total = self.seeds_broken + self.seeds_skipped, self.seeds + self.seeds_skipped
+        bad = self.seeds_broken - self.seeds_dismissed + self.seeds_skipped
+        total = self.seeds + self.seeds_skipped
         passed = bad <= fail_above * total + 1e-9
         reason = (
             f"{bad:,} of {total:,} seeds ({bad / total:.2%}) are broken or skipped, "

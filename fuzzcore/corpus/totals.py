@@ -23,6 +23,8 @@ class Counts:
     held: NDArray[np.int64]
     coverage: Mapping[str, dict[str, Any]]
     queue: int
+    dismissed: int
+    seeds_dismissed: int
 
 
 def summarise(
@@ -55,6 +57,8 @@ def summarise(
         seeds_broken=int(marks.broken.any(0).sum()),
         class_pairs=len(marks.pairs) if has_classes else None,
         fixed=progress.fixed,
+        dismissed=counts.dismissed,
+        seeds_dismissed=counts.seeds_dismissed,
         failure_rate=_failure_rate(names, tally),
         regions=_by_region(header.components, counts),
         seconds=tally.seconds,

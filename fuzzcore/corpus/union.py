@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fuzzcore.corpus.contents import Contents, State, component_keys
+from fuzzcore.corpus.dismissals import Dismissals
 from fuzzcore.corpus.findings import closest
 from fuzzcore.corpus.progress import LIMITS, Progress
 from fuzzcore.corpus.queue import StoredQueue
@@ -50,6 +51,7 @@ def union(sources: Mapping[str, Contents], join: Joiner) -> Contents:
         marks=marks,
         entries=closest(entries, header.settings["findings_per_seed"]),
         retired=closest(retired, len(retired)),
+        dismissals=Dismissals.union(part.dismissals for part in parts),
         queue=StoredQueue.union(queues) if queues else None,
     )
     states = {key: _state(united, parts, key, join) for key in component_keys(header)}

@@ -27,6 +27,8 @@ class Samples:
     _all_seeds: Seeds = field(repr=False)
     _: KW_ONLY
     region: Region = "ball"
+    #: Whether each row's ball is only as wide as its own distance, as when a finding is replayed.
+    tight: bool = False
     #: `[rows]`: each one's position in what the mutator returned.
     mutant_rows: Tensor = field(default=_NOT_READ, repr=False)
     #: `[rows, note_size]`: the mutator's own.

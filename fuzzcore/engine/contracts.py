@@ -86,6 +86,12 @@ class Mutator(Component, ABC):
         """What was done to a seed, in words. It is asked only for what is stored."""
         return ""
 
+    def simplify(self, seeds: Tensor, notes: Tensor) -> Mutants | None:
+        """For `minimize`, in the `transform` region: milder variants of the mutants that have
+        these seeds and notes, a few for each, within its limits.
+        """
+        return None
+
     def learn(self, gains: Tensor) -> None:
         """`[mutants]`: what the trackers made of those that `mutate` has just returned."""
 

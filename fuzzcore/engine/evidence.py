@@ -11,6 +11,7 @@ from fuzzcore.engine.batches import Samples
 from fuzzcore.engine.findings import Leads
 from fuzzcore.engine.guards import GuardedMutator
 from fuzzcore.engine.results import Results
+from fuzzcore.quality.confidence import TELLING_ROWS, confidences
 
 
 class Judge(Protocol):
@@ -38,9 +39,12 @@ def evidence_for(
     changes = [""] * len(leads)
     if len(setup.shape) == 1:
         changes = setup.space.changes(chosen.inputs, chosen.seeds)
-    for number, row, notes, change, example in zip(
-        leads.oracles, leads.rows, chosen.notes.tolist(), changes, examples, strict=True
-    ):
+    sureness: list[Any] = [None] * len(leads)
+    if setup.task == "classification":
+        usual = setup.seeds.scores[:TELLING_ROWS].cpu().numpy()
+        sureness = confidences(results.scores[leads.rows], usual)
+    columns = leads.oracles, leads.rows, chosen.notes.tolist(), changes, sureness, examples
+    for number, row, notes, change, confidence, example in zip(*columns, strict=True):
         judge, outcome = judges[number], int(results.outcome[number, row])
         entry = Entry(
             oracle=judge.name,
@@ -51,6 +55,7 @@ def evidence_for(
             label=plain(results.labels[row]),
             predicted=plain(results.predicted[row]),
             against=plain(results.against[row]),
+            confidence=confidence,
             distance=min(float(results.distances[row]), farthest),
             mutator=mutator.name,
             steps=change or mutator.describe(notes),

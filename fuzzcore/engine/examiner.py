@@ -57,7 +57,8 @@ class Examiner:
                 trial.predicted.masked_fill(trial.scores.amax(1).isnan(), -1),
                 classes_of(against),
             )
-        per_row = (trial.seed_ids, trial.distances, trial.labels, *answers)
+        scores = trial.scores[:, :1] * torch.nan if self.target.gives_labels else trial.scores
+        per_row = (trial.seed_ids, trial.distances, trial.labels, *answers, scores)
         return Results(
             *(tensor.cpu().numpy() for tensor in per_row),
             **{name: np.stack([ruling[name] for ruling in rulings]) for name in rulings[0]},

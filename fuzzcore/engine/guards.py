@@ -153,10 +153,18 @@ class GuardedMutator(Guarded[Mutator]):
                 if is_out_of_memory(error) and len(parents) > 1:
                     raise OutOfMemory(f"'{self.name}' raised {describe(error)}") from error
                 raise
+        return self._checked(result, len(parents))
+
+    def simplify(self, seeds: Tensor, notes: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+        with self.blamed():
+            result = self.component.simplify(seeds.clone(), notes.clone())
+        return None if result is None else self._checked(result, len(seeds))
+
+    def _checked(self, result: Tensor | Mutants, parents: int) -> tuple[Tensor, Tensor, Tensor]:
         result = result if isinstance(result, Mutants) else Mutants(result)
-        rows = torch.arange(len(parents), device=self.setup.device)
+        rows = torch.arange(parents, device=self.setup.device)
         if result.parents is not None:
-            rows = self._positions(result.parents, "parents", _count(result.parents), len(parents))
+            rows = self._positions(result.parents, "parents", _count(result.parents), parents)
         notes = torch.zeros((len(rows), 0), device=rows.device)
         if (size := self.component.note_size) or result.notes is not None:
             notes = self._tensor(result.notes, "notes", torch.float32, (len(rows), size))

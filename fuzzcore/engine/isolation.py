@@ -115,6 +115,7 @@ class Isolator:
             labels=labels,
             predicted=unknown,
             against=unknown[:, None].repeat(len(self._target.rivals), 1),
+            scores=np.full((1, 1), np.nan, np.float32),
             failed=failed,
             abstained=np.zeros_like(failed),
             outcome=failed * outcome,

@@ -1,7 +1,8 @@
 """A judged batch as the bookkeeping needs it: on the host, where small vectors are cheap."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from fuzzcore.corpus.tally import PAIR_BASE, Marks, Tally
 
 # Batch size, memory layout and hardware move logits by up to about 4e-5.
 LEAST_SEVERITY = 1e-3
+_BY_ORACLE = ("failed", "abstained", "outcome", "severity")
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Results:
     predicted: NDArray[Any]
     #: The same for each model of --against, along the second axis.
     against: NDArray[Any]
+    #: `[rows, outputs]`, or NaN where the model raised or gave a bare label.
+    scores: NDArray[np.float32]
     #: `[oracles, rows]`.
     failed: NDArray[np.bool_]
     abstained: NDArray[np.bool_]
@@ -40,6 +44,23 @@ class Results:
             return np.full_like(self.seed_ids, -1)
         is_pair = (self.labels != self.predicted) & (self.predicted >= 0)
         return np.where(is_pair, self.labels * PAIR_BASE + self.predicted, -1)
+
+    def widened(self, oracles: int, outputs: int) -> Self:
+        """With so many oracles and scores, as those of a model that raises may lack."""
+        missing = [(0, oracles - len(self.failed)), (0, 0)]
+        verdicts: dict[str, Any] = {n: np.pad(getattr(self, n), missing) for n in _BY_ORACLE}
+        scores = np.broadcast_to(self.scores, (len(self.scores), outputs))
+        return replace(self, scores=scores, **verdicts)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self], order: NDArray[Any]) -> Self:
+        """`order` picks from all of their rows."""
+
+        def column(name: str) -> NDArray[Any]:
+            axis = int(name in _BY_ORACLE)
+            return np.concatenate([getattr(part, name) for part in parts], axis).take(order, axis)
+
+        return cls(**{name: column(name) for name in vars(parts[0])})
 
     def count(self, tally: Tally, mutator: int, is_unguided: bool) -> None:
         failed = self.failed.any(0)

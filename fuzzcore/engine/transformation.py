@@ -12,6 +12,9 @@ from fuzzcore.engine.contracts import Mutator
 from fuzzcore.engine.mutation import Mutants, Parents, Step
 from fuzzcore.engine.setup import Setup
 
+#: The shares of an amount that `minimize` tries. From the best, it tries them again.
+_MILDER = (0.25, 0.5, 0.75, 0.9)
+
 
 class Transformation(Mutator):
     """Alone it changes seeds; as a link of a chain, whatever the links before it made.
@@ -26,6 +29,8 @@ class Transformation(Mutator):
     unit = ""
     #: The least and the greatest amount that mean anything.
     possible = (-math.inf, math.inf)
+    #: The amount that changes nothing.
+    neutral = 0.0
     #: Whether it moves pixels, instead of changing their values.
     geometric = False
 
@@ -72,6 +77,22 @@ class Transformation(Mutator):
             self._first, self._last + 1, (rows,), generator=rng, device=rng.device
         )
         return steps * float(self._grain)
+
+    def milder(self, parameters: Tensor) -> Tensor:
+        """`[rows, variants, 3]`: the same with amounts that lie nearer to `neutral`, in range."""
+        steps = (parameters[:, :1] / self._grain).round()
+        ways = round(self.neutral / self._grain) - steps
+        moves = torch.cat([ways * (1 - share) for share in _MILDER], 1).round()
+        moves = torch.cat([moves, ways.sign()], 1)
+        variants = parameters[:, None].repeat(1, moves.shape[1], 1)
+        variants[:, :, 0] = (steps + moves).clamp(self._first, self._last) * float(self._grain)
+        return variants
+
+    def simplify(self, seeds: Tensor, notes: Tensor) -> Mutants:
+        variants = self.milder(notes)
+        rows = torch.arange(len(seeds), device=seeds.device).repeat_interleave(variants.shape[1])
+        parameters = variants.flatten(0, 1)
+        return Mutants(self.apply(seeds[rows], parameters), rows, parameters)
 
     def words(self, amount: float) -> str:
         return f"{amount:g}{self.unit}"

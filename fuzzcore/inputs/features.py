@@ -36,6 +36,11 @@ class Feature:
     values: Sequence[str] = ()
     frozen: bool = False
 
+    def text(self, value: float) -> str:
+        if self.values and self.kind != "real":
+            return self.values[int(value - (self.low or 0))]
+        return np.format_float_positional(np.float32(value), trim="-")
+
 
 class _Written(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)

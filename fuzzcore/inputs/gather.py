@@ -20,6 +20,10 @@ from fuzzcore.units import shape_text
 Progress = Callable[[str, int, int], None]
 
 
+def silently(task: str, done: int, total: int) -> None:
+    """The `Progress` that nobody watches."""
+
+
 def gather(
     items: Sequence[Any] | Array,
     rows: Sequence[int],

@@ -10,7 +10,7 @@ from fuzzcore.errors import InputError, log
 from fuzzcore.inputs import arrays
 from fuzzcore.inputs.classes import Classes
 from fuzzcore.inputs.features import Feature, completed
-from fuzzcore.inputs.gather import Progress, gather
+from fuzzcore.inputs.gather import Progress, gather, silently
 from fuzzcore.inputs.images import Fit
 from fuzzcore.inputs.labels import Task, read_labels, read_targets
 from fuzzcore.inputs.limits import check_size
@@ -31,7 +31,7 @@ class Recipe:
     own_fit: Fit = field(default_factory=Fit)
     #: One input as the model takes it, channels first. None stands for a free dimension.
     shape: tuple[int | None, ...] | None = None
-    progress: Progress = lambda task, done, total: None
+    progress: Progress = silently
 
 
 @dataclass(frozen=True)

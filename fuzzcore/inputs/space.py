@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -131,7 +130,7 @@ class FeatureSpace(Space):
     def changes(self, inputs: Tensor, seeds: Tensor) -> list[str]:
         return [
             "; ".join(
-                f"{feature.name}: {_value(feature, old)} to {_value(feature, new)}"
+                f"{feature.name}: {feature.text(old)} to {feature.text(new)}"
                 for feature, old, new in zip(self.features, seed, row, strict=True)
                 if old != new
             )
@@ -152,12 +151,6 @@ class FeatureSpace(Space):
 
     def __str__(self) -> str:
         return f"{self.size} features in their own units, unscaled"
-
-
-def _value(feature: Feature, value: float) -> str:
-    if feature.values and feature.kind != "real":
-        return feature.values[int(value - (feature.low or 0))]
-    return np.format_float_positional(np.float32(value), trim="-")
 
 
 def space_from_facts(facts: dict[str, Any], device: torch.device) -> Space:

@@ -1,16 +1,19 @@
 """A summary on a screen: as a dashboard in a terminal, as plain text anywhere else."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.panel import Panel
 from rich.progress_bar import ProgressBar
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
 from fuzzcore.corpus.summary import Summary
+from fuzzcore.errors import harmless
 from fuzzcore.report import words
 from fuzzcore.report.heatmap import HeatMap
 
@@ -22,6 +25,17 @@ _FRAME_LINES = 7
 _LINES_WHEN_PRINTED = 1000
 _LINES_FOR_TEN_CLASSES, _MOST_MAP_LINES = 13, 24
 _YIELD_COLUMNS = ("samples", "failures", "findings", "seeds_broken")
+
+
+class PlainConsole(Console):
+    """Names come from files and models. No character of theirs reaches a terminal as a command."""
+
+    def render(
+        self, renderable: RenderableType, options: ConsoleOptions | None = None
+    ) -> Iterator[Segment]:
+        for segment in super().render(renderable, options):
+            lines = map(harmless, segment.text.split("\n"))
+            yield segment if segment.control else segment._replace(text="\n".join(lines))
 
 
 def dashboard(summary: Summary, corpus: Path, console: Console, rate: str | None = None) -> Panel:
@@ -119,7 +133,7 @@ def _quality(by_mutator: Mapping[str, Mapping[str, float]]) -> Table:
 
 def say(console: Console, line: str = "", style: str = "") -> None:
     """One line as it is: no markup is read in it, and a command stays whole for copying."""
-    console.print(Text(line, style), soft_wrap=True)
+    console.print(Text(harmless(line), style), soft_wrap=True)
 
 
 def print_summary(summary: Summary, corpus: Path, console: Console) -> None:
@@ -131,11 +145,15 @@ def print_summary(summary: Summary, corpus: Path, console: Console) -> None:
             say(console, f"  {name:<14} {value}")
     if summary.quality:
         console.print(_quality(summary.quality))
-    if summary.gate:
-        verdict, style = ("passed", "green") if summary.gate["passed"] else ("failed", "bold red")
-        say(console, f"Gate {verdict}: {summary.gate['reason']}.", style)
+    print_gate(summary.gate, console)
     if summary.stopped is not None:
         _print_next_commands(summary, corpus, console)
+
+
+def print_gate(gate: Mapping[str, Any] | None, console: Console) -> None:
+    if gate:
+        verdict, style = ("passed", "green") if gate["passed"] else ("failed", "bold red")
+        say(console, f"Gate {verdict}: {gate['reason']}.", style)
 
 
 def _plain_facts(summary: Summary) -> list[tuple[str, str]]:
@@ -154,9 +172,10 @@ def _print_next_commands(summary: Summary, path: Path, console: Console) -> None
     into = " -o CORPUS" if path.is_file() else ""
     commands = [(f"resume {corpus}{into}" + (" --time 10m" if is_spent else ""), "go on searching")]
     if summary.findings:
-        commands.insert(0, (f"export {corpus} -o findings.npz", "the failing inputs"))
+        commands.insert(0, (f"export {corpus} -o findings", "the failing inputs"))
         if summary.surrogates and not summary.quality:
             commands.insert(1, (f"status {corpus} --quality", "how visible they are"))
+        commands.insert(0, (f"report {corpus} -o report.html", "see what broke"))
     elif is_spent and not summary.samples:
         say(console, "No sample was finished. Give it a larger budget, or a cheaper mutator.")
     elif is_spent:

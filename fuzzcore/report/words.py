@@ -34,6 +34,10 @@ def percent(share: float) -> str:
     return f"{value:.{max(0, decimals)}f}%" if value else "0%"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def speed(samples: float, seconds: float) -> str:
     rate = samples / seconds if seconds else 0
     return f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.2g}/s"
@@ -104,6 +108,8 @@ def facts(summary: Summary, rate: str | None = None) -> list[tuple[str, str]]:
         ]
     if s.fixed:
         rows.append(("fixed", f"{s.fixed:,} (of an earlier model)"))
+    if s.dismissed:
+        rows.append(("dismissed", f"{s.dismissed:,} (of those findings)"))
     if s.classes:
         rows.append(("class pairs", f"{s.class_pairs:,} of {s.classes * (s.classes - 1):,}"))
     rows += [

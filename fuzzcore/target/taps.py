@@ -87,9 +87,8 @@ class Watcher(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        # An exported program calls overloads, such as relu_.default.
-        kwargs, function = kwargs or {}, getattr(func, "__name__", "").partition(".")[0].rstrip("_")
-        if function in _ACTIVATIONS or (function in _CLAMPS and _activates(function, args, kwargs)):
+        kwargs, function = kwargs or {}, name_of(func)
+        if is_activation(function, args, kwargs):
             owner = f"{self._stack[-1][0]}." if self._stack else ""
             name = self.name_call(f"{owner}{function}()")
             self.enter(name, _first_tensor([*args, *kwargs.values()]), None)
@@ -103,7 +102,14 @@ class Watcher(TorchFunctionMode):
         return result
 
 
-def _activates(function: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+def name_of(function: Callable[..., Any]) -> str:
+    """An exported program calls overloads, such as relu_.default."""
+    return str(getattr(function, "__name__", "")).partition(".")[0].rstrip("_")
+
+
+def is_activation(function: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+    if function not in _CLAMPS:
+        return function in _ACTIVATIONS
     bounds: list[Any] = [-1, 1] if function == "hardtanh" else [None, None]
     for place, key in enumerate(("min", "max")):
         given = arguments[place + 1] if len(arguments) > place + 1 else bounds[place]

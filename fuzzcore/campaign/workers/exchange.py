@@ -124,6 +124,7 @@ class Exchange:
             marks=engine.marks,
             entries=[entry for entry in engine.findings.entries() if lane.seeds[entry.seed]],
             retired=[],
+            dismissals=session.dismissals,
             states=states_of(engine) | {SCHEDULER: State(None, {})} | lane.states,
             queue=replace(queue, is_saved=True),
         )

@@ -43,9 +43,11 @@ class Adjacency(Label):
     def judge(self, trial: fuzzcore.Trial) -> fuzzcore.Verdict:
         verdict = super().judge(trial)
         rows = verdict.failed.nonzero().squeeze(1)
-        if self._rivals_are_rejected or trial.region != "ball" or not len(rows):
+        are_screened = self._rivals_are_rejected and not trial.tight
+        if are_screened or trial.region != "ball" or not len(rows):
             return verdict
         assert verdict.abstained is not None
         abstained = verdict.abstained.clone()
-        abstained[rows] |= self._rivals.near(trial.inputs[rows], trial.seed_ids[rows])
+        radii = trial.distances[rows] if trial.tight else None
+        abstained[rows] |= self._rivals.near(trial.inputs[rows], trial.seed_ids[rows], radii)
         return replace(verdict, abstained=abstained)

@@ -23,6 +23,7 @@ class Neighbours:
     def __init__(self, setup: fuzzcore.Setup, classes: Literal["different", "same", "all"]) -> None:
         self._setup, self._classes = setup, classes
         radius, root = min(setup.radius, setup.space.size), math.sqrt(setup.space.size)
+        self._radius = radius
         # The ball holds every point within `inner` in L2, and none beyond `outer`.
         self._inner, self._outer = {
             "l2": (radius, radius),
@@ -41,12 +42,14 @@ class Neighbours:
         self._crowded = torch.zeros_like(self._known)
         self._kept: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def near(self, inputs: Tensor, seed_ids: Tensor) -> Tensor:
-        """`[rows]` bool, for inputs that lie in the balls of `seed_ids`."""
+    def near(self, inputs: Tensor, seed_ids: Tensor, radii: Tensor | None = None) -> Tensor:
+        """`[rows]` bool, for inputs that lie in the balls of `seed_ids`. `radii` narrow all."""
         near = torch.zeros_like(seed_ids, dtype=torch.bool)
         rows = self._is_crowded(seed_ids).nonzero().squeeze(1)
         if len(rows):
-            near[rows] = self._search(inputs[rows], seed_ids[rows])
+            near[rows] = self._search(
+                inputs[rows], seed_ids[rows], None if radii is None else radii[rows]
+            )
         return near
 
     def _is_crowded(self, seed_ids: Tensor) -> Tensor:
@@ -59,19 +62,25 @@ class Neighbours:
             self._known[new] = True
         return self._crowded[seed_ids]
 
-    def _search(self, inputs: Tensor, seed_ids: Tensor) -> Tensor:
-        near = torch.zeros_like(seed_ids, dtype=torch.bool)
+    def _search(self, inputs: Tensor, seed_ids: Tensor, radii: Tensor | None) -> Tensor:
+        near, ball = torch.zeros_like(seed_ids, dtype=torch.bool), self._setup.ball
+        shares = inputs.new_ones(len(inputs)) if radii is None else radii / self._radius
+        # In L0, a ball's reach in L2 goes with the root of its radius.
+        outer = self._outer**2 * shares ** (1 if self._setup.norm == "l0" else 2)
         for start, squares, error in self._squares(inputs, seed_ids):
             least = squares.amin(1)
-            near |= least < self._inner**2 - error
-            doubtful = (~near & (least <= self._outer**2 + error)).nonzero().squeeze(1)
-            pairs = (squares[doubtful] <= (self._outer**2 + error[doubtful])[:, None]).nonzero()
+            near |= least < (self._inner * shares) ** 2 - error
+            doubtful = (~near & (least <= outer + error)).nonzero().squeeze(1)
+            pairs = (squares[doubtful] <= (outer + error)[doubtful, None]).nonzero()
             for part in pairs.split(max(1, _BLOCK_VALUES // self._setup.space.size)):
                 part = part[~near[doubtful[part[:, 0]]]]
                 if not len(part):
                     continue
                 rows, centres = doubtful[part[:, 0]], self._setup.seeds.inputs(start + part[:, 1])
-                near[rows[self._setup.ball.contains(inputs[rows], centres)]] = True
+                inside = ball.contains(inputs[rows], centres)
+                if radii is not None:
+                    inside &= ball.distances(inputs[rows], centres) <= radii[rows]
+                near[rows[inside]] = True
         return near
 
     def _squares(self, inputs: Tensor, seed_ids: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:

@@ -24,7 +24,8 @@ SUFFIXES = (
     ".pgm",
     ".pbm",
 )
-_LISTS = ("labels.csv", "index.csv")
+#: An export of tabular findings has the first beside the last.
+_LISTS = ("rows.csv", "labels.csv", "index.csv")
 _OF_SYSTEMS = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 
 log = logging.getLogger("fuzzcore")
@@ -67,7 +68,8 @@ class Folder(fuzzcore.Reader):
     def read(self, source: str, options: fuzzcore.SeedOptions) -> fuzzcore.SeedData:
         folder = Path(source)
         everything = sorted(files_in(folder))
-        if listed := next((name for name in everything if name.lower() in _LISTS), None):
+        lists = (name for wanted in _LISTS for name in everything if name.lower() == wanted)
+        if listed := next(lists, None):
             log.info(f"the seeds are those that {folder / listed} lists.")
             return self._lists.read(str(folder / listed), options)
         if options.label and options.wants_labels:

@@ -61,6 +61,12 @@ class Translate(Affine):
         parameters[:, 1] = self.amounts(rows, rng)
         return parameters
 
+    def milder(self, parameters: Tensor) -> Tensor:
+        swap = [1, 0, 2]
+        return torch.cat(
+            [super().milder(parameters), super().milder(parameters[:, swap])[..., swap]], 1
+        )
+
     def sources(self, parameters: Tensor) -> Sequence[Tensor | float]:
         return 1, 0, -parameters[:, 0], 0, 1, -parameters[:, 1]
 
@@ -80,6 +86,7 @@ class Scale(Affine):
     """
 
     possible = (0.01, 100)
+    neutral = 1
 
     def __init__(
         self,

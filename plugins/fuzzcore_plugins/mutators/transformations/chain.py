@@ -183,6 +183,27 @@ class Chain(fuzzcore.Mutator):
             self._links[int(kind) - 1].describe(parameters) for kind, *parameters in steps if kind
         )
 
+    def simplify(self, seeds: Tensor, notes: Tensor) -> fuzzcore.Mutants:
+        """Each step left out, and each step milder."""
+        steps, parents, variants = self._steps(notes), [], []
+        for place in range(self._depth):
+            rest = torch.cat([steps[:, :place], steps[:, place + 1 :], 0 * steps[:, :1]], 1)
+            for link, rows in self._groups(steps[:, place, 0].long()):
+                variants.append(rest[rows])
+                parents.append(rows)
+                for milder in link.milder(steps[rows, place, 1:]).unbind(1):
+                    is_new = (milder != steps[rows, place, 1:]).any(1)
+                    variants.append(steps[rows[is_new]])
+                    variants[-1][:, place, 1:] = milder[is_new]
+                    parents.append(rows[is_new])
+        rows, steps = torch.cat(parents), torch.cat(variants)
+        images = seeds[rows]
+        for step in steps.unbind(1):
+            for link, own in self._groups(step[:, 0].long()):
+                images[own] = self._setup.space.snap(link.apply(images[own], step[own, 1:]))
+        self._added = rows.new_zeros((len(rows), 2))
+        return fuzzcore.Mutants(images, rows, steps.flatten(1))
+
     def learn(self, gains: Tensor) -> None:
         if not self._is_hunter:
             kinds = self._added[gains > 0].flatten()

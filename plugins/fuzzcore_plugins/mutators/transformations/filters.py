@@ -43,6 +43,7 @@ class Filter(fuzzcore.Transformation):
 
     unit = " px"
     possible = (1, 255)
+    neutral = 1
     #: How NumPy pads, to match OpenCV's own border.
     border: Literal["reflect", "edge"] = "reflect"
 
@@ -70,6 +71,11 @@ class Filter(fuzzcore.Transformation):
             parameters[:, 0] += is_even * (2 * (parameters[:, 2] < 0.5) - 1)
         parameters[:, 1], parameters[:, 2] = self.variants(parameters), 0
         return parameters
+
+    def milder(self, parameters: Tensor) -> Tensor:
+        variants = super().milder(parameters)
+        variants[:, :, 0] -= self._odd * (1 - variants[:, :, 0] % 2)
+        return variants
 
     def variants(self, parameters: Tensor) -> Tensor:
         """Whole numbers, from the sizes and the chances in the second column."""
@@ -117,6 +123,13 @@ class Blur(Filter):
         self.verb = "blur" if kind == "any" else f"{kind} blur"
         super().__init__(setup, low, high, odd=kind not in ("any", "box"))
         self._kind = kind
+
+    def milder(self, parameters: Tensor) -> Tensor:
+        variants = super().milder(parameters)
+        variants[:, :, 0] += (variants[:, :, 1] > 0) * (
+            1 - variants[:, :, 0] % 2
+        )  # only a box is even
+        return variants
 
     def variants(self, parameters: Tensor) -> Tensor:
         if self._kind != "any":
@@ -218,6 +231,7 @@ class Jpeg(fuzzcore.Transformation):
 
     verb = "JPEG quality"
     possible = (1, _BEST_QUALITY)
+    neutral = _BEST_QUALITY
 
     def __init__(self, setup: fuzzcore.Setup, *, low: int = 30, high: int = 95) -> None:
         super().__init__(setup, low, high, grain=1)

@@ -39,6 +39,7 @@ class Contrast(fuzzcore.Transformation):
     """
 
     possible = (0, 255)
+    neutral = 1
 
     def __init__(self, setup: fuzzcore.Setup, *, low: Amount = 0.7, high: Amount = 1.3) -> None:
         super().__init__(setup, low, high)

@@ -1,0 +1,47 @@
+"""The command that repeats a campaign. Files have their names, without their folders."""
+
+import shlex
+from typing import Any
+
+from fuzzcore.corpus.schema import Header
+from fuzzcore.corpus.summary import Summary
+
+_USUAL = {"findings_per_seed": 20, "black_box": False, "preset": "guided", "task": "classification"}
+_REPEATED = ("mutator", "oracle", "coverage", "scheduler")
+
+
+def flags_of(header: Header, summary: Summary) -> list[tuple[str, str | None]]:
+    """Each with its value, if it takes one."""
+    settings: dict[str, Any] = {"weights": header.weights, **header.intake, **header.settings}
+    for flag, models in header.others.items():
+        settings[flag] = [
+            model.name
+            + "".join(f",{key}={_text(v, ':')}" for key, v in options.items() if v is not None)
+            for model in models
+            for options in [{"weights": model.weights, **model.options}]
+        ]
+    settings |= {"plugin": header.plugins, "coverage": settings["coverage"] or ["none"]}
+    if all(scope.region != "ball" for scope in header.components.mutators.values()):
+        settings["radius"] = None
+    limits: dict[str, Any] = {name: limit for name, limit in summary.limits.items() if limit}
+    if summary.stopped not in limits or summary.stopped in ("time", "plateau"):
+        limits = {"samples": max(1, summary.samples)}
+    flags: list[tuple[str, str | None]] = []
+    for key, value in (settings | limits).items():
+        if value is not None and key != "seeds" and value != _USUAL.get(key):
+            for each in value if key in (*_REPEATED, *header.others, "plugin") else [value]:
+                flags.append(
+                    (f"--{key.replace('_', '-')}", None if each is True else _text(each, ","))
+                )
+    return flags
+
+
+def command_for(header: Header, summary: Summary) -> str:
+    words = ["fuzzcore", "run", header.model, header.intake.get("seeds", "SEEDS"), "-o", "again"]
+    return shlex.join(words + [word for flag in flags_of(header, summary) for word in flag if word])
+
+
+def _text(value: object, joint: str) -> str:
+    if isinstance(value, list):
+        return joint.join(_text(each, joint) for each in value)
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)

@@ -1,0 +1,39 @@
+"use strict";
+const PAGE = 24;
+const [kind, mutator, order, shown, list, more] =
+  ["kind", "mutator", "order", "shown", "cards", "more"].map((id) => document.getElementById(id));
+const cards = [...list.children];
+let most = PAGE;
+
+function show() {
+  const fits = (card) =>
+    [kind, mutator].every((choice) => !choice.value || card.dataset[choice.id] === choice.value);
+  const fitting = cards.filter(fits);
+  fitting.sort((a, b) => order.value * (a.dataset.distance - b.dataset.distance));
+  list.replaceChildren(...fitting.slice(0, most));
+  shown.textContent = `${list.children.length} of ${fitting.length} shown`;
+  more.hidden = fitting.length <= most;
+}
+
+function showFirst() {
+  most = PAGE;
+  show();
+}
+
+for (const choice of [kind, mutator, order]) choice.addEventListener("change", showFirst);
+more.addEventListener("click", () => {
+  most *= 3;
+  show();
+});
+const kinds = new Set(cards.map((card) => card.dataset.kind));
+for (const cell of document.querySelectorAll(".heat [data-kind]")) {
+  if (!kinds.has(cell.dataset.kind)) continue;
+  cell.classList.add("leads");
+  cell.addEventListener("click", () => {
+    kind.value = cell.dataset.kind;
+    mutator.value = "";
+    showFirst();
+    document.getElementById("gallery").scrollIntoView();
+  });
+}
+show();

@@ -1,0 +1,122 @@
+"""A test set's mutation score: how often it notices a small fault in the model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fuzzcore.campaign.assembly import generator
+from fuzzcore.campaign.measure import TEST_SET
+from fuzzcore.campaign.opening import opening
+from fuzzcore.campaign.settings import Settings, only
+from fuzzcore.campaign.sources import model_name
+from fuzzcore.engine.examiner import classes_of
+from fuzzcore.errors import InputError, ModelRaised
+from fuzzcore.inputs.gather import Progress, silently
+from fuzzcore.inputs.seeds import Seeds
+from fuzzcore.registry.discovery import Registry
+from fuzzcore.target.target import Target
+from fuzzcore.triage.operators import Copy, Operators
+from fuzzcore.units import parse_count
+
+#: A mutant that gets more than this share of the inputs wrong is simply broken.
+_MOST_ERRORS = 0.2
+
+
+@dataclass(frozen=True)
+class Adequacy:
+    """Each attribute is a key of the JSON output."""
+
+    model: str
+    #: Those that the model gets right. The others can notice nothing.
+    inputs: int
+    classes: int
+    rng: int
+    #: The share of (mutant, class) in which an input of the class notices the mutant.
+    score: float | None
+    #: Those that count; that any input notices; that are left out.
+    mutants: int
+    killed: int
+    broken: int
+    #: The last four by operator.
+    operators: dict[str, dict[str, Any]]
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+def adequacy(
+    flags: Mapping[str, Any], mutants: object = 20, progress: Progress = silently
+) -> Adequacy:
+    settings, count = Settings(**only("adequacy", (*TEST_SET, "rng"), flags)), _count(mutants)
+    with opening(Registry(settings.plugin), settings) as opened:
+        target, seeds, classes = opened.target, opened.setup.seeds, opened.setup.outputs
+        _require_fit(target, seeds)
+        ids = torch.from_numpy(opened.table.usable.nonzero()[0]).to(opened.setup.device)
+        target.module = model = Copy(target.module)
+        target.run(seeds.inputs(ids[:1]))
+        by_operator = Operators(model, generator(torch.device("cpu"), settings.rng or 0)).mutants(
+            count
+        )
+        if not (total := sum(map(len, by_operator.values()))):
+            raise InputError("the model shows no weights and no layers.", "Export it to ONNX.")
+        kills: dict[str, list[int | None]] = {name: [] for name in by_operator}
+        for name, own in by_operator.items():
+            for mutant in own:
+                progress("Trying mutants", sum(map(len, kills.values())), total)
+                with mutant():
+                    kills[name].append(_killed_classes(target, seeds, ids))
+    return Adequacy(
+        *(model_name(settings.model), len(ids), classes, settings.rng or 0),
+        **_scored([kill for own in kills.values() for kill in own], classes),
+        operators={name: _scored(own, classes) for name, own in kills.items()},
+    )
+
+
+def _count(mutants: object) -> int:
+    try:
+        if 0 < (count := parse_count(mutants)) <= 10**6:
+            return count
+    except ValueError:
+        pass
+    raise InputError(f"--mutants cannot be {mutants!r}.", "Write a whole number from 1.")
+
+
+def _require_fit(target: Target, seeds: Seeds) -> None:
+    if target.is_closed:
+        raise InputError("a black box has no weights to mutate.", "Name a torch module, or ONNX.")
+    if seeds.task != "classification":
+        raise InputError(
+            "the mutation score is by class, and this is a regression.", "Try `coverage`."
+        )
+    if target.is_unsteady:
+        raise InputError(
+            "the model's answers change by themselves, so every mutant would look noticed.",
+            "Make it deterministic.",
+        )
+
+
+def _killed_classes(target: Target, seeds: Seeds, ids: Tensor) -> int | None:
+    """None if the mutant is broken."""
+    wrong = ids[:0]
+    for part in ids.split(target.batch_size):
+        try:
+            labels = seeds.labels[part]
+            wrong = torch.cat([wrong, labels[classes_of(target(seeds.inputs(part))) != labels]])
+        except ModelRaised:
+            return None
+        if len(wrong) > _MOST_ERRORS * len(ids):
+            return None
+    return len(wrong.unique())
+
+
+def _scored(kills: Sequence[int | None], classes: int) -> dict[str, Any]:
+    sound = [kill for kill in kills if kill is not None]
+    return {
+        "score": sum(sound) / len(sound) / classes if sound else None,
+        "mutants": len(sound),
+        "killed": sum(map(bool, sound)),
+        "broken": len(kills) - len(sound),
+    }

@@ -1,0 +1,145 @@
+"""Findings as a folder that can serve as seeds or as training data. No name in it is a user's."""
+
+import csv
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from fuzzcore.corpus.findings import Entry
+from fuzzcore.corpus.listing import Listing
+from fuzzcore.errors import InputError, RunError, log
+from fuzzcore.triage.tables import csv_bytes
+
+_INDEX, _ROWS, _FEATURES = "index.csv", "rows.csv", "features.json"
+_FIRST = ("id", "seed_index", "seed_name")
+_LAST = ("confidence", "distance", "symptom", "steps", "mutator", "oracle", "region")
+
+
+def write_folder(listed: Listing, entries: Sequence[Entry], path: Path) -> None:
+    """It appears whole, or not at all."""
+    if path.exists() and not _is_export(path):
+        raise InputError(
+            f"{path} exists, and is not an empty folder or an unchanged earlier export.",
+            "Pass another -o, or delete it first.",
+        )
+    place = path.resolve()
+    partial, old = (place.with_name(f".{place.name}.{os.getpid()}.{end}") for end in ("new", "old"))
+    try:
+        partial.mkdir(parents=True)
+        _fill(partial, listed, entries)
+        place.mkdir(exist_ok=True)
+        old.mkdir()
+        # The folder itself stays, since a shell may be in it.
+        for source, destination in ((place, old), (partial, place)):
+            for item in list(source.iterdir()):
+                shutil.move(item, destination)
+    except OSError as error:
+        raise RunError(
+            f"cannot write {path}: {error.strerror}.", "Check the free space and permissions there."
+        ) from error
+    finally:
+        for folder in (partial, old):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_export(path: Path) -> bool:
+    try:
+        present = {
+            file.relative_to(path).as_posix() for file in path.rglob("*") if not file.is_dir()
+        }
+        if not path.is_dir() or not present:
+            return path.is_dir()
+        with (path / _INDEX).open(encoding="utf-8", newline="") as index:
+            rows = csv.DictReader(index)
+            is_ours = {*_FIRST, *_LAST} <= set(rows.fieldnames or ())
+            return is_ours and present <= {_INDEX, _ROWS, _FEATURES, *(r.get("file") for r in rows)}
+    except (OSError, ValueError, csv.Error):
+        return False
+
+
+def _fill(folder: Path, listed: Listing, entries: Sequence[Entry]) -> None:
+    space, columns = listed.header.space, _columns(listed, entries)
+    if len(space["shape"]) > 1:
+        files = [_write_input(folder, listed, entry) for entry in entries]
+        if files and not files[0].endswith(".png"):
+            log.info("no image format holds these inputs exactly, so each is a NumPy file.")
+        columns = {"file": files} | columns
+    else:
+        names = [f["name"] for f in space.get("features", ())]
+        values = np.array([listed.example(entry) for entry in entries]).reshape(-1, *space["shape"])
+        features = dict(
+            zip(names or map("x{}".format, range(values.shape[1])), values.T, strict=True)
+        )
+        labels = {key: column for key, column in columns.items() if _is_label(key)}
+        _write_table(folder / _ROWS, _joined(labels, features, are_first=True))
+        if names:
+            (folder / _FEATURES).write_text(json.dumps(_described(space["features"]), indent=2))
+        columns = _joined(columns, features, are_first=False)
+    _write_table(folder / _INDEX, columns)
+
+
+def _is_label(key: str) -> bool:
+    return key.rstrip("0123456789").rstrip("_") == "label"
+
+
+def _columns(listed: Listing, entries: Sequence[Entry]) -> dict[str, Any]:
+    table, outputs = listed.table, listed.header.outputs
+    columns: dict[str, Any] = {
+        "id": [entry.id for entry in entries],
+        "seed_index": [int(table.rows[entry.seed]) for entry in entries],
+        "seed_name": [table.name(entry.seed) for entry in entries],
+    }
+    for key in ("label", "predicted"):
+        answers = [getattr(entry, key) for entry in entries]
+        if listed.header.settings["task"] == "classification":
+            columns[key] = answers
+            if listed.class_names:
+                columns[f"{key}_name"] = list(map(listed.class_name, answers))
+        else:
+            names = [key] if outputs == 1 else [f"{key}_{n}" for n in range(outputs)]
+            columns |= zip(names, np.array(answers, np.float32).reshape(-1, outputs).T, strict=True)
+    return columns | {key: [getattr(entry, key) for entry in entries] for key in _LAST}
+
+
+def _joined(ours: dict[str, Any], features: dict[str, Any], are_first: bool) -> dict[str, Any]:
+    features = {f"feature_{name}" if name in ours else name: v for name, v in features.items()}
+    return features | ours if are_first else ours | features
+
+
+def _write_table(path: Path, columns: dict[str, Any]) -> None:
+    path.write_bytes(csv_bytes(list(columns), zip(*columns.values(), strict=True)))
+
+
+def _described(features: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """As --features takes them."""
+    return {
+        f["name"]: {"type": f["kind"], "min": f["low"], "max": f["high"], "frozen": f["frozen"]}
+        | ({"values": f["values"]} if f["values"] else {})
+        for f in features
+    }
+
+
+def _write_input(folder: Path, listed: Listing, entry: Entry) -> str:
+    # Padded, so that the folders' text order is the classes' order.
+    digits, example = len(str(listed.header.outputs - 1)), listed.example(entry)
+    group = f"{entry.label:0{digits}}" if isinstance(entry.label, int) else "inputs"
+    (folder / group).mkdir(exist_ok=True)
+    name = f"{group}/{entry.id}.{'png' if _fits_png(example) else 'npy'}"
+    if _fits_png(example):
+        Image.fromarray(example[0] if len(example) == 1 else example.transpose(1, 2, 0)).save(
+            folder / name
+        )
+    else:
+        np.save(folder / name, listed.finding(entry).input)
+    return name
+
+
+def _fits_png(example: NDArray[Any]) -> bool:
+    return example.dtype == np.uint8 and example.ndim == 3 and len(example) in (1, 3)

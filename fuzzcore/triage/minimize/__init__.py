@@ -1,0 +1,1 @@
+"""Moving each finding as close to its seed as it will go."""

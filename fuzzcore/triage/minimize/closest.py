@@ -1,0 +1,146 @@
+"""The closest examples so far of a batch of findings. Only the oracles decide what is one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fuzzcore.corpus.findings import Entry, checksum_of, plain
+from fuzzcore.engine.batches import Samples
+from fuzzcore.engine.results import LEAST_SEVERITY, Results
+from fuzzcore.quality.confidence import TELLING_ROWS, confidences
+from fuzzcore.triage.minimize.leads import Leads
+from fuzzcore.triage.rig import Rig
+
+_RUNS_IF_UNSTEADY = 4
+#: Where an example fails only in the search's own batch: how far back to try it again.
+_RETREATS = (0.0, 0.03, 0.1, 0.3)
+
+
+class Tried(NamedTuple):
+    #: On the grid.
+    inputs: Tensor
+    #: Whether each has its finding's outcome, and how firmly.
+    holds: Tensor
+    leads: Tensor
+
+
+class Closest:
+    """For findings of one mutator and one oracle."""
+
+    def __init__(
+        self,
+        rig: Rig,
+        entries: Sequence[Entry],
+        examples: Sequence[NDArray[Any]],
+        tick: Callable[[int], None],
+    ) -> None:
+        """`tick` is told of the queries that are about to be made, and may raise."""
+        self.rig, self.entries, self.tick = rig, entries, tick
+        self._first = rig.samples(entries, examples)
+        self._oracle = [judge.name for judge in rig.judges].index(entries[0].oracle)
+        self._outcomes = np.array([entry.outcome for entry in entries])
+        self.seeds, self.inputs = self._first.seeds, self._first.inputs.clone()
+        self.notes = self._first.notes.clone()
+        every = torch.arange(len(entries), device=self.seeds.device)
+        first = self.samples(self.inputs, every, self.notes)
+        self.distances, self._bulks = first.distances, self._bulk(first, every)
+        tick(len(entries))
+        results, scores = rig.judge(first, entries[0].mutator)
+        #: Those that reproduce.
+        self.rows = every[self._holds(results, every)]
+        self.leads = Leads(entries, scores)
+        self.has_leads = not rig.target.gives_labels and bool(scores[self.rows].isfinite().all())
+
+    def offer(self, inputs: Tensor, rows: Tensor, notes: Tensor | None = None) -> Tried:
+        """Candidates for these rows, which may repeat. The closer ones that hold are kept."""
+        self.tick(len(rows))
+        samples = self.samples(inputs, rows, self.notes[rows] if notes is None else notes)
+        results, scores = self.rig.judge(samples, self.entries[0].mutator)
+        holds, leads = self._holds(results, rows), self.leads(scores, rows)
+        if self.has_leads and self.leads.are_classes:  # or rounding might make it another class
+            holds &= leads >= LEAST_SEVERITY
+        distances, bulks, best = samples.distances, self._bulk(samples, rows), self.distances[rows]
+        is_better = (distances < best) | ((distances == best) & (bulks < self._bulks[rows]))
+        (better,) = (holds & is_better & (distances > 0)).nonzero(as_tuple=True)
+        better = better[bulks[better].argsort(stable=True)]
+        better = better[distances[better].argsort(stable=True)]
+        better = better[np.unique(rows[better].cpu().numpy(), return_index=True)[1]]
+        won = rows[better]
+        self.inputs[won], self.notes[won] = samples.inputs[better], samples.notes[better]
+        self.distances[won], self._bulks[won] = distances[better], bulks[better]
+        return Tried(samples.inputs, holds, leads)
+
+    def confirmed(self) -> dict[int, tuple[Entry, NDArray[Any]]]:
+        """By row, those that have improved and, as a campaign asks, fail again in another batch."""
+        first, found = self._first, dict[int, tuple[Entry, NDArray[Any]]]()
+        changed = (self.inputs != first.inputs).flatten(1).any(1)
+        (rows,) = (changed | (self.notes != first.notes).any(1)).nonzero(as_tuple=True)
+        for retreat in _RETREATS if first.region == "ball" else _RETREATS[:1]:
+            if len(rows):
+                inputs = self.inputs[rows].lerp(first.inputs[rows], retreat)
+                samples = self.samples(inputs, rows, self.notes[rows])
+                results, holds = self._again(samples, rows)
+                found |= self._evidence(samples, results, rows, holds)
+                rows = rows[~holds]
+        return found
+
+    def samples(self, inputs: Tensor, rows: Tensor, notes: Tensor) -> Samples:
+        ball, seeds = self.rig.setup.ball, self.seeds.index_select(0, rows)
+        inputs = ball.space.snap(ball.space.hold(inputs, seeds))
+        return replace(
+            self._first,
+            _inputs=inputs,
+            seed_ids=self._first.seed_ids[rows],
+            distances=ball.distances(inputs, seeds),
+            mutant_rows=torch.arange(len(rows), device=rows.device),
+            notes=notes,
+        )
+
+    def _bulk(self, samples: Samples, rows: Tensor) -> Tensor:
+        """Of two that are equally far, the one with fewer changes or steps is the simpler."""
+        if samples.region == "ball":
+            return (samples.inputs - self.seeds[rows]).flatten(1).abs_().sign_().sum(1)
+        return samples.notes.abs().sign().sum(1)
+
+    def _holds(self, results: Results, rows: Tensor) -> Tensor:
+        is_same = results.outcome[self._oracle] == self._outcomes[rows.cpu().numpy()]
+        return torch.from_numpy(results.solid[self._oracle] & is_same).to(rows.device)
+
+    def _again(self, samples: Samples, rows: Tensor) -> tuple[Results, Tensor]:
+        holds = samples.distances > 0
+        if samples.region == "ball":
+            holds &= self.rig.setup.ball.contains(samples.inputs, samples.seeds)
+            holds &= samples.distances <= self._first.distances[rows] * (1 + 1e-6)
+        for _ in range(_RUNS_IF_UNSTEADY if self.rig.target.is_unsteady else 1):
+            results = self.rig.judge_firmly(samples, self.entries[0].mutator)
+            holds &= self._holds(results, rows)
+        return results, holds
+
+    def _evidence(
+        self, samples: Samples, results: Results, rows: Tensor, holds: Tensor
+    ) -> dict[int, tuple[Entry, NDArray[Any]]]:
+        setup, mutator = self.rig.setup, self.rig.mutators.get(self.entries[0].mutator)
+        examples = setup.space.compact(samples.inputs).cpu().numpy()
+        changes = setup.space.changes(samples.inputs, samples.seeds)
+        sureness = confidences(results.scores, setup.seeds.scores[:TELLING_ROWS].cpu().numpy())
+        evidence = {}
+        for place in holds.nonzero()[:, 0].tolist():
+            old, notes = self.entries[row := int(rows[place])], samples.notes[place].tolist()
+            entry = replace(
+                old,
+                label=plain(results.labels[place]),
+                predicted=plain(results.predicted[place]),
+                against=plain(results.against[place]),
+                confidence=sureness[place] if setup.task == "classification" else None,
+                distance=min(old.distance, float(results.distances[place])),
+                steps=changes[place] or (mutator.describe(notes) if mutator else old.steps),
+                notes=notes if mutator else old.notes,
+                checksum=checksum_of(examples[place]),
+            )
+            evidence[row] = entry, examples[place]
+        return evidence

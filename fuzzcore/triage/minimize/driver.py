@@ -1,0 +1,192 @@
+"""Minimising a corpus in place, a batch of findings to each commit."""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fuzzcore.campaign.settings import LOADING, MACHINE, only
+from fuzzcore.campaign.signals import deferred_signals
+from fuzzcore.corpus import folder
+from fuzzcore.corpus.access import snapshot
+from fuzzcore.corpus.contents import Contents
+from fuzzcore.corpus.findings import Entry
+from fuzzcore.corpus.records import Record
+from fuzzcore.corpus.store import Store
+from fuzzcore.corpus.summary import Stopped
+from fuzzcore.engine.pulse import Halt
+from fuzzcore.errors import InputError, Interrupted, ModelRaised, Unavailable, log
+from fuzzcore.inputs.gather import Progress, silently
+from fuzzcore.triage.minimize import shrinking, slopes
+from fuzzcore.triage.minimize.closest import Closest
+from fuzzcore.triage.minimize.descent import WITH_GRADIENTS, WITH_PROBES, descend
+from fuzzcore.triage.rig import Rig, code_without_search, rigged
+
+_SETTINGS = (*LOADING, *MACHINE, "against", "black_box", "time", "queries")
+#: A batch is to fit a limit on queries, if each finding takes so many.
+_USUAL_QUERIES = 1000
+#: A search that has gained less than this share was misled.
+_LEAST_GAIN = 0.01
+
+
+@dataclass(frozen=True)
+class Minimization:
+    """Each attribute is a key of the JSON output."""
+
+    #: Those that are not dismissed; that now have a better example; that are still to do.
+    findings: int
+    improved: int
+    left: int
+    #: The median distances.
+    before: float | None
+    after: float | None
+    queries: int
+    seconds: float
+    stopped: Stopped | None
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+@dataclass
+class _Job:
+    rig: Rig
+    store: Store
+    contents: Contents
+    given: Mapping[str, Any]
+    signals: list[int]
+    progress: Progress
+    todo: Sequence[Entry]
+    #: By key, as they are stored now.
+    entries: dict[str, Entry]
+    done: int = 0
+    improved: int = 0
+    queries: int = 0
+    started: float = field(default_factory=time.monotonic)
+    _reserved: int = 0
+
+    def run(self) -> Stopped | None:
+        try:
+            for part in self._batches():
+                with snapshot(self.store.path) as records:
+                    examples = [entry.example(records, self.contents.header) for entry in part]
+                self._reserved = 4 * len(part)  # for confirming them
+                closest = Closest(self.rig, part, examples, self._tick)
+                try:
+                    self._search(closest)
+                except Halt:
+                    self._save(closest, is_done=False)
+                    raise
+                self._save(closest, is_done=True)
+        except Halt as halt:
+            return halt.stopped
+        return None
+
+    def _batches(self) -> Iterator[list[Entry]]:
+        rows = min(self.rig.target.batch_size, self.rig.target.step_rows)
+        rows = int(max(1, min(rows, self.given.get("queries", math.inf) / _USUAL_QUERIES)))
+
+        def kind(entry: Entry) -> tuple[str, str]:
+            return entry.oracle, entry.mutator * (entry.mutator in self.rig.mutators)
+
+        for _, own in itertools.groupby(sorted(self.todo, key=kind), kind):
+            while part := list(itertools.islice(own, rows)):
+                yield part
+
+    def _tick(self, coming: int) -> None:
+        self.queries += self.rig.target.take_queries()
+        self.progress("Minimising", self.done, len(self.todo))
+        if self.signals:
+            raise Halt("signal")
+        if time.monotonic() - self.started > self.given.get("time", math.inf):
+            raise Halt("time")
+        if self.queries + coming + self._reserved > self.given.get("queries", math.inf):
+            raise Halt("queries")
+
+    def _search(self, closest: Closest) -> None:
+        if missing := len(closest.entries) - len(closest.rows):
+            log.warning(f"{missing:,} findings do not reproduce here, and are left as they are.")
+        if mutator := self.rig.mutators.get(closest.entries[0].mutator):
+            if mutator.component.region == "transform":
+                shrinking.simplify(closest, mutator)
+            return
+        if not len(rows := closest.rows):
+            return
+        shrinking.approach(closest)
+        before = closest.distances.clone()
+        if closest.has_leads and self._has_gradients():
+            with suppress(ModelRaised):
+                descend(closest, rows, slopes.exact, WITH_GRADIENTS)
+        elif closest.has_leads:
+            descend(closest, rows, slopes.Probing(by_leads=True), WITH_PROBES)
+        # Leads know only classes and directions. A plugin's outcome may be anything.
+        is_misled = (closest.distances[rows] > (1 - _LEAST_GAIN) * before[rows]).all()
+        if not closest.has_leads or (is_misled and not closest.leads.are_classes):
+            descend(closest, rows, slopes.Probing(by_leads=False), WITH_PROBES)
+        shrinking.revert(closest)
+        shrinking.approach(closest)
+
+    def _has_gradients(self) -> bool:
+        with suppress(Unavailable):
+            if not (self.given.get("black_box") or self.rig.target.black_box):
+                self.rig.setup.require_gradients()
+                for model in self.rig.setup.against:
+                    model.require_gradients()
+                return True
+        return False
+
+    def _save(self, closest: Closest, is_done: bool) -> None:
+        better, changes = closest.confirmed(), dict[str, Record]()
+        for row, old in enumerate(closest.entries):
+            entry, example = better.get(row, (old, None))
+            self.entries[entry.key] = entry = replace(entry, minimized=is_done)
+            changes |= entry.records(example)
+        self.store.commit(changes)
+        self.done += is_done * len(closest.entries)
+        self.improved += len(better)
+
+
+def minimize(corpus: Path, flags: Mapping[str, Any], progress: Progress = silently) -> Minimization:
+    """It goes on with those that are still to do or, if there are none, with all again."""
+    given = only("minimize", _SETTINGS, flags)
+    with folder.writing(corpus) as store:
+        with snapshot(corpus) as records:
+            contents = Contents.read(records)
+        entries = [entry for entry in contents.entries if entry not in contents.dismissals]
+        if not entries:
+            return Minimization(0, 0, 0, None, None, 0, 0.0, None)
+        todo = [entry for entry in entries if not entry.minimized] or entries
+        own = {e.mutator for e in todo if e.region == "transform" or contents.is_relabelled(e)}
+        loading = {key: value for key, value in given.items() if key != "black_box"}
+        settings, code = code_without_search(contents.header, loading, corpus, "minimize", own)
+        with (
+            rigged(contents, settings, code, todo, bool(own)) as rig,
+            deferred_signals() as signals,
+        ):
+            if not rig.is_same:
+                raise InputError(
+                    f"the model is not the one that this corpus tests ({contents.header.model}).",
+                    "Name that with --model, or first move on with `fuzzcore resume --new-model`.",
+                )
+            rig.target.allowance = math.inf
+            by_key = {entry.key: entry for entry in entries}
+            job = _Job(rig, store, contents, given, signals, progress, todo, by_key)
+            stopped = job.run()
+    result = Minimization(
+        findings=len(entries),
+        improved=job.improved,
+        left=len(todo) - job.done,
+        before=statistics.median(entry.distance for entry in entries),
+        after=statistics.median(entry.distance for entry in job.entries.values()),
+        queries=job.queries + rig.target.take_queries(),
+        seconds=time.monotonic() - job.started,
+        stopped=stopped,
+    )
+    if stopped == "signal":
+        raise Interrupted(signals[0], result)
+    return result

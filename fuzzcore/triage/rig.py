@@ -1,0 +1,165 @@
+"""A model and a campaign's oracles, set up to judge its findings again. Nothing is counted."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fuzzcore.campaign.code import Code, asking_for_code, load_code, settings_for
+from fuzzcore.campaign.first_run import first_run
+from fuzzcore.campaign.meeting import meet
+from fuzzcore.campaign.revival import ball_and_seeds, prepared_from
+from fuzzcore.campaign.running import running
+from fuzzcore.campaign.settings import Settings
+from fuzzcore.corpus.contents import Contents
+from fuzzcore.corpus.findings import Entry
+from fuzzcore.corpus.schema import Header
+from fuzzcore.engine.batches import Samples
+from fuzzcore.engine.evidence import Judge
+from fuzzcore.engine.examiner import Examiner
+from fuzzcore.engine.guards import GuardedMutator
+from fuzzcore.engine.isolation import Isolator
+from fuzzcore.engine.results import Results
+from fuzzcore.engine.setup import Setup
+from fuzzcore.errors import InputError, ModelError
+from fuzzcore.inputs.seeds import Seeds, expand
+from fuzzcore.target.anatomy import Anatomy
+from fuzzcore.target.insight import Insight
+from fuzzcore.target.machine import choose_device
+from fuzzcore.target.model import definition_digest
+from fuzzcore.target.target import Target
+
+
+@dataclass(frozen=True)
+class Rig:
+    #: With the campaign's own scores for the seeds, so that the oracles keep their limits.
+    setup: Setup
+    #: With this model's, for the seeds that were asked for.
+    seeds: Seeds
+    code: Code
+    examiner: Examiner
+    isolator: Isolator
+    mutators: Mapping[str, GuardedMutator]
+    #: Whether it has the campaign's weights, and answers for those seeds as it did then.
+    is_same: bool
+
+    @property
+    def target(self) -> Target:
+        return self.examiner.target
+
+    @property
+    def judges(self) -> list[Judge]:
+        return [*self.examiner.oracles, self.isolator]
+
+    def samples(self, entries: Sequence[Entry], examples: Sequence[NDArray[Any]]) -> Samples:
+        """Of findings in one region. Only the notes of a mutator that is here are kept."""
+        columns: list[Any] = [np.stack(examples)]
+        columns += ([getattr(e, name) for e in entries] for name in ("seed", "distance"))
+        columns.append([entry.notes if entry.mutator in self.mutators else [] for entry in entries])
+        compact, ids, distances, notes = (
+            torch.tensor(column, device=self.setup.device) for column in columns
+        )
+        own = expand(compact), ids, distances.float(), self.seeds
+        return Samples(*own, region=entries[0].region, tight=True, notes=notes.float())
+
+    def judge(self, samples: Samples, mutator: str) -> tuple[Results, Tensor]:
+        """With one more oracle, for a model that raises; and `[rows, models, outputs]` scores."""
+        device, models = self.setup.device, 1 + len(self.target.rivals)
+        samples = replace(samples, mutant_rows=torch.arange(len(samples), device=device))
+        if mutator in self.mutators:
+            samples = self.mutators[mutator].expected(samples)
+        scores = torch.full((len(samples), models, self.examiner.outputs), torch.nan, device=device)
+        parts, rows = [], []
+        for part, trial, results in self.isolator.examine(samples):
+            if trial is not None:
+                scores[part.mutant_rows, 0] = trial.scores
+                if self.target.rivals:
+                    scores[part.mutant_rows, 1:] = trial.against
+            parts.append(results.widened(len(self.judges), self.examiner.outputs))
+            rows += part.mutant_rows.tolist()
+        if len(rows) < len(samples):
+            cause = self.isolator.excuse.cause if self.isolator.excuse else "the model raised."
+            raise ModelError(cause, "It does so only at times. Try again when it is steady.")
+        return Results.joined(parts, np.argsort(rows)), scores
+
+    def judge_firmly(self, samples: Samples, mutator: str) -> Results:
+        """Each row alone, where a campaign would confirm it so."""
+        models = self.target, *self.target.rivals
+        is_touchy = self.target.rivals or self.target.is_touchy
+        if not is_touchy or all(model.repeatable for model in models):
+            return self.judge(samples, mutator)[0]
+        rows = np.arange(len(samples))
+        return Results.joined(
+            [self.judge(samples.take(slice(n, n + 1)), mutator)[0] for n in rows], rows
+        )
+
+
+def code_without_search(
+    header: Header, given: Mapping[str, Any], corpus: Path, command: str, mutators: Collection[str]
+) -> tuple[Settings, Code]:
+    """Of the search it needs only these mutators, and so neither surrogates nor others' plugins."""
+    specs = dict(zip(header.components.mutators, header.settings["mutator"], strict=True))
+    unused = {"mutator": [specs[name] for name in mutators] or None}
+    lean = replace(
+        header,
+        settings=header.settings | unused | {"coverage": [], "scheduler": None},
+        others=header.others | {"surrogate": []},
+    )
+    settings = settings_for(lean, {**given, "surrogate": []}, [corpus])
+    try:
+        return settings, load_code(lean, settings, ())
+    except InputError as error:
+        raise asking_for_code(error, lean, [command, corpus]) from error
+
+
+@contextmanager
+def rigged(
+    contents: Contents,
+    settings: Settings,
+    code: Code,
+    entries: Sequence[Entry],
+    has_mutators: bool,
+) -> Iterator[Rig]:
+    """The seeds of `entries` are run."""
+    header, device = contents.header, choose_device(settings.device)
+    ball, stored = ball_and_seeds(contents, device)
+    has_weights, ids = code.has_weights_of(header), np.unique([entry.seed for entry in entries])
+    is_known = has_weights and definition_digest(code.model) == header.definition_digest
+    with running(code.model, ball.space.shape, device, settings, code.others) as target:
+        if is_known:
+            target.recall(header.habits)
+        some = first_run(target, prepared_from(contents, ids), ball.space, settings, device)
+        seeds = _with_answers(stored, some, torch.from_numpy(ids).to(device), target)
+        anatomy = Anatomy.from_facts(header.anatomy) if header.anatomy and is_known else None
+        insight = Insight(target, some, settings.layers if is_known else None, anatomy)
+        outputs, others = seeds.scores.shape[1], meet(target, code.others, some, ball.space)
+        setup = Setup(ball, stored, outputs, device, insight, *others)
+        setup.peers.regions = frozenset(s.region for s in header.components.mutators.values())
+        setup.peers.make_mutator = lambda spec: code.choices.make_part(setup, spec)
+        mutators = code.choices.make(GuardedMutator, setup) if has_mutators else []
+        examiner = Examiner(target, code.choices.make_oracles(setup), outputs)
+        is_same = has_weights and seeds.scores.shape == stored.scores.shape
+        is_same = is_same and (
+            header.habits["is_unsteady"]
+            or seeds.scores.allclose(stored.scores, rtol=1e-3, atol=1e-3, equal_nan=True)
+        )
+        by_name = {mutator.name: mutator for mutator in mutators}
+        yield Rig(setup, seeds, code, examiner, Isolator(examiner), by_name, is_same)
+
+
+def _with_answers(stored: Seeds, some: Seeds, ids: Tensor, target: Target) -> Seeds:
+    more = some.scores.shape[1] - stored.scores.shape[1]
+    if more and not target.gives_labels:
+        raise InputError(
+            f"the model has {some.scores.shape[1]} outputs, "
+            f"and the campaign's had {stored.scores.shape[1]}.",
+            "Name a model with the same outputs, in the same order.",
+        )
+    scores = torch.nn.functional.pad(stored.scores, (0, more)).index_copy(0, ids, some.scores)
+    return replace(stored, labels=stored.labels.index_copy(0, ids, some.labels), scores=scores)
