@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from fuzzcore.inputs.reading import SeedOptions as SeedOptions
     from fuzzcore.registry.files import import_file as import_file
     from fuzzcore.registry.hooks import hookimpl as hookimpl
+    from fuzzcore.report.page.write import write_report as write_report
     from fuzzcore.target.model import Loader as Loader
     from fuzzcore.target.model import Model as Model
     from fuzzcore.target.objects import model_of as model_of
@@ -77,6 +78,7 @@ _PUBLIC = {
     "inputs.reading": ["Reader", "SeedData", "SeedOptions"],
     "registry.files": ["import_file"],
     "registry.hooks": ["hookimpl"],
+    "report.page.write": ["write_report"],
     "target.model": ["Loader", "Model"],
     "target.objects": ["model_of"],
     "target.target": ["Answer"],

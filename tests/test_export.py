@@ -1,78 +1,100 @@
-"""What is exported must fail in a runtime that we did not write."""
+"""Findings as a folder."""
 
-import shutil
+import csv
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from PIL import Image
 
-from support import LENET, RUN, SEEDS, assert_valid, distances_in_levels, onnx_scores
+import fuzzcore
+from support import LENET, RUN, SEEDS, onnx_scores, seeds_from
 
-
-def assert_real(model, seeds_file, norm, radius, mean=0.0, std=1.0):
-    with np.load("f.npz", allow_pickle=False) as found, np.load(seeds_file) as saved:
-        found, x, y = dict(found), saved["x"], saved["y"]
-    inputs, seeds, rows = found["inputs"], found["seeds"], found["seed_index"]
-    assert len(inputs) > 10
-    x = x[:, None] if x.ndim == 3 else x.transpose(0, 3, 1, 2)
-    np.testing.assert_array_equal(seeds, x[rows].astype(np.float32) / np.float32(255))
-    np.testing.assert_array_equal(found["label"], y[rows])
-    assert_valid(inputs, seeds, norm, radius)
-    np.testing.assert_allclose(found["distance"], distances_in_levels(inputs, seeds, norm), 1e-5)
-    assert found["distance"].max() <= radius
-    mean, std = (np.float32(value).reshape(-1, 1, 1) for value in (mean, std))
-    np.testing.assert_array_equal(onnx_scores(model, (seeds - mean) / std).argmax(1), y[rows])
-    answers = onnx_scores(model, (inputs - mean) / std).argmax(1)
-    np.testing.assert_array_equal(answers, found["predicted"])
-    assert (answers != y[rows]).all()
-    assert len(set(zip(rows, answers, strict=True))) == len(inputs)
-    return len(inputs)
+FEW = {"corpus": "c", "preset": "mul2", "samples": 500, "rng": 1}
 
 
-@pytest.mark.parametrize(
-    ("norm", "radius"), [("l2", 7), ("linf", 120 / 255), ("l1", 140), ("l0", 120)]
-)
-def test_findings_fail_under_onnxruntime(cli, norm, radius):
-    ball = "--norm", norm, "--radius", radius
-    totals = cli("run", LENET, SEEDS, "-o", "c", *ball, "--samples", 8000, "--json").json
-    assert cli("export", "c", "-o", "f.npz", "--json").json["findings"] == totals["findings"]
-    assert assert_real(LENET, SEEDS, norm, radius) == totals["findings"]
+def index(folder="out", name="index.csv"):
+    with Path(folder, name).open(newline="") as file:
+        return list(csv.DictReader(file))
 
 
-@pytest.mark.parametrize(("name", "radius"), [("lenet1", 4), ("lenet5", 11)])
-def test_findings_on_the_papers_models(cli, data, name, radius):
-    model = data / f"mnist/models/deephunter_{name}.onnx"
-    seeds = data / "mnist/mul2_inputs1000.npz"
-    cli("run", model, seeds, "-o", "c", "--radius", radius, "--samples", 50_000)
-    cli("export", "c", "-o", "f.npz")
-    assert_real(model, seeds, "l2", radius)
+def found():
+    return list(fuzzcore.open("c").findings())
 
 
-def test_findings_in_colour_with_normalisation(cli, data):
-    model, seeds = data / "cifar10/models/deephunter_resnet20.onnx", data / "cifar10/test1000.npz"
-    mean, std = [0.4914, 0.4822, 0.4465], [0.2470, 0.2435, 0.2616]
-    flags = "--mean", mean, "--std", std, "--max-seeds", 200, "--radius", 3, "--samples", 600
-    cli("run", model, seeds, "-o", "c", *flags)
-    cli("export", "c", "-o", "f.npz")
-    assert_real(model, seeds, "l2", 3, mean, std)
+def test_every_png_still_fails_and_the_folder_serves_as_seeds(cli):
+    cli(*RUN, "--samples", 2000)
+    cli("minimize", "c")
+    count, rows = cli("export", "c", "-o", "out", "--json").json["findings"], index()
+    assert count == len(rows) > 300
+    levels = np.stack([Image.open(Path("out", row["file"])) for row in rows])[:, None]
+    answers = onnx_scores(LENET, levels / np.float32(255)).argmax(1)
+    assert answers.tolist() == [int(row["predicted"]) for row in rows]
+    assert all(row["file"].split("/")[0] == row["label"] != row["predicted"] for row in rows)
+    seeds = seeds_from("out")
+    np.testing.assert_array_equal(seeds.compact, levels)
+    assert seeds.labels.tolist() == [finding.label for finding in found()]
 
 
-def test_no_findings_is_an_empty_file_with_every_column(cli):
-    cli("run", LENET, SEEDS, "-o", "c", "--radius", 0.2, "--max-seeds", 5, "--samples", 10)
-    assert cli("export", "c", "-o", "f.npz").code == 0
-    with np.load("f.npz", allow_pickle=False) as found:
-        assert found["inputs"].shape == found["seeds"].shape == (0, 1, 28, 28)
-        assert set(found.files) == {
-            *("inputs", "seeds", "seed_index", "seed_name", "label", "predicted"),
-            *("distance", "mutator", "oracle", "region"),
-            *("against", "steps", "outcome", "symptom"),
-            *("l0", "l1", "l2", "linf", "ssim", "ciede2000"),
-        }
+@pytest.mark.parametrize(("channels", "dtype"), [(3, np.uint8), (2, np.uint8), (1, np.float32)])
+def test_it_is_lossless_whatever_the_inputs(channels, dtype):
+    x = np.random.default_rng(0).random((9, channels, 5, 6)) * (255 if dtype is np.uint8 else 1)
+    flags = {"task": "regression", "oracle": "metamorphic:tolerance=0.01"}
+    fuzzcore.run(lambda x: x[:, 0, 0, :2], x.astype(dtype), **flags, **FEW)
+    assert fuzzcore.export("c", "out") > 10
+    for row, finding in zip(index(), found(), strict=True):
+        file = Path("out", row["file"])
+        if channels == 3:
+            values = np.asarray(Image.open(file)).transpose(2, 0, 1) / np.float32(255)
+        else:
+            values = np.load(file)
+        np.testing.assert_array_equal(values, finding.input)
+        assert np.float32([row["label_0"], row["label_1"]]).tolist() == list(finding.label)
 
 
-def test_only_an_earlier_export_is_replaced(cli):
-    cli(*RUN, "--samples", 100)
-    shutil.copy(SEEDS, "seeds.npz")
-    assert cli("export", "c", "-o", "seeds.npz").code == 2
-    assert Path("seeds.npz").read_bytes() == SEEDS.read_bytes()
-    assert [cli("export", "c", "-o", "f.npz").code for _ in range(2)] == [0, 0]
+def test_rows_come_back_exactly():
+    features = {"id": {"min": -5, "max": 5}, "town": {"values": ["a", "b", "c"]}}
+    x = np.float32([[-0.3, 1], [0.4, 2]])
+    fuzzcore.run(
+        lambda x: (x[:, 0] > 0).astype(int), x, features=features, radius=1.3, oracle="label", **FEW
+    )
+    fuzzcore.export("c", "out")
+    inputs = np.stack([finding.input for finding in found()])
+    np.testing.assert_array_equal(
+        np.float32([[r["feature_id"], r["town"]] for r in index()]), inputs
+    )
+    assert [row["id"] for row in index()] == [finding.id for finding in found()]
+    for described in (None, "out/features.json"):
+        seeds = seeds_from("out", fuzzcore.Model(torch.nn.Linear(2, 2)), features=described)
+        np.testing.assert_array_equal(seeds.compact, inputs)
+        assert seeds.labels.tolist() == [0, 1]
+
+
+def test_filters(cli, refused):
+    names = "zero,one,two,three,four,five,six,seven,eight,nine"
+    cli(*RUN, "--samples", 4000, "--mutator", "sphere", "--mutator", "rotate", "--classes", names)
+    every = found()
+    for flags, keeps in (
+        ("--label One --label 7 --predicted 8", lambda f: f.label in (1, 7) and f.predicted == 8),
+        ("--mutator rotate", lambda f: f.mutator == "rotate"),
+        ("--region ball --oracle adjacency", lambda f: f.mutator == "sphere"),
+        ("--max-distance 8", lambda f: f.distance <= 8),
+        ("--closest 3", lambda f: f.distance <= sorted(g.distance for g in every)[2]),
+    ):
+        wanted = [finding.id for finding in every if keeps(finding)]
+        for output in ("out", "out.npz"):
+            cli("export", "c", "-o", output, *flags.split())
+        assert [row["id"] for row in index()] == np.load("out.npz")["id"].tolist() == wanted != []
+        assert len(list(Path("out").rglob("*.png"))) == len(wanted) < len(every)
+    refused(["export", "c", "-o", "x", "--label", "won"], "is no class", "one")
+    refused(["export", "c", "-o", "x", "--mutator", "rotat"], "Did you mean 'rotate'")
+    refused(["export", "c", "-o", "x", "--closest", "few"], "whole number")
+
+
+def test_only_an_unchanged_export_is_replaced(cli, refused):
+    fuzzcore.run(LENET, SEEDS, radius=9, **FEW)
+    fuzzcore.export("c", "out")
+    Path("out/1/mine.png").touch()
+    for output in ("out", "c", ".", "out/index.csv/"):
+        refused(["export", "c", "-o", output])

@@ -106,9 +106,9 @@ def demo(
 
 
 def _report_into(corpus: Path, as_json: bool) -> None:
-    from fuzzcore.report.page.write import report
+    from fuzzcore.report.page.write import write_report
 
-    report(corpus, page := corpus / "report.html")
+    write_report(corpus, page := corpus / "report.html")
     say(console_for(as_json), f"The report is ready. Open {page} in a browser.", "bold")
 
 

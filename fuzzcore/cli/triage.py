@@ -28,9 +28,9 @@ def report(
     as_json: flags.Json = False,
 ) -> None:
     """Write one HTML page that shows what broke. It works offline."""
-    from fuzzcore.report.page.write import report
+    from fuzzcore.report.page.write import write_report
 
-    size = report(corpus, output)
+    size = write_report(corpus, output)
     if as_json:
         print_json({"path": str(output), "bytes": size})
     else:

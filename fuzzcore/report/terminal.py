@@ -65,7 +65,9 @@ def dashboard(summary: Summary, corpus: Path, console: Console, rate: str | None
             *gap,
             _yields(summary, mutators),
         ),
-        title=Text.assemble((summary.model, "bold"), f" in {corpus}, --rng {summary.rng}"),
+        title=Text.assemble(
+            (harmless(summary.model), "bold"), f" in {corpus}, --rng {summary.rng}"
+        ),
         subtitle=Text("Ctrl-C saves and stops" if is_live else words.state(summary)),
         title_align="left",
         subtitle_align="right",

@@ -24,13 +24,12 @@ _MOST_RANKED = 20
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     def cell(value: Any) -> Text:
-        return Text(
-            value if isinstance(value, str) else "" if value is None else words.amount(value)
-        )
+        text = value if isinstance(value, str) else "" if value is None else words.amount(value)
+        return Text(harmless(text))
 
     table = Table(box=None, pad_edge=False, header_style="dim")
     for place, name in enumerate(header):
-        table.add_column(Text(name), justify="right" if place else "left", overflow="fold")
+        table.add_column(cell(name), justify="right" if place else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(cell, row))
     return table

@@ -28,7 +28,8 @@ def picture(values: NDArray[Any]) -> str:
 
 
 def difference(mutant: NDArray[Any], seed: NDArray[Any]) -> tuple[str, float]:
-    """Around mid-grey, and by how much it is magnified: the largest change is black or white."""
+    """Around mid-grey, and by how much it is magnified. A few large changes hide no others."""
     change = mutant - seed
-    factor = 1 / max(float(np.abs(change).max()), 1e-12)
+    sizes = np.abs(change[change != 0])
+    factor = 1 / float(np.quantile(sizes, 0.99)) if len(sizes) else 1.0
     return picture(0.5 + 0.5 * factor * change), factor

@@ -153,20 +153,25 @@ def charts(
     ]
 
 
-def omissions(listed: Listing, summary: Summary) -> list[tuple[int, str]]:
+def omissions(listed: Listing, summary: Summary) -> list[tuple[int, str, str]]:
     """What was skipped, dropped or not judged."""
     s, table = summary, listed.table
     names = [table.name(seed) for seed in np.flatnonzero(~table.usable)[:_MOST_ROWS]]
     skipped = ", ".join(names) + ", …" * (s.seeds_skipped > len(names))
     rows = [
-        (s.seeds_skipped, f"seeds were skipped, as they fail without any change: {skipped}"),
-        (s.seeds - s.seeds_tried, "seeds have had no sample yet"),
+        (
+            s.seeds_skipped,
+            "Seeds that were skipped, as they fail without any change",
+            f"({skipped})",
+        ),
+        (s.seeds - s.seeds_tried, "Seeds that have had no sample yet", ""),
         (
             s.abstained,
-            "samples were not judged: an oracle abstained, as between two classes or on NaN",
+            "Samples on which an oracle abstained",
+            "(as between two classes, or on NaN)",
         ),
-        (s.rejected, "mutants were dropped before the model ran: beyond a limit, or unchanged"),
-        (s.dismissed, "findings were dismissed by a person. They count only in the totals"),
-        (s.fixed, "findings of an earlier model are fixed"),
+        (s.rejected, "Mutants dropped before the model ran", "(beyond a limit, or unchanged)"),
+        (s.dismissed, "Findings that were dismissed", "(the figures at the top leave them out)"),
+        (s.fixed, "Findings of an earlier model that are fixed", ""),
     ]
     return [row for row in rows if row[0]]

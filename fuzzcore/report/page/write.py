@@ -20,7 +20,9 @@ from fuzzcore.report.page import charts, command, gallery, pictures, sections
 _START = b"<!DOCTYPE html>\n<!-- fuzzcore report -->"
 
 
-def report(corpus: str | os.PathLike[str], file: str | os.PathLike[str] = "report.html") -> int:
+def write_report(
+    corpus: str | os.PathLike[str], file: str | os.PathLike[str] = "report.html"
+) -> int:
     """Write the page, and return its size in bytes. Only an earlier report is replaced."""
     opened, path = Corpus(corpus), Path(file).expanduser()
     require_replaceable(path, _START, "report")
@@ -55,6 +57,7 @@ def _values(listed: Listing, history: dict[str, Any]) -> dict[str, Any]:
         "s": summary,
         "header": header,
         "answer": sections.answer(summary, closest),
+        "could_be_closer": any(not entry.minimized for entry in entries),
         "heat_map": sections.heat_map(listed, summary),
         "errors": sections.errors(listed, entries),
         "features": sections.changed_features(listed, entries),

@@ -65,7 +65,8 @@ class Closest:
         if self.has_leads and self.leads.are_classes:  # or rounding might make it another class
             holds &= leads >= LEAST_SEVERITY
         distances, bulks, best = samples.distances, self._bulk(samples, rows), self.distances[rows]
-        is_better = (distances < best) | ((distances == best) & (bulks < self._bulks[rows]))
+        is_simpler = (bulks < self._bulks[rows]) | (samples.notes != self.notes[rows]).any(1)
+        is_better = (distances < best) | ((distances == best) & is_simpler)
         (better,) = (holds & is_better & (distances > 0)).nonzero(as_tuple=True)
         better = better[bulks[better].argsort(stable=True)]
         better = better[distances[better].argsort(stable=True)]

@@ -1,0 +1,223 @@
+import json
+import signal
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import fuzzcore
+from support import (
+    DENSE,
+    LENET,
+    RUN,
+    SEEDS,
+    Around,
+    assert_real,
+    counts_of,
+    digits,
+    distances_in_levels,
+    findings_of,
+    finish,
+    lenet,
+    mutator_for,
+    offering,
+    onnx_scores,
+    process,
+    setup_for,
+)
+
+FEW = {"corpus": "c", "max_seeds": 20, "preset": "mul2", "samples": 600, "rng": 1}
+
+
+def found(corpus="c"):
+    return list(fuzzcore.open(corpus).findings())
+
+
+def shrunk(**settings):
+    """The median's share that is left. The findings, and the campaign's counts, must stay."""
+    before, counts = found(), counts_of("c")
+    result = fuzzcore.minimize("c", **settings)
+    after = found()
+    assert [(f.id, f.outcome) for f in after] == [(f.id, f.outcome) for f in before] != []
+    assert all(new.distance <= old.distance for new, old in zip(after, before, strict=True))
+    assert (counts_of("c"), fuzzcore.check("c").whole, result.left) == (counts, True, 0)
+    assert result.after == statistics.median(f.distance for f in after)
+    return result.after / result.before
+
+
+@pytest.mark.parametrize(("black_box", "most"), [(False, 0.2), (True, 0.35)])
+def test_its_figures_on_lenet5(data, black_box, most):
+    model = data / "mnist/models/deephunter_lenet5.onnx"
+    fuzzcore.run(model, data / "mnist/mul2_inputs1000.npz", **FEW | {"max_seeds": 80}, radius=11)
+    assert shrunk(black_box=black_box) <= most
+    assert_real("c", model)
+    assert fuzzcore.replay("c").not_reproduced == 0
+
+
+@pytest.mark.parametrize(("norm", "radius"), [("l2", 9), ("linf", 0.7), ("l1", 200), ("l0", 300)])
+def test_every_norm(norm, radius):
+    fuzzcore.run(LENET, SEEDS, norm=norm, radius=radius, **FEW)
+    assert shrunk() < 0.3
+    assert_real("c")
+    inputs, seeds = (np.stack([getattr(f, name) for f in found()]) for name in ("input", "seed"))
+    distances = [f.distance for f in found()]
+    np.testing.assert_allclose(distances_in_levels(inputs, seeds, norm), distances, rtol=1e-5)
+    shares = torch.from_numpy(onnx_scores(LENET, inputs)).softmax(1).amax(1)
+    np.testing.assert_allclose([f.confidence for f in found()], shares, atol=1e-3)
+
+
+def test_it_reaches_the_known_optimum_of_a_linear_model():
+    weights = torch.randn(64, generator=torch.Generator().manual_seed(0))
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 2))
+    model[1].weight.data = torch.stack([0 * weights, weights / weights.norm()])
+    model[1].bias.data = torch.tensor([0.2 + model[1].weight.data[1].sum() / 2, 0])
+    fuzzcore.run(model, np.full((1, 8, 8), 0.5, np.float32), radius=2, **FEW)
+    shrunk(model=model)
+    assert 0.2 < found()[0].distance < 0.204
+
+
+def test_bare_labels_within_a_budget():
+    network, rows = lenet(), []
+
+    def labels(x):
+        rows.append(len(x))
+        return network(torch.from_numpy(x)).argmax(1).numpy()
+
+    fuzzcore.run(labels, SEEDS, radius=9, **FEW)
+    rows.clear()
+    part = fuzzcore.minimize("c", model=labels, queries=3000)
+    assert (part.stopped, part.queries) == ("queries", sum(rows))
+    assert 2500 < part.queries <= 3000
+    assert 0 < part.left < part.findings
+    assert fuzzcore.minimize("c", model=labels).after < 0.4 * part.before
+    assert_real("c")
+    assert {f.confidence for f in found()} == {None}
+
+
+def test_two_models_still_disagree():
+    fuzzcore.run(LENET, SEEDS, against=DENSE, radius=9, **FEW)
+    assert shrunk() < 0.3
+    inputs = np.stack([f.input for f in found()])
+    assert (onnx_scores(LENET, inputs).argmax(1) != onnx_scores(DENSE, inputs).argmax(1)).all()
+
+
+def test_rows_keep_their_kinds_and_lose_needless_changes():
+    features = {
+        "age": {"type": "integer", "min": 0, "max": 100},
+        "pay": {"type": "real", "min": 0, "max": 1000},
+        "town": {"values": ["a", "b", "c"]},
+        "sex": {"values": ["f", "m"], "frozen": True},
+    }
+
+    def price(x):
+        return x[:, :1] + 100 * x[:, 3:]
+
+    x = np.array([[40, 500, 1, 0], [50, 20, 2, 1]], np.float32)
+    flags = {"task": "regression", "oracle": "metamorphic:tolerance=10.5", "radius": 1.2}
+    fuzzcore.run(price, x, features=features, **flags, **FEW)
+    shrunk(model=price)
+    steps = {f"age: {age} to {age + move}" for age in (40, 50) for move in (-11, 11)}
+    assert {f.steps for f in found()} == steps
+
+
+def test_an_input_that_raises_comes_closer_too():
+    def refuse_bright_corners(x):
+        if (x[:, 0, 0, 0] > 0.6).any():
+            raise ValueError("too bright")
+        return x
+
+    model = Around(before=refuse_bright_corners)
+    fuzzcore.run(model, SEEDS, **FEW | {"max_seeds": 1}, radius=6)
+    shrunk(model=model)
+    (raising,) = (f for f in found() if f.oracle == "exception")
+    assert raising.input[0, 0, 0] > 0.6 > raising.distance / 2
+
+
+def bright(x):
+    return (x.reshape(len(x), -1).mean(1) > 0.56).astype(int)
+
+
+@pytest.mark.parametrize(
+    ("mutator", "steps"),
+    [
+        ("brightness", "brightness +15/255"),
+        ("contrast", "contrast 1.114"),
+        ("brightness:low=20/255,high=30/255", "brightness +20/255"),
+        ("chain:rule=deeptest,of=blur:brightness:jpeg", "brightness +15/255"),
+    ],
+)
+def test_a_transformation_becomes_the_mildest_that_fails(mutator, steps):
+    x = np.full((1, 8, 8), 128, np.uint8)
+    fuzzcore.run(bright, x, mutator=mutator, **FEW | {"samples": 12})
+    shrunk(model=bright)
+    (finding,) = found()
+    assert finding.steps == steps
+    assert (finding.input * 255).round().min() == (148 if "20" in steps else 143)
+
+
+@pytest.mark.parametrize("spec", ["chain", "blur:high=9", "median:high=9", "translate", "jpeg"])
+def test_variants_keep_to_the_limits(spec):
+    x, y = digits()
+    setup = setup_for(x[:60, None], y[:60])
+    mutator, rng = mutator_for(setup, spec), torch.Generator().manual_seed(0)
+    seeds = setup.seeds.inputs(slice(None))
+    if spec == "chain":
+        steps = torch.zeros(60, 12, 4)
+        for _ in range(3):
+            mutator._extend(seeds.clone(), steps, torch.ones(60, 18), rng)
+        variants = mutator.simplify(seeds, steps.flatten(1))
+        kinds = variants.notes.view(-1, 12, 4)[:, :, 0]
+        assert set(kinds.count_nonzero(1).tolist()) == {2, 3}
+        assert (kinds[:, :2] > 0).all()
+    else:
+        amounts = mutator.simplify(seeds, mutator.draw(60, rng)).notes[:, 0]
+        assert mutator.low <= amounts.min() < amounts.max() <= mutator.high
+        assert "median" not in spec or (amounts % 2 == 1).all()
+
+
+def test_a_plugins_faulty_variants_are_blamed():
+    class Faulty(fuzzcore.Transformation):
+        def __init__(self, setup):
+            super().__init__(setup, 0, 0.3)
+
+        def apply(self, images, parameters):
+            return images + parameters[:, :1, None, None]
+
+        def milder(self, parameters):
+            return super().milder(parameters) * torch.nan
+
+    flags = {"model": bright, "plugin": offering(mutators={"faulty": Faulty})}
+    fuzzcore.run(seeds=np.full((1, 8, 8), 128, np.uint8), mutator="faulty", **flags, **FEW)
+    before = findings_of("c")
+    with pytest.raises(fuzzcore.RunError, match=r"'faulty'.*NaN"):
+        fuzzcore.minimize("c", **flags)
+    assert findings_of("c") == before
+
+
+def test_ctrl_c_keeps_what_it_has(cli):
+    cli(*RUN, "--samples", 3000)
+    before = findings_of("c")
+    with process("minimize", "c", "--black-box", "--batch-size", 8, "--json") as child:
+        while findings_of("c") == before and child.poll() is None:
+            time.sleep(0.1)
+        child.send_signal(signal.SIGINT)
+        result = finish(child)
+    part = json.loads(result.out)
+    assert (result.code, part["stopped"], part["findings"]) == (130, "signal", len(before))
+    assert 0 < part["improved"] == len(set(findings_of("c")) - set(before))
+    assert_real("c")
+    assert cli("minimize", "c", "--json").json["improved"] == part["left"]
+    closest = {f.id: f.distance for f in found()}
+    cli("resume", "c", "--samples", 1000)
+    assert all(f.distance <= closest.get(f.id, 9) for f in found())
+
+
+def test_it_refuses_a_pack_and_another_model(cli, refused):
+    cli(*RUN, "--samples", 300)
+    cli("pack", "c", "-o", "p")
+    refused(["minimize", "p"], "never written to")
+    Path("c/run.lock").touch()
+    refused(["minimize", "c", "--model", DENSE], "not the one that this corpus tests")
