@@ -37,6 +37,18 @@ def test_the_manual_names_every_json_key(cli):
     assert [k for k in cli(*RUN, "--samples", 10, "--json").json if f"`{k}`" not in manual] == []
 
 
+def test_so_it_does_for_the_other_commands(cli):
+    manual = (Path(__file__).parent.parent / "docs/results.md").read_text()
+    cli(*RUN, "--samples", 10)
+    few = f"{LENET} {SEEDS} --max-seeds 10"
+    for command in (
+        *("report c", "export c -o out", "minimize c", "replay c", "compare c c", "prune c"),
+        *("pack c -o p", "check c --salvage s", f"rank {few}", f"adequacy {few} --mutants 1"),
+    ):
+        keys = json.loads(cli(*command.split(), "--json").out)
+        assert [key for key in keys if f"`{key}`" not in manual] == []
+
+
 def test_a_chatty_model_does_not_spoil_the_json():
     source = """
         import os, torch

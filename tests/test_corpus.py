@@ -93,7 +93,17 @@ def test_size_follows_findings_not_samples():
 
 
 @pytest.mark.parametrize(
-    "arguments", ["--help", "run --help", "status c", "export c -o f.npz", "check c", "pack c -o p"]
+    "arguments",
+    [
+        "--help",
+        "run --help",
+        "status c",
+        "export c -o f.npz",
+        "check c",
+        "pack c -o p",
+        "report c",
+        "compare c c",
+    ],
 )
 def test_reading_does_not_import_torch(cli, arguments):
     cli(*RUN, "--samples", 100)

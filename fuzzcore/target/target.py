@@ -39,6 +39,8 @@ TARGET = "the model"
 _LEAST_FLOAT = 2.0**-149
 _SHORTEST_PAUSE = 0.001
 _RETRIES_IF_FLAKY = 6
+#: More rows mean small inputs, and fewer cannot be spared.
+_CACHE_FILLING_ROWS = range(32, 512)
 
 
 class OutOfQueries(BaseException):
@@ -155,6 +157,11 @@ class Target:
         self.outputs.are_whole = habits["are_whole"]
         if self.is_closed and not self.throttle:
             self.slow_to(habits["step_rows"])
+
+    def share_cache(self) -> None:
+        """For one of several processes on a CPU. Batches that fill its cache evict each other."""
+        if not self.is_closed and self.batch_size in _CACHE_FILLING_ROWS:
+            self.batch_size //= 4
 
     def slow_to(self, rows: int) -> None:
         """No step, and so no call, is to have more."""

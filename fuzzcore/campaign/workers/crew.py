@@ -55,9 +55,7 @@ class Crew:
                 try:
                     self._drive(lanes, workers, pulse)
                 finally:
-                    for lane in lanes:
-                        with suppress(Exception):
-                            lane.worker.executor.submit(forget, [lane.id])
+                    _release(lanes)
                 if self._error:
                     raise self._error
                 if all(lane.is_spent for lane in lanes):
@@ -142,3 +140,10 @@ class Crew:
         if message not in self._said:
             self._said.add(message)
             log.log(level, message)
+
+
+def _release(lanes: list[Lane]) -> None:
+    """Dask logs an error for a task that is still under way when its client closes."""
+    with suppress(Exception):
+        tasks = [lane.worker.executor.submit(forget, [lane.id]) for lane in lanes]
+        futures.wait(tasks, _STRETCH_SECONDS)

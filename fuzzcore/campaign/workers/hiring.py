@@ -46,7 +46,7 @@ class _Cluster:
                 "--cluster needs Dask distributed.", "Run: pip install 'fuzzcore[cluster]'"
             ) from error
         # What goes wrong is told once, in our words.
-        for name in ("distributed", "distributed.client"):
+        for name in ("distributed", "distributed.client", "tornado.application"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
         warnings.filterwarnings("ignore", "Sending large graph")
         is_file = address.lower().endswith(".json")

@@ -177,6 +177,8 @@ def _made(brief: Brief, number: int) -> _Cached:
     with ExitStack() as loans:
         engine, _ = loans.enter_context(revived(brief.contents, settings, code, new_origin()))
         brief.contents.queue = None  # the engine has its own copy
+        if engine.setup.device.type == "cpu" and not settings.batch_size:
+            engine.examiner.target.share_cache()
         return _Cached(engine, torch.get_num_threads(), loans.pop_all(), number)
 
 
