@@ -2,13 +2,17 @@
 
 import argparse
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import torch
+
 import fuzzcore
+from fuzzcore_plugins.loaders.onnx import OnnxFile
 from reference import CASES
 
 _COMMAND = [sys.executable, "-m", "fuzzcore"]
@@ -23,11 +27,25 @@ def resident_megabytes(process: int) -> tuple[float, float]:
     return own, total
 
 
+def yardstick(model: torch.nn.Module, seconds: float) -> float:
+    """The bare model's rows a second, now. The machine's own speed drifts."""
+    inputs, rows, started = torch.rand(512, 1, 28, 28), 0, time.process_time()
+    with torch.no_grad():
+        while time.process_time() - started < seconds:
+            rows += len(model(inputs))
+    return rows / (time.process_time() - started)
+
+
 def watch(campaign: "subprocess.Popen[bytes]", corpus: Path) -> None:
-    print("minute  samples/s  queries/s  findings  own MB  all MB  disk MB", flush=True)
-    last, minute = (0.0, 0, 0), 1
+    print(
+        "minute  samples/s  queries/s  bare rows/s  findings  own MB  all MB  disk MB", flush=True
+    )
+    torch.set_num_threads(1)
+    model = OnnxFile().load(str(CASES["lenet5"].model)).module.eval()
+    last, minute, speeds = (0.0, 0, 0), 1, []
     while campaign.poll() is None:
-        time.sleep(1)
+        time.sleep(0.8)
+        speeds.append(yardstick(model, 0.2))
         if (corpus / "data.mdb").exists():
             now = fuzzcore.open(corpus).summary()
             if now.seconds >= 60 * minute and campaign.poll() is None:
@@ -35,11 +53,12 @@ def watch(campaign: "subprocess.Popen[bytes]", corpus: Path) -> None:
                 seconds, disk = now.seconds - last[0], (corpus / "data.mdb").stat().st_size / 1e6
                 print(
                     f"{minute:6} {(now.samples - last[1]) / seconds:10,.0f} "
-                    f"{(now.queries - last[2]) / seconds:10,.0f} {now.findings:9,} "
+                    f"{(now.queries - last[2]) / seconds:10,.0f} "
+                    f"{statistics.mean(speeds):12,.0f} {now.findings:9,} "
                     f"{own:7.0f} {total:7.0f} {disk:8.1f}",
                     flush=True,
                 )
-                last, minute = (now.seconds, now.samples, now.queries), minute + 1
+                last, minute, speeds = (now.seconds, now.samples, now.queries), minute + 1, []
 
 
 def main() -> None:
