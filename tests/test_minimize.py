@@ -97,6 +97,18 @@ def test_bare_labels_within_a_budget():
     assert {f.confidence for f in found()} == {None}
 
 
+def test_another_black_box_is_told_by_its_findings():
+    def labels_of(network):
+        return lambda x: network(torch.from_numpy(x)).argmax(1).numpy()
+
+    fuzzcore.run(labels_of(lenet()), SEEDS, radius=9, **FEW | {"max_seeds": 5})
+    before = findings_of("c")
+    assert all(labels_of(lenet(DENSE))(f.seed[None]) == f.label for f in found())
+    with pytest.raises(fuzzcore.InputError, match="not the one"):
+        fuzzcore.minimize("c", model=labels_of(lenet(DENSE)))
+    assert findings_of("c") == before
+
+
 def test_two_models_still_disagree():
     fuzzcore.run(LENET, SEEDS, against=DENSE, radius=9, **FEW)
     assert shrunk() < 0.3

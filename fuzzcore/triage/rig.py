@@ -134,6 +134,7 @@ def rigged(
     with running(code.model, ball.space.shape, device, settings, code.others) as target:
         if is_known:
             target.recall(header.habits)
+        target.is_unsteady = has_weights and header.habits["is_unsteady"]
         some = first_run(target, prepared_from(contents, ids), ball.space, settings, device)
         seeds = _with_answers(stored, some, torch.from_numpy(ids).to(device), target)
         anatomy = Anatomy.from_facts(header.anatomy) if header.anatomy and is_known else None

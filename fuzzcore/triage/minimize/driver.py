@@ -32,6 +32,7 @@ _SETTINGS = (*LOADING, *MACHINE, "against", "black_box", "time", "queries")
 _USUAL_QUERIES = 1000
 #: A search that has gained less than this share was misled.
 _LEAST_GAIN = 0.01
+_MOST_MISSING = 0.1
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,9 @@ class _Job:
 
     def _search(self, closest: Closest) -> None:
         if missing := len(closest.entries) - len(closest.rows):
+            # Two good classifiers label the seeds alike, but not each other's findings.
+            if missing > _MOST_MISSING * len(closest.entries) and not self.rig.target.is_unsteady:
+                raise _another_model(self.contents)
             log.warning(f"{missing:,} findings do not reproduce here, and are left as they are.")
         if mutator := self.rig.mutators.get(closest.entries[0].mutator):
             if mutator.component.region == "transform":
@@ -151,6 +155,13 @@ class _Job:
         self.improved += len(better)
 
 
+def _another_model(contents: Contents) -> InputError:
+    return InputError(
+        f"the model is not the one that this corpus tests ({contents.header.model}).",
+        "Name that with --model, or first move on with `fuzzcore resume --new-model`.",
+    )
+
+
 def minimize(corpus: Path, flags: Mapping[str, Any], progress: Progress = silently) -> Minimization:
     """It goes on with those that are still to do or, if there are none, with all again."""
     given = only("minimize", _SETTINGS, flags)
@@ -169,10 +180,7 @@ def minimize(corpus: Path, flags: Mapping[str, Any], progress: Progress = silent
             deferred_signals() as signals,
         ):
             if not rig.is_same:
-                raise InputError(
-                    f"the model is not the one that this corpus tests ({contents.header.model}).",
-                    "Name that with --model, or first move on with `fuzzcore resume --new-model`.",
-                )
+                raise _another_model(contents)
             rig.target.allowance = math.inf
             by_key = {entry.key: entry for entry in entries}
             job = _Job(rig, store, contents, given, signals, progress, todo, by_key)
