@@ -7,15 +7,9 @@ from typing import Any
 import torch
 
 from fuzzcore.campaign.components import Choices
+from fuzzcore.campaign.groups import COVERAGE
 from fuzzcore.campaign.opening import Opening, opening, warn_of_saturation
-from fuzzcore.campaign.settings import (
-    LOADING,
-    MACHINE,
-    READING_OUTPUTS,
-    READING_SEEDS,
-    Settings,
-    only,
-)
+from fuzzcore.campaign.settings import Settings, only
 from fuzzcore.campaign.sources import model_name
 from fuzzcore.corpus.summary import Measurement
 from fuzzcore.engine.batches import Trial
@@ -25,7 +19,6 @@ from fuzzcore.errors import InputError
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 
-TEST_SET = (*LOADING, *READING_OUTPUTS, *READING_SEEDS, *MACHINE)
 _USUAL = ["nc", "kmnc", "tknc"]
 # Against the test set's own ranges these two would be 0 by definition.
 _WITH_PROFILE = ["nbc", "snac"]
@@ -34,7 +27,7 @@ PAIRED_INPUTS = 1000
 
 
 def measure(flags: Mapping[str, Any], watchers: Sequence[object] = ()) -> Measurement:
-    given = only("coverage", (*TEST_SET, "coverage", "layers", "profile", "black_box"), flags)
+    given = only("coverage", COVERAGE, flags)
     usual = ["nearest"] if given.get("black_box") else _USUAL + _WITH_PROFILE * ("profile" in given)
     settings = Settings(**{"coverage": usual, **given})
     if not settings.coverage:

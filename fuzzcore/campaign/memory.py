@@ -8,7 +8,8 @@ from typing import Any
 
 import platformdirs
 
-from fuzzcore.campaign.settings import OTHERS, Resumption, anchored
+from fuzzcore.campaign.groups import OTHERS
+from fuzzcore.campaign.settings import Resumption, anchored
 from fuzzcore.corpus.schema import Header, digest
 from fuzzcore.errors import RunError, log
 from fuzzcore.files import replacing

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from fuzzcore.campaign.settings import OTHERS, Resumption
+from fuzzcore.campaign.groups import OTHERS
+from fuzzcore.campaign.settings import Resumption
 from fuzzcore.campaign.sources import fingerprint_of, load_model, model_name
 from fuzzcore.corpus.schema import OtherModel
 from fuzzcore.errors import InputError

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from fuzzcore.campaign.groups import OTHERS
 from fuzzcore.errors import InputError, existing_file, suggest
 from fuzzcore.inputs.text import read_text
 from fuzzcore.units import parse_count, parse_number, parse_rate, parse_seconds, parse_share
@@ -17,31 +18,11 @@ from fuzzcore.units import parse_count, parse_number, parse_rate, parse_seconds,
 DEFAULT_PRESET = "guided"
 #: The settings that name components, and the kind that each names.
 KINDS = {"mutator": "mutator", "oracle": "oracle", "coverage": "tracker", "scheduler": "scheduler"}
-#: The settings that name more models.
-OTHERS = ("against", "surrogate")
 #: With the components, what a corpus stores and a preset may set. None of it names code.
 DEFINING = (
     *("radius", "norm", "mean", "std", "rng", "findings_per_seed", "batch_size", "max_seeds"),
     *("black_box", "layers", "queue_size", "output", "threshold", "rate"),
 )
-#: What commands other than `run` take of them.
-LOADING = ("model", "weights", "plugin")
-READING_OUTPUTS = ("mean", "std", "output", "threshold")
-READING_SEEDS = (
-    *(
-        "seeds",
-        "max_seeds",
-        "size",
-        "resize",
-        "crop",
-        "classes",
-        "features",
-        "label",
-        "task",
-        "force",
-    ),
-)
-MACHINE = ("device", "threads", "batch_size", "rate")
 
 
 def _as_list(value: object) -> list[object]:

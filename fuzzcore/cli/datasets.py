@@ -1,10 +1,11 @@
 """The commands that judge a set of inputs."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from fuzzcore.campaign.groups import COVERAGE, TEST_SET
 from fuzzcore.cli import flags
 from fuzzcore.cli.output import console_for, print_json, showing_progress, stdout_kept_clean
 from fuzzcore.report import triage
@@ -13,36 +14,15 @@ from fuzzcore.report.terminal import say
 from fuzzcore.report.watch import StartingLines
 
 
+@flags.taking(COVERAGE)
 def coverage(
     model: flags.TheModel,
     seeds: flags.TheSeeds,
-    weights: flags.Weights = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    task: flags.Task = None,
-    size: flags.Size = None,
-    resize: flags.Resize = None,
-    crop: flags.Crop = None,
-    classes: flags.Classes = None,
-    features: flags.Features = None,
-    label: flags.Label = None,
-    output: flags.Output = None,
-    threshold: flags.Threshold = None,
-    force: flags.Force = None,
-    max_seeds: flags.MaxSeeds = None,
-    coverage: flags.Coverage = None,
-    layers: flags.Layers = None,
-    profile: flags.Profile = None,
-    black_box: flags.BlackBox = None,
-    device: flags.Device = None,
-    threads: flags.Threads = None,
-    batch_size: flags.BatchSize = None,
-    rate: flags.Rate = None,
-    plugin: flags.Plugin = None,
     as_json: flags.Json = False,
+    **given: Any,
 ) -> None:
     """Measure how much of a model a test set covers, in all and by layer."""
-    given = flags.given(locals())
+    given |= {"model": model, "seeds": seeds}
     from fuzzcore.campaign.measure import measure
 
     with stdout_kept_clean(as_json):
@@ -53,6 +33,7 @@ def coverage(
         print_measurement(measurement, console_for(as_json))
 
 
+@flags.taking(TEST_SET)
 def rank(
     model: flags.TheModel,
     seeds: flags.TheSeeds,
@@ -62,29 +43,11 @@ def rank(
     file: Annotated[
         Path | None, typer.Option("-o", metavar="FILE.csv", help="Write it there.")
     ] = None,
-    weights: flags.Weights = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    task: flags.Task = None,
-    size: flags.Size = None,
-    resize: flags.Resize = None,
-    crop: flags.Crop = None,
-    classes: flags.Classes = None,
-    features: flags.Features = None,
-    label: flags.Label = None,
-    output: flags.Output = None,
-    threshold: flags.Threshold = None,
-    force: flags.Force = None,
-    max_seeds: flags.MaxSeeds = None,
-    device: flags.Device = None,
-    threads: flags.Threads = None,
-    batch_size: flags.BatchSize = None,
-    rate: flags.Rate = None,
-    plugin: flags.Plugin = None,
     as_json: flags.Json = False,
+    **given: Any,
 ) -> None:
     """Order inputs by how likely the model is to be wrong (DeepGini). It needs no labels."""
-    given = flags.given(locals(), "top", "file")
+    given |= {"model": model, "seeds": seeds}
     from fuzzcore.triage.rank import rank, require_writable, write_ranking
 
     if file:
@@ -101,6 +64,7 @@ def rank(
         triage.print_ranking(ranking, top is None, console_for(as_json))
 
 
+@flags.taking(TEST_SET)
 def adequacy(
     model: flags.TheModel,
     seeds: flags.TheSeeds,
@@ -108,29 +72,11 @@ def adequacy(
     rng: Annotated[
         flags.Text, typer.Option(metavar="N", help="Draws the mutants. Default: 0.")
     ] = None,
-    weights: flags.Weights = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    task: flags.Task = None,
-    size: flags.Size = None,
-    resize: flags.Resize = None,
-    crop: flags.Crop = None,
-    classes: flags.Classes = None,
-    features: flags.Features = None,
-    label: flags.Label = None,
-    output: flags.Output = None,
-    threshold: flags.Threshold = None,
-    force: flags.Force = None,
-    max_seeds: flags.MaxSeeds = None,
-    device: flags.Device = None,
-    threads: flags.Threads = None,
-    batch_size: flags.BatchSize = None,
-    rate: flags.Rate = None,
-    plugin: flags.Plugin = None,
     as_json: flags.Json = False,
+    **given: Any,
 ) -> None:
     """Measure how often a test set notices a small fault in the model (DeepMutation)."""
-    given = flags.given(locals(), "mutants")
+    given |= {"model": model, "seeds": seeds, "rng": rng}
     from fuzzcore.triage.adequacy import adequacy
 
     with showing_progress(as_json) as progress:

@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -25,15 +25,17 @@ from fuzzcore.report.terminal import say
 from fuzzcore.units import parse_share
 
 
+@flags.taking(["fail_above"])
 def status(
     corpus: flags.Corpus,
     quality: Annotated[
         bool, typer.Option("--quality", help="Also measure how visible the findings are.")
     ] = False,
-    fail_above: flags.FailAbove = None,
     as_json: flags.Json = False,
+    **given: Any,
 ) -> None:
     """Show a campaign's totals. It may be running."""
+    fail_above = given.get("fail_above")
     try:
         share = None if fail_above is None else parse_share(fail_above)
     except ValueError as error:
@@ -77,17 +79,18 @@ def check(
         raise typer.Exit(GATE_FAILED)
 
 
+@flags.taking(["plugin"])
 def plugins(
     name: Annotated[flags.Text, typer.Argument(metavar="NAME", help="Show only this one.")] = None,
-    plugin: flags.Plugin = None,
     as_json: flags.Json = False,
+    **given: Any,
 ) -> None:
     """List components and presets, with their options and origins."""
     from fuzzcore.registry.catalogue import catalogue
     from fuzzcore.registry.discovery import Registry
 
     with stdout_kept_clean(as_json):
-        found = catalogue(Registry(plugin or ()), name)
+        found = catalogue(Registry(given.get("plugin", ())), name)
     if as_json:
         print_json(found)
     else:

@@ -2,10 +2,11 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from fuzzcore.campaign.groups import MINIMIZE, REPLAY
 from fuzzcore.cli import flags
 from fuzzcore.cli.output import (
     GATE_FAILED,
@@ -37,54 +38,36 @@ def report(
         say(console_for(as_json), f"Wrote {output} ({size / 1e6:.1f} MB). Open it in a browser.")
 
 
+@flags.taking(flags.FILTERS, flags.FILTERS)
 def export(
     corpus: flags.Corpus,
     output: Annotated[
         Path, typer.Option("-o", "--output", metavar="PATH", help="A folder, or FILE.npz.")
     ],
-    label: flags.OnlyLabel = None,
-    predicted: flags.OnlyPredicted = None,
-    mutator: flags.OnlyMutator = None,
-    oracle: flags.OnlyOracle = None,
-    region: flags.OnlyRegion = None,
-    max_distance: flags.MaxDistance = None,
-    closest: flags.Closest = None,
-    dismissed: flags.Dismissed = None,
     as_json: flags.Json = False,
+    **given: Any,
 ) -> None:
     """Write findings as images or rows with an index.csv, or as arrays."""
-    filters = flags.given(locals(), "corpus", "output")
     from fuzzcore.triage.export import export
 
     with stdout_kept_clean(as_json):
-        count = export(corpus, output, **filters)
+        count = export(corpus, output, **given)
     if as_json:
         print_json({"findings": count, "path": str(output)})
     else:
         say(console_for(as_json), f"Wrote {words.counted(count, 'finding')} to {output}.")
 
 
+@flags.taking(REPLAY)
 def replay(
     corpus: flags.Corpus,
-    model: flags.Model = None,
-    weights: flags.Weights = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    output: flags.Output = None,
-    threshold: flags.Threshold = None,
-    against: flags.Against = None,
     junit: Annotated[
         Path | None, typer.Option(metavar="FILE.xml", help="Also write JUnit XML.")
     ] = None,
-    device: flags.Device = None,
-    threads: flags.Threads = None,
-    batch_size: flags.BatchSize = None,
-    rate: flags.Rate = None,
-    plugin: flags.Plugin = None,
     as_json: flags.Json = False,
+    **given: Any,
 ) -> None:
     """Run every finding again, on its model or another. Exits with 1 if any still fails."""
-    given = flags.given(locals(), "corpus", "junit")
     from fuzzcore.triage.junit import replay_into
 
     with showing_progress(as_json) as progress:
@@ -97,25 +80,16 @@ def replay(
         raise typer.Exit(GATE_FAILED)
 
 
+@flags.taking(MINIMIZE)
 def minimize(
     corpus: flags.Corpus,
-    model: flags.Model = None,
-    weights: flags.Weights = None,
-    against: flags.Against = None,
-    black_box: flags.BlackBox = None,
-    time: flags.Time = None,
-    queries: flags.Queries = None,
-    device: flags.Device = None,
-    threads: flags.Threads = None,
-    batch_size: flags.BatchSize = None,
-    rate: flags.Rate = None,
-    plugin: flags.Plugin = None,
     as_json: flags.Json = False,
+    **given: Any,
 ) -> None:
     """Move each finding as close to its seed as it will go. Ctrl-C saves and stops."""
-    given, code = flags.given(locals(), "corpus"), 0
     from fuzzcore.triage.minimize.driver import minimize
 
+    code = 0
     try:
         with showing_progress(as_json) as progress:
             result = minimize(corpus, given, progress)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fuzzcore.campaign.assembly import generator
-from fuzzcore.campaign.measure import TEST_SET
+from fuzzcore.campaign.groups import TEST_SET
 from fuzzcore.campaign.opening import opening
 from fuzzcore.campaign.settings import Settings, only
 from fuzzcore.campaign.sources import model_name

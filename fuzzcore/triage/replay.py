@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fuzzcore.campaign.settings import LOADING, MACHINE, READING_OUTPUTS, only
+from fuzzcore.campaign.groups import REPLAY
+from fuzzcore.campaign.settings import only
 from fuzzcore.campaign.sources import model_name
 from fuzzcore.corpus.access import snapshot
 from fuzzcore.corpus.contents import Contents
@@ -45,7 +46,7 @@ class Replay:
 
 
 def replay(corpus: Path, flags: Mapping[str, Any], progress: Progress = silently) -> Replay:
-    given = only("replay", (*LOADING, *READING_OUTPUTS, *MACHINE, "against"), flags)
+    given = only("replay", REPLAY, flags)
     with snapshot(corpus) as records:
         contents = Contents.read(records)
         header, table = contents.header, contents.table

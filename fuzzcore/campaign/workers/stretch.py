@@ -21,9 +21,10 @@ import torch
 from numpy.typing import NDArray
 
 from fuzzcore.campaign.code import load_code
+from fuzzcore.campaign.groups import OTHERS
 from fuzzcore.campaign.progress import components_of, load_state, new_origin, states_of
 from fuzzcore.campaign.revival import revived
-from fuzzcore.campaign.settings import OTHERS, Settings, anchored
+from fuzzcore.campaign.settings import Settings, anchored
 from fuzzcore.corpus.contents import Contents, State
 from fuzzcore.corpus.findings import Entry
 from fuzzcore.corpus.snapshot import encoded

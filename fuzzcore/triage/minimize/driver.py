@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fuzzcore.campaign.settings import LOADING, MACHINE, only
+from fuzzcore.campaign.groups import MINIMIZE
+from fuzzcore.campaign.settings import only
 from fuzzcore.campaign.signals import deferred_signals
 from fuzzcore.corpus import folder
 from fuzzcore.corpus.access import snapshot
@@ -27,7 +28,6 @@ from fuzzcore.triage.minimize.closest import Closest
 from fuzzcore.triage.minimize.descent import WITH_GRADIENTS, WITH_PROBES, descend
 from fuzzcore.triage.rig import Rig, code_without_search, rigged
 
-_SETTINGS = (*LOADING, *MACHINE, "against", "black_box", "time", "queries")
 #: A batch is to fit a limit on queries, if each finding takes so many.
 _USUAL_QUERIES = 1000
 #: A search that has gained less than this share was misled.
@@ -164,7 +164,7 @@ def _another_model(contents: Contents) -> InputError:
 
 def minimize(corpus: Path, flags: Mapping[str, Any], progress: Progress = silently) -> Minimization:
     """It goes on with those that are still to do or, if there are none, with all again."""
-    given = only("minimize", _SETTINGS, flags)
+    given = only("minimize", MINIMIZE, flags)
     with folder.writing(corpus) as store:
         with snapshot(corpus) as records:
             contents = Contents.read(records)

@@ -1,0 +1,15 @@
+"""The settings that commands share, by their names. It imports nothing, so that --help is quick."""
+
+LOADING = ("model", "weights", "plugin")
+#: The settings that name more models.
+OTHERS = ("against", "surrogate")
+READING_OUTPUTS = ("mean", "std", "output", "threshold")
+READING_SEEDS = (
+    *("seeds", "max_seeds", "size", "resize", "crop", "classes", "features", "label", "task"),
+    "force",
+)
+MACHINE = ("device", "threads", "batch_size", "rate")
+TEST_SET = (*LOADING, *READING_OUTPUTS, *READING_SEEDS, *MACHINE)
+COVERAGE = (*TEST_SET, "coverage", "layers", "profile", "black_box")
+REPLAY = (*LOADING, *READING_OUTPUTS, *MACHINE, "against")
+MINIMIZE = (*LOADING, *MACHINE, "against", "black_box", "time", "queries")
