@@ -13,7 +13,7 @@ import fuzzcore
 from fuzzcore.corpus import folder
 from fuzzcore.corpus.access import snapshot
 from fuzzcore.corpus.records import Record, decode, encode
-from support import LENET, SEEDS, assert_real, findings_of, overwrite, raw_records, tool
+from support import LENET, RUN, SEEDS, assert_real, findings_of, overwrite, raw_records, tool
 
 
 @pytest.fixture
@@ -159,3 +159,12 @@ def test_what_is_no_corpus_is_told_apart_from_damage(cli, refused, corpus):
     refused(["check", "nothing"], "does not exist")
     shutil.copytree("c", "other")
     assert "already a corpus" in cli("check", "c", "--salvage", "other").err
+
+
+def test_half_a_pack_gives_back_findings(cli):
+    cli(*RUN, "--samples", 6000)
+    cli("pack", "c", "-o", "p")
+    Path("half").write_bytes(Path("p").read_bytes()[: Path("p").stat().st_size // 2])
+    salvaged = fuzzcore.check("half", "saved").salvaged
+    assert salvaged["seeds_lost"] == 0 < salvaged["findings_lost"] < 3 * salvaged["findings"]
+    assert set(findings_of("saved")) < set(findings_of("c"))

@@ -9,7 +9,19 @@ from fuzzcore.corpus import folder
 from fuzzcore.corpus.access import snapshot
 from fuzzcore.corpus.pack import write_pack
 from fuzzcore.corpus.progress import Progress
-from fuzzcore.corpus.schema import HEADER, ORIGIN, PROGRESS, SUMMARY, Header
+from fuzzcore.corpus.schema import (
+    CLASS_NAMES,
+    DISMISSALS,
+    EXAMPLE,
+    FINDING,
+    HEADER,
+    ORIGIN,
+    PROGRESS,
+    RETIRED,
+    SEED_TABLE,
+    SUMMARY,
+    Header,
+)
 from fuzzcore.corpus.snapshot import Snapshot, encoded
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.corpus.tally import Tally
@@ -73,5 +85,12 @@ def _portable(records: Snapshot) -> Iterator[tuple[str, bytes]]:
         PROGRESS: records.read(PROGRESS, Progress.from_record).elsewhere().record(),
         SUMMARY: replace(summary, stopped=summary.stopped or "signal").record(),
     }
-    for key in records.keys():  # noqa: SIM118
+    for key in sorted(records.keys(), key=_urgency):
         yield key, encoded(key, changed[key]) if key in changed else records.raw(key)
+
+
+def _urgency(key: str) -> tuple[int, str]:
+    """A pack that is cut short should still have its seeds, and then whole findings."""
+    key = key.replace(EXAMPLE, FINDING, 1) if key.startswith((EXAMPLE, RETIRED + EXAMPLE)) else key
+    order = HEADER, SEED_TABLE, CLASS_NAMES, DISMISSALS, SUMMARY, ORIGIN, FINDING, ""
+    return next(place for place, start in enumerate(order) if key.startswith(start)), key
