@@ -63,6 +63,14 @@ def test_more_inputs_are_more_adequate(cli):
     assert "Mutation score of 10 inputs" in cli("adequacy", LENET, SEEDS, "--max-seeds", 10).out
 
 
+def test_too_harsh_a_share_is_warned_of(cli):
+    result = cli("adequacy", LENET, SEEDS, "--share", "90%", "--mutants", 4, "--json")
+    assert (result.json["broken"] > result.json["mutants"], "--share 9%" in result.err) == (
+        True,
+        True,
+    )
+
+
 def test_the_model_is_left_alone_and_black_boxes_are_refused():
     model = Around().train()
     before = weights_digest(fuzzcore.Model(model))
@@ -101,7 +109,7 @@ def test_each_operator_does_what_it_says():
         "layer_repeat": [net.square(inner).tanh()],
         "activation_removal": [inner],
     }
-    by_operator = Operators(model, torch.Generator().manual_seed(0)).mutants(5)
+    by_operator = Operators(model, torch.Generator().manual_seed(0), 0.01).mutants(5)
     assert [len(own) for own in by_operator.values()] == [5, 5, 5, 5, 5, 1, 1, 1]
     for name, mutants in by_operator.items():
         for mutant in mutants:

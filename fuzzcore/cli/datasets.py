@@ -69,6 +69,7 @@ def adequacy(
     model: flags.TheModel,
     seeds: flags.TheSeeds,
     mutants: Annotated[str, typer.Option(metavar="N", help="The most by each operator.")] = "20",
+    share: Annotated[str, typer.Option(metavar="S", help="Of the weights or neurons.")] = "1%",
     rng: Annotated[
         flags.Text, typer.Option(metavar="N", help="Draws the mutants. Default: 0.")
     ] = None,
@@ -80,7 +81,7 @@ def adequacy(
     from fuzzcore.triage.adequacy import adequacy
 
     with showing_progress(as_json) as progress:
-        result = adequacy(given, mutants, progress)
+        result = adequacy(given, mutants, share, progress)
     if as_json:
         print_json(result.as_dict())
     else:

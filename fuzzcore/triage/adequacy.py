@@ -13,13 +13,13 @@ from fuzzcore.campaign.opening import opening
 from fuzzcore.campaign.settings import Settings, only
 from fuzzcore.campaign.sources import model_name
 from fuzzcore.engine.examiner import classes_of
-from fuzzcore.errors import InputError, ModelRaised
+from fuzzcore.errors import InputError, ModelRaised, log
 from fuzzcore.inputs.gather import Progress, silently
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.target.target import Target
 from fuzzcore.triage.operators import Copy, Operators
-from fuzzcore.units import parse_count
+from fuzzcore.units import parse_count, parse_share
 
 #: A mutant that gets more than this share of the inputs wrong is simply broken.
 _MOST_ERRORS = 0.2
@@ -48,18 +48,18 @@ class Adequacy:
 
 
 def adequacy(
-    flags: Mapping[str, Any], mutants: object = 20, progress: Progress = silently
+    flags: Mapping[str, Any], mutants: object, share: object, progress: Progress = silently
 ) -> Adequacy:
     settings, count = Settings(**only("adequacy", (*TEST_SET, "rng"), flags)), _count(mutants)
+    part = _share(share)
     with opening(Registry(settings.plugin), settings) as opened:
         target, seeds, classes = opened.target, opened.setup.seeds, opened.setup.outputs
         _require_fit(target, seeds)
         ids = torch.from_numpy(opened.table.usable.nonzero()[0]).to(opened.setup.device)
         target.module = model = Copy(target.module)
         target.run(seeds.inputs(ids[:1]))
-        by_operator = Operators(model, generator(torch.device("cpu"), settings.rng or 0)).mutants(
-            count
-        )
+        rng = generator(torch.device("cpu"), settings.rng or 0)
+        by_operator = Operators(model, rng, part).mutants(count)
         if not (total := sum(map(len, by_operator.values()))):
             raise InputError("the model shows no weights and no layers.", "Export it to ONNX.")
         kills: dict[str, list[int | None]] = {name: [] for name in by_operator}
@@ -68,6 +68,11 @@ def adequacy(
                 progress("Trying mutants", sum(map(len, kills.values())), total)
                 with mutant():
                     kills[name].append(_killed_classes(target, seeds, ids))
+    if 2 * sum(own.count(None) for own in kills.values()) > total:
+        log.warning(
+            "most mutants are simply broken, so the score rests on few.\n"
+            f"Make them milder, as with --share {10 * part:g}%."
+        )
     return Adequacy(
         *(model_name(settings.model), len(ids), classes, settings.rng or 0),
         **_scored([kill for own in kills.values() for kill in own], classes),
@@ -82,6 +87,13 @@ def _count(mutants: object) -> int:
     except ValueError:
         pass
     raise InputError(f"--mutants cannot be {mutants!r}.", "Write a whole number from 1.")
+
+
+def _share(share: object) -> float:
+    try:
+        return parse_share(share)
+    except ValueError as error:
+        raise InputError(f"--share cannot be {share!r}.", f"{error}.".capitalize()) from None
 
 
 def _require_fit(target: Target, seeds: Seeds) -> None:

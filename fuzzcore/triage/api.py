@@ -35,7 +35,7 @@ def rank(
 
 
 def adequacy(
-    model: object, seeds: object, *, mutants: int = 20, **settings: Any
+    model: object, seeds: object, *, mutants: int = 20, share: float | str = "1%", **settings: Any
 ) -> scoring.Adequacy:
     """A test set's mutation score, from up to `mutants` copies of the model by each operator."""
-    return scoring.adequacy({"model": model, "seeds": seeds, **settings}, mutants)
+    return scoring.adequacy({"model": model, "seeds": seeds, **settings}, mutants, share)

@@ -14,8 +14,6 @@ from torch.overrides import TorchFunctionMode
 from fuzzcore.errors import InputError, describe
 from fuzzcore.target.taps import is_activation, name_of
 
-#: Of the weights, or of the neurons.
-_SHARE = 0.01
 _LAYERS = ("linear", "conv1d", "conv2d", "conv3d", "batch_norm", "layer_norm")
 
 #: Given the function that was to be called with an input, and that input.
@@ -102,6 +100,8 @@ class Operators:
 
     model: Copy
     rng: torch.Generator
+    #: Of the weights, or of the neurons, that a mutant changes.
+    share: float
     _weights: list[Tensor] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -137,7 +137,7 @@ class Operators:
 
     def _some(self, sizes: Sequence[int]) -> list[Tensor]:
         """Positions in each of these, for a share of them all, and at least one."""
-        count = max(1, round(_SHARE * sum(sizes)))
+        count = max(1, round(self.share * sum(sizes)))
         drawn = torch.randint(sum(sizes), (count,), generator=self.rng).unique()
         starts = torch.tensor([0, *sizes]).cumsum(0)
         parts = drawn.tensor_split(torch.searchsorted(drawn, starts[1:-1]))

@@ -101,7 +101,7 @@ class _Job:
 
     def _tick(self, coming: int) -> None:
         self.queries += self.rig.target.take_queries()
-        self.progress("Minimising", self.done, len(self.todo))
+        self.progress(f"Minimising, after {self.queries:,} queries", self.done, len(self.todo))
         if self.signals:
             raise Halt("signal")
         if time.monotonic() - self.started > self.given.get("time", math.inf):
