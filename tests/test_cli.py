@@ -67,8 +67,8 @@ def test_a_chatty_model_does_not_spoil_the_json():
 def test_the_demo_needs_nothing_and_its_advice_works(cli):
     lines = cli("demo", "--samples", 5000).out.splitlines()
     assert fuzzcore.open("fuzzcore-demo").summary().findings > 0
-    advice = [shlex.split(line, comments=True)[1:] for line in lines[lines.index("Next:") + 1 :]]
-    assert [command[0] for command in advice] == ["export", "resume", "status"]
+    advice = [shlex.split(line, comments=True)[1:] for line in lines[lines.index("Next:") + 1 : -1]]
+    assert [command[0] for command in advice] == ["report", "export", "resume", "status"]
     for command in advice:
         assert cli(*command, *["--samples", 10] * (command[0] == "resume")).code == 0
     assert cli("demo", "--samples", 10).code == 0

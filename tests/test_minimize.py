@@ -109,6 +109,17 @@ def test_another_black_box_is_told_by_its_findings():
     assert findings_of("c") == before
 
 
+def test_a_guided_search_for_nan_and_its_findings():
+    model = Around(after=lambda y: y + (8 - y[:, 8:9]).log())
+    flags = {"oracle": ["nonfinite", "label"], "preset": "guided", "radius": 4, "max_seeds": 10}
+    fuzzcore.run(model, SEEDS, **FEW | flags)
+    before = [f.distance for f in found() if f.oracle == "nonfinite"]
+    shrunk(model=model)
+    after = [f for f in found() if f.oracle == "nonfinite"]
+    assert sum(f.distance for f in after) < 0.9 * sum(before)
+    assert not model(torch.tensor(np.stack([f.input for f in after]))).isfinite().any()
+
+
 def test_two_models_still_disagree():
     fuzzcore.run(LENET, SEEDS, against=DENSE, radius=9, **FEW)
     assert shrunk() < 0.3

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,48 +17,46 @@ from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.triage.tables import csv_bytes
 
 _INDEX, _ROWS, _FEATURES = "index.csv", "rows.csv", "features.json"
+_PARTIAL = ".partial"
 _FIRST = ("id", "seed_index", "seed_name")
 _LAST = ("confidence", "distance", "symptom", "steps", "mutator", "oracle", "region")
 
 
 def write_folder(listed: Listing, entries: Sequence[Entry], path: Path) -> None:
-    """It appears whole, or not at all."""
+    """An earlier export goes only once the new one is whole."""
     if path.exists() and not _is_export(path):
         raise InputError(
             f"{path} exists, and is not an empty folder or an unchanged earlier export.",
             "Pass another -o, or delete it first.",
         )
-    place = path.resolve()
-    partial, old = (place.with_name(f".{place.name}.{os.getpid()}.{end}") for end in ("new", "old"))
+    partial = path / _PARTIAL  # inside, since the folder may be a mount point
     try:
+        shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         _fill(partial, listed, entries)
-        place.mkdir(exist_ok=True)
-        old.mkdir()
-        # The folder itself stays, since a shell may be in it.
-        for source, destination in ((place, old), (partial, place)):
-            for item in list(source.iterdir()):
-                shutil.move(item, destination)
+        for old in sorted(set(path.iterdir()) - {partial}, key=lambda item: item.name == _INDEX):
+            shutil.rmtree(old) if old.is_dir() else old.unlink()
+        for new in sorted(partial.iterdir(), key=lambda item: item.name != _INDEX):
+            new.replace(path / new.name)
     except OSError as error:
         raise RunError(
             f"cannot write {path}: {error.strerror}.", "Check the free space and permissions there."
         ) from error
     finally:
-        for folder in (partial, old):
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _is_export(path: Path) -> bool:
     try:
-        present = {
-            file.relative_to(path).as_posix() for file in path.rglob("*") if not file.is_dir()
-        }
-        if not path.is_dir() or not present:
-            return path.is_dir()
+        if {item.name for item in path.iterdir()} <= {_PARTIAL}:
+            return True
         with (path / _INDEX).open(encoding="utf-8", newline="") as index:
             rows = csv.DictReader(index)
-            is_ours = {*_FIRST, *_LAST} <= set(rows.fieldnames or ())
-            return is_ours and present <= {_INDEX, _ROWS, _FEATURES, *(r.get("file") for r in rows)}
+            if not {*_FIRST, *_LAST} <= set(rows.fieldnames or ()):
+                return False
+            ours = {_INDEX, _ROWS, _FEATURES, *(row.get("file") for row in rows)}
+        files = (f.relative_to(path) for f in path.rglob("*") if f.is_symlink() or not f.is_dir())
+        return all(file.as_posix() in ours or file.parts[0] == _PARTIAL for file in files)
     except (OSError, ValueError, csv.Error):
         return False
 

@@ -61,7 +61,7 @@ class Margin(fuzzcore.Tracker):
         margins, is_there = self._goals.standing(trial, classes)
         is_goal = classes == trial.goals[:, None]
         is_closer = is_there & (distances < self._closest[seeds])
-        is_closer &= trial.failed[:, None]
+        is_closer &= trial.failed[:, None] & ~margins.isnan()  # NaN fails, and is in no class
         # The entry's own mutants win ties, so that the search can cross flat ground.
         climbs = torch.where(is_goal, ~(margins < best), margins > best)
         climbs &= (distances <= self._radii[seeds] * (1 + 1e-4)) & ~margins.isnan()
