@@ -38,9 +38,11 @@ class Parts(NamedTuple):
     oracles: list[GuardedOracle]
     trackers: list[GuardedTracker]
     scheduler: GuardedScheduler
+    #: How many of the mutators, from the first, have turns.
+    searching: int
 
 
-def make_parts(choices: Choices, setup: Setup) -> Parts:
+def make_parts(choices: Choices, setup: Setup, searching: int | None = None) -> Parts:
     setup.peers.make_mutator = partial(choices.make_part, setup)
     mutators = choices.make(GuardedMutator, setup)
     if setup.surrogates and not any(mutator.component.uses_surrogates for mutator in mutators):
@@ -52,7 +54,8 @@ def make_parts(choices: Choices, setup: Setup) -> Parts:
     oracles = choices.make_oracles(setup)
     _refuse_overlap(oracles, choices.by_kind["oracle"])
     (scheduler,) = choices.make(GuardedScheduler, setup)
-    return Parts(mutators, oracles, choices.make(GuardedTracker, setup), scheduler)
+    trackers = choices.make(GuardedTracker, setup)
+    return Parts(mutators, oracles, trackers, scheduler, len(mutators[:searching]))
 
 
 def assemble(
@@ -65,7 +68,7 @@ def assemble(
     origin: Origin,
 ) -> Engine:
     """An engine at the start of a campaign, whose trackers have seen nothing yet."""
-    mutators, oracles, trackers, scheduler = parts
+    mutators, oracles, trackers, scheduler, searching = parts
     examiner = Examiner(target, oracles, setup.outputs)
     regions = {mutator.name: mutator.component.region for mutator in mutators}
     findings = Findings(
@@ -82,7 +85,7 @@ def assemble(
         pool=pool,
         scheduler=scheduler,
         mutators=mutators,
-        pacing=Pacing([mutator.component for mutator in mutators], target.step_rows, len(usable)),
+        pacing=Pacing([m.component for m in mutators[:searching]], target.step_rows, len(usable)),
         rounds=Rounds(usable, generator(torch.device("cpu"), origin.shuffle)),
         examiner=examiner,
         isolator=Isolator(examiner),

@@ -49,8 +49,10 @@ class Conductor:
     watchers: Sequence[object]
     staff: Staff | None
 
-    def run(self, session: Session, store: Store, settings: Settings) -> Summary:
-        search: Search = session.engine.fuzz
+    def run(
+        self, session: Session, store: Store, settings: Settings, search: Search | None = None
+    ) -> Summary:
+        search = search or session.engine.fuzz
         if self.staff:
             search = Crew(session, store.path, self.staff, settings).fuzz
         summary = session.run(store, search, _Checkpoints(store.path, settings.checkpoint))

@@ -31,7 +31,8 @@ def header_for(opened: Opening, choices: Choices, parts: Parts, model_id: str) -
         settings=defining | {"radius": setup.radius, "task": setup.task} | choices.specs(),
         components=Components(
             mutators={
-                m.name: Scope(m.component.region, str(m.component.limits)) for m in parts.mutators
+                m.name: Scope(m.component.region, str(m.component.limits), n >= parts.searching)
+                for n, m in enumerate(parts.mutators)
             },
             oracles=[oracle.name for oracle in parts.oracles],
             trackers=[tracker.name for tracker in parts.trackers],

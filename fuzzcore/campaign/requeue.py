@@ -34,7 +34,9 @@ def run(given: Mapping[str, Any], watchers: Sequence[object] = ()) -> Summary:
         return start(given, watchers)
     is_here = folder.has_corpus(corpus)
     source = Corpus(corpus if is_here else given["checkpoint"])
-    settings = _require_same_campaign(source, given)
+    if not source.header.components.searching:
+        raise _another(source.path, "it was made by a sweep or a verification")
+    settings = require_same_campaign(source, given)
     log.info(f"going on with the campaign in {source.path}.")
     # The limits may be a preset's.
     wanted = given.keys() | {"samples", "queries", "time", "plateau", "plugin", "weights"}
@@ -43,8 +45,9 @@ def run(given: Mapping[str, Any], watchers: Sequence[object] = ()) -> Summary:
     return resume(source, again, watchers, None if is_here else corpus, are_totals=True)
 
 
-def _require_same_campaign(source: Corpus, given: Mapping[str, Any]) -> Settings:
+def require_same_campaign(source: Corpus, given: Mapping[str, Any]) -> Settings:
     registry, stored = Registry(given.get("plugin", ())), source.header.settings
+    stored = stored | {"mutator": stored["mutator"][: source.header.components.searching]}
     settings, choices = with_preset(registry, given)
     asked = {key: given[key] for key in DEFINING if key in given.keys() - Resumption.model_fields}
     asked |= {key: specs for key, specs in choices.specs().items() if key in given}

@@ -1,6 +1,6 @@
 """Going on with a campaign, where it began or elsewhere."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from fuzzcore.campaign.merge import merge
 from fuzzcore.campaign.progress import new_origin, place_of
 from fuzzcore.campaign.replay import rebuild
 from fuzzcore.campaign.revival import revived
-from fuzzcore.campaign.session import Session
+from fuzzcore.campaign.session import Search, Session
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.campaign.succession import succeeding
 from fuzzcore.corpus import folder, portable
@@ -28,6 +28,7 @@ from fuzzcore.corpus.summary import Summary
 from fuzzcore.engine.limits import Limits, Spent
 from fuzzcore.errors import InputError, log
 from fuzzcore.target.machine import choose_device
+from fuzzcore.target.model import definition_digest
 
 
 def resume(
@@ -36,8 +37,12 @@ def resume(
     watchers: Sequence[object] = (),
     into: Path | None = None,
     are_totals: bool = False,
+    instead: Callable[[Session, str], Search] | None = None,
 ) -> Summary:
-    """`given` are checked settings. With `into`, the campaign goes on in a new corpus there."""
+    """`given` are checked settings. With `into`, the campaign goes on in a new corpus there.
+
+    `instead` is given the model's definition, and makes what runs in the place of the loop.
+    """
     into = None if into and into.is_dir() and into.samefile(source.path) else into
     corpus = into or source.path
     if into:
@@ -58,13 +63,14 @@ def resume(
         try:
             store = stack.enter_context(folder.writing(corpus))
             session = stack.enter_context(resumed(store, settings, code, are_totals))
+            search = instead(session, definition_digest(code.model)) if instead else None
         except InputError:
             stack.close()
             if into:  # so that the mended command can be run as it is
                 folder.remove(into)
             raise
         remember(session.header, settings)
-        return conductor.run(session, store, settings)
+        return conductor.run(session, store, settings, search)
 
 
 def code_for(
@@ -80,10 +86,16 @@ def code_for(
 
 
 @contextmanager
-def resumed(store: Store, settings: Settings, code: Code, are_totals: bool) -> Iterator[Session]:
+def resumed(
+    store: Store,
+    settings: Settings,
+    code: Code,
+    are_totals: bool,
+    amend: Callable[[Contents], Contents] = lambda contents: contents,
+) -> Iterator[Session]:
     """Ready to run. Nothing is written before its first commit."""
     with snapshot(store.path) as records:
-        contents, queue_keys = Contents.read(records), records.keys(QUEUE)
+        contents, queue_keys = amend(Contents.read(records)), records.keys(QUEUE)
     limits, origin = _limits(contents, limits_of(settings), are_totals), contents.progress.origin
     if origin.place != (here := place_of(store.path, choose_device(settings.device))):
         origin = new_origin(here)

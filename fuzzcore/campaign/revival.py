@@ -68,7 +68,7 @@ def revived(
         target.outputs.names = contents.class_names
         models = meet(target, code.others, seeds, ball.space)
         setup = Setup(ball, seeds, header.outputs, device, insight, *models)
-        parts = make_parts(code.choices, setup)
+        parts = make_parts(code.choices, setup, header.components.searching)
         engine = assemble(settings, parts, setup, contents.table, target, header.model_id, origin)
         engine.rng = generator(device, None)
         yield engine, restore(engine, contents, origin)

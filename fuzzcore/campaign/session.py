@@ -9,6 +9,7 @@ from typing import Self
 from fuzzcore.campaign.progress import states_of
 from fuzzcore.campaign.signals import deferred_signals
 from fuzzcore.corpus import schema
+from fuzzcore.corpus.claims import Claims
 from fuzzcore.corpus.contents import Contents
 from fuzzcore.corpus.dismissals import Dismissals
 from fuzzcore.corpus.findings import Finding, finding_from
@@ -43,6 +44,7 @@ class Session:
     retired: int = 0
     fixed: int = 0
     dismissals: Dismissals = field(default_factory=Dismissals)
+    claims: Claims = field(default_factory=Claims)
     #: What else the next commit is to write.
     pending: dict[str, Record | bytes | None] = field(default_factory=dict)
     #: Once workers hold the queue: the entries in each of its parts.
@@ -54,11 +56,15 @@ class Session:
     def after(cls, contents: Contents, engine: Engine, origin: Origin, registry: Registry) -> Self:
         fixed = sum(entry.fate == "fixed" for entry in contents.retired)
         earlier = contents.history, set(contents.origins), len(contents.retired), fixed
-        return cls(
-            engine, contents.header, contents.table, origin, registry, *earlier, contents.dismissals
-        )
+        notes = contents.dismissals, contents.claims
+        return cls(engine, contents.header, contents.table, origin, registry, *earlier, *notes)
 
-    def run(self, store: Store, search: Search, after_commit: Callable[[bool], None]) -> Summary:
+    def run(
+        self,
+        store: Store | None,
+        search: Search,
+        after_commit: Callable[[bool], None] = lambda is_last: None,
+    ) -> Summary:
         """After a signal or a fault, save first and then raise.
 
         `after_commit` is told whether it was the last.
@@ -83,11 +89,12 @@ class Session:
             raise Interrupted(signals[0], summary)
         return summary
 
-    def commit(self, store: Store, stopped: Stopped | None) -> tuple[Summary, float]:
+    def commit(self, store: Store | None, stopped: Stopped | None) -> tuple[Summary, float]:
         """Also returns the seconds that saving took, without those of listeners."""
         started = time.monotonic()
         summary, changes = self.changes(stopped)
-        store.commit(changes)
+        if store:
+            store.commit(changes)
         seconds = time.monotonic() - started
         if self.registry.listens_to("fuzzcore_findings") and (findings := self._fresh_findings()):
             self.registry.notify("fuzzcore_findings", findings=findings)
@@ -124,8 +131,12 @@ class Session:
         engine.spent()  # books the last queries
         queue = sum(self.queues.values()) if self.queues else len(engine.pool) - engine.pool.seeds
         tally, coverage = engine.past + engine.tally, engine.feedback.coverage()
-        dismissed = self.dismissals.count(engine.findings.entries())
-        counts = Counts(tally, engine.marks, engine.findings.held, coverage, queue, *dismissed)
+        entries = engine.findings.entries()
+        counts = Counts(
+            *(tally, engine.marks, engine.findings.held, coverage, queue),
+            *self.dismissals.count(entries),
+            self.claims.totals(self.header, self.table, entries),
+        )
         summary = summarise(self.header, self.table, progress, counts, stopped)
         summary = dataclasses.replace(summary, workers=self.workers)
         self.history.add(summary)

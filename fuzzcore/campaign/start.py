@@ -2,7 +2,8 @@
 
 import itertools
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,9 @@ from fuzzcore.campaign.session import Session
 from fuzzcore.campaign.settings import DEFAULT_PRESET, DEFINING, KINDS, Settings, checked, read_toml
 from fuzzcore.corpus import folder
 from fuzzcore.corpus.progress import LIMITS, Origin
-from fuzzcore.corpus.schema import DISMISSALS, Header, digest
+from fuzzcore.corpus.schema import CLAIMS, DISMISSALS, Header, digest
 from fuzzcore.corpus.seeds import seed_records
+from fuzzcore.corpus.store import Store
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, log
 from fuzzcore.registry.discovery import Registry
@@ -37,23 +39,34 @@ def start(given: Mapping[str, Any], watchers: Sequence[object] = ()) -> Summary:
         registry = Registry([*given.get("plugin", ()), *conductor.watchers])
         settings, choices = with_preset(registry, {"rng": secrets.randbelow(2**31), **given})
         with health.starting_within(settings.queries), opening(registry, settings) as opened:
-            session = _first_session(opened, choices, given, corpus)
-            header, compact = session.header, opened.setup.seeds.compact.cpu().numpy()
-            first = {key: record for key, record in session.changes(None)[1].items() if record}
-            seeds = seed_records(header, session.table, compact)
-            # Before the corpus appears, so that a kill leaves none that cannot be resumed.
-            remember(header, settings)
-            records = itertools.chain(seeds, (header.records() | first).items())
-            with folder.creating(corpus, records) as store:
-                del first
-                session.mark_saved()
+            session = first_session(opened, choices, given, corpus)
+            with created(session, settings, corpus) as store:
                 return conductor.run(session, store, settings)
 
 
-def _first_session(
-    opened: Opening, choices: Choices, given: Mapping[str, Any], corpus: Path
+@contextmanager
+def created(session: Session, settings: Settings, corpus: Path) -> Iterator[Store]:
+    header, compact = session.header, session.engine.setup.seeds.compact.cpu().numpy()
+    first = {key: record for key, record in session.changes(None)[1].items() if record}
+    # Before the corpus appears, so that a kill leaves none that cannot be resumed.
+    remember(header, settings)
+    records = itertools.chain(
+        seed_records(header, session.table, compact), (header.records() | first).items()
+    )
+    with folder.creating(corpus, records) as store:
+        del first
+        session.mark_saved()
+        yield store
+
+
+def first_session(
+    opened: Opening,
+    choices: Choices,
+    given: Mapping[str, Any],
+    corpus: Path,
+    searching: int | None = None,
 ) -> Session:
-    setup, target, parts = opened.setup, opened.target, make_parts(choices, opened.setup)
+    setup, target, parts = opened.setup, opened.target, make_parts(choices, opened.setup, searching)
     if "radius" in given and "ball" not in setup.regions:
         log.warning(
             "--radius has no effect: every mutator here is a transformation.\n"
@@ -64,7 +77,7 @@ def _first_session(
     header = header_for(opened, choices, parts, model_id_of(opened.digests[0]))
     origin = _first_origin(header, corpus, setup.device)
     engine = assemble(opened.settings, parts, setup, table, target, header.model_id, origin)
-    if "ball" in setup.regions:
+    if "ball" in setup.regions and parts.searching:
         check_radius(setup, target, engine.pool.columns["seed_ids"], generator(setup.device, 0))
     opened.prepare_trackers(parts.trackers, parts.oracles)
     engine.feedback.prime(setup.seeds, parts.trackers)
@@ -72,6 +85,7 @@ def _first_session(
         warn_of_saturation(engine.feedback.trackers)
     session = Session(engine, header, table, origin, choices.registry)
     session.pending[DISMISSALS] = session.dismissals.record()
+    session.pending[CLAIMS] = session.claims.record(header)
     return session
 
 

@@ -22,7 +22,7 @@ from fuzzcore.corpus.access import snapshot
 from fuzzcore.corpus.contents import SCHEDULER, Contents
 from fuzzcore.corpus.findings import Entry, closest
 from fuzzcore.corpus.progress import Origin
-from fuzzcore.corpus.schema import SEED_TABLE, digest
+from fuzzcore.corpus.schema import CLAIMS, SEED_TABLE, digest
 from fuzzcore.corpus.tally import Marks
 from fuzzcore.engine.loop import Engine
 from fuzzcore.errors import InputError, log
@@ -40,7 +40,7 @@ def succeeding(
                 f"the new model has {setup.outputs} outputs, and the old {old.header.outputs}.",
                 "Start a new campaign for it with `run`.",
             )
-        parts = make_parts(code.choices, setup)
+        parts = make_parts(code.choices, setup, old.header.components.searching)
         usable = opened.table.usable & old.table.whole
         usable = health.without_failing(usable, target, parts.oracles, setup.seeds)
         table = replace(opened.table, usable=usable, lost=old.table.lost)
@@ -69,7 +69,7 @@ def succeeding(
             session.pending |= table.records(header, records.get(SEED_TABLE).facts["per_block"])
         examples = {key: x for key, (_, x) in engine.findings.unsaved.items() if x is not None}
         rebuild(engine, stale, lambda entry: examples[entry.key])
-        session.pending |= header.records()
+        session.pending |= header.records() | {CLAIMS: session.claims.record(header)}
         yield session
 
 
@@ -80,6 +80,7 @@ def _without_verdicts(old: Contents) -> Contents:
         origins={name: tally.without_verdicts() for name, tally in old.origins.items()},
         marks=Marks.empty(*old.marks.tried.shape),
         entries=[],
+        claims=old.claims.reopened(),
         states={
             key: state.forgotten() if key.startswith((SCHEDULER, "tracker/")) else state
             for key, state in old.states.items()

@@ -1,6 +1,7 @@
 """The commands that run a model. They import torch only once their arguments have been read."""
 
 import itertools
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +17,9 @@ from fuzzcore.cli.output import (
     show_campaign,
     show_summary,
     stdout_kept_clean,
+    throttled,
 )
+from fuzzcore.corpus.summary import Summary
 from fuzzcore.report.terminal import say
 
 _DEMO_FOLDER = "fuzzcore-demo"
@@ -80,8 +83,14 @@ def resume(
     into = into and Path(into).expanduser()
     from fuzzcore.campaign.resume import resume
     from fuzzcore.campaign.settings import Resumption, checked
+    from fuzzcore.proving.commands import resume_proofs
 
-    going_on = partial(resume, opened, checked(Resumption, given), into=into)
+    def going_on(watchers: Sequence[Any]) -> Summary:
+        settings = checked(Resumption, given)
+        if opened.header.components.searching:
+            return resume(opened, settings, watchers, into)
+        return resume_proofs(opened, settings, into, throttled(watchers[0].fuzzcore_starting))
+
     show_campaign(going_on, into or source, as_json)
 
 
@@ -95,7 +104,7 @@ def merge(
     **given: Any,
 ) -> None:
     """Unite campaigns on one model and its seeds: their findings, queues, coverage and counts."""
-    from fuzzcore.campaign.api import merge
+    from fuzzcore.api import merge
 
     with stdout_kept_clean(as_json):
         summary = merge(sources, corpus, **given)
@@ -109,7 +118,7 @@ def prune(
     **given: Any,
 ) -> None:
     """Cut a campaign's queue down to what its coverage needs. Findings and coverage stay."""
-    from fuzzcore.campaign.api import prune
+    from fuzzcore.api import prune
 
     with stdout_kept_clean(as_json):
         pruning = prune(corpus, **given)

@@ -16,6 +16,8 @@ from fuzzcore.errors import Interrupted, RunError
 from fuzzcore.report.terminal import PlainConsole, print_summary
 from fuzzcore.report.watch import watcher
 
+Progress = Callable[[str, int, int], None]
+
 GATE_FAILED = 1
 SIGNALLED = 128
 _SECONDS_BETWEEN_NEWS = 0.25
@@ -48,18 +50,23 @@ def stdout_kept_clean(as_json: bool) -> Iterator[None]:
         os.close(original)
 
 
+def throttled(show: Progress) -> Progress:
+    """Quick work shows nothing."""
+    due = time.monotonic() + 1
+
+    def progress(task: str, done: int, total: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + _SECONDS_BETWEEN_NEWS
+            show(task, done, total)
+
+    return progress
+
+
 @contextmanager
-def showing_progress(as_json: bool) -> Iterator[Callable[[str, int, int], None]]:
+def showing_progress(as_json: bool) -> Iterator[Progress]:
     with stdout_kept_clean(as_json), closing(watcher(Path(), console_for(True))) as view:
-        due = time.monotonic() + 1
-
-        def progress(task: str, done: int, total: int) -> None:
-            nonlocal due
-            if time.monotonic() >= due:
-                due = time.monotonic() + _SECONDS_BETWEEN_NEWS
-                view.fuzzcore_starting(task, done, total)
-
-        yield progress
+        yield throttled(view.fuzzcore_starting)
 
 
 def show_campaign(

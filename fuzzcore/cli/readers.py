@@ -45,7 +45,10 @@ def status(
     opened = Corpus(corpus)
     with stdout_kept_clean(as_json):
         measured = opened.quality() if quality else None
-    show_summary(replace(opened.summary(), quality=measured).gated(share), corpus, as_json)
+    summary = replace(opened.summary(), quality=measured)
+    if summary.claims:
+        summary = replace(summary, claims=opened.claims())
+    show_summary(summary.gated(share), corpus, as_json)
 
 
 def pack(

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus import schema
+from fuzzcore.corpus.claims import Claims
 from fuzzcore.corpus.dismissals import Dismissals
 from fuzzcore.corpus.findings import Entry, read_entries
 from fuzzcore.corpus.history import History
@@ -94,6 +95,7 @@ class Contents:
     entries: list[Entry]
     retired: list[Entry]
     dismissals: Dismissals
+    claims: Claims
     #: By `component_keys`.
     states: dict[str, State]
     #: None if it was lost.
@@ -124,6 +126,7 @@ class Contents:
             entries=read_entries(records, header, table, expected.findings),
             retired=read_entries(records, header, table, expected.retired, retired=True),
             dismissals=records.read(schema.DISMISSALS, Dismissals.from_record),
+            claims=Claims.read(records, header, table),
             states={
                 key: records.read(COMPONENT + key, State.from_record)
                 for key in component_keys(header)
@@ -154,6 +157,7 @@ class Contents:
             coverage,
             len(self.queue or ()),
             *self.dismissals.count(self.entries),
+            self.claims.totals(self.header, self.table, self.entries),
         )
         progress = replace(self.progress, fixed=sum(e.fate == "fixed" for e in self.retired))
         return summarise(self.header, self.table, progress, counts, self.stopped)
@@ -172,6 +176,7 @@ class Contents:
         yield schema.PROGRESS, progress.record()
         yield schema.HISTORY, history.record()
         yield schema.DISMISSALS, self.dismissals.record()
+        yield schema.CLAIMS, self.claims.record(self.header)
         yield schema.MARKS, self.marks.record()
         for name, tally in self.origins.items():
             yield ORIGIN + name, tally.record(self.header.model_id)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fuzzcore.corpus import schema
 from fuzzcore.corpus.access import snapshot
+from fuzzcore.corpus.claims import Claims
 from fuzzcore.corpus.contents import class_names_from
 from fuzzcore.corpus.dismissals import Dismissals
 from fuzzcore.corpus.findings import Entry, Finding, finding_from, read_entries
@@ -45,6 +46,11 @@ class Listing:
     def marks(self) -> Marks:
         size = len(self.header.components.mutators), len(self.table)
         return self.records.read(schema.MARKS, lambda record: Marks.from_record(record, *size))
+
+    def claims(self) -> list[dict[str, Any]]:
+        """Each with the rows of its broken, proved and open seeds."""
+        claims = Claims.read(self.records, self.header, self.table)
+        return claims.totals(self.header, self.table, self.entries if claims.all else [], True)
 
     def example(self, entry: Entry) -> NDArray[Any]:
         return entry.example(self.records, self.header)

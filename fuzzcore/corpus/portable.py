@@ -10,6 +10,7 @@ from fuzzcore.corpus.access import snapshot
 from fuzzcore.corpus.pack import write_pack
 from fuzzcore.corpus.progress import Progress
 from fuzzcore.corpus.schema import (
+    CLAIMS,
     CLASS_NAMES,
     DISMISSALS,
     EXAMPLE,
@@ -92,5 +93,5 @@ def _portable(records: Snapshot) -> Iterator[tuple[str, bytes]]:
 def _urgency(key: str) -> tuple[int, str]:
     """A pack that is cut short should still have its seeds, and then whole findings."""
     key = key.replace(EXAMPLE, FINDING, 1) if key.startswith((EXAMPLE, RETIRED + EXAMPLE)) else key
-    order = HEADER, SEED_TABLE, CLASS_NAMES, DISMISSALS, SUMMARY, ORIGIN, FINDING, ""
+    order = HEADER, SEED_TABLE, CLASS_NAMES, DISMISSALS, CLAIMS, SUMMARY, ORIGIN, FINDING, ""
     return next(place for place, start in enumerate(order) if key.startswith(start)), key

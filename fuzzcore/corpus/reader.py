@@ -67,6 +67,11 @@ class Corpus:
         with snapshot(self.path) as records:
             return records.read(schema.HISTORY, History.from_record).columns
 
+    def claims(self) -> list[dict[str, Any]]:
+        """As in the summary, and under `seeds` the rows that are broken, proved and open."""
+        with snapshot(self.path) as records:
+            return Listing(records).claims()
+
     def class_names(self) -> list[str]:
         """By class number. Empty if they are not known."""
         with snapshot(self.path) as records:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from fuzzcore.corpus import folder, pages, schema
 from fuzzcore.corpus.access import data_of
+from fuzzcore.corpus.claims import Claims
 from fuzzcore.corpus.contents import Contents, State, class_names_from, component_keys
 from fuzzcore.corpus.dismissals import Dismissals
 from fuzzcore.corpus.findings import Entry, closest, entry_from
@@ -151,6 +152,9 @@ def _contents(remains: _Remains) -> tuple[Contents, _Examples]:
         entries=live,
         retired=[entry for entry in entries if entry.fate],
         dismissals=Dismissals.union(remains.each(schema.DISMISSALS, Dismissals.from_record)),
+        claims=Claims.union(
+            remains.each(schema.CLAIMS, lambda r: Claims.from_record(r, header, table))
+        ).shown_by(live),
         states={
             key: remains.last(COMPONENT + key, State.from_record, State(None, {}))
             for key in component_keys(header)

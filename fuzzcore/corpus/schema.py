@@ -25,6 +25,7 @@ HISTORY = "history"
 ORIGIN = "origin/"
 MARKS = "marks"
 DISMISSALS = "dismissals"
+CLAIMS = "claims"
 COMPONENT = "component/"
 QUEUE = "queue/"
 FINDING = "finding/"
@@ -71,6 +72,8 @@ class Scope:
     region: Region
     #: What a transformation may do, in words.
     limits: str
+    #: Whether it only names the region of a sweep or a verification, and so never has a turn.
+    idle: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,11 @@ class Components:
     #: In words: the ball, and what the oracles hold of a sample.
     ball: str
     claim: str
+
+    @property
+    def searching(self) -> int:
+        """How many mutators have turns. They come first."""
+        return sum(not scope.idle for scope in self.mutators.values())
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from fuzzcore.corpus.records import Record
 from fuzzcore.corpus.schema import typed
 
-Stopped = Literal["samples", "queries", "time", "plateau", "signal", "error"]
+Stopped = Literal["samples", "queries", "time", "plateau", "signal", "error", "done"]
 
 _CONFIDENCE = 0.95
 
@@ -52,6 +52,7 @@ class Summary:
     coverage: dict[str, dict[str, Any]]
     queue: int
     mutators: dict[str, dict[str, Any]]
+    claims: list[dict[str, Any]]
     confusion: list[list[int]] = field(repr=False)
     limits: dict[str, int | float | None]
     stopped: Stopped | None

@@ -25,6 +25,7 @@ class Counts:
     queue: int
     dismissed: int
     seeds_dismissed: int
+    claims: list[dict[str, Any]]
 
 
 def summarise(
@@ -67,6 +68,7 @@ def summarise(
         coverage=dict(counts.coverage),
         queue=counts.queue,
         mutators={name: _yield_of(counts, number) for number, name in enumerate(names)},
+        claims=counts.claims,
         confusion=tally.cells(),
         limits=progress.limits,
         stopped=stopped,

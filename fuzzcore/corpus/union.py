@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from fuzzcore.corpus.claims import Claims
 from fuzzcore.corpus.contents import Contents, State, component_keys
 from fuzzcore.corpus.dismissals import Dismissals
 from fuzzcore.corpus.findings import closest
 from fuzzcore.corpus.progress import LIMITS, Progress
 from fuzzcore.corpus.queue import StoredQueue
-from fuzzcore.corpus.schema import Header
+from fuzzcore.corpus.schema import Header, Scope
 from fuzzcore.corpus.tally import Marks, Tally
 from fuzzcore.errors import InputError
 
@@ -52,6 +53,7 @@ def union(sources: Mapping[str, Contents], join: Joiner) -> Contents:
         entries=closest(entries, header.settings["findings_per_seed"]),
         retired=closest(retired, len(retired)),
         dismissals=Dismissals.union(part.dismissals for part in parts),
+        claims=Claims.union(part.claims for part in parts),
         queue=StoredQueue.union(queues) if queues else None,
     )
     states = {key: _state(united, parts, key, join) for key in component_keys(header)}
@@ -122,16 +124,20 @@ def _header(headers: Sequence[Header]) -> Header:
         {name: spec for header in headers for name, spec in _specs(header, kind).items()}
         for kind in ("mutator", "coverage")
     )
+    scopes: dict[str, Scope] = {}
+    for name, scope in (item for header in headers for item in header.components.mutators.items()):
+        scopes[name] = replace(scope, idle=scope.idle and scopes.get(name, scope).idle)
+    scopes = dict(sorted(scopes.items(), key=lambda item: item[1].idle))
     surveyed = next((header for header in headers if header.anatomy), lead)
     settings = {
-        "mutator": list(mutators.values()),
+        "mutator": [mutators[name] for name in scopes],
         "coverage": list(trackers.values()),
         "layers": surveyed.settings.get("layers"),
         "findings_per_seed": max(header.settings["findings_per_seed"] for header in headers),
     }
     components = replace(
         lead.components,
-        mutators={n: scope for h in headers for n, scope in h.components.mutators.items()},
+        mutators=scopes,
         trackers=list(trackers),
         claim=max((header.components.claim for header in headers), key=len),
     )
@@ -160,6 +166,21 @@ def _rearranged(part: Contents, header: Header) -> Contents:
         entries=[replace(entry, model=header.model_id) for entry in part.entries],
         queue=None if part.queue is None else part.queue.renumbered(mutators, trackers),
     )
+
+
+def with_idle_mutator(contents: Contents, name: str, spec: str) -> Contents:
+    """The campaign would go on exactly as before. The mutator's scope is left for its maker."""
+    old = contents.header
+    scopes = old.components.mutators | {name: Scope("transform", "", idle=True)}
+    header = replace(
+        old,
+        revision=old.revision + 1,
+        settings=old.settings | {"mutator": [*old.settings["mutator"], spec]},
+        components=replace(old.components, mutators=scopes),
+    )
+    states = contents.states | {f"mutator/{name}": State(None, {})}
+    own: dict[str, Any] = {"progress": contents.progress, "queue": contents.queue}
+    return replace(_rearranged(replace(contents, queue=None), header), states=states, **own)
 
 
 def _with_all_seeds(parts: Sequence[Contents]) -> Contents:

@@ -118,6 +118,13 @@ class Oracle(Component, ABC):
     def judge(self, trial: Trial) -> Verdict:
         """Which rows fail. Rows that are about to be stored may be judged a second time."""
 
+    def conditions(self, samples: Samples) -> Tensor | None:
+        """For `verify`: `[rows, conditions, outputs + 1]` weights on the scores, and a constant.
+
+        An input near each of these seeds must pass if all of its weighted sums are above 0.
+        """
+        return None
+
     def describe(self, outcome: int) -> str:
         """What is wrong with a sample that has this outcome, in words."""
         return ""

@@ -19,8 +19,10 @@ from fuzzcore.engine.contracts import Component, Mutator, Oracle, Scheduler, Tra
 from fuzzcore.engine.mutation import Mutants, Parents, Step
 from fuzzcore.engine.queue import Queue
 from fuzzcore.engine.setup import Setup
+from fuzzcore.engine.transformation import Transformation
 from fuzzcore.errors import (
     FOREIGN_FAULTS,
+    InputError,
     ModelError,
     OutOfMemory,
     RunError,
@@ -159,6 +161,36 @@ class GuardedMutator(Guarded[Mutator]):
         with self.blamed():
             result = self.component.simplify(seeds.clone(), notes.clone())
         return None if result is None else self._checked(result, len(seeds))
+
+    def critical(self, image: Tensor) -> Tensor:
+        """A transformation's `[cases, 3]` parameters, the mildest first."""
+        assert isinstance(self.component, Transformation)
+        with self.blamed():
+            try:
+                cases = self.component.critical(image)
+            except (ValueError, InputError) as error:
+                cases = error  # type: ignore[assignment]
+        if isinstance(cases, Exception):
+            raise InputError(
+                f"the mutator '{self.name}' cannot be swept: {cases}",
+                "`fuzzcore run` takes it as it is.",
+            ) from cases
+        if isinstance(cases, Tensor) and cases.ndim == 1:
+            cases = torch.nn.functional.pad(cases[:, None], (0, 2))
+        if isinstance(cases, Tensor) and not cases.is_floating_point():
+            cases = cases.float()
+        shape = max(1, _count(cases) // 3), 3
+        cases = self._tensor(cases, "cases", getattr(cases, "dtype", torch.float32), shape)
+        if not cases.isfinite().all():
+            raise self.fault("returned cases that hold NaN or infinity.")
+        with self.blamed():
+            return cases[self.component.extent(cases).argsort(stable=True)]
+
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        assert isinstance(self.component, Transformation)
+        with self.blamed():
+            changed = self.component.apply(images, parameters.clone())
+        return self._checked(Mutants(changed, notes=parameters), len(images))[0]
 
     def _checked(self, result: Tensor | Mutants, parents: int) -> tuple[Tensor, Tensor, Tensor]:
         result = result if isinstance(result, Mutants) else Mutants(result)
@@ -325,6 +357,17 @@ class GuardedOracle(Guarded[Oracle]):
         if type(self.component).screen is Oracle.screen:
             return samples
         return self._kept(samples, self.component.screen)
+
+    def conditions(self, samples: Samples) -> Tensor | None:
+        with self.blamed():
+            rows = self.component.conditions(samples.copy())
+        if rows is None:
+            return None
+        count = rows.shape[1] if isinstance(rows, Tensor) and rows.ndim == 3 else 1
+        shape = len(samples), max(1, count), self.setup.outputs + 1
+        if not (rows := self._tensor(rows, "conditions", torch.float64, shape)).isfinite().all():
+            raise self.fault("returned conditions that hold NaN or infinity.")
+        return rows
 
     def describe(self, outcome: int) -> str:
         with self.blamed():

@@ -14,6 +14,9 @@ class Spent(NamedTuple):
     #: The time since the last new finding or coverage.
     plateau: float = 0.0
 
+    def since(self, earlier: "Spent") -> "Spent":
+        return Spent._make(now - then for now, then in zip(self, earlier, strict=True))
+
 
 @dataclass(frozen=True)
 class Limits:

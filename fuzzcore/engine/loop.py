@@ -130,7 +130,7 @@ class Engine:
         spent = self.spent()
         self.examiner.target.allowance = self.limits.left("queries", spent)
         possible = 1 + self.feedback.pairwise  # a confirmation, and a parent
-        room = [self.limits.room(spent, 1 + m.component.queries, possible) for m in self.mutators]
+        room = [self.limits.room(spent, 1 + m.queries, possible) for m in self.pacing.mutators]
         so_far = self.past.samples + self.tally.samples, self.past.rejected + self.tally.rejected
         if turn := self.pacing.next_turn(*so_far, room):
             return turn

@@ -29,7 +29,7 @@ class Pacing:
     """Shares the work out by what each mutator has lately yielded for its cost."""
 
     def __init__(self, mutators: Sequence[Mutator], step_rows: int, seeds: int) -> None:
-        self._mutators, self._step_rows, self._seeds = mutators, step_rows, seeds
+        self.mutators, self._step_rows, self._seeds = mutators, step_rows, seeds
         self._is_search = not all(mutator.from_seeds for mutator in mutators)
         self._most_rows = [math.inf] * len(mutators)
         #: For each mutator: its recent yield, the cost of that, and the work that it is owed.
@@ -51,7 +51,7 @@ class Pacing:
             index = min(due, key=self._savings)
         else:
             index = max(able, key=lambda index: owed[index] - self._savings(index))
-        mutator, most = self._mutators[index], room[index] / max(1, len(waiting))
+        mutator, most = self.mutators[index], room[index] / max(1, len(waiting))
         if not (mutator.queries or mutator.in_rounds):
             most *= 1 + rejected[index] / (samples[index] + 1)
         rows = self._step_rows / mutator.cost
@@ -70,13 +70,13 @@ class Pacing:
 
         So the cheap ones have had some of their share when a limit cuts that turn short.
         """
-        mutator = self._mutators[index]
+        mutator = self.mutators[index]
         return max(0, min(mutator.least_rows, self._seeds) * mutator.cost - self._step_rows) / 2
 
     def settle(self, turn: Turn, yielded: float) -> None:
         """`yielded` counts a new finding and a tracker's gain of 1 alike."""
         yields, costs, owed = self.state
-        cost = turn.rows * self._mutators[turn.mutator].cost
+        cost = turn.rows * self.mutators[turn.mutator].cost
         yields[turn.mutator] = _MEMORY * yields[turn.mutator] + yielded
         costs[turn.mutator] = _MEMORY * costs[turn.mutator] + cost
         rates = yields / np.maximum(costs, 1)

@@ -1,8 +1,10 @@
 """The base of mutators that do one real-world thing to an image, by an amount within a range."""
 
 import math
+import struct
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -33,6 +35,8 @@ class Transformation(Mutator):
     neutral = 0.0
     #: Whether it moves pixels, instead of changing their values.
     geometric = False
+    #: Options that a sweep sets, unless the user does.
+    sweep_options: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, setup: Setup, low: float, high: float, grain: float | None = None) -> None:
         """Amounts are multiples of `grain`: by default a power of ten that gives 100 or more."""
@@ -52,7 +56,7 @@ class Transformation(Mutator):
         self._last = math.floor(high / self._grain + 1e-6)
         if self._first > self._last:
             raise ValueError(f"it takes multiples of {grain:g}; none lies in {low:g} to {high:g}.")
-        ends = (self.words(end * self._grain) for end in (self._first, self._last))
+        ends = (self.words(end) for end in (low, high))
         self.limits = f"{self.verb} {' to '.join(dict.fromkeys(ends))}"
 
     @property
@@ -78,6 +82,21 @@ class Transformation(Mutator):
         )
         return steps * float(self._grain)
 
+    def critical(self, image: Tensor) -> Tensor:
+        """For a sweep: `[cases]` amounts, or `[cases, 3]` parameters, that give every result which
+        the range can give for this seed. `apply` gets them in the same dtype.
+        """
+        raise ValueError("it does not list its critical parameters.")
+
+    def every_amount(self) -> Tensor:
+        """All that `amounts` can draw."""
+        steps = torch.arange(self._first, self._last + 1, device=self.setup.device)
+        return steps * float(self._grain)
+
+    def extent(self, parameters: Tensor) -> Tensor:
+        """`[rows]`: how much each does. A sweep begins with the least."""
+        return (parameters[:, 0] - self.neutral).abs()
+
     def milder(self, parameters: Tensor) -> Tensor:
         """`[rows, variants, 3]`: the same with amounts that lie nearer to `neutral`, in range."""
         steps = (parameters[:, :1] / self._grain).round()
@@ -95,7 +114,9 @@ class Transformation(Mutator):
         return Mutants(self.apply(seeds[rows], parameters), rows, parameters)
 
     def words(self, amount: float) -> str:
-        return f"{amount:g}{self.unit}"
+        # A sweep's amounts are float64, and may need all of their digits.
+        is_single = struct.unpack("f", struct.pack("f", amount))[0] == amount
+        return f"{amount:.{6 if is_single else 15}g}{self.unit}"
 
     def describe(self, notes: Sequence[float]) -> str:
         return f"{self.verb} {self.words(notes[0])}"

@@ -67,6 +67,19 @@ class Ball:
         change = change.abs_().sign_() if self.norm == "l0" else change.abs_()
         return change.amax(1) if self.norm == "linf" else change.sum(1)
 
+    def resized(self, norm: Norm, radius: float) -> "Ball":
+        return Ball(self.space, norm, radius)
+
+    def box(self, seeds: Tensor) -> tuple[Tensor, Tensor]:
+        """The least and the greatest value of each feature, in an L-infinity ball."""
+        return self.space.box(seeds, self.radius)
+
+    def holds_box(self, radius: float) -> bool:
+        """Whether it holds all of an L-infinity ball, wherever that lies."""
+        size = self.space.size
+        reach = {"linf": radius, "l2": radius * math.sqrt(size), "l1": radius * size, "l0": size}
+        return reach[self.norm] <= self.radius
+
     @property
     def least_distance(self) -> float:
         """Of a mutant from its seed; 0 where values are continuous."""

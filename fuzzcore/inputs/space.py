@@ -56,6 +56,10 @@ class Space(ABC):
         """As `scale`, for distances between valid inputs: any change of category counts 1."""
         return change
 
+    def box(self, seeds: Tensor, radius: float) -> tuple[Tensor, Tensor]:
+        """The least and the greatest values within an L-infinity radius, the grid aside."""
+        return (seeds - radius).clamp_(min=0), (seeds + radius).clamp_(max=1)
+
     def changes(self, inputs: Tensor, seeds: Tensor) -> list[str]:
         """For each row, the features that differ, in words. Pixels are too many to name."""
         return [""] * len(inputs)
@@ -126,6 +130,13 @@ class FeatureSpace(Space):
         if self.categorical is None:
             return self.scale(change)
         return torch.where(self.categorical, change.sign(), self.scale(change))
+
+    def box(self, seeds: Tensor, radius: float) -> tuple[Tensor, Tensor]:
+        reach = radius * self._span.to(seeds.dtype) * ~self._frozen
+        reach = reach.where(~self._whole, (reach * (1 + 1e-6)).floor())
+        if self.categorical is not None and radius < 1:
+            reach = reach * ~self.categorical
+        return (seeds - reach).maximum(self._low), (seeds + reach).minimum(self._high)
 
     def changes(self, inputs: Tensor, seeds: Tensor) -> list[str]:
         return [

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import math
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -66,6 +66,13 @@ class Choice:
     options: dict[str, Any]
     #: The same choice in words that no plugin installed later can make ambiguous.
     spec: str
+
+    def with_defaults(self, texts: Mapping[str, str], force: bool = False) -> str:
+        """Its spec with these options too. Those that it sets stay, unless `force`."""
+        name, _, rest = self.spec.partition(":")
+        own = _split(rest, self.offer.kind, name)
+        merged = {**own, **texts} if force else {**texts, **own}
+        return f"{name}:{','.join(f'{key}={text}' for key, text in merged.items())}".rstrip(":")
 
 
 def choose(registry: Registry, kind: str, spec: str, prefer: str | None = None) -> Choice:

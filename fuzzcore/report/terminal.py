@@ -145,6 +145,12 @@ def print_summary(summary: Summary, corpus: Path, console: Console) -> None:
         say(console, f"{summary.model} in {corpus}, --rng {summary.rng}: {words.state(summary)}")
         for name, value in _plain_facts(summary):
             say(console, f"  {name:<14} {value}")
+    for claim in summary.claims:
+        say(console, claim["claim"], "bold")
+        say(console, f"  {words.standings(claim)}")
+        for kind in ("broken", "proved", "open"):
+            if rows := claim.get("seeds", {}).get(kind):
+                say(console, f"  {kind:<7} seeds {words.ranges(rows)}", "dim")
     if summary.quality:
         console.print(_quality(summary.quality))
     print_gate(summary.gate, console)
@@ -173,11 +179,17 @@ def _print_next_commands(summary: Summary, path: Path, console: Console) -> None
     is_spent, corpus = summary.stopped not in ("signal", "error"), shlex.quote(str(path))
     into = " -o CORPUS" if path.is_file() else ""
     commands = [(f"resume {corpus}{into}" + (" --time 10m" if is_spent else ""), "go on searching")]
+    if is_proving := all(
+        name in (c["mutator"] for c in summary.claims) for name in summary.mutators
+    ):
+        commands = [(commands[0][0], "go on proving")] * any(c["open"] for c in summary.claims)
     if summary.findings:
         commands.insert(0, (f"export {corpus} -o findings", "the failing inputs"))
         if summary.surrogates and not summary.quality:
             commands.insert(1, (f"status {corpus} --quality", "how visible they are"))
         commands.insert(0, (f"report {corpus} -o report.html", "see what broke"))
+    elif is_proving:
+        commands.insert(0, (f"report {corpus} -o report.html", "see every seed"))
     elif is_spent and not summary.samples:
         say(console, "No sample was finished. Give it a larger budget, or a cheaper mutator.")
     elif is_spent:

@@ -1,6 +1,7 @@
 """A summary in words. The live view, the plain lines and `status` all say the same."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from fuzzcore.corpus.summary import Summary
@@ -13,6 +14,7 @@ _STATES = {
     "plateau": "stopped, as nothing new was found for the time of --plateau",
     "signal": "interrupted, and saved",
     "error": "stopped by an error",
+    "done": "finished its proofs",
 }
 
 
@@ -153,3 +155,17 @@ def progress_line(summary: Summary) -> str:
 def commonest_pairs(summary: Summary, most: int = 4) -> str:
     cells = sorted(summary.confusion, key=lambda cell: -cell[2])[:most]
     return ", ".join(f"{label} as {predicted} ({count:,})" for label, predicted, count in cells)
+
+
+def standings(claim: Mapping[str, Any]) -> str:
+    off_grid = f" ({claim['off_grid']:,} of them refuted off the grid)" if claim["off_grid"] else ""
+    return (
+        f"{claim['broken']:,} broken, {claim['proved']:,} proved, {claim['open']:,} open{off_grid}"
+    )
+
+
+def ranges(rows: Sequence[int], most: int = 12) -> str:
+    """As in 0-4, 7, 9-10."""
+    runs = [[row for _, row in run] for _, run in groupby(enumerate(rows), lambda p: p[1] - p[0])]
+    shown = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:most]]
+    return ", ".join(shown + ["..."] * (len(runs) > most))

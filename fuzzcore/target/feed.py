@@ -25,7 +25,7 @@ class Feed:
     ) -> None:
         if size and len(shape) != 3:
             raise InputError(f"{role} has a size, but the seeds are no images.", "Leave size= out.")
-        self._seed_shape, self._device = shape, device
+        self._seed_shape, self.device = shape, device
         self._size = None if size == shape[1:] else size
         resized = (shape[0], *size) if size else shape
         self._turns = model.takes_channels_last and len(shape) == 3
@@ -66,7 +66,7 @@ class Feed:
                 f"{shape_text(shape)}.",
                 f"Pass one value, or one per {part} ({shape[0]}).",
             )
-        tensor = torch.tensor(values, dtype=torch.float32, device=self._device)
+        tensor = torch.tensor(values, dtype=torch.float32, device=self.device)
         return tensor.view(-1, *[1] * (len(shape) - 1))
 
 

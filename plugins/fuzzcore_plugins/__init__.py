@@ -11,6 +11,7 @@ from fuzzcore_plugins.loaders.onnx import OnnxFile
 from fuzzcore_plugins.loaders.python import PythonFile, PythonModule
 from fuzzcore_plugins.loaders.saved import OtherFile, TorchFile
 from fuzzcore_plugins.loaders.timm import Timm
+from fuzzcore_plugins.mutators.box import Box
 from fuzzcore_plugins.mutators.deepxplore import DeepXplore
 from fuzzcore_plugins.mutators.gradient import Gradient
 from fuzzcore_plugins.mutators.jitter import Jitter
@@ -49,6 +50,7 @@ def fuzzcore_mutators() -> dict[str, Callable[..., fuzzcore.Mutator]]:
         "splice": Splice,
         "crossover": Crossover,
         "jitter": Jitter,
+        "box": Box,
         "translate": affine.Translate,
         "scale": affine.Scale,
         "shear": affine.Shear,

@@ -14,6 +14,7 @@ from fuzzcore.campaign.settings import Resumption, Settings
 from fuzzcore.campaign.workers.lanes import Lane
 from fuzzcore.campaign.workers.stretch import Brief, Delta, Order, code_of
 from fuzzcore.corpus.access import snapshot
+from fuzzcore.corpus.claims import Claims
 from fuzzcore.corpus.contents import SCHEDULER, Contents, State
 from fuzzcore.corpus.history import History
 from fuzzcore.corpus.queue import StoredQueue, part_names
@@ -125,6 +126,7 @@ class Exchange:
             entries=[entry for entry in engine.findings.entries() if lane.seeds[entry.seed]],
             retired=[],
             dismissals=session.dismissals,
+            claims=Claims(),
             states=states_of(engine) | {SCHEDULER: State(None, {})} | lane.states,
             queue=replace(queue, is_saved=True),
         )

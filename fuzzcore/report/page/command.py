@@ -1,8 +1,11 @@
 """The command that repeats a campaign. Files have their names, without their folders."""
 
 import shlex
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from fuzzcore.campaign.groups import TEST_SET
+from fuzzcore.corpus.claims import Terms
 from fuzzcore.corpus.schema import Header
 from fuzzcore.corpus.summary import Summary
 
@@ -24,8 +27,10 @@ def flags_of(header: Header, summary: Summary) -> list[tuple[str, str | None]]:
     if all(scope.region != "ball" for scope in header.components.mutators.values()):
         settings["radius"] = None
     limits: dict[str, Any] = {name: limit for name, limit in summary.limits.items() if limit}
+    searching = list(summary.mutators.values())[: header.components.searching]
+    settings["mutator"] = settings["mutator"][: len(searching)]
     if summary.stopped not in limits or summary.stopped in ("time", "plateau"):
-        limits = {"samples": max(1, summary.samples)}
+        limits = {"samples": max(1, sum(mutator["samples"] for mutator in searching))}
     flags: list[tuple[str, str | None]] = []
     for key, value in (settings | limits).items():
         if value is not None and key != "seeds" and value != _USUAL.get(key):
@@ -36,9 +41,24 @@ def flags_of(header: Header, summary: Summary) -> list[tuple[str, str | None]]:
     return flags
 
 
-def command_for(header: Header, summary: Summary) -> str:
-    words = ["fuzzcore", "run", header.model, header.intake.get("seeds", "SEEDS"), "-o", "again"]
-    return shlex.join(words + [word for flag in flags_of(header, summary) for word in flag if word])
+def command_for(header: Header, summary: Summary, claims: Mapping[str, Terms]) -> str:
+    """A line for the search, and one for each claim."""
+
+    def line(command: str, flags: Iterable[tuple[str, str | None]]) -> str:
+        start = ["fuzzcore", command, header.model, header.intake.get("seeds", "SEEDS")]
+        return shlex.join([*start, "-o", "again", *(w for flag in flags for w in flag if w)])
+
+    flags = flags_of(header, summary)
+    lines = [line("run", flags)] if header.components.searching else []
+    specs = dict(zip(header.components.mutators, header.settings["mutator"], strict=True))
+    shared = [flag for flag in flags if flag[0][2:].replace("-", "_") in (*TEST_SET, "oracle")]
+    for name, terms in claims.items():
+        if terms.radius:
+            lines.append(line("verify", [*shared, ("--radius", repr(terms.radius))]))
+        else:
+            against = [flag for flag in flags if flag[0] == "--against"]
+            lines.append(line("sweep", [*shared, *against, ("--mutator", specs[name])]))
+    return "\n".join(lines)
 
 
 def _text(value: object, joint: str) -> str:

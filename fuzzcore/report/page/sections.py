@@ -40,6 +40,8 @@ def answer(summary: Summary, closest: Mapping[str, Sequence[float]]) -> tuple[st
     if not broken:
         but = f" but {words.counted(s.dismissed, 'dismissed finding')}" if s.dismissed else ""
         line = f"{effort} found nothing{but}, which is no proof. A longer search may find more."
+        if any(claim["proved"] for claim in s.claims):
+            line = f"{effort} found nothing{but}. What is proved stands below."
         return f"None of {words.counted(s.seeds, 'seed')} broke.", [line]
     lines = []
     for region, distances in closest.items():

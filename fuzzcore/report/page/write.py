@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from fuzzcore.corpus.claims import Claims
 from fuzzcore.corpus.contents import State
 from fuzzcore.corpus.listing import Listing, listing
 from fuzzcore.corpus.reader import Corpus
@@ -49,6 +50,7 @@ def _values(listed: Listing, history: dict[str, Any]) -> dict[str, Any]:
     header, summary = listed.header, listed.records.read(SUMMARY, Summary.from_record)
     entries = [entry for entry in listed.entries if entry not in listed.dismissals]
     closest, cards = sections.closest_by_region(entries), gallery.cards(listed)
+    claims = Claims.read(listed.records, header, listed.table).all
     layers = {
         name: listed.records.read(f"{COMPONENT}tracker/{name}", State.from_record).layers or {}
         for name in header.components.trackers
@@ -57,6 +59,7 @@ def _values(listed: Listing, history: dict[str, Any]) -> dict[str, Any]:
         "s": summary,
         "header": header,
         "answer": sections.answer(summary, closest),
+        "claims": listed.claims(),
         "could_be_closer": any(not entry.minimized for entry in entries),
         "heat_map": sections.heat_map(listed, summary),
         "errors": sections.errors(listed, entries),
@@ -69,5 +72,5 @@ def _values(listed: Listing, history: dict[str, Any]) -> dict[str, Any]:
         "layers": layers,
         "omissions": sections.omissions(listed, summary),
         "flags": command.flags_of(header, summary),
-        "command": command.command_for(header, summary),
+        "command": command.command_for(header, summary, {n: c.terms for n, c in claims.items()}),
     }

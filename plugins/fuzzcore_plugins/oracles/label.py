@@ -1,5 +1,8 @@
 """The oracle for a changed class."""
 
+import torch
+from torch import Tensor
+
 import fuzzcore
 from fuzzcore_plugins.oracles.excess import RELATIVE_ERROR
 
@@ -15,6 +18,12 @@ class Label(fuzzcore.Oracle):
 
     def describe(self, outcome: int) -> str:
         return f"becomes {self._class_name(outcome)}"
+
+    def conditions(self, samples: fuzzcore.Samples) -> Tensor:
+        labels, classes = samples.labels[:, None], samples.seed_scores.shape[1]
+        others = (labels + torch.arange(1, classes, device=labels.device)) % classes
+        units = torch.eye(classes, classes + 1, device=labels.device)
+        return units[labels] - units[others]
 
     def judge(self, trial: fuzzcore.Trial) -> fuzzcore.Verdict:
         labels, top = trial.labels, trial.scores.amax(1)

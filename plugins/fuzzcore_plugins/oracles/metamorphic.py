@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Annotated
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -74,6 +75,19 @@ class Metamorphic(fuzzcore.Oracle):
         )
         self.claim = f"stays within {shown} of its label (squared, {factor:g} times the seeds' MSE)"
         return limits
+
+    def conditions(self, samples: fuzzcore.Samples) -> Tensor | None:
+        if self._softmax:
+            return None
+        references = (samples.labels if self.checks_seeds else samples.seed_scores).double()
+        units = torch.eye(references.shape[1], device=references.device).expand(
+            len(samples), -1, -1
+        )
+        sides = [
+            torch.cat([sign * units, (self._limits - sign * references)[:, :, None]], 2)
+            for sign in (1, -1)
+        ]
+        return torch.cat(sides, 1)
 
     def judge(self, trial: fuzzcore.Trial) -> fuzzcore.Verdict:
         values, references = trial.scores, trial.labels if self.checks_seeds else trial.seed_scores

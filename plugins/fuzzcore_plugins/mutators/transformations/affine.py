@@ -1,14 +1,21 @@
 """Transformations that move pixels. All are about the image's centre."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 import fuzzcore
 from fuzzcore_plugins.mutators.transformations.amounts import Amount, Length, pixels
-from fuzzcore_plugins.mutators.transformations.warp import Border, Warp
+from fuzzcore_plugins.mutators.transformations.critical import halves_between, one_in_each
+from fuzzcore_plugins.mutators.transformations.warp import Border, Sampling, Warp
+
+#: Added to an amount. At a round one, pixels lie exactly halfway between two sources.
+_TIE_BREAK = 1e-10
 
 
 class Affine(fuzzcore.Transformation):
@@ -31,6 +38,41 @@ class Affine(fuzzcore.Transformation):
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         return self._warp(images, self.sources(parameters), self._border)
+
+
+class Resampling(Affine):
+    """Its pixels' sources lie between other pixels."""
+
+    sweep_options: ClassVar[Mapping[str, str]] = {"sampling": "nearest"}
+
+    def __init__(
+        self, setup: fuzzcore.Setup, low: float, high: float, border: Border, sampling: Sampling
+    ) -> None:
+        super().__init__(setup, low, high, border)
+        self._is_nearest = sampling == "nearest"
+        self.limits += " with nearest-neighbour sampling" * self._is_nearest
+
+    @abstractmethod
+    def changes(self, x: Tensor, y: Tensor, centres: tuple[float, float]) -> Tensor:
+        """The amounts at which the source of a pixel at x and y from the centre enters another."""
+
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        if not self._is_nearest:
+            return super().apply(images, parameters)
+        exact = parameters.double()
+        exact = exact if exact is parameters else exact.round(decimals=6)
+        return self._warp.nearest(images, self.sources(exact + _TIE_BREAK), self._border)
+
+    def critical(self, image: Tensor) -> Tensor:
+        if not self._is_nearest:
+            raise ValueError("only with sampling=nearest can its results be listed.")
+        return self._amounts
+
+    @cached_property
+    def _amounts(self) -> Tensor:
+        _, height, width = self.setup.shape
+        changes = self.changes(*self._warp.offsets, ((width - 1) / 2, (height - 1) / 2))
+        return one_in_each(changes - _TIE_BREAK, self.low, self.high, self.neutral)
 
 
 class Translate(Affine):
@@ -61,6 +103,13 @@ class Translate(Affine):
         parameters[:, 1] = self.amounts(rows, rng)
         return parameters
 
+    def critical(self, image: Tensor) -> Tensor:
+        shifts = self.every_amount()
+        return torch.cartesian_prod(shifts, shifts, shifts.new_zeros(1))
+
+    def extent(self, parameters: Tensor) -> Tensor:
+        return parameters[:, 0].hypot(parameters[:, 1])
+
     def milder(self, parameters: Tensor) -> Tensor:
         swap = [1, 0, 2]
         return torch.cat(
@@ -78,11 +127,12 @@ class Translate(Affine):
         )
 
 
-class Scale(Affine):
+class Scale(Resampling):
     """Zoom out or in.
 
     low, high: the factor; 1 changes nothing.
     border: what comes into view: black, the nearest edge, or a mirror image.
+    sampling: a sweep takes nearest.
     """
 
     possible = (0.01, 100)
@@ -95,18 +145,27 @@ class Scale(Affine):
         low: Amount = 0.85,
         high: Amount = 1.15,
         border: Border = "black",
+        sampling: Sampling = "bilinear",
     ) -> None:
-        super().__init__(setup, low, high, border)
+        super().__init__(setup, low, high, border, sampling)
 
     def sources(self, parameters: Tensor) -> Sequence[Tensor | float]:
         shrink = 1 / parameters[:, 0]
         return shrink, 0, 0, 0, shrink, 0
 
+    def changes(self, x: Tensor, y: Tensor, centres: tuple[float, float]) -> Tensor:
+        parts = []
+        for offsets, centre in zip((x.unique(), y.unique()), centres, strict=True):
+            rows, halves = halves_between(centre + offsets / self.low, centre + offsets / self.high)
+            parts.append(offsets[rows] / (halves - centre))
+        return torch.cat(parts)
 
-class Shear(Affine):
+
+class Shear(Resampling):
     """Slant: move each line sideways by the amount times its height above the centre.
 
     border: what comes into view: black, the nearest edge, or a mirror image.
+    sampling: a sweep takes nearest.
     """
 
     possible = (-5, 5)
@@ -118,29 +177,58 @@ class Shear(Affine):
         low: Amount = -0.2,
         high: Amount = 0.2,
         border: Border = "black",
+        sampling: Sampling = "bilinear",
     ) -> None:
-        super().__init__(setup, low, high, border)
+        super().__init__(setup, low, high, border, sampling)
 
     def sources(self, parameters: Tensor) -> Sequence[Tensor | float]:
         return 1, parameters[:, 0], 0, 0, 1, 0
 
+    def changes(self, x: Tensor, y: Tensor, centres: tuple[float, float]) -> Tensor:
+        heights = y.unique()  # a line moves as one
+        rows, halves = halves_between(self.low * heights, self.high * heights)
+        return halves.div(heights[rows])
 
-class Rotate(Affine):
+
+class Rotate(Resampling):
     """Turn anticlockwise.
 
     low, high: degrees.
     border: what comes into view: black, the nearest edge, or a mirror image.
+    sampling: a sweep takes nearest.
     """
 
     unit = "°"
     possible = (-360, 360)
 
     def __init__(
-        self, setup: fuzzcore.Setup, *, low: float = -15, high: float = 15, border: Border = "black"
+        self,
+        setup: fuzzcore.Setup,
+        *,
+        low: float = -15,
+        high: float = 15,
+        border: Border = "black",
+        sampling: Sampling = "bilinear",
     ) -> None:
-        super().__init__(setup, low, high, border)
+        super().__init__(setup, low, high, border, sampling)
 
     def sources(self, parameters: Tensor) -> Sequence[Tensor | float]:
         angles = parameters[:, 0].deg2rad()
         cos, sin = angles.cos(), angles.sin()
         return cos, -sin, 0, sin, cos, 0
+
+    def changes(self, x: Tensor, y: Tensor, centres: tuple[float, float]) -> Tensor:
+        # Each coordinate of a source is its radius times the cosine of the angle plus a phase.
+        middle, reach = (math.radians(self.high + sign * self.low) / 2 for sign in (1, -1))
+        radii, parts = x.hypot(y), []
+        for phases, centre in zip((y.atan2(x), (-x).atan2(y)), centres, strict=True):
+            now = (middle + phases).cos()
+            ends = (centre + radii * (now + way * reach).clamp(-1, 1) for way in (-1, 1))
+            rows, halves = halves_between(*ends)
+            across = halves - centre
+            along = (x.square() + y.square())[rows] - across.square()  # exact, where acos is not
+            turns = along.sqrt().atan2(across)
+            parts += [(way * turns - phases[rows]).rad2deg() for way in (-1, 1)]
+        angles = torch.cat(parts)
+        laps = (angles + lap for lap in range(-720, 721, 360))
+        return torch.cat([each[(each >= self.low) & (each <= self.high + 1)] for each in laps])

@@ -51,6 +51,12 @@ class Occlude(fuzzcore.Transformation):
         super().__init__(setup, *sizes(low, high, setup.shape, least=1), grain=1)
         self._fill = fill
 
+    def critical(self, image: Tensor) -> Tensor:
+        _, height, width = self.setup.shape
+        places = torch.arange(max(height, width) + 1, device=image.device).float()
+        cases = torch.cartesian_prod(self.every_amount(), places, places)
+        return cases[(cases[:, 0] + cases[:, 1] <= width) & (cases[:, 0] + cases[:, 2] <= height)]
+
     def draw(self, rows: int, rng: torch.Generator) -> Tensor:
         parameters = super().draw(rows, rng)
         parameters[:, 1:] = place_squares(parameters[:, 0], self.setup.shape, parameters[:, 1:])

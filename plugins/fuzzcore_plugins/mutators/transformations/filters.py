@@ -72,6 +72,13 @@ class Filter(fuzzcore.Transformation):
         parameters[:, 1], parameters[:, 2] = self.variants(parameters), 0
         return parameters
 
+    def critical(self, image: Tensor) -> Tensor:
+        sizes = self.every_amount()[:: 1 + self._odd]
+        chances = (torch.arange(_ANGLES, device=image.device) + 0.5) / _ANGLES
+        cases = torch.cartesian_prod(sizes, chances, sizes.new_zeros(1))
+        cases[:, 1] = self.variants(cases)
+        return torch.as_tensor(cases.unique(dim=0))
+
     def milder(self, parameters: Tensor) -> Tensor:
         variants = super().milder(parameters)
         variants[:, :, 0] -= self._odd * (1 - variants[:, :, 0] % 2)
@@ -235,6 +242,9 @@ class Jpeg(fuzzcore.Transformation):
 
     def __init__(self, setup: fuzzcore.Setup, *, low: int = 30, high: int = 95) -> None:
         super().__init__(setup, low, high, grain=1)
+
+    def critical(self, image: Tensor) -> Tensor:
+        return self.every_amount()
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         cv2, arrays = opencv(), _to_host(images, as_levels=True)[..., ::-1].copy()  # as BGR

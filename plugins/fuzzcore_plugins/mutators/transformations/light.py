@@ -5,7 +5,15 @@ from torch import Tensor
 
 import fuzzcore
 from fuzzcore_plugins.mutators.transformations.amounts import Amount
+from fuzzcore_plugins.mutators.transformations.critical import (
+    level_changes,
+    one_in_each,
+    require_levels,
+)
 from fuzzcore_plugins.mutators.transformations.patterns import per_image
+
+#: At a round factor, products lie exactly halfway between two levels. So they all round up.
+_TIE_BREAK = 1 + 1e-6
 
 
 class Brightness(fuzzcore.Transformation):
@@ -25,7 +33,12 @@ class Brightness(fuzzcore.Transformation):
         super().__init__(setup, low, high, 1 / levels if levels else None)
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
-        return torch.add(images, per_image(parameters[:, 0])).clamp_(0, 1)
+        return torch.add(images, per_image(parameters[:, 0]).float()).clamp_(0, 1)
+
+    def critical(self, image: Tensor) -> Tensor:
+        levels = require_levels(self.setup)
+        steps = torch.arange(round(self.low * levels), round(self.high * levels) + 1)
+        return steps.to(image.device, torch.float64) / levels
 
     def words(self, amount: float) -> str:
         levels = self.setup.space.levels
@@ -45,4 +58,9 @@ class Contrast(fuzzcore.Transformation):
         super().__init__(setup, low, high)
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
-        return torch.mul(images, per_image(parameters[:, 0])).clamp_(0, 1)
+        return torch.mul(images, per_image(parameters[:, 0] * _TIE_BREAK).float()).clamp_(0, 1)
+
+    def critical(self, image: Tensor) -> Tensor:
+        levels = (image.double() * require_levels(self.setup)).round().unique()
+        changes = level_changes(0 * levels, levels, self.low, self.high) / _TIE_BREAK
+        return one_in_each(changes, self.low, self.high, self.neutral)

@@ -65,6 +65,9 @@ class Reflect(fuzzcore.Transformation):
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         return images.flip(self._dimension).where(parameters[:, 0, None, None, None] > 0, images)
 
+    def critical(self, image: Tensor) -> Tensor:
+        return self.every_amount()
+
     def expect(self, answers: Tensor, notes: Tensor) -> Tensor:
         if answers.is_floating_point():
             return (answers * self._changes).where(notes[:, :1] > 0, answers)

@@ -1,4 +1,4 @@
-"""Bilinear resampling of a batch, by a matrix for each row."""
+"""Resampling of a batch, by a matrix for each row."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -11,6 +11,7 @@ from torch.nn.functional import grid_sample
 from fuzzcore_plugins.mutators.transformations.opencv import opencv
 
 Border = Literal["black", "edge", "mirror"]
+Sampling = Literal["bilinear", "nearest"]
 
 _IN_TORCH = {"black": "zeros", "edge": "border", "mirror": "reflection"}
 _IN_OPENCV = {"black": "BORDER_CONSTANT", "edge": "BORDER_REPLICATE", "mirror": "BORDER_REFLECT"}
@@ -41,6 +42,29 @@ class Warp:
         sources = (matrices * self._scale).view(-1, 3) @ self._points
         grid = sources.view(-1, 2, *self._shape).permute(0, 2, 3, 1)
         return grid_sample(images, grid, padding_mode=_IN_TORCH[border], align_corners=False)
+
+    def nearest(self, images: Tensor, entries: Sequence[Tensor | float], border: Border) -> Tensor:
+        """In float64, so that a pixel changes its source where it should."""
+        columns = [torch.as_tensor(entry).to(images.device, torch.float64) for entry in entries]
+        matrices = torch.stack([c.expand(len(images)) for c in columns], 1).view(-1, 3)
+        # A source that only touches a boundary stays inside it.
+        sources = ((1 - 2.0**-48) * matrices @ self._points.double()).view(len(images), 2, -1)
+        height, width = self._shape
+        places, is_inside = [], torch.ones_like(sources[:, 0], dtype=torch.bool)
+        for source, size in zip(sources.unbind(1), (width, height), strict=True):
+            place = (source + size / 2).floor_().long()
+            if border == "mirror":
+                place = (place % (2 * size)).minimum((-1 - place) % (2 * size))
+            places.append(place.clamp(0, size - 1))
+            is_inside &= places[-1] == place
+        flat = (places[1] * width + places[0])[:, None].expand(-1, images.shape[1], -1)
+        moved = images.flatten(2).gather(2, flat)
+        return (moved.mul_(is_inside[:, None]) if border == "black" else moved).view(images.shape)
+
+    @property
+    def offsets(self) -> tuple[Tensor, Tensor]:
+        """Each pixel's x and y from the centre."""
+        return self._points[0].double(), self._points[1].double()
 
     def _in_opencv(self, images: Tensor, matrices: Tensor, border: Border) -> Tensor:
         cv2, size = opencv(), self._shape[::-1]

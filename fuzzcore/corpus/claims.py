@@ -1,0 +1,141 @@
+"""What sweeps and verifications have settled: for each claim, a verdict on every seed."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuzzcore.corpus.findings import Entry
+from fuzzcore.corpus.records import Record, expect
+from fuzzcore.corpus.schema import CLAIMS, Header, typed
+from fuzzcore.corpus.seeds import SeedTable
+from fuzzcore.corpus.snapshot import Snapshot
+
+
+class Standing(IntEnum):
+    """Of two for one seed, the greater holds: an example outweighs a proof."""
+
+    OPEN = 0
+    #: Tried, without an answer.
+    UNDECIDED = 1
+    PROVED = 2
+    #: Refuted, but only off the grid or by less than a finding must fail.
+    OFF_GRID = 3
+    BROKEN = 4
+
+
+#: What is kept for each seed.
+_SEED = np.dtype(
+    [
+        ("standing", np.int8),
+        # Whether a sweep has ended, how far it has come in its list, and that list's checksum.
+        ("done", np.bool_),
+        ("cursor", np.int64),
+        ("checksum", np.int64),
+        ("cases", np.int64),
+        # The time in which a verification did not decide it.
+        ("seconds", np.float64),
+        # The mildest that fail in a sweep.
+        ("parameters", np.float64, 3),
+    ]
+)
+_COLUMNS = _SEED.names or ()
+
+
+@dataclass
+class Terms:
+    text: str
+    #: The model's `definition_digest`: equal weights in other code are another model.
+    definition: str
+    #: Of a verification: the L-infinity radius, and its --time and --bounds. A sweep has none.
+    radius: float | None = None
+    time: float | None = None
+    bounds: str | None = None
+
+
+@dataclass
+class Claim:
+    terms: Terms
+    #: `[seeds]` of `_SEED`.
+    seeds: NDArray[Any]
+
+    @classmethod
+    def new(cls, terms: Terms, seeds: int) -> Self:
+        return cls(terms, np.zeros(seeds, _SEED))
+
+    def united(self, other: Self) -> Self:
+        if self.terms.definition != other.terms.definition:
+            return self
+        both = np.stack([self.seeds, other.seeds])
+        return replace(self, seeds=np.sort(both, axis=0, order=_COLUMNS[:-1])[1])
+
+
+@dataclass
+class Claims:
+    #: By the mutator that names the claim's region.
+    all: dict[str, Claim] = field(default_factory=dict)
+
+    @classmethod
+    def union(cls, parts: Iterable[Self]) -> Self:
+        united: dict[str, Claim] = {}
+        for name, claim in (item for part in parts for item in part.all.items()):
+            united[name] = united.get(name, claim).united(claim)
+        return cls(dict(sorted(united.items())))
+
+    def reopened(self) -> Self:
+        """For another model."""
+        return type(self)({n: Claim.new(c.terms, len(c.seeds)) for n, c in self.all.items()})
+
+    def shown_by(self, entries: Sequence[Entry]) -> Self:
+        """After a salvage, a broken seed that has lost its findings is open again."""
+        for claim in self.all.values():
+            is_shown = np.isin(np.arange(len(claim.seeds)), [entry.seed for entry in entries])
+            claim.seeds[(claim.seeds["standing"] == Standing.BROKEN) & ~is_shown] = 0
+        return self
+
+    def totals(
+        self, header: Header, table: SeedTable, entries: Sequence[Entry], with_rows: bool = False
+    ) -> list[dict[str, Any]]:
+        totals = []
+        for name, claim in self.all.items():
+            standings, radius = claim.seeds["standing"].copy(), claim.terms.radius
+            if radius and header.settings["norm"] != "l0":
+                # A campaign may have found it since. No other distance is below L-infinity's.
+                near = [e.seed for e in entries if e.distance <= radius * (1 + 1e-6)]
+                standings[near] = Standing.BROKEN
+            kinds = {"broken": standings == Standing.BROKEN, "proved": standings == Standing.PROVED}
+            kinds["open"] = ~(kinds["broken"] | kinds["proved"])
+            kinds["off_grid"] = standings == Standing.OFF_GRID
+            rows = {kind: table.rows[chosen & table.usable] for kind, chosen in kinds.items()}
+            totals.append(
+                {"mutator": name, "claim": claim.terms.text}
+                | {kind: len(own) for kind, own in rows.items()}
+                | ({"seeds": {k: own.tolist() for k, own in rows.items()}} if with_rows else {})
+            )
+        return totals
+
+    def record(self, header: Header) -> Record:
+        terms = {name: vars(claim.terms) for name, claim in self.all.items()}
+        arrays = {f"{n}/{key}": c.seeds[key] for n, c in self.all.items() for key in _COLUMNS}
+        return Record({"model": header.model_id, "claims": terms}, arrays)
+
+    @classmethod
+    def from_record(cls, record: Record, header: Header, table: SeedTable) -> Self:
+        claims = cls()
+        for name, terms in typed(dict[str, Terms], record.facts["claims"]).items():
+            expect(name in header.components.mutators)
+            claim = claims.all[name] = Claim.new(terms, len(table))
+            for key in _COLUMNS:
+                stored, column = record.arrays[f"{name}/{key}"], claim.seeds[key]
+                expect(stored.shape == column.shape and stored.dtype == column.dtype)
+                column[:] = stored
+            expect(np.isin(claim.seeds["standing"], list(Standing)).all())
+            expect(claim.seeds["cursor"].min() >= 0)
+        return claims if record.facts["model"] == header.model_id else claims.reopened()
+
+    @classmethod
+    def read(cls, records: Snapshot, header: Header, table: SeedTable) -> Self:
+        return records.read(CLAIMS, lambda record: cls.from_record(record, header, table))

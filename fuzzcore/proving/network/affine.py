@@ -1,0 +1,95 @@
+"""Values as sparse affine functions of a network's inputs and of its ReLUs' outputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+#: Beyond so many weights in one map, a single pass of bounds takes hours.
+MOST_WEIGHTS = 30_000_000
+
+
+class TooLarge(Exception):
+    """A map would not fit in memory."""
+
+
+@dataclass(frozen=True)
+class Affine:
+    """`matrix @ variables + bias`. The matrix has no columns for variables that came later."""
+
+    matrix: Any
+    bias: NDArray[np.float64]
+
+    def __len__(self) -> int:
+        return len(self.bias)
+
+    @classmethod
+    def constant(cls, values: NDArray[np.float64]) -> "Affine":
+        return cls(sparse.csr_array((len(values), 0)), values)
+
+    @classmethod
+    def stacked(cls, parts: Sequence["Affine"]) -> "Affine":
+        width = max(part.matrix.shape[1] for part in parts)
+        matrix = sparse.vstack([part.widened(width) for part in parts], format="csr")
+        return cls(matrix, np.concatenate([part.bias for part in parts]))
+
+    def widened(self, columns: int) -> Any:
+        own = self.matrix
+        return sparse.csr_array((own.data, own.indices, own.indptr), (len(self), columns))
+
+    def __getitem__(self, rows: NDArray[Any]) -> "Affine":
+        return Affine(self.matrix[rows], self.bias[rows])
+
+    def __add__(self, other: "Affine") -> "Affine":
+        width = max(self.matrix.shape[1], other.matrix.shape[1])
+        return Affine(self.widened(width) + other.widened(width), self.bias + other.bias)
+
+    def __sub__(self, other: "Affine") -> "Affine":
+        return self + other.scaled(-1.0)
+
+    def scaled(self, factors: NDArray[Any] | float) -> "Affine":
+        return self.mapped(sparse.diags_array(np.ones(len(self)) * factors))
+
+    def mapped(self, matrix: Any) -> "Affine":
+        matrix = sparse.csr_array(matrix)
+        # A row of the product has no more entries than its terms have, or than there are columns.
+        terms = abs(matrix).sign() @ np.diff(self.matrix.indptr)
+        if np.minimum(terms, self.matrix.shape[1]).sum() > 4 * MOST_WEIGHTS:
+            raise TooLarge
+        return Affine(matrix @ self.matrix, matrix @ self.bias)
+
+
+class Circuit:
+    """A network while it is built. Its variables are its inputs, and then each ReLU's output."""
+
+    def __init__(self, inputs: int) -> None:
+        #: What enters each layer of ReLUs.
+        self.layers: list[Affine] = []
+        self._variables = 0
+        self.inputs = self._new(inputs)
+
+    def relu(self, values: Affine) -> Affine:
+        self.layers.append(values)
+        if sum(layer.matrix.nnz for layer in self.layers) > 2 * MOST_WEIGHTS:
+            raise TooLarge
+        return self._new(len(values))
+
+    def maximum(self, one: Affine, other: Affine) -> Affine:
+        return one + self.relu(other - one)
+
+    def largest(self, values: Affine, windows: NDArray[np.int64]) -> Affine:
+        """Of each column of `windows`, by halves, so that the ReLUs lie in few layers."""
+        while len(windows) > 1:
+            half, count = len(windows) // 2, windows.shape[1]
+            pairs = values[windows[:half].ravel()], values[windows[half : 2 * half].ravel()]
+            values = Affine.stacked([self.maximum(*pairs), values[windows[2 * half :].ravel()]])
+            windows = np.arange(len(values)).reshape(-1, count)
+        return values[windows[0]]
+
+    def _new(self, count: int) -> Affine:
+        self._variables += count
+        matrix = sparse.eye_array(count, self._variables, k=self._variables - count, format="csr")
+        return Affine(matrix, np.zeros(count))

@@ -1,0 +1,150 @@
+"""A ReLU network in float64, in the one form that every method of bounds works on."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fuzzcore.proving.network.affine import Affine, Circuit
+
+#: With more of its entries in use, a matrix is multiplied faster in dense form.
+_DENSE_SHARE = 0.08
+
+
+class Matrix:
+    """`[outputs, inputs]`, for batches of rows."""
+
+    def __init__(self, entries: Any) -> None:
+        self._entries = entries
+        self._is_dense = entries.nnz > _DENSE_SHARE * np.prod(entries.shape)
+        self._plain = self._tensor(entries)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return rows @ self._plain.T if self._is_dense else (self._plain @ rows.T).T
+
+    def back(self, rows: Tensor) -> Tensor:
+        """Coefficients on its outputs, as coefficients on its inputs."""
+        return rows @ self._plain if self._is_dense else (self._transposed @ rows.T).T
+
+    def rows(self, chosen: Tensor) -> Tensor:
+        if self._is_dense:
+            return self._plain.index_select(0, chosen)
+        return torch.from_numpy(self._entries[chosen.numpy()].toarray())
+
+    @cached_property
+    def absolute(self) -> "Matrix":
+        return Matrix(abs(self._entries))
+
+    @cached_property
+    def _transposed(self) -> Tensor:
+        return self._tensor(self._entries.T.tocsr())
+
+    def _tensor(self, entries: Any) -> Tensor:
+        if self._is_dense:
+            return torch.from_numpy(entries.toarray())
+        entries.sum_duplicates()
+        parts = entries.indptr.astype(np.int32), entries.indices.astype(np.int32), entries.data
+        with warnings.catch_warnings(action="ignore"):  # that the layout is in beta
+            starts, columns, values = map(torch.from_numpy, parts)
+            return torch.sparse_csr_tensor(starts, columns, values, entries.shape)
+
+
+@dataclass(frozen=True)
+class Layer:
+    #: By source: 0 is the input, and n + 1 the ReLUs that follow layer n.
+    terms: dict[int, Matrix]
+    bias: Tensor
+    affine: Affine
+
+    def __len__(self) -> int:
+        return len(self.bias)
+
+    @classmethod
+    def of(cls, affine: Affine, sizes: Sequence[int]) -> "Layer":
+        """`sizes` are those of its sources."""
+        ends, matrix = [0, *accumulate(sizes)], affine.widened(sum(sizes))
+        blocks = (matrix[:, start:end] for start, end in pairwise(ends))
+        terms = {n: Matrix(block) for n, block in enumerate(blocks) if block.nnz}
+        return cls(terms or {0: Matrix(matrix[:, : sizes[0]])}, torch.tensor(affine.bias), affine)
+
+    def __call__(self, sources: Sequence[Tensor]) -> Tensor:
+        return self.linear(sources).add_(self.bias)
+
+    def linear(self, sources: Sequence[Tensor], absolute: bool = False) -> Tensor:
+        """Without the bias. `sources` are `[..., size]`."""
+        total = None
+        for source, matrix in self.terms.items():
+            values = sources[source]
+            part = (matrix.absolute if absolute else matrix)(values.reshape(-1, values.shape[-1]))
+            total = part if total is None else total.add_(part)
+        assert total is not None
+        return total.reshape(*values.shape[:-1], len(self))
+
+
+@dataclass(frozen=True)
+class Network:
+    inputs: int
+    #: A ReLU follows each but the last.
+    layers: tuple[Layer, ...]
+
+    @classmethod
+    def of(cls, circuit: Circuit, outputs: Affine) -> "Network":
+        sizes = [len(circuit.inputs), *map(len, circuit.layers)]
+        maps = enumerate([*circuit.layers, outputs], 1)
+        return cls(sizes[0], tuple(Layer.of(affine, sizes[:count]) for count, affine in maps))
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        """Where each layer of ReLUs lies among all neurons."""
+        return [slice(*ends) for ends in pairwise([0, *accumulate(map(len, self.layers[:-1]))])]
+
+    @property
+    def neurons(self) -> int:
+        return self.spans[-1].stop if self.spans else 0
+
+    @cached_property
+    def weights(self) -> int:
+        return sum(layer.affine.matrix.nnz for layer in self.layers)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        sources = [inputs]
+        for layer in self.layers[:-1]:
+            sources.append(layer(sources).relu_())
+        return self.layers[-1](sources)
+
+    def followed_by(self, weights: Tensor, offsets: Tensor) -> "Network":
+        last = self.layers[-1].affine.mapped(weights.numpy()) + Affine.constant(offsets.numpy())
+        sizes = [self.inputs, *map(len, self.layers[:-1])]
+        return Network(self.inputs, (*self.layers[:-1], Layer.of(last, sizes)))
+
+    def magnitudes(self, inputs: Tensor) -> Tensor:
+        """For each neuron and then each output: its value if no terms cancelled."""
+        sources = [inputs.abs()[None]]
+        for layer in self.layers:
+            sources.append(layer.linear(sources, absolute=True) + layer.bias.abs())
+        return torch.cat(sources[1:], 1)[0]
+
+    def reduced(self, kept: Tensor, active: Tensor) -> "Network":
+        """With only the `kept` ReLUs. Of the others, the `active` pass and the rest block."""
+        circuit = Circuit(self.inputs)
+        variables = circuit.inputs
+
+        def through(layer: Layer) -> Affine:
+            linear = variables.mapped(layer.affine.widened(len(variables)))
+            return linear + Affine.constant(layer.affine.bias)
+
+        for layer, span in zip(self.layers, self.spans, strict=False):
+            entering, rows = through(layer), np.flatnonzero(kept[span].numpy())
+            leaving = entering.scaled((active[span] & ~kept[span]).numpy())
+            if len(rows):
+                order = np.arange(len(layer))
+                order[rows] = len(layer) + np.arange(len(rows))
+                leaving = Affine.stacked([leaving, circuit.relu(entering[rows])])[order]
+            variables = Affine.stacked([variables, leaving])
+        return Network.of(circuit, through(self.layers[-1]))

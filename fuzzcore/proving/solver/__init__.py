@@ -1,0 +1,1 @@
+"""Deciding a property of a ReLU network: bounds, branching, and the search for an example."""

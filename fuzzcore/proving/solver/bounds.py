@@ -1,0 +1,209 @@
+"""Four ways to bound a network over boxes. Each tightens the boxes' bounds on neurons, and returns
+`[boxes, rows]` planes that lie below the outputs.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fuzzcore.proving.network.layers import Network
+from fuzzcore.proving.solver.problem import Boxes, Planes, Problem
+
+#: The values in one temporary tensor: few enough for the cache, and enough to share a call's cost.
+_BLOCK_VALUES, _FEWEST_ROWS = 2**17, 64
+_MOST_SYMBOLIC_VALUES = 2**27
+
+
+class Lines(NamedTuple):
+    """Between a neuron's bounds: `below * z <= relu(z) <= above * z + lift`."""
+
+    below: Tensor
+    above: Tensor
+    lift: Tensor
+
+    @classmethod
+    def within(cls, lows: Tensor, highs: Tensor) -> "Lines":
+        """The line below is the one that leaves the smaller area."""
+        depths, tops = lows.clamp(max=0).neg_(), highs.clamp(min=0)
+        above = tops / (tops + depths).clamp_(min=1e-300)
+        return cls((above > 0.5).double(), above, above * depths)
+
+
+def _tighten(problem: Problem, boxes: Boxes, span: slice, lows: Tensor, highs: Tensor) -> None:
+    boxes.lows[:, span].clamp_(min=lows - problem.slack[span])
+    boxes.highs[:, span].clamp_(max=highs + problem.slack[span])
+
+
+class _Intervals:
+    """Of each source of the next layer."""
+
+    def __init__(self, boxes: Boxes) -> None:
+        self._centres: list[Tensor] = []
+        self._radii: list[Tensor] = []
+        self._add(boxes.lower, boxes.upper)
+
+    def _add(self, lows: Tensor, highs: Tensor) -> None:
+        self._centres.append((highs + lows) / 2)
+        self._radii.append((highs - lows) / 2)
+
+    def add_relus(self, boxes: Boxes, span: slice) -> None:
+        self._add(boxes.lows[:, span].relu(), boxes.highs[:, span].relu())
+
+    def through(self, network: Network, number: int) -> tuple[Tensor, Tensor]:
+        layer = network.layers[number]
+        centres, radii = layer(self._centres), layer.linear(self._radii, absolute=True)
+        return centres - radii, centres + radii
+
+
+def interval(problem: Problem, boxes: Boxes) -> Planes:
+    network, known = problem.network, _Intervals(boxes)
+    for number, span in enumerate(network.spans):
+        _tighten(problem, boxes, span, *known.through(network, number))
+        known.add_relus(boxes, span)
+    lows = known.through(network, -1)[0] - problem.row_slack
+    return Planes(lows.new_zeros((*lows.shape, network.inputs)), lows)
+
+
+def _symbolic(problem: Problem, boxes: Boxes, is_relaxed: bool) -> Planes:
+    """Each value lies between two planes, as `[boxes, 1 + inputs, size]`: heights, then slopes."""
+    network, count = problem.network, len(boxes)
+    if count * network.inputs * max(map(len, network.layers)) > _MOST_SYMBOLIC_VALUES:
+        raise MemoryError
+    ones = boxes.lower.new_ones((count, 1))
+    lower, upper = (torch.cat([ones, end], 1)[:, :, None] for end in (boxes.lower, boxes.upper))
+
+    def extremes(planes: Tensor) -> tuple[Tensor, Tensor]:
+        ends = planes * lower, planes * upper
+        return torch.minimum(*ends).sum(1), torch.maximum(*ends).sum(1)
+
+    first = torch.eye(1 + network.inputs, dtype=torch.float64)[:, 1:].expand(count, -1, -1)
+    middles, gaps = [first], [torch.zeros_like(first)]
+    for layer, span in zip(network.layers, [*network.spans, None], strict=True):
+        problem.tick()
+        middle, gap = layer.linear(middles), layer.linear(gaps, absolute=True)
+        middle[:, 0] += layer.bias
+        below, above = middle - gap, middle + gap
+        if span is None:
+            break
+        (least, most_below), (least_above, most) = extremes(below), extremes(above)
+        _tighten(problem, boxes, span, least, most)
+        lows, highs = boxes.lows[:, span], boxes.highs[:, span]
+        is_on, is_unstable = (lows >= 0) & (highs > 0), (lows < 0) & (highs > 0)
+        if is_relaxed:  # each plane has its own range, and so its own line
+            under, over = Lines.within(least, most_below), Lines.within(least_above, most)
+            slopes, lift = (under.above, over.above), over.lift
+        else:  # a plane that changes its sign gives way to a constant
+            stays = (least_above >= 0).double()
+            slopes, lift = (0 * stays, stays), (1 - stays) * highs
+        for planes, slope in zip((below, above), slopes, strict=True):
+            planes *= torch.where(is_unstable, slope, is_on.double())[:, None]
+        above[:, 0] += is_unstable * lift
+        middles.append((above + below) / 2)
+        gaps.append((above - below) / 2)
+    return Planes(below[:, 1:].transpose(1, 2), below[:, 0] - problem.row_slack)
+
+
+def substitute(
+    network: Network,
+    waiting: dict[int, Tensor],
+    heights: Tensor,
+    lines: Callable[[int], Lines],
+    pulls: Sequence[Tensor] = (),
+    seen: dict[int, Tensor] | None = None,
+) -> Planes:
+    """Planes below `heights` plus the coefficients that are `waiting`, by source.
+
+    `pulls` are more coefficients, on what enters each layer of ReLUs. Those that reach the ReLUs'
+    outputs are left in `seen`.
+    """
+    for number in reversed(range(len(pulls) or max(waiting))):
+        if (outer := waiting.pop(number + 1, None)) is None:
+            if not pulls:
+                continue
+            outer = torch.zeros_like(pulls[number])
+        below, above, lift = lines(number)
+        negative = outer.clamp(max=0)
+        inner = (outer - negative).mul_(below).addcmul_(negative, above)
+        if pulls:
+            inner += pulls[number]
+        if seen is not None:
+            seen[number] = outer
+        layer = network.layers[number]
+        heights = negative.mul_(lift).sum(1).add_(heights).addmv_(inner, layer.bias)
+        for source, matrix in layer.terms.items():
+            part = matrix.back(inner)
+            waiting[source] = part.add_(waiting[source]) if source in waiting else part
+    slopes = waiting.get(0)
+    is_flat = slopes is None
+    return Planes(heights.new_zeros((len(heights), network.inputs)) if is_flat else slopes, heights)  # type: ignore[arg-type]
+
+
+def planes_below(
+    problem: Problem,
+    lines: Sequence[Lines],
+    number: int,
+    owners: Tensor,
+    neurons: Tensor,
+    signs: Tensor,
+) -> Planes:
+    """Below `signs` times these values of a layer, each in the box that owns it."""
+    layer = problem.network.layers[number]
+
+    def own_lines(before: int) -> Lines:
+        if len(lines[before].lift) == 1:
+            return lines[before]
+        return Lines(*(tensor.index_select(0, owners) for tensor in lines[before]))
+
+    problem.tick()
+    waiting = {n: matrix.rows(neurons).mul_(signs[:, None]) for n, matrix in layer.terms.items()}
+    return substitute(problem.network, waiting, signs * layer.bias[neurons], own_lines)
+
+
+def rows_at_once(network: Network) -> int:
+    return max(_FEWEST_ROWS, _BLOCK_VALUES // max(network.inputs, *map(len, network.layers)))
+
+
+def backward(problem: Problem, boxes: Boxes) -> Planes:
+    """Only neurons whose sign is open are substituted back: the others' lines are exact."""
+    network, known, lines = problem.network, _Intervals(boxes), list[Lines]()
+    block = rows_at_once(network)
+    for number, span in enumerate(network.spans):
+        _tighten(problem, boxes, span, *known.through(network, number))
+        lows, highs = boxes.lows[:, span], boxes.highs[:, span]
+        # The nearer bound goes first: if it settles the sign, the other is not needed.
+        for is_nearer in (True, False) if number else ():
+            owners, neurons = ((lows < 0) & (highs > 0)).nonzero(as_tuple=True)
+            if is_nearer:
+                nearer = torch.where(-lows < highs, 1.0, -1.0).double()
+            signs = nearer[owners, neurons] * (1 if is_nearer else -1)
+            least = torch.empty_like(signs)
+            for start in range(0, len(owners), block):
+                part = slice(start, start + block)
+                planes = planes_below(
+                    problem, lines, number, owners[part], neurons[part], signs[part]
+                )
+                least[part] = planes.least(boxes.lower[owners[part]], boxes.upper[owners[part]])
+            least -= problem.slack[span][neurons]
+            places = owners, neurons
+            lows[places] = lows[places].maximum(least.where(signs > 0, -torch.inf))
+            highs[places] = highs[places].minimum(-least.where(signs < 0, -torch.inf))
+        known.add_relus(boxes, span)
+        lines.append(Lines.within(lows, highs))
+    rows, parts = len(network.layers[-1]), []
+    for pairs in torch.arange(len(boxes) * rows).split(block):
+        ones = torch.ones(len(pairs), dtype=torch.float64)
+        parts.append(planes_below(problem, lines, -1, pairs // rows, pairs % rows, ones))
+    planes = Planes.joined(parts).map(lambda tensor: tensor.unflatten(0, (-1, rows)))
+    return Planes(planes.slopes, planes.heights - problem.row_slack)
+
+
+Method = Callable[[Problem, Boxes], Planes]
+METHODS: dict[str, Method] = {
+    "interval": interval,
+    "symbolic": partial(_symbolic, is_relaxed=False),
+    "relaxed": partial(_symbolic, is_relaxed=True),
+    "backward": backward,
+}

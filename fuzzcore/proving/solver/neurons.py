@@ -1,0 +1,81 @@
+"""Branch and bound on neurons, as in Neurify: for networks with many inputs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fuzzcore.proving.solver import leaves
+from fuzzcore.proving.solver.bounds import Lines, Method, backward
+from fuzzcore.proving.solver.dual import Ascent, Multipliers, ascend
+from fuzzcore.proving.solver.problem import Boxes, Planes, Problem, Suspects
+
+_BATCH_VALUES, _MOST_REGIONS = 2**17, 256
+_FIRST_STEPS, _STEPS = 40, 12
+#: A branch starts from its parent's multipliers, which are nearly right.
+_RATE = 0.1
+
+
+def split_neurons(problem: Problem, root: Boxes, method: Method) -> Iterator[Suspects]:
+    """Ends when every clause is ruled out under every choice of signs."""
+    least = method(problem, root).least(root.lower[:, None], root.upper[:, None])[0]
+    (clauses,) = (~(least[problem.clauses] > 0).any(1)).nonzero(as_tuple=True)
+    if not len(clauses):
+        return
+    problem, root = _reduced(problem, root)
+    network = problem.network
+    count = max(2, min(_MOST_REGIONS, _BATCH_VALUES // max(network.inputs, network.neurons)))
+    if method is not backward:
+        count = max(1, count // network.inputs)
+    stack = [Multipliers.first(problem, root.take(0 * clauses), clauses)]
+    while stack:
+        regions = Multipliers.popped(stack, count)
+        boxes = root.take(0 * regions.clauses)
+        boxes.lows.masked_fill_(regions.signs > 0, 0)
+        boxes.highs.masked_fill_(regions.signs < 0, 0)
+        ascent = _bounded(problem, boxes, regions, method)
+        left = ~(ascent.bounds > 0)
+        lifts = Lines.within(boxes.lows, boxes.highs).lift
+        can_split = lifts > 4 * problem.slack[: network.neurons]
+        suspects, unsettled = [ascent.planes.lowest_corner(boxes.lower, boxes.upper)[left]], 0
+        for row in (left & ~can_split.any(1)).nonzero().flatten().tolist():
+            box, left[row] = boxes.take(slice(row, row + 1)), False
+            point = leaves.settle(problem, box, int(regions.clauses[row]), regions.signs[row])
+            if point is not None:
+                suspects.insert(0, point[None])
+                unsettled += 1
+        if left.any():
+            (rows,) = left.nonzero(as_tuple=True)
+            rows = rows[ascent.bounds[rows].argsort(descending=True)]
+            scores = (ascent.losses + 1e-200 * lifts).where(can_split, -1)
+            stack.append(_branches(ascent.multipliers.take(rows), scores[rows].argmax(1, True)))
+        yield Suspects(torch.cat(suspects), unsettled, len(regions))
+
+
+def _reduced(problem: Problem, root: Boxes) -> tuple[Problem, Boxes]:
+    """Without the ReLUs whose sign is the same all over the box."""
+    kept = root.unstable[0]
+    network = problem.network.reduced(kept, root.lows[0] >= 0)
+    slack = torch.cat([problem.slack[: len(kept)][kept], problem.row_slack])
+    root = replace(root, lows=root.lows[:, kept], highs=root.highs[:, kept])
+    return replace(problem, network=network, slack=slack), root
+
+
+def _bounded(problem: Problem, boxes: Boxes, regions: Multipliers, method: Method) -> Ascent:
+    if method is backward:
+        if regions.signs.any():
+            return ascend(problem, boxes, regions, _STEPS, _RATE)
+        return ascend(problem, boxes, regions, _FIRST_STEPS)
+    planes: Planes = method(problem, boxes)
+    least = planes.least(boxes.lower[:, None], boxes.upper[:, None])
+    bounds: Tensor = least.gather(1, problem.clauses[regions.clauses]).amax(1)
+    bounds.masked_fill_((boxes.lows > boxes.highs).any(1), torch.inf)  # the signs cannot hold
+    return ascend(problem, boxes, regions, 0)._replace(bounds=bounds)
+
+
+def _branches(regions: Multipliers, neurons: Tensor) -> Multipliers:
+    both = regions.map(lambda tensor: tensor.repeat_interleave(2, 0))
+    both.signs[0::2].scatter_(1, neurons, 1)
+    both.signs[1::2].scatter_(1, neurons, -1)
+    return both
