@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import torch
 
@@ -100,6 +100,10 @@ def sweep(model: object, seeds: object, **settings: Any) -> Proofs:
     return proofs.sweep({"model": model, "seeds": seeds, **settings})
 
 
+@overload
+def verify(model: object, *, vnnlib: _Path, **settings: Any) -> Verification: ...
+@overload
+def verify(model: object, seeds: object, **settings: Any) -> Proofs: ...
 @torch.inference_mode(False)
 def verify(
     model: object,

@@ -68,6 +68,8 @@ class Circuit:
     def __init__(self, inputs: int) -> None:
         #: What enters each layer of ReLUs.
         self.layers: list[Affine] = []
+        #: By layer, for one that only passes on maxima: `[candidates, maxima]` neurons.
+        self.pools: dict[int, NDArray[np.int64]] = {}
         self._variables = 0
         self.inputs = self._new(inputs)
 
@@ -82,12 +84,24 @@ class Circuit:
 
     def largest(self, values: Affine, windows: NDArray[np.int64]) -> Affine:
         """Of each column of `windows`, by halves, so that the ReLUs lie in few layers."""
+        neurons = self._neurons_of(values[windows.ravel()])
+        candidates = None if neurons is None else neurons.reshape(windows.shape)
         while len(windows) > 1:
             half, count = len(windows) // 2, windows.shape[1]
             pairs = values[windows[:half].ravel()], values[windows[half : 2 * half].ravel()]
             values = Affine.stacked([self.maximum(*pairs), values[windows[2 * half :].ravel()]])
             windows = np.arange(len(values)).reshape(-1, count)
-        return values[windows[0]]
+        if candidates is None:
+            return values[windows[0]]
+        # This ReLU changes nothing. It gives the maxima bounds of their own, from the candidates'.
+        self.pools[len(self.layers)] = candidates
+        return self.relu(values[windows[0]])
+
+    def _neurons_of(self, values: Affine) -> NDArray[np.int64] | None:
+        """If each value is the output of a ReLU: of which."""
+        matrix, neurons = values.matrix, values.matrix.indices.astype(np.int64) - len(self.inputs)
+        is_plain = (np.diff(matrix.indptr) == 1).all() and (matrix.data == 1).all()
+        return neurons if is_plain and (neurons >= 0).all() and not values.bias.any() else None
 
     def _new(self, count: int) -> Affine:
         self._variables += count

@@ -92,12 +92,15 @@ class Network:
     inputs: int
     #: A ReLU follows each but the last.
     layers: tuple[Layer, ...]
+    #: As `Circuit.pools`.
+    pools: dict[int, Tensor]
 
     @classmethod
     def of(cls, circuit: Circuit, outputs: Affine) -> "Network":
         sizes = [len(circuit.inputs), *map(len, circuit.layers)]
         maps = enumerate([*circuit.layers, outputs], 1)
-        return cls(sizes[0], tuple(Layer.of(affine, sizes[:count]) for count, affine in maps))
+        layers = tuple(Layer.of(affine, sizes[:count]) for count, affine in maps)
+        return cls(sizes[0], layers, {n: torch.from_numpy(v) for n, v in circuit.pools.items()})
 
     @cached_property
     def spans(self) -> list[slice]:
@@ -121,7 +124,7 @@ class Network:
     def followed_by(self, weights: Tensor, offsets: Tensor) -> "Network":
         last = self.layers[-1].affine.mapped(weights.numpy()) + Affine.constant(offsets.numpy())
         sizes = [self.inputs, *map(len, self.layers[:-1])]
-        return Network(self.inputs, (*self.layers[:-1], Layer.of(last, sizes)))
+        return Network(self.inputs, (*self.layers[:-1], Layer.of(last, sizes)), self.pools)
 
     def magnitudes(self, inputs: Tensor) -> Tensor:
         """For each neuron and then each output: its value if no terms cancelled."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,13 +26,7 @@ class Value:
     """A tensor that depends on the input."""
 
     shape: torch.Size
-    make: Callable[[], Affine]
-    #: If it is the ReLU of something: that. A max-pool goes first, which needs fewer ReLUs.
-    before_relu: "Value | None" = None
-
-    @cached_property
-    def affine(self) -> Affine:
-        return self.make()
+    affine: Affine
 
 
 @dataclass(frozen=True)
@@ -211,13 +205,11 @@ def _convolution(call: Call) -> Affine:
 
 def _largest(call: Call, value: Value, windows: Tensor) -> Affine:
     """`windows` are `[taps, results]` numbers from 1, where 0 is padding."""
-    entering = (value.before_relu or value).affine
-    is_real = torch.from_numpy(np.append(False, entering.bias > -np.inf))[windows]
+    is_real = torch.from_numpy(np.append(False, value.affine.bias > -np.inf))[windows]
     windows = windows.where(is_real, (windows * is_real).amax(0))
     if not windows.all():
         raise Unsupported("with a window that holds only padding")
-    largest = call.circuit.largest(entering, windows.numpy() - 1)
-    return call.circuit.relu(largest) if value.before_relu else largest
+    return call.circuit.largest(value.affine, windows.numpy() - 1)
 
 
 def _max_pool(rank: int, call: Call) -> Affine:
@@ -290,5 +282,6 @@ RULES: dict[str, Callable[[Call], Affine]] = {
     "linear": _linear,
     "maximum": partial(_extreme, 1.0),
     "minimum": partial(_extreme, -1.0),
+    "relu": lambda call: call.circuit.relu(call.only_first().affine),
     "relu6": lambda call: _between(call, 0, 6),
 }

@@ -49,7 +49,7 @@ class _Tracer(TorchFunctionMode):
         # By their memory: the tensors are kept alive, so that no other takes their place.
         self._known: dict[int, dict[int, Value]] = {}
         self._alive: list[Tensor] = []
-        self._bind(inputs, Value(inputs.shape, lambda: self.circuit.inputs))
+        self._bind(inputs, Value(inputs.shape, self.circuit.inputs))
 
     def value_of(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor) or not leaf.numel():
@@ -77,7 +77,7 @@ class _Tracer(TorchFunctionMode):
             given = replaced([arguments, keywords], self.value_of)
             if not any(isinstance(leaf, Value) for leaf in leaves(given)):
                 return function(*arguments, **keywords)
-            if name not in (*RULES, *_ENDINGS, "relu") or "out" in keywords:
+            if name not in (*RULES, *_ENDINGS) or "out" in keywords:
                 raise Unsupported
             result = function(*arguments, **keywords)
             call = Call(self.circuit, function, given[0], given[1], torch.Size(), None)
@@ -109,8 +109,6 @@ class _Tracer(TorchFunctionMode):
         ending = next((self.endings[value] for value in call.values if value in self.endings), None)
         if ending and RULES.get(name) is not RULES["view"]:
             raise Unsupported(f"after {ending}")
-        if name == "relu":
-            return Value(call.shape, lambda: self.circuit.relu(first.affine), first)
         if name in _ENDINGS:
             axis = call.get(1, "dim")
             if name != "sigmoid" and call.shape[-1 if axis is None else axis] != call.shape.numel():
@@ -118,7 +116,7 @@ class _Tracer(TorchFunctionMode):
             affine, ending = first.affine, name
         else:
             affine = RULES[name](call)
-        value = Value(call.shape, lambda: affine)
+        value = Value(call.shape, affine)
         if ending:
             self.endings[value] = ending
         return value

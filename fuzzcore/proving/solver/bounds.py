@@ -31,6 +31,11 @@ class Lines(NamedTuple):
         above = tops / (tops + depths).clamp_(min=1e-300)
         return cls((above > 0.5).double(), above, above * depths)
 
+    def capped(self, shares: Tensor, highs: Tensor) -> "Lines":
+        """With these shares of the lines above given to the level lines at `highs`."""
+        kept = 1 - shares
+        return Lines(self.below, self.above * kept, self.lift * kept + shares * highs.relu())
+
 
 def _tighten(problem: Problem, boxes: Boxes, span: slice, lows: Tensor, highs: Tensor) -> None:
     boxes.lows[:, span].clamp_(min=lows - problem.slack[span])
@@ -166,16 +171,40 @@ def rows_at_once(network: Network) -> int:
     return max(_FEWEST_ROWS, _BLOCK_VALUES // max(network.inputs, *map(len, network.layers)))
 
 
+def _are_better_capped(
+    problem: Problem, boxes: Boxes, lines: Sequence[Lines], number: int
+) -> Tensor:
+    """For a layer of maxima. The ReLUs that make one up may all be at their loosest at once, so
+    that the plane above it lies mostly above its own bound.
+    """
+    highs = boxes.highs[:, problem.network.spans[number]]
+    owners, neurons = (highs > 0).nonzero(as_tuple=True)
+    down = -torch.ones(len(owners), dtype=torch.float64)
+    result = torch.zeros_like(highs, dtype=torch.bool)
+    for part in torch.arange(len(owners)).split(rows_at_once(problem.network)):
+        own = owners[part], neurons[part]
+        planes = planes_below(problem, lines, number, *own, down[part])
+        middles = (boxes.lower + boxes.upper)[own[0]] / 2
+        result[own] = -planes.least(middles, middles) > highs[own]
+    return result
+
+
 def backward(problem: Problem, boxes: Boxes) -> Planes:
     """Only neurons whose sign is open are substituted back: the others' lines are exact."""
     network, known, lines = problem.network, _Intervals(boxes), list[Lines]()
-    block = rows_at_once(network)
+    block, is_pooled = rows_at_once(network), torch.zeros(network.neurons, dtype=torch.bool)
+    for pool in network.pools.values():
+        is_pooled[pool] = True
     for number, span in enumerate(network.spans):
         _tighten(problem, boxes, span, *known.through(network, number))
         lows, highs = boxes.lows[:, span], boxes.highs[:, span]
+        if (candidates := network.pools.get(number)) is not None:
+            lows.copy_(boxes.lows[:, candidates].amax(1).relu())
+            highs.copy_(boxes.highs[:, candidates].amax(1).relu())
         # The nearer bound goes first: if it settles the sign, the other is not needed.
         for is_nearer in (True, False) if number else ():
-            owners, neurons = ((lows < 0) & (highs > 0)).nonzero(as_tuple=True)
+            is_wanted = ((lows < 0) | is_pooled[span]) & (highs > 0)
+            owners, neurons = is_wanted.nonzero(as_tuple=True)
             if is_nearer:
                 nearer = torch.where(-lows < highs, 1.0, -1.0).double()
             signs = nearer[owners, neurons] * (1 if is_nearer else -1)
@@ -192,6 +221,9 @@ def backward(problem: Problem, boxes: Boxes) -> Planes:
             highs[places] = highs[places].minimum(-least.where(signs < 0, -torch.inf))
         known.add_relus(boxes, span)
         lines.append(Lines.within(lows, highs))
+        if candidates is not None:
+            boxes.caps[:, span] = _are_better_capped(problem, boxes, lines, number)
+            lines[-1] = lines[-1].capped(boxes.caps[:, span].double(), highs)
     rows, parts = len(network.layers[-1]), []
     for pairs in torch.arange(len(boxes) * rows).split(block):
         ones = torch.ones(len(pairs), dtype=torch.float64)

@@ -24,6 +24,7 @@ class Multipliers(Batch):
     #: `[rows, neurons]`: 1 or -1 where a neuron is assumed to be on or off, and else 0.
     signs: Tensor
     #: `[rows, neurons]`: the slope of the line below each ReLU, and the price of each assumption.
+    #: For a maximum, the slope is the share of its cap.
     slopes: Tensor
     prices: Tensor
     #: `[rows, width]`: how the clause's rows are mixed.
@@ -31,7 +32,7 @@ class Multipliers(Batch):
 
     @classmethod
     def first(cls, problem: Problem, boxes: Boxes, clauses: Tensor) -> "Multipliers":
-        slopes = Lines.within(boxes.lows, boxes.highs).below
+        slopes = Lines.within(boxes.lows, boxes.highs).below.where(~problem.maxima, boxes.caps)
         shares = slopes.new_ones((len(clauses), problem.clauses.shape[1]))
         signs = torch.zeros_like(slopes, dtype=torch.int8)
         return cls(clauses, signs, slopes, torch.zeros_like(slopes), shares / shares.shape[1])
@@ -66,11 +67,14 @@ def ascend(
     fixed, is_unstable = Lines.within(boxes.lows, boxes.highs), boxes.unstable
     signs, has_signs = start.signs.double(), bool(start.signs.any())
     slopes, shares = _Adam(start.slopes, rate), _Adam(start.shares, rate / 2)
+    is_unstable, has_maxima = is_unstable & ~problem.maxima, bool(problem.maxima.any())
     prices: _Adam | None = None
     now, best = start, None
     for step in range(steps + 1):
         problem.tick()
         lines = fixed._replace(below=now.slopes.where(is_unstable, fixed.below))
+        if has_maxima:
+            lines = lines.capped(now.slopes * problem.maxima, boxes.highs)
         planes, outer = _bound(problem, lines, rows, now, signs if has_signs else None)
         bounds = planes.least(boxes.lower, boxes.upper)
         latest = Ascent(bounds, planes, now, outer)
@@ -79,7 +83,10 @@ def ascend(
             break
         corner = planes.lowest_corner(boxes.lower, boxes.upper)
         entering, outputs = _relaxed_values(problem, lines, corner, outer)
-        changes = {"slopes": slopes.climb(outer.relu() * entering, step).clamp_(0, 1).clone()}
+        gradient = outer.relu() * entering
+        if has_maxima:
+            gradient = gradient.where(~problem.maxima, (-outer).relu() * (entering - boxes.highs))
+        changes = {"slopes": slopes.climb(gradient, step).clamp_(0, 1).clone()}
         if has_signs:
             prices = prices or _Adam(start.prices, rate / 2 * _sizes(network.spans, outer))
             changes["prices"] = prices.climb(-signs * entering, step).clamp_(min=0).clone()

@@ -1,7 +1,7 @@
 """Branch and bound on the input, as in ReluVal: for networks with few inputs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ class _Parts(Boxes):
     open: Tensor
 
     def boxes(self, rows: Tensor) -> Boxes:
-        return Boxes(self.lower[rows], self.upper[rows], self.lows[rows], self.highs[rows])
+        return Boxes(*(getattr(self, field.name)[rows] for field in fields(Boxes)))
 
 
 def split_inputs(problem: Problem, root: Boxes, method: Method) -> Iterator[Suspects]:
@@ -38,7 +38,7 @@ def split_inputs(problem: Problem, root: Boxes, method: Method) -> Iterator[Susp
         rows = problem.clauses[clauses]
         planes = planes.map(lambda tensor: tensor[owners[:, None], rows])  # noqa: B023
         boxes = _clipped(parts.boxes(owners), planes)
-        left = (boxes.lower <= boxes.upper).all(1)
+        left = ~boxes.are_empty
         owners, clauses, boxes, planes = (
             owners[left],
             clauses[left],
@@ -50,7 +50,7 @@ def split_inputs(problem: Problem, root: Boxes, method: Method) -> Iterator[Susp
         ascent, scores = _bounded(problem, boxes, clauses, planes, _STEPS * (method is backward))
         if method is backward:
             boxes = _clipped(boxes, ascent.planes.map(lambda tensor: tensor[:, None]))
-        left = (boxes.lower <= boxes.upper).all(1)
+        left = ~boxes.are_empty
         corners = ascent.planes.lowest_corner(boxes.lower, boxes.upper)
         suspects, unsettled = [corners[left], (boxes.lower + boxes.upper)[left] / 2], 0
         for pair in (left & _are_leaves(problem, boxes, root)).nonzero().flatten().tolist():
@@ -140,12 +140,8 @@ def _halves(
     scores.masked_fill_(widths * _MOST_ASPECT < widths.amax(1, True), -1)
     order = over_clauses(bounds[:, None], "amin")[:, 0].argsort(descending=True)
     twice = order.repeat_interleave(2)
-    halves = _Parts(
-        lower[twice],
-        upper[twice],
-        parts.lows[kept[twice]],
-        parts.highs[kept[twice]],
-        is_open[twice],
+    halves = replace(
+        parts.take(kept[twice]), lower=lower[twice], upper=upper[twice], open=is_open[twice]
     )
     axes = scores.argmax(1, True)[order]
     middles = ((lower + upper) / 2)[order].gather(1, axes)

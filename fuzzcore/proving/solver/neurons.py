@@ -55,11 +55,13 @@ def split_neurons(problem: Problem, root: Boxes, method: Method) -> Iterator[Sus
 
 def _reduced(problem: Problem, root: Boxes) -> tuple[Problem, Boxes]:
     """Without the ReLUs whose sign is the same all over the box."""
-    kept = root.unstable[0]
+    kept = root.unstable[0] | (problem.maxima & (root.highs[0] > 0))
     network = problem.network.reduced(kept, root.lows[0] >= 0)
     slack = torch.cat([problem.slack[: len(kept)][kept], problem.row_slack])
-    root = replace(root, lows=root.lows[:, kept], highs=root.highs[:, kept])
-    return replace(problem, network=network, slack=slack), root
+    root = replace(
+        root, lows=root.lows[:, kept], highs=root.highs[:, kept], caps=root.caps[:, kept]
+    )
+    return replace(problem, network=network, slack=slack, maxima=problem.maxima[kept]), root
 
 
 def _bounded(problem: Problem, boxes: Boxes, regions: Multipliers, method: Method) -> Ascent:

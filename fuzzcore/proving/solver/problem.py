@@ -51,6 +51,8 @@ class Problem:
     clauses: Tensor
     #: `[neurons + rows]`: the allowance for rounding.
     slack: Tensor
+    #: `[neurons]` bool: those that only pass on a maximum.
+    maxima: Tensor
     #: Called often. It raises when the time is up.
     tick: Callable[[], None] = lambda: None
 
@@ -60,7 +62,10 @@ class Problem:
         clearance = CLEARANCE * (claim.weights.abs() @ sizes)
         network = network.followed_by(claim.weights, claim.offsets - clearance)
         slack = ROUNDING * network.magnitudes(claim.lower.abs().maximum(claim.upper.abs()))
-        return cls(network, claim.clauses, slack, tick)
+        maxima = torch.zeros(network.neurons, dtype=torch.bool)
+        for number in network.pools:
+            maxima[network.spans[number]] = True
+        return cls(network, claim.clauses, slack, maxima, tick)
 
     @property
     def row_slack(self) -> Tensor:
@@ -107,11 +112,18 @@ class Boxes(Batch):
     #: `[boxes, neurons]`: what is known of the values that enter the ReLUs. Bounds tighten them.
     lows: Tensor
     highs: Tensor
+    #: `[boxes, neurons]` bool: the maxima that are best bounded from above by their highs alone.
+    caps: Tensor
 
     @classmethod
     def around(cls, lower: Tensor, upper: Tensor, network: Network) -> "Boxes":
         unknown = lower.new_full((len(lower), network.neurons), torch.inf)
-        return Boxes(lower, upper, -unknown, unknown)
+        return Boxes(lower, upper, -unknown, unknown, unknown < 0)
+
+    @property
+    def are_empty(self) -> Tensor:
+        """Never by way of NaN, which must not count as a proof."""
+        return (self.lower > self.upper).any(1)
 
     @property
     def unstable(self) -> Tensor:
