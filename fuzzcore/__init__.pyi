@@ -2,6 +2,7 @@
 
 from .api import adequacy as adequacy
 from .api import coverage as coverage
+from .api import harden as harden
 from .api import merge as merge
 from .api import minimize as minimize
 from .api import prune as prune

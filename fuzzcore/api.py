@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 
@@ -21,6 +21,9 @@ from fuzzcore.triage import junit as xml
 from fuzzcore.triage import rank as ranking
 from fuzzcore.triage import replay as replaying
 from fuzzcore.triage.minimize import driver
+
+if TYPE_CHECKING:
+    from fuzzcore.hardening.harden import Hardening
 
 _Path = str | os.PathLike[str]
 
@@ -116,3 +119,21 @@ def verify(
     """Prove or refute the property in `vnnlib`, or each seed's L-infinity ball of `radius=`."""
     file = None if vnnlib is None else Path(vnnlib).expanduser()
     return proofs.verify({"model": model, "seeds": seeds, **settings}, file, bounds)
+
+
+@torch.inference_mode(False)
+def harden(
+    corpus: _Path,
+    output: _Path,
+    *,
+    method: str = "denoise",
+    denoiser: str | None = None,
+    clean: object = None,
+    steps: int | None = None,
+    **settings: Any,
+) -> "Hardening":
+    """Train a defence on the findings, write it as the ONNX file `output`, and measure it."""
+    from fuzzcore.hardening.harden import Plan, harden  # onnx is slow to import
+
+    plan = Plan(Path(output).expanduser(), method, denoiser, clean, steps)
+    return harden(Path(corpus).expanduser(), plan, settings)

@@ -24,8 +24,8 @@ def competition(suite: str) -> None:
         wrong += {result.verdict, row["verdict"]} == {"sat", "unsat"}
     slowest = max(seconds, key=lambda name: seconds[name])
     print(
-        f"{suite}: {right} of {len(rows)} right and {wrong} wrong, in {sum(seconds.values()):.0f} s; "
-        f"the slowest is {slowest}, {seconds[slowest]:.1f} s",
+        f"{suite}: {right} of {len(rows)} right and {wrong} wrong, "
+        f"in {sum(seconds.values()):.0f} s; the slowest is {slowest}, {seconds[slowest]:.1f} s",
         flush=True,
     )
 
@@ -41,8 +41,8 @@ def balls(seconds: float) -> None:
         proved = {each["seed"] for each in result.results if each["verdict"] == "proved"}
         print(
             f"lenet1, {levels}/255: of {result.seeds} seeds {result.proved} are proved and "
-            f"{result.refuted} refuted, in {result.seconds:.0f} s. A campaign breaks {len(broken)}, "
-            f"of which {len(broken & proved)} were proved",
+            f"{result.refuted} refuted, in {result.seconds:.0f} s. "
+            f"A campaign breaks {len(broken)}, of which {len(broken & proved)} were proved",
             flush=True,
         )
 

@@ -12,7 +12,7 @@ from fuzzcore.campaign.components import Choices
 from fuzzcore.campaign.opening import Opening
 from fuzzcore.campaign.settings import DEFINING, Settings
 from fuzzcore.campaign.sources import model_name
-from fuzzcore.corpus.schema import Components, Header, Scope
+from fuzzcore.corpus.schema import Components, Header
 
 
 def model_id_of(weights_digest: str) -> str:
@@ -30,10 +30,7 @@ def header_for(opened: Opening, choices: Choices, parts: Parts, model_id: str) -
         revision=0,
         settings=defining | {"radius": setup.radius, "task": setup.task} | choices.specs(),
         components=Components(
-            mutators={
-                m.name: Scope(m.component.region, str(m.component.limits), n >= parts.searching)
-                for n, m in enumerate(parts.mutators)
-            },
+            mutators={m.name: m.scope(n >= parts.searching) for n, m in enumerate(parts.mutators)},
             oracles=[oracle.name for oracle in parts.oracles],
             trackers=[tracker.name for tracker in parts.trackers],
             ball=str(setup.ball),

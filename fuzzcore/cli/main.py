@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import fuzzcore
-from fuzzcore.cli import campaigns, datasets, proofs, readers, triage
+from fuzzcore.cli import campaigns, datasets, hardening, proofs, readers, triage
 from fuzzcore.cli.restart import restart_with_steady_memory
 from fuzzcore.errors import FuzzcoreError, describe, harmless, log
 
@@ -24,7 +24,7 @@ for command in (
     *(campaigns.demo, campaigns.run, campaigns.resume, readers.status),
     *(triage.report, triage.export, triage.replay, triage.minimize, triage.compare, triage.dismiss),
     *(readers.pack, campaigns.merge, campaigns.prune, readers.check),
-    *(proofs.sweep, proofs.verify),
+    *(proofs.sweep, proofs.verify, hardening.harden),
     *(datasets.coverage, datasets.rank, datasets.adequacy, readers.plugins),
 ):
     app.command()(command)

@@ -72,6 +72,8 @@ class Scope:
     region: Region
     #: What a transformation may do, in words.
     limits: str
+    #: Whether its changes are noise, which a denoiser can learn to remove.
+    additive: bool = False
     #: Whether it only names the region of a sweep or a verification, and so never has a turn.
     idle: bool = False
 

@@ -57,6 +57,11 @@ class Mutator(Component, ABC):
         return "ball" if type(self).admits is Mutator.admits else "transform"
 
     @property
+    def additive(self) -> bool:
+        """Whether its changes are noise, which `harden` can teach a denoiser to remove."""
+        return self.region == "ball"
+
+    @property
     def from_seeds(self) -> bool:
         """Whether its parents are always seeds, and never other entries of the queue."""
         return self.unguided or self.in_rounds

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fuzzcore.corpus.findings import OUTCOMES
 from fuzzcore.corpus.queue import CELLS
-from fuzzcore.corpus.schema import Region
+from fuzzcore.corpus.schema import Region, Scope
 from fuzzcore.engine.batches import Cells, Samples, Trial, Verdict
 from fuzzcore.engine.contracts import Component, Mutator, Oracle, Scheduler, Tracker
 from fuzzcore.engine.mutation import Mutants, Parents, Step
@@ -145,6 +145,10 @@ class GuardedMutator(Guarded[Mutator]):
                 f"declares note_size={size!r} and region={region!r}, "
                 "not a whole number and 'ball' or 'transform'."
             )
+
+    def scope(self, idle: bool) -> Scope:
+        own = self.component
+        return Scope(own.region, str(own.limits), bool(own.additive), idle)
 
     def mutate(self, parents: Parents, step: Step) -> tuple[Tensor, Tensor, Tensor]:
         """Finite mutants of the right shape, the row of each one's parent, and their notes."""

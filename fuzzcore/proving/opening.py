@@ -20,7 +20,7 @@ from fuzzcore.campaign.start import created, first_session
 from fuzzcore.corpus import folder
 from fuzzcore.corpus.contents import Contents
 from fuzzcore.corpus.reader import Corpus
-from fuzzcore.corpus.schema import ORIGIN, Header, Scope
+from fuzzcore.corpus.schema import ORIGIN, Header
 from fuzzcore.corpus.store import Store
 from fuzzcore.corpus.union import with_idle_mutator
 from fuzzcore.engine.limits import Limits
@@ -102,8 +102,8 @@ def _existing(
 
 
 def _record_mutator(session: Session, name: str) -> None:
-    mutator, parts = session.engine.mutators[-1].component, session.header.components
-    scopes = parts.mutators | {name: Scope(mutator.region, str(mutator.limits), idle=True)}
+    parts = session.header.components
+    scopes = parts.mutators | {name: session.engine.mutators[-1].scope(idle=True)}
     session.header = replace(session.header, components=replace(parts, mutators=scopes))
     session.pending |= session.header.records()
 

@@ -60,7 +60,7 @@ class Outputs:
     def __call__(self, output: object, rows: int) -> Tensor:
         """A copy, as `[rows, outputs]` float32 scores or `[rows]` int64 labels."""
         if self.key is not None or not isinstance(output, Tensor):
-            output = self._as_tensor(self._chosen(output, rows))
+            output = self._as_tensor(self.chosen(output, rows))
         if not isinstance(output, Tensor) or output.is_complex():
             raise self._unreadable(output, rows)
         if (self.are_whole or not output.is_floating_point()) and output.numel() == rows:
@@ -72,7 +72,7 @@ class Outputs:
         scores = output.reshape(rows, -1).to(torch.float32, copy=True)  # it may reuse its buffer
         return self.cut.scores(scores) if self.cut and scores.shape[1] == 1 else scores
 
-    def _chosen(self, output: object, rows: int) -> object:
+    def chosen(self, output: object, rows: int) -> object:
         parts = _parts(output)
         if parts is None:
             if self.key not in (None, "0"):

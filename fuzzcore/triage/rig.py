@@ -154,6 +154,13 @@ def rigged(
         yield Rig(setup, seeds, code, examiner, Isolator(examiner), by_name, is_same)
 
 
+def another_model(contents: Contents) -> InputError:
+    return InputError(
+        f"the model is not the one that this corpus tests ({contents.header.model}).",
+        "Name that with --model, or first move on with `fuzzcore resume --new-model`.",
+    )
+
+
 def _with_answers(stored: Seeds, some: Seeds, ids: Tensor, target: Target) -> Seeds:
     more = some.scores.shape[1] - stored.scores.shape[1]
     if more and not target.gives_labels:

@@ -21,12 +21,12 @@ from fuzzcore.corpus.records import Record
 from fuzzcore.corpus.store import Store
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.pulse import Halt
-from fuzzcore.errors import InputError, Interrupted, ModelRaised, Unavailable, log
+from fuzzcore.errors import Interrupted, ModelRaised, Unavailable, log
 from fuzzcore.inputs.gather import Progress, silently
 from fuzzcore.triage.minimize import shrinking, slopes
 from fuzzcore.triage.minimize.closest import Closest
 from fuzzcore.triage.minimize.descent import WITH_GRADIENTS, WITH_PROBES, descend
-from fuzzcore.triage.rig import Rig, code_without_search, rigged
+from fuzzcore.triage.rig import Rig, another_model, code_without_search, rigged
 
 #: A batch is to fit a limit on queries, if each finding takes so many.
 _USUAL_QUERIES = 1000
@@ -113,7 +113,7 @@ class _Job:
         if missing := len(closest.entries) - len(closest.rows):
             # Two good classifiers label the seeds alike, but not each other's findings.
             if missing > _MOST_MISSING * len(closest.entries) and not self.rig.target.is_unsteady:
-                raise _another_model(self.contents)
+                raise another_model(self.contents)
             log.warning(f"{missing:,} findings do not reproduce here, and are left as they are.")
         if mutator := self.rig.mutators.get(closest.entries[0].mutator):
             if mutator.component.region == "transform":
@@ -155,13 +155,6 @@ class _Job:
         self.improved += len(better)
 
 
-def _another_model(contents: Contents) -> InputError:
-    return InputError(
-        f"the model is not the one that this corpus tests ({contents.header.model}).",
-        "Name that with --model, or first move on with `fuzzcore resume --new-model`.",
-    )
-
-
 def minimize(corpus: Path, flags: Mapping[str, Any], progress: Progress = silently) -> Minimization:
     """It goes on with those that are still to do or, if there are none, with all again."""
     given = only("minimize", MINIMIZE, flags)
@@ -180,7 +173,7 @@ def minimize(corpus: Path, flags: Mapping[str, Any], progress: Progress = silent
             deferred_signals() as signals,
         ):
             if not rig.is_same:
-                raise _another_model(contents)
+                raise another_model(contents)
             rig.target.allowance = math.inf
             by_key = {entry.key: entry for entry in entries}
             job = _Job(rig, store, contents, given, signals, progress, todo, by_key)

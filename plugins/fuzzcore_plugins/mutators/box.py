@@ -15,7 +15,7 @@ class Box(fuzzcore.Mutator):
     radius: its own, which may reach beyond the campaign's ball.
     """
 
-    unguided = True
+    unguided = additive = True
 
     def __init__(self, setup: fuzzcore.Setup, *, radius: Annotated[float, Field(gt=0)]) -> None:
         self._own = setup.ball.resized("linf", radius)

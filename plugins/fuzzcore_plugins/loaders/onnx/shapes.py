@@ -133,7 +133,8 @@ def split(node: Node) -> Function:
 
 def flatten(node: Node) -> Function:
     axis = node.attribute("axis", 1)
-    return lambda x: x.reshape(x.shape[:axis].numel(), -1)
+    # The usual case keeps its batch free when it is traced for an export.
+    return lambda x: x.flatten(1) if axis == 1 < x.ndim else x.reshape(x.shape[:axis].numel(), -1)
 
 
 def gather(node: Node) -> Function:

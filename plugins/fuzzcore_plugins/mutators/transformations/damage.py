@@ -77,6 +77,7 @@ class Noise(fuzzcore.Transformation):
     """
 
     possible = (0, 1)
+    additive = True
 
     def __init__(self, setup: fuzzcore.Setup, *, low: Amount = 0, high: Amount = 0.05) -> None:
         super().__init__(setup, low, high)
@@ -94,6 +95,7 @@ class Pixels(fuzzcore.Transformation):
     """
 
     verb = "pixels"
+    additive = True
     possible = (0, torch.inf)
 
     def __init__(self, setup: fuzzcore.Setup, *, low: int = 1, high: int | None = None) -> None:

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -73,8 +73,12 @@ class Filter(fuzzcore.Transformation):
         return parameters
 
     def critical(self, image: Tensor) -> Tensor:
+        return self._kernels
+
+    @cached_property
+    def _kernels(self) -> Tensor:
         sizes = self.every_amount()[:: 1 + self._odd]
-        chances = (torch.arange(_ANGLES, device=image.device) + 0.5) / _ANGLES
+        chances = (torch.arange(_ANGLES, device=sizes.device) + 0.5) / _ANGLES
         cases = torch.cartesian_prod(sizes, chances, sizes.new_zeros(1))
         cases[:, 1] = self.variants(cases)
         return torch.as_tensor(cases.unique(dim=0))

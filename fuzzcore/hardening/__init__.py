@@ -1,0 +1,1 @@
+"""Turning findings into a more robust model."""

@@ -1,0 +1,265 @@
+"""`harden`: from a corpus to a trained defence, its files, and an honest account of it."""
+
+import copy
+import tempfile
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fuzzcore.campaign.code import Code
+from fuzzcore.campaign.groups import HARDEN, MACHINE
+from fuzzcore.campaign.intake import Intake
+from fuzzcore.campaign.settings import Settings, only
+from fuzzcore.campaign.sources import load_model
+from fuzzcore.corpus.access import snapshot
+from fuzzcore.corpus.contents import Contents
+from fuzzcore.corpus.schema import digest
+from fuzzcore.engine.examiner import classes_of
+from fuzzcore.errors import FOREIGN_FAULTS, InputError, RunError, suggest
+from fuzzcore.files import replacing
+from fuzzcore.hardening import assessment
+from fuzzcore.hardening.lessons import Denoising, Finetuning, Lesson
+from fuzzcore.hardening.material import Material, material_of, teaching
+from fuzzcore.hardening.outputs import Deployed, Files, as_onnx, save_tensors
+from fuzzcore.hardening.swin import SIZES
+from fuzzcore.hardening.training import Training
+from fuzzcore.hardening.variants import Variants
+from fuzzcore.inputs.gather import Progress, silently
+from fuzzcore.inputs.seeds import Seeds, expand
+from fuzzcore.target.anatomy import Anatomy
+from fuzzcore.target.borrow import borrowed
+from fuzzcore.target.target import Target
+from fuzzcore.triage.rig import Rig, another_model, code_without_search, rigged
+from fuzzcore.units import parse_count
+
+_METHODS = ("denoise", "finetune")
+#: The hardened model must lose fewer than this share of the seeds that the original loses.
+_RESISTS_BELOW = 0.5
+_MOST_CLEAN_LOSS = 0.02
+
+
+@dataclass(frozen=True)
+class Hardening:
+    """Each attribute is a key of the JSON output; docs/hardening.md describes them."""
+
+    path: str
+    weights: str
+    method: str
+    includes_model: bool
+    steps: int
+    seconds: float
+    #: Each has the numbers of `clean` inputs and of `findings`.
+    trained_on: dict[str, int]
+    held_out: dict[str, int]
+    #: accuracy, or mse.
+    measure: str
+    #: Each by defence: `before`, `after` and, for images, `jpeg` and `bit_depth`.
+    clean: dict[str, float | None]
+    findings: dict[str, float | None]
+    campaign: dict[str, Any]
+    warnings: list[str]
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+@dataclass(frozen=True)
+class Plan:
+    output: Path
+    method: str = "denoise"
+    denoiser: str | None = None
+    clean: object = None
+    steps: object = None
+
+    def check(self) -> int | None:
+        """Returns the steps."""
+        for flag, known in (("method", _METHODS), ("denoiser", tuple(SIZES))):
+            if (value := getattr(self, flag)) is not None and value not in known:
+                raise InputError(f"--{flag} cannot be '{value}'.", suggest(value, known))
+        if self.denoiser and self.method != "denoise":
+            raise InputError("--denoiser has no effect with --method finetune.", "Leave it out.")
+        try:
+            if self.steps is None or (steps := parse_count(self.steps)) >= 1:
+                return None if self.steps is None else steps
+        except ValueError:
+            pass
+        raise InputError(f"--steps cannot be '{self.steps}'.", "Write a whole number from 1.")
+
+
+def harden(
+    corpus: Path, plan: Plan, flags: Mapping[str, Any], progress: Progress = silently
+) -> Hardening:
+    given, steps, is_denoising = (
+        only("harden", HARDEN, flags),
+        plan.check(),
+        plan.method == "denoise",
+    )
+    with snapshot(corpus) as records:
+        contents = Contents.read(records)
+        if is_denoising and len(contents.header.space["shape"]) != 3:
+            raise InputError(
+                "a denoiser is for images, and these seeds are none.", "Pass --method finetune."
+            )
+        entries = teaching(contents, only_additive=is_denoising)
+        examples = [entry.example(records, contents.header) for entry in entries]
+    makers = {e.mutator for e in entries if e.region == "transform" and not is_denoising}
+    settings, code = code_without_search(contents.header, given, corpus, "harden", makers)
+    files = Files.at(plan.output, [code.model.file, settings.weights])
+    with rigged(
+        contents, settings, code, entries[:: max(1, len(entries) // 64)], bool(makers)
+    ) as rig:
+        if not rig.is_same:
+            raise another_model(contents)
+        target = rig.target
+        more = None if plan.clean is None else _clean(plan.clean, contents, settings, rig)
+        material = material_of(contents, rig.setup.seeds, entries, examples, more)
+        lesson, hardened = _lesson(plan, material, rig)
+        defence = lesson.module if is_denoising else None
+        whole = Deployed(hardened, defence)
+        written = lesson.module if target.black_box else whole
+        some = material.held_out.clean.inputs(slice(3))
+        _exported(written, some, code)  # before the training, which takes long
+
+        clean = zlib.crc32(material.training.clean.compact.cpu().numpy().data)
+        task = digest(
+            contents.header.id,
+            contents.header.model_id,
+            plan.method,
+            plan.denoiser or "small",
+            clean,
+        )
+        training = Training(lesson, files.checkpoint, task)
+        training.run(steps, given.get("time"), progress)
+        save_tensors(lesson.module.state_dict(), files.weights)
+        with replacing(files.model) as file:
+            file.write(_exported(written, some, code))
+
+        progress("Measuring it on held-out seeds, part", 1, 2)
+        sides = {"before": (target, nn.Identity()), "after": (hardened, defence or nn.Identity())}
+        defences: dict[str, tuple[Target, assessment.Defence]] = dict(sides)
+        if len(rig.setup.shape) == 3:
+            defences |= {name: (target, own) for name, own in assessment.BASELINES.items()}
+        scores = [
+            {name: assessment.score(*pair, held) for name, pair in defences.items()}
+            for held in material.held_out
+        ]
+        progress("Measuring it on held-out seeds, part", 2, 2)
+        own = {key: getattr(settings, key) for key in MACHINE if key != "rate"}
+        own |= {
+            "black_box": target.black_box,
+            "threshold": None if target.is_closed else settings.threshold,
+        }
+        models = Deployed(target), whole
+        campaign = assessment.fresh_campaigns(contents, code, material.held_seeds, models, own)
+    is_regression = contents.header.settings["task"] == "regression"
+    result = Hardening(
+        path=str(files.model),
+        weights=str(files.weights),
+        method=plan.method,
+        includes_model=written is whole,
+        steps=training.steps,
+        seconds=training.seconds,
+        trained_on={name: len(own) for name, own in material.training._asdict().items()},
+        held_out={name: len(own) for name, own in material.held_out._asdict().items()},
+        measure="mse" if is_regression else "accuracy",
+        clean=scores[0],
+        findings=scores[1],
+        campaign=campaign,
+        warnings=[],
+    )
+    return replace(result, warnings=_warnings(result))
+
+
+def _clean(source: object, contents: Contents, settings: Settings, rig: Rig) -> Seeds:
+    """Without labels of their own, they get the model's answers."""
+    stored, space = rig.setup.seeds, rig.setup.space
+    reading = {"seeds": source, "max_seeds": None, "task": stored.task}
+    model = replace(
+        rig.code.model, classes=contents.class_names, features=getattr(space, "features", None)
+    )
+    more = Intake(rig.code.registry, settings.model_copy(update=reading), model).seeds()
+    if (type(more.space), more.space.shape) != (type(space), space.shape):
+        raise InputError(
+            f"each input of --clean is {more.space}, but each seed is {space}.",
+            "Save them in the same form as the seeds, or repeat the campaign's --size or --crop.",
+        )
+    inputs = torch.from_numpy(more.compact).to(stored.labels.device)
+    compact = torch.cat([space.compact(expand(part)) for part in inputs.split(256)])
+    if more.labels is None:
+        scores = torch.cat([rig.target(expand(part)) for part in compact.split(256)])
+        return Seeds(
+            compact, scores if stored.task == "regression" else classes_of(scores).clamp(min=0)
+        )
+    labels = torch.from_numpy(more.labels).to(compact.device)
+    is_class = stored.task == "classification"
+    if labels.shape[1:] != stored.labels.shape[1:] or (
+        is_class and labels.max() >= rig.setup.outputs
+    ):
+        raise InputError(
+            "the labels of --clean do not fit the model's outputs.",
+            "Label them as the seeds are, or pass --label none.",
+        )
+    return Seeds(compact, labels)
+
+
+def _lesson(plan: Plan, material: Material, rig: Rig) -> tuple[Lesson, Target]:
+    """With the target that the hardened model ends in."""
+    target = rig.target
+    if plan.method == "denoise":
+        return Denoising(material, SIZES[plan.denoiser or "small"]), target
+    if target.black_box or target.gives_labels or not list(target.module.parameters()):
+        raise InputError(
+            "the model shows no weights and scores, so it cannot be fine-tuned.",
+            "Name it as a torch module or an ONNX file, or use --method denoise.",
+        )
+    rig.setup.require_gradients()
+    target.anatomy = Anatomy(outputs=target.anatomy.outputs)
+    twin = copy.copy(target)
+    twin.module = copy.deepcopy(target.module)
+    return Finetuning(material, twin, target, Variants(rig, material.training.clean)), twin
+
+
+def _exported(module: nn.Module, examples: Tensor, code: Code) -> bytes:
+    """It is loaded as `run` would load it, and tried on another batch size."""
+    data, is_same = as_onnx(module, examples[[0, -1, 0]]), False
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad(), suppress(*FOREIGN_FAULTS):
+        (path := Path(folder, "hardened.onnx")).write_bytes(data)
+        loaded, batch = load_model(code.registry, path, None).module, examples[[-1, 0]]
+        with borrowed(loaded, examples.device):
+            ours, theirs = module(batch).cpu().float(), torch.as_tensor(loaded(batch)).cpu().float()
+        allowance = 1e-3 * float(ours.abs().max())
+        is_same = ours.shape == theirs.shape and ours.allclose(theirs, 1e-3, allowance)
+    if not is_same:
+        raise RunError(
+            "the model answers otherwise once it is written as ONNX, so it was not written.",
+            "Pass --black-box for a denoiser alone, or export the model and fuzz that file.",
+        )
+    return data
+
+
+def _warnings(result: Hardening) -> list[str]:
+    warnings, campaign, sign = [], result.campaign, 1 if result.measure == "accuracy" else -1
+    clean, found = (
+        {k: sign * (v or 0) for k, v in own.items()} for own in (result.clean, result.findings)
+    )
+    before, after = campaign["broken_before"], campaign["broken_after"]
+    if after and after >= _RESISTS_BELOW * before:
+        warnings.append(
+            f"It does not stop a search that is aimed at it: a fresh campaign broke {after:,} of "
+            f"{campaign['seeds']:,} seeds, and {before:,} on the original model."
+        )
+    if clean["before"] - clean["after"] > _MOST_CLEAN_LOSS * (
+        1 if sign > 0 else -5 * clean["before"]
+    ):
+        warnings.append("It is worse on clean inputs. More of them, with --clean, may mend that.")
+    if found["after"] < max(found.values()):
+        best = max(found, key=lambda name: found[name])
+        rival = "the original model" if best == "before" else f"plain {best.replace('_', ' ')}"
+        warnings.append(f"On held-out findings, {rival} does better. Longer training may help.")
+    return warnings

@@ -1,0 +1,144 @@
+"""The two ways to harden: what is trained, on which batches, and with which loss."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fuzzcore.hardening.material import Material
+from fuzzcore.hardening.swin import Denoiser, Size
+from fuzzcore.hardening.variants import Drawn, Variants
+from fuzzcore.target.target import Target
+
+#: The share of a denoiser's images that stay clean, so that it learns to leave those alone.
+_CLEAN_SHARE = 0.15
+_FINETUNING_ROWS, _FINETUNING_STEPS = 64, 1500
+#: A step moves a weight by this share of its tensor's usual size, whatever the model's scale.
+_RELATIVE_RATE = 1e-2
+#: For the pull towards the original's answers: how far they are softened, and its weight.
+_TEMPERATURE, _PULL = 8.0, 4.0
+
+
+class Lesson(ABC):
+    #: What learns.
+    module: nn.Module
+    steps: int
+
+    @abstractmethod
+    def rate(self, parameter: Tensor) -> float:
+        """The learning rate at its peak."""
+
+    @abstractmethod
+    def loss(self, rng: torch.Generator) -> Tensor:
+        """Of a new batch."""
+
+
+def permix(clean: Tensor, one: Tensor, other: Tensor, weights: Tensor) -> Tensor:
+    """TAEFuzz's equation 16, for two perturbations and `[rows]` weights."""
+    return (clean + other.lerp(one, weights.view(-1, 1, 1, 1))).clamp_(0, 1)
+
+
+class Denoising(Lesson):
+    module: Denoiser
+
+    def __init__(self, material: Material, size: Size) -> None:
+        self._material, self._size, self.steps = material, size, size.steps
+        seeds = material.seeds.compact
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            self.module = Denoiser(seeds.shape[1], size).to(seeds.device)
+
+    def rate(self, parameter: Tensor) -> float:
+        return self._size.rate
+
+    def loss(self, rng: torch.Generator) -> Tensor:
+        (clean, findings), count = self._material.training, self._size.batch
+
+        def perturbations() -> Tensor:
+            rows = findings.draw(count, rng)
+            seeds = self._material.seeds.inputs(findings.seed_ids[rows])
+            return self._cropped(findings.inputs(rows) - seeds, rng)
+
+        images = self._cropped(clean.inputs(clean.draw(count, rng)), rng)
+        weights = torch.rand(count, generator=rng).to(images.device)
+        noisy = permix(images, perturbations(), perturbations(), weights)
+        unchanged = round(_CLEAN_SHARE * count)
+        noisy[:unchanged] = images[:unchanged]
+        # Charbonnier's, as in SwinIR.
+        return ((self.module.unclipped(noisy) - images).square() + 1e-6).sqrt().mean()
+
+    def _cropped(self, images: Tensor, rng: torch.Generator) -> Tensor:
+        for axis in (2, 3):
+            side = min(self._size.crop, images.shape[axis])
+            starts = torch.randint(images.shape[axis] - side + 1, (len(images),), generator=rng)
+            windows = images.unfold(axis, side, 1).movedim(axis, 1)
+            images = windows[torch.arange(len(images)), starts].movedim(-1, axis)
+        return images
+
+
+class Finetuning(Lesson):
+    """Findings are to get their right answers, and clean inputs to keep those that they had."""
+
+    def __init__(
+        self, material: Material, copy: Target, original: Target, variants: Variants
+    ) -> None:
+        self._variants = variants
+        self._material, self._copy, self._original = material, copy, original
+        self.module, self.steps = copy.module, _FINETUNING_STEPS
+        self._is_regression = material.seeds.task == "regression"
+        ids = material.training.findings.seed_ids
+        self._weights = (1 / ids.bincount()[ids]).cpu()  # each seed counts alike
+        self._spread = material.seeds.scores.float().nan_to_num(0, 0, 0).std(0).clamp(min=1e-12)
+
+    def rate(self, parameter: Tensor) -> float:
+        return _RELATIVE_RATE * float(parameter.detach().square().mean().sqrt())
+
+    def loss(self, rng: torch.Generator) -> Tensor:
+        clean, findings = self._material.training
+        own = clean.draw(_FINETUNING_ROWS // 2, rng)
+        found = self._weights.multinomial(_FINETUNING_ROWS // 4, True, generator=rng).to(own.device)
+        varied = self._hardest(self._variants.draw(2 * _FINETUNING_ROWS, rng))
+        rows, labels = torch.cat([own, varied.rows]), torch.cat([clean.labels[own], varied.labels])
+        logits = self._copy.logits(
+            torch.cat([clean.inputs(own), varied.inputs, findings.inputs(found)])
+        )
+        wrong = self._losses(logits, torch.cat([labels, findings.labels[found]]))
+        # What the original makes of a clean input says more than its label, while that holds.
+        holds = (labels == clean.labels[rows]).view(len(rows), -1).all(1)
+        drift = self._drifts(logits[: len(rows)], self._original.run(clean.inputs(rows)).logits)
+        return wrong.mean() + _PULL * (drift * holds).mean()
+
+    def _hardest(self, drawn: Drawn) -> Drawn:
+        if len(drawn.rows) <= _FINETUNING_ROWS:
+            return drawn
+        losses = self._losses(self._copy.run(drawn.inputs).logits, drawn.labels)
+        chosen = losses.topk(_FINETUNING_ROWS).indices
+        return Drawn(*(column[chosen] for column in drawn))
+
+    def _losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self._is_regression:
+            return ((logits - labels) / self._spread).square().mean(1)
+        return functional.cross_entropy(logits, labels, reduction="none")
+
+    def _drifts(self, now: Tensor, before: Tensor) -> Tensor:
+        if self._is_regression:
+            return self._losses(now, before)
+        now, before = ((each / _TEMPERATURE).log_softmax(1) for each in (now, before))
+        return functional.kl_div(now, before, reduction="none", log_target=True).sum(1)
+
+
+@contextmanager
+def learning(module: nn.Module) -> Iterator[list[nn.Parameter]]:
+    """It stays in eval mode, so batch-norm keeps the statistics of the model's own training."""
+    parameters = [p for p in module.parameters() if p.is_floating_point()]
+    try:
+        for parameter in parameters:
+            parameter.requires_grad_()
+        with torch.enable_grad():
+            yield parameters
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad_(False).grad = None
