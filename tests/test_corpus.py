@@ -40,7 +40,7 @@ def test_damage_to_any_record_is_reported(cli):
     cli(*RUN, "--max-seeds", 20, "--samples", 200, "--coverage", "margin")
     records = raw_records("c")
     kinds = {(key.partition(b"/")[0], key.count(b"/")): key for key in records}
-    assert len(kinds) == 17
+    assert len(kinds) == 18
     for key in kinds.values():
         for damaged in (records[key][:-1] + bytes([records[key][-1] ^ 1]), None):
             overwrite("c", key, damaged)

@@ -110,7 +110,7 @@ def read_seeds(path: Path) -> tuple[NDArray[Any], NDArray[Any]]:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["denoise", "finetune"])
-    parser.add_argument("--seconds", type=float, default=300, help="of the denoiser's training")
+    parser.add_argument("--seconds", type=float, default=240, help="of the denoiser's training")
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"XDG_STATE_HOME": folder, "ORT_DISABLE_TELEMETRY": "1"}

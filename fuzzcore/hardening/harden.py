@@ -32,7 +32,6 @@ from fuzzcore.hardening.training import Training
 from fuzzcore.hardening.variants import Variants
 from fuzzcore.inputs.gather import Progress, silently
 from fuzzcore.inputs.seeds import Seeds, expand
-from fuzzcore.target.anatomy import Anatomy
 from fuzzcore.target.borrow import borrowed
 from fuzzcore.target.target import Target
 from fuzzcore.triage.rig import Rig, another_model, code_without_search, rigged
@@ -117,6 +116,7 @@ def harden(
         if not rig.is_same:
             raise another_model(contents)
         target = rig.target
+        target.black_box |= bool(given.get("black_box"))
         more = None if plan.clean is None else _clean(plan.clean, contents, settings, rig)
         material = material_of(contents, rig.setup.seeds, entries, examples, more)
         lesson, hardened = _lesson(plan, material, rig)
@@ -212,14 +212,14 @@ def _lesson(plan: Plan, material: Material, rig: Rig) -> tuple[Lesson, Target]:
     """With the target that the hardened model ends in."""
     target = rig.target
     if plan.method == "denoise":
-        return Denoising(material, SIZES[plan.denoiser or "small"]), target
+        guide = target if rig.has_gradients() else None
+        return Denoising(material, SIZES[plan.denoiser or "small"], guide), target
     if target.black_box or target.gives_labels or not list(target.module.parameters()):
         raise InputError(
             "the model shows no weights and scores, so it cannot be fine-tuned.",
             "Name it as a torch module or an ONNX file, or use --method denoise.",
         )
     rig.setup.require_gradients()
-    target.anatomy = Anatomy(outputs=target.anatomy.outputs)
     twin = copy.copy(target)
     twin.module = copy.deepcopy(target.module)
     return Finetuning(material, twin, target, Variants(rig, material.training.clean)), twin

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,8 @@ from fuzzcore.target.target import Target
 
 #: The share of a denoiser's images that stay clean, so that it learns to leave those alone.
 _CLEAN_SHARE = 0.15
+#: The weight of the model's answers beside the pixels, and how far mixes keep from the middle.
+_GUIDANCE, _SHARPNESS = 0.05, 4
 _FINETUNING_ROWS, _FINETUNING_STEPS = 64, 1500
 #: A step moves a weight by this share of its tensor's usual size, whatever the model's scale.
 _RELATIVE_RATE = 1e-2
@@ -32,8 +35,8 @@ class Lesson(ABC):
         """The learning rate at its peak."""
 
     @abstractmethod
-    def loss(self, rng: torch.Generator) -> Tensor:
-        """Of a new batch."""
+    def loss(self, rng: torch.Generator, share: float) -> Tensor:
+        """Of a new batch, when this share of the training is done."""
 
 
 def permix(clean: Tensor, one: Tensor, other: Tensor, weights: Tensor) -> Tensor:
@@ -44,7 +47,9 @@ def permix(clean: Tensor, one: Tensor, other: Tensor, weights: Tensor) -> Tensor
 class Denoising(Lesson):
     module: Denoiser
 
-    def __init__(self, material: Material, size: Size) -> None:
+    def __init__(self, material: Material, size: Size, guide: Target | None) -> None:
+        """With a `guide`, the second half of the training also restores its answers."""
+        self._guide = guide
         self._material, self._size, self.steps = material, size, size.steps
         seeds = material.seeds.compact
         with torch.random.fork_rng(devices=[]):
@@ -54,29 +59,57 @@ class Denoising(Lesson):
     def rate(self, parameter: Tensor) -> float:
         return self._size.rate
 
-    def loss(self, rng: torch.Generator) -> Tensor:
-        (clean, findings), count = self._material.training, self._size.batch
+    def loss(self, rng: torch.Generator, share: float) -> Tensor:
+        findings, size = self._material.training.findings, self._size
+        if self._guide is None or share < 0.5:
+            images, noisy = self._pairs(size.batch, size.crop, rng)
+            return _charbonnier(self.module.unclipped(noisy), images)
+        height, width = findings.compact.shape[2:]
+        count = max(4, size.batch * size.crop**2 // (height * width))
+        images, noisy = self._pairs(count, max(height, width), rng)
+        restored, before = self.module.unclipped(noisy), self._guide.run(images).logits
+        drift = (self._guide.logits(restored) - before).abs().mean() / self._spread
+        return _charbonnier(restored, images) + _GUIDANCE * drift
 
-        def perturbations() -> Tensor:
+    @cached_property
+    def _spread(self) -> Tensor:
+        assert self._guide
+        return self._guide.run(self._material.training.clean.inputs(slice(64))).logits.std() + 1e-12
+
+    def _pairs(self, count: int, side: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Clean crops, and the same with noise: findings as they are, PerMix's, and a few without."""
+        clean, findings = self._material.training
+        mixed = count - count // 2
+
+        def found(count: int) -> tuple[Tensor, ...]:
             rows = findings.draw(count, rng)
-            seeds = self._material.seeds.inputs(findings.seed_ids[rows])
-            return self._cropped(findings.inputs(rows) - seeds, rng)
+            pairs = self._material.seeds.inputs(findings.seed_ids[rows]), findings.inputs(rows)
+            return _cropped(torch.cat(pairs, 1), side, rng).chunk(2, 1)
 
-        images = self._cropped(clean.inputs(clean.draw(count, rng)), rng)
-        weights = torch.rand(count, generator=rng).to(images.device)
-        noisy = permix(images, perturbations(), perturbations(), weights)
-        unchanged = round(_CLEAN_SHARE * count)
+        images = _cropped(clean.inputs(clean.draw(mixed, rng)), side, rng)
+        one, other = (example - seed for seed, example in (found(mixed), found(mixed)))
+        # Mostly near 0 or 1, as in MixUp: an even mix of two is fainter than either.
+        weights = (torch.rand(mixed, generator=rng).logit() * _SHARPNESS).sigmoid()
+        noisy = permix(images, one, other, weights.to(images.device))
+        unchanged = max(1, round(_CLEAN_SHARE * count))
         noisy[:unchanged] = images[:unchanged]
-        # Charbonnier's, as in SwinIR.
-        return ((self.module.unclipped(noisy) - images).square() + 1e-6).sqrt().mean()
+        seeds, examples = found(count // 2)
+        both = torch.cat([images, seeds, noisy, examples])
+        images, noisy = (both.flip(3) if torch.rand((), generator=rng) < 0.5 else both).chunk(2)
+        return images, noisy
 
-    def _cropped(self, images: Tensor, rng: torch.Generator) -> Tensor:
-        for axis in (2, 3):
-            side = min(self._size.crop, images.shape[axis])
-            starts = torch.randint(images.shape[axis] - side + 1, (len(images),), generator=rng)
-            windows = images.unfold(axis, side, 1).movedim(axis, 1)
-            images = windows[torch.arange(len(images)), starts].movedim(-1, axis)
-        return images
+
+def _charbonnier(images: Tensor, wanted: Tensor) -> Tensor:
+    return ((images - wanted).square() + 1e-6).sqrt().mean()
+
+
+def _cropped(images: Tensor, most: int, rng: torch.Generator) -> Tensor:
+    for axis in (2, 3):
+        side = min(most, images.shape[axis])
+        starts = torch.randint(images.shape[axis] - side + 1, (len(images),), generator=rng)
+        windows = images.unfold(axis, side, 1).movedim(axis, 1)
+        images = windows[torch.arange(len(images)), starts].movedim(-1, axis)
+    return images
 
 
 class Finetuning(Lesson):
@@ -96,7 +129,7 @@ class Finetuning(Lesson):
     def rate(self, parameter: Tensor) -> float:
         return _RELATIVE_RATE * float(parameter.detach().square().mean().sqrt())
 
-    def loss(self, rng: torch.Generator) -> Tensor:
+    def loss(self, rng: torch.Generator, share: float) -> Tensor:
         clean, findings = self._material.training
         own = clean.draw(_FINETUNING_ROWS // 2, rng)
         found = self._weights.multinomial(_FINETUNING_ROWS // 4, True, generator=rng).to(own.device)

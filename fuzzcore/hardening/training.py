@@ -64,7 +64,7 @@ class Training:
         for group in optimiser.param_groups:
             group["lr"] = factor * group["peak"]
         optimiser.zero_grad()
-        (loss := self.lesson.loss(rng)).backward()
+        (loss := self.lesson.loss(rng, share)).backward()
         if not nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
             raise RunError(
                 f"training gave NaN or infinity at step {self.steps:,}.",

@@ -1,7 +1,7 @@
 """A model and a campaign's oracles, set up to judge its findings again. Nothing is counted."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from fuzzcore.engine.guards import GuardedMutator
 from fuzzcore.engine.isolation import Isolator
 from fuzzcore.engine.results import Results
 from fuzzcore.engine.setup import Setup
-from fuzzcore.errors import InputError, ModelError
+from fuzzcore.errors import InputError, ModelError, Unavailable
 from fuzzcore.inputs.seeds import Seeds, expand
 from fuzzcore.target.anatomy import Anatomy
 from fuzzcore.target.insight import Insight
@@ -56,6 +56,14 @@ class Rig:
     @property
     def judges(self) -> list[Judge]:
         return [*self.examiner.oracles, self.isolator]
+
+    def has_gradients(self) -> bool:
+        with suppress(Unavailable):
+            if not self.target.black_box:
+                for model in (self.setup, *self.setup.against):
+                    model.require_gradients()
+                return True
+        return False
 
     def samples(self, entries: Sequence[Entry], examples: Sequence[NDArray[Any]]) -> Samples:
         """Of findings in one region. Only the notes of a mutator that is here are kept."""

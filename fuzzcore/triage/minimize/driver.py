@@ -21,7 +21,7 @@ from fuzzcore.corpus.records import Record
 from fuzzcore.corpus.store import Store
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.pulse import Halt
-from fuzzcore.errors import Interrupted, ModelRaised, Unavailable, log
+from fuzzcore.errors import Interrupted, ModelRaised, log
 from fuzzcore.inputs.gather import Progress, silently
 from fuzzcore.triage.minimize import shrinking, slopes
 from fuzzcore.triage.minimize.closest import Closest
@@ -123,7 +123,7 @@ class _Job:
             return
         shrinking.approach(closest)
         before = closest.distances.clone()
-        if closest.has_leads and self._has_gradients():
+        if closest.has_leads and not self.given.get("black_box") and self.rig.has_gradients():
             with suppress(ModelRaised):
                 descend(closest, rows, slopes.exact, WITH_GRADIENTS)
         elif closest.has_leads:
@@ -134,15 +134,6 @@ class _Job:
             descend(closest, rows, slopes.Probing(by_leads=False), WITH_PROBES)
         shrinking.revert(closest)
         shrinking.approach(closest)
-
-    def _has_gradients(self) -> bool:
-        with suppress(Unavailable):
-            if not (self.given.get("black_box") or self.rig.target.black_box):
-                self.rig.setup.require_gradients()
-                for model in self.rig.setup.against:
-                    model.require_gradients()
-                return True
-        return False
 
     def _save(self, closest: Closest, is_done: bool) -> None:
         better, changes = closest.confirmed(), dict[str, Record]()
