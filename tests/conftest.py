@@ -4,12 +4,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from fuzzcore.cli.main import main
 from fuzzcore.errors import log
 from support import Result, files
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads it on import
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side
+torch.set_num_threads(1)
 #: What a start prints if the machine is slow.
 PROGRESS = re.compile(r"^[\w ]+: [\d,]+ of [\d,]+\n", re.MULTILINE)
 

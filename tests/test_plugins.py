@@ -54,7 +54,7 @@ def assert_findings_are_real(corpus, norm, radius):
 
 
 def test_the_plugin_in_the_manual_runs_as_written(cli):
-    manual = (Path(__file__).parent.parent / "docs/plugins.md").read_text()
+    manual = (Path(__file__).parent.parent / "docs/plugin-tutorial.md").read_text()
     write("shift.py", manual.partition("```python\n")[2].partition("```")[0])
     flags = "--plugin", "shift.py", "--mutator", "shift:most=4", "--samples", 2000, "--json"
     assert cli(*RUN, *flags).json["mutators"]["shift"]["findings"] > 0

@@ -13,13 +13,13 @@ from fuzzcore.corpus.progress import Origin
 from fuzzcore.corpus.seeds import SeedTable
 from fuzzcore.corpus.tally import Tally
 from fuzzcore.engine.confirm import Confirmer
+from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.examiner import Examiner
 from fuzzcore.engine.feedback import Feedback
 from fuzzcore.engine.findings import Findings
 from fuzzcore.engine.guards import GuardedMutator, GuardedOracle, GuardedScheduler, GuardedTracker
 from fuzzcore.engine.isolation import Isolator
 from fuzzcore.engine.limits import Limits
-from fuzzcore.engine.loop import Engine
 from fuzzcore.engine.pacing import Pacing
 from fuzzcore.engine.pool import Pool, default_size
 from fuzzcore.engine.rounds import Rounds

@@ -52,7 +52,7 @@ class Conductor:
     def run(
         self, session: Session, store: Store, settings: Settings, search: Search | None = None
     ) -> Summary:
-        search = search or session.engine.fuzz
+        search = search or session.fuzz
         if self.staff:
             search = Crew(session, store.path, self.staff, settings).fuzz
         summary = session.run(store, search, _Checkpoints(store.path, settings.checkpoint))

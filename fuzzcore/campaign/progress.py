@@ -15,9 +15,9 @@ from fuzzcore.corpus.contents import SCHEDULER, Contents, State
 from fuzzcore.corpus.progress import Origin
 from fuzzcore.corpus.records import expect, making_sense
 from fuzzcore.corpus.schema import PROGRESS, digest
+from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.guards import Guarded, GuardedTracker
 from fuzzcore.engine.limits import Limits
-from fuzzcore.engine.loop import Engine
 
 
 def place_of(corpus: Path, device: torch.device) -> str:

@@ -15,17 +15,15 @@ from fuzzcore.corpus.schema import QUEUE
 from fuzzcore.engine.feedback import show_profile
 from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.engine.limits import Limits
+from fuzzcore.result import Result
 
 
 @dataclass(frozen=True)
-class Pruning:
+class Pruning(Result):
     """Each attribute is a key of the JSON output: the queue's entries besides the seeds."""
 
     queue_before: int
     queue: int
-
-    def as_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
 
 
 def prune(corpus: Corpus, given: Mapping[str, Any]) -> Pruning:

@@ -13,10 +13,10 @@ from torch import Tensor
 from fuzzcore.corpus.findings import Entry
 from fuzzcore.corpus.queue import CELLS, NONE
 from fuzzcore.engine.batches import Samples, Trial
+from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.feedback import readings_for, show_profile
 from fuzzcore.engine.findings import Leads
 from fuzzcore.engine.guards import GuardedTracker
-from fuzzcore.engine.loop import Engine
 from fuzzcore.inputs.seeds import expand
 
 Examples = Callable[[Entry], NDArray[Any]]

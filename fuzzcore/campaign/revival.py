@@ -15,8 +15,8 @@ from fuzzcore.campaign.running import running
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.corpus.contents import Contents
 from fuzzcore.corpus.progress import Origin
+from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.guards import GuardedTracker
-from fuzzcore.engine.loop import Engine
 from fuzzcore.engine.setup import Setup
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.classes import Classes

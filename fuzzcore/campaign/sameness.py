@@ -7,7 +7,7 @@ from fuzzcore.campaign import health
 from fuzzcore.campaign.code import Code
 from fuzzcore.corpus.contents import Contents
 from fuzzcore.corpus.schema import Header
-from fuzzcore.engine.loop import Engine
+from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.setup import Setup
 from fuzzcore.errors import InputError
 from fuzzcore.target.model import definition_digest, weights_digest

@@ -4,6 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Self
 
 from fuzzcore.campaign.progress import states_of
@@ -23,11 +24,12 @@ from fuzzcore.corpus.snapshot import Changes
 from fuzzcore.corpus.store import Store
 from fuzzcore.corpus.summary import Stopped, Summary
 from fuzzcore.corpus.totals import Counts, summarise
-from fuzzcore.engine.loop import Engine
+from fuzzcore.engine.engine import Engine
+from fuzzcore.engine.loop import fuzz
 from fuzzcore.errors import Interrupted, RunError
 from fuzzcore.registry.discovery import Registry
 
-#: Given a test for an interruption and a way to commit, it runs to a limit, as `Engine.fuzz` does.
+#: Given a test for an interruption and a way to commit, it runs to a limit, as `fuzz` does.
 Search = Callable[[Callable[[], bool], Callable[[], float]], Stopped | None]
 
 
@@ -58,6 +60,10 @@ class Session:
         earlier = contents.history, set(contents.origins), len(contents.retired), fixed
         notes = contents.dismissals, contents.claims
         return cls(engine, contents.header, contents.table, origin, registry, *earlier, *notes)
+
+    @property
+    def fuzz(self) -> Search:
+        return partial(fuzz, self.engine)
 
     def run(
         self,

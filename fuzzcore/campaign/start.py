@@ -1,6 +1,5 @@
 """Starting a campaign. Everything is checked before anything is written."""
 
-import itertools
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,6 +22,7 @@ from fuzzcore.campaign.session import Session
 from fuzzcore.campaign.settings import DEFAULT_PRESET, DEFINING, KINDS, Settings, checked, read_toml
 from fuzzcore.corpus import folder
 from fuzzcore.corpus.progress import LIMITS, Origin
+from fuzzcore.corpus.records import Record
 from fuzzcore.corpus.schema import CLAIMS, DISMISSALS, Header, digest
 from fuzzcore.corpus.seeds import seed_records
 from fuzzcore.corpus.store import Store
@@ -46,17 +46,18 @@ def start(given: Mapping[str, Any], watchers: Sequence[object] = ()) -> Summary:
 
 @contextmanager
 def created(session: Session, settings: Settings, corpus: Path) -> Iterator[Store]:
-    header, compact = session.header, session.engine.setup.seeds.compact.cpu().numpy()
-    first = {key: record for key, record in session.changes(None)[1].items() if record}
     # Before the corpus appears, so that a kill leaves none that cannot be resumed.
-    remember(header, settings)
-    records = itertools.chain(
-        seed_records(header, session.table, compact), (header.records() | first).items()
-    )
-    with folder.creating(corpus, records) as store:
-        del first
-        session.mark_saved()
+    remember(session.header, settings)
+    with folder.creating(corpus, first_records(session)) as store:
         yield store
+
+
+def first_records(session: Session) -> Iterator[tuple[str, Record | bytes]]:
+    header, compact = session.header, session.engine.setup.seeds.compact.cpu().numpy()
+    yield from seed_records(header, session.table, compact)
+    yield from header.records().items()
+    yield from ((key, record) for key, record in session.changes(None)[1].items() if record)
+    session.mark_saved()
 
 
 def first_session(

@@ -24,7 +24,7 @@ from fuzzcore.corpus.findings import Entry, closest
 from fuzzcore.corpus.progress import Origin
 from fuzzcore.corpus.schema import CLAIMS, SEED_TABLE, digest
 from fuzzcore.corpus.tally import Marks
-from fuzzcore.engine.loop import Engine
+from fuzzcore.engine.engine import Engine
 from fuzzcore.errors import InputError, log
 
 

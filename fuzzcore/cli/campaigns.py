@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -19,8 +19,10 @@ from fuzzcore.cli.output import (
     stdout_kept_clean,
     throttled,
 )
-from fuzzcore.corpus.summary import Summary
 from fuzzcore.report.terminal import say
+
+if TYPE_CHECKING:  # so that --help is quick
+    from fuzzcore.corpus.summary import Summary
 
 _DEMO_FOLDER = "fuzzcore-demo"
 _RESUMING = (
@@ -85,7 +87,7 @@ def resume(
     from fuzzcore.campaign.settings import Resumption, checked
     from fuzzcore.proving.commands import resume_proofs
 
-    def going_on(watchers: Sequence[Any]) -> Summary:
+    def going_on(watchers: Sequence[Any]) -> "Summary":
         settings = checked(Resumption, given)
         if opened.header.components.searching:
             return resume(opened, settings, watchers, into)

@@ -7,14 +7,17 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, redirect_stdout, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
 from rich.console import Console
 
-from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import Interrupted, RunError
 from fuzzcore.report.terminal import PlainConsole, print_summary
 from fuzzcore.report.watch import watcher
+
+if TYPE_CHECKING:  # so that --help is quick
+    from fuzzcore.corpus.summary import Summary
 
 Progress = Callable[[str, int, int], None]
 
@@ -70,7 +73,7 @@ def showing_progress(as_json: bool) -> Iterator[Progress]:
 
 
 def show_campaign(
-    campaign: Callable[[Sequence[object]], Summary], corpus: Path, as_json: bool
+    campaign: Callable[[Sequence[object]], "Summary"], corpus: Path, as_json: bool
 ) -> None:
     """Run `campaign(watchers)`, and print its totals however it ends."""
     try:
@@ -87,13 +90,13 @@ def show_campaign(
     show_summary(summary, corpus, as_json)
 
 
-def show_summary(summary: Summary, corpus: Path, as_json: bool) -> None:
+def show_summary(summary: "Summary", corpus: Path, as_json: bool) -> None:
     _print_totals(summary, corpus, as_json)
     if summary.gate and not summary.gate["passed"]:
         raise typer.Exit(GATE_FAILED)
 
 
-def _print_totals(summary: Summary, corpus: Path, as_json: bool) -> None:
+def _print_totals(summary: "Summary", corpus: Path, as_json: bool) -> None:
     if as_json:
         print_json(summary.as_dict())
     else:

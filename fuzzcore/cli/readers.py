@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+import fuzzcore
 from fuzzcore.cli import flags
 from fuzzcore.cli.output import (
     GATE_FAILED,
@@ -15,9 +16,6 @@ from fuzzcore.cli.output import (
     show_summary,
     stdout_kept_clean,
 )
-from fuzzcore.corpus import portable
-from fuzzcore.corpus.check import check as check_corpus
-from fuzzcore.corpus.reader import Corpus
 from fuzzcore.errors import InputError
 from fuzzcore.report.check import print_check
 from fuzzcore.report.plugins import print_details, print_list
@@ -42,7 +40,7 @@ def status(
         raise InputError(
             f"--fail-above cannot be '{fail_above}'.", f"{error}.".capitalize()
         ) from None
-    opened = Corpus(corpus)
+    opened = fuzzcore.open(corpus)
     with stdout_kept_clean(as_json):
         measured = opened.quality() if quality else None
     summary = replace(opened.summary(), quality=measured)
@@ -57,7 +55,7 @@ def pack(
     as_json: flags.Json = False,
 ) -> None:
     """Write a campaign to one file that any machine can resume. It may be running."""
-    size = portable.pack(corpus, output)
+    size = fuzzcore.pack(corpus, output)
     if as_json:
         print_json({"path": str(output), "bytes": size})
     else:
@@ -73,7 +71,7 @@ def check(
     as_json: flags.Json = False,
 ) -> None:
     """Verify every record of a corpus or a pack. Exits with 1 if any is damaged."""
-    result = check_corpus(corpus, salvage)
+    result = fuzzcore.check(corpus, salvage)
     if as_json:
         print_json(result.as_dict())
     else:

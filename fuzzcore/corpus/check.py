@@ -10,21 +10,17 @@ from fuzzcore.corpus.access import Damaged, snapshot
 from fuzzcore.corpus.records import Flaw
 from fuzzcore.corpus.salvage import salvage as salvage_into
 from fuzzcore.corpus.verification import flaws_in, sensible
+from fuzzcore.result import Result
 
 
 @dataclass(frozen=True)
-class Check:
-    """Each attribute is a key of the JSON output."""
-
+class Check(Result):
     whole: bool
     #: Those that could be listed.
     records: int
     damage: list[str]
     #: What a salvage kept and lost.
     salvaged: dict[str, Any] | None = None
-
-    def as_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
 
 
 def check(corpus: str | os.PathLike[str], salvage: str | os.PathLike[str] | None = None) -> Check:

@@ -10,6 +10,7 @@ import numpy as np
 
 from fuzzcore.corpus.records import Record
 from fuzzcore.corpus.schema import typed
+from fuzzcore.result import Result, gate
 
 Stopped = Literal["samples", "queries", "time", "plateau", "signal", "error", "done"]
 
@@ -17,7 +18,7 @@ _CONFIDENCE = 0.95
 
 
 @dataclass(frozen=True)
-class Summary:
+class Summary(Result):
     """Each attribute is a key of the JSON output; docs/results.md describes them."""
 
     model: str
@@ -60,28 +61,20 @@ class Summary:
     gate: dict[str, Any] | None = None
     quality: dict[str, dict[str, float]] | None = None
 
-    def as_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
-
     def gated(self, fail_above: float | None) -> Self:
         """With the verdict of `--fail-above` under `gate`."""
         if fail_above is None:
             return self
         # Skipped seeds count, or a worse model would pass by getting its weak seeds wrong.
         bad = self.seeds_broken - self.seeds_dismissed + self.seeds_skipped
-        total = self.seeds + self.seeds_skipped
-        passed = bad <= fail_above * total + 1e-9
-        reason = (
-            f"{bad:,} of {total:,} seeds ({bad / total:.2%}) are broken or skipped, "
-            f"{'within' if passed else 'above'} the limit of {fail_above * 100:g}%"
-        )
-        if passed and self.seeds_tried < self.seeds:
-            passed = False
+        verdict = gate(bad, self.seeds + self.seeds_skipped, "broken or skipped", fail_above)
+        if verdict["passed"] and self.seeds_tried < self.seeds:
             reason = (
                 f"{self.seeds - self.seeds_tried:,} of {self.seeds:,} seeds were never tried; "
                 "give the campaign a larger budget"
             )
-        return dataclasses.replace(self, gate={"passed": passed, "reason": reason})
+            verdict = {"passed": False, "reason": reason}
+        return dataclasses.replace(self, gate=verdict)
 
     def record(self) -> Record:
         facts = self.as_dict()
@@ -95,7 +88,7 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class Measurement:
+class Measurement(Result):
     """The coverage of a test set. Each attribute is a key of the JSON output."""
 
     model: str
@@ -104,9 +97,6 @@ class Measurement:
     coverage: dict[str, dict[str, Any]]
     #: The same by criterion, and then by layer.
     layers: dict[str, dict[str, dict[str, Any]]]
-
-    def as_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
 
 
 def estimate_rate(mutator: str, failures: int, samples: int) -> dict[str, Any]:

@@ -97,7 +97,7 @@ def fresh_campaigns(
         choices, prepared = Choices.of(code.registry, merged, left_to), prepared_from(contents, ids)
         with opening_on(prepared, Model(module), {flag: [] for flag in OTHERS}, merged) as opened:
             session = first_session(opened, choices, {}, Path())
-            return session.run(None, session.engine.fuzz)
+            return session.run(None, session.fuzz)
 
     with _quiet():
         after = campaign(models[1], queries=_QUERIES_PER_SEED * len(ids), time=_MOST_SECONDS)

@@ -32,6 +32,7 @@ from fuzzcore.hardening.training import Training
 from fuzzcore.hardening.variants import Variants
 from fuzzcore.inputs.gather import Progress, silently
 from fuzzcore.inputs.seeds import Seeds, expand
+from fuzzcore.result import Result
 from fuzzcore.target.borrow import borrowed
 from fuzzcore.target.target import Target
 from fuzzcore.triage.rig import Rig, another_model, code_without_search, rigged
@@ -44,7 +45,7 @@ _MOST_CLEAN_LOSS = 0.02
 
 
 @dataclass(frozen=True)
-class Hardening:
+class Hardening(Result):
     """Each attribute is a key of the JSON output; docs/hardening.md describes them."""
 
     path: str
@@ -63,9 +64,6 @@ class Hardening:
     findings: dict[str, float | None]
     campaign: dict[str, Any]
     warnings: list[str]
-
-    def as_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ class Denoising(Lesson):
         return self._guide.run(self._material.training.clean.inputs(slice(64))).logits.std() + 1e-12
 
     def _pairs(self, count: int, side: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:
-        """Clean crops, and the same with noise: findings as they are, PerMix's, and a few without."""
+        """Clean crops, and their noisy forms: findings, PerMix's, and a few left clean."""
         clean, findings = self._material.training
         mixed = count - count // 2
 

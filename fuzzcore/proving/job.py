@@ -14,9 +14,9 @@ from fuzzcore.corpus.claims import Claim
 from fuzzcore.corpus.schema import CLAIMS
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.batches import Samples
+from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.findings import Leads
 from fuzzcore.engine.guards import GuardedMutator
-from fuzzcore.engine.loop import Engine
 from fuzzcore.engine.pulse import Halt, Pulse
 from fuzzcore.engine.results import Results
 from fuzzcore.inputs.gather import Progress

@@ -8,12 +8,13 @@ import numpy as np
 from fuzzcore.corpus.claims import Standing
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.proving.job import Job
+from fuzzcore.result import Result, gate
 
 _VERDICTS = {Standing.PROVED: "proved", Standing.OFF_GRID: "refuted", Standing.BROKEN: "refuted"}
 
 
 @dataclass(frozen=True)
-class Proofs:
+class Proofs(Result):
     """Each attribute is a key of the JSON output; docs/proofs.md describes them."""
 
     model: str
@@ -30,26 +31,15 @@ class Proofs:
     results: list[dict[str, Any]]
     gate: dict[str, Any] | None = None
 
-    def as_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
-
     def gated(self, fail_above: float | None) -> Self:
         if fail_above is None:
             return self
         total = self.seeds + self.seeds_skipped
-        bad = total - self.proved
-        passed = bad <= fail_above * total + 1e-9
-        reason = (
-            f"{bad:,} of {total:,} seeds ({bad / total:.2%}) are not proved, "
-            f"{'within' if passed else 'above'} the limit of {fail_above * 100:g}%"
-        )
-        return replace(self, gate={"passed": passed, "reason": reason})
+        return replace(self, gate=gate(total - self.proved, total, "not proved", fail_above))
 
 
 @dataclass(frozen=True)
-class Verification:
-    """Each attribute is a key of the JSON output."""
-
+class Verification(Result):
     verdict: str
     #: X_0, X_1, ..., and what the model returns for them.
     counterexample: list[float] | None
@@ -57,9 +47,6 @@ class Verification:
     #: The parts of the input, or the choices of signs, that were bounded.
     regions: int
     seconds: float
-
-    def as_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
 
 
 def proofs_of(job: Job, seconds: float, stopped: Stopped | None) -> Proofs:

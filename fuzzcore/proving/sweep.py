@@ -38,7 +38,7 @@ class Sweep:
     def __init__(self, job: Job, limits: Limits) -> None:
         self._job, self._engine, self._seeds = job, job.engine, job.claim.seeds
         self._limits, self._mutator = limits.after(job.engine.spent()), job.mutator
-        if not isinstance(component := self._mutator.component, Transformation):
+        if not isinstance(self._mutator.component, Transformation):
             raise InputError(
                 f"the mutator '{self._mutator.name}' is no transformation, so it cannot be swept.",
                 "Name one such as rotate or brightness. For a ball, there is `fuzzcore verify`.",
@@ -48,7 +48,6 @@ class Sweep:
                 "the model answers one input in several ways, so running each once proves nothing.",
                 "Make it deterministic, and independent of the other rows of its batch.",
             )
-        self._transformation = component
         self._waiting = deque(np.flatnonzero(job.usable & ~self._seeds["done"]).tolist())
         some = list(self._waiting)[:: max(1, len(self._waiting) // _SEEDS_COUNTED)]
         counts = [len(self._cases(seed)) for seed in some or [int(job.usable.argmax())]]

@@ -2,16 +2,19 @@
 
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from fuzzcore.corpus.check import Check
 from fuzzcore.report.terminal import say
+
+if TYPE_CHECKING:  # so that --help is quick
+    from fuzzcore.corpus.check import Check
 
 _MOST_LINES = 10
 
 
-def print_check(result: Check, corpus: Path, salvage: Path | None, console: Console) -> None:
+def print_check(result: "Check", corpus: Path, salvage: Path | None, console: Console) -> None:
     if result.whole:
         say(console, f"{corpus} is whole: all {result.records:,} records are in order.", "green")
     else:

@@ -3,11 +3,14 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from fuzzcore.corpus.summary import Summary
+if TYPE_CHECKING:  # so that --help is quick
+    from fuzzcore.corpus.summary import Summary
+
 
 # Shade and colour say the same, so that the map reads without either.
 _SHADES, _ASCII_SHADES = "░▒▓█", ":+*#"
@@ -18,7 +21,7 @@ _LINES_AROUND = 3
 
 @dataclass(frozen=True)
 class HeatMap:
-    summary: Summary
+    summary: "Summary"
     lines: int
 
     @property

@@ -1,15 +1,19 @@
 """The coverage of a test set as a table."""
 
+from typing import TYPE_CHECKING
+
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fuzzcore.corpus.summary import Measurement
 from fuzzcore.report import words
 from fuzzcore.report.terminal import say
 
+if TYPE_CHECKING:  # so that --help is quick
+    from fuzzcore.corpus.summary import Measurement
 
-def print_measurement(measurement: Measurement, console: Console) -> None:
+
+def print_measurement(measurement: "Measurement", console: Console) -> None:
     say(console, f"Coverage of {measurement.model} by {measurement.inputs:,} inputs")
     width = max(map(len, measurement.coverage))
     for name, part in measurement.coverage.items():

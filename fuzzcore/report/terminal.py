@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.panel import Panel
@@ -12,10 +12,12 @@ from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
-from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import harmless
 from fuzzcore.report import words
 from fuzzcore.report.heatmap import HeatMap
+
+if TYPE_CHECKING:  # so that --help is quick
+    from fuzzcore.corpus.summary import Summary
 
 _FACTS_WIDTH = 41
 _NARROWEST_WITH_MAP = 72
@@ -38,7 +40,7 @@ class PlainConsole(Console):
             yield segment if segment.control else segment._replace(text="\n".join(lines))
 
 
-def dashboard(summary: Summary, corpus: Path, console: Console, rate: str | None = None) -> Panel:
+def dashboard(summary: "Summary", corpus: Path, console: Console, rate: str | None = None) -> Panel:
     """While it is live it must fit the screen. Ten classes fit 80 by 24."""
     is_live = rate is not None and summary.stopped is None
     room = console.height - _FRAME_LINES if rate else _LINES_WHEN_PRINTED
@@ -76,14 +78,14 @@ def dashboard(summary: Summary, corpus: Path, console: Console, rate: str | None
     )
 
 
-def _claim(summary: Summary, console: Console, must_fit: bool) -> Text:
+def _claim(summary: "Summary", console: Console, must_fit: bool) -> Text:
     lines = Text(summary.claim).wrap(console, min(console.width, _WIDEST) - 8)
     if must_fit and len(lines) > 2:
         return Text(f"{lines[0].plain.strip()} {lines[1].plain.strip()} ...")
     return Text(summary.claim)
 
 
-def _progress(summary: Summary) -> RenderableType:
+def _progress(summary: "Summary") -> RenderableType:
     nearest = words.progress(summary)
     if nearest is None:
         return Text("No limit: it runs until it is interrupted.", "dim")
@@ -97,7 +99,7 @@ def _progress(summary: Summary) -> RenderableType:
     return line
 
 
-def _yields(summary: Summary, most: int) -> Table:
+def _yields(summary: "Summary", most: int) -> Table:
     """If there are too many mutators, those that have found the least share the last row."""
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column("mutator", no_wrap=True, max_width=16)
@@ -138,7 +140,7 @@ def say(console: Console, line: str = "", style: str = "") -> None:
     console.print(Text(harmless(line), style), soft_wrap=True)
 
 
-def print_summary(summary: Summary, corpus: Path, console: Console) -> None:
+def print_summary(summary: "Summary", corpus: Path, console: Console) -> None:
     if console.is_terminal:
         console.print(dashboard(summary, corpus, console))
     else:
@@ -164,7 +166,7 @@ def print_gate(gate: Mapping[str, Any] | None, console: Console) -> None:
         say(console, f"Gate {verdict}: {gate['reason']}.", style)
 
 
-def _plain_facts(summary: Summary) -> list[tuple[str, str]]:
+def _plain_facts(summary: "Summary") -> list[tuple[str, str]]:
     rows = [("claim", summary.claim), *words.facts(summary)]
     if summary.confusion:
         rows.append(("most confused", words.commonest_pairs(summary)))
@@ -175,7 +177,7 @@ def _plain_facts(summary: Summary) -> list[tuple[str, str]]:
     return rows
 
 
-def _print_next_commands(summary: Summary, path: Path, console: Console) -> None:
+def _print_next_commands(summary: "Summary", path: Path, console: Console) -> None:
     is_spent, corpus = summary.stopped not in ("signal", "error"), shlex.quote(str(path))
     into = " -o CORPUS" if path.is_file() else ""
     commands = [(f"resume {corpus}{into}" + (" --time 10m" if is_spent else ""), "go on searching")]

@@ -4,16 +4,19 @@ import sys
 import time
 from collections import deque
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from fuzzcore.corpus.summary import Summary
 from fuzzcore.registry.hooks import hookimpl
 from fuzzcore.report import words
 from fuzzcore.report.terminal import dashboard, say
+
+if TYPE_CHECKING:  # so that --help is quick
+    from fuzzcore.corpus.summary import Summary
 
 _COMMITS_IN_SPEED = 10
 _LONGEST_SILENCE_SECONDS = 60
@@ -41,7 +44,7 @@ class LiveView:
         self._live.update(line, refresh=True)
 
     @hookimpl
-    def fuzzcore_progress(self, summary: Summary) -> None:
+    def fuzzcore_progress(self, summary: "Summary") -> None:
         self._recent.append((summary.samples, summary.seconds))
         samples, seconds = self._recent[0]
         rate = words.speed(summary.samples - samples, summary.seconds - seconds)
@@ -73,7 +76,7 @@ class PlainLines(StartingLines):
         self._due: float | None = None
 
     @hookimpl
-    def fuzzcore_progress(self, summary: Summary) -> None:
+    def fuzzcore_progress(self, summary: "Summary") -> None:
         if self._due is None:
             seeds = (
                 f"{summary.seeds:,} seeds ({summary.seeds_skipped:,} skipped, as they already fail)"

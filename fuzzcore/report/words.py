@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fuzzcore.corpus.summary import Summary
+if TYPE_CHECKING:  # so that --help is quick
+    from fuzzcore.corpus.summary import Summary
+
 
 _STATES = {
     None: "running",
@@ -45,11 +47,11 @@ def speed(samples: float, seconds: float) -> str:
     return f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.2g}/s"
 
 
-def state(summary: Summary) -> str:
+def state(summary: "Summary") -> str:
     return _STATES[summary.stopped]
 
 
-def progress(summary: Summary) -> tuple[str, float, str] | None:
+def progress(summary: "Summary") -> tuple[str, float, str] | None:
     """The limit that is nearest: its name, the share of it that is spent, and that in words."""
     spent = {"samples": summary.samples, "queries": summary.queries, "time": summary.seconds}
     spent["plateau"] = summary.plateau_seconds
@@ -61,7 +63,7 @@ def progress(summary: Summary) -> tuple[str, float, str] | None:
     return name, min(1, spent[name] / limits[name]), f"{show(spent[name])} of {show(limits[name])}"
 
 
-def since_last_finding(summary: Summary) -> str:
+def since_last_finding(summary: "Summary") -> str:
     last = summary.last_finding_seconds
     return "none yet" if last is None else f"{duration(summary.seconds - last)} ago"
 
@@ -88,7 +90,7 @@ def covered(part: Mapping[str, Any]) -> str:
     return f"{part['covered']:,} of {part['total']:,} ({share})" if part["total"] else share
 
 
-def coverage_line(summary: Summary) -> str:
+def coverage_line(summary: "Summary") -> str:
     return ", ".join(f"{name} {covered(part)}" for name, part in summary.coverage.items())
 
 
@@ -96,7 +98,7 @@ def _in_region(findings: int, seeds_broken: int) -> str:
     return f"{findings:,} on {seeds_broken:,} seeds"
 
 
-def facts(summary: Summary, rate: str | None = None) -> list[tuple[str, str]]:
+def facts(summary: "Summary", rate: str | None = None) -> list[tuple[str, str]]:
     """Names and values, the most important first. `rate` replaces the average speed."""
     s = summary
     on_workers = f" on {s.workers} workers" if s.workers > 1 else ""
@@ -139,7 +141,7 @@ def facts(summary: Summary, rate: str | None = None) -> list[tuple[str, str]]:
     return [*rows, ("queries", f"{s.queries:,}")]
 
 
-def progress_line(summary: Summary) -> str:
+def progress_line(summary: "Summary") -> str:
     s, nearest = summary, progress(summary)
     done = f" {nearest[1]:4.0%}" if nearest else ""
     return (
@@ -152,7 +154,7 @@ def progress_line(summary: Summary) -> str:
     )
 
 
-def commonest_pairs(summary: Summary, most: int = 4) -> str:
+def commonest_pairs(summary: "Summary", most: int = 4) -> str:
     cells = sorted(summary.confusion, key=lambda cell: -cell[2])[:most]
     return ", ".join(f"{label} as {predicted} ({count:,})" for label, predicted, count in cells)
 

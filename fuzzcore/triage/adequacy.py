@@ -17,6 +17,7 @@ from fuzzcore.errors import InputError, ModelRaised, log
 from fuzzcore.inputs.gather import Progress, silently
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.registry.discovery import Registry
+from fuzzcore.result import Result
 from fuzzcore.target.target import Target
 from fuzzcore.triage.operators import Copy, Operators
 from fuzzcore.units import parse_count, parse_share
@@ -26,9 +27,7 @@ _MOST_ERRORS = 0.2
 
 
 @dataclass(frozen=True)
-class Adequacy:
-    """Each attribute is a key of the JSON output."""
-
+class Adequacy(Result):
     model: str
     #: Those that the model gets right. The others can notice nothing.
     inputs: int
@@ -42,9 +41,6 @@ class Adequacy:
     broken: int
     #: The last four by operator.
     operators: dict[str, dict[str, Any]]
-
-    def as_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
 
 
 def adequacy(

@@ -14,6 +14,7 @@ from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema import Header
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, log
+from fuzzcore.result import Result
 
 #: The chance that the gate fails although nothing differs, over all of its tests.
 _FALSE_ALARMS = 0.01
@@ -28,7 +29,7 @@ _TOTALS = (
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Result):
     """Each attribute is a key of the JSON output; docs/triage.md describes them."""
 
     campaigns: list[dict[str, Any]]
@@ -36,9 +37,6 @@ class Comparison:
     pairs: list[dict[str, Any]]
     warnings: list[str]
     gate: dict[str, Any] | None
-
-    def as_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
 
 
 @dataclass(frozen=True)

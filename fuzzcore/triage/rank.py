@@ -17,6 +17,7 @@ from fuzzcore.errors import InputError
 from fuzzcore.files import replacing, require_replaceable
 from fuzzcore.quality.confidence import probabilities
 from fuzzcore.registry.discovery import Registry
+from fuzzcore.result import Result
 from fuzzcore.triage.tables import csv_bytes
 from fuzzcore.units import parse_count, parse_share
 
@@ -24,16 +25,11 @@ _COLUMNS = ("seed_index", "seed_name", "gini", "predicted", "label")
 
 
 @dataclass(frozen=True)
-class Ranking:
-    """Each attribute is a key of the JSON output."""
-
+class Ranking(Result):
     model: str
     inputs: int
     #: The most doubtful first. `label` is None without labels.
     ranking: list[dict[str, Any]] = field(repr=False)
-
-    def as_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
 
 
 def rank(flags: Mapping[str, Any], top: object = None, watchers: Sequence[object] = ()) -> Ranking:

@@ -18,6 +18,7 @@ from fuzzcore.corpus.snapshot import Snapshot
 from fuzzcore.engine.results import Results
 from fuzzcore.errors import log
 from fuzzcore.inputs.gather import Progress, silently
+from fuzzcore.result import Result
 from fuzzcore.triage.rig import Rig, code_without_search, rigged
 
 _NOTE = (
@@ -27,9 +28,7 @@ _NOTE = (
 
 
 @dataclass(frozen=True)
-class Replay:
-    """Each attribute is a key of the JSON output."""
-
+class Replay(Result):
     model: str
     #: Those that were replayed, which dismissed ones are not.
     findings: int
@@ -40,9 +39,6 @@ class Replay:
     note: str | None
     #: For each: `id`, `seed_index`, `seed_name`, `status`, and `symptom` as it is now.
     results: list[dict[str, Any]] = field(repr=False)
-
-    def as_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
 
 
 def replay(corpus: Path, flags: Mapping[str, Any], progress: Progress = silently) -> Replay:

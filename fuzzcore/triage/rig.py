@@ -60,7 +60,8 @@ class Rig:
     def has_gradients(self) -> bool:
         with suppress(Unavailable):
             if not self.target.black_box:
-                for model in (self.setup, *self.setup.against):
+                self.setup.require_gradients()
+                for model in self.setup.against:
                     model.require_gradients()
                 return True
         return False

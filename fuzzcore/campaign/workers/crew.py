@@ -38,7 +38,7 @@ class Crew:
         self._cost = 0.0
 
     def fuzz(self, interrupted: Callable[[], bool], commit: Callable[[], float]) -> Stopped:
-        """As `Engine.fuzz`. Whenever the workers change, the work is divided anew."""
+        """As `loop.fuzz`. Whenever the workers change, the work is divided anew."""
         pulse = Pulse(self._engine.tally, interrupted, commit)
         with using_threads(1):  # the cores are the workers'
             while not (stopped := self._stopped(pulse)):

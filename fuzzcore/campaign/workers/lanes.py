@@ -13,8 +13,8 @@ from fuzzcore.campaign.workers.hiring import Worker
 from fuzzcore.corpus.contents import State
 from fuzzcore.corpus.findings import Entry
 from fuzzcore.corpus.tally import Tally
+from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.limits import Limits
-from fuzzcore.engine.loop import Engine
 
 
 @dataclass

@@ -30,8 +30,9 @@ from fuzzcore.corpus.findings import Entry
 from fuzzcore.corpus.snapshot import encoded
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.corpus.tally import Marks, Tally
+from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.limits import Limits
-from fuzzcore.engine.loop import Engine
+from fuzzcore.engine.loop import fuzz
 from fuzzcore.errors import FuzzcoreError, InputError, RunError, describe, log
 
 _FORGET_AFTER_SECONDS = 300
@@ -153,7 +154,7 @@ def _carry_out(order: Order, report: Report) -> None:
     engine.limits = order.limits.after(engine.spent())
     stopped: Stopped | None = "error"
     try:
-        stopped = engine.fuzz(lambda: False, lambda: 0.0, order.seconds)
+        stopped = fuzz(engine, lambda: False, lambda: 0.0, order.seconds)
     except RunError as error:  # what came before it is good
         report.error = error.cause, error.cure
     report.delta, cached.used_at = _delta(engine, order.lane, stopped), time.monotonic()

@@ -23,6 +23,7 @@ from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.pulse import Halt
 from fuzzcore.errors import Interrupted, ModelRaised, log
 from fuzzcore.inputs.gather import Progress, silently
+from fuzzcore.result import Result
 from fuzzcore.triage.minimize import shrinking, slopes
 from fuzzcore.triage.minimize.closest import Closest
 from fuzzcore.triage.minimize.descent import WITH_GRADIENTS, WITH_PROBES, descend
@@ -36,9 +37,7 @@ _MOST_MISSING = 0.1
 
 
 @dataclass(frozen=True)
-class Minimization:
-    """Each attribute is a key of the JSON output."""
-
+class Minimization(Result):
     #: Those that are not dismissed; that now have a better example; that are still to do.
     findings: int
     improved: int
@@ -49,9 +48,6 @@ class Minimization:
     queries: int
     seconds: float
     stopped: Stopped | None
-
-    def as_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
 
 
 @dataclass

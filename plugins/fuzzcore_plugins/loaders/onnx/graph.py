@@ -13,6 +13,7 @@ import onnx
 import torch
 from torch import Tensor, fx, nn
 
+from fuzzcore_plugins.loaders.onnx.layers import ChannelNorm
 from fuzzcore_plugins.loaders.onnx.node import Node, Unsupported, to_tensor
 from fuzzcore_plugins.loaders.onnx.operators import OPERATORS
 
@@ -119,6 +120,9 @@ class GraphBuilder:
         if all(node.is_constant(place) for place in node.inputs):
             self._fold(steps, [node.peek(place) for place in node.inputs], proto.output)
             return
+        if isinstance(steps[0], ChannelNorm) and self._folds(proto, steps[0]):
+            self._values[proto.output[0]] = self._values[proto.input[0]]
+            return
         if isinstance(steps[0], nn.ReLU):
             steps[0].inplace = self._only_source(proto, _OVERWRITABLE) is not None
         arguments = tuple(self._value(name) for name in node.inputs.values())
@@ -131,6 +135,15 @@ class GraphBuilder:
         self._values[proto.output[0]] = arguments[0]
         for place, name in enumerate(proto.output if has_many else ()):
             self._values[name] = self._graph.call_function(operator.getitem, (*arguments, place))
+
+    def _folds(self, proto: onnx.NodeProto, norm: ChannelNorm) -> bool:
+        """Into the convolution before it, if nothing else reads that: as runtimes do, for speed."""
+        if not self._only_source(proto, ("Conv",)):
+            return False
+        conv: Any = self._root.get_submodule(str(self._values[proto.input[0]].target))
+        facts: Any = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        conv.weight, conv.bias = nn.utils.fuse_conv_bn_weights(conv.weight, conv.bias, *facts)
+        return True
 
     def _fold(self, steps: list[nn.Module], inputs: list[Tensor], outputs: Sequence[str]) -> None:
         with torch.no_grad():

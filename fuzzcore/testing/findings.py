@@ -1,4 +1,4 @@
-"""For tests of your own."""
+"""Old findings as a regression test."""
 
 import os
 from typing import Any

@@ -1,0 +1,93 @@
+"""The stages of one step, in the order in which the loop takes them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fuzzcore.engine.batches import Samples
+from fuzzcore.engine.engine import Engine
+from fuzzcore.engine.feedback import readings_for
+from fuzzcore.engine.guards import GuardedMutator
+from fuzzcore.engine.mutation import Step
+from fuzzcore.engine.pacing import Turn
+from fuzzcore.engine.results import Results
+from fuzzcore.target.target import OutOfQueries
+
+_MUTANTS_PER_PAIRED_PARENT = 4
+
+
+def next_turn(engine: Engine) -> Turn:
+    spent = engine.spent()
+    engine.examiner.target.allowance = engine.limits.left("queries", spent)
+    possible = 1 + engine.feedback.pairwise  # a confirmation, and a parent
+    room = [engine.limits.room(spent, 1 + m.queries, possible) for m in engine.pacing.mutators]
+    so_far = (
+        engine.past.samples + engine.tally.samples,
+        engine.past.rejected + engine.tally.rejected,
+    )
+    if turn := engine.pacing.next_turn(*so_far, room):
+        return turn
+    raise OutOfQueries
+
+
+def pick(engine: Engine, mutator: int, rows: int) -> tuple[Tensor, Tensor | None]:
+    """Places in the queue and, for a mutator that goes in rounds, the round of each."""
+    component = engine.mutators[mutator].component
+    if component.in_rounds:
+        return engine.rounds.following(engine.marks.visits[mutator], rows)
+    seeds = torch.arange(engine.pool.seeds, device=engine.setup.device)
+    entries = seeds if component.from_seeds else engine.pool.open_to(engine.owner(mutator))
+    queue = engine.pool.queue(entries, component.cost)
+    # Where each parent must be run too, a few cheap mutants share that query.
+    copies = math.ceil(_MUTANTS_PER_PAIRED_PARENT / queue.cost) if engine.feedback.pairwise else 1
+    picked = engine.scheduler.select(queue, -(rows // -copies), engine.rng).repeat(copies)[:rows]
+    return picked if entries is None else entries[picked], None
+
+
+def draw(
+    engine: Engine, mutator: GuardedMutator, picked: Tensor, rounds: Tensor | None, step: Step
+) -> tuple[Samples, Tensor]:
+    """The mutants that are worth running, and the queue entry of every mutant."""
+    component = mutator.component
+    mutants, rows, notes = mutator.mutate(
+        engine.pool.parents(picked, component.note_size, rounds), step
+    )
+    parents = engine.pool.parents(picked[rows])
+    samples = parents.bear(mutants, notes, component.region, engine.setup.ball)
+    return engine.examiner.screen(mutator.admitted(samples)), picked[rows]
+
+
+def test(engine: Engine, mutator: int, batch: Samples, entries: Tensor) -> float:
+    """Returns the batch's yield. Nothing is kept until every component has had its say."""
+    gains, judged = torch.zeros_like(entries, dtype=torch.float32), []
+    readings = readings_for(engine.feedback.trackers)
+    for samples, trial, results in list(engine.isolator.examine(batch, readings)):
+        leads, answers = engine.findings.leads(mutator, results), []
+        if trial is not None:
+            leads = engine.confirmer.confirm(samples, results, leads)
+            answers = engine.feedback.score(trial, entries[samples.mutant_rows])
+        for answer in answers:
+            gains.index_add_(0, samples.mutant_rows, answer.gains)
+        judged.append((samples, trial, results, leads, answers))
+    engine.mutators[mutator].learn(gains)
+    engine.pool.reward(entries[gains > 0])
+    # No other mutator may build on a transformation, so it is queued only for its own.
+    is_queued = batch.region == "ball" or not engine.mutators[mutator].component.from_seeds
+    new_findings = 0
+    for samples, trial, results, leads, answers in judged:
+        _count(engine, mutator, samples, results)
+        new_findings += engine.keep(mutator, samples, results, leads)
+        if trial is not None and is_queued:
+            engine.feedback.admit(trial, answers, engine.owner(mutator))
+    return new_findings + float(gains.sum())
+
+
+def _count(engine: Engine, mutator: int, samples: Samples, results: Results) -> None:
+    guarded = engine.mutators[mutator]
+    if (aims := guarded.aims(samples.notes)) is not None:
+        results.count_aims(engine.tally, engine.marks, mutator, aims)
+    is_unguided = guarded.component.unguided and engine.scheduler.component.unguided
+    results.count(engine.tally, mutator, is_unguided)
+    engine.marks.tried[mutator, results.seed_ids] = True
+    engine.pool.tried[samples.seed_ids] = True

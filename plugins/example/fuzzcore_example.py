@@ -1,0 +1,90 @@
+"""A mutator, an oracle and a tracker. They use nothing but fuzzcore's public names."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fuzzcore
+
+
+class Scanlines(fuzzcore.Mutator):
+    """Brighten or darken whole lines of the image, as a faulty sensor does.
+
+    share: of the lines.
+    """
+
+    def __init__(self, setup: fuzzcore.Setup, *, share: float = 0.1) -> None:
+        setup.require_images()
+        self._share = share
+
+    def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> Tensor:
+        images = parents.inputs
+        size = (2, len(images), 1, images.shape[2], 1)
+        chances, amounts = torch.rand(size, generator=step.rng, device=images.device)
+        return images.add_((chances < self._share) * (2 * amounts - 1))
+
+
+class Confident(fuzzcore.Oracle):
+    """Fail a sample that gets a wrong class with a high probability.
+
+    above: that probability.
+    """
+
+    def __init__(self, setup: fuzzcore.Setup, *, above: float = 0.9) -> None:
+        setup.require_classes()
+        if not 0 < above < 1:
+            raise ValueError("above= is a probability, between 0 and 1.")
+        self._above, self._class_name = above, setup.class_name
+        self.claim = f"gets no wrong class with a probability above {above:g}"
+
+    def judge(self, trial: fuzzcore.Trial) -> fuzzcore.Verdict:
+        excess = trial.logits.softmax(1).amax(1) - self._above
+        return fuzzcore.Verdict((trial.predicted != trial.labels) & (excess > 0), severity=excess)
+
+    def describe(self, outcome: int) -> str:
+        return f"is surely {self._class_name(outcome)}"
+
+
+class Podium(fuzzcore.Tracker):
+    """Count the pairs of a best and a second-best class that the model has given."""
+
+    def __init__(self, setup: fuzzcore.Setup) -> None:
+        self._classes = setup.classes
+        self._seen = torch.zeros(self._classes**2, dtype=torch.bool, device=setup.device)
+
+    def update(self, trial: fuzzcore.Trial) -> Tensor:
+        first, second = trial.scores.topk(2).indices.T
+        pairs = first * self._classes + second
+        is_repeat = (pairs[:, None] == pairs).tril(-1).any(1)
+        is_new: Tensor = ~self._seen[pairs] & ~is_repeat
+        self._seen[pairs] = True
+        return is_new
+
+    def coverage(self) -> fuzzcore.Coverage:
+        return fuzzcore.Coverage(int(self._seen.sum()), self._classes * (self._classes - 1))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seen": self._seen}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._seen = state["seen"]
+
+    def merge(self, state: dict[str, Any]) -> None:
+        self._seen |= state["seen"]
+
+
+@fuzzcore.hookimpl
+def fuzzcore_mutators() -> dict[str, Callable[..., fuzzcore.Mutator]]:
+    return {"scanlines": Scanlines}
+
+
+@fuzzcore.hookimpl
+def fuzzcore_oracles() -> dict[str, Callable[..., fuzzcore.Oracle]]:
+    return {"confident": Confident}
+
+
+@fuzzcore.hookimpl
+def fuzzcore_trackers() -> dict[str, Callable[..., fuzzcore.Tracker]]:
+    return {"podium": Podium}
