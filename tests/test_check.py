@@ -32,6 +32,7 @@ def flip_within(path, needle):
 
 
 @pytest.mark.parametrize("source", ["c", "p"])
+@pytest.mark.slow
 def test_random_cuts_and_flips(corpus, source):
     fuzzcore.pack("c", "p")
     assert "reported, and salvaged" in tool("try_damage.py", source, "--times", 30)

@@ -142,6 +142,7 @@ def test_every_public_name_exists():
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+@pytest.mark.slow
 def test_a_campaign_runs_once_with_the_steady_allocator():
     write("spy.py", "import os; print('tunables', os.environ['GLIBC_TUNABLES'])")
     theirs = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.arena_max=2"}

@@ -8,6 +8,7 @@ import torch
 import fuzzcore
 from fuzzcore import testing
 from fuzzcore.registry.discovery import Registry
+from fuzzcore_plugins.mutators.transfer.methods import METHODS
 from support import DENSE, offering
 
 CHECKS = {
@@ -28,7 +29,9 @@ def test_a_built_in_conforms(kind, name):
     settings = {}
     if name in ("deepxplore", "differential"):
         settings = {"against": DENSE, "samples": 20}
-    elif "transfer" in getattr(Registry().find(kind, name).value, "__module__", ""):
+    elif name == "crossover":  # it recombines what others have made
+        settings = {"mutator": "patch"}
+    elif name in ("transfer", *METHODS):
         settings = {"surrogate": DENSE, "samples": 4}
     CHECKS[kind](f"{name}:{OPTIONS[name]}" if name in OPTIONS else name, **settings)
 

@@ -57,6 +57,7 @@ def test_a_model_never_disagrees_with_itself(oracle):
 
 
 @pytest.mark.parametrize("kind", ["static", "dynamic"])
+@pytest.mark.slow
 def test_against_an_onnx_file_in_eight_bits(kind):
     file = quantised(LENET, kind, digits()[0][:100])
     _, found = run(file, radius=3, queries=20_000)

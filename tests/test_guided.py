@@ -77,6 +77,7 @@ def test_a_black_box_gets_no_hook_and_no_gradient():
     ],
     ids=["rounding", "numpy", "detached"],
 )
+@pytest.mark.slow
 def test_without_useful_gradients_it_does_as_well_as_on_a_black_box(around):
     blind, summary = run(corpus="b", black_box=True), run(Around(around))
     assert summary.seeds_broken >= 0.8 * blind.seeds_broken > 20
@@ -105,6 +106,7 @@ def test_a_black_box_may_return_probabilities():
 
 
 @pytest.mark.parametrize("black_box", [False, True])
+@pytest.mark.slow
 def test_it_goes_on_to_the_nearest_boundary(black_box):
     """Of a linear model, where the distance has a formula."""
     torch.manual_seed(0)
@@ -144,6 +146,7 @@ def test_features_in_their_own_units():
 
 
 @pytest.mark.parametrize("criterion", ["kmnc", "nbc", "snac", "tknc", "sv", "nearest"])
+@pytest.mark.slow
 def test_a_criterion_guides_to_more_of_itself(criterion):
     guided, sampled = (
         run(corpus=preset, preset=preset, coverage=criterion).coverage[criterion]["covered"]
@@ -191,6 +194,7 @@ def test_news_puts_a_plateau_off():
     [(False, (965, 90, 5000)), (True, (600, 88, 800))],
     ids=["white", "black"],
 )
+@pytest.mark.slow
 def test_its_figures_on_lenet5(data, black_box, least):
     files = data / "mnist/models/deephunter_lenet5.onnx", data / "mnist/mul2_inputs1000.npz"
     s = fuzzcore.run(*files, corpus="c", radius=2, queries=370_000, black_box=black_box, rng=1)

@@ -60,6 +60,7 @@ def test_an_untrained_denoiser_of_any_size_changes_nothing(size, shape):
         assert round(sum(p.numel() for p in denoiser.parameters()) / 1e6, 1) == 11.5
 
 
+@pytest.mark.slow
 def test_the_denoiser_learns_and_its_file_holds_the_model_and_its_preprocessing(cli):
     model = nn.Sequential(nn.BatchNorm2d(1, eps=1e-9), lenet()).eval()
     model[0].weight.data[:], model[0].bias.data[:] = 0.5, 0.25  # undoes --mean and --std
@@ -158,6 +159,7 @@ def test_a_model_of_a_table_is_finetuned(task):
     assert all(tensor.equal(before[name]) for name, tensor in model.state_dict().items())
 
 
+@pytest.mark.slow
 def test_interrupted_training_goes_on_to_the_same_weights_and_says_what_it_does_not_stop(cli):
     cli(*NOISY)
     harden = "harden", "c", "--method", "finetune", "--steps", 500, "--threads", 1

@@ -49,6 +49,7 @@ def shrunk(**settings):
 
 
 @pytest.mark.parametrize(("black_box", "most"), [(False, 0.2), (True, 0.35)])
+@pytest.mark.slow
 def test_its_figures_on_lenet5(data, black_box, most):
     model = data / "mnist/models/deephunter_lenet5.onnx"
     fuzzcore.run(model, data / "mnist/mul2_inputs1000.npz", **FEW | {"max_seeds": 80}, radius=11)
@@ -79,6 +80,7 @@ def test_it_reaches_the_known_optimum_of_a_linear_model():
     assert 0.2 < found()[0].distance < 0.204
 
 
+@pytest.mark.slow
 def test_bare_labels_within_a_budget():
     network, rows = lenet(), []
 
@@ -220,6 +222,7 @@ def test_a_plugins_faulty_variants_are_blamed():
     assert findings_of("c") == before
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_what_it_has(cli):
     cli(*RUN, "--samples", 3000)
     before = findings_of("c")

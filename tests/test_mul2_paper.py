@@ -24,6 +24,7 @@ def close_to(share):
         ("lenet5", 11, 0, 0.412, 0.0280),
     ],
 )
+@pytest.mark.slow
 def test_rates(cli, data, model, radius, skipped, misclassified, abstained):
     totals = campaign(cli, data, model, radius, "--samples", 200_000, "--rng", 1, "--json")
     wrong = totals["failures"] + totals["abstained"]

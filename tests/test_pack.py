@@ -29,6 +29,7 @@ from support import (
 )
 
 
+@pytest.mark.slow
 def test_another_user_needs_only_the_pack_and_the_model(cli, tmp_path_factory):
     for file in (LENET, SEEDS):
         shutil.copy(file, ".")

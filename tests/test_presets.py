@@ -18,6 +18,7 @@ def exported(cli, *arguments):
 
 
 @pytest.mark.parametrize(("flags", "least"), [((), 120), (("--mutator", NARROW), 25)])
+@pytest.mark.slow
 def test_deeptest_finds_steering_errors(cli, data, flags, least):
     model, seeds = data / "driving/models/dronet_steering.onnx", data / "driving/prepared.npz"
     summary, found = exported(cli, model, seeds, "--preset", "deeptest", "--samples", 5000, *flags)

@@ -64,6 +64,7 @@ def test_a_drawn_rng_is_reported_and_repeats():
     ],
 )
 @pytest.mark.parametrize("budget", ["mul2 --samples", "guided --queries"])
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_findings(cli, stop, code, stopped, budget):
     plugin, (preset, limit) = write("slow.py", BRAKE), budget.split()
     flags = "--plugin", plugin, "--oracle", "adjacency", "--oracle", "slow"
@@ -87,6 +88,7 @@ def test_a_stopped_run_resumes_to_the_same_findings(cli, stop, code, stopped, bu
     assert counts_of("c") == counts_of("whole")
 
 
+@pytest.mark.slow
 def test_a_second_writer_is_refused_and_readers_are_not(cli):
     with process(*RUN, "--threads", 1) as child:
         wait_for_samples(child, "c")

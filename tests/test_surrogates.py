@@ -216,6 +216,7 @@ class Slow(torch.nn.Module):
 """
 
 
+@pytest.mark.slow
 def test_a_long_sample_shows_progress_stops_and_is_made_anew():
     write("slow.py", SLOW)
     np.savez("s.npz", x=X[:4], y=Y[:4])

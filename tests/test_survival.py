@@ -45,6 +45,7 @@ def _no_waiting(monkeypatch):
     monkeypatch.setattr(isolation, "_PAUSES", [0] * len(isolation._PAUSES))
 
 
+@pytest.mark.slow
 def test_kills_lose_nothing_that_was_saved():
     assert "nothing went back" in tool("try_kills.py", "--times", 5)
 
@@ -119,6 +120,7 @@ def test_so_is_a_mutators():
     assert fuzzcore.run(LENET, SEEDS, corpus="c", samples=500, **flags, **FEW).samples == 500
 
 
+@pytest.mark.slow
 def test_a_disk_that_is_really_full():
     if subprocess.run(
         ["sh", "-c", "unshare -m mount -t tmpfs none ."], capture_output=True

@@ -183,6 +183,7 @@ def test_a_regression_is_verified_against_its_tolerance():
         assert fuzzcore.verify(model, x, oracle=oracle, **options).proved == proved
 
 
+@pytest.mark.slow
 def test_an_interrupted_verification_goes_on_from_a_pack_and_is_void_for_a_new_model(cli):
     with process("verify", LENET, SEEDS, "--radius", "2/255", "-o", "c", "--json") as child:
         while "Verifying" not in child.stderr.readline() and child.poll() is None:

@@ -47,6 +47,7 @@ def test_the_budget_is_met_exactly_and_no_sample_repeats(cli):
     assert_real("c")
 
 
+@pytest.mark.slow
 def test_a_search_divides_the_seeds_and_goes_on_alone():
     flags = {"plugin": write("diary.py", DIARY), "oracle": ["label", "diary"], "max_seeds": 100}
     flags |= {"coverage": ["margin", "nc", "nlc", "nearest"], "radius": 2}
@@ -64,6 +65,7 @@ def test_a_search_divides_the_seeds_and_goes_on_alone():
     assert_real("c")
 
 
+@pytest.mark.slow
 def test_rounds_are_shared_out_and_remembered():
     model = Around()  # an object, which must travel
     flags = {"surrogate": LENET, "mutator": "mi", "norm": "linf", "radius": 0.2, "max_seeds": 40}
@@ -84,6 +86,7 @@ def test_more_workers_than_seeds_and_new_class_names():
         assert [corpus.class_names()[finding.predicted]] == name(finding.input[None])
 
 
+@pytest.mark.slow
 def test_ctrl_c_reaches_all_and_saves():
     with process(*RUN, "--workers", 2, "--json", process_group=0) as child:
         running = wait_for_samples(child, "c")
@@ -120,6 +123,7 @@ FAULTY = """
         ("os._exit(7)", 3, "died 2 times in a row"),
     ],
 )
+@pytest.mark.slow
 def test_a_worker_that_breaks(cli, monkeypatch, fault, code, phrase):
     monkeypatch.setattr("fuzzcore.campaign.workers.crew._MOST_DEATHS", 2)
     flags = "--plugin", write("faulty.py", FAULTY.format(fault)), "--oracle", "faulty"
@@ -137,6 +141,7 @@ def test_what_cannot_travel_is_refused_at_once():
     assert not Path("c").exists()
 
 
+@pytest.mark.slow
 def test_a_cluster_that_grows_loses_a_worker_and_goes_away():
     alone = "unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"
     if subprocess.run(["sh", "-c", '"$@" true', "sh", *alone], capture_output=True).returncode:

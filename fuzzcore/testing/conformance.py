@@ -1,7 +1,7 @@
 """What a component must do beyond what the engine checks at every call.
 
 Each check takes a SPEC, and any settings of `fuzzcore.run`, such as `plugin=`. By default it runs
-200 samples at a time on the demo's model and digits.
+200 samples at a time on the demo's model and digits. Others of its kind run beside it.
 """
 
 import copy
@@ -17,7 +17,7 @@ from fuzzcore.campaign.assembly import generator
 from fuzzcore.campaign.components import Choices
 from fuzzcore.campaign.progress import load_state, state_of
 from fuzzcore.campaign.session import Session
-from fuzzcore.campaign.settings import KINDS, Settings
+from fuzzcore.campaign.settings import KINDS, Settings, checked
 from fuzzcore.engine.batches import Samples
 from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.feedback import readings_for, show_profile
@@ -31,8 +31,9 @@ _ROWS, _DRAWS = 64, 500
 
 @contextmanager
 def _trying(key: str, spec: str, settings: Mapping[str, Any]) -> Iterator[Session]:
+    beside = checked(Settings, settings).get(key, [])
     try:
-        with rehearsed({**settings, key: spec}) as session:
+        with rehearsed({**settings, key: [spec, *beside]}) as session:
             offer = session.registry.find(KINDS[key], spec.partition(":")[0])
             require(offer.value.__doc__, "it has no docstring, which `fuzzcore plugins` shows.")
             yield session
@@ -52,7 +53,7 @@ def check_oracle(spec: str, **settings: Any) -> None:
     """It repeats and resumes, judges each row by itself, and keeps to its `conditions`."""
     with _trying("oracle", spec, {"mutator": "sphere", **settings}) as session:
         examiner, samples = session.engine.examiner, _mutants(session.engine)
-        (oracle,), rows = examiner.oracles, torch.arange(len(samples)).flip(0)[::2]
+        oracle, rows = examiner.oracles[0], torch.arange(len(samples)).flip(0)[::2]
         trial = examiner.examine(samples)[0]
         whole, part = oracle.judge(trial), oracle.judge(trial.take(rows.to(trial.seed_ids.device)))
         for name in ("failed", "abstained"):
@@ -73,7 +74,7 @@ def check_tracker(spec: str, **settings: Any) -> None:
     """It repeats and resumes, its coverage only grows, and a merge loses and doubles nothing."""
     with _trying("coverage", spec, settings) as session:
         engine = session.engine
-        (tracker,), target = engine.feedback.trackers, engine.examiner.target
+        tracker, target = engine.feedback.trackers[0], engine.examiner.target
         before = tracker.coverage()
         trial = engine.examiner.examine(_mutants(engine), readings_for([tracker]))[0]
         trial = replace(trial, goals=torch.full_like(trial.seed_ids, -1))
