@@ -9,7 +9,7 @@ from torch import nn
 
 import fuzzcore
 from fuzzcore.corpus.summary import estimate_rate
-from support import LENET, SEEDS
+from support import LENET, SEEDS, Around, assert_real
 
 
 class Diary(fuzzcore.Oracle):
@@ -73,3 +73,19 @@ def test_a_thousand_classes(cli):
     assert 1000 < summary.class_pairs <= len(summary.confusion) <= summary.failures
     assert summary.findings <= 3 * 2000
     assert len(cli("status", "c").out.splitlines()) < 25
+
+
+def test_a_search_in_bfloat16_stores_only_what_fails_in_float32():
+    """In bfloat16 this model calls every input a 0."""
+    precisions = set()
+
+    def spoilt(scores):
+        precisions.add(scores.dtype)
+        return scores + 1000 * torch.eye(10)[0] * (scores.dtype == torch.bfloat16)
+
+    options = {"preset": "mul2", "radius": 9, "queries": 8000, "rng": 1}
+    summary = fuzzcore.run(Around(after=spoilt), SEEDS, corpus="c", bfloat16=True, **options)
+    assert precisions == {torch.float32, torch.bfloat16}
+    assert summary.failures > 2 * summary.findings
+    assert (summary.failure_rate, summary.queries <= 8000) == (None, True)
+    assert_real("c")

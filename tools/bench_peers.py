@@ -1,7 +1,4 @@
-"""The default search against Foolbox's PGD and torchattacks' Square, at equal queries.
-
-pip install foolbox tqdm && pip install --no-deps torchattacks
-"""
+"""The default search against Foolbox, ART and torchattacks, at equal queries and at equal time."""
 
 import argparse
 import itertools
@@ -9,34 +6,28 @@ import itertools
 import peers
 from reference import CASES
 
-#: For each seed, by whether the model is a black box.
-QUERIES = {False: 100, True: 400}
 
-
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "cases", nargs="*", default=[n for n in CASES if CASES[n].radii], help=", ".join(CASES)
-    )
-    parser.add_argument("--seeds", type=int, default=1000)
+    parser.add_argument("cases", nargs="*", default=["lenet5", "deepxplore-lenet1", "resnet20"])
+    parser.add_argument("--seeds", type=int, help="by default 500, or 50 in colour")
     parser.add_argument("--rng", type=int, default=1)
-    options = parser.parse_args()
-    for name, black_box in itertools.product(options.cases, QUERIES):
-        case, queries = CASES[name], QUERIES[black_box]
+    options = parser.parse_args(arguments)
+    print("| Model | Ball | Seeds | Peer | Broken | Its time | Equal queries | Equal time |")
+    for name, peer in itertools.product(options.cases, peers.PEERS):
+        case, (_, black_box, queries) = CASES[name], peers.PEERS[peer]
+        count = options.seeds or (50 if case.normalisation else 500)
         for norm, radius in case.radii.items():
-            right, theirs = peers.attack(case, options.seeds, black_box, norm, radius, queries)
-            ours = case.campaign(
-                options.seeds,
-                norm=norm,
-                radius=radius,
-                black_box=black_box,
-                queries=queries * right,
-                rng=options.rng,
+            right, theirs, seconds = peers.attack(case, count, peer, norm, radius)
+            settings = {"norm": norm, "radius": radius, "black_box": black_box, "rng": options.rng}
+            runs = (
+                case.campaign(count, **settings, **limit)
+                for limit in ({"queries": queries * right}, {"time": seconds})
             )
+            ours = " | ".join(f"{run.seeds_broken} ({run.findings:,})" for run in runs)
+            ball = f"{norm} {radius:.3g}"
             print(
-                f"{name}, {norm} {radius:.4g}, {right} seeds: "
-                f"{'Square' if black_box else 'PGD'} breaks {theirs}; "
-                f"fuzzcore breaks {ours.seeds_broken}, with {ours.findings} findings",
+                f"| {name} | {ball} | {right} | {peer} | {theirs} | {seconds:.1f} s | {ours} |",
                 flush=True,
             )
 

@@ -49,7 +49,7 @@ def balls(seconds: float) -> None:
 
 def sweeps() -> None:
     case = CASES["resnet20"]
-    bare_loop = best_bare_loop(case, True, "cpu")
+    bare_loop = best_bare_loop(case.module(), (3, 32, 32))
     for spec in ("rotate:low=-5,high=5", "brightness", "contrast", "occlude", "median:high=5"):
         shares = []
         for _ in range(3):

@@ -4,45 +4,38 @@ A machine's own speed drifts, so the two sides alternate at every commit, about 
 """
 
 import argparse
-import itertools
-import platform
+import copy
+import math
+import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import fuzzcore
+import networks
+from fuzzcore.hardening.outputs import as_onnx
 from fuzzcore.target.machine import keep_freed_memory
-from fuzzcore_plugins.loaders.onnx import OnnxFile
-from reference import CASES, Case
+from reference import CASES, data_folder
 
-BATCHES = (4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
+BATCHES = (4, 16, 64, 128, 256, 512, 1024)
 LAYOUTS = (torch.contiguous_format, torch.channels_last)
-CAMPAIGNS: dict[str, dict[str, object]] = {
-    "mul2": {"preset": "mul2", "radius": 4},
-    "mul2+nc": {"preset": "mul2", "radius": 4, "coverage": "nc"},
-    "black-box": {"black_box": True},
-    "deephunter": {"preset": "deephunter", "radius": None},
-    "deeptest": {"preset": "deeptest", "radius": None},
+PRESETS = ("mul2", "guided", "deephunter", "deeptest", "tensorfuzz", "deepxplore", "taefuzz")
+CAMPAIGNS: dict[str, dict[str, Any]] = {name: {"preset": name} for name in PRESETS} | {
+    "mul2 with nc": {"preset": "mul2", "coverage": "nc"},
+    "guided, black-box": {"black_box": True},
+    "mul2, bfloat16": {"preset": "mul2", "bfloat16": True},
+    "guided, bfloat16": {"bfloat16": True},
 }
-
-
-def with_stock_layers(module: nn.Module) -> nn.Module:
-    """The network as its author would write it: without the converter's faster layers."""
-    for name, layer in module.named_children():
-        if isinstance(layer, nn.MaxPool2d):
-            geometry = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
-            setattr(module, name, nn.MaxPool2d(*geometry, ceil_mode=layer.ceil_mode))
-        elif isinstance(layer, nn.BatchNorm1d):
-            stock = nn.BatchNorm2d(layer.num_features, layer.eps).eval()
-            stock.load_state_dict(layer.state_dict())
-            setattr(module, name, stock)
-    return module
+MODELS = ("lenet5", "resnet20", "resnet18")
+_PHOTOS = 16
 
 
 def forward_rate(module: nn.Module, inputs: Tensor, seconds: float) -> float:
@@ -56,18 +49,18 @@ def forward_rate(module: nn.Module, inputs: Tensor, seconds: float) -> float:
     return rows / (time.perf_counter() - started)
 
 
-def best_bare_loop(case: Case, stock: bool, device: str) -> Callable[[float], float]:
+def best_bare_loop(
+    module: nn.Module, shape: tuple[int, ...], device: str = "cpu"
+) -> Callable[[float], float]:
     """The loop at its fastest batch size and memory layout, as a function of its duration."""
     loops = []
-    most = 2**23 // case.first_seeds(1)[0].size  # larger batches only take long to rule out
-    for layout, batch in itertools.product(LAYOUTS, (size for size in BATCHES if size <= most)):
-        model = OnnxFile().load(str(case.model))
-        module = with_stock_layers(model.module) if stock else model.module
-        module.to(device=device, memory_format=layout)  # type: ignore[call-overload]
-        inputs = torch.rand(batch, *(size or 1 for size in model.input_shape or ()), device=device)
-        loops.append(partial(forward_rate, module, inputs.clone(memory_format=layout)))
-    finalists = sorted(loops, key=lambda loop: -loop(0.2))[:3]
-    return max(finalists, key=lambda loop: loop(1.0))
+    for layout in LAYOUTS:
+        own = copy.deepcopy(module).to(device=device, memory_format=layout)  # type: ignore[call-overload]
+        for batch in (size for size in BATCHES if size <= max(16, 2**20 // math.prod(shape))):
+            inputs = torch.rand(batch, *shape, device=device).clone(memory_format=layout)
+            loops.append(partial(forward_rate, own, inputs))
+    finalists = sorted(loops, key=lambda loop: -loop(0.15))[:3]
+    return max(finalists, key=lambda loop: loop(0.7))
 
 
 @dataclass(eq=False)
@@ -78,61 +71,83 @@ class Alternation:
     bare_rates: list[float] = field(default_factory=list)
     paused: float = 0.0
 
+    first: fuzzcore.Summary | None = None
+
     @fuzzcore.hookimpl
     def fuzzcore_progress(self, summary: fuzzcore.Summary) -> None:
-        if summary.samples and not summary.stopped:  # the others are outside the campaign's clock
+        self.first = self.first or summary
+        if summary.seconds and not summary.stopped:  # the others are outside the campaign's clock
             started = time.perf_counter()
-            self.bare_rates.append(self.bare_loop(0.5))
+            self.bare_rates.append(self.bare_loop(0.3))
             self.paused += time.perf_counter() - started
 
 
-def side_by_side(
-    case: Case, model: object, bare_loop: Callable[[float], float], **settings: Any
-) -> tuple[float, float]:
-    """The rates of a new campaign, from its first sample, and of the bare loop meanwhile."""
-    turns = Alternation(bare_loop)
-    summary = case.campaign(model=model, plugin=turns, **settings)
-    return summary.samples / (summary.seconds - turns.paused), statistics.mean(turns.bare_rates)
+def side_by_side(bare_loop: Callable[[float], float], **settings: Any) -> float:
+    """A new campaign's rows through any model, as a share of the bare loop's meanwhile."""
+    turns = Alternation(bare_loop, [bare_loop(0.3)])
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_STATE_HOME"] = folder
+        summary = fuzzcore.run(corpus=Path(folder, "c"), plugin=turns, rng=1, **settings)
+    assert turns.first
+    rows = (summary.queries - turns.first.queries) * (1 + len(summary.against))
+    rate = (rows + summary.surrogate_queries) / (summary.seconds - turns.paused)
+    return rate / statistics.mean(turns.bare_rates)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=["lenet5", "resnet20"], help=", ".join(CASES))
-    parser.add_argument("--campaigns", nargs="+", default=list(CAMPAIGNS)[:3], choices=CAMPAIGNS)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=15, help="of a round, both sides")
-    parser.add_argument("--device", default="cpu")
-    options = parser.parse_args()
-    keep_freed_memory()  # a campaign does, so the bare loop gets the same advantage
-    print(f"{platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
-    for name in options.cases:
-        case = CASES[name]
-        stock, converted = (best_bare_loop(case, kind, options.device) for kind in (True, False))
-        module = with_stock_layers(OnnxFile().load(str(case.model)).module)
-        comparisons = (
-            ("ONNX against stock layers", case.model, stock),
-            ("ONNX against converted layers", case.model, converted),
-            ("a module against itself", module, stock),
-        )
-        for campaign, (sides, model, bare_loop) in itertools.product(
-            options.campaigns, comparisons
-        ):
-            settings = {
-                "radius": case.radii.get("l2"),
-                "time": options.seconds,
-                "device": options.device,
-            }
-            rounds = [
-                side_by_side(case, model, bare_loop, **settings | CAMPAIGNS[campaign])
-                for _ in range(options.rounds)
-            ]
-            shares = sorted(ours / bare for ours, bare in rounds)
-            ours, bare = (statistics.median(rates) for rates in zip(*rounds, strict=True))
-            print(
-                f"{name}, {campaign}, {sides}: {statistics.median(shares):.0%} "
-                f"({shares[0]:.0%} to {shares[-1]:.0%}), {ours:,.0f}/s against {bare:,.0f}/s",
-                flush=True,
+def _subject(
+    name: str, folder: Path
+) -> tuple[nn.Module, tuple[int, ...], dict[str, Any], dict[str, Any]]:
+    """The stock network, its input's shape, its campaigns' settings, and a second model."""
+    if name != "resnet18":
+        case, shape = CASES[name], (1, 28, 28) if name == "lenet5" else (3, 32, 32)
+        own = {"model": case.model, **case.normalisation}
+        return case.module(), shape, own | {"seeds": case.first_seeds(1000 // shape[0])}, own
+    module, path = networks.trained_resnet18(), folder / "resnet18.onnx"
+    path.write_bytes(as_onnx(module, torch.rand(2, 3, 224, 224)))
+    own = {"model": path, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+    photos = {"seeds": data_folder() / "imagenet/labels.csv", "size": 224, "max_seeds": _PHOTOS}
+    return module, (3, 224, 224), own | photos, own
+
+
+def _shares(
+    name: str, campaigns: list[str], rounds: int, seconds: float, device: str
+) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        module, shape, settings, second = _subject(name, Path(folder))
+        bare_loop = best_bare_loop(module, shape, device)
+        print(f"{name}: the bare loop runs {bare_loop(1):,.0f} rows a second", flush=True)
+        runs = {campaign: CAMPAIGNS[campaign] for campaign in campaigns}
+        if "mul2" in runs:
+            runs["mul2, as a module"] = runs["mul2"] | {"model": module}
+        needs: dict[Any, dict[str, Any]] = {
+            "deepxplore": {"against": second},
+            "taefuzz": {"surrogate": second},
+        }
+        shares = {}
+        for campaign, own in runs.items():
+            own = settings | {"time": seconds, "device": device} | needs.get(campaign, {}) | own
+            shares[campaign] = statistics.median(
+                side_by_side(bare_loop, **own) for _ in range(rounds)
             )
+        return shares
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS, help=", ".join(MODELS))
+    parser.add_argument("--campaigns", nargs="+", default=list(CAMPAIGNS), choices=CAMPAIGNS)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=8, help="of a round, both sides")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args(arguments)
+    keep_freed_memory()  # a campaign does, so the bare loop gets the same advantage
+    table = [
+        _shares(name, options.campaigns, options.rounds, options.seconds, options.device)
+        for name in options.models
+    ]
+    print(f"| Campaign | {' | '.join(options.models)} |")
+    for campaign in table[0]:
+        print(f"| {campaign} | {' | '.join(f'{shares[campaign]:.0%}' for shares in table)} |")
 
 
 if __name__ == "__main__":

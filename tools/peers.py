@@ -1,9 +1,10 @@
-"""Foolbox's PGD and torchattacks' Square, with their own defaults, at a budget for each seed."""
+"""Attacks of other libraries, at a budget for each seed. Results need not be on the grid."""
+
+import time
 
 import torch
 from torch import Tensor, nn
 
-from fuzzcore_plugins.loaders.onnx import OnnxFile
 from reference import Case
 
 _BATCH = 250
@@ -12,7 +13,7 @@ _BATCH = 250
 class Normalised(nn.Module):
     def __init__(self, case: Case) -> None:
         super().__init__()
-        self.module = OnnxFile().load(str(case.model)).module.requires_grad_(False)
+        self.module = case.module().requires_grad_(False)
         self.mean, self.std = (
             torch.tensor(case.normalisation.get(name, [default])).view(-1, 1, 1)
             for name, default in (("mean", 0.0), ("std", 1.0))
@@ -47,17 +48,45 @@ def square(
     return attacked
 
 
-def attack(
-    case: Case, count: int, black_box: bool, norm: str, radius: float, queries: int
-) -> tuple[int, int]:
-    """The seeds that the model gets right, and those broken. Results need not be on the grid."""
+def art_pgd(
+    model: nn.Module, x: Tensor, y: Tensor, norm: str, radius: float, queries: int
+) -> Tensor:
+    from art.attacks.evasion import ProjectedGradientDescentPyTorch
+    from art.estimators.classification import PyTorchClassifier
+
+    loss, order = nn.CrossEntropyLoss(), {"l2": 2, "linf": "inf"}[norm]
+    wrapped = PyTorchClassifier(model, loss, x.shape[1:], 10, clip_values=(0, 1), device_type="cpu")
+    # Its default step is in the input's units, whatever the radius. This is Madry et al.'s.
+    step, options = 2.5 * radius / queries, {"batch_size": _BATCH, "verbose": False}
+    attack = ProjectedGradientDescentPyTorch(
+        wrapped, order, radius, step, max_iter=queries, **options
+    )
+    return torch.from_numpy(attack.generate(x.numpy(), y.numpy()))
+
+
+#: Each with whether it uses only the outputs, and its queries for each seed.
+PEERS = {
+    "Foolbox PGD": (pgd, False, 100),
+    "ART PGD": (art_pgd, False, 100),
+    "torchattacks Square": (square, True, 400),
+}
+
+
+def attack(case: Case, count: int, peer: str, norm: str, radius: float) -> tuple[int, int, float]:
+    """The seeds that the model gets right, those broken, and the seconds that the attack took."""
     torch.manual_seed(0)
-    model, (x, y) = Normalised(case).eval(), _as_tensors(case, count)
-    tried = broken = 0
+    model, (x, y), (method, _, queries) = (
+        Normalised(case).eval(),
+        _as_tensors(case, count),
+        PEERS[peer],
+    )
+    method(model, x[:2], y[:2], norm, radius, 2)  # imports it
+    tried, broken, seconds = 0, 0, 0.0
     for inputs, labels in zip(x.split(_BATCH), y.split(_BATCH), strict=True):
         right = model(inputs).argmax(1) == labels
-        inputs, labels = inputs[right], labels[right]
-        attacked = (square if black_box else pgd)(model, inputs, labels, norm, radius, queries)
+        inputs, labels, started = inputs[right], labels[right], time.perf_counter()
+        attacked = method(model, inputs, labels, norm, radius, queries)
+        seconds += time.perf_counter() - started
         broken += int((model(attacked).argmax(1) != labels).sum())
         tried += len(labels)
-    return tried, broken
+    return tried, broken, seconds

@@ -6,11 +6,15 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import nn
 
 import fuzzcore
+from fuzzcore_plugins.loaders.onnx import OnnxFile
+from fuzzcore_plugins.loaders.onnx.graph import GraphBuilder
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,20 @@ class Case:
     @property
     def model(self) -> Path:
         return data_folder() / self.model_file
+
+    def module(self) -> nn.Module:
+        """The network as its author would write it: without the converter's faster layers."""
+        with patch.object(GraphBuilder, "_folds", return_value=False):
+            module = OnnxFile().load(str(self.model)).module
+        for name, layer in module.named_children():
+            if isinstance(layer, nn.MaxPool2d):
+                geometry = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
+                setattr(module, name, nn.MaxPool2d(*geometry, ceil_mode=layer.ceil_mode))
+            elif isinstance(layer, nn.BatchNorm1d):
+                stock = nn.BatchNorm2d(layer.num_features, layer.eps).eval()
+                stock.load_state_dict(layer.state_dict())
+                setattr(module, name, stock)
+        return module
 
     @property
     def seeds(self) -> Path:

@@ -9,6 +9,7 @@ import torch
 
 from fuzzcore.campaign.others import Others
 from fuzzcore.campaign.settings import Settings
+from fuzzcore.errors import InputError
 from fuzzcore.target.borrow import borrowed
 from fuzzcore.target.machine import exact_arithmetic, keep_freed_memory, using_threads
 from fuzzcore.target.model import Model
@@ -40,6 +41,12 @@ def running(
 
         own = ("mean", "std", "black_box", "output", "threshold", "rate")
         target = ready(model, **{name: getattr(settings, name) for name in own})
+        if settings.bfloat16 and (target.is_closed or others["against"]):
+            raise InputError(
+                "--bfloat16 is for a torch or ONNX model that is not compared with another.",
+                "Leave it out.",
+            )
+        target.may_be_rough = settings.bfloat16
         target.rivals = all_of("against", black_box=settings.black_box)
         target.surrogates = all_of("surrogate", for_gradients=True)
         target.step_rows = min(each.step_rows for each in (target, *target.rivals))

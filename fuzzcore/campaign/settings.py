@@ -137,6 +137,7 @@ class Resumption(BaseModel):
     log: FilePath | None = None
     new_model: bool = False
     force: bool = False
+    bfloat16: bool = False
     batch_size: Count | None = None
     rate: Annotated[float, _parsed(parse_rate), Field(gt=0)] | None = None
     samples: Count | None = None

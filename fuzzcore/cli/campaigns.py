@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # so that --help is quick
 _DEMO_FOLDER = "fuzzcore-demo"
 _RESUMING = (
     *(*LOADING, *OTHERS, *MACHINE, "corpus", "time", "samples", "queries", "plateau", "fail_above"),
-    *("workers", "cluster", "checkpoint", "log", "new_model", "force"),
+    *("workers", "cluster", "checkpoint", "log", "new_model", "force", "bfloat16"),
 )
 
 

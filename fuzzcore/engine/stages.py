@@ -1,13 +1,16 @@
 """The stages of one step, in the order in which the loop takes them."""
 
 import math
+from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fuzzcore.engine.batches import Samples
+from fuzzcore.engine.batches import Samples, Trial
 from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.feedback import readings_for
+from fuzzcore.engine.findings import Leads
 from fuzzcore.engine.guards import GuardedMutator
 from fuzzcore.engine.mutation import Step
 from fuzzcore.engine.pacing import Turn
@@ -50,9 +53,10 @@ def draw(
 ) -> tuple[Samples, Tensor]:
     """The mutants that are worth running, and the queue entry of every mutant."""
     component = mutator.component
-    mutants, rows, notes = mutator.mutate(
-        engine.pool.parents(picked, component.note_size, rounds), step
-    )
+    with engine.examiner.target.roughly():
+        mutants, rows, notes = mutator.mutate(
+            engine.pool.parents(picked, component.note_size, rounds), step
+        )
     parents = engine.pool.parents(picked[rows])
     samples = parents.bear(mutants, notes, component.region, engine.setup.ball)
     return engine.examiner.screen(mutator.admitted(samples)), picked[rows]
@@ -61,26 +65,45 @@ def draw(
 def test(engine: Engine, mutator: int, batch: Samples, entries: Tensor) -> float:
     """Returns the batch's yield. Nothing is kept until every component has had its say."""
     gains, judged = torch.zeros_like(entries, dtype=torch.float32), []
-    readings = readings_for(engine.feedback.trackers)
-    for samples, trial, results in list(engine.isolator.examine(batch, readings)):
-        leads, answers = engine.findings.leads(mutator, results), []
-        if trial is not None:
-            leads = engine.confirmer.confirm(samples, results, leads)
-            answers = engine.feedback.score(trial, entries[samples.mutant_rows])
+    with engine.examiner.target.roughly():
+        examined = list(engine.isolator.examine(batch, readings_for(engine.feedback.trackers)))
+    for samples, trial, results in examined:
+        found = _confirmed(engine, mutator, samples, trial, results)
+        answers = (
+            [] if trial is None else engine.feedback.score(trial, entries[samples.mutant_rows])
+        )
         for answer in answers:
             gains.index_add_(0, samples.mutant_rows, answer.gains)
-        judged.append((samples, trial, results, leads, answers))
+        judged.append((samples, trial, results, found, answers))
     engine.mutators[mutator].learn(gains)
     engine.pool.reward(entries[gains > 0])
     # No other mutator may build on a transformation, so it is queued only for its own.
     is_queued = batch.region == "ball" or not engine.mutators[mutator].component.from_seeds
     new_findings = 0
-    for samples, trial, results, leads, answers in judged:
+    for samples, trial, results, found, answers in judged:
         _count(engine, mutator, samples, results)
-        new_findings += engine.keep(mutator, samples, results, leads)
+        new_findings += sum(engine.keep(mutator, *each) for each in found)
         if trial is not None and is_queued:
             engine.feedback.admit(trial, answers, engine.owner(mutator))
     return new_findings + float(gains.sum())
+
+
+def _confirmed(
+    engine: Engine, mutator: int, samples: Samples, trial: Trial | None, results: Results
+) -> list[tuple[Samples, Results, Leads]]:
+    """What is news, and sure. Rough answers only say which rows to run in full precision."""
+    target, found = engine.examiner.target, []
+    examined: Iterable[tuple[Samples, Trial | None, Results]] = [(samples, trial, results)]
+    if target.may_be_rough:
+        rows = torch.from_numpy(np.unique(engine.findings.leads(mutator, results).rows))
+        again = samples.take(rows.to(engine.setup.device)).first(target.allowance)
+        examined = engine.isolator.examine(again) if again else []
+    for part, answered, judged in examined:
+        leads = engine.findings.leads(mutator, judged)
+        if answered is not None:
+            leads = engine.confirmer.confirm(part, judged, leads)
+        found.append((part, judged, leads))
+    return found
 
 
 def _count(engine: Engine, mutator: int, samples: Samples, results: Results) -> None:
@@ -88,6 +111,6 @@ def _count(engine: Engine, mutator: int, samples: Samples, results: Results) -> 
     if (aims := guarded.aims(samples.notes)) is not None:
         results.count_aims(engine.tally, engine.marks, mutator, aims)
     is_unguided = guarded.component.unguided and engine.scheduler.component.unguided
-    results.count(engine.tally, mutator, is_unguided)
+    results.count(engine.tally, mutator, is_unguided and not engine.examiner.target.may_be_rough)
     engine.marks.tried[mutator, results.seed_ids] = True
     engine.pool.tried[samples.seed_ids] = True

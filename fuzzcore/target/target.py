@@ -1,8 +1,8 @@
 """The model under test as a function from inputs to scores, with every query counted."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -123,6 +123,8 @@ class Target:
         self.is_flaky = False
         #: Whether it was seen to return bare labels, and how many classes its scores then have.
         self.gives_labels, self.classes = False, 2
+        #: --bfloat16, and whether that is in force now.
+        self.may_be_rough = self._is_rough = False
         self.threshold = threshold
         self.outputs = Outputs(role, output)
         own_size = model.fit.result if len(shape) == 3 and role != TARGET else None
@@ -186,6 +188,15 @@ class Target:
         possible = wanted and len(self.feed.shape) == 3 and not self.is_closed
         self.feed.layout = torch.channels_last if possible else torch.contiguous_format
         set_layout(self.module, self.feed.layout)
+
+    @contextmanager
+    def roughly(self) -> Iterator[None]:
+        """Around a search's own calls. What is stored must be run again outside."""
+        self._is_rough = self.may_be_rough
+        try:
+            yield
+        finally:
+            self._is_rough = False
 
     def take_queries(self) -> int:
         """The rows that the model has run since this was last asked."""
@@ -321,7 +332,12 @@ class Target:
                 self.throttle.admit(len(inputs), self.tick)
             fed, pause = self.feed(inputs), None
             try:
-                with watcher.watching(self.module) if watcher else nullcontext():
+                with (
+                    watcher.watching(self.module) if watcher else nullcontext(),
+                    torch.autocast(fed.device.type, torch.bfloat16)
+                    if self._is_rough
+                    else nullcontext(),
+                ):
                     return self.module(fed)
             except Retry as retry:
                 pause = retry.seconds

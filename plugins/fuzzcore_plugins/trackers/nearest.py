@@ -49,7 +49,7 @@ class Nearest(fuzzcore.Tracker):
         if len(self._kept) == self._most:
             return rows[:0]
         for block in self._kept.split(max(1, _BLOCK_VALUES // len(points))):
-            rows = rows[(_squares(points[rows], block) > self._distance).all(1)]
+            rows = rows[_squares(points[rows], block).amin(1) > self._distance]
         is_near = (_squares(points[rows], points[rows]) <= self._distance).cpu().numpy()
         is_kept = np.ones(len(rows), np.bool_)
         for row in np.flatnonzero(is_near.sum(1) > 1):
