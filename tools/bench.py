@@ -57,10 +57,8 @@ def main() -> None:
     parts = parser.parse_args().parts
     if unknown := set(parts) - PARTS.keys():
         parser.error(f"there is no part {unknown.pop()}")
-    capability = torch.backends.cpu.get_cpu_capability()
-    print(
-        f"{platform.machine()} {capability}, {torch.get_num_threads()} threads, torch {torch.__version__}"
-    )
+    machine = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    print(f"{machine}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for part in parts:
         print(f"\n{part}", flush=True)
         PARTS[part]()

@@ -141,6 +141,12 @@ class Target:
             rows = max(rows, 8)  # a tenth faster than 4, and still short enough to stop between
         self.batch_size = min(rows, batch_size or 2**31)
         self.step_rows = _step_rows(self.batch_size, weights, device)
+        if (
+            device.type == "cpu"
+            and rows in _CACHE_FILLING_ROWS
+            and not (self.is_closed or for_gradients)
+        ):
+            self.batch_size = min(self.batch_size, rows // 2)  # a tenth faster, in the same steps
         if self.throttle:
             self.slow_to(self.throttle.most_rows)
         #: A rough measure of the work for one row. It is 0 where the model is closed.
@@ -163,7 +169,7 @@ class Target:
     def share_cache(self) -> None:
         """For one of several processes on a CPU. Batches that fill its cache evict each other."""
         if not self.is_closed and self.batch_size in _CACHE_FILLING_ROWS:
-            self.batch_size //= 4
+            self.batch_size //= 2
 
     def slow_to(self, rows: int) -> None:
         """No step, and so no call, is to have more."""

@@ -48,7 +48,7 @@ class Nearest(fuzzcore.Tracker):
         rows = points.isfinite().all(1).nonzero().squeeze(1)
         if len(self._kept) == self._most:
             return rows[:0]
-        for block in self._kept.split(max(1, _BLOCK_VALUES // len(points))):
+        for block in filter(len, self._kept.split(max(1, _BLOCK_VALUES // len(points)))):
             rows = rows[_squares(points[rows], block).amin(1) > self._distance]
         is_near = (_squares(points[rows], points[rows]) <= self._distance).cpu().numpy()
         is_kept = np.ones(len(rows), np.bool_)
