@@ -59,6 +59,7 @@ BODIES = {
         nn.MaxPool2d(2),
     ],
     "max first": lambda: [nn.Conv2d(2, 2, 1), nn.MaxPool2d(3, 2, 1), nn.BatchNorm2d(2), nn.ReLU()],
+    "global max": lambda: [nn.Conv2d(2, 2, 1), nn.ReLU(), nn.AdaptiveMaxPool2d((1, 2))],
     "residual": lambda: [Residual()],
     "piecewise": lambda: [
         *(nn.Conv2d(2, 2, 3), nn.LeakyReLU(0.2), nn.Hardtanh(-0.3, 0.4)),

@@ -99,7 +99,8 @@ def _subject(
 ) -> tuple[nn.Module, tuple[int, ...], dict[str, Any], dict[str, Any]]:
     """The stock network, its input's shape, its campaigns' settings, and a second model."""
     if name != "resnet18":
-        case, shape = CASES[name], (1, 28, 28) if name == "lenet5" else (3, 32, 32)
+        case, image = CASES[name], CASES[name].first_seeds(1)[0][0]
+        shape = (image.shape[2] if image.ndim == 3 else 1, *image.shape[:2])
         own = {"model": case.model, **case.normalisation}
         return case.module(), shape, own | {"seeds": case.first_seeds(1000 // shape[0])}, own
     module, path = networks.trained_resnet18(), folder / "resnet18.onnx"
@@ -134,7 +135,7 @@ def _shares(
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=MODELS, help=", ".join(MODELS))
+    parser.add_argument("models", nargs="*", default=MODELS, help=", ".join([*CASES, "resnet18"]))
     parser.add_argument("--campaigns", nargs="+", default=list(CAMPAIGNS), choices=CAMPAIGNS)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=8, help="of a round, both sides")

@@ -40,6 +40,7 @@ class Pacing:
     ) -> Turn | None:
         """`room` has the most samples that each mutator may make. None if none may make any."""
         _, costs, owed = self.state
+        samples = samples[: len(room)]  # without those of proofs
         able = [index for index, most in enumerate(room) if most >= 1]
         if not able:
             return None

@@ -32,6 +32,8 @@ Defence = Callable[[Tensor], Tensor]
 
 _JPEG_QUALITY, _BITS = 75, 4
 _MOST_SEEDS, _QUERIES_PER_SEED, _MOST_SECONDS = 100, 200, 30
+#: For each seed: more than a start-up takes.
+_START_QUERIES = 10
 
 
 def _jpeg(images: Tensor) -> Tensor:
@@ -101,7 +103,7 @@ def fresh_campaigns(
 
     with _quiet():
         after = campaign(models[1], queries=_QUERIES_PER_SEED * len(ids), time=_MOST_SECONDS)
-        before = campaign(models[0], queries=after.queries)
+        before = campaign(models[0], queries=max(after.queries, _START_QUERIES * len(ids)))
     return {
         "seeds": len(ids),
         "queries": after.queries,

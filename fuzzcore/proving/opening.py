@@ -109,10 +109,13 @@ def _record_mutator(session: Session, name: str) -> None:
 
 
 def _place_of(spec: str, registry: Registry, header: Header) -> tuple[str, str]:
-    """The name and the spec of an equal mutator in the campaign, or else of a new one."""
+    """The name and the spec of an equal claim in the campaign, or else of a new mutator."""
     wanted = choose(registry, "mutator", spec)
     for name, own in zip(header.components.mutators, header.settings["mutator"], strict=True):
-        is_alike = own.partition(":")[0] == wanted.offer.full_name
+        is_alike = (
+            header.components.mutators[name].idle
+            and own.partition(":")[0] == wanted.offer.full_name
+        )
         if is_alike and choose(registry, "mutator", own).options == wanted.options:
             return name, own
     names = (wanted.name if number == 1 else f"{wanted.name}-{number}" for number in count(1))

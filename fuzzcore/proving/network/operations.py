@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -227,6 +227,15 @@ def _max_pool(rank: int, call: Call) -> Affine:
     return _largest(call, value, taps.transpose(0, 1).flatten(1))
 
 
+def _adaptive_max_pool(rank: int, call: Call) -> Affine:
+    value = call.only_first()
+    sides = list(zip(value.shape[-rank:], call.shape[-rank:], strict=True))
+    if any(before % after for before, after in sides):
+        raise Unsupported("with windows of several sizes")
+    window = [before // after for before, after in sides]
+    return _max_pool(rank, replace(call, arguments=(value, window), keywords={}))
+
+
 def _amax(call: Call) -> Affine:
     value, axes = call.only_first(), call.get(1, "dim", ())
     axes = [axes] if isinstance(axes, int) else list(axes) or list(range(len(value.shape)))
@@ -273,6 +282,7 @@ RULES: dict[str, Callable[[Call], Affine]] = {
     **{f"adaptive_avg_pool{rank}d": _probed for rank in (1, 2, 3)},
     **{f"conv{rank}d": _convolution for rank in (1, 2, 3)},
     **{f"max_pool{rank}d": partial(_max_pool, rank) for rank in (1, 2, 3)},
+    **{f"adaptive_max_pool{rank}d": partial(_adaptive_max_pool, rank) for rank in (1, 2, 3)},
     "abs": lambda call: _leaky(call, -1),
     "amax": _amax,
     "batch_norm": _batch_norm,

@@ -20,7 +20,7 @@ from fuzzcore.target.target import Target
 _FORMS = {
     *("device", "dim", "dtype", "is_complex", "is_contiguous", "is_cuda", "is_floating_point"),
     *("layout", "len", "ndim", "ndimension", "new_ones", "new_zeros", "numel", "requires_grad"),
-    *("shape", "size", "stride", "full_like", "ones_like", "zeros_like", "is_nested"),
+    *("shape", "size", "stride", "full_like", "ones_like", "zeros_like", "is_nested", "sym_size"),
 }
 #: They keep the order of the outputs, so they may come last.
 _ENDINGS = ("softmax", "log_softmax", "sigmoid")
