@@ -146,7 +146,10 @@ def test_nearly_equal_weights_keep_every_finding(preset):
     with torch.no_grad():
         next(model.parameters()).mul_(1 + 1e-6)
     after = fuzzcore.resume("c", model=model, new_model=True, samples=1)
-    assert set(found) <= set(findings_of("c"))
+    # The one new sample is random, and may be a closer example of a finding.
+    now = findings_of("c")
+    assert len(gone := set(found) - set(now)) <= 1
+    assert all(any(new[:3] == old[:3] and new[3] < old[3] for new in now) for old in gone)
     assert (after.fixed, before.findings > 0) == (0, True)
     assert after.queue >= before.queue
     assert after.failure_rate is None or after.failure_rate["high"] > 0.5  # of one sample
