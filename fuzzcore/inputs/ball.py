@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fuzzcore.errors import InputError
+from fuzzcore.inputs.domain import WHOLE_STEP_TOLERANCE, domain_words
 from fuzzcore.inputs.space import Space
 
 Norm = Literal["l2", "linf", "l1", "l0"]
@@ -17,7 +18,7 @@ _FLOAT32_WHOLE_NUMBERS = 2**24
 # Where sizes are not exact, stay this far inside, so that any other arithmetic agrees.
 _ROUNDING_ALLOWANCE = 1e-5
 #: An exact size times this passes such a limit if, and only if, it is within the radius.
-_EXACTLY = 1 - 1.02 * _ROUNDING_ALLOWANCE
+_EXACTLY = 1 - _ROUNDING_ALLOWANCE - WHOLE_STEP_TOLERANCE
 
 
 def default_radius(space: Space, norm: Norm) -> float:
@@ -48,6 +49,10 @@ class Ball:
             self._limit = float(math.floor(limit * (1 + 1e-9)))
         else:
             self._limit = limit * (1 - _ROUNDING_ALLOWANCE)
+        #: Changes of whole numbers need no allowance for rounding, and may use the whole radius.
+        self._weights = None
+        if space.whole is not None and not self._is_exact:
+            self._weights = torch.where(space.whole, _EXACTLY ** (1 / self._power), 1)
         if self._limit == 0:
             least = "1" if self._steps == 1 else f"1/{self._steps}"
             raise InputError(
@@ -57,7 +62,7 @@ class Ball:
 
     def contains(self, inputs: Tensor, centres: Tensor) -> Tensor:
         """Whether each valid input lies in the ball around the centre in the same row."""
-        return ~self._exceed(self._size(inputs, centres), self._limit)
+        return ~(self._size(inputs, centres) > self._limit)
 
     def distances(self, inputs: Tensor, centres: Tensor) -> Tensor:
         """Of each input from the centre in its row, up to rounding. It overwrites `centres`."""
@@ -99,25 +104,21 @@ class Ball:
             mutants = self._few_categories(mutants, seeds, limits, self.space.categorical)
         inputs = self.space.snap(mutants)
         sizes = self._size(inputs, seeds)
-        rows = self._exceed(sizes, limits).nonzero().squeeze(1)
+        rows = (sizes > limits).nonzero().squeeze(1)
         if len(rows) and self.space.levels and self.norm in ("l2", "l1"):
             self._step_back(inputs, seeds, sizes, limits, rows, self.space.levels)
         elif len(rows):
             outside = (tensor.index_select(0, rows) for tensor in (mutants, seeds, sizes, limits))
             inputs[rows], sizes[rows] = self._pull_back(*outside)
+        if self._weights is not None:
+            return inputs, self.distances(inputs, seeds.clone())
         return inputs, sizes ** (1 / self._power) / self._steps
-
-    def _exceed(self, sizes: Tensor, limits: Tensor | float) -> Tensor:
-        if self.space.categorical is not None and not self._is_exact:
-            # Changes of category alone add up exactly, and need no allowance for rounding.
-            return torch.where(sizes % 1 == 0, sizes * _EXACTLY, sizes) > limits
-        return sizes > limits
 
     def _few_categories(
         self, mutants: Tensor, seeds: Tensor, limits: Tensor, categorical: Tensor
     ) -> Tensor:
         """No change of category can be made smaller, so keep only the largest that fit."""
-        most = (limits / (1 if self._is_exact else _EXACTLY)).floor()
+        most = (limits / (1 if self._is_exact else _EXACTLY + WHOLE_STEP_TOLERANCE / 2)).floor()
         most = most * self.space.size if self.norm == "linf" else most
         wishes = self.space.scale(mutants - seeds).abs() * categorical
         wishes = wishes * ((snapped := self.space.snap(mutants)) != seeds)
@@ -135,6 +136,8 @@ class Ball:
         change = self.space.measure(inputs - centres).flatten(1)
         if self.space.levels:
             change.mul_(self.space.levels).round_()
+        if self._weights is not None:
+            change.mul_(self._weights)
         if self.norm == "l2":
             return change.square_().sum(1)
         if self.norm == "l0":
@@ -196,11 +199,11 @@ class Ball:
         slack = 2.0**-10
         while True:
             shrink = (limits / sizes) ** (1 / self._power) * (1 - slack)
-            shrink = self._per_row(torch.where(self._exceed(sizes, limits), shrink, 1))
+            shrink = self._per_row(torch.where(sizes > limits, shrink, 1))
             change *= shrink if fixed is None else torch.where(fixed, 1, shrink)
             inputs = self.space.snap(seeds + change)
             sizes = self._size(inputs, seeds)
-            if slack == 1 or not self._exceed(sizes, limits).any():
+            if slack == 1 or not (sizes > limits).any():
                 return inputs, sizes
             slack *= 2
 
@@ -217,6 +220,10 @@ class Ball:
 
     def _per_row(self, values: Tensor) -> Tensor:
         return values.view(-1, *[1] * len(self.space.shape))
+
+    def domain_words(self) -> str:
+        """The sentences on bounds and frozen features that follow a claim about this ball."""
+        return domain_words(self.space.facts(), self.norm, self.radius)
 
     def __str__(self) -> str:
         levels = self.radius * 255

@@ -4,12 +4,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.inputs.features import Feature
+from fuzzcore.inputs.domain import WHOLE_STEP_TOLERANCE
+from fuzzcore.inputs.features import Feature, completed
 from fuzzcore.units import shape_text
 
 EIGHT_BIT = 255
@@ -26,6 +29,8 @@ class Space(ABC):
     levels: int | None = None
     #: bool, of `shape`: the features whose values are categories, if any are.
     categorical: Tensor | None = None
+    #: The same for the features that hold only whole numbers, categories included.
+    whole: Tensor | None = None
 
     @property
     def size(self) -> int:
@@ -98,18 +103,34 @@ class UnitSpace(Space):
 class FeatureSpace(Space):
     """Rows in their own units. Each feature has its bounds and its kind, and may be frozen."""
 
-    def __init__(self, features: Sequence[Feature], device: torch.device | None = None) -> None:
+    def __init__(
+        self,
+        features: Sequence[Feature],
+        device: torch.device | None = None,
+        inferred: Sequence[int] = (),
+    ) -> None:
+        """`inferred` are the columns that took a bound from the seeds."""
+
         def column(value: Callable[[Feature], object]) -> Tensor:
             return torch.tensor([value(feature) for feature in features], device=device)
 
         self.features, self.shape = features, (len(features),)
+        self._inferred = list(inferred)
         self.bounds = self._low, self._high = column(lambda f: f.low), column(lambda f: f.high)
         self._whole = column(lambda f: f.kind != "real")
         self._frozen = column(lambda f: f.frozen)
+        if any(feature.kind != "real" for feature in features):
+            self.whole = self._whole
         if any(feature.kind == "categorical" for feature in features):
             self.categorical = column(lambda f: f.kind == "categorical")
         self._span = self._high - self._low
         self._divisor = torch.where(self._span > 0, self._span, 1)
+
+    @classmethod
+    def of_rows(cls, features: Sequence[Feature], rows: NDArray[np.float32]) -> Self:
+        """What `features` leave open is taken from `rows`."""
+        inferred = [n for n, feature in enumerate(features) if None in (feature.low, feature.high)]
+        return cls(completed(features, rows), inferred=inferred)
 
     def snap(self, inputs: Tensor) -> Tensor:
         return torch.where(self._whole, inputs.round(), inputs).clamp_(self._low, self._high)
@@ -133,7 +154,7 @@ class FeatureSpace(Space):
 
     def box(self, seeds: Tensor, radius: float) -> tuple[Tensor, Tensor]:
         reach = radius * self._span.to(seeds.dtype) * ~self._frozen
-        reach = reach.where(~self._whole, (reach * (1 + 1e-6)).floor())
+        reach = reach.where(~self._whole, (reach * (1 + WHOLE_STEP_TOLERANCE)).floor())
         if self.categorical is not None and radius < 1:
             reach = reach * ~self.categorical
         return (seeds - reach).maximum(self._low), (seeds + reach).minimum(self._high)
@@ -158,7 +179,8 @@ class FeatureSpace(Space):
 
     def facts(self) -> dict[str, Any]:
         features = [asdict(feature) for feature in self.features]
-        return {"kind": "features", "shape": list(self.shape), "features": features}
+        facts = {"kind": "features", "shape": list(self.shape), "features": features}
+        return facts | {"inferred": self._inferred}
 
     def __str__(self) -> str:
         return f"{self.size} features in their own units, unscaled"
@@ -167,4 +189,5 @@ class FeatureSpace(Space):
 def space_from_facts(facts: dict[str, Any], device: torch.device) -> Space:
     if facts["kind"] == "unit":
         return UnitSpace(tuple(facts["shape"]), facts["levels"])
-    return FeatureSpace([Feature(**feature) for feature in facts["features"]], device)
+    features = [Feature(**feature) for feature in facts["features"]]
+    return FeatureSpace(features, device, facts.get("inferred", ()))
