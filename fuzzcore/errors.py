@@ -3,7 +3,7 @@
 import difflib
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -76,9 +76,9 @@ class Interrupted(KeyboardInterrupt):
         self.signal, self.summary = signal, summary
 
 
-def describe(error: BaseException) -> str:
-    """Someone else's exception on one line."""
-    text = " ".join(str(error).split())
+def describe(error: BaseException, edit: Callable[[str], str] = str) -> str:
+    """Someone else's exception on one line. `edit` changes its text before that is shortened."""
+    text = " ".join(edit(str(error)).split())
     return type(error).__name__ + (f": {text[:400]}" if text else "")
 
 

@@ -1,9 +1,10 @@
 """Finding and loading the code of a stored campaign. The corpus itself never chooses any."""
 
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from fuzzcore.campaign.settings import DEFINING, KINDS, Settings, checked
 from fuzzcore.campaign.sources import fingerprint_of, load_model
 from fuzzcore.corpus.schema import Fingerprint, Header
 from fuzzcore.errors import InputError
+from fuzzcore.paths import missing_in, usable_spec
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.target.model import Model, weights_digest
 
@@ -54,11 +56,16 @@ def settings_for(header: Header, given: Mapping[str, Any], places: Sequence[Path
         if not named.get(flag):
             files = [_onnx_file(other.fingerprint, places) for other in others]
             named[flag] = [{"model": file} for file in files if all(files)]
-    return Settings(**stored_settings(header) | remembered | named)
+    return Settings(**stored_settings(header, places) | remembered | named)
 
 
-def stored_settings(header: Header) -> dict[str, Any]:
-    return checked(Settings, {key: header.settings.get(key) for key in (*DEFINING, *KINDS)})
+def stored_settings(header: Header, places: Sequence[Path] = ()) -> dict[str, Any]:
+    """With the paths that its components' options name. Files are also looked for near `places`."""
+    stored = {key: header.settings.get(key) for key in (*DEFINING, *KINDS)}
+    candidates = partial(_candidates, places)
+    for key in KINDS:
+        stored[key] = stored[key] and [usable_spec(spec, candidates) for spec in stored[key]]
+    return checked(Settings, stored)
 
 
 def load_code(header: Header, settings: Settings, watchers: Sequence[object]) -> Code:
@@ -67,6 +74,12 @@ def load_code(header: Header, settings: Settings, watchers: Sequence[object]) ->
             f"the corpus does not say where its model, {header.model}, is: "
             "it was made by another user, on another machine, or from an object in Python."
         )
+    for key in KINDS:
+        for name in (name for spec in getattr(settings, key) for name in missing_in(spec)):
+            raise InputError(
+                f"an option of --{key} names {name}, and the corpus does not say where that is.",
+                f"Put a copy of {name} in the current folder, or repeat the `run` with --resume.",
+            )
     registry = Registry([*settings.plugin, *watchers])
     choices = Choices.of(registry, settings, {})
     model = load_model(registry, settings.model, settings.weights)
@@ -101,8 +114,7 @@ def _is_gone(remembered: Any) -> bool:
 
 
 def _onnx_file(wanted: Fingerprint | None, places: Sequence[Path]) -> str | None:
-    folders = dict.fromkeys([Path.cwd(), *(place.resolve().parent for place in places)])
-    for file in _candidates(folders) if wanted else ():
+    for file in _candidates(places) if wanted else ():
         with suppress(OSError):
             is_likely = wanted and _is_onnx(str(file)) and file.stat().st_size == wanted.size
             if is_likely and Fingerprint.of(file) == wanted:
@@ -110,7 +122,8 @@ def _onnx_file(wanted: Fingerprint | None, places: Sequence[Path]) -> str | None
     return None
 
 
-def _candidates(folders: Iterable[Path]) -> Iterator[Path]:
+def _candidates(places: Sequence[Path]) -> Iterator[Path]:
+    folders = dict.fromkeys([Path.cwd(), *(place.resolve().parent for place in places)])
     for depth in range(3):
         for folder in folders:
             with suppress(OSError):

@@ -12,6 +12,7 @@ from fuzzcore.engine.batches import Samples, Trial
 from fuzzcore.engine.examiner import Examiner
 from fuzzcore.engine.results import Results
 from fuzzcore.errors import ModelError, ModelRaised, describe, log
+from fuzzcore.paths import without_folders
 from fuzzcore.target.anatomy import Reading
 from fuzzcore.target.throttle import wait
 
@@ -106,7 +107,7 @@ class Isolator:
     def _results(self, sample: Samples, error: ModelRaised) -> Results:
         labels, raised = sample.labels.cpu().numpy(), error.__cause__ or error
         outcome = zlib.crc32(type(raised).__name__.encode()) % OUTCOMES
-        self._symptoms.setdefault(outcome, f"the model raises {describe(raised)}")
+        self._symptoms.setdefault(outcome, f"the model raises {describe(raised, without_folders)}")
         unknown = np.full_like(labels, -1 if labels.ndim == 1 else np.nan)
         failed = np.arange(len(self._examiner.oracles) + 1)[:, None] == len(self._examiner.oracles)
         return Results(

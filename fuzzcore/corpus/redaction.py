@@ -1,0 +1,52 @@
+"""Taking paths out of the records of a format that could hold them."""
+
+from dataclasses import replace
+from typing import Any
+
+from fuzzcore.corpus import schema
+from fuzzcore.corpus.records import Flaw, Record, making_sense
+from fuzzcore.corpus.snapshot import Snapshot
+from fuzzcore.paths import short_names, stored_json, stored_spec, without_folders
+
+_SPECS = ("mutator", "oracle", "coverage", "scheduler")
+#: The keys under which a record has text that a model or a plugin wrote.
+_TEXTS = ("claim", "limits", "text", "symptom", "steps")
+
+
+def redacted(records: Snapshot) -> dict[str, Record]:
+    """The records that change. A damaged one is left for `check` to report."""
+    changes = {}
+    for key in records.keys():  # noqa: SIM118
+        if key.startswith((schema.SEED_BLOCK, schema.QUEUE)) or schema.EXAMPLE in key:
+            continue
+        try:
+            record = records.get(key)
+            with making_sense(key):
+                facts = _facts(key.removeprefix(schema.SPARE), record.facts)
+        except Flaw:
+            continue
+        if facts != record.facts:
+            changes[key] = replace(record, facts=facts)
+    return changes
+
+
+def _facts(key: str, facts: dict[str, Any]) -> dict[str, Any]:
+    if key == schema.SEED_TABLE:
+        return facts | {"names": facts["names"] and short_names(facts["names"])}
+    if key.startswith(schema.COMPONENT):
+        return facts | {"state": facts["state"] and stored_json(facts["state"])}
+    if key == schema.HEADER:
+        specs = {kind: list(map(stored_spec, facts["settings"][kind])) for kind in _SPECS}
+        facts = facts | {"settings": facts["settings"] | specs}
+    return _texts(facts)
+
+
+def _texts(facts: dict[str, Any]) -> dict[str, Any]:
+    def changed(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [changed(key, item) for item in value]
+        if isinstance(value, dict):
+            return _texts(value)
+        return without_folders(value) if key in _TEXTS and isinstance(value, str) else value
+
+    return {key: changed(key, value) for key, value in facts.items()}
