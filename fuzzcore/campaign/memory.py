@@ -21,6 +21,7 @@ def remember(header: Header, settings: Resumption) -> None:
     values = {name: getattr(settings, name) for name in names}
     values = {name: value for name, value in values.items() if _is_plain(value)}
     values["plugin"] = list(filter(_is_plain, settings.plugin))
+    values["bfloat16"] = settings.bfloat16
     for flag in OTHERS:
         if all(_is_plain(other["model"]) for other in getattr(settings, flag)):
             values[flag] = getattr(settings, flag)
@@ -35,7 +36,12 @@ def inherit(header: Header, sources: Sequence[Header]) -> None:
 
 
 def recall(header: Header) -> dict[str, Any]:
-    return _read(_path(header))
+    return {key: value for key, value in _read(_path(header)).items() if key != "bfloat16"}
+
+
+def used_bfloat16(header: Header) -> bool:
+    """Whether the last run searched in bfloat16. Only a resumed search needs to know."""
+    return bool(_read(_path(header)).get("bfloat16"))
 
 
 def every_model() -> set[str]:

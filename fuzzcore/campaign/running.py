@@ -11,6 +11,7 @@ from fuzzcore.campaign.others import Others
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.errors import InputError
 from fuzzcore.target.borrow import borrowed
+from fuzzcore.target.calls import aborts_as_errors
 from fuzzcore.target.machine import exact_arithmetic, keep_freed_memory, using_threads
 from fuzzcore.target.model import Model
 from fuzzcore.target.target import Target
@@ -25,7 +26,12 @@ def running(
     others: Others,
 ) -> Iterator[Target]:
     keep_freed_memory()
-    with using_threads(settings.threads), exact_arithmetic(device), ExitStack() as loans:
+    with (
+        aborts_as_errors(),
+        using_threads(settings.threads),
+        exact_arithmetic(device),
+        ExitStack() as loans,
+    ):
         if "torch._dynamo" in sys.modules:  # a compiled part would compile anew for each batch size
             loans.enter_context(torch.compiler.set_stance("force_eager"))
 

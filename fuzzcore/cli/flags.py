@@ -128,7 +128,12 @@ SETTINGS: dict[str, Any] = {
     "threads": Annotated[Text, _flag("N", _MACHINE, "CPU threads. Default: the usable cores.")],
     "bfloat16": Annotated[
         bool | None,
-        _flag("", _MACHINE, "Search in bfloat16; findings are confirmed in float32.", "--bfloat16"),
+        _flag(
+            "",
+            _MACHINE,
+            "Search in bfloat16; findings are confirmed in float32.",
+            "--bfloat16/--no-bfloat16",
+        ),
     ],
     "workers": Annotated[Text, _flag("N", _MACHINE, "Search in N processes, each with --threads.")],
     "cluster": Annotated[

@@ -5,6 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from fuzzcore.target.calls import note_progress
+
 _LONGEST_NAP = 0.1
 #: A server's clock sees calls a little closer together than they left.
 _MARGIN = 1.02
@@ -14,6 +16,7 @@ def wait(seconds: float, tick: Callable[[], None]) -> None:
     until = time.monotonic() + seconds
     while (left := until - time.monotonic()) > 0:
         time.sleep(min(left, _LONGEST_NAP))
+        note_progress()
         tick()
 
 

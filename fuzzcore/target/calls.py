@@ -1,0 +1,97 @@
+"""Calls into models and plugins: they may not end the process, and a hung one can be seen."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import TracebackType
+
+from fuzzcore.errors import ModelError, RunError
+
+#: The slots of `activity`. EVENTS counts the starts and ends of calls, STATE is one of the three
+#: states below, and DEADLINE is the `time.monotonic()` at which the time limit is reached.
+EVENTS, STATE, DEADLINE, HAS_BEGUN = range(4)
+IDLE, LOADING, RUNNING = range(3)
+ACTIVITY_BYTES = 32
+
+activity = memoryview(bytearray(ACTIVITY_BYTES)).cast("d")
+
+
+class Aborted(BaseException):
+    """Ends a run from within a call. It passes the code that turns exceptions into findings."""
+
+    def __init__(self, error: RunError) -> None:
+        super().__init__(error.cause)
+        self.error = error
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[WatchedCall] = []
+
+
+_thread = _Thread()
+
+
+class WatchedCall:
+    """A `with` block around a call into other people's code. `role` names that code in messages.
+
+    `sys.exit` within the block raises `Aborted`.
+    """
+
+    __slots__ = ("aborted", "role", "state")
+
+    def __init__(self, role: str, is_loading: bool = False) -> None:
+        self.role, self.state = role, LOADING if is_loading else RUNNING
+        self.aborted: Aborted | None = None
+
+    def __enter__(self) -> None:
+        _thread.calls.append(self)
+        activity[EVENTS] += 1
+        activity[STATE] = self.state
+
+    def __exit__(
+        self, kind: object, raised: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        calls = _thread.calls
+        calls.pop()
+        activity[EVENTS] += 1
+        activity[STATE] = calls[-1].state if calls else IDLE
+        # The called code may have swallowed the first `Aborted`.
+        if self.aborted and raised is not self.aborted:
+            raise self.aborted from None
+        if isinstance(raised, SystemExit):
+            raise abort(exit_error(self.role, f"sys.exit({raised.code!r})")) from raised
+
+
+def exit_error(role: str, call: str) -> RunError:
+    return ModelError(
+        f"{role} called {call}, so the run is incomplete.",
+        "Make it return, or raise an exception. What was saved is intact.",
+    )
+
+
+def abort(error: RunError) -> Aborted:
+    """The exception to raise. Each open call of this thread raises it again as it ends."""
+    aborted = Aborted(error)
+    for call in _thread.calls:
+        call.aborted = aborted
+    return aborted
+
+
+def current_role() -> str | None:
+    """The role of this thread's innermost open call, if there is one."""
+    return _thread.calls[-1].role if _thread.calls else None
+
+
+def note_progress() -> None:
+    """Say that a long call is waiting on purpose, and is not hung."""
+    activity[EVENTS] += 1
+
+
+@contextmanager
+def aborts_as_errors() -> Iterator[None]:
+    """Turn `Aborted` into its `RunError`, once no code is left that would recover from that."""
+    try:
+        yield
+    except Aborted as aborted:
+        raise aborted.error from aborted
