@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs import arrays
 from fuzzcore.inputs.classes import Classes
-from fuzzcore.inputs.features import Feature, completed
+from fuzzcore.inputs.features import Feature
 from fuzzcore.inputs.gather import Progress, gather, silently
 from fuzzcore.inputs.images import Fit
 from fuzzcore.inputs.labels import Task, read_labels, read_targets
@@ -113,7 +113,7 @@ def _table(
 ) -> tuple[Space, Array]:
     """The space comes from all rows, so that a subset does not narrow the bounds."""
     names = columns or [f"x{number}" for number in range(x.shape[1])]
-    space = FeatureSpace(completed(given or list(map(Feature, names)), x))
+    space = FeatureSpace.of_rows(given or list(map(Feature, names)), x)
     if not given:
         log.info(
             f"the features, as the seeds show them: {space.overview()}.\n"

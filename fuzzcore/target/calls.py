@@ -1,6 +1,7 @@
 """Calls into models and plugins: they may not end the process, and a hung one can be seen."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import TracebackType
@@ -86,6 +87,11 @@ def current_role() -> str | None:
 def note_progress() -> None:
     """Say that a long call is waiting on purpose, and is not hung."""
     activity[EVENTS] += 1
+
+
+def set_deadline(seconds: float) -> None:
+    """Say when the time limit is reached. No call counts as hung before that."""
+    activity[DEADLINE] = time.monotonic() + seconds
 
 
 @contextmanager
