@@ -13,12 +13,18 @@ _SPECS = ("mutator", "oracle", "coverage", "scheduler")
 _TEXTS = ("claim", "limits", "text", "symptom", "steps")
 
 
-def redacted(records: Snapshot) -> dict[str, Record]:
-    """The records that change. A damaged one is left for `check` to report."""
+def redacted(records: Snapshot, every_finding: bool = False) -> dict[str, Record]:
+    """The records that change. A damaged one is left for `check` to report.
+
+    A reader migrates at each look, so by default only the findings of exceptions are read.
+    """
+    kind = "" if every_finding else f"{schema.EXCEPTION}/"
+    keys = [schema.HEADER, schema.SEED_TABLE]
+    keys += [*(schema.SPARE + key for key in keys), schema.SUMMARY, schema.CLAIMS]
+    for start in (schema.COMPONENT, schema.FINDING + kind, schema.RETIRED + schema.FINDING + kind):
+        keys += records.keys(start)
     changes = {}
-    for key in records.keys():  # noqa: SIM118
-        if key.startswith((schema.SEED_BLOCK, schema.QUEUE)) or schema.EXAMPLE in key:
-            continue
+    for key in keys:
         try:
             record = records.get(key)
             with making_sense(key):
