@@ -1,9 +1,15 @@
-"""Write a small corpus and pack of today's format to tests/formats. Old ones are never remade."""
+"""Write small corpora and packs of today's format to tests/formats.
 
+A sample that exists is left alone: once its format is released, it must stay as it is.
+"""
+
+import json
 import os
-import sys
+import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,12 +19,17 @@ import fuzzcore
 from fuzzcore.corpus import portable
 from fuzzcore.corpus.schema import FORMAT
 
-FOLDER = Path(__file__).resolve().parent.parent / "tests" / "formats"
-_SIDE, _HIDDEN, _CLASSES = 6, 12, 3
+FOLDER = Path(__file__).resolve().parent.parent / "tests" / "formats" / str(FORMAT)
+_IMAGE, _HIDDEN = (1, 6, 6), 12
+_FINDING = ("id", "seed_index", "oracle", "region", "predicted", "distance", "steps", "dismissed")
+_TOTALS = (
+    *("seeds", "samples", "queries", "failures", "findings", "seeds_broken"),
+    *("dismissed", "seeds_dismissed", "radius", "norm"),
+)
 
 
-def write_model(path: Path, rng: np.random.Generator) -> None:
-    sizes = {"first": (_SIDE**2, _HIDDEN), "second": (_HIDDEN, _CLASSES)}
+def write_model(path: Path, shape: tuple[int, ...], outputs: int, rng: np.random.Generator) -> None:
+    sizes = {"first": (int(np.prod(shape)), _HIDDEN), "second": (_HIDDEN, outputs)}
     drawn = {name: rng.normal(size=size).astype(np.float32) for name, size in sizes.items()}
     graph = helper.make_graph(
         [
@@ -28,34 +39,78 @@ def write_model(path: Path, rng: np.random.Generator) -> None:
             helper.make_node("MatMul", ["hidden", "second"], ["y"]),
         ],
         "sample",
-        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["rows", 1, _SIDE, _SIDE])],
-        [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["rows", _CLASSES])],
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["rows", *shape])],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["rows", outputs])],
         [numpy_helper.from_array(value - value.mean(0), name) for name, value in drawn.items()],
     )
     opsets = [helper.make_opsetid("", 17)]
     onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path)
 
 
-def main() -> None:
-    if (sample := FOLDER / str(FORMAT)).exists():
-        sys.exit(f"{sample} exists. Once released, it must stay as it is.")
+def images(rng: np.random.Generator) -> Any:
+    return rng.integers(0, 256, (12, *_IMAGE[1:]), dtype=np.uint8)
+
+
+def classifier(model: Path, corpus: Path, rng: np.random.Generator) -> None:
+    write_model(model, _IMAGE, 3, rng)
+    mutators = ["gradient", "sphere", "chain"]
+    fuzzcore.run(
+        model, images(rng), corpus=corpus, samples=2000, mutator=mutators, radius=0.6, rng=1
+    )
+    # Workers add more origins, and leave the queue in parts.
+    fuzzcore.resume(corpus, samples=1000, workers=2)
+
+
+def regression(model: Path, corpus: Path, rng: np.random.Generator) -> None:
+    write_model(model, _IMAGE, 2, rng)
+    settings = {"task": "regression", "oracle": "metamorphic:tolerance=3", "radius": 0.3}
+    fuzzcore.run(model, images(rng), corpus=corpus, samples=1000, rng=1, **settings)
+
+
+def table(model: Path, corpus: Path, rng: np.random.Generator) -> None:
+    write_model(model, (4,), 2, rng)
+    features = {
+        "load": {"type": "real"},
+        "count": {"type": "integer", "min": 0, "max": 5},
+        "colour": {"type": "categorical", "values": ["red", "green", "blue"]},
+        "site": {"type": "integer", "frozen": True},
+    }
+    rows = np.c_[rng.normal(size=20), rng.integers(0, [6, 3, 2], (20, 3))].astype(np.float32)
+    fuzzcore.run(model, rows, corpus=corpus, samples=1000, features=features, radius=0.4, rng=1)
+
+
+def proof(model: Path, corpus: Path, rng: np.random.Generator) -> None:
+    write_model(model, _IMAGE, 3, rng)
+    seeds = images(rng)
+    fuzzcore.verify(model, seeds, corpus=corpus, radius="10/255", time=5)
+    fuzzcore.sweep(model, seeds, corpus=corpus, mutator="brightness")
+
+
+def write_sample(sample: Path, campaign: Callable[[Path, Path, np.random.Generator], None]) -> None:
     sample.mkdir(parents=True)
-    rng = np.random.default_rng(0)
-    write_model(sample / "model.onnx", rng)
-    seeds = rng.integers(0, 256, (12, _SIDE, _SIDE), dtype=np.uint8)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_STATE_HOME"], corpus = folder, Path(folder, "corpus")
-        settings = {"mutator": ["gradient", "sphere", "chain"], "radius": 0.6, "rng": 1}
-        fuzzcore.run(sample / "model.onnx", seeds, corpus=corpus, samples=2000, **settings)
-        fuzzcore.resume(corpus, samples=1000, workers=2)  # more origins, and a queue in parts
+        campaign(sample / "model.onnx", corpus, np.random.default_rng(0))
+        ids = [finding.id for finding in fuzzcore.open(corpus).findings()]
+        fuzzcore.dismiss(corpus, ids[:4])
+        fuzzcore.dismiss(corpus, ids[3], undo=True)
         fuzzcore.pack(corpus, sample / "campaign.pack")
         portable.unpack(sample / "campaign.pack", Path(folder, "compact"))
         (sample / "corpus").mkdir()
-        (sample / "corpus/data.mdb").write_bytes(Path(folder, "compact/data.mdb").read_bytes())
-        found = list(fuzzcore.open(corpus).findings())
-    (sample / "findings.txt").write_text(
-        "".join(f"{f.seed_index} {f.region} {f.predicted} {f.distance}\n" for f in found)
-    )
+        shutil.copyfile(Path(folder, "compact/data.mdb"), sample / "corpus/data.mdb")
+        opened = fuzzcore.open(corpus)
+        expected = {
+            "totals": {key: getattr(opened.summary(), key) for key in _TOTALS},
+            "proofs": {claim["mutator"]: claim["seeds"] for claim in opened.claims()},
+            "findings": [[getattr(f, key) for key in _FINDING] for f in opened.findings()],
+        }
+    (sample / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+def main() -> None:
+    for campaign in (classifier, regression, table, proof):
+        if not (sample := FOLDER / campaign.__name__).exists():
+            write_sample(sample, campaign)
 
 
 if __name__ == "__main__":
