@@ -68,6 +68,12 @@ def parse_share(value: object) -> float:
     return share
 
 
+def rounded_up(number: float) -> int:
+    """A budget to suggest: at least 10, with no more than two digits before the zeros."""
+    grain = 10 ** max(1, len(str(math.ceil(number))) - 2)
+    return int(max(1, math.ceil(number / grain)) * grain)
+
+
 def shape_text(shape: tuple[int | None, ...]) -> str:
     """A shape for messages: 1x28x28. A free dimension shows as '?'."""
     return "x".join("?" if size is None else str(size) for size in shape) or "a single number"

@@ -11,6 +11,7 @@ from fuzzcore.campaign import health, wiring
 from fuzzcore.campaign.first_run import first_run
 from fuzzcore.campaign.intake import Intake
 from fuzzcore.campaign.meeting import meet
+from fuzzcore.campaign.normalisation import check_normalisation
 from fuzzcore.campaign.others import Others, load_others
 from fuzzcore.campaign.running import running
 from fuzzcore.campaign.settings import Settings
@@ -81,6 +82,7 @@ def opening(registry: Registry, settings: Settings) -> Iterator[Opening]:
     prepared = intake.seeds()
     profile = None if settings.profile is None else intake.profile(prepared)
     with opening_on(prepared, model, others, settings, profile, intake.progress) as opened:
+        check_normalisation(opened.target, others, opened.setup.seeds)
         yield opened
 
 

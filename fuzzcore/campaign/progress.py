@@ -18,6 +18,7 @@ from fuzzcore.corpus.schema import PROGRESS, digest
 from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.guards import Guarded, GuardedTracker
 from fuzzcore.engine.limits import Limits
+from fuzzcore.paths import usable_json
 
 
 def place_of(corpus: Path, device: torch.device) -> str:
@@ -57,7 +58,7 @@ def load_state(part: Guarded[Any], state: State, merging: bool = False) -> None:
         tensors = {n: torch.tensor(v, device=part.setup.device) for n, v in state.arrays.items()}
         with part.blamed():
             load = part.component.merge if merging else part.component.load_state_dict
-            load(json.loads(state.values) | tensors)
+            load(json.loads(usable_json(state.values)) | tensors)
 
 
 def restore(engine: Engine, contents: Contents, origin: Origin) -> list[GuardedTracker]:
@@ -74,6 +75,7 @@ def restore(engine: Engine, contents: Contents, origin: Origin) -> list[GuardedT
         if name != origin.id:
             engine.past += tally
     engine.marks.unite(contents.marks)
+    engine.findings.dismissals = contents.dismissals
     engine.findings.learn(contents.entries)
     engine.findings.last_new_seconds = progress.last_finding
     engine.pool.tried |= torch.from_numpy(np.any(engine.marks.tried, 0)).to(engine.setup.device)

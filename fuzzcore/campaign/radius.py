@@ -27,8 +27,6 @@ def check_radius(setup: Setup, target: Target, usable: Tensor, rng: torch.Genera
             f"the radius is so small that {share:.0%} of random mutants round back to their seeds."
             f"\nOnly a few values can change at once. Raise --radius: the default is {usual:g}."
         )
-    if setup.space.categorical is not None and setup.radius < 1:
-        log.info("no category can change: that counts 1, and --radius is less.")
     if (
         setup.radius < _SUSPECT * usual
         or setup.task != "classification"

@@ -123,6 +123,7 @@ def prune(engine: Engine, new_trackers: Callable[[], Sequence[GuardedTracker]]) 
 def rejudge(engine: Engine, entries: Sequence[Entry], example_of: Examples) -> list[Entry]:
     """Keep those that fail on the engine's model, as they now fail. Returns the rest, retired."""
     usable, retired = engine.pool.usable.cpu().numpy(), list[Entry]()
+    engine.marks.start[0] = engine.spent().queries
     for mutator, batch, part in samples_of(engine, entries, example_of):
         fates: list[Any] = ["moot"] * len(part)
         for samples, trial, results in list(engine.isolator.examine(batch)):

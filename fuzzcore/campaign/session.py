@@ -28,6 +28,7 @@ from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.loop import fuzz
 from fuzzcore.errors import Interrupted, RunError
 from fuzzcore.registry.discovery import Registry
+from fuzzcore.target.calls import aborts_as_errors
 
 #: Given a test for an interruption and a way to commit, it runs to a limit, as `fuzz` does.
 Search = Callable[[Callable[[], bool], Callable[[], float]], Stopped | None]
@@ -83,9 +84,10 @@ class Session:
 
         with deferred_signals() as signals:
             try:
-                commit()
-                stopped = search(lambda: bool(signals), commit)
-                summary = self.commit(store, stopped)[0]
+                with aborts_as_errors():
+                    commit()
+                    stopped = search(lambda: bool(signals), commit)
+                    summary = self.commit(store, stopped)[0]
             except RunError as error:
                 error.summary = self.commit(store, "error")[0]
                 raise
@@ -137,11 +139,9 @@ class Session:
         engine.spent()  # books the last queries
         queue = sum(self.queues.values()) if self.queues else len(engine.pool) - engine.pool.seeds
         tally, coverage = engine.past + engine.tally, engine.feedback.coverage()
-        entries = engine.findings.entries()
+        held, entries = engine.findings.held, engine.findings.entries()
         counts = Counts(
-            *(tally, engine.marks, engine.findings.held, coverage, queue),
-            *self.dismissals.count(entries),
-            self.claims.totals(self.header, self.table, entries),
+            tally, engine.marks, held, coverage, queue, entries, self.dismissals, self.claims
         )
         summary = summarise(self.header, self.table, progress, counts, stopped)
         summary = dataclasses.replace(summary, workers=self.workers)

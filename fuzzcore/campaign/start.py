@@ -28,6 +28,7 @@ from fuzzcore.corpus.seeds import seed_records
 from fuzzcore.corpus.store import Store
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, log
+from fuzzcore.inputs.domain import warn_of_fixed_features
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 
@@ -73,6 +74,8 @@ def first_session(
             "--radius has no effect: every mutator here is a transformation.\n"
             "Those keep to their own limits, such as rotate:low=-5,high=5."
         )
+    radius = setup.radius if "ball" in setup.regions else None
+    warn_of_fixed_features(setup.space.facts(), setup.norm, radius)
     usable = health.without_failing(opened.table.usable, target, parts.oracles, setup.seeds)
     table = replace(opened.table, usable=usable)
     header = header_for(opened, choices, parts, model_id_of(opened.digests[0]))

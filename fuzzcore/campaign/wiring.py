@@ -44,15 +44,37 @@ def check_answers(
     )
     if seeds.scores.isnan().any(1).all():
         raise InputError("the model returns NaN for every seed.", advice)
+    if not seeds.scores.amax(1).isfinite().any():
+        raise InputError("the model returns NaN or infinity for every seed.", advice)
     if seeds.task == "regression":
         return _check_values(seeds.scores, seeds.labels, advice).cpu().numpy()
     answers = classes_of(seeds.scores)
     _check_range(seeds.labels, answers, target, seeds.scores.shape[1])
     if seeds.labelled:
+        # The check of accuracy goes first, since it may know the cure.
         _check_accuracy(target, seeds, answers, advice, settings.force)
+        require_several_classes(answers, seeds.labels, advice)
     elif len(seeds) >= _FEWEST_SEEDS and len(answers.unique()) == 1:
         log.warning(f"the model gives all {len(seeds):,} seeds one class, {answers[0]}.\n{advice}")
     return (answers == seeds.labels).cpu().numpy()
+
+
+def require_several_classes(answers: Tensor, expected: Tensor, advice: str = "") -> None:
+    """Refuse a model that gives all seeds one class, where the `expected` classes are several.
+
+    Nothing can break such a model, so it would look perfectly robust. Both are `[seeds]` classes,
+    as `classes_of` gives them. `expected` are the labels, or an earlier model's answers.
+    """
+    if _are_several(expected) and (answers >= 0).any() and not _are_several(answers):
+        raise InputError(
+            f"the model gives all {len(answers):,} seeds one class, {answers.max()}, "
+            f"where they have {len(expected[expected >= 0].unique()):,}.",
+            advice or "Check that its weights are loaded, and its --mean, --std and --threshold.",
+        )
+
+
+def _are_several(classes: Tensor) -> bool:
+    return len(classes[classes >= 0].unique()) > 1
 
 
 def _from_one(classes: int) -> str:
@@ -94,6 +116,7 @@ def _check_accuracy(
     cure = _other_labels(labels, answers, classes) or _other_preprocessing(target, seeds, answers)
     if not accuracy:
         raise InputError(f"the model gets none of the {count:,} seeds right.", cure or advice)
+    require_several_classes(answers, labels, cure or advice)
     if count >= _FEWEST_SEEDS and (is_chance or cure) and not force:
         raise InputError(f"{cause}.", f"{cure or advice}\nTo fuzz it as it is, pass --force.")
     if accuracy < 0.5 or cure:

@@ -25,6 +25,7 @@ from fuzzcore.corpus.snapshot import Snapshot
 from fuzzcore.corpus.summary import Stopped, Summary
 from fuzzcore.corpus.tally import Marks, Tally
 from fuzzcore.corpus.totals import Counts, summarise
+from fuzzcore.paths import stored_json
 
 SCHEDULER = "scheduler"
 
@@ -43,8 +44,9 @@ class State:
     layers: dict[str, dict[str, float | None]] | None = None
 
     def record(self) -> Record:
+        values = self.values and stored_json(self.values)
         return Record(
-            {"state": self.values, "coverage": self.coverage, "layers": self.layers}, self.arrays
+            {"state": values, "coverage": self.coverage, "layers": self.layers}, self.arrays
         )
 
     @classmethod
@@ -156,8 +158,9 @@ class Contents:
             np.array([held[name] for name in names.mutators]),
             coverage,
             len(self.queue or ()),
-            *self.dismissals.count(self.entries),
-            self.claims.totals(self.header, self.table, self.entries),
+            self.entries,
+            self.dismissals,
+            self.claims,
         )
         progress = replace(self.progress, fixed=sum(e.fate == "fixed" for e in self.retired))
         return summarise(self.header, self.table, progress, counts, self.stopped)

@@ -2,8 +2,8 @@
 
 import hashlib
 import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -16,6 +16,9 @@ from fuzzcore.corpus.seeds import SeedTable, checked_inputs
 from fuzzcore.corpus.snapshot import Snapshot
 
 OUTCOMES = 2**31
+#: The outcomes of a sample that no oracle failed, but that the model, or one of --against,
+#: answered with NaN or infinity.
+NONFINITE, NONFINITE_AGAINST = OUTCOMES - 1, OUTCOMES - 2
 #: A class, or a row of values in which NaN and infinity are text.
 _Answer = int | list[float | Literal["nan", "inf", "-inf"]]
 
@@ -96,13 +99,21 @@ def entry_from(key: str, facts: Mapping[str, Any], header: Header, table: SeedTa
     return entry
 
 
-def closest(entries: Iterable[Entry], per_seed: int) -> list[Entry]:
-    """The best of each finding, and so many findings of each seed and region, in any order."""
-    kept: defaultdict[object, dict[str, Entry]] = defaultdict(dict)
-    for entry in sorted(entries, key=lambda entry: (entry.rank, entry.key)):
-        if len(own := kept[entry.seed, entry.region]) < per_seed:
-            own.setdefault(entry.key, entry)
-    return [entry for own in kept.values() for entry in own.values()]
+def closest(
+    entries: Iterable[Entry], per_seed: int, dismissed: Container[Entry] = ()
+) -> list[Entry]:
+    """The best of each finding, and so many findings of each seed and region, in any order.
+
+    A dismissed example yields to any other, and takes none of those slots.
+    """
+    kept: dict[str, Entry] = {}
+    used = Counter[object]()
+    for entry in sorted(entries, key=lambda entry: (entry in dismissed, entry.rank, entry.key)):
+        place, is_dismissed = (entry.seed, entry.region), entry in dismissed
+        if entry.key not in kept and (is_dismissed or used[place] < per_seed):
+            kept[entry.key] = entry
+            used[place] += not is_dismissed
+    return list(kept.values())
 
 
 def read_entry(records: Snapshot, key: str, header: Header, table: SeedTable) -> Entry:

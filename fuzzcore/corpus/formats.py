@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from fuzzcore.corpus import format_2
 from fuzzcore.corpus.records import Flaw, Record, expect
 from fuzzcore.corpus.schema import FORMAT, HEADER, SPARE
 from fuzzcore.corpus.snapshot import Changes, Snapshot
@@ -10,7 +11,7 @@ from fuzzcore.errors import InputError
 
 #: By the format that each starts from: the records to replace, add or delete for the next.
 #: Readers lay them over the file, which only a writer changes. The version is raised for them.
-MIGRATIONS: dict[int, Callable[[Snapshot], Changes]] = {}
+MIGRATIONS: dict[int, Callable[[Snapshot], Changes]] = {1: format_2.from_format_1}
 
 
 def current(records: Snapshot) -> Snapshot:

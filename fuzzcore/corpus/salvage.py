@@ -124,7 +124,9 @@ def _contents(remains: _Remains) -> tuple[Contents, _Examples]:
     header = remains.any.read(HEADER, Header.from_record)
     table, seeds = _seeds(remains, header)
     entries, examples = _entries(remains, header, table)
-    live = closest([e for e in entries if not e.fate], header.settings["findings_per_seed"])
+    dismissals = Dismissals.union(remains.each(schema.DISMISSALS, Dismissals.from_record))
+    per_seed = header.settings["findings_per_seed"]
+    live = closest([entry for entry in entries if not entry.fate], per_seed, dismissals)
     mutators = len(header.components.mutators)
     origins = {}
     for key in remains.any.keys(ORIGIN):
@@ -148,10 +150,10 @@ def _contents(remains: _Remains) -> tuple[Contents, _Examples]:
         stopped="error",
         history=remains.last(schema.HISTORY, History.from_record, History()),
         origins=origins,
-        marks=_marks(remains, header, table, live),
+        marks=_marks(remains, header, table, live, sum(t.queries for t in origins.values())),
         entries=live,
         retired=[entry for entry in entries if entry.fate],
-        dismissals=Dismissals.union(remains.each(schema.DISMISSALS, Dismissals.from_record)),
+        dismissals=dismissals,
         claims=Claims.union(
             remains.each(schema.CLAIMS, lambda r: Claims.from_record(r, header, table))
         ).shown_by(live),
@@ -205,7 +207,9 @@ def _entries(remains: _Remains, header: Header, table: SeedTable) -> tuple[list[
     return entries, dict(examples)
 
 
-def _marks(remains: _Remains, header: Header, table: SeedTable, entries: list[Entry]) -> Marks:
+def _marks(
+    remains: _Remains, header: Header, table: SeedTable, entries: list[Entry], queries: int
+) -> Marks:
     """A seed counts as broken only if a finding shows it, so that the search returns to it."""
     names = list(header.components.mutators)
     size = len(names), len(table)
@@ -218,6 +222,9 @@ def _marks(remains: _Remains, header: Header, table: SeedTable, entries: list[En
         label, predicted = entry.label, entry.predicted
         if isinstance(label, int) and isinstance(predicted, int) and 0 <= predicted != label:
             pairs.append(label * PAIR_BASE + predicted)
+    # Where the time of a break is lost, it counts as recent.
+    marks.broken_at[marks.broken_at == 0] = queries
+    marks.broken_at *= marks.broken.any(0)
     marks.attempted &= table.usable
     marks.tried &= table.usable
     marks.pairs = np.union1d(marks.pairs, np.array(pairs, np.int64))

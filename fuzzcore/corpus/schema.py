@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -10,8 +10,9 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import Field, TypeAdapter
 
 from fuzzcore.corpus.records import Record, expect
+from fuzzcore.paths import stored_spec, without_folders
 
-FORMAT = 1
+FORMAT = 2
 
 HEADER = "header"
 SEED_TABLE = "seeds"
@@ -77,6 +78,23 @@ class Scope:
     #: Whether it only names the region of a sweep or a verification, and so never has a turn.
     idle: bool = False
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "limits", without_folders(self.limits))
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What a mutator or an oracle meant when the campaign began."""
+
+    #: The value of each option, also where it was left at its default.
+    options: dict[str, Any]
+    #: A plugin oracle's claim. A built-in one may be reworded, so only its options count.
+    claim: str | None = None
+    #: The regions and the models of --against for which that claim was worded.
+    context: list[str] = field(default_factory=list)
+    #: Whether a mutator has its own `admits`.
+    admits: bool = False
+
 
 @dataclass(frozen=True)
 class Components:
@@ -88,6 +106,11 @@ class Components:
     #: In words: the ball, and what the oracles hold of a sample.
     ball: str
     claim: str
+    #: By "mutator/NAME" and "oracle/NAME". Headers of format 1 have none.
+    declared: dict[str, Declaration] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "claim", without_folders(self.claim))
 
     @property
     def searching(self) -> int:
@@ -140,6 +163,12 @@ class Header:
     anatomy: dict[str, Any] | None
     #: The releases of fuzzcore and torch that started it.
     versions: dict[str, str]
+
+    def __post_init__(self) -> None:
+        """An option's path is stored as a reference, which `stored_settings` resolves."""
+        kinds = filter(self.settings.get, ("mutator", "oracle", "coverage", "scheduler"))
+        specs = {kind: list(map(stored_spec, self.settings[kind])) for kind in kinds}
+        object.__setattr__(self, "settings", self.settings | specs)
 
     def records(self) -> dict[str, Record]:
         return dict.fromkeys((HEADER, SPARE + HEADER), Record({"format": FORMAT} | asdict(self)))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fuzzcore.corpus.records import Record, expect
 from fuzzcore.corpus.schema import SEED_BLOCK, SEED_TABLE, SPARE, Header, typed
 from fuzzcore.corpus.snapshot import Snapshot
+from fuzzcore.inputs.scores import score_unit
 
 #: What one flipped bit costs.
 _BLOCK_BYTES = 2**15
@@ -47,6 +48,11 @@ class SeedTable:
         arrays = {name: v for name, v in vars(self).items() if isinstance(v, np.ndarray)}
         facts = {"names": self.names, "per_block": per_block, "model": header.model_id}
         return dict.fromkeys((SEED_TABLE, SPARE + SEED_TABLE), Record(facts, arrays))
+
+
+def same_scores(one: NDArray[Any], other: NDArray[Any]) -> NDArray[np.bool_]:
+    """For each row of two `[rows, outputs]` arrays, whether rounding can explain the difference."""
+    return np.isclose(one, other, rtol=1e-3, atol=1e-3 * score_unit(other), equal_nan=True).all(1)
 
 
 def seed_records(

@@ -8,13 +8,21 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from fuzzcore.corpus.records import Record
+from fuzzcore.corpus.records import Record, expect
 from fuzzcore.corpus.schema import typed
 from fuzzcore.result import Result, gate
+from fuzzcore.units import rounded_up
 
 Stopped = Literal["samples", "queries", "time", "plateau", "signal", "error", "done"]
 
 _CONFIDENCE = 0.95
+#: For each kind of seed in `doubts`: how many times it counts against a gate, and why.
+_DOUBTS = {
+    "unsearched": (1, "had no real attempt"),
+    "unconfirmed": (1, "failed by too little to store, or not again"),
+    "unjudged": (1, "had other failures than the dismissed ones"),
+    "late": (2, "first broke in the last half of the queries, and count twice more"),
+}
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,7 @@ class Summary(Result):
     confusion: list[list[int]] = field(repr=False)
     limits: dict[str, int | float | None]
     stopped: Stopped | None
+    doubts: dict[str, int | bool]
     workers: int = 1
     gate: dict[str, Any] | None = None
     quality: dict[str, dict[str, float]] | None = None
@@ -68,13 +77,34 @@ class Summary(Result):
         # Skipped seeds count, or a worse model would pass by getting its weak seeds wrong.
         bad = self.seeds_broken - self.seeds_dismissed + self.seeds_skipped
         verdict = gate(bad, self.seeds + self.seeds_skipped, "broken or skipped", fail_above)
-        if verdict["passed"] and self.seeds_tried < self.seeds:
-            reason = (
-                f"{self.seeds - self.seeds_tried:,} of {self.seeds:,} seeds were never tried; "
-                "give the campaign a larger budget"
-            )
-            verdict = {"passed": False, "reason": reason}
+        if verdict["passed"] and (doubt := self._doubt(bad, fail_above)):
+            verdict = {"passed": False, "reason": f"inconclusive: {verdict['reason']}, but {doubt}"}
         return dataclasses.replace(self, gate=verdict)
+
+    def _doubt(self, bad: int, most: float) -> str | None:
+        """Why more search could plausibly fail the gate, and what to do about that."""
+        doubts, total = self.doubts, self.seeds + self.seeds_skipped
+        more = doubts["queries"]
+        budget = (
+            f"Give it a larger budget: `fuzzcore resume` with --queries {more}, "
+            f"or a new run with --queries {rounded_up(self.queries + more)}"
+        )
+        if self.stopped == "error":
+            return f"the campaign ended in an error, or was killed. {budget}"
+        if doubts["untried"]:
+            return f"{doubts['untried']:,} of {self.seeds:,} seeds were never tried. {budget}"
+        at_risk = sum(weight * doubts[key] for key, (weight, _) in _DOUBTS.items())
+        if not gate(min(bad + at_risk, total), total, "", most)["passed"]:
+            parts = (
+                f"{doubts[key]:,} {words}" for key, (_, words) in _DOUBTS.items() if doubts[key]
+            )
+            return f"more could be: {'; '.join(parts)}. {budget}"
+        if doubts["one_class"]:
+            return (
+                "the model has given every input the same class, as a dead model would. "
+                f"Add a seed of another class. {budget.replace('Give', 'Or give')}"
+            )
+        return None
 
     def record(self) -> Record:
         facts = self.as_dict()
@@ -84,6 +114,7 @@ class Summary(Result):
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
+        expect(record.facts["doubts"].keys() >= {*_DOUBTS, "untried", "one_class", "queries"})
         return typed(cls, record.facts | {"confusion": record.arrays["confusion"].tolist()})
 
 

@@ -16,6 +16,13 @@ PAIR_BASE = 2**32
 
 #: The counters that speak of one model only.
 _VERDICTS = ("failures", "abstained", "aimed", "unguided_samples", "unguided_failures")
+#: The marks that have a value for each mutator and seed.
+_GRIDS: dict[str, type] = {
+    **dict.fromkeys(("attempted", "tried", "broken", "on_target", "failed", "flat"), np.bool_),
+    **dict.fromkeys(("judged", "steps", "crowded"), np.uint16),
+    "visits": np.int32,
+}
+_GREATEST_COUNT = 2**16 - 1
 
 
 def _moved(array: NDArray[Any], places: Sequence[int], mutators: int) -> NDArray[Any]:
@@ -101,6 +108,12 @@ class Tally:
         return tally if facts["model"] == model_id else tally.without_verdicts()
 
 
+def add_to(counts: NDArray[np.uint16], places: NDArray[np.int64]) -> None:
+    """Add one for each of `places`, which may repeat. A count stays at the greatest that fits."""
+    places, more = np.unique(places, return_counts=True)
+    counts[places] = np.minimum(counts[places] + more, _GREATEST_COUNT)
+
+
 @dataclass
 class Marks:
     #: `[mutators, seeds]`: had a mutant; a sample; a finding; one of the class aimed at.
@@ -108,24 +121,76 @@ class Marks:
     tried: NDArray[np.bool_]
     broken: NDArray[np.bool_]
     on_target: NDArray[np.bool_]
-    #: `[mutators, seeds]`: the rounds in which a mutator that goes in rounds has had the seed.
+    #: `[mutators, seeds]`: had a failure, stored or not; had a gradient of zero.
+    failed: NDArray[np.bool_]
+    flat: NDArray[np.bool_]
+    #: `[mutators, seeds]`: samples that no oracle abstained on; steps along a real gradient.
+    judged: NDArray[np.uint16]
+    steps: NDArray[np.uint16]
+    #: `[mutators, seeds]`: the findings that the seed had when one more last found no slot.
+    crowded: NDArray[np.uint16]
+    #: `[mutators, seeds]`: how often the engine chose the seed, in rounds or for a real attempt.
     visits: NDArray[np.int32]
+    #: `[mutators]`: whether its samples are independent draws.
+    random: NDArray[np.bool_]
+    #: `[seeds]`: the campaign's queries when the seed first broke, or 0.
+    broken_at: NDArray[np.int64]
+    #: `[1]`: the campaign's queries when it began on this model.
+    start: NDArray[np.int64]
+    #: `[1]`: whether any sample got another class than its seed.
+    other_class: NDArray[np.bool_]
     #: The class pairs, sorted. A pair outlives a finding that is displaced.
     pairs: NDArray[np.int64]
 
     @classmethod
     def empty(cls, mutators: int, seeds: int) -> Self:
-        flags: list[Any] = list(np.zeros((4, mutators, seeds), np.bool_))
-        arrays: list[Any] = [*flags, np.zeros((mutators, seeds), np.int32), np.empty(0, np.int64)]
-        return cls(*arrays)
+        grids: dict[str, Any] = {
+            name: np.zeros((mutators, seeds), dtype) for name, dtype in _GRIDS.items()
+        }
+        return cls(
+            **grids,
+            random=np.zeros(mutators, np.bool_),
+            broken_at=np.zeros(seeds, np.int64),
+            start=np.zeros(1, np.int64),
+            other_class=np.zeros(1, np.bool_),
+            pairs=np.empty(0, np.int64),
+        )
 
     def unite(self, other: Self) -> None:
+        """Counts keep the greater, since both may have counted the same samples."""
         self.pairs = np.union1d(self.pairs, other.pairs)
-        for name in vars(self).keys() - {"pairs"}:
+        is_earlier = (self.broken_at == 0) | (other.broken_at < self.broken_at)
+        np.copyto(self.broken_at, other.broken_at, where=is_earlier & (other.broken_at > 0))
+        for name in vars(self).keys() - {"pairs", "broken_at"}:
             np.maximum(getattr(self, name), getattr(other, name), out=getattr(self, name))
 
+    def since(self, earlier: Self) -> Self:
+        """With only the samples, steps and first breaks that came after `earlier`."""
+        return replace(
+            self,
+            judged=self.judged - earlier.judged,
+            steps=self.steps - earlier.steps,
+            broken_at=np.where(earlier.broken_at > 0, 0, self.broken_at),
+            start=earlier.start,
+        )
+
+    def add(self, other: Self) -> None:
+        """As `unite`, where `other` has counted other samples and steps."""
+        judged, steps = (
+            np.minimum(mine.astype(np.int64) + more, _GREATEST_COUNT).astype(np.uint16)
+            for mine, more in ((self.judged, other.judged), (self.steps, other.steps))
+        )
+        self.unite(replace(other, judged=judged, steps=steps))
+
+    def stretched(self, end: int, new_start: int, new_end: int) -> Self:
+        """As if the queries from `start` to `end` had been those from `new_start` to `new_end`."""
+        ratio = (new_end - new_start) / max(1, end - self.start[0])
+        moved = (new_start + (self.broken_at - self.start[0]) * ratio).round().clip(1)
+        broken_at = np.where(self.broken_at > 0, moved.astype(np.int64), 0)
+        return replace(self, broken_at=broken_at, start=np.array([new_start], np.int64))
+
     def rearranged(self, places: Sequence[int], mutators: int) -> Self:
-        names = vars(self).keys() - {"pairs"}
+        names = *_GRIDS, "random"
         moved: dict[str, Any] = {n: _moved(getattr(self, n), places, mutators) for n in names}
         return replace(self, **moved)
 

@@ -1,17 +1,22 @@
 """From a campaign's counts to its summary."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fuzzcore.corpus.claims import Claims
+from fuzzcore.corpus.dismissals import Dismissals
+from fuzzcore.corpus.doubts import doubts
+from fuzzcore.corpus.findings import Entry
 from fuzzcore.corpus.progress import Progress
 from fuzzcore.corpus.schema import Components, Header, Region
 from fuzzcore.corpus.seeds import SeedTable
 from fuzzcore.corpus.summary import Stopped, Summary, estimate_rate
 from fuzzcore.corpus.tally import Marks, Tally
+from fuzzcore.inputs.domain import domain_words
 
 
 @dataclass(frozen=True)
@@ -23,9 +28,9 @@ class Counts:
     held: NDArray[np.int64]
     coverage: Mapping[str, dict[str, Any]]
     queue: int
-    dismissed: int
-    seeds_dismissed: int
-    claims: list[dict[str, Any]]
+    entries: Sequence[Entry]
+    dismissals: Dismissals
+    claims: Claims
 
 
 def summarise(
@@ -35,12 +40,13 @@ def summarise(
     has_classes, names = settings["task"] == "classification", list(header.components.mutators)
     # Bare labels may go beyond the classes that were known at the start.
     classes = max(header.outputs, 1 + max((cell[1] for cell in tally.confusion), default=0))
+    dismissed = counts.dismissals.seeds(counts.entries)
     return Summary(
         model=header.model,
         against=[model.name for model in header.others["against"]],
         surrogates=[model.name for model in header.others["surrogate"]],
         task=settings["task"],
-        claim=_claim(header.components),
+        claim=claim_of(header),
         seeds=int(table.usable.sum()),
         seeds_skipped=int((~table.usable).sum()),
         seeds_tried=int(marks.tried.any(0).sum()),
@@ -58,8 +64,8 @@ def summarise(
         seeds_broken=int(marks.broken.any(0).sum()),
         class_pairs=len(marks.pairs) if has_classes else None,
         fixed=progress.fixed,
-        dismissed=counts.dismissed,
-        seeds_dismissed=counts.seeds_dismissed,
+        dismissed=counts.dismissals.count(counts.entries),
+        seeds_dismissed=len(dismissed),
         failure_rate=_failure_rate(names, tally),
         regions=_by_region(header.components, counts),
         seconds=tally.seconds,
@@ -68,10 +74,11 @@ def summarise(
         coverage=dict(counts.coverage),
         queue=counts.queue,
         mutators={name: _yield_of(counts, number) for number, name in enumerate(names)},
-        claims=counts.claims,
+        claims=counts.claims.totals(header, table, counts.entries),
         confusion=tally.cells(),
         limits=progress.limits,
         stopped=stopped,
+        doubts=doubts(header, table, marks, tally, counts.dismissals, dismissed, counts.claims),
     )
 
 
@@ -107,6 +114,10 @@ def _yield_of(counts: Counts, mutator: int) -> dict[str, object]:
     }
 
 
+def claim_of(header: Header) -> str:
+    return _claim(header.components) + _domain(header)
+
+
 def _claim(components: Components) -> str:
     claim, ball = components.claim, f"Every input within {components.ball} of a seed"
     scopes = components.mutators
@@ -116,6 +127,12 @@ def _claim(components: Components) -> str:
     inputs = f"{ball}, and every" if len(changes) < len(scopes) else "Every"
     # The claim comes first, since the list may be too long for the screen.
     return f"{inputs} transformed seed {claim}. Transformations: {'; '.join(changes)}."
+
+
+def _domain(header: Header) -> str:
+    has_ball = any(scope.region == "ball" for scope in header.components.mutators.values())
+    radius = header.settings["radius"] if has_ball else None
+    return domain_words(header.space, header.settings["norm"], radius)
 
 
 def _failure_rate(names: list[str], tally: Tally) -> dict[str, object] | None:

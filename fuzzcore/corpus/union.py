@@ -1,5 +1,6 @@
 """The union of campaigns on one model and its seeds. Their order, and repeats, change nothing."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,13 +9,16 @@ import numpy as np
 
 from fuzzcore.corpus.claims import Claims
 from fuzzcore.corpus.contents import Contents, State, component_keys
+from fuzzcore.corpus.declarations import changes
 from fuzzcore.corpus.dismissals import Dismissals
-from fuzzcore.corpus.findings import closest
+from fuzzcore.corpus.findings import Entry, closest
 from fuzzcore.corpus.progress import LIMITS, Progress
 from fuzzcore.corpus.queue import StoredQueue
 from fuzzcore.corpus.schema import Header, Scope
+from fuzzcore.corpus.seeds import same_scores
 from fuzzcore.corpus.tally import Marks, Tally
 from fuzzcore.errors import InputError
+from fuzzcore.inputs.domain import without_origins
 
 #: Given the union and a tracker's name, it joins these states of it. None if they do not merge.
 Joiner = Callable[[Contents, str, Sequence[State]], State | None]
@@ -37,12 +41,12 @@ def union(sources: Mapping[str, Contents], join: Joiner) -> Contents:
     header = _header([part.header for part in parts])
     parts = [_rearranged(part, header) for part in parts]
     lead, origins = _with_all_seeds(parts), dict[str, Tally]()
-    marks = Marks.empty(*lead.marks.tried.shape)
-    for part in parts:
-        marks.unite(part.marks)
-        for name, tally in part.origins.items():
-            origins[name] = max(origins.get(name, tally), tally, key=lambda each: each.extent)
+    for name, tally in (item for part in parts for item in part.origins.items()):
+        origins[name] = max(origins.get(name, tally), tally, key=lambda each: each.extent)
     entries, retired = ([e for p in parts for e in getattr(p, n)] for n in ("entries", "retired"))
+    dismissals = Dismissals.union(part.dismissals for part in parts)
+    kept = closest(entries, header.settings["findings_per_seed"], dismissals)
+    marks = _marks(parts, sum(tally.queries for tally in origins.values()), entries, kept)
     queues = [part.queue for part in parts if part.queue is not None]
     united = replace(
         lead,
@@ -50,14 +54,30 @@ def union(sources: Mapping[str, Contents], join: Joiner) -> Contents:
         stopped=lead.stopped or "signal",
         origins=origins,
         marks=marks,
-        entries=closest(entries, header.settings["findings_per_seed"]),
+        entries=kept,
         retired=closest(retired, len(retired)),
-        dismissals=Dismissals.union(part.dismissals for part in parts),
+        dismissals=dismissals,
         claims=Claims.union(part.claims for part in parts),
         queue=StoredQueue.union(queues) if queues else None,
     )
     states = {key: _state(united, parts, key, join) for key in component_keys(header)}
     return replace(united, states=states, progress=_progress(parts, united.tally.seconds))
+
+
+def _marks(
+    parts: Sequence[Contents], queries: int, entries: Sequence[Entry], kept: Sequence[Entry]
+) -> Marks:
+    """The parts count as having run side by side, so what broke late in one is late in all."""
+    marks = Marks.empty(*parts[0].marks.tried.shape)
+    start = max(int(part.marks.start[0]) for part in parts)
+    for part in parts:
+        marks.unite(part.marks.stretched(part.tally.queries, start, queries))
+    names, keys = list(parts[0].header.components.mutators), {entry.key for entry in kept}
+    held = Counter((entry.seed, entry.region) for entry in kept)
+    for entry in entries:
+        if entry.key not in keys:
+            marks.crowded[names.index(entry.mutator), entry.seed] = held[entry.seed, entry.region]
+    return marks
 
 
 def _standing(part: Contents) -> tuple[object, ...]:
@@ -69,8 +89,10 @@ def _difference(one: Contents, other: Contents) -> str | None:
     a, b = one.header, other.header
     if a.model_id != b.model_id and not (a.fingerprint and a.fingerprint == b.fingerprint):
         return f"they test other models or weights ({a.model} and {b.model})"
-    if a.space != b.space or a.labelled != b.labelled or not _have_same_seeds(one, other):
+    if a.labelled != b.labelled or not _have_same_seeds(one, other):
         return "their seeds or labels differ"
+    if without_origins(a.space) != without_origins(b.space):
+        return "the bounds, kinds or frozen features of their seeds differ"
     for key in _MUST_AGREE:
         if (ours := a.settings.get(key)) != (theirs := b.settings.get(key)):
             return f"--{key.replace('_', '-')} is {ours} in one and {theirs} in the other"
@@ -85,6 +107,8 @@ def _difference(one: Contents, other: Contents) -> str | None:
         for name in sorted(ours.keys() & theirs.keys()):
             if ours[name] != theirs[name]:
                 return f"'{name}' is {ours[name]} in one and {theirs[name]} in the other"
+    if change := next(changes(a, b), None):
+        return str(change)
     if a.anatomy and b.anatomy and a.settings.get("layers") != b.settings.get("layers"):
         return "their --layers differ"
     ours, theirs = one.class_names or [], other.class_names or []
@@ -98,7 +122,7 @@ def _difference(one: Contents, other: Contents) -> str | None:
 
 
 def _are_close(one: Any, other: Any) -> bool:
-    return bool(np.allclose(one, other, rtol=1e-3, atol=1e-3, equal_nan=True))
+    return bool(same_scores(one, other).all())
 
 
 def _have_same_seeds(one: Contents, other: Contents) -> bool:
@@ -140,6 +164,7 @@ def _header(headers: Sequence[Header]) -> Header:
         mutators=scopes,
         trackers=list(trackers),
         claim=max((header.components.claim for header in headers), key=len),
+        declared={k: v for header in headers[::-1] for k, v in header.components.declared.items()},
     )
     return replace(
         lead,

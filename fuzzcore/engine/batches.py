@@ -177,5 +177,6 @@ class Verdict:
     #: Whole numbers from 0 that tell one seed's findings apart. By default the predicted class.
     #: In regression: twice the output that is furthest from its label, plus 1 if it is above.
     outcome: Tensor | None = None
-    #: By how much the row fails. Below 0.001 it is counted, but not stored. By default infinite.
+    #: By how much the row fails, in `setup.seeds.score_unit`s. Below 0.001 it is counted, and
+    #: leaves a gate inconclusive, but is not stored. By default infinite.
     severity: Tensor | None = None

@@ -74,7 +74,7 @@ class Engine:
         )
         if evidence:
             self.findings.add_pairs(results.pairs[leads.rows])
-        return self.findings.keep(evidence, self.spent().time) if evidence else 0
+        return self.findings.keep(evidence, self.spent()) if evidence else 0
 
     def achieved(self) -> object:
         """Changes with each new finding, and whenever coverage grows."""

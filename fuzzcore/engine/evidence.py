@@ -51,7 +51,7 @@ def evidence_for(
             region=samples.region,
             seed=int(results.seed_ids[row]),
             outcome=outcome,
-            symptom=judge.describe(outcome),
+            symptom=results.raised[row] or judge.describe(outcome),
             label=plain(results.labels[row]),
             predicted=plain(results.predicted[row]),
             against=plain(results.against[row]),

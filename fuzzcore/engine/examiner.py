@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from fuzzcore.corpus.findings import NONFINITE, NONFINITE_AGAINST
 from fuzzcore.engine.batches import Samples, Trial
 from fuzzcore.engine.guards import GuardedOracle
 from fuzzcore.engine.results import Results
@@ -59,13 +61,36 @@ class Examiner:
             )
         scores = trial.scores[:, :1] * torch.nan if self.target.gives_labels else trial.scores
         per_row = (trial.seed_ids, trial.distances, trial.labels, *answers, scores)
-        return Results(
+        results = Results(
             *(tensor.cpu().numpy() for tensor in per_row),
             **{name: np.stack([ruling[name] for ruling in rulings]) for name in rulings[0]},
+            raised=np.full(len(trial), "", object),
         )
+        return _failing_nonfinite(results, trial.scores.cpu().numpy())
+
+
+def _failing_nonfinite(results: Results, scores: NDArray[np.float32]) -> Results:
+    """No claim holds of an answer that is no number, whatever the oracles are.
+
+    Where no oracle has failed such a row, the first is made to. Minus infinity is a fair score
+    for a class that loses.
+    """
+    has_classes = results.predicted.ndim == 1
+    if has_classes:
+        own, others = ~np.isfinite(scores.max(1)), (results.against < 0).any(1)
+    else:
+        own, others = ~np.isfinite(scores).all(1), ~np.isfinite(results.against).all((1, 2))
+    if (rows := own | others).any():
+        rows &= ~results.solid.any(0)
+        results.failed[:, rows] = results.abstained[:, rows] = False
+        results.failed[0, rows], results.severity[0, rows] = True, np.inf
+        results.outcome[0, rows] = np.where(own[rows], NONFINITE, NONFINITE_AGAINST)
+        if has_classes:
+            results.predicted[rows & own] = -1
+    return results
 
 
 def classes_of(scores: Tensor) -> Tensor:
-    """The class with the highest score, along the last dimension, or -1 where one is NaN."""
+    """The class with the highest score along the last dimension, or -1 if that is not finite."""
     top, classes = scores.max(-1)
-    return classes.masked_fill_(top.isnan(), -1)
+    return classes.masked_fill_(~top.isfinite(), -1)

@@ -1,5 +1,6 @@
 """Failures grouped into findings, each with its closest example, so many per seed and region."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, get_args
@@ -7,10 +8,12 @@ from typing import Any, Self, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from fuzzcore.corpus.dismissals import Dismissals
 from fuzzcore.corpus.findings import OUTCOMES, Entry
 from fuzzcore.corpus.records import Record
 from fuzzcore.corpus.schema import EXCEPTION, Region
 from fuzzcore.corpus.tally import PAIR_BASE, Marks
+from fuzzcore.engine.limits import Spent
 from fuzzcore.engine.results import Results
 
 REGIONS: tuple[Region, ...] = get_args(Region)
@@ -40,10 +43,15 @@ class Findings:
         self._seeds, self._oracles, self._mutators = seeds, [*oracles, EXCEPTION], list(mutators)
         self._regions = list(mutators.values())
         self._per_seed = per_seed
-        # A row of slots per region and seed. A free slot is infinitely far, so it is taken first.
+        #: Set it before any finding is learnt.
+        self.dismissals = Dismissals()
+        #: A place is a region and a seed. Each has its findings by key.
+        self._entries: defaultdict[int, dict[int, Entry]] = defaultdict(dict)
+        # The same as arrays, with the distance that a failure must beat: for each stored finding,
+        # and for one that is new to its place.
         self._keys = np.full((len(REGIONS) * self._seeds, 1), _FREE, np.int64)
-        self._distances = np.full(self._keys.shape, np.inf, np.float32)
-        self._entries: dict[tuple[int, int], Entry] = {}
+        self._to_beat = np.zeros(self._keys.shape, np.float32)
+        self._to_enter = np.full(len(self._keys), np.inf, np.float32)
         #: `[mutators]`: the findings whose closest example each one made.
         self.held = np.zeros(len(mutators), np.int64)
         self.marks = Marks.empty(len(mutators), seeds)
@@ -54,7 +62,7 @@ class Findings:
         self.last_new_seconds: float | None = None
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return int(self.held.sum())
 
     def leads(self, mutator: int, results: Results) -> Leads:
         """The closest solid failure of each finding, where it is news."""
@@ -64,7 +72,11 @@ class Findings:
         seeds, distances = results.seed_ids[rows], results.distances[rows]
         keys = oracles * OUTCOMES + results.outcome[oracles, rows]
         places = seeds + self._first_place(self._regions[mutator])
-        closer = distances < self._distances[places, self._slots(places, keys)]
+        own = self._keys[places] == keys[:, None]
+        is_known = own.any(1)
+        to_beat = np.where(is_known, self._to_beat[places, own.argmax(1)], self._to_enter[places])
+        closer = distances < to_beat
+        self._mark_crowded(mutator, places[~is_known & ~closer])
         pairs = results.pairs[rows]
         new_pair = (pairs >= 0) & ~np.isin(pairs, self.marks.pairs)
         (news,) = (closer | new_pair | ~self.marks.broken[mutator, seeds]).nonzero()
@@ -72,16 +84,18 @@ class Findings:
         _, first = np.unique(np.stack([seeds[news], keys[news]]), axis=1, return_index=True)
         return Leads(oracles, rows).take(news[np.sort(first)])
 
-    def keep(self, evidence: Iterable[tuple[Entry, NDArray[Any]]], now: float) -> int:
+    def keep(self, evidence: Iterable[tuple[Entry, NDArray[Any]]], spent: Spent) -> int:
         """Take in confirmed findings, each with its example. Returns how many are new."""
         new = 0
         for entry, example in evidence:
             self.marks.broken[self._mutators.index(entry.mutator), entry.seed] = True
+            self.marks.broken_at[entry.seed] = self.marks.broken_at[entry.seed] or spent.queries
             kept, old = self._place(entry)
             if kept:
-                if old is None or old.key != entry.key:
+                is_reopened = old and old in self.dismissals and entry not in self.dismissals
+                if old is None or old.key != entry.key or is_reopened:
                     self.fresh.add(entry.key)
-                    self.last_new_seconds, new = now, new + 1
+                    self.last_new_seconds, new = spent.time, new + 1
                 if old is not None:
                     self.unsaved[old.key] = old, None
                 self.unsaved[entry.key] = entry, example
@@ -94,12 +108,12 @@ class Findings:
         return np.isin(labels * PAIR_BASE + others, self.marks.pairs)
 
     def entries(self) -> list[Entry]:
-        return list(self._entries.values())
+        return [entry for own in self._entries.values() for entry in own.values()]
 
     def learn(self, entries: Iterable[Entry]) -> None:
-        """Of findings that are stored already."""
+        """Of findings that are stored already. An undone dismissal may exceed the cap."""
         for entry in entries:
-            self._place(entry)
+            self._place(entry, is_stored=True)
 
     def changes(self) -> dict[str, Record | None]:
         changes: dict[str, Record | None] = {}
@@ -114,28 +128,50 @@ class Findings:
     def _first_place(self, region: str) -> int:
         return REGIONS.index(region) * self._seeds
 
-    def _slots(self, places: NDArray[np.int64], keys: NDArray[np.int64]) -> NDArray[np.intp]:
-        """Each finding's own slot or, if it has none, the farthest in its row."""
-        own = self._keys[places] == keys[:, None]
-        return np.asarray(np.where(own, np.nan, self._distances[places]).argmax(1))  # NaN wins
+    def _mark_crowded(self, mutator: int, places: NDArray[np.int64]) -> None:
+        """A failure found no slot there. That matters if all that did are dismissed later."""
+        held = (self._keys[places] != _FREE).sum(1)
+        self.marks.crowded[mutator, places % self._seeds] = held
 
-    def _place(self, entry: Entry) -> tuple[bool, Entry | None]:
+    def _rank(self, entry: Entry) -> tuple[bool, np.float32]:
+        """The lower is kept. A dismissed example yields to any other."""
+        return entry in self.dismissals, np.float32(entry.distance)
+
+    def _place(self, entry: Entry, is_stored: bool = False) -> tuple[bool, Entry | None]:
         """Whether `entry` won a slot, and from whom."""
         place = self._first_place(entry.region) + entry.seed
         key = self._oracles.index(entry.oracle) * OUTCOMES + entry.outcome
-        keys, distances = self._keys[place].tolist(), self._distances[place].tolist()
-        # Ties go by key, not by slot: slots are dealt anew on a resume.
-        ranked = list(zip(distances, keys, strict=True))
-        slot = keys.index(key) if key in keys else ranked.index(max(ranked))
-        if np.float32(entry.distance) >= distances[slot]:
+        own, rival = self._entries[place], key
+        needs_slot = not (key in own or is_stored or entry in self.dismissals)
+        if needs_slot and np.isfinite(self._to_enter[place]):
+            # Ties go by key, since the order of the entries differs after a resume.
+            rival = max((e.distance, k) for k, e in own.items() if e not in self.dismissals)[1]
+        old = own.get(rival)
+        wins = old is None or self._rank(entry) < self._rank(old)
+        if old and rival != key:
+            loser = old if wins else entry
+            self._mark_crowded(self._mutators.index(loser.mutator), np.array([place]))
+        if not wins:
             return False, None
-        if old := self._entries.pop((place, keys[slot]), None):
+        if old:
+            del own[rival]
             self.held[self._mutators.index(old.mutator)] -= 1
+        own[key] = entry
         self.held[self._mutators.index(entry.mutator)] += 1
-        self._entries[place, key] = entry
-        self._keys[place, slot], self._distances[place, slot] = key, entry.distance
-        if len(keys) < self._per_seed and _FREE not in self._keys[place]:
-            more = ((0, 0), (0, min(len(keys), self._per_seed - len(keys))))
-            self._keys = np.pad(self._keys, more, constant_values=_FREE)
-            self._distances = np.pad(self._distances, more, constant_values=np.inf)
+        self._index(place)
         return True, old
+
+    def _index(self, place: int) -> None:
+        own = self._entries[place]
+        if len(own) > (width := self._keys.shape[1]):
+            self._keys = np.pad(self._keys, ((0, 0), (0, width)), constant_values=_FREE)
+            self._to_beat = np.pad(self._to_beat, ((0, 0), (0, width)))
+        real, to_beat = [], []
+        for entry in own.values():
+            is_dismissed = entry in self.dismissals
+            if not is_dismissed:
+                real.append(entry.distance)
+            # Another transformation counts again, however far its example is.
+            to_beat.append(np.inf if is_dismissed and entry.region != "ball" else entry.distance)
+        self._keys[place, : len(own)], self._to_beat[place, : len(own)] = list(own), to_beat
+        self._to_enter[place] = max(real) if len(real) >= self._per_seed else np.inf

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine import stages
+from fuzzcore.engine.attempts import GradientCounter
 from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.mutation import Step
 from fuzzcore.engine.pacing import Turn
@@ -31,12 +32,14 @@ def fuzz(
     `commit` returns the seconds that saving took. The caller makes the last one.
     """
     pulse, achieved = Pulse(engine.tally, interrupted, commit), engine.achieved()
+    engine.marks.random[:] = [mutator.component.unguided for mutator in engine.mutators]
     pause_at = engine.tally.seconds + seconds
     while not (stopped := _stopped(engine, pulse)) and engine.tally.seconds < pause_at:
         if pulse.is_due:
             pulse.save()
         try:
-            samples = _step(engine, stages.next_turn(engine), pulse)
+            turn, picked = stages.next_turn(engine)
+            samples = _step(engine, turn, picked, pulse)
         except OutOfQueries:
             return "queries"
         except Halt as halt:
@@ -45,15 +48,17 @@ def fuzz(
             return halt.stopped
         if achieved != (achieved := engine.achieved()):
             engine.last_news = engine.spent().time
-        _require_progress(engine, samples)
+        if samples or picked is None:  # seeds that lack an attempt may be those that never move
+            _require_progress(engine, samples)
     return stopped
 
 
-def _step(engine: Engine, turn: Turn, pulse: Pulse) -> int:
-    """One batch; returns its samples."""
+def _step(engine: Engine, turn: Turn, chosen: Tensor | None, pulse: Pulse) -> int:
+    """One batch, from the `chosen` entries or else the scheduler's. Returns its samples."""
     number, mutator = turn.mutator, engine.mutators[turn.mutator]
-    step, before = _means_for(engine, number, pulse), int(engine.tally.samples[number])
-    picked, rounds = stages.pick(engine, number, turn.rows)
+    gradients = GradientCounter(engine.examiner.target)
+    step, before = _means_for(engine, number, gradients, pulse), int(engine.tally.samples[number])
+    picked, rounds = stages.pick(engine, number, turn.rows) if chosen is None else (chosen, None)
     seed_ids, yielded = engine.pool.columns["seed_ids"], 0.0
     visited = seed_ids[picked].cpu().numpy()
     try:
@@ -63,6 +68,7 @@ def _step(engine: Engine, turn: Turn, pulse: Pulse) -> int:
         if samples := drawn.first(turn.room):
             yielded = stages.test(engine, number, samples, entries)
         engine.marks.attempted[number, attempted] = True
+        gradients.mark(engine.marks, number, visited, attempted)
         engine.tally.rejected[number] += max(turn.rows, len(entries)) - len(drawn)
     except ModelRaised as error:
         if isinstance(error, OutOfMemory) and turn.rows > 1:
@@ -70,19 +76,20 @@ def _step(engine: Engine, turn: Turn, pulse: Pulse) -> int:
             engine.pacing.halve(turn)
             return 0
         engine.isolator.forgive(error, engine.pool.parents(picked[:1]).seeds)
-    engine.pacing.settle(turn, yielded)
-    if rounds is not None:
+    if chosen is None:
+        engine.pacing.settle(turn, yielded)
+    if rounds is not None or chosen is not None:
         np.add.at(engine.marks.visits[number], visited, 1)
     pulse.book(number)
     return int(engine.tally.samples[number]) - before
 
 
-def _means_for(engine: Engine, mutator: int, pulse: Pulse) -> Step:
+def _means_for(engine: Engine, mutator: int, gradients: GradientCounter, pulse: Pulse) -> Step:
     target = engine.examiner.target
     tick = partial(_tick, engine, pulse, mutator, engine.rng.get_state())
     target.tick = partial(pulse.when_late, tick, time.monotonic())
-    models = target.logits, [surrogate.logits for surrogate in target.surrogates]
-    return Step(engine.rng, target.gradient, target.joint_gradient, *models, tick)
+    models = gradients.logits, [surrogate.logits for surrogate in target.surrogates]
+    return Step(engine.rng, gradients.gradient, gradients.joint_gradient, *models, tick)
 
 
 def _stopped(engine: Engine, pulse: Pulse) -> Stopped | None:
@@ -126,5 +133,7 @@ def _stalled(engine: Engine) -> RunError:
         "or equal to its seed, or its batch was dropped, so the model is not being tested.",
         "Changes that are too small round away on the grid: raise --radius or the mutator's "
         "strength or range. If a mutator or an oracle is set to reject samples, set it not to. "
-        "If a mutator follows gradients and they are all zero, add one that does not.",
+        "If a mutator follows gradients and they are all zero, add one that does not. "
+        "Outside the ball, a row is rejected if it leaves its bounds or changes a frozen feature: "
+        "widen those with --features or, if the changes are noise, declare additive = True.",
     )

@@ -62,6 +62,11 @@ class Pacing:
         rows = max(rows, min(mutator.least_rows, self._seeds))
         return Turn(index, math.ceil(min(most, rows, self._most_rows[index])), room[index])
 
+    @property
+    def has_tried_all(self) -> bool:
+        """Whether each mutator has had a turn, but for those that wait for a long one."""
+        return all(cost or self._savings(index) for index, cost in enumerate(self.state[1]))
+
     def halve(self, turn: Turn) -> None:
         """That turn did not fit in memory."""
         self._most_rows[turn.mutator] = turn.rows // 2

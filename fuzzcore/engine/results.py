@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from fuzzcore.corpus.tally import PAIR_BASE, Marks, Tally
 
-# Batch size, memory layout and hardware move logits by up to about 4e-5.
+# Batch size, memory layout and hardware move ordinary logits by up to about 4e-5. Oracles divide
+# by the scores' unit, so that this holds at any scale.
 LEAST_SEVERITY = 1e-3
 _BY_ORACLE = ("failed", "abstained", "outcome", "severity")
 
@@ -31,6 +32,8 @@ class Results:
     abstained: NDArray[np.bool_]
     outcome: NDArray[np.int64]
     severity: NDArray[np.float32]
+    #: `[rows]`: what the model raised, in words, or "" where it answered.
+    raised: NDArray[np.object_]
 
     @property
     def solid(self) -> NDArray[np.bool_]:

@@ -15,12 +15,12 @@ class Rounds:
     def __init__(self, seed_ids: Tensor, rng: torch.Generator) -> None:
         """`seed_ids` are those of the queue's first entries."""
         self._order = torch.randperm(len(seed_ids), generator=rng, device=rng.device).numpy()
-        self._seed_ids, self._device = seed_ids.cpu().numpy()[self._order], seed_ids.device
+        self.seed_ids, self._device = seed_ids.cpu().numpy()[self._order], seed_ids.device
 
     def following(self, visits: NDArray[np.int32], count: int) -> tuple[Tensor, Tensor]:
         """Given each seed's `visits`: the next seeds' places in the queue, and their rounds."""
         laps = np.arange(1 + -(count // -len(self._order)))
-        rounds = (visits[self._seed_ids, None] + laps).ravel()
+        rounds = (visits[self.seed_ids, None] + laps).ravel()
         chosen = rounds.argsort(kind="stable")[:count]
         places = torch.from_numpy(self._order[chosen // len(laps)])
         return places.to(self._device), torch.from_numpy(rounds[chosen]).to(self._device)

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fuzzcore.corpus.tally import add_to
+from fuzzcore.engine import attempts
 from fuzzcore.engine.batches import Samples, Trial
 from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.feedback import readings_for
@@ -20,7 +22,8 @@ from fuzzcore.target.target import OutOfQueries
 _MUTANTS_PER_PAIRED_PARENT = 4
 
 
-def next_turn(engine: Engine) -> Turn:
+def next_turn(engine: Engine) -> tuple[Turn, Tensor | None]:
+    """With its places in the queue, if the turn is for seeds that lack a real attempt."""
     spent = engine.spent()
     engine.examiner.target.allowance = engine.limits.left("queries", spent)
     possible = 1 + engine.feedback.pairwise  # a confirmation, and a parent
@@ -29,8 +32,13 @@ def next_turn(engine: Engine) -> Turn:
         engine.past.samples + engine.tally.samples,
         engine.past.rejected + engine.tally.rejected,
     )
+    if engine.pacing.has_tried_all and (gap := attempts.next_gap(engine, spent.queries)):
+        only = [most if number == gap.mutator else 0 for number, most in enumerate(room)]
+        if turn := engine.pacing.next_turn(*so_far, only):
+            entries = attempts.entries_for(engine, gap, turn.rows)
+            return turn._replace(rows=len(entries)), entries
     if turn := engine.pacing.next_turn(*so_far, room):
-        return turn
+        return turn, None
     raise OutOfQueries
 
 
@@ -112,5 +120,11 @@ def _count(engine: Engine, mutator: int, samples: Samples, results: Results) -> 
         results.count_aims(engine.tally, engine.marks, mutator, aims)
     is_unguided = guarded.component.unguided and engine.scheduler.component.unguided
     results.count(engine.tally, mutator, is_unguided and not engine.examiner.target.may_be_rough)
-    engine.marks.tried[mutator, results.seed_ids] = True
+    marks, seeds = engine.marks, results.seed_ids
+    marks.tried[mutator, seeds] = True
+    marks.failed[mutator, seeds[results.failed.any(0)]] = True
+    add_to(marks.judged[mutator], seeds[~results.abstained.any(0)])
+    if not marks.other_class[0] and results.predicted.ndim == 1:
+        before = engine.setup.seeds.scores[samples.seed_ids].argmax(1).cpu().numpy()
+        marks.other_class[0] = ((results.predicted >= 0) & (results.predicted != before)).any()
     engine.pool.tried[samples.seed_ids] = True

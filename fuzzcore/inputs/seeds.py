@@ -1,11 +1,13 @@
 """The user's inputs, as the engine holds them."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from fuzzcore.inputs.labels import Task
+from fuzzcore.inputs.scores import logit_unit, score_unit
 from fuzzcore.inputs.space import EIGHT_BIT
 
 
@@ -30,6 +32,16 @@ class Seeds:
     @property
     def task(self) -> Task:
         return "regression" if self.labels.is_floating_point() else "classification"
+
+    @cached_property
+    def score_unit(self) -> float:
+        """About 1 for ordinary logits, and in proportion to the model's scores."""
+        return score_unit(self.scores.cpu().numpy()) if self.scores.ndim == 2 else 1.0
+
+    @cached_property
+    def logit_unit(self) -> float:
+        """The same for its logits. Those of probabilities are logarithms."""
+        return logit_unit(self.scores.cpu().numpy()) if self.scores.ndim == 2 else 1.0
 
     def __len__(self) -> int:
         return len(self.compact)

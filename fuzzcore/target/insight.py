@@ -1,16 +1,19 @@
 """What components may know of a model. Its survey costs queries, so it waits for a need."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from torch import Tensor
 
 from fuzzcore.errors import Unavailable, Unfit
+from fuzzcore.inputs.scores import score_unit
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.anatomy import Anatomy, Layer, strengths
 from fuzzcore.target.survey import survey
 from fuzzcore.target.target import Target
 
 _MOST_RATIO = 32
+_SEEDS_FOR_UNIT = 16
 
 
 class Insight:
@@ -38,6 +41,12 @@ class Insight:
     @property
     def class_names(self) -> Sequence[str]:
         return self._target.outputs.names or ()
+
+    @cached_property
+    def score_unit(self) -> float:
+        """As `Seeds.score_unit`, from this model's scores for a few of the seeds."""
+        inputs = self._seeds.inputs(self._seeds.some(_SEEDS_FOR_UNIT))
+        return score_unit(self._target(inputs).cpu().numpy())
 
     def anatomy(self) -> Anatomy:
         self.known = self.known or survey(self._target, self._seeds, self._globs)

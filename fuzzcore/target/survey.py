@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fuzzcore.errors import InputError, RunError, describe, suggest
+from fuzzcore.inputs.scores import are_shares
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.anatomy import Anatomy, Layer
 from fuzzcore.target.meter import LOGITS
@@ -108,6 +109,9 @@ class _Recorder(Watcher):
 def survey(target: Target, seeds: Seeds, globs: Sequence[str] | None) -> Anatomy:
     """`globs` replace the default choice of layers."""
     anatomy = _survey(target, seeds, globs)
+    is_scaled = anatomy.outputs == "logits" and not target.gives_labels and seeds.scores.ndim == 2
+    if is_scaled and are_shares(seeds.scores.cpu().numpy()):  # such as percentages
+        anatomy = replace(anatomy, outputs="probabilities")
     # Predicted values may add up to 1, and are still to be taken as they are.
     return replace(anatomy, outputs="logits") if seeds.task == "regression" else anatomy
 

@@ -20,6 +20,7 @@ from fuzzcore.errors import (
 )
 from fuzzcore.target.anatomy import Anatomy, Reading
 from fuzzcore.target.borrow import set_layout
+from fuzzcore.target.calls import WatchedCall
 from fuzzcore.target.feed import Feed
 from fuzzcore.target.meter import Meter
 from fuzzcore.target.model import Model
@@ -259,7 +260,8 @@ class Target:
                 answers = [model._answer(leaf, readings) for model in models]
                 total = objective(answers, rows).sum()
             try:
-                return answers, torch.autograd.grad(total, leaf)[0]
+                with WatchedCall(self.role):
+                    return answers, torch.autograd.grad(total, leaf)[0]
             except FOREIGN_FAULTS as error:
                 cause = f"the model's gradient cannot be taken. {describe(error)}"
                 kind = OutOfMemory if is_out_of_memory(error) else ModelError
@@ -339,6 +341,7 @@ class Target:
             fed, pause = self.feed(inputs), None
             try:
                 with (
+                    WatchedCall(self.role),
                     watcher.watching(self.module) if watcher else nullcontext(),
                     torch.autocast(fed.device.type, torch.bfloat16)
                     if self._is_rough

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from fuzzcore.corpus import folder
-from fuzzcore.corpus.listing import listing
+from fuzzcore.corpus.access import snapshot
+from fuzzcore.corpus.contents import Contents
 from fuzzcore.corpus.schema import DISMISSALS, SUMMARY
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError
@@ -19,17 +20,19 @@ def dismiss(
     path = Path(corpus).expanduser()
     ids = {each.strip().lower() for each in ([findings] if isinstance(findings, str) else findings)}
     with folder.writing(path) as store:
-        with listing(path) as listed:
-            named = [entry for entry in (*listed.entries, *listed.fixed) if entry.id in ids]
-            summary = listed.records.read(SUMMARY, Summary.from_record)
+        with snapshot(path) as records:
+            contents, summary = Contents.read(records), records.read(SUMMARY, Summary.from_record)
+        fixed = (entry for entry in contents.retired if entry.fate == "fixed")
+        named = [entry for entry in (*contents.entries, *fixed) if entry.id in ids]
         if unknown := sorted(ids - {entry.id for entry in named}):
             raise InputError(
                 f"{path} has no finding {', '.join(unknown[:5])}, so nothing was changed.",
                 "The report, `export` and `replay` show the ids, such as f0123456789ab.",
             )
-        before = listed.dismissals
-        after = before.turned(entry for entry in named if (entry in before) == undo)
-        count, seeds = after.count(listed.entries)
-        summary = replace(summary, dismissed=count, seeds_dismissed=seeds)
-        store.commit({DISMISSALS: after.record(), SUMMARY: summary.record()})
+        before = contents.dismissals
+        contents.dismissals = before.without(named) if undo else before.adding(named)
+        changed = ("dismissed", "seeds_dismissed", "doubts")
+        totals = contents.summary().as_dict()
+        summary = replace(summary, **{key: totals[key] for key in changed})
+        store.commit({DISMISSALS: contents.dismissals.record(), SUMMARY: summary.record()})
     return replace(summary, stopped=summary.stopped or "error")

@@ -36,6 +36,8 @@ class Exchange:
         trackers = {k: t for k, t in self._parts.items() if isinstance(t, GuardedTracker)}
         self._shared = {k: t for k, t in trackers.items() if t.merges and not t.component.per_seed}
         self.lanes: Sequence[Lane] = ()
+        #: By lane: the campaign's queries when it got its last order.
+        self._began: dict[str, int] = {}
 
     def divide(self, lanes: Sequence[Lane]) -> None:
         """Give each its part of the queue. The session must have nothing unsaved."""
@@ -56,6 +58,7 @@ class Exchange:
         """With a brief, the session must have nothing unsaved."""
         engine, brief = self._engine, self._brief(lane) if lane.needs_brief else None
         news, lane.news = [] if brief else lane.news, []
+        self._began[lane.id] = engine.spent().queries
         return Order(
             lane=lane.id,
             number=lane.stretches,
@@ -79,8 +82,12 @@ class Exchange:
         self._take_states(lane, delta.states)
         lane.tally += delta.tally
         engine.past += delta.tally
-        engine.marks.unite(delta.marks)
-        engine.findings.keep(delta.evidence, engine.spent().time)
+        # The other lanes have made about as many queries meanwhile.
+        began, made = self._began[lane.id], delta.tally.queries
+        end = began + made * sum(not each.is_spent for each in self.lanes)
+        marks = delta.marks.stretched(int(delta.marks.start[0]) + made, began, end)
+        engine.marks.add(replace(marks, start=engine.marks.start))
+        engine.findings.keep(delta.evidence, engine.spent())
         for other in self.lanes:
             if other is not lane and not other.is_spent:
                 other.news += (entry for entry, _ in delta.evidence if other.seeds[entry.seed])

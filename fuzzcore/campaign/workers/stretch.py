@@ -4,6 +4,7 @@ A worker keeps its engine between two stretches, but only as a cache. One that l
 is sent the whole state. So any task can run anywhere, and a lost one is simply sent again.
 """
 
+import copy
 import logging
 import pickle
 import sys
@@ -34,6 +35,7 @@ from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.limits import Limits
 from fuzzcore.engine.loop import fuzz
 from fuzzcore.errors import FuzzcoreError, InputError, RunError, describe, log
+from fuzzcore.target.calls import aborts_as_errors
 
 _FORGET_AFTER_SECONDS = 300
 
@@ -70,6 +72,7 @@ class Order:
 @dataclass(frozen=True)
 class Delta:
     tally: Tally
+    #: With the counts of this stretch alone, and the worker's queries at its `start`.
     marks: Marks
     evidence: list[tuple[Entry, NDArray[Any]]]
     #: The changed records of the lane's part of the queue, and its entries.
@@ -121,7 +124,8 @@ def stretch(pickled: bytes) -> bytes:
     report = Report()
     with _turn, _collecting(report.messages):
         try:
-            _carry_out(pickle.loads(pickled), report)
+            with aborts_as_errors():
+                _carry_out(pickle.loads(pickled), report)
         except FuzzcoreError as error:
             report.error = error.cause, error.cure
         except Exception as error:
@@ -152,12 +156,15 @@ def _carry_out(order: Order, report: Report) -> None:
     torch.set_num_threads(cached.threads)  # each thread of Dask's has its own
     _catch_up(engine, order)
     engine.limits = order.limits.after(engine.spent())
+    before = copy.deepcopy(engine.marks)
+    before.start[0] = engine.spent().queries
     stopped: Stopped | None = "error"
     try:
-        stopped = fuzz(engine, lambda: False, lambda: 0.0, order.seconds)
+        with aborts_as_errors():
+            stopped = fuzz(engine, lambda: False, lambda: 0.0, order.seconds)
     except RunError as error:  # what came before it is good
         report.error = error.cause, error.cure
-    report.delta, cached.used_at = _delta(engine, order.lane, stopped), time.monotonic()
+    report.delta, cached.used_at = _delta(engine, order.lane, before, stopped), time.monotonic()
 
 
 def _made(brief: Brief, number: int) -> _Cached:
@@ -194,13 +201,13 @@ def _catch_up(engine: Engine, order: Order) -> None:
         names += order.class_names[len(names) :]
 
 
-def _delta(engine: Engine, lane: str, stopped: Stopped | None) -> Delta:
+def _delta(engine: Engine, lane: str, before: Marks, stopped: Stopped | None) -> Delta:
     engine.spent()  # books the last queries
     tally, pool, unsaved = engine.tally, engine.pool, engine.findings.unsaved.values()
     engine.past, engine.tally = engine.past + tally, Tally.empty(len(engine.mutators))
     delta = Delta(
         tally=replace(tally, seconds=0.0),  # the campaign's time is the writer's
-        marks=engine.marks,
+        marks=engine.marks.since(before),
         evidence=[(entry, example) for entry, example in unsaved if example is not None],
         queue={key: encoded(key, record) for key, record in pool.changes(lane).items()},
         entries=len(pool) - pool.seeds,

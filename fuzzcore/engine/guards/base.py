@@ -18,6 +18,7 @@ from fuzzcore.errors import (
     describe,
 )
 from fuzzcore.target.anatomy import Reading
+from fuzzcore.target.calls import Aborted, WatchedCall
 from fuzzcore.units import shape_text
 
 C = TypeVar("C", bound=Component)
@@ -39,12 +40,16 @@ class Guarded(Generic[C]):
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except ModelError:
-            raise
-        except FOREIGN_FAULTS as error:
-            raise self.fault(f"raised {describe(error)}") from error
+        with WatchedCall(f"the {self.kind} '{self.name}'"):
+            try:
+                yield
+            except ModelError:
+                raise
+            except Aborted:
+                self.has_faulted = True  # its state may be half changed
+                raise
+            except FOREIGN_FAULTS as error:
+                raise self.fault(f"raised {describe(error)}") from error
 
     def check_declarations(self) -> None:
         """At start-up: are the attributes that the engine relies on in order?"""

@@ -8,10 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.corpus.findings import OUTCOMES
+from fuzzcore.corpus.findings import NONFINITE, NONFINITE_AGAINST, OUTCOMES
 from fuzzcore.engine.batches import Samples, Trial, Verdict
 from fuzzcore.engine.contracts import Oracle
 from fuzzcore.engine.guards.base import Guarded
+from fuzzcore.paths import without_folders
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,12 @@ class GuardedOracle(Guarded[Oracle]):
         return rows
 
     def describe(self, outcome: int) -> str:
+        if outcome == NONFINITE:
+            return "the model returns NaN or infinity"
+        if outcome == NONFINITE_AGAINST:
+            return "a model of --against returns NaN or infinity"
         with self.blamed():
-            return str(self.component.describe(outcome) or f"outcome {outcome}")
+            return without_folders(str(self.component.describe(outcome) or f"outcome {outcome}"))
 
     def judge(self, trial: Trial) -> Ruling:
         with self.blamed():

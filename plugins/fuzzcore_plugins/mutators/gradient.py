@@ -10,7 +10,7 @@ from torch import Tensor
 import fuzzcore
 from fuzzcore_plugins.mutators.ascent import ASCENTS
 
-#: A row stops once its goal leads by this much, in logits.
+#: A row stops once its goal leads by this much, in ordinary logits.
 _LEAD = 0.02
 #: The first step of a later try is between this share of the radius and all of it.
 _SHORTEST_START = 0.3
@@ -58,7 +58,7 @@ class Gradient(fuzzcore.Mutator):
         def inputs(rows: Tensor, changes: Tensor) -> Tensor:
             return parents.seeds[rows] + space.unscale(changes.view(-1, *space.shape))
 
-        enough = _LEAD if self._has_classes else torch.inf
+        enough = _LEAD * self._setup.seeds.logit_unit if self._has_classes else torch.inf
         for done in range(self.queries):
             margins = partial(_margins if self._has_classes else _drifts, goals[rows])
             logits, slopes = step.gradient(inputs(rows, changes[rows]), margins)

@@ -28,6 +28,10 @@ class Differential(fuzzcore.Oracle):
             )
         self._outputs, self._tolerance, self._excess = setup.outputs, tolerance, Excess(setup)
         self._names = [model.name for model in setup.against]
+        self._units = torch.ones(1, device=setup.device)
+        if tolerance is None:
+            units = [model.score_unit for model in (setup.seeds, *setup.against)]
+            self._units = torch.tensor(units, device=setup.device)
         same = "the same class" if tolerance is None else f"the same outputs, within {tolerance:g},"
         self.claim = f"gets {same} from {' and '.join(self._names)}"
 
@@ -37,6 +41,7 @@ class Differential(fuzzcore.Oracle):
         scores = torch.cat([trial.scores[:, None], trial.against], 1)
         top, classes = scores.topk(2, dim=2).values, scores.argmax(2)
         leads = top[:, :, 0] - top[:, :, 1] - RELATIVE_ERROR * top[:, :, 0].abs().nan_to_num_()
+        leads /= self._units
         differs = classes != classes[:, :1]
         # The clearest dissenter counts. A disagreement is as firm as the less sure of the two.
         firmness, dissenter = leads.where(differs, -torch.inf).max(1)

@@ -7,16 +7,22 @@ import fuzzcore
 
 # float32 error grows with the scores, so in very large ones a small excess may be only rounding.
 RELATIVE_ERROR = 1e-5
+#: A finding must fail by 0.001 units, and so by 0.01% of an output's spread over the seeds.
+_SHARE_OF_SPREAD = 0.1
 
 
 class Excess:
     """Fails rows in which some difference is beyond its limit."""
 
-    def __init__(self, setup: fuzzcore.Setup) -> None:
-        # A finding must fail by 0.001, but outputs in very small units never would.
-        sizes = setup.seeds.scores.nan_to_num(0, 0, 0).square().mean(0).sqrt()
-        sizes *= setup.task == "regression"
-        self._units = (10 * sizes).clamp(max=1).where(sizes > 0, 1)
+    def __init__(self, setup: fuzzcore.Setup, unit: float | None = None) -> None:
+        """A classifier's values are in `unit`s: by default, those of its scores."""
+        self._units: Tensor | float = unit or setup.seeds.score_unit
+        if setup.task == "regression":
+            # Each output has its own units. Its spread tells them or, if it has none, its size.
+            scores = setup.seeds.scores[setup.seeds.scores.isfinite().all(1)].double()
+            spreads, sizes = scores.std(0, correction=0), scores.abs().amax(0)
+            units = _SHARE_OF_SPREAD * spreads.where(spreads > 0, sizes)
+            self._units = units.where(units > 0, self._units).float()
 
     def judge(self, values: Tensor, references: Tensor, limits: Tensor | float) -> fuzzcore.Verdict:
         """For `[rows, ..., outputs]`. The outcome is twice the worst's place, plus 1 if above."""

@@ -31,7 +31,7 @@ class Metamorphic(fuzzcore.Oracle):
         tolerance: Annotated[float, Field(ge=0)] | None = None,
         softmax: bool = False,
     ) -> None:
-        self._setup, self._excess, self._softmax = setup, Excess(setup), softmax
+        self._setup, self._softmax = setup, softmax
         self.checks_seeds = tolerance is None
         self._limits: Tensor | float
         if tolerance is None:
@@ -50,6 +50,7 @@ class Metamorphic(fuzzcore.Oracle):
             self._softmax &= not are_shares
             if (softmax or are_shares) and (tolerance or 0) >= 1:
                 raise ValueError("no probability can change by 1. Lower the tolerance.")
+        self._excess = Excess(setup, 1.0 if self._softmax else None)
 
     def _by_error(self, factor: float) -> Tensor:
         seeds, cure = self._setup.seeds, "Write --oracle metamorphic:tolerance=T"

@@ -28,6 +28,8 @@ class Promising(fuzzcore.Scheduler):
     Unbroken seeds and unseen class pairs come first, then other findings, then closer examples.
     """
 
+    completes_attempts = True
+
     def __init__(self, setup: fuzzcore.Setup) -> None:
         self._setup = setup
 

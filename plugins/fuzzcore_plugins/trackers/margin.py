@@ -120,7 +120,9 @@ class Margin(fuzzcore.Tracker):
             trial = trial.take(rows[self._goals.is_right(trial)[rows]])
             trial = trial.take(self._classes[trial.seed_ids, 0] < 0)
             self._classes[trial.seed_ids], spans = self._goals.nearest(trial, self._near)
-            self._spans[trial.seed_ids] = spans.clamp_(min=1e-6)
+            self._spans[trial.seed_ids] = spans.clamp_(
+                min=1e-6 * min(1, self._setup.seeds.logit_unit)
+            )
 
     def _adopt_strays(self, trial: fuzzcore.Trial) -> None:
         """A failure in a class that was not near takes the place of one that is not reached."""

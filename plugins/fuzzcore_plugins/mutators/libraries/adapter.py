@@ -23,7 +23,7 @@ _MOST_ROWS = 64
 _CALLS_IN_REHEARSAL = 8
 #: A change that rounding to the grid has undone is lengthened by these factors in turn.
 _STRETCHES = (1.02, 1.1, 1.25, 1.5, 2, 3, 5)
-#: In logits: twice what a finding needs.
+#: In ordinary logits: twice what a finding needs.
 _LEAD = 2e-3
 
 
@@ -149,7 +149,7 @@ class Adapter(Aimed):
             lead: Tensor = logits.gather(1, places)[:, 0] - logits.scatter(
                 1, places, -torch.inf
             ).amax(1)
-            return lead if self.aim is not None else -lead
+            return (lead if self.aim is not None else -lead) / self._setup.seeds.logit_unit
 
         mutants, rows = seeds + changes, torch.arange(len(seeds), device=seeds.device)
         rows = rows[leads(mutants, rows) > -_LEAD]

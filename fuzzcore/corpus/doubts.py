@@ -1,0 +1,128 @@
+"""What a campaign has left open. A gate counts these seeds against the model."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuzzcore.corpus.claims import Claims
+from fuzzcore.corpus.dismissals import Dismissals
+from fuzzcore.corpus.findings import Entry
+from fuzzcore.corpus.schema import Header, Region
+from fuzzcore.corpus.seeds import SeedTable
+from fuzzcore.corpus.tally import Marks, Tally
+from fuzzcore.units import rounded_up
+
+#: So many independent samples miss a failure that fills a tenth of the region once in 200 times.
+LEAST_SAMPLES = 50
+LEAST_STEPS = 8
+_MOST_SAMPLES = 1000
+
+
+class Shortfall(NamedTuple):
+    """What each seed lacks of a real attempt in one region. The counts are `[seeds]`."""
+
+    #: `[mutators]` bool: those that search the region, and those of them that take gradients.
+    mutators: NDArray[np.bool_]
+    climbers: NDArray[np.bool_]
+    random: NDArray[np.int64]
+    #: Either of these two will do.
+    steps: NDArray[np.int64]
+    samples: NDArray[np.int64]
+
+    @property
+    def is_short(self) -> NDArray[np.bool_]:
+        return (self.random > 0) | (self.samples > 0)
+
+
+def shortfalls(marks: Marks, regions: Sequence[Region | None], values: int) -> Iterator[Shortfall]:
+    """`regions` has each mutator's, or None if it has no turns. An input has so many `values`."""
+    for region in filter(regions.__contains__, get_args(Region)):
+        own = np.array([each == region for each in regions])
+        climbers = own & (marks.steps.any(1) | marks.flat.any(1))
+        random, steps, samples = (
+            counts[rows].sum(0, dtype=np.int64)
+            for counts, rows in (
+                (marks.judged, own & marks.random),
+                (marks.steps, own),
+                (marks.judged, own),
+            )
+        )
+        # A larger ball takes longer to search by scores. Where gradients are expected but are zero,
+        # samples must stand in for them, and one gradient tells as much as a sample for each value.
+        wanted = values if climbers.any() else math.isqrt(values) if region == "ball" else 0
+        wanted = min(max(wanted, LEAST_SAMPLES), _MOST_SAMPLES)
+        yield Shortfall(
+            mutators=own,
+            climbers=climbers,
+            random=(LEAST_SAMPLES * (own & marks.random).any() - random).clip(0),
+            steps=(LEAST_STEPS - steps).clip(0),
+            samples=np.where(steps >= LEAST_STEPS, 0, (wanted - samples).clip(0)),
+        )
+
+
+def broken_lately(marks: Marks, queries: int) -> NDArray[np.bool_]:
+    """`[seeds]`: those that first broke in the last half of the queries on this model."""
+    return np.asarray(marks.broken.any(0) & (2 * marks.broken_at > marks.start[0] + queries))
+
+
+def doubts(
+    header: Header,
+    table: SeedTable,
+    marks: Marks,
+    tally: Tally,
+    dismissals: Dismissals,
+    dismissed: Mapping[int, Sequence[Entry]],
+    claims: Claims,
+) -> dict[str, Any]:
+    """The summary's `doubts`. `dismissed` has the seeds whose findings are all dismissed."""
+    scopes, unbroken = header.components.mutators, table.usable & ~marks.broken.any(0)
+    regions = [None if scope.idle else scope.region for scope in scopes.values()]
+    unconfirmed, short, missing = unbroken & marks.failed.any(0), np.zeros_like(unbroken), 0
+    for lack in shortfalls(marks, regions, math.prod(header.space["shape"])):
+        short |= lack.is_short
+        can_climb = lack.climbers.any() & ~marks.flat[lack.climbers].any(0)
+        search = np.where(can_climb, lack.samples.clip(max=LEAST_STEPS), lack.samples)
+        missing += int((lack.random + search)[unbroken].sum())
+    late, untried = broken_lately(marks, tally.queries), table.usable & ~marks.tried.any(0)
+    late[list(dismissed)] = False
+    if not header.components.searching:
+        rows = [
+            row for each in claims.totals(header, table, [], True) for row in each["seeds"]["open"]
+        ]
+        short, late, untried = np.isin(table.rows, rows), np.zeros_like(late), np.zeros_like(late)
+    # Gradient steps raise the average cost, but the samples that are missing are mostly cheap ones.
+    cost = math.sqrt(max(1, tally.queries / max(1, int(tally.samples.sum()))))
+    return {
+        "untried": int(untried.sum()),
+        "unsearched": int((short & unbroken & ~unconfirmed).sum()),
+        "unconfirmed": int(unconfirmed.sum()),
+        "unjudged": sum(_hides_others(header, marks, dismissals, e) for e in dismissed.values()),
+        "late": int(late.sum()),
+        "one_class": _has_one_class(header, table, marks),
+        "queries": rounded_up(max(tally.queries - marks.start[0], 1.5 * missing * cost)),
+    }
+
+
+def _hides_others(
+    header: Header, marks: Marks, dismissals: Dismissals, entries: Sequence[Entry]
+) -> bool:
+    """Whether their seed had a failure that these dismissed findings kept from being stored."""
+    seed = entries[0].seed
+    for number, (name, scope) in enumerate(header.components.mutators.items()):
+        own = [entry for entry in entries if entry.region == scope.region]
+        if 0 < marks.crowded[number, seed] >= len(own):
+            return True
+        is_transformation = scope.region != "ball" and marks.broken[number, seed]
+        if is_transformation and not any(dismissals.names_mutator(entry, name) for entry in own):
+            return True
+    return False
+
+
+def _has_one_class(header: Header, table: SeedTable, marks: Marks) -> bool:
+    if header.settings["task"] != "classification" or marks.other_class[0] or len(marks.pairs):
+        return False
+    answers = table.scores[np.isfinite(table.scores.max(1))].argmax(1)
+    return bool((answers == answers[:1]).all())

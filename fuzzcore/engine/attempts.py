@@ -1,0 +1,137 @@
+"""Giving every unbroken seed the real attempt that a gate needs, and counting gradient steps."""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fuzzcore.corpus.doubts import LEAST_SAMPLES, broken_lately, shortfalls
+from fuzzcore.corpus.tally import Marks, add_to
+from fuzzcore.engine.engine import Engine
+from fuzzcore.target.anatomy import Reading
+from fuzzcore.target.target import Answer, JointObjective, Objective, Target
+
+#: The share of the queries for this work grows by 1% for each query that a seed has had.
+_GROWTH, _MOST_SHARE = 0.01, 0.75
+#: It falls to a tenth of that while the search breaks a fifth as many seeds as are left.
+_BUSY_RATIO, _WHILE_BUSY = 0.2, 0.1
+#: A seed whose mutants are mostly rejected is given up after so many.
+_MOST_OFFERS = 4 * LEAST_SAMPLES
+#: Of several local steps from one entry only the best is kept, so more at once would be wasted.
+_LOCAL_COPIES = 8
+
+
+class Gap(NamedTuple):
+    mutator: int
+    #: `[seeds]`: how many mutants each should get from it now.
+    wanted: NDArray[np.int64]
+
+
+def next_gap(engine: Engine, queries: int) -> Gap | None:
+    """What the next turn should make up for, unless the search itself is to have that turn.
+
+    It depends only on what is stored, and never on whether there is a gate, so runs repeat.
+    """
+    if not getattr(engine.scheduler.component, "completes_attempts", False):
+        return None
+    marks, mutators = engine.marks, engine.pacing.mutators
+    usable = engine.pool.usable.cpu().numpy()
+    if not (unbroken := usable & ~marks.broken.any(0)).any():
+        return None
+    # A mutator that goes in rounds visits all seeds alike already.
+    costs = np.zeros(len(engine.mutators))
+    costs[: len(mutators)] = [0 if mutator.in_rounds else mutator.cost for mutator in mutators]
+    spent, queries_here = costs * marks.visits[:, usable].sum(1), queries - marks.start[0]
+    busy = (broken_lately(marks, queries) & usable).sum() / unbroken.sum() / _BUSY_RATIO
+    share = min(_GROWTH * queries_here / usable.sum(), _MOST_SHARE) * max(1 - busy, _WHILE_BUSY)
+    if spent.sum() >= share * queries_here:
+        return None
+    for able, wanted, most in _needs(engine):
+        if (able := able & (costs > 0)).any():
+            wanted = wanted * (unbroken & (marks.visits[able].sum(0) < most))
+            if wanted.any():
+                return Gap(int(np.where(able, spent, np.inf).argmin()), wanted)
+    return None
+
+
+def _needs(engine: Engine) -> Iterator[tuple[NDArray[np.bool_], NDArray[np.int64], int]]:
+    """The most useful first: mutators, the mutants that each seed wants of them, and the most."""
+    marks, searching = engine.marks, len(engine.pacing.mutators)
+    regions = [m.component.region if n < searching else None for n, m in enumerate(engine.mutators)]
+    for lack in shortfalls(marks, regions, engine.setup.space.size):
+        has_slope = ~marks.flat[lack.climbers].any(0)
+        yield lack.climbers, ((lack.steps > 0) & has_slope).astype(np.int64), _LOCAL_COPIES
+        random = lack.mutators & marks.random
+        yield random, -(lack.random // -max(1, random.sum())), _MOST_OFFERS
+        others = lack.mutators & ~lack.climbers
+        yield others, lack.samples.clip(max=_LOCAL_COPIES), 10 * _MOST_OFFERS
+
+
+def entries_for(engine: Engine, gap: Gap, rows: int) -> Tensor:
+    """Places in the queue: the best entry of each seed that wants mutants, as often as it does.
+
+    Seeds are finished in turn, since a gate with room to spare needs only some of them.
+    """
+    pool, mutator = engine.pool, engine.mutators[gap.mutator].component
+    order = engine.rounds.seed_ids
+    order = order[gap.wanted[order] > 0][:rows]
+    seeds = torch.from_numpy(order.repeat(gap.wanted[order])[:rows]).to(engine.setup.device)
+    entries = torch.arange(pool.seeds if mutator.from_seeds else len(pool), device=seeds.device)
+    if not mutator.from_seeds and (own := pool.open_to(engine.owner(gap.mutator))) is not None:
+        entries = own
+    entries = entries[engine.scheduler.worth(pool.queue(entries)).argsort(stable=True)]
+    ranks = torch.arange(len(entries), device=seeds.device)
+    best = ranks.new_zeros(len(engine.setup.seeds))
+    return entries[best.scatter_reduce_(0, pool.columns["seed_ids"][entries], ranks, "amax")[seeds]]
+
+
+class GradientCounter:
+    """The target's gradients for one step. It notes which of them show a direction."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        #: `[rows]` bool for each call.
+        self._calls: list[Tensor] = []
+
+    def gradient(self, inputs: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+        logits, gradient = self._target.gradient(inputs, objective)
+        self._note(gradient)
+        return logits, gradient
+
+    def joint_gradient(
+        self, inputs: Tensor, objective: JointObjective, readings: Collection[Reading] = ()
+    ) -> tuple[list[Answer], Tensor]:
+        answers, gradient = self._target.joint_gradient(inputs, objective, readings)
+        self._note(gradient)
+        return answers, gradient
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        if inputs.requires_grad and torch.is_grad_enabled():
+            inputs = inputs.view_as(inputs)  # the caller's tensor must not collect hooks
+            inputs.register_hook(self._note)
+        return self._target.logits(inputs)
+
+    def _note(self, gradient: Tensor) -> None:
+        values = gradient.detach().flatten(1)
+        self._calls.append((values.amax(1) > 0) | (values.amin(1) < 0))
+
+    def mark(
+        self, marks: Marks, mutator: int, parents: NDArray[np.int64], made: NDArray[np.int64]
+    ) -> None:
+        """Share the steps among the seeds of `parents` that were `made` a mutant of.
+
+        A call for all parents says which of them have a slope. Later calls may be for fewer.
+        """
+        if not self._calls:
+            return
+        calls = [call.cpu().numpy() for call in self._calls]
+        whole = [call for call in calls if len(call) == len(parents)]
+        steps = sum(int(call.sum()) for call in calls)
+        has_slope = np.any(whole, 0) if whole else np.full(len(parents), steps > 0)
+        marks.flat[mutator, parents[~has_slope]] = True
+        if len(sloped := parents[has_slope & np.isin(parents, made)]):
+            each = min(len(calls), round(steps / has_slope.sum()))
+            add_to(marks.steps[mutator], sloped.repeat(each))
