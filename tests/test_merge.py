@@ -91,7 +91,8 @@ def test_one_rng_is_one_stream(cli):
 
 
 def test_other_mutators_join_and_only_unguided_samples_estimate_a_rate():
-    unguided = fuzzcore.run(LENET, SEEDS, corpus="a", preset="mul2", **SMALL | {"samples": 900})
+    random = {"preset": "mul2", "oracle": "adjacency", "samples": 900}
+    unguided = fuzzcore.run(LENET, SEEDS, corpus="a", **SMALL | random)
     guided = fuzzcore.run(LENET, SEEDS, corpus="b", **SMALL)
     mixed = {"mutator": ["chain", "gradient"], "coverage": ["kmnc", "nc"]}
     fuzzcore.run(LENET, SEEDS, corpus="c", **SMALL, **mixed)

@@ -39,7 +39,8 @@ def check_radius(setup: Setup, target: Target, usable: Tensor, rng: torch.Genera
     if (share := _in_conflict(setup, mutants, ids)) >= _NEARLY_ALL:
         log.warning(
             f"the radius is so large that {share:.0%} of random mutants are also within it of a "
-            f"seed of another class: in a conflict region, where no answer is wrong.\n{cure}"
+            f"seed of another class: in a conflict region, where the right answer is unclear."
+            f"\n{cure}"
         )
     elif (
         target.allowance > 10 * _MUTANTS

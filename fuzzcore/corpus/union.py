@@ -101,7 +101,8 @@ def _difference(one: Contents, other: Contents) -> str | None:
         if ours != theirs:
             return f"their models of --{flag} differ"
     if _specs(a, "oracle") != _specs(b, "oracle"):
-        return "their oracles differ"
+        ours, theirs = (" and ".join(h.settings["oracle"]) for h in (a, b))
+        return f"their oracles differ: {ours} in one, and {theirs} in the other"
     for kind in ("mutator", "coverage"):
         ours, theirs = _specs(a, kind), _specs(b, kind)
         for name in sorted(ours.keys() & theirs.keys()):

@@ -33,7 +33,6 @@ class Isolator:
     def __init__(self, examiner: Examiner) -> None:
         self._examiner, self._target = examiner, examiner.target
         self._has_warned = False
-        self._symptoms: dict[int, str] = {}
         #: Why mutants were last dropped.
         self.excuse: ModelRaised | None = None
 
@@ -72,7 +71,7 @@ class Isolator:
             log.warning(f"{error.cause}\nIt still answers for seeds, so such a batch is dropped.")
 
     def describe(self, outcome: int) -> str:
-        return self._symptoms[outcome]
+        return "the model raises"
 
     def _outlast(self, error: ModelRaised, seed: Tensor) -> None:
         """Returns once the model answers for a seed."""
@@ -107,7 +106,6 @@ class Isolator:
     def _results(self, sample: Samples, error: ModelRaised) -> Results:
         labels, raised = sample.labels.cpu().numpy(), error.__cause__ or error
         outcome = zlib.crc32(type(raised).__name__.encode()) % OUTCOMES
-        self._symptoms.setdefault(outcome, f"the model raises {describe(raised, without_folders)}")
         unknown = np.full_like(labels, -1 if labels.ndim == 1 else np.nan)
         failed = np.arange(len(self._examiner.oracles) + 1)[:, None] == len(self._examiner.oracles)
         return Results(
@@ -121,4 +119,5 @@ class Isolator:
             abstained=np.zeros_like(failed),
             outcome=failed * outcome,
             severity=np.full(failed.shape, np.inf, np.float32),
+            raised=np.array([f"the model raises {describe(raised, without_folders)}"], object),
         )

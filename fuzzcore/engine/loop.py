@@ -62,7 +62,7 @@ def _step(engine: Engine, turn: Turn, chosen: Tensor | None, pulse: Pulse) -> in
     seed_ids, yielded = engine.pool.columns["seed_ids"], 0.0
     visited = seed_ids[picked].cpu().numpy()
     try:
-        drawn, entries = stages.draw(engine, mutator, picked, rounds, step)
+        drawn, entries = stages.draw(engine, mutator, picked, rounds, step, chosen is not None)
         attempted = seed_ids[entries].cpu().numpy()
         engine.pool.charge(picked, mutator.component.cost)
         if samples := drawn.first(turn.room):

@@ -57,14 +57,22 @@ def pick(engine: Engine, mutator: int, rows: int) -> tuple[Tensor, Tensor | None
 
 
 def draw(
-    engine: Engine, mutator: GuardedMutator, picked: Tensor, rounds: Tensor | None, step: Step
+    engine: Engine,
+    mutator: GuardedMutator,
+    picked: Tensor,
+    rounds: Tensor | None,
+    step: Step,
+    is_for_attempts: bool,
 ) -> tuple[Samples, Tensor]:
     """The mutants that are worth running, and the queue entry of every mutant."""
     component = mutator.component
+    parents = engine.pool.parents(picked, component.note_size, rounds)
+    if is_for_attempts and component.unguided and component.region == "ball":
+        # Samples on spheres of these radii fill the ball evenly, and so miss no inner part.
+        lots = torch.rand(len(picked), generator=engine.rng, device=engine.setup.device)
+        parents.radii = parents.radii * lots ** (1 / engine.setup.space.size)
     with engine.examiner.target.roughly():
-        mutants, rows, notes = mutator.mutate(
-            engine.pool.parents(picked, component.note_size, rounds), step
-        )
+        mutants, rows, notes = mutator.mutate(parents, step)
     parents = engine.pool.parents(picked[rows])
     samples = parents.bear(mutants, notes, component.region, engine.setup.ball)
     return engine.examiner.screen(mutator.admitted(samples)), picked[rows]

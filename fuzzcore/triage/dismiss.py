@@ -22,8 +22,7 @@ def dismiss(
     with folder.writing(path) as store:
         with snapshot(path) as records:
             contents, summary = Contents.read(records), records.read(SUMMARY, Summary.from_record)
-        fixed = (entry for entry in contents.retired if entry.fate == "fixed")
-        named = [entry for entry in (*contents.entries, *fixed) if entry.id in ids]
+        named = [entry for entry in (*contents.entries, *contents.retired) if entry.id in ids]
         if unknown := sorted(ids - {entry.id for entry in named}):
             raise InputError(
                 f"{path} has no finding {', '.join(unknown[:5])}, so nothing was changed.",
