@@ -187,6 +187,8 @@ def stale_view(x):
 )
 def test_what_is_not_understood_is_refused_by_name(layer, words):
     module = nn.Sequential(nn.Linear(4, 4), layer, nn.Linear(4, 2))
+    ends, rows = torch.ones(4).double(), torch.eye(2).double()
+    claim = Property(0 * ends, ends, rows, rows[0], torch.tensor([[0]]))
     with pytest.raises(fuzzcore.InputError) as refusal:
-        trace(target_of(module, (4,)), torch.rand(8, 4))
+        decide.Solver.of(target_of(module, (4,)), (4,), [claim], None)
     assert words in str(refusal.value)

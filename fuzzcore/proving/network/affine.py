@@ -82,9 +82,9 @@ class Circuit:
     def maximum(self, one: Affine, other: Affine) -> Affine:
         return one + self.relu(other - one)
 
-    def largest(self, values: Affine, windows: NDArray[np.int64]) -> Affine:
+    def largest(self, values: Affine, windows: NDArray[np.int64], is_exact: bool) -> Affine:
         """Of each column of `windows`, by halves, so that the ReLUs lie in few layers."""
-        neurons = self._neurons_of(values[windows.ravel()])
+        neurons = self._neurons_of(values[windows.ravel()]) if is_exact else None
         candidates = None if neurons is None else neurons.reshape(windows.shape)
         while len(windows) > 1:
             half, count = len(windows) // 2, windows.shape[1]

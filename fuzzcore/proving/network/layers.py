@@ -1,58 +1,18 @@
 """A ReLU network in float64, in the one form that every method of bounds works on."""
 
-import warnings
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fuzzcore.proving.network.affine import Affine, Circuit
-
-#: With more of its entries in use, a matrix is multiplied faster in dense form.
-_DENSE_SHARE = 0.08
-
-
-class Matrix:
-    """`[outputs, inputs]`, for batches of rows."""
-
-    def __init__(self, entries: Any) -> None:
-        self._entries = entries
-        self._is_dense = entries.nnz > _DENSE_SHARE * np.prod(entries.shape)
-        self._plain = self._tensor(entries)
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        return rows @ self._plain.T if self._is_dense else (self._plain @ rows.T).T
-
-    def back(self, rows: Tensor) -> Tensor:
-        """Coefficients on its outputs, as coefficients on its inputs."""
-        return rows @ self._plain if self._is_dense else (self._transposed @ rows.T).T
-
-    def rows(self, chosen: Tensor) -> Tensor:
-        if self._is_dense:
-            return self._plain.index_select(0, chosen)
-        return torch.from_numpy(self._entries[chosen.numpy()].toarray())
-
-    @cached_property
-    def absolute(self) -> "Matrix":
-        return Matrix(abs(self._entries))
-
-    @cached_property
-    def _transposed(self) -> Tensor:
-        return self._tensor(self._entries.T.tocsr())
-
-    def _tensor(self, entries: Any) -> Tensor:
-        if self._is_dense:
-            return torch.from_numpy(entries.toarray())
-        entries.sum_duplicates()
-        parts = entries.indptr.astype(np.int32), entries.indices.astype(np.int32), entries.data
-        with warnings.catch_warnings(action="ignore"):  # that the layout is in beta
-            starts, columns, values = map(torch.from_numpy, parts)
-            return torch.sparse_csr_tensor(starts, columns, values, entries.shape)
+from fuzzcore.proving.network.matrix import Matrix
+from fuzzcore.proving.network.rounding import Tape
 
 
 @dataclass(frozen=True)
@@ -94,13 +54,16 @@ class Network:
     layers: tuple[Layer, ...]
     #: As `Circuit.pools`.
     pools: dict[int, Tensor]
+    #: The model's own operations. A reduced network has none, and keeps the errors of its root.
+    tape: Tape | None
 
     @classmethod
-    def of(cls, circuit: Circuit, outputs: Affine) -> "Network":
+    def of(cls, circuit: Circuit, outputs: Affine, tape: Tape | None = None) -> "Network":
         sizes = [len(circuit.inputs), *map(len, circuit.layers)]
         maps = enumerate([*circuit.layers, outputs], 1)
         layers = tuple(Layer.of(affine, sizes[:count]) for count, affine in maps)
-        return cls(sizes[0], layers, {n: torch.from_numpy(v) for n, v in circuit.pools.items()})
+        pools = {number: torch.from_numpy(pool) for number, pool in circuit.pools.items()}
+        return cls(sizes[0], layers, pools, tape)
 
     @cached_property
     def spans(self) -> list[slice]:
@@ -110,6 +73,20 @@ class Network:
     @property
     def neurons(self) -> int:
         return self.spans[-1].stop if self.spans else 0
+
+    def span(self, number: int) -> slice:
+        """Where a layer lies among all neurons and then the outputs."""
+        if number in (-1, len(self.spans)):
+            return slice(self.neurons, self.neurons + len(self.layers[-1]))
+        return self.spans[number]
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for layer in self.layers:
+            matrix = layer.affine.matrix.sorted_indices()
+            for part in (matrix.indptr, matrix.indices, matrix.data, layer.affine.bias):
+                digest.update(part.astype("<f8").data)
+        return digest.hexdigest()
 
     @cached_property
     def weights(self) -> int:
@@ -124,7 +101,8 @@ class Network:
     def followed_by(self, weights: Tensor, offsets: Tensor) -> "Network":
         last = self.layers[-1].affine.mapped(weights.numpy()) + Affine.constant(offsets.numpy())
         sizes = [self.inputs, *map(len, self.layers[:-1])]
-        return Network(self.inputs, (*self.layers[:-1], Layer.of(last, sizes)), self.pools)
+        tape = self.tape and self.tape.followed_by(weights)
+        return Network(self.inputs, (*self.layers[:-1], Layer.of(last, sizes)), self.pools, tape)
 
     def magnitudes(self, inputs: Tensor) -> Tensor:
         """For each neuron and then each output: its value if no terms cancelled."""

@@ -1,19 +1,24 @@
 """Following one input through the model, call by call. What is not understood is refused."""
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuzzcore.errors import InputError
-from fuzzcore.proving.network.affine import Circuit, TooLarge
+from fuzzcore.proving.network.affine import TooLarge
 from fuzzcore.proving.network.layers import Network
 from fuzzcore.proving.network.operations import RULES, Call, Unsupported, Value, leaves, replaced
+from fuzzcore.proving.network.rounding import Recording
+from fuzzcore.target.model import Model, weights_digest
 from fuzzcore.target.target import Target
 
 #: They tell of a tensor's form, and nothing of its values.
@@ -25,7 +30,7 @@ _FORMS = {
 #: They keep the order of the outputs, so they may come last.
 _ENDINGS = ("softmax", "log_softmax", "sigmoid")
 _RANDOM = ("rand", "normal", "bernoulli", "uniform")
-_SUPPORTED = (
+SUPPORTED = (
     "verify takes ReLU networks of dense, convolutional, batch-norm, average-pool, max-pool and "
     "residual layers. `fuzzcore sweep` and `fuzzcore run` take any model."
 )
@@ -39,73 +44,108 @@ class Traced:
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self, inputs: Tensor) -> None:
+    def __init__(self, inputs: Tensor, is_recording: bool) -> None:
+        """Without recording, it only checks that the model calls nothing unknown."""
         super().__init__()
-        self.circuit = Circuit(inputs.numel())
-        self.layers: list[str] = []
+        self.recording, self._is_recording = Recording(inputs.numel()), is_recording
+        self.layers: list[tuple[str, nn.Module]] = []
         #: The model may catch an error and go on, so the first is kept here.
         self.refusal: InputError | None = None
         self.endings: dict[Value, str] = {}
+        #: Whether torch is at work on a call that the tracer has seen.
+        self.is_in_call = False
         # By their memory: the tensors are kept alive, so that no other takes their place.
         self._known: dict[int, dict[int, Value]] = {}
         self._alive: list[Tensor] = []
-        self._bind(inputs, Value(inputs.shape, self.circuit.inputs))
+        self._bind(inputs, Value(inputs.shape, inputs.dtype, self.recording.inputs))
+
+    def depends_on_input(self, leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and bool(leaf.numel()) and _memory_of(leaf) in self._known
 
     def value_of(self, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Generator):
+            raise Unsupported("at random")
         if not isinstance(leaf, Tensor) or not leaf.numel():
             return leaf
         if leaf.is_quantized or (leaf.is_floating_point() and leaf.itemsize < 4):
             raise Unsupported("in reduced precision")
-        sharing = self._known.get(leaf.untyped_storage().data_ptr())
+        if type(leaf) not in (Tensor, nn.Parameter):
+            raise Unsupported(f"on a {type(leaf).__name__}")
+        sharing = self._known.get(_memory_of(leaf))
         if sharing is None and leaf.grad_fn is None:
             plain = leaf.detach().cpu()
             return plain.double() if leaf.is_floating_point() else plain
         if id(leaf) not in (sharing or {}):
-            raise Unsupported("on a value that was changed out of sight, as in TorchScript")
+            raise Unsupported("on a value that was changed out of sight, as through another view")
         return (sharing or {})[id(leaf)]
+
+    def refuse(self, what: str) -> NoReturn:
+        place = "the model"
+        if self.layers:
+            name, layer = self.layers[-1]
+            place = f"the layer '{name}' ({type(layer).__name__})"
+        refusal = InputError(f"{place} uses {what}, which cannot be verified.", SUPPORTED)
+        self.refusal = self.refusal or refusal
+        raise self.refusal
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
     ) -> Any:
-        keywords, full_name = keywords or {}, _name_of(function)
-        name = full_name.strip("_")
-        if name in _FORMS or self.refusal:
-            return function(*arguments, **keywords)
+        if self.refusal or self.is_in_call:
+            return function(*arguments, **keywords or {})
+        full_name, self.is_in_call = _name_of(function), True
         try:
-            if name.startswith(_RANDOM):
-                raise Unsupported
-            given = replaced([arguments, keywords], self.value_of)
-            if not any(isinstance(leaf, Value) for leaf in leaves(given)):
-                return function(*arguments, **keywords)
-            if name not in (*RULES, *_ENDINGS) or "out" in keywords:
-                raise Unsupported
-            result = function(*arguments, **keywords)
-            call = Call(self.circuit, function, given[0], given[1], torch.Size(), None)
-            is_in_place = full_name.startswith("__i") or full_name == f"{name}_"
-            self._record(name, call, result, is_in_place or keywords.get("inplace", False))
-            return result
+            return self._follow(full_name, function, arguments, keywords or {})
         except Unsupported as use:
-            place = f"the layer {self.layers[-1]}" if self.layers else "the model"
-            what = f"{name} {use}".strip()
-            self.refusal = InputError(f"{place} uses {what}, which cannot be verified.", _SUPPORTED)
+            self.refuse(f"{full_name.strip('_')} {use}".strip())
         except TooLarge:
             self.refusal = _too_large()
-        raise self.refusal
+            raise self.refusal from None
+        finally:
+            self.is_in_call = False
+
+    def _follow(
+        self, full_name: str, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]
+    ) -> Any:
+        name = full_name.strip("_")
+        others = leaves([arguments[1:], [v for key, v in keywords.items() if key != "input"]])
+        if name in _FORMS and not any(map(self.depends_on_input, others)):
+            return function(*arguments, **keywords)
+        if name.startswith(_RANDOM):
+            raise Unsupported
+        given = replaced([arguments, keywords], self.value_of)
+        if not any(isinstance(leaf, Value) for leaf in leaves(given)):
+            return function(*arguments, **keywords)
+        if name not in (*RULES, *_ENDINGS) or keywords.get("out") is not None:
+            raise Unsupported
+        if not _has_full_precision():
+            raise Unsupported("while torch may round float32 products to TF32 or bfloat16")
+        result = function(*arguments, **keywords)
+        folded = getattr(self.layers[-1][1], "folded_sizes", None) if self.layers else None
+        call = Call(
+            self.recording, function, given[0], given[1], torch.Size(), torch.float32, None, folded
+        )
+        is_in_place = full_name.startswith("__i") or full_name == f"{name}_"
+        self._record(name, call, result, is_in_place or keywords.get("inplace", False))
+        return result
 
     def _record(self, name: str, call: Call, result: Any, is_in_place: bool) -> None:
-        is_single = isinstance(result, Tensor)
+        is_single = not isinstance(result, list | tuple)
         for place, tensor in enumerate([result] if is_single else result):
             if not (isinstance(tensor, Tensor) and tensor.dtype in (torch.float32, torch.float64)):
                 raise Unsupported("with a result that is neither float32 nor float64")
-            value = self._value(
-                name, replace(call, shape=tensor.shape, part=None if is_single else place)
-            )
+            part = None if is_single else place
+            if not tensor.numel():
+                continue
+            value = call.values[0]
+            if self._is_recording:
+                own = replace(call, shape=tensor.shape, dtype=tensor.dtype, part=part)
+                value = self._value(name, own)
             if is_in_place:  # its views are no longer what they were
-                self._known[tensor.untyped_storage().data_ptr()] = {}
+                self._known[_memory_of(tensor)] = {}
             self._bind(tensor, value)
 
     def _value(self, name: str, call: Call) -> Value:
-        first = call.values[0]
         ending = next((self.endings[value] for value in call.values if value in self.endings), None)
         if ending and RULES.get(name) is not RULES["view"]:
             raise Unsupported(f"after {ending}")
@@ -113,21 +153,64 @@ class _Tracer(TorchFunctionMode):
             axis = call.get(1, "dim")
             if name != "sigmoid" and call.shape[-1 if axis is None else axis] != call.shape.numel():
                 raise Unsupported("over a part of the values")
-            affine, ending = first.affine, name
+            computed, ending = call.cast(call.values[0]), name
         else:
-            affine = RULES[name](call)
-        value = Value(call.shape, affine)
+            computed = RULES[name](call)
+        value = Value(call.shape, call.dtype, computed)
         if ending:
             self.endings[value] = ending
         return value
 
     def _bind(self, tensor: Tensor, value: Value) -> None:
-        self._known.setdefault(tensor.untyped_storage().data_ptr(), {})[id(tensor)] = value
+        self._known.setdefault(_memory_of(tensor), {})[id(tensor)] = value
         self._alive.append(tensor)
+
+
+class _Unseen(TorchDispatchMode):
+    """Refuses the kernels that run on the input without a call that the tracer has seen."""
+
+    def __init__(self, tracer: _Tracer) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._tracer = tracer
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports its compiler, which takes seconds.
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
+    ) -> Any:
+        tracer = self._tracer
+        if tracer.is_in_call or tracer.refusal:
+            return function(*arguments, **keywords or {})
+        tracer.is_in_call = True
+        try:
+            if any(map(tracer.depends_on_input, leaves([arguments, keywords]))):
+                tracer.refuse(f"{_name_of(function).strip('_')} out of sight, as in compiled code")
+            return function(*arguments, **keywords or {})
+        finally:
+            tracer.is_in_call = False
+
+
+def _memory_of(tensor: Tensor) -> int:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        raise Unsupported("on a tensor that is sparse, or inside a function transform") from None
+
+
+def _has_full_precision() -> bool:
+    backends: Any = torch.backends
+    settings = backends.mkldnn.matmul, backends.mkldnn.conv, backends.cuda.matmul
+    return all(each.fp32_precision in ("none", "ieee") for each in settings)
 
 
 def _name_of(function: Any) -> str:
     name = str(getattr(function, "__name__", function))
+    module = getattr(function, "__module__", None) or "torch"
+    is_custom = module.startswith("torch._ops.") and not module.endswith(".aten")
+    if is_custom or module.partition(".")[0] != "torch":  # It may share its name with torch's own.
+        return f"{module.removeprefix('torch._ops.')}::{name}"
     if name == "__get__":  # a property
         return str(getattr(function.__self__, "__name__", name))
     return name.partition(".")[0]  # the overloads of an exported program
@@ -141,9 +224,9 @@ def _too_large() -> InputError:
 
 
 @contextmanager
-def _naming_layers(module: nn.Module, stack: list[str]) -> Iterator[None]:
+def _naming_layers(module: nn.Module, stack: list[tuple[str, nn.Module]]) -> Iterator[None]:
     def entering(name: str) -> Callable[..., None]:
-        return lambda layer, _: stack.append(f"'{name}' ({type(layer).__name__})")
+        return lambda layer, _: stack.append((name, layer))
 
     def leave(*_: object) -> None:
         stack.pop()
@@ -160,49 +243,81 @@ def _naming_layers(module: nn.Module, stack: list[str]) -> Iterator[None]:
             hook.remove()
 
 
-def trace(target: Target, examples: Tensor) -> Traced:
-    """From inputs, before their normalisation, to what the model returns.
+@contextmanager
+def _refusing_torchscript(tracer: _Tracer) -> Iterator[None]:
+    """TorchScript can read a tensor, and branch on it, without any kernel that could be seen."""
 
-    The first of the `examples` is followed, and all of them check the result.
-    """
-    if target.black_box:
-        raise InputError(f"{target.role} is a black box, so its layers are hidden.", _SUPPORTED)
-    if any(isinstance(layer, torch.jit.ScriptModule) for layer in target.module.modules()):
-        raise InputError("TorchScript hides the model's layers.", "Export it to ONNX or .pt2.")
-    inputs = examples[:1].clone().requires_grad_()  # what is computed out of sight then shows
-    tracer, cut = _Tracer(inputs), target.outputs.cut
+    def called(*_: object, **__: object) -> NoReturn:
+        tracer.refuse("a function in TorchScript")
+
+    with (
+        patch.object(torch.ScriptFunction, "__call__", called),
+        patch.object(torch.ScriptMethod, "__call__", called),
+    ):
+        yield
+
+
+def _random_states(device: torch.device) -> list[Any]:
+    numpy_state: Any = np.random.get_state()
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    tensors = (state.numpy().tobytes() for state in states)
+    return [random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], *tensors]
+
+
+def _followed(target: Target, inputs: Tensor, is_recording: bool) -> tuple[_Tracer, Value]:
+    tracer, before = _Tracer(inputs, is_recording), _random_states(inputs.device)
     try:
-        target.outputs.cut = None
-        with _naming_layers(target.module, tracer.layers), torch.enable_grad(), tracer:
+        with (
+            _naming_layers(target.module, tracer.layers),
+            _refusing_torchscript(tracer),
+            torch.set_grad_enabled(inputs.requires_grad),
+            _Unseen(tracer),
+            tracer,
+        ):
             scores = target.forward(inputs)
         value = tracer.value_of(scores)
-        if not isinstance(value, Value):
-            raise InputError("the model's outputs do not follow from its input.", _SUPPORTED)
-        traced = Traced(Network.of(tracer.circuit, value.affine), tracer.endings.get(value))
-        expected = target(examples).cpu().double()
-    except TooLarge:
-        raise _too_large() from None
     except Unsupported as use:
-        raise InputError(f"the model's answer rests {use}.", _SUPPORTED) from None
+        raise InputError(f"the model's answer rests {use}.", SUPPORTED) from None
     finally:
-        target.outputs.cut = cut
         if tracer.refusal:
             raise tracer.refusal from None
-    _require_faithful(traced, examples, expected)
-    return traced
+    if _random_states(inputs.device) != before:
+        tracer.refuse("random numbers")
+    if not isinstance(value, Value):
+        raise InputError("the model's outputs do not follow from its input.", SUPPORTED)
+    return tracer, value
 
 
-def _require_faithful(traced: Traced, examples: Tensor, expected: Tensor) -> None:
-    maps = (layer.affine for layer in traced.network.layers)
+@contextmanager
+def uncut(target: Target) -> Iterator[None]:
+    """A single output is returned as it is, and not as two logits."""
+    cut, target.outputs.cut = target.outputs.cut, None
+    try:
+        yield
+    finally:
+        target.outputs.cut = cut
+
+
+def trace(target: Target, examples: Tensor) -> Traced:
+    """From inputs, before their normalisation, to what the model returns for one row."""
+    if target.black_box:
+        raise InputError(f"{target.role} is a black box, so its layers are hidden.", SUPPORTED)
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in target.module.modules()):
+        raise InputError("TorchScript hides the model's layers.", "Export it to ONNX or .pt2.")
+    weights = weights_digest(Model(target.module))
+    with uncut(target):
+        tracer, value = _followed(target, examples[:1].clone(), is_recording=True)
+        # The model may take another path in a batch, or with gradients. Gradients also mark what
+        # another thread has computed from the input.
+        batch = examples[: min(2, target.batch_size)].clone().requires_grad_()
+        _followed(target, batch, is_recording=False)
+    if weights_digest(Model(target.module)) != weights:
+        tracer.refuse("weights or buffers that change when it runs")
+    recording = tracer.recording
+    maps = [*recording.circuit.layers, value.computed.affine]
     if not all(np.isfinite(a.bias).all() and np.isfinite(a.matrix.data).all() for a in maps):
         raise InputError("the model's weights hold NaN or infinity.", "Load other weights.")
-    outputs = traced.network(examples.flatten(1).cpu().double())
-    allowance = 1e-4 * max(1, float(outputs.abs().max()))
-    if traced.ending:
-        outputs = getattr(outputs, traced.ending)(*([] if traced.ending == "sigmoid" else [1]))
-    if outputs.shape != expected.shape or not outputs.allclose(expected, 0, allowance):
-        raise InputError(
-            "the model answers otherwise than the layers that were seen in it, so a proof about "
-            "those would not cover it.",
-            "It may be random, depend on its batch, or compute outside torch. " + _SUPPORTED,
-        )
+    network = Network.of(recording.circuit, maps[-1], recording.tape(value.computed))
+    return Traced(network, tracer.endings.get(value))

@@ -1,16 +1,19 @@
 """Four ways to bound a network over boxes. Each tightens the boxes' bounds on neurons, and returns
-`[boxes, rows]` planes that lie below the outputs.
+`[boxes, rows]` planes that lie below the outputs. All of these hold for the values that the model
+computes, with its rounding.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fuzzcore.proving.network.layers import Network
-from fuzzcore.proving.solver.problem import Boxes, Planes, Problem
+from fuzzcore.proving.network.rounding import Enclosure, Meter
+from fuzzcore.proving.solver.problem import Boxes, Planes, Problem, Property
 
 #: The values in one temporary tensor: few enough for the cache, and enough to share a call's cost.
 _BLOCK_VALUES, _FEWEST_ROWS = 2**17, 64
@@ -42,10 +45,30 @@ def _tighten(problem: Problem, boxes: Boxes, span: slice, lows: Tensor, highs: T
     boxes.highs[:, span].clamp_(max=highs + problem.slack[span])
 
 
+class _Errors:
+    """Fills in the boxes' errors, layer by layer, as the bounds on earlier layers become known."""
+
+    def __init__(self, network: Network, boxes: Boxes) -> None:
+        def source(number: int) -> Enclosure:
+            if not number:
+                return Enclosure(boxes.lower, boxes.upper)
+            span = network.spans[number - 1]
+            return Enclosure(boxes.lows[:, span].relu(), boxes.highs[:, span].relu())
+
+        self._network, self._boxes = network, boxes
+        self._meter = network.tape and Meter(network.tape, len(boxes), source)
+
+    def of(self, number: int) -> Tensor:
+        stored = self._boxes.errors[:, self._network.span(number)]
+        errors = self._meter and self._meter.errors(number)
+        return stored if errors is None else stored.copy_(errors)
+
+
 class _Intervals:
     """Of each source of the next layer."""
 
-    def __init__(self, boxes: Boxes) -> None:
+    def __init__(self, network: Network, boxes: Boxes) -> None:
+        self.errors = _Errors(network, boxes)
         self._centres: list[Tensor] = []
         self._radii: list[Tensor] = []
         self._add(boxes.lower, boxes.upper)
@@ -60,15 +83,16 @@ class _Intervals:
     def through(self, network: Network, number: int) -> tuple[Tensor, Tensor]:
         layer = network.layers[number]
         centres, radii = layer(self._centres), layer.linear(self._radii, absolute=True)
+        radii += self.errors.of(number)
         return centres - radii, centres + radii
 
 
 def interval(problem: Problem, boxes: Boxes) -> Planes:
-    network, known = problem.network, _Intervals(boxes)
+    network, known = problem.network, _Intervals(problem.network, boxes)
     for number, span in enumerate(network.spans):
         _tighten(problem, boxes, span, *known.through(network, number))
         known.add_relus(boxes, span)
-    lows = known.through(network, -1)[0] - problem.row_slack
+    lows = known.through(network, len(network.spans))[0] - problem.row_slack
     return Planes(lows.new_zeros((*lows.shape, network.inputs)), lows)
 
 
@@ -86,10 +110,12 @@ def _symbolic(problem: Problem, boxes: Boxes, is_relaxed: bool) -> Planes:
 
     first = torch.eye(1 + network.inputs, dtype=torch.float64)[:, 1:].expand(count, -1, -1)
     middles, gaps = [first], [torch.zeros_like(first)]
-    for layer, span in zip(network.layers, [*network.spans, None], strict=True):
+    errors = _Errors(network, boxes)
+    for number, (layer, span) in enumerate(zip_longest(network.layers, network.spans)):
         problem.tick()
         middle, gap = layer.linear(middles), layer.linear(gaps, absolute=True)
         middle[:, 0] += layer.bias
+        gap[:, 0] += errors.of(number)
         below, above = middle - gap, middle + gap
         if span is None:
             break
@@ -116,13 +142,14 @@ def substitute(
     waiting: dict[int, Tensor],
     heights: Tensor,
     lines: Callable[[int], Lines],
+    errors: Tensor,
     pulls: Sequence[Tensor] = (),
     seen: dict[int, Tensor] | None = None,
 ) -> Planes:
     """Planes below `heights` plus the coefficients that are `waiting`, by source.
 
-    `pulls` are more coefficients, on what enters each layer of ReLUs. Those that reach the ReLUs'
-    outputs are left in `seen`.
+    `errors` are those of `Boxes`, for each plane or for all. `pulls` are more coefficients, on what
+    enters each layer of ReLUs. Those that reach the ReLUs' outputs are left in `seen`.
     """
     for number in reversed(range(len(pulls) or max(waiting))):
         if (outer := waiting.pop(number + 1, None)) is None:
@@ -137,7 +164,8 @@ def substitute(
         if seen is not None:
             seen[number] = outer
         layer = network.layers[number]
-        heights = negative.mul_(lift).sum(1).add_(heights).addmv_(inner, layer.bias)
+        negative.mul_(lift).addcmul_(inner.abs(), errors[:, network.spans[number]], value=-1)
+        heights = negative.sum(1).add_(heights).addmv_(inner, layer.bias)
         for source, matrix in layer.terms.items():
             part = matrix.back(inner)
             waiting[source] = part.add_(waiting[source]) if source in waiting else part
@@ -148,6 +176,7 @@ def substitute(
 
 def planes_below(
     problem: Problem,
+    boxes: Boxes,
     lines: Sequence[Lines],
     number: int,
     owners: Tensor,
@@ -164,7 +193,15 @@ def planes_below(
 
     problem.tick()
     waiting = {n: matrix.rows(neurons).mul_(signs[:, None]) for n, matrix in layer.terms.items()}
-    return substitute(problem.network, waiting, signs * layer.bias[neurons], own_lines)
+    start = problem.network.span(number).start
+    heights = signs * layer.bias[neurons] - boxes.errors[owners, start + neurons]
+    errors = boxes.errors if len(boxes) == 1 else boxes.errors[:, :start].index_select(0, owners)
+    return substitute(problem.network, waiting, heights, own_lines, errors)
+
+
+def worth_splitting(problem: Problem, boxes: Boxes, lifts: Tensor) -> Tensor:
+    """`[boxes, neurons]` bool: the ReLUs whose relaxation is looser than their rounding."""
+    return lifts > (4 * problem.slack + boxes.errors)[:, : lifts.shape[1]]
 
 
 def rows_at_once(network: Network) -> int:
@@ -183,7 +220,7 @@ def _are_better_capped(
     result = torch.zeros_like(highs, dtype=torch.bool)
     for part in torch.arange(len(owners)).split(rows_at_once(problem.network)):
         own = owners[part], neurons[part]
-        planes = planes_below(problem, lines, number, *own, down[part])
+        planes = planes_below(problem, boxes, lines, number, *own, down[part])
         middles = (boxes.lower + boxes.upper)[own[0]] / 2
         result[own] = -planes.least(middles, middles) > highs[own]
     return result
@@ -191,7 +228,7 @@ def _are_better_capped(
 
 def backward(problem: Problem, boxes: Boxes) -> Planes:
     """Only neurons whose sign is open are substituted back: the others' lines are exact."""
-    network, known, lines = problem.network, _Intervals(boxes), list[Lines]()
+    network, known, lines = problem.network, _Intervals(problem.network, boxes), list[Lines]()
     block, is_pooled = rows_at_once(network), torch.zeros(network.neurons, dtype=torch.bool)
     for pool in network.pools.values():
         is_pooled[pool] = True
@@ -212,7 +249,7 @@ def backward(problem: Problem, boxes: Boxes) -> Planes:
             for start in range(0, len(owners), block):
                 part = slice(start, start + block)
                 planes = planes_below(
-                    problem, lines, number, owners[part], neurons[part], signs[part]
+                    problem, boxes, lines, number, owners[part], neurons[part], signs[part]
                 )
                 least[part] = planes.least(boxes.lower[owners[part]], boxes.upper[owners[part]])
             least -= problem.slack[span][neurons]
@@ -224,12 +261,19 @@ def backward(problem: Problem, boxes: Boxes) -> Planes:
         if candidates is not None:
             boxes.caps[:, span] = _are_better_capped(problem, boxes, lines, number)
             lines[-1] = lines[-1].capped(boxes.caps[:, span].double(), highs)
-    rows, parts = len(network.layers[-1]), []
+    rows, parts = known.errors.of(len(network.spans)).shape[1], []
     for pairs in torch.arange(len(boxes) * rows).split(block):
         ones = torch.ones(len(pairs), dtype=torch.float64)
-        parts.append(planes_below(problem, lines, -1, pairs // rows, pairs % rows, ones))
+        parts.append(planes_below(problem, boxes, lines, -1, pairs // rows, pairs % rows, ones))
     planes = Planes.joined(parts).map(lambda tensor: tensor.unflatten(0, (-1, rows)))
     return Planes(planes.slopes, planes.heights - problem.row_slack)
+
+
+def row_bounds(network: Network, claim: Property, tick: Callable[[], None]) -> Tensor:
+    """`[rows]`: a lower bound on each of the property's rows over its whole box."""
+    problem, (lower, upper) = Problem.of(network, claim, tick), claim.covered
+    root = Boxes.around(lower[None], upper[None], problem.network)
+    return backward(problem, root).least(lower, upper)[0]
 
 
 Method = Callable[[Problem, Boxes], Planes]

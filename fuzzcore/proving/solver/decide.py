@@ -10,19 +10,22 @@ from torch import Tensor
 
 from fuzzcore.errors import InputError
 from fuzzcore.proving.network.layers import Network
-from fuzzcore.proving.network.tracing import trace
+from fuzzcore.proving.network.tracing import Traced, trace
 from fuzzcore.proving.solver.bounds import METHODS
+from fuzzcore.proving.solver.endings import as_two_logits, with_ties
+from fuzzcore.proving.solver.faithful import points_in, require_faithful
 from fuzzcore.proving.solver.inputs import split_inputs
 from fuzzcore.proving.solver.neurons import split_neurons
 from fuzzcore.proving.solver.problem import Boxes, Problem, Property
 from fuzzcore.proving.solver.search import Search
 from fuzzcore.target.anatomy import Anatomy
-from fuzzcore.target.outputs import Cut
 from fuzzcore.target.target import Target
 
 #: With more inputs that vary, halving one of them gains too little.
 _MOST_INPUTS_TO_SPLIT = 16
 _ROUNDS_PER_SEARCH = 8
+#: The multiplications for one comparison with the real model, which bound its number of inputs.
+_WORK_PER_CHECK, _MOST_CHECKED = 2**23, 256
 
 
 class _TimeUp(BaseException):
@@ -40,6 +43,7 @@ class Decision:
 class Solver:
     target: Target
     shape: tuple[int, ...]
+    traced: Traced
     #: It gives the target's logits, up to a shift of them all where they follow a softmax.
     network: Network
     bounds: str = "backward"
@@ -53,10 +57,9 @@ class Solver:
         cls, target: Target, shape: tuple[int, ...], claims: Sequence[Property], bounds: str | None
     ) -> "Solver":
         """For properties like these."""
-        rng, some = torch.Generator().manual_seed(0), claims[:4]
-        shares = torch.rand((4, len(claims[0].lower)), generator=rng, dtype=torch.float64)
-        examples = torch.cat([each.lower.lerp(each.upper, shares) for each in some])
+        examples = torch.cat([points_in(each, 8) for each in claims[:4]])
         traced = trace(target, examples.to(target.feed.device, torch.float32).view(-1, *shape))
+        require_faithful(target, shape, traced, examples)
         network, cut = traced.network, target.outputs.cut
         keeps_order_only = traced.ending or (cut and cut.is_probability)
         if keeps_order_only and not all(claim.compares_only for claim in claims):
@@ -66,12 +69,12 @@ class Solver:
                 "Export it without that last step, and state the property on its logits.",
             )
         if cut:
-            network = network.followed_by(*_as_two_logits(cut, traced.ending))
+            network = network.followed_by(*as_two_logits(cut, traced.ending))
         # A saturated softmax has no gradient, and its logarithm has.
         kind = "probabilities" if traced.ending == "softmax" else "logits"
         if not target.anatomy.layers:
             target.anatomy = Anatomy(outputs="logits" if cut else kind)  # type: ignore[arg-type]
-        return cls(target, shape, network, bounds or "backward")
+        return cls(target, shape, traced, network, bounds or "backward")
 
     def decide(self, claims: Sequence[Property], seconds: float) -> Decision:
         """`sat` if any of them fails."""
@@ -84,7 +87,10 @@ class Solver:
 
         try:
             with torch.no_grad():
-                return self._decide(claims, tick)
+                decision = self._decide(claims, tick)
+                for claim in claims:
+                    self._check(claim)
+                return decision
         except _TimeUp:
             return Decision("timeout")
         except MemoryError:
@@ -99,8 +105,10 @@ class Solver:
                 return Decision("sat", example)
         is_settled = True
         for claim, search in zip(claims, searches, strict=True):
-            problem = Problem.of(self.network, claim, tick)
-            lower, upper = claim.lower - claim.hair, claim.upper + claim.hair
+            wider = with_ties(
+                claim, self.network, self.traced.ending, self.target.outputs.cut, tick
+            )
+            problem, (lower, upper) = Problem.of(self.network, wider, tick), claim.covered
             root = Boxes.around(lower[None], upper[None], problem.network)
             is_narrow = (claim.lower < claim.upper).sum() <= _MOST_INPUTS_TO_SPLIT
             split = split_inputs if is_narrow else split_neurons
@@ -114,15 +122,6 @@ class Solver:
                     return Decision("sat", example)
         return Decision("unsat" if is_settled else "unknown")
 
-
-def _as_two_logits(cut: Cut, ending: str | None) -> tuple[Tensor, Tensor]:
-    """The weights and offsets that `Cut.scores` has, up to the order of the two."""
-    level = torch.tensor(cut.threshold, dtype=torch.float64)
-    if ending and not (ending == "sigmoid" and 0 < cut.threshold < 1):
-        raise InputError(
-            f"the model's single output, from {ending}, never crosses {cut.threshold:g}.",
-            "Pass another --threshold.",
-        )
-    return level.new_tensor([[0], [1]]), torch.stack(
-        [0 * level, -level.logit() if ending else -level]
-    )
+    def _check(self, claim: Property) -> None:
+        count = max(16, min(_MOST_CHECKED, _WORK_PER_CHECK // max(1, self.network.weights)))
+        require_faithful(self.target, self.shape, self.traced, points_in(claim, count))

@@ -75,7 +75,7 @@ def ascend(
         lines = fixed._replace(below=now.slopes.where(is_unstable, fixed.below))
         if has_maxima:
             lines = lines.capped(now.slopes * problem.maxima, boxes.highs)
-        planes, outer = _bound(problem, lines, rows, now, signs if has_signs else None)
+        planes, outer = _bound(problem, boxes, lines, now, signs if has_signs else None)
         bounds = planes.least(boxes.lower, boxes.upper)
         latest = Ascent(bounds, planes, now, outer)
         best = latest if best is None else _better(latest, best)
@@ -107,12 +107,14 @@ def _sizes(spans: list[slice], outer: Tensor) -> Tensor:
 
 
 def _bound(
-    problem: Problem, lines: Lines, rows: Tensor, now: Multipliers, signs: Tensor | None
+    problem: Problem, boxes: Boxes, lines: Lines, now: Multipliers, signs: Tensor | None
 ) -> tuple[Planes, Tensor]:
     """Planes below the mix of rows, and the coefficients on all ReLUs' outputs."""
     network, last = problem.network, problem.network.layers[-1]
+    rows = problem.clauses[now.clauses]
     mix = now.shares.new_zeros((len(rows), len(last))).scatter_add_(1, rows, now.shares)
     heights, pulls = mix @ (last.bias - problem.row_slack), []
+    heights -= (mix * boxes.errors[:, network.neurons :]).sum(1)
     if signs is not None:
         heights -= now.prices @ problem.slack[: network.neurons]
         pulls = list((-signs * now.prices).split([len(layer) for layer in network.layers[:-1]], 1))
@@ -122,6 +124,7 @@ def _bound(
         {source: matrix.back(mix) for source, matrix in last.terms.items()},
         heights,
         lambda number: Lines(*(tensor[:, network.spans[number]] for tensor in lines)),
+        boxes.errors,
         pulls,
         seen,
     )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fuzzcore.proving.solver import leaves
-from fuzzcore.proving.solver.bounds import Lines, Method, backward
+from fuzzcore.proving.solver.bounds import Lines, Method, backward, worth_splitting
 from fuzzcore.proving.solver.dual import Ascent, Multipliers, ascend
 from fuzzcore.proving.solver.problem import Boxes, Planes, Problem, Suspects
 
@@ -97,8 +97,7 @@ def _clipped(boxes: Boxes, planes: Planes) -> Boxes:
 
 def _are_leaves(problem: Problem, boxes: Boxes, root: Boxes) -> Tensor:
     """Where the network is linear, or float32 hardly tells the ends apart."""
-    lifts = Lines.within(boxes.lows, boxes.highs).lift
-    is_linear = (lifts <= 4 * problem.slack[: lifts.shape[1]]).all(1)
+    is_linear = ~worth_splitting(problem, boxes, Lines.within(boxes.lows, boxes.highs).lift).any(1)
     return is_linear | (boxes.upper - boxes.lower <= 2.0**-22 * (root.upper - root.lower)).all(1)
 
 

@@ -39,7 +39,7 @@ def _conditions(problem: Problem, box: Boxes, clause: int, signs: Tensor | None)
     lines = [Lines.within(box.lows[:, span], box.highs[:, span]) for span in spans]
 
     def below(number: int, values: Tensor, factors: Tensor, slack: Tensor) -> Planes:
-        planes = planes_below(problem, lines, number, 0 * values, values, factors.double())
+        planes = planes_below(problem, box, lines, number, 0 * values, values, factors.double())
         return Planes(planes.slopes, planes.heights - slack[values])
 
     rows = problem.clauses[clause].unique()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fuzzcore.proving.solver import leaves
-from fuzzcore.proving.solver.bounds import Lines, Method, backward
+from fuzzcore.proving.solver.bounds import Lines, Method, backward, rows_at_once, worth_splitting
 from fuzzcore.proving.solver.dual import Ascent, Multipliers, ascend
 from fuzzcore.proving.solver.problem import Boxes, Planes, Problem, Suspects
 
@@ -37,7 +37,7 @@ def split_neurons(problem: Problem, root: Boxes, method: Method) -> Iterator[Sus
         ascent = _bounded(problem, boxes, regions, method)
         left = ~(ascent.bounds > 0)
         lifts = Lines.within(boxes.lows, boxes.highs).lift
-        can_split = lifts > 4 * problem.slack[: network.neurons]
+        can_split = worth_splitting(problem, boxes, lifts)
         suspects, unsettled = [ascent.planes.lowest_corner(boxes.lower, boxes.upper)[left]], 0
         for row in (left & ~can_split.any(1)).nonzero().flatten().tolist():
             box, left[row] = boxes.take(slice(row, row + 1)), False
@@ -58,10 +58,31 @@ def _reduced(problem: Problem, root: Boxes) -> tuple[Problem, Boxes]:
     kept = root.unstable[0] | (problem.maxima & (root.highs[0] > 0))
     network = problem.network.reduced(kept, root.lows[0] >= 0)
     slack = torch.cat([problem.slack[: len(kept)][kept], problem.row_slack])
-    root = replace(
-        root, lows=root.lows[:, kept], highs=root.highs[:, kept], caps=root.caps[:, kept]
-    )
+    errors = _carried_errors(problem, root.errors[0], kept, ~kept & (root.lows[0] >= 0))
+    lows, highs, caps = (tensor[:, kept] for tensor in (root.lows, root.highs, root.caps))
+    root = Boxes(root.lower, root.upper, lows, highs, caps, errors[None])
     return replace(problem, network=network, slack=slack, maxima=problem.maxima[kept]), root
+
+
+def _carried_errors(problem: Problem, errors: Tensor, kept: Tensor, passing: Tensor) -> Tensor:
+    """The errors of the kept neurons and of the rows, with those of the ReLUs that only pass on."""
+    network, parts = problem.network, []
+    for number, layer in enumerate(network.layers):
+        span, is_last = network.span(number), number == len(network.spans)
+        chosen = torch.arange(len(layer)) if is_last else kept[span].nonzero().squeeze(1)
+        for neurons in chosen.split(rows_at_once(network)) if len(chosen) else ():
+            problem.tick()
+            total = errors[span][neurons]
+            waiting = {n: matrix.rows(neurons) for n, matrix in layer.terms.items() if n}
+            while waiting:
+                before = max(waiting) - 1
+                inner = waiting.pop(before + 1) * passing[network.spans[before]]
+                total += inner.abs() @ errors[network.spans[before]]
+                for source, matrix in network.layers[before].terms.items():
+                    if source:
+                        waiting[source] = matrix.back(inner) + waiting.get(source, 0)
+            parts.append(total)
+    return torch.cat(parts)
 
 
 def _bounded(problem: Problem, boxes: Boxes, regions: Multipliers, method: Method) -> Ascent:

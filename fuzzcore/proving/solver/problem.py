@@ -11,8 +11,6 @@ from fuzzcore.proving.network.layers import Network
 
 #: Every bound is widened by this share of the sum of its terms' sizes: 1,024 float64 roundings.
 ROUNDING = 2.0**-43
-#: A proof also keeps this share of the outputs' size clear, as the model runs in float32.
-CLEARANCE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,12 @@ class Property:
     hair: Tensor | float = 0.0
 
     @property
+    def covered(self) -> tuple[Tensor, Tensor]:
+        """The box that a proof covers. It holds what float32 makes of each input of the box."""
+        lower, upper = self.lower - self.hair, self.upper + self.hair
+        return lower.minimum(lower.float()), upper.maximum(upper.float())
+
+    @property
     def compares_only(self) -> bool:
         """Whether it asks for nothing but the order of the outputs."""
         are_pairs = (self.weights.count_nonzero(1) == 2) & (self.weights.sum(1) == 0)
@@ -46,10 +50,10 @@ class Property:
 
 @dataclass(frozen=True)
 class Problem:
-    #: Its outputs are the property's rows, less the clearance.
+    #: Its outputs are the property's rows.
     network: Network
     clauses: Tensor
-    #: `[neurons + rows]`: the allowance for rounding.
+    #: `[neurons + rows]`: the allowance for the solver's own rounding.
     slack: Tensor
     #: `[neurons]` bool: those that only pass on a maximum.
     maxima: Tensor
@@ -58,9 +62,7 @@ class Problem:
 
     @classmethod
     def of(cls, network: Network, claim: Property, tick: Callable[[], None]) -> Self:
-        sizes = network((claim.lower + claim.upper)[None] / 2)[0].abs()
-        clearance = CLEARANCE * (claim.weights.abs() @ sizes)
-        network = network.followed_by(claim.weights, claim.offsets - clearance)
+        network = network.followed_by(claim.weights, claim.offsets)
         slack = ROUNDING * network.magnitudes(claim.lower.abs().maximum(claim.upper.abs()))
         maxima = torch.zeros(network.neurons, dtype=torch.bool)
         for number in network.pools:
@@ -114,11 +116,14 @@ class Boxes(Batch):
     highs: Tensor
     #: `[boxes, neurons]` bool: the maxima that are best bounded from above by their highs alone.
     caps: Tensor
+    #: `[boxes, neurons + rows]`: how far the model's rounding may move each value in its layer.
+    errors: Tensor
 
     @classmethod
     def around(cls, lower: Tensor, upper: Tensor, network: Network) -> "Boxes":
         unknown = lower.new_full((len(lower), network.neurons), torch.inf)
-        return Boxes(lower, upper, -unknown, unknown, unknown < 0)
+        errors = lower.new_zeros((len(lower), network.span(-1).stop))
+        return Boxes(lower, upper, -unknown, unknown, unknown < 0, errors)
 
     @property
     def are_empty(self) -> Tensor:

@@ -13,7 +13,7 @@ import onnx
 import torch
 from torch import Tensor, fx, nn
 
-from fuzzcore_plugins.loaders.onnx.layers import ChannelNorm
+from fuzzcore_plugins.loaders.onnx.layers import ChannelNorm, mark_folded
 from fuzzcore_plugins.loaders.onnx.node import Node, Unsupported, to_tensor
 from fuzzcore_plugins.loaders.onnx.operators import OPERATORS
 
@@ -142,6 +142,10 @@ class GraphBuilder:
             return False
         conv: Any = self._root.get_submodule(str(self._values[proto.input[0]].target))
         facts: Any = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        mean, variance, eps, scale, shift = facts
+        before = getattr(conv, "folded_sizes", 0 if conv.bias is None else conv.bias.abs())
+        sizes = (before + mean.abs()) * scale.abs() * (variance + eps).rsqrt() + shift.abs()
+        mark_folded(conv, sizes)
         conv.weight, conv.bias = nn.utils.fuse_conv_bn_weights(conv.weight, conv.bias, *facts)
         return True
 

@@ -13,7 +13,8 @@ class HalvingMaxPool2d(nn.MaxPool2d):
     """A stride of 2, without padding. torch's own kernel takes up to five times as long."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.requires_grad:  # `maximum` would split the gradient of a tie
+        # `maximum` would split the gradient of a tie, and a tracer bounds a whole pool better.
+        if input.requires_grad or torch.overrides.has_torch_function((input,)):
             return torch.max_pool2d(input, self.kernel_size, 2)
         for axis in (2, 3):
             first, second, *third = input.unfold(axis, self.kernel_size, 2).unbind(-1)  # type: ignore[arg-type]
@@ -91,6 +92,14 @@ def _weighted(layer: nn.Module, weight: Tensor, bias: Tensor | None) -> nn.Modul
     return layer
 
 
+def mark_folded(layer: nn.Module, sizes: Tensor) -> None:
+    """Tell `verify` that the layer's weights were computed from the file's, and so are rounded.
+
+    `sizes` holds, for each output channel, the summed sizes of the parts of its bias.
+    """
+    layer.register_buffer("folded_sizes", sizes.detach(), persistent=False)
+
+
 def conv(node: Node) -> list[nn.Module | None]:
     weight, bias, groups = node.constant(1), node.optional(2), node.attribute("group", 1)
     kernel = list(weight.shape[2:])
@@ -110,9 +119,12 @@ def linear(weight: Tensor, bias: Tensor | None) -> nn.Module:
 def gemm(node: Node) -> nn.Module:
     node.only("transA", 0)
     weight, bias = node.constant(1), node.optional(2)
-    weight = (weight if node.attribute("transB", 0) else weight.T) * node.attribute("alpha", 1.0)
-    beta = node.attribute("beta", 1.0)
-    return linear(weight, None if bias is None else beta * bias.expand(1, len(weight))[0])
+    alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
+    weight = (weight if node.attribute("transB", 0) else weight.T) * alpha
+    layer = linear(weight, None if bias is None else beta * bias.expand(1, len(weight))[0])
+    if (alpha, beta) != (1, 1):
+        mark_folded(layer, weight.new_zeros(len(weight)))
+    return layer
 
 
 def matmul(node: Node) -> Callable[..., Tensor]:
