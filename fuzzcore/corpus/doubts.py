@@ -94,7 +94,7 @@ def doubts(
         ]
         short, late, untried = np.isin(table.rows, rows), np.zeros_like(late), np.zeros_like(late)
     # Gradient steps raise the average cost, but the samples that are missing are mostly cheap ones.
-    cost = math.sqrt(max(1, tally.queries / max(1, int(tally.samples.sum()))))
+    cost = math.sqrt(max(1, tally.queries / (tally.samples.sum() or math.inf)))
     return {
         "untried": int(untried.sum()),
         "unsearched": int((short & unbroken & ~unconfirmed).sum()),
