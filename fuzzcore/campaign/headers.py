@@ -9,6 +9,7 @@ import torch
 
 from fuzzcore.campaign.assembly import Parts
 from fuzzcore.campaign.components import Choices
+from fuzzcore.campaign.declarations import claim_of, with_declarations
 from fuzzcore.campaign.opening import Opening
 from fuzzcore.campaign.settings import DEFINING, Settings
 from fuzzcore.campaign.sources import model_name
@@ -24,8 +25,7 @@ def header_for(opened: Opening, choices: Choices, parts: Parts, model_id: str) -
     files = [plugin for plugin in settings.plugin if isinstance(plugin, str | os.PathLike)]
     defining = {key: getattr(settings, key) for key in ("preset", *DEFINING)}
     defining["mean"], defining["std"] = opened.target.feed.normalisation  # maybe the model's own
-    claims = (o.component.claim or f"passes the oracle '{o.name}'" for o in parts.oracles)
-    return Header(
+    header = Header(
         id=uuid.uuid4().hex,
         revision=0,
         settings=defining | {"radius": setup.radius, "task": setup.task} | choices.specs(),
@@ -34,7 +34,7 @@ def header_for(opened: Opening, choices: Choices, parts: Parts, model_id: str) -
             oracles=[oracle.name for oracle in parts.oracles],
             trackers=[tracker.name for tracker in parts.trackers],
             ball=str(setup.ball),
-            claim=", and ".join(map(str, claims)),
+            claim=", and ".join(map(claim_of, parts.oracles)),
         ),
         space=setup.space.facts(),
         outputs=setup.outputs,
@@ -53,19 +53,26 @@ def header_for(opened: Opening, choices: Choices, parts: Parts, model_id: str) -
         anatomy=anatomy.facts() if anatomy else None,
         versions={"fuzzcore": version("fuzzcore"), "torch": str(torch.__version__)},
     )
+    return with_declarations(header, choices, parts.mutators, parts.oracles)
 
 
 def _intake(settings: Settings) -> dict[str, str]:
     """As they would be typed. What was an object in Python has its name in capitals."""
 
     def text(key: str, value: object) -> str:
-        if key in ("size", "crop", "resize"):
+        if key in ("size", "crop", "resize", "task"):
             return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
         if not isinstance(value, str | os.PathLike):
             return key.upper()
         is_path = key == "seeds" or os.path.exists(Path(value).expanduser())  # noqa: PTH110
         return Path(value).absolute().name if is_path else str(value)
 
-    keys = "seeds", "size", "resize", "crop", "classes", "features", "label", "profile"
+    keys = "seeds", "size", "resize", "crop", "classes", "features", "label", "profile", "task"
     values = {key: getattr(settings, key) for key in keys}
-    return {key: text(key, value) for key, value in values.items() if value is not None}
+    texts = {key: text(key, value) for key, value in values.items() if value is not None}
+    return texts | switches_of(settings)
+
+
+def switches_of(settings: Settings) -> dict[str, str]:
+    """The flags without a value that the command to repeat a campaign needs."""
+    return {key: "" for key in ("force", "bfloat16") if getattr(settings, key)}

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fuzzcore.campaign.assembly import assemble, generator, make_parts
 from fuzzcore.campaign.code import Code
+from fuzzcore.campaign.declarations import require_unchanged
 from fuzzcore.campaign.meeting import meet
 from fuzzcore.campaign.progress import restore
 from fuzzcore.campaign.running import running
@@ -69,6 +70,7 @@ def revived(
         models = meet(target, code.others, seeds, ball.space)
         setup = Setup(ball, seeds, header.outputs, device, insight, *models)
         parts = make_parts(code.choices, setup, header.components.searching)
+        require_unchanged(header, code.choices, parts.mutators, parts.oracles)
         engine = assemble(settings, parts, setup, contents.table, target, header.model_id, origin)
         engine.rng = generator(device, None)
         yield engine, restore(engine, contents, origin)

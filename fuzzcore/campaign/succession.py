@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from fuzzcore.campaign import health
 from fuzzcore.campaign.assembly import assemble, generator, make_parts
 from fuzzcore.campaign.code import Code
-from fuzzcore.campaign.headers import header_for, model_id_of
+from fuzzcore.campaign.declarations import refuse_any
+from fuzzcore.campaign.headers import header_for, model_id_of, switches_of
 from fuzzcore.campaign.opening import opening_on
 from fuzzcore.campaign.progress import restore
 from fuzzcore.campaign.replay import Examples, rebuild, rejudge
@@ -20,9 +21,10 @@ from fuzzcore.campaign.session import Session
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.corpus.access import snapshot
 from fuzzcore.corpus.contents import SCHEDULER, Contents
+from fuzzcore.corpus.declarations import changes
 from fuzzcore.corpus.findings import Entry, closest
 from fuzzcore.corpus.progress import Origin
-from fuzzcore.corpus.schema import CLAIMS, SEED_TABLE, digest
+from fuzzcore.corpus.schema import CLAIMS, SEED_TABLE, Header, digest
 from fuzzcore.corpus.tally import Marks
 from fuzzcore.engine.engine import Engine
 from fuzzcore.errors import InputError, log
@@ -49,7 +51,8 @@ def succeeding(
             model_id = digest(model_id, old.header.model_id)
         header = header_for(opened, code.choices, parts, model_id)
         header = replace(header, id=old.header.id, revision=old.header.revision + 1)
-        header = replace(header, intake=old.header.intake)
+        header = replace(header, intake=old.header.intake | switches_of(settings))
+        _require_same_terms(old.header, header)
         header.settings["preset"] = old.header.settings["preset"]
         engine = assemble(settings, parts, setup, table, target, model_id, origin)
         engine.rng = generator(setup.device, None)
@@ -71,6 +74,17 @@ def succeeding(
         rebuild(engine, stale, lambda entry: examples[entry.key])
         session.pending |= header.records() | {CLAIMS: session.claims.record(header)}
         yield session
+
+
+def _require_same_terms(old: Header, new: Header) -> None:
+    """Only an oracle's words may change, since a limit in them may come from the model."""
+    found = list(changes(old, new))
+    refuse_any(change for change in found if not change.what.startswith("the claim"))
+    for what, before, after in found:
+        log.warning(
+            f"{what} has changed from {before} to {after}.\n"
+            "Every finding is judged again by the new claim, which the campaign now states."
+        )
 
 
 def _without_verdicts(old: Contents) -> Contents:

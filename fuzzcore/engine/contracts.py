@@ -58,13 +58,20 @@ class Mutator(Component, ABC):
 
     @property
     def additive(self) -> bool:
-        """Whether its changes are noise, which `harden` can teach a denoiser to remove."""
+        """Whether its changes are noise, which `harden` can teach a denoiser to remove.
+
+        Noise keeps its limits when it is clipped to the bounds, or left out of a frozen feature.
+        """
         return self.region == "ball"
 
     @property
     def from_seeds(self) -> bool:
-        """Whether its parents are always seeds, and never other entries of the queue."""
-        return self.unguided or self.in_rounds
+        """Whether its parents are always seeds, and never other entries of the queue.
+
+        Outside the ball only `admits` can keep a mutant of a mutant within `limits`.
+        """
+        is_unchecked = self.region != "ball" and type(self).admits is Mutator.admits
+        return self.unguided or self.in_rounds or is_unchecked
 
     @property
     def cost(self) -> float:

@@ -17,6 +17,8 @@ from fuzzcore.units import shape_text
 
 EIGHT_BIT = 255
 _FEATURES_SHOWN = 40
+#: Of a few float32 operations, as a share of the value.
+_FLOAT_ERROR = 1e-6
 
 
 class Space(ABC):
@@ -44,6 +46,13 @@ class Space(ABC):
     def hold(self, inputs: Tensor, seeds: Tensor) -> Tensor:
         """Inputs with their seeds' values where those are frozen. May be `inputs` itself."""
         return inputs
+
+    def were_clipped(self, made: Tensor, valid: Tensor) -> Tensor | None:
+        """`[rows]` bool: where `snap` and `hold` did more than round `made` to give `valid`.
+
+        For rows of values. None for pixels, where saturating is a part of every transformation.
+        """
+        return None
 
     def to_unit(self, inputs: Tensor) -> Tensor:
         """Inputs with each feature's bounds scaled to 0..1. May be `inputs` itself."""
@@ -92,6 +101,11 @@ class UnitSpace(Space):
         snapped = inputs.clamp(0, 1)
         return snapped.mul_(self.levels).round_().div_(self.levels) if self.levels else snapped
 
+    def were_clipped(self, made: Tensor, valid: Tensor) -> Tensor | None:
+        if self.levels:
+            return None
+        return ((made - valid).abs() > _FLOAT_ERROR).any(1)
+
     def facts(self) -> dict[str, Any]:
         return {"kind": "unit", "shape": list(self.shape), "levels": self.levels}
 
@@ -137,6 +151,10 @@ class FeatureSpace(Space):
 
     def hold(self, inputs: Tensor, seeds: Tensor) -> Tensor:
         return torch.where(self._frozen, seeds, inputs)
+
+    def were_clipped(self, made: Tensor, valid: Tensor) -> Tensor:
+        rounding = torch.where(self._whole, 0.5, _FLOAT_ERROR * valid.abs().maximum(self._span))
+        return ((made - valid).abs() > rounding).any(1)
 
     def to_unit(self, inputs: Tensor) -> Tensor:
         return self.scale(inputs - self._low)

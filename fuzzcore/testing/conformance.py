@@ -42,9 +42,17 @@ def _trying(key: str, spec: str, settings: Mapping[str, Any]) -> Iterator[Sessio
 
 
 def check_mutator(spec: str, **settings: Any) -> None:
-    """It repeats and resumes. A transformation's rows are independent, and its list is complete."""
+    """It repeats and resumes, and has `admits` if it needs that.
+
+    A transformation keeps to its range, its rows are independent, and its list is complete.
+    """
     with _trying("mutator", spec, settings) as session:
         mutator = session.engine.mutators[0]
+        require(
+            not mutator.lacks_admits,
+            "it reads its parents' notes, but without `admits` its parents are always seeds. "
+            "Give it an `admits` that says which mutants keep its limits.",
+        )
         if isinstance(mutator.component, Transformation):
             _check_transformation(mutator, mutator.component)
 
@@ -78,7 +86,8 @@ def check_tracker(spec: str, **settings: Any) -> None:
         before = tracker.coverage()
         trial = engine.examiner.examine(_mutants(engine), readings_for([tracker]))[0]
         trial = replace(trial, goals=torch.full_like(trial.seed_ids, -1))
-        tracker.update(replace(trial, parent=trial.take(torch.arange(len(trial)).roll(1))))
+        rows = torch.arange(len(trial), device=engine.setup.device)
+        tracker.update(replace(trial, parent=trial.take(rows.roll(1))))
         covered, total = (after := tracker.coverage()).values()
         require((covered or 0) >= (before["covered"] or 0), "its coverage fell.")
         require(total is None or (covered or 0) <= total, "it covers more than its total.")
@@ -123,6 +132,7 @@ def _check_transformation(mutator: GuardedMutator, transformation: Transformatio
         transformation.apply(images[:3], parameters[-3:]).allclose(results[-3:], atol=1e-4),
         "`apply` depends on more than a row's own image and parameters.",
     )
+    _check_range(transformation, parameters)
     try:
         cases = mutator.critical(images[0])
     except InputError:  # it cannot be swept
@@ -136,3 +146,15 @@ def _check_transformation(mutator: GuardedMutator, transformation: Transformatio
         distinct(results) <= set().union(*map(distinct, parts)),
         "it draws an image that `critical` does not give, so a sweep would prove a falsehood.",
     )
+
+
+def _check_range(transformation: Transformation, parameters: torch.Tensor) -> None:
+    low, high = transformation.low, transformation.high
+    slack = 1e-5 * max(abs(low), abs(high))
+    made = {"draw": parameters, "milder": transformation.milder(parameters.clone())}
+    for method, own in made.items():
+        require(
+            ((own[..., 0] >= low - slack) & (own[..., 0] <= high + slack)).all(),
+            f"`{method}` gives an amount outside {low:g} to {high:g}, so findings would lie "
+            "outside the claim.",
+        )

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fuzzcore.campaign.code import Code, asking_for_code, load_code, settings_for
+from fuzzcore.campaign.declarations import require_unchanged
 from fuzzcore.campaign.first_run import first_run
 from fuzzcore.campaign.meeting import meet
 from fuzzcore.campaign.revival import ball_and_seeds, prepared_from
@@ -154,6 +155,7 @@ def rigged(
         setup.peers.make_mutator = lambda spec: code.choices.make_part(setup, spec)
         mutators = code.choices.make(GuardedMutator, setup) if has_mutators else []
         examiner = Examiner(target, code.choices.make_oracles(setup), outputs)
+        require_unchanged(header, code.choices, mutators, examiner.oracles)
         is_same = has_weights and seeds.scores.shape == stored.scores.shape
         is_same = is_same and (
             header.habits["is_unsteady"]

@@ -20,11 +20,27 @@ from fuzzcore.errors import (
     OutOfMemory,
     describe,
     is_out_of_memory,
+    log,
 )
 
 
 class GuardedMutator(Guarded[Mutator]):
     kind, contract = "mutator", Mutator
+    #: For rows of values: what the mutator last returned, before it was brought in bounds.
+    _made: Tensor | None = None
+    #: Whether it has asked for its parents' notes, and whether any mutant was dropped as clipped.
+    reads_notes = has_clipped = False
+
+    @property
+    def has_admits(self) -> bool:
+        return type(self.component).admits is not Mutator.admits
+
+    @property
+    def lacks_admits(self) -> bool:
+        """Whether it seems meant to build on its own mutants, but is only ever given seeds."""
+        own = self.component
+        by_choice = own.unguided or own.in_rounds or type(own).from_seeds is not Mutator.from_seeds
+        return self.reads_notes and own.from_seeds and not by_choice
 
     def check_declarations(self) -> None:
         with self.blamed():
@@ -41,6 +57,14 @@ class GuardedMutator(Guarded[Mutator]):
                 f"declares note_size={size!r} and region={region!r}, "
                 "not a whole number and 'ball' or 'transform'."
             )
+        with self.blamed():
+            compounds = region != "ball" and not (self.has_admits or self.component.from_seeds)
+        if compounds:
+            raise InputError(
+                f"the mutator '{self.name}' (from {self.origin}) leaves the ball and builds on its "
+                "own mutants, but has no `admits` that keeps them within its limits.",
+                "Give it an `admits`, or set from_seeds = True.",
+            )
 
     def scope(self, idle: bool) -> Scope:
         own = self.component
@@ -55,6 +79,14 @@ class GuardedMutator(Guarded[Mutator]):
                 if is_out_of_memory(error) and len(parents) > 1:
                     raise OutOfMemory(f"'{self.name}' raised {describe(error)}") from error
                 raise
+        if "notes" in vars(parents) and not self.reads_notes:
+            self.reads_notes = True
+            if self.lacks_admits:
+                log.warning(
+                    f"the mutator '{self.name}' reads its parents' notes, but has no `admits`, so "
+                    "its parents are always seeds.\nTo let it build on its own mutants, give it an "
+                    "`admits` that says which of them keep its limits."
+                )
         return self._checked(result, len(parents))
 
     def simplify(self, seeds: Tensor, notes: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
@@ -108,13 +140,43 @@ class GuardedMutator(Guarded[Mutator]):
         # The sum is the quick test; it can also overflow, so the slow one has the last word.
         if not inputs.sum().isfinite() and not inputs.isfinite().all():
             raise self.fault("returned mutants that hold NaN or infinity.")
+        self._made = inputs if len(self.setup.shape) == 1 else None
         return inputs, rows, notes
 
     def admitted(self, samples: Samples) -> Samples:
-        """Those within its own limits, each with the answer that it should get."""
-        if type(self.component).admits is not Mutator.admits:
-            samples = self._kept(samples, self.component.admits)
+        """Those within its own limits, each with the answer that it should get.
+
+        Outside the ball, `samples` must come from the mutants that it has just returned.
+        """
+        made, self._made, saw_inputs = self._made, None, False
+
+        def admits(lent: Samples) -> Tensor | None:
+            nonlocal saw_inputs
+            verdict = self.component.admits(lent)
+            saw_inputs = verdict is not None and "inputs" in vars(lent)
+            return verdict
+
+        if self.has_admits:
+            samples = self._kept(samples, admits)
+        # A clipped swap is no swap. Clipped noise is still noise, and an `admits` that reads the
+        # inputs has judged them as they now are.
+        if made is not None and samples.region != "ball" and not saw_inputs:
+            samples = samples if self.component.additive else self._unclipped(samples, made)
         return self.expected(samples)
+
+    def _unclipped(self, samples: Samples, made: Tensor) -> Samples:
+        clipped = self.setup.space.were_clipped(made[samples.mutant_rows], samples.inputs)
+        if clipped is None or not clipped.any():
+            return samples
+        if not self.has_clipped:
+            self.has_clipped = True
+            log.warning(
+                f"some mutants of '{self.name}' leave the bounds or change a frozen feature. They "
+                "are rejected, since clipping them could break the mutator's limits.\n"
+                "To test them too, widen the bounds with --features. If its changes are noise, "
+                "which may be clipped, set additive = True in the mutator."
+            )
+        return samples.take(~clipped)
 
     def expected(self, samples: Samples) -> Samples:
         if type(self.component).expect is not Mutator.expect and len(samples):

@@ -9,13 +9,17 @@ from fuzzcore.corpus.claims import Terms
 from fuzzcore.corpus.schema import Header
 from fuzzcore.corpus.summary import Summary
 
-_USUAL = {"findings_per_seed": 20, "black_box": False, "preset": "guided", "task": "classification"}
+_USUAL = {"findings_per_seed": 20, "black_box": False, "preset": "guided"}
 _REPEATED = ("mutator", "oracle", "coverage", "scheduler")
 
 
 def flags_of(header: Header, summary: Summary) -> list[tuple[str, str | None]]:
     """Each with its value, if it takes one."""
     settings: dict[str, Any] = {"weights": header.weights, **header.intake, **header.settings}
+    settings |= {key: True for key in ("force", "bfloat16") if key in header.intake}
+    # Only labels imply a task. Older corpora do not say whether the user named one.
+    if header.labelled and settings["task"] == "classification" and "task" not in header.intake:
+        settings["task"] = None
     for flag, models in header.others.items():
         settings[flag] = [
             model.name
