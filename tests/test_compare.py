@@ -1,24 +1,28 @@
-import json
-
 import numpy as np
 import pytest
+import torch
 from scipy.stats import binomtest
 
 import fuzzcore
 from fuzzcore.triage.compare import _chance
-from support import RUN
+from support import RUN, offering
 
 X = np.linspace(0.1, 0.4, 60, dtype=np.float32)[:, None, None] * np.ones((1, 2, 2), np.float32)
 
 
-def campaign(name, edge, x=X, **settings):
+def reason(*corpora):
+    return fuzzcore.compare(corpora, fail_if_worse=True).gate["reason"]
+
+
+def campaign(name, edge, x=X, after=lambda scores: scores, labels=0, **settings):
     """A seed breaks where its first value reaches `edge`."""
 
     def model(x):
-        return np.stack([0 * x[:, 0, 0, 0], x[:, 0, 0, 0] - edge], 1)
+        first = x.reshape(len(x), -1)[:, 0]
+        return after(np.stack([0 * first, first - edge], 1))
 
     settings = {"norm": "linf", "radius": 0.25, "samples": 6000, "rng": 1} | settings
-    seeds = x, np.zeros(len(x), int)
+    seeds = x if labels is None else (x, np.zeros(len(x), int) + labels)
     fuzzcore.run(model, seeds, corpus=name, preset="mul2", force=True, **settings)
     return model
 
@@ -55,22 +59,163 @@ def test_smaller_distances_alone_fail_it_whatever_the_seeds_order():
 
 
 def test_skipped_seeds_count_and_dismissed_findings_do_not():
-    campaign("old", 0.9)
+    campaign("narrow", 0.9, radius=0.001)
     campaign("wrong", 0.3, radius=0.001)
-    assert not fuzzcore.compare(["old", "wrong"], fail_if_worse=True).gate["passed"]
+    assert "on more seeds" in reason("narrow", "wrong")
+    campaign("old", 0.9)
     campaign("new", 0.5)
     assert not fuzzcore.compare(["old", "new"], fail_if_worse=True).gate["passed"]
     fuzzcore.dismiss("new", [finding.id for finding in fuzzcore.open("new").findings()])
     assert fuzzcore.compare(["old", "new"], fail_if_worse=True).gate["passed"]
 
 
-def test_differences_are_warned_of_and_a_lazy_campaign_fails(cli, refused):
+def test_differences_are_warned_of_and_refused_by_the_gate(cli, refused):
     campaign("old", 0.5)
     campaign("new", 0.5, radius=0.2, samples=5)
-    result = cli("compare", "old", "new", "--fail-if-worse", "--json")
-    assert "in --radius: 0.25 against 0.2" in result.err
+    result = cli("compare", "old", "new")
+    assert (result.code, "in --radius: 0.25 against 0.2" in result.err) == (0, True)
     assert "in budget" in result.err
-    assert (result.code, "larger budget" in json.loads(result.out)["gate"]["reason"]) == (1, True)
+    refused(["compare", "old", "new", "--fail-if-worse"], "--radius: 0.25 against 0.2")
     cli(*RUN, "--samples", 10)
     refused(["compare", "old", "c", "--fail-if-worse"], "no seed in common")
     refused(["compare", "old"], "only one")
+
+
+@pytest.mark.parametrize(
+    ("settings", "phrase"),
+    [
+        ({"norm": "l2"}, "--norm: linf against l2"),
+        ({"oracle": "label"}, "--oracle: adjacency:within=radius against label"),
+        ({"oracle": "adjacency"}, "--oracle: adjacency:within=radius against adjacency"),
+        ({"mutator": ["sphere", "jitter"]}, "--mutator: nothing against jitter"),
+        ({"samples": 150}, "under half the budget"),
+    ],
+)
+def test_a_weaker_campaign_cannot_pass_a_worse_model(settings, phrase):
+    campaign("old", 0.6, samples=600)
+    campaign("new", 0.45, **{"samples": 600} | settings)
+    with pytest.raises(fuzzcore.InputError, match=phrase):
+        reason("old", "new")
+
+
+@pytest.mark.parametrize("narrower", [{"min": 0, "max": 0.5}, {"min": 0, "max": 1, "frozen": True}])
+def test_nor_can_narrower_bounds(narrower):
+    whole, x = {"min": 0, "max": 1}, X[:, 0]
+    campaign("old", 0.6, x, features={"a": whole, "b": whole}, samples=600)
+    campaign("new", 0.5, x, features={"a": narrower, "b": whole}, samples=600)
+    with pytest.raises(fuzzcore.InputError, match="the feature 'a': real from 0 to 1 against"):
+        reason("old", "new")
+
+
+def test_like_campaigns_pass_however_they_were_spelt():
+    mutators = ["sphere", "brightness:low=-0.25,high=0.25", "chain:of=contrast"]
+    campaign("old", 0.55, mutator=mutators, oracle="adjacency", samples=3000)
+    respelt = [
+        "chain:depth=12,of=contrast",
+        "fuzzcore/brightness:high=1/4, low=-.25",
+        "sphere:as=s",
+    ]
+    settings = {"mutator": respelt, "oracle": "adjacency:reject=none", "radius": "1/4", "rng": 2}
+    campaign("new", 0.55, X[::-1].copy(), lambda scores: 1e-5 * scores, samples=2000, **settings)
+    assert reason("old", "new") == "nothing is worse than old beyond chance"
+
+
+def test_queries_on_an_earlier_model_do_not_count():
+    campaign("old", 0.6)
+    campaign("new", 0.6)
+    worse = campaign("unused", 0.5, samples=1)
+    fuzzcore.resume("new", model=worse, new_model=True, samples=60)
+    with pytest.raises(fuzzcore.InputError, match="under half the budget"):
+        reason("old", "new")
+
+
+def test_nan_counts_as_broken():
+    campaign("old", 0.6)
+    campaign("new", 0.5, after=lambda scores: np.where(scores[:, 1:] > 0, np.nan, scores))
+    assert "on more seeds" in reason("old", "new")
+
+
+def test_a_model_with_one_answer_does_not_pass():
+    campaign("old", 0.3, labels=(X[:, 0, 0] > 0.3), samples=600)
+    campaign("dead", 9, labels=None, samples=600)
+    with pytest.raises(fuzzcore.InputError, match="all 60 seeds one class"):
+        fuzzcore.compare(["old", "dead"])
+    campaign("alike", 0.6, samples=600)
+    assert reason("alike", "dead").startswith("inconclusive: the model of dead gave every input")
+
+
+def test_labels_of_one_campaign_count_for_the_other():
+    campaign("old", 0.9, radius=0.001, samples=600)
+    campaign("new", 0.3, radius=0.001, samples=600, labels=None)
+    assert "on more seeds" in reason("old", "new")
+
+
+def test_too_few_seeds_are_inconclusive():
+    campaign("old", 0.6, samples=600)
+    campaign("part", 0.6, X[::3].copy(), samples=200)
+    assert "has only 20 of the 60 seeds" in reason("old", "part")
+    campaign("few", 0.6, X[-6:].copy(), samples=200)
+    campaign("worse", 0.41, X[-6:].copy(), samples=200)
+    assert reason("few", "worse").startswith("inconclusive: only 6 seeds could show")
+
+
+def test_a_campaign_that_broke_down_is_inconclusive():
+    class Fragile(fuzzcore.Tracker):
+        seen = 0
+
+        def update(self, trial):
+            self.seen += len(trial)
+            assert self.seen < 5000
+            return torch.zeros(len(trial))
+
+        def coverage(self):
+            return fuzzcore.Coverage(0, None)
+
+    campaign("old", 0.6, samples=3000)
+    with pytest.raises(fuzzcore.RunError):
+        campaign("new", 0.6, coverage="fragile", plugin=offering(trackers={"fragile": Fragile}))
+    assert reason("old", "new").startswith("inconclusive: new ended in an error")
+
+
+def test_gradients_of_zero_do_not_make_a_model_look_better():
+    class Edge(torch.nn.Module):
+        def __init__(self, rounds):
+            super().__init__()
+            self.rounds = rounds
+
+        def forward(self, x):
+            x = (x * 1000).round() / 1000 if self.rounds else x
+            lead = x.mean((1, 2, 3)) - 0.5
+            return torch.stack([0 * lead, 20 * lead], 1)
+
+    x = np.linspace(0.3, 0.7, 40, dtype=np.float32)[:, None, None] * np.ones((16, 16), np.float32)
+    for name in ("old", "new"):
+        settings = {"norm": "linf", "radius": 0.08, "queries": 4000, "rng": 1, "oracle": "label"}
+        fuzzcore.run(
+            Edge(name == "new"), x, corpus=name, mutator=["gradient", "sphere"], **settings
+        )
+    assert "unsettled seeds" in reason("old", "new")
+
+
+def test_a_regression_cannot_pass_by_a_looser_limit():
+    rng = np.random.default_rng(0)
+    x = rng.random((100, 3), np.float32)
+    y = x.sum(1) + 0.1 * rng.standard_normal(100)
+    for name, offset in (("old", 0), ("like", 0.02), ("worse", 0.5)):
+
+        def model(x, offset=offset):
+            return x.sum(1, keepdims=True) + offset
+
+        fuzzcore.run(model, (x, y), corpus=name, preset="mul2", radius=0.1, samples=3000, rng=1)
+    assert fuzzcore.open("worse").summary().findings == 0
+    assert "times the error of old" in reason("old", "worse")
+    assert reason("old", "like").startswith("nothing is worse")
+
+
+def test_a_dismissal_does_not_cover_a_much_closer_example():
+    x = X[30:].copy()
+    for name, edge in (("old", 0.9), ("new", 0.45)):
+        model = campaign(name, edge, x, radius=0.7, samples=3000)
+        fuzzcore.minimize(name, model=model)
+    fuzzcore.dismiss("old", [finding.id for finding in fuzzcore.open("old").findings()])
+    assert "on more seeds" in reason("old", "new")
