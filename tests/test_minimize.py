@@ -2,6 +2,7 @@ import json
 import signal
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,8 @@ from support import (
 )
 
 FEW = {"corpus": "c", "max_seeds": 20, "preset": "mul2", "samples": 600, "rng": 1}
+#: At a large radius, the rule of `mul2` excuses most of what lies close to a seed.
+NEAREST = {"oracle": "adjacency"}
 
 
 def found(corpus="c"):
@@ -52,7 +55,9 @@ def shrunk(**settings):
 @pytest.mark.slow
 def test_its_figures_on_lenet5(data, black_box, most):
     model = data / "mnist/models/deephunter_lenet5.onnx"
-    fuzzcore.run(model, data / "mnist/mul2_inputs1000.npz", **FEW | {"max_seeds": 80}, radius=11)
+    fuzzcore.run(
+        model, data / "mnist/mul2_inputs1000.npz", **FEW | {"max_seeds": 80}, radius=11, **NEAREST
+    )
     assert shrunk(black_box=black_box) <= most
     assert_real("c", model)
     assert fuzzcore.replay("c").not_reproduced == 0
@@ -60,7 +65,7 @@ def test_its_figures_on_lenet5(data, black_box, most):
 
 @pytest.mark.parametrize(("norm", "radius"), [("l2", 9), ("linf", 0.7), ("l1", 200), ("l0", 300)])
 def test_every_norm(norm, radius):
-    fuzzcore.run(LENET, SEEDS, norm=norm, radius=radius, **FEW)
+    fuzzcore.run(LENET, SEEDS, norm=norm, radius=radius, **FEW, **NEAREST)
     assert shrunk() < 0.3
     assert_real("c")
     inputs, seeds = (np.stack([getattr(f, name) for f in found()]) for name in ("input", "seed"))
@@ -88,7 +93,7 @@ def test_bare_labels_within_a_budget():
         rows.append(len(x))
         return network(torch.from_numpy(x)).argmax(1).numpy()
 
-    fuzzcore.run(labels, SEEDS, radius=9, **FEW)
+    fuzzcore.run(labels, SEEDS, radius=9, **FEW, **NEAREST)
     rows.clear()
     part = fuzzcore.minimize("c", model=labels, queries=3000)
     assert (part.stopped, part.queries) == ("queries", sum(rows))
@@ -247,3 +252,108 @@ def test_it_refuses_a_pack_and_another_model(cli, refused):
     refused(["minimize", "p"], "never written to")
     Path("c/run.lock").touch()
     refused(["minimize", "c", "--model", DENSE], "not the one that this corpus tests")
+
+
+def ramp(x):
+    """Class 1 once the first two values outweigh the last by enough."""
+    x = x.reshape(len(x), -1)
+    return np.stack([0 * x[:, 0], 2 * x[:, 0] + x[:, 1] - x[:, -1] - 1.3], 1)
+
+
+HALF = np.full((1, 2, 2), 0.5, np.float32)
+
+
+def none_falls(self, samples):
+    return (samples.inputs >= samples.seeds).flatten(1).all(1)
+
+
+@pytest.mark.parametrize("keeper", ["screen", "admits", "limits"])
+def test_examples_keep_to_a_screen_and_to_their_mutator(keeper):
+    class Raise(fuzzcore.Mutator):
+        region, limits = "ball", "no value falls" * (keeper == "limits")
+
+        def mutate(self, parents, step):
+            return parents.inputs + 0.3 * torch.rand(parents.inputs.shape, generator=step.rng)
+
+    class Class(fuzzcore.Oracle):
+        def judge(self, trial):
+            return fuzzcore.Verdict(trial.predicted != trial.labels)
+
+    if keeper != "limits":
+        setattr(Class if keeper == "screen" else Raise, keeper, none_falls)
+    plugin = offering(mutators={"raise": Raise}, oracles={"class": Class})
+    fuzzcore.run(ramp, HALF, plugin=plugin, mutator="raise", oracle="class", radius=1, **FEW)
+    assert shrunk(model=ramp, plugin=plugin) < 1
+    fuzzcore.minimize("c", model=ramp, plugin=plugin)
+    (finding,) = found()
+    assert (finding.input >= finding.seed).all()
+    assert finding.steps == "raise, then minimised"
+
+
+def test_no_example_moves_to_where_its_claim_excuses_it():
+    def two_sides(x):
+        x = x.reshape(len(x), -1)
+        return np.stack([0 * x[:, 0], np.maximum(x[:, 0] - 0.6, 0.3 - x[:, 1])], 1)
+
+    x = np.array([[[0.5, 0.5]], [[0.62, 0.15]]], np.float32)
+    fuzzcore.run(two_sides, x, radius=0.4, **FEW)
+    shrunk(model=two_sides)
+    assert all(np.linalg.norm(f.input - x[1 - f.seed_index]) > 0.4 for f in found())
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_scale_of_the_scores_does_not_matter(scale, masked):
+    def model(x):
+        return scale * np.c_[ramp(x), np.full(len(x), -np.inf if masked else -1)]
+
+    fuzzcore.run(model, HALF, radius=0.5, **FEW)
+    shrunk(model=model)
+    assert 1 < found()[0].distance / (0.3 / 6**0.5) < 1.05
+
+
+def test_findings_of_nan_come_closer_beside_others():
+    def model(x):
+        return np.where(x[:, 0, 1, :1] > 0.7, np.nan, ramp(x))
+
+    fuzzcore.run(model, HALF, radius=0.5, **FEW)
+    shrunk(model=model)
+    by_answer = {finding.predicted: finding for finding in found()}
+    assert 0.2 < by_answer[-1].distance < 0.22
+    assert by_answer[-1].confidence is None
+    assert 1 < by_answer[1].distance / (0.3 / 6**0.5) < 1.05
+
+
+def test_a_minimised_example_has_its_own_message():
+    def model(x):
+        if (top := x[:, 0, 0, 0].max()) > 0.6:
+            raise ValueError(f"{top:.3f} is too bright")
+        return ramp(0 * x)
+
+    fuzzcore.run(model, HALF, radius=0.5, **FEW | {"samples": 30})
+    assert shrunk(model=model) < 0.5
+    (finding,) = found()
+    assert finding.symptom.endswith(f"{finding.input[0, 0, 0]:.3f} is too bright")
+
+
+def test_totals_follow_the_closer_examples():
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(4, 2))
+    model[1].weight.data = torch.tensor([[0.0, 0, 0, 0], [2, 1, 0, -1]])
+    model[1].bias.data = torch.tensor([0, -1.3])
+    fuzzcore.run(model, HALF, radius=0.5, **FEW)
+    fuzzcore.verify(model, HALF, corpus="c", radius=0.15, time=1e-9)
+    assert fuzzcore.open("c").summary().claims[0]["broken"] == 0
+    fuzzcore.minimize("c", model=model)
+    assert fuzzcore.open("c").summary().claims[0]["broken"] == 1
+
+
+@pytest.mark.parametrize("labels", [[0, 0, 1], None])
+def test_a_model_with_one_class_is_refused(labels):
+    x = np.concatenate([HALF, 0.9 * HALF, np.array([[[1, 1], [0, 0]]], np.float32)])
+    fuzzcore.run(ramp, x if labels is None else (x, labels), radius=0.3, **FEW)
+    assert {finding.label for finding in found()} == {0}
+    before, dead = findings_of("c"), {"model": lambda x: ramp(0 * x)}
+    for command in (fuzzcore.replay, fuzzcore.minimize, partial(fuzzcore.resume, new_model=True)):
+        with pytest.raises(fuzzcore.InputError, match="all 3 seeds one class"):
+            command("c", **dead)
+    assert findings_of("c") == before

@@ -11,6 +11,7 @@ from fuzzcore.errors import FOREIGN_FAULTS, InputError, RunError, Unavailable, U
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.registry.options import Choice, choose
+from fuzzcore.target.calls import WatchedCall
 
 G = TypeVar("G", bound=Guarded[Any])
 
@@ -90,20 +91,22 @@ class Choices:
 
 def _make(guard: type[G], choice: Choice, setup: Setup) -> G:
     who = f"the {guard.kind} '{choice.name}' (from {choice.offer.origin})"
-    try:
-        component = choice.offer.value(setup, **choice.options)
-        if isinstance(component, Tracker | Oracle) and component.reads:
-            _ = setup.layers  # raises where there are none to read
-    except (ValueError, InputError) as error:
-        kind = next((k for k in (Unfit, Unavailable) if isinstance(error, k)), InputError)
-        raise kind(
-            f"{who} refuses this campaign: {error}", f"See `fuzzcore plugins {choice.offer.name}`."
-        ) from error
-    except FOREIGN_FAULTS as error:
-        raise RunError(
-            f"{who} could not be made. {describe(error)}",
-            "Fix it, or run without it. Its factory is called as (setup, **options).",
-        ) from error
+    with WatchedCall(who, is_loading=True):
+        try:
+            component = choice.offer.value(setup, **choice.options)
+            if isinstance(component, Tracker | Oracle) and component.reads:
+                _ = setup.layers  # raises where there are none to read
+        except (ValueError, InputError) as error:
+            kind = next((k for k in (Unfit, Unavailable) if isinstance(error, k)), InputError)
+            raise kind(
+                f"{who} refuses this campaign: {error}",
+                f"See `fuzzcore plugins {choice.offer.name}`.",
+            ) from error
+        except FOREIGN_FAULTS as error:
+            raise RunError(
+                f"{who} could not be made. {describe(error)}",
+                "Fix it, or run without it. Its factory is called as (setup, **options).",
+            ) from error
     if not isinstance(component, guard.contract):
         raise InputError(
             f"{who} is a {type(component).__name__}.",

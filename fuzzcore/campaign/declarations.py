@@ -9,6 +9,7 @@ from fuzzcore.corpus.declarations import Change, changes
 from fuzzcore.corpus.schema import Declaration, Header, Scope
 from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
 from fuzzcore.errors import InputError
+from fuzzcore.paths import without_folders
 from fuzzcore.registry.hooks import PROJECT
 
 #: What a header has for the mutator of a sweep or a verification that is only now being added.
@@ -16,7 +17,7 @@ _NOT_YET_STATED = Scope("transform", "", idle=True)
 
 
 def claim_of(oracle: GuardedOracle) -> str:
-    return str(oracle.component.claim or f"passes the oracle '{oracle.name}'")
+    return without_folders(str(oracle.component.claim or f"passes the oracle '{oracle.name}'"))
 
 
 def with_declarations(

@@ -14,6 +14,7 @@ from fuzzcore.campaign.opening import Opening
 from fuzzcore.campaign.settings import DEFINING, Settings
 from fuzzcore.campaign.sources import model_name
 from fuzzcore.corpus.schema import Components, Header
+from fuzzcore.paths import without_folders
 
 
 def model_id_of(weights_digest: str) -> str:
@@ -65,7 +66,7 @@ def _intake(settings: Settings) -> dict[str, str]:
         if not isinstance(value, str | os.PathLike):
             return key.upper()
         is_path = key == "seeds" or os.path.exists(Path(value).expanduser())  # noqa: PTH110
-        return Path(value).absolute().name if is_path else str(value)
+        return Path(value).absolute().name if is_path else without_folders(str(value))
 
     keys = "seeds", "size", "resize", "crop", "classes", "features", "label", "profile", "task"
     values = {key: getattr(settings, key) for key in keys}

@@ -4,17 +4,22 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 from enum import Enum
-from pathlib import PurePath, PureWindowsPath
+from pathlib import PurePath
 from typing import Any
 
+from fuzzcore.paths import without_folders
 from fuzzcore.registry.options import REQUIRED, Choice, options_of
 from fuzzcore.units import parse_number
 
 
 def option_values(choice: Choice) -> dict[str, Any]:
-    """JSON that names no folder. A default that is some other object is left out."""
+    """As JSON. Left out are other objects, and defaults with a path, which differ by machine."""
     known = [option for option in options_of(choice.offer).values() if option.parameter]
-    defaults = {o.parameter: o.default for o in known if o.default is not REQUIRED}
+    defaults = {
+        option.parameter: option.default
+        for option in known
+        if option.default is not REQUIRED and without_folders(text := str(option.default)) == text
+    }
     values = {}
     for name, value in (defaults | choice.options).items():
         with suppress(TypeError):
@@ -41,4 +46,4 @@ def _plain_text(text: str) -> Any:
     """Text may stand for numbers that the component parses itself, or for a file."""
     with suppress(ValueError):
         return [parse_number(part) for part in text.split(":")]
-    return PureWindowsPath(text).name if "/" in text or "\\" in text else text
+    return without_folders(text)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from numpy.typing import NDArray
 
 from fuzzcore.campaign import health
@@ -19,14 +20,16 @@ from fuzzcore.campaign.replay import Examples, rebuild, rejudge
 from fuzzcore.campaign.revival import prepared_from
 from fuzzcore.campaign.session import Session
 from fuzzcore.campaign.settings import Settings
+from fuzzcore.campaign.wiring import require_several_classes
 from fuzzcore.corpus.access import snapshot
 from fuzzcore.corpus.contents import SCHEDULER, Contents
-from fuzzcore.corpus.declarations import changes
+from fuzzcore.corpus.declarations import claim_changes, limit_changes
 from fuzzcore.corpus.findings import Entry, closest
 from fuzzcore.corpus.progress import Origin
 from fuzzcore.corpus.schema import CLAIMS, SEED_TABLE, Header, digest
 from fuzzcore.corpus.tally import Marks
 from fuzzcore.engine.engine import Engine
+from fuzzcore.engine.examiner import classes_of
 from fuzzcore.errors import InputError, log
 
 
@@ -42,6 +45,10 @@ def succeeding(
                 f"the new model has {setup.outputs} outputs, and the old {old.header.outputs}.",
                 "Start a new campaign for it with `run`.",
             )
+        if setup.task == "classification":
+            whole = torch.tensor(old.table.whole, device=setup.device)
+            before = torch.tensor(old.table.labels, device=setup.device)
+            require_several_classes(classes_of(setup.seeds.scores)[whole], before[whole])
         parts = make_parts(code.choices, setup, old.header.components.searching)
         usable = opened.table.usable & old.table.whole
         usable = health.without_failing(usable, target, parts.oracles, setup.seeds)
@@ -78,9 +85,8 @@ def succeeding(
 
 def _require_same_terms(old: Header, new: Header) -> None:
     """Only an oracle's words may change, since a limit in them may come from the model."""
-    found = list(changes(old, new))
-    refuse_any(change for change in found if not change.what.startswith("the claim"))
-    for what, before, after in found:
+    refuse_any(limit_changes(old, new))
+    for what, before, after in claim_changes(old, new):
         log.warning(
             f"{what} has changed from {before} to {after}.\n"
             "Every finding is judged again by the new claim, which the campaign now states."

@@ -21,30 +21,30 @@ class Change(NamedTuple):
 
 def changes(old: Header, new: Header) -> Iterator[Change]:
     """Of the mutators and the oracles that both headers name."""
-    yield from mutator_changes(old, new)
-    yield from oracle_changes(old, new)
+    yield from limit_changes(old, new)
+    yield from claim_changes(old, new)
 
 
-def mutator_changes(old: Header, new: Header) -> Iterator[Change]:
+def limit_changes(old: Header, new: Header) -> Iterator[Change]:
+    """All changes but those of the oracles' words."""
     for name, before in old.components.mutators.items():
         after = new.components.mutators.get(name, before)
         if (before.region, before.limits) != (after.region, after.limits):
             yield Change(f"the limits of the mutator '{name}'", _reach(before), _reach(after))
         elif before.region != "ball":  # in the ball, no option changes what is claimed
             yield from _option_changes(old, new, "mutator", name)
-
-
-def oracle_changes(old: Header, new: Header) -> Iterator[Change]:
-    for name in filter(new.components.oracles.__contains__, old.components.oracles):
-        if not (_says_the_same(old, new, name) and _says_the_same(new, old, name)):
-            claims = (
-                f'"{_claim_of(header, name) or header.components.claim}"' for header in (old, new)
-            )
-            yield Change(f"the claim of the oracle '{name}'", *claims)
+    for name in old.components.oracles:
         yield from _option_changes(old, new, "oracle", name)
 
 
-def context_of(header: Header) -> list[str]:
+def claim_changes(old: Header, new: Header) -> Iterator[Change]:
+    for name in old.components.oracles:
+        if not (_says_the_same(old, new, name) and _says_the_same(new, old, name)):
+            claims = (f'"{_claim_of(h, name) or h.components.claim}"' for h in (old, new))
+            yield Change(f"the claim of the oracle '{name}'", *claims)
+
+
+def _context_of(header: Header) -> list[str]:
     """What an oracle's words may depend on, although the oracle has not changed."""
     regions: list[str] = sorted({scope.region for scope in header.components.mutators.values()})
     return regions + [model.name for model in header.others["against"]]
@@ -58,7 +58,7 @@ def _says_the_same(one: Header, other: Header, oracle: str) -> bool:
         return ours.context != theirs.context or ours.claim == theirs.claim
     # A header from before declarations were stored has only all the claims in one text.
     is_among = f", and {ours.claim}, and " in f", and {other.components.claim}, and "
-    return is_among or ours.context != context_of(other)
+    return is_among or ours.context != _context_of(other)
 
 
 def _claim_of(header: Header, oracle: str) -> str | None:

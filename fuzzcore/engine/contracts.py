@@ -198,6 +198,8 @@ class Scheduler(Component, ABC):
 
     #: Whether all seeds are picked equally often, whatever was found.
     unguided = False
+    #: Whether the engine may take some turns for seeds that have had no real attempt yet.
+    completes_attempts = False
 
     @abstractmethod
     def select(self, queue: "Queue", count: int, rng: torch.Generator) -> Tensor:

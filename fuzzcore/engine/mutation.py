@@ -49,7 +49,10 @@ class Parents:
     @cached_property
     def notes(self) -> Tensor:
         """`[rows, note_size]`: the entry's, in the `transform` region. Zeros for a seed."""
+        # The shelf has no room for the notes of a mutator whose parents are always seeds.
         notes = self._shelf.notes[:, : self._note_size]
+        if missing := self._note_size - notes.shape[1]:
+            notes = torch.nn.functional.pad(notes, (0, missing))
         return self._shelved(notes, notes.new_zeros((len(self), self._note_size)))
 
     @cached_property

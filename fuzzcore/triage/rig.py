@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fuzzcore.campaign import health
 from fuzzcore.campaign.code import Code, asking_for_code, load_code, settings_for
 from fuzzcore.campaign.declarations import require_unchanged
 from fuzzcore.campaign.first_run import first_run
@@ -18,18 +19,21 @@ from fuzzcore.campaign.meeting import meet
 from fuzzcore.campaign.revival import ball_and_seeds, prepared_from
 from fuzzcore.campaign.running import running
 from fuzzcore.campaign.settings import Settings
+from fuzzcore.campaign.wiring import require_several_classes
 from fuzzcore.corpus.contents import Contents
 from fuzzcore.corpus.findings import Entry
 from fuzzcore.corpus.schema import Header
+from fuzzcore.corpus.seeds import same_scores
 from fuzzcore.engine.batches import Samples
 from fuzzcore.engine.evidence import Judge
-from fuzzcore.engine.examiner import Examiner
+from fuzzcore.engine.examiner import Examiner, classes_of
 from fuzzcore.engine.guards import GuardedMutator
 from fuzzcore.engine.isolation import Isolator
 from fuzzcore.engine.results import Results
 from fuzzcore.engine.setup import Setup
 from fuzzcore.errors import InputError, ModelError, Unavailable
 from fuzzcore.inputs.seeds import Seeds, expand
+from fuzzcore.inputs.space import Space
 from fuzzcore.target.anatomy import Anatomy
 from fuzzcore.target.insight import Insight
 from fuzzcore.target.machine import choose_device
@@ -136,16 +140,17 @@ def rigged(
     entries: Sequence[Entry],
     has_mutators: bool,
 ) -> Iterator[Rig]:
-    """The seeds of `entries` are run."""
+    """The seeds of `entries` are run, and enough others to refuse a model with one answer."""
     header, device = contents.header, choose_device(settings.device)
     ball, stored = ball_and_seeds(contents, device)
-    has_weights, ids = code.has_weights_of(header), np.unique([entry.seed for entry in entries])
+    has_weights, ids = code.has_weights_of(header), _seeds_to_run(contents, entries)
     is_known = has_weights and definition_digest(code.model) == header.definition_digest
     with running(code.model, ball.space.shape, device, settings, code.others) as target:
         if is_known:
             target.recall(header.habits)
         target.is_unsteady = has_weights and header.habits["is_unsteady"]
         some = first_run(target, prepared_from(contents, ids), ball.space, settings, device)
+        _require_several_answers(contents, target, some, stored, ball.space)
         seeds = _with_answers(stored, some, torch.from_numpy(ids).to(device), target)
         anatomy = Anatomy.from_facts(header.anatomy) if header.anatomy and is_known else None
         insight = Insight(target, some, settings.layers if is_known else None, anatomy)
@@ -159,10 +164,46 @@ def rigged(
         is_same = has_weights and seeds.scores.shape == stored.scores.shape
         is_same = is_same and (
             header.habits["is_unsteady"]
-            or seeds.scores.allclose(stored.scores, rtol=1e-3, atol=1e-3, equal_nan=True)
+            or bool(same_scores(seeds.scores.cpu().numpy(), contents.table.scores).all())
         )
         by_name = {mutator.name: mutator for mutator in mutators}
         yield Rig(setup, seeds, code, examiner, Isolator(examiner), by_name, is_same)
+
+
+def _seeds_to_run(contents: Contents, entries: Sequence[Entry]) -> NDArray[np.int64]:
+    """Those of `entries` and, if they are not of two classes, one more of each of two."""
+    table, ids = contents.table, np.unique([entry.seed for entry in entries]).astype(np.int64)
+    usable = np.flatnonzero(table.usable)
+    if table.labels.ndim > 1:
+        return ids if len(ids) else usable[:1]
+    if len(np.unique(table.labels[ids])) > 1:
+        return ids
+    firsts = np.unique(table.labels[usable], return_index=True)[1]
+    return np.union1d(ids, usable[firsts[:2]])
+
+
+def _require_several_answers(
+    contents: Contents, target: Target, some: Seeds, stored: Seeds, space: Space
+) -> None:
+    """All seeds are run only if `some` get no two classes, or no finite answer."""
+    table, has_classes = contents.table, stored.task == "classification"
+
+    def answers(scores: Tensor) -> Tensor:
+        """Classes or, in a regression, 0. Either is -1 where the scores are not finite."""
+        return classes_of(scores) if has_classes else scores.isfinite().all(1).long() - 1
+
+    needed = min(2, len(np.unique(table.labels[table.whole]))) if has_classes else 1
+    if (answers(some.scores).unique() >= 0).sum() >= needed:
+        return
+    whole = torch.from_numpy(table.whole).to(stored.compact.device)
+    given = answers(health.score_seeds(target, stored.compact[whole], space))
+    if (given < 0).all():
+        raise InputError(
+            "the model returns NaN or infinity for every seed.",
+            "Check that its weights are loaded, and its --mean and --std.",
+        )
+    if has_classes:
+        require_several_classes(given, stored.labels[whole])
 
 
 def another_model(contents: Contents) -> InputError:

@@ -22,6 +22,7 @@ from fuzzcore.errors import (
     is_out_of_memory,
     log,
 )
+from fuzzcore.paths import without_folders
 
 
 class GuardedMutator(Guarded[Mutator]):
@@ -203,7 +204,7 @@ class GuardedMutator(Guarded[Mutator]):
 
     def describe(self, notes: Sequence[float]) -> str:
         with self.blamed():
-            return str(self.component.describe(notes) or self.name)
+            return without_folders(str(self.component.describe(notes) or self.name))
 
     def learn(self, gains: Tensor) -> None:
         with self.blamed():

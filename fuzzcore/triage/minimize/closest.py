@@ -19,6 +19,7 @@ from fuzzcore.triage.rig import Rig
 _RUNS_IF_UNSTEADY = 4
 #: Where an example fails only in the search's own batch: how far back to try it again.
 _RETREATS = (0.0, 0.03, 0.1, 0.3)
+_MINIMISED = ", then minimised"
 
 
 class Tried(NamedTuple):
@@ -42,6 +43,7 @@ class Closest:
         """`tick` is told of the queries that are about to be made, and may raise."""
         self.rig, self.entries, self.tick = rig, entries, tick
         self._first = rig.samples(entries, examples)
+        self._mutator = rig.mutators.get(entries[0].mutator)
         self._oracle = [judge.name for judge in rig.judges].index(entries[0].oracle)
         self._outcomes = np.array([entry.outcome for entry in entries])
         self.seeds, self.inputs = self._first.seeds, self._first.inputs.clone()
@@ -50,18 +52,22 @@ class Closest:
         first = self.samples(self.inputs, every, self.notes)
         self.distances, self._bulks = first.distances, self._bulk(first, every)
         tick(len(entries))
-        results, scores = rig.judge(first, entries[0].mutator)
+        results, scores = rig.judge(replace(first, tight=True), entries[0].mutator)
         #: Those that reproduce.
         self.rows = every[self._holds(results, every)]
-        self.leads = Leads(entries, scores)
-        self.has_leads = not rig.target.gives_labels and bool(scores[self.rows].isfinite().all())
+        units = [rig.setup.seeds.score_unit, *(model.score_unit for model in rig.setup.against)]
+        self.leads = Leads(entries, scores, units)
+        self.has_leads = not (
+            rig.target.gives_labels or is_nonfinite(entries[0]) or scores[self.rows].isnan().any()
+        )
 
     def offer(self, inputs: Tensor, rows: Tensor, notes: Tensor | None = None) -> Tried:
         """Candidates for these rows, which may repeat. The closer ones that hold are kept."""
         self.tick(len(rows))
         samples = self.samples(inputs, rows, self.notes[rows] if notes is None else notes)
         results, scores = self.rig.judge(samples, self.entries[0].mutator)
-        holds, leads = self._holds(results, rows), self.leads(scores, rows)
+        holds = self._holds(results, rows) & self._are_claimed(samples)
+        leads = self.leads(scores, rows)
         if self.has_leads and self.leads.are_classes:  # or rounding might make it another class
             holds &= leads >= LEAST_SEVERITY
         distances, bulks, best = samples.distances, self._bulk(samples, rows), self.distances[rows]
@@ -86,6 +92,8 @@ class Closest:
                 inputs = self.inputs[rows].lerp(first.inputs[rows], retreat)
                 samples = self.samples(inputs, rows, self.notes[rows])
                 results, holds = self._again(samples, rows)
+                if retreat:  # no offer has checked these
+                    holds &= self._are_claimed(samples)
                 found |= self._evidence(samples, results, rows, holds)
                 rows = rows[~holds]
         return found
@@ -100,7 +108,17 @@ class Closest:
             distances=ball.distances(inputs, seeds),
             mutant_rows=torch.arange(len(rows), device=rows.device),
             notes=notes,
+            tight=False,  # a new example must fail by the campaign's own rule
         )
+
+    def _are_claimed(self, samples: Samples) -> Tensor:
+        """`[rows]` bool: those that a campaign would have run. `simplify` asks `admits` itself."""
+        kept = samples
+        if self._mutator and samples.region == "ball":
+            kept = self._mutator.admitted(kept)
+        kept = self.rig.examiner.screen(kept)
+        are_kept = torch.zeros_like(samples.seed_ids, dtype=torch.bool)
+        return are_kept.index_fill_(0, kept.mutant_rows, True)
 
     def _bulk(self, samples: Samples, rows: Tensor) -> Tensor:
         """Of two that are equally far, the one with fewer changes or steps is the simpler."""
@@ -125,7 +143,7 @@ class Closest:
     def _evidence(
         self, samples: Samples, results: Results, rows: Tensor, holds: Tensor
     ) -> dict[int, tuple[Entry, NDArray[Any]]]:
-        setup, mutator = self.rig.setup, self.rig.mutators.get(self.entries[0].mutator)
+        setup = self.rig.setup
         examples = setup.space.compact(samples.inputs).cpu().numpy()
         changes = setup.space.changes(samples.inputs, samples.seeds)
         sureness = confidences(results.scores, setup.seeds.scores[:TELLING_ROWS].cpu().numpy())
@@ -134,14 +152,29 @@ class Closest:
             old, notes = self.entries[row := int(rows[place])], samples.notes[place].tolist()
             entry = replace(
                 old,
+                symptom=results.raised[place] or old.symptom,
                 label=plain(results.labels[place]),
                 predicted=plain(results.predicted[place]),
                 against=plain(results.against[place]),
                 confidence=sureness[place] if setup.task == "classification" else None,
                 distance=min(old.distance, float(results.distances[place])),
-                steps=changes[place] or (mutator.describe(notes) if mutator else old.steps),
-                notes=notes if mutator else old.notes,
+                steps=changes[place] or self._steps(old, notes),
+                notes=notes if self._mutator else old.notes,
                 checksum=checksum_of(examples[place]),
             )
             evidence[row] = entry, examples[place]
         return evidence
+
+    def _steps(self, old: Entry, notes: Sequence[float]) -> str:
+        """In the ball, the new example is no longer what its mutator made."""
+        if self._mutator and old.region != "ball":
+            return self._mutator.describe(notes)
+        return old.steps.removesuffix(_MINIMISED) + _MINIMISED
+
+
+def is_nonfinite(entry: Entry) -> bool:
+    """Whether some model's answer is NaN or infinite, so that its scores point nowhere."""
+    return any(
+        answer == -1 if isinstance(answer, int) else any(isinstance(v, str) for v in answer)
+        for answer in (entry.predicted, *entry.against)
+    )

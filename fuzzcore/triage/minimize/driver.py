@@ -18,14 +18,15 @@ from fuzzcore.corpus.access import snapshot
 from fuzzcore.corpus.contents import Contents
 from fuzzcore.corpus.findings import Entry
 from fuzzcore.corpus.records import Record
+from fuzzcore.corpus.schema import SUMMARY
 from fuzzcore.corpus.store import Store
-from fuzzcore.corpus.summary import Stopped
+from fuzzcore.corpus.summary import Stopped, Summary
 from fuzzcore.engine.pulse import Halt
 from fuzzcore.errors import Interrupted, ModelRaised, log
 from fuzzcore.inputs.gather import Progress, silently
 from fuzzcore.result import Result
 from fuzzcore.triage.minimize import shrinking, slopes
-from fuzzcore.triage.minimize.closest import Closest
+from fuzzcore.triage.minimize.closest import Closest, is_nonfinite
 from fuzzcore.triage.minimize.descent import WITH_GRADIENTS, WITH_PROBES, descend
 from fuzzcore.triage.rig import Rig, another_model, code_without_search, rigged
 
@@ -88,12 +89,16 @@ class _Job:
         rows = min(self.rig.target.batch_size, self.rig.target.step_rows)
         rows = int(max(1, min(rows, self.given.get("queries", math.inf) / _USUAL_QUERIES)))
 
-        def kind(entry: Entry) -> tuple[str, str]:
-            return entry.oracle, entry.mutator * (entry.mutator in self.rig.mutators)
+        def kind(entry: Entry) -> tuple[str, str, bool]:
+            is_special = entry.mutator in self.rig.mutators or self._has_limits(entry)
+            return entry.oracle, entry.mutator * is_special, is_nonfinite(entry)
 
         for _, own in itertools.groupby(sorted(self.todo, key=kind), kind):
             while part := list(itertools.islice(own, rows)):
                 yield part
+
+    def _has_limits(self, entry: Entry) -> bool:
+        return bool(self.contents.header.components.mutators[entry.mutator].limits)
 
     def _tick(self, coming: int) -> None:
         self.queries += self.rig.target.take_queries()
@@ -111,13 +116,23 @@ class _Job:
             if missing > _MOST_MISSING * len(closest.entries) and not self.rig.target.is_unsteady:
                 raise another_model(self.contents)
             log.warning(f"{missing:,} findings do not reproduce here, and are left as they are.")
-        if mutator := self.rig.mutators.get(closest.entries[0].mutator):
-            if mutator.component.region == "transform":
-                shrinking.simplify(closest, mutator)
+        first = closest.entries[0]
+        mutator = self.rig.mutators.get(first.mutator)
+        if mutator and first.region == "transform":
+            shrinking.simplify(closest, mutator)
             return
-        if not len(rows := closest.rows):
+        # Only its mutator knows how far a relabelled example may move and keep that label.
+        if not len(closest.rows) or any(map(self.contents.is_relabelled, closest.entries)):
             return
         shrinking.approach(closest)
+        # Without `admits` to check a mutator's limits, each value may only move back to the seed.
+        if not self._has_limits(first) or (mutator and mutator.has_admits):
+            self._descend(closest)
+        shrinking.revert(closest)
+        shrinking.approach(closest)
+
+    def _descend(self, closest: Closest) -> None:
+        rows = closest.rows
         before = closest.distances.clone()
         if closest.has_leads and not self.given.get("black_box") and self.rig.has_gradients():
             with suppress(ModelRaised):
@@ -128,18 +143,34 @@ class _Job:
         is_misled = (closest.distances[rows] > (1 - _LEAST_GAIN) * before[rows]).all()
         if not closest.has_leads or (is_misled and not closest.leads.are_classes):
             descend(closest, rows, slopes.Probing(by_leads=False), WITH_PROBES)
-        shrinking.revert(closest)
-        shrinking.approach(closest)
 
     def _save(self, closest: Closest, is_done: bool) -> None:
-        better, changes = closest.confirmed(), dict[str, Record]()
+        # A milder transformation may be one that was dismissed, and must not hide this one.
+        confirmed, dismissals = closest.confirmed().items(), self.contents.dismissals
+        better = {row: found for row, found in confirmed if found[0] not in dismissals}
+        changes = dict[str, Record]()
         for row, old in enumerate(closest.entries):
             entry, example = better.get(row, (old, None))
             self.entries[entry.key] = entry = replace(entry, minimized=is_done)
             changes |= entry.records(example)
-        self.store.commit(changes)
+        self.store.commit(changes | {SUMMARY: self._summary().record()})
         self.done += is_done * len(closest.entries)
         self.improved += len(better)
+
+    def _summary(self) -> Summary:
+        """A closer example may break a claim of `verify`."""
+        contents = self.contents
+        entries = [self.entries.get(entry.key, entry) for entry in contents.entries]
+        with snapshot(self.store.path) as records:
+            summary = records.read(SUMMARY, Summary.from_record)
+        now = replace(contents, entries=entries).summary()
+        return replace(summary, claims=now.claims, doubts=now.doubts)
+
+
+def _needs_mutator(entry: Entry, contents: Contents) -> bool:
+    declared = contents.header.components.declared.get(f"mutator/{entry.mutator}")
+    has_admits = declared is not None and declared.admits
+    return entry.region == "transform" or has_admits or contents.is_relabelled(entry)
 
 
 def minimize(corpus: Path, flags: Mapping[str, Any], progress: Progress = silently) -> Minimization:
@@ -152,7 +183,7 @@ def minimize(corpus: Path, flags: Mapping[str, Any], progress: Progress = silent
         if not entries:
             return Minimization(0, 0, 0, None, None, 0, 0.0, None)
         todo = [entry for entry in entries if not entry.minimized] or entries
-        own = {e.mutator for e in todo if e.region == "transform" or contents.is_relabelled(e)}
+        own = {entry.mutator for entry in todo if _needs_mutator(entry, contents)}
         loading = {key: value for key, value in given.items() if key != "black_box"}
         settings, code = code_without_search(contents.header, loading, corpus, "minimize", own)
         with (

@@ -12,11 +12,12 @@ _LEAST_SHARE = 1e-30
 
 
 class Leads:
-    def __init__(self, entries: Sequence[Entry], scores: Tensor) -> None:
-        """`scores` are the examples' own: `[rows, models, outputs]`."""
+    def __init__(self, entries: Sequence[Entry], scores: Tensor, units: Sequence[float]) -> None:
+        """`scores` are the examples' own: `[rows, models, outputs]`. Each model has a unit."""
         self._outcomes = torch.tensor([entry.outcome for entry in entries], device=scores.device)
         self._classes = scores.argmax(2, keepdim=True)
         self._are_shares = [are_probabilities(own.cpu().numpy()) for own in scores.unbind(1)]
+        self._units = units
         outputs = scores.shape[2]
         #: Whether every outcome is a class. Otherwise it is taken for an output's direction.
         self.are_classes = all(e.outcome % outputs in (e.predicted, *e.against) for e in entries)
@@ -30,9 +31,11 @@ class Leads:
         return chosen * (2 * (outcomes % 2) - 1)
 
     def _margins(self, scores: Tensor, rows: Tensor) -> Tensor:
-        """Every model is to keep its answer."""
-        pairs = zip(scores.unbind(1), self._are_shares, strict=True)
-        logits = torch.stack([s.clamp(min=_LEAST_SHARE).log() if log else s for s, log in pairs], 1)
+        """Every model is to keep its answer. Margins do not depend on the scale of its scores."""
+        columns = zip(scores.unbind(1), self._are_shares, self._units, strict=True)
+        logits = torch.stack(
+            [s.clamp(min=_LEAST_SHARE).log() if log else s / unit for s, log, unit in columns], 1
+        )
         classes = self._classes[rows]
         others = logits.scatter(2, classes, -torch.inf).amax(2)
         return (logits.gather(2, classes).squeeze(2) - others).amin(1)
