@@ -49,10 +49,14 @@ def rotated(image, degrees, mode="grid-constant"):
 
 
 CONTINUOUS = {
-    "rotate:low=-200,high=170": rotated,
-    "rotate:low=80,high=100,border=mirror": lambda image, a: rotated(image, a, "reflect"),
-    "scale:low=0.3,high=2.5": lambda image, a: warped(image, [[1 / a, 0], [0, 1 / a]]),
-    "shear:low=-1,high=1.2,border=edge": lambda image, a: warped(
+    "rotate:low=-200,high=170,sampling=nearest": rotated,
+    "rotate:low=80,high=100,border=mirror,sampling=nearest": lambda image, a: rotated(
+        image, a, "reflect"
+    ),
+    "scale:low=0.3,high=2.5,sampling=nearest": lambda image, a: warped(
+        image, [[1 / a, 0], [0, 1 / a]]
+    ),
+    "shear:low=-1,high=1.2,border=edge,sampling=nearest": lambda image, a: warped(
         image, [[1, 0], [a, 1]], "nearest"
     ),
     "contrast:low=0.2,high=3": lambda image, a: np.rint(image * a).clip(0, 255),
@@ -87,6 +91,7 @@ def test_no_amount_gives_an_image_that_the_sweep_has_not_run(spec, size):
     [
         *("translate:low=-2,high=3", "reflect:low=0", "occlude:high=3", "blur:high=5", "jpeg"),
         *("median:high=5", "erode:high=4", "dilate:high=4", "motion:high=5", "contrast"),
+        *("rotate:low=-2,high=2", "scale", "shear:border=edge"),
         *("fog:mask=1", "rain:mask=2", "shear:sampling=nearest,low=-1,high=1"),
         *("scale:sampling=nearest,low=0.5,high=2", "rotate:sampling=nearest,low=-90,high=90"),
     ],
@@ -109,7 +114,9 @@ def test_a_failure_within_a_hundredth_of_a_degree_is_found():
     images = [rotated(image, angle).tobytes() for angle in np.arange(7, 9, 0.005)]
     planted = {next(each for each in images[1:-1] if images.count(each) == 1)}
     model = Recorder(lambda levels: levels.tobytes() in planted)
-    (result,) = fuzzcore.sweep(model, (image, [0]), mutator="rotate", corpus="c").results
+    (result,) = fuzzcore.sweep(
+        model, (image, [0]), mutator="rotate:sampling=nearest", corpus="c"
+    ).results
     assert result["verdict"] == "refuted"
     assert rotated(image, result["parameter"]).tobytes() in planted
     (finding,) = fuzzcore.open("c").findings()
@@ -130,7 +137,7 @@ def test_verdicts_and_smallest_amounts_are_those_of_brute_force(cli):
 
 
 def test_a_limit_gives_unknown_and_the_sweep_goes_on_to_the_same_end(cli):
-    sweep = *SWEEP, "--mutator", "rotate:low=-25,high=25", "--json"
+    sweep = *SWEEP, "--mutator", "rotate:low=-25,high=25,sampling=nearest", "--json"
     whole = cli(*sweep)
     assert "cases to run" in whole.err
     part = cli(*sweep, "-o", "c", "--samples", 100).json
@@ -177,6 +184,18 @@ def test_a_regression_is_swept_and_an_abstention_is_no_proof():
         return np.where(x.max((1, 2, 3))[:, None] == 1, np.nan, [1.0, 0.0])
 
     result = fuzzcore.sweep(unsure, (x, [0, 0]), mutator=options["mutator"])
+    assert [each["verdict"] for each in result.results] == ["proved", "refuted"]
+
+    class Shy(fuzzcore.Oracle):
+        def __init__(self, setup):
+            pass
+
+        def judge(self, trial):
+            unsure = trial.scores.isnan().any(1)
+            return fuzzcore.Verdict(torch.zeros_like(unsure), abstained=unsure)
+
+    options |= {"oracle": "shy", "plugin": offering(oracles={"shy": Shy})}
+    result = fuzzcore.sweep(unsure, (x, [0, 0]), **options)
     assert [each["verdict"] for each in result.results] == ["proved", "unknown"]
 
 
@@ -204,7 +223,6 @@ def test_a_plugin_that_lists_its_amounts_can_be_swept():
     [
         ("fog", "fog:mask=1"),
         ("noise", "does not list its critical parameters"),
-        ("rotate:sampling=bilinear", "sampling=nearest"),
         ("sphere", "no transformation"),
     ],
 )

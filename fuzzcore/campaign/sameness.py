@@ -1,20 +1,28 @@
 """Whether a model with a campaign's weights is the campaign's model. Its answers tell."""
 
+import hashlib
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from fuzzcore.campaign import health
 from fuzzcore.campaign.code import Code
+from fuzzcore.campaign.session import Session
+from fuzzcore.corpus.claims import Claims
 from fuzzcore.corpus.contents import Contents
-from fuzzcore.corpus.schema import Header
+from fuzzcore.corpus.schema import CLAIMS, Header
+from fuzzcore.corpus.seeds import same_scores
 from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.setup import Setup
-from fuzzcore.errors import InputError
+from fuzzcore.errors import InputError, log
 from fuzzcore.target.model import definition_digest, weights_digest
 from fuzzcore.target.survey import survey
 from fuzzcore.target.target import Target
 
 _SEEDS_FOR_BLACK_BOX = 16
+#: Another machine or batch size moves scores by less than this share of the largest.
+_ROUNDING = 2e-5
 
 
 class ChangedModel(InputError):
@@ -48,32 +56,65 @@ def may_differ(header: Header, code: Code, is_requeued: bool) -> bool:
 def require_same_behaviour(contents: Contents, code: Code, engine: Engine, queries: float) -> None:
     """It runs the model only if that may have changed."""
     header, model, setup = contents.header, code.model, engine.setup
-    digests = weights_digest(model), definition_digest(model)
-    if model.black_box or digests != (header.weights_digest, header.definition_digest):
-        ids = setup.seeds.some(_SEEDS_FOR_BLACK_BOX if model.black_box else len(setup.seeds))
-        ids = ids[torch.tensor(contents.table.whole, device=ids.device)[ids]]
-        if len(ids):
-            health.reserve_queries(engine.examiner.target, queries, len(ids))
-            _require_same_answers(header, engine.examiner.target, setup, ids)
-        _require_same_layers(header, engine.examiner.target, setup)
+    is_same_weights = weights_digest(model) == header.weights_digest
+    is_same_file = code.fingerprint is not None and code.fingerprint == header.fingerprint
+    if is_same_weights and is_same_file and not model.black_box:
+        return
+    # Code may read a setting that no digest covers. A proof must not outlive a change to that.
+    is_for_proofs = any(scope.idle for scope in header.components.mutators.values())
+    is_for_proofs = is_for_proofs and queries > 2 * len(setup.seeds)
+    is_same = is_same_weights and definition_digest(model) == header.definition_digest
+    if is_same and not (model.black_box or is_for_proofs):
+        return
+    is_sampled = model.black_box and not is_for_proofs
+    ids = setup.seeds.some(_SEEDS_FOR_BLACK_BOX if is_sampled else len(setup.seeds))
+    ids = ids[torch.tensor(contents.table.whole, device=ids.device)[ids]]
+    if len(ids):
+        health.reserve_queries(engine.examiner.target, queries, len(ids))
+        drift = _require_same_answers(header, engine.examiner.target, setup, ids)
+        if not is_sampled:
+            contents.claims.answers = drift
+            _renew(contents.claims, "answers have", answers=drift)
+    _require_same_layers(header, engine.examiner.target, setup)
 
 
-def _require_same_answers(header: Header, target: Target, setup: Setup, ids: Tensor) -> None:
-    """Equal weights in other code may be another model, as may a black box."""
+def lapse_proofs(session: Session, code: Code) -> None:
+    """Open the claims again that were proved of other code. The next commit stores that."""
+    if session.claims.all:
+        _renew(session.claims, "code has", definition=definition_digest(code.model))
+        session.pending[CLAIMS] = session.claims.record(session.header)
+
+
+def _renew(claims: Claims, what: str, **subject: str | None) -> None:
+    if lapsed := [name for name, claim in claims.all.items() if claim.renew(**subject)]:
+        log.info(
+            f"the model's {what} changed, so these claims are open again: {', '.join(lapsed)}."
+        )
+
+
+def _require_same_answers(header: Header, target: Target, setup: Setup, ids: Tensor) -> str | None:
+    """Equal weights in other code may be another model, as may a black box.
+
+    Returns a digest of answers that pass as the same, but that differ by more than rounding.
+    """
     compact, before = setup.seeds.compact, setup.seeds.scores
     if len(ids) < len(compact):
         compact, before = compact[ids], before[ids]
     health.choose_layout(target, compact)
-    scores = health.score_seeds(target, compact, setup.space)
-    same = torch.zeros(len(ids), dtype=torch.bool)
-    if scores.shape == before.shape:
-        same = scores.isclose(before, rtol=1e-3, atol=1e-3, equal_nan=True).all(1)
-    if not (same.all() or (target.is_unsteady and scores.shape == before.shape)):
+    now, stored = (
+        health.score_seeds(target, compact, setup.space).cpu().numpy(),
+        before.cpu().numpy(),
+    )
+    same = same_scores(now, stored) if now.shape == stored.shape else np.zeros(len(ids), np.bool_)
+    if not (same.all() or (target.is_unsteady and now.shape == stored.shape)):
         likeness = "stands for" if target.is_closed else "has the weights of"
         raise ChangedModel(
             f"the model {likeness} {header.model}, "
             f"but answers differently on {(~same).sum():,} of {len(same):,} seeds.",
         )
+    largest = np.abs(stored[np.isfinite(stored)]).max(initial=0)
+    is_close = np.allclose(now, stored, rtol=0, atol=_ROUNDING * largest, equal_nan=True)
+    return None if is_close else hashlib.sha256(now.tobytes()).hexdigest()
 
 
 def _require_same_layers(header: Header, target: Target, setup: Setup) -> None:

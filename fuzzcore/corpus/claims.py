@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import reduce
 from typing import Any, Self
 
 import numpy as np
@@ -54,6 +55,15 @@ class Terms:
     radius: float | None = None
     time: float | None = None
     bounds: str | None = None
+    #: A digest of the model's answers for the seeds, if those have drifted from the stored ones.
+    answers: str | None = None
+    #: A digest of what else the proofs rest on: the traced network, or the models of --against.
+    basis: str | None = None
+
+    @property
+    def subject(self) -> tuple[str, str, str]:
+        """Proofs with equal subjects are about the same model."""
+        return self.definition, self.answers or "", self.basis or ""
 
 
 @dataclass
@@ -67,23 +77,59 @@ class Claim:
         return cls(terms, np.zeros(seeds, _SEED))
 
     def united(self, other: Self) -> Self:
-        if self.terms.definition != other.terms.definition:
-            return self
+        """For each seed, the further of the two."""
         both = np.stack([self.seeds, other.seeds])
         return replace(self, seeds=np.sort(both, axis=0, order=_COLUMNS[:-1])[1])
+
+    def renew(self, **subject: str | None) -> bool:
+        """Set these parts of its subject. If that changes it, every seed is open again.
+
+        Returns whether any work was lost.
+        """
+        before, self.terms = self.terms.subject, replace(self.terms, **subject)  # type: ignore[arg-type]
+        return self.terms.subject != before and self.reopen()
+
+    def reopen(self) -> bool:
+        had_work = bool(self.seeds["standing"].any() or self.seeds["cursor"].any())
+        self.seeds[:] = 0
+        return had_work
 
 
 @dataclass
 class Claims:
     #: By the mutator that names the claim's region.
     all: dict[str, Claim] = field(default_factory=dict)
+    #: As `Terms.answers`, for the model that is loaded. It is not stored.
+    answers: str | None = None
 
     @classmethod
-    def union(cls, parts: Iterable[Self]) -> Self:
-        united: dict[str, Claim] = {}
+    def union(cls, parts: Iterable[Self], definitions: Iterable[str] = ()) -> Self:
+        """`definitions` are those of other versions of the model's code that are merged in.
+
+        Nothing tells which version is the current one, so a proof must hold for each.
+        """
+        groups: dict[str, dict[tuple[str, ...], list[Claim]]] = {}
         for name, claim in (item for part in parts for item in part.all.items()):
-            united[name] = united.get(name, claim).united(claim)
-        return cls(dict(sorted(united.items())))
+            groups.setdefault(name, {}).setdefault(claim.terms.subject, []).append(claim)
+        every = {*definitions, *(subject[0] for own in groups.values() for subject in own)}
+        united = {}
+        for name, own in sorted(groups.items()):
+            versions = [reduce(Claim.united, own[subject]) for subject in sorted(own)]
+            united[name] = claim = reduce(Claim.united, versions)
+            is_covered = every == {subject[0] for subject in own}
+            if len(versions) > 1 or not is_covered:
+                are_proved = [each.seeds["standing"] == Standing.PROVED for each in versions]
+                is_kept = np.all(are_proved, 0) & is_covered
+                united[name] = claim = replace(claim, seeds=claim.seeds.copy())
+                claim.seeds[~is_kept & (claim.seeds["standing"] != Standing.BROKEN)] = 0
+        return cls(united)
+
+    @classmethod
+    def merged(cls, parts: Sequence[tuple[Header, Self]]) -> Self:
+        """Of several campaigns. One without claims may still have tested other code."""
+        known = {header.definition_digest for header, claims in parts if claims.all}
+        others = {header.definition_digest for header, _ in parts} - known
+        return cls.union((claims for _, claims in parts), others)
 
     def reopened(self) -> Self:
         """For another model."""

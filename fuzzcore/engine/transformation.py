@@ -3,8 +3,7 @@
 import math
 import struct
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -35,8 +34,6 @@ class Transformation(Mutator):
     neutral = 0.0
     #: Whether it moves pixels, instead of changing their values.
     geometric = False
-    #: Options that a sweep sets, unless the user does.
-    sweep_options: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, setup: Setup, low: float, high: float, grain: float | None = None) -> None:
         """Amounts are multiples of `grain`: by default a power of ten that gives 100 or more."""
@@ -84,7 +81,8 @@ class Transformation(Mutator):
 
     def critical(self, image: Tensor) -> Tensor:
         """For a sweep: `[cases]` amounts, or `[cases, 3]` parameters, that give every result which
-        the range can give for this seed. `apply` gets them in the same dtype.
+        the range can give for this seed, and so all that a campaign draws. `apply` gets them in the
+        same dtype.
         """
         raise ValueError("it does not list its critical parameters.")
 

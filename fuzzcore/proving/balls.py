@@ -13,7 +13,7 @@ from torch import Tensor
 from fuzzcore.corpus.claims import Standing
 from fuzzcore.engine.batches import Samples
 from fuzzcore.engine.findings import Leads
-from fuzzcore.errors import InputError
+from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.seeds import expand
 from fuzzcore.proving.job import Job
@@ -34,10 +34,21 @@ class Balls:
         self._ball = Ball(self._setup.space, "linf", self._terms.radius or 0)
         self._standings = job.claim.seeds["standing"]
         self._target = job.engine.examiner.target
+        self._is_alone = self._are_alone() & job.usable
+        if (alone := int(self._is_alone.sum())) == job.usable.sum():
+            raise InputError(
+                f"no seed has another input within {self._ball}, so there is nothing to prove."
+                + self._ball.domain_words(),
+                "Pass a larger --radius, or free some features with --features.",
+            )
+        if alone:
+            log.info(f"{alone:,} seeds have no other input within {self._ball}, so stay unknown.")
         some = np.flatnonzero(job.usable)[:4].tolist()
         self._solver = Solver.of(
             self._target, self._setup.shape, list(map(self._property, some)), self._terms.bounds
         )
+        if job.claim.renew(basis=self._solver.network.digest()):
+            log.info(f"the proofs of '{job.name}' are not of this network, so they are made again.")
 
     def learn(self, seed: int, example: NDArray[Any] | None) -> None:
         """Of a stored finding. One within this ball leaves nothing to verify."""
@@ -49,7 +60,7 @@ class Balls:
     def run(self) -> None:
         job, seeds, most = self._job, self._job.claim.seeds, self._terms.time or math.inf
         for seconds in sorted({min(_FIRST_SECONDS, most), most}):
-            is_open = job.usable & (self._standings < Standing.PROVED)
+            is_open = job.usable & ~self._is_alone & (self._standings < Standing.PROVED)
             todo = np.flatnonzero(is_open & (seeds["seconds"] < seconds)).tolist()
             for done, seed in enumerate(todo):
                 task = f"Verifying, for up to {seconds:g}s a seed"
@@ -57,6 +68,16 @@ class Balls:
                 self._standings[seed] = self._decide(seed, seconds)
                 seeds["seconds"][seed] = seconds
                 job.mark_tried(seed)
+
+    def _are_alone(self) -> NDArray[np.bool_]:
+        """`[seeds]`: whether its box holds no other float32 input than the seed itself."""
+        parts, rows = [], self._target.step_rows
+        for start in range(0, len(self._setup.seeds), rows):
+            seeds = self._setup.seeds.inputs(slice(start, start + rows))
+            lower, upper = self._ball.box(seeds.double())
+            below, above = (seeds.nextafter(seeds + way) for way in (-torch.inf, torch.inf))
+            parts.append(((below < lower) & (above > upper)).flatten(1).all(1))
+        return torch.cat(parts).cpu().numpy()
 
     def _decide(self, seed: int, seconds: float) -> Standing:
         claim = self._property(seed)
@@ -67,8 +88,9 @@ class Balls:
             return Standing.BROKEN
         # An oracle may abstain where its conditions fail.
         samples = self._job.samples(self._fed(decision.example[None]), self._ids(seed, 1))
-        fails = self._job.engine.examiner.examine(samples)[1].failed.any()
-        return Standing.OFF_GRID if fails else Standing.UNDECIDED
+        results = self._job.engine.examiner.examine(samples)[1]
+        self._job.note_classes(samples, results)
+        return Standing.OFF_GRID if results.failed.any() else Standing.UNDECIDED
 
     def _is_found_on_grid(self, seed: int, claim: Property, example: Tensor) -> bool:
         """Rounded or, failing that, after more steps within the grid's own box."""

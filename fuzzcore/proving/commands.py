@@ -18,14 +18,17 @@ from fuzzcore.corpus.summary import Summary
 from fuzzcore.engine.limits import Limits
 from fuzzcore.errors import InputError, Interrupted, suggest
 from fuzzcore.inputs.ball import Ball
+from fuzzcore.inputs.domain import domain_words, warn_of_fixed_features
 from fuzzcore.inputs.gather import Progress, silently
+from fuzzcore.paths import without_folders
 from fuzzcore.proving.job import Job, Prover, proving
 from fuzzcore.proving.opening import opened_for
 from fuzzcore.proving.results import Proofs, Verification, proofs_of
-from fuzzcore.proving.sweep import Sweep
+from fuzzcore.proving.sweep import Sweep, amounts_in_words
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.registry.options import choose
+from fuzzcore.target.calls import set_deadline
 
 _USUAL_SECONDS, _USUAL_BOUNDS = 60.0, "backward"
 _LIMITS = ("samples", "queries", "time")
@@ -40,12 +43,13 @@ def sweep(flags: Mapping[str, Any], progress: Progress = silently) -> Proofs:
             "Pass one such as rotate:low=-5,high=5. For another, repeat it with the same -o.",
         )
     registry = Registry(given.get("plugin", ()))
-    choice = choose(registry, "mutator", specs[0])
-    spec = choice.with_defaults(getattr(choice.offer.value, "sweep_options", {}))
+    spec = choose(registry, "mutator", specs[0]).with_defaults({})
 
     def terms(job: Job, definition: str) -> Terms:
         limits, claim = job.mutator.component.limits, job.session.header.components.claim
-        return Terms(f"Every result of {limits} {claim}.", definition)
+        domain = domain_words(job.engine.setup.space.facts(), "linf", None)
+        text = f"Every result of {limits} {claim}.{amounts_in_words(job)}{domain}"
+        return Terms(without_folders(text), definition)
 
     return _prove(spec, registry, given, {}, terms, limits, progress)
 
@@ -63,6 +67,7 @@ def verify(
         raise InputError(f"--bounds cannot be '{bounds}'.", suggest(bounds, METHODS))
     given = only("verify", VERIFY, flags)
     seconds = given.pop("time", _USUAL_SECONDS)
+    set_deadline(seconds)
     if vnnlib:
         for key in sorted(given.keys() - VNNLIB):
             name = "SEEDS" if key == "seeds" else f"--{key.replace('_', '-')}"
@@ -78,8 +83,10 @@ def verify(
 
     def terms(job: Job, definition: str) -> Terms:
         ball, claim = Ball(job.engine.setup.space, "linf", radius), job.session.header.components
-        text = f"Every input within {ball} of a seed {claim.claim}."
-        return Terms(text, definition, radius, seconds, bounds)
+        text = f"Every input within {ball} of a seed {claim.claim}.{ball.domain_words()}"
+        if radius != job.engine.setup.ball.radius or claim.searching:  # or a new corpus has told
+            warn_of_fixed_features(ball.space.facts(), "linf", radius)
+        return Terms(without_folders(text), definition, radius, seconds, bounds)
 
     spec, registry = f"{PROJECT}/box:radius={radius!r},as=verify", Registry(given.get("plugin", ()))
     ball = {"radius": radius, "norm": "linf"}
@@ -104,18 +111,20 @@ def _prove(
     with opened_for(spec, registry, given, ball) as (session, name, definition, storing):
         job, started = Job(session, name, progress), time.monotonic()
         claim = Claim.new(terms(job, definition), len(session.table))
+        claim.terms.answers = session.claims.answers
         if (old := session.claims.all.get(name)) and old.terms.definition == definition:
-            claim.seeds = old.seeds
+            claim.seeds, claim.terms.basis = old.seeds, old.terms.basis
             claim.seeds["seconds"] *= old.terms.bounds == claim.terms.bounds
         session.claims.all[name] = claim
         search = proving(session, [(job, _prover(job, limits, given.get("corpus")))])
         try:
             with storing() as store:
-                stopped = session.run(store, search).stopped
+                summary = session.run(store, search)
         except Interrupted as interruption:
             interruption.summary = proofs_of(job, time.monotonic() - started, "signal")
             raise
-        return proofs_of(job, time.monotonic() - started, stopped).gated(fail_above)
+        proofs = proofs_of(job, time.monotonic() - started, summary.stopped)
+        return proofs.gated(fail_above, bool(summary.doubts["one_class"]))
 
 
 def _prover(job: Job, limits: Limits, corpus: Path | None) -> Prover:
@@ -146,8 +155,7 @@ def resume_proofs(
 
     def instead(session: Session, definition: str) -> Search:
         for claim in session.claims.all.values():
-            if claim.terms.definition != definition:
-                claim.seeds[:], claim.terms.definition = 0, definition
+            claim.renew(definition=definition)
             if claim.terms.radius:
                 claim.terms.time = limits.time or claim.terms.time
         jobs = [Job(session, name, progress) for name in session.claims.all]

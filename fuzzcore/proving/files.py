@@ -31,8 +31,10 @@ def verify_file(
     model, device = _model_in_its_units(settings, specification), choose_device(settings.device)
     shape = _shape_of(model, specification.inputs, path)
     if not specification.properties:
-        log.warning(f"no input lies within the bounds of {path}, so it holds trivially.")
-        return Verification("unsat", None, None, 0, 0.0)
+        raise InputError(
+            f"no input lies within the bounds of {path}, so there is nothing to prove.",
+            "Check that each input's lower bound is at most its upper bound.",
+        )
     # Without a declared shape nothing is rearranged: the file counts in the model's own order.
     plain = replace(model, input_shape=None)
     with running(plain, shape, device, settings, {flag: [] for flag in OTHERS}) as target:

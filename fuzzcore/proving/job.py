@@ -74,7 +74,15 @@ class Job:
         """Count the samples, and store the confirmed leads."""
         results.count(self.engine.tally, self.number, is_unguided=False)
         self.mark_tried(results.seed_ids)
+        self.note_classes(samples, results)
         self.engine.keep(self.number, samples, results, leads)
+
+    def note_classes(self, samples: Samples, results: Results) -> None:
+        """Remember whether any input got another class than its seed, for the gate."""
+        if results.predicted.ndim == 1:
+            before = self.engine.setup.seeds.scores[samples.seed_ids].argmax(1).cpu().numpy()
+            is_other = (results.predicted >= 0) & (results.predicted != before)
+            self.engine.marks.other_class[0] |= is_other.any()
 
     def mark_tried(self, seeds: NDArray[np.int64] | int) -> None:
         for mark in (self.engine.marks.attempted, self.engine.marks.tried):

@@ -1,14 +1,16 @@
 """A session for one claim: in a new corpus, in an existing one, or in none."""
 
 import secrets
+import shlex
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fuzzcore.campaign import sameness
 from fuzzcore.campaign.code import settings_for, stored_settings
 from fuzzcore.campaign.components import Choices
 from fuzzcore.campaign.opening import opening
@@ -82,7 +84,8 @@ def _existing(
         again["plugin"] = [*settings_for(header, {}, [corpus]).plugin, *again["plugin"]]
     settings = settings_for(header, again, [corpus])
     settings = settings.model_copy(update={"mutator": settings.mutator + [spec] * is_new})
-    code, limits = code_for(header, settings, (), ["resume", corpus]), Limits()
+    with _naming_the_cure(corpus):
+        code, limits = code_for(header, settings, (), ["resume", corpus]), Limits()
     origins: Mapping[str, Any] = {}
 
     def amend(contents: Contents) -> Contents:
@@ -93,12 +96,26 @@ def _existing(
         limits, origins = Limits(**contents.progress.limits), contents.origins
         return contents
 
-    with folder.writing(corpus) as store, resumed(store, settings, code, True, amend) as session:
+    with folder.writing(corpus) as store, ExitStack() as stack:
+        with _naming_the_cure(corpus):
+            session = stack.enter_context(resumed(store, settings, code, True, amend))
         session.engine.limits = limits
         if is_new:
             _record_mutator(session, name)
             session.pending |= {ORIGIN + n: t.record(header.model_id) for n, t in origins.items()}
         yield Opened(session, name, definition_digest(code.model), partial(nullcontext, store))
+
+
+@contextmanager
+def _naming_the_cure(corpus: Path) -> Iterator[None]:
+    try:
+        yield
+    except sameness.ChangedModel as error:
+        raise InputError(
+            error.cause,
+            "Pass another -o. Or first carry the corpus over to this model, which opens its claims "
+            f"again: fuzzcore resume {shlex.quote(str(corpus))} --model MODEL --new-model",
+        ) from error
 
 
 def _record_mutator(session: Session, name: str) -> None:
@@ -110,8 +127,8 @@ def _record_mutator(session: Session, name: str) -> None:
 
 def _place_of(spec: str, registry: Registry, header: Header) -> tuple[str, str]:
     """The name and the spec of an equal claim in the campaign, or else of a new mutator."""
-    wanted = choose(registry, "mutator", spec)
-    for name, own in zip(header.components.mutators, header.settings["mutator"], strict=True):
+    wanted, specs = choose(registry, "mutator", spec), stored_settings(header)["mutator"]
+    for name, own in zip(header.components.mutators, specs, strict=True):
         is_alike = (
             header.components.mutators[name].idle
             and own.partition(":")[0] == wanted.offer.full_name

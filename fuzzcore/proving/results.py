@@ -31,11 +31,19 @@ class Proofs(Result):
     results: list[dict[str, Any]]
     gate: dict[str, Any] | None = None
 
-    def gated(self, fail_above: float | None) -> Self:
+    def gated(self, fail_above: float | None, has_one_class: bool) -> Self:
+        """`has_one_class` says that no input, seed or other, was seen to get a second class."""
         if fail_above is None:
             return self
         total = self.seeds + self.seeds_skipped
-        return replace(self, gate=gate(total - self.proved, total, "not proved", fail_above))
+        verdict = gate(total - self.proved, total, "not proved", fail_above)
+        if verdict["passed"] and has_one_class:
+            reason = (
+                f"inconclusive: {verdict['reason']}, but the model gave every input one class, as "
+                "a constant model would. Add a seed of another class"
+            )
+            verdict |= {"passed": False, "reason": reason}
+        return replace(self, gate=verdict)
 
 
 @dataclass(frozen=True)

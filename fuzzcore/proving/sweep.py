@@ -16,11 +16,15 @@ from fuzzcore.engine.limits import Limits
 from fuzzcore.engine.pulse import Halt
 from fuzzcore.engine.transformation import Transformation
 from fuzzcore.errors import InputError, log
+from fuzzcore.proving.audit import passed_cases_still_pass, require_complete
 from fuzzcore.proving.job import Job
+from fuzzcore.target.model import Model, definition_digest
 
 _SEEDS_COUNTED = 32
 #: With more cases, their number is told beforehand.
 _FEW_CASES = 10_000
+#: A campaign divides a continuous range into at least so many steps.
+_FEWEST_STEPS = 100
 
 
 @dataclass
@@ -37,7 +41,7 @@ class _Walk:
 class Sweep:
     def __init__(self, job: Job, limits: Limits) -> None:
         self._job, self._engine, self._seeds = job, job.engine, job.claim.seeds
-        self._limits, self._mutator = limits.after(job.engine.spent()), job.mutator
+        self._mutator = job.mutator
         if not isinstance(self._mutator.component, Transformation):
             raise InputError(
                 f"the mutator '{self._mutator.name}' is no transformation, so it cannot be swept.",
@@ -48,9 +52,13 @@ class Sweep:
                 "the model answers one input in several ways, so running each once proves nothing.",
                 "Make it deterministic, and independent of the other rows of its batch.",
             )
+        first = int(job.usable.argmax())
+        require_complete(job, first, self._cases(first))
+        self._reopen_if_stale()
+        self._limits = limits.after(job.engine.spent())
         self._waiting = deque(np.flatnonzero(job.usable & ~self._seeds["done"]).tolist())
         some = list(self._waiting)[:: max(1, len(self._waiting) // _SEEDS_COUNTED)]
-        counts = [len(self._cases(seed)) for seed in some or [int(job.usable.argmax())]]
+        counts = [len(self._cases(seed)) for seed in some or [first]]
         #: Before equal images are left out, and before a failure ends a seed's.
         self._total = round(sum(counts) / len(counts) * len(self._waiting))
         self._done = int(self._seeds["cursor"][list(self._waiting)].sum())
@@ -74,6 +82,15 @@ class Sweep:
                 walks.append(self._walk(self._waiting.popleft()))
             self._step(walks, rows)
             walks = [walk for walk in walks if not self._seeds["done"][walk.seed]]
+
+    def _reopen_if_stale(self) -> None:
+        """A model may change by a setting or a server that no digest of its code covers."""
+        job, target = self._job, self._engine.examiner.target
+        rivals = "".join(definition_digest(Model(rival.module)) for rival in target.rivals)
+        has_lapsed = job.claim.renew(basis=rivals or None)
+        is_fixed = all(model.repeatable for model in (target, *target.rivals))
+        if has_lapsed or (not is_fixed and not passed_cases_still_pass(job) and job.claim.reopen()):
+            log.info(f"a model has changed since '{job.name}' was swept, so that starts again.")
 
     def _cases(self, seed: int) -> Tensor:
         image = self._engine.setup.seeds.inputs(slice(seed, seed + 1))[0]
@@ -101,7 +118,9 @@ class Sweep:
             seeds["cursor"][walk.seed] = walk.cursor = walk.cursor + len(part)
             seeds["done"][walk.seed] = is_broken or walk.cursor >= len(walk.cases)
             if seeds["done"][walk.seed] and seeds["standing"][walk.seed] == Standing.OPEN:
-                seeds["standing"][walk.seed] = Standing.PROVED
+                # A mutator that admits none of its own cases has shown nothing.
+                has_run = seeds["cases"][walk.seed] > 0
+                seeds["standing"][walk.seed] = Standing.PROVED if has_run else Standing.UNDECIDED
 
     def _distinct(self, owners: list[_Walk], parameters: Tensor) -> Samples | None:
         """The images that their seeds have not had, or had with another right answer."""
@@ -153,6 +172,20 @@ class Sweep:
                 self._seeds["parameters"][seed] = batch.notes[place].tolist()
             standings[seed] = max(standings[seed], standing)
         np.maximum.at(standings, ids[~is_judged], Standing.UNDECIDED)
+
+
+def amounts_in_words(job: Job) -> str:
+    """A sentence for the claim, if the cases are only steps through a continuous range."""
+    component = job.mutator.component
+    if not isinstance(component, Transformation):
+        return ""
+    cases = job.mutator.critical(job.engine.setup.seeds.inputs(slice(0, 1))[0])
+    steps = component.every_amount()
+    is_stepped = cases.dtype == steps.dtype and cases[:, 0].sort().values.equal(steps)
+    if not is_stepped or len(steps) < _FEWEST_STEPS:
+        return ""
+    step = float(steps[-1] - steps[0]) / (len(steps) - 1)
+    return f" The amounts are those that a campaign draws: multiples of {step:.4g}{component.unit}."
 
 
 def _first_of_each_seed(verdicts: np.ndarray, seed_ids: np.ndarray) -> Leads:

@@ -14,6 +14,7 @@ from torch import nn
 
 from fuzzcore.inputs.features import Feature
 from fuzzcore.inputs.images import Fit
+from fuzzcore.target.code_files import code_digests
 
 #: None stands for a free dimension.
 Shape = tuple[int | None, ...]
@@ -90,7 +91,7 @@ def weights_digest(model: Model) -> str:
 
 
 def definition_digest(model: Model) -> str:
-    """Changes when the model's layers or code do. Harmless edits change it too."""
+    """Changes when the model's layers or any of its code do. Harmless edits change it too."""
     digest = hashlib.sha256(repr(model.module).encode())
     if model.file:
         with model.file.open("rb") as file:
@@ -99,4 +100,5 @@ def definition_digest(model: Model) -> str:
         if not layer_type.__module__.startswith("torch."):
             with contextlib.suppress(OSError, TypeError):  # typed at a prompt, or compiled
                 digest.update(inspect.getsource(layer_type.forward).encode())
+    digest.update(b"".join(code_digests(model.module, model.file)))
     return digest.hexdigest()

@@ -1,5 +1,6 @@
 """The NNet format of Reluplex and ACAS Xu: a dense ReLU network as text."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 import fuzzcore
 
 _BARE = ":normalised"
+#: Writers put the largest float where an input has no bound.
+_NO_BOUND = 1e30
 
 
 class Scaling(nn.Module):
@@ -19,6 +22,22 @@ class Scaling(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return inputs * self.scale + self.shift
+
+
+class Clipping(nn.Module):
+    """The format's evaluators clip each input to the file's minimum and maximum."""
+
+    def __init__(self, ends: Tensor) -> None:
+        super().__init__()
+        # A state dict for --weights holds no bounds.
+        self.lows, self.highs = (nn.Buffer(end.float(), persistent=False) for end in ends)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs.clamp(self.lows, self.highs)
+
+
+def _clipped(network: nn.Sequential, ends: Tensor) -> nn.Sequential:
+    return nn.Sequential(OrderedDict([("clip", Clipping(ends)), *network.named_children()]))
 
 
 class _Lines:
@@ -59,12 +78,14 @@ class _Lines:
 
 
 def _bound(value: float) -> float | None:
-    """Writers put the largest float where there is none."""
-    return value if abs(value) < 1e30 else None
+    return value if abs(value) < _NO_BOUND else None
 
 
 class NNetFile(fuzzcore.Loader):
-    """It takes and returns the file's own units. FILE.nnet:normalised leaves that scaling out."""
+    """It takes and returns the file's own units. FILE.nnet:normalised leaves that scaling out.
+
+    Both forms clip their inputs to the file's bounds.
+    """
 
     form = "FILE.nnet"
 
@@ -95,12 +116,16 @@ class NNetFile(fuzzcore.Loader):
             layers += [layer, nn.ReLU()]
         lines.end()
         network = nn.Sequential(*layers[:-1])
+        ends = torch.tensor([lows, highs], dtype=torch.float64, device="cpu")
+        ends = ends.where(ends.abs() < _NO_BOUND, ends.new_tensor([[-torch.inf], [torch.inf]]))
         if source.endswith(_BARE):
-            return fuzzcore.Model(network, (inputs,), path, repeatable=True)
+            ends = ((ends - means[:-1]) / ranges[:-1]).sort(0).values
+            return fuzzcore.Model(_clipped(network, ends), (inputs,), path, repeatable=True)
         network.insert(0, Scaling(1 / ranges[:-1], -means[:-1] / ranges[:-1]))
         network.append(Scaling(ranges[-1:].clone(), means[-1:].clone()))
         features = [
             fuzzcore.Feature(f"x{number}", "real", _bound(low), _bound(high))
             for number, (low, high) in enumerate(zip(lows, highs, strict=True))
         ]
+        network = _clipped(network, ends)
         return fuzzcore.Model(network, (inputs,), path, repeatable=True, features=features)

@@ -26,6 +26,10 @@ class Runtime(nn.Module):
         self._type = np.dtype(_TYPES.get(kind, kind))
         # There are no weights to see, so this is how a corpus knows the model again.
         self.register_buffer("digest", torch.tensor(list(digest), dtype=torch.uint8, device="cpu"))
+        # This tells fuzzcore whether the file takes values that float32 cannot hold.
+        precision = torch.float64 if self._type.itemsize > 4 else torch.float32
+        marker = torch.empty(0, dtype=precision, device="cpu")
+        self.register_buffer("precision", marker, persistent=False)
 
     def _open(self) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read on import

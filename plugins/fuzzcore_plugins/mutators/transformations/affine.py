@@ -2,9 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -43,8 +42,6 @@ class Affine(fuzzcore.Transformation):
 class Resampling(Affine):
     """Its pixels' sources lie between other pixels."""
 
-    sweep_options: ClassVar[Mapping[str, str]] = {"sampling": "nearest"}
-
     def __init__(
         self, setup: fuzzcore.Setup, low: float, high: float, border: Border, sampling: Sampling
     ) -> None:
@@ -64,9 +61,8 @@ class Resampling(Affine):
         return self._warp.nearest(images, self.sources(exact + _TIE_BREAK), self._border)
 
     def critical(self, image: Tensor) -> Tensor:
-        if not self._is_nearest:
-            raise ValueError("only with sampling=nearest can its results be listed.")
-        return self._amounts
+        # Bilinear sampling changes the image with every amount, so only a campaign's are listed.
+        return self._amounts if self._is_nearest else self.every_amount()
 
     @cached_property
     def _amounts(self) -> Tensor:
@@ -132,7 +128,7 @@ class Scale(Resampling):
 
     low, high: the factor; 1 changes nothing.
     border: what comes into view: black, the nearest edge, or a mirror image.
-    sampling: a sweep takes nearest.
+    sampling: with nearest, a sweep covers every real amount, and not only a campaign's steps.
     """
 
     possible = (0.01, 100)
@@ -165,7 +161,7 @@ class Shear(Resampling):
     """Slant: move each line sideways by the amount times its height above the centre.
 
     border: what comes into view: black, the nearest edge, or a mirror image.
-    sampling: a sweep takes nearest.
+    sampling: with nearest, a sweep covers every real amount, and not only a campaign's steps.
     """
 
     possible = (-5, 5)
@@ -195,7 +191,7 @@ class Rotate(Resampling):
 
     low, high: degrees.
     border: what comes into view: black, the nearest edge, or a mirror image.
-    sampling: a sweep takes nearest.
+    sampling: with nearest, a sweep covers every real amount, and not only a campaign's steps.
     """
 
     unit = "°"
