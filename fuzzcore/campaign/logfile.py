@@ -8,7 +8,8 @@ from typing import Any, BinaryIO
 
 from fuzzcore.corpus.findings import Finding
 from fuzzcore.corpus.summary import Summary
-from fuzzcore.errors import InputError
+from fuzzcore.errors import InputError, log
+from fuzzcore.files import reason_of
 from fuzzcore.registry.hooks import hookimpl
 
 _START = b'{"event":'
@@ -26,7 +27,7 @@ class LogFile:
     """A listener. It appends, so that a resumed campaign has one log."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._lead = path, b""
+        self._path, self._unwritten, self._is_failing = path, bytearray(), False
         self._file: BinaryIO | None = None
         if path.is_file() and path.stat().st_size:
             with path.open("rb") as file:
@@ -35,7 +36,7 @@ class LogFile:
                         f"--log {path} exists, and is no log of fuzzcore's.", "Name another file."
                     )
                 file.seek(-1, 2)
-                self._lead = b"" if file.read() == b"\n" else b"\n"  # a kill may cut a line
+                self._unwritten += b"\n" * (file.read() != b"\n")  # a kill may cut a line
 
     @hookimpl
     def fuzzcore_progress(self, summary: Summary) -> None:
@@ -48,12 +49,21 @@ class LogFile:
         )
 
     def _write(self, event: str, facts: Iterable[dict[str, Any]]) -> None:
-        if self._file is None:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = self._path.open("ab", buffering=0)
         lines = (json.dumps({"event": event, "time": time.time()} | each) + "\n" for each in facts)
-        self._file.write(self._lead + "".join(lines).encode())
-        self._lead = b""
+        self._unwritten += "".join(lines).encode()
+        try:
+            if self._file is None:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._file = self._path.open("ab", buffering=0)
+            while self._unwritten:  # a disk that fills up takes only a part
+                del self._unwritten[: self._file.write(self._unwritten)]
+        except OSError as error:
+            if not self._is_failing:
+                log.warning(
+                    f"cannot write the log {self._path}: {reason_of(error)}.\n"
+                    "The campaign goes on, and will write the missing lines if it can."
+                )
+        self._is_failing = bool(self._unwritten)
 
     def close(self) -> None:
         if self._file:

@@ -28,23 +28,30 @@ class Damaged(InputError):
 
 def require_corpus(path: Path) -> None:
     """A pack will do."""
-    if not path.exists():
-        raise InputError(f"the corpus {path} does not exist.", _NAME_ONE)
-    if not (path.is_file() or (path / DATA_FILE).is_file()):
-        raise InputError(f"{path} is not a corpus: it has no {DATA_FILE}.", _NAME_ONE)
+    with _readable(path):
+        if not path.exists():
+            raise InputError(f"the corpus {path} does not exist.", _NAME_ONE)
+        if not (path.is_file() or (path / DATA_FILE).is_file()):
+            raise InputError(f"{path} is not a corpus: it has no {DATA_FILE}.", _NAME_ONE)
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"cannot read {path}: {error.strerror}.", "Check its permissions."
+        ) from error
 
 
 @contextmanager
 def data_of(path: Path) -> Iterator[BinaryIO]:
     require_corpus(path)
     with ExitStack() as stack:
-        try:
+        with _readable(path):
             # A buffer would keep pages that the writer has since replaced.
             file: BinaryIO = path.open("rb") if path.is_file() else (path / DATA_FILE).open("rb", 0)
-        except OSError as error:
-            raise InputError(
-                f"cannot read {path}: {error.strerror}.", "Check its permissions."
-            ) from error
         yield stack.enter_context(file)
 
 

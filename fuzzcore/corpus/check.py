@@ -25,14 +25,15 @@ class Check(Result):
 
 def check(corpus: str | os.PathLike[str], salvage: str | os.PathLike[str] | None = None) -> Check:
     """Verify every record. With `salvage`, copy those that are whole into that new corpus."""
-    path, count = Path(corpus).expanduser(), 0
+    path, count, damage = Path(corpus).expanduser(), 0, list[str]()
     try:
         with snapshot(path) as records:
-            count = len(records.keys())
-            if not (damage := list(map(str, flaws_in(records)))):
-                sensible(records)
+            count, flaws = len(records.keys()), flaws_in(records)
+            if damage := list(map(str, flaws)):
+                raise flaws[0]  # the snapshot knows whether a writer may have caused it
+            sensible(records)
     except Damaged as error:
-        damage = [error.what]
+        damage = damage or [error.what]
     salvaged = None
     if salvage is not None:
         try:

@@ -1,5 +1,6 @@
 """The corpus folder: making a new one, and the lock that keeps a second campaign out."""
 
+import errno
 import os
 import platform
 import shlex
@@ -16,11 +17,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from fuzzcore.corpus import locks
 from fuzzcore.corpus.access import require_corpus, snapshot
 from fuzzcore.corpus.records import Record
+from fuzzcore.corpus.redaction import redacted
 from fuzzcore.corpus.store import DATA_FILE, LOCK_FILE, Store, write_first
 from fuzzcore.corpus.verification import require_whole
-from fuzzcore.errors import InputError, log
+from fuzzcore.errors import InputError, RunError, log
+from fuzzcore.files import reason_of, writing_to
 
 _RUN_LOCK, _WRITER, _UNFINISHED = "run.lock", "run.pid", "unfinished.mdb"
 # `idle` holds the lock for a moment, which must not turn a writer away.
@@ -62,8 +66,8 @@ def creating(path: Path, records: Iterable[tuple[str, Record | bytes]]) -> Itera
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(
-            f"cannot create the corpus {path}: {error.strerror}.",
+        raise (RunError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError)(
+            f"cannot create the corpus {path}: {reason_of(error)}.",
             "Pass -o a path that you can write.",
         ) from error
     with ExitStack() as stack:
@@ -87,7 +91,7 @@ def create(path: Path, records: Iterable[tuple[str, Record | bytes]]) -> None:
 
 def remove(path: Path, keep_folder: bool = False) -> None:
     """Only for a corpus that this command has just made."""
-    for name in (_UNFINISHED, DATA_FILE, LOCK_FILE, _RUN_LOCK):
+    for name in (_UNFINISHED, DATA_FILE, LOCK_FILE, _RUN_LOCK, _WRITER):
         (path / name).unlink(missing_ok=True)
     if not keep_folder:
         with suppress(OSError):
@@ -101,26 +105,25 @@ def writing(path: Path) -> Iterator[Store]:
     with _run_lock(path):
         with snapshot(path) as records:
             require_whole(records)
+            changes = records.changes and {**records.changes, **redacted(records, True)}
         with closing(Store(path)) as store:
-            if records.changes:
-                store.commit(records.changes)
+            if changes:
+                store.commit(changes)
             yield store
 
 
+def idle(path: Path) -> AbstractContextManager[bool]:
+    """Whether it is certain that no campaign runs here. It needs no write access."""
+    return locks.excluding_writers(path / _RUN_LOCK)
+
+
 @contextmanager
-def idle(path: Path) -> Iterator[bool]:
-    """Whether it is certain that no campaign runs here. If so, none starts within the block."""
-    with ExitStack() as stack:
-        is_idle = False
-        with suppress(OSError):  # held, or not ours to take
-            stack.enter_context(FileLock(path / _RUN_LOCK).acquire(timeout=0))
-            is_idle = True
-        yield is_idle
-
-
-def unwritten(path: Path) -> AbstractContextManager[None]:
-    """Keeps campaigns out of a corpus that is only read. A read-only one has none."""
-    return _run_lock(path) if path.is_dir() and os.access(path, os.W_OK) else nullcontext()
+def unwritten(path: Path) -> Iterator[None]:
+    """Keeps campaigns out of a corpus that is only read."""
+    with idle(path) if path.is_dir() else nullcontext(True) as is_idle:
+        if not is_idle:
+            raise _running(path)
+        yield
 
 
 def sync_folder(path: Path) -> None:
@@ -135,16 +138,18 @@ def sync_folder(path: Path) -> None:
 
 @contextmanager
 def _run_lock(path: Path) -> Iterator[None]:
-    if not os.access(path, os.W_OK):
-        raise InputError(f"the folder {path} is read-only.", "Use a folder that you can write.")
+    for own in (path, *(path / name for name in (DATA_FILE, LOCK_FILE))):
+        if own.exists() and not os.access(own, os.W_OK):
+            raise InputError(
+                f"{'the folder ' * own.is_dir()}{own} is read-only.",
+                "Use a folder that you can write.",
+            )
     lock = FileLock(path / _RUN_LOCK)
-    try:
-        lock.acquire(timeout=_LOCK_PATIENCE_SECONDS)
-    except Timeout:
-        raise InputError(
-            f"another campaign is running in {path}{_writer_of(path)}.",
-            f"Stop it first, or watch it with `fuzzcore status {shlex.quote(str(path))}`.",
-        ) from None
+    with writing_to(f"to the corpus {path}"):
+        try:
+            lock.acquire(timeout=_LOCK_PATIENCE_SECONDS)
+        except Timeout:
+            raise _running(path) from None
     try:
         with suppress(OSError):  # the store tells of a full disk
             (path / _WRITER).write_text(f"{os.getpid()} on {platform.node()}")
@@ -153,6 +158,13 @@ def _run_lock(path: Path) -> Iterator[None]:
     finally:
         (path / _WRITER).unlink(missing_ok=True)
         lock.release()
+
+
+def _running(path: Path) -> InputError:
+    return InputError(
+        f"another campaign is running in {path}{_writer_of(path)}.",
+        f"Stop it first, or watch it with `fuzzcore status {shlex.quote(str(path))}`.",
+    )
 
 
 def _writer_of(path: Path) -> str:
