@@ -11,7 +11,19 @@ import torch
 
 import fuzzcore
 from fuzzcore.testing import assert_fixed
-from support import DENSE, LENET, RUN, SEEDS, Around, digits, files, findings_of, onnx_scores, write
+from support import (
+    DENSE,
+    LENET,
+    RUN,
+    SEEDS,
+    Around,
+    digits,
+    files,
+    findings_of,
+    offering,
+    onnx_scores,
+    write,
+)
 
 FEW = {"corpus": "c", "max_seeds": 40, "preset": "mul2", "samples": 1000, "rng": 1, "radius": 9}
 
@@ -175,3 +187,73 @@ def test_dismissals_and_their_undoing_outlast_merges_and_salvage():
     fuzzcore.check("two", "saved")
     for name in ("one", "two", "saved"):
         assert {f.id for f in found(name) if f.dismissed} == {second, third}
+
+
+def answering(change):
+    """The demo's model, whose scores for the findings are `change(right scores, labels)`."""
+    labels, network = {f.input.tobytes(): f.label for f in found()}, Around()
+
+    def predict(x):
+        scores = network(torch.from_numpy(x)).detach().numpy()
+        for row, own in zip(scores, x, strict=True):
+            if (label := labels.get(own.tobytes())) is not None:
+                row[:] = change(np.eye(10)[label], label)
+        return scores
+
+    return predict
+
+
+@pytest.mark.parametrize(
+    ("change", "symptom"),
+    [
+        (lambda right, label: right * 1e-9, None),
+        (lambda right, label: np.where(right, 1, -np.inf), None),
+        (lambda right, label: np.where(right, np.inf, 0), "infinity"),
+        (lambda right, label: right - np.inf, ""),
+        (lambda right, label: np.arange(10) >= label, "tie"),
+        (lambda right, label: right + (1 + 1e-6) * np.roll(right, 1), "becomes"),
+    ],
+)
+def test_a_finding_is_fixed_only_on_evidence(change, symptom):
+    fuzzcore.run(LENET, SEEDS, **FEW | {"max_seeds": 20, "samples": 200})
+    fuzzcore.dismiss("c", [f.id for f in found() if f.label == 9])  # no later class can tie
+    result = fuzzcore.replay("c", model=answering(change))
+    assert result.findings > 0
+    assert result.still_failing == (0 if symptom is None else result.findings)
+    assert all(symptom in each["symptom"] for each in result.results if each["symptom"])
+
+
+def test_a_finding_that_its_oracle_cannot_judge_is_not_fixed():
+    class Unsure(fuzzcore.Oracle):
+        def judge(self, trial):
+            return fuzzcore.Verdict(trial.predicted != trial.labels, trial.scores.sum(1) == 1)
+
+    plugin = offering(oracles={"unsure": Unsure})
+    count = fuzzcore.run(LENET, SEEDS, oracle="unsure", plugin=plugin, **FEW).findings
+    with pytest.raises(AssertionError, match=rf"All {count} findings(.|\n)*cannot judge"):
+        assert_fixed("c", answering(lambda right, label: right), plugin=plugin)
+
+
+def test_a_new_model_that_gets_the_seeds_wrong_too_has_not_fixed_their_findings():
+    fuzzcore.run(LENET, SEEDS, **FEW)
+    label, network = found()[0].label, Around()
+    own = {finding.id for finding in found() if finding.label == label}
+    worse = Around(after=lambda y: y - 1e3 * (torch.arange(10) == label))
+    fuzzcore.resume("c", model=worse, new_model=True, samples=1)
+    assert not own & {finding.id for finding in found()}
+    for model in (worse, network):
+        results = fuzzcore.replay("c", model=model).results
+        assert own <= {each["id"] for each in results if each["status"] == "still_failing"}
+    fuzzcore.dismiss("c", own)
+    assert not own & {each["id"] for each in fuzzcore.replay("c", model=worse).results}
+
+
+@pytest.mark.parametrize("radius", [9, 0.1])
+@pytest.mark.parametrize("is_labelled", [True, False])
+def test_a_constant_or_broken_model_is_refused_even_without_findings(radius, is_labelled):
+    x, y = (array[:40] for array in digits())
+    seeds = (x, y) if is_labelled else x
+    assert bool(fuzzcore.run(LENET, seeds, **FEW | {"radius": radius}).findings) == (radius == 9)
+    for scores, words in ((torch.arange(10.0), "one class"), (torch.nan, "NaN")):
+        with pytest.raises((fuzzcore.InputError, AssertionError), match=words):
+            assert_fixed("c", Around(after=lambda y, scores=scores: 0 * y + scores))

@@ -4,9 +4,11 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fuzzcore.campaign.groups import REPLAY
 from fuzzcore.campaign.settings import only
@@ -14,9 +16,9 @@ from fuzzcore.campaign.sources import model_name
 from fuzzcore.corpus.access import snapshot
 from fuzzcore.corpus.contents import Contents
 from fuzzcore.corpus.findings import Entry
-from fuzzcore.corpus.snapshot import Snapshot
 from fuzzcore.engine.results import Results
 from fuzzcore.errors import log
+from fuzzcore.files import writing_to
 from fuzzcore.inputs.gather import Progress, silently
 from fuzzcore.result import Result
 from fuzzcore.triage.rig import Rig, code_without_search, rigged
@@ -25,6 +27,9 @@ _NOTE = (
     "These examples lie close to the old model's boundary, so almost any other model gets many "
     "of them right. Only a fresh campaign measures a new model."
 )
+_EXAMPLE_BYTES_IN_MEMORY = 2**28
+#: As a share of the scores' size. A lead below it may be lost at another batch size.
+_LEAST_LEAD = 1e-6
 
 
 @dataclass(frozen=True)
@@ -42,26 +47,31 @@ class Replay(Result):
 
 
 def replay(corpus: Path, flags: Mapping[str, Any], progress: Progress = silently) -> Replay:
-    given = only("replay", REPLAY, flags)
-    with snapshot(corpus) as records:
-        contents = Contents.read(records)
+    given = only("replay", REPLAY, flags) | {"new_model": True}
+    with SpooledTemporaryFile(_EXAMPLE_BYTES_IN_MEMORY) as examples:
+        # The examples are copied, since a snapshot keeps a running campaign from reusing its pages.
+        with snapshot(corpus) as records, writing_to("a temporary file"):
+            contents = Contents.read(records)
+            # What an earlier model got wrong must not come back either.
+            listed = [*contents.entries, *contents.retired]
+            entries = [entry for entry in listed if entry not in contents.dismissals]
+            entries.sort(key=lambda entry: entry.mutator)
+            examples.writelines(e.example(records, contents.header).tobytes() for e in entries)
+            examples.seek(0)
         header, table = contents.header, contents.table
-        # What an earlier model got wrong must not come back either.
-        listed = [*contents.entries, *(e for e in contents.retired if e.fate == "fixed")]
-        entries = [entry for entry in listed if entry not in contents.dismissals]
         expecting = {entry.mutator for entry in entries if _may_expect(entry, contents)}
-        given["new_model"] = True
         settings, code = code_without_search(header, given, corpus, "replay", expecting)
-        symptoms, is_same = dict[int, str | None](), True
-        if entries:
-            with rigged(contents, settings, code, entries, bool(expecting)) as rig:
-                _warn_of_wrong_seeds(rig, entries)
-                is_same = rig.is_same
-                for entry, symptom in _judged(rig, entries, records, contents):
-                    symptoms[id(entry)] = symptom
-                    progress("Replaying", len(symptoms), len(entries))
-        else:
-            log.warning(f"{corpus} has no finding to replay, so this tests nothing.")
+        symptoms = dict[int, str | None]()
+        with rigged(contents, settings, code, entries, bool(expecting)) as rig:
+            _warn_of_wrong_seeds(rig, entries)
+            for entry, symptom in _judged(rig, entries, examples, contents):
+                symptoms[id(entry)] = symptom
+                progress("Replaying", len(symptoms), len(entries))
+    # A moot one was never shown to be fixed, so it is listed for as long as it fails.
+    listed = [entry for entry in listed if entry.fate != "moot" or symptoms.get(id(entry))]
+    replayed = sum(id(entry) in symptoms for entry in listed)
+    if not replayed:
+        log.warning(f"{corpus} has no finding to replay, so only its seeds were run.")
     failing = sum(symptom is not None for symptom in symptoms.values())
     results = [
         {
@@ -73,8 +83,8 @@ def replay(corpus: Path, flags: Mapping[str, Any], progress: Progress = silently
         }
         for entry in listed
     ]
-    counts = len(entries), failing, len(entries) - failing, len(listed) - len(entries)
-    return Replay(model_name(settings.model), *counts, None if is_same else _NOTE, results)
+    counts = replayed, failing, replayed - failing, len(listed) - replayed
+    return Replay(model_name(settings.model), *counts, None if rig.is_same else _NOTE, results)
 
 
 def _status(symptoms: Mapping[int, str | None], key: int) -> str:
@@ -101,21 +111,46 @@ def _warn_of_wrong_seeds(rig: Rig, entries: Sequence[Entry]) -> None:
 
 
 def _judged(
-    rig: Rig, entries: Sequence[Entry], records: Snapshot, contents: Contents
+    rig: Rig, entries: Sequence[Entry], examples: IO[bytes], contents: Contents
 ) -> Iterator[tuple[Entry, str | None]]:
-    by_mutator = itertools.groupby(sorted(entries, key=lambda e: e.mutator), lambda e: e.mutator)
-    for mutator, own in by_mutator:
+    """`examples` has the bytes of each one's, in order."""
+    like, seed_scores = contents.seeds[0], rig.seeds.scores.cpu().numpy()
+    for mutator, own in itertools.groupby(entries, lambda entry: entry.mutator):
         while part := list(itertools.islice(own, rig.target.step_rows)):
-            examples = [entry.example(records, contents.header) for entry in part]
-            results = rig.judge_firmly(rig.samples(part, examples), mutator)
-            yield from ((entry, _symptom(rig, results, row)) for row, entry in enumerate(part))
+            inputs = np.frombuffer(examples.read(len(part) * like.nbytes), like.dtype)
+            samples = rig.samples(part, list(inputs.reshape(-1, *like.shape)))
+            results = rig.judge_firmly(samples, mutator)
+            for row, entry in enumerate(part):
+                failure = _failure(rig, results, row)
+                yield entry, failure or _doubt(rig, entry, results, row, seed_scores[entry.seed])
 
 
-def _symptom(rig: Rig, results: Results, row: int) -> str | None:
-    """Any oracle will do, and any outcome. An answer of NaN is no cure."""
+def _failure(rig: Rig, results: Results, row: int) -> str | None:
+    """Any oracle will do, and any outcome, however thin its margin."""
     for number, judge in enumerate(rig.judges):
         if results.failed[number, row]:
-            return str(judge.describe(int(results.outcome[number, row])))
-    answer = results.predicted[row]
-    is_nan = np.isnan(answer).any() if answer.ndim else answer < 0
-    return "the model returns NaN" if is_nan else None
+            return results.raised[row] or str(judge.describe(int(results.outcome[number, row])))
+    return None
+
+
+def _doubt(
+    rig: Rig, entry: Entry, results: Results, row: int, seed_scores: NDArray[np.float32]
+) -> str | None:
+    """Why an example that fails no oracle is still no evidence of a fix."""
+    scores, is_class = results.scores[row], rig.setup.task == "classification"
+    has_scores = not rig.target.gives_labels
+    for values, place in ((scores, ""), (seed_scores, " for its seed")) if has_scores else ():
+        # Minus infinity in a losing class is an answer.
+        if not np.isfinite(values.max() if is_class else values).all():
+            return f"the model returns {'NaN' if np.isnan(values).any() else 'infinity'}{place}"
+    answers = np.concatenate([results.predicted[row, None], results.against[row]])
+    if (answers < 0).any() if is_class else not np.isfinite(answers).all():
+        return "a model gives no finite answer"
+    for number, judge in enumerate(rig.judges):
+        if judge.name == entry.oracle and results.abstained[number, row]:
+            return f"the oracle '{judge.name}' cannot judge it"
+    if is_class and has_scores and entry.predicted not in (-1, entry.label):
+        second, first = np.sort(scores)[-2:]
+        if first - second <= _LEAST_LEAD * abs(first):
+            return "two classes tie"
+    return None
