@@ -61,14 +61,17 @@ def settings_for(header: Header, given: Mapping[str, Any], places: Sequence[Path
 
 def stored_settings(header: Header, places: Sequence[Path] = ()) -> dict[str, Any]:
     """With the paths that its components' options name. Files are also looked for near `places`."""
-    stored = {key: header.settings.get(key) for key in (*DEFINING, *KINDS)}
+    stored: dict[str, Any] = {key: header.settings.get(key) for key in (*DEFINING, *KINDS)}
     candidates = partial(_candidates, places)
     for key in KINDS:
         stored[key] = stored[key] and [usable_spec(spec, candidates) for spec in stored[key]]
     return checked(Settings, stored)
 
 
-def load_code(header: Header, settings: Settings, watchers: Sequence[object]) -> Code:
+def load_code(
+    header: Header, settings: Settings, watchers: Sequence[object], model: Model | None = None
+) -> Code:
+    """`model` is that of the settings, if it is loaded already."""
     if settings.model is None:
         raise InputError(
             f"the corpus does not say where its model, {header.model}, is: "
@@ -82,7 +85,7 @@ def load_code(header: Header, settings: Settings, watchers: Sequence[object]) ->
             )
     registry = Registry([*settings.plugin, *watchers])
     choices = Choices.of(registry, settings, {})
-    model = load_model(registry, settings.model, settings.weights)
+    model = model or load_model(registry, settings.model, settings.weights)
     others = recognised(load_others(registry, settings, model), header.others)
     return Code(registry, choices, model, others, fingerprint_of(model, settings.weights))
 

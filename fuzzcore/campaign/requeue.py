@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fuzzcore.campaign.code import Code
 from fuzzcore.campaign.intake import Intake
 from fuzzcore.campaign.resume import resume
-from fuzzcore.campaign.settings import DEFINING, Resumption, Settings
+from fuzzcore.campaign.settings import DEFINING, KINDS, Resumption, Settings
 from fuzzcore.campaign.sources import load_model
 from fuzzcore.campaign.start import require_essentials, start, with_preset
 from fuzzcore.corpus import folder
@@ -17,6 +18,7 @@ from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.seeds import StoredSeeds
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, log
+from fuzzcore.paths import stored_spec, usable_spec
 from fuzzcore.registry.discovery import Registry
 
 
@@ -36,17 +38,32 @@ def run(given: Mapping[str, Any], watchers: Sequence[object] = ()) -> Summary:
     source = Corpus(corpus if is_here else given["checkpoint"])
     if not source.header.components.searching:
         raise _another(source.path, "it was made by a sweep or a verification")
-    settings = require_same_campaign(source, given)
+    registry = Registry(given.get("plugin", ()))
+    settings = _same_settings(source, given, registry)
+    model = load_model(registry, settings.model, settings.weights)
+    _require_same_seeds(source, Intake(registry, settings, model))
     log.info(f"going on with the campaign in {source.path}.")
     # The limits may be a preset's.
     wanted = given.keys() | {"samples", "queries", "time", "plateau", "plugin", "weights"}
     again = {key: getattr(settings, key) for key in wanted & Resumption.model_fields.keys()}
     again.setdefault("workers", None)
-    return resume(source, again, watchers, None if is_here else corpus, are_totals=True)
+    return resume(
+        source, again, watchers, None if is_here else corpus, are_totals=True, model=model
+    )
 
 
-def require_same_campaign(source: Corpus, given: Mapping[str, Any]) -> Settings:
-    registry, stored = Registry(given.get("plugin", ())), source.header.settings
+def require_same_campaign(
+    source: Corpus, given: Mapping[str, Any], code: Code | None = None
+) -> None:
+    """With `code`, the model is not loaded again."""
+    registry = code.registry if code else Registry(given.get("plugin", ()))
+    settings = _same_settings(source, given, registry)
+    model = code.model if code else load_model(registry, settings.model, settings.weights)
+    _require_same_seeds(source, Intake(registry, settings, model))
+
+
+def _same_settings(source: Corpus, given: Mapping[str, Any], registry: Registry) -> Settings:
+    stored = source.header.settings
     stored = stored | {"mutator": stored["mutator"][: source.header.components.searching]}
     settings, choices = with_preset(registry, given)
     asked = {key: given[key] for key in DEFINING if key in given.keys() - Resumption.model_fields}
@@ -54,10 +71,17 @@ def require_same_campaign(source: Corpus, given: Mapping[str, Any]) -> Settings:
     if "preset" in given:
         asked["preset"] = settings.preset
     for key, value in asked.items():
-        if value != stored.get(key):
-            raise _another(source.path, f"--{key.replace('_', '-')} was {stored.get(key)}")
-    model = load_model(registry, settings.model, settings.weights)
-    seeds = Intake(registry, settings, model).seeds()
+        old = stored.get(key)
+        if key in KINDS:  # `stored_spec` also notes the paths, for a user who is new here
+            is_same = list(map(stored_spec, value)) == old
+            old = value if is_same else list(map(usable_spec, stored[key]))
+        if value != old:
+            raise _another(source.path, f"--{key.replace('_', '-')} was {old}")
+    return settings
+
+
+def _require_same_seeds(source: Corpus, intake: Intake) -> None:
+    seeds = intake.seeds()
     with snapshot(source.path) as records:
         old = StoredSeeds.read(records, source.header)
         is_same = len(seeds.compact) == len(old.table) and all(
@@ -68,7 +92,6 @@ def require_same_campaign(source: Corpus, given: Mapping[str, Any]) -> Settings:
         is_same &= seeds.labels is not None and np.array_equal(seeds.labels, old.table.labels)
     if not is_same:
         raise _another(source.path, "its seeds or labels were others")
-    return settings
 
 
 def _another(path: Path, how: str) -> InputError:

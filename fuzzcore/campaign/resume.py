@@ -9,7 +9,7 @@ from fuzzcore.campaign import health, sameness
 from fuzzcore.campaign.assembly import limits_of
 from fuzzcore.campaign.code import Code, asking_for_code, load_code, settings_for
 from fuzzcore.campaign.conduct import conducting
-from fuzzcore.campaign.memory import remember
+from fuzzcore.campaign.memory import remember, used_bfloat16
 from fuzzcore.campaign.merge import merge
 from fuzzcore.campaign.progress import new_origin, place_of
 from fuzzcore.campaign.replay import rebuild
@@ -28,7 +28,7 @@ from fuzzcore.corpus.summary import Summary
 from fuzzcore.engine.limits import Limits, Spent
 from fuzzcore.errors import InputError, log
 from fuzzcore.target.machine import choose_device
-from fuzzcore.target.model import definition_digest
+from fuzzcore.target.model import Model, definition_digest
 
 
 def resume(
@@ -38,10 +38,12 @@ def resume(
     into: Path | None = None,
     are_totals: bool = False,
     instead: Callable[[Session, str], Search] | None = None,
+    model: Model | None = None,
 ) -> Summary:
     """`given` are checked settings. With `into`, the campaign goes on in a new corpus there.
 
     `instead` is given the model's definition, and makes what runs in the place of the loop.
+    `model` is the one that `given` names, if it is loaded already.
     """
     into = None if into and into.is_dir() and into.samefile(source.path) else into
     corpus = into or source.path
@@ -54,10 +56,12 @@ def resume(
         )
     if checkpoint := given.get("checkpoint"):
         source = _caught_up(source, checkpoint, given, into)
+    if not (are_totals or given.get("new_model")):
+        given = {"bfloat16": used_bfloat16(source.header), **given}
     settings = settings_for(source.header, given, [source.path, corpus])
     with conducting(settings, corpus, watchers) as conductor, ExitStack() as stack:
         command = ["resume", source.path, *(["-o", into] if into else [])]
-        code = code_for(source.header, settings, conductor.watchers, command)
+        code = code_for(source.header, settings, conductor.watchers, command, model)
         if into:
             portable.unpack(source.path, into)
         try:
@@ -74,10 +78,14 @@ def resume(
 
 
 def code_for(
-    header: Header, settings: Settings, watchers: Sequence[object], command: Sequence[object]
+    header: Header,
+    settings: Settings,
+    watchers: Sequence[object],
+    command: Sequence[object],
+    model: Model | None = None,
 ) -> Code:
     try:
-        code = load_code(header, settings, watchers)
+        code = load_code(header, settings, watchers, model)
     except InputError as error:
         raise asking_for_code(error, header, command) from error
     if not settings.new_model:

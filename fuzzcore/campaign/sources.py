@@ -4,7 +4,7 @@ import copy
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +17,10 @@ from fuzzcore.inputs.arrays import from_python
 from fuzzcore.inputs.gather import Progress
 from fuzzcore.inputs.objects import from_objects
 from fuzzcore.inputs.reading import SeedData, SeedOptions
+from fuzzcore.paths import without_folders
 from fuzzcore.registry.discovery import Offer, Registry
+from fuzzcore.registry.hooks import PROJECT
+from fuzzcore.target.calls import WatchedCall, aborts_as_errors
 from fuzzcore.target.model import Model
 from fuzzcore.target.objects import model_of
 from fuzzcore.target.weights import load_weights, read_weights
@@ -63,7 +66,9 @@ def model_name(source: object) -> str:
     if not isinstance(source, str | os.PathLike):
         return str(getattr(source, "__name__", type(source).__name__))
     text = os.fspath(source)
-    return text if re.fullmatch(r"[a-z]{2,}:\w[\w.-]*/\w[\w.-]*", text) else Path(text).name
+    if re.fullmatch(r"[a-z]{2,}:\w[\w.-]*/\w[\w.-]*", text):
+        return text
+    return without_folders(Path(text).name)  # a plugin's loader may take a Windows path
 
 
 def read_seeds(
@@ -86,17 +91,22 @@ def _opening(registry: Registry, kind: str, role: str, source: str) -> Iterator[
     """The plugin that takes `source`. Later ones go first, so that a user's own can take over."""
     offers = registry.offers(kind)
     for offer in reversed(offers):
-        try:
-            if offer.value.accepts(source):
-                yield offer
-                return
-        except FuzzcoreError:
-            raise
-        except FOREIGN_FAULTS as error:
-            raise InputError(
-                f"cannot load the {role} {source}. {describe(error)}",
-                f"It was given to the {kind} '{offer.name}'. Add --debug to see where that failed.",
-            ) from error
+        # A built-in plugin may take long over a large file, but runs none of the user's code.
+        is_plain = offer.package == PROJECT and os.path.exists(source)  # noqa: PTH110
+        watch = nullcontext() if is_plain else WatchedCall(f"loading {source}", is_loading=True)
+        with aborts_as_errors(), watch:
+            try:
+                if offer.value.accepts(source):
+                    yield offer
+                    return
+            except FuzzcoreError:
+                raise
+            except FOREIGN_FAULTS as error:
+                raise InputError(
+                    f"cannot load the {role} {source}. {describe(error)}",
+                    f"It was given to the {kind} '{offer.name}'. "
+                    "Add --debug to see where that failed.",
+                ) from error
     if ":" not in source and not Path(source).is_dir():
         existing_file(source, role)
     forms = ", or ".join(
