@@ -89,7 +89,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 if time.time() - other.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
                     other.unlink()
         try:
-            with partial.open("wb") as file:
+            with partial.open("w+b") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

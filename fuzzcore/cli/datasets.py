@@ -48,14 +48,10 @@ def rank(
 ) -> None:
     """Order inputs by how likely the model is to be wrong (DeepGini). It needs no labels."""
     given |= {"model": model, "seeds": seeds}
-    from fuzzcore.triage.rank import rank, require_writable, write_ranking
+    from fuzzcore.triage.rank import rank
 
-    if file:
-        require_writable(file)
     with stdout_kept_clean(as_json):
-        ranking = rank(given, top, [StartingLines(console_for(True))])
-    if file:
-        write_ranking(ranking, file)
+        ranking = rank(given, top, [StartingLines(console_for(True))], file and file.expanduser())
     if as_json:
         print_json(ranking.as_dict())
     elif file:

@@ -7,8 +7,11 @@ from pathlib import Path
 
 from fuzzcore.corpus import folder
 from fuzzcore.corpus.access import snapshot
+from fuzzcore.corpus.contents import Contents
+from fuzzcore.corpus.inclusion import lacking
 from fuzzcore.corpus.pack import write_pack
 from fuzzcore.corpus.progress import Progress
+from fuzzcore.corpus.redaction import redacted
 from fuzzcore.corpus.schema import (
     CLAIMS,
     CLASS_NAMES,
@@ -21,13 +24,11 @@ from fuzzcore.corpus.schema import (
     RETIRED,
     SEED_TABLE,
     SUMMARY,
-    Header,
 )
 from fuzzcore.corpus.snapshot import Snapshot, encoded
 from fuzzcore.corpus.summary import Summary
-from fuzzcore.corpus.tally import Tally
 from fuzzcore.corpus.verification import require_whole
-from fuzzcore.errors import InputError
+from fuzzcore.errors import InputError, RunError
 from fuzzcore.files import replacing
 
 
@@ -37,21 +38,31 @@ def pack(corpus: str | os.PathLike[str], file: str | os.PathLike[str]) -> int:
     Only a pack that this one includes is replaced.
     """
     source, path = Path(corpus).expanduser(), Path(file).expanduser()
-    if path.exists() and (not path.is_file() or holds_more(path, source)):
-        raise InputError(
-            f"{path} exists, and is not an earlier pack of this campaign.",
-            "Pass another -o, or delete it first.",
-        )
     with snapshot(source) as records:
-        require_whole(records)
-        write(records, path)
+        contents, stamp = require_whole(records), _stamp(path)
+        if stamp and (lost := _lost(path, contents)):
+            raise InputError(
+                f"{path} exists, and is not an earlier pack of this campaign: {lost}.",
+                "Pass another -o, or delete it first. `fuzzcore merge` unites two copies.",
+            )
+        write(records, path, stamp)
     return path.stat().st_size
 
 
-def write(records: Snapshot, path: Path) -> None:
+def write(records: Snapshot, path: Path, known: object = None) -> object:
+    """Returns a stamp of the new file. Pass it as `known` next time, to save reading that file."""
     with replacing(path) as file:
         write_pack(file, _portable(records))
+        file.flush()
+        # As late as can be, since another job may write to the same path.
+        if _stamp(path) not in (None, known) and (lost := _lost(path, Contents.read(records))):
+            raise RunError(
+                f"{path} is not replaced: {lost}.",
+                "Give each campaign a file of its own. The corpus itself is saved.",
+            )
+        stamp = _stamp(file.fileno())
     folder.sync_folder(path.parent)
+    return stamp
 
 
 def unpack(file: Path, corpus: Path) -> None:
@@ -62,27 +73,36 @@ def unpack(file: Path, corpus: Path) -> None:
 
 def holds_more(file: Path, corpus: Path) -> bool:
     """Whether anything would be lost by replacing `file` with a pack of `corpus`."""
-    ours = _extents(corpus)
+    with snapshot(corpus) as records:
+        contents = Contents.read(records)
+    return _lost(file, contents) is not None
+
+
+def _lost(file: Path, contents: Contents) -> str | None:
+    """Why `file` must not be replaced by a pack of `contents`."""
+    if not file.is_file():
+        return "it is no pack"
     try:
-        theirs = _extents(file)
+        with snapshot(file) as records:
+            what = lacking(contents, Contents.read(records))
     except InputError:
-        return True
-    return any(name not in ours or ours[name] < extent for name, extent in theirs.items())
+        return "it is no pack that can be read"
+    return what and f"it holds {what}"
 
 
-def _extents(path: Path) -> dict[str, tuple[object, ...]]:
-    with snapshot(path) as records:
-        header = records.read(HEADER, Header.from_record)
-        mutators = len(header.components.mutators)
-        return {
-            key: records.read(key, lambda r: Tally.from_record(r, mutators, "")).extent
-            for key in records.keys(ORIGIN)
-        }
+def _stamp(file: Path | int) -> object:
+    """It changes whenever the file does. None if there is no file."""
+    try:
+        status = os.stat(file)  # noqa: PTH116 (it may be a descriptor)
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 def _portable(records: Snapshot) -> Iterator[tuple[str, bytes]]:
     summary = records.read(SUMMARY, Summary.from_record)
-    changed = {
+    changed = redacted(records, every_finding=True) if records.changes else {}
+    changed |= {
         PROGRESS: records.read(PROGRESS, Progress.from_record).elsewhere().record(),
         SUMMARY: replace(summary, stopped=summary.stopped or "signal").record(),
     }

@@ -2,7 +2,7 @@
 
 import io
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
-from fuzzcore.campaign.code import Code
+from fuzzcore.campaign.code import Code, stored_settings
 from fuzzcore.campaign.components import Choices
 from fuzzcore.campaign.groups import OTHERS
 from fuzzcore.campaign.opening import opening_on
@@ -74,13 +74,14 @@ def fresh_campaigns(
     held: NDArray[np.int64],
     models: tuple[nn.Module, nn.Module],
     given: Mapping[str, Any],
+    places: Sequence[Path],
 ) -> dict[str, Any]:
     """The same short search on the original and the hardened model, with equal queries.
 
     In the ball it is the default one, which aims at the model itself, whatever made the findings.
     """
     ids = np.sort(np.random.default_rng(0).permutation(held)[:_MOST_SEEDS])
-    stored, parts = contents.header.settings, contents.header.components
+    stored, parts = stored_settings(contents.header, places), contents.header.components
     specs = zip(stored["mutator"], parts.mutators.values(), strict=True)
     transforms = [spec for spec, scope in specs if scope.region == "transform"]
     transforms *= not contents.header.others["against"]  # those may need the other models

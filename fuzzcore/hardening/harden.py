@@ -1,10 +1,10 @@
 """`harden`: from a corpus to a trained defence, its files, and an honest account of it."""
 
 import copy
+import math
 import tempfile
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,12 @@ from fuzzcore.corpus.access import snapshot
 from fuzzcore.corpus.contents import Contents
 from fuzzcore.corpus.schema import digest
 from fuzzcore.engine.examiner import classes_of
-from fuzzcore.errors import FOREIGN_FAULTS, InputError, RunError, suggest
-from fuzzcore.files import replacing
+from fuzzcore.errors import FOREIGN_FAULTS, InputError, RunError, describe, suggest
+from fuzzcore.files import replacing, writing_to
 from fuzzcore.hardening import assessment
 from fuzzcore.hardening.lessons import Denoising, Finetuning, Lesson
 from fuzzcore.hardening.material import Material, material_of, teaching
-from fuzzcore.hardening.outputs import Deployed, Files, as_onnx, save_tensors
+from fuzzcore.hardening.outputs import Deployed, Files, as_onnx, save_tensors, with_notes
 from fuzzcore.hardening.swin import SIZES
 from fuzzcore.hardening.training import Training
 from fuzzcore.hardening.variants import Variants
@@ -34,6 +34,7 @@ from fuzzcore.inputs.gather import Progress, silently
 from fuzzcore.inputs.seeds import Seeds, expand
 from fuzzcore.result import Result
 from fuzzcore.target.borrow import borrowed
+from fuzzcore.target.calls import WatchedCall
 from fuzzcore.target.target import Target
 from fuzzcore.triage.rig import Rig, another_model, code_without_search, rigged
 from fuzzcore.units import parse_count
@@ -107,7 +108,8 @@ def harden(
         examples = [entry.example(records, contents.header) for entry in entries]
     makers = {e.mutator for e in entries if e.region == "transform" and not is_denoising}
     settings, code = code_without_search(contents.header, given, corpus, "harden", makers)
-    files = Files.at(plan.output, [code.model.file, settings.weights])
+    campaign_id = digest(contents.header.id)
+    files = Files.at(plan.output, [code.model.file, settings.weights], campaign_id)
     with rigged(
         contents, settings, code, entries[:: max(1, len(entries) // 64)], bool(makers)
     ) as rig:
@@ -132,11 +134,15 @@ def harden(
             plan.denoiser or "small",
             clean,
         )
-        training = Training(lesson, files.checkpoint, task)
+        learnt = [(entry.key, entry.checksum) for entry in entries]
+        labels = zlib.crc32(material.training.clean.labels.cpu().numpy().tobytes())
+        training = Training(lesson, files.checkpoint, task, digest(learnt, labels))
         training.run(steps, given.get("time"), progress)
-        save_tensors(lesson.module.state_dict(), files.weights)
+        data = with_notes(_exported(written, some, code), campaign_id)
+        Files.at(plan.output, [], campaign_id)  # again, since training takes long
+        save_tensors(lesson.module.state_dict(), files.weights, campaign_id)
         with replacing(files.model) as file:
-            file.write(_exported(written, some, code))
+            file.write(data)
 
         progress("Measuring it on held-out seeds, part", 1, 2)
         sides = {"before": (target, nn.Identity()), "after": (hardened, defence or nn.Identity())}
@@ -154,7 +160,9 @@ def harden(
             "threshold": None if target.is_closed else settings.threshold,
         }
         models = Deployed(target), whole
-        campaign = assessment.fresh_campaigns(contents, code, material.held_seeds, models, own)
+        campaign = assessment.fresh_campaigns(
+            contents, code, material.held_seeds, models, own, [corpus]
+        )
     is_regression = contents.header.settings["task"] == "regression"
     result = Hardening(
         path=str(files.model),
@@ -225,18 +233,22 @@ def _lesson(plan: Plan, material: Material, rig: Rig) -> tuple[Lesson, Target]:
 
 def _exported(module: nn.Module, examples: Tensor, code: Code) -> bytes:
     """It is loaded as `run` would load it, and tried on another batch size."""
-    data, is_same = as_onnx(module, examples[[0, -1, 0]]), False
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad(), suppress(*FOREIGN_FAULTS):
+    data, batch = as_onnx(module, examples[[0, -1, 0]]), examples[[-1, 0]]
+    cure = "Pass --black-box for a denoiser alone, or export the model and fuzz that file."
+    with writing_to("a temporary file"), tempfile.TemporaryDirectory() as folder, torch.no_grad():
         (path := Path(folder, "hardened.onnx")).write_bytes(data)
-        loaded, batch = load_model(code.registry, path, None).module, examples[[-1, 0]]
-        with borrowed(loaded, examples.device):
-            ours, theirs = module(batch).cpu().float(), torch.as_tensor(loaded(batch)).cpu().float()
-        allowance = 1e-3 * float(ours.abs().max())
-        is_same = ours.shape == theirs.shape and ours.allclose(theirs, 1e-3, allowance)
-    if not is_same:
+        try:
+            loaded = load_model(code.registry, path, None).module
+            with borrowed(loaded, examples.device), WatchedCall("the model", is_loading=True):
+                ours, theirs = (torch.as_tensor(m(batch)).cpu().float() for m in (module, loaded))
+        except FOREIGN_FAULTS as error:
+            raise RunError(
+                f"the model does not run once it is written as ONNX. {describe(error)}", cure
+            ) from error
+    allowance = 1e-3 * float(ours.nan_to_num(0, 0, 0).abs().max())
+    if ours.shape != theirs.shape or not ours.allclose(theirs, 1e-3, allowance):
         raise RunError(
-            "the model answers otherwise once it is written as ONNX, so it was not written.",
-            "Pass --black-box for a denoiser alone, or export the model and fuzz that file.",
+            "the model answers otherwise once it is written as ONNX, so it was not written.", cure
         )
     return data
 
@@ -244,7 +256,8 @@ def _exported(module: nn.Module, examples: Tensor, code: Code) -> bytes:
 def _warnings(result: Hardening) -> list[str]:
     warnings, campaign, sign = [], result.campaign, 1 if result.measure == "accuracy" else -1
     clean, found = (
-        {k: sign * (v or 0) for k, v in own.items()} for own in (result.clean, result.findings)
+        {k: -math.inf if v is None else sign * v for k, v in own.items()}  # None stands for NaN
+        for own in (result.clean, result.findings)
     )
     before, after = campaign["broken_before"], campaign["broken_after"]
     if after and after >= _RESISTS_BELOW * before:
@@ -252,6 +265,8 @@ def _warnings(result: Hardening) -> list[str]:
             f"It does not stop a search that is aimed at it: a fresh campaign broke {after:,} of "
             f"{campaign['seeds']:,} seeds, and {before:,} on the original model."
         )
+    if None in (result.clean["after"], result.findings["after"]):
+        warnings.append("It returns NaN or infinity for some held-out inputs. Do not use it.")
     if clean["before"] - clean["after"] > _MOST_CLEAN_LOSS * (
         1 if sign > 0 else -5 * clean["before"]
     ):

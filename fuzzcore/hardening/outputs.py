@@ -1,5 +1,6 @@
 """The files that `harden` writes. It replaces only its own."""
 
+import hashlib
 import io
 import warnings
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fuzzcore.errors import FOREIGN_FAULTS, InputError, describe
-from fuzzcore.files import replacing
+from fuzzcore.files import edited, replacing
 from fuzzcore.target.target import Target
 
 _MARK, _OPSET = "fuzzcore harden", 17
@@ -26,8 +27,8 @@ class Files(NamedTuple):
     checkpoint: Path
 
     @classmethod
-    def at(cls, path: Path, originals: Sequence[Path | None]) -> "Files":
-        """`originals` are the files of the model that is hardened."""
+    def at(cls, path: Path, originals: Sequence[Path | None], campaign: str) -> "Files":
+        """`originals` are the files of the model that is hardened, for this `campaign`."""
         if path.suffix.lower() != ".onnx":
             raise InputError(f"-o {path} is not named as an ONNX file.", "Let it end in .onnx.")
         files = cls(path, path.with_suffix(".safetensors"), path.with_suffix(".checkpoint"))
@@ -37,18 +38,44 @@ class Files(NamedTuple):
                     f"{file} is the model's own file, which is never overwritten.",
                     "Pass another -o.",
                 )
-            if not (_is_our_model(file) if file is path else notes_of(file) is not None):
+            if (notes := _model_notes(file) if file is path else notes_of(file)) is None:
                 raise InputError(
                     f"{file} exists, and was not written by `fuzzcore harden`.",
+                    "Pass another -o, or delete it first.",
+                )
+            if file is not files.checkpoint and notes not in ("", campaign):
+                raise InputError(
+                    f"{file} was trained on another campaign.",
                     "Pass another -o, or delete it first.",
                 )
         return files
 
 
-def _is_our_model(path: Path) -> bool:
-    with suppress(Exception):
-        return bool(onnx.load(path, load_external_data=False).producer_name == _MARK)
-    return False
+def with_notes(model: bytes, notes: str) -> bytes:
+    """An ONNX file with `notes`, and with a checksum by which an edit is noticed."""
+    proto = onnx.load_from_string(model)
+    proto.metadata_props.add(key=_MARK, value=f"{_checksum(proto)} {notes}")
+    return bytes(proto.SerializeToString())
+
+
+def _checksum(proto: onnx.ModelProto) -> str:
+    return hashlib.sha256(proto.SerializeToString()).hexdigest()
+
+
+def _model_notes(path: Path) -> str | None:
+    """None unless `harden` wrote it. Tools that edit a model keep the name of its producer."""
+    try:
+        proto = onnx.load(path, load_external_data=False)
+    except Exception:
+        return None
+    for place, entry in enumerate(proto.metadata_props):
+        if entry.key == _MARK:
+            checksum, _, notes = entry.value.partition(" ")
+            del proto.metadata_props[place]
+            if checksum != _checksum(proto):
+                raise edited(path)
+            return str(notes)
+    return "" if proto.producer_name == _MARK else None
 
 
 def notes_of(path: Path) -> str | None:
@@ -105,6 +132,5 @@ def as_onnx(module: nn.Module, examples: Tensor) -> bytes:
         ) from error
     proto = onnx.load_from_string(stream.getvalue())
     proto.producer_name = _MARK
-    for node in proto.graph.node:
-        node.doc_string = ""  # a stack trace, with paths
+    onnx.helper.strip_doc_string(proto)  # stack traces, with paths
     return bytes(proto.SerializeToString())

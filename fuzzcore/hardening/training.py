@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -16,6 +17,7 @@ from fuzzcore.errors import InputError, Interrupted, RunError, log
 from fuzzcore.hardening.lessons import Lesson, learning
 from fuzzcore.hardening.outputs import notes_of, save_tensors
 from fuzzcore.inputs.gather import Progress
+from fuzzcore.target.calls import WatchedCall
 
 _CHECKPOINT_SECONDS, _WARM_UP_STEPS = 20, 30
 
@@ -26,6 +28,8 @@ class Training:
     checkpoint: Path
     #: Tells this task from any other that may have left the checkpoint.
     task: str
+    #: A digest of what is learnt, which changes as the campaign goes on.
+    material: str
     steps: int = 0
     seconds: float = 0.0
 
@@ -64,7 +68,8 @@ class Training:
         for group in optimiser.param_groups:
             group["lr"] = factor * group["peak"]
         optimiser.zero_grad()
-        (loss := self.lesson.loss(rng, share)).backward()
+        with WatchedCall("the model"):
+            (loss := self.lesson.loss(rng, share)).backward()
         if not nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
             raise RunError(
                 f"training gave NaN or infinity at step {self.steps:,}.",
@@ -81,23 +86,28 @@ class Training:
         for number, parameter in enumerate(parameters):
             own = {"value": parameter, **optimiser.state.get(parameter, {})}
             tensors |= {f"{number}/{name}": tensor for name, tensor in own.items()}
-        facts = {"task": self.task, "steps": self.steps, "seconds": self.seconds}
+        facts = {name: getattr(self, name) for name in ("task", "material", "steps", "seconds")}
+        self._stored()  # another training may have begun with the same -o
         save_tensors(tensors, self.checkpoint, json.dumps(facts))
         return time.monotonic()
 
-    def _restore(
-        self, parameters: Sequence[nn.Parameter], optimiser: torch.optim.Adam, rng: torch.Generator
-    ) -> None:
+    def _stored(self) -> dict[str, Any] | None:
         if not self.checkpoint.exists():
-            return
-        facts = json.loads(notes_of(self.checkpoint) or "{}")
+            return None
+        facts = dict(json.loads(notes_of(self.checkpoint) or "{}"))
         if facts.get("task") != self.task:
             raise InputError(
                 f"{self.checkpoint} is from training on another corpus, method or --clean.",
                 "Pass another -o, or delete it to start anew.",
             )
+        return facts
+
+    def _restore(
+        self, parameters: Sequence[nn.Parameter], optimiser: torch.optim.Adam, rng: torch.Generator
+    ) -> None:
+        if (facts := self._stored()) is None:
+            return
         tensors = safetensors.torch.load_file(self.checkpoint)
-        self.steps, self.seconds = facts["steps"], facts["seconds"]
         rng.set_state(tensors.pop("rng"))
         for key, tensor in tensors.items():
             number, _, name = key.partition("/")
@@ -108,4 +118,11 @@ class Training:
                 is_count = name == "step"
                 own = tensor if is_count else torch.empty_like(parameter).copy_(tensor)
                 optimiser.state[parameter][name] = own
-        log.info(f"going on from step {self.steps:,} in {self.checkpoint}.")
+        if facts.get("material") == self.material:
+            self.steps, self.seconds = facts["steps"], facts["seconds"]
+            log.info(f"going on from step {self.steps:,} in {self.checkpoint}.")
+        else:
+            log.info(
+                f"the findings have changed, so training starts again from step 0, "
+                f"with the weights in {self.checkpoint}."
+            )

@@ -1,6 +1,8 @@
 """Findings as a file that NumPy loads without pickle."""
 
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +10,10 @@ import numpy as np
 
 from fuzzcore.corpus.findings import Entry, Finding
 from fuzzcore.corpus.listing import Listing
-from fuzzcore.corpus.schema import Header
+from fuzzcore.corpus.schema import Header, digest
 from fuzzcore.errors import InputError
-from fuzzcore.files import replacing
-from fuzzcore.quality.gauge import MEASURES, Gauge
+from fuzzcore.files import edited, replacing
+from fuzzcore.quality.gauge import Gauge
 
 _COLUMNS: dict[str, Any] = {
     "id": np.str_,
@@ -29,10 +31,6 @@ _ANSWERS = ("label", "predicted", "against")
 
 
 def write_archive(listed: Listing, entries: Sequence[Entry], path: Path) -> None:
-    if path.exists() and not _is_export(path):
-        raise InputError(
-            f"{path} exists, and is not an earlier export.", "Pass another -o, or delete it first."
-        )
     findings = list(map(listed.finding, entries))
     shape = (len(findings), *listed.header.space["shape"])
     arrays: dict[str, Any] = {
@@ -45,8 +43,13 @@ def write_archive(listed: Listing, entries: Sequence[Entry], path: Path) -> None
     arrays |= Gauge(listed.header.space)(arrays["inputs"], arrays["seeds"])
     if names := listed.class_names:
         arrays["class_names"] = np.array(names, np.str_)
+    if path.exists():
+        _require_replaceable(path, arrays)
     with replacing(path) as file:
         np.savez_compressed(file, **arrays)
+        # Saving the arrays again drops the comment, and adding one to the file outdates it.
+        with zipfile.ZipFile(file, "a") as archive:
+            archive.comment = _checksum(archive)
 
 
 def _answers(header: Header, findings: Sequence[Finding]) -> dict[str, Any]:
@@ -61,15 +64,27 @@ def _answers(header: Header, findings: Sequence[Finding]) -> dict[str, Any]:
     }
 
 
-def _is_export(path: Path) -> bool:
-    """Only these are replaced: a slip of the hand must not cost the user their seeds."""
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            return set(archive.files) - {*MEASURES, "class_names"} == {
-                "inputs",
-                "seeds",
-                *_COLUMNS,
-                *_ANSWERS,
-            }
-    except Exception:
-        return False
+def _checksum(archive: zipfile.ZipFile) -> bytes:
+    members = [(member.filename, member.CRC) for member in archive.infolist()]
+    return f"fuzzcore {digest(members)}".encode()
+
+
+def _require_replaceable(path: Path, arrays: Mapping[str, Any]) -> None:
+    """An export as it was written is replaced, and so is one with nothing that `arrays` lack."""
+    lost = None
+    with suppress(Exception), np.load(path, allow_pickle=False) as old:
+        if old.zip.comment == _checksum(old.zip):
+            return
+        if {"inputs", "seeds", "id"} <= set(old.files):
+            lost = [name for name in old.files if not _is_equal(old[name], arrays.get(name))]
+    if lost is None:
+        raise InputError(
+            f"{path} exists, and is not an earlier export.", "Pass another -o, or delete it first."
+        )
+    if lost:
+        raise edited(path, f"its array '{lost[0]}' was added or may have been edited")
+
+
+def _is_equal(old: Any, new: Any) -> bool:
+    is_float = new is not None and old.dtype.kind == new.dtype.kind == "f"
+    return new is not None and np.array_equal(old, new, equal_nan=is_float)

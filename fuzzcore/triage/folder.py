@@ -1,6 +1,7 @@
 """Findings as a folder that can serve as seeds or as training data. No name in it is a user's."""
 
-import csv
+import hashlib
+import io
 import json
 import shutil
 from collections.abc import Sequence
@@ -13,17 +14,17 @@ from PIL import Image
 
 from fuzzcore.corpus.findings import Entry
 from fuzzcore.corpus.listing import Listing
-from fuzzcore.errors import InputError, RunError, log
+from fuzzcore.errors import InputError, log
+from fuzzcore.files import edited, writing_to
 from fuzzcore.triage.tables import csv_bytes
 
 _INDEX, _ROWS, _FEATURES = "index.csv", "rows.csv", "features.json"
-_PARTIAL = ".partial"
-_FIRST = ("id", "seed_index", "seed_name")
+_PARTIAL, _CHECKSUMS = ".partial", ".checksums"
 _LAST = ("confidence", "distance", "symptom", "steps", "mutator", "oracle", "region")
 
 
 def write_folder(listed: Listing, entries: Sequence[Entry], path: Path) -> None:
-    """An earlier export goes only once the new one is whole."""
+    """An earlier export goes only once the new one is whole, and only if nothing is lost."""
     if path.exists() and not _is_export(path):
         raise InputError(
             f"{path} exists, and is not an empty folder or an unchanged earlier export.",
@@ -31,34 +32,62 @@ def write_folder(listed: Listing, entries: Sequence[Entry], path: Path) -> None:
         )
     partial = path / _PARTIAL  # inside, since the folder may be a mount point
     try:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        _fill(partial, listed, entries)
-        for old in sorted(set(path.iterdir()) - {partial}, key=lambda item: item.name == _INDEX):
-            shutil.rmtree(old) if old.is_dir() else old.unlink()
-        for new in sorted(partial.iterdir(), key=lambda item: item.name != _INDEX):
-            new.replace(path / new.name)
-    except OSError as error:
-        raise RunError(
-            f"cannot write {path}: {error.strerror}.", "Check the free space and permissions there."
-        ) from error
+        with writing_to(path):
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            _fill(partial, listed, entries)
+            lines = [_checksum_line(partial, name) for name in _files(partial)]
+            (partial / _CHECKSUMS).write_text("".join(lines))
+            _require_unedited(path, partial)
+            # In these orders, a kill leaves a part of one export with its index and checksums.
+            for old in sorted(set(path.iterdir()) - {partial}, key=_importance):
+                shutil.rmtree(old) if old.is_dir() else old.unlink()
+            for new in sorted(partial.iterdir(), key=_importance, reverse=True):
+                new.replace(path / new.name)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def _importance(item: Path) -> tuple[bool, bool]:
+    return item.name == _CHECKSUMS, item.name == _INDEX
+
+
+def _files(folder: Path) -> list[str]:
+    files = (f.relative_to(folder) for f in folder.rglob("*") if f.is_symlink() or not f.is_dir())
+    names = (file.as_posix() for file in files if file.parts[0] != _PARTIAL)
+    return sorted(name for name in names if name != _CHECKSUMS)
+
+
+def _checksum_line(folder: Path, name: str) -> str:
+    """As `sha256sum` writes it."""
+    return f"{hashlib.sha256((folder / name).read_bytes()).hexdigest()}  {name}\n"
+
+
 def _is_export(path: Path) -> bool:
-    try:
-        if {item.name for item in path.iterdir()} <= {_PARTIAL}:
-            return True
-        with (path / _INDEX).open(encoding="utf-8", newline="") as index:
-            rows = csv.DictReader(index)
-            if not {*_FIRST, *_LAST} <= set(rows.fieldnames or ()):
-                return False
-            ours = {_INDEX, _ROWS, _FEATURES, *(row.get("file") for row in rows)}
-        files = (f.relative_to(path) for f in path.rglob("*") if f.is_symlink() or not f.is_dir())
-        return all(file.as_posix() in ours or file.parts[0] == _PARTIAL for file in files)
-    except (OSError, ValueError, csv.Error):
+    if not path.is_dir():
         return False
+    is_empty = {item.name for item in path.iterdir()} <= {_PARTIAL}
+    return is_empty or (path / _CHECKSUMS).is_file() or (path / _INDEX).is_file()
+
+
+def _require_unedited(old: Path, new: Path) -> None:
+    """Each old file is as it was written, or else the new export has all that is in it."""
+    written = set()
+    if (old / _CHECKSUMS).is_file():
+        written = set((old / _CHECKSUMS).read_text(errors="replace").splitlines(True))
+    for name in _files(old):
+        is_file = (old / name).is_file()
+        if is_file and (_checksum_line(old, name) in written or _is_in(old / name, new / name)):
+            continue
+        raise edited(old, f"{name} in it was added or edited")
+
+
+def _is_in(old: Path, new: Path) -> bool:
+    if not new.is_file():
+        return False
+    before, after = old.read_bytes(), new.read_bytes()
+    is_table = old.suffix == ".csv"
+    return set(before.splitlines()) <= set(after.splitlines()) if is_table else before == after
 
 
 def _fill(folder: Path, listed: Listing, entries: Sequence[Entry]) -> None:
@@ -129,12 +158,13 @@ def _write_input(folder: Path, listed: Listing, entry: Entry) -> str:
     group = f"{entry.label:0{digits}}" if isinstance(entry.label, int) else "inputs"
     (folder / group).mkdir(exist_ok=True)
     name = f"{group}/{entry.id}.{'png' if _fits_png(example) else 'npy'}"
+    data = io.BytesIO()  # NumPy does not say why a write to a file failed
     if _fits_png(example):
-        Image.fromarray(example[0] if len(example) == 1 else example.transpose(1, 2, 0)).save(
-            folder / name
-        )
+        pixels = example[0] if len(example) == 1 else example.transpose(1, 2, 0)
+        Image.fromarray(pixels).save(data, "PNG")
     else:
-        np.save(folder / name, listed.finding(entry).input)
+        np.save(data, listed.finding(entry).input)
+    (folder / name).write_bytes(data.getbuffer())
     return name
 
 

@@ -6,20 +6,22 @@ from typing import Any
 from xml.etree import ElementTree
 
 from fuzzcore.errors import harmless
-from fuzzcore.files import replacing, require_replaceable
+from fuzzcore.files import replacing, require_replaceable, with_checksum
 from fuzzcore.inputs.gather import Progress, silently
 from fuzzcore.triage.replay import Replay, replay
 
 _START = b'<?xml version="1.0" encoding="utf-8"?>\n<testsuites name="fuzzcore"'
+_KIND = "JUnit file of fuzzcore's"
 
 
 def replay_into(
     file: Path | None, corpus: Path, flags: Mapping[str, Any], progress: Progress = silently
 ) -> Replay:
     if file:
-        require_replaceable(file, _START, "JUnit file of fuzzcore's")
+        require_replaceable(file, _START, _KIND)
     result = replay(corpus, flags, progress)
     if file:
+        require_replaceable(file, _START, _KIND)  # again, since a replay may take long
         _write(result, file)
     return result
 
@@ -41,5 +43,6 @@ def _write(replay: Replay, path: Path) -> None:
         elif result["status"] == "still_failing":
             ElementTree.SubElement(case, "failure", message=harmless(result["symptom"]))
     ElementTree.indent(root)
+    markup = _START.splitlines(True)[0] + ElementTree.tostring(root, "unicode").encode() + b"\n"
     with replacing(path) as file:
-        file.write(_START.splitlines(True)[0] + ElementTree.tostring(root, "unicode").encode())
+        file.write(with_checksum(markup))

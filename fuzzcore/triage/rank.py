@@ -14,14 +14,11 @@ from fuzzcore.campaign.settings import Settings, only
 from fuzzcore.campaign.sources import model_name
 from fuzzcore.engine.examiner import classes_of
 from fuzzcore.errors import InputError
-from fuzzcore.files import replacing, require_replaceable
 from fuzzcore.quality.confidence import probabilities
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.result import Result
-from fuzzcore.triage.tables import csv_bytes
+from fuzzcore.triage.ranking_file import COLUMNS, require_ranking, write_ranking
 from fuzzcore.units import parse_count, parse_share
-
-_COLUMNS = ("seed_index", "seed_name", "gini", "predicted", "label")
 
 
 @dataclass(frozen=True)
@@ -32,9 +29,16 @@ class Ranking(Result):
     ranking: list[dict[str, Any]] = field(repr=False)
 
 
-def rank(flags: Mapping[str, Any], top: object = None, watchers: Sequence[object] = ()) -> Ranking:
+def rank(
+    flags: Mapping[str, Any],
+    top: object = None,
+    watchers: Sequence[object] = (),
+    file: Path | None = None,
+) -> Ranking:
     settings = Settings(**only("rank", TEST_SET, flags))
     _how_many(top, 1)
+    if file:
+        require_ranking(file)
     with opening(Registry([*settings.plugin, *watchers]), settings) as opened:
         seeds, table = opened.setup.seeds, opened.table
         if seeds.task != "classification" or opened.target.gives_labels:
@@ -48,9 +52,9 @@ def rank(flags: Mapping[str, Any], top: object = None, watchers: Sequence[object
     shares = np.sort(shares, 1)
     rest = shares[:, :-1]
     gini = np.nan_to_num((rest * (1 - rest)).sum(1) + shares[:, -1] * rest.sum(1), nan=1.0)
-    order = np.argsort(-gini, kind="stable")[: _how_many(top, len(gini))].tolist()
+    order, count = np.argsort(-gini, kind="stable").tolist(), _how_many(top, len(gini))
     predicted = classes_of(seeds.scores).tolist()
-    rows = (
+    rows = [
         (
             int(table.rows[n]),
             table.name(n),
@@ -59,8 +63,10 @@ def rank(flags: Mapping[str, Any], top: object = None, watchers: Sequence[object
             int(table.labels[n]) if seeds.labelled else None,
         )
         for n in order
-    )
-    ranking = [dict(zip(_COLUMNS, row, strict=True)) for row in rows]
+    ]
+    if file:
+        write_ranking(file, rows, count)
+    ranking = [dict(zip(COLUMNS, row, strict=True)) for row in rows[:count]]
     return Ranking(model_name(settings.model), len(gini), ranking)
 
 
@@ -76,12 +82,3 @@ def _how_many(top: object, inputs: int) -> int:
     except ValueError:
         pass
     raise InputError(f"--top cannot be {top!r}.", "Write a number from 1, or a share such as 5%.")
-
-
-def require_writable(path: Path) -> None:
-    require_replaceable(path, csv_bytes(_COLUMNS, ()), "ranking")
-
-
-def write_ranking(ranking: Ranking, path: Path) -> None:
-    with replacing(path) as file:
-        file.write(csv_bytes(_COLUMNS, (list(row.values()) for row in ranking.ranking)))

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,19 @@ from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema import COMPONENT, SUMMARY
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import harmless
-from fuzzcore.files import replacing, require_replaceable
+from fuzzcore.files import replacing, require_replaceable, with_checksum
+from fuzzcore.paths import shown_spec
 from fuzzcore.report import words
 from fuzzcore.report.page import charts, command, gallery, pictures, sections
 
 _START = b"<!DOCTYPE html>\n<!-- fuzzcore report -->"
+_SPECS = ("mutator", "oracle", "coverage", "scheduler")
 
 
 def write_report(
     corpus: str | os.PathLike[str], file: str | os.PathLike[str] = "report.html"
 ) -> int:
-    """Write the page, and return its size in bytes. Only an earlier report is replaced."""
+    """Write the page, and return its size in bytes. Only an unedited report is replaced."""
     opened, path = Corpus(corpus), Path(file).expanduser()
     require_replaceable(path, _START, "report")
     state, history = words.state(opened.summary()), opened.history()
@@ -43,7 +46,7 @@ def write_report(
         values, words=words, plot=charts, state=state
     )
     with replacing(path) as stream:
-        return stream.write(page.encode())
+        return stream.write(with_checksum(page.encode()))
 
 
 def _values(listed: Listing, history: dict[str, Any]) -> dict[str, Any]:
@@ -55,6 +58,8 @@ def _values(listed: Listing, history: dict[str, Any]) -> dict[str, Any]:
         name: listed.records.read(f"{COMPONENT}tracker/{name}", State.from_record).layers or {}
         for name in header.components.trackers
     }
+    specs = {kind: list(map(shown_spec, header.settings[kind])) for kind in _SPECS}
+    header = replace(header, settings=header.settings | specs)
     return {
         "s": summary,
         "header": header,
