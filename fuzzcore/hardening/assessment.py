@@ -81,7 +81,8 @@ def fresh_campaigns(
     In the ball it is the default one, which aims at the model itself, whatever made the findings.
     """
     ids = np.sort(np.random.default_rng(0).permutation(held)[:_MOST_SEEDS])
-    stored, parts = stored_settings(contents.header, places), contents.header.components
+    stored = contents.header.settings | stored_settings(contents.header, places)
+    parts = contents.header.components
     specs = zip(stored["mutator"], parts.mutators.values(), strict=True)
     transforms = [spec for spec, scope in specs if scope.region == "transform"]
     transforms *= not contents.header.others["against"]  # those may need the other models
