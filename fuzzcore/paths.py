@@ -39,8 +39,11 @@ _PATH = re.compile(
 )
 _ROOTED = re.compile(rf"{_ROOT} | /", re.VERBOSE)
 _HOMES = ("home", "Users")
-_REFERENCE = re.compile(r"<([0-9a-f]{16})\.([0-9a-f]{16})>([^,]*)")
+_REFERENCE = re.compile(r"<([0-9a-f]{16})\.([0-9a-f]{16})>([^,:]*)")
 _OPTION_VALUE = re.compile(r"(?<==)[^,]+")
+#: Between the items of an option's list, and not after a drive's letter or a URL's scheme.
+_LIST_COLON = re.compile(r"(?<!\b[A-Za-z]):(?!//)|:(?![/\\])")
+_NO_CONTENT = "0" * 16
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 #: By the first digest of a reference, in case the state folder cannot be written.
@@ -77,7 +80,15 @@ def short_names(names: Sequence[str]) -> list[str]:
 
 def stored_spec(spec: str) -> str:
     """`NAME:key=value,...` with a reference for each value that holds a path."""
-    return _OPTION_VALUE.sub(lambda value: _reference(value[0].strip()) or value[0], spec)
+
+    def stored(option: re.Match[str]) -> str:
+        value = option[0].strip()
+        is_one = os.path.exists(value)  # noqa: PTH110 (it never raises)
+        items = [value] if is_one else _LIST_COLON.split(value)
+        references = [_reference(item, Path(item)) or item for item in items]
+        return option[0] if references == items else ":".join(references)
+
+    return _OPTION_VALUE.sub(stored, spec)
 
 
 def shown_spec(spec: str) -> str:
@@ -106,8 +117,8 @@ def usable_json(text: str) -> str:
     """Stored JSON with its paths. One that is not noted here becomes a bare name."""
 
     def path(value: str) -> str | None:
-        found = _REFERENCE.match(value)
-        return (_resolved(found, tuple) or value[found.start(3) :]) if found else None
+        found = _REFERENCE.fullmatch(value)
+        return found and _resolved(found, tuple)
 
     return _each_string(text, path) if '"<' in text else text
 
@@ -125,18 +136,20 @@ def _is_top_folder(name: str) -> bool:
     return name in _HOMES or os.path.isdir(f"/{name}")  # noqa: PTH112 (it never raises)
 
 
-def _reference(value: str) -> str | None:
-    """None if `value` holds no path. An ONNX layer's name, such as /features/0/Conv, is none."""
+def _reference(value: str, file: Path | None = None) -> str | None:
+    """None if `value` holds no path. An ONNX layer's name, such as /features/0/Conv, is none.
+
+    With `file`, another machine can find the same content.
+    """
     if not any(
         found["root"] != "/" or (found["folders"] and _is_top_folder(found[0].split("/")[1]))
         for found in _PATH.finditer(value)
     ):
         return None
-    path, key = os.path.expanduser(value), _digest(os.fsencode(value))  # noqa: PTH111
-    is_file = os.path.exists(path)  # noqa: PTH110 (it never raises)
-    name = Path(path).name if is_file else without_folders(value)
+    key, content = _digest(os.fsencode(value)), _content_digest(file) if file else _NO_CONTENT
+    name = file.name if file and content != _NO_CONTENT else without_folders(value)
     _note(key, value)
-    return f"<{key}.{_content_digest(Path(path))}>{name}"
+    return f"<{key}.{content}>{re.sub('[,:]', '_', name)}"
 
 
 def _digest(data: bytes) -> str:
@@ -145,18 +158,19 @@ def _digest(data: bytes) -> str:
 
 def _content_digest(path: Path) -> str:
     """Of a file's bytes or a folder's list of names, by which another machine can find it."""
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, RuntimeError):
+        path = path.expanduser()
         if path.is_dir():
             return _digest(b"/".join(sorted(os.fsencode(item.name) for item in path.iterdir())))
         if path.is_file():
             status = path.stat()
             return _file_digest(path.absolute(), status.st_mtime_ns, status.st_size)
-    return "0" * 16
+    return _NO_CONTENT
 
 
 @cache
 def _file_digest(path: Path, changed: int, size: int) -> str:
-    """`changed` and `size` keep the cache true. A state is stored at every commit."""
+    """`changed` and `size` keep the cache true."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
@@ -174,7 +188,9 @@ def _resolved(reference: re.Match[str], candidates: Callable[[], Iterable[Path]]
     noted = _noted.get(key)
     with suppress(OSError):
         noted = os.fsdecode((state_folder() / "paths" / key).read_bytes())
-    if not int(content, 16) or (noted and _content_digest(Path(noted).expanduser()) != "0" * 16):
+    if content == _NO_CONTENT:  # such as a file that the component writes
+        return noted or name
+    if noted and _content_digest(Path(noted)) != _NO_CONTENT:
         return noted
     alike = (path for path in candidates() if path.name == name and "," not in str(path))
-    return next((str(path) for path in alike if _content_digest(path) == content), None)
+    return next((str(path) for path in alike if _content_digest(path) == content), noted)

@@ -79,6 +79,14 @@ def test_a_layers_name_is_no_path():
     assert paths.stored_spec(spec) == spec
 
 
+def test_an_option_comes_back_as_it_was_typed(tmp_path):
+    first, second = (write(tmp_path / "my secret" / name, name) for name in ("a.npy", "b.npy"))
+    for value in (first, f"{first}:{second}", r"C:\secret\a", "~/secret/a", "file:///secret/a"):
+        stored = paths.stored_spec(spec := f"mine:files={value},radius=8/255")
+        assert "secret" not in stored
+        assert (paths.usable_spec(stored), paths.stored_spec(stored)) == (spec, stored)
+
+
 def assert_no_secret(cli):
     """In the raw bytes of everything that is made from the corpus c."""
     for command in ("pack c -o p", "report c", "export c -o out", "export c -o f.npz"):

@@ -126,6 +126,7 @@ def resumed(
                 session = stack.enter_context(
                     succeeding(store.path, contents, anew, code, new_origin(here))
                 )
+        sameness.lapse_proofs(session, code)
         engine = session.engine
         engine.limits = limits
         if settings.plateau and not are_totals:

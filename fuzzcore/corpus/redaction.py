@@ -4,6 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from fuzzcore.corpus import schema
+from fuzzcore.corpus.dismissals import Dismissals, transformation_of
+from fuzzcore.corpus.findings import Entry
 from fuzzcore.corpus.records import Flaw, Record, making_sense
 from fuzzcore.corpus.snapshot import Snapshot
 from fuzzcore.paths import short_names, stored_json, stored_spec, without_folders
@@ -33,7 +35,18 @@ def redacted(records: Snapshot, every_finding: bool = False) -> dict[str, Record
             continue
         if facts != record.facts:
             changes[key] = replace(record, facts=facts)
-    return changes
+    return changes | (_dismissals(records, changes) if every_finding else {})
+
+
+def _dismissals(records: Snapshot, changes: dict[str, Record]) -> dict[str, Record]:
+    """A dismissal names its example's steps, so it changes with them."""
+    judged = records.read(schema.DISMISSALS, Dismissals.from_record).judged
+    for key in changes:
+        if key.removeprefix(schema.RETIRED).startswith(schema.FINDING):
+            old, new = (schema.typed(Entry, r.facts) for r in (records.get(key), changes[key]))
+            if transformation_of(old) in (own := judged.get(old.key, {})):
+                own[transformation_of(new)] = own.pop(transformation_of(old))
+    return {schema.DISMISSALS: Dismissals(judged).record()}
 
 
 def _facts(key: str, facts: dict[str, Any]) -> dict[str, Any]:
