@@ -14,10 +14,12 @@ from fuzzcore.engine.engine import Engine
 from fuzzcore.target.anatomy import Reading
 from fuzzcore.target.target import Answer, JointObjective, Objective, Target
 
-#: The share of the queries for this work grows by 1% for each query that a seed has had.
-_GROWTH, _MOST_SHARE = 0.01, 0.75
-#: It falls to a tenth of that while the search breaks a fifth as many seeds as are left.
-_BUSY_RATIO, _WHILE_BUSY = 0.2, 0.1
+#: The most of the queries that go to this work, and the queries a seed at which it gets there:
+#: where the search has stalled, and where that still breaks seeds.
+_STALLED, _BUSY = (0.75, 70), (0.15, 300)
+#: The search is busy if the last half of the queries broke this share of the broken seeds, and one
+#: more. If it gains less, it can spare the queries.
+_BUSY_GAIN = 0.05
 #: A seed whose mutants are mostly rejected is given up after so many.
 _MOST_OFFERS = 4 * LEAST_SAMPLES
 #: Of several local steps from one entry only the best is kept, so more at once would be wasted.
@@ -44,10 +46,8 @@ def next_gap(engine: Engine, queries: int) -> Gap | None:
     # A mutator that goes in rounds visits all seeds alike already.
     costs = np.zeros(len(engine.mutators))
     costs[: len(mutators)] = [0 if mutator.in_rounds else mutator.cost for mutator in mutators]
-    spent, queries_here = costs * marks.visits[:, usable].sum(1), queries - marks.start[0]
-    busy = (broken_lately(marks, queries) & usable).sum() / unbroken.sum() / _BUSY_RATIO
-    share = min(_GROWTH * queries_here / usable.sum(), _MOST_SHARE) * max(1 - busy, _WHILE_BUSY)
-    if spent.sum() >= share * queries_here:
+    spent = costs * marks.visits[:, usable].sum(1)
+    if spent.sum() >= _allowance(marks, usable, queries):
         return None
     for able, wanted, most in _needs(engine):
         if (able := able & (costs > 0)).any():
@@ -55,6 +55,19 @@ def next_gap(engine: Engine, queries: int) -> Gap | None:
             if wanted.any():
                 return Gap(int(np.where(able, spent, np.inf).argmin()), wanted)
     return None
+
+
+def _allowance(marks: Marks, usable: NDArray[np.bool_], queries: int) -> float:
+    """The queries that may have gone to this work so far. A short search keeps nearly all."""
+    late, broken = (
+        (seeds & usable).sum() for seeds in (broken_lately(marks, queries), marks.broken.any(0))
+    )
+    busy = min(1, late / (_BUSY_GAIN * broken + 1))
+    queries -= marks.start[0]
+    stalled_share, busy_share = (
+        most * min(1, queries / usable.sum() / full_at) ** 2 for most, full_at in (_STALLED, _BUSY)
+    )
+    return float(queries * max(busy_share, stalled_share * (1 - busy)))
 
 
 def _needs(engine: Engine) -> Iterator[tuple[NDArray[np.bool_], NDArray[np.int64], int]]:
