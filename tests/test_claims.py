@@ -261,12 +261,21 @@ def test_a_plugin_that_only_works_otherwise_goes_on():
     assert fuzzcore.merge(["c", "d"], "both").samples == 610
 
 
-def test_a_header_without_declarations_is_held_to_its_words():
-    run_with(plugin_with())
-    header = fuzzcore.open("c").header
+def forget_declarations(corpus):
+    header = fuzzcore.open(corpus).header
     header = replace(header, components=replace(header.components, declared={}))
     for key, record in header.records().items():
-        overwrite("c", key.encode(), encoded(key, record))
+        overwrite(corpus, key.encode(), encoded(key, record))
+
+
+def test_a_header_without_declarations_is_held_to_its_words():
+    for corpus, claim in (("c", "stays dark"), ("reworded", "stays")):
+        run_with(plugin_with(claim=claim), corpus)
+        forget_declarations(corpus)
+    with pytest.raises(fuzzcore.InputError, match="the claim of the oracle 'dark'"):
+        fuzzcore.merge(["c", "reworded"], "both")
+    with pytest.raises(fuzzcore.InputError, match="the claim of the oracle 'dark'"):
+        fuzzcore.compare(["c", "reworded"], fail_if_worse=True)
     for change in ({"high": 0.5}, {"claim": "stays"}):
         with pytest.raises(fuzzcore.InputError, match="a plugin has changed"):
             fuzzcore.resume("c", samples=10, model=bright, plugin=plugin_with(**change))

@@ -120,6 +120,13 @@ def test_like_campaigns_pass_however_they_were_spelt():
     assert reason("old", "new") == "nothing is worse than old beyond chance"
 
 
+def test_a_far_better_model_passes_against_one_that_always_breaks():
+    campaign("old", 0.41, radius=0.5, samples=1200)
+    campaign("new", 0.88, radius=0.5, samples=1200)
+    assert [fuzzcore.open(name).summary().seeds_broken < 8 for name in ("old", "new")] == [0, 1]
+    assert reason("old", "new").startswith("nothing is worse")
+
+
 def test_queries_on_an_earlier_model_do_not_count():
     campaign("old", 0.6)
     campaign("new", 0.6)

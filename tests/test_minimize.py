@@ -357,3 +357,17 @@ def test_a_model_with_one_class_is_refused(labels):
         with pytest.raises(fuzzcore.InputError, match="all 3 seeds one class"):
             command("c", **dead)
     assert findings_of("c") == before
+
+
+def test_an_example_does_not_become_one_that_was_dismissed():
+    x = np.full((1, 8, 8), 128, np.uint8)
+    flags = {"mutator": "chain:rule=deeptest,of=blur:brightness:jpeg", "samples": 12}
+    for corpus in ("c", "mild"):
+        fuzzcore.run(bright, x, **FEW | flags | {"corpus": corpus})
+    fuzzcore.minimize("mild", model=bright)
+    fuzzcore.dismiss("mild", found("mild")[0].id)
+    fuzzcore.merge(["c", "mild"], "c")
+    before = findings_of("c")
+    assert ", then " in found()[0].steps
+    fuzzcore.minimize("c", model=bright)
+    assert (findings_of("c"), found()[0].dismissed) == (before, False)

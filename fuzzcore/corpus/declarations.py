@@ -38,7 +38,7 @@ def limit_changes(old: Header, new: Header) -> Iterator[Change]:
 
 
 def claim_changes(old: Header, new: Header) -> Iterator[Change]:
-    for name in old.components.oracles:
+    for name in (name for name in old.components.oracles if name in new.components.oracles):
         if not (_says_the_same(old, new, name) and _says_the_same(new, old, name)):
             claims = (f'"{_claim_of(h, name) or h.components.claim}"' for h in (old, new))
             yield Change(f"the claim of the oracle '{name}'", *claims)
@@ -52,6 +52,8 @@ def _context_of(header: Header) -> list[str]:
 
 def _says_the_same(one: Header, other: Header, oracle: str) -> bool:
     ours, theirs = (header.components.declared.get(f"oracle/{oracle}") for header in (one, other))
+    if ours is None and theirs is None:
+        return _have_the_same_words(one, other, oracle)
     if ours is None or ours.claim is None:
         return True
     if theirs is not None:
@@ -59,6 +61,13 @@ def _says_the_same(one: Header, other: Header, oracle: str) -> bool:
     # A header from before declarations were stored has only all the claims in one text.
     is_among = f", and {ours.claim}, and " in f", and {other.components.claim}, and "
     return is_among or ours.context != _context_of(other)
+
+
+def _have_the_same_words(one: Header, other: Header, oracle: str) -> bool:
+    """For two headers of format 1, whose built-in oracles word their claims alike."""
+    spec = one.settings["oracle"][one.components.oracles.index(oracle)]
+    ours, theirs = (sorted(header.components.claim.split(", and ")) for header in (one, other))
+    return ours == theirs or spec.startswith("fuzzcore/") or _context_of(one) != _context_of(other)
 
 
 def _claim_of(header: Header, oracle: str) -> str | None:

@@ -348,11 +348,10 @@ def _doubts(pair: _Pair) -> Iterator[str]:
             f"only {len(pair.tried):,} of {len(shared):,} seeds were tried in both "
             f"{first.path} and {other.path}; give them a larger budget"
         )
-    room = max(len(pair.tried - pair.before.keys()), sum(old > 0 for old, _ in pair.distances))
-    if _chance(room, 0) >= pair.level:
+    if _chance(room := _room(pair), 0) >= pair.level:
         yield (
             f"only {room} seeds could show that {other.path} is worse, which is too few; "
-            "use more seeds, and minimise both campaigns or neither"
+            "use more seeds or a larger budget, and minimise both campaigns or neither"
         )
     if other.summary.doubts["one_class"]:
         yield f"the model of {other.path} gave every input one class; add a seed of another class"
@@ -371,6 +370,14 @@ def _doubts(pair: _Pair) -> Iterator[str]:
             f"the models of {first.path} and {other.path} answer most seeds differently, and "
             "without labels neither is known to be right; label the seeds"
         )
+
+
+def _room(pair: _Pair) -> int:
+    """The most seeds that one of the two sign tests could have counted against the later model."""
+    settled = pair.tried - pair.other.unsettled()
+    mended = (settled & pair.before.keys()) - pair.after.keys()
+    could_be_closer = [old for old, _ in pair.distances] + [pair.before[s].distance for s in mended]
+    return max(len(pair.tried - pair.before.keys()), sum(old > 0 for old in could_be_closer))
 
 
 def _answers_differ(pair: _Pair) -> bool:

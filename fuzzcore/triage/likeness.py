@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fuzzcore.campaign.meaning import option_values
+from fuzzcore.corpus.declarations import claim_changes
 from fuzzcore.corpus.schema import Declaration, Header, Scope
 from fuzzcore.errors import InputError
 from fuzzcore.paths import shown_spec
@@ -66,6 +67,8 @@ def differences(one: Header, other: Header, finders: Collection[str]) -> Iterato
         ]
         if any(left):
             yield f"--{kind}: " + " against ".join(_listed(parts, *left) for parts in left)
+    if not (one.components.declared and other.components.declared):
+        yield from (f"{what}: {old} against {new}" for what, old, new in claim_changes(one, other))
     yield from _space_differences(one.space, other.space)
 
 

@@ -53,8 +53,9 @@ class Closest:
         self.distances, self._bulks = first.distances, self._bulk(first, every)
         tick(len(entries))
         results, scores = rig.judge(replace(first, tight=True), entries[0].mutator)
-        #: Those that reproduce.
-        self.rows = every[self._holds(results, every)]
+        #: Those that reproduce, however barely: an earlier release asked for another severity.
+        is_same = results.failed[self._oracle] & (results.outcome[self._oracle] == self._outcomes)
+        self.rows = every[torch.from_numpy(is_same).to(every.device)]
         units = [rig.setup.seeds.score_unit, *(model.score_unit for model in rig.setup.against)]
         self.leads = Leads(entries, scores, units)
         self.has_leads = not (
