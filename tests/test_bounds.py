@@ -190,5 +190,5 @@ def test_what_is_not_understood_is_refused_by_name(layer, words):
     ends, rows = torch.ones(4).double(), torch.eye(2).double()
     claim = Property(0 * ends, ends, rows, rows[0], torch.tensor([[0]]))
     with pytest.raises(fuzzcore.InputError) as refusal:
-        decide.Solver.of(target_of(module, (4,)), (4,), [claim], None)
+        decide.Solver.of(target_of(module, (4,)), (4,), [claim], None).check(claim)
     assert words in str(refusal.value)

@@ -47,6 +47,7 @@ class Balls:
         self._solver = Solver.of(
             self._target, self._setup.shape, list(map(self._property, some)), self._terms.bounds
         )
+        self._solver.check(self._property(some[0]))  # before a corpus is written
         if job.claim.renew(basis=self._solver.network.digest()):
             log.info(f"the proofs of '{job.name}' are not of this network, so they are made again.")
 

@@ -55,10 +55,11 @@ class Affine:
 
     def mapped(self, matrix: Any) -> "Affine":
         matrix = sparse.csr_array(matrix)
-        # A row of the product has no more entries than its terms have, or than there are columns.
-        terms = abs(matrix).sign() @ np.diff(self.matrix.indptr)
-        if np.minimum(terms, self.matrix.shape[1]).sum() > 4 * MOST_WEIGHTS:
-            raise TooLarge
+        if matrix.shape[0] * self.matrix.shape[1] > 4 * MOST_WEIGHTS:
+            # A row of the product has no more entries than its terms have, or than it has columns.
+            terms = abs(matrix).sign() @ np.diff(self.matrix.indptr)
+            if np.minimum(terms, self.matrix.shape[1]).sum() > 4 * MOST_WEIGHTS:
+                raise TooLarge
         return Affine(matrix @ self.matrix, matrix @ self.bias)
 
 

@@ -29,8 +29,8 @@ class Layer:
     def of(cls, affine: Affine, sizes: Sequence[int]) -> "Layer":
         """`sizes` are those of its sources."""
         ends, matrix = [0, *accumulate(sizes)], affine.widened(sum(sizes))
-        blocks = (matrix[:, start:end] for start, end in pairwise(ends))
-        terms = {n: Matrix(block) for n, block in enumerate(blocks) if block.nnz}
+        used = np.flatnonzero(np.bincount(np.searchsorted(ends[1:], matrix.indices, "right"))).tolist()
+        terms = {number: Matrix(matrix[:, ends[number] : ends[number + 1]]) for number in used}
         return cls(terms or {0: Matrix(matrix[:, : sizes[0]])}, torch.tensor(affine.bias), affine)
 
     def __call__(self, sources: Sequence[Tensor]) -> Tensor:

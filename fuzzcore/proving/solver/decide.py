@@ -57,9 +57,8 @@ class Solver:
         cls, target: Target, shape: tuple[int, ...], claims: Sequence[Property], bounds: str | None
     ) -> "Solver":
         """For properties like these."""
-        examples = torch.cat([points_in(each, 8) for each in claims[:4]])
+        examples = points_in(claims[0], 4)
         traced = trace(target, examples.to(target.feed.device, torch.float32).view(-1, *shape))
-        require_faithful(target, shape, traced, examples)
         network, cut = traced.network, target.outputs.cut
         keeps_order_only = traced.ending or (cut and cut.is_probability)
         if keeps_order_only and not all(claim.compares_only for claim in claims):
@@ -89,7 +88,7 @@ class Solver:
             with torch.no_grad():
                 decision = self._decide(claims, tick)
                 for claim in claims:
-                    self._check(claim)
+                    self.check(claim)
                 return decision
         except _TimeUp:
             return Decision("timeout")
@@ -122,6 +121,7 @@ class Solver:
                     return Decision("sat", example)
         return Decision("unsat" if is_settled else "unknown")
 
-    def _check(self, claim: Property) -> None:
+    def check(self, claim: Property) -> None:
+        """Refuse a model that differs from the traced network in this property's box."""
         count = max(16, min(_MOST_CHECKED, _WORK_PER_CHECK // max(1, self.network.weights)))
         require_faithful(self.target, self.shape, self.traced, points_in(claim, count))

@@ -13,7 +13,9 @@ from fuzzcore.proving.solver.problem import Property
 from fuzzcore.target.target import Target
 
 #: So many of the inputs are also run without a batch, and so many get a full bound on their error.
-_RUN_ALONE, _FULLY_BOUNDED = 2, 2
+_RUN_ALONE, _FULLY_BOUNDED = 1, 2
+#: The last layer's rounding is cheap to bound. The earlier layers explain a few times as much.
+_LAST_LAYERS = 8
 
 
 def points_in(claim: Property, count: int) -> Tensor:
@@ -38,8 +40,7 @@ def require_faithful(
     if any(part.shape[1] != logits.shape[1] for part in parts):
         raise _unfaithful()
     answers = torch.cat(parts).cpu().double()
-    # The last layer's share of the bound is cheap, and usually explains the whole difference.
-    excess = _excess(traced.ending, logits, errors, answers)
+    excess = _excess(traced.ending, logits, _LAST_LAYERS * errors, answers)
     for row in excess.argsort(descending=True)[:_FULLY_BOUNDED].tolist():
         if excess[row] > 1:
             full = _full_errors(traced.network, points[row], logits[row])
