@@ -278,6 +278,19 @@ def test_seeds_of_one_class_are_inconclusive_until_an_input_gets_another(labelle
     assert verdict("near")["passed"]
 
 
+def test_a_regression_that_ignores_its_input_never_passes():
+    seeds = rows(np.random.default_rng(0), 40, 3)[0]
+    settings = {"task": "regression", "queries": 5000, "fail_above": 0.2}
+    flat = gate(
+        lambda x: 0 * x[:, :1] + 3, seeds, "a", oracle="metamorphic:tolerance=1", **settings
+    )
+    assert "every input the same output" in flat["reason"]
+    labelled = seeds, 10 * seeds[:, 1] + np.random.default_rng(1).normal(size=40)
+    useless = gate(lambda x: 5 + 1e-3 * x[:, 2:], labelled, "b", **settings)
+    assert "no better than a constant" in useless["reason"]
+    assert gate(lambda x: 10 * x[:, 1:2], labelled, "c", **settings)["passed"]
+
+
 def test_the_command_exits_with_1_and_status_agrees(cli):
     np.savez("seeds.npz", **dict(zip("xy", sound()[1], strict=True)))
     write("net.py", "def predict(x):\n    return (x[:, :1] - 0.5) * [-40, 40]\n")

@@ -19,6 +19,8 @@ from fuzzcore.units import rounded_up
 LEAST_SAMPLES = 50
 LEAST_STEPS = 8
 _MOST_SAMPLES = 1000
+#: On so many seeds, a regression's squared error must be below this share of a constant's.
+_FEWEST_SEEDS, _LEAST_GAIN = 30, 0.99
 
 
 class Shortfall(NamedTuple):
@@ -101,7 +103,8 @@ def doubts(
         "unconfirmed": int(unconfirmed.sum()),
         "unjudged": sum(_hides_others(header, marks, dismissals, e) for e in dismissed.values()),
         "late": int(late.sum()),
-        "one_class": _has_one_class(header, table, marks),
+        "one_class": _has_one_answer(table, marks),
+        "no_skill": _is_no_better_than_constant(header, table),
         "queries": rounded_up(max(tally.queries - marks.start[0], 1.5 * missing * cost)),
     }
 
@@ -121,8 +124,20 @@ def _hides_others(
     return False
 
 
-def _has_one_class(header: Header, table: SeedTable, marks: Marks) -> bool:
-    if header.settings["task"] != "classification" or marks.other_class[0] or len(marks.pairs):
+def _has_one_answer(table: SeedTable, marks: Marks) -> bool:
+    if marks.other_class[0] or len(marks.pairs):
         return False
-    answers = table.scores[np.isfinite(table.scores.max(1))].argmax(1)
+    answers = table.scores[np.isfinite(table.scores.max(1))]
+    if table.labels.ndim == 1:
+        answers = answers.argmax(1)
     return bool((answers == answers[:1]).all())
+
+
+def _is_no_better_than_constant(header: Header, table: SeedTable) -> bool:
+    """A regression's limit on errors follows its usual error, so a useless model would keep it."""
+    rows = np.isfinite(table.scores).all(1)
+    if table.labels.ndim == 1 or not header.labelled or rows.sum() < _FEWEST_SEEDS:
+        return False
+    scores, labels = table.scores[rows].astype(np.float64), table.labels[rows].astype(np.float64)
+    errors, spreads = np.square(scores - labels).mean(0), labels.var(0)
+    return bool(spreads.any() and (errors >= _LEAST_GAIN * spreads).all())

@@ -100,9 +100,15 @@ class Summary(Result):
             )
             return f"more could be: {'; '.join(parts)}. {budget}"
         if doubts["one_class"]:
+            what = "class" if self.classes else "output"
             return (
-                "the model has given every input the same class, as a dead model would. "
-                f"Add a seed of another class. {budget.replace('Give', 'Or give')}"
+                f"the model has given every input the same {what}, as a dead model would. "
+                f"Add a seed with another {what}. {budget.replace('Give', 'Or give')}"
+            )
+        if doubts["no_skill"]:
+            return (
+                "the model fits the seeds' labels no better than a constant, whatever the budget. "
+                "Check its weights, --mean and --std, or use seeds whose labels vary more"
             )
         return None
 
@@ -114,7 +120,10 @@ class Summary(Result):
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        expect(record.facts["doubts"].keys() >= {*_DOUBTS, "untried", "one_class", "queries"})
+        expect(
+            record.facts["doubts"].keys()
+            >= {*_DOUBTS, "untried", "one_class", "no_skill", "queries"}
+        )
         return typed(cls, record.facts | {"confusion": record.arrays["confusion"].tolist()})
 
 

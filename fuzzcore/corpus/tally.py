@@ -137,7 +137,7 @@ class Marks:
     broken_at: NDArray[np.int64]
     #: `[1]`: the campaign's queries when it began on this model.
     start: NDArray[np.int64]
-    #: `[1]`: whether any sample got another class than its seed.
+    #: `[1]`: whether any sample got another class than its seed or, in regression, other values.
     other_class: NDArray[np.bool_]
     #: The class pairs, sorted. A pair outlives a finding that is displaced.
     pairs: NDArray[np.int64]

@@ -38,6 +38,7 @@ def union(sources: Mapping[str, Contents], join: Joiner) -> Contents:
                     f"{name} and {names[number]} cannot be merged: {difference}.",
                     "Merge campaigns on one model and its seeds, with the same radius and oracles.",
                 )
+    claims = Claims.merged([(part.header, part.claims) for part in parts])
     header = _header([part.header for part in parts])
     parts = [_rearranged(part, header) for part in parts]
     lead, origins = _with_all_seeds(parts), dict[str, Tally]()
@@ -57,7 +58,7 @@ def union(sources: Mapping[str, Contents], join: Joiner) -> Contents:
         entries=kept,
         retired=closest(retired, len(retired)),
         dismissals=dismissals,
-        claims=Claims.union(part.claims for part in parts),
+        claims=claims,
         queue=StoredQueue.union(queues) if queues else None,
     )
     states = {key: _state(united, parts, key, join) for key in component_keys(header)}

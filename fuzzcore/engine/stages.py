@@ -132,7 +132,10 @@ def _count(engine: Engine, mutator: int, samples: Samples, results: Results) -> 
     marks.tried[mutator, seeds] = True
     marks.failed[mutator, seeds[results.failed.any(0)]] = True
     add_to(marks.judged[mutator], seeds[~results.abstained.any(0)])
-    if not marks.other_class[0] and results.predicted.ndim == 1:
-        before = engine.setup.seeds.scores[samples.seed_ids].argmax(1).cpu().numpy()
-        marks.other_class[0] = ((results.predicted >= 0) & (results.predicted != before)).any()
+    if not marks.other_class[0]:
+        before, now = engine.setup.seeds.scores[samples.seed_ids].cpu().numpy(), results.predicted
+        if now.ndim == 1:
+            marks.other_class[0] = ((now >= 0) & (now != before.argmax(1))).any()
+        else:
+            marks.other_class[0] = not np.allclose(now, before, rtol=1e-5, atol=0)
     engine.pool.tried[samples.seed_ids] = True
