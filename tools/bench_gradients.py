@@ -21,7 +21,7 @@ import bench_transfer
 import fuzzcore
 import networks
 from bench_speed import LAYOUTS
-from fuzzcore.target.machine import keep_freed_memory
+from fuzzcore.target.allocator import keep_freed_memory
 from fuzzcore.target.weights import load_weights, read_weights
 from fuzzcore_plugins.loaders.onnx import OnnxFile
 from reference import CASES
@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("--mutators", nargs="+", default=["rmi", "vmi"])
     parser.add_argument("--seconds", type=float, default=30, help="of a campaign, all sides")
     options = parser.parse_args()
-    keep_freed_memory()  # a campaign does, so the others get the same advantage
+    keep_freed_memory()  # the command does, so the others get the same advantage
     for name in options.cases:
         load, shape, batches = SURROGATES[name]
         (module, settings), examples = load(), [torch.rand(batch, *shape) for batch in batches]

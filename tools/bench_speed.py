@@ -22,7 +22,7 @@ from torch import Tensor, nn
 import fuzzcore
 import networks
 from fuzzcore.hardening.outputs import as_onnx
-from fuzzcore.target.machine import keep_freed_memory
+from fuzzcore.target.allocator import keep_freed_memory
 from reference import CASES, data_folder
 
 BATCHES = (4, 16, 64, 128, 256, 512, 1024)
@@ -141,7 +141,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--seconds", type=float, default=8, help="of a round, both sides")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args(arguments)
-    keep_freed_memory()  # a campaign does, so the bare loop gets the same advantage
+    keep_freed_memory()  # the command does, so the bare loop gets the same advantage
     table = [
         _shares(name, options.campaigns, options.rounds, options.seconds, options.device)
         for name in options.models

@@ -5,18 +5,20 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from fuzzcore.campaign.logfile import LogFile
 from fuzzcore.campaign.session import Search, Session
 from fuzzcore.campaign.settings import Settings
-from fuzzcore.campaign.workers.crew import Crew
+from fuzzcore.campaign.workers.crew import Crew, seconds_left
 from fuzzcore.campaign.workers.hiring import Staff, hired
 from fuzzcore.corpus import portable
 from fuzzcore.corpus.access import snapshot
 from fuzzcore.corpus.store import Store
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, RunError, log
+from fuzzcore.target import calls
 
 _CHECKPOINT_SECONDS = 10
 #: Where a pack takes long to write, they become rarer.
@@ -52,10 +54,22 @@ class Conductor:
     def run(
         self, session: Session, store: Store, settings: Settings, search: Search | None = None
     ) -> Summary:
-        search = search or session.fuzz
+        engine, checkpoints = session.engine, _Checkpoints(store.path, settings.checkpoint)
+        # A proof runs in the place of the search, and the campaign's limits are not its own.
+        is_proof, search = search is not None, search or session.fuzz
         if self.staff:
             search = Crew(session, store.path, self.staff, settings).fuzz
-        summary = session.run(store, search, _Checkpoints(store.path, settings.checkpoint))
+
+        def after_commit(is_last: bool) -> None:
+            if not is_proof:
+                calls.set_deadline(seconds_left(engine))
+            checkpoints(is_last)
+
+        calls.emergency_saves.append(save := partial(checkpoints, True))
+        try:
+            summary = session.run(store, search, after_commit)
+        finally:
+            calls.emergency_saves.remove(save)
         return summary.gated(settings.fail_above)
 
 

@@ -8,6 +8,7 @@ from fuzzcore.campaign.others import Others
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import Space
+from fuzzcore.target.calls import WatchedCall
 from fuzzcore.target.insight import Insight
 from fuzzcore.target.outputs import Cut
 from fuzzcore.target.target import Target
@@ -89,7 +90,8 @@ def _check_gradients(surrogate: Target, seeds: Seeds) -> None:
             logits = surrogate.logits(inputs := seeds.inputs(part).requires_grad_())
             # Uneven weights, since the sum of a model's outputs may be constant.
             total = (logits * torch.arange(1, logits.shape[1] + 1, device=ids.device)).sum()
-        (gradient,) = torch.autograd.grad(total, inputs)
+        with WatchedCall(surrogate.role):
+            (gradient,) = torch.autograd.grad(total, inputs)
         sizes = gradient.flatten(1).abs().nan_to_num(0, 0, 0).amax(1)
         finite |= bool(gradient.isfinite().all() and logits.isfinite().all())
         moving |= bool((sizes[~logits.isnan().any(1)] > 0).any())

@@ -12,7 +12,7 @@ from fuzzcore.campaign.settings import Settings
 from fuzzcore.errors import InputError
 from fuzzcore.target.borrow import borrowed
 from fuzzcore.target.calls import aborts_as_errors
-from fuzzcore.target.machine import exact_arithmetic, keep_freed_memory, using_threads
+from fuzzcore.target.machine import exact_arithmetic, using_threads
 from fuzzcore.target.model import Model
 from fuzzcore.target.target import Target
 
@@ -25,7 +25,6 @@ def running(
     settings: Settings,
     others: Others,
 ) -> Iterator[Target]:
-    keep_freed_memory()
     with (
         aborts_as_errors(),
         using_threads(settings.threads),

@@ -2,26 +2,43 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from fuzzcore.target import calls
+
+#: The time that a working model gets to finish its step, however many signals arrive.
+GRACE_SECONDS = 2.0
+
+
+def stop_signals() -> list[int]:
+    names = "SIGINT", "SIGTERM", "SIGHUP"
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
 
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Collects stop signals. A second Ctrl-C is not deferred: the step may never end."""
+    """Collects stop signals. A second one is not deferred, since the step may never end."""
     received: list[int] = []
+    first_at = 0.0
 
     def note(number: int, frame: object) -> None:
+        nonlocal first_at
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
+        first_at = first_at or time.monotonic()
         received.append(number)
+        if time.monotonic() - first_at > GRACE_SECONDS and (hung := calls.open_calls()):
+            raise calls.abort(calls.hang_error(hung[-1].role, received[0]))
 
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
-        numbers.append(signal.SIGHUP)
+    numbers = stop_signals()
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
+        numbers.remove(signal.SIGHUP)
     if threading.current_thread() is not threading.main_thread():
         numbers = []
     before = {number: signal.signal(number, note) for number in numbers}
+    calls.activity[calls.HAS_BEGUN] = True
     try:
         yield received
     finally:

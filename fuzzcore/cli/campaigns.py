@@ -1,7 +1,7 @@
 """The commands that run a model. They import torch only once their arguments have been read."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -20,6 +20,7 @@ from fuzzcore.cli.output import (
     throttled,
 )
 from fuzzcore.report.terminal import say
+from fuzzcore.target.calls import set_deadline
 
 if TYPE_CHECKING:  # so that --help is quick
     from fuzzcore.corpus.summary import Summary
@@ -85,10 +86,12 @@ def resume(
     into = into and Path(into).expanduser()
     from fuzzcore.campaign.resume import resume
     from fuzzcore.campaign.settings import Resumption, checked
+    from fuzzcore.corpus.progress import LIMITS
     from fuzzcore.proving.commands import resume_proofs
 
     def going_on(watchers: Sequence[Any]) -> "Summary":
         settings = checked(Resumption, given)
+        _watch_start_up(settings if settings.keys() & set(LIMITS) else opened.summary().limits)
         if opened.header.components.searching:
             return resume(opened, settings, watchers, into)
         return resume_proofs(opened, settings, into, throttled(watchers[0].fuzzcore_starting))
@@ -130,10 +133,17 @@ def prune(
         print(f"Kept {pruning.queue:,} of {pruning.queue_before:,} entries besides the seeds.")
 
 
+def _watch_start_up(limits: Mapping[str, Any]) -> None:
+    """The start-up does not count against a time limit, but a hang in it ends after one."""
+    if seconds := [limits[name] for name in ("time", "plateau") if limits.get(name)]:
+        set_deadline(min(seconds))
+
+
 def _start(arguments: dict[str, Any], as_json: bool) -> None:
     from fuzzcore.campaign.settings import user_settings
 
     given = user_settings(arguments)
+    _watch_start_up(given)
     from fuzzcore.campaign.requeue import run
 
     show_campaign(partial(run, given), given.get("corpus", Path()), as_json)

@@ -1,17 +1,47 @@
 """The `fuzzcore` command, and how its errors are told."""
 
+import functools
 import io
 import logging
 import sys
 import traceback
-from typing import Annotated
+from contextlib import suppress
+from typing import Annotated, Any
 
 import typer
 
 import fuzzcore
-from fuzzcore.cli import campaigns, datasets, hardening, proofs, readers, triage
-from fuzzcore.cli.restart import restart_with_steady_memory
+from fuzzcore.cli import campaigns, datasets, flags, hardening, proofs, readers, triage
+from fuzzcore.cli.restart import is_own_process, restart_with_steady_memory
+from fuzzcore.cli.supervision import supervisor
 from fuzzcore.errors import FuzzcoreError, describe, harmless, log
+from fuzzcore.target import calls
+from fuzzcore.target.allocator import keep_freed_memory
+from fuzzcore.units import parse_seconds
+
+_WITHOUT_MODELS = ("status", "report", "export", "compare", "dismiss", "pack", "check")
+
+
+def _supervised(command: flags.Command) -> flags.Command:
+    """The command, with a guard against a model or plugin that exits or hangs."""
+
+    @functools.wraps(command)
+    def supervised(**values: Any) -> None:
+        if is_own_process():
+            keep_freed_memory()
+            supervisor.start()
+        with suppress(ValueError):  # there is no --time, or the command will refuse it
+            calls.set_deadline(parse_seconds(values.get("time")))
+        try:
+            with calls.aborts_as_errors():
+                command(**values)
+        except SystemExit as ending:  # our own code raises typer.Exit
+            raise calls.exit_error(
+                "the model or a plugin", f"sys.exit({ending.code!r})"
+            ) from ending
+
+    return supervised
+
 
 app = typer.Typer(
     add_completion=False,
@@ -27,7 +57,7 @@ for command in (
     *(proofs.sweep, proofs.verify, hardening.harden),
     *(datasets.coverage, datasets.rank, datasets.adequacy, readers.plugins),
 ):
-    app.command()(command)
+    app.command()(command if command.__name__ in _WITHOUT_MODELS else _supervised(command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -64,6 +94,14 @@ class _Warnings(logging.Handler):
 
 def main() -> None:
     restart_with_steady_memory()
+    try:
+        _run_command()
+    except SystemExit as ending:
+        supervisor.finish(int(ending.code or 0))
+        raise
+
+
+def _run_command() -> None:
     debug = "--debug" in sys.argv
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be any bytes

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import typer
 from rich.console import Console
 
+from fuzzcore.cli.supervision import supervisor
 from fuzzcore.errors import Interrupted, RunError
 from fuzzcore.report.terminal import PlainConsole, print_summary
 from fuzzcore.report.watch import watcher
@@ -78,14 +79,15 @@ def show_campaign(
     """Run `campaign(watchers)`, and print its totals however it ends."""
     try:
         with stdout_kept_clean(as_json), closing(watcher(corpus, console_for(as_json))) as view:
-            summary = campaign([view])
+            summary = campaign([view, supervisor] if as_json else [view])
     except Interrupted as interruption:
         with suppress(OSError):  # after SIGHUP there is no terminal
             _print_totals(interruption.summary, corpus, as_json)
         raise typer.Exit(SIGNALLED + interruption.signal) from None
     except RunError as error:
         if error.summary:
-            _print_totals(error.summary, corpus, as_json)
+            with suppress(OSError):
+                _print_totals(error.summary, corpus, as_json)
         raise
     show_summary(summary, corpus, as_json)
 

@@ -10,20 +10,23 @@ _TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 _CAMPAIGNS = ("demo", "run", "resume", "minimize")
 
 
+def is_own_process() -> bool:
+    """Whether the process runs only this command. Another program may have called our `main`."""
+    program, *arguments = sys.argv
+    is_ours = Path(program).name == "fuzzcore" or Path(program).match("fuzzcore/__main__.py")
+    return is_ours and sys.orig_argv[-len(arguments) :] == arguments
+
+
 def restart_with_steady_memory() -> None:
     """Run this same command again, in this same process, without glibc's caches of small blocks.
 
     They hold on to the splinters that aligning a tensor leaves, so freed tensors cannot merge and
     be reused, and a campaign's memory creeps up to twice what it needs.
     """
-    program, *arguments = sys.argv
     tunables = os.environ.get("GLIBC_TUNABLES", "")
-    # Not if another program has called our `main`: that program would start again.
-    is_ours = Path(program).name == "fuzzcore" or Path(program).match("fuzzcore/__main__.py")
-    is_own_process = is_ours and sys.orig_argv[-len(arguments) :] == arguments
     if (
-        is_own_process
-        and arguments[0] in _CAMPAIGNS
+        is_own_process()
+        and sys.argv[1] in _CAMPAIGNS
         and "tcache_count" not in tunables
         and platform.libc_ver()[0] == "glibc"
     ):

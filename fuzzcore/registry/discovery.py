@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import entry_points
@@ -14,6 +15,7 @@ import pluggy
 from fuzzcore.errors import FOREIGN_FAULTS, InputError, describe, existing_file, log, suggest
 from fuzzcore.registry.files import import_file
 from fuzzcore.registry.hooks import KINDS, PROJECT, Hooks
+from fuzzcore.target.calls import WatchedCall
 
 NAME = re.compile(r"\w[\w.-]{0,63}")
 
@@ -85,17 +87,24 @@ class Registry:
     def notify(self, hook: str, **arguments: object) -> None:
         """A listener that raises is dropped: a day's campaign should outlive a broken dashboard."""
         for origin, manager in list(self._listeners):
-            try:
-                getattr(manager.hook, hook)(**arguments)
-            except FOREIGN_FAULTS as error:
-                self._listeners.remove((origin, manager))
-                log.warning(
-                    f"{hook} of the plugin {origin} raised {describe(error)}\n"
-                    "The campaign goes on, and will not notify it again.",
-                    exc_info=error,
-                )
+            with WatchedCall(f"the plugin {origin}"):
+                try:
+                    getattr(manager.hook, hook)(**arguments)
+                except FOREIGN_FAULTS as error:
+                    self._listeners.remove((origin, manager))
+                    log.warning(
+                        f"{hook} of the plugin {origin} raised {describe(error)}\n"
+                        "The campaign goes on, and will not notify it again.",
+                        exc_info=error,
+                    )
 
     def _add(self, package: str, origin: str, load: Callable[[], object]) -> None:
+        # Our own plugins import torch, which is slow on some file systems but does not hang.
+        watched = WatchedCall(f"the plugin {origin}", is_loading=True)
+        with nullcontext() if package == PROJECT else watched:
+            self._register(package, origin, load)
+
+    def _register(self, package: str, origin: str, load: Callable[[], object]) -> None:
         # A manager each, so that every result and every fault has a known author.
         manager = pluggy.PluginManager(PROJECT)
         manager.add_hookspecs(Hooks)

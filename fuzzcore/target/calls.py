@@ -1,20 +1,24 @@
 """Calls into models and plugins: they may not end the process, and a hung one can be seen."""
 
+import mmap
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import TracebackType
 
 from fuzzcore.errors import ModelError, RunError
 
 #: The slots of `activity`. EVENTS counts the starts and ends of calls, STATE is one of the three
-#: states below, and DEADLINE is the `time.monotonic()` at which the time limit is reached.
+#: states below, DEADLINE is the `time.monotonic()` of the time limit, and HAS_BEGUN is set once
+#: the start-up is over.
 EVENTS, STATE, DEADLINE, HAS_BEGUN = range(4)
 IDLE, LOADING, RUNNING = range(3)
 ACTIVITY_BYTES = 32
 
 activity = memoryview(bytearray(ACTIVITY_BYTES)).cast("d")
+#: What to save if the process must end within a call. They run in another thread.
+emergency_saves: list[Callable[[], None]] = []
 
 
 class Aborted(BaseException):
@@ -71,6 +75,22 @@ def exit_error(role: str, call: str) -> RunError:
     )
 
 
+def hang_error(role: str, signal: int = 0) -> RunError:
+    """For a call that was ended after this signal or, without one, after the time limit."""
+    if not signal:
+        return ModelError(
+            f"{role} seems to hang: the time limit is past, and a call has not returned.",
+            "Give its calls a timeout or, if it is only slow, raise --time. "
+            "What was saved is intact.",
+        )
+    error = ModelError(
+        f"{role} had not returned after a signal to stop, so its call was ended.",
+        "What was saved is intact.",
+    )
+    error.exit_code = 128 + signal
+    return error
+
+
 def abort(error: RunError) -> Aborted:
     """The exception to raise. Each open call of this thread raises it again as it ends."""
     aborted = Aborted(error)
@@ -79,9 +99,15 @@ def abort(error: RunError) -> Aborted:
     return aborted
 
 
-def current_role() -> str | None:
-    """The role of this thread's innermost open call, if there is one."""
-    return _thread.calls[-1].role if _thread.calls else None
+def open_calls() -> list[WatchedCall]:
+    """This thread's open calls, the outermost first. The list stays up to date."""
+    return _thread.calls
+
+
+def share_activity(memory: mmap.mmap | bytearray) -> None:
+    """Keep `activity` in this memory, where another process can read it."""
+    global activity
+    activity = memoryview(memory).cast("d")
 
 
 def note_progress() -> None:

@@ -1,9 +1,7 @@
-"""The device, threads and allocator that a campaign runs on."""
+"""The device and threads that a campaign runs on."""
 
-import ctypes
 import math
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -11,8 +9,6 @@ from pathlib import Path
 import torch
 
 from fuzzcore.errors import InputError, describe
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(name: str) -> torch.device:
@@ -53,11 +49,3 @@ def usable_cores() -> int:
         return min(cores or 1, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):  # no control group, or a quota of "max"
         return cores or 1
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse freed tensors: on a small model, page faults cost more than arithmetic."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that glibc accepts
-        libc.mallopt(_M_TRIM_THRESHOLD, 512 * 2**20)

@@ -1,11 +1,14 @@
 """The writer's loop: it keeps every worker busy, and saves what they send."""
 
 import logging
+import os
 import pickle
+import platform
 import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fuzzcore.campaign.session import Session
@@ -13,11 +16,16 @@ from fuzzcore.campaign.settings import Settings
 from fuzzcore.campaign.workers.exchange import Exchange
 from fuzzcore.campaign.workers.hiring import Staff, Worker
 from fuzzcore.campaign.workers.lanes import Lane, lanes_for
+from fuzzcore.campaign.workers.process import Exited, Process
 from fuzzcore.campaign.workers.stretch import Report, forget, stretch
 from fuzzcore.corpus.summary import Stopped
+from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.pulse import Pulse
 from fuzzcore.errors import RunError, describe, log
+from fuzzcore.target import calls
+from fuzzcore.target.allocator import keep_freed_memory
 from fuzzcore.target.machine import using_threads
+from fuzzcore.target.silence import Silence
 
 _STRETCH_SECONDS = 1.0
 #: Stretches grow longer, so that taking them in needs at most this share of the writer's time.
@@ -26,6 +34,37 @@ _LOOK_SECONDS = 0.05
 #: After a stop, for the stretches that are under way.
 _GRACE_SECONDS = 5.0
 _MOST_DEATHS = 5
+
+
+def seconds_left(engine: Engine) -> float:
+    """Until --time or --plateau stops the campaign."""
+    return min(engine.limits.left(name, engine.spent()) for name in ("time", "plateau"))
+
+
+@dataclass
+class _Watch:
+    """Whether a lane's worker is making progress."""
+
+    lane: Lane
+    silence: Silence = field(default_factory=Silence)
+    #: When it first showed progress after the order to stop.
+    alive_at: float | None = None
+
+    def look(self, is_stopping: bool) -> None:
+        lane, executor = self.lane, self.lane.worker.executor
+        # Of a cluster's worker, only its finished stretches can be seen.
+        activity, pid = [lane.stretches + lane.deaths, calls.RUNNING, 0.0, 0.0], None
+        if isinstance(executor, Process) and executor.activity:
+            activity, pid = list(executor.activity), executor.pid
+        activity[calls.HAS_BEGUN] = lane.stretches > 0
+        activity[calls.STATE] = activity[calls.STATE] if lane.task else calls.IDLE
+        self.silence.look(activity, pid)
+        if is_stopping and not self.alive_at and not self.silence.seconds:
+            self.alive_at = time.monotonic()
+
+    @property
+    def has_had_grace(self) -> bool:
+        return bool(self.alive_at and time.monotonic() > self.alive_at + _GRACE_SECONDS)
 
 
 class Crew:
@@ -68,7 +107,9 @@ class Crew:
 
     def _drive(self, lanes: list[Lane], workers: Mapping[str, Worker], pulse: Pulse) -> None:
         """Until every lane is spent, or there is a reason to stop or to divide anew."""
-        give_up_at, has_begun = None, False
+        stopped_at, has_begun = None, False
+        watches = [_Watch(lane) for lane in lanes]
+        loading_until = time.monotonic() + seconds_left(self._engine)
         while True:
             # The first stretch is empty: it loads the model, which is not the campaign's time.
             if has_begun:
@@ -76,11 +117,10 @@ class Crew:
             else:
                 pulse.skip()
             has_begun = all(lane.stretches for lane in lanes)
-            if give_up_at is None and (
-                self._error or self._stopped(pulse) or self._staff.workers() != workers
-            ):
-                give_up_at = time.monotonic() + _GRACE_SECONDS * has_begun
-            idle = [lane for lane in lanes if not (lane.task or lane.is_spent or give_up_at)]
+            stopped = self._stopped(pulse)
+            if not stopped_at and (self._error or stopped or self._staff.workers() != workers):
+                stopped_at = time.monotonic()
+            idle = [lane for lane in lanes if not (lane.task or lane.is_spent or stopped_at)]
             if self._session.pending and any(lane.needs_brief for lane in idle):
                 pulse.save()
             for lane in idle:
@@ -88,10 +128,26 @@ class Crew:
                     self._send(lane, len(lanes))
             if pulse.is_due or (self._session.pending and pulse.has_rested):
                 pulse.save()
-            tasks = [lane.task for lane in lanes if lane.task]
-            if not tasks or (give_up_at and time.monotonic() > give_up_at):
+            for watch in watches:
+                watch.look(bool(stopped_at))
+            busy = [watch for watch in watches if watch.lane.task]
+            if not busy or (stopped_at and not has_begun):
                 return
-            futures.wait(tasks, _LOOK_SECONDS, futures.FIRST_COMPLETED)
+            is_late = stopped or (not has_begun and time.monotonic() > loading_until)
+            if is_late and all(watch.silence.is_hang or watch.has_had_grace for watch in busy):
+                if any(watch.silence.is_hang for watch in busy):
+                    self._error = self._error or _hang_error()
+                    return
+                # Workers know the time limit, and are about to send their last stretches.
+                if stopped != "time" or pulse.interrupted():
+                    return
+            # After an error, or to divide the work anew, no verdict depends on the last stretches.
+            is_past_grace = stopped_at and time.monotonic() > stopped_at + _GRACE_SECONDS
+            if is_past_grace and (self._error or not stopped):
+                return
+            with calls.WatchedCall("a worker's model"):  # so that a second signal ends the wait
+                tasks = [lane.task for lane in lanes if lane.task]
+                futures.wait(tasks, _LOOK_SECONDS, futures.FIRST_COMPLETED)
             for lane in lanes:
                 if lane.task and lane.task.done():
                     self._receive(lane, lane.task)
@@ -100,7 +156,7 @@ class Crew:
         seconds = max(_STRETCH_SECONDS, lanes * self._cost / _MOST_LOAD) if lane.stretches else 0
         order = pickle.dumps(self._exchange.order(lane, seconds))
         try:
-            lane.task = lane.worker.executor.submit(stretch, order)
+            lane.task = lane.worker.executor.submit(_stretch_in_worker, order, _process_id())
         except Exception as error:
             lane.task = futures.Future()
             lane.task.set_exception(error)
@@ -128,7 +184,9 @@ class Crew:
         self._staff.workers()  # raises if it is the scheduler that is gone
         lane.deaths += 1
         what = str(error) if isinstance(error, futures.BrokenExecutor) else describe(error)
-        if lane.deaths < _MOST_DEATHS:
+        if isinstance(error, Exited):
+            self._error = self._error or calls.exit_error("a worker's model or plugin", "exit(0)")
+        elif lane.deaths < _MOST_DEATHS:
             log.warning(f"a worker was lost: {what}.\nIts last stretch is run again.")
         else:
             self._error = self._error or RunError(
@@ -140,6 +198,24 @@ class Crew:
         if message not in self._said:
             self._said.add(message)
             log.log(level, message)
+
+
+def _hang_error() -> RunError:
+    return RunError(
+        "a worker seems to hang: it was due to stop, and a call has not returned.",
+        "Give the model's calls a timeout or, if it is only slow, raise --time. "
+        "What was saved is intact.",
+    )
+
+
+def _process_id() -> tuple[str, int]:
+    return platform.node(), os.getpid()
+
+
+def _stretch_in_worker(order: bytes, writer: tuple[str, int]) -> bytes:
+    if _process_id() != writer:  # a cluster's workers may be threads of the caller's process
+        keep_freed_memory()
+    return stretch(order)
 
 
 def _release(lanes: list[Lane]) -> None:

@@ -39,16 +39,8 @@ class _Local(NamedTuple):
 
 class _Cluster:
     def __init__(self, address: str, most: int | None) -> None:
-        try:
-            import distributed
-        except ImportError as error:
-            raise InputError(
-                "--cluster needs Dask distributed.", "Run: pip install 'fuzzcore[cluster]'"
-            ) from error
-        # What goes wrong is told once, in our words.
-        for name in ("distributed", "distributed.client", "tornado.application"):
-            logging.getLogger(name).setLevel(logging.CRITICAL)
-        warnings.filterwarnings("ignore", "Sending large graph")
+        import distributed
+
         is_file = address.lower().endswith(".json")
         try:
             self._client: Any = distributed.Client(
@@ -110,6 +102,24 @@ def _existing(address: str, is_file: bool) -> str:
 
 
 @contextmanager
+def _dask_silenced() -> Iterator[None]:
+    """What goes wrong is told once, in our words."""
+    try:
+        import distributed  # noqa: F401 (its import sets the levels of its loggers)
+    except ImportError as error:
+        raise InputError(
+            "--cluster needs Dask distributed.", "Run: pip install 'fuzzcore[cluster]'"
+        ) from error
+    with warnings.catch_warnings(), ExitStack() as stack:
+        warnings.filterwarnings("ignore", "Sending large graph")
+        for name in ("distributed", "distributed.client", "tornado.application"):
+            logger = logging.getLogger(name)
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        yield
+
+
+@contextmanager
 def hired(settings: Settings) -> Iterator[Staff | None]:
     """None if the campaign runs in this process."""
     count = settings.workers or 1
@@ -119,6 +129,7 @@ def hired(settings: Settings) -> Iterator[Staff | None]:
     stretch.code_of(settings)  # refuses what cannot be sent
     with ExitStack() as stack:
         if settings.cluster:
+            stack.enter_context(_dask_silenced())
             cluster = _Cluster(settings.cluster, settings.workers)
             stack.callback(cluster.close)
             yield cluster

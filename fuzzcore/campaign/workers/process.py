@@ -4,11 +4,14 @@ The standard library's pool would run the user's script again in each worker, an
 one nor keep a task with the worker that has its state.
 """
 
+import ctypes
+import mmap
 import os
 import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -17,9 +20,17 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, TypeVar
 
+from fuzzcore.target import calls
+from fuzzcore.target.allocator import keep_freed_memory
+
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_LOOKS = 0.2
+_PR_SET_PDEATHSIG = 1
+
+
+class Exited(BrokenExecutor):
+    """The worker ended with exit code 0 within a task, which only the user's code can cause."""
 
 
 class Process(Executor):
@@ -30,6 +41,10 @@ class Process(Executor):
         self._module, self._calls = module, ThreadPoolExecutor(1)
         self._child, self._is_closed = self._started(), False
         self._changing = threading.Lock()
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
 
     def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
         return self._calls.submit(self._call, (function, arguments, keywords))
@@ -43,10 +58,20 @@ class Process(Executor):
         self._ended()
 
     def _started(self) -> "subprocess.Popen[bytes]":
-        command = [sys.executable, "-P", "-m", __name__, self._module, str(os.getpid())]
         paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        pipe = subprocess.PIPE
-        return subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | paths)
+        with tempfile.TemporaryFile(buffering=0) as file:
+            file.write(bytes(calls.ACTIVITY_BYTES))
+            shared = [file.fileno()] if os.name == "posix" else []
+            #: The worker's `calls.activity`, where the system can share it.
+            self.activity = memoryview(mmap.mmap(file.fileno(), 0)).cast("d") if shared else None
+            arguments = self._module, *map(str, (os.getpid(), *shared))
+            return subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | paths,
+                pass_fds=shared,
+            )
 
     def _call(self, task: object) -> Any:
         with self._changing:
@@ -61,7 +86,8 @@ class Process(Executor):
         except (OSError, EOFError, pickle.UnpicklingError):
             code = self._ended()
             how = f"by {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
-            raise BrokenExecutor(f"process {self._child.pid} ended {how}") from None
+            kind = BrokenExecutor if code else Exited
+            raise kind(f"process {self._child.pid} ended {how}") from None
 
     def _ended(self) -> int:
         with suppress(subprocess.TimeoutExpired):
@@ -79,7 +105,12 @@ def _end_with(parent: int) -> None:
     os._exit(0)
 
 
-def _serve(module: str, parent: int) -> None:
+def _serve(module: str, parent: int, activity: int | None = None) -> None:
+    keep_freed_memory()
+    if activity is not None:
+        calls.share_activity(mmap.mmap(activity, 0))
+    if sys.platform == "linux":  # `_end_with` cannot run while a hung model holds the GIL
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     # A terminal and a job scheduler signal every process. The writer decides what then happens.
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         if hasattr(signal, name):
@@ -98,4 +129,4 @@ def _serve(module: str, parent: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], int(sys.argv[2]))
+    _serve(sys.argv[1], *map(int, sys.argv[2:]))
