@@ -6,21 +6,27 @@ import torch
 from torch import Tensor
 
 from fuzzcore.campaign import health
+from fuzzcore.campaign.intake import require_exact
 from fuzzcore.campaign.meeting import outputs_of
 from fuzzcore.campaign.settings import Settings
+from fuzzcore.campaign.single_output import cut_for
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.gather import Progress, silently
 from fuzzcore.inputs.prepare import PreparedSeeds
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import Space
-from fuzzcore.target.outputs import Cut, one_hot
+from fuzzcore.target.outputs import one_hot
 from fuzzcore.target.target import Target
 
 #: A black box's batches, until its speed is known.
 _CAUTIOUS_ROWS = 32
+_WARM_UP_ROWS = (2, 8)
 #: Far apart, so that a machine's load seldom changes the choice, and with it the findings.
 _STEP_ROWS = (2048, 128, 8, 1)
 _LONGEST_STEP_SECONDS = 2
+#: Outputs that vary by so much more than others are in units of their own.
+_UNLIKE_SPREADS = 30
+_FEWEST_SEEDS = 8
 
 
 def first_run(
@@ -31,6 +37,8 @@ def first_run(
     device: torch.device,
     progress: Progress = silently,
 ) -> Seeds:
+    for rival in target.rivals:
+        require_exact(prepared, rival.module, bool(rival.feed.normalisation[0]), rival.role)
     compact = torch.from_numpy(prepared.compact).to(device)
     health.reserve_queries(target, settings.queries, len(compact))
     health.choose_layout(target, compact)
@@ -41,11 +49,16 @@ def first_run(
     # One that returns bare labels does not say how many classes it has.
     widths = (outputs_of(surrogate, compact, space) for surrogate in target.surrogates)
     target.classes = max([2, prepared.least_classes, *widths])
-    scores = _timed_scores(target, compact, space, progress)
+    has_deadline = bool(settings.time or settings.plateau)
+    scores = _timed_scores(target, compact, space, progress, has_deadline)
+    labels = None if prepared.labels is None else torch.from_numpy(prepared.labels).to(device)
 
     if prepared.task == "classification":
         is_meant = prepared.labels is not None or bool(settings.task) or bool(settings.classes)
-        scores = _as_classes(target, scores, is_meant)
+        if scores.shape[1] == 1:
+            scores = _as_classes(target, scores, is_meant, labels, compact, space)
+        elif prepared.is_task_assumed and not target.gives_labels:
+            _require_class_scores(scores)
         _check_names(prepared, target, scores.shape[1])
     elif target.gives_labels:
         raise InputError(
@@ -54,9 +67,7 @@ def first_run(
         )
     if settings.threshold is not None and not target.outputs.cut:
         raise InputError("--threshold is for a classifier with a single output.", "Leave it out.")
-    if prepared.labels is not None:
-        labels = torch.from_numpy(prepared.labels).to(device)
-    else:
+    if labels is None:
         labels = (
             scores.argmax(1) if prepared.task == "classification" else scores.nan_to_num(0, 0, 0)
         )
@@ -64,11 +75,17 @@ def first_run(
     return Seeds(compact, labels, scores, prepared.labels is not None, targets)
 
 
-def _timed_scores(target: Target, compact: Tensor, space: Space, progress: Progress) -> Tensor:
+def _timed_scores(
+    target: Target, compact: Tensor, space: Space, progress: Progress, has_deadline: bool
+) -> Tensor:
     """A slow black box gets short steps, so that its campaign shows progress and can stop."""
     if not target.is_closed:
         return health.score_seeds(target, compact, space, progress)
     usual, target.batch_size = target.batch_size, min(target.batch_size, _CAUTIOUS_ROWS)
+    # With a deadline, a long first call would look like a hang. Short ones show the model's speed.
+    for rows in _WARM_UP_ROWS if has_deadline and not target.throttle else ():
+        if rows < min(len(compact), target.batch_size) and target.allowance > 2 * len(compact):
+            health.score_seeds(target, compact[:rows], space)
     started = time.monotonic()
     scores = health.score_seeds(target, compact, space, progress)
     affordable = _LONGEST_STEP_SECONDS * len(compact) / (time.monotonic() - started + 1e-9)
@@ -79,9 +96,39 @@ def _timed_scores(target: Target, compact: Tensor, space: Space, progress: Progr
     return scores
 
 
-def _as_classes(target: Target, scores: Tensor, is_meant: bool) -> Tensor:
-    if scores.shape[1] > 1:
-        return scores
+def _require_class_scores(scores: Tensor) -> None:
+    """Without labels or --task, refuse outputs that are plainly no scores of classes."""
+    scores, sign = scores[scores.isfinite().all(1)].double(), None
+    if (scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-2).all():
+        return
+    if len(scores) >= _FEWEST_SEEDS:
+        spreads, tops = scores.std(0), scores.argmax(1)
+        spreads = spreads[spreads > 0]
+        if ((scores.norm(dim=1) - 1).abs() < 1e-3).all():
+            sign = "have the length 1, as embeddings do"
+        elif len(spreads) and spreads.max() > _UNLIKE_SPREADS * spreads.min():
+            sign = "vary on very different scales" if (tops == tops[0]).all() else None
+    if sign:
+        raise InputError(
+            f"the model's {scores.shape[1]} outputs {sign}, "
+            "and without labels it is not plain that they are the scores of classes.",
+            "Pass --task regression if they are values, or --task classification.",
+        )
+    log.info(
+        f"the model's {scores.shape[1]} outputs are taken for the scores of classes. "
+        "If they are values or an embedding, pass --task regression."
+    )
+
+
+def _as_classes(
+    target: Target,
+    scores: Tensor,
+    is_meant: bool,
+    labels: Tensor | None,
+    compact: Tensor,
+    space: Space,
+) -> Tensor:
+    """Scores for each class, from a single output."""
     if not is_meant and target.threshold is None:
         raise InputError(
             "the model has a single output, and without labels it is not plain what that means.",
@@ -95,7 +142,7 @@ def _as_classes(target: Target, scores: Tensor, is_meant: bool) -> Tensor:
     ):
         target.outputs.are_whole = target.gives_labels = True
         return one_hot(scores[:, 0].long(), target.classes)
-    cut = target.outputs.cut = Cut.of(scores, target.threshold)
+    cut = target.outputs.cut = cut_for(target, scores, labels, compact, space)
     kind = "probability" if cut.is_probability else "logit"
     log.info(
         f"the model's single output is taken for a {kind}: "

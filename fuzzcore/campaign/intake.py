@@ -5,6 +5,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from torch import nn
+
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.campaign.sources import read_seeds
 from fuzzcore.errors import InputError
@@ -15,6 +17,8 @@ from fuzzcore.inputs.prepare import PreparedSeeds, Recipe, prepare
 from fuzzcore.inputs.reading import SeedOptions
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.target.model import Model
+from fuzzcore.target.objects import takes_float32
+from fuzzcore.target.target import TARGET
 
 _SECONDS_BETWEEN_NEWS = 0.25
 
@@ -27,6 +31,7 @@ class Intake:
                 "--size stretches images to one size. --resize sets their shorter side.",
             )
         self._registry, self._settings = registry, settings
+        self._model = model
         self._news_at = time.monotonic() + _SECONDS_BETWEEN_NEWS
         classes = Classes(list(model.classes) if model.classes else None)
         if settings.classes is not None:
@@ -68,4 +73,17 @@ class Intake:
             self._registry.notify("fuzzcore_starting", task=task, done=done, total=total)
 
     def _read(self, source: object, options: SeedOptions, recipe: Recipe) -> PreparedSeeds:
-        return prepare(read_seeds(self._registry, source, options, self.progress), recipe)
+        prepared = prepare(read_seeds(self._registry, source, options, self.progress), recipe)
+        is_shifted = bool(self._settings.mean or self._model.mean)
+        require_exact(prepared, self._model.module, is_shifted, TARGET)
+        return prepared
+
+
+def require_exact(prepared: PreparedSeeds, module: nn.Module, is_shifted: bool, role: str) -> None:
+    """Refuse a column that float32 has spoilt, unless this model would round it in the same way.
+
+    A model whose inputs have a mean subtracted first would not lose their differences.
+    """
+    for rounded in prepared.rounded:
+        if not takes_float32(module) or (is_shifted and rounded.is_blurred):
+            raise rounded.refusal(role)

@@ -5,12 +5,12 @@ from torch import Tensor, nn
 
 from fuzzcore.campaign import health
 from fuzzcore.campaign.others import Others
+from fuzzcore.campaign.single_output import cut_for
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import Space
 from fuzzcore.target.calls import WatchedCall
 from fuzzcore.target.insight import Insight
-from fuzzcore.target.outputs import Cut
 from fuzzcore.target.target import Target
 
 _SEEDS_FOR_ACCURACY, _SEEDS_FOR_GRADIENTS, _SEEDS_FOR_CUT = 64, 8, 1024
@@ -29,7 +29,9 @@ def _outputs_in_use(model: Target, seeds: Seeds, space: Space) -> int:
     outputs = outputs_of(model, seeds.compact, space)
     if outputs > 1 or seeds.task == "regression" or seeds.scores.shape[1] != 2:
         return outputs
-    model.outputs.cut = Cut.of(model(seeds.inputs(seeds.some(_SEEDS_FOR_CUT))), model.threshold)
+    ids = seeds.some(_SEEDS_FOR_CUT)
+    single = model(seeds.inputs(ids))
+    model.outputs.cut = cut_for(model, single, seeds.labels[ids], seeds.compact, space)
     return 2
 
 

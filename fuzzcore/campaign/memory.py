@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from fuzzcore.campaign.groups import OTHERS
 from fuzzcore.campaign.settings import Resumption, anchored
 from fuzzcore.corpus.schema import Header, digest
 from fuzzcore.errors import RunError, log
-from fuzzcore.files import replacing
+from fuzzcore.files import replacing, state_folder
 
 
 def remember(header: Header, settings: Resumption) -> None:
@@ -69,7 +67,7 @@ def _is_plain(value: object) -> bool:
 
 
 def _folder() -> Path:
-    return platformdirs.user_state_path("fuzzcore") / "campaigns"
+    return state_folder() / "campaigns"
 
 
 def _path(header: Header) -> Path:

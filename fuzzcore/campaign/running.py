@@ -1,7 +1,8 @@
 """A model made ready to run, for as long as a campaign needs it."""
 
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,6 +13,7 @@ from fuzzcore.campaign.settings import Settings
 from fuzzcore.errors import InputError
 from fuzzcore.target.borrow import borrowed
 from fuzzcore.target.calls import aborts_as_errors
+from fuzzcore.target.estimator import Estimator
 from fuzzcore.target.machine import exact_arithmetic, using_threads
 from fuzzcore.target.model import Model
 from fuzzcore.target.target import Target
@@ -36,6 +38,8 @@ def running(
 
         def ready(model: Model, **options: Any) -> Target:
             loans.enter_context(borrowed(model.module, device))
+            if isinstance(estimator := getattr(model.module, "function", None), Estimator):
+                estimator.class_is_judged, estimator.scores_are_judged = _judged(settings.oracle)
             return Target(model, shape, device, batch_size=settings.batch_size, **options)
 
         def all_of(flag: str, **shared: Any) -> list[Target]:
@@ -56,3 +60,10 @@ def running(
         target.surrogates = all_of("surrogate", for_gradients=True)
         target.step_rows = min(each.step_rows for each in (target, *target.rivals))
         yield target
+
+
+def _judged(oracles: Sequence[str]) -> tuple[bool, bool]:
+    """Whether any oracle judges the class, and whether any holds the scores to a tolerance."""
+    judging = [spec for spec in oracles if "nonfinite" not in spec]
+    by_tolerance = [bool(re.search(r"tolerance\s*=\s*[\d.]", spec)) for spec in judging]
+    return not (by_tolerance and all(by_tolerance)), any(by_tolerance)

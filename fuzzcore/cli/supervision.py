@@ -145,17 +145,18 @@ class Supervisor:
         if platform.libc_ver()[0] == "glibc":
             libc, is_removing = ctypes.CDLL(None), threading.Event()
 
-            @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)
             def on_exit(argument: object, status: int) -> None:
                 if not is_removing.is_set():
                     check("exit", status)
 
+            callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(on_exit)
+
             def remove() -> None:
                 """The callback must not outlive the interpreter. Removing it also calls it."""
                 is_removing.set()
-                libc["__cxa_finalize"](on_exit)
+                libc["__cxa_finalize"](callback)
 
-            libc["__cxa_atexit"](on_exit, None, on_exit)
+            libc["__cxa_atexit"](callback, None, callback)
             atexit.register(remove)
 
 

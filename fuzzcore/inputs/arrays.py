@@ -17,12 +17,13 @@ _BLOCK_VALUES = 2**22
 def from_python(values: Any) -> Array:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
-        return np.asarray((values.float() if values.is_floating_point() else values).numpy())
+        is_coarse = values.is_floating_point() and values.dtype != torch.float64
+        return np.asarray((values.float() if is_coarse else values).numpy())
     return np.asarray(values)
 
 
 def checked(x: Array, first_row: int = 0) -> Array:
-    """Whole numbers, or finite float32."""
+    """Whole numbers, or finite floats. Those are float32, except in rows of values."""
     if x.dtype.kind not in "buif":
         raise InputError(
             f"the seeds hold {x.dtype} values.", "Save x as uint8 pixels or as floating point."
@@ -34,7 +35,8 @@ def checked(x: Array, first_row: int = 0) -> Array:
         )
     if x.dtype.kind in "bf":
         with np.errstate(over="ignore"):
-            x = x.astype(np.float32, copy=False)
+            is_wide = x.ndim == 2 and x.dtype.itemsize > 4
+            x = x.astype(np.float64 if is_wide else np.float32, copy=False)
         if not (np.isfinite(x.min()) and np.isfinite(x.max())):
             row = next(row for row, values in enumerate(x) if not np.isfinite(values).all())
             raise InputError(
@@ -78,6 +80,8 @@ def as_images(x: Array) -> Array:
 
 def on_the_grid(x: Array) -> bool:
     """Whether floats are 8-bit data that was divided by 255."""
+    if x.ndim == 2 and ((x > 0) & (x < 0.5 / EIGHT_BIT)).any():
+        return False  # these may be features in a small unit, which must not become 0
     parts = (part * EIGHT_BIT for part in np.array_split(x, 1 + x.size // _BLOCK_VALUES))
     return all(np.abs(part - part.round()).max(initial=0) <= 1e-3 for part in parts)
 

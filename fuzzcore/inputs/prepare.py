@@ -14,8 +14,10 @@ from fuzzcore.inputs.gather import Progress, gather, silently
 from fuzzcore.inputs.images import Fit
 from fuzzcore.inputs.labels import Task, read_labels, read_targets
 from fuzzcore.inputs.limits import check_size
+from fuzzcore.inputs.precision import Rounded, require_in_range, rounded_columns
 from fuzzcore.inputs.reading import Array, SeedData
 from fuzzcore.inputs.space import EIGHT_BIT, FeatureSpace, Space, UnitSpace
+from fuzzcore.paths import short_names
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ class PreparedSeeds:
     classes: Classes
     #: The number of classes that the labels and targets of all rows imply, chosen or not.
     least_classes: int
+    #: The columns that float32 has spoilt. Only a model that takes float32 anyway may get them.
+    rounded: Sequence[Rounded] = ()
+    #: Whether nothing but the default says that the task is classification.
+    is_task_assumed: bool = False
 
 
 def prepare(data: SeedData, recipe: Recipe) -> PreparedSeeds:
@@ -65,6 +71,12 @@ def prepare(data: SeedData, recipe: Recipe) -> PreparedSeeds:
     rows = _even_subset(
         len(x), None if task == "regression" else labels, recipe.max_seeds or len(x)
     )
+    rounded: list[Rounded] = []
+    if isinstance(x, np.ndarray) and x.ndim == 2:
+        names = _column_names(x.shape[1], data.columns, recipe.features)
+        require_in_range(x, names)
+        rounded = rounded_columns(x, names)
+        x = x.astype(np.float32, copy=False) if x.dtype.kind == "f" else x
     space, compact = _inputs(replace(data, x=x), rows, recipe)
     return PreparedSeeds(
         space=space,
@@ -72,11 +84,21 @@ def prepare(data: SeedData, recipe: Recipe) -> PreparedSeeds:
         task=task or "classification",
         labels=None if labels is None else labels[rows],
         rows=rows,
-        names=None if data.names is None else [str(data.names[row]) for row in rows],
+        names=None if data.names is None else short_names([str(data.names[row]) for row in rows]),
         targets=None if targets is None else targets[rows],
         classes=classes,
         least_classes=max(1 + max(named, default=0), len(classes.names or ())),
+        rounded=rounded,
+        is_task_assumed=task is None and targets is None and not classes.names,
     )
+
+
+def _column_names(
+    width: int, columns: Sequence[str] | None, features: Sequence[Feature] | None = None
+) -> Sequence[str]:
+    if features and len(features) == width:
+        return [feature.name for feature in features]
+    return columns or [f"x{number}" for number in range(width)]
 
 
 def _inputs(data: SeedData, rows: NDArray[np.int64], recipe: Recipe) -> tuple[Space, Array]:
@@ -112,7 +134,7 @@ def _table(
     given: Sequence[Feature] | None,
 ) -> tuple[Space, Array]:
     """The space comes from all rows, so that a subset does not narrow the bounds."""
-    names = columns or [f"x{number}" for number in range(x.shape[1])]
+    names = _column_names(x.shape[1], columns)
     space = FeatureSpace.of_rows(given or list(map(Feature, names)), x)
     if not given:
         log.info(

@@ -33,9 +33,9 @@ class Feed:
             resized = (*resized[1:], resized[0])
         #: Of one input, as the model gets it.
         self.shape = _shape_for(model.input_shape, resized, role)
-        self.normalise(mean, std)
         floats = (p.dtype for p in model.module.parameters() if p.is_floating_point())
         self.dtype = next(floats, torch.float32)
+        self.normalise(mean, std)
         self.layout = torch.contiguous_format
 
     def normalise(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
@@ -66,7 +66,9 @@ class Feed:
                 f"{shape_text(shape)}.",
                 f"Pass one value, or one per {part} ({shape[0]}).",
             )
-        tensor = torch.tensor(values, dtype=torch.float32, device=self.device)
+        # A float64 model is normalised in float64: a mean such as a Unix time would be rounded.
+        dtype = torch.promote_types(self.dtype, torch.float32)
+        tensor = torch.tensor(values, dtype=dtype, device=self.device)
         return tensor.view(-1, *[1] * (len(shape) - 1))
 
 

@@ -5,12 +5,23 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from fuzzcore.errors import InputError
 from fuzzcore.inputs.classes import as_name
+from fuzzcore.target.calls import WatchedCall, aborts_as_errors
+from fuzzcore.target.estimator import Estimator
 from fuzzcore.target.model import Model
 
+_METHODS = "predict_proba", "predict"
+#: The modules of the tree models that convert their inputs to float32.
+_FLOAT32_ESTIMATORS = (
+    "sklearn.tree.",
+    "sklearn.ensemble._forest",
+    "sklearn.ensemble._gb",
+    "xgboost.",
+)
 _FORMS = (
     "Name a torch.nn.Module, a function of no arguments that returns one, "
     "or a function from a NumPy batch to scores or labels."
@@ -18,9 +29,11 @@ _FORMS = (
 
 
 class BlackBox(nn.Module):
-    def __init__(self, function: Callable[[Any], Any]) -> None:
+    def __init__(self, function: Callable[[Any], Any], rounds_inputs: bool = False) -> None:
         super().__init__()
         self.function = function
+        #: Whether it is known to round its inputs to float32 itself.
+        self.rounds_inputs = rounds_inputs
 
     def forward(self, inputs: Tensor) -> Any:
         return self.function(inputs.detach().cpu().contiguous().numpy())
@@ -29,11 +42,12 @@ class BlackBox(nn.Module):
 def model_of(value: Any, name: str = "the model") -> Model:
     """`name` is for messages."""
     if not isinstance(value, nn.Module) and callable(value) and _needs(value, name) == 0:
-        value = value()
+        with aborts_as_errors(), WatchedCall(name, is_loading=True):
+            value = value()
     if isinstance(value, nn.Module):
         return Model(_unwrapped(value))
     estimator = getattr(value, "__self__", value)
-    methods = (getattr(value, method, None) for method in ("predict_proba", "predict"))
+    methods = (getattr(value, method, None) for method in _METHODS)
     function = value if callable(value) else next(filter(callable, methods), None)
     if function is None:
         raise InputError(f"{name} is of the type {type(value).__name__}.", _FORMS)
@@ -42,8 +56,21 @@ def model_of(value: Any, name: str = "the model") -> Model:
     names = list(map(as_name, classes.tolist())) if isinstance(classes, np.ndarray) else None
     if names and getattr(function, "__name__", "") == "predict":
         function = _naming(function)
+    elif not callable(value) and all(callable(getattr(value, m, None)) for m in _METHODS):
+        function = Estimator(value, names)
     size = getattr(estimator, "n_features_in_", None)
-    return Model(BlackBox(function), (size,) if size else None, black_box=True, classes=names)
+    module = BlackBox(function, type(estimator).__module__.startswith(_FLOAT32_ESTIMATORS))
+    return Model(module, (size,) if size else None, black_box=True, classes=names)
+
+
+def takes_float32(module: nn.Module) -> bool:
+    """Whether the module is known to compute in float32, or in a coarser type."""
+    if isinstance(module, BlackBox):
+        return module.rounds_inputs
+    tensors = [*module.parameters(), *module.buffers()]
+    types = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+    is_quantised = any(type(m).__module__.startswith("torch.ao.") for m in module.modules())
+    return torch.float64 not in types and bool(types or is_quantised)
 
 
 def _naming(predict: Callable[[Any], Any]) -> Callable[[Any], list[str]]:

@@ -15,7 +15,7 @@ from fuzzcore.inputs.classes import MOST_CLASSES, Index, as_name
 from fuzzcore.units import shape_text
 
 _NOT_YET = "Detectors and segmenters are not yet supported. Fuzz a classifier or a regression."
-_BOXES = re.compile("box|detection|mask", re.IGNORECASE)
+_BOXES = re.compile("box|detection|(?<!attention_)(?<!padding_)mask", re.IGNORECASE)
 _LEAST_SHARE = 2.0**-24
 
 
@@ -28,16 +28,19 @@ class Cut(NamedTuple):
     @classmethod
     def of(cls, outputs: Tensor, threshold: float | None) -> "Cut":
         """By the outputs for the seeds."""
-        is_share = not ((outputs < 0) | (outputs > 1)).any()
+        is_share = not (((outputs < 0) | (outputs > 1)) & outputs.isfinite()).any()
         if threshold is None:
             return cls(0.5 if is_share else 0.0, is_share)
         return cls(threshold, is_share and 0 < threshold < 1)
 
     def scores(self, output: Tensor) -> Tensor:
-        """`[rows, 2]` logits."""
+        """`[rows, 2]` logits. NaN and infinity stay as they are."""
         level = torch.full_like(output, self.threshold)
         if self.is_probability:
-            output, level = output.logit(_LEAST_SHARE), level.logit(_LEAST_SHARE)
+            # The bounds keep 0 and 1 finite, and on their own sides of any threshold.
+            bounds = min(_LEAST_SHARE, self.threshold / 2), 1 - _LEAST_SHARE
+            logits = output.clamp(*bounds).logit()
+            output, level = logits.where(output.isfinite(), output), level.clamp(*bounds).logit()
         return torch.cat([torch.zeros_like(output), output - level], 1)
 
 
@@ -86,9 +89,14 @@ class Outputs:
                     f"{self.role} has no output '{self.key}'.", f"Give --output one of: {shapes}."
                 )
             return (places | parts)[self.key]
+        if _is_table(parts.get("logits"), rows):  # a detector's have a row for each box
+            return parts["logits"]
         inner = [key for part in parts.values() if isinstance(part, Mapping) for key in part]
         if any(_BOXES.search(str(key)) for key in [*parts, *inner]):
-            raise ModelError(f"{self.role} returns boxes or masks: {shapes}.", _NOT_YET)
+            raise ModelError(
+                f"{self.role} returns boxes or masks: {shapes}.",
+                f"{_NOT_YET} If one of these holds its scores, name it with --output.",
+            )
         if isinstance(output, list) and inner:  # a record for each row
             raise self._unreadable(output, rows)
         if "logits" in parts or len(parts) == 1:
@@ -183,6 +191,10 @@ def _is_row_each(output: Any, rows: int) -> bool:
     """`[rows, outputs]`, with any number of dimensions of size 1."""
     sizes = [size for size in output.shape[1:] if size != 1]
     return output.shape[:1] == (rows,) and len(sizes) <= 1 and 0 not in sizes
+
+
+def _is_table(output: object, rows: int) -> bool:
+    return isinstance(output, Tensor | np.ndarray) and _is_row_each(output, rows)
 
 
 def one_hot(labels: Tensor, classes: int) -> Tensor:

@@ -41,7 +41,7 @@ def read_table(path: Path, options: fuzzcore.SeedOptions, names: Collection[str]
         width = len(header) if header else _usual_width(top)
         first_line = top[start][0]
         body = lines[first_line - 1 :]
-        options.check_size((len(body) - body.count(""), width), 4, path)
+        options.check_size((len(body) - body.count(""), width), 8, path)
         values = _plain(body, separator) if width >= _WIDE and separator in ", " else None
         if values is not None and len(values) == width:
             return Table(path, separator, header, values, range(first_line, len(lines) + 1))
@@ -132,6 +132,6 @@ def _header(top: Sequence[Row], names: Collection[str]) -> tuple[list[str] | Non
 def _plain(lines: Sequence[str], separator: str) -> np.ndarray | None:
     """`[columns, rows]`, if every cell is a finite number."""
     with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
-        values = np.loadtxt(lines, np.float32, None, separator.strip() or None, ndmin=2)
+        values = np.loadtxt(lines, np.float64, None, separator.strip() or None, ndmin=2)
         return values.T if np.isfinite(values).all() else None
     return None

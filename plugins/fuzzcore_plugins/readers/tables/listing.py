@@ -3,7 +3,7 @@
 import unicodedata
 from collections import defaultdict
 from functools import cached_property
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath
 
 import fuzzcore
 from fuzzcore_plugins.readers.folder import files_in, is_image
@@ -64,12 +64,6 @@ def _loosely(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _without_root(cell: str) -> str:
-    """A corpus holds no absolute path."""
-    path = PureWindowsPath(cell)  # which takes both kinds of slash
-    return "/".join(path.parts[1:][-2:]) if path.anchor else cell.replace("\\", "/")
-
-
 def read_listing(table: Table, files: int, options: fuzzcore.SeedOptions) -> fuzzcore.SeedData:
     names, finder = table.texts(files), _Files(table, files)
     labels = _label_columns(table, files, options)
@@ -78,7 +72,7 @@ def read_listing(table: Table, files: int, options: fuzzcore.SeedOptions) -> fuz
     return fuzzcore.SeedData(
         [finder.find(row, name) for row, name in enumerate(names)],
         labels_in(table, labels) if labels else None,
-        list(map(_without_root, names)),
+        [name.replace("\\", "/") for name in names],
         labels_in(table, [target]) if target is not None and has_targets else None,
     )
 

@@ -118,7 +118,7 @@ def _is_square(count: int) -> bool:
     return count >= _FEWEST_PIXELS and any(math.isqrt(size) ** 2 == size for size in sizes)
 
 
-def _are_pixels(x: NDArray[np.float32], names: Sequence[str] | None) -> bool:
+def _are_pixels(x: NDArray[np.float64], names: Sequence[str] | None) -> bool:
     """Names such as pixel17 or 3x12 differ only in their numbers."""
     if not _is_square(x.shape[1]) or len({re.sub(r"\d+", "", name) for name in names or ""}) > 1:
         return False
@@ -128,11 +128,11 @@ def _are_pixels(x: NDArray[np.float32], names: Sequence[str] | None) -> bool:
 
 def _values(
     table: Table, columns: Sequence[int], features: Sequence[fuzzcore.Feature] | None
-) -> NDArray[np.float32]:
+) -> NDArray[np.float64]:
     if isinstance(table.cells, np.ndarray):
         return table.cells.T[:, columns]
     mark = table.mark(columns)
-    x = np.empty((len(table.lines), len(columns)), np.float32)
+    x = np.empty((len(table.lines), len(columns)), np.float64)
     for place, column in enumerate(columns):
         if features and features[place].values:
             x[:, place] = _categories(table, column, features[place], mark)

@@ -20,7 +20,7 @@ class Table:
     separator: str
     header: list[str] | None
     #: The columns. A file of plain numbers has them as one array, which takes far less memory.
-    cells: Sequence[Sequence[str]] | NDArray[np.float32]
+    cells: Sequence[Sequence[str]] | NDArray[np.float64]
     #: Each row's line in the file.
     lines: Sequence[int]
 
@@ -68,7 +68,7 @@ class Table:
 
     def texts(self, column: int) -> Sequence[str]:
         cells = self.cells[column]
-        return [f"{value:.9g}" for value in cells] if isinstance(cells, np.ndarray) else cells
+        return [f"{value:.15g}" for value in cells] if isinstance(cells, np.ndarray) else cells
 
     def mark(self, columns: Sequence[int]) -> Mark:
         """The decimal mark of these columns."""
@@ -98,8 +98,11 @@ class Table:
             return cells.astype(np.float64)
         known = {cell: parse(cell, mark) for cell in dict.fromkeys(cells)}
         for cell, value in known.items():
-            if value is None or abs(value) > np.finfo(np.float32).max:
+            if value is None:
                 raise self.fault(column, cells.index(cell), "which is no number", cure)
+            if abs(value) > float(np.finfo(np.float32).max):
+                scale = "Scale that column, and undo that inside the model."
+                raise self.fault(column, cells.index(cell), "which float32 cannot hold", scale)
         return np.array([known[cell] for cell in cells], np.float64)
 
     def fault(self, column: int, row: int, what: str, cure: str) -> fuzzcore.InputError:
