@@ -30,13 +30,15 @@ class _Checkpoints:
     corpus: Path
     file: Path | None
     _due: float = 0.0
+    #: The stamp of the pack that was last written.
+    _written: object = None
 
     def __call__(self, is_last: bool) -> None:
         if self.file and (is_last or time.monotonic() >= self._due):
             started = time.monotonic()
             try:
                 with snapshot(self.corpus) as records:
-                    portable.write(records, self.file)
+                    self._written = portable.write(records, self.file, self._written)
             except RunError as error:
                 if is_last:
                     raise

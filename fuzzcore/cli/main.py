@@ -1,5 +1,6 @@
 """The `fuzzcore` command, and how its errors are told."""
 
+import errno
 import functools
 import io
 import logging
@@ -15,6 +16,7 @@ from fuzzcore.cli import campaigns, datasets, flags, hardening, proofs, readers,
 from fuzzcore.cli.restart import is_own_process, restart_with_steady_memory
 from fuzzcore.cli.supervision import supervisor
 from fuzzcore.errors import FuzzcoreError, describe, harmless, log
+from fuzzcore.files import reason_of
 from fuzzcore.target import calls
 from fuzzcore.target.allocator import keep_freed_memory
 from fuzzcore.units import parse_seconds
@@ -114,5 +116,8 @@ def _run_command() -> None:
         sys.exit(error.exit_code)
     except Exception as error:
         cure = "If the cause is not plain, this is a bug in fuzzcore. Add --debug to see where."
-        _tell("error", f"{describe(error)}\n{cure}", error if debug else None)
+        message = f"{describe(error)}\n{cure}"
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            message = f"cannot write: {reason_of(error)}.\nCheck the free space and quota."
+        _tell("error", message, error if debug else None)
         sys.exit(FuzzcoreError.exit_code)
