@@ -46,8 +46,10 @@ class Dismissals:
     #: By a finding's key, and then by `transformation_of` the example.
     judged: dict[str, dict[str, Judgement]] = field(default_factory=dict)
 
-    def __contains__(self, entry: Entry) -> bool:
-        if not (judged := self.judged and self.judged.get(entry.key)):
+    def __contains__(self, entry: object) -> bool:
+        if not (
+            self.judged and isinstance(entry, Entry) and (judged := self.judged.get(entry.key))
+        ):
             return False
         own = judged.get(transformation_of(entry))
         return own is not None and own.holds and entry.distance >= _CLOSEST_SHARE * own.distance

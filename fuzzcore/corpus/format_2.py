@@ -91,7 +91,7 @@ def _marks(old: Record, records: Snapshot) -> Record:
     # A new model or a salvage lowers the count, and only what came after that still holds.
     counts = np.minimum.accumulate(np.nan_to_num(history.get("seeds_broken", []))[::-1])[::-1]
     queries = np.append(np.nan_to_num(history.get("queries", [])), 2**60).clip(1)
-    (broken,) = marks.broken.any(0).nonzero()
+    broken = np.flatnonzero(marks.broken.any(0))
     marks.broken_at[broken] = queries[np.searchsorted(counts, 1 + np.arange(len(broken)))]
     return marks.record()
 

@@ -61,11 +61,9 @@ class Examiner:
             )
         scores = trial.scores[:, :1] * torch.nan if self.target.gives_labels else trial.scores
         per_row = (trial.seed_ids, trial.distances, trial.labels, *answers, scores)
-        results = Results(
-            *(tensor.cpu().numpy() for tensor in per_row),
-            **{name: np.stack([ruling[name] for ruling in rulings]) for name in rulings[0]},
-            raised=np.full(len(trial), "", object),
-        )
+        columns = {name: np.stack([ruling[name] for ruling in rulings]) for name in rulings[0]}
+        columns["raised"] = np.full(len(trial), "", object)
+        results = Results(*(tensor.cpu().numpy() for tensor in per_row), **columns)
         return _failing_nonfinite(results, trial.scores.cpu().numpy())
 
 

@@ -29,7 +29,9 @@ class Layer:
     def of(cls, affine: Affine, sizes: Sequence[int]) -> "Layer":
         """`sizes` are those of its sources."""
         ends, matrix = [0, *accumulate(sizes)], affine.widened(sum(sizes))
-        used = np.flatnonzero(np.bincount(np.searchsorted(ends[1:], matrix.indices, "right"))).tolist()
+        used = np.flatnonzero(
+            np.bincount(np.searchsorted(ends[1:], matrix.indices, "right"))
+        ).tolist()
         terms = {number: Matrix(matrix[:, ends[number] : ends[number + 1]]) for number in used}
         return cls(terms or {0: Matrix(matrix[:, : sizes[0]])}, torch.tensor(affine.bias), affine)
 

@@ -30,7 +30,7 @@ class Differential(fuzzcore.Oracle):
         self._names = [model.name for model in setup.against]
         self._units = torch.ones(1, device=setup.device)
         if tolerance is None:
-            units = [model.score_unit for model in (setup.seeds, *setup.against)]
+            units = [setup.seeds.score_unit, *(model.score_unit for model in setup.against)]
             self._units = torch.tensor(units, device=setup.device)
         same = "the same class" if tolerance is None else f"the same outputs, within {tolerance:g},"
         self.claim = f"gets {same} from {' and '.join(self._names)}"
