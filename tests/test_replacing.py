@@ -191,7 +191,7 @@ def test_an_edited_export_is_kept(refused):
             edit()
             if not has_checksums:
                 Path("out/.checksums").unlink()
-            refused(["export", "c", "-o", "out"], "was added or edited")
+            refused(["export", "c", "-o", "out"], "added or edited")
 
 
 def test_so_are_a_tables_rows_and_features(refused):

@@ -134,3 +134,10 @@ def test_broken_mutants_are_left_out():
     operators = fuzzcore.adequacy(model, x).operators
     assert operators["neuron_switch"] == {"score": None, "mutants": 0, "killed": 0, "broken": 20}
     assert operators["activation_removal"] == {"score": 0, "mutants": 1, "killed": 0, "broken": 0}
+
+
+@pytest.mark.parametrize("command", [fuzzcore.rank, fuzzcore.adequacy, fuzzcore.coverage])
+def test_a_model_with_one_answer_is_refused(command):
+    constant = Around(after=lambda y: 0 * y + torch.arange(10.0))
+    with pytest.raises(fuzzcore.InputError, match="one class"):
+        command(constant, SEEDS, max_seeds=20, force=True)

@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from fuzzcore.corpus import locks
 from fuzzcore.corpus.access import require_corpus, snapshot
 from fuzzcore.corpus.records import Record
-from fuzzcore.corpus.redaction import redacted
+from fuzzcore.corpus.redaction import fully_redacted
 from fuzzcore.corpus.store import DATA_FILE, LOCK_FILE, Store, write_first
 from fuzzcore.corpus.verification import require_whole
 from fuzzcore.errors import InputError, RunError, log
@@ -105,7 +105,7 @@ def writing(path: Path) -> Iterator[Store]:
     with _run_lock(path):
         with snapshot(path) as records:
             require_whole(records)
-            changes = records.changes and {**records.changes, **redacted(records, True)}
+            changes = fully_redacted(records).changes
         with closing(Store(path)) as store:
             if changes:
                 store.commit(changes)

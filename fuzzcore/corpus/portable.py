@@ -11,7 +11,7 @@ from fuzzcore.corpus.contents import Contents
 from fuzzcore.corpus.inclusion import lacking
 from fuzzcore.corpus.pack import write_pack
 from fuzzcore.corpus.progress import Progress
-from fuzzcore.corpus.redaction import redacted
+from fuzzcore.corpus.redaction import fully_redacted
 from fuzzcore.corpus.schema import (
     CLAIMS,
     CLASS_NAMES,
@@ -39,6 +39,7 @@ def pack(corpus: str | os.PathLike[str], file: str | os.PathLike[str]) -> int:
     """
     source, path = Path(corpus).expanduser(), Path(file).expanduser()
     with snapshot(source) as records:
+        records = fully_redacted(records)
         contents, stamp = require_whole(records), _stamp(path)
         if stamp and (lost := _lost(path, contents)):
             raise InputError(
@@ -74,7 +75,7 @@ def unpack(file: Path, corpus: Path) -> None:
 def holds_more(file: Path, corpus: Path) -> bool:
     """Whether anything would be lost by replacing `file` with a pack of `corpus`."""
     with snapshot(corpus) as records:
-        contents = Contents.read(records)
+        contents = Contents.read(fully_redacted(records))
     return _lost(file, contents) is not None
 
 
@@ -84,7 +85,7 @@ def _lost(file: Path, contents: Contents) -> str | None:
         return "it is no pack"
     try:
         with snapshot(file) as records:
-            what = lacking(contents, Contents.read(records))
+            what = lacking(contents, Contents.read(fully_redacted(records)))
     except InputError:
         return "it is no pack that can be read"
     return what and f"it holds {what}"
@@ -100,9 +101,9 @@ def _stamp(file: Path | int) -> object:
 
 
 def _portable(records: Snapshot) -> Iterator[tuple[str, bytes]]:
+    records = fully_redacted(records)
     summary = records.read(SUMMARY, Summary.from_record)
-    changed = redacted(records, every_finding=True) if records.changes else {}
-    changed |= {
+    changed = {
         PROGRESS: records.read(PROGRESS, Progress.from_record).elsewhere().record(),
         SUMMARY: replace(summary, stopped=summary.stopped or "signal").record(),
     }

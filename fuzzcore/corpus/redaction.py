@@ -38,6 +38,13 @@ def redacted(records: Snapshot, every_finding: bool = False) -> dict[str, Record
     return changes | (_dismissals(records, changes) if every_finding else {})
 
 
+def fully_redacted(records: Snapshot) -> Snapshot:
+    """For whatever copies findings out of an old corpus, or migrates it for good."""
+    if not records.changes:
+        return records
+    return replace(records, changes={**records.changes, **redacted(records, every_finding=True)})
+
+
 def _dismissals(records: Snapshot, changes: dict[str, Record]) -> dict[str, Record]:
     """A dismissal names its example's steps, so it changes with them."""
     judged = records.read(schema.DISMISSALS, Dismissals.from_record).judged

@@ -4,8 +4,10 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from fuzzcore.corpus.access import snapshot
 from fuzzcore.corpus.findings import Entry
-from fuzzcore.corpus.listing import Listing, listing
+from fuzzcore.corpus.listing import Listing
+from fuzzcore.corpus.redaction import fully_redacted
 from fuzzcore.errors import InputError, log, suggest
 from fuzzcore.triage.archive import write_archive
 from fuzzcore.triage.folder import write_folder
@@ -35,7 +37,8 @@ def export(
         raise InputError(
             f"cannot export to {path}.", "Pass -o a folder, or a name that ends in .npz."
         )
-    with listing(Path(corpus).expanduser()) as listed:
+    with snapshot(Path(corpus).expanduser()) as records:
+        listed = Listing(fully_redacted(records))
         entries = [e for e in listed.entries if dismissed or e not in listed.dismissals]
         if left_out := len(listed.entries) - len(entries):
             log.info(f"{left_out:,} dismissed findings are left out. --dismissed includes them.")

@@ -79,7 +79,7 @@ def _require_unedited(old: Path, new: Path) -> None:
         is_file = (old / name).is_file()
         if is_file and (_checksum_line(old, name) in written or _is_in(old / name, new / name)):
             continue
-        raise edited(old, f"{name} in it was added or edited")
+        raise edited(old, f"{name} in it {'was' if written else 'may have been'} added or edited")
 
 
 def _is_in(old: Path, new: Path) -> bool:

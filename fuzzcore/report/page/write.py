@@ -8,10 +8,12 @@ from typing import Any
 
 import jinja2
 
+from fuzzcore.corpus.access import snapshot
 from fuzzcore.corpus.claims import Claims
 from fuzzcore.corpus.contents import State
-from fuzzcore.corpus.listing import Listing, listing
+from fuzzcore.corpus.listing import Listing
 from fuzzcore.corpus.reader import Corpus
+from fuzzcore.corpus.redaction import fully_redacted
 from fuzzcore.corpus.schema import COMPONENT, SUMMARY
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import harmless
@@ -31,8 +33,8 @@ def write_report(
     opened, path = Corpus(corpus), Path(file).expanduser()
     require_replaceable(path, _START, "report")
     state, history = words.state(opened.summary()), opened.history()
-    with listing(opened.path) as listed:
-        values = _values(listed, history)
+    with snapshot(opened.path) as records:
+        values = _values(Listing(fully_redacted(records)), history)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fuzzcore.report", "page"),
         autoescape=True,
