@@ -107,6 +107,22 @@ def test_and_the_pack_that_an_earlier_release_wrote(kind):
         fuzzcore.resume("old/corpus", samples=50)
 
 
+def test_a_pack_with_a_proof_is_kept_until_the_models_code_changes():
+    net = "import torch\ntorch.manual_seed(0)\nnet = torch.nn.Linear(2, 2)\n"
+    code = net + "class Net(torch.nn.Sequential):\n  def forward(self, x): return self[0](x) + {}\n"
+    write("net.py", code.format("0") + "model = Net(net)")
+    x, flags = np.float32([[0.5, 9.5], [9.5, 0.5]]), {"radius": 0.01, "norm": "linf"}
+    campaign("c", "net.py:model", x, oracle="label", **flags)
+    shutil.copytree("c", "unproved")
+    fuzzcore.verify("net.py:model", x, corpus="c", **flags)
+    fuzzcore.pack("c", "p")
+    assert fuzzcore.open("p").claims()[0]["proved"] == 2
+    assert_kept("p", lambda: fuzzcore.pack("unproved", "p"), "it holds")
+    write("net.py", code.format("0 * 1.0") + "model = Net(net)")
+    fuzzcore.resume("c", samples=10, checkpoint="p")
+    assert fuzzcore.open("p").claims()[0]["proved"] == 0
+
+
 def test_a_checkpoint_that_another_job_writes_meanwhile_is_kept():
     campaign("other", DENSE)
 

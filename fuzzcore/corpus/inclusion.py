@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fuzzcore.corpus.claims import Claims
+from fuzzcore.corpus.claims import Claim, Claims
 from fuzzcore.corpus.contents import Contents
 from fuzzcore.corpus.findings import Entry
 from fuzzcore.corpus.tally import Tally
@@ -90,9 +90,12 @@ def _has_findings(ours: Sequence[Entry], theirs: Sequence[Entry], per_seed: int)
 
 
 def _has_claims(ours: Claims, theirs: Claims) -> bool:
-    united = Claims.union([ours, theirs]).all
-    return united.keys() == ours.all.keys() and all(
-        (claim.seeds[column] == ours.all[name].seeds[column]).all()
-        for name, claim in united.items()
-        for column in ("standing", "cursor")
-    )
+    """A proof about other code has lapsed, and is no loss."""
+
+    def has(own: Claim | None, old: Claim) -> bool:
+        if own is None or own.terms.subject != old.terms.subject:
+            return own is not None
+        united = own.united(old).seeds
+        return all((united[key] == own.seeds[key]).all() for key in ("standing", "cursor"))
+
+    return all(has(ours.all.get(name), old) for name, old in theirs.all.items())
