@@ -87,8 +87,11 @@ def test_the_gate_counts_broken_and_skipped_seeds(cli):
     assert (gated.code, totals["gate"]["passed"]) == (1, False)
     assert totals["seeds_skipped"] > 0
     bad = totals["seeds_broken"] + totals["seeds_skipped"]
-    assert cli("status", "c", "--fail-above", f"{bad / 10}%").code == 0
-    assert cli("status", "c", "--fail-above", (bad - 1) / 1000).code == 1
+    for limit, is_above in ((f"{bad / 10}%", False), ((bad - 1) / 1000, True)):
+        reason = json.loads(cli("status", "c", "--fail-above", limit, "--json").out)["gate"][
+            "reason"
+        ]
+        assert reason.startswith("inconclusive") != is_above
 
 
 def test_the_gate_fails_if_a_seed_was_never_tried(cli):

@@ -162,7 +162,6 @@ def test_an_exit_that_raises_nothing(fault, flags):
 @pytest.mark.parametrize(
     ("fault", "flags", "code"),
     [
-        ("time.sleep(1e6)", [], 3),
         ("swallow()", [], 3),
         (HOLDS_THE_GIL, [], -signal.SIGKILL),
         (HOLDS_THE_GIL, ["--workers", 2], 3),

@@ -137,7 +137,12 @@ def test_failures_that_do_not_repeat_are_not_stored(caplog):
 
 
 def test_thin_failures_are_counted_but_not_stored():
-    summary = run(Wrapped(lambda network, x: network(x) * 1e-6))
+    def around(network, x):  # away from the seeds, class 0 leads by a hair
+        scores = network(x)
+        tied = torch.cat([scores.amax(1, keepdim=True) + 1e-5, scores[:, 1:]], 1)
+        return torch.where(x[:, 0, :1, 0] > 0, tied, scores)
+
+    summary = run(Wrapped(around), radius=0.2, max_seeds=20)
     assert summary.failures > 0
     assert summary.findings == 0
 
@@ -146,9 +151,8 @@ def test_nan_is_no_wrong_class():
     def around(network, x):
         return torch.where(x[:, 0, :1, 0] > 0, torch.nan, network(x))
 
-    summary = run(Wrapped(around), radius=1, max_seeds=20)
-    assert summary.abstained > 1000
-    assert summary.failures == 0
+    assert run(Wrapped(around), radius=1, max_seeds=20).findings
+    assert {finding.predicted for finding in fuzzcore.open("c").findings()} <= {None, -1}
 
 
 def test_a_squeezed_batch_of_one_is_a_row():

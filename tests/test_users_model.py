@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -122,6 +123,29 @@ def test_findings_are_where_predict_changes(least):
     gaps = np.abs(x[:, 0] - np.log(least / (1 - least))) / (0.2 * np.ptp(x[:, 0]))
     broken = {finding.seed_index for finding in findings}
     assert set(np.flatnonzero(gaps < 0.9)) <= broken <= set(np.flatnonzero(gaps <= 1))
+
+
+def test_scikit_learn_s_own_estimators():
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+    from sklearn.svm import SVC
+    from sklearn.tree import DecisionTreeClassifier
+
+    y = np.digitize(X[:, 0] + np.random.default_rng(1).normal(0, 2, len(X)), [-2, 3])
+    with warnings.catch_warnings(action="ignore"):  # that `probability` is deprecated
+        model = make_pipeline(StandardScaler(), SVC(probability=True, random_state=0)).fit(X, y)
+    inputs = np.random.default_rng(2).uniform(-8, 8, (2000, 2)).astype(np.float32)
+    scores, shares = (
+        fuzzcore.model_of(model).module(torch.tensor(inputs)),
+        model.predict_proba(inputs),
+    )
+    agrees = shares.argmax(1) == model.predict(inputs)
+    assert not agrees.all()
+    np.testing.assert_array_equal(scores.argmax(1), model.predict(inputs))
+    np.testing.assert_allclose(scores[agrees], shares[agrees], rtol=1e-6)
+    np.testing.assert_allclose(scores.sum(1), 1, rtol=1e-5)
+    times = np.c_[LOADS, SPOILT["unix times"]]  # a tree rounds them to float32 itself
+    assert fuzzcore.rank(DecisionTreeClassifier().fit(times, LOADS > 0), times).inputs == len(times)
 
 
 def test_a_second_model_is_its_predict_too():

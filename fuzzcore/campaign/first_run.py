@@ -20,7 +20,7 @@ from fuzzcore.target.target import Target
 
 #: A black box's batches, until its speed is known.
 _CAUTIOUS_ROWS = 32
-_WARM_UP_ROWS = (2, 8)
+_WARM_UP_ROWS = 8
 #: Far apart, so that a machine's load seldom changes the choice, and with it the findings.
 _STEP_ROWS = (2048, 128, 8, 1)
 _LONGEST_STEP_SECONDS = 2
@@ -82,10 +82,10 @@ def _timed_scores(
     if not target.is_closed:
         return health.score_seeds(target, compact, space, progress)
     usual, target.batch_size = target.batch_size, min(target.batch_size, _CAUTIOUS_ROWS)
-    # With a deadline, a long first call would look like a hang. Short ones show the model's speed.
-    for rows in _WARM_UP_ROWS if has_deadline and not target.throttle else ():
-        if rows < min(len(compact), target.batch_size) and target.allowance > 2 * len(compact):
-            health.score_seeds(target, compact[:rows], space)
+    # With a deadline, a long first call would look like a hang. A short one shows the speed.
+    is_long = _WARM_UP_ROWS < min(len(compact), target.batch_size)
+    if has_deadline and is_long and not target.throttle and target.allowance > 2 * len(compact):
+        health.score_seeds(target, compact[:_WARM_UP_ROWS], space)
     started = time.monotonic()
     scores = health.score_seeds(target, compact, space, progress)
     affordable = _LONGEST_STEP_SECONDS * len(compact) / (time.monotonic() - started + 1e-9)

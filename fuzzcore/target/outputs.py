@@ -15,7 +15,8 @@ from fuzzcore.inputs.classes import MOST_CLASSES, Index, as_name
 from fuzzcore.units import shape_text
 
 _NOT_YET = "Detectors and segmenters are not yet supported. Fuzz a classifier or a regression."
-_BOXES = re.compile("box|detection|(?<!attention_)(?<!padding_)mask", re.IGNORECASE)
+_BOXES = re.compile("box|detection", re.IGNORECASE)
+_BOXES_OR_MASKS = re.compile("box|detection|(?<!attention_)(?<!padding_)mask", re.IGNORECASE)
 _LEAST_SHARE = 2.0**-24
 
 
@@ -89,10 +90,10 @@ class Outputs:
                     f"{self.role} has no output '{self.key}'.", f"Give --output one of: {shapes}."
                 )
             return (places | parts)[self.key]
-        if _is_table(parts.get("logits"), rows):  # a detector's have a row for each box
-            return parts["logits"]
         inner = [key for part in parts.values() if isinstance(part, Mapping) for key in part]
-        if any(_BOXES.search(str(key)) for key in [*parts, *inner]):
+        # Beside one row of logits for each input, a mask is an extra of a classifier.
+        signs = _BOXES if _is_table(parts.get("logits"), rows) else _BOXES_OR_MASKS
+        if any(signs.search(str(key)) for key in [*parts, *inner]):
             raise ModelError(
                 f"{self.role} returns boxes or masks: {shapes}.",
                 f"{_NOT_YET} If one of these holds its scores, name it with --output.",
