@@ -46,10 +46,7 @@ def sweep(flags: Mapping[str, Any], progress: Progress = silently) -> Proofs:
     spec = choose(registry, "mutator", specs[0]).with_defaults({})
 
     def terms(job: Job, definition: str) -> Terms:
-        limits, claim = job.mutator.component.limits, job.session.header.components.claim
-        domain = domain_words(job.engine.setup.space.facts(), "linf", None)
-        text = f"Every result of {limits} {claim}.{amounts_in_words(job)}{domain}"
-        return Terms(without_folders(text), definition)
+        return Terms(_claim_text(job, None), definition)
 
     return _prove(spec, registry, given, {}, terms, limits, progress)
 
@@ -82,15 +79,24 @@ def verify(
         )
 
     def terms(job: Job, definition: str) -> Terms:
-        ball, claim = Ball(job.engine.setup.space, "linf", radius), job.session.header.components
-        text = f"Every input within {ball} of a seed {claim.claim}.{ball.domain_words()}"
-        if radius != job.engine.setup.ball.radius or claim.searching:  # or a new corpus has told
-            warn_of_fixed_features(ball.space.facts(), "linf", radius)
-        return Terms(without_folders(text), definition, radius, seconds, bounds)
+        setup = job.engine.setup
+        # A corpus that this command makes has given the same warning.
+        if radius != setup.ball.radius or job.session.header.components.searching:
+            warn_of_fixed_features(setup.space.facts(), "linf", radius)
+        return Terms(_claim_text(job, radius), definition, radius, seconds, bounds)
 
     spec, registry = f"{PROJECT}/box:radius={radius!r},as=verify", Registry(given.get("plugin", ()))
     ball = {"radius": radius, "norm": "linf"}
     return _prove(spec, registry, given, ball, terms, Limits(), progress)
+
+
+def _claim_text(job: Job, radius: float | None) -> str:
+    space, claim = job.engine.setup.space, job.session.header.components.claim
+    if radius:
+        text = f"Every input within {Ball(space, 'linf', radius)} of a seed {claim}."
+    else:
+        text = f"Every result of {job.mutator.component.limits} {claim}.{amounts_in_words(job)}"
+    return without_folders(text + domain_words(space.facts(), "linf", radius))
 
 
 def _radius_of(corpus: Path | None) -> float | None:
@@ -154,11 +160,13 @@ def resume_proofs(
     limits = Limits(*(given.pop(key, None) for key in _LIMITS))
 
     def instead(session: Session, definition: str) -> Search:
-        for claim in session.claims.all.values():
-            claim.renew(definition=definition)
-            if claim.terms.radius:
-                claim.terms.time = limits.time or claim.terms.time
         jobs = [Job(session, name, progress) for name in session.claims.all]
+        for job in jobs:
+            job.claim.renew(definition=definition)
+            terms = job.claim.terms
+            terms.text = _claim_text(job, terms.radius)
+            if terms.radius:
+                terms.time = limits.time or terms.time
         return proving(session, [(job, _prover(job, limits, into or source.path)) for job in jobs])
 
     return resume(source, given, (), into, are_totals=True, instead=instead)

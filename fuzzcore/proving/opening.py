@@ -76,7 +76,6 @@ def _existing(
     source = Corpus(corpus)
     header = source.header
     stored = {key: value for key, value in stored_settings(header).items() if key == "max_seeds"}
-    require_same_campaign(source, stored | dict(given))
     name, spec = _place_of(spec, registry, header)
     is_new = name not in header.components.mutators
     again = {key: given[key] for key in given.keys() & Resumption.model_fields.keys()}
@@ -86,6 +85,7 @@ def _existing(
     settings = settings.model_copy(update={"mutator": settings.mutator + [spec] * is_new})
     with _naming_the_cure(corpus):
         code, limits = code_for(header, settings, (), ["resume", corpus]), Limits()
+    require_same_campaign(source, stored | dict(given), code)
     origins: Mapping[str, Any] = {}
 
     def amend(contents: Contents) -> Contents:

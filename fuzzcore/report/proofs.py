@@ -17,7 +17,7 @@ _MEANINGS = {
     "unsat": "proved: no input within the property's bounds meets its conditions",
     "sat": "refuted: the model meets the property's conditions at this input",
     "timeout": "neither proved nor refuted. Give it more --time",
-    "unknown": "it holds or fails by less than rounding can tell",
+    "unknown": "float32 rounding, a tie or an overflow may decide it",
 }
 
 

@@ -314,7 +314,7 @@ def _extreme_of(call: Call, one: Computed, other: Computed, is_least: bool) -> C
     both = recording.negated(both) if is_least else both
     is_limit = (both.affine.bias > -torch.finfo(call.dtype).max).reshape(2, count)
     windows = np.arange(2 * count).reshape(2, count)
-    places, is_open = np.where(is_limit[0], *windows), is_limit.all(0)
+    places, is_open = np.where(is_limit[0], windows[0], windows[1]), is_limit.all(0)
     if is_open.any():
         places[is_open] = 2 * count + np.arange(is_open.sum())
         both = recording.stacked([both, recording.largest(both, windows[:, is_open])])

@@ -118,8 +118,8 @@ class _Tracer(TorchFunctionMode):
             return function(*arguments, **keywords)
         if name not in (*RULES, *_ENDINGS) or keywords.get("out") is not None:
             raise Unsupported
-        if not _has_full_precision():
-            raise Unsupported("while torch may round float32 products to TF32 or bfloat16")
+        if _rounds_products(self._alive[0].device):
+            raise Unsupported("with torch's float32 matmul precision set below 'highest'")
         result = function(*arguments, **keywords)
         folded = getattr(self.layers[-1][1], "folded_sizes", None) if self.layers else None
         call = Call(
@@ -199,10 +199,11 @@ def _memory_of(tensor: Tensor) -> int:
         raise Unsupported("on a tensor that is sparse, or inside a function transform") from None
 
 
-def _has_full_precision() -> bool:
+def _rounds_products(device: torch.device) -> bool:
     backends: Any = torch.backends
-    settings = backends.mkldnn.matmul, backends.mkldnn.conv, backends.cuda.matmul
-    return all(each.fp32_precision in ("none", "ieee") for each in settings)
+    if device.type == "cuda":
+        return bool(backends.cuda.matmul.fp32_precision == "tf32")
+    return "bf16" in (backends.mkldnn.matmul.fp32_precision, backends.mkldnn.conv.fp32_precision)
 
 
 def _name_of(function: Any) -> str:

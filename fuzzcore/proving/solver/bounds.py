@@ -56,11 +56,11 @@ class _Errors:
             return Enclosure(boxes.lows[:, span].relu(), boxes.highs[:, span].relu())
 
         self._network, self._boxes = network, boxes
-        self._meter = network.tape and Meter(network.tape, len(boxes), source)
+        self._meter = Meter(network.tape, len(boxes), source) if network.tape else None
 
     def of(self, number: int) -> Tensor:
         stored = self._boxes.errors[:, self._network.span(number)]
-        errors = self._meter and self._meter.errors(number)
+        errors = self._meter.errors(number) if self._meter else None
         return stored if errors is None else stored.copy_(errors)
 
 

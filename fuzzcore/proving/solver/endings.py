@@ -67,7 +67,7 @@ def with_ties(
         return row_bounds(network, asked, tick).nan_to_num(-UNBOUNDED).tolist()
 
     causes = (_sigmoid_ties if ending == "sigmoid" else _softmax_ties)(clauses, units, least)
-    variants = []
+    variants: list[tuple[_Row, ...]] = []
     for clause in clauses:
         choices = sorted((causes[pair] for pair in clause), key=len)
         # A clause with fewer rows holds in more places, so leaving rows out is sound.
