@@ -10,7 +10,7 @@ import torch
 
 import fuzzcore
 from fuzzcore.target.model import definition_digest
-from support import LENET, digits, offering, write
+from support import LENET, digits, mutator_for, offering, setup_for, write
 
 #: The class changes where the second pixel is this far above 0.8, which no seed is.
 NET = """
@@ -168,3 +168,13 @@ def test_a_list_that_lacks_what_a_campaign_draws_is_refused(fault):
     seeds, plugin = tuple(part[:2] for part in digits()), offering(mutators={"roll": Roll})
     with pytest.raises(fuzzcore.InputError, match="none of its cases gives"):
         fuzzcore.sweep(LENET, seeds, mutator="roll", plugin=plugin)
+
+
+@pytest.mark.parametrize("spec", ["rotate", "shear"])
+def test_an_image_does_not_depend_on_the_batch_that_it_is_made_in(spec):
+    image = np.random.default_rng(0).integers(0, 256, (1, 3, 32, 32), dtype=np.uint8)
+    setup = setup_for(image, [0])
+    mutator, seed = mutator_for(setup, spec), setup.seeds.inputs(slice(1))
+    parameters = mutator.draw(200, torch.Generator().manual_seed(0))
+    alone = [mutator.apply(seed, row[None]) for row in parameters]
+    assert mutator.apply(seed.repeat(200, 1, 1, 1), parameters).equal(torch.cat(alone))

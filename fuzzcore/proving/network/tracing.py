@@ -119,7 +119,11 @@ class _Tracer(TorchFunctionMode):
         if name not in (*RULES, *_ENDINGS) or keywords.get("out") is not None:
             raise Unsupported
         if _rounds_products(self._alive[0].device):
-            raise Unsupported("with torch's float32 matmul precision set below 'highest'")
+            self.refusal = InputError(
+                "torch is set to multiply matrices in less than float32, which no proof covers.",
+                "Call torch.set_float32_matmul_precision('highest').",
+            )
+            raise self.refusal
         result = function(*arguments, **keywords)
         folded = getattr(self.layers[-1][1], "folded_sizes", None) if self.layers else None
         call = Call(

@@ -23,6 +23,7 @@ class Warp:
     def __init__(self, height: int, width: int, device: torch.device) -> None:
         down, across = (torch.arange(n, device=device) - (n - 1) / 2 for n in (height, width))
         y, x = torch.meshgrid(down, across, indexing="ij")
+        self._down, self._across = down[:, None], across
         self._points = torch.stack([x, y, torch.ones_like(x)]).flatten(1)
         self._scale = torch.tensor([[2 / width], [2 / height]], device=device)
         self._shape = height, width
@@ -39,8 +40,9 @@ class Warp:
         matrices = matrices.view(-1, 2, 3)
         if self._uses_opencv and images.shape[2:] == self._shape:
             return self._in_opencv(images, matrices, border)
-        sources = (matrices * self._scale).view(-1, 3) @ self._points
-        grid = sources.view(-1, 2, *self._shape).permute(0, 2, 3, 1)
+        # A matrix product rounds by its batch size, and a sweep must get a campaign's images.
+        by_x, by_y, shift = (matrices * self._scale)[:, :, :, None, None].unbind(2)
+        grid = (by_x * self._across + (by_y * self._down + shift)).permute(0, 2, 3, 1)
         return grid_sample(images, grid, padding_mode=_IN_TORCH[border], align_corners=False)
 
     def nearest(self, images: Tensor, entries: Sequence[Tensor | float], border: Border) -> Tensor:
