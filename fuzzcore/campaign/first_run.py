@@ -83,7 +83,7 @@ def _timed_scores(
         return health.score_seeds(target, compact, space, progress)
     usual, target.batch_size = target.batch_size, min(target.batch_size, _CAUTIOUS_ROWS)
     # With a deadline, a long first call would look like a hang. A short one shows the speed.
-    is_long = _WARM_UP_ROWS < min(len(compact), target.batch_size)
+    is_long = min(len(compact), target.batch_size) > _WARM_UP_ROWS
     if has_deadline and is_long and not target.throttle and target.allowance > 2 * len(compact):
         health.score_seeds(target, compact[:_WARM_UP_ROWS], space)
     started = time.monotonic()

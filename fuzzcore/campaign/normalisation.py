@@ -94,10 +94,11 @@ def _centred_logits(scores: Tensor) -> Tensor:
 
 
 def _refusal(flag: str, other: Other, model: Target, target: Target) -> InputError:
+    named = other.name + (f",weights={other.facts.weights}" if other.facts.weights else "")
     return InputError(
         f"{model.role} agrees much better with the target when it gets the target's "
         "normalisation (--mean and --std), which it does not inherit.",
-        f"Write --{flag} {other.name},{_options(*target.feed.normalisation)}\n"
+        f"Write --{flag} {named},{_options(*target.feed.normalisation)}\n"
         f"To use it as it is, write {_options(*model.feed.normalisation)} there.",
     )
 
