@@ -23,7 +23,7 @@ def minimize() -> None:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(LENET5.model)
-    flags = {"preset": "mul2", "radius": 11, "samples": 200_000, "rng": 1}
+    flags = {"preset": "mul2", "oracle": "adjacency", "radius": 11, "samples": 200_000, "rng": 1}
     fuzzcore.run(LENET5.model, LENET5.seeds, corpus="found", **flags)
     for black_box in (False, True):
         fuzzcore.merge(["found"], copy := f"black-box-{black_box}")
@@ -48,8 +48,9 @@ def gate() -> None:
             ("itself", list(itertools.permutations(names, 2))),
             ("LeNet-1", [(name, preset) for name in names]),
         ):
-            worse = sum(fuzzcore.compare(pair).pairs[0]["verdict"] == "worse" for pair in pairs)
-            print(f"{preset}, LeNet-5 and {title}: worse in {worse} of {len(pairs)}", flush=True)
+            gates = [fuzzcore.compare(pair, fail_if_worse=True).gate for pair in pairs]
+            failed = sum(not gate["passed"] for gate in gates)
+            print(f"{preset}, LeNet-5 and {title}: fails in {failed} of {len(pairs)}", flush=True)
 
 
 def test_sets() -> None:
