@@ -116,7 +116,7 @@ def _check_accuracy(
     cure = _other_labels(labels, answers, classes) or _other_preprocessing(target, seeds, answers)
     if not accuracy:
         raise InputError(f"the model gets none of the {count:,} seeds right.", cure or advice)
-    require_several_classes(answers, labels, cure or advice)
+    require_several_classes(answers, labels, f"So {cause}.\n{cure or advice}")
     if count >= _FEWEST_SEEDS and (is_chance or cure) and not force:
         raise InputError(f"{cause}.", f"{cure or advice}\nTo fuzz it as it is, pass --force.")
     if accuracy < 0.5 or cure:

@@ -52,7 +52,8 @@ class SeedTable:
 
 def same_scores(one: NDArray[Any], other: NDArray[Any]) -> NDArray[np.bool_]:
     """For each row of two `[rows, outputs]` arrays, whether rounding can explain the difference."""
-    return np.isclose(one, other, rtol=1e-3, atol=1e-3 * score_unit(other), equal_nan=True).all(1)
+    close = np.isclose(one, other, rtol=1e-3, atol=1e-3 * score_unit(other), equal_nan=True)
+    return np.asarray(close.all(1))
 
 
 def seed_records(

@@ -37,7 +37,7 @@ def next_gap(engine: Engine, queries: int) -> Gap | None:
 
     It depends only on what is stored, and never on whether there is a gate, so runs repeat.
     """
-    if not getattr(engine.scheduler.component, "completes_attempts", False):
+    if not engine.scheduler.component.completes_attempts:
         return None
     marks, mutators = engine.marks, engine.pacing.mutators
     usable = engine.pool.usable.cpu().numpy()
@@ -79,8 +79,9 @@ def _needs(engine: Engine) -> Iterator[tuple[NDArray[np.bool_], NDArray[np.int64
         yield lack.climbers, ((lack.steps > 0) & has_slope).astype(np.int64), _LOCAL_COPIES
         random = lack.mutators & marks.random
         yield random, -(lack.random // -max(1, random.sum())), _MOST_OFFERS
-        others = lack.mutators & ~lack.climbers
-        yield others, lack.samples.clip(max=_LOCAL_COPIES), 10 * _MOST_OFFERS
+        if random.any():  # a search of other mutators alone may be busy with its coverage
+            others = lack.mutators & ~lack.climbers
+            yield others, lack.samples.clip(max=_LOCAL_COPIES), 10 * _MOST_OFFERS
 
 
 def entries_for(engine: Engine, gap: Gap, rows: int) -> Tensor:
