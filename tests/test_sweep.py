@@ -191,11 +191,11 @@ def test_a_regression_is_swept_and_an_abstention_is_no_proof():
             pass
 
         def judge(self, trial):
-            unsure = trial.scores.isnan().any(1)
+            unsure = trial.inputs.flatten(1).amax(1) == 1
             return fuzzcore.Verdict(torch.zeros_like(unsure), abstained=unsure)
 
     options |= {"oracle": "shy", "plugin": offering(oracles={"shy": Shy})}
-    result = fuzzcore.sweep(unsure, (x, [0, 0]), **options)
+    result = fuzzcore.sweep(Recorder(), (x, [0, 0]), **options)
     assert [each["verdict"] for each in result.results] == ["proved", "unknown"]
 
 
