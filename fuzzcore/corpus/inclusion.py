@@ -7,7 +7,7 @@ from fuzzcore.corpus.claims import Claim, Claims
 from fuzzcore.corpus.contents import Contents
 from fuzzcore.corpus.findings import Entry
 from fuzzcore.corpus.tally import Tally
-from fuzzcore.corpus.union import _difference
+from fuzzcore.corpus.union import difference_between
 
 #: A distance is float32, and a new model or `minimize` computes it again.
 _ROUNDING = 1 + 1e-6
@@ -46,7 +46,7 @@ def _is_same_campaign(new: Contents, old: Contents) -> bool:
     ours, theirs = new.header, old.header
     if ours.model_id == theirs.model_id or ours.fingerprint == theirs.fingerprint is not None:
         # A merge takes the id of one of its sources.
-        return ours.id == theirs.id or _difference(new, old) is None
+        return ours.id == theirs.id or difference_between(new, old) is None
     if ours.revision <= theirs.revision:
         return False
     is_alike = all(ours.settings[key] == theirs.settings[key] for key in ("radius", "norm"))

@@ -33,7 +33,7 @@ def union(sources: Mapping[str, Contents], join: Joiner) -> Contents:
     parts = [sources[name] for name in names]
     for number, other in enumerate(parts):
         for name, part in zip(names[:number], parts, strict=False):
-            if difference := _difference(part, other):
+            if difference := difference_between(part, other):
                 raise InputError(
                     f"{name} and {names[number]} cannot be merged: {difference}.",
                     "Merge campaigns on one model and its seeds, with the same radius and oracles.",
@@ -86,7 +86,7 @@ def _standing(part: Contents) -> tuple[object, ...]:
     return part.tally.extent, int(part.table.whole.sum()), len(found), part.header.id, found
 
 
-def _difference(one: Contents, other: Contents) -> str | None:
+def difference_between(one: Contents, other: Contents) -> str | None:
     a, b = one.header, other.header
     if a.model_id != b.model_id and not (a.fingerprint and a.fingerprint == b.fingerprint):
         return f"they test other models or weights ({a.model} and {b.model})"

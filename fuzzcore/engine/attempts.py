@@ -1,5 +1,6 @@
 """Giving every unbroken seed the real attempt that a gate needs, and counting gradient steps."""
 
+import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -16,7 +17,10 @@ from fuzzcore.target.target import Answer, JointObjective, Objective, Target
 
 #: The most of the queries that go to this work, and the queries a seed at which it gets there:
 #: where the search has stalled, and where that still breaks seeds.
-_STALLED, _BUSY = (0.75, 70), (0.15, 300)
+_STALLED_SHARE, _STALLED_AT = 0.75, 70
+_BUSY_SHARE, _BUSY_AT = 0.15, 300
+#: A search without gradients starts slowly: it gets this many times the root of an input's size.
+_SLOW_START = 7
 #: The search is busy if the last half of the queries broke this share of the broken seeds, and one
 #: more. If it gains less, it can spare the queries.
 _BUSY_GAIN = 0.05
@@ -47,7 +51,7 @@ def next_gap(engine: Engine, queries: int) -> Gap | None:
     costs = np.zeros(len(engine.mutators))
     costs[: len(mutators)] = [0 if mutator.in_rounds else mutator.cost for mutator in mutators]
     spent = costs * marks.visits[:, usable].sum(1)
-    if spent.sum() >= _allowance(marks, usable, queries):
+    if spent.sum() >= _allowance(marks, usable, queries, engine.setup.space.size):
         return None
     for able, wanted, most in _needs(engine):
         if (able := able & (costs > 0)).any():
@@ -57,17 +61,16 @@ def next_gap(engine: Engine, queries: int) -> Gap | None:
     return None
 
 
-def _allowance(marks: Marks, usable: NDArray[np.bool_], queries: int) -> float:
+def _allowance(marks: Marks, usable: NDArray[np.bool_], queries: int, values: int) -> float:
     """The queries that may have gone to this work so far. A short search keeps nearly all."""
-    late, broken = (
-        (seeds & usable).sum() for seeds in (broken_lately(marks, queries), marks.broken.any(0))
-    )
-    busy = min(1, late / (_BUSY_GAIN * broken + 1))
+    late = (broken_lately(marks, queries) & usable).sum()
+    busy = min(1, late / (_BUSY_GAIN * (marks.broken.any(0) & usable).sum() + 1))
     queries -= marks.start[0]
-    stalled_share, busy_share = (
-        most * min(1, queries / usable.sum() / full_at) ** 2 for most, full_at in (_STALLED, _BUSY)
-    )
-    return float(queries * max(busy_share, stalled_share * (1 - busy)))
+    each = queries / usable.sum()
+    stalled_at = max(_STALLED_AT, 0 if marks.steps.any() else _SLOW_START * math.sqrt(values))
+    if_stalled = _STALLED_SHARE * min(1, each / stalled_at) ** 2
+    if_busy = _BUSY_SHARE * min(1, each / _BUSY_AT) ** 2
+    return float(queries * max(if_busy, if_stalled * (1 - busy)))
 
 
 def _needs(engine: Engine) -> Iterator[tuple[NDArray[np.bool_], NDArray[np.int64], int]]:
