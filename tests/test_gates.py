@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,8 @@ import torch
 from torch import nn
 
 import fuzzcore
-from support import LENET, SEEDS, Around, digits, findings_of, write
+from fuzzcore.corpus.records import encode
+from support import LENET, SEEDS, Around, digits, findings_of, overwrite, write
 
 RADIUS = 0.04
 BUDGETS = (3, 12, 40, 70, 150, 400)
@@ -289,6 +291,17 @@ def test_a_regression_that_ignores_its_input_never_passes():
     useless = gate(lambda x: 5 + 1e-3 * x[:, 2:], labelled, "b", **settings)
     assert "no better than a constant" in useless["reason"]
     assert gate(lambda x: 10 * x[:, 1:2], labelled, "c", **settings)["passed"]
+
+
+def test_a_killed_campaign_and_its_pack_are_inconclusive_until_it_is_resumed():
+    model, seeds = sound()
+    assert gate(model, seeds, queries=2000)["passed"]
+    running = replace(fuzzcore.open("c").summary(), stopped=None)
+    overwrite("c", b"summary", encode(b"summary", running.record()))
+    fuzzcore.pack("c", "c.pack")
+    for name in ("c", "c.pack"):
+        assert "was killed" in fuzzcore.open(name).summary().gated(0).gate["reason"]
+    assert fuzzcore.resume("c", model=model, queries=100, fail_above=0).gate["passed"]
 
 
 def test_the_command_exits_with_1_and_status_agrees(cli):

@@ -11,6 +11,7 @@ from fuzzcore.corpus.contents import Contents
 from fuzzcore.corpus.inclusion import lacking
 from fuzzcore.corpus.pack import write_pack
 from fuzzcore.corpus.progress import Progress
+from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.redaction import fully_redacted
 from fuzzcore.corpus.schema import (
     CLAIMS,
@@ -38,8 +39,11 @@ def pack(corpus: str | os.PathLike[str], file: str | os.PathLike[str]) -> int:
     Only a pack that this one includes is replaced.
     """
     source, path = Path(corpus).expanduser(), Path(file).expanduser()
+    was_killed = Corpus(source).summary().stopped == "error"
     with snapshot(source) as records:
-        records = fully_redacted(records)
+        records = (
+            _ended_in_error(fully_redacted(records)) if was_killed else fully_redacted(records)
+        )
         contents, stamp = require_whole(records), _stamp(path)
         if stamp and (lost := _lost(path, contents)):
             raise InputError(
@@ -48,6 +52,12 @@ def pack(corpus: str | os.PathLike[str], file: str | os.PathLike[str]) -> int:
             )
         write(records, path, stamp)
     return path.stat().st_size
+
+
+def _ended_in_error(records: Snapshot) -> Snapshot:
+    """A killed campaign could not say so itself, and its pack must not pass a gate."""
+    summary = replace(records.read(SUMMARY, Summary.from_record), stopped="error")
+    return replace(records, changes={**records.changes, SUMMARY: summary.record()})
 
 
 def write(records: Snapshot, path: Path, known: object = None) -> object:

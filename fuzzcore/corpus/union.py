@@ -52,7 +52,7 @@ def union(sources: Mapping[str, Contents], join: Joiner) -> Contents:
     united = replace(
         lead,
         class_names=max((part.class_names for part in parts), key=lambda own: len(own or ())),
-        stopped=lead.stopped or "signal",
+        stopped="error" if any(p.stopped == "error" for p in parts) else lead.stopped or "signal",
         origins=origins,
         marks=marks,
         entries=kept,

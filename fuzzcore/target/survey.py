@@ -15,7 +15,7 @@ from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.anatomy import Anatomy, Layer
 from fuzzcore.target.meter import LOGITS
 from fuzzcore.target.taps import Watcher
-from fuzzcore.target.target import Target
+from fuzzcore.target.target import TARGET, Target
 
 _WEIGHTED = ("linear", "conv1d", "conv2d", "conv3d")
 _NAMES_SHOWN = 40
@@ -109,8 +109,10 @@ class _Recorder(Watcher):
 def survey(target: Target, seeds: Seeds, globs: Sequence[str] | None) -> Anatomy:
     """`globs` replace the default choice of layers."""
     anatomy = _survey(target, seeds, globs)
-    is_scaled = anatomy.outputs == "logits" and not target.gives_labels and seeds.scores.ndim == 2
-    if is_scaled and are_shares(seeds.scores.cpu().numpy()):  # such as percentages
+    # Scaled probabilities, such as percentages, show only over many rows. The seeds have those of
+    # the target alone.
+    has_scores = target.role == TARGET and not target.gives_labels and seeds.scores.ndim == 2
+    if has_scores and anatomy.outputs == "logits" and are_shares(seeds.scores.cpu().numpy()):
         anatomy = replace(anatomy, outputs="probabilities")
     # Predicted values may add up to 1, and are still to be taken as they are.
     return replace(anatomy, outputs="logits") if seeds.task == "regression" else anatomy
