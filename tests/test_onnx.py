@@ -358,8 +358,8 @@ def test_the_demos_networks(name):
 
 
 def test_other_peoples_networks(data):
-    # The segmenter has operators that are not converted, so it runs as a black box.
-    paths = sorted(set(data.rglob("*.onnx")) - {data / "detectors/selfie_segmentation.onnx"})
+    # fuzzcore takes no detectors or segmenters yet.
+    paths = sorted(set(data.rglob("*.onnx")) - set(data.glob("detectors/*.onnx")))
     assert len(paths) >= 59
     for path in paths:
         assert_agrees(path)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import fuzzcore
 from bench_speed import best_bare_loop
+from fuzzcore.target.allocator import keep_freed_memory
 from reference import CASES, data_folder
 
 
@@ -64,6 +65,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("parts", nargs="*", default=["acasxu", "mnistfc", "balls", "sweeps"])
     parser.add_argument("--seconds", type=float, default=2, help="for each seed's ball")
     options = parser.parse_args(arguments)
+    keep_freed_memory()  # as the command does
     for part in options.parts:
         if part == "balls":
             balls(options.seconds)

@@ -16,7 +16,7 @@ from fuzzcore.proving.network.rounding import Enclosure, Meter
 from fuzzcore.proving.solver.problem import Boxes, Planes, Problem, Property
 
 #: The values in one temporary tensor: few enough for the cache, and enough to share a call's cost.
-_BLOCK_VALUES, _FEWEST_ROWS = 2**17, 64
+_BLOCK_VALUES, _FEWEST_ROWS = 2**15, 64
 _MOST_SYMBOLIC_VALUES = 2**27
 
 
@@ -148,8 +148,9 @@ def substitute(
 ) -> Planes:
     """Planes below `heights` plus the coefficients that are `waiting`, by source.
 
-    `errors` are those of `Boxes`, for each plane or for all. `pulls` are more coefficients, on what
-    enters each layer of ReLUs. Those that reach the ReLUs' outputs are left in `seen`.
+    `errors` are those of `Boxes`, with a row for each plane or one for all.
+    `pulls` are more coefficients, on what enters each layer of ReLUs. Those that reach the ReLUs'
+    outputs are left in `seen`. The tensors in `waiting` are overwritten.
     """
     for number in reversed(range(len(pulls) or max(waiting))):
         if (outer := waiting.pop(number + 1, None)) is None:
@@ -158,14 +159,15 @@ def substitute(
             outer = torch.zeros_like(pulls[number])
         below, above, lift = lines(number)
         negative = outer.clamp(max=0)
-        inner = (outer - negative).mul_(below).addcmul_(negative, above)
+        if seen is not None:
+            seen[number] = outer.clone()
+        inner = outer.sub_(negative).mul_(below).addcmul_(negative, above)
         if pulls:
             inner += pulls[number]
-        if seen is not None:
-            seen[number] = outer
         layer = network.layers[number]
-        negative.mul_(lift).addcmul_(inner.abs(), errors[:, network.spans[number]], value=-1)
-        heights = negative.sum(1).add_(heights).addmv_(inner, layer.bias)
+        heights = negative.mul_(lift).sum(1).add_(heights).addmv_(inner, layer.bias)
+        sizes, own = torch.abs(inner, out=negative), errors[:, network.spans[number]]
+        heights -= sizes @ own[0] if len(own) == 1 else sizes.mul_(own).sum(1)
         for source, matrix in layer.terms.items():
             part = matrix.back(inner)
             waiting[source] = part.add_(waiting[source]) if source in waiting else part
@@ -195,7 +197,9 @@ def planes_below(
     waiting = {n: matrix.rows(neurons).mul_(signs[:, None]) for n, matrix in layer.terms.items()}
     start = problem.network.span(number).start
     heights = signs * layer.bias[neurons] - boxes.errors[owners, start + neurons]
-    errors = boxes.errors if len(boxes) == 1 else boxes.errors[:, :start].index_select(0, owners)
+    # Neighbouring boxes have much the same errors, and one row for all of them is far cheaper.
+    first, last = map(int, owners.aminmax()) if len(owners) else (0, 0)
+    errors = boxes.errors[first : last + 1].amax(0, True)
     return substitute(problem.network, waiting, heights, own_lines, errors)
 
 

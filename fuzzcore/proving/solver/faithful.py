@@ -12,8 +12,10 @@ from fuzzcore.proving.solver.endings import SIGMOID_ERROR, SOFTMAX_GAP
 from fuzzcore.proving.solver.problem import Property
 from fuzzcore.target.target import Target
 
-#: So many of the inputs are also run without a batch, and so many get a full bound on their error.
-_RUN_ALONE, _FULLY_BOUNDED = 1, 2
+#: So many of the inputs are also run without a batch.
+_RUN_ALONE = 1
+#: So many of the largest differences get a cheap bound on their error, and so many a full one.
+_BOUNDED, _FULLY_BOUNDED = 16, 2
 #: The last layer's rounding is cheap to bound. The earlier layers explain a few times as much.
 _LAST_LAYERS = 8
 
@@ -36,10 +38,14 @@ def require_faithful(
     with uncut(target):
         parts = [target(fed), *(target(row[None]) for row in fed[-_RUN_ALONE:])]
     points = torch.cat([points, points[-_RUN_ALONE:]])
-    logits, errors = _with_last_errors(traced.network, points)
+    logits = traced.network(points)
     if any(part.shape[1] != logits.shape[1] for part in parts):
         raise _unfaithful()
     answers = torch.cat(parts).cpu().double()
+    sizes = UNIT[torch.float32] * logits.abs().amax(1, True).expand_as(logits)
+    worst = _excess(traced.ending, logits, sizes, answers).argsort(descending=True)[:_BOUNDED]
+    points, logits, answers = points[worst], logits[worst], answers[worst]
+    errors = _last_errors(traced.network, points)
     excess = _excess(traced.ending, logits, _LAST_LAYERS * errors, answers)
     for row in excess.argsort(descending=True)[:_FULLY_BOUNDED].tolist():
         if excess[row] > 1:
@@ -48,7 +54,7 @@ def require_faithful(
                 raise _unfaithful()
 
 
-def _with_last_errors(network: Network, points: Tensor) -> tuple[Tensor, Tensor]:
+def _last_errors(network: Network, points: Tensor) -> Tensor:
     assert network.tape
     sources = [points]
     for layer in network.layers[:-1]:
@@ -56,7 +62,7 @@ def _with_last_errors(network: Network, points: Tensor) -> tuple[Tensor, Tensor]
     meter = Meter(network.tape, len(points), lambda n: Enclosure(sources[n], sources[n]))
     errors = meter.errors(len(network.spans))
     assert errors is not None
-    return network.layers[-1](sources), errors
+    return errors
 
 
 def _full_errors(network: Network, point: Tensor, logits: Tensor) -> Tensor:

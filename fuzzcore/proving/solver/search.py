@@ -12,6 +12,8 @@ from fuzzcore.target.target import Target
 _STEPS, _FIRST_STEP, _LAST_STEP = 25, 0.25, 0.004
 #: The multiplications for one draw of samples, which bounds their number.
 _WORK_PER_DRAW, _MOST_SAMPLES = 2**26, 4096
+#: The values of all layers for so many samples stay in the cache.
+_SAMPLES_AT_ONCE = 512
 
 
 class Search:
@@ -54,7 +56,8 @@ class Search:
         shares = torch.rand((self._samples, len(self._lower)), generator=self._rng).double()
         shares[::2] = (3 * shares[::2] - 1).clamp(0, 1)  # extremes often lie on a face
         samples = self._lower.lerp(self._upper, shares)
-        best = self._claim.margins(self._network(samples)).argsort(0)
+        outputs = torch.cat([self._network(part) for part in samples.split(_SAMPLES_AT_ONCE)])
+        best = self._claim.margins(outputs).argsort(0)
         turns = torch.arange(self._starts)
         goals = turns % best.shape[1]
         starts = samples[best[turns // best.shape[1] % len(best), goals]]
