@@ -23,7 +23,8 @@ from fuzzcore.target.target import Target
 
 #: With more inputs that vary, halving one of them gains too little.
 _MOST_INPUTS_TO_SPLIT = 16
-_ROUNDS_PER_SEARCH = 8
+#: Splitting inputs closes in on an example by itself, and so needs fewer searches.
+_ROUNDS_PER_SEARCH = {split_inputs: 16, split_neurons: 8}
 #: The multiplications for one comparison with the real model, which bound its number of inputs.
 _WORK_PER_CHECK, _MOST_CHECKED = 2**23, 256
 
@@ -115,7 +116,7 @@ class Solver:
                 self.regions += suspects.regions
                 is_settled &= not suspects.unsettled
                 example = search.check(suspects.inputs, suspects.unsettled)
-                if example is None and count % _ROUNDS_PER_SEARCH == 0:
+                if example is None and count % _ROUNDS_PER_SEARCH[split] == 0:
                     example = search.explore()
                 if example is not None:
                     return Decision("sat", example)
