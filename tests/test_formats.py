@@ -86,6 +86,13 @@ def test_a_gate_assumes_no_attempts_that_format_1_did_not_count():
     assert fuzzcore.resume("corpus", samples=5000, fail_above=0.7).gate["passed"]
 
 
+def test_a_gate_counts_proofs_of_format_1_once_they_are_made_again():
+    shutil.copytree(SAMPLES / "1" / "proof", ".", dirs_exist_ok=True)
+    assert fuzzcore.open("corpus").summary().gated(0.5).gate["reason"].startswith("inconclusive")
+    fuzzcore.resume("corpus")
+    assert fuzzcore.open("corpus").summary().gated(0.5).gate["passed"]
+
+
 def test_an_undoing_of_format_1_outlasts_an_older_dismissal():
     shutil.copytree(SAMPLES / "1" / "classifier", ".", dirs_exist_ok=True)
     first = next(f.id for f in fuzzcore.open("corpus").findings() if f.dismissed)

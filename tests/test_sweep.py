@@ -1,4 +1,5 @@
 import math
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -233,3 +234,25 @@ def test_what_has_no_end_is_refused(refused, spec, words):
 def test_a_corpus_of_other_seeds_is_refused(cli, refused):
     cli(*RUN, "--max-seeds", 30, "--samples", 10)
     refused([*SWEEP, "--mutator", "erode", "-o", "c"], "another campaign")
+
+
+def test_a_refusal_names_the_options_that_a_sweep_needs():
+    class Lift(fuzzcore.Transformation):
+        """Add to every value."""
+
+        sweep_options: ClassVar = {"exact": "true"}
+
+        def __init__(self, setup, *, exact: bool = False):
+            super().__init__(setup, 0, 2 / 255, 1 / 255)
+            self.exact = exact
+
+        def apply(self, images, parameters):
+            return images + parameters[:, 0, None, None, None]
+
+        def critical(self, image):
+            return self.every_amount() if self.exact else super().critical(image)
+
+    settings = {"plugin": offering(mutators={"lift": Lift}), "max_seeds": 3}
+    with pytest.raises(fuzzcore.InputError, match="options exact=true"):
+        fuzzcore.sweep(LENET, SEEDS, mutator="lift", **settings)
+    assert fuzzcore.sweep(LENET, SEEDS, mutator="lift:exact=true", **settings).proved == 3

@@ -94,7 +94,10 @@ def doubts(
         rows = [
             row for each in claims.totals(header, table, [], True) for row in each["seeds"]["open"]
         ]
-        short, late, untried = np.isin(table.rows, rows), np.zeros_like(late), np.zeros_like(late)
+        # Verifications of format 1 allowed too little for rounding. They record no basis.
+        is_old = any(c.terms.radius and not c.terms.basis for c in claims.all.values())
+        short = np.isin(table.rows, rows) | is_old
+        late = untried = np.zeros_like(late)
     # Gradient steps raise the average cost, but the samples that are missing are mostly cheap ones.
     cost = math.sqrt(max(1, tally.queries / (tally.samples.sum() or math.inf)))
     return {

@@ -3,7 +3,8 @@
 import math
 import struct
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -34,6 +35,8 @@ class Transformation(Mutator):
     neutral = 0.0
     #: Whether it moves pixels, instead of changing their values.
     geometric = False
+    #: Options without which it cannot be swept. A sweep that is refused names them.
+    sweep_options: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, setup: Setup, low: float, high: float, grain: float | None = None) -> None:
         """Amounts are multiples of `grain`: by default a power of ten that gives 100 or more."""

@@ -48,7 +48,7 @@ def require_complete(job: Job, seed: int, cases: Tensor) -> None:
         f"the mutator '{job.mutator.name}' cannot be swept: a campaign draws an image, at "
         f"{job.mutator.describe(next(iter(missing.values())))}, that none of its cases gives.",
         "Make its `critical` list every amount, and whatever else `apply` leaves to chance. "
-        "`fuzzcore run` takes it as it is.",
+        + job.mutator.how_to_sweep(),
     )
 
 

@@ -95,6 +95,13 @@ class GuardedMutator(Guarded[Mutator]):
             result = self.component.simplify(seeds.clone(), notes.clone())
         return None if result is None else self._checked(result, len(seeds))
 
+    def how_to_sweep(self) -> str:
+        """The end of a refusal. A sweep sets no option itself, or it would prove another claim."""
+        assert isinstance(self.component, Transformation)
+        options = ",".join(f"{key}={text}" for key, text in self.component.sweep_options.items())
+        advice = f"Give --mutator the options {options}. " if options else ""
+        return advice + "`fuzzcore run` takes it as it is."
+
     def critical(self, image: Tensor) -> Tensor:
         """A transformation's `[cases, 3]` parameters, the mildest first."""
         assert isinstance(self.component, Transformation)
@@ -106,7 +113,7 @@ class GuardedMutator(Guarded[Mutator]):
         if isinstance(cases, Exception):
             raise InputError(
                 f"the mutator '{self.name}' cannot be swept: {cases}",
-                "`fuzzcore run` takes it as it is.",
+                self.how_to_sweep(),
             ) from cases
         if isinstance(cases, Tensor) and cases.ndim == 1:
             cases = torch.nn.functional.pad(cases[:, None], (0, 2))
