@@ -15,6 +15,7 @@ from fuzzcore.campaign.settings import Resumption, checked, user_settings
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.summary import Measurement, Summary
 from fuzzcore.proving import commands as proofs
+from fuzzcore.proving.lapsing import check_proofs
 from fuzzcore.proving.results import Proofs, Verification
 from fuzzcore.triage import adequacy as scoring
 from fuzzcore.triage import junit as xml
@@ -37,7 +38,9 @@ def run(model: object, seeds: object = None, **settings: Any) -> Summary:
     `(x, y)` or `x`, as arrays or tensors, or a path. A module is run in eval mode and is left as
     it was found. On Ctrl-C the campaign is saved before KeyboardInterrupt is raised.
     """
-    return requeue.run(user_settings({"model": model, "seeds": seeds, **settings}))
+    return requeue.run(
+        user_settings({"model": model, "seeds": seeds, **settings}), check_proofs=check_proofs
+    )
 
 
 @torch.inference_mode(False)
@@ -51,7 +54,7 @@ def resume(source: _Path | None = None, corpus: _Path | None = None, **settings:
     opened, given = Corpus(source or corpus or ""), checked(Resumption, settings)
     if not opened.header.components.searching:
         return proofs.resume_proofs(opened, given, into)
-    return resume_corpus(opened, given, into=into)
+    return resume_corpus(opened, given, into=into, check_proofs=check_proofs)
 
 
 def merge(sources: Iterable[_Path], corpus: _Path, **settings: Any) -> Summary:

@@ -226,3 +226,30 @@ def test_a_dismissal_does_not_cover_a_much_closer_example():
         fuzzcore.minimize(name, model=model)
     fuzzcore.dismiss("old", [finding.id for finding in fuzzcore.open("old").findings()])
     assert "on more seeds" in reason("old", "new")
+
+
+def test_lower_accuracy_is_worse_although_all_seeds_break_further_away():
+    old = campaign("old", 0.41, radius=0.6, samples=1200)
+
+    def new(x):
+        first = x.reshape(len(x), -1)[:, :1]
+        return old(x) + np.where(np.isin(first, X[:12]), 1, -0.2) * [0, 1]
+
+    settings = {"norm": "linf", "radius": 0.6, "samples": 1200, "rng": 1, "force": True}
+    fuzzcore.run(new, (X, np.zeros(60, int)), corpus="new", preset="mul2", **settings)
+    fuzzcore.minimize("old", model=old)
+    fuzzcore.minimize("new", model=new)
+    assert reason("old", "new") == "the model of new is wrong on 12 seeds, against 0 in old"
+
+
+def test_nan_is_worse_than_a_wrong_class_at_the_same_distance():
+    def spoilt(beyond):
+        return lambda scores: np.where(scores[:, 1:] > beyond, np.nan, scores)
+
+    settings = {"radius": 0.5, "samples": 3000}
+    campaign("old", 0.45, **settings)
+    campaign("often", 0.45, after=spoilt(0.2), **settings)
+    campaign("rarely", 0.45, after=spoilt(0.43), **settings)
+    assert reason("old", "often").startswith("the model of often raises, or returns NaN")
+    assert reason("old", "rarely").startswith("inconclusive: the model of rarely raises")
+    assert reason("often", "old").startswith("nothing is worse")

@@ -315,3 +315,69 @@ def test_the_command_exits_with_1_and_status_agrees(cli):
     assert json.loads(ran.out)["gate"]["reason"].startswith("inconclusive")
     assert cli("resume", "c", "--samples", 2000, *flags).code == 0
     assert cli("status", "c", *flags).code == 0
+
+
+@pytest.mark.parametrize("count", [1, 5, 40])
+def test_one_useless_output_is_enough_however_few_the_seeds(count):
+    seeds = rows(np.random.default_rng(0), count, 3)[0]
+    labels = 10 * seeds[:, 1:] + 0.1 * np.random.default_rng(1).normal(size=(count, 2))
+    settings = {"task": "regression", "queries": 5000, "radius": 1e-4}
+    verdict = gate(lambda x: 10 * x[:, 1:] + [0, 500], (seeds, labels), **settings)
+    assert "no better than a constant" in verdict["reason"]
+
+
+def test_a_looser_limit_fixes_no_finding():
+    seeds = rows(np.random.default_rng(0), 40, 3)[0]
+    labelled = seeds, 10 * seeds[:, 1] + 0.05 * np.random.default_rng(1).normal(size=40)
+    settings = {"task": "regression", "radius": RADIUS, "samples": 2000, "rng": 0}
+    assert fuzzcore.run(lambda x: 10 * x[:, 1:2], labelled, corpus="c", **settings).findings > 30
+    worse = fuzzcore.resume("c", model=lambda x: 10 * x[:, 1:2] + 2, new_model=True, samples=40)
+    assert worse.fixed == 0
+
+
+@pytest.mark.parametrize("limit", ["queries", "samples"])
+def test_a_finished_campaign_gives_no_verdict_on_another_model(limit):
+    model, seeds = sound()
+    function, settings = as_function(model), {limit: 2000, "resume": True}
+    assert gate(function, seeds, **settings)["passed"]
+    queries = fuzzcore.open("c").summary().queries
+    assert gate(function, seeds, **settings)["passed"]
+    assert fuzzcore.open("c").summary().queries == queries
+    model.scale = 0.5
+    with pytest.raises(fuzzcore.InputError, match="answers differently"):
+        gate(function, seeds, **settings)
+    if limit == "queries":
+        with pytest.raises(fuzzcore.InputError, match="none are left for the new model"):
+            gate(function, seeds, new_model=True, **settings)
+    else:
+        assert "never tried" in gate(function, seeds, new_model=True, **settings)["reason"]
+
+
+def test_attempts_on_other_code_are_no_evidence():
+    def edit(name, extra):
+        source = f"def predict(x):\n    return (x[:, :1] - 0.5) * [-40, 40] {extra}\n"
+        return f"{write(name, source)}:predict"
+
+    seeds, settings = sound()[1], {"samples": 2000, "resume": True}
+    assert gate(edit("a.py", ""), seeds, **settings)["passed"]
+    fuzzcore.pack("c", "before.pack")
+    assert not gate(edit("b.py", "# a comment"), seeds, **settings)["passed"]
+    assert fuzzcore.resume("c", samples=2000, fail_above=0).gate["passed"]
+    faulty = edit("c.py", "* (1 - 2 * (abs(x[:, :1] - 0.72) < 0.02))")
+    assert not fuzzcore.resume("c", model=faulty, samples=20, fail_above=0).gate["passed"]
+    assert not fuzzcore.merge(["before.pack", "c"], "both").gated(0).gate["passed"]
+    assert fuzzcore.resume("c", samples=2000).seeds_broken == 10
+
+
+def test_a_radius_that_rounds_random_mutants_away_can_still_pass():
+    labels = np.arange(4) % 2
+    images = np.where(labels, 200, 50).astype(np.uint8).reshape(4, 1, 1).repeat(32, 1).repeat(32, 2)
+    model = as_function(Rounding(1024))
+    assert gate(model, (images, labels), radius=3 / 255, queries=4 * 400)["passed"]
+
+
+def test_a_scheduler_that_neglects_seeds_is_named():
+    model, seeds = sound()
+    summary = fuzzcore.run(model, seeds, corpus="c", radius=RADIUS, samples=100)
+    assert "--scheduler" not in summary.gated(0).gate["reason"]
+    assert "--scheduler promising" in replace(summary, samples=10**6).gated(0).gate["reason"]

@@ -99,6 +99,22 @@ def test_an_edit_opens_every_claim_in_a_search_and_in_a_merge():
     assert proved("both") == [0, 0]
 
 
+@pytest.mark.usefixtures("net")
+@pytest.mark.parametrize("by", ["finished", "resume", "verify", "sweep"])
+def test_so_does_a_setting_whichever_command_meets_it(by):
+    fuzzcore.run("net.py:Net", SEEDS, corpus="c", norm="linf", radius="20/255", queries=40)
+    for prove in CLAIMS.values():
+        prove("net.py:Net", corpus="c")
+    fuzzcore.resume("c")
+    assert proved("c") == [3, 3]
+    os.environ["PROOF_SLOPE"] = "100"
+    if by in CLAIMS:
+        CLAIMS[by]("net.py:Net", corpus="c")
+    else:
+        fuzzcore.resume("c", **({"queries": 2} if by == "resume" else {}))
+    assert sorted(proved("c")) == [0, by in CLAIMS]
+
+
 def test_other_answers_of_a_black_box_end_its_proofs():
     shift, seeds = np.zeros((40, 2), np.float32), np.uint8(np.c_[50:90, 150:190]).reshape(40, 1, 2)
 

@@ -49,7 +49,7 @@ def gate() -> None:
             ("LeNet-1", [(name, preset) for name in names]),
         ):
             gates = [fuzzcore.compare(pair, fail_if_worse=True).gate for pair in pairs]
-            failed = sum(not gate["passed"] for gate in gates)
+            failed = sum(not (gate and gate["passed"]) for gate in gates)
             print(f"{preset}, LeNet-5 and {title}: fails in {failed} of {len(pairs)}", flush=True)
 
 

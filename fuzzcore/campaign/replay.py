@@ -14,6 +14,7 @@ from fuzzcore.corpus.findings import Entry
 from fuzzcore.corpus.queue import CELLS, NONE
 from fuzzcore.engine.batches import Samples, Trial
 from fuzzcore.engine.engine import Engine
+from fuzzcore.engine.examiner import Examiner
 from fuzzcore.engine.feedback import readings_for, show_profile
 from fuzzcore.engine.findings import Leads
 from fuzzcore.engine.guards import GuardedTracker
@@ -120,8 +121,13 @@ def prune(engine: Engine, new_trackers: Callable[[], Sequence[GuardedTracker]]) 
         pool.keep(stays)
 
 
-def rejudge(engine: Engine, entries: Sequence[Entry], example_of: Examples) -> list[Entry]:
-    """Keep those that fail on the engine's model, as they now fail. Returns the rest, retired."""
+def rejudge(
+    engine: Engine, entries: Sequence[Entry], example_of: Examples, earlier: Examiner | None = None
+) -> list[Entry]:
+    """Keep those that fail on the engine's model, as they now fail. Returns the rest, retired.
+
+    To count as fixed, a finding must also pass the `earlier` oracles.
+    """
     usable, retired = engine.pool.usable.cpu().numpy(), list[Entry]()
     engine.marks.start[0] = engine.spent().queries
     for mutator, batch, part in samples_of(engine, entries, example_of):
@@ -134,6 +140,9 @@ def rejudge(engine: Engine, entries: Sequence[Entry], example_of: Examples) -> l
                 leads = engine.confirmer.confirm(samples, results, leads)
             engine.keep(mutator, samples, results, leads)
             passes = ~(results.failed | results.abstained).any(0) & usable[results.seed_ids]
+            if earlier and passes.any():
+                before = earlier.examine(samples)[1]
+                passes &= ~(before.failed | before.abstained).any(0)
             for row in rows[passes]:
                 fates[row] = "fixed"
             for row in rows[leads.rows]:

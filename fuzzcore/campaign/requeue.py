@@ -8,7 +8,7 @@ import numpy as np
 
 from fuzzcore.campaign.code import Code
 from fuzzcore.campaign.intake import Intake
-from fuzzcore.campaign.resume import resume
+from fuzzcore.campaign.resume import ProofCheck, resume
 from fuzzcore.campaign.settings import DEFINING, KINDS, Resumption, Settings
 from fuzzcore.campaign.sources import load_model
 from fuzzcore.campaign.start import require_essentials, start, with_preset
@@ -22,7 +22,9 @@ from fuzzcore.paths import stored_spec, usable_spec
 from fuzzcore.registry.discovery import Registry
 
 
-def run(given: Mapping[str, Any], watchers: Sequence[object] = ()) -> Summary:
+def run(
+    given: Mapping[str, Any], watchers: Sequence[object] = (), *, check_proofs: ProofCheck
+) -> Summary:
     """`given` comes from `user_settings`. `watchers` are plugins that are not remembered."""
     corpus, checkpoint = require_essentials(given), given.get("checkpoint")
     has_checkpoint = bool(checkpoint and checkpoint.exists())
@@ -48,7 +50,13 @@ def run(given: Mapping[str, Any], watchers: Sequence[object] = ()) -> Summary:
     again = {key: getattr(settings, key) for key in wanted & Resumption.model_fields.keys()}
     again.setdefault("workers", None)
     return resume(
-        source, again, watchers, None if is_here else corpus, are_totals=True, model=model
+        source,
+        again,
+        watchers,
+        None if is_here else corpus,
+        are_totals=True,
+        model=model,
+        check_proofs=check_proofs,
     )
 
 

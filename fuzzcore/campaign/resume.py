@@ -1,5 +1,6 @@
 """Going on with a campaign, where it began or elsewhere."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -30,6 +31,9 @@ from fuzzcore.errors import InputError, log
 from fuzzcore.target.machine import choose_device
 from fuzzcore.target.model import Model, definition_digest
 
+#: Opens the session's claims again if its model has changed in a way that only a prover can see.
+ProofCheck = Callable[[Session], None]
+
 
 def resume(
     source: Corpus,
@@ -39,6 +43,8 @@ def resume(
     are_totals: bool = False,
     instead: Callable[[Session, str], Search] | None = None,
     model: Model | None = None,
+    *,
+    check_proofs: ProofCheck,
 ) -> Summary:
     """`given` are checked settings. With `into`, the campaign goes on in a new corpus there.
 
@@ -67,6 +73,7 @@ def resume(
         try:
             store = stack.enter_context(folder.writing(corpus))
             session = stack.enter_context(resumed(store, settings, code, are_totals))
+            check_proofs(session)
             search = instead(session, definition_digest(code.model)) if instead else None
         except InputError:
             stack.close()
@@ -121,12 +128,17 @@ def resumed(
                     if not settings.new_model:
                         raise
             if session is None:
-                changed = {"queries": max(1, queries), "task": contents.header.settings["task"]}
+                if queries <= 0:
+                    raise InputError(
+                        "the campaign has spent its queries, so none are left for the new model.",
+                        "Raise --queries.",
+                    )
+                changed = {"queries": queries, "task": contents.header.settings["task"]}
                 anew = settings.model_copy(update=changed)
                 session = stack.enter_context(
                     succeeding(store.path, contents, anew, code, new_origin(here))
                 )
-        sameness.lapse_proofs(session, code)
+        sameness.lapse_evidence(session, code)
         engine = session.engine
         engine.limits = limits
         if settings.plateau and not are_totals:
@@ -150,11 +162,16 @@ def _continuing(
     sameness.require_same_weights(header, code)
     with revived(contents, settings, code, origin) as (engine, stale):
         session = Session.after(contents, engine, origin, code.registry)
-        if stale or not limits.reached(spent._replace(plateau=0)):
-            queries = max(1, limits.left("queries", spent))
-            if stale:
-                health.reserve_queries(engine.examiner.target, queries, len(contents.table))
+        target, queries = engine.examiner.target, max(1, limits.left("queries", spent))
+        is_over = limits.reached(spent._replace(plateau=0))
+        if stale:
+            health.reserve_queries(target, queries, len(contents.table))
+        if stale or not (is_over or (contents.claims.all and not code.model.black_box)):
             sameness.require_same_behaviour(contents, code, engine, queries)
+        elif not code.model.black_box or settings.fail_above is not None or settings.new_model:
+            # A verdict must be about the model at hand, even if the budget has no room to check.
+            sameness.require_same_behaviour(contents, code, engine, math.inf)
+            target.take_queries()
         if stale:
             log.info(f"rebuilding {', '.join(tracker.name for tracker in stale)} by replay.")
             with snapshot(corpus) as records:

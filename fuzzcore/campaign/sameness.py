@@ -1,6 +1,7 @@
 """Whether a model with a campaign's weights is the campaign's model. Its answers tell."""
 
 import hashlib
+import math
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from fuzzcore.corpus.claims import Claims
 from fuzzcore.corpus.contents import Contents
 from fuzzcore.corpus.schema import CLAIMS, Header
 from fuzzcore.corpus.seeds import same_scores
+from fuzzcore.corpus.tally import code_number
 from fuzzcore.engine.engine import Engine
 from fuzzcore.engine.setup import Setup
 from fuzzcore.errors import InputError, log
@@ -67,7 +69,9 @@ def require_same_behaviour(contents: Contents, code: Code, engine: Engine, queri
     if is_same and not (model.black_box or is_for_proofs):
         return
     is_sampled = model.black_box and not is_for_proofs
-    ids = setup.seeds.some(_SEEDS_FOR_BLACK_BOX if is_sampled else len(setup.seeds))
+    # Another model has other scores for any seed, but the same bare label for most.
+    sample = max(_SEEDS_FOR_BLACK_BOX, queries / 10 if engine.examiner.target.gives_labels else 0)
+    ids = setup.seeds.some(int(min(len(setup.seeds), sample if is_sampled else math.inf)))
     ids = ids[torch.tensor(contents.table.whole, device=ids.device)[ids]]
     if len(ids):
         health.reserve_queries(engine.examiner.target, queries, len(ids))
@@ -78,11 +82,21 @@ def require_same_behaviour(contents: Contents, code: Code, engine: Engine, queri
     _require_same_layers(header, engine.examiner.target, setup)
 
 
-def lapse_proofs(session: Session, code: Code) -> None:
-    """Open the claims again that were proved of other code. The next commit stores that."""
+def lapse_evidence(session: Session, code: Code) -> None:
+    """Forget the proofs and the attempts that were made on other code, at the next commit."""
+    engine, header, definition = session.engine, session.header, definition_digest(code.model)
     if session.claims.all:
-        _renew(session.claims, "code has", definition=definition_digest(code.model))
-        session.pending[CLAIMS] = session.claims.record(session.header)
+        _renew(session.claims, "code has", definition=definition)
+        session.pending[CLAIMS] = session.claims.record(header)
+    if code.fingerprint and code.fingerprint == header.fingerprint:
+        definition = header.definition_digest  # a later release may convert the file otherwise
+    in_rounds = [mutator.component.in_rounds for mutator in engine.mutators]
+    if engine.marks.move_to_code(code_number(definition), in_rounds):
+        engine.marks.start[0] = engine.spent().queries
+        engine.pool.tried &= torch.from_numpy(engine.marks.tried.any(0)).to(engine.setup.device)
+        log.info(
+            "the model's code has changed, so a gate needs new attempts on the unbroken seeds."
+        )
 
 
 def _renew(claims: Claims, what: str, **subject: str | None) -> None:

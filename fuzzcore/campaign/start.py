@@ -27,6 +27,7 @@ from fuzzcore.corpus.schema import CLAIMS, DISMISSALS, Header, digest
 from fuzzcore.corpus.seeds import seed_records
 from fuzzcore.corpus.store import Store
 from fuzzcore.corpus.summary import Summary
+from fuzzcore.corpus.tally import code_number
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.domain import warn_of_fixed_features
 from fuzzcore.registry.discovery import Registry
@@ -81,6 +82,7 @@ def first_session(
     header = header_for(opened, choices, parts, model_id_of(opened.digests[0]))
     origin = _first_origin(header, corpus, setup.device)
     engine = assemble(opened.settings, parts, setup, table, target, header.model_id, origin)
+    engine.marks.code[0] = code_number(header.definition_digest)
     if "ball" in setup.regions and parts.searching:
         check_radius(setup, target, engine.pool.columns["seed_ids"], generator(setup.device, 0))
     opened.prepare_trackers(parts.trackers, parts.oracles)

@@ -29,7 +29,7 @@ from fuzzcore.corpus.progress import Origin
 from fuzzcore.corpus.schema import CLAIMS, SEED_TABLE, Header, digest
 from fuzzcore.corpus.tally import Marks
 from fuzzcore.engine.engine import Engine
-from fuzzcore.engine.examiner import classes_of
+from fuzzcore.engine.examiner import Examiner, classes_of
 from fuzzcore.errors import InputError, log
 
 
@@ -73,9 +73,11 @@ def succeeding(
             def example_of(entry: Entry) -> NDArray[Any]:
                 return entry.example(records, old.header)
 
-            session = _replayed(
-                engine, contents, origin, code, [*old.entries, *old.retired], example_of
+            entries, judges = (
+                [*old.entries, *old.retired],
+                _earlier_oracles(old, header, code, engine),
             )
+            session = _replayed(engine, contents, origin, code, entries, example_of, judges)
             session.pending |= table.records(header, records.get(SEED_TABLE).facts["per_block"])
         examples = {key: x for key, (_, x) in engine.findings.unsaved.items() if x is not None}
         rebuild(engine, stale, lambda entry: examples[entry.key])
@@ -91,6 +93,16 @@ def _require_same_terms(old: Header, new: Header) -> None:
             f"{what} has changed from {before} to {after}.\n"
             "Every finding is judged again by the new claim, which the campaign now states."
         )
+
+
+def _earlier_oracles(old: Contents, new: Header, code: Code, engine: Engine) -> Examiner | None:
+    """With the old model's limits, if those differ. A looser limit fixes nothing."""
+    if old.header.components.claim == new.components.claim:
+        return None
+    setup = engine.setup
+    scores = torch.tensor(old.table.scores, device=setup.device)
+    oracles = code.choices.make_oracles(replace(setup, seeds=replace(setup.seeds, scores=scores)))
+    return replace(engine.examiner, oracles=oracles)
 
 
 def _without_verdicts(old: Contents) -> Contents:
@@ -115,9 +127,10 @@ def _replayed(
     code: Code,
     entries: list[Entry],
     example_of: Examples,
+    earlier: Examiner | None,
 ) -> Session:
     sources = {(entry.key, entry.checksum): entry for entry in entries}
-    retired = closest(rejudge(engine, entries, example_of), len(entries))
+    retired = closest(rejudge(engine, entries, example_of, earlier), len(entries))
     session = Session.after(replace(contents, retired=retired), engine, origin, code.registry)
     session.pending |= {key: None for entry in entries for key in entry.keys}
     for entry in retired:

@@ -88,12 +88,13 @@ def resume(
     from fuzzcore.campaign.settings import Resumption, checked
     from fuzzcore.corpus.progress import LIMITS
     from fuzzcore.proving.commands import resume_proofs
+    from fuzzcore.proving.lapsing import check_proofs
 
     def going_on(watchers: Sequence[Any]) -> "Summary":
         settings = checked(Resumption, given)
         _watch_start_up(settings if settings.keys() & set(LIMITS) else opened.summary().limits)
         if opened.header.components.searching:
-            return resume(opened, settings, watchers, into)
+            return resume(opened, settings, watchers, into, check_proofs=check_proofs)
         return resume_proofs(opened, settings, into, throttled(watchers[0].fuzzcore_starting))
 
     show_campaign(going_on, into or source, as_json)
@@ -145,5 +146,8 @@ def _start(arguments: dict[str, Any], as_json: bool) -> None:
     given = user_settings(arguments)
     _watch_start_up(given)
     from fuzzcore.campaign.requeue import run
+    from fuzzcore.proving.lapsing import check_proofs
 
-    show_campaign(partial(run, given), given.get("corpus", Path()), as_json)
+    show_campaign(
+        partial(run, given, check_proofs=check_proofs), given.get("corpus", Path()), as_json
+    )

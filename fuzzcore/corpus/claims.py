@@ -89,8 +89,12 @@ class Claim:
         before, self.terms = self.terms.subject, replace(self.terms, **subject)  # type: ignore[arg-type]
         return self.terms.subject != before and self.reopen()
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self.seeds["standing"].any() or self.seeds["cursor"].any())
+
     def reopen(self) -> bool:
-        had_work = bool(self.seeds["standing"].any() or self.seeds["cursor"].any())
+        had_work = self.has_work
         self.seeds[:] = 0
         return had_work
 

@@ -19,8 +19,8 @@ from fuzzcore.units import rounded_up
 LEAST_SAMPLES = 50
 LEAST_STEPS = 8
 _MOST_SAMPLES = 1000
-#: On so many seeds, a regression's squared error must be below this share of a constant's.
-_FEWEST_SEEDS, _LEAST_GAIN = 30, 0.99
+#: A regression's squared error must be below this share of a constant's.
+_LEAST_GAIN = 0.99
 
 
 class Shortfall(NamedTuple):
@@ -139,8 +139,10 @@ def _has_one_answer(table: SeedTable, marks: Marks) -> bool:
 def _is_no_better_than_constant(header: Header, table: SeedTable) -> bool:
     """A regression's limit on errors follows its usual error, so a useless model would keep it."""
     rows = np.isfinite(table.scores).all(1)
-    if table.labels.ndim == 1 or not header.labelled or rows.sum() < _FEWEST_SEEDS:
+    if table.labels.ndim == 1 or not header.labelled or not rows.any():
         return False
     scores, labels = table.scores[rows].astype(np.float64), table.labels[rows].astype(np.float64)
     errors, spreads = np.square(scores - labels).mean(0), labels.var(0)
-    return bool(spreads.any() and (errors >= _LEAST_GAIN * spreads).all())
+    # Labels that are all alike cannot show skill, but can show that 0 would be a better answer.
+    spreads = np.where(np.ptp(labels, axis=0) > 0, spreads, np.square(labels[0]))
+    return bool(((errors >= _LEAST_GAIN * spreads) & (spreads > 0)).any())

@@ -16,6 +16,8 @@ from fuzzcore.units import rounded_up
 Stopped = Literal["samples", "queries", "time", "plateau", "signal", "error", "done"]
 
 _CONFIDENCE = 0.95
+#: Samples a seed, with which a search that is fair to all seeds has made every real attempt.
+_PLENTY = 2000
 #: For each kind of seed in `doubts`: how many times it counts against a gate, and why.
 _DOUBTS = {
     "unsearched": (1, "had no real attempt"),
@@ -89,6 +91,11 @@ class Summary(Result):
             f"Give it a larger budget: `fuzzcore resume` with --queries {more}, "
             f"or a new run with --queries {rounded_up(self.queries + more)}"
         )
+        if (doubts["untried"] or doubts["unsearched"]) and self.samples >= _PLENTY * self.seeds:
+            budget += (
+                ". Others have had plenty, so it may be quicker to give every seed its turns, with "
+                "--scheduler promising, or to raise a --radius or range that leaves some unchanged"
+            )
         if self.stopped == "error":
             return f"the campaign ended in an error, or was killed. {budget}"
         if doubts["untried"]:
@@ -107,8 +114,9 @@ class Summary(Result):
             )
         if doubts["no_skill"]:
             return (
-                "the model fits the seeds' labels no better than a constant, whatever the budget. "
-                "Check its weights, --mean and --std, or use seeds whose labels vary more"
+                "an output of the model fits the seeds' labels no better than a constant, "
+                "whatever the budget. "
+                "Check its weights, --mean and --std, or use more seeds, whose labels vary more"
             )
         return None
 

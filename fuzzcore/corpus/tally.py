@@ -114,6 +114,10 @@ def add_to(counts: NDArray[np.uint16], places: NDArray[np.int64]) -> None:
     counts[places] = np.minimum(counts[places] + more, _GREATEST_COUNT)
 
 
+def code_number(definition_digest: str) -> int:
+    return int(definition_digest[:15], 16)
+
+
 @dataclass
 class Marks:
     #: `[mutators, seeds]`: had a mutant; a sample; a finding; one of the class aimed at.
@@ -137,6 +141,8 @@ class Marks:
     broken_at: NDArray[np.int64]
     #: `[1]`: the campaign's queries when it began on this model.
     start: NDArray[np.int64]
+    #: `[1]`: the `code_number` of the model's code that the attempts were made on.
+    code: NDArray[np.int64]
     #: `[1]`: whether any sample got another class than its seed or, in regression, other values.
     other_class: NDArray[np.bool_]
     #: The class pairs, sorted. A pair outlives a finding that is displaced.
@@ -152,6 +158,7 @@ class Marks:
             random=np.zeros(mutators, np.bool_),
             broken_at=np.zeros(seeds, np.int64),
             start=np.zeros(1, np.int64),
+            code=np.zeros(1, np.int64),
             other_class=np.zeros(1, np.bool_),
             pairs=np.empty(0, np.int64),
         )
@@ -163,6 +170,20 @@ class Marks:
         np.copyto(self.broken_at, other.broken_at, where=is_earlier & (other.broken_at > 0))
         for name in vars(self).keys() - {"pairs", "broken_at"}:
             np.maximum(getattr(self, name), getattr(other, name), out=getattr(self, name))
+
+    def move_to_code(self, code: int, in_rounds: Sequence[bool] | None = None) -> bool:
+        """Attempts on other code say nothing of this code. Returns whether any were forgotten.
+
+        Only the mutators that are not `in_rounds` use their visits to count attempts.
+        """
+        is_lost = bool(self.code[0] != code and (self.judged.any() or self.steps.any()))
+        self.code[0] = code
+        if is_lost:
+            self.judged[:], self.steps[:], self.flat[:] = 0, 0, False
+            self.tried &= self.broken
+            if in_rounds is not None:
+                self.visits[np.logical_not(in_rounds)] = 0
+        return is_lost
 
     def since(self, earlier: Self) -> Self:
         """With only the samples, steps and first breaks that came after `earlier`."""

@@ -1,5 +1,6 @@
 """The union of campaigns on one model and its seeds. Their order, and repeats, change nothing."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -70,9 +71,12 @@ def _marks(
 ) -> Marks:
     """The parts count as having run side by side, so what broke late in one is late in all."""
     marks = Marks.empty(*parts[0].marks.tried.shape)
+    code = next((int(part.marks.code[0]) for part in parts if part.marks.code[0]), 0)
     start = max(int(part.marks.start[0]) for part in parts)
     for part in parts:
-        marks.unite(part.marks.stretched(part.tally.queries, start, queries))
+        own = copy.deepcopy(part.marks.stretched(part.tally.queries, start, queries))
+        own.move_to_code(code)
+        marks.unite(own)
     names, keys = list(parts[0].header.components.mutators), {entry.key for entry in kept}
     held = Counter((entry.seed, entry.region) for entry in kept)
     for entry in entries:

@@ -24,7 +24,7 @@ _SLOW_START = 7
 #: The search is busy if the last half of the queries broke this share of the broken seeds, and one
 #: more. If it gains less, it can spare the queries.
 _BUSY_GAIN = 0.05
-#: A seed whose mutants are mostly rejected is given up after so many.
+#: A seed whose mutants are mostly rejected gets so many, or else its even share of the queries.
 _MOST_OFFERS = 4 * LEAST_SAMPLES
 #: Of several local steps from one entry only the best is kept, so more at once would be wasted.
 _LOCAL_COPIES = 8
@@ -53,7 +53,7 @@ def next_gap(engine: Engine, queries: int) -> Gap | None:
     spent = costs * marks.visits[:, usable].sum(1)
     if spent.sum() >= _allowance(marks, usable, queries, engine.setup.space.size):
         return None
-    for able, wanted, most in _needs(engine):
+    for able, wanted, most in _needs(engine, (queries - int(marks.start[0])) // int(usable.sum())):
         if (able := able & (costs > 0)).any():
             wanted = wanted * (unbroken & (marks.visits[able].sum(0) < most))
             if wanted.any():
@@ -73,7 +73,9 @@ def _allowance(marks: Marks, usable: NDArray[np.bool_], queries: int, values: in
     return float(queries * max(if_busy, if_stalled * (1 - busy)))
 
 
-def _needs(engine: Engine) -> Iterator[tuple[NDArray[np.bool_], NDArray[np.int64], int]]:
+def _needs(
+    engine: Engine, share: int
+) -> Iterator[tuple[NDArray[np.bool_], NDArray[np.int64], int]]:
     """The most useful first: mutators, the mutants that each seed wants of them, and the most."""
     marks, searching = engine.marks, len(engine.pacing.mutators)
     regions = [m.component.region if n < searching else None for n, m in enumerate(engine.mutators)]
@@ -81,7 +83,7 @@ def _needs(engine: Engine) -> Iterator[tuple[NDArray[np.bool_], NDArray[np.int64
         has_slope = ~marks.flat[lack.climbers].any(0)
         yield lack.climbers, ((lack.steps > 0) & has_slope).astype(np.int64), _LOCAL_COPIES
         random = lack.mutators & marks.random
-        yield random, -(lack.random // -max(1, random.sum())), _MOST_OFFERS
+        yield random, -(lack.random // -max(1, random.sum())), max(_MOST_OFFERS, share)
         if random.any():  # a search of other mutators alone may be busy with its coverage
             others = lack.mutators & ~lack.climbers
             yield others, lack.samples.clip(max=_LOCAL_COPIES), 10 * _MOST_OFFERS

@@ -20,6 +20,8 @@ from fuzzcore.engine.results import Results
 from fuzzcore.target.target import OutOfQueries
 
 _MUTANTS_PER_PAIRED_PARENT = 4
+#: A value that lies on the grid must stay where it is.
+_ALMOST_ONE = 0.99
 
 
 def next_turn(engine: Engine) -> tuple[Turn, Tensor | None]:
@@ -67,12 +69,18 @@ def draw(
     """The mutants that are worth running, and the queue entry of every mutant."""
     component = mutator.component
     parents = engine.pool.parents(picked, component.note_size, rounds)
-    if is_for_attempts and component.unguided and component.region == "ball":
+    space = engine.setup.space
+    fills_ball = is_for_attempts and component.unguided and component.region == "ball"
+    if fills_ball:
         # Samples on spheres of these radii fill the ball evenly, and so miss no inner part.
         lots = torch.rand(len(picked), generator=engine.rng, device=engine.setup.device)
-        parents.radii = parents.radii * lots ** (1 / engine.setup.space.size)
+        parents.radii = parents.radii * lots ** (1 / space.size)
     with engine.examiner.target.roughly():
         mutants, rows, notes = mutator.mutate(parents, step)
+    if fills_ball and space.levels:
+        # Rounding at random keeps a change alive that is spread too thinly for the grid.
+        noise = torch.rand(mutants.shape, generator=engine.rng, device=mutants.device)
+        mutants = mutants + noise.sub_(0.5).mul_(_ALMOST_ONE / space.levels)
     parents = engine.pool.parents(picked[rows])
     samples = parents.bear(mutants, notes, component.region, engine.setup.ball)
     return engine.examiner.screen(mutator.admitted(samples)), picked[rows]

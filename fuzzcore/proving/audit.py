@@ -10,6 +10,7 @@ from fuzzcore.corpus.claims import Standing
 from fuzzcore.engine.transformation import Transformation
 from fuzzcore.errors import InputError
 from fuzzcore.proving.job import Job
+from fuzzcore.target.model import Model, definition_digest
 
 #: The values in all the images that are drawn, which bound their number.
 _DRAWN_VALUES, _FEWEST_DRAWS, _MOST_DRAWS = 2**20, 16, 2048
@@ -50,6 +51,12 @@ def require_complete(job: Job, seed: int, cases: Tensor) -> None:
         "Make its `critical` list every amount, and whatever else `apply` leaves to chance. "
         + job.mutator.how_to_sweep(),
     )
+
+
+def rivals_digest(job: Job) -> str | None:
+    """Of the code of the models of --against, if there are any."""
+    rivals = job.engine.examiner.target.rivals
+    return "".join(definition_digest(Model(rival.module)) for rival in rivals) or None
 
 
 def passed_cases_still_pass(job: Job) -> bool:

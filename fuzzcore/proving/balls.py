@@ -35,21 +35,19 @@ class Balls:
         self._standings = job.claim.seeds["standing"]
         self._target = job.engine.examiner.target
         self._is_alone = self._are_alone() & job.usable
-        if (alone := int(self._is_alone.sum())) == job.usable.sum():
+        if self._is_alone.sum() == job.usable.sum():
             raise InputError(
                 f"no seed has another input within {self._ball}, so there is nothing to prove."
                 + self._ball.domain_words(),
                 "Pass a larger --radius, or free some features with --features.",
             )
-        if alone:
-            log.info(f"{alone:,} seeds have no other input within {self._ball}, so stay unknown.")
         some = np.flatnonzero(job.usable)[:4].tolist()
         self._solver = Solver.of(
             self._target, self._setup.shape, list(map(self._property, some)), self._terms.bounds
         )
         self._solver.check(self._property(some[0]))  # before a corpus is written
-        if job.claim.renew(basis=self._solver.network.digest()):
-            log.info(f"the proofs of '{job.name}' are not of this network, so they are made again.")
+        #: Whether the claim had work on another network, which is now forgotten.
+        self.has_lapsed = job.claim.renew(basis=self._solver.network.digest())
 
     def learn(self, seed: int, example: NDArray[Any] | None) -> None:
         """Of a stored finding. One within this ball leaves nothing to verify."""
@@ -60,6 +58,8 @@ class Balls:
 
     def run(self) -> None:
         job, seeds, most = self._job, self._job.claim.seeds, self._terms.time or math.inf
+        if alone := int(self._is_alone.sum()):
+            log.info(f"{alone:,} seeds have no other input within {self._ball}, so stay unknown.")
         for seconds in sorted({min(_FIRST_SECONDS, most), most}):
             is_open = job.usable & ~self._is_alone & (self._standings < Standing.PROVED)
             todo = np.flatnonzero(is_open & (seeds["seconds"] < seconds)).tolist()

@@ -22,6 +22,7 @@ from fuzzcore.inputs.domain import domain_words, warn_of_fixed_features
 from fuzzcore.inputs.gather import Progress, silently
 from fuzzcore.paths import without_folders
 from fuzzcore.proving.job import Job, Prover, proving
+from fuzzcore.proving.lapsing import check_proofs
 from fuzzcore.proving.opening import opened_for
 from fuzzcore.proving.results import Proofs, Verification, proofs_of
 from fuzzcore.proving.sweep import Sweep, amounts_in_words
@@ -169,4 +170,6 @@ def resume_proofs(
                 terms.time = limits.time or terms.time
         return proving(session, [(job, _prover(job, limits, into or source.path)) for job in jobs])
 
-    return resume(source, given, (), into, are_totals=True, instead=instead)
+    return resume(
+        source, given, (), into, are_totals=True, instead=instead, check_proofs=check_proofs
+    )

@@ -27,6 +27,7 @@ from fuzzcore.corpus.store import Store
 from fuzzcore.corpus.union import with_idle_mutator
 from fuzzcore.engine.limits import Limits
 from fuzzcore.errors import InputError
+from fuzzcore.proving.lapsing import check_proofs
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.registry.options import choose
@@ -99,6 +100,7 @@ def _existing(
     with folder.writing(corpus) as store, ExitStack() as stack:
         with _naming_the_cure(corpus):
             session = stack.enter_context(resumed(store, settings, code, True, amend))
+        check_proofs(session)
         session.engine.limits = limits
         if is_new:
             _record_mutator(session, name)

@@ -16,9 +16,8 @@ from fuzzcore.engine.limits import Limits
 from fuzzcore.engine.pulse import Halt
 from fuzzcore.engine.transformation import Transformation
 from fuzzcore.errors import InputError, log
-from fuzzcore.proving.audit import passed_cases_still_pass, require_complete
+from fuzzcore.proving.audit import require_complete, rivals_digest
 from fuzzcore.proving.job import Job
-from fuzzcore.target.model import Model, definition_digest
 
 _SEEDS_COUNTED = 32
 #: With more cases, their number is told beforehand.
@@ -54,7 +53,7 @@ class Sweep:
             )
         first = int(job.usable.argmax())
         require_complete(job, first, self._cases(first))
-        self._reopen_if_stale()
+        job.claim.renew(basis=rivals_digest(job))
         self._limits = limits.after(job.engine.spent())
         self._waiting = deque(np.flatnonzero(job.usable & ~self._seeds["done"]).tolist())
         some = list(self._waiting)[:: max(1, len(self._waiting) // _SEEDS_COUNTED)]
@@ -82,15 +81,6 @@ class Sweep:
                 walks.append(self._walk(self._waiting.popleft()))
             self._step(walks, rows)
             walks = [walk for walk in walks if not self._seeds["done"][walk.seed]]
-
-    def _reopen_if_stale(self) -> None:
-        """A model may change by a setting or a server that no digest of its code covers."""
-        job, target = self._job, self._engine.examiner.target
-        rivals = "".join(definition_digest(Model(rival.module)) for rival in target.rivals)
-        has_lapsed = job.claim.renew(basis=rivals or None)
-        is_fixed = all(model.repeatable for model in (target, *target.rivals))
-        if has_lapsed or (not is_fixed and not passed_cases_still_pass(job) and job.claim.reopen()):
-            log.info(f"a model has changed since '{job.name}' was swept, so that starts again.")
 
     def _cases(self, seed: int) -> Tensor:
         image = self._engine.setup.seeds.inputs(slice(seed, seed + 1))[0]

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from fuzzcore.corpus.dismissals import Dismissals
 from fuzzcore.corpus.doubts import shortfalls
-from fuzzcore.corpus.findings import Entry
+from fuzzcore.corpus.findings import NONFINITE, Entry
 from fuzzcore.corpus.listing import listing
 from fuzzcore.corpus.reader import Corpus
-from fuzzcore.corpus.schema import Header
+from fuzzcore.corpus.schema import EXCEPTION, Header
 from fuzzcore.corpus.seeds import SeedTable
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.corpus.tally import Marks
@@ -26,7 +26,7 @@ from fuzzcore.paths import shown_spec
 from fuzzcore.result import Result
 from fuzzcore.triage.likeness import differences
 
-#: The chance that the gate finds a model worse although nothing differs, over all of its tests.
+#: The chance that the two tests on broken seeds find a model worse although nothing differs.
 _FALSE_ALARMS = 0.01
 #: Closer distances than this ratio are a tie: one search may be a little luckier throughout.
 _TIE = 0.95
@@ -99,6 +99,15 @@ class _Side:
                 breaks[seed] = min(own, breaks.get(seed, own))
         return breaks
 
+    def crashes(self, sides: Sequence["_Side"]) -> set[bytes]:
+        """The seeds near which the model raises, or returns NaN or infinity."""
+        return {
+            self.digests[entry.seed]
+            for entry in self.entries
+            if (entry.oracle == EXCEPTION or entry.outcome == NONFINITE)
+            and not any(side.has_dismissed(entry, self.digests[entry.seed]) for side in sides)
+        }
+
     def unsettled(self) -> set[bytes]:
         """The unbroken seeds that show nothing about the model, whatever the budget was."""
         marks, scopes = self.marks, self.header.components.mutators.values()
@@ -134,7 +143,17 @@ class _Pair:
         ]
         finders = {entry.mutator for side in (first, other) for entry in side.entries}
         self.differences = list(differences(first.header, other.header, finders))
+        #: The seeds that each gets wrong as they are, and those near which it crashes. Where nearly
+        #: all seeds break on both models, the other tests would not see these.
+        self.wrong = [
+            {seed for seed, own in breaks.items() if not own.distance} & set(self.shared)
+            for breaks in (self.before, self.after)
+        ]
+        self.crashes = [side.crashes(sides) & self.tried for side in (first, other)]
         self.facts = self._facts()
+
+    def has_more(self, old: set[bytes], new: set[bytes]) -> bool:
+        return _chance(len(new - old), len(old - new)) < self.level
 
     def _facts(self) -> dict[str, Any]:
         here, there = (len(b.keys() & self.tried - self.both) for b in (self.after, self.before))
@@ -143,6 +162,7 @@ class _Pair:
         farther = sum(old < _TIE * new for old, new in measured)
         chances = _chance(here, there), _chance(closer, farther)
         is_worse = min(chances) < self.level or self.larger_error() is not None
+        is_worse |= self.has_more(*self.wrong) or self.has_more(*self.crashes)
         is_better = min(_chance(there, here), _chance(farther, closer)) < self.level
         return {
             "corpus": str(self.other.path),
@@ -329,6 +349,11 @@ def _how_worse(pair: _Pair) -> str:
     first, other, facts = pair.first.path, pair.other.path, pair.facts
     if ratio := pair.larger_error():
         return f"{other} has {ratio:.3g} times the error of {first} on the seeds themselves"
+    if min(facts["p_more_broken"], facts["p_closer"]) >= pair.level:
+        is_wrong = pair.has_more(*pair.wrong)
+        old, new = map(len, pair.wrong if is_wrong else pair.crashes)
+        what = "is wrong on" if is_wrong else "raises, or returns NaN or infinity, near"
+        return f"the model of {other} {what} {new:,} seeds, against {old:,} in {first}"
     how = "on more seeds" if facts["p_more_broken"] <= facts["p_closer"] else "at smaller distances"
     return f"{other} breaks {how} than {first}, beyond what chance explains"
 
@@ -359,11 +384,17 @@ def _doubts(pair: _Pair) -> Iterator[str]:
         (breaks.keys() | side.unsettled()) & shared
         for side, breaks in ((first, pair.before), (other, pair.after))
     )
-    if _chance(len(new - old), len(old - new)) < pair.level:
+    if pair.has_more(old, new):
         yield (
             f"{other.path} would be worse if its {len(new - pair.after.keys()):,} unsettled seeds "
             "broke: they had no judged sample, gradients of zero, or a failure that was not "
             "stored; give it a larger budget"
+        )
+    if pair.crashes[1] and not first.crashes([]):
+        yield (
+            f"the model of {other.path} raises, or returns NaN or infinity, near "
+            f"{len(pair.crashes[1]):,} seeds, and that of {first.path} never did; "
+            "mend it, or dismiss those findings"
         )
     if _answers_differ(pair):
         yield (
