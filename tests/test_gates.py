@@ -320,7 +320,7 @@ def test_the_command_exits_with_1_and_status_agrees(cli):
 @pytest.mark.parametrize("count", [1, 5, 40])
 def test_one_useless_output_is_enough_however_few_the_seeds(count):
     seeds = rows(np.random.default_rng(0), count, 3)[0]
-    labels = 10 * seeds[:, 1:] + 0.1 * np.random.default_rng(1).normal(size=(count, 2))
+    labels = 10 * seeds[:, 1:] + np.random.default_rng(1).choice([-0.1, 0.1], (count, 2))
     settings = {"task": "regression", "queries": 5000, "radius": 1e-4}
     verdict = gate(lambda x: 10 * x[:, 1:] + [0, 500], (seeds, labels), **settings)
     assert "no better than a constant" in verdict["reason"]
