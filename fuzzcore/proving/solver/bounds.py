@@ -16,7 +16,7 @@ from fuzzcore.proving.network.rounding import Enclosure, Meter
 from fuzzcore.proving.solver.problem import Boxes, Planes, Problem, Property
 
 #: The values in one temporary tensor: few enough for the cache, and enough to share a call's cost.
-_BLOCK_VALUES, _FEWEST_ROWS = 2**15, 64
+_BLOCK_VALUES, _FEWEST_ROWS = 2**17, 64
 _MOST_SYMBOLIC_VALUES = 2**27
 
 
