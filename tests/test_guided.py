@@ -79,8 +79,10 @@ def test_a_black_box_gets_no_hook_and_no_gradient():
 )
 @pytest.mark.slow
 def test_without_useful_gradients_it_does_as_well_as_on_a_black_box(around):
-    blind, summary = run(corpus="b", black_box=True), run(Around(around))
-    assert summary.seeds_broken >= 0.8 * blind.seeds_broken > 20
+    # Single runs differ by a tenth, so three are averaged.
+    blind = [run(corpus=f"b{rng}", black_box=True, rng=rng).seeds_broken for rng in (1, 2, 3)]
+    own = [run(Around(around), f"c{rng}", rng=rng).seeds_broken for rng in (1, 2, 3)]
+    assert np.mean(own) >= 0.8 * np.mean(blind) > 20
 
 
 def test_it_says_when_there_are_no_gradients(caplog):
@@ -113,7 +115,8 @@ def test_it_goes_on_to_the_nearest_boundary(black_box):
     model, x = nn.Linear(6, 2), 0.4 + 0.2 * torch.rand(10, 6)
     model.bias.data = -model.weight.data.sum(1) / 2 + torch.tensor([0.15, 0])
     with torch.no_grad():
-        exact = (model(x).diff().abs()[:, 0] + 1e-3) / model.weight.diff(dim=0).norm()
+        leads = model(x).diff().abs()[:, 0]
+        exact = (leads + leads.median() / 8000) / model.weight.diff(dim=0).norm()
     settings = {"corpus": "c", "radius": 1, "rng": 1, "black_box": black_box, "oracle": "label"}
     fuzzcore.run(model, x, queries=30_000, **settings)
     distances = [finding.distance for finding in fuzzcore.open("c").findings()]

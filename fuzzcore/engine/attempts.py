@@ -64,12 +64,15 @@ def next_gap(engine: Engine, queries: int) -> Gap | None:
 def _allowance(marks: Marks, usable: NDArray[np.bool_], queries: int, values: int) -> float:
     """The queries that may have gone to this work so far. A short search keeps nearly all."""
     late = (broken_lately(marks, queries) & usable).sum()
-    busy = min(1, late / (_BUSY_GAIN * (marks.broken.any(0) & usable).sum() + 1))
+    broken = (marks.broken.any(0) & usable).sum()
+    busy = min(1, late / (_BUSY_GAIN * broken + 1))
+    # A gate counts the late seeds twice more, so attempts can settle only the rest.
+    room = max(0, 1 - (broken + 2 * late) / usable.sum())
     queries -= marks.start[0]
     each = queries / usable.sum()
     stalled_at = max(_STALLED_AT, 0 if marks.steps.any() else _SLOW_START * math.sqrt(values))
     if_stalled = _STALLED_SHARE * min(1, each / stalled_at) ** 2
-    if_busy = _BUSY_SHARE * min(1, each / _BUSY_AT) ** 2
+    if_busy = _BUSY_SHARE * room * min(1, each / _BUSY_AT) ** 2
     return float(queries * max(if_busy, if_stalled * (1 - busy)))
 
 
