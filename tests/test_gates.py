@@ -280,6 +280,49 @@ def test_seeds_of_one_class_are_inconclusive_until_an_input_gets_another(labelle
     assert verdict("near")["passed"]
 
 
+ANSWERS = {
+    "scores": lambda lead: np.stack([-lead, lead], 1),
+    "labels": lambda lead: (lead > 0).astype(int),
+    "one-hot": lambda lead: np.eye(2, dtype=np.float32)[(lead > 0).astype(int)],
+}
+
+
+def at_a_distance(distance, size, answer):
+    """A linear model, and seeds that all lie so far from its boundary."""
+    random, labels = np.random.default_rng(0), np.arange(40) % 2
+    normal = random.choice([-1, 1], size) / size**0.5
+    offsets = random.uniform(-0.2, 0.2, (40, size))
+    offsets += np.outer(distance * (2 * labels - 1) - offsets @ normal, normal)
+    seeds = (0.5 + offsets).astype(np.float32).reshape(40, 1, 2, -1)
+    return lambda x: ANSWERS[answer]((x.reshape(len(x), -1) - 0.5) @ normal), (seeds, labels)
+
+
+@pytest.mark.parametrize("answer", ["labels", "one-hot"])
+def test_labels_alone_are_no_evidence_in_a_large_ball(answer):
+    model, seeds = at_a_distance(0.06, 400, answer)  # every seed can be broken
+    for name in "ab":
+        summary = fuzzcore.run(
+            model, seeds, corpus=name, radius=0.1, queries=12_000, rng=1, fail_above=0.2
+        )
+        assert re.match("inconclusive.* get only a class.*logits", summary.gate["reason"])
+    reason = fuzzcore.compare("ab", fail_if_worse=True).gate["reason"]
+    assert re.match("inconclusive.*only a class", reason)
+
+
+@pytest.mark.parametrize(
+    ("size", "answer", "settings"),
+    [
+        (400, "scores", {"radius": 0.1}),
+        (8, "labels", {"radius": 0.1}),
+        (400, "labels", {"mutator": "brightness"}),
+    ],
+)
+def test_scores_a_small_ball_or_a_transformation_can_pass(size, answer, settings):
+    model, seeds = at_a_distance(0.4, size, answer)
+    summary = fuzzcore.run(model, seeds, corpus="c", queries=12_000, fail_above=0.2, **settings)
+    assert summary.gate["passed"]
+
+
 def test_a_regression_that_ignores_its_input_never_passes():
     seeds = rows(np.random.default_rng(0), 40, 3)[0]
     settings = {"task": "regression", "queries": 5000, "fail_above": 0.2}

@@ -36,7 +36,7 @@ SETTINGS: dict[str, Any] = {
         _flag(
             "SHARE",
             "Options",
-            "Exit 1 if over this share of seeds (0, 5%) is broken or skipped, or one is untried.",
+            "Exit 1 if over this share of seeds (0, 5%) is broken or skipped, or could be.",
         ),
     ],
     "plugin": Annotated[Texts, _flag("FILE.py", "Options", "Load a plugin. Repeatable.")],

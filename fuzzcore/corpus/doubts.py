@@ -19,6 +19,8 @@ from fuzzcore.units import rounded_up
 LEAST_SAMPLES = 50
 LEAST_STEPS = 8
 _MOST_SAMPLES = 1000
+#: With so many values in an input, a search by labels finds half of a linear model's weak seeds.
+_MOST_VALUES_FOR_LABELS = 32
 #: A regression's squared error must be below this share of a constant's.
 _LEAST_GAIN = 0.99
 
@@ -65,6 +67,20 @@ def shortfalls(marks: Marks, regions: Sequence[Region | None], values: int) -> I
         )
 
 
+def label_only(header: Header, table: SeedTable, marks: Marks) -> NDArray[np.bool_]:
+    """`[seeds]`: the unbroken ones that have only a class to guide the search of a large ball.
+
+    Bare labels are stored as scores of 0 and 1, and such scores tell no more than they do.
+    """
+    scopes = header.components.mutators.values()
+    in_ball = np.array([scope.region == "ball" and not scope.idle for scope in scopes], bool)
+    is_large = math.prod(header.space["shape"]) > _MOST_VALUES_FOR_LABELS
+    if not (in_ball.any() and is_large and table.labels.ndim == 1):
+        return np.zeros_like(table.usable)
+    has_no_lead = np.isin(table.scores, (0, 1)).all(1) & ~marks.steps[in_ball].any(0)
+    return np.asarray(has_no_lead & table.usable & ~marks.broken.any(0))
+
+
 def broken_lately(marks: Marks, queries: int) -> NDArray[np.bool_]:
     """`[seeds]`: those that first broke in the last half of the queries on this model."""
     return np.asarray(marks.broken.any(0) & (2 * marks.broken_at > marks.start[0] + queries))
@@ -98,11 +114,13 @@ def doubts(
         is_old = any(c.terms.radius and not c.terms.basis for c in claims.all.values())
         short = np.isin(table.rows, rows) | is_old
         late = untried = np.zeros_like(late)
+    unled = label_only(header, table, marks) & ~unconfirmed
     # Gradient steps raise the average cost, but the samples that are missing are mostly cheap ones.
     cost = math.sqrt(max(1, tally.queries / (tally.samples.sum() or math.inf)))
     return {
         "untried": int(untried.sum()),
-        "unsearched": int((short & unbroken & ~unconfirmed).sum()),
+        "unsearched": int((short & unbroken & ~unconfirmed & ~unled).sum()),
+        "label_only": int(unled.sum()),
         "unconfirmed": int(unconfirmed.sum()),
         "unjudged": sum(_hides_others(header, marks, dismissals, e) for e in dismissed.values()),
         "late": int(late.sum()),

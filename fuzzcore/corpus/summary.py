@@ -21,6 +21,7 @@ _PLENTY = 2000
 #: For each kind of seed in `doubts`: how many times it counts against a gate, and why.
 _DOUBTS = {
     "unsearched": (1, "had no real attempt"),
+    "label_only": (1, "get only a class from the model, which cannot guide a search of this ball"),
     "unconfirmed": (1, "failed by too little to store, or not again"),
     "unjudged": (1, "had other failures than the dismissed ones"),
     "late": (2, "first broke in the last half of the queries, and count twice more"),
@@ -95,6 +96,11 @@ class Summary(Result):
             budget += (
                 ". Others have had plenty, so it may be quicker to give every seed its turns, with "
                 "--scheduler promising, or to raise a --radius or range that leaves some unchanged"
+            )
+        if not gate(bad + doubts["label_only"], total, "", most)["passed"]:
+            return (
+                f"{doubts['label_only']:,} {_DOUBTS['label_only'][1]}, whatever the budget. "
+                "Have it return its logits or unrounded probabilities, or gate on transformations"
             )
         if self.stopped == "error":
             return f"the campaign ended in an error, or was killed. {budget}"

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.dismissals import Dismissals
-from fuzzcore.corpus.doubts import shortfalls
+from fuzzcore.corpus.doubts import label_only, shortfalls
 from fuzzcore.corpus.findings import NONFINITE, Entry
 from fuzzcore.corpus.listing import listing
 from fuzzcore.corpus.reader import Corpus
@@ -119,6 +119,7 @@ class _Side:
         is_counted = marks.judged.any() or self.summary.abstained == self.summary.samples
         was_judged = (marks.judged if is_counted else marks.tried).any(0) | marks.steps.any(0)
         is_open = ~was_judged | marks.failed.any(0) | (is_short & marks.flat.any(0))
+        is_open |= label_only(self.header, self.table, marks)
         return self.chosen(is_open & self.table.usable & ~marks.broken.any(0))
 
 
@@ -373,6 +374,11 @@ def _doubts(pair: _Pair) -> Iterator[str]:
             f"only {len(pair.tried):,} of {len(shared):,} seeds were tried in both "
             f"{first.path} and {other.path}; give them a larger budget"
         )
+    if 2 * other.summary.doubts["label_only"] > other.summary.seeds:
+        yield (
+            f"the model of {other.path} gives most seeds only a class, which cannot guide a search "
+            "of this ball; have it return its logits or unrounded probabilities"
+        )
     if _chance(room := _room(pair), 0) >= pair.level:
         yield (
             f"only {room} seeds could show that {other.path} is worse, which is too few; "
@@ -387,14 +393,14 @@ def _doubts(pair: _Pair) -> Iterator[str]:
     if pair.has_more(old, new):
         yield (
             f"{other.path} would be worse if its {len(new - pair.after.keys()):,} unsettled seeds "
-            "broke: they had no judged sample, gradients of zero, or a failure that was not "
-            "stored; give it a larger budget"
+            "broke: they had no judged sample, gradients of zero, only a class, or a failure that "
+            "was not stored; give it a larger budget"
         )
     if pair.crashes[1] and not first.crashes([]):
         yield (
             f"the model of {other.path} raises, or returns NaN or infinity, near "
             f"{len(pair.crashes[1]):,} seeds, and that of {first.path} never did; "
-            "mend it, or dismiss those findings"
+            "fix it, or dismiss those findings"
         )
     if _answers_differ(pair):
         yield (
