@@ -4,7 +4,7 @@ import torch
 from scipy.stats import binomtest
 
 import fuzzcore
-from fuzzcore.triage.compare import _chance
+from fuzzcore.triage.pairing import sign_test
 from support import RUN, offering
 
 X = np.linspace(0.1, 0.4, 60, dtype=np.float32)[:, None, None] * np.ones((1, 2, 2), np.float32)
@@ -45,7 +45,7 @@ def test_the_gate_on_real_models(cli, data):
 @pytest.mark.parametrize(("heads", "tails"), [(0, 5), (5, 0), (12, 3), (2600, 2400)])
 def test_its_test_is_scipys(heads, tails):
     expected = binomtest(heads, heads + tails, alternative="greater").pvalue
-    assert _chance(heads, tails) == pytest.approx(expected)
+    assert sign_test(heads, tails) == pytest.approx(expected)
 
 
 def test_smaller_distances_alone_fail_it_whatever_the_seeds_order():
