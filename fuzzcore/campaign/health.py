@@ -118,7 +118,7 @@ def check_steadiness(target: Target, seeds: Seeds) -> None:
         cure = "Turn off what is random in it, such as dropout, sampling or augmentation."
     elif (size := gap(first, seeds.scores[ids])) > noise:
         problem = "with the other rows of its batch"
-        cure = "Mend what mixes them, such as batch statistics, or pass --batch-size 1."
+        cure = "Fix what mixes them, such as batch statistics, or pass --batch-size 1."
     else:
         return
     target.is_unsteady = True
@@ -139,7 +139,7 @@ def without_failing(
     results = (examiner.examine(part)[1] for part in seed_samples(seeds, target.batch_size))
     failed = np.concatenate([part.failed | part.abstained for part in results], 1) & usable
     left, worst = usable & ~failed.any(0), oracles[failed.sum(1).argmax()]
-    cure = "Loosen its options, or mend the model first."
+    cure = "Loosen its options, or fix the model first."
     if worst.component.compares:
         cure = "Nothing is inherited by --against: check its weights=, mean=, std= and size=."
     if not left.any():

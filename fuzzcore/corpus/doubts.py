@@ -114,13 +114,13 @@ def doubts(
         is_old = any(c.terms.radius and not c.terms.basis for c in claims.all.values())
         short = np.isin(table.rows, rows) | is_old
         late = untried = np.zeros_like(late)
-    unled = label_only(header, table, marks) & ~unconfirmed
+    by_label = label_only(header, table, marks) & ~unconfirmed
     # Gradient steps raise the average cost, but the samples that are missing are mostly cheap ones.
     cost = math.sqrt(max(1, tally.queries / (tally.samples.sum() or math.inf)))
     return {
         "untried": int(untried.sum()),
-        "unsearched": int((short & unbroken & ~unconfirmed & ~unled).sum()),
-        "label_only": int(unled.sum()),
+        "unsearched": int((short & unbroken & ~unconfirmed & ~by_label).sum()),
+        "label_only": int(by_label.sum()),
         "unconfirmed": int(unconfirmed.sum()),
         "unjudged": sum(_hides_others(header, marks, dismissals, e) for e in dismissed.values()),
         "late": int(late.sum()),
