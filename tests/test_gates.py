@@ -284,20 +284,23 @@ ANSWERS = {
     "scores": lambda lead: np.stack([-lead, lead], 1),
     "labels": lambda lead: (lead > 0).astype(int),
     "one-hot": lambda lead: np.eye(2, dtype=np.float32)[(lead > 0).astype(int)],
+    "percentages": lambda lead: 100 * ANSWERS["one-hot"](lead),
+    "smoothed": lambda lead: np.log(0.9 * ANSWERS["one-hot"](lead) + 0.05),
 }
 
 
 def at_a_distance(distance, size, answer):
-    """A linear model, and seeds that all lie so far from its boundary."""
+    """A linear model, and seeds that all lie about so far from its boundary."""
     random, labels = np.random.default_rng(0), np.arange(40) % 2
     normal = random.choice([-1, 1], size) / size**0.5
     offsets = random.uniform(-0.2, 0.2, (40, size))
-    offsets += np.outer(distance * (2 * labels - 1) - offsets @ normal, normal)
+    distances = distance * random.uniform(0.9, 1.1, 40)
+    offsets += np.outer(distances * (2 * labels - 1) - offsets @ normal, normal)
     seeds = (0.5 + offsets).astype(np.float32).reshape(40, 1, 2, -1)
     return lambda x: ANSWERS[answer]((x.reshape(len(x), -1) - 0.5) @ normal), (seeds, labels)
 
 
-@pytest.mark.parametrize("answer", ["labels", "one-hot"])
+@pytest.mark.parametrize("answer", ["labels", "one-hot", "percentages", "smoothed"])
 def test_labels_alone_are_no_evidence_in_a_large_ball(answer):
     model, seeds = at_a_distance(0.06, 400, answer)  # every seed can be broken
     for name in "ab":

@@ -31,7 +31,7 @@ def set_up() -> None:
     for packages in (["-e", ".[dev]"], ["--no-deps", "torchattacks"]):
         _must(
             [str(PYTHON), "-m", "pip", "install", "-c", "constraints.txt", *packages],
-            "pip could not install the dependencies. Mend what it says above, and run this again.",
+            "pip could not install the dependencies. Fix what it says above, and run this again.",
         )
     stamp.write_text(digest)
 

@@ -19,8 +19,10 @@ from fuzzcore.units import rounded_up
 LEAST_SAMPLES = 50
 LEAST_STEPS = 8
 _MOST_SAMPLES = 1000
-#: With so many values in an input, a search by labels finds half of a linear model's weak seeds.
-_MOST_VALUES_FOR_LABELS = 32
+#: With so many values in an input, labels find three in four of a linear model's weak seeds.
+_MOST_VALUES_FOR_LABELS = 16
+#: Every commit asks what form the scores have, and so many seeds show that.
+_SEEDS_TO_INSPECT = 100
 #: A regression's squared error must be below this share of a constant's.
 _LEAST_GAIN = 0.99
 
@@ -68,17 +70,24 @@ def shortfalls(marks: Marks, regions: Sequence[Region | None], values: int) -> I
 
 
 def label_only(header: Header, table: SeedTable, marks: Marks) -> NDArray[np.bool_]:
-    """`[seeds]`: the unbroken ones that have only a class to guide the search of a large ball.
-
-    Bare labels are stored as scores of 0 and 1, and such scores tell no more than they do.
-    """
+    """`[seeds]`: the unbroken ones that have only a class to guide the search of a large ball."""
     scopes = header.components.mutators.values()
     in_ball = np.array([scope.region == "ball" and not scope.idle for scope in scopes], bool)
     is_large = math.prod(header.space["shape"]) > _MOST_VALUES_FOR_LABELS
     if not (in_ball.any() and is_large and table.labels.ndim == 1):
         return np.zeros_like(table.usable)
-    has_no_lead = np.isin(table.scores, (0, 1)).all(1) & ~marks.steps[in_ball].any(0)
+    has_no_lead = _has_only_class(table) & ~marks.steps[in_ball].any(0)
     return np.asarray(has_no_lead & table.usable & ~marks.broken.any(0))
+
+
+def _has_only_class(table: SeedTable) -> NDArray[np.bool_]:
+    """`[seeds]`: whether their scores are one-hot, which is also how bare labels are stored."""
+    scores = table.scores[table.usable.nonzero()[0][:_SEEDS_TO_INSPECT]]
+    # Smoothing, clipping or a logarithm only changes which two values stand for 0 and 1.
+    is_low, is_high = (np.isclose(scores, end, atol=0) for end in (scores.min(), scores.max()))
+    has_two_values = len(scores) > 2 and (is_low | is_high).all()
+    is_one_hot = np.isin(table.scores.max(1), (0, 1, 100)) & ((table.scores != 0).sum(1) <= 1)
+    return np.asarray(is_one_hot & (table.scores.min(1) >= 0) | has_two_values)
 
 
 def broken_lately(marks: Marks, queries: int) -> NDArray[np.bool_]:

@@ -100,7 +100,8 @@ class Summary(Result):
         if not gate(bad + doubts["label_only"], total, "", most)["passed"]:
             return (
                 f"{doubts['label_only']:,} {_DOUBTS['label_only'][1]}, whatever the budget. "
-                "Have it return its logits or unrounded probabilities, or gate on transformations"
+                "Have it return unrounded scores, such as logits or an estimator's "
+                "decision_function. If it has none, a gate on this ball can fail but not pass"
             )
         if self.stopped == "error":
             return f"the campaign ended in an error, or was killed. {budget}"

@@ -91,7 +91,7 @@ def _doubts(pair: Pair) -> Iterator[str]:
     if 2 * other.summary.doubts["label_only"] > other.summary.seeds:
         yield (
             f"the model of {other.path} gives most seeds only a class, which cannot guide a search "
-            "of this ball; have it return its logits or unrounded probabilities"
+            "of this ball; have it return unrounded scores, such as logits"
         )
     if sign_test(room := _room(pair), 0) >= pair.level:
         yield (
