@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING, Any, overload
 
 import torch
 
-from fuzzcore.campaign import pruning, requeue
-from fuzzcore.campaign.measure import measure
+from fuzzcore.campaign import prune as pruning
+from fuzzcore.campaign import run as requeue
 from fuzzcore.campaign.merge import merge as merge_corpora
 from fuzzcore.campaign.resume import resume as resume_corpus
-from fuzzcore.campaign.settings import Resumption, checked, user_settings
+from fuzzcore.campaign.settings import RunOptions, checked, parse_user_settings
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.summary import Measurement, Summary
-from fuzzcore.proving import commands as proofs
-from fuzzcore.proving.lapsing import check_proofs
-from fuzzcore.proving.results import Proofs, Verification
-from fuzzcore.triage import adequacy as scoring
-from fuzzcore.triage import junit as xml
-from fuzzcore.triage import rank as ranking
-from fuzzcore.triage import replay as replaying
-from fuzzcore.triage.minimize import driver
+from fuzzcore.testsets import mutation_score as scoring
+from fuzzcore.testsets import rank as ranking
+from fuzzcore.testsets.coverage import measure
+from fuzzcore.triage.minimize import run as driver
+from fuzzcore.triage.replay import Replay, replay_into
+from fuzzcore.verification import run as proofs
+from fuzzcore.verification.job import Proofs, Verification
+from fuzzcore.verification.run import check_proofs
 
 if TYPE_CHECKING:
     from fuzzcore.hardening.harden import Hardening
@@ -39,7 +39,7 @@ def run(model: object, seeds: object = None, **settings: Any) -> Summary:
     it was found. On Ctrl-C the campaign is saved before KeyboardInterrupt is raised.
     """
     return requeue.run(
-        user_settings({"model": model, "seeds": seeds, **settings}), check_proofs=check_proofs
+        parse_user_settings({"model": model, "seeds": seeds, **settings}), check_proofs=check_proofs
     )
 
 
@@ -51,7 +51,7 @@ def resume(source: _Path | None = None, corpus: _Path | None = None, **settings:
     object, not a file, must be passed again.
     """
     into = None if corpus is None else Path(corpus).expanduser()
-    opened, given = Corpus(source or corpus or ""), checked(Resumption, settings)
+    opened, given = Corpus(source or corpus or ""), checked(RunOptions, settings)
     if not opened.header.components.searching:
         return proofs.resume_proofs(opened, given, into)
     return resume_corpus(opened, given, into=into, check_proofs=check_proofs)
@@ -60,13 +60,13 @@ def resume(source: _Path | None = None, corpus: _Path | None = None, **settings:
 def merge(sources: Iterable[_Path], corpus: _Path, **settings: Any) -> Summary:
     """Unite corpora and packs in the folder `corpus`, which is new or one of them."""
     paths = [Path(source).expanduser() for source in sources]
-    return merge_corpora(paths, Path(corpus).expanduser(), checked(Resumption, settings))
+    return merge_corpora(paths, Path(corpus).expanduser(), checked(RunOptions, settings))
 
 
 @torch.inference_mode(False)
 def prune(corpus: _Path, **settings: Any) -> pruning.Pruning:
     """Cut a campaign's queue down to what its coverage needs."""
-    return pruning.prune(Corpus(corpus), checked(Resumption, settings))
+    return pruning.prune(Corpus(corpus), checked(RunOptions, settings))
 
 
 def coverage(model: object, seeds: object, **settings: Any) -> Measurement:
@@ -74,10 +74,10 @@ def coverage(model: object, seeds: object, **settings: Any) -> Measurement:
     return measure({"model": model, "seeds": seeds, **settings})
 
 
-def replay(corpus: _Path, *, junit: _Path | None = None, **settings: Any) -> replaying.Replay:
+def replay(corpus: _Path, *, junit: _Path | None = None, **settings: Any) -> Replay:
     """Which findings still fail, on the campaign's model or on `model=`. Nothing is changed."""
     file = None if junit is None else Path(junit).expanduser()
-    return xml.replay_into(file, Path(corpus).expanduser(), settings)
+    return replay_into(file, Path(corpus).expanduser(), settings)
 
 
 @torch.inference_mode(False)

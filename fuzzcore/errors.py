@@ -10,7 +10,7 @@ from typing import Any
 log = logging.getLogger("fuzzcore")
 
 # Other people's code may call sys.exit(); that must not look like a finished campaign.
-FOREIGN_FAULTS = (Exception, SystemExit)
+PLUGIN_ERRORS = (Exception, SystemExit)
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
@@ -19,9 +19,9 @@ class FuzzcoreError(Exception):
 
     exit_code = 3
 
-    def __init__(self, cause: str, cure: str = "") -> None:
-        super().__init__(f"{cause}\n{cure}" if cure else cause)
-        self.cause, self.cure = cause, cure
+    def __init__(self, cause: str, hint: str = "") -> None:
+        super().__init__(f"{cause}\n{hint}" if hint else cause)
+        self.cause, self.hint = cause, hint
 
 
 class InputError(FuzzcoreError):
@@ -34,7 +34,7 @@ class Unavailable(InputError):
     """A component needs what this campaign lacks. A preset goes on without it."""
 
 
-class Unfit(Unavailable):
+class NotApplicable(Unavailable):
     """A component is for another task or region. A preset that leaves it out says nothing."""
 
 
@@ -82,7 +82,7 @@ def describe(error: BaseException, edit: Callable[[str], str] = str) -> str:
     return type(error).__name__ + (f": {text[:400]}" if text else "")
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """With control characters spelt out, so that a name cannot steer a terminal or break a file."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
@@ -109,6 +109,6 @@ def existing_file(path: str | Path, role: str) -> Path:
     if not path.exists():
         siblings = [sibling.name for sibling in path.parent.glob("*")]
         close = difflib.get_close_matches(path.name, siblings, n=1, cutoff=0.8)
-        cure = f"Did you mean {path.parent / close[0]}?" if close else "Check the path."
-        raise InputError(f"the {role} {path} does not exist.", cure)
+        hint = f"Did you mean {path.parent / close[0]}?" if close else "Check the path."
+        raise InputError(f"the {role} {path} does not exist.", hint)
     return path

@@ -58,10 +58,10 @@ def refused(cli):
         assert (result.code, out) == (2, "")
         notes, marker, error = err.partition("error: ")
         assert all(line.startswith(("note: ", "  ")) for line in notes.splitlines())
-        cause, *cure = (marker + error).splitlines()
+        cause, *hint = (marker + error).splitlines()
         assert cause.startswith("error: ")
-        assert cure
-        assert all(line.startswith("  ") for line in cure)
+        assert hint
+        assert all(line.startswith("  ") for line in hint)
         for phrase in phrases:
             assert phrase in result.err
         assert files() == before

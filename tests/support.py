@@ -16,10 +16,10 @@ import numpy as np
 import torch
 
 import fuzzcore
-from fuzzcore.campaign.components import Choices
-from fuzzcore.campaign.intake import Intake
+from fuzzcore.campaign.build import ComponentSpecs
+from fuzzcore.campaign.loading import SeedLoader
 from fuzzcore.campaign.settings import Settings
-from fuzzcore.engine.pool import Pool
+from fuzzcore.engine.queue import InputQueue
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import UnitSpace
@@ -162,13 +162,19 @@ def assert_valid(inputs, seeds, norm, radius):
 def setup_for(levels, labels, norm="l2", radius=1.0):
     """A `Setup` on 8-bit seeds."""
     levels, labels = torch.as_tensor(levels, dtype=torch.uint8), torch.as_tensor(labels)
-    ball = Ball(UnitSpace(tuple(levels.shape[1:]), 255), norm, radius)
+    ball = Ball(
+        UnitSpace(tuple(levels.shape[1:]), 255, "image" if levels.ndim == 4 else "table"),
+        norm,
+        radius,
+    )
     return fuzzcore.Setup(ball, Seeds(levels, labels), int(labels.max()) + 1, torch.device("cpu"))
 
 
 def mutator_for(setup, spec):
     """A built-in mutator, made as a campaign makes it."""
-    setup.peers.make_mutator = partial(Choices(_registry(), {}, frozenset(), True).make_part, setup)
+    setup.peers.make_mutator = partial(
+        ComponentSpecs(_registry(), {}, frozenset(), True).make_part, setup
+    )
     return setup.mutator(spec)
 
 
@@ -178,7 +184,7 @@ def _registry():
 
 
 def parents_for(setup, seed_ids):
-    return Pool(setup, seed_ids, None, 0).parents(torch.arange(len(seed_ids)))
+    return InputQueue(setup, seed_ids, None, 0).parents(torch.arange(len(seed_ids)))
 
 
 def offering(**factories):
@@ -213,7 +219,7 @@ def files():
 def seeds_from(source, model=None, **settings):
     """SEEDS as a campaign on `model` would read them."""
     model = fuzzcore.Model(torch.nn.Identity()) if model is None else model
-    return Intake(_registry(), Settings(seeds=source, **settings), model).seeds()
+    return SeedLoader(_registry(), Settings(seeds=source, **settings), model).seeds()
 
 
 def lenet(path=LENET):

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 import fuzzcore
 import networks
-from fuzzcore.hardening.assessment import BASELINES
+from fuzzcore.hardening.evaluate import BASELINES
 from fuzzcore.target.weights import load_weights, read_weights
 from fuzzcore_plugins.readers.arrays import IdxFile
 from reference import CASES, data_folder

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 import fuzzcore
 import networks
-from fuzzcore.hardening.outputs import as_onnx
+from fuzzcore.hardening.export import as_onnx
 from fuzzcore.target.allocator import keep_freed_memory
 from reference import CASES, data_folder
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 import fuzzcore
 from fuzzcore.inputs.ball import Ball
-from fuzzcore.inputs.prepare import Recipe, prepare
+from fuzzcore.inputs.prepare import PrepareOptions, prepare
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore_corpora import DIGITS
 from fuzzcore_plugins import fuzzcore_mutators
@@ -45,7 +45,7 @@ def road(side: int = 112) -> Image:
 
 def extremes(image: Image) -> dict[str, list[tuple[str, Image]]]:
     """For each transformation, a caption and the image at each end of its range."""
-    prepared = prepare(fuzzcore.SeedData(image[None]), Recipe())
+    prepared = prepare(fuzzcore.SeedData(image[None]), PrepareOptions())
     seeds = Seeds(torch.from_numpy(prepared.compact), torch.zeros(1, dtype=torch.int64))
     setup = fuzzcore.Setup(Ball(prepared.space, "l2", 1), seeds, 2, torch.device("cpu"))
     cells = {"seed": [("seed", seeds.inputs(slice(1))[0])]}

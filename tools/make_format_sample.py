@@ -16,8 +16,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 import fuzzcore
-from fuzzcore.corpus import portable
-from fuzzcore.corpus.schema import FORMAT
+from fuzzcore.corpus import packing as portable
+from fuzzcore.corpus.schema.header import FORMAT
 
 FOLDER = Path(__file__).resolve().parent.parent / "tests" / "formats" / str(FORMAT)
 _IMAGE, _HIDDEN = (1, 6, 6), 12

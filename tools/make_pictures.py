@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.terminal_theme import MONOKAI
 
 import fuzzcore
-from fuzzcore.report import words
-from fuzzcore.report.terminal import dashboard
+from fuzzcore.report import format as words
+from fuzzcore.report.dashboard import dashboard
 from fuzzcore_corpora import DEMO_CAMPAIGN
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"

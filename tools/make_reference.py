@@ -16,7 +16,7 @@ from fuzzcore.hardening import harden  # noqa: F401 (its result is among the sub
 from fuzzcore.registry.catalogue import catalogue
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT, Hooks
-from fuzzcore.result import Result
+from fuzzcore.util.result import Result
 
 ROOT = Path(__file__).resolve().parent.parent
 REFERENCE, INTERFACE = ROOT / "docs/reference.md", ROOT / "tests/interface.txt"

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import fuzzcore
-from fuzzcore.corpus import folder
-from fuzzcore.corpus.records import Record
+from fuzzcore.corpus.storage import lock as folder
+from fuzzcore.corpus.storage.records import Record
 
 _PAGE = 4096
 _VERDICTS = ("harmless", "WRONG", "reported", "reported, and salvaged")

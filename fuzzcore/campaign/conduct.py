@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from fuzzcore.campaign.logfile import LogFile
-from fuzzcore.campaign.session import Search, Session
+from fuzzcore.campaign.event_log import LogFile
+from fuzzcore.campaign.session import Driver, Session
 from fuzzcore.campaign.settings import Settings
-from fuzzcore.campaign.workers.crew import Crew, seconds_left
-from fuzzcore.campaign.workers.hiring import Staff, hired
-from fuzzcore.corpus import portable
-from fuzzcore.corpus.access import snapshot
-from fuzzcore.corpus.store import Store
+from fuzzcore.corpus.packing import write
+from fuzzcore.corpus.storage.access import snapshot
+from fuzzcore.corpus.storage.lmdb import Store
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.target import calls
+from fuzzcore.workers.coordinator import Coordinator, seconds_left
+from fuzzcore.workers.pool import WorkerPool, open_pool
 
 _CHECKPOINT_SECONDS = 10
 #: Where a pack takes long to write, they become rarer.
@@ -38,7 +38,7 @@ class _Checkpoints:
             started = time.monotonic()
             try:
                 with snapshot(self.corpus) as records:
-                    self._written = portable.write(records, self.file, self._written)
+                    self._written = write(records, self.file, self._written)
             except RunError as error:
                 if is_last:
                     raise
@@ -50,17 +50,17 @@ class _Checkpoints:
 @dataclass(frozen=True)
 class Conductor:
     #: Plugins that only listen. They are neither remembered nor sent to workers.
-    watchers: Sequence[object]
-    staff: Staff | None
+    listeners: Sequence[object]
+    staff: WorkerPool | None
 
     def run(
-        self, session: Session, store: Store, settings: Settings, search: Search | None = None
+        self, session: Session, store: Store, settings: Settings, search: Driver | None = None
     ) -> Summary:
         engine, checkpoints = session.engine, _Checkpoints(store.path, settings.checkpoint)
         # A proof runs in the place of the search, and the campaign's limits are not its own.
         is_proof, search = search is not None, search or session.fuzz
         if self.staff:
-            search = Crew(session, store.path, self.staff, settings).fuzz
+            search = Coordinator(session, store.path, self.staff, settings).fuzz
 
         def after_commit(is_last: bool) -> None:
             if not is_proof:
@@ -76,14 +76,16 @@ class Conductor:
 
 
 @contextmanager
-def conducting(settings: Settings, corpus: Path, watchers: Sequence[object]) -> Iterator[Conductor]:
+def conducting(
+    settings: Settings, corpus: Path, listeners: Sequence[object]
+) -> Iterator[Conductor]:
     """Enter it before anything is written. Workers start meanwhile."""
     for flag in ("checkpoint", "log"):
         if file := getattr(settings, flag):
             _require_writable(flag, file, corpus)
     with ExitStack() as stack:
         logs = [stack.enter_context(closing(LogFile(settings.log)))] if settings.log else []
-        yield Conductor([*watchers, *logs], stack.enter_context(hired(settings)))
+        yield Conductor([*listeners, *logs], stack.enter_context(open_pool(settings)))
 
 
 def _require_writable(flag: str, file: Path, corpus: Path) -> None:

@@ -1,19 +1,18 @@
-"""What a campaign's mutators and oracles declare, and the check that they still do."""
+"""What a campaign's mutators and oracles declare, and the check that it has not changed."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from fuzzcore.campaign.components import Choices
-from fuzzcore.campaign.meaning import option_values
-from fuzzcore.corpus.declarations import Change, changes
-from fuzzcore.corpus.schema import Declaration, Header, Scope
+from fuzzcore.campaign.build import ComponentSpecs
+from fuzzcore.corpus.schema.header import Change, Declaration, Header, MutatorInfo, changes
 from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
 from fuzzcore.errors import InputError
-from fuzzcore.paths import without_folders
 from fuzzcore.registry.hooks import PROJECT
+from fuzzcore.registry.options import option_values
+from fuzzcore.util.paths import without_folders
 
 #: What a header has for the mutator of a sweep or a verification that is only now being added.
-_NOT_YET_STATED = Scope("transform", "", idle=True)
+_NOT_YET_STATED = MutatorInfo("transform", "", idle=True)
 
 
 def claim_of(oracle: GuardedOracle) -> str:
@@ -22,7 +21,7 @@ def claim_of(oracle: GuardedOracle) -> str:
 
 def with_declarations(
     header: Header,
-    choices: Choices,
+    choices: ComponentSpecs,
     mutators: Sequence[GuardedMutator],
     oracles: Sequence[GuardedOracle],
 ) -> Header:
@@ -46,7 +45,7 @@ def with_declarations(
 
 def require_unchanged(
     header: Header,
-    choices: Choices,
+    choices: ComponentSpecs,
     mutators: Sequence[GuardedMutator],
     oracles: Sequence[GuardedOracle],
 ) -> None:

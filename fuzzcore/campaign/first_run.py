@@ -5,18 +5,18 @@ import time
 import torch
 from torch import Tensor
 
-from fuzzcore.campaign import health
-from fuzzcore.campaign.intake import require_exact
-from fuzzcore.campaign.meeting import outputs_of
+from fuzzcore.campaign.loading import require_exact
+from fuzzcore.campaign.preflight.extra_models import outputs_of
+from fuzzcore.campaign.preflight.model import choose_layout, reserve_queries, score_seeds
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.campaign.single_output import cut_for
 from fuzzcore.errors import InputError, log
-from fuzzcore.inputs.gather import Progress, silently
 from fuzzcore.inputs.prepare import PreparedSeeds
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import Space
+from fuzzcore.target.executor import Executor
 from fuzzcore.target.outputs import one_hot
-from fuzzcore.target.target import Target
+from fuzzcore.util.progress import Progress, no_progress
 
 #: A black box's batches, until its speed is known.
 _CAUTIOUS_ROWS = 32
@@ -30,19 +30,19 @@ _FEWEST_SEEDS = 8
 
 
 def first_run(
-    target: Target,
+    target: Executor,
     prepared: PreparedSeeds,
     space: Space,
     settings: Settings,
     device: torch.device,
-    progress: Progress = silently,
+    progress: Progress = no_progress,
 ) -> Seeds:
-    for rival in target.rivals:
+    for rival in target.against_models:
         require_exact(prepared, rival.module, bool(rival.feed.normalisation[0]), rival.role)
     compact = torch.from_numpy(prepared.compact).to(device)
-    health.reserve_queries(target, settings.queries, len(compact))
-    health.choose_layout(target, compact)
-    if target.is_closed and not settings.black_box:
+    reserve_queries(target, settings.queries, len(compact))
+    choose_layout(target, compact)
+    if target.opaque and not settings.black_box:
         log.info("a black box has no gradients and no layers, so what needs them is left out.")
     # A model that answers with names adds to them, unless the labels have numbered the classes.
     target.outputs.names = prepared.classes.names or ([] if prepared.labels is None else None)
@@ -76,18 +76,18 @@ def first_run(
 
 
 def _timed_scores(
-    target: Target, compact: Tensor, space: Space, progress: Progress, has_deadline: bool
+    target: Executor, compact: Tensor, space: Space, progress: Progress, has_deadline: bool
 ) -> Tensor:
     """A slow black box gets short steps, so that its campaign shows progress and can stop."""
-    if not target.is_closed:
-        return health.score_seeds(target, compact, space, progress)
+    if not target.opaque:
+        return score_seeds(target, compact, space, progress)
     usual, target.batch_size = target.batch_size, min(target.batch_size, _CAUTIOUS_ROWS)
     # With a deadline, a long first call would look like a hang. A short one shows the speed.
     is_long = min(len(compact), target.batch_size) > _WARM_UP_ROWS
-    if has_deadline and is_long and not target.throttle and target.allowance > 2 * len(compact):
-        health.score_seeds(target, compact[:_WARM_UP_ROWS], space)
+    if has_deadline and is_long and not target.throttle and target.queries_left > 2 * len(compact):
+        score_seeds(target, compact[:_WARM_UP_ROWS], space)
     started = time.monotonic()
-    scores = health.score_seeds(target, compact, space, progress)
+    scores = score_seeds(target, compact, space, progress)
     affordable = _LONGEST_STEP_SECONDS * len(compact) / (time.monotonic() - started + 1e-9)
     target.batch_size = usual
     # A few seeds tell the time of a call, and little about that of a row.
@@ -121,7 +121,7 @@ def _require_class_scores(scores: Tensor) -> None:
 
 
 def _as_classes(
-    target: Target,
+    target: Executor,
     scores: Tensor,
     is_meant: bool,
     labels: Tensor | None,
@@ -151,7 +151,7 @@ def _as_classes(
     return cut.scores(scores)
 
 
-def _check_names(prepared: PreparedSeeds, target: Target, outputs: int) -> None:
+def _check_names(prepared: PreparedSeeds, target: Executor, outputs: int) -> None:
     classes = prepared.classes
     if not classes.names or len(classes.names) == outputs or target.gives_labels:
         if classes.are_guessed and classes.names and not target.outputs.has_seen_names:

@@ -11,33 +11,32 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fuzzcore.campaign.code import settings_for
-from fuzzcore.campaign.components import Choices
-from fuzzcore.campaign.memory import inherit
-from fuzzcore.campaign.progress import load_state, state_of
+from fuzzcore.campaign.build import ComponentSpecs
+from fuzzcore.campaign.loading import load_model
+from fuzzcore.campaign.model_paths import inherit, settings_for
 from fuzzcore.campaign.revival import ball_and_seeds
 from fuzzcore.campaign.settings import Settings
-from fuzzcore.campaign.sources import load_model
-from fuzzcore.corpus import folder
-from fuzzcore.corpus.access import snapshot
-from fuzzcore.corpus.contents import Contents, State
-from fuzzcore.corpus.findings import Entry
+from fuzzcore.campaign.state import load_state, state_of
+from fuzzcore.contracts.setup import Peers, Setup
+from fuzzcore.corpus.integrity import require_whole
+from fuzzcore.corpus.merge import union
 from fuzzcore.corpus.reader import Corpus
-from fuzzcore.corpus.records import Record
-from fuzzcore.corpus.schema import Header
-from fuzzcore.corpus.snapshot import Changes, Snapshot, encoded
+from fuzzcore.corpus.schema.findings import FindingRecord
+from fuzzcore.corpus.schema.header import Header
+from fuzzcore.corpus.state import CorpusState, State
+from fuzzcore.corpus.storage import lock as folder
+from fuzzcore.corpus.storage.access import snapshot
+from fuzzcore.corpus.storage.records import Record
+from fuzzcore.corpus.storage.snapshot import Changes, Snapshot, encoded
 from fuzzcore.corpus.summary import Summary
-from fuzzcore.corpus.union import union
-from fuzzcore.corpus.verification import require_whole
 from fuzzcore.engine.guards import GuardedTracker
-from fuzzcore.engine.setup import Peers, Setup
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
-from fuzzcore.target.anatomy import Anatomy, Layer, strengths
-from fuzzcore.target.insight import Insight
+from fuzzcore.target.executor import Executor
+from fuzzcore.target.layer_discovery import ModelInfo
+from fuzzcore.target.layers import Layer, LayerMap, strengths
 from fuzzcore.target.model import Model
-from fuzzcore.target.target import Target
 
 _CPU = torch.device("cpu")
 _UNUSED = ("mutator", "oracle", "scheduler")
@@ -55,7 +54,7 @@ def merge(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any]) -> Su
             "To add to it, name it as one of them. Otherwise pass another -o.",
         )
     if not is_in_place:
-        folder.require_vacant(corpus)
+        folder.require_empty(corpus)
     with ExitStack() as writing:
         store = writing.enter_context(folder.writing(corpus)) if is_in_place else None
         with ExitStack() as reading:
@@ -69,7 +68,7 @@ def merge(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any]) -> Su
                 for entry in (*contents.entries, *contents.retired)
             }
 
-            def example_of(entry: Entry) -> NDArray[Any]:
+            def example_of(entry: FindingRecord) -> NDArray[Any]:
                 return entry.example(holders[entry.keys, entry.checksum], united.header)
 
             if store:
@@ -88,7 +87,7 @@ def merge(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any]) -> Su
     return Corpus(corpus).summary()
 
 
-def _read(stack: ExitStack, path: Path) -> tuple[Snapshot, Contents]:
+def _read(stack: ExitStack, path: Path) -> tuple[Snapshot, CorpusState]:
     records = stack.enter_context(snapshot(path))
     return records, require_whole(records)
 
@@ -104,13 +103,13 @@ def _changes(old: Snapshot, records: Iterable[tuple[str, Record]]) -> Changes:
     return changes
 
 
-class _Stored(Insight):
+class _Stored(ModelInfo):
     """What the corpus says of the model. That is loaded only if a tracker asks for its weights."""
 
     def __init__(self, setup: Setup, anatomy: Any, registry: Registry, settings: Settings) -> None:
-        stand_in = Target(Model(nn.Identity()), setup.shape, _CPU)
+        stand_in = Executor(Model(nn.Identity()), setup.shape, _CPU)
         super().__init__(
-            stand_in, setup.seeds, known=Anatomy.from_facts(anatomy) if anatomy else Anatomy()
+            stand_in, setup.seeds, known=LayerMap.from_facts(anatomy) if anatomy else LayerMap()
         )
         self._registry, self._settings = registry, settings
         self._module: nn.Module | None = None
@@ -128,7 +127,7 @@ def _joined(
     given: Mapping[str, Any],
     headers: Sequence[Header],
     places: Sequence[Path],
-    united: Contents,
+    united: CorpusState,
     name: str,
     states: Sequence[State],
 ) -> State | None:
@@ -138,7 +137,9 @@ def _joined(
     spec = settings.coverage[header.components.trackers.index(name)]
     registry = Registry(settings.plugin)
     try:
-        choices = Choices.of(registry, Settings(coverage=[spec]), dict.fromkeys(_UNUSED, PROJECT))
+        choices = ComponentSpecs.of(
+            registry, Settings(coverage=[spec]), dict.fromkeys(_UNUSED, PROJECT)
+        )
     except InputError as error:
         raise InputError(error.cause, "Name the plugin that offers it with --plugin.") from error
     regions = frozenset(scope.region for scope in header.components.mutators.values())
@@ -153,6 +154,6 @@ def _joined(
             load_state(tracker, state, merging=number > 0)
     except RunError as error:
         if isinstance(refusal := error.__cause__, InputError):
-            raise InputError(f"'{name}' cannot be merged: {refusal.cause}", refusal.cure) from error
+            raise InputError(f"'{name}' cannot be merged: {refusal.cause}", refusal.hint) from error
         raise
     return state_of(tracker)

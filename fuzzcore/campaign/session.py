@@ -7,31 +7,36 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
-from fuzzcore.campaign.progress import states_of
 from fuzzcore.campaign.signals import deferred_signals
-from fuzzcore.corpus import schema
-from fuzzcore.corpus.claims import Claims
-from fuzzcore.corpus.contents import Contents
-from fuzzcore.corpus.dismissals import Dismissals
-from fuzzcore.corpus.findings import Finding, finding_from
-from fuzzcore.corpus.history import History
-from fuzzcore.corpus.progress import Inventory, Origin, Progress
-from fuzzcore.corpus.queue import MAIN
-from fuzzcore.corpus.records import Record
-from fuzzcore.corpus.schema import Header
-from fuzzcore.corpus.seeds import SeedTable
-from fuzzcore.corpus.snapshot import Changes
-from fuzzcore.corpus.store import Store
-from fuzzcore.corpus.summary import Stopped, Summary
-from fuzzcore.corpus.totals import Counts, summarise
-from fuzzcore.engine.engine import Engine
-from fuzzcore.engine.loop import fuzz
+from fuzzcore.campaign.state import states_of
+from fuzzcore.corpus.schema.counters import RecordCounts, ResumeState, RngStream
+from fuzzcore.corpus.schema.findings import Dismissals, Finding, finding_from
+from fuzzcore.corpus.schema.header import (
+    CLASS_NAMES,
+    COMPONENT,
+    HISTORY,
+    MARKS,
+    ORIGIN,
+    PROGRESS,
+    SUMMARY,
+    Header,
+)
+from fuzzcore.corpus.schema.history import History
+from fuzzcore.corpus.schema.proofs import Claims
+from fuzzcore.corpus.schema.queue import MAIN
+from fuzzcore.corpus.schema.seeds import SeedTable
+from fuzzcore.corpus.state import CorpusState
+from fuzzcore.corpus.storage.lmdb import Store
+from fuzzcore.corpus.storage.records import Record
+from fuzzcore.corpus.storage.snapshot import Changes
+from fuzzcore.corpus.summary import Counts, Stopped, Summary, summarise
+from fuzzcore.engine.fuzzer import Engine, fuzz
 from fuzzcore.errors import Interrupted, RunError
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.target.calls import aborts_as_errors
 
 #: Given a test for an interruption and a way to commit, it runs to a limit, as `fuzz` does.
-Search = Callable[[Callable[[], bool], Callable[[], float]], Stopped | None]
+Driver = Callable[[Callable[[], bool], Callable[[], float]], Stopped | None]
 
 
 @dataclass
@@ -39,7 +44,7 @@ class Session:
     engine: Engine
     header: Header
     table: SeedTable
-    origin: Origin
+    origin: RngStream
     registry: Registry
     history: History = field(default_factory=History)
     #: The ids of the other origins.
@@ -56,20 +61,22 @@ class Session:
     _saved_names: int = -1
 
     @classmethod
-    def after(cls, contents: Contents, engine: Engine, origin: Origin, registry: Registry) -> Self:
+    def after(
+        cls, contents: CorpusState, engine: Engine, origin: RngStream, registry: Registry
+    ) -> Self:
         fixed = sum(entry.fate == "fixed" for entry in contents.retired)
         earlier = contents.history, set(contents.origins), len(contents.retired), fixed
         notes = contents.dismissals, contents.claims
         return cls(engine, contents.header, contents.table, origin, registry, *earlier, *notes)
 
     @property
-    def fuzz(self) -> Search:
+    def fuzz(self) -> Driver:
         return partial(fuzz, self.engine)
 
     def run(
         self,
         store: Store | None,
-        search: Search,
+        search: Driver,
         after_commit: Callable[[bool], None] = lambda is_last: None,
     ) -> Summary:
         """After a signal or a fault, save first and then raise.
@@ -118,18 +125,18 @@ class Session:
 
     @property
     def class_names(self) -> list[str] | None:
-        return self.engine.examiner.target.outputs.names
+        return self.engine.evaluator.target.outputs.names
 
-    def progress(self) -> Progress:
+    def progress(self) -> ResumeState:
         engine, findings = self.engine, self.engine.findings
         origins, queues = len(self.origins | {self.origin.id}), len(self.queues or [MAIN])
-        return Progress(
+        return ResumeState(
             origin=self.origin,
             limits=dataclasses.asdict(engine.limits),
             last_finding=findings.last_new_seconds,
             last_news=engine.last_news,
             fixed=self.fixed,
-            inventory=Inventory(origins, queues, len(findings), self.retired),
+            inventory=RecordCounts(origins, queues, len(findings), self.retired),
             arrays={"rng": engine.rng.get_state().numpy(), "pacing": engine.pacing.state},
         )
 
@@ -148,17 +155,17 @@ class Session:
         self.history.add(summary)
         changes = {
             **self.pending,
-            schema.SUMMARY: summary.record(),
-            schema.PROGRESS: progress.record(),
-            schema.HISTORY: self.history.record(),
-            schema.MARKS: engine.marks.record(),
-            schema.ORIGIN + self.origin.id: engine.tally.record(self.header.model_id),
-            **{schema.COMPONENT + key: state.record() for key, state in states_of(engine).items()},
+            SUMMARY: summary.record(),
+            PROGRESS: progress.record(),
+            HISTORY: self.history.record(),
+            MARKS: engine.marks.record(),
+            ORIGIN + self.origin.id: engine.tally.record(self.header.model_id),
+            **{COMPONENT + key: state.record() for key, state in states_of(engine).items()},
             **({} if self.queues else engine.pool.changes(MAIN)),
             **engine.findings.changes(),
         }
         if len(self.class_names or ()) != self._saved_names:  # a black box may answer with new ones
-            changes[schema.CLASS_NAMES] = Record({"names": self.class_names})
+            changes[CLASS_NAMES] = Record({"names": self.class_names})
         return summary, changes
 
     def _fresh_findings(self) -> Sequence[Finding]:

@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from fuzzcore.campaign.groups import OTHERS
+from fuzzcore.campaign.flag_groups import OTHERS
 from fuzzcore.errors import InputError, existing_file, suggest
 from fuzzcore.inputs.text import read_text
-from fuzzcore.units import parse_count, parse_number, parse_rate, parse_seconds, parse_share
+from fuzzcore.util.parsing import parse_count, parse_number, parse_rate, parse_seconds, parse_share
 
 DEFAULT_PRESET = "guided"
 #: The settings that name components, and the kind that each names.
@@ -119,7 +119,7 @@ Specs = Annotated[list[str], _parsed(_as_list), Field(min_length=1)]
 FilePath = Annotated[Path, _parsed(_as_path)]
 
 
-class Resumption(BaseModel):
+class RunOptions(BaseModel):
     """The settings that may differ each time a campaign runs."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -147,7 +147,7 @@ class Resumption(BaseModel):
     fail_above: Annotated[float, _parsed(parse_share)] | None = None
 
 
-class Settings(Resumption):
+class Settings(RunOptions):
     """All settings of a new campaign. Each is a flag of `run`, with underscores."""
 
     seeds: Any = None
@@ -181,7 +181,7 @@ class Settings(Resumption):
 
 
 def checked(
-    kind: type[Resumption], given: Mapping[str, Any], file: object = None
+    kind: type[RunOptions], given: Mapping[str, Any], file: object = None
 ) -> dict[str, Any]:
     """The values that were given, parsed. Errors speak of flags, or of keys in `file`."""
     values = {key: value for key, value in given.items() if value is not None}
@@ -233,7 +233,7 @@ def read_toml(file: Traversable) -> dict[str, Any]:
     return values
 
 
-def user_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
+def parse_user_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
     """What the user said, parsed: flags, over the TOML file if MODEL names one."""
     flags = {
         key: value
@@ -247,7 +247,7 @@ def user_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
     ):
         path = existing_file(Path(flags.pop("model")).expanduser(), "campaign file")
         written = read_toml(path)
-        values = anchored(checked(Settings, written, path), path.parent)
+        values = resolve_paths(checked(Settings, written, path), path.parent)
     values |= checked(Settings, flags)
     radius = str((written | flags).get("radius"))
     if re.search(r"/\s*255\b", radius) and not values.keys() & {"norm", "preset"}:
@@ -259,14 +259,14 @@ def user_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def resolve_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """`values` with each relative path taken as relative to `folder`."""
 
     def anchor(value: object) -> object:
         if isinstance(value, list):
             return [anchor(item) for item in value]
         if isinstance(value, dict):
-            return anchored(value, folder)
+            return resolve_paths(value, folder)
         if isinstance(value, os.PathLike):
             return folder / Path(value).expanduser()
         if not isinstance(value, str):

@@ -6,8 +6,8 @@ from torch import Tensor
 from fuzzcore.errors import InputError, ModelError
 from fuzzcore.inputs.seeds import expand
 from fuzzcore.inputs.space import Space
-from fuzzcore.target.outputs import Cut
-from fuzzcore.target.target import Target
+from fuzzcore.target.executor import Executor
+from fuzzcore.target.outputs import BinaryThreshold
 
 _PROBES = 64
 #: An output that is never larger may be a probability as well as a logit on a small scale.
@@ -15,10 +15,10 @@ _TINY = 1e-3
 
 
 def cut_for(
-    model: Target, outputs: Tensor, labels: Tensor | None, compact: Tensor, space: Space
-) -> Cut:
+    model: Executor, outputs: Tensor, labels: Tensor | None, compact: Tensor, space: Space
+) -> BinaryThreshold:
     """`outputs` are `[seeds, 1]`. Where the seeds leave it open, other valid inputs are run."""
-    cut, is_finite = Cut.of(outputs, model.threshold), outputs[:, 0].isfinite()
+    cut, is_finite = BinaryThreshold.of(outputs, model.threshold), outputs[:, 0].isfinite()
     if model.threshold is not None or not cut.is_probability or not is_finite.any():
         return cut
     values = outputs[is_finite, 0]
@@ -33,7 +33,7 @@ def cut_for(
     if fits_probability:
         return cut
     values = torch.cat([values, _probed(model, compact, space)])
-    if not (cut := Cut.of(values, None)).is_probability:
+    if not (cut := BinaryThreshold.of(values, None)).is_probability:
         return cut
     if fits_logit or 0 < values.max() < _TINY:
         raise InputError(
@@ -45,9 +45,9 @@ def cut_for(
     return cut
 
 
-def _probed(model: Target, compact: Tensor, space: Space) -> Tensor:
+def _probed(model: Executor, compact: Tensor, space: Space) -> Tensor:
     """The finite outputs for random corners of the space, where a logit is at its extremes."""
-    count = int(min(_PROBES, 4 * model.batch_size, model.allowance / 4))
+    count = int(min(_PROBES, 4 * model.batch_size, model.queries_left / 4))
     seeds = expand(compact[torch.arange(count, device=compact.device) % len(compact)])
     if not count:
         return seeds.new_empty(0)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fuzzcore.campaign.groups import LOADING, MACHINE, OTHERS
+from fuzzcore.campaign.flag_groups import LOADING, MACHINE, OTHERS
 from fuzzcore.cli import flags
 from fuzzcore.cli.output import (
     GATE_FAILED,
@@ -19,7 +19,7 @@ from fuzzcore.cli.output import (
     stdout_kept_clean,
     throttled,
 )
-from fuzzcore.report.terminal import say
+from fuzzcore.report.dashboard import print_line
 from fuzzcore.target.calls import set_deadline
 
 if TYPE_CHECKING:  # so that --help is quick
@@ -32,7 +32,7 @@ _RESUMING = (
 )
 
 
-@flags.taking(flags.SETTINGS)
+@flags.with_flags(flags.SETTINGS)
 def run(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help=f"{flags.MODELS}, or a campaign.toml.")
@@ -45,7 +45,7 @@ def run(
     _start(given | {"model": model, "seeds": seeds}, as_json)
 
 
-@flags.taking(("corpus", "rng", "time", "samples", "device", "threads", "fail_above"))
+@flags.with_flags(("corpus", "rng", "time", "samples", "device", "threads", "fail_above"))
 def demo(
     as_json: flags.Json = False,
     **given: Any,
@@ -67,13 +67,13 @@ def demo(
 
 
 def _report_into(corpus: Path, as_json: bool) -> None:
-    from fuzzcore.report.page.write import write_report
+    from fuzzcore.report.html.page import write_report
 
     write_report(corpus, page := corpus / "report.html")
-    say(console_for(as_json), f"The report is ready. Open {page} in a browser.", "bold")
+    print_line(console_for(as_json), f"The report is ready. Open {page} in a browser.", "bold")
 
 
-@flags.taking(_RESUMING)
+@flags.with_flags(_RESUMING)
 def resume(
     source: flags.Corpus,
     as_json: flags.Json = False,
@@ -85,22 +85,21 @@ def resume(
     opened, into = Corpus(source), given.pop("corpus", None)
     into = into and Path(into).expanduser()
     from fuzzcore.campaign.resume import resume
-    from fuzzcore.campaign.settings import Resumption, checked
-    from fuzzcore.corpus.progress import LIMITS
-    from fuzzcore.proving.commands import resume_proofs
-    from fuzzcore.proving.lapsing import check_proofs
+    from fuzzcore.campaign.settings import RunOptions, checked
+    from fuzzcore.corpus.schema.counters import LIMITS
+    from fuzzcore.verification.run import check_proofs, resume_proofs
 
-    def going_on(watchers: Sequence[Any]) -> "Summary":
-        settings = checked(Resumption, given)
+    def going_on(listeners: Sequence[Any]) -> "Summary":
+        settings = checked(RunOptions, given)
         _watch_start_up(settings if settings.keys() & set(LIMITS) else opened.summary().limits)
         if opened.header.components.searching:
-            return resume(opened, settings, watchers, into, check_proofs=check_proofs)
-        return resume_proofs(opened, settings, into, throttled(watchers[0].fuzzcore_starting))
+            return resume(opened, settings, listeners, into, check_proofs=check_proofs)
+        return resume_proofs(opened, settings, into, throttled(listeners[0].fuzzcore_starting))
 
     show_campaign(going_on, into or source, as_json)
 
 
-@flags.taking(LOADING)
+@flags.with_flags(LOADING)
 def merge(
     sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="Corpora or packs.")],
     corpus: Annotated[
@@ -117,7 +116,7 @@ def merge(
     show_summary(summary, corpus, as_json)
 
 
-@flags.taking((*LOADING, *OTHERS, *MACHINE))
+@flags.with_flags((*LOADING, *OTHERS, *MACHINE))
 def prune(
     corpus: flags.Corpus,
     as_json: flags.Json = False,
@@ -141,12 +140,12 @@ def _watch_start_up(limits: Mapping[str, Any]) -> None:
 
 
 def _start(arguments: dict[str, Any], as_json: bool) -> None:
-    from fuzzcore.campaign.settings import user_settings
+    from fuzzcore.campaign.settings import parse_user_settings
 
-    given = user_settings(arguments)
+    given = parse_user_settings(arguments)
     _watch_start_up(given)
-    from fuzzcore.campaign.requeue import run
-    from fuzzcore.proving.lapsing import check_proofs
+    from fuzzcore.campaign.run import run
+    from fuzzcore.verification.run import check_proofs
 
     show_campaign(
         partial(run, given, check_proofs=check_proofs), given.get("corpus", Path()), as_json

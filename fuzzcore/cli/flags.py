@@ -173,7 +173,7 @@ FILTERS: dict[str, Any] = {
 Command = Callable[..., None]
 
 
-def taking(
+def with_flags(
     names: Collection[str], table: Mapping[str, Any] = SETTINGS
 ) -> Callable[[Command], Command]:
     """Adds these flags to a command's own parameters. `**given` gets those that are set."""

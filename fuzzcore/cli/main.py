@@ -12,14 +12,27 @@ from typing import Annotated, Any
 import typer
 
 import fuzzcore
-from fuzzcore.cli import campaigns, datasets, flags, hardening, proofs, readers, triage
+from fuzzcore.cli import campaigns, flags
+from fuzzcore.cli.analysis import adequacy, coverage, harden, rank, sweep, verify
+from fuzzcore.cli.corpus import (
+    check,
+    compare,
+    dismiss,
+    export,
+    minimize,
+    pack,
+    plugins,
+    replay,
+    report,
+    status,
+)
 from fuzzcore.cli.restart import is_own_process, restart_with_steady_memory
 from fuzzcore.cli.supervision import supervisor
-from fuzzcore.errors import FuzzcoreError, describe, harmless, log
-from fuzzcore.files import reason_of
+from fuzzcore.errors import FuzzcoreError, describe, escape_controls, log
 from fuzzcore.target import calls
 from fuzzcore.target.allocator import keep_freed_memory
-from fuzzcore.units import parse_seconds
+from fuzzcore.util.files import reason_of
+from fuzzcore.util.parsing import parse_seconds
 
 _WITHOUT_MODELS = ("status", "report", "export", "compare", "dismiss", "pack", "check")
 
@@ -53,11 +66,11 @@ app = typer.Typer(
     epilog="Add --debug to any command to see tracebacks.",
 )
 for command in (
-    *(campaigns.demo, campaigns.run, campaigns.resume, readers.status),
-    *(triage.report, triage.export, triage.replay, triage.minimize, triage.compare, triage.dismiss),
-    *(readers.pack, campaigns.merge, campaigns.prune, readers.check),
-    *(proofs.sweep, proofs.verify, hardening.harden),
-    *(datasets.coverage, datasets.rank, datasets.adequacy, readers.plugins),
+    *(campaigns.demo, campaigns.run, campaigns.resume, status),
+    *(report, export, replay, minimize, compare, dismiss),
+    *(pack, campaigns.merge, campaigns.prune, check),
+    *(sweep, verify, harden),
+    *(coverage, rank, adequacy, plugins),
 ):
     app.command()(command if command.__name__ in _WITHOUT_MODELS else _supervised(command))
 
@@ -80,7 +93,7 @@ def _options(
 def _tell(level: str, message: str, error: BaseException | None) -> None:
     if error:
         traceback.print_exception(error)
-    print(f"{level}: " + "\n  ".join(map(harmless, message.split("\n"))), file=sys.stderr)
+    print(f"{level}: " + "\n  ".join(map(escape_controls, message.split("\n"))), file=sys.stderr)
 
 
 class _Warnings(logging.Handler):
@@ -115,8 +128,8 @@ def _run_command() -> None:
         _tell("error", str(error), error if debug else None)
         sys.exit(error.exit_code)
     except Exception as error:
-        cure = "If the cause is not plain, this is a bug in fuzzcore. Add --debug to see where."
-        message = f"{describe(error)}\n{cure}"
+        hint = "If the cause is not plain, this is a bug in fuzzcore. Add --debug to see where."
+        message = f"{describe(error)}\n{hint}"
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             message = f"cannot write: {reason_of(error)}.\nCheck the free space and quota."
         _tell("error", message, error if debug else None)

@@ -14,8 +14,8 @@ from rich.console import Console
 
 from fuzzcore.cli.supervision import supervisor
 from fuzzcore.errors import Interrupted, RunError
-from fuzzcore.report.terminal import PlainConsole, print_summary
-from fuzzcore.report.watch import watcher
+from fuzzcore.report.dashboard import PlainConsole, print_summary
+from fuzzcore.report.live import watcher
 
 if TYPE_CHECKING:  # so that --help is quick
     from fuzzcore.corpus.summary import Summary
@@ -76,7 +76,7 @@ def showing_progress(as_json: bool) -> Iterator[Progress]:
 def show_campaign(
     campaign: Callable[[Sequence[object]], "Summary"], corpus: Path, as_json: bool
 ) -> None:
-    """Run `campaign(watchers)`, and print its totals however it ends."""
+    """Run `campaign(listeners)`, and print its totals however it ends."""
     try:
         with stdout_kept_clean(as_json), closing(watcher(corpus, console_for(as_json))) as view:
             summary = campaign([view, supervisor] if as_json else [view])

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from fuzzcore.campaign.signals import GRACE_SECONDS, stop_signals
-from fuzzcore.errors import RunError, harmless
+from fuzzcore.errors import RunError, escape_controls
 from fuzzcore.target import calls
-from fuzzcore.target.silence import Silence
+from fuzzcore.target.calls import Silence
 
 _LOOK_SECONDS = 0.1
 #: `timeout` sends one signal twice: to the process, and then to its group.
@@ -21,7 +21,7 @@ _SHOW_CURSOR = b"\x1b[?25h"
 
 def report_directly(error: RunError, totals: bytes, stdout: int) -> None:
     """Print the error and the JSON totals past Python's streams, which a hung call may hold."""
-    text = "error: " + "\n  ".join(map(harmless, str(error).split("\n"))) + "\n"
+    text = "error: " + "\n  ".join(map(escape_controls, str(error).split("\n"))) + "\n"
     for descriptor, data in ((2, text.encode()), (stdout, totals)):
         with suppress(OSError), open(descriptor, "wb", closefd=False) as stream:
             stream.write(_SHOW_CURSOR * stream.isatty() + data)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fuzzcore.corpus import folder
-from fuzzcore.corpus.access import Damaged, snapshot
-from fuzzcore.corpus.records import Flaw
+from fuzzcore.corpus.integrity import flaws_in, sensible
 from fuzzcore.corpus.salvage import salvage as salvage_into
-from fuzzcore.corpus.verification import flaws_in, sensible
-from fuzzcore.result import Result
+from fuzzcore.corpus.storage.access import Damaged, snapshot
+from fuzzcore.corpus.storage.lock import unwritten
+from fuzzcore.corpus.storage.records import CorruptRecord
+from fuzzcore.util.result import Result
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ def check(corpus: str | os.PathLike[str], salvage: str | os.PathLike[str] | None
     salvaged = None
     if salvage is not None:
         try:
-            with folder.unwritten(path):
+            with unwritten(path):
                 salvaged = salvage_into(path, Path(salvage).expanduser())
-        except Flaw as flaw:
+        except CorruptRecord as flaw:
             damage.append(f"nothing can be salvaged: {flaw}")
     return Check(not damage, count, damage, salvaged)

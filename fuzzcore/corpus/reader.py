@@ -1,28 +1,101 @@
-"""Reading a corpus, also while its campaign runs."""
+"""A corpus's findings as a list to choose from. Examples are read only when they are asked for."""
 
 import dataclasses
 import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fuzzcore.corpus import folder, schema
-from fuzzcore.corpus.access import snapshot
-from fuzzcore.corpus.contents import class_names_from
-from fuzzcore.corpus.findings import Entry, Finding, read_entry
-from fuzzcore.corpus.history import History
-from fuzzcore.corpus.listing import Listing
-from fuzzcore.corpus.schema import Header
-from fuzzcore.corpus.snapshot import Snapshot
+from fuzzcore.corpus.schema.counters import ResumeState, SeedFlags
+from fuzzcore.corpus.schema.findings import (
+    Dismissals,
+    Finding,
+    FindingRecord,
+    finding_from,
+    read_entries,
+    read_entry,
+)
+from fuzzcore.corpus.schema.header import (
+    CLASS_NAMES,
+    DISMISSALS,
+    HEADER,
+    HISTORY,
+    MARKS,
+    PROGRESS,
+    SUMMARY,
+    Header,
+)
+from fuzzcore.corpus.schema.history import History
+from fuzzcore.corpus.schema.proofs import Claims
+from fuzzcore.corpus.schema.seeds import StoredSeeds
+from fuzzcore.corpus.state import class_names_from
+from fuzzcore.corpus.storage.access import snapshot
+from fuzzcore.corpus.storage.lock import idle
+from fuzzcore.corpus.storage.snapshot import Snapshot
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError
-from fuzzcore.quality.gauge import Gauge
+from fuzzcore.metrics import PerceptualMetrics
+
+
+class FindingReader:
+    """Examples can be read only while `records` are open."""
+
+    def __init__(self, records: Snapshot) -> None:
+        self.records = records
+        self.header = records.read(HEADER, Header.from_record)
+        self.seeds = StoredSeeds.read(records, self.header)
+        self.table = self.seeds.table
+        self.class_names = records.read(CLASS_NAMES, class_names_from)
+        self.dismissals = records.read(DISMISSALS, Dismissals.from_record)
+        self._counts = records.read(PROGRESS, ResumeState.from_record).inventory
+
+    @cached_property
+    def entries(self) -> list[FindingRecord]:
+        """By seed, dismissed ones included."""
+        return read_entries(self.records, self.header, self.table, self._counts.findings)
+
+    @cached_property
+    def fixed(self) -> list[FindingRecord]:
+        """Those of an earlier model that the present one gets right."""
+        retired = read_entries(self.records, self.header, self.table, self._counts.retired, True)
+        return [entry for entry in retired if entry.fate == "fixed"]
+
+    def marks(self) -> SeedFlags:
+        size = len(self.header.components.mutators), len(self.table)
+        return self.records.read(MARKS, lambda record: SeedFlags.from_record(record, *size))
+
+    def claims(self) -> list[dict[str, Any]]:
+        """Each with the rows of its broken, proved and open seeds."""
+        claims = Claims.read(self.records, self.header, self.table)
+        return claims.totals(self.header, self.table, self.entries if claims.all else [], True)
+
+    def example(self, entry: FindingRecord) -> NDArray[Any]:
+        return entry.example(self.records, self.header)
+
+    def finding(self, entry: FindingRecord) -> Finding:
+        seed = self.seeds.one(self.records, entry.seed)
+        return finding_from(entry, self.example(entry), seed, self.table, entry in self.dismissals)
+
+    def class_name(self, number: int) -> str:
+        """Its first synonym, or else the number."""
+        names = self.class_names or ()
+        if number < 0:
+            return "no class"
+        return names[number].partition(",")[0] if number < len(names) else str(number)
+
+
+@contextmanager
+def listing(path: Path) -> Iterator[FindingReader]:
+    with snapshot(path) as records:
+        yield FindingReader(records)
+
 
 _FINDINGS_PER_SNAPSHOT = 256
 
@@ -33,13 +106,13 @@ class Corpus:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         with snapshot(self.path) as records:
-            self.header = records.read(schema.HEADER, Header.from_record)
+            self.header = records.read(HEADER, Header.from_record)
 
     def summary(self) -> Summary:
         """The totals as of the last commit."""
         summary = self._stored_summary()
         if summary.stopped is None and self.path.is_dir():
-            with folder.idle(self.path) as is_idle:
+            with idle(self.path) as is_idle:
                 summary = self._stored_summary()
             if is_idle and summary.stopped is None:  # killed before it could say so
                 return dataclasses.replace(summary, stopped="error")
@@ -52,7 +125,7 @@ class Corpus:
         """
         with ExitStack() as first:
             records = first.enter_context(snapshot(self.path))
-            listed = Listing(records)
+            listed = FindingReader(records)
             self.header, entries = listed.header, listed.fixed if fixed else listed.entries
             if is_folder := self.path.is_dir():  # the caller may take long, and a campaign may run
                 first.close()
@@ -65,21 +138,21 @@ class Corpus:
     def history(self) -> dict[str, NDArray[np.float64]]:
         """The main totals over time, a column each. Older points lie further apart."""
         with snapshot(self.path) as records:
-            return records.read(schema.HISTORY, History.from_record).columns
+            return records.read(HISTORY, History.from_record).columns
 
     def claims(self) -> list[dict[str, Any]]:
         """As in the summary, and under `seeds` the rows that are broken, proved and open."""
         with snapshot(self.path) as records:
-            return Listing(records).claims()
+            return FindingReader(records).claims()
 
     def class_names(self) -> list[str]:
         """By class number. Empty if they are not known."""
         with snapshot(self.path) as records:
-            return records.read(schema.CLASS_NAMES, class_names_from) or []
+            return records.read(CLASS_NAMES, class_names_from) or []
 
     def quality(self) -> dict[str, dict[str, float]]:
         """By mutator: its `findings`, and the mean of each measure of how visible they are."""
-        gauge, findings = Gauge(self.header.space), self.findings()
+        gauge, findings = PerceptualMetrics(self.header.space), self.findings()
         sums: defaultdict[str, Any] = defaultdict(float)
         while part := list(itertools.islice(findings, gauge.rows)):
             columns = gauge(np.stack([f.input for f in part]), np.stack([f.seed for f in part]))
@@ -94,12 +167,12 @@ class Corpus:
 
     def _stored_summary(self) -> Summary:
         with snapshot(self.path) as records:
-            return records.read(schema.SUMMARY, Summary.from_record)
+            return records.read(SUMMARY, Summary.from_record)
 
     def _read_findings(
-        self, records: Snapshot, entries: list[Entry], listed: Listing
+        self, records: Snapshot, entries: list[FindingRecord], listed: FindingReader
     ) -> Iterator[Finding]:
-        if records.read(schema.HEADER, Header.from_record).revision != listed.header.revision:
+        if records.read(HEADER, Header.from_record).revision != listed.header.revision:
             raise InputError(f"{self.path} was rewritten while it was read.", "Try again.")
         listed.records = records
         for key in (entry.keys[0] for entry in entries):

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.corpus.doubts import LEAST_SAMPLES, broken_lately, shortfalls
-from fuzzcore.corpus.tally import Marks, add_to
-from fuzzcore.engine.engine import Engine
-from fuzzcore.target.anatomy import Reading
-from fuzzcore.target.target import Answer, JointObjective, Objective, Target
+from fuzzcore.corpus.schema.counters import SeedFlags, add_to
+from fuzzcore.corpus.unresolved import LEAST_SAMPLES, broken_lately, shortfalls
+from fuzzcore.target.executor import Answer, Executor, JointObjective, Objective
+from fuzzcore.target.layers import Reading
+
+if TYPE_CHECKING:
+    from fuzzcore.engine.fuzzer import Engine
 
 #: The most of the queries that go to this work, and the queries a seed at which it gets there:
 #: where the search has stalled, and where that still breaks seeds.
@@ -36,7 +38,7 @@ class Gap(NamedTuple):
     wanted: NDArray[np.int64]
 
 
-def next_gap(engine: Engine, queries: int) -> Gap | None:
+def next_gap(engine: "Engine", queries: int) -> Gap | None:
     """What the next turn should make up for, unless the search itself is to have that turn.
 
     It depends only on what is stored, and never on whether there is a gate, so runs repeat.
@@ -61,7 +63,7 @@ def next_gap(engine: Engine, queries: int) -> Gap | None:
     return None
 
 
-def _allowance(marks: Marks, usable: NDArray[np.bool_], queries: int, values: int) -> float:
+def _allowance(marks: SeedFlags, usable: NDArray[np.bool_], queries: int, values: int) -> float:
     """The queries that may have gone to this work so far. A short search keeps nearly all."""
     late = (broken_lately(marks, queries) & usable).sum()
     broken = (marks.broken.any(0) & usable).sum()
@@ -77,7 +79,7 @@ def _allowance(marks: Marks, usable: NDArray[np.bool_], queries: int, values: in
 
 
 def _needs(
-    engine: Engine, share: int
+    engine: "Engine", share: int
 ) -> Iterator[tuple[NDArray[np.bool_], NDArray[np.int64], int]]:
     """The most useful first: mutators, the mutants that each seed wants of them, and the most."""
     marks, searching = engine.marks, len(engine.pacing.mutators)
@@ -92,7 +94,7 @@ def _needs(
             yield others, lack.samples.clip(max=_LOCAL_COPIES), 10 * _MOST_OFFERS
 
 
-def entries_for(engine: Engine, gap: Gap, rows: int) -> Tensor:
+def entries_for(engine: "Engine", gap: Gap, rows: int) -> Tensor:
     """Places in the queue: the best entry of each seed that wants mutants, as often as it does.
 
     Seeds are finished in turn, since a gate with room to spare needs only some of them.
@@ -113,7 +115,7 @@ def entries_for(engine: Engine, gap: Gap, rows: int) -> Tensor:
 class GradientCounter:
     """The target's gradients for one step. It notes which of them show a direction."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Executor) -> None:
         self._target = target
         #: `[rows]` bool for each call.
         self._calls: list[Tensor] = []
@@ -141,7 +143,7 @@ class GradientCounter:
         self._calls.append((values.amax(1) > 0) | (values.amin(1) < 0))
 
     def mark(
-        self, marks: Marks, mutator: int, parents: NDArray[np.int64], made: NDArray[np.int64]
+        self, marks: SeedFlags, mutator: int, parents: NDArray[np.int64], made: NDArray[np.int64]
     ) -> None:
         """Share the steps among the seeds of `parents` that were `made` a mutant of.
 

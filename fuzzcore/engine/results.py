@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fuzzcore.corpus.tally import PAIR_BASE, Marks, Tally
+from fuzzcore.corpus.schema.counters import PAIR_BASE, Counters, SeedFlags
 
 # Batch size, memory layout and hardware move ordinary logits by up to about 4e-5. Oracles divide
 # by the scores' unit, so that this holds at any scale.
@@ -36,7 +36,7 @@ class Results:
     raised: NDArray[np.object_]
 
     @property
-    def solid(self) -> NDArray[np.bool_]:
+    def significant(self) -> NDArray[np.bool_]:
         """`[oracles, rows]`: the failures that are severe enough to be stored."""
         return self.failed & (self.severity >= LEAST_SEVERITY)
 
@@ -65,7 +65,7 @@ class Results:
 
         return cls(**{name: column(name) for name in vars(parts[0])})
 
-    def count(self, tally: Tally, mutator: int, is_unguided: bool) -> None:
+    def count(self, tally: Counters, mutator: int, is_unguided: bool) -> None:
         failed = self.failed.any(0)
         tally.samples[mutator] += failed.size
         tally.failures[mutator] += failed.sum()
@@ -78,8 +78,10 @@ class Results:
         for cell, count in zip(cells.tolist(), counts.tolist(), strict=True):
             tally.confusion[divmod(cell, PAIR_BASE)] += count
 
-    def count_aims(self, tally: Tally, marks: Marks, mutator: int, aims: NDArray[np.int64]) -> None:
+    def count_aims(
+        self, tally: Counters, marks: SeedFlags, mutator: int, aims: NDArray[np.int64]
+    ) -> None:
         if self.predicted.ndim == 1:
             tally.aimed[mutator] += len(aims)
-            hits = self.solid.any(0) & (self.predicted == aims)
+            hits = self.significant.any(0) & (self.predicted == aims)
             marks.on_target[mutator, self.seed_ids[hits]] = True

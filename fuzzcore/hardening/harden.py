@@ -12,32 +12,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fuzzcore.campaign.code import Code
-from fuzzcore.campaign.groups import HARDEN, MACHINE
-from fuzzcore.campaign.intake import Intake
+from fuzzcore.campaign.flag_groups import HARDEN, MACHINE
+from fuzzcore.campaign.loading import SeedLoader, load_model
+from fuzzcore.campaign.model_paths import Code
 from fuzzcore.campaign.settings import Settings, only
-from fuzzcore.campaign.sources import load_model
-from fuzzcore.corpus.access import snapshot
-from fuzzcore.corpus.contents import Contents
-from fuzzcore.corpus.schema import digest
-from fuzzcore.engine.examiner import classes_of
-from fuzzcore.errors import FOREIGN_FAULTS, InputError, RunError, describe, suggest
-from fuzzcore.files import replacing, writing_to
-from fuzzcore.hardening import assessment
-from fuzzcore.hardening.lessons import Denoising, Finetuning, Lesson
-from fuzzcore.hardening.material import Material, material_of, teaching
-from fuzzcore.hardening.outputs import Deployed, Files, as_onnx, save_tensors, with_notes
+from fuzzcore.corpus.schema.header import digest
+from fuzzcore.corpus.state import CorpusState
+from fuzzcore.corpus.storage.access import snapshot
+from fuzzcore.engine.evaluator import classes_of
+from fuzzcore.errors import PLUGIN_ERRORS, InputError, RunError, describe, suggest
+from fuzzcore.hardening.dataset import Splits, material_of, teaching
+from fuzzcore.hardening.evaluate import BASELINES, Defence, fresh_campaigns, score
+from fuzzcore.hardening.export import Deployed, Files, as_onnx, save_tensors, with_notes
+from fuzzcore.hardening.objectives import Denoising, Finetuning, TrainingObjective, Variants
 from fuzzcore.hardening.swin import SIZES
 from fuzzcore.hardening.training import Training
-from fuzzcore.hardening.variants import Variants
-from fuzzcore.inputs.gather import Progress, silently
 from fuzzcore.inputs.seeds import Seeds, expand
-from fuzzcore.result import Result
-from fuzzcore.target.borrow import borrowed
 from fuzzcore.target.calls import WatchedCall
-from fuzzcore.target.target import Target
+from fuzzcore.target.executor import Executor
+from fuzzcore.target.torch_state import eval_mode
 from fuzzcore.triage.rig import Rig, another_model, code_without_search, rigged
-from fuzzcore.units import parse_count
+from fuzzcore.util.files import atomic_write, writing_to
+from fuzzcore.util.parsing import parse_count
+from fuzzcore.util.progress import Progress, no_progress
+from fuzzcore.util.result import Result
 
 _METHODS = ("denoise", "finetune")
 #: The hardened model must lose fewer than this share of the seeds that the original loses.
@@ -91,7 +89,7 @@ class Plan:
 
 
 def harden(
-    corpus: Path, plan: Plan, flags: Mapping[str, Any], progress: Progress = silently
+    corpus: Path, plan: Plan, flags: Mapping[str, Any], progress: Progress = no_progress
 ) -> Hardening:
     given, steps, is_denoising = (
         only("harden", HARDEN, flags),
@@ -99,7 +97,7 @@ def harden(
         plan.method == "denoise",
     )
     with snapshot(corpus) as records:
-        contents = Contents.read(records)
+        contents = CorpusState.read(records)
         if is_denoising and len(contents.header.space["shape"]) != 3:
             raise InputError(
                 "a denoiser is for images, and these seeds are none.", "Pass --method finetune."
@@ -141,28 +139,26 @@ def harden(
         data = with_notes(_exported(written, some, code), campaign_id)
         Files.at(plan.output, [], campaign_id)  # again, since training takes long
         save_tensors(lesson.module.state_dict(), files.weights, campaign_id)
-        with replacing(files.model) as file:
+        with atomic_write(files.model) as file:
             file.write(data)
 
         progress("Measuring it on held-out seeds, part", 1, 2)
         sides = {"before": (target, nn.Identity()), "after": (hardened, defence or nn.Identity())}
-        defences: dict[str, tuple[Target, assessment.Defence]] = dict(sides)
+        defences: dict[str, tuple[Executor, Defence]] = dict(sides)
         if len(rig.setup.shape) == 3:
-            defences |= {name: (target, own) for name, own in assessment.BASELINES.items()}
+            defences |= {name: (target, own) for name, own in BASELINES.items()}
         scores = [
-            {name: assessment.score(*pair, held) for name, pair in defences.items()}
+            {name: score(*pair, held) for name, pair in defences.items()}
             for held in material.held_out
         ]
         progress("Measuring it on held-out seeds, part", 2, 2)
         own = {key: getattr(settings, key) for key in MACHINE if key != "rate"}
         own |= {
             "black_box": target.black_box,
-            "threshold": None if target.is_closed else settings.threshold,
+            "threshold": None if target.opaque else settings.threshold,
         }
         models = Deployed(target), whole
-        campaign = assessment.fresh_campaigns(
-            contents, code, material.held_seeds, models, own, [corpus]
-        )
+        campaign = fresh_campaigns(contents, code, material.held_seeds, models, own, [corpus])
     is_regression = contents.header.settings["task"] == "regression"
     result = Hardening(
         path=str(files.model),
@@ -182,14 +178,14 @@ def harden(
     return replace(result, warnings=_warnings(result))
 
 
-def _clean(source: object, contents: Contents, settings: Settings, rig: Rig) -> Seeds:
+def _clean(source: object, contents: CorpusState, settings: Settings, rig: Rig) -> Seeds:
     """Without labels of their own, they get the model's answers."""
     stored, space = rig.setup.seeds, rig.setup.space
     reading = {"seeds": source, "max_seeds": None, "task": stored.task}
     model = replace(
         rig.code.model, classes=contents.class_names, features=getattr(space, "features", None)
     )
-    more = Intake(rig.code.registry, settings.model_copy(update=reading), model).seeds()
+    more = SeedLoader(rig.code.registry, settings.model_copy(update=reading), model).seeds()
     if (type(more.space), more.space.shape) != (type(space), space.shape):
         raise InputError(
             f"each input of --clean is {more.space}, but each seed is {space}.",
@@ -214,7 +210,7 @@ def _clean(source: object, contents: Contents, settings: Settings, rig: Rig) -> 
     return Seeds(compact, labels)
 
 
-def _lesson(plan: Plan, material: Material, rig: Rig) -> tuple[Lesson, Target]:
+def _lesson(plan: Plan, material: Splits, rig: Rig) -> tuple[TrainingObjective, Executor]:
     """With the target that the hardened model ends in."""
     target = rig.target
     if plan.method == "denoise":
@@ -234,21 +230,21 @@ def _lesson(plan: Plan, material: Material, rig: Rig) -> tuple[Lesson, Target]:
 def _exported(module: nn.Module, examples: Tensor, code: Code) -> bytes:
     """It is loaded as `run` would load it, and tried on another batch size."""
     data, batch = as_onnx(module, examples[[0, -1, 0]]), examples[[-1, 0]]
-    cure = "Pass --black-box for a denoiser alone, or export the model and fuzz that file."
+    hint = "Pass --black-box for a denoiser alone, or export the model and fuzz that file."
     with writing_to("a temporary file"), tempfile.TemporaryDirectory() as folder, torch.no_grad():
         (path := Path(folder, "hardened.onnx")).write_bytes(data)
         try:
             loaded = load_model(code.registry, path, None).module
-            with borrowed(loaded, examples.device), WatchedCall("the model", is_loading=True):
+            with eval_mode(loaded, examples.device), WatchedCall("the model", is_loading=True):
                 ours, theirs = (torch.as_tensor(m(batch)).cpu().float() for m in (module, loaded))
-        except FOREIGN_FAULTS as error:
+        except PLUGIN_ERRORS as error:
             raise RunError(
-                f"the model does not run once it is written as ONNX. {describe(error)}", cure
+                f"the model does not run once it is written as ONNX. {describe(error)}", hint
             ) from error
-    allowance = 1e-3 * float(ours.nan_to_num(0, 0, 0).abs().max())
-    if ours.shape != theirs.shape or not ours.allclose(theirs, 1e-3, allowance):
+    queries_left = 1e-3 * float(ours.nan_to_num(0, 0, 0).abs().max())
+    if ours.shape != theirs.shape or not ours.allclose(theirs, 1e-3, queries_left):
         raise RunError(
-            "the model answers otherwise once it is written as ONNX, so it was not written.", cure
+            "the model answers otherwise once it is written as ONNX, so it was not written.", hint
         )
     return data
 

@@ -14,17 +14,17 @@ from torch import Tensor, nn
 
 from fuzzcore.campaign.signals import deferred_signals
 from fuzzcore.errors import InputError, Interrupted, RunError, log
-from fuzzcore.hardening.lessons import Lesson, learning
-from fuzzcore.hardening.outputs import notes_of, save_tensors
-from fuzzcore.inputs.gather import Progress
+from fuzzcore.hardening.export import notes_of, save_tensors
+from fuzzcore.hardening.objectives import TrainingObjective, learning
 from fuzzcore.target.calls import WatchedCall
+from fuzzcore.util.progress import Progress
 
 _CHECKPOINT_SECONDS, _WARM_UP_STEPS = 20, 30
 
 
 @dataclass
 class Training:
-    lesson: Lesson
+    lesson: TrainingObjective
     checkpoint: Path
     #: Tells this task from any other that may have left the checkpoint.
     task: str

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fuzzcore.errors import InputError
-from fuzzcore.inputs.domain import WHOLE_STEP_TOLERANCE, domain_words
+from fuzzcore.inputs.features import WHOLE_STEP_TOLERANCE, domain_words
 from fuzzcore.inputs.space import Space
 
 Norm = Literal["l2", "linf", "l1", "l0"]

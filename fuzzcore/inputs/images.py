@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from fuzzcore.errors import InputError, describe
-from fuzzcore.inputs.limits import MOST_PIXELS, check_size
+from fuzzcore.inputs.reader import MOST_PIXELS, check_size
 
 #: Pillow opens more, and hands some of those to other programs.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.errors import InputError
-from fuzzcore.units import shape_text
+from fuzzcore.util.parsing import shape_text
 
 Task = Literal["classification", "regression"]
 

@@ -1,27 +1,32 @@
 """From what a reader returns to the seeds of a campaign."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
 
 from fuzzcore.errors import InputError, log
-from fuzzcore.inputs import arrays
+from fuzzcore.inputs import arrays, images
+from fuzzcore.inputs.arrays import Rounded, require_in_range, rounded_columns
 from fuzzcore.inputs.classes import Classes
 from fuzzcore.inputs.features import Feature
-from fuzzcore.inputs.gather import Progress, gather, silently
 from fuzzcore.inputs.images import Fit
 from fuzzcore.inputs.labels import Task, read_labels, read_targets
-from fuzzcore.inputs.limits import check_size
-from fuzzcore.inputs.precision import Rounded, require_in_range, rounded_columns
-from fuzzcore.inputs.reading import Array, SeedData
-from fuzzcore.inputs.space import EIGHT_BIT, FeatureSpace, Space, UnitSpace
-from fuzzcore.paths import short_names
+from fuzzcore.inputs.reader import Array, SeedData, check_size
+from fuzzcore.inputs.space import EIGHT_BIT, FeatureSpace, InputKind, Space, UnitSpace
+from fuzzcore.util.parsing import shape_text
+from fuzzcore.util.paths import short_names
+from fuzzcore.util.progress import Progress, no_progress
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PrepareOptions:
     """What the user and the model ask of the seeds."""
 
     max_seeds: int | None = None
@@ -33,7 +38,7 @@ class Recipe:
     own_fit: Fit = field(default_factory=Fit)
     #: One input as the model takes it, channels first. None stands for a free dimension.
     shape: tuple[int | None, ...] | None = None
-    progress: Progress = silently
+    progress: Progress = no_progress
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class PreparedSeeds:
     is_task_assumed: bool = False
 
 
-def prepare(data: SeedData, recipe: Recipe) -> PreparedSeeds:
+def prepare(data: SeedData, recipe: PrepareOptions) -> PreparedSeeds:
     x = arrays.checked(data.x) if isinstance(data.x, np.ndarray) else data.x
     check_size((len(x),), 1, "SEEDS")
     task, classes, labels, targets = recipe.task, replace(recipe.classes), None, None
@@ -101,7 +106,7 @@ def _column_names(
     return columns or [f"x{number}" for number in range(width)]
 
 
-def _inputs(data: SeedData, rows: NDArray[np.int64], recipe: Recipe) -> tuple[Space, Array]:
+def _inputs(data: SeedData, rows: NDArray[np.int64], recipe: PrepareOptions) -> tuple[Space, Array]:
     x, fit = data.x, recipe.fit or recipe.own_fit
     if isinstance(x, np.ndarray) and x.ndim == 2:
         is_unit = x.dtype == np.uint8 or (x.min() >= 0 and x.max() <= 1 and (x % 1).any())
@@ -115,7 +120,7 @@ def _inputs(data: SeedData, rows: NDArray[np.int64], recipe: Recipe) -> tuple[Sp
         if x.ndim == 2 and (recipe.features or data.columns or not is_unit):
             return _table(x.astype(np.float32, copy=False), rows, data.columns, recipe.features)
         if x.ndim == 2:
-            return _unit(x[rows])
+            return _unit(x[rows], "table")
     if recipe.features:
         raise InputError("--features is for tables, and the seeds are images.", "Leave it out.")
     shape = recipe.shape if recipe.shape and len(recipe.shape) == 3 else (None,) * 3
@@ -124,7 +129,7 @@ def _inputs(data: SeedData, rows: NDArray[np.int64], recipe: Recipe) -> tuple[Sp
         if not fit:
             check_size((len(rows), *x.shape[1:]), x.itemsize, "SEEDS")
             return _unit(x[rows])
-    return _unit(gather(x, rows.tolist(), fit, shape, recipe.progress))
+    return _unit(load_images(x, rows.tolist(), fit, shape, recipe.progress))
 
 
 def _table(
@@ -144,12 +149,12 @@ def _table(
     return space, x[rows]
 
 
-def _unit(x: Array) -> tuple[Space, Array]:
+def _unit(x: Array, kind: InputKind = "image") -> tuple[Space, Array]:
     """8-bit data keeps its grid, also when it was saved already divided by 255."""
     if x.dtype.kind == "f" and arrays.on_the_grid(x):
         x = arrays.in_levels(x)
     levels = None if x.dtype.kind == "f" else EIGHT_BIT
-    return UnitSpace(x.shape[1:], levels), np.ascontiguousarray(x)
+    return UnitSpace(x.shape[1:], levels, kind), np.ascontiguousarray(x)
 
 
 def _even_subset(count: int, labels: Array | None, wanted: int) -> NDArray[np.int64]:
@@ -161,3 +166,64 @@ def _even_subset(count: int, labels: Array | None, wanted: int) -> NDArray[np.in
     rank = np.empty(count, np.int64)
     rank[by_class] = np.arange(count) - np.searchsorted(labels[by_class], labels[by_class])
     return np.sort(np.argsort(rank, kind="stable")[:wanted])
+
+
+def load_images(
+    items: Sequence[Any] | Array,
+    rows: Sequence[int],
+    fit: images.Fit,
+    shape: tuple[int | None, ...],
+    progress: Progress,
+) -> Array:
+    """`[rows, channels, height, width]`: uint8, unless every image is finer than that.
+
+    `shape` is what the model takes. Without a `fit`, images are stretched to that.
+    """
+    stack, first, (channels, height, width) = torch.empty(0), "", shape
+    for place, row in enumerate(rows):
+        progress("Reading images", place, len(rows))
+        item = items[row]
+        name = os.fspath(item) if isinstance(item, str | os.PathLike) else f"row {row}"
+        image = _image(item, row)
+        if not fit and height and width and image.shape[1:] != (height, width):
+            fit = images.Fit(size=(height, width))
+            log.info(
+                f"images are stretched to the model's {height}x{width}. See --resize and --crop."
+            )
+        image = images.with_channels(fit(image, name), channels)
+        if not place:
+            check_size((len(rows), *image.shape), image.element_size(), "SEEDS")
+            stack, first = image.new_empty((len(rows), *image.shape)), name
+        if image.shape[1:] != stack.shape[2:] or {len(image), stack.shape[1]} - {1, 3, len(image)}:
+            raise InputError(
+                f"the images differ in size: {first} is {shape_text(tuple(stack.shape[1:]))}, "
+                f"and {name} is {shape_text(tuple(image.shape))}.",
+                "Pass the model's size: --size 224 stretches them, "
+                "and --resize 256 --crop 224 keeps their shape.",
+            )
+        if len(image) > stack.shape[1]:  # the first in colour
+            check_size((len(rows), *image.shape), stack.element_size(), "SEEDS")
+            stack = stack.repeat(1, len(image), 1, 1)
+        if stack.dtype != image.dtype:
+            stack, image = _in_levels(stack), _in_levels(image)
+        stack[place] = image
+    return stack.numpy()
+
+
+def _image(item: object, row: int) -> Tensor:
+    if isinstance(item, Image.Image):
+        image = images.from_pillow(item, f"in row {row}")
+    elif isinstance(item, str | os.PathLike):
+        image = images.decode(item)
+    else:
+        array = arrays.as_images(arrays.checked(arrays.from_python(item)[None], row))[0]
+        image = torch.from_numpy(np.array(array))
+    if image.is_floating_point() and arrays.on_the_grid(image.numpy()):
+        return _in_levels(image)
+    return image
+
+
+def _in_levels(image: Tensor) -> Tensor:
+    if not image.is_floating_point():
+        return image
+    return image.nan_to_num().mul_(EIGHT_BIT).round_().clamp_(0, EIGHT_BIT).byte()

@@ -4,16 +4,19 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.inputs.domain import WHOLE_STEP_TOLERANCE
-from fuzzcore.inputs.features import Feature, completed
-from fuzzcore.units import shape_text
+from fuzzcore.inputs.features import WHOLE_STEP_TOLERANCE, Feature, completed
+from fuzzcore.util.parsing import shape_text
+
+#: An image is `[channels, height, width]`, and a table's row is `[features]`. A signal is any
+#: other array, which reaches the model as it is.
+InputKind = Literal["image", "table", "signal"]
 
 EIGHT_BIT = 255
 _FEATURES_SHOWN = 40
@@ -24,6 +27,7 @@ _FLOAT_ERROR = 1e-6
 class Space(ABC):
     """The valid inputs. Methods take batches of `[rows, *shape]` and return new tensors."""
 
+    kind: InputKind
     shape: tuple[int, ...]
     #: Least and greatest value: floats, or tensors of `shape` where features differ.
     bounds: tuple[float, float] | tuple[Tensor, Tensor]
@@ -86,14 +90,16 @@ class Space(ABC):
 
     @abstractmethod
     def facts(self) -> dict[str, Any]:
-        """JSON from which `space_from_facts` rebuilds this space."""
+        """JSON from which `space_from_json` rebuilds this space."""
 
 
 class UnitSpace(Space):
     """Images, and other data whose every value lies in 0..1."""
 
-    def __init__(self, shape: tuple[int, ...], levels: int | None) -> None:
-        self.shape = shape
+    def __init__(
+        self, shape: tuple[int, ...], levels: int | None, kind: InputKind = "image"
+    ) -> None:
+        self.shape, self.kind = shape, kind
         self.bounds = (0.0, 1.0)
         self.levels = levels
 
@@ -107,7 +113,12 @@ class UnitSpace(Space):
         return ((made - valid).abs() > _FLOAT_ERROR).any(1)
 
     def facts(self) -> dict[str, Any]:
-        return {"kind": "unit", "shape": list(self.shape), "levels": self.levels}
+        return {
+            "kind": "unit",
+            "input": self.kind,
+            "shape": list(self.shape),
+            "levels": self.levels,
+        }
 
     def __str__(self) -> str:
         grid = "8-bit values divided by 255" if self.levels else "values in 0..1"
@@ -116,6 +127,8 @@ class UnitSpace(Space):
 
 class FeatureSpace(Space):
     """Rows in their own units. Each feature has its bounds and its kind, and may be frozen."""
+
+    kind = "table"
 
     def __init__(
         self,
@@ -197,15 +210,20 @@ class FeatureSpace(Space):
 
     def facts(self) -> dict[str, Any]:
         features = [asdict(feature) for feature in self.features]
-        facts = {"kind": "features", "shape": list(self.shape), "features": features}
+        facts = {
+            "kind": "features",
+            "input": self.kind,
+            "shape": list(self.shape),
+            "features": features,
+        }
         return facts | {"inferred": self._inferred}
 
     def __str__(self) -> str:
         return f"{self.size} features in their own units, unscaled"
 
 
-def space_from_facts(facts: dict[str, Any], device: torch.device) -> Space:
+def space_from_json(facts: dict[str, Any], device: torch.device) -> Space:
     if facts["kind"] == "unit":
-        return UnitSpace(tuple(facts["shape"]), facts["levels"])
+        return UnitSpace(tuple(facts["shape"]), facts["levels"], facts["input"])
     features = [Feature(**feature) for feature in facts["features"]]
     return FeatureSpace(features, device, facts.get("inferred", ()))

@@ -7,7 +7,17 @@ from pathlib import Path
 from charset_normalizer import from_bytes
 
 from fuzzcore.errors import InputError, existing_file
-from fuzzcore.inputs.limits import check_text_size
+
+MOST_TEXT_BYTES = 2**31
+
+
+def check_text_size(path: Path) -> None:
+    if (size := path.stat().st_size) > MOST_TEXT_BYTES:
+        raise InputError(
+            f"{path} has {size / 2**30:,.1f} GiB, and the limit for text is "
+            f"{MOST_TEXT_BYTES // 2**30}.",
+            "Save a part of it, or save the seeds as .npz.",
+        )
 
 
 def read_text(path: str | Path, role: str) -> str:

@@ -5,7 +5,7 @@ import itertools
 from typing import Any
 
 from fuzzcore.errors import InputError, suggest
-from fuzzcore.registry.discovery import Offer, Registry
+from fuzzcore.registry.discovery import PluginEntry, Registry
 from fuzzcore.registry.hooks import KINDS
 from fuzzcore.registry.options import options_of
 
@@ -24,7 +24,7 @@ def catalogue(registry: Registry, name: str | None = None) -> dict[str, Any]:
     return by_kind | {"broken": broken}
 
 
-def _entry(offer: Offer) -> dict[str, Any]:
+def _entry(offer: PluginEntry) -> dict[str, Any]:
     entry = {"name": offer.name, "package": offer.package, "origin": offer.origin}
     if offer.kind == "preset":
         lines = offer.value.read_text(encoding="utf-8-sig").splitlines()

@@ -1,27 +1,51 @@
-"""Finding plugins, and what they offer. A broken one is a warning until it is needed."""
+"""Importing a Python file that the user names by its path."""
 
+import hashlib
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import pluggy
 
-from fuzzcore.errors import FOREIGN_FAULTS, InputError, describe, existing_file, log, suggest
-from fuzzcore.registry.files import import_file
+from fuzzcore.errors import PLUGIN_ERRORS, InputError, describe, existing_file, log, suggest
 from fuzzcore.registry.hooks import KINDS, PROJECT, Hooks
 from fuzzcore.target.calls import WatchedCall
+
+
+def import_file(path: Path) -> ModuleType:
+    """Run `path` as a module. Like a script, it can import the files beside it."""
+    path = path.resolve()
+    # Not the bare stem: a user's `random.py` must not take the place of another module.
+    module = ModuleType(f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    folder = str(path.parent)
+    sys.path.insert(0, folder)
+    try:
+        # From the source each time: cached bytecode misses an edit made within the same second.
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    finally:
+        # For imports inside its functions, but no longer ahead of installed packages.
+        if folder in sys.path:
+            sys.path.remove(folder)
+        if folder not in sys.path:
+            sys.path.append(folder)
+    return module
+
 
 NAME = re.compile(r"\w[\w.-]{0,63}")
 
 
 @dataclass(frozen=True)
-class Offer:
+class PluginEntry:
     """One thing that a plugin offers."""
 
     kind: str
@@ -41,7 +65,7 @@ class Registry:
     """The installed plugins, and `extra` ones: files, or objects that implement hooks."""
 
     def __init__(self, extra: Iterable[object] = ()) -> None:
-        self._offers: list[Offer] = []
+        self._offers: list[PluginEntry] = []
         self._listeners: list[tuple[str, pluggy.PluginManager]] = []
         #: What went wrong, by the origin of each plugin that could not be loaded.
         self.broken: dict[str, str] = {}
@@ -59,10 +83,10 @@ class Registry:
                 files.add(path.resolve())
                 self._add(path.stem, path.name, partial(import_file, path))
 
-    def offers(self, kind: str) -> list[Offer]:
+    def offers(self, kind: str) -> list[PluginEntry]:
         return [offer for offer in self._offers if offer.kind == kind]
 
-    def find(self, kind: str, name: str, prefer: str | None = None) -> Offer:
+    def find(self, kind: str, name: str, prefer: str | None = None) -> PluginEntry:
         """The offer called `name` or `package/name`. In a clash, the package `prefer` wins."""
         offers = self.offers(kind)
         matches = [offer for offer in offers if name in (offer.name, offer.full_name)]
@@ -90,7 +114,7 @@ class Registry:
             with WatchedCall(f"the plugin {origin}"):
                 try:
                     getattr(manager.hook, hook)(**arguments)
-                except FOREIGN_FAULTS as error:
+                except PLUGIN_ERRORS as error:
                     self._listeners.remove((origin, manager))
                     log.warning(
                         f"{hook} of the plugin {origin} raised {describe(error)}\n"
@@ -115,12 +139,12 @@ class Registry:
             if not manager.get_hookcallers(plugin):
                 raise ValueError("it has no function marked with @fuzzcore.hookimpl")
             offers = [
-                Offer(kind, name, package, origin, value)
+                PluginEntry(kind, name, package, origin, value)
                 for kind in KINDS
                 for result in getattr(manager.hook, f"fuzzcore_{kind}s")()
                 for name, value in _checked(kind, result).items()
             ]
-        except FOREIGN_FAULTS as error:
+        except PLUGIN_ERRORS as error:
             self.broken[origin] = describe(error)
             log.warning(f"the plugin {origin} failed to load. {describe(error)}", exc_info=error)
         else:

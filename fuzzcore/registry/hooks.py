@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Protocol
 import pluggy
 
 if TYPE_CHECKING:
-    from fuzzcore.corpus.findings import Finding
+    from fuzzcore.contracts.components import Mutator, Oracle, Scheduler, Tracker
+    from fuzzcore.corpus.schema.findings import Finding
     from fuzzcore.corpus.summary import Summary
-    from fuzzcore.engine.contracts import Mutator, Oracle, Scheduler, Tracker
-    from fuzzcore.inputs.reading import Reader
+    from fuzzcore.inputs.reader import Reader
     from fuzzcore.target.model import Loader
 
 PROJECT = "fuzzcore"

@@ -4,15 +4,19 @@ import contextlib
 import inspect
 import math
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
+from pathlib import PurePath
 from typing import Any, Literal
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from fuzzcore.errors import InputError, suggest
-from fuzzcore.registry.discovery import NAME, Offer, Registry
-from fuzzcore.units import parse_count, parse_number
+from fuzzcore.registry.discovery import NAME, PluginEntry, Registry
+from fuzzcore.util.parsing import parse_count, parse_number
+from fuzzcore.util.paths import without_folders
 
 REQUIRED = inspect.Parameter.empty
 #: The option that stands for a factory's `**keywords`.
@@ -57,10 +61,10 @@ class Option:
 
 
 @dataclass(frozen=True)
-class Choice:
+class ComponentSpec:
     """A component as a campaign names it."""
 
-    offer: Offer
+    offer: PluginEntry
     #: Its name in results: that of the offer, or what `as=` gave.
     name: str
     options: dict[str, Any]
@@ -75,7 +79,7 @@ class Choice:
         return f"{name}:{','.join(f'{key}={text}' for key, text in merged.items())}".rstrip(":")
 
 
-def choose(registry: Registry, kind: str, spec: str, prefer: str | None = None) -> Choice:
+def choose(registry: Registry, kind: str, spec: str, prefer: str | None = None) -> ComponentSpec:
     name, _, rest = (part.strip() for part in spec.partition(":"))
     offer = registry.find(kind, name, prefer)
     texts = _split(rest, kind, name)
@@ -85,10 +89,10 @@ def choose(registry: Registry, kind: str, spec: str, prefer: str | None = None) 
             f"as={instance} is not a name.", "Use up to 64 letters, digits, '_', '-' and '.'."
         )
     options = _parse_all(offer, texts)
-    return Choice(offer, instance, options, offer.full_name + (f":{rest}" if rest else ""))
+    return ComponentSpec(offer, instance, options, offer.full_name + (f":{rest}" if rest else ""))
 
 
-def options_of(offer: Offer) -> dict[str, Option]:
+def options_of(offer: PluginEntry) -> dict[str, Option]:
     """The factory's parameters after `setup`. Without an annotation, the default tells the type."""
     factory = offer.value
     function = factory.__init__ if inspect.isclass(factory) else factory
@@ -132,14 +136,14 @@ def _split(rest: str, kind: str, name: str) -> dict[str, str]:
     return texts
 
 
-def _parse_all(offer: Offer, texts: dict[str, str]) -> dict[str, Any]:
+def _parse_all(offer: PluginEntry, texts: dict[str, str]) -> dict[str, Any]:
     known, who = options_of(offer), f"the {offer.kind} '{offer.name}'"
     see = f"See `fuzzcore plugins {offer.name}`."
     values = {}
     for key, text in texts.items():
         if not (option := known.get(key) or known.get(_ANY_OTHER)):
-            cure = suggest(key, known) if known else "It takes no options."
-            raise InputError(f"{who} has no option '{key}'.", cure)
+            hint = suggest(key, known) if known else "It takes no options."
+            raise InputError(f"{who} has no option '{key}'.", hint)
         try:
             values[option.parameter or key] = option.parse(text)
         except ValueError as error:
@@ -189,3 +193,40 @@ def _as_typed(value: object) -> str:
     if isinstance(value, list | tuple):
         return ":".join(map(_as_typed, value))
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def option_values(choice: ComponentSpec) -> dict[str, Any]:
+    """As JSON. Left out are other objects, and defaults with a path, which differ by machine."""
+    known = [option for option in options_of(choice.offer).values() if option.parameter]
+    defaults = {
+        option.parameter: option.default
+        for option in known
+        if option.default is not REQUIRED and without_folders(text := str(option.default)) == text
+    }
+    values = {}
+    for name, value in (defaults | choice.options).items():
+        with suppress(TypeError):
+            values[str(name).rstrip("_")] = _plain(value)
+    return values
+
+
+def _plain(value: object) -> Any:
+    if isinstance(value, Enum):
+        return _plain(value.value)
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    if isinstance(value, str | PurePath):
+        return _plain_text(str(value))
+    if isinstance(value, list | tuple | set | frozenset):
+        items: Iterable[Any] = map(_plain, value)
+        return list(items) if isinstance(value, list | tuple) else sorted(items, key=str)
+    raise TypeError
+
+
+def _plain_text(text: str) -> Any:
+    """Text may stand for numbers that the component parses itself, or for a file."""
+    with suppress(ValueError):
+        return [parse_number(part) for part in text.split(":")]
+    return without_folders(text)

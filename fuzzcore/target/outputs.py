@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fuzzcore.errors import ModelError
 from fuzzcore.inputs.classes import MOST_CLASSES, Index, as_name
-from fuzzcore.units import shape_text
+from fuzzcore.util.parsing import shape_text
 
 _NOT_YET = "Detectors and segmenters are not yet supported. Fuzz a classifier or a regression."
 _BOXES = re.compile("box|detection", re.IGNORECASE)
@@ -20,14 +20,14 @@ _BOXES_OR_MASKS = re.compile("box|detection|(?<!attention_)(?<!padding_)mask", r
 _LEAST_SHARE = 2.0**-24
 
 
-class Cut(NamedTuple):
+class BinaryThreshold(NamedTuple):
     """How a classifier's single output is read: above `threshold`, it means class 1."""
 
     threshold: float
     is_probability: bool
 
     @classmethod
-    def of(cls, outputs: Tensor, threshold: float | None) -> "Cut":
+    def of(cls, outputs: Tensor, threshold: float | None) -> "BinaryThreshold":
         """By the outputs for the seeds."""
         is_share = not (((outputs < 0) | (outputs > 1)) & outputs.isfinite()).any()
         if threshold is None:
@@ -50,7 +50,7 @@ class Outputs:
     role: str
     #: --output: which of several is meant.
     key: str | None = None
-    cut: Cut | None = None
+    cut: BinaryThreshold | None = None
     #: Whether its single floating-point output is a class number.
     are_whole: bool = False
     #: For answers that are names. New ones join them. None if classes are known by number only.

@@ -57,23 +57,23 @@ def load_weights(module: nn.Module, state: dict[str, Any], path: Path) -> None:
 
 def read_weights(path: Path) -> dict[str, Any]:
     existing_file(path, "weights file")
-    cure = "Save the weights alone: torch.save(model.state_dict(), FILE), or use safetensors."
+    hint = "Save the weights alone: torch.save(model.state_dict(), FILE), or use safetensors."
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
         state = _tensors_only(path)
     except Exception as error:  # torch's own message advises turning the protection off
         raise InputError(
-            f"{path} is damaged, or holds more than plain tensors ({type(error).__name__}).", cure
+            f"{path} is damaged, or holds more than plain tensors ({type(error).__name__}).", hint
         ) from error
     if not isinstance(state, Mapping):
         kind = "pickled object" if isinstance(state, _Inert) else type(state).__name__
-        raise InputError(f"{path} holds a {kind}, not a state dict of plain tensors.", cure)
+        raise InputError(f"{path} holds a {kind}, not a state dict of plain tensors.", hint)
     inner = next(
         (state[key] for key in _WRAPPER_KEYS if isinstance(state.get(key), Mapping)), state
     )
     if any(isinstance(value, _Inert) for value in inner.values()):
-        raise InputError(f"{path} holds more than plain tensors among its weights.", cure)
+        raise InputError(f"{path} holds more than plain tensors among its weights.", hint)
     # torch.compile puts its mark before the keys of whichever part it wraps.
     return {str(key).replace("_orig_mod.", ""): value for key, value in inner.items()}
 

@@ -5,26 +5,36 @@ Each check takes a SPEC, and any settings of `fuzzcore.run`, such as `plugin=`. 
 """
 
 import copy
+import hashlib
+import random
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from fuzzcore.campaign.assembly import generator
-from fuzzcore.campaign.components import Choices
-from fuzzcore.campaign.progress import load_state, state_of
+from fuzzcore.campaign.build import ComponentSpecs, generator
+from fuzzcore.campaign.harness import opening
+from fuzzcore.campaign.model_paths import load_code, stored_settings
+from fuzzcore.campaign.resume import resumed
+from fuzzcore.campaign.run import first_records, new_session, with_preset
 from fuzzcore.campaign.session import Session
-from fuzzcore.campaign.settings import KINDS, Settings, checked
-from fuzzcore.engine.batches import Samples
-from fuzzcore.engine.engine import Engine
-from fuzzcore.engine.feedback import readings_for, show_profile
+from fuzzcore.campaign.settings import KINDS, RunOptions, Settings, checked
+from fuzzcore.campaign.state import load_state, state_of
+from fuzzcore.contracts.batches import Samples
+from fuzzcore.contracts.transformation import Transformation
+from fuzzcore.corpus.storage.lock import create, writing
+from fuzzcore.engine.budget import Limits
+from fuzzcore.engine.coverage import readings_for, show_profile
+from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.engine.guards import GuardedMutator, GuardedTracker
-from fuzzcore.engine.transformation import Transformation
 from fuzzcore.errors import InputError, RunError
-from fuzzcore.testing.rehearsal import rehearsed, require
+from fuzzcore.registry.discovery import Registry
+from fuzzcore_corpora import DIGITS
 
 _ROWS, _DRAWS = 64, 500
 
@@ -33,7 +43,7 @@ _ROWS, _DRAWS = 64, 500
 def _trying(key: str, spec: str, settings: Mapping[str, Any]) -> Iterator[Session]:
     beside = checked(Settings, settings).get(key, [])
     try:
-        with rehearsed({**settings, key: [spec, *beside]}) as session:
+        with checked_campaign({**settings, key: [spec, *beside]}) as session:
             offer = session.registry.find(KINDS[key], spec.partition(":")[0])
             require(offer.value.__doc__, "it has no docstring, which `fuzzcore plugins` shows.")
             yield session
@@ -60,9 +70,9 @@ def check_mutator(spec: str, **settings: Any) -> None:
 def check_oracle(spec: str, **settings: Any) -> None:
     """It repeats and resumes, judges each row by itself, and keeps to its `conditions`."""
     with _trying("oracle", spec, {"mutator": "sphere", **settings}) as session:
-        examiner, samples = session.engine.examiner, _mutants(session.engine)
-        oracle, rows = examiner.oracles[0], torch.arange(len(samples)).flip(0)[::2]
-        trial = examiner.examine(samples)[0]
+        evaluator, samples = session.engine.evaluator, _mutants(session.engine)
+        oracle, rows = evaluator.oracles[0], torch.arange(len(samples)).flip(0)[::2]
+        trial = evaluator.examine(samples)[0]
         whole, part = oracle.judge(trial), oracle.judge(trial.take(rows.to(trial.seed_ids.device)))
         for name in ("failed", "abstained"):
             require(
@@ -82,9 +92,9 @@ def check_tracker(spec: str, **settings: Any) -> None:
     """It repeats and resumes, its coverage only grows, and a merge loses and doubles nothing."""
     with _trying("coverage", spec, settings) as session:
         engine = session.engine
-        tracker, target = engine.feedback.trackers[0], engine.examiner.target
+        tracker, target = engine.feedback.trackers[0], engine.evaluator.target
         before = tracker.coverage()
-        trial = engine.examiner.examine(_mutants(engine), readings_for([tracker]))[0]
+        trial = engine.evaluator.examine(_mutants(engine), readings_for([tracker]))[0]
         trial = replace(trial, goals=torch.full_like(trial.seed_ids, -1))
         rows = torch.arange(len(trial), device=engine.setup.device)
         tracker.update(replace(trial, parent=trial.take(rows.roll(1))))
@@ -92,7 +102,7 @@ def check_tracker(spec: str, **settings: Any) -> None:
         require((covered or 0) >= (before["covered"] or 0), "its coverage fell.")
         require(total is None or (covered or 0) <= total, "it covers more than its total.")
         if tracker.merges:
-            choices = Choices.of(session.registry, Settings(coverage=[spec]), {})
+            choices = ComponentSpecs.of(session.registry, Settings(coverage=[spec]), {})
             (other,), state = choices.make(GuardedTracker, engine.setup), state_of(tracker)
             show_profile(target, [other], engine.setup.seeds)
             for _ in range(2):
@@ -158,3 +168,88 @@ def _check_range(transformation: Transformation, parameters: torch.Tensor) -> No
             f"`{method}` gives an amount outside {low:g} to {high:g}, so findings would lie "
             "outside the claim.",
         )
+
+
+_DEFAULTS = {
+    **{"model": str(DIGITS / "lenet.onnx"), "seeds": str(DIGITS / "seeds.npz"), "max_seeds": 20},
+    **{"radius": 6, "rng": 1, "samples": 200},
+}
+_STEP_ROWS = 50
+
+
+def require(condition: object, fault: str) -> None:
+    __tracebackhide__ = True  # for pytest
+    if not condition:
+        raise AssertionError(fault)
+
+
+@contextmanager
+def checked_campaign(settings: Mapping[str, Any]) -> Iterator[Session]:
+    """A campaign that has passed what every component must, and is still open."""
+    given = checked(Settings, _DEFAULTS | dict(settings))
+    samples = given.pop("samples")
+    with tempfile.TemporaryDirectory() as scratch, _own_chance():
+        corpus = Path(scratch, "corpus")
+        with _started(given, corpus) as session:
+            first = _advance(session, samples)
+        with _started(given, corpus) as session:
+            require(
+                _advance(session, samples) == first,
+                "two runs with one --rng differ. Take all randomness from the generator that you "
+                "are given, and keep no state outside the instance.",
+            )
+            create(corpus, first_records(session))
+            second = _advance(session, samples)
+            with _resumed(session, given, corpus) as again:
+                require(
+                    _advance(again, samples) == second,
+                    "a resumed run differs from one that was not stopped. Return all that changes "
+                    "from `state_dict`, and take it back in `load_state_dict`.",
+                )
+            yield session
+
+
+@contextmanager
+def _own_chance() -> Iterator[None]:
+    """A component that draws from a global generator must not change the caller's."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+@contextmanager
+def _started(given: Mapping[str, Any], corpus: Path) -> Iterator[Session]:
+    registry = Registry(given.get("plugin", ()))
+    settings, choices = with_preset(registry, given)
+    with opening(registry, settings) as opened:
+        yield new_session(opened, choices, {}, corpus)
+
+
+@contextmanager
+def _resumed(session: Session, given: Mapping[str, Any], corpus: Path) -> Iterator[Session]:
+    again = {key: given[key] for key in given.keys() & RunOptions.model_fields.keys()}
+    settings = Settings(**stored_settings(session.header) | again)
+    code = load_code(session.header, settings, ())
+    with writing(corpus) as store, resumed(store, settings, code, True) as revived:
+        yield revived
+
+
+def _advance(session: Session, samples: int) -> object:
+    """In several steps. Returns all that may tell two runs apart."""
+    engine, seen = session.engine, hashlib.sha256()
+
+    def note(_: object, inputs: tuple[torch.Tensor]) -> None:
+        seen.update(inputs[0].detach().cpu().float().contiguous().numpy().tobytes())
+
+    with engine.evaluator.target.module.register_forward_pre_hook(note):
+        for start in range(0, samples, _STEP_ROWS):
+            engine.limits = Limits(min(_STEP_ROWS, samples - start)).after(engine.spent())
+            session.fuzz(lambda: False, lambda: 0.0)
+    found = sorted((entry.key, entry.checksum) for entry in engine.findings.entries())
+    tally = engine.past + engine.tally
+    verdicts = tally.failures.tolist(), tally.abstained.tolist()
+    return seen.digest(), found, verdicts, engine.feedback.coverage(), len(engine.pool)

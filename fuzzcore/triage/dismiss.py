@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from fuzzcore.corpus import folder
-from fuzzcore.corpus.access import snapshot
-from fuzzcore.corpus.contents import Contents
-from fuzzcore.corpus.schema import DISMISSALS, SUMMARY
+from fuzzcore.corpus.schema.header import DISMISSALS, SUMMARY
+from fuzzcore.corpus.state import CorpusState
+from fuzzcore.corpus.storage.access import snapshot
+from fuzzcore.corpus.storage.lock import writing
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError
 
@@ -19,9 +19,12 @@ def dismiss(
     """`findings` are ids. They stay in the corpus, and fail no gate. Returns the totals."""
     path = Path(corpus).expanduser()
     ids = {each.strip().lower() for each in ([findings] if isinstance(findings, str) else findings)}
-    with folder.writing(path) as store:
+    with writing(path) as store:
         with snapshot(path) as records:
-            contents, summary = Contents.read(records), records.read(SUMMARY, Summary.from_record)
+            contents, summary = (
+                CorpusState.read(records),
+                records.read(SUMMARY, Summary.from_record),
+            )
         named = [entry for entry in (*contents.entries, *contents.retired) if entry.id in ids]
         if unknown := sorted(ids - {entry.id for entry in named}):
             raise InputError(

@@ -10,16 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fuzzcore.corpus.dismissals import Dismissals
-from fuzzcore.corpus.doubts import label_only, shortfalls
-from fuzzcore.corpus.findings import NONFINITE, Entry
-from fuzzcore.corpus.listing import listing
-from fuzzcore.corpus.reader import Corpus
-from fuzzcore.corpus.schema import EXCEPTION, Header
-from fuzzcore.corpus.seeds import SeedTable
+from fuzzcore.corpus.reader import Corpus, listing
+from fuzzcore.corpus.schema.counters import SeedFlags
+from fuzzcore.corpus.schema.findings import NONFINITE, Dismissals, FindingRecord
+from fuzzcore.corpus.schema.header import EXCEPTION, Header
+from fuzzcore.corpus.schema.seeds import SeedTable
 from fuzzcore.corpus.summary import Summary
-from fuzzcore.corpus.tally import Marks
-from fuzzcore.triage.likeness import differences
+from fuzzcore.corpus.unresolved import label_only, shortfalls
+from fuzzcore.triage.comparability import differences
 
 #: The chance that the two tests on broken seeds find a model worse although nothing differs.
 _FALSE_ALARMS = 0.01
@@ -42,8 +40,8 @@ class Side:
     header: Header
     summary: Summary
     table: SeedTable
-    marks: Marks
-    entries: list[Entry]
+    marks: SeedFlags
+    entries: list[FindingRecord]
     dismissals: Dismissals
     #: Each seed's digest, and the reverse. A seed is known by its content, so its row may differ.
     digests: list[bytes]
@@ -60,7 +58,7 @@ class Side:
     def rows(self, seeds: Sequence[bytes]) -> list[int]:
         return [self.seeds[seed] for seed in seeds]
 
-    def has_dismissed(self, entry: Entry, seed: bytes) -> bool:
+    def has_dismissed(self, entry: FindingRecord, seed: bytes) -> bool:
         """`entry` may be another campaign's."""
         is_possible = self.dismissals.judged and seed in self.seeds
         return bool(is_possible) and replace(entry, seed=self.seeds[seed]) in self.dismissals

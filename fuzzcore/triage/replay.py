@@ -6,22 +6,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any
+from xml.etree import ElementTree
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fuzzcore.campaign.groups import REPLAY
+from fuzzcore.campaign.flag_groups import REPLAY
+from fuzzcore.campaign.loading import model_name
 from fuzzcore.campaign.settings import only
-from fuzzcore.campaign.sources import model_name
-from fuzzcore.corpus.access import snapshot
-from fuzzcore.corpus.contents import Contents
-from fuzzcore.corpus.findings import Entry
+from fuzzcore.corpus.schema.findings import FindingRecord
+from fuzzcore.corpus.state import CorpusState
+from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.engine.results import Results
-from fuzzcore.errors import log
-from fuzzcore.files import writing_to
-from fuzzcore.inputs.gather import Progress, silently
-from fuzzcore.result import Result
+from fuzzcore.errors import escape_controls, log
 from fuzzcore.triage.rig import Rig, code_without_search, rigged
+from fuzzcore.util.files import atomic_write, require_replaceable, with_checksum, writing_to
+from fuzzcore.util.progress import Progress, no_progress
+from fuzzcore.util.result import Result
 
 _NOTE = (
     "These examples lie close to the old model's boundary, so almost any other model gets many "
@@ -46,12 +47,12 @@ class Replay(Result):
     results: list[dict[str, Any]] = field(repr=False)
 
 
-def replay(corpus: Path, flags: Mapping[str, Any], progress: Progress = silently) -> Replay:
+def replay(corpus: Path, flags: Mapping[str, Any], progress: Progress = no_progress) -> Replay:
     given = only("replay", REPLAY, flags) | {"new_model": True}
     with SpooledTemporaryFile(_EXAMPLE_BYTES_IN_MEMORY) as examples:
         # The examples are copied, since a snapshot keeps a running campaign from reusing its pages.
         with snapshot(corpus) as records, writing_to("a temporary file"):
-            contents = Contents.read(records)
+            contents = CorpusState.read(records)
             # What an earlier model got wrong must not come back either.
             listed = [*contents.entries, *contents.retired]
             entries = [entry for entry in listed if entry not in contents.dismissals]
@@ -93,13 +94,13 @@ def _status(symptoms: Mapping[int, str | None], key: int) -> str:
     return "not_reproduced" if symptoms[key] is None else "still_failing"
 
 
-def _may_expect(entry: Entry, contents: Contents) -> bool:
+def _may_expect(entry: FindingRecord, contents: CorpusState) -> bool:
     """Whether its mutator may have changed the right answer."""
     is_class = contents.header.settings["task"] == "classification"
     return contents.is_relabelled(entry) or (entry.region == "transform" and not is_class)
 
 
-def _warn_of_wrong_seeds(rig: Rig, entries: Sequence[Entry]) -> None:
+def _warn_of_wrong_seeds(rig: Rig, entries: Sequence[FindingRecord]) -> None:
     ids = sorted({entry.seed for entry in entries})
     if rig.setup.task == "classification":
         wrong = int((rig.seeds.scores[ids].argmax(1) != rig.seeds.labels[ids]).sum())
@@ -111,8 +112,8 @@ def _warn_of_wrong_seeds(rig: Rig, entries: Sequence[Entry]) -> None:
 
 
 def _judged(
-    rig: Rig, entries: Sequence[Entry], examples: IO[bytes], contents: Contents
-) -> Iterator[tuple[Entry, str | None]]:
+    rig: Rig, entries: Sequence[FindingRecord], examples: IO[bytes], contents: CorpusState
+) -> Iterator[tuple[FindingRecord, str | None]]:
     """`examples` has the bytes of each one's, in order."""
     like, seed_scores = contents.seeds[0], rig.seeds.scores.cpu().numpy()
     for mutator, own in itertools.groupby(entries, lambda entry: entry.mutator):
@@ -134,7 +135,7 @@ def _failure(rig: Rig, results: Results, row: int) -> str | None:
 
 
 def _doubt(
-    rig: Rig, entry: Entry, results: Results, row: int, seed_scores: NDArray[np.float32]
+    rig: Rig, entry: FindingRecord, results: Results, row: int, seed_scores: NDArray[np.float32]
 ) -> str | None:
     """Why an example that fails no oracle is still no evidence of a fix."""
     scores, is_class = results.scores[row], rig.setup.task == "classification"
@@ -154,3 +155,41 @@ def _doubt(
         if first - second <= _LEAST_LEAD * abs(first):
             return "two classes tie"
     return None
+
+
+_START = b'<?xml version="1.0" encoding="utf-8"?>\n<testsuites name="fuzzcore"'
+_KIND = "JUnit file of fuzzcore's"
+
+
+def replay_into(
+    file: Path | None, corpus: Path, flags: Mapping[str, Any], progress: Progress = no_progress
+) -> Replay:
+    if file:
+        require_replaceable(file, _START, _KIND)
+    result = replay(corpus, flags, progress)
+    if file:
+        require_replaceable(file, _START, _KIND)  # again, since a replay may take long
+        _write(result, file)
+    return result
+
+
+def _write(replay: Replay, path: Path) -> None:
+    counts = {
+        "tests": str(len(replay.results)),
+        "failures": str(replay.still_failing),
+        "errors": "0",
+        "skipped": str(replay.dismissed),
+    }
+    root, name = ElementTree.Element("testsuites", {"name": "fuzzcore"} | counts), replay.model
+    suite = ElementTree.SubElement(root, "testsuite", counts, name=escape_controls(name))
+    for result in replay.results:
+        seed = escape_controls(f"seed {result['seed_name']}")
+        case = ElementTree.SubElement(suite, "testcase", classname=seed, name=result["id"])
+        if result["status"] == "dismissed":
+            ElementTree.SubElement(case, "skipped", message="dismissed")
+        elif result["status"] == "still_failing":
+            ElementTree.SubElement(case, "failure", message=escape_controls(result["symptom"]))
+    ElementTree.indent(root)
+    markup = _START.splitlines(True)[0] + ElementTree.tostring(root, "unicode").encode() + b"\n"
+    with atomic_write(path) as file:
+        file.write(with_checksum(markup))

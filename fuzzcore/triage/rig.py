@@ -11,34 +11,33 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.campaign import health
-from fuzzcore.campaign.code import Code, asking_for_code, load_code, settings_for
 from fuzzcore.campaign.declarations import require_unchanged
 from fuzzcore.campaign.first_run import first_run
-from fuzzcore.campaign.meeting import meet
+from fuzzcore.campaign.harness import running
+from fuzzcore.campaign.model_paths import Code, asking_for_code, load_code, settings_for
+from fuzzcore.campaign.preflight.extra_models import meet
+from fuzzcore.campaign.preflight.labels import require_several_classes
+from fuzzcore.campaign.preflight.model import score_seeds
 from fuzzcore.campaign.revival import ball_and_seeds, prepared_from
-from fuzzcore.campaign.running import running
 from fuzzcore.campaign.settings import Settings
-from fuzzcore.campaign.wiring import require_several_classes
-from fuzzcore.corpus.contents import Contents
-from fuzzcore.corpus.findings import Entry
-from fuzzcore.corpus.schema import Header
-from fuzzcore.corpus.seeds import same_scores
-from fuzzcore.engine.batches import Samples
-from fuzzcore.engine.evidence import Judge
-from fuzzcore.engine.examiner import Examiner, classes_of
+from fuzzcore.contracts.batches import Samples
+from fuzzcore.contracts.setup import Setup
+from fuzzcore.corpus.schema.findings import FindingRecord
+from fuzzcore.corpus.schema.header import Header
+from fuzzcore.corpus.schema.seeds import same_scores
+from fuzzcore.corpus.state import CorpusState
+from fuzzcore.engine.crashes import CrashIsolator
+from fuzzcore.engine.evaluator import Evaluator, Judge, classes_of
 from fuzzcore.engine.guards import GuardedMutator
-from fuzzcore.engine.isolation import Isolator
 from fuzzcore.engine.results import Results
-from fuzzcore.engine.setup import Setup
 from fuzzcore.errors import InputError, ModelError, Unavailable
 from fuzzcore.inputs.seeds import Seeds, expand
 from fuzzcore.inputs.space import Space
-from fuzzcore.target.anatomy import Anatomy
-from fuzzcore.target.insight import Insight
-from fuzzcore.target.machine import choose_device
+from fuzzcore.target.executor import Executor
+from fuzzcore.target.layer_discovery import ModelInfo
+from fuzzcore.target.layers import LayerMap
 from fuzzcore.target.model import definition_digest
-from fuzzcore.target.target import Target
+from fuzzcore.target.torch_state import choose_device
 
 
 @dataclass(frozen=True)
@@ -48,19 +47,19 @@ class Rig:
     #: With this model's, for the seeds that were asked for.
     seeds: Seeds
     code: Code
-    examiner: Examiner
-    isolator: Isolator
+    evaluator: Evaluator
+    isolator: CrashIsolator
     mutators: Mapping[str, GuardedMutator]
     #: Whether it has the campaign's weights, and answers for those seeds as it did then.
     is_same: bool
 
     @property
-    def target(self) -> Target:
-        return self.examiner.target
+    def target(self) -> Executor:
+        return self.evaluator.target
 
     @property
     def judges(self) -> list[Judge]:
-        return [*self.examiner.oracles, self.isolator]
+        return [*self.evaluator.oracles, self.isolator]
 
     def has_gradients(self) -> bool:
         with suppress(Unavailable):
@@ -71,7 +70,9 @@ class Rig:
                 return True
         return False
 
-    def samples(self, entries: Sequence[Entry], examples: Sequence[NDArray[Any]]) -> Samples:
+    def samples(
+        self, entries: Sequence[FindingRecord], examples: Sequence[NDArray[Any]]
+    ) -> Samples:
         """Of findings in one region. Only the notes of a mutator that is here are kept."""
         columns: list[Any] = [np.stack(examples)]
         columns += ([getattr(e, name) for e in entries] for name in ("seed", "distance"))
@@ -84,29 +85,33 @@ class Rig:
 
     def judge(self, samples: Samples, mutator: str) -> tuple[Results, Tensor]:
         """With one more oracle, for a model that raises; and `[rows, models, outputs]` scores."""
-        device, models = self.setup.device, 1 + len(self.target.rivals)
+        device, models = self.setup.device, 1 + len(self.target.against_models)
         samples = replace(samples, mutant_rows=torch.arange(len(samples), device=device))
         if mutator in self.mutators:
             samples = self.mutators[mutator].expected(samples)
-        scores = torch.full((len(samples), models, self.examiner.outputs), torch.nan, device=device)
+        scores = torch.full(
+            (len(samples), models, self.evaluator.outputs), torch.nan, device=device
+        )
         parts, rows = [], []
         for part, trial, results in self.isolator.examine(samples):
             if trial is not None:
                 scores[part.mutant_rows, 0] = trial.scores
-                if self.target.rivals:
+                if self.target.against_models:
                     scores[part.mutant_rows, 1:] = trial.against
-            parts.append(results.widened(len(self.judges), self.examiner.outputs))
+            parts.append(results.widened(len(self.judges), self.evaluator.outputs))
             rows += part.mutant_rows.tolist()
         if len(rows) < len(samples):
-            cause = self.isolator.excuse.cause if self.isolator.excuse else "the model raised."
+            cause = (
+                self.isolator.last_error.cause if self.isolator.last_error else "the model raised."
+            )
             raise ModelError(cause, "It does so only at times. Try again when it is steady.")
         return Results.joined(parts, np.argsort(rows)), scores
 
     def judge_firmly(self, samples: Samples, mutator: str) -> Results:
         """Each row alone, where a campaign would confirm it so."""
-        models = self.target, *self.target.rivals
-        is_touchy = self.target.rivals or self.target.is_touchy
-        if not is_touchy or all(model.repeatable for model in models):
+        models = self.target, *self.target.against_models
+        batch_sensitive = self.target.against_models or self.target.batch_sensitive
+        if not batch_sensitive or all(model.repeatable for model in models):
             return self.judge(samples, mutator)[0]
         rows = np.arange(len(samples))
         return Results.joined(
@@ -134,10 +139,10 @@ def code_without_search(
 
 @contextmanager
 def rigged(
-    contents: Contents,
+    contents: CorpusState,
     settings: Settings,
     code: Code,
-    entries: Sequence[Entry],
+    entries: Sequence[FindingRecord],
     has_mutators: bool,
 ) -> Iterator[Rig]:
     """The seeds of `entries` are run, and enough others to refuse a model with one answer."""
@@ -147,30 +152,30 @@ def rigged(
     is_known = has_weights and definition_digest(code.model) == header.definition_digest
     with running(code.model, ball.space.shape, device, settings, code.others) as target:
         if is_known:
-            target.recall(header.habits)
+            target.recall(header.habits | header.task.state)
         target.is_unsteady = has_weights and header.habits["is_unsteady"]
         some = first_run(target, prepared_from(contents, ids), ball.space, settings, device)
         _require_several_answers(contents, target, some, stored, ball.space)
         seeds = _with_answers(stored, some, torch.from_numpy(ids).to(device), target)
-        anatomy = Anatomy.from_facts(header.anatomy) if header.anatomy and is_known else None
-        insight = Insight(target, some, settings.layers if is_known else None, anatomy)
+        anatomy = LayerMap.from_facts(header.anatomy) if header.anatomy and is_known else None
+        insight = ModelInfo(target, some, settings.layers if is_known else None, anatomy)
         outputs, others = seeds.scores.shape[1], meet(target, code.others, some, ball.space)
         setup = Setup(ball, stored, outputs, device, insight, *others)
         setup.peers.regions = frozenset(s.region for s in header.components.mutators.values())
         setup.peers.make_mutator = lambda spec: code.choices.make_part(setup, spec)
         mutators = code.choices.make(GuardedMutator, setup) if has_mutators else []
-        examiner = Examiner(target, code.choices.make_oracles(setup), outputs)
-        require_unchanged(header, code.choices, mutators, examiner.oracles)
+        evaluator = Evaluator(target, code.choices.make_oracles(setup), outputs)
+        require_unchanged(header, code.choices, mutators, evaluator.oracles)
         is_same = has_weights and seeds.scores.shape == stored.scores.shape
         is_same = is_same and (
             header.habits["is_unsteady"]
             or bool(same_scores(seeds.scores.cpu().numpy(), contents.table.scores).all())
         )
         by_name = {mutator.name: mutator for mutator in mutators}
-        yield Rig(setup, seeds, code, examiner, Isolator(examiner), by_name, is_same)
+        yield Rig(setup, seeds, code, evaluator, CrashIsolator(evaluator), by_name, is_same)
 
 
-def _seeds_to_run(contents: Contents, entries: Sequence[Entry]) -> NDArray[np.int64]:
+def _seeds_to_run(contents: CorpusState, entries: Sequence[FindingRecord]) -> NDArray[np.int64]:
     """Those of `entries` and, if they are not of two classes, one more of each of two."""
     table, ids = contents.table, np.unique([entry.seed for entry in entries]).astype(np.int64)
     usable = np.flatnonzero(table.usable)
@@ -183,7 +188,7 @@ def _seeds_to_run(contents: Contents, entries: Sequence[Entry]) -> NDArray[np.in
 
 
 def _require_several_answers(
-    contents: Contents, target: Target, some: Seeds, stored: Seeds, space: Space
+    contents: CorpusState, target: Executor, some: Seeds, stored: Seeds, space: Space
 ) -> None:
     """All seeds are run only if `some` get no two classes, or no finite answer."""
     table, has_classes = contents.table, stored.task == "classification"
@@ -196,7 +201,7 @@ def _require_several_answers(
     if (answers(some.scores).unique() >= 0).sum() >= needed:
         return
     whole = torch.from_numpy(table.whole).to(stored.compact.device)
-    given = answers(health.score_seeds(target, stored.compact[whole], space))
+    given = answers(score_seeds(target, stored.compact[whole], space))
     if (given < 0).all():
         raise InputError(
             "the model returns NaN or infinity for every seed.",
@@ -206,14 +211,14 @@ def _require_several_answers(
         require_several_classes(given, stored.labels[whole])
 
 
-def another_model(contents: Contents) -> InputError:
+def another_model(contents: CorpusState) -> InputError:
     return InputError(
         f"the model is not the one that this corpus tests ({contents.header.model}).",
         "Name that with --model, or first move on with `fuzzcore resume --new-model`.",
     )
 
 
-def _with_answers(stored: Seeds, some: Seeds, ids: Tensor, target: Target) -> Seeds:
+def _with_answers(stored: Seeds, some: Seeds, ids: Tensor, target: Executor) -> Seeds:
     more = some.scores.shape[1] - stored.scores.shape[1]
     if more and not target.gives_labels:
         raise InputError(

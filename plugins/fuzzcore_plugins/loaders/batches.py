@@ -56,8 +56,8 @@ def tensors_in(output: object) -> list[Tensor]:
 def agree(one: Tensor, other: Tensor) -> bool:
     if one.shape != other.shape:
         return False
-    allowance = 1e-4 * max(1, other.float().nan_to_num(0, 0, 0).abs().max().item())
-    return torch.allclose(one.float(), other.float(), rtol=1e-3, atol=allowance, equal_nan=True)
+    queries_left = 1e-4 * max(1, other.float().nan_to_num(0, 0, 0).abs().max().item())
+    return torch.allclose(one.float(), other.float(), rtol=1e-3, atol=queries_left, equal_nan=True)
 
 
 def examples(rows: int, shape: Sequence[int]) -> Tensor:

@@ -30,8 +30,8 @@ _OTHERS = {
 }
 
 
-def _refusal(path: Path, cause: str, cure: str) -> fuzzcore.InputError:
-    return fuzzcore.InputError(f"{path} {cause}.", cure.replace("{path}", str(path)))
+def _refusal(path: Path, cause: str, hint: str) -> fuzzcore.InputError:
+    return fuzzcore.InputError(f"{path} {cause}.", hint.replace("{path}", str(path)))
 
 
 class TorchFile(fuzzcore.Loader):

@@ -47,8 +47,8 @@ def _create(timm: Any, source: str, **options: Any) -> Any:
         name = f"hf-hub:{name}"
     elif not timm.is_model(name):
         close = ", ".join(timm.list_models(f"{name[:6]}*")[:8])
-        cure = f"It has {close}." if close else "See timm.list_models()."
-        raise fuzzcore.InputError(f"timm has no model '{name}'.", cure)
+        hint = f"It has {close}." if close else "See timm.list_models()."
+        raise fuzzcore.InputError(f"timm has no model '{name}'.", hint)
     return timm.create_model(name, **options)
 
 

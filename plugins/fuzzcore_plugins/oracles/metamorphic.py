@@ -53,11 +53,11 @@ class Metamorphic(fuzzcore.Oracle):
         self._excess = Excess(setup, 1.0 if self._softmax else None)
 
     def _by_error(self, factor: float) -> Tensor:
-        seeds, cure = self._setup.seeds, "Write --oracle metamorphic:tolerance=T"
+        seeds, hint = self._setup.seeds, "Write --oracle metamorphic:tolerance=T"
         if self._setup.task == "classification":
             raise ValueError(
                 "its rule on the mean squared error is for regression. "
-                f"{cure} to limit the change in a classifier's scores."
+                f"{hint} to limit the change in a classifier's scores."
             )
         squares = (seeds.scores.double() - seeds.labels).square()[seeds.scores.isfinite().all(1)]
         errors = squares.mean(0)
@@ -68,7 +68,7 @@ class Metamorphic(fuzzcore.Oracle):
             )
             raise ValueError(
                 f"{reason}, so there is no usual error to go by. "
-                f"{cure}, with how far an output may move."
+                f"{hint}, with how far an output may move."
             )
         limits = (factor * errors).sqrt().float()
         shown = ", ".join(f"{limit:.3g}" for limit in limits[:4].tolist()) + ", ..." * (

@@ -23,13 +23,13 @@ _CHUNK = 2**24
 
 
 @contextmanager
-def _reading(path: Path, cure: str) -> Iterator[None]:
+def _reading(path: Path, hint: str) -> Iterator[None]:
     try:
         yield
     except fuzzcore.InputError:
         raise
     except Exception as error:  # zipfile, zlib and NumPy each have their own
-        raise fuzzcore.InputError(f"cannot read {path}: {str(error).rstrip('.')}.", cure) from error
+        raise fuzzcore.InputError(f"cannot read {path}: {str(error).rstrip('.')}.", hint) from error
 
 
 def _array(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -27,5 +27,5 @@ def labels_in(table: Table, columns: Sequence[int], others: Sequence[int] = ()) 
     distinct = set(texts)
     if len(columns) == 1 and 2 * sum(map(_is_meant_as_number, distinct)) <= len(distinct):
         return np.array(texts)
-    mark, cure = table.mark([*columns, *others]), "Give all labels as numbers, or all as names."
-    return np.stack([table.numbers(column, mark, cure) for column in columns], 1)
+    mark, hint = table.mark([*columns, *others]), "Give all labels as numbers, or all as names."
+    return np.stack([table.numbers(column, mark, hint) for column in columns], 1)

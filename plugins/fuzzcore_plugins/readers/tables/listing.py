@@ -45,8 +45,8 @@ class _Files:
         if len(fits) == 1:
             return self._folder / fits[0]
         what = f"which fits both {fits[0]} and {fits[1]}" if fits else "which is no file"
-        cure = f"Write each image's path from {self._folder.resolve()}, the table's folder."
-        raise self._table.fault(self._column, row, what, cure)
+        hint = f"Write each image's path from {self._folder.resolve()}, the table's folder."
+        raise self._table.fault(self._column, row, what, hint)
 
     @cached_property
     def _by_ending(self) -> dict[str, list[str]]:

@@ -152,6 +152,6 @@ def _categories(table: Table, column: int, feature: fuzzcore.Feature, mark: Mark
     codes = {cell: code for cell, code in known.items() if code is not None}
     if odd := sorted(known.keys() - codes.keys(), key=lambda cell: (is_number(cell), cell)):
         values = ", ".join(feature.values[:20])
-        cure = f"Give the whole column as its `values` in --features, or as numbers: {values}."
-        raise table.fault(column, cells.index(odd[0]), "which is no category", cure)
+        hint = f"Give the whole column as its `values` in --features, or as numbers: {values}."
+        raise table.fault(column, cells.index(odd[0]), "which is no category", hint)
     return [codes[cell] for cell in cells]

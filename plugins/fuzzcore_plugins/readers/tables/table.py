@@ -92,23 +92,23 @@ class Table:
             )
         return proven.pop() if proven else "."
 
-    def numbers(self, column: int, mark: Mark, cure: str) -> NDArray[np.float64]:
+    def numbers(self, column: int, mark: Mark, hint: str) -> NDArray[np.float64]:
         cells = self.cells[column]
         if isinstance(cells, np.ndarray):
             return cells.astype(np.float64)
         known = {cell: parse(cell, mark) for cell in dict.fromkeys(cells)}
         for cell, value in known.items():
             if value is None:
-                raise self.fault(column, cells.index(cell), "which is no number", cure)
+                raise self.fault(column, cells.index(cell), "which is no number", hint)
             if abs(value) > float(np.finfo(np.float32).max):
                 scale = "Scale that column, and undo that inside the model."
                 raise self.fault(column, cells.index(cell), "which float32 cannot hold", scale)
         return np.array([known[cell] for cell in cells], np.float64)
 
-    def fault(self, column: int, row: int, what: str, cure: str) -> fuzzcore.InputError:
+    def fault(self, column: int, row: int, what: str, hint: str) -> fuzzcore.InputError:
         cell = self.texts(column)[row]
         found = f"'{cell[:80]}', {what}" if cell else "nothing"
         return fuzzcore.InputError(
             f"line {self.lines[row]} of {self.path} has {found}, in column {self.name(column)}.",
-            cure if cell else "Fill in the value, or remove the row.",
+            hint if cell else "Fill in the value, or remove the row.",
         )

@@ -1,0 +1,1 @@
+"""What each stored record holds, and the migrations between formats."""

@@ -1,1 +1,0 @@
-"""How visible a change is. Only LPIPS needs torch."""

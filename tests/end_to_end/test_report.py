@@ -1,0 +1,193 @@
+"""The report in a real browser, and names that must stay text wherever they go."""
+
+import csv
+import os
+import pty
+import shlex
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from PIL import Image
+from playwright.sync_api import sync_playwright
+
+import fuzzcore
+from fuzzcore.report.html import gallery
+from support import LENET, RUN, SEEDS, digits, findings_of, process
+
+FEW = {"corpus": "c", "preset": "mul2", "samples": 500, "rng": 1}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = "chromium", "chromium-browser", "google-chrome"
+    if not (program := next(filter(None, map(shutil.which, names)), None)):
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+
+
+@pytest.fixture
+def look(browser):
+    """Opens a corpus's report. It must neither complain, nor ask for anything, nor overflow."""
+    trouble, context = [], browser.new_context(offline=True)
+
+    def opened(corpus="c"):
+        fuzzcore.write_report(corpus, "r.html")
+        page, address = context.new_page(), Path("r.html").resolve().as_uri()
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda what: trouble.append(what))
+        own = address, "data:"
+        page.on("request", lambda request: request.url.startswith(own) or trouble.append(request))
+        page.goto(address)
+        for width in (360, 1280):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") == width
+        return page
+
+    yield opened
+    context.close()
+    assert trouble == []
+
+
+def shown(page):
+    return page.locator("article code").all_text_contents()
+
+
+def test_filters_and_sorting(look):
+    flags = {"mutator": ["sphere", "rotate"], "coverage": "nc", "samples": 3000, "radius": 9}
+    summary = fuzzcore.run(LENET, SEEDS, **FEW | flags)
+    found = sorted(fuzzcore.open("c").findings(), key=lambda finding: finding.distance)
+    page = look()
+    assert page.text_content("h1").startswith(f"{summary.seeds_broken} of {summary.seeds} seeds")
+    assert f"{summary.failure_rate['low']:.1%} to" in page.text_content("#rate")
+    assert "relu2" in page.text_content("#coverage")
+    assert shown(page) == [f.id for f in found[:24]]
+    assert page.locator("img").first.evaluate("i => i.decode().then(() => i.naturalWidth)") == 28
+    page.click("#more")
+    assert len(shown(page)) == 72
+    page.select_option("#mutator", "rotate")
+    assert shown(page) == [f.id for f in found if f.mutator == "rotate"][:24] != []
+    page.select_option("#order", "-1")
+    cell = page.locator('.heat [data-kind="1 → 8"]')
+    assert [1, 8, int(cell.text_content())] in summary.confusion
+    cell.click()
+    own = [f for f in found if (f.label, f.predicted) == (1, 8)]
+    by_id = {f.id: f.distance for f in own}
+    assert [by_id[each] for each in shown(page)] == [f.distance for f in own[::-1][:24]] != []
+
+
+def test_its_command_repeats_the_run(look, cli):
+    x, y = digits()
+    np.savez("big.npz", x=x.repeat(2, 1).repeat(2, 2), answers=y)
+    flags = "--size 28 --label answers --max-seeds 60 --mean 0.01 --radius 2 --queries 3000"
+    cli("run", shutil.copy(LENET, "."), Path("big.npz").resolve(), "-o", "c", *flags.split())
+    assert cli(*shlex.split(look().text_content("pre"))[1:]).code == 0
+    assert findings_of("again") == findings_of("c") != []
+
+
+def test_many_classes_and_findings_are_cut_and_it_says_so(look, monkeypatch):
+    monkeypatch.setattr(gallery, "_MOST_BYTES", 500_000)
+    x = np.random.default_rng(0).integers(0, 256, (30, 3, 80, 80), np.uint8)
+    summary = fuzzcore.run(lambda x: x.reshape(len(x), -1)[:, :1000], x, radius=30, **FEW)
+    page = look()
+    assert page.locator(".heat th[scope=col]").count() == 16
+    assert "more class pairs are left out" in page.text_content("#confusion")
+    held = int(page.text_content("#shown").split()[2])
+    assert f"{summary.findings - held:,} are left out" in page.text_content("#gallery")
+    assert Path("r.html").stat().st_size < 600_000
+
+
+def test_a_regression_on_rows(look):
+    features = {"age": {"min": 0, "max": 90}, "town": {"values": ["Bern", "Oslo"]}}
+    flags = {"task": "regression", "oracle": "metamorphic:tolerance=50", "radius": 1.01}
+    fuzzcore.run(lambda x: x[:, 1:] * 100, np.float32([[40, 0]]), features=features, **flags, **FEW)
+    page = look()
+    assert page.locator("#errors td").all_text_contents() == [
+        "the output is too high",
+        "1",
+        "0",
+        "100",
+        "100",
+    ]
+    assert "town\tBern\tOslo" in page.inner_text("article")
+    assert "error +100" in page.inner_text("article")
+
+
+def test_nothing_found_and_all_dismissed(look, cli, refused):
+    cli(*RUN, "--samples", 10, "--radius", 0.1, "-o", "calm")
+    assert "no proof" in look("calm").text_content("header")
+    cli(*RUN, "--samples", 50)
+    fuzzcore.dismiss("c", [finding.id for finding in fuzzcore.open("c").findings()])
+    page = look()
+    assert page.text_content("h1").startswith("None of")
+    assert page.locator("article.dismissed").count() == len(shown(page)) > 0
+    refused(["report", "c", "-o", shutil.copy(SEEDS, ".")], "not an earlier report")
+
+
+def test_the_demo_ends_with_one(cli):
+    assert "fuzzcore-demo/report.html" in cli("demo", "--samples", 2000).out
+    assert "seeds broke" in Path("fuzzcore-demo/report.html").read_text()
+
+
+NAMES = [
+    *("<script>alert(1)</script>", '"><img src=x onerror=alert(1)>', "[bold]b[/red]", "=1+1"),
+    *("\x1b[31m\x1b]0;title\x07red", "../../up", "/root", "@SUM(A1)", "{{ 7 * 7 }} :smile:", "-2"),
+]
+
+
+def in_a_terminal(*arguments):
+    ours, theirs = pty.openpty()
+    ends = {
+        "stdout": theirs,
+        "stderr": theirs,
+        "env": os.environ | {"TERM": "xterm", "COLUMNS": "200"},
+    }
+    with process(*arguments, **ends) as child:
+        os.close(theirs)
+        output = b""
+        with suppress(OSError):
+            while more := os.read(ours, 4096):
+                output += more
+        child.wait()
+    os.close(ours)
+    return output.decode()
+
+
+def test_names_stay_text(look, cli):
+    x, y = digits()
+    Path("in").mkdir()
+    for row in range(60):
+        Path("in", str(y[row])).mkdir(exist_ok=True)
+        name = NAMES[row % 10].replace("/", "|")
+        Image.fromarray(x[row]).save(f"in/{y[row]}/{name}{row}.png")
+    model = shutil.copy(LENET, "[bold]\x1b[31m<b>.onnx")
+    fuzzcore.run(model, "in", classes=NAMES, radius=9, **FEW | {"samples": 3000})
+    page = look()
+    assert page.locator("script").count() == 1
+    assert page.locator(".heat th[scope=row]").all_text_contents() == [
+        name.replace("\x1b", "\\x1b").replace("\x07", "\\x07") for name in NAMES
+    ]
+    page.click('.heat .leads[data-kind^="<script>"] >> nth=0')
+    assert page.text_content("article h3").startswith(NAMES[0])
+
+    before = set(Path().iterdir())
+    cli("export", "c", "-o", "out")
+    assert set(Path().iterdir()) - before == {Path("out")}
+    cli("rank", model, "in", "-o", "rank.csv")
+    for file in ("out/index.csv", "rank.csv"):
+        cells = {cell for row in csv.reader(Path(file).read_text().splitlines()) for cell in row}
+        assert not any(cell.startswith(("=", "@", "-")) or "\x1b" in cell for cell in cells)
+        assert "'=1+1" in cells or file == "rank.csv"
+    outputs = [cli("replay", "c", "--junit", "j.xml").out, cli("rank", model, "in").out]
+    assert ElementTree.parse("j.xml").find("testsuite").get("name") == "[bold]\\x1b[31m<b>.onnx"
+    outputs += [
+        cli("status", model).err,
+        *(in_a_terminal(*a) for a in (("status", "c"), ("compare", "c", "c"))),
+    ]
+    for output in outputs:
+        assert ("\x1b[31m<b>" in output, "\x1b]" in output) == (False, False)
+        assert "[bold]\\x1b[31m<b>.onnx" in output
