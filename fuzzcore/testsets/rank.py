@@ -21,7 +21,8 @@ from fuzzcore.engine.evaluator import classes_of
 from fuzzcore.errors import InputError, RunError
 from fuzzcore.inputs.scores import probabilities
 from fuzzcore.registry.discovery import Registry
-from fuzzcore.util.files import atomic_write, csv_bytes, edited, state_folder
+from fuzzcore.util.csv import csv_bytes
+from fuzzcore.util.files import atomic_write, edited, state_folder
 from fuzzcore.util.parsing import parse_count, parse_share
 from fuzzcore.util.result import Result
 

@@ -15,7 +15,8 @@ from PIL import Image
 from fuzzcore.corpus.reader import FindingReader
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.errors import InputError, log
-from fuzzcore.util.files import csv_bytes, edited, writing_to
+from fuzzcore.util.csv import csv_bytes
+from fuzzcore.util.files import edited, writing_to
 
 _INDEX, _ROWS, _FEATURES = "index.csv", "rows.csv", "features.json"
 _PARTIAL, _CHECKSUMS = ".partial", ".checksums"

@@ -1,22 +1,19 @@
 """Writing a file so that it is either the old one or the new one, whatever happens."""
 
-import csv
 import errno
 import hashlib
-import io
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from glob import escape
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 import platformdirs
 
-from fuzzcore.errors import InputError, RunError, escape_controls
+from fuzzcore.errors import InputError, RunError
 
 _ABANDONED_AFTER_SECONDS = 3600
 _CHECKSUM = re.compile(rb"<!-- fuzzcore sha256 ([0-9a-f]{64}) -->\n?")
@@ -99,19 +96,3 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-
-
-def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_cell, header))
-    writer.writerows(map(_cell, row) for row in rows)
-    return text.getvalue().encode()
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, np.floating):  # the fewest digits that give it back
-        return np.format_float_positional(value, trim="-")
-    if not isinstance(value, str):
-        return value
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + escape_controls(value)

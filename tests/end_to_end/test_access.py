@@ -26,7 +26,7 @@ WRITER = """
 import sys
 from pathlib import Path
 from fuzzcore.corpus.storage import lock as folder
-from fuzzcore.corpus.access import snapshot
+from fuzzcore.corpus.storage.access import snapshot
 
 with folder.writing(Path("c")) as store:
     with snapshot(Path("c")) as records:
