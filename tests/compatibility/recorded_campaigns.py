@@ -13,6 +13,7 @@ import json
 import runpy
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import cv2
@@ -314,6 +315,37 @@ def verify():
     return verdicts(fuzzcore.verify(*loans(16), **settings))
 
 
+# Arithmetic
+
+
+def use_numpy_for(library, operator, function):
+    """Make torch compute one of its element-wise operators on the CPU with a NumPy function."""
+
+    def compute(tensor):
+        values = tensor.detach()
+        if not values.is_floating_point():
+            values = values.float()
+        with np.errstate(all="ignore"):
+            return torch.as_tensor(function(values.numpy()))
+
+    library.impl(operator, compute, "CPU")
+    library.impl(f"{operator}_", lambda tensor: tensor.copy_(compute(tensor)), "CPU")
+
+
+def pin_kernels(library):
+    """Pin the kernels that no environment variable pins. `library` holds the replaced operators."""
+    # oneDNN and NNPACK choose their kernels by the processor and its caches. Without them,
+    # convolutions go through MKL, which the environment pins.
+    torch.backends.mkldnn.enabled = False
+    torch.backends.nnpack.set_flags(False)
+    cv2.setUseOptimized(False)
+    # MKL starts these functions from approximate instructions, whose last bits differ between
+    # makes of processor even with MKL_CBWR.
+    with warnings.catch_warnings(action="ignore"):  # torch warns of each kernel that is replaced
+        for operator in ("sqrt", "log", "tan", "asin", "acos", "atan"):
+            use_numpy_for(library, operator, getattr(np, operator))
+
+
 def arithmetic():
     """Return checksums of what the libraries compute on this machine, without any of fuzzcore."""
     generator = torch.Generator().manual_seed(0)
@@ -331,7 +363,8 @@ def arithmetic():
         "torch matmul": logits,
         "torch softmax": logits.softmax(1),
         "torch gradient": gradient,
-        "torch functions": torch.stack([maps.exp(), maps.sin(), maps.abs().sqrt()]),
+        "torch functions": torch.stack([maps.exp(), maps.sin(), maps.tanh()]),
+        "torch roots and logarithms": torch.stack([images.sqrt(), images.double().log()]),
         "torch norm": maps.flatten(1).norm(dim=1),
         "numpy random numbers": values,
         "numpy matmul": values @ values,
@@ -345,11 +378,8 @@ def arithmetic():
 def main(output, *names):
     if unknown := set(names) - set(CAMPAIGNS):
         sys.exit(f"No campaign is called {min(unknown)}. There are: {', '.join(CAMPAIGNS)}.")
-    # oneDNN and NNPACK choose their kernels by the processor and its caches. Without them,
-    # convolutions go through MKL, which the environment pins.
-    torch.backends.mkldnn.enabled = False
-    torch.backends.nnpack.set_flags(False)
-    cv2.setUseOptimized(False)
+    library = torch.library.Library("aten", "IMPL")
+    pin_kernels(library)
     # The arithmetic comes first, so that nothing in fuzzcore can change it and cause a skip.
     results = {"arithmetic": arithmetic(), "campaigns": {}}
     for name in names or CAMPAIGNS:
