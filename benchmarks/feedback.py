@@ -1,0 +1,75 @@
+"""Measure what each kind of feedback adds, at equal queries, over several values of --rng.
+
+`search` leaves out one part of the default search at a time, and counts findings.
+`criteria` lets each criterion guide a campaign alone, and compares that with unguided sampling.
+"""
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import fuzzcore
+from benchmarks.support.arguments import make_parser
+from benchmarks.support.data import CASES
+
+_WITHOUT_GRADIENTS = ["patch", "splice", "crossover", "sphere"]
+FEEDBACK: dict[str, dict[str, Any]] = {
+    "margin and nc": {},
+    "margin": {"coverage": "margin"},
+    "margin and kmnc": {"coverage": ["margin", "kmnc"]},
+    "nc": {"coverage": "nc"},
+    "none": {"coverage": "none"},
+    "margin and nc, uniform": {"scheduler": "uniform"},
+    "margin and nc, falling": {"scheduler": "falling"},
+    "margin and nc, recent": {"scheduler": "recent"},
+}
+CRITERIA = ("nc", "kmnc", "nbc", "snac", "tknc", "nlc", "ss", "sv", "ds", "dv", "nearest", "margin")
+
+#: Runs a campaign with the given settings once for each value of --rng.
+Campaigns = Callable[..., list[fuzzcore.Summary]]
+
+
+def mean_and_range(values: Sequence[float]) -> str:
+    """Return text such as "975 (972 to 976)"."""
+    style = ",.0f" if all(isinstance(value, int) for value in values) else ",.2f"
+    return f"{statistics.mean(values):{style}} ({min(values):{style}} to {max(values):{style}})"
+
+
+def search(campaigns: Campaigns) -> None:
+    for title, mutators in (("gradients", None), ("no gradients", _WITHOUT_GRADIENTS)):
+        for name, settings in FEEDBACK.items():
+            runs = campaigns(mutator=mutators, **settings)
+            broken = mean_and_range([run.seeds_broken for run in runs])
+            findings = mean_and_range([run.findings for run in runs])
+            print(f"{title}, {name}: {broken} seeds broken, {findings} findings", flush=True)
+
+
+def criteria(campaigns: Campaigns) -> None:
+    for name in CRITERIA:
+        guided = campaigns(coverage=name, preset="guided")
+        unguided = campaigns(coverage=name, preset="mul2")
+        print(
+            f"{name}, of {guided[0].coverage[name]['total']}: "
+            f"guided {mean_and_range([run.coverage[name]['covered'] for run in guided])}, "
+            f"unguided {mean_and_range([run.coverage[name]['covered'] for run in unguided])}; "
+            f"findings {mean_and_range([run.findings for run in guided])}",
+            flush=True,
+        )
+
+
+def main(arguments: list[str]) -> None:
+    parts = {"search": search, "criteria": criteria}
+    parser = make_parser(__doc__, parts)
+    parser.add_argument("--case", default="lenet5", choices=CASES)
+    parser.add_argument("--queries", type=int, default=100_000)
+    parser.add_argument("--rngs", type=int, default=5, help="how many values of --rng")
+    parser.add_argument("--threads", type=int)
+    options = parser.parse_args(arguments)
+    case = CASES[options.case]
+
+    def campaigns(**settings: Any) -> list[fuzzcore.Summary]:
+        settings.update(radius=case.radii["l2"], queries=options.queries, threads=options.threads)
+        return [case.campaign(rng=rng, **settings) for rng in range(1, options.rngs + 1)]
+
+    for part in options.parts:
+        parts[part](campaigns)
