@@ -115,8 +115,8 @@ def overwrite(corpus, key, value):
 
 
 def tool(name, *arguments):
-    """What a script in tools/ prints, if it succeeds."""
-    command = [sys.executable, Path(__file__).parent.parent / "tools" / name, *map(str, arguments)]
+    """Run a script of tests/stress, and return what it prints. It must succeed."""
+    command = [sys.executable, Path(__file__).parent / "stress" / name, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

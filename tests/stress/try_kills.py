@@ -1,4 +1,7 @@
-"""Kill one campaign, or its workers, at random moments. Nothing that was saved may go back."""
+"""Kill one campaign, or its workers, at random moments, and resume it each time. It needs Linux.
+
+After each kill the corpus must be whole, no count may have fallen, and no finding may be lost.
+"""
 
 import argparse
 import os
@@ -20,12 +23,15 @@ _COUNTS = ("samples", "queries", "failures", "findings", "seeds_broken", "class_
 _PATIENCE_SECONDS = 120
 
 
-class Seen(NamedTuple):
+class Progress(NamedTuple):
+    """What a corpus held when it was last read: its counts, and each finding's distance."""
+
     counts: dict[str, float]
     distances: dict[object, float]
 
 
-def look(corpus: Path, before: Seen) -> Seen:
+def checked_progress(corpus: Path, before: Progress) -> Progress:
+    """Read the corpus, and assert that it has lost nothing since `before`."""
     if not (corpus / "data.mdb").exists():
         assert not before.counts, "the corpus is gone"
         return before
@@ -39,10 +45,11 @@ def look(corpus: Path, before: Seen) -> Seen:
         assert counts[name] >= count, f"{name} went back from {count} to {counts[name]}"
     for key, distance in before.distances.items():
         assert distances.get(key, float("inf")) <= distance, f"the finding {key} went back"
-    return Seen(counts, distances)
+    return Progress(counts, distances)
 
 
-def wait_for_more(corpus: Path, seen: Seen, campaign: "subprocess.Popen[bytes]") -> None:
+def wait_for_more(corpus: Path, seen: Progress, campaign: "subprocess.Popen[bytes]") -> None:
+    """Wait until the campaign has saved more samples than `seen` counts."""
     until = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < until and campaign.poll() is None:
         exists = (corpus / "data.mdb").exists()
@@ -63,24 +70,28 @@ def is_alive(process: int) -> bool:
     return False
 
 
-def one_life(corpus: Path, seen: Seen, victim: str, rng: random.Random) -> Seen:
-    workers = 1 if victim == "a lone campaign" else rng.choice([1, 2]) if "start" in victim else 2
+def run_and_kill(corpus: Path, seen: Progress, victim: str, rng: random.Random) -> Progress:
+    """Start or resume the campaign, kill `victim`, and check what is left."""
+    workers = 1 if victim == "a lone campaign" else 2
+    if victim == "a start":
+        workers = rng.choice([1, 2])
     flags = f"--radius 1.5 --rng 1 --resume --threads 1 --workers {workers}".split()
     files = str(DIGITS / "lenet.onnx"), str(DIGITS / "seeds.npz")
     command = [sys.executable, "-m", "fuzzcore", "run", *files, "-o", str(corpus), *flags]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, stdout=quiet, stderr=quiet, process_group=0) as campaign:
         try:
-            if "start" in victim:
+            if victim == "a start":
                 time.sleep(rng.uniform(1.5, 5))
             else:
                 wait_for_more(corpus, seen, campaign)
-                seen = look(corpus, seen)
+                seen = checked_progress(corpus, seen)
                 time.sleep(rng.uniform(0, 1.2))
             children = workers_of(campaign.pid)
             if victim == "a worker, and then all":
                 os.kill(rng.choice(children), signal.SIGKILL)
-                wait_for_more(corpus, seen := look(corpus, seen), campaign)
+                seen = checked_progress(corpus, seen)
+                wait_for_more(corpus, seen, campaign)
                 time.sleep(rng.uniform(0, 4))
             assert campaign.poll() is None, f"it ended by itself, with {campaign.returncode}"
             if victim == "the writer":
@@ -93,8 +104,9 @@ def one_life(corpus: Path, seen: Seen, victim: str, rng: random.Random) -> Seen:
             with suppress(ProcessLookupError):
                 os.killpg(campaign.pid, signal.SIGKILL)
     if (corpus / "data.mdb").exists():
-        assert (result := fuzzcore.check(corpus)).whole, result.damage
-    return look(corpus, seen)
+        result = fuzzcore.check(corpus)
+        assert result.whole, result.damage
+    return checked_progress(corpus, seen)
 
 
 def main() -> None:
@@ -103,13 +115,14 @@ def main() -> None:
     parser.add_argument("--rng", type=int, default=0)
     options = parser.parse_args()
     victims = "a start", "a lone campaign", "the writer", "a worker, and then all", "all"
-    rng, seen, counts = random.Random(options.rng), Seen({}, {}), Counter[str]()
+    rng, seen, counts = random.Random(options.rng), Progress({}, {}), Counter[str]()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_STATE_HOME"] = folder
-        for life in range(options.times):
-            counts[victim := victims[life % len(victims)]] += 1
-            seen = one_life(Path(folder, "corpus"), seen, victim, rng)
-            print(f"{life + 1}: killed {victim}; {seen.counts}", flush=True)
+        for attempt in range(options.times):
+            victim = victims[attempt % len(victims)]
+            counts[victim] += 1
+            seen = run_and_kill(Path(folder, "corpus"), seen, victim, rng)
+            print(f"{attempt + 1}: killed {victim}; {seen.counts}", flush=True)
     print(f"Whole after every kill, and nothing went back: {dict(counts)}")
 
 

@@ -1,4 +1,7 @@
-"""Cut a corpus or a pack, or flip a bit in it, many times. Each must be reported or harmless."""
+"""Damage copies of a corpus or a pack, by cutting the file short or flipping one bit.
+
+Every damage must be either reported or harmless. A wrong result or a crash makes the script fail.
+"""
 
 import argparse
 import os
@@ -13,27 +16,37 @@ from pathlib import Path
 from typing import Any
 
 import fuzzcore
-from fuzzcore.corpus.storage import lock as folder
+from fuzzcore.corpus.storage import lock
 from fuzzcore.corpus.storage.records import Record
 
-_PAGE = 4096
+#: In bytes: an LMDB page, the pointers at its start, and the header on each of pages 0 and 1.
+_PAGE, _PAGE_POINTERS, _FILE_HEADER = 4096, 40, 152
 _VERDICTS = ("harmless", "WRONG", "reported", "reported, and salvaged")
 
 
 def damaged(data: bytes, rng: random.Random) -> bytes:
-    """Most bytes are pixels, so half of the flips aim at the pointers that start a page."""
-    if (kind := rng.randrange(6)) < 2:
-        end = rng.randrange(len(data))
-        return data[: end - end % _PAGE * kind]
+    """Return `data` cut short, or with one bit flipped.
+
+    Most bytes are pixels, so half of the flips aim at LMDB's pointers and headers.
+    """
+    kind = rng.choice(["cut", "cut at a page", "flip", "flip", "flip a pointer", "flip a header"])
     place = rng.randrange(len(data))
-    if kind == 4:
-        place = min(len(data) - 1, place - place % _PAGE + rng.randrange(40))
-    elif kind == 5:
-        place = rng.randrange(2) * _PAGE + rng.randrange(152)
-    return data[:place] + bytes([data[place] ^ 1 << rng.randrange(8)]) + data[place + 1 :]
+    page_start = place - place % _PAGE
+    if kind == "cut":
+        return data[:place]
+    if kind == "cut at a page":
+        return data[:page_start]
+    if kind == "flip a pointer":
+        place = min(len(data) - 1, page_start + rng.randrange(_PAGE_POINTERS))
+    elif kind == "flip a header":
+        place = rng.randrange(2) * _PAGE + rng.randrange(_FILE_HEADER)
+    flipped = bytearray(data)
+    flipped[place] ^= 1 << rng.randrange(8)
+    return bytes(flipped)
 
 
 def findings_in(path: Path) -> dict[object, tuple[bytes, bytes, float]]:
+    """Return each finding's seed, example and distance, by what tells findings apart."""
     return {
         (f.seed_index, f.oracle, f.region, f.outcome): (
             f.seed.tobytes(),
@@ -45,6 +58,7 @@ def findings_in(path: Path) -> dict[object, tuple[bytes, bytes, float]]:
 
 
 def verdict(path: Path, summary: fuzzcore.Summary, findings: dict[Any, Any]) -> str:
+    """Return one of `_VERDICTS` for a damaged copy, given the original's summary and findings."""
     saved = path.with_name("saved")
     result = fuzzcore.check(path, saved)
     readers: list[Callable[[], bool]] = [
@@ -59,7 +73,7 @@ def verdict(path: Path, summary: fuzzcore.Summary, findings: dict[Any, Any]) -> 
             if result.whole:
                 return "WRONG"
     if result.whole and path.is_dir():  # LMDB itself must be able to go on
-        with folder.writing(path) as store:
+        with lock.writing(path) as store:
             for size in (10, 100_000, 1000):
                 store.commit({f"trial/{n}": Record({"text": size * "x"}) for n in range(20)})
         return "harmless" if fuzzcore.check(path).whole else "WRONG"
@@ -71,12 +85,15 @@ def verdict(path: Path, summary: fuzzcore.Summary, findings: dict[Any, Any]) -> 
                 return "WRONG"
         if not fuzzcore.check(saved).whole:
             return "WRONG"
-    return "harmless" if result.whole else _VERDICTS[2 + bool(result.salvaged)]
+    if result.whole:
+        return "harmless"
+    return "reported, and salvaged" if result.salvaged else "reported"
 
 
 def in_a_child(judge: Callable[[], str]) -> str:
-    """So that a signal is seen, and not suffered."""
-    if not (child := os.fork()):
+    """Call `judge` in a child process, so that a crash becomes a verdict too."""
+    child = os.fork()
+    if child == 0:
         try:
             os._exit(_VERDICTS.index(judge()))
         except BaseException:
