@@ -17,29 +17,29 @@ COMMANDS = {"demo": ["-m", "fuzzcore", "demo"], "test": ["-m", "pytest"]}
 
 
 def set_up() -> None:
-    """Does nothing if the last set-up finished, here and with the same dependencies."""
-    wanted = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
-    digest, stamp = hashlib.sha256(wanted + bytes(ROOT)).hexdigest(), VENV / "installed"
+    """Install into `.venv`, unless that was done in this folder with the same dependencies."""
+    pins = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
+    digest, stamp = hashlib.sha256(pins + bytes(ROOT)).hexdigest(), VENV / "installed"
     if stamp.exists() and stamp.read_text() == digest and PYTHON.exists():
         return
     print(f"Installing into {VENV}. The first time, this takes a few minutes.", file=sys.stderr)
-    _must(
+    _run_or_exit(
         [sys.executable, "-m", "venv", str(VENV)],
         "Python cannot make a virtual environment. On Debian or Ubuntu, install python3-venv.",
     )
     # torchattacks, a peer in the tests, asks for torchvision and old pins, and needs neither.
     for packages in (["-e", ".[dev]"], ["--no-deps", "torchattacks"]):
-        _must(
+        _run_or_exit(
             [str(PYTHON), "-m", "pip", "install", "-c", "constraints.txt", *packages],
             "pip could not install the dependencies. Fix what it says above, and run this again.",
         )
     stamp.write_text(digest)
 
 
-def _must(command: list[str], otherwise: str) -> None:
-    # To standard error, so that `demo --json` prints only JSON on the first run too.
+def _run_or_exit(command: list[str], message: str) -> None:
+    # Its output goes to standard error, so that even a first `demo --json` prints only JSON.
     if subprocess.run(command, cwd=ROOT, stdout=sys.stderr).returncode:
-        sys.exit(f"error: {otherwise}")
+        sys.exit(f"error: {message}")
 
 
 def main() -> None:

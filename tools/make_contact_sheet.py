@@ -1,6 +1,6 @@
-"""A picture of every transformation at both ends of its default range.
+"""Draw every transformation at both ends of its default range.
 
-Without arguments it draws the one in the manual, from a demo digit and a scene made here.
+Without arguments it draws the manual's picture, from a demo digit and a scene made here.
 """
 
 import argparse
@@ -25,7 +25,7 @@ CELL, CAPTION, PER_LINE = 112, 16, 5
 
 
 def road(side: int = 112) -> Image:
-    """A road under a sky, with a sign beside it."""
+    """Return a drawing of a road under a sky, with a sign beside it."""
     sky = np.linspace((70, 120, 200), (190, 210, 235), 448)[:, None]
     scene = np.ascontiguousarray(sky.repeat(448, 1), np.uint8)
     for colour, corners in (
@@ -44,7 +44,7 @@ def road(side: int = 112) -> Image:
 
 
 def extremes(image: Image) -> dict[str, list[tuple[str, Image]]]:
-    """For each transformation, a caption and the image at each end of its range."""
+    """Return, for each transformation, a caption and the image at each end of its range."""
     prepared = prepare(fuzzcore.SeedData(image[None]), PrepareOptions())
     seeds = Seeds(torch.from_numpy(prepared.compact), torch.zeros(1, dtype=torch.int64))
     setup = fuzzcore.Setup(Ball(prepared.space, "l2", 1), seeds, 2, torch.device("cpu"))
@@ -64,6 +64,7 @@ def extremes(image: Image) -> dict[str, list[tuple[str, Image]]]:
 
 
 def cell(caption: str, image: Image) -> Image:
+    """Return the image at a fixed size, with its caption above it."""
     canvas = np.full((CELL + CAPTION + 2, CELL + 2, 3), 255, np.uint8)
     method = cv2.INTER_NEAREST if len(image) < CELL else cv2.INTER_AREA
     canvas[CAPTION:-2, :CELL] = cv2.resize(image, (CELL, CELL), interpolation=method).reshape(
@@ -75,6 +76,7 @@ def cell(caption: str, image: Image) -> Image:
 
 
 def sheet(images: list[Image]) -> Image:
+    """Return the whole picture: a block for each image, with two cells for each transformation."""
     blocks, blank = [], np.full_like(cell("", images[0]), 255)
     for image in images:
         pairs = [[cell(*end) for end in ends] + [blank] for ends in extremes(image).values()]
@@ -92,7 +94,9 @@ def main() -> None:
     parser.add_argument("-o", "--output", default="docs/transformations.png")
     options = parser.parse_args()
     files = options.seeds or [Path(str(DIGITS), "seeds.npz")]
-    images = [road()] * (not options.seeds) + [np.load(file)["x"][options.row] for file in files]
+    images = [np.load(file)["x"][options.row] for file in files]
+    if not options.seeds:
+        images.insert(0, road())
     if not cv2.imwrite(options.output, sheet(images)[..., ::-1]):
         parser.error(f"cannot write {options.output}")
 

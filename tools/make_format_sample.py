@@ -1,4 +1,4 @@
-"""Write small corpora and packs of today's format to tests/formats.
+"""Write small corpora and packs in the current format to tests/formats.
 
 A sample that exists is left alone: once its format is released, it must stay as it is.
 """
@@ -16,7 +16,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 import fuzzcore
-from fuzzcore.corpus import packing as portable
+from fuzzcore.corpus import packing
 from fuzzcore.corpus.schema.header import FORMAT
 
 FOLDER = Path(__file__).resolve().parent.parent / "tests" / "formats" / str(FORMAT)
@@ -29,6 +29,7 @@ _TOTALS = (
 
 
 def write_model(path: Path, shape: tuple[int, ...], outputs: int, rng: np.random.Generator) -> None:
+    """Write a random ReLU network with one hidden layer as an ONNX file."""
     sizes = {"first": (int(np.prod(shape)), _HIDDEN), "second": (_HIDDEN, outputs)}
     drawn = {name: rng.normal(size=size).astype(np.float32) for name, size in sizes.items()}
     graph = helper.make_graph(
@@ -87,6 +88,7 @@ def proof(model: Path, corpus: Path, rng: np.random.Generator) -> None:
 
 
 def write_sample(sample: Path, campaign: Callable[[Path, Path, np.random.Generator], None]) -> None:
+    """Run a campaign, and save its model, corpus, pack and expected contents in `sample`."""
     sample.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_STATE_HOME"], corpus = folder, Path(folder, "corpus")
@@ -95,7 +97,7 @@ def write_sample(sample: Path, campaign: Callable[[Path, Path, np.random.Generat
         fuzzcore.dismiss(corpus, ids[:4])
         fuzzcore.dismiss(corpus, ids[3], undo=True)
         fuzzcore.pack(corpus, sample / "campaign.pack")
-        portable.unpack(sample / "campaign.pack", Path(folder, "compact"))
+        packing.unpack(sample / "campaign.pack", Path(folder, "compact"))
         (sample / "corpus").mkdir()
         shutil.copyfile(Path(folder, "compact/data.mdb"), sample / "corpus/data.mdb")
         opened = fuzzcore.open(corpus)

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.terminal_theme import MONOKAI
 
 import fuzzcore
-from fuzzcore.report import format as words
 from fuzzcore.report.dashboard import dashboard
+from fuzzcore.report.format import speed
 from fuzzcore_corpora import DEMO_CAMPAIGN
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
@@ -22,25 +22,28 @@ _PAGE = (
 )
 
 
-class Recorder(list[fuzzcore.Summary]):
-    __hash__ = object.__hash__  # type: ignore[assignment]
+class Recorder:
+    """A plugin that keeps the totals of every commit."""
+
+    def __init__(self) -> None:
+        self.summaries: list[fuzzcore.Summary] = []
 
     @fuzzcore.hookimpl
     def fuzzcore_progress(self, summary: fuzzcore.Summary) -> None:
-        self.append(summary)
+        self.summaries.append(summary)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-        os.environ["XDG_STATE_HOME"], seen = folder, Recorder()
+        os.environ["XDG_STATE_HOME"], recorder = folder, Recorder()
         corpus, report = Path(folder, "corpus"), Path(folder, "report.html")
-        fuzzcore.run(DEMO_CAMPAIGN, corpus=corpus, queries=100_000, rng=1, plugin=[seen])
+        fuzzcore.run(DEMO_CAMPAIGN, corpus=corpus, queries=100_000, rng=1, plugin=[recorder])
         fuzzcore.write_report(corpus, report)
-        midway = seen[2 * len(seen) // 3]
+        midway = recorder.summaries[2 * len(recorder.summaries) // 3]
         console = Console(
             file=io.StringIO(), record=True, force_terminal=True, width=100, height=27
         )
-        rate = words.speed(midway.samples, midway.seconds)
+        rate = speed(midway.samples, midway.seconds)
         console.print(dashboard(midway, Path("corpus"), console, rate))
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         page.set_content(console.export_html(theme=MONOKAI, inline_styles=True, code_format=_PAGE))

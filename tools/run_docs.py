@@ -1,7 +1,7 @@
 """Run the commands and the code of the manual's worked pages, with the `fuzzcore` on the PATH.
 
-Each page gets an empty folder. A block whose first line is `# NAME` with a suffix is saved under
-that name, and any other `sh` or `python` block is run.
+A block whose first line is a comment with a file's name, such as `# shift.py`, is saved under that
+name. Any other `sh` or `python` block is run.
 """
 
 import re
@@ -13,17 +13,18 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 DIGITS = ROOT / "corpora/fuzzcore_corpora/digits"
-#: Each with the pages before it in the same folder.
-STORIES = (
+#: The pages of a group run in one new folder, in order, since each builds on those before it.
+PAGE_GROUPS = (
     ["README.md", "docs/proofs.md", "docs/hardening.md"],
     ["docs/tutorial.md"],
     ["docs/plugin-tutorial.md"],
 )
-#: What sets up the checkout, and what needs files that are not bundled.
+#: Blocks that set up the checkout, or need files that are not bundled, are skipped.
 _NOT_RUN = re.compile(r"tools/dev\.py|--vnnlib")
 
 
 def run_page(page: Path, folder: Path) -> int:
+    """Run a page's blocks in `folder`, and return how many it has. Exit if one fails."""
     blocks = re.findall(r"^```(sh|python|toml)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
     for language, text in blocks:
         if name := re.match(r"# (\S+\.\w+)\n", text):
@@ -37,12 +38,12 @@ def run_page(page: Path, folder: Path) -> int:
 
 
 def main() -> None:
-    for story in STORIES:
+    for group in PAGE_GROUPS:
         with tempfile.TemporaryDirectory() as folder:
-            if "README.md" in story:  # the reader's own
+            if "README.md" in group:  # these stand for the reader's own model and seeds
                 shutil.copy(DIGITS / "lenet.onnx", Path(folder, "net.onnx"))
                 shutil.copy(DIGITS / "seeds.npz", folder)
-            for page in story:
+            for page in group:
                 print(f"{page}: {run_page(ROOT / page, Path(folder))} blocks", flush=True)
 
 
