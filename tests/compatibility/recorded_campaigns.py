@@ -330,6 +330,19 @@ def use_numpy_for(library, operator, function):
 
     library.impl(operator, compute, "CPU")
     library.impl(f"{operator}_", lambda tensor: tensor.copy_(compute(tensor)), "CPU")
+    library.impl(
+        f"{operator}.out", lambda tensor, out: out.resize_as_(tensor).copy_(compute(tensor)), "CPU"
+    )
+
+
+def use_sqrt_for_powers(library, operator, sqrt):
+    """Make the power 0.5 go through the replaced square root. torch would call MKL's directly."""
+    original = torch.library.get_kernel(f"aten::{operator}", "CPU")
+
+    def power(keys, tensor, exponent):
+        return sqrt(tensor) if exponent == 0.5 else original.call_boxed(keys, tensor, exponent)
+
+    library.impl(operator, power, "CPU", with_keyset=True)
 
 
 def pin_kernels(library):
@@ -344,6 +357,8 @@ def pin_kernels(library):
     with warnings.catch_warnings(action="ignore"):  # torch warns of each kernel that is replaced
         for operator in ("sqrt", "log", "tan", "asin", "acos", "atan"):
             use_numpy_for(library, operator, getattr(np, operator))
+        use_sqrt_for_powers(library, "pow.Tensor_Scalar", torch.sqrt)
+        use_sqrt_for_powers(library, "pow_.Scalar", torch.sqrt_)
 
 
 def arithmetic():
@@ -364,7 +379,7 @@ def arithmetic():
         "torch softmax": logits.softmax(1),
         "torch gradient": gradient,
         "torch functions": torch.stack([maps.exp(), maps.sin(), maps.tanh()]),
-        "torch roots and logarithms": torch.stack([images.sqrt(), images.double().log()]),
+        "torch roots and logs": torch.stack([images.sqrt(), images**0.5, images.double().log()]),
         "torch norm": maps.flatten(1).norm(dim=1),
         "numpy random numbers": values,
         "numpy matmul": values @ values,
