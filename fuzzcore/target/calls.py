@@ -1,4 +1,8 @@
-"""Telling a hung call from a slow one, by the activity of the process that makes it."""
+"""Watched calls into a model or a plugin, which may exit the process or never return.
+
+Each call updates the process's `activity` record. Another process reads that record, to tell a hung
+call from a slow one.
+"""
 
 import mmap
 import threading
@@ -10,53 +14,15 @@ from types import TracebackType
 
 from fuzzcore.errors import ModelError, RunError
 
-#: At the start nothing is known about the model's speed, and a first call may compile it.
+#: The least time after which a call counts as hung, during start-up and after it. At the start
+#: nothing is known about the model's speed, and a first call may compile it.
 _SECONDS_AT_START, _SECONDS_LATER = 30.0, 15.0
-_TIMES_THE_LONGEST = 5
-#: A longer pause between two looks means that the job was suspended.
-_LONGEST_STEP_SECONDS = 1.0
-_BYTES_OF_PROGRESS = 2**20
-
-
-class Silence:
-    """How long a process has been within one call, with no sign of progress."""
-
-    def __init__(self) -> None:
-        self.seconds = 0.0
-        self._longest, self._patience = 0.0, _SECONDS_AT_START
-        self._events, self._state, self._bytes = 0.0, float(IDLE), 0
-        self._looked_at = time.monotonic()
-
-    def look(self, activity: Sequence[float], pid: int | None = None) -> None:
-        """Call it several times a second, with the `calls.activity` of that process."""
-        self._looked_at, before = time.monotonic(), self._looked_at
-        events, state = activity[EVENTS], activity[STATE]
-        if state == IDLE or events != self._events or (state == LOADING and self._loads(pid)):
-            if self._state == RUNNING:
-                self._longest = max(self._longest, self.seconds)
-            self.seconds = 0.0
-        else:
-            self.seconds += min(self._looked_at - before, _LONGEST_STEP_SECONDS)
-        self._events, self._state = events, state
-        least = _SECONDS_LATER if activity[HAS_BEGUN] else _SECONDS_AT_START
-        self._patience = max(least, _TIMES_THE_LONGEST * self._longest)
-
-    @property
-    def is_hang(self) -> bool:
-        return self.seconds > self._patience
-
-    def _loads(self, pid: int | None) -> bool:
-        """Imports, downloads and reading weights show in the bytes that Linux counts."""
-        try:
-            lines = Path(f"/proc/{pid}/io").read_text().splitlines()
-        except OSError:
-            return False
-        moved = sum(int(line.split()[1]) for line in lines if line.startswith(("rchar", "write_b")))
-        if moved < self._bytes + _BYTES_OF_PROGRESS:
-            return False
-        self._bytes = moved
-        return True
-
+#: A call must also have taken this many times as long as the longest one that returned.
+_SLOWDOWN_FACTOR = 5
+#: The most time that one poll may add. A longer gap means that the job was suspended.
+_MAX_POLL_SECONDS = 1.0
+#: A loading process makes progress when it has read or written this many more bytes.
+_PROGRESS_BYTES = 2**20
 
 #: The slots of `activity`. EVENTS counts the starts and ends of calls, STATE is one of the three
 #: states below, DEADLINE is the `time.monotonic()` of the time limit, and HAS_BEGUN is set once
@@ -66,28 +32,28 @@ IDLE, LOADING, RUNNING = range(3)
 ACTIVITY_BYTES = 32
 
 activity = memoryview(bytearray(ACTIVITY_BYTES)).cast("d")
-#: What to save if the process must end within a call. They run in another thread.
+#: Functions that save the campaign if the process must end in a call. Another thread runs them.
 emergency_saves: list[Callable[[], None]] = []
 
 
 class Aborted(BaseException):
-    """Ends a run from within a call. It passes the code that turns exceptions into findings."""
+    """Ends a run from within a call. It is no `Exception`, so it cannot become a finding."""
 
     def __init__(self, error: RunError) -> None:
         super().__init__(error.cause)
         self.error = error
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.calls: list[WatchedCall] = []
 
 
-_thread = _Thread()
+_thread = _ThreadState()
 
 
 class WatchedCall:
-    """A `with` block around a call into other people's code. `role` names that code in messages.
+    """A `with` block around a call into a model or a plugin. `role` names the code in messages.
 
     `sys.exit` within the block raises `Aborted`.
     """
@@ -118,6 +84,7 @@ class WatchedCall:
 
 
 def exit_error(role: str, call: str) -> RunError:
+    """Return the error for code that tried to end the process with `call`."""
     return ModelError(
         f"{role} called {call}, so the run is incomplete.",
         "Make it return, or raise an exception. What was saved is intact.",
@@ -125,7 +92,7 @@ def exit_error(role: str, call: str) -> RunError:
 
 
 def hang_error(role: str, signal: int = 0) -> RunError:
-    """For a call that was ended after this signal or, without one, after the time limit."""
+    """Return the error for a call that did not return after `signal`, or after the time limit."""
     if not signal:
         return ModelError(
             f"{role} seems to hang: the time limit is past, and a call has not returned.",
@@ -141,7 +108,10 @@ def hang_error(role: str, signal: int = 0) -> RunError:
 
 
 def abort(error: RunError) -> Aborted:
-    """The exception to raise. Each open call of this thread raises it again as it ends."""
+    """Return an exception that ends the run with `error`.
+
+    Each open call of this thread raises it again as it ends, in case the called code swallows it.
+    """
     aborted = Aborted(error)
     for call in _thread.calls:
         call.aborted = aborted
@@ -149,7 +119,7 @@ def abort(error: RunError) -> Aborted:
 
 
 def open_calls() -> list[WatchedCall]:
-    """This thread's open calls, the outermost first. The list stays up to date."""
+    """Return this thread's open calls, the outermost first. The list stays up to date."""
     return _thread.calls
 
 
@@ -160,19 +130,62 @@ def share_activity(memory: mmap.mmap | bytearray) -> None:
 
 
 def note_progress() -> None:
-    """Say that a long call is waiting on purpose, and is not hung."""
+    """Record that a long call is waiting on purpose, and is not hung."""
     activity[EVENTS] += 1
 
 
 def set_deadline(seconds: float) -> None:
-    """Say when the time limit is reached. No call counts as hung before that."""
+    """Record that the time limit is `seconds` from now. No call counts as hung before then."""
     activity[DEADLINE] = time.monotonic() + seconds
 
 
 @contextmanager
 def aborts_as_errors() -> Iterator[None]:
-    """Turn `Aborted` into its `RunError`, once no code is left that would recover from that."""
+    """Turn `Aborted` into its `RunError`. Use this outside all code that recovers from errors."""
     try:
         yield
     except Aborted as aborted:
         raise aborted.error from aborted
+
+
+class Silence:
+    """Detects a hang, by timing how long a process stays in one call with no sign of progress."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._longest_call, self._timeout = 0.0, _SECONDS_AT_START
+        self._events, self._state, self._io_bytes = 0.0, float(IDLE), 0
+        self._polled_at = time.monotonic()
+
+    def look(self, activity: Sequence[float], pid: int | None = None) -> None:
+        """Update the timer from a process's `activity` record. Call this several times a second."""
+        now, events, state = time.monotonic(), activity[EVENTS], activity[STATE]
+        if state == IDLE or events != self._events or (state == LOADING and self._did_io(pid)):
+            if self._state == RUNNING:
+                self._longest_call = max(self._longest_call, self.seconds)
+            self.seconds = 0.0
+        else:
+            self.seconds += min(now - self._polled_at, _MAX_POLL_SECONDS)
+        self._polled_at, self._events, self._state = now, events, state
+        least = _SECONDS_LATER if activity[HAS_BEGUN] else _SECONDS_AT_START
+        self._timeout = max(least, _SLOWDOWN_FACTOR * self._longest_call)
+
+    @property
+    def is_hang(self) -> bool:
+        """Whether the current call has made no progress for too long."""
+        return self.seconds > self._timeout
+
+    def _did_io(self, pid: int | None) -> bool:
+        """Return whether the process has read or written enough since this was last true.
+
+        Imports, downloads and reading weights all show in the bytes that Linux counts.
+        """
+        try:
+            lines = Path(f"/proc/{pid}/io").read_text().splitlines()
+        except OSError:
+            return False
+        total = sum(int(line.split()[1]) for line in lines if line.startswith(("rchar", "write_b")))
+        if total < self._io_bytes + _PROGRESS_BYTES:
+            return False
+        self._io_bytes = total
+        return True

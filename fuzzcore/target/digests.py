@@ -1,4 +1,4 @@
-"""Finding the Python code that a model is made of, so that an edit to any of it is noticed."""
+"""Digests of a model, by which a corpus notices that the model has changed."""
 
 import ast
 import hashlib
@@ -14,55 +14,62 @@ from typing import Any
 
 from torch import nn
 
-#: Their code is not the model's, and an upgrade of them is no edit.
+#: The code of these packages does not count as the model's, so upgrading them is not an edit.
 _PLATFORM = {"torch", "numpy", "fuzzcore", "fuzzcore_plugins"}
-_INSTALLED = {"site-packages", "dist-packages"}
-#: A larger container holds data, and no code.
-_MOST_ITEMS = 2000
+_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
+#: A container with more items than this is taken for data, and is not searched for code.
+_MAX_ITEMS = 2000
 
 
 def code_digests(module: nn.Module, file: Path | None) -> list[bytes]:
-    """Sorted digests of the model's code, other than `file`. They hold no paths.
+    """Return the sorted digests of the model's code, except `file`. They depend on no paths.
 
-    The user's own files are followed through their imports. Of an installed package, only the
-    files count that define a layer, or that the user's files import.
+    The user's own files are followed through their imports. A file of an installed package counts
+    only if it defines a layer, or if one of the user's files imports it.
     """
-    code = _Code()
+    code = _CodeCollector()
     code.visit(module)
     if file and file.suffix == ".py":
         code.add_file(file.resolve())
-    code.files.pop(file.resolve() if file else Path(), None)
-    return sorted({*code.files.values(), *code.typed})
+    others = [digest for path, digest in code.files.items() if not file or path != file.resolve()]
+    return sorted({*others, *code.functions})
 
 
-class _Code:
+class _CodeCollector:
+    """Walks the objects that a model refers to, and hashes the code that defines them."""
+
     def __init__(self) -> None:
         self.files: dict[Path, bytes] = {}
-        #: Of functions that have no file, such as those of a notebook.
-        self.typed: set[bytes] = set()
+        #: The digests of functions that have no file, such as those of a notebook.
+        self.functions: set[bytes] = set()
 
     def visit(self, root: object) -> None:
+        """Collect the code of `root`, and of everything that can be reached from it."""
+        # `seen` keeps each object alive, so that its id is not used again.
         seen, waiting = dict[int, object](), [root]
         while waiting:
-            if id(value := waiting.pop()) not in seen:
+            value = waiting.pop()
+            if id(value) not in seen:
                 seen[id(value)] = value
                 waiting += self._parts_of(value)
 
     def add_file(self, first: Path) -> None:
+        """Hash a file and, unless it is installed, all that it imports."""
         waiting = [first]
         while waiting:
-            if (path := waiting.pop()) not in self.files and path.is_file():
+            path = waiting.pop()
+            if path not in self.files and path.is_file():
                 source = path.read_bytes()
                 self.files[path] = hashlib.sha256(source).digest()
                 if path.suffix == ".py" and not _is_installed(path):
-                    waiting += _imported_by(path, source)
+                    waiting += _imported_files(path, source)
 
     def _parts_of(self, value: Any) -> list[Any]:
-        """The objects that may hold more of the model's code."""
+        """Collect the value's own code, and return the objects in it that may hold more."""
         kind = type(value)
         if issubclass(kind, dict | list | tuple):
             items = value.values() if issubclass(kind, dict) else value
-            return list(items) if len(value) <= _MOST_ITEMS else []
+            return list(items) if len(value) <= _MAX_ITEMS else []
         if kind is MethodType:
             return [value.__func__, value.__self__]
         if kind is partial:
@@ -70,7 +77,9 @@ class _Code:
         if kind is FunctionType:
             return self._parts_of_function(value)
         if issubclass(kind, ModuleType):
-            self._add_own(value)
+            path = _module_file(vars(value))
+            if path and not _is_platform(value.__name__) and not _is_installed(path):
+                self.add_file(path)
             return []
         if issubclass(kind, type):
             return self._parts_of_class(value)
@@ -86,57 +95,56 @@ class _Code:
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # The cell is empty.
                 parts.append(cell.cell_contents)
-        names, codes = function.__globals__, list(_nested(function.__code__))
-        path = _path_of(names)
+        names, codes = function.__globals__, list(_nested_code(function.__code__))
+        path = _module_file(names)
         if _is_platform(names.get("__name__") or "") or (path and _is_installed(path)):
             return parts
         if path:
             self.add_file(path)
         else:
-            self.typed.add(hashlib.sha256(b"".join(map(_instructions, codes))).digest())
+            self.functions.add(hashlib.sha256(b"".join(map(_serialize_code, codes))).digest())
         return parts + [names[name] for code in codes for name in code.co_names if name in names]
 
     def _parts_of_class(self, kind: type) -> list[Any]:
         if _is_platform(kind.__module__):
             return []
-        path = _path_of(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
+        path = _module_file(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
         is_installed = path and _is_installed(path)
         if path and (not is_installed or issubclass(kind, nn.Module)):
             self.add_file(path)
         return [*kind.__bases__, *(() if is_installed else vars(kind).values())]
 
-    def _add_own(self, module: ModuleType) -> None:
-        path = _path_of(vars(module))
-        if path and not _is_platform(module.__name__) and not _is_installed(path):
-            self.add_file(path)
 
-
-def _path_of(names: dict[str, Any]) -> Path | None:
+def _module_file(names: dict[str, Any]) -> Path | None:
+    """Return the file of the Python module that has these global names, if it has one."""
     file = names.get("__file__")
     return Path(file).resolve() if isinstance(file, str) and Path(file).is_file() else None
 
 
 def _is_installed(path: Path) -> bool:
-    return not _INSTALLED.isdisjoint(path.parts)
+    return not _INSTALL_FOLDERS.isdisjoint(path.parts)
 
 
 def _is_platform(module: object) -> bool:
+    """Return whether a module's name is in the standard library, or in one of `_PLATFORM`."""
     package = str(module).partition(".")[0]
     if package not in sys.stdlib_module_names:
         return package in _PLATFORM
     # A user's file may have the name of a standard module.
-    path = _path_of(getattr(sys.modules.get(package), "__dict__", {}))
+    path = _module_file(getattr(sys.modules.get(package), "__dict__", {}))
     return path is None or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
+    """Yield a function's code, and that of the functions that are defined in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from _nested_code(constant)
 
 
-def _instructions(code: CodeType) -> bytes:
+def _serialize_code(code: CodeType) -> bytes:
+    """Return a function's bytecode, constants and names, in the same form in every process."""
     constants = [
         sorted(map(repr, each)) if isinstance(each, frozenset) else each
         for each in code.co_consts
@@ -145,8 +153,8 @@ def _instructions(code: CodeType) -> bytes:
     return code.co_code + repr((constants, code.co_names)).encode()
 
 
-def _imported_by(path: Path, source: bytes) -> Iterator[Path]:
-    """The files that it may import, also inside functions. Nothing is run to find them."""
+def _imported_files(path: Path, source: bytes) -> Iterator[Path]:
+    """Yield the files that a source file may import, also inside functions, without running it."""
     try:
         nodes = ast.walk(ast.parse(source))
     except (SyntaxError, ValueError):  # An import that is never reached may name a broken file.
@@ -164,6 +172,7 @@ def _imported_by(path: Path, source: bytes) -> Iterator[Path]:
 
 
 def _files_of_package(parts: list[str]) -> Iterator[Path]:
+    """Yield the files that an absolute import of this dotted name may run."""
     with suppress(ImportError, ValueError):
         if spec := find_spec(parts[0]):
             if spec.has_location and spec.origin:
@@ -173,6 +182,7 @@ def _files_of_package(parts: list[str]) -> Iterator[Path]:
 
 
 def _files_along(folder: Path, parts: list[str]) -> Iterator[Path]:
+    """Yield the files that importing a dotted name from `folder` may run. Some may not exist."""
     yield folder / "__init__.py"
     for part in parts:
         yield folder / f"{part}.py"

@@ -1,13 +1,14 @@
-"""Watching one forward pass: modules through their hooks, functions through a torch mode.
+"""Hooks that observe one forward pass, and record the values of the model's neurons.
 
-A functional activation fires no hook, and a reused module fires its hook several times. So every
-call has a name of its own: `block.relu`, `block.relu#2`, `block.gelu()`.
+Modules are observed through forward hooks. A functional activation fires no hook, so functions are
+observed through a torch function mode. A reused module fires its hook several times, so each call
+has a name of its own: `block.relu`, `block.relu#2`, `block.gelu()`.
 """
 
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,68 +16,92 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fuzzcore.target.layers import LayerMap, Reading, extremes, means, nonfinite
+from fuzzcore.target.layers import Layer, LayerMap, Reading
 
-_ACTIVATIONS = frozenset(
-    (
-        *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu", "gelu", "silu"),
-        *("mish", "softplus", "softsign", "sigmoid", "tanh", "hardsigmoid", "hardswish"),
-        "erf",  # the gate of a GELU that is written out
-    )
-)
-# ReLU, ReLU6 and hard tanh, by their bounds: in ONNX the last two are a plain Clip.
+#: The name of the last layer. The parentheses keep it apart from the name of any module.
+LOGITS = "(logits)"
+
+_ACTIVATIONS = {
+    "celu",
+    "elu",
+    "erf",  # It is the gate of a GELU that is written out.
+    "gelu",
+    "hardsigmoid",
+    "hardswish",
+    "leaky_relu",
+    "mish",
+    "prelu",
+    "relu",
+    "relu6",
+    "rrelu",
+    "selu",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "softsign",
+    "tanh",
+}
 _CLAMPS = ("clamp", "clip", "clamp_min", "hardtanh")
-_ACTIVATING_BOUNDS = ((0, None), (0, 6), (-1, 1))
-_SOFTMAXES = ("softmax", "log_softmax")
+#: The bounds that make a clamp a ReLU, a ReLU6 or a hard tanh. ONNX writes the last two as Clip.
+_ACTIVATION_BOUNDS = ((0, None), (0, 6), (-1, 1))
+#: How many of a ReLU's values are searched for a 0 before all of them are.
+_VALUES_SEARCHED_FIRST = 256
 
 
 class ForwardHooks(TorchFunctionMode):
-    """Calls `enter` and `leave` around each module and each activation function."""
+    """Base class that calls `enter` and `leave` around each module and activation function."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._calls: Counter[str] = Counter()
-        #: The running modules, innermost last: each one's path, and the name of this call.
+        self._call_counts: Counter[str] = Counter()
+        #: The path and the call's name of each running module, with the innermost last.
         self._stack: list[tuple[str, str]] = []
         #: The input and output of the last softmax.
         self.softmax: tuple[Tensor, Tensor] | None = None
 
     def enter(self, name: str, tensor: Tensor | None, module: nn.Module | None) -> None:
-        """With the first input, which may be about to be overwritten."""
+        """Receive a call's first input, which it may overwrite. A function has no `module`."""
 
     def leave(self, name: str, tensor: Tensor | None) -> None:
-        """With the first output."""
+        """Receive a call's first output."""
 
     def saw(self, function: str, arguments: Sequence[Any], result: object) -> None:
-        """After any other torch function."""
+        """Receive a finished call of a torch function that is not an activation."""
 
     def only_modules(self) -> Collection[str] | None:
-        """The paths of the modules to hook, if nothing else need be seen. That is faster."""
-        return None
+        """Return the paths of the modules to hook, or None to see every module and function.
 
-    def name_call(self, path: str) -> str:
-        self._calls[path] += 1
-        return path if self._calls[path] == 1 else f"{path}#{self._calls[path]}"
+        Hooking a few modules is faster.
+        """
+        return None
 
     @contextmanager
     def watching(self, model: nn.Module) -> Iterator[None]:
+        """Attach the hooks to `model` for the length of a `with` block."""
         paths = self.only_modules()
         modules = (
             model.named_modules() if paths is None else ((p, model.get_submodule(p)) for p in paths)
         )
         with ExitStack() as stack:
-            if "torch._dynamo" in sys.modules:  # compiled code would skip the hooks
+            if "torch._dynamo" in sys.modules:  # Compiled code would skip the hooks.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for path, module in modules:
                 if path and not isinstance(module, torch.jit.ScriptModule):
-                    before = module.register_forward_pre_hook(partial(self._before, path))
-                    stack.callback(before.remove)
-                    stack.callback(module.register_forward_hook(self._after).remove)
-            with self if paths is None else nullcontext():
-                yield
+                    stack.enter_context(
+                        module.register_forward_pre_hook(partial(self._before, path))
+                    )
+                    stack.enter_context(module.register_forward_hook(self._after))
+            if paths is None:
+                stack.enter_context(self)
+            yield
+
+    def _name_call(self, path: str) -> str:
+        """Count a call, and return its name: `path` for the first, and then `path#2` and so on."""
+        self._call_counts[path] += 1
+        return path if self._call_counts[path] == 1 else f"{path}#{self._call_counts[path]}"
 
     def _before(self, path: str, module: nn.Module, inputs: object) -> None:
-        self._stack.append((path, self.name_call(path)))
+        self._stack.append((path, self._name_call(path)))
         self.enter(self._stack[-1][1], _first_tensor(inputs), module)
 
     def _after(self, module: nn.Module, inputs: object, output: object) -> None:
@@ -92,35 +117,39 @@ class ForwardHooks(TorchFunctionMode):
         kwargs, function = kwargs or {}, name_of(func)
         if is_activation(function, args, kwargs):
             owner = f"{self._stack[-1][0]}." if self._stack else ""
-            name = self.name_call(f"{owner}{function}()")
+            name = self._name_call(f"{owner}{function}()")
             self.enter(name, _first_tensor([*args, *kwargs.values()]), None)
             result = func(*args, **kwargs)
             self.leave(name, _first_tensor(result))
             return result
         result = func(*args, **kwargs)
-        if function in _SOFTMAXES and args:
+        if function in ("softmax", "log_softmax") and args:
             self.softmax = args[0], result
         self.saw(function, args, result)
         return result
 
 
 def name_of(function: Callable[..., Any]) -> str:
-    """An exported program calls overloads, such as relu_.default."""
+    """Return a torch function's plain name: `relu` for `relu_` and the overload `relu_.default`."""
     return str(getattr(function, "__name__", "")).partition(".")[0].rstrip("_")
 
 
 def is_activation(function: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+    """Return whether this call of a torch function is an activation. A clamp's bounds decide."""
     if function not in _CLAMPS:
         return function in _ACTIVATIONS
     bounds: list[Any] = [-1, 1] if function == "hardtanh" else [None, None]
-    for place, key in enumerate(("min", "max")):
-        given = arguments[place + 1] if len(arguments) > place + 1 else bounds[place]
-        bounds[place] = keywords.get(key, keywords.get(f"{key}_val", given))
-    return not any(map(torch.is_tensor, bounds)) and tuple(bounds) in _ACTIVATING_BOUNDS
+    for index, key in enumerate(("min", "max")):
+        positional = arguments[index + 1] if len(arguments) > index + 1 else bounds[index]
+        bounds[index] = keywords.get(key, keywords.get(f"{key}_val", positional))
+    return not any(map(torch.is_tensor, bounds)) and tuple(bounds) in _ACTIVATION_BOUNDS
 
 
 def _first_tensor(value: object) -> Tensor | None:
-    """Attention returns a tuple, and a Hugging Face block a mapping."""
+    """Return the first floating-point tensor in `value`, or None.
+
+    Attention returns a tuple, and a Hugging Face block returns a mapping.
+    """
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple):
@@ -128,20 +157,19 @@ def _first_tensor(value: object) -> Tensor | None:
     return value if isinstance(value, Tensor) and value.is_floating_point() else None
 
 
-#: The last layer. No attribute has such a name.
-LOGITS = "(logits)"
-
-
 class ActivationRecorder(ForwardHooks):
-    def __init__(self, anatomy: LayerMap, readings: Collection[Reading], rows: int) -> None:
+    """Takes the readings that components ask for, from one forward pass of `rows` rows."""
+
+    def __init__(self, layer_map: LayerMap, readings: Collection[Reading], rows: int) -> None:
         super().__init__()
-        self._layers = {layer.name: layer for layer in anatomy.layers if readings}
-        self._rows, self._needs_softmax = rows, anatomy.outputs == "softmax"
-        self._read: dict[Reading, dict[str, Tensor]] = {reading: {} for reading in readings}
-        self._nonfinite = self._read.pop("nonfinite", None)
-        self._wants_values = bool(self._read.keys() - {"pre_activations"})
+        self._layers = {layer.name: layer for layer in layer_map.layers} if readings else {}
+        self._rows, self._needs_softmax = rows, layer_map.outputs == "softmax"
+        #: For each reading except "nonfinite", the `[rows, neurons]` values of each layer.
+        self._values: dict[Reading, dict[str, Tensor]] = {reading: {} for reading in readings}
+        #: The `[rows, 1]` flags of each layer, or None if nothing asks for them.
+        self._nonfinite = self._values.pop("nonfinite", None)
         self._extremes: dict[str, tuple[Tensor, Tensor]] = {}
-        self._ran: set[str] = set()
+        self._layers_run: set[str] = set()
 
     def only_modules(self) -> Collection[str] | None:
         paths = {name.partition("#")[0] for name in self._layers} - {LOGITS}
@@ -149,62 +177,105 @@ class ActivationRecorder(ForwardHooks):
 
     def enter(self, name: str, tensor: Tensor | None, module: nn.Module | None) -> None:
         layer = self._layers.get(name)
-        wanted = "pre_activations" in self._read or self._nonfinite is not None
-        if not (wanted and layer and layer.activation and tensor is not None):
+        is_needed = "pre_activations" in self._values or self._nonfinite is not None
+        if not (is_needed and layer and layer.activation):
             return
-        if (arranged := layer.arranged(tensor, self._rows)) is not None:
-            self._check(name, arranged)  # a sigmoid would hide an overflow
-            if "pre_activations" in self._read:
-                self._read["pre_activations"][name] = means(arranged)
+        if (tensor := _by_neuron(tensor, layer, self._rows)) is not None:
+            self._record_nonfinite(name, tensor)  # A sigmoid's output would hide an overflow.
+            if "pre_activations" in self._values:
+                self._values["pre_activations"][name] = _neuron_means(tensor)
 
     def leave(self, name: str, tensor: Tensor | None) -> None:
         layer = self._layers.get(name)
-        if not layer or tensor is None or (arranged := layer.arranged(tensor, self._rows)) is None:
+        if not layer or (tensor := _by_neuron(tensor, layer, self._rows)) is None:
             return
-        self._ran.add(name)
-        self._check(name, arranged)
-        if not (self._wants_values if layer.activation else self._read):
-            return
-        values = means(arranged)
-        if "scaled_values" in self._read:
-            self._extremes[name] = extremes(arranged, layer.rectified)
-        for reading, by_layer in self._read.items():
-            if reading != "pre_activations" or not layer.activation:
-                by_layer[name] = values
+        self._layers_run.add(name)
+        self._record_nonfinite(name, tensor)
+        if "scaled_values" in self._values:
+            self._extremes[name] = _row_extremes(tensor, layer.rectified)
+        # An activation's pre-activation is its input. For any other layer, it is the output.
+        readings = [r for r in self._values if r != "pre_activations" or not layer.activation]
+        if readings:
+            means = _neuron_means(tensor)
+            for reading in readings:
+                self._values[reading][name] = means
 
-    def _check(self, name: str, arranged: Tensor) -> None:
-        if self._nonfinite is not None:
-            self._nonfinite[name] = nonfinite(arranged) | self._nonfinite.get(name, False)
+    def _record_nonfinite(self, name: str, tensor: Tensor) -> None:
+        """Flag the rows in which the layer's tensor holds NaN or infinity."""
+        if self._nonfinite is None:
+            return
+        # A finite sum quickly clears every row. The sum of finite values can overflow, though.
+        if tensor.sum().isfinite():
+            flags = tensor.new_zeros((len(tensor), 1), dtype=torch.bool)
+        else:
+            flags = ~tensor.isfinite().flatten(1).all(1, keepdim=True)
+        self._nonfinite[name] = flags | self._nonfinite.get(name, False)
 
     def finish(self, logits: Tensor) -> tuple[dict[Reading, Tensor], set[str]]:
-        """The readings, and the layers that did not run. Their neurons read NaN."""
+        """Return the readings, and the names of the layers that did not run.
+
+        A reading is `[rows, neurons of all layers]`, with NaN for a layer that did not run.
+        "nonfinite" is `[rows, layers]`.
+        """
         self.leave(LOGITS, logits)
-        silent = self._layers.keys() - self._ran
-        silent |= {name for read in self._read.values() for name in self._layers.keys() - read}
-        for name in silent:
+        skipped = self._layers.keys() - self._layers_run.intersection(*self._values.values())
+        for name in skipped:
             blank = logits.new_full((self._rows, self._layers[name].neurons), torch.nan)
             self._extremes[name] = blank[:, 0], blank[:, 0]
-            for by_layer in self._read.values():
+            for by_layer in self._values.values():
                 by_layer[name] = blank
             if self._nonfinite is not None:
                 self._nonfinite[name] = torch.zeros_like(blank[:, :1], dtype=torch.bool)
         if self._nonfinite is not None:
-            self._read["nonfinite"] = self._nonfinite
-        read = {
+            self._values["nonfinite"] = self._nonfinite
+        readings = {
             reading: torch.cat([by_layer[name] for name in self._layers], 1)
-            for reading, by_layer in self._read.items()
+            for reading, by_layer in self._values.items()
         }
-        if "scaled_values" in read:
-            read["scaled_values"] = self._scaled(read["scaled_values"].detach())
-        return read, silent
+        if "scaled_values" in readings:
+            readings["scaled_values"] = self._scale(readings["scaled_values"].detach())
+        return readings, skipped
 
-    def _scaled(self, values: Tensor) -> Tensor:
-        """As if each row's whole layer had been scaled to 0..1. A constant one gives 0."""
-        ends = zip(*map(self._extremes.__getitem__, self._layers), strict=True)
-        low, high = (torch.stack(end, 1) for end in ends)
-        neurons = torch.tensor(
-            [layer.neurons for layer in self._layers.values()], device=low.device
-        )
-        layers = torch.repeat_interleave(neurons, output_size=values.shape[1]).expand_as(values)
+    def _scale(self, values: Tensor) -> Tensor:
+        """Return the values as if each row of each layer had been scaled to 0..1.
+
+        A row in which a layer is constant gives 0.
+        """
+        low = torch.stack([self._extremes[name][0] for name in self._layers], 1)
+        high = torch.stack([self._extremes[name][1] for name in self._layers], 1)
+        sizes = torch.tensor([layer.neurons for layer in self._layers.values()], device=low.device)
+        layer_index = torch.repeat_interleave(sizes, output_size=values.shape[1]).expand_as(values)
         spans = (high - low).masked_fill_(high == low, torch.inf)
-        return (values - low.gather(1, layers)).div_(spans.gather(1, layers))
+        return (values - low.gather(1, layer_index)).div_(spans.gather(1, layer_index))
+
+
+def _by_neuron(tensor: Tensor | None, layer: Layer, rows: int) -> Tensor | None:
+    """Return a layer's tensor as `[rows, neurons, ...]`, or None if its shape does not fit."""
+    axes = layer.row_axis, layer.neuron_axis
+    if tensor is None or tensor.ndim <= max(axes):
+        return None
+    if axes != (0, 1):
+        tensor = tensor.movedim(axes, (0, 1))
+    if tensor.shape[1] != layer.neurons or len(tensor) % rows or not tensor.numel():
+        return None
+    if len(tensor) > rows:  # The model folded each row's windows or tokens into the batch.
+        tensor = tensor.unflatten(0, (rows, -1)).transpose(1, 2)
+    return tensor.float()
+
+
+def _neuron_means(tensor: Tensor) -> Tensor:
+    """Return `[rows, neurons]` means. They are a copy, since the model may overwrite its tensor."""
+    return tensor.mean(tuple(range(2, tensor.ndim))) if tensor.ndim > 2 else tensor.clone()
+
+
+def _row_extremes(tensor: Tensor, is_relu: bool) -> tuple[Tensor, Tensor]:
+    """Return the least and the greatest value of each row, as `[rows]` each."""
+    # Flatten in memory order, which spares a channels-last tensor a slow copy.
+    order = sorted(range(1, tensor.ndim), key=tensor.stride, reverse=True)
+    flat = tensor.detach().permute(0, *order).flatten(1)
+    if is_relu:
+        # Any 0 is a ReLU's least value, and there is usually one near the start of a row.
+        low = flat[:, :_VALUES_SEARCHED_FIRST].amin(1)
+        if not low.any():
+            return low, flat.amax(1)
+    return flat.amin(1), flat.amax(1)

@@ -1,4 +1,4 @@
-"""A loaded model, and how to tell whether it is the same one as before."""
+"""The `Model` that loaders return, and how a Python object is wrapped as one."""
 
 import contextlib
 import hashlib
@@ -21,41 +21,85 @@ from fuzzcore.inputs.images import Fit
 from fuzzcore.target.calls import WatchedCall, abort, aborts_as_errors
 from fuzzcore.target.digests import code_digests
 
-#: None stands for a free dimension.
+#: The shape of one input. None stands for a dimension of any size.
 Shape = tuple[int | None, ...]
+
+_ESTIMATOR_METHODS = "predict_proba", "predict"
+#: The Python modules of the tree models that convert their inputs to float32.
+_FLOAT32_ESTIMATORS = (
+    "sklearn.tree.",
+    "sklearn.ensemble._forest",
+    "sklearn.ensemble._gb",
+    "xgboost.",
+)
+_FORMS_HINT = (
+    "Name a torch.nn.Module, a function of no arguments that returns one, "
+    "or a function from a NumPy batch to scores or labels."
+)
+#: The largest margin that `_move_to_top` gives a class. It is small, so that the search sees the
+#: margin go on falling beyond the point where `predict_proba` alone would change class.
+_MAX_MARGIN = 0.008
 
 
 @dataclass(frozen=True)
 class Model:
-    """What a loader returns."""
+    """A loaded model, with what its source says about its inputs and classes.
 
-    #: Maps a batch of inputs to scores, values or labels.
+    A `Loader` returns a `Model`. The user's flags override `mean`, `std`, `fit`, `classes` and
+    `features`.
+
+    fuzzcore also learns three things from the tensors of `module`:
+
+    - A corpus recognises the model by its `state_dict`. A module without visible weights can
+      register a digest of its file as a buffer.
+    - The model counts as computing in float32 if it has floating-point parameters or buffers, and
+      none of them is float64. An empty buffer is enough to declare either precision.
+    - A dense or convolutional layer whose weights the loader computed, for example by folding a
+      batch norm into them, needs a buffer `folded_sizes` of shape `[output channels]`. It holds the
+      sum of the absolute terms of each bias, from which `verify` bounds the rounding error.
+
+    Args:
+        module: Maps a float32 batch `[rows, *input_shape]` to scores or values `[rows, outputs]`,
+            or to labels `[rows]`. It may return them in a tuple or a mapping.
+        input_shape: The shape of one input, if the source declares it. None in it stands for a
+            dimension of any size. An image may have its channels first or last.
+        file: The file that defines the model. A change to the file counts as a change of code.
+        repeatable: Whether a row's scores are known to depend on that row alone, and not on random
+            numbers, on state or on the other rows. If not, a failure is run a second time before
+            it is stored.
+        black_box: Whether the module gives no gradients and shows no layers.
+        mean: What to subtract from each channel of an image in 0..1 before `module` gets it.
+        std: What to divide each channel by after that.
+        fit: How image files are resized and cropped for the model.
+        classes: The names of the classes, in the order of the scores.
+        features: The columns of a table that the model takes, if the source gives their bounds.
+    """
+
     module: nn.Module
-    #: One input's shape, if the source declares it.
     input_shape: Shape | None = None
-    #: The file that defines the model.
     file: Path | None = None
-    #: Whether a row's scores are known to depend on that row alone: no chance, no state and no
-    #: batch-mates. Otherwise a failure is run a second time before it is stored.
     repeatable: bool = False
     _: KW_ONLY
-    #: Whether it has neither gradients nor layers to see.
     black_box: bool = False
-    #: Its own preprocessing and class names. The user's flags take their place.
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     fit: Fit = field(default_factory=Fit)
     classes: Sequence[str] | None = None
-    #: Its features, where it knows their bounds.
     features: Sequence[Feature] | None = None
 
     @property
     def takes_channels_last(self) -> bool:
+        """Whether `input_shape` is that of an image as `[height, width, channels]`."""
         shape = self.input_shape or ()
         return len(shape) == 3 and shape[2] in (1, 3, 4) and shape[0] not in (1, 3, 4)
 
     def likely_shape(self) -> Shape | None:
-        """One input's shape, channels first: as it is declared, or as the first layer suggests."""
+        """Return the shape of one input, with an image's channels first.
+
+        Returns:
+            The declared `input_shape`, or else the shape that the first layer with weights takes,
+            such as `(3, None, None)`. None if neither is known.
+        """
         if (shape := self.input_shape) is not None:
             return (shape[2], *shape[:2]) if self.takes_channels_last else shape
         first = next((m for m in self.module.modules() if list(m.parameters(recurse=False))), None)
@@ -65,188 +109,182 @@ class Model:
 
 
 class Loader(ABC):
-    """One form of MODEL."""
+    """Base class for plugins that load one form of the MODEL argument, such as a file format.
 
-    #: How the form is written, for messages: "FILE.onnx".
+    Offer an instance through the hook `fuzzcore_loaders`. The last registered loader that accepts
+    a source loads it, so a plugin can take over a built-in form. To tell the user something while
+    loading, log it to `logging.getLogger("fuzzcore")`.
+
+    Attributes:
+        form: How a user writes this form, such as "FILE.onnx". The message for a model that no
+            loader accepts lists every form that is not empty.
+    """
+
     form: str
 
     @abstractmethod
     def accepts(self, source: str) -> bool:
-        """Whether `source` is written in this form. The file need not exist."""
+        """Return whether `source` is written in this loader's form.
+
+        Args:
+            source: The MODEL argument. If it names a file, the file need not exist.
+        """
 
     @abstractmethod
     def load(self, source: str) -> Model:
-        """Load the model, or raise `InputError`."""
+        """Load a model.
+
+        Args:
+            source: A MODEL argument that this loader accepts.
+
+        Returns:
+            The model. fuzzcore moves it to the campaign's device and puts it in eval mode.
+
+        Raises:
+            InputError: If the source is missing, damaged or not supported.
+        """
 
     def load_for(self, source: str, weights: Mapping[str, Any]) -> Model:
-        """The same, in sizes that fit this state dict, which is then loaded into it."""
+        """Load a model that is about to get the weights of `--weights`. By default, call `load`.
+
+        Override this method if the weights decide the model's sizes, such as its number of classes.
+
+        Args:
+            source: A MODEL argument that this loader accepts.
+            weights: The state dict that fuzzcore will load into the module.
+
+        Returns:
+            A model whose layers have the sizes of those weights.
+
+        Raises:
+            InputError: If the source is missing, damaged or not supported.
+        """
         return self.load(source)
 
 
 def weights_digest(model: Model) -> str:
-    """The same for equal weights, whatever their device, memory layout and names."""
+    """Return a digest of the weights that ignores their names, device and memory layout."""
     digest = hashlib.sha256()
     for value in model.module.state_dict().values():
         # A quantised layer keeps its weights in a tuple.
         for tensor in filter(torch.is_tensor, value if isinstance(value, tuple) else [value]):
-            plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-            digest.update(f"{plain.dtype}{tuple(plain.shape)}".encode())
-            digest.update(plain.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+            digest.update(f"{dense.dtype}{tuple(dense.shape)}".encode())
+            digest.update(dense.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
 def definition_digest(model: Model) -> str:
-    """Changes when the model's layers or any of its code do. Harmless edits change it too."""
+    """Return a digest of the model's layers, file and code. A harmless edit changes it too.
+
+    Corpora store the digest, and drop their proofs and attempts when it changes. It covers the
+    `repr` and the source of `forward`, comments included, of fuzzcore's own layers as well. So
+    those must stay as they are, which `tests/compatibility/test_model_digests.py` checks.
+    """
     digest = hashlib.sha256(repr(model.module).encode())
     if model.file:
         with model.file.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     for layer_type in dict.fromkeys(type(layer) for layer in model.module.modules()):
         if not layer_type.__module__.startswith("torch."):
-            with contextlib.suppress(OSError, TypeError):  # typed at a prompt, or compiled
+            # Code that was typed at a prompt, or compiled, has no source.
+            with contextlib.suppress(OSError, TypeError):
                 digest.update(inspect.getsource(layer_type.forward).encode())
     digest.update(b"".join(code_digests(model.module, model.file)))
     return digest.hexdigest()
 
 
-#: The most by which a corrected class leads. It is small, so that the search sees the margin go on
-#: falling beyond the point where `predict_proba` alone would change class.
-_LEAD = 0.008
-_EITHER = "Name its `predict` or its `predict_proba` as the model, as in model.py:clf.predict."
-
-
-class Estimator:
-    """A threshold, a cost matrix or an SVM's own boundary can overrule the likeliest class."""
-
-    def __init__(self, estimator: Any, classes: Sequence[str] | None) -> None:
-        self._estimator, self._has_classes = estimator, bool(classes)
-        self._columns = {name: column for column, name in enumerate(classes or ())}
-        #: Whether some oracle judges the class, and whether some oracle judges the probabilities.
-        self.class_is_judged, self.scores_are_judged = True, False
-
-    def __call__(self, inputs: NDArray[np.float32]) -> Any:
-        # Each method gets its own copy, since a pipeline may work in place.
-        returned = self._estimator.predict_proba(inputs.copy())
-        if not (self.class_is_judged and (shares := _as_table(returned, len(inputs))) is not None):
-            return returned
-        is_single = shares.shape[1] == 1
-        shares = np.c_[1 - shares, shares] if is_single else shares
-        answers, top = np.asarray(self._estimator.predict(inputs)), shares.argmax(1)
-        if (columns := self._as_columns(answers, top, shares.shape[1])) is None:
-            return returned
-        if not len(rows := np.flatnonzero((columns != top) & np.isfinite(shares).all(1))):
-            return returned
-        if self.scores_are_judged:
-            raise _refusal(
-                "the model's `predict` is not the class with the highest `predict_proba`, "
-                "so its class and its scores cannot be judged in one campaign."
-            )
-        shares[rows] = _led_by(shares[rows], columns[rows])
-        return shares[:, 1:] if is_single else shares
-
-    def _as_columns(
-        self, answers: NDArray[Any], top: NDArray[np.int64], width: int
-    ) -> NDArray[np.int64] | None:
-        """The column of each answer, or None if `predict` returns scores and no classes."""
-        if answers.size != len(top):
-            return None
-        distinct, places = np.unique(answers.ravel(), return_inverse=True)
-        if not self._has_classes and distinct.dtype.kind in "buif":
-            if (distinct % 1).any():
-                return None
-            if not self._columns and distinct.min() >= 0 and distinct.max() < width:
-                return distinct.astype(np.int64)[places]
-        names = [as_name(answer) for answer in distinct.tolist()]
-        if not self._has_classes:  # a name's column is then known only while the two agree
-            for place, name in enumerate(names):
-                self._columns.setdefault(name, int(top[places == place][0]))
-        if unknown := [name for name in names if self._columns.get(name, width) >= width]:
-            raise _refusal(f"the model predicts '{unknown[0]}', which has no probability.")
-        columns = np.array([self._columns[name] for name in names])[places]
-        is_shared = len(set(self._columns.values())) < len(self._columns)
-        if not self._has_classes and (is_shared or (columns != top).any()):
-            raise _refusal(
-                "the model's `predict` is not the class with the highest `predict_proba`, "
-                "and it has no `classes_` to say which column each class has."
-            )
-        return np.asarray(columns)
-
-
-def _as_table(returned: Any, rows: int) -> NDArray[np.float32] | None:
-    """A copy as `[rows, classes]`, if it is one table of numbers."""
-    try:
-        shares = np.array(returned, np.float32)
-    except (TypeError, ValueError):
-        return None
-    return shares.reshape(rows, -1) if shares.ndim in (1, 2) and len(shares) == rows else None
-
-
-def _led_by(shares: NDArray[np.float32], columns: NDArray[np.int64]) -> NDArray[np.float32]:
-    """Each row moved towards certainty of its column, until that column just leads."""
-    rows = np.arange(len(shares))
-    gaps = shares.max(1) - shares[rows, columns]
-    weights = (gaps + _LEAD * (2 - gaps.clip(max=1)) / 2) / (1 + gaps)
-    moved: NDArray[np.float32] = shares * (1 - weights[:, None])
-    moved[rows, columns] += weights
-    return moved
-
-
-def _refusal(cause: str) -> BaseException:
-    """An ordinary exception from within the model's call would become a finding."""
-    return abort(ModelError(cause, _EITHER))
-
-
-_METHODS = "predict_proba", "predict"
-#: The modules of the tree models that convert their inputs to float32.
-_FLOAT32_ESTIMATORS = (
-    "sklearn.tree.",
-    "sklearn.ensemble._forest",
-    "sklearn.ensemble._gb",
-    "xgboost.",
-)
-_FORMS = (
-    "Name a torch.nn.Module, a function of no arguments that returns one, "
-    "or a function from a NumPy batch to scores or labels."
-)
-
-
-class BlackBox(nn.Module):
-    def __init__(self, function: Callable[[Any], Any], rounds_inputs: bool = False) -> None:
-        super().__init__()
-        self.function = function
-        #: Whether it is known to round its inputs to float32 itself.
-        self.rounds_inputs = rounds_inputs
-
-    def forward(self, inputs: Tensor) -> Any:
-        return self.function(inputs.detach().cpu().contiguous().numpy())
-
-
 def model_of(value: Any, name: str = "the model") -> Model:
-    """`name` is for messages."""
-    if not isinstance(value, nn.Module) and callable(value) and _needs(value, name) == 0:
+    """Wrap a torch module, an estimator or a NumPy function as a `Model`.
+
+    Args:
+        value: One of these, or a class or function of no arguments that returns one of these:
+            a `torch.nn.Module`; an estimator with `predict_proba` or `predict`, as in scikit-learn;
+            a function from a float32 array `[rows, ...]` to scores `[rows, outputs]` or to labels
+            `[rows]`.
+        name: What error messages call the value.
+
+    Returns:
+        The model, which is a black box unless the value is a torch module.
+
+    Raises:
+        InputError: If the value is none of those things, or needs more arguments.
+    """
+    if not isinstance(value, nn.Module) and callable(value) and _is_factory(value, name):
         with aborts_as_errors(), WatchedCall(name, is_loading=True):
             value = value()
     if isinstance(value, nn.Module):
-        return Model(_unwrapped(value))
+        return Model(_unwrap(value))
     estimator = getattr(value, "__self__", value)
-    methods = (getattr(value, method, None) for method in _METHODS)
-    function = value if callable(value) else next(filter(callable, methods), None)
+    methods = [getattr(value, method, None) for method in _ESTIMATOR_METHODS]
+    function = next(filter(callable, [value, *methods]), None)
     if function is None:
-        raise InputError(f"{name} is of the type {type(value).__name__}.", _FORMS)
-    # scikit-learn's convention: its columns, and its answers, are those of `classes_`.
+        raise InputError(f"{name} is of the type {type(value).__name__}.", _FORMS_HINT)
+    # In scikit-learn, `classes_` names the columns of `predict_proba` and the results of `predict`.
     classes = getattr(estimator, "classes_", None)
     names = list(map(as_name, classes.tolist())) if isinstance(classes, np.ndarray) else None
     if names and getattr(function, "__name__", "") == "predict":
-        function = _naming(function)
-    elif not callable(value) and all(callable(getattr(value, m, None)) for m in _METHODS):
+        function = _returning_names(function)
+    elif not callable(value) and all(map(callable, methods)):
         function = Estimator(value, names)
     size = getattr(estimator, "n_features_in_", None)
     module = BlackBox(function, type(estimator).__module__.startswith(_FLOAT32_ESTIMATORS))
     return Model(module, (size,) if size else None, black_box=True, classes=names)
 
 
+def _is_factory(function: Callable[..., Any], name: str) -> bool:
+    """Return True if the function builds a model from no arguments, and False if it takes a batch.
+
+    Raises:
+        InputError: If it needs more arguments than that.
+    """
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # A function that is written in C may have no signature.
+        return False
+    kinds = [parameter.kind for parameter in signature.parameters.values()]
+    counts, errors = [0, 1], []
+    if inspect.isclass(function):
+        counts = [0]
+    elif kinds[:1] == [inspect.Parameter.VAR_POSITIONAL]:  # A wrapper passes the batch on.
+        counts = [1]
+    for count in counts:
+        try:
+            signature.bind(*[None] * count)
+            return count == 0
+        except TypeError as error:
+            errors.append(error)
+    raise InputError(f"{name} needs arguments ({errors[0]}).", _FORMS_HINT)
+
+
+def _unwrap(module: nn.Module) -> nn.Module:
+    """Return the module inside `DataParallel` or `torch.compile`, which would hide its layers."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrap(module.module)
+    inner = dict(module.named_children()).get("_orig_mod")
+    return module if inner is None else _unwrap(inner)
+
+
+def _returning_names(predict: Callable[[Any], Any]) -> Callable[[Any], list[str]]:
+    """Wrap `predict` to return class names, so that the class 7 is not taken for column 7."""
+    return lambda inputs: list(map(as_name, predict(inputs).tolist()))
+
+
+class BlackBox(nn.Module):
+    """A NumPy function as a torch module. Stored digests cover its name and its `forward`."""
+
+    def __init__(self, function: Callable[[Any], Any], rounds_inputs: bool = False) -> None:
+        super().__init__()
+        self.function = function
+        #: Whether the function is known to round its inputs to float32 itself.
+        self.rounds_inputs = rounds_inputs
+
+    def forward(self, inputs: Tensor) -> Any:
+        return self.function(inputs.detach().cpu().contiguous().numpy())
+
+
 def takes_float32(module: nn.Module) -> bool:
-    """Whether the module is known to compute in float32, or in a coarser type."""
+    """Return whether the module is known to compute in float32, or in a coarser type."""
     if isinstance(module, BlackBox):
         return module.rounds_inputs
     tensors = [*module.parameters(), *module.buffers()]
@@ -255,32 +293,97 @@ def takes_float32(module: nn.Module) -> bool:
     return torch.float64 not in types and bool(types or is_quantised)
 
 
-def _naming(predict: Callable[[Any], Any]) -> Callable[[Any], list[str]]:
-    return lambda inputs: list(map(as_name, predict(inputs).tolist()))
+class Estimator:
+    """Calls an estimator's `predict_proba`, and makes the class that `predict` gives the likeliest.
+
+    The two methods can disagree, because of a tuned threshold, a cost matrix or an SVM's boundary.
+    """
+
+    def __init__(self, estimator: Any, classes: Sequence[str] | None) -> None:
+        self._estimator, self._has_classes = estimator, bool(classes)
+        #: The column of each class name. Without `classes`, it is learned from the predictions.
+        self._columns = {name: column for column, name in enumerate(classes or ())}
+        #: Whether some oracle judges the class, and whether some oracle judges the probabilities.
+        self.class_is_judged, self.scores_are_judged = True, False
+
+    def __call__(self, inputs: NDArray[np.float32]) -> Any:
+        # Each method gets its own copy, since a pipeline may work in place.
+        output = self._estimator.predict_proba(inputs.copy())
+        probabilities = _as_table(output, len(inputs)) if self.class_is_judged else None
+        if probabilities is None:
+            return output
+        has_one_column = probabilities.shape[1] == 1
+        if has_one_column:
+            probabilities = np.c_[1 - probabilities, probabilities]
+        predictions, top = np.asarray(self._estimator.predict(inputs)), probabilities.argmax(1)
+        columns = self._columns_of(predictions, top, probabilities.shape[1])
+        if columns is None:
+            return output
+        disagrees = (columns != top) & np.isfinite(probabilities).all(1)
+        if not disagrees.any():
+            return output
+        if self.scores_are_judged:
+            raise _estimator_error(
+                "the model's `predict` is not the class with the highest `predict_proba`, "
+                "so its class and its scores cannot be judged in one campaign."
+            )
+        probabilities[disagrees] = _move_to_top(probabilities[disagrees], columns[disagrees])
+        return probabilities[:, 1:] if has_one_column else probabilities
+
+    def _columns_of(
+        self, predictions: NDArray[Any], top: NDArray[np.int64], width: int
+    ) -> NDArray[np.int64] | None:
+        """Return the column of each row's predicted class, or None if `predict` gives scores.
+
+        `top` holds each row's likeliest column, and `width` is the number of columns.
+        """
+        if predictions.size != len(top):
+            return None
+        distinct, inverse = np.unique(predictions.ravel(), return_inverse=True)
+        if not self._has_classes and distinct.dtype.kind in "buif":
+            if (distinct % 1).any():
+                return None
+            if not self._columns and distinct.min() >= 0 and distinct.max() < width:
+                return distinct.astype(np.int64)[inverse]
+        names = [as_name(prediction) for prediction in distinct.tolist()]
+        if not self._has_classes:
+            # Take the likeliest column for a new name. That holds only while the methods agree.
+            for index, name in enumerate(names):
+                self._columns.setdefault(name, int(top[inverse == index][0]))
+        if unknown := [name for name in names if self._columns.get(name, width) >= width]:
+            raise _estimator_error(f"the model predicts '{unknown[0]}', which has no probability.")
+        columns = np.array([self._columns[name] for name in names])[inverse]
+        names_share_a_column = len(set(self._columns.values())) < len(self._columns)
+        if not self._has_classes and (names_share_a_column or (columns != top).any()):
+            raise _estimator_error(
+                "the model's `predict` is not the class with the highest `predict_proba`, "
+                "and it has no `classes_` to say which column each class has."
+            )
+        return np.asarray(columns)
 
 
-def _needs(function: Callable[..., Any], name: str) -> int:
-    """Its arguments: 0 for what makes a model, and 1 for a black box."""
+def _as_table(output: Any, rows: int) -> NDArray[np.float32] | None:
+    """Return a copy of `output` as `[rows, classes]`, or None if it is not a table of numbers."""
     try:
-        signature = inspect.signature(function)
-    except ValueError:  # written in C
-        return 1
-    kinds = [parameter.kind for parameter in signature.parameters.values()]
-    is_class, problem = inspect.isclass(function), None
-    passes_all_on = kinds[:1] == [inspect.Parameter.VAR_POSITIONAL]
-    for count in (0,) if is_class else (1,) if passes_all_on else (0, 1):
-        try:
-            signature.bind(*[None] * count)
-        except TypeError as error:
-            problem = problem or error
-        else:
-            return count
-    raise InputError(f"{name} needs arguments ({problem}).", _FORMS)
+        table = np.array(output, np.float32)
+    except (TypeError, ValueError):
+        return None
+    return table.reshape(rows, -1) if table.ndim in (1, 2) and len(table) == rows else None
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
-    """Without what spreads it over devices or compiles it: both would hide its layers."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(module.module)
-    inner = dict(module.named_children()).get("_orig_mod")
-    return module if inner is None else _unwrapped(inner)
+def _move_to_top(
+    probabilities: NDArray[np.float32], columns: NDArray[np.int64]
+) -> NDArray[np.float32]:
+    """Mix each row with certainty of its column, until that column is just the likeliest."""
+    rows = np.arange(len(probabilities))
+    gaps = probabilities.max(1) - probabilities[rows, columns]
+    weights = (gaps + _MAX_MARGIN * (2 - gaps.clip(max=1)) / 2) / (1 + gaps)
+    mixed: NDArray[np.float32] = probabilities * (1 - weights[:, None])
+    mixed[rows, columns] += weights
+    return mixed
+
+
+def _estimator_error(cause: str) -> BaseException:
+    """Return an error that ends the run. An ordinary one from a model would become a finding."""
+    hint = "Name its `predict` or its `predict_proba` as the model, as in model.py:clf.predict."
+    return abort(ModelError(cause, hint))

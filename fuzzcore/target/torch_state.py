@@ -1,9 +1,12 @@
-"""The device and threads that a campaign runs on."""
+"""The torch state that a campaign needs: device, threads, precision, and the model's mode.
+
+Each context manager restores what it changed, since the process may be the caller's own.
+"""
 
 import math
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -13,10 +16,11 @@ from fuzzcore.errors import InputError, describe
 
 
 def choose_device(name: str) -> torch.device:
+    """Return the device of this name. Raise `InputError` unless a tensor can be made on it."""
     try:
         probe = torch.zeros(1, device=name)
         probe.item()
-    except Exception as error:  # the type depends on the backend that is missing
+    except Exception as error:  # Each missing backend raises another type.
         raise InputError(
             f"the device '{name}' cannot be used here. {describe(error)}",
             "Pass --device cpu, or install a build of torch that supports the device.",
@@ -26,7 +30,10 @@ def choose_device(name: str) -> torch.device:
 
 @contextmanager
 def using_threads(count: int | None) -> Iterator[None]:
-    """By default no more threads than cores that we may use: a waiting one stalls the rest."""
+    """Set torch's number of threads within a `with` block.
+
+    By default it is at most the number of usable cores, since a waiting thread stalls the others.
+    """
     before = torch.get_num_threads()
     torch.set_num_threads(count or min(before, usable_cores()))
     try:
@@ -36,7 +43,10 @@ def using_threads(count: int | None) -> Iterator[None]:
 
 
 def exact_arithmetic(device: torch.device) -> AbstractContextManager[object]:
-    """By default cuDNN rounds to 10 bits, which moves logits by more than a finding's margin."""
+    """Return a context in which cuDNN is deterministic, and computes in full float32.
+
+    By default it rounds to 10 bits, which moves logits by more than a finding's margin.
+    """
     if device.type != "cuda":
         return nullcontext()
     cudnn = torch.backends.cudnn
@@ -44,50 +54,43 @@ def exact_arithmetic(device: torch.device) -> AbstractContextManager[object]:
 
 
 def usable_cores() -> int:
+    """Return how many cores this process may use, given its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return min(cores or 1, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # no control group, or a quota of "max"
+    except (OSError, ValueError):  # There is no control group, or the quota is "max".
         return cores or 1
 
 
 @contextmanager
 def eval_mode(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Put `module` in eval mode on `device`; afterwards restore its modes and its very tensors.
+    """Put `module` in eval mode on `device`, with frozen weights, within a `with` block.
 
-    A copy would double the memory, and not every module can be copied.
+    Afterwards it has its earlier modes, and the same tensor objects as before. Working on a copy
+    would double the memory, and not every module can be copied.
     """
-    modes = [(layer, layer.training) for layer in module.modules()]
-    parameters = [(p, p.data, p.grad) for p in module.parameters()]
-    # Gradients are taken for inputs only, and frozen weights keep fewer tensors alive for that.
-    frozen = [p for p in module.parameters() if p.requires_grad and not p.is_inference()]
-    buffers = [
-        (layer, name, buffer)
-        for layer in module.modules()
-        for name, buffer in layer.named_buffers(recurse=False, remove_duplicate=False)
-    ]
-    try:
-        for parameter, _, _ in parameters:
+    with ExitStack() as undo:
+        for layer in module.modules():
+            undo.callback(setattr, layer, "training", layer.training)
+            for name, buffer in layer.named_buffers(recurse=False, remove_duplicate=False):
+                undo.callback(setattr, layer, name, buffer)
+        for parameter in module.parameters():
+            # Callbacks run in reverse, so the data is back on its device before the gradient is.
+            undo.callback(setattr, parameter, "grad", parameter.grad)
+            undo.callback(setattr, parameter, "data", parameter.data)
             parameter.grad = None
-        for parameter in frozen:
-            parameter.requires_grad = False
+            # Gradients are taken only for inputs, and frozen weights keep fewer tensors alive.
+            if parameter.requires_grad and not parameter.is_inference():
+                undo.callback(setattr, parameter, "requires_grad", True)
+                parameter.requires_grad = False
         module.eval()
         module.to(device)
         yield
-    finally:
-        for layer, training in modes:
-            layer.training = training
-        for parameter, data, grad in parameters:
-            parameter.data, parameter.grad = data, grad
-        for parameter in frozen:
-            parameter.requires_grad = True
-        for layer, name, buffer in buffers:
-            setattr(layer, name, buffer)
 
 
 def set_layout(module: nn.Module, layout: torch.memory_format) -> None:
-    """Lay out the convolutions' weights, which decide the layout of everything after them."""
+    """Set the memory layout of the convolutions' weights, which all later tensors then follow."""
     for layer in module.modules():
         if isinstance(layer, nn.Conv2d) and isinstance(layer.weight, nn.Parameter):
             layer.weight.data = layer.weight.data.clone(memory_format=layout)

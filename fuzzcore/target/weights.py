@@ -1,4 +1,4 @@
-"""`--weights`: a state dict, loaded strictly and without running code."""
+"""Reading the state dict of `--weights` without running code, and loading it into a model."""
 
 import zipfile
 from collections import OrderedDict
@@ -12,10 +12,13 @@ from torch import nn
 
 from fuzzcore.errors import InputError, describe, existing_file
 
-_WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
+#: The keys under which a training checkpoint may keep its state dict.
+_STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model")
+#: `torch.compile` puts this into the keys of whichever part of a model it wraps.
+_COMPILED = "_orig_mod."
 
 
-class _Inert:
+class _Placeholder:
     """Stands in for any class or function that a checkpoint names beside its tensors."""
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
@@ -25,18 +28,20 @@ class _Inert:
         pass
 
 
-class _InertTable:
-    """The same for a kind of dict, which torch fills only if it is a plain one."""
+class _DictPlaceholder:
+    """Stands in for a subclass of dict. torch's safe unpickler fills only plain dicts."""
 
     def __new__(cls, *arguments: object) -> Any:
         return OrderedDict()
 
 
 def load_weights(module: nn.Module, state: dict[str, Any], path: Path) -> None:
-    own = {key.replace("_orig_mod.", ""): key for key in module.state_dict()}
-    state = {own.get(key, key): value for key, value in _without_prefix(state, set(own)).items()}
+    """Load the state dict from `path` into the module. Raise `InputError` unless all keys fit."""
+    module_keys = {key.replace(_COMPILED, ""): key for key in module.state_dict()}
+    state = _without_prefix(state, set(module_keys))
+    state = {module_keys.get(key, key): value for key, value in state.items()}
     try:
-        # strict=False only so that the message is ours: anything left over is refused below.
+        # Keys that do not fit are refused below, with a shorter message than torch's.
         missing, unexpected = module.load_state_dict(state, strict=False)
     except RuntimeError as error:
         raise InputError(
@@ -56,37 +61,41 @@ def load_weights(module: nn.Module, state: dict[str, Any], path: Path) -> None:
 
 
 def read_weights(path: Path) -> dict[str, Any]:
+    """Return the state dict in a safetensors file, a torch file or a training checkpoint."""
     existing_file(path, "weights file")
     hint = "Save the weights alone: torch.save(model.state_dict(), FILE), or use safetensors."
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        state = _tensors_only(path)
-    except Exception as error:  # torch's own message advises turning the protection off
+        state = _unpickle_safely(path)
+    except Exception as error:  # torch's message is left out: it advises unsafe loading.
         raise InputError(
             f"{path} is damaged, or holds more than plain tensors ({type(error).__name__}).", hint
         ) from error
     if not isinstance(state, Mapping):
-        kind = "pickled object" if isinstance(state, _Inert) else type(state).__name__
+        kind = "pickled object" if isinstance(state, _Placeholder) else type(state).__name__
         raise InputError(f"{path} holds a {kind}, not a state dict of plain tensors.", hint)
     inner = next(
-        (state[key] for key in _WRAPPER_KEYS if isinstance(state.get(key), Mapping)), state
+        (state[key] for key in _STATE_DICT_KEYS if isinstance(state.get(key), Mapping)), state
     )
-    if any(isinstance(value, _Inert) for value in inner.values()):
+    if any(isinstance(value, _Placeholder) for value in inner.values()):
         raise InputError(f"{path} holds more than plain tensors among its weights.", hint)
-    # torch.compile puts its mark before the keys of whichever part it wraps.
-    return {str(key).replace("_orig_mod.", ""): value for key, value in inner.items()}
+    return {str(key).replace(_COMPILED, ""): value for key, value in inner.items()}
 
 
-def _tensors_only(path: Path) -> object:
-    """A checkpoint, such as Lightning's, also has settings and callbacks. None is made."""
+def _unpickle_safely(path: Path) -> object:
+    """Unpickle a torch file, with placeholders for everything but tensors and plain containers.
+
+    A checkpoint, such as Lightning's, also holds settings and callbacks, whose code must not run.
+    """
     names = []
     if zipfile.is_zipfile(path):
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    stand_ins: Any = [
-        (_InertTable if name.lower().endswith("dict") else _Inert, name) for name in names
+    placeholders: Any = [
+        (_DictPlaceholder if name.lower().endswith("dict") else _Placeholder, name)
+        for name in names
     ]
-    with torch.serialization.safe_globals(stand_ins):
+    with torch.serialization.safe_globals(placeholders):
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
@@ -94,8 +103,8 @@ def _without_prefix(state: dict[str, Any], expected: set[str]) -> dict[str, Any]
     """Drop what wrappers put before every key, such as `module.`, if that makes the keys fit."""
     stripped = state
     while not stripped.keys() <= expected:
-        heads = {key.partition(".")[0] for key in stripped}
-        if len(heads) != 1 or not all("." in key for key in stripped):
+        prefixes = {key.partition(".")[0] for key in stripped}
+        if len(prefixes) != 1 or not all("." in key for key in stripped):
             return stripped if stripped.keys() & expected else state
         stripped = {key.partition(".")[2]: value for key, value in stripped.items()}
     return stripped

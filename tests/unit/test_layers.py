@@ -1,4 +1,4 @@
-"""Which layers count, and what is read there, on the kinds of model that people have."""
+"""Which layers count for coverage, and which values are read from them, in common models."""
 
 import warnings
 
@@ -12,13 +12,14 @@ import fuzzcore
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.layer_discovery import discover_layers
+from fuzzcore.target.layers import Layer, LayerMap
 from support import LENET, SEEDS
 
 IMAGES = torch.randint(256, (40, 3, 8, 8), generator=torch.Generator(), dtype=torch.uint8)
 
 
 class Block(nn.Module):
-    """As torchvision writes it: one ReLU, in place and used twice, and a sum in place."""
+    """A residual block as in torchvision: one in-place ReLU used twice, and an in-place sum."""
 
     def __init__(self, width):
         super().__init__()
@@ -70,7 +71,7 @@ def _same_weights():
 
 
 def read(model, reading="values", layers=None):
-    """Each layer's reading on five images, by name."""
+    """Return each layer's reading on five images, by the layer's name."""
     target = Executor(fuzzcore.Model(model.eval()), (3, 8, 8), torch.device("cpu"))
     target.channels_last = True
     target.anatomy = anatomy = discover_layers(
@@ -89,7 +90,7 @@ def test_every_activation_counts_once_under_its_own_name():
     ]
 
 
-def test_what_is_overwritten_in_place_is_read_first():
+def test_a_tensor_is_read_before_the_model_overwrites_it_in_place():
     model = Residual().eval()
     before, chosen = read(model, "pre_activations"), read(model, layers=["stem", "*.conv2"])
     block, stem = model.block, model.stem(IMAGES[:5] / 255)
@@ -128,13 +129,13 @@ def test_windows_that_are_folded_into_the_batch_belong_to_their_row():
     torch.testing.assert_close(read(model)["relu()"], expected)
 
 
-def test_a_final_softmax_is_looked_behind():
+def test_the_logits_are_read_from_before_a_final_softmax():
     plain = Residual()
     soft = read(nn.Sequential(plain, nn.Softmax(1)))
     torch.testing.assert_close(soft["(logits)"], read(plain)["(logits)"])
 
 
-def test_a_compiled_model_is_tapped_too():
+def test_a_compiled_model_gives_the_same_readings_as_the_plain_one():
     model = Residual().eval()
     compiled = torch.compile(model, backend="eager")
     compiled(IMAGES[:2] / 255)
@@ -143,29 +144,32 @@ def test_a_compiled_model_is_tapped_too():
 
 
 def test_a_layer_that_stops_running_is_reported(caplog):
-    class Fickle(nn.Linear):
+    class SkipsReluInLargeBatches(nn.Linear):
         def forward(self, x):
             return super().forward(x.flatten(1).relu() if len(x) < 9 else x.flatten(1))
 
-    assert fuzzcore.coverage(Fickle(192, 3), IMAGES).layers["nc"]["relu()"]["covered"] == 0
+    assert (
+        fuzzcore.coverage(SkipsReluInLargeBatches(192, 3), IMAGES).layers["nc"]["relu()"]["covered"]
+        == 0
+    )
     assert caplog.text.count("relu() did not run") == 1
 
 
-def test_a_model_without_activations_to_see_is_reported(caplog):
+def test_a_model_without_visible_activations_is_reported(caplog):
     with warnings.catch_warnings(action="ignore"):
         scripted = torch.jit.trace(Residual().eval(), IMAGES[:2] / 255)
     assert list(fuzzcore.coverage(scripted, IMAGES).layers["nc"]) == ["(logits)"]
     assert "no activation function" in caplog.text
 
 
-def test_the_model_keeps_no_hook():
+def test_a_campaign_leaves_no_hooks_or_frozen_weights_in_the_model():
     model = Residual()
     fuzzcore.run(model, IMAGES, corpus="c", samples=100)
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
-def test_a_module_and_its_onnx_file_give_the_same_numbers():
+def test_a_module_and_its_onnx_file_have_the_same_coverage():
     model = Residual().eval()
     with warnings.catch_warnings(action="ignore"):
         free = {"input_names": ["x"], "dynamic_axes": {"x": {0: "rows"}}}
@@ -180,7 +184,7 @@ def test_a_module_and_its_onnx_file_give_the_same_numbers():
         np.testing.assert_allclose(*np.array(figures, float), rtol=1e-4, err_msg=name)
 
 
-def test_the_command_gives_each_layer_and_warns_of_saturation(cli):
+def test_the_coverage_command_lists_each_layer_and_warns_of_saturation(cli):
     result = cli("coverage", LENET, SEEDS, "--coverage", "kmnc:k=2,as=coarse", "--coverage", "kmnc")
     assert "saturate 'coarse'" in result.err
     assert "'kmnc'" not in result.err
@@ -190,7 +194,25 @@ def test_the_command_gives_each_layer_and_warns_of_saturation(cli):
     assert chosen["coverage"]["kmnc"]["total"] == 100 * chosen["coverage"]["nc"]["total"]
 
 
-def test_a_test_sets_pairs_are_all_ordered_pairs_of_its_inputs():
+def test_a_layer_map_is_stored_under_the_keys_of_the_first_release():
+    layer = {
+        "name": "relu",
+        "neurons": 6,
+        "row_axis": 1,
+        "neuron_axis": 2,
+        "activation": True,
+        "rectified": False,
+        "weights": "conv.weight",
+        "interleaved": True,
+    }
+    stored = {"layers": [layer], "outputs": "softmax", "no_gradients": "it is a black box"}
+    layers = (Layer("relu", 6, 1, 2, True, False, "conv.weight", True),)
+    layer_map = LayerMap(layers, "softmax", "it is a black box")
+    assert layer_map.facts() == stored
+    assert LayerMap.from_facts(stored) == layer_map
+
+
+def test_sign_sign_coverage_of_a_test_set_compares_all_pairs_of_inputs():
     model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.ReLU(), nn.Linear(2, 2))
     model[0].weight.data = torch.eye(2)
     model[2].weight.data, model[2].bias.data = torch.eye(2), torch.tensor([-0.5, 9.0])
