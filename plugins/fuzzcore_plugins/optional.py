@@ -1,4 +1,4 @@
-"""Libraries that only some loaders and mutators need."""
+"""Importing the libraries that only some loaders and mutators need."""
 
 import warnings
 from importlib import import_module
@@ -8,10 +8,15 @@ import fuzzcore
 
 
 def library(module: str, package: str | None = None) -> ModuleType:
+    """Import `module`, or raise `InputError` with the way to install it.
+
+    `package` is its name for pip, if that differs.
+    """
     try:
-        with warnings.catch_warnings(action="ignore"):  # of extras that it could also use
+        # Such libraries warn about their own optional extras, which do not matter here.
+        with warnings.catch_warnings(action="ignore"):
             return import_module(module)
-    except Exception as error:  # beside another build of torch, it may be anything
+    except Exception as error:  # A library that was built for another torch may raise anything.
         is_missing = isinstance(error, ModuleNotFoundError) and error.name == module
         raise fuzzcore.InputError(
             f"{module} is needed, and does not import ({type(error).__name__}: {error}).",

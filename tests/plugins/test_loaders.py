@@ -1,4 +1,4 @@
-"""Every form of MODEL, and of what a model returns."""
+"""Loading each form of MODEL, and finding the scores in what a model returns."""
 
 import argparse
 import collections
@@ -80,7 +80,7 @@ def network():
         (lambda y: {"a": -y, "b": y}, "b"),
     ],
 )
-def test_outputs_as_they_come(after, output):
+def test_scores_are_found_in_each_usual_form_of_output(after, output):
     run(lenet(), corpus="plain")
     run(Around(after=after), output=output)
     assert findings_of("c") == findings_of("plain") != []
@@ -106,42 +106,43 @@ def test_outputs_as_they_come(after, output):
         (lambda y: y, {"threshold": 0.3}, "single output"),
     ],
 )
-def test_outputs_that_are_unclear_or_not_supported(after, settings, phrase):
+def test_an_ambiguous_or_unsupported_output_is_refused(after, settings, phrase):
     with pytest.raises(fuzzcore.InputError, match=phrase):
         run(Around(after=after), **settings)
 
 
-def lead_of_threes(y):
+def margin_of_three(y):
+    """Return the logit of class 3, less the highest other logit."""
     return y[:, 3] - y.index_fill(1, torch.tensor(3), -99).amax(1)
 
 
 @pytest.mark.parametrize(
     ("after", "threshold", "level"),
     [
-        (lead_of_threes, None, 0),
-        (lambda y: lead_of_threes(y).sigmoid()[:, None], None, 0),
-        (lambda y: lead_of_threes(y).sigmoid(), 0.9, np.log(9)),
-        (lambda y: lead_of_threes(y) + 50, 50, 0),
+        (margin_of_three, None, 0),
+        (lambda y: margin_of_three(y).sigmoid()[:, None], None, 0),
+        (lambda y: margin_of_three(y).sigmoid(), 0.9, np.log(9)),
+        (lambda y: margin_of_three(y) + 50, 50, 0),
     ],
 )
-def test_a_single_output(after, threshold, level):
+def test_a_single_output_is_fuzzed_as_a_binary_classifier(after, threshold, level):
     model = Around(after=after)
     run(model, (X, Y == 3), threshold=threshold, preset="guided", radius=3, samples=100)
     fuzzcore.resume("c", model=model, samples=100)
     findings = list(fuzzcore.open("c").findings())
-    leads = lead_of_threes(torch.tensor(onnx_scores(LENET, [f.input for f in findings])))
+    margins = margin_of_three(torch.tensor(onnx_scores(LENET, [f.input for f in findings])))
     assert {finding.label for finding in findings} == {0, 1}
-    assert (leads > level).tolist() == [finding.label == 0 for finding in findings]
+    assert (margins > level).tolist() == [finding.label == 0 for finding in findings]
 
 
-def test_a_single_output_without_labels_must_be_explained():
+def test_a_single_output_without_labels_needs_a_task():
     with pytest.raises(fuzzcore.InputError, match="--task classification"):
-        run(Around(after=lead_of_threes), X)
-    assert run(Around(after=lead_of_threes), X, task="classification").classes == 2
+        run(Around(after=margin_of_three), X)
+    assert run(Around(after=margin_of_three), X, task="classification").classes == 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_findings_in_half_precision_hold_alone(dtype):
+def test_findings_of_a_half_precision_model_reproduce_in_a_batch_of_one(dtype):
     model = network().to(dtype)
     run(model, X, preset="guided", radius=1, samples=60)
     findings = list(fuzzcore.open("c").findings())
@@ -151,7 +152,7 @@ def test_findings_in_half_precision_hold_alone(dtype):
 
 
 @pytest.mark.parametrize("wrap", [nn.DataParallel, torch.compile])
-def test_wrapped_modules_and_their_weights(wrap):
+def test_a_parallel_or_compiled_module_loads_weights_and_gives_the_same_findings(wrap):
     plain, trained = network(), network()
     trained.dense.bias.data += torch.arange(10) / 50
     torch.save(wrap(trained).state_dict(), "w.pt")
@@ -167,6 +168,8 @@ class AttributeDict(dict):
 
 
 class Alarm:
+    """Creates the file `ran` if it is unpickled."""
+
     def __reduce__(self):
         return open, ("ran", "w")
 
@@ -201,7 +204,7 @@ def test_a_lightning_checkpoint_loads_and_nothing_in_it_runs():
         ("nowhere.net:build", lambda path: None, "no Python module 'nowhere'"),
     ],
 )
-def test_what_cannot_run_is_told_the_way_forward(refused, name, save, phrase):
+def test_a_model_that_cannot_be_run_is_refused_with_advice(refused, name, save, phrase):
     save(Path(name))
     refused(["run", name, SEEDS, "-o", "c"], phrase)
 
@@ -226,7 +229,7 @@ def package(model):
     "form",
     [export, lambda m: export(m, dynamic_shapes=({0: torch.export.Dim.AUTO},)), script, package],
 )
-def test_forms_of_one_network(form):
+def test_exported_scripted_and_packaged_networks_give_real_findings(form):
     settings = {"seeds": X, "preset": "guided", "coverage": ["margin", "tknc"], "radius": 1}
     expected, summary = run(network(), corpus="plain", **settings), run(form(network()), **settings)
     assert summary.mutators["gradient"]["findings"] > 0
@@ -239,7 +242,7 @@ def test_forms_of_one_network(form):
     assert fuzzcore.resume("c", samples=5).samples == 205
 
 
-def test_an_exported_program_that_mixes_its_rows_keeps_its_batch():
+def test_an_exported_program_that_mixes_its_rows_keeps_its_batch_size():
     class Flipping(nn.Module):
         def forward(self, x):
             return x.flatten(1)[:, :3][torch.tensor([1, 0])].flip(0)
@@ -249,7 +252,7 @@ def test_an_exported_program_that_mixes_its_rows_keeps_its_batch():
     assert torch.equal(outputs, x.flatten(1)[:, :3])
 
 
-def test_nnet_against_the_same_network_as_onnx(data):
+def test_an_nnet_file_agrees_with_the_same_network_in_onnx(data):
     (path,) = data.glob("acasxu/nnet/*_2_9_*")
     (twin,) = data.glob("acasxu/**/*_2_9_*.onnx")
     x = torch.rand(20, 5, generator=torch.Generator().manual_seed(0)) * 0.6 - 0.3
@@ -268,7 +271,7 @@ def test_nnet_against_the_same_network_as_onnx(data):
         run(path, x, corpus="d")
 
 
-def test_a_faulty_nnet_is_told_its_line():
+def test_the_error_for_a_faulty_nnet_file_names_the_line():
     write("m.nnet", "// note\n1,2,1,2,\n2,1,\n0,\n0,0,\n1,1,\n0,0,0,\n1,1,1,\n0.5,\n0,\n")
     with pytest.raises(
         fuzzcore.InputError, match=r"line 9 of m\.nnet should hold a neuron's weights: 2"

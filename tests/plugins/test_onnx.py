@@ -1,4 +1,4 @@
-"""Converted networks, against onnxruntime."""
+"""ONNX files that are converted to torch must give the same outputs as onnxruntime."""
 
 import sys
 from pathlib import Path
@@ -28,7 +28,7 @@ def ints(*values):
 
 
 def op(kind, *inputs, **attributes):
-    """A node. An input is an array, "x", or an earlier node's position; by default the last."""
+    """Describe a node. An input is an array, "x", or an earlier node's index; -1 is the default."""
     return kind, inputs or (-1,), attributes
 
 
@@ -226,21 +226,21 @@ OLDER = {
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_operators(name):
+def test_converted_operators_agree_with_onnxruntime(name):
     assert_agrees(save(GRAPHS[name]))
 
 
 @pytest.mark.parametrize("name", NEWER)
-def test_operators_of_newer_opsets(name):
+def test_operators_of_newer_opsets_agree_with_onnxruntime(name):
     assert_agrees(save(NEWER[name], opset=24))
 
 
 @pytest.mark.parametrize("name", OLDER)
-def test_an_older_opset(name):
+def test_operators_of_an_older_opset_agree_with_onnxruntime(name):
     assert_agrees(save(OLDER[name], opset=9))
 
 
-def test_every_operator_is_compared():
+def test_every_supported_operator_is_compared_with_onnxruntime():
     assert {kind for nodes in [*GRAPHS.values(), *NEWER.values()] for kind, _, _ in nodes} == set(
         OPERATORS
     )
@@ -251,7 +251,7 @@ def test_a_graph_that_mixes_its_rows_is_not_taken_as_repeatable():
     assert not OnnxFile().load(save([CONV, op("Softmax", axis=0)])).repeatable
 
 
-def test_a_fixed_batch_is_freed():
+def test_a_file_with_a_fixed_batch_size_takes_any_batch():
     assert_agrees(save([CONV, op("Reshape", -1, ints(1, -1))], batch=1))
 
 
@@ -263,7 +263,7 @@ def test_a_fixed_batch_is_freed():
         ([op("Softmax", axis=0)], "only on batches of 1"),
     ],
 )
-def test_what_would_be_misread_goes_to_onnxruntime(nodes, phrase, caplog, monkeypatch):
+def test_a_graph_that_cannot_be_converted_runs_in_onnxruntime(nodes, phrase, caplog, monkeypatch):
     model, inputs = OnnxFile().load(save(nodes, batch=1)), floats(3, 4, 9, 8)
     assert model.black_box
     assert phrase in caplog.text
@@ -279,7 +279,7 @@ def test_an_unknown_attribute_is_refused():
         OnnxFile().load(save([op("Relu", novelty=1)]))
 
 
-def test_a_wrong_conversion_is_not_used(monkeypatch, caplog):
+def test_a_conversion_that_disagrees_with_onnxruntime_is_not_used(monkeypatch, caplog):
     monkeypatch.setitem(OPERATORS, "Tanh", lambda node: nn.Sigmoid())
     assert OnnxFile().load(save([op("Tanh")])).black_box
     assert "answers otherwise" in caplog.text
@@ -323,7 +323,7 @@ NETWORKS = {
 @pytest.mark.parametrize("name", NETWORKS)
 @pytest.mark.parametrize(("batch", "opset"), [(None, 14), (1, 17)])
 @pytest.mark.filterwarnings("ignore")
-def test_networks_as_torch_exports_them(name, batch, opset):
+def test_networks_that_torch_exports_are_converted_with_their_layers(name, batch, opset):
     torch.manual_seed(0)
     axes = None if batch else {"x": [0]}
     example = (torch.zeros(batch or 2, 3, 16, 16),)
@@ -334,7 +334,7 @@ def test_networks_as_torch_exports_them(name, batch, opset):
     assert len(fuzzcore.coverage("m.onnx", seeds, coverage="nc").layers["nc"]) > 1
 
 
-def test_a_channels_last_file_with_two_outputs_and_weights_beside_it(data, refused):
+def test_a_channels_last_file_with_two_outputs_and_external_weights_is_fuzzed(data, refused):
     proto = onnx.load(data / "cifar10/models/deephunter_resnet20.onnx")
     graph, inner = proto.graph, proto.graph.input[0].name
     graph.node.insert(0, helper.make_node("Transpose", ["nhwc"], [inner], perm=[0, 3, 1, 2]))
@@ -353,11 +353,11 @@ def test_a_channels_last_file_with_two_outputs_and_weights_beside_it(data, refus
 
 
 @pytest.mark.parametrize("name", ["lenet", "strided", "dense"])
-def test_the_demos_networks(name):
+def test_the_demo_networks_agree_with_onnxruntime(name):
     assert_agrees(DIGITS / f"{name}.onnx")
 
 
-def test_other_peoples_networks(data):
+def test_published_networks_agree_with_onnxruntime(data):
     # fuzzcore takes no detectors or segmenters yet.
     paths = sorted(set(data.rglob("*.onnx")) - set(data.glob("detectors/*.onnx")))
     assert len(paths) >= 59
@@ -365,7 +365,7 @@ def test_other_peoples_networks(data):
         assert_agrees(path)
 
 
-def test_layers_are_real_modules_that_hooks_see():
+def test_converted_layers_are_torch_modules_that_fire_hooks():
     module, fired = OnnxFile().load(str(LENET)).module, []
     for layer in module.modules():
         layer.register_forward_hook(lambda layer, inputs, output: fired.append(layer))

@@ -1,4 +1,4 @@
-"""Freeing a network from the batch size of the example that it was exported with."""
+"""Tools that free a network from the batch size of the example that it was exported with."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 
 class FreeReshape(nn.Module):
-    """A reshape to fixed sizes, of which the one that holds the rows follows the batch.
+    """A reshape to a constant shape, in which the axis that holds the rows follows the batch size.
 
-    Its first call must have the example's batch size. It guesses, so check the whole network.
+    The first call must have the example's batch size. The axis is a guess, so check the whole
+    network with `rows_are_independent`.
     """
 
     def __init__(self, shape: Sequence[int], batch: int) -> None:
@@ -28,53 +29,65 @@ class FreeReshape(nn.Module):
         return x.reshape([*shape[:axis], -1, *shape[axis + 1 :]])
 
     def _axis_of_rows(self, source: int) -> int:
+        """Guess which axis of the output holds the rows, given the input's axis that does."""
         shape, before = self._shape, math.prod(self._example[:source])
         if self._example[source] != self._batch and self._batch in shape:
-            return shape.index(self._batch)  # they were merged with heads or tokens
-        # Otherwise they lie where as many values precede them as did before. The last axis is
-        # for features.
+            # The rows were merged with heads or tokens, and this reshape separates them again.
+            return shape.index(self._batch)
+        # Otherwise the axes before the rows have the same product as in the input. The last axis
+        # holds features, and never the rows.
         axes = [axis for axis in range(max(1, len(shape) - 1)) if math.prod(shape[:axis]) <= before]
         return next((axis for axis in axes if math.prod(shape[:axis]) == before), axes[-1])
 
 
-def joined(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """`cat`, where a constant, such as a class token, was made for another number of rows."""
-    rows = {len(part) for part in parts}
-    if len(rows) > 1 and axis % parts[0].ndim:
-        most = len(max(parts, key=lambda part: part[:1].numel()))
-        parts = [p if len(p) == most else p[:1].expand(most, *p.shape[1:]) for p in parts]
+def cat_with_constants(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Concatenate, and repeat a constant such as a class token to fit the batch's rows."""
+    if len({len(part) for part in parts}) > 1 and axis % parts[0].ndim != 0:
+        # The part with the largest rows is taken for the data, and the others for constants.
+        rows = len(max(parts, key=lambda part: part[:1].numel()))
+        parts = [p if len(p) == rows else p[:1].expand(rows, *p.shape[1:]) for p in parts]
     return torch.cat(list(parts), axis)
 
 
 def tensors_in(output: object) -> list[Tensor]:
+    """Return the tensors in a model's output, which may nest tuples, lists and mappings."""
     values = list(output.values()) if isinstance(output, Mapping) else output
     if isinstance(values, list | tuple):
         return [tensor for value in values for tensor in tensors_in(value)]
     return [output] if isinstance(output, Tensor) else []
 
 
-def agree(one: Tensor, other: Tensor) -> bool:
-    if one.shape != other.shape:
+def are_close(actual: Tensor, expected: Tensor) -> bool:
+    """Return whether two outputs have the same shape, and differ by no more than rounding."""
+    if actual.shape != expected.shape:
         return False
-    queries_left = 1e-4 * max(1, other.float().nan_to_num(0, 0, 0).abs().max().item())
-    return torch.allclose(one.float(), other.float(), rtol=1e-3, atol=queries_left, equal_nan=True)
+    atol = 1e-4 * max(1, expected.float().nan_to_num(0, 0, 0).abs().max().item())
+    return torch.allclose(actual.float(), expected.float(), rtol=1e-3, atol=atol, equal_nan=True)
 
 
-def examples(rows: int, shape: Sequence[int]) -> Tensor:
+def random_inputs(rows: int, shape: Sequence[Any]) -> Tensor:
+    """Return the same random batch on every call, without using torch's global generator."""
     return torch.rand((rows, *shape), generator=torch.Generator(), device="cpu")
 
 
 @torch.no_grad()
-def keeps_rows_apart(module: Callable[[Tensor], Any], batch: int, shape: Sequence[int]) -> bool:
-    """Whether two batches give the same outputs together as they do one after the other."""
+def rows_are_independent(
+    module: Callable[[Tensor], Any], batch: int, shape: Sequence[int | None]
+) -> bool:
+    """Return whether a row gets the same outputs in one batch, in a double batch, and alone.
 
-    def table(inputs: Tensor) -> Tensor:
+    That cannot be tested if a size in one input's `shape` is unknown, so the answer is then False.
+    """
+    if not all(shape):
+        return False
+
+    def flat_outputs(inputs: Tensor) -> Tensor:
         outputs = tensors_in(module(inputs.clone()))
         return torch.cat([output.reshape(len(inputs), -1).float() for output in outputs], 1)
 
-    inputs = examples(2 * batch, shape)
-    apart = torch.cat([table(part) for part in inputs.split(batch)])
+    inputs = random_inputs(2 * batch, shape)
+    separate = torch.cat([flat_outputs(part) for part in inputs.split(batch)])
     try:
-        return agree(table(inputs), apart) and agree(table(inputs[:1]), apart[:1])
+        return all(are_close(flat_outputs(inputs[:n]), separate[:n]) for n in (2 * batch, 1))
     except (RuntimeError, IndexError):
         return False

@@ -1,4 +1,4 @@
-"""A program from torch.export as a module that takes any batch."""
+"""Loading a program from `torch.export` as a module that takes batches of any size."""
 
 import copy
 import logging
@@ -10,20 +10,28 @@ import torch
 from torch import Tensor, fx, nn
 
 import fuzzcore
-from fuzzcore_plugins.loaders.batches import FreeReshape, joined, keeps_rows_apart, tensors_in
+from fuzzcore_plugins.loaders.batches import (
+    FreeReshape,
+    cat_with_constants,
+    rows_are_independent,
+    tensors_in,
+)
 
 _RESHAPES = ("view", "reshape", "_unsafe_view", "unflatten")
 
 
 class Exported(nn.Module):
-    """Fills each call up to `rows`, if the program takes no other number."""
+    """An exported program as a module.
+
+    If the program takes only batches of `rows`, each batch is split up and padded to that size.
+    """
 
     def __init__(self, program: nn.Module, rows: int | None = None) -> None:
         super().__init__()
         self.program, self.rows = program, rows
 
     def train(self, mode: bool = True) -> Self:
-        """The mode is part of the program, and asking for another raises."""
+        """Do nothing. The mode is fixed in the program, which raises if it is asked to switch."""
         return self
 
     def forward(self, inputs: Tensor) -> Any:
@@ -38,6 +46,7 @@ class Exported(nn.Module):
 
 
 def load_exported(path: Path) -> fuzzcore.Model:
+    """Load a .pt2 file, and free it from a fixed batch size if that keeps its outputs."""
     with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
         program = torch.export.load(file)
     names = program.graph_signature.user_inputs
@@ -48,11 +57,8 @@ def load_exported(path: Path) -> fuzzcore.Model:
     example = next(node for node in program.graph.nodes if node.name == names[0]).meta["val"]
     batch, *shape = [size if isinstance(size, int) else None for size in example.shape]
     graph: Any = program.module(check_guards=False)
-    module = Exported(_freed(graph, batch))
-    sizes = [size or 0 for size in shape]
-    if batch and not (
-        all(sizes) and keeps_rows_apart(lambda x: module(x.to(example.dtype)), batch, sizes)
-    ):
+    module = Exported(_with_free_batch(graph, batch))
+    if batch and not rows_are_independent(lambda x: module(x.to(example.dtype)), batch, shape):
         logging.getLogger("fuzzcore").info(
             f"{path.name} works only on batches of {batch}, which is slow, and hides its layers.\n"
             "Export it in eval mode, with dynamic_shapes for the batch."
@@ -61,21 +67,24 @@ def load_exported(path: Path) -> fuzzcore.Model:
     return fuzzcore.Model(module, tuple(shape), path)
 
 
-def _freed(module: fx.GraphModule, batch: int | None) -> nn.Module:
-    """The same graph without checks on its input and, for a fixed `batch`, with free sizes."""
-    with warnings.catch_warnings(action="ignore"):  # of torch's own, deprecated records
+def _with_free_batch(module: fx.GraphModule, batch: int | None) -> nn.Module:
+    """Return a copy of the graph that does not check its input, and takes any number of rows.
+
+    `batch` is the batch size that the graph was exported for, or None if that is dynamic.
+    """
+    with warnings.catch_warnings(action="ignore"):  # torch warns about its own deprecated classes.
         graph = copy.deepcopy(module.graph)
     freed = fx.GraphModule(module, graph)
     for node in list(graph.nodes):
         name = getattr(node.target, "__name__", "").partition(".")[0]
         if node.op != "call_function":
             continue
-        if name in ("view", "_unsafe_view") and not batch:  # `view` refuses channels-last
+        if name in ("view", "_unsafe_view") and not batch:  # `view` fails on channels-last.
             node.target = torch.reshape
         elif name == "_assert_tensor_metadata":
             graph.erase_node(node)
         elif name == "cat" and batch:
-            node.target = joined
+            node.target = cat_with_constants
         elif name in _RESHAPES and batch:
             freed.add_module(f"{node.name}_", FreeReshape(node.meta["val"].shape, batch))
             node.op, node.target, node.args = "call_module", f"{node.name}_", node.args[:1]

@@ -1,6 +1,7 @@
-"""Image classifiers of the transformers library."""
+"""The loader for image classifiers of the transformers library."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ _PROBE_SIZE = 480, 360
 
 
 class BlueFirst(nn.Module):
-    """A model that was trained on BGR."""
+    """Wraps a model that was trained on BGR images, so that it takes RGB."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -27,7 +28,10 @@ class BlueFirst(nn.Module):
 
 
 class HuggingFace(fuzzcore.Loader):
-    """With its own size, normalisation and class names. No code from the repository is run."""
+    """Loads a classifier with its image size, normalisation and class names.
+
+    No code from the model's repository is run.
+    """
 
     form = "hf:ORG/NAME, or its folder"
 
@@ -43,7 +47,8 @@ class HuggingFace(fuzzcore.Loader):
                 f"cannot fetch {source}. {' '.join(str(error).split())[:300]}",
                 "Check its name, the network and your access, or name a folder that holds it.",
             ) from error
-        _require_classifier(source, config.architectures or ())
+        for architecture in config.architectures or ():
+            _require_classifier(source, architecture)
         model, loading = transformers.AutoModelForImageClassification.from_pretrained(
             name, config=config, trust_remote_code=False, output_loading_info=True
         )
@@ -53,32 +58,33 @@ class HuggingFace(fuzzcore.Loader):
                 "Name a model that was trained as an image classifier.",
             )
         names = [str(config.id2label[number]) for number in range(config.num_labels)]
-        are_real = not all(re.fullmatch(r"LABEL_\d+", name) for name in names)
+        are_placeholders = all(re.fullmatch(r"LABEL_\d+", name) for name in names)
         shape = (getattr(config, "num_channels", 3), None, None)
-        own = _preprocessing(transformers, name, shape[0])
-        module = BlueFirst(model) if own.pop("is_bgr", False) else model
-        return fuzzcore.Model(module, shape, classes=names if are_real else None, **own)
+        loaded = fuzzcore.Model(model, shape, classes=None if are_placeholders else names)
+        if Path(name).is_dir() and not any(Path(name).glob("*processor_config.json")):
+            return loaded
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        return _with_preprocessing(loaded, processor, shape[0])
 
 
-def _require_classifier(source: str, architectures: Any) -> None:
-    for kind in architectures:
-        if re.search("Detection|Segmentation", kind):
-            raise fuzzcore.InputError(
-                f"{source} is a {kind}. Detectors and segmenters are not yet supported.",
-                "Fuzz an image classifier.",
-            )
-        if "ImageClassification" not in kind:
-            raise fuzzcore.InputError(
-                f"{source} is a {kind}, and no image classifier.",
-                "Name one, or wrap it in a module that returns scores, and pass FILE.py:NAME.",
-            )
+def _require_classifier(source: str, architecture: str) -> None:
+    if re.search("Detection|Segmentation", architecture):
+        raise fuzzcore.InputError(
+            f"{source} is a {architecture}. Detectors and segmenters are not yet supported.",
+            "Fuzz an image classifier.",
+        )
+    if "ImageClassification" not in architecture:
+        raise fuzzcore.InputError(
+            f"{source} is a {architecture}, and no image classifier.",
+            "Name one, or wrap it in a module that returns scores, and pass FILE.py:NAME.",
+        )
 
 
-def _preprocessing(transformers: Any, name: str, channels: int) -> dict[str, Any]:
-    """Read from what its processor does to plain colours: each kind has its own settings."""
-    if Path(name).is_dir() and not any(Path(name).glob("*processor_config.json")):
-        return {}
-    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+def _with_preprocessing(model: fuzzcore.Model, processor: Any, channels: int) -> fuzzcore.Model:
+    """Return the model with the normalisation, size and channel order of its image processor.
+
+    Each kind of processor has other settings, so they are measured on images of one colour.
+    """
     colours = (Image.new("RGB", _PROBE_SIZE, colour) for colour in ("black", "white", "red"))
     images = [image.convert("L") if channels == 1 else image for image in colours]
     values = np.asarray(processor(images, return_tensors="pt")["pixel_values"], np.float64)
@@ -87,26 +93,25 @@ def _preprocessing(transformers: Any, name: str, channels: int) -> dict[str, Any
     is_bgr = channels == 3 and np.abs(red - black).argmax() == 2
     order = slice(None, None, -1 if is_bgr else 1)
     std = 1 / (white - black)
-    return {
-        "mean": (-black * std)[order].round(6).tolist(),
-        "std": [float(f"{value:.6g}") for value in std[order]],
-        "fit": _fit(processor, height, width),
-        "is_bgr": is_bgr,
-    }
+    return replace(
+        model,
+        module=BlueFirst(model.module) if is_bgr else model.module,
+        mean=(-black * std)[order].round(6).tolist(),
+        std=[float(f"{value:.6g}") for value in std[order]],
+        fit=_fit(processor, height, width),
+    )
 
 
 def _fit(processor: Any, height: int, width: int) -> fuzzcore.Fit:
+    """Return the resizing and cropping by which the processor gets to this height and width."""
     size = getattr(processor, "size", None) or {}
-    method: Any = (
-        "bicubic"
-        if getattr(processor, "resample", None) == Image.Resampling.BICUBIC
-        else "bilinear"
-    )
-    shorter, share = size.get("shortest_edge"), getattr(processor, "crop_pct", None)
+    is_bicubic = getattr(processor, "resample", None) == Image.Resampling.BICUBIC
+    method: Any = "bicubic" if is_bicubic else "bilinear"
+    shorter, crop_share = size.get("shortest_edge"), getattr(processor, "crop_pct", None)
     is_cropped = getattr(processor, "do_center_crop", False)
-    if shorter and share and shorter < 384:  # ConvNeXt's rule, which ResNet shares
-        return fuzzcore.Fit(None, int(shorter / share), (height, width), method)
-    if shorter and (is_cropped or not share):
+    if shorter and crop_share and shorter < 384:  # ConvNeXt and ResNet crop small sizes.
+        return fuzzcore.Fit(None, int(shorter / crop_share), (height, width), method)
+    if shorter and (is_cropped or not crop_share):
         return fuzzcore.Fit(None, max(shorter, min(height, width)), (height, width), method)
     if is_cropped and size.get("height", 0) >= height and size.get("width", 0) >= width:
         return fuzzcore.Fit((size["height"], size["width"]), None, (height, width), method)

@@ -1,4 +1,4 @@
-"""A model that the user's own code builds."""
+"""Loaders for a model that the user's own Python code defines."""
 
 import re
 import sys
@@ -13,7 +13,7 @@ import fuzzcore
 
 
 class PythonFile(fuzzcore.Loader):
-    """Runs the file. NAME is an nn.Module, a function that makes one, or a black box."""
+    """Runs a Python file. NAME is an nn.Module, a function that makes one, or a black box."""
 
     form = "FILE.py:NAME"
 
@@ -27,7 +27,7 @@ class PythonFile(fuzzcore.Loader):
 
 
 class PythonModule(fuzzcore.Loader):
-    """The same for a module that is installed, or that lies in the current folder."""
+    """Imports a Python module that is installed, or that lies in the current folder."""
 
     form = "PACKAGE.MODULE:NAME"
 
@@ -35,34 +35,37 @@ class PythonModule(fuzzcore.Loader):
         return bool(re.fullmatch(r"[^\W\d][\w.]*:[^\W\d][\w.]*", source))
 
     def load(self, source: str) -> fuzzcore.Model:
-        place, name = source.split(":")
+        origin, name = source.split(":")
+        # The folder stays on the path, for workers and for imports inside the model's functions.
         if str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))
         try:
-            module = import_module(place)
+            module = import_module(origin)
         except ModuleNotFoundError as error:
-            if not f"{place}.".startswith(f"{error.name}."):
-                raise
+            if not f"{origin}.".startswith(f"{error.name}."):
+                raise  # The module exists, and one of its own imports is missing.
             raise fuzzcore.InputError(
                 f"there is no Python module '{error.name}'.",
                 "Install it, or name its file, as in folder/model.py:NAME.",
             ) from None
-        return _model_in(module, name, place)
+        return _model_in(module, name, origin)
 
 
-def _model_in(module: ModuleType, name: str, place: str) -> fuzzcore.Model:
+def _model_in(module: ModuleType, name: str, origin: str) -> fuzzcore.Model:
+    """Return the model that has this dotted `name` in `module`. Errors call the module `origin`."""
     value: object = module
     for part in name.split("."):
         if (value := getattr(value, part, None)) is None:
-            own = [key for key, each in vars(module).items() if _may_be_model(each, module)]
+            candidates = [key for key, each in vars(module).items() if _may_be_model(each, module)]
             raise fuzzcore.InputError(
-                f"{place} defines no '{name}'." if name else f"which model in {place} is meant?",
-                f"Write {place}:NAME. It defines: {', '.join(own) or 'no model'}.",
+                f"{origin} defines no '{name}'." if name else f"which model in {origin} is meant?",
+                f"Write {origin}:NAME. It defines: {', '.join(candidates) or 'no model'}.",
             )
     file = getattr(module, "__file__", None)
-    return replace(fuzzcore.model_of(value, f"{place}:{name}"), file=Path(file) if file else None)
+    return replace(fuzzcore.model_of(value, f"{origin}:{name}"), file=Path(file) if file else None)
 
 
 def _may_be_model(value: object, module: ModuleType) -> bool:
-    is_own = getattr(value, "__module__", None) == module.__name__
-    return is_own or isinstance(value, nn.Module) or hasattr(type(value), "predict")
+    """Return whether a global of `module` is worth suggesting as the model."""
+    is_defined_here = getattr(value, "__module__", None) == module.__name__
+    return is_defined_here or isinstance(value, nn.Module) or hasattr(type(value), "predict")

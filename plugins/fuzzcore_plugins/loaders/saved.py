@@ -1,4 +1,4 @@
-"""Files that torch and other frameworks save: those that run, and the way forward for the rest."""
+"""Loaders for the files that torch saves, and advice for model files that cannot be run."""
 
 import warnings
 import zipfile
@@ -10,6 +10,7 @@ import fuzzcore
 from fuzzcore_plugins.loaders.exported import load_exported
 
 _BLACK_BOX = "wrap it in a function from a NumPy batch to scores, and pass FILE.py:FUNCTION"
+# Each refusal is a cause and a hint.
 _KERAS = (
     "is a Keras or TensorFlow model",
     f'Export it to ONNX, with model.export("net.onnx", format="onnx") or tf2onnx. Or {_BLACK_BOX}.',
@@ -23,7 +24,7 @@ _WEIGHTS = (
     "Name the code that builds the network, and load them into it: FILE.py:NAME --weights {path}. "
     "If it is a whole pickled module, load it in that function.",
 )
-_OTHERS = {
+_REFUSALS = {
     **dict.fromkeys((".h5", ".hdf5", ".keras", ".pb", ".tflite"), _KERAS),
     **dict.fromkeys((".pkl", ".pickle", ".joblib"), _PICKLE),
     **dict.fromkeys((".safetensors", ".ckpt", ".bin", ".tar"), _WEIGHTS),
@@ -35,7 +36,7 @@ def _refusal(path: Path, cause: str, hint: str) -> fuzzcore.InputError:
 
 
 class TorchFile(fuzzcore.Loader):
-    """From torch.export.save or torch.jit.save. Loading either may run code."""
+    """Loads a file from `torch.export.save` or `torch.jit.save`. Either may run code."""
 
     form = "FILE.pt2, or FILE.pt with TorchScript"
 
@@ -50,24 +51,24 @@ class TorchFile(fuzzcore.Loader):
         if "archive_format" in names or "serialized_exported_program.json" in names:
             return load_exported(path)
         if "constants.pkl" in names:
-            with warnings.catch_warnings(action="ignore"):  # that it is deprecated
+            with warnings.catch_warnings(action="ignore"):  # torch warns that it is deprecated.
                 return fuzzcore.Model(torch.jit.load(path, map_location="cpu"), file=path)
         with path.open("rb") as file:
-            if "data.pkl" in names or file.read(1) == b"\x80":  # how a pickle begins
+            if "data.pkl" in names or file.read(1) == b"\x80":  # A pickle starts with it.
                 raise _refusal(path, *_WEIGHTS)
         raise _refusal(path, "is cut short, or is no file of torch's", "Save or download it again.")
 
 
 class OtherFile(fuzzcore.Loader):
-    """Keras files, pickles and bare weights are refused, each with the way forward."""
+    """Refuses Keras files, pickles and bare weights, and says what to do instead."""
 
     form = ""
 
     def accepts(self, source: str) -> bool:
-        return Path(source).suffix.lower() in _OTHERS or Path(source, "saved_model.pb").is_file()
+        return Path(source).suffix.lower() in _REFUSALS or Path(source, "saved_model.pb").is_file()
 
     def load(self, source: str) -> fuzzcore.Model:
         if Path(source).is_dir():
             raise _refusal(Path(source), *_KERAS)
         path = fuzzcore.existing_file(source, "model file")
-        raise _refusal(path, *_OTHERS[path.suffix.lower()])
+        raise _refusal(path, *_REFUSALS[path.suffix.lower()])

@@ -1,10 +1,10 @@
-"""ONNX files, converted to real torch modules, so that hooks and gradients work on them too."""
+"""The ONNX loader. It converts a file to torch modules, so that hooks and gradients work."""
 
 import fuzzcore
 
 
 class OnnxFile(fuzzcore.Loader):
-    """A network with one input. The file is data: no code in it is run."""
+    """Loads an ONNX network that has one input. No code from the file is run."""
 
     form = "FILE.onnx"
 
@@ -12,6 +12,6 @@ class OnnxFile(fuzzcore.Loader):
         return source.lower().endswith(".onnx")
 
     def load(self, source: str) -> fuzzcore.Model:
-        from fuzzcore_plugins.loaders.onnx.convert import convert  # onnx is slow to import
+        from fuzzcore_plugins.loaders.onnx.convert import convert  # onnx is slow to import.
 
         return convert(fuzzcore.existing_file(source, "model file"))

@@ -1,6 +1,5 @@
-"""From an ONNX file to a model: converted to torch where that is faithful, or else a black box."""
+"""Loading an ONNX file: converted to torch where that is faithful, and otherwise a black box."""
 
-import contextlib
 import hashlib
 import logging
 import re
@@ -12,7 +11,12 @@ import torch
 from torch import nn
 
 import fuzzcore
-from fuzzcore_plugins.loaders.batches import agree, examples, keeps_rows_apart, tensors_in
+from fuzzcore_plugins.loaders.batches import (
+    are_close,
+    random_inputs,
+    rows_are_independent,
+    tensors_in,
+)
 from fuzzcore_plugins.loaders.onnx.graph import GraphBuilder
 from fuzzcore_plugins.loaders.onnx.node import Unsupported
 from fuzzcore_plugins.loaders.onnx.operators import OPERATORS
@@ -20,17 +24,20 @@ from fuzzcore_plugins.loaders.onnx.runtime import Runtime
 
 Shape = list[int | None]
 
-_STANDARD = ("", "ai.onnx")
+_STANDARD_DOMAINS = ("", "ai.onnx")
 _QUANTISED = re.compile("[Qq]uantize|QLinear|Integer|NBits")
-_OF_DETECTORS = {"NonMaxSuppression", "RoiAlign"}
-_OLDEST_OPSET = 7  # before it, arithmetic did not broadcast as NumPy's does
+_DETECTOR_OPERATORS = {"NonMaxSuppression", "RoiAlign"}
+#: In older opsets, arithmetic does not broadcast as NumPy's does.
+_OLDEST_OPSET = 7
 
 
 def convert(path: Path) -> fuzzcore.Model:
+    """Load an ONNX file as a torch module or, failing that, as a black box in onnxruntime."""
     proto = _read(path)
-    weights = {tensor.name for tensor in proto.graph.initializer}  # older files list them as inputs
+    # Older files list their weights among the inputs.
+    weights = {tensor.name for tensor in proto.graph.initializer}
     inputs = [value for value in proto.graph.input if value.name not in weights]
-    if _OF_DETECTORS & {node.op_type for node in proto.graph.node}:
+    if _DETECTOR_OPERATORS & {node.op_type for node in proto.graph.node}:
         raise fuzzcore.InputError(
             f"{path} selects boxes. Detectors and segmenters are not yet supported.",
             "Fuzz a classifier or a regression.",
@@ -41,17 +48,20 @@ def convert(path: Path) -> fuzzcore.Model:
             "Export it with one, or run it in a function of one batch, and pass FILE.py:FUNCTION.",
         )
     dimensions = inputs[0].type.tensor_type.shape.dim
+    # None stands for a free size. A file that declares no shape has a free batch size too.
     batch, *shape = [d.dim_value if d.dim_value > 0 else None for d in dimensions] or [None]
+    # The checks below run two batches of this shape, so refuse one that would fill the memory.
     fuzzcore.SeedOptions.check_size((2 * (batch or 1), *(size or 1 for size in shape)), 4, path)
     try:
-        module, repeatable = _converted(proto, inputs[0], batch, shape)
+        module, repeatable = _to_torch(proto, inputs[0], batch, shape)
         _check_against_runtime(module, path, batch, shape)
     except Unsupported as reason:
-        return _in_runtime(proto, path, batch, shape, str(reason))
+        return _as_black_box(proto, path, batch, shape, str(reason))
     return fuzzcore.Model(module, tuple(shape) or None, path, repeatable)
 
 
 def _read(path: Path) -> onnx.ModelProto:
+    """Read the file and its external weights, and inline its local functions."""
     try:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
         if not proto.graph.node:
@@ -71,21 +81,27 @@ def _read(path: Path) -> onnx.ModelProto:
     return proto
 
 
-def _converted(
+def _to_torch(
     proto: onnx.ModelProto, source: onnx.ValueInfoProto, batch: int | None, shape: Shape
 ) -> tuple[nn.Module, bool]:
-    """The module, and whether it is known to keep its rows apart."""
+    """Return the graph as a torch module, and whether its rows are known to be independent.
+
+    Raises:
+        Unsupported: If the graph cannot be converted faithfully.
+    """
     graph, kind = proto.graph, source.type.tensor_type.elem_type
     types = {kind, *(tensor.data_type for tensor in graph.initializer)}
     # What matters in reduced precision is the rounding of the kernels that will be deployed.
     if onnx.TensorProto.FLOAT16 in types or any(_QUANTISED.search(n.op_type) for n in graph.node):
         raise Unsupported("it is quantised or in half precision")
     unknown = {
-        n.op_type for n in graph.node if n.op_type not in OPERATORS or n.domain not in _STANDARD
+        n.op_type
+        for n in graph.node
+        if n.op_type not in OPERATORS or n.domain not in _STANDARD_DOMAINS
     }
     if unknown:
         raise Unsupported(f"these operators are not supported: {', '.join(sorted(unknown))}")
-    opset = max((o.version for o in proto.opset_import if o.domain in _STANDARD), default=0)
+    opset = max((o.version for o in proto.opset_import if o.domain in _STANDARD_DOMAINS), default=0)
     if opset < _OLDEST_OPSET:
         raise Unsupported(f"its opset {opset} is older than {_OLDEST_OPSET}")
     if kind != onnx.TensorProto.FLOAT:
@@ -93,9 +109,8 @@ def _converted(
     try:
         outputs = [output.name for output in graph.output]
         module = GraphBuilder(graph, opset, batch).build(source.name, outputs)
-        # No operator that converts has chance or state, which leaves only a batch's other rows.
-        sizes = [size or 0 for size in shape]
-        repeatable = bool(sizes and all(sizes)) and keeps_rows_apart(module, batch or 1, sizes)
+        # No converted operator is random or has state, so only other rows could affect a row.
+        repeatable = bool(shape) and rows_are_independent(module, batch or 1, shape)
     except (RuntimeError, LookupError, TypeError, ValueError) as error:
         raise Unsupported(f"its conversion raises {type(error).__name__}: {error}") from error
     if batch and not repeatable:
@@ -103,24 +118,29 @@ def _converted(
     return module, repeatable
 
 
+@torch.no_grad()
 def _check_against_runtime(module: nn.Module, path: Path, batch: int | None, shape: Shape) -> None:
-    """Where onnxruntime is installed and takes the file. A wrong conversion finds false bugs."""
+    """Raise `Unsupported` if the module's outputs differ from those of onnxruntime.
+
+    A wrong conversion would give false findings. The check needs a known input shape.
+    """
     if not (shape and all(shape)):
         return
-    inputs, expected = examples(batch or 2, [size or 0 for size in shape]), None
-    with contextlib.suppress(Exception):
+    inputs = random_inputs(batch or 2, shape)
+    try:
         expected = tensors_in(Runtime(path, b"", batch)(inputs))
-    if expected is not None:
-        with torch.no_grad():
-            pairs = zip(tensors_in(module(inputs)), expected, strict=False)
-        if not all(agree(ours.flatten(), theirs.flatten()) for ours, theirs in pairs):
-            raise Unsupported("its conversion to torch answers otherwise than onnxruntime")
+    except Exception:  # onnxruntime is not installed, or does not take the file.
+        return
+    pairs = zip(tensors_in(module(inputs)), expected, strict=False)
+    if not all(are_close(ours.flatten(), theirs.flatten()) for ours, theirs in pairs):
+        raise Unsupported("its conversion to torch answers otherwise than onnxruntime")
 
 
-def _in_runtime(
+def _as_black_box(
     proto: onnx.ModelProto, path: Path, batch: int | None, shape: Shape, reason: str
 ) -> fuzzcore.Model:
-    # Dynamic quantisation takes its scales from the whole batch.
+    """Return the file as a black box, and warn that it is not converted because of `reason`."""
+    # Dynamic quantisation takes its scales from the whole batch, so each row must run alone.
     is_dynamic = any("DynamicQuantize" in node.op_type for node in proto.graph.node)
     try:
         module = Runtime(path, _digest(proto), batch or (1 if is_dynamic else None))
@@ -142,7 +162,7 @@ def _in_runtime(
 
 
 def _digest(proto: onnx.ModelProto) -> bytes:
-    """Piece by piece: with its weights, a graph may be more than protobuf can write at once."""
+    """Hash the nodes and weights one by one, since protobuf cannot write a large graph at once."""
     digest = hashlib.sha256()
     for part in (*proto.graph.node, *proto.graph.initializer):
         digest.update(part.SerializeToString(deterministic=True))

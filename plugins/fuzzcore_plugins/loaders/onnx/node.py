@@ -1,15 +1,21 @@
-"""One ONNX node, as an operator's converter sees it."""
+"""The view of one ONNX node that an operator's converter gets."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import onnx
 import torch
 from torch import Tensor
 
+#: What a converter returns: a layer, or any other function of the node's remaining inputs.
+Function = Callable[..., Any]
+
 
 class Unsupported(Exception):
-    """Valid ONNX that would not be converted faithfully. The text ends 'the node ...'."""
+    """The file is valid ONNX, but cannot be converted faithfully.
+
+    A converter's message completes a sentence about its node, as in "has dilations".
+    """
 
 
 def to_tensor(proto: onnx.TensorProto) -> Tensor:
@@ -17,7 +23,11 @@ def to_tensor(proto: onnx.TensorProto) -> Tensor:
 
 
 class Node:
-    """Tracks what was read, so that no attribute is ignored silently."""
+    """A node whose attributes and constant inputs are removed as a converter reads them.
+
+    An attribute that is left over stops the conversion, so that none is ignored silently. The
+    inputs that are left over are passed to the converted layer when the model runs.
+    """
 
     def __init__(
         self,
@@ -28,35 +38,38 @@ class Node:
     ) -> None:
         self.opset, self.fixed_batch = opset, fixed_batch
         self._constants, self.outputs = constants, len(proto.output)
-        #: The inputs that are left for the layer's call, by position.
-        self.inputs = {place: name for place, name in enumerate(proto.input) if name}
+        #: The names of the inputs that have not been taken, by position.
+        self.inputs = {index: name for index, name in enumerate(proto.input) if name}
         self.unread = {a.name: onnx.helper.get_attribute_value(a) for a in proto.attribute}
 
     def attribute(self, name: str, default: Any = None) -> Any:
+        """Take an attribute, and return its value or `default`."""
         value = self.unread.pop(name, default)
         return value.decode() if isinstance(value, bytes) else value
 
-    def only(self, name: str, *allowed: object) -> None:
-        """Refuse an attribute unless it is absent or has one of these values."""
+    def require(self, name: str, *allowed: object) -> None:
+        """Take an attribute. Raise unless it is absent or has one of the allowed values."""
         if name in self.unread and (value := self.attribute(name)) not in allowed:
             raise Unsupported(f"has {name}={value}")
 
-    def is_constant(self, place: int) -> bool:
-        return self.inputs.get(place) in self._constants
+    def is_constant(self, index: int) -> bool:
+        return self.inputs.get(index) in self._constants
 
-    def peek(self, place: int) -> Tensor:
-        return self._constants[self.inputs[place]]
+    def peek(self, index: int) -> Tensor:
+        """Return a constant input without taking it."""
+        return self._constants[self.inputs[index]]
 
-    def constant(self, place: int) -> Tensor:
+    def constant(self, index: int) -> Tensor:
         """Take an input that must be known before the model runs."""
-        if not self.is_constant(place):
-            raise Unsupported(f"computes its input {place} while it runs")
-        return self._constants[self.inputs.pop(place)]
+        if not self.is_constant(index):
+            raise Unsupported(f"computes its input {index} while it runs")
+        return self._constants[self.inputs.pop(index)]
 
-    def optional(self, place: int) -> Tensor | None:
-        return self.constant(place) if place in self.inputs else None
+    def optional_constant(self, index: int) -> Tensor | None:
+        """Take a constant input, or return None if the node does not have that input."""
+        return self.constant(index) if index in self.inputs else None
 
-    def setting(self, name: str, place: int, default: Any = None) -> Any:
-        """A value that is an attribute in older opsets and an input in newer ones."""
-        value = self.optional(place)
+    def setting(self, name: str, index: int, default: Any = None) -> Any:
+        """Take a value that is an attribute in older opsets and an input in newer ones."""
+        value = self.optional_constant(index)
         return self.attribute(name, default) if value is None else value.tolist()

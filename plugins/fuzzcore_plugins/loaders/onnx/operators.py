@@ -1,7 +1,10 @@
-"""The ONNX operators that can be converted: a node in, a layer or function (or several) out."""
+"""The table of the ONNX operators that can be converted, and the simpler converters.
 
-import functools
+A converter takes a `Node`. It returns a layer or a function, or a list of them to run in order.
+"""
+
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -10,33 +13,28 @@ import torch
 from torch import Tensor, nn
 
 from fuzzcore_plugins.loaders.onnx import layers, shapes
-from fuzzcore_plugins.loaders.onnx.node import Node, Unsupported, to_tensor
-
-Function = Callable[..., Tensor]
+from fuzzcore_plugins.loaders.onnx.node import Function, Node, Unsupported, to_tensor
 
 
 def _constant(node: Node) -> Function:
     if (proto := node.attribute("value")) is not None:
-        return lambda: to_tensor(proto)
+        return partial(to_tensor, proto)
     for name in ("value_float", "value_floats", "value_int", "value_ints"):
         if (value := node.attribute(name)) is not None:
-            break
-    else:
-        raise Unsupported("holds no dense numbers")
-    return lambda: torch.tensor(value, device="cpu")
+            return partial(torch.tensor, value, device="cpu")
+    raise Unsupported("holds no dense numbers")
 
 
 def _cast(node: Node) -> Function:
-    node.attribute("saturate")  # for 8-bit floats only, which NumPy refuses below
-    dtype = torch.from_numpy(
-        np.empty(0, onnx.helper.tensor_dtype_to_np_dtype(node.attribute("to")))
-    )
-    return lambda x: x.to(dtype.dtype)
+    node.attribute("saturate")  # It concerns only 8-bit floats, which are refused below.
+    numpy_type = onnx.helper.tensor_dtype_to_np_dtype(node.attribute("to"))
+    dtype = torch.from_numpy(np.empty(0, numpy_type)).dtype
+    return lambda x: x.to(dtype)
 
 
 def _clip(node: Node) -> Function:
     low, high = node.setting("min", 1), node.setting("max", 2)
-    return nn.Identity() if low is high is None else lambda x: x.clamp(low, high)
+    return nn.Identity() if low is None and high is None else lambda x: x.clamp(low, high)
 
 
 def _divide(x: Tensor, y: Tensor) -> Tensor:
@@ -44,22 +42,20 @@ def _divide(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _dropout(node: Node) -> Function:
-    node.setting("ratio", 1)
+    node.setting("ratio", 1)  # The ratio and the seed matter only in training.
     node.attribute("seed")
-    if node.optional(2):
+    if node.optional_constant(2):
         raise Unsupported("drops values at random, as in training")
     return nn.Identity()
 
 
-def _reduction(reduce: Function) -> Callable[[Node], Function]:
-    def convert(node: Node) -> Function:
-        idles = node.attribute("noop_with_empty_axes", 0)
-        axes, keep = node.setting("axes", 1), bool(node.attribute("keepdims", 1))
-        if idles and not axes:
-            raise Unsupported("reduces no axis")
-        return lambda x: reduce(x, dim=axes or list(range(x.ndim)), keepdim=keep)
-
-    return convert
+def _reduction(function: Function, node: Node) -> Function:
+    """Convert a Reduce operator that computes `function(x, dim, keepdim)`."""
+    is_noop_without_axes = node.attribute("noop_with_empty_axes", 0)
+    axes, keep = node.setting("axes", 1), bool(node.attribute("keepdims", 1))
+    if is_noop_without_axes and not axes:
+        raise Unsupported("reduces no axis")
+    return lambda x: function(x, dim=axes or list(range(x.ndim)), keepdim=keep)
 
 
 def _product(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
@@ -69,20 +65,15 @@ def _product(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
 
 
 def _arg_max(node: Node) -> Function:
-    node.only("select_last_index", 0)
+    node.require("select_last_index", 0)
     axis, keep = node.attribute("axis", 0), bool(node.attribute("keepdims", 1))
     return lambda x: x.argmax(axis, keepdim=keep)
 
 
-def _filled(node: Node) -> Function:
+def _constant_of_shape(node: Node) -> Function:
     proto = node.attribute("value")
     value = torch.zeros((), device="cpu") if proto is None else to_tensor(proto).reshape(())
     return lambda shape: value.to(shape.device).expand(shape.tolist())
-
-
-def _einsum(node: Node) -> Function:
-    equation = node.attribute("equation")
-    return lambda *operands: torch.einsum(equation, *operands)
 
 
 def _hard_sigmoid(node: Node) -> Function:
@@ -92,114 +83,132 @@ def _hard_sigmoid(node: Node) -> Function:
     return lambda x: (x * slope + middle).clamp(0, 1)
 
 
+def _prelu(x: Tensor, slopes: Tensor) -> Tensor:
+    """Compute a PReLU. ONNX broadcasts the slopes from the last axis, and torch from the second."""
+    return torch.relu(x) + slopes * (x - x.abs()) / 2
+
+
 def _selu(node: Node) -> Function:
     alpha, gamma = node.attribute("alpha", 1.6732632), node.attribute("gamma", 1.050701)
     return lambda x: gamma * nn.functional.elu(x, alpha)
 
 
-def _softmax(layer: Callable[[int], nn.Module]) -> Callable[[Node], Function]:
-    def convert(node: Node) -> Function:
-        if node.opset >= 13:
-            return layer(node.attribute("axis", -1))
-        axis, over_last = node.attribute("axis", 1), layer(-1)  # then: over all axes from `axis`
-        return lambda x: over_last(x.flatten(axis)).view(x.shape)
-
-    return convert
+def _softmax(layer: Callable[[int], nn.Module], node: Node) -> Function:
+    if node.opset >= 13:
+        return layer(node.attribute("axis", -1))
+    # In older opsets it runs over all axes from `axis` on, taken as one.
+    axis, over_last = node.attribute("axis", 1), layer(-1)
+    return lambda x: over_last(x.flatten(axis)).view(x.shape)
 
 
 def _swish(node: Node) -> Function:
-    node.only("alpha", 1.0)
+    node.require("alpha", 1.0)
     return nn.SiLU()
 
 
-def _over_space(reduce: Callable[..., Tensor]) -> Function:
-    return lambda x: reduce(x, list(range(2, x.ndim)), keepdim=True)
+def _over_space(function: Function) -> Function:
+    """Return a function that reduces every axis after the channels."""
+    return lambda x: function(x, list(range(2, x.ndim)), keepdim=True)
 
 
 def _over_all(function: Function) -> Function:
-    return lambda *parts: functools.reduce(function, parts)
+    """Extend a function of two tensors to any number of them."""
+    return lambda *parts: reduce(function, parts)
 
 
-def _always(function: Function) -> Callable[[Node], Function]:
-    return lambda node: function
+def _range(start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
+    return torch.arange(start.item(), limit.item(), step.item(), device=start.device)
 
 
-_AS_IN_TORCH = (
-    *("Abs", "Add", "Ceil", "Cos", "Erf", "Exp", "Floor", "Greater", "IsNaN", "Less", "Log", "Mul"),
-    *("Neg", "Pow", "Reciprocal", "Round", "Sign", "Sin", "Sqrt", "Sub", "Where"),
-)
-_FUNCTIONS: dict[str, Function] = {
-    **{name: getattr(torch, name.lower()) for name in _AS_IN_TORCH},
-    "And": torch.logical_and,
-    "CastLike": lambda x, like: x.to(like.dtype),
-    "Div": _divide,
-    "Equal": torch.eq,
-    "GlobalAveragePool": _over_space(torch.mean),
-    "GlobalMaxPool": _over_space(torch.amax),
-    "GreaterOrEqual": torch.ge,
-    "LessOrEqual": torch.le,
-    "Max": _over_all(torch.maximum),
-    "Min": _over_all(torch.minimum),
-    "Not": torch.logical_not,
-    "Or": torch.logical_or,
-    "Range": lambda *ends: torch.arange(*(end.item() for end in ends), device=ends[0].device),
-    "Sum": _over_all(torch.add),
-}
 OPERATORS: dict[str, Callable[[Node], Any]] = {
-    **{name: _always(function) for name, function in _FUNCTIONS.items()},
+    "Abs": lambda node: torch.abs,
+    "Add": lambda node: torch.add,
+    "And": lambda node: torch.logical_and,
     "ArgMax": _arg_max,
     "AveragePool": layers.average_pool,
     "BatchNormalization": layers.batch_norm,
     "Cast": _cast,
+    "CastLike": lambda node: lambda x, like: x.to(like.dtype),
+    "Ceil": lambda node: torch.ceil,
     "Clip": _clip,
     "Concat": shapes.concat,
     "Constant": _constant,
-    "ConstantOfShape": _filled,
+    "ConstantOfShape": _constant_of_shape,
     "Conv": layers.conv,
+    "Cos": lambda node: torch.cos,
+    "Div": lambda node: _divide,
     "Dropout": _dropout,
-    "Einsum": _einsum,
+    "Einsum": lambda node: partial(torch.einsum, node.attribute("equation")),
     "Elu": lambda node: nn.ELU(node.attribute("alpha", 1.0)),
+    "Equal": lambda node: torch.eq,
+    "Erf": lambda node: torch.erf,
+    "Exp": lambda node: torch.exp,
     "Expand": shapes.expand,
     "Flatten": shapes.flatten,
+    "Floor": lambda node: torch.floor,
     "Gather": shapes.gather,
     "Gelu": lambda node: nn.GELU(node.attribute("approximate", "none")),
     "Gemm": layers.gemm,
+    "GlobalAveragePool": lambda node: _over_space(torch.mean),
+    "GlobalMaxPool": lambda node: _over_space(torch.amax),
+    "Greater": lambda node: torch.greater,
+    "GreaterOrEqual": lambda node: torch.ge,
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda node: nn.Hardswish(),
     "Identity": lambda node: nn.Identity(),
     "InstanceNormalization": layers.instance_norm,
+    "IsNaN": lambda node: torch.isnan,
     "LRN": layers.response_norm,
     "LayerNormalization": layers.layer_norm,
     "LeakyRelu": lambda node: nn.LeakyReLU(node.attribute("alpha", 0.01)),
-    "LogSoftmax": _softmax(nn.LogSoftmax),
+    "Less": lambda node: torch.less,
+    "LessOrEqual": lambda node: torch.le,
+    "Log": lambda node: torch.log,
+    "LogSoftmax": partial(_softmax, nn.LogSoftmax),
     "MatMul": layers.matmul,
+    "Max": lambda node: _over_all(torch.maximum),
     "MaxPool": layers.max_pool,
+    "Min": lambda node: _over_all(torch.minimum),
     "Mish": lambda node: nn.Mish(),
     "Mod": lambda node: torch.fmod if node.attribute("fmod", 0) else torch.remainder,
-    "PRelu": layers.prelu,
+    "Mul": lambda node: torch.mul,
+    "Neg": lambda node: torch.neg,
+    "Not": lambda node: torch.logical_not,
+    "Or": lambda node: torch.logical_or,
+    "PRelu": lambda node: _prelu,
     "Pad": shapes.pad,
-    "ReduceL2": _reduction(torch.linalg.vector_norm),
-    "ReduceMax": _reduction(torch.amax),
-    "ReduceMean": _reduction(torch.mean),
-    "ReduceMin": _reduction(torch.amin),
-    "ReduceProd": _reduction(_product),
-    "ReduceSum": _reduction(torch.sum),
+    "Pow": lambda node: torch.pow,
+    "Range": lambda node: _range,
+    "Reciprocal": lambda node: torch.reciprocal,
+    "ReduceL2": partial(_reduction, torch.linalg.vector_norm),
+    "ReduceMax": partial(_reduction, torch.amax),
+    "ReduceMean": partial(_reduction, torch.mean),
+    "ReduceMin": partial(_reduction, torch.amin),
+    "ReduceProd": partial(_reduction, _product),
+    "ReduceSum": partial(_reduction, torch.sum),
     "Relu": lambda node: nn.ReLU(),
     "Reshape": shapes.reshape,
     "Resize": shapes.resize,
+    "Round": lambda node: torch.round,
     "ScatterND": shapes.scatter,
     "Selu": _selu,
     "Shape": shapes.shape,
     "Sigmoid": lambda node: nn.Sigmoid(),
-    "Slice": shapes.cut,
-    "Softmax": _softmax(nn.Softmax),
+    "Sign": lambda node: torch.sign,
+    "Sin": lambda node: torch.sin,
+    "Slice": shapes.slice_axes,
+    "Softmax": partial(_softmax, nn.Softmax),
     "Softplus": lambda node: nn.Softplus(),
     "Softsign": lambda node: nn.Softsign(),
     "Split": shapes.split,
+    "Sqrt": lambda node: torch.sqrt,
     "Squeeze": shapes.squeeze,
+    "Sub": lambda node: torch.sub,
+    "Sum": lambda node: _over_all(torch.add),
     "Swish": _swish,
     "Tanh": lambda node: nn.Tanh(),
     "Tile": shapes.tile,
     "Transpose": shapes.transpose,
     "Unsqueeze": shapes.unsqueeze,
+    "Where": lambda node: torch.where,
 }

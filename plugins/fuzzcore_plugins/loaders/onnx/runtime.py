@@ -1,4 +1,4 @@
-"""An ONNX file run by onnxruntime, and so without gradients and without layers."""
+"""Running an ONNX file in onnxruntime, as a black box without gradients or layers."""
 
 import os
 from pathlib import Path
@@ -9,39 +9,55 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-_TYPES = {"float": "float32", "double": "float64"}
+_NUMPY_TYPES = {"float": "float32", "double": "float64"}
+_NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 
 
 class Runtime(nn.Module):
-    def __init__(self, path: Path, digest: bytes, rows: int | None) -> None:
-        """`rows` are those of one call, where the file fixes them or they bear on each other.
+    """An onnxruntime session as a torch module. It returns the file's outputs by name.
 
-        Raises ImportError without onnxruntime.
-        """
+    Args:
+        path: The ONNX file.
+        digest: A digest of the graph and its weights.
+        rows: How many rows each call of the session gets, or None for the whole batch. Set it if
+            the file fixes the batch size, or if the rows of a batch affect each other.
+
+    Raises:
+        ImportError: If onnxruntime is not installed.
+    """
+
+    def __init__(self, path: Path, digest: bytes, rows: int | None) -> None:
         super().__init__()
         self._path, self._rows = path.resolve(), rows
         self._open()
         self._input = self._session.get_inputs()[0]
         kind = self._input.type.removeprefix("tensor(").removesuffix(")")
-        self._type = np.dtype(_TYPES.get(kind, kind))
-        # There are no weights to see, so this is how a corpus knows the model again.
+        self._type = np.dtype(_NUMPY_TYPES.get(kind, kind))
+        # The state dict has no weights, so a corpus recognises the model by this buffer.
         self.register_buffer("digest", torch.tensor(list(digest), dtype=torch.uint8, device="cpu"))
-        # This tells fuzzcore whether the file takes values that float32 cannot hold.
+        # This buffer's type tells fuzzcore whether the file takes values that float32 cannot hold.
         precision = torch.float64 if self._type.itemsize > 4 else torch.float32
         marker = torch.empty(0, dtype=precision, device="cpu")
         self.register_buffer("precision", marker, persistent=False)
 
     def _open(self) -> None:
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read on import
-        import onnxruntime
+        """Start a session that has as many threads as torch, and by default no telemetry."""
+        # onnxruntime reads this variable once, as it starts, so it need not stay set.
+        was_set = _NO_TELEMETRY in os.environ
+        os.environ.setdefault(_NO_TELEMETRY, "1")
+        try:
+            import onnxruntime
 
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # its errors are raised as well
-        # Its idle threads would spin, and take the cores from torch's.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.intra_op_num_threads = self._threads = torch.get_num_threads()
-        providers = ["CPUExecutionProvider"]
-        self._session: Any = onnxruntime.InferenceSession(self._path, options, providers)
+            options = onnxruntime.SessionOptions()
+            options.log_severity_level = 4  # It need not log its errors, since it raises them too.
+            # Its idle threads would spin, and take the cores from torch's.
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            options.intra_op_num_threads = self._threads = torch.get_num_threads()
+            providers = ["CPUExecutionProvider"]
+            self._session: Any = onnxruntime.InferenceSession(self._path, options, providers)
+        finally:
+            if not was_set:
+                os.environ.pop(_NO_TELEMETRY, None)
 
     def forward(self, inputs: Tensor) -> dict[str, Any]:
         if self._threads != torch.get_num_threads():  # --threads applies after loading
@@ -58,6 +74,7 @@ class Runtime(nn.Module):
         }
 
     def _run(self, part: Tensor) -> list[NDArray[Any]]:
+        """Run one batch, which is padded to `rows` with copies of its own rows."""
         filled = part[torch.arange(self._rows or len(part), device="cpu") % len(part)]
         feed = {self._input.name: filled.numpy().astype(self._type, order="C")}
         return [
@@ -66,7 +83,8 @@ class Runtime(nn.Module):
 
 
 def _by_row(output: Any, rows: int) -> NDArray[Any]:
-    if isinstance(output, list):  # scikit-learn's converter gives a table of classes for each row
+    """Return one of the session's outputs as an array of the shape `[rows, ...]`."""
+    if isinstance(output, list):  # scikit-learn's converter gives each row a dict of probabilities.
         return np.array([[row[key] for key in sorted(row)] for row in output], np.float32)
     array = np.asarray(output, np.float32 if output.dtype == np.uint8 else None)
     return array if array.shape[:1] == (rows,) else array.reshape(rows, -1)

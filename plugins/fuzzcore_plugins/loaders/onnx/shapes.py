@@ -1,46 +1,57 @@
-"""Operators that move values without changing them. Sizes may be known only while it runs."""
+"""Converters for the operators that rearrange values.
 
-from collections.abc import Callable, Sequence
+Their sizes and indices may be constants, or may be computed while the model runs.
+"""
+
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fuzzcore_plugins.loaders.batches import FreeReshape, joined
+from fuzzcore_plugins.loaders.batches import FreeReshape, cat_with_constants
 from fuzzcore_plugins.loaders.onnx.layers import torch_pads
-from fuzzcore_plugins.loaders.onnx.node import Node, Unsupported
-
-Function = Callable[..., Any]
+from fuzzcore_plugins.loaders.onnx.node import Function, Node, Unsupported
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate"}
 
 
 def _with_settings(node: Node, function: Function, *names: str) -> Function:
-    """Calls `function(x, *settings)`. Each is an attribute, a constant, computed, or None."""
-    computed = [place for place in node.inputs if place and not node.is_constant(place)]
+    """Return a function that calls `function(x, *settings)`, with one setting for each name.
+
+    A setting comes from the attribute of that name or from the node's next input, which may be a
+    constant or be computed while the model runs. A setting that the node lacks is None.
+    """
+    computed = [index for index in node.inputs if index and not node.is_constant(index)]
     fixed = {
-        place: node.setting(name, place)
-        for place, name in enumerate(names, 1)
-        if place not in computed
+        index: node.setting(name, index)
+        for index, name in enumerate(names, 1)
+        if index not in computed
     }
 
     def call(x: Tensor, *values: Tensor) -> Any:
-        settings = fixed | {place: v.tolist() for place, v in zip(computed, values, strict=True)}
-        return function(x, *(settings[place] for place in sorted(settings)))
+        settings = fixed | {index: v.tolist() for index, v in zip(computed, values, strict=True)}
+        return function(x, *(settings[index] for index in sorted(settings)))
 
     return call
 
 
+def _index_axis(x: Tensor, axis: int, index: Tensor | slice) -> Tensor:
+    """Return `x[:, ..., :, index]`, with the index at this axis."""
+    return x[(slice(None),) * (axis % x.ndim) + (index,)]
+
+
 def concat(node: Node) -> Function:
-    axis, join = node.attribute("axis"), joined if node.fixed_batch else torch.cat
+    axis = node.attribute("axis")
+    join = cat_with_constants if node.fixed_batch else torch.cat
     return lambda *parts: join(parts, axis)
 
 
 def expand(node: Node) -> Function:
-    def grow(x: Tensor, shape: list[int]) -> Tensor:
-        return x.expand(torch.broadcast_shapes(x.shape, shape))
-
-    return _with_settings(node, grow, "shape")
+    return _with_settings(
+        node, lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape)), "shape"
+    )
 
 
 def tile(node: Node) -> Function:
@@ -50,7 +61,7 @@ def tile(node: Node) -> Function:
 def pad(node: Node) -> Function:
     if (mode := node.attribute("mode", "constant")) not in _PAD_MODES:
         raise Unsupported(f"has mode={mode}")
-    if 3 in node.inputs:
+    if 3 in node.inputs:  # That input is `axes`.
         raise Unsupported("names its axes")
 
     def fill(x: Tensor, pads: list[int], value: Any) -> Tensor:
@@ -80,10 +91,11 @@ def resize(node: Node) -> Function:
     mode = node.attribute("mode", "nearest")
     grid = node.attribute("coordinate_transformation_mode", "half_pixel")
     rounding = node.attribute("nearest_mode", "round_prefer_floor")
-    node.attribute("cubic_coeff_a"), node.attribute("extrapolation_value")  # for other modes
-    node.only("antialias", 0)
-    node.only("exclude_outside", 0)
-    node.only("keep_aspect_ratio_policy", "stretch")
+    for name in ("cubic_coeff_a", "extrapolation_value"):  # Only unsupported modes use them.
+        node.attribute(name)
+    node.require("antialias", 0)
+    node.require("exclude_outside", 0)
+    node.require("keep_aspect_ratio_policy", "stretch")
     is_nearest = (mode, grid, rounding) == ("nearest", "asymmetric", "floor")
     is_linear = mode == "linear" and grid in ("half_pixel", "pytorch_half_pixel", "align_corners")
     if node.opset < 11 or not (is_nearest or is_linear):
@@ -102,30 +114,30 @@ def resize(node: Node) -> Function:
     return _with_settings(node, scale, "roi", "scales", "sizes")
 
 
-def cut(node: Node) -> Function:
+def slice_axes(node: Node) -> Function:
     def take(x: Tensor, starts: Any, ends: Any, axes: Any, steps: Any) -> Tensor:
         axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
         for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-            places = range(x.shape[axis])[start:end:step]
-            if step < 0:
-                x = x.index_select(axis, torch.tensor(places, dtype=torch.int64, device=x.device))
+            indices = range(x.shape[axis])[start:end:step]
+            if step < 0:  # torch cannot slice backwards.
+                x = x.index_select(axis, torch.tensor(indices, dtype=torch.int64, device=x.device))
             else:
-                x = x[(slice(None),) * (axis % x.ndim) + (slice(places.start, places.stop, step),)]
+                x = _index_axis(x, axis, slice(indices.start, indices.stop, step))
         return x
 
     return _with_settings(node, take, "starts", "ends", "axes", "steps")
 
 
 def scatter(node: Node) -> Function:
-    node.only("reduction", "none")
-    return lambda x, places, values: x.index_put(tuple(places.unbind(-1)), values)
+    node.require("reduction", "none")
+    return lambda x, indices, values: x.index_put(tuple(indices.unbind(-1)), values)
 
 
 def split(node: Node) -> Function:
     axis, count = node.attribute("axis", 0), node.attribute("num_outputs", node.outputs)
 
     def parts(x: Tensor, sizes: list[int] | None) -> Any:
-        pieces = x.split(sizes or -(x.shape[axis] // -count), axis)
+        pieces = x.split(sizes or math.ceil(x.shape[axis] / count), axis)
         return pieces if count > 1 else pieces[0]
 
     return _with_settings(node, parts, "split")
@@ -133,19 +145,18 @@ def split(node: Node) -> Function:
 
 def flatten(node: Node) -> Function:
     axis = node.attribute("axis", 1)
-    # The usual case keeps its batch free when it is traced for an export.
+    # `flatten` serves the usual case, since it keeps the batch size free in a traced export.
     return lambda x: x.flatten(1) if axis == 1 < x.ndim else x.reshape(x.shape[:axis].numel(), -1)
 
 
 def gather(node: Node) -> Function:
     axis = node.attribute("axis", 0)
-    return lambda x, indices: x[(slice(None),) * (axis % x.ndim) + (indices,)]
+    return lambda x, indices: _index_axis(x, axis, indices)
 
 
 def squeeze(node: Node) -> Function:
-    if axes := node.setting("axes", 1):
-        return lambda x: x.squeeze(axes)
-    return lambda x: x.squeeze()
+    axes = node.setting("axes", 1)
+    return lambda x: x.squeeze(axes) if axes else x.squeeze()
 
 
 def transpose(node: Node) -> Function:
@@ -156,12 +167,12 @@ def transpose(node: Node) -> Function:
 def unsqueeze(node: Node) -> Function:
     axes = node.setting("axes", 1)
 
-    def unsqueeze(x: Tensor) -> Tensor:
+    def add_axes(x: Tensor) -> Tensor:
         for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
             x = x.unsqueeze(axis)
         return x
 
-    return unsqueeze
+    return add_axes
 
 
 def shape(node: Node) -> Function:
