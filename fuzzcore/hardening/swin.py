@@ -1,4 +1,12 @@
-"""SwinIR as a denoiser (Liang et al. 2021), for images of any size."""
+"""SwinIR (Liang et al. 2021) as a denoiser for images of any size.
+
+A convolution turns the image into feature maps. Groups of Swin transformer blocks refine them, by
+attention within small square windows. Every second block shifts its windows by half a side, so that
+information crosses their borders. A last convolution gives a correction, which is added to the
+image. `objectives` trains this network, and `harden` puts it in front of the model.
+
+The names of the modules' attributes are the keys of the saved weights.
+"""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -7,16 +15,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-#: Noise is faint beside an image, so the features are made to vary more and the correction less.
+#: Noise is faint beside an image. So the input is multiplied by this, and the correction is divided
+#: by its square.
 _GAIN = 8.0
 
 
 class Size(NamedTuple):
-    width: int
+    """A denoiser's dimensions, and the settings for its training."""
+
+    features: int
     groups: int
-    #: In each group.
+    #: The transformer blocks in each group.
     blocks: int
     heads: int
+    #: The side of an attention window, in pixels.
     window: int
     #: For training: the side of a crop, the crops in a step, the steps, and the learning rate.
     crop: int
@@ -25,66 +37,81 @@ class Size(NamedTuple):
     rate: float
 
 
+#: The choices of `--denoiser`.
 SIZES = {
-    "small": Size(32, 2, 2, 2, 4, crop=16, batch=32, steps=3000, rate=3e-3),
-    "paper": Size(180, 6, 6, 6, 8, crop=128, batch=8, steps=100_000, rate=2e-4),
+    "small": Size(
+        32, groups=2, blocks=2, heads=2, window=4, crop=16, batch=32, steps=3000, rate=3e-3
+    ),
+    "paper": Size(
+        180, groups=6, blocks=6, heads=6, window=8, crop=128, batch=8, steps=100_000, rate=2e-4
+    ),
 }
 
 
-def _windows(maps: Tensor, width: int, side: int) -> Tensor:
-    """`[rows, height, width, features]` as `[rows * windows, side * side, features]`."""
+def _to_windows(maps: Tensor, width: int, side: int) -> Tensor:
+    """Cut `[batch, height, width, features]` into `[batch * windows, side * side, features]`."""
     features = int(maps.shape[3])
     tiles = maps.reshape(-1, side, width // side, side * features).transpose(1, 2)
     return tiles.reshape(-1, side * side, features)
 
 
-def _maps(windows: Tensor, height: int, width: int, side: int) -> Tensor:
+def _from_windows(windows: Tensor, height: int, width: int, side: int) -> Tensor:
+    """Undo `_to_windows`."""
     features = int(windows.shape[2])
     tiles = windows.reshape(-1, width // side, side, side * features).transpose(1, 2)
     return tiles.reshape(-1, height, width, features)
 
 
 @lru_cache(maxsize=8)
-def _mask(height: int, width: int, side: int) -> Tensor:
-    """`[windows, 1, tokens, tokens]`. A shift wraps the image round. Its edges must not meet."""
-    down, across = (torch.arange(size) >= size - side // 2 for size in (height, width))
-    parts = _windows((2 * down[:, None] + across)[None, :, :, None], width, side)
-    return -100.0 * (parts != parts.transpose(1, 2))[:, None]
+def _shift_mask(height: int, width: int, side: int) -> Tensor:
+    """Return `[windows, 1, tokens, tokens]` to add to the attention scores of shifted windows.
+
+    A shift wraps the image round. The mask keeps pixels from opposite edges from seeing each other.
+    """
+    wraps_down, wraps_across = (torch.arange(size) >= size - side // 2 for size in (height, width))
+    quadrants = _to_windows((2 * wraps_down[:, None] + wraps_across)[None, :, :, None], width, side)
+    return -100.0 * (quadrants != quadrants.transpose(1, 2))[:, None]
 
 
 class _Block(nn.Module):
-    """Attention within windows, and then a perceptron."""
+    """A Swin transformer layer: attention within windows, and then a two-layer perceptron."""
 
+    #: `[tokens, tokens]`: for each pair of pixels in a window, the number of their relative offset.
     offsets: Tensor
 
     def __init__(self, size: Size, is_shifted: bool) -> None:
         super().__init__()
-        self._size, self._shift = size, size.window // 2 * is_shifted
-        self.norm, self.qkv = nn.LayerNorm(size.width), nn.Linear(size.width, 3 * size.width)
-        self.project = nn.Linear(size.width, size.width)
+        self._size, self._shift = size, size.window // 2 if is_shifted else 0
+        self.norm = nn.LayerNorm(size.features)
+        self.qkv = nn.Linear(size.features, 3 * size.features)
+        self.project = nn.Linear(size.features, size.features)
         self.perceptron = nn.Sequential(
-            *(nn.LayerNorm(size.width), nn.Linear(size.width, 2 * size.width)),
-            *(nn.GELU(), nn.Linear(2 * size.width, size.width)),
+            nn.LayerNorm(size.features),
+            nn.Linear(size.features, 2 * size.features),
+            nn.GELU(),
+            nn.Linear(2 * size.features, size.features),
         )
-        # One bias for each head and each offset between two places in a window.
-        span, line = 2 * size.window - 1, torch.arange(size.window)
-        places = (span * line[:, None] + line).flatten()
-        self.register_buffer("offsets", places[:, None] - places + span**2 // 2, persistent=False)
+        # Each head learns one bias for each relative offset. An axis has `span` possible offsets.
+        span, axis = 2 * size.window - 1, torch.arange(size.window)
+        pixels = (span * axis[:, None] + axis).flatten()
+        self.register_buffer("offsets", pixels[:, None] - pixels + span**2 // 2, persistent=False)
         self.biases = nn.Parameter(0.02 * torch.randn(size.heads, span**2))
 
     def forward(self, maps: Tensor, height: int, width: int) -> Tensor:
-        size, shift, seen = self._size, self._shift, self.norm(maps)
-        tokens, each = size.window**2, size.width // size.heads
-        seen = seen.roll((-shift, -shift), (1, 2)) if shift else seen
-        mixed = self.qkv(_windows(seen, width, size.window))
-        queries, keys, values = mixed.view(-1, tokens, 3, size.heads, each).permute(2, 0, 3, 1, 4)
-        scores = (queries * each**-0.5) @ keys.transpose(2, 3) + self.biases[:, self.offsets]
+        """Map `[batch, height, width, features]` to the same shape."""
+        size, shift, normed = self._size, self._shift, self.norm(maps)
+        tokens, per_head = size.window**2, size.features // size.heads
+        normed = normed.roll((-shift, -shift), (1, 2)) if shift else normed
+        qkv = self.qkv(_to_windows(normed, width, size.window))
+        # Each of the three is [batch * windows, heads, tokens, features per head].
+        queries, keys, values = qkv.view(-1, tokens, 3, size.heads, per_head).permute(2, 0, 3, 1, 4)
+        scores = (queries * per_head**-0.5) @ keys.transpose(2, 3) + self.biases[:, self.offsets]
         if shift:
-            mask = _mask(height, width, size.window).to(scores.device)
+            mask = _shift_mask(height, width, size.window).to(scores.device)
             scores = (scores.view(-1, len(mask), size.heads, tokens, tokens) + mask).flatten(0, 1)
-        mixed = (scores.softmax(3) @ values).transpose(1, 2).reshape(-1, tokens, size.width)
-        seen = _maps(self.project(mixed), height, width, size.window)
-        maps = maps + (seen.roll((shift, shift), (1, 2)) if shift else seen)
+        attended = (scores.softmax(3) @ values).transpose(1, 2).reshape(-1, tokens, size.features)
+        update = _from_windows(self.project(attended), height, width, size.window)
+        maps = maps + (update.roll((shift, shift), (1, 2)) if shift else update)
         return torch.add(maps, self.perceptron(maps))
 
 
@@ -93,27 +120,31 @@ class _Group(nn.Module):
 
     def __init__(self, size: Size) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(_Block(size, bool(n % 2)) for n in range(size.blocks))
-        self.conv = nn.Conv2d(size.width, size.width, 3, padding=1)
+        self.blocks = nn.ModuleList(_Block(size, is_shifted=n % 2 == 1) for n in range(size.blocks))
+        self.conv = nn.Conv2d(size.features, size.features, 3, padding=1)
 
     def forward(self, maps: Tensor, height: int, width: int) -> Tensor:
-        inner = maps
+        """Map `[batch, height, width, features]` to the same shape."""
+        refined = maps
         for block in self.blocks:
-            inner = block(inner, height, width)
-        return torch.add(maps, self.conv(inner.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+            refined = block(refined, height, width)
+        return torch.add(maps, self.conv(refined.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
 
 
 class Denoiser(nn.Module):
-    """From `[rows, channels, height, width]` in 0..1 to the same. Untrained, it changes nothing."""
+    """Maps `[batch, channels, height, width]` images from 0 to 1 to denoised ones.
+
+    Its last layer starts at zero, so an untrained denoiser changes nothing.
+    """
 
     def __init__(self, channels: int, size: Size) -> None:
         super().__init__()
         self._window = size.window
-        self.shallow = nn.Conv2d(channels, size.width, 3, padding=1)
+        self.shallow = nn.Conv2d(channels, size.features, 3, padding=1)
         self.groups = nn.ModuleList(_Group(size) for _ in range(size.groups))
-        self.norm = nn.LayerNorm(size.width)
-        self.deep = nn.Conv2d(size.width, size.width, 3, padding=1)
-        self.last = nn.Conv2d(size.width, channels, 3, padding=1)
+        self.norm = nn.LayerNorm(size.features)
+        self.deep = nn.Conv2d(size.features, size.features, 3, padding=1)
+        self.last = nn.Conv2d(size.features, channels, 3, padding=1)
         for parameter in self.last.parameters():
             nn.init.zeros_(parameter)
 
@@ -121,11 +152,13 @@ class Denoiser(nn.Module):
         return self.unclipped(images).clamp(0, 1)
 
     def unclipped(self, images: Tensor) -> Tensor:
+        """Return the denoised images before clipping, which would cut off training's gradients."""
         height, width = int(images.shape[2]), int(images.shape[3])
+        # Pad the images to a whole number of windows.
         below, right = -height % self._window, -width % self._window
-        padded = (
-            functional.pad(images, (0, right, 0, below), "replicate") if below or right else images
-        )
+        padded = images
+        if below or right:
+            padded = functional.pad(images, (0, right, 0, below), "replicate")
         features = self.shallow((padded - 0.5) * _GAIN)
         maps = features.permute(0, 2, 3, 1)
         for group in self.groups:

@@ -1,4 +1,9 @@
-"""The training loop, with checkpoints from which it goes on."""
+"""The training loop of `harden`, which saves checkpoints and resumes from them.
+
+It minimises a loss from `objectives` with Adam, a short warm-up and a cosine decay. A checkpoint is
+a safetensors file. It holds the random generator's state, each parameter with its optimiser state,
+and JSON notes that say which training it belongs to and how far that has come.
+"""
 
 import json
 import math
@@ -24,35 +29,46 @@ _CHECKPOINT_SECONDS, _WARM_UP_STEPS = 20, 30
 
 @dataclass
 class Training:
-    lesson: TrainingObjective
+    """One training, which may be spread over several runs of `harden`."""
+
+    objective: TrainingObjective
     checkpoint: Path
-    #: Tells this task from any other that may have left the checkpoint.
-    task: str
-    #: A digest of what is learnt, which changes as the campaign goes on.
-    material: str
+    #: Identifies the campaign, the method and the clean inputs. A checkpoint with another digest
+    #: belongs to another training, and is refused.
+    setup_digest: str
+    #: Identifies the findings and the labels, which change as the campaign goes on. A checkpoint
+    #: with another digest keeps its weights, but training starts again from step 0.
+    data_digest: str
+    #: The totals so far, over all runs.
     steps: int = 0
     seconds: float = 0.0
 
-    def run(self, most_steps: int | None, most_seconds: float | None, progress: Progress) -> None:
-        """Limits are totals. The learning rate falls to nothing as the nearer is reached."""
-        most_steps = most_steps or (None if most_seconds else self.lesson.steps)
-        with learning(self.lesson.module) as parameters, deferred_signals() as signals:
-            groups = [{"params": [p], "peak": self.lesson.rate(p)} for p in parameters]
+    def run(self, max_steps: int | None, max_seconds: float | None, progress: Progress) -> None:
+        """Train until either total is reached, or for the objective's usual steps without a limit.
+
+        The learning rate falls to 0 as the nearer limit is reached. At a signal, this saves a
+        checkpoint and raises `Interrupted`.
+        """
+        if not max_steps and not max_seconds:
+            max_steps = self.objective.steps
+        with learning(self.objective.module) as parameters, deferred_signals() as signals:
+            groups = [{"params": [p], "peak": self.objective.rate(p)} for p in parameters]
             optimiser, rng = torch.optim.Adam(groups), torch.Generator().manual_seed(0)
             self._restore(parameters, optimiser, rng)
-            started = saved = time.monotonic()
-            before = self.seconds
+            started = last_saved = time.monotonic()
+            earlier_seconds = self.seconds
             while not signals:
-                self.seconds = before + time.monotonic() - started
-                share = max(
-                    self.steps / (most_steps or math.inf), self.seconds / (most_seconds or math.inf)
+                self.seconds = earlier_seconds + time.monotonic() - started
+                share_done = max(
+                    self.steps / (max_steps or math.inf), self.seconds / (max_seconds or math.inf)
                 )
-                if share >= 1:
+                if share_done >= 1:
                     break
-                loss = self._step(parameters, optimiser, rng, share)
-                progress(f"Training, at a loss of {loss:.3g}, percent", int(100 * share), 100)
-                if time.monotonic() - saved > _CHECKPOINT_SECONDS:
-                    saved = self._save(parameters, optimiser, rng)
+                loss = self._step(parameters, optimiser, rng, share_done)
+                progress(f"Training, at a loss of {loss:.3g}, percent", int(100 * share_done), 100)
+                if time.monotonic() - last_saved > _CHECKPOINT_SECONDS:
+                    self._save(parameters, optimiser, rng)
+                    last_saved = time.monotonic()
             self._save(parameters, optimiser, rng)
         if signals:
             raise Interrupted(signals[0], None)
@@ -62,14 +78,17 @@ class Training:
         parameters: Sequence[nn.Parameter],
         optimiser: torch.optim.Adam,
         rng: torch.Generator,
-        share: float,
+        share_done: float,
     ) -> float:
-        factor = min(1, (self.steps + 1) / _WARM_UP_STEPS) * (1 + math.cos(math.pi * share)) / 2
+        """Train on one batch, and return its loss."""
+        warm_up = min(1, (self.steps + 1) / _WARM_UP_STEPS)
+        factor = warm_up * (1 + math.cos(math.pi * share_done)) / 2
         for group in optimiser.param_groups:
             group["lr"] = factor * group["peak"]
         optimiser.zero_grad()
         with WatchedCall("the model"):
-            (loss := self.lesson.loss(rng, share)).backward()
+            loss = self.objective.loss(rng, share_done)
+            loss.backward()
         if not nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
             raise RunError(
                 f"training gave NaN or infinity at step {self.steps:,}.",
@@ -81,31 +100,38 @@ class Training:
 
     def _save(
         self, parameters: Sequence[nn.Parameter], optimiser: torch.optim.Adam, rng: torch.Generator
-    ) -> float:
+    ) -> None:
+        """Write the checkpoint. Parameter n is stored as "n/value", beside its optimiser state."""
         tensors: dict[str, Tensor] = {"rng": rng.get_state()}
         for number, parameter in enumerate(parameters):
-            own = {"value": parameter, **optimiser.state.get(parameter, {})}
-            tensors |= {f"{number}/{name}": tensor for name, tensor in own.items()}
-        facts = {name: getattr(self, name) for name in ("task", "material", "steps", "seconds")}
-        self._stored()  # another training may have begun with the same -o
-        save_tensors(tensors, self.checkpoint, json.dumps(facts))
-        return time.monotonic()
+            state = {"value": parameter, **optimiser.state.get(parameter, {})}
+            tensors |= {f"{number}/{name}": tensor for name, tensor in state.items()}
+        notes = {
+            "task": self.setup_digest,
+            "material": self.data_digest,
+            "steps": self.steps,
+            "seconds": self.seconds,
+        }
+        self._read_notes()  # This raises if another training has since begun with the same -o.
+        save_tensors(tensors, self.checkpoint, json.dumps(notes))
 
-    def _stored(self) -> dict[str, Any] | None:
+    def _read_notes(self) -> dict[str, Any] | None:
+        """Return the checkpoint's notes, if there is one. Raise if it is another training's."""
         if not self.checkpoint.exists():
             return None
-        facts = dict(json.loads(notes_of(self.checkpoint) or "{}"))
-        if facts.get("task") != self.task:
+        notes = dict(json.loads(notes_of(self.checkpoint) or "{}"))
+        if notes.get("task") != self.setup_digest:
             raise InputError(
                 f"{self.checkpoint} is from training on another corpus, method or --clean.",
                 "Pass another -o, or delete it to start anew.",
             )
-        return facts
+        return notes
 
     def _restore(
         self, parameters: Sequence[nn.Parameter], optimiser: torch.optim.Adam, rng: torch.Generator
     ) -> None:
-        if (facts := self._stored()) is None:
+        """Load the checkpoint, if there is one, into the parameters, the optimiser and `rng`."""
+        if (notes := self._read_notes()) is None:
             return
         tensors = safetensors.torch.load_file(self.checkpoint)
         rng.set_state(tensors.pop("rng"))
@@ -114,12 +140,12 @@ class Training:
             parameter = parameters[int(number)]
             if name == "value":
                 parameter.data.copy_(tensor)
-            else:
-                is_count = name == "step"
-                own = tensor if is_count else torch.empty_like(parameter).copy_(tensor)
-                optimiser.state[parameter][name] = own
-        if facts.get("material") == self.material:
-            self.steps, self.seconds = facts["steps"], facts["seconds"]
+            elif name == "step":
+                optimiser.state[parameter][name] = tensor
+            else:  # Adam's averages need their parameter's device and memory layout.
+                optimiser.state[parameter][name] = torch.empty_like(parameter).copy_(tensor)
+        if notes.get("material") == self.data_digest:
+            self.steps, self.seconds = notes["steps"], notes["seconds"]
             log.info(f"going on from step {self.steps:,} in {self.checkpoint}.")
         else:
             log.info(

@@ -1,9 +1,14 @@
-"""DeepMutation's eight operators on a trained model. Each makes a mutant for a `with` block."""
+"""The eight operators of DeepMutation (Ma et al. 2018) that mutate a trained model.
+
+`mutation_score` counts how many of these mutants a test set tells apart from the model. A mutant is
+a context manager, which changes one copy of the model and then changes it back. Two operators edit
+the weights. The other six intercept the model's calls of activations and layers, so they work
+whether or not those are modules.
+"""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,19 +21,21 @@ from fuzzcore.target.hooks import is_activation, name_of
 
 _LAYERS = ("linear", "conv1d", "conv2d", "conv3d", "batch_norm", "layer_norm")
 
-#: Given the function that was to be called with an input, and that input.
-_Change = Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]
+_Function = Callable[[Tensor], Tensor]
+#: Takes the place of one call. It receives the function that was to be called, and its input.
+_Replacement = Callable[[_Function, Tensor], Tensor]
 Mutant = AbstractContextManager[object]
 
 
-class _Calls(TorchFunctionMode):
-    """Numbers a pass's activations and layers, modules or not, and changes some."""
+class _Interceptor(TorchFunctionMode):
+    """Numbers the calls of activations and layers in a forward pass, and replaces some of them."""
 
-    def __init__(self, changes: Mapping[int, _Change]) -> None:
+    def __init__(self, replacements: Mapping[int, _Replacement]) -> None:
         super().__init__()
-        self._changes, self.count = changes, 0
-        #: By number: each activation's neurons, and the layers that keep their input's shape.
+        self._replacements, self.call_count = replacements, 0
+        #: The number of neurons of each activation, by the number of its call.
         self.activations: dict[int, int] = {}
+        #: The calls of layers that keep their input's shape, and so can be skipped or repeated.
         self.layers: list[int] = []
 
     def __torch_function__(
@@ -46,17 +53,18 @@ class _Calls(TorchFunctionMode):
         def call(inputs: Tensor) -> Tensor:
             return func(inputs, *args[1:], **kwargs)  # type: ignore[no-any-return]
 
-        number, self.count = self.count, self.count + 1
-        result = self._changes[number](call, args[0]) if number in self._changes else call(args[0])
+        number, self.call_count = self.call_count, self.call_count + 1
+        replacement = self._replacements.get(number)
+        result = replacement(call, args[0]) if replacement else call(args[0])
         if activates:
-            self.activations[number] = result.shape[_axis(result)]
+            self.activations[number] = result.shape[_neuron_axis(result)]
         elif result.shape == args[0].shape:
             self.layers.append(number)
         return result
 
 
 class Copy(nn.Module):
-    """A model that may be changed."""
+    """A deep copy of a model, which mutants may change."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -67,84 +75,133 @@ class Copy(nn.Module):
                 f"the model cannot be copied. {describe(error)}",
                 "Export it to ONNX, and name that.",
             ) from error
-        self.calls = _Calls({})
+        self.interceptor = _Interceptor({})
 
     def forward(self, inputs: Tensor) -> object:
-        self.calls.count = 0
-        with self.calls:
+        self.interceptor.call_count = 0
+        with self.interceptor:
             return self.inner(inputs)
 
 
-def _axis(tensor: Tensor) -> int:
-    """A neuron is a channel of an image, or else the last dimension."""
+def _neuron_axis(tensor: Tensor) -> int:
+    """Return the axis of the neurons: the channels of an image, or else the last axis."""
     return 1 if tensor.ndim > 3 else tensor.ndim - 1
 
 
-def _block(neurons: Tensor, call: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-    return call(inputs).index_fill_(_axis(inputs), neurons.to(inputs.device), 0)
+def _block(neurons: Tensor, activation: _Function, inputs: Tensor) -> Tensor:
+    """Set the outputs of some neurons to 0."""
+    return activation(inputs).index_fill_(_neuron_axis(inputs), neurons.to(inputs.device), 0)
 
 
-def _invert(neurons: Tensor, call: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-    axis, neurons = _axis(inputs), neurons.to(inputs.device)
-    return call(inputs.index_copy(axis, neurons, -inputs.index_select(axis, neurons)))
+def _invert(neurons: Tensor, activation: _Function, inputs: Tensor) -> Tensor:
+    """Negate the inputs of some neurons."""
+    axis, neurons = _neuron_axis(inputs), neurons.to(inputs.device)
+    return activation(inputs.index_copy(axis, neurons, -inputs.index_select(axis, neurons)))
 
 
-def _switch(order: Tensor, call: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-    outputs = call(inputs)
-    return outputs.copy_(outputs.index_select(_axis(inputs), order.to(inputs.device)))
+def _reorder(order: Tensor, activation: _Function, inputs: Tensor) -> Tensor:
+    """Put the outputs of the neurons in another order."""
+    outputs = activation(inputs)
+    return outputs.copy_(outputs.index_select(_neuron_axis(inputs), order.to(inputs.device)))
 
 
-@dataclass
 class Operators:
-    """`model` must have run once. Operators on layers give each of their mutants once."""
+    """Makes random mutants of a model."""
 
-    model: Copy
-    rng: torch.Generator
-    #: Of the weights, or of the neurons, that a mutant changes.
-    share: float
-    _weights: list[Tensor] = field(init=False)
-
-    def __post_init__(self) -> None:
-        tensors = self.model.state_dict(keep_vars=True).items()
-        self._weights = [
+    def __init__(self, model: Copy, rng: torch.Generator, share: float) -> None:
+        """`model` must have run once. A mutant changes `share` of the weights or the neurons."""
+        self._model, self._rng, self._share = model, rng, share
+        self._weights: list[Tensor] = [
             tensor.data
-            for name, tensor in tensors
+            for name, tensor in model.state_dict(keep_vars=True).items()
             if name.endswith("weight")
             and torch.is_tensor(tensor)
             and tensor.ndim > 1
             and tensor.is_floating_point()
         ]
-        self._activations, self._layers = self.model.calls.activations, self.model.calls.layers
+        self._activations, self._layers = model.interceptor.activations, model.interceptor.layers
 
     def mutants(self, count: int) -> dict[str, list[Callable[[], Mutant]]]:
-        """Up to `count` by each."""
-        weights, neurons = count * bool(self._weights), count * bool(self._activations)
+        """Return, by operator, up to `count` functions that each make a mutant.
 
-        def each(places: Sequence[int], change: _Change) -> list[Callable[[], Mutant]]:
-            order = torch.randperm(len(places), generator=self.rng)[:count].tolist()
-            return [partial(self._changed, {places[n]: change}) for n in order]
+        An operator on a whole layer or activation changes each of them at most once.
+        """
+        weight_mutants = count if self._weights else 0
+        neuron_mutants = count if self._activations else 0
+
+        def one_call_each(calls: Sequence[int], change: _Replacement) -> list[Callable[[], Mutant]]:
+            chosen = torch.randperm(len(calls), generator=self._rng)[:count].tolist()
+            return [partial(self._replacing_calls, {calls[n]: change}) for n in chosen]
 
         return {
-            "gaussian_noise": [self._noisy] * weights,
-            "weight_shuffle": [self._shuffled] * weights,
-            "neuron_block": [partial(self._on_neurons, _block)] * neurons,
-            "neuron_invert": [partial(self._on_neurons, _invert)] * neurons,
-            "neuron_switch": [self._switched] * neurons,
-            "layer_skip": each(self._layers, lambda call, x: x.clone()),
-            "layer_repeat": each(self._layers, lambda call, x: call(call(x))),
-            "activation_removal": each(list(self._activations), lambda call, x: x),
+            "gaussian_noise": [self._add_noise] * weight_mutants,
+            "weight_shuffle": [self._shuffle_weights] * weight_mutants,
+            "neuron_block": [partial(self._change_neurons, _block)] * neuron_mutants,
+            "neuron_invert": [partial(self._change_neurons, _invert)] * neuron_mutants,
+            "neuron_switch": [self._switch_neurons] * neuron_mutants,
+            "layer_skip": one_call_each(self._layers, lambda layer, x: x.clone()),
+            "layer_repeat": one_call_each(self._layers, lambda layer, x: layer(layer(x))),
+            "activation_removal": one_call_each(list(self._activations), lambda activation, x: x),
         }
 
-    def _some(self, sizes: Sequence[int]) -> list[Tensor]:
-        """Positions in each of these, for a share of them all, and at least one."""
-        count = max(1, round(self.share * sum(sizes)))
-        drawn = torch.randint(sum(sizes), (count,), generator=self.rng).unique()
-        starts = torch.tensor([0, *sizes]).cumsum(0)
-        parts = drawn.tensor_split(torch.searchsorted(drawn, starts[1:-1]))
-        return [part - start for part, start in zip(parts, starts, strict=False)]
+    @contextmanager
+    def _add_noise(self) -> Iterator[None]:
+        """Add Gaussian noise to some weights, with the standard deviation of their tensor."""
+        with self._restoring_weights():
+            chosen = self._sample([weight.numel() for weight in self._weights])
+            for weight, indices in zip(self._weights, chosen, strict=True):
+                noise = torch.zeros(weight.numel())
+                noise[indices] = torch.randn(len(indices), generator=self._rng)
+                weight += noise.view(weight.shape).to(weight) * weight.std(correction=0)
+            yield
 
     @contextmanager
-    def _restoring(self) -> Iterator[None]:
+    def _shuffle_weights(self) -> Iterator[None]:
+        """Shuffle the incoming weights of some neurons."""
+        with self._restoring_weights():
+            chosen = self._sample([len(weight) for weight in self._weights])
+            for weight, neurons in zip(self._weights, chosen, strict=True):
+                for incoming in (weight[neuron] for neuron in neurons.tolist()):
+                    order = torch.randperm(incoming.numel(), generator=self._rng).to(weight.device)
+                    incoming.copy_(incoming.flatten()[order].view(incoming.shape))
+            yield
+
+    def _change_neurons(self, change: Callable[[Tensor, _Function, Tensor], Tensor]) -> Mutant:
+        """Apply `change` to some neurons."""
+        chosen = self._sample_neurons()
+        return self._replacing_calls({call: partial(change, chosen[call]) for call in chosen})
+
+    def _switch_neurons(self) -> Mutant:
+        """Swap the outputs of some neurons, each with another neuron of the same activation."""
+        replacements = {}
+        for call, neurons in self._sample_neurons().items():
+            size = self._activations[call]
+            order = torch.arange(size)
+            for neuron in neurons.tolist():
+                distance = 1 + int(torch.randint(max(1, size - 1), (), generator=self._rng))
+                other = (neuron + distance) % size
+                order[[neuron, other]] = order[[other, neuron]]
+            replacements[call] = partial(_reorder, order)
+        return self._replacing_calls(replacements)
+
+    def _sample(self, sizes: Sequence[int]) -> list[Tensor]:
+        """Draw a share of the items in groups of these sizes, and at least one item.
+
+        Return the indices that were drawn in each group.
+        """
+        count = max(1, round(self._share * sum(sizes)))
+        drawn = torch.randint(sum(sizes), (count,), generator=self._rng).unique()
+        starts = torch.tensor([0, *sizes]).cumsum(0)
+        groups = drawn.tensor_split(torch.searchsorted(drawn, starts[1:-1]))
+        return [group - start for group, start in zip(groups, starts, strict=False)]
+
+    def _sample_neurons(self) -> dict[int, Tensor]:
+        """Draw a share of all neurons, and return them by their activation's call."""
+        chosen = zip(self._activations, self._sample(list(self._activations.values())), strict=True)
+        return {call: neurons for call, neurons in chosen if len(neurons)}
+
+    @contextmanager
+    def _restoring_weights(self) -> Iterator[None]:
         saved = [weight.clone() for weight in self._weights]
         try:
             yield
@@ -153,48 +210,9 @@ class Operators:
                 weight.copy_(before)
 
     @contextmanager
-    def _noisy(self) -> Iterator[None]:
-        with self._restoring():
-            chosen = self._some([weight.numel() for weight in self._weights])
-            for weight, places in zip(self._weights, chosen, strict=True):
-                noise = torch.zeros(weight.numel())
-                noise[places] = torch.randn(len(places), generator=self.rng)
-                weight += noise.view(weight.shape).to(weight) * weight.std(correction=0)
-            yield
-
-    @contextmanager
-    def _shuffled(self) -> Iterator[None]:
-        with self._restoring():
-            chosen = self._some([len(weight) for weight in self._weights])
-            for weight, neurons in zip(self._weights, chosen, strict=True):
-                for own in (weight[neuron] for neuron in neurons.tolist()):
-                    order = torch.randperm(own.numel(), generator=self.rng).to(own.device)
-                    own.copy_(own.flatten()[order].view(own.shape))
-            yield
-
-    def _neurons(self) -> Iterator[tuple[int, Tensor]]:
-        chosen = zip(self._activations, self._some(list(self._activations.values())), strict=True)
-        return ((number, neurons) for number, neurons in chosen if len(neurons))
-
-    def _on_neurons(self, change: Callable[..., Tensor]) -> Mutant:
-        return self._changed({n: partial(change, neurons) for n, neurons in self._neurons()})
-
-    def _switched(self) -> Mutant:
-        changes = {}
-        for number, neurons in self._neurons():
-            order = torch.arange(size := self._activations[number])
-            for one in neurons.tolist():
-                other = (
-                    one + 1 + int(torch.randint(max(1, size - 1), (), generator=self.rng))
-                ) % size
-                order[[one, other]] = order[[other, one]]
-            changes[number] = partial(_switch, order)
-        return self._changed(changes)
-
-    @contextmanager
-    def _changed(self, changes: Mapping[int, _Change]) -> Iterator[None]:
-        self.model.calls = _Calls(changes)
+    def _replacing_calls(self, replacements: Mapping[int, _Replacement]) -> Iterator[None]:
+        self._model.interceptor = _Interceptor(replacements)
         try:
             yield
         finally:
-            self.model.calls = _Calls({})
+            self._model.interceptor = _Interceptor({})

@@ -1,10 +1,22 @@
-"""Reading VNN-LIB 1.0: bounds on the inputs, and linear conditions on the outputs."""
+"""Reads a property file in VNN-LIB 1.0, the format of the VNN-COMP competition.
+
+A file declares the inputs X_0, X_1, ... and the outputs Y_0, Y_1, ..., and asserts what is unsafe:
+
+    (declare-const X_0 Real)
+    (declare-const Y_0 Real)
+    (assert (and (>= X_0 0) (<= X_0 1)))
+    (assert (or (<= Y_0 -3) (>= Y_0 3)))
+
+The text is parsed into S-expressions, and the assertions are put into disjunctive normal form: a
+list of cases, each of which is a list of linear inequalities. The cases that have the same bounds
+on the inputs become the clauses of one `Property`, which the solver decides.
+"""
 
 import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,223 +24,253 @@ import torch
 
 from fuzzcore.errors import InputError
 from fuzzcore.inputs.text import read_text
-from fuzzcore.verification.solver.problem import Property
+from fuzzcore.verification.solver.problem import Property, number_rows
 
 _NAME = re.compile(r"[XY]_(0|[1-9]\d{0,8})")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _IGNORED = ("check-sat", "get-model", "set-logic", "set-info", "set-option", "exit")
-_MOST_CASES, _MOST_DEPTH = 20_000, 100
-_CURE = "Mend it. VNN-LIB 1.0 declares X_0, X_1, ... and Y_0, Y_1, ..., and asserts what is unsafe."
-#: Coefficients by a variable's name, and the constant under "".
-_Sum = dict[str, float]
+_MAX_CASES, _MAX_DEPTH = 20_000, 100
+_HINT = "Mend it. VNN-LIB 1.0 declares X_0, X_1, ... and Y_0, Y_1, ..., and asserts what is unsafe."
+
+
+class Specification(NamedTuple):
+    """What a property file says."""
+
+    #: The numbers of declared inputs and outputs.
+    inputs: int
+    outputs: int
+    #: One for each box of inputs. The list is empty if no input lies within the file's bounds.
+    properties: list[Property]
+
+
+def read_vnnlib(path: Path) -> Specification:
+    """Parse a property file. Raise `InputError`, with the line, for anything that is not valid."""
+    return _Parser(path).parse()
 
 
 @dataclass
-class _Form:
-    """A word, or a list in brackets."""
+class _Expression:
+    """An S-expression: either a word, or a list of items in brackets."""
 
     line: int
     word: str = ""
-    items: list["_Form"] = field(default_factory=list)
+    items: list["_Expression"] = field(default_factory=list)
 
     @property
     def head(self) -> str:
+        """The first word of a list, which is its operator."""
         return self.items[0].word if self.items else ""
 
 
-class _Condition(NamedTuple):
-    """The sum is at most 0, or below it."""
+class _Inequality(NamedTuple):
+    """`sum(factor * variable) + constant <= 0`, or `< 0` if it is strict."""
 
+    #: Pairs of a variable's name and its factor.
     terms: tuple[tuple[str, float], ...]
     constant: float
     strict: bool
 
-
-#: Any of these holds, each with all of its conditions.
-_Cases = list[list[_Condition]]
-
-
-class Specification(NamedTuple):
-    inputs: int
-    outputs: int
-    #: One for each box. There is none if no input satisfies the file.
-    properties: list[Property]
+    @property
+    def is_on_input(self) -> bool:
+        """Whether it bounds an input. Such an inequality has only one term."""
+        name, _ = self.terms[0]
+        return name.startswith("X")
 
 
-class _Reader:
+#: A linear expression: each variable's factor by its name, and the constant under "".
+_Linear = dict[str, float]
+#: A formula in disjunctive normal form. It holds if all the inequalities of some case hold.
+_Cases = list[list[_Inequality]]
+
+
+class _Parser:
+    """Parses one file."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         #: The line on which each variable is declared.
         self._declared: dict[str, int] = {}
+        #: The line of the last command. An error about something that is missing points there.
+        self._last_line = 1
 
-    def fault(self, line: int, what: str, hint: str = _CURE) -> InputError:
+    def parse(self) -> Specification:
+        # Assertions with one case hold in every case. They are kept apart, and not copied to each.
+        common: list[_Inequality] = []
+        cases: _Cases = [[]]
+        for command in self._expressions(read_text(self._path, "property file")):
+            self._last_line = line = command.line
+            if command.head == "declare-const":
+                self._declare(command)
+            elif command.head == "assert" and len(command.items) == 2:
+                asserted = self._cases(command.items[1])
+                if len(asserted) == 1:
+                    common += asserted[0]
+                else:
+                    cases = self._conjunction(line, [cases, asserted])
+            elif command.head.startswith(("declare-network", "vnnlib-version")):
+                raise self._error(line, "is VNN-LIB 2.0", "Write it in VNN-LIB 1.0.")
+            elif command.head not in _IGNORED:
+                raise self._error(line, "should be (declare-const NAME Real) or (assert ONE)")
+        inputs, outputs = self._count("X"), self._count("Y")
+        by_box: defaultdict[frozenset[_Inequality], _Cases] = defaultdict(list)
+        for case in cases:
+            by_box[frozenset(each for each in case if each.is_on_input)].append(case)
+        properties = [self._property(common, group, inputs, outputs) for group in by_box.values()]
+        nonempty = [prop for prop in properties if (prop.lower <= prop.upper).all()]
+        return Specification(inputs, outputs, nonempty)
+
+    def _error(self, line: int, what: str, hint: str = _HINT) -> InputError:
         return InputError(f"line {line} of {self._path} {what}.", hint)
 
-    def read(self) -> Specification:
-        always: list[_Condition] = []
-        cases: _Cases = [[]]
-        forms = self._forms(read_text(self._path, "property file"))
-        for form in forms:
-            if form.head == "declare-const":
-                self._declare(form)
-            elif form.head == "assert" and len(form.items) == 2:
-                if len(own := self._cases(form.items[1])) == 1:
-                    always += own[0]
-                else:
-                    cases = self._all_of(form, [cases, own])
-            elif form.head.startswith(("declare-network", "vnnlib-version")):
-                raise self.fault(form.line, "is VNN-LIB 2.0", "Write it in VNN-LIB 1.0.")
-            elif form.head not in _IGNORED:
-                raise self.fault(form.line, "should be (declare-const NAME Real) or (assert ONE)")
-        last = forms[-1].line if forms else 1
-        inputs, outputs = (self._count(letter, last) for letter in "XY")
-        by_box: defaultdict[object, _Cases] = defaultdict(list)
-        for case in cases:
-            by_box[frozenset(c for c in case if _is_on_input(c))].append(case)
-        properties = (self._property(always, own, inputs, outputs, last) for own in by_box.values())
-        return Specification(inputs, outputs, [each for each in properties if each])
-
-    def _forms(self, text: str) -> list[_Form]:
-        stack = [_Form(0)]
+    def _expressions(self, text: str) -> list[_Expression]:
+        """Return the top-level S-expressions. A semicolon starts a comment."""
+        stack = [_Expression(0)]  # The lists that are open. The first stands for the whole file.
         for line, content in enumerate(text.split("\n"), 1):
             for word in re.findall(r"[()]|[^\s()]+", content.partition(";")[0]):
                 if word == ")":
                     if len(stack) == 1:
-                        raise self.fault(line, "closes a bracket that was never opened")
+                        raise self._error(line, "closes a bracket that was never opened")
                     stack.pop()
-                    continue
-                if word in ("assert", "declare-const") and len(stack) > 2:
-                    raise self.fault(stack[1].line, "opens a bracket that is never closed")
-                stack[-1].items.append(form := _Form(line, "" if word == "(" else word))
-                if word == "(":
-                    stack.append(form)
-                if len(stack) > _MOST_DEPTH:
-                    raise self.fault(line, f"is nested more than {_MOST_DEPTH} brackets deep")
+                elif word == "(":
+                    stack[-1].items.append(opened := _Expression(line))
+                    stack.append(opened)
+                    if len(stack) > _MAX_DEPTH:
+                        raise self._error(line, f"is nested more than {_MAX_DEPTH} brackets deep")
+                elif word in ("assert", "declare-const") and len(stack) > 2:
+                    # A command inside another shows that the outer one lacks a bracket.
+                    raise self._error(stack[1].line, "opens a bracket that is never closed")
+                else:
+                    stack[-1].items.append(_Expression(line, word))
         if len(stack) > 1:
-            raise self.fault(stack[1].line, "opens a bracket that is never closed")
+            raise self._error(stack[1].line, "opens a bracket that is never closed")
         return stack[0].items
 
-    def _declare(self, form: _Form) -> None:
-        words = [item.word for item in form.items]
+    def _declare(self, command: _Expression) -> None:
+        words = [item.word for item in command.items]
         if len(words) != 3 or words[2] != "Real" or not _NAME.fullmatch(words[1]):
-            raise self.fault(form.line, "should declare X_n or Y_n as Real")
+            raise self._error(command.line, "should declare X_n or Y_n as Real")
         if words[1] in self._declared:
-            raise self.fault(form.line, f"declares {words[1]} a second time")
-        self._declared[words[1]] = form.line
+            raise self._error(command.line, f"declares {words[1]} a second time")
+        self._declared[words[1]] = command.line
 
-    def _count(self, letter: str, last: int) -> int:
+    def _count(self, letter: str) -> int:
+        """Return how many X or Y variables there are. Raise unless they are numbered 0, 1, ..."""
         numbers = sorted(int(name[2:]) for name in self._declared if name[0] == letter)
         if not numbers:
-            raise self.fault(last, f"is the last, and no {letter}_0 was declared")
+            raise self._error(self._last_line, f"is the last, and no {letter}_0 was declared")
         for expected, number in enumerate(numbers):
             if number != expected:
                 line = self._declared[f"{letter}_{number}"]
-                raise self.fault(line, f"declares {letter}_{number} without {letter}_{expected}")
+                raise self._error(line, f"declares {letter}_{number} without {letter}_{expected}")
         return len(numbers)
 
-    def _cases(self, form: _Form) -> _Cases:
-        parts = form.items[1:]
-        if form.head in ("and", "or") and parts:
-            each = [self._cases(part) for part in parts]
-            is_or = form.head == "or"
-            return [case for own in each for case in own] if is_or else self._all_of(form, each)
-        if form.head not in ("<=", ">=", "<", ">", "="):
-            found = form.head or form.word or "()"
-            raise self.fault(form.line, f"has '{found}' in the place of and, or, <=, >=, <, > or =")
-        if len(parts) != 2:
-            raise self.fault(form.line, f"gives {form.head} {len(parts)} sides, and not 2")
-        difference = _added([self._sum(parts[0]), _times(self._sum(parts[1]), -1)])
+    def _cases(self, formula: _Expression) -> _Cases:
+        """Return a formula in disjunctive normal form."""
+        operands = formula.items[1:]
+        if formula.head == "or" and operands:
+            return [case for operand in operands for case in self._cases(operand)]
+        if formula.head == "and" and operands:
+            return self._conjunction(formula.line, [self._cases(operand) for operand in operands])
+        return [self._comparison(formula)]
+
+    def _conjunction(self, line: int, formulas: list[_Cases]) -> _Cases:
+        """Return the `and` of some formulas. It has a case for each choice of one from each."""
+        if math.prod(map(len, formulas)) > _MAX_CASES:
+            hint = "Split the property into several files."
+            raise self._error(line, f"makes over {_MAX_CASES:,} cases", hint)
+        return [list(chain.from_iterable(chosen)) for chosen in product(*formulas)]
+
+    def _comparison(self, formula: _Expression) -> list[_Inequality]:
+        """Return a comparison as one inequality, or as two if it is an equation."""
+        line, operator, sides = formula.line, formula.head, formula.items[1:]
+        if operator not in ("<=", ">=", "<", ">", "="):
+            found = operator or formula.word or "()"
+            raise self._error(line, f"has '{found}' in the place of and, or, <=, >=, <, > or =")
+        if len(sides) != 2:
+            raise self._error(line, f"gives {operator} {len(sides)} sides, and not 2")
+        difference = _sum([self._linear(sides[0]), _scaled(self._linear(sides[1]), -1)])
         names = [name for name, factor in difference.items() if name and factor]
         if not names or not all(map(math.isfinite, difference.values())):
-            raise self.fault(form.line, "compares no variable, or overflows")
+            raise self._error(line, "compares no variable, or overflows")
         if len(names) > 1 and any(name[0] == "X" for name in names):
-            raise self.fault(
-                form.line,
+            raise self._error(
+                line,
                 "relates an input to another variable",
                 "Bound each input by numbers alone: only boxes can be verified.",
             )
-        signs = {"<": [1], ">": [-1], "=": [1, -1]}[form.head[0]]
-        strict, constant = form.head in ("<", ">"), difference.get("", 0.0)
+        signs = {"<": [1], ">": [-1], "=": [1, -1]}[operator[0]]
+        strict, constant = operator in ("<", ">"), difference.get("", 0.0)
         return [
-            [
-                _Condition(tuple((n, s * difference[n]) for n in names), s * constant, strict)
-                for s in signs
-            ]
+            _Inequality(tuple((n, sign * difference[n]) for n in names), sign * constant, strict)
+            for sign in signs
         ]
 
-    def _all_of(self, form: _Form, each: list[_Cases]) -> _Cases:
-        if math.prod(map(len, each)) > _MOST_CASES:
-            hint = "Split the property into several files."
-            raise self.fault(form.line, f"makes over {_MOST_CASES:,} cases", hint)
-        return [[condition for case in chosen for condition in case] for chosen in product(*each)]
-
-    def _sum(self, form: _Form) -> _Sum:
-        if form.word in self._declared:
-            return {form.word: 1.0}
-        if _NUMBER.fullmatch(form.word):
-            return {"": float(form.word)}
-        if form.word:
-            raise self.fault(form.line, f"has '{form.word}', which is no number and not declared")
-        if form.head not in ("+", "-", "*") or len(form.items) < 2:
-            raise self.fault(form.line, f"has '({form.head}' in the place of a value, +, - or *")
-        first, *rest = map(self._sum, form.items[1:])
-        if form.head == "+":
-            return _added([first, *rest])
-        if form.head == "-":
-            return _added([first, _times(_added(rest), -1)]) if rest else _times(first, -1)
-        first, *rest = sorted([first, *rest], key=lambda factor: factor.keys() <= {""})
-        if any(factor.keys() - {""} for factor in rest):
-            raise self.fault(form.line, "multiplies two variables")
-        return _times(first, math.prod(factor[""] for factor in rest))
+    def _linear(self, term: _Expression) -> _Linear:
+        """Evaluate a variable, a number, or a use of +, - or * on such terms."""
+        if term.word in self._declared:
+            return {term.word: 1.0}
+        if _NUMBER.fullmatch(term.word):
+            return {"": float(term.word)}
+        if term.word:
+            raise self._error(term.line, f"has '{term.word}', which is no number and not declared")
+        if term.head not in ("+", "-", "*") or len(term.items) < 2:
+            raise self._error(term.line, f"has '({term.head}' in the place of a value, +, - or *")
+        first, *rest = map(self._linear, term.items[1:])
+        if term.head == "+":
+            return _sum([first, *rest])
+        if term.head == "-":
+            return _sum([first, _scaled(_sum(rest), -1)]) if rest else _scaled(first, -1)
+        first, *rest = sorted([first, *rest], key=_is_constant)  # A variable sorts first.
+        if not all(map(_is_constant, rest)):
+            raise self._error(term.line, "multiplies two variables")
+        return _scaled(first, math.prod(factor[""] for factor in rest))
 
     def _property(
-        self, always: list[_Condition], cases: _Cases, inputs: int, outputs: int, last: int
-    ) -> Property | None:
-        lower, upper = self._box([c for c in (*always, *cases[0]) if _is_on_input(c)], inputs)
-        shared = [condition for condition in always if not _is_on_input(condition)]
-        clauses = [shared + [c for c in case if not _is_on_input(c)] for case in cases]
+        self, common: list[_Inequality], cases: _Cases, inputs: int, outputs: int
+    ) -> Property:
+        """Return the property for cases that share one box. The box may be empty."""
+        lower, upper = self._box([each for each in common + cases[0] if each.is_on_input], inputs)
+        shared = [each for each in common if not each.is_on_input]
+        clauses = [shared + [each for each in case if not each.is_on_input] for case in cases]
         if not all(clauses):
-            raise self.fault(last, "is the last, and some case has no condition on the outputs")
-        rows = {row: n for n, row in enumerate(dict.fromkeys(c for own in clauses for c in own))}
-        weights, width = torch.zeros((len(rows), outputs)).double(), max(map(len, clauses))
-        for row, number in rows.items():
+            what = "is the last, and some case has no condition on the outputs"
+            raise self._error(self._last_line, what)
+        rows, table = number_rows(clauses)
+        weights = torch.zeros((len(rows), outputs), dtype=torch.float64)
+        for number, row in enumerate(rows):
             for name, factor in row.terms:
                 weights[number, int(name[2:])] = factor
         offsets = torch.tensor([row.constant for row in rows], dtype=torch.float64)
-        numbers = torch.tensor([[rows[c] for c in (own * width)[:width]] for own in clauses])
-        if (lower > upper).any():
-            return None
-        return Property(lower, upper, weights, offsets, numbers, any(row.strict for row in rows))
+        return Property(lower, upper, weights, offsets, table, any(row.strict for row in rows))
 
-    def _box(self, conditions: list[_Condition], inputs: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def _box(self, bounds: list[_Inequality], inputs: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the `[inputs]` lower and upper bounds. Raise unless all fit in float32."""
         lower, upper = [-math.inf] * inputs, [math.inf] * inputs
-        for ((name, factor),), constant, strict in conditions:
-            end, place = -constant / factor, int(name[2:])
-            end = math.nextafter(end, -factor * math.inf) if strict else end
+        for bound in bounds:
+            name, factor = bound.terms[0]
+            end, index = -bound.constant / factor, int(name[2:])
+            if bound.strict:  # The box then ends at the next float64 inside.
+                end = math.nextafter(end, -factor * math.inf)
             if factor > 0:
-                upper[place] = min(upper[place], end)
+                upper[index] = min(upper[index], end)
             else:
-                lower[place] = max(lower[place], end)
-        for place, ends in enumerate(zip(lower, upper, strict=True)):
-            for side, end in zip(("lower", "upper"), ends, strict=True):
+                lower[index] = max(lower[index], end)
+        for index in range(inputs):
+            for side, end in (("lower", lower[index]), ("upper", upper[index])):
                 if not abs(end) < 3e38:
-                    line = self._declared[f"X_{place}"]
-                    raise self.fault(line, f"declares X_{place}, which gets no {side} bound")
+                    line = self._declared[f"X_{index}"]
+                    raise self._error(line, f"declares X_{index}, which gets no {side} bound")
         return torch.tensor(lower, dtype=torch.float64), torch.tensor(upper, dtype=torch.float64)
 
 
-def _is_on_input(condition: _Condition) -> bool:
-    return condition.terms[0][0][0] == "X"
+def _is_constant(linear: _Linear) -> bool:
+    return linear.keys() <= {""}
 
 
-def _times(terms: _Sum, factor: float) -> _Sum:
-    return {name: factor * value for name, value in terms.items()}
+def _scaled(linear: _Linear, factor: float) -> _Linear:
+    return {name: factor * value for name, value in linear.items()}
 
 
-def _added(sums: list[_Sum]) -> _Sum:
-    names = dict.fromkeys(name for terms in sums for name in terms)
-    return {name: sum(terms.get(name, 0.0) for terms in sums) for name in names}
-
-
-def read_vnnlib(path: Path) -> Specification:
-    return _Reader(path).read()
+def _sum(parts: list[_Linear]) -> _Linear:
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: sum(part.get(name, 0.0) for part in parts) for name in names}

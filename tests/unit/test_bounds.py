@@ -1,4 +1,4 @@
-"""Soundness of the verifier, on random networks of every kind of layer that it takes."""
+"""The verifier's bounds and verdicts agree with sampling and brute force, on random networks."""
 
 import copy
 from itertools import product
@@ -13,11 +13,11 @@ from torch.nn import functional
 import fuzzcore
 from fuzzcore.target.executor import Executor
 from fuzzcore.verification.network.tracing import trace
-from fuzzcore.verification.solver import solver as decide
 from fuzzcore.verification.solver.bounds import METHODS
-from fuzzcore.verification.solver.dual import Multipliers, ascend
+from fuzzcore.verification.solver.dual import Subproblems, optimise_bounds
 from fuzzcore.verification.solver.falsify import Search
 from fuzzcore.verification.solver.problem import Boxes, Problem, Property
+from fuzzcore.verification.solver.solver import Solver
 
 SHAPE = (2, 6, 6)
 
@@ -36,7 +36,9 @@ class Residual(nn.Module):
         return functional.relu(out).mean((2, 3))
 
 
-class Calls(nn.Module):
+class Lambda(nn.Module):
+    """A layer that calls a function."""
+
     def __init__(self, function):
         super().__init__()
         self.function = function
@@ -45,6 +47,7 @@ class Calls(nn.Module):
         return self.function(x)
 
 
+#: The first layers of a network for inputs of `SHAPE`, for each kind of layer.
 BODIES = {
     "dense": lambda: [nn.Flatten(), nn.Linear(72, 9), nn.BatchNorm1d(9), nn.ReLU(), nn.Dropout()],
     "conv": lambda: [nn.Conv2d(2, 4, 3, 2, 2, 2, 2), nn.ReLU(), nn.Conv2d(4, 2, 3, padding="same")],
@@ -63,7 +66,7 @@ BODIES = {
     "residual": lambda: [Residual()],
     "piecewise": lambda: [
         *(nn.Conv2d(2, 2, 3), nn.LeakyReLU(0.2), nn.Hardtanh(-0.3, 0.4)),
-        Calls(lambda x: torch.cat([(1 - x / 2).abs(), x.permute(0, 1, 3, 2) * 3], 1).amax(2)),
+        Lambda(lambda x: torch.cat([(1 - x / 2).abs(), x.permute(0, 1, 3, 2) * 3], 1).amax(2)),
     ],
     "linear": lambda: [nn.Flatten(2), nn.Conv1d(2, 1, 5, 3)],
 }
@@ -86,7 +89,7 @@ def target_of(module, shape):
 
 
 @pytest.mark.parametrize("kind", BODIES)
-def test_sampled_outputs_lie_within_the_bounds_of_every_method(kind):
+def test_every_bounds_method_encloses_sampled_outputs(kind):
     for number, radius in enumerate((1e-3, 0.05, 0.5)):
         module = random_network(kind, number)
         centre = torch.rand(72, dtype=torch.float64)
@@ -101,29 +104,29 @@ def test_sampled_outputs_lie_within_the_bounds_of_every_method(kind):
         count = outputs.shape[1]
         both = torch.cat([torch.eye(count), -torch.eye(count)]).double()
         rows, sampled = torch.arange(2 * count), (outputs @ both.T).amin(0)
-        claim = Property(lower, upper, both, 0 * both[:, 0], rows[:, None])
-        problem, least = Problem.of(network, claim, lambda: None), {}
+        prop = Property(lower, upper, both, 0 * both[:, 0], rows[:, None])
+        problem, least = Problem.of(network, prop, lambda: None), {}
         for name, method in METHODS.items():
-            boxes = Boxes.around(lower[None], upper[None], problem.network)
-            planes = method(problem, boxes).map(lambda tensor: tensor[0])
-            assert (points @ planes.slopes.T + planes.heights <= outputs @ both.T).all(), name
-            least[name] = planes.least(lower, upper)
+            boxes = Boxes.of(lower[None], upper[None], problem.network)
+            linear = method(problem, boxes).map(lambda tensor: tensor[0])
+            assert (points @ linear.slopes.T + linear.offsets <= outputs @ both.T).all(), name
+            least[name] = linear.minimum(lower, upper)
         boxes = boxes.take(0 * rows)
-        ascent = ascend(problem, boxes, Multipliers.first(problem, boxes, rows), 10)
+        dual = optimise_bounds(problem, boxes, Subproblems.initial(problem, boxes, rows), 10)
         # Random points lie far inside, so the bounds' own corners are tried too.
-        corners = ascent.planes.lowest_corner(lower, upper).view(-1, *SHAPE)
-        assert (ascent.bounds <= sampled.minimum((exact(corners) @ both.T).amin(0))).all()
-        if number == 0:  # a small box leaves little room, so bounds that say nothing would show
+        corners = dual.linear.lowest_corner(lower, upper).view(-1, *SHAPE)
+        assert (dual.minima <= sampled.minimum((exact(corners) @ both.T).amin(0))).all()
+        if number == 0:  # In a small box, the bounds must also be tight.
             assert least["interval"].sum() <= least["symbolic"].sum() + 1e-9
             assert least["symbolic"].sum() <= least["backward"].sum() + 1e-9
-            assert (sampled - ascent.bounds).max() < 0.02
+            assert (sampled - dual.minima).max() < 0.02
 
 
-def least_by_brute_force(module, claim):
-    """The least margin, by one linear program for each clause and each pattern of signs."""
+def least_by_brute_force(module, prop):
+    """Return the least margin, by one linear program for each clause and each pattern of signs."""
     layers = [(m.weight.double().numpy(), m.bias.double().numpy()) for m in module[::2]]
-    inputs, least = len(claim.lower), np.inf
-    box = [*zip(claim.lower.tolist(), claim.upper.tolist(), strict=True), (None, None)]
+    inputs, least = len(prop.lower), np.inf
+    box = [*zip(prop.lower.tolist(), prop.upper.tolist(), strict=True), (None, None)]
     for pattern in product(*(product((0, 1), repeat=len(bias)) for _, bias in layers[:-1])):
         affine, limits = np.eye(inputs, inputs + 1), []
         for (weight, bias), signs in zip(layers, [*pattern, None], strict=True):
@@ -131,8 +134,8 @@ def least_by_brute_force(module, claim):
             if signs:
                 limits.append(affine * (1 - 2 * np.array(signs))[:, None])
                 affine = affine * np.array(signs)[:, None]
-        for clause in claim.clauses:
-            rows = np.vstack([*limits, claim.weights[clause].numpy() @ affine])
+        for clause in prop.clauses:
+            rows = np.vstack([*limits, prop.weights[clause].numpy() @ affine])
             margin = -1.0 * (np.arange(len(rows)) >= len(rows) - len(clause))
             matrix = np.column_stack([rows[:, :-1], margin])
             result = linprog(np.eye(inputs + 1)[-1], matrix, -rows[:, -1], bounds=box)
@@ -141,22 +144,23 @@ def least_by_brute_force(module, claim):
 
 
 @pytest.mark.parametrize("number", range(4))
-@pytest.mark.parametrize("on", ["inputs", "neurons"])
-def test_the_verdict_on_a_tiny_network_is_that_of_brute_force(number, on, monkeypatch):
-    """Just above and just below the true minimum, and with branching alone to find an example."""
+@pytest.mark.parametrize("split_on", ["inputs", "relus"])
+def test_solver_verdict_on_a_tiny_network_matches_brute_force(number, split_on, monkeypatch):
+    """The limit lies just below or above the true minimum. Only branching may find an example."""
     torch.manual_seed(number)
     layers = nn.Linear(2, 3), nn.ReLU(), nn.Linear(3, 3), nn.ReLU(), nn.Linear(3, 2)
     module = nn.Sequential(*layers).requires_grad_(False)
     for parameter in module.parameters():
         parameter.normal_()
     ends, weights = torch.full((2,), 2.0).double(), torch.randn(3, 2).double()
-    claim = Property(-ends, ends, weights, torch.zeros(3).double(), torch.tensor([[0, 1], [2, 1]]))
-    least = least_by_brute_force(module, claim)
-    monkeypatch.setattr(decide, "_MOST_INPUTS_TO_SPLIT", 2 if on == "inputs" else 0)
+    prop = Property(-ends, ends, weights, torch.zeros(3).double(), torch.tensor([[0, 1], [2, 1]]))
+    least = least_by_brute_force(module, prop)
+    limit = 2 if split_on == "inputs" else 0
+    monkeypatch.setattr("fuzzcore.verification.solver.solver._MAX_INPUTS_TO_SPLIT", limit)
     monkeypatch.setattr(Search, "explore", lambda self: None)
     for method, (gap, verdict) in product(METHODS, ((0.01, "unsat"), (-0.01, "sat"))):
-        shifted = Property(**vars(claim) | {"offsets": claim.offsets + gap - least})
-        solver = decide.Solver.of(target_of(module, (2,)), (2,), [shifted], method)
+        shifted = Property(**vars(prop) | {"offsets": prop.offsets + gap - least})
+        solver = Solver.of(target_of(module, (2,)), (2,), [shifted], method)
         decision = solver.decide([shifted], 120)
         assert decision.verdict == verdict, method
         if verdict == "sat":
@@ -165,7 +169,9 @@ def test_the_verdict_on_a_tiny_network_is_that_of_brute_force(number, on, monkey
 
 
 def stale_view(x):
-    part, _ = x[:, :1], x.mul_(2)
+    """Return a view whose values were changed through the tensor that it views."""
+    part = x[:, :1]
+    x.mul_(2)
     return part
 
 
@@ -176,19 +182,19 @@ def stale_view(x):
         (nn.GELU(), "uses gelu"),
         (nn.LayerNorm(4), "uses layer_norm"),
         (nn.Sigmoid(), "uses linear after sigmoid"),
-        (Calls(lambda x: x * x), "uses mul of two values"),
-        (Calls(lambda x: x if x.sum() > 0 else -x), "uses gt"),
-        (Calls(lambda x: x + 1e-9 * torch.randn(4)), "uses randn"),
-        (Calls(lambda x: x.half().float()), "uses half"),
-        (Calls(lambda x: x + torch.from_numpy(x.detach().numpy())), "uses numpy"),
-        (Calls(lambda x: x + stale_view(x)), "changed out of sight"),
-        (Calls(lambda x: x - x.mean(0)), "answers otherwise"),
+        (Lambda(lambda x: x * x), "uses mul of two values"),
+        (Lambda(lambda x: x if x.sum() > 0 else -x), "uses gt"),
+        (Lambda(lambda x: x + 1e-9 * torch.randn(4)), "uses randn"),
+        (Lambda(lambda x: x.half().float()), "uses half"),
+        (Lambda(lambda x: x + torch.from_numpy(x.detach().numpy())), "uses numpy"),
+        (Lambda(lambda x: x + stale_view(x)), "changed out of sight"),
+        (Lambda(lambda x: x - x.mean(0)), "answers otherwise"),
     ],
 )
-def test_what_is_not_understood_is_refused_by_name(layer, words):
+def test_solver_refuses_an_unsupported_operation_and_names_it(layer, words):
     module = nn.Sequential(nn.Linear(4, 4), layer, nn.Linear(4, 2))
     ends, rows = torch.ones(4).double(), torch.eye(2).double()
-    claim = Property(0 * ends, ends, rows, rows[0], torch.tensor([[0]]))
+    prop = Property(0 * ends, ends, rows, rows[0], torch.tensor([[0]]))
     with pytest.raises(fuzzcore.InputError) as refusal:
-        decide.Solver.of(target_of(module, (4,)), (4,), [claim], None).check(claim)
+        Solver.of(target_of(module, (4,)), (4,), [prop], None).check(prop)
     assert words in str(refusal.value)

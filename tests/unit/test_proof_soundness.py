@@ -23,7 +23,9 @@ from fuzzcore.verification.solver.problem import Boxes, Problem, Property
 from support import onnx_scores, write
 
 
-class Calls(nn.Module):
+class Lambda(nn.Module):
+    """A layer that calls a function."""
+
     def __init__(self, function):
         super().__init__()
         self.function = function
@@ -38,7 +40,8 @@ def identity(size=2):
     return layer
 
 
-def verified(model, lower, upper, outputs, condition, **options):
+def verdict_of(model, lower, upper, outputs, condition, **options):
+    """Write a VNN-LIB file in which `condition` is unsafe in the box, and verify it."""
     lines = [f"(declare-const X_{n} Real)" for n in range(len(lower))]
     lines += [f"(declare-const Y_{n} Real)" for n in range(outputs)]
     for n, ends in enumerate(zip(lower, upper, strict=True)):
@@ -49,8 +52,8 @@ def verified(model, lower, upper, outputs, condition, **options):
     return fuzzcore.verify(model, vnnlib=path, **{"time": 20} | options).verdict
 
 
-def far_batch_norm(width):
-    """Its mean and its shift are large, and cancel."""
+def cancelling_batch_norm(width):
+    """Return a batch-norm whose mean and shift are large, and cancel."""
     layer = nn.BatchNorm1d(width)
     layer.running_mean.normal_(0, 300)
     layer.bias.data = layer.running_mean + torch.randn(width)
@@ -58,27 +61,27 @@ def far_batch_norm(width):
 
 
 def as_image(function):
-    return Calls(lambda x: function(x.view(len(x), 1, 2, -1)).flatten(1))
+    return Lambda(lambda x: function(x.view(len(x), 1, 2, -1)).flatten(1))
 
 
-#: Each maps 6 values to 6.
-SPELLINGS = {
+#: Each makes a layer that maps 6 values to 6, and rounds in its own way.
+LAYERS = {
     "relu": lambda: nn.ReLU(inplace=True),
     "leaky": lambda: nn.LeakyReLU(0.1),
-    "abs": lambda: Calls(torch.abs),
-    "clamp": lambda: Calls(lambda x: x.clamp(-0.3, 0.7)),
-    "one-sided clamp": lambda: Calls(lambda x: x.clamp(-torch.inf, 0.1)),
+    "abs": lambda: Lambda(torch.abs),
+    "clamp": lambda: Lambda(lambda x: x.clamp(-0.3, 0.7)),
+    "one-sided clamp": lambda: Lambda(lambda x: x.clamp(-torch.inf, 0.1)),
     "relu6": lambda: nn.ReLU6(),
-    "cancelling": lambda: Calls(lambda x: (x + 1000.1) - 1000),
-    "scaled": lambda: Calls(lambda x: (x * 1e4 / 3).relu() * 3e-4),
-    "residual": lambda: Calls(lambda x: torch.add(x, x.roll(1, 1).relu(), alpha=-0.7)),
-    "extremes": lambda: Calls(lambda x: torch.minimum(x / 7, x.flip(1) + 0.1)),
-    "in place": lambda: Calls(lambda x: x.clone().mul_(1.1).add_(50).sub_(50).relu_()),
-    "in double": lambda: Calls(lambda x: (x.double() / 3 + 100).float() - 100),
-    "centred": lambda: Calls(lambda x: x - x.mean(1, keepdim=True)),
-    "product": lambda: Calls(partial(torch.addmm, torch.ones(1), mat2=torch.randn(6, 6))),
-    "padded": lambda: Calls(lambda x: functional.pad(x[:, 1:], (1, 0), value=0.1)),
-    "batch-norm": lambda: far_batch_norm(6),
+    "cancelling": lambda: Lambda(lambda x: (x + 1000.1) - 1000),
+    "scaled": lambda: Lambda(lambda x: (x * 1e4 / 3).relu() * 3e-4),
+    "residual": lambda: Lambda(lambda x: torch.add(x, x.roll(1, 1).relu(), alpha=-0.7)),
+    "extremes": lambda: Lambda(lambda x: torch.minimum(x / 7, x.flip(1) + 0.1)),
+    "in place": lambda: Lambda(lambda x: x.clone().mul_(1.1).add_(50).sub_(50).relu_()),
+    "in double": lambda: Lambda(lambda x: (x.double() / 3 + 100).float() - 100),
+    "centred": lambda: Lambda(lambda x: x - x.mean(1, keepdim=True)),
+    "product": lambda: Lambda(partial(torch.addmm, torch.ones(1), mat2=torch.randn(6, 6))),
+    "padded": lambda: Lambda(lambda x: functional.pad(x[:, 1:], (1, 0), value=0.1)),
+    "batch-norm": lambda: cancelling_batch_norm(6),
     "max-pool": lambda: as_image(lambda x: functional.max_pool2d(x / 3, 3, 1, 1)),
     "relu and max-pool": lambda: as_image(lambda x: functional.max_pool2d(x.relu(), 3, 1, 1)),
     "average": lambda: as_image(lambda x: functional.avg_pool2d(x, 3, 1, 1)),
@@ -90,10 +93,10 @@ SPELLINGS = {
 
 
 def random_network(number, inputs, outputs):
-    """Each spelling comes first in some network."""
+    """Return a network with two of `LAYERS`. Counting up, each of them comes first in turn."""
     torch.manual_seed(number)
-    names = [list(SPELLINGS)[number % len(SPELLINGS)], random.Random(number).choice([*SPELLINGS])]
-    first, second = (SPELLINGS[name]() for name in names)
+    names = [list(LAYERS)[number % len(LAYERS)], random.Random(number).choice([*LAYERS])]
+    first, second = (LAYERS[name]() for name in names)
     layers = nn.Linear(inputs, 6), first, nn.Linear(6, 6), second, nn.Linear(6, outputs)
     return nn.Sequential(*layers).eval().requires_grad_(False)
 
@@ -104,37 +107,35 @@ def dense_sample(lower, upper, count=3000):
     return lower.lerp(upper, shares).clamp(lower, upper)
 
 
-@pytest.mark.parametrize("number", range(2 * len(SPELLINGS)))
-def test_a_value_that_the_model_takes_is_never_ruled_out(number):
+@pytest.mark.parametrize("number", range(2 * len(LAYERS)))
+def test_verify_never_rules_out_an_output_that_the_model_gives(number):
     """In a box of a few floats the bounds are tight, so only rounding separates the verdicts."""
-    inputs = (3, 20)[number // len(SPELLINGS)]  # These split on inputs, and on neurons.
-    model, bounds = (
-        random_network(number, inputs, 1),
-        ("backward", "relaxed", "interval")[number % 3],
-    )
+    inputs = (3, 20)[number // len(LAYERS)]  # The solver splits inputs, or ReLUs.
+    model = random_network(number, inputs, 1)
+    bounds = ("backward", "relaxed", "interval")[number % 3]
     lower = torch.randn(inputs)
     upper = lower + 1e-6
     outputs = model(dense_sample(lower, upper))
     least, most = float(outputs.min()), float(outputs.max())
     for reached in (f"(<= Y_0 {least!r})", f"(>= Y_0 {most!r})"):
-        assert verified(model, lower, upper, 1, reached, time=0.15, bounds=bounds) != "unsat"
+        assert verdict_of(model, lower, upper, 1, reached, time=0.15, bounds=bounds) != "unsat"
     # The model's own rounding is 1e-4 at worst, so the allowance must not be far larger.
     clear = f"(or (<= Y_0 {least - 0.02!r}) (>= Y_0 {most + 0.02!r}))"
-    assert verified(model, lower, upper, 1, clear, bounds=bounds) == "unsat"
+    assert verdict_of(model, lower, upper, 1, clear, bounds=bounds) == "unsat"
 
 
-@pytest.mark.parametrize("number", range(len(SPELLINGS)))
-def test_the_bounds_at_a_point_hold_the_float32_answer(number):
+@pytest.mark.parametrize("number", range(len(LAYERS)))
+def test_bounds_at_a_single_point_enclose_the_float32_output(number):
     model, points = random_network(number, 4, 2), (10 * torch.randn(200, 4)).double()
     target = Executor(fuzzcore.Model(model), (4,), torch.device("cpu"), mean=[0.3], std=[7])
     rows = torch.cat([torch.eye(2), -torch.eye(2)]).double()
-    claim = Property(points.amin(0), points.amax(0), rows, 0 * rows[:, 0], torch.tensor([[0]]))
-    problem = Problem.of(trace(target, points.float()).network, claim, lambda: None)
+    prop = Property(points.amin(0), points.amax(0), rows, 0 * rows[:, 0], torch.tensor([[0]]))
+    problem = Problem.of(trace(target, points.float()).network, prop, lambda: None)
     answers = target(points.float()).double() @ rows.T
     assert (answers < problem.network(points) - problem.row_slack).any()
     for name, method in METHODS.items():
-        planes = method(problem, Boxes.around(points, points, problem.network))
-        assert (planes.least(points[:, None], points[:, None]) <= answers).all(), name
+        linear = method(problem, Boxes.of(points, points, problem.network))
+        assert (linear.minimum(points[:, None], points[:, None]) <= answers).all(), name
 
 
 @pytest.mark.slow
@@ -143,9 +144,9 @@ def test_no_sample_of_a_proved_ball_gets_another_class():
     for number in range(12):
         model = random_network(number, 3, 3)
         seeds = torch.rand(6, 3)
-        # Centred logits give several classes. The largest scale saturates the endings.
+        # Centred logits give several classes. The largest scale saturates the activations.
         scale, centre = (1e-5, 30, 3000)[number % 3], model(seeds).mean(0)
-        model.append(Calls(lambda y, scale=scale, centre=centre: (y - centre) * scale))
+        model.append(Lambda(lambda y, scale=scale, centre=centre: (y - centre) * scale))
         model.append((nn.Identity(), nn.Sigmoid(), nn.Softmax(1), nn.LogSoftmax(1))[number % 4])
         features = {name: {"min": 0, "max": 1} for name in "abc"}
         result = fuzzcore.verify(model, seeds, radius=0.05, time=0.1, features=features)
@@ -160,7 +161,7 @@ def test_no_sample_of_a_proved_ball_gets_another_class():
 
 
 @pytest.mark.parametrize(
-    ("ending", "logits", "is_tied"),
+    ("activation", "logits", "is_tied"),
     [
         (nn.Sigmoid(), [20, 22, 0], True),
         (nn.Sigmoid(), [-122, -120, 0], True),
@@ -174,35 +175,37 @@ def test_no_sample_of_a_proved_ball_gets_another_class():
         (nn.LogSoftmax(1), [0, 0.01, 1e6], True),
     ],
 )
-def test_a_tie_that_the_last_step_makes_is_not_ruled_out(ending, logits, is_tied):
-    model = nn.Sequential(identity(3), ending)
+def test_verify_does_not_rule_out_a_tie_from_a_final_sigmoid_or_softmax(
+    activation, logits, is_tied
+):
+    model = nn.Sequential(identity(3), activation)
     first, second, _ = model(torch.tensor([logits], dtype=torch.float32))[0]
     assert (first == second) == is_tied
-    assert (verified(model, logits, logits, 3, "(>= Y_0 Y_1)") == "unsat") != is_tied
+    assert (verdict_of(model, logits, logits, 3, "(>= Y_0 Y_1)") == "unsat") != is_tied
 
 
 def test_a_probability_that_rounds_to_its_threshold_is_not_proved():
-    model = nn.Sequential(identity(1), Calls(lambda x: (1e-6 * (x - 0.5)).sigmoid()))
+    model = nn.Sequential(identity(1), Lambda(lambda x: (1e-6 * (x - 0.5)).sigmoid()))
     seeds = np.float32([[0.7], [0], [1]])
     assert model(torch.tensor([[0.7], [0.52]])).gt(0.5).flatten().tolist() == [True, False]
     result = fuzzcore.verify(model, seeds, task="classification", radius=0.18, time=1)
     assert result.results[0]["verdict"] != "proved"
 
 
-def test_an_overflow_is_no_proof():
-    model = nn.Sequential(identity(), Calls(lambda x: x * 1e30 * 1e10 / 1e30 / 1e10))
+def test_verify_proves_nothing_where_the_model_overflows():
+    model = nn.Sequential(identity(), Lambda(lambda x: x * 1e30 * 1e10 / 1e30 / 1e10))
     assert model(torch.ones(1, 2)).isinf().all()
-    assert verified(model, [0, 0], [1, 1], 2, "(and (>= Y_0 5) (>= Y_1 5))", time=2) != "unsat"
-    assert verified(model, [0, 0], [1e-3, 1e-3], 2, "(>= Y_0 5)") == "unsat"
+    assert verdict_of(model, [0, 0], [1, 1], 2, "(and (>= Y_0 5) (>= Y_1 5))", time=2) != "unsat"
+    assert verdict_of(model, [0, 0], [1e-3, 1e-3], 2, "(>= Y_0 5)") == "unsat"
 
 
-def test_a_proof_covers_the_float_that_a_bound_rounds_to():
+def test_a_proof_covers_the_float32_value_that_an_input_bound_rounds_to():
     model = nn.Sequential(identity(1).double())
     assert np.float32(16777219) == 16777220
-    assert verified(model, [16777217], [16777219], 1, "(>= Y_0 16777220)") != "unsat"
+    assert verdict_of(model, [16777217], [16777219], 1, "(>= Y_0 16777220)") != "unsat"
 
 
-def test_a_folded_batch_norm_is_allowed_the_rounding_of_its_parts():
+def test_a_proof_covers_the_rounding_of_a_batch_norm_folded_into_a_convolution():
     rng = np.random.default_rng(0)
     mean, scale, variance = np.float32(np.add([[100], [1], [1]], rng.random((3, 8))))
     shift = np.float32(mean * scale / np.sqrt(variance))
@@ -230,12 +233,12 @@ def test_a_folded_batch_norm_is_allowed_the_rounding_of_its_parts():
     exact = (1 - np.float64(mean)) * scale / np.sqrt(np.float64(variance)) + shift
     for place, values in enumerate(zip(answers.tolist(), exact.tolist(), strict=True)):
         for sign, value in (("<=", min(values)), (">=", max(values))):
-            assert verified("m.onnx", [1], [1], 8, f"({sign} Y_{place} {value!r})") != "unsat"
-    assert verified("m.onnx", [1], [1], 8, "(>= Y_0 3)") == "unsat"
+            assert verdict_of("m.onnx", [1], [1], 8, f"({sign} Y_{place} {value!r})") != "unsat"
+    assert verdict_of("m.onnx", [1], [1], 8, "(>= Y_0 3)") == "unsat"
 
 
 def jumps(x):
-    """Only in a part of the unit square that no sample meets."""
+    """Return `x`, except in a part of the unit square that is too small for samples to hit."""
     if bool(((x - 0.3137).abs() < 1e-4).all()):
         return x + 10
     return x
@@ -297,41 +300,45 @@ def other_relu(x: torch.Tensor) -> torch.Tensor:
     return jumps(x).clone()
 
 
+#: Layers that could hide a branch from the tracer, each with words that its refusal must have.
 HIDDEN = {
-    "script": (lambda: Calls(scripted(jumps)), "TorchScript"),
-    "script with a list": (lambda: Calls(scripted(jumps_by_a_list)), "TorchScript"),
-    "list": (lambda: Calls(jumps_by_a_list), "uses tolist"),
-    "item": (lambda: Calls(lambda x: x + 0 * x[0, 0].item()), "uses item"),
-    "data": (lambda: Calls(lambda x: jumps(x.data)), "uses data"),
-    "fill": (lambda: Calls(lambda x: x + 1e-9 * torch.full_like(x, x.detach()[0, 0])), "full_like"),
-    "factor": (lambda: Calls(lambda x: torch.add(x, x, alpha=x.detach()[0, 0])), "a factor"),
-    "autograd": (lambda: Calls(Jumping.apply), "uses lt"),
+    "script": (lambda: Lambda(scripted(jumps)), "TorchScript"),
+    "script with a list": (lambda: Lambda(scripted(jumps_by_a_list)), "TorchScript"),
+    "list": (lambda: Lambda(jumps_by_a_list), "uses tolist"),
+    "item": (lambda: Lambda(lambda x: x + 0 * x[0, 0].item()), "uses item"),
+    "data": (lambda: Lambda(lambda x: jumps(x.data)), "uses data"),
+    "fill": (
+        lambda: Lambda(lambda x: x + 1e-9 * torch.full_like(x, x.detach()[0, 0])),
+        "full_like",
+    ),
+    "factor": (lambda: Lambda(lambda x: torch.add(x, x, alpha=x.detach()[0, 0])), "a factor"),
+    "autograd": (lambda: Lambda(Jumping.apply), "uses lt"),
     "hook": (hooked, "uses lt"),
-    "unwatched": (lambda: Calls(unwatched), "out of sight"),
-    "thread": (lambda: Calls(in_a_thread), "out of sight"),
-    "view": (lambda: Calls(written_through_a_view), "out of sight"),
-    "no gradients": (lambda: Calls(lambda x: x if x.requires_grad else jumps(x)), "uses lt"),
-    "batch": (lambda: Calls(lambda x: x if len(x) == 1 else jumps(x)), "uses lt"),
-    "custom operator": (lambda: Calls(torch.ops.other.relu), "other::relu"),
-    "bfloat16": (lambda: Calls(lambda x: x.to(torch.bfloat16).float()), "neither float32"),
-    "Python's random": (lambda: Calls(lambda x: x + (random.random() < 1e-9)), "random numbers"),
-    "NumPy's random": (lambda: Calls(lambda x: x + (np.random.rand() < 1e-9)), "random numbers"),
-    "dropout": (lambda: Calls(lambda x: x * functional.dropout(torch.ones(2), 1e-9)), "random"),
+    "unwatched": (lambda: Lambda(unwatched), "out of sight"),
+    "thread": (lambda: Lambda(in_a_thread), "out of sight"),
+    "view": (lambda: Lambda(written_through_a_view), "out of sight"),
+    "no gradients": (lambda: Lambda(lambda x: x if x.requires_grad else jumps(x)), "uses lt"),
+    "batch": (lambda: Lambda(lambda x: x if len(x) == 1 else jumps(x)), "uses lt"),
+    "custom operator": (lambda: Lambda(torch.ops.other.relu), "other::relu"),
+    "bfloat16": (lambda: Lambda(lambda x: x.to(torch.bfloat16).float()), "neither float32"),
+    "Python's random": (lambda: Lambda(lambda x: x + (random.random() < 1e-9)), "random numbers"),
+    "NumPy's random": (lambda: Lambda(lambda x: x + (np.random.rand() < 1e-9)), "random numbers"),
+    "dropout": (lambda: Lambda(lambda x: x * functional.dropout(torch.ones(2), 1e-9)), "random"),
     "state": (Drifting, "change when it runs"),
-    "batch-mates": (lambda: Calls(lambda x: x + 1e-5 * x.roll(1, 0)), "answers otherwise"),
+    "batch-mates": (lambda: Lambda(lambda x: x + 1e-5 * x.roll(1, 0)), "answers otherwise"),
 }
 
 
 @pytest.mark.parametrize("name", HIDDEN)
-def test_what_the_tracer_cannot_see_is_refused(name):
+def test_verify_refuses_a_model_that_hides_work_from_the_tracer(name):
     make, words = HIDDEN[name]
     with pytest.raises(fuzzcore.InputError, match=words):
-        verified(nn.Sequential(identity(), make()), [0, 0], [1, 1], 2, "(>= Y_0 5)")
+        verdict_of(nn.Sequential(identity(), make()), [0, 0], [1, 1], 2, "(>= Y_0 5)")
 
 
-def test_each_ball_is_compared_with_the_model_before_its_verdict():
+def test_verify_compares_the_traced_network_with_the_model_in_every_ball():
     """Rows affect each other only far from the first seeds."""
-    model = nn.Sequential(identity(), Calls(lambda x: x + 1e-3 * (x.roll(1, 0) - 0.9).relu()))
+    model = nn.Sequential(identity(), Lambda(lambda x: x + 1e-3 * (x.roll(1, 0) - 0.9).relu()))
     seeds = np.float32([[0, 0.3], [0.3, 0]] * 3 + [[0.9, 0]])
     features = {name: {"min": 0, "max": 1} for name in "ab"}
     assert fuzzcore.verify(model, seeds[:-1], radius=0.05, features=features).proved == 6
@@ -339,14 +346,14 @@ def test_each_ball_is_compared_with_the_model_before_its_verdict():
         fuzzcore.verify(model, seeds, radius=0.05, features=features)
 
 
-def test_a_box_of_no_width_is_no_proof():
+def test_verify_proves_nothing_for_a_box_with_no_other_input_than_its_seed():
     seeds = np.float32([[0, 3], [3, 0], [1, 2]])
     features = {"a": {"type": "integer"}, "b": {"type": "integer"}}
     with pytest.raises(fuzzcore.InputError, match="no seed has another input"):
         fuzzcore.verify(identity(), seeds, radius=0.3, features=features, corpus="c")
     assert not Path("c").exists()
     with pytest.raises(fuzzcore.InputError, match="nothing to prove"):
-        verified(identity(), [1, 0], [0, 1], 2, "(>= Y_0 5)")
+        verdict_of(identity(), [1, 0], [0, 1], 2, "(>= Y_0 5)")
 
     # Near 3, neighbouring floats are further apart than this radius.
     features = {"a": {"type": "real"}, "b": {"frozen": True}}
@@ -358,12 +365,12 @@ def test_a_box_of_no_width_is_no_proof():
 
 
 @pytest.mark.parametrize("form", ["net.nnet", "net.nnet:normalised"])
-def test_a_nnet_file_clips_its_inputs(form):
+def test_verify_and_run_clip_inputs_to_the_bounds_in_a_nnet_file(form):
     """The output is the sum of the inputs, of which the second has no bounds."""
     lines = "1,2,1,2", "2,1", "0", "1,-3.4e38", "5,3.4e38", "1,0,0", "2,1,1", "1,1", "0"
     write("net.nnet", "".join(f"{line},\n" for line in lines))
-    assert verified(form, [-9, 0], [9, 1], 1, "(or (>= Y_0 3.01) (<= Y_0 -0.01))") == "unsat"
-    assert verified(form, [-9, 0], [9, 1], 1, "(>= Y_0 2.99)") == "sat"
+    assert verdict_of(form, [-9, 0], [9, 1], 1, "(or (>= Y_0 3.01) (<= Y_0 -0.01))") == "unsat"
+    assert verdict_of(form, [-9, 0], [9, 1], 1, "(>= Y_0 2.99)") == "sat"
     features = {"x0": {"min": 0, "max": 9}, "x1": {"frozen": True}}
     options = {"task": "regression", "oracle": "metamorphic:tolerance=0.01", "features": features}
     seeds = np.float32([[8, 0], [1.5, 0]])
@@ -373,7 +380,7 @@ def test_a_nnet_file_clips_its_inputs(form):
 
 @pytest.mark.parametrize("scale", [1e-5, 1, 1e5])
 def test_verdicts_do_not_depend_on_the_scale_of_the_scores(scale):
-    model = nn.Sequential(nn.Flatten(), identity(), Calls(lambda x: x * scale))
+    model = nn.Sequential(nn.Flatten(), identity(), Lambda(lambda x: x * scale))
     seeds = np.uint8([[100, 104], [100, 111], [200, 20]]).reshape(3, 1, 2)
     result = fuzzcore.verify(model, seeds, radius="5/255", fail_above=0.4)
     assert result.results == [
@@ -389,7 +396,7 @@ def test_verdicts_do_not_depend_on_the_scale_of_the_scores(scale):
 @pytest.mark.parametrize(
     "command", [("verify", "--radius", "2/255"), ("sweep", "--mutator", "brightness")]
 )
-def test_a_gate_is_inconclusive_until_some_input_gets_another_class(cli, command):
+def test_a_proof_gate_is_inconclusive_until_some_input_gets_another_class(cli, command):
     write("net.py", "import torch\nnet = torch.nn.Flatten()\n")
     seeds = np.uint8([[150, 50], [140, 60], [50, 150]]).reshape(3, 1, 2)
     for count, code in ((2, 1), (3, 0)):

@@ -1,4 +1,10 @@
-"""Values as sparse affine functions of a network's inputs and of its ReLUs' outputs."""
+"""Sparse affine maps, and a builder that joins them into a ReLU network.
+
+In a ReLU network, every value is an affine function of the *variables*: the inputs, followed by the
+outputs of all earlier ReLUs. So any run of linear operations collapses into one `Affine`, and only
+a ReLU adds variables. Tracing fills a `NetworkBuilder` in this way, and `layers` turns the result
+into a `Network`, whose weights are held as `Matrix` objects.
+"""
 
 import warnings
 from collections.abc import Sequence
@@ -12,19 +18,23 @@ from numpy.typing import NDArray
 from scipy import sparse
 from torch import Tensor
 
-#: Beyond so many weights in one map, a single pass of bounds takes hours.
-MOST_WEIGHTS = 30_000_000
+#: With more weights than this in one map, a single pass of bounds takes hours.
+MAX_WEIGHTS = 30_000_000
+#: A matrix with a larger share of nonzero entries is multiplied faster in dense form.
+_DENSE_SHARE = 0.08
 
 
 class TooLarge(Exception):
-    """A map would not fit in memory."""
+    """An affine map would not fit in memory."""
 
 
 @dataclass(frozen=True)
 class Affine:
-    """`matrix @ variables + bias`. The matrix has no columns for variables that came later."""
+    """The vector of values `matrix @ variables + bias`."""
 
+    #: `[values, variables]`, a SciPy CSR array. It has no columns for variables added after it.
     matrix: Any
+    #: `[values]`.
     bias: NDArray[np.float64]
 
     def __len__(self) -> int:
@@ -32,125 +42,140 @@ class Affine:
 
     @classmethod
     def constant(cls, values: NDArray[np.float64]) -> "Affine":
+        """Return values that depend on no variable."""
         return cls(sparse.csr_array((len(values), 0)), values)
 
     @classmethod
-    def stacked(cls, parts: Sequence["Affine"]) -> "Affine":
+    def concatenate(cls, parts: Sequence["Affine"]) -> "Affine":
+        """Return the values of all the parts, one part after another."""
         width = max(part.matrix.shape[1] for part in parts)
-        matrix = sparse.vstack([part.widened(width) for part in parts], format="csr")
+        matrix = sparse.vstack([part.padded_matrix(width) for part in parts], format="csr")
         return cls(matrix, np.concatenate([part.bias for part in parts]))
 
-    def widened(self, columns: int) -> Any:
-        own = self.matrix
-        return sparse.csr_array((own.data, own.indices, own.indptr), (len(self), columns))
+    def padded_matrix(self, columns: int) -> Any:
+        """Return the matrix as `[values, columns]`, with zeros for the later variables."""
+        matrix = self.matrix
+        return sparse.csr_array((matrix.data, matrix.indices, matrix.indptr), (len(self), columns))
 
     def __getitem__(self, rows: NDArray[Any]) -> "Affine":
         return Affine(self.matrix[rows], self.bias[rows])
 
     def __add__(self, other: "Affine") -> "Affine":
         width = max(self.matrix.shape[1], other.matrix.shape[1])
-        return Affine(self.widened(width) + other.widened(width), self.bias + other.bias)
+        matrix = self.padded_matrix(width) + other.padded_matrix(width)
+        return Affine(matrix, self.bias + other.bias)
 
     def __sub__(self, other: "Affine") -> "Affine":
         return self + other.scaled(-1.0)
 
     def scaled(self, factors: NDArray[Any] | float) -> "Affine":
+        """Return `factors * values`, for one factor or for `[values]` factors."""
         return self.mapped(sparse.diags_array(np.ones(len(self)) * factors))
 
     def mapped(self, matrix: Any) -> "Affine":
+        """Return `matrix @ values`, or raise `TooLarge` if the product may not fit in memory."""
         matrix = sparse.csr_array(matrix)
-        if matrix.shape[0] * self.matrix.shape[1] > 4 * MOST_WEIGHTS:
-            # A row of the product has no more entries than its terms have, or than it has columns.
-            terms = abs(matrix).sign() @ np.diff(self.matrix.indptr)
-            if np.minimum(terms, self.matrix.shape[1]).sum() > 4 * MOST_WEIGHTS:
+        if matrix.shape[0] * self.matrix.shape[1] > 4 * MAX_WEIGHTS:
+            # A row of the product has no more entries than the rows that it sums have in all, and
+            # no more than one for each column.
+            entries = abs(matrix).sign() @ np.diff(self.matrix.indptr)
+            if np.minimum(entries, self.matrix.shape[1]).sum() > 4 * MAX_WEIGHTS:
                 raise TooLarge
         return Affine(matrix @ self.matrix, matrix @ self.bias)
 
 
-class Circuit:
-    """A network while it is built. Its variables are its inputs, and then each ReLU's output."""
+class NetworkBuilder:
+    """A ReLU network under construction. Each call of `relu` adds a layer."""
 
-    def __init__(self, inputs: int) -> None:
-        #: What enters each layer of ReLUs.
+    def __init__(self, input_size: int) -> None:
+        #: The pre-activations of each layer of ReLUs.
         self.layers: list[Affine] = []
-        #: By layer, for one that only passes on maxima: `[candidates, maxima]` neurons.
+        #: Becomes `Network.pools`.
         self.pools: dict[int, NDArray[np.int64]] = {}
-        self._variables = 0
-        self.inputs = self._new(inputs)
+        self._variable_count = 0
+        self.inputs = self._new_variables(input_size)
 
     def relu(self, values: Affine) -> Affine:
+        """Add a layer of ReLUs on `values`, and return its outputs, which are new variables."""
         self.layers.append(values)
-        if sum(layer.matrix.nnz for layer in self.layers) > 2 * MOST_WEIGHTS:
+        if sum(layer.matrix.nnz for layer in self.layers) > 2 * MAX_WEIGHTS:
             raise TooLarge
-        return self._new(len(values))
+        return self._new_variables(len(values))
 
-    def maximum(self, one: Affine, other: Affine) -> Affine:
-        return one + self.relu(other - one)
+    def maximum(self, values: Affine, windows: NDArray[np.int64], is_exact: bool) -> Affine:
+        """Return the largest value in each window, by `max(a, b) = a + relu(b - a)`.
 
-    def largest(self, values: Affine, windows: NDArray[np.int64], is_exact: bool) -> Affine:
-        """Of each column of `windows`, by halves, so that the ReLUs lie in few layers."""
-        neurons = self._neurons_of(values[windows.ravel()]) if is_exact else None
-        candidates = None if neurons is None else neurons.reshape(windows.shape)
+        `windows` is `[candidates, maxima]`, and holds indices into `values`. Each round halves the
+        candidates, so that the ReLUs lie in few layers. `is_exact` says that the model computes
+        `values` without rounding.
+        """
+        neurons = self._as_neurons(values[windows.ravel()]) if is_exact else None
+        pool = None if neurons is None else neurons.reshape(windows.shape)
         while len(windows) > 1:
             half, count = len(windows) // 2, windows.shape[1]
-            pairs = values[windows[:half].ravel()], values[windows[half : 2 * half].ravel()]
-            values = Affine.stacked([self.maximum(*pairs), values[windows[2 * half :].ravel()]])
+            first, second = values[windows[:half].ravel()], values[windows[half : 2 * half].ravel()]
+            unpaired = values[windows[2 * half :].ravel()]
+            values = Affine.concatenate([first + self.relu(second - first), unpaired])
             windows = np.arange(len(values)).reshape(-1, count)
-        if candidates is None:
+        if pool is None:
             return values[windows[0]]
-        # This ReLU changes nothing. It gives the maxima bounds of their own, from the candidates'.
-        self.pools[len(self.layers)] = candidates
+        # Maxima of ReLU outputs are never negative, so one more ReLU changes nothing. It makes the
+        # maxima neurons, which can then take their bounds straight from their candidates' bounds.
+        self.pools[len(self.layers)] = pool
         return self.relu(values[windows[0]])
 
-    def _neurons_of(self, values: Affine) -> NDArray[np.int64] | None:
-        """If each value is the output of a ReLU: of which."""
+    def _as_neurons(self, values: Affine) -> NDArray[np.int64] | None:
+        """Return the neuron whose output each value is, or None if any value is something else."""
         matrix, neurons = values.matrix, values.matrix.indices.astype(np.int64) - len(self.inputs)
-        is_plain = (np.diff(matrix.indptr) == 1).all() and (matrix.data == 1).all()
-        return neurons if is_plain and (neurons >= 0).all() and not values.bias.any() else None
+        is_copy = (np.diff(matrix.indptr) == 1).all() and (matrix.data == 1).all()
+        return neurons if is_copy and (neurons >= 0).all() and not values.bias.any() else None
 
-    def _new(self, count: int) -> Affine:
-        self._variables += count
-        matrix = sparse.eye_array(count, self._variables, k=self._variables - count, format="csr")
+    def _new_variables(self, count: int) -> Affine:
+        self._variable_count += count
+        first = self._variable_count - count
+        matrix = sparse.eye_array(count, self._variable_count, k=first, format="csr")
         return Affine(matrix, np.zeros(count))
 
 
-#: With more of its entries in use, a matrix is multiplied faster in dense form.
-_DENSE_SHARE = 0.08
-
-
 class Matrix:
-    """`[outputs, inputs]`, for batches of rows."""
+    """An `[outputs, inputs]` matrix for torch. It is dense or sparse, whichever is faster."""
 
     def __init__(self, entries: Any) -> None:
+        """`entries` is a SciPy CSR array."""
         self._entries = entries
         self._is_dense = entries.nnz > _DENSE_SHARE * np.prod(entries.shape)
-        self._plain = self._tensor(entries)
+        self._tensor = self._to_tensor(entries)
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        return rows @ self._plain.T if self._is_dense else (self._plain @ rows.T).T
+    def __call__(self, values: Tensor) -> Tensor:
+        """Map `[batch, inputs]` values to `[batch, outputs]`."""
+        return values @ self._tensor.T if self._is_dense else (self._tensor @ values.T).T
 
-    def back(self, rows: Tensor) -> Tensor:
-        """Coefficients on its outputs, as coefficients on its inputs."""
-        return rows @ self._plain if self._is_dense else (self._transposed @ rows.T).T
-
-    def rows(self, chosen: Tensor) -> Tensor:
+    def backward(self, coefficients: Tensor) -> Tensor:
+        """Turn `[batch, outputs]` coefficients on the outputs into those on the inputs."""
         if self._is_dense:
-            return self._plain.index_select(0, chosen)
-        return torch.from_numpy(self._entries[chosen.numpy()].toarray())
+            return coefficients @ self._tensor
+        return (self._transposed @ coefficients.T).T
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """Return a dense `[indices, inputs]` copy of some rows."""
+        if self._is_dense:
+            return self._tensor.index_select(0, indices)
+        return torch.from_numpy(self._entries[indices.numpy()].toarray())
 
     @cached_property
     def absolute(self) -> "Matrix":
+        """The matrix of the entries' absolute values."""
         return Matrix(abs(self._entries))
 
     @cached_property
     def _transposed(self) -> Tensor:
-        return self._tensor(self._entries.T.tocsr())
+        return self._to_tensor(self._entries.T.tocsr())
 
-    def _tensor(self, entries: Any) -> Tensor:
+    def _to_tensor(self, entries: Any) -> Tensor:
         if self._is_dense:
             return torch.from_numpy(entries.toarray())
         entries.sum_duplicates()
         parts = entries.indptr.astype(np.int32), entries.indices.astype(np.int32), entries.data
-        with warnings.catch_warnings(action="ignore"):  # that the layout is in beta
+        with warnings.catch_warnings(action="ignore"):  # Torch warns that CSR tensors are in beta.
             starts, columns, values = map(torch.from_numpy, parts)
             return torch.sparse_csr_tensor(starts, columns, values, entries.shape)

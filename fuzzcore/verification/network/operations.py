@@ -1,4 +1,13 @@
-"""The torch functions that a verified model may call, and what each does to affine values."""
+"""The torch functions that a verified model may call, each as affine maps and ReLUs.
+
+The tracer looks each call up in `RULES`. A rule receives the `Call`, writes the call's effect to
+the `Recorder`, and returns the flattened result. A rule also says how often the function rounds.
+It raises `Unsupported` for a use of the function that it cannot express.
+
+Most rules do not interpret the function's arguments. They run the function itself on special
+inputs: on zeros to get its bias, on indices to see where it moves each value, or under autograd to
+get its matrix.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,101 +22,116 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn import functional
 
-from fuzzcore.verification.network.affine import MOST_WEIGHTS, TooLarge
-from fuzzcore.verification.network.rounding import Arithmetic, Computed, Recording
+from fuzzcore.verification.network.affine import MAX_WEIGHTS, TooLarge
+from fuzzcore.verification.network.rounding import Arithmetic, Recorded, Recorder
 
-_PROBED_VALUES = 2**22
+#: How many entries of a Jacobian are computed at once.
+_JACOBIAN_BLOCK = 2**22
 #: How often a term may be rounded. A scaling casts its factor, may invert it, and multiplies. An
 #: average or a product of matrices may be scaled as well. Batch-norm also computes its factor.
-_IN_SCALING, _IN_PROBED, _IN_BATCH_NORM = 3, 4, 12
+_SCALING_ROUNDINGS, _LINEAR_ROUNDINGS, _BATCH_NORM_ROUNDINGS = 3, 4, 12
 
 
 class Unsupported(Exception):
-    """Its text, if any, says which use of the function is."""
+    """A call cannot be verified. The text, if any, follows the function's name in the message."""
 
 
 @dataclass(eq=False)
-class Value:
-    """A tensor that depends on the input."""
+class TracedTensor:
+    """Stands for a tensor that depends on the model's input."""
 
     shape: torch.Size
     dtype: torch.dtype
-    computed: Computed
+    values: Recorded
 
 
 @dataclass(frozen=True)
 class Call:
-    """With a `Value` for each tensor that depends on the input, and the others in float64."""
+    """One call of a torch function by the model."""
 
-    recording: Recording
+    recorder: Recorder
     function: Callable[..., Any]
+    #: Tensors that depend on the input are `TracedTensor`s here. Other float tensors are float64.
     arguments: Sequence[Any]
     keywords: dict[str, Any]
-    #: Of the result, or of the one that is meant among several.
+    #: If a loader folded other operations into this layer: for each channel, the summed magnitudes
+    #: of the parts that make up its bias.
+    folded_bias: Tensor | None
+    #: The shape and the type of the result.
     shape: torch.Size
     dtype: torch.dtype
-    part: int | None
-    #: If a loader folded other operations into this layer, the summed sizes of each bias's parts.
-    folded: Tensor | None = None
+    #: Which result is meant, if the function returns several.
+    result_index: int | None
 
     @property
-    def values(self) -> list[Value]:
-        return [leaf for leaf in leaves([self.arguments, self.keywords]) if isinstance(leaf, Value)]
+    def traced(self) -> list[TracedTensor]:
+        """The arguments that depend on the input, in order."""
+        everything = leaves([self.arguments, self.keywords])
+        return [leaf for leaf in everything if isinstance(leaf, TracedTensor)]
 
-    def get(self, place: int, name: str, default: Any = None) -> Any:
-        is_positional = place < len(self.arguments)
-        return self.arguments[place] if is_positional else self.keywords.get(name, default)
+    def get(self, position: int, name: str, default: Any = None) -> Any:
+        """Return an argument, whether it was passed by position or by name."""
+        is_positional = position < len(self.arguments)
+        return self.arguments[position] if is_positional else self.keywords.get(name, default)
 
-    def only_first(self) -> Value:
-        first = self.get(0, "input")
-        if self.values != [first]:
+    def sole_input(self) -> TracedTensor:
+        """Return the first argument. Raise unless it alone depends on the input."""
+        if self.traced != [self.get(0, "input")]:
             raise Unsupported("with weights that depend on the input")
-        return self.values[0]
+        return self.traced[0]
 
     def run(self, tensors: Sequence[Tensor]) -> Tensor:
-        """With these in the places of its values."""
-        waiting = list(tensors)
+        """Call the function with `tensors` in place of the traced arguments."""
+        remaining = list(tensors)
 
-        def filled(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor):  # the function may work in place
-                return leaf.clone()
-            return waiting.pop(0).clone() if isinstance(leaf, Value) else leaf
+        def fill(leaf: Any) -> Any:
+            if isinstance(leaf, TracedTensor):
+                leaf = remaining.pop(0)
+            # Tensors are copied, because the function may work in place.
+            return leaf.clone() if isinstance(leaf, Tensor) else leaf
 
-        arguments, keywords = replaced([self.arguments, self.keywords], filled)
+        arguments, keywords = map_leaves([self.arguments, self.keywords], fill)
         result = self.function(*arguments, **keywords)
-        return torch.as_tensor(result if self.part is None else result[self.part])
+        return torch.as_tensor(result if self.result_index is None else result[self.result_index])
 
     def zeros(self) -> list[Tensor]:
-        return [torch.zeros(value.shape, dtype=torch.float64) for value in self.values]
+        """Return float64 zeros in the shape of each traced argument."""
+        return [torch.zeros(tensor.shape, dtype=torch.float64) for tensor in self.traced]
 
     def bias(self) -> NDArray[np.float64]:
+        """Return the flat result for traced arguments that are all zero."""
         return self.run(self.zeros()).flatten().numpy()
 
-    def cast(self, value: Value) -> Computed:
-        """In the result's type."""
-        if value.dtype.itemsize <= self.dtype.itemsize:
-            return value.computed
-        size, how = len(value.computed), Arithmetic(self.dtype)
-        return self.recording.sum(value.computed, sparse.eye_array(size), np.zeros(size), how)
+    def cast(self, tensor: TracedTensor) -> Recorded:
+        """Return a tensor's values in the result's type. A cast to a narrower type rounds once."""
+        if tensor.dtype.itemsize <= self.dtype.itemsize:
+            return tensor.values
+        size = len(tensor.values)
+        return self.recorder.weighted_sum(
+            tensor.values, sparse.eye_array(size), np.zeros(size), Arithmetic(self.dtype)
+        )
 
-    def operand(self, given: Any) -> Computed:
-        """Broadcast to the result's shape."""
-        if isinstance(given, Value):
-            rows = _numbered(given.shape).expand(self.shape).flatten().long().numpy()
-            return self.recording.take(self.cast(given), rows)
-        values = torch.as_tensor(given, dtype=torch.float64).expand(self.shape)
-        return self.recording.constant(values.flatten().numpy().copy(), self.dtype)
+    def broadcast(self, operand: Any) -> Recorded:
+        """Return a traced tensor or a constant, in the result's shape and type."""
+        if isinstance(operand, TracedTensor):
+            indices = _indices(operand.shape).expand(self.shape).flatten().long().numpy()
+            return self.recorder.take(self.cast(operand), indices)
+        values = torch.as_tensor(operand, dtype=torch.float64).expand(self.shape)
+        return self.recorder.constant(values.flatten().numpy().copy(), self.dtype)
 
-    def weighted(self, matrix: Any, channels: int) -> Computed:
-        """The result of a layer with weights, whose channels lie along this axis."""
-        how = Arithmetic(self.dtype)
-        if self.folded is not None:
-            sizes = self.folded.cpu().double().view(-1, *[1] * (-channels - 1)).expand(self.shape)
-            how = Arithmetic(self.dtype, _IN_BATCH_NORM, sizes.flatten().numpy())
-        return self.recording.sum(self.only_first().computed, matrix, self.bias(), how)
+    def apply_weights(self, matrix: Any, channel_axis: int) -> Recorded:
+        """Record a dense or convolutional layer. `channel_axis` is negative."""
+        arithmetic = Arithmetic(self.dtype)
+        if self.folded_bias is not None:
+            # The proof must also cover the model as it was before a batch-norm was folded in.
+            per_channel = self.folded_bias.cpu().double().view(-1, *[1] * (-channel_axis - 1))
+            magnitudes = per_channel.expand(self.shape).flatten().numpy()
+            arithmetic = Arithmetic(self.dtype, _BATCH_NORM_ROUNDINGS, magnitudes)
+        return self.recorder.weighted_sum(self.sole_input().values, matrix, self.bias(), arithmetic)
 
 
 def leaves(tree: Any) -> Iterator[Any]:
+    """Yield everything that is held in nested lists, tuples and dicts."""
     if isinstance(tree, list | tuple | dict):
         for branch in tree.values() if isinstance(tree, dict) else tree:
             yield from leaves(branch)
@@ -115,267 +139,336 @@ def leaves(tree: Any) -> Iterator[Any]:
         yield tree
 
 
-def replaced(tree: Any, change: Callable[[Any], Any]) -> Any:
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """Return a copy of nested lists, tuples and dicts, with `change` applied to each leaf."""
     if isinstance(tree, list | tuple):
-        branches = [replaced(branch, change) for branch in tree]
+        branches = [map_leaves(branch, change) for branch in tree]
         return branches if isinstance(tree, list) else tuple(branches)
     if isinstance(tree, dict):
-        return {key: replaced(branch, change) for key, branch in tree.items()}
+        return {key: map_leaves(branch, change) for key, branch in tree.items()}
     return change(tree)
 
 
-def _numbered(shape: Sequence[int], start: int = 0) -> Tensor:
+def _indices(shape: Sequence[int], start: int = 0) -> Tensor:
+    """Return a float64 tensor in which each element is its own flat index, plus `start`."""
     return torch.arange(start, start + math.prod(shape), dtype=torch.float64).view(tuple(shape))
 
 
-def _same(call: Call) -> Computed:
-    if (value := call.only_first()).shape.numel() != call.shape.numel():
+# Functions that only move values.
+
+
+def _identity(call: Call) -> Recorded:
+    """Record a function that keeps the values and their order, such as a reshape or a cast."""
+    tensor = call.sole_input()
+    if tensor.shape.numel() != call.shape.numel():
         raise Unsupported("to read the bits of one type as another")
-    return call.cast(value)
+    return call.cast(tensor)
 
 
-def _dropout(call: Call) -> Computed:
+def _dropout(call: Call) -> Recorded:
+    """Record a dropout that is switched off."""
     if call.get(2, "training", call.keywords.get("train", True)) and call.get(1, "p", 0.5):
         raise Unsupported("at random, as in training")
-    return _same(call)
+    return _identity(call)
 
 
-def _moving(call: Call) -> Computed:
-    """It is run on the values' numbers, which shows where each goes."""
-    starts = np.cumsum([1, *(value.shape.numel() for value in call.values)]).tolist()
-    numbers = call.run([_numbered(v.shape, n) for v, n in zip(call.values, starts, strict=False)])
-    places, bias = numbers.flatten().numpy() - 1, call.bias()
-    sources = [call.cast(value) for value in call.values]
-    if (is_constant := (numbers.flatten().numpy() == bias) | np.isnan(bias)).any():
-        sources.append(call.recording.constant(bias[is_constant], call.dtype))
-        places[is_constant] = starts[-1] - 1 + np.arange(is_constant.sum())
-    return call.recording.take(call.recording.stacked(sources), places.astype(np.int64))
+def _rearrange(call: Call) -> Recorded:
+    """Record a function whose every result is a copy of one value, or a constant.
+
+    The function is run on the values' indices, counted from 1, which shows where each value goes.
+    """
+    tensors = call.traced
+    starts = np.cumsum([1, *(tensor.shape.numel() for tensor in tensors)]).tolist()
+    numbered = [_indices(each.shape, start) for each, start in zip(tensors, starts, strict=False)]
+    moved, bias = call.run(numbered).flatten().numpy(), call.bias()
+    indices, parts = moved - 1, [call.cast(tensor) for tensor in tensors]
+    # A result that is the same for indices as for zeros is a constant, such as padding.
+    is_constant = (moved == bias) | np.isnan(bias)
+    if is_constant.any():
+        parts.append(call.recorder.constant(bias[is_constant], call.dtype))
+        indices[is_constant] = starts[-1] - 1 + np.arange(is_constant.sum())
+    return call.recorder.take(call.recorder.concatenate(parts), indices.astype(np.int64))
 
 
-def _elementwise(call: Call, how: Arithmetic) -> Computed:
+# Affine functions.
+
+
+def _elementwise(call: Call, arithmetic: Arithmetic) -> Recorded:
+    """Record `a * x + b * y + ... + bias` for each element, after measuring the slopes a, b, ..."""
     bias, slopes = call.bias(), []
-    for place in range(len(call.values)):
-        # A large step keeps a slope exact beside a large bias.
+    for position in range(len(call.traced)):
+        # With so large a step, the bias is too small to disturb the measured slope.
         step, probes = 2.0**300, call.zeros()
-        probes[place] += step
+        probes[position] += step
         slopes.append(sparse.diags_array((call.run(probes).flatten().numpy() - bias) / step))
-    operands = call.recording.stacked([call.operand(value) for value in call.values])
-    return call.recording.sum(operands, sparse.hstack(slopes), bias, how)
+    operands = call.recorder.concatenate([call.broadcast(tensor) for tensor in call.traced])
+    return call.recorder.weighted_sum(operands, sparse.hstack(slopes), bias, arithmetic)
 
 
-def _addition(call: Call) -> Computed:
+def _addition(call: Call) -> Recorded:
+    """Record a sum, a difference or a negation. Only a factor other than 1 rounds the terms."""
     # An older form of `add` takes its factor between the two operands.
     factor = call.arguments[1] if len(call.arguments) > 2 else call.keywords.get("alpha", 1)
-    if isinstance(factor, Value):
+    if isinstance(factor, TracedTensor):
         raise Unsupported("with a factor that depends on the input")
-    is_scaled = bool(factor != 1)
-    return _elementwise(call, Arithmetic(call.dtype, _IN_SCALING * is_scaled))
+    return _elementwise(call, Arithmetic(call.dtype, _SCALING_ROUNDINGS if factor != 1 else 0))
 
 
-def _product(call: Call) -> Computed:
-    if sum(isinstance(factor, Value) for factor in call.arguments[-2:]) > 1 or any(
-        isinstance(factor, Value) for factor in call.keywords.values()
-    ):
+def _product(call: Call) -> Recorded:
+    """Record a product with a constant. The factors are the last two arguments, as in `addcmul`."""
+    traced_factors = sum(isinstance(factor, TracedTensor) for factor in call.arguments[-2:])
+    if traced_factors > 1 or any(isinstance(each, TracedTensor) for each in call.keywords.values()):
         raise Unsupported("of two values that both depend on the input")
-    return _elementwise(call, Arithmetic(call.dtype, _IN_SCALING))
+    return _elementwise(call, Arithmetic(call.dtype, _SCALING_ROUNDINGS))
 
 
-def _quotient(call: Call) -> Computed:
-    if call.keywords.get("rounding_mode") or call.values != [call.get(0, "input")]:
+def _quotient(call: Call) -> Recorded:
+    """Record a division by a constant."""
+    if call.keywords.get("rounding_mode") or call.traced != [call.get(0, "input")]:
         raise Unsupported("with rounding, or by a value that depends on the input")
-    return _elementwise(call, Arithmetic(call.dtype, _IN_SCALING))
+    return _elementwise(call, Arithmetic(call.dtype, _SCALING_ROUNDINGS))
 
 
-def _batch_norm(call: Call) -> Computed:
-    value = call.only_first()
+def _batch_norm(call: Call) -> Recorded:
+    """Record a batch-norm with stored statistics, which scales and shifts each channel."""
+    tensor = call.sole_input()
     if call.get(5, "training", False):
         raise Unsupported("with the statistics of its batch")
-    # The shift and the scaled mean may cancel, but each is rounded at its own size.
+    # The shift and the scaled mean may cancel, but each is rounded at its own magnitude.
     shift = call.get(4 if call.function is functional.batch_norm else 2, "bias")
     shift = torch.zeros(1) if shift is None else shift
-    shift = shift.view(-1, *[1] * (len(value.shape) - 2)).expand(call.shape).flatten().numpy()
-    sizes = abs(shift) + abs(call.bias() - shift)
-    return _elementwise(call, Arithmetic(call.dtype, _IN_BATCH_NORM, sizes))
+    shift = shift.view(-1, *[1] * (len(tensor.shape) - 2)).expand(call.shape).flatten().numpy()
+    magnitudes = abs(shift) + abs(call.bias() - shift)
+    return _elementwise(call, Arithmetic(call.dtype, _BATCH_NORM_ROUNDINGS, magnitudes))
 
 
-def _linear(call: Call) -> Computed:
-    value, weight = call.only_first(), call.get(1, "weight").numpy()
-    rows = value.shape[:-1].numel()
-    if rows * weight.size > MOST_WEIGHTS:
+def _dense(call: Call) -> Recorded:
+    """Record a dense layer, which applies its weights to each row of the last axis."""
+    tensor, weight = call.sole_input(), call.get(1, "weight").numpy()
+    rows = tensor.shape[:-1].numel()
+    if rows * weight.size > MAX_WEIGHTS:
         raise TooLarge
     matrix = sparse.csr_array(np.atleast_2d(weight))
-    return call.weighted(matrix if rows == 1 else sparse.kron(sparse.eye_array(rows), matrix), -1)
+    if rows != 1:
+        matrix = sparse.kron(sparse.eye_array(rows), matrix)
+    return call.apply_weights(matrix, channel_axis=-1)
 
 
-def _probed(call: Call, how: Arithmetic | None = None) -> Computed:
-    """Any function that is linear in one tensor. Its matrix is its gradient."""
-    if len(call.values) > 1:
+def _by_jacobian(call: Call, arithmetic: Arithmetic | None = None) -> Recorded:
+    """Record any function that is affine in one tensor. The function's matrix is its Jacobian.
+
+    The Jacobian is computed in float64, or in the type of `arithmetic` if that is given.
+    """
+    if len(call.traced) > 1:
         raise Unsupported("of two values that both depend on the input")
-    (value,), size = call.values, call.shape.numel()
-    if size * value.shape.numel() > 100 * MOST_WEIGHTS:
+    tensor, size = call.traced[0], call.shape.numel()
+    if size * tensor.shape.numel() > 100 * MAX_WEIGHTS:
         raise TooLarge
-    # With a `dtype` argument the function would round its matrix.
+    # With a `dtype` argument, the function would round its matrix.
     call = replace(call, keywords={k: v for k, v in call.keywords.items() if k != "dtype"})
-    dtype, blocks = how.dtype if how else torch.float64, []
-    pull = torch.func.vjp(lambda x: call.run([x]).flatten(), call.zeros()[0].to(dtype))[1]
-    for rows in torch.arange(size).split(max(1, _PROBED_VALUES // max(size, len(value.computed)))):
-        (gradients,) = torch.func.vmap(pull)(functional.one_hot(rows, size).to(dtype))
+    dtype, blocks = arithmetic.dtype if arithmetic else torch.float64, []
+    vjp = torch.func.vjp(lambda x: call.run([x]).flatten(), call.zeros()[0].to(dtype))[1]
+    block_rows = max(1, _JACOBIAN_BLOCK // max(size, len(tensor.values)))
+    for rows in torch.arange(size).split(block_rows):
+        (gradients,) = torch.func.vmap(vjp)(functional.one_hot(rows, size).to(dtype))
         blocks.append(sparse.csr_array(gradients.reshape(len(rows), -1).double().numpy()))
-    how = how or Arithmetic(call.dtype, _IN_PROBED)
-    return call.recording.sum(call.cast(value), sparse.vstack(blocks), call.bias(), how)
+    arithmetic = arithmetic or Arithmetic(call.dtype, _LINEAR_ROUNDINGS)
+    matrix = sparse.vstack(blocks)
+    return call.recorder.weighted_sum(call.cast(tensor), matrix, call.bias(), arithmetic)
 
 
-def _addmm(call: Call) -> Computed:
-    if call.values != [call.get(0, "input")]:
-        return _probed(call)
-    # The bias is then a product of two matrices, which is rounded too.
-    sizes = call.get(1, "mat1").abs() @ call.get(2, "mat2").abs() * abs(call.get(4, "alpha", 1))
-    roundings = _IN_PROBED + len(call.get(2, "mat2"))
-    return _elementwise(call, Arithmetic(call.dtype, roundings, sizes.flatten().numpy()))
+def _addmm(call: Call) -> Recorded:
+    """Record `input + mat1 @ mat2`, where one of the three depends on the model's input."""
+    if call.traced != [call.get(0, "input")]:
+        return _by_jacobian(call)
+    # The bias is then a product of two constant matrices, which is rounded too.
+    first, second = call.get(1, "mat1"), call.get(2, "mat2")
+    magnitudes = (first.abs() @ second.abs() * abs(call.get(4, "alpha", 1))).flatten().numpy()
+    return _elementwise(call, Arithmetic(call.dtype, _LINEAR_ROUNDINGS + len(second), magnitudes))
 
 
-def _interpolation(call: Call) -> Computed:
-    """Its weights come from the pixels' coordinates, which it computes in the values' own type."""
-    sides = call.only_first().shape[2:]
+def _interpolation(call: Call) -> Recorded:
+    """Record a resize.
+
+    Torch computes the weights from the pixels' coordinates, in the values' own type. So the
+    weights have an error of their own, which grows with the sides of the image.
+    """
+    sides = call.sole_input().shape[2:]
     is_copy = str(call.get(3, "mode", "nearest")).startswith("nearest")
     weight_error = 0 if is_copy else 32 * sum(sides)
-    return _probed(call, Arithmetic(call.dtype, _IN_PROBED, weight_error=weight_error))
+    return _by_jacobian(call, Arithmetic(call.dtype, _LINEAR_ROUNDINGS, weight_error=weight_error))
 
 
-def _taps(numbers: Tensor, kernel: Sequence[int], *geometry: Any) -> Tensor:
-    """`[images, taps, *places]`: the number under each tap of a window, or 0 for padding."""
-    picks = torch.eye(math.prod(kernel), dtype=torch.float64).view(-1, 1, *kernel)
+def _sliding_windows(
+    indices: Tensor, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any
+) -> Tensor:
+    """Return the index under each tap of a sliding window, as `[channels, taps, *positions]`.
+
+    `indices` count from 1, so that 0 in the result means padding. A tap is one cell of the kernel.
+    """
+    one_hot_kernels = torch.eye(math.prod(kernel), dtype=torch.float64).view(-1, 1, *kernel)
     convolve = getattr(functional, f"conv{len(kernel)}d")
-    images = numbers.reshape(-1, 1, *numbers.shape[-len(kernel) :])
-    return torch.as_tensor(convolve(images, picks, None, *geometry)).round().long()
+    channels = indices.reshape(-1, 1, *indices.shape[-len(kernel) :])
+    windows: Tensor = convolve(channels, one_hot_kernels, None, stride, padding, dilation)
+    return windows.round().long()
 
 
-def _convolution(call: Call) -> Computed:
-    value, weight, groups = call.only_first(), call.get(1, "weight"), call.get(6, "groups", 1)
-    if call.shape.numel() * weight[0].numel() > MOST_WEIGHTS:
+def _convolution(call: Call) -> Recorded:
+    """Record a convolution as a sparse matrix, with one row for each value of the result."""
+    tensor, weight, groups = call.sole_input(), call.get(1, "weight"), call.get(6, "groups", 1)
+    if call.shape.numel() * weight[0].numel() > MAX_WEIGHTS:
         raise TooLarge
     geometry = call.get(3, "stride", 1), call.get(4, "padding", 0), call.get(5, "dilation", 1)
-    taps = _taps(_numbered(value.shape, 1), weight.shape[2:], *geometry).flatten(2)
-    # As [images, groups, filters, places, weights].
+    taps = _sliding_windows(_indices(tensor.shape, 1), weight.shape[2:], *geometry).flatten(2)
+    # Broadcast both to [images, groups, filters, positions, weights], and then to [rows, weights].
     columns = taps.reshape(-1, groups, 1, weight[0].numel(), taps.shape[2]).transpose(3, 4) - 1
     weights = weight.reshape(1, groups, len(weight) // groups, 1, -1)
     columns, weights = (x.flatten(0, 3) for x in torch.broadcast_tensors(columns, weights))
-    used = columns >= 0
-    starts = functional.pad(used.sum(1).cumsum(0), (1, 0))
-    parts = weights[used].numpy(), columns[used].numpy(), starts.numpy()
-    matrix = sparse.csr_array(parts, (len(columns), value.shape.numel()))
-    return call.weighted(matrix, 1 - weight.ndim)
+    is_inside = columns >= 0
+    row_starts = functional.pad(is_inside.sum(1).cumsum(0), (1, 0))
+    parts = weights[is_inside].numpy(), columns[is_inside].numpy(), row_starts.numpy()
+    matrix = sparse.csr_array(parts, (len(columns), tensor.shape.numel()))
+    return call.apply_weights(matrix, channel_axis=1 - weight.ndim)
 
 
-def _largest(call: Call, value: Value, windows: Tensor) -> Computed:
-    """`windows` are `[taps, results]` numbers from 1, where 0 is padding."""
-    is_real = torch.from_numpy(np.append(False, value.computed.affine.bias > -np.inf))[windows]
-    windows = windows.where(is_real, (windows * is_real).amax(0))
+# Piecewise linear functions, which need ReLUs.
+
+
+def _window_maxima(call: Call, tensor: TracedTensor, windows: Tensor) -> Recorded:
+    """Record the maximum of each window. `windows` are `[taps, results]` indices from 1.
+
+    Padding is index 0, or a value of minus infinity. It is replaced by another value of the same
+    window, which leaves the maximum as it is.
+    """
+    is_value = torch.from_numpy(np.append(False, tensor.values.affine.bias > -np.inf))[windows]
+    windows = windows.where(is_value, windows.where(is_value, 0).amax(0))
     if not windows.all():
         raise Unsupported("with a window that holds only padding")
-    return call.recording.largest(value.computed, windows.numpy() - 1)
+    return call.recorder.maximum(tensor.values, windows.numpy() - 1)
 
 
-def _max_pool(rank: int, call: Call) -> Computed:
-    def sizes(given: Any) -> list[int]:
-        return (list(given) if isinstance(given, Sequence) else [given]) * rank
+def _max_pool(rank: int, call: Call) -> Recorded:
+    """Record a max-pool over the last `rank` axes."""
 
-    value, kernel = call.only_first(), sizes(call.get(1, "kernel_size"))[:rank]
-    stride = sizes(call.get(2, "stride") or kernel)[:rank]
-    geometry = stride, sizes(call.get(3, "padding", 0))[:rank], call.get(4, "dilation", 1)
-    # With ceil_mode, the last windows reach beyond the end.
+    def per_axis(size: Any) -> list[int]:
+        sizes = list(size) if isinstance(size, Sequence) else [size]
+        return (sizes * rank)[:rank]
+
+    tensor, kernel = call.sole_input(), per_axis(call.get(1, "kernel_size"))
+    stride, padding = per_axis(call.get(2, "stride") or kernel), per_axis(call.get(3, "padding", 0))
+    # With ceil_mode, the last windows reach beyond the end. So pad each end by one more stride,
+    # and then keep only as many windows as the result has.
     beyond = [side for step in reversed(stride) for side in (0, step)]
-    taps = _taps(functional.pad(_numbered(value.shape, 1), beyond), kernel, *geometry)
+    indices = functional.pad(_indices(tensor.shape, 1), beyond)
+    taps = _sliding_windows(indices, kernel, stride, padding, call.get(4, "dilation", 1))
     for axis in range(-rank, 0):
         taps = taps.narrow(axis, 0, call.shape[axis])
-    return _largest(call, value, taps.transpose(0, 1).flatten(1))
+    return _window_maxima(call, tensor, taps.transpose(0, 1).flatten(1))
 
 
-def _adaptive_max_pool(rank: int, call: Call) -> Computed:
-    value = call.only_first()
-    sides = list(zip(value.shape[-rank:], call.shape[-rank:], strict=True))
+def _adaptive_max_pool(rank: int, call: Call) -> Recorded:
+    """Record an adaptive max-pool whose windows are all equal, as a plain max-pool."""
+    tensor = call.sole_input()
+    sides = list(zip(tensor.shape[-rank:], call.shape[-rank:], strict=True))
     if any(before % after for before, after in sides):
         raise Unsupported("with windows of several sizes")
-    window = [before // after for before, after in sides]
-    return _max_pool(rank, replace(call, arguments=(value, window), keywords={}))
+    kernel = [before // after for before, after in sides]
+    return _max_pool(rank, replace(call, arguments=(tensor, kernel), keywords={}))
 
 
-def _amax(call: Call) -> Computed:
-    value, axes = call.only_first(), call.get(1, "dim", ())
-    axes = [axes] if isinstance(axes, int) else list(axes) or list(range(len(value.shape)))
-    numbers = _numbered(value.shape, 1).long().movedim(axes, list(range(len(axes))))
-    return _largest(call, value, numbers.reshape(-1, call.shape.numel()))
+def _amax(call: Call) -> Recorded:
+    """Record the maximum along some axes, or along all axes if none is named."""
+    tensor, axes = call.sole_input(), call.get(1, "dim", ())
+    axes = [axes] if isinstance(axes, int) else list(axes)
+    axes = axes or list(range(len(tensor.shape)))
+    indices = _indices(tensor.shape, 1).long().movedim(axes, list(range(len(axes))))
+    return _window_maxima(call, tensor, indices.reshape(-1, call.shape.numel()))
 
 
-def _extreme_of(call: Call, one: Computed, other: Computed, is_least: bool) -> Computed:
-    """An infinite constant, or the largest float, stands for no limit and needs no ReLU."""
-    recording, count = call.recording, len(one)
-    both = recording.stacked([one, other])
-    both = recording.negated(both) if is_least else both
-    is_limit = (both.affine.bias > -torch.finfo(call.dtype).max).reshape(2, count)
-    windows = np.arange(2 * count).reshape(2, count)
-    places, is_open = np.where(is_limit[0], windows[0], windows[1]), is_limit.all(0)
-    if is_open.any():
-        places[is_open] = 2 * count + np.arange(is_open.sum())
-        both = recording.stacked([both, recording.largest(both, windows[:, is_open])])
-    result = recording.take(both, places)
-    return recording.negated(result) if is_least else result
+def _maximum_or_minimum(
+    call: Call, first: Recorded, second: Recorded, is_minimum: bool
+) -> Recorded:
+    """Record the larger or the smaller of each pair of values, by `min(a, b) = -max(-a, -b)`.
+
+    A constant that is infinite, or the largest float, stands for no limit. Such a pair needs no
+    ReLU, since the result is the other value.
+    """
+    recorder, count = call.recorder, len(first)
+    values = recorder.concatenate([first, second])
+    values = recorder.negate(values) if is_minimum else values
+    can_win = (values.affine.bias > -torch.finfo(call.dtype).max).reshape(2, count)
+    pairs = np.arange(2 * count).reshape(2, count)
+    indices, needs_relu = np.where(can_win[0], pairs[0], pairs[1]), can_win.all(0)
+    if needs_relu.any():
+        indices[needs_relu] = 2 * count + np.arange(needs_relu.sum())
+        values = recorder.concatenate([values, recorder.maximum(values, pairs[:, needs_relu])])
+    result = recorder.take(values, indices)
+    return recorder.negate(result) if is_minimum else result
 
 
-def _extreme(is_least: bool, call: Call) -> Computed:
-    one, other = call.operand(call.get(0, "input")), call.operand(call.get(1, "other"))
-    return _extreme_of(call, one, other, is_least)
+def _pairwise_extreme(call: Call, is_minimum: bool) -> Recorded:
+    """Record `torch.minimum` or `torch.maximum`."""
+    first, second = call.broadcast(call.get(0, "input")), call.broadcast(call.get(1, "other"))
+    return _maximum_or_minimum(call, first, second, is_minimum)
 
 
-def _between(call: Call, low: Any, high: Any) -> Computed:
-    values = call.operand(call.get(0, "input"))
+def _clamp(call: Call, low: Any, high: Any) -> Recorded:
+    """Record `min(high, max(low, input))`. Either limit may be None."""
+    values = call.broadcast(call.get(0, "input"))
     if isinstance(low, int | float) and low == 0:
-        values, low = call.recording.relu(values), None
-    for is_least, end in ((False, low), (True, high)):
-        if end is not None:
-            values = _extreme_of(call, call.operand(end), values, is_least)
+        values = call.recorder.relu(values)
+    elif low is not None:
+        values = _maximum_or_minimum(call, call.broadcast(low), values, is_minimum=False)
+    if high is not None:
+        values = _maximum_or_minimum(call, call.broadcast(high), values, is_minimum=True)
     return values
 
 
-def _leaky(call: Call, slope: float) -> Computed:
-    values = call.only_first().computed
-    both, same = call.recording.stacked([values, call.recording.relu(values)]), len(values)
-    matrix = sparse.hstack([sparse.eye_array(same) * float(s) for s in (slope, 1 - slope)])
-    return call.recording.sum(both, matrix, np.zeros(same), Arithmetic(call.dtype, _IN_SCALING))
+def _leaky_relu(call: Call, slope: float) -> Recorded:
+    """Record `slope * x + (1 - slope) * relu(x)`. A slope of -1 gives the absolute value."""
+    recorder, values = call.recorder, call.sole_input().values
+    both, size = recorder.concatenate([values, recorder.relu(values)]), len(values)
+    matrix = sparse.hstack([sparse.eye_array(size) * float(s) for s in (slope, 1 - slope)])
+    arithmetic = Arithmetic(call.dtype, _SCALING_ROUNDINGS)
+    return recorder.weighted_sum(both, matrix, np.zeros(size), arithmetic)
 
 
-def _all(names: str, rule: Callable[[Call], Computed]) -> dict[str, Callable[[Call], Computed]]:
+_Rule = Callable[[Call], Recorded]
+
+
+def _for_each(names: str, rule: _Rule) -> dict[str, _Rule]:
     return dict.fromkeys(names.split(), rule)
 
 
-#: By a function's name, without the underscores of its in-place and operator forms.
-RULES: dict[str, Callable[[Call], Computed]] = {
-    **_all("clone contiguous cpu detach double flatten float reshape squeeze to", _same),
-    **_all("type unflatten unsqueeze view", _same),
-    **_all("alpha_dropout dropout dropout1d dropout2d dropout3d feature_dropout", _dropout),
-    **_all("T cat chunk concat concatenate expand flip getitem index_select movedim", _moving),
-    **_all("narrow pad permute repeat roll select slice split stack t tile transpose", _moving),
-    **_all("pixel_shuffle pixel_unshuffle unbind unfold", _moving),
-    **_all("add iadd isub neg radd rsub sub", _addition),
-    **_all("addcmul imul mul rmul", _product),
-    **_all("div idiv itruediv true_divide truediv", _quotient),
-    **_all("matmul mean mm rmatmul sum", _probed),
-    **{f"{kind}{rank}d": _probed for rank in (1, 2, 3) for kind in ("avg_pool", "conv_transpose")},
-    **{f"adaptive_avg_pool{rank}d": _probed for rank in (1, 2, 3)},
+#: The rule for each function, by its name without the underscores of in-place and operator forms.
+RULES: dict[str, _Rule] = {
+    **_for_each("clone contiguous cpu detach double flatten float reshape squeeze to", _identity),
+    **_for_each("type unflatten unsqueeze view", _identity),
+    **_for_each("alpha_dropout dropout dropout1d dropout2d dropout3d feature_dropout", _dropout),
+    **_for_each("T cat chunk concat concatenate expand flip getitem index_select", _rearrange),
+    **_for_each("movedim narrow pad permute repeat roll select slice split stack t", _rearrange),
+    **_for_each("tile transpose pixel_shuffle pixel_unshuffle unbind unfold", _rearrange),
+    **_for_each("add iadd isub neg radd rsub sub", _addition),
+    **_for_each("addcmul imul mul rmul", _product),
+    **_for_each("div idiv itruediv true_divide truediv", _quotient),
+    **_for_each("matmul mean mm rmatmul sum", _by_jacobian),
+    **{f"avg_pool{rank}d": _by_jacobian for rank in (1, 2, 3)},
+    **{f"adaptive_avg_pool{rank}d": _by_jacobian for rank in (1, 2, 3)},
+    **{f"conv_transpose{rank}d": _by_jacobian for rank in (1, 2, 3)},
     **{f"conv{rank}d": _convolution for rank in (1, 2, 3)},
     **{f"max_pool{rank}d": partial(_max_pool, rank) for rank in (1, 2, 3)},
     **{f"adaptive_max_pool{rank}d": partial(_adaptive_max_pool, rank) for rank in (1, 2, 3)},
-    "abs": lambda call: _leaky(call, -1),
+    "abs": partial(_leaky_relu, slope=-1),
     "addmm": _addmm,
     "amax": _amax,
     "batch_norm": _batch_norm,
-    "clamp": lambda call: _between(call, call.get(1, "min"), call.get(2, "max")),
-    "hardtanh": lambda c: _between(c, c.get(1, "min_val", -1), c.get(2, "max_val", 1)),
+    "clamp": lambda call: _clamp(call, call.get(1, "min"), call.get(2, "max")),
+    "hardtanh": lambda call: _clamp(call, call.get(1, "min_val", -1), call.get(2, "max_val", 1)),
     "interpolate": _interpolation,
-    "leaky_relu": lambda call: _leaky(call, call.get(1, "negative_slope", 0.01)),
-    "linear": _linear,
-    "maximum": partial(_extreme, False),
-    "minimum": partial(_extreme, True),
-    "relu": lambda call: call.recording.relu(call.only_first().computed),
-    "relu6": lambda call: _between(call, 0, 6),
+    "leaky_relu": lambda call: _leaky_relu(call, call.get(1, "negative_slope", 0.01)),
+    "linear": _dense,
+    "maximum": partial(_pairwise_extreme, is_minimum=False),
+    "minimum": partial(_pairwise_extreme, is_minimum=True),
+    "relu": lambda call: call.recorder.relu(call.sole_input().values),
+    "relu6": partial(_clamp, low=0, high=6),
 }

@@ -1,9 +1,14 @@
 """Bounds on the rounding error of the model's floating-point arithmetic.
 
-The solver's network has one affine map between two layers of ReLUs, where the model may run several
-operations. A `Tape` lists those operations. For a box of inputs, it bounds how far each value that
-enters a ReLU may lie from the affine map of the values that the earlier ReLUs really gave. The
-solver treats that distance as an unknown bias, and carries it through the later layers.
+A proof must hold for what the model really computes. The traced network has one affine map between
+two layers of ReLUs, where the model may run several operations and round after each.
+
+A `Recorder` lists those operations on a `Tape` while the model is traced. For a box of inputs, a
+`TapePass` replays the tape in interval arithmetic, with the standard model of rounding: each
+operation is off by at most the unit roundoff times its result (Higham, "Accuracy and Stability of
+Numerical Algorithms"). That bounds how far each pre-activation may lie from the affine map of the
+values that the earlier ReLUs really gave. The solver treats this error as an unknown bias, and
+carries it through the later layers.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,73 +21,76 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.verification.network.affine import Affine, Circuit, Matrix
+from fuzzcore.verification.network.affine import Affine, Matrix, NetworkBuilder
 
 #: The relative error of one operation. The figure for float64 is 32 times too large, so that it
 #: also covers the float64 arithmetic that joins the operations into one map.
-UNIT = {torch.float32: 2.0**-24, torch.float64: 2.0**-48}
+UNIT_ROUNDOFF = {torch.float32: 2.0**-24, torch.float64: 2.0**-48}
 #: The error of an output that may be infinite or NaN. Infinity would turn other bounds into NaN.
 UNBOUNDED = 1e100
 
 
 class Enclosure(NamedTuple):
-    """Each field is `[boxes, values]`."""
+    """What is known of one operation's results in each box. Each field is `[boxes, values]`."""
 
-    #: The computed values lie between these.
-    lows: Tensor
-    highs: Tensor
-    #: The distance of the computed values from their affine map. None if they are exact.
+    #: The values that the model computes lie between these two.
+    lower: Tensor
+    upper: Tensor
+    #: How far the computed values may lie from their affine map, or None if they are exact.
     errors: Tensor | None = None
 
     @property
-    def sizes(self) -> Tensor:
-        return self.highs.maximum(-self.lows)
-
-    @property
     def errors_or_zeros(self) -> Tensor:
-        return torch.zeros_like(self.lows) if self.errors is None else self.errors
+        return torch.zeros_like(self.lower) if self.errors is None else self.errors
 
 
-#: One operation. It reads its operands from the meter.
-Step = Callable[["Meter"], Enclosure]
+#: One operation of the model. It reads its operands' enclosures from the pass, and returns its own.
+Step = Callable[["TapePass"], Enclosure]
 
 
 @dataclass(frozen=True)
 class Tape:
+    """The model's operations, in the order in which the model runs them."""
+
     steps: tuple[Step, ...]
-    #: For each layer, the step that gives its values. None where the solver added the layer.
-    ends: tuple[int | None, ...]
+    #: For each layer of the network, the number of the step that gives its values. It is None for
+    #: a layer that only spells out a maximum, since the model does not compute that layer.
+    layer_steps: tuple[int | None, ...]
 
     def followed_by(self, weights: Tensor) -> "Tape":
-        """With an exact `[rows, outputs]` map after the outputs."""
-        last, sizes = self.ends[-1], weights.abs().T
+        """Return the tape with an exact `[rows, outputs]` linear map after the outputs."""
+        last, magnitudes = self.layer_steps[-1], weights.abs().T
         assert last is not None
 
-        def mixed(meter: Meter) -> Enclosure:
-            errors = meter.results[last].errors_or_zeros @ sizes
+        def step(run: TapePass) -> Enclosure:
+            errors = run.results[last].errors_or_zeros @ magnitudes
             return Enclosure(errors, errors, errors)  # Nothing reads the range of the last step.
 
-        return Tape((*self.steps, mixed), (*self.ends[:-1], len(self.steps)))
+        return Tape((*self.steps, step), (*self.layer_steps[:-1], len(self.steps)))
 
 
-class Meter:
-    """One pass over a tape for a batch of boxes."""
+class TapePass:
+    """One replay of a tape for a batch of boxes. It runs only as far as it is asked to."""
 
-    def __init__(self, tape: Tape, count: int, source: Callable[[int], Enclosure]) -> None:
-        """`source` gives the range of the inputs for 0, and of the ReLUs of layer n for n + 1."""
-        self._tape, self.count, self.source = tape, count, source
+    def __init__(self, tape: Tape, box_count: int, source: Callable[[int], Enclosure]) -> None:
+        """`source` returns the range of a source, given the source's number."""
+        self._tape, self.box_count, self.source = tape, box_count, source
+        #: The result of each step that has run.
         self.results: list[Enclosure] = []
-        self.may_overflow = torch.zeros(count, dtype=torch.bool)
+        self.may_overflow = torch.zeros(box_count, dtype=torch.bool)
 
     def errors(self, number: int) -> Tensor | None:
-        """`[boxes, size]` for a layer. The ranges of all earlier layers must be known."""
-        if (end := self._tape.ends[number]) is None:
+        """Return the `[boxes, size]` errors of a layer, or None if the layer is exact.
+
+        The ranges of all earlier layers must be known. The last layer's errors are never None.
+        """
+        if (end := self._tape.layer_steps[number]) is None:
             return None
         for step in self._tape.steps[len(self.results) : end + 1]:
             self.results.append(step(self))
-        if number < len(self._tape.ends) - 1:
+        if number < len(self._tape.layer_steps) - 1:
             return self.results[end].errors
-        # Even a weight of zero passes an overflow on, as NaN.
+        # An overflow anywhere spoils all outputs, since even a weight of zero passes it on as NaN.
         return self.results[end].errors_or_zeros.masked_fill(self.may_overflow[:, None], UNBOUNDED)
 
 
@@ -93,155 +101,192 @@ class Arithmetic:
     dtype: torch.dtype
     #: How often a term is rounded before it is added.
     roundings: int = 1
-    #: For a bias that is itself a sum, the summed sizes of its parts.
-    bias_sizes: NDArray[np.float64] | None = None
-    #: For weights that the operation computes, their absolute error in units of rounding.
+    #: For a bias that is itself a sum, the summed magnitudes of its parts, as `[values]`.
+    bias_magnitudes: NDArray[np.float64] | None = None
+    #: For weights that the operation computes, their absolute error in units of roundoff.
     weight_error: float = 0
 
 
-class _Sum:
-    """The step for `matrix @ values + bias`.
+class _WeightedSum:
+    """The step for `matrix @ values + bias`, which is the only step that rounds computed values.
 
-    Adding zero is exact, so only terms that may be nonzero count. The last addition is off by a
-    share of the result. Any other is off by a share of a partial sum, which is at most the sum of
-    the terms of one sign: half of the summed sizes plus half of the result's size.
+    Let T be the summed magnitudes of the terms, R the magnitude of the result, and u the unit
+    roundoff. Rounding the terms costs `u * T` each time. The last addition costs `u * R`. Any other
+    addition costs u times a partial sum. In any order, a partial sum is at most the sum of the
+    terms of one sign, which is at most `(T + R) / 2`. So with n additions, the error is at most
+
+        u * (roundings * T + (n - 1) * (T + R) / 2 + R)
+
+    Adding zero is exact, so only terms that may be nonzero count towards n.
     """
 
-    def __init__(self, source: int, matrix: Any, bias: NDArray[Any], how: Arithmetic) -> None:
-        self._source, self._entries, self._how = source, matrix, how
-        self._bias = torch.tensor(bias)
-        sizes = abs(bias) if how.bias_sizes is None else np.maximum(abs(bias), how.bias_sizes)
-        self._bias_sizes = torch.tensor(sizes)
+    def __init__(
+        self, operand: int, matrix: Any, bias: NDArray[Any], arithmetic: Arithmetic
+    ) -> None:
+        """`operand` is the number of the step that gives the values."""
+        self._operand, self._entries, self._arithmetic = operand, matrix, arithmetic
+        self._bias, magnitudes = torch.tensor(bias), abs(bias)
+        if arithmetic.bias_magnitudes is not None:
+            magnitudes = np.maximum(magnitudes, arithmetic.bias_magnitudes)
+        self._bias_magnitudes = torch.tensor(magnitudes)
         terms = np.diff(matrix.indptr) + (bias != 0)
-        self._additions, self._most = torch.tensor(terms - 1.0), int(terms.max(initial=1))
-        # Later operations also round the errors of earlier ones.
-        self._unit = UNIT[how.dtype] * np.exp(UNIT[how.dtype] * (self._most + how.roundings))
-        underflow = torch.finfo(how.dtype).tiny * self._most * (1 + how.roundings)
-        self._floor = _cast_errors(self._bias, how.dtype) + underflow
+        self._additions, self._max_terms = torch.tensor(terms - 1.0), int(terms.max(initial=1))
+        dtype, roundings = arithmetic.dtype, arithmetic.roundings
+        # Later operations also round the errors of earlier ones: (1 + u)^n is below exp(n * u).
+        unit = UNIT_ROUNDOFF[dtype]
+        self._unit = unit * np.exp(unit * (self._max_terms + roundings))
+        # Two errors do not scale with the values: underflow, and the bias's cast to the type.
+        underflow = torch.finfo(dtype).tiny * self._max_terms * (1 + roundings)
+        self._fixed_errors = _cast_errors(self._bias, dtype) + underflow
 
     @cached_property
     def _matrix(self) -> Matrix:
         return Matrix(self._entries)
 
-    def __call__(self, meter: Meter) -> Enclosure:
-        given, absolute, how = meter.results[self._source], self._matrix.absolute, self._how
-        sizes = given.sizes
-        centres = self._matrix((given.highs + given.lows).div_(2)).add_(self._bias)
-        radii = absolute((given.highs - given.lows).div_(2))
-        totals, results = absolute(sizes).add_(self._bias_sizes), centres.abs().add_(radii)
-        additions = self._additions.minimum(sizes.count_nonzero(1)[:, None])
-        own = (totals + results).mul_((additions - 1).clamp_(min=0).div_(2))
-        own.addcmul_(results, additions.clamp(0, 1)).add_(totals, alpha=how.roundings)
-        largest = sizes.amax(1)
-        if how.weight_error:
-            own += how.weight_error * largest[:, None]
-        own.mul_(self._unit).add_(self._floor)
-        # An average is summed before it is divided, so its operands' sum must fit too.
-        peaks = totals.amax(1).maximum(largest * self._most)
-        meter.may_overflow |= ~(peaks < torch.finfo(how.dtype).max / 4)
-        radii += own
-        errors = own if given.errors is None else own.add_(absolute(given.errors))
+    def __call__(self, run: TapePass) -> Enclosure:
+        lower, upper, earlier_errors = run.results[self._operand]
+        absolute, arithmetic = self._matrix.absolute, self._arithmetic
+        magnitudes = upper.maximum(-lower)
+        centres = self._matrix((upper + lower).div_(2)).add_(self._bias)
+        radii = absolute((upper - lower).div_(2))
+        # These are T, R and n of the formula.
+        totals = absolute(magnitudes).add_(self._bias_magnitudes)
+        results = centres.abs().add_(radii)
+        additions = self._additions.minimum(magnitudes.count_nonzero(1)[:, None])
+        errors = (totals + results).mul_((additions - 1).clamp_(min=0).div_(2))
+        errors.addcmul_(results, additions.clamp(0, 1)).add_(totals, alpha=arithmetic.roundings)
+        largest = magnitudes.amax(1)
+        if arithmetic.weight_error:
+            errors += arithmetic.weight_error * largest[:, None]
+        errors.mul_(self._unit).add_(self._fixed_errors)
+        # An average is summed before it is divided, so its operands' sum must fit too. The test is
+        # negated so that NaN counts as an overflow.
+        peaks = totals.amax(1).maximum(largest * self._max_terms)
+        run.may_overflow |= ~(peaks < torch.finfo(arithmetic.dtype).max / 4)
+        # The operand's range includes its errors already, so the range grows only by the new ones.
+        radii += errors
+        if earlier_errors is not None:
+            errors += absolute(earlier_errors)
         return Enclosure(centres - radii, centres + radii, errors)
 
 
 def _cast_errors(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Python's numbers are float64, and an operation rounds them to its own type."""
+    """Return how far float64 constants move when an operation rounds them to its own type."""
     return (values - values.to(dtype)).abs_().nan_to_num_(0, UNBOUNDED)
 
 
 @dataclass(frozen=True)
-class Computed:
-    """Values of the model: their affine map, and the step that computes them."""
+class Recorded:
+    """A flat vector of the model's values."""
 
+    #: What the values are in exact arithmetic.
     affine: Affine
+    #: The number of the tape's step that computes them.
     step: int
+    #: Whether the model computes them from the sources without any rounding.
     is_exact: bool
 
     def __len__(self) -> int:
         return len(self.affine)
 
 
-class Recording:
-    """Builds a network's circuit and its tape together."""
+class Recorder:
+    """Builds a network and its tape together. Each operation returns the values that it gives."""
 
-    def __init__(self, inputs: int) -> None:
-        self.circuit = Circuit(inputs)
+    def __init__(self, input_size: int) -> None:
+        self.builder = NetworkBuilder(input_size)
         self._steps: list[Step] = []
-        self._ends: dict[int, int] = {}
-        self.inputs = self._source(self.circuit.inputs)
+        self._layer_steps: dict[int, int] = {}
+        self.inputs = self._source(self.builder.inputs)
 
-    def tape(self, outputs: Computed) -> Tape:
-        ends = map(self._ends.get, range(len(self.circuit.layers)))
-        return Tape(tuple(self._steps), (*ends, outputs.step))
+    def tape(self, outputs: Recorded) -> Tape:
+        """Return the finished tape of a model that returns `outputs`."""
+        layer_steps = map(self._layer_steps.get, range(len(self.builder.layers)))
+        return Tape(tuple(self._steps), (*layer_steps, outputs.step))
 
-    def constant(self, values: NDArray[np.float64], dtype: torch.dtype) -> Computed:
+    def constant(self, values: NDArray[np.float64], dtype: torch.dtype) -> Recorded:
+        """Record constants, which the model rounds to `dtype`."""
         exact = torch.tensor(values)
         errors = _cast_errors(exact, dtype)
-        parts = [exact - errors, exact + errors, *([errors] if errors.any() else [])]
+        parts = [exact - errors, exact + errors]
+        if errors.any():
+            parts.append(errors)
 
-        def step(meter: Meter) -> Enclosure:
-            return Enclosure(*(part.expand(meter.count, -1) for part in parts))
+        def step(run: TapePass) -> Enclosure:
+            return Enclosure(*(part.expand(run.box_count, -1) for part in parts))
 
-        return self._add(Affine.constant(values), step, not errors.any())
+        return self._add(Affine.constant(values), step, is_exact=not errors.any())
 
-    def take(self, values: Computed, rows: NDArray[np.int64]) -> Computed:
-        if np.array_equal(rows, np.arange(len(values))):
+    def take(self, values: Recorded, indices: NDArray[np.int64]) -> Recorded:
+        """Record `values[indices]`."""
+        if np.array_equal(indices, np.arange(len(values))):
             return values
-        chosen = torch.tensor(rows)
-        step = partial(_each, values.step, lambda part: part[:, chosen])
-        return self._add(values.affine[rows], step, values.is_exact)
+        chosen = torch.tensor(indices)
+        step = partial(_map_enclosure, values.step, lambda part: part[:, chosen])
+        return self._add(values.affine[indices], step, values.is_exact)
 
-    def stacked(self, parts: Sequence[Computed]) -> Computed:
+    def concatenate(self, parts: Sequence[Recorded]) -> Recorded:
+        """Record the values of all the parts, one part after another."""
         if len(parts) == 1:
             return parts[0]
         steps, is_exact = [part.step for part in parts], all(part.is_exact for part in parts)
 
-        def step(meter: Meter) -> Enclosure:
-            given = [meter.results[number] for number in steps]
+        def step(run: TapePass) -> Enclosure:
+            operands = [run.results[number] for number in steps]
             return Enclosure(
-                torch.cat([each.lows for each in given], 1),
-                torch.cat([each.highs for each in given], 1),
-                None if is_exact else torch.cat([each.errors_or_zeros for each in given], 1),
+                torch.cat([each.lower for each in operands], 1),
+                torch.cat([each.upper for each in operands], 1),
+                None if is_exact else torch.cat([each.errors_or_zeros for each in operands], 1),
             )
 
-        return self._add(Affine.stacked([part.affine for part in parts]), step, is_exact)
+        return self._add(Affine.concatenate([part.affine for part in parts]), step, is_exact)
 
-    def negated(self, values: Computed) -> Computed:
-        number = values.step
+    def negate(self, values: Recorded) -> Recorded:
+        """Record `-values`, which is exact."""
+        number = values.step  # The step must not keep the affine map alive.
 
-        def step(meter: Meter) -> Enclosure:
-            given = meter.results[number]
-            return Enclosure(-given.highs, -given.lows, given.errors)
+        def step(run: TapePass) -> Enclosure:
+            lower, upper, errors = run.results[number]
+            return Enclosure(-upper, -lower, errors)
 
         return self._add(values.affine.scaled(-1.0), step, values.is_exact)
 
-    def sum(self, values: Computed, matrix: Any, bias: NDArray[Any], how: Arithmetic) -> Computed:
-        """`matrix @ values + bias`, for a sparse matrix."""
+    def weighted_sum(
+        self, values: Recorded, matrix: Any, bias: NDArray[Any], arithmetic: Arithmetic
+    ) -> Recorded:
+        """Record `matrix @ values + bias`, for a SciPy sparse matrix."""
         matrix = matrix.tocsr()
         affine = values.affine.mapped(matrix)
         affine = replace(affine, bias=affine.bias + bias)
-        return self._add(affine, _Sum(values.step, matrix, bias, how), False)
+        step = _WeightedSum(values.step, matrix, bias, arithmetic)
+        return self._add(affine, step, is_exact=False)
 
-    def relu(self, values: Computed) -> Computed:
-        self._ends[len(self.circuit.layers)] = values.step
-        return self._source(self.circuit.relu(values.affine))
+    def relu(self, values: Recorded) -> Recorded:
+        """Record a layer of ReLUs."""
+        self._layer_steps[len(self.builder.layers)] = values.step
+        return self._source(self.builder.relu(values.affine))
 
-    def largest(self, values: Computed, windows: NDArray[np.int64]) -> Computed:
-        """Of each column of `windows`. A maximum is no further off than its worst candidate."""
-        affine = self.circuit.largest(values.affine, windows, values.is_exact)
+    def maximum(self, values: Recorded, windows: NDArray[np.int64]) -> Recorded:
+        """Record the largest value in each window, for `[candidates, maxima]` indices.
+
+        The error of a maximum is at most the largest error among its candidates.
+        """
+        affine = self.builder.maximum(values.affine, windows, values.is_exact)
         chosen = torch.tensor(windows)
-        step = partial(_each, values.step, lambda part: part[:, chosen].amax(1))
+        step = partial(_map_enclosure, values.step, lambda part: part[:, chosen].amax(1))
         return self._add(affine, step, values.is_exact)
 
-    def _source(self, affine: Affine) -> Computed:
-        number = len(self.circuit.layers)
-        return self._add(affine, lambda meter: meter.source(number), True)
+    def _source(self, affine: Affine) -> Recorded:
+        """Record the newest source. Errors are measured from the sources, so it has none."""
+        number = len(self.builder.layers)
+        return self._add(affine, lambda run: run.source(number), is_exact=True)
 
-    def _add(self, affine: Affine, step: Step, is_exact: bool) -> Computed:
+    def _add(self, affine: Affine, step: Step, is_exact: bool) -> Recorded:
         self._steps.append(step)
-        return Computed(affine, len(self._steps) - 1, is_exact)
+        return Recorded(affine, len(self._steps) - 1, is_exact)
 
 
-def _each(source: int, change: Callable[[Tensor], Tensor], meter: Meter) -> Enclosure:
-    lows, highs, errors = meter.results[source]
-    return Enclosure(change(lows), change(highs), None if errors is None else change(errors))
+def _map_enclosure(operand: int, change: Callable[[Tensor], Tensor], run: TapePass) -> Enclosure:
+    """Apply `change` to both bounds and to the errors of an earlier step's result."""
+    lower, upper, errors = run.results[operand]
+    return Enclosure(change(lower), change(upper), None if errors is None else change(errors))

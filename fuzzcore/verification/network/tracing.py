@@ -1,9 +1,20 @@
-"""Following one input through the model, call by call. What is not understood is refused."""
+"""Finds a model's layers by following one input through it, call by call.
+
+`trace` runs the model under a `TorchFunctionMode`, which sees each torch call. A call on a tensor
+that depends on the input goes to its rule in `operations`. The result is a `Network`.
+
+One run stands for all inputs only if the model takes the same path for each, and does all its work
+in calls that the tracer sees. So everything else is refused: functions without a rule, which
+include all that could read a value to branch on it; kernels that run without a visible call;
+TorchScript; random numbers; and weights that change. As a last guard, the solver compares the
+network with the real model before each verdict.
+"""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 from unittest.mock import patch
 
@@ -21,22 +32,23 @@ from fuzzcore.verification.network.layers import Network
 from fuzzcore.verification.network.operations import (
     RULES,
     Call,
+    TracedTensor,
     Unsupported,
-    Value,
     leaves,
-    replaced,
+    map_leaves,
 )
-from fuzzcore.verification.network.rounding import Recording
+from fuzzcore.verification.network.rounding import Recorder
 
-#: They tell of a tensor's form, and nothing of its values.
-_FORMS = {
+#: Functions that read only the shape, type or place of their first argument, and not its values.
+_METADATA_FUNCTIONS = {
     *("device", "dim", "dtype", "is_complex", "is_contiguous", "is_cuda", "is_floating_point"),
     *("layout", "len", "ndim", "ndimension", "new_ones", "new_zeros", "numel", "requires_grad"),
     *("shape", "size", "stride", "full_like", "ones_like", "zeros_like", "is_nested", "sym_size"),
 }
-#: They keep the order of the outputs, so they may come last.
-_ENDINGS = ("softmax", "log_softmax", "sigmoid")
-_RANDOM = ("rand", "normal", "bernoulli", "uniform")
+#: These keep the order of the outputs, so one of them may come last. The network leaves it out.
+_FINAL_ACTIVATIONS = ("softmax", "log_softmax", "sigmoid")
+_RANDOM_PREFIXES = ("rand", "normal", "bernoulli", "uniform")
+#: The hint for a model that is refused.
 SUPPORTED = (
     "verify takes ReLU networks of dense, convolutional, batch-norm, average-pool, max-pool and "
     "residual layers. `fuzzcore sweep` and `fuzzcore run` take any model."
@@ -44,32 +56,83 @@ SUPPORTED = (
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedModel:
+    """A model as a ReLU network, and the function that follows the network."""
+
     network: Network
-    #: The softmax, log_softmax or sigmoid that follows it in the model, if any.
-    ending: str | None
+    #: softmax, log_softmax, sigmoid, or None.
+    final_activation: str | None
+
+
+def trace(target: Executor, examples: Tensor) -> TracedModel:
+    """Return the map from one flat input, before its normalisation, to the model's raw outputs.
+
+    `examples` is a batch of inputs on the model's device. Raises `InputError`, with the reason, if
+    the model cannot be verified.
+    """
+    if target.black_box:
+        raise InputError(f"{target.role} is a black box, so its layers are hidden.", SUPPORTED)
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in target.module.modules()):
+        raise InputError("TorchScript hides the model's layers.", "Export it to ONNX or .pt2.")
+    weights = weights_digest(Model(target.module))
+    with raw_outputs(target):
+        tracer, outputs = _run_traced(target, examples[:1].clone(), is_recording=True)
+        # The model may take another path in a batch, or with gradients, so that run is checked too.
+        # Gradients also mark what another thread has computed from the input.
+        batch = examples[: min(2, target.batch_size)].clone().requires_grad_()
+        _run_traced(target, batch, is_recording=False)
+    if weights_digest(Model(target.module)) != weights:
+        tracer.refuse("weights or buffers that change when it runs")
+    recorder = tracer.recorder
+    maps = [*recorder.builder.layers, outputs.values.affine]
+    if not all(np.isfinite(a.bias).all() and np.isfinite(a.matrix.data).all() for a in maps):
+        raise InputError("the model's weights hold NaN or infinity.", "Load other weights.")
+    network = Network.of(recorder.builder, maps[-1], recorder.tape(outputs.values))
+    return TracedModel(network, tracer.final_activations.get(outputs))
+
+
+@contextmanager
+def raw_outputs(target: Executor) -> Iterator[None]:
+    """Make the executor return a single output as it is, and not as two logits."""
+    cut, target.outputs.cut = target.outputs.cut, None
+    try:
+        yield
+    finally:
+        target.outputs.cut = cut
+
+
+def as_model_inputs(target: Executor, shape: tuple[int, ...], points: Tensor) -> Tensor:
+    """Turn the network's `[count, inputs]` points into a float32 `[count, *shape]` batch."""
+    return points.to(target.feed.device, torch.float32).view(-1, *shape)
 
 
 class _Tracer(TorchFunctionMode):
+    """Sees each torch call, and knows which tensors depend on the input."""
+
     def __init__(self, inputs: Tensor, is_recording: bool) -> None:
-        """Without recording, it only checks that the model calls nothing unknown."""
+        """A tracer that is not recording only checks that the model calls nothing unknown."""
         super().__init__()
-        self.recording, self._is_recording = Recording(inputs.numel()), is_recording
-        self.layers: list[tuple[str, nn.Module]] = []
-        #: The model may catch an error and go on, so the first is kept here.
+        self.recorder, self._is_recording = Recorder(inputs.numel()), is_recording
+        #: The modules that are running, with their names. The innermost is last.
+        self.module_stack: list[tuple[str, nn.Module]] = []
+        #: The model may catch an error and go on, so the first refusal is kept here.
         self.refusal: InputError | None = None
-        self.endings: dict[Value, str] = {}
+        #: The tensors that come after a final activation, with the activation's name.
+        self.final_activations: dict[TracedTensor, str] = {}
         #: Whether torch is at work on a call that the tracer has seen.
         self.is_in_call = False
-        # By their memory: the tensors are kept alive, so that no other takes their place.
-        self._known: dict[int, dict[int, Value]] = {}
+        #: The tensors that depend on the input, by the address of their storage and then by `id`.
+        self._traced: dict[int, dict[int, TracedTensor]] = {}
+        #: Those tensors are kept alive, so that no other tensor gets their address or their `id`.
         self._alive: list[Tensor] = []
-        self._bind(inputs, Value(inputs.shape, inputs.dtype, self.recording.inputs))
+        self._bind(inputs, TracedTensor(inputs.shape, inputs.dtype, self.recorder.inputs))
 
     def depends_on_input(self, leaf: Any) -> bool:
-        return isinstance(leaf, Tensor) and bool(leaf.numel()) and _memory_of(leaf) in self._known
+        """Return whether an argument shares its storage with a traced tensor."""
+        return isinstance(leaf, Tensor) and leaf.numel() > 0 and _address(leaf) in self._traced
 
-    def value_of(self, leaf: Any) -> Any:
+    def convert(self, leaf: Any) -> Any:
+        """Return an argument in the form that a `Call` holds, or raise `Unsupported`."""
         if isinstance(leaf, torch.Generator):
             raise Unsupported("at random")
         if not isinstance(leaf, Tensor) or not leaf.numel():
@@ -78,107 +141,107 @@ class _Tracer(TorchFunctionMode):
             raise Unsupported("in reduced precision")
         if type(leaf) not in (Tensor, nn.Parameter):
             raise Unsupported(f"on a {type(leaf).__name__}")
-        sharing = self._known.get(_memory_of(leaf))
-        if sharing is None and leaf.grad_fn is None:
-            plain = leaf.detach().cpu()
-            return plain.double() if leaf.is_floating_point() else plain
-        if id(leaf) not in (sharing or {}):
+        views = self._traced.get(_address(leaf))
+        if views is None and leaf.grad_fn is None:
+            constant = leaf.detach().cpu()
+            return constant.double() if leaf.is_floating_point() else constant
+        if views is None or id(leaf) not in views:
             raise Unsupported("on a value that was changed out of sight, as through another view")
-        return (sharing or {})[id(leaf)]
+        return views[id(leaf)]
 
     def refuse(self, what: str) -> NoReturn:
+        """Raise the first refusal. A new one says that the running layer uses `what`."""
         place = "the model"
-        if self.layers:
-            name, layer = self.layers[-1]
+        if self.module_stack:
+            name, layer = self.module_stack[-1]
             place = f"the layer '{name}' ({type(layer).__name__})"
-        refusal = InputError(f"{place} uses {what}, which cannot be verified.", SUPPORTED)
-        self.refusal = self.refusal or refusal
-        raise self.refusal
+        self._fail(f"{place} uses {what}, which cannot be verified.", SUPPORTED)
+
+    def _fail(self, cause: str, hint: str) -> NoReturn:
+        self.refusal = self.refusal or InputError(cause, hint)
+        raise self.refusal from None
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
     ) -> Any:
+        keywords = keywords or {}
         if self.refusal or self.is_in_call:
-            return function(*arguments, **keywords or {})
+            return function(*arguments, **keywords)
         full_name, self.is_in_call = _name_of(function), True
         try:
-            return self._follow(full_name, function, arguments, keywords or {})
+            return self._call(full_name, function, arguments, keywords)
         except Unsupported as use:
             self.refuse(f"{full_name.strip('_')} {use}".strip())
         except TooLarge:
-            self.refusal = _too_large()
-            raise self.refusal from None
+            self._fail(
+                "the model is too large to verify: its layers have tens of millions of "
+                "connections.",
+                "`fuzzcore sweep` and `fuzzcore run` take any model.",
+            )
         finally:
             self.is_in_call = False
 
-    def _follow(
+    def _call(
         self, full_name: str, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]
     ) -> Any:
+        """Run one of the model's calls, and trace its results if they depend on the input."""
         name = full_name.strip("_")
         others = leaves([arguments[1:], [v for key, v in keywords.items() if key != "input"]])
-        if name in _FORMS and not any(map(self.depends_on_input, others)):
+        if name in _METADATA_FUNCTIONS and not any(map(self.depends_on_input, others)):
             return function(*arguments, **keywords)
-        if name.startswith(_RANDOM):
+        if name.startswith(_RANDOM_PREFIXES):
             raise Unsupported
-        given = replaced([arguments, keywords], self.value_of)
-        if not any(isinstance(leaf, Value) for leaf in leaves(given)):
+        converted = map_leaves([arguments, keywords], self.convert)
+        operands = [leaf for leaf in leaves(converted) if isinstance(leaf, TracedTensor)]
+        if not operands:
             return function(*arguments, **keywords)
-        if name not in (*RULES, *_ENDINGS) or keywords.get("out") is not None:
+        if name not in (*RULES, *_FINAL_ACTIVATIONS) or keywords.get("out") is not None:
             raise Unsupported
-        if _rounds_products(self._alive[0].device):
-            self.refusal = InputError(
+        if _has_low_precision_products(self._alive[0].device):
+            self._fail(
                 "torch is set to multiply matrices in less than float32, which no proof covers.",
                 "Call torch.set_float32_matmul_precision('highest').",
             )
-            raise self.refusal
         result = function(*arguments, **keywords)
-        folded = getattr(self.layers[-1][1], "folded_sizes", None) if self.layers else None
-        call = Call(
-            self.recording, function, given[0], given[1], torch.Size(), torch.float32, None, folded
-        )
+        layer = self.module_stack[-1][1] if self.module_stack else None
+        folded_bias = getattr(layer, "folded_sizes", None)
+        call_for = partial(Call, self.recorder, function, converted[0], converted[1], folded_bias)
         is_in_place = full_name.startswith("__i") or full_name == f"{name}_"
-        self._record(name, call, result, is_in_place or keywords.get("inplace", False))
+        for index, tensor in _float_results(result):
+            # Without recording, any traced tensor serves to mark the result as one.
+            traced = operands[0]
+            if self._is_recording:
+                traced = self._record(name, call_for(tensor.shape, tensor.dtype, index))
+            if is_in_place or keywords.get("inplace"):
+                # Other views of this storage have changed too, so any later use is refused.
+                self._traced[_address(tensor)] = {}
+            self._bind(tensor, traced)
         return result
 
-    def _record(self, name: str, call: Call, result: Any, is_in_place: bool) -> None:
-        is_single = not isinstance(result, list | tuple)
-        for place, tensor in enumerate([result] if is_single else result):
-            if not (isinstance(tensor, Tensor) and tensor.dtype in (torch.float32, torch.float64)):
-                raise Unsupported("with a result that is neither float32 nor float64")
-            part = None if is_single else place
-            if not tensor.numel():
-                continue
-            value = call.values[0]
-            if self._is_recording:
-                own = replace(call, shape=tensor.shape, dtype=tensor.dtype, part=part)
-                value = self._value(name, own)
-            if is_in_place:  # its views are no longer what they were
-                self._known[_memory_of(tensor)] = {}
-            self._bind(tensor, value)
-
-    def _value(self, name: str, call: Call) -> Value:
-        ending = next((self.endings[value] for value in call.values if value in self.endings), None)
-        if ending and RULES.get(name) is not RULES["view"]:
-            raise Unsupported(f"after {ending}")
-        if name in _ENDINGS:
+    def _record(self, name: str, call: Call) -> TracedTensor:
+        """Apply the call's rule. Only reshapes and casts may follow a final activation."""
+        activation = next(filter(None, map(self.final_activations.get, call.traced)), None)
+        if activation and RULES.get(name) is not RULES["view"]:
+            raise Unsupported(f"after {activation}")
+        if name in _FINAL_ACTIVATIONS:
             axis = call.get(1, "dim")
             if name != "sigmoid" and call.shape[-1 if axis is None else axis] != call.shape.numel():
                 raise Unsupported("over a part of the values")
-            computed, ending = call.cast(call.values[0]), name
+            values, activation = call.cast(call.traced[0]), name
         else:
-            computed = RULES[name](call)
-        value = Value(call.shape, call.dtype, computed)
-        if ending:
-            self.endings[value] = ending
-        return value
+            values = RULES[name](call)
+        result = TracedTensor(call.shape, call.dtype, values)
+        if activation:
+            self.final_activations[result] = activation
+        return result
 
-    def _bind(self, tensor: Tensor, value: Value) -> None:
-        self._known.setdefault(_memory_of(tensor), {})[id(tensor)] = value
+    def _bind(self, tensor: Tensor, traced: TracedTensor) -> None:
+        self._traced.setdefault(_address(tensor), {})[id(tensor)] = traced
         self._alive.append(tensor)
 
 
-class _Unseen(TorchDispatchMode):
-    """Refuses the kernels that run on the input without a call that the tracer has seen."""
+class _KernelGuard(TorchDispatchMode):
+    """Refuses a kernel that runs on the input outside any call that the tracer has seen."""
 
     def __init__(self, tracer: _Tracer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -191,26 +254,89 @@ class _Unseen(TorchDispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
     ) -> Any:
-        tracer = self._tracer
+        tracer, keywords = self._tracer, keywords or {}
         if tracer.is_in_call or tracer.refusal:
-            return function(*arguments, **keywords or {})
+            return function(*arguments, **keywords)
         tracer.is_in_call = True
         try:
             if any(map(tracer.depends_on_input, leaves([arguments, keywords]))):
                 tracer.refuse(f"{_name_of(function).strip('_')} out of sight, as in compiled code")
-            return function(*arguments, **keywords or {})
+            return function(*arguments, **keywords)
         finally:
             tracer.is_in_call = False
 
 
-def _memory_of(tensor: Tensor) -> int:
+def _run_traced(
+    target: Executor, inputs: Tensor, is_recording: bool
+) -> tuple[_Tracer, TracedTensor]:
+    """Run the model once under every guard. Return the tracer and the model's traced outputs."""
+    tracer, random_states = _Tracer(inputs, is_recording), _random_states(inputs.device)
+
+    def refuse_torchscript(*_: object, **__: object) -> NoReturn:
+        # TorchScript can read a tensor, and branch on it, without any kernel that could be seen.
+        tracer.refuse("a function in TorchScript")
+
+    try:
+        with (
+            _tracking_modules(target.module, tracer.module_stack),
+            patch.object(torch.ScriptFunction, "__call__", refuse_torchscript),
+            patch.object(torch.ScriptMethod, "__call__", refuse_torchscript),
+            torch.set_grad_enabled(inputs.requires_grad),
+            _KernelGuard(tracer),
+            tracer,
+        ):
+            scores = target.forward(inputs)
+        outputs = tracer.convert(scores)
+    except Unsupported as use:
+        raise InputError(f"the model's answer rests {use}.", SUPPORTED) from None
+    finally:
+        if tracer.refusal:
+            raise tracer.refusal from None
+    if _random_states(inputs.device) != random_states:
+        tracer.refuse("random numbers")
+    if not isinstance(outputs, TracedTensor):
+        raise InputError("the model's outputs do not follow from its input.", SUPPORTED)
+    return tracer, outputs
+
+
+@contextmanager
+def _tracking_modules(model: nn.Module, stack: list[tuple[str, nn.Module]]) -> Iterator[None]:
+    """Keep the submodules that are running, with their names, on `stack`."""
+
+    def enter(name: str, layer: nn.Module, _: object) -> None:
+        stack.append((name, layer))
+
+    def leave(*_: object) -> None:
+        stack.pop()
+
+    with ExitStack() as hooks:
+        for name, layer in model.named_modules():
+            if name:
+                hooks.enter_context(layer.register_forward_pre_hook(partial(enter, name)))
+                hooks.enter_context(layer.register_forward_hook(leave))
+        yield
+
+
+def _float_results(result: Any) -> Iterator[tuple[int | None, Tensor]]:
+    """Yield each nonempty tensor that a call returned, with its index if there are several."""
+    results = enumerate(result) if isinstance(result, list | tuple) else [(None, result)]
+    for index, tensor in results:
+        if not (isinstance(tensor, Tensor) and tensor.dtype in (torch.float32, torch.float64)):
+            raise Unsupported("with a result that is neither float32 nor float64")
+        if tensor.numel():
+            yield index, tensor
+
+
+def _address(tensor: Tensor) -> int:
+    """Return the address of a tensor's storage, which all its views share."""
     try:
         return tensor.untyped_storage().data_ptr()
     except RuntimeError:
         raise Unsupported("on a tensor that is sparse, or inside a function transform") from None
 
 
-def _rounds_products(device: torch.device) -> bool:
+def _has_low_precision_products(device: torch.device) -> bool:
+    """Return whether torch is set to multiply float32 matrices in TF32 or bfloat16."""
     backends: Any = torch.backends
     if device.type == "cuda":
         return bool(backends.cuda.matmul.fp32_precision == "tf32")
@@ -218,118 +344,23 @@ def _rounds_products(device: torch.device) -> bool:
 
 
 def _name_of(function: Any) -> str:
+    """Return the name by which a function is looked up and reported."""
     name = str(getattr(function, "__name__", function))
     module = getattr(function, "__module__", None) or "torch"
     is_custom = module.startswith("torch._ops.") and not module.endswith(".aten")
-    if is_custom or module.partition(".")[0] != "torch":  # It may share its name with torch's own.
+    if is_custom or module.partition(".")[0] != "torch":
+        # The prefix keeps it from matching the rule for a torch function of the same name.
         return f"{module.removeprefix('torch._ops.')}::{name}"
-    if name == "__get__":  # a property
+    if name == "__get__":  # A property, such as `shape`, is being read.
         return str(getattr(function.__self__, "__name__", name))
-    return name.partition(".")[0]  # the overloads of an exported program
-
-
-def _too_large() -> InputError:
-    return InputError(
-        "the model is too large to verify: its layers have tens of millions of connections.",
-        "`fuzzcore sweep` and `fuzzcore run` take any model.",
-    )
-
-
-@contextmanager
-def _naming_layers(module: nn.Module, stack: list[tuple[str, nn.Module]]) -> Iterator[None]:
-    def entering(name: str) -> Callable[..., None]:
-        return lambda layer, _: stack.append((name, layer))
-
-    def leave(*_: object) -> None:
-        stack.pop()
-
-    hooks = []
-    for name, layer in module.named_modules():
-        if name:
-            hooks.append(layer.register_forward_pre_hook(entering(name)))
-            hooks.append(layer.register_forward_hook(leave))
-    try:
-        yield
-    finally:
-        for hook in hooks:
-            hook.remove()
-
-
-@contextmanager
-def _refusing_torchscript(tracer: _Tracer) -> Iterator[None]:
-    """TorchScript can read a tensor, and branch on it, without any kernel that could be seen."""
-
-    def called(*_: object, **__: object) -> NoReturn:
-        tracer.refuse("a function in TorchScript")
-
-    with (
-        patch.object(torch.ScriptFunction, "__call__", called),
-        patch.object(torch.ScriptMethod, "__call__", called),
-    ):
-        yield
+    return name.partition(".")[0]  # An exported program calls overloads, such as `add.Tensor`.
 
 
 def _random_states(device: torch.device) -> list[Any]:
+    """Return the states of Python's, NumPy's and torch's generators, in a form that compares."""
     numpy_state: Any = np.random.get_state()
     states = [torch.get_rng_state()]
     if device.type != "cpu":
         states.append(torch.get_device_module(device).get_rng_state(device))
-    tensors = (state.numpy().tobytes() for state in states)
-    return [random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], *tensors]
-
-
-def _followed(target: Executor, inputs: Tensor, is_recording: bool) -> tuple[_Tracer, Value]:
-    tracer, before = _Tracer(inputs, is_recording), _random_states(inputs.device)
-    try:
-        with (
-            _naming_layers(target.module, tracer.layers),
-            _refusing_torchscript(tracer),
-            torch.set_grad_enabled(inputs.requires_grad),
-            _Unseen(tracer),
-            tracer,
-        ):
-            scores = target.forward(inputs)
-        value = tracer.value_of(scores)
-    except Unsupported as use:
-        raise InputError(f"the model's answer rests {use}.", SUPPORTED) from None
-    finally:
-        if tracer.refusal:
-            raise tracer.refusal from None
-    if _random_states(inputs.device) != before:
-        tracer.refuse("random numbers")
-    if not isinstance(value, Value):
-        raise InputError("the model's outputs do not follow from its input.", SUPPORTED)
-    return tracer, value
-
-
-@contextmanager
-def uncut(target: Executor) -> Iterator[None]:
-    """A single output is returned as it is, and not as two logits."""
-    cut, target.outputs.cut = target.outputs.cut, None
-    try:
-        yield
-    finally:
-        target.outputs.cut = cut
-
-
-def trace(target: Executor, examples: Tensor) -> Traced:
-    """From inputs, before their normalisation, to what the model returns for one row."""
-    if target.black_box:
-        raise InputError(f"{target.role} is a black box, so its layers are hidden.", SUPPORTED)
-    if any(isinstance(layer, torch.jit.ScriptModule) for layer in target.module.modules()):
-        raise InputError("TorchScript hides the model's layers.", "Export it to ONNX or .pt2.")
-    weights = weights_digest(Model(target.module))
-    with uncut(target):
-        tracer, value = _followed(target, examples[:1].clone(), is_recording=True)
-        # The model may take another path in a batch, or with gradients. Gradients also mark what
-        # another thread has computed from the input.
-        batch = examples[: min(2, target.batch_size)].clone().requires_grad_()
-        _followed(target, batch, is_recording=False)
-    if weights_digest(Model(target.module)) != weights:
-        tracer.refuse("weights or buffers that change when it runs")
-    recording = tracer.recording
-    maps = [*recording.circuit.layers, value.computed.affine]
-    if not all(np.isfinite(a.bias).all() and np.isfinite(a.matrix.data).all() for a in maps):
-        raise InputError("the model's weights hold NaN or infinity.", "Load other weights.")
-    network = Network.of(recording.circuit, maps[-1], recording.tape(value.computed))
-    return Traced(network, tracer.endings.get(value))
+    torch_states = (state.numpy().tobytes() for state in states)
+    return [random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], *torch_states]

@@ -1,6 +1,19 @@
-"""Four ways to bound a network over boxes. Each tightens the boxes' bounds on neurons, and returns
-`[boxes, rows]` planes that lie below the outputs. All of these hold for the values that the model
-computes, with its rounding.
+"""Lower bounds on a network's outputs over boxes of inputs.
+
+`METHODS` has the four choices of `--bounds`, from the cheapest to the tightest:
+
+- `interval` carries two numbers for each neuron through the layers.
+- `symbolic` carries two linear functions of the input, and replaces them with numbers at an
+  unstable ReLU (ReluVal, Wang et al. 2018).
+- `relaxed` carries those functions through an unstable ReLU by a linear relaxation (Neurify, Wang
+  et al. 2018).
+- `backward` starts from the value to bound, and substitutes each layer's relaxation back to the
+  input (CROWN, Zhang et al. 2018; DeepPoly, Singh et al. 2019).
+
+Each method tightens the boxes' bounds on pre-activations in place, fills in the boxes' rounding
+errors, and returns `[boxes, rows]` linear bounds on the outputs. All these bounds hold for the
+values that the model computes, with its rounding. `input_split` and `relu_split` call a method on
+their regions, and `dual` tightens the bounds of `backward`.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,275 +25,339 @@ import torch
 from torch import Tensor
 
 from fuzzcore.verification.network.layers import Network
-from fuzzcore.verification.network.rounding import Enclosure, Meter
-from fuzzcore.verification.solver.problem import Boxes, Planes, Problem, Property
+from fuzzcore.verification.network.rounding import Enclosure, TapePass
+from fuzzcore.verification.solver.problem import Boxes, LinearBounds, Problem, Property
 
 #: The values in one temporary tensor: few enough for the cache, and enough to share a call's cost.
-_BLOCK_VALUES, _FEWEST_ROWS = 2**17, 64
-_MOST_SYMBOLIC_VALUES = 2**27
+_BLOCK_VALUES, _MIN_BLOCK_ROWS = 2**17, 64
+_MAX_SYMBOLIC_VALUES = 2**27
 
 
-class Lines(NamedTuple):
-    """Between a neuron's bounds: `below * z <= relu(z) <= above * z + lift`."""
+class Relaxation(NamedTuple):
+    """A line below and a line above each ReLU. Each field is `[boxes, neurons]`.
 
-    below: Tensor
-    above: Tensor
-    lift: Tensor
+    Within the bounds on z: `lower_slope * z <= relu(z) <= upper_slope * z + upper_offset`.
+    """
+
+    lower_slope: Tensor
+    upper_slope: Tensor
+    #: This is also the largest gap between the upper line and the ReLU. It is 0 for a stable ReLU.
+    upper_offset: Tensor
 
     @classmethod
-    def within(cls, lows: Tensor, highs: Tensor) -> "Lines":
-        """The line below is the one that leaves the smaller area."""
-        depths, tops = lows.clamp(max=0).neg_(), highs.clamp(min=0)
-        above = tops / (tops + depths).clamp_(min=1e-300)
-        return cls((above > 0.5).double(), above, above * depths)
+    def within(cls, lower: Tensor, upper: Tensor) -> "Relaxation":
+        """Return the relaxation for pre-activations between `lower` and `upper`.
 
-    def capped(self, shares: Tensor, highs: Tensor) -> "Lines":
-        """With these shares of the lines above given to the level lines at `highs`."""
+        The upper line is the chord between the two ends. The lower line has a slope of 0 or 1,
+        whichever leaves the smaller area. For a stable ReLU, both lines are exact.
+        """
+        below_zero, above_zero = lower.clamp(max=0).neg_(), upper.clamp(min=0)
+        slope = above_zero / (above_zero + below_zero).clamp_(min=1e-300)
+        return cls((slope > 0.5).double(), slope, slope * below_zero)
+
+    def capped(self, shares: Tensor, upper: Tensor) -> "Relaxation":
+        """Mix each upper line with the constant `relu(upper)`, which gets `shares` from 0 to 1.
+
+        Both lie above the ReLU, so any such mix does too.
+        """
         kept = 1 - shares
-        return Lines(self.below, self.above * kept, self.lift * kept + shares * highs.relu())
+        offset = self.upper_offset * kept + shares * upper.relu()
+        return Relaxation(self.lower_slope, self.upper_slope * kept, offset)
 
 
-def _tighten(problem: Problem, boxes: Boxes, span: slice, lows: Tensor, highs: Tensor) -> None:
-    boxes.lows[:, span].clamp_(min=lows - problem.slack[span])
-    boxes.highs[:, span].clamp_(max=highs + problem.slack[span])
+def worth_splitting(problem: Problem, boxes: Boxes, relaxation: Relaxation) -> Tensor:
+    """Return `[boxes, neurons]` bool: the ReLUs whose relaxation is looser than their rounding."""
+    gaps = relaxation.upper_offset
+    return gaps > (4 * problem.slack + boxes.errors)[:, : gaps.shape[1]]
 
 
-class _Errors:
-    """Fills in the boxes' errors, layer by layer, as the bounds on earlier layers become known."""
+def block_rows(network: Network) -> int:
+    """Return how many bounds to substitute back at once."""
+    widest = max(network.input_size, *map(len, network.layers))
+    return max(_MIN_BLOCK_ROWS, _BLOCK_VALUES // widest)
 
-    def __init__(self, network: Network, boxes: Boxes) -> None:
-        def source(number: int) -> Enclosure:
-            if not number:
+
+class _ForwardPass:
+    """Interval arithmetic and rounding errors for some boxes, one layer after another."""
+
+    def __init__(self, problem: Problem, boxes: Boxes) -> None:
+        network = problem.network
+
+        def source_range(number: int) -> Enclosure:
+            if number == 0:
                 return Enclosure(boxes.lower, boxes.upper)
             span = network.spans[number - 1]
-            return Enclosure(boxes.lows[:, span].relu(), boxes.highs[:, span].relu())
+            return Enclosure(boxes.pre_lower[:, span].relu(), boxes.pre_upper[:, span].relu())
 
-        self._network, self._boxes = network, boxes
-        self._meter = Meter(network.tape, len(boxes), source) if network.tape else None
-
-    def of(self, number: int) -> Tensor:
-        stored = self._boxes.errors[:, self._network.span(number)]
-        errors = self._meter.errors(number) if self._meter else None
-        return stored if errors is None else stored.copy_(errors)
-
-
-class _Intervals:
-    """Of each source of the next layer."""
-
-    def __init__(self, network: Network, boxes: Boxes) -> None:
-        self.errors = _Errors(network, boxes)
+        self._network, self._boxes, self._source_range = network, boxes, source_range
+        self._tape_pass = TapePass(network.tape, len(boxes), source_range) if network.tape else None
         self._centres: list[Tensor] = []
         self._radii: list[Tensor] = []
-        self._add(boxes.lower, boxes.upper)
 
-    def _add(self, lows: Tensor, highs: Tensor) -> None:
-        self._centres.append((highs + lows) / 2)
-        self._radii.append((highs - lows) / 2)
+    def errors(self, number: int) -> Tensor:
+        """Return a layer's `[boxes, size]` rounding errors, and store them in the boxes.
 
-    def add_relus(self, boxes: Boxes, span: slice) -> None:
-        self._add(boxes.lows[:, span].relu(), boxes.highs[:, span].relu())
+        All earlier layers must be bounded. Without a tape, the boxes keep the errors they have.
+        """
+        stored = self._boxes.errors[:, self._network.span(number)]
+        errors = self._tape_pass.errors(number) if self._tape_pass else None
+        return stored if errors is None else stored.copy_(errors)
 
-    def through(self, network: Network, number: int) -> tuple[Tensor, Tensor]:
-        layer = network.layers[number]
+    def interval(self, number: int) -> tuple[Tensor, Tensor]:
+        """Return `[boxes, size]` lower and upper bounds on a layer. Call it for each layer in turn.
+
+        The centre is `W @ centres + b`, and the radius is `|W| @ radii` plus the rounding errors.
+        """
+        lower, upper, _ = self._source_range(number)
+        self._centres.append((upper + lower) / 2)
+        self._radii.append((upper - lower) / 2)
+        layer = self._network.layers[number]
         centres, radii = layer(self._centres), layer.linear(self._radii, absolute=True)
-        radii += self.errors.of(number)
+        radii += self.errors(number)
         return centres - radii, centres + radii
 
 
-def interval(problem: Problem, boxes: Boxes) -> Planes:
-    network, known = problem.network, _Intervals(problem.network, boxes)
+def _tighten(problem: Problem, boxes: Boxes, span: slice, lower: Tensor, upper: Tensor) -> None:
+    """Intersect the bounds on a layer's pre-activations with new ones, widened by the slack."""
+    boxes.pre_lower[:, span].clamp_(min=lower - problem.slack[span])
+    boxes.pre_upper[:, span].clamp_(max=upper + problem.slack[span])
+
+
+def interval(problem: Problem, boxes: Boxes) -> LinearBounds:
+    """Bound the outputs by interval arithmetic. The bounds are constants, so their slopes are 0."""
+    network, forward = problem.network, _ForwardPass(problem, boxes)
     for number, span in enumerate(network.spans):
-        _tighten(problem, boxes, span, *known.through(network, number))
-        known.add_relus(boxes, span)
-    lows = known.through(network, len(network.spans))[0] - problem.row_slack
-    return Planes(lows.new_zeros((*lows.shape, network.inputs)), lows)
+        _tighten(problem, boxes, span, *forward.interval(number))
+    lower = forward.interval(len(network.spans))[0] - problem.row_slack
+    return LinearBounds(lower.new_zeros((*lower.shape, network.input_size)), lower)
 
 
-def _symbolic(problem: Problem, boxes: Boxes, is_relaxed: bool) -> Planes:
-    """Each value lies between two planes, as `[boxes, 1 + inputs, size]`: heights, then slopes."""
+def _symbolic(problem: Problem, boxes: Boxes, is_relaxed: bool) -> LinearBounds:
+    """Bound the outputs by carrying a lower and an upper linear function through the layers.
+
+    A layer's functions are `[boxes, 1 + inputs, size]`: the offset, and then a slope for each
+    input. Like an interval, a pair of functions crosses a layer as its centre and its radius.
+    """
     network, count = problem.network, len(boxes)
-    if count * network.inputs * max(map(len, network.layers)) > _MOST_SYMBOLIC_VALUES:
+    if count * network.input_size * max(map(len, network.layers)) > _MAX_SYMBOLIC_VALUES:
         raise MemoryError
+    # The offset is the slope of one more input, which is always 1.
     ones = boxes.lower.new_ones((count, 1))
     lower, upper = (torch.cat([ones, end], 1)[:, :, None] for end in (boxes.lower, boxes.upper))
 
-    def extremes(planes: Tensor) -> tuple[Tensor, Tensor]:
-        ends = planes * lower, planes * upper
+    def range_of(functions: Tensor) -> tuple[Tensor, Tensor]:
+        ends = functions * lower, functions * upper
         return torch.minimum(*ends).sum(1), torch.maximum(*ends).sum(1)
 
-    first = torch.eye(1 + network.inputs, dtype=torch.float64)[:, 1:].expand(count, -1, -1)
-    middles, gaps = [first], [torch.zeros_like(first)]
-    errors = _Errors(network, boxes)
+    identity = torch.eye(1 + network.input_size, dtype=torch.float64)[:, 1:].expand(count, -1, -1)
+    centres, radii = [identity], [torch.zeros_like(identity)]
+    forward = _ForwardPass(problem, boxes)
     for number, (layer, span) in enumerate(zip_longest(network.layers, network.spans)):
         problem.tick()
-        middle, gap = layer.linear(middles), layer.linear(gaps, absolute=True)
-        middle[:, 0] += layer.bias
-        gap[:, 0] += errors.of(number)
-        below, above = middle - gap, middle + gap
-        if span is None:
+        centre, radius = layer.linear(centres), layer.linear(radii, absolute=True)
+        centre[:, 0] += layer.bias
+        radius[:, 0] += forward.errors(number)
+        below, above = centre - radius, centre + radius
+        if span is None:  # The last layer has no ReLUs.
             break
-        (least, most_below), (least_above, most) = extremes(below), extremes(above)
-        _tighten(problem, boxes, span, least, most)
-        lows, highs = boxes.lows[:, span], boxes.highs[:, span]
-        is_on, is_unstable = (lows >= 0) & (highs > 0), (lows < 0) & (highs > 0)
-        if is_relaxed:  # each plane has its own range, and so its own line
-            under, over = Lines.within(least, most_below), Lines.within(least_above, most)
-            slopes, lift = (under.above, over.above), over.lift
-        else:  # a plane that changes its sign gives way to a constant
-            stays = (least_above >= 0).double()
-            slopes, lift = (0 * stays, stays), (1 - stays) * highs
-        for planes, slope in zip((below, above), slopes, strict=True):
-            planes *= torch.where(is_unstable, slope, is_on.double())[:, None]
-        above[:, 0] += is_unstable * lift
-        middles.append((above + below) / 2)
-        gaps.append((above - below) / 2)
-    return Planes(below[:, 1:].transpose(1, 2), below[:, 0] - problem.row_slack)
+        (below_min, below_max), (above_min, above_max) = range_of(below), range_of(above)
+        _tighten(problem, boxes, span, below_min, above_max)
+        pre_lower, pre_upper = boxes.pre_lower[:, span], boxes.pre_upper[:, span]
+        is_active = (pre_lower >= 0) & (pre_upper > 0)
+        is_unstable = (pre_lower < 0) & (pre_upper > 0)
+        if is_relaxed:
+            # Each function has its own range, and so its own chord. The lower function takes only
+            # the chord's slope: a line through 0 with a slope from 0 to 1 lies below the ReLU.
+            below_slope = Relaxation.within(below_min, below_max).upper_slope
+            _, above_slope, above_offset = Relaxation.within(above_min, above_max)
+        else:
+            # The lower function becomes 0. The upper one becomes a constant if it may be negative.
+            above_slope = (above_min >= 0).double()
+            below_slope, above_offset = torch.zeros_like(above_slope), (1 - above_slope) * pre_upper
+        below *= torch.where(is_unstable, below_slope, is_active.double())[:, None]
+        above *= torch.where(is_unstable, above_slope, is_active.double())[:, None]
+        above[:, 0] += is_unstable * above_offset
+        centres.append((above + below) / 2)
+        radii.append((above - below) / 2)
+    return LinearBounds(below[:, 1:].transpose(1, 2), below[:, 0] - problem.row_slack)
 
 
-def substitute(
+def back_substitute(
     network: Network,
-    waiting: dict[int, Tensor],
-    heights: Tensor,
-    lines: Callable[[int], Lines],
+    coefficients: dict[int, Tensor],
+    offsets: Tensor,
+    relaxation_of: Callable[[int], Relaxation],
     errors: Tensor,
-    pulls: Sequence[Tensor] = (),
-    seen: dict[int, Tensor] | None = None,
-) -> Planes:
-    """Planes below `heights` plus the coefficients that are `waiting`, by source.
+    pre_coefficients: Sequence[Tensor] = (),
+    relu_coefficients: Tensor | None = None,
+) -> LinearBounds:
+    """Return `[count]` linear lower bounds on `offsets + sum(coefficients[s] @ source s)`.
 
-    `errors` are those of `Boxes`, with a row for each plane or one for all.
-    `pulls` are more coefficients, on what enters each layer of ReLUs. Those that reach the ReLUs'
-    outputs are left in `seen`. The tensors in `waiting` are overwritten.
+    From the last layer to the first, each ReLU's output is replaced by its lower line if its
+    coefficient is positive, and by its upper line otherwise. Each pre-activation is then replaced
+    by its layer's affine map, less the worst that its rounding error can do. The caller must
+    subtract the slack.
+
+    Args:
+        network: The network whose sources are meant.
+        coefficients: `[count, source size]`, by source. The dict and its tensors are overwritten.
+        offsets: `[count]`.
+        relaxation_of: Returns a layer's relaxation, with fields of `[count or 1, size]`.
+        errors: `[count or 1, neurons + rows]`, as in `Boxes`.
+        pre_coefficients: More terms of the sum: `[count, size]` on each layer's pre-activations.
+        relu_coefficients: `[count, neurons]`. It receives the coefficients on the ReLUs' outputs.
     """
-    for number in reversed(range(len(pulls) or max(waiting))):
-        if (outer := waiting.pop(number + 1, None)) is None:
-            if not pulls:
+    for number in reversed(range(len(pre_coefficients) or max(coefficients))):
+        layer, span = network.layers[number], network.spans[number]
+        if (on_outputs := coefficients.pop(number + 1, None)) is None:
+            if not pre_coefficients:
                 continue
-            outer = torch.zeros_like(pulls[number])
-        below, above, lift = lines(number)
-        negative = outer.clamp(max=0)
-        if seen is not None:
-            seen[number] = outer.clone()
-        inner = outer.sub_(negative).mul_(below).addcmul_(negative, above)
-        if pulls:
-            inner += pulls[number]
-        layer = network.layers[number]
-        heights = negative.mul_(lift).sum(1).add_(heights).addmv_(inner, layer.bias)
-        sizes, own = torch.abs(inner, out=negative), errors[:, network.spans[number]]
-        heights -= sizes @ own[0] if len(own) == 1 else sizes.mul_(own).sum(1)
-        for source, matrix in layer.terms.items():
-            part = matrix.back(inner)
-            waiting[source] = part.add_(waiting[source]) if source in waiting else part
-    slopes = waiting.get(0)
-    is_flat = slopes is None
-    return Planes(heights.new_zeros((len(heights), network.inputs)) if is_flat else slopes, heights)  # type: ignore[arg-type]
+            on_outputs = torch.zeros_like(pre_coefficients[number])
+        if relu_coefficients is not None:
+            relu_coefficients[:, span] = on_outputs
+        # This is the solver's hottest loop, so it reuses the memory of `on_outputs` and `negative`.
+        lower_slope, upper_slope, upper_offset = relaxation_of(number)
+        negative = on_outputs.clamp(max=0)
+        on_inputs = on_outputs.sub_(negative).mul_(lower_slope).addcmul_(negative, upper_slope)
+        if pre_coefficients:
+            on_inputs += pre_coefficients[number]
+        offsets = negative.mul_(upper_offset).sum(1).add_(offsets).addmv_(on_inputs, layer.bias)
+        magnitudes = torch.abs(on_inputs, out=negative)
+        if len(errors) == 1:
+            offsets -= magnitudes @ errors[0, span]
+        else:
+            offsets -= magnitudes.mul_(errors[:, span]).sum(1)
+        for source, matrix in layer.weights.items():
+            part = matrix.backward(on_inputs)
+            coefficients[source] = (
+                part.add_(coefficients[source]) if source in coefficients else part
+            )
+    if 0 not in coefficients:  # The sum does not depend on the input.
+        return LinearBounds(offsets.new_zeros((len(offsets), network.input_size)), offsets)
+    return LinearBounds(coefficients[0], offsets)
 
 
-def planes_below(
+def bound_values(
     problem: Problem,
     boxes: Boxes,
-    lines: Sequence[Lines],
+    relaxations: Sequence[Relaxation],
     number: int,
-    owners: Tensor,
-    neurons: Tensor,
+    box_ids: Tensor,
+    units: Tensor,
     signs: Tensor,
-) -> Planes:
-    """Below `signs` times these values of a layer, each in the box that owns it."""
+) -> LinearBounds:
+    """Return `[count]` linear lower bounds on some values of layer `number`, without the slack.
+
+    Bound i is on `signs[i]` times the layer's value `units[i]`, in the box `box_ids[i]`. So a sign
+    of -1 gives an upper bound, negated. `relaxations` are those of the earlier layers.
+    """
     layer = problem.network.layers[number]
 
-    def own_lines(before: int) -> Lines:
-        if len(lines[before].lift) == 1:
-            return lines[before]
-        return Lines(*(tensor.index_select(0, owners) for tensor in lines[before]))
+    def relaxation_of(earlier: int) -> Relaxation:
+        if len(boxes) == 1:
+            return relaxations[earlier]
+        return Relaxation(*(tensor.index_select(0, box_ids) for tensor in relaxations[earlier]))
 
     problem.tick()
-    waiting = {n: matrix.rows(neurons).mul_(signs[:, None]) for n, matrix in layer.terms.items()}
+    coefficients = {
+        source: matrix.rows(units).mul_(signs[:, None]) for source, matrix in layer.weights.items()
+    }
     start = problem.network.span(number).start
-    heights = signs * layer.bias[neurons] - boxes.errors[owners, start + neurons]
-    # Neighbouring boxes have much the same errors, and one row for all of them is far cheaper.
-    first, last = map(int, owners.aminmax()) if len(owners) else (0, 0)
-    errors = boxes.errors[first : last + 1].amax(0, True)
-    return substitute(problem.network, waiting, heights, own_lines, errors)
+    offsets = signs * layer.bias[units] - boxes.errors[box_ids, start + units]
+    # Neighbouring boxes have much the same errors, and using their maximum for all is far cheaper.
+    first, last = map(int, box_ids.aminmax()) if len(box_ids) else (0, 0)
+    errors = boxes.errors[first : last + 1].amax(0, keepdim=True)
+    return back_substitute(problem.network, coefficients, offsets, relaxation_of, errors)
 
 
-def worth_splitting(problem: Problem, boxes: Boxes, lifts: Tensor) -> Tensor:
-    """`[boxes, neurons]` bool: the ReLUs whose relaxation is looser than their rounding."""
-    return lifts > (4 * problem.slack + boxes.errors)[:, : lifts.shape[1]]
+def backward(problem: Problem, boxes: Boxes) -> LinearBounds:
+    """Bound the outputs by back-substitution.
 
-
-def rows_at_once(network: Network) -> int:
-    return max(_FEWEST_ROWS, _BLOCK_VALUES // max(network.inputs, *map(len, network.layers)))
-
-
-def _are_better_capped(
-    problem: Problem, boxes: Boxes, lines: Sequence[Lines], number: int
-) -> Tensor:
-    """For a layer of maxima. The ReLUs that make one up may all be at their loosest at once, so
-    that the plane above it lies mostly above its own bound.
+    Each layer is first bounded by intervals. Only the neurons that may then be unstable, or that
+    enter a maximum, are substituted back, since the others' relaxations are exact already.
     """
-    highs = boxes.highs[:, problem.network.spans[number]]
-    owners, neurons = (highs > 0).nonzero(as_tuple=True)
-    down = -torch.ones(len(owners), dtype=torch.float64)
-    result = torch.zeros_like(highs, dtype=torch.bool)
-    for part in torch.arange(len(owners)).split(rows_at_once(problem.network)):
-        own = owners[part], neurons[part]
-        planes = planes_below(problem, boxes, lines, number, *own, down[part])
-        middles = (boxes.lower + boxes.upper)[own[0]] / 2
-        result[own] = -planes.least(middles, middles) > highs[own]
-    return result
-
-
-def backward(problem: Problem, boxes: Boxes) -> Planes:
-    """Only neurons whose sign is open are substituted back: the others' lines are exact."""
-    network, known, lines = problem.network, _Intervals(problem.network, boxes), list[Lines]()
-    block, is_pooled = rows_at_once(network), torch.zeros(network.neurons, dtype=torch.bool)
+    network, forward = problem.network, _ForwardPass(problem, boxes)
+    relaxations: list[Relaxation] = []
+    is_pooled = torch.zeros(network.neuron_count, dtype=torch.bool)
     for pool in network.pools.values():
         is_pooled[pool] = True
     for number, span in enumerate(network.spans):
-        _tighten(problem, boxes, span, *known.through(network, number))
-        lows, highs = boxes.lows[:, span], boxes.highs[:, span]
+        _tighten(problem, boxes, span, *forward.interval(number))
+        lower, upper = boxes.pre_lower[:, span], boxes.pre_upper[:, span]
         if (candidates := network.pools.get(number)) is not None:
-            lows.copy_(boxes.lows[:, candidates].amax(1).relu())
-            highs.copy_(boxes.highs[:, candidates].amax(1).relu())
-        # The nearer bound goes first: if it settles the sign, the other is not needed.
-        for is_nearer in (True, False) if number else ():
-            is_wanted = ((lows < 0) | is_pooled[span]) & (highs > 0)
-            owners, neurons = is_wanted.nonzero(as_tuple=True)
-            if is_nearer:
-                nearer = torch.where(-lows < highs, 1.0, -1.0).double()
-            signs = nearer[owners, neurons] * (1 if is_nearer else -1)
-            least = torch.empty_like(signs)
-            for start in range(0, len(owners), block):
-                part = slice(start, start + block)
-                planes = planes_below(
-                    problem, boxes, lines, number, owners[part], neurons[part], signs[part]
-                )
-                least[part] = planes.least(boxes.lower[owners[part]], boxes.upper[owners[part]])
-            least -= problem.slack[span][neurons]
-            places = owners, neurons
-            lows[places] = lows[places].maximum(least.where(signs > 0, -torch.inf))
-            highs[places] = highs[places].minimum(-least.where(signs < 0, -torch.inf))
-        known.add_relus(boxes, span)
-        lines.append(Lines.within(lows, highs))
+            lower.copy_(boxes.pre_lower[:, candidates].amax(1).relu())
+            upper.copy_(boxes.pre_upper[:, candidates].amax(1).relu())
+        if number > 0:  # The first layer's intervals are as tight as they can be.
+            _tighten_backward(problem, boxes, relaxations, number, is_pooled[span])
+        relaxations.append(Relaxation.within(lower, upper))
         if candidates is not None:
-            boxes.caps[:, span] = _are_better_capped(problem, boxes, lines, number)
-            lines[-1] = lines[-1].capped(boxes.caps[:, span].double(), highs)
-    rows, parts = known.errors.of(len(network.spans)).shape[1], []
-    for pairs in torch.arange(len(boxes) * rows).split(block):
-        ones = torch.ones(len(pairs), dtype=torch.float64)
-        parts.append(planes_below(problem, boxes, lines, -1, pairs // rows, pairs % rows, ones))
-    planes = Planes.joined(parts).map(lambda tensor: tensor.unflatten(0, (-1, rows)))
-    return Planes(planes.slopes, planes.heights - problem.row_slack)
+            boxes.is_capped[:, span] = _is_better_capped(problem, boxes, relaxations, number)
+            relaxations[-1] = relaxations[-1].capped(boxes.is_capped[:, span].double(), upper)
+    forward.errors(len(network.spans))  # This stores the outputs' errors in the boxes.
+    rows, parts = len(network.layers[-1]), []
+    for pairs in torch.arange(len(boxes) * rows).split(block_rows(network)):
+        box_ids, units, signs = pairs // rows, pairs % rows, torch.ones(len(pairs)).double()
+        parts.append(bound_values(problem, boxes, relaxations, -1, box_ids, units, signs))
+    bounds = LinearBounds.concatenate(parts).map(lambda tensor: tensor.unflatten(0, (-1, rows)))
+    return LinearBounds(bounds.slopes, bounds.offsets - problem.row_slack)
 
 
-def row_bounds(network: Network, claim: Property, tick: Callable[[], None]) -> Tensor:
-    """`[rows]`: a lower bound on each of the property's rows over its whole box."""
-    problem, (lower, upper) = Problem.of(network, claim, tick), claim.covered
-    root = Boxes.around(lower[None], upper[None], problem.network)
-    return backward(problem, root).least(lower, upper)[0]
+def _tighten_backward(
+    problem: Problem,
+    boxes: Boxes,
+    relaxations: Sequence[Relaxation],
+    number: int,
+    is_pooled: Tensor,
+) -> None:
+    """Tighten one layer's bounds in place. `is_pooled` marks the neurons that enter a maximum."""
+    span, block = problem.network.spans[number], block_rows(problem.network)
+    lower, upper = boxes.pre_lower[:, span], boxes.pre_upper[:, span]
+    # The bound that is nearer to 0 goes first. If it shows that the neuron is stable, the other
+    # bound is not needed. A sign of 1 stands for the lower bound, and -1 for the upper.
+    nearer = torch.where(-lower < upper, 1.0, -1.0).double()
+    for sides in (nearer, -nearer):
+        box_ids, units = chosen = (((lower < 0) | is_pooled) & (upper > 0)).nonzero(as_tuple=True)
+        signs = sides[chosen]
+        minima = torch.empty_like(signs)
+        for start in range(0, len(signs), block):
+            part = slice(start, start + block)
+            ids = box_ids[part]
+            bounds = bound_values(
+                problem, boxes, relaxations, number, ids, units[part], signs[part]
+            )
+            minima[part] = bounds.minimum(boxes.lower[ids], boxes.upper[ids])
+        minima -= problem.slack[span][units]
+        lower[chosen] = lower[chosen].maximum(minima.where(signs > 0, -torch.inf))
+        upper[chosen] = upper[chosen].minimum(-minima.where(signs < 0, -torch.inf))
 
 
-Method = Callable[[Problem, Boxes], Planes]
+def _is_better_capped(
+    problem: Problem, boxes: Boxes, relaxations: Sequence[Relaxation], number: int
+) -> Tensor:
+    """Return `[boxes, size]` bool: the maxima of a pooling layer that a constant bounds best.
+
+    The ReLUs that spell out a maximum may all be at their loosest at once. The linear upper bound
+    then lies mostly above the constant one. The two are compared at the centre of the box.
+    """
+    upper = boxes.pre_upper[:, problem.network.spans[number]]
+    result = torch.zeros_like(upper, dtype=torch.bool)
+    for pairs in (upper > 0).nonzero().split(block_rows(problem.network)):
+        box_ids, units = pairs.unbind(1)
+        signs = -torch.ones(len(pairs), dtype=torch.float64)
+        negated = bound_values(problem, boxes, relaxations, number, box_ids, units, signs)
+        centres = (boxes.lower + boxes.upper)[box_ids] / 2
+        result[box_ids, units] = -negated.minimum(centres, centres) > upper[box_ids, units]
+    return result
+
+
+def row_bounds(network: Network, prop: Property, tick: Callable[[], None]) -> Tensor:
+    """Return `[rows]` lower bounds on a property's rows over its whole box, without branching."""
+    problem, (lower, upper) = Problem.of(network, prop, tick), prop.covered_box
+    root = Boxes.of(lower[None], upper[None], problem.network)
+    return backward(problem, root).minimum(lower, upper)[0]
+
+
+Method = Callable[[Problem, Boxes], LinearBounds]
 METHODS: dict[str, Method] = {
     "interval": interval,
     "symbolic": partial(_symbolic, is_relaxed=False),

@@ -1,171 +1,275 @@
-"""Making a back-substituted bound tighter by gradient ascent on its free multipliers.
+"""Tightens the bound on a clause by choosing good dual multipliers.
 
-Any multipliers give a sound bound, so the ascent needs no care: it only keeps the best.
+A back-substituted bound has three kinds of free parameter:
+
+- alpha, from 0 to 1, is the slope of the line below an unstable ReLU (alpha-CROWN, Xu et al. 2021).
+- beta, at least 0, is the Lagrange multiplier of a branch's assumption that a pre-activation z has
+  the sign s. Wherever the assumption holds, adding `-beta * s * z` can only lower the value that is
+  bounded (beta-CROWN, Wang et al. 2021).
+- The row weights, at least 0, mix a clause's rows. Wherever the mix is above 0, so is some row.
+
+Any such values give a sound bound, so the search for them need not be trusted. `optimise_bounds`
+searches by gradient ascent. `solve_leaves` gets multipliers from a linear program, for regions that
+cannot be split any further. Both `input_split` and `relu_split` use the two.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fuzzcore.verification.solver.bounds import Lines, substitute
-from fuzzcore.verification.solver.problem import Batch, Boxes, Planes, Problem
+from fuzzcore.verification.solver.bounds import Relaxation, back_substitute, bound_values
+from fuzzcore.verification.solver.problem import Boxes, LinearBounds, Problem, TensorBatch
 
+#: The learning rate is multiplied by this at each step.
 _DECAY = 0.95
-#: A line below a ReLU can be turned, so it costs the bound less than the line above.
-_LOSS_BELOW = 0.1
+#: The slope of a lower line is optimised, so that line costs the bound less than an upper line.
+_LOWER_LINE_COST = 0.1
 
 
 @dataclass(frozen=True)
-class Multipliers(Batch):
-    #: `[rows]`: the clause that is to be ruled out.
+class Subproblems(TensorBatch):
+    """Clauses to rule out, each with its assumptions on neurons and its current multipliers."""
+
+    #: `[count]`: the number of the clause.
     clauses: Tensor
-    #: `[rows, neurons]`: 1 or -1 where a neuron is assumed to be on or off, and else 0.
+    #: `[count, neurons]`: 1 where a neuron is assumed active, -1 where inactive, and otherwise 0.
     signs: Tensor
-    #: `[rows, neurons]`: the slope of the line below each ReLU, and the price of each assumption.
-    #: For a maximum, the slope is the share of its cap.
-    slopes: Tensor
-    prices: Tensor
-    #: `[rows, width]`: how the clause's rows are mixed.
-    shares: Tensor
+    #: `[count, neurons]` each. For a maximum, alpha is the share in `Relaxation.capped`.
+    alphas: Tensor
+    betas: Tensor
+    #: `[count, width]`: the weight of each of the clause's rows.
+    row_weights: Tensor
 
     @classmethod
-    def first(cls, problem: Problem, boxes: Boxes, clauses: Tensor) -> "Multipliers":
-        slopes = Lines.within(boxes.lows, boxes.highs).below.where(~problem.maxima, boxes.caps)
-        shares = slopes.new_ones((len(clauses), problem.clauses.shape[1]))
-        signs = torch.zeros_like(slopes, dtype=torch.int8)
-        return cls(clauses, signs, slopes, torch.zeros_like(slopes), shares / shares.shape[1])
+    def initial(cls, problem: Problem, boxes: Boxes, clauses: Tensor) -> "Subproblems":
+        """Return one subproblem for each box and its clause, with no assumptions."""
+        slopes = Relaxation.within(boxes.pre_lower, boxes.pre_upper).lower_slope
+        alphas = slopes.where(~problem.is_maximum, boxes.is_capped)
+        ones = alphas.new_ones((len(clauses), problem.clauses.shape[1]))
+        signs = torch.zeros_like(alphas, dtype=torch.int8)
+        return cls(clauses, signs, alphas, torch.zeros_like(alphas), ones / ones.shape[1])
 
 
-class Ascent(NamedTuple):
-    #: `[rows]`: above 0, the clause holds nowhere in the box.
-    bounds: Tensor
-    planes: Planes
-    multipliers: Multipliers
-    #: `[rows, neurons]`: what each neuron's relaxation costs the bound.
-    losses: Tensor
+class DualBounds(NamedTuple):
+    """A lower bound on the mix of rows of each subproblem."""
+
+    #: `[count]`. Where it is above 0, the subproblem's clause is ruled out.
+    minima: Tensor
+    #: The `[count]` linear bounds whose minima those are.
+    linear: LinearBounds
+    #: The subproblems, with the multipliers that gave these bounds.
+    subproblems: Subproblems
+    #: `[count, neurons]`: the coefficient that reached each ReLU's output in back-substitution.
+    relu_coefficients: Tensor
+
+    def relaxation_costs(self, relaxation: Relaxation) -> Tensor:
+        """Estimate how much each ReLU's relaxation lowers the bound, as `[count, neurons]`."""
+        factors = torch.where(self.relu_coefficients < 0, 1, _LOWER_LINE_COST)
+        return (self.relu_coefficients.abs() * factors) * relaxation.upper_offset
 
 
 class _Adam:
+    """Gradient ascent on one tensor, as in Adam, with a rate that decays."""
+
     def __init__(self, values: Tensor, rate: Tensor | float) -> None:
-        self.values, self._rate = values.clone(), rate
+        self._values, self._rate = values.clone(), rate
         self._mean, self._square = torch.zeros_like(values), torch.zeros_like(values)
 
-    def climb(self, gradient: Tensor, step: int) -> Tensor:
+    def ascend(self, gradient: Tensor, step: int) -> Tensor:
+        """Take a step. Return the optimiser's own tensor, for the caller to project in place."""
         self._mean.lerp_(gradient, max(0.3, 1 / (step + 1)))
         self._square.lerp_(gradient.square(), 1 / (step + 1))
         moves = self._mean / self._square.sqrt().add_(1e-30)
-        return self.values.add_(moves.mul_(self._rate * _DECAY**step))
+        return self._values.add_(moves.mul_(self._rate * _DECAY**step))
 
 
-def ascend(
-    problem: Problem, boxes: Boxes, start: Multipliers, steps: int, rate: float = 0.3
-) -> Ascent:
-    """`boxes` have a row for each of `start`, with bounds that agree with its signs."""
-    network, rows = problem.network, problem.clauses[start.clauses]
-    fixed, is_unstable = Lines.within(boxes.lows, boxes.highs), boxes.unstable
-    signs, has_signs = start.signs.double(), bool(start.signs.any())
-    slopes, shares = _Adam(start.slopes, rate), _Adam(start.shares, rate / 2)
-    is_unstable, has_maxima = is_unstable & ~problem.maxima, bool(problem.maxima.any())
-    prices: _Adam | None = None
-    now, best = start, None
+def optimise_bounds(
+    problem: Problem, boxes: Boxes, start: Subproblems, steps: int, rate: float = 0.3
+) -> DualBounds:
+    """Return the best bound that each subproblem reaches in `steps` of projected gradient ascent.
+
+    There is one box for each subproblem, and the box's bounds on neurons agree with its signs.
+    """
+    rows, is_maximum = problem.clauses[start.clauses], problem.is_maximum
+    default = Relaxation.within(boxes.pre_lower, boxes.pre_upper)
+    has_alpha, has_maxima = boxes.is_unstable & ~is_maximum, bool(is_maximum.any())
+    signs = start.signs.double() if start.signs.any() else None
+    alphas, row_weights = _Adam(start.alphas, rate), _Adam(start.row_weights, rate / 2)
+    betas: _Adam | None = None
+    current, best = start, None
     for step in range(steps + 1):
         problem.tick()
-        lines = fixed._replace(below=now.slopes.where(is_unstable, fixed.below))
+        slopes = current.alphas.where(has_alpha, default.lower_slope)
+        relaxation = default._replace(lower_slope=slopes)
         if has_maxima:
-            lines = lines.capped(now.slopes * problem.maxima, boxes.highs)
-        planes, outer = _bound(problem, boxes, lines, now, signs if has_signs else None)
-        bounds = planes.least(boxes.lower, boxes.upper)
-        latest = Ascent(bounds, planes, now, outer)
-        best = latest if best is None else _better(latest, best)
-        if step == steps or (best.bounds > 0).all():
+            relaxation = relaxation.capped(current.alphas * is_maximum, boxes.pre_upper)
+        latest = _bound_subproblems(problem, boxes, relaxation, current, signs)
+        best = latest if best is None else _best_of(latest, best)
+        if step == steps or (best.minima > 0).all():
             break
-        corner = planes.lowest_corner(boxes.lower, boxes.upper)
-        entering, outputs = _relaxed_values(problem, lines, corner, outer)
-        gradient = outer.relu() * entering
+        # The bound is the value of a linear network at its lowest corner. So the gradient for each
+        # multiplier is the term that it multiplies there, and no autograd is needed.
+        corner = latest.linear.lowest_corner(boxes.lower, boxes.upper)
+        coefficients = latest.relu_coefficients
+        pre_activations, outputs = _run_relaxed(problem, relaxation, corner, coefficients)
+        gradient = coefficients.relu() * pre_activations
         if has_maxima:
-            gradient = gradient.where(~problem.maxima, (-outer).relu() * (entering - boxes.highs))
-        changes = {"slopes": slopes.climb(gradient, step).clamp_(0, 1).clone()}
-        if has_signs:
-            prices = prices or _Adam(start.prices, rate / 2 * _sizes(network.spans, outer))
-            changes["prices"] = prices.climb(-signs * entering, step).clamp_(min=0).clone()
+            for_caps = (-coefficients).relu() * (pre_activations - boxes.pre_upper)
+            gradient = gradient.where(~is_maximum, for_caps)
+        # The clamps keep the multipliers in the ranges in which the bound is sound.
+        changes = {"alphas": alphas.ascend(gradient, step).clamp_(0, 1).clone()}
+        if signs is not None:
+            betas = betas or _Adam(start.betas, rate / 2 * _beta_scales(problem, coefficients))
+            changes["betas"] = betas.ascend(-signs * pre_activations, step).clamp_(min=0).clone()
         if rows.shape[1] > 1:
             values = outputs.gather(1, rows)
-            mix = shares.climb(values - (values * now.shares).sum(1, True), step).clamp_(min=1e-9)
-            changes["shares"] = mix.div_(mix.sum(1, True)).clone()
-        now = Multipliers(**vars(now) | changes)
+            gradient = values - (values * current.row_weights).sum(1, keepdim=True)
+            weights = row_weights.ascend(gradient, step).clamp_(min=1e-9)
+            changes["row_weights"] = weights.div_(weights.sum(1, keepdim=True)).clone()
+        current = replace(current, **changes)
     assert best is not None
-    outer = best.losses
-    return best._replace(losses=(outer.abs() * torch.where(outer < 0, 1, _LOSS_BELOW)) * fixed.lift)
+    return best
 
 
-def _sizes(spans: list[slice], outer: Tensor) -> Tensor:
-    """The scale of a price: that of the coefficients which it is to offset."""
-    parts = [outer[:, span].abs() for span in spans]
-    return torch.cat([part + part.mean(1, True) for part in parts], 1)
+def _beta_scales(problem: Problem, relu_coefficients: Tensor) -> Tensor:
+    """Return the `[count, neurons]` scale of each beta: that of the coefficients it must offset."""
+    parts = [relu_coefficients[:, span].abs() for span in problem.network.spans]
+    return torch.cat([part + part.mean(1, keepdim=True) for part in parts], 1)
 
 
-def _bound(
-    problem: Problem, boxes: Boxes, lines: Lines, now: Multipliers, signs: Tensor | None
-) -> tuple[Planes, Tensor]:
-    """Planes below the mix of rows, and the coefficients on all ReLUs' outputs."""
-    network, last = problem.network, problem.network.layers[-1]
-    rows = problem.clauses[now.clauses]
-    mix = now.shares.new_zeros((len(rows), len(last))).scatter_add_(1, rows, now.shares)
-    heights, pulls = mix @ (last.bias - problem.row_slack), []
-    heights -= (mix * boxes.errors[:, network.neurons :]).sum(1)
-    if signs is not None:
-        heights -= now.prices @ problem.slack[: network.neurons]
-        pulls = list((-signs * now.prices).split([len(layer) for layer in network.layers[:-1]], 1))
-    seen: dict[int, Tensor] = {}
-    planes = substitute(
-        network,
-        {source: matrix.back(mix) for source, matrix in last.terms.items()},
-        heights,
-        lambda number: Lines(*(tensor[:, network.spans[number]] for tensor in lines)),
-        boxes.errors,
-        pulls,
-        seen,
-    )
-    outer = torch.zeros_like(lines.lift)
-    for number, coefficients in seen.items():
-        outer[:, network.spans[number]] = coefficients
-    return planes, outer
+def _bound_subproblems(
+    problem: Problem,
+    boxes: Boxes,
+    relaxation: Relaxation,
+    subproblems: Subproblems,
+    signs: Tensor | None,
+) -> DualBounds:
+    """Bound `row_weights @ rows - sum(betas * signs * pre-activations)` by back-substitution.
 
-
-def _relaxed_values(
-    problem: Problem, lines: Lines, inputs: Tensor, outer: Tensor
-) -> tuple[Tensor, Tensor]:
-    """What enters the ReLUs, and the outputs, with each ReLU on the line that the bound used.
-
-    These are the bound's gradient.
+    `signs` are the subproblems' signs in float64, or None if nothing is assumed.
     """
-    is_above = outer < 0
-    slopes, lifts = lines.above.where(is_above, lines.below), lines.lift * is_above
-    sources, entering = [inputs], torch.empty_like(outer)
-    for layer, span in zip(problem.network.layers, problem.network.spans, strict=False):
-        entering[:, span] = values = layer(sources)
-        sources.append(torch.addcmul(lifts[:, span], values, slopes[:, span]))
-    return entering, problem.network.layers[-1](sources)
-
-
-def _better(one: Ascent, other: Ascent) -> Ascent:
-    wins = one.bounds > other.bounds
-
-    def pick(ours: Tensor, theirs: Tensor) -> Tensor:
-        return (
-            ours
-            if ours is theirs
-            else ours.where(wins if ours.ndim == 1 else wins[:, None], theirs)
-        )
-
-    def pick_all(ours: Batch, theirs: Batch) -> list[Tensor]:
-        return list(map(pick, vars(ours).values(), vars(theirs).values()))
-
-    return Ascent(
-        pick(one.bounds, other.bounds),
-        Planes(*pick_all(one.planes, other.planes)),
-        Multipliers(*pick_all(one.multipliers, other.multipliers)),
-        pick(one.losses, other.losses),
+    network, last = problem.network, problem.network.layers[-1]
+    rows, weights = problem.clauses[subproblems.clauses], subproblems.row_weights
+    mix = weights.new_zeros((len(rows), len(last))).scatter_add_(1, rows, weights)
+    offsets = mix @ (last.bias - problem.row_slack)
+    offsets -= (mix * boxes.errors[:, network.neuron_count :]).sum(1)
+    pre_coefficients: tuple[Tensor, ...] = ()
+    if signs is not None:
+        offsets -= subproblems.betas @ problem.slack[: network.neuron_count]
+        sizes = [len(layer) for layer in network.layers[:-1]]
+        pre_coefficients = (-signs * subproblems.betas).split(sizes, 1)
+    relu_coefficients = torch.zeros_like(relaxation.upper_offset)
+    linear = back_substitute(
+        network,
+        {source: matrix.backward(mix) for source, matrix in last.weights.items()},
+        offsets,
+        lambda number: Relaxation(*(tensor[:, network.spans[number]] for tensor in relaxation)),
+        boxes.errors,
+        pre_coefficients,
+        relu_coefficients,
     )
+    minima = linear.minimum(boxes.lower, boxes.upper)
+    return DualBounds(minima, linear, subproblems, relu_coefficients)
+
+
+def _run_relaxed(
+    problem: Problem, relaxation: Relaxation, inputs: Tensor, relu_coefficients: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Run the network with each ReLU replaced by the line that the bound used for it.
+
+    Return the `[count, neurons]` pre-activations and the `[count, rows]` outputs.
+    """
+    uses_upper = relu_coefficients < 0
+    slopes = relaxation.upper_slope.where(uses_upper, relaxation.lower_slope)
+    offsets = relaxation.upper_offset * uses_upper
+    sources, pre_activations = [inputs], torch.empty_like(relu_coefficients)
+    for layer, span in zip(problem.network.layers, problem.network.spans, strict=False):
+        pre_activations[:, span] = values = layer(sources)
+        sources.append(torch.addcmul(offsets[:, span], values, slopes[:, span]))
+    return pre_activations, problem.network.layers[-1](sources)
+
+
+def _best_of(new: DualBounds, old: DualBounds) -> DualBounds:
+    """Keep the higher bound for each subproblem, together with everything that belongs to it."""
+    is_better = new.minima > old.minima
+
+    def pick(from_new: Tensor, from_old: Tensor) -> Tensor:
+        if from_new is from_old:
+            return from_new
+        return from_new.where(is_better if from_new.ndim == 1 else is_better[:, None], from_old)
+
+    def pick_fields(from_new: TensorBatch, from_old: TensorBatch) -> list[Tensor]:
+        return list(map(pick, vars(from_new).values(), vars(from_old).values()))
+
+    return DualBounds(
+        pick(new.minima, old.minima),
+        LinearBounds(*pick_fields(new.linear, old.linear)),
+        Subproblems(*pick_fields(new.subproblems, old.subproblems)),
+        pick(new.relu_coefficients, old.relu_coefficients),
+    )
+
+
+def solve_leaves(
+    problem: Problem, boxes: Boxes, is_leaf: Tensor, clauses: Tensor, signs: Tensor | None = None
+) -> list[Tensor]:
+    """Try to rule out the clause of each box that is a leaf, by a linear program.
+
+    `is_leaf` and `clauses` are `[boxes]`, and `signs` is `[boxes, neurons]`. For each leaf that is
+    not ruled out, the result has the `[1, inputs]` point at which its clause is nearest to holding.
+    """
+    points: list[Tensor] = []
+    for leaf in is_leaf.nonzero().flatten().tolist():
+        box, assumed = boxes.take(slice(leaf, leaf + 1)), None if signs is None else signs[leaf]
+        constraints = _leaf_constraints(problem, box, int(clauses[leaf]), assumed)
+        if (point := _find_feasible(constraints, box.lower[0], box.upper[0])) is not None:
+            points.insert(0, point[None])
+    return points
+
+
+def _leaf_constraints(
+    problem: Problem, box: Boxes, clause: int, signs: Tensor | None
+) -> LinearBounds:
+    """Return linear functions that are all at most 0 wherever the clause and the signs hold."""
+    spans = problem.network.spans
+    relaxations = [Relaxation.within(box.pre_lower[:, s], box.pre_upper[:, s]) for s in spans]
+
+    def bound(number: int, units: Tensor, factors: Tensor, slack: Tensor) -> LinearBounds:
+        box_ids = torch.zeros_like(units)
+        linear = bound_values(problem, box, relaxations, number, box_ids, units, factors.double())
+        return LinearBounds(linear.slopes, linear.offsets - slack[units])
+
+    rows = problem.clauses[clause].unique()
+    parts = [bound(-1, rows, torch.ones_like(rows), problem.row_slack)]
+    for number, span in enumerate(spans):
+        if signs is not None and signs[span].any():
+            units = signs[span].nonzero().squeeze(1)
+            parts.append(bound(number, units, -signs[span][units], problem.slack[span]))
+    return LinearBounds.concatenate(parts)
+
+
+def _find_feasible(constraints: LinearBounds, lower: Tensor, upper: Tensor) -> Tensor | None:
+    """Return None if the constraints cannot all be at most 0 in the box, or else the best point.
+
+    The linear program minimises t, with every constraint at most t. Its solver has tolerances, so
+    its optimum proves nothing. Only its multipliers are used: they mix the constraints into one,
+    whose minimum over the box is computed here.
+    """
+    from scipy.optimize import linprog  # It is slow to import, and seldom needed.
+
+    scales = constraints.slopes.abs().sum(1).add_(constraints.offsets.abs()).clamp_(min=1e-300)
+    slopes, offsets = constraints.slopes / scales[:, None], constraints.offsets / scales
+    result = linprog(
+        c=np.append(np.zeros(len(lower)), 1),
+        A_ub=np.hstack([slopes.numpy(), -np.ones((len(slopes), 1))]),
+        b_ub=-offsets.numpy(),
+        bounds=[*zip(lower.tolist(), upper.tolist(), strict=True), (None, None)],
+    )
+    if not result.success:
+        return (lower + upper) / 2
+    multipliers = torch.from_numpy(-result.ineqlin.marginals).clamp(min=0)
+    if LinearBounds(multipliers @ slopes, multipliers @ offsets).minimum(lower, upper) > 0:
+        return None
+    return torch.from_numpy(result.x[:-1]).clamp(lower, upper)

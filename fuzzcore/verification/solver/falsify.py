@@ -1,4 +1,10 @@
-"""Looking for an input at which a property fails. It runs the real model, as a campaign does."""
+"""Searches for a counterexample: an input at which the property fails.
+
+The search ranks points on the traced network, and improves the best by projected gradient descent
+on the real model (PGD, Madry et al. 2018). The points are random samples, or the candidates that
+branch and bound finds where its bounds are lowest. `solver` searches before it branches, and again
+between rounds. A counterexample counts only if it fails both on the real model and in float64.
+"""
 
 from collections.abc import Callable
 
@@ -7,107 +13,135 @@ from torch import Tensor
 
 from fuzzcore.target.executor import Executor
 from fuzzcore.verification.network.layers import Network
+from fuzzcore.verification.network.tracing import as_model_inputs
 from fuzzcore.verification.solver.problem import Property
 
+#: The steps of one descent, and the first and last step sizes as shares of the box's width.
 _STEPS, _FIRST_STEP, _LAST_STEP = 25, 0.25, 0.004
-#: The multiplications for one draw of samples, which bounds their number.
-_WORK_PER_DRAW, _MOST_SAMPLES = 2**26, 4096
-#: The values of all layers for so many samples stay in the cache.
+#: One draw of samples may cost this many multiplications, which limits the number of samples.
+_WORK_PER_DRAW, _MAX_SAMPLES = 2**26, 4096
+#: The values of all layers for this many samples stay in the cache.
 _SAMPLES_AT_ONCE = 512
 
 
 class Search:
+    """The search for one property's counterexample. Points are `[count, inputs]`, in float64."""
+
     def __init__(
         self,
         target: Executor,
         shape: tuple[int, ...],
         network: Network,
-        claim: Property,
+        prop: Property,
         tick: Callable[[], None],
     ) -> None:
+        """`shape` is that of one input of the model. `tick` is called at each step."""
         self._target, self._shape, self._network = target, shape, network
-        self._claim, self._tick = claim, tick
+        self._property, self._tick = prop, tick
         self._rng = torch.Generator().manual_seed(0)
-        self._samples = max(16, min(_MOST_SAMPLES, _WORK_PER_DRAW // max(1, network.weights)))
-        self._starts = max(len(claim.clauses), self._samples // 32)
-        # The float32 values in the box. Where it has none, its end stands for the nearest.
-        lower, upper = _inwards(claim.lower, torch.inf), _inwards(claim.upper, -torch.inf)
-        self._lower = lower.where(lower <= upper, claim.lower)
-        self._upper = upper.where(lower <= upper, claim.lower)
-        self._suspects = claim.lower.new_empty((0, len(claim.lower)))
+        affordable = _WORK_PER_DRAW // max(1, network.weight_count)
+        self._sample_count = max(16, min(_MAX_SAMPLES, affordable))
+        self._start_count = max(len(prop.clauses), self._sample_count // 32)
+        # The search stays on the float32 values in the box. For an input whose range has none, the
+        # range's lower end stands for the nearest one.
+        lower = _round_to_float32(prop.lower, towards=torch.inf)
+        upper = _round_to_float32(prop.upper, towards=-torch.inf)
+        self._lower = lower.where(lower <= upper, prop.lower)
+        self._upper = upper.where(lower <= upper, prop.lower)
+        #: The candidates that came closest to failing. They wait for the next `explore`.
+        self._near_misses = prop.lower.new_empty((0, len(prop.lower)))
 
-    def check(self, inputs: Tensor, insist: int = 0) -> Tensor | None:
-        """An example near one of these, if one fails or is among the first `insist`.
+    def try_candidates(self, candidates: Tensor, undecided: int) -> Tensor | None:
+        """Return an `[inputs]` counterexample near one of the candidates, or None.
 
-        The closest calls are kept for `explore`.
+        The descent starts only from candidates that fail on the traced network, and from the first
+        `undecided` ones, which come from leaves that were not ruled out.
         """
-        inputs = torch.cat([inputs, self._suspects])
-        margins = self._claim.margins(self._network(inputs)).amin(1)
-        margins[:insist] = -torch.inf
+        candidates = torch.cat([candidates, self._near_misses])
+        margins = self._margins(candidates).amin(1)
+        margins[:undecided] = -torch.inf
         margins, order = margins.sort()
-        self._suspects = inputs[order[: self._starts]]
-        if not (count := int((margins[: self._starts] <= 0).sum())):
+        best = candidates[order[: self._start_count]]
+        failing = int((margins[: self._start_count] <= 0).sum())
+        starts, self._near_misses = best[:failing], best[failing:]
+        if not failing:
             return None
-        starts, self._suspects = self._suspects[:count], self._suspects[count:]
-        return self._from(starts, self._claim.margins(self._network(starts)).argmin(1), 0.1)
+        return self._search_from(starts, self._margins(starts).argmin(1), step_scale=0.1)
 
     def explore(self) -> Tensor | None:
-        """From the suspects, and for each clause from the best of new samples."""
-        shares = torch.rand((self._samples, len(self._lower)), generator=self._rng).double()
-        shares[::2] = (3 * shares[::2] - 1).clamp(0, 1)  # extremes often lie on a face
+        """Return an `[inputs]` counterexample, or None.
+
+        The descent starts from each clause's best new random samples, and from the near misses.
+        """
+        shares = torch.rand((self._sample_count, len(self._lower)), generator=self._rng).double()
+        shares[::2] = (3 * shares[::2] - 1).clamp(0, 1)  # Extremes often lie on a face of the box.
         samples = self._lower.lerp(self._upper, shares)
         outputs = torch.cat([self._network(part) for part in samples.split(_SAMPLES_AT_ONCE)])
-        best = self._claim.margins(outputs).argsort(0)
-        turns = torch.arange(self._starts)
-        goals = turns % best.shape[1]
-        starts = samples[best[turns // best.shape[1] % len(best), goals]]
-        suspects, self._suspects = self._suspects, self._suspects[:0]
-        nearest = self._claim.margins(self._network(suspects)).argmin(1)
-        return self._from(torch.cat([starts, suspects]), torch.cat([goals, nearest]), 1)
+        ranking = self._property.margins(outputs).argsort(0)
+        # The clauses take turns: each gets its best sample, then each its second best, and so on.
+        turns, clause_count = torch.arange(self._start_count), ranking.shape[1]
+        clauses, ranks = turns % clause_count, turns // clause_count % len(samples)
+        near_misses, self._near_misses = self._near_misses, self._near_misses[:0]
+        starts = torch.cat([samples[ranking[ranks, clauses]], near_misses])
+        clauses = torch.cat([clauses, self._margins(near_misses).argmin(1)])
+        return self._search_from(starts, clauses, step_scale=1)
 
-    def _from(self, starts: Tensor, goals: Tensor, pace: float) -> Tensor | None:
-        inputs, margins = self.descend(starts, goals, pace)
-        if not margins.min() <= 0:
-            return None
-        # Deeper in, it fails on other hardware too.
-        best = margins.argsort()[:4]
-        inputs, margins = self.descend(inputs[best], goals[best], 0.2)
-        return next((x for x in inputs[margins.argsort()] if self.fails(x)), None)
+    def descend(self, points: Tensor, clauses: Tensor, step_scale: float) -> tuple[Tensor, Tensor]:
+        """Lower each point's margin for its own clause, by signed gradient steps with momentum.
 
-    def descend(self, inputs: Tensor, goals: Tensor, pace: float) -> tuple[Tensor, Tensor]:
-        """Projected gradient steps towards each one's clause. The best seen, and their margins."""
-        claim, widths = self._claim, self._upper - self._lower
-        inputs = best = self._inside(inputs)
-        lowest, heading = torch.full((len(inputs),), torch.inf).double(), torch.zeros_like(inputs)
+        `clauses` is `[count]`. Return the best point of each descent, and its margin.
+        """
+        widths = self._upper - self._lower
+        points = best = self._project(points)
+        lowest, momentum = torch.full((len(points),), torch.inf).double(), torch.zeros_like(points)
 
         def margins_of(logits: Tensor, rows: slice = slice(None)) -> Tensor:
-            return claim.margins(logits).gather(1, goals[rows, None]).squeeze(1)
+            return self._property.margins(logits).gather(1, clauses[rows, None]).squeeze(1)
 
         for step in range(_STEPS):
             self._tick()
-            logits, gradient = self._target.gradient(self._fed(inputs), margins_of)
+            inputs = as_model_inputs(self._target, self._shape, points)
+            logits, gradient = self._target.gradient(inputs, margins_of)
             margins = margins_of(logits)
-            best, lowest = inputs.where((margins < lowest)[:, None], best), lowest.fmin(margins)
+            best, lowest = points.where((margins < lowest)[:, None], best), lowest.fmin(margins)
             gradient = gradient.flatten(1).cpu() * widths
-            heading = heading / 2 + gradient / gradient.abs().sum(1, True).clamp(min=1e-300)
-            size = pace * _FIRST_STEP * (_LAST_STEP / _FIRST_STEP) ** (step / _STEPS) ** 2
-            inputs = self._inside(inputs - size * widths * heading.sign())
+            norms = gradient.abs().sum(1, keepdim=True).clamp(min=1e-300)
+            momentum = momentum / 2 + gradient / norms
+            size = step_scale * _FIRST_STEP * (_LAST_STEP / _FIRST_STEP) ** ((step / _STEPS) ** 2)
+            points = self._project(points - size * widths * momentum.sign())
         return best, lowest
 
-    def fails(self, example: Tensor) -> bool:
-        """On the real model, alone, and in float64 too: so it is no accident of rounding."""
-        answers = self._target.run(self._fed(example[None])).logits, self._network(example[None])
-        margin = torch.stack([self._claim.margins(answer).min() for answer in answers]).max()
-        return bool(margin < 0 if self._claim.strict else margin <= 0)
+    def _search_from(self, starts: Tensor, clauses: Tensor, step_scale: float) -> Tensor | None:
+        """Descend from each start, and return the best confirmed counterexample, or None."""
+        points, margins = self.descend(starts, clauses, step_scale)
+        if not margins.min() <= 0:
+            return None
+        # Descend further, so that the counterexample fails on other hardware too.
+        best = margins.argsort()[:4]
+        points, margins = self.descend(points[best], clauses[best], 0.2)
+        return next(filter(self._is_counterexample, points[margins.argsort()]), None)
 
-    def _inside(self, inputs: Tensor) -> Tensor:
-        return inputs.float().double().clamp(self._lower, self._upper)
+    def _is_counterexample(self, point: Tensor) -> bool:
+        """Return whether a point fails on the real model, in a batch of one, and in float64 too.
 
-    def _fed(self, inputs: Tensor) -> Tensor:
-        return inputs.to(self._target.feed.device, torch.float32).view(-1, *self._shape)
+        The second test shows that the failure is no accident of rounding.
+        """
+        logits = self._target.run(as_model_inputs(self._target, self._shape, point[None])).logits
+        margins = self._property.margins(logits).min(), self._margins(point[None]).min()
+        margin = torch.maximum(*margins)
+        return bool(margin < 0 if self._property.strict else margin <= 0)
+
+    def _margins(self, points: Tensor) -> Tensor:
+        """Return the `[count, clauses]` margins on the traced network."""
+        return self._property.margins(self._network(points))
+
+    def _project(self, points: Tensor) -> Tensor:
+        """Return the nearest float32 points in the box."""
+        return points.float().double().clamp(self._lower, self._upper)
 
 
-def _inwards(ends: Tensor, towards: float) -> Tensor:
-    rounded = ends.float()
-    is_outside = rounded < ends if towards > 0 else rounded > ends
-    return rounded.nextafter(torch.tensor(towards)).where(is_outside, rounded).double()
+def _round_to_float32(values: Tensor, towards: float) -> Tensor:
+    """Round float64 values to float32 ones, towards plus or minus infinity. The type stays."""
+    rounded = values.float()
+    is_wrong_way = rounded < values if towards > 0 else rounded > values
+    return rounded.nextafter(torch.tensor(towards)).where(is_wrong_way, rounded).double()

@@ -1,7 +1,10 @@
-"""A last sigmoid, softmax or threshold, which the solver's network leaves out.
+"""Allows for a final sigmoid, softmax or threshold, which the traced network leaves out.
 
-In exact arithmetic each keeps the order of the logits. In float32 it makes ties between logits that
-are close together, or that lie where it saturates. A proof must rule those out too.
+In exact arithmetic, each of these keeps the order of the logits, so a property of that order can be
+verified on the logits alone. In float32, each makes ties: between logits that are close together,
+or that lie where the function saturates. A tie can change the predicted class, so a proof must rule
+ties out too. `solver` therefore bounds the wider property from `widen_for_ties`, although it
+searches for a counterexample to the original one.
 """
 
 import math
@@ -15,86 +18,100 @@ from torch import Tensor
 from fuzzcore.errors import InputError
 from fuzzcore.target.outputs import BinaryThreshold
 from fuzzcore.verification.network.layers import Network
-from fuzzcore.verification.network.rounding import UNBOUNDED, UNIT
+from fuzzcore.verification.network.rounding import UNBOUNDED, UNIT_ROUNDOFF
 from fuzzcore.verification.solver.bounds import row_bounds
-from fuzzcore.verification.solver.problem import Property
+from fuzzcore.verification.solver.problem import Property, number_rows
 
-_UNIT = UNIT[torch.float32]
+_UNIT = UNIT_ROUNDOFF[torch.float32]
 #: The absolute error of a computed sigmoid. Runtimes approximate it, so no relative bound holds.
 SIGMOID_ERROR = 8 * _UNIT
-#: Beyond this logit, the order of two sigmoids is not relied on.
+#: The order of two sigmoids is not relied on where both logits are beyond this, on the same side.
 _SIGMOID_RANGE = 11.0
-#: Further below the largest logit, a softmax may underflow. Within this range, the rounding of the
-#: difference, of the exponential and of the quotient cannot close the gap.
-_SOFTMAX_RANGE, SOFTMAX_GAP = 64.0, 512 * _UNIT
-_MOST_VARIANTS = 64
+#: A softmax may underflow for a logit that lies further than this below the largest.
+_SOFTMAX_RANGE = 64.0
+#: Within that range, logits that differ by this much keep their order. The rounding of the
+#: subtraction, the exponential and the division cannot close the gap.
+SOFTMAX_GAP = 512 * _UNIT
+#: One clause of the property may turn into this many clauses of the wider property.
+_MAX_VARIANTS = 64
 
 #: The weights of a row, and then its offset.
 _Row = tuple[float, ...]
+#: The pair (a, b) stands for the condition `output[a] <= output[b]`.
+_Pair = tuple[int, int]
+#: For each pair, rows on the logits. Wherever the model may meet the pair's condition, at least one
+#: of these rows is at most 0.
+_Alternatives = dict[_Pair, list[_Row]]
+#: Takes `[rows, outputs]` weights, and returns a lower bound on each row over the property's box.
+_LowerBounds = Callable[[Tensor], list[float]]
 
 
-def as_two_logits(cut: BinaryThreshold, ending: str | None) -> tuple[Tensor, Tensor]:
-    """The weights and offsets that `BinaryThreshold.scores` has, up to the order of the two."""
-    level = torch.tensor(cut.threshold, dtype=torch.float64)
-    if ending and not (ending == "sigmoid" and 0 < cut.threshold < 1):
+def as_two_logits(cut: BinaryThreshold, activation: str | None) -> tuple[Tensor, Tensor]:
+    """Return `[2, 1]` weights and `[2]` offsets that turn a single output y into `(0, y - level)`.
+
+    These two logits are in the same order as those of `BinaryThreshold.scores`.
+    """
+    if activation and not (activation == "sigmoid" and 0 < cut.threshold < 1):
         raise InputError(
-            f"the model's single output, from {ending}, never crosses {cut.threshold:g}.",
+            f"the model's single output, from {activation}, never crosses {cut.threshold:g}.",
             "Pass another --threshold.",
         )
-    return level.new_tensor([[0], [1]]), torch.stack(
-        [0 * level, -level.logit() if ending else -level]
-    )
+    threshold = torch.tensor(cut.threshold, dtype=torch.float64)
+    level = threshold.logit() if activation else threshold
+    return level.new_tensor([[0], [1]]), torch.stack([0 * threshold, -level])
 
 
-def with_ties(
-    claim: Property,
+def widen_for_ties(
+    prop: Property,
     network: Network,
-    ending: str | None,
+    activation: str | None,
     cut: BinaryThreshold | None,
     tick: Callable[[], None],
 ) -> Property:
-    """A property of the network's logits that fails wherever the model's outputs may fail."""
+    """Return a property of the network's logits that fails wherever the model's outputs may fail.
+
+    With a final `activation`, each row of `prop` must only compare two outputs.
+    """
     if cut:
-        gap = claim.weights[:, 1].abs() * _gap_at(cut, ending)
+        gap = prop.weights[:, 1].abs() * _threshold_gap(cut, activation)
         # Subtracting the threshold rounds the second logit, by a share of its value.
-        return replace(claim, offsets=claim.offsets - gap - 2 * _UNIT * claim.offsets.abs())
-    if not ending:
-        return claim
-    pairs = list(
-        zip(claim.weights.argmax(1).tolist(), claim.weights.argmin(1).tolist(), strict=True)
-    )
-    clauses = [sorted({pairs[row] for row in clause}) for clause in claim.clauses.tolist()]
-    units = torch.eye(claim.weights.shape[1], dtype=torch.float64)
+        return replace(prop, offsets=prop.offsets - gap - 2 * _UNIT * prop.offsets.abs())
+    if not activation:
+        return prop
+    pairs = list(zip(prop.weights.argmax(1).tolist(), prop.weights.argmin(1).tolist(), strict=True))
+    clauses = [sorted({pairs[row] for row in clause}) for clause in prop.clauses.tolist()]
+    one_hot = torch.eye(prop.weights.shape[1], dtype=torch.float64)
 
-    def least(weights: Tensor) -> list[float]:
-        asked = replace(claim, weights=weights, offsets=weights.new_zeros(len(weights)))
-        return row_bounds(network, asked, tick).nan_to_num(-UNBOUNDED).tolist()
+    def lower_bounds(weights: Tensor) -> list[float]:
+        query = replace(prop, weights=weights, offsets=weights.new_zeros(len(weights)))
+        return row_bounds(network, query, tick).nan_to_num(-UNBOUNDED).tolist()
 
-    causes = (_sigmoid_ties if ending == "sigmoid" else _softmax_ties)(clauses, units, least)
+    find_ties = _sigmoid_ties if activation == "sigmoid" else _softmax_ties
+    alternatives = find_ties(clauses, one_hot, lower_bounds)
+    # A clause needs one alternative for each of its pairs. Each such choice is a new clause.
     variants: list[tuple[_Row, ...]] = []
     for clause in clauses:
-        choices = sorted((causes[pair] for pair in clause), key=len)
+        choices = sorted((alternatives[pair] for pair in clause), key=len)
         # A clause with fewer rows holds in more places, so leaving rows out is sound.
-        while len(choices) > 1 and math.prod(map(len, choices)) > _MOST_VARIANTS:
+        while len(choices) > 1 and math.prod(map(len, choices)) > _MAX_VARIANTS:
             choices.pop()
         variants += product(*choices)
-    return _with_clauses(claim, list(dict.fromkeys(variants)))
+    rows, table = number_rows(list(dict.fromkeys(variants)))
+    matrix = torch.tensor(rows, dtype=torch.float64)
+    return replace(prop, weights=matrix[:, :-1], offsets=matrix[:, -1], clauses=table)
 
 
-def _gap_at(cut: BinaryThreshold, ending: str | None) -> float:
-    """How near to the threshold the network's output may get either class."""
+def _threshold_gap(cut: BinaryThreshold, activation: str | None) -> float:
+    """Return the distance from the threshold within which the network may give either class."""
     # A probability and its threshold are compared as logits, which are rounded again.
     roundings = 16 - 8 * math.log(cut.threshold) if cut.is_probability else 2
     gap = abs(cut.threshold) * _UNIT * roundings
-    if not ending:
+    if not activation:
         return gap
-    shares = cut.threshold + (gap + SIGMOID_ERROR) * torch.tensor([-1, 0, 1], dtype=torch.float64)
-    return min(UNBOUNDED, float(shares.clamp(0, 1).logit().diff().max()))
-
-
-_Clauses = Sequence[Sequence[tuple[int, int]]]
-#: For outputs a and b, rows of which one is at most 0 wherever the model may give a <= b.
-_Causes = dict[tuple[int, int], list[_Row]]
+    # Turn the gap between probabilities into one between logits, on whichever side it is wider.
+    sides = torch.tensor([-1, 0, 1], dtype=torch.float64)
+    probabilities = cut.threshold + (gap + SIGMOID_ERROR) * sides
+    return min(UNBOUNDED, float(probabilities.clamp(0, 1).logit().diff().max()))
 
 
 def _row(weights: Tensor, offset: float) -> _Row:
@@ -102,37 +119,41 @@ def _row(weights: Tensor, offset: float) -> _Row:
 
 
 def _sigmoid_ties(
-    clauses: _Clauses, units: Tensor, least: Callable[[Tensor], list[float]]
-) -> _Causes:
-    """If b stays below t and a above -t, the two sigmoids differ least where b is t."""
-    bounds, causes = least(torch.cat([units, -units])), {}
+    clauses: Sequence[Sequence[_Pair]], one_hot: Tensor, lower_bounds: _LowerBounds
+) -> _Alternatives:
+    """Return the ways in which the model may compute `sigmoid(a) <= sigmoid(b)`, for logits a, b.
+
+    While b stays below an edge t and a stays above -t, a given gap between the logits moves the
+    sigmoids least where b is t. So either `a - b` is within the gap that outweighs both sigmoids'
+    errors there, or `a <= -t`, or `b >= t`. The last two are left out if the box cannot reach them.
+    """
+    bounds, alternatives = lower_bounds(torch.cat([one_hot, -one_hot])), {}
     for a, b in (pair for clause in clauses for pair in clause):
-        reaches = [(-bounds[a], units[a]), (-bounds[len(units) + b], -units[b])]
+        # How far below 0 logit a may be, and how far above 0 logit b may be.
+        reaches = [(-bounds[a], one_hot[a]), (-bounds[len(one_hot) + b], -one_hot[b])]
         edge = min(_SIGMOID_RANGE, max(0, *(reach for reach, _ in reaches)))
-        share = 1 / (1 + math.exp(-edge)) + 2 * SIGMOID_ERROR
-        causes[a, b] = [_row(units[a] - units[b], edge - math.log(share / (1 - share)))]
-        causes[a, b] += [_row(weights, edge) for reach, weights in reaches if reach > edge]
-    return causes
+        beyond = 1 / (1 + math.exp(-edge)) + 2 * SIGMOID_ERROR
+        close = _row(one_hot[a] - one_hot[b], edge - math.log(beyond / (1 - beyond)))
+        saturated = [_row(weights, edge) for reach, weights in reaches if reach > edge]
+        alternatives[a, b] = [close, *saturated]
+    return alternatives
 
 
 def _softmax_ties(
-    clauses: _Clauses, units: Tensor, least: Callable[[Tensor], list[float]]
-) -> _Causes:
+    clauses: Sequence[Sequence[_Pair]], one_hot: Tensor, lower_bounds: _LowerBounds
+) -> _Alternatives:
+    """Return the ways in which the model's softmax of logit a may be at most that of logit b.
+
+    Either `a - b` is within the gap, or a lies so far below a third logit c that it may underflow.
+    """
     pairs = {pair for clause in clauses for pair in clause}
-    # Where a <= c fails the property by itself, a cannot lie far below c unnoticed.
-    alone = {clause[0] for clause in clauses if len(clause) == 1}
-    far = sorted({(a, c) for a, _ in pairs for c in range(len(units)) if c != a} - alone)
-    bounds = least(torch.stack([units[a] - units[c] for a, c in far])) if far else []
+    # If `a <= c` is a clause by itself, the property fails already wherever a lies far below c.
+    covered = {clause[0] for clause in clauses if len(clause) == 1}
+    far = sorted({(a, c) for a, _ in pairs for c in range(len(one_hot)) if c != a} - covered)
+    bounds = lower_bounds(torch.stack([one_hot[a] - one_hot[c] for a, c in far])) if far else []
     far = [pair for pair, bound in zip(far, bounds, strict=True) if bound <= -_SOFTMAX_RANGE]
     return {
-        (a, b): [_row(units[a] - units[b], -SOFTMAX_GAP)]
-        + [_row(units[a] - units[c], _SOFTMAX_RANGE) for own, c in far if own == a and c != b]
+        (a, b): [_row(one_hot[a] - one_hot[b], -SOFTMAX_GAP)]
+        + [_row(one_hot[a] - one_hot[c], _SOFTMAX_RANGE) for low, c in far if low == a and c != b]
         for a, b in pairs
     }
-
-
-def _with_clauses(claim: Property, clauses: Sequence[Sequence[_Row]]) -> Property:
-    numbers = {row: n for n, row in enumerate(dict.fromkeys(r for each in clauses for r in each))}
-    rows, width = torch.tensor(list(numbers), dtype=torch.float64), max(map(len, clauses))
-    table = [[numbers[clause[n % len(clause)]] for n in range(width)] for clause in clauses]
-    return replace(claim, weights=rows[:, :-1], offsets=rows[:, -1], clauses=torch.tensor(table))

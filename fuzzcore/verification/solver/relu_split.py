@@ -1,153 +1,138 @@
-"""Branch and bound on neurons, as in Neurify: for networks with many inputs."""
+"""Branch and bound on ReLUs, for properties with many free inputs (Neurify, Wang et al. 2018).
+
+The box of inputs stays whole. A subproblem is one clause, with an assumed sign for some neurons.
+Each round takes a batch of subproblems from a stack and bounds them, and `dual` enforces the signs.
+A subproblem that is not ruled out is split on the unstable ReLU that loosens its bound most: one
+branch assumes that the ReLU is active, and the other that it is inactive. A subproblem with no ReLU
+left to split goes to a linear program. `input_split` is for few free inputs.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fuzzcore.verification.solver.bounds import (
-    Lines,
     Method,
+    Relaxation,
     backward,
-    planes_below,
-    rows_at_once,
+    block_rows,
     worth_splitting,
 )
-from fuzzcore.verification.solver.dual import Ascent, Multipliers, ascend
-from fuzzcore.verification.solver.problem import Boxes, Planes, Problem, Suspects
+from fuzzcore.verification.solver.dual import DualBounds, Subproblems, optimise_bounds, solve_leaves
+from fuzzcore.verification.solver.problem import Boxes, Problem, Round
 
-_BATCH_VALUES, _MOST_REGIONS = 2**17, 256
-_FIRST_STEPS, _STEPS = 40, 12
-#: A branch starts from its parent's multipliers, which are nearly right.
-_RATE = 0.1
+#: A round takes as many subproblems as have this many neurons or inputs in all, up to a limit.
+_BATCH_VALUES, _MAX_SUBPROBLEMS = 2**17, 256
+_ROOT_STEPS = 40
+#: A branch starts from its parent's multipliers, which are nearly right. It takes few, small steps.
+_BRANCH_STEPS, _BRANCH_RATE = 12, 0.1
 
 
-def split_neurons(problem: Problem, root: Boxes, method: Method) -> Iterator[Suspects]:
-    """Ends when every clause is ruled out under every choice of signs."""
-    least = method(problem, root).least(root.lower[:, None], root.upper[:, None])[0]
-    (clauses,) = (~(least[problem.clauses] > 0).any(1)).nonzero(as_tuple=True)
-    if not len(clauses):
+def split_relus(problem: Problem, root: Boxes, method: Method) -> Iterator[Round]:
+    """Yield each round of branch and bound in the one box `root`, until no subproblem is left."""
+    minima = method(problem, root).minimum(root.lower[:, None], root.upper[:, None])[0]
+    is_ruled_out = (minima[problem.clauses] > 0).any(1)
+    if is_ruled_out.all():
         return
-    problem, root = _reduced(problem, root)
+    (clauses,) = (~is_ruled_out).nonzero(as_tuple=True)
+    problem, root = _without_stable_relus(problem, root)
     network = problem.network
-    count = max(2, min(_MOST_REGIONS, _BATCH_VALUES // max(network.inputs, network.neurons)))
-    if method is not backward:
-        count = max(1, count // network.inputs)
-    stack = [Multipliers.first(problem, root.take(0 * clauses), clauses)]
+    size = max(network.input_size, network.neuron_count)
+    count = max(2, min(_MAX_SUBPROBLEMS, _BATCH_VALUES // size))
+    if method is not backward:  # A symbolic bound holds a slope for each input of each neuron.
+        count = max(1, count // network.input_size)
+    stack = [Subproblems.initial(problem, root.take(torch.zeros_like(clauses)), clauses)]
     while stack:
-        regions = Multipliers.popped(stack, count)
-        boxes = root.take(0 * regions.clauses)
-        boxes.lows.masked_fill_(regions.signs > 0, 0)
-        boxes.highs.masked_fill_(regions.signs < 0, 0)
-        ascent = _bounded(problem, boxes, regions, method)
-        left = ~(ascent.bounds > 0)
-        lifts = Lines.within(boxes.lows, boxes.highs).lift
-        can_split = worth_splitting(problem, boxes, lifts)
-        suspects, unsettled = [ascent.planes.lowest_corner(boxes.lower, boxes.upper)[left]], 0
-        for row in (left & ~can_split.any(1)).nonzero().flatten().tolist():
-            box, left[row] = boxes.take(slice(row, row + 1)), False
-            point = settle(problem, box, int(regions.clauses[row]), regions.signs[row])
-            if point is not None:
-                suspects.insert(0, point[None])
-                unsettled += 1
-        if left.any():
-            (rows,) = left.nonzero(as_tuple=True)
-            rows = rows[ascent.bounds[rows].argsort(descending=True)]
-            scores = (ascent.losses + 1e-200 * lifts).where(can_split, -1)
-            stack.append(_branches(ascent.multipliers.take(rows), scores[rows].argmax(1, True)))
-        yield Suspects(torch.cat(suspects), unsettled, len(regions))
+        batch = Subproblems.pop_from(stack, count)
+        boxes = root.take(torch.zeros_like(batch.clauses))  # Each gets its own copy of the root.
+        boxes.pre_lower.masked_fill_(batch.signs > 0, 0)
+        boxes.pre_upper.masked_fill_(batch.signs < 0, 0)
+        dual = _bound(problem, boxes, batch, method)
+        is_left = ~(dual.minima > 0)  # A bound of NaN rules nothing out.
+        corners = dual.linear.lowest_corner(boxes.lower, boxes.upper)[is_left]
+        relaxation = Relaxation.within(boxes.pre_lower, boxes.pre_upper)
+        can_split = worth_splitting(problem, boxes, relaxation)
+        is_leaf = is_left & ~can_split.any(1)
+        undecided = solve_leaves(problem, boxes, is_leaf, batch.clauses, batch.signs)
+        (parents,) = (is_left & ~is_leaf).nonzero(as_tuple=True)
+        if len(parents):
+            # The lowest bounds come last, so they are taken from the stack first.
+            parents = parents[dual.minima[parents].argsort(descending=True)]
+            # If no ReLU costs anything, the loosest one is split.
+            scores = dual.relaxation_costs(relaxation) + 1e-200 * relaxation.upper_offset
+            neurons = scores.where(can_split, -1)[parents].argmax(1, keepdim=True)
+            stack.append(_branch(dual.subproblems.take(parents), neurons))
+        yield Round(torch.cat([*undecided, corners]), len(undecided), len(batch))
 
 
-def _reduced(problem: Problem, root: Boxes) -> tuple[Problem, Boxes]:
-    """Without the ReLUs whose sign is the same all over the box."""
-    kept = root.unstable[0] | (problem.maxima & (root.highs[0] > 0))
-    network = problem.network.reduced(kept, root.lows[0] >= 0)
+def _bound(problem: Problem, boxes: Boxes, batch: Subproblems, method: Method) -> DualBounds:
+    """Bound each subproblem in its box, by the chosen method."""
+    if method is backward:
+        if batch.signs.any():
+            return optimise_bounds(problem, boxes, batch, _BRANCH_STEPS, _BRANCH_RATE)
+        return optimise_bounds(problem, boxes, batch, _ROOT_STEPS)
+    row_minima = method(problem, boxes).minimum(boxes.lower[:, None], boxes.upper[:, None])
+    minima = row_minima.gather(1, problem.clauses[batch.clauses]).amax(1)
+    # Where a neuron's bounds have crossed, no input has the assumed signs.
+    minima.masked_fill_((boxes.pre_lower > boxes.pre_upper).any(1), torch.inf)
+    # Back-substitution then serves only to choose the next split and the candidates.
+    return optimise_bounds(problem, boxes, batch, 0)._replace(minima=minima)
+
+
+def _branch(parents: Subproblems, neurons: Tensor) -> Subproblems:
+    """Return two children of each parent: one for each sign of its neuron in `[parents, 1]`."""
+    children = parents.map(lambda tensor: tensor.repeat_interleave(2, 0))
+    children.signs[0::2].scatter_(1, neurons, 1)
+    children.signs[1::2].scatter_(1, neurons, -1)
+    return children
+
+
+def _without_stable_relus(problem: Problem, root: Boxes) -> tuple[Problem, Boxes]:
+    """Return a smaller, equivalent problem, without the ReLUs that are stable in the whole box.
+
+    Maxima that may be positive stay, since their constant upper bounds are still of use.
+    """
+    kept = root.is_unstable[0] | (problem.is_maximum & (root.pre_upper[0] > 0))
+    active = root.pre_lower[0] >= 0
+    network = problem.network.without_stable_relus(kept, active)
     slack = torch.cat([problem.slack[: len(kept)][kept], problem.row_slack])
-    errors = _carried_errors(problem, root.errors[0], kept, ~kept & (root.lows[0] >= 0))
-    lows, highs, caps = (tensor[:, kept] for tensor in (root.lows, root.highs, root.caps))
-    root = Boxes(root.lower, root.upper, lows, highs, caps, errors[None])
-    return replace(problem, network=network, slack=slack, maxima=problem.maxima[kept]), root
+    errors = _carried_errors(problem, root.errors[0], kept, ~kept & active)
+    root = replace(
+        root,
+        pre_lower=root.pre_lower[:, kept],
+        pre_upper=root.pre_upper[:, kept],
+        is_capped=root.is_capped[:, kept],
+        errors=errors[None],
+    )
+    return replace(problem, network=network, slack=slack, is_maximum=problem.is_maximum[kept]), root
 
 
 def _carried_errors(problem: Problem, errors: Tensor, kept: Tensor, passing: Tensor) -> Tensor:
-    """The errors of the kept neurons and of the rows, with those of the ReLUs that only pass on."""
+    """Return the rounding errors of the smaller network, as `[kept neurons + rows]`.
+
+    `errors` is `[neurons + rows]`. `passing` marks the active ReLUs that are removed. Their errors
+    must not be lost, so each value also gets the error of every passing neuron before it, times
+    the magnitude of its coefficient on that neuron.
+    """
     network, parts = problem.network, []
     for number, layer in enumerate(network.layers):
         span, is_last = network.span(number), number == len(network.spans)
         chosen = torch.arange(len(layer)) if is_last else kept[span].nonzero().squeeze(1)
-        for neurons in chosen.split(rows_at_once(network)) if len(chosen) else ():
+        if not len(chosen):
+            continue
+        for units in chosen.split(block_rows(network)):
             problem.tick()
-            total = errors[span][neurons]
-            waiting = {n: matrix.rows(neurons) for n, matrix in layer.terms.items() if n}
-            while waiting:
-                before = max(waiting) - 1
-                inner = waiting.pop(before + 1) * passing[network.spans[before]]
-                total += inner.abs() @ errors[network.spans[before]]
-                for source, matrix in network.layers[before].terms.items():
-                    if source:
-                        waiting[source] = matrix.back(inner) + waiting.get(source, 0)
+            total = errors[span][units]
+            # Substitute back through the passing ReLUs. The input, source 0, has no error.
+            coefficients = {n: matrix.rows(units) for n, matrix in layer.weights.items() if n > 0}
+            while coefficients:
+                earlier = max(coefficients) - 1
+                passed = coefficients.pop(earlier + 1) * passing[network.spans[earlier]]
+                total += passed.abs() @ errors[network.spans[earlier]]
+                for source, matrix in network.layers[earlier].weights.items():
+                    if source > 0:
+                        coefficients[source] = matrix.backward(passed) + coefficients.get(source, 0)
             parts.append(total)
     return torch.cat(parts)
-
-
-def _bounded(problem: Problem, boxes: Boxes, regions: Multipliers, method: Method) -> Ascent:
-    if method is backward:
-        if regions.signs.any():
-            return ascend(problem, boxes, regions, _STEPS, _RATE)
-        return ascend(problem, boxes, regions, _FIRST_STEPS)
-    planes: Planes = method(problem, boxes)
-    least = planes.least(boxes.lower[:, None], boxes.upper[:, None])
-    bounds: Tensor = least.gather(1, problem.clauses[regions.clauses]).amax(1)
-    bounds.masked_fill_((boxes.lows > boxes.highs).any(1), torch.inf)  # the signs cannot hold
-    return ascend(problem, boxes, regions, 0)._replace(bounds=bounds)
-
-
-def _branches(regions: Multipliers, neurons: Tensor) -> Multipliers:
-    both = regions.map(lambda tensor: tensor.repeat_interleave(2, 0))
-    both.signs[0::2].scatter_(1, neurons, 1)
-    both.signs[1::2].scatter_(1, neurons, -1)
-    return both
-
-
-def settle(problem: Problem, box: Boxes, clause: int, signs: Tensor | None = None) -> Tensor | None:
-    """None if the clause holds nowhere in this one box under these signs; else its best input.
-
-    The solver has tolerances, so only its multipliers are used, and the bound is made here.
-    """
-    from scipy.optimize import linprog  # slow to import, and seldom needed
-
-    planes, lower, upper = _conditions(problem, box, clause, signs), box.lower[0], box.upper[0]
-    scales = planes.slopes.abs().sum(1).add_(planes.heights.abs()).clamp_(min=1e-300)
-    planes = Planes(planes.slopes / scales[:, None], planes.heights / scales)
-    # The least t that no plane is above.
-    result = linprog(
-        c=np.append(np.zeros(len(lower)), 1),
-        A_ub=np.hstack([planes.slopes.numpy(), -np.ones((len(planes), 1))]),
-        b_ub=-planes.heights.numpy(),
-        bounds=[*zip(lower.tolist(), upper.tolist(), strict=True), (None, None)],
-    )
-    if not result.success:
-        return (lower + upper) / 2
-    shares = torch.from_numpy(-result.ineqlin.marginals).clamp(min=0)
-    if Planes(shares @ planes.slopes, shares @ planes.heights).least(lower, upper) > 0:
-        return None
-    return torch.from_numpy(result.x[:-1]).clamp(lower, upper)
-
-
-def _conditions(problem: Problem, box: Boxes, clause: int, signs: Tensor | None) -> Planes:
-    """Planes that are all at most 0 wherever the clause and the signs hold."""
-    spans = problem.network.spans
-    lines = [Lines.within(box.lows[:, span], box.highs[:, span]) for span in spans]
-
-    def below(number: int, values: Tensor, factors: Tensor, slack: Tensor) -> Planes:
-        planes = planes_below(problem, box, lines, number, 0 * values, values, factors.double())
-        return Planes(planes.slopes, planes.heights - slack[values])
-
-    rows = problem.clauses[clause].unique()
-    parts = [below(-1, rows, torch.ones_like(rows), problem.row_slack)]
-    for number, span in enumerate(spans):
-        if signs is not None and len(neurons := signs[span].nonzero().squeeze(1)):
-            parts.append(below(number, neurons, -signs[span][neurons], problem.slack[span]))
-    return Planes.joined(parts)

@@ -1,4 +1,10 @@
-"""One property of one model, from the first search to the last branch."""
+"""Decides properties of one model. This is the package's entry point.
+
+`Solver.of` traces the model. `Solver.decide` first searches for a counterexample. It then runs
+branch and bound, on inputs or on ReLUs, and passes each round's candidates to the search. Before it
+gives a verdict, it runs the real model at points across the box. If the answers differ from the
+traced network's by more than rounding explains, the model is refused.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -12,8 +18,14 @@ from fuzzcore.errors import InputError
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.layers import LayerMap
 from fuzzcore.verification.network.layers import Network
-from fuzzcore.verification.network.rounding import UNBOUNDED, UNIT, Enclosure, Meter
-from fuzzcore.verification.network.tracing import SUPPORTED, Traced, trace, uncut
+from fuzzcore.verification.network.rounding import UNBOUNDED, UNIT_ROUNDOFF, Enclosure, TapePass
+from fuzzcore.verification.network.tracing import (
+    SUPPORTED,
+    TracedModel,
+    as_model_inputs,
+    raw_outputs,
+    trace,
+)
 from fuzzcore.verification.solver.bounds import METHODS, row_bounds
 from fuzzcore.verification.solver.falsify import Search
 from fuzzcore.verification.solver.input_split import split_inputs
@@ -21,41 +33,56 @@ from fuzzcore.verification.solver.output_layers import (
     SIGMOID_ERROR,
     SOFTMAX_GAP,
     as_two_logits,
-    with_ties,
+    widen_for_ties,
 )
 from fuzzcore.verification.solver.problem import Boxes, Problem, Property
-from fuzzcore.verification.solver.relu_split import split_neurons
+from fuzzcore.verification.solver.relu_split import split_relus
 
-#: With more inputs that vary, halving one of them gains too little.
-_MOST_INPUTS_TO_SPLIT = 16
-#: Splitting inputs closes in on an example by itself, and so needs fewer searches.
-_ROUNDS_PER_SEARCH = {split_inputs: 16, split_neurons: 8}
-#: The multiplications for one comparison with the real model, which bound its number of inputs.
-_WORK_PER_CHECK, _MOST_CHECKED = 2**23, 256
+#: With more free inputs than this, halving one of them gains too little, so ReLUs are split.
+_MAX_INPUTS_TO_SPLIT = 16
+#: Splitting inputs closes in on a counterexample by itself, and so needs fewer random searches.
+_ROUNDS_PER_SEARCH = {split_inputs: 16, split_relus: 8}
+
+#: One comparison with the real model may cost this many multiplications, which limits its points.
+_WORK_PER_CHECK, _MAX_CHECKED_POINTS = 2**23, 256
+#: This many of the largest differences get a cheap estimate of their rounding error, and this many
+#: of those get a full bound.
+_ESTIMATED_POINTS, _BOUNDED_POINTS = 16, 2
+#: The estimate is this multiple of the last layer's error, since the earlier layers add to it.
+_ESTIMATE_FACTOR = 8
 
 
 class _TimeUp(BaseException):
-    pass
+    """Unwinds the solver at its deadline, past any handler of ordinary errors."""
 
 
 @dataclass(frozen=True)
 class Decision:
+    """The verdict on some properties."""
+
+    #: `sat` means that there is a counterexample, and `unsat` that there is none. `unknown` means
+    #: that some leaf was neither ruled out nor refuted.
     verdict: Literal["sat", "unsat", "timeout", "unknown"]
-    #: `[inputs]` in float64, for `sat`.
+    #: For `sat`, the `[inputs]` counterexample in float64.
     example: Tensor | None = None
 
 
 @dataclass
 class Solver:
+    """A traced model, ready to have properties decided."""
+
     target: Executor
+    #: The shape of one input of the model.
     shape: tuple[int, ...]
-    traced: Traced
-    #: It gives the target's logits, up to a shift of them all where they follow a softmax.
+    traced: TracedModel
+    #: The network that properties are stated on. It gives the executor's logits. After a softmax,
+    #: the two may differ by a shift of all the logits.
     network: Network
+    #: The name of a method in `METHODS`.
     bounds: str = "backward"
-    #: Called often. It may raise.
+    #: Called often, to show progress. It may raise to stop the solver.
     tick: Callable[[], None] = lambda: None
-    #: How many regions were bounded so far.
+    #: How many regions have been bounded so far.
     regions: int = field(default=0, init=False)
 
     @classmethod
@@ -63,30 +90,30 @@ class Solver:
         cls,
         target: Executor,
         shape: tuple[int, ...],
-        claims: Sequence[Property],
+        properties: Sequence[Property],
         bounds: str | None,
     ) -> "Solver":
-        """For properties like these."""
-        examples = points_in(claims[0], 4)
-        traced = trace(target, examples.to(target.feed.device, torch.float32).view(-1, *shape))
-        network, cut = traced.network, target.outputs.cut
-        keeps_order_only = traced.ending or (cut and cut.is_probability)
-        if keeps_order_only and not all(claim.compares_only for claim in claims):
+        """Trace the model. Raise `InputError` unless properties like these can be verified."""
+        traced = trace(target, as_model_inputs(target, shape, _points_in(properties[0], 4)))
+        network, activation, cut = traced.network, traced.final_activation, target.outputs.cut
+        keeps_order_only = activation or (cut and cut.is_probability)
+        if keeps_order_only and not all(prop.compares_only for prop in properties):
             raise InputError(
-                f"the model ends in {traced.ending or 'a probability'}, so only the order of its "
+                f"the model ends in {activation or 'a probability'}, so only the order of its "
                 "outputs can be verified, and the property is about their values.",
                 "Export it without that last step, and state the property on its logits.",
             )
         if cut:
-            network = network.followed_by(*as_two_logits(cut, traced.ending))
-        # A saturated softmax has no gradient, and its logarithm has.
-        kind = "probabilities" if traced.ending == "softmax" else "logits"
+            network = network.followed_by(*as_two_logits(cut, activation))
         if not target.anatomy.layers:
-            target.anatomy = LayerMap(outputs="logits" if cut else kind)  # type: ignore[arg-type]
+            # The executor takes the logarithm of probabilities. The search needs that, because a
+            # saturated softmax has no gradient, and its logarithm has.
+            is_softmax = activation == "softmax" and not cut
+            target.anatomy = LayerMap(outputs="probabilities" if is_softmax else "logits")
         return cls(target, shape, traced, network, bounds or "backward")
 
-    def decide(self, claims: Sequence[Property], seconds: float) -> Decision:
-        """`sat` if any of them fails."""
+    def decide(self, properties: Sequence[Property], seconds: float) -> Decision:
+        """Return `sat` if any of the properties fails, and `unsat` if all are proved in time."""
         deadline = time.monotonic() + seconds
 
         def tick() -> None:
@@ -96,9 +123,9 @@ class Solver:
 
         try:
             with torch.no_grad():
-                decision = self._decide(claims, tick)
-                for claim in claims:
-                    self.check(claim)
+                decision = self._search_and_branch(properties, tick)
+                for prop in properties:
+                    self.check(prop)
                 return decision
         except _TimeUp:
             return Decision("timeout")
@@ -107,114 +134,113 @@ class Solver:
                 f"--bounds {self.bounds} needs too much memory for this model.", "Leave it out."
             ) from None
 
-    def _decide(self, claims: Sequence[Property], tick: Callable[[], None]) -> Decision:
-        searches = [Search(self.target, self.shape, self.network, each, tick) for each in claims]
+    def _search_and_branch(
+        self, properties: Sequence[Property], tick: Callable[[], None]
+    ) -> Decision:
+        searches = [Search(self.target, self.shape, self.network, p, tick) for p in properties]
         for search in searches:
             if (example := search.explore()) is not None:
                 return Decision("sat", example)
-        is_settled = True
-        for claim, search in zip(claims, searches, strict=True):
-            wider = with_ties(
-                claim, self.network, self.traced.ending, self.target.outputs.cut, tick
-            )
-            problem, (lower, upper) = Problem.of(self.network, wider, tick), claim.covered
-            root = Boxes.around(lower[None], upper[None], problem.network)
-            is_narrow = (claim.lower < claim.upper).sum() <= _MOST_INPUTS_TO_SPLIT
-            split = split_inputs if is_narrow else split_neurons
-            for count, suspects in enumerate(split(problem, root, METHODS[self.bounds]), 1):
-                self.regions += suspects.regions
-                is_settled &= not suspects.unsettled
-                example = search.check(suspects.inputs, suspects.unsettled)
+        undecided, activation = 0, self.traced.final_activation
+        for prop, search in zip(properties, searches, strict=True):
+            wider = widen_for_ties(prop, self.network, activation, self.target.outputs.cut, tick)
+            problem, (lower, upper) = Problem.of(self.network, wider, tick), prop.covered_box
+            root = Boxes.of(lower[None], upper[None], problem.network)
+            free_inputs = (prop.lower < prop.upper).sum()
+            split = split_inputs if free_inputs <= _MAX_INPUTS_TO_SPLIT else split_relus
+            for count, outcome in enumerate(split(problem, root, METHODS[self.bounds]), 1):
+                self.regions += outcome.regions
+                undecided += outcome.undecided
+                example = search.try_candidates(outcome.candidates, outcome.undecided)
                 if example is None and count % _ROUNDS_PER_SEARCH[split] == 0:
                     example = search.explore()
                 if example is not None:
                     return Decision("sat", example)
-        return Decision("unsat" if is_settled else "unknown")
+        return Decision("unknown" if undecided else "unsat")
 
-    def check(self, claim: Property) -> None:
-        """Refuse a model that differs from the traced network in this property's box."""
-        count = max(16, min(_MOST_CHECKED, _WORK_PER_CHECK // max(1, self.network.weights)))
-        require_faithful(self.target, self.shape, self.traced, points_in(claim, count))
+    def check(self, prop: Property) -> None:
+        """Raise `InputError` if the model differs from the traced network in the property's box.
+
+        A full bound on the rounding error is expensive. So the points are ranked twice by cheaper
+        estimates, and only the worst get a full bound. Only a full bound can refuse the model.
+        """
+        network, activation = self.traced.network, self.traced.final_activation
+        affordable = _WORK_PER_CHECK // max(1, self.network.weight_count)
+        points = _points_in(prop, max(16, min(_MAX_CHECKED_POINTS, affordable)))
+        inputs = as_model_inputs(self.target, self.shape, points)
+        with raw_outputs(self.target):
+            # The last point is also run alone, since the model may treat a batch differently.
+            parts = [self.target(inputs), self.target(inputs[-1:])]
+        points = torch.cat([points, points[-1:]])
+        logits = network(points)
+        if any(part.shape[1] != logits.shape[1] for part in parts):
+            raise _model_differs()
+        answers = torch.cat(parts).cpu().double()
+        errors = UNIT_ROUNDOFF[torch.float32] * logits.abs().amax(1, keepdim=True).expand_as(logits)
+        ratios = _error_ratios(activation, logits, errors, answers)
+        worst = ratios.argsort(descending=True)[:_ESTIMATED_POINTS]
+        points, logits, answers = points[worst], logits[worst], answers[worst]
+        errors = _ESTIMATE_FACTOR * _last_layer_errors(network, points)
+        ratios = _error_ratios(activation, logits, errors, answers)
+        for row in ratios.argsort(descending=True)[:_BOUNDED_POINTS].tolist():
+            if ratios[row] > 1:
+                errors = _total_errors(network, points[row], logits[row])[None]
+                if _error_ratios(activation, logits[row, None], errors, answers[row, None]) > 1:
+                    raise _model_differs()
 
 
-#: So many of the inputs are also run without a batch.
-_RUN_ALONE = 1
-#: So many of the largest differences get a cheap bound on their error, and so many a full one.
-_BOUNDED, _FULLY_BOUNDED = 16, 2
-#: The last layer's rounding is cheap to bound. The earlier layers explain a few times as much.
-_LAST_LAYERS = 8
-
-
-def points_in(claim: Property, count: int) -> Tensor:
-    """`[count, inputs]` float32 values: corners of the box, and points on its faces and inside."""
+def _points_in(prop: Property, count: int) -> Tensor:
+    """Return `[count, inputs]` float32 values in float64: the box's corners, faces and inside."""
     rng = torch.Generator().manual_seed(0)
-    shares = torch.rand((count, len(claim.lower)), generator=rng, dtype=torch.float64)
+    shares = torch.rand((count, len(prop.lower)), generator=rng, dtype=torch.float64)
     shares[0::3].round_()
     shares[1::3] = (3 * shares[1::3] - 1).clamp(0, 1)
     shares[-2], shares[-1] = 0, 1
-    return claim.lower.lerp(claim.upper, shares).float().double()
+    return prop.lower.lerp(prop.upper, shares).float().double()
 
 
-def require_faithful(
-    target: Executor, shape: tuple[int, ...], traced: Traced, points: Tensor
-) -> None:
-    """Refuse a model whose answers lie further from the network's than rounding explains."""
-    fed = points.to(target.feed.device, torch.float32).view(-1, *shape)
-    with uncut(target):
-        parts = [target(fed), *(target(row[None]) for row in fed[-_RUN_ALONE:])]
-    points = torch.cat([points, points[-_RUN_ALONE:]])
-    logits = traced.network(points)
-    if any(part.shape[1] != logits.shape[1] for part in parts):
-        raise _unfaithful()
-    answers = torch.cat(parts).cpu().double()
-    sizes = UNIT[torch.float32] * logits.abs().amax(1, True).expand_as(logits)
-    worst = _excess(traced.ending, logits, sizes, answers).argsort(descending=True)[:_BOUNDED]
-    points, logits, answers = points[worst], logits[worst], answers[worst]
-    errors = _last_errors(traced.network, points)
-    excess = _excess(traced.ending, logits, _LAST_LAYERS * errors, answers)
-    for row in excess.argsort(descending=True)[:_FULLY_BOUNDED].tolist():
-        if excess[row] > 1:
-            full = _full_errors(traced.network, points[row], logits[row])
-            if _excess(traced.ending, logits[row, None], full[None], answers[row, None]) > 1:
-                raise _unfaithful()
-
-
-def _last_errors(network: Network, points: Tensor) -> Tensor:
+def _last_layer_errors(network: Network, points: Tensor) -> Tensor:
+    """Return `[points, outputs]` bounds on the rounding errors that arise after the last ReLUs."""
     assert network.tape
-    sources = [points]
-    for layer in network.layers[:-1]:
-        sources.append(layer(sources).relu_())
-    meter = Meter(network.tape, len(points), lambda n: Enclosure(sources[n], sources[n]))
-    errors = meter.errors(len(network.spans))
+    sources = network.sources(points)
+    tape_pass = TapePass(network.tape, len(points), lambda n: Enclosure(sources[n], sources[n]))
+    errors = tape_pass.errors(len(network.spans))
     assert errors is not None
     return errors
 
 
-def _full_errors(network: Network, point: Tensor, logits: Tensor) -> Tensor:
-    units = torch.eye(len(logits), dtype=torch.float64)
-    rows = torch.cat([units, -units])
-    claim = Property(point, point, rows, -rows @ logits, torch.arange(len(rows))[:, None])
-    return -row_bounds(network, claim, lambda: None).view(2, -1).amin(0)
+def _total_errors(network: Network, point: Tensor, logits: Tensor) -> Tensor:
+    """Return `[outputs]` bounds on how far the model may lie from the exact logits at one point."""
+    identity = torch.eye(len(logits), dtype=torch.float64)
+    rows = torch.cat([identity, -identity])
+    prop = Property(point, point, rows, -rows @ logits, torch.arange(len(rows))[:, None])
+    return -row_bounds(network, prop, lambda: None).view(2, -1).amin(0)
 
 
-def _excess(ending: str | None, logits: Tensor, errors: Tensor, answers: Tensor) -> Tensor:
-    """`[points]`: the largest difference, as a multiple of what these errors allow."""
-    unit = UNIT[torch.float32]
+def _error_ratios(
+    activation: str | None, logits: Tensor, errors: Tensor, answers: Tensor
+) -> Tensor:
+    """Return each point's largest difference from the model, as a multiple of what is allowed.
+
+    The network's `logits`, their `errors` and the model's `answers` are all `[points, outputs]`.
+    The errors are carried through the final activation, which adds rounding of its own.
+    """
+    unit = UNIT_ROUNDOFF[torch.float32]
     expected, allowed = logits, errors
-    if ending == "sigmoid":
+    if activation == "sigmoid":  # Its slope is at most 1/4.
         expected, allowed = logits.sigmoid(), errors / 4 + SIGMOID_ERROR
-    elif ending:
-        expected = logits.log_softmax(1)
-        allowed = 2 * errors.amax(1, True) + SOFTMAX_GAP + unit * (logits.shape[1] - 4 * expected)
-        if ending == "softmax":
+    elif activation:  # A log-softmax moves by at most twice the largest error in the logits.
+        expected, largest = logits.log_softmax(1), errors.amax(1, keepdim=True)
+        allowed = 2 * largest + SOFTMAX_GAP + unit * (logits.shape[1] - 4 * expected)
+        if activation == "softmax":
             expected = expected.exp()
             allowed = expected * allowed.clamp(max=200).expm1() + unit**2
     ratios = (answers - expected).abs() / (allowed + torch.finfo(torch.float32).tiny)
-    # Where the model may overflow, any answer is possible and nothing will be proved.
+    # Where the model may overflow, any answer is possible, and nothing will be proved.
     return ratios.nan_to_num(torch.inf).amax(1).masked_fill_(errors.amax(1) >= UNBOUNDED / 2, 0)
 
 
-def _unfaithful() -> InputError:
+def _model_differs() -> InputError:
     return InputError(
         "the model answers otherwise than the layers that were seen in it, so a proof about "
         "those would not cover it.",
