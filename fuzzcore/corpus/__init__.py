@@ -1,1 +1,1 @@
-"""A campaign on disk. Nothing here imports torch, so that reading one is quick."""
+"""A campaign on disk. Nothing here imports torch, so that reading a corpus is quick."""

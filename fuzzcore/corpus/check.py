@@ -1,44 +1,69 @@
-"""The check of a corpus or a pack, as users ask for it."""
+"""The `check` command, which looks for damage in a corpus or a pack."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fuzzcore.corpus.integrity import flaws_in, sensible
-from fuzzcore.corpus.salvage import salvage as salvage_into
-from fuzzcore.corpus.storage.access import Damaged, snapshot
-from fuzzcore.corpus.storage.lock import unwritten
+from fuzzcore.corpus.integrity import checksum_errors, validate
+from fuzzcore.corpus.salvage import salvage_into
+from fuzzcore.corpus.storage.access import DamagedCorpus, snapshot
+from fuzzcore.corpus.storage.lock import keeping_idle
 from fuzzcore.corpus.storage.records import CorruptRecord
 from fuzzcore.util.result import Result
 
 
 @dataclass(frozen=True)
 class Check(Result):
+    """The result of `check`. Each attribute is a key of the JSON output.
+
+    Attributes:
+        whole: Whether nothing is damaged.
+        records: The number of records that could be listed.
+        damage: A description of each piece of damage.
+        salvaged: None if no new corpus was made. Otherwise its `path` and `findings`, and what was
+            lost: `findings_lost`, `seeds_lost`, `queue_lost` and `coverage_lost`.
+    """
+
     whole: bool
-    #: Those that could be listed.
     records: int
     damage: list[str]
-    #: What a salvage kept and lost.
     salvaged: dict[str, Any] | None = None
 
 
 def check(corpus: str | os.PathLike[str], salvage: str | os.PathLike[str] | None = None) -> Check:
-    """Verify every record. With `salvage`, copy those that are whole into that new corpus."""
+    """Check every record of a corpus or a pack for damage. Nothing in it is changed.
+
+    Args:
+        corpus: The folder of a corpus, or the file of a pack.
+        salvage: A new or empty folder. All that is undamaged is copied there, as a corpus that
+            can be resumed.
+
+    Returns:
+        A result with `whole`, which is true if nothing is damaged, the number of `records`, a list
+        that describes the `damage`, and what was `salvaged`. Damage raises no error.
+
+    Raises:
+        InputError: The path is no corpus or pack, or its format is too new. With `salvage`, also
+            if that folder is not empty or the campaign is running.
+        RunError: The new corpus cannot be written.
+    """
     path, count, damage = Path(corpus).expanduser(), 0, list[str]()
     try:
         with snapshot(path) as records:
-            count, flaws = len(records.keys()), flaws_in(records)
-            if damage := list(map(str, flaws)):
-                raise flaws[0]  # the snapshot knows whether a writer may have caused it
-            sensible(records)
-    except Damaged as error:
-        damage = damage or [error.what]
+            count, errors = len(records.keys()), checksum_errors(records)
+            damage = [str(error) for error in errors]
+            if errors:
+                # Raised through the snapshot, which knows whether a writer may have caused it.
+                raise errors[0]
+            validate(records)
+    except DamagedCorpus as error:
+        damage = damage or [error.damage]
     salvaged = None
     if salvage is not None:
         try:
-            with unwritten(path):
+            with keeping_idle(path):
                 salvaged = salvage_into(path, Path(salvage).expanduser())
-        except CorruptRecord as flaw:
-            damage.append(f"nothing can be salvaged: {flaw}")
+        except CorruptRecord as error:
+            damage.append(f"nothing can be salvaged: {error}")
     return Check(not damage, count, damage, salvaged)

@@ -1,4 +1,4 @@
-"""Whether every record of a corpus or a pack is there, whole, and makes sense."""
+"""Checking that every record of a corpus or a pack is present, undamaged and valid."""
 
 from fuzzcore.corpus.schema.header import SUMMARY
 from fuzzcore.corpus.state import CorpusState
@@ -7,27 +7,32 @@ from fuzzcore.corpus.storage.snapshot import Snapshot
 
 
 def require_whole(records: Snapshot) -> CorpusState:
-    if flaws := flaws_in(records):
-        raise flaws[0]
-    return sensible(records)
+    """Check everything, and return the corpus's state. Raise CorruptRecord at the first damage."""
+    if errors := checksum_errors(records):
+        raise errors[0]
+    return validate(records)
 
 
-def flaws_in(records: Snapshot) -> list[CorruptRecord]:
-    """Raises the first of those after which nothing more can be said."""
+def checksum_errors(records: Snapshot) -> list[CorruptRecord]:
+    """Return an error for each record that fails its checksum.
+
+    Raise CorruptRecord if the file's structure is damaged, since the records cannot be listed then.
+    """
     records.source.verify()
-    flaws = []
+    errors = []
     for key in records.keys():  # noqa: SIM118
         try:
             records.raw(key)
-        except CorruptRecord as flaw:
-            flaws.append(flaw)
-    return flaws
+        except CorruptRecord as error:
+            errors.append(error)
+    return errors
 
 
-def sensible(records: Snapshot) -> CorpusState:
-    contents = CorpusState.read(records)
-    for entry in (*contents.entries, *contents.retired):
-        entry.example(records, contents.header)
+def validate(records: Snapshot) -> CorpusState:
+    """Parse every record, and return the corpus's state. Raise CorruptRecord for an invalid one."""
+    state = CorpusState.read(records)
+    for entry in (*state.entries, *state.retired):
+        entry.example(records, state.header)
     with parsing(SUMMARY):
-        contents.summary()
-    return contents
+        state.summary()
+    return state

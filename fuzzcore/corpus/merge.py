@@ -1,6 +1,10 @@
-"""The union of campaigns on one model and its seeds. Their order, and repeats, change nothing."""
+"""The union of campaigns on one model and its seeds.
+
+The result does not depend on the order of the campaigns, and naming one twice changes nothing.
+"""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,102 +18,94 @@ from fuzzcore.corpus.schema.header import Header, MutatorInfo, changes
 from fuzzcore.corpus.schema.proofs import Claims
 from fuzzcore.corpus.schema.queue import StoredQueue
 from fuzzcore.corpus.schema.seeds import same_scores
-from fuzzcore.corpus.state import CorpusState, State, component_keys
+from fuzzcore.corpus.state import SCHEDULER, CorpusState, State, component_keys
 from fuzzcore.errors import InputError
 from fuzzcore.inputs.features import without_origins
 
-#: Given the union and a tracker's name, it joins these states of it. None if they do not merge.
-Joiner = Callable[[CorpusState, str, Sequence[State]], State | None]
+#: A function that merges the states of one tracker. It takes the merged campaign, the tracker's
+#: name and the states, and returns None if that tracker cannot merge.
+TrackerMerger = Callable[[CorpusState, str, Sequence[State]], State | None]
 
-#: With other values of these, a finding of one campaign need not be one of the other.
-_MUST_AGREE = ("task", "radius", "norm", "mean", "std", "black_box", "output", "threshold")
+#: If one of these settings differs, a finding of one campaign need not be a finding of the other.
+_MUST_AGREE = ("radius", "norm", "mean", "std", "black_box", "output", "threshold")
 
 
-def union(sources: Mapping[str, CorpusState], join: Joiner) -> CorpusState:
-    """`sources` are by name. What cannot be united is that of the one with the most samples."""
-    names = sorted(sources, key=lambda name: _standing(sources[name]), reverse=True)
-    parts = [sources[name] for name in names]
-    for number, other in enumerate(parts):
-        for name, part in zip(names[:number], parts, strict=False):
-            if difference := difference_between(part, other):
+def union(sources: Mapping[str, CorpusState], merge_tracker: TrackerMerger) -> CorpusState:
+    """Merge campaigns, which are given by their names. Raise InputError if two do not fit.
+
+    Whatever cannot be combined is taken from the campaign with the most samples.
+    """
+    names = sorted(sources, key=lambda name: _priority(sources[name]), reverse=True)
+    for number, later in enumerate(names):
+        for earlier in names[:number]:
+            if difference := difference_between(sources[earlier], sources[later]):
                 raise InputError(
-                    f"{name} and {names[number]} cannot be merged: {difference}.",
+                    f"{earlier} and {later} cannot be merged: {difference}.",
                     "Merge campaigns on one model and its seeds, with the same radius and oracles.",
                 )
+    parts = [sources[name] for name in names]
     claims = Claims.merged([(part.header, part.claims) for part in parts])
-    header = _header([part.header for part in parts])
+    header = _merged_header([part.header for part in parts])
     parts = [_rearranged(part, header) for part in parts]
-    lead, origins = _with_all_seeds(parts), dict[str, Counters]()
-    for name, tally in (item for part in parts for item in part.origins.items()):
-        origins[name] = max(origins.get(name, tally), tally, key=lambda each: each.extent)
-    entries, retired = ([e for p in parts for e in getattr(p, n)] for n in ("entries", "retired"))
+    # Campaigns that share a stream of random numbers share its work, which must count only once.
+    streams: dict[str, Counters] = {}
+    for name, counters in (item for part in parts for item in part.origins.items()):
+        streams[name] = max(streams.get(name, counters), counters, key=lambda c: c.sort_key)
+    entries = [entry for part in parts for entry in part.entries]
+    retired = [entry for part in parts for entry in part.retired]
     dismissals = Dismissals.union(part.dismissals for part in parts)
     kept = closest(entries, header.settings["findings_per_seed"], dismissals)
-    marks = _marks(parts, sum(tally.queries for tally in origins.values()), entries, kept)
     queues = [part.queue for part in parts if part.queue is not None]
-    united = replace(
-        lead,
-        class_names=max((part.class_names for part in parts), key=lambda own: len(own or ())),
-        stopped="error" if any(p.stopped == "error" for p in parts) else lead.stopped or "signal",
-        origins=origins,
-        marks=marks,
+    has_error = any(part.stopped == "error" for part in parts)
+    merged = replace(
+        _with_all_seeds(parts),
+        class_names=max((part.class_names for part in parts), key=lambda each: len(each or ())),
+        stopped="error" if has_error else (parts[0].stopped or "signal"),
+        origins=streams,
+        marks=_merged_flags(parts, sum(each.queries for each in streams.values()), entries, kept),
         entries=kept,
         retired=closest(retired, len(retired)),
         dismissals=dismissals,
         claims=claims,
         queue=StoredQueue.union(queues) if queues else None,
     )
-    states = {key: _state(united, parts, key, join) for key in component_keys(header)}
-    return replace(united, states=states, progress=_progress(parts, united.tally.seconds))
+    return replace(
+        merged,
+        states={k: _merged_state(merged, parts, k, merge_tracker) for k in component_keys(header)},
+        progress=_merged_resume_state(parts, merged.tally.seconds),
+    )
 
 
-def _marks(
-    parts: Sequence[CorpusState],
-    queries: int,
-    entries: Sequence[FindingRecord],
-    kept: Sequence[FindingRecord],
-) -> SeedFlags:
-    """The parts count as having run side by side, so what broke late in one is late in all."""
-    marks = SeedFlags.empty(*parts[0].marks.tried.shape)
-    code = next((int(part.marks.code[0]) for part in parts if part.marks.code[0]), 0)
-    start = max(int(part.marks.start[0]) for part in parts)
-    for part in parts:
-        own = copy.deepcopy(part.marks.stretched(part.tally.queries, start, queries))
-        own.move_to_code(code)
-        marks.unite(own)
-    names, keys = list(parts[0].header.components.mutators), {entry.key for entry in kept}
-    held = Counter((entry.seed, entry.region) for entry in kept)
-    for entry in entries:
-        if entry.key not in keys:
-            marks.crowded[names.index(entry.mutator), entry.seed] = held[entry.seed, entry.region]
-    return marks
-
-
-def _standing(part: CorpusState) -> tuple[object, ...]:
-    found = sorted((entry.key, entry.rank) for entry in part.entries)
-    return part.tally.extent, int(part.table.whole.sum()), len(found), part.header.id, found
+def _priority(part: CorpusState) -> tuple[object, ...]:
+    """Return a key that is greatest for the campaign with the most samples, and breaks all ties."""
+    found = sorted((entry.key, entry.sort_key) for entry in part.entries)
+    return part.tally.sort_key, int(part.table.whole.sum()), len(found), part.header.id, found
 
 
 def difference_between(one: CorpusState, other: CorpusState) -> str | None:
+    """Return in words why two campaigns cannot be merged, or None if they can."""
     a, b = one.header, other.header
-    if a.model_id != b.model_id and not (a.fingerprint and a.fingerprint == b.fingerprint):
+    if not have_same_model(a, b):
         return f"they test other models or weights ({a.model} and {b.model})"
+    if a.task.spec != b.task.spec:
+        return f"--task is {a.task.spec} in one and {b.task.spec} in the other"
     if a.labelled != b.labelled or not _have_same_seeds(one, other):
         return "their seeds or labels differ"
     if without_origins(a.space) != without_origins(b.space):
         return "the bounds, kinds or frozen features of their seeds differ"
     for key in _MUST_AGREE:
-        if (ours := a.settings.get(key)) != (theirs := b.settings.get(key)):
+        ours, theirs = a.settings.get(key), b.settings.get(key)
+        if ours != theirs:
             return f"--{key.replace('_', '-')} is {ours} in one and {theirs} in the other"
     for flag in a.others:
         ours, theirs = ([(o.digest, o.options) for o in h.others[flag]] for h in (a, b))
         if ours != theirs:
             return f"their models of --{flag} differ"
-    if _specs(a, "oracle") != _specs(b, "oracle"):
+    if a.specs_by_name("oracle") != b.specs_by_name("oracle"):
         ours, theirs = (" and ".join(h.settings["oracle"]) for h in (a, b))
         return f"their oracles differ: {ours} in one, and {theirs} in the other"
     for kind in ("mutator", "coverage"):
-        ours, theirs = _specs(a, kind), _specs(b, kind)
+        ours, theirs = a.specs_by_name(kind), b.specs_by_name(kind)
         for name in sorted(ours.keys() & theirs.keys()):
             if ours[name] != theirs[name]:
                 return f"'{name}' is {ours[name]} in one and {theirs[name]} in the other"
@@ -120,145 +116,190 @@ def difference_between(one: CorpusState, other: CorpusState) -> str | None:
     ours, theirs = one.class_names or [], other.class_names or []
     if ours[: len(theirs)] != theirs[: len(ours)]:
         return "they number the classes differently, which --classes would have settled"
-    both, scores = one.table.whole & other.table.whole, (one.table.scores, other.table.scores)
-    is_steady = not (a.habits.get("is_unsteady") or b.habits.get("is_unsteady"))
-    if a.outputs != b.outputs or (is_steady and not _are_close(*(s[both] for s in scores))):
+    both = one.table.whole & other.table.whole
+    ours, theirs = one.table.scores[both], other.table.scores[both]
+    is_deterministic = not (a.habits.get("is_unsteady") or b.habits.get("is_unsteady"))
+    if a.outputs != b.outputs or (is_deterministic and not same_scores(ours, theirs).all()):
         return "their models answer differently for the seeds"
     return None
 
 
-def _are_close(one: Any, other: Any) -> bool:
-    return bool(same_scores(one, other).all())
+def have_same_model(one: Header, other: Header) -> bool:
+    """Return whether two headers name equal weights, or the same model file."""
+    is_same_file = one.fingerprint is not None and one.fingerprint == other.fingerprint
+    return one.model_id == other.model_id or is_same_file
 
 
 def _have_same_seeds(one: CorpusState, other: CorpusState) -> bool:
-    if one.seeds.shape != other.seeds.shape or one.table.labels.shape != other.table.labels.shape:
+    """Return whether the seeds that neither campaign has lost have equal inputs and labels."""
+    ours, theirs = one.table.labels, other.table.labels
+    if one.seeds.shape != other.seeds.shape:
+        return False
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         return False
     both = np.flatnonzero(one.table.whole & other.table.whole)
-    labels = one.table.labels[both], other.table.labels[both]
-    is_class = labels[0].dtype.kind == "i"
-    return (np.array_equal(*labels) if is_class else _are_close(*labels)) and all(
-        np.array_equal(one.seeds[seed], other.seeds[seed]) for seed in both
-    )
+    shape = len(both), math.prod(ours.shape[1:])
+    ours, theirs = ours[both].reshape(shape), theirs[both].reshape(shape)
+    # Labels may be the model's own answers, so in any task floats may differ by rounding.
+    are_equal = same_scores(ours, theirs) if ours.dtype == np.float32 else ours == theirs
+    return bool(are_equal.all()) and all(np.array_equal(one.seeds[n], other.seeds[n]) for n in both)
 
 
-def _specs(header: Header, kind: str) -> dict[str, str]:
-    parts = header.components
-    names = {"mutator": parts.mutators, "oracle": parts.oracles, "coverage": parts.trackers}
-    return dict(zip(names[kind], header.settings[kind], strict=True))
-
-
-def _header(headers: Sequence[Header]) -> Header:
-    lead = headers[0]
-    mutators, trackers = (
-        {name: spec for header in headers for name, spec in _specs(header, kind).items()}
+def _merged_header(headers: Sequence[Header]) -> Header:
+    """Return the first header, with the mutators and the trackers of all."""
+    first = headers[0]
+    mutator_specs, tracker_specs = (
+        {name: spec for header in headers for name, spec in header.specs_by_name(kind).items()}
         for kind in ("mutator", "coverage")
     )
-    scopes: dict[str, MutatorInfo] = {}
-    for name, scope in (item for header in headers for item in header.components.mutators.items()):
-        scopes[name] = replace(scope, idle=scope.idle and scopes.get(name, scope).idle)
-    scopes = dict(sorted(scopes.items(), key=lambda item: item[1].idle))
-    surveyed = next((header for header in headers if header.anatomy), lead)
+    # A mutator searches if it did so in any campaign, and those that search come first.
+    mutators: dict[str, MutatorInfo] = {}
+    for name, info in (item for header in headers for item in header.components.mutators.items()):
+        mutators[name] = replace(info, idle=info.idle and mutators.get(name, info).idle)
+    mutators = dict(sorted(mutators.items(), key=lambda item: item[1].idle))
+    with_layers = next((header for header in headers if header.anatomy), first)
     settings = {
-        "mutator": [mutators[name] for name in scopes],
-        "coverage": list(trackers.values()),
-        "layers": surveyed.settings.get("layers"),
+        "mutator": [mutator_specs[name] for name in mutators],
+        "coverage": list(tracker_specs.values()),
+        "layers": with_layers.settings.get("layers"),
         "findings_per_seed": max(header.settings["findings_per_seed"] for header in headers),
     }
     components = replace(
-        lead.components,
-        mutators=scopes,
-        trackers=list(trackers),
+        first.components,
+        mutators=mutators,
+        trackers=list(tracker_specs),
         claim=max((header.components.claim for header in headers), key=len),
         declared={k: v for header in headers[::-1] for k, v in header.components.declared.items()},
     )
     return replace(
-        lead,
+        first,
         revision=1 + max(header.revision for header in headers),
-        settings=lead.settings | settings,
+        settings=first.settings | settings,
         components=components,
         profiled=any(header.profiled for header in headers),
         plugins=sorted({name for header in headers for name in header.plugins}),
-        anatomy=surveyed.anatomy,
+        anatomy=with_layers.anatomy,
     )
 
 
 def _rearranged(part: CorpusState, header: Header) -> CorpusState:
-    """As a part of the campaign `header`, which may have more components."""
-    own, united = part.header.components, header.components
-    mutators = [list(united.mutators).index(name) for name in own.mutators]
-    trackers, count = [united.trackers.index(name) for name in own.trackers], len(united.mutators)
+    """Return a campaign under another header, which may have more components in another order."""
+    old, new = part.header.components, header.components
+    mutators = [list(new.mutators).index(name) for name in old.mutators]
+    trackers, count = [new.trackers.index(name) for name in old.trackers], len(new.mutators)
     return replace(
         part,
         header=header,
-        progress=part.progress if own == united else replace(part.progress, arrays={}),
-        origins={name: tally.rearranged(mutators, count) for name, tally in part.origins.items()},
+        progress=part.progress if old == new else replace(part.progress, arrays={}),
+        origins={name: each.rearranged(mutators, count) for name, each in part.origins.items()},
         marks=part.marks.rearranged(mutators, count),
         entries=[replace(entry, model=header.model_id) for entry in part.entries],
         queue=None if part.queue is None else part.queue.renumbered(mutators, trackers),
     )
 
 
-def with_idle_mutator(contents: CorpusState, name: str, spec: str) -> CorpusState:
-    """The campaign would go on exactly as before. The mutator's scope is left for its maker."""
-    old = contents.header
-    scopes = old.components.mutators | {name: MutatorInfo("transform", "", idle=True)}
+def with_idle_mutator(state: CorpusState, name: str, spec: str) -> CorpusState:
+    """Return the campaign with one more mutator, which only names the region of a proof.
+
+    The search goes on exactly as before. The caller fills in the mutator's region and limits once
+    it has made the mutator.
+    """
+    old = state.header
+    mutators = old.components.mutators | {name: MutatorInfo("transform", "", idle=True)}
     header = replace(
         old,
         revision=old.revision + 1,
         settings=old.settings | {"mutator": [*old.settings["mutator"], spec]},
-        components=replace(old.components, mutators=scopes),
+        components=replace(old.components, mutators=mutators),
     )
-    states = contents.states | {f"mutator/{name}": State(None, {})}
-    own: dict[str, Any] = {"progress": contents.progress, "queue": contents.queue}
-    return replace(_rearranged(replace(contents, queue=None), header), states=states, **own)
+    # No mutator changes its number, so the queue and the resume state stay as they are.
+    return replace(
+        _rearranged(replace(state, queue=None), header),
+        states=state.states | {f"mutator/{name}": State(None, {})},
+        progress=state.progress,
+        queue=state.queue,
+    )
 
 
 def _with_all_seeds(parts: Sequence[CorpusState]) -> CorpusState:
-    """The first, with the seeds that a salvage lost filled in from the others."""
-    lead = parts[0]
-    seeds, usable, whole = lead.seeds, lead.table.usable, lead.table.whole
+    """Return the first campaign, with any seeds that a salvage lost filled in from the others."""
+    first = parts[0]
+    seeds, usable, present = first.seeds, first.table.usable, first.table.whole
     for part in parts[1:]:
-        if (found := part.table.whole & ~whole).any():
+        found = part.table.whole & ~present
+        if found.any():
             seeds = seeds.copy()
             seeds[found] = part.seeds[found]
-        usable, whole = usable | part.table.usable, whole | found
-    table = replace(lead.table, usable=usable, lost=None if whole.all() else ~whole)
-    return replace(lead, seeds=seeds, table=table)
+        usable, present = usable | part.table.usable, present | found
+    table = replace(first.table, usable=usable, lost=None if present.all() else ~present)
+    return replace(first, seeds=seeds, table=table)
 
 
-def _state(united: CorpusState, parts: Sequence[CorpusState], key: str, join: Joiner) -> State:
-    having = [part for part in parts if key in part.states]
-    first, (kind, _, name) = having[0].states[key], key.partition("/")
-    if kind != "tracker":
-        has_same_seeds = np.array_equal(having[0].table.usable, united.table.usable)
-        return first if has_same_seeds or name else first.forgotten()
-    states = list({part.states[key].digest: part.states[key] for part in having}.values())
+def _merged_flags(
+    parts: Sequence[CorpusState],
+    queries: int,
+    entries: Sequence[FindingRecord],
+    kept: Sequence[FindingRecord],
+) -> SeedFlags:
+    """Unite the seed flags, and note which seeds had no slot for some of the `entries`.
+
+    The campaigns count as having run side by side. So a seed that broke late in one campaign broke
+    late among the merged `queries` too.
+    """
+    merged = SeedFlags.empty(*parts[0].marks.tried.shape)
+    code = next((int(part.marks.code[0]) for part in parts if part.marks.code[0]), 0)
+    start = max(int(part.marks.start[0]) for part in parts)
+    for part in parts:
+        flags = copy.deepcopy(part.marks.stretched(part.tally.queries, start, queries))
+        flags.move_to_code(code)
+        merged.unite(flags)
+    names, keys = list(parts[0].header.components.mutators), {entry.key for entry in kept}
+    slots = Counter((entry.seed, entry.region) for entry in kept)
+    for entry in entries:
+        if entry.key not in keys:
+            merged.crowded[names.index(entry.mutator), entry.seed] = slots[entry.seed, entry.region]
+    return merged
+
+
+def _merged_state(
+    merged: CorpusState, parts: Sequence[CorpusState], key: str, merge_tracker: TrackerMerger
+) -> State:
+    """Return the state of the component `key`. Only trackers merge. Others keep the first state."""
+    holders = [part for part in parts if key in part.states]
+    first = holders[0].states[key]
+    if key == SCHEDULER and not np.array_equal(holders[0].table.usable, merged.table.usable):
+        return first.forgotten()  # a scheduler's state depends on which seeds are in use
+    if not key.startswith("tracker/"):
+        return first
+    states = list({part.states[key].digest: part.states[key] for part in holders}.values())
     if len(states) == 1:
         return first
     known = [state for state in states if state.values is not None]
-    if known and (joined := join(united, name, known)):
-        return joined
-    is_descendant = all(
-        origin in having[0].origins and tally.extent <= having[0].origins[origin].extent
-        for origin, tally in united.origins.items()
+    if known and (state := merge_tracker(merged, key.removeprefix("tracker/"), known)):
+        return state
+    # The tracker cannot merge. Unless the first campaign did all the work, a resume rebuilds it.
+    has_all_work = all(
+        name in holders[0].origins and counters.sort_key <= holders[0].origins[name].sort_key
+        for name, counters in merged.origins.items()
     )
-    return first if is_descendant else max(states, key=lambda state: state.covered).forgotten()
+    return first if has_all_work else max(states, key=lambda state: state.covered).forgotten()
 
 
-def _progress(parts: Sequence[CorpusState], seconds: float) -> ResumeState:
-    """The last news are as recent as in any of them, and the limits the widest."""
+def _merged_resume_state(parts: Sequence[CorpusState], seconds: float) -> ResumeState:
+    """Return the resume state of a merged campaign that has run for so many `seconds` in all.
 
-    def latest(name: str) -> Any:
-        times = [(getattr(part.progress, name), part.tally.seconds) for part in parts]
-        return max(
-            (seconds - (end - time) for time, end in times if time is not None), default=None
-        )
+    It has the widest limits, and its last finding and last progress are as recent as any part's.
+    """
+
+    def latest(times: Sequence[float | None]) -> Any:
+        ends = (part.tally.seconds for part in parts)
+        ages = [end - time for time, end in zip(times, ends, strict=True) if time is not None]
+        return seconds - min(ages) if ages else None
 
     limits: dict[str, Any] = {n: [part.progress.limits[n] for part in parts] for n in LIMITS}
     return replace(
-        parts[0].progress.elsewhere(),
+        parts[0].progress.for_copy(),
         limits={name: None if None in each else max(each) for name, each in limits.items()},
-        last_finding=latest("last_finding"),
-        last_news=latest("last_news"),
+        last_finding=latest([part.progress.last_finding for part in parts]),
+        last_news=latest([part.progress.last_news for part in parts]),
     )

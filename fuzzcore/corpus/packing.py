@@ -1,4 +1,4 @@
-"""Packing a corpus, and unpacking it."""
+"""Packing a corpus and unpacking it. A pack never replaces one that holds other work."""
 
 import os
 from collections import defaultdict
@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from fuzzcore.corpus.integrity import require_whole
-from fuzzcore.corpus.merge import difference_between
+from fuzzcore.corpus.merge import difference_between, have_same_model
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.counters import Counters, ResumeState
 from fuzzcore.corpus.schema.findings import FindingRecord
@@ -25,7 +27,7 @@ from fuzzcore.corpus.schema.header import (
     SUMMARY,
 )
 from fuzzcore.corpus.schema.migrations import fully_redacted
-from fuzzcore.corpus.schema.proofs import Claim, Claims
+from fuzzcore.corpus.schema.proofs import Claim
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.storage.lock import create, sync_folder
@@ -35,43 +37,58 @@ from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, RunError
 from fuzzcore.util.files import atomic_write
 
+#: A distance is float32, and a new model or `minimize` computes it again, so it may grow by this.
+_ROUNDING = 1 + 1e-6
+
 
 def pack(corpus: str | os.PathLike[str], file: str | os.PathLike[str]) -> int:
-    """Write the corpus's last commit to one portable file, and return its size in bytes.
+    """Write a corpus's last commit to one compressed file, which any machine can read and resume.
 
-    Only a pack that this one includes is replaced.
+    The campaign may be running.
+
+    Args:
+        corpus: The folder of a corpus, or the file of another pack.
+        file: The path to write. An existing file is replaced only if it is a pack of the same
+            campaign, and all of its work is in `corpus` too.
+
+    Returns:
+        The size of the pack in bytes.
+
+    Raises:
+        InputError: `corpus` is missing or damaged, or `file` must not be replaced.
+        RunError: The file cannot be written.
     """
     source, path = Path(corpus).expanduser(), Path(file).expanduser()
     was_killed = Corpus(source).summary().stopped == "error"
     with snapshot(source) as records:
-        records = (
-            _ended_in_error(fully_redacted(records)) if was_killed else fully_redacted(records)
-        )
-        contents, stamp = require_whole(records), _stamp(path)
-        if stamp and (lost := _lost(path, contents)):
+        records = fully_redacted(records)
+        if was_killed:  # the campaign could not store that itself, and must not pass a gate
+            summary = replace(records.read(SUMMARY, Summary.from_record), stopped="error")
+            records = records.with_changes({SUMMARY: summary.record()})
+        state, stamp = require_whole(records), _stamp(path)
+        if stamp and (reason := _reason_to_keep(path, state)):
             raise InputError(
-                f"{path} exists, and is not an earlier pack of this campaign: {lost}.",
+                f"{path} exists, and is not an earlier pack of this campaign: {reason}.",
                 "Pass another -o, or delete it first. `fuzzcore merge` unites two copies.",
             )
         write(records, path, stamp)
     return path.stat().st_size
 
 
-def _ended_in_error(records: Snapshot) -> Snapshot:
-    """A killed campaign could not say so itself, and its pack must not pass a gate."""
-    summary = replace(records.read(SUMMARY, Summary.from_record), stopped="error")
-    return replace(records, changes={**records.changes, SUMMARY: summary.record()})
-
-
 def write(records: Snapshot, path: Path, known: object = None) -> object:
-    """Returns a stamp of the new file. Pass it as `known` next time, to save reading that file."""
+    """Write `records` as a pack, and return a stamp of the new file.
+
+    Raise RunError if that would replace a pack with other work. Pass the stamp as `known` next
+    time: while the file is unchanged, it then need not be read to find that out.
+    """
     with atomic_write(path) as file:
-        write_pack(file, _portable(records))
+        write_pack(file, _portable_records(records))
         file.flush()
-        # As late as can be, since another job may write to the same path.
-        if _stamp(path) not in (None, known) and (lost := _lost(path, CorpusState.read(records))):
+        # This is checked as late as possible, since another job may write to the same path.
+        is_unknown = _stamp(path) not in (None, known)
+        if is_unknown and (reason := _reason_to_keep(path, CorpusState.read(records))):
             raise RunError(
-                f"{path} is not replaced: {lost}.",
+                f"{path} is not replaced: {reason}.",
                 "Give each campaign a file of its own. The corpus itself is saved.",
             )
         stamp = _stamp(file.fileno())
@@ -80,32 +97,33 @@ def write(records: Snapshot, path: Path, known: object = None) -> object:
 
 
 def unpack(file: Path, corpus: Path) -> None:
+    """Check the pack `file`, and create a new corpus from it."""
     with snapshot(file) as records:
         require_whole(records)
-        create(corpus, _portable(records))
+        create(corpus, _portable_records(records))
 
 
 def has_unmerged_work(file: Path, corpus: Path) -> bool:
-    """Whether anything would be lost by replacing `file` with a pack of `corpus`."""
+    """Return whether anything would be lost by replacing `file` with a pack of `corpus`."""
     with snapshot(corpus) as records:
-        contents = CorpusState.read(fully_redacted(records))
-    return _lost(file, contents) is not None
+        state = CorpusState.read(fully_redacted(records))
+    return _reason_to_keep(file, state) is not None
 
 
-def _lost(file: Path, contents: CorpusState) -> str | None:
-    """Why `file` must not be replaced by a pack of `contents`."""
+def _reason_to_keep(file: Path, state: CorpusState) -> str | None:
+    """Return why a pack of `state` must not replace `file`, or None if it may."""
     if not file.is_file():
         return "it is no pack"
     try:
         with snapshot(file) as records:
-            what = lacking(contents, CorpusState.read(fully_redacted(records)))
+            missing = _missing_work(state, CorpusState.read(fully_redacted(records)))
     except InputError:
         return "it is no pack that can be read"
-    return what and f"it holds {what}"
+    return f"it holds {missing}" if missing else None
 
 
 def _stamp(file: Path | int) -> object:
-    """It changes whenever the file does. None if there is no file."""
+    """Return a value that changes whenever the file does, or None if there is no file."""
     try:
         status = os.stat(file)  # noqa: PTH116 (it may be a descriptor)
     except OSError:
@@ -113,43 +131,44 @@ def _stamp(file: Path | int) -> object:
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
-def _portable(records: Snapshot) -> Iterator[tuple[str, bytes]]:
+def _portable_records(records: Snapshot) -> Iterator[tuple[str, bytes]]:
+    """Yield the encoded records for a copy, which has stopped and will start a new stream."""
     records = fully_redacted(records)
     summary = records.read(SUMMARY, Summary.from_record)
     changed = {
-        PROGRESS: records.read(PROGRESS, ResumeState.from_record).elsewhere().record(),
+        PROGRESS: records.read(PROGRESS, ResumeState.from_record).for_copy().record(),
         SUMMARY: replace(summary, stopped=summary.stopped or "signal").record(),
     }
-    for key in sorted(records.keys(), key=_urgency):
+    for key in sorted(records.keys(), key=_write_order):
         yield key, encoded(key, changed[key]) if key in changed else records.raw(key)
 
 
-def _urgency(key: str) -> tuple[int, str]:
-    """A pack that is cut short should still have its seeds, and then whole findings."""
-    key = key.replace(EXAMPLE, FINDING, 1) if key.startswith((EXAMPLE, RETIRED + EXAMPLE)) else key
+def _write_order(key: str) -> tuple[int, str]:
+    """Return a sort key that puts seeds first, and each example next to its finding.
+
+    A pack that is cut short then keeps what matters most.
+    """
+    if key.startswith((EXAMPLE, RETIRED + EXAMPLE)):
+        key = key.replace(EXAMPLE, FINDING, 1)
     order = HEADER, SEED_TABLE, CLASS_NAMES, DISMISSALS, CLAIMS, SUMMARY, ORIGIN, FINDING, ""
     return next(place for place, start in enumerate(order) if key.startswith(start)), key
 
 
-#: A distance is float32, and a new model or `minimize` computes it again.
-_ROUNDING = 1 + 1e-6
-
-
-def lacking(new: CorpusState, old: CorpusState) -> str | None:
-    """What `old` holds and `new` does not, in words."""
+def _missing_work(new: CorpusState, old: CorpusState) -> str | None:
+    """Return in words what `old` holds and `new` does not, or None if `new` has all of it."""
     if not _is_same_campaign(new, old):
         return f"another campaign, on {old.header.model}"
-    if any(_work(tally) > _work(new.origins.get(name)) for name, tally in old.origins.items()):
+    if any(_work(each) > _work(new.origins.get(name)) for name, each in old.origins.items()):
         return "more fuzzing"
     if (old.table.whole & ~new.table.whole).any():
         return "more seeds"
     if not new.dismissals.includes(old.dismissals):
         return "dismissals"
-    # A dismissed example yields to any real one with its key.
+    # A dismissed example is no loss if another example of its finding has replaced it.
     keys = {entry.key for entry in (*new.entries, *new.retired)}
     entries, retired = (
-        [entry for entry in own if entry not in new.dismissals or entry.key not in keys]
-        for own in (old.entries, old.retired)
+        [entry for entry in found if entry not in new.dismissals or entry.key not in keys]
+        for found in (old.entries, old.retired)
     )
     if new.header.model_id != old.header.model_id:
         # A new model has judged every finding again, and reopened every proof.
@@ -160,41 +179,53 @@ def lacking(new: CorpusState, old: CorpusState) -> str | None:
         and _has_findings(new.retired, retired, len(new.retired) + 1)
     ):
         return "other or closer findings"
-    return None if _has_claims(new.claims, old.claims) else "proofs"
+    has_proofs = all(_has_proofs(new.claims.all.get(n), c) for n, c in old.claims.all.items())
+    return None if has_proofs else "proofs"
 
 
 def _is_same_campaign(new: CorpusState, old: CorpusState) -> bool:
-    """Origins cannot tell, since all campaigns with one --rng share the first."""
+    """Return whether `new` can be a later state of the campaign `old`.
+
+    The ids of their streams cannot tell, since all campaigns with one --rng share the first.
+    """
     ours, theirs = new.header, old.header
-    if ours.model_id == theirs.model_id or ours.fingerprint == theirs.fingerprint is not None:
-        # A merge takes the id of one of its sources.
-        return ours.id == theirs.id or difference_between(new, old) is None
-    if ours.revision <= theirs.revision:
+    if ours.task.spec != theirs.task.spec:
         return False
-    is_alike = all(ours.settings[key] == theirs.settings[key] for key in ("radius", "norm"))
-    is_alike &= new.seeds.shape == old.seeds.shape and bool((new.seeds == old.seeds).all())
-    is_alike &= any(entry.model == theirs.model_id for entry in new.retired)
-    return ours.id == theirs.id or is_alike
+    # A merge takes the id of only one of its sources, so other ids prove nothing.
+    if have_same_model(ours, theirs):
+        return ours.id == theirs.id or difference_between(new, old) is None
+    # With another model, `new` must have come from `old` by --new-model.
+    is_descendant = (
+        all(ours.settings[key] == theirs.settings[key] for key in ("radius", "norm"))
+        and np.array_equal(new.seeds, old.seeds)
+        and any(entry.model == theirs.model_id for entry in new.retired)
+    )
+    return ours.revision > theirs.revision and (ours.id == theirs.id or is_descendant)
 
 
-def _work(tally: Counters | None) -> tuple[int, int]:
-    return (0, 0) if tally is None else (int(tally.samples.sum()), tally.queries)
+def _work(counters: Counters | None) -> tuple[int, int]:
+    """Return the samples and the queries of a stream, which may be missing."""
+    return (0, 0) if counters is None else (int(counters.samples.sum()), counters.queries)
 
 
-def _by_place(
+def _by_seed_and_region(
     entries: Sequence[FindingRecord],
 ) -> defaultdict[tuple[int, str], list[FindingRecord]]:
-    places = defaultdict[tuple[int, str], list[FindingRecord]](list)
+    groups = defaultdict[tuple[int, str], list[FindingRecord]](list)
     for entry in entries:
-        places[entry.seed, entry.region].append(entry)
-    return places
+        groups[entry.seed, entry.region].append(entry)
+    return groups
 
 
 def _has_as_close(ours: Sequence[FindingRecord], theirs: Sequence[FindingRecord]) -> bool:
-    """On another model an example may have another outcome, and so share a key with a closer."""
-    places = _by_place(ours)
+    """Return whether `ours` has, for each of `theirs`, an example of its seed that is as close.
+
+    Keys are not compared. On another model an example may have another outcome, and so may have
+    been replaced by a closer example with that outcome.
+    """
+    groups = _by_seed_and_region(ours)
     return all(
-        any(own.distance <= old.distance * _ROUNDING for own in places[old.seed, old.region])
+        any(new.distance <= old.distance * _ROUNDING for new in groups[old.seed, old.region])
         for old in theirs
     )
 
@@ -202,26 +233,28 @@ def _has_as_close(ours: Sequence[FindingRecord], theirs: Sequence[FindingRecord]
 def _has_findings(
     ours: Sequence[FindingRecord], theirs: Sequence[FindingRecord], per_seed: int
 ) -> bool:
-    """Each is there with as good an example, or has lost its slot to closer findings."""
-    places = _by_place(ours)
+    """Return whether each of `theirs` is in `ours` with as good an example.
+
+    A finding may also be missing because closer findings fill its seed's `per_seed` slots.
+    """
+    groups = _by_seed_and_region(ours)
 
     def has(old: FindingRecord) -> bool:
-        closer = [own for own in places[old.seed, old.region] if own.distance <= old.distance]
-        if own := next((own for own in closer if own.key == old.key), None):
-            is_as_simple = own.checksum == old.checksum or own.minimized >= old.minimized
-            return own.distance < old.distance or is_as_simple
-        return len(closer) >= per_seed
+        closer = [new for new in groups[old.seed, old.region] if new.distance <= old.distance]
+        new = next((entry for entry in closer if entry.key == old.key), None)
+        if new is None:
+            return len(closer) >= per_seed
+        is_as_simple = new.checksum == old.checksum or new.minimized or not old.minimized
+        return new.distance < old.distance or is_as_simple
 
     return all(map(has, theirs))
 
 
-def _has_claims(ours: Claims, theirs: Claims) -> bool:
-    """A proof about other code has lapsed, and is no loss."""
-
-    def has(own: Claim | None, old: Claim) -> bool:
-        if own is None or own.terms.subject != old.terms.subject:
-            return own is not None
-        united = own.united(old).seeds
-        return all((united[key] == own.seeds[key]).all() for key in ("standing", "cursor"))
-
-    return all(has(ours.all.get(name), old) for name, old in theirs.all.items())
+def _has_proofs(new: Claim | None, old: Claim) -> bool:
+    """Return whether `new` has come at least as far as `old` on every seed."""
+    if new is None:
+        return False
+    if new.terms.model_identity != old.terms.model_identity:
+        return True  # proofs about other code do not apply, so they are no loss
+    merged = new.merged_with(old).seeds
+    return all((merged[key] == new.seeds[key]).all() for key in ("standing", "cursor"))

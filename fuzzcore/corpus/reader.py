@@ -1,14 +1,14 @@
-"""A corpus's findings as a list to choose from. Examples are read only when they are asked for."""
+"""Reading a corpus or a pack, even while its campaign runs."""
 
 import dataclasses
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +18,8 @@ from fuzzcore.corpus.schema.findings import (
     Dismissals,
     Finding,
     FindingRecord,
-    finding_from,
-    read_entries,
-    read_entry,
+    make_finding,
+    read_findings,
 )
 from fuzzcore.corpus.schema.header import (
     CLASS_NAMES,
@@ -37,15 +36,23 @@ from fuzzcore.corpus.schema.proofs import Claims
 from fuzzcore.corpus.schema.seeds import StoredSeeds
 from fuzzcore.corpus.state import class_names_from
 from fuzzcore.corpus.storage.access import snapshot
-from fuzzcore.corpus.storage.lock import idle
+from fuzzcore.corpus.storage.lock import excluding_writers
+from fuzzcore.corpus.storage.records import Record
 from fuzzcore.corpus.storage.snapshot import Snapshot
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError
 from fuzzcore.metrics import PerceptualMetrics
 
+T = TypeVar("T")
+#: A running campaign's file grows while a snapshot lasts, so findings are read so many at a time.
+_FINDINGS_PER_SNAPSHOT = 256
+
 
 class FindingReader:
-    """Examples can be read only while `records` are open."""
+    """The findings of a snapshot, as a list to choose from.
+
+    An example is read only when it is asked for, and only while `records` is open.
+    """
 
     def __init__(self, records: Snapshot) -> None:
         self.records = records
@@ -58,33 +65,40 @@ class FindingReader:
 
     @cached_property
     def entries(self) -> list[FindingRecord]:
-        """By seed, dismissed ones included."""
-        return read_entries(self.records, self.header, self.table, self._counts.findings)
+        """The current findings by seed, including those that are dismissed."""
+        return read_findings(self.records, self.header, self.table, self._counts.findings)
 
     @cached_property
     def fixed(self) -> list[FindingRecord]:
-        """Those of an earlier model that the present one gets right."""
-        retired = read_entries(self.records, self.header, self.table, self._counts.retired, True)
+        """The findings of earlier models that the current model gets right."""
+        retired = read_findings(
+            self.records, self.header, self.table, self._counts.retired, retired=True
+        )
         return [entry for entry in retired if entry.fate == "fixed"]
 
     def marks(self) -> SeedFlags:
-        size = len(self.header.components.mutators), len(self.table)
-        return self.records.read(MARKS, lambda record: SeedFlags.from_record(record, *size))
+        """Read what each mutator has done with each seed."""
+        return self.records.read(MARKS, SeedFlags.from_record, self.header, len(self.table))
 
     def claims(self) -> list[dict[str, Any]]:
-        """Each with the rows of its broken, proved and open seeds."""
+        """Return the totals of each proof, with the rows of its broken, proved and open seeds."""
         claims = Claims.read(self.records, self.header, self.table)
-        return claims.totals(self.header, self.table, self.entries if claims.all else [], True)
+        entries = self.entries if claims.all else []  # without claims, spare reading the findings
+        return claims.totals(self.header, self.table, entries, with_rows=True)
 
     def example(self, entry: FindingRecord) -> NDArray[Any]:
+        """Read a finding's example, in its stored form."""
         return entry.example(self.records, self.header)
 
     def finding(self, entry: FindingRecord) -> Finding:
-        seed = self.seeds.one(self.records, entry.seed)
-        return finding_from(entry, self.example(entry), seed, self.table, entry in self.dismissals)
+        """Read a finding's example and seed, and return the finding as the user gets it."""
+        seed, is_dismissed = self.seeds.one(self.records, entry.seed), entry in self.dismissals
+        return make_finding(
+            entry, self.example(entry), seed, self.table, self.header.task, is_dismissed
+        )
 
     def class_name(self, number: int) -> str:
-        """Its first synonym, or else the number."""
+        """Return the first of a class's comma-separated names, or its number if it has none."""
         names = self.class_names or ()
         if number < 0:
             return "no class"
@@ -93,97 +107,158 @@ class FindingReader:
 
 @contextmanager
 def listing(path: Path) -> Iterator[FindingReader]:
+    """Open a snapshot of a corpus or a pack, and give a reader of its findings."""
     with snapshot(path) as records:
         yield FindingReader(records)
 
 
-_FINDINGS_PER_SNAPSHOT = 256
-
-
 class Corpus:
-    """A view of a corpus or a pack. It holds nothing open, and so blocks no campaign."""
+    """A read-only view of a corpus or a pack, as `fuzzcore.open` returns it.
+
+    Each method reads the last commit. Nothing stays open in between, so the view needs no closing
+    and blocks no campaign. Each method raises InputError if a record that it reads is damaged.
+
+    Args:
+        path: The folder of a corpus, or the file of a pack.
+
+    Raises:
+        InputError: The path is no corpus or pack, it is damaged, or its format is too new.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
-        with snapshot(self.path) as records:
-            self.header = records.read(HEADER, Header.from_record)
+        self.header = self._read(HEADER, Header.from_record)
 
     def summary(self) -> Summary:
-        """The totals as of the last commit."""
-        summary = self._stored_summary()
+        """Return the campaign's totals.
+
+        Returns:
+            The totals as of the last commit. `stopped` is None while the campaign runs, and is
+            "error" if the campaign was killed.
+        """
+        summary = self._read(SUMMARY, Summary.from_record)
         if summary.stopped is None and self.path.is_dir():
-            with idle(self.path) as is_idle:
-                summary = self._stored_summary()
-            if is_idle and summary.stopped is None:  # killed before it could say so
+            with excluding_writers(self.path) as is_idle:
+                summary = self._read(SUMMARY, Summary.from_record)  # it may have just ended
+            if is_idle and summary.stopped is None:  # it was killed before it could say so
                 return dataclasses.replace(summary, stopped="error")
         return summary
 
     def findings(self, *, fixed: bool = False) -> Iterator[Finding]:
-        """Every finding, by seed, each with its closest example.
+        """Yield every finding with its closest example, in the order of the seeds.
 
-        With `fixed`, those of an earlier model that the present one gets right.
+        Args:
+            fixed: Yield the findings of earlier models that the current model gets right, in place
+                of the current model's findings.
+
+        Returns:
+            An iterator of `Finding`, dismissed findings included. It reads a few examples at a
+            time, so a corpus may be larger than the memory.
+
+        Raises:
+            InputError: A merge or a new model rewrote the corpus during the iteration.
         """
         with ExitStack() as first:
             records = first.enter_context(snapshot(self.path))
-            listed = FindingReader(records)
-            self.header, entries = listed.header, listed.fixed if fixed else listed.entries
-            if is_folder := self.path.is_dir():  # the caller may take long, and a campaign may run
+            reader = FindingReader(records)
+            self.header = reader.header
+            entries = reader.fixed if fixed else reader.entries
+            # The caller may take long, so a corpus gets a short snapshot for each part. A pack
+            # never changes and is slow to open, so its snapshot stays open.
+            if is_folder := self.path.is_dir():
                 first.close()
             for start in range(0, len(entries), _FINDINGS_PER_SNAPSHOT):
                 part = entries[start : start + _FINDINGS_PER_SNAPSHOT]
                 with snapshot(self.path) if is_folder else nullcontext(records) as now:
-                    findings = list(self._read_findings(now, part, listed))
+                    findings = list(self._read_findings(now, part, reader))
                 yield from findings
 
     def history(self) -> dict[str, NDArray[np.float64]]:
-        """The main totals over time, a column each. Older points lie further apart."""
-        with snapshot(self.path) as records:
-            return records.read(HISTORY, History.from_record).columns
+        """Return the main totals over time.
+
+        Returns:
+            Arrays of shape `[points]`, by name: `seconds`, `samples`, `queries`, `failures`,
+            `findings`, `seeds_broken`, `class_pairs`, `coverage/NAME` for each criterion, and the
+            Unix `time`. There are at most 400 points, and older points lie further apart. An
+            unknown value is NaN.
+        """
+        return self._read(HISTORY, History.from_record).columns
 
     def claims(self) -> list[dict[str, Any]]:
-        """As in the summary, and under `seeds` the rows that are broken, proved and open."""
-        with snapshot(self.path) as records:
-            return FindingReader(records).claims()
+        """Return the results of the corpus's sweeps and verifications.
+
+        Returns:
+            The items of `Summary.claims`. Each also has `seeds`, which lists the rows of the seeds
+            that are `broken`, `proved`, `open` and `off_grid`.
+        """
+        with listing(self.path) as reader:
+            return reader.claims()
 
     def class_names(self) -> list[str]:
-        """By class number. Empty if they are not known."""
-        with snapshot(self.path) as records:
-            return records.read(CLASS_NAMES, class_names_from) or []
+        """Return the names of the classes.
+
+        Returns:
+            The names by class number. The list is empty if the names are not known.
+        """
+        return self._read(CLASS_NAMES, class_names_from) or []
 
     def quality(self) -> dict[str, dict[str, float]]:
-        """By mutator: its `findings`, and the mean of each measure of how visible they are."""
-        gauge, findings = PerceptualMetrics(self.header.space), self.findings()
+        """Measure how visible the findings' changes are. This reads every example.
+
+        Returns:
+            For each mutator that has findings: their number under `findings`, and the mean of each
+            measure that applies to the inputs, such as `l2` or `ssim`.
+        """
+        metrics, findings = PerceptualMetrics(self.header.space), self.findings()
         sums: defaultdict[str, Any] = defaultdict(float)
-        while part := list(itertools.islice(findings, gauge.rows)):
-            columns = gauge(np.stack([f.input for f in part]), np.stack([f.seed for f in part]))
+        while part := list(itertools.islice(findings, metrics.rows)):
+            columns = metrics(np.stack([f.input for f in part]), np.stack([f.seed for f in part]))
+            # The first column counts the findings, and each further one is a measure.
             rows = np.stack([np.ones(len(part)), *columns.values()], 1)
             for finding, row in zip(part, rows, strict=True):
                 sums[finding.mutator] += row
         return {
             name: {"findings": int(row[0])}
-            | dict(zip(gauge.names, (row[1:] / row[0]).tolist(), strict=True))
+            | dict(zip(metrics.names, (row[1:] / row[0]).tolist(), strict=True))
             for name, row in sorted(sums.items())
         }
 
-    def _stored_summary(self) -> Summary:
+    def _read(self, key: str, parse: Callable[[Record], T]) -> T:
+        """Return one parsed record of the last commit."""
         with snapshot(self.path) as records:
-            return records.read(SUMMARY, Summary.from_record)
+            return records.read(key, parse)
 
     def _read_findings(
-        self, records: Snapshot, entries: list[FindingRecord], listed: FindingReader
+        self, records: Snapshot, entries: list[FindingRecord], reader: FindingReader
     ) -> Iterator[Finding]:
-        if records.read(HEADER, Header.from_record).revision != listed.header.revision:
+        """Yield those of `entries` that the newer snapshot `records` still has."""
+        if records.read(HEADER, Header.from_record).revision != reader.header.revision:
             raise InputError(f"{self.path} was rewritten while it was read.", "Try again.")
-        listed.records = records
+        reader.records = records
         for key in (entry.keys[0] for entry in entries):
-            # Read again: a running campaign may have replaced or displaced it since.
+            # The finding is read again, because a running campaign may have changed or dropped it.
             if key in records:
-                yield listed.finding(read_entry(records, key, listed.header, listed.table))
+                entry = records.read(
+                    key, FindingRecord.from_record, key, reader.header, reader.table
+                )
+                yield reader.finding(entry)
 
     def __repr__(self) -> str:
         return f"Corpus({str(self.path)!r})"
 
 
 def open(path: str | os.PathLike[str]) -> Corpus:
-    """Open a corpus or a pack for reading."""
+    """Open a corpus or a pack for reading.
+
+    This needs neither the model nor torch, and works while the campaign runs.
+
+    Args:
+        path: The folder of a corpus, or the file of a pack.
+
+    Returns:
+        A `Corpus`, which gives the campaign's totals and findings. It needs no closing.
+
+    Raises:
+        InputError: The path is no corpus or pack, it is damaged, or its format is too new.
+    """
     return Corpus(path)

@@ -1,7 +1,8 @@
-"""Copying what is whole of a damaged corpus or pack into a new corpus.
+"""Copying the undamaged part of a corpus or a pack into a new corpus.
 
-LMDB leaves records of earlier commits in its file. Those can stand in for lost ones, where
-whatever was once true stays true: seeds, findings and counters. The queue and coverage cannot.
+LMDB leaves the records of earlier commits in its file. An earlier version can stand in for a lost
+record if what was once true stays true, as for seeds, findings and counters. The queue and the
+components' states must fit each other, so they come only from the last commit.
 """
 
 from collections import defaultdict
@@ -24,7 +25,7 @@ from fuzzcore.corpus.schema.counters import (
     RngStream,
     SeedFlags,
 )
-from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord, closest, entry_from
+from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord, closest
 from fuzzcore.corpus.schema.header import (
     CLAIMS,
     CLASS_NAMES,
@@ -43,79 +44,104 @@ from fuzzcore.corpus.schema.header import (
     Header,
 )
 from fuzzcore.corpus.schema.history import History
-from fuzzcore.corpus.schema.migrations import current
+from fuzzcore.corpus.schema.migrations import migrated
 from fuzzcore.corpus.schema.proofs import Claims
 from fuzzcore.corpus.schema.queue import StoredQueue, part_names
 from fuzzcore.corpus.schema.seeds import SeedTable, StoredSeeds
-from fuzzcore.corpus.state import CorpusState, State, class_names_from, component_keys
-from fuzzcore.corpus.storage.access import data_of
+from fuzzcore.corpus.state import SCHEDULER, CorpusState, State, class_names_from, component_keys
+from fuzzcore.corpus.storage.access import open_data_file
 from fuzzcore.corpus.storage.lock import create, require_empty
 from fuzzcore.corpus.storage.pack import Pack
+from fuzzcore.corpus.storage.pages import Tree, read_metas, scan_pages
 from fuzzcore.corpus.storage.records import CorruptRecord, Record, decode, parsing, verified
-from fuzzcore.corpus.storage.recovery import Tree, read_metas, scan_pages
-from fuzzcore.corpus.storage.snapshot import Snapshot
+from fuzzcore.corpus.storage.snapshot import Changes, Snapshot, Survivor
 from fuzzcore.corpus.summary import Summary
 
 T = TypeVar("T")
-_Found = Iterable[tuple[bytes, Callable[[], bytes]]]
-#: By key, a way to read the copies of a finding's example.
-_Examples = dict[str, Callable[[], list[NDArray[Any]]]]
 
 
-class _Whole:
-    """As a source of records: for each key, the versions that pass their checksums."""
+def salvage_into(path: Path, new: Path) -> dict[str, Any]:
+    """Create the corpus `new` from what is left at `path`, and return what was kept and lost.
 
-    def __init__(self, found: _Found) -> None:
-        self.versions: dict[bytes, list[Callable[[], bytes]]] = defaultdict(list)
-        seen = set()
-        for key, read in found:
+    Raise CorruptRecord if too little is left.
+    """
+    require_empty(new)
+    with open_data_file(path) as file:
+        recovered = _RecoveredRecords(path, file)
+        state = _state(recovered)
+        create(new, state.records(lambda entry: _examples(recovered, state.header, entry)[0]))
+        counts = [summary.findings for summary in recovered.versions(SUMMARY, Summary.from_record)]
+    stale = [key for key, component in state.states.items() if component.values is None]
+    return {
+        "path": str(new),
+        "findings": len(state.entries),
+        "findings_lost": max(0, max(counts) - len(state.entries)) if counts else None,
+        "seeds_lost": int((~state.table.whole).sum()),
+        "queue_lost": state.queue is None,
+        "coverage_lost": [key.partition("/")[2] for key in stale if key.startswith("tracker/")],
+    }
+
+
+class _Undamaged:
+    """A `Source` of the records that pass their checksums. It gives each key's first version."""
+
+    def __init__(self, survivors: Iterable[Survivor]) -> None:
+        #: By key and then by checksum, a function that reads that version of the record.
+        self.readers: dict[bytes, dict[bytes, Callable[[], bytes]]] = defaultdict(dict)
+        for key, read in survivors:
             with suppress(CorruptRecord):
-                if (mark := (key, verified(key, read())[:4])) not in seen:
-                    seen.add(mark)
-                    self.versions[key].append(read)
+                checksum = verified(key, read())[:4]
+                self.readers[key].setdefault(checksum, read)
 
     def get(self, key: bytes) -> bytes | None:
-        return self.versions[key][0]() if key in self.versions else None
+        return next((read() for read in self.readers.get(key, {}).values()), None)
 
     def keys(self, prefix: bytes) -> Iterator[bytes]:
-        return iter(sorted(key for key in self.versions if key.startswith(prefix)))
+        return (key for key in self.readers if key.startswith(prefix))
 
     def verify(self) -> None:
-        pass
+        """Do nothing, because records are expected to be missing."""
 
 
-class _Remains:
+class _RecoveredRecords:
+    """Every version of every record that can still be read from a damaged file."""
+
     def __init__(self, path: Path, file: BinaryIO) -> None:
-        latest = list(Pack(file).survivors() if path.is_file() else _last_commit(file))
-        self._all = _Whole(latest if path.is_file() else [*latest, *scan_pages(file)])
-        self._changes: dict[str, Record | bytes | None] = {}
-        headers = [*self.each(HEADER, lambda r: r), *self.each(SPARE + HEADER, lambda r: r)]
+        last = list(Pack(file).survivors() if path.is_file() else _last_commit(file))
+        self._all = _Undamaged(last if path.is_file() else [*last, *scan_pages(file)])
+        self._migrated: Changes = {}
+        headers = [r for key in (HEADER, SPARE + HEADER) for r in self.versions(key, lambda r: r)]
         if not headers:
             raise CorruptRecord("both copies of its header are gone")
         with parsing(HEADER):
             header = max(headers, key=lambda r: (r.facts["format"], r.facts.get("revision", 0)))
-        #: Of the last commit alone, and with earlier records in the place of its lost ones.
-        self.latest = current(Snapshot(path, _Whole(latest), {HEADER: header}))
-        self.any = current(Snapshot(path, self._all, {HEADER: header}))
-        self._changes = dict(self.any.changes)
+        #: The records of the last commit alone.
+        self.last_commit = migrated(Snapshot(path, _Undamaged(last), {HEADER: header}))
+        #: The same, with earlier versions in the place of lost records.
+        self.any_commit = migrated(Snapshot(path, self._all, {HEADER: header}))
+        self._migrated = self.any_commit.changes
 
-    def each(self, key: str, parse: Callable[[Record], T]) -> list[T]:
-        """Every version that makes sense, that of the last commit first."""
-        reads, parsed = self._all.versions.get(key.encode(), []), []
-        for read in [partial(self.any.raw, key)] if key in self._changes else reads:
+    def versions(self, key: str, parse: Callable[..., T], *arguments: object) -> list[T]:
+        """Return `parse(record, *arguments)` for each valid version, the last commit's first."""
+        readers = list(self._all.readers.get(key.encode(), {}).values())
+        if key in self._migrated:  # the other versions are in the old format
+            readers = [partial(self.any_commit.raw, key)]
+        parsed = []
+        for read in readers:
             with suppress(CorruptRecord), parsing(key):
-                parsed.append(parse(decode(key.encode(), read())))
+                parsed.append(parse(decode(key.encode(), read()), *arguments))
         return parsed
 
-    def last(self, key: str, parse: Callable[[Record], T], otherwise: T) -> T:
+    def last(self, key: str, parse: Callable[[Record], T], default: T) -> T:
+        """Return the parsed record of the last commit, or `default` if that record is lost."""
         try:
-            return self.latest.read(key, parse)
+            return self.last_commit.read(key, parse)
         except CorruptRecord:
-            return otherwise
+            return default
 
 
-def _last_commit(file: BinaryIO) -> _Found:
-    """Nothing, unless it is certain which that is, and which pages it uses."""
+def _last_commit(file: BinaryIO) -> Iterable[Survivor]:
+    """Return the last commit's records, or none unless its number and its pages are certain."""
     with suppress(CorruptRecord):
         older, newer = sorted(read_metas(file))
         tree = Tree(file, newer)
@@ -124,146 +150,139 @@ def _last_commit(file: BinaryIO) -> _Found:
     return ()
 
 
-def salvage(path: Path, new: Path) -> dict[str, Any]:
-    """Returns what was kept and lost. Raises Flaw if too little is left."""
-    require_empty(new)
-    with data_of(path) as file:
-        remains = _Remains(path, file)
-        contents, examples = _contents(remains)
-        create(new, contents.records(lambda entry: examples[entry.keys[0]]()[0]))
-        known = [summary.findings for summary in remains.each(SUMMARY, Summary.from_record)]
-    stale = [key for key, state in contents.states.items() if state.values is None]
-    return {
-        "path": str(new),
-        "findings": len(contents.entries),
-        "findings_lost": max(0, max(known) - len(contents.entries)) if known else None,
-        "seeds_lost": int((~contents.table.whole).sum()),
-        "queue_lost": contents.queue is None,
-        "coverage_lost": [key.partition("/")[2] for key in stale if key.startswith("tracker/")],
-    }
-
-
-def _contents(remains: _Remains) -> tuple[CorpusState, _Examples]:
-    header = remains.any.read(HEADER, Header.from_record)
-    table, seeds = _seeds(remains, header)
-    entries, examples = _entries(remains, header, table)
-    dismissals = Dismissals.union(remains.each(DISMISSALS, Dismissals.from_record))
+def _state(recovered: _RecoveredRecords) -> CorpusState:
+    """Return a consistent campaign from the recovered records."""
+    header = recovered.any_commit.read(HEADER, Header.from_record)
+    table, seeds = _seeds(recovered, header)
+    entries = _findings(recovered, header, table)
+    dismissals = Dismissals.union(recovered.versions(DISMISSALS, Dismissals.from_record))
     per_seed = header.settings["findings_per_seed"]
-    live = closest([entry for entry in entries if not entry.fate], per_seed, dismissals)
-    mutators = len(header.components.mutators)
-    origins = {}
-    for key in remains.any.keys(ORIGIN):
-        if found := remains.each(key, lambda r: Counters.from_record(r, mutators, header.model_id)):
-            origins[key.removeprefix(ORIGIN)] = max(found, key=lambda tally: tally.extent)
-    seconds = sum(tally.seconds for tally in origins.values())
+    current = closest([entry for entry in entries if not entry.fate], per_seed, dismissals)
+    claims = Claims.union(recovered.versions(CLAIMS, Claims.from_record, header, table))
+    claims.reopen_seeds_without(current)
+    streams = {}
+    for key in recovered.any_commit.keys(ORIGIN):
+        if versions := recovered.versions(key, Counters.from_record, header):
+            streams[key.removeprefix(ORIGIN)] = max(versions, key=lambda each: each.sort_key)
+    seconds = sum(counters.seconds for counters in streams.values())
     blank = ResumeState(
-        RngStream("", "", 0), dict.fromkeys(LIMITS), None, seconds, 0, RecordCounts()
+        origin=RngStream("", "", 0),
+        limits=dict.fromkeys(LIMITS),
+        last_finding=None,
+        last_news=seconds,
+        fixed=0,
+        inventory=RecordCounts(),
     )
-    progress = remains.last(PROGRESS, ResumeState.from_record, blank)
-    if progress.last_news > seconds:  # with its counters, a part of its time is lost
-        progress = replace(progress, last_news=seconds, last_finding=None)
-    contents = CorpusState(
+    resume_state = recovered.last(PROGRESS, ResumeState.from_record, blank)
+    if resume_state.last_news > seconds:  # lost counters have taken some of the time with them
+        resume_state = replace(resume_state, last_news=seconds, last_finding=None)
+    states = {
+        key: recovered.last(COMPONENT + key, State.from_record, State(None, {}))
+        for key in component_keys(header)
+    }
+    if table.lost is not None:  # a scheduler's state depends on which seeds are in use
+        states[SCHEDULER] = State(None, {})
+    return CorpusState(
         header=header,
         table=table,
         seeds=seeds,
         class_names=max(
-            remains.each(CLASS_NAMES, class_names_from),
+            recovered.versions(CLASS_NAMES, class_names_from),
             key=lambda names: len(names or ()),
             default=None,
         ),
-        progress=progress.elsewhere(),
+        progress=resume_state.for_copy(),
         stopped="error",
-        history=remains.last(HISTORY, History.from_record, History()),
-        origins=origins,
-        marks=_marks(remains, header, table, live, sum(t.queries for t in origins.values())),
-        entries=live,
+        history=recovered.last(HISTORY, History.from_record, History()),
+        origins=streams,
+        marks=_flags(recovered, header, table, current, sum(c.queries for c in streams.values())),
+        entries=current,
         retired=[entry for entry in entries if entry.fate],
         dismissals=dismissals,
-        claims=Claims.union(
-            remains.each(CLAIMS, lambda r: Claims.from_record(r, header, table))
-        ).shown_by(live),
-        states={
-            key: remains.last(COMPONENT + key, State.from_record, State(None, {}))
-            for key in component_keys(header)
-        },
-        queue=_queue(remains, header, table, seeds, progress),
+        claims=claims,
+        states=states,
+        queue=_queue(recovered.last_commit, header, table, seeds, resume_state.inventory.queues),
     )
-    if table.lost is not None:  # a scheduler's state counts on the number of seeds
-        contents.states["scheduler"] = State(None, {})
-    return contents, examples
 
 
-def _seeds(remains: _Remains, header: Header) -> tuple[SeedTable, NDArray[Any]]:
+def _seeds(recovered: _RecoveredRecords, header: Header) -> tuple[SeedTable, NDArray[Any]]:
+    """Return the seed table and the seeds' inputs. The seeds of a damaged block are lost."""
     keys = SEED_TABLE, SPARE + SEED_TABLE
-    copies = [s for key in keys for s in remains.each(key, lambda r: StoredSeeds(r, header))]
+    copies = [copy for key in keys for copy in recovered.versions(key, StoredSeeds, header)]
     if not copies:
         raise CorruptRecord("both copies of its table of seeds are gone")
     stored, blocks = copies[0], {}
     for number in stored.blocks:
         with suppress(CorruptRecord):
-            blocks[number] = stored.block(remains.any, number)
-    is_whole = np.isin(np.arange(len(stored.table)) // stored.per_block, list(blocks))
-    usable = stored.table.usable & is_whole
+            blocks[number] = stored.block(recovered.any_commit, number)
+    is_read = np.isin(np.arange(len(stored.table)) // stored.per_block, list(blocks))
+    usable = stored.table.usable & is_read
     if not usable.any():
         raise CorruptRecord("all of its seeds are gone")
-    present = np.concatenate(list(blocks.values()))
-    seeds = np.zeros((len(is_whole), *present.shape[1:]), present.dtype)
-    seeds[is_whole] = present
-    lost = ~(is_whole & stored.table.whole)
+    inputs = np.concatenate(list(blocks.values()))
+    seeds = np.zeros((len(is_read), *inputs.shape[1:]), inputs.dtype)
+    seeds[is_read] = inputs
+    lost = ~(is_read & stored.table.whole)
     return replace(stored.table, usable=usable, lost=lost if lost.any() else None), seeds
 
 
-def _entries(
-    remains: _Remains, header: Header, table: SeedTable
-) -> tuple[list[FindingRecord], _Examples]:
-    """Of each finding, the closest version that has its own example."""
-    entries, examples, is_whole = [], {}, table.whole
-
-    def example_of(entry: FindingRecord) -> list[NDArray[Any]]:
-        return remains.each(entry.keys[1], lambda record: entry.own_example(record, header))
-
-    def versions(key: str) -> list[FindingRecord]:
-        return remains.each(key, lambda record: entry_from(key, record.facts, header, table))
-
-    for key in (*remains.any.keys(FINDING), *remains.any.keys(RETIRED + FINDING)):
-        if whole := [
-            entry for entry in versions(key) if is_whole[entry.seed] and example_of(entry)
-        ]:
-            entries.append(best := min(whole, key=lambda entry: entry.rank))
-            examples[key] = partial(example_of, best)
-    return entries, dict(examples)
+def _examples(
+    recovered: _RecoveredRecords, header: Header, entry: FindingRecord
+) -> list[NDArray[Any]]:
+    """Return the copies of the example that belongs to this version of a finding."""
+    return recovered.versions(entry.keys[1], entry.example_from, header)
 
 
-def _marks(
-    remains: _Remains, header: Header, table: SeedTable, entries: list[FindingRecord], queries: int
+def _findings(
+    recovered: _RecoveredRecords, header: Header, table: SeedTable
+) -> list[FindingRecord]:
+    """Return the closest version of each finding that still has its example and its seed."""
+    entries, has_seed, records = [], table.whole, recovered.any_commit
+    for key in (*records.keys(FINDING), *records.keys(RETIRED + FINDING)):
+        versions = recovered.versions(key, FindingRecord.from_record, key, header, table)
+        complete = [e for e in versions if has_seed[e.seed] and _examples(recovered, header, e)]
+        if complete:
+            entries.append(min(complete, key=lambda entry: entry.sort_key))
+    return entries
+
+
+def _flags(
+    recovered: _RecoveredRecords,
+    header: Header,
+    table: SeedTable,
+    entries: list[FindingRecord],
+    queries: int,
 ) -> SeedFlags:
-    """A seed counts as broken only if a finding shows it, so that the search returns to it."""
+    """Return seed flags that agree with the findings that were saved.
+
+    A seed counts as broken only if it still has a finding, so that the search returns to it.
+    """
     names = list(header.components.mutators)
-    size = len(names), len(table)
-    marks = remains.last(MARKS, lambda r: SeedFlags.from_record(r, *size), SeedFlags.empty(*size))
-    marks.broken &= np.isin(np.arange(len(table)), [entry.seed for entry in entries])
+    empty = SeedFlags.empty(len(names), len(table))
+    flags = recovered.last(MARKS, lambda r: SeedFlags.from_record(r, header, len(table)), empty)
+    flags.broken &= np.isin(np.arange(len(table)), [entry.seed for entry in entries])
     pairs = []
     for entry in entries:
-        for mark in (marks.attempted, marks.tried, marks.broken):
-            mark[names.index(entry.mutator), entry.seed] = True
-        label, predicted = entry.label, entry.predicted
-        if isinstance(label, int) and isinstance(predicted, int) and 0 <= predicted != label:
-            pairs.append(label * PAIR_BASE + predicted)
-    # Where the time of a break is lost, it counts as recent.
-    marks.broken_at[marks.broken_at == 0] = queries
-    marks.broken_at *= marks.broken.any(0)
-    marks.attempted &= table.usable
-    marks.tried &= table.usable
-    marks.pairs = np.union1d(marks.pairs, np.array(pairs, np.int64))
-    return marks
+        for flag in (flags.attempted, flags.tried, flags.broken):
+            flag[names.index(entry.mutator), entry.seed] = True
+        if header.task.has_classes and entry.predicted >= 0 and entry.predicted != entry.label:
+            pairs.append(entry.label * PAIR_BASE + entry.predicted)
+    # Where the time of a break is lost, the break counts as recent.
+    flags.broken_at[flags.broken_at == 0] = queries
+    flags.broken_at[~flags.broken.any(0)] = 0
+    flags.attempted &= table.usable
+    flags.tried &= table.usable
+    flags.pairs = np.union1d(flags.pairs, np.array(pairs, np.int64))
+    return flags
 
 
 def _queue(
-    remains: _Remains, header: Header, table: SeedTable, seeds: NDArray[Any], progress: ResumeState
+    records: Snapshot, header: Header, table: SeedTable, seeds: NDArray[Any], expected_parts: int
 ) -> StoredQueue | None:
-    names = part_names(remains.latest)
+    """Return the queue's entries for the usable seeds, or None if any part of it is lost."""
+    names = part_names(records)
     with suppress(CorruptRecord):
-        if names and len(names) == progress.inventory.queues:
-            parts = [StoredQueue.read(remains.latest, name, header, seeds) for name in names]
+        if names and len(names) == expected_parts:
+            parts = [StoredQueue.read(records, name, header, seeds) for name in names]
             return StoredQueue.union(parts).of_seeds(table.usable)
     return None

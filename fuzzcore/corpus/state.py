@@ -1,18 +1,17 @@
-"""A whole corpus in memory, but for its examples: what resuming, merging and salvaging work on."""
+"""A whole corpus in memory, except its examples. Resuming, merging and salvaging work on it."""
 
 import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.schema.counters import Counters, RecordCounts, ResumeState, SeedFlags
-from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord, read_entries
+from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord, read_findings
 from fuzzcore.corpus.schema.header import (
     CLAIMS,
     CLASS_NAMES,
@@ -25,31 +24,32 @@ from fuzzcore.corpus.schema.header import (
     PROGRESS,
     SUMMARY,
     Header,
-    typed,
 )
 from fuzzcore.corpus.schema.history import History
 from fuzzcore.corpus.schema.proofs import Claims
 from fuzzcore.corpus.schema.queue import MAIN, StoredQueue, part_names
 from fuzzcore.corpus.schema.seeds import SeedTable, StoredSeeds, seed_records
-from fuzzcore.corpus.storage.records import CorruptRecord, Record, encode, expect
+from fuzzcore.corpus.storage.records import CorruptRecord, Record, encode, expect, from_json
 from fuzzcore.corpus.storage.snapshot import Snapshot
-from fuzzcore.corpus.summary import Counts, Stopped, Summary, summarise
+from fuzzcore.corpus.summary import Stopped, Summary, summary_of
 from fuzzcore.util.paths import stored_json
 
+#: The key of the scheduler's state. That of any other component is KIND/NAME.
 SCHEDULER = "scheduler"
 
 
 @dataclass(frozen=True)
 class State:
-    """One component's."""
+    """The saved state of one component."""
 
-    #: The plain values of its `state_dict`, as JSON text: that may hold infinity. With None it
-    #: starts anew, and a tracker is rebuilt by replay.
+    #: The plain values of the component's `state_dict`. They are JSON within a string, because they
+    #: may hold infinity. With None the component starts anew, and a tracker is rebuilt by replay.
     values: str | None
+    #: The tensors of the `state_dict`.
     arrays: dict[str, NDArray[Any]]
     #: A tracker's `covered` and `total`.
     coverage: dict[str, int | float | None] | None = None
-    #: The same for each of its layers.
+    #: A tracker's `covered` and `total` for each layer.
     layers: dict[str, dict[str, float | None]] | None = None
 
     def record(self) -> Record:
@@ -61,68 +61,77 @@ class State:
     @classmethod
     def from_record(cls, record: Record) -> Self:
         values, coverage = record.facts["state"], record.facts["coverage"]
-        dict(json.loads("{}" if values is None else values))
+        expect(values is None or isinstance(json.loads(values), dict))
         if coverage is not None:
-            coverage = {"covered": coverage["covered"] + 0, "total": coverage["total"]}
+            expect(isinstance(coverage["covered"], int | float) and "total" in coverage)
         layers = record.facts["layers"]
-        for part in typed(dict[str, dict[str, float | None]], layers or {}).values():
+        for part in from_json(dict[str, dict[str, float | None]], layers or {}).values():
             expect(part["covered"] is not None and "total" in part)
         return cls(values, record.arrays, coverage, layers)
 
     @property
     def covered(self) -> float:
+        """A tracker's coverage, or 0 if it is not known."""
         return (self.coverage or {}).get("covered") or 0
 
     @property
     def digest(self) -> bytes:
+        """A digest that is equal for equal states."""
         return hashlib.sha256(encode(b"", self.record())).digest()
 
     def forgotten(self) -> Self:
+        """Return a state from which the component starts anew. The coverage figures are kept."""
         return replace(self, values=None, arrays={})
 
 
 def component_keys(header: Header) -> list[str]:
+    """Return the key of every component's state."""
     names = header.components
     kinds = {"mutator": names.mutators, "oracle": names.oracles, "tracker": names.trackers}
     return [SCHEDULER, *(f"{kind}/{name}" for kind in kinds for name in kinds[kind])]
 
 
 def class_names_from(record: Record) -> list[str] | None:
-    return None if record.facts["names"] is None else typed(list[str], record.facts["names"])
+    """Parse the record of class names, which holds None if the names are not known."""
+    names = record.facts["names"]
+    return None if names is None else from_json(list[str], names)
 
 
 @dataclass
 class CorpusState:
+    """Every record of a corpus, parsed, except the findings' examples."""
+
     header: Header
     table: SeedTable
-    #: `[count, *shape]`, in their stored form.
+    #: `[seeds, *shape]`: the seeds' inputs, in their stored form.
     seeds: NDArray[Any]
     class_names: list[str] | None
     progress: ResumeState
     stopped: Stopped | None
     history: History
+    #: The counters of each stream of random numbers, by the id of the stream.
     origins: dict[str, Counters]
     marks: SeedFlags
+    #: The current model's findings, and the retired findings of earlier models.
     entries: list[FindingRecord]
     retired: list[FindingRecord]
     dismissals: Dismissals
     claims: Claims
-    #: By `component_keys`.
+    #: The components' states, by `component_keys`.
     states: dict[str, State]
-    #: None if it was lost.
+    #: All parts of the queue joined into one, or None if a salvage lost the queue.
     queue: StoredQueue | None
 
     @classmethod
     def read(cls, records: Snapshot) -> Self:
+        """Read a corpus. Raise CorruptRecord if a record is missing or damaged."""
         header = records.read(HEADER, Header.from_record)
-        stored, mutators = StoredSeeds.read(records, header), len(header.components.mutators)
+        stored = StoredSeeds.read(records, header)
         table, seeds = stored.table, stored.all(records)
         progress = records.read(PROGRESS, ResumeState.from_record)
         expected, origins, parts = progress.inventory, records.keys(ORIGIN), part_names(records)
         if (len(origins), len(parts)) != (expected.origins, expected.queues):
             raise CorruptRecord("some of its counters, or a part of its queue, are missing")
-        tally = partial(Counters.from_record, mutators=mutators, model_id=header.model_id)
-        marks = partial(SeedFlags.from_record, mutators=mutators, seeds=len(table))
         queues = [StoredQueue.read(records, part, header, seeds) for part in parts]
         return cls(
             header=header,
@@ -132,10 +141,13 @@ class CorpusState:
             progress=progress,
             stopped=records.read(SUMMARY, Summary.from_record).stopped,
             history=records.read(HISTORY, History.from_record),
-            origins={key.removeprefix(ORIGIN): records.read(key, tally) for key in origins},
-            marks=records.read(MARKS, marks),
-            entries=read_entries(records, header, table, expected.findings),
-            retired=read_entries(records, header, table, expected.retired, retired=True),
+            origins={
+                key.removeprefix(ORIGIN): records.read(key, Counters.from_record, header)
+                for key in origins
+            },
+            marks=records.read(MARKS, SeedFlags.from_record, header, len(table)),
+            entries=read_findings(records, header, table, expected.findings),
+            retired=read_findings(records, header, table, expected.retired, retired=True),
             dismissals=records.read(DISMISSALS, Dismissals.from_record),
             claims=Claims.read(records, header, table),
             states={
@@ -147,37 +159,44 @@ class CorpusState:
 
     @property
     def tally(self) -> Counters:
-        """Over all origins, in an order that rounds the seconds alike everywhere."""
+        """The sum of all streams' counters. A fixed order makes the seconds round the same way."""
         empty = Counters.empty(len(self.header.components.mutators))
         return sum((self.origins[name] for name in sorted(self.origins)), empty)
 
     def is_relabelled(self, entry: FindingRecord) -> bool:
-        """Whether its right answer is not its seed's."""
+        """Return whether the right answer for the finding's example may differ from its seed's.
+
+        For classes and values this is exact. Another task may store an answer in a form that
+        differs from its labels, and then this returns True, since only the task could tell.
+        """
         return bool(entry.label != self.table.labels[entry.seed].tolist())
 
     def summary(self) -> Summary:
-        held, names = Counter(entry.mutator for entry in self.entries), self.header.components
-        coverage = {
-            name: self.states[f"tracker/{name}"].coverage or {"covered": 0, "total": None}
-            for name in names.trackers
-        }
-        counts = Counts(
-            self.tally,
-            self.marks,
-            np.array([held[name] for name in names.mutators]),
-            coverage,
-            len(self.queue or ()),
-            self.entries,
-            self.dismissals,
-            self.claims,
+        """Compute the totals anew from the other records."""
+        parts, counts = self.header.components, Counter(entry.mutator for entry in self.entries)
+        fixed = sum(entry.fate == "fixed" for entry in self.retired)
+        return summary_of(
+            self.header,
+            self.table,
+            replace(self.progress, fixed=fixed),
+            self.stopped,
+            counters=self.tally,
+            flags=self.marks,
+            entries=self.entries,
+            findings_by_mutator=np.array([counts[name] for name in parts.mutators]),
+            dismissals=self.dismissals,
+            claims=self.claims,
+            coverage={
+                name: self.states[f"tracker/{name}"].coverage or {"covered": 0, "total": None}
+                for name in parts.trackers
+            },
+            queue=len(self.queue or ()),
         )
-        progress = replace(self.progress, fixed=sum(e.fate == "fixed" for e in self.retired))
-        return summarise(self.header, self.table, progress, counts, self.stopped)
 
     def records(
         self, example_of: Callable[[FindingRecord], NDArray[Any]]
     ) -> Iterator[tuple[str, Record]]:
-        """All of a corpus."""
+        """Yield every record of a corpus with this state. `example_of` supplies the examples."""
         summary, history = self.summary(), replace(self.history)
         history.add(summary)
         queues = int(self.queue is not None)
@@ -192,8 +211,8 @@ class CorpusState:
         yield DISMISSALS, self.dismissals.record()
         yield CLAIMS, self.claims.record(self.header)
         yield MARKS, self.marks.record()
-        for name, tally in self.origins.items():
-            yield ORIGIN + name, tally.record(self.header.model_id)
+        for name, counters in self.origins.items():
+            yield ORIGIN + name, counters.record(self.header.model_id)
         for key, state in self.states.items():
             yield COMPONENT + key, state.record()
         if self.queue is not None:

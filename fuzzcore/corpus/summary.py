@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any, Literal, Self, get_args
 
@@ -12,22 +12,31 @@ from numpy.typing import NDArray
 
 from fuzzcore.corpus.schema.counters import Counters, ResumeState, SeedFlags
 from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord
-from fuzzcore.corpus.schema.header import Components, Header, Region, typed
+from fuzzcore.corpus.schema.header import Header, Region
 from fuzzcore.corpus.schema.proofs import Claims
 from fuzzcore.corpus.schema.seeds import SeedTable
-from fuzzcore.corpus.storage.records import Record, expect
-from fuzzcore.corpus.unresolved import doubts
+from fuzzcore.corpus.storage.records import (
+    Record,
+    by_key,
+    expect,
+    from_json,
+    stored_as,
+    stored_dataclass,
+)
+from fuzzcore.corpus.unresolved import count_unresolved
 from fuzzcore.inputs.features import domain_words
 from fuzzcore.util.parsing import rounded_up
 from fuzzcore.util.result import Result, gate
 
+#: Why a campaign stopped.
 Stopped = Literal["samples", "queries", "time", "plateau", "signal", "error", "done"]
 
+#: The confidence of the failure rate's interval.
 _CONFIDENCE = 0.95
-#: Samples a seed, with which a search that is fair to all seeds has made every real attempt.
-_PLENTY = 2000
+#: With this many samples for each seed, a search that is fair to all has made every real attempt.
+_AMPLE_SAMPLES = 2000
 #: For each kind of seed in `doubts`: how many times it counts against a gate, and why.
-_DOUBTS = {
+_UNRESOLVED = {
     "unsearched": (1, "had no real attempt"),
     "label_only": (1, "get only a class from the model, which cannot guide a search of this ball"),
     "unconfirmed": (1, "failed by too little to store, or not again"),
@@ -36,98 +45,146 @@ _DOUBTS = {
 }
 
 
-@dataclass(frozen=True)
+@stored_dataclass(frozen=True)
 class Summary(Result):
-    """Each attribute is a key of the JSON output; docs/results.md describes them."""
+    """A campaign's totals, as `run`, `resume` and `Corpus.summary` return them.
 
-    model: str
-    against: list[str]
-    surrogates: list[str]
-    task: str
-    claim: str
-    seeds: int
-    seeds_skipped: int
-    seeds_tried: int
-    classes: int | None
-    radius: float
-    norm: str
-    rng: int
-    samples: int
-    queries: int
-    surrogate_queries: int
-    rejected: int
-    failures: int
-    abstained: int
-    findings: int
-    seeds_broken: int
-    class_pairs: int | None
-    fixed: int
-    dismissed: int
-    seeds_dismissed: int
-    failure_rate: dict[str, Any] | None
-    regions: dict[str, dict[str, int]]
-    seconds: float
-    last_finding_seconds: float | None
-    plateau_seconds: float
-    coverage: dict[str, dict[str, Any]]
-    queue: int
-    mutators: dict[str, dict[str, Any]]
-    claims: list[dict[str, Any]]
-    confusion: list[list[int]] = field(repr=False)
-    limits: dict[str, int | float | None]
-    stopped: Stopped | None
-    doubts: dict[str, int | bool]
-    workers: int = 1
-    gate: dict[str, Any] | None = None
-    quality: dict[str, dict[str, float]] | None = None
+    Each attribute is a key of the commands' JSON output, and `as_dict()` returns that JSON. The
+    manual's page on results lists the keys within the dicts.
+
+    Attributes:
+        model: The name of the model under test.
+        against: The names of the models that it is compared with.
+        surrogates: The names of the surrogate models.
+        task: The name of the task.
+        claim: The claim under test, in words.
+        seeds: The number of seeds in use.
+        seeds_skipped: Seeds that were left out, such as those that the model gets wrong.
+        seeds_tried: Seeds with at least one sample.
+        classes: The model's number of classes, or None in a task without classes.
+        radius: The radius of the ball around each seed.
+        norm: The norm in which distances are measured.
+        rng: The campaign's random seed.
+        samples: Mutants that the model ran and the oracles judged.
+        queries: All inputs that were run through the model, including those that are no samples.
+        surrogate_queries: Inputs that were run through the surrogates after the start-up.
+        rejected: Mutants that were dropped before the model ran.
+        failures: Samples that an oracle failed.
+        abstained: Samples on which an oracle abstained.
+        findings: The number of findings.
+        seeds_broken: Seeds with at least one finding.
+        class_pairs: Distinct pairs of a true and a wrong class, or None in a task without classes.
+        fixed: Findings of an earlier model that the current model gets right.
+        dismissed: How many of the `findings` are dismissed.
+        seeds_dismissed: How many of the `seeds_broken` have only dismissed findings.
+        failure_rate: The share of unguided samples that fail, with its interval, or None.
+        regions: The `findings` and `seeds_broken` of each region.
+        seconds: The time spent searching.
+        last_finding_seconds: The value of `seconds` at the last new finding, or None.
+        plateau_seconds: The time since the last new finding or new coverage.
+        coverage: `covered` and `total` for each coverage criterion.
+        queue: The number of queue entries, not counting the seeds.
+        mutators: The totals of each mutator, by its name.
+        claims: How many seeds each sweep or verification has broken, proved and left open.
+        confusion: `[label, predicted, failures]` for each confusion cell that is not empty.
+        limits: The limits `samples`, `queries`, `time` and `plateau`. None means no limit.
+        stopped: Why the campaign stopped, or None while it runs.
+        doubts: Counts of the seeds and cases that can make a gate inconclusive.
+        workers: The number of processes that searched most recently.
+        gate: `passed` and `reason` if `fail_above` was given, and else None.
+        quality: How visible each mutator's findings are, if that was asked for, and else None.
+    """
+
+    model: str = stored_as("model")
+    against: list[str] = stored_as("against")
+    surrogates: list[str] = stored_as("surrogates")
+    task: str = stored_as("task")
+    claim: str = stored_as("claim")
+    seeds: int = stored_as("seeds")
+    seeds_skipped: int = stored_as("seeds_skipped")
+    seeds_tried: int = stored_as("seeds_tried")
+    classes: int | None = stored_as("classes")
+    radius: float = stored_as("radius")
+    norm: str = stored_as("norm")
+    rng: int = stored_as("rng")
+    samples: int = stored_as("samples")
+    queries: int = stored_as("queries")
+    surrogate_queries: int = stored_as("surrogate_queries")
+    rejected: int = stored_as("rejected")
+    failures: int = stored_as("failures")
+    abstained: int = stored_as("abstained")
+    findings: int = stored_as("findings")
+    seeds_broken: int = stored_as("seeds_broken")
+    class_pairs: int | None = stored_as("class_pairs")
+    fixed: int = stored_as("fixed")
+    dismissed: int = stored_as("dismissed")
+    seeds_dismissed: int = stored_as("seeds_dismissed")
+    failure_rate: dict[str, Any] | None = stored_as("failure_rate")
+    regions: dict[str, dict[str, int]] = stored_as("regions")
+    seconds: float = stored_as("seconds")
+    last_finding_seconds: float | None = stored_as("last_finding_seconds")
+    plateau_seconds: float = stored_as("plateau_seconds")
+    coverage: dict[str, dict[str, Any]] = stored_as("coverage")
+    queue: int = stored_as("queue")
+    mutators: dict[str, dict[str, Any]] = stored_as("mutators")
+    claims: list[dict[str, Any]] = stored_as("claims")
+    confusion: list[list[int]] = stored_as("confusion", repr=False)
+    limits: dict[str, int | float | None] = stored_as("limits")
+    stopped: Stopped | None = stored_as("stopped")
+    doubts: dict[str, int | bool] = stored_as("doubts")
+    workers: int = stored_as("workers", default=1)
+    gate: dict[str, Any] | None = stored_as("gate", default=None)
+    quality: dict[str, dict[str, float]] | None = stored_as("quality", default=None)
 
     def gated(self, fail_above: float | None) -> Self:
-        """With the verdict of `--fail-above` under `gate`."""
+        """Return the summary with the verdict of `--fail-above` under `gate`."""
         if fail_above is None:
             return self
         # Skipped seeds count, or a worse model would pass by getting its weak seeds wrong.
         bad = self.seeds_broken - self.seeds_dismissed + self.seeds_skipped
         verdict = gate(bad, self.seeds + self.seeds_skipped, "broken or skipped", fail_above)
-        if verdict["passed"] and (doubt := self._doubt(bad, fail_above)):
-            verdict = {"passed": False, "reason": f"inconclusive: {verdict['reason']}, but {doubt}"}
+        if verdict["passed"] and (why := self._why_inconclusive(bad, fail_above)):
+            verdict = {"passed": False, "reason": f"inconclusive: {verdict['reason']}, but {why}"}
         return dataclasses.replace(self, gate=verdict)
 
-    def _doubt(self, bad: int, most: float) -> str | None:
-        """Why more search could plausibly fail the gate, and what to do about that."""
-        doubts, total = self.doubts, self.seeds + self.seeds_skipped
-        more = doubts["queries"]
+    def _why_inconclusive(self, bad: int, fail_above: float) -> str | None:
+        """Return why more search could plausibly fail the gate, with advice, or else None."""
+        counts, total = self.doubts, self.seeds + self.seeds_skipped
+        more = counts["queries"]
         budget = (
             f"Give it a larger budget: `fuzzcore resume` with --queries {more}, "
             f"or a new run with --queries {rounded_up(self.queries + more)}"
         )
-        if (doubts["untried"] or doubts["unsearched"]) and self.samples >= _PLENTY * self.seeds:
+        if (
+            counts["untried"] or counts["unsearched"]
+        ) and self.samples >= _AMPLE_SAMPLES * self.seeds:
             budget += (
                 ". Others have had plenty, so it may be quicker to give every seed its turns, with "
                 "--scheduler promising, or to raise a --radius or range that leaves some unchanged"
             )
-        if not gate(bad + doubts["label_only"], total, "", most)["passed"]:
+        if not gate(bad + counts["label_only"], total, "", fail_above)["passed"]:
             return (
-                f"{doubts['label_only']:,} {_DOUBTS['label_only'][1]}, whatever the budget. "
+                f"{counts['label_only']:,} {_UNRESOLVED['label_only'][1]}, whatever the budget. "
                 "Have it return unrounded scores, such as logits or an estimator's "
                 "decision_function. If it has none, a gate on this ball can fail but not pass"
             )
         if self.stopped == "error":
             return f"the campaign ended in an error, or was killed. {budget}"
-        if doubts["untried"]:
-            return f"{doubts['untried']:,} of {self.seeds:,} seeds were never tried. {budget}"
-        at_risk = sum(weight * doubts[key] for key, (weight, _) in _DOUBTS.items())
-        if not gate(min(bad + at_risk, total), total, "", most)["passed"]:
+        if counts["untried"]:
+            return f"{counts['untried']:,} of {self.seeds:,} seeds were never tried. {budget}"
+        at_risk = sum(weight * counts[key] for key, (weight, _) in _UNRESOLVED.items())
+        if not gate(min(bad + at_risk, total), total, "", fail_above)["passed"]:
             parts = (
-                f"{doubts[key]:,} {words}" for key, (_, words) in _DOUBTS.items() if doubts[key]
+                f"{counts[key]:,} {words}" for key, (_, words) in _UNRESOLVED.items() if counts[key]
             )
             return f"more could be: {'; '.join(parts)}. {budget}"
-        if doubts["one_class"]:
+        if counts["one_class"]:
             what = "class" if self.classes else "output"
             return (
                 f"the model has given every input the same {what}, as a dead model would. "
                 f"Add a seed with another {what}. {budget.replace('Give', 'Or give')}"
             )
-        if doubts["no_skill"]:
+        if counts["no_skill"]:
             return (
                 "an output of the model fits the seeds' labels no better than a constant, "
                 "whatever the budget. "
@@ -136,18 +193,15 @@ class Summary(Result):
         return None
 
     def record(self) -> Record:
-        facts = self.as_dict()
-        return Record(
-            facts, {"confusion": np.array(facts.pop("confusion"), np.int64).reshape(-1, 3)}
-        )
+        facts = by_key(self)
+        confusion = np.array(facts.pop("confusion"), np.int64).reshape(-1, 3)
+        return Record(facts, {"confusion": confusion})
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        expect(
-            record.facts["doubts"].keys()
-            >= {*_DOUBTS, "untried", "one_class", "no_skill", "queries"}
-        )
-        return typed(cls, record.facts | {"confusion": record.arrays["confusion"].tolist()})
+        required = {*_UNRESOLVED, "untried", "one_class", "no_skill", "queries"}
+        expect(record.facts["doubts"].keys() >= required)
+        return from_json(cls, record.facts | {"confusion": record.arrays["confusion"].tolist()})
 
 
 @dataclass(frozen=True)
@@ -156,33 +210,102 @@ class Measurement(Result):
 
     model: str
     inputs: int
-    #: By criterion, `covered` and `total`.
+    #: `covered` and `total`, by criterion.
     coverage: dict[str, dict[str, Any]]
-    #: The same by criterion, and then by layer.
+    #: `covered` and `total`, by criterion and then by layer.
     layers: dict[str, dict[str, dict[str, Any]]]
 
 
 def estimate_rate(mutator: str, failures: int, samples: int) -> dict[str, Any]:
-    """The share of samples that fail, with Wilson's interval, which holds near 0 and 1 too."""
+    """Return the share of samples that fail, with Wilson's interval, which holds near 0 and 1."""
     z = NormalDist().inv_cdf((1 + _CONFIDENCE) / 2)
     centre = (failures + z**2 / 2) / (samples + z**2)
-    reach = z * math.sqrt(failures * (samples - failures) / samples + z**2 / 4) / (samples + z**2)
+    spread = z * math.sqrt(failures * (samples - failures) / samples + z**2 / 4) / (samples + z**2)
     return {
         "mutator": mutator,
         "rate": failures / samples,
-        "low": centre - reach if failures else 0.0,
-        "high": centre + reach if failures < samples else 1.0,
+        "low": centre - spread if failures else 0.0,
+        "high": centre + spread if failures < samples else 1.0,
         "confidence": _CONFIDENCE,
     }
 
 
+def summary_of(
+    header: Header,
+    table: SeedTable,
+    resume_state: ResumeState,
+    stopped: Stopped | None,
+    *,
+    counters: Counters,
+    flags: SeedFlags,
+    entries: Sequence[FindingRecord],
+    findings_by_mutator: NDArray[np.int64],
+    dismissals: Dismissals,
+    claims: Claims,
+    coverage: Mapping[str, dict[str, Any]],
+    queue: int,
+) -> Summary:
+    """Return the totals of a campaign, whether it is running or stored.
+
+    `counters` are summed over all streams. `findings_by_mutator` is `[mutators]`, and counts each
+    finding for the mutator that made its example. The engine keeps that count up to date, which
+    saves going through all `entries` at every commit.
+    """
+    settings, names = header.settings, list(header.components.mutators)
+    # A model that gives bare labels may name classes beyond those that were known at the start.
+    classes = max(header.outputs, 1 + max((cell[1] for cell in counters.confusion), default=0))
+    dismissed = dismissals.dismissed_seeds(entries)
+    return Summary(
+        model=header.model,
+        against=[model.name for model in header.others["against"]],
+        surrogates=[model.name for model in header.others["surrogate"]],
+        task=header.task.name,
+        claim=claim_of(header),
+        seeds=int(table.usable.sum()),
+        seeds_skipped=int((~table.usable).sum()),
+        seeds_tried=int(flags.tried.any(0).sum()),
+        classes=classes if header.task.has_classes else None,
+        radius=settings["radius"],
+        norm=settings["norm"],
+        rng=settings["rng"],
+        samples=int(counters.samples.sum()),
+        queries=counters.queries,
+        surrogate_queries=counters.surrogate_queries,
+        rejected=int(counters.rejected.sum()),
+        failures=int(counters.failures.sum()),
+        abstained=int(counters.abstained.sum()),
+        findings=int(findings_by_mutator.sum()),
+        seeds_broken=int(flags.broken.any(0).sum()),
+        class_pairs=len(flags.pairs) if header.task.has_classes else None,
+        fixed=resume_state.fixed,
+        dismissed=dismissals.count(entries),
+        seeds_dismissed=len(dismissed),
+        failure_rate=_failure_rate(names, counters),
+        regions=_region_totals(header, flags, findings_by_mutator),
+        seconds=counters.seconds,
+        last_finding_seconds=resume_state.last_finding,
+        plateau_seconds=counters.seconds - resume_state.last_news,
+        coverage=dict(coverage),
+        queue=queue,
+        mutators={
+            name: _mutator_totals(number, counters, flags, int(findings_by_mutator[number]))
+            for number, name in enumerate(names)
+        },
+        claims=claims.totals(header, table, entries),
+        confusion=counters.confusion_cells(),
+        limits=resume_state.limits,
+        stopped=stopped,
+        doubts=count_unresolved(header, table, flags, counters, dismissals, dismissed, claims),
+    )
+
+
 @dataclass(frozen=True)
 class Counts:
-    #: Over all origins.
-    tally: Counters
-    marks: SeedFlags
-    #: `[mutators]`: the findings whose closest example each one made.
-    held: NDArray[np.int64]
+    """The keyword arguments of `summary_of`, as `summarise` takes them."""
+
+    counters: Counters
+    flags: SeedFlags
+    findings_by_mutator: NDArray[np.int64]
     coverage: Mapping[str, dict[str, Any]]
     queue: int
     entries: Sequence[FindingRecord]
@@ -193,109 +316,69 @@ class Counts:
 def summarise(
     header: Header, table: SeedTable, progress: ResumeState, counts: Counts, stopped: Stopped | None
 ) -> Summary:
-    tally, marks, settings = counts.tally, counts.marks, header.settings
-    has_classes, names = settings["task"] == "classification", list(header.components.mutators)
-    # Bare labels may go beyond the classes that were known at the start.
-    classes = max(header.outputs, 1 + max((cell[1] for cell in tally.confusion), default=0))
-    dismissed = counts.dismissals.seeds(counts.entries)
-    return Summary(
-        model=header.model,
-        against=[model.name for model in header.others["against"]],
-        surrogates=[model.name for model in header.others["surrogate"]],
-        task=settings["task"],
-        claim=claim_of(header),
-        seeds=int(table.usable.sum()),
-        seeds_skipped=int((~table.usable).sum()),
-        seeds_tried=int(marks.tried.any(0).sum()),
-        classes=classes if has_classes else None,
-        radius=settings["radius"],
-        norm=settings["norm"],
-        rng=settings["rng"],
-        samples=int(tally.samples.sum()),
-        queries=tally.queries,
-        surrogate_queries=tally.surrogate_queries,
-        rejected=int(tally.rejected.sum()),
-        failures=int(tally.failures.sum()),
-        abstained=int(tally.abstained.sum()),
-        findings=int(counts.held.sum()),
-        seeds_broken=int(marks.broken.any(0).sum()),
-        class_pairs=len(marks.pairs) if has_classes else None,
-        fixed=progress.fixed,
-        dismissed=counts.dismissals.count(counts.entries),
-        seeds_dismissed=len(dismissed),
-        failure_rate=_failure_rate(names, tally),
-        regions=_by_region(header.components, counts),
-        seconds=tally.seconds,
-        last_finding_seconds=progress.last_finding,
-        plateau_seconds=tally.seconds - progress.last_news,
-        coverage=dict(counts.coverage),
-        queue=counts.queue,
-        mutators={name: _yield_of(counts, number) for number, name in enumerate(names)},
-        claims=counts.claims.totals(header, table, counts.entries),
-        confusion=tally.cells(),
-        limits=progress.limits,
-        stopped=stopped,
-        doubts=doubts(header, table, marks, tally, counts.dismissals, dismissed, counts.claims),
-    )
+    """Call `summary_of` with `counts` as its keyword arguments."""
+    return summary_of(header, table, progress, stopped, **vars(counts))
 
 
-def _by_region(components: Components, counts: Counts) -> dict[str, dict[str, int]]:
-    """The ball, and any other region that a mutator samples."""
-    regions = [scope.region for scope in components.mutators.values()]
+def _region_totals(
+    header: Header, flags: SeedFlags, findings_by_mutator: NDArray[np.int64]
+) -> dict[str, dict[str, int]]:
+    """Return the totals of the ball, and of any other region that a mutator samples."""
+    regions = [mutator.region for mutator in header.components.mutators.values()]
     members = {region: np.equal(regions, region) for region in get_args(Region)}
     return {
         region: {
-            "findings": int(counts.held[mutators].sum()),
-            "seeds_broken": int(counts.marks.broken[mutators].any(0).sum()),
+            "findings": int(findings_by_mutator[mutators].sum()),
+            "seeds_broken": int(flags.broken[mutators].any(0).sum()),
         }
         for region, mutators in members.items()
         if region == "ball" or mutators.any()
     }
 
 
-def _yield_of(counts: Counts, mutator: int) -> dict[str, object]:
-    tally, marks = counts.tally, counts.marks
-    # An attack that gives up returns the seed itself, which makes no sample, but is no success.
-    attempted, broken = int(marks.attempted[mutator].sum()), marks.broken[mutator]
-    on_target = int((marks.on_target[mutator] & broken).sum())
+def _mutator_totals(
+    mutator: int, counters: Counters, flags: SeedFlags, findings: int
+) -> dict[str, object]:
+    """Return the totals of the mutator with this number."""
+    # The rates are of attempted seeds. An attack that gives up returns the seed itself, which is
+    # no sample, but must count as an attack that failed.
+    attempted, broken = int(flags.attempted[mutator].sum()), flags.broken[mutator]
+    on_target = int((flags.on_target[mutator] & broken).sum())
     return {
-        "samples": int(tally.samples[mutator]),
-        "failures": int(tally.failures[mutator]),
-        "findings": int(counts.held[mutator]),
+        "samples": int(counters.samples[mutator]),
+        "failures": int(counters.failures[mutator]),
+        "findings": findings,
         "seeds_attempted": attempted,
-        "seeds_tried": int(marks.tried[mutator].sum()),
+        "seeds_tried": int(flags.tried[mutator].sum()),
         "seeds_broken": int(broken.sum()),
         "success_rate": int(broken.sum()) / attempted if attempted else None,
-        "target_rate": on_target / attempted if attempted and tally.aimed[mutator] else None,
-        "seconds": float(tally.mutator_seconds[mutator]),
+        "target_rate": on_target / attempted if attempted and counters.aimed[mutator] else None,
+        "seconds": float(counters.mutator_seconds[mutator]),
     }
 
 
 def claim_of(header: Header) -> str:
-    return _claim(header.components) + _domain(header)
-
-
-def _claim(components: Components) -> str:
-    claim, ball = components.claim, f"Every input within {components.ball} of a seed"
-    scopes = components.mutators
-    changes = [scope.limits or name for name, scope in scopes.items() if scope.region != "ball"]
-    if not changes:
-        return f"{ball} {claim}."
-    inputs = f"{ball}, and every" if len(changes) < len(scopes) else "Every"
-    # The claim comes first, since the list may be too long for the screen.
-    return f"{inputs} transformed seed {claim}. Transformations: {'; '.join(changes)}."
-
-
-def _domain(header: Header) -> str:
-    has_ball = any(scope.region == "ball" for scope in header.components.mutators.values())
+    """Return the campaign's claim in words, followed by the bounds that inputs keep to."""
+    claim, mutators = header.components.claim, header.components.mutators
+    changes = [each.limits or name for name, each in mutators.items() if each.region != "ball"]
+    has_ball = len(changes) < len(mutators)
     radius = header.settings["radius"] if has_ball else None
-    return domain_words(header.space, header.settings["norm"], radius)
+    bounds = domain_words(header.space, header.settings["norm"], radius)
+    ball = f"Every input within {header.components.ball} of a seed"
+    if not changes:
+        return f"{ball} {claim}.{bounds}"
+    inputs = f"{ball}, and every" if has_ball else "Every"
+    # The claim comes first, since the list may be too long for the screen.
+    return f"{inputs} transformed seed {claim}. Transformations: {'; '.join(changes)}.{bounds}"
 
 
-def _failure_rate(names: list[str], tally: Counters) -> dict[str, object] | None:
-    """From one unguided mutator: a mix, or a search, would estimate nothing."""
+def _failure_rate(names: list[str], counters: Counters) -> dict[str, object] | None:
+    """Return the failure rate of the first mutator that has unguided samples, if any has.
+
+    A mix of mutators, or a guided search, would not estimate the rate of any one distribution.
+    """
     for name, failures, samples in zip(
-        names, tally.unguided_failures, tally.unguided_samples, strict=True
+        names, counters.unguided_failures, counters.unguided_samples, strict=True
     ):
         if samples:
             return estimate_rate(name, int(failures), int(samples))

@@ -1,4 +1,7 @@
-"""What a campaign has left open. A gate counts these seeds against the model."""
+"""The seeds that a campaign has left unresolved. A gate counts them against the model.
+
+docs/campaigns.md explains each kind, and what a *real attempt* on a seed is.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,163 +17,176 @@ from fuzzcore.corpus.schema.proofs import Claims
 from fuzzcore.corpus.schema.seeds import SeedTable
 from fuzzcore.util.parsing import rounded_up
 
-#: So many independent samples miss a failure that fills a tenth of the region once in 200 times.
+#: The fewest samples in a real attempt. If failures fill a tenth of the region, this many
+#: independent samples miss them once in 200 times.
 LEAST_SAMPLES = 50
-LEAST_STEPS = 8
+#: The fewest gradient steps in a real attempt, and the most samples that one can need.
+_LEAST_STEPS = 8
 _MOST_SAMPLES = 1000
-#: With so many values in an input, labels find three in four of a linear model's weak seeds.
+#: The largest input that labels alone can search. With this many values, a search by labels finds
+#: three in four of a linear model's weak seeds.
 _MOST_VALUES_FOR_LABELS = 16
-#: Every commit asks what form the scores have, and so many seeds show that.
+#: How many seeds are inspected to tell whether scores are one-hot. Every commit does this.
 _SEEDS_TO_INSPECT = 100
-#: A regression's squared error must be below this share of a constant's.
-_LEAST_GAIN = 0.99
+#: A model shows skill if its squared error is below this share of a constant's.
+_MOST_ERROR_SHARE = 0.99
 
 
 class Shortfall(NamedTuple):
-    """What each seed lacks of a real attempt in one region. The counts are `[seeds]`."""
+    """What each seed still needs for a real attempt in one region."""
 
-    #: `[mutators]` bool: those that search the region, and those of them that take gradients.
+    #: `[mutators]`: the mutators that search the region.
     mutators: NDArray[np.bool_]
+    #: `[mutators]`: the mutators that search the region by gradients.
     climbers: NDArray[np.bool_]
+    #: `[seeds]`: the missing independent samples.
     random: NDArray[np.int64]
-    #: Either of these two will do.
+    #: `[seeds]`: the missing gradient steps, and the missing samples. Making up either is enough.
     steps: NDArray[np.int64]
     samples: NDArray[np.int64]
 
-    @property
-    def is_short(self) -> NDArray[np.bool_]:
-        return (self.random > 0) | (self.samples > 0)
-
 
 def shortfalls(
-    marks: SeedFlags, regions: Sequence[Region | None], values: int
+    flags: SeedFlags, regions: Sequence[Region | None], input_size: int
 ) -> Iterator[Shortfall]:
-    """`regions` has each mutator's, or None if it has no turns. An input has so many `values`."""
-    for region in filter(regions.__contains__, get_args(Region)):
-        own = np.array([each == region for each in regions])
-        climbers = own & (marks.steps.any(1) | marks.flat.any(1))
-        random, steps, samples = (
-            counts[rows].sum(0, dtype=np.int64)
-            for counts, rows in (
-                (marks.judged, own & marks.random),
-                (marks.steps, own),
-                (marks.judged, own),
-            )
-        )
-        # A larger ball takes longer to search by scores. Where gradients are expected but are zero,
-        # samples must stand in for them, and one gradient tells as much as a sample for each value.
-        wanted = values if climbers.any() else math.isqrt(values) if region == "ball" else 0
-        wanted = min(max(wanted, LEAST_SAMPLES), _MOST_SAMPLES)
+    """Yield a shortfall for each region that is searched.
+
+    `regions` has each mutator's region, or None for a mutator that does not search. `input_size` is
+    the number of values in one input.
+    """
+    for region in (region for region in get_args(Region) if region in regions):
+        in_region = np.array([each == region for each in regions])
+        takes_gradients = in_region & (flags.steps.any(1) | flags.flat.any(1))
+        is_random = in_region & flags.random
+        if takes_gradients.any():
+            # Samples must stand in for gradients that are zero, and one gradient tells as much as
+            # one sample for each value.
+            needed = input_size
+        else:
+            # A larger ball takes longer to search by scores.
+            needed = math.isqrt(input_size) if region == "ball" else 0
+        needed = min(max(needed, LEAST_SAMPLES), _MOST_SAMPLES)
+        needed_random = LEAST_SAMPLES if is_random.any() else 0
+        steps = flags.steps[in_region].sum(0, dtype=np.int64)
+        samples = flags.judged[in_region].sum(0, dtype=np.int64)
         yield Shortfall(
-            mutators=own,
-            climbers=climbers,
-            random=(LEAST_SAMPLES * (own & marks.random).any() - random).clip(0),
-            steps=(LEAST_STEPS - steps).clip(0),
-            samples=np.where(steps >= LEAST_STEPS, 0, (wanted - samples).clip(0)),
+            mutators=in_region,
+            climbers=takes_gradients,
+            random=(needed_random - flags.judged[is_random].sum(0, dtype=np.int64)).clip(0),
+            steps=(_LEAST_STEPS - steps).clip(0),
+            samples=np.where(steps >= _LEAST_STEPS, 0, (needed - samples).clip(0)),
         )
 
 
-def label_only(header: Header, table: SeedTable, marks: SeedFlags) -> NDArray[np.bool_]:
-    """`[seeds]`: the unbroken ones that have only a class to guide the search of a large ball."""
-    scopes = header.components.mutators.values()
-    in_ball = np.array([scope.region == "ball" and not scope.idle for scope in scopes], bool)
+def label_only(header: Header, table: SeedTable, flags: SeedFlags) -> NDArray[np.bool_]:
+    """Return a mask of the unbroken seeds that have only a class to guide a large ball's search."""
+    mutators = header.components.mutators.values()
+    in_ball = np.array([each.region == "ball" and not each.idle for each in mutators], bool)
     is_large = math.prod(header.space["shape"]) > _MOST_VALUES_FOR_LABELS
-    if not (in_ball.any() and is_large and table.labels.ndim == 1):
+    if not (header.task.has_classes and in_ball.any() and is_large):
         return np.zeros_like(table.usable)
-    has_no_lead = _has_only_class(table) & ~marks.steps[in_ball].any(0)
-    return np.asarray(has_no_lead & table.usable & ~marks.broken.any(0))
+    is_unguided = _has_one_hot_scores(table) & ~flags.steps[in_ball].any(0)
+    return np.asarray(is_unguided & table.usable & ~flags.broken.any(0))
 
 
-def _has_only_class(table: SeedTable) -> NDArray[np.bool_]:
-    """`[seeds]`: whether their scores are one-hot, which is also how bare labels are stored."""
+def _has_one_hot_scores(table: SeedTable) -> NDArray[np.bool_]:
+    """Return a mask of the seeds with one-hot scores, which is also how bare labels are stored."""
     scores = table.scores[table.usable.nonzero()[0][:_SEEDS_TO_INSPECT]]
     # Smoothing, clipping or a logarithm only changes which two values stand for 0 and 1.
     is_low, is_high = (np.isclose(scores, end, atol=0) for end in (scores.min(), scores.max()))
     has_two_values = len(scores) > 2 and (is_low | is_high).all()
     is_one_hot = np.isin(table.scores.max(1), (0, 1, 100)) & ((table.scores != 0).sum(1) <= 1)
-    return np.asarray(is_one_hot & (table.scores.min(1) >= 0) | has_two_values)
+    return np.asarray((is_one_hot & (table.scores.min(1) >= 0)) | has_two_values)
 
 
-def broken_lately(marks: SeedFlags, queries: int) -> NDArray[np.bool_]:
-    """`[seeds]`: those that first broke in the last half of the queries on this model."""
-    return np.asarray(marks.broken.any(0) & (2 * marks.broken_at > marks.start[0] + queries))
+def broken_lately(flags: SeedFlags, queries: int) -> NDArray[np.bool_]:
+    """Return a mask of the seeds that first broke in the last half of the queries on this model."""
+    return np.asarray(flags.broken.any(0) & (2 * flags.broken_at > flags.start[0] + queries))
 
 
-def doubts(
+def count_unresolved(
     header: Header,
     table: SeedTable,
-    marks: SeedFlags,
-    tally: Counters,
+    flags: SeedFlags,
+    counters: Counters,
     dismissals: Dismissals,
     dismissed: Mapping[int, Sequence[FindingRecord]],
     claims: Claims,
 ) -> dict[str, Any]:
-    """The summary's `doubts`. `dismissed` has the seeds whose findings are all dismissed."""
-    scopes, unbroken = header.components.mutators, table.usable & ~marks.broken.any(0)
-    regions = [None if scope.idle else scope.region for scope in scopes.values()]
-    unconfirmed, short, missing = unbroken & marks.failed.any(0), np.zeros_like(unbroken), 0
-    for lack in shortfalls(marks, regions, math.prod(header.space["shape"])):
-        short |= lack.is_short
-        can_climb = lack.climbers.any() & ~marks.flat[lack.climbers].any(0)
-        search = np.where(can_climb, lack.samples.clip(max=LEAST_STEPS), lack.samples)
-        missing += int((lack.random + search)[unbroken].sum())
-    late, untried = broken_lately(marks, tally.queries), table.usable & ~marks.tried.any(0)
+    """Return the summary's `doubts`. `dismissed` has the seeds whose findings are all dismissed."""
+    unbroken = table.usable & ~flags.broken.any(0)
+    unconfirmed = unbroken & flags.failed.any(0)
+    regions = [None if each.idle else each.region for each in header.components.mutators.values()]
+    unsearched, missing_samples = np.zeros_like(unbroken), 0
+    for missing in shortfalls(flags, regions, math.prod(header.space["shape"])):
+        unsearched |= (missing.random > 0) | (missing.samples > 0)
+        has_gradients = missing.climbers.any() & ~flags.flat[missing.climbers].any(0)
+        search = np.where(has_gradients, missing.samples.clip(max=_LEAST_STEPS), missing.samples)
+        missing_samples += int((missing.random + search)[unbroken].sum())
+    late, untried = broken_lately(flags, counters.queries), table.usable & ~flags.tried.any(0)
     late[list(dismissed)] = False
-    if not header.components.searching:
-        rows = [
-            row for each in claims.totals(header, table, [], True) for row in each["seeds"]["open"]
-        ]
+    if not header.components.searching:  # the corpus has only proofs
+        totals = claims.totals(header, table, [], with_rows=True)
+        open_rows = [row for each in totals for row in each["seeds"]["open"]]
         # Verifications of format 1 allowed too little for rounding. They record no basis.
         is_old = any(c.terms.radius and not c.terms.basis for c in claims.all.values())
-        short = np.isin(table.rows, rows) | is_old
+        unsearched = np.isin(table.rows, open_rows) | is_old
         late = untried = np.zeros_like(late)
-    by_label = label_only(header, table, marks) & ~unconfirmed
-    # Gradient steps raise the average cost, but the samples that are missing are mostly cheap ones.
-    cost = math.sqrt(max(1, tally.queries / (tally.samples.sum() or math.inf)))
+    by_label = label_only(header, table, flags) & ~unconfirmed
+    # The queries that one missing sample will take. Gradient steps raise the average so far, but
+    # the missing samples are mostly cheap ones, so the root of that average is used.
+    cost = math.sqrt(max(1, counters.queries / (counters.samples.sum() or math.inf)))
     return {
         "untried": int(untried.sum()),
-        "unsearched": int((short & unbroken & ~unconfirmed & ~by_label).sum()),
+        "unsearched": int((unsearched & unbroken & ~unconfirmed & ~by_label).sum()),
         "label_only": int(by_label.sum()),
         "unconfirmed": int(unconfirmed.sum()),
-        "unjudged": sum(_hides_others(header, marks, dismissals, e) for e in dismissed.values()),
+        "unjudged": sum(_hide_a_failure(header, flags, dismissals, e) for e in dismissed.values()),
         "late": int(late.sum()),
-        "one_class": _has_one_answer(table, marks),
+        "one_class": _has_one_answer(header, table, flags),
         "no_skill": _is_no_better_than_constant(header, table),
-        "queries": rounded_up(max(tally.queries - marks.start[0], 1.5 * missing * cost)),
+        "queries": rounded_up(max(counters.queries - flags.start[0], 1.5 * missing_samples * cost)),
     }
 
 
-def _hides_others(
-    header: Header, marks: SeedFlags, dismissals: Dismissals, entries: Sequence[FindingRecord]
+def _hide_a_failure(
+    header: Header, flags: SeedFlags, dismissals: Dismissals, entries: Sequence[FindingRecord]
 ) -> bool:
-    """Whether their seed had a failure that these dismissed findings kept from being stored."""
+    """Return whether the dismissed findings of one seed kept another failure from being stored."""
     seed = entries[0].seed
-    for number, (name, scope) in enumerate(header.components.mutators.items()):
-        own = [entry for entry in entries if entry.region == scope.region]
-        if 0 < marks.crowded[number, seed] >= len(own):
+    for number, (name, mutator) in enumerate(header.components.mutators.items()):
+        in_region = [entry for entry in entries if entry.region == mutator.region]
+        # A failure was dropped for lack of a slot, and the seed has gained no finding since.
+        if flags.crowded[number, seed] >= max(1, len(in_region)):
             return True
-        is_transformation = scope.region != "ball" and marks.broken[number, seed]
-        if is_transformation and not any(dismissals.names_mutator(entry, name) for entry in own):
+        # A transformation broke the seed, but nobody has judged an example that it made.
+        has_broken = mutator.region != "ball" and flags.broken[number, seed]
+        if has_broken and not any(dismissals.covers_mutator(entry, name) for entry in in_region):
             return True
     return False
 
 
-def _has_one_answer(table: SeedTable, marks: SeedFlags) -> bool:
-    if marks.other_class[0] or len(marks.pairs):
+def _has_one_answer(header: Header, table: SeedTable, flags: SeedFlags) -> bool:
+    """Return whether every seed and sample got the same class or, without classes, equal scores."""
+    if flags.other_class[0] or len(flags.pairs):
         return False
     answers = table.scores[np.isfinite(table.scores.max(1))]
-    if table.labels.ndim == 1:
+    if header.task.has_classes:
         answers = answers.argmax(1)
     return bool((answers == answers[:1]).all())
 
 
 def _is_no_better_than_constant(header: Header, table: SeedTable) -> bool:
-    """A regression's limit on errors follows its usual error, so a useless model would keep it."""
+    """Return whether an output fits the seeds' labelled values no better than a constant would.
+
+    The error that is allowed for values follows the model's usual error, so a useless model would
+    pass without this test. In other tasks the scores are not estimates of the labels.
+    """
     rows = np.isfinite(table.scores).all(1)
-    if table.labels.ndim == 1 or not header.labelled or not rows.any():
+    if not (header.task.has_values and header.labelled and rows.any()):
         return False
     scores, labels = table.scores[rows].astype(np.float64), table.labels[rows].astype(np.float64)
     errors, spreads = np.square(scores - labels).mean(0), labels.var(0)
     # Labels that are all alike cannot show skill, but can show that 0 would be a better answer.
     spreads = np.where(np.ptp(labels, axis=0) > 0, spreads, np.square(labels[0]))
-    return bool(((errors >= _LEAST_GAIN * spreads) & (spreads > 0)).any())
+    return bool(((errors >= _MOST_ERROR_SHARE * spreads) & (spreads > 0)).any())

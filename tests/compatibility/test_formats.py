@@ -1,6 +1,7 @@
-"""A corpus and a pack of every released format must open whole, and go on."""
+"""A corpus and a pack of every released format must open undamaged, and resume."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -8,9 +9,9 @@ import numpy as np
 import pytest
 
 import fuzzcore
-from fuzzcore.corpus.schema import header as schema
+from fuzzcore.corpus.schema.header import FORMAT
 from fuzzcore.corpus.storage.records import Record, decode, encode
-from support import RUN, files, onnx_scores, overwrite, raw_records
+from support import DENSE, RUN, files, onnx_scores, overwrite, raw_records
 
 SAMPLES = Path(__file__).parents[1] / "formats"
 
@@ -20,7 +21,7 @@ FIELDS = ("id", "seed_index", "oracle", "region", "predicted", "distance", "step
 
 
 @pytest.mark.parametrize("name", ["corpus", "campaign.pack"])
-def test_the_first_sample_opens_and_resumes(cli, name):
+def test_the_oldest_sample_of_format_1_opens_and_resumes(cli, name):
     shutil.copytree(SAMPLES / "1", ".", dirs_exist_ok=True)
     assert cli("check", name).code == 0
     found = list(fuzzcore.open(name).findings())
@@ -45,9 +46,9 @@ def contents_of(name, totals):
     return json.loads(json.dumps(contents))
 
 
-@pytest.mark.parametrize("version", range(1, schema.FORMAT + 1))
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_sample_opens_whole_and_goes_on(cli, version, kind):
+def test_a_sample_of_each_format_opens_merges_and_resumes(cli, version, kind):
     shutil.copytree(SAMPLES / str(version) / kind, ".", dirs_exist_ok=True)
     expected, before = json.loads(Path("expected.json").read_text()), files()
     for name in ("corpus", "campaign.pack"):
@@ -65,12 +66,12 @@ def test_a_sample_opens_whole_and_goes_on(cli, version, kind):
     after = cli("resume", "corpus", *more, "--json").json
     assert after["samples"] >= expected["totals"]["samples"] + (300 if more else 0)
     assert after["findings"] >= expected["totals"]["findings"]
-    assert decode(b"header", raw_records("corpus")[b"header"]).facts["format"] == schema.FORMAT
+    assert decode(b"header", raw_records("corpus")[b"header"]).facts["format"] == FORMAT
     assert cli("check", "corpus").code == 0
     assert cli("pack", "corpus", "-o", "campaign.pack").code == 0
 
 
-def test_a_campaign_of_format_1_keeps_its_rule_and_says_which(cli):
+def test_a_campaign_of_format_1_keeps_its_adjacency_rule_and_states_it(cli):
     shutil.copytree(SAMPLES / "1" / "table", ".", dirs_exist_ok=True)
     after = fuzzcore.resume("corpus", samples=3000)
     assert "unless it is within the radius of a seed of another class" in after.claim
@@ -102,5 +103,98 @@ def test_an_undoing_of_format_1_outlasts_an_older_dismissal():
 
 def test_a_newer_format_is_refused(cli):
     cli(*RUN, "--samples", 10)
-    overwrite("c", b"header", encode(b"header", Record({"format": schema.FORMAT + 1})))
+    overwrite("c", b"header", encode(b"header", Record({"format": FORMAT + 1})))
     assert "Upgrade fuzzcore" in cli("status", "c").err
+
+
+#: The keys of format 2. A change here is a change of the format, which needs a migration.
+HEADER_KEYS = """format id revision settings components task space outputs labelled profiled model
+    weights plugins intake model_id weights_digest definition_digest fingerprint others habits
+    anatomy versions"""
+SUMMARY_KEYS = """model against surrogates task claim seeds seeds_skipped seeds_tried classes radius
+    norm rng samples queries surrogate_queries rejected failures abstained findings seeds_broken
+    class_pairs fixed dismissed seeds_dismissed failure_rate regions seconds last_finding_seconds
+    plateau_seconds coverage queue mutators claims limits stopped doubts workers gate quality"""
+FINDING_KEYS = """oracle region seed outcome symptom label predicted against confidence distance
+    mutator steps notes checksum model fate minimized"""
+FLAG_KEYS = """attempted tried broken on_target failed flat judged steps crowded visits random
+    broken_at start code other_class pairs"""
+COUNTER_KEYS = """samples rejected failures abstained aimed unguided_samples unguided_failures
+    mutator_seconds confusion"""
+HISTORY_KEYS = "seconds samples queries failures findings seeds_broken class_pairs time coverage/nc"
+PROOF_KEYS = """brightness/standing brightness/done brightness/cursor brightness/checksum
+    brightness/cases brightness/seconds brightness/parameters"""
+QUEUE_KEYS = "seed_ids slots keys goals owners radii gaps marks picks efforts misses"
+#: By a pattern for a record's key: the keys of its JSON, and of its arrays. A component names its
+#: own arrays.
+RECORD_KEYS = {
+    "(spare/)?header": (HEADER_KEYS, ""),
+    "(spare/)?seeds": ("names per_block model", "rows labels scores usable"),
+    r"seeds/\d+": ("", "x"),
+    "classes": ("names", ""),
+    "summary": (SUMMARY_KEYS, "confusion"),
+    "progress": ("origin limits last_finding last_news fixed inventory", "rng pacing"),
+    "history": ("", HISTORY_KEYS),
+    r"origin/\w+": ("queries surrogate_queries seconds model", COUNTER_KEYS),
+    "marks": ("", FLAG_KEYS),
+    "dismissals": ("judged", ""),
+    "claims": ("model claims", PROOF_KEYS),
+    r"component/(scheduler|(mutator|oracle|tracker)/\w+)": ("state coverage layers", None),
+    "queue/main": ("seeds per_block", QUEUE_KEYS),
+    r"queue/main/\d+": ("", "x notes"),
+    r"finding/\w+/(ball|transform)/\d+/\d+": (FINDING_KEYS, ""),
+    r"example/\w+/(ball|transform)/\d+/\d+": ("", "x"),
+}
+#: By the path to an object within a record's JSON: the object's keys.
+NESTED_KEYS = {
+    "header components": "mutators oracles trackers ball claim declared",
+    "header components mutators sphere": "region limits additive idle",
+    "header components declared mutator/sphere": "options claim context admits",
+    "header task": "name spec answer_kind state",
+    "header fingerprint": "sha256 size",
+    "header others": "against surrogate",
+    "header others against 0": "name weights digest fingerprint options",
+    "summary doubts": """untried unsearched label_only unconfirmed unjudged late one_class no_skill
+        queries""",
+    "progress origin": "id place shuffle",
+    "progress limits": "samples queries time plateau",
+    "progress inventory": "origins queues findings retired",
+    "claims claims brightness": "text definition radius time bounds answers basis",
+    "component/tracker/nc coverage": "covered total",
+}
+
+
+def test_every_record_has_the_keys_of_format_2(cli):
+    mutators = "--mutator", "sphere", "--mutator", "chain"
+    flags = "--against", DENSE, "--coverage", "nc", "--preset", "guided", "--max-seeds", 8
+    assert cli(*RUN, *mutators, *flags, "--samples", 300).code == 0
+    fuzzcore.sweep(RUN[1], RUN[2], corpus="c", mutator="brightness", max_seeds=8, against=DENSE)
+    finding = next(f for f in fuzzcore.open("c").findings() if f.region == "ball")
+    fuzzcore.dismiss("c", finding.id)
+    records = {key.decode(): decode(key, data) for key, data in raw_records("c").items()}
+
+    seen = set()
+    for key, record in records.items():
+        (pattern,) = (pattern for pattern in RECORD_KEYS if re.fullmatch(pattern, key))
+        json_keys, array_keys = RECORD_KEYS[pattern]
+        assert record.facts.keys() == set(json_keys.split()), key
+        assert array_keys is None or record.arrays.keys() == set(array_keys.split()), key
+        seen.add(pattern)
+    assert seen == RECORD_KEYS.keys()
+    for path, keys in NESTED_KEYS.items():
+        key, *steps = path.split()
+        value = records[key].facts
+        for step in steps:
+            value = value[int(step) if step.isdigit() else step]
+        assert value.keys() == set(keys.split()), path
+    assert list(records["dismissals"].facts["judged"].values()) == [{"": [1, finding.distance]}]
+
+
+def test_the_optional_arrays_of_the_seed_table_have_the_keys_of_format_2():
+    shutil.copytree(SAMPLES / "2" / "classifier", ".", dirs_exist_ok=True)
+    old = decode(b"seeds", raw_records("corpus")[b"seeds"])
+    optional = {"targets": np.ones(12, np.int64), "lost": np.arange(12) == 0}
+    overwrite("corpus", b"seeds", encode(b"seeds", Record(old.facts, old.arrays | optional)))
+    fuzzcore.merge(["corpus"], "rewritten")
+    new = decode(b"seeds", raw_records("rewritten")[b"seeds"])
+    assert new.arrays.keys() == {"rows", "labels", "scores", "usable", "targets", "lost"}

@@ -15,20 +15,19 @@ import torch
 
 import fuzzcore
 from fuzzcore.corpus.integrity import require_whole
-from fuzzcore.corpus.storage import file_locks as locks
-from fuzzcore.corpus.storage import lock as folder
+from fuzzcore.corpus.storage import lock
 from fuzzcore.corpus.storage.access import snapshot
 from support import LENET, RUN, SEEDS, Around, findings_of
 
 FEW = {"max_seeds": 40, "preset": "mul2", "samples": 1000, "rng": 1, "radius": 9}
-#: It writes every record again when it is told to, as many times as it is told.
+#: A script that reads numbers, and for each deletes and rewrites every record so many times.
 WRITER = """
 import sys
 from pathlib import Path
-from fuzzcore.corpus.storage import lock as folder
+from fuzzcore.corpus.storage import lock
 from fuzzcore.corpus.storage.access import snapshot
 
-with folder.writing(Path("c")) as store:
+with lock.writing(Path("c")) as store:
     with snapshot(Path("c")) as records:
         every = {key: records.raw(key) for key in records.keys()}
     print(flush=True)
@@ -42,6 +41,7 @@ with folder.writing(Path("c")) as store:
 
 @contextmanager
 def writer():
+    """Hold the corpus in another process, and give a function that makes that process commit."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", WRITER], **pipes) as child:
 
@@ -58,7 +58,7 @@ def writer():
 
 @contextmanager
 def as_colleague():
-    """Root may write anything, so it becomes another user for the block."""
+    """Take away write access for the block. Root may write anything, so it changes its user."""
     modes = {path: path.stat().st_mode for path in (Path(), Path("c"), *Path("c").iterdir())}
     for path in modes:
         path.chmod(0o555)
@@ -82,12 +82,12 @@ def test_a_colleague_reads_one_whole_commit_while_the_campaign_writes():
         commit(2)
         size = Path("c/data.mdb").stat().st_size
         commit(10)
-        assert Path("c/data.mdb").stat().st_size == size  # the pages are in use again
+        assert Path("c/data.mdb").stat().st_size == size  # the writer reuses pages again
 
 
-def test_one_whose_commit_is_gone_is_not_told_of_damage(monkeypatch):
+def test_a_colleague_whose_commit_is_overwritten_is_not_told_of_damage(monkeypatch):
     fuzzcore.run(LENET, SEEDS, corpus="c", **FEW)
-    monkeypatch.setattr(locks, "share", lambda file: None)
+    monkeypatch.setattr("fuzzcore.corpus.storage.lmdb._announce_guest", lambda file: None)
     with (
         writer() as commit,
         pytest.raises(fuzzcore.InputError, match="changed while it was read"),
@@ -97,17 +97,17 @@ def test_one_whose_commit_is_gone_is_not_told_of_damage(monkeypatch):
         commit(5), require_whole(records)
 
 
-def test_a_colleague_sees_whether_it_runs():
+def test_a_colleague_sees_whether_the_campaign_is_running():
     class Crash:
         @fuzzcore.hookimpl
         def fuzzcore_progress(self):
-            raise KeyboardInterrupt  # after the first commit, and before any can say why
+            raise KeyboardInterrupt  # after the first commit, which stores no reason to stop
 
     with pytest.raises(KeyboardInterrupt):
         fuzzcore.run(LENET, SEEDS, corpus="c", plugin=Crash(), **FEW)
     with writer(), as_colleague():
         assert fuzzcore.open("c").summary().stopped is None
-    with as_colleague(), folder.idle(Path("c")):  # as another reader would
+    with as_colleague(), lock.excluding_writers(Path("c")):  # as another reader would
         assert fuzzcore.open("c").summary().stopped == "error"
 
 

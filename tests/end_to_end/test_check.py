@@ -1,4 +1,4 @@
-"""Damage is reported or harmless, and what is whole can be saved."""
+"""Damage is either reported or harmless, and a salvage saves the undamaged records."""
 
 import random
 import shutil
@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import fuzzcore
-from fuzzcore.corpus.storage import lock as folder
+from fuzzcore.corpus.storage import lock
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.storage.records import Record, decode, encode
-from support import LENET, RUN, SEEDS, assert_real, findings_of, overwrite, raw_records, tool
+from support import DENSE, LENET, RUN, SEEDS, assert_real, findings_of, overwrite, raw_records, tool
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def corpus():
 
 
 def flip_within(path, needle):
-    """In every copy: LMDB leaves old ones in the file."""
+    """Flip a bit in every copy of `needle`, since LMDB leaves old copies in the file."""
     data = Path(path).read_bytes()
     assert needle in data
     Path(path).write_bytes(data.replace(needle, bytes([needle[0] ^ 1]) + needle[1:]))
@@ -33,18 +33,19 @@ def flip_within(path, needle):
 
 @pytest.mark.parametrize("source", ["c", "p"])
 @pytest.mark.slow
-def test_random_cuts_and_flips(corpus, source):
+def test_random_cuts_and_flipped_bits_are_reported_or_harmless(corpus, source):
     fuzzcore.pack("c", "p")
     assert "reported, and salvaged" in tool("try_damage.py", source, "--times", 30)
 
 
-def test_our_reader_agrees_with_lmdb_after_any_history(corpus):
+def test_the_page_reader_agrees_with_lmdb_after_any_history(corpus):
     rng = random.Random(0)
-    with folder.writing(Path("c")) as store:
+    with lock.writing(Path("c")) as store:
         for _ in range(60):
             keys = {f"x/{rng.randrange(3000)}" + "y" * rng.choice([0, 200]) for _ in range(300)}
             sizes = [None, None, 1, 100, 2000, 30_000]
-            store.commit({k: (n := rng.choice(sizes)) and Record({"v": n * "z"}) for k in keys})
+            chosen = {key: rng.choice(sizes) for key in keys}
+            store.commit({key: Record({"v": n * "z"}) if n else None for key, n in chosen.items()})
             with snapshot(Path("c")) as records:
                 records.source.verify()
     with lmdb.open("c", readonly=True) as environment:
@@ -120,15 +121,13 @@ def test_lost_seeds_are_skipped_until_a_merge_brings_them_back(cli, corpus):
 
 
 def test_a_salvage_never_brings_back_an_earlier_models_findings(corpus):
-    from support import DENSE
-
     fuzzcore.resume("c", model=DENSE, new_model=True, samples=1)
     flip_within("c/data.mdb", raw_records("c")[b"marks"][:12])
     fuzzcore.check("c", "new")
     assert_real("new", DENSE)
 
 
-def test_right_checksums_around_nonsense_are_damage_too(cli, corpus):
+def test_an_invalid_record_with_a_right_checksum_counts_as_damage(cli, corpus):
     records = raw_records("c")
     finding = next(key for key in records if key.startswith(b"finding/"))
     for key, facts, arrays in [
@@ -155,14 +154,14 @@ def test_right_checksums_around_nonsense_are_damage_too(cli, corpus):
         overwrite("c", key, records[key])
 
 
-def test_what_is_no_corpus_is_told_apart_from_damage(cli, refused, corpus):
+def test_a_path_that_is_no_corpus_is_not_reported_as_damaged(cli, refused, corpus):
     refused(["check", SEEDS], "is not a corpus")
     refused(["check", "nothing"], "does not exist")
     shutil.copytree("c", "other")
     assert "already a corpus" in cli("check", "c", "--salvage", "other").err
 
 
-def test_half_a_pack_gives_back_findings(cli):
+def test_findings_are_salvaged_from_half_a_pack(cli):
     cli(*RUN, "--samples", 6000)
     cli("pack", "c", "-o", "p")
     Path("half").write_bytes(Path("p").read_bytes()[: Path("p").stat().st_size // 2])

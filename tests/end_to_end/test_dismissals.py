@@ -16,8 +16,8 @@ SEEDS_IN_GREY = IMAGES, LABELS
 
 
 def by_brightness(images):
-    lead = (images.mean((1, 2, 3)) - 0.52) * 100
-    return np.c_[-lead, lead]
+    margin = (images.mean((1, 2, 3)) - 0.52) * 100
+    return np.c_[-margin, margin]
 
 
 def run(name, **settings):
@@ -34,11 +34,11 @@ def dismiss_all(name):
 
 
 @pytest.mark.parametrize(("low", "counts"), [(20, False), (8, True)])
-def test_an_example_at_under_half_the_distance_counts_again(low, counts):
+def test_a_dismissal_does_not_cover_an_example_at_under_half_the_distance(low, counts):
     run("a", mutator="brightness:low=30/255,high=30/255")
     dismiss_all("a")
-    with listing(fuzzcore.open("a").path) as listed:
-        entry, dismissals = listed.entries[0], listed.dismissals
+    with listing(fuzzcore.open("a").path) as reader:
+        entry, dismissals = reader.entries[0], reader.dismissals
     closer = replace(entry, distance=entry.distance * low / 30, steps=f"brightness +{low}/255")
     assert entry in dismissals
     assert (closer not in dismissals) == counts
@@ -59,7 +59,7 @@ def test_a_search_reopens_a_finding_when_it_comes_much_closer():
 
 
 @pytest.mark.parametrize("dismissed", ["occlude", "brightness"])
-def test_another_transformation_counts_again_whether_nearer_or_farther(dismissed):
+def test_a_dismissal_does_not_cover_another_transformation_at_any_distance(dismissed):
     specs = {"occlude": "occlude:low=7,high=8,fill=1", "brightness": "brightness"}
     for name, spec in specs.items():
         run(name, mutator=spec)
@@ -84,8 +84,8 @@ def test_a_failure_that_a_dismissed_example_hid_is_found_again():
 
 def test_a_chain_of_other_steps_is_another_transformation():
     run("c", mutator="chain:of=brightness:contrast")
-    with listing(fuzzcore.open("c").path) as listed:
-        entry = replace(listed.entries[0], steps="translate 2 px left and 1 px up, then fog 0.3")
+    with listing(fuzzcore.open("c").path) as reader:
+        entry = replace(reader.entries[0], steps="translate 2 px left and 1 px up, then fog 0.3")
     dismissals = Dismissals().adding([entry])
     assert replace(entry, steps="translate 1 px right and 0 px up, then fog 0.25") in dismissals
     assert replace(entry, steps="translate 2 px left and 1 px up, then rain 0.3") not in dismissals

@@ -50,9 +50,11 @@ def everything(corpus):
     more=st.tuples(st.sampled_from([0, 200]), st.integers(1, 400)),
     per_seed=st.sampled_from([2, 20]),
 )
-def test_order_and_repeats_change_nothing(preset, shared, more, per_seed):
+def test_the_order_and_repeats_of_sources_do_not_change_a_merge(preset, shared, more, per_seed):
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        coverage = ["nc", "kmnc:k=20", "ss:tolerance=3"] + ["margin"] * (preset == "guided")
+        coverage = ["nc", "kmnc:k=20", "ss:tolerance=3"]
+        if preset == "guided":
+            coverage.append("margin")
         common = SMALL | {"preset": preset, "coverage": coverage, "findings_per_seed": per_seed}
         fuzzcore.run(LENET, SEEDS, corpus="a", **common | {"samples": shared or 100, "rng": 1})
         if shared:
@@ -75,7 +77,7 @@ def test_order_and_repeats_change_nothing(preset, shared, more, per_seed):
         best = {}
         for row in sorted(findings_of("a") + findings_of("b"), key=lambda row: row[3]):
             best.setdefault(row[0], {}).setdefault(row[2], row[3])
-        kept = {seed: sorted(own.values())[:per_seed] for seed, own in best.items()}
+        kept = {seed: sorted(found.values())[:per_seed] for seed, found in best.items()}
         by_seed = itertools.groupby(findings_of("ab"), lambda row: row[0])
         assert {seed: sorted(row[3] for row in rows) for seed, rows in by_seed} == kept
         loose = [{entry for entry in queue_of(c) if entry[1] < 0} for c in ("a", "b", "ab")]
@@ -84,7 +86,7 @@ def test_order_and_repeats_change_nothing(preset, shared, more, per_seed):
         assert fuzzcore.resume("ab", samples=100).samples == merged.samples + 100
 
 
-def test_one_rng_is_one_stream(cli):
+def test_campaigns_with_the_same_rng_count_their_samples_once(cli):
     cli(*RUN, "--samples", 1000)
     cli(*RUN, "--samples", 1000, "-o", "twin")
     assert cli("merge", "c", "twin", "-o", "m", "--json").json["samples"] == 1000
@@ -105,7 +107,7 @@ def test_other_mutators_join_and_only_unguided_samples_estimate_a_rate():
     assert fuzzcore.check("m").whole
 
 
-def test_nlc_is_rebuilt_by_replay(cli):
+def test_a_tracker_that_cannot_merge_is_rebuilt_by_replay(cli):
     for name, rng in (("a", 1), ("b", 2)):
         fuzzcore.run(
             LENET, SEEDS, corpus=name, coverage=["nlc", "ss:strongest=3"], rng=rng, **SMALL
@@ -132,7 +134,7 @@ def test_nlc_is_rebuilt_by_replay(cli):
         ({"mutator": "sphere:solid=true"}, "'sphere' is"),
     ],
 )
-def test_what_cannot_be_merged_is_refused(refused, change, phrase):
+def test_campaigns_that_differ_in_their_definition_are_not_merged(refused, change, phrase):
     usual = {"model": LENET, "seeds": SEEDS, "preset": "mul2", **SMALL}
     fuzzcore.run(corpus="a", **usual)
     fuzzcore.run(corpus="b", **usual | change)
@@ -140,7 +142,7 @@ def test_what_cannot_be_merged_is_refused(refused, change, phrase):
     refused(["merge", "a", "-o", "b"], "not among those to merge")
 
 
-def test_a_pruned_queue_covers_as_much(cli):
+def test_pruning_a_merged_queue_keeps_its_coverage(cli):
     flags = {"coverage": "tknc:k=2", "mutator": "patch", "radius": 8, "max_seeds": 10}
     for rng in range(3):
         fuzzcore.run(LENET, SEEDS, corpus=f"c{rng}", rng=rng, samples=1500, **flags)

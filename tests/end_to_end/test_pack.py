@@ -71,13 +71,13 @@ def test_a_pack_never_runs_code_unasked(cli, refused, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
     command = "fuzzcore resume p -o d --model net.py:net --plugin mine.py"
     refused(["resume", "p", "-o", "d"], command)
-    for escape_controls in ("status p", "check p", "merge p c -o m", "export p -o f.npz"):
-        assert cli(*escape_controls.split()).code == 0
+    for reading_command in ("status p", "check p", "merge p c -o m", "export p -o f.npz"):
+        assert cli(*reading_command.split()).code == 0
     assert not Path("ran").exists()
     assert cli(*command.split()[1:], "--samples", 50, "--json").json["samples"] == 150
 
 
-def test_those_who_resume_one_pack_draw_other_samples(cli):
+def test_each_resume_of_one_pack_draws_other_samples(cli):
     seen = []
 
     class Diary(fuzzcore.Oracle):
@@ -96,15 +96,18 @@ def test_those_who_resume_one_pack_draw_other_samples(cli):
     assert len(set(seen)) == len(seen) == 2000
 
 
-def test_a_pack_replaces_only_its_own_past(cli, refused):
+def test_a_pack_replaces_only_an_earlier_pack_of_its_campaign(cli, refused):
     cli(*RUN, "--samples", 100)
     cli(*RUN, "--samples", 100, "-o", "other", "--rng", 2)
+    # With the same --rng and more samples, its counters look like a later state of the campaign.
+    cli("run", DENSE, *RUN[2:], "--samples", 500, "-o", "same-rng")
     shutil.copytree("c", "behind")
     assert cli("pack", "c", "-o", "p").code == 0
     cli("resume", "c", "--samples", 100)
     assert cli("pack", "c", "-o", "p").code == 0
     for source, file in (("other", "p"), ("behind", "p"), ("c", shutil.copy(SEEDS, "."))):
         refused(["pack", source, "-o", file], "is not an earlier pack")
+    refused(["pack", "same-rng", "-o", "p"], "is not an earlier pack", "another campaign")
     refused(["resume", "p"], "is a pack", "-o")
     refused(["resume", "p", "-o", "c"], "already a corpus")
 
@@ -139,9 +142,9 @@ def test_a_new_model_replays_and_marks_what_is_fixed(cli, refused):
 @pytest.mark.parametrize("preset", ["mul2", "deeptest", "deephunter"])
 def test_nearly_equal_weights_keep_every_finding(preset):
     model, settings = lenet(), {"preset": preset, "max_seeds": 400, "samples": 4000, "rng": 0}
-    before = fuzzcore.run(
-        model, SEEDS, corpus="c", **settings, **{"radius": 9} if preset == "mul2" else {}
-    )
+    if preset == "mul2":
+        settings["radius"] = 9
+    before = fuzzcore.run(model, SEEDS, corpus="c", **settings)
     found = findings_of("c")
     with torch.no_grad():
         next(model.parameters()).mul_(1 + 1e-6)
@@ -152,5 +155,9 @@ def test_nearly_equal_weights_keep_every_finding(preset):
     assert all(any(new[:3] == old[:3] and new[3] < old[3] for new in now) for old in gone)
     assert (after.fixed, before.findings > 0) == (0, True)
     assert after.queue >= before.queue
-    assert after.failure_rate is None or after.failure_rate["high"] > 0.5  # of one sample
+    # The earlier model's verdicts are forgotten, so only the one new sample counts.
+    assert before.failures > 1 >= after.failures
+    if preset == "mul2":
+        width = after.failure_rate["high"] - after.failure_rate["low"]
+        assert width == pytest.approx(0.79, abs=0.01)  # Wilson's interval for one sample
     assert fuzzcore.check("c").whole

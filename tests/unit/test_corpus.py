@@ -10,8 +10,15 @@ import numpy as np
 import pytest
 
 import fuzzcore
-from fuzzcore.corpus.storage import lmdb as store
-from fuzzcore.corpus.storage.records import CorruptRecord, Record, decode, encode
+from fuzzcore.corpus.storage.records import (
+    CorruptRecord,
+    Record,
+    decode,
+    encode,
+    from_json,
+    stored_as,
+    stored_dataclass,
+)
 from support import LENET, RUN, SEEDS, findings_of, finish, overwrite, process, raw_records
 
 
@@ -24,7 +31,7 @@ def test_a_record_comes_back_whatever_its_strides_and_byte_order():
         np.testing.assert_array_equal(back.arrays[name], array)
 
 
-def test_any_flipped_bit_cut_or_wrong_key_is_caught():
+def test_a_record_with_a_flipped_bit_a_cut_or_a_wrong_key_is_refused():
     data = encode(b"key", Record({"a": 1}, {"x": np.arange(4)}))
     flipped = [
         data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :]
@@ -34,6 +41,37 @@ def test_any_flipped_bit_cut_or_wrong_key_is_caught():
     for damaged in (*flipped, *(data[:end] for end in range(len(data))), encode(b"kez", Record())):
         with pytest.raises(CorruptRecord):
             decode(b"key", damaged)
+
+
+def test_a_field_is_stored_under_its_key_and_not_its_name():
+    @stored_dataclass(frozen=True)
+    class Inner:
+        renamed: int = stored_as("old")
+
+    @stored_dataclass(frozen=True)
+    class Outer:
+        parts: list[Inner] = stored_as("items")
+
+    stored = decode(b"key", encode(b"key", Record({"value": Outer([Inner(1)])}))).facts["value"]
+    assert stored == {"items": [{"old": 1}]}
+    assert from_json(Outer, stored) == Outer([Inner(1)])
+    with pytest.raises(ValueError, match="old"):
+        from_json(Inner, {"renamed": 1})
+
+
+def test_a_stored_field_without_a_key_of_its_own_is_an_error():
+    with pytest.raises(TypeError, match=r"Keyless\.size needs a key"):
+
+        @stored_dataclass()
+        class Keyless:
+            size: int
+
+    with pytest.raises(TypeError, match=r"Twice\.second needs a key"):
+
+        @stored_dataclass()
+        class Twice:
+            first: int = stored_as("size")
+            second: int = stored_as("size")
 
 
 def test_damage_to_any_record_is_reported(cli):
@@ -53,16 +91,16 @@ def test_damage_to_any_record_is_reported(cli):
         overwrite("c", key, records[key])
 
 
-def test_it_holds_no_path(cli, tmp_path):
+def test_a_corpus_holds_no_path(cli, tmp_path):
     for source in (LENET, SEEDS):
         shutil.copy(source, tmp_path)
     cli("run", tmp_path / LENET.name, tmp_path / SEEDS.name, "-o", tmp_path / "c", "--samples", 10)
     assert tmp_path.name.encode() not in Path("c/data.mdb").read_bytes()
 
 
-def test_the_map_grows(cli, monkeypatch):
+def test_a_corpus_outgrows_its_first_lmdb_map(cli, monkeypatch):
     cli(*RUN, "--samples", 3000, "-o", "roomy")
-    monkeypatch.setattr(store, "_FIRST_MAP_SIZE", 2**16)
+    monkeypatch.setattr("fuzzcore.corpus.storage.lmdb._FIRST_MAP_SIZE", 2**16)
     cli(*RUN, "--samples", 3000)
     assert findings_of("c") == findings_of("roomy") != []
 
@@ -82,7 +120,7 @@ def test_a_full_disk_loses_nothing_that_was_saved(cli):
     assert cli("resume", "c", "--samples", 100, "--json").json["samples"] == 600
 
 
-def test_size_follows_findings_not_samples():
+def test_a_corpus_grows_with_its_findings_and_not_with_its_samples():
     settings = {"radius": 11, "max_seeds": 30, "findings_per_seed": 2, "rng": 0, "preset": "mul2"}
     short = fuzzcore.run(LENET, SEEDS, corpus="c", samples=5000, **settings)
     records = len(raw_records("c"))
@@ -117,8 +155,8 @@ def test_a_reader_sees_no_damage_in_the_midst_of_commits():
     fuzzcore.run(LENET, SEEDS, corpus="c", samples=10, max_seeds=20)
     script = """if True:
         from pathlib import Path
-        from fuzzcore.corpus.storage import lock as folder, records
-        with folder.writing(Path("c")) as store:
+        from fuzzcore.corpus.storage import lock, records
+        with lock.writing(Path("c")) as store:
             for number in range(500):
                 store.commit({"trial": records.Record({"number": number})})
     """
@@ -128,8 +166,8 @@ def test_a_reader_sees_no_damage_in_the_midst_of_commits():
     assert writer.returncode == 0
 
 
-def test_a_commit_that_lmdb_has_not_yet_named_is_whole():
-    """As when the writer is killed while it syncs, and another reader keeps the lock file."""
+def test_a_commit_that_is_not_yet_in_lmdbs_lock_file_can_be_read():
+    """This happens if the writer is killed while it syncs, and a reader keeps the lock file."""
     fuzzcore.run(LENET, SEEDS, corpus="c", samples=10, max_seeds=20)
     hold = "import lmdb; e = lmdb.open('c', readonly=True); print(e.info()['last_txnid']); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -1,161 +1,193 @@
-"""What a campaign has done: counters, which add up, and marks on seeds, which unite."""
+"""What a campaign has done so far: its counters, its flags on seeds, and where it goes on."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fuzzcore.corpus.schema.header import Count, typed
-from fuzzcore.corpus.storage.records import Record, expect
+from fuzzcore.corpus.schema.header import Count, Header
+from fuzzcore.corpus.storage.records import (
+    Record,
+    by_key,
+    by_name,
+    expect,
+    from_json,
+    stored_as,
+    stored_dataclass,
+)
 
-#: A class pair is its true class times this, plus its wrong class.
+#: A class pair is one number: the true class times this base, plus the wrong class.
 PAIR_BASE = 2**32
+#: The keys of `ResumeState.limits`.
+LIMITS = ("samples", "queries", "time", "plateau")
 
-#: The counters that speak of one model only.
-_VERDICTS = ("failures", "abstained", "aimed", "unguided_samples", "unguided_failures")
-#: The marks that have a value for each mutator and seed.
-_GRIDS: dict[str, type] = {
+#: The keys of the counters that depend on the model's answers.
+_VERDICT_KEYS = ("failures", "abstained", "aimed", "unguided_samples", "unguided_failures")
+#: The keys and the types of the flags that have a value for each mutator and seed.
+_GRID_TYPES: dict[str, type] = {
     **dict.fromkeys(("attempted", "tried", "broken", "on_target", "failed", "flat"), np.bool_),
     **dict.fromkeys(("judged", "steps", "crowded"), np.uint16),
     "visits": np.int32,
 }
-_GREATEST_COUNT = 2**16 - 1
+_MAX_COUNT = 2**16 - 1
 
 
 def _moved(array: NDArray[Any], places: Sequence[int], mutators: int) -> NDArray[Any]:
+    """Return an array of `mutators` rows, in which row `i` of `array` is row `places[i]`."""
     moved = np.zeros((mutators, *array.shape[1:]), array.dtype)
     moved[list(places)] = array
     return moved
 
 
-def _like(arrays: dict[str, NDArray[Any]], model: object, free: str) -> dict[str, Any]:
-    """Copies, if they have the form of `model`'s. The array `free` may have any length."""
-    for name, array in arrays.items():
-        usual, start = getattr(model, name), int(name == free)
-        expect(array.dtype == usual.dtype and array.shape[start:] == usual.shape[start:])
-        expect(array.ndim == usual.ndim and (array >= 0).all() and np.isfinite(array).all())
-    return {name: array.copy() for name, array in arrays.items()}
+def _checked_arrays(arrays: dict[str, NDArray[Any]], template: object) -> dict[str, Any]:
+    """Return writable copies of stored arrays, by the names of the fields of `template`.
+
+    Each array must have the type and the shape of that field, and only finite values from 0 up.
+    """
+    expected = by_key(template)
+    for key, array in arrays.items():
+        expect(array.dtype == expected[key].dtype and array.ndim == expected[key].ndim)
+        expect(array.shape == expected[key].shape or key == "pairs")  # any number of class pairs
+        expect((array >= 0).all() and np.isfinite(array).all())
+    return by_name(type(template), {key: array.copy() for key, array in arrays.items()})
 
 
-@dataclass
+@stored_dataclass()
 class Counters:
-    """Each origin, which is one stream of random numbers, has its own."""
+    """The work that was done with one stream of random numbers. The counters of streams add up."""
 
-    #: `[mutators]`.
-    samples: NDArray[np.int64]
-    rejected: NDArray[np.int64]
-    failures: NDArray[np.int64]
-    abstained: NDArray[np.int64]
+    #: Each array is `[mutators]`.
+    samples: NDArray[np.int64] = stored_as("samples")
+    rejected: NDArray[np.int64] = stored_as("rejected")
+    failures: NDArray[np.int64] = stored_as("failures")
+    abstained: NDArray[np.int64] = stored_as("abstained")
     #: The samples that were aimed at a class.
-    aimed: NDArray[np.int64]
-    #: Those that neither their mutator nor the scheduler steered: they estimate a failure rate.
-    unguided_samples: NDArray[np.int64]
-    unguided_failures: NDArray[np.int64]
-    mutator_seconds: NDArray[np.float64]
-    #: Failures by (label, predicted class). Only the cells that occur, so 1,000 classes are fine.
-    confusion: Counter[tuple[int, int]] = field(default_factory=Counter)
-    queries: int = 0
-    surrogate_queries: int = 0
-    seconds: float = 0.0
+    aimed: NDArray[np.int64] = stored_as("aimed")
+    #: The samples that neither the mutator nor the scheduler steered, which give a failure rate.
+    unguided_samples: NDArray[np.int64] = stored_as("unguided_samples")
+    unguided_failures: NDArray[np.int64] = stored_as("unguided_failures")
+    mutator_seconds: NDArray[np.float64] = stored_as("mutator_seconds")
+    #: Failures by (label, predicted class). Only cells that occur are kept, so it stays small.
+    confusion: Counter[tuple[int, int]] = stored_as("confusion", default_factory=Counter)
+    queries: int = stored_as("queries", default=0)
+    surrogate_queries: int = stored_as("surrogate_queries", default=0)
+    seconds: float = stored_as("seconds", default=0.0)
 
     @classmethod
     def empty(cls, mutators: int) -> Self:
-        arrays: list[Any] = [*np.zeros((7, mutators), np.int64), np.zeros(mutators)]
-        return cls(*arrays)
+        """Return counters of zero for so many mutators."""
+        keys = ("samples", "rejected", *_VERDICT_KEYS)
+        counts = {key: np.zeros(mutators, np.int64) for key in keys}
+        return cls(**by_name(cls, counts), mutator_seconds=np.zeros(mutators))
 
     def __add__(self, other: Self) -> Self:
         return type(self)(**{name: mine + vars(other)[name] for name, mine in vars(self).items()})
 
     @property
-    def extent(self) -> tuple[object, ...]:
-        """Of two tallies of one origin, the later has the greater."""
-        return int(self.samples.sum()), self.queries, self.seconds, self.cells()
+    def sort_key(self) -> tuple[object, ...]:
+        """A key that is greater for the later of two counters of the same stream."""
+        return int(self.samples.sum()), self.queries, self.seconds, self.confusion_cells()
 
     def without_verdicts(self) -> Self:
-        """The work alone, which still counts when the model is replaced."""
-        zeros: dict[str, Any] = {name: np.zeros_like(self.samples) for name in _VERDICTS}
-        return replace(self, **zeros, confusion=Counter())
+        """Return only the counts of work done, which still hold when the model is replaced."""
+        zeros = {key: np.zeros_like(self.samples) for key in _VERDICT_KEYS}
+        return replace(self, **by_name(Counters, zeros), confusion=Counter())
 
     def rearranged(self, places: Sequence[int], mutators: int) -> Self:
-        """With each mutator in its new place among so many."""
+        """Return counters for so many `mutators`, in which mutator `i` is number `places[i]`."""
         arrays = {name: v for name, v in vars(self).items() if isinstance(v, np.ndarray)}
         moved: dict[str, Any] = {name: _moved(v, places, mutators) for name, v in arrays.items()}
         return replace(self, **moved)
 
-    def cells(self) -> list[list[int]]:
-        """The confusion matrix as sorted `[label, predicted, failures]`."""
+    def confusion_cells(self) -> list[list[int]]:
+        """Return the confusion matrix as sorted rows of `[label, predicted, failures]`."""
         return sorted([*cell, count] for cell, count in self.confusion.items())
 
     def record(self, model_id: str) -> Record:
-        arrays = dict(vars(self)) | {"confusion": np.array(self.cells(), np.int64).reshape(-1, 3)}
-        facts = {name: arrays.pop(name) for name in ("queries", "surrogate_queries", "seconds")}
+        cells = np.array(self.confusion_cells(), np.int64).reshape(-1, 3)
+        arrays = by_key(self) | {"confusion": cells}
+        facts = {key: arrays.pop(key) for key in ("queries", "surrogate_queries", "seconds")}
         return Record(facts | {"model": model_id}, arrays)
 
     @classmethod
-    def from_record(cls, record: Record, mutators: int, model_id: str) -> Self:
+    def from_record(cls, record: Record, header: Header) -> Self:
+        """Parse stored counters. Those of an earlier model lose their verdicts."""
         arrays, facts = dict(record.arrays), record.facts
-        cells = typed(list[tuple[int, int, int]], arrays.pop("confusion").tolist())
-        tally = cls(
-            **_like(arrays, cls.empty(mutators), ""),
+        cells = from_json(list[tuple[int, int, int]], arrays.pop("confusion").tolist())
+        counters = cls(
+            **_checked_arrays(arrays, cls.empty(len(header.components.mutators))),
             confusion=Counter({(label, predicted): count for label, predicted, count in cells}),
             queries=int(facts["queries"]),
             surrogate_queries=int(facts["surrogate_queries"]),
             seconds=float(facts["seconds"]),
         )
-        return tally if facts["model"] == model_id else tally.without_verdicts()
+        return counters if facts["model"] == header.model_id else counters.without_verdicts()
 
 
 def add_to(counts: NDArray[np.uint16], places: NDArray[np.int64]) -> None:
-    """Add one for each of `places`, which may repeat. A count stays at the greatest that fits."""
+    """Add one to `counts` at each of `places`, which may repeat. A count never overflows."""
     places, more = np.unique(places, return_counts=True)
-    counts[places] = np.minimum(counts[places] + more, _GREATEST_COUNT)
+    counts[places] = np.minimum(counts[places] + more, _MAX_COUNT)
 
 
 def code_number(definition_digest: str) -> int:
+    """Return the digest of a model's code as a number that fits an int64 array."""
     return int(definition_digest[:15], 16)
 
 
-@dataclass
+@stored_dataclass()
 class SeedFlags:
-    #: `[mutators, seeds]`: had a mutant; a sample; a finding; one of the class aimed at.
-    attempted: NDArray[np.bool_]
-    tried: NDArray[np.bool_]
-    broken: NDArray[np.bool_]
-    on_target: NDArray[np.bool_]
-    #: `[mutators, seeds]`: had a failure, stored or not; had a gradient of zero.
-    failed: NDArray[np.bool_]
-    flat: NDArray[np.bool_]
-    #: `[mutators, seeds]`: samples that no oracle abstained on; steps along a real gradient.
-    judged: NDArray[np.uint16]
-    steps: NDArray[np.uint16]
-    #: `[mutators, seeds]`: the findings that the seed had when one more last found no slot.
-    crowded: NDArray[np.uint16]
-    #: `[mutators, seeds]`: how often the engine chose the seed, in rounds or for a real attempt.
-    visits: NDArray[np.int32]
-    #: `[mutators]`: whether its samples are independent draws.
-    random: NDArray[np.bool_]
+    """What each mutator has done with each seed. The flags of campaigns unite, and do not add up.
+
+    An array is `[mutators, seeds]` unless its comment gives another shape.
+    """
+
+    #: A mutant was made of the seed.
+    attempted: NDArray[np.bool_] = stored_as("attempted")
+    #: A mutant of the seed was run.
+    tried: NDArray[np.bool_] = stored_as("tried")
+    #: A finding was stored.
+    broken: NDArray[np.bool_] = stored_as("broken")
+    #: A failure reached the class that it was aimed at.
+    on_target: NDArray[np.bool_] = stored_as("on_target")
+    #: A sample failed, whether or not it was stored.
+    failed: NDArray[np.bool_] = stored_as("failed")
+    #: A gradient was zero.
+    flat: NDArray[np.bool_] = stored_as("flat")
+    #: The number of samples on which no oracle abstained.
+    judged: NDArray[np.uint16] = stored_as("judged")
+    #: The number of steps along a gradient that was not zero.
+    steps: NDArray[np.uint16] = stored_as("steps")
+    #: How many findings the seed had when a further one was last dropped for lack of a slot.
+    crowded: NDArray[np.uint16] = stored_as("crowded")
+    #: How often the engine chose the seed, in rounds or for a real attempt.
+    visits: NDArray[np.int32] = stored_as("visits")
+    #: `[mutators]`: whether the mutator's samples are independent draws.
+    random: NDArray[np.bool_] = stored_as("random")
     #: `[seeds]`: the campaign's queries when the seed first broke, or 0.
-    broken_at: NDArray[np.int64]
-    #: `[1]`: the campaign's queries when it began on this model.
-    start: NDArray[np.int64]
-    #: `[1]`: the `code_number` of the model's code that the attempts were made on.
-    code: NDArray[np.int64]
-    #: `[1]`: whether any sample got another class than its seed or, in regression, other values.
-    other_class: NDArray[np.bool_]
-    #: The class pairs, sorted. A pair outlives a finding that is displaced.
-    pairs: NDArray[np.int64]
+    broken_at: NDArray[np.int64] = stored_as("broken_at")
+    #: `[1]`: the campaign's queries when it began on the current model.
+    start: NDArray[np.int64] = stored_as("start")
+    #: `[1]`: the `code_number` of the model's code on which the attempts were made.
+    code: NDArray[np.int64] = stored_as("code")
+    #: `[1]`: whether the model gave any sample another answer than its seed. In a task without
+    #: classes, that means other scores.
+    other_class: NDArray[np.bool_] = stored_as("other_class")
+    #: `[pairs]`: the class pairs, sorted. A pair stays when its finding loses its slot.
+    pairs: NDArray[np.int64] = stored_as("pairs")
 
     @classmethod
     def empty(cls, mutators: int, seeds: int) -> Self:
+        """Return the flags of a campaign that has done nothing."""
         grids: dict[str, Any] = {
-            name: np.zeros((mutators, seeds), dtype) for name, dtype in _GRIDS.items()
+            key: np.zeros((mutators, seeds), dtype) for key, dtype in _GRID_TYPES.items()
         }
         return cls(
-            **grids,
+            **by_name(cls, grids),
             random=np.zeros(mutators, np.bool_),
             broken_at=np.zeros(seeds, np.int64),
             start=np.zeros(1, np.int64),
@@ -165,17 +197,22 @@ class SeedFlags:
         )
 
     def unite(self, other: Self) -> None:
-        """Counts keep the greater, since both may have counted the same samples."""
+        """Take in the flags of `other`.
+
+        Each count becomes the greater of the two, because both may have counted the same samples.
+        """
         self.pairs = np.union1d(self.pairs, other.pairs)
         is_earlier = (self.broken_at == 0) | (other.broken_at < self.broken_at)
         np.copyto(self.broken_at, other.broken_at, where=is_earlier & (other.broken_at > 0))
-        for name in vars(self).keys() - {"pairs", "broken_at"}:
-            np.maximum(getattr(self, name), getattr(other, name), out=getattr(self, name))
+        for name, mine in vars(self).items():
+            if mine is not self.pairs and mine is not self.broken_at:
+                np.maximum(mine, getattr(other, name), out=mine)
 
     def move_to_code(self, code: int, in_rounds: Sequence[bool] | None = None) -> bool:
-        """Attempts on other code say nothing of this code. Returns whether any were forgotten.
+        """Note the model's current code, and forget the attempts that were made on other code.
 
-        Only the mutators that are not `in_rounds` use their visits to count attempts.
+        `in_rounds` says which mutators take seeds in rounds. The others count their attempts by
+        `visits`, so their visits are forgotten too. Return whether anything was forgotten.
         """
         is_lost = bool(self.code[0] != code and (self.judged.any() or self.steps.any()))
         self.code[0] = code
@@ -187,7 +224,7 @@ class SeedFlags:
         return is_lost
 
     def since(self, earlier: Self) -> Self:
-        """With only the samples, steps and first breaks that came after `earlier`."""
+        """Return the flags with only the samples, steps and first breaks after `earlier`."""
         return replace(
             self,
             judged=self.judged - earlier.judged,
@@ -197,82 +234,91 @@ class SeedFlags:
         )
 
     def add(self, other: Self) -> None:
-        """As `unite`, where `other` has counted other samples and steps."""
+        """Take in the flags of `other`, whose samples and steps are new and so are added."""
         judged, steps = (
-            np.minimum(mine.astype(np.int64) + more, _GREATEST_COUNT).astype(np.uint16)
+            np.minimum(mine.astype(np.int64) + more, _MAX_COUNT).astype(np.uint16)
             for mine, more in ((self.judged, other.judged), (self.steps, other.steps))
         )
         self.unite(replace(other, judged=judged, steps=steps))
 
     def stretched(self, end: int, new_start: int, new_end: int) -> Self:
-        """As if the queries from `start` to `end` had been those from `new_start` to `new_end`."""
+        """Return the flags with `broken_at` rescaled to another span of queries.
+
+        The queries from `self.start` to `end` become those from `new_start` to `new_end`.
+        """
         ratio = (new_end - new_start) / max(1, end - self.start[0])
         moved = (new_start + (self.broken_at - self.start[0]) * ratio).round().clip(1)
         broken_at = np.where(self.broken_at > 0, moved.astype(np.int64), 0)
         return replace(self, broken_at=broken_at, start=np.array([new_start], np.int64))
 
     def rearranged(self, places: Sequence[int], mutators: int) -> Self:
-        names = *_GRIDS, "random"
-        moved: dict[str, Any] = {n: _moved(getattr(self, n), places, mutators) for n in names}
-        return replace(self, **moved)
+        """Return flags for so many `mutators`, in which mutator `i` is number `places[i]`."""
+        arrays = by_key(self)
+        moved = {key: _moved(arrays[key], places, mutators) for key in (*_GRID_TYPES, "random")}
+        return replace(self, **by_name(SeedFlags, moved))
 
     def record(self) -> Record:
-        return Record(arrays=dict(vars(self)))
+        return Record(arrays=by_key(self))
 
     @classmethod
-    def from_record(cls, record: Record, mutators: int, seeds: int) -> Self:
-        return cls(**_like(record.arrays, cls.empty(mutators, seeds), "pairs"))
+    def from_record(cls, record: Record, header: Header, seeds: int) -> Self:
+        template = cls.empty(len(header.components.mutators), seeds)
+        return cls(**_checked_arrays(record.arrays, template))
 
 
-LIMITS = ("samples", "queries", "time", "plateau")
-
-
-@dataclass(frozen=True)
+@stored_dataclass(frozen=True)
 class RngStream:
-    """One stream of random numbers. It goes on only in its place, so copies never repeat it."""
+    """One stream of random numbers, which the corpus's keys call an origin.
 
-    id: str
-    #: A digest of the host, the path and the kind of device. Empty if it is to go on nowhere.
-    place: str
-    #: Seeds the order of the rounds.
-    shuffle: Annotated[int, Field(ge=0)]
+    A stream goes on only in the place where it began. A copy of the corpus starts a new stream,
+    so that copies never draw the same samples.
+    """
+
+    id: str = stored_as("id")
+    #: A digest of the host, the path and the kind of device. It is empty if the stream has ended.
+    place: str = stored_as("place")
+    #: The random seed for the order in which rounds visit the seeds.
+    shuffle: Annotated[int, Field(ge=0)] = stored_as("shuffle")
 
 
-@dataclass(frozen=True)
+@stored_dataclass(frozen=True)
 class RecordCounts:
-    """How many records there must be. A checksum cannot tell that a whole one is gone."""
+    """How many records of each kind there must be. No checksum can show that a record is gone."""
 
-    origins: Count = 0
-    queues: Count = 0
-    findings: Count = 0
-    retired: Count = 0
+    origins: Count = stored_as("origins", default=0)
+    queues: Count = stored_as("queues", default=0)
+    findings: Count = stored_as("findings", default=0)
+    retired: Count = stored_as("retired", default=0)
 
 
-@dataclass(frozen=True)
+@stored_dataclass(frozen=True)
 class ResumeState:
-    origin: RngStream
-    #: Totals over the campaign's whole life. None is no limit.
-    limits: dict[str, int | float | None]
-    #: The campaign's seconds at its last new finding, and at that or new coverage.
-    last_finding: float | None
-    last_news: float
-    #: The retired findings that a new model gets right.
-    fixed: Count
-    inventory: RecordCounts
-    #: The generator's state under `rng`, and the mutators' recent yields under `pacing`.
-    arrays: dict[str, Any] = field(default_factory=dict)
+    """What a campaign's next step depends on, besides its counters, queue and components."""
 
-    def elsewhere(self) -> Self:
-        """For a copy, which must start an origin of its own."""
+    origin: RngStream = stored_as("origin")
+    #: By the keys in LIMITS. They apply to the campaign's totals, and None means no limit.
+    limits: dict[str, int | float | None] = stored_as("limits")
+    #: The campaign's seconds at its last new finding.
+    last_finding: float | None = stored_as("last_finding")
+    #: The campaign's seconds at its last new finding or new coverage.
+    last_news: float = stored_as("last_news")
+    #: The number of retired findings that the current model gets right.
+    fixed: Count = stored_as("fixed")
+    inventory: RecordCounts = stored_as("inventory")
+    #: The generator's state under `rng`, and the mutators' recent yields under `pacing`.
+    arrays: dict[str, Any] = stored_as("arrays", default_factory=dict)
+
+    def for_copy(self) -> Self:
+        """Return the state for a copy of the corpus, which must start a new stream."""
         return replace(self, origin=replace(self.origin, place=""))
 
     def record(self) -> Record:
-        facts = vars(self) | {"origin": vars(self.origin), "inventory": vars(self.inventory)}
-        arrays: dict[str, NDArray[Any]] = facts.pop("arrays")
+        facts = by_key(self)
+        arrays = facts.pop("arrays")
         return Record(facts, arrays)
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        progress = typed(cls, record.facts | {"arrays": record.arrays})
-        expect(progress.limits.keys() == set(LIMITS))
-        return progress
+        state = from_json(cls, record.facts | {"arrays": record.arrays})
+        expect(state.limits.keys() == set(LIMITS))
+        return state

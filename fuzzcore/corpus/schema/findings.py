@@ -1,16 +1,16 @@
-"""A finding as it is stored, and as it is handed to the user."""
+"""A finding as it is stored and as the user gets it, and the dismissals of findings."""
 
 import hashlib
 import re
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, StrictFloat, StrictInt
 
 from fuzzcore.corpus.schema.header import (
     EXAMPLE,
@@ -20,194 +20,227 @@ from fuzzcore.corpus.schema.header import (
     Count,
     Header,
     Region,
-    typed,
+    TaskInfo,
 )
 from fuzzcore.corpus.schema.seeds import SeedTable, checked_inputs
-from fuzzcore.corpus.storage.records import CorruptRecord, Record, expect
+from fuzzcore.corpus.storage.records import (
+    CorruptRecord,
+    Record,
+    by_key,
+    expect,
+    from_json,
+    stored_as,
+    stored_dataclass,
+)
 from fuzzcore.corpus.storage.snapshot import Snapshot
 
+#: Every outcome is at least 0, and below this number.
 OUTCOMES = 2**31
-#: The outcomes of a sample that no oracle failed, but that the model, or one of --against,
+#: The outcomes of a sample that no oracle failed, but that the model, or a model of --against,
 #: answered with NaN or infinity.
 NONFINITE, NONFINITE_AGAINST = OUTCOMES - 1, OUTCOMES - 2
-#: A class, or a row of values in which NaN and infinity are text.
-_Answer = int | list[float | Literal["nan", "inf", "-inf"]]
+#: The type of a list of stored answers, by `TaskInfo.answer_kind`.
+_ANSWERS: dict[str, Any] = {
+    "class": list[StrictInt],
+    "values": list[list[StrictFloat | Literal["nan", "inf", "-inf"]]],
+    "other": list[Any],
+}
 
 
-@dataclass(frozen=True, slots=True)
+@stored_dataclass(frozen=True, slots=True)
 class FindingRecord:
-    """A finding without its example, which is a record of its own so that lists stay cheap."""
+    """A stored finding. Its example is a separate record, so that listing findings is cheap."""
 
-    oracle: str
-    region: Region
-    seed: int
-    outcome: int
-    symptom: str
-    #: Each as `plain` gives it.
-    label: _Answer
-    predicted: _Answer
-    against: list[_Answer]
-    confidence: float | None
-    distance: float
-    mutator: str
-    steps: str
-    notes: list[float]
-    #: Of its example, and the `Header.model_id` that it failed on. A salvage goes by them.
-    checksum: int
-    model: str
-    #: Why it is retired: the present model gets it right, or neither that nor clearly wrong.
-    fate: Literal["fixed", "moot"] | None = None
+    oracle: str = stored_as("oracle")
+    region: Region = stored_as("region")
+    #: The seed's id, which is its place in the seed table.
+    seed: int = stored_as("seed")
+    outcome: int = stored_as("outcome")
+    symptom: str = stored_as("symptom")
+    #: Answers as JSON. A class is an integer, and values are a list as `plain` gives it. Any other
+    #: task chooses its own form, and has None where the model raised.
+    label: Any = stored_as("label")
+    predicted: Any = stored_as("predicted")
+    against: list[Any] = stored_as("against")
+    confidence: float | None = stored_as("confidence")
+    distance: float = stored_as("distance")
+    mutator: str = stored_as("mutator")
+    steps: str = stored_as("steps")
+    #: The mutator's notes on the example, such as a transformation's parameters.
+    notes: list[float] = stored_as("notes")
+    #: The example's checksum, by which a salvage pairs this record with the right example.
+    checksum: int = stored_as("checksum")
+    #: The `Header.model_id` of the model that failed.
+    model: str = stored_as("model")
+    #: Why the finding is retired, or None if it is not. "fixed" means that the current model gets
+    #: the example right. "moot" means that it is neither right nor clearly wrong.
+    fate: Literal["fixed", "moot"] | None = stored_as("fate", default=None)
     #: Whether `minimize` has finished with this example.
-    minimized: bool = False
+    minimized: bool = stored_as("minimized", default=False)
 
     @property
     def key(self) -> str:
+        """What tells this finding apart from all others, whichever example it has."""
         return f"{self.oracle}/{self.region}/{self.seed}/{self.outcome}"
 
     @property
     def id(self) -> str:
-        """For people. The letter keeps a spreadsheet from taking it for a number."""
+        """The id that users see. Its letter keeps a spreadsheet from taking it for a number."""
         return "f" + hashlib.sha256(self.key.encode()).hexdigest()[:12]
 
     @property
     def keys(self) -> tuple[str, str]:
-        """Of its two records."""
-        start = RETIRED if self.fate else ""
-        return start + FINDING + self.key, start + EXAMPLE + self.key
+        """The keys of the finding's record and of its example's record."""
+        prefix = RETIRED if self.fate else ""
+        return prefix + FINDING + self.key, prefix + EXAMPLE + self.key
 
     @property
-    def rank(self) -> tuple[object, ...]:
-        """Of two with one key, the lower is kept."""
+    def sort_key(self) -> tuple[object, ...]:
+        """A key that is lower for the better of two examples of one finding."""
         return self.distance, not self.minimized, self.checksum, self.mutator
 
     def records(self, example: NDArray[Any] | None) -> dict[str, Record]:
-        """Without an example, the stored one stays."""
-        records = {self.keys[0]: Record({name: getattr(self, name) for name in self.__slots__})}
-        return (
-            records if example is None else records | {self.keys[1]: Record(arrays={"x": example})}
-        )
+        """Return the records to write, by key. Without an `example`, the stored one is kept."""
+        finding_key, example_key = self.keys
+        records = {finding_key: Record(by_key(self))}
+        if example is not None:
+            records[example_key] = Record(arrays={"x": example})
+        return records
 
     def example(self, records: Snapshot, header: Header) -> NDArray[Any]:
-        return records.read(self.keys[1], lambda record: self.own_example(record, header))
+        """Read the finding's example, in its stored form."""
+        return records.read(self.keys[1], self.example_from, header)
 
-    def own_example(self, record: Record, header: Header) -> NDArray[Any]:
-        """For use within `parsing`."""
+    def example_from(self, record: Record, header: Header) -> NDArray[Any]:
+        """Return the input in `record`. Raise ValueError unless it is this finding's example."""
         expect(checksum_of(record.arrays["x"]) == self.checksum)
         return checked_inputs(record.arrays["x"], header)
 
+    @classmethod
+    def from_record(cls, record: Record, key: str, header: Header, table: SeedTable) -> Self:
+        """Parse the finding that is stored under `key`, and check that it fits the campaign."""
+        entry, parts = from_json(cls, record.facts), header.components
+        from_json(_ANSWERS[header.task.answer_kind], [entry.label, entry.predicted, *entry.against])
+        expect(entry.keys[0] == key and parts.mutators[entry.mutator].region == entry.region)
+        expect(entry.oracle in (*parts.oracles, EXCEPTION) and 0 <= entry.outcome < OUTCOMES)
+        expect(0 <= entry.seed < len(table) and 0 <= entry.distance < np.inf)
+        expect(entry.fate or (entry.model == header.model_id and table.usable[entry.seed]))
+        return entry
+
 
 def checksum_of(example: NDArray[Any]) -> int:
+    """Return a checksum of an example that is the same on machines of either byte order."""
     return zlib.crc32(example.astype(example.dtype.newbyteorder("<"), copy=False).tobytes())
-
-
-def entry_from(
-    key: str, facts: Mapping[str, Any], header: Header, table: SeedTable
-) -> FindingRecord:
-    """For use within `parsing`."""
-    entry, parts = typed(FindingRecord, facts), header.components
-    expect(entry.keys[0] == key and parts.mutators[entry.mutator].region == entry.region)
-    expect(entry.oracle in (*parts.oracles, EXCEPTION) and 0 <= entry.outcome < OUTCOMES)
-    expect(0 <= entry.seed < len(table) and 0 <= entry.distance < np.inf)
-    expect(entry.fate or (entry.model == header.model_id and table.usable[entry.seed]))
-    return entry
 
 
 def closest(
     entries: Iterable[FindingRecord], per_seed: int, dismissed: Container[FindingRecord] = ()
 ) -> list[FindingRecord]:
-    """The best of each finding, and so many findings of each seed and region, in any order.
+    """Return each finding's best example, for the `per_seed` closest in each seed and region.
 
-    A dismissed example yields to any other, and takes none of those slots.
+    The order of `entries` does not matter. An example that is not dismissed beats any that is,
+    and a dismissed finding takes none of the `per_seed` slots.
     """
     kept: dict[str, FindingRecord] = {}
-    used = Counter[object]()
-    for entry in sorted(entries, key=lambda entry: (entry in dismissed, entry.rank, entry.key)):
-        place, is_dismissed = (entry.seed, entry.region), entry in dismissed
-        if entry.key not in kept and (is_dismissed or used[place] < per_seed):
+    used_slots = Counter[tuple[int, str]]()
+    for entry in sorted(entries, key=lambda entry: (entry in dismissed, entry.sort_key, entry.key)):
+        if entry in dismissed:
+            kept.setdefault(entry.key, entry)
+        elif entry.key not in kept and used_slots[entry.seed, entry.region] < per_seed:
             kept[entry.key] = entry
-            used[place] += not is_dismissed
+            used_slots[entry.seed, entry.region] += 1
     return list(kept.values())
 
 
-def read_entry(records: Snapshot, key: str, header: Header, table: SeedTable) -> FindingRecord:
-    return records.read(key, lambda record: entry_from(key, record.facts, header, table))
-
-
-def read_entries(
+def read_findings(
     records: Snapshot, header: Header, table: SeedTable, expected: int, retired: bool = False
 ) -> list[FindingRecord]:
-    keys = records.keys(RETIRED * retired + FINDING)
+    """Read the current or the `retired` findings by seed. There must be `expected` of them."""
+    prefix, what = (RETIRED + FINDING, "retired findings") if retired else (FINDING, "findings")
+    keys = records.keys(prefix)
     if len(keys) != expected:
-        raise CorruptRecord(
-            f"it has {len(keys):,} of its {expected:,} {'retired ' * retired}findings"
-        )
-    entries = (read_entry(records, key, header, table) for key in keys)
+        raise CorruptRecord(f"it has {len(keys):,} of its {expected:,} {what}")
+    entries = (records.read(key, FindingRecord.from_record, key, header, table) for key in keys)
     return sorted(entries, key=lambda e: (e.seed, e.oracle, e.region, e.outcome))
 
 
 def plain(answer: NDArray[Any]) -> Any:
-    """Classes or values as JSON, which can hold NaN and infinity only as text."""
+    """Return classes or values as JSON. NaN and infinity become text, since JSON lacks them."""
     if answer.dtype.kind == "f" and not np.isfinite(answer).all():
         answer = np.where(np.isfinite(answer), answer.astype(object), answer.astype(str))
     return answer.tolist()
 
 
-def _answer(stored: Any) -> Any:
-    if not isinstance(stored, list):
-        return stored
-    return float(stored[0]) if len(stored) == 1 else tuple(map(float, stored))
-
-
 @dataclass(frozen=True, eq=False)
 class Finding:
-    """One distinct way in which a seed breaks, with the closest example found."""
+    """One distinct way in which a seed breaks, with the closest example that was found.
 
-    #: What `dismiss` takes. It stays the same when a closer example is found.
+    `Corpus.findings` yields these, and the `fuzzcore_findings` hook receives them.
+
+    The form of an answer (`label`, `predicted` and each of `against`) depends on the task. A class
+    is an int, and -1 stands for NaN or infinity. The value of a model with one output is a float,
+    and the values of several outputs are a tuple of floats. Any other task gives its own JSON, and
+    None where the model raised.
+
+    Attributes:
+        id: The id that `dismiss` takes. It stays the same when a closer example is found.
+        input: The example, as a float32 array with the shape of one input, before `mean` and
+            `std`. An image is `[channels, height, width]`, in 0..1.
+        seed: The example's seed, in the same form.
+        seed_index: The seed's row among the seeds that the campaign was given.
+        seed_name: The seed's name, or its row as text if it has no name.
+        label: The right answer for the example.
+        predicted: The model's answer.
+        confidence: The probability of `predicted` for a classifier with scores, and else None.
+        against: The answer of each model of `against`.
+        outcome: The number by which the oracle tells findings apart, such as the wrong class.
+        symptom: The outcome in words.
+        distance: The example's distance from the seed, in the campaign's norm.
+        mutator: The name of the mutator that made the example.
+        steps: What was done to the seed, in words.
+        oracle: The name of the oracle that failed the example, or "exception" if the model raised.
+        region: "ball" or "transform".
+        dismissed: Whether a person has dismissed the finding.
+    """
+
     id: str
-    #: The failing input and its seed: float32, in the units that mutators see.
     input: NDArray[np.float32] = field(repr=False)
     seed: NDArray[np.float32] = field(repr=False)
-    #: The seed's row in SEEDS.
     seed_index: int
     seed_name: str
-    #: The right answer for this input, and the model's. Each is a class (-1 for NaN) or, in
-    #: regression, a value, or a tuple of them where there are several outputs.
     label: Any
     predicted: Any
-    #: The probability of `predicted`, if the model is a classifier with scores.
     confidence: float | None
-    #: The answer of each model of --against.
     against: tuple[Any, ...]
-    #: What the oracle tells findings apart by. For `label` and `adjacency` it is `predicted`.
     outcome: int
-    #: That outcome in words.
     symptom: str
     distance: float
     mutator: str
-    #: What was done to the seed, in words.
     steps: str
     oracle: str
     region: str
     dismissed: bool
 
 
-def finding_from(
+def make_finding(
     entry: FindingRecord,
     example: NDArray[Any],
     seed: NDArray[Any],
     table: SeedTable,
+    task: TaskInfo,
     dismissed: bool,
 ) -> Finding:
+    """Return a stored finding as the user gets it. `example` and `seed` are in stored form."""
     return Finding(
         id=entry.id,
-        input=_expand(example),
-        seed=_expand(seed),
+        input=_as_float32(example),
+        seed=_as_float32(seed),
         seed_index=int(table.rows[entry.seed]),
         seed_name=table.name(entry.seed),
-        label=_answer(entry.label),
-        predicted=_answer(entry.predicted),
+        label=_public_answer(entry.label, task),
+        predicted=_public_answer(entry.predicted, task),
         confidence=entry.confidence,
-        against=tuple(map(_answer, entry.against)),
+        against=tuple(_public_answer(answer, task) for answer in entry.against),
         outcome=entry.outcome,
         symptom=entry.symptom,
         distance=entry.distance,
@@ -219,35 +252,61 @@ def finding_from(
     )
 
 
-def _expand(compact: NDArray[Any]) -> NDArray[np.float32]:
-    values = compact.astype(np.float32)
-    return values / np.float32(255) if compact.dtype == np.uint8 else values
+def finding_from(
+    entry: FindingRecord,
+    example: NDArray[Any],
+    seed: NDArray[Any],
+    table: SeedTable,
+    dismissed: bool,
+) -> Finding:
+    """Call `make_finding` without a header. This is right only for classes and values."""
+    task = TaskInfo("", "", "values" if isinstance(entry.label, list) else "class", {})
+    return make_finding(entry, example, seed, table, task, dismissed)
 
 
-#: An example at under this share of the judged distance has not been judged.
+def _public_answer(stored: Any, task: TaskInfo) -> Any:
+    """Return a stored answer in the form that `Finding` describes."""
+    if not task.has_values:
+        return stored
+    return float(stored[0]) if len(stored) == 1 else tuple(map(float, stored))
+
+
+def _as_float32(stored: NDArray[Any]) -> NDArray[np.float32]:
+    """Return a stored input as float32. An input with 8-bit levels is stored as uint8."""
+    values = stored.astype(np.float32)
+    return values / np.float32(255) if stored.dtype == np.uint8 else values
+
+
+#: A dismissal does not cover an example at under this share of the dismissed example's distance.
 _CLOSEST_SHARE = 0.5
+#: The numbers and the directions in a description of steps.
 _AMOUNTS = re.compile(r"[-+]?\d[\d./]*(e[-+]?\d+)?|\b(left|right|up|down)\b")
 
 
 class Judgement(NamedTuple):
-    #: How often it was dismissed or restored. Odd means dismissed. A merge keeps the greater, so
-    #: that an undoing outlasts an older copy's dismissal, whatever the clocks say.
-    turns: Count
-    #: Of the closest example that was judged.
+    """A person's verdict on one finding and transformation. It is stored as a list of two."""
+
+    #: How often the finding was dismissed or restored. A merge keeps the greater count, so that an
+    #: undoing beats the dismissal in an older copy, whatever the clocks say.
+    toggles: Count
+    #: The distance of the closest example that was dismissed.
     distance: Annotated[float, Field(ge=0)]
 
     @property
-    def holds(self) -> bool:
-        return self.turns % 2 == 1
+    def is_dismissed(self) -> bool:
+        return self.toggles % 2 == 1
 
     @property
-    def order(self) -> tuple[int, float]:
-        """Of two for the same finding and transformation, the greater includes the other."""
-        return self.turns, -self.distance
+    def sort_key(self) -> tuple[int, float]:
+        """A key that is greater for the judgement that replaces the other in a merge."""
+        return self.toggles, -self.distance
 
 
 def transformation_of(entry: FindingRecord) -> str:
-    """Empty in the ball. Else the mutator and, since a chain has many, its steps less amounts."""
+    """Return the kind of change that made an example, which is "" in the ball.
+
+    A chain makes many kinds, so a kind is the mutator's name and its steps without their amounts.
+    """
     if entry.region == "ball":
         return ""
     return " ".join([entry.mutator, *_AMOUNTS.sub("", entry.steps).split()])
@@ -255,66 +314,74 @@ def transformation_of(entry: FindingRecord) -> str:
 
 @dataclass(frozen=True)
 class Dismissals:
+    """The examples that a person has judged to be no real failures.
+
+    `entry in dismissals` tells whether a finding's current example is covered by a dismissal.
+    """
+
     #: By a finding's key, and then by `transformation_of` the example.
     judged: dict[str, dict[str, Judgement]] = field(default_factory=dict)
 
     def __contains__(self, entry: object) -> bool:
-        if not (
-            self.judged
-            and isinstance(entry, FindingRecord)
-            and (judged := self.judged.get(entry.key))
-        ):
+        # Most corpora have no dismissals, and the first test saves building the key.
+        if not self.judged or not isinstance(entry, FindingRecord) or entry.key not in self.judged:
             return False
-        own = judged.get(transformation_of(entry))
-        return own is not None and own.holds and entry.distance >= _CLOSEST_SHARE * own.distance
+        judgement = self.judged[entry.key].get(transformation_of(entry))
+        if judgement is None or not judgement.is_dismissed:
+            return False
+        return entry.distance >= _CLOSEST_SHARE * judgement.distance
 
     def adding(self, entries: Iterable[FindingRecord]) -> Self:
-        judged = {key: dict(each) for key, each in self.judged.items()}
+        """Return the dismissals with `entries` dismissed too."""
+        judged = {key: dict(kinds) for key, kinds in self.judged.items()}
         for entry in entries:
-            own, kind = judged.setdefault(entry.key, {}), transformation_of(entry)
-            if (old := own.get(kind)) and old.holds:
-                own[kind] = Judgement(old.turns, min(old.distance, entry.distance))
+            kinds, kind = judged.setdefault(entry.key, {}), transformation_of(entry)
+            old = kinds.get(kind, Judgement(0, entry.distance))
+            if old.is_dismissed:
+                kinds[kind] = Judgement(old.toggles, min(old.distance, entry.distance))
             else:
-                own[kind] = Judgement(old.turns + 1 if old else 1, entry.distance)
+                kinds[kind] = Judgement(old.toggles + 1, entry.distance)
         return type(self)(judged)
 
     def without(self, entries: Iterable[FindingRecord]) -> Self:
+        """Return the dismissals with those of `entries` undone, for every transformation."""
         judged = dict(self.judged)
         for key in {entry.key for entry in entries} & judged.keys():
             judged[key] = {
-                kind: old._replace(turns=old.turns + 1) if old.holds else old
+                kind: old._replace(toggles=old.toggles + 1) if old.is_dismissed else old
                 for kind, old in judged[key].items()
             }
         return type(self)(judged)
 
     @classmethod
     def union(cls, parts: Iterable[Self]) -> Self:
+        """Return the latest judgement of each finding and transformation in any of `parts`."""
         judged: dict[str, dict[str, Judgement]] = defaultdict(dict)
         for key, kinds in (item for part in parts for item in part.judged.items()):
             for kind, new in kinds.items():
-                judged[key][kind] = max(judged[key].get(kind, new), new, key=lambda j: j.order)
+                judged[key][kind] = max(judged[key].get(kind, new), new, key=lambda j: j.sort_key)
         return cls(dict(judged))
 
     def includes(self, other: Self) -> bool:
-        """Whether every dismissal and undoing of `other` is here too, or was overruled here."""
+        """Return whether every judgement of `other` is here too, or was overruled here."""
         return self.union([self, other]) == self
 
-    def names_mutator(self, entry: FindingRecord, mutator: str) -> bool:
-        """Whether an example that this transformation made for the finding was dismissed."""
-        judged = self.judged.get(entry.key, {})
-        return any(own.holds and kind.partition(" ")[0] == mutator for kind, own in judged.items())
+    def covers_mutator(self, entry: FindingRecord, mutator: str) -> bool:
+        """Return whether an example of the finding that this transformation made is dismissed."""
+        return any(
+            judgement.is_dismissed and kind.partition(" ")[0] == mutator
+            for kind, judgement in self.judged.get(entry.key, {}).items()
+        )
 
-    def seeds(self, entries: Iterable[FindingRecord]) -> dict[int, list[FindingRecord]]:
-        """The seeds whose findings are all dismissed, with those findings."""
-        dismissed, others = defaultdict(list), set()
-        for entry in entries if self.judged else ():
-            if entry in self:
-                dismissed[entry.seed].append(entry)
-            else:
-                others.add(entry.seed)
-        return {seed: own for seed, own in dismissed.items() if seed not in others}
+    def dismissed_seeds(self, entries: Iterable[FindingRecord]) -> dict[int, list[FindingRecord]]:
+        """Return the seeds whose findings are all dismissed, each with those findings."""
+        by_seed = defaultdict(list)
+        for entry in entries if self.judged else ():  # every commit asks, so skip needless work
+            by_seed[entry.seed].append(entry)
+        return {seed: found for seed, found in by_seed.items() if self.count(found) == len(found)}
 
     def count(self, entries: Iterable[FindingRecord]) -> int:
+        """Return how many of `entries` are dismissed."""
         return sum(entry in self for entry in entries) if self.judged else 0
 
     def record(self) -> Record:
@@ -323,4 +390,4 @@ class Dismissals:
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        return cls(typed(dict[str, dict[str, Judgement]], record.facts["judged"]))
+        return cls(from_json(dict[str, dict[str, Judgement]], record.facts["judged"]))

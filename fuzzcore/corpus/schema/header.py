@@ -1,24 +1,34 @@
-"""Which records a corpus has, and its header."""
+"""The keys of a corpus's records, its header, and the comparison of two headers.
+
+A mutator's or an oracle's spec holds only the options that the user typed, so equal specs do not
+show that the component still means the same. `changes` compares what the components declared.
+"""
 
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
-from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field
 
-from fuzzcore.corpus.storage.records import Record, expect
+from fuzzcore.corpus.storage.records import (
+    Record,
+    by_key,
+    expect,
+    from_json,
+    stored_as,
+    stored_dataclass,
+)
 from fuzzcore.util.paths import stored_spec, without_folders
 
 FORMAT = 2
 
+# The keys of the records. One that ends in a slash is a prefix.
 HEADER = "header"
 SEED_TABLE = "seeds"
 SEED_BLOCK = "seeds/"
-#: Before a key: a second copy of a record without which no other could be read.
+#: Put before a key, for the second copy of a record without which no other could be read.
 SPARE = "spare/"
 CLASS_NAMES = "classes"
 SUMMARY = "summary"
@@ -32,39 +42,33 @@ COMPONENT = "component/"
 QUEUE = "queue/"
 FINDING = "finding/"
 EXAMPLE = "example/"
-#: Before those two: a finding of an earlier model that is none of the present one.
+#: Put before FINDING and EXAMPLE, for an earlier model's finding that the current model lacks.
 RETIRED = "retired/"
 
-#: The oracle that findings name where the model raised.
+#: The oracle that a finding names if the model raised.
 EXCEPTION = "exception"
+#: The settings that hold lists of component specs.
+SPEC_SETTINGS = ("mutator", "oracle", "coverage", "scheduler")
 
-#: What a mutant may be: inside the ball around its seed, or a transformation of that seed.
+#: Where a mutant lies: inside the ball around its seed, or among the seed's transformations.
 Region = Literal["ball", "transform"]
 #: The form of a task's labels and predictions: one class number, one value for each of the
 #: model's outputs, or any other array.
 AnswerKind = Literal["class", "values", "other"]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
-T = TypeVar("T")
-_adapter: Any = cache(TypeAdapter)
+
+def digest(*values: object) -> str:
+    """Return 32 hexadecimal digits that identify some JSON values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def typed(kind: type[T], facts: object) -> T:
-    """A dataclass from JSON that anyone may have written. Raises ValueError."""
-    checked: T = _adapter(kind).validate_python(facts)
-    return checked
-
-
-def digest(*facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
-
-
-@dataclass(frozen=True)
+@stored_dataclass(frozen=True)
 class Fingerprint:
-    """Of a model's file, by which another machine can find it."""
+    """The hash and the size of a model's file, by which another machine can find the file."""
 
-    sha256: str
-    size: int
+    sha256: str = stored_as("sha256")
+    size: int = stored_as("size")
 
     @classmethod
     def of(cls, path: Path) -> Self:
@@ -72,77 +76,86 @@ class Fingerprint:
             return cls(hashlib.file_digest(file, "sha256").hexdigest(), path.stat().st_size)
 
 
-@dataclass(frozen=True)
+@stored_dataclass(frozen=True)
 class MutatorInfo:
-    region: Region
+    """What a reader must know of a mutator, whose plugin it does not load."""
+
+    region: Region = stored_as("region")
     #: What a transformation may do, in words.
-    limits: str
-    #: Whether its changes are noise, which a denoiser can learn to remove.
-    additive: bool = False
-    #: Whether it only names the region of a sweep or a verification, and so never has a turn.
-    idle: bool = False
+    limits: str = stored_as("limits")
+    #: Whether the mutator's changes are noise, which a denoiser can learn to remove.
+    additive: bool = stored_as("additive", default=False)
+    #: Whether the mutator only names the region of a sweep or a verification, and never searches.
+    idle: bool = stored_as("idle", default=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "limits", without_folders(self.limits))
 
 
-@dataclass(frozen=True)
+@stored_dataclass(frozen=True)
 class Declaration:
     """What a mutator or an oracle meant when the campaign began."""
 
-    #: The value of each option, also where it was left at its default.
-    options: dict[str, Any]
-    #: A plugin oracle's claim. A built-in one may be reworded, so only its options count.
-    claim: str | None = None
+    #: The value of each option, including those that were left at their defaults.
+    options: dict[str, Any] = stored_as("options")
+    #: A plugin oracle's claim. A built-in oracle has none here, because a release may reword it.
+    claim: str | None = stored_as("claim", default=None)
     #: The regions and the models of --against for which that claim was worded.
-    context: list[str] = field(default_factory=list)
-    #: Whether a mutator has its own `admits`.
-    admits: bool = False
+    context: list[str] = stored_as("context", default_factory=list)
+    #: Whether a mutator defines `admits`.
+    admits: bool = stored_as("admits", default=False)
 
 
-@dataclass(frozen=True)
+@stored_dataclass(frozen=True)
 class Components:
-    """Their names, in the order of the settings' lists, and what a summary says of them."""
+    """The campaign's components by name, in the order of the settings' lists of specs."""
 
-    mutators: Annotated[dict[str, MutatorInfo], Field(min_length=1)]
-    oracles: list[str]
-    trackers: list[str]
-    #: In words: the ball, and what the oracles hold of a sample.
-    ball: str
-    claim: str
-    #: By "mutator/NAME" and "oracle/NAME". Headers of format 1 have none.
-    declared: dict[str, Declaration] = field(default_factory=dict)
+    mutators: Annotated[dict[str, MutatorInfo], Field(min_length=1)] = stored_as("mutators")
+    oracles: list[str] = stored_as("oracles")
+    trackers: list[str] = stored_as("trackers")
+    #: The ball, in words.
+    ball: str = stored_as("ball")
+    #: What the oracles require of a sample, in words.
+    claim: str = stored_as("claim")
+    #: The keys are "mutator/NAME" and "oracle/NAME". It is empty in a corpus of format 1.
+    declared: dict[str, Declaration] = stored_as("declared", default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "claim", without_folders(self.claim))
 
     @property
     def searching(self) -> int:
-        """How many mutators have turns. They come first."""
-        return sum(not scope.idle for scope in self.mutators.values())
+        """How many mutators search, as opposed to naming a proof's region. They come first."""
+        return sum(not mutator.idle for mutator in self.mutators.values())
 
 
-@dataclass(frozen=True)
+@stored_dataclass(frozen=True)
 class OtherModel:
-    """One of --against or --surrogate."""
+    """A model that was given with --against or --surrogate."""
 
-    name: str
-    weights: str | None
-    digest: str
-    fingerprint: Fingerprint | None
-    options: dict[str, Any]
+    name: str = stored_as("name")
+    #: The name of the file of weights, if there is one.
+    weights: str | None = stored_as("weights")
+    #: The digest of the weights.
+    digest: str = stored_as("digest")
+    fingerprint: Fingerprint | None = stored_as("fingerprint")
+    options: dict[str, Any] = stored_as("options")
 
 
-@dataclass(frozen=True)
+@stored_dataclass(frozen=True)
 class TaskInfo:
     """What a reader must know of the campaign's task, whose plugin it does not load."""
 
-    name: str
-    #: The plugin with its package and options, such as "fuzzcore/classification".
-    spec: str
-    answer_kind: AnswerKind
+    name: str = stored_as("name")
+    #: The plugin as "PACKAGE/NAME", with its options. A path among them becomes a reference,
+    #: which `usable_spec` resolves.
+    spec: str = stored_as("spec")
+    answer_kind: AnswerKind = stored_as("answer_kind")
     #: The task's `state_dict()`.
-    state: dict[str, Any]
+    state: dict[str, Any] = stored_as("state")
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "spec", stored_spec(self.spec))
 
     @property
     def has_classes(self) -> bool:
@@ -155,45 +168,49 @@ class TaskInfo:
         return self.answer_kind == "values"
 
 
-@dataclass(frozen=True)
+@stored_dataclass(frozen=True)
 class Header:
-    """What the campaign is. It names no path, and no code to load."""
+    """The definition of a campaign. It holds no path, and never makes a reader load code."""
 
-    id: str
-    #: Counts the times that it was rewritten, for a new model or in a merge.
-    revision: Count
+    id: str = stored_as("id")
+    #: How often the header was rewritten, such as for a new model or in a merge.
+    revision: Count = stored_as("revision")
     #: The settings that define the campaign, with every default filled in.
-    settings: dict[str, Any]
-    components: Components
-    task: TaskInfo
-    space: dict[str, Any]
-    outputs: Annotated[int, Field(ge=1)]
-    #: Whether the seeds came with labels, and whether --profile was given.
-    labelled: bool
-    profiled: bool
-    #: For people: the names of the files, without their folders.
-    model: str
-    weights: str | None
-    plugins: list[str]
-    #: Likewise SEEDS, under `seeds`, and the flags with which they were read.
-    intake: dict[str, str]
-    #: Findings and counters carry it, so that none is ever taken for another model's.
-    model_id: str
-    weights_digest: str
-    definition_digest: str
-    fingerprint: Fingerprint | None
-    #: Under `against` and `surrogate`.
-    others: dict[str, list[OtherModel]]
-    #: What the start learnt about the model: see `Executor.habits`.
-    habits: dict[str, Any]
-    #: The model's layers and outputs, if a component needed to know them.
-    anatomy: dict[str, Any] | None
-    #: The releases of fuzzcore and torch that started it.
-    versions: dict[str, str]
+    settings: dict[str, Any] = stored_as("settings")
+    components: Components = stored_as("components")
+    task: TaskInfo = stored_as("task")
+    #: The input space, as JSON.
+    space: dict[str, Any] = stored_as("space")
+    #: The number of scores that the model gives for one input.
+    outputs: Annotated[int, Field(ge=1)] = stored_as("outputs")
+    #: Whether the seeds came with labels.
+    labelled: bool = stored_as("labelled")
+    #: Whether --profile was given.
+    profiled: bool = stored_as("profiled")
+    #: The names of the model's, the weights' and the plugins' files, for display only.
+    model: str = stored_as("model")
+    weights: str | None = stored_as("weights")
+    plugins: list[str] = stored_as("plugins")
+    #: The name of SEEDS under `seeds`, and the flags with which it was read, for display only.
+    intake: dict[str, str] = stored_as("intake")
+    #: Findings and counters carry this id, so that none is ever taken for another model's.
+    model_id: str = stored_as("model_id")
+    #: Digests of the model's weights and of its code.
+    weights_digest: str = stored_as("weights_digest")
+    definition_digest: str = stored_as("definition_digest")
+    fingerprint: Fingerprint | None = stored_as("fingerprint")
+    #: The extra models, under `against` and `surrogate`.
+    others: dict[str, list[OtherModel]] = stored_as("others")
+    #: What the first run measured of the model, such as whether its answers repeat.
+    habits: dict[str, Any] = stored_as("habits")
+    #: The model's layer map as JSON, if a component needed it.
+    anatomy: dict[str, Any] | None = stored_as("anatomy")
+    #: The releases of fuzzcore and torch that started the campaign.
+    versions: dict[str, str] = stored_as("versions")
 
     def __post_init__(self) -> None:
-        """An option's path is stored as a reference, which `stored_settings` resolves."""
-        kinds = filter(self.settings.get, ("mutator", "oracle", "coverage", "scheduler"))
+        """Replace each path in a component's options by a reference. `usable_spec` resolves it."""
+        kinds = [kind for kind in SPEC_SETTINGS if self.settings.get(kind)]
         specs = {kind: list(map(stored_spec, self.settings[kind])) for kind in kinds}
         object.__setattr__(self, "settings", self.settings | specs)
 
@@ -202,33 +219,43 @@ class Header:
         """Whether an input is an "image", a "table" (one row of it) or a "signal"."""
         return str(self.space["input"])
 
+    def specs_by_name(self, kind: str) -> dict[str, str]:
+        """Return the spec of each component of one kind: "mutator", "oracle" or "coverage"."""
+        parts = self.components
+        names = {"mutator": parts.mutators, "oracle": parts.oracles, "coverage": parts.trackers}
+        return dict(zip(names[kind], self.settings[kind], strict=True))
+
     def records(self) -> dict[str, Record]:
-        return dict.fromkeys((HEADER, SPARE + HEADER), Record({"format": FORMAT} | asdict(self)))
+        """Return the header's record and its spare copy, by their keys."""
+        return dict.fromkeys((HEADER, SPARE + HEADER), Record({"format": FORMAT} | by_key(self)))
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        header = typed(cls, record.facts)
-        typed(_Needed, header.settings | header.others | {"shape": header.space["shape"]})
-        parts, settings = header.components, header.settings
-        names = {"mutator": parts.mutators, "oracle": parts.oracles, "coverage": parts.trackers}
-        expect(all(len(set(names[kind])) == len(settings[kind]) for kind in names))
+        header = from_json(cls, record.facts)
+        space = {key: header.space[key] for key in ("shape", "input")}
+        from_json(_RequiredItems, header.settings | header.others | space)
+        for kind in ("mutator", "oracle", "coverage"):
+            expect(len(header.specs_by_name(kind)) == len(header.settings[kind]))
         return header
 
 
-@dataclass(frozen=True)
-class _Needed:
-    """What readers take from the header's free-form parts."""
+@stored_dataclass(frozen=True)
+class _RequiredItems:
+    """The items that readers take from the header's untyped dicts. It only validates them."""
 
-    radius: float
-    norm: str
-    rng: int
-    findings_per_seed: Count
-    shape: list[Count]
-    against: list[OtherModel]
-    surrogate: list[OtherModel]
+    radius: float = stored_as("radius")
+    norm: str = stored_as("norm")
+    rng: int = stored_as("rng")
+    findings_per_seed: Count = stored_as("findings_per_seed")
+    shape: list[Count] = stored_as("shape")
+    input_kind: Literal["image", "table", "signal"] = stored_as("input")
+    against: list[OtherModel] = stored_as("against")
+    surrogate: list[OtherModel] = stored_as("surrogate")
 
 
 class Change(NamedTuple):
+    """One way in which a mutator or an oracle differs between two headers, in words."""
+
     #: Such as "the limits of the mutator 'lift'".
     what: str
     old: str
@@ -239,17 +266,17 @@ class Change(NamedTuple):
 
 
 def changes(old: Header, new: Header) -> Iterator[Change]:
-    """Of the mutators and the oracles that both headers name."""
+    """Yield every change in the mutators and the oracles that both headers name."""
     yield from limit_changes(old, new)
     yield from claim_changes(old, new)
 
 
 def limit_changes(old: Header, new: Header) -> Iterator[Change]:
-    """All changes but those of the oracles' words."""
+    """Yield the changes in the mutators' limits, and in the options of mutators and oracles."""
     for name, before in old.components.mutators.items():
         after = new.components.mutators.get(name, before)
         if (before.region, before.limits) != (after.region, after.limits):
-            yield Change(f"the limits of the mutator '{name}'", _reach(before), _reach(after))
+            yield Change(f"the limits of the mutator '{name}'", _limits(before), _limits(after))
         elif before.region != "ball":  # in the ball, no option changes what is claimed
             yield from _option_changes(old, new, "mutator", name)
     for name in old.components.oracles:
@@ -257,41 +284,44 @@ def limit_changes(old: Header, new: Header) -> Iterator[Change]:
 
 
 def claim_changes(old: Header, new: Header) -> Iterator[Change]:
+    """Yield a change for each oracle whose claim is worded differently in the two headers."""
     for name in (name for name in old.components.oracles if name in new.components.oracles):
-        if not (_says_the_same(old, new, name) and _says_the_same(new, old, name)):
-            claims = (f'"{_claim_of(h, name) or h.components.claim}"' for h in (old, new))
-            yield Change(f"the claim of the oracle '{name}'", *claims)
+        if not (_claim_is_kept(old, new, name) and _claim_is_kept(new, old, name)):
+            what = f"the claim of the oracle '{name}'"
+            yield Change(what, _quoted_claim(old, name), _quoted_claim(new, name))
 
 
 def _context_of(header: Header) -> list[str]:
-    """What an oracle's words may depend on, although the oracle has not changed."""
-    regions: list[str] = sorted({scope.region for scope in header.components.mutators.values()})
+    """Return what an unchanged oracle's wording may depend on, as in `Declaration.context`."""
+    regions: list[str] = sorted({each.region for each in header.components.mutators.values()})
     return regions + [model.name for model in header.others["against"]]
 
 
-def _says_the_same(one: Header, other: Header, oracle: str) -> bool:
+def _claim_is_kept(one: Header, other: Header, oracle: str) -> bool:
+    """Return False if `other` shows that the oracle's claim is not the one that `one` has."""
     ours, theirs = (header.components.declared.get(f"oracle/{oracle}") for header in (one, other))
     if ours is None and theirs is None:
-        return _have_the_same_words(one, other, oracle)
+        return _undeclared_claims_agree(one, other, oracle)
     if ours is None or ours.claim is None:
         return True
     if theirs is not None:
         return ours.context != theirs.context or ours.claim == theirs.claim
-    # A header from before declarations were stored has only all the claims in one text.
+    # A header of format 1 has only the claims of all its oracles, joined in one text.
     is_among = f", and {ours.claim}, and " in f", and {other.components.claim}, and "
     return is_among or ours.context != _context_of(other)
 
 
-def _have_the_same_words(one: Header, other: Header, oracle: str) -> bool:
-    """For two headers of format 1, whose built-in oracles word their claims alike."""
-    spec = one.settings["oracle"][one.components.oracles.index(oracle)]
+def _undeclared_claims_agree(one: Header, other: Header, oracle: str) -> bool:
+    """Compare the joined claims of two headers of format 1. Built-in oracles always agree."""
+    is_built_in = one.specs_by_name("oracle")[oracle].startswith("fuzzcore/")
     ours, theirs = (sorted(header.components.claim.split(", and ")) for header in (one, other))
-    return ours == theirs or spec.startswith("fuzzcore/") or _context_of(one) != _context_of(other)
+    return ours == theirs or is_built_in or _context_of(one) != _context_of(other)
 
 
-def _claim_of(header: Header, oracle: str) -> str | None:
+def _quoted_claim(header: Header, oracle: str) -> str:
+    """Return the oracle's claim in quotes, or the claim of all oracles if it declared none."""
     declared = header.components.declared.get(f"oracle/{oracle}")
-    return declared.claim if declared else None
+    return f'"{declared.claim if declared and declared.claim else header.components.claim}"'
 
 
 def _option_changes(old: Header, new: Header, kind: str, name: str) -> Iterator[Change]:
@@ -300,10 +330,10 @@ def _option_changes(old: Header, new: Header, kind: str, name: str) -> Iterator[
         return
     for key in sorted(before.options.keys() & after.options.keys()):
         if before.options[key] != after.options[key]:
-            values = str(before.options[key]), str(after.options[key])
-            yield Change(f"the option '{key}' of the {kind} '{name}'", *values)
+            what = f"the option '{key}' of the {kind} '{name}'"
+            yield Change(what, str(before.options[key]), str(after.options[key]))
 
 
-def _reach(scope: MutatorInfo) -> str:
-    limits = f'"{scope.limits}"' if scope.limits else "no stated limits"
-    return f"{limits} {'in' if scope.region == 'ball' else 'outside'} the ball"
+def _limits(mutator: MutatorInfo) -> str:
+    limits = f'"{mutator.limits}"' if mutator.limits else "no stated limits"
+    return f"{limits} {'in' if mutator.region == 'ball' else 'outside'} the ball"

@@ -7,31 +7,36 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fuzzcore.corpus.storage.records import Record, expect
+from fuzzcore.corpus.storage.records import Record, by_key, expect
 from fuzzcore.corpus.summary import Summary
 
-_MOST_POINTS = 400
-_COUNTS = ("seconds", "samples", "queries", "failures", "findings", "seeds_broken", "class_pairs")
+_MAX_POINTS = 400
+_TOTALS = ("seconds", "samples", "queries", "failures", "findings", "seeds_broken", "class_pairs")
 
 
 @dataclass
 class History:
-    #: The summary's counts, `coverage/NAME` and the Unix `time`. What is not known is NaN.
+    """One point for each commit, thinned out as the campaign grows old."""
+
+    #: Some of the summary's totals, `coverage/NAME` and the Unix `time`. NaN means unknown.
     columns: dict[str, NDArray[np.float64]] = field(default_factory=dict)
 
     def add(self, summary: Summary) -> None:
-        point = {name: getattr(summary, name) for name in _COUNTS} | {"time": time.time()}
+        """Append a point, and drop an older one if there are too many."""
+        totals = by_key(summary)
+        point = {key: totals[key] for key in _TOTALS} | {"time": time.time()}
         point |= {f"coverage/{name}": part["covered"] for name, part in summary.coverage.items()}
         unknown = np.full(len(self.columns.get("seconds", ())), np.nan)
         self.columns = {
-            name: np.append(self.columns.get(name, unknown), np.nan if value is None else value)
-            for name, value in point.items()
+            key: np.append(self.columns.get(key, unknown), np.nan if value is None else value)
+            for key, value in point.items()
         }
-        while len(seconds := self.columns["seconds"]) > _MOST_POINTS:
-            # Points thin out with their age, but for the first ones, where most is found.
-            room = np.minimum(seconds[-1] - seconds, 4 * (seconds - seconds[0]))[1:-1] + 1
-            dullest = 1 + ((seconds[2:] - seconds[:-2]) / room).argmin()
-            self.columns = {name: np.delete(v, dullest) for name, v in self.columns.items()}
+        while len(seconds := self.columns["seconds"]) > _MAX_POINTS:
+            # Drop the point that leaves the smallest gap for its age. Points near the start stay
+            # dense too, because most findings come early.
+            allowed_gap = np.minimum(seconds[-1] - seconds, 4 * (seconds - seconds[0]))[1:-1] + 1
+            dropped = 1 + ((seconds[2:] - seconds[:-2]) / allowed_gap).argmin()
+            self.columns = {key: np.delete(v, dropped) for key, v in self.columns.items()}
 
     def record(self) -> Record:
         return Record(arrays=self.columns)

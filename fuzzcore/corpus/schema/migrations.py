@@ -1,4 +1,8 @@
-"""Taking paths out of the records of a format that could hold them."""
+"""The migrations that lead from each format to the next.
+
+A reader applies them in memory, and only a writer changes the file. A damaged record is left as it
+is, so that `check` can report it and a salvage can work around it.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,202 +26,36 @@ from fuzzcore.corpus.schema.header import (
     RETIRED,
     SEED_TABLE,
     SPARE,
+    SPEC_SETTINGS,
     SUMMARY,
     Count,
     Header,
-    typed,
 )
 from fuzzcore.corpus.schema.history import History
 from fuzzcore.corpus.schema.proofs import Claims
 from fuzzcore.corpus.schema.seeds import StoredSeeds
-from fuzzcore.corpus.storage.records import CorruptRecord, Record, expect, parsing
-from fuzzcore.corpus.storage.snapshot import Changes, Snapshot
+from fuzzcore.corpus.storage.records import (
+    CorruptRecord,
+    Record,
+    by_name,
+    expect,
+    from_json,
+    parsing,
+)
+from fuzzcore.corpus.storage.snapshot import Snapshot
 from fuzzcore.corpus.summary import claim_of
-from fuzzcore.corpus.unresolved import doubts
+from fuzzcore.corpus.unresolved import count_unresolved
 from fuzzcore.errors import InputError
 from fuzzcore.util.paths import short_names, stored_json, stored_spec, without_folders
 
-_SPECS = ("mutator", "oracle", "coverage", "scheduler")
-#: The keys under which a record has text that a model or a plugin wrote.
-_TEXTS = ("claim", "limits", "text", "symptom", "steps")
+#: The keys under which a record has text that a model or a plugin wrote, which may hold a path.
+_TEXT_KEYS = ("claim", "limits", "text", "symptom", "steps")
+#: How format 1 worded the `adjacency` oracle's exception.
+_OLD_ADJACENCY_CLAIM = "unless it is as near to a seed of another class"
 
 
-def redacted(records: Snapshot, every_finding: bool = False) -> dict[str, Record]:
-    """The records that change. A damaged one is left for `check` to report.
-
-    A reader migrates at each look, so by default only the findings of exceptions are read.
-    """
-    kind = "" if every_finding else f"{EXCEPTION}/"
-    keys = [HEADER, SEED_TABLE]
-    keys += [*(SPARE + key for key in keys), SUMMARY, CLAIMS]
-    for start in (COMPONENT, FINDING + kind, RETIRED + FINDING + kind):
-        keys += records.keys(start)
-    changes = {}
-    for key in keys:
-        try:
-            record = records.get(key)
-            with parsing(key):
-                facts = _facts(key.removeprefix(SPARE), record.facts)
-        except CorruptRecord:
-            continue
-        if facts != record.facts:
-            changes[key] = replace(record, facts=facts)
-    return changes | (_redacted_dismissals(records, changes) if every_finding else {})
-
-
-def fully_redacted(records: Snapshot) -> Snapshot:
-    """For whatever copies findings out of an old corpus, or migrates it for good."""
-    if not records.changes:
-        return records
-    return replace(records, changes={**records.changes, **redacted(records, every_finding=True)})
-
-
-def _redacted_dismissals(records: Snapshot, changes: dict[str, Record]) -> dict[str, Record]:
-    """A dismissal names its example's steps, so it changes with them."""
-    judged = records.read(DISMISSALS, Dismissals.from_record).judged
-    for key in changes:
-        if key.removeprefix(RETIRED).startswith(FINDING):
-            old, new = (typed(FindingRecord, r.facts) for r in (records.get(key), changes[key]))
-            if transformation_of(old) in (own := judged.get(old.key, {})):
-                own[transformation_of(new)] = own.pop(transformation_of(old))
-    return {DISMISSALS: Dismissals(judged).record()}
-
-
-def _facts(key: str, facts: dict[str, Any]) -> dict[str, Any]:
-    if key == SEED_TABLE:
-        return facts | {"names": facts["names"] and short_names(facts["names"])}
-    if key.startswith(COMPONENT):
-        return facts | {"state": facts["state"] and stored_json(facts["state"])}
-    if key == HEADER:
-        specs = {kind: list(map(stored_spec, facts["settings"][kind])) for kind in _SPECS}
-        facts = facts | {"settings": facts["settings"] | specs}
-    return _texts(facts)
-
-
-def _texts(facts: dict[str, Any]) -> dict[str, Any]:
-    def changed(key: str, value: Any) -> Any:
-        if isinstance(value, list):
-            return [changed(key, item) for item in value]
-        if isinstance(value, dict):
-            return _texts(value)
-        return without_folders(value) if key in _TEXTS and isinstance(value, str) else value
-
-    return {key: changed(key, value) for key, value in facts.items()}
-
-
-_OLD_EXCUSE = "unless it is as near to a seed of another class"
-
-
-def from_format_1(records: Snapshot) -> Changes:
-    changes: dict[str, Record] = {}
-    steps = {
-        HEADER: _header,
-        DISMISSALS: _dismissals,
-        MARKS: _marks,
-        SUMMARY: _summary,
-    }
-    for key, step in steps.items():
-        so_far = replace(records, changes={**records.changes, **changes})
-        with suppress(CorruptRecord):
-            changes[key] = records.read(key, lambda old: step(old, so_far))  # noqa: B023
-    return changes | redacted(replace(records, changes={**records.changes, **changes}))
-
-
-def _header(old: Record, records: Snapshot) -> Record:
-    """`adjacency` excused all within the radius of another class, and did not say so."""
-    settings, components = old.facts["settings"], old.facts["components"]
-    specs = [_with_radius(spec) for spec in settings["oracle"]]
-    return Record(
-        old.facts
-        | _task_and_input(old.facts)
-        | {"settings": settings | {"oracle": specs}}
-        | {"components": components | {"claim": _true_claim(components["claim"], specs)}}
-    )
-
-
-def _task_and_input(header: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had two tasks, and told images from tables by their rank."""
-    name, space, habits = header["settings"]["task"], header["space"], dict(header["habits"])
-    state = {key: habits.pop(key) for key in ("classes", "cut", "are_whole")}
-    task = {
-        "name": name,
-        "spec": f"fuzzcore/{name}",
-        "answer_kind": {"classification": "class", "regression": "values"}[name],
-        "state": state if name == "classification" else {},
-    }
-    kind = "image" if len(space["shape"]) == 3 else "table"
-    return {"task": task, "habits": habits, "space": space | {"input": kind}}
-
-
-def _with_radius(spec: str) -> str:
-    name, _, options = spec.partition(":")
-    if name != "fuzzcore/adjacency":
-        return spec
-    return f"{name}:within=radius" + (f",{options}" if options else "")
-
-
-def _true_claim(claim: str, specs: list[str]) -> str:
-    for spec in (spec.replace(" ", "") for spec in specs if spec.startswith("fuzzcore/adjacency:")):
-        is_any = "reject=same" in spec or "reject=all" in spec
-        whose = "another seed" if is_any else "a seed of another class"
-        claim = claim.replace(_OLD_EXCUSE, f"unless it is within the radius of {whose}", 1)
-    return claim
-
-
-def _dismissals(old: Record, records: Snapshot) -> Record:
-    """The example that was judged is not known, so the one that is stored stands in for it."""
-    judged = {}
-    for key, turns in typed(dict[str, Count], old.facts["turns"]).items():
-        for start in (RETIRED + FINDING, FINDING):
-            with suppress(CorruptRecord):
-                entry = _entry(records, start + key)
-                judged[key] = {transformation_of(entry): Judgement(turns, entry.distance)}
-    return Dismissals(judged).record()
-
-
-def _entry(records: Snapshot, key: str) -> FindingRecord:
-    return records.read(key, lambda record: typed(FindingRecord, record.facts))
-
-
-def _marks(old: Record, records: Snapshot) -> Record:
-    """Attempts were not counted, so none is assumed. The history tells when seeds broke."""
-    marks = replace(SeedFlags.empty(*old.arrays["tried"].shape), **old.arrays)
-    history: dict[str, Any] = {}
-    with suppress(CorruptRecord):
-        history = records.read(HISTORY, History.from_record).columns
-    # A new model or a salvage lowers the count, and only what came after that still holds.
-    counts = np.minimum.accumulate(np.nan_to_num(history.get("seeds_broken", []))[::-1])[::-1]
-    queries = np.append(np.nan_to_num(history.get("queries", [])), 2**60).clip(1)
-    broken = np.flatnonzero(marks.broken.any(0))
-    marks.broken_at[broken] = queries[np.searchsorted(counts, 1 + np.arange(len(broken)))]
-    return marks.record()
-
-
-def _summary(old: Record, records: Snapshot) -> Record:
-    header = records.read(HEADER, Header.from_record)
-    table, mutators = StoredSeeds.read(records, header).table, len(header.components.mutators)
-    marks = records.read(MARKS, lambda r: SeedFlags.from_record(r, mutators, len(table)))
-    dismissals = records.read(DISMISSALS, Dismissals.from_record)
-    seeds = {key.split("/")[-2] for key in dismissals.judged}
-    keys = [key for key in records.keys(FINDING) if key.split("/")[-2] in seeds] if seeds else []
-    dismissed = dismissals.seeds(_entry(records, key) for key in keys)
-    tally = replace(Counters.empty(mutators), queries=old.facts["queries"])
-    tally.samples[0] = old.facts["samples"]
-    claims = Claims.read(records, header, table)
-    facts = {
-        "claim": claim_of(header),
-        "doubts": doubts(header, table, marks, tally, dismissals, dismissed, claims),
-    }
-    return Record(old.facts | facts, old.arrays)
-
-
-#: By the format that each starts from: the records to replace, add or delete for the next.
-#: Readers lay them over the file, which only a writer changes. The version is raised for them.
-MIGRATIONS: dict[int, Callable[[Snapshot], Changes]] = {1: from_format_1}
-
-
-def current(records: Snapshot) -> Snapshot:
-    """The same corpus in today's format."""
+def migrated(records: Snapshot) -> Snapshot:
+    """Return a view of the corpus in the current format. Raise InputError for a newer format."""
     if HEADER not in records:
         raise CorruptRecord("it has no header, so it is empty or another program's")
     version = records.read(HEADER, _version)
@@ -227,15 +65,184 @@ def current(records: Snapshot) -> Snapshot:
             "Upgrade fuzzcore.",
         )
     for old in range(version, FORMAT):
-        records = replace(records, changes={**records.changes, **MIGRATIONS[old](records)})
+        records = MIGRATIONS[old](records)
         header = records.get(HEADER)
         header = replace(header, facts=header.facts | {"format": old + 1})
-        records = replace(
-            records, changes={**records.changes, HEADER: header, SPARE + HEADER: header}
-        )
+        records = records.with_changes({HEADER: header, SPARE + HEADER: header})
     return records
 
 
 def _version(header: Record) -> int:
-    expect(isinstance(version := header.facts["format"], int) and version >= 1)
+    version = header.facts["format"]
+    expect(isinstance(version, int) and version >= 1)
     return int(version)
+
+
+def _from_format_1(records: Snapshot) -> Snapshot:
+    """Migrate from format 1. Each step sees the records that the steps before it have made."""
+    steps = {HEADER: _header, DISMISSALS: _dismissals, MARKS: _seed_flags, SUMMARY: _summary}
+    for key, step in steps.items():
+        with suppress(CorruptRecord):
+            records = records.with_changes({key: records.read(key, step, records)})
+    # Readers migrate at every look, so they redact only the findings that quote an exception.
+    return records.with_changes(_redacted(records, f"{FINDING}{EXCEPTION}/"))
+
+
+#: By the format that each migration starts from. `migrated` raises the header's format number.
+MIGRATIONS: dict[int, Callable[[Snapshot], Snapshot]] = {1: _from_format_1}
+
+
+def _header(old: Record, records: Snapshot) -> Record:
+    """Add the task and the kind of input, and spell out the rule that `adjacency` followed.
+
+    In format 1 that oracle excused every sample within the radius of another class's seed, and
+    neither its spec nor its claim said so.
+    """
+    settings, components = old.facts["settings"], old.facts["components"]
+    specs = [_with_radius_rule(spec) for spec in settings["oracle"]]
+    return Record(
+        old.facts
+        | _task_and_input(old.facts)
+        | {"settings": settings | {"oracle": specs}}
+        | {"components": components | {"claim": _corrected_claim(components["claim"], specs)}}
+    )
+
+
+def _task_and_input(header: dict[str, Any]) -> dict[str, Any]:
+    """Return the header's new items. Format 1 had two tasks, and knew an image by its rank."""
+    name, space, traits = header["settings"]["task"], header["space"], dict(header["habits"])
+    state = {key: traits.pop(key) for key in ("classes", "cut", "are_whole")}
+    task = {
+        "name": name,
+        "spec": f"fuzzcore/{name}",
+        "answer_kind": {"classification": "class", "regression": "values"}[name],
+        "state": state if name == "classification" else {},
+    }
+    kind = "image" if len(space["shape"]) == 3 else "table"
+    return {"task": task, "habits": traits, "space": space | {"input": kind}}
+
+
+def _with_radius_rule(spec: str) -> str:
+    name, _, options = spec.partition(":")
+    if name != "fuzzcore/adjacency":
+        return spec
+    return f"{name}:within=radius" + (f",{options}" if options else "")
+
+
+def _corrected_claim(claim: str, specs: list[str]) -> str:
+    for spec in (spec.replace(" ", "") for spec in specs if spec.startswith("fuzzcore/adjacency:")):
+        is_any = "reject=same" in spec or "reject=all" in spec
+        whose = "another seed" if is_any else "a seed of another class"
+        claim = claim.replace(_OLD_ADJACENCY_CLAIM, f"unless it is within the radius of {whose}", 1)
+    return claim
+
+
+def _dismissals(old: Record, records: Snapshot) -> Record:
+    """Tie each dismissal to the stored example, because format 1 did not note the judged one."""
+    judged = {}
+    for key, toggles in from_json(dict[str, Count], old.facts["turns"]).items():
+        for prefix in (RETIRED + FINDING, FINDING):
+            with suppress(CorruptRecord):
+                entry = records.read(prefix + key, _unchecked_finding)
+                judged[key] = {transformation_of(entry): Judgement(toggles, entry.distance)}
+    return Dismissals(judged).record()
+
+
+def _unchecked_finding(record: Record) -> FindingRecord:
+    """Parse a finding without the header and the seed table, which may be damaged."""
+    return from_json(FindingRecord, record.facts)
+
+
+def _seed_flags(old: Record, records: Snapshot) -> Record:
+    """Add the flags that format 1 lacked.
+
+    It did not count attempts, so none are assumed. The history tells about when seeds broke.
+    """
+    flags = replace(SeedFlags.empty(*old.arrays["tried"].shape), **by_name(SeedFlags, old.arrays))
+    history: dict[str, Any] = {}
+    with suppress(CorruptRecord):
+        history = records.read(HISTORY, History.from_record).columns
+    # A new model or a salvage lowers the count of broken seeds, and only what came after that still
+    # holds. So each point takes the least count from there on.
+    counts = np.minimum.accumulate(np.nan_to_num(history.get("seeds_broken", []))[::-1])[::-1]
+    # A break that the history does not show counts as later than any query.
+    queries = np.append(np.nan_to_num(history.get("queries", [])), 2**60).clip(1)
+    broken = np.flatnonzero(flags.broken.any(0))
+    flags.broken_at[broken] = queries[np.searchsorted(counts, 1 + np.arange(len(broken)))]
+    return flags.record()
+
+
+def _summary(old: Record, records: Snapshot) -> Record:
+    """Reword the claim, and add the counts of unresolved seeds that a gate needs."""
+    header = records.read(HEADER, Header.from_record)
+    table = StoredSeeds.read(records, header).table
+    flags = records.read(MARKS, SeedFlags.from_record, header, len(table))
+    dismissals = records.read(DISMISSALS, Dismissals.from_record)
+    # Only the findings of seeds with a dismissal are read. A finding's key ends in SEED/OUTCOME.
+    seeds = {key.split("/")[-2] for key in dismissals.judged}
+    keys = [key for key in records.keys(FINDING) if key.split("/")[-2] in seeds] if seeds else []
+    dismissed = dismissals.dismissed_seeds(records.read(key, _unchecked_finding) for key in keys)
+    counters = replace(Counters.empty(1), queries=old.facts["queries"])
+    counters.samples[0] = old.facts["samples"]
+    claims = Claims.read(records, header, table)
+    unresolved = count_unresolved(header, table, flags, counters, dismissals, dismissed, claims)
+    return Record(old.facts | {"claim": claim_of(header), "doubts": unresolved}, old.arrays)
+
+
+def fully_redacted(records: Snapshot) -> Snapshot:
+    """Return a view of a migrated corpus in which no finding holds a path.
+
+    This reads every finding, so `migrated` leaves it out. Call it before findings are copied out of
+    a corpus, or before the migration is saved.
+    """
+    if not records.changes:
+        return records
+    changes = _redacted(records, FINDING)
+    # A dismissal names its example's steps, so it must change with them.
+    judged = records.read(DISMISSALS, Dismissals.from_record).judged
+    for key in changes:
+        if key.removeprefix(RETIRED).startswith(FINDING):
+            old, new = _unchecked_finding(records.get(key)), _unchecked_finding(changes[key])
+            kinds = judged.get(old.key, {})
+            if transformation_of(old) in kinds:
+                kinds[transformation_of(new)] = kinds.pop(transformation_of(old))
+    return records.with_changes(changes | {DISMISSALS: Dismissals(judged).record()})
+
+
+def _redacted(records: Snapshot, finding_prefix: str) -> dict[str, Record]:
+    """Return the records of format 1 that hold paths, with the paths taken out.
+
+    Among the findings, only those whose keys start with `finding_prefix` are read.
+    """
+    keys = [HEADER, SEED_TABLE, SPARE + HEADER, SPARE + SEED_TABLE, SUMMARY, CLAIMS]
+    for prefix in (COMPONENT, finding_prefix, RETIRED + finding_prefix):
+        keys += records.keys(prefix)
+    changes = {}
+    for key in keys:
+        with suppress(CorruptRecord), parsing(key):
+            record = records.get(key)
+            facts = _without_paths(key.removeprefix(SPARE), record.facts)
+            if facts != record.facts:
+                changes[key] = replace(record, facts=facts)
+    return changes
+
+
+def _without_paths(key: str, facts: dict[str, Any]) -> Any:
+    """Return the JSON of the record `key` without paths."""
+    if key == SEED_TABLE:
+        return facts | {"names": facts["names"] and short_names(facts["names"])}
+    if key.startswith(COMPONENT):
+        return facts | {"state": facts["state"] and stored_json(facts["state"])}
+    if key == HEADER:
+        specs = {kind: list(map(stored_spec, facts["settings"][kind])) for kind in SPEC_SETTINGS}
+        facts = facts | {"settings": facts["settings"] | specs}
+    return _without_paths_in_texts("", facts)
+
+
+def _without_paths_in_texts(key: str, value: Any) -> Any:
+    """Return the JSON `value`, which is stored under `key`, without the folders in its texts."""
+    if isinstance(value, list):
+        return [_without_paths_in_texts(key, item) for item in value]
+    if isinstance(value, dict):
+        return {name: _without_paths_in_texts(name, item) for name, item in value.items()}
+    return without_folders(value) if key in _TEXT_KEYS and isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""What sweeps and verifications have settled: for each claim, a verdict on every seed."""
+"""What sweeps and verifications have settled: for each claim, a status for every seed."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,90 +10,108 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.schema.findings import FindingRecord
-from fuzzcore.corpus.schema.header import CLAIMS, Header, typed
+from fuzzcore.corpus.schema.header import CLAIMS, Header
 from fuzzcore.corpus.schema.seeds import SeedTable
-from fuzzcore.corpus.storage.records import Record, expect
+from fuzzcore.corpus.storage.records import (
+    Record,
+    by_key,
+    expect,
+    from_json,
+    stored_as,
+    stored_dataclass,
+)
 from fuzzcore.corpus.storage.snapshot import Snapshot
 
 
 class ProofStatus(IntEnum):
-    """Of two for one seed, the greater holds: an example outweighs a proof."""
+    """A seed's status under one claim. A merge keeps the greater, so an example beats a proof."""
 
     OPEN = 0
-    #: Tried, without an answer.
+    #: The seed was tried, without an answer.
     UNDECIDED = 1
     PROVED = 2
-    #: Refuted, but only off the grid or by less than a finding must fail.
+    #: The claim is refuted, but only off the grid, or by too little to store a finding.
     OFF_GRID = 3
     BROKEN = 4
 
 
-#: What is kept for each seed.
-_SEED = np.dtype(
+#: What is kept for each seed. The names of the columns are stored keys.
+_SEED_ROW = np.dtype(
     [
+        # A ProofStatus.
         ("standing", np.int8),
-        # Whether a sweep has ended, how far it has come in its list, and that list's checksum.
+        # Whether a sweep has ended, how far it has come in its list of cases, the checksum of that
+        # list, and how many cases were run.
         ("done", np.bool_),
         ("cursor", np.int64),
         ("checksum", np.int64),
         ("cases", np.int64),
-        # The time in which a verification did not decide it.
+        # The time that a verification spent without deciding the seed.
         ("seconds", np.float64),
-        # The mildest that fail in a sweep.
+        # The mildest parameters that fail in a sweep.
         ("parameters", np.float64, 3),
     ]
 )
-_COLUMNS = _SEED.names or ()
+_COLUMNS = _SEED_ROW.names or ()
 
 
-@dataclass
+@stored_dataclass()
 class ProofSpec:
-    text: str
-    #: The model's `definition_digest`: equal weights in other code are another model.
-    definition: str
-    #: Of a verification: the L-infinity radius, and its --time and --bounds. A sweep has none.
-    radius: float | None = None
-    time: float | None = None
-    bounds: str | None = None
-    #: A digest of the model's answers for the seeds, if those have drifted from the stored ones.
-    answers: str | None = None
+    """What a sweep or a verification claims, and about which model."""
+
+    #: The claim in words.
+    text: str = stored_as("text")
+    #: The model's `definition_digest`. Equal weights in other code are another model.
+    definition: str = stored_as("definition")
+    #: A verification's L-infinity radius, --time and --bounds. They are None for a sweep.
+    radius: float | None = stored_as("radius", default=None)
+    time: float | None = stored_as("time", default=None)
+    bounds: str | None = stored_as("bounds", default=None)
+    #: A digest of the model's answers for the seeds, if those differ from the stored answers.
+    answers: str | None = stored_as("answers", default=None)
     #: A digest of what else the proofs rest on: the traced network, or the models of --against.
-    basis: str | None = None
+    basis: str | None = stored_as("basis", default=None)
 
     @property
-    def subject(self) -> tuple[str, str, str]:
-        """Proofs with equal subjects are about the same model."""
+    def model_identity(self) -> tuple[str, str, str]:
+        """The digests that are equal for two proofs about the same model."""
         return self.definition, self.answers or "", self.basis or ""
 
 
 @dataclass
 class Claim:
+    """One sweep or verification, with its results."""
+
     terms: ProofSpec
-    #: `[seeds]` of `_SEED`.
+    #: `[seeds]` rows of `_SEED_ROW`.
     seeds: NDArray[Any]
 
     @classmethod
     def new(cls, terms: ProofSpec, seeds: int) -> Self:
-        return cls(terms, np.zeros(seeds, _SEED))
+        """Return a claim for which every seed is open."""
+        return cls(terms, np.zeros(seeds, _SEED_ROW))
 
-    def united(self, other: Self) -> Self:
-        """For each seed, the further of the two."""
+    def merged_with(self, other: Self) -> Self:
+        """Return a claim that has, for each seed, the row with more progress."""
         both = np.stack([self.seeds, other.seeds])
         return replace(self, seeds=np.sort(both, axis=0, order=_COLUMNS[:-1])[1])
 
-    def renew(self, **subject: str | None) -> bool:
-        """Set these parts of its subject. If that changes it, every seed is open again.
+    def renew(self, **digests: Any) -> bool:
+        """Set `definition`, `answers` or `basis`, and reopen every seed if one of them changed.
 
-        Returns whether any work was lost.
+        Return whether any work was lost.
         """
-        before, self.terms = self.terms.subject, replace(self.terms, **subject)  # type: ignore[arg-type]
-        return self.terms.subject != before and self.reopen()
+        before = self.terms.model_identity
+        self.terms = replace(self.terms, **digests)
+        return self.terms.model_identity != before and self.reopen()
 
     @property
     def has_work(self) -> bool:
+        """Whether any seed has been worked on."""
         return bool(self.seeds["standing"].any() or self.seeds["cursor"].any())
 
     def reopen(self) -> bool:
+        """Make every seed open again, and return whether any work was lost."""
         had_work = self.has_work
         self.seeds[:] = 0
         return had_work
@@ -101,50 +119,53 @@ class Claim:
 
 @dataclass
 class Claims:
-    #: By the mutator that names the claim's region.
+    """All the sweeps and verifications of a corpus."""
+
+    #: By the name of the mutator that gives the claim's region.
     all: dict[str, Claim] = field(default_factory=dict)
-    #: As `ProofSpec.answers`, for the model that is loaded. It is not stored.
+    #: `ProofSpec.answers` for the model that is loaded. It is not stored.
     answers: str | None = None
 
     @classmethod
     def union(cls, parts: Iterable[Self], definitions: Iterable[str] = ()) -> Self:
-        """`definitions` are those of other versions of the model's code that are merged in.
+        """Merge claims that may be about several versions of the model.
 
-        Nothing tells which version is the current one, so a proof must hold for each.
+        `definitions` are the digests of further versions of the model's code. Nothing tells which
+        version is the current one, so a proof is kept only if it holds for every version.
         """
         groups: dict[str, dict[tuple[str, ...], list[Claim]]] = {}
         for name, claim in (item for part in parts for item in part.all.items()):
-            groups.setdefault(name, {}).setdefault(claim.terms.subject, []).append(claim)
-        every = {*definitions, *(subject[0] for own in groups.values() for subject in own)}
-        united = {}
-        for name, own in sorted(groups.items()):
-            versions = [reduce(Claim.united, own[subject]) for subject in sorted(own)]
-            united[name] = claim = reduce(Claim.united, versions)
-            is_covered = every == {subject[0] for subject in own}
-            if len(versions) > 1 or not is_covered:
+            groups.setdefault(name, {}).setdefault(claim.terms.model_identity, []).append(claim)
+        all_code = {*definitions, *(model[0] for group in groups.values() for model in group)}
+        merged = {}
+        for name, by_model in sorted(groups.items()):
+            versions = [reduce(Claim.merged_with, by_model[model]) for model in sorted(by_model)]
+            claim = reduce(Claim.merged_with, versions)
+            covers_all_code = all_code == {model[0] for model in by_model}
+            if len(versions) > 1 or not covers_all_code:
                 are_proved = [each.seeds["standing"] == ProofStatus.PROVED for each in versions]
-                is_kept = np.all(are_proved, 0) & is_covered
-                united[name] = claim = replace(claim, seeds=claim.seeds.copy())
+                is_kept = np.all(are_proved, 0) & covers_all_code
+                claim = replace(claim, seeds=claim.seeds.copy())
                 claim.seeds[~is_kept & (claim.seeds["standing"] != ProofStatus.BROKEN)] = 0
-        return cls(united)
+            merged[name] = claim
+        return cls(merged)
 
     @classmethod
     def merged(cls, parts: Sequence[tuple[Header, Self]]) -> Self:
-        """Of several campaigns. One without claims may still have tested other code."""
-        known = {header.definition_digest for header, claims in parts if claims.all}
-        others = {header.definition_digest for header, _ in parts} - known
-        return cls.union((claims for _, claims in parts), others)
+        """Merge the claims of campaigns. One without claims may still have tested other code."""
+        with_claims = {header.definition_digest for header, claims in parts if claims.all}
+        without_claims = {header.definition_digest for header, _ in parts} - with_claims
+        return cls.union((claims for _, claims in parts), without_claims)
 
     def reopened(self) -> Self:
-        """For another model."""
+        """Return the same claims with every seed open, as a new model needs them."""
         return type(self)({n: Claim.new(c.terms, len(c.seeds)) for n, c in self.all.items()})
 
-    def shown_by(self, entries: Sequence[FindingRecord]) -> Self:
-        """After a salvage, a broken seed that has lost its findings is open again."""
+    def reopen_seeds_without(self, entries: Sequence[FindingRecord]) -> None:
+        """Reopen each broken seed that has none of these findings, as after a salvage."""
         for claim in self.all.values():
-            is_shown = np.isin(np.arange(len(claim.seeds)), [entry.seed for entry in entries])
-            claim.seeds[(claim.seeds["standing"] == ProofStatus.BROKEN) & ~is_shown] = 0
-        return self
+            has_finding = np.isin(np.arange(len(claim.seeds)), [entry.seed for entry in entries])
+            claim.seeds[(claim.seeds["standing"] == ProofStatus.BROKEN) & ~has_finding] = 0
 
     def totals(
         self,
@@ -153,38 +174,40 @@ class Claims:
         entries: Sequence[FindingRecord],
         with_rows: bool = False,
     ) -> list[dict[str, Any]]:
+        """Return the summary's `claims`. `with_rows` adds the seeds' rows, under `seeds`."""
         totals = []
         for name, claim in self.all.items():
-            standings, radius = claim.seeds["standing"].copy(), claim.terms.radius
+            statuses, radius = claim.seeds["standing"].copy(), claim.terms.radius
             if radius and header.settings["norm"] != "l0":
-                # A campaign may have found it since. No other distance is below L-infinity's.
-                near = [e.seed for e in entries if e.distance <= radius * (1 + 1e-6)]
-                standings[near] = ProofStatus.BROKEN
-            kinds = {
-                "broken": standings == ProofStatus.BROKEN,
-                "proved": standings == ProofStatus.PROVED,
+                # A later search may have refuted the claim. A finding within the radius in L1 or
+                # L2 is within it in L-infinity too.
+                refuted = [e.seed for e in entries if e.distance <= radius * (1 + 1e-6)]
+                statuses[refuted] = ProofStatus.BROKEN
+            masks = {
+                "broken": statuses == ProofStatus.BROKEN,
+                "proved": statuses == ProofStatus.PROVED,
+                "open": ~np.isin(statuses, (ProofStatus.BROKEN, ProofStatus.PROVED)),
+                "off_grid": statuses == ProofStatus.OFF_GRID,
             }
-            kinds["open"] = ~(kinds["broken"] | kinds["proved"])
-            kinds["off_grid"] = standings == ProofStatus.OFF_GRID
-            rows = {kind: table.rows[chosen & table.usable] for kind, chosen in kinds.items()}
-            totals.append(
-                {"mutator": name, "claim": claim.terms.text}
-                | {kind: len(own) for kind, own in rows.items()}
-                | ({"seeds": {k: own.tolist() for k, own in rows.items()}} if with_rows else {})
-            )
+            rows = {key: table.rows[mask & table.usable] for key, mask in masks.items()}
+            counts = {key: len(each) for key, each in rows.items()}
+            totals.append({"mutator": name, "claim": claim.terms.text, **counts})
+            if with_rows:
+                totals[-1]["seeds"] = {key: each.tolist() for key, each in rows.items()}
         return totals
 
     def record(self, header: Header) -> Record:
-        terms = {name: vars(claim.terms) for name, claim in self.all.items()}
+        specs = {name: by_key(claim.terms) for name, claim in self.all.items()}
         arrays = {f"{n}/{key}": c.seeds[key] for n, c in self.all.items() for key in _COLUMNS}
-        return Record({"model": header.model_id, "claims": terms}, arrays)
+        return Record({"model": header.model_id, "claims": specs}, arrays)
 
     @classmethod
     def from_record(cls, record: Record, header: Header, table: SeedTable) -> Self:
+        """Parse stored claims. Those about an earlier model are reopened."""
         claims = cls()
-        for name, terms in typed(dict[str, ProofSpec], record.facts["claims"]).items():
+        for name, spec in from_json(dict[str, ProofSpec], record.facts["claims"]).items():
             expect(name in header.components.mutators)
-            claim = claims.all[name] = Claim.new(terms, len(table))
+            claim = claims.all[name] = Claim.new(spec, len(table))
             for key in _COLUMNS:
                 stored, column = record.arrays[f"{name}/{key}"], claim.seeds[key]
                 expect(stored.shape == column.shape and stored.dtype == column.dtype)
@@ -195,4 +218,4 @@ class Claims:
 
     @classmethod
     def read(cls, records: Snapshot, header: Header, table: SeedTable) -> Self:
-        return records.read(CLAIMS, lambda record: cls.from_record(record, header, table))
+        return records.read(CLAIMS, cls.from_record, header, table)

@@ -1,72 +1,89 @@
-"""The seeds as they are stored."""
+"""The seeds as they are stored: one table, and their inputs in blocks."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fuzzcore.corpus.schema.header import SEED_BLOCK, SEED_TABLE, SPARE, Header, typed
-from fuzzcore.corpus.storage.records import Record, expect
+from fuzzcore.corpus.schema.header import SEED_BLOCK, SEED_TABLE, SPARE, Header
+from fuzzcore.corpus.storage.records import (
+    Record,
+    by_key,
+    by_name,
+    expect,
+    from_json,
+    stored_as,
+    stored_dataclass,
+)
 from fuzzcore.corpus.storage.snapshot import Snapshot
 from fuzzcore.inputs.scores import score_unit
 
-#: What one flipped bit costs.
+#: The size of a block of inputs. It is small because one flipped bit loses the whole block.
 _BLOCK_BYTES = 2**15
+#: The types that labels may have in a task with neither classes nor values.
+_LABEL_TYPES = (np.bool_, np.uint8, np.int32, np.int64, np.float32)
 
 
-@dataclass(frozen=True)
+@stored_dataclass(frozen=True)
 class SeedTable:
-    """What is known about each seed, by id."""
+    """What is known about each seed. A seed's id is its place along the first axis."""
 
     #: The seed's row in SEEDS.
-    rows: NDArray[np.int64]
-    #: Classes or, in regression, a row of values each.
-    labels: NDArray[Any]
-    #: What the model returns for the seed.
-    scores: NDArray[np.float32]
-    #: False where the seed itself already fails, and is skipped.
-    usable: NDArray[np.bool_]
-    names: list[str] | None
+    rows: NDArray[np.int64] = stored_as("rows")
+    #: `[seeds]` int64 classes, `[seeds, outputs]` float32 values, or `[seeds, ...]` in other tasks.
+    labels: NDArray[Any] = stored_as("labels")
+    #: `[seeds, outputs]`: the model's scores for the seed.
+    scores: NDArray[np.float32] = stored_as("scores")
+    #: False for a seed that is skipped, such as one that already fails.
+    usable: NDArray[np.bool_] = stored_as("usable")
+    names: list[str] | None = stored_as("names")
     #: The classes that a targeted attack is to reach.
-    targets: NDArray[np.int64] | None = None
-    #: After a salvage: the seeds whose inputs are gone. They are zeros, and never usable.
-    lost: NDArray[np.bool_] | None = None
+    targets: NDArray[np.int64] | None = stored_as("targets", default=None)
+    #: True for a seed whose input a salvage could not save. It is all zeros, and never usable.
+    lost: NDArray[np.bool_] | None = stored_as("lost", default=None)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
     def whole(self) -> NDArray[np.bool_]:
+        """`[seeds]`: True for each seed that has its input, and so is not `lost`."""
         return np.ones(len(self), np.bool_) if self.lost is None else ~self.lost
 
     def name(self, seed: int) -> str:
+        """Return a seed's name, or its row in SEEDS if seeds have no names."""
         return self.names[seed] if self.names else str(self.rows[seed])
 
     def records(self, header: Header, per_block: int) -> dict[str, Record]:
-        arrays = {name: v for name, v in vars(self).items() if isinstance(v, np.ndarray)}
+        """Return the table's record and its spare copy. A block has `per_block` inputs."""
+        arrays = {key: v for key, v in by_key(self).items() if isinstance(v, np.ndarray)}
         facts = {"names": self.names, "per_block": per_block, "model": header.model_id}
         return dict.fromkeys((SEED_TABLE, SPARE + SEED_TABLE), Record(facts, arrays))
 
 
 def same_scores(one: NDArray[Any], other: NDArray[Any]) -> NDArray[np.bool_]:
-    """For each row of two `[rows, outputs]` arrays, whether rounding can explain the difference."""
+    """Return for each row of two `[rows, outputs]` arrays whether they differ only by rounding."""
     close = np.isclose(one, other, rtol=1e-3, atol=1e-3 * score_unit(other), equal_nan=True)
     return np.asarray(close.all(1))
 
 
 def seed_records(
-    header: Header, table: SeedTable, compact: NDArray[Any]
+    header: Header, table: SeedTable, inputs: NDArray[Any]
 ) -> Iterator[tuple[str, Record]]:
-    per_block = max(1, _BLOCK_BYTES // compact[0].nbytes)
+    """Yield the records of the table, and of the seeds' `inputs` in their stored form."""
+    per_block = max(1, _BLOCK_BYTES // inputs[0].nbytes)
     yield from table.records(header, per_block).items()
-    for block, start in enumerate(range(0, len(compact), per_block)):
-        yield f"{SEED_BLOCK}{block}", Record(arrays={"x": compact[start : start + per_block]})
+    for block, start in enumerate(range(0, len(inputs), per_block)):
+        yield f"{SEED_BLOCK}{block}", Record(arrays={"x": inputs[start : start + per_block]})
 
 
 def checked_inputs(inputs: NDArray[Any], header: Header, *rows: int) -> NDArray[Any]:
-    """For use within `parsing`."""
+    """Return stored inputs. Raise ValueError unless they fit the campaign's input space.
+
+    Pass the number of `rows` for a batch, and nothing for a single input.
+    """
     dtype = np.uint8 if header.space.get("levels") == 255 else np.float32
     expect(inputs.shape == (*rows, *header.space["shape"]) and inputs.dtype == dtype)
     return inputs
@@ -76,43 +93,51 @@ class StoredSeeds:
     """A corpus's seeds. Their inputs are read a block at a time, as they are needed."""
 
     def __init__(self, record: Record, header: Header) -> None:
-        names = typed(list[str], record.facts["names"] or []) or None
-        self.table = table = SeedTable(names=names, **record.arrays)
-        self.per_block, self._header = typed(int, record.facts["per_block"]), header
+        """Parse the record of the seed table. The caller must be within `parsing`."""
+        names = from_json(list[str], record.facts["names"] or []) or None
+        self.table = table = SeedTable(names=names, **by_name(SeedTable, record.arrays))
+        self.per_block, self._header = from_json(int, record.facts["per_block"]), header
         self._cached: tuple[int, NDArray[Any]] | None = None
         expect(self.per_block > 0 and record.facts["model"] == header.model_id)
         expect({len(v) for v in vars(table).values() if v is not None} == {len(table)})
         expect(table.usable.dtype == table.whole.dtype == np.bool_ and table.usable.ndim == 1)
         expect(table.usable.any() and table.scores.shape[1:] == (header.outputs,))
-        if header.settings["task"] == "classification":
+        if header.task.has_classes:
             expect(table.labels.dtype == np.int64 and table.labels.ndim == 1)
             expect(table.labels.min() >= 0 and table.labels.max() < header.outputs)
-        else:
+        elif header.task.has_values:
             expect(table.labels.dtype == np.float32 and table.labels.shape == table.scores.shape)
+        else:
+            expect(table.labels.dtype in _LABEL_TYPES)
 
     @classmethod
     def read(cls, records: Snapshot, header: Header) -> "StoredSeeds":
-        return records.read(SEED_TABLE, lambda record: cls(record, header))
+        return records.read(SEED_TABLE, cls, header)
 
     @property
     def blocks(self) -> range:
-        return range(-(len(self.table) // -self.per_block))
+        """The numbers of the blocks."""
+        return range(math.ceil(len(self.table) / self.per_block))
 
     def block(self, records: Snapshot, number: int) -> NDArray[Any]:
+        """Read the inputs of one block."""
         rows = min(self.per_block, len(self.table) - number * self.per_block)
         return records.read(
             f"{SEED_BLOCK}{number}", lambda r: checked_inputs(r.arrays["x"], self._header, rows)
         )
 
     def one(self, records: Snapshot, seed: int) -> NDArray[Any]:
+        """Read one seed's input. The last block is cached, so going through in order is cheap."""
         number, row = divmod(seed, self.per_block)
         if self._cached is None or self._cached[0] != number:
             self._cached = number, self.block(records, number)
         return np.asarray(self._cached[1][row])
 
     def all(self, records: Snapshot) -> NDArray[Any]:
+        """Read the inputs of all seeds, without ever holding them in memory twice."""
         first = self.one(records, 0)
-        compact = np.empty((len(self.table), *first.shape), first.dtype)
+        inputs = np.empty((len(self.table), *first.shape), first.dtype)
         for number in self.blocks:
-            compact[number * self.per_block :][: self.per_block] = self.block(records, number)
-        return compact
+            start = number * self.per_block
+            inputs[start : start + self.per_block] = self.block(records, number)
+        return inputs

@@ -1,1 +1,1 @@
-"""How records reach the disk: LMDB, locks, packs, and the recovery of damaged files."""
+"""How records reach the disk: their encoding, LMDB, locks and packs."""

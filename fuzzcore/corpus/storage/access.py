@@ -2,41 +2,45 @@
 
 import shlex
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from fuzzcore.corpus.schema.migrations import current
+from fuzzcore.corpus.schema.migrations import migrated
 from fuzzcore.corpus.storage.lmdb import DATA_FILE, last_commit
 from fuzzcore.corpus.storage.pack import MAGIC, Pack
 from fuzzcore.corpus.storage.records import CorruptRecord
-from fuzzcore.corpus.storage.snapshot import Snapshot, Source
+from fuzzcore.corpus.storage.snapshot import Snapshot
 from fuzzcore.errors import InputError
 
-_NAME_ONE = "Name the folder that `fuzzcore run` got as -o, or a file that `fuzzcore pack` wrote."
+_NAME_A_CORPUS = (
+    "Name the folder that `fuzzcore run` got as -o, or a file that `fuzzcore pack` wrote."
+)
 
 
-class Damaged(InputError):
-    def __init__(self, path: Path, what: str) -> None:
+class DamagedCorpus(InputError):
+    """A corpus or a pack is damaged. `damage` says how, without the path and the hint."""
+
+    def __init__(self, path: Path, damage: str) -> None:
         super().__init__(
-            f"the {'pack' if path.is_file() else 'corpus'} {path} is damaged: {what}.",
+            f"the {'pack' if path.is_file() else 'corpus'} {path} is damaged: {damage}.",
             "Copy it again from where it came, or save what is whole: "
             f"fuzzcore check {shlex.quote(str(path))} --salvage NEW",
         )
-        self.what = what
+        self.damage = damage
 
 
 def require_corpus(path: Path) -> None:
-    """A pack will do."""
-    with _readable(path):
+    """Raise InputError unless `path` is a file or a folder that has a corpus's data file."""
+    with _reporting_read_errors(path):
         if not path.exists():
-            raise InputError(f"the corpus {path} does not exist.", _NAME_ONE)
+            raise InputError(f"the corpus {path} does not exist.", _NAME_A_CORPUS)
         if not (path.is_file() or (path / DATA_FILE).is_file()):
-            raise InputError(f"{path} is not a corpus: it has no {DATA_FILE}.", _NAME_ONE)
+            raise InputError(f"{path} is not a corpus: it has no {DATA_FILE}.", _NAME_A_CORPUS)
 
 
 @contextmanager
-def _readable(path: Path) -> Iterator[None]:
+def _reporting_read_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -45,39 +49,45 @@ def _readable(path: Path) -> Iterator[None]:
         ) from error
 
 
-@contextmanager
-def data_of(path: Path) -> Iterator[BinaryIO]:
+def open_data_file(path: Path) -> BinaryIO:
+    """Open a pack, or the data file of a corpus, for reading."""
     require_corpus(path)
-    with ExitStack() as stack:
-        with _readable(path):
-            # A buffer would keep pages that the writer has since replaced.
-            file: BinaryIO = path.open("rb") if path.is_file() else (path / DATA_FILE).open("rb", 0)
-        yield stack.enter_context(file)
+    with _reporting_read_errors(path):
+        if path.is_file():
+            return path.open("rb")
+        # A buffer would keep pages that the writer has since replaced.
+        return (path / DATA_FILE).open("rb", buffering=0)
 
 
 @contextmanager
 def blaming(path: Path) -> Iterator[None]:
+    """Turn a CorruptRecord into an error that names `path` and tells the user what to do."""
     try:
         yield
-    except CorruptRecord as flaw:
-        raise Damaged(path, str(flaw)) from flaw
+    except CorruptRecord as error:
+        raise DamagedCorpus(path, str(error)) from error
 
 
 @contextmanager
 def snapshot(path: Path) -> Iterator[Snapshot]:
-    """In today's format. Keep it short: a running campaign's file grows while it lasts."""
-    with data_of(path) as file, blaming(path), ExitStack() as stack:
-        source: Source
+    """Open the last commit of a corpus or a pack, migrated in memory to the current format.
+
+    Keep the block short. A running campaign cannot reuse pages meanwhile, so its file grows.
+    """
+    with open_data_file(path) as file, blaming(path):
         if path.is_file():
-            _require_pack(path, file)
-            source = pack = Pack(file)
-            pack.read_index()
+            yield migrated(Snapshot(path, _read_pack(path, file), {}))
         else:
-            source = stack.enter_context(last_commit(path, file))
-        yield current(Snapshot(path, source, {}))
+            with last_commit(path, file) as tree:
+                yield migrated(Snapshot(path, tree, {}))
 
 
-def _require_pack(path: Path, file: BinaryIO) -> None:
+def _read_pack(path: Path, file: BinaryIO) -> Pack:
+    """Index a pack. A file counts as a pack, if a damaged one, when half of its signature fits."""
     start = file.read(len(MAGIC))
-    if sum(ours == theirs for ours, theirs in zip(MAGIC, start, strict=False)) < len(start) / 2:
-        raise InputError(f"{path} is not a corpus: it is a file, and no pack.", _NAME_ONE)
+    matches = sum(expected == found for expected, found in zip(MAGIC, start, strict=False))
+    if matches < len(start) / 2:
+        raise InputError(f"{path} is not a corpus: it is a file, and no pack.", _NAME_A_CORPUS)
+    pack = Pack(file)
+    pack.read_index()
+    return pack

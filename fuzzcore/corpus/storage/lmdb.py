@@ -1,8 +1,17 @@
-"""LMDB: atomic commits for the one writer, and a hold on one commit for each reader."""
+"""LMDB: atomic commits for the one writer, and a stable view of one commit for each reader.
+
+A reader opens an LMDB transaction only to keep the writer from reusing the pages of a commit. It
+reads those pages with `pages.Tree`.
+
+A *guest* is a reader without write access, such as a colleague. It cannot enter itself in LMDB's
+table of readers. It takes a shared lock on the data file instead, and a writer that sees this lock
+keeps a transaction open on the guest's behalf.
+"""
 
 import errno
 import os
 import shutil
+import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -12,40 +21,49 @@ from typing import BinaryIO
 
 import lmdb
 
-from fuzzcore.corpus.storage.file_locks import is_ours, is_shared, share
+from fuzzcore.corpus.storage.pages import Tree, read_meta, read_metas
 from fuzzcore.corpus.storage.records import CorruptRecord, Record
-from fuzzcore.corpus.storage.recovery import Tree, read_meta, read_metas
 from fuzzcore.corpus.storage.snapshot import Changes, encoded
 from fuzzcore.errors import InputError, RunError
+
+if sys.platform != "win32":
+    import fcntl
 
 DATA_FILE = "data.mdb"
 LOCK_FILE = "lock.mdb"
 
 _FIRST_MAP_SIZE = 64 * 2**20
 _LEAST_FREE_BYTES = 2**20
-#: LMDB holds a transaction in memory, and there may be gigabytes of seeds.
+#: A new corpus is written in commits of this size. LMDB holds a transaction in memory, and there
+#: may be gigabytes of seeds.
 _BYTES_PER_FIRST_COMMIT = 2**25
 #: LMDB reuses the pages of a commit only after so many more.
 _COMMITS_BEFORE_REUSE = 2
-_ROOM_FOR_GUESTS = 2**28
+#: How far the map is enlarged before a guest's transaction is opened.
+_SPARE_BYTES_FOR_GUESTS = 2**28
 _TRIES_TO_CATCH_A_COMMIT, _SECONDS_BETWEEN_TRIES = 20, 0.001
 
-# LMDB allows one open per process, and no transaction while the map is resized. So readers borrow
-# an environment that this process has, and all transactions here take turns.
-_turn = threading.RLock()
-_open: dict[Path, lmdb.Environment] = {}
+# LMDB lets a process open a file only once, and allows no transaction while the map is resized.
+# So readers share the environment that this process has open, and all transactions take one lock.
+_process_lock = threading.RLock()
+_environments: dict[Path, lmdb.Environment] = {}
 
 
 @contextmanager
 def last_commit(path: Path, file: BinaryIO) -> Iterator[Tree]:
-    """`file` is the corpus's data, unbuffered. While this lasts, the writer reuses no page."""
-    metas = read_metas(file)  # LMDB would divide by a page size of 0
-    with _turn, ExitStack() as stack:
+    """Give the tree of the last commit, whose pages the writer does not reuse within the block.
+
+    `file` is the data file of the corpus at `path`, opened without a buffer.
+    """
+    page_size = read_metas(file)[0].page_size  # checked first: LMDB would divide by a size of 0
+    with _process_lock, ExitStack() as stack:
         try:
-            environment = _open.get(path.resolve()) or stack.enter_context(_reading(path))
+            environment = _environments.get(path.resolve()) or stack.enter_context(
+                _read_only_environment(path)
+            )
             if not environment.flags()["lock"]:
-                stack.enter_context(_as_guest(path, file, metas[0].page_size))
-            tree = _hold(environment, file, metas[0].page_size, stack)
+                stack.enter_context(_as_guest(path, file, page_size))
+            tree = _hold_last_commit(environment, file, page_size, stack)
         except lmdb.Error as error:
             raise CorruptRecord(f"LMDB cannot read it ({error})") from error
         yield tree
@@ -53,62 +71,91 @@ def last_commit(path: Path, file: BinaryIO) -> Iterator[Tree]:
 
 @contextmanager
 def _as_guest(path: Path, file: BinaryIO, page_size: int) -> Iterator[None]:
-    """For a reader that may not write LMDB's table of readers. The writer holds a commit for it.
+    """Ask the writer to protect the pages that a guest reads within the block.
 
-    A writer that stops, or has to grow its map, lets go. So a flaw proves no damage after commits.
+    The protection ends if the writer stops or has to enlarge its map. So once further commits have
+    been made, a bad record does not prove that the corpus is damaged.
     """
 
     def latest() -> int:
         return max(read_meta(file, number, page_size).commit for number in (0, 1))
 
-    share(file)
+    _announce_guest(file)
     first = latest()
     try:
         yield
-    except CorruptRecord as flaw:
+    except CorruptRecord as error:
         if latest() < first + _COMMITS_BEFORE_REUSE:
             raise
-        raise InputError(f"{path} changed while it was read.", "Try again.") from flaw
+        raise InputError(f"{path} changed while it was read.", "Try again.") from error
 
 
-def _hold(environment: lmdb.Environment, file: BinaryIO, page_size: int, stack: ExitStack) -> Tree:
-    """A writer may commit between our steps, so what looks like damage is tried again."""
-    flaw = CorruptRecord("the two first pages of its file disagree")
+def _hold_last_commit(
+    environment: lmdb.Environment, file: BinaryIO, page_size: int, stack: ExitStack
+) -> Tree:
+    """Return the tree of the last commit, protected by a transaction that lasts as long as `stack`.
+
+    A writer may commit between the steps here, so what looks like damage is tried again.
+    """
+    last_error = CorruptRecord("the two first pages of its file disagree")
     for _ in range(_TRIES_TO_CATCH_A_COMMIT):
         with ExitStack() as attempt:
             try:
                 held = attempt.enter_context(environment.begin()).id()
-                # LMDB names a commit only once it is synced. Holding one protects the later too.
+                # A transaction sees a commit only once that is synced, so the file may hold a newer
+                # commit. The transaction protects the pages of all newer commits too.
                 commit = max(held, *(read_meta(file, n, page_size).commit for n in (0, 1)))
-                # In this order: while the other is older, nobody has begun to overwrite ours.
-                ours, other = (read_meta(file, (commit + turn) % 2, page_size) for turn in (0, 1))
-                if ours.commit == commit:
-                    tree = Tree(file, ours)
-                    tree.read_free_list(other)
+                # The order matters. If the second page is still the older one after the first
+                # was read, then nobody had begun to overwrite the first.
+                meta = read_meta(file, commit % 2, page_size)
+                previous = read_meta(file, (commit + 1) % 2, page_size)
+                if meta.commit == commit:
+                    tree = Tree(file, meta)
+                    tree.read_free_list(previous)
                     stack.push(attempt.pop_all())
                     return tree
-            except lmdb.MapResizedError:  # the writer has grown the map since we opened it
+            except lmdb.MapResizedError:  # the writer has grown the map since it was opened here
                 environment.set_mapsize(0)
             except CorruptRecord as error:
-                flaw = error
+                last_error = error
         time.sleep(_SECONDS_BETWEEN_TRIES)
-    raise flaw
+    raise last_error
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[lmdb.Environment]:
+def _read_only_environment(path: Path) -> Iterator[lmdb.Environment]:
+    """Open LMDB for reading. It uses its lock file only if this user may write that file."""
     lock_file = path / LOCK_FILE
-    # On a full disk, making the file would be SIGBUS. A file that a colleague made would keep the
-    # owner from writing.
+    # Only the corpus's owner creates a lock file, because a colleague's would keep the owner from
+    # writing. Creating it on a full disk would end the process with SIGBUS.
+    is_owner = sys.platform == "win32" or (path / DATA_FILE).stat().st_uid == os.geteuid()
     is_there = lock_file.exists() and lock_file.stat().st_size > 0
     lock = os.access(lock_file if lock_file.exists() else path, os.W_OK)
-    lock &= is_there or (_has_room(path) and is_ours(path / DATA_FILE))
+    lock &= is_there or (_has_room(path) and is_owner)
     with lmdb.open(str(path), readonly=True, lock=lock, create=False, mode=0o666) as environment:
-        _open[path.resolve()] = environment
+        _environments[path.resolve()] = environment
         try:
             yield environment
         finally:
-            del _open[path.resolve()]
+            del _environments[path.resolve()]
+
+
+def _announce_guest(file: BinaryIO) -> None:
+    """Take a shared lock on the data file, which needs no write access and ends on closing."""
+    if sys.platform != "win32":
+        with suppress(OSError):  # not every file system has locks
+            fcntl.flock(file, fcntl.LOCK_SH)
+
+
+def _has_guests(data_file: Path) -> bool:
+    """Return whether any reader holds the lock of `_announce_guest`."""
+    if sys.platform != "win32":
+        with suppress(OSError), data_file.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+    return False
 
 
 def _has_room(path: Path) -> bool:
@@ -116,7 +163,7 @@ def _has_room(path: Path) -> bool:
 
 
 def _has_reached_size_limit(file: Path) -> bool:
-    """Under `ulimit -f` a write is cut short, which LMDB calls an input/output error."""
+    """Return whether `file` is as large as `ulimit -f` allows, which LMDB calls an I/O error."""
     with suppress(ImportError, OSError):
         import resource
 
@@ -124,31 +171,35 @@ def _has_reached_size_limit(file: Path) -> bool:
     return False
 
 
-def write_first(path: Path, name: str, records: Iterable[tuple[str, Record | bytes]]) -> None:
-    """A new database in the file `name` of the folder `path`, which nobody else has open."""
+def write_database(path: Path, name: str, records: Iterable[tuple[str, Record | bytes]]) -> None:
+    """Write a new database to the file `name` in the folder `path`. Nobody else may open it yet."""
     with closing(Store(path, name)) as store:
         batch: dict[str, bytes] = {}
         size = 0
         for key, record in records:
             batch[key] = encoded(key, record)
-            if (size := size + len(batch[key])) >= _BYTES_PER_FIRST_COMMIT:
+            size += len(batch[key])
+            if size >= _BYTES_PER_FIRST_COMMIT:
                 store.commit(batch)
                 batch, size = {}, 0
         store.commit(batch)
 
 
 class Store:
-    """The writer's handle. The caller holds the run lock, and has verified the file."""
+    """The writer's handle on a corpus. Get one from `lock.writing` or `lock.creating`.
+
+    Those take the run lock and verify the file, which this class relies on.
+    """
 
     def __init__(self, path: Path, name: str = DATA_FILE) -> None:
-        self.path, self._key = path, path.resolve() if name == DATA_FILE else path / name
         data, is_final = path / name, name == DATA_FILE
-        self._data = data
-        self._held: lmdb.Transaction | None = None
+        self.path, self._data = path, data
+        self._key = path.resolve() if is_final else data
+        self._guest_transaction: lmdb.Transaction | None = None
         if not _has_room(path):  # lmdb.open would die of SIGBUS
             raise self._cannot_write("the disk is full")
         map_size = _FIRST_MAP_SIZE + (2 * data.stat().st_size if data.exists() else 0)
-        with _turn:
+        with _process_lock:
             try:
                 self._environment = lmdb.open(
                     str(path if is_final else data),
@@ -160,38 +211,39 @@ class Store:
                 )
             except lmdb.Error as error:
                 raise self._cannot_write(str(error)) from error
-            _open[self._key] = self._environment
+            _environments[self._key] = self._environment
 
     def commit(self, changes: Changes) -> None:
         """Write all of `changes` or none of them."""
-        with _turn:
+        with _process_lock:
             try:
                 self._environment.reader_check()  # a killed reader would pin old pages for ever
                 self._hold_for_guests()
                 while not self._try_commit(changes):
-                    self._let_go()
+                    self._end_guest_transaction()
                     self._environment.set_mapsize(2 * self._environment.info()["map_size"])
                     self._hold_for_guests()
             except lmdb.Error as error:
                 raise self._cannot_write(str(error)) from error
 
     def _hold_for_guests(self) -> None:
-        """Keep the last commit's pages for as long as a reader without write access is there."""
-        if not is_shared(self._data):
-            self._let_go()
-        elif self._held is None:
+        """Keep the last commit's pages from reuse for as long as a guest is reading."""
+        if not _has_guests(self._data):
+            self._end_guest_transaction()
+        elif self._guest_transaction is None:
             # The map cannot grow while a commit is held, so it grows now.
-            wanted = 2 * self._data.stat().st_size + _ROOM_FOR_GUESTS
-            if wanted > self._environment.info()["map_size"]:
-                self._environment.set_mapsize(wanted)
-            self._held = self._environment.begin()
+            map_size = 2 * self._data.stat().st_size + _SPARE_BYTES_FOR_GUESTS
+            if map_size > self._environment.info()["map_size"]:
+                self._environment.set_mapsize(map_size)
+            self._guest_transaction = self._environment.begin()
 
-    def _let_go(self) -> None:
-        if self._held is not None:
-            self._held.abort()
-            self._held = None
+    def _end_guest_transaction(self) -> None:
+        if self._guest_transaction is not None:
+            self._guest_transaction.abort()
+            self._guest_transaction = None
 
     def _try_commit(self, changes: Changes) -> bool:
+        """Commit `changes`, or return False if the map is too small for them."""
         try:
             with self._environment.begin(write=True) as transaction:
                 for key in sorted(changes):
@@ -204,11 +256,12 @@ class Store:
         return True
 
     def close(self) -> None:
-        with _turn:
-            del _open[self._key]
+        with _process_lock:
+            del _environments[self._key]
             self._environment.close()
 
     def _cannot_write(self, reason: str) -> RunError:
+        """Return the error for a failed write, with a clearer reason than LMDB's if one applies."""
         if not _has_room(self.path):
             reason = "the disk is full"
         elif _has_reached_size_limit(self._data):

@@ -1,18 +1,12 @@
-"""The corpus folder: making a new one, and the lock that keeps a second campaign out."""
+"""The corpus folder: creating it, and the run lock that keeps a second campaign out."""
 
 import errno
 import os
 import platform
 import shlex
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import (
-    AbstractContextManager,
-    ExitStack,
-    closing,
-    contextmanager,
-    nullcontext,
-    suppress,
-)
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -20,23 +14,27 @@ from filelock import FileLock, Timeout
 from fuzzcore.corpus.integrity import require_whole
 from fuzzcore.corpus.schema.migrations import fully_redacted
 from fuzzcore.corpus.storage.access import require_corpus, snapshot
-from fuzzcore.corpus.storage.file_locks import excluding_writers
-from fuzzcore.corpus.storage.lmdb import DATA_FILE, LOCK_FILE, Store, write_first
+from fuzzcore.corpus.storage.lmdb import DATA_FILE, LOCK_FILE, Store, write_database
 from fuzzcore.corpus.storage.records import Record
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.util.files import reason_of, writing_to
 
-_RUN_LOCK, _WRITER, _UNFINISHED = "run.lock", "run.pid", "unfinished.mdb"
-# `idle` holds the lock for a moment, which must not turn a writer away.
-_LOCK_PATIENCE_SECONDS = 2
-_NETWORKED = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs")
+if sys.platform != "win32":
+    import fcntl
+
+_RUN_LOCK, _PID_FILE, _UNFINISHED = "run.lock", "run.pid", "unfinished.mdb"
+#: How long a writer waits for the run lock. A reader may hold it briefly, in `excluding_writers`.
+_LOCK_TIMEOUT_SECONDS = 2
+_NETWORK_TYPES = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs")
 
 
 def has_corpus(path: Path) -> bool:
+    """Return whether the folder `path` holds a corpus."""
     return (path / DATA_FILE).exists()
 
 
 def require_folder(path: Path) -> None:
+    """Raise InputError unless `path` is a corpus, as opposed to a pack."""
     require_corpus(path)
     if path.is_file():
         raise InputError(
@@ -46,12 +44,13 @@ def require_folder(path: Path) -> None:
 
 
 def require_empty(path: Path) -> None:
+    """Raise InputError if creating a corpus at `path` could overwrite anything."""
     if has_corpus(path):
         raise InputError(
             f"there is already a corpus at {path}, and fuzzcore never overwrites one.",
             f"Go on with `fuzzcore resume {shlex.quote(str(path))}`, or pass another -o.",
         )
-    leftovers = {_RUN_LOCK, _WRITER, _UNFINISHED}  # of a start that was killed
+    leftovers = {_RUN_LOCK, _PID_FILE, _UNFINISHED}  # left behind by a run that was killed early
     if path.exists() and (not path.is_dir() or {p.name for p in path.iterdir()} - leftovers):
         raise InputError(
             f"{path} exists, and is not an empty folder.", "Pass -o a path that is new or empty."
@@ -60,38 +59,40 @@ def require_empty(path: Path) -> None:
 
 @contextmanager
 def creating(path: Path, records: Iterable[tuple[str, Record | bytes]]) -> Iterator[Store]:
-    """A new corpus that holds `records`. It appears whole, or not at all."""
+    """Create a corpus of `records`, and give its store. The corpus appears whole or not at all."""
     require_empty(path)
     was_there = path.exists()
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise (RunError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError)(
+        error_type = RunError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError
+        raise error_type(
             f"cannot create the corpus {path}: {reason_of(error)}.",
             "Pass -o a path that you can write.",
         ) from error
-    with ExitStack() as stack:
-        stack.enter_context(_run_lock(path))
+    with _run_lock(path):
         require_empty(path)  # another run may have won the race for this folder
         try:
             (path / _UNFINISHED).unlink(missing_ok=True)
-            write_first(path, _UNFINISHED, records)
+            write_database(path, _UNFINISHED, records)
         except BaseException:
             remove(path, keep_folder=was_there)
             raise
         (path / _UNFINISHED).replace(path / DATA_FILE)
         sync_folder(path)
-        yield stack.enter_context(closing(Store(path)))
+        with closing(Store(path)) as store:
+            yield store
 
 
 def create(path: Path, records: Iterable[tuple[str, Record | bytes]]) -> None:
+    """Create a corpus of `records`, and close it."""
     with creating(path, records):
         pass
 
 
 def remove(path: Path, keep_folder: bool = False) -> None:
-    """Only for a corpus that this command has just made."""
-    for name in (_UNFINISHED, DATA_FILE, LOCK_FILE, _RUN_LOCK, _WRITER):
+    """Delete a corpus. Call this only for a corpus that the current command has just created."""
+    for name in (_UNFINISHED, DATA_FILE, LOCK_FILE, _RUN_LOCK, _PID_FILE):
         (path / name).unlink(missing_ok=True)
     if not keep_folder:
         with suppress(OSError):
@@ -100,7 +101,10 @@ def remove(path: Path, keep_folder: bool = False) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[Store]:
-    """It is checked first, and brought to today's format. LMDB would spread any damage."""
+    """Lock a corpus, migrate it to the current format, and give its store.
+
+    The corpus is checked in full first, because writing to a damaged file would spread the damage.
+    """
     require_folder(path)
     with _run_lock(path):
         with snapshot(path) as records:
@@ -112,23 +116,39 @@ def writing(path: Path) -> Iterator[Store]:
             yield store
 
 
-def idle(path: Path) -> AbstractContextManager[bool]:
-    """Whether it is certain that no campaign runs here. It needs no write access."""
-    return excluding_writers(path / _RUN_LOCK)
+@contextmanager
+def excluding_writers(path: Path) -> Iterator[bool]:
+    """Give True if no campaign is running at `path`, and then keep campaigns out within the block.
+
+    Give False if a campaign is running, or if that cannot be told. This needs no write access.
+    """
+    with ExitStack() as stack:
+        is_idle = True
+        try:
+            if sys.platform == "win32":
+                stack.enter_context(FileLock(path / _RUN_LOCK).acquire(timeout=0))
+            else:
+                file = stack.enter_context((path / _RUN_LOCK).open("rb"))
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            pass
+        except OSError:
+            is_idle = False
+        yield is_idle
 
 
 @contextmanager
-def unwritten(path: Path) -> Iterator[None]:
-    """Keeps campaigns out of a corpus that is only read."""
-    with idle(path) if path.is_dir() else nullcontext(True) as is_idle:
+def keeping_idle(path: Path) -> Iterator[None]:
+    """Keep campaigns out of a corpus within the block. Raise InputError if one is running."""
+    with excluding_writers(path) if path.is_dir() else nullcontext(True) as is_idle:
         if not is_idle:
-            raise _running(path)
+            raise _already_running(path)
         yield
 
 
 def sync_folder(path: Path) -> None:
-    """So that a renaming in it outlasts a power cut."""
-    with suppress(OSError):  # not every system can
+    """Flush a folder to the disk, so that a renamed file in it survives a power cut."""
+    with suppress(OSError):  # not every system can open a folder
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -138,43 +158,39 @@ def sync_folder(path: Path) -> None:
 
 @contextmanager
 def _run_lock(path: Path) -> Iterator[None]:
-    for own in (path, *(path / name for name in (DATA_FILE, LOCK_FILE))):
-        if own.exists() and not os.access(own, os.W_OK):
-            raise InputError(
-                f"{'the folder ' * own.is_dir()}{own} is read-only.",
-                "Use a folder that you can write.",
-            )
+    """Hold the lock that only one writer can have, and note which process has it."""
+    for needed in (path, path / DATA_FILE, path / LOCK_FILE):
+        if needed.exists() and not os.access(needed, os.W_OK):
+            name = f"the folder {needed}" if needed.is_dir() else needed
+            raise InputError(f"{name} is read-only.", "Use a folder that you can write.")
     lock = FileLock(path / _RUN_LOCK)
     with writing_to(f"to the corpus {path}"):
         try:
-            lock.acquire(timeout=_LOCK_PATIENCE_SECONDS)
+            lock.acquire(timeout=_LOCK_TIMEOUT_SECONDS)
         except Timeout:
-            raise _running(path) from None
+            raise _already_running(path) from None
     try:
-        with suppress(OSError):  # the store tells of a full disk
-            (path / _WRITER).write_text(f"{os.getpid()} on {platform.node()}")
+        with suppress(OSError):  # if the disk is full, the store reports that
+            (path / _PID_FILE).write_text(f"{os.getpid()} on {platform.node()}")
         _warn_if_networked(path)
         yield
     finally:
-        (path / _WRITER).unlink(missing_ok=True)
+        (path / _PID_FILE).unlink(missing_ok=True)
         lock.release()
 
 
-def _running(path: Path) -> InputError:
+def _already_running(path: Path) -> InputError:
+    process = ""
+    with suppress(OSError, ValueError):
+        process = f", as process {(path / _PID_FILE).read_text()}"
     return InputError(
-        f"another campaign is running in {path}{_writer_of(path)}.",
+        f"another campaign is running in {path}{process}.",
         f"Stop it first, or watch it with `fuzzcore status {shlex.quote(str(path))}`.",
     )
 
 
-def _writer_of(path: Path) -> str:
-    try:
-        return f", as process {(path / _WRITER).read_text()}"
-    except (OSError, ValueError):
-        return ""
-
-
 def _warn_if_networked(path: Path, mounts: Path = Path("/proc/mounts")) -> None:
+    """Warn if the table of `mounts` shows that `path` is on a network file system."""
     with suppress(OSError, ValueError):
         kinds = {
             Path(place.replace("\\040", " ")): kind
@@ -182,7 +198,7 @@ def _warn_if_networked(path: Path, mounts: Path = Path("/proc/mounts")) -> None:
         }
         places = (path.resolve(), *path.resolve().parents)
         kind = next((kinds[place] for place in places if place in kinds), "")
-        if kind.startswith(_NETWORKED):
+        if kind.startswith(_NETWORK_TYPES):
             log.warning(
                 f"{path} is on a network file system ({kind}), which LMDB does not support.\n"
                 "Put the corpus on a local disk, and keep a pack here with --checkpoint."

@@ -1,50 +1,131 @@
-"""The unit of storage: JSON and little-endian arrays under one checksum."""
+"""The unit of storage: JSON and little-endian arrays under one checksum.
+
+A dataclass that is stored in a record declares a key for each field, so renaming a field leaves
+the format as it is. Changing a key changes the format, and needs a migration.
+
+    @stored_dataclass(frozen=True)
+    class Fingerprint:
+        size: int = stored_as("size")
+"""
 
 import json
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import MISSING, dataclass, field, fields
+from functools import cache
+from typing import Any, TypeVar, cast, dataclass_transform
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
+T = TypeVar("T")
+_adapter: Any = cache(TypeAdapter)
 _WORD = struct.Struct("<I")
-_JSON = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
-_NONSENSE = (
-    *(LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError),
-    *(struct.error, safetensors.SafetensorError),
+#: What code may raise when it interprets a record with unexpected contents.
+_PARSE_ERRORS = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    struct.error,
+    safetensors.SafetensorError,
 )
 
 
 class CorruptRecord(Exception):
-    """The bytes are not those that were written. Its text goes after "the corpus is damaged:"."""
+    """The stored bytes are damaged. The message follows the words "the corpus is damaged:"."""
 
 
 @dataclass(frozen=True)
 class Record:
+    """The value that is stored under one key of a corpus."""
+
+    #: The JSON part. When it is written, it may also hold stored dataclasses.
     facts: dict[str, Any] = field(default_factory=dict)
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
 
 
+def stored_as(
+    key: str, *, default: Any = MISSING, default_factory: Any = MISSING, repr: bool = True
+) -> Any:
+    """Declare a field that is stored under `key`. The other arguments are `dataclasses.field`'s."""
+    options: Any = {"default": default, "default_factory": default_factory, "repr": repr}
+    return field(**options, metadata={"alias": key})  # pydantic reads the alias
+
+
+@dataclass_transform(field_specifiers=(stored_as,))
+def stored_dataclass(*, frozen: bool = False, slots: bool = False) -> Callable[[type[T]], type[T]]:
+    """Make a dataclass. Raise TypeError unless each of its fields has a key of its own."""
+
+    def decorate(cls: type[T]) -> type[T]:
+        made: Any = dataclass(frozen=frozen, slots=slots)(cls)
+        _names_by_key(made)
+        return cast(type[T], made)
+
+    return decorate
+
+
+@cache
+def _names_by_key(cls: Any) -> dict[str, str]:
+    """Return the name of each field by its key, in the order of the fields."""
+    names = {}
+    for each in fields(cls):
+        key = each.metadata.get("alias")
+        if key is None or key in names:
+            raise TypeError(f"{cls.__name__}.{each.name} needs a key of its own: use `stored_as`.")
+        names[key] = each.name
+    return names
+
+
+def by_key(value: Any) -> dict[str, Any]:
+    """Return the fields of a stored dataclass by their keys.
+
+    Dataclasses within the fields are left as they are. `encode` converts those.
+    """
+    return {key: getattr(value, name) for key, name in _names_by_key(value.__class__).items()}
+
+
+def by_name(cls: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return stored `values` by the names of the fields of `cls`, without validating them.
+
+    This is for arrays, which `from_json` cannot validate. An unknown key raises KeyError.
+    """
+    return {_names_by_key(cls)[key]: value for key, value in values.items()}
+
+
+def from_json(kind: type[T], data: object) -> T:
+    """Return untrusted JSON as a `kind`, such as a stored dataclass, or raise ValueError."""
+    value: T = _adapter(kind).validate_python(data)
+    return value
+
+
+_JSON = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=by_key)
+
+
 def encode(key: bytes, record: Record) -> bytes:
-    facts = _JSON.encode(record.facts).encode()
+    """Return the bytes of a record: a checksum, the JSON's size, the JSON, and then the arrays."""
+    text = _JSON.encode(record.facts).encode()
     # safetensors writes an array's memory as it lies, whatever its strides.
     arrays = {name: np.require(array, requirements="C") for name, array in record.arrays.items()}
-    body = _WORD.pack(len(facts)) + facts + (safetensors.numpy.save(arrays) if arrays else b"")
+    body = _WORD.pack(len(text)) + text + (safetensors.numpy.save(arrays) if arrays else b"")
     return _checksum(key, body) + body
 
 
 def verified(key: bytes, data: bytes) -> bytes:
+    """Return an encoded record as it is. Raise CorruptRecord if its checksum is wrong."""
     if data[: _WORD.size] != _checksum(key, data[_WORD.size :]):
         raise CorruptRecord(f"the record {key.decode(errors='replace')!r} fails its checksum")
     return data
 
 
 def decode(key: bytes, data: bytes) -> Record:
+    """Return the record that `encode` wrote, or raise CorruptRecord."""
     body = verified(key, data)[_WORD.size :]
     with parsing(key.decode(errors="replace")):
         end = _WORD.size + _WORD.unpack_from(body)[0]
@@ -54,19 +135,22 @@ def decode(key: bytes, data: bytes) -> Record:
 
 @contextmanager
 def parsing(key: str) -> Iterator[None]:
-    """Around whatever interprets a record. Anyone can write a right checksum."""
+    """Turn the errors of a block that interprets the record `key` into CorruptRecord.
+
+    Anyone can write a correct checksum, so a record that passes it may still hold anything.
+    """
     try:
         yield
-    except _NONSENSE as error:
+    except _PARSE_ERRORS as error:
         raise CorruptRecord(f"the record {key!r} makes no sense") from error
 
 
 def expect(condition: object) -> None:
-    """For use within `parsing`."""
+    """Raise ValueError unless `condition` holds. The caller must be within `parsing`."""
     if not condition:
         raise ValueError
 
 
 def _checksum(key: bytes, body: bytes) -> bytes:
-    """Covers the key too, so that a whole record under the wrong key is caught."""
+    """Return a CRC that covers the key too, so that a record under the wrong key is caught."""
     return _WORD.pack(zlib.crc32(body, zlib.crc32(key)))
