@@ -41,7 +41,9 @@ SAVED = {
     "utf-16 with tabs": lambda text: text.replace(",", "\t").encode("utf-16"),
     "windows-1252": lambda text: text.encode("cp1252"),
     "semicolons": european,
-    "told": lambda text: "sep=;\n" + european(text),
+    "declared separator": lambda text: "sep=;\n" + european(text),
+    "bars": lambda text: text.replace(",", "|"),
+    "code fence": lambda text: f"```csv\n{text}```\n",
     "blank rows": lambda text: "\n" + text.replace("\n", "\n \n,,\n"),
     "title": lambda text: "Seeds, 2026\n\n" + text,
     "padded title": lambda text: "Seeds;;\nMade on;5.1.2026;\n;;\n" + european(text),
@@ -68,14 +70,14 @@ def images(*names):
 
 
 @pytest.mark.parametrize("how", SAVED)
-def test_a_table_however_saved(how):
+def test_a_table_of_rows_reads_the_same_however_it_is_saved(how):
     seeds = seeds_from(saved(SAVED[how](TABLE)))
     assert (seeds.compact.tolist(), seeds.labels.tolist()) == (ROWS, [1, 0, 1])
     assert [feature.name for feature in seeds.space.features] == ["age", "net worth"]
 
 
 @pytest.mark.parametrize("how", SAVED)
-def test_a_list_of_images_however_saved(how):
+def test_a_list_of_images_reads_the_same_however_it_is_saved(how):
     images()
     seeds = seeds_from(saved(SAVED[how](LISTING)))
     assert seeds.compact[:, 0, 0, 0].tolist() == [0, 1]
@@ -88,17 +90,41 @@ def test_a_list_of_images_however_saved(how):
         "images/a.png,1\nimages/b.png,0\n",
         "images/a.png 1\nimages/b.png 0\n",
         "image_id,kind\na,1\nb,0\n",
-        "Made by,someone\nfile,label\nA.PNG,1.0\n./images/b.png,0\n",
+        "Made by,someone\nfile,label\nImages/A.PNG,1.0\n./images/b.png,0\n",
+        "file,label,notes\nimages/a.png,1\nimages/b.png,0,blurred\n",
         'class,name,notes\n1,a.png,\n0,b.png,"two\nlines"\n',
     ],
 )
-def test_other_lists_of_images(text):
+def test_a_list_of_images_needs_no_usual_header(text):
     images("a.png", "b.png")
     seeds = seeds_from(saved(text))
     assert (seeds.compact[:, 0, 0, 0].tolist(), seeds.labels.tolist()) == ([0, 1], [1, 0])
 
 
-def test_a_folder_with_a_list_is_read_by_it():
+def test_labels_with_commas_do_not_change_the_separator():
+    images("a.png", "b.png")
+    seeds = seeds_from(saved("images/a.png;tench, Tinca\nimages/b.png;hen, chicken\n"))
+    assert seeds.classes.names == ["hen, chicken", "tench, Tinca"]
+
+
+def test_a_missing_image_is_not_replaced_by_one_from_another_folder():
+    images("a.png", "b.png")
+    Path("images/a.png").rename("a.png")
+    with pytest.raises(fuzzcore.InputError, match=r"line 3 of t.csv has 'b.png', which is no file"):
+        seeds_from(saved("file,label\na.png,1\nb.png,0\n"))
+
+
+def test_images_that_are_listed_by_id_get_a_note_and_must_be_unique(caplog):
+    images("a.png", "b.png")
+    with caplog.at_level("INFO", "fuzzcore"):
+        seeds_from(saved("image_id,label\na,1\nb,0\n"))
+    assert "'a' is images/a.png" in caplog.text
+    Image.new("L", (4, 4)).save("b.jpg")
+    with pytest.raises(fuzzcore.InputError, match="has 'b', which fits both"):
+        seeds_from("t.csv")
+
+
+def test_a_folder_takes_its_labels_from_its_labels_csv():
     images()
     saved(LISTING, "labels.csv")
     assert seeds_from(".").labels.tolist() == [1, 0]
@@ -114,7 +140,7 @@ def test_a_folder_with_a_list_is_read_by_it():
         "1.234E3;7000.5",
     ],
 )
-def test_thousands(cells):
+def test_numbers_may_have_marks_for_thousands(cells):
     assert seeds_from(saved(f"a;b;label\n{cells};1\n")).compact.tolist() == [[1234, 7000.5]]
 
 
@@ -134,17 +160,13 @@ def test_thousands(cells):
         ("a,b,label\n1,2,1\n1,2,0\n1,2,?\n", "has '\\?', which is no number"),
         ("a,label\n1,(0.5)\n2,(0.25)\n", r"has '\(0.5\)', which is no number"),
         ("a,b,income\n1,2,1\n", "not plain which column"),
-        ("a,label,Label \n1,2,1\n", None),
         ("a,b,label\n", "no rows of data"),
         ("", "no rows of data"),
         ("file,label\nnone.png,1\n", "has 'none.png', which is no file"),
         (b"\x00\x01\x02\xff" * 9, "is not text"),
     ],
 )
-def test_what_is_unclear_is_refused_by_line(text, phrase):
-    if phrase is None:  # the exact spelling settles it
-        assert seeds_from(saved(text)).labels.tolist() == [2]
-        return
+def test_an_ambiguous_or_broken_table_is_refused_with_the_cause(text, phrase):
     with pytest.raises(fuzzcore.InputError, match=phrase):
         seeds_from(saved(text))
 
@@ -153,10 +175,14 @@ def test_what_is_unclear_is_refused_by_line(text, phrase):
     ("label", "rows", "labels"),
     [("B", [[1, 0]], [2]), ("1", [[2, 0]], [1]), ("none", [[1, 2, 0]], None)],
 )
-def test_the_label_column(label, rows, labels):
+def test_label_picks_a_column_by_name_or_number_or_picks_none(label, rows, labels):
     seeds = seeds_from(saved("a,b,c\n1,2,0\n"), label=label)
     assert seeds.compact.tolist() == rows
     assert labels == (None if seeds.labels is None else seeds.labels.tolist())
+
+
+def test_the_exact_spelling_decides_between_two_label_columns():
+    assert seeds_from(saved("a,label,Label \n1,2,1\n")).labels.tolist() == [2]
 
 
 def test_a_column_of_notes_is_left_out_where_the_model_has_no_place_for_it():
@@ -189,14 +215,14 @@ def test_features_pick_their_columns_and_map_text():
         ("age,job,label\n30,Cook,1\n", None, "Text needs its feature's `values`"),
     ],
 )
-def test_rows_that_break_their_features(text, features, phrase):
+def test_rows_that_do_not_fit_the_features_file_are_refused(text, features, phrase):
     with pytest.raises(fuzzcore.InputError, match=phrase):
         seeds_from(saved(text), features=features)
 
 
 @pytest.mark.parametrize("form", ["last", "header", "scaled", "spaces", "crlf"])
 @pytest.mark.parametrize("shape", [(1, 28, 28), (1, None, None)])
-def test_rows_of_pixels(form, shape):
+def test_rows_of_pixels_become_the_models_images(form, shape):
     x, y = (part[:20] for part in digits())
     rows, options = np.column_stack([x.reshape(len(x), -1), y]), {"fmt": "%d", "delimiter": ","}
     if form == "header":
@@ -225,7 +251,7 @@ def test_pixels_with_the_label_first_are_not_misread():
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2)])
-def test_rows_of_colour_in_either_order(data, order):
+def test_rows_of_colour_pixels_are_read_in_either_order(data, order):
     x = np.load(data / "cifar10/test1000.npz")["x"][:20]
     model = fuzzcore.Model(nn.Identity(), (3, 32, 32))
     seeds = seeds_from(x.transpose(order).reshape(20, -1), model)
@@ -250,7 +276,7 @@ def test_idx_finds_its_labels_gzipped_or_not():
     np.testing.assert_array_equal(seeds.labels, y)
 
 
-def test_npy_with_labels_in_a_second_file():
+def test_npy_takes_its_labels_from_a_second_file():
     x, y = digits()
     np.save("x.npy", np.asfortranarray(x)), np.save("y.npy", y)
     seeds = seeds_from("x.npy", label="y.npy")
@@ -267,7 +293,7 @@ def test_npy_with_labels_in_a_second_file():
         ((9, 9, 9), "cut short"),
     ],
 )
-def test_a_header_is_checked_before_its_data(shape, phrase):
+def test_an_array_header_is_checked_before_its_data_is_read(shape, phrase):
     saved(struct.pack(">HBB3I", 0, 8, 3, *shape), "a.idx")
     with Path("a.npy").open("wb") as file:
         np.lib.format.write_array_header_1_0(
@@ -288,7 +314,7 @@ def test_a_header_is_checked_before_its_data(shape, phrase):
         lambda text: text.replace("'in/s.npz'", "'in\\s.npz'"),
     ],
 )
-def test_a_campaign_file_however_saved(cli, change):
+def test_a_campaign_file_reads_the_same_however_it_is_saved(cli, change):
     write("job/in/s.npz", "").write_bytes(SEEDS.read_bytes())
     text = f"model = '{LENET}'\nseeds = 'in/s.npz'\ncorpus = 'c'\n"
     text += "norm = 'linf'\nmax_seeds = 20\nsamples = 5\n"

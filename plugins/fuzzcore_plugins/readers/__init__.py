@@ -1,1 +1,1 @@
-"""Built-in forms of SEEDS."""
+"""The built-in readers of SEEDS: array files, folders of images, and CSV tables."""

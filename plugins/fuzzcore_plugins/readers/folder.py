@@ -1,4 +1,4 @@
-"""Seeds from a folder of images."""
+"""The reader for a folder of images."""
 
 import logging
 import os
@@ -9,7 +9,7 @@ import numpy as np
 
 import fuzzcore
 
-SUFFIXES = (
+_SUFFIXES = (
     ".png",
     ".jpg",
     ".jpeg",
@@ -24,74 +24,88 @@ SUFFIXES = (
     ".pgm",
     ".pbm",
 )
-#: An export of tabular findings has the first beside the last.
-_LISTS = ("rows.csv", "labels.csv", "index.csv")
-_OF_SYSTEMS = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
+#: Tables that list a folder's seeds, in order of preference. An export of tabular findings has both
+#: rows.csv, which holds the inputs, and index.csv.
+_TABLE_NAMES = ("rows.csv", "labels.csv", "index.csv")
+_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 
 log = logging.getLogger("fuzzcore")
 
 
 def is_image(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
+    """Return whether a file's name ends in the extension of an image."""
+    return name.lower().endswith(_SUFFIXES)
 
 
-def files_in(folder: Path, depth: int = 64, _above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Relative paths, with `/`. What is hidden, or is a system's own, is left out."""
-    if (real := os.path.realpath(folder)) in _above:  # a link to a folder above
+def files_in(
+    folder: Path, depth: int = 64, ancestors: frozenset[str] = frozenset()
+) -> Iterator[str]:
+    """Yield the relative path of each file, with `/`, down to `depth` levels of subfolders.
+
+    Hidden files and those that operating systems add are left out. `ancestors` are the folders
+    above this one, so that a link to one of them is not followed for ever.
+    """
+    real = os.path.realpath(folder)
+    if real in ancestors:
         return
     for entry in os.scandir(folder):
-        if entry.name.startswith(".") or entry.name.lower() in _OF_SYSTEMS:
+        if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FILES:
             continue
         if not entry.is_dir():
             yield entry.name
         elif depth:
-            inner = files_in(Path(entry), depth - 1, _above | {real})
+            inner = files_in(Path(entry), depth - 1, ancestors | {real})
             yield from (f"{entry.name}/{name}" for name in inner)
 
 
-def printable(name: str) -> str:
-    """A file's name may be any bytes."""
+def _printable(name: str) -> str:
+    """Return a file's name with any bytes that are not UTF-8 spelt out."""
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
 class Folder(fuzzcore.Reader):
-    """Images in a folder for each class, or side by side and without labels."""
+    """Reads images from one subfolder for each class, or from a flat folder without labels.
+
+    If the folder has a table that lists its seeds, that table is read instead.
+    """
 
     form = "a folder of images"
 
-    def __init__(self, lists: fuzzcore.Reader) -> None:
-        self._lists = lists
+    def __init__(self, table_reader: fuzzcore.Reader) -> None:
+        self._table_reader = table_reader
 
     def accepts(self, source: str) -> bool:
         return Path(source).is_dir()
 
     def read(self, source: str, options: fuzzcore.SeedOptions) -> fuzzcore.SeedData:
         folder = Path(source)
-        everything = sorted(files_in(folder))
-        lists = (name for wanted in _LISTS for name in everything if name.lower() == wanted)
-        if listed := next(lists, None):
+        all_names = sorted(files_in(folder))
+        tables = (name for table in _TABLE_NAMES for name in all_names if name.lower() == table)
+        if listed := next(tables, None):
             log.info(f"the seeds are those that {folder / listed} lists.")
-            return self._lists.read(str(folder / listed), options)
+            return self._table_reader.read(str(folder / listed), options)
         if options.label and options.wants_labels:
             raise fuzzcore.InputError(
                 f"--label {options.label} has no meaning for a folder.",
                 "To take labels from a CSV that lists the images, name that file as SEEDS.",
             )
-        names = list(filter(is_image, everything))
+        names = list(filter(is_image, all_names))
         if not names:
             raise fuzzcore.InputError(
                 f"the folder {folder} holds no images.",
-                f"Name a folder with {' '.join(SUFFIXES)} files, or a file of seeds.",
+                f"Name a folder with {' '.join(_SUFFIXES)} files, or a file of seeds.",
             )
-        if others := [name for name in everything if not is_image(name)]:
-            log.info(f"left out as no images: {printable(others[0])} ({len(others):,} in all).")
-        loose, labels = [name for name in names if "/" not in name], None
-        if options.wants_labels and len(loose) < len(names):
-            if loose:
+        if others := [name for name in all_names if not is_image(name)]:
+            log.info(f"left out as no images: {_printable(others[0])} ({len(others):,} in all).")
+        top_level = [name for name in names if "/" not in name]
+        labels = None
+        if options.wants_labels and len(top_level) < len(names):
+            if top_level:
                 raise fuzzcore.InputError(
-                    f"{folder / printable(loose[0])} is in no class's folder, and others are.",
+                    f"{folder / _printable(top_level[0])} is in no class's folder, and others are.",
                     "Move it into one, or pass --label none to take the model's own answers.",
                 )
-            labels = np.array([printable(name.partition("/")[0]) for name in names])
-        files = [os.path.join(folder, name) for name in names]  # noqa: PTH118 (millions, quickly)
-        return fuzzcore.SeedData(files, labels, list(map(printable, names)))
+            labels = np.array([_printable(name.partition("/")[0]) for name in names])
+        # There may be millions of files, and `Path` objects are slow to make.
+        files = [os.path.join(folder, name) for name in names]  # noqa: PTH118
+        return fuzzcore.SeedData(files, labels, list(map(_printable, names)))

@@ -1,51 +1,65 @@
-"""Finding the table in a text file: its separator, its header, and what stands above that."""
+"""Finding the table in a text file: its separator, its header, and any title above the header.
+
+The `csv` module splits the lines, but its `Sniffer` does not choose the separator or the header.
+The sniffer fails on a title above a short table and on rows that omit an empty last cell.
+CleverCSV takes the comma in `a.png;tench, Tinca tinca` for the separator. Neither finds a header
+below a title.
+"""
 
 import contextlib
 import csv
 import itertools
 import re
-import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 import fuzzcore
 from fuzzcore_plugins.readers.folder import is_image
-from fuzzcore_plugins.readers.tables.numbers import is_number
-from fuzzcore_plugins.readers.tables.table import Table
+from fuzzcore_plugins.readers.tables.table import Table, is_number
 
-#: A line's number, and its cells without the empty ones at its end.
-Row = tuple[int, list[str]]
-
-#: In the order in which they win a tie: commas may also stand within numbers.
+#: In the order in which they win a tie. The comma is last, because numbers and names hold commas.
 _SEPARATORS = "\t;|,"
-_ROWS_LOOKED_AT = 40
-#: Narrower tables are quick enough cell by cell.
+#: The separator and the header are chosen from this many rows at the top.
+_TOP_ROWS = 40
+#: From this many columns on, NumPy parses plain numbers. Narrower tables are quick cell by cell.
 _WIDE = 64
 
 
+class _Row(NamedTuple):
+    """A row that is not blank."""
+
+    #: The line of the file on which the row starts, counted from 1.
+    line: int
+    #: The row's cells, without the empty ones at its end.
+    cells: list[str]
+
+
 def read_table(path: Path, options: fuzzcore.SeedOptions, names: Collection[str]) -> Table:
-    """`names` are those that a header may be expected to have."""
+    """Return the table in a text file. `names` are the titles by which a header is recognised."""
     lines = options.read_text(path, "seeds file").split("\n")
-    lines = ["" if line.startswith("```") else line for line in lines]
-    if told := re.fullmatch(r'"?sep=(.)"?\1*', lines[0].strip(" "), re.IGNORECASE):
+    # Lines that are no part of the table are blanked, so that the others keep their numbers.
+    lines = ["" if line.startswith("```") else line for line in lines]  # Markdown's code fence
+    declaration = re.fullmatch(r'"?sep=(.)"?\1*', lines[0].strip(" "), re.IGNORECASE)  # Excel's
+    if declaration:
         lines[0] = ""
+    separator = declaration[1] if declaration else _choose_separator(lines)
     try:
-        separator = told[1] if told else _separator(lines)
-        top = list(itertools.islice(_rows(lines, separator), _ROWS_LOOKED_AT))
-        header, start = _header(top, {options.plain(name) for name in names})
+        top = list(itertools.islice(_split_rows(lines, separator), _TOP_ROWS))
+        header, start = _find_header(top, {options.plain(name) for name in names})
         if start >= len(top):
             raise fuzzcore.InputError(f"{path} has no rows of data.", "Save the seeds again.")
         width = len(header) if header else _usual_width(top)
-        first_line = top[start][0]
+        first_line = top[start].line
         body = lines[first_line - 1 :]
         options.check_size((len(body) - body.count(""), width), 8, path)
-        values = _plain(body, separator) if width >= _WIDE and separator in ", " else None
+        values = _plain_numbers(body, separator) if width >= _WIDE and separator in ", " else None
         if values is not None and len(values) == width:
             return Table(path, separator, header, values, range(first_line, len(lines) + 1))
-        rows = list(_rows(body, separator, first_line))
+        rows = list(_split_rows(body, separator, first_line))
     except csv.Error as error:
         raise fuzzcore.InputError(
             f"{path} is no table that can be read: {error}.", "Check its quotation marks."
@@ -57,81 +71,99 @@ def read_table(path: Path, options: fuzzcore.SeedOptions, names: Collection[str]
                 f"Put quotes around values that hold a '{separator}', and name every column.",
             )
         cells.extend([""] * (width - len(cells)))
-    columns = list(zip(*(cells for _, cells in rows), strict=True))
-    return Table(path, separator, header, columns, [line for line, _ in rows])
+    columns = list(zip(*(row.cells for row in rows), strict=True))
+    return Table(path, separator, header, columns, [row.line for row in rows])
 
 
-def _rows(lines: Sequence[str], separator: str, first_line: int = 1) -> Iterator[Row]:
+def _split_rows(lines: Sequence[str], separator: str, first_line: int = 1) -> Iterator[_Row]:
+    """Yield the rows that are not blank. `first_line` is the number of the first of `lines`."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    start = first_line
+    line = first_line
     for row in reader:
         cells = [cell.strip() for cell in row]
         while cells and not cells[-1]:
             cells.pop()
         if cells:
-            yield start, cells
-        start = first_line + reader.line_num
+            yield _Row(line, cells)
+        line = first_line + reader.line_num
 
 
-def _usual_width(rows: Sequence[Row]) -> int:
-    """The commonest of more than one cell; of equals, the greatest."""
-    widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
+def _usual_width(rows: Sequence[_Row]) -> int:
+    """Return the commonest number of cells above 1. The greater number wins a tie."""
+    widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
     return max(widths, key=lambda width: (widths[width], width), default=1)
 
 
-def _separator(lines: Sequence[str]) -> str:
-    top = list(itertools.islice(filter(str.strip, lines), _ROWS_LOOKED_AT))
+def _choose_separator(lines: Sequence[str]) -> str:
+    """Return the separator that splits the most lines into the same number of cells."""
+    top = list(itertools.islice(filter(str.strip, lines), _TOP_ROWS))
 
-    def evenness(separator: str) -> int:
+    def even_rows(separator: str) -> int:
         with contextlib.suppress(csv.Error):
             widths = Counter(map(len, csv.reader(top, delimiter=separator, skipinitialspace=True)))
             return max((count for width, count in widths.items() if width > 1), default=0)
         return 0
 
-    best = max(_SEPARATORS, key=evenness)
-    if 2 * evenness(best) >= len(top) or not top:
+    best = max(_SEPARATORS, key=even_rows)
+    if 2 * even_rows(best) >= len(top):
         return best
-    last = top[-1].split()
-    return " " if len(last) > 1 and is_number(last[-1]) else best
+    # `numpy.savetxt` and lists such as ImageNet's use spaces. Their rows end in a number, whereas a
+    # single column of file names with spaces does not.
+    words = top[-1].split()
+    return " " if len(words) > 1 and is_number(words[-1]) else best
 
 
-def _header(top: Sequence[Row], names: Collection[str]) -> tuple[list[str] | None, int]:
-    """The header, if there is one, and the place of the first row of data."""
-    rows = [[cells[0].removeprefix("#").strip(), *cells[1:]] for _, cells in top]
-    width, plain = _usual_width(top), fuzzcore.SeedOptions.plain
+def _find_header(top: Sequence[_Row], names: Collection[str]) -> tuple[list[str] | None, int]:
+    """Return the header, or None, and the index in `top` of the first row of data."""
+    if not top:
+        return None, 0
+    # `numpy.savetxt` writes its header as a comment.
+    rows = [[row.cells[0].removeprefix("#").strip(), *row.cells[1:]] for row in top]
+    width = _usual_width(top)
+    # A title does not fill every column. The first cell may be empty, as above a pandas index.
+    full = [i for i, cells in enumerate(rows) if len(cells) >= width and all(cells[1:width])]
 
-    def has_data(cells: Sequence[str]) -> bool:
-        return any(map(is_image, cells)) or 2 * sum(map(is_number, cells)) >= len(cells)
+    # In a narrow table a title may fill every column too, so look for the expected names first.
+    def known_names(index: int) -> int:
+        return sum(fuzzcore.SeedOptions.plain(cell) in names for cell in rows[index])
 
-    def is_full(cells: Sequence[str]) -> bool:
-        return len(cells) >= width and cells[:width].count("") <= (cells[0] == "")
-
-    start = next((place for place, cells in enumerate(rows) if is_full(cells)), 0)
-    data = (place for place, cells in enumerate(rows) if is_full(cells) and has_data(cells))
-    # A narrow table cannot be told from the notes above it by width, but it can by its names.
-    known = [sum(plain(cell) in names for cell in cells) * is_full(cells) for cells in rows]
-    if any(known) and not has_data(rows[best := known.index(max(known))]):
-        first_data = next(data, len(rows))
+    best = max(full, key=known_names, default=None)
+    if best is not None and known_names(best) and not _is_data(rows[best]):
+        # Below a row that names an image, a cell such as "class" is a label.
+        first_data = next((index for index in full if _is_data(rows[index])), len(rows))
         if best < first_data or not any(map(is_image, rows[first_data])):
             return rows[best], best + 1
-    if not rows:
-        return None, 0
-    first, below = rows[start], rows[start + 1 : start + 2] or [[]]
-    is_numbered = len(first) > 2 and first[-1] == str(len(first) - 1 - (first[0] == ""))
-    if is_numbered and all(cell == str(n) for n, cell in enumerate(filter(None, first))):
-        return first, start + 1  # as pandas names columns that have no names
-    numeric = [cell for cell, under in zip(first, below[0], strict=False) if is_number(under)]
-    if not any(map(is_image, first)) and 2 * sum(map(is_number, numeric or first)) < len(
-        numeric or first
-    ):
-        return first, start + 1
-    # Without a header, a short row of numbers is no title, and must not pass unseen.
-    return None, next((place for place in range(start) if has_data(rows[place])), start)
+    start = full[0] if full else 0
+    next_row = rows[start + 1] if start + 1 < len(rows) else []
+    if _is_numbered(rows[start]) or _is_text_above_numbers(rows[start], next_row):
+        return rows[start], start + 1
+    # There is no header. A short row of numbers is no title, and must not be skipped silently.
+    return None, next((index for index in range(start) if _is_data(rows[index])), start)
 
 
-def _plain(lines: Sequence[str], separator: str) -> np.ndarray | None:
-    """`[columns, rows]`, if every cell is a finite number."""
-    with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
-        values = np.loadtxt(lines, np.float64, None, separator.strip() or None, ndmin=2)
+def _is_mostly_numbers(cells: Sequence[str]) -> bool:
+    return 2 * sum(map(is_number, cells)) >= len(cells)
+
+
+def _is_data(cells: Sequence[str]) -> bool:
+    return any(map(is_image, cells)) or _is_mostly_numbers(cells)
+
+
+def _is_numbered(cells: list[str]) -> bool:
+    """Return whether a row is 0, 1, 2 and so on, which pandas writes for columns without names."""
+    titles = cells if cells[0] else cells[1:]
+    return len(cells) > 2 and titles == [str(number) for number in range(len(titles))]
+
+
+def _is_text_above_numbers(cells: Sequence[str], next_row: Sequence[str]) -> bool:
+    """Return whether a row names no image, and is mostly text where the next row has numbers."""
+    above_numbers = [cell for cell, below in zip(cells, next_row, strict=False) if is_number(below)]
+    return not any(map(is_image, cells)) and not _is_mostly_numbers(above_numbers or cells)
+
+
+def _plain_numbers(lines: Sequence[str], separator: str) -> np.ndarray | None:
+    """Return the lines as a `[columns, rows]` array, or None if a cell is no finite number."""
+    with contextlib.suppress(ValueError):
+        values = np.loadtxt(lines, comments=None, delimiter=separator.strip() or None, ndmin=2)
         return values.T if np.isfinite(values).all() else None
     return None

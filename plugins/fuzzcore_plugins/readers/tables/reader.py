@@ -1,16 +1,46 @@
-"""The reader for both kinds of table."""
+"""The reader for CSV files: deciding which columns are inputs, labels and targets.
 
+A table either lists image files, or holds one input in each row: features, or an image's pixels.
+"""
+
+import logging
+import math
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 import fuzzcore
-from fuzzcore_plugins.readers.tables.labels import LABEL_NAMES
+from fuzzcore_plugins.readers.folder import files_in, is_image
 from fuzzcore_plugins.readers.tables.layout import read_table
-from fuzzcore_plugins.readers.tables.listing import FILE_NAMES, file_column, read_listing
-from fuzzcore_plugins.readers.tables.rows import read_rows
+from fuzzcore_plugins.readers.tables.table import DecimalMark, Table, is_number, parse_number
+
+#: The usual titles of the columns of files, labels and targets, each in order of preference.
+_FILE_NAMES = ("file", "file name", "path", "file path", "image", "image path", "image id", "img")
+_LABEL_NAMES = ("label", "labels", "class", "true label", "class name", "class id", "y", "target")
+_TARGET_NAMES = ("target", "target class", "target label")
+
+#: A column without a usual title lists files if one of its first rows names an image.
+_ROWS_CHECKED_FOR_FILES = 5
+#: How many levels of subfolders are searched for images that are listed by name alone.
+_SEARCH_DEPTH = 2
+#: Shorter rows are never taken for pixels.
+_MIN_PIXELS = 100
+_TEXT_HINT = (
+    "Mend it. Text needs its feature's `values` in --features, which also picks the columns."
+)
+
+log = logging.getLogger("fuzzcore")
 
 
 class CsvFile(fuzzcore.Reader):
-    """A list of image files with their labels, or one input in each row."""
+    """Reads a table that lists image files with their labels, or has one input in each row."""
 
     form = "FILE.csv"
 
@@ -18,8 +48,288 @@ class CsvFile(fuzzcore.Reader):
         return source.lower().endswith((".csv", ".tsv", ".txt"))
 
     def read(self, source: str, options: fuzzcore.SeedOptions) -> fuzzcore.SeedData:
-        names = [*FILE_NAMES, *LABEL_NAMES, *(feature.name for feature in options.features or ())]
-        names += options.label.split(",") if options.label and options.wants_labels else []
+        names = [*_FILE_NAMES, *_LABEL_NAMES, *(feature.name for feature in options.features or ())]
+        if options.label and options.wants_labels:
+            names += options.label.split(",")
         table = read_table(Path(source), options, names)
-        files = None if options.features else file_column(table)
-        return read_rows(table, options) if files is None else read_listing(table, files, options)
+        files = None if options.features else _file_column(table)
+        return _read_rows(table, options) if files is None else _read_listing(table, files, options)
+
+
+def _labels(table: Table, columns: Sequence[int], inputs: Sequence[int] = ()) -> NDArray[Any]:
+    """Return labels as `[rows]` names, or as `[rows, columns]` numbers.
+
+    The numbers in the columns `inputs` help to settle the decimal mark.
+    """
+    texts = table.texts(columns[0])
+    if "" in texts:
+        raise table.cell_error(columns[0], texts.index(""), "", "")
+    distinct = set(texts)
+    if len(columns) == 1 and 2 * sum(map(_looks_numeric, distinct)) <= len(distinct):
+        return np.array(texts)
+    mark = table.decimal_mark([*columns, *inputs])
+    hint = "Give all labels as numbers, or all as names."
+    return np.stack([table.numbers(column, mark, hint) for column in columns], 1)
+
+
+def _looks_numeric(cell: str) -> bool:
+    """Return whether a cell is meant as a number, so that (0.5) or 5% is refused and is no name."""
+    return is_number(cell) or is_number(cell.strip("()%$\N{EURO SIGN}\N{POUND SIGN}- "))
+
+
+# Tables that list image files
+
+
+def _file_column(table: Table) -> int | None:
+    """Return the column that lists image files, or None if the table has none."""
+    column = table.find(*_FILE_NAMES)
+    if column is not None and not all(map(is_number, table.texts(column))):
+        return column
+    if isinstance(table.cells, np.ndarray):
+        return None
+    has_images = [any(map(is_image, cells[:_ROWS_CHECKED_FOR_FILES])) for cells in table.cells]
+    return has_images.index(True) if any(has_images) else None
+
+
+def _read_listing(table: Table, files: int, options: fuzzcore.SeedOptions) -> fuzzcore.SeedData:
+    """Return the images in the column `files`, with their labels and targets."""
+    names = [cell.replace("\\", "/") for cell in table.texts(files)]
+    labels = _listing_label_columns(table, files, options)
+    target = table.find(*_TARGET_NAMES)
+    has_targets = target is not None and target not in labels and any(table.texts(target))
+    return fuzzcore.SeedData(
+        _find_images(table, files, names),
+        _labels(table, labels) if labels else None,
+        names,
+        _labels(table, [target]) if target is not None and has_targets else None,
+    )
+
+
+def _listing_label_columns(table: Table, files: int, options: fuzzcore.SeedOptions) -> list[int]:
+    """Return the columns that `--label` names, or one with a usual title, or the only other one."""
+    if options.label:
+        return table.select(options.label) if options.wants_labels else []
+    if (named := table.find(*_LABEL_NAMES)) is not None:
+        return [named]
+    others = [column for column in _data_columns(table) if column != files]
+    if len(others) > 1:
+        raise fuzzcore.InputError(
+            f"it is not plain which column of {table.path} has the labels.",
+            f"Name it with --label, or pass --label none. {table.overview()}",
+        )
+    return others
+
+
+def _find_images(table: Table, column: int, names: Sequence[str]) -> list[Path]:
+    """Return the file for each name, which is a path from the table's folder in any letter case.
+
+    Many public data sets list only an id, without the folder or the extension. So if no name is a
+    path, each is searched for in the subfolders. If some are paths, the others are missing files,
+    and a file of the same name from another folder must not take their place.
+    """
+    folder = table.path.parent
+    paths = [folder / name for name in names]
+    # Unlike `Path.is_file`, this does not raise for a cell that is too long to be a name.
+    missing = [row for row, path in enumerate(paths) if not os.path.isfile(path)]  # noqa: PTH113
+    if not missing:
+        return paths
+    are_ids = len(missing) == len(names)
+    index = _index_images(folder, are_ids)
+    for row in missing:
+        matches = index.get(_fold(names[row]).removeprefix("./"), [])
+        if len(matches) != 1:
+            problem = f"fits both {matches[0]} and {matches[1]}" if matches else "is no file"
+            hint = f"Write each image's path from {folder.resolve()}, the table's folder."
+            raise table.cell_error(column, row, f"which {problem}", hint)
+        paths[row] = folder / matches[0]
+    if are_ids:
+        log.info(f"the images in {table.path} are found by name: '{names[0]}' is {paths[0]}.")
+    return paths
+
+
+def _index_images(folder: Path, by_id: bool) -> dict[str, list[str]]:
+    """Map each way in which a cell may name an image in `folder` to the images that it fits.
+
+    With `by_id`, a name may leave out the first folders of the path, and the extension.
+    """
+    index = defaultdict(list)
+    for name in filter(is_image, files_in(folder, _SEARCH_DEPTH)):
+        keys = [_fold(name)]
+        if by_id:
+            parts = _fold(name).split("/")
+            keys = ["/".join(parts[start:]) for start in range(len(parts))]
+            keys += [key.rpartition(".")[0] for key in keys]
+        for key in keys:
+            index[key].append(name)
+    return index
+
+
+def _fold(name: str) -> str:
+    """Return a path without its letter case, and with accents encoded as on any system."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+# Tables whose rows are the inputs
+
+
+def _read_rows(table: Table, options: fuzzcore.SeedOptions) -> fuzzcore.SeedData:
+    """Return the rows as features or as pixels, with their labels and targets."""
+    features = options.features
+    inputs = []
+    if features and _has_titles(table):
+        inputs = [_feature_column(table, feature.name) for feature in features]
+    # With `--label none`, a column that is plainly the labels is still no input.
+    labels = _row_label_columns(table, inputs, options)
+    target = table.find(*_TARGET_NAMES) if labels and options.wants_labels else None
+    targets = [] if target is None or target in (*labels, *inputs) else [target]
+    if inputs != sorted(inputs):
+        log.info(f"the model gets the features in the order of --features, not of {table.path}.")
+    if not inputs:
+        inputs = [column for column in _data_columns(table) if column not in (*labels, *targets)]
+        inputs = _without_text_columns(table, inputs, options)
+    if not inputs or (features and len(features) != len(inputs)):
+        described = f", and --features describes {len(features)}" if features else ""
+        raise fuzzcore.InputError(
+            f"{table.path} has {len(inputs)} columns besides its labels{described}.",
+            table.overview(),
+        )
+    x = _values(table, inputs, features)
+    names = [table.name(column) for column in inputs] if table.header else None
+    if not features and _are_pixels(x, names):
+        names = None
+        x = x.astype(np.uint8) if x.max() > 1 else x
+        log.info(f"each row of {table.path} is read as {x.shape[1]:,} values of an image.")
+    elif not features and names and all(map(is_number, names)):
+        names = None
+    return fuzzcore.SeedData(
+        x,
+        _labels(table, labels, inputs) if labels and options.wants_labels else None,
+        targets=_labels(table, targets, inputs) if targets else None,
+        columns=names,
+    )
+
+
+def _data_columns(table: Table) -> list[int]:
+    """Return all columns but those without a title, which are empty or are a pandas index."""
+    return [column for column in range(table.width) if not table.header or table.header[column]]
+
+
+def _has_titles(table: Table) -> bool:
+    """Return whether the table has a header with more in it than the columns' numbers."""
+    return any(title and not is_number(title) for title in table.header or ())
+
+
+def _feature_column(table: Table, feature: str) -> int:
+    if (column := table.find(feature)) is None:
+        raise fuzzcore.InputError(
+            f"{table.path} has no column '{feature}', which --features names.", table.overview()
+        )
+    return column
+
+
+def _without_text_columns(
+    table: Table, columns: list[int], options: fuzzcore.SeedOptions
+) -> list[int]:
+    """Leave out the columns that hold no number, if exactly as many remain as the model takes."""
+    if options.features or not options.input_size or len(columns) <= options.input_size:
+        return columns
+    text = [column for column in columns if not any(map(is_number, table.texts(column)))]
+    if len(columns) - len(text) != options.input_size:
+        return columns
+    log.info(f"left out as text: the column {', '.join(map(table.name, text))}.")
+    return [column for column in columns if column not in text]
+
+
+def _row_label_columns(
+    table: Table, inputs: Sequence[int], options: fuzzcore.SeedOptions
+) -> list[int]:
+    """Return the columns that hold labels. Raise if that is ambiguous and labels are wanted.
+
+    `inputs` are the columns that `--features` names, if the table has titles.
+    """
+    if options.label and options.wants_labels:
+        return table.select(options.label)
+    columns = _data_columns(table)
+    size = len(options.features) if options.features else options.input_size
+    if len(columns) == size:
+        return []
+    for name in _LABEL_NAMES:
+        named = table.find(name)
+        if named is not None and named not in inputs:
+            return [named]
+    spare = [column for column in columns if column not in inputs]
+    if inputs and len(spare) == 1:
+        return spare
+    has_one_more = len(columns) - 1 == size if size else _is_square(len(columns) - 1)
+    if has_one_more and not _has_titles(table) and not _labels_seem_first(table, columns):
+        return [columns[-1]]
+    are_all_pixels = not size and not has_one_more and _is_square(len(columns))
+    if are_all_pixels or not options.wants_labels:
+        return []
+    takes = f"The model takes {size:,} values. " if size else ""
+    raise fuzzcore.InputError(
+        f"it is not plain which column of {table.path} has the labels.",
+        f"Name it with --label (a name, a number, first or last), or pass --label none. "
+        f"{takes}{table.overview()}",
+    )
+
+
+def _labels_seem_first(table: Table, columns: Sequence[int]) -> bool:
+    """Return whether the first column varies while the second and the last are constant.
+
+    Copies of MNIST have the label first, and corner pixels that are always dark. Taking the last
+    column as the labels would misread them silently.
+    """
+    first, second, last = (set(table.texts(columns[index])) for index in (0, 1, -1))
+    return len(first) > 1 and len(second) == 1 and len(last) == 1
+
+
+def _is_square(count: int) -> bool:
+    """Return whether so many values make a square image, in grey or in colour."""
+    sizes = [count // channels for channels in (1, 3) if count % channels == 0]
+    return count >= _MIN_PIXELS and any(math.isqrt(size) ** 2 == size for size in sizes)
+
+
+def _are_pixels(x: NDArray[np.float64], names: Sequence[str] | None) -> bool:
+    """Return whether rows look like square images, with values in 0..1 or in 0..255."""
+    # The titles of pixels, such as pixel17 or 3x12, differ only in their numbers.
+    patterns = {re.sub(r"\d+", "", name) for name in names or ()}
+    if not _is_square(x.shape[1]) or len(patterns) > 1 or x.min() < 0:
+        return False
+    return bool(x.max() <= 1 or (127 < x.max() <= 255 and (x == x.round()).all()))
+
+
+def _values(
+    table: Table, columns: Sequence[int], features: Sequence[fuzzcore.Feature] | None
+) -> NDArray[np.float64]:
+    """Return the inputs as `[rows, columns]`, with each category as its number."""
+    if isinstance(table.cells, np.ndarray):
+        return table.cells.T[:, columns]
+    mark = table.decimal_mark(columns)
+    x = np.empty((len(table.lines), len(columns)), np.float64)
+    for index, column in enumerate(columns):
+        if features and features[index].values:
+            x[:, index] = _categories(table, column, features[index], mark)
+        else:
+            x[:, index] = table.numbers(column, mark, _TEXT_HINT)
+    return x
+
+
+def _categories(
+    table: Table, column: int, feature: fuzzcore.Feature, mark: DecimalMark
+) -> list[float]:
+    """Return the number of each cell's category. A column holds only names, or only numbers."""
+    cells, plain = table.texts(column), fuzzcore.SeedOptions.plain
+    by_name = {name: (feature.low or 0) + index for index, name in enumerate(feature.values)}
+    by_plain_name = {plain(name): number for name, number in by_name.items()}
+    parsed = {cell: by_name.get(cell, by_plain_name.get(plain(cell))) for cell in set(cells)}
+    if None in parsed.values() and all(map(is_number, parsed)):
+        parsed = {cell: parse_number(cell, mark) for cell in parsed}
+    numbers = {cell: number for cell, number in parsed.items() if number is not None}
+    if unknown := parsed.keys() - numbers.keys():
+        # Show an unknown name rather than a number, as the name is the likelier mistake.
+        shown = min(unknown, key=lambda cell: (is_number(cell), cell))
+        values = ", ".join(feature.values[:20])
+        hint = f"Give the whole column as its `values` in --features, or as numbers: {values}."
+        raise table.cell_error(column, cells.index(shown), "which is no category", hint)
+    return [numbers[cell] for cell in cells]

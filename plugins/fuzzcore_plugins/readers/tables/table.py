@@ -1,25 +1,66 @@
-"""A table whose layout is known: its columns as numbers or as text."""
+"""A table that was found in a file, and its cells as text or as numbers.
 
+A number may have a decimal point or a decimal comma, and marks for thousands. The `locale` module
+cannot parse these: it needs the locale installed, and changes it for the whole process.
+"""
+
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 import fuzzcore
-from fuzzcore_plugins.readers.tables.numbers import Mark, marks_in, parse
 
-_plain = fuzzcore.SeedOptions.plain
+DecimalMark = Literal[".", ","]
+
+#: The form of a number for each decimal mark. The other mark may separate the thousands.
+_NUMBER = {
+    mark: re.compile(
+        rf"[+-]?((\d+|[1-9]\d{{0,2}}(\{other}\d{{3}})+)(\{mark}\d*)?|\{mark}\d+)(e[+-]?\d+)?",
+        re.IGNORECASE,
+    )
+    for mark, other in [(".", ","), (",", ".")]
+}
+#: A space or an apostrophe between thousands, as in 1 234 or 1'234.
+_THOUSANDS_GAP = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
+_BOOLEANS = {"true": 1.0, "false": 0.0}
 _NAMES_SHOWN = 30
+
+
+def parse_number(cell: str, mark: DecimalMark) -> float | None:
+    """Return the number in a cell whose decimal mark is `mark`, or None if it holds no number."""
+    if cell.isdecimal():
+        return float(cell)
+    cell = _THOUSANDS_GAP.sub("", cell).replace("\N{MINUS SIGN}", "-")
+    if not _NUMBER[mark].fullmatch(cell):
+        return _BOOLEANS.get(cell.lower())
+    return float(cell.replace("," if mark == "." else ".", "").replace(",", "."))
+
+
+def is_number(cell: str) -> bool:
+    """Return whether a cell is a number with either decimal mark."""
+    return parse_number(cell, ".") is not None or parse_number(cell, ",") is not None
+
+
+def _proves_mark(cell: str, mark: DecimalMark) -> bool:
+    """Return whether a cell is a number with this decimal mark, and none with the other."""
+    other: DecimalMark = "," if mark == "." else "."
+    return parse_number(cell, mark) is not None and parse_number(cell, other) is None
 
 
 @dataclass(frozen=True)
 class Table:
+    """The columns of a CSV file. Methods count columns and rows from 0."""
+
     path: Path
     separator: str
     header: list[str] | None
-    #: The columns. A file of plain numbers has them as one array, which takes far less memory.
+    #: The cells of each column. A wide file of plain numbers is one `[columns, rows]` array, which
+    #: takes far less memory.
     cells: Sequence[Sequence[str]] | NDArray[np.float64]
     #: Each row's line in the file.
     lines: Sequence[int]
@@ -29,30 +70,40 @@ class Table:
         return len(self.cells)
 
     def name(self, column: int) -> str:
+        """Return what messages call a column: its title, or else its number from 1."""
         return self.header[column] if self.header and self.header[column] else str(column + 1)
 
-    def named(self, *names: str) -> int | None:
-        """The column with the first of these names that any has."""
+    def find(self, *names: str) -> int | None:
+        """Return the column that has the first of `names` to occur in the header, or None.
+
+        Letter case matters only if it tells two columns apart.
+        """
+        plain = fuzzcore.SeedOptions.plain
         for name in names:
-            fits = [c for c, own in enumerate(self.header or ()) if _plain(own) == _plain(name)]
-            fits = [column for column in fits if self.name(column) == name] or fits
-            if len(fits) > 1:
+            titles = enumerate(self.header or ())
+            matches = [column for column, title in titles if plain(title) == plain(name)]
+            matches = [column for column in matches if self.name(column) == name] or matches
+            if len(matches) > 1:
                 raise fuzzcore.InputError(
-                    f"{self.path} has {len(fits)} columns called '{name}'.", "Rename all but one."
+                    f"{self.path} has {len(matches)} columns called '{name}'.",
+                    "Rename all but one.",
                 )
-            if fits:
-                return fits[0]
+            if matches:
+                return matches[0]
         return None
 
-    def chosen(self, label: str) -> list[int]:
-        """The columns of --label: by name, by number from 1, or `first` or `last`."""
-        if (whole := self.named(label)) is not None:
-            return [whole]
-        places = {"first": 0, "last": self.width - 1} | {f"{c + 1}": c for c in range(self.width)}
+    def select(self, label: str) -> list[int]:
+        """Return the columns that `--label` names: by name, by number from 1, `first` or `last`."""
+        if (column := self.find(label)) is not None:  # a name may hold a comma
+            return [column]
+        positions = {str(number + 1): number for number in range(self.width)}
+        positions |= {"first": 0, "last": self.width - 1}
         columns = []
         for part in map(str.strip, label.split(",")):
-            column = self.named(part)
-            if (column := places.get(part.lower()) if column is None else column) is None:
+            column = self.find(part)
+            if column is None:
+                column = positions.get(part.lower())
+            if column is None:
                 raise fuzzcore.InputError(
                     f"{self.path} has no column '{part}'.",
                     f"Give --label a column's name, its number from 1, or none. {self.overview()}",
@@ -61,53 +112,65 @@ class Table:
         return columns
 
     def overview(self) -> str:
+        """Return a sentence that lists the columns, for a hint."""
         if not self.header:
             return f"It has {self.width:,} columns, and no header."
         more = ", ..." if self.width > _NAMES_SHOWN else ""
         return f"It has: {', '.join(map(self.name, range(self.width)[:_NAMES_SHOWN]))}{more}."
 
     def texts(self, column: int) -> Sequence[str]:
+        """Return the cells of a column as text."""
         cells = self.cells[column]
         return [f"{value:.15g}" for value in cells] if isinstance(cells, np.ndarray) else cells
 
-    def mark(self, columns: Sequence[int]) -> Mark:
-        """The decimal mark of these columns."""
+    def decimal_mark(self, columns: Sequence[int]) -> DecimalMark:
+        """Return the decimal mark that these columns share, or raise if it is ambiguous."""
         if isinstance(self.cells, np.ndarray):
             return "."
-        distinct = (dict.fromkeys(self.cells[column]) for column in columns)
-        proven, doubtful = marks_in(cell for cells in distinct for cell in cells)
-        if len(proven) > 1:
+        distinct = (cell for column in columns for cell in set(self.cells[column]))
+        marked = [cell for cell in distinct if "," in cell or "." in cell]
+        with_point = any(_proves_mark(cell, ".") for cell in marked)
+        with_comma = any(_proves_mark(cell, ",") for cell in marked)
+        if with_point and with_comma:
             raise fuzzcore.InputError(
                 f"{self.path} has numbers with a decimal point, and others with a decimal comma.",
                 "Save it with one kind, and without marks for thousands.",
             )
-        # Semicolons are the sign of a country where 1.234 may be a thousand and more.
-        if not proven and doubtful and ("," in doubtful or self.separator == ";"):
-            column = next(c for c in columns if doubtful in self.cells[c])
-            raise self.fault(
-                column,
-                self.cells[column].index(doubtful),
-                "which may have a decimal mark or a mark for thousands",
-                "Save it without marks for thousands, and with more or fewer than 3 decimals.",
-            )
-        return proven.pop() if proven else "."
+        if with_point or with_comma:
+            return "." if with_point else ","
+        # Every number with a mark can be read both ways. 1.234 is taken as a decimal, except
+        # between semicolons, which are used in countries that mark thousands with a point.
+        ambiguous = {cell for cell in marked if "," in cell or self.separator == ";"}
+        for column in columns:
+            for row, cell in enumerate(self.cells[column]):
+                if cell in ambiguous and is_number(cell):
+                    raise self.cell_error(
+                        column,
+                        row,
+                        "which may have a decimal mark or a mark for thousands",
+                        "Save it without marks for thousands, "
+                        "and with more or fewer than 3 decimals.",
+                    )
+        return "."
 
-    def numbers(self, column: int, mark: Mark, hint: str) -> NDArray[np.float64]:
+    def numbers(self, column: int, mark: DecimalMark, hint: str) -> NDArray[np.float64]:
+        """Return a column as numbers. `hint` is for the error if a cell is not a number."""
         cells = self.cells[column]
         if isinstance(cells, np.ndarray):
             return cells.astype(np.float64)
-        known = {cell: parse(cell, mark) for cell in dict.fromkeys(cells)}
-        for cell, value in known.items():
+        values = {cell: parse_number(cell, mark) for cell in dict.fromkeys(cells)}
+        for cell, value in values.items():
             if value is None:
-                raise self.fault(column, cells.index(cell), "which is no number", hint)
+                raise self.cell_error(column, cells.index(cell), "which is no number", hint)
             if abs(value) > float(np.finfo(np.float32).max):
                 scale = "Scale that column, and undo that inside the model."
-                raise self.fault(column, cells.index(cell), "which float32 cannot hold", scale)
-        return np.array([known[cell] for cell in cells], np.float64)
+                raise self.cell_error(column, cells.index(cell), "which float32 cannot hold", scale)
+        return np.array([values[cell] for cell in cells], np.float64)
 
-    def fault(self, column: int, row: int, what: str, hint: str) -> fuzzcore.InputError:
+    def cell_error(self, column: int, row: int, problem: str, hint: str) -> fuzzcore.InputError:
+        """Return the error for one cell, with its line in the file."""
         cell = self.texts(column)[row]
-        found = f"'{cell[:80]}', {what}" if cell else "nothing"
+        found = f"'{cell[:80]}', {problem}" if cell else "nothing"
         return fuzzcore.InputError(
             f"line {self.lines[row]} of {self.path} has {found}, in column {self.name(column)}.",
             hint if cell else "Fill in the value, or remove the row.",
