@@ -1,4 +1,4 @@
-"""Errors meant for the user. Each message names the cause, then the cure."""
+"""Errors meant for the user. Each message gives the cause, and then a hint on how to fix it."""
 
 import difflib
 import logging
@@ -9,13 +9,27 @@ from typing import Any
 
 log = logging.getLogger("fuzzcore")
 
-# Other people's code may call sys.exit(); that must not look like a finished campaign.
+#: What to catch around a plugin or a model. If one calls `sys.exit()`, that must not look like a
+#: finished campaign.
 PLUGIN_ERRORS = (Exception, SystemExit)
+#: Control codes, marks that reverse the direction of text, and characters that XML forbids.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 class FuzzcoreError(Exception):
-    """The base of every error that fuzzcore raises on purpose."""
+    """The base of every error that fuzzcore raises on purpose.
+
+    The command prints the cause and the hint without a traceback.
+
+    Args:
+        cause: What went wrong, as a sentence that can follow "error: ".
+        hint: What the user can do about it, in whole sentences.
+
+    Attributes:
+        cause: The first argument.
+        hint: The second argument, or "".
+        exit_code: The status that the command exits with.
+    """
 
     exit_code = 3
 
@@ -25,43 +39,62 @@ class FuzzcoreError(Exception):
 
 
 class InputError(FuzzcoreError):
-    """Bad usage or bad input. Nothing was written."""
+    """A setting, a file or a model cannot be used as it is. Nothing was written.
+
+    Raise it from a plugin, with a cause and a hint, to refuse the user's input. The command then
+    exits with status 2.
+    """
 
     exit_code = 2
 
 
 class Unavailable(InputError):
-    """A component needs what this campaign lacks. A preset goes on without it."""
+    """A component needs something that this campaign lacks, such as gradients.
+
+    Raise it from a component's constructor, with a cause and a hint. If a preset chose the
+    component, the campaign goes on without it. If the user chose it, the campaign is refused.
+    """
 
 
 class NotApplicable(Unavailable):
-    """A component is for another task or region. A preset that leaves it out says nothing."""
+    """A component is meant for another task or region. A preset leaves it out without a note."""
 
 
 class RunError(FuzzcoreError):
-    """The run broke: a model or plugin raised, or the disk refused a write."""
+    """The run failed: a model or a plugin raised an exception, or the disk refused a write.
 
-    #: The `Summary` that was saved, if the campaign had begun.
+    The command exits with status 3.
+
+    Attributes:
+        summary: The `Summary` that was saved, or None if the campaign had not begun.
+    """
+
     summary: Any = None
 
 
 class ModelError(RunError):
-    """The model is at fault, also where a plugin made the call."""
+    """The model caused the error, even if a plugin made the call."""
 
 
 class ModelRaised(ModelError):
-    """Its `__cause__` is the model's own exception."""
+    """The model raised an exception, which is this error's `__cause__`."""
 
-    #: Which model it was, as messages call it.
+    #: What messages call the model that raised, such as "the model".
     role = ""
 
 
 class OutOfMemory(ModelRaised):
-    """Fewer rows at a time may fit."""
+    """The model ran out of memory. A smaller batch may fit."""
 
 
 class Retry(Exception):
-    """A model raises it to be called again with the same inputs, after so many seconds."""
+    """Raise this from a model to be called again with the same inputs, as after a rate limit.
+
+    The queries of the repeated call count only once.
+
+    Args:
+        seconds: How long to wait before the next call.
+    """
 
     def __init__(self, seconds: float = 1.0) -> None:
         super().__init__(seconds)
@@ -69,7 +102,7 @@ class Retry(Exception):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped the campaign, and everything is saved."""
+    """A signal stopped the campaign. Everything is saved, and `summary` describes it."""
 
     def __init__(self, signal: int, summary: Any) -> None:
         super().__init__("the campaign was saved, and can be resumed")
@@ -77,24 +110,30 @@ class Interrupted(KeyboardInterrupt):
 
 
 def describe(error: BaseException, edit: Callable[[str], str] = str) -> str:
-    """Someone else's exception on one line. `edit` changes its text before that is shortened."""
+    """Return an exception's type and message on one line, with the message shortened.
+
+    `edit` changes the message before it is shortened.
+    """
     text = " ".join(edit(str(error)).split())
-    return type(error).__name__ + (f": {text[:400]}" if text else "")
+    return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__
 
 
 def escape_controls(text: str) -> str:
-    """With control characters spelt out, so that a name cannot steer a terminal or break a file."""
+    """Spell out control characters, so that a name cannot control a terminal or break a file."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, torch and onnxruntime say so only in words."""
+    """Return whether an exception means that memory ran out.
+
+    On a CPU, torch and onnxruntime raise general errors, so the message has to be read.
+    """
     signs = "outofmemory", "out of memory", "can't allocate memory", "failed to allocate memory"
     return isinstance(error, MemoryError) or any(sign in describe(error).lower() for sign in signs)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The cure for an unknown name: the likeliest meant, and all that exist."""
+    """Return the hint for an unknown name: the closest known name, and then all known names."""
     names = sorted(set(known))
     close = difflib.get_close_matches(name, names, n=1)
     guess = f"Did you mean '{close[0]}'? " if close else ""
@@ -102,7 +141,18 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def existing_file(path: str | Path, role: str) -> Path:
-    """`path`, or an error that says which of the user's files is missing."""
+    """Check that a file which the user named exists.
+
+    Args:
+        path: The file.
+        role: What messages call the file, such as "seeds file".
+
+    Returns:
+        `path`, as a `Path`.
+
+    Raises:
+        InputError: The path is a folder, or does not exist. The hint names a similar file, if any.
+    """
     path = Path(path)
     if path.is_dir():
         raise InputError(f"the {role} {path} is a folder.", "Name a file.")

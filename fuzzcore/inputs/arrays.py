@@ -1,8 +1,13 @@
-"""From arrays as users save them to seeds in fuzzcore's units. What is unclear is refused."""
+"""Turning the user's arrays and Python objects into seeds.
+
+This module decides from an array's shape and values whether it holds images or rows, finds the
+columns that float32 cannot hold, and reads tuples, data frames and torch data sets. It refuses
+what is ambiguous.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,19 +20,42 @@ from fuzzcore.inputs.space import EIGHT_BIT
 from fuzzcore.util.parsing import shape_text
 from fuzzcore.util.progress import Progress
 
+#: Large arrays are processed in blocks of this many values, to keep temporary copies small.
 _BLOCK_VALUES = 2**22
+
+_FLOAT32 = np.finfo(np.float32)
+#: Above this value, float32 skips whole numbers.
+_LARGEST_WHOLE = 2**24
+#: The largest rounding error, as a share of a column's range. A usual radius is 100 times as much.
+_MAX_ERROR = 1e-4
+#: The share of a column's distinct values that rounding may make equal. Among many rows some values
+#: are always close, so only about `_ROWS_COMPARED` rows are compared.
+_MAX_MERGED, _ROWS_COMPARED = 0.05, 1000
+#: Values that differ by a smaller share than this differ only by float64's own rounding.
+_FLOAT64_NOISE = 1e-14
+
+_FORMS_HINT = "Pass a path, a tuple (x, y) of arrays or tensors, x alone, or a torch Dataset."
+#: The keys under which an item of a data set may hold its input and its label.
+_INPUT_KEYS = ("x", "image", "img", "pixel_values", "input", "inputs", "features")
+_LABEL_KEYS = ("y", "label", "labels", "target")
 
 
 def from_python(values: Any) -> Array:
+    """Return a tensor, a data frame or a sequence as a NumPy array."""
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
-        is_coarse = values.is_floating_point() and values.dtype != torch.float64
-        return np.asarray((values.float() if is_coarse else values).numpy())
+        if values.is_floating_point() and values.dtype != torch.float64:
+            values = values.float()  # NumPy has no bfloat16
+        values = values.numpy()
     return np.asarray(values)
 
 
 def checked(x: Array, first_row: int = 0) -> Array:
-    """Whole numbers, or finite floats. Those are float32, except in rows of values."""
+    """Raise unless `x` is a batch of rows or images that holds only finite numbers.
+
+    Return `x` with booleans and floats as float32. A table in float64 stays so, because its
+    precision is checked later. `first_row` is the number that messages give to the first row.
+    """
     if x.dtype.kind not in "buif":
         raise InputError(
             f"the seeds hold {x.dtype} values.", "Save x as uint8 pixels or as floating point."
@@ -39,8 +67,8 @@ def checked(x: Array, first_row: int = 0) -> Array:
         )
     if x.dtype.kind in "bf":
         with np.errstate(over="ignore"):
-            is_wide = x.ndim == 2 and x.dtype.itemsize > 4
-            x = x.astype(np.float64 if is_wide else np.float32, copy=False)
+            is_float64_table = x.ndim == 2 and x.dtype.itemsize > 4
+            x = x.astype(np.float64 if is_float64_table else np.float32, copy=False)
         if not (np.isfinite(x.min()) and np.isfinite(x.max())):
             row = next(row for row, values in enumerate(x) if not np.isfinite(values).all())
             raise InputError(
@@ -51,21 +79,23 @@ def checked(x: Array, first_row: int = 0) -> Array:
 
 
 def as_images(x: Array) -> Array:
-    """Channels first, as uint8 or as float32 in 0..1."""
+    """Return images as `[seeds, channels, height, width]`: uint8, or float32 in 0..1."""
     if x.ndim == 2:
         raise InputError("the seeds are rows of values, and no images.", "Save them as NxHxWxC.")
     if x.ndim == 3:
         x = x[:, None]
-    elif x.shape[1] not in (1, 3) and x.shape[3] <= 4 and (x.shape[3] in (1, 3) or x.shape[1] > 4):
+    elif _has_channels_last(x):
         x = x.transpose(0, 3, 1, 2)
     if x.dtype == np.uint8:
         return x
     low, high = x.min(), x.max()
-    if low >= 0 and high <= (1 if x.dtype.kind == "f" else EIGHT_BIT):
-        return x if x.dtype.kind == "f" else x.astype(np.uint8)
+    if x.dtype.kind == "f" and low >= 0 and high <= 1:
+        return x
+    if x.dtype.kind != "f" and low >= 0 and high <= EIGHT_BIT:
+        return x.astype(np.uint8)
     if x.dtype.kind == "u" and x.dtype.itemsize == 2:
         return np.divide(x, 2**16 - 1, dtype=np.float32)
-    if low >= 0 and high <= EIGHT_BIT and high > 16:
+    if low >= 0 and 16 < high <= EIGHT_BIT:
         hint = (
             "They look like 8-bit pixels: save them as uint8, or divide by 255. "
             "If the model takes 0..255, also pass --std 1/255."
@@ -82,27 +112,39 @@ def as_images(x: Array) -> Array:
     )
 
 
+def _has_channels_last(x: Array) -> bool:
+    """Return whether a batch of images is NxHxWxC. Images have 1 to 4 channels, usually 1 or 3."""
+    first, last = x.shape[1], x.shape[3]
+    return first not in (1, 3) and (last in (1, 3) or last <= 4 < first)
+
+
 def on_the_grid(x: Array) -> bool:
-    """Whether floats are 8-bit data that was divided by 255."""
+    """Return whether floats in 0..1 are 8-bit data that was divided by 255."""
     if x.ndim == 2 and ((x > 0) & (x < 0.5 / EIGHT_BIT)).any():
         return False  # these may be features in a small unit, which must not become 0
-    parts = (part * EIGHT_BIT for part in np.array_split(x, 1 + x.size // _BLOCK_VALUES))
-    return all(np.abs(part - part.round()).max(initial=0) <= 1e-3 for part in parts)
+    return all(np.abs(levels - levels.round()).max(initial=0) <= 1e-3 for levels in _times_255(x))
 
 
 def in_levels(x: Array) -> Array:
-    levels, block = np.empty(x.shape, np.uint8), max(1, _BLOCK_VALUES // x[0].size)
-    for start in range(0, len(x), block):
-        levels[start : start + block] = (x[start : start + block] * EIGHT_BIT).round()
-    return levels
+    """Return floats in 0..1 as uint8 levels in 0..255."""
+    return np.concatenate([levels.round().astype(np.uint8) for levels in _times_255(x)])
 
 
-def unflattened(x: Array, wanted: tuple[int | None, ...] | None) -> Array:
-    """Rows of pixels as the images that the model takes, if they have as many values."""
-    if not wanted or len(wanted) != 3 or not wanted[0]:
+def _times_255(x: Array) -> Iterator[Array]:
+    """Yield `x` times 255, a block of rows at a time."""
+    return (block * EIGHT_BIT for block in np.array_split(x, 1 + x.size // _BLOCK_VALUES))
+
+
+def unflattened(x: Array, model_shape: tuple[int | None, ...] | None) -> Array:
+    """Return `[seeds, values]` as images if the model takes images of that size, or else `x`.
+
+    `model_shape` is one input of the model, channels first, with None for a free dimension. Free
+    dimensions are taken to make a square.
+    """
+    if not model_shape or len(model_shape) != 3 or not model_shape[0]:
         return x
-    channels, side = wanted[0], math.isqrt(x.shape[1] // wanted[0])
-    height, width = wanted[1] or side, wanted[2] or side
+    channels, side = model_shape[0], math.isqrt(x.shape[1] // model_shape[0])
+    height, width = model_shape[1] or side, model_shape[2] or side
     if channels * height * width != x.shape[1] or min(height, width) < 2:
         return x
     planes = x.reshape(-1, channels, height, width)
@@ -117,33 +159,23 @@ def unflattened(x: Array, wanted: tuple[int | None, ...] | None) -> Array:
 
 
 def _roughness(images: Array) -> float:
-    some = images[:100].astype(np.float32)
-    return float(sum(np.abs(np.diff(some, axis=axis)).mean() for axis in (2, 3)))
-
-
-#: Above this, float32 skips whole numbers.
-_LARGEST_WHOLE = 2**24
-#: Of a column's range. Distances are measured in that, and a usual radius is 100 times as much.
-_MOST_ERROR = 1e-4
-#: Among many rows, a few close values become equal by chance.
-_ROWS_COMPARED, _MOST_MERGED = 1000, 0.05
-#: Values that differ by a smaller share than this differ only by float64's own rounding.
-_NOISE = 1e-14
-_PRECISION_BLOCK_VALUES = 2**22
-_FLOAT32 = np.finfo(np.float32)
+    """Return the mean difference between neighbouring pixels in the first few images."""
+    sample = images[:100].astype(np.float32)
+    return float(sum(np.abs(np.diff(sample, axis=axis)).mean() for axis in (2, 3)))
 
 
 @dataclass(frozen=True)
 class Rounded:
-    """A value that float32 changes by more than it does an ordinary decimal."""
+    """The worst value of a column that float32 changes by more than it does an ordinary decimal."""
 
     column: str
     row: int
     value: float
-    #: Whether the column loses the differences between its rows.
+    #: Whether rounding also hides the differences between the column's rows.
     is_blurred: bool
 
     def refusal(self, role: str) -> InputError:
+        """Return the error that refuses this column. `role` is what messages call the model."""
         return InputError(
             f"the column '{self.column}' does not fit in float32: {self.value!r} in row "
             f"{self.row} would reach {role} as {float(np.float32(self.value))!r}.",
@@ -153,8 +185,9 @@ class Rounded:
 
 
 def require_in_range(x: Array, names: Sequence[str]) -> None:
-    """Refuse a column of `[rows, columns]` that float32 would turn into infinity."""
-    if (is_huge := (x.max(0) > _FLOAT32.max) | (x.min(0) < _FLOAT32.min)).any():
+    """Raise if float32 would turn a value of `x`, which is `[rows, columns]`, into infinity."""
+    is_huge = (x.max(0) > _FLOAT32.max) | (x.min(0) < _FLOAT32.min)
+    if is_huge.any():
         column = int(is_huge.argmax())
         row = int(np.abs(x[:, column]).argmax())
         raise InputError(
@@ -165,10 +198,10 @@ def require_in_range(x: Array, names: Sequence[str]) -> None:
 
 
 def rounded_columns(x: Array, names: Sequence[str]) -> list[Rounded]:
-    """For each column of `[rows, columns]` that float32 spoils, its worst value."""
+    """Return the columns of `x`, which is `[rows, columns]`, that lose too much in float32."""
     if np.can_cast(x.dtype, np.float32):
         return []
-    found, width = [], max(1, _PRECISION_BLOCK_VALUES // len(x))
+    found, width = [], max(1, _BLOCK_VALUES // len(x))
     for start in range(0, x.shape[1], width):
         block = x[:, start : start + width]
         exact, single = block.astype(np.float64), block.astype(np.float32)
@@ -177,37 +210,34 @@ def rounded_columns(x: Array, names: Sequence[str]) -> list[Rounded]:
             with np.errstate(invalid="ignore"):
                 errors = np.maximum(errors, single.astype(x.dtype) != block)
         underflows = (sizes < _FLOAT32.tiny) & (errors > _FLOAT32.eps * sizes)
+        # A value is lost if it is too large or too small for float32 to hold its digits.
         is_lost = (errors > 0) & ((sizes > _LARGEST_WHOLE) | underflows)
         spans, worst = np.ptp(exact, axis=0), errors.max(0)
-        is_blurred = (spans > _NOISE * sizes.max(0)) & (worst > _MOST_ERROR * spans)
-        is_blurred |= _merges(exact[:: 1 + len(x) // _ROWS_COMPARED])
+        is_blurred = (spans > _FLOAT64_NOISE * sizes.max(0)) & (worst > _MAX_ERROR * spans)
+        is_blurred |= _merges_values(exact[:: 1 + len(x) // _ROWS_COMPARED])
         for column in np.flatnonzero(is_lost.any(0) | is_blurred).tolist():
-            row = int((is_lost if is_lost[:, column].any() else errors)[:, column].argmax())
+            ranking = is_lost if is_lost[:, column].any() else errors
+            row = int(ranking[:, column].argmax())
             value = block[row, column].item()
             found.append(Rounded(names[start + column], row, value, bool(is_blurred[column])))
     return found
 
 
-def _merges(exact: Array) -> Array:
-    """For each column, whether float32 makes many of its distinct values equal."""
+def _merges_values(exact: Array) -> Array:
+    """Return, for each column, whether float32 makes many of its distinct values equal."""
     ordered = np.sort(exact, 0)
-    differs = np.diff(ordered, axis=0) > _NOISE * np.abs(ordered[1:])
+    differs = np.diff(ordered, axis=0) > _FLOAT64_NOISE * np.abs(ordered[1:])
     single = ordered.astype(np.float32)
     merged = differs & (single[1:] == single[:-1])
-    return np.asarray(merged.sum(0) > _MOST_MERGED * (1 + differs.sum(0)))
-
-
-_FORMS = "Pass a path, a tuple (x, y) of arrays or tensors, x alone, or a torch Dataset."
-_INPUT_KEYS = ("x", "image", "img", "pixel_values", "input", "inputs", "features")
-_LABEL_KEYS = ("y", "label", "labels", "target")
+    return np.asarray(merged.sum(0) > _MAX_MERGED * (1 + differs.sum(0)))
 
 
 def from_objects(source: Any, progress: Progress) -> SeedData:
+    """Return the seeds in a Python object: `x`, `(x, y)`, `(x, y, targets)` or a data set."""
     if isinstance(source, tuple) and len(source) in (2, 3):
-        x, y, targets = (*source, None)[:3]
-        y, targets = (None if values is None else from_python(values) for values in (y, targets))
-        data = from_objects(x, progress)
-        return SeedData(data.x, y, targets=targets, columns=data.columns)
+        y = None if source[1] is None else from_python(source[1])
+        targets = None if len(source) == 2 or source[2] is None else from_python(source[2])
+        return replace(from_objects(source[0], progress), y=y, targets=targets)
     if hasattr(source, "__array__"):
         columns = [str(name) for name in getattr(source, "columns", ())]
         return SeedData(from_python(source), columns=columns or None)
@@ -217,39 +247,45 @@ def from_objects(source: Any, progress: Progress) -> SeedData:
         items: list[Any] = []
         for item in source:
             items.append(item)
-            check_size((len(items), np.size(_split(item)[0])), 4, "the data set")
+            check_size((len(items), np.size(_input_and_label(item)[0])), 4, "the data set")
         source = items
-    if isinstance(source, Mapping) or not all(
-        hasattr(source, a) for a in ("__len__", "__getitem__")
-    ):
-        raise InputError(f"the seeds are a {type(source).__name__}.", _FORMS)
+    is_indexable = hasattr(source, "__len__") and hasattr(source, "__getitem__")
+    if isinstance(source, Mapping) or not is_indexable:
+        raise InputError(f"the seeds are a {type(source).__name__}.", _FORMS_HINT)
     return _from_items(source, progress)
 
 
 def _from_items(items: Any, progress: Progress) -> SeedData:
-    """Images are read twice, for their labels and when chosen, so that they are never all held."""
+    """Return the seeds in a data set that can be indexed.
+
+    Images are fetched twice, once for their labels and again if they are chosen as seeds, so that
+    they are never all in memory.
+    """
     if not (count := len(items)):
-        raise InputError("there are no seeds.", _FORMS)
+        raise InputError("there are no seeds.", _FORMS_HINT)
     check_size((count,), 1, "the data set")
-    first, label = _split(_item(items, 0))
+    first, label = _input_and_label(_fetch(items, 0))
     are_rows = isinstance(first, list | tuple) or len(getattr(first, "shape", ())) == 1
+    if not are_rows and label is None:
+        return SeedData(_LazyInputs(items))
     rows, labels = [], []
-    for row in range(count if are_rows or label is not None else 0):
+    for row in range(count):
         progress("Reading the data set", row, count)
-        x, y = _split(_item(items, row))
+        x, y = _input_and_label(_fetch(items, row))
         labels.append(from_python(y))
         if are_rows:
             rows.append(from_python(x))
     try:
         y = None if label is None else np.stack(labels)
-        return SeedData(np.stack(rows) if are_rows else _Inputs(items), y)
+        return SeedData(np.stack(rows) if are_rows else _LazyInputs(items), y)
     except ValueError:
         raise InputError(
             "the seeds, or their labels, differ in shape.", "Give each the same number of values."
         ) from None
 
 
-def _item(items: Any, row: int) -> Any:
+def _fetch(items: Any, row: int) -> Any:
+    """Return one item of the user's data set, and turn the data set's exception into an error."""
     try:
         return items[row]
     except PLUGIN_ERRORS as error:
@@ -258,22 +294,26 @@ def _item(items: Any, row: int) -> Any:
         ) from error
 
 
-def _split(item: Any) -> tuple[Any, Any]:
-    """Its input, and its label or None."""
+def _input_and_label(item: Any) -> tuple[Any, Any]:
+    """Split an item of a data set into its input and its label, which may be None."""
     if isinstance(item, Mapping):
-        x, y = (next((k for k in keys if k in item), None) for keys in (_INPUT_KEYS, _LABEL_KEYS))
-        if x is None or (y is None and len(item) > 1):
+        input_key = next((key for key in _INPUT_KEYS if key in item), None)
+        label_key = next((key for key in _LABEL_KEYS if key in item), None)
+        if input_key is None or (label_key is None and len(item) > 1):
             raise InputError(
                 f"an item of the data set has the keys {', '.join(map(str, item))}.",
                 "Make it return (input, label), or call them 'image' and 'label'.",
             )
-        return item[x], None if y is None else item[y]
+        return item[input_key], None if label_key is None else item[label_key]
+    # A sequence of numbers is one row of values, and not a pair.
     if isinstance(item, tuple | list) and item and not isinstance(item[0], int | float):
         return item[0], item[1] if len(item) > 1 else None
     return item, None
 
 
-class _Inputs(Sequence[Any]):
+class _LazyInputs(Sequence[Any]):
+    """The inputs of a data set without their labels. Each is fetched when it is asked for."""
+
     def __init__(self, items: Any) -> None:
         self._items = items
 
@@ -281,4 +321,4 @@ class _Inputs(Sequence[Any]):
         return len(self._items)
 
     def __getitem__(self, row: Any) -> Any:
-        return _split(_item(self._items, row))[0]
+        return _input_and_label(_fetch(self._items, row))[0]

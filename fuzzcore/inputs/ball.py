@@ -1,4 +1,9 @@
-"""The ball around a seed: measuring distance, and bringing mutants inside."""
+"""The ball around a seed: measuring distances, and bringing mutants inside.
+
+Comparisons with the radius use the *size* of a change: its distance in grid steps, squared for L2.
+On a grid the size is an exact whole number, whereas rounding in a float32 distance would put a full
+L-infinity step outside the ball. A *limit* is a radius in the same unit.
+"""
 
 import math
 from typing import Literal
@@ -12,17 +17,20 @@ from fuzzcore.inputs.space import Space
 
 Norm = Literal["l2", "linf", "l1", "l0"]
 
-NORM_WORDS = {"l2": "L2", "linf": "L-infinity", "l1": "L1", "l0": "L0"}
+_NORM_NAMES = {"l2": "L2", "linf": "L-infinity", "l1": "L1", "l0": "L0"}
 
+#: float32 holds every whole number below this one.
 _FLOAT32_WHOLE_NUMBERS = 2**24
-# Where sizes are not exact, stay this far inside, so that any other arithmetic agrees.
+#: Where sizes are not exact, mutants stay inside the limit by this share, so that a check with
+#: other arithmetic also finds them inside.
 _ROUNDING_ALLOWANCE = 1e-5
-#: An exact size times this passes such a limit if, and only if, it is within the radius.
-_EXACTLY = 1 - _ROUNDING_ALLOWANCE - WHOLE_STEP_TOLERANCE
+#: A change of whole numbers is exact, and may use the whole radius. Multiplying its size by this
+#: factor cancels the allowance.
+_WHOLE_STEP_FACTOR = 1 - _ROUNDING_ALLOWANCE - WHOLE_STEP_TOLERANCE
 
 
 def default_radius(space: Space, norm: Norm) -> float:
-    """A change of 8/255 to every value (l2, linf), or any change to 1% of them (l1, l0)."""
+    """Return the radius that changes every value by 8/255 (l2, linf), or 1% of them (l1, l0)."""
     if norm == "linf":
         return 8 / 255
     if norm == "l2":
@@ -31,120 +39,194 @@ def default_radius(space: Space, norm: Norm) -> float:
 
 
 class Ball:
-    """All valid inputs within `radius` of a seed.
+    """All valid inputs within a distance of a seed. A component gets its ball as `setup.ball`.
 
-    Comparisons use a mutant's *size*: its distance in whole grid steps, squared for L2. That is
-    an exact integer, whereas a float32 distance would refuse a full L-infinity step.
+    One ball serves every seed: the methods take a batch of inputs, and the centre for each row.
+    Distances are measured after each value's bounds are scaled to 0..1, and any change of category
+    counts 1. In the shapes below, `shape` is the shape of one input.
+
+    Args:
+        space: The valid inputs.
+        norm: How distance is measured: "l2", "linf", "l1" or "l0".
+        radius: The largest distance from the seed.
+
+    Attributes:
+        space: The first argument.
+        norm: The second argument.
+        radius: The third argument.
+
+    Raises:
+        InputError: The radius is less than the smallest possible change.
     """
 
     def __init__(self, space: Space, norm: Norm, radius: float) -> None:
         self.space, self.norm, self.radius = space, norm, radius
-        self._steps = 1 if norm == "l0" else space.levels or 1
-        self._noise: Tensor | None = None
+        self._steps_per_unit = 1 if norm == "l0" else space.levels or 1
+        self._dither_rows: Tensor | None = None
         self._power = 2 if norm == "l2" else 1
         # No two valid inputs are further apart than their number of values, in any norm.
-        limit = (min(radius, space.size + 1) * self._steps) ** self._power
+        limit = (min(radius, space.size + 1) * self._steps_per_unit) ** self._power
         self._is_exact = bool(space.levels) or norm == "l0"
         if self._is_exact and limit < _FLOAT32_WHOLE_NUMBERS:
             self._limit = float(math.floor(limit * (1 + 1e-9)))
         else:
             self._limit = limit * (1 - _ROUNDING_ALLOWANCE)
-        #: Changes of whole numbers need no allowance for rounding, and may use the whole radius.
+        #: `[features]`: the factor for each feature's change, if some features are whole numbers.
         self._weights = None
         if space.whole is not None and not self._is_exact:
-            self._weights = torch.where(space.whole, _EXACTLY ** (1 / self._power), 1)
+            self._weights = torch.where(space.whole, _WHOLE_STEP_FACTOR ** (1 / self._power), 1)
         if self._limit == 0:
-            least = "1" if self._steps == 1 else f"1/{self._steps}"
+            least = "1" if self._steps_per_unit == 1 else f"1/{self._steps_per_unit}"
             raise InputError(
                 f"a radius of {radius:g} is less than the smallest possible change, {least}.",
                 f"Every mutant would equal its seed. Pass a --radius of at least {least}.",
             )
 
     def contains(self, inputs: Tensor, centres: Tensor) -> Tensor:
-        """Whether each valid input lies in the ball around the centre in the same row."""
+        """Return whether each input lies in the ball around its centre.
+
+        Args:
+            inputs: `[rows, *shape]` inputs that are within the bounds and on the grid.
+            centres: `[rows, *shape]`, usually the seeds.
+
+        Returns:
+            `[rows]` bool.
+        """
         return ~(self._size(inputs, centres) > self._limit)
 
     def distances(self, inputs: Tensor, centres: Tensor) -> Tensor:
-        """Of each input from the centre in its row, up to rounding. It overwrites `centres`."""
-        change = self.space.measure(centres.sub_(inputs)).flatten(1)
-        if self.norm == "l2":
-            return change.square_().sum(1).sqrt_()
-        change = change.abs_().sign_() if self.norm == "l0" else change.abs_()
-        return change.amax(1) if self.norm == "linf" else change.sum(1)
+        """Return the distance of each input from its centre.
+
+        The result has float32's rounding, so use `contains` to compare with the radius.
+
+        Args:
+            inputs: `[rows, *shape]`.
+            centres: `[rows, *shape]`. This tensor is overwritten, so pass a copy to keep it.
+
+        Returns:
+            `[rows]` distances in the ball's norm.
+        """
+        sizes = self._reduce(self.space.measure(centres.sub_(inputs)).flatten(1))
+        return sizes.sqrt_() if self.norm == "l2" else sizes
 
     def resized(self, norm: Norm, radius: float) -> "Ball":
+        """Return a ball in the same space with another norm and radius.
+
+        Args:
+            norm: "l2", "linf", "l1" or "l0".
+            radius: The new radius, in that norm.
+
+        Raises:
+            InputError: The radius is less than the smallest possible change.
+        """
         return Ball(self.space, norm, radius)
 
     def box(self, seeds: Tensor) -> tuple[Tensor, Tensor]:
-        """The least and the greatest value of each feature, in an L-infinity ball."""
+        """Return the range of each value in an L-infinity ball of this ball's radius.
+
+        The ranges keep to the bounds and to frozen features, but not to the 8-bit grid.
+
+        Args:
+            seeds: `[rows, *shape]`: the centres.
+
+        Returns:
+            The least and the greatest values, each `[rows, *shape]`.
+        """
         return self.space.box(seeds, self.radius)
 
     def holds_box(self, radius: float) -> bool:
-        """Whether it holds all of an L-infinity ball, wherever that lies."""
+        """Return whether this ball contains a whole L-infinity ball with the same centre.
+
+        Args:
+            radius: The radius of the L-infinity ball.
+        """
         size = self.space.size
-        reach = {"linf": radius, "l2": radius * math.sqrt(size), "l1": radius * size, "l0": size}
-        return reach[self.norm] <= self.radius
+        corner = {"linf": radius, "l2": radius * math.sqrt(size), "l1": radius * size, "l0": size}
+        return corner[self.norm] <= self.radius
 
     @property
     def least_distance(self) -> float:
-        """Of a mutant from its seed; 0 where values are continuous."""
-        return 1 / self._steps if self._is_exact else 0.0
+        """The smallest distance of a mutant from its seed, or 0 if values are continuous."""
+        return 1 / self._steps_per_unit if self._is_exact else 0.0
 
     def confine(
         self, mutants: Tensor, seeds: Tensor, radii: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Finite mutants brought in bounds, onto the grid and into the ball, and their distances.
+        """Bring mutants within the bounds, onto the grid and into the ball.
 
-        A mutant that is valid already comes back unchanged. The arguments are not modified.
-        `radii` make each row's ball smaller.
+        A mutant that is valid already comes back unchanged. Frozen features get their seed's values
+        back. The arguments are not modified.
+
+        Args:
+            mutants: `[rows, *shape]` finite values.
+            seeds: `[rows, *shape]`: the centre for each mutant.
+            radii: `[rows]`: a smaller radius for each row. None means the ball's own radius.
+
+        Returns:
+            The valid inputs, `[rows, *shape]`, and their distances from the seeds, `[rows]`.
         """
         mutants = self.space.hold(mutants, seeds)
-        limits = self._limits(mutants.new_empty(len(mutants)), radii)
+        limits = self._limits(mutants, radii)
         if self.space.categorical is not None:
-            mutants = self._few_categories(mutants, seeds, limits, self.space.categorical)
+            mutants = self._limit_category_changes(mutants, seeds, limits, self.space.categorical)
         inputs = self.space.snap(mutants)
         sizes = self._size(inputs, seeds)
         rows = (sizes > limits).nonzero().squeeze(1)
         if len(rows) and self.space.levels and self.norm in ("l2", "l1"):
-            self._step_back(inputs, seeds, sizes, limits, rows, self.space.levels)
+            self._shrink_on_grid(inputs, seeds, sizes, limits, rows, self.space.levels)
         elif len(rows):
-            outside = (tensor.index_select(0, rows) for tensor in (mutants, seeds, sizes, limits))
-            inputs[rows], sizes[rows] = self._pull_back(*outside)
+            inputs[rows], sizes[rows] = self._shrink_and_snap(
+                mutants.index_select(0, rows),
+                seeds.index_select(0, rows),
+                sizes[rows],
+                limits[rows],
+            )
         if self._weights is not None:
             return inputs, self.distances(inputs, seeds.clone())
-        return inputs, sizes ** (1 / self._power) / self._steps
+        return inputs, sizes ** (1 / self._power) / self._steps_per_unit
 
-    def _few_categories(
+    def _limit_category_changes(
         self, mutants: Tensor, seeds: Tensor, limits: Tensor, categorical: Tensor
     ) -> Tensor:
-        """No change of category can be made smaller, so keep only the largest that fit."""
-        most = (limits / (1 if self._is_exact else _EXACTLY + WHOLE_STEP_TOLERANCE / 2)).floor()
-        most = most * self.space.size if self.norm == "linf" else most
-        wishes = self.space.scale(mutants - seeds).abs() * categorical
-        wishes = wishes * ((snapped := self.space.snap(mutants)) != seeds)
-        ranks = wishes.argsort(dim=1, descending=True, stable=True).argsort(1)
-        return torch.where(categorical, snapped.where(ranks < most[:, None], seeds), mutants)
+        """Undo the changes of category that do not fit in the ball.
 
-    def _limits(self, sizes: Tensor, radii: Tensor | None) -> Tensor:
-        limits = torch.full_like(sizes, self._limit)
+        Such a change cannot be made smaller, so those that the mutant moved furthest are kept.
+        """
+        cost = 1 if self._is_exact else _WHOLE_STEP_FACTOR + WHOLE_STEP_TOLERANCE / 2
+        allowed = (limits / cost).floor()
+        if self.norm == "linf":  # if one change fits, all do
+            allowed *= self.space.size
+        snapped = self.space.snap(mutants)
+        requested = self.space.scale(mutants - seeds).abs() * (categorical & (snapped != seeds))
+        ranks = requested.argsort(dim=1, descending=True, stable=True).argsort(1)
+        return torch.where(categorical, snapped.where(ranks < allowed[:, None], seeds), mutants)
+
+    def _limits(self, mutants: Tensor, radii: Tensor | None) -> Tensor:
+        """Return the limit for each mutant: the ball's own, or a smaller one from `radii`."""
+        limits = mutants.new_full((len(mutants),), self._limit)
         if radii is None:
             return limits
-        smaller = (radii * self._steps) ** self._power * (1 + _ROUNDING_ALLOWANCE)
+        smaller = (radii * self._steps_per_unit) ** self._power * (1 + _ROUNDING_ALLOWANCE)
         return limits.minimum(smaller.floor_() if self._is_exact else smaller)
 
     def _size(self, inputs: Tensor, centres: Tensor) -> Tensor:
+        """Return the size of each input's change from its centre."""
         change = self.space.measure(inputs - centres).flatten(1)
         if self.space.levels:
             change.mul_(self.space.levels).round_()
         if self._weights is not None:
             change.mul_(self._weights)
+        return self._reduce(change)
+
+    def _reduce(self, change: Tensor) -> Tensor:
+        """Return the norm of each row of `change`, squared for L2. `change` is overwritten."""
         if self.norm == "l2":
             return change.square_().sum(1)
         if self.norm == "l0":
             return change.sign_().abs_().sum(1)
         return change.abs_().amax(1) if self.norm == "linf" else change.abs_().sum(1)
 
-    def _step_back(
+    def _shrink_on_grid(
         self,
         inputs: Tensor,
         seeds: Tensor,
@@ -158,10 +240,8 @@ class Ball:
         Rounding is dithered. Otherwise a change of one level would survive any small shrink, and
         then all such changes would vanish at once.
         """
-        flat, starts = (
-            inputs.flatten(1),
-            seeds.flatten(1).index_select(0, rows).mul_(levels).round_(),
-        )
+        flat = inputs.flatten(1)
+        starts = seeds.flatten(1).index_select(0, rows).mul_(levels).round_()
         change = flat.index_select(0, rows).mul_(levels).round_().sub_(starts)
         dither = self._dither(inputs.device).index_select(0, sizes[rows].long() % self.space.size)
         shrink, slack = torch.ones_like(sizes[rows]), 2.0**-9
@@ -170,26 +250,28 @@ class Ball:
             steps = torch.addcmul(dither, change, shrink[:, None]).floor_()
             sizes[rows] = (steps.square() if self.norm == "l2" else steps.abs()).sum(1)
             flat.index_copy_(0, rows, steps.add_(starts).div_(levels))
-            (left,) = (sizes[rows] > limits[rows]).nonzero(as_tuple=True)
+            outside = (sizes[rows] > limits[rows]).nonzero().squeeze(1)
             rows, starts, change, dither, shrink = (
-                tensor.index_select(0, left) for tensor in (rows, starts, change, dither, shrink)
+                tensor.index_select(0, outside) for tensor in (rows, starts, change, dither, shrink)
             )
-            slack = min(1, 2 * slack)  # at 1 it gives the seed, which ends the loop for certain
+            slack = min(1, 2 * slack)  # a slack of 1 gives the seed, so the loop always ends
 
     def _dither(self, device: torch.device) -> Tensor:
-        """Rows of fixed numbers in 0..1, so that equal mutants are confined alike."""
-        if self._noise is None:
+        """Return rows of fixed random numbers in 0..1, so that equal mutants are confined alike."""
+        if self._dither_rows is None:
             noise = torch.rand(
                 2 * self.space.size, generator=torch.Generator().manual_seed(0), device="cpu"
             )
-            self._noise = (0.999 * noise).to(device).unfold(0, self.space.size, 1)
-        return self._noise
+            self._dither_rows = (0.999 * noise).to(device).unfold(0, self.space.size, 1)
+        return self._dither_rows
 
-    def _pull_back(
+    def _shrink_and_snap(
         self, mutants: Tensor, seeds: Tensor, sizes: Tensor, limits: Tensor
     ) -> tuple[Tensor, Tensor]:
+        """Return mutants that were outside the ball as valid inputs inside it, and their sizes."""
         change = mutants.clamp_(*self.space.bounds).sub_(seeds)
-        fixed = None if self.norm == "l0" else self.space.categorical  # they fit already
+        # The changes of category fit already, and cannot be made smaller.
+        fixed = None if self.norm == "l0" else self.space.categorical
         if self.norm in ("linf", "l0"):
             trimmed = self._trim(change, limits)
             change = trimmed if fixed is None else torch.where(fixed, change, trimmed)
@@ -211,7 +293,7 @@ class Ball:
         """Cut each value to the radius (linf), or keep only the largest changes (l0)."""
         scaled = self.space.scale(change)
         if self.norm == "linf":
-            reach = self._per_row(limits / self._steps * (1 - _ROUNDING_ALLOWANCE))
+            reach = self._per_row(limits / self._steps_per_unit * (1 - _ROUNDING_ALLOWANCE))
             return self.space.unscale(scaled.minimum(reach).maximum(-reach))
         largest = scaled.flatten(1).abs().topk(int(limits.max()), dim=1).indices
         allowed = torch.arange(largest.shape[1], device=change.device) < limits[:, None]
@@ -219,14 +301,17 @@ class Ball:
         return change * kept.view(change.shape)
 
     def _per_row(self, values: Tensor) -> Tensor:
+        """Reshape `[rows]` values so that they broadcast over a batch of inputs."""
         return values.view(-1, *[1] * len(self.space.shape))
 
     def domain_words(self) -> str:
-        """The sentences on bounds and frozen features that follow a claim about this ball."""
+        """Return the sentences on bounds and fixed features that follow a claim about this ball."""
         return domain_words(self.space.facts(), self.norm, self.radius)
 
     def __str__(self) -> str:
         levels = self.radius * 255
-        fraction = self.radius < 1 and abs(levels - round(levels)) < 1e-6 and round(levels) % 51
-        radius = f"{round(levels)}/255" if fraction else f"{self.radius:g}"
-        return f"{NORM_WORDS[self.norm]} distance {radius}"
+        is_whole_levels = self.radius < 1 and abs(levels - round(levels)) < 1e-6
+        # A multiple of 51/255 is a multiple of 0.2, which reads better as a decimal.
+        is_fraction = is_whole_levels and round(levels) % 51 != 0
+        radius = f"{round(levels)}/255" if is_fraction else f"{self.radius:g}"
+        return f"{_NORM_NAMES[self.norm]} distance {radius}"

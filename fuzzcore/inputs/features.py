@@ -1,4 +1,9 @@
-"""`--features`: what each column of a table may be."""
+"""The features of a table: reading `--features`, and describing which features can change.
+
+Besides the radius, a search is limited by the features' bounds and by the features that cannot
+change. The functions that describe these limits take the input space as it is stored in JSON, so
+that a corpus can be described without torch.
+"""
 
 import json
 import os
@@ -15,9 +20,21 @@ from fuzzcore.inputs.text import read_text
 
 Kind = Literal["real", "integer", "categorical"]
 
-_KINDS = {"float": "real", "continuous": "real", "number": "real", "int": "integer"}
-_KINDS |= {"bin": "integer", "ordinal": "integer", "category": "categorical"}
-_FORM = (
+#: A change of whole numbers may exceed the radius by this share, which is only rounding.
+WHOLE_STEP_TOLERANCE = 1e-6
+
+#: Other words for the kinds that a features file may use.
+_KIND_SYNONYMS = {
+    "float": "real",
+    "continuous": "real",
+    "number": "real",
+    "int": "integer",
+    "bin": "integer",
+    "ordinal": "integer",
+    "category": "categorical",
+}
+_NAMES_SHOWN, _BOUNDS_SHOWN = 30, 16
+_EXAMPLE_HINT = (
     'Write {"age": {"type": "integer", "min": 17, "max": 90}, "sex": {"type": "categorical", '
     '"values": ["Female", "Male"], "frozen": true}}, in the order in which the model takes them.'
 )
@@ -26,97 +43,126 @@ _Bound = Annotated[float, Field(ge=-1e38, le=1e38)]
 
 @dataclass(frozen=True)
 class Feature:
-    """One column. What is None is taken from the seeds."""
+    """One column of a table, and the values that it may take.
+
+    A kind or a bound that is None is taken from the seeds.
+
+    Attributes:
+        name: The column's name.
+        kind: "real", "integer" or "categorical". The last two hold whole numbers only, and any
+            change of a category counts as a distance of 1.
+        low: The least value, in the feature's own units.
+        high: The greatest value.
+        values: The names of the categories. The first has the number `low`, and the rest follow.
+        frozen: Whether every mutant keeps its seed's value.
+    """
 
     name: str
     kind: Kind | None = None
     low: float | None = None
     high: float | None = None
-    #: The names of its categories, the first of which has the number `low`.
     values: Sequence[str] = ()
     frozen: bool = False
 
     def text(self, value: float) -> str:
+        """Return a value as a user would write it: a category's name, or else the number.
+
+        Args:
+            value: A valid value of this feature, in its own units.
+        """
         if self.values and self.kind != "real":
             return self.values[int(value - (self.low or 0))]
         return np.format_float_positional(np.float32(value), trim="-")
 
 
-class _Written(BaseModel):
+def _standard_kind(kind: object) -> str:
+    word = str(kind).strip().lower()
+    return _KIND_SYNONYMS.get(word, word)
+
+
+class _FeatureEntry(BaseModel):
+    """One feature as a features file describes it."""
+
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
-    type: Annotated[
-        Kind | None,
-        BeforeValidator(lambda kind: _KINDS.get(word := str(kind).strip().lower(), word)),
-    ] = None
+    type: Annotated[Kind | None, BeforeValidator(_standard_kind)] = None
     min: _Bound | None = None
     max: _Bound | None = None
     values: list[str] = []
     frozen: bool = False
-    #: For people only.
+    #: These two keys are allowed as notes, and have no effect.
     bin_width: float | None = None
     description: str = ""
 
 
 def read_features(source: object) -> list[Feature]:
-    """From a JSON file, or from what such a file holds."""
-    place, written = "features", source
+    """Return the features in a JSON file, or in a mapping of the same form."""
+    origin, entries = "features", source
     if isinstance(source, str | os.PathLike):
-        place = os.fspath(source)
+        origin = os.fspath(source)
         try:
-            written = json.loads(read_text(place, "features file"), object_pairs_hook=_once_each)
+            entries = json.loads(read_text(origin, "features file"), object_pairs_hook=_unique_keys)
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{place} is not valid JSON: {error}.", _FORM) from None
-    if not (isinstance(written, Mapping) and written):
-        raise InputError(f"{place} names no features.", _FORM)
+            raise InputError(f"{origin} is not valid JSON: {error}.", _EXAMPLE_HINT) from None
+    if not (isinstance(entries, Mapping) and entries):
+        raise InputError(f"{origin} names no features.", _EXAMPLE_HINT)
     features = []
-    for name, facts in written.items():
+    for name, entry in entries.items():
         try:
-            features.append(_feature(str(name), facts))
+            features.append(_parse_feature(str(name), entry))
         except ValueError as error:
             reason = str(error)
             if isinstance(error, ValidationError):
                 problem = error.errors()[0]
                 reason = f"'{problem['loc'][0]}': {problem['msg'].lower()}"
             raise InputError(
-                f"the feature '{name}' in {place} is wrong: {reason}.", _FORM
+                f"the feature '{name}' in {origin} is wrong: {reason}.", _EXAMPLE_HINT
             ) from None
     return features
 
 
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, and raise if a key is repeated. `json` would silently keep the last."""
     if len(merged := dict(pairs)) < len(pairs):
         keys = [key for key, _ in pairs]
         raise ValueError(f"it has '{max(merged, key=keys.count)}' twice")
     return merged
 
 
-def _feature(name: str, facts: object) -> Feature:
-    if not isinstance(facts, Mapping):
+def _parse_feature(name: str, entry: object) -> Feature:
+    """Return the feature that one entry of a features file describes, or raise `ValueError`."""
+    if not isinstance(entry, Mapping):
         raise ValueError("it is no table of type, min, max, values and frozen")
-    said = _Written.model_validate({str(key).lower(): value for key, value in facts.items()})
-    kind, low, high = said.type or ("categorical" if said.values else None), said.min, said.max
-    if said.values:
-        low = low or 0
-        if high not in (None, last := low + len(said.values) - 1):
-            raise ValueError(f"its {len(said.values)} values end at {last:g}, and max is {high:g}")
-        high = last
+    parsed = _FeatureEntry.model_validate({str(key).lower(): value for key, value in entry.items()})
+    kind, low, high = parsed.type, parsed.min, parsed.max
+    if parsed.values:
+        kind, low = kind or "categorical", low or 0
+        high = low + len(parsed.values) - 1
+        if parsed.max not in (None, high):
+            raise ValueError(
+                f"its {len(parsed.values)} values end at {high:g}, and max is {parsed.max:g}"
+            )
     if low is not None and high is not None and low > high:
         raise ValueError("min is above max")
-    return Feature(name, kind, low, high, said.values, said.frozen)
+    return Feature(name, kind, low, high, parsed.values, parsed.frozen)
 
 
 def completed(features: Sequence[Feature], x: NDArray[np.float32]) -> list[Feature]:
-    """With every bound and kind filled in. Raises InputError for a row that breaks them."""
+    """Return the features with every missing kind and bound taken from the seeds `x`.
+
+    Raise `InputError` if a row of `x`, which is `[seeds, features]`, does not fit the features.
+    """
     if x.shape[1] != len(features):
         raise InputError(
             f"--features describes {len(features)} features, and each seed has {x.shape[1]}.",
             "Describe every feature that the model takes, and not the label.",
         )
-    return [_completed(feature, column) for feature, column in zip(features, x.T, strict=True)]
+    return [
+        _complete_feature(feature, column) for feature, column in zip(features, x.T, strict=True)
+    ]
 
 
-def _completed(feature: Feature, column: NDArray[np.float32]) -> Feature:
+def _complete_feature(feature: Feature, column: NDArray[np.float32]) -> Feature:
     is_whole = column == column.round()
     kind = feature.kind or ("integer" if is_whole.all() else "real")
     low = float(column.min() if feature.low is None else np.float32(feature.low))
@@ -125,7 +171,8 @@ def _completed(feature: Feature, column: NDArray[np.float32]) -> Feature:
         low, high = float(np.ceil(low)), float(np.floor(high))
     is_valid = (column >= low) & (column <= high) & (is_whole | (kind == "real"))
     if not is_valid.all():
-        row, numbers = is_valid.argmin(), "numbers" if kind == "real" else "whole numbers"
+        row = is_valid.argmin()
+        numbers = "numbers" if kind == "real" else "whole numbers"
         raise InputError(
             f"'{feature.name}' is {column[row]:g} in row {row} of the seeds, but may hold only "
             f"{numbers} from {low:g} to {high:g}. {(~is_valid).sum():,} rows are like that.",
@@ -135,65 +182,65 @@ def _completed(feature: Feature, column: NDArray[np.float32]) -> Feature:
     return Feature(feature.name, kind, low, high, feature.values, feature.frozen)
 
 
-#: A change of whole numbers may exceed the radius by this share, which is only rounding.
-WHOLE_STEP_TOLERANCE = 1e-6
-_NAMES_SHOWN, _BOUNDS_SHOWN = 30, 16
+class FixedFeatures(NamedTuple):
+    """The features that no mutant changes, grouped by the reason."""
 
-
-class Fixed(NamedTuple):
-    """The features that no mutant changes, by the reason."""
-
-    #: The user froze them, or gave them bounds of no width.
+    #: The user froze these features, or gave them equal bounds.
     frozen: list[Feature]
-    #: Their bounds came from the seeds, which all have one value.
+    #: These features took their bounds from the seeds, in which they have only one value.
     constant: list[Feature]
-    #: Their smallest change is larger than the radius.
+    #: The smallest change of these features is larger than the radius.
     unreachable: list[Feature]
 
 
 def without_origins(space: Mapping[str, Any]) -> dict[str, Any]:
-    """The facts that say which inputs exist, without those on where the bounds came from."""
+    """Return a stored space without its record of which bounds came from the seeds."""
     return {key: value for key, value in space.items() if key != "inferred"}
 
 
-def fixed_features(space: Mapping[str, Any], norm: str, radius: float | None) -> Fixed:
-    """`radius` is None where nothing keeps to a ball."""
-    fixed, inferred = Fixed([], [], []), set(space.get("inferred", ()))
-    for column, feature in enumerate(_features(space)):
-        if feature.frozen:
+def fixed_features(space: Mapping[str, Any], norm: str, radius: float | None) -> FixedFeatures:
+    """Return the features that cannot change. `radius` is None if no mutator keeps to a ball."""
+    fixed, inferred = FixedFeatures([], [], []), set(space.get("inferred", ()))
+    largest_step = np.inf if radius is None else radius * (1 + WHOLE_STEP_TOLERANCE)
+    for column, feature in enumerate(_stored_features(space)):
+        is_constant = feature.low == feature.high
+        if feature.frozen or (is_constant and column not in inferred):
             fixed.frozen.append(feature)
-        elif feature.low == feature.high:
-            (fixed.constant if column in inferred else fixed.frozen).append(feature)
-        elif radius is not None and _least_step(feature, norm) > radius * (
-            1 + WHOLE_STEP_TOLERANCE
-        ):
+        elif is_constant:
+            fixed.constant.append(feature)
+        elif _least_step(feature, norm) > largest_step:
             fixed.unreachable.append(feature)
     return fixed
 
 
 def domain_words(space: Mapping[str, Any], norm: str, radius: float | None) -> str:
-    """The sentences that follow a claim, each after a blank. Images need none."""
+    """Return the sentences on bounds and fixed features that follow a claim.
+
+    Each sentence begins with a space. A claim about images needs none.
+    """
     if space["kind"] != "features":
-        return " Bounds: every value 0 to 1." if len(space["shape"]) == 1 else ""
+        return "" if space["input"] == "image" else " Bounds: every value 0 to 1."
     fixed, inferred = fixed_features(space, norm, radius), set(space.get("inferred", ()))
-    bounds: dict[bool, list[str]] = {True: [], False: []}
-    for column, feature in enumerate(_features(space)):
+    from_seeds: list[str] = []
+    from_user: list[str] = []
+    for column, feature in enumerate(_stored_features(space)):
         if not feature.frozen and feature.low != feature.high:
             whole = " (whole)" if feature.kind == "integer" else ""
-            ends = f"{_number(feature.low)} to {_number(feature.high)}"
-            bounds[column in inferred].append(f"{feature.name} {ends}{whole}")
+            ends = f"{_bound_text(feature.low)} to {_bound_text(feature.high)}"
+            bounds = from_seeds if column in inferred else from_user
+            bounds.append(f"{feature.name} {ends}{whole}")
     lists = {
         "These features are frozen": _names(fixed.frozen),
         "These features are constant among the seeds, and so frozen": _names(fixed.constant),
         "These features are frozen in a ball this small": _names(fixed.unreachable),
-        "Features keep to bounds from the seeds' range": _listed(bounds[True], _BOUNDS_SHOWN),
-        "Features keep to their bounds": _listed(bounds[False], _BOUNDS_SHOWN),
+        "Features keep to bounds from the seeds' range": _join_first(from_seeds, _BOUNDS_SHOWN),
+        "Features keep to their bounds": _join_first(from_user, _BOUNDS_SHOWN),
     }
     return "".join(f" {title}: {items}." for title, items in lists.items() if items)
 
 
 def warn_of_fixed_features(space: Mapping[str, Any], norm: str, radius: float | None) -> None:
-    """Name the features that cannot change, although the user did not freeze them."""
+    """Warn about the features that cannot change, although the user did not freeze them."""
     fixed = fixed_features(space, norm, radius)
     if fixed.constant:
         log.warning(
@@ -212,27 +259,29 @@ def warn_of_fixed_features(space: Mapping[str, Any], norm: str, radius: float | 
         )
 
 
-def _features(space: Mapping[str, Any]) -> list[Feature]:
+def _stored_features(space: Mapping[str, Any]) -> list[Feature]:
     return [Feature(**feature) for feature in space.get("features", ())]
 
 
 def _least_step(feature: Feature, norm: str) -> float:
-    """The distance of the smallest change of a feature whose bounds differ."""
+    """Return the distance of the smallest change of a feature whose bounds differ."""
     if feature.kind == "categorical" or norm == "l0":
         return 1
     return 0 if feature.kind == "real" else 1 / ((feature.high or 0) - (feature.low or 0))
 
 
-def _number(bound: float | None) -> str:
-    """With all the digits that float32 needs, since a rounded bound could exclude a finding."""
+def _bound_text(bound: float | None) -> str:
+    """Format a bound with all its float32 digits. A rounded bound could exclude a finding."""
     value = np.float32(bound)
     is_short = value == 0 or 1e-6 < abs(value) < 1e15
     return np.format_float_positional(value, trim="-") if is_short else str(value)
 
 
 def _names(features: Sequence[Feature]) -> str:
-    return _listed([feature.name for feature in features], _NAMES_SHOWN)
+    return _join_first([feature.name for feature in features], _NAMES_SHOWN)
 
 
-def _listed(items: Sequence[str], most: int) -> str:
-    return ", ".join(items[:most]) + (f", and {len(items) - most:,} more" * (len(items) > most))
+def _join_first(items: Sequence[str], count: int) -> str:
+    """Join the first `count` items with commas, and say how many more there are."""
+    more = f", and {len(items) - count:,} more" if len(items) > count else ""
+    return ", ".join(items[:count]) + more

@@ -1,6 +1,10 @@
-"""Images in any form, as `[channels, height, width]` tensors: uint8, or float32 in 0..1."""
+"""Decoding and resizing images.
+
+An image here is a `[channels, height, width]` tensor: uint8, or float32 in 0..1.
+"""
 
 import os
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,21 +17,33 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from fuzzcore.errors import InputError, describe
-from fuzzcore.inputs.reader import MOST_PIXELS, check_size
+from fuzzcore.inputs.reader import check_size
 
-#: Pillow opens more, and hands some of those to other programs.
-FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
-
+#: The formats that are opened. Pillow knows more, but starts other programs to decode some.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+#: The most pixels in an image file, before it is resized.
+_MAX_PIXELS = 2**28
+#: The weights of red, green and blue in grey, from ITU-R BT.601.
 _LUMA = 0.299, 0.587, 0.114
+#: Held while Pillow's settings are changed. Two threads would restore each other's changes.
+_PILLOW_SETTINGS_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Fit:
-    """How images are brought to one size: resized, and then cut to their middle."""
+    """How images are brought to one size: first resized, and then cropped to their middle.
 
-    #: Height and width.
+    A loader sets `Model.fit` to the size that its model expects. A `Fit` without a size is false.
+
+    Attributes:
+        size: The height and width to stretch each image to.
+        resize: The length to scale the shorter side to, keeping the proportions. It is ignored if
+            `size` is set.
+        crop: The height and width of the middle part to keep.
+        method: How to resample. Both methods antialias.
+    """
+
     size: tuple[int, int] | None = None
-    #: In place of `size`: the shorter side.
     resize: int | None = None
     crop: tuple[int, int] | None = None
     method: Literal["bilinear", "bicubic"] = "bilinear"
@@ -37,9 +53,22 @@ class Fit:
 
     @property
     def result(self) -> tuple[int, int] | None:
+        """The height and width of every fitted image, or None if that depends on the image."""
         return self.crop or self.size
 
     def __call__(self, image: Tensor, name: object) -> Tensor:
+        """Resize and crop one image.
+
+        Args:
+            image: `[channels, height, width]`, as uint8 or as floats in 0..1.
+            name: What messages call the image, such as its path.
+
+        Returns:
+            `[channels, new height, new width]`, of the same type. It may be a view of `image`.
+
+        Raises:
+            InputError: The resized image would be too large, or is smaller than the crop.
+        """
         height, width = image.shape[1:]
         if self.size:
             height, width = self.size
@@ -51,7 +80,8 @@ class Fit:
             image = torch.nn.functional.interpolate(
                 image[None], (height, width), mode=self.method, antialias=True
             )[0]
-            image = image.clamp_(0, 1) if image.is_floating_point() else image
+            if image.is_floating_point():
+                image.clamp_(0, 1)  # bicubic resampling overshoots
         if not self.crop:
             return image
         top, left = (height - self.crop[0]) // 2, (width - self.crop[1]) // 2
@@ -65,49 +95,56 @@ class Fit:
 
 
 @contextmanager
-def _without_pillows_limit() -> Iterator[None]:
-    """Ours takes its place: Pillow's is below what some cameras make."""
-    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of odd metadata
+def _pillow_settings() -> Iterator[None]:
+    """Turn off Pillow's pixel limit and its warnings about odd metadata, and restore both after.
+
+    Pillow's limit refuses the photos of a 200-megapixel camera, and cannot be set for one call. The
+    caller must check the size against `_MAX_PIXELS` instead.
+    """
+    with _PILLOW_SETTINGS_LOCK, warnings.catch_warnings(action="ignore"):
+        host_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
             yield
-    finally:
-        Image.MAX_IMAGE_PIXELS = before
+        finally:
+            Image.MAX_IMAGE_PIXELS = host_limit
 
 
 def decode(path: os.PathLike[str] | str) -> Tensor:
-    """Its first frame, turned upright. Only grey of more than 8 bits comes as floats."""
-    Image.init()
-    formats = [name for name in FORMATS if name in Image.OPEN]
+    """Return the first frame of an image file, turned upright."""
     try:
-        with _without_pillows_limit(), Image.open(path, formats=formats) as image:
-            if image.width * image.height > MOST_PIXELS:
+        with _pillow_settings(), Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > _MAX_PIXELS:
                 raise InputError(
                     f"{path} has {image.height:,}x{image.width:,} pixels, "
-                    f"and the limit is {MOST_PIXELS:,}.",
+                    f"and the limit is {_MAX_PIXELS:,}.",
                     "Save a smaller copy of it, or leave it out.",
                 )
             return from_pillow(ImageOps.exif_transpose(image), path)
     except InputError:
         raise
-    except Exception as error:  # each of Pillow's decoders has its own
+    except Exception as error:  # each of Pillow's decoders raises its own kind of error
         raise InputError(
             f"the image {path} is cut short, or cannot be decoded. {describe(error)}",
-            f"Replace it, or leave it out. The formats are {', '.join(formats)}.",
+            f"Replace it, or leave it out. The formats are {', '.join(_FORMATS)}.",
         ) from error
 
 
 def from_pillow(image: Image.Image, name: object) -> Tensor:
-    if image.mode[0] in "IF":
-        top = 1 if image.mode == "F" else 65535
-        values = np.asarray(image).astype(np.float32)[None] / top
+    """Return a Pillow image as grey or RGB, with transparent parts laid on white.
+
+    The result is uint8, except that grey with more than 8 bits becomes float32.
+    """
+    if image.mode.startswith(("I", "F")):  # grey with more than 8 bits
+        maximum = 1 if image.mode == "F" else 65535
+        values = np.asarray(image).astype(np.float32)[None] / maximum
         if not (values.min() >= 0 and values.max() <= 1):
             raise InputError(
-                f"the image {name} has values outside 0..{top}.", "Save it with 8 or 16 bits."
+                f"the image {name} has values outside 0..{maximum}.", "Save it with 8 or 16 bits."
             )
         return torch.from_numpy(values)
     is_grey = image.mode in ("1", "L", "LA", "La")
     if image.has_transparency_data:
+        # Pillow converts grey with premultiplied alpha ("La") only to "LA".
         image = image.convert("LA" if image.mode == "La" else "RGBA").convert("RGBA")
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     levels = np.array(image.convert("L" if is_grey else "RGB"))
@@ -115,7 +152,7 @@ def from_pillow(image: Image.Image, name: object) -> Tensor:
 
 
 def with_channels(image: Tensor, channels: int | None) -> Tensor:
-    """Grey as colour or colour as grey, if that is what the model takes."""
+    """Convert between grey and colour, if `channels` asks for the other of the two."""
     if (len(image), channels) == (1, 3):
         return image.expand(3, -1, -1)
     if (len(image), channels) != (3, 1):

@@ -1,4 +1,4 @@
-"""What a reader of SEEDS is given and returns, and how large the seeds may be."""
+"""The contract for plugins that read SEEDS, and the limits on the size of the seeds."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,64 +13,86 @@ from fuzzcore.inputs import text
 from fuzzcore.inputs.features import Feature
 from fuzzcore.util.parsing import shape_text
 
-MOST_SEEDS = 10_000_000
-#: Of an image file, before it is resized.
-MOST_PIXELS = 2**28
-#: Of one seed: more than an 8K colour frame has.
-MOST_VALUES = 2**27
-#: Of all seeds in memory, and of an array in a file.
-MOST_BYTES = 2**34
+Array = NDArray[Any]
+
+_MAX_SEEDS = 10_000_000
+#: The most values in one seed. An 8K colour frame has fewer.
+_MAX_VALUES = 2**27
+#: The most bytes for all seeds in memory, or for one array in a file.
+_MAX_BYTES = 2**34
 
 
 def check_size(shape: tuple[int, ...], itemsize: int, what: object) -> None:
-    """Raise InputError unless an array of seeds with this shape is within the limits."""
-    count, values = shape[0] if shape else 1, math.prod(shape[1:])
-    if count > MOST_SEEDS:
+    """Raise unless an array of seeds is within the limits. Call this before allocating the array.
+
+    Args:
+        shape: `(seeds, *shape of one seed)`, as a file's header declares it.
+        itemsize: The bytes in one value.
+        what: What messages call the array's source, such as its path.
+
+    Raises:
+        InputError: There are too many seeds, too many values in one seed, or too many bytes.
+    """
+    count = shape[0] if shape else 1
+    values = math.prod(shape[1:])
+    if count > _MAX_SEEDS:
         raise InputError(
-            f"{what} has {count:,} seeds, and the limit is {MOST_SEEDS:,}.", "Save a part of them."
+            f"{what} has {count:,} seeds, and the limit is {_MAX_SEEDS:,}.", "Save a part of them."
         )
-    if values > MOST_VALUES:
+    if values > _MAX_VALUES:
         raise InputError(
             f"each seed in {what} is {shape_text(shape[1:])}, "
-            f"and the limit is {MOST_VALUES:,} values.",
+            f"and the limit is {_MAX_VALUES:,} values.",
             "Bring them to the model's size: for image files, with --size.",
         )
-    if (size := count * values * itemsize) > MOST_BYTES:
+    if (size := count * values * itemsize) > _MAX_BYTES:
         raise InputError(
             f"the {count:,} seeds in {what} would take {size / 2**30:,.1f} GiB, "
-            f"and the limit is {MOST_BYTES // 2**30}.",
+            f"and the limit is {_MAX_BYTES // 2**30}.",
             "Save fewer of them. For image files, --max-seeds or a smaller --size will do.",
         )
 
 
-Array = NDArray[Any]
-
-
 @dataclass(frozen=True)
 class SeedData:
-    """Inputs as they were saved, with what else the source knows of them."""
+    """What a `Reader` returns: the inputs as they were saved, with their labels and names.
 
-    #: An array, or a sequence of images: paths, Pillow images or arrays. Only those of a sequence
-    #: that are chosen as seeds are asked for.
+    fuzzcore checks, scales and resizes the inputs afterwards, so a reader need not.
+
+    Attributes:
+        x: The inputs. An array holds rows of values as `[seeds, features]`, or images as
+            `[seeds, height, width]`, with an optional axis of channels before or after the height
+            and width. A sequence holds images as paths, Pillow images or arrays, and only the
+            items that are chosen as seeds are fetched.
+        y: The labels: `[seeds]` class numbers or class names, `[seeds, classes]` one-hot rows, or
+            `[seeds]` or `[seeds, outputs]` values for a regression. With None, the model's own
+            answers are the labels.
+        names: A name for each seed, such as its file's, to show with its findings.
+        targets: `[seeds]`: for each seed, the class that a targeted attack is to reach.
+        columns: The names of the features, if `x` is a table.
+    """
+
     x: Array | Sequence[Any]
-    #: Class numbers, class names or values.
     y: Array | None = None
     names: Sequence[str] | None = None
-    #: For each seed, the class that a targeted attack is to reach.
     targets: Array | None = None
-    #: The names of the features, in a table.
     columns: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
 class SeedOptions:
-    """What the user and the model say about the seeds, and the means to read them safely."""
+    """What a `Reader` is given: the user's settings for the seeds, and helpers to read them.
 
-    #: --label: the column or the file that has the labels, or "none".
+    The helpers `read_text`, `plain` and `check_size` are static, so a loader can use them too.
+
+    Attributes:
+        label: The value of `--label`: the column, array or file that has the labels, or "none".
+        features: The features that `--features` describes, in the order that the model takes them.
+        input_size: The number of values in one input, if the model declares it.
+    """
+
     label: str | None = None
-    #: --features, in the model's order.
     features: Sequence[Feature] | None = None
-    #: The number of values in one input, if the model tells.
     input_size: int | None = None
 
     read_text = staticmethod(text.read_text)
@@ -79,19 +101,41 @@ class SeedOptions:
 
     @property
     def wants_labels(self) -> bool:
+        """Whether to read labels. False if the user passed `--label none`."""
         return (self.label or "").lower() != "none"
 
 
 class Reader(ABC):
-    """One form of SEEDS."""
+    """Base class for plugins that read one form of SEEDS, such as a file format.
 
-    #: How the form is written, for messages: "FILE.npz".
+    Return an instance from the hook `fuzzcore_readers`. The first reader that accepts a source
+    reads it, and the readers of later plugins are asked first.
+
+    Attributes:
+        form: How messages show this form of SEEDS, such as "FILE.npz".
+    """
+
     form: str
 
     @abstractmethod
     def accepts(self, source: str) -> bool:
-        """Whether `source` is written in this form. The file need not exist."""
+        """Return whether `source` is written in this reader's form.
+
+        Args:
+            source: SEEDS as the user typed it. The file need not exist.
+        """
 
     @abstractmethod
     def read(self, source: str, options: SeedOptions) -> SeedData:
-        """Read the seeds, or raise `InputError`."""
+        """Read the seeds.
+
+        Args:
+            source: SEEDS as the user typed it. `accepts` has returned True for it.
+            options: The user's settings for the seeds.
+
+        Returns:
+            All inputs in the source, with their labels. fuzzcore applies `--max-seeds` itself.
+
+        Raises:
+            InputError: The source is missing, damaged or ambiguous.
+        """

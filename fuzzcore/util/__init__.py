@@ -1,1 +1,1 @@
-"""Small helpers that every layer uses: files, paths, typed numbers and results."""
+"""Small helpers that every layer uses: for files, paths, numbers, progress and results."""

@@ -1,4 +1,4 @@
-"""CSV files that a spreadsheet reads as text and numbers, and never as formulas."""
+"""Writing CSV files in which a spreadsheet finds text and numbers, and never a formula."""
 
 import csv
 import io
@@ -10,6 +10,7 @@ from fuzzcore.errors import escape_controls
 
 
 def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
+    """Return a table as the bytes of a CSV file in UTF-8."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_cell, header))
@@ -18,8 +19,10 @@ def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
 
 
 def _cell(value: object) -> object:
-    if isinstance(value, np.floating):  # the fewest digits that give it back
+    """Return a value as it is written. Text that looks like a formula gets a leading apostrophe."""
+    if isinstance(value, np.floating):  # written with the fewest digits that read back exactly
         return np.format_float_positional(value, trim="-")
     if not isinstance(value, str):
         return value
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + escape_controls(value)
+    is_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+    return escape_controls(f"'{value}" if is_formula else value)

@@ -1,4 +1,4 @@
-"""Writing a file so that it is either the old one or the new one, whatever happens."""
+"""Writing files safely: never half a file, and never over a file that the user made or edited."""
 
 import errno
 import hashlib
@@ -20,12 +20,12 @@ _CHECKSUM = re.compile(rb"<!-- fuzzcore sha256 ([0-9a-f]{64}) -->\n?")
 
 
 def state_folder() -> Path:
-    """Where this user's notes are kept, which no corpus may hold."""
+    """Return the user's folder for what must stay out of a corpus, such as local paths."""
     return platformdirs.user_state_path("fuzzcore")
 
 
 def with_checksum(markup: bytes) -> bytes:
-    """HTML or XML with a last comment by which `require_replaceable` notices an edit."""
+    """Append a checksum to HTML or XML, in a comment, so that a later edit can be noticed."""
     return markup + f"<!-- fuzzcore sha256 {_checksum(markup)} -->\n".encode()
 
 
@@ -34,27 +34,35 @@ def _checksum(markup: bytes) -> str:
 
 
 def require_replaceable(path: Path, start: bytes, kind: str) -> None:
-    """Refuse `path` unless it is new, empty, or an unedited HTML or XML file of this kind."""
+    """Raise unless `path` is missing, empty, or an unedited HTML or XML file that fuzzcore wrote.
+
+    Such a file begins with `start`. `kind` is what messages call it, such as "report".
+    """
     if not path.exists():
         return
-    markup = None
-    with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                head = file.read(2 * len(start))
-                if not head or head.replace(b"\r\n", b"\n").startswith(start):
-                    markup = (head + file.read()).replace(b"\r\n", b"\n")
+    markup = _read_if_starts_with(path, start)
     if markup is None:
         raise InputError(
             f"{path} exists, and is not an earlier {kind}.", "Name another, or delete it first."
         )
-    if (found := _CHECKSUM.search(markup)) and found[1].decode() != _checksum(
-        markup[: found.start()] + markup[found.end() :]
-    ):
+    found = _CHECKSUM.search(markup)
+    if found and found[1].decode() != _checksum(_CHECKSUM.sub(b"", markup, count=1)):
         raise edited(path)
 
 
+def _read_if_starts_with(path: Path, start: bytes) -> bytes | None:
+    """Return the bytes of a file that is empty or begins with `start`, with Unix line ends."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                head = file.read(2 * len(start))  # Windows line ends make the start longer
+                if not head or head.replace(b"\r\n", b"\n").startswith(start):
+                    return (head + file.read()).replace(b"\r\n", b"\n")
+    return None
+
+
 def edited(path: Path, what: str = "it was edited") -> InputError:
+    """Return the error for a file that is not replaced because the user has changed it."""
     return InputError(
         f"{path} is not replaced: {what}, and that would be lost.",
         "Name another, or move or delete it first.",
@@ -62,14 +70,14 @@ def edited(path: Path, what: str = "it was edited") -> InputError:
 
 
 def reason_of(error: OSError) -> str:
-    """Why a write failed, in words."""
+    """Return why a write failed, for a message."""
     reason = error.strerror or str(error)
     return f"the disk is full ({reason})" if error.errno == errno.ENOSPC else reason
 
 
 @contextmanager
 def writing_to(place: object) -> Iterator[None]:
-    """Turn a failed write into an error for the user."""
+    """Turn an `OSError` in the block into a `RunError` that names `place`."""
     try:
         yield
     except OSError as error:
@@ -81,10 +89,15 @@ def writing_to(place: object) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yield a temporary file that replaces `path` once the block has ended without an error.
+
+    After a crash or a kill, `path` holds either all of the old contents or all of the new.
+    """
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        for other in path.parent.glob(f".{escape(path.name)}.*.partial"):  # of a killed process
+        # Remove the temporary files that killed processes left behind.
+        for other in path.parent.glob(f".{escape(path.name)}.*.partial"):
             with suppress(OSError):
                 if time.time() - other.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
                     other.unlink()

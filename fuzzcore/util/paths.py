@@ -1,7 +1,11 @@
 """Keeping the paths of the user's machine out of what is stored and shared.
 
-Text for people loses its folders for good. A value that a component needs again, such as an option,
-is stored as a reference, `<DIGESTS>name`, and its path is noted in the user's state folder.
+In text for people, a path is cut down to its last name. A value that a component needs again, such
+as an option, is stored as a *reference*: `<KEY.CONTENT>name`. KEY is a digest of the value, under
+which the value is saved in the user's state folder. CONTENT is a digest of the file that the value
+names, by which another machine can find the same file.
+
+A *spec* is a component with its options, as the user types it: `NAME:key=value,...`.
 """
 
 import hashlib
@@ -16,16 +20,23 @@ from pathlib import Path
 from fuzzcore.errors import RunError
 from fuzzcore.util.files import atomic_write, state_folder
 
+#: The start of an absolute path, or of a path from a home folder or a parent folder.
 _ROOT = r"""
     (?<![\w/\\.~)\]*%$]) (?:
+        # A URL of a local file
         (?: file:/+ | \w+:///+ ) (?:[A-Za-z]:/)?
+        # A drive, a home folder or an environment variable
       | (?: [A-Za-z]: | ~(?:[A-Za-z_][\w.-]*)? | \$\w+ | \$\{\w+\} | %\w+% ) (?!//) [/\\]+
+        # Parent folders
       | (?: \.\.[/\\]+ )+
+        # A network share, with backslashes or with slashes
       | \\{2,} (?: \?\\+ (?:[A-Za-z]:\\+)? )? (?=[\w.-]+\\)
       | (?<!:) // (?=[\w.-]+/)
-      | / (?= [^\s/]+/ | [^\W\d][^/\n]*/ ) (?! [mgt]/\w+(?![\w/]) )  # not the class /m/01g317
+        # The root folder, but not a class of Open Images, such as /m/01g317
+      | / (?= [^\s/]+/ | [^\W\d][^/\n]*/ ) (?! [mgt]/\w+(?![\w/]) )
     )
 """
+#: A name without spaces. Punctuation counts only inside it, as in O'Neil, run=3 or 10:00.
 _WORD = r"""(?: [^\s/\\'"<>|:;,=] | (?<=\w) [',=] (?=\w) | (?<=\d) : (?=\d) )+"""
 # A folder's name may have spaces, so words belong to the path if a separator follows them soon.
 # The slash of a fraction, such as 8/255, is no separator.
@@ -41,26 +52,29 @@ _ROOTED = re.compile(rf"{_ROOT} | /", re.VERBOSE)
 _HOMES = ("home", "Users")
 _REFERENCE = re.compile(r"<([0-9a-f]{16})\.([0-9a-f]{16})>([^,:]*)")
 _OPTION_VALUE = re.compile(r"(?<==)[^,]+")
-#: Between the items of an option's list, and not after a drive's letter or a URL's scheme.
+#: A colon between the items of a list, and not one after a drive's letter or a URL's scheme.
 _LIST_COLON = re.compile(r"(?<!\b[A-Za-z]):(?!//)|:(?![/\\])")
+#: The CONTENT of a reference to something that is neither a file nor a folder.
 _NO_CONTENT = "0" * 16
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
-#: By the first digest of a reference, in case the state folder cannot be written.
-_noted: dict[str, str] = {}
+#: The value of each KEY that this process has stored, in case the state folder cannot be written.
+_saved_values: dict[str, str] = {}
 
 
 def without_folders(text: str) -> str:
-    """`text` with each absolute or home-relative path cut down to its last name."""
+    """Return `text` with each absolute or home-relative path cut down to its last name."""
     if "/" not in text and "\\" not in text:
         return text
-    # The home folder is known exactly, so a user name with spaces or odd characters goes too.
-    if (home := os.path.expanduser("~").rstrip("/\\")).count(os.sep) > 1:  # noqa: PTH111
+    # The home folder is known exactly, so even a user name with odd characters is removed.
+    home = os.path.expanduser("~").rstrip("/\\")  # noqa: PTH111 (Path's version may raise)
+    if home.count(os.sep) > 1:
         text = re.sub(rf"(?<![\w/\\]){re.escape(home)}(?![\w-])", "~", text)
     return _PATH.sub(_last_name, text)
 
 
 def _last_name(path: re.Match[str]) -> str:
+    """Return the last name in a path, or "~" if that would be the name of a user."""
     parts = [part for part in re.split(r"[/\\]+", path["folders"] + path["name"]) if part]
     if path["root"] == "/" and not path["folders"]:
         return path[0]
@@ -69,22 +83,26 @@ def _last_name(path: re.Match[str]) -> str:
 
 
 def short_names(names: Sequence[str]) -> list[str]:
-    """Seeds' names. A path keeps its file's name, and its folder if that tells seeds apart."""
-    paths = {n: re.split(r"[/\\]+", name) for n, name in enumerate(names) if _ROOTED.match(name)}
-    kept = 2 if len({tuple(parts[-2:-1]) for parts in paths.values()}) > 1 else 1
+    """Return the seeds' names without the folders of the user's machine.
+
+    A path keeps its file's name. It also keeps its last folder if the seeds are in several folders.
+    """
+    paths = {name: re.split(r"[/\\]+", name) for name in names if _ROOTED.match(name)}
+    parent_folders = {tuple(parts[-2:-1]) for parts in paths.values()}
+    kept = 2 if len(parent_folders) > 1 else 1
     return [
-        "/".join(paths[n][1:][-kept:]) if n in paths else without_folders(name)
-        for n, name in enumerate(names)
+        "/".join(paths[name][1:][-kept:]) if name in paths else without_folders(name)
+        for name in names
     ]
 
 
 def stored_spec(spec: str) -> str:
-    """`NAME:key=value,...` with a reference for each value that holds a path."""
+    """Return a spec with a reference in place of each path among its options."""
 
     def stored(option: re.Match[str]) -> str:
         value = option[0].strip()
-        is_one = os.path.exists(value)  # noqa: PTH110 (it never raises)
-        items = [value] if is_one else _LIST_COLON.split(value)
+        is_single_path = os.path.exists(value)  # noqa: PTH110 (Path's version may raise)
+        items = [value] if is_single_path else _LIST_COLON.split(value)
         references = [_reference(item, Path(item)) or item for item in items]
         return option[0] if references == items else ":".join(references)
 
@@ -92,38 +110,44 @@ def stored_spec(spec: str) -> str:
 
 
 def shown_spec(spec: str) -> str:
-    """A stored spec as it would be typed with its files in the current folder."""
+    """Return a stored spec as it would be typed if its files were in the current folder."""
     return _REFERENCE.sub(r"\3", spec)
 
 
 def usable_spec(spec: str, candidates: Callable[[], Iterable[Path]] = tuple) -> str:
-    """A stored spec with its paths. One that is not noted here is looked for in `candidates`."""
-    return _REFERENCE.sub(lambda found: _resolved(found, candidates) or found[0], spec)
+    """Return a stored spec with its paths restored.
+
+    A file whose path is not saved on this machine is looked for among `candidates()`. If it is not
+    found, its reference stays in the spec.
+    """
+    return _REFERENCE.sub(lambda found: _resolve(found, candidates) or found[0], spec)
 
 
 def missing_in(spec: str) -> list[str]:
-    """The names of the files that `usable_spec` did not find."""
+    """Return the names of the files that `usable_spec` did not find."""
     return [found[3] for found in _REFERENCE.finditer(spec)]
 
 
 def stored_json(text: str) -> str:
-    """JSON with a reference for each string that holds a path."""
+    """Return JSON with a reference in place of each string that holds a path."""
     if "/" not in text and "\\" not in text:
         return text
-    return _each_string(text, _reference)
+    return _replace_strings(text, _reference)
 
 
 def usable_json(text: str) -> str:
-    """Stored JSON with its paths. One that is not noted here becomes a bare name."""
+    """Return stored JSON with its paths restored. An unknown path becomes its last name."""
 
     def path(value: str) -> str | None:
         found = _REFERENCE.fullmatch(value)
-        return found and _resolved(found, tuple)
+        return _resolve(found) if found else None
 
-    return _each_string(text, path) if '"<' in text else text
+    return _replace_strings(text, path) if '"<' in text else text
 
 
-def _each_string(text: str, change: Callable[[str], str | None]) -> str:
+def _replace_strings(text: str, change: Callable[[str], str | None]) -> str:
+    """Apply `change` to each string in JSON. A string stays if `change` returns None."""
+
     def changed(string: re.Match[str]) -> str:
         value = change(json.loads(string[0]))
         return string[0] if value is None else json.dumps(value)
@@ -133,22 +157,26 @@ def _each_string(text: str, change: Callable[[str], str | None]) -> str:
 
 @cache
 def _is_top_folder(name: str) -> bool:
-    return name in _HOMES or os.path.isdir(f"/{name}")  # noqa: PTH112 (it never raises)
+    """Return whether `name` is a folder in the root of this machine, or holds home folders."""
+    return name in _HOMES or os.path.isdir(f"/{name}")  # noqa: PTH112 (Path's version may raise)
+
+
+def _is_file_path(path: re.Match[str]) -> bool:
+    """Tell a path from the name of an ONNX layer, such as /features/0/Conv."""
+    return path["root"] != "/" or (bool(path["folders"]) and _is_top_folder(path[0].split("/")[1]))
 
 
 def _reference(value: str, file: Path | None = None) -> str | None:
-    """None if `value` holds no path. An ONNX layer's name, such as /features/0/Conv, is none.
+    """Save `value` and return its reference, or return None if `value` holds no path.
 
-    With `file`, another machine can find the same content.
+    `file` is the file that `value` names, if another machine should be able to find it.
     """
-    if not any(
-        found["root"] != "/" or (found["folders"] and _is_top_folder(found[0].split("/")[1]))
-        for found in _PATH.finditer(value)
-    ):
+    if not any(map(_is_file_path, _PATH.finditer(value))):
         return None
-    key, content = _digest(os.fsencode(value)), _content_digest(file) if file else _NO_CONTENT
+    key = _digest(os.fsencode(value))
+    content = _content_digest(file) if file else _NO_CONTENT
     name = file.name if file and content != _NO_CONTENT else without_folders(value)
-    _note(key, value)
+    _save_value(key, value)
     return f"<{key}.{content}>{re.sub('[,:]', '_', name)}"
 
 
@@ -157,7 +185,7 @@ def _digest(data: bytes) -> str:
 
 
 def _content_digest(path: Path) -> str:
-    """Of a file's bytes or a folder's list of names, by which another machine can find it."""
+    """Return a digest of a file's bytes or of a folder's list of names, or `_NO_CONTENT`."""
     with suppress(OSError, ValueError, RuntimeError):
         path = path.expanduser()
         if path.is_dir():
@@ -169,28 +197,33 @@ def _content_digest(path: Path) -> str:
 
 
 @cache
-def _file_digest(path: Path, changed: int, size: int) -> str:
-    """`changed` and `size` keep the cache true."""
+def _file_digest(path: Path, modified: int, size: int) -> str:
+    """Return a digest of a file. `modified` and `size` make the cache notice a change."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
-def _note(key: str, value: str) -> None:
-    _noted[key] = value
-    if not os.path.exists(note := state_folder() / "paths" / key):  # noqa: PTH110
-        with suppress(RunError), atomic_write(note) as file:
+def _save_value(key: str, value: str) -> None:
+    """Save the value of a reference in this process and, if possible, in the state folder."""
+    _saved_values[key] = value
+    record = state_folder() / "paths" / key
+    if not os.path.exists(record):  # noqa: PTH110 (Path's version may raise)
+        with suppress(RunError), atomic_write(record) as file:
             file.write(os.fsencode(value))
 
 
-def _resolved(reference: re.Match[str], candidates: Callable[[], Iterable[Path]]) -> str | None:
-    """The noted path or, if that is gone, a file with the same name and content."""
+def _resolve(
+    reference: re.Match[str], candidates: Callable[[], Iterable[Path]] = tuple
+) -> str | None:
+    """Return the saved path or, if that is gone, a candidate with the same name and content."""
     key, content, name = reference.groups()
-    noted = _noted.get(key)
+    saved = _saved_values.get(key)
     with suppress(OSError):
-        noted = os.fsdecode((state_folder() / "paths" / key).read_bytes())
+        saved = os.fsdecode((state_folder() / "paths" / key).read_bytes())
     if content == _NO_CONTENT:  # such as a file that the component writes
-        return noted or name
-    if noted and _content_digest(Path(noted)) != _NO_CONTENT:
-        return noted
-    alike = (path for path in candidates() if path.name == name and "," not in str(path))
-    return next((str(path) for path in alike if _content_digest(path) == content), noted)
+        return saved or name
+    if saved and _content_digest(Path(saved)) != _NO_CONTENT:
+        return saved
+    # A path with a comma cannot stand in a spec.
+    same_name = (path for path in candidates() if path.name == name and "," not in str(path))
+    return next((str(path) for path in same_name if _content_digest(path) == content), saved)

@@ -1,4 +1,4 @@
-"""The callback through which long work reports how far it is."""
+"""The callback through which long work reports its progress."""
 
 from collections.abc import Callable
 
@@ -7,4 +7,4 @@ Progress = Callable[[str, int, int], None]
 
 
 def no_progress(label: str, done: int, total: int) -> None:
-    """A `Progress` callback that shows nothing."""
+    """Ignore a report of progress. This is the default `Progress` callback."""

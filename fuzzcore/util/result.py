@@ -1,17 +1,22 @@
-"""What every command's result has in common."""
+"""What the results of all commands share."""
 
 from typing import Any
 
 
 class Result:
-    """A dataclass whose attributes are the keys of the JSON output."""
+    """Base class for a command's result: a dataclass whose fields are the keys of its JSON."""
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the result as the command prints it with `--json`."""
         return dict(vars(self))
 
 
 def gate(bad: int, total: int, what: str, most: float) -> dict[str, Any]:
-    """The verdict of --fail-above, where so many seeds are `what`."""
+    """Return the verdict of `--fail-above`, as JSON with the keys "passed" and "reason".
+
+    `bad` of the `total` seeds count against the gate, and the reason calls them `what`. `most` is
+    the largest share of such seeds that passes.
+    """
     passed = bad <= most * total + 1e-9
     reason = (
         f"{bad:,} of {total:,} seeds ({bad / total:.2%}) are {what}, "

@@ -74,12 +74,12 @@ def test_text_loses_its_folders_and_nothing_else(text, expected):
     assert paths.without_folders(text) == expected
 
 
-def test_a_layers_name_is_no_path():
+def test_the_name_of_an_onnx_layer_is_not_taken_for_a_path():
     spec = "nc:layer=/features/0/Relu,threshold=1/2"
     assert paths.stored_spec(spec) == spec
 
 
-def test_an_option_comes_back_as_it_was_typed(tmp_path):
+def test_a_stored_path_option_is_restored_as_it_was_typed(tmp_path):
     first, second = (write(tmp_path / "my secret" / name, name) for name in ("a.npy", "b.npy"))
     for value in (first, f"{first}:{second}", r"C:\secret\a", "~/secret/a", "file:///secret/a"):
         stored = paths.stored_spec(spec := f"mine:files={value},radius=8/255")
@@ -88,7 +88,7 @@ def test_an_option_comes_back_as_it_was_typed(tmp_path):
 
 
 def assert_no_secret(cli):
-    """In the raw bytes of everything that is made from the corpus c."""
+    """Check the raw bytes of every file that can be made from the corpus c."""
     for command in ("pack c -o p", "report c", "export c -o out", "export c -o f.npz"):
         assert cli(*command.split()).code == 0
     assert cli("replay", "c", "--junit", "j.xml").code == 1
@@ -105,7 +105,7 @@ def stamping(cli):
     folder = Path("my secret folder").absolute()
     plugin, (x, y) = write(folder / "mine.py", PLUGIN), digits()
     np.save(folder / "stamp.npy", np.ones((1, 28, 28), np.float32))
-    np.save("stamp.npy", np.zeros((1, 28, 28), np.float32))  # it has only the name in common
+    np.save("stamp.npy", np.zeros((1, 28, 28), np.float32))  # another file of the same name
     for row in range(8):
         Image.fromarray(x[row]).save(folder / f"{row}.png")
     seeds = write(folder / "s.csv", "".join(f"{folder}/{n}.png,{y[n]}\n" for n in range(8)))
@@ -129,7 +129,9 @@ def test_neither_a_plugin_nor_a_flag_leaks_a_path(cli, stamping):
     assert "stamp:file=stamp.npy" in Path("report.html").read_text()
 
 
-def test_such_a_campaign_resumes_with_its_own_file(cli, stamping, refused, monkeypatch, tmp_path):
+def test_a_campaign_finds_the_file_of_an_option_when_it_resumes(
+    cli, stamping, refused, monkeypatch, tmp_path
+):
     cli(*stamping, "--samples", 300, "-o", "whole")
     assert cli("resume", "c", "--samples", 100).code == 0
     assert Path("restored").read_text() == str(tmp_path / "my secret folder/stamp.npy")
@@ -137,7 +139,7 @@ def test_such_a_campaign_resumes_with_its_own_file(cli, stamping, refused, monke
     assert {row[:3] for row in findings_of("c")} >= {row[:3] for row in findings_of("whole")[:1]}
 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
-    monkeypatch.setattr(paths, "_noted", {})
+    monkeypatch.setattr(paths, "_saved_values", {})
     Path("my secret folder").rename("moved")
     Path("moved/stamp.npy").rename("moved/away.npy")
     resume = "resume", "c", "--plugin", "moved/mine.py", "--samples", 50

@@ -2,17 +2,21 @@
 
 import os
 import struct
+import time
+import warnings
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import nn
 
 import fuzzcore
+from fuzzcore.inputs.images import decode
 from support import LENET, digits, findings_of, seeds_from, write
 
 PHOTO = cv2.resize(np.random.default_rng(0).integers(0, 256, (3, 4, 3), np.uint8), (32, 24))
@@ -23,7 +27,7 @@ def save(name, pixels=PHOTO, **options):
     (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(name, **options)
 
 
-def only(folder="f", **settings):
+def only_image(folder="f", **settings):
     (image,) = seeds_from(folder, **settings).compact
     return image.transpose(1, 2, 0)
 
@@ -54,7 +58,7 @@ def test_numbered_folders_are_not_taken_in_text_order():
     assert seeds.names == sorted(seeds.names)
 
 
-def test_a_few_folders_map_by_name(data):
+def test_folders_for_some_classes_are_matched_by_name(data):
     names = (data / "imagenet/class_names.txt").read_text().splitlines()
     for folder in ("Great_White_Shark", "goldfish", "toilet paper"):
         save(f"f/{folder}/a.png")
@@ -76,14 +80,14 @@ def test_a_few_folders_map_by_name(data):
         ("dog, bird,cat", None),
     ],
 )
-def test_forms_of_classes(name, text):
+def test_classes_may_be_listed_in_text_in_json_or_inline(name, text):
     save("f/cat/a.png"), save("f/dog/a.png")
     if text:
         write(name, text)
     assert seeds_from("f", classes=name).labels.tolist() == [2, 0]
 
 
-def test_names_that_nothing_numbers_are_refused_unless_all_classes_are_there(cli, refused):
+def test_unknown_class_names_are_refused_unless_every_class_has_a_folder(cli, refused):
     x, y = digits()
     for digit, name in enumerate("abc"):
         save(f"f/{name}/a.png", x[y == digit][0])
@@ -98,7 +102,7 @@ def test_names_that_nothing_numbers_are_refused_unless_all_classes_are_there(cli
     assert finding.symptom.endswith(f"({'abcdefghij'[finding.predicted]})")
 
 
-def test_a_flat_folder_has_no_labels_and_any_names():
+def test_a_flat_folder_has_no_labels_and_may_have_any_file_names():
     names = ["B.JPG", "a.Png", "caf\u00e9 \u732b.bmp", os.fsdecode(b"\xff.tiff")]
     for name in names:
         save(f"f/{name}")
@@ -112,27 +116,27 @@ def test_a_flat_folder_has_no_labels_and_any_names():
 def test_colours_are_rgb_as_opencv_reads_them():
     Path("f").mkdir()
     cv2.imwrite("f/a.png", PHOTO[..., ::-1])
-    np.testing.assert_array_equal(only(), PHOTO)
+    np.testing.assert_array_equal(only_image(), PHOTO)
 
 
 def test_alpha_is_laid_on_white():
     alpha = np.linspace(0, 255, 32).astype(np.uint8) * np.ones((24, 1), np.uint8)
     save("f/a.png", np.dstack([PHOTO, alpha]))
     share = alpha[..., None] / 255
-    np.testing.assert_allclose(only(), PHOTO * share + 255 * (1 - share), atol=1)
+    np.testing.assert_allclose(only_image(), PHOTO * share + 255 * (1 - share), atol=1)
 
 
-def test_a_palette_gives_its_colours_and_cmyk_its_own():
+def test_palette_and_cmyk_images_become_rgb():
     save("f/a.png", Image.fromarray(PHOTO).quantize(64))
-    np.testing.assert_array_equal(only(), cv2.imread("f/a.png")[..., ::-1])
+    np.testing.assert_array_equal(only_image(), cv2.imread("f/a.png")[..., ::-1])
     save("g/a.tif", Image.fromarray(PHOTO).convert("CMYK"))
-    np.testing.assert_array_equal(only("g"), PHOTO)
+    np.testing.assert_array_equal(only_image("g"), PHOTO)
 
 
-def test_sixteen_bits_are_kept_unless_others_have_eight():
+def test_sixteen_bits_are_kept_unless_other_images_have_eight():
     deep = PHOTO[..., 0].astype(np.uint16) * 16
     save("f/a.png", deep)
-    np.testing.assert_allclose(only()[..., 0], deep / 65535, rtol=1e-6)
+    np.testing.assert_allclose(only_image()[..., 0], deep / 65535, rtol=1e-6)
     cv2.imwrite("f/b.png", PHOTO[..., ::-1].astype(np.uint16) * 257)
     grey, colour = seeds_from("f").compact.transpose(0, 2, 3, 1)
     np.testing.assert_array_equal(grey, np.dstack([(deep / 257).round()] * 3))
@@ -144,20 +148,20 @@ def test_a_photo_is_turned_upright_as_opencv_does(orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     save("f/a.jpg", exif=exif, quality=98)
-    np.testing.assert_allclose(only(), cv2.imread("f/a.jpg")[..., ::-1], atol=3)
+    np.testing.assert_allclose(only_image(), cv2.imread("f/a.jpg")[..., ::-1], atol=3)
 
 
-def test_resizing_and_cropping_are_pillows():
+def test_resizing_and_cropping_agree_with_pillow():
     save("f/a.png")
     photo, bilinear = Image.fromarray(PHOTO), Image.Resampling.BILINEAR
-    np.testing.assert_allclose(only(size="10x20"), photo.resize((20, 10), bilinear), atol=1)
+    np.testing.assert_allclose(only_image(size="10x20"), photo.resize((20, 10), bilinear), atol=1)
     middle = photo.resize((16, 12), bilinear).crop((3, 1, 13, 11))
-    np.testing.assert_allclose(only(resize=12, crop=10), middle, atol=1)
+    np.testing.assert_allclose(only_image(resize=12, crop=10), middle, atol=1)
     np.testing.assert_allclose(
         seeds_from(PHOTO[None], resize=12, crop=10).compact[0].transpose(1, 2, 0), middle, atol=1
     )
     with pytest.raises(fuzzcore.InputError, match="24x32, and smaller than the crop"):
-        only(crop=30)
+        only_image(crop=30)
 
 
 def test_mixed_sizes_take_the_models_size_and_channels_or_are_refused():
@@ -171,7 +175,7 @@ def test_mixed_sizes_take_the_models_size_and_channels_or_are_refused():
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
-def test_half_a_file_is_named_unless_it_is_not_chosen(name):
+def test_a_truncated_image_is_refused_only_if_it_is_chosen(name):
     save("f/0.png"), save(f"f/{name}", np.tile(PHOTO, (4, 4, 1)))
     Path("f", name).write_bytes((whole := Path("f", name).read_bytes())[: len(whole) // 2])
     with pytest.raises(fuzzcore.InputError, match=f"f/{name} is cut short"):
@@ -193,7 +197,31 @@ def test_sizes_beyond_the_limits_are_refused_from_their_headers():
         seeds_from("g", size=4000)
 
 
-def test_a_link_to_a_folder_above_ends():
+def test_the_hosts_pixel_limit_and_warning_filters_neither_apply_nor_change(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    save("f/a.tif"), write("broken/a.png", "no image")
+    warnings.simplefilter("error")
+    filters = list(warnings.filters)
+    np.testing.assert_array_equal(decode("f/a.tif").permute(1, 2, 0), PHOTO)
+    with pytest.raises(fuzzcore.InputError, match="cannot be decoded"):
+        decode("broken/a.png")
+    assert (Image.MAX_IMAGE_PIXELS, warnings.filters) == (10, filters)
+
+
+def test_threads_that_decode_at_once_restore_the_hosts_pixel_limit(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    # The second thread starts while the first is decoding, and finishes after the first.
+    monkeypatch.setattr(ImageOps, "exif_transpose", lambda image: time.sleep(0.2) or image)
+    save("a.png")
+    with ThreadPoolExecutor(2) as threads:
+        first = threads.submit(decode, "a.png")
+        time.sleep(0.1)
+        second = threads.submit(decode, "a.png")
+    assert torch.equal(first.result(), second.result())
+    assert Image.MAX_IMAGE_PIXELS == 10
+
+
+def test_a_link_to_a_parent_folder_is_not_followed():
     save("f/cat/a.png")
     Path("f/cat/again").symlink_to("..")
     assert seeds_from("f").names == ["cat/a.png"]
@@ -231,7 +259,7 @@ class Stream(torch.utils.data.IterableDataset):
         Stream,
     ],
 )
-def test_any_dataset(make):
+def test_a_dataset_may_yield_tensors_images_or_dicts(make):
     seeds, (x, y) = seeds_from(make()), digits()
     np.testing.assert_array_equal(seeds.compact[:, 0], x[:40])
     np.testing.assert_array_equal(seeds.labels, y[:40])

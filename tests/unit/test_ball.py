@@ -28,7 +28,7 @@ def radius_for(norm, share, size):
 @norms
 @quick
 @given(**cases, shape=st.sampled_from([(1,), (7,), (1, 28, 28), (3, 32, 32)]))
-def test_on_the_grid(norm, rng, share, strength, shape):
+def test_confined_images_are_on_the_grid_and_in_the_ball(norm, rng, share, strength, shape):
     random = torch.Generator().manual_seed(rng)
     seeds = torch.randint(-100, 356, (9, *shape), generator=random).clamp(0, 255) / 255
     mutants = seeds + strength * torch.randn(seeds.shape, generator=random)
@@ -43,7 +43,7 @@ def test_on_the_grid(norm, rng, share, strength, shape):
 @norms
 @quick
 @given(**cases)
-def test_features_in_their_own_units(norm, rng, share, strength):
+def test_confined_rows_keep_their_bounds_and_whole_numbers_in_the_ball(norm, rng, share, strength):
     low, high = torch.tensor([-5.0, 0, 1000, 3, 0]), torch.tensor([5.0, 1, 90_000, 3, 1e-3])
     whole = torch.tensor([False, True, True, True, False])
     columns = zip(low.tolist(), high.tolist(), whole.tolist(), strict=True)
@@ -71,7 +71,7 @@ def test_a_full_linf_step_is_allowed_at_every_level(steps):
 
 
 @pytest.mark.parametrize("radius", [100 / 255, 1, 4])
-def test_pulling_back_gives_up_little(radius):
+def test_shrinking_into_the_ball_keeps_most_of_the_radius(radius):
     random = torch.Generator().manual_seed(0)
     seeds = torch.randint(60, 196, (200, 3, 32, 32), generator=random) / 255
     noise = torch.randn(seeds.shape, generator=random)

@@ -1,4 +1,4 @@
-"""Each of our parsers, on damaged files: it reads them or refuses them, and never crashes."""
+"""Each parser either reads a damaged file or refuses it, and never crashes."""
 
 import gzip
 import io
@@ -80,7 +80,7 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_damage_is_read_or_refused(name):
+def test_a_damaged_file_is_read_or_refused_without_a_crash(name):
     (data, read), rng = FILES[name], random.Random(name)
     Image.new("L", (4, 4)).save("a.png")
     outcomes = set()

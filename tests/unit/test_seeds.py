@@ -7,6 +7,7 @@ from torch import nn
 
 import fuzzcore
 from fuzzcore import SeedData
+from fuzzcore.inputs.features import domain_words
 from fuzzcore.inputs.prepare import PrepareOptions, prepare
 from support import LENET, digits, findings_of
 
@@ -23,7 +24,7 @@ SETTINGS = {"radius": 9, "rng": 1, "samples": 500}
         lambda x, y: (torch.from_numpy(x).div(255).requires_grad_(), torch.from_numpy(y)),
     ],
 )
-def test_forms_of_images(saved):
+def test_every_array_form_of_the_same_images_gives_the_same_findings(saved):
     fuzzcore.run(LENET, digits(), corpus="plain", **SETTINGS)
     fuzzcore.run(LENET, saved(*digits()), corpus="c", **SETTINGS)
     assert findings_of("c") == findings_of("plain") != []
@@ -52,7 +53,7 @@ def test_without_labels_the_models_answer_is_the_label():
     assert (summary.seeds, summary.seeds_skipped) == (1000, 0)
 
 
-def test_a_subset_is_even_across_classes_and_keeps_its_rows():
+def test_max_seeds_is_even_across_classes_and_keeps_the_row_numbers():
     x, y = digits()
     assert np.bincount(prepare(SeedData(x, y), PrepareOptions(30)).labels).tolist() == [3] * 10
     fuzzcore.run(LENET, (x, y), corpus="c", max_seeds=30, **SETTINGS)
@@ -75,3 +76,16 @@ def test_features_stay_in_their_own_units():
         assert age == round(age)
         assert int(income > 1e3 * age) == finding.predicted != finding.label
         assert np.linalg.norm((finding.input - finding.seed) / np.ptp(x, axis=0)) <= 0.1
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "sentences"),
+    [
+        ("image", [1, 4, 4], ""),
+        ("table", [16], " Bounds: every value 0 to 1."),
+        ("signal", [1, 4, 4], " Bounds: every value 0 to 1."),
+    ],
+)
+def test_a_claim_states_the_unit_bounds_unless_the_input_is_an_image(kind, shape, sentences):
+    space = {"kind": "unit", "input": kind, "shape": shape, "levels": None}
+    assert domain_words(space, "l2", 1.0) == sentences
