@@ -1,4 +1,4 @@
-"""The base of mutators that do one real-world thing to an image, by an amount within a range."""
+"""The base class for image transformations, such as rotation or fog."""
 
 import math
 import struct
@@ -12,34 +12,54 @@ from torch import Tensor
 from fuzzcore.contracts.components import Mutator
 from fuzzcore.contracts.mutation import Mutants, Parents, Step
 from fuzzcore.contracts.setup import Setup
-from fuzzcore.corpus.schema.header import Region
 
-#: The shares of an amount that `minimize` tries. From the best, it tries them again.
-_MILDER = (0.25, 0.5, 0.75, 0.9)
+#: `milder` offers these shares of an amount's distance from `neutral`. `minimize` keeps the best
+#: variant, and asks for milder variants of that one.
+_MILDER_SHARES = (0.25, 0.5, 0.75, 0.9)
 
 
 class Transformation(Mutator):
-    """Alone it changes seeds; as a link of a chain, whatever the links before it made.
+    """A mutator that changes an image by an amount from a range, such as a rotation by 5 to 10°.
 
-    Each row has three parameters, which are its notes. The first is the amount.
+    A subclass passes its range to the constructor, and implements `apply`. It then works alone,
+    where it changes seeds, and as a link of `chain`, where it changes the result of earlier links.
+    The range limits its mutants, and the campaign's radius does not.
+
+    Three *parameters* describe each mutant, and are stored as its notes. The first is the amount.
+    The other two are random numbers in 0..1, which may choose a position or a pattern.
+
+    Args:
+        setup: The campaign. Its seeds must be images.
+        low: The least amount.
+        high: The greatest amount.
+        grain: Every amount that is drawn is a multiple of this number. By default it is the
+            largest power of ten that divides the range into at least 100 steps.
+
+    Raises:
+        Unavailable: The seeds are not images.
+        ValueError: The range is empty, reaches outside `possible`, or has no multiple of `grain`.
     """
 
+    region = "transform"
     unguided = True
     note_size = 3
-    #: For words, as in "rotate 12°".
+    #: Set it to True if `matrices` reports every move of the image's content, or if nothing moves.
+    #: Only then may a task whose labels move with the image, such as detection, use the mutator.
+    any_task = False
+    #: The word and the unit in descriptions: "rotate" and "°" give "rotate 12°". By default the
+    #: verb is the name of the class in lower case.
     verb = ""
     unit = ""
-    #: The least and the greatest amount that mean anything.
+    #: The least and the greatest amount that a user may ask for.
     possible = (-math.inf, math.inf)
     #: The amount that changes nothing.
     neutral = 0.0
-    #: Whether it moves pixels, instead of changing their values.
+    #: Whether its purpose is to move pixels. DeepHunter's rule allows one such link in a chain.
     geometric = False
-    #: Options without which it cannot be swept. A sweep that is refused names them.
+    #: The options, with their values, that a sweep needs. A sweep that is refused names them.
     sweep_options: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, setup: Setup, low: float, high: float, grain: float | None = None) -> None:
-        """Amounts are multiples of `grain`: by default a power of ten that gives 100 or more."""
         setup.require_images()
         least, most = self.possible
         if not (least <= low <= most and least <= high <= most):
@@ -48,80 +68,182 @@ class Transformation(Mutator):
             raise ValueError(f"low={low:g} is above high={high:g}. Set both.")
         self.setup, self.low, self.high = setup, low, high
         self.verb = self.verb or type(self).__name__.lower()
-        # Round amounts keep a finding's words exact.
-        self._grain = grain or 10 ** math.floor(math.log10((high - low) / 100 or 1e-9))
-        if grain is None and low == high:
+        # Amounts are round numbers, so that a finding's description gives its amount exactly.
+        if grain:
+            self._grain = grain
+        elif low == high:
             self._grain = abs(low) or 1
+        else:
+            self._grain = 10 ** math.floor(math.log10((high - low) / 100))
+        # The range, counted in grains. The 1e-6 keeps an end that rounding has moved slightly.
         self._first = math.ceil(low / self._grain - 1e-6)
         self._last = math.floor(high / self._grain + 1e-6)
         if self._first > self._last:
             raise ValueError(f"it takes multiples of {grain:g}; none lies in {low:g} to {high:g}.")
-        ends = (self.words(end) for end in (low, high))
-        self.limits = f"{self.verb} {' to '.join(dict.fromkeys(ends))}"
-
-    @property
-    def region(self) -> Region:
-        return "transform"
+        self.limits = f"{self.verb} {self.words(low)}"
+        if self.words(high) != self.words(low):
+            self.limits += f" to {self.words(high)}"
 
     @abstractmethod
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
-        """`[rows, channels, height, width]` in 0..1, each row changed by its own parameters.
+        """Transform each image by its own parameters.
 
-        The same arguments must give the same result, and must not be modified.
+        The result for a row must depend only on that row's image and parameters, so that a finding
+        can be made again from its notes. The arguments must not be modified.
+
+        Args:
+            images: `[rows, channels, height, width]` values in 0..1.
+            parameters: `[rows, 3]`, from `draw`, `milder` or `critical`.
+
+        Returns:
+            The transformed images, in the same shape.
         """
 
+    def matrices(self, notes: Tensor) -> Tensor | None:
+        """Return where `apply` moves each point of an image, so that a task can move its labels.
+
+        Args:
+            notes: `[rows, 3]` parameters.
+
+        Returns:
+            `[rows, 2, 3]` float32 affine matrices that take a point (x, y, 1) of the image to its
+            place in the result. The image spans 0..width and 0..height, so the centre of its first
+            pixel is (0.5, 0.5). None, the default, means that the transformation moves nothing.
+        """
+        return None
+
     def draw(self, rows: int, rng: torch.Generator) -> Tensor:
-        """`[rows, 3]`: an amount, and two numbers in 0..1 for whatever else is left to chance."""
-        chances = torch.rand((rows, 2), generator=rng, device=rng.device)
-        return torch.cat([self.amounts(rows, rng)[:, None], chances], 1)
+        """Draw the parameters of new mutants.
+
+        Args:
+            rows: The number of mutants.
+            rng: The generator for all random numbers.
+
+        Returns:
+            `[rows, 3]`: an amount from the range, and two random numbers in 0..1.
+        """
+        uniform = torch.rand((rows, 2), generator=rng, device=rng.device)
+        return torch.cat([self.amounts(rows, rng)[:, None], uniform], 1)
 
     def amounts(self, rows: int, rng: torch.Generator) -> Tensor:
-        """`[rows]`, evenly from the range."""
-        steps = torch.randint(
+        """Draw amounts from the range. Each multiple of the grain is equally likely.
+
+        Args:
+            rows: The number of amounts.
+            rng: The generator for all random numbers.
+
+        Returns:
+            `[rows]` amounts.
+        """
+        grains = torch.randint(
             self._first, self._last + 1, (rows,), generator=rng, device=rng.device
         )
-        return steps * float(self._grain)
+        return grains * float(self._grain)
+
+    def every_amount(self) -> Tensor:
+        """List every amount that `amounts` can draw.
+
+        Returns:
+            `[amounts]`, in ascending order.
+        """
+        grains = torch.arange(self._first, self._last + 1, device=self.setup.device)
+        return grains * float(self._grain)
 
     def critical(self, image: Tensor) -> Tensor:
-        """For a sweep: `[cases]` amounts, or `[cases, 3]` parameters, that give every result which
-        the range can give for this seed, and so all that a campaign draws. `apply` gets them in the
-        same dtype.
+        """List the cases that a sweep must run to prove a claim for one seed.
+
+        Together, the cases must give every image that the range can give for this seed. That
+        includes every image that a campaign can draw.
+
+        Args:
+            image: The seed, as `[channels, height, width]` values in 0..1.
+
+        Returns:
+            `[cases]` amounts, or `[cases, 3]` parameters. `apply` gets them in the same dtype.
+
+        Raises:
+            ValueError: The transformation cannot be swept, which is the default.
         """
         raise ValueError("it does not list its critical parameters.")
 
-    def every_amount(self) -> Tensor:
-        """All that `amounts` can draw."""
-        steps = torch.arange(self._first, self._last + 1, device=self.setup.device)
-        return steps * float(self._grain)
-
     def extent(self, parameters: Tensor) -> Tensor:
-        """`[rows]`: how much each does. A sweep begins with the least."""
+        """Measure how strongly parameters change an image. A sweep runs the mildest cases first.
+
+        Args:
+            parameters: `[rows, 3]`.
+
+        Returns:
+            `[rows]` numbers. By default, the distance of each amount from `neutral`.
+        """
         return (parameters[:, 0] - self.neutral).abs()
 
     def milder(self, parameters: Tensor) -> Tensor:
-        """`[rows, variants, 3]`: the same with amounts that lie nearer to `neutral`, in range."""
-        steps = (parameters[:, :1] / self._grain).round()
-        ways = round(self.neutral / self._grain) - steps
-        moves = torch.cat([ways * (1 - share) for share in _MILDER], 1).round()
-        moves = torch.cat([moves, ways.sign()], 1)
-        variants = parameters[:, None].repeat(1, moves.shape[1], 1)
-        variants[:, :, 0] = (steps + moves).clamp(self._first, self._last) * float(self._grain)
+        """Propose weaker versions of a finding's parameters, for `minimize`.
+
+        Args:
+            parameters: `[rows, 3]`.
+
+        Returns:
+            `[rows, variants, 3]`: copies whose amounts lie nearer to `neutral`, within the range.
+        """
+        grains = (parameters[:, :1] / self._grain).round()
+        to_neutral = round(self.neutral / self._grain) - grains
+        moves = [(to_neutral * (1 - share)).round() for share in _MILDER_SHARES]
+        moves.append(to_neutral.sign())  # The last variant moves by a single grain.
+        milder_grains = (grains + torch.cat(moves, 1)).clamp(self._first, self._last)
+        variants = parameters[:, None].repeat(1, len(moves), 1)
+        variants[:, :, 0] = milder_grains * float(self._grain)
         return variants
 
     def simplify(self, seeds: Tensor, notes: Tensor) -> Mutants:
+        """Apply each of the `milder` variants of some findings' parameters to their seeds.
+
+        Args:
+            seeds: `[rows, channels, height, width]`: the seed of each finding.
+            notes: `[rows, 3]`: the parameters of each finding.
+
+        Returns:
+            A mutant for each variant. Its `parents` entry is the row of its finding.
+        """
         variants = self.milder(notes)
         rows = torch.arange(len(seeds), device=seeds.device).repeat_interleave(variants.shape[1])
         parameters = variants.flatten(0, 1)
         return Mutants(self.apply(seeds[rows], parameters), rows, parameters)
 
     def words(self, amount: float) -> str:
-        # A sweep's amounts are float64, and may need all of their digits.
-        is_single = struct.unpack("f", struct.pack("f", amount))[0] == amount
-        return f"{amount:.{6 if is_single else 15}g}{self.unit}"
+        """Format an amount for people.
+
+        Args:
+            amount: An amount, or an end of the range.
+
+        Returns:
+            The amount with its unit, such as "12°".
+        """
+        # A campaign draws float32 amounts. Those of a sweep are float64, and may need every digit.
+        is_float32 = struct.unpack("f", struct.pack("f", amount))[0] == amount
+        digits = 6 if is_float32 else 15
+        return f"{amount:.{digits}g}{self.unit}"
 
     def describe(self, notes: Sequence[float]) -> str:
+        """Say what was done to one mutant.
+
+        Args:
+            notes: The mutant's three parameters.
+
+        Returns:
+            The verb and the amount, such as "rotate 12°".
+        """
         return f"{self.verb} {self.words(notes[0])}"
 
     def mutate(self, parents: Parents, step: Step) -> Mutants:
+        """Draw parameters for each parent, and apply them.
+
+        Args:
+            parents: The images to transform.
+            step: The source of the random generator.
+
+        Returns:
+            One mutant for each parent, with its `[3]` parameters as notes.
+        """
         parameters = self.draw(len(parents), step.rng)
         return Mutants(self.apply(parents.inputs, parameters), notes=parameters)

@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 
 import fuzzcore
 from fuzzcore.target.executor import Answer
-from fuzzcore_plugins.oracles import neighbours
+from fuzzcore_plugins.oracles import adjacency
 from fuzzcore_plugins.oracles.adjacency import Adjacency
 from support import LENET, SEEDS, digits, setup_for
 
@@ -23,14 +23,14 @@ BALLS = {
 @pytest.fixture(params=[(norm, pooled) for norm in BALLS for pooled in (False, True)])
 def world(request, monkeypatch):
     """A setup, samples, and which seeds of a different and of the same class each is near."""
-    monkeypatch.setattr(neighbours, "_BLOCK_VALUES", 5000)
+    monkeypatch.setattr(adjacency, "_BLOCK_VALUES", 5000)
     norm, pooled = request.param
     metric, radius, limit = BALLS[norm]
     random = np.random.default_rng(0)
     levels, labels = random.integers(200, 212, (120, 5)), random.integers(0, 3, 120)
     if pooled:  # as large images are, here 3 by 3 in squares of 2
-        monkeypatch.setattr(neighbours, "_LARGE_IMAGE", 0)
-        monkeypatch.setattr(neighbours, "_USUAL_ROWS", 2)
+        monkeypatch.setattr(adjacency, "_LARGE_IMAGE", 0)
+        monkeypatch.setattr(adjacency, "_USUAL_ROWS", 2)
         levels = np.pad(levels, ((0, 0), (2, 2)))
         limit = limit * 5 / 9 if norm == "l0" else limit
     setup = setup_for(levels.reshape(120, *((1, 3, 3) if pooled else (5,))), labels, norm, radius)

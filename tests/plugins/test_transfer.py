@@ -13,8 +13,8 @@ import fuzzcore
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.layer_discovery import ModelInfo
 from fuzzcore_plugins.loaders.onnx import OnnxFile
-from fuzzcore_plugins.mutators.transfer.directions import noise
-from fuzzcore_plugins.mutators.transfer.views import diversified
+from fuzzcore_plugins.mutators.transfer.gradients import random_resize
+from fuzzcore_plugins.mutators.transfer.steps import noise
 from support import LENET, digits, mutator_for, parents_for, setup_for
 
 EPSILON = 16 / 255
@@ -181,7 +181,7 @@ class Mean(nn.Module):
 
 
 def test_dmi_shrinks_some_images_by_up_to_a_tenth():
-    kept = diversified(torch.ones(2000, 1, 60, 60), 0.7, torch.Generator().manual_seed(0))
+    kept = random_resize(torch.ones(2000, 1, 60, 60), 0.7, torch.Generator().manual_seed(0))
     areas = kept.mean((1, 2, 3))
     assert (areas < 0.9999).float().mean() == pytest.approx(0.7, abs=0.03)
     assert areas.min() == pytest.approx((299 / 330) ** 2, abs=0.01)

@@ -1,4 +1,8 @@
-"""One step uphill within a ball, for each norm. Tensors are `[rows, values]`, in 0..1 units."""
+"""One step of projected gradient ascent, for each of the four norms.
+
+Seeds, gradients and *changes* (differences from the seed) are `[rows, values]`, on a scale where
+every value's bounds are 0 and 1. Radii and step lengths are `[rows, 1]`.
+"""
 
 from abc import ABC, abstractmethod
 
@@ -8,105 +12,122 @@ from torch import Tensor
 _TINY = 1e-12
 
 
-def _room(slopes: Tensor, seeds: Tensor) -> Tensor:
-    """The change that takes each value uphill as far as its bound."""
-    return (slopes > 0).float().sub_(seeds)
+def _changes_to_bound(gradients: Tensor, seeds: Tensor) -> Tensor:
+    """Return the changes that take each value along its gradient as far as its bound."""
+    return (gradients > 0).float().sub_(seeds)
 
 
-def _shrunk(changes: Tensor, radii: Tensor, order: int) -> Tensor:
-    sizes: Tensor = torch.linalg.vector_norm(changes, order, dim=1, keepdim=True)
+def _shrink_to_radius(changes: Tensor, sizes: Tensor, radii: Tensor) -> Tensor:
+    """Scale down each row whose size exceeds its radius."""
     return changes * (radii / sizes.clamp(min=_TINY)).clamp(max=1)
 
 
-def keep_best(changes: Tensor, merits: Tensor, counts: Tensor) -> Tensor:
-    """Each row's `counts` changes of the highest merit, and zeros elsewhere."""
-    places = merits.topk(min(int(counts.max()), merits.shape[1]), dim=1).indices
-    allowed = torch.arange(1, places.shape[1] + 1, device=places.device) <= counts
-    return changes * torch.zeros_like(changes).scatter_(1, places, allowed.float())
+def keep_best(changes: Tensor, priorities: Tensor, counts: Tensor) -> Tensor:
+    """Keep the `counts` changes of each row that have the highest priority, and zero the rest."""
+    best = priorities.topk(min(int(counts.max()), priorities.shape[1]), dim=1).indices
+    is_kept = torch.arange(1, best.shape[1] + 1, device=best.device) <= counts
+    return changes * torch.zeros_like(changes).scatter_(1, best, is_kept.float())
 
 
 class Ascent(ABC):
+    """Steps within the ball of one norm. `levels` is the number of steps of the grid, if any."""
+
+    #: The norm's order, for the default `project`.
+    order: int
+
     def __init__(self, levels: int | None) -> None:
         self.levels = levels
 
-    @abstractmethod
     def project(self, changes: Tensor, seeds: Tensor, radii: Tensor) -> Tensor:
-        """The changes brought inside the bounds and the ball."""
+        """Return the changes, brought inside the bounds and the ball."""
+        clipped = changes.clamp(-seeds, 1 - seeds)
+        sizes = torch.linalg.vector_norm(clipped, self.order, dim=1, keepdim=True)
+        return _shrink_to_radius(clipped, sizes, radii)
 
     @abstractmethod
     def step(
-        self, changes: Tensor, slopes: Tensor, seeds: Tensor, radii: Tensor, lengths: Tensor
+        self, changes: Tensor, gradients: Tensor, seeds: Tensor, radii: Tensor, lengths: Tensor
     ) -> Tensor:
-        """A length of 1 can take a seed to the ball's surface."""
+        """Return the changes after a step. A length of 1 can take a seed to the ball's surface."""
 
     def for_grid(self, changes: Tensor, radii: Tensor) -> Tensor:
-        """Changes that are still in the ball once they are rounded."""
+        """Return changes that stay in the ball when they are rounded to the grid."""
         return changes
 
 
 class L2(Ascent):
-    def project(self, changes: Tensor, seeds: Tensor, radii: Tensor) -> Tensor:
-        return _shrunk(changes.clamp(-seeds, 1 - seeds), radii, 2)
+    """Steps along the normalised gradient."""
+
+    order = 2
 
     def step(
-        self, changes: Tensor, slopes: Tensor, seeds: Tensor, radii: Tensor, lengths: Tensor
+        self, changes: Tensor, gradients: Tensor, seeds: Tensor, radii: Tensor, lengths: Tensor
     ) -> Tensor:
-        # What points out of a bound would only use up the step's length.
-        slopes = slopes * (_room(slopes, seeds).sub_(changes).abs_() > 1e-6)
-        direction = torch.nn.functional.normalize(slopes, dim=1, eps=_TINY)
+        # Ignore values that are already at their bound. They would only use up the step's length.
+        can_move = _changes_to_bound(gradients, seeds).sub_(changes).abs_() > 1e-6
+        direction = torch.nn.functional.normalize(gradients * can_move, dim=1, eps=_TINY)
         return self.project(changes.addcmul(direction, lengths * radii), seeds, radii)
 
     def for_grid(self, changes: Tensor, radii: Tensor) -> Tensor:
-        # Shrinking first and rounding then loses less than the engine's way round.
+        # Shrink until the rounded change fits. That loses less of the change than the engine's
+        # method, which rounds first.
         if self.levels:
             for _ in range(2):
                 sizes = (changes * self.levels).round_().norm(dim=1, keepdim=True) / self.levels
-                changes = changes * (radii / sizes.clamp(min=_TINY)).clamp(max=1)
+                changes = _shrink_to_radius(changes, sizes, radii)
         return changes
 
 
 class LInfinity(Ascent):
+    """Steps along the sign of the gradient, as FGSM and PGD do."""
+
     def project(self, changes: Tensor, seeds: Tensor, radii: Tensor) -> Tensor:
-        radii = (radii * self.levels + 1e-3).floor() / self.levels if self.levels else radii
+        if self.levels:  # Only whole levels of the radius can be used.
+            radii = (radii * self.levels + 1e-3).floor() / self.levels
         return changes.clamp(-seeds, 1 - seeds).clamp_(-radii, radii)
 
     def step(
-        self, changes: Tensor, slopes: Tensor, seeds: Tensor, radii: Tensor, lengths: Tensor
+        self, changes: Tensor, gradients: Tensor, seeds: Tensor, radii: Tensor, lengths: Tensor
     ) -> Tensor:
-        return self.project(changes.addcmul(slopes.sign(), 2 * lengths * radii), seeds, radii)
+        return self.project(changes.addcmul(gradients.sign(), 2 * lengths * radii), seeds, radii)
 
 
 class L1(Ascent):
-    def project(self, changes: Tensor, seeds: Tensor, radii: Tensor) -> Tensor:
-        return _shrunk(changes.clamp(-seeds, 1 - seeds), radii, 1)
+    """Frank-Wolfe steps, towards the corner that spends the whole radius on the steepest values."""
+
+    order = 1
 
     def step(
-        self, changes: Tensor, slopes: Tensor, seeds: Tensor, radii: Tensor, lengths: Tensor
+        self, changes: Tensor, gradients: Tensor, seeds: Tensor, radii: Tensor, lengths: Tensor
     ) -> Tensor:
-        """Frank-Wolfe: towards the corner that spends the whole radius on the steepest values."""
-        room = _room(slopes, seeds).abs_()
-        enough = min(seeds.shape[1], 16 + 8 * int(radii.max()))
-        places = (slopes.abs() * (room > 0)).topk(enough, dim=1).indices
-        wanted = room.gather(1, places)
-        granted = (radii - wanted.cumsum(1) + wanted).clamp_(min=0).minimum(wanted)
-        corner = torch.zeros_like(room).scatter_(1, places, granted).mul_(slopes.sign())
+        room = _changes_to_bound(gradients, seeds).abs_()
+        # Sorting all values would be slow, and this many nearly always use up the radius.
+        candidates = min(seeds.shape[1], 16 + 8 * int(radii.max()))
+        steepest = (gradients.abs() * (room > 0)).topk(candidates, dim=1).indices
+        # Each value in turn moves to its bound, for as long as any of the radius is left.
+        room = room.gather(1, steepest)
+        moves = (radii - room.cumsum(1) + room).clamp_(min=0).minimum(room)
+        corner = torch.zeros_like(seeds).scatter_(1, steepest, moves).mul_(gradients.sign())
         return changes.lerp(corner, lengths)
 
 
 class L0(Ascent):
+    """Moves every value towards a bound, and then keeps only the changes that matter most."""
+
     def project(self, changes: Tensor, seeds: Tensor, radii: Tensor) -> Tensor:
         clipped = changes.clamp(-seeds, 1 - seeds)
-        # Keep those whose loss would take the result furthest from what was asked.
+        # A change's priority is the squared error that dropping it would add:
+        # changes**2 - (changes - clipped)**2.
         return keep_best(clipped, clipped * (2 * changes - clipped), radii)
 
     def step(
-        self, changes: Tensor, slopes: Tensor, seeds: Tensor, radii: Tensor, lengths: Tensor
+        self, changes: Tensor, gradients: Tensor, seeds: Tensor, radii: Tensor, lengths: Tensor
     ) -> Tensor:
-        room = _room(slopes, seeds)
-        gains = slopes * room
-        # Far past the bounds, or a new value could never displace one that has reached its own.
-        reach = 6 * lengths / gains.amax(1, keepdim=True).clamp(min=_TINY)
-        return self.project(changes.addcmul(room * gains, reach), seeds, radii)
+        to_bound = _changes_to_bound(gradients, seeds)
+        gains = gradients * to_bound
+        # Step far past the bounds. Otherwise a new value could never displace one at its bound.
+        scales = 6 * lengths / gains.amax(1, keepdim=True).clamp(min=_TINY)
+        return self.project(changes.addcmul(to_bound * gains, scales), seeds, radii)
 
 
 ASCENTS: dict[str, type[Ascent]] = {"l2": L2, "linf": LInfinity, "l1": L1, "l0": L0}

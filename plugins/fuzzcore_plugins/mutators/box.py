@@ -1,4 +1,4 @@
-"""The corners of an L-infinity ball."""
+"""Random corners of an L-infinity ball."""
 
 from typing import Annotated, Literal
 
@@ -10,23 +10,26 @@ import fuzzcore
 
 
 class Box(fuzzcore.Mutator):
-    """Move every value up or down by the radius, at random. Findings of `verify` bear its limits.
+    """Move every value up or down by a radius, at random.
 
-    radius: its own, which may reach beyond the campaign's ball.
+    `verify` stores its counterexamples as findings of this mutator.
+
+    radius: the L-infinity radius of the change. It may reach beyond the campaign's ball.
     """
 
-    unguided = additive = True
+    unguided = additive = any_task = True
 
     def __init__(self, setup: fuzzcore.Setup, *, radius: Annotated[float, Field(gt=0)]) -> None:
-        self._own = setup.ball.resized("linf", radius)
-        self.limits = f"a change within {self._own}"
-        self._fits = setup.ball.holds_box(radius)
+        self._box = setup.ball.resized("linf", radius)
+        self.limits = f"a change within {self._box}"
+        self._is_inside_ball = setup.ball.holds_box(radius)
 
     @property
     def region(self) -> Literal["ball", "transform"]:
-        return "ball" if self._fits else "transform"
+        return "ball" if self._is_inside_ball else "transform"
 
     def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> Tensor:
-        lower, upper = self._own.box(seeds := parents.seeds)
+        seeds = parents.seeds
+        lower, upper = self._box.box(seeds)
         rises = torch.rand(seeds.shape, generator=step.rng, device=seeds.device) < 0.5
-        return self._own.confine(upper.where(rises, lower), seeds)[0]
+        return self._box.confine(upper.where(rises, lower), seeds)[0]

@@ -1,4 +1,4 @@
-"""TensorFuzz's mutation."""
+"""TensorFuzz's mutation, which is Gaussian noise."""
 
 from typing import Annotated
 
@@ -10,7 +10,7 @@ import fuzzcore
 
 
 class Jitter(fuzzcore.Mutator):
-    """Add white noise to a queue entry, so that a lineage wanders through the ball.
+    """Add Gaussian noise to a queue entry. Mutants of mutants make a random walk in the ball.
 
     sigma: the noise's standard deviation, as a share of each value's range.
     """

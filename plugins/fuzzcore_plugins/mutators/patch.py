@@ -1,64 +1,186 @@
-"""The black-box steps. They differ in what they put into their window."""
+"""Mutators that need no gradients. Each changes one window of an input.
+
+They differ in what they put into the window. The method is fuzzcore's own.
+"""
+
+import math
+from abc import abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import fuzzcore
-from fuzzcore_plugins.mutators.local import LocalStep, Site
-from fuzzcore_plugins.mutators.windows import BLOB, COLUMNS, LINES, RIPPLE, SQUARE
+from fuzzcore_plugins.mutators.ascent import keep_best
+from fuzzcore_plugins.mutators.bandit import Bandit
+from fuzzcore_plugins.mutators.windows import BLOB, COLUMNS, LINES, RIPPLE, SIZES, SQUARE, Windows
+
+#: The lengths of a change, as shares of the radius.
+_STRENGTHS = (0.1, 0.2, 0.4, 0.8, 1.6)
+#: In L-infinity the best inputs are corners of the ball. So changes are this many times as long,
+#: and nearly every value of a window is clipped to the radius.
+_LINF_OVERSHOOT = 400
+#: Large changes work early in a search, and small ones later, so the bandit learns each *stage*
+#: separately. An entry enters a new stage whenever the queries spent on it double. The last stage
+#: is for entries that bring a finding closer to its seed.
+_STAGES = 10
+#: The rules for placing a window: anywhere, on an edge in the seed, or where the input has changed.
+_ANYWHERE, _ON_EDGES, _ON_CHANGES = _PLACEMENTS = range(3)
+#: A window's centre is the best of this many random points.
+_CANDIDATES = 8
 
 
-class Patch(LocalStep):
-    """Add a square, a blob, a ripple or stripes. It learns which shapes, sizes and places pay."""
+class WindowMutator(fuzzcore.Mutator):
+    """Adds a change within a window, whose shape, size, strength and placement a bandit chooses.
+
+    It sees every input as a *grid*: `[channels, height, width]` values in 0..1. A table's row or a
+    signal is a grid with a height of 1.
+    """
+
+    shapes: tuple[tuple[int, int], ...] = (SQUARE, BLOB)
+
+    def __init__(self, setup: fuzzcore.Setup) -> None:
+        self.setup, self._grid_shape = setup, setup.shape
+        if setup.space.kind != "image":
+            self._grid_shape = (math.prod(setup.shape[:-1]), 1, setup.shape[-1])
+        _, height, width = self._grid_shape
+        self._windows = Windows(self.shapes, height, width, setup.device)
+        self._strengths = torch.tensor(_STRENGTHS, device=setup.device)
+        options = (len(self.shapes) * SIZES, len(_STRENGTHS), len(_PLACEMENTS))
+        self._bandit = Bandit(_STAGES, options, setup.device)
+
+    @abstractmethod
+    def filling(self, parents: fuzzcore.Parents, centres: Tensor, rng: torch.Generator) -> Tensor:
+        """Return what each row's window is multiplied by. It must broadcast to a batch of grids.
+
+        Its size does not matter, since the change is scaled afterwards. `centres` are the `[rows]`
+        positions of the windows, each as y * width + x.
+        """
+
+    def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> Tensor:
+        rng = step.rng
+        stages = (1 + parents.efforts / 2).log2_().long().clamp_(max=_STAGES - 2)
+        stages.masked_fill_(parents.radii < self.setup.radius, _STAGES - 1)
+        windows, strengths, placements = self._bandit.draw(stages, rng)
+        centres = self._choose_centres(parents, placements, rng)
+        masks = self._windows.at(windows, centres, rng)
+        changes = (masks * self.filling(parents, centres, rng)).flatten(1)
+        changes *= self._scales(changes, self._strengths[strengths], parents.radii)[:, None]
+        mutants = parents.inputs.add_(self.setup.space.unscale(changes.view(parents.inputs.shape)))
+        return self._fit_l0(mutants, parents, changes, rng) if self.setup.norm == "l0" else mutants
+
+    def as_grid(self, inputs: Tensor) -> Tensor:
+        """Return inputs as a batch of grids. The result may share their memory."""
+        return self.setup.space.to_unit(inputs).view(-1, *self._grid_shape)
+
+    def _choose_centres(
+        self, parents: fuzzcore.Parents, placements: Tensor, rng: torch.Generator
+    ) -> Tensor:
+        """Return `[rows]` centres: of a few random points, the best by each row's placement."""
+        (_, height, width), size = self._grid_shape, self.setup.space.size
+        points = torch.randint(size, (len(parents), _CANDIDATES), generator=rng, device=rng.device)
+        seeds = self.as_grid(parents.seeds).flatten(1)
+        at_points = seeds.gather(1, points)
+        # A point lies on an edge if it differs from its two diagonal neighbours.
+        before = seeds.gather(1, (points - (width + 1)).clamp_(min=0))
+        after = seeds.gather(1, (points + (width + 1)).clamp_(max=size - 1))
+        edges = before.sub_(at_points).abs_().add_(after.sub_(at_points).abs_())
+        changes = self.as_grid(parents.inputs).flatten(1).gather(1, points).sub_(at_points).abs_()
+        ratings = edges.where(placements[:, None] == _ON_EDGES, 0)
+        ratings = changes.where(placements[:, None] == _ON_CHANGES, ratings)
+        return points.gather(1, ratings.argmax(1, keepdim=True)).squeeze(1) % (height * width)
+
+    def _scales(self, changes: Tensor, strengths: Tensor, radii: Tensor) -> Tensor:
+        """Return the `[rows]` factors that give each change the length that its strength asks."""
+        norm = self.setup.norm
+        if norm in ("l2", "l1"):
+            sizes = changes.norm(dim=1) if norm == "l2" else changes.abs().sum(1)
+            lengths = strengths * radii
+        else:
+            sizes = changes.abs().amax(1)
+            lengths = strengths * (2 if norm == "l0" else _LINF_OVERSHOOT * radii)
+        return lengths.clamp_(max=1e6).div_(sizes.clamp_(min=1e-6))
+
+    def _fit_l0(
+        self, mutants: Tensor, parents: fuzzcore.Parents, changes: Tensor, rng: torch.Generator
+    ) -> Tensor:
+        """Bring mutants into an L0 ball, by letting new changes displace random older ones.
+
+        The engine would keep the largest changes, and so might undo the whole mutation.
+        """
+        totals = (self.setup.space.snap(mutants) - parents.seeds).flatten(1)
+        novelty = changes.abs_().div_(changes.amax(1, keepdim=True).clamp_(min=1e-6))
+        uniform = torch.rand(totals.shape, generator=rng, device=rng.device)
+        priorities = uniform.add_(novelty, alpha=2).masked_fill_(totals == 0, 0)
+        kept = keep_best(totals, priorities, parents.radii[:, None])
+        return parents.seeds + kept.view(mutants.shape)
+
+    def learn(self, gains: Tensor) -> None:
+        self._bandit.learn(gains)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"bandit": self._bandit.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._bandit.state = state["bandit"]
+
+
+class Patch(WindowMutator):
+    """Add a square, a blob, a ripple or stripes. It learns which shapes, sizes and places work."""
 
     shapes = (SQUARE, BLOB, RIPPLE, COLUMNS, LINES)
 
-    def filling(self, site: Site, rng: torch.Generator) -> Tensor:
-        """A random sign for each channel, but none that pushes the centre into a bound."""
-        centres = site.centres.view(-1, 1, 1).expand(-1, site.inputs.shape[1], 1)
-        here = site.inputs.flatten(2).gather(2, centres)
-        lean = torch.rand(here.shape, generator=rng, device=rng.device).sub_(0.5)
-        lean += (here < 0.02).float() - (here > 0.98).float()
-        if self.setup.norm == "linf":  # the ball is a bound too, and one channel must leave it
-            change = here - site.seeds.flatten(2).gather(2, centres)
-            held = (1.2 * change / site.parents.radii.view(-1, 1, 1)).trunc_()
-            lean -= 2 * held * (lean.abs() == lean.abs().amax(1, keepdim=True))
-        return lean.sign_()[..., None]
+    def filling(self, parents: fuzzcore.Parents, centres: Tensor, rng: torch.Generator) -> Tensor:
+        """Return a random sign for each channel, but none that pushes the centre into a bound."""
+        inputs = self.as_grid(parents.inputs).flatten(2)
+        centres = centres.view(-1, 1, 1).expand(-1, inputs.shape[1], 1)
+        values = inputs.gather(2, centres)
+        pushes = torch.rand(values.shape, generator=rng, device=rng.device).sub_(0.5)
+        pushes += (values < 0.02).float() - (values > 0.98).float()
+        if self.setup.norm == "linf":
+            # The ball's surface is a bound too. If the channel with the strongest push is near
+            # that surface, turn it back, so that at least one channel can move.
+            changes = values - self.as_grid(parents.seeds).flatten(2).gather(2, centres)
+            near_side = (1.2 * changes / parents.radii.view(-1, 1, 1)).trunc_()  # -1, 0 or 1
+            is_strongest = pushes.abs() == pushes.abs().amax(1, keepdim=True)
+            pushes -= 2 * near_side.where(is_strongest, 0)
+        return pushes.sign_()[..., None]
 
 
-class Splice(LocalStep):
-    """Move a part of the input towards a seed of its goal's class, or else towards any seed."""
-
-    shapes = (SQUARE, BLOB)
+class Splice(WindowMutator):
+    """Move a part of the input towards a seed of its goal's class or, without a goal, any seed."""
 
     def __init__(self, setup: fuzzcore.Setup) -> None:
         super().__init__(setup)
         setup.require_classes()
         labels = setup.seeds.labels
+        #: The seeds' ids, sorted by class. Each class has a start and a count in this list.
         self._by_class = labels.argsort(stable=True)
-        # One more class, without seeds, for a goal of -1.
+        # A class without seeds gets the whole list. So does the goal -1, which indexes the extra
+        # class at the end.
         counts = labels.bincount(minlength=setup.classes + 1)
-        self._starts = (counts.cumsum(0) - counts) * (counts > 0)
+        self._starts = (counts.cumsum(0) - counts).where(counts > 0, 0)
         self._counts = counts.where(counts > 0, len(labels))
 
-    def filling(self, site: Site, rng: torch.Generator) -> Tensor:
-        goals = site.parents.goals
-        lots = torch.randint(2**31, goals.shape, generator=rng, device=rng.device)
-        donors = self._by_class[self._starts[goals] + lots % self._counts[goals]]
-        return self.as_grid(self.setup.seeds.inputs(donors)).sub_(site.inputs)
+    def filling(self, parents: fuzzcore.Parents, centres: Tensor, rng: torch.Generator) -> Tensor:
+        goals = parents.goals
+        draws = torch.randint(2**31, goals.shape, generator=rng, device=rng.device)
+        donors = self._by_class[self._starts[goals] + draws % self._counts[goals]]
+        return self.as_grid(self.setup.seeds.inputs(donors)).sub_(self.as_grid(parents.inputs))
 
 
-class Crossover(LocalStep):
-    """Add a part of the change that has served another entry, if possible for the same classes."""
+class Crossover(WindowMutator):
+    """Add a part of the change that another queue entry has, if possible one with the same goal."""
 
-    shapes = (SQUARE, BLOB)
+    any_task = True
 
-    def filling(self, site: Site, rng: torch.Generator) -> Tensor:
-        parents = site.parents
-        shuffled = torch.randperm(len(parents), generator=rng, device=rng.device)
-        pairs = parents.goals * self.setup.outputs
+    def filling(self, parents: fuzzcore.Parents, centres: Tensor, rng: torch.Generator) -> Tensor:
+        # Sort the rows by goal and, for a classifier, by label. Each row then takes the change of
+        # the row before it. The shuffle varies the order among equal rows.
+        keys = parents.goals
         if self.setup.task == "classification":
-            pairs += parents.labels
-        order = shuffled[pairs[shuffled].argsort(stable=True)]
+            keys = keys * self.setup.classes + parents.labels
+        shuffled = torch.randperm(len(parents), generator=rng, device=rng.device)
+        order = shuffled[keys[shuffled].argsort(stable=True)]
         donors = torch.empty_like(order).scatter_(0, order, order.roll(1))
-        return (site.inputs - site.seeds).index_select(0, donors)
+        return (self.as_grid(parents.inputs) - self.as_grid(parents.seeds)).index_select(0, donors)

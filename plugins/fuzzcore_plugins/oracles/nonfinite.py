@@ -10,14 +10,15 @@ import fuzzcore
 class NonFinite(fuzzcore.Oracle):
     """Fail a sample that gives NaN or infinity, in the outputs or in a layer on the way.
 
-    The layers are those of coverage, and there are none with --black-box. A finding is named for
-    the first place where it shows.
+    It checks the layers that coverage measures, and none with --black-box. A finding's outcome is
+    the first place where such a value occurs.
     """
 
     claim = "gives no NaN and no infinity"
-    checks_seeds = True
+    checks_seeds = any_task = True
 
     def __init__(self, setup: fuzzcore.Setup) -> None:
+        #: The name of each outcome, in the order of the columns in `judge`.
         self._places = []
         with suppress(fuzzcore.Unavailable):
             self._places = [f"the layer {layer.name}" for layer in setup.layers]
@@ -25,11 +26,11 @@ class NonFinite(fuzzcore.Oracle):
         self._places += ["the outputs", *(f"the outputs of {m.name}" for m in setup.against)]
 
     def judge(self, trial: fuzzcore.Trial) -> fuzzcore.Verdict:
-        places = [trial.nonfinite] if self.reads else []
-        places.append(~trial.scores.isfinite().all(1, keepdim=True))
+        is_bad = [trial.nonfinite] if self.reads else []
+        is_bad.append(~trial.scores.isfinite().all(1, keepdim=True))
         if trial.against.numel():
-            places.append(~trial.against.isfinite().all(2))
-        failed, first = torch.cat(places, 1).max(1)
+            is_bad.append(~trial.against.isfinite().all(2))
+        failed, first = torch.cat(is_bad, 1).max(1)
         return fuzzcore.Verdict(failed, outcome=first)
 
     def describe(self, outcome: int) -> str:

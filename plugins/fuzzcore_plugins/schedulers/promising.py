@@ -1,4 +1,7 @@
-"""The scheduler that spends where findings are likeliest. Its figures were set by measurement."""
+"""The scheduler that picks the entries most likely to give a finding.
+
+The method is fuzzcore's own, and its constants were tuned on the benchmarks.
+"""
 
 import math
 
@@ -7,28 +10,32 @@ from torch import Tensor
 
 import fuzzcore
 
-#: What success is worth, where one more finding is worth 1.
+#: The reward for breaking a seed, and for a closer example. Any other finding has a reward of 1.
 _UNBROKEN_SEED, _CLOSER_EXAMPLE = 30, 0.05
-#: An unseen class pair is worth this for each entry that an average pair has: the fewer pairs
-#: there are, the more each one counts.
-_UNSEEN_PAIR = 3
-#: Chances without a goal, where an entry with the usual gap has 1: of one that added coverage,
-#: and of a seed itself.
-_NOVEL, _BARE_SEED = 0.5, 0.07
-#: Of two mutants of one entry only the better is kept, so each further one is worth less;
-#: much less from a dear mutator, whose mutants are less a matter of luck.
-_MOST_COPIES, _COPY_PENALTY = 8, 0.5
+#: The extra reward for a new class pair. It is multiplied by the queue's entries per class pair,
+#: so that a pair counts for more where there are few of them.
+_NEW_PAIR = 3
+#: The likelihood of success for entries without a goal: one that added coverage, and a seed
+#: itself. An entry with a goal and an average gap has about 1.
+_NO_GOAL, _SEED = 0.5, 0.07
+#: A batch picks one entry at most this often, unless the queue is too short to fill it otherwise.
+_MOST_COPIES = 8
+#: Only the best mutant of an entry is kept, so each further pick is worth less. The penalty grows
+#: with the mutator's cost, because an expensive mutator's results depend less on luck.
+_COPY_PENALTY = 0.5
+#: The size of the random term that varies the order of similar entries.
 _JITTER = 0.3
+#: A gap or a radius of this size stands for infinity.
 _FAR = 1e30
 
 
 class Promising(fuzzcore.Scheduler):
-    """Spend on what is near its goal, and back off where nothing moves.
+    """Pick the entries that are near their goal, and back off from those that make no progress.
 
     Unbroken seeds and unseen class pairs come first, then other findings, then closer examples.
     """
 
-    completes_attempts = True
+    completes_attempts = any_task = True
 
     def __init__(self, setup: fuzzcore.Setup) -> None:
         self._setup = setup
@@ -36,32 +43,39 @@ class Promising(fuzzcore.Scheduler):
     def select(self, queue: fuzzcore.Queue, count: int, rng: torch.Generator) -> Tensor:
         jitter = torch.rand(len(queue), generator=rng, device=rng.device)
         worth = self.worth(queue).add_(jitter, alpha=_JITTER)
-        first = self._untried(queue, worth)[:count]
-        top, entries = worth.topk(min(count, len(queue)), sorted=False)
-        copies = max(_MOST_COPIES, -(count // -len(entries)))
+        untried = self._best_of_untried_seeds(queue, worth)[:count]
+        # Fill the rest of the batch from a table of `[copies, entries]`, which holds the worth of
+        # the first, second and later picks of each of the best entries.
+        best_worth, entries = worth.topk(min(count, len(queue)), sorted=False)
+        copies = max(_MOST_COPIES, math.ceil(count / len(entries)))
         penalties = _COPY_PENALTY * queue.cost * torch.arange(copies, device=rng.device)
-        places = (top - penalties[:, None]).flatten().topk(count - len(first), sorted=False).indices
-        return torch.cat([first, entries[places % len(entries)]])
+        table = best_worth - penalties[:, None]
+        cells = table.flatten().topk(count - len(untried), sorted=False).indices
+        return torch.cat([untried, entries[cells % len(entries)]])
 
     def worth(self, queue: fuzzcore.Queue) -> Tensor:
-        """The logarithm of a guess at what one more query would bring."""
-        is_aimed, gaps, efforts = queue.goals >= 0, queue.gaps, queue.efforts
-        is_closer = is_aimed & (queue.radii < min(self._setup.radius, _FAR))
-        # Gaps count against the usual one, so that the scale of a model's logits does not matter.
-        is_open = is_aimed & ~is_closer & (gaps < _FAR)
-        usual = float((gaps * is_open).sum() / is_open.count_nonzero().clamp(min=1)) or 1.0
-        chances = (gaps / usual).add_(0.05).log_().mul_(-1.7)
-        chances.masked_fill_(~is_aimed, math.log(_NOVEL))
-        chances[: queue.seeds] = math.log(_BARE_SEED)
-        chances.masked_fill_(is_closer & (gaps < _FAR), math.log(_CLOSER_EXAMPLE))
-        pairs = max(1, self._setup.outputs * (self._setup.outputs - 1))
-        prizes = torch.where(is_aimed & ~queue.broken, _UNBROKEN_SEED, 1.0)
-        prizes.add_(queue.new_pairs, alpha=_UNSEEN_PAIR * max(1, len(queue) / pairs))
-        moving = (1 - queue.misses / (efforts + 10)).clamp_(min=1e-6).square_().square_()
-        return chances.add_(prizes.mul_(moving).div_(efforts.add_(40)).log_())
+        """Return `[entries]`: the logarithm of an estimate of what one more query would gain.
 
-    def _untried(self, queue: fuzzcore.Queue, worth: Tensor) -> Tensor:
-        """The best entry of each seed that has had no sample, the best of those first."""
+        The estimate is likelihood of success * reward * recent progress / queries spent so far.
+        """
+        has_goal, gaps, efforts = queue.goals >= 0, queue.gaps, queue.efforts
+        # An entry with a reduced radius has reached its goal, and looks for a closer example.
+        is_reached = has_goal & (queue.radii < min(self._setup.radius, _FAR))
+        # Gaps are measured against their mean, so that the scale of the logits does not matter.
+        is_open = has_goal & ~is_reached & (gaps < _FAR)
+        mean_gap = float((gaps * is_open).sum() / is_open.count_nonzero().clamp(min=1)) or 1.0
+        log_likelihoods = (gaps / mean_gap).add_(0.05).log_().mul_(-1.7)
+        log_likelihoods.masked_fill_(~has_goal, math.log(_NO_GOAL))
+        log_likelihoods[: queue.seeds] = math.log(_SEED)
+        log_likelihoods.masked_fill_(is_reached & (gaps < _FAR), math.log(_CLOSER_EXAMPLE))
+        class_pairs = max(1, self._setup.outputs * (self._setup.outputs - 1))
+        rewards = torch.where(has_goal & ~queue.broken, _UNBROKEN_SEED, 1.0)
+        rewards.add_(queue.new_pairs, alpha=_NEW_PAIR * max(1, len(queue) / class_pairs))
+        progress = (1 - queue.misses / (efforts + 10)).clamp_(min=1e-6).square_().square_()
+        return log_likelihoods.add_(rewards.mul_(progress).div_(efforts.add_(40)).log_())
+
+    def _best_of_untried_seeds(self, queue: fuzzcore.Queue, worth: Tensor) -> Tensor:
+        """Return the best entry of each seed that has had no sample, in order of falling worth."""
         (entries,) = (~queue.tried & (queue.picks < _MOST_COPIES)).nonzero(as_tuple=True)
         if not len(entries):
             return entries

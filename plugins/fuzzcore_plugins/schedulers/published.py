@@ -11,17 +11,20 @@ from fuzzcore_plugins.schedulers.uniform import Uniform
 
 
 class Falling(fuzzcore.Scheduler):
-    """DeepHunter's: an entry's chance falls with its picks, from 0.8 by 0.2 down to 0.2."""
+    """Pick entries at random, with a weight that falls as an entry is picked (DeepHunter).
+
+    The weight starts at 0.8, and each pick lowers it by 0.2, down to 0.2.
+    """
 
     def select(self, queue: fuzzcore.Queue, count: int, rng: torch.Generator) -> Tensor:
-        chances = (0.8 - 0.2 * queue.picks).clamp_(min=0.2)
-        return torch.multinomial(chances, count, replacement=True, generator=rng)
+        weights = (0.8 - 0.2 * queue.picks).clamp_(min=0.2)
+        return torch.multinomial(weights, count, replacement=True, generator=rng)
 
 
 class Recent(fuzzcore.Scheduler):
-    """TensorFuzz's: pick among the newest entries and one more, drawn from the whole queue.
+    """Pick among the newest entries and one random entry of the whole queue (TensorFuzz).
 
-    newest: how many count as new. Seeds never do.
+    newest: how many entries count as new. Seeds never do.
     """
 
     def __init__(self, setup: fuzzcore.Setup, *, newest: Annotated[int, Field(ge=1)] = 5) -> None:
@@ -29,28 +32,26 @@ class Recent(fuzzcore.Scheduler):
 
     def select(self, queue: fuzzcore.Queue, count: int, rng: torch.Generator) -> Tensor:
         newest = min(self._newest, len(queue) - queue.seeds)
-        anyone, age = (
-            torch.randint(end, (count,), generator=rng, device=rng.device)
-            for end in (len(queue), newest + 1)
-        )
-        return torch.where(age < newest, len(queue) - 1 - age, anyone)
+        any_entries = torch.randint(len(queue), (count,), generator=rng, device=rng.device)
+        ages = torch.randint(newest + 1, (count,), generator=rng, device=rng.device)
+        return torch.where(ages < newest, len(queue) - 1 - ages, any_entries)
 
 
 class Stack(Uniform):
-    """DeepTest's: take the seeds in turn, and of each the newest entry that still has tries left.
+    """Take the seeds in turn, and pick each seed's newest entry that has tries left (DeepTest).
 
-    tries: the picks in a row without a gain, after which an entry gives way to the one before it.
+    tries: after this many picks in a row without a gain, the entry before it is picked instead.
     """
 
     unguided = False
 
     def __init__(self, setup: fuzzcore.Setup, *, tries: Annotated[int, Field(ge=1)] = 10) -> None:
         super().__init__(setup)
-        self._tries, self._seeds = tries, len(setup.seeds)
+        self._tries, self._seed_count = tries, len(setup.seeds)
 
     def select(self, queue: fuzzcore.Queue, count: int, rng: torch.Generator) -> Tensor:
         seed_ids, positions = queue.seed_ids, torch.arange(len(queue), device=rng.device)
-        is_open = (queue.misses < self._tries * queue.cost) | (positions < queue.seeds)
-        tops = positions.new_zeros(self._seeds)
-        tops.scatter_reduce_(0, seed_ids, positions * is_open, "amax")
-        return tops[seed_ids[self.in_turn(queue.seeds, count, rng)]]
+        has_tries = (queue.misses < self._tries * queue.cost) | (positions < queue.seeds)
+        newest = positions.new_zeros(self._seed_count)
+        newest.scatter_reduce_(0, seed_ids, positions.where(has_tries, 0), "amax")
+        return newest[seed_ids[self.in_turn(queue.seeds, count, rng)]]

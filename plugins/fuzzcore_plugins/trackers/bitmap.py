@@ -1,4 +1,4 @@
-"""What the criteria with a fixed set of goals share."""
+"""The base of the criteria that have a fixed set of things to cover."""
 
 import itertools
 from collections.abc import Mapping
@@ -12,46 +12,56 @@ import fuzzcore
 
 
 def spans(sizes: Mapping[str, int]) -> dict[str, slice]:
-    """Where each part lies when they are laid end to end."""
+    """Return the slice of each part, when parts of these sizes are laid end to end."""
     ends = itertools.accumulate(sizes.values())
     return {name: slice(end - sizes[name], end) for name, end in zip(sizes, ends, strict=True)}
 
 
-def neuron_spans(setup: fuzzcore.Setup) -> dict[str, slice]:
-    """Each layer's columns in a trial's readings."""
-    return spans({layer.name: layer.neurons for layer in setup.layers})
+def neurons_by_layer(setup: fuzzcore.Setup, times: int = 1) -> dict[str, int]:
+    """Return each layer's number of neurons, multiplied by `times`, in the order of the layers."""
+    return {layer.name: layer.neurons * times for layer in setup.layers}
 
 
 class Bitmap(fuzzcore.Tracker):
-    """One bit for each goal. The first row to reach a goal gains it, wherever a batch ends."""
+    """A criterion with one bit for each thing to cover, such as a neuron or a section of its range.
 
-    def __init__(self, setup: fuzzcore.Setup, goals_by_layer: Mapping[str, int]) -> None:
-        self.spans = spans(goals_by_layer)
+    The first row that reaches a bit gets the gain for it. So gains do not depend on how the rows
+    are split into batches.
+    """
+
+    def __init__(self, setup: fuzzcore.Setup, bits_by_layer: Mapping[str, int]) -> None:
+        #: Each layer's part of `covered`.
+        self.spans = spans(bits_by_layer)
+        #: `[bits]` bool.
         self.covered = torch.zeros(
-            sum(goals_by_layer.values()), dtype=torch.bool, device=setup.device
+            sum(bits_by_layer.values()), device=setup.device, dtype=torch.bool
         )
-        #: How many goals each bit stands for, if not 1.
+        #: `[bits]`: how much each bit adds to the coverage. None means 1 for every bit.
         self.weights: Tensor | None = None
+        #: The result of `coverage`, until a bit changes.
         self._coverage: fuzzcore.Coverage | None = None
 
-    def claim(self, rows: Tensor, goals: Tensor, count: int) -> Tensor:
-        """Cover these goals, each reached by its row. Returns the gain of each of `count` rows."""
-        gains = torch.zeros(count, dtype=torch.int64, device=goals.device)
-        (new,) = (~self.covered[goals]).nonzero(as_tuple=True)
-        if not len(new):
+    def cover(self, rows: Tensor, bits: Tensor, row_count: int) -> Tensor:
+        """Record that `rows[i]` reached `bits[i]`, which were not covered before.
+
+        Returns the `[row_count]` gains.
+        """
+        gains = torch.zeros(row_count, dtype=torch.int64, device=bits.device)
+        if not len(bits):
             return gains
-        goals, places = goals[new].unique(return_inverse=True)
-        first = torch.full_like(goals, count).scatter_reduce_(0, places, rows[new], "amin")
-        self.covered[goals], self._coverage = True, None
-        weights = torch.ones_like(first) if self.weights is None else self.weights[goals]
-        return gains.index_add_(0, first, weights)
+        bits, inverse = bits.unique(return_inverse=True)
+        first_rows = torch.full_like(bits, row_count).scatter_reduce_(0, inverse, rows, "amin")
+        self.covered[bits], self._coverage = True, None
+        weights = torch.ones_like(bits) if self.weights is None else self.weights[bits]
+        return gains.index_add_(0, first_rows, weights)
 
-    def claim_all(self, reached: Tensor) -> Tensor:
-        """The same for `[rows, goals]` bool."""
-        rows, goals = (reached & ~self.covered).nonzero(as_tuple=True)
-        return self.claim(rows, goals, len(reached))
+    def cover_mask(self, reached: Tensor) -> Tensor:
+        """Record the bits that each row reached, as `[rows, bits]` bool. Return `[rows]` gains."""
+        rows, bits = (reached & ~self.covered).nonzero(as_tuple=True)
+        return self.cover(rows, bits, len(reached))
 
-    def count(self, layer: str) -> fuzzcore.Coverage:
+    def layer_coverage(self, layer: str) -> fuzzcore.Coverage:
+        """Return the coverage of the layer with this name."""
         bits = self.covered[self.spans[layer]]
         if self.weights is not None:
             weights = self.weights[self.spans[layer]]
@@ -59,13 +69,12 @@ class Bitmap(fuzzcore.Tracker):
         return fuzzcore.Coverage(int(bits.count_nonzero()), len(bits))
 
     def by_layer(self) -> dict[str, fuzzcore.Coverage]:
-        return {layer: self.count(layer) for layer in self.spans}
+        return {layer: self.layer_coverage(layer) for layer in self.spans}
 
     def coverage(self) -> fuzzcore.Coverage:
         if self._coverage is None:
-            self._coverage = fuzzcore.Coverage(
-                *map(sum, zip(*self.by_layer().values(), strict=True))
-            )
+            covered, totals = zip(*self.by_layer().values(), strict=True)
+            self._coverage = fuzzcore.Coverage(sum(covered), sum(totals))
         return self._coverage
 
     def state_dict(self) -> dict[str, Any]:
@@ -74,7 +83,7 @@ class Bitmap(fuzzcore.Tracker):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.covered.zero_()
-        Bitmap.merge(self, state)
+        Bitmap.merge(self, state)  # A subclass's `merge` checks state that is not loaded yet.
 
     def merge(self, state: dict[str, Any]) -> None:
         if state["goals"] != len(self.covered):

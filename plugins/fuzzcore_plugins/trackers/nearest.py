@@ -1,4 +1,4 @@
-"""TensorFuzz's criterion."""
+"""TensorFuzz's criterion, which keeps the outputs that are far from their nearest neighbour."""
 
 from typing import Annotated, Any
 
@@ -9,12 +9,17 @@ from torch import Tensor
 
 import fuzzcore
 
+#: The most distances that are computed at once.
 _BLOCK_VALUES = 2**21
+#: By default it keeps at most this many outputs, with at most this many values in all.
 _MOST_POINTS, _MOST_VALUES = 20_000, 2**22
 
 
-def _squares(points: Tensor, others: Tensor) -> Tensor:
-    """In float64, where the shortcut through a matrix product loses nothing that matters."""
+def _squared_distances(points: Tensor, others: Tensor) -> Tensor:
+    """Return `[points, others]` squared L2 distances.
+
+    A matrix product is the fast way to get them. It is accurate enough only in float64.
+    """
     points, others = points.double(), others.double()
     squares = torch.addmm(others.square().sum(1), points, others.T, alpha=-2)
     return squares.add_(points.square().sum(1, keepdim=True))
@@ -24,8 +29,11 @@ class Nearest(fuzzcore.Tracker):
     """Outputs that lie far from all that were kept before (TensorFuzz). It needs no hooks.
 
     distance: the squared L2 distance between logits that counts as far.
-    most: the outputs to keep, after which nothing is new. By default 20,000, or 16 MB of them.
+    most: the number of outputs to keep, after which nothing counts as new. By default it is
+      20,000, or as many as fit in 16 MB.
     """
+
+    any_task = True
 
     def __init__(
         self,
@@ -44,13 +52,14 @@ class Nearest(fuzzcore.Tracker):
         return gains
 
     def _keep_far(self, points: Tensor) -> Tensor:
-        """The rows that were kept. Each is far from the earlier ones of its own batch too."""
+        """Keep the `[rows, outputs]` points that are far from all kept ones. Return their rows."""
         rows = points.isfinite().all(1).nonzero().squeeze(1)
         if len(self._kept) == self._most:
             return rows[:0]
         for block in filter(len, self._kept.split(max(1, _BLOCK_VALUES // len(points)))):
-            rows = rows[_squares(points[rows], block).amin(1) > self._distance]
-        is_near = (_squares(points[rows], points[rows]) <= self._distance).cpu().numpy()
+            rows = rows[_squared_distances(points[rows], block).amin(1) > self._distance]
+        # A point must also be far from the earlier points of this batch that are kept.
+        is_near = (_squared_distances(points[rows], points[rows]) <= self._distance).cpu().numpy()
         is_kept = np.ones(len(rows), np.bool_)
         for row in np.flatnonzero(is_near.sum(1) > 1):
             if is_kept[row]:
@@ -69,7 +78,8 @@ class Nearest(fuzzcore.Tracker):
         self._kept = state["kept"]
 
     def merge(self, state: dict[str, Any]) -> None:
-        # Workers share all but their latest points, and measuring those again would take seconds.
+        # Workers already share all but their latest points. Skip the shared points, because
+        # measuring them again would take seconds.
         known = set(map(bytes, self._kept.cpu().numpy()))
         rows = [row for row, x in enumerate(state["kept"].cpu().numpy()) if bytes(x) not in known]
         for points in filter(len, state["kept"][rows].split(1024)):

@@ -1,6 +1,8 @@
-"""DeepCover's criteria: how a change in one layer, the condition, shows in the next, the decision.
+"""DeepCover's criteria `ss`, `sv`, `ds` and `dv`, which adapt MC/DC coverage to neural networks.
 
-A goal is a pair of neurons in adjacent layers, and the change is that from a parent to its mutant.
+They cover pairs of neurons in adjacent layers, by how the neurons change from a parent to its
+mutant. A pair's neuron in the first layer is its *condition*, and that in the second its
+*decision*.
 """
 
 import itertools
@@ -12,123 +14,143 @@ from pydantic import Field
 from torch import Tensor
 
 import fuzzcore
-from fuzzcore_plugins.trackers.bitmap import Bitmap, neuron_spans
+from fuzzcore_plugins.trackers.bitmap import Bitmap, neurons_by_layer, spans
 
 Count = Annotated[int, Field(ge=1)]
 Tolerance = Annotated[int, Field(ge=0)]
 Growth = Annotated[float, Field(ge=1)]
 
-_BLOCK_GOALS = 2**21
+#: The most pairs that are examined at once.
+_BLOCK_PAIRS = 2**21
+#: One row in this many may join the queue only because it is near to covering new pairs.
 _ROWS_PER_PROSPECT = 16
 
 
 class Pairs(Bitmap):
-    """Goals are filed under their decision layer."""
+    """The base of the four criteria. A pair is reported under the layer of its decision.
+
+    With `growth`, a decision changes when its magnitude grows by that factor and it keeps its sign.
+    Without, it changes when its sign does. With `strongest`, only the pairs along that many of each
+    decision's strongest weights count.
+    """
 
     reads = ("pre_activations",)
     pairwise = True
 
     def __init__(self, setup: fuzzcore.Setup, strongest: int | None, growth: float | None) -> None:
-        """Without `growth` a decision is a change of sign."""
-        self._growth, neurons = growth, neuron_spans(setup)
+        self._growth, neurons = growth, spans(neurons_by_layer(setup))
+        #: By decision layer: the columns of the conditions and of the decisions in a reading.
         self.columns: dict[str, tuple[slice, slice]] = {}
-        #: `[conditions, decisions]` bool: the pairs that are goals.
-        self.wanted: dict[str, Tensor] = {}
+        #: By decision layer, `[conditions, decisions]` bool: the pairs that count.
+        self.counted: dict[str, Tensor] = {}
         for before, after in itertools.pairwise(setup.layers):
-            wanted = torch.tensor(True, device=setup.device).expand(before.neurons, after.neurons)
+            counted = torch.tensor(True, device=setup.device).expand(before.neurons, after.neurons)
             if strongest:
                 if (strengths := setup.strengths(before, after)) is None:
                     continue
                 order = strengths.argsort(dim=0, descending=True, stable=True)[:strongest]
-                wanted = torch.zeros_like(wanted).scatter_(0, order, True) & (strengths > 0)
+                counted = torch.zeros_like(counted).scatter_(0, order, True) & (strengths > 0)
             self.columns[after.name] = neurons[before.name], neurons[after.name]
-            self.wanted[after.name] = wanted
-        if not self.wanted:
+            self.counted[after.name] = counted
+        if not self.counted:
             joined = " that are joined by one dense or convolutional layer" if strongest else ""
             raise fuzzcore.Unavailable(f"it needs two adjacent layers{joined}. See --layers.")
-        super().__init__(setup, {name: self.bits(pairs) for name, pairs in self.wanted.items()})
+        super().__init__(
+            setup, {name: self.bit_count(pairs) for name, pairs in self.counted.items()}
+        )
 
-    def bits(self, wanted: Tensor) -> int:
-        return wanted.numel()
+    def bit_count(self, counted: Tensor) -> int:
+        """Return the number of bits for one layer's pairs."""
+        return counted.numel()
 
     def changes(self, trial: fuzzcore.Trial) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """For each layer, `[rows, neurons]` bool: the conditions that flip, and the decisions."""
+        """Yield each decision layer's name, and two masks of `[rows, neurons]` bool.
+
+        The masks show the conditions whose sign has flipped, and the decisions that have changed.
+        """
         assert trial.parent is not None
         old, new = trial.parent.pre_activations, trial.pre_activations
         flipped = (old > 0) != (new > 0)
         decided = flipped
         if self._growth is not None:
             decided = ~flipped & (new.abs() > self._growth * old.abs())
+        # A row with a NaN anywhere covers nothing.
         decided = decided & ~(old + new).sum(1, keepdim=True).isnan()
         for name, (conditions, decisions) in self.columns.items():
             yield name, flipped[:, conditions], decided[:, decisions]
 
 
 class SignPairs(Pairs):
-    """The condition is that one neuron changes its sign, and at most `tolerance` others do."""
+    """`ss` and `sv`: the condition and at most `tolerance` others of its layer flip their sign."""
 
     def __init__(
         self, setup: fuzzcore.Setup, strongest: int | None, growth: float | None, tolerance: int
     ) -> None:
         super().__init__(setup, strongest, growth)
         self._most_flips = 1 + tolerance
-        self._totals = {name: int(pairs.count_nonzero()) for name, pairs in self.wanted.items()}
+        self._totals = {name: int(pairs.count_nonzero()) for name, pairs in self.counted.items()}
 
     def update(self, trial: fuzzcore.Trial) -> fuzzcore.Cells:
         gains = torch.zeros_like(trial.seed_ids)
         for name, flipped, decided in self.changes(trial):
-            wanted, span = self.wanted[name], self.spans[name]
-            covered, width = self.covered[span].view(wanted.shape), wanted.shape[1]
-            few = flipped.sum(1, keepdim=True) <= self._most_flips
-            # In order of rows, so that an earlier block gains a goal before a later one.
-            for block in (flipped & few).nonzero().split(max(1, _BLOCK_GOALS // width)):
+            counted, span = self.counted[name], self.spans[name]
+            covered, width = self.covered[span].view(counted.shape), counted.shape[1]
+            has_few_flips = flipped.sum(1, keepdim=True) <= self._most_flips
+            # The blocks are in the order of the rows, so the first row to reach a pair gains it.
+            for block in (flipped & has_few_flips).nonzero().split(max(1, _BLOCK_PAIRS // width)):
                 rows, conditions = block.unbind(1)
-                reached = decided[rows] & wanted[conditions] & ~covered[conditions]
+                reached = decided[rows] & counted[conditions] & ~covered[conditions]
                 flips, decisions = reached.nonzero(as_tuple=True)
-                goals = span.start + conditions[flips] * width + decisions
-                gains += self.claim(rows[flips], goals, len(trial))
-        # A row that covered a pair is close to that pair, not to new ones. So add the best parents.
+                bits = span.start + conditions[flips] * width + decisions
+                gains += self.cover(rows[flips], bits, len(trial))
+        # A row that has covered a pair need not be near any other pair. So also queue the rows
+        # whose mutants are the likeliest to cover new pairs.
         prospects, best = self._prospects(trial).topk(len(trial) // _ROWS_PER_PROSPECT)
         is_kept = (gains > 0).index_fill_(0, best[prospects > 0], True)
         return fuzzcore.Cells(gains, is_kept.nonzero().squeeze(1))
 
     def _prospects(self, trial: fuzzcore.Trial) -> Tensor:
-        """About how many new pairs a small step from each row could cover.
+        """Estimate, for each row, how many new pairs one more mutation could cover.
 
-        A step of at most the usual length must pass the zeros of the nearest condition and of
-        a decision, but not that of the second nearest condition.
+        A mutation covers a pair if it takes both the condition that is nearest to zero and the
+        decision across zero, but not the second nearest condition. Each pair counts by the share
+        of mutation lengths, up to the usual length, that would do so.
         """
         assert trial.parent is not None
         usual_change = (trial.pre_activations - trial.parent.pre_activations).abs_().nanmean(0)
-        ways = (trial.pre_activations.abs() / usual_change).nan_to_num_(torch.inf)
+        # Each neuron's distance from zero, in units of its usual change.
+        distances = (trial.pre_activations.abs() / usual_change).nan_to_num_(torch.inf)
         prospects = torch.zeros_like(trial.distances)
         for name, (conditions, decisions) in self.columns.items():
-            wanted = self.wanted[name]
-            way, nearest = ways[:, conditions].topk(min(2, len(wanted)), largest=False)
-            covered = self.covered[self.spans[name]].view(wanted.shape)
-            is_open = wanted[nearest[:, 0]] & ~covered[nearest[:, 0]]
-            room = way[:, -1:].clamp(max=1) - ways[:, decisions].maximum(way[:, :1])
-            prospects += (room.clamp_(min=0) * is_open).sum(1)
+            counted = self.counted[name]
+            least, nearest = distances[:, conditions].topk(min(2, len(counted)), largest=False)
+            covered = self.covered[self.spans[name]].view(counted.shape)
+            is_uncovered = counted[nearest[:, 0]] & ~covered[nearest[:, 0]]
+            shares = least[:, -1:].clamp(max=1) - distances[:, decisions].maximum(least[:, :1])
+            prospects += (shares.clamp_(min=0) * is_uncovered).sum(1)
         return prospects
 
-    def count(self, layer: str) -> fuzzcore.Coverage:
-        return fuzzcore.Coverage(super().count(layer).covered, self._totals[layer])
+    def layer_coverage(self, layer: str) -> fuzzcore.Coverage:
+        return fuzzcore.Coverage(super().layer_coverage(layer).covered, self._totals[layer])
 
 
 class DistancePairs(Pairs):
-    """The condition is that no neuron changes its sign. So a decision covers all of its pairs."""
+    """`ds` and `dv`: no condition flips its sign.
+
+    A decision that changes then covers all of its pairs at once, so one bit stands for them all.
+    """
 
     def __init__(self, setup: fuzzcore.Setup, strongest: int | None, growth: float | None) -> None:
         super().__init__(setup, strongest, growth)
-        self.weights = torch.cat([pairs.count_nonzero(0) for pairs in self.wanted.values()])
+        self.weights = torch.cat([pairs.count_nonzero(0) for pairs in self.counted.values()])
 
-    def bits(self, wanted: Tensor) -> int:
-        return wanted.shape[1]
+    def bit_count(self, counted: Tensor) -> int:
+        return counted.shape[1]
 
     def update(self, trial: fuzzcore.Trial) -> Tensor:
         changes = self.changes(trial)
         reached = [decided & ~flipped.any(1, keepdim=True) for _, flipped, decided in changes]
-        return self.claim_all(torch.cat(reached, 1))
+        return self.cover_mask(torch.cat(reached, 1))
 
 
 def sign_sign(
@@ -137,7 +159,7 @@ def sign_sign(
     """Pairs where one neuron's change of sign came with one in the next layer (DeepCover).
 
     tolerance: how many other neurons of the first layer may change their sign too.
-    strongest: count only the pairs along each neuron's so many strongest incoming weights.
+    strongest: count only the pairs along this many of each neuron's strongest incoming weights.
     """
     return SignPairs(setup, strongest, None, tolerance)
 
@@ -170,6 +192,7 @@ def distance_value(
 ) -> fuzzcore.Tracker:
     """Pairs whose second neuron grew, while no sign in the layer before changed (DeepCover).
 
-    growth: as for `sv`. strongest: as for `ss`.
+    growth: as for `sv`.
+    strongest: as for `ss`.
     """
     return DistancePairs(setup, strongest, growth)

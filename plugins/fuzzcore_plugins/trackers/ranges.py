@@ -1,4 +1,4 @@
-"""DeepGauge's criteria on each neuron's value against its range on the profile data."""
+"""DeepGauge's criteria that compare a neuron's value with its range: `kmnc`, `nbc` and `snac`."""
 
 from typing import Annotated, Any
 
@@ -7,20 +7,22 @@ from pydantic import Field
 from torch import Tensor
 
 import fuzzcore
-from fuzzcore_plugins.trackers.bitmap import Bitmap
+from fuzzcore_plugins.trackers.bitmap import Bitmap, neurons_by_layer
 
-_MOST_GOALS = 2**29
+_MOST_BITS = 2**29
 
 
 class Ranged(Bitmap):
+    """A criterion that learns each neuron's range from the profile data."""
+
     reads = ("values",)
 
-    def __init__(self, setup: fuzzcore.Setup, goals_per_neuron: int) -> None:
+    def __init__(self, setup: fuzzcore.Setup, bits_per_neuron: int) -> None:
         neurons = sum(layer.neurons for layer in setup.layers)
-        if neurons * goals_per_neuron > _MOST_GOALS:
-            raise ValueError(f"{neurons:,} neurons allow a k of at most {_MOST_GOALS // neurons:,}")
-        goals = {layer.name: layer.neurons * goals_per_neuron for layer in setup.layers}
-        super().__init__(setup, goals)
+        if neurons * bits_per_neuron > _MOST_BITS:
+            raise ValueError(f"{neurons:,} neurons allow a k of at most {_MOST_BITS // neurons:,}")
+        super().__init__(setup, neurons_by_layer(setup, times=bits_per_neuron))
+        #: `[neurons]`: the least and the greatest finite value on the profile data.
         self.low = torch.full((neurons,), torch.inf, device=setup.device)
         self.high = -self.low
 
@@ -37,9 +39,9 @@ class Ranged(Bitmap):
         self.low, self.high = state["low"], state["high"]
 
     def merge(self, state: dict[str, Any]) -> None:
-        # Not exactly equal: another machine rounds otherwise.
-        for mine, theirs in ((self.low, state["low"]), (self.high, state["high"])):
-            if mine.shape != theirs.shape or not mine.allclose(theirs, rtol=1e-3, atol=1e-4):
+        # The ranges need not be exactly equal, because another machine rounds differently.
+        for ours, theirs in ((self.low, state["low"]), (self.high, state["high"])):
+            if ours.shape != theirs.shape or not ours.allclose(theirs, rtol=1e-3, atol=1e-4):
                 raise fuzzcore.InputError(
                     "the two coverages rest on different ranges.", "Use the same --profile."
                 )
@@ -47,42 +49,42 @@ class Ranged(Bitmap):
 
 
 class Sections(Ranged):
-    """The k equal sections of each neuron's usual range that it has been in (DeepGauge)."""
+    """Which of the k equal sections of its usual range each neuron has been in (DeepGauge)."""
 
     def __init__(self, setup: fuzzcore.Setup, *, k: Annotated[int, Field(ge=1)] = 100) -> None:
         super().__init__(setup, k)
         self._k = k
-        self._first_goals = k * torch.arange(len(self.low), device=setup.device)
+        self._first_bits = k * torch.arange(len(self.low), device=setup.device)
 
     def update(self, trial: fuzzcore.Trial) -> Tensor:
         values = trial.values
-        # The top of a range is in its last section, also where the range is one point.
+        # The top of a range belongs to its last section, even if the range is a single point.
         share = ((values - self.low) / (self.high - self.low)).nan_to_num_(1).clamp_(0, 1)
-        goals = share.mul_(self._k).long().clamp_(max=self._k - 1).add_(self._first_goals)
-        is_new = (values >= self.low) & (values <= self.high) & ~self.covered[goals]
+        bits = share.mul_(self._k).long().clamp_(max=self._k - 1).add_(self._first_bits)
+        is_new = (values >= self.low) & (values <= self.high) & ~self.covered[bits]
         rows, neurons = is_new.nonzero(as_tuple=True)
-        return self.claim(rows, goals[rows, neurons], len(trial))
+        return self.cover(rows, bits[rows, neurons], len(trial))
 
 
 class Boundaries(Ranged):
-    """The ends of its usual range that each neuron has gone beyond (DeepGauge)."""
+    """Which ends of its usual range each neuron has gone beyond (DeepGauge)."""
 
     def __init__(self, setup: fuzzcore.Setup) -> None:
-        super().__init__(setup, 2)
+        super().__init__(setup, bits_per_neuron=2)
 
     def update(self, trial: fuzzcore.Trial) -> Tensor:
         beyond = torch.stack([trial.values < self.low, trial.values > self.high], 2)
-        return self.claim_all(beyond.flatten(1))
+        return self.cover_mask(beyond.flatten(1))
 
 
 class StrongActivations(Ranged):
     """Neurons that have gone above their usual range (DeepGauge)."""
 
     def __init__(self, setup: fuzzcore.Setup) -> None:
-        super().__init__(setup, 1)
+        super().__init__(setup, bits_per_neuron=1)
 
     def update(self, trial: fuzzcore.Trial) -> Tensor:
-        return self.claim_all(trial.values > self.high)
+        return self.cover_mask(trial.values > self.high)
 
     def uncovered(self) -> Tensor:
         return ~self.covered

@@ -1,62 +1,101 @@
-"""What it takes to run another library's attack within a campaign."""
+"""Runs an attack from another library as a mutator."""
 
+import difflib
+import inspect
 import math
 import random
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from types import ModuleType
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 import fuzzcore
-from fuzzcore_plugins.mutators.aims import Aim, Aimed
+from fuzzcore_plugins.mutators.targeted import TargetedMutator, TargetOption, mean_logits
 
-Side = Literal["target", "surrogate"]
-
-#: Before its first mutant, an attack is taken to be dear, so that it gets few seeds.
+#: The assumed cost of an attack that has made no mutant yet. It is high, so it gets few seeds.
 _FIRST_COST = 1000
+#: Unless `rows` is set, the batch grows with the number of mutants made, up to this size.
 _MOST_ROWS = 64
-_CALLS_IN_REHEARSAL = 8
-#: A change that rounding to the grid has undone is lengthened by these factors in turn.
-_STRETCHES = (1.02, 1.1, 1.25, 1.5, 2, 3, 5)
-#: In ordinary logits: twice what a finding needs.
-_LEAD = 2e-3
+_CALLS_IN_DRY_RUN = 8
+#: A change that fails only off the grid is multiplied by each of these in turn.
+_LENGTHENINGS = (1, 1.02, 1.1, 1.25, 1.5, 2, 3, 5)
+#: The margin by which a mutant must fail, in `logit_unit`s. It is twice what a finding needs.
+_SAFE_MARGIN = 2e-3
 
 
-class View(nn.Module):
-    """A model as a library sees it: from inputs in 0..1 to logits."""
+def find_attack(name: str, module: ModuleType, base: type) -> Any:
+    """Return the subclass of `base` in `module` that has this name, in any letter case."""
+    attacks = {
+        key: value
+        for key, value in vars(module).items()
+        if inspect.isclass(value) and issubclass(value, base) and not inspect.isabstract(value)
+    }
+    for key, attack in attacks.items():
+        if key.lower() == name.lower():
+            return attack
+    raise ValueError(f"{module.__name__} has no attack '{name}'. {_suggest(name, attacks)}")
+
+
+def attack_parameters(attack: type, options: Iterable[str]) -> set[str]:
+    """Return the names of an attack's parameters. Raise ValueError for an option that it lacks."""
+    parameters = inspect.signature(attack).parameters
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    unknown = [key for key in options if key not in parameters]
+    if unknown and not takes_any:
+        hint = _suggest(unknown[0], parameters.keys() - {"classifier", "estimator"})
+        raise ValueError(f"{attack.__name__} has no option '{unknown[0]}'. {hint}")
+    return set(parameters)
+
+
+def _suggest(name: str, known: Iterable[str]) -> str:
+    """Return a hint for an unknown name: the names that contain or resemble it, or all of them."""
+    names = sorted(known)
+    containing = [key for key in names if name.lower() in key.lower()]
+    if close := containing or difflib.get_close_matches(name, names):
+        return f"Did you mean {' or '.join(close[:6])}?"
+    return f"Choose from: {', '.join(names)}." if names else "It takes none."
+
+
+class CountingModel(nn.Module):
+    """The model that a library attacks. It maps inputs in 0..1 to logits, and counts the work."""
 
     def __init__(self, logits: Callable[[Tensor], Tensor], tick: Callable[[], None]) -> None:
         super().__init__()
         self._logits, self._tick = logits, tick
-        #: Rows, forwards and backwards.
+        #: The number of rows in all forward and backward passes.
         self.work = 0
         self.eval()
 
     def forward(self, inputs: Tensor) -> Tensor:
         self._count(inputs)
         logits = self._logits(inputs)
-        if logits.requires_grad:  # some attacks go back once for each class
+        if logits.requires_grad:  # Some attacks make one backward pass for each class.
             logits.register_hook(self._count)
         return logits
 
-    def _count(self, rows: Tensor) -> None:
+    def _count(self, batch: Tensor) -> None:
         self._tick()
-        self.work += len(rows)
+        self.work += len(batch)
 
 
-class _Enough(BaseException):
-    """Ends a rehearsal. It passes whatever a library catches."""
+class _StopDryRun(BaseException):
+    """Ends a dry run. It is no `Exception`, so that a library does not catch it."""
 
 
 @contextmanager
 def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Libraries draw from the global generators, which belong to the user's program."""
-    python, numpy = random.getstate(), np.random.get_state()
+    """Seed the global generators, from which libraries draw, and silence warnings.
+
+    Both belong to the user's program, so they are restored afterwards.
+    """
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     devices = [device] if device.type == "cuda" else []
     try:
         with torch.random.fork_rng(devices), warnings.catch_warnings(action="ignore"):
@@ -65,113 +104,146 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
             torch.manual_seed(seed)
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
-class Adapter(Aimed):
-    """Subclasses set what `attack` needs, and then call this constructor."""
+class Adapter(TargetedMutator):
+    """The base of a library's mutator. A subclass implements `configure` and `attack`."""
 
-    in_rounds = True
-
-    def __init__(self, setup: fuzzcore.Setup, on: Side, target: Aim, rows: int | None) -> None:
+    def __init__(
+        self,
+        setup: fuzzcore.Setup,
+        *,
+        attack: str,
+        on: Literal["target", "surrogate"] = "target",
+        target: TargetOption = None,
+        rows: Annotated[int, Field(ge=1)] | None = None,
+        **options: Any,
+    ) -> None:
         setup.require_classes()
         super().__init__(setup, target)
-        self._rows, self.uses_surrogates = rows, on == "surrogate"
+        self.rows, self.uses_surrogates = rows, on == "surrogate"
+        self.configure(attack, options)
         if self.uses_surrogates:
             setup.require_surrogates()
-        self._low = torch.as_tensor(setup.bounds[0], device=setup.device)
-        if self._rehearse() and not self.uses_surrogates:
+        self._lower_bounds = torch.as_tensor(setup.bounds[0], device=setup.device)
+        if self._dry_run() and not self.uses_surrogates:
             setup.require_gradients()
-        self.load_state_dict({"mutants": 0, "work": 0})
+        self._set_totals(mutants=0, work=0)
 
     @abstractmethod
-    def attack(self, model: View, inputs: Tensor, classes: Tensor) -> Tensor:
-        """`classes` are those to reach if there is an `aim`, and otherwise those to leave."""
+    def configure(self, name: str, options: dict[str, Any]) -> None:
+        """Find the named attack, and check the user's options for it. Raise ValueError if bad."""
 
-    def _rehearse(self) -> bool:
-        """Whether the attack takes gradients. Its first calls also show whether it can run here."""
-        setup, asked = self._setup, list[bool]()
+    @abstractmethod
+    def attack(self, model: CountingModel, inputs: Tensor, classes: Tensor) -> Tensor:
+        """Attack `[rows, *shape]` inputs in 0..1, and return the results in the same form.
 
-        def stand_in(inputs: Tensor) -> Tensor:
-            asked.append(inputs.requires_grad and torch.is_grad_enabled())
-            if asked[-1] or len(asked) == _CALLS_IN_REHEARSAL:
-                raise _Enough
+        `classes` are the `[rows]` classes to reach or, without a target, to move away from.
+        """
+
+    def _dry_run(self) -> bool:
+        """Start the attack on a fake model, and return whether it asks for gradients.
+
+        That also shows, without any query, whether the attack can run with its options.
+        """
+        setup, needs_gradient = self.setup, list[bool]()
+
+        def fake_logits(inputs: Tensor) -> Tensor:
+            needs_gradient.append(inputs.requires_grad and torch.is_grad_enabled())
+            if needs_gradient[-1] or len(needs_gradient) == _CALLS_IN_DRY_RUN:
+                raise _StopDryRun
             return -torch.arange(setup.classes, device=inputs.device).repeat(len(inputs), 1).float()
 
         inputs = setup.space.to_unit(setup.seeds.inputs(slice(1)))
-        classes = torch.tensor([int(self.aim is not None)], device=setup.device)
+        # The fake model always answers class 0. So move away from class 0, or aim at class 1.
+        classes = torch.tensor([0 if self.target is None else 1], device=setup.device)
         try:
-            with suppress(_Enough), _seeded(0, setup.device):
-                self.attack(View(stand_in, lambda: None), inputs, classes)
+            with suppress(_StopDryRun), _seeded(0, setup.device):
+                self.attack(CountingModel(fake_logits, lambda: None), inputs, classes)
         except Exception as error:
             raise ValueError(f"the attack raises {type(error).__name__}: {error}") from error
-        return any(asked)
+        return any(needs_gradient)
 
     def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> fuzzcore.Mutants:
-        setup, space = self._setup, self._setup.space
+        space, device = self.setup.space, self.setup.device
         rows, classes = self.choose(parents, step)
         seeds = parents.seeds[rows]
         if not len(rows):
             return self.mutants(seeds, rows, classes)
-        models = step.surrogates if self.uses_surrogates else [step.model]
 
-        def logits(units: Tensor) -> Tensor:
-            inputs = self._low + space.unscale(units.to(setup.device, torch.float32))
-            return torch.stack([model(inputs) for model in models]).mean(0).to(units.device)
+        def logits(scaled: Tensor) -> Tensor:
+            inputs = self._lower_bounds + space.unscale(scaled.to(device, torch.float32))
+            return mean_logits(self.attacked_models(step), inputs).to(scaled.device)
 
-        model, starts = View(logits, step.tick), self._starts(seeds, parents.rounds[rows], step.rng)
-        seed = int(torch.randint(2**31, (), generator=step.rng, device=setup.device))
-        with _seeded(seed, setup.device), torch.enable_grad():
-            found = self.attack(model, starts, classes).detach().to(setup.device, torch.float32)
-        changes = space.unscale((found - space.to_unit(seeds)).nan_to_num_(0, 0, 0))
-        with torch.no_grad():
-            mutants = self._on_the_grid(model, seeds, changes, classes)
-        self.load_state_dict({"mutants": self._made + len(rows), "work": self._work + model.work})
+        model = CountingModel(logits, step.tick)
+        starts = self._starting_points(seeds, parents.rounds[rows], step.rng)
+        random_seed = int(torch.randint(2**31, (), generator=step.rng, device=device))
+        with _seeded(random_seed, device), torch.enable_grad():
+            results = self.attack(model, starts, classes).detach().to(device, torch.float32)
+        changes = space.unscale((results - space.to_unit(seeds)).nan_to_num_(0, 0, 0))
+        mutants = self._lengthen_for_grid(model, seeds, changes, classes)
+        self._set_totals(self._mutants + len(rows), self._work + model.work)
         return self.mutants(mutants, rows, classes)
 
-    def _starts(self, seeds: Tensor, rounds: Tensor, rng: torch.Generator) -> Tensor:
-        """From the seed itself, most attacks would end where they did in the round before."""
-        setup, starts = self._setup, seeds.clone()
-        if len(again := rounds.nonzero().squeeze(1)):
-            noise = torch.rand(seeds[again].shape, generator=rng, device=setup.device) * 2 - 1
-            near = seeds[again] + setup.space.unscale(noise * min(1, setup.radius / 2))
-            radii = torch.full_like(again, min(setup.radius, 1e30) / 2, dtype=torch.float32)
-            starts[again] = setup.ball.confine(near, seeds[again], radii)[0]
+    def _starting_points(self, seeds: Tensor, rounds: Tensor, rng: torch.Generator) -> Tensor:
+        """Return the seeds in 0..1 or, after a seed's first round, a random point near it.
+
+        From the seed itself, most attacks would end where they did in the round before.
+        """
+        setup, starts = self.setup, seeds.clone()
+        (repeats,) = rounds.nonzero(as_tuple=True)
+        if len(repeats):
+            noise = torch.rand(seeds[repeats].shape, generator=rng, device=setup.device) * 2 - 1
+            near = seeds[repeats] + setup.space.unscale(noise * min(1, setup.radius / 2))
+            radii = torch.full_like(repeats, min(setup.radius, 1e30) / 2, dtype=torch.float32)
+            starts[repeats] = setup.ball.confine(near, seeds[repeats], radii)[0]
         return setup.space.to_unit(starts)
 
-    def _on_the_grid(self, model: View, seeds: Tensor, changes: Tensor, classes: Tensor) -> Tensor:
-        """Attacks for the least change stop at the boundary, and rounding often takes them back."""
-        space, ball = self._setup.space, self._setup.ball
+    @torch.no_grad()
+    def _lengthen_for_grid(
+        self, model: CountingModel, seeds: Tensor, changes: Tensor, classes: Tensor
+    ) -> Tensor:
+        """Return the mutants, with each successful change made long enough to fail on the grid.
 
-        def leads(inputs: Tensor, rows: Tensor) -> Tensor:
-            logits, places = model(space.to_unit(inputs)), classes[rows, None]
-            lead: Tensor = logits.gather(1, places)[:, 0] - logits.scatter(
-                1, places, -torch.inf
-            ).amax(1)
-            return (lead if self.aim is not None else -lead) / self._setup.seeds.logit_unit
+        An attack that seeks the least change stops at the decision boundary, and rounding often
+        takes its result back across.
+        """
+        setup = self.setup
+
+        def margins(inputs: Tensor, rows: Tensor) -> Tensor:
+            """Return `[rows]` margins, which are above 0 where the attack has succeeded."""
+            logits: Tensor = model(setup.space.to_unit(inputs))
+            columns = classes[rows, None]
+            lead = logits.gather(1, columns)[:, 0] - logits.scatter(1, columns, -torch.inf).amax(1)
+            return (-lead if self.target is None else lead) / setup.seeds.logit_unit
 
         mutants, rows = seeds + changes, torch.arange(len(seeds), device=seeds.device)
-        rows = rows[leads(mutants, rows) > -_LEAD]
-        for stretch in (1, *_STRETCHES):
+        rows = rows[margins(mutants, rows) > -_SAFE_MARGIN]
+        for factor in _LENGTHENINGS:
             if not len(rows):
                 break
-            tried = ball.confine(seeds[rows] + stretch * changes[rows], seeds[rows])[0]
-            holds = leads(tried, rows) >= _LEAD
-            mutants[rows[holds]], rows = tried[holds], rows[~holds]
+            candidates = setup.ball.confine(seeds[rows] + factor * changes[rows], seeds[rows])[0]
+            succeeds = margins(candidates, rows) >= _SAFE_MARGIN
+            mutants[rows[succeeds]], rows = candidates[succeeds], rows[~succeeds]
         return mutants
+
+    def _set_totals(self, mutants: int, work: int) -> None:
+        """Record the mutants and the work so far, and declare the next call's needs from them."""
+        self._mutants, self._work = mutants, work
+        if mutants and not self.uses_surrogates:
+            self.queries = math.ceil(work / mutants)
+        self.least_rows = self.rows or max(1, min(_MOST_ROWS, 4 * mutants))
 
     @property
     def cost(self) -> float:
-        """By what it has taken so far: no library says that beforehand."""
-        each = sum(model.cost for model in self._setup.surrogates) if self.uses_surrogates else 1
-        return 1 + each * (self._work / self._made if self._made else _FIRST_COST)
+        """The mean work for a mutant so far. No library can tell the cost in advance."""
+        row_cost = sum(model.cost for model in self.setup.surrogates) if self.uses_surrogates else 1
+        return 1 + row_cost * (self._work / self._mutants if self._mutants else _FIRST_COST)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mutants": self._made, "work": self._work}
+        return {"mutants": self._mutants, "work": self._work}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._made, self._work = state["mutants"], state["work"]
-        if self._made and not self.uses_surrogates:
-            self.queries = math.ceil(self._work / self._made)
-        self.least_rows = self._rows or max(1, min(_MOST_ROWS, 4 * self._made))
+        self._set_totals(state["mutants"], state["work"])

@@ -1,83 +1,79 @@
-"""The Adversarial Robustness Toolbox."""
+"""The evasion attacks of the Adversarial Robustness Toolbox (ART)."""
 
 import math
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
 import fuzzcore
-from fuzzcore_plugins.mutators.aims import Aim
-from fuzzcore_plugins.mutators.libraries.adapter import Adapter, Side, View
-from fuzzcore_plugins.mutators.libraries.lookup import attack_named, parameters_of
+from fuzzcore_plugins.mutators.libraries import adapter
 from fuzzcore_plugins.optional import library
 
 _ORDERS = {"l1": 1, "l2": 2, "linf": math.inf}
-#: A universal perturbation is made for, and shared by, the seeds of one call.
-_ROWS_IF_UNIVERSAL = 64
+#: ART's batch size. It is also the default `rows` of a universal perturbation, which is made for
+#: the seeds of one call and shared by them.
+_BATCH_SIZE = 64
 
 
-def _from_campaign(setup: fuzzcore.Setup, attack: str, parameters: set[str]) -> dict[str, Any]:
-    """Options that keep the attack quiet, and near the ball."""
-    options: dict[str, Any] = {"verbose": False, "attacker_params": {"verbose": False}}
-    options["batch_size"] = _ROWS_IF_UNIVERSAL
+def _default_options(setup: fuzzcore.Setup, attack: str, parameters: set[str]) -> dict[str, Any]:
+    """Return the options that keep an attack quiet, and its results near the campaign's ball."""
+    options: dict[str, Any] = {
+        "verbose": False,
+        "attacker_params": {"verbose": False},
+        "batch_size": _BATCH_SIZE,
+    }
+    # An attack without the parameter `norm` measures its `eps` in L-infinity.
     if setup.norm in _ORDERS and ("norm" in parameters or setup.norm == "linf"):
         options |= {"norm": _ORDERS[setup.norm], "eps": setup.radius, "eps_step": setup.radius / 4}
-    if setup.norm == "l0" and attack == "PixelAttack":
+    if setup.norm == "l0" and attack == "PixelAttack":  # `th` counts pixels, not values.
         options["th"] = max(1, int(setup.radius) // setup.shape[0])
     if setup.norm == "l0" and attack == "SaliencyMapMethod":
         options |= {"theta": 1.0, "gamma": min(1.0, setup.radius / setup.space.size)}
     return {key: value for key, value in options.items() if key in parameters}
 
 
-class Art(Adapter):
-    """An evasion attack of ART, which must be installed. Other options go to the attack.
+class Art(adapter.Adapter):
+    """Run an evasion attack of ART, which must be installed. Other options go to the attack.
 
     attack: its class in art.attacks.evasion, such as DeepFool, CarliniL2Method,
         SaliencyMapMethod (JSMA), PixelAttack or UniversalPerturbation.
-    on: the model that it attacks.
-    target: a class to reach; each seed's own, from SEEDS; its least likely; or a random one.
-    rows: the seeds to give it at once.
+    on: whether it attacks the model under test or the models of --surrogate.
+    target: the class to reach: a number, own for each seed's own target class, least for the
+        least likely class, or random.
+    rows: the number of seeds to attack at once.
     """
 
-    def __init__(
-        self,
-        setup: fuzzcore.Setup,
-        *,
-        attack: str,
-        on: Side = "target",
-        target: Aim = None,
-        rows: Annotated[int, Field(ge=1)] | None = None,
-        **options: Any,
-    ) -> None:
+    def configure(self, name: str, options: dict[str, Any]) -> None:
         self._art = art = library("art", "adversarial-robustness-toolbox")
-        self._kind = attack_named(attack, art.attacks.evasion, art.attacks.EvasionAttack)
-        name = self._kind.__name__
-        parameters = parameters_of(self._kind, {key.partition(".")[0]: 0 for key in options})
-        self._options = _from_campaign(setup, name, parameters)
+        self._class = adapter.find_attack(name, art.attacks.evasion, art.attacks.EvasionAttack)
+        name = self._class.__name__
+        parameters = adapter.attack_parameters(self._class, (k.partition(".")[0] for k in options))
+        self._options = _default_options(self.setup, name, parameters)
         if "targeted" in parameters:
-            self._options["targeted"] = target is not None
-        elif target is not None and not ("Targeted" in name or name == "SaliencyMapMethod"):
+            self._options["targeted"] = self.target is not None
+        elif self.target is not None and not ("Targeted" in name or name == "SaliencyMapMethod"):
             raise ValueError(f"{name} cannot aim at a class. Leave target= out.")
         for key, value in options.items():
+            # A key such as attacker_params.max_iter sets one entry of a dict.
             outer, _, inner = key.partition(".")
             self._options[outer] = self._options.get(outer, {}) | {inner: value} if inner else value
-        super().__init__(setup, on, target, rows or _ROWS_IF_UNIVERSAL * ("Universal" in name))
+        if "Universal" in name:
+            self.rows = self.rows or _BATCH_SIZE
 
-    def attack(self, model: View, inputs: Tensor, classes: Tensor) -> Tensor:
-        setup = self._setup
+    def attack(self, model: adapter.CountingModel, inputs: Tensor, classes: Tensor) -> Tensor:
         classifier = self._art.estimators.classification.PyTorchClassifier(
             model,
             loss=torch.nn.CrossEntropyLoss(),
-            input_shape=setup.shape,
-            nb_classes=setup.classes,
+            input_shape=self.setup.shape,
+            nb_classes=self.setup.classes,
             clip_values=(0.0, 1.0),
             device_type="cpu",
         )
-        # Without labels it leaves the model's own answers. JSMA would take labels for targets.
-        aims = None
-        if self.aim is not None:
-            aims = torch.nn.functional.one_hot(classes, setup.classes).float().cpu().numpy()
-        attack = self._kind(classifier, **self._options)
-        return torch.as_tensor(attack.generate(inputs.cpu().numpy(), aims))
+        # Without a target, pass no labels: JSMA would take them for targets. ART then moves away
+        # from the model's own answers.
+        targets = None
+        if self.target is not None:
+            targets = torch.nn.functional.one_hot(classes, self.setup.classes).float().cpu().numpy()
+        attack = self._class(classifier, **self._options)
+        return torch.as_tensor(attack.generate(inputs.cpu().numpy(), targets))

@@ -1,1 +1,5 @@
-"""Gradient steps on surrogates, for a target that gives no gradients."""
+"""Transfer attacks: gradient steps on surrogate models, for a target that gives no gradients.
+
+`mutator.py` has the loop. Each step takes gradients (`gradients.py`), combines them into a
+direction, and moves that way (`steps.py`). `methods.py` names the published combinations.
+"""

@@ -7,8 +7,9 @@ from fuzzcore_plugins.mutators.transfer.mutator import Transfer
 
 
 def _method(summary: str, **settings: Any) -> partial[Transfer]:
+    """Return a factory for `Transfer` with other defaults, and with its own description."""
     method = partial(Transfer, **settings)
-    method.__doc__ = f"{summary}\n\nIt is `transfer` with other defaults: see that for the options."
+    method.__doc__ = f"{summary}\n\nIt is `transfer` with other defaults, and has the same options."
     return method
 
 
@@ -19,15 +20,15 @@ METHODS = {
         "BIM towards the surrogate's least likely class.", steps=10, momentum=0, target="least"
     ),
     "mi": _method("MI-FGSM: steps on a surrogate, with momentum."),
-    "ni": _method("NI-FGSM: MI with Nesterov's look ahead.", nesterov=True),
+    "ni": _method("NI-FGSM: MI-FGSM with Nesterov's momentum, which looks ahead.", nesterov=True),
     "vmi": _method(
-        "VMI-FGSM: MI, tuned by the variance among neighbours' gradients.",
+        "VMI-FGSM: MI-FGSM, corrected by the gradients at random neighbours.",
         around="variance",
         neighbours=20,
         beta=1.5,
     ),
     "rmi": _method(
-        "TAEFuzz's RMI: MI on the normalised gradients of neighbours at many radii.",
+        "TAEFuzz's RMI: MI-FGSM on the normalised gradients of neighbours at many radii.",
         around="radii",
         ensemble="gradients",
     ),

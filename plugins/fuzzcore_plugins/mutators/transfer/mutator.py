@@ -1,6 +1,5 @@
-"""The one iterative-gradient mutator. Each published method is a choice of its options."""
+"""The mutator `transfer`. Each published method is a choice of its options."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Literal
 
@@ -9,46 +8,54 @@ from pydantic import Field
 from torch import Tensor
 
 import fuzzcore
-from fuzzcore_plugins.mutators.aims import Aim, Aimed
-from fuzzcore_plugins.mutators.transfer import directions, moves
-from fuzzcore_plugins.mutators.transfer.losses import Loss, class_loss, drift_loss
-from fuzzcore_plugins.mutators.transfer.slopes import Ensemble, Slopes
-from fuzzcore_plugins.mutators.transfer.views import smoothed
+from fuzzcore_plugins.mutators.targeted import TargetedMutator, TargetOption
+from fuzzcore_plugins.mutators.transfer import gradients
+from fuzzcore_plugins.mutators.transfer.steps import (
+    Direction,
+    ManyRadii,
+    Move,
+    PatchWise,
+    VarianceTuned,
+    epsilon,
+    noise,
+)
 
 Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0, le=1e6)]
 Factor = Annotated[float, Field(gt=0, le=1e6)]
 
-#: DMI's chance and SMI's copies in CT.
-_CT_CHANCE, _CT_COPIES = 0.7, 5
-#: TMI's width in CT, and Patch++'s amplification. The published ones are for 299 pixels, and make
-#: patches too coarse for a small image.
-_IF_LARGE, _IF_SMALL, _LEAST_LARGE_SIDE = (7, 10.0), (3, 3.0), 100
+#: The published values for TMI's blur and Patch++'s step are for 299 pixels. On an image with a
+#: side shorter than this they make patterns that are too coarse, so smaller values are used.
+_LARGE_SIDE = 100
 #: A gradient takes about as long as this many forward passes.
-_PASS_COST = 2
+_GRADIENT_COST = 2
 
 
-class Transfer(Aimed):
-    """Steps along the gradients of --surrogate, from each seed in turn.
+class Transfer(TargetedMutator):
+    """Step along the gradients of --surrogate, from each seed in turn.
 
-    steps: by default 10, or 20 with a target.
-    momentum, nesterov: the decay of earlier gradients, and whether to look ahead by them.
-    around: take neighbours' gradients too, as in VMI (variance) or RMI (radii).
-    neighbours, radii: how many on each radius, and RMI's number of radii.
-    beta, theta, rho: neighbours lie within beta times rho, which is the radius (epsilon) or one
-        step (alpha). RMI's radii go up to theta times that.
-    dmi, tmi, smi: the chance of a random resize, the width of a blur of the gradient, and the
-        number of ever darker copies.
-    ct: all three, at 0.7, 7 and 5. Under 100 pixels, the blur is 3.
-    npc: hold each value between the least and greatest of the seed's 3 by 3 around it.
-    ensemble: with several surrogates, average their logits or their normalised gradients.
-    target: a class to reach; each seed's own, from SEEDS; its least likely; or a random one.
-    patch: step as Patch++ does, in place of momentum. By default, where RMI has a target.
-    amplification, projection, temperature: Patch++'s step (10, or 3 under 100 pixels), its share
-        that spills, and the divisor of the logits.
+    steps: the number of steps. By default it is 10, or 20 with a target.
+    momentum: the factor by which earlier gradients decay at each step.
+    nesterov: take each gradient at the point to which the momentum leads, as NI-FGSM does.
+    around: also use the gradients at random neighbours, as VMI (variance) or RMI (radii) does.
+    neighbours, radii: the number of neighbours within each radius, and RMI's number of radii.
+    beta, theta, rho: neighbours lie within beta times rho, where rho is the campaign's radius
+        (epsilon) or one step (alpha). RMI's radii go up to theta times that distance.
+    dmi: the probability that the image is resized at random before its gradient is taken.
+    tmi: the width of a Gaussian blur of the gradient.
+    smi: the number of copies of the image to take gradients on, each half as bright as the last.
+    ct: use dmi=0.7, tmi=7 and smi=5. For images under 100 pixels, tmi is 3.
+    npc: keep each value between the least and the greatest of the seed's 3 by 3 pixels around it.
+    ensemble: with several surrogates, average either their logits or their normalised gradients.
+    target: the class to reach: a number, own for each seed's own target class, least for the
+        least likely class, or random.
+    patch: step as Patch++ does, without momentum. It is the default for RMI with a target.
+    amplification: how many times longer Patch++'s steps are. By default 10, or 3 under 100 pixels.
+    projection: the share of a Patch++ step that spreads to the surrounding pixels.
+    temperature: the number by which Patch++ divides the logits.
     """
 
-    in_rounds = uses_surrogates = True
+    uses_surrogates = True
 
     def __init__(
         self,
@@ -68,8 +75,8 @@ class Transfer(Aimed):
         smi: Annotated[Count, Field(le=16)] | None = None,
         ct: bool = False,
         npc: bool = False,
-        ensemble: Ensemble = "logits",
-        target: Aim = None,
+        ensemble: gradients.Ensemble = "logits",
+        target: TargetOption = None,
         patch: bool | None = None,
         amplification: Factor | None = None,
         projection: Amount = 0.8,
@@ -77,84 +84,99 @@ class Transfer(Aimed):
     ) -> None:
         setup.require_surrogates()
         super().__init__(setup, target)
-        width, usual_gain = _IF_LARGE if min(setup.shape[-2:]) >= _LEAST_LARGE_SIDE else _IF_SMALL
-        usual = (_CT_CHANCE, width, _CT_COPIES) if ct else (0, 1, 1)
-        amplification = amplification or usual_gain
-        dmi, tmi, smi = usual[0] if dmi is None else dmi, tmi or usual[1], smi or usual[2]
+        is_image = setup.space.kind == "image"
+        is_large = is_image and min(setup.shape[1:]) >= _LARGE_SIDE
+        amplification = amplification or (10.0 if is_large else 3.0)
+        if ct:
+            dmi = 0.7 if dmi is None else dmi
+            tmi, smi = tmi or (7 if is_large else 3), smi or 5
+        dmi, tmi, smi = dmi or 0, tmi or 1, smi or 1
         if patch is None:
-            patch = around == "radii" and target is not None and _suits_patches(setup)
+            patch = around == "radii" and target is not None and is_image and setup.norm == "linf"
         if dmi or tmi > 1 or npc or patch:
             setup.require_images()
         if patch and setup.norm != "linf":
             raise ValueError("Patch++ is for L-infinity. Pass --norm linf, or set patch=false.")
         if tmi % 2 == 0:
             raise ValueError(f"a blur of width tmi={tmi} has no middle. Give an odd number.")
-        self._nesterov, self._blur, self._npc = nesterov, tmi, npc
-        self._steps = steps or (10 if target is None else 20)
-        self._slopes = Slopes(setup, dmi, smi, ensemble)
+        self._nesterov, self._blur_width = nesterov, tmi
+        self._steps = steps = steps or (10 if target is None else 20)
+        self._gradients = gradients.SurrogateGradients(setup, dmi, smi, ensemble)
         self._temperature = temperature if patch else 1.0
-        self._move = (
-            partial(moves.PatchWise, setup, stride=amplification / self._steps, spill=projection)
+        self._make_move = (
+            partial(PatchWise, stride=amplification / steps, spill=projection, npc=npc)
             if patch
-            else partial(moves.Move, setup, stride=1 / self._steps, momentum=momentum)
+            else partial(Move, stride=1 / steps, momentum=momentum, npc=npc)
         )
 
-        reach = beta * moves.epsilon(setup) / (self._steps if rho == "alpha" else 1)
-        self._direction: Callable[[directions.Probe], directions.Direction] = directions.Direction
-        at_once = per_step = 1
-        if around != "none":
-            is_rmi = around == "radii"
-            shares = torch.linspace(0, theta, radii + 1)[1:] if is_rmi else torch.ones(1)
-            kind = directions.ManyRadii if is_rmi else directions.VarianceTuned
-            reaches = (reach * shares).to(setup.device)
-            self._direction = partial(kind, reaches=reaches, neighbours=neighbours)
-            at_once, per_step = (radii * neighbours,) * 2 if is_rmi else (4, 1 + neighbours)
-        self._passes = self._steps * per_step * smi
-        self.least_rows = max(1, self._slopes.batch_size // at_once)
+        # For each method: its class, the gradients that a seed needs for one step, and the rows of
+        # a surrogate's batch that are set aside for each seed.
+        direction, gradients_per_step, rows_per_seed = {
+            "none": (Direction, 1, 1),
+            "variance": (VarianceTuned, 1 + neighbours, 4),
+            "radii": (ManyRadii, radii * neighbours, radii * neighbours),
+        }[around]
+        distance = beta * epsilon(setup) / (steps if rho == "alpha" else 1)
+        factors = torch.linspace(0, theta, radii + 1)[1:] if around == "radii" else torch.ones(1)
+        batch_size = min(surrogate.batch_size for surrogate in setup.surrogates)
+        self._make_direction = partial(
+            direction,
+            batch_size=batch_size,
+            radii=(distance * factors).to(setup.device),
+            neighbours=neighbours,
+        )
+        self._gradients_per_mutant = steps * gradients_per_step * smi
+        self.least_rows = max(1, batch_size // rows_per_seed)
 
     @property
     def cost(self) -> float:
-        return 1 + self._passes * _PASS_COST * sum(model.cost for model in self._setup.surrogates)
+        row_cost = sum(surrogate.cost for surrogate in self.setup.surrogates)
+        return 1 + self._gradients_per_mutant * _GRADIENT_COST * row_cost
 
     def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> fuzzcore.Mutants:
         rows, classes = self.choose(parents, step)
+        seeds = parents.seeds[rows]
         if not len(rows):
-            return self.mutants(parents.seeds[rows], rows, classes)
-        if self._setup.task == "regression":
-            loss = drift_loss(self._setup, parents)
+            return self.mutants(seeds, rows, classes)
+        if self.setup.task == "regression":
+            loss = gradients.regression_loss(self.setup.outputs, parents)
         else:
-            loss = class_loss(classes, self.aim is not None, self._temperature)
-        mutants, moved = self._climb(parents.seeds[rows], parents.rounds[rows] > 0, loss, step)
-        if not moved.all():
-            self._slopes.warn("zero")
-            mutants[~moved] = parents.seeds[rows[~moved]]
+            loss = gradients.class_loss(classes, self.target is not None, self._temperature)
+        mutants, has_gradient = self._ascend(seeds, parents.rounds[rows] > 0, loss, step)
+        if not has_gradient.all():
+            self._gradients.warn_once("zero")
+            mutants[~has_gradient] = seeds[~has_gradient]  # The engine drops an unchanged seed.
         return self.mutants(mutants, rows, classes)
 
-    def _climb(
-        self, seeds: Tensor, is_repeat: Tensor, loss: Loss, step: fuzzcore.Step
+    def _ascend(
+        self, seeds: Tensor, is_repeat: Tensor, loss: gradients.Loss, step: fuzzcore.Step
     ) -> tuple[Tensor, Tensor]:
-        """The last iterates, and whether each ever had a gradient."""
-        space = self._setup.space
+        """Take all steps. Return the mutants, and `[rows]` bool: which ever had a gradient.
+
+        `is_repeat` marks the seeds that were attacked in an earlier round.
+        """
+        space = self.setup.space
         starts = space.to_unit(seeds)
-        origin = None if starts is seeds else seeds - space.unscale(starts)
+        # The steps are taken on the 0..1 scale. Inputs that have their own units need an offset on
+        # the way back.
+        offsets = None if starts is seeds else seeds - space.unscale(starts)
 
-        def slopes(points: Tensor, parents: Tensor) -> Tensor:
-            inputs = points if origin is None else origin[parents] + space.unscale(points)
-            return space.unscale(self._slopes.at(inputs, parents, loss, step))
+        def gradients_at(points: Tensor, seed_rows: Tensor) -> Tensor:
+            inputs = points if offsets is None else offsets[seed_rows] + space.unscale(points)
+            return space.unscale(self._gradients.at(inputs, seed_rows, loss, step))
 
-        direction = self._direction(directions.Probe(slopes, self._slopes.batch_size, step.rng))
-        move, changes = self._move(starts, npc=self._npc), torch.zeros_like(seeds)
-        if is_repeat.any():  # from the seed itself, it would end where it did before
-            scatter = move.epsilon * directions.noise(int(is_repeat.sum()), space.shape, step.rng)
-            changes = move.allowed(changes.index_put_((is_repeat,), scatter))
-        has_slope = torch.zeros_like(is_repeat)
-        for left in reversed(range(self._steps)):
+        direction = self._make_direction(gradients_at, rng=step.rng)
+        move, changes = self._make_move(self.setup, starts), torch.zeros_like(seeds)
+        if is_repeat.any():
+            # Start at a random point. From the seed itself, the attack would end as it did before.
+            jumps = move.epsilon * noise(int(is_repeat.sum()), space.shape, step.rng)
+            changes = move.project(changes.index_put_((is_repeat,), jumps))
+        has_gradient = torch.zeros_like(is_repeat)
+        for number in range(1, self._steps + 1):
             points = starts + changes + move.lookahead() if self._nesterov else starts + changes
-            uphill = direction.at(points, is_last=not left)
-            has_slope |= uphill.flatten(1).abs().amax(1) > 0
-            changes = move.next(changes, smoothed(uphill, self._blur) if self._blur > 1 else uphill)
-        return seeds + space.unscale(move.for_grid(changes)), has_slope
-
-
-def _suits_patches(setup: fuzzcore.Setup) -> bool:
-    return setup.norm == "linf" and len(setup.shape) == 3
+            uphill = direction.at(points, is_last_step=number == self._steps)
+            has_gradient |= uphill.flatten(1).abs().amax(1) > 0
+            if self._blur_width > 1:
+                uphill = gradients.gaussian_blur(uphill, self._blur_width)
+            changes = move.step(changes, uphill)
+        return seeds + space.unscale(move.for_grid(changes)), has_gradient

@@ -1,1 +1,1 @@
-"""What happens to images in the world: one mutator for each, and `chain` to stack them."""
+"""Real-world changes of an image. Each is a mutator, and `chain` applies several in a row."""

@@ -1,23 +1,27 @@
-"""Transformations that move pixels. All are about the image's centre."""
+"""Transformations that move pixels: translation, and zoom, shear and rotation about the centre."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 import fuzzcore
-from fuzzcore_plugins.mutators.transformations.amounts import Amount, Length, pixels
-from fuzzcore_plugins.mutators.transformations.critical import halves_between, one_in_each
-from fuzzcore_plugins.mutators.transformations.warp import Border, Sampling, Warp
+from fuzzcore_plugins.mutators.transformations.amounts import Amount, Length, to_pixels
+from fuzzcore_plugins.mutators.transformations.critical import one_per_interval, rounding_points
+from fuzzcore_plugins.mutators.transformations.warp import Border, Sampling, Warp, affine_matrices
 
-#: Added to an amount. At a round one, pixels lie exactly halfway between two sources.
+#: Nearest-neighbour sampling adds this to each amount. At a round amount, many pixels would
+#: otherwise lie exactly halfway between two sources.
 _TIE_BREAK = 1e-10
 
 
 class Affine(fuzzcore.Transformation):
+    """A transformation that warps each image by a matrix. Subclasses implement `sources`."""
+
     geometric = True
 
     def __init__(
@@ -29,53 +33,26 @@ class Affine(fuzzcore.Transformation):
         grain: float | None = None,
     ) -> None:
         super().__init__(setup, low, high, grain)
-        self._warp, self._border = Warp(setup.shape[1], setup.shape[2], setup.device), border
+        self._warp, self.border = Warp(setup.shape[1], setup.shape[2], setup.device), border
+        # A mirrored border shows some objects twice, and no matrix can tell a task about that.
+        self.any_task = border != "mirror"
 
     @abstractmethod
-    def sources(self, parameters: Tensor) -> Sequence[Tensor | float]:
-        """The entries that `Warp` takes."""
+    def sources(self, parameters: Tensor) -> Tensor:
+        """Return the `[rows, 2, 3]` source matrices, which `warp.py` defines."""
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
-        return self._warp(images, self.sources(parameters), self._border)
+        return self._warp.bilinear(images, self.sources(parameters), self.border)
 
-
-class Resampling(Affine):
-    """Its pixels' sources lie between other pixels."""
-
-    def __init__(
-        self, setup: fuzzcore.Setup, low: float, high: float, border: Border, sampling: Sampling
-    ) -> None:
-        super().__init__(setup, low, high, border)
-        self._is_nearest = sampling == "nearest"
-        self.limits += " with nearest-neighbour sampling" * self._is_nearest
-
-    @abstractmethod
-    def changes(self, x: Tensor, y: Tensor, centres: tuple[float, float]) -> Tensor:
-        """The amounts at which the source of a pixel at x and y from the centre enters another."""
-
-    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
-        if not self._is_nearest:
-            return super().apply(images, parameters)
-        exact = parameters.double()
-        exact = exact if exact is parameters else exact.round(decimals=6)
-        return self._warp.nearest(images, self.sources(exact + _TIE_BREAK), self._border)
-
-    def critical(self, image: Tensor) -> Tensor:
-        # Bilinear sampling changes the image with every amount, so only a campaign's are listed.
-        return self._amounts if self._is_nearest else self.every_amount()
-
-    @cached_property
-    def _amounts(self) -> Tensor:
-        _, height, width = self.setup.shape
-        changes = self.changes(*self._warp.offsets, ((width - 1) / 2, (height - 1) / 2))
-        return one_in_each(changes - _TIE_BREAK, self.low, self.high, self.neutral)
+    def matrices(self, notes: Tensor) -> Tensor:
+        return self._warp.forward_matrices(self.sources(notes))
 
 
 class Translate(Affine):
-    """Shift right and down, each by its own number of whole pixels.
+    """Shift the image by whole pixels. The shifts to the right and downwards are drawn separately.
 
-    low, high: pixels or, below 1 or with %, a share of the shorter side.
-    border: what comes into view: black, the nearest edge, or a mirror image.
+    low, high: the shift, in pixels or, if below 1 or with %, as a share of the shorter side.
+    border: what fills the area that comes into view: black, the nearest edge, or a mirror image.
     """
 
     unit = " px"
@@ -90,11 +67,10 @@ class Translate(Affine):
     ) -> None:
         setup.require_images()
         side = min(setup.shape[1:])
-        # On a tiny image, a share still moves by one pixel.
-        first, last = (pixels(end, side) or (end > 0) - (end < 0) for end in (low, high))
-        super().__init__(setup, first, last, border, grain=1)
+        super().__init__(setup, to_pixels(low, side, 1), to_pixels(high, side, 1), border, grain=1)
 
     def draw(self, rows: int, rng: torch.Generator) -> Tensor:
+        """Draw the shift to the right as the first parameter, and downwards as the second."""
         parameters = super().draw(rows, rng)
         parameters[:, 1] = self.amounts(rows, rng)
         return parameters
@@ -107,13 +83,13 @@ class Translate(Affine):
         return parameters[:, 0].hypot(parameters[:, 1])
 
     def milder(self, parameters: Tensor) -> Tensor:
-        swap = [1, 0, 2]
-        return torch.cat(
-            [super().milder(parameters), super().milder(parameters[:, swap])[..., swap]], 1
-        )
+        """Shorten the horizontal shift in some variants, and the vertical shift in the others."""
+        swapped = [1, 0, 2]
+        vertical = super().milder(parameters[:, swapped])[..., swapped]
+        return torch.cat([super().milder(parameters), vertical], 1)
 
-    def sources(self, parameters: Tensor) -> Sequence[Tensor | float]:
-        return 1, 0, -parameters[:, 0], 0, 1, -parameters[:, 1]
+    def sources(self, parameters: Tensor) -> Tensor:
+        return affine_matrices(parameters, (1, 0, -parameters[:, 0]), (0, 1, -parameters[:, 1]))
 
     def describe(self, notes: Sequence[float]) -> str:
         right, down, _ = notes
@@ -123,108 +99,142 @@ class Translate(Affine):
         )
 
 
+@dataclass(eq=False)
+class Resampling(Affine):
+    """A warp whose sources fall between pixels, so that it needs a method of sampling.
+
+    The fields after `setup` are the options. Each subclass gives `low` and `high` their defaults.
+    """
+
+    setup: fuzzcore.Setup
+    _: KW_ONLY
+    low: float
+    high: float
+    border: Border = "black"
+    sampling: Sampling = "bilinear"
+
+    def __post_init__(self) -> None:
+        super().__init__(self.setup, self.low, self.high, self.border)
+        if self.sampling == "nearest":
+            self.limits += " with nearest-neighbour sampling"
+
+    @abstractmethod
+    def change_points(self, x: Tensor, y: Tensor, centre: tuple[float, float]) -> Tensor:
+        """Return the amounts at which some pixel's nearest source changes, in any order.
+
+        `x` and `y` are `[pixels]` positions, measured from the centre. `centre` is the position of
+        that centre, measured from the first pixel.
+        """
+
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        if self.sampling == "bilinear":
+            return super().apply(images, parameters)
+        if parameters.dtype != torch.float64:
+            # A campaign's amounts are float32. Recover the short decimals that they stand for.
+            parameters = parameters.double().round(decimals=6)
+        return self._warp.nearest(images, self.sources(parameters + _TIE_BREAK), self.border)
+
+    def critical(self, image: Tensor) -> Tensor:
+        # With bilinear sampling, every real amount gives another image. So a sweep can cover only
+        # the amounts that a campaign draws.
+        return self.every_amount() if self.sampling == "bilinear" else self._nearest_cases
+
+    @cached_property
+    def _nearest_cases(self) -> Tensor:
+        """One amount for each distinct warp. These do not depend on the seed."""
+        _, height, width = self.setup.shape
+        x, y, _ = self._warp.points.double()
+        points = self.change_points(x, y, ((width - 1) / 2, (height - 1) / 2))
+        return one_per_interval(points - _TIE_BREAK, self.low, self.high, self.neutral)
+
+
+@dataclass(eq=False, kw_only=True)
 class Scale(Resampling):
     """Zoom out or in.
 
-    low, high: the factor; 1 changes nothing.
-    border: what comes into view: black, the nearest edge, or a mirror image.
-    sampling: with nearest, a sweep covers every real amount, and not only a campaign's steps.
+    low, high: the zoom factor. 1 changes nothing.
+    border: what fills the area that comes into view: black, the nearest edge, or a mirror image.
+    sampling: with nearest, a sweep covers every real amount, and not only those a campaign draws.
     """
 
+    low: Amount = 0.85
+    high: Amount = 1.15
     possible = (0.01, 100)
     neutral = 1
 
-    def __init__(
-        self,
-        setup: fuzzcore.Setup,
-        *,
-        low: Amount = 0.85,
-        high: Amount = 1.15,
-        border: Border = "black",
-        sampling: Sampling = "bilinear",
-    ) -> None:
-        super().__init__(setup, low, high, border, sampling)
-
-    def sources(self, parameters: Tensor) -> Sequence[Tensor | float]:
+    def sources(self, parameters: Tensor) -> Tensor:
         shrink = 1 / parameters[:, 0]
-        return shrink, 0, 0, 0, shrink, 0
+        return affine_matrices(parameters, (shrink, 0, 0), (0, shrink, 0))
 
-    def changes(self, x: Tensor, y: Tensor, centres: tuple[float, float]) -> Tensor:
-        parts = []
-        for offsets, centre in zip((x.unique(), y.unique()), centres, strict=True):
-            rows, halves = halves_between(centre + offsets / self.low, centre + offsets / self.high)
-            parts.append(offsets[rows] / (halves - centre))
-        return torch.cat(parts)
+    def change_points(self, x: Tensor, y: Tensor, centre: tuple[float, float]) -> Tensor:
+        # On each axis, a source lies at middle + offset / amount. Solve that for the amount.
+        amounts = []
+        for offsets, middle in zip((x.unique(), y.unique()), centre, strict=True):
+            rows, edges = rounding_points(middle + offsets / self.low, middle + offsets / self.high)
+            amounts.append(offsets[rows] / (edges - middle))
+        return torch.cat(amounts)
 
 
+@dataclass(eq=False, kw_only=True)
 class Shear(Resampling):
-    """Slant: move each line sideways by the amount times its height above the centre.
+    """Slant the image, by moving each line of pixels sideways.
 
-    border: what comes into view: black, the nearest edge, or a mirror image.
-    sampling: with nearest, a sweep covers every real amount, and not only a campaign's steps.
+    low, high: how far a line moves for each pixel of its height above the centre.
+    border: what fills the area that comes into view: black, the nearest edge, or a mirror image.
+    sampling: with nearest, a sweep covers every real amount, and not only those a campaign draws.
     """
 
+    low: Amount = -0.2
+    high: Amount = 0.2
     possible = (-5, 5)
 
-    def __init__(
-        self,
-        setup: fuzzcore.Setup,
-        *,
-        low: Amount = -0.2,
-        high: Amount = 0.2,
-        border: Border = "black",
-        sampling: Sampling = "bilinear",
-    ) -> None:
-        super().__init__(setup, low, high, border, sampling)
+    def sources(self, parameters: Tensor) -> Tensor:
+        return affine_matrices(parameters, (1, parameters[:, 0], 0), (0, 1, 0))
 
-    def sources(self, parameters: Tensor) -> Sequence[Tensor | float]:
-        return 1, parameters[:, 0], 0, 0, 1, 0
-
-    def changes(self, x: Tensor, y: Tensor, centres: tuple[float, float]) -> Tensor:
-        heights = y.unique()  # a line moves as one
-        rows, halves = halves_between(self.low * heights, self.high * heights)
-        return halves.div(heights[rows])
+    def change_points(self, x: Tensor, y: Tensor, centre: tuple[float, float]) -> Tensor:
+        # All pixels of a line move together, by the amount times the line's height.
+        heights = y.unique()
+        rows, edges = rounding_points(self.low * heights, self.high * heights)
+        return edges / heights[rows]
 
 
+@dataclass(eq=False, kw_only=True)
 class Rotate(Resampling):
-    """Turn anticlockwise.
+    """Rotate the image anticlockwise.
 
-    low, high: degrees.
-    border: what comes into view: black, the nearest edge, or a mirror image.
-    sampling: with nearest, a sweep covers every real amount, and not only a campaign's steps.
+    low, high: the angle, in degrees.
+    border: what fills the area that comes into view: black, the nearest edge, or a mirror image.
+    sampling: with nearest, a sweep covers every real amount, and not only those a campaign draws.
     """
 
+    low: float = -15
+    high: float = 15
     unit = "°"
     possible = (-360, 360)
 
-    def __init__(
-        self,
-        setup: fuzzcore.Setup,
-        *,
-        low: float = -15,
-        high: float = 15,
-        border: Border = "black",
-        sampling: Sampling = "bilinear",
-    ) -> None:
-        super().__init__(setup, low, high, border, sampling)
-
-    def sources(self, parameters: Tensor) -> Sequence[Tensor | float]:
+    def sources(self, parameters: Tensor) -> Tensor:
         angles = parameters[:, 0].deg2rad()
         cos, sin = angles.cos(), angles.sin()
-        return cos, -sin, 0, sin, cos, 0
+        return affine_matrices(parameters, (cos, -sin, 0), (sin, cos, 0))
 
-    def changes(self, x: Tensor, y: Tensor, centres: tuple[float, float]) -> Tensor:
-        # Each coordinate of a source is its radius times the cosine of the angle plus a phase.
-        middle, reach = (math.radians(self.high + sign * self.low) / 2 for sign in (1, -1))
-        radii, parts = x.hypot(y), []
-        for phases, centre in zip((y.atan2(x), (-x).atan2(y)), centres, strict=True):
-            now = (middle + phases).cos()
-            ends = (centre + radii * (now + way * reach).clamp(-1, 1) for way in (-1, 1))
-            rows, halves = halves_between(*ends)
-            across = halves - centre
-            along = (x.square() + y.square())[rows] - across.square()  # exact, where acos is not
-            turns = along.sqrt().atan2(across)
-            parts += [(way * turns - phases[rows]).rad2deg() for way in (-1, 1)]
-        angles = torch.cat(parts)
-        laps = (angles + lap for lap in range(-720, 721, 360))
-        return torch.cat([each[(each >= self.low) & (each <= self.high + 1)] for each in laps])
+    def change_points(self, x: Tensor, y: Tensor, centre: tuple[float, float]) -> Tensor:
+        # On each axis, a source lies at middle + radius * cos(angle + phase).
+        mid_angle = math.radians(self.high + self.low) / 2
+        half_range = math.radians(self.high - self.low) / 2
+        radii, solutions = x.hypot(y), []
+        for phases, middle in zip((y.atan2(x), (-x).atan2(y)), centre, strict=True):
+            # A cosine changes by no more than its angle does, which bounds the source's path.
+            cosines = (mid_angle + phases).cos()
+            rows, edges = rounding_points(
+                middle + radii * (cosines - half_range).clamp(-1, 1),
+                middle + radii * (cosines + half_range).clamp(-1, 1),
+            )
+            # This is acos(adjacent / radius), which would lose precision near 0° and 180°.
+            adjacent = edges - middle
+            opposite = ((x.square() + y.square())[rows] - adjacent.square()).sqrt()
+            arcs = opposite.atan2(adjacent)
+            solutions += [-arcs - phases[rows], arcs - phases[rows]]
+        # Each solution recurs after every full turn.
+        angles = torch.cat(solutions).rad2deg()
+        recurrences = (angles + turn for turn in range(-720, 721, 360))
+        return torch.cat([a[(a >= self.low) & (a <= self.high + 1)] for a in recurrences])

@@ -1,4 +1,4 @@
-"""The forms in which a transformation's range is typed."""
+"""The forms in which a user can write a transformation's range, such as 0.1, 10% or 3px."""
 
 import math
 from typing import Annotated
@@ -6,27 +6,38 @@ from typing import Annotated
 from pydantic import BeforeValidator
 
 
-def _percent(value: object) -> object:
-    is_percent = isinstance(value, str) and value.endswith("%")
-    return float(str(value)[:-1]) / 100 if is_percent else value
+def _parse_amount(value: object) -> object:
+    """Turn a percentage into a share. Anything else is left to pydantic."""
+    if isinstance(value, str) and value.endswith("%"):
+        return float(value[:-1]) / 100
+    return value
 
 
-def _length(value: object) -> object:
-    if isinstance(share := _percent(value), float) and share is not value and abs(share) >= 1:
+def _parse_length(value: object) -> object:
+    """Turn a percentage into a share, or drop the unit px. Anything else is left to pydantic."""
+    if not isinstance(value, str):
+        return value
+    # A share of 1 or more would be mistaken for a number of pixels.
+    if value.endswith("%") and abs(float(value[:-1])) >= 100:
         raise ValueError("a share of the side must be below 100%")
-    return share.removesuffix("px") if isinstance(share, str) else share
+    return _parse_amount(value) if value.endswith("%") else value.removesuffix("px")
 
 
-#: A number, which may be a percentage.
-Amount = Annotated[float, BeforeValidator(_percent)]
-#: Whole pixels or, below 1 or as a percentage, a share of the image's side.
-Length = Annotated[float, BeforeValidator(_length)]
+#: A number, which may be written as a percentage.
+Amount = Annotated[float, BeforeValidator(_parse_amount)]
+#: A whole number of pixels or, if below 1 or a percentage, a share of the image's shorter side.
+Length = Annotated[float, BeforeValidator(_parse_length)]
 
 
-def pixels(length: float, side: int) -> int:
-    """A share is rounded towards 0, so that it is never exceeded."""
-    if abs(length) < 1:
-        return math.trunc(length * side * (1 + 1e-9))
+def to_pixels(length: float, side: int, least: int = 0) -> int:
+    """Convert a `Length` to pixels, keeping its sign.
+
+    A share is rounded towards 0, so that it is not exceeded. But it gives at least `least` pixels,
+    so that it still has an effect on a small image.
+    """
+    if 0 < abs(length) < 1:
+        pixels = max(least, math.trunc(abs(length) * side * (1 + 1e-9)))
+        return pixels if length > 0 else -pixels
     if abs(length) > side or length != round(length):
         raise ValueError(
             f"{length:g} is no length here. "
@@ -35,11 +46,13 @@ def pixels(length: float, side: int) -> int:
     return round(length)
 
 
-def sizes(low: float | None, high: float, shape: tuple[int, ...], least: int) -> tuple[int, int]:
-    """A range in pixels. On a small image a share still gives `least`, the first with an effect."""
-    side = min(shape[1:])
-    first, last = (
-        max(least, pixels(end, side)) if 0 < end < 1 else pixels(end, side)
-        for end in (high if low is None else low, high)
-    )
-    return min(least, last) if low is None else first, last
+def size_range(
+    low: float | None, high: float, shape: tuple[int, ...], least: int
+) -> tuple[int, int]:
+    """Convert the range of a kernel's or a square's size to pixels, for images of this shape.
+
+    `least` is the smallest size that has an effect. It is also the default for `low`.
+    """
+    ends = (high if low is None else low, high)
+    first, last = (to_pixels(end, min(shape[1:]), least if end > 0 else 0) for end in ends)
+    return (min(least, last) if low is None else first), last

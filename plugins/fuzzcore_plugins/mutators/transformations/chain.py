@@ -1,4 +1,9 @@
-"""Transformations stacked along a lineage."""
+"""Applies several transformations on top of each other, as DeepHunter and DeepTest do.
+
+A chain's *links* are the transformations that it may use. A *kind* is the number of a link,
+counted from 1, and kind 0 means "no link". A mutant's notes list the *steps* that lead from its
+seed to the mutant. Each step is a kind and that link's three parameters. Unused steps are zeros.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
@@ -9,40 +14,62 @@ from torch import Tensor
 
 import fuzzcore
 
-# Queue entries name a link by its place in this list, so a new one goes at the end.
-_USUAL = (
-    *("translate", "scale", "shear", "rotate", "brightness", "contrast", "blur", "median"),
-    *("erode", "dilate", "motion", "jpeg", "occlude", "noise", "pixels", "fog", "rain"),
+# Stored notes refer to a link by its position in this list, so a new link goes at the end.
+_DEFAULT_LINKS = (
+    "translate",
+    "scale",
+    "shear",
+    "rotate",
+    "brightness",
+    "contrast",
+    "blur",
+    "median",
+    "erode",
+    "dilate",
+    "motion",
+    "jpeg",
+    "occlude",
+    "noise",
+    "pixels",
+    "fog",
+    "rain",
 )
-#: A step's notes are its link's place, counted from 1, and then that link's parameters.
-_STEP = 1 + fuzzcore.Transformation.note_size
-_DEPTHS = {"deephunter": 12, "deeptest": 4}
-#: DeepHunter's alpha and beta.
-_FEW_VALUES, _FAINT = 0.02, 0.2
-_MOST_WAITING, _CERTAIN = 4096, 1e12
-#: A kind that the rule seldom admits is seldom drawn, or most of the work would be thrown away.
-_SELDOM, _LEAST_CHANCE, _MOST_COUNTED = 0.5, 0.02, 1e5
+_STEP_SIZE = 1 + fuzzcore.Transformation.note_size
+_DEFAULT_DEPTHS = {"deephunter": 12, "deeptest": 4}
+#: DeepHunter's alpha and beta: the share of the values that may change freely, and the change that
+#: is small enough for any number of values.
+_FEW_VALUES, _SMALL_CHANGE = 0.02, 0.2
+#: A kind that DeepHunter's rule admits less often than this gets a lower weight, down to the
+#: least weight. Otherwise most mutants would be thrown away.
+_GOOD_ADMISSION_RATE, _LEAST_WEIGHT = 0.5, 0.02
+#: The admission counts are scaled down to this, so that old draws fade.
+_MOST_COUNTED = 1e5
+#: For DeepTest: the most kinds that wait to be used again, and a weight that forces a draw.
+_MOST_WAITING, _FORCING_WEIGHT = 4096, 1e12
 
 
-def _links(
+def _make_links(
     setup: fuzzcore.Setup, names: Sequence[str], options: dict[str, str]
 ) -> Iterator[fuzzcore.Transformation]:
-    specs: dict[str, list[str]] = {name: [] for name in names}
+    """Make each named transformation, with the options NAME=LOW:HIGH and NAME.OPTION=VALUE."""
+    link_options: dict[str, list[str]] = {name: [] for name in names}
     for key, text in options.items():
         name, _, option = key.partition(".")
         low, colon, high = text.partition(":")
-        # The keys of options arrive with '_' for '-'.
-        name = next((known for known in specs if known.replace("-", "_") == name), name)
-        if name not in specs:
-            raise ValueError(f"'{name}' is no option, and none of its links: {', '.join(specs)}.")
+        # The parser of options has replaced each '-' in the key with '_'.
+        name = next((known for known in names if known.replace("-", "_") == name), name)
+        if name not in link_options:
+            raise ValueError(
+                f"'{name}' is no option, and none of its links: {', '.join(link_options)}."
+            )
         if not (option or colon):
             raise ValueError(f"{key}={text} is no range. Write {key}=LOW:HIGH.")
-        specs[name].append(f"{option}={text}" if option else f"low={low},high={high}")
-    for name, settings in specs.items():
-        link = setup.mutator(f"{name}:{','.join(settings)}")
+        link_options[name].append(f"{option}={text}" if option else f"low={low},high={high}")
+    for name, texts in link_options.items():
+        link = setup.mutator(f"{name}:{','.join(texts)}")
         if not isinstance(link, fuzzcore.Transformation):
             raise ValueError(f"'{name}' is no fuzzcore.Transformation, so it cannot be a link.")
-        if type(link).admits is not fuzzcore.Mutator.admits or link.note_size != _STEP - 1:
+        if type(link).admits is not fuzzcore.Mutator.admits or link.note_size != _STEP_SIZE - 1:
             raise ValueError(
                 f"'{name}' has its own admits or note_size, which a chain cannot keep."
             )
@@ -50,13 +77,14 @@ def _links(
 
 
 class Chain(fuzzcore.Mutator):
-    """Add transformations to a queue entry, so that what raised coverage is built on.
+    """Add more transformations to a queue entry, to build on results that raised coverage.
 
-    rule: deephunter adds one at a time, and at most one that moves pixels. Against the seed, so
-      moved, fewer than 2% of the values may differ, or else none by 20% of the range.
-      deeptest adds two at a time, the first of a kind that has raised coverage, and each kind once.
-    of: the transformations, your own too. By default every built-in one but reflect.
-    depth: the most in one lineage; by default 12 for deephunter and 4 for deeptest.
+    rule: deephunter adds one transformation at a time, and at most one that moves pixels. It
+      compares the mutant with the seed after that move: fewer than 2% of the values may differ,
+      or else no value may differ by 20% of the range. deeptest adds two at a time, and uses each
+      kind once. The first of the two is of a kind that has raised coverage.
+    of: the transformations to use, which may be your own. By default, all built-ins but reflect.
+    depth: the most transformations on one seed. By default 12 for deephunter and 4 for deeptest.
     NAME: a link's range, as in rotate=-5:5, or another of its options, as in blur.kind=box.
     """
 
@@ -65,152 +93,195 @@ class Chain(fuzzcore.Mutator):
         setup: fuzzcore.Setup,
         *,
         rule: Literal["deephunter", "deeptest"] = "deephunter",
-        of: Sequence[str] = _USUAL,
+        of: Sequence[str] = _DEFAULT_LINKS,
         depth: Annotated[int, Field(ge=1, le=64)] | None = None,
         **options: str,
     ) -> None:
         setup.require_images()
-        self._setup, self._is_hunter = setup, rule == "deephunter"
-        self._links = list(_links(setup, of, options))
-        self._depth = depth or _DEPTHS[rule]
-        self.note_size = self._depth * _STEP
-        self._moves = torch.tensor(
-            [False, *(link.geometric for link in self._links)], device=setup.device
+        self._space, self._rule, device = setup.space, rule, setup.device
+        self._links = links = list(_make_links(setup, of, options))
+        self._depth = depth or _DEFAULT_DEPTHS[rule]
+        self.note_size = self._depth * _STEP_SIZE
+        self.any_task = all(link.any_task for link in links)
+        self._can_move = any(
+            link.matrices(torch.tensor([[link.low, 0.0, 0.0]], device=device)) is not None
+            for link in links
         )
-        #: Kinds that have raised coverage, oldest first; and each row's last two kinds.
-        self._waiting = self._added = torch.empty(0, dtype=torch.int64, device=setup.device)
-        #: How often each kind was admitted, and drawn, after each kind's change of the values.
-        self._record = torch.ones((2, len(self._moves), len(self._moves)), device=setup.device)
-        bound = "by DeepHunter's rule" if self._is_hunter else "each at most once"
-        links = ", ".join(link.limits for link in self._links)
-        self.limits = f"a chain of up to {self._depth}, {bound}, of {links}"
+        #: `[kinds]` bool.
+        self._is_geometric = torch.tensor([False, *(k.geometric for k in links)], device=device)
+        #: For DeepTest: the kinds that have raised coverage and wait to be used, oldest first.
+        self._waiting = torch.empty(0, dtype=torch.int64, device=device)
+        #: For DeepHunter, `[2, previous kind, new kind]`: how many mutants the rule admitted, and
+        #: how many were drawn. The previous kind is that of the last step that was not geometric.
+        self._counts = torch.ones((2, 1 + len(links), 1 + len(links)), device=device)
+        #: `[rows, 2]`, for the latest mutants. DeepHunter: the previous kind and the new kind.
+        #: DeepTest: both new kinds.
+        self._latest_kinds = self._waiting.view(0, 2)
+        restriction = "by DeepHunter's rule" if rule == "deephunter" else "each at most once"
+        ranges = ", ".join(link.limits for link in links)
+        self.limits = f"a chain of up to {self._depth}, {restriction}, of {ranges}"
 
     def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> fuzzcore.Mutants:
-        images, steps = parents.inputs, self._steps(parents.notes)
-        # A lineage that can grow no further gives way to a new one.
-        (full,) = (~self._allowed(steps).any(1)).nonzero(as_tuple=True)
-        if len(full):
-            images[full], steps[full] = parents.seeds[full], 0
-        if self._is_hunter:
-            kinds = steps[:, :, 0].long()
-            changes = kinds.masked_fill_(self._moves[kinds], 0)
-            last = changes.gather(1, (changes > 0).cumsum(1).argmax(1, keepdim=True)).squeeze(1)
-            chances = (self._record[0] / self._record[1] / _SELDOM).square().clamp(_LEAST_CHANCE, 1)
-            added = last, self._extend(images, steps, chances[last], step.rng)
-        else:
-            chances = images.new_ones((len(images), len(self._moves)))
-            wanted, self._waiting = self._waiting[: len(images)], self._waiting[len(images) :]
-            urged = chances.clone()
-            urged[: len(wanted)].scatter_(1, wanted[:, None], _CERTAIN)
-            first = self._extend(images, steps, urged, step.rng, is_last=False)
-            added = first, self._extend(images, steps, chances, step.rng)
-        self._added = torch.stack(added, 1)
+        images, steps = parents.inputs, self._as_steps(parents.notes)
+        # A chain that cannot grow any further starts again from its seed.
+        is_full = ~self._allowed_kinds(steps).any(1)
+        if is_full.any():
+            images[is_full], steps[is_full] = parents.seeds[is_full], 0
+        grow = self._grow_deephunter if self._rule == "deephunter" else self._grow_deeptest
+        self._latest_kinds = torch.stack(grow(images, steps, step.rng), 1)
         return fuzzcore.Mutants(images, notes=steps.flatten(1))
 
-    def _steps(self, notes: Tensor) -> Tensor:
-        return notes.view(len(notes), self._depth, _STEP)
-
-    def _allowed(self, steps: Tensor) -> Tensor:
-        """`[rows, 1 + links]` bool: which kinds may come next."""
+    def _grow_deephunter(self, images: Tensor, steps: Tensor, rng: torch.Generator) -> list[Tensor]:
+        """Add one step in place. Return each row's previous kind and new kind."""
         kinds = steps[:, :, 0].long()
-        if self._is_hunter:
-            barred = self._moves & self._moves[kinds].any(1, keepdim=True)
-        else:
-            barred = self._moves.new_zeros((len(kinds), len(self._moves))).scatter_(1, kinds, True)
-        barred[:, 0] = True
-        return ~barred & (kinds[:, -1:] == 0)
+        kinds.masked_fill_(self._is_geometric[kinds], 0)
+        last_position = (kinds > 0).cumsum(1).argmax(1, keepdim=True)
+        previous = kinds.gather(1, last_position).squeeze(1)
+        admitted, drawn = self._counts
+        weights = (admitted / drawn / _GOOD_ADMISSION_RATE).square().clamp(_LEAST_WEIGHT, 1)
+        return [previous, self._add_step(images, steps, weights[previous], rng)]
 
-    def _extend(
+    def _grow_deeptest(self, images: Tensor, steps: Tensor, rng: torch.Generator) -> list[Tensor]:
+        """Add two steps in place, the first of a waiting kind if possible. Return both kinds."""
+        weights = images.new_ones((len(images), len(self._is_geometric)))
+        preferred, self._waiting = self._waiting[: len(images)], self._waiting[len(images) :]
+        first_weights = weights.clone()
+        first_weights[: len(preferred)].scatter_(1, preferred[:, None], _FORCING_WEIGHT)
+        first = self._add_step(images, steps, first_weights, rng, snap=True)
+        return [first, self._add_step(images, steps, weights, rng)]
+
+    def _as_steps(self, notes: Tensor) -> Tensor:
+        """View notes as `[rows, depth, 4]` steps."""
+        return notes.view(len(notes), self._depth, _STEP_SIZE)
+
+    def _allowed_kinds(self, steps: Tensor) -> Tensor:
+        """Return `[rows, kinds]` bool: the kinds that the rule allows as each row's next step."""
+        kinds = steps[:, :, 0].long()
+        if self._rule == "deephunter":
+            has_moved = self._is_geometric[kinds].any(1, keepdim=True)
+            is_barred = self._is_geometric & has_moved
+        else:
+            is_barred = self._is_geometric.new_zeros((len(kinds), len(self._is_geometric)))
+            is_barred.scatter_(1, kinds, True)
+        is_barred[:, 0] = True
+        has_room = kinds[:, -1:] == 0
+        return ~is_barred & has_room
+
+    def _add_step(
         self,
         images: Tensor,
         steps: Tensor,
-        chances: Tensor,
+        weights: Tensor,
         rng: torch.Generator,
-        is_last: bool = True,
+        snap: bool = False,
     ) -> Tensor:
-        """Add a step in place, where one is allowed. Returns the kinds, with 0 for none."""
-        chances = chances * self._allowed(steps)
-        chances[:, 0] = ~chances.any(1)
-        kinds = torch.multinomial(chances, 1, generator=rng).squeeze(1)
-        added = steps.new_zeros((len(steps), _STEP))
-        added[:, 0] = kinds
-        for link, rows in self._groups(kinds):
+        """Draw a kind for each row by `[rows, kinds]` weights, and add that step in place.
+
+        Returns the `[rows]` kinds, with 0 where no step was allowed. Every step must end on the
+        grid, so that the notes can repeat it. The engine rounds the last step, and `snap` rounds
+        an earlier one.
+        """
+        weights = weights * self._allowed_kinds(steps)
+        weights[:, 0] = ~weights.any(1)
+        kinds = torch.multinomial(weights, 1, generator=rng).squeeze(1)
+        new_steps = steps.new_zeros((len(steps), _STEP_SIZE))
+        new_steps[:, 0] = kinds
+        for link, rows in self._rows_by_link(kinds):
             parameters = link.draw(len(rows), rng)
             changed = link.apply(images.index_select(0, rows), parameters)
-            # Every step ends on the grid, as the engine makes the last, so that it can be repeated.
-            images.index_copy_(0, rows, changed if is_last else self._setup.space.snap(changed))
-            added[:, 1:].index_copy_(0, rows, parameters)
+            images.index_copy_(0, rows, self._space.snap(changed) if snap else changed)
+            new_steps[:, 1:].index_copy_(0, rows, parameters)
         (rows,) = kinds.nonzero(as_tuple=True)
-        steps[rows, steps[:, :, 0].count_nonzero(1)[rows]] = added[rows]
+        steps[rows, steps[rows, :, 0].count_nonzero(1)] = new_steps[rows]
         return kinds
 
-    def _groups(self, kinds: Tensor) -> Iterator[tuple[fuzzcore.Transformation, Tensor]]:
-        groups = kinds.argsort(stable=True).split(kinds.bincount().tolist())
-        for kind, rows in enumerate(groups):
-            if kind and len(rows):
-                yield self._links[kind - 1], rows
+    def _rows_by_link(self, kinds: Tensor) -> Iterator[tuple[fuzzcore.Transformation, Tensor]]:
+        """Yield each link that occurs in the `[rows]` kinds, with the rows that have it."""
+        groups = kinds.argsort(stable=True).split(kinds.bincount(minlength=1).tolist())
+        for link, rows in zip(self._links, groups[1:], strict=False):
+            if len(rows):
+                yield link, rows
+
+    def _replay(self, steps: Tensor) -> Iterator[tuple[fuzzcore.Transformation, Tensor, Tensor]]:
+        """Go through the steps in order. Yield a link, the rows that use it, and its parameters."""
+        for step in steps.unbind(1):
+            for link, rows in self._rows_by_link(step[:, 0].long()):
+                yield link, rows, step[rows, 1:]
+
+    def _apply_steps(self, images: Tensor, steps: Tensor) -> Tensor:
+        """Apply the steps to the images in place, and return the images."""
+        for link, rows, parameters in self._replay(steps):
+            changed = link.apply(images.index_select(0, rows), parameters)
+            images.index_copy_(0, rows, self._space.snap(changed))
+        return images
 
     def admits(self, samples: fuzzcore.Samples) -> Tensor | None:
-        if not self._is_hunter:
+        """Check DeepHunter's rule, and count how often each kind passes it."""
+        if self._rule != "deephunter":
             return None
-        steps, references = self._steps(samples.notes), samples.seeds
-        moves = (steps * self._moves[steps[:, :, :1].long()]).sum(1)  # a row has one at most
-        is_only_moved = (moves[:, 0] > 0) & (steps[:, :, 0].count_nonzero(1) == 1)
-        for link, rows in self._groups(moves[:, 0].long() * ~is_only_moved):
-            moved = link.apply(references.index_select(0, rows), moves[rows, 1:])
-            references.index_copy_(0, rows, self._setup.space.snap(moved))
-        changes = references.sub_(samples.inputs).abs_().flatten(1)
-        is_faint = changes.amax(1) < _FAINT - 1e-6
-        is_valid = (
-            is_only_moved | is_faint | (changes.sign_().sum(1) < _FEW_VALUES * changes.shape[1])
-        )
-        cases = self._added[samples.mutant_rows].unbind(1)
-        self._record[0].index_put_(cases, is_valid.float(), accumulate=True)
-        self._record[1].index_put_(cases, self._record.new_ones(()), accumulate=True)
-        self._record *= (_MOST_COUNTED / self._record[1]).clamp(max=1)
+        steps = self._as_steps(samples.notes)
+        # A row has at most one geometric step, so the sum picks that step out.
+        move = (steps * self._is_geometric[steps[:, :, :1].long()]).sum(1, keepdim=True)
+        is_only_moved = (move[:, 0, 0] > 0) & (steps[:, :, 0].count_nonzero(1) == 1)
+        move[is_only_moved] = 0  # These rows pass anyway, so their seeds need not be moved.
+        changes = self._apply_steps(samples.seeds, move).sub_(samples.inputs).abs_().flatten(1)
+        is_small = changes.amax(1) < _SMALL_CHANGE - 1e-6
+        is_sparse = changes.sign_().sum(1) < _FEW_VALUES * changes.shape[1]
+        is_valid = is_only_moved | is_small | is_sparse
+        kind_pairs = self._latest_kinds[samples.mutant_rows].unbind(1)
+        admitted, drawn = self._counts
+        admitted.index_put_(kind_pairs, is_valid.float(), accumulate=True)
+        drawn.index_put_(kind_pairs, drawn.new_ones(()), accumulate=True)
+        self._counts *= (_MOST_COUNTED / drawn).clamp(max=1)
         return is_valid
 
     def expect(self, answers: Tensor, notes: Tensor) -> Tensor:
         if any(type(link).expect is not fuzzcore.Mutator.expect for link in self._links):
-            for step in self._steps(notes).unbind(1):
-                for link, rows in self._groups(step[:, 0].long()):
-                    answers[rows] = link.expect(answers[rows], step[rows, 1:])
+            for link, rows, parameters in self._replay(self._as_steps(notes)):
+                answers[rows] = link.expect(answers[rows], parameters)
         return answers
 
+    def matrices(self, notes: Tensor) -> Tensor | None:
+        """Compose the matrices of each row's steps."""
+        if not self._can_move:
+            return None
+        composed = torch.eye(3, device=notes.device).repeat(len(notes), 1, 1)
+        for link, rows, parameters in self._replay(self._as_steps(notes)):
+            if (matrices := link.matrices(parameters)) is not None:
+                composed[rows, :2] = matrices @ composed[rows]
+        return composed[:, :2]
+
     def describe(self, notes: Sequence[float]) -> str:
-        steps = (notes[start : start + _STEP] for start in range(0, len(notes), _STEP))
+        steps = (notes[start : start + _STEP_SIZE] for start in range(0, len(notes), _STEP_SIZE))
         return ", then ".join(
             self._links[int(kind) - 1].describe(parameters) for kind, *parameters in steps if kind
         )
 
     def simplify(self, seeds: Tensor, notes: Tensor) -> fuzzcore.Mutants:
-        """Each step left out, and each step milder."""
-        steps, parents, variants = self._steps(notes), [], []
-        for place in range(self._depth):
-            rest = torch.cat([steps[:, :place], steps[:, place + 1 :], 0 * steps[:, :1]], 1)
-            for link, rows in self._groups(steps[:, place, 0].long()):
-                variants.append(rest[rows])
+        """Make variants of each chain, in which one step is left out or is milder."""
+        steps, parents, variants = self._as_steps(notes), [], []
+        for position in range(self._depth):
+            without = [steps[:, :position], steps[:, position + 1 :], 0 * steps[:, :1]]
+            for link, rows, parameters in self._replay(steps[:, position, None]):
+                variants.append(torch.cat(without, 1)[rows])
                 parents.append(rows)
-                for milder in link.milder(steps[rows, place, 1:]).unbind(1):
-                    is_new = (milder != steps[rows, place, 1:]).any(1)
+                for milder in link.milder(parameters.clone()).unbind(1):
+                    is_new = (milder != parameters).any(1)
                     variants.append(steps[rows[is_new]])
-                    variants[-1][:, place, 1:] = milder[is_new]
+                    variants[-1][:, position, 1:] = milder[is_new]
                     parents.append(rows[is_new])
         rows, steps = torch.cat(parents), torch.cat(variants)
-        images = seeds[rows]
-        for step in steps.unbind(1):
-            for link, own in self._groups(step[:, 0].long()):
-                images[own] = self._setup.space.snap(link.apply(images[own], step[own, 1:]))
-        self._added = rows.new_zeros((len(rows), 2))
-        return fuzzcore.Mutants(images, rows, steps.flatten(1))
+        # `admits` sees these mutants too. Kind 0 keeps them out of the real kinds' counts.
+        self._latest_kinds = rows.new_zeros((len(rows), 2))
+        return fuzzcore.Mutants(self._apply_steps(seeds[rows], steps), rows, steps.flatten(1))
 
     def learn(self, gains: Tensor) -> None:
-        if not self._is_hunter:
-            kinds = self._added[gains > 0].flatten()
+        if self._rule == "deeptest":
+            kinds = self._latest_kinds[gains > 0].flatten()
             self._waiting = torch.cat([self._waiting, kinds[kinds > 0]])[-_MOST_WAITING:]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"waiting": self._waiting, "record": self._record}
+        return {"waiting": self._waiting, "record": self._counts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._waiting, self._record = state["waiting"], state["record"]
+        self._waiting, self._counts = state["waiting"], state["record"]

@@ -8,22 +8,25 @@ from pydantic import Field
 from torch import Tensor
 
 import fuzzcore
-from fuzzcore_plugins.mutators.transformations.amounts import Amount, Length, sizes
+from fuzzcore_plugins.mutators.transformations.amounts import Amount, Length, size_range
 from fuzzcore_plugins.mutators.transformations.patterns import Patterns, per_image
 
 
-def place_squares(sides: Tensor, shape: tuple[int, ...], chances: Tensor) -> Tensor:
-    """`[rows, 2]`: the left and top of squares that lie wholly inside, from numbers in 0..1."""
-    room = chances.new_tensor([shape[2], shape[1]]) - sides[:, None]
-    return (chances * (room + 1)).floor_().minimum(room)
+def place_squares(sides: Tensor, shape: tuple[int, ...], uniform: Tensor) -> Tensor:
+    """Place squares with `[rows]` sides wholly inside an image, by `[rows, 2]` numbers in 0..1.
+
+    Returns `[rows, 2]` corners: the left and the top of each square.
+    """
+    room = uniform.new_tensor([shape[2], shape[1]]) - sides[:, None]
+    return (uniform * (room + 1)).floor_().minimum(room)
 
 
 def square_masks(sides: Tensor, corners: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """`[rows, 1, height, width]` bool."""
+    """Return `[rows, 1, height, width]` bool: the pixels inside each row's square."""
 
     def inside(starts: Tensor, size: int) -> Tensor:
-        places = torch.arange(size, device=starts.device) - starts[:, None]
-        return (places >= 0) & (places < sides[:, None])
+        offsets = torch.arange(size, device=starts.device) - starts[:, None]
+        return (offsets >= 0) & (offsets < sides[:, None])
 
     across, down = inside(corners[:, 0], shape[2]), inside(corners[:, 1], shape[1])
     return down[:, None, :, None] & across[:, None, None, :]
@@ -32,12 +35,14 @@ def square_masks(sides: Tensor, corners: Tensor, shape: tuple[int, ...]) -> Tens
 class Occlude(fuzzcore.Transformation):
     """Cover a square at a random place.
 
-    low, high: its side, in pixels or, below 1 or with %, as a share of the shorter side.
-    fill: its value; 0 is black.
+    low, high: the square's side, in pixels or, if below 1 or with %, as a share of the image's
+      shorter side.
+    fill: the square's value. 0 is black.
     """
 
     unit = " px"
     possible = (0, torch.inf)
+    any_task = True
 
     def __init__(
         self,
@@ -48,16 +53,18 @@ class Occlude(fuzzcore.Transformation):
         fill: Annotated[float, Field(ge=0, le=1)] = 0,
     ) -> None:
         setup.require_images()
-        super().__init__(setup, *sizes(low, high, setup.shape, least=1), grain=1)
+        first, last = size_range(low, high, setup.shape, least=1)
+        super().__init__(setup, first, last, grain=1)
         self._fill = fill
 
     def critical(self, image: Tensor) -> Tensor:
         _, height, width = self.setup.shape
-        places = torch.arange(max(height, width) + 1, device=image.device).float()
-        cases = torch.cartesian_prod(self.every_amount(), places, places)
+        starts = torch.arange(max(height, width) + 1, device=image.device).float()
+        cases = torch.cartesian_prod(self.every_amount(), starts, starts)
         return cases[(cases[:, 0] + cases[:, 1] <= width) & (cases[:, 0] + cases[:, 2] <= height)]
 
     def draw(self, rows: int, rng: torch.Generator) -> Tensor:
+        """Draw each square's side, left and top."""
         parameters = super().draw(rows, rng)
         parameters[:, 1:] = place_squares(parameters[:, 0], self.setup.shape, parameters[:, 1:])
         return parameters
@@ -73,30 +80,28 @@ class Occlude(fuzzcore.Transformation):
 class Noise(fuzzcore.Transformation):
     """Add Gaussian noise to every value, as a sensor does in poor light.
 
-    low, high: its standard deviation, in 0..1.
+    low, high: the noise's standard deviation, on the 0..1 scale.
     """
 
     possible = (0, 1)
-    additive = True
+    additive = any_task = True
 
     def __init__(self, setup: fuzzcore.Setup, *, low: Amount = 0, high: Amount = 0.05) -> None:
         super().__init__(setup, low, high)
         self._patterns = Patterns(setup.shape, setup.device, normal=True)
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
-        noise = self._patterns(parameters[:, 1]).mul_(per_image(parameters[:, 0]))
+        noise = self._patterns.select(parameters[:, 1]).mul_(per_image(parameters[:, 0]))
         return noise.add_(images).clamp_(0, 1)
 
 
 class Pixels(fuzzcore.Transformation):
     """Set a few values at random, like faulty pixels of a sensor.
 
-    low, high: how many; by default up to 1% of them.
+    low, high: the number of values. By default it is up to 1% of them.
     """
 
-    verb = "pixels"
-    additive = True
-    possible = (0, torch.inf)
+    additive = any_task = True
 
     def __init__(self, setup: fuzzcore.Setup, *, low: int = 1, high: int | None = None) -> None:
         high = max(low, setup.space.size // 100) if high is None else high
@@ -105,10 +110,12 @@ class Pixels(fuzzcore.Transformation):
         self._patterns = Patterns((2, max(1, high)), setup.device)
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
-        places, values = self._patterns(parameters[:, 1]).unbind(1)
-        size, turns = self.setup.space.size, torch.arange(places.shape[1], device=images.device)
-        # Those beyond a row's count go to a spare column. The greater of two at one place wins.
-        places = (places * size).long().clamp_(max=size - 1).where(turns < parameters[:, :1], size)
+        # A pattern has `high` positions and values, and each row uses as many as its amount says.
+        positions, values = self._patterns.select(parameters[:, 1]).unbind(1)
+        size = self.setup.space.size
+        is_used = torch.arange(positions.shape[1], device=images.device) < parameters[:, :1]
+        # Unused values go to a spare column. If two values have one position, the greater wins.
+        positions = (positions * size).long().clamp_(max=size - 1).where(is_used, size)
         padded = torch.nn.functional.pad(images.flatten(1), (0, 1))
-        padded.scatter_reduce_(1, places, values, "amax", include_self=False)
+        padded.scatter_reduce_(1, positions, values, "amax", include_self=False)
         return padded[:, :size].reshape(images.shape)

@@ -1,28 +1,26 @@
-"""Transformations that change every value alike."""
+"""Transformations that change every value of an image in the same way."""
 
 import torch
 from torch import Tensor
 
 import fuzzcore
+from fuzzcore_plugins.mutators.transformations import critical
 from fuzzcore_plugins.mutators.transformations.amounts import Amount
-from fuzzcore_plugins.mutators.transformations.critical import (
-    level_changes,
-    one_in_each,
-    require_levels,
-)
 from fuzzcore_plugins.mutators.transformations.patterns import per_image
 
-#: At a round factor, products lie exactly halfway between two levels. So they all round up.
+#: Each contrast factor is multiplied by this. At a round factor, many products lie exactly halfway
+#: between two levels, and this makes all of them round up.
 _TIE_BREAK = 1 + 1e-6
 
 
 class Brightness(fuzzcore.Transformation):
-    """Add to every value.
+    """Add the same number to every value.
 
-    low, high: in 0..1, so 20 levels are 20/255.
+    low, high: the number, on the 0..1 scale. So 20 levels are 20/255.
     """
 
     possible = (-1, 1)
+    any_task = True
 
     def __init__(
         self, setup: fuzzcore.Setup, *, low: Amount = -32 / 255, high: Amount = 32 / 255
@@ -30,13 +28,13 @@ class Brightness(fuzzcore.Transformation):
         if max(-low, high) > 1:
             raise ValueError("values lie in 0..1, so write levels as in low=-20/255,high=20/255.")
         levels = setup.space.levels
-        super().__init__(setup, low, high, 1 / levels if levels else None)
+        super().__init__(setup, low, high, grain=1 / levels if levels else None)
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         return torch.add(images, per_image(parameters[:, 0]).float()).clamp_(0, 1)
 
     def critical(self, image: Tensor) -> Tensor:
-        levels = require_levels(self.setup)
+        levels = critical.require_levels(self.setup)
         steps = torch.arange(round(self.low * levels), round(self.high * levels) + 1)
         return steps.to(image.device, torch.float64) / levels
 
@@ -46,13 +44,14 @@ class Brightness(fuzzcore.Transformation):
 
 
 class Contrast(fuzzcore.Transformation):
-    """Multiply every value, as DeepTest and DeepHunter do.
+    """Multiply every value by the same factor, as DeepTest and DeepHunter do.
 
-    low, high: the factor; 1 changes nothing.
+    low, high: the factor. 1 changes nothing.
     """
 
     possible = (0, 255)
     neutral = 1
+    any_task = True
 
     def __init__(self, setup: fuzzcore.Setup, *, low: Amount = 0.7, high: Amount = 1.3) -> None:
         super().__init__(setup, low, high)
@@ -61,6 +60,6 @@ class Contrast(fuzzcore.Transformation):
         return torch.mul(images, per_image(parameters[:, 0] * _TIE_BREAK).float()).clamp_(0, 1)
 
     def critical(self, image: Tensor) -> Tensor:
-        levels = (image.double() * require_levels(self.setup)).round().unique()
-        changes = level_changes(0 * levels, levels, self.low, self.high) / _TIE_BREAK
-        return one_in_each(changes, self.low, self.high, self.neutral)
+        levels = (image.double() * critical.require_levels(self.setup)).round().unique()
+        points = critical.level_change_points(torch.zeros_like(levels), levels, self.low, self.high)
+        return critical.one_per_interval(points / _TIE_BREAK, self.low, self.high, self.neutral)

@@ -1,81 +1,111 @@
-"""Resampling of a batch, by a matrix for each row."""
+"""Resamples a batch of images, with an affine matrix for each image.
+
+A *source matrix* is a 2x3 matrix that takes a pixel (x, y, 1) of the result to the place in the
+original from which it gets its value. Both are measured in pixels from the image's centre.
+"""
 
 from collections.abc import Sequence
-from typing import Literal
+from functools import cache
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from fuzzcore_plugins.mutators.transformations.opencv import opencv
-
 Border = Literal["black", "edge", "mirror"]
 Sampling = Literal["bilinear", "nearest"]
+#: One row of a batch of matrices: three numbers, or `[rows]` tensors where the matrices differ.
+MatrixRow = Sequence[Tensor | float]
 
-_IN_TORCH = {"black": "zeros", "edge": "border", "mirror": "reflection"}
-_IN_OPENCV = {"black": "BORDER_CONSTANT", "edge": "BORDER_REPLICATE", "mirror": "BORDER_REFLECT"}
-#: On a CPU, OpenCV takes half of torch's time for each pixel, but more than that for each call.
+_TORCH_BORDERS = {"black": "zeros", "edge": "border", "mirror": "reflection"}
+_CV_BORDERS = {"black": "BORDER_CONSTANT", "edge": "BORDER_REPLICATE", "mirror": "BORDER_REFLECT"}
+#: On a CPU, larger images go to OpenCV. It is twice as fast for each pixel, but its calls are slow.
 _MOST_PIXELS_IN_TORCH = 64 * 64
 
 
+@cache
+def opencv() -> Any:
+    """Return the module cv2, limited to as many threads as torch uses.
+
+    It is imported on first use, because the import is slow and most campaigns do not need it.
+    """
+    import cv2
+
+    cv2.setNumThreads(min(cv2.getNumThreads(), torch.get_num_threads()))
+    return cv2
+
+
+def affine_matrices(parameters: Tensor, x_row: MatrixRow, y_row: MatrixRow) -> Tensor:
+    """Return `[rows, 2, 3]` matrices, with the number of rows and the dtype of `parameters`."""
+    matrices = parameters.new_empty((len(parameters), 6))
+    for column, entry in enumerate([*x_row, *y_row]):
+        matrices[:, column] = entry
+    return matrices.view(-1, 2, 3)
+
+
 class Warp:
+    """Applies `[rows, 2, 3]` source matrices to `[rows, channels, height, width]` images."""
+
     def __init__(self, height: int, width: int, device: torch.device) -> None:
-        down, across = (torch.arange(n, device=device) - (n - 1) / 2 for n in (height, width))
-        y, x = torch.meshgrid(down, across, indexing="ij")
-        self._down, self._across = down[:, None], across
-        self._points = torch.stack([x, y, torch.ones_like(x)]).flatten(1)
-        self._scale = torch.tensor([[2 / width], [2 / height]], device=device)
-        self._shape = height, width
+        self._height, self._width = height, width
+        self._y, self._x = (torch.arange(n, device=device) - (n - 1) / 2 for n in (height, width))
+        y, x = torch.meshgrid(self._y, self._x, indexing="ij")
+        #: `[3, height * width]`: each pixel's (x, y, 1), measured from the centre.
+        self.points = torch.stack([x, y, torch.ones_like(x)]).flatten(1)
+        self._half_size = torch.tensor([[width / 2], [height / 2]], device=device)
+        #: From pixels to the coordinates of `grid_sample`, in which an image spans -1..1.
+        self._to_grid = torch.tensor([[2 / width], [2 / height]], device=device)
         self._uses_opencv = device.type == "cpu" and height * width > _MOST_PIXELS_IN_TORCH
 
-    def __call__(self, images: Tensor, entries: Sequence[Tensor | float], border: Border) -> Tensor:
-        """`entries` are the 2x3 matrix that takes a pixel to its source, counted from the centre.
+    def bilinear(self, images: Tensor, sources: Tensor, border: Border) -> Tensor:
+        """Warp with bilinear interpolation. Images of another size are resized as well."""
+        sources = sources.to(images.dtype)
+        if self._uses_opencv and images.shape[2:] == (self._height, self._width):
+            return self._bilinear_in_opencv(images, sources, border)
+        # A matrix product would be shorter, but its rounding depends on the batch size. A sweep
+        # must get exactly the images that a campaign gets.
+        by_x, by_y, shift = (sources * self._to_grid)[:, :, :, None, None].unbind(2)
+        grid = (by_x * self._x + (by_y * self._y[:, None] + shift)).permute(0, 2, 3, 1)
+        return grid_sample(images, grid, padding_mode=_TORCH_BORDERS[border], align_corners=False)
 
-        Images of another size are stretched to this one first.
+    def nearest(self, images: Tensor, sources: Tensor, border: Border) -> Tensor:
+        """Warp by copying the nearest pixel.
+
+        `sources` are float64, so that a pixel changes its source at exactly the amount that a
+        sweep has computed.
         """
-        matrices = images.new_empty((len(images), 6))
-        for place, entry in enumerate(entries):
-            matrices[:, place] = entry
-        matrices = matrices.view(-1, 2, 3)
-        if self._uses_opencv and images.shape[2:] == self._shape:
-            return self._in_opencv(images, matrices, border)
-        # A matrix product rounds by its batch size, and a sweep must get a campaign's images.
-        by_x, by_y, shift = (matrices * self._scale)[:, :, :, None, None].unbind(2)
-        grid = (by_x * self._across + (by_y * self._down + shift)).permute(0, 2, 3, 1)
-        return grid_sample(images, grid, padding_mode=_IN_TORCH[border], align_corners=False)
-
-    def nearest(self, images: Tensor, entries: Sequence[Tensor | float], border: Border) -> Tensor:
-        """In float64, so that a pixel changes its source where it should."""
-        columns = [torch.as_tensor(entry).to(images.device, torch.float64) for entry in entries]
-        matrices = torch.stack([c.expand(len(images)) for c in columns], 1).view(-1, 3)
-        # A source that only touches a boundary stays inside it.
-        sources = ((1 - 2.0**-48) * matrices @ self._points.double()).view(len(images), 2, -1)
-        height, width = self._shape
-        places, is_inside = [], torch.ones_like(sources[:, 0], dtype=torch.bool)
-        for source, size in zip(sources.unbind(1), (width, height), strict=True):
-            place = (source + size / 2).floor_().long()
+        # The tiny shrink keeps a source that only touches a pixel's edge on the inner side.
+        shrunk = (1 - 2.0**-48) * sources.view(-1, 3)
+        positions = (shrunk @ self.points.double()).view(len(images), 2, -1)
+        indices, is_inside = [], torch.ones_like(positions[:, 0], dtype=torch.bool)
+        for position, size in zip(positions.unbind(1), (self._width, self._height), strict=True):
+            index = (position + size / 2).floor_().long()
             if border == "mirror":
-                place = (place % (2 * size)).minimum((-1 - place) % (2 * size))
-            places.append(place.clamp(0, size - 1))
-            is_inside &= places[-1] == place
-        flat = (places[1] * width + places[0])[:, None].expand(-1, images.shape[1], -1)
+                index = (index % (2 * size)).minimum((-1 - index) % (2 * size))
+            indices.append(index.clamp(0, size - 1))
+            is_inside &= indices[-1] == index
+        flat = (indices[1] * self._width + indices[0])[:, None].expand(-1, images.shape[1], -1)
         moved = images.flatten(2).gather(2, flat)
-        return (moved.mul_(is_inside[:, None]) if border == "black" else moved).view(images.shape)
+        if border == "black":
+            moved.mul_(is_inside[:, None])
+        return moved.view(images.shape)
 
-    @property
-    def offsets(self) -> tuple[Tensor, Tensor]:
-        """Each pixel's x and y from the centre."""
-        return self._points[0].double(), self._points[1].double()
+    def forward_matrices(self, sources: Tensor) -> Tensor:
+        """Invert source matrices, and measure from the image's corner, as `matrices` must."""
+        linear, shift = sources.float().split([2, 1], 2)
+        inverse = linear.inverse()
+        return torch.cat([inverse, self._half_size - inverse @ (self._half_size + shift)], 2)
 
-    def _in_opencv(self, images: Tensor, matrices: Tensor, border: Border) -> Tensor:
-        cv2, size = opencv(), self._shape[::-1]
-        flags, mode = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, getattr(cv2, _IN_OPENCV[border])
-        from_corner, centre = matrices.double().numpy(), (np.array(size) - 1) / 2
-        from_corner[:, :, 2] += centre - from_corner[:, :, :2] @ centre
+    def _bilinear_in_opencv(self, images: Tensor, sources: Tensor, border: Border) -> Tensor:
+        cv2, size = opencv(), (self._width, self._height)
+        flags, mode = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, getattr(cv2, _CV_BORDERS[border])
+        # OpenCV measures from the centre of the first pixel.
+        matrices, centre = sources.double().numpy(), (np.array(size) - 1) / 2
+        matrices[:, :, 2] += centre - matrices[:, :, :2] @ centre
         images = images.contiguous()
         result = torch.empty_like(images)
-        for matrix, image, warped in zip(from_corner, images.numpy(), result.numpy(), strict=True):
-            for plane, into in zip(image, warped, strict=True):
-                cv2.warpAffine(plane, matrix, size, into, flags, mode)
+        for matrix, image, warped in zip(matrices, images.numpy(), result.numpy(), strict=True):
+            for channel, warped_channel in zip(image, warped, strict=True):
+                cv2.warpAffine(channel, matrix, size, warped_channel, flags, mode)
         return result
