@@ -10,7 +10,7 @@ import numpy as np
 
 
 def neurons(layers):
-    """Each neuron's name and value."""
+    """Yield each neuron's name and value."""
     for number, (_, after) in enumerate(layers):
         for neuron, values in enumerate(after):
             yield (number, neuron), values.mean()
@@ -45,11 +45,11 @@ def sections(value, low, high, k):
 
 
 def corners(value, low, high):
-    return ["below"] * int(value < low) + upper_corner(value, low, high)
+    return ["below"] if value < low else upper_corner(value, low, high)
 
 
 def upper_corner(value, low, high):
-    return ["above"] * int(value > high)
+    return ["above"] if value > high else []
 
 
 def tknc(inputs, k):
@@ -84,12 +84,13 @@ def nearest(inputs, distance):
     for row, layers in enumerate(inputs):
         logits = layers[-1][1]
         is_far = all(((logits - other) ** 2).sum() > distance for other in kept)
-        kept += [logits] * is_far
+        if is_far:
+            kept.append(logits)
         yield {row} if is_far else set()
 
 
 def nlc(inputs, group):
-    """The figure itself."""
+    """Return the coverage itself, since this criterion has no goals."""
     total = 0
     for number in range(len(inputs[0])):
         values = [[neuron.mean() for neuron in layers[number][1]] for layers in inputs]
@@ -103,7 +104,7 @@ def nlc(inputs, group):
 
 
 def gains(reached):
-    """How many goals each input is the first to reach."""
+    """Return how many goals each input is the first to reach."""
     seen, counts = set(), []
     for goals in reached:
         counts.append(len(goals - seen))

@@ -39,31 +39,31 @@ def world(request, monkeypatch):
     noise = torch.from_numpy(random.normal(0, 2 / 255, seeds.shape)).float() * (seeds > 0)
     inputs, distances = setup.ball.confine(seeds + noise, seeds)
     apart = cdist(np.rint(inputs.flatten(1).numpy() * 255), levels, metric)
-    near, own = apart <= limit, apart[np.arange(len(ids)), ids, None]
+    near, to_own_seed = apart <= limit, apart[np.arange(len(ids)), ids, None]
     near[np.arange(len(ids)), ids] = False
     same_class = labels[ids.numpy(), None] == labels
     truth = {"different": (near & ~same_class).any(1), "same": (near & same_class).any(1)}
     truth["all"] = near.any(1)
-    truth["as near"] = ((apart <= own) & ~same_class).any(1)
+    truth["as near"] = ((apart <= to_own_seed) & ~same_class).any(1)
     assert all(0 < rows.mean() < 1 for rows in truth.values())
     return setup, fuzzcore.Samples(inputs, ids, distances, setup.seeds), truth
 
 
 @pytest.mark.parametrize(("within", "excused"), [("distance", "as near"), ("radius", "different")])
-def test_it_abstains_on_failures_near_another_class(world, within, excused):
+def test_adjacency_abstains_on_failures_near_another_class(world, within, excused):
     setup, samples, truth = world
     scores = torch.rand((len(samples), 3), generator=torch.Generator())
     trial = samples.scored(Answer(scores, scores, {}))
     oracle, wrong = Adjacency(setup, within=within), (trial.predicted != trial.labels).numpy()
     assert oracle.screen(samples) is None
-    for _ in range(2):  # the second time from what it has remembered
+    for _ in range(2):  # The second call uses the oracle's cache.
         verdict = oracle.judge(trial)
         np.testing.assert_array_equal(verdict.abstained, wrong & truth[excused])
         np.testing.assert_array_equal(verdict.failed, wrong)
 
 
 @pytest.mark.parametrize("strategy", ["different", "same", "all"])
-def test_the_other_strategies_reject_beforehand(world, strategy):
+def test_reject_drops_samples_near_another_seed_before_they_run(world, strategy):
     setup, samples, truth = world
     np.testing.assert_array_equal(
         ~Adjacency(setup, reject=strategy).screen(samples), truth[strategy]
@@ -83,7 +83,7 @@ def test_no_finding_lies_near_another_class(strategy):
 
 
 def test_the_default_excuses_only_what_its_claim_does():
-    """The model fails on the side of seed 0 that faces away from its rival."""
+    """The model fails on the side of seed 0 that faces away from seed 1, of another class."""
     x = np.float32([[50, 50], [51, 50], [0, 0], [100, 100]]) + np.float32(0.5)
 
     def predict(rows):

@@ -1,4 +1,4 @@
-"""Lineages of transformations, and the contracts that they rest on."""
+"""The mutator `chain`, and the parts of the mutator contract that it relies on."""
 
 import re
 import signal
@@ -30,7 +30,7 @@ MOVES = ("translate", "scale", "shear", "rotate")
 
 
 class Recorder(fuzzcore.Tracker):
-    """Values every row, so that lineages grow as long as they can, and keeps them all."""
+    """Records every trial, and gives each row a gain so that chains grow as long as they can."""
 
     def __init__(self, seen):
         self.seen = seen
@@ -44,8 +44,8 @@ class Recorder(fuzzcore.Tracker):
         return fuzzcore.Coverage(0, None)
 
 
-def lineages(corpus, spec, levels, rng):
-    """The words, seed and input of each sample, with a queue that holds only the newest."""
+def chain_samples(corpus, spec, levels, rng):
+    """Run a campaign, and return each sample's described steps, its seed and its input."""
     seen = []
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(levels[0].size, 2))
     plugin = offering(trackers={"all": lambda setup: Recorder(seen)})
@@ -60,7 +60,7 @@ def lineages(corpus, spec, levels, rng):
 
 
 def moved(image, words):
-    """By OpenCV, from the words alone."""
+    """Repeat a geometric step with OpenCV, from its description alone."""
     (kind, first, *rest), (height, width) = words.replace("°", "").split(), image.shape[1:]
     amount, centre = float(first), ((width - 1) / 2, (height - 1) / 2)
     if kind == "translate":
@@ -83,9 +83,9 @@ def moved(image, words):
         ["chain", "chain:depth=40", "chain:of=brightness:pixels:rotate:shear,brightness=0:0.05"]
     ),
 )
-def test_however_long_it_grows_deephunters_rule_holds(tmp_path_factory, rng, colour, spec):
+def test_deephunters_rule_holds_however_long_a_chain_grows(tmp_path_factory, rng, colour, spec):
     levels = digits()[0][rng % 50 :: 100, None][:, [0, 0, 0][: 1 + 2 * colour], 2:]
-    samples = lineages(tmp_path_factory.mktemp("c") / "c", spec, levels, rng)
+    samples = chain_samples(tmp_path_factory.mktemp("c") / "c", spec, levels, rng)
     assert max(len(steps) for steps, _, _ in samples) >= 6
     for steps, seed, image in samples:
         moves = [step for step in steps if step.startswith(MOVES)]
@@ -97,11 +97,11 @@ def test_however_long_it_grows_deephunters_rule_holds(tmp_path_factory, rng, col
 
 @settings(max_examples=4, deadline=None, derandomize=True, database=None)
 @given(rng=st.integers(0, 1000), depth=st.sampled_from([1, 3, 64]))
-def test_and_under_deeptests_no_kind_adds_up(tmp_path_factory, rng, depth):
+def test_deeptests_rule_uses_each_kind_once(tmp_path_factory, rng, depth):
     spec = f"chain:rule=deeptest,depth={depth},of=brightness:contrast:rotate:blur:median"
     spec += ",brightness=0:10/255,contrast=1:1.2,rotate.border=edge"
     levels = np.full((4, 1, 9, 9), 100, np.uint8)
-    samples = lineages(tmp_path_factory.mktemp("c") / "c", spec, levels, rng)
+    samples = chain_samples(tmp_path_factory.mktemp("c") / "c", spec, levels, rng)
     assert max(len(steps) for steps, _, _ in samples) == min(depth, 5)
     for steps, _, image in samples:
         kinds = [re.search("brightness|contrast|rotate|blur|median", step)[0] for step in steps]
@@ -179,7 +179,7 @@ def test_regions_keep_apart_in_the_queue_and_in_the_findings():
 
 
 @pytest.mark.parametrize("preset", ["deephunter", "deeptest"])
-def test_an_interruption_changes_nothing(preset):
+def test_an_interrupted_chain_campaign_resumes_to_the_same_findings(preset):
     class Interrupter(fuzzcore.Oracle):
         batches = 0
 
@@ -215,8 +215,8 @@ def test_a_plugins_transformation_is_a_link_and_a_mirror_changes_the_label():
     labels, found = digits()[1], list(fuzzcore.open("c").findings())
     for finding in found:
         assert re.search(r"gamma [34]", finding.steps)
-        own = labels[finding.seed_index]
-        assert finding.predicted != finding.label == {2: 5, 5: 2}.get(own, own)
+        label = labels[finding.seed_index]
+        assert finding.predicted != finding.label == {2: 5, 5: 2}.get(label, label)
     assert any(finding.label == 5 and finding.predicted == 2 for finding in found)
 
 
@@ -239,7 +239,7 @@ def run_mutator(factory):
     return fuzzcore.run(LENET, SEEDS, corpus="c", max_seeds=100, samples=3000, rng=1, **chosen)
 
 
-def test_a_mutator_with_its_own_limits_answers_to_those():
+def test_a_mutator_with_admits_is_held_to_its_own_limits():
     summary = run_mutator(Darken)
     assert summary.rejected > 0
     assert summary.regions["transform"]["findings"] > 0
@@ -259,6 +259,6 @@ def test_a_mutator_with_its_own_limits_answers_to_those():
         ({"describe": lambda self, notes: notes[5]}, "IndexError"),
     ],
 )
-def test_its_faults_are_named(fault, phrase):
+def test_a_fault_in_a_transforming_mutator_is_named(fault, phrase):
     with pytest.raises(fuzzcore.RunError, match=f"the mutator 'mine'.*{phrase}"):
         run_mutator(type("Faulty", (Darken,), fault))

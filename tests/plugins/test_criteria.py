@@ -63,7 +63,7 @@ class World:
         return trial
 
     def by_hand(self, levels):
-        """Without hooks: the layers one by one."""
+        """Run the layers one by one, without hooks. Return the inputs in `literal`'s form."""
         x, layers = torch.tensor(levels).float() / 255, []
         with torch.no_grad():
             for number, layer in enumerate(self.net):
@@ -97,9 +97,8 @@ class World:
             return ranged(literal.corners), 2 * self.neurons
         if name == "snac":
             return ranged(literal.upper_corner), self.neurons
-        return getattr(literal, name)(
-            inputs, **options
-        ), None if name == "nearest" else self.neurons
+        total = None if name == "nearest" else self.neurons
+        return getattr(literal, name)(inputs, **options), total
 
 
 CRITERIA = [
@@ -122,7 +121,7 @@ each_criterion = pytest.mark.parametrize(("name", "options"), CRITERIA)
 
 
 @each_criterion
-def test_it_equals_its_formula_however_the_batches_are_cut(name, options):
+def test_a_criterion_equals_its_formula_however_the_batches_are_cut(name, options):
     totals = []
 
     @quick
@@ -157,7 +156,7 @@ def test_nlc_equals_its_formula(seed, group):
 @pytest.mark.parametrize("name", ["ss", "dv"])
 @quick
 @given(seed=st.integers(0, 10**6))
-def test_goals_can_be_capped_at_the_strongest_weights(name, seed):
+def test_pairs_can_be_limited_to_the_strongest_weights(name, seed):
     world, wanted = World(seed), set()
     for number, (before, after) in enumerate([(0, 2), (2, 5), (5, 7)]):
         conditions = len(world.net[before].weight)
@@ -181,8 +180,8 @@ def test_margin_keeps_the_best_row_for_each_seed_and_near_class(seed, cuts, near
     distances = np.concatenate([np.zeros(seeds), random.uniform(0.5, 2, ROWS)]).astype(np.float32)
     predicted, tensor = logits.argmax(1), torch.from_numpy
     scores, failed = tensor(logits), tensor(predicted != ids)
-    own = torch.zeros(len(ids), 4), tensor(ids), tensor(distances), setup.seeds
-    trial = fuzzcore.Trial(*own, scores, tensor(predicted), scores, failed=failed)
+    samples = torch.zeros(len(ids), 4), tensor(ids), tensor(distances), setup.seeds
+    trial = fuzzcore.Trial(*samples, scores, tensor(predicted), scores, failed=failed)
     trial = replace(trial, abstained=failed & False, goals=torch.full_like(failed, -1, dtype=int))
     tracker, entries = fuzzcore_trackers()["margin"](setup, near=near), {}
     for start, end in itertools.pairwise([0, seeds, *(seeds + cut for cut in cuts), len(ids)]):
@@ -204,7 +203,7 @@ def test_margin_keeps_the_best_row_for_each_seed_and_near_class(seed, cuts, near
 
 
 @pytest.mark.parametrize(("name", "options"), [*CRITERIA, ("nlc", {"group": 5})])
-def test_state_resumes(name, options):
+def test_a_tracker_resumes_from_its_state(name, options):
     world = World(3)
     whole, resumed = (
         world.tracker(name, **options),
@@ -218,7 +217,7 @@ def test_state_resumes(name, options):
 
 
 @each_criterion
-def test_a_merge_is_the_union(name, options):
+def test_merged_coverage_is_the_union(name, options):
     world = World(4)
     first, second, whole = (world.tracker(name, **options) for _ in range(3))
     world.show(first, end=15), world.show(second, start=15), world.show(whole)
@@ -231,7 +230,7 @@ def test_a_merge_is_the_union(name, options):
             assert first.coverage() == whole.coverage()
 
 
-def test_what_does_not_merge_says_so():
+def test_coverage_that_cannot_be_merged_is_refused():
     world = World(0)
     with pytest.raises(fuzzcore.InputError, match="cannot be merged"):
         world.tracker("nlc").merge(world.tracker("nlc").state_dict())
@@ -253,8 +252,8 @@ def test_nan_covers_nothing(name):
 
 
 @pytest.mark.parametrize("seed", [1, 2, 4, 5])
-def test_five_agree_with_dnn_tip(seed):
-    """On networks without ReLU: dnn-tip counts a value that equals an end of a range otherwise."""
+def test_five_criteria_agree_with_dnn_tip(seed):
+    """These networks have no ReLU, since dnn-tip differs on a value at the end of a range."""
     world = World(seed)
 
     def layers(levels):

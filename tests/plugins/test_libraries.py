@@ -54,7 +54,7 @@ def test_an_attack_finds_real_failures_and_pays_for_its_queries(spec, settings):
     assert (onnx_scores(DENSE, inputs).argmax(1) != [f.label for f in findings]).all()
 
 
-def test_a_least_change_survives_the_grid():
+def test_a_minimal_change_still_fails_on_the_grid():
     summary = run("foolbox:attack=L2DeepFoolAttack,overshoot=0.0001", samples=12)
     assert summary.mutators["foolbox"]["success_rate"] == 1
 
@@ -67,7 +67,7 @@ def test_an_attack_that_gives_up_counts_against_its_success_rate():
     assert (summary.stopped, summary.queries <= 3000) == ("queries", True)
 
 
-def test_an_aimed_attack_on_a_surrogate():
+def test_a_targeted_attack_on_a_surrogate_reaches_its_class():
     spec = "art:attack=ProjectedGradientDescent,max_iter=10,target=3,on=surrogate"
     summary = run(spec, LENET, surrogate=LENET, black_box=True, radius=6, samples=8)
     assert summary.mutators["art"]["target_rate"] > 0.5
@@ -108,7 +108,7 @@ def test_an_endless_attack_stops_at_the_time_limit():
         ("foolbox:attack=L2PGD,on=surrogate", {}, "--surrogate"),
     ],
 )
-def test_mistakes(spec, settings, phrase):
+def test_a_bad_attack_or_option_is_refused(spec, settings, phrase):
     with pytest.raises(fuzzcore.InputError, match=phrase):
         run(spec, **settings)
 

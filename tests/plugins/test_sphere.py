@@ -51,7 +51,7 @@ def test_only_values_on_a_bound_are_turned_inwards():
     assert (change[:, 2:] > 0).mean(0) == pytest.approx([0.5, 0.5], abs=0.02)
 
 
-def test_rejection_keeps_just_what_is_in_bounds():
+def test_rejection_keeps_exactly_the_samples_in_bounds():
     seed = [20, 128, 250]
     drawn = changes(seed)
     unclipped = drawn + np.float32(seed) / np.float32(255)

@@ -86,7 +86,7 @@ def test_rmi_follows_equations_8_to_13(rho, batch_size):
     assert_same(mutants(spec, [model], batch_size=batch_size), x)
 
 
-def test_the_draws_are_uniform():
+def test_the_noise_for_neighbours_is_uniform():
     draws = noise(200, (3, 7, 5), torch.Generator().manual_seed(0)).flatten()
     assert scipy.stats.kstest(draws, "uniform", (-1, 2)).pvalue > 0.01
 
@@ -138,7 +138,7 @@ def test_vmi_follows_its_paper():
         ),
     ],
 )
-def test_against_torchattacks(spec, name, options):
+def test_a_method_agrees_with_torchattacks(spec, name, options):
     model = network()
     attack = getattr(torchattacks, name)(model, eps=EPSILON, **options)
     if name == "TIFGSM":
@@ -146,14 +146,14 @@ def test_against_torchattacks(spec, name, options):
     assert_same(mutants(spec, [model]), attack(X, LABELS))
 
 
-def test_mi_on_a_trained_network_against_torchattacks():
+def test_mi_agrees_with_torchattacks_on_a_trained_network():
     model, (x, y) = OnnxFile().load(str(LENET)).module.requires_grad_(False), digits()
     levels, labels = torch.tensor(x[:40, None]), torch.tensor(y[:40]).long()
     theirs = torchattacks.MIFGSM(model, EPSILON, EPSILON / 10)(levels / 255, labels)
     assert_same(mutants("mi", [model], levels, labels), theirs, 0.99)
 
 
-def test_least_likely_against_torchattacks():
+def test_least_likely_agrees_with_torchattacks():
     model = network()
     attack = torchattacks.BIM(model, EPSILON, EPSILON / 10)
     attack.set_mode_targeted_by_label(quiet=True)
@@ -188,7 +188,7 @@ def test_dmi_shrinks_some_images_by_up_to_a_tenth():
     assert kept[:, 0, 0, 30].mean() == pytest.approx(kept[:, 0, -1, 30].mean().item(), abs=0.05)
 
 
-def test_a_sure_surrogate_still_shows_a_direction():
+def test_a_saturated_surrogate_still_gives_a_direction():
     model = network(scale=1e5)
     labels = model(X).argmax(1)
     assert not slope(model, X[0], labels[0]).any()

@@ -19,7 +19,7 @@ NEUTRAL = dict.fromkeys(("translate", "shear", "rotate", "reflect", "brightness"
 NEUTRAL |= dict.fromkeys(("occlude", "noise", "pixels", "fog", "rain"), 0)
 NEUTRAL |= dict.fromkeys(("scale", "contrast", "blur", "median", "erode", "dilate", "motion"), 1)
 NEUTRAL["jpeg"] = 100
-#: Small ones are warped by torch, and large ones by OpenCV.
+#: Small images are warped by torch, and large ones by OpenCV.
 SHAPES = [(1, 28, 28), (3, 33, 47), (1, 90, 70), (3, 64, 100)]
 
 
@@ -32,7 +32,7 @@ def pictures(shape, count=12):
 
 
 def transformed(spec, levels):
-    """The parameters that were drawn, and the results in levels."""
+    """Transform the images. Return the parameters that were drawn, and the results in levels."""
     setup = setup_for(levels, [1] * len(levels))
     mutator = mutator_for(setup, spec)
     parameters = mutator.draw(len(levels), torch.Generator().manual_seed(0))
@@ -41,7 +41,7 @@ def transformed(spec, levels):
 
 
 def matrix_of(name, amount, second, centre):
-    """From a source pixel to its place, as OpenCV takes it."""
+    """Return the matrix that takes a source pixel to its place, as OpenCV takes it."""
     if name in ("rotate", "scale"):
         return cv2.getRotationMatrix2D(centre, *((amount, 1) if name == "rotate" else (0, amount)))
     if name == "shear":
@@ -51,7 +51,7 @@ def matrix_of(name, amount, second, centre):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("name", ["translate", "scale", "shear", "rotate"])
-def test_affine_ones_agree_with_opencv_and_scipy(name, shape):
+def test_affine_warps_agree_with_opencv_and_scipy(name, shape):
     borders = {
         "black": (cv2.BORDER_CONSTANT, "grid-constant"),
         "edge": (cv2.BORDER_REPLICATE, "nearest"),
@@ -115,7 +115,7 @@ REFERENCES = [
 
 @pytest.mark.parametrize("shape", SHAPES[:2])
 @pytest.mark.parametrize(("spec", "reference"), REFERENCES, ids=[spec for spec, _ in REFERENCES])
-def test_the_others_agree_at_every_pixel(spec, reference, shape):
+def test_a_transformation_agrees_with_its_reference_at_every_pixel(spec, reference, shape):
     levels = pictures(shape)
     for parameters, ours, image in zip(*transformed(spec, levels), levels, strict=True):
         theirs = reference(image.transpose(1, 2, 0).copy(), *parameters)
@@ -153,7 +153,7 @@ def test_rain_falls_in_streaks(side):
     assert 0.3 > (heavy > 50).mean() > 3 * (light > 50).mean() > 0
 
 
-def test_every_transformation_is_listed_here():
+def test_every_built_in_transformation_has_a_neutral_amount_in_this_file():
     factories = fuzzcore_mutators().items()
     assert {
         name for name, f in factories if fuzzcore.Transformation in getattr(f, "__mro__", ())
@@ -162,7 +162,7 @@ def test_every_transformation_is_listed_here():
 
 @pytest.mark.parametrize("name", NEUTRAL)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_its_neutral_amount_changes_nothing(name, shape):
+def test_the_neutral_amount_changes_nothing(name, shape):
     levels = pictures(shape, 3)
     _, results = transformed(f"{name}:low={NEUTRAL[name]},high={NEUTRAL[name]}", levels)
     np.testing.assert_array_equal(results, levels)
@@ -206,7 +206,7 @@ def test_amounts_fill_their_range(spec, least, most):
     assert [amounts.min(), amounts.max()] == pytest.approx([least, most])
 
 
-def test_a_finding_can_be_made_again_from_its_words(cli):
+def test_a_rotation_can_be_repeated_from_a_findings_description(cli):
     spec = "rotate:low=-40,high=40"
     summary = cli(
         "run", LENET, SEEDS, "-o", "c", "--mutator", spec, "--samples", 2000, "--json"
@@ -225,7 +225,7 @@ def test_a_finding_can_be_made_again_from_its_words(cli):
         assert np.abs(theirs - ours).max() < 1 / 255
 
 
-def test_the_radius_does_not_bear_on_them(caplog):
+def test_the_radius_does_not_limit_a_transformation(caplog):
     summaries = [
         fuzzcore.run(LENET, SEEDS, corpus=f"c{r}", mutator="occlude", radius=r, samples=2000, rng=1)
         for r in (0.1, 20)
@@ -260,7 +260,7 @@ def test_a_bad_option_is_refused(refused, spec, phrase):
     refused(["run", LENET, SEEDS, "-o", "c", "--samples", 10, "--mutator", spec], phrase)
 
 
-def test_they_are_refused_on_tabular_seeds():
+def test_transformations_are_refused_on_tabular_seeds():
     model, rows = torch.nn.Linear(5, 2), np.random.default_rng(0).normal(size=(30, 5))
     named = [{"mutator": name} for name in (*NEUTRAL, "chain", "deepxplore")]
     for settings in (*named, {"preset": "deeptest"}, {"preset": "deephunter"}):

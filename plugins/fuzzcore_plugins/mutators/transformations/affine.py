@@ -195,7 +195,7 @@ class Shear(Resampling):
         # All pixels of a line move together, by the amount times the line's height.
         heights = y.unique()
         rows, edges = rounding_points(self.low * heights, self.high * heights)
-        return edges / heights[rows]
+        return edges.div(heights[rows])
 
 
 @dataclass(eq=False, kw_only=True)
