@@ -64,9 +64,9 @@ def stored_dataclass(*, frozen: bool = False, slots: bool = False) -> Callable[[
     """Make a dataclass. Raise TypeError unless each of its fields has a key of its own."""
 
     def decorate(cls: type[T]) -> type[T]:
-        made: Any = dataclass(frozen=frozen, slots=slots)(cls)
-        _names_by_key(made)
-        return cast(type[T], made)
+        decorated: Any = dataclass(frozen=frozen, slots=slots)(cls)
+        _names_by_key(decorated)
+        return cast(type[T], decorated)
 
     return decorate
 
