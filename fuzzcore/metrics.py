@@ -1,8 +1,9 @@
-"""Structural similarity (Wang et al. 2004), with the defaults of scikit-image."""
+"""Metrics of how visible a change is: norms for any input, and perceptual metrics for images."""
 
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -12,102 +13,109 @@ from numpy.typing import NDArray
 
 from fuzzcore.errors import describe, log
 
-Images = NDArray[np.floating]
+Batch = NDArray[np.float32]
+#: Takes two batches of `[rows, channels, height, width]` images in 0..1, and returns `[rows]`.
+Metric = Callable[[Batch, Batch], NDArray[np.float64]]
 
-_WINDOW = 7
-_C1, _C2 = 0.01**2, 0.03**2
+_NORMS = {"l0": 0, "l1": 1, "l2": 2, "linf": np.inf}
+_LEAST_SSIM_WINDOW, _SSIM_WINDOW = 3, 7
+#: LPIPS runs AlexNet, whose strides leave nothing of an image with a shorter side.
+_LEAST_LPIPS_SIDE = 32
+#: Inputs are measured in batches of this many values, which keeps the temporary arrays small.
+_VALUES_PER_BATCH = 2**17
 
 
-def ssim(first: Images, second: Images) -> NDArray[np.float64]:
-    """`[rows]`, for `[rows, channels, height, width]` in 0..1. Each side needs 3 pixels."""
+class PerceptualMetrics:
+    """Measures the difference between inputs and their seeds, by every metric that applies."""
+
+    def __init__(self, space: Mapping[str, Any]) -> None:
+        """`space` is the input space as a corpus's header stores it."""
+        shape = space["shape"]
+        # A change from bound to bound counts 1, and so does any change of category.
+        spans = [
+            1 if feature["kind"] == "categorical" else feature["high"] - feature["low"]
+            for feature in space.get("features", ())
+        ]
+        self._spans = np.array([span or 1 for span in spans]) if spans else 1
+        self._image_metrics = _image_metrics(shape) if space["input"] == "image" else {}
+        #: The number of rows to measure at once.
+        self.rows = max(1, _VALUES_PER_BATCH // math.prod(shape))
+        #: The names of the metrics, in the order of the results.
+        self.names = (*_NORMS, *self._image_metrics)
+
+    def __call__(self, inputs: Batch, seeds: Batch) -> dict[str, NDArray[np.float64]]:
+        """Return `[rows]` values for each metric. Both arguments are `[rows, *shape]`."""
+        columns = {name: np.empty(len(inputs)) for name in self.names}
+        for start in range(0, len(inputs), self.rows):
+            rows = slice(start, start + self.rows)
+            changes = np.subtract(inputs[rows], seeds[rows], dtype=np.float64) / self._spans
+            changes = changes.reshape(len(changes), -1).clip(-1, 1)
+            for name, order in _NORMS.items():
+                columns[name][rows] = np.linalg.norm(changes, order, axis=1)
+            for name, metric in self._image_metrics.items():
+                columns[name][rows] = metric(inputs[rows], seeds[rows])
+        return columns
+
+
+def _image_metrics(shape: list[int]) -> dict[str, Metric]:
+    """Return the perceptual metrics that are defined for images of this shape."""
+    channels, height, width = shape
+    if min(height, width) < _LEAST_SSIM_WINDOW:
+        return {}
+    if channels not in (1, 3):  # The other metrics need grey or RGB.
+        return {"ssim": ssim}
+    metrics = {"ssim": ssim, "ciede2000": mean_ciede2000, "lpips": _load_lpips()}
+    return {name: metric for name, metric in metrics.items() if metric}
+
+
+@cache
+def _from_skimage(module: str, name: str) -> Any:
+    """Import a function of scikit-image on first use, so that reading a corpus stays quick."""
+    with warnings.catch_warnings():  # The import adds a warning filter, which is undone here.
+        return getattr(import_module(f"skimage.{module}"), name)
+
+
+def ssim(first: Batch, second: Batch) -> NDArray[np.float64]:
+    """Return the structural similarity (Wang et al. 2004) of each pair of images."""
+    similarity = _from_skimage("metrics", "structural_similarity")
     side = min(first.shape[2:])
-    window = min(_WINDOW, side - 1 + side % 2)
-    x, y = first.astype(np.float64), second.astype(np.float64)
-    mean_x, mean_y, squares, products = (_means(v, window) for v in (x, y, x * x + y * y, x * y))
-    both, cross = mean_x**2 + mean_y**2, mean_x * mean_y
-    unbiased = window**2 / (window**2 - 1)
-    brightness = (2 * cross + _C1) / (both + _C1)
-    structure = (2 * unbiased * (products - cross) + _C2) / (unbiased * (squares - both) + _C2)
-    return np.asarray((brightness * structure).mean((1, 2, 3)))
+    # The window's side must be odd, and must fit into the image.
+    window = min(_SSIM_WINDOW, side if side % 2 else side - 1)
+    pairs = zip(first.astype(np.float64), second.astype(np.float64), strict=True)
+    return np.array(
+        [similarity(x, y, win_size=window, data_range=1, channel_axis=0) for x, y in pairs]
+    )
 
 
-def _means(images: Images, window: int) -> Images:
-    """Of every window that lies wholly inside."""
-    height, width = (size - window + 1 for size in images.shape[2:])
-    rows = np.asarray(sum(images[:, :, start : start + height] for start in range(window)))
-    return np.asarray(sum(rows[..., start : start + width] for start in range(window)) / window**2)
-
-
-Values = NDArray[np.floating]
-
-_XYZ_FROM_RGB = np.array(
-    [[0.412453, 0.357580, 0.180423], [0.212671, 0.715160, 0.072169], [0.019334, 0.119193, 0.950227]]
-)
-_D65_WHITE = np.array([0.95047, 1.0, 1.08883])
-
-
-def mean_difference(first: Values, second: Values) -> NDArray[np.float64]:
-    """`[rows]`: the mean over the pixels of `[rows, channels, height, width]` sRGB or grey."""
-    one, other = (np.moveaxis(images, 1, -1) for images in (first, second))
-    changed = (one != other).any(-1)
+def mean_ciede2000(first: Batch, second: Batch) -> NDArray[np.float64]:
+    """Return the mean CIEDE2000 colour difference of each pair of sRGB or grey images."""
+    first, second = np.moveaxis(first, 1, -1), np.moveaxis(second, 1, -1)
+    # The formula is expensive, so it skips the pixels that are equal.
+    changed = (first != second).any(-1)
     differences = np.zeros(changed.shape)
-    differences[changed] = ciede2000(_lab(one[changed]), _lab(other[changed]))
+    differences[changed] = ciede2000(_to_lab(first[changed]), _to_lab(second[changed]))
     return np.asarray(differences.mean((1, 2)))
 
 
-def _lab(pixels: Values) -> Values:
+def ciede2000(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.float64]:
+    """Return the `[colours]` differences between two `[colours, 3]` arrays in CIELAB."""
+    return np.asarray(_from_skimage("color", "deltaE_ciede2000")(first, second))
+
+
+def _to_lab(pixels: Batch) -> NDArray[np.float64]:
+    """Convert `[pixels, 3]` sRGB values, or `[pixels, 1]` grey values, to CIELAB."""
     rgb = np.broadcast_to(pixels, (len(pixels), 3)).astype(np.float64)
-    linear = np.where(rgb > 0.04045, ((rgb + 0.055) / 1.055) ** 2.4, rgb / 12.92)
-    xyz = linear @ _XYZ_FROM_RGB.T / _D65_WHITE
-    x, y, z = np.where(xyz > 0.008856, np.cbrt(xyz), 7.787 * xyz + 16 / 116).T
-    return np.stack([116 * y - 16, 500 * (x - y), 200 * (y - z)], 1)
+    return np.asarray(_from_skimage("color", "rgb2lab")(rgb))
 
 
-def ciede2000(first: Values, second: Values) -> Values:
-    """`[colours]`, for `[colours, 3]` in CIELAB."""
-    lightness, a, b = np.stack([first, second]).transpose(2, 0, 1)
-    a = a * (1.5 - _saturation(np.hypot(a, b).mean(0)) / 2)
-    chroma, hue = np.hypot(a, b), np.degrees(np.arctan2(b, a)) % 360
-
-    turn, mean_hue = hue[1] - hue[0], hue.mean(0)
-    is_long_way = np.abs(turn) > 180
-    turn = turn - 360 * np.sign(turn) * is_long_way
-    # Grey has no hue, but then no term that depends on the hues is left.
-    mean_hue = (mean_hue + 180 * is_long_way) % 360
-
-    mean_chroma, from_middle = chroma.mean(0), (lightness.mean(0) - 50) ** 2
-    waves = ((-0.17, 1, -30), (0.24, 2, 0), (0.32, 3, 6), (-0.20, 4, -63))
-    hue_weight = 1 + sum(w * np.cos(np.radians(k * mean_hue + phase)) for w, k, phase in waves)
-    by_lightness = np.diff(lightness, axis=0)[0] / (
-        1 + 0.015 * from_middle / np.sqrt(20 + from_middle)
-    )
-    by_chroma = (chroma[1] - chroma[0]) / (1 + 0.045 * mean_chroma)
-    by_hue = 2 * np.sqrt(chroma.prod(0)) * np.sin(np.radians(turn / 2))
-    by_hue /= 1 + 0.015 * mean_chroma * hue_weight
-    blueness = np.radians(60 * np.exp(-(((mean_hue - 275) / 25) ** 2)))
-    rotation = -2 * _saturation(mean_chroma) * np.sin(blueness)
-    total = by_lightness**2 + by_chroma**2 + by_hue**2 + rotation * by_chroma * by_hue
-    return np.asarray(np.sqrt(total))
-
-
-def _saturation(chroma: Values) -> Values:
-    power = chroma**7
-    return np.sqrt(power / (power + 25.0**7))
-
-
-Metric = Callable[[NDArray[np.float32], NDArray[np.float32]], NDArray[np.float64]]
-
-#: AlexNet's strides leave nothing of a smaller image.
-_LEAST_SIDE = 32
-
-
-def lpips() -> Metric | None:
-    """None if the package is not installed, or does not load."""
+def _load_lpips() -> Metric | None:
+    """Return the LPIPS metric, or None if its package is not installed or does not load."""
     if find_spec("lpips") is None:
         return None
     try:
-        torch = import_module("torch")  # only now, so that reading a corpus stays quick
-        with warnings.catch_warnings(action="ignore"):  # of how it calls torchvision
+        # The package warns about its own calls of torchvision, which the user cannot change.
+        with warnings.catch_warnings(action="ignore"):
+            torch = import_module("torch")  # No other way of reading a corpus needs torch.
             network = import_module("lpips").LPIPS(net="alex", verbose=False)
     except Exception as error:
         log.warning(
@@ -116,52 +124,13 @@ def lpips() -> Metric | None:
         )
         return None
 
-    def measure(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.float64]:
+    def lpips(first: Batch, second: Batch) -> NDArray[np.float64]:
+        # The network takes RGB images in -1..1.
         pair = [torch.tensor(images).expand(-1, 3, -1, -1) * 2 - 1 for images in (first, second)]
-        if (zoom := -(_LEAST_SIDE // -min(first.shape[2:]))) > 1:
-            pair = [torch.nn.functional.interpolate(x, scale_factor=zoom) for x in pair]
+        zoom = math.ceil(_LEAST_LPIPS_SIDE / min(first.shape[2:]))
+        if zoom > 1:
+            pair = [torch.nn.functional.interpolate(images, scale_factor=zoom) for images in pair]
         with torch.no_grad():
             return np.asarray(network(*pair).flatten().numpy(), np.float64)
 
-    return measure
-
-
-NORMS = {"l0": 0, "l1": 1, "l2": 2, "linf": np.inf}
-MEASURES = (*NORMS, "ssim", "ciede2000", "lpips")
-
-_VALUES_AT_ONCE = 2**17
-
-
-class PerceptualMetrics:
-    def __init__(self, space: Mapping[str, Any]) -> None:
-        """`space` as `Space.facts` gives it."""
-        shape = space["shape"]
-        # Any change of category counts 1, as does one from bound to bound.
-        spans = [
-            (f["high"] - f["low"]) * (f["kind"] != "categorical") for f in space.get("features", ())
-        ]
-        self._spans = np.array([span or 1 for span in spans] or 1)
-        #: So many rows at a time keep the work in a CPU's cache.
-        self.rows = max(1, _VALUES_AT_ONCE // math.prod(shape))
-        self._for_images: dict[str, Metric] = {}
-        if len(shape) == 3 and min(shape[1:]) >= 3:
-            self._for_images["ssim"] = ssim
-            if shape[0] in (1, 3):
-                self._for_images["ciede2000"] = mean_difference
-                self._for_images |= {"lpips": learned} if (learned := lpips()) else {}
-        self.names = (*NORMS, *self._for_images)
-
-    def __call__(
-        self, inputs: NDArray[np.float32], seeds: NDArray[np.float32]
-    ) -> dict[str, NDArray[np.float64]]:
-        """By name, a value for each row."""
-        columns = {name: np.empty(len(inputs)) for name in self.names}
-        for start in range(0, len(inputs), self.rows):
-            rows = slice(start, start + self.rows)
-            pair = inputs[rows], seeds[rows]
-            changes = (np.subtract(*pair, dtype=np.float64) / self._spans).reshape(len(pair[0]), -1)
-            for name, order in NORMS.items():
-                columns[name][rows] = np.linalg.norm(changes.clip(-1, 1), order, axis=1)
-            for name, measure in self._for_images.items():
-                columns[name][rows] = measure(*pair)
-        return columns
+    return lpips
