@@ -13,130 +13,170 @@ from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.registry.options import choose, option_values
 from fuzzcore.util.paths import shown_spec
 
+_BUILT_IN = f"{PROJECT}/"
+
+
+def short_spec(spec: str) -> str:
+    """Return a stored spec as a user would type it. A built-in plugin needs no package name."""
+    return shown_spec(spec).removeprefix(_BUILT_IN)
+
 
 @dataclass(frozen=True)
-class _Part:
-    """A mutator or an oracle of one campaign."""
+class _Component:
+    """A mutator or an oracle of one campaign, as its header describes it."""
 
     kind: str
     name: str
     spec: str
-    declared: Declaration | None
-    scope: MutatorInfo | None
+    #: None in a corpus of format 1.
+    declaration: Declaration | None
+    #: None for an oracle.
+    info: MutatorInfo | None
 
     @property
-    def offer(self) -> str:
+    def plugin(self) -> str:
+        """The spec without its options, such as "fuzzcore/rotate"."""
         return self.spec.partition(":")[0]
 
     @property
-    def typed(self) -> dict[str, str]:
-        """The options in its spec, as text."""
+    def explicit_options(self) -> dict[str, str]:
+        """The options that the spec sets, as text. `as=` only renames, and is left out."""
         items = (item.partition("=") for item in self.spec.partition(":")[2].split(","))
         texts = {key.strip().replace("-", "_"): text.strip() for key, _, text in items}
         return {key: text for key, text in texts.items() if key not in ("", "as")}
 
     def options(self) -> dict[str, Any] | None:
-        """With their defaults. An old corpus lacks those, so an installed plugin is asked."""
-        if self.declared:
-            return self.declared.options
+        """Return every option's value, including defaults, or None if the values are unknown.
+
+        A corpus of format 1 does not store the defaults, so they come from the installed plugin.
+        """
+        if self.declaration:
+            return self.declaration.options
         with suppress(InputError):
             return option_values(choose(Registry(), self.kind, self.spec))
         return None
 
     def __str__(self) -> str:
-        words = self.scope.limits if self.scope else self.declared and self.declared.claim
-        return shown_spec(self.spec).removeprefix(f"{PROJECT}/") + (f" ({words})" if words else "")
+        claim = self.declaration.claim if self.declaration else None
+        description = self.info.limits if self.info else claim
+        return short_spec(self.spec) + (f" ({description})" if description else "")
 
 
-def differences(one: Header, other: Header, finders: Collection[str]) -> Iterator[str]:
-    """Each completes "they differ in". `finders` are the mutators that have findings in either."""
-    ours, theirs = one.settings, other.settings
+def differences(one: Header, other: Header, with_findings: Collection[str]) -> Iterator[str]:
+    """Yield each difference that makes a comparison unfair, as the end of "they differ in ...".
+
+    `with_findings` names the mutators that have findings in either campaign.
+    """
+    # A task's options change what counts as a failure, so its whole spec must agree.
+    ours: dict[str, Any] = one.settings | {"task": one.task.spec}
+    theirs: dict[str, Any] = other.settings | {"task": other.task.spec}
     for key in ("task", "norm"):
         if ours[key] != theirs[key]:
-            yield f"--{key}: {ours[key]} against {theirs[key]}"
-    has_ball = any(s.region == "ball" for h in (one, other) for s in h.components.mutators.values())
+            yield f"--{key}: {short_spec(ours[key])} against {short_spec(theirs[key])}"
+    mutators = (*one.components.mutators.values(), *other.components.mutators.values())
+    has_ball = any(mutator.region == "ball" for mutator in mutators)
     if has_ball and not math.isclose(ours["radius"], theirs["radius"], rel_tol=1e-6):
         yield f"--radius: {ours['radius']:.7g} against {theirs['radius']:.7g}"
     for kind in ("oracle", "mutator"):
-        # The mutator of a sweep or a verification only matters if it found something.
-        left = [
-            [p for p in parts if not (p.scope and p.scope.idle) or p.name in finders]
-            for parts in _unmatched(_parts(one, kind), _parts(other, kind))
-        ]
-        if any(left):
-            yield f"--{kind}: " + " against ".join(_listed(parts, *left) for parts in left)
+        only_ours, only_theirs = (
+            [component for component in components if _affects_results(component, with_findings)]
+            for components in _unmatched(_components(one, kind), _components(other, kind))
+        )
+        if only_ours or only_theirs:
+            yield f"--{kind}: {_contrast(only_ours, only_theirs)}"
+    # With declarations on both sides, the oracles' claims were compared above.
     if not (one.components.declared and other.components.declared):
         yield from (f"{what}: {old} against {new}" for what, old, new in claim_changes(one, other))
-    yield from _space_differences(one.space, other.space)
+    if difference := _space_difference(one.space, other.space):
+        yield difference
 
 
-def _parts(header: Header, kind: str) -> list[_Part]:
+def _components(header: Header, kind: str) -> list[_Component]:
+    """Return a campaign's mutators, or its oracles."""
     stored = header.components
-    names = stored.mutators if kind == "mutator" else stored.oracles
-    scopes = stored.mutators if kind == "mutator" else {}
+    infos = stored.mutators if kind == "mutator" else dict.fromkeys(stored.oracles)
     return [
-        _Part(kind, name, spec, stored.declared.get(f"{kind}/{name}"), scopes.get(name))
-        for name, spec in zip(names, header.settings[kind], strict=True)
+        _Component(kind, name, spec, stored.declared.get(f"{kind}/{name}"), infos[name])
+        for name, spec in zip(infos, header.settings[kind], strict=True)
     ]
 
 
-def _unmatched(ours: list[_Part], theirs: list[_Part]) -> tuple[list[_Part], list[_Part]]:
-    """Order and names do not count."""
-    left, rest = [], list(theirs)
-    for part in ours:
-        if twin := next((each for each in rest if _are_alike(part, each)), None):
-            rest.remove(twin)
+def _affects_results(component: _Component, with_findings: Collection[str]) -> bool:
+    """Return False for the mutator of a sweep or a verification that found nothing."""
+    is_for_proof = component.info is not None and component.info.idle
+    return not is_for_proof or component.name in with_findings
+
+
+def _unmatched(
+    ours: list[_Component], theirs: list[_Component]
+) -> tuple[list[_Component], list[_Component]]:
+    """Return each side's components that have no equivalent. Order and names do not matter."""
+    only_ours, only_theirs = [], list(theirs)
+    for component in ours:
+        if match := next((each for each in only_theirs if _are_equivalent(component, each)), None):
+            only_theirs.remove(match)
         else:
-            left.append(part)
-    return left, rest
+            only_ours.append(component)
+    return only_ours, only_theirs
 
 
-def _are_alike(one: _Part, other: _Part) -> bool:
-    if one.offer != other.offer or one.scope != other.scope:
+def _are_equivalent(one: _Component, other: _Component) -> bool:
+    """Return whether two components are the same plugin, with the same limits and options."""
+    if one.plugin != other.plugin or one.info != other.info:
         return False
-    if one.declared and other.declared:
-        if one.declared.claim != other.declared.claim:
+    if one.declaration and other.declaration:
+        if one.declaration.claim != other.declaration.claim:
             return False
-    elif one.typed == other.typed:
+    elif one.explicit_options == other.explicit_options:
         return True
     ours, theirs = one.options(), other.options()
     if ours is None or theirs is None:
         return False
-    # An option that only one release has does not count, unless it was set.
-    keys = (ours.keys() & theirs.keys()) | one.typed.keys() | other.typed.keys()
-    return all(_mean_the_same(ours.get(key), theirs.get(key), one) for key in keys)
+    # An option that exists in only one release is ignored, unless the user set it.
+    keys = {*(ours.keys() & theirs.keys()), *one.explicit_options, *other.explicit_options}
+    return all(_options_agree(ours.get(key), theirs.get(key), one) for key in keys)
 
 
-def _mean_the_same(ours: object, theirs: object, part: _Part) -> bool:
-    """A built-in mutator works out a range that is left open, and states it in its limits."""
-    if ours == theirs:
-        return True
-    is_stated = part.offer.startswith(f"{PROJECT}/") and part.scope and part.scope.limits
-    given = theirs if ours is None else ours if theirs is None else None
-    numbers = given if isinstance(given, list) else [given]
-    return bool(is_stated) and all(type(number) in (int, float) for number in numbers)
+def _options_agree(ours: object, theirs: object, component: _Component) -> bool:
+    """Return whether two values of one option mean the same.
+
+    A built-in mutator fills in a range that is left as None, and states the result in its limits.
+    The limits are already known to be equal, so None agrees with any numbers there.
+    """
+    if ours is not None and theirs is not None:
+        return ours == theirs
+    value = theirs if ours is None else ours
+    values = value if isinstance(value, list) else [value]
+    are_numbers = all(type(each) in (int, float) for each in values)
+    has_limits = component.info is not None and bool(component.info.limits)
+    return value is None or (are_numbers and has_limits and component.plugin.startswith(_BUILT_IN))
 
 
-def _listed(parts: list[_Part], ours: list[_Part], theirs: list[_Part]) -> str:
-    """Where both sides would read alike, a default has changed, so the options are shown too."""
-    is_ambiguous = list(map(str, ours)) == list(map(str, theirs))
-    texts = (f"{part} with {part.options()}" if is_ambiguous else str(part) for part in parts)
-    return ", ".join(texts) or "nothing"
+def _contrast(ours: list[_Component], theirs: list[_Component]) -> str:
+    """Describe two lists of components as "A, B against C"."""
+    # If both lists read the same, a default has changed, and only the options show how.
+    needs_options = list(map(str, ours)) == list(map(str, theirs))
+
+    def text(component: _Component) -> str:
+        return f"{component} with {component.options()}" if needs_options else str(component)
+
+    return " against ".join(", ".join(map(text, side)) or "nothing" for side in (ours, theirs))
 
 
-def _space_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[str]:
-    if one["shape"] != other["shape"]:  # then they share no seed, which is said elsewhere
-        return
+def _space_difference(one: dict[str, Any], other: dict[str, Any]) -> str | None:
+    """Describe the first difference between the valid inputs of two stored input spaces."""
+    if one["shape"] != other["shape"]:  # They share no seed, and the caller reports that.
+        return None
     if (one["kind"], one.get("levels")) != (other["kind"], other.get("levels")):
-        yield "the bounds or the grid of their inputs"
-        return
+        return "the bounds or the grid of their inputs"
     for ours, theirs in zip(one.get("features", ()), other.get("features", ()), strict=True):
-        if _reach(ours) != _reach(theirs):
-            yield f"the feature '{ours['name']}': {_reach(ours)} against {_reach(theirs)}"
-            return
+        if _range_text(ours) != _range_text(theirs):
+            name = ours["name"]
+            return f"the feature '{name}': {_range_text(ours)} against {_range_text(theirs)}"
+    return None
 
 
-def _reach(feature: dict[str, Any]) -> str:
+def _range_text(feature: dict[str, Any]) -> str:
     if feature["frozen"] or feature["low"] == feature["high"]:
         return "frozen"
     return f"{feature['kind']} from {feature['low']:.9g} to {feature['high']:.9g}"

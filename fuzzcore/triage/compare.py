@@ -1,4 +1,4 @@
-"""The gate of `compare`: what it refuses, and when it fails or is inconclusive."""
+"""The `compare` command, and its gate: which campaigns it refuses, fails, or cannot decide on."""
 
 import math
 import os
@@ -10,145 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from fuzzcore.corpus.schema.header import TaskInfo
+from fuzzcore.corpus.schema.seeds import same_scores
 from fuzzcore.errors import InputError, log
-from fuzzcore.triage.pairing import Pair, Side, budgets, read_side, sign_test
+from fuzzcore.triage.pairing import Campaign, Pair, SeedScores, sign_test
 from fuzzcore.util.paths import shown_spec
 from fuzzcore.util.result import Result
 
-_LEAST_BUDGET = 0.5
-#: So many shared seeds will do, however many more the first campaign has.
+#: Below the first ratio of budgets the gate refuses, and below the second there is a warning.
+_LEAST_BUDGET_RATIO, _SIMILAR_BUDGET_RATIO = 0.5, 0.8
+#: This many shared seeds are enough for the gate, however many the first campaign has.
 _ENOUGH_SEEDS = 50
-
-
-def require_varied_answers(pair: Pair) -> None:
-    """Nothing breaks a constant model, so it would look the better one."""
-    if (scores := pair.scores()) is None:
-        return
-    _, new, expected = scores
-    answers = new.argmax(1) if pair.other.summary.task == "classification" else new
-    if (answers == answers[0]).all() and not (expected == expected[0]).all():
-        what = f"one class, {answers[0]}" if answers.ndim == 1 else "the same answer"
-        raise InputError(
-            f"the model of {pair.other.path} gives all {len(answers):,} seeds {what}, "
-            "where they should have several.",
-            "Check that its weights are loaded, and its --mean and --std. Then run it again.",
-        )
-
-
-def require_like_campaigns(pair: Pair) -> None:
-    first, other = pair.first, pair.other
-    if not pair.shared:
-        raise InputError(
-            f"{first.path} and {other.path} have no seed in common.",
-            "Run both campaigns on the same seeds and labels, at the same size.",
-        )
-    if pair.differences:
-        raise InputError(
-            f"{first.path} and {other.path} cannot be gated against each other, since they differ "
-            f"in {'; in '.join(pair.differences)}.",
-            "Run both with the same settings. If a default has changed, run the baseline again.",
-        )
-    if other.budget < _LEAST_BUDGET * first.budget:
-        missing = math.ceil((first.budget - other.budget) * other.summary.seeds)
-        raise InputError(
-            f"{other.path} had under half the budget of {first.path}: {budgets(pair)}.",
-            f"Bring it level: fuzzcore resume {other.path} --queries {missing}",
-        )
-
-
-def worse_gate(pairs: Sequence[Pair]) -> dict[str, Any]:
-    for pair in pairs:
-        if pair.facts["verdict"] == "worse":
-            return {"passed": False, "reason": _how_worse(pair)}
-    for pair in pairs:
-        if doubt := next(_doubts(pair), None):
-            return {"passed": False, "reason": f"inconclusive: {doubt}"}
-    return {"passed": True, "reason": f"nothing is worse than {pairs[0].first.path} beyond chance"}
-
-
-def _how_worse(pair: Pair) -> str:
-    first, other, facts = pair.first.path, pair.other.path, pair.facts
-    if ratio := pair.larger_error():
-        return f"{other} has {ratio:.3g} times the error of {first} on the seeds themselves"
-    if min(facts["p_more_broken"], facts["p_closer"]) >= pair.level:
-        is_wrong = pair.has_more(*pair.wrong)
-        old, new = map(len, pair.wrong if is_wrong else pair.crashes)
-        what = "is wrong on" if is_wrong else "raises, or returns NaN or infinity, near"
-        return f"the model of {other} {what} {new:,} seeds, against {old:,} in {first}"
-    how = "on more seeds" if facts["p_more_broken"] <= facts["p_closer"] else "at smaller distances"
-    return f"{other} breaks {how} than {first}, beyond what chance explains"
-
-
-def _doubts(pair: Pair) -> Iterator[str]:
-    """Why the later model could be worse although no test says so."""
-    first, other, shared = pair.first, pair.other, set(pair.shared)
-    if other.summary.stopped in ("error", None):
-        yield f"{other.path} ended in an error, was killed or is still running; let it finish"
-    if len(shared) < min(_ENOUGH_SEEDS, len(first.seeds) / 2):
-        yield (
-            f"{other.path} has only {len(shared):,} of the {len(first.seeds):,} seeds of "
-            f"{first.path}; run both on the same seeds"
-        )
-    if 2 * len(pair.tried) < len(shared):
-        yield (
-            f"only {len(pair.tried):,} of {len(shared):,} seeds were tried in both "
-            f"{first.path} and {other.path}; give them a larger budget"
-        )
-    if 2 * other.summary.doubts["label_only"] > other.summary.seeds:
-        yield (
-            f"the model of {other.path} gives most seeds only a class, which cannot guide a search "
-            "of this ball; have it return unrounded scores, such as logits"
-        )
-    if sign_test(room := _room(pair), 0) >= pair.level:
-        yield (
-            f"only {room} seeds could show that {other.path} is worse, which is too few; "
-            "use more seeds or a larger budget, and minimise both campaigns or neither"
-        )
-    if other.summary.doubts["one_class"]:
-        yield f"the model of {other.path} gave every input one class; add a seed of another class"
-    old, new = (
-        (breaks.keys() | side.unsettled()) & shared
-        for side, breaks in ((first, pair.before), (other, pair.after))
-    )
-    if pair.has_more(old, new):
-        yield (
-            f"{other.path} would be worse if its {len(new - pair.after.keys()):,} unsettled seeds "
-            "broke: they had no judged sample, gradients of zero, only a class, or a failure that "
-            "was not stored; give it a larger budget"
-        )
-    if pair.crashes[1] and not first.crashes([]):
-        yield (
-            f"the model of {other.path} raises, or returns NaN or infinity, near "
-            f"{len(pair.crashes[1]):,} seeds, and that of {first.path} never did; "
-            "fix it, or dismiss those findings"
-        )
-    if _answers_differ(pair):
-        yield (
-            f"the models of {first.path} and {other.path} answer most seeds differently, and "
-            "without labels neither is known to be right; label the seeds"
-        )
-
-
-def _room(pair: Pair) -> int:
-    """The most seeds that one of the two sign tests could have counted against the later model."""
-    settled = pair.tried - pair.other.unsettled()
-    fixed = (settled & pair.before.keys()) - pair.after.keys()
-    could_be_closer = [old for old, _ in pair.distances] + [pair.before[s].distance for s in fixed]
-    return max(len(pair.tried - pair.before.keys()), sum(old > 0 for old in could_be_closer))
-
-
-def _answers_differ(pair: Pair) -> bool:
-    if pair.is_labelled or (scores := pair.scores()) is None:
-        return False
-    old, new, _ = (values.astype(np.float64) for values in scores)
-    if pair.first.summary.task == "classification":
-        return bool((old.argmax(1) != new.argmax(1)).mean() > 0.5)
-    # By more than half of what the first model's answers vary.
-    return bool(np.square(new - old).mean() > (old.var(0).mean() or np.square(old).mean()) / 4)
-
-
-_ALIKE_BUDGETS = 0.8
-#: These change how well a campaign searches, but not for what.
+#: These settings change how well a campaign searches, but not what it searches for.
 _STRATEGY = ("black_box", "coverage", "scheduler")
 _TOTALS = (
     *("model", "seeds", "seeds_skipped", "seeds_tried", "seeds_broken", "findings", "class_pairs"),
@@ -158,56 +31,244 @@ _TOTALS = (
 
 @dataclass(frozen=True)
 class Comparison(Result):
-    """Each attribute is a key of the JSON output; docs/triage.md describes them."""
+    """The result of `compare`. Each attribute is a key of the JSON output."""
 
+    #: Each campaign's main totals.
     campaigns: list[dict[str, Any]]
-    #: For each campaign after the first, against that.
+    #: For each later campaign: its counts and p-values against the first, and a `verdict`.
     pairs: list[dict[str, Any]]
+    #: The differences between the campaigns that may make the comparison unfair.
     warnings: list[str]
+    #: `passed` and `reason`, if a gate was asked for.
     gate: dict[str, Any] | None
 
 
 def compare(corpora: Iterable[str | os.PathLike[str]], fail_if_worse: bool = False) -> Comparison:
-    """Each campaign after the first is compared with that."""
+    """Compare later campaigns with a baseline, seed by seed, to see if a new model is less robust.
+
+    It reads only the corpora, and needs no model.
+
+    Args:
+        corpora: Two or more campaign folders or packs. The first is the baseline.
+        fail_if_worse: Whether to add a gate. The gate fails if a later campaign is significantly
+            worse, and also if the evidence is too weak to rule that out.
+
+    Returns:
+        A `Comparison`. Its `campaigns` has each campaign's totals, and its `pairs` has the
+        `verdict` on each later campaign: "worse", "better" or "alike". Its `warnings` lists the
+        settings that differ, and its `gate` has `passed` and `reason`, or is None without a gate.
+
+    Raises:
+        InputError: If there are fewer than two corpora, if one cannot be read, or if a later model
+            gives all seeds the same answer. With a gate, also if the campaigns differ in what they
+            searched for, share no seed, or if a later one had less than half the budget.
+    """
     paths = [Path(corpus).expanduser() for corpus in corpora]
     if len(paths) < 2:
         raise InputError("there is only one campaign to compare.", "Name the old, then the new.")
-    first, *others = sides = list(map(read_side, paths))
-    pairs = [Pair(first, other, sides) for other in others]
+    campaigns = [Campaign(path) for path in paths]
+    pairs = [Pair(campaigns[0], later, campaigns) for later in campaigns[1:]]
     for pair in pairs:
-        require_varied_answers(pair)
+        _require_varied_answers(pair)
         if fail_if_worse:
-            require_like_campaigns(pair)
+            _require_comparable(pair)
     warnings = [
-        f"{first.path} and {p.other.path} differ in {how}." for p in pairs for how in _gaps(p)
+        f"{pair.old.path} and {pair.new.path} differ in {difference}."
+        for pair in pairs
+        for difference in _all_differences(pair)
     ]
     for warning in warnings:
         log.warning(warning)
-    totals, gate = (
-        [_totals(side, sides) for side in sides],
-        worse_gate(pairs) if fail_if_worse else None,
+    return Comparison(
+        campaigns=[_totals(campaign, campaigns) for campaign in campaigns],
+        pairs=[pair.result for pair in pairs],
+        warnings=warnings,
+        gate=_gate(pairs) if fail_if_worse else None,
     )
-    return Comparison(totals, [pair.facts for pair in pairs], warnings, gate)
 
 
-def _totals(side: Side, sides: Sequence[Side]) -> dict[str, Any]:
-    distances = [own.distance for own in side.breaks(sides).values() if own.distance]
-    totals = {name: getattr(side.summary, name) for name in _TOTALS}
-    median = statistics.median(distances) if distances else None
-    return {"corpus": str(side.path)} | totals | {"median_distance": median}
+def _totals(campaign: Campaign, campaigns: Sequence[Campaign]) -> dict[str, Any]:
+    distances = [each.distance for each in campaign.breaks(campaigns).values() if each.distance]
+    return {
+        "corpus": str(campaign.path),
+        **{name: getattr(campaign.summary, name) for name in _TOTALS},
+        "median_distance": statistics.median(distances) if distances else None,
+    }
 
 
-def _gaps(pair: Pair) -> Iterator[str]:
-    first, other = pair.first, pair.other
-    if not len(first.seeds) == len(other.seeds) == len(pair.shared):
+def _all_differences(pair: Pair) -> Iterator[str]:
+    """Yield each difference that deserves a warning, as the end of "they differ in ..."."""
+    old, new = pair.old, pair.new
+    if not len(old.seeds) == len(new.seeds) == len(pair.shared):
         yield f"their seeds or labels: they share {len(pair.shared):,}"
     yield from pair.differences
     for key in _STRATEGY:
-        values = [side.header.settings.get(key) for side in (first, other)]
-        texts = [" ".join(sorted(v)) or "none" if isinstance(v, list) else str(v) for v in values]
-        if texts[0] != texts[1]:
-            yield "--{}: {} against {}".format(key.replace("_", "-"), *map(shown_spec, texts))
-    if min(first.budget, other.budget) < _ALIKE_BUDGETS * max(first.budget, other.budget):
-        yield f"budget: {budgets(pair)}"
-    if left_out := len(pair.both) - len(pair.distances):
+        before, after = (_setting_text(each.header.settings.get(key)) for each in (old, new))
+        if before != after:
+            yield f"--{key.replace('_', '-')}: {shown_spec(before)} against {shown_spec(after)}"
+    if min(old.budget, new.budget) < _SIMILAR_BUDGET_RATIO * max(old.budget, new.budget):
+        yield f"budget: {_budgets(pair)}"
+    if left_out := len(pair.broken_in_both) - len(pair.distances):
         yield f"what was minimised, so the distances of {left_out:,} seeds are not compared"
+
+
+def _setting_text(value: object) -> str:
+    return (" ".join(sorted(value)) or "none") if isinstance(value, list) else str(value)
+
+
+def _budgets(pair: Pair) -> str:
+    return f"{pair.old.budget:,.1f} queries a seed against {pair.new.budget:,.1f}"
+
+
+def _require_varied_answers(pair: Pair) -> None:
+    """Raise if the new model is constant. Nothing breaks such a model, so it would look better."""
+    if pair.scores is None:
+        return
+    has_classes, labels = pair.new.header.task.has_classes, pair.scores.labels
+    answers = pair.scores.new.argmax(1) if has_classes else pair.scores.new
+    if (answers == answers[0]).all() and not (labels == labels[0]).all():
+        answer = f"one class, {answers[0]}" if has_classes else "the same answer"
+        raise InputError(
+            f"the model of {pair.new.path} gives all {len(answers):,} seeds {answer}, "
+            "where they should have several.",
+            "Check that its weights are loaded, and its --mean and --std. Then run it again.",
+        )
+
+
+def _require_comparable(pair: Pair) -> None:
+    """Raise unless the campaigns had the same goal, some of the same seeds and a similar budget."""
+    old, new = pair.old, pair.new
+    if not pair.shared:
+        raise InputError(
+            f"{old.path} and {new.path} have no seed in common.",
+            "Run both campaigns on the same seeds and labels, at the same size.",
+        )
+    if pair.differences:
+        raise InputError(
+            f"{old.path} and {new.path} cannot be gated against each other, since they differ "
+            f"in {'; in '.join(pair.differences)}.",
+            "Run both with the same settings. If a default has changed, run the baseline again.",
+        )
+    if new.budget < _LEAST_BUDGET_RATIO * old.budget:
+        missing = math.ceil((old.budget - new.budget) * new.summary.seeds)
+        raise InputError(
+            f"{new.path} had under half the budget of {old.path}: {_budgets(pair)}.",
+            f"Bring it level: fuzzcore resume {new.path} --queries {missing}",
+        )
+
+
+def _gate(pairs: Sequence[Pair]) -> dict[str, Any]:
+    """Return the verdict of --fail-if-worse."""
+    for pair in pairs:
+        if pair.result["verdict"] == "worse":
+            return {"passed": False, "reason": _why_worse(pair)}
+    for pair in pairs:
+        if reason := next(_why_inconclusive(pair), None):
+            return {"passed": False, "reason": f"inconclusive: {reason}"}
+    return {"passed": True, "reason": f"nothing is worse than {pairs[0].old.path} beyond chance"}
+
+
+def _why_worse(pair: Pair) -> str:
+    """Say which test found the new campaign worse."""
+    old, new = pair.old.path, pair.new.path
+    p_more_broken, p_closer = pair.result["p_more_broken"], pair.result["p_closer"]
+    if pair.error_growth:
+        return f"{new} has {pair.error_growth:.3g} times the error of {old} on the seeds themselves"
+    if min(p_more_broken, p_closer) < pair.significance:
+        how = "on more seeds" if p_more_broken <= p_closer else "at smaller distances"
+        return f"{new} breaks {how} than {old}, beyond what chance explains"
+    is_wrong = pair.has_grown(*pair.wrong)
+    before, after = map(len, pair.wrong if is_wrong else pair.crashes)
+    failure = "is wrong on" if is_wrong else "raises, or returns NaN or infinity, near"
+    return f"the model of {new} {failure} {after:,} seeds, against {before:,} in {old}"
+
+
+def _why_inconclusive(pair: Pair) -> Iterator[str]:
+    """Yield the reasons why the new model could be worse, although no test found it so."""
+    old, new, shared, task = pair.old, pair.new, set(pair.shared), pair.new.header.task
+    if new.summary.stopped in ("error", None):
+        yield f"{new.path} ended in an error, was killed or is still running; let it finish"
+    if len(shared) < min(_ENOUGH_SEEDS, len(old.seeds) / 2):
+        yield (
+            f"{new.path} has only {len(shared):,} of the {len(old.seeds):,} seeds of "
+            f"{old.path}; run both on the same seeds"
+        )
+    if 2 * len(pair.tried) < len(shared):
+        yield (
+            f"only {len(pair.tried):,} of {len(shared):,} seeds were tried in both "
+            f"{old.path} and {new.path}; give them a larger budget"
+        )
+    if 2 * new.summary.doubts["label_only"] > new.summary.seeds:
+        yield (
+            f"the model of {new.path} gives most seeds only a class, which cannot guide a search "
+            "of this ball; have it return unrounded scores, such as logits"
+        )
+    informative = _informative_seeds(pair)
+    if sign_test(informative, 0) >= pair.significance:
+        yield (
+            f"only {informative} seeds could show that {new.path} is worse, which is too few; "
+            "use more seeds or a larger budget, and minimise both campaigns or neither"
+        )
+    if new.summary.doubts["one_class"]:
+        noun = "class" if task.has_classes else "output"
+        yield f"the model of {new.path} gave every input one {noun}; add a seed of another {noun}"
+    before = (pair.old_breaks.keys() | old.unsettled()) & shared
+    after = (pair.new_breaks.keys() | new.unsettled()) & shared
+    if pair.has_grown(before, after):
+        yield (
+            f"{new.path} would be worse if its {len(after - pair.new_breaks.keys()):,} unsettled "
+            "seeds broke: they had no judged sample, gradients of zero, only a class, or a failure "
+            "that was not stored; give it a larger budget"
+        )
+    new_crashes = pair.crashes[1]
+    if new_crashes and not old.crashes([]):  # Even a dismissed crash of the old model counts.
+        yield (
+            f"the model of {new.path} raises, or returns NaN or infinity, near "
+            f"{len(new_crashes):,} seeds, and that of {old.path} never did; "
+            "fix it, or dismiss those findings"
+        )
+    if not (task.has_classes or task.has_values):
+        yield from _why_other_task_is_inconclusive(pair)
+    elif pair.scores and not pair.is_labelled and _answers_differ(pair.scores, task):
+        yield (
+            f"the models of {old.path} and {new.path} answer most seeds differently, and "
+            "without labels neither is known to be right; label the seeds"
+        )
+
+
+def _informative_seeds(pair: Pair) -> int:
+    """Return the most seeds that the test of breaks or of distances could count against `new`."""
+    could_break = pair.tried - pair.old_breaks.keys()
+    settled = pair.tried - pair.new.unsettled()
+    fixed = (settled & pair.old_breaks.keys()) - pair.new_breaks.keys()
+    old_distances = [old for old, _ in pair.distances]
+    old_distances += [pair.old_breaks[seed].distance for seed in fixed]
+    return max(len(could_break), sum(distance > 0 for distance in old_distances))
+
+
+def _why_other_task_is_inconclusive(pair: Pair) -> Iterator[str]:
+    """Yield why a task whose answers are neither classes nor values cannot pass the gate.
+
+    A model that gets less right on a seed has less to lose near it, and so looks more robust. Only
+    the task's plugin could measure that, so the scores on the seeds must not have changed.
+    """
+    old, new = pair.old, pair.new
+    if old.header.labelled != new.header.labelled:
+        yield f"only one of {old.path} and {new.path} has labels; label the seeds of both"
+    before, after = (each.table.scores[each.ids(pair.shared)] for each in (old, new))
+    if before.shape != after.shape or not same_scores(after, before).all():
+        yield (
+            f"the models of {old.path} and {new.path} answer the seeds differently, and only the "
+            f"task '{new.header.task.name}' could say which is better; gate {new.path} with "
+            "--fail-above, and check the model's usual score yourself"
+        )
+
+
+def _answers_differ(scores: SeedScores, task: TaskInfo) -> bool:
+    """Return whether two models give most seeds different classes, or clearly different values."""
+    old, new = scores.old, scores.new
+    if task.has_classes:
+        return bool((old.argmax(1) != new.argmax(1)).mean() > 0.5)
+    # Values differ if they moved by more than half the deviation of the old model's answers.
+    variance = old.var(0).mean() or np.square(old).mean()
+    return bool(np.square(new - old).mean() > variance / 4)

@@ -1,4 +1,4 @@
-"""Marking findings as no real bugs, and taking that back."""
+"""The `dismiss` command: marking findings as not real bugs, and undoing that."""
 
 import os
 from collections.abc import Iterable
@@ -16,25 +16,45 @@ from fuzzcore.errors import InputError
 def dismiss(
     corpus: str | os.PathLike[str], findings: str | Iterable[str], undo: bool = False
 ) -> Summary:
-    """`findings` are ids. They stay in the corpus, and fail no gate. Returns the totals."""
+    """Mark findings as not real bugs. They stay in the corpus, but fail no gate.
+
+    A finding counts again if its example is later replaced by one at less than half the distance,
+    or by one from another transformation.
+
+    Args:
+        corpus: The campaign's folder. The campaign must not be running.
+        findings: One id or several, as `Finding.id`, the report and `export` give them.
+        undo: Whether to remove the mark, so that the findings count again.
+
+    Returns:
+        The campaign's totals after the change.
+
+    Raises:
+        InputError: If the corpus cannot be opened for writing, or if an id is unknown. Nothing is
+            changed then.
+    """
     path = Path(corpus).expanduser()
     ids = {each.strip().lower() for each in ([findings] if isinstance(findings, str) else findings)}
     with writing(path) as store:
         with snapshot(path) as records:
-            contents, summary = (
-                CorpusState.read(records),
-                records.read(SUMMARY, Summary.from_record),
-            )
-        named = [entry for entry in (*contents.entries, *contents.retired) if entry.id in ids]
-        if unknown := sorted(ids - {entry.id for entry in named}):
+            state = CorpusState.read(records)
+            summary = records.read(SUMMARY, Summary.from_record)
+        named = [record for record in (*state.entries, *state.retired) if record.id in ids]
+        if unknown := sorted(ids - {record.id for record in named}):
             raise InputError(
                 f"{path} has no finding {', '.join(unknown[:5])}, so nothing was changed.",
                 "The report, `export` and `replay` show the ids, such as f0123456789ab.",
             )
-        before = contents.dismissals
-        contents.dismissals = before.without(named) if undo else before.adding(named)
-        changed = ("dismissed", "seeds_dismissed", "doubts")
-        totals = contents.summary().as_dict()
-        summary = replace(summary, **{key: totals[key] for key in changed})
-        store.commit({DISMISSALS: contents.dismissals.record(), SUMMARY: summary.record()})
+        before = state.dismissals
+        state.dismissals = before.without(named) if undo else before.adding(named)
+        # Only these totals depend on dismissals. The others stay as the campaign stored them.
+        recounted = state.summary()
+        summary = replace(
+            summary,
+            dismissed=recounted.dismissed,
+            seeds_dismissed=recounted.seeds_dismissed,
+            doubts=recounted.doubts,
+        )
+        store.commit({DISMISSALS: state.dismissals.record(), SUMMARY: summary.record()})
+    # The campaign was not running, so if it stored no reason for stopping, it was killed.
     return replace(summary, stopped=summary.stopped or "error")

@@ -1,4 +1,8 @@
-"""Findings as a folder that can serve as seeds or as training data. No name in it is a user's."""
+"""Exporting findings as a folder that can serve as seeds or as training data.
+
+File names are built from ids and class numbers only, so no name from the user's data can lead a
+path out of the folder.
+"""
 
 import hashlib
 import io
@@ -9,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from fuzzcore.corpus.reader import FindingReader
@@ -20,50 +23,71 @@ from fuzzcore.util.files import edited, writing_to
 
 _INDEX, _ROWS, _FEATURES = "index.csv", "rows.csv", "features.json"
 _PARTIAL, _CHECKSUMS = ".partial", ".checksums"
-_LAST = ("confidence", "distance", "symptom", "steps", "mutator", "oracle", "region")
+#: The attributes of a finding that follow the answers in the index.
+_DETAILS = ("confidence", "distance", "symptom", "steps", "mutator", "oracle", "region")
+
+#: The values of each column of a CSV file, by the column's name.
+_Columns = dict[str, Any]
 
 
-def write_folder(listed: FindingReader, entries: Sequence[FindingRecord], path: Path) -> None:
-    """An earlier export goes only once the new one is whole, and only if nothing is lost."""
-    if path.exists() and not _is_export(path):
+def write_folder(reader: FindingReader, records: Sequence[FindingRecord], path: Path) -> None:
+    """Write the findings into the folder `path`.
+
+    An earlier export is removed only when the new export is complete, and only if the user has
+    added or edited nothing in it.
+    """
+    if path.exists() and not _is_empty_or_export(path):
         raise InputError(
             f"{path} exists, and is not an empty folder or an unchanged earlier export.",
             "Pass another -o, or delete it first.",
         )
-    partial = path / _PARTIAL  # inside, since the folder may be a mount point
+    # The new export is built inside the folder, because the folder may be a mount point.
+    partial = path / _PARTIAL
     try:
         with writing_to(path):
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-            _fill(partial, listed, entries)
-            lines = [_checksum_line(partial, name) for name in _files(partial)]
+            _write_findings(partial, reader, records)
+            lines = [_checksum_line(partial, name) for name in _file_names(partial)]
             (partial / _CHECKSUMS).write_text("".join(lines))
             _require_unedited(path, partial)
-            # In these orders, a kill leaves a part of one export with its index and checksums.
-            for old in sorted(set(path.iterdir()) - {partial}, key=_importance):
-                shutil.rmtree(old) if old.is_dir() else old.unlink()
-            for new in sorted(partial.iterdir(), key=_importance, reverse=True):
-                new.replace(path / new.name)
+            _replace_contents(path, partial)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _importance(item: Path) -> tuple[bool, bool]:
-    return item.name == _CHECKSUMS, item.name == _INDEX
+def _replace_contents(folder: Path, partial: Path) -> None:
+    """Delete the old export in `folder`, and move the new export there from `partial`.
+
+    The checksums and the index are deleted last and moved first. So a process that is killed here
+    leaves part of a single export, which the next export can recognise and replace.
+    """
+
+    def importance(item: Path) -> tuple[bool, bool]:
+        return item.name == _CHECKSUMS, item.name == _INDEX
+
+    for old in sorted(set(folder.iterdir()) - {partial}, key=importance):
+        if old.is_dir():
+            shutil.rmtree(old)
+        else:
+            old.unlink()
+    for new in sorted(partial.iterdir(), key=importance, reverse=True):
+        new.replace(folder / new.name)
 
 
-def _files(folder: Path) -> list[str]:
-    files = (f.relative_to(folder) for f in folder.rglob("*") if f.is_symlink() or not f.is_dir())
-    names = (file.as_posix() for file in files if file.parts[0] != _PARTIAL)
-    return sorted(name for name in names if name != _CHECKSUMS)
+def _file_names(folder: Path) -> list[str]:
+    """Return the relative paths of an export's files and links, apart from its bookkeeping."""
+    files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    names = (file.relative_to(folder).as_posix() for file in files)
+    return sorted(name for name in names if name != _CHECKSUMS and name.split("/")[0] != _PARTIAL)
 
 
 def _checksum_line(folder: Path, name: str) -> str:
-    """As `sha256sum` writes it."""
+    """Return a file's checksum in the format of `sha256sum`."""
     return f"{hashlib.sha256((folder / name).read_bytes()).hexdigest()}  {name}\n"
 
 
-def _is_export(path: Path) -> bool:
+def _is_empty_or_export(path: Path) -> bool:
     if not path.is_dir():
         return False
     is_empty = {item.name for item in path.iterdir()} <= {_PARTIAL}
@@ -71,102 +95,117 @@ def _is_export(path: Path) -> bool:
 
 
 def _require_unedited(old: Path, new: Path) -> None:
-    """Each old file is as it was written, or else the new export has all that is in it."""
-    written = set()
+    """Raise unless each file in `old` has its recorded checksum, or its content is in `new` too."""
+    checksums = set()
     if (old / _CHECKSUMS).is_file():
-        written = set((old / _CHECKSUMS).read_text(errors="replace").splitlines(True))
-    for name in _files(old):
-        is_file = (old / name).is_file()
-        if is_file and (_checksum_line(old, name) in written or _is_in(old / name, new / name)):
-            continue
-        raise edited(old, f"{name} in it {'was' if written else 'may have been'} added or edited")
+        checksums = set((old / _CHECKSUMS).read_text(errors="replace").splitlines(keepends=True))
+    for name in _file_names(old):
+        is_safe_to_delete = (old / name).is_file() and (
+            _checksum_line(old, name) in checksums or _is_contained(old / name, new / name)
+        )
+        if not is_safe_to_delete:
+            verb = "was" if checksums else "may have been"
+            raise edited(old, f"{name} in it {verb} added or edited")
 
 
-def _is_in(old: Path, new: Path) -> bool:
+def _is_contained(old: Path, new: Path) -> bool:
+    """Return whether `new` equals the file `old` or, for CSV files, has all of its lines."""
     if not new.is_file():
         return False
     before, after = old.read_bytes(), new.read_bytes()
-    is_table = old.suffix == ".csv"
-    return set(before.splitlines()) <= set(after.splitlines()) if is_table else before == after
+    is_csv = old.suffix == ".csv"
+    return set(before.splitlines()) <= set(after.splitlines()) if is_csv else before == after
 
 
-def _fill(folder: Path, listed: FindingReader, entries: Sequence[FindingRecord]) -> None:
-    space, columns = listed.header.space, _columns(listed, entries)
-    if len(space["shape"]) > 1:
-        files = [_write_input(folder, listed, entry) for entry in entries]
-        if files and not files[0].endswith(".png"):
-            log.info("no image format holds these inputs exactly, so each is a NumPy file.")
-        columns = {"file": files} | columns
-    else:
-        names = [f["name"] for f in space.get("features", ())]
-        values = np.array([listed.example(entry) for entry in entries]).reshape(-1, *space["shape"])
-        features = dict(
-            zip(names or map("x{}".format, range(values.shape[1])), values.T, strict=True)
-        )
-        labels = {key: column for key, column in columns.items() if _is_label(key)}
-        _write_table(folder / _ROWS, _joined(labels, features, are_first=True))
-        if names:
-            (folder / _FEATURES).write_text(json.dumps(_described(space["features"]), indent=2))
-        columns = _joined(columns, features, are_first=False)
-    _write_table(folder / _INDEX, columns)
-
-
-def _is_label(key: str) -> bool:
-    return key.rstrip("0123456789").rstrip("_") == "label"
-
-
-def _columns(listed: FindingReader, entries: Sequence[FindingRecord]) -> dict[str, Any]:
-    table, outputs = listed.table, listed.header.outputs
-    columns: dict[str, Any] = {
-        "id": [entry.id for entry in entries],
-        "seed_index": [int(table.rows[entry.seed]) for entry in entries],
-        "seed_name": [table.name(entry.seed) for entry in entries],
+def _write_findings(folder: Path, reader: FindingReader, records: Sequence[FindingRecord]) -> None:
+    """Write the index and the inputs: a table's rows as columns, and other inputs as files."""
+    index = {
+        "id": [record.id for record in records],
+        "seed_index": [int(reader.table.rows[record.seed]) for record in records],
+        "seed_name": [reader.table.name(record.seed) for record in records],
+        **_answer_columns(reader, "label", [record.label for record in records]),
+        **_answer_columns(reader, "predicted", [record.predicted for record in records]),
+        **{key: [getattr(record, key) for record in records] for key in _DETAILS},
     }
-    for key in ("label", "predicted"):
-        answers = [getattr(entry, key) for entry in entries]
-        if listed.header.settings["task"] == "classification":
-            columns[key] = answers
-            if listed.class_names:
-                columns[f"{key}_name"] = list(map(listed.class_name, answers))
-        else:
-            names = [key] if outputs == 1 else [f"{key}_{n}" for n in range(outputs)]
-            columns |= zip(names, np.array(answers, np.float32).reshape(-1, outputs).T, strict=True)
-    return columns | {key: [getattr(entry, key) for entry in entries] for key in _LAST}
+    write_inputs = _write_rows if reader.header.input_kind == "table" else _write_files
+    _write_csv(folder / _INDEX, write_inputs(folder, reader, records, index))
 
 
-def _joined(ours: dict[str, Any], features: dict[str, Any], are_first: bool) -> dict[str, Any]:
-    features = {f"feature_{name}" if name in ours else name: v for name, v in features.items()}
-    return features | ours if are_first else ours | features
+def _answer_columns(reader: FindingReader, name: str, answers: list[Any]) -> _Columns:
+    """Return the columns for stored answers: a class, a value for each output, or JSON."""
+    task, outputs = reader.header.task, reader.header.outputs
+    if task.has_classes and reader.class_names:
+        return {name: answers, f"{name}_name": list(map(reader.class_name, answers))}
+    if task.has_classes:
+        return {name: answers}
+    if task.has_values:
+        names = [name] if outputs == 1 else [f"{name}_{output}" for output in range(outputs)]
+        return dict(zip(names, np.array(answers, np.float32).reshape(-1, outputs).T, strict=True))
+    # A number is its own JSON. As text, a negative number would be escaped like a formula.
+    return {name: [each if type(each) in (int, float) else json.dumps(each) for each in answers]}
 
 
-def _write_table(path: Path, columns: dict[str, Any]) -> None:
-    path.write_bytes(csv_bytes(list(columns), zip(*columns.values(), strict=True)))
+def _write_rows(
+    folder: Path, reader: FindingReader, records: Sequence[FindingRecord], index: _Columns
+) -> _Columns:
+    """Write a table's rows in the form of SEEDS, and return the index with the features added."""
+    (width,), features = reader.header.space["shape"], reader.header.space.get("features", ())
+    names = [feature["name"] for feature in features] or [f"x{column}" for column in range(width)]
+    rows = np.array([reader.example(record) for record in records]).reshape(-1, width)
+    columns = dict(zip(names, rows.T, strict=True))
+    # Labels are in "label", or in "label_0", "label_1" and so on, but not in "label_name".
+    labels = {name: index[name] for name in index if name.rstrip("_0123456789") == "label"}
+    _write_csv(folder / _ROWS, _without_clashes(columns, labels) | labels)
+    if features:
+        (folder / _FEATURES).write_text(json.dumps(_features_file(features), indent=2))
+    return index | _without_clashes(columns, index)
 
 
-def _described(features: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """As --features takes them."""
+def _without_clashes(features: _Columns, taken: _Columns) -> _Columns:
+    """Return the features, with a prefix on each name that another column already has."""
+    return {f"feature_{name}" if name in taken else name: features[name] for name in features}
+
+
+def _features_file(features: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Return stored features in the form that --features reads."""
     return {
-        f["name"]: {"type": f["kind"], "min": f["low"], "max": f["high"], "frozen": f["frozen"]}
-        | ({"values": f["values"]} if f["values"] else {})
-        for f in features
+        feature["name"]: {
+            "type": feature["kind"],
+            "min": feature["low"],
+            "max": feature["high"],
+            "frozen": feature["frozen"],
+        }
+        | ({"values": feature["values"]} if feature["values"] else {})
+        for feature in features
     }
 
 
-def _write_input(folder: Path, listed: FindingReader, entry: FindingRecord) -> str:
-    # Padded, so that the folders' text order is the classes' order.
-    digits, example = len(str(listed.header.outputs - 1)), listed.example(entry)
-    group = f"{entry.label:0{digits}}" if isinstance(entry.label, int) else "inputs"
-    (folder / group).mkdir(exist_ok=True)
-    name = f"{group}/{entry.id}.{'png' if _fits_png(example) else 'npy'}"
-    data = io.BytesIO()  # NumPy does not say why a write to a file failed
-    if _fits_png(example):
-        pixels = example[0] if len(example) == 1 else example.transpose(1, 2, 0)
-        Image.fromarray(pixels).save(data, "PNG")
-    else:
-        np.save(data, listed.finding(entry).input)
-    (folder / name).write_bytes(data.getbuffer())
-    return name
+def _write_files(
+    folder: Path, reader: FindingReader, records: Sequence[FindingRecord], index: _Columns
+) -> _Columns:
+    """Write each image or signal to a file, and return the index with the files' paths added."""
+    header, names = reader.header, []
+    is_image = header.input_kind == "image"
+    is_png = is_image and header.space.get("levels") == 255 and header.space["shape"][0] in (1, 3)
+    if records and is_image and not is_png:
+        log.info("no image format holds these inputs exactly, so each is a NumPy file.")
+    # Class numbers are padded with zeros, so that the folders sort in the order of the classes.
+    digits = len(str(header.outputs - 1))
+    for record in records:
+        subfolder = f"{record.label:0{digits}}" if header.task.has_classes else "inputs"
+        names.append(f"{subfolder}/{record.id}.{'png' if is_png else 'npy'}")
+        # The file is encoded in memory, because NumPy does not say why a write to disk failed.
+        data = io.BytesIO()
+        if is_png:
+            image = reader.example(record)
+            pixels = image[0] if len(image) == 1 else image.transpose(1, 2, 0)
+            Image.fromarray(pixels).save(data, "PNG")
+        else:
+            np.save(data, reader.finding(record).input)
+        (folder / subfolder).mkdir(exist_ok=True)
+        (folder / names[-1]).write_bytes(data.getbuffer())
+    return {"file": names} | index
 
 
-def _fits_png(example: NDArray[Any]) -> bool:
-    return example.dtype == np.uint8 and example.ndim == 3 and len(example) in (1, 3)
+def _write_csv(path: Path, columns: _Columns) -> None:
+    path.write_bytes(csv_bytes(list(columns), zip(*columns.values(), strict=True)))

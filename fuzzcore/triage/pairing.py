@@ -1,9 +1,9 @@
-"""Two campaigns paired by seed, and the tests of whether they differ beyond chance."""
+"""Two campaigns paired by seed, and the statistical tests of whether the later one is worse."""
 
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,220 +11,263 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.reader import Corpus, listing
-from fuzzcore.corpus.schema.counters import SeedFlags
-from fuzzcore.corpus.schema.findings import NONFINITE, Dismissals, FindingRecord
-from fuzzcore.corpus.schema.header import EXCEPTION, Header
-from fuzzcore.corpus.schema.seeds import SeedTable
-from fuzzcore.corpus.summary import Summary
+from fuzzcore.corpus.schema.findings import NONFINITE, FindingRecord
+from fuzzcore.corpus.schema.header import EXCEPTION
 from fuzzcore.corpus.unresolved import label_only, shortfalls
 from fuzzcore.triage.comparability import differences
 
-#: The chance that the two tests on broken seeds find a model worse although nothing differs.
-_FALSE_ALARMS = 0.01
-#: Closer distances than this ratio are a tie: one search may be a little luckier throughout.
-_TIE = 0.95
-#: Two like regressions' errors may differ by this ratio, however many seeds there are.
-_ALIKE_ERRORS = 1.1
+#: The significance level of each sign test. The later campaigns share it between them.
+_SIGNIFICANCE = 0.005
+#: Two distances are a tie above this ratio, because one search may be a little luckier throughout.
+_TIE_RATIO = 0.95
+#: The errors of two equally good models may differ by this ratio, however many seeds there are.
+_LEAST_ERROR_RATIO = 1.1
+
+#: A digest of a seed's values. It identifies the seed in any campaign, whatever its row there.
+SeedDigest = bytes
 
 
 class Break(NamedTuple):
-    """A seed's closest finding. A seed that is skipped is broken at no distance."""
+    """A seed's closest finding. A skipped seed counts as broken at distance 0."""
 
     distance: float
     is_minimized: bool = False
 
 
-@dataclass(frozen=True)
-class Side:
-    path: Path
-    header: Header
-    summary: Summary
-    table: SeedTable
-    marks: SeedFlags
-    entries: list[FindingRecord]
-    dismissals: Dismissals
-    #: Each seed's digest, and the reverse. A seed is known by its content, so its row may differ.
-    digests: list[bytes]
-    seeds: dict[bytes, int]
+class SeedScores(NamedTuple):
+    """Both models' `[seeds, outputs]` scores on the same seeds, and those seeds' labels."""
+
+    old: NDArray[np.float64]
+    new: NDArray[np.float64]
+    labels: NDArray[Any]
+
+
+class Campaign:
+    """What a comparison reads from one corpus."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.summary = path, Corpus(path).summary()
+        with listing(path) as reader:
+            self.header, self.table, self.flags = reader.header, reader.table, reader.marks()
+            self.findings, self.dismissals = reader.entries, reader.dismissals
+            #: Each seed's digest, by its id.
+            self.digests = [
+                hashlib.sha256(reader.seeds.one(reader.records, seed).tobytes()).digest()
+                for seed in range(len(self.table))
+            ]
+        #: Each seed's id, by its digest. Seeds that a salvage lost are left out.
+        self.seeds = {self.digests[seed]: int(seed) for seed in np.flatnonzero(self.table.whole)}
 
     @property
     def budget(self) -> float:
-        """Its queries a seed, on the model that it tests now."""
-        return (self.summary.queries - int(self.marks.start[0])) / self.summary.seeds
+        """The queries for each seed. Queries on an earlier model do not count."""
+        return (self.summary.queries - int(self.flags.start[0])) / self.summary.seeds
 
-    def chosen(self, flags: NDArray[np.bool_]) -> set[bytes]:
-        return {self.digests[seed] for seed in flags.nonzero()[0]}
+    def select(self, mask: NDArray[np.bool_]) -> set[SeedDigest]:
+        """Return the seeds for which a `[seeds]` mask is true."""
+        return {self.digests[seed] for seed in np.flatnonzero(mask)}
 
-    def rows(self, seeds: Sequence[bytes]) -> list[int]:
+    def ids(self, seeds: Sequence[SeedDigest]) -> list[int]:
+        """Return the ids that these seeds have in this campaign."""
         return [self.seeds[seed] for seed in seeds]
 
-    def has_dismissed(self, entry: FindingRecord, seed: bytes) -> bool:
-        """`entry` may be another campaign's."""
-        is_possible = self.dismissals.judged and seed in self.seeds
-        return bool(is_possible) and replace(entry, seed=self.seeds[seed]) in self.dismissals
+    def has_dismissed(self, finding: FindingRecord, seed: SeedDigest) -> bool:
+        """Return whether a dismissal here covers a finding, which may be another campaign's."""
+        if not (self.dismissals.judged and seed in self.seeds):
+            return False
+        return replace(finding, seed=self.seeds[seed]) in self.dismissals
 
-    def breaks(self, sides: Sequence["Side"]) -> dict[bytes, Break]:
-        """What a person has judged unreal on one model is so on the others."""
-        breaks = dict.fromkeys(self.chosen(self.table.whole & ~self.table.usable), Break(0.0))
-        for entry in self.entries:
-            seed, own = self.digests[entry.seed], Break(entry.distance, entry.minimized)
-            if not any(side.has_dismissed(entry, seed) for side in sides):
-                breaks[seed] = min(own, breaks.get(seed, own))
+    def valid_findings(self, campaigns: Sequence["Campaign"]) -> list[FindingRecord]:
+        """Return the findings that none of `campaigns` has dismissed.
+
+        An example that is no real bug for one model is no real bug for the other models either.
+        """
+        return [
+            finding
+            for finding in self.findings
+            if not any(
+                each.has_dismissed(finding, self.digests[finding.seed]) for each in campaigns
+            )
+        ]
+
+    def breaks(self, campaigns: Sequence["Campaign"]) -> dict[SeedDigest, Break]:
+        """Return the closest valid finding of each seed that is broken or skipped."""
+        breaks = dict.fromkeys(self.select(self.table.whole & ~self.table.usable), Break(0.0))
+        for finding in self.valid_findings(campaigns):
+            seed, candidate = self.digests[finding.seed], Break(finding.distance, finding.minimized)
+            breaks[seed] = min(candidate, breaks.get(seed, candidate))
         return breaks
 
-    def crashes(self, sides: Sequence["Side"]) -> set[bytes]:
-        """The seeds near which the model raises, or returns NaN or infinity."""
+    def crashes(self, campaigns: Sequence["Campaign"]) -> set[SeedDigest]:
+        """Return the seeds near which the model raises, or returns NaN or infinity."""
         return {
-            self.digests[entry.seed]
-            for entry in self.entries
-            if (entry.oracle == EXCEPTION or entry.outcome == NONFINITE)
-            and not any(side.has_dismissed(entry, self.digests[entry.seed]) for side in sides)
+            self.digests[finding.seed]
+            for finding in self.valid_findings(campaigns)
+            if finding.oracle == EXCEPTION or finding.outcome == NONFINITE
         }
 
-    def unsettled(self) -> set[bytes]:
-        """The unbroken seeds that show nothing about the model, whatever the budget was."""
-        marks, scopes = self.marks, self.header.components.mutators.values()
-        is_short = np.zeros_like(self.table.usable)
-        regions = [None if scope.idle else scope.region for scope in scopes]
-        for lack in shortfalls(marks, regions, math.prod(self.header.space["shape"])):
-            is_short |= lack.samples > 0
-        # Corpora of format 1 did not count the samples that were judged.
-        is_counted = marks.judged.any() or self.summary.abstained == self.summary.samples
-        was_judged = (marks.judged if is_counted else marks.tried).any(0) | marks.steps.any(0)
-        is_open = ~was_judged | marks.failed.any(0) | (is_short & marks.flat.any(0))
-        is_open |= label_only(self.header, self.table, marks)
-        return self.chosen(is_open & self.table.usable & ~marks.broken.any(0))
+    def tried(self) -> set[SeedDigest]:
+        """Return the seeds that had a sample, and the skipped seeds, which need none."""
+        return self.select(self.flags.tried.any(0) | ~self.table.usable)
+
+    def unsettled(self) -> set[SeedDigest]:
+        """Return the unbroken seeds that are no evidence of robustness, whatever the budget was.
+
+        Such a seed had no judged sample, had a failure that was not stored, had gradients of zero
+        and too few samples to make up for that, or gets only a class from the model.
+        """
+        flags, mutators = self.flags, self.header.components.mutators.values()
+        regions = [None if mutator.idle else mutator.region for mutator in mutators]
+        lacks_samples = np.zeros_like(self.table.usable)
+        for shortfall in shortfalls(flags, regions, math.prod(self.header.space["shape"])):
+            lacks_samples |= shortfall.samples > 0
+        # Corpora of format 1 did not count judged samples, so any sample stands for a judged one.
+        has_counts = flags.judged.any() or self.summary.abstained == self.summary.samples
+        was_judged = (flags.judged if has_counts else flags.tried).any(0) | flags.steps.any(0)
+        is_unsettled = ~was_judged | flags.failed.any(0) | (lacks_samples & flags.flat.any(0))
+        is_unsettled |= label_only(self.header, self.table, flags)
+        return self.select(is_unsettled & self.table.usable & ~flags.broken.any(0))
 
 
 class Pair:
-    """A later campaign, held against the first."""
+    """A later campaign (`new`) compared with the first (`old`), seed by seed."""
 
-    def __init__(self, first: Side, other: Side, sides: Sequence[Side]) -> None:
-        self.first, self.other = first, other
-        self.level = _FALSE_ALARMS / 2 / (len(sides) - 1)
-        self.shared = _shared(first, other)
-        self.before, self.after = _breaks(first, other, sides), _breaks(other, first, sides)
-        tried = [
-            side.chosen(side.marks.tried.any(0) | ~side.table.usable) for side in (first, other)
-        ]
-        self.tried = tried[0] & tried[1] & set(self.shared)
-        self.both = self.before.keys() & self.after.keys() & self.tried
-        #: The two distances of each seed, unless only one of them was minimised.
+    def __init__(self, old: Campaign, new: Campaign, campaigns: Sequence[Campaign]) -> None:
+        """`campaigns` holds every campaign of the comparison, including these two."""
+        self.old, self.new = old, new
+        self.significance = _SIGNIFICANCE / (len(campaigns) - 1)
+        self.is_labelled = old.header.labelled or new.header.labelled
+        with_findings = {finding.mutator for finding in (*old.findings, *new.findings)}
+        self.differences = list(differences(old.header, new.header, with_findings))
+
+        self.shared = _shared_seeds(old, new)
+        self.tried = old.tried() & new.tried() & set(self.shared)
+        self.old_breaks = old.breaks(campaigns) | _misclassified(old, new)
+        self.new_breaks = new.breaks(campaigns) | _misclassified(new, old)
+        self.broken_in_both = self.old_breaks.keys() & self.new_breaks.keys() & self.tried
+        both = ((self.old_breaks[seed], self.new_breaks[seed]) for seed in self.broken_in_both)
+        #: The old and the new distance of each seed, unless only one example was minimised.
         self.distances = [
-            (old.distance, new.distance)
-            for old, new in ((self.before[seed], self.after[seed]) for seed in self.both)
-            if old.is_minimized == new.is_minimized or not (old.distance and new.distance)
+            (before.distance, after.distance)
+            for before, after in both
+            if before.is_minimized == after.is_minimized or not (before.distance and after.distance)
         ]
-        finders = {entry.mutator for side in (first, other) for entry in side.entries}
-        self.differences = list(differences(first.header, other.header, finders))
-        #: The seeds that each gets wrong as they are, and those near which it crashes. Where nearly
-        #: all seeds break on both models, the other tests would not see these.
+        # If both models break on nearly every seed, only the next two measures tell them apart.
+        #: The seeds that the old and the new model get wrong without any change.
         self.wrong = [
-            {seed for seed, own in breaks.items() if not own.distance} & set(self.shared)
-            for breaks in (self.before, self.after)
+            {seed for seed in self.shared if seed in breaks and not breaks[seed].distance}
+            for breaks in (self.old_breaks, self.new_breaks)
         ]
-        self.crashes = [side.crashes(sides) & self.tried for side in (first, other)]
-        self.facts = self._facts()
+        #: The seeds near which the old and the new model crash.
+        self.crashes = [campaign.crashes(campaigns) & self.tried for campaign in (old, new)]
+        self.scores = self._seed_scores()
+        self.error_growth = self._error_growth()
+        #: This pair's entry in the JSON output.
+        self.result = self._test()
 
-    def has_more(self, old: set[bytes], new: set[bytes]) -> bool:
-        return sign_test(len(new - old), len(old - new)) < self.level
+    def has_grown(self, before: set[SeedDigest], after: set[SeedDigest]) -> bool:
+        """Return whether `after` has significantly more seeds than `before`."""
+        return sign_test(len(after - before), len(before - after)) < self.significance
 
-    def _facts(self) -> dict[str, Any]:
-        here, there = (len(b.keys() & self.tried - self.both) for b in (self.after, self.before))
-        measured = self.distances if self.first.summary.norm == self.other.summary.norm else []
-        closer = sum(new < _TIE * old for old, new in measured)
-        farther = sum(old < _TIE * new for old, new in measured)
-        chances = sign_test(here, there), sign_test(closer, farther)
-        is_worse = min(chances) < self.level or self.larger_error() is not None
-        is_worse |= self.has_more(*self.wrong) or self.has_more(*self.crashes)
-        is_better = min(sign_test(there, here), sign_test(farther, closer)) < self.level
+    def _test(self) -> dict[str, Any]:
+        """Run the tests, and return their counts and p-values with the verdict."""
+        only_new = len((self.new_breaks.keys() & self.tried) - self.broken_in_both)
+        only_old = len((self.old_breaks.keys() & self.tried) - self.broken_in_both)
+        distances = self.distances if self.old.summary.norm == self.new.summary.norm else []
+        closer = sum(new < _TIE_RATIO * old for old, new in distances)
+        farther = sum(old < _TIE_RATIO * new for old, new in distances)
+        p_more_broken, p_closer = sign_test(only_new, only_old), sign_test(closer, farther)
+        if (
+            min(p_more_broken, p_closer) < self.significance
+            or self.error_growth is not None
+            or self.has_grown(*self.wrong)
+            or self.has_grown(*self.crashes)
+        ):
+            verdict = "worse"
+        else:
+            p_better = min(sign_test(only_old, only_new), sign_test(farther, closer))
+            verdict = "better" if p_better < self.significance else "alike"
         return {
-            "corpus": str(self.other.path),
+            "corpus": str(self.new.path),
             "seeds": len(self.tried),
-            "broken_in_both": len(self.both),
-            "only_here": here,
-            "only_in_first": there,
+            "broken_in_both": len(self.broken_in_both),
+            "only_here": only_new,
+            "only_in_first": only_old,
             "closer": closer,
             "farther": farther,
-            "p_more_broken": chances[0],
-            "p_closer": chances[1],
-            "verdict": "worse" if is_worse else "better" if is_better else "alike",
+            "p_more_broken": p_more_broken,
+            "p_closer": p_closer,
+            "verdict": verdict,
         }
 
-    def scores(self) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]] | None:
-        """For the shared seeds that both answer: each model's scores, and the expected answers."""
-        first, other = self.first, self.other
-        if first.table.labels.shape[1:] != other.table.labels.shape[1:]:  # the tasks differ
-            return None
-        old, new = (side.table.scores[side.rows(self.shared)] for side in (first, other))
-        teacher = other if other.header.labelled else first
-        expected = teacher.table.labels[teacher.rows(self.shared)]
-        if first.summary.task == "regression":
-            rows = np.isfinite(old).all(1) & np.isfinite(new).all(1)
-        else:
-            rows = np.isfinite(old.max(1)) & np.isfinite(new.max(1))
-        return (old[rows], new[rows], expected[rows]) if rows.any() else None
+    def _seed_scores(self) -> SeedScores | None:
+        """Return the scores on the shared seeds that both models answer, if those can be compared.
 
-    @property
-    def is_labelled(self) -> bool:
-        return self.first.header.labelled or self.other.header.labelled
-
-    def larger_error(self) -> float | None:
-        """How many times a regression's error on the seeds has grown, if beyond chance.
-
-        Broken seeds would not show that, since an oracle may allow a multiple of that error.
+        They can be compared if both campaigns' answers are classes, or are equally many values.
         """
-        if self.first.summary.task != "regression" or not self.is_labelled:
+        old, new = self.old.header, self.new.header
+        are_classes = old.task.has_classes and new.task.has_classes
+        are_values = old.task.has_values and new.task.has_values and old.outputs == new.outputs
+        if not (are_classes or are_values):
             return None
-        if (scores := self.scores()) is None:
+        scores = [each.table.scores[each.ids(self.shared)] for each in (self.old, self.new)]
+        # A score of minus infinity rules out one class, and the other classes still give an answer.
+        deciding = [each.max(1, keepdims=True) for each in scores] if are_classes else scores
+        answered = np.isfinite(np.hstack(deciding)).all(1)
+        if not answered.any():
             return None
-        old, new, labels = (values.astype(np.float64) for values in scores)
+        labelled = self.new if new.labelled else self.old
+        before, after = (each[answered].astype(np.float64) for each in scores)
+        return SeedScores(before, after, labelled.table.labels[labelled.ids(self.shared)][answered])
+
+    def _error_growth(self) -> float | None:
+        """Return the factor by which the error of values on the seeds grew, if it is significant.
+
+        Counting broken seeds cannot show this, because an oracle may allow a multiple of the error.
+        """
+        if not (self.scores and self.old.header.task.has_values and self.is_labelled):
+            return None
+        old, new, labels = self.scores.old, self.scores.new, self.scores.labels.astype(np.float64)
         rounding = 1e-5 * np.abs(labels).max(0) + 1e-300
-        before, after = (np.sqrt(np.square(own - labels).mean(0)) + rounding for own in (old, new))
-        # The logarithm of two like models' ratio has a deviation of about 1 over the root of n.
-        allowed = max(_ALIKE_ERRORS, math.exp(3 / math.sqrt(len(labels))))
-        return ratio if (ratio := float((after / before).max())) > allowed else None
+        before, after = (np.sqrt(np.square(y - labels).mean(0)) + rounding for y in (old, new))
+        growth = float((after / before).max())
+        # For equally good models, the logarithm of the ratio has a deviation of about 1 / sqrt(n).
+        allowed = max(_LEAST_ERROR_RATIO, math.exp(3 / math.sqrt(len(labels))))
+        return growth if growth > allowed else None
 
 
-def read_side(path: Path) -> Side:
-    summary = Corpus(path).summary()
-    with listing(path) as listed:
-        digests = [
-            hashlib.sha256(listed.seeds.one(listed.records, seed).tobytes()).digest()
-            for seed in range(len(listed.table))
-        ]
-        seeds = {digests[seed]: int(seed) for seed in listed.table.whole.nonzero()[0]}
-        stored = listed.table, listed.marks(), listed.entries, listed.dismissals
-        return Side(path, listed.header, summary, *stored, digests, seeds)
-
-
-def _shared(first: Side, other: Side) -> list[bytes]:
-    """A seed that has another label in each campaign is not the same seed."""
-    seeds = [seed for seed in first.seeds if seed in other.seeds]
-    ours, theirs = (side.table.labels[side.rows(seeds)] for side in (first, other))
-    if not (first.header.labelled and other.header.labelled):
+def _shared_seeds(old: Campaign, new: Campaign) -> list[SeedDigest]:
+    """Return the seeds that both campaigns have. If both have labels, those must agree too."""
+    seeds = [seed for seed in old.seeds if seed in new.seeds]
+    if not (old.header.labelled and new.header.labelled):
         return seeds
-    return [s for s, a, b in zip(seeds, ours, theirs, strict=True) if np.array_equal(a, b)]
+    rows = zip(seeds, *(each.table.labels[each.ids(seeds)] for each in (old, new)), strict=True)
+    return [seed for seed, ours, theirs in rows if np.array_equal(ours, theirs, equal_nan=True)]
 
 
-def _breaks(side: Side, peer: Side, sides: Sequence[Side]) -> dict[bytes, Break]:
-    """Without labels no seed is skipped for a wrong class, so the peer's labels stand in."""
-    breaks = side.breaks(sides)
-    are_classes = side.summary.task == peer.summary.task == "classification"
-    if are_classes and peer.header.labelled and not side.header.labelled:
-        for seed in side.seeds.keys() & peer.seeds.keys():
-            if side.table.labels[side.seeds[seed]] != peer.table.labels[peer.seeds[seed]]:
-                breaks[seed] = Break(0.0)
-    return breaks
+def _misclassified(campaign: Campaign, other: Campaign) -> dict[SeedDigest, Break]:
+    """Return the seeds of an unlabelled campaign that the other campaign's labels show to be wrong.
+
+    Without labels, the model's own classes are taken as right, so such seeds were not skipped.
+    """
+    are_classes = campaign.header.task.has_classes and other.header.task.has_classes
+    if campaign.header.labelled or not (other.header.labelled and are_classes):
+        return {}
+    return {
+        seed: Break(0.0)
+        for seed in campaign.seeds.keys() & other.seeds.keys()
+        if campaign.table.labels[campaign.seeds[seed]] != other.table.labels[other.seeds[seed]]
+    }
 
 
 def sign_test(heads: int, tails: int) -> float:
-    """Of at least so many heads from a fair coin: the exact sign test, and McNemar's."""
+    """Return the probability that a fair coin gives at least this many heads.
+
+    This is the p-value of the exact one-sided sign test, and of McNemar's test. SciPy has it too,
+    but importing SciPy would slow the command.
+    """
     throws, ways, total = heads + tails, 1, 0
     for count in range(tails + 1):
-        total, ways = total + ways, ways * (throws - count) // (count + 1)
+        total += ways  # There are this many ways to throw exactly `count` tails.
+        ways = ways * (throws - count) // (count + 1)
     return float(total / 2**throws)
-
-
-def budgets(pair: Pair) -> str:
-    return f"{pair.first.budget:,.1f} queries a seed against {pair.other.budget:,.1f}"

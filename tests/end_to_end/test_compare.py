@@ -1,3 +1,5 @@
+"""Comparing campaigns, and the gate --fail-if-worse."""
+
 import numpy as np
 import pytest
 import torch
@@ -15,7 +17,7 @@ def reason(*corpora):
 
 
 def campaign(name, edge, x=X, after=lambda scores: scores, labels=0, **settings):
-    """A seed breaks where its first value reaches `edge`."""
+    """Run a campaign on a model that changes class where an input's first value reaches `edge`."""
 
     def model(x):
         first = x.reshape(len(x), -1)[:, 0]
@@ -27,7 +29,7 @@ def campaign(name, edge, x=X, after=lambda scores: scores, labels=0, **settings)
     return model
 
 
-def test_the_gate_on_real_models(cli, data):
+def test_the_gate_tells_a_weaker_real_model_from_another_random_seed(cli, data):
     models, seeds = data / "mnist/models", data / "mnist/mul2_inputs1000.npz"
     for name, model, rng in (("a", "lenet5", 1), ("b", "lenet5", 2), ("c", "lenet1", 1)):
         flags = "--radius", 1.5, "--queries", 15_000, "--max-seeds", 300, "--rng", rng
@@ -43,12 +45,12 @@ def test_the_gate_on_real_models(cli, data):
 
 
 @pytest.mark.parametrize(("heads", "tails"), [(0, 5), (5, 0), (12, 3), (2600, 2400)])
-def test_its_test_is_scipys(heads, tails):
+def test_the_sign_test_agrees_with_scipy(heads, tails):
     expected = binomtest(heads, heads + tails, alternative="greater").pvalue
     assert sign_test(heads, tails) == pytest.approx(expected)
 
 
-def test_smaller_distances_alone_fail_it_whatever_the_seeds_order():
+def test_smaller_distances_alone_fail_the_gate_whatever_the_seeds_order():
     for name, edge, x in (("old", 0.6, X), ("new", 0.5, X[::-1].copy())):
         model = campaign(name, edge, x, radius=0.6, samples=3000)
         fuzzcore.minimize(name, model=model)
@@ -99,7 +101,7 @@ def test_a_weaker_campaign_cannot_pass_a_worse_model(settings, phrase):
 
 
 @pytest.mark.parametrize("narrower", [{"min": 0, "max": 0.5}, {"min": 0, "max": 1, "frozen": True}])
-def test_nor_can_narrower_bounds(narrower):
+def test_narrower_bounds_cannot_pass_a_worse_model(narrower):
     whole, x = {"min": 0, "max": 1}, X[:, 0]
     campaign("old", 0.6, x, features={"a": whole, "b": whole}, samples=600)
     campaign("new", 0.5, x, features={"a": narrower, "b": whole}, samples=600)
@@ -107,7 +109,7 @@ def test_nor_can_narrower_bounds(narrower):
         reason("old", "new")
 
 
-def test_like_campaigns_pass_however_they_were_spelt():
+def test_equivalent_campaigns_pass_however_their_settings_were_spelt():
     mutators = ["sphere", "brightness:low=-0.25,high=0.25", "chain:of=contrast"]
     campaign("old", 0.55, mutator=mutators, oracle="adjacency", samples=3000)
     respelt = [
@@ -166,7 +168,7 @@ def test_too_few_seeds_are_inconclusive():
     assert reason("few", "worse").startswith("inconclusive: only 6 seeds could show")
 
 
-def test_a_campaign_that_broke_down_is_inconclusive():
+def test_a_campaign_that_ended_in_an_error_is_inconclusive():
     class Fragile(fuzzcore.Tracker):
         seen = 0
 
@@ -192,8 +194,8 @@ def test_gradients_of_zero_do_not_make_a_model_look_better():
 
         def forward(self, x):
             x = (x * 1000).round() / 1000 if self.rounds else x
-            lead = x.mean((1, 2, 3)) - 0.5
-            return torch.stack([0 * lead, 20 * lead], 1)
+            margin = x.mean((1, 2, 3)) - 0.5
+            return torch.stack([0 * margin, 20 * margin], 1)
 
     x = np.linspace(0.3, 0.7, 40, dtype=np.float32)[:, None, None] * np.ones((16, 16), np.float32)
     for name in ("old", "new"):

@@ -1,4 +1,4 @@
-"""Findings as a folder."""
+"""Exporting findings to a folder, and the filters of `export`."""
 
 import csv
 from pathlib import Path
@@ -38,7 +38,7 @@ def test_every_png_still_fails_and_the_folder_serves_as_seeds(cli):
 
 
 @pytest.mark.parametrize(("channels", "dtype"), [(3, np.uint8), (2, np.uint8), (1, np.float32)])
-def test_it_is_lossless_whatever_the_inputs(channels, dtype):
+def test_an_exported_folder_holds_any_image_exactly(channels, dtype):
     x = np.random.default_rng(0).random((9, channels, 5, 6)) * (255 if dtype is np.uint8 else 1)
     flags = {"task": "regression", "oracle": "metamorphic:tolerance=0.01"}
     fuzzcore.run(lambda x: x[:, 0, 0, :2], x.astype(dtype), **flags, **FEW)
@@ -53,7 +53,7 @@ def test_it_is_lossless_whatever_the_inputs(channels, dtype):
         assert np.float32([row["label_0"], row["label_1"]]).tolist() == list(finding.label)
 
 
-def test_rows_come_back_exactly():
+def test_exported_rows_of_a_table_are_read_back_exactly():
     features = {"id": {"min": -5, "max": 5}, "town": {"values": ["a", "b", "c"]}}
     x = np.float32([[-0.3, 1], [0.4, 2]])
     fuzzcore.run(
@@ -71,7 +71,7 @@ def test_rows_come_back_exactly():
         assert seeds.labels.tolist() == [0, 1]
 
 
-def test_filters(cli, refused):
+def test_each_filter_selects_the_same_findings_for_a_folder_and_an_npz_file(cli, refused):
     names = "zero,one,two,three,four,five,six,seven,eight,nine"
     cli(*RUN, "--samples", 4000, "--mutator", "sphere", "--mutator", "rotate", "--classes", names)
     every = found()
@@ -82,11 +82,11 @@ def test_filters(cli, refused):
         ("--max-distance 8", lambda f: f.distance <= 8),
         ("--closest 3", lambda f: f.distance <= sorted(g.distance for g in every)[2]),
     ):
-        wanted = [finding.id for finding in every if keeps(finding)]
+        expected = [finding.id for finding in every if keeps(finding)]
         for output in ("out", "out.npz"):
             cli("export", "c", "-o", output, *flags.split())
-        assert [row["id"] for row in index()] == np.load("out.npz")["id"].tolist() == wanted != []
-        assert len(list(Path("out").rglob("*.png"))) == len(wanted) < len(every)
+        assert [row["id"] for row in index()] == np.load("out.npz")["id"].tolist() == expected != []
+        assert len(list(Path("out").rglob("*.png"))) == len(expected) < len(every)
     refused(["export", "c", "-o", "x", "--label", "won"], "is no class", "one")
     refused(["export", "c", "-o", "x", "--mutator", "rotat"], "Did you mean 'rotate'")
     refused(["export", "c", "-o", "x", "--closest", "few"], "whole number")
