@@ -1,7 +1,5 @@
-"""The commands that judge a set of inputs."""
+"""The commands that assess a test set, prove properties of a model, and harden a model."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,24 +9,26 @@ import typer
 from fuzzcore.campaign.flag_groups import COVERAGE, HARDEN, SWEEP, TEST_SET, VERIFY
 from fuzzcore.cli import flags
 from fuzzcore.cli.output import (
-    GATE_FAILED,
     SIGNALLED,
-    console_for,
-    print_json,
+    exit_if_failed,
+    new_console,
+    print_lines,
+    print_result,
+    run_and_print,
     showing_progress,
     stdout_kept_clean,
 )
 from fuzzcore.errors import Interrupted, log
-from fuzzcore.report.dashboard import print_line
-from fuzzcore.report.live import StartingLines
-from fuzzcore.report.results import (
-    print_adequacy,
-    print_hardening,
-    print_measurement,
-    print_proofs,
-    print_ranking,
-    print_verification,
-)
+from fuzzcore.report import results
+from fuzzcore.report.live import LogView
+
+_ProofCorpus = Annotated[
+    flags.Text, typer.Option("-o", "--corpus", metavar="CORPUS", help="A new or existing corpus.")
+]
+_ProofGate = Annotated[
+    flags.Text,
+    typer.Option(metavar="SHARE", help="Exit 1 if more than this share of seeds is not proved."),
+]
 
 
 @flags.with_flags(COVERAGE)
@@ -36,18 +36,15 @@ def coverage(
     model: flags.TheModel,
     seeds: flags.TheSeeds,
     as_json: flags.Json = False,
-    **given: Any,
+    **settings: Any,
 ) -> None:
-    """Measure how much of a model a test set covers, in all and by layer."""
-    given |= {"model": model, "seeds": seeds}
+    """Measure how much of a model a test set covers, in total and for each layer."""
     from fuzzcore.testsets.coverage import measure
 
+    settings |= {"model": model, "seeds": seeds}
     with stdout_kept_clean(as_json):
-        measurement = measure(given, [StartingLines(console_for(True))])
-    if as_json:
-        print_json(measurement.as_dict())
-    else:
-        print_measurement(measurement, console_for(as_json))
+        measurement = measure(settings, [LogView(new_console(stderr=True))])
+    print_result(measurement, as_json, results.print_measurement)
 
 
 @flags.with_flags(TEST_SET)
@@ -55,58 +52,50 @@ def rank(
     model: flags.TheModel,
     seeds: flags.TheSeeds,
     top: Annotated[
-        flags.Text, typer.Option(metavar="N", help="Only so many, or a share: 5%.")
+        flags.Text, typer.Option(metavar="N", help="List only the first N, or a share such as 5%.")
     ] = None,
     file: Annotated[
-        Path | None, typer.Option("-o", metavar="FILE.csv", help="Write it there.")
+        Path | None, typer.Option("-o", metavar="FILE.csv", help="Write the ranking to this file.")
     ] = None,
     as_json: flags.Json = False,
-    **given: Any,
+    **settings: Any,
 ) -> None:
-    """Order inputs by how likely the model is to be wrong (DeepGini). It needs no labels."""
-    given |= {"model": model, "seeds": seeds}
+    """Sort inputs by how likely the model is to be wrong (DeepGini). No labels are needed."""
     from fuzzcore.testsets.rank import rank
 
+    settings |= {"model": model, "seeds": seeds}
+    path = file.expanduser() if file else None
     with stdout_kept_clean(as_json):
-        ranking = rank(given, top, [StartingLines(console_for(True))], file and file.expanduser())
-    if as_json:
-        print_json(ranking.as_dict())
-    elif file:
-        print_line(console_for(as_json), f"Wrote {len(ranking.ranking):,} inputs to {file}.")
+        ranking = rank(settings, top, [LogView(new_console(stderr=True))], path)
+    if file:
+        print_lines(ranking.as_dict(), as_json, f"Wrote {len(ranking.ranking):,} inputs to {file}.")
     else:
-        print_ranking(ranking, top is None, console_for(as_json))
+        print_result(ranking, as_json, partial(results.print_ranking, in_full=top is not None))
 
 
 @flags.with_flags(TEST_SET)
 def adequacy(
     model: flags.TheModel,
     seeds: flags.TheSeeds,
-    mutants: Annotated[str, typer.Option(metavar="N", help="The most by each operator.")] = "20",
-    share: Annotated[str, typer.Option(metavar="S", help="Of the weights or neurons.")] = "1%",
+    mutants: Annotated[
+        str, typer.Option(metavar="N", help="The most faulty models that each operator makes.")
+    ] = "20",
+    share: Annotated[
+        str, typer.Option(metavar="S", help="The share of the weights or neurons to change.")
+    ] = "1%",
     rng: Annotated[
-        flags.Text, typer.Option(metavar="N", help="Draws the mutants. Default: 0.")
+        flags.Text, typer.Option(metavar="N", help="The random seed. Default: 0.")
     ] = None,
     as_json: flags.Json = False,
-    **given: Any,
+    **settings: Any,
 ) -> None:
     """Measure how often a test set notices a small fault in the model (DeepMutation)."""
-    given |= {"model": model, "seeds": seeds, "rng": rng}
     from fuzzcore.testsets.mutation_score import adequacy
 
+    settings |= {"model": model, "seeds": seeds, "rng": rng}
     with showing_progress(as_json) as progress:
-        result = adequacy(given, mutants, share, progress)
-    if as_json:
-        print_json(result.as_dict())
-    else:
-        print_adequacy(result, console_for(as_json))
-
-
-_Corpus = Annotated[
-    flags.Text, typer.Option("-o", "--corpus", metavar="CORPUS", help="A new or existing corpus.")
-]
-_Gate = Annotated[
-    flags.Text, typer.Option(metavar="SHARE", help="Exit 1 if over this share is not proved.")
-]
+        result = adequacy(settings, mutants, share, progress)
+    print_result(result, as_json, results.print_adequacy)
 
 
 @flags.with_flags(SWEEP)
@@ -114,18 +103,20 @@ def sweep(
     model: flags.TheModel,
     seeds: flags.TheSeeds,
     mutator: Annotated[
-        flags.Texts, typer.Option(metavar="SPEC", help="Such as rotate:low=-5,high=5.")
+        flags.Texts, typer.Option(metavar="SPEC", help="The transformation: rotate:low=-5,high=5.")
     ] = None,
-    corpus: _Corpus = None,
-    fail_above: _Gate = None,
+    corpus: _ProofCorpus = None,
+    fail_above: _ProofGate = None,
     as_json: flags.Json = False,
-    **given: Any,
+    **settings: Any,
 ) -> None:
-    """Prove or refute each seed under a transformation, by running every distinct result."""
+    """Prove or refute that each seed survives a transformation, by running every case of it."""
     from fuzzcore.verification.run import sweep
 
-    given |= {"model": model, "seeds": seeds, "mutator": mutator}
-    _show(partial(sweep, given | {"corpus": corpus, "fail_above": fail_above}), corpus, as_json)
+    settings |= {"model": model, "seeds": seeds, "mutator": mutator}
+    settings |= {"corpus": corpus, "fail_above": fail_above}
+    print_text = partial(results.print_proofs, corpus=corpus)
+    exit_if_failed(run_and_print(partial(sweep, settings), as_json, print_text).gate)
 
 
 @flags.with_flags(VERIFY)
@@ -133,54 +124,46 @@ def verify(
     model: flags.TheModel,
     seeds: Annotated[flags.Text, typer.Argument(metavar="SEEDS", help=flags.SEEDS)] = None,
     vnnlib: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A property, in the place of SEEDS.")
+        Path | None,
+        typer.Option(metavar="FILE", help="A VNN-LIB property to verify, in place of SEEDS."),
     ] = None,
     radius: Annotated[
-        flags.Text, typer.Option(metavar="R", help="Of each seed's L-infinity ball: 3/255.")
+        flags.Text,
+        typer.Option(metavar="R", help="The radius of each seed's L-infinity ball: 3/255."),
     ] = None,
     norm: Annotated[flags.Text, typer.Option("--norm", hidden=True)] = None,
     time: Annotated[
-        flags.Text, typer.Option(metavar="T", help="For each seed or property. Default: 60s.")
+        flags.Text,
+        typer.Option(metavar="T", help="The time for each seed or property. Default: 60s."),
     ] = None,
     bounds: Annotated[
         flags.Text,
         typer.Option(metavar="NAME", help="backward (the default), relaxed, symbolic or interval."),
     ] = None,
-    corpus: _Corpus = None,
-    fail_above: _Gate = None,
+    corpus: _ProofCorpus = None,
+    fail_above: _ProofGate = None,
     as_json: flags.Json = False,
-    **given: Any,
+    **settings: Any,
 ) -> None:
-    """Prove or refute a property of a ReLU network, or each seed's L-infinity ball."""
+    """Prove or refute that a ReLU network is right near each seed, or has a VNN-LIB property."""
     from fuzzcore.verification.run import verify
 
-    given |= {"model": model, "seeds": seeds, "radius": radius, "norm": norm, "time": time}
-    given |= {"corpus": corpus, "fail_above": fail_above}
-    _show(partial(verify, given, vnnlib, bounds), corpus, as_json)
-
-
-def _show(prove: Callable[..., Any], corpus: str | None, as_json: bool) -> None:
-    try:
-        with showing_progress(as_json) as progress:
-            result = prove(progress)
-        gate = getattr(result, "gate", None)
-        code = GATE_FAILED if gate and not gate["passed"] else 0
-    except Interrupted as interruption:
-        result, code = interruption.summary, SIGNALLED + interruption.signal
-    with suppress(OSError):  # after SIGHUP there is no terminal
-        if as_json:
-            print_json(result.as_dict())
-        elif hasattr(result, "verdict"):
-            print_verification(result, console_for(as_json))
-        else:
-            print_proofs(result, Path(corpus) if corpus else None, console_for(as_json))
-    raise typer.Exit(code)
+    settings |= {"model": model, "seeds": seeds, "radius": radius, "norm": norm, "time": time}
+    settings |= {"corpus": corpus, "fail_above": fail_above}
+    work: Any = partial(verify, settings, vnnlib, bounds)  # Its result's type depends on `vnnlib`.
+    if vnnlib:
+        run_and_print(work, as_json, results.print_verification)
+    else:
+        print_text = partial(results.print_proofs, corpus=corpus)
+        exit_if_failed(run_and_print(work, as_json, print_text).gate)
 
 
 @flags.with_flags(HARDEN)
 def harden(
     corpus: flags.Corpus,
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT.onnx", help="The result.")],
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="OUT.onnx", help="The file to write.")
+    ],
     method: Annotated[str, typer.Option(metavar="NAME", help="denoise or finetune.")] = "denoise",
     clean: Annotated[
         flags.Text, typer.Option(metavar="SEEDS", help="More clean inputs, besides the seeds.")
@@ -189,23 +172,22 @@ def harden(
         flags.Text, typer.Option(metavar="SIZE", help="small (the default), or paper for a GPU.")
     ] = None,
     time: Annotated[
-        flags.Text, typer.Option(metavar="T", help="Train for this long in all.")
+        flags.Text, typer.Option(metavar="T", help="Train for this long in total.")
     ] = None,
-    steps: Annotated[flags.Text, typer.Option(metavar="N", help="Train for so many steps.")] = None,
+    steps: Annotated[
+        flags.Text, typer.Option(metavar="N", help="Train for this many steps.")
+    ] = None,
     as_json: flags.Json = False,
-    **given: Any,
+    **settings: Any,
 ) -> None:
-    """Train a defence from the findings. Run again, it goes on from its checkpoint."""
+    """Train a defence on the findings. Repeat the command to continue from its checkpoint."""
     from fuzzcore.hardening.harden import Plan, harden
 
     plan = Plan(output.expanduser(), method, denoiser, clean, steps)
     try:
         with showing_progress(as_json) as progress:
-            result = harden(corpus, plan, given | {"time": time}, progress)
+            result = harden(corpus, plan, settings | {"time": time}, progress)
     except Interrupted as interruption:
         log.info("the training is saved. Repeat the command to go on.")
         raise typer.Exit(SIGNALLED + interruption.signal) from None
-    if as_json:
-        print_json(result.as_dict())
-    else:
-        print_hardening(result, console_for(as_json))
+    print_result(result, as_json, results.print_hardening)

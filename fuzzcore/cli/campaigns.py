@@ -1,4 +1,7 @@
-"""The commands that run a model. They import torch only once their arguments have been read."""
+"""The commands that start, continue, merge and prune campaigns.
+
+They import torch last, so that a wrong argument is reported without a wait.
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -8,21 +11,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import fuzzcore
 from fuzzcore.campaign.flag_groups import LOADING, MACHINE, OTHERS
 from fuzzcore.cli import flags
 from fuzzcore.cli.output import (
-    GATE_FAILED,
-    console_for,
-    print_json,
-    show_campaign,
-    show_summary,
+    exit_if_failed,
+    new_console,
+    print_lines,
+    print_totals,
+    run_campaign,
     stdout_kept_clean,
     throttled,
 )
 from fuzzcore.report.dashboard import print_line
 from fuzzcore.target.calls import set_deadline
 
-if TYPE_CHECKING:  # so that --help is quick
+if TYPE_CHECKING:  # Importing NumPy would slow --help.
     from fuzzcore.corpus.summary import Summary
 
 _DEMO_FOLDER = "fuzzcore-demo"
@@ -39,64 +43,55 @@ def run(
     ],
     seeds: Annotated[flags.Text, typer.Argument(metavar="SEEDS", help=flags.SEEDS)] = None,
     as_json: flags.Json = False,
-    **given: Any,
+    **settings: Any,
 ) -> None:
     """Start a campaign. Without a limit, it runs until it is interrupted."""
-    _start(given | {"model": model, "seeds": seeds}, as_json)
+    exit_if_failed(_start(settings | {"model": model, "seeds": seeds}, as_json).gate)
 
 
 @flags.with_flags(("corpus", "rng", "time", "samples", "device", "threads", "fail_above"))
 def demo(
     as_json: flags.Json = False,
-    **given: Any,
+    **settings: Any,
 ) -> None:
     """Fuzz a bundled digit classifier for a few seconds, and write a report. It works offline."""
     from fuzzcore_corpora import DEMO_CAMPAIGN
 
     names = (f"{_DEMO_FOLDER}-{n}" if n > 1 else _DEMO_FOLDER for n in itertools.count(1))
-    given.setdefault("corpus", next(name for name in names if not Path(name).exists()))
-    if not given.keys() & {"time", "samples"}:
-        given["queries"] = 100_000
-    try:
-        _start(given | {"model": DEMO_CAMPAIGN}, as_json)
-    except typer.Exit as ending:
-        if ending.exit_code == GATE_FAILED:
-            _report_into(Path(given["corpus"]).expanduser(), as_json)
-        raise
-    _report_into(Path(given["corpus"]).expanduser(), as_json)
-
-
-def _report_into(corpus: Path, as_json: bool) -> None:
-    from fuzzcore.report.html.page import write_report
-
-    write_report(corpus, page := corpus / "report.html")
-    print_line(console_for(as_json), f"The report is ready. Open {page} in a browser.", "bold")
+    settings.setdefault("corpus", next(name for name in names if not Path(name).exists()))
+    if not settings.keys() & {"time", "samples"}:
+        settings["queries"] = 100_000
+    summary = _start(settings | {"model": DEMO_CAMPAIGN}, as_json)
+    corpus = Path(settings["corpus"]).expanduser()
+    page = corpus / "report.html"
+    fuzzcore.write_report(corpus, page)
+    print_line(new_console(as_json), f"The report is ready. Open {page} in a browser.", "bold")
+    exit_if_failed(summary.gate)
 
 
 @flags.with_flags(_RESUMING)
 def resume(
     source: flags.Corpus,
     as_json: flags.Json = False,
-    **given: Any,
+    **settings: Any,
 ) -> None:
-    """Go on with a campaign. Limits count from now; without any, it finishes its budget."""
-    from fuzzcore.corpus.reader import Corpus
-
-    opened, into = Corpus(source), given.pop("corpus", None)
-    into = into and Path(into).expanduser()
+    """Continue a campaign. New limits count from now. Without any, it finishes its old budget."""
+    corpus = fuzzcore.open(source)
+    into = Path(settings["corpus"]).expanduser() if settings.get("corpus") else None
+    settings.pop("corpus", None)
     from fuzzcore.campaign.resume import resume
     from fuzzcore.campaign.settings import RunOptions, checked
     from fuzzcore.corpus.schema.counters import LIMITS
     from fuzzcore.verification.run import check_proofs, resume_proofs
 
-    def going_on(listeners: Sequence[Any]) -> "Summary":
-        settings = checked(RunOptions, given)
-        _watch_start_up(settings if settings.keys() & set(LIMITS) else opened.summary().limits)
-        if opened.header.components.searching:
-            return resume(opened, settings, listeners, into, check_proofs=check_proofs)
-        return resume_proofs(opened, settings, into, throttled(listeners[0].fuzzcore_starting))
+    def campaign(listeners: Sequence[Any]) -> "Summary":
+        options = checked(RunOptions, settings)
+        _limit_start_up(options if options.keys() & set(LIMITS) else corpus.summary().limits)
+        if corpus.header.components.searching:
+            return resume(corpus, options, listeners, into, check_proofs=check_proofs)
+        return resume_proofs(corpus, options, into, throttled(listeners[0].fuzzcore_starting))
 
-    show_campaign(going_on, into or source, as_json)
+    exit_if_failed(run_campaign(campaign, into or source, as_json).gate)
 
 
 @flags.with_flags(LOADING)
@@ -106,47 +101,45 @@ def merge(
         Path, typer.Option("-o", "--corpus", metavar="CORPUS", help="A new folder, or a SOURCE.")
     ],
     as_json: flags.Json = False,
-    **given: Any,
+    **settings: Any,
 ) -> None:
-    """Unite campaigns on one model and its seeds: their findings, queues, coverage and counts."""
-    from fuzzcore.api import merge
-
+    """Combine the findings, queues, coverage and counts of campaigns on one model and seeds."""
     with stdout_kept_clean(as_json):
-        summary = merge(sources, corpus, **given)
-    show_summary(summary, corpus, as_json)
+        summary = fuzzcore.merge(sources, corpus, **settings)
+    print_totals(summary, corpus, as_json)
+    exit_if_failed(summary.gate)
 
 
 @flags.with_flags((*LOADING, *OTHERS, *MACHINE))
 def prune(
     corpus: flags.Corpus,
     as_json: flags.Json = False,
-    **given: Any,
+    **settings: Any,
 ) -> None:
-    """Cut a campaign's queue down to what its coverage needs. Findings and coverage stay."""
-    from fuzzcore.api import prune
-
+    """Remove the queue entries that add no coverage. The findings and the coverage are kept."""
     with stdout_kept_clean(as_json):
-        pruning = prune(corpus, **given)
-    if as_json:
-        print_json(pruning.as_dict())
-    else:
-        print(f"Kept {pruning.queue:,} of {pruning.queue_before:,} entries besides the seeds.")
+        pruning = fuzzcore.prune(corpus, **settings)
+    line = f"Kept {pruning.queue:,} of {pruning.queue_before:,} entries besides the seeds."
+    print_lines(pruning.as_dict(), as_json, line)
 
 
-def _watch_start_up(limits: Mapping[str, Any]) -> None:
-    """The start-up does not count against a time limit, but a hang in it ends after one."""
+def _limit_start_up(limits: Mapping[str, Any]) -> None:
+    """Let the watchdog end a start-up that hangs, once the shortest time limit has passed.
+
+    The start-up does not count towards the limit. The campaign sets a new deadline when it begins.
+    """
     if seconds := [limits[name] for name in ("time", "plateau") if limits.get(name)]:
         set_deadline(min(seconds))
 
 
-def _start(arguments: dict[str, Any], as_json: bool) -> None:
+def _start(arguments: dict[str, Any], as_json: bool) -> "Summary":
+    """Run a new campaign from the command's arguments, and print its totals."""
     from fuzzcore.campaign.settings import parse_user_settings
 
-    given = parse_user_settings(arguments)
-    _watch_start_up(given)
+    settings = parse_user_settings(arguments)
+    _limit_start_up(settings)
     from fuzzcore.campaign.run import run
     from fuzzcore.verification.run import check_proofs
 
-    show_campaign(
-        partial(run, given, check_proofs=check_proofs), given.get("corpus", Path()), as_json
-    )
+    campaign = partial(run, settings, check_proofs=check_proofs)
+    return run_campaign(campaign, settings.get("corpus", Path()), as_json)

@@ -1,44 +1,75 @@
-"""Where a command's words and its JSON go."""
+"""How commands print their progress and results, as text or as JSON, and with which exit code."""
 
 import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, redirect_stdout, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import typer
 from rich.console import Console
 
 from fuzzcore.cli.supervision import supervisor
 from fuzzcore.errors import Interrupted, RunError
-from fuzzcore.report.dashboard import PlainConsole, print_summary
-from fuzzcore.report.live import watcher
+from fuzzcore.report.dashboard import PlainConsole, print_line, print_summary
+from fuzzcore.report.live import open_view
+from fuzzcore.util.progress import Progress
+from fuzzcore.util.result import Result
 
-if TYPE_CHECKING:  # so that --help is quick
+if TYPE_CHECKING:  # Importing NumPy would slow --help.
     from fuzzcore.corpus.summary import Summary
 
-Progress = Callable[[str, int, int], None]
-
 GATE_FAILED = 1
+#: After a signal, the exit code is this plus the signal's number.
 SIGNALLED = 128
-_SECONDS_BETWEEN_NEWS = 0.25
+_SECONDS_BEFORE_PROGRESS, _SECONDS_BETWEEN_UPDATES = 1.0, 0.25
+
+R = TypeVar("R", bound=Result)
 
 
-def console_for(as_json: bool) -> Console:
-    """With --json, standard output is the script's, and words for people go to standard error."""
-    return PlainConsole(stderr=as_json, highlight=False, markup=False, emoji=False)
+def new_console(stderr: bool = False) -> Console:
+    """Return a console that prints text as it is. With --json, all text must go to `stderr`."""
+    return PlainConsole(stderr=stderr, highlight=False, markup=False, emoji=False)
 
 
 def print_json(value: object) -> None:
     print(json.dumps(value, allow_nan=False))
 
 
+def print_result(result: R, as_json: bool, print_text: Callable[[R, Console], None]) -> None:
+    """Print a command's result as JSON, or else with `print_text`."""
+    if as_json:
+        print_json(result.as_dict())
+    else:
+        print_text(result, new_console())
+
+
+def print_lines(value: object, as_json: bool, *lines: str) -> None:
+    """Print `value` as JSON, or else print the lines."""
+    if as_json:
+        print_json(value)
+    else:
+        for line in lines:
+            print_line(new_console(), line)
+
+
+def print_totals(summary: "Summary", corpus: Path, as_json: bool) -> None:
+    print_result(summary, as_json, partial(print_summary, corpus=corpus))
+
+
+def exit_if_failed(gate: Mapping[str, Any] | None) -> None:
+    """End the command with exit code 1 if it has a gate that did not pass."""
+    if gate and not gate["passed"]:
+        raise typer.Exit(GATE_FAILED)
+
+
 @contextmanager
 def stdout_kept_clean(as_json: bool) -> Iterator[None]:
-    """Send what a model or plugin prints, from Python or from C, to standard error."""
+    """With --json, send whatever a model or plugin prints, from Python or C, to standard error."""
     if not as_json:
         yield
         return
@@ -55,51 +86,55 @@ def stdout_kept_clean(as_json: bool) -> Iterator[None]:
 
 
 def throttled(show: Progress) -> Progress:
-    """Quick work shows nothing."""
-    due = time.monotonic() + 1
+    """Return a callback that calls `show` a few times a second, and not in the first second."""
+    due = time.monotonic() + _SECONDS_BEFORE_PROGRESS
 
-    def progress(task: str, done: int, total: int) -> None:
+    def progress(label: str, done: int, total: int) -> None:
         nonlocal due
         if time.monotonic() >= due:
-            due = time.monotonic() + _SECONDS_BETWEEN_NEWS
-            show(task, done, total)
+            due = time.monotonic() + _SECONDS_BETWEEN_UPDATES
+            show(label, done, total)
 
     return progress
 
 
 @contextmanager
 def showing_progress(as_json: bool) -> Iterator[Progress]:
-    with stdout_kept_clean(as_json), closing(watcher(Path(), console_for(True))) as view:
+    """Yield a callback that shows progress on standard error, and keep standard output clean."""
+    with stdout_kept_clean(as_json), open_view(Path(), new_console(stderr=True)) as view:
         yield throttled(view.fuzzcore_starting)
 
 
-def show_campaign(
-    campaign: Callable[[Sequence[object]], "Summary"], corpus: Path, as_json: bool
-) -> None:
-    """Run `campaign(listeners)`, and print its totals however it ends."""
+def run_and_print(
+    work: Callable[[Progress], R], as_json: bool, print_text: Callable[[R, Console], None]
+) -> R:
+    """Run `work(progress)` and print its result. After a signal, print what is done, and exit."""
+    signal = None
     try:
-        with stdout_kept_clean(as_json), closing(watcher(corpus, console_for(as_json))) as view:
-            summary = campaign([view, supervisor] if as_json else [view])
+        with showing_progress(as_json) as progress:
+            result = work(progress)
     except Interrupted as interruption:
-        with suppress(OSError):  # after SIGHUP there is no terminal
-            _print_totals(interruption.summary, corpus, as_json)
-        raise typer.Exit(SIGNALLED + interruption.signal) from None
-    except RunError as error:
-        if error.summary:
-            with suppress(OSError):
-                _print_totals(error.summary, corpus, as_json)
+        result, signal = interruption.summary, interruption.signal
+    with suppress(OSError):  # After SIGHUP there is no terminal to print to.
+        print_result(result, as_json, print_text)
+    if signal is not None:
+        raise typer.Exit(SIGNALLED + signal)
+    return result
+
+
+def run_campaign(
+    campaign: Callable[[Sequence[Any]], "Summary"], corpus: Path, as_json: bool
+) -> "Summary":
+    """Run `campaign(listeners)` under the live view, and print its totals however it ends."""
+    try:
+        with stdout_kept_clean(as_json), open_view(corpus, new_console(as_json)) as view:
+            summary = campaign([view, supervisor] if as_json else [view])
+    except (Interrupted, RunError) as ending:
+        if ending.summary:
+            with suppress(OSError):  # After SIGHUP there is no terminal to print to.
+                print_totals(ending.summary, corpus, as_json)
+        if isinstance(ending, Interrupted):
+            raise typer.Exit(SIGNALLED + ending.signal) from None
         raise
-    show_summary(summary, corpus, as_json)
-
-
-def show_summary(summary: "Summary", corpus: Path, as_json: bool) -> None:
-    _print_totals(summary, corpus, as_json)
-    if summary.gate and not summary.gate["passed"]:
-        raise typer.Exit(GATE_FAILED)
-
-
-def _print_totals(summary: "Summary", corpus: Path, as_json: bool) -> None:
-    if as_json:
-        print_json(summary.as_dict())
-    else:
-        print_summary(summary, corpus, console_for(as_json))
+    print_totals(summary, corpus, as_json)
+    return summary

@@ -1,6 +1,14 @@
 """The command's guard against a model that hangs, or that ends the process with exit code 0.
 
-It changes the whole process, and may end it, so the library never uses it.
+The supervisor forks a watchdog process, which watches the calls into models and plugins. If a call
+hangs, it is ended in up to three steps:
+
+1. The watchdog alerts a thread of the supervisor, which raises an error inside the call. The
+   campaign then saves itself as usual.
+2. If the call still does not end, that thread saves what it can and ends the process.
+3. If that thread cannot run, because the call holds the GIL, the watchdog kills the process.
+
+All this changes the whole process, so only the command uses it, and never the library.
 """
 
 import atexit
@@ -23,41 +31,46 @@ from fuzzcore.errors import RunError
 from fuzzcore.registry.hooks import hookimpl
 from fuzzcore.target import calls
 
-if TYPE_CHECKING:  # so that --help is quick
+if TYPE_CHECKING:  # Importing NumPy would slow --help.
     from fuzzcore.corpus.summary import Summary
 
+#: The time that a hung call gets to end after the error was raised in it.
 _SECONDS_TO_UNWIND = 1.5
+#: The real `os._exit`, which `Supervisor.start` replaces.
 _exit_now = os._exit
 
 
 class Supervisor:
-    """It does nothing until it is started."""
+    """Guards the command's process. It does nothing until `start` is called."""
 
     def __init__(self) -> None:
+        #: The supervised process. A process that the model forks has another id.
         self._pid: int | None = None
+        #: The latest totals, as a line of JSON.
         self._totals = b""
-        #: Why the watchdog has ordered the present call to end.
+        #: The error with which a hung call is being ended.
         self._error: RunError | None = None
+        #: Set once the command has finished.
         self._exit_code: int | None = None
 
     def start(self) -> None:
-        """Call it in the main thread, before torch is imported: it forks."""
+        """Begin supervising. This forks, so call it in the main thread, before importing torch."""
         if not hasattr(os, "fork"):
             return
         self._pid, self._stdout, self._calls = os.getpid(), os.dup(1), calls.open_calls()
         calls.share_activity(mmap.mmap(-1, calls.ACTIVITY_BYTES))
         calls.set_deadline(math.inf)
-        orders = self._fork_watchdog()
-        signal.signal(signal.SIGURG, self._end_call)
-        threading.Thread(target=self._obey, args=[orders], daemon=True).start()
+        alerts = self._fork_watchdog()
+        signal.signal(signal.SIGURG, self._raise_in_call)
+        threading.Thread(target=self._handle_alerts, args=[alerts], daemon=True).start()
         self._guard_exits()
 
     def finish(self, code: int) -> None:
-        """Call it when the command has said all that it has to say."""
+        """Note the exit code once the command has printed everything. After a hang, exit."""
         if self._pid != os.getpid():
             return
         self._exit_code = code
-        if self._error:  # Python would wait for the threads of a hung model
+        if self._error:  # A normal exit would wait for the threads of the hung model.
             for stream in (sys.stdout, sys.stderr):
                 with suppress(OSError):
                     stream.flush()
@@ -65,7 +78,7 @@ class Supervisor:
 
     @hookimpl
     def fuzzcore_progress(self, summary: "Summary") -> None:
-        """Keep what --json must print if the campaign cannot end by itself."""
+        """Keep the totals, here and in the watchdog, so that --json can print them after a hang."""
         if self._pid:
             totals = summary.as_dict() | {"stopped": "error"}
             self._totals = json.dumps(totals, allow_nan=False).encode() + b"\n"
@@ -73,50 +86,55 @@ class Supervisor:
                 pipe.write(self._totals)
 
     def _fork_watchdog(self) -> int:
-        """Returns the pipe of its orders."""
-        (signals, wakeup), (totals, self._totals_pipe) = os.pipe(), os.pipe()
-        (orders, ordering), command = os.pipe(), os.getpid()
-        if not (watchdog := os.fork()):
+        """Start the watchdog process, and return the pipe from which its alerts are read."""
+        read_signals, write_signals = os.pipe()
+        read_totals, self._totals_pipe = os.pipe()
+        read_alerts, write_alerts = os.pipe()
+        command_pid = os.getpid()
+        self._watchdog_pid = os.fork()
+        if self._watchdog_pid == 0:  # This branch is the watchdog's process, and never returns.
             try:
                 for number in stop_signals():
                     signal.signal(number, signal.SIG_IGN)
-                for descriptor in (wakeup, self._totals_pipe, orders):
+                for descriptor in (write_signals, self._totals_pipe, read_alerts):
                     os.close(descriptor)
-                Watchdog(command, signals, totals, ordering).run()
+                Watchdog(command_pid, read_signals, read_totals, write_alerts).run()
             finally:
                 _exit_now(0)
-        self._watchdog = watchdog
-        for descriptor in (signals, totals, ordering):
+        for descriptor in (read_signals, read_totals, write_alerts):
             os.close(descriptor)
-        os.set_blocking(wakeup, False)
-        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        # Python writes each signal's number to this pipe, even while a call holds the GIL.
+        os.set_blocking(write_signals, False)
+        signal.set_wakeup_fd(write_signals, warn_on_full_buffer=False)
         os.register_at_fork(after_in_child=_leave_supervision)
         atexit.register(self._stop_watchdog)
-        return orders
+        return read_alerts
 
     def _stop_watchdog(self) -> None:
         if self._pid == os.getpid():
-            with suppress(OSError, ValueError):  # ValueError: this is not the main thread
-                os.kill(self._watchdog, signal.SIGKILL)
-                os.waitpid(self._watchdog, 0)
+            with suppress(OSError, ValueError):  # ValueError is raised outside the main thread.
+                os.kill(self._watchdog_pid, signal.SIGKILL)
+                os.waitpid(self._watchdog_pid, 0)
                 signal.set_wakeup_fd(-1)
 
-    def _obey(self, orders: int) -> None:
-        """Raise in the hung call, so that the run saves. If the call goes on, end the process."""
-        while order := os.read(orders, 1):
-            calls.note_progress()  # tells the watchdog that this thread can run
+    def _handle_alerts(self, alerts: int) -> None:
+        """On each alert, raise an error in the hung call. If the call goes on, end the process."""
+        while alert := os.read(alerts, 1):
+            calls.note_progress()  # This shows the watchdog that this thread can still run.
             if hung := list(self._calls):
-                self._error = calls.hang_error(hung[-1].role, order[0])
+                self._error = calls.hang_error(hung[-1].role, alert[0])
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
                 time.sleep(_SECONDS_TO_UNWIND)
                 if hung[0] in self._calls:
-                    self._end(self._error)
+                    self._save_and_exit(self._error)
 
-    def _end_call(self, number: int, frame: object) -> None:
+    def _raise_in_call(self, number: int, frame: object) -> None:
+        """Handle SIGURG in the main thread, which is where the hung call runs."""
         if self._error and self._calls:
             raise calls.abort(self._error)
 
-    def _end(self, error: RunError) -> NoReturn:
+    def _save_and_exit(self, error: RunError) -> NoReturn:
+        """Save what can be saved, report the error, and end the process without unwinding."""
         try:
             for save in calls.emergency_saves:
                 save()
@@ -129,13 +147,16 @@ class Supervisor:
         _exit_now(code)
 
     def _guard_exits(self) -> None:
-        """`os._exit` and C's `exit` raise nothing that could be caught."""
+        """Keep `os._exit` and C's `exit` from ending an unfinished command with exit code 0.
+
+        They raise no exception that could be caught, so they are intercepted.
+        """
 
         def check(call: str, code: int) -> None:
             if code % 256 == 0 and self._pid == os.getpid():
                 if self._exit_code is not None:
                     self._exit(self._exit_code)
-                self._end(calls.exit_error("the model or a plugin", f"{call}({code})"))
+                self._save_and_exit(calls.exit_error("the model or a plugin", f"{call}({code})"))
 
         def guarded_exit(status: int) -> NoReturn:
             check("os._exit", status)
@@ -152,7 +173,7 @@ class Supervisor:
             callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(on_exit)
 
             def remove() -> None:
-                """The callback must not outlive the interpreter. Removing it also calls it."""
+                """Unregister the callback before the interpreter ends. glibc calls it then."""
                 is_removing.set()
                 libc["__cxa_finalize"](callback)
 
@@ -161,7 +182,7 @@ class Supervisor:
 
 
 def _leave_supervision() -> None:
-    """The calls and signals of a process that the model forks are not the command's."""
+    """In a process that the model forked, stop passing calls and signals to the watchdog."""
     signal.set_wakeup_fd(-1)
     calls.share_activity(bytearray(calls.ACTIVITY_BYTES))
 

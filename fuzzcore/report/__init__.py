@@ -1,1 +1,1 @@
-"""A campaign as people read it."""
+"""Output for people: the live view, printed results and the HTML report."""

@@ -1,10 +1,10 @@
 """Commands, their JSON and their exit codes."""
 
 import json
-import os
-import platform
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -32,12 +32,12 @@ def test_json_has_the_same_totals_everywhere(cli):
     assert {key: getattr(summary, key) for key in totals} == totals
 
 
-def test_the_manual_names_every_json_key(cli):
+def test_the_manual_names_every_json_key_of_run(cli):
     manual = (Path(__file__).parents[2] / "docs/results.md").read_text()
     assert [k for k in cli(*RUN, "--samples", 10, "--json").json if f"`{k}`" not in manual] == []
 
 
-def test_so_it_does_for_the_other_commands(cli):
+def test_the_manual_names_every_json_key_of_the_other_commands(cli):
     manual = (Path(__file__).parents[2] / "docs/results.md").read_text()
     cli(*RUN, "--samples", 10)
     few = f"{LENET} {SEEDS} --max-seeds 10"
@@ -49,7 +49,7 @@ def test_so_it_does_for_the_other_commands(cli):
         assert [key for key in keys if f"`{key}`" not in manual] == []
 
 
-def test_a_chatty_model_does_not_spoil_the_json():
+def test_a_model_that_prints_does_not_spoil_the_json():
     source = """
         import os, torch
         print("loading")
@@ -64,7 +64,7 @@ def test_a_chatty_model_does_not_spoil_the_json():
     assert "from C" in result.err
 
 
-def test_the_demo_needs_nothing_and_its_advice_works(cli):
+def test_the_demo_needs_no_arguments_and_its_suggested_commands_work(cli):
     lines = cli("demo", "--samples", 5000).out.splitlines()
     assert fuzzcore.open("fuzzcore-demo").summary().findings > 0
     advice = [shlex.split(line, comments=True)[1:] for line in lines[lines.index("Next:") + 1 : -1]]
@@ -75,7 +75,7 @@ def test_the_demo_needs_nothing_and_its_advice_works(cli):
     assert fuzzcore.open("fuzzcore-demo-2").summary().samples == 10
 
 
-def test_a_time_limit(cli):
+def test_a_campaign_stops_at_its_time_limit(cli):
     totals = cli(*RUN, "--time", "0.2s", "--json").json
     assert totals["stopped"] == "time"
     assert totals["seconds"] >= 0.2
@@ -88,10 +88,8 @@ def test_the_gate_counts_broken_and_skipped_seeds(cli):
     assert totals["seeds_skipped"] > 0
     bad = totals["seeds_broken"] + totals["seeds_skipped"]
     for limit, is_above in ((f"{bad / 10}%", False), ((bad - 1) / 1000, True)):
-        reason = json.loads(cli("status", "c", "--fail-above", limit, "--json").out)["gate"][
-            "reason"
-        ]
-        assert reason.startswith("inconclusive") != is_above
+        gate = json.loads(cli("status", "c", "--fail-above", limit, "--json").out)["gate"]
+        assert gate["reason"].startswith("inconclusive") != is_above
 
 
 def test_the_gate_fails_if_a_seed_was_never_tried(cli):
@@ -100,7 +98,7 @@ def test_the_gate_fails_if_a_seed_was_never_tried(cli):
     assert "never tried" in gated.out
 
 
-def test_a_campaign_file_equals_its_flags_and_yields_to_them(cli):
+def test_a_campaign_file_equals_its_flags_and_flags_override_it(cli):
     text = """
         model = "lenet.onnx"
         seeds = "seeds.npz"
@@ -120,7 +118,7 @@ def test_a_campaign_file_equals_its_flags_and_yields_to_them(cli):
     assert findings_of("project/out") == findings_of("c") == findings_of("python") != []
 
 
-def test_a_plugins_preset_yields_to_flags(cli):
+def test_flags_override_a_plugins_preset(cli):
     source = """
         import fuzzcore, pathlib
 
@@ -140,16 +138,35 @@ def test_python_refuses_an_unknown_keyword():
         fuzzcore.run(LENET, SEEDS, corpus="c", radios=2)
 
 
-def test_every_public_name_exists():
-    assert all(getattr(fuzzcore, name).__doc__ for name in fuzzcore.__all__)
+def test_main_leaves_the_allocator_alone_when_another_program_calls_it(cli, monkeypatch):
+    def fail(*arguments, **options):
+        raise OSError("refused")
+
+    monkeypatch.setattr("ctypes.CDLL", fail)
+    assert cli(*RUN, "--samples", 10, "--max-seeds", 10).code == 0
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
-@pytest.mark.slow
-def test_a_campaign_runs_once_with_the_steady_allocator():
-    write("spy.py", "import os; print('tunables', os.environ['GLIBC_TUNABLES'])")
-    theirs = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.arena_max=2"}
-    with process(*RUN, "--samples", 10, "--plugin", "spy.py", env=theirs) as child:
-        result = finish(child)
-    assert result.code == 0
-    assert result.out.count("tunables glibc.malloc.arena_max=2:glibc.malloc.tcache_count=0") == 1
+def test_reading_a_corpus_imports_no_torch_and_leaves_loggers_and_warning_filters_alone(cli):
+    cli(*RUN, "--samples", 200, "--max-seeds", 20)
+    source = """
+        import logging, sys, warnings
+        import numpy  # Importing NumPy adds filters of its own.
+        import fuzzcore
+
+        def host_state():
+            loggers = logging.getLogger(), logging.getLogger("fuzzcore")
+            settings = [(each.level, each.propagate, list(each.handlers)) for each in loggers]
+            return list(warnings.filters), settings
+
+        before = host_state()
+        fuzzcore.open("c").summary()
+        fuzzcore.write_report("c")
+        fuzzcore.compare(["c", "c"])
+        fuzzcore.export("c", "out")
+        assert not {"skimage", "scipy"} & sys.modules.keys()
+        assert fuzzcore.export("c", "out.npz") > 0
+        fuzzcore.dismiss("c", next(fuzzcore.open("c").findings()).id)
+        assert "skimage" in sys.modules and "torch" not in sys.modules
+        assert host_state() == before
+    """
+    subprocess.run([sys.executable, write("host.py", source)], check=True)

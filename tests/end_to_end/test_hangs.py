@@ -1,4 +1,4 @@
-"""A model that exits or hangs never gives exit code 0, and a slow one is not taken for hung."""
+"""A model that exits or hangs never gives exit code 0, and a slow model does not count as hung."""
 
 import json
 import logging
@@ -17,7 +17,6 @@ import torch
 import fuzzcore
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.target import calls
-from fuzzcore.target import calls as silence
 from fuzzcore.workers.pool import open_pool
 from support import LENET, SEEDS, finish, process, write
 
@@ -42,16 +41,16 @@ MODEL = """
 
     def predict(x):
         calls.append(len(x))
-        if len(calls) == {call} and not pathlib.Path("mended").exists():
+        if len(calls) == {call} and not pathlib.Path("fixed").exists():
             fault()
         return np.stack([5 - x[:, 0], x[:, 0] - 5], 1)
 """
-#: The command, with a short patience, so that the tests need not wait for the real one.
+#: The command with shorter timeouts for a hang, so that the tests need not wait for the real ones.
 IMPATIENT = """
     from fuzzcore.cli.main import main
-    from fuzzcore.target import calls as silence
+    from fuzzcore.target import calls
 
-    silence._SECONDS_AT_START, silence._SECONDS_LATER = {patience}
+    calls._SECONDS_AT_START, calls._SECONDS_LATER = {patience}
     main()
 """
 RUN = "run", "model.py:predict", "seeds.npz", "-o", "c", "--rng", "1", "--json"
@@ -81,7 +80,7 @@ def wait_for_fault(child):
 
 
 def assert_ended_with_error(out):
-    """The JSON is whole, and says what the corpus says."""
+    """Assert that the printed JSON is complete and agrees with the corpus, which is undamaged."""
     totals, stored = json.loads(out), fuzzcore.open("c").summary()
     assert (totals["stopped"], stored.stopped) == ("error", "error")
     assert totals["samples"] == stored.samples
@@ -148,10 +147,10 @@ def test_every_command_fails_on_an_exit(cli, command):
             [],
             marks=pytest.mark.skipif(sys.platform != "linux", reason="needs glibc"),
         ),
-        ("pathlib.Path('mended').touch(); os._exit(0)", ["--workers", 2]),
+        ("pathlib.Path('fixed').touch(); os._exit(0)", ["--workers", 2]),
     ],
 )
-def test_an_exit_that_raises_nothing(fault, flags):
+def test_an_exit_that_raises_no_exception_still_fails_the_run(fault, flags):
     save(fault)
     with process(*RUN, "--samples", 1_000_000, *flags) as child:
         result = finish(child)
@@ -175,12 +174,12 @@ def test_a_hang_ends_after_the_time_limit(cli, fault, flags, code):
     assert_ended_with_error(done.stdout)
     assert fuzzcore.open("c.pack").summary().samples == fuzzcore.open("c").summary().samples
     assert cli("status", "c", "--fail-above", "100%").code == 1
-    Path("mended").touch()
+    Path("fixed").touch()
     assert cli("resume", "c", "--samples", 50, "--workers", 1).code == 0
 
 
 @pytest.mark.slow
-def test_a_hang_on_import_ends_too():
+def test_a_hang_while_the_model_is_imported_ends_after_the_time_limit():
     save("time.sleep(1e6)", on_import="fault()")
     done = impatient(*RUN, "--time", "1s", patience=(1, 1))
     assert (done.returncode, "loading model.py:predict seems to hang" in done.stderr) == (3, True)
@@ -224,10 +223,12 @@ def test_waiting_for_a_retry_is_no_hang():
 @pytest.mark.parametrize(
     ("longest", "has_begun", "patience"), [(0, False, 30), (0, True, 15), (10, True, 50)]
 )
-def test_patience_grows_with_the_slowest_call(monkeypatch, longest, has_begun, patience):
+def test_the_timeout_for_a_hang_grows_with_the_slowest_call(
+    monkeypatch, longest, has_begun, patience
+):
     clock, activity = [0.0], [1, calls.RUNNING, 0, has_begun]
-    monkeypatch.setattr(silence, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
-    watch = silence.Silence()
+    monkeypatch.setattr(calls, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    watch = calls.Silence()
 
     def wait(seconds, step=1):
         for _ in range(seconds):

@@ -40,7 +40,7 @@ def test_a_long_claim_is_cut_and_regions_are_told_apart():
 
 @pytest.mark.parametrize("width", [80, 140])
 @pytest.mark.parametrize("classes", [10, 1000])
-def test_after_days_it_still_fits_with_nothing_cut(summary, width, classes):
+def test_the_dashboard_of_a_days_long_campaign_fits_with_nothing_cut(summary, width, classes):
     late = dataclasses.replace(
         summary,
         classes=classes,

@@ -31,17 +31,22 @@ def browser():
 
 
 @pytest.fixture
-def look(browser):
-    """Opens a corpus's report. It must neither complain, nor ask for anything, nor overflow."""
-    trouble, context = [], browser.new_context(offline=True)
+def open_report(browser):
+    """Open a corpus's report, and check that it logs nothing, fetches nothing and fits."""
+    problems, context = [], browser.new_context(offline=True)
 
     def opened(corpus="c"):
         fuzzcore.write_report(corpus, "r.html")
         page, address = context.new_page(), Path("r.html").resolve().as_uri()
         for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda what: trouble.append(what))
-        own = address, "data:"
-        page.on("request", lambda request: request.url.startswith(own) or trouble.append(request))
+            page.on(event, lambda what: problems.append(what))
+        allowed = address, "data:"
+
+        def check_request(request):
+            if not request.url.startswith(allowed):
+                problems.append(request)
+
+        page.on("request", check_request)
         page.goto(address)
         for width in (360, 1280):
             page.set_viewport_size({"width": width, "height": 800})
@@ -50,50 +55,52 @@ def look(browser):
 
     yield opened
     context.close()
-    assert trouble == []
+    assert problems == []
 
 
-def shown(page):
+def shown_ids(page):
     return page.locator("article code").all_text_contents()
 
 
-def test_filters_and_sorting(look):
+def test_the_gallery_can_be_filtered_and_sorted(open_report):
     flags = {"mutator": ["sphere", "rotate"], "coverage": "nc", "samples": 3000, "radius": 9}
     summary = fuzzcore.run(LENET, SEEDS, **FEW | flags)
     found = sorted(fuzzcore.open("c").findings(), key=lambda finding: finding.distance)
-    page = look()
+    page = open_report()
     assert page.text_content("h1").startswith(f"{summary.seeds_broken} of {summary.seeds} seeds")
     assert f"{summary.failure_rate['low']:.1%} to" in page.text_content("#rate")
     assert "relu2" in page.text_content("#coverage")
-    assert shown(page) == [f.id for f in found[:24]]
+    assert shown_ids(page) == [f.id for f in found[:24]]
     assert page.locator("img").first.evaluate("i => i.decode().then(() => i.naturalWidth)") == 28
     page.click("#more")
-    assert len(shown(page)) == 72
+    assert len(shown_ids(page)) == 72
     page.select_option("#mutator", "rotate")
-    assert shown(page) == [f.id for f in found if f.mutator == "rotate"][:24] != []
+    assert shown_ids(page) == [f.id for f in found if f.mutator == "rotate"][:24] != []
     page.select_option("#order", "-1")
     cell = page.locator('.heat [data-kind="1 → 8"]')
     assert [1, 8, int(cell.text_content())] in summary.confusion
     cell.click()
-    own = [f for f in found if (f.label, f.predicted) == (1, 8)]
-    by_id = {f.id: f.distance for f in own}
-    assert [by_id[each] for each in shown(page)] == [f.distance for f in own[::-1][:24]] != []
+    in_cell = [f for f in found if (f.label, f.predicted) == (1, 8)]
+    by_id = {f.id: f.distance for f in in_cell}
+    assert (
+        [by_id[each] for each in shown_ids(page)] == [f.distance for f in in_cell[::-1][:24]] != []
+    )
 
 
-def test_its_command_repeats_the_run(look, cli):
+def test_the_reports_command_repeats_the_campaign(open_report, cli):
     x, y = digits()
     np.savez("big.npz", x=x.repeat(2, 1).repeat(2, 2), answers=y)
     flags = "--size 28 --label answers --max-seeds 60 --mean 0.01 --radius 2 --queries 3000"
     cli("run", shutil.copy(LENET, "."), Path("big.npz").resolve(), "-o", "c", *flags.split())
-    assert cli(*shlex.split(look().text_content("pre"))[1:]).code == 0
+    assert cli(*shlex.split(open_report().text_content("pre"))[1:]).code == 0
     assert findings_of("again") == findings_of("c") != []
 
 
-def test_many_classes_and_findings_are_cut_and_it_says_so(look, monkeypatch):
+def test_the_report_says_when_it_leaves_out_classes_and_findings(open_report, monkeypatch):
     monkeypatch.setattr(gallery, "_MOST_BYTES", 500_000)
     x = np.random.default_rng(0).integers(0, 256, (30, 3, 80, 80), np.uint8)
     summary = fuzzcore.run(lambda x: x.reshape(len(x), -1)[:, :1000], x, radius=30, **FEW)
-    page = look()
+    page = open_report()
     assert page.locator(".heat th[scope=col]").count() == 16
     assert "more class pairs are left out" in page.text_content("#confusion")
     held = int(page.text_content("#shown").split()[2])
@@ -101,11 +108,11 @@ def test_many_classes_and_findings_are_cut_and_it_says_so(look, monkeypatch):
     assert Path("r.html").stat().st_size < 600_000
 
 
-def test_a_regression_on_rows(look):
+def test_the_report_shows_errors_and_changed_features_of_a_regression_on_a_table(open_report):
     features = {"age": {"min": 0, "max": 90}, "town": {"values": ["Bern", "Oslo"]}}
     flags = {"task": "regression", "oracle": "metamorphic:tolerance=50", "radius": 1.01}
     fuzzcore.run(lambda x: x[:, 1:] * 100, np.float32([[40, 0]]), features=features, **flags, **FEW)
-    page = look()
+    page = open_report()
     assert page.locator("#errors td").all_text_contents() == [
         "the output is too high",
         "1",
@@ -117,18 +124,18 @@ def test_a_regression_on_rows(look):
     assert "error +100" in page.inner_text("article")
 
 
-def test_nothing_found_and_all_dismissed(look, cli, refused):
+def test_the_headline_when_nothing_was_found_or_everything_was_dismissed(open_report, cli, refused):
     cli(*RUN, "--samples", 10, "--radius", 0.1, "-o", "calm")
-    assert "no proof" in look("calm").text_content("header")
+    assert "no proof" in open_report("calm").text_content("header")
     cli(*RUN, "--samples", 50)
     fuzzcore.dismiss("c", [finding.id for finding in fuzzcore.open("c").findings()])
-    page = look()
+    page = open_report()
     assert page.text_content("h1").startswith("None of")
-    assert page.locator("article.dismissed").count() == len(shown(page)) > 0
+    assert page.locator("article.dismissed").count() == len(shown_ids(page)) > 0
     refused(["report", "c", "-o", shutil.copy(SEEDS, ".")], "not an earlier report")
 
 
-def test_the_demo_ends_with_one(cli):
+def test_the_demo_ends_by_writing_a_report(cli):
     assert "fuzzcore-demo/report.html" in cli("demo", "--samples", 2000).out
     assert "seeds broke" in Path("fuzzcore-demo/report.html").read_text()
 
@@ -157,7 +164,7 @@ def in_a_terminal(*arguments):
     return output.decode()
 
 
-def test_names_stay_text(look, cli):
+def test_names_are_never_read_as_markup_formulas_paths_or_terminal_commands(open_report, cli):
     x, y = digits()
     Path("in").mkdir()
     for row in range(60):
@@ -166,7 +173,7 @@ def test_names_stay_text(look, cli):
         Image.fromarray(x[row]).save(f"in/{y[row]}/{name}{row}.png")
     model = shutil.copy(LENET, "[bold]\x1b[31m<b>.onnx")
     fuzzcore.run(model, "in", classes=NAMES, radius=9, **FEW | {"samples": 3000})
-    page = look()
+    page = open_report()
     assert page.locator("script").count() == 1
     assert page.locator(".heat th[scope=row]").all_text_contents() == [
         name.replace("\x1b", "\\x1b").replace("\x07", "\\x07") for name in NAMES

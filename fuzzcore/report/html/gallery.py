@@ -1,9 +1,14 @@
-"""Inputs as pictures inside the page."""
+"""The report's gallery, in which each finding is a card.
+
+A card has two parts. The task's kind of answer decides how the answers are worded, and the kind of
+input decides how the change is shown.
+"""
 
 import base64
 import io
+import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,143 +18,234 @@ from PIL import Image
 
 from fuzzcore.corpus.reader import FindingReader
 from fuzzcore.corpus.schema.findings import Finding, FindingRecord
+from fuzzcore.corpus.schema.header import Header
 from fuzzcore.inputs.features import Feature
 from fuzzcore.inputs.scores import confidences
-from fuzzcore.report.format import percent
-
-#: Larger inputs are compressed, and scaled down to the second.
-_EXACT_SIDE, _LONGEST_SIDE = 64, 256
-
-
-def is_exact(shape: tuple[int, ...]) -> bool:
-    return max(shape[-2:]) <= _EXACT_SIDE
-
-
-def picture(values: NDArray[Any]) -> str:
-    """A data URL for values in 0..1. Of channels that are no colours, the mean shows."""
-    values = values.reshape(-1, *values.shape[-2:])
-    values = values.transpose(1, 2, 0) if len(values) == 3 else values.mean(0)
-    image = Image.fromarray(np.rint(255 * np.nan_to_num(values).clip(0, 1)).astype(np.uint8))
-    file, kind = io.BytesIO(), "png" if is_exact(image.size) else "jpeg"
-    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    image.save(file, kind, quality=85)
-    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
-def difference(mutant: NDArray[Any], seed: NDArray[Any]) -> tuple[str, float]:
-    """Around mid-grey, and by how much it is magnified. A few large changes hide no others."""
-    change = mutant - seed
-    sizes = np.abs(change[change != 0])
-    factor = 1 / float(np.quantile(sizes, 0.99)) if len(sizes) else 1.0
-    return picture(0.5 + 0.5 * factor * change), factor
-
+from fuzzcore.report.format import first_few, percent
 
 _MOST_CARDS, _MOST_BYTES = 1500, 7_000_000
-_BYTES_OF_MARKUP = 900
-_MOST_CHANGES, _MOST_VALUES = 12, 4
+_MARKUP_BYTES_PER_CARD = 900
+#: A card shows at most this many changed features, values of an answer, and characters of JSON.
+_MOST_CHANGES, _MOST_VALUES, _MOST_CHARACTERS = 12, 4, 200
+#: Images up to the first size are embedded exactly. Others become JPEGs of at most the second.
+_EXACT_SIDE, _LONGEST_SIDE = 64, 256
+#: The size of a signal's plot. It must match the `viewBox` in page.html.
+_PLOT_WIDTH, _PLOT_HEIGHT = 100, 60
+_MOST_CHANNELS = 3
 
 
 @dataclass
 class Card:
+    """What the page shows of one finding."""
+
     finding: Finding
-    #: What the filter calls its class pair or, in a regression, its symptom.
-    kind: str
-    #: The answers for the seed and for the mutant, and what else is to be said of them.
+    #: The heading, by which the gallery can be filtered: a class pair, or else the symptom.
+    title: str
+    #: The answers for the seed and for the mutant.
     before: str
     after: str
     remarks: list[str]
-    #: Of the seed, the mutant and the difference, with the magnification.
-    pictures: list[str] = field(default_factory=list)
-    factor: float = 1.0
-    #: For rows: each changed feature, with its old and its new value.
+    #: The seed, the mutant and their difference. For an image each is a data URL, and for a signal
+    #: each is a list of SVG polylines.
+    figures: list[str] | list[list[str]] = field(default_factory=list)
+    #: How many times the difference is magnified.
+    magnification: float = 1.0
+    #: For a row of a table: each changed feature's name, old value and new value.
     changes: list[tuple[str, str, str]] = field(default_factory=list)
 
-
-def kind_of(listed: FindingReader, label: object, predicted: object, symptom: str) -> str:
-    if isinstance(label, int) and isinstance(predicted, int) and label != predicted:
-        return f"{listed.class_name(label)} → {listed.class_name(predicted)}"
-    return symptom
-
-
-def features_of(listed: FindingReader) -> list[Feature]:
-    space = listed.header.space
-    known = [Feature(**feature) for feature in space.get("features", ())]
-    return known or [Feature(f"x{number}") for number in range(space["shape"][0])]
+    @property
+    def size(self) -> int:
+        """An estimate of the bytes that the card adds to the page."""
+        texts = self.finding.steps, self.finding.seed_name, self.title, self.before, self.after
+        # Escaping and repetition in the markup roughly double the text.
+        text_bytes = 2 * len(repr((texts, self.changes, self.remarks)))
+        return _MARKUP_BYTES_PER_CARD + text_bytes + sum(len(str(each)) for each in self.figures)
 
 
-def cards(listed: FindingReader) -> list[Card]:
-    """The closest first."""
-    chosen, size = list[Card](), 0
-    features = features_of(listed) if len(listed.header.space["shape"]) == 1 else []
-    for entry in _by_interest(listed):
-        card = _card(listed, entry, features)
-        texts = card.finding.steps, card.finding.seed_name, card.kind, card.before, card.after
-        size += _BYTES_OF_MARKUP + 2 * len(repr((texts, card.changes, card.remarks)))
-        size += sum(map(len, card.pictures))
-        if chosen and (size > _MOST_BYTES or len(chosen) == _MOST_CARDS):
+def make_cards(reader: FindingReader) -> list[Card]:
+    """Return cards for as many findings as fit on the page, with the closest first."""
+    header = reader.header
+    new_card = _CARD_FOR_ANSWERS[header.task.answer_kind]
+    add_change = _CHANGE_FOR_INPUTS[header.input_kind]
+    cards: list[Card] = []
+    size = 0
+    for record in _most_varied_first(reader)[:_MOST_CARDS]:
+        card = new_card(reader, record)
+        add_change(card, header)
+        size += card.size
+        if cards and size > _MOST_BYTES:
             break
-        chosen.append(card)
-    return sorted(chosen, key=lambda card: card.finding.distance)
+        cards.append(card)
+    return sorted(cards, key=lambda card: card.finding.distance)
 
 
-def _by_interest(listed: FindingReader) -> Iterator[FindingRecord]:
-    """The closest of each kind and mutator, then the second closest, with seeds taking turns."""
-    groups, seeds, ranked = Counter[object](), Counter[int](), []
-    for entry in sorted(listed.entries, key=lambda entry: entry.distance):
-        is_class = isinstance(entry.label, int)
-        group = entry.mutator, entry.oracle, entry.outcome, entry.label if is_class else None
-        ranked.append(((groups[group], seeds[entry.seed]), entry))
-        groups[group] += 1
-        seeds[entry.seed] += 1
-    return (entry for _, entry in sorted(ranked, key=lambda pair: pair[0]))
+def _most_varied_first(reader: FindingReader) -> list[FindingRecord]:
+    """Order the findings so that a gallery that is cut short still shows every kind of failure.
+
+    The closest finding of each kind and mutator comes first, then each second closest, and so on.
+    Within such a round, seeds that have had fewer findings come first.
+    """
+    group_counts, seed_counts, ranks = Counter[object](), Counter[int](), {}
+    by_distance = sorted(reader.entries, key=lambda record: record.distance)
+    for record in by_distance:
+        true_class = record.label if reader.header.task.has_classes else None
+        group = record.mutator, record.oracle, record.outcome, true_class
+        ranks[record.key] = group_counts[group], seed_counts[record.seed]
+        group_counts[group] += 1
+        seed_counts[record.seed] += 1
+    return sorted(by_distance, key=lambda record: ranks[record.key])
 
 
-def _card(listed: FindingReader, entry: FindingRecord, features: Sequence[Feature]) -> Card:
-    finding, table = listed.finding(entry), listed.table
-    own = table.scores[entry.seed]
-    if listed.header.settings["task"] == "classification":
-        has_scores = not listed.header.habits.get("gives_labels")
-        sureness = confidences(own[None], table.scores)[0] if has_scores else None
-        before = _sure(listed.class_name(int(table.labels[entry.seed])), sureness)
-        after = _sure(listed.class_name(finding.predicted), finding.confidence)
-        remarks = [f"should be {listed.class_name(finding.label)}"]
-        remarks *= finding.label != table.labels[entry.seed].item()
-        others = map(listed.class_name, finding.against)
-    else:
-        before, after = _values(own), _values(finding.predicted)
-        error = _values(np.subtract(finding.predicted, finding.label), "+")
-        remarks, others = (
-            [f"label {_values(finding.label)}, error {error}"],
-            map(_values, finding.against),
-        )
-    models = listed.header.others["against"]
-    remarks += (f"{model.name}: {answer}" for model, answer in zip(models, others, strict=False))
-    kind = kind_of(listed, entry.label, entry.predicted, entry.symptom)
-    card = Card(finding, kind, before, after, remarks)
-    if features:
-        (changed,) = (finding.input != finding.seed).nonzero()
-        card.changes = [
-            (
-                features[n].name,
-                features[n].text(finding.seed[n]),
-                features[n].text(finding.input[n]),
-            )
-            for n in changed[:_MOST_CHANGES]
-        ]
-        card.remarks += [f"{len(changed) - _MOST_CHANGES:,} more changed"] * (
-            len(changed) > _MOST_CHANGES
-        )
-    else:
-        change, card.factor = difference(finding.input, finding.seed)
-        card.pictures = [picture(finding.seed), picture(finding.input), change]
-    return card
+def class_pair(reader: FindingReader, label: int, predicted: int) -> str:
+    """Return the title of a class pair. The heat map's cells find their cards by it."""
+    return f"{reader.class_name(label)} → {reader.class_name(predicted)}"
 
 
-def _sure(name: str, confidence: float | None) -> str:
-    return name if confidence is None else f"{name} ({percent(confidence)})"
+def _card_for_classes(reader: FindingReader, record: FindingRecord) -> Card:
+    """Return a card whose answers are class names, with their probabilities where known."""
+
+    def answer(number: int, confidence: float | None) -> str:
+        name = reader.class_name(number)
+        return name if confidence is None else f"{name} ({percent(confidence)})"
+
+    finding, scores = reader.finding(record), reader.table.scores
+    seed_class = int(reader.table.labels[record.seed])
+    has_scores = not reader.header.habits.get("gives_labels")
+    seed_confidence = confidences(scores[[record.seed]], scores)[0] if has_scores else None
+    remarks = _other_answers(reader.header, list(map(reader.class_name, finding.against)))
+    if finding.label != seed_class:  # A transformation may change the right class.
+        remarks.insert(0, f"should be {reader.class_name(finding.label)}")
+    is_pair = finding.label != finding.predicted
+    return Card(
+        finding,
+        title=class_pair(reader, finding.label, finding.predicted) if is_pair else finding.symptom,
+        before=answer(seed_class, seed_confidence),
+        after=answer(finding.predicted, finding.confidence),
+        remarks=remarks,
+    )
 
 
-def _values(values: Any, sign: str = "") -> str:
-    numbers = np.atleast_1d(values).tolist()
-    shown = ", ".join(f"{number:{sign}.3g}" for number in numbers[:_MOST_VALUES])
-    return shown + ", …" * (len(numbers) > _MOST_VALUES)
+def _card_for_values(reader: FindingReader, record: FindingRecord) -> Card:
+    """Return a card whose answers are numbers, with their error."""
+
+    def answer(values: Any, sign: str = "") -> str:
+        return first_few([f"{value:{sign}.3g}" for value in np.atleast_1d(values)], _MOST_VALUES)
+
+    finding = reader.finding(record)
+    error = answer(np.subtract(finding.predicted, finding.label), "+")
+    return Card(
+        finding,
+        title=finding.symptom,
+        before=answer(reader.table.scores[record.seed]),
+        after=answer(finding.predicted),
+        remarks=[
+            f"label {answer(finding.label)}, error {error}",
+            *_other_answers(reader.header, list(map(answer, finding.against))),
+        ],
+    )
+
+
+def _card_for_json(reader: FindingReader, record: FindingRecord) -> Card:
+    """Return a card whose answers are the JSON that the task stored.
+
+    The seed's answer is left empty, because only the task's plugin could decode it.
+    """
+
+    def answer(value: object) -> str:
+        text = "no answer" if value is None else json.dumps(value, ensure_ascii=False)
+        return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "…"
+
+    remarks = _other_answers(reader.header, list(map(answer, record.against)))
+    if record.label is not None:
+        remarks.insert(0, f"label {answer(record.label)}")
+    return Card(reader.finding(record), record.symptom, "", answer(record.predicted), remarks)
+
+
+def _other_answers(header: Header, answers: Sequence[str]) -> list[str]:
+    """Return a remark for each model of --against, with its answer."""
+    models = header.others["against"]
+    return [f"{model.name}: {answer}" for model, answer in zip(models, answers, strict=False)]
+
+
+_CARD_FOR_ANSWERS = {
+    "class": _card_for_classes,
+    "values": _card_for_values,
+    "other": _card_for_json,
+}
+
+
+def has_exact_pictures(header: Header) -> bool:
+    """Return whether a campaign's images are small enough to be embedded without loss."""
+    return bool(max(header.space["shape"][1:]) <= _EXACT_SIDE)
+
+
+def _add_pictures(card: Card, header: Header) -> None:
+    """Show an image beside its seed and their difference, in which mid-grey means no change."""
+    seed, mutant = card.finding.seed, card.finding.input
+    change = mutant - seed
+    if change.any():
+        # Scaling by a quantile keeps a few large changes from hiding all the small ones.
+        card.magnification = 1 / float(np.quantile(np.abs(change[change != 0]), 0.99))
+    image_format = "png" if has_exact_pictures(header) else "jpeg"
+    images = seed, mutant, 0.5 + 0.5 * card.magnification * change
+    card.figures = [_data_url(image, image_format) for image in images]
+
+
+def _data_url(values: NDArray[Any], image_format: str) -> str:
+    """Encode `[channels, height, width]` values in 0..1. Channels other than RGB are averaged."""
+    pixels = values.transpose(1, 2, 0) if len(values) == 3 else values.mean(0)
+    image = Image.fromarray(np.rint(255 * np.nan_to_num(pixels).clip(0, 1)).astype(np.uint8))
+    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    file = io.BytesIO()
+    image.save(file, image_format, quality=85)
+    return f"data:image/{image_format};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def feature_at(header: Header, column: int) -> Feature:
+    """Return one feature of a table. If the features have no names, it is named by its column."""
+    features = header.space.get("features")
+    return Feature(**features[column]) if features else Feature(f"x{column}")
+
+
+def _add_changed_features(card: Card, header: Header) -> None:
+    """List the features in which a row of a table differs from its seed."""
+    seed, mutant = card.finding.seed, card.finding.input
+    changed = np.flatnonzero(mutant != seed).tolist()
+    for column in changed[:_MOST_CHANGES]:
+        feature = feature_at(header, column)
+        old, new = feature.text(seed[column]), feature.text(mutant[column])
+        card.changes.append((feature.name, old, new))
+    if len(changed) > _MOST_CHANGES:
+        card.remarks.append(f"{len(changed) - _MOST_CHANGES:,} more changed")
+
+
+def _add_plots(card: Card, header: Header) -> None:
+    """Plot a signal, its seed and their difference along the last axis, a line for each channel."""
+    length = header.space["shape"][-1]
+    both = np.stack([card.finding.seed, card.finding.input]).astype(float).reshape(2, -1, length)
+    if (channels := both.shape[1]) > _MOST_CHANNELS:
+        change_by_channel = np.abs(both[1] - both[0]).sum(1)
+        both = both[:, np.sort(change_by_channel.argsort()[-_MOST_CHANNELS:])]
+        card.remarks.append(f"the {_MOST_CHANNELS} most changed of {channels:,} channels")
+    seed, mutant = (both - both.min()) / (np.ptp(both) or 1)
+    change = mutant - seed
+    if change.any():
+        card.magnification = 0.5 / float(np.abs(change).max())
+    plots = seed, mutant, 0.5 + card.magnification * change
+    card.figures = [[_polyline(channel) for channel in plot] for plot in plots]
+
+
+def _polyline(values: NDArray[np.float64]) -> str:
+    """Return the SVG points for `[length]` values in 0..1.
+
+    A long signal is cut into slices. Both extremes of each slice are drawn, so no spike is lost.
+    """
+    slices = min(len(values), _PLOT_WIDTH)
+    starts = np.arange(slices) * len(values) // slices
+    extremes = np.stack([np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)])
+    xs = np.linspace(0, _PLOT_WIDTH, slices).repeat(2)
+    ys = _PLOT_HEIGHT * (1 - extremes.T.ravel())
+    return " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs.tolist(), ys.tolist(), strict=True))
+
+
+_CHANGE_FOR_INPUTS = {"image": _add_pictures, "table": _add_changed_features, "signal": _add_plots}

@@ -1,4 +1,5 @@
 "use strict";
+// Filters, sorts and pages the gallery. Without this script the page shows every card.
 const PAGE = 24;
 const [kind, mutator, order, shown, list, more] =
   ["kind", "mutator", "order", "shown", "cards", "more"].map((id) => document.getElementById(id));
@@ -25,6 +26,7 @@ more.addEventListener("click", () => {
   most *= 3;
   show();
 });
+// A click on a cell of the heat map shows the cards of that class pair, if there are any.
 const kinds = new Set(cards.map((card) => card.dataset.kind));
 for (const cell of document.querySelectorAll(".heat [data-kind]")) {
   if (!kinds.has(cell.dataset.kind)) continue;

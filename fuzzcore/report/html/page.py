@@ -1,4 +1,4 @@
-"""The command that repeats a campaign. Files have their names, without their folders."""
+"""Writing the report from its template, with the command that repeats the campaign."""
 
 import os
 import shlex
@@ -12,136 +12,204 @@ import jinja2
 
 from fuzzcore.campaign.flag_groups import TEST_SET
 from fuzzcore.corpus.reader import Corpus, FindingReader
-from fuzzcore.corpus.schema.header import COMPONENT, SUMMARY, Header
+from fuzzcore.corpus.schema.header import COMPONENT, SUMMARY, Header, OtherModel
 from fuzzcore.corpus.schema.migrations import fully_redacted
 from fuzzcore.corpus.schema.proofs import Claims, ProofSpec
 from fuzzcore.corpus.state import State
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import escape_controls
-from fuzzcore.report import format as words
+from fuzzcore.report.format import (
+    STATES,
+    covered,
+    duration,
+    percent,
+    proof_counts,
+    ranges,
+    share_covered,
+    success_rate,
+)
 from fuzzcore.report.html import gallery, sections
-from fuzzcore.report.html import sections as plot
-from fuzzcore.report.html.gallery import is_exact
+from fuzzcore.triage.comparability import short_spec
 from fuzzcore.util.files import atomic_write, require_replaceable, with_checksum
 from fuzzcore.util.paths import shown_spec
 
+#: The first bytes of every report.
+_SIGNATURE = b"<!DOCTYPE html>\n<!-- fuzzcore report -->"
+#: The command leaves out a setting that has this value.
 _USUAL = {"findings_per_seed": 20, "black_box": False, "preset": "guided"}
+#: The settings whose flag is repeated for each item.
 _REPEATED = ("mutator", "oracle", "coverage", "scheduler")
-
-
-def flags_of(header: Header, summary: Summary) -> list[tuple[str, str | None]]:
-    """Each with its value, if it takes one."""
-    settings: dict[str, Any] = {"weights": header.weights, **header.intake, **header.settings}
-    settings |= {key: True for key in ("force", "bfloat16") if key in header.intake}
-    # Only labels imply a task. Older corpora do not say whether the user named one.
-    if header.labelled and settings["task"] == "classification" and "task" not in header.intake:
-        settings["task"] = None
-    for flag, models in header.others.items():
-        settings[flag] = [
-            model.name
-            + "".join(f",{key}={_text(v, ':')}" for key, v in options.items() if v is not None)
-            for model in models
-            for options in [{"weights": model.weights, **model.options}]
-        ]
-    settings |= {"plugin": header.plugins, "coverage": settings["coverage"] or ["none"]}
-    if all(scope.region != "ball" for scope in header.components.mutators.values()):
-        settings["radius"] = None
-    limits: dict[str, Any] = {name: limit for name, limit in summary.limits.items() if limit}
-    searching = list(summary.mutators.values())[: header.components.searching]
-    settings["mutator"] = settings["mutator"][: len(searching)]
-    if summary.stopped not in limits or summary.stopped in ("time", "plateau"):
-        limits = {"samples": max(1, sum(mutator["samples"] for mutator in searching))}
-    flags: list[tuple[str, str | None]] = []
-    for key, value in (settings | limits).items():
-        if value is not None and key != "seeds" and value != _USUAL.get(key):
-            for each in value if key in (*_REPEATED, *header.others, "plugin") else [value]:
-                flags.append(
-                    (f"--{key.replace('_', '-')}", None if each is True else _text(each, ","))
-                )
-    return flags
-
-
-def command_for(header: Header, summary: Summary, claims: Mapping[str, ProofSpec]) -> str:
-    """A line for the search, and one for each claim."""
-
-    def line(command: str, flags: Iterable[tuple[str, str | None]]) -> str:
-        start = ["fuzzcore", command, header.model, header.intake.get("seeds", "SEEDS")]
-        return shlex.join([*start, "-o", "again", *(w for flag in flags for w in flag if w)])
-
-    flags = flags_of(header, summary)
-    lines = [line("run", flags)] if header.components.searching else []
-    specs = dict(zip(header.components.mutators, header.settings["mutator"], strict=True))
-    shared = [flag for flag in flags if flag[0][2:].replace("-", "_") in (*TEST_SET, "oracle")]
-    for name, terms in claims.items():
-        if terms.radius:
-            lines.append(line("verify", [*shared, ("--radius", repr(terms.radius))]))
-        else:
-            against = [flag for flag in flags if flag[0] == "--against"]
-            lines.append(line("sweep", [*shared, *against, ("--mutator", specs[name])]))
-    return "\n".join(lines)
-
-
-def _text(value: object, joint: str) -> str:
-    if isinstance(value, list):
-        return joint.join(_text(each, joint) for each in value)
-    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
-
-
-_START = b"<!DOCTYPE html>\n<!-- fuzzcore report -->"
+#: The settings whose items may refer to files.
 _SPECS = ("mutator", "oracle", "coverage", "scheduler")
+_FILTERS = {
+    "commas": "{:,}".format,
+    "covered": covered,
+    "duration": duration,
+    "percent": percent,
+    "proof_counts": proof_counts,
+    "ranges": ranges,
+    "share_covered": share_covered,
+    "short": sections.short_number,
+    "success_rate": success_rate,
+}
+
+#: A flag with its value, or with None if it takes no value.
+Flag = tuple[str, str | None]
 
 
 def write_report(
     corpus: str | os.PathLike[str], file: str | os.PathLike[str] = "report.html"
 ) -> int:
-    """Write the page, and return its size in bytes. Only an unedited report is replaced."""
-    opened, path = Corpus(corpus), Path(file).expanduser()
-    require_replaceable(path, _START, "report")
-    state, history = words.state(opened.summary()), opened.history()
-    with snapshot(opened.path) as records:
-        values = _values(FindingReader(fully_redacted(records)), history)
+    """Write a campaign's report as one HTML page that works offline.
+
+    The report needs neither the model nor any plugin, and the campaign may still be running.
+
+    Args:
+        corpus: The campaign's folder, or a pack.
+        file: The page to write. An earlier report is replaced, unless it was edited.
+
+    Returns:
+        The size of the page in bytes.
+
+    Raises:
+        InputError: If the corpus cannot be read, or if `file` exists and is not an unedited report.
+        RunError: If the page cannot be written.
+    """
+    campaign, path = Corpus(corpus), Path(file).expanduser()
+    require_replaceable(path, _SIGNATURE, "report")
+    state, history = STATES[campaign.summary().stopped], campaign.history()
+    with snapshot(campaign.path) as records:
+        values = _template_values(FindingReader(fully_redacted(records)), history)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fuzzcore.report", "html"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
+        # A macro returns a subclass of str that holds markup, whose line breaks must stay.
         finalize=lambda value: escape_controls(value) if type(value) is str else value,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"n": "{:,}".format, "short": plot.short}
-    page = environment.get_template("page.html").render(values, words=words, plot=plot, state=state)
+    environment.filters |= _FILTERS
+    page = environment.get_template("page.html").render(values, state=state)
     with atomic_write(path) as stream:
         return stream.write(with_checksum(page.encode()))
 
 
-def _values(listed: FindingReader, history: dict[str, Any]) -> dict[str, Any]:
-    header, summary = listed.header, listed.records.read(SUMMARY, Summary.from_record)
-    entries = [entry for entry in listed.entries if entry not in listed.dismissals]
-    closest, cards = sections.closest_by_region(entries), gallery.cards(listed)
-    claims = Claims.read(listed.records, header, listed.table).all
+def _template_values(reader: FindingReader, history: dict[str, Any]) -> dict[str, Any]:
+    """Return everything that page.html shows, read from one snapshot of the corpus."""
+    summary = reader.records.read(SUMMARY, Summary.from_record)
+    specs = {kind: list(map(shown_spec, reader.header.settings[kind])) for kind in _SPECS}
+    header = replace(reader.header, settings=reader.header.settings | specs)
+    not_dismissed = [record for record in reader.entries if record not in reader.dismissals]
+    distances, cards = sections.least_distances(not_dismissed), gallery.make_cards(reader)
+    claims = Claims.read(reader.records, header, reader.table).all
     layers = {
-        name: listed.records.read(f"{COMPONENT}tracker/{name}", State.from_record).layers or {}
+        name: reader.records.read(f"{COMPONENT}tracker/{name}", State.from_record).layers or {}
         for name in header.components.trackers
     }
-    specs = {kind: list(map(shown_spec, header.settings[kind])) for kind in _SPECS}
-    header = replace(header, settings=header.settings | specs)
     return {
-        "s": summary,
-        "header": header,
-        "answer": sections.answer(summary, closest),
-        "claims": listed.claims(),
-        "could_be_closer": any(not entry.minimized for entry in entries),
-        "heat_map": sections.heat_map(listed, summary),
-        "errors": sections.errors(listed, entries),
-        "features": sections.changed_features(listed, entries),
+        "summary": summary,
+        "headline": sections.headline(summary),
+        "overview": sections.overview(summary, distances),
+        "could_be_closer": any(not record.minimized for record in not_dismissed),
+        "has_search": bool(header.components.searching),
+        "claims": reader.claims(),
+        "heat_map": sections.heat_map(reader, summary),
+        "errors": sections.error_rows(reader, not_dismissed),
+        "features": sections.changed_features(reader, not_dismissed),
         "cards": cards,
-        "kinds": sorted(Counter(card.kind for card in cards).items()),
+        "titles": sorted(Counter(card.title for card in cards).items()),
         "mutators": sorted(Counter(card.finding.mutator for card in cards).items()),
-        "is_exact": is_exact(header.space["shape"]),
-        "charts": sections.charts(summary, closest, history),
+        "input_kind": header.input_kind,
+        "is_exact": header.input_kind == "image" and gallery.has_exact_pictures(header),
+        "charts": sections.charts(summary, distances, history),
         "layers": layers,
-        "omissions": sections.omissions(listed, summary),
-        "flags": flags_of(header, summary),
-        "command": command_for(header, summary, {n: c.terms for n, c in claims.items()}),
+        "omissions": sections.omissions(reader, summary),
+        "versions": header.versions,
+        "flags": _run_flags(header, summary),
+        "command": command_for(header, summary, {name: c.terms for name, c in claims.items()}),
     }
+
+
+def command_for(header: Header, summary: Summary, proofs: Mapping[str, ProofSpec]) -> str:
+    """Return the commands that repeat a campaign: a line for the search, and one for each proof.
+
+    Files appear by their names alone, because a corpus stores no folders.
+    """
+
+    def line(command: str, flags: Iterable[Flag]) -> str:
+        start = ["fuzzcore", command, header.model, header.intake.get("seeds", "SEEDS")]
+        words = [word for flag in flags for word in flag if word]
+        return shlex.join([*start, "-o", "again", *words])
+
+    flags = _run_flags(header, summary)
+    lines = [line("run", flags)] if header.components.searching else []
+    specs = dict(zip(header.components.mutators, header.settings["mutator"], strict=True))
+    shared = [flag for flag in flags if flag[0] in map(_flag_name, (*TEST_SET, "oracle"))]
+    against = [flag for flag in flags if flag[0] == "--against"]
+    for name, proof in proofs.items():
+        if proof.radius:
+            lines.append(line("verify", [*shared, ("--radius", repr(proof.radius))]))
+        else:
+            lines.append(line("sweep", [*shared, *against, ("--mutator", specs[name])]))
+    return "\n".join(lines)
+
+
+def _run_flags(header: Header, summary: Summary) -> list[Flag]:
+    """Return the flags with which `fuzzcore run` repeats the campaign's search."""
+    settings: dict[str, Any] = {"weights": header.weights, **header.intake, **header.settings}
+    settings |= {key: True for key in ("force", "bfloat16") if key in header.intake}
+    settings |= {key: list(map(_model_spec, models)) for key, models in header.others.items()}
+    settings |= {
+        "task": _task_flag(header),
+        "plugin": header.plugins,
+        "coverage": settings["coverage"] or ["none"],
+        # The later mutators belong to sweeps and verifications, which get commands of their own.
+        "mutator": settings["mutator"][: header.components.searching],
+    }
+    if all(mutator.region != "ball" for mutator in header.components.mutators.values()):
+        settings["radius"] = None
+    settings |= _repeatable_limits(header, summary)
+    flags: list[Flag] = []
+    for key, value in settings.items():
+        if value is not None and key != "seeds" and value != _USUAL.get(key):
+            items = value if key in (*_REPEATED, *header.others, "plugin") else [value]
+            flags += [(_flag_name(key), None if item is True else _text(item)) for item in items]
+    return flags
+
+
+def _task_flag(header: Header) -> str | None:
+    """Return the value of --task, or None if the labels imply the task."""
+    if "task" in header.intake:
+        return header.intake["task"]
+    # Older corpora do not record whether the user named the task. Only labelled classes are sure
+    # to give the same task again without the flag.
+    return None if header.labelled and header.task.has_classes else short_spec(header.task.spec)
+
+
+def _repeatable_limits(header: Header, summary: Summary) -> dict[str, float]:
+    """Return limits that stop a new run at the same sample, which a time or a signal would not."""
+    limits = {name: limit for name, limit in summary.limits.items() if limit}
+    if summary.stopped in limits and summary.stopped not in ("time", "plateau"):
+        return limits
+    searching = list(summary.mutators.values())[: header.components.searching]
+    return {"samples": max(1, sum(counts["samples"] for counts in searching))}
+
+
+def _model_spec(model: OtherModel) -> str:
+    """Return a model as --against and --surrogate take it, such as "b.onnx,mean=0.5:0.4:0.4"."""
+    options = {"weights": model.weights, **model.options}
+    texts = (f"{key}={_text(value, ':')}" for key, value in options.items() if value is not None)
+    return ",".join([model.name, *texts])
+
+
+def _flag_name(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
+
+
+def _text(value: object, separator: str = ",") -> str:
+    """Return a setting's value as a user would type it."""
+    if isinstance(value, list):
+        return separator.join(_text(item, separator) for item in value)
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)

@@ -1,4 +1,7 @@
-"""The geometry of line charts. The page draws them as SVG, which follows its theme and width."""
+"""The figures for each section of the report, apart from the gallery.
+
+Charts are only laid out here. The page draws them as SVG, so that they follow its theme and width.
+"""
 
 import math
 import statistics
@@ -13,229 +16,263 @@ from numpy.typing import NDArray
 from fuzzcore.corpus.reader import FindingReader
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.summary import Summary
-from fuzzcore.report.format import counted, duration
-from fuzzcore.report.html.gallery import features_of, kind_of
+from fuzzcore.report.format import counted, duration, first_few
+from fuzzcore.report.html.gallery import class_pair, feature_at
 
-#: The plot's edges, in a picture of 420 by 240.
-LEFT, RIGHT, TOP, BOTTOM = 52, 402, 12, 196
-_MOST_POINTS = 400
+_MOST_CLASSES, _MOST_ROWS, _MOST_POINTS = 16, 20, 400
+_SHADES = 5
+_TIME_UNITS = (("hours", 3600), ("minutes", 60))
+_NORMS = {"l2": "L2", "linf": "L-infinity", "l1": "L1", "l0": "L0"}
+_REGIONS = {"ball": "within the radius", "transform": "by a transformation"}
+
+#: For each region, the least distance of each broken seed, in ascending order.
+Distances = Mapping[str, Sequence[float]]
+
+
+def least_distances(records: Sequence[FindingRecord]) -> Distances:
+    """Return the distance at which each seed broke, for each region."""
+    by_region: defaultdict[str, dict[int, float]] = defaultdict(dict)
+    for record in records:
+        by_seed = by_region[record.region]
+        by_seed[record.seed] = min(record.distance, by_seed.get(record.seed, math.inf))
+    return {region: sorted(by_region[region].values()) for region in sorted(by_region)}
+
+
+def headline(summary: Summary) -> str:
+    """Say how many seeds broke, not counting dismissed findings."""
+    broken, seeds = summary.seeds_broken - summary.seeds_dismissed, counted(summary.seeds, "seed")
+    if not broken:
+        return f"None of {seeds} broke."
+    return f"{broken:,} of {seeds} broke ({broken / summary.seeds:.1%})."
+
+
+def overview(summary: Summary, distances: Distances) -> str:
+    """Say how easily the seeds broke, and what the search cost."""
+    cost = f"{summary.queries:,} queries in {duration(summary.seconds)}"
+    if summary.seeds_broken == summary.seeds_dismissed:
+        but = f" but {counted(summary.dismissed, 'dismissed finding')}" if summary.dismissed else ""
+        if any(claim["proved"] for claim in summary.claims):
+            return f"{cost} found nothing{but}. What is proved stands below."
+        return f"{cost} found nothing{but}, which is no proof. A longer search may find more."
+    sentences = []
+    for region, values in distances.items():
+        median = statistics.median_low(values)
+        share = f" ({median / summary.radius:.0%} of the radius)" if region == "ball" else ""
+        sentences.append(
+            f"{counted(len(values), 'seed')} broke {_REGIONS[region]}: half of them at "
+            f"{_distance_name(summary)} {median:.3g} or less{share}, "
+            f"and the easiest at {values[0]:.3g}."
+        )
+    findings = counted(summary.findings - summary.dismissed, "distinct finding")
+    return " ".join([*sentences, f"The search took {cost}, and has {findings}."])
+
+
+def _distance_name(summary: Summary) -> str:
+    return f"{_NORMS.get(summary.norm, summary.norm)} distance"
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    """The confusion matrix, with true classes in rows and predicted classes in columns."""
+
+    columns: list[str]
+    #: Each row's name and cells. A cell has its failures, a shade from 0, and its pair's title.
+    rows: list[tuple[str, list[tuple[int, int, str]]]]
+    #: The number of class pairs that have failures but do not fit.
+    left_out: int
+
+
+def heat_map(reader: FindingReader, summary: Summary) -> HeatMap | None:
+    """Return the heat map of the commonest class pairs, or None if no classes were confused."""
+    cells = {(label, predicted): count for label, predicted, count in summary.confusion}
+    if not (summary.classes and cells):
+        return None
+    rows = columns = set(range(summary.classes)) if summary.classes <= _MOST_CLASSES else set()
+    for label, predicted in sorted(cells, key=lambda pair: -cells[pair]):
+        if len(rows | {label}) <= _MOST_CLASSES and len(columns | {predicted}) <= _MOST_CLASSES:
+            rows, columns = rows | {label}, columns | {predicted}
+    largest = max(cells.values())
+
+    def cell(row: int, column: int) -> tuple[int, int, str]:
+        count = cells.get((row, column), 0)
+        shade = math.ceil(_SHADES * math.log1p(count) / math.log1p(largest))
+        return count, min(shade, _SHADES), "" if row == column else class_pair(reader, row, column)
+
+    return HeatMap(
+        columns=[reader.class_name(column) for column in sorted(columns)],
+        rows=[
+            (reader.class_name(row), [cell(row, column) for column in sorted(columns)])
+            for row in sorted(rows)
+        ],
+        left_out=sum(label not in rows or predicted not in columns for label, predicted in cells),
+    )
+
+
+def error_rows(
+    reader: FindingReader, records: Sequence[FindingRecord]
+) -> list[tuple[str, int, float, float, float]]:
+    """Return how large the errors are, if the task's answers are values.
+
+    A row has a symptom, its number of findings, the median error on their seeds, and the median and
+    the largest error on their examples. An error is that of the worst output.
+    """
+    if not reader.header.task.has_values:
+        return []
+    table, by_symptom, rows = reader.table, defaultdict(list), []
+    for record in records:
+        by_symptom[record.symptom].append(record)
+    for symptom, group in sorted(by_symptom.items(), key=lambda item: -len(item[1]))[:_MOST_ROWS]:
+        seeds = [record.seed for record in group]
+        seed_errors = np.abs(table.scores[seeds] - table.labels[seeds]).max(1)
+        answers = np.array([(record.predicted, record.label) for record in group], np.float64)
+        errors = np.abs(answers[:, 0] - answers[:, 1]).max(1)
+        medians = float(np.median(seed_errors)), float(np.median(errors))
+        rows.append((symptom, len(group), *medians, errors.max()))
+    return rows
+
+
+def changed_features(
+    reader: FindingReader, records: Sequence[FindingRecord]
+) -> list[tuple[str, int]]:
+    """Return the named features of a table that most findings change, each with its count."""
+    header, counts = reader.header, Counter[int]()
+    if header.input_kind != "table" or "features" not in header.space:
+        return []
+    for record in records:
+        changed = reader.example(record) != reader.seeds.one(reader.records, record.seed)
+        counts.update(np.flatnonzero(changed).tolist())
+    commonest = counts.most_common(_MOST_ROWS)
+    return [(feature_at(header, column).name, count) for column, count in commonest]
+
+
+def omissions(reader: FindingReader, summary: Summary) -> list[tuple[int, str, str]]:
+    """Return what the campaign skipped, dropped or did not judge, as (count, what, detail)."""
+    skipped = [reader.table.name(seed) for seed in np.flatnonzero(~reader.table.usable).tolist()]
+    rows = [
+        (
+            summary.seeds_skipped,
+            "Seeds that were skipped, as they fail without any change",
+            f"({first_few(skipped, _MOST_ROWS)})",
+        ),
+        (summary.seeds - summary.seeds_tried, "Seeds that have had no sample yet", ""),
+        (
+            summary.abstained,
+            "Samples on which an oracle abstained",
+            "(as between two classes, or on NaN)" if summary.classes else "(as on NaN)",
+        ),
+        (
+            summary.rejected,
+            "Mutants dropped before the model ran",
+            "(beyond a limit, or unchanged)",
+        ),
+        (
+            summary.dismissed,
+            "Findings that were dismissed",
+            "(the figures at the top leave them out)",
+        ),
+        (summary.fixed, "Findings of an earlier model that are fixed", ""),
+    ]
+    return [row for row in rows if row[0]]
 
 
 @dataclass(frozen=True)
 class Chart:
+    """A line chart, in the coordinates of an SVG picture of 420 by 240."""
+
+    #: The edges of the plot within the picture.
+    LEFT, RIGHT, TOP, BOTTOM = 52, 402, 12, 196
+
     title: str
     x_name: str
-    #: Each tick's place, and its text.
+    #: Each tick's coordinate and text.
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-    #: By name, the points of a polyline.
+    #: The points of each SVG polyline, by the line's name.
     lines: dict[str, str]
 
 
-def short(value: float) -> str:
+def charts(
+    summary: Summary, distances: Distances, history: Mapping[str, NDArray[Any]]
+) -> list[Chart]:
+    """Return the charts of broken seeds by distance, and of findings and coverage over time."""
+    steps = {}
+    for region, values in distances.items():
+        # Each point appears twice, which draws a staircase with a step for each broken seed.
+        end = summary.radius if region == "ball" else values[-1]
+        shares = np.arange(len(values) + 1) / summary.seeds
+        steps[_REGIONS[region]] = np.array([0, *np.repeat(values, 2), end]), shares.repeat(2)
+
+    long_enough = (unit for unit in _TIME_UNITS if summary.seconds >= 3 * unit[1])
+    unit, unit_seconds = next(long_enough, ("seconds", 1))
+    times = history.get("seconds", np.zeros(0)) / unit_seconds
+    counts = {
+        key.replace("_", " "): (times, history[key])
+        for key in ("findings", "seeds_broken")
+        if key in history
+    }
+    # Criteria with a total share one chart of percentages. Each other criterion needs its own axis.
+    coverage_shares, separate = {}, []
+    for name, coverage in summary.coverage.items():
+        covered = history.get(f"coverage/{name}")
+        if covered is not None and coverage["total"]:
+            coverage_shares[name] = times, covered / coverage["total"]
+        elif covered is not None:
+            separate.append(_chart(f"Coverage over time: {name}", unit, {name: (times, covered)}))
+
+    by_distance = _chart(
+        "Share of seeds broken within a distance", _distance_name(summary), steps, _percent
+    )
+    by_time = _chart("Findings over time", unit, counts)
+    by_coverage = _chart("Coverage over time", unit, coverage_shares, _percent)
+    every_chart = by_distance, by_time, by_coverage, *separate
+    return [chart for chart in every_chart if chart.lines or chart is by_time]
+
+
+def short_number(value: float) -> str:
+    """Format a number with three significant digits and a suffix, such as "12.3k"."""
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if value >= size:
             return f"{value / size:.3g}{suffix}"
     return f"{value:.3g}"
 
 
-def chart(
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
+def _chart(
     title: str,
     x_name: str,
     series: Mapping[str, tuple[NDArray[Any], NDArray[Any]]],
-    y_text: Callable[[float], str] = short,
+    y_text: Callable[[float], str] = short_number,
 ) -> Chart:
-    """Both axes start at 0. Points that are not finite are left out."""
-    points = {name: np.stack(xy, 1).astype(float) for name, xy in series.items()}
-    points = {name: own[np.isfinite(own).all(1)] for name, own in points.items()}
-    ends = np.concatenate([np.zeros((1, 2)), *points.values()]).max(0)
-    x_ticks, y_ticks = map(_ticks, ends)
+    """Lay out named (xs, ys) series on axes from 0. Points that are not finite are left out."""
+    lines = {name: np.stack(xs_and_ys, 1).astype(float) for name, xs_and_ys in series.items()}
+    lines = {name: points[np.isfinite(points).all(1)] for name, points in lines.items()}
+    x_ticks, y_ticks = map(_ticks, np.concatenate([np.zeros((1, 2)), *lines.values()]).max(0))
 
-    def place(x: float, y: float) -> tuple[float, float]:
-        across = LEFT + (RIGHT - LEFT) * x / x_ticks[-1]
-        return round(across, 1), round(BOTTOM - (BOTTOM - TOP) * y / y_ticks[-1], 1)
+    def across(x: float) -> float:
+        return round(Chart.LEFT + (Chart.RIGHT - Chart.LEFT) * x / x_ticks[-1], 1)
 
-    def line(own: NDArray[Any]) -> str:
-        rows = np.linspace(0, len(own) - 1, min(len(own), _MOST_POINTS)).round().astype(int)
-        return " ".join("{},{}".format(*place(x, y)) for x, y in own[rows].tolist())
+    def down(y: float) -> float:
+        return round(Chart.BOTTOM - (Chart.BOTTOM - Chart.TOP) * y / y_ticks[-1], 1)
+
+    def polyline(points: NDArray[Any]) -> str:
+        rows = np.linspace(0, len(points) - 1, min(len(points), _MOST_POINTS)).round().astype(int)
+        return " ".join(f"{across(x)},{down(y)}" for x, y in points[rows].tolist())
 
     return Chart(
         title,
         x_name,
-        [(place(x, 0)[0], short(x)) for x in x_ticks],
-        [(place(0, y)[1], y_text(y)) for y in y_ticks],
-        {name: line(own) for name, own in points.items()},
+        x_ticks=[(across(x), short_number(x)) for x in x_ticks],
+        y_ticks=[(down(y), y_text(y)) for y in y_ticks],
+        lines={name: polyline(points) for name, points in lines.items()},
     )
 
 
 def _ticks(end: float) -> list[float]:
+    """Return up to six round numbers from 0 that reach `end`, within a tenth of a percent."""
     end = end if end > 1e-30 else 1.0
     power = 10.0 ** math.floor(math.log10(end / 5))
     step = next(power * factor for factor in (1, 2, 5, 10) if 5 * power * factor >= end * 0.999)
-    return [step * number for number in range(1 + math.ceil(end / step * 0.999))]
-
-
-_MOST_CLASSES, _MOST_ROWS = 16, 20
-_SHADES = 5
-_TIME_UNITS = (("hours", 3600), ("minutes", 60))
-_NORMS = {"l2": "L2", "linf": "L-infinity", "l1": "L1", "l0": "L0"}
-_REGIONS = {"ball": "within the radius", "transform": "by a transformation"}
-
-
-def closest_by_region(entries: Sequence[FindingRecord]) -> dict[str, list[float]]:
-    """Each broken seed's least distance, in order."""
-    closest: defaultdict[str, dict[int, float]] = defaultdict(dict)
-    for entry in entries:
-        own = closest[entry.region]
-        own[entry.seed] = min(entry.distance, own.get(entry.seed, math.inf))
-    return {region: sorted(closest[region].values()) for region in sorted(closest)}
-
-
-def answer(summary: Summary, closest: Mapping[str, Sequence[float]]) -> tuple[str, list[str]]:
-    """The headline, and how easily that happened."""
-    s, broken = summary, summary.seeds_broken - summary.seeds_dismissed
-    effort = f"{s.queries:,} queries in {duration(s.seconds)}"
-    if not broken:
-        but = f" but {counted(s.dismissed, 'dismissed finding')}" if s.dismissed else ""
-        line = f"{effort} found nothing{but}, which is no proof. A longer search may find more."
-        if any(claim["proved"] for claim in s.claims):
-            line = f"{effort} found nothing{but}. What is proved stands below."
-        return f"None of {counted(s.seeds, 'seed')} broke.", [line]
-    lines = []
-    for region, distances in closest.items():
-        median = statistics.median_low(distances)
-        share = f" ({median / s.radius:.0%} of the radius)" if region == "ball" else ""
-        lines.append(
-            f"{counted(len(distances), 'seed')} broke {_REGIONS[region]}: half of them at "
-            f"{_NORMS.get(s.norm, s.norm)} distance {median:.3g} or less{share}, "
-            f"and the easiest at {distances[0]:.3g}."
-        )
-    ways = counted(s.findings - s.dismissed, "distinct finding")
-    lines.append(f"The search took {effort}, and has {ways}.")
-    return f"{broken:,} of {counted(s.seeds, 'seed')} broke ({broken / s.seeds:.1%}).", lines
-
-
-@dataclass(frozen=True)
-class HeatMap:
-    columns: list[str]
-    #: Each row's name, and its cells: the failures, a shade from 0, and the pair's name.
-    rows: list[tuple[str, list[tuple[int, int, str]]]]
-    #: The class pairs that do not show.
-    left_out: int
-
-
-def heat_map(listed: FindingReader, summary: Summary) -> HeatMap | None:
-    cells = {(label, predicted): count for label, predicted, count in summary.confusion}
-    if not cells:
-        return None
-    rows, columns = set[int](), set[int]()
-    if (classes := summary.classes or 0) <= _MOST_CLASSES:
-        rows = columns = set(range(classes))
-    for label, predicted in sorted(cells, key=lambda cell: -cells[cell]):
-        if len(rows | {label}) <= _MOST_CLASSES and len(columns | {predicted}) <= _MOST_CLASSES:
-            rows, columns = rows | {label}, columns | {predicted}
-    most = max(cells.values())
-
-    def cell(row: int, column: int) -> tuple[int, int, str]:
-        count = cells.get((row, column), 0)
-        shade = math.ceil(_SHADES * math.log1p(count) / math.log1p(most))
-        return count, min(shade, _SHADES), kind_of(listed, row, column, "")
-
-    return HeatMap(
-        [listed.class_name(column) for column in sorted(columns)],
-        [(listed.class_name(r), [cell(r, c) for c in sorted(columns)]) for r in sorted(rows)],
-        sum(label not in rows or predicted not in columns for label, predicted in cells),
-    )
-
-
-def errors(
-    listed: FindingReader, entries: Sequence[FindingRecord]
-) -> list[tuple[str, int, float, float, float]]:
-    """In a regression, by symptom: findings, their seeds' median error, theirs, and the worst."""
-    table, groups = listed.table, defaultdict(list)
-    for entry in entries if listed.header.settings["task"] == "regression" else ():
-        groups[entry.symptom].append(entry)
-    rows = []
-    for symptom, own in sorted(groups.items(), key=lambda item: -len(item[1]))[:_MOST_ROWS]:
-        ids = [entry.seed for entry in own]
-        answers = np.array([(entry.predicted, entry.label) for entry in own], np.float64)
-        usual = np.abs(table.scores[ids] - table.labels[ids]).max(1)
-        sizes = np.abs(answers[:, 0] - answers[:, 1]).max(1)
-        rows.append(
-            (symptom, len(own), float(np.median(usual)), float(np.median(sizes)), sizes.max())
-        )
-    return rows
-
-
-def changed_features(
-    listed: FindingReader, entries: Sequence[FindingRecord]
-) -> list[tuple[str, int]]:
-    """For tabular data: in how many findings each differs from the seed."""
-    if "features" not in listed.header.space:
-        return []
-    features, counts = features_of(listed), Counter[int]()
-    for entry in entries:
-        changed = listed.example(entry) != listed.seeds.one(listed.records, entry.seed)
-        counts.update(changed.nonzero()[0].tolist())
-    return [(features[number].name, count) for number, count in counts.most_common(_MOST_ROWS)]
-
-
-def charts(
-    summary: Summary, closest: Mapping[str, Sequence[float]], history: Mapping[str, NDArray[Any]]
-) -> list[Chart]:
-    def percent(share: float) -> str:
-        return f"{100 * share:.3g}%"
-
-    made, curves = [], {}
-    for region, distances in closest.items():
-        end = summary.radius if region == "ball" else distances[-1]
-        shares = np.arange(len(distances) + 1) / summary.seeds
-        curves[_REGIONS[region]] = np.array([0, *np.repeat(distances, 2), end]), shares.repeat(2)
-    if curves:
-        name = f"{_NORMS.get(summary.norm, summary.norm)} distance"
-        made.append(chart("Share of seeds broken within a distance", name, curves, percent))
-    seconds = history.get("seconds", np.zeros(0))
-    unit, size = next((u for u in _TIME_UNITS if summary.seconds >= 3 * u[1]), ("seconds", 1))
-    counts = {
-        key.replace("_", " "): (seconds / size, history[key])
-        for key in ("findings", "seeds_broken")
-        if key in history
-    }
-    made.append(chart("Findings over time", unit, counts))
-    covered = {
-        n: (history[f"coverage/{n}"], p["total"])
-        for n, p in summary.coverage.items()
-        if f"coverage/{n}" in history
-    }
-    if shares_over_time := {
-        n: (seconds / size, y / total) for n, (y, total) in covered.items() if total
-    }:
-        made.append(chart("Coverage over time", unit, shares_over_time, percent))
-    endless = ((name, y) for name, (y, total) in covered.items() if not total)
-    return made + [
-        chart(f"Coverage over time: {n}", unit, {n: (seconds / size, y)}) for n, y in endless
-    ]
-
-
-def omissions(listed: FindingReader, summary: Summary) -> list[tuple[int, str, str]]:
-    """What was skipped, dropped or not judged."""
-    s, table = summary, listed.table
-    names = [table.name(seed) for seed in np.flatnonzero(~table.usable)[:_MOST_ROWS]]
-    skipped = ", ".join(names) + ", …" * (s.seeds_skipped > len(names))
-    rows = [
-        (
-            s.seeds_skipped,
-            "Seeds that were skipped, as they fail without any change",
-            f"({skipped})",
-        ),
-        (s.seeds - s.seeds_tried, "Seeds that have had no sample yet", ""),
-        (
-            s.abstained,
-            "Samples on which an oracle abstained",
-            "(as between two classes, or on NaN)",
-        ),
-        (s.rejected, "Mutants dropped before the model ran", "(beyond a limit, or unchanged)"),
-        (s.dismissed, "Findings that were dismissed", "(the figures at the top leave them out)"),
-        (s.fixed, "Findings of an earlier model that are fixed", ""),
-    ]
-    return [row for row in rows if row[0]]
+    return [step * index for index in range(1 + math.ceil(end / step * 0.999))]
