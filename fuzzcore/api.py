@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, overload
 import torch
 
 from fuzzcore.campaign import prune as pruning
-from fuzzcore.campaign import run as requeue
 from fuzzcore.campaign.merge import merge as merge_corpora
 from fuzzcore.campaign.resume import resume as resume_corpus
-from fuzzcore.campaign.settings import RunOptions, checked, parse_user_settings
+from fuzzcore.campaign.run import run as run_campaign
+from fuzzcore.campaign.runner import Extensions
+from fuzzcore.campaign.settings import RunOptions, parse_settings, parse_user_settings
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.summary import Measurement, Summary
 from fuzzcore.testsets import mutation_score as scoring
@@ -22,9 +23,13 @@ from fuzzcore.triage.replay import Replay, replay_into
 from fuzzcore.verification import run as proofs
 from fuzzcore.verification.job import Proofs, Verification
 from fuzzcore.verification.run import check_proofs
+from fuzzcore.workers.coordinator import start_workers
 
 if TYPE_CHECKING:
     from fuzzcore.hardening.harden import Hardening
+
+#: What running a campaign needs from the packages above `campaign`.
+EXTENSIONS = Extensions(check_proofs, start_workers)
 
 _Path = str | os.PathLike[str]
 
@@ -38,9 +43,8 @@ def run(model: object, seeds: object = None, **settings: Any) -> Summary:
     `(x, y)` or `x`, as arrays or tensors, or a path. A module is run in eval mode and is left as
     it was found. On Ctrl-C the campaign is saved before KeyboardInterrupt is raised.
     """
-    return requeue.run(
-        parse_user_settings({"model": model, "seeds": seeds, **settings}), check_proofs=check_proofs
-    )
+    given = parse_user_settings({"model": model, "seeds": seeds, **settings})
+    return run_campaign(given, (), EXTENSIONS)
 
 
 @torch.inference_mode(False)
@@ -51,22 +55,22 @@ def resume(source: _Path | None = None, corpus: _Path | None = None, **settings:
     object, not a file, must be passed again.
     """
     into = None if corpus is None else Path(corpus).expanduser()
-    opened, given = Corpus(source or corpus or ""), checked(RunOptions, settings)
+    opened, given = Corpus(source or corpus or ""), parse_settings(RunOptions, settings)
     if not opened.header.components.searching:
         return proofs.resume_proofs(opened, given, into)
-    return resume_corpus(opened, given, into=into, check_proofs=check_proofs)
+    return resume_corpus(opened, given, (), EXTENSIONS, into)
 
 
 def merge(sources: Iterable[_Path], corpus: _Path, **settings: Any) -> Summary:
     """Unite corpora and packs in the folder `corpus`, which is new or one of them."""
     paths = [Path(source).expanduser() for source in sources]
-    return merge_corpora(paths, Path(corpus).expanduser(), checked(RunOptions, settings))
+    return merge_corpora(paths, Path(corpus).expanduser(), parse_settings(RunOptions, settings))
 
 
 @torch.inference_mode(False)
 def prune(corpus: _Path, **settings: Any) -> pruning.Pruning:
     """Cut a campaign's queue down to what its coverage needs."""
-    return pruning.prune(Corpus(corpus), checked(RunOptions, settings))
+    return pruning.prune(Corpus(corpus), parse_settings(RunOptions, settings))
 
 
 def coverage(model: object, seeds: object, **settings: Any) -> Measurement:

@@ -17,13 +17,15 @@ import torch
 
 import fuzzcore
 from fuzzcore.campaign.build import ComponentSpecs
-from fuzzcore.campaign.loading import SeedLoader
+from fuzzcore.campaign.seeds import SeedLoader, make_task
 from fuzzcore.campaign.settings import Settings
-from fuzzcore.engine.queue import InputQueue
+from fuzzcore.engine.queue import seed_parents
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import UnitSpace
 from fuzzcore.registry.discovery import Registry
+from fuzzcore.registry.options import choose
+from fuzzcore.target.executor import Executor
 from fuzzcore_corpora import DIGITS
 from fuzzcore_plugins.loaders.onnx import OnnxFile
 
@@ -159,7 +161,7 @@ def assert_valid(inputs, seeds, norm, radius):
     assert distances_in_levels(inputs, seeds, norm).max() <= radius * (1 + 1e-12)
 
 
-def setup_for(levels, labels, norm="l2", radius=1.0):
+def setup_for(levels, labels, norm="l2", radius=1.0, outputs=None):
     """A `Setup` on 8-bit seeds."""
     levels, labels = torch.as_tensor(levels, dtype=torch.uint8), torch.as_tensor(labels)
     ball = Ball(
@@ -167,14 +169,24 @@ def setup_for(levels, labels, norm="l2", radius=1.0):
         norm,
         radius,
     )
-    return fuzzcore.Setup(ball, Seeds(levels, labels), int(labels.max()) + 1, torch.device("cpu"))
+    outputs = outputs or int(labels.max()) + 1
+    scores = 8 * torch.nn.functional.one_hot(labels, outputs).float()
+    return setup_on(ball, Seeds(levels, labels, scores), outputs)
+
+
+def task_named(name="classification"):
+    return make_task(choose(_registry(), "task", name), fuzzcore.TaskOptions())
+
+
+def setup_on(ball, seeds, outputs, task="classification", **more):
+    task = task_named(task)
+    task.setup = fuzzcore.Setup(ball, seeds, outputs, torch.device("cpu"), task, **more)
+    return task.setup
 
 
 def mutator_for(setup, spec):
     """A built-in mutator, made as a campaign makes it."""
-    setup.peers.make_mutator = partial(
-        ComponentSpecs(_registry(), {}, frozenset(), True).make_part, setup
-    )
+    ComponentSpecs(_registry(), {"mutator": []}, frozenset(), True).make_mutators(setup)
     return setup.mutator(spec)
 
 
@@ -183,8 +195,15 @@ def _registry():
     return Registry([])
 
 
+def executor_for(module, shape, **options):
+    """An executor of a classifier, for inputs of this shape."""
+    space = UnitSpace(shape, None, "image" if len(shape) == 3 else "table")
+    model = module if isinstance(module, fuzzcore.Model) else fuzzcore.Model(module)
+    return Executor(model, task_named(), space, torch.device("cpu"), **options)
+
+
 def parents_for(setup, seed_ids):
-    return InputQueue(setup, seed_ids, None, 0).parents(torch.arange(len(seed_ids)))
+    return seed_parents(setup, seed_ids)
 
 
 def offering(**factories):
@@ -219,7 +238,14 @@ def files():
 def seeds_from(source, model=None, **settings):
     """SEEDS as a campaign on `model` would read them."""
     model = fuzzcore.Model(torch.nn.Identity()) if model is None else model
-    return SeedLoader(_registry(), Settings(seeds=source, **settings), model).seeds()
+    loaded = SeedLoader(_registry(), Settings(seeds=source, **settings), model).seeds()
+    return SimpleNamespace(
+        **vars(loaded.inputs),
+        task=loaded.task.name,
+        classes=loaded.task.options.classes,
+        labels=loaded.labels,
+        targets=loaded.targets,
+    )
 
 
 def lenet(path=LENET):

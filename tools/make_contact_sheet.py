@@ -18,6 +18,7 @@ from fuzzcore.inputs.prepare import PrepareOptions, prepare
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore_corpora import DIGITS
 from fuzzcore_plugins import fuzzcore_mutators
+from fuzzcore_plugins.tasks.classification import Classification
 
 Image = NDArray[Any]
 
@@ -45,9 +46,10 @@ def road(side: int = 112) -> Image:
 
 def extremes(image: Image) -> dict[str, list[tuple[str, Image]]]:
     """Return, for each transformation, a caption and the image at each end of its range."""
-    prepared = prepare(fuzzcore.SeedData(image[None]), PrepareOptions())
+    prepared = prepare(fuzzcore.SeedData(image[None]), PrepareOptions(), None)
     seeds = Seeds(torch.from_numpy(prepared.compact), torch.zeros(1, dtype=torch.int64))
-    setup = fuzzcore.Setup(Ball(prepared.space, "l2", 1), seeds, 2, torch.device("cpu"))
+    task = Classification(fuzzcore.TaskOptions())
+    setup = fuzzcore.Setup(Ball(prepared.space, "l2", 1), seeds, 2, torch.device("cpu"), task)
     cells = {"seed": [("seed", seeds.inputs(slice(1))[0])]}
     for name, factory in fuzzcore_mutators().items():
         if isinstance(factory, type) and issubclass(factory, fuzzcore.Transformation):

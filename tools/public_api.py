@@ -30,14 +30,14 @@ from fuzzcore.util.result import Result
 #: Members of public classes that only the engine uses, although they have no underscore.
 INTERNAL_MEMBERS = {
     "Cells": {"take"},
-    "Parents": {"as_samples", "bear"},
-    "Samples": {"copy", "expecting", "first", "joined", "mutant_rows", "scored"},
-    "Setup": {"peers"},
     "Summary": {"from_record", "gated", "record"},
     "Proofs": {"gated"},
 }
 #: Descriptions of public objects that another library makes, and that so have no docstring of ours.
-_DESCRIPTIONS = {"hookimpl": "A decorator that marks a plugin's function as one of the hooks."}
+_DESCRIPTIONS = {
+    "hookimpl": "A decorator that marks a plugin's function as one of the hooks.",
+    "log": "The logger whose `info` and `warning` reach the user as notes and warnings.",
+}
 
 
 @dataclass(frozen=True)

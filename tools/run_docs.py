@@ -18,6 +18,7 @@ PAGE_GROUPS = (
     ["README.md", "docs/proofs.md", "docs/hardening.md"],
     ["docs/tutorial.md"],
     ["docs/plugin-tutorial.md"],
+    ["docs/tasks.md"],
 )
 #: Blocks that set up the checkout, or need files that are not bundled, are skipped.
 _NOT_RUN = re.compile(r"tools/dev\.py|--vnnlib")

@@ -38,7 +38,7 @@ def stock_module(file: Path) -> nn.Module:
 
     The converter folds batch-norm into convolutions and has a faster max-pool. Both are undone.
     """
-    with patch.object(GraphBuilder, "_folds", return_value=False):
+    with patch.object(GraphBuilder, "_fold_batch_norm", return_value=False):
         module = converted_module(file)
     for name, layer in module.named_children():
         if isinstance(layer, nn.MaxPool2d):

@@ -1,22 +1,27 @@
-"""From the names in the settings to components that the engine can call."""
+"""From the names in the settings to components, and from those to an engine."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
 
 from fuzzcore.campaign.settings import KINDS, RunOptions, Settings
+from fuzzcore.contracts.batches import (
+    HIDDEN,
+    HiddenAnswers,
+    make_trial,
+    refuse_answers,
+    seed_samples,
+)
 from fuzzcore.contracts.components import Mutator, Oracle, Tracker
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.counters import Counters, RngStream
-from fuzzcore.corpus.schema.seeds import SeedTable
 from fuzzcore.engine.budget import Limits
 from fuzzcore.engine.coverage import CoverageFeedback
-from fuzzcore.engine.crashes import CrashIsolator
-from fuzzcore.engine.evaluator import Confirmer, Evaluator
+from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.engine.finding_index import FindingIndex
 from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.engine.guards import (
@@ -25,9 +30,12 @@ from fuzzcore.engine.guards import (
     GuardedOracle,
     GuardedScheduler,
     GuardedTracker,
+    may_read_answers,
+    moves_labels,
+    step_without_model,
 )
 from fuzzcore.engine.mutator_schedule import MutatorSchedule, RoundRobin
-from fuzzcore.engine.queue import InputQueue, default_size
+from fuzzcore.engine.queue import InputQueue, default_size, seed_parents
 from fuzzcore.errors import (
     PLUGIN_ERRORS,
     InputError,
@@ -42,205 +50,251 @@ from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.registry.options import ComponentSpec, choose
 from fuzzcore.target.calls import WatchedCall
 from fuzzcore.target.executor import Executor
+from fuzzcore.target.outputs import Answer
 
 G = TypeVar("G", bound=Guarded[Any])
 
-_USUAL_ORACLES = {"classification": "label", "regression": "metamorphic"}
+
+class Components(NamedTuple):
+    """All components of a campaign."""
+
+    mutators: list[GuardedMutator]
+    oracles: list[GuardedOracle]
+    trackers: list[GuardedTracker]
+    scheduler: GuardedScheduler
+    #: How many of the mutators, from the first, have turns. The rest name the regions of proofs.
+    searching: int
 
 
 @dataclass(frozen=True)
 class ComponentSpecs:
-    """The components that a campaign names, by kind, with their options checked."""
+    """The components that a campaign names, with their options checked, and not yet made."""
 
     registry: Registry
     by_kind: dict[str, list[ComponentSpec]]
-    #: The kinds that the user left to a preset, which goes on without what cannot work.
+    #: The kinds that the user left to a preset. A preset goes on without what cannot work.
     optional: frozenset[str]
-    #: With --black-box that is as the user asked, and needs no warning.
+    #: Whether it does so without a warning. With --black-box, that is what the user asked for.
     quiet: bool
 
     @classmethod
-    def of(
-        cls, registry: Registry, settings: Settings, preset_defaults: dict[str, str]
-    ) -> "ComponentSpecs":
-        """`preset_defaults` maps each setting that a preset chose to the package that wins ties."""
-        chosen = {
-            kind: [
-                choose(registry, kind, spec, preset_defaults.get(key))
-                for spec in getattr(settings, key)
+    def of(cls, registry: Registry, settings: Settings, preset_defaults: Mapping[str, str]) -> Self:
+        """Look up the components of the settings.
+
+        `preset_defaults` has the settings that the user left to a preset. Each maps to the package
+        that wins where several plugins offer one name.
+        """
+        by_kind = {}
+        for key, kind in KINDS.items():
+            package = preset_defaults.get(key)
+            by_kind[kind] = [
+                choose(registry, kind, spec, package) for spec in getattr(settings, key)
             ]
-            for key, kind in KINDS.items()
-        }
-        for kind, choices in chosen.items():
-            names = [choice.name for choice in choices]
+            names = [spec.name for spec in by_kind[kind]]
             if twice := next((name for name in names if names.count(name) > 1), None):
                 raise InputError(
                     f"two {kind}s are called '{twice}'.",
                     f"Give one a name of its own, as in {twice}:as=second.",
                 )
-        optional = frozenset(KINDS[key] for key in preset_defaults) & {
-            "mutator",
-            "oracle",
-            "tracker",
-        }
-        return cls(registry, chosen, optional, quiet=settings.black_box)
+        optional = frozenset(KINDS[key] for key in preset_defaults) - {"scheduler"}
+        return cls(registry, by_kind, optional, quiet=settings.black_box)
 
-    def specs(self) -> dict[str, list[str]]:
-        return {key: [choice.spec for choice in self.by_kind[kind]] for key, kind in KINDS.items()}
+    def as_settings(self) -> dict[str, list[str]]:
+        """Return the specs by the setting that names them, each with its package."""
+        return {key: [each.spec for each in self.by_kind[kind]] for key, kind in KINDS.items()}
+
+    def make_all(self, setup: Setup, searching: int | None = None) -> Components:
+        """Make every component. Only the first `searching` mutators get turns; by default, all."""
+        mutators = self.make_mutators(setup)
+        if setup.surrogates and not any(mutator.component.uses_surrogates for mutator in mutators):
+            raise InputError(
+                "--surrogate would have no effect: no mutator here takes gradients from it.",
+                "Leave it out, or add --mutator rmi or --preset taefuzz.",
+            )
+        setup._peers.regions = frozenset(mutator.component.region for mutator in mutators)
+        oracles = self.make_oracles(setup)
+        named = {spec.offer.name for spec in self.by_kind["oracle"]}
+        for oracle in oracles:
+            for other in named.intersection(oracle.component.replaces):
+                raise InputError(
+                    f"the oracle '{oracle.name}' takes the place of '{other}'.",
+                    "Name only one of them.",
+                )
+        (scheduler,) = self.make(GuardedScheduler, setup)
+        trackers = self.make(GuardedTracker, setup)
+        setup._peers.uncovered = partial(_first_uncovered, trackers)
+        return Components(mutators, oracles, trackers, scheduler, len(mutators[:searching]))
 
     def make(self, guard: type[G], setup: Setup) -> list[G]:
-        """All of one kind. Those that are left out are no longer among the choices."""
-        choices, made, reasons = self.by_kind[guard.kind], [], []
-        for choice in list(choices):
+        """Make the components of one kind. Those that a preset leaves out are forgotten."""
+        specs, components, warnings = self.by_kind[guard.kind], [], []
+        for spec in list(specs):
             try:
-                made.append(_make(guard, choice, setup))
+                components.append(_make(guard, spec, setup))
             except Unavailable as error:
-                is_last_mutator = guard.kind == "mutator" and len(choices) == 1
+                is_last_mutator = guard.kind == "mutator" and len(specs) == 1
                 if guard.kind not in self.optional or is_last_mutator:
                     raise
-                choices.remove(choice)
+                specs.remove(spec)
                 if not (self.quiet or isinstance(error, NotApplicable)):
-                    reasons.append(error.cause)
-        for reason in reasons:
-            log.warning(f"{reason}\nThe campaign goes on without it.")
-        return made
+                    warnings.append(error.cause)
+        for warning in warnings:
+            log.warning(f"{warning}\nThe campaign goes on without it.")
+        return components
+
+    def make_mutators(self, setup: Setup) -> list[GuardedMutator]:
+        """Make the mutators, which may ask for others as their parts."""
+
+        def make_part(spec: str) -> Mutator:
+            part = choose(self.registry, "mutator", spec, PROJECT)
+            return _make(GuardedMutator, part, setup).component
+
+        setup._peers.make_mutator = make_part
+        return self.make(GuardedMutator, setup)
 
     def make_oracles(self, setup: Setup) -> list[GuardedOracle]:
-        """Where a preset's own do not fit the task or --against, the usual one stands in."""
+        """Make the oracles. If a preset's do not fit the task or --against, the usual one stands in."""
         oracles = self.make(GuardedOracle, setup)
-        ignores_rivals = setup.against and not any(oracle.component.compares for oracle in oracles)
-        if ignores_rivals and "oracle" not in self.optional:
+        ignores_against = setup.against and not any(oracle.component.compares for oracle in oracles)
+        if ignores_against and "oracle" not in self.optional:
             raise InputError(
                 "--against would have no effect: no oracle here compares models.",
                 "Leave it out, or add --oracle differential.",
             )
-        if oracles and not ignores_rivals:
+        if oracles and not ignores_against:
             return oracles
-        usual = "differential" if setup.against else _USUAL_ORACLES[setup.task]
+        usual = "differential" if setup.against else setup.task_plugin.oracle
         self.by_kind["oracle"] = [choose(self.registry, "oracle", usual, PROJECT)]
         return [_make(GuardedOracle, self.by_kind["oracle"][0], setup)]
 
-    def make_part(self, setup: Setup, spec: str) -> Mutator:
-        """A mutator that another one asks for."""
-        choice = choose(self.registry, "mutator", spec, PROJECT)
-        return _make(GuardedMutator, choice, setup).component
 
+def build_engine(
+    settings: Settings,
+    components: Components,
+    setup: Setup,
+    target: Executor,
+    usable: np.ndarray[Any, Any],
+    model_id: str,
+    stream: RngStream,
+) -> Engine:
+    """Return an engine at the start of a campaign, whose trackers have seen nothing yet.
 
-def _make(guard: type[G], choice: ComponentSpec, setup: Setup) -> G:
-    who = f"the {guard.kind} '{choice.name}' (from {choice.offer.origin})"
-    with WatchedCall(who, is_loading=True):
-        try:
-            component = choice.offer.value(setup, **choice.options)
-            if isinstance(component, Tracker | Oracle) and component.reads:
-                _ = setup.layers  # raises where there are none to read
-        except (ValueError, InputError) as error:
-            kind = next(
-                (k for k in (NotApplicable, Unavailable) if isinstance(error, k)), InputError
-            )
-            raise kind(
-                f"{who} refuses this campaign: {error}",
-                f"See `fuzzcore plugins {choice.offer.name}`.",
-            ) from error
-        except PLUGIN_ERRORS as error:
-            raise RunError(
-                f"{who} could not be made. {describe(error)}",
-                "Fix it, or run without it. Its factory is called as (setup, **options).",
-            ) from error
-    if not isinstance(component, guard.contract):
-        raise InputError(
-            f"{who} is a {type(component).__name__}.",
-            f"Make it a subclass of fuzzcore.{guard.contract.__name__}.",
-        )
-    guarded = guard(choice.name, choice.offer.origin, component, setup)
-    guarded.check_declarations()
-    return guarded
+    `usable` is `[seeds]` bool, and says which seeds are fuzzed.
+    """
+    mutators, oracles, trackers, scheduler, searching = components
+    evaluator = Evaluator(setup, target, oracles)
+    regions = {mutator.name: mutator.component.region for mutator in mutators}
+    findings = FindingIndex(
+        len(usable), evaluator.oracle_names, regions, settings.findings_per_seed
+    )
+    seed_ids = torch.from_numpy(np.flatnonzero(usable)).to(setup.device)
+    size = default_size(setup.seeds) if settings.queue_size is None else settings.queue_size
+    note_sizes = [m.component.note_size for m in mutators if not m.component.from_seeds]
+    queue = InputQueue(setup, seed_ids, findings.seed_flags, size, max(note_sizes, default=0))
+    with_turns = [mutator.component for mutator in mutators[:searching]]
+    return Engine(
+        setup=setup,
+        queue=queue,
+        scheduler=scheduler,
+        mutators=mutators,
+        schedule=MutatorSchedule(with_turns, target.step_rows, len(seed_ids)),
+        round_robin=RoundRobin(seed_ids, generator(torch.device("cpu"), stream.shuffle)),
+        evaluator=evaluator,
+        coverage=CoverageFeedback(setup, target, trackers, scheduler, queue),
+        findings=findings,
+        rng=generator(setup.device, settings.rng),
+        counters=Counters.empty(len(mutators)),
+        earlier=Counters.empty(len(mutators)),
+        limits=limits_of(settings),
+        model_id=model_id,
+    )
 
 
 def limits_of(settings: RunOptions) -> Limits:
     return Limits(settings.samples, settings.queries, settings.time, settings.plateau)
 
 
-class Parts(NamedTuple):
-    mutators: list[GuardedMutator]
-    oracles: list[GuardedOracle]
-    trackers: list[GuardedTracker]
-    scheduler: GuardedScheduler
-    #: How many of the mutators, from the first, have turns.
-    searching: int
-
-
-def make_parts(choices: ComponentSpecs, setup: Setup, searching: int | None = None) -> Parts:
-    setup.peers.make_mutator = partial(choices.make_part, setup)
-    mutators = choices.make(GuardedMutator, setup)
-    if setup.surrogates and not any(mutator.component.uses_surrogates for mutator in mutators):
-        raise InputError(
-            "--surrogate would have no effect: no mutator here takes gradients from it.",
-            "Leave it out, or add --mutator rmi or --preset taefuzz.",
-        )
-    setup.peers.regions = frozenset(mutator.component.region for mutator in mutators)
-    oracles = choices.make_oracles(setup)
-    _refuse_overlap(oracles, choices.by_kind["oracle"])
-    (scheduler,) = choices.make(GuardedScheduler, setup)
-    trackers = choices.make(GuardedTracker, setup)
-    return Parts(mutators, oracles, trackers, scheduler, len(mutators[:searching]))
-
-
-def assemble(
-    settings: Settings,
-    parts: Parts,
-    setup: Setup,
-    table: SeedTable,
-    target: Executor,
-    model_id: str,
-    origin: RngStream,
-) -> Engine:
-    """An engine at the start of a campaign, whose trackers have seen nothing yet."""
-    mutators, oracles, trackers, scheduler, searching = parts
-    evaluator = Evaluator(target, oracles, setup.outputs)
-    regions = {mutator.name: mutator.component.region for mutator in mutators}
-    findings = FindingIndex(
-        len(setup.seeds), [o.name for o in oracles], regions, settings.findings_per_seed
-    )
-    usable = torch.from_numpy(np.flatnonzero(table.usable)).to(setup.device)
-    size = default_size(setup.seeds) if settings.queue_size is None else settings.queue_size
-    queued = [mutator.component for mutator in mutators if not mutator.component.from_seeds]
-    pool = InputQueue(setup, usable, findings, size, max((m.note_size for m in queued), default=0))
-    feedback = CoverageFeedback(target, trackers, scheduler, pool)
-    setup.peers.uncovered = feedback.uncovered
-    return Engine(
-        setup=setup,
-        pool=pool,
-        scheduler=scheduler,
-        mutators=mutators,
-        pacing=MutatorSchedule(
-            [m.component for m in mutators[:searching]], target.step_rows, len(usable)
-        ),
-        rounds=RoundRobin(usable, generator(torch.device("cpu"), origin.shuffle)),
-        evaluator=evaluator,
-        isolator=CrashIsolator(evaluator),
-        confirmer=Confirmer(evaluator),
-        feedback=feedback,
-        findings=findings,
-        rng=generator(setup.device, settings.rng),
-        tally=Counters.empty(len(mutators)),
-        past=Counters.empty(len(mutators)),
-        limits=limits_of(settings),
-        model_id=model_id,
-    )
-
-
 def generator(device: torch.device, rng: int | None) -> torch.Generator:
-    """Seeded from `rng`, or by the system. Hashed, as torch reads only a seed's low 32 bits."""
-    return torch.Generator(device).manual_seed(
-        int(np.random.SeedSequence(rng).generate_state(1)[0])
-    )
+    """Return a generator that is seeded from `rng`, or else by the system.
+
+    The number is hashed, since torch reads only the low 32 bits of a seed.
+    """
+    seed = np.random.SeedSequence(rng).generate_state(1)[0]
+    return torch.Generator(device).manual_seed(int(seed))
 
 
-def _refuse_overlap(oracles: Sequence[GuardedOracle], choices: Sequence[ComponentSpec]) -> None:
-    named = {choice.offer.name for choice in choices}
-    for oracle in oracles:
-        for other in named.intersection(oracle.component.replaces):
-            raise InputError(
-                f"the oracle '{oracle.name}' takes the place of '{other}'.",
-                "Name only one of them.",
+def _first_uncovered(trackers: Sequence[GuardedTracker]) -> torch.Tensor | None:
+    named = (tracker.uncovered() for tracker in trackers)
+    return next((neurons for neurons in named if neurons is not None), None)
+
+
+def _make(guard: type[G], spec: ComponentSpec, setup: Setup) -> G:
+    """Call a component's factory, and check the result."""
+    who = f"the {guard.kind} '{spec.name}' (from {spec.offer.origin})"
+
+    def make_one() -> G:
+        view = setup
+        if not may_read_answers(spec.offer.value, setup.task_plugin):
+            view = replace(setup, seeds=replace(setup.seeds, labels=HIDDEN, scores=HIDDEN))
+        component = spec.offer.value(view, **spec.options)
+        if isinstance(component, Tracker | Oracle) and component.reads:
+            _ = setup.layers  # This raises if there are none to read.
+        return guard(spec.name, spec.offer.origin, component, setup)
+
+    with WatchedCall(who, is_loading=True):
+        try:
+            guarded = make_one()
+            if isinstance(guarded.component, guard.contract) and guarded.hides_answers:
+                _require_independent_of_task(make_one())
+        except (ValueError, InputError) as error:
+            kind = next(
+                (k for k in (NotApplicable, Unavailable) if isinstance(error, k)), InputError
             )
+            raise kind(
+                f"{who} refuses this campaign: {error}",
+                f"See `fuzzcore plugins {spec.offer.name}`.",
+            ) from error
+        except PLUGIN_ERRORS as error:
+            raise RunError(
+                f"{who} could not be made. {describe(error)}",
+                "Fix it, or run without it. Its factory is called as (setup, **options).",
+            ) from error
+    if not isinstance(guarded.component, guard.contract):
+        raise InputError(
+            f"{who} is a {type(guarded.component).__name__}.",
+            f"Make it a subclass of fuzzcore.{guard.contract.__name__}.",
+        )
+    guarded.check_declarations()
+    return guarded
+
+
+def _require_independent_of_task(spare: Guarded[Any]) -> None:
+    """Raise `NotApplicable` if a component that predates the task reads labels or scores.
+
+    A spare instance is called once, with the answers hidden, so that the refusal comes before
+    anything is written. They stay hidden during the campaign too.
+    """
+    setup, component = spare.setup, spare.component
+    ids = setup.seeds.some(2)
+    answer = Answer(HIDDEN, HIDDEN, {}, predicted=HIDDEN)
+    if isinstance(spare, GuardedMutator):
+        if moves_labels(setup.task_plugin) and component.region != "ball":
+            raise NotApplicable(
+                f"the labels of the task {setup.task} move with the picture, and it does not "
+                "vouch for where they go. A mutator does so with `matrices` and any_task = True."
+            )
+        notes = torch.zeros((len(ids), component.note_size), device=setup.device)
+        if component.expect(HIDDEN, notes) is not HIDDEN:
+            refuse_answers()
+    try:
+        if isinstance(spare, GuardedMutator):
+            step = step_without_model(generator(setup.device, 0), lambda: None)
+            spare.mutate(seed_parents(setup, ids, component.note_size), step)
+        elif isinstance(spare, GuardedOracle):
+            spare.judge(make_trial(seed_samples(setup.seeds, ids), answer))
+        elif isinstance(spare, GuardedTracker):
+            spare.update(make_trial(seed_samples(setup.seeds, ids), answer))
+    except RunError as error:
+        # Any other fault may come from the trial's lack of readings. The campaign would show it.
+        if isinstance(error.__cause__, HiddenAnswers):
+            raise error.__cause__ from None

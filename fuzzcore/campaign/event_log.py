@@ -10,7 +10,7 @@ from fuzzcore.corpus.schema.findings import Finding
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, log
 from fuzzcore.registry.hooks import hookimpl
-from fuzzcore.util.files import reason_of
+from fuzzcore.util.files import describe_os_error
 
 _START = b'{"event":'
 _TOTALS = (
@@ -60,7 +60,7 @@ class LogFile:
         except OSError as error:
             if not self._is_failing:
                 log.warning(
-                    f"cannot write the log {self._path}: {reason_of(error)}.\n"
+                    f"cannot write the log {self._path}: {describe_os_error(error)}.\n"
                     "The campaign goes on, and will write the missing lines if it can."
                 )
         self._is_failing = bool(self._unwritten)

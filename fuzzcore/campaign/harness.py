@@ -1,192 +1,227 @@
-"""A model made ready to run, for as long as a campaign needs it."""
+"""Opening a model with its seeds. Every command that runs a model starts with `open_harness`."""
 
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
-from fuzzcore.campaign.first_run import first_run
-from fuzzcore.campaign.loading import (
-    ExtraModels,
-    SeedLoader,
-    fingerprint_of,
-    load_extra_models,
-    load_model,
+from fuzzcore.campaign.loading import LoadedModels
+from fuzzcore.campaign.preflight.extra_models import check_extra_models, check_normalisation
+from fuzzcore.campaign.preflight.model import (
+    check_determinism,
+    choose_usable_seeds,
+    first_run,
+    require_varied_answers,
 )
-from fuzzcore.campaign.preflight.extra_models import check_normalisation, meet
-from fuzzcore.campaign.preflight.labels import check_answers
-from fuzzcore.campaign.preflight.model import check_determinism
+from fuzzcore.campaign.seeds import (
+    LoadedSeeds,
+    SeedLoader,
+    make_task,
+    stored_seeds,
+    stored_task,
+    unscored,
+)
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.contracts.setup import Setup
-from fuzzcore.corpus.schema.header import Fingerprint
+from fuzzcore.contracts.task import Task
+from fuzzcore.corpus.identity import Identity, identify
 from fuzzcore.corpus.schema.seeds import SeedTable
-from fuzzcore.engine.coverage import show_profile
-from fuzzcore.engine.guards import GuardedOracle, GuardedTracker
-from fuzzcore.errors import InputError, log
+from fuzzcore.corpus.state import CorpusState
+from fuzzcore.errors import InputError
 from fuzzcore.inputs.ball import Ball, default_radius
-from fuzzcore.inputs.prepare import PreparedSeeds
 from fuzzcore.inputs.seeds import Seeds
-from fuzzcore.inputs.space import space_from_json
-from fuzzcore.registry.discovery import Registry
+from fuzzcore.inputs.space import Space, space_from_json
+from fuzzcore.registry.options import choose
 from fuzzcore.target.calls import aborts_as_errors
 from fuzzcore.target.executor import Executor
-from fuzzcore.target.layer_discovery import ModelInfo
-from fuzzcore.target.model import Estimator, Model, definition_digest, weights_digest
+from fuzzcore.target.layers import LayerMap
+from fuzzcore.target.model import Estimator, Model
+from fuzzcore.target.model_info import ModelInfo
+from fuzzcore.target.outputs import Decoder
 from fuzzcore.target.torch_state import choose_device, eval_mode, exact_arithmetic, using_threads
-from fuzzcore.util.progress import Progress, no_progress
+
+
+@dataclass(frozen=True)
+class Harness:
+    """A model that is ready to run, with its seeds. Commands differ in what they build on it."""
+
+    settings: Settings
+    models: LoadedModels
+    target: Executor
+    model_info: ModelInfo
+    #: For a corpus, its seeds have the stored scores, so that the oracles keep their limits.
+    setup: Setup
+    table: SeedTable
+    #: The seeds with the answers of the model at hand, as far as they were run.
+    current: Seeds
+    #: The data that sets each neuron's usual range: --profile, or else the seeds.
+    profile: Seeds
+    #: Of the labels as the task has read them, or "" without any.
+    labels_digest: str
 
 
 @contextmanager
-def running(
-    model: Model,
-    shape: tuple[int, ...],
-    device: torch.device,
+def open_harness(
     settings: Settings,
-    others: ExtraModels,
+    models: LoadedModels,
+    source: LoadedSeeds | CorpusState | None = None,
+    rerun: NDArray[np.int64] | None = None,
+) -> Iterator[Harness]:
+    """Make the models ready to run, and leave them as they were found afterwards.
+
+    Args:
+        settings: The campaign's or the command's.
+        models: From `load_models`.
+        source: Where the seeds come from. By default they are read as the settings say. New seeds
+            are all run and checked. For a corpus, what it has stored about the model is trusted.
+        rerun: For a corpus whose model may have been replaced: the seeds to run again.
+    """
+    device, profile, loader = choose_device(settings.device), None, None
+    if source is None:
+        loader = SeedLoader(models.registry, settings, models.target)
+        source = loader.seeds()
+        profile = None if settings.profile is None else loader.profile(source)
+    if isinstance(source, CorpusState):
+        ball, seeds = stored_seeds(source, device)
+        task = stored_task(models.registry, source, settings)
+    else:
+        space, task = space_from_json(source.inputs.space.to_json(), device), source.task
+        ball = Ball(space, settings.norm, settings.radius or default_radius(space, settings.norm))
+    with open_executor(settings, models, task, ball.space, device) as target:
+        if isinstance(source, CorpusState):
+            table, labels_digest = source.table, source.header.task.labels_digest
+            current, model_info = _recall(
+                source, rerun, settings, models, target, task, ball, seeds
+            )
+        else:
+            current = seeds = first_run(target, source, ball.space, settings, device)
+            usable = choose_usable_seeds(target, task, seeds, ball.space)
+            check_determinism(target, seeds)
+            model_info = ModelInfo(target, seeds, settings.layers)
+            if settings.coverage:
+                model_info._discover()
+            answers = seeds.labels.cpu().numpy(), seeds.scores.cpu().numpy()
+            rows, names = source.inputs.rows, source.inputs.names
+            table = SeedTable(rows, *answers, usable, names, source.targets)
+            labels_digest = source.labels_digest
+        others = check_extra_models(target, task, models, model_info._seeds, ball.space)
+        if loader:
+            check_normalisation(target, models, seeds)
+        task.setup = Setup(ball, seeds, current.scores.shape[1], device, task, model_info, *others)
+        usual = seeds if profile is None else _profile_seeds(profile, seeds)
+        yield Harness(
+            settings, models, target, model_info, task.setup, table, current, usual, labels_digest
+        )
+
+
+@contextmanager
+def open_executor(
+    settings: Settings, models: LoadedModels, task: Decoder, space: Space, device: torch.device
 ) -> Iterator[Executor]:
+    """Yield the target's executor, which has those of --against and --surrogate."""
+    if settings.bfloat16 and (models.target.black_box or models.extra["against"]):
+        raise InputError(
+            "--bfloat16 is for a torch or ONNX model that is not compared with another.",
+            "Leave it out.",
+        )
     with (
         aborts_as_errors(),
         using_threads(settings.threads),
         exact_arithmetic(device),
-        ExitStack() as loans,
+        ExitStack() as stack,
     ):
-        if "torch._dynamo" in sys.modules:  # a compiled part would compile anew for each batch size
-            loans.enter_context(torch.compiler.set_stance("force_eager"))
+        if "torch._dynamo" in sys.modules:  # A compiled part would compile for each batch size.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
 
-        def ready(model: Model, **options: Any) -> Executor:
-            loans.enter_context(eval_mode(model.module, device))
-            if isinstance(estimator := getattr(model.module, "function", None), Estimator):
+        def start(model: Model, task: Decoder, **options: Any) -> Executor:
+            stack.enter_context(eval_mode(model.module, device))
+            estimator = getattr(model.module, "function", None)
+            if isinstance(estimator, Estimator):
                 estimator.class_is_judged, estimator.scores_are_judged = _judged(settings.oracle)
-            return Executor(model, shape, device, batch_size=settings.batch_size, **options)
+            return Executor(model, task, space, device, batch_size=settings.batch_size, **options)
 
-        def all_of(flag: str, **shared: Any) -> list[Executor]:
-            return [
-                ready(other.model, role=f"--{flag} {other.name}", **other.facts.options, **shared)
-                for other in others[flag]
-            ]
+        def start_extra(flag: str, **shared: Any) -> Iterator[Executor]:
+            for extra in models.extra[flag]:
+                options = dict(extra.facts.options)
+                assert isinstance(task, Task)
+                task_options = replace(task.options, threshold=options.pop("threshold", None))
+                its_task = make_task(choose(models.registry, "task", task.spec), task_options)
+                yield start(
+                    extra.model, its_task, role=f"--{flag} {extra.facts.name}", **options, **shared
+                )
 
-        own = ("mean", "std", "black_box", "output", "threshold", "rate")
-        target = ready(model, **{name: getattr(settings, name) for name in own})
-        if settings.bfloat16 and (target.opaque or others["against"]):
-            raise InputError(
-                "--bfloat16 is for a torch or ONNX model that is not compared with another.",
-                "Leave it out.",
-            )
-        target.bfloat16 = settings.bfloat16
-        target.against_models = all_of("against", black_box=settings.black_box)
-        target.surrogates = all_of("surrogate", for_gradients=True)
-        target.step_rows = min(each.step_rows for each in (target, *target.against_models))
-        yield target
+        shared = ("mean", "std", "black_box", "output", "rate", "bfloat16")
+        yield start(
+            models.target,
+            task,
+            against_models=list(start_extra("against", black_box=settings.black_box)),
+            surrogates=list(start_extra("surrogate", is_surrogate=True)),
+            **{name: getattr(settings, name) for name in shared},
+        )
+
+
+def _recall(
+    contents: CorpusState,
+    rerun: NDArray[np.int64] | None,
+    settings: Settings,
+    models: LoadedModels,
+    target: Executor,
+    task: Task,
+    ball: Ball,
+    stored: Seeds,
+) -> tuple[Seeds, ModelInfo]:
+    """Take from a corpus what it knows of the model, and run the seeds of `rerun`.
+
+    Returns:
+        All seeds, with new answers for those that were run; and the components' view of the model.
+    """
+    header = contents.header
+    identity = identify(header, models.digests)
+    # Without `rerun` the campaign goes on, and the caller makes sure that the model is the same.
+    is_known = rerun is None or identity is Identity.SAME
+    if is_known:
+        target.restore_traits(header.model_traits)
+        task.load_state_dict(header.task.state)
+    elif identity is Identity.UNKNOWN:
+        target.learn(nondeterministic=header.is_nondeterministic)
+    layer_map = LayerMap.from_json(header.layer_map) if header.layer_map and is_known else None
+    layers = settings.layers if is_known else None
+    if rerun is None:
+        return stored, ModelInfo(target, stored, layers, layer_map)
+    device = stored.compact.device
+    some = first_run(target, unscored(contents, task, rerun), ball.space, settings, device)
+    require_varied_answers(target, task, some, stored, contents.table.whole, ball.space)
+    more_outputs = some.scores.shape[1] - header.outputs
+    if more_outputs and not target.traits.gives_labels:
+        raise InputError(
+            f"the model has {some.scores.shape[1]} outputs, and the campaign's had {header.outputs}.",
+            "Name a model with the same outputs, in the same order.",
+        )
+    ids = torch.from_numpy(rerun).to(device)
+    scores = torch.nn.functional.pad(stored.scores, (0, more_outputs)).index_copy(
+        0, ids, some.scores
+    )
+    labels = stored.labels if stored.labelled else stored.labels.index_copy(0, ids, some.labels)
+    return replace(stored, labels=labels, scores=scores), ModelInfo(target, some, layers, layer_map)
 
 
 def _judged(oracles: Sequence[str]) -> tuple[bool, bool]:
-    """Whether any oracle judges the class, and whether any holds the scores to a tolerance."""
+    """Return whether any oracle judges the class, and whether any holds scores to a tolerance."""
     judging = [spec for spec in oracles if "nonfinite" not in spec]
     by_tolerance = [bool(re.search(r"tolerance\s*=\s*[\d.]", spec)) for spec in judging]
     return not (by_tolerance and all(by_tolerance)), any(by_tolerance)
 
 
-_SATURATED = 0.9
-
-
-@dataclass(frozen=True)
-class Opening:
-    settings: Settings
-    target: Executor
-    insight: ModelInfo
-    setup: Setup
-    table: SeedTable
-    #: The data that sets each neuron's usual range.
-    profile: Seeds
-    #: Of the model's weights, and of its definition.
-    digests: tuple[str, str]
-    fingerprint: Fingerprint | None
-    others: ExtraModels
-
-    def prepare_trackers(
-        self, trackers: Sequence[GuardedTracker], oracles: Sequence[GuardedOracle] = ()
-    ) -> None:
-        readers: list[GuardedTracker | GuardedOracle] = [*trackers, *oracles]
-        unused = {
-            "layers": not any(reader.component.reads for reader in readers),
-            "profile": not any(tracker.needs_profile for tracker in trackers),
-        }
-        for name in unused:
-            if unused[name] and getattr(self.settings, name) is not None:
-                raise InputError(
-                    f"--{name} would have no effect: no coverage criterion here uses it.",
-                    "Leave it out, or name one that does, such as --coverage kmnc.",
-                )
-        is_covered = any(tracker.component.reads for tracker in trackers)
-        if is_covered and not self.settings.layers and len(self.setup.layers) == 1:
-            log.warning(
-                "no activation function was seen in the model, so only its outputs count for "
-                "coverage.\nName other layers with --layers. TorchScript hides them all."
-            )
-        show_profile(self.target, trackers, self.profile)
-
-
-@contextmanager
-def opening(registry: Registry, settings: Settings) -> Iterator[Opening]:
-    choose_device(settings.device)
-    model = load_model(registry, settings.model, settings.weights)
-    others = load_extra_models(registry, settings, model)
-    intake = SeedLoader(registry, settings, model)
-    prepared = intake.seeds()
-    profile = None if settings.profile is None else intake.profile(prepared)
-    with opening_on(prepared, model, others, settings, profile, intake.progress) as opened:
-        check_normalisation(opened.target, others, opened.setup.seeds)
-        yield opened
-
-
-@contextmanager
-def opening_on(
-    prepared: PreparedSeeds,
-    model: Model,
-    others: ExtraModels,
-    settings: Settings,
-    profile: PreparedSeeds | None = None,
-    progress: Progress = no_progress,
-) -> Iterator[Opening]:
-    device = choose_device(settings.device)
-    space = space_from_json(prepared.space.facts(), device)
-    ball = Ball(space, settings.norm, settings.radius or default_radius(space, settings.norm))
-    digests = weights_digest(model), definition_digest(model)
-    fingerprint = fingerprint_of(model, settings.weights)
-    with running(model, space.shape, device, settings, others) as target:
-        seeds = first_run(target, prepared, space, settings, device, progress)
-        usable = check_answers(target, seeds, space, settings)
-        check_determinism(target, seeds)
-        insight = ModelInfo(target, seeds, settings.layers)
-        if settings.coverage:
-            insight.anatomy()
-        models = meet(target, others, seeds, space)
-        setup = Setup(ball, seeds, seeds.scores.shape[1], device, insight, *models)
-        answers = seeds.labels.cpu().numpy(), seeds.scores.cpu().numpy()
-        table = SeedTable(prepared.rows, *answers, usable, prepared.names, prepared.targets)
-        usual = seeds if profile is None else _as_seeds(profile, seeds.labels)
-        yield Opening(settings, target, insight, setup, table, usual, digests, fingerprint, others)
-
-
-def _as_seeds(profile: PreparedSeeds, like: Tensor) -> Seeds:
-    labels = like.new_zeros((len(profile.compact), *like.shape[1:]))
+def _profile_seeds(profile: LoadedSeeds, seeds: Seeds) -> Seeds:
+    """Return the profile data as seeds. Labels that are missing, or do not fit, become zeros."""
+    compact = torch.from_numpy(profile.inputs.compact).to(seeds.compact.device)
+    labels = seeds.labels.new_zeros((len(compact), *seeds.labels.shape[1:]))
     if profile.labels is not None and profile.labels.shape == labels.shape:
         labels.copy_(torch.from_numpy(profile.labels))
-    return Seeds(torch.from_numpy(profile.compact).to(like.device), labels)
-
-
-def warn_of_saturation(trackers: Sequence[GuardedTracker]) -> None:
-    """Call it when the trackers have seen the seeds and nothing else."""
-    for tracker in trackers:
-        covered, total = tracker.coverage().values()
-        if covered and total and covered >= _SATURATED * total:
-            log.warning(
-                f"the seeds alone saturate '{tracker.name}': they cover {covered:,} of {total:,}.\n"
-                "It can neither guide a search nor tell test sets apart. Make it stricter "
-                f"(see `fuzzcore plugins`), or use a finer criterion, such as kmnc with a large k."
-            )
+    return Seeds(compact, labels)

@@ -1,84 +1,141 @@
-"""What a corpus records of a campaign and its model, once they have met."""
+"""Writing a campaign's header, and checking that its plugins still declare what it has stored."""
 
 import os
 import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
-from fuzzcore.campaign.build import ComponentSpecs, Parts
-from fuzzcore.campaign.declarations import claim_of, with_declarations
-from fuzzcore.campaign.harness import Opening
+from fuzzcore.campaign.build import Components, ComponentSpecs
+from fuzzcore.campaign.harness import Harness
 from fuzzcore.campaign.loading import model_name
 from fuzzcore.campaign.settings import DEFINING, Settings
-from fuzzcore.corpus.schema.header import Components, Header, TaskInfo
+from fuzzcore.corpus.schema import header as schema
+from fuzzcore.corpus.schema.header import Change, Declaration, Header, MutatorInfo, TaskInfo
+from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
+from fuzzcore.errors import InputError
+from fuzzcore.registry.hooks import PROJECT
+from fuzzcore.registry.options import option_values
 from fuzzcore.util.paths import without_folders
 
+#: What a header has for the mutator of a sweep or a verification that is only now being added.
+_NOT_YET_STATED = MutatorInfo("transform", "", proof_only=True)
+_MODEL_ID_LENGTH = 12
 
-def model_id_of(weights_digest: str) -> str:
-    return weights_digest[:12]
 
-
-def header_for(opened: Opening, choices: ComponentSpecs, parts: Parts, model_id: str) -> Header:
-    settings, setup, anatomy = opened.settings, opened.setup, opened.insight.known
+def new_header(harness: Harness, components: Components) -> Header:
+    """Return the header of a new campaign, once its model has run and its components are made."""
+    settings, setup, models = harness.settings, harness.setup, harness.models
+    task, layer_map = setup.task_plugin, harness.model_info._layer_map
     files = [plugin for plugin in settings.plugin if isinstance(plugin, str | os.PathLike)]
-    defining = {key: getattr(settings, key) for key in ("preset", *DEFINING)}
-    defining["mean"], defining["std"] = opened.target.feed.normalisation  # maybe the model's own
+    stored = {key: getattr(settings, key) for key in ("preset", *DEFINING)}
+    # These may be the model's own, and not the user's.
+    stored["mean"], stored["std"] = harness.target.preprocess.normalisation
+    mutators, oracles = components.mutators, components.oracles
     header = Header(
         id=uuid.uuid4().hex,
         revision=0,
-        settings=defining | {"radius": setup.radius, "task": setup.task} | choices.specs(),
-        components=Components(
-            mutators={m.name: m.scope(n >= parts.searching) for n, m in enumerate(parts.mutators)},
-            oracles=[oracle.name for oracle in parts.oracles],
-            trackers=[tracker.name for tracker in parts.trackers],
+        settings=stored | {"radius": setup.radius, "task": task.name} | models.specs.as_settings(),
+        components=schema.Components(
+            mutators={m.name: m.info(n >= components.searching) for n, m in enumerate(mutators)},
+            oracles=[oracle.name for oracle in oracles],
+            trackers=[tracker.name for tracker in components.trackers],
             ball=str(setup.ball),
-            claim=", and ".join(map(claim_of, parts.oracles)),
+            claim=", and ".join(map(_claim_of, oracles)),
         ),
         task=TaskInfo(
-            setup.task,
-            f"fuzzcore/{setup.task}",
-            "class" if setup.task == "classification" else "values",
-            {key: opened.target.habits()[key] for key in ("classes", "cut", "are_whole")},
+            task.name, task.spec, task.answer_kind, task.state_dict(), harness.labels_digest
         ),
-        space=setup.space.facts(),
+        space=setup.space.to_json(),
         outputs=setup.outputs,
         labelled=setup.seeds.labelled,
         profiled=settings.profile is not None,
         model=model_name(settings.model),
         weights=settings.weights.name if settings.weights else None,
         plugins=[Path(file).name for file in files],
-        intake=_intake(settings),
-        model_id=model_id,
-        weights_digest=opened.digests[0],
-        definition_digest=opened.digests[1],
-        fingerprint=opened.fingerprint,
-        others={flag: [other.facts for other in models] for flag, models in opened.others.items()},
-        habits=opened.target.habits(),
-        anatomy=anatomy.facts() if anatomy else None,
+        seed_arguments=_seed_flags(settings),
+        model_id=models.digests.weights[:_MODEL_ID_LENGTH],
+        weights_digest=models.digests.weights,
+        definition_digest=models.digests.definition,
+        fingerprint=models.digests.fingerprint,
+        others={flag: [each.facts for each in extra] for flag, extra in models.extra.items()},
+        model_traits=harness.target.traits_json(),
+        layer_map=layer_map.to_json() if layer_map else None,
         versions={"fuzzcore": version("fuzzcore"), "torch": str(torch.__version__)},
     )
-    return with_declarations(header, choices, parts.mutators, parts.oracles)
+    return _with_declarations(header, models.specs, mutators, oracles)
 
 
-def _intake(settings: Settings) -> dict[str, str]:
-    """As they would be typed. What was an object in Python has its name in capitals."""
+def switches_of(settings: Settings) -> dict[str, str]:
+    """Return the flags without a value that the command to repeat a campaign needs."""
+    return {key: "" for key in ("force", "bfloat16") if getattr(settings, key)}
+
+
+def require_unchanged_plugins(
+    header: Header,
+    specs: ComponentSpecs,
+    mutators: Sequence[GuardedMutator],
+    oracles: Sequence[GuardedOracle],
+) -> None:
+    """Refuse components whose limits or claims have changed. The findings would not fit them."""
+    refuse_changes(schema.changes(header, _with_declarations(header, specs, mutators, oracles)))
+
+
+def refuse_changes(changes: Iterable[Change]) -> None:
+    """Raise `InputError` for the first of these changes, if there is any."""
+    for what, old, new in changes:
+        raise InputError(
+            f"a plugin has changed {what} since the campaign began, from {old} to {new}.",
+            "Restore the plugin as it was then, or start a new campaign with `run`.",
+        )
+
+
+def _claim_of(oracle: GuardedOracle) -> str:
+    return without_folders(str(oracle.component.claim or f"passes the oracle '{oracle.name}'"))
+
+
+def _with_declarations(
+    header: Header,
+    specs: ComponentSpecs,
+    mutators: Sequence[GuardedMutator],
+    oracles: Sequence[GuardedOracle],
+) -> Header:
+    """Return the header with what these components declare now, in place of what it has stored."""
+    by_key = {f"{kind}/{s.name}": s for kind, of_kind in specs.by_kind.items() for s in of_kind}
+    infos, declared = dict(header.components.mutators), {}
+    for mutator in mutators:
+        key, stored = f"mutator/{mutator.name}", infos[mutator.name]
+        declared[key] = Declaration(option_values(by_key[key]), admits=mutator.implements("admits"))
+        if stored != _NOT_YET_STATED:
+            infos[mutator.name] = mutator.info(stored.proof_only)
+    for oracle in oracles:
+        key = f"oracle/{oracle.name}"
+        # A later release may reword a built-in claim. A plugin task's claim is the plugin's.
+        is_built_in = by_key[key].offer.package == PROJECT and header.task.is_built_in
+        context = [*sorted(oracle.setup.regions), *(model.name for model in oracle.setup.against)]
+        claim = None if is_built_in else _claim_of(oracle)
+        declared[key] = Declaration(option_values(by_key[key]), claim, context)
+    return replace(header, components=replace(header.components, mutators=infos, declared=declared))
+
+
+def _seed_flags(settings: Settings) -> dict[str, str]:
+    """Return the flags with which the seeds were read, as they would be typed, without folders.
+
+    A value that was an object in Python is replaced by its setting's name in capitals.
+    """
 
     def text(key: str, value: object) -> str:
-        if key in ("size", "crop", "resize", "task"):
+        if key in ("size", "crop", "resize"):
             return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
         if not isinstance(value, str | os.PathLike):
             return key.upper()
-        is_path = key == "seeds" or os.path.exists(Path(value).expanduser())  # noqa: PTH110
+        is_path = key == "seeds" or (key != "task" and os.path.exists(Path(value).expanduser()))  # noqa: PTH110
         return Path(value).absolute().name if is_path else without_folders(str(value))
 
     keys = "seeds", "size", "resize", "crop", "classes", "features", "label", "profile", "task"
     values = {key: getattr(settings, key) for key in keys}
     texts = {key: text(key, value) for key, value in values.items() if value is not None}
     return texts | switches_of(settings)
-
-
-def switches_of(settings: Settings) -> dict[str, str]:
-    """The flags without a value that the command to repeat a campaign needs."""
-    return {key: "" for key in ("force", "bfloat16") if getattr(settings, key)}

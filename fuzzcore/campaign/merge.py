@@ -1,31 +1,33 @@
-"""Merging corpora and packs. The model is never run."""
+"""`fuzzcore merge`: uniting corpora and packs. The model is never run.
+
+`corpus/merge.py` unites the records. This module adds what needs plugins: the trackers' states.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
 from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.loading import load_model
-from fuzzcore.campaign.model_paths import inherit, settings_for
-from fuzzcore.campaign.revival import ball_and_seeds
+from fuzzcore.campaign.model_paths import inherit_paths, settings_for
+from fuzzcore.campaign.seeds import stored_seeds, stored_task
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.campaign.state import load_state, state_of
 from fuzzcore.contracts.setup import Peers, Setup
-from fuzzcore.corpus.integrity import require_whole
+from fuzzcore.corpus.integrity import require_undamaged
 from fuzzcore.corpus.merge import union
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Header
-from fuzzcore.corpus.state import CorpusState, State
-from fuzzcore.corpus.storage import lock as folder
+from fuzzcore.corpus.state import ComponentState, CorpusState
 from fuzzcore.corpus.storage.access import snapshot
+from fuzzcore.corpus.storage.lock import create, has_corpus, require_empty, writing
 from fuzzcore.corpus.storage.records import Record
 from fuzzcore.corpus.storage.snapshot import Changes, Snapshot, encoded
 from fuzzcore.corpus.summary import Summary
@@ -33,51 +35,49 @@ from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
-from fuzzcore.target.executor import Executor
-from fuzzcore.target.layer_discovery import ModelInfo
-from fuzzcore.target.layers import Layer, LayerMap, strengths
-from fuzzcore.target.model import Model
+from fuzzcore.target.layers import Layer, LayerMap
+from fuzzcore.target.model_info import ModelInfo
 
 _CPU = torch.device("cpu")
 _UNUSED = ("mutator", "oracle", "scheduler")
 
 
 def merge(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any]) -> Summary:
-    """Into a new corpus, or into one of the sources. `given` may name plugins and the model."""
+    """Merge into a new corpus, or into one of the sources. `given` may name plugins and the model."""
     paths = {source.resolve(): source for source in sources}
     if not paths:
         raise InputError("there is nothing to merge.", "Name the corpora or packs.")
-    is_in_place = corpus.resolve() in paths and folder.has_corpus(corpus)
-    if folder.has_corpus(corpus) and not is_in_place:
+    is_in_place = corpus.resolve() in paths and has_corpus(corpus)
+    if has_corpus(corpus) and not is_in_place:
         raise InputError(
             f"there is already a corpus at {corpus}, and it is not among those to merge.",
             "To add to it, name it as one of them. Otherwise pass another -o.",
         )
     if not is_in_place:
-        folder.require_empty(corpus)
-    with ExitStack() as writing:
-        store = writing.enter_context(folder.writing(corpus)) if is_in_place else None
+        require_empty(corpus)
+    with ExitStack() as outer:
+        store = outer.enter_context(writing(corpus)) if is_in_place else None
         with ExitStack() as reading:
             opened = {path: _read(reading, path) for path in paths.values()}
             parts = {str(path): contents for path, (_, contents) in opened.items()}
             headers = [contents.header for contents in parts.values()]
-            united = union(parts, partial(_joined, given, headers, list(opened)))
-            holders = {
+            united = union(parts, partial(_merge_tracker, given, headers, list(opened)))
+            source_of = {
                 (entry.keys, entry.checksum): records
                 for records, contents in opened.values()
                 for entry in (*contents.entries, *contents.retired)
             }
 
             def example_of(entry: FindingRecord) -> NDArray[Any]:
-                return entry.example(holders[entry.keys, entry.checksum], united.header)
+                return entry.example(source_of[entry.keys, entry.checksum], united.header)
 
             if store:
                 changes = _changes(opened[paths[corpus.resolve()]][0], united.records(example_of))
             else:
-                folder.create(corpus, united.records(example_of))
+                create(corpus, united.records(example_of))
         if store:
             store.commit(changes)
-    inherit(united.header, headers)
+    inherit_paths(united.header, headers)
     for name in united.header.components.trackers:
         if united.states[f"tracker/{name}"].values is None:
             log.info(
@@ -89,10 +89,11 @@ def merge(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any]) -> Su
 
 def _read(stack: ExitStack, path: Path) -> tuple[Snapshot, CorpusState]:
     records = stack.enter_context(snapshot(path))
-    return records, require_whole(records)
+    return records, require_undamaged(records)
 
 
 def _changes(old: Snapshot, records: Iterable[tuple[str, Record]]) -> Changes:
+    """Return what must be written and deleted so that the old corpus has exactly these records."""
     changes: dict[str, bytes | None] = dict.fromkeys(old.keys())
     for key, record in records:
         data = encoded(key, record)
@@ -103,50 +104,50 @@ def _changes(old: Snapshot, records: Iterable[tuple[str, Record]]) -> Changes:
     return changes
 
 
-class _Stored(ModelInfo):
-    """What the corpus says of the model. That is loaded only if a tracker asks for its weights."""
+class _StoredModelInfo(ModelInfo):
+    """What a corpus says of its model. The model is loaded only if a tracker asks for weights."""
 
-    def __init__(self, setup: Setup, anatomy: Any, registry: Registry, settings: Settings) -> None:
-        stand_in = Executor(Model(nn.Identity()), setup.shape, _CPU)
-        super().__init__(
-            stand_in, setup.seeds, known=LayerMap.from_facts(anatomy) if anatomy else LayerMap()
-        )
+    def __init__(self, header: Header, registry: Registry, settings: Settings) -> None:
+        self._layers = LayerMap.from_json(header.layer_map).layers if header.layer_map else ()
         self._registry, self._settings = registry, settings
-        self._module: nn.Module | None = None
 
-    def strengths(self, before: Layer, after: Layer) -> Tensor | None:
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self._layers
+
+    @cached_property
+    def _module(self) -> nn.Module:
         if self._settings.model is None:
             raise InputError("it needs the model's weights. Name the model with --model.")
-        if self._module is None:
-            model = load_model(self._registry, self._settings.model, self._settings.weights)
-            self._module = model.module
-        return strengths(self._module, before, after)
+        return load_model(self._registry, self._settings.model, self._settings.weights).module
 
 
-def _joined(
+def _merge_tracker(
     given: Mapping[str, Any],
     headers: Sequence[Header],
     places: Sequence[Path],
     united: CorpusState,
     name: str,
-    states: Sequence[State],
-) -> State | None:
+    states: Sequence[ComponentState],
+) -> ComponentState | None:
+    """Return the union of one tracker's states, or None if that tracker cannot merge."""
     header = united.header
-    inherit(header, headers)
+    inherit_paths(header, headers)
     settings = settings_for(header, given, places)
-    spec = settings.coverage[header.components.trackers.index(name)]
     registry = Registry(settings.plugin)
+    only_this = Settings(coverage=[settings.coverage[header.components.trackers.index(name)]])
     try:
-        choices = ComponentSpecs.of(
-            registry, Settings(coverage=[spec]), dict.fromkeys(_UNUSED, PROJECT)
-        )
+        specs = ComponentSpecs.of(registry, only_this, dict.fromkeys(_UNUSED, PROJECT))
+        task = stored_task(registry, united, settings)
     except InputError as error:
         raise InputError(error.cause, "Name the plugin that offers it with --plugin.") from error
-    regions = frozenset(scope.region for scope in header.components.mutators.values())
-    setup = Setup(*ball_and_seeds(united, _CPU), header.outputs, _CPU, peers=Peers(regions=regions))
-    insight = _Stored(setup, header.anatomy, registry, settings)
-    setup = replace(setup, _insight=insight, against=(insight,) * len(header.others["against"]))
-    (tracker,) = choices.make(GuardedTracker, setup)
+    ball, seeds = stored_seeds(united, _CPU)
+    model = _StoredModelInfo(header, registry, settings)
+    peers = Peers(regions=frozenset(each.region for each in header.components.mutators.values()))
+    against = (model,) * len(header.others["against"])
+    task.load_state_dict(header.task.state)
+    task.setup = Setup(ball, seeds, header.outputs, _CPU, task, model, against, _peers=peers)
+    (tracker,) = specs.make(GuardedTracker, task.setup)
     if not tracker.merges:
         return None
     try:

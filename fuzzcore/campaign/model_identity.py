@@ -1,26 +1,25 @@
-"""Whether a model with a campaign's weights is the campaign's model. Its answers tell."""
+"""Checking the model of a campaign that goes on, and forgetting what held only for other code.
+
+`corpus/identity.py` has the rule. This module runs the model where the rule needs its answers.
+"""
 
 import hashlib
-import math
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from fuzzcore.campaign.model_paths import Code
-from fuzzcore.campaign.preflight.model import choose_layout, reserve_queries, score_seeds
+from fuzzcore.campaign.loading import LoadedModels
+from fuzzcore.campaign.preflight.model import choose_layout, reserve_queries, run_seeds
 from fuzzcore.campaign.session import Session
-from fuzzcore.contracts.setup import Setup
+from fuzzcore.corpus.identity import Identity, identify
 from fuzzcore.corpus.schema.counters import code_number
-from fuzzcore.corpus.schema.header import CLAIMS, Header
-from fuzzcore.corpus.schema.proofs import Claims
+from fuzzcore.corpus.schema.header import PROOFS, Header
+from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.seeds import same_scores
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.errors import InputError, log
-from fuzzcore.target.executor import Executor
 from fuzzcore.target.layer_discovery import discover_layers
-from fuzzcore.target.model import definition_digest, weights_digest
 
 _SEEDS_FOR_BLACK_BOX = 16
 #: Another machine or batch size moves scores by less than this share of the largest.
@@ -28,6 +27,8 @@ _ROUNDING = 2e-5
 
 
 class ChangedModel(InputError):
+    """The model at hand is not the one that the corpus tests."""
+
     def __init__(self, cause: str) -> None:
         super().__init__(
             cause,
@@ -36,115 +37,113 @@ class ChangedModel(InputError):
         )
 
 
-def require_same_weights(header: Header, code: Code) -> None:
-    if not code.has_weights_of(header):
+def require_same_weights(header: Header, models: LoadedModels) -> None:
+    """Raise `ChangedModel` if the digests alone show that the model is another."""
+    if identify(header, models.digests) is Identity.CHANGED:
         raise ChangedModel(
             f"the model's weights are not those that this corpus tests ({header.model})."
         )
 
 
-def model_may_have_changed(header: Header, code: Code, is_requeued: bool) -> bool:
-    """A mended model may answer as before for every seed. Then only its user knows.
+def model_may_have_changed(header: Header, models: LoadedModels, is_repeated: bool) -> bool:
+    """Return whether --new-model is to be believed without running the model.
 
-    A requeued job repeats its flags, so there they say nothing new.
+    Equal answers for the seeds do not rule a change out, so the user knows best. But a job that
+    `is_repeated` with the same flags says nothing new by passing that flag again.
     """
-    if code.fingerprint and code.fingerprint == header.fingerprint:
+    if models.digests.is_same_file(header):
         return False
-    is_opaque = code.model.black_box or code.model.file is None
-    is_rewritten = definition_digest(code.model) != header.definition_digest
-    return is_rewritten or (is_opaque and not is_requeued)
+    hides_changes = models.target.black_box or models.target.file is None
+    is_other = identify(header, models.digests) is not Identity.SAME
+    return is_other or (hides_changes and not is_repeated)
 
 
-def require_same_behaviour(
-    contents: CorpusState, code: Code, engine: Engine, queries: float
+def require_same_answers(
+    contents: CorpusState, models: LoadedModels, engine: Engine, queries: float
 ) -> None:
-    """It runs the model only if that may have changed."""
-    header, model, setup = contents.header, code.model, engine.setup
-    is_same_weights = weights_digest(model) == header.weights_digest
-    is_same_file = code.fingerprint is not None and code.fingerprint == header.fingerprint
-    if is_same_weights and is_same_file and not model.black_box:
-        return
+    """Raise `ChangedModel` unless the model is the campaign's. It is run only if that is in doubt.
+
+    Proofs are opened again if the answers are the same only within the rule's tolerance.
+    """
+    header, seeds, is_opaque = contents.header, engine.setup.seeds, models.target.black_box
+    has_proofs = any(mutator.proof_only for mutator in header.components.mutators.values())
+    checks_proofs = has_proofs and queries > 2 * len(seeds)
     # Code may read a setting that no digest covers. A proof must not outlive a change to that.
-    is_for_proofs = any(scope.idle for scope in header.components.mutators.values())
-    is_for_proofs = is_for_proofs and queries > 2 * len(setup.seeds)
-    is_same = is_same_weights and definition_digest(model) == header.definition_digest
-    if is_same and not (model.black_box or is_for_proofs):
+    may_hide_settings = checks_proofs and not models.digests.is_same_file(header)
+    if identify(header, models.digests, is_opaque) is Identity.SAME and not may_hide_settings:
         return
-    is_sampled = model.black_box and not is_for_proofs
-    # Another model has other scores for any seed, but the same bare label for most.
-    sample = max(_SEEDS_FOR_BLACK_BOX, queries / 10 if engine.evaluator.target.gives_labels else 0)
-    ids = setup.seeds.some(int(min(len(setup.seeds), sample if is_sampled else math.inf)))
+    count: float = len(seeds)
+    is_sampled = is_opaque and not checks_proofs
+    if is_sampled:
+        # Another model has other scores for any seed, but the same bare label for most.
+        needed = queries / 10 if engine.target.traits.gives_labels else 0
+        count = min(count, max(_SEEDS_FOR_BLACK_BOX, needed))
+    ids = seeds.some(int(count))
     ids = ids[torch.tensor(contents.table.whole, device=ids.device)[ids]]
     if len(ids):
-        reserve_queries(engine.evaluator.target, queries, len(ids))
-        drift = _require_same_answers(header, engine.evaluator.target, setup, ids)
+        reserve_queries(engine.target, queries, len(ids))
+        drift = _compare_answers(header, models, engine, ids)
         if not is_sampled:
             contents.claims.answers = drift
-            _renew(contents.claims, "answers have", answers=drift)
-    _require_same_layers(header, engine.evaluator.target, setup)
+            _reopen(contents.claims, "answers have", answers=drift)
+    _require_same_layers(header, engine)
 
 
-def lapse_evidence(session: Session, code: Code) -> None:
-    """Forget the proofs and the attempts that were made on other code, at the next commit."""
-    engine, header, definition = session.engine, session.header, definition_digest(code.model)
+def forget_outdated_evidence(session: Session, models: LoadedModels) -> None:
+    """Forget, at the next commit, the proofs and the attempts that were made on other code."""
+    engine, header = session.engine, session.header
+    definition = models.digests.definition_in(header)
     if session.claims.all:
-        _renew(session.claims, "code has", definition=definition)
-        session.pending[CLAIMS] = session.claims.record(header)
-    if code.fingerprint and code.fingerprint == header.fingerprint:
-        definition = header.definition_digest  # a later release may convert the file otherwise
-    in_rounds = [mutator.component.in_rounds for mutator in engine.mutators]
-    if engine.marks.move_to_code(code_number(definition), in_rounds):
-        engine.marks.start[0] = engine.spent().queries
-        engine.pool.tried &= torch.from_numpy(engine.marks.tried.any(0)).to(engine.setup.device)
+        _reopen(session.claims, "code has", definition=definition)
+        session.pending[PROOFS] = session.claims.record(header)
+    flags, in_rounds = engine.seed_flags, [m.component.in_rounds for m in engine.mutators]
+    if flags.move_to_code(code_number(definition), in_rounds):
+        flags.start[0] = engine.usage().queries
+        engine.queue.tried &= torch.from_numpy(flags.tried.any(0)).to(engine.setup.device)
         log.info(
             "the model's code has changed, so a gate needs new attempts on the unbroken seeds."
         )
 
 
-def _renew(claims: Claims, what: str, **subject: str | None) -> None:
-    if lapsed := [name for name, claim in claims.all.items() if claim.renew(**subject)]:
-        log.info(
-            f"the model's {what} changed, so these claims are open again: {', '.join(lapsed)}."
-        )
+def _reopen(claims: StoredProofs, what: str, **basis: str | None) -> None:
+    """Open again the proofs that were made on another basis, and say so."""
+    if names := [name for name, claim in claims.all.items() if claim.set_model(**basis)]:
+        log.info(f"the model's {what} changed, so these claims are open again: {', '.join(names)}.")
 
 
-def _require_same_answers(
-    header: Header, target: Executor, setup: Setup, ids: Tensor
+def _compare_answers(
+    header: Header, models: LoadedModels, engine: Engine, ids: torch.Tensor
 ) -> str | None:
-    """Equal weights in other code may be another model, as may a black box.
+    """Run these seeds, and raise `ChangedModel` if the answers are those of another model.
 
-    Returns a digest of answers that pass as the same, but that differ by more than rounding.
+    Returns:
+        A digest of the answers if they differ from the stored ones by more than rounding.
     """
-    compact, before = setup.seeds.compact, setup.seeds.scores
-    if len(ids) < len(compact):
-        compact, before = compact[ids], before[ids]
+    target, seeds = engine.target, engine.setup.seeds
+    compact = seeds.compact if len(ids) == len(seeds) else seeds.compact[ids]
     choose_layout(target, compact)
-    now, stored = (
-        score_seeds(target, compact, setup.space).cpu().numpy(),
-        before.cpu().numpy(),
-    )
-    same = same_scores(now, stored) if now.shape == stored.shape else np.zeros(len(ids), np.bool_)
-    if not (same.all() or (target.is_unsteady and now.shape == stored.shape)):
-        likeness = "stands for" if target.opaque else "has the weights of"
+    now = run_seeds(target, compact, engine.setup.space).scores.cpu().numpy()
+    stored = seeds.scores[ids].cpu().numpy()
+    if identify(header, models.digests, scores=(now, stored)) is Identity.CHANGED:
+        differing = (~same_scores(now, stored)).sum() if now.shape == stored.shape else len(ids)
+        relation = "stands for" if target.traits.opaque else "has the weights of"
         raise ChangedModel(
-            f"the model {likeness} {header.model}, "
-            f"but answers differently on {(~same).sum():,} of {len(same):,} seeds.",
+            f"the model {relation} {header.model}, "
+            f"but answers differently on {differing:,} of {len(ids):,} seeds.",
         )
     largest = np.abs(stored[np.isfinite(stored)]).max(initial=0)
     is_close = np.allclose(now, stored, rtol=0, atol=_ROUNDING * largest, equal_nan=True)
     return None if is_close else hashlib.sha256(now.tobytes()).hexdigest()
 
 
-def _require_same_layers(header: Header, target: Executor, setup: Setup) -> None:
-    """Other code may give the layers other names."""
-    if header.anatomy and not target.black_box:
-        before, now = (
-            target.anatomy,
-            discover_layers(target, setup.seeds, header.settings["layers"]),
-        )
-        if [layer.neurons for layer in before.layers] != [layer.neurons for layer in now.layers]:
+def _require_same_layers(header: Header, engine: Engine) -> None:
+    """Look for the layers again, since other code may have other ones, or other names for them."""
+    target = engine.target
+    if header.layer_map and not target.traits.black_box:
+        before = target.layer_map.layers
+        now = discover_layers(target, engine.setup.seeds, header.settings["layers"]).layers
+        if [layer.neurons for layer in before] != [layer.neurons for layer in now]:
             raise ChangedModel(
                 f"the model answers like {header.model}, but has other layers, "
                 "so the campaign's coverage does not apply to it.",
             )
-        target.anatomy = now

@@ -1,11 +1,14 @@
-"""Where each of this user's campaigns has its code. A corpus itself never chooses code to run."""
+"""Finding the models and plugins of a stored campaign.
+
+A corpus holds no paths, and never chooses code to run, since it may come from anyone. The paths
+that this user has named are kept in the user's own state folder instead.
+"""
 
 import json
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,54 +18,143 @@ import torch
 
 from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.flag_groups import OTHERS
-from fuzzcore.campaign.loading import (
-    ExtraModels,
-    fingerprint_of,
-    load_extra_models,
-    load_model,
-    recognised,
+from fuzzcore.campaign.loading import LoadedModels, load_models, with_stored_options
+from fuzzcore.campaign.settings import (
+    DEFINING,
+    KINDS,
+    RunOptions,
+    Settings,
+    parse_settings,
+    resolve_paths,
 )
-from fuzzcore.campaign.settings import DEFINING, KINDS, RunOptions, Settings, checked, resolve_paths
 from fuzzcore.corpus.schema.header import Fingerprint, Header, digest
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.registry.discovery import Registry
-from fuzzcore.target.model import Model, weights_digest
+from fuzzcore.target.model import Model
 from fuzzcore.util.files import atomic_write, state_folder
-from fuzzcore.util.paths import missing_in, usable_spec
+from fuzzcore.util.paths import missing_files, restore_spec
+
+#: For each folder that is searched for an ONNX file, and for each of the two levels below it.
+_MOST_FILES_TO_LOOK_AT = 20_000
 
 
-def remember(header: Header, settings: RunOptions) -> None:
-    """Objects that were passed in Python cannot be remembered; their owner passes them again."""
-    names = "model", "weights", "device", *(() if settings.cluster else ("threads", "workers"))
-    values = {name: getattr(settings, name) for name in names}
-    values = {name: value for name, value in values.items() if _is_plain(value)}
+def save_paths(header: Header, settings: RunOptions) -> None:
+    """Remember where a campaign's code is, and how it ran on this machine.
+
+    Objects that were passed in Python cannot be remembered. Their owner passes them again.
+    """
+    names = ["model", "weights", "device", "bfloat16"]
+    if not settings.cluster:
+        names += ["threads", "workers"]
+    values = {name: getattr(settings, name) for name in names if _is_plain(getattr(settings, name))}
     values["plugin"] = list(filter(_is_plain, settings.plugin))
-    values["bfloat16"] = settings.bfloat16
     for flag in OTHERS:
         if all(_is_plain(other["model"]) for other in getattr(settings, flag)):
             values[flag] = getattr(settings, flag)
-    _note(header, resolve_paths(values, Path.cwd()))
+    _write(header, resolve_paths(values, Path.cwd()))
 
 
-def inherit(header: Header, sources: Sequence[Header]) -> None:
-    """For a merged campaign: the model of any of its sources, and the plugins of all."""
-    if known := list(filter(None, map(recall, [header, *sources]))):
+def inherit_paths(header: Header, sources: Sequence[Header]) -> None:
+    """Remember for a merged campaign the model of any of its sources, and the plugins of all."""
+    if known := list(filter(None, map(_load_paths, [header, *sources]))):
         plugins = dict.fromkeys(file for values in known for file in values.get("plugin", ()))
-        _note(header, known[0] | {"plugin": list(plugins)})
-
-
-def recall(header: Header) -> dict[str, Any]:
-    return {key: value for key, value in _read(_path(header)).items() if key != "bfloat16"}
+        _write(header, known[0] | {"plugin": list(plugins)})
 
 
 def used_bfloat16(header: Header) -> bool:
-    """Whether the last run searched in bfloat16. Only a resumed search needs to know."""
-    return bool(_read(_path(header)).get("bfloat16"))
+    """Return whether the last run searched in bfloat16. Only a resumed search needs to know."""
+    return bool(_read(_file_for(header)).get("bfloat16"))
 
 
-def every_model() -> set[str]:
-    """Of all of this user's campaigns."""
-    return {str(_read(path).get("model")) for path in _folder().glob("*.json")}
+def settings_for(header: Header, given: Mapping[str, Any], places: Sequence[Path]) -> Settings:
+    """Return a stored campaign's settings, with the paths that the user gives now or gave before.
+
+    An ONNX file is data and no code, so a missing one is looked for by its fingerprint: in the
+    current folder, beside `places`, and among the models of the user's other campaigns.
+    """
+    saved = _load_paths(header)
+    is_another_model = "model" in given and given.get("new_model")
+    if is_another_model or isinstance(given.get("model"), torch.nn.Module):
+        saved.pop("weights", None)
+    if "cluster" in given:
+        saved = {key: value for key, value in saved.items() if key not in ("workers", "threads")}
+    named = {key: value for key, value in saved.items() if not _is_gone(value)} | dict(given)
+    if "model" not in named and (file := _find_onnx(header.fingerprint, places)):
+        named["model"] = file
+    for flag, others in header.others.items():
+        if not named.get(flag):
+            files = [_find_onnx(other.fingerprint, places) for other in others]
+            named[flag] = [{"model": file} for file in files] if all(files) else []
+    return Settings(**stored_settings(header, places) | saved | named)
+
+
+def stored_settings(header: Header, places: Sequence[Path] = ()) -> dict[str, Any]:
+    """Return the settings in a header, with real paths in the options of its components."""
+    stored: dict[str, Any] = {key: header.settings.get(key) for key in (*DEFINING, *KINDS)}
+    candidates = partial(_candidate_files, places)
+    for key in KINDS:
+        stored[key] = stored[key] and [restore_spec(spec, candidates) for spec in stored[key]]
+    return parse_settings(Settings, stored)
+
+
+def load_stored_models(
+    header: Header,
+    settings: Settings,
+    listeners: Sequence[object] = (),
+    target: Model | None = None,
+    command: Sequence[object] = (),
+) -> LoadedModels:
+    """Load the plugins and the models of a stored campaign.
+
+    Args:
+        header: The corpus's.
+        settings: From `settings_for`.
+        listeners: More plugins, which only listen.
+        target: The model of the settings, if it is loaded already.
+        command: The command's first words. An error then shows how to name the missing files.
+    """
+    try:
+        if settings.model is None:
+            raise InputError(
+                f"the corpus does not say where its model, {header.model}, is: "
+                "it was made by another user, on another machine, or from an object in Python."
+            )
+        specs = {key: getattr(settings, key) for key in KINDS}
+        specs["task"] = [restore_spec(header.task.spec)]
+        for key, name in ((k, n) for k in specs for spec in specs[k] for n in missing_files(spec)):
+            raise InputError(
+                f"an option of --{key} names {name}, and the corpus does not say where that is.",
+                f"Put a copy of {name} in the current folder, or repeat the `run` with --resume.",
+            )
+        registry = Registry([*settings.plugin, *listeners])
+        registry.find("task", header.task.spec.partition(":")[0])
+        models = load_models(registry, settings, ComponentSpecs.of(registry, settings, {}), target)
+        return with_stored_options(models, header.others)
+    except InputError as error:
+        if not command:
+            raise
+        hint = f"{error.hint}\nSay where its files are now: {_full_command(header, command)}"
+        raise InputError(error.cause, hint.strip()) from error
+
+
+def _full_command(header: Header, command: Sequence[object]) -> str:
+    """Return the command with every file that the campaign needs, as if they lay in this folder."""
+    words = ["fuzzcore", *map(str, command), "--model", header.model]
+    if header.weights:
+        words += ["--weights", header.weights]
+    for flag, others in header.others.items():
+        for other in others:
+            words += [
+                f"--{flag}",
+                other.name + (f",weights={other.weights}" if other.weights else ""),
+            ]
+    for name in header.plugins:
+        words += ["--plugin", name]
+    return shlex.join(words)
+
+
+def _load_paths(header: Header) -> dict[str, Any]:
+    return {key: value for key, value in _read(_file_for(header)).items() if key != "bfloat16"}
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -72,134 +164,52 @@ def _read(path: Path) -> dict[str, Any]:
         return {}
 
 
-def _note(header: Header, values: dict[str, Any]) -> None:
+def _write(header: Header, values: dict[str, Any]) -> None:
     try:
-        with atomic_write(_path(header)) as file:
+        with atomic_write(_file_for(header)) as file:
             file.write(json.dumps(values, default=os.fspath).encode())
     except RunError as error:
         log.warning(f"{error.cause}\nTo resume this campaign, name its model and plugins again.")
+
+
+def _file_for(header: Header) -> Path:
+    # The name is a hash, since the id comes from a corpus, which must not be able to name a file.
+    return state_folder() / "campaigns" / f"{digest(header.id, header.model_id)}.json"
 
 
 def _is_plain(value: object) -> bool:
     return isinstance(value, str | int | os.PathLike)
 
 
-def _folder() -> Path:
-    return state_folder() / "campaigns"
-
-
-def _path(header: Header) -> Path:
-    # Hashed: the id comes from a corpus, which must not be able to name a file.
-    return _folder() / f"{digest(header.id, header.model_id)}.json"
-
-
-#: For each folder that is searched for an ONNX file, with those up to two levels below it.
-_MOST_FILES_TO_LOOK_AT = 20_000
-
-
-@dataclass(frozen=True)
-class Code:
-    registry: Registry
-    choices: ComponentSpecs
-    model: Model
-    others: ExtraModels
-    #: Of the model's file, if that alone decides what it is.
-    fingerprint: Fingerprint | None
-
-    def has_weights_of(self, header: Header) -> bool:
-        """An equal file will do: a later release may arrange the same weights otherwise."""
-        is_same_file = self.fingerprint is not None and self.fingerprint == header.fingerprint
-        return is_same_file or weights_digest(self.model) == header.weights_digest
-
-
-def settings_for(header: Header, given: Mapping[str, Any], places: Sequence[Path]) -> Settings:
-    """Code is what the user names or has named. An ONNX file is data, and is looked for."""
-    remembered = recall(header)
-    is_another = "model" in given and given.get("new_model")
-    if is_another or isinstance(given.get("model"), torch.nn.Module):
-        remembered.pop("weights", None)
-    if "cluster" in given:
-        remembered = {k: v for k, v in remembered.items() if k not in ("workers", "threads")}
-    named = {key: value for key, value in remembered.items() if not _is_gone(value)} | dict(given)
-    if "model" not in named and (file := _onnx_file(header.fingerprint, places)):
-        named["model"] = file
-    for flag, others in header.others.items():
-        if not named.get(flag):
-            files = [_onnx_file(other.fingerprint, places) for other in others]
-            named[flag] = [{"model": file} for file in files if all(files)]
-    return Settings(**stored_settings(header, places) | remembered | named)
-
-
-def stored_settings(header: Header, places: Sequence[Path] = ()) -> dict[str, Any]:
-    """With the paths that its components' options name. Files are also looked for near `places`."""
-    stored: dict[str, Any] = {key: header.settings.get(key) for key in (*DEFINING, *KINDS)}
-    candidates = partial(_candidates, places)
-    for key in KINDS:
-        stored[key] = stored[key] and [usable_spec(spec, candidates) for spec in stored[key]]
-    return checked(Settings, stored)
-
-
-def load_code(
-    header: Header, settings: Settings, listeners: Sequence[object], model: Model | None = None
-) -> Code:
-    """`model` is that of the settings, if it is loaded already."""
-    if settings.model is None:
-        raise InputError(
-            f"the corpus does not say where its model, {header.model}, is: "
-            "it was made by another user, on another machine, or from an object in Python."
-        )
-    for key in KINDS:
-        for name in (name for spec in getattr(settings, key) for name in missing_in(spec)):
-            raise InputError(
-                f"an option of --{key} names {name}, and the corpus does not say where that is.",
-                f"Put a copy of {name} in the current folder, or repeat the `run` with --resume.",
-            )
-    registry = Registry([*settings.plugin, *listeners])
-    choices = ComponentSpecs.of(registry, settings, {})
-    model = model or load_model(registry, settings.model, settings.weights)
-    others = recognised(load_extra_models(registry, settings, model), header.others)
-    return Code(registry, choices, model, others, fingerprint_of(model, settings.weights))
-
-
-def asking_for_code(error: InputError, header: Header, command: Sequence[object]) -> InputError:
-    """The same error, with the `command` as it must be where the files lie in this folder."""
-    words = ["fuzzcore", *map(str, command), "--model", header.model]
-    words += ["--weights", header.weights] if header.weights else []
-    for flag, others in header.others.items():
-        for other in others:
-            words += [
-                f"--{flag}",
-                other.name + (f",weights={other.weights}" if other.weights else ""),
-            ]
-    words += [word for name in header.plugins for word in ("--plugin", name)]
-    hint = f"{error.hint}\nSay where its files are now: {shlex.join(words)}"
-    return InputError(error.cause, hint.strip())
-
-
 def _is_onnx(source: object) -> bool:
-    # With a colon, another loader might take the name for its own.
+    # With a colon in the name, another loader might take it for its own.
     return isinstance(source, str) and source.lower().endswith(".onnx") and ":" not in source[2:]
 
 
-def _is_gone(remembered: Any) -> bool:
-    if isinstance(remembered, list):
-        return any(isinstance(each, dict) and _is_gone(each["model"]) for each in remembered)
-    return _is_onnx(remembered) and not Path(remembered).exists()
+def _is_gone(saved: Any) -> bool:
+    """Return whether a saved setting names an ONNX file that is no longer there."""
+    if isinstance(saved, list):
+        return any(isinstance(each, dict) and _is_gone(each["model"]) for each in saved)
+    return _is_onnx(saved) and not Path(saved).exists()
 
 
-def _onnx_file(wanted: Fingerprint | None, places: Sequence[Path]) -> str | None:
-    for file in _candidates(places) if wanted else ():
+def _find_onnx(wanted: Fingerprint | None, places: Sequence[Path]) -> str | None:
+    if wanted is None:
+        return None
+    for file in _candidate_files(places):
         with suppress(OSError):
-            is_likely = wanted and _is_onnx(str(file)) and file.stat().st_size == wanted.size
+            is_likely = _is_onnx(str(file)) and file.stat().st_size == wanted.size
             if is_likely and Fingerprint.of(file) == wanted:
                 return str(file)
     return None
 
 
-def _candidates(places: Sequence[Path]) -> Iterator[Path]:
+def _candidate_files(places: Sequence[Path]) -> Iterator[Path]:
+    """Yield the files nearby, the nearest first, and then the models of all saved campaigns."""
     folders = dict.fromkeys([Path.cwd(), *(place.resolve().parent for place in places)])
     for depth in range(3):
         for folder in folders:
             with suppress(OSError):
                 yield from islice(folder.glob("*/" * depth + "*"), _MOST_FILES_TO_LOOK_AT)
-    yield from map(Path, every_model())
+    for saved in (state_folder() / "campaigns").glob("*.json"):
+        yield Path(str(_read(saved).get("model")))

@@ -1,4 +1,4 @@
-"""Going on with a campaign, where it began or elsewhere."""
+"""`fuzzcore resume`: going on with a campaign, where it began or elsewhere."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,65 +7,68 @@ from pathlib import Path
 from typing import Any
 
 from fuzzcore.campaign.build import limits_of
-from fuzzcore.campaign.conduct import conducting
+from fuzzcore.campaign.loading import LoadedModels
 from fuzzcore.campaign.merge import merge
 from fuzzcore.campaign.model_identity import (
     ChangedModel,
-    lapse_evidence,
+    forget_outdated_evidence,
     model_may_have_changed,
-    require_same_behaviour,
+    require_same_answers,
     require_same_weights,
 )
 from fuzzcore.campaign.model_paths import (
-    Code,
-    asking_for_code,
-    load_code,
-    remember,
+    load_stored_models,
+    save_paths,
     settings_for,
     used_bfloat16,
 )
-from fuzzcore.campaign.new_model import succeeding
+from fuzzcore.campaign.new_model import switch_model
 from fuzzcore.campaign.preflight.model import reserve_queries, starting_within
-from fuzzcore.campaign.revival import revived
+from fuzzcore.campaign.runner import Extensions, open_runner
 from fuzzcore.campaign.session import Driver, Session
 from fuzzcore.campaign.settings import Settings
-from fuzzcore.campaign.state import new_origin, place_of
+from fuzzcore.campaign.state import location_of, new_stream, restore_engine
 from fuzzcore.corpus.packing import has_unmerged_work, unpack
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.counters import RngStream
-from fuzzcore.corpus.schema.header import QUEUE, Header
+from fuzzcore.corpus.schema.header import QUEUE
 from fuzzcore.corpus.state import CorpusState
-from fuzzcore.corpus.storage.access import blaming, snapshot
+from fuzzcore.corpus.storage.access import reporting_damage, snapshot
 from fuzzcore.corpus.storage.lmdb import Store
 from fuzzcore.corpus.storage.lock import remove, require_empty, writing
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.engine.budget import Limits, Usage
-from fuzzcore.engine.rebuild import rebuild
+from fuzzcore.engine.rebuild import rebuild_coverage
 from fuzzcore.errors import InputError, log
-from fuzzcore.target.model import Model, definition_digest
+from fuzzcore.target.model import Model
 from fuzzcore.target.torch_state import choose_device
-
-#: Opens the session's claims again if its model has changed in a way that only a prover can see.
-ProofCheck = Callable[[Session], None]
 
 
 def resume(
     source: Corpus,
     given: Mapping[str, Any],
-    listeners: Sequence[object] = (),
+    listeners: Sequence[object],
+    extensions: Extensions,
     into: Path | None = None,
-    absolute_limits: bool = False,
-    instead: Callable[[Session, str], Driver] | None = None,
-    model: Model | None = None,
     *,
-    check_proofs: ProofCheck,
+    absolute_limits: bool = False,
+    make_prover: Callable[[Session, str], Driver] | None = None,
+    model: Model | None = None,
 ) -> Summary:
-    """`given` are checked settings. With `into`, the campaign goes on in a new corpus there.
+    """Go on with a campaign until a limit or a signal.
 
-    `instead` is given the model's definition, and makes what runs in the place of the loop.
-    `model` is the one that `given` names, if it is loaded already.
+    Args:
+        source: The corpus or the pack.
+        given: The user's settings, already parsed.
+        listeners: Plugins that are told of progress.
+        extensions: Workers, and the check of proofs.
+        into: A new folder for the campaign. A pack needs one.
+        absolute_limits: Whether the limits are totals, and do not count from now.
+        make_prover: Makes what runs in place of the search, given the model's definition digest.
+        model: The model that `given` names, if it is loaded already.
     """
-    into = None if into and into.is_dir() and into.samefile(source.path) else into
+    if into and into.is_dir() and into.samefile(source.path):
+        into = None
     corpus = into or source.path
     if into:
         require_empty(into)
@@ -75,98 +78,83 @@ def resume(
             "Name a new folder for its campaign with -o.",
         )
     if checkpoint := given.get("checkpoint"):
-        source = _caught_up(source, checkpoint, given, into)
+        source = _merge_checkpoint(source, checkpoint, given, into)
     if not (absolute_limits or given.get("new_model")):
         given = {"bfloat16": used_bfloat16(source.header), **given}
     settings = settings_for(source.header, given, [source.path, corpus])
-    with conducting(settings, corpus, listeners) as conductor, ExitStack() as stack:
+    with open_runner(settings, corpus, listeners, extensions) as runner, ExitStack() as stack:
         command = ["resume", source.path, *(["-o", into] if into else [])]
-        code = code_for(source.header, settings, conductor.listeners, command, model)
+        models = load_stored_models(source.header, settings, runner.listeners, model, command)
+        if not settings.new_model:
+            require_same_weights(source.header, models)
         if into:
             unpack(source.path, into)
         try:
             store = stack.enter_context(writing(corpus))
-            session = stack.enter_context(resumed(store, settings, code, absolute_limits))
-            check_proofs(session)
-            search = instead(session, definition_digest(code.model)) if instead else None
+            session = stack.enter_context(resumed_session(store, settings, models, absolute_limits))
+            extensions.check_proofs(session)
+            definition = models.digests.definition_in(session.header)
+            prover = make_prover(session, definition) if make_prover else None
         except InputError:
             stack.close()
-            if into:  # so that the mended command can be run as it is
+            if into:  # The corrected command can then be run as it is.
                 remove(into)
             raise
-        remember(session.header, settings)
-        return conductor.run(session, store, settings, search)
-
-
-def code_for(
-    header: Header,
-    settings: Settings,
-    listeners: Sequence[object],
-    command: Sequence[object],
-    model: Model | None = None,
-) -> Code:
-    try:
-        code = load_code(header, settings, listeners, model)
-    except InputError as error:
-        raise asking_for_code(error, header, command) from error
-    if not settings.new_model:
-        require_same_weights(header, code)
-    return code
+        save_paths(session.header, settings)
+        return runner.run(session, store, settings, prover)
 
 
 @contextmanager
-def resumed(
+def resumed_session(
     store: Store,
     settings: Settings,
-    code: Code,
+    models: LoadedModels,
     absolute_limits: bool,
     amend: Callable[[CorpusState], CorpusState] = lambda contents: contents,
 ) -> Iterator[Session]:
-    """Ready to run. Nothing is written before its first commit."""
+    """Yield a session that goes on from a corpus. Nothing is written before its first commit.
+
+    `amend` may change what was read from the corpus, before anything is made of it.
+    """
     with snapshot(store.path) as records:
         contents, queue_keys = amend(CorpusState.read(records)), records.keys(QUEUE)
-    limits, origin = (
-        _limits(contents, limits_of(settings), absolute_limits),
-        contents.progress.origin,
-    )
-    if origin.place != (here := place_of(store.path, choose_device(settings.device))):
-        origin = new_origin(here)
-    spent = _spent(contents)
-    queries = limits.left("queries", spent)
+    usage, limits = _usage(contents), limits_of(settings)
+    if not absolute_limits:
+        has_limits = limits != Limits()
+        limits = limits.after(usage._replace(plateau=0))
+        limits = limits if has_limits else Limits(**contents.progress.limits)
+    # A copy of a corpus gets a random stream of its own, or both would draw the same samples.
+    stream, here = contents.progress.origin, location_of(store.path, choose_device(settings.device))
+    if stream.place != here:
+        stream = new_stream(here)
+    queries = limits.left("queries", usage)
     with ExitStack() as stack:
-        with blaming(store.path), starting_within(queries):
+        with reporting_damage(store.path), starting_within(queries):
             session = None
             if not (
                 settings.new_model
-                and model_may_have_changed(contents.header, code, absolute_limits)
+                and model_may_have_changed(contents.header, models, absolute_limits)
             ):
                 try:
-                    session = stack.enter_context(
-                        _continuing(store.path, contents, settings, code, origin, limits)
-                    )
+                    same = _with_same_model(store.path, contents, settings, models, stream, limits)
+                    session = stack.enter_context(same)
                 except ChangedModel:
                     if not settings.new_model:
                         raise
             if session is None:
-                if queries <= 0:
-                    raise InputError(
-                        "the campaign has spent its queries, so none are left for the new model.",
-                        "Raise --queries.",
-                    )
-                changed = {"queries": queries, "task": contents.header.settings["task"]}
-                anew = settings.model_copy(update=changed)
-                session = stack.enter_context(
-                    succeeding(store.path, contents, anew, code, new_origin(here))
+                other = switch_model(
+                    store.path, contents, settings, models, new_stream(here), queries
                 )
-        lapse_evidence(session, code)
+                session = stack.enter_context(other)
+        forget_outdated_evidence(session, models)
         engine = session.engine
         engine.limits = limits
         if settings.plateau and not absolute_limits:
-            engine.last_news = spent.time
-        if contents.queue is None or not engine.pool.shelf.is_as_stored:
+            engine.last_progress = usage.time
+        if contents.queue is None or not engine.queue.store.is_as_stored:
             session.pending |= dict.fromkeys(queue_keys)
-        contents.queue = None  # the engine has its own copy
-        if not absolute_limits and (reached := limits.reached(engine.spent())):
+        contents.queue = None  # The engine has its own copy, so this one can be freed.
+        if not absolute_limits and (reached := limits.reached(engine.usage())):
             log.warning(
                 f"the campaign has reached its limit on {reached}.\n"
                 "To go on, pass --samples, --queries, --time or --plateau."
@@ -175,53 +163,49 @@ def resumed(
 
 
 @contextmanager
-def _continuing(
+def _with_same_model(
     corpus: Path,
     contents: CorpusState,
     settings: Settings,
-    code: Code,
-    origin: RngStream,
+    models: LoadedModels,
+    stream: RngStream,
     limits: Limits,
 ) -> Iterator[Session]:
-    header, spent = contents.header, _spent(contents)
-    require_same_weights(header, code)
-    with revived(contents, settings, code, origin) as (engine, stale):
-        session = Session.after(contents, engine, origin, code.registry)
-        target, queries = engine.evaluator.target, max(1, limits.left("queries", spent))
-        is_over = limits.reached(spent._replace(plateau=0))
-        if stale:
-            reserve_queries(target, queries, len(contents.table))
-        if stale or not (is_over or (contents.claims.all and not code.model.black_box)):
-            require_same_behaviour(contents, code, engine, queries)
-        elif not code.model.black_box or settings.fail_above is not None or settings.new_model:
+    """Yield the session as it stopped, or raise `ChangedModel`."""
+    header, usage, is_opaque = contents.header, _usage(contents), models.target.black_box
+    require_same_weights(header, models)
+    with restore_engine(contents, settings, models, stream) as (engine, stateless):
+        session = Session.after(contents, engine, stream, models.registry)
+        queries = max(1, limits.left("queries", usage))
+        is_over = limits.reached(usage._replace(plateau=0))
+        if stateless:
+            reserve_queries(engine.target, queries, len(contents.table))
+        if stateless or not (is_over or (contents.claims.all and not is_opaque)):
+            require_same_answers(contents, models, engine, queries)
+        elif not is_opaque or settings.fail_above is not None or settings.new_model:
             # A verdict must be about the model at hand, even if the budget has no room to check.
-            require_same_behaviour(contents, code, engine, math.inf)
-            target.take_queries()
-        if stale:
-            log.info(f"rebuilding {', '.join(tracker.name for tracker in stale)} by replay.")
+            with engine.target.budget.uncounted():
+                require_same_answers(contents, models, engine, math.inf)
+        if stateless:
+            log.info(f"rebuilding {', '.join(tracker.name for tracker in stateless)} by replay.")
             with snapshot(corpus) as records:
-                rebuild(engine, stale, lambda entry: entry.example(records, header))
+                rebuild_coverage(engine, stateless, lambda entry: entry.example(records, header))
         yield session
 
 
-def _spent(contents: CorpusState) -> Usage:
-    tally = contents.tally
-    plateau = tally.seconds - contents.progress.last_news
-    return Usage(int(tally.samples.sum()), tally.queries, tally.seconds, plateau)
+def _usage(contents: CorpusState) -> Usage:
+    counters = contents.tally
+    plateau = counters.seconds - contents.progress.last_progress
+    return Usage(int(counters.samples.sum()), counters.queries, counters.seconds, plateau)
 
 
-def _limits(contents: CorpusState, given: Limits, absolute_limits: bool) -> Limits:
-    if absolute_limits:
-        return given
-    if given == Limits():
-        return Limits(**contents.progress.limits)
-    return given.after(_spent(contents)._replace(plateau=0))
-
-
-def _caught_up(
+def _merge_checkpoint(
     source: Corpus, checkpoint: Path, given: Mapping[str, Any], into: Path | None
 ) -> Corpus:
-    """A job that returns to a node finds its old corpus there, and a newer checkpoint."""
+    """Merge a checkpoint that is ahead of the corpus into it.
+
+    That happens when a job returns to a node, and finds its old corpus there.
+    """
     if not checkpoint.is_file() or not has_unmerged_work(checkpoint, source.path):
         return source
     if into or Corpus(checkpoint).header.id != source.header.id:

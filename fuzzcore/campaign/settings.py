@@ -152,7 +152,7 @@ class Settings(RunOptions):
 
     seeds: Any = None
     corpus: FilePath | None = None
-    task: Annotated[Literal["classification", "regression"], _parsed(_in_lower_case)] | None = None
+    task: Annotated[str, _parsed(str), Field(min_length=1)] | None = None
     size: Annotated[tuple[int, int], _parsed(_as_sides)] | None = None
     resize: Annotated[int, _parsed(_as_size)] | None = None
     crop: Annotated[tuple[int, int], _parsed(_as_sides)] | None = None
@@ -180,7 +180,7 @@ class Settings(RunOptions):
     rng: Annotated[int, _parsed(parse_count), Field(ge=0)] | None = None
 
 
-def checked(
+def parse_settings(
     kind: type[RunOptions], given: Mapping[str, Any], file: object = None
 ) -> dict[str, Any]:
     """The values that were given, parsed. Errors speak of flags, or of keys in `file`."""
@@ -209,11 +209,13 @@ def checked(
     return {key: getattr(settings, key) for key in values}
 
 
-def only(command: str, keys: Collection[str], given: Mapping[str, Any]) -> dict[str, Any]:
-    """As `checked`, for a command that takes only these keys."""
+def parse_for_command(
+    command: str, keys: Collection[str], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """As `parse_settings`, for a command that takes only these keys."""
     for key in given.keys() - keys:
         raise InputError(f"{command} has no setting '{key}'.", suggest(key, keys))
-    return checked(Settings, given)
+    return parse_settings(Settings, given)
 
 
 def read_toml(file: Traversable) -> dict[str, Any]:
@@ -247,8 +249,8 @@ def parse_user_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
     ):
         path = existing_file(Path(flags.pop("model")).expanduser(), "campaign file")
         written = read_toml(path)
-        values = resolve_paths(checked(Settings, written, path), path.parent)
-    values |= checked(Settings, flags)
+        values = resolve_paths(parse_settings(Settings, written, path), path.parent)
+    values |= parse_settings(Settings, flags)
     radius = str((written | flags).get("radius"))
     if re.search(r"/\s*255\b", radius) and not values.keys() & {"norm", "preset"}:
         raise InputError(

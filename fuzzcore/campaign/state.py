@@ -1,93 +1,122 @@
-"""From an engine's changing state to what a corpus keeps of it, and back."""
+"""Saving an engine's changing state in a corpus's form, and restoring an engine from that."""
 
 import json
 import platform
 import secrets
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
+from fuzzcore.campaign.build import build_engine, generator
+from fuzzcore.campaign.harness import open_harness
+from fuzzcore.campaign.header import require_unchanged_plugins
+from fuzzcore.campaign.loading import LoadedModels
+from fuzzcore.campaign.settings import Settings
 from fuzzcore.corpus.schema.counters import RngStream
-from fuzzcore.corpus.schema.header import PROGRESS, digest
-from fuzzcore.corpus.state import SCHEDULER, CorpusState, State
+from fuzzcore.corpus.schema.header import RESUME_STATE, digest
+from fuzzcore.corpus.state import SCHEDULER, ComponentState, CorpusState
 from fuzzcore.corpus.storage.records import expect, parsing
 from fuzzcore.engine.budget import Limits
 from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.engine.guards import Guarded, GuardedTracker
-from fuzzcore.util.paths import usable_json
+from fuzzcore.util.paths import restore_json
 
 
-def place_of(corpus: Path, device: torch.device) -> str:
+def location_of(corpus: Path, device: torch.device) -> str:
+    """Return a digest of where a campaign runs, by which a copy of its corpus is recognised."""
     return digest(platform.node(), str(corpus.resolve()), device.type)
 
 
-def new_origin(place: str = "") -> RngStream:
-    return RngStream(uuid.uuid4().hex, place, secrets.randbits(32))
+def new_stream(location: str = "") -> RngStream:
+    return RngStream(uuid.uuid4().hex, location, secrets.randbits(32))
 
 
 def components_of(engine: Engine) -> dict[str, Guarded[Any]]:
-    """By `component_keys`."""
-    parts: list[Guarded[Any]] = [*engine.mutators, *engine.evaluator.oracles]
-    parts += engine.feedback.trackers
-    return {SCHEDULER: engine.scheduler} | {f"{part.kind}/{part.name}": part for part in parts}
+    """Return all components by the keys under which their states are stored."""
+    named: list[Guarded[Any]] = [*engine.mutators, *engine.evaluator.oracles]
+    named += engine.coverage.trackers
+    return {SCHEDULER: engine.scheduler} | {f"{each.kind}/{each.name}": each for each in named}
 
 
-def state_of(part: Guarded[Any]) -> State:
-    with part.attribute_errors():
-        state = dict(part.component.state_dict())
+def state_of(guarded: Guarded[Any]) -> ComponentState:
+    """Return a component's `state_dict` in its stored form. A tracker's coverage goes with it."""
+    with guarded.attribute_errors():
+        state = dict(guarded.component.state_dict())
         tensors = [name for name, value in state.items() if isinstance(value, torch.Tensor)]
         arrays = {name: state.pop(name).detach().cpu().numpy() for name in tensors}
         values = json.dumps(state)
-    if isinstance(part, GuardedTracker):
-        return State(values, arrays, part.coverage(), part.by_layer())
-    return State(values, arrays)
+    if isinstance(guarded, GuardedTracker):
+        return ComponentState(values, arrays, guarded.coverage(), guarded.by_layer())
+    return ComponentState(values, arrays)
 
 
-def states_of(engine: Engine) -> dict[str, State]:
-    """A component that has faulted is left out, and so keeps the state of the last commit."""
-    parts = components_of(engine)
-    return {key: state_of(part) for key, part in parts.items() if not part.has_faulted}
+def states_of(engine: Engine) -> dict[str, ComponentState]:
+    """Return all states. A component that has faulted is left out, and keeps its last stored one."""
+    components = components_of(engine).items()
+    return {key: state_of(guarded) for key, guarded in components if not guarded.has_faulted}
 
 
-def load_state(part: Guarded[Any], state: State, merging: bool = False) -> None:
+def load_state(guarded: Guarded[Any], state: ComponentState, merging: bool = False) -> None:
+    """Give a component a stored state: in place of its own or, for a tracker, added to it."""
     if state.values is not None:
-        tensors = {n: torch.tensor(v, device=part.setup.device) for n, v in state.arrays.items()}
-        with part.attribute_errors():
-            load = part.component.merge if merging else part.component.load_state_dict
-            load(json.loads(usable_json(state.values)) | tensors)
+        tensors = {n: torch.tensor(v, device=guarded.setup.device) for n, v in state.arrays.items()}
+        with guarded.attribute_errors():
+            load = guarded.component.merge if merging else guarded.component.load_state_dict
+            load(json.loads(restore_json(state.values)) | tensors)
 
 
-def restore(engine: Engine, contents: CorpusState, origin: RngStream) -> list[GuardedTracker]:
-    """Bring a new engine to the state of the last commit. Returns the trackers that have none."""
+@contextmanager
+def restore_engine(
+    contents: CorpusState, settings: Settings, models: LoadedModels, stream: RngStream
+) -> Iterator[tuple[Engine, list[GuardedTracker]]]:
+    """Yield the engine as of a corpus's last commit, and the trackers that must be rebuilt.
+
+    The model has not been run, so the caller must still check that it is the same.
+    """
+    header = contents.header
+    with open_harness(settings, models, contents) as harness:
+        setup, usable = harness.setup, contents.table.usable
+        components = models.specs.make_all(setup, header.components.searching)
+        require_unchanged_plugins(header, models.specs, components.mutators, components.oracles)
+        engine = build_engine(
+            settings, components, setup, harness.target, usable, header.model_id, stream
+        )
+        engine.rng = generator(setup.device, None)
+        yield engine, load_into(engine, contents, stream)
+
+
+def load_into(engine: Engine, contents: CorpusState, stream: RngStream) -> list[GuardedTracker]:
+    """Bring a new engine to the stored state, and return the trackers that have none.
+
+    If `stream` is the stored one, the engine goes on with the same random numbers.
+    """
     progress = contents.progress
-    engine.limits, engine.last_news = Limits(**progress.limits), progress.last_news
-    with parsing(PROGRESS):
-        engine.pacing.state[:] = progress.arrays.get("pacing", 0)
-        if origin == progress.origin:
-            expect(len(state := progress.arrays["rng"]) == len(engine.rng.get_state()))
-            engine.rng.set_state(torch.from_numpy(state.copy()))
-            engine.tally += contents.origins[origin.id]
-    for name, tally in contents.origins.items():
-        if name != origin.id:
-            engine.past += tally
-    engine.marks.unite(contents.marks)
+    engine.limits, engine.last_progress = Limits(**progress.limits), progress.last_progress
+    with parsing(RESUME_STATE):
+        engine.schedule.state[:] = progress.arrays.get("pacing", 0)
+        if stream == progress.origin:
+            expect(len(progress.arrays["rng"]) == len(engine.rng.get_state()))
+            engine.rng.set_state(torch.from_numpy(progress.arrays["rng"].copy()))
+            engine.counters += contents.origins[stream.id]
+    for name, counters in contents.origins.items():
+        if name != stream.id:
+            engine.earlier += counters
+    engine.seed_flags.unite(contents.marks)
     engine.findings.dismissals = contents.dismissals
-    engine.findings.learn(contents.entries)
+    engine.findings.load(contents.entries)
     engine.findings.last_new_seconds = progress.last_finding
-    engine.pool.tried |= torch.from_numpy(np.any(engine.marks.tried, 0)).to(engine.setup.device)
+    engine.queue.tried |= torch.from_numpy(engine.seed_flags.tried.any(0)).to(engine.setup.device)
+    states, trackers = dict(contents.states), engine.coverage.trackers
     if contents.queue is not None:
-        engine.pool.restore(contents.queue.of_seeds(contents.table.usable))
-    states = _usable_states(engine, contents)
-    for key, part in components_of(engine).items():
-        load_state(part, states[key])
-    return [t for t in engine.feedback.trackers if states[f"tracker/{t.name}"].values is None]
-
-
-def _usable_states(engine: Engine, contents: CorpusState) -> Mapping[str, State]:
-    """A tracker that keeps in step with the queue is lost with it."""
-    lost = [t for t in engine.feedback.trackers if t.component.per_seed and contents.queue is None]
-    return contents.states | {f"tracker/{tracker.name}": State(None, {}) for tracker in lost}
+        engine.queue.restore(contents.queue.of_seeds(contents.table.usable))
+    else:  # A tracker whose state matches the queue's cells is lost with the queue.
+        states |= {
+            f"tracker/{t.name}": ComponentState(None, {}) for t in trackers if t.component.per_seed
+        }
+    for key, guarded in components_of(engine).items():
+        load_state(guarded, states[key])
+    return [tracker for tracker in trackers if states[f"tracker/{tracker.name}"].values is None]

@@ -79,16 +79,17 @@ def resume(
     corpus = fuzzcore.open(source)
     into = Path(settings["corpus"]).expanduser() if settings.get("corpus") else None
     settings.pop("corpus", None)
+    from fuzzcore.api import EXTENSIONS
     from fuzzcore.campaign.resume import resume
-    from fuzzcore.campaign.settings import RunOptions, checked
+    from fuzzcore.campaign.settings import RunOptions, parse_settings
     from fuzzcore.corpus.schema.counters import LIMITS
-    from fuzzcore.verification.run import check_proofs, resume_proofs
+    from fuzzcore.verification.run import resume_proofs
 
     def campaign(listeners: Sequence[Any]) -> "Summary":
-        options = checked(RunOptions, settings)
+        options = parse_settings(RunOptions, settings)
         _limit_start_up(options if options.keys() & set(LIMITS) else corpus.summary().limits)
         if corpus.header.components.searching:
-            return resume(corpus, options, listeners, into, check_proofs=check_proofs)
+            return resume(corpus, options, listeners, EXTENSIONS, into)
         return resume_proofs(corpus, options, into, throttled(listeners[0].fuzzcore_starting))
 
     exit_if_failed(run_campaign(campaign, into or source, as_json).gate)
@@ -138,8 +139,8 @@ def _start(arguments: dict[str, Any], as_json: bool) -> "Summary":
 
     settings = parse_user_settings(arguments)
     _limit_start_up(settings)
+    from fuzzcore.api import EXTENSIONS
     from fuzzcore.campaign.run import run
-    from fuzzcore.verification.run import check_proofs
 
-    campaign = partial(run, settings, check_proofs=check_proofs)
+    campaign = partial(run, settings, extensions=EXTENSIONS)
     return run_campaign(campaign, settings.get("corpus", Path()), as_json)

@@ -19,7 +19,7 @@ from fuzzcore.errors import FuzzcoreError, describe, log
 from fuzzcore.report.format import diagnostic
 from fuzzcore.target import calls
 from fuzzcore.target.allocator import keep_freed_memory
-from fuzzcore.util.files import reason_of
+from fuzzcore.util.files import describe_os_error
 from fuzzcore.util.parsing import parse_seconds
 
 #: In the order of --help.
@@ -149,6 +149,6 @@ def _run_command() -> None:
         hint = "If the cause is not plain, this is a bug in fuzzcore. Add --debug to see where."
         message = f"{describe(error)}\n{hint}"
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            message = f"cannot write: {reason_of(error)}.\nCheck the free space and quota."
+            message = f"cannot write: {describe_os_error(error)}.\nCheck the free space and quota."
         _print_diagnostic("error", message, error if debug else None)
         sys.exit(FuzzcoreError.exit_code)

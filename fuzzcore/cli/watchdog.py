@@ -46,7 +46,7 @@ class Watchdog:
     #: The pipe that tells the command to end its call. It carries the number of the signal that
     #: the user sent, or 0 if the time limit has passed.
     alerts: int
-    _silence: calls.Silence = field(default_factory=calls.Silence)
+    _silence: calls.HangDetector = field(default_factory=calls.HangDetector)
     #: The time and the number of each signal to stop.
     _stop_signals: list[tuple[float, int]] = field(default_factory=list)
     _partial_line: bytes = b""
@@ -94,5 +94,5 @@ class Watchdog:
                 *lines, self._partial_line = (self._partial_line + data).split(b"\n")
                 if lines:
                     self._latest_totals = lines[-1] + b"\n"
-        self._silence.look(calls.activity, self.command_pid)
+        self._silence.poll(calls.activity, self.command_pid)
         return os.getppid() == self.command_pid

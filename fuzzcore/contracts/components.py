@@ -1,31 +1,32 @@
-"""What a plugin implements."""
+"""The base classes of mutators, oracles, trackers and schedulers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fuzzcore.contracts.batches import Cells, Samples, Trial, Verdict
-from fuzzcore.contracts.mutation import Mutants, Parents, Step
+from fuzzcore.contracts.mutation import Mutants, Parents, Queue, Step
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.header import Region
 from fuzzcore.errors import InputError
 from fuzzcore.target.layers import Reading
 
-if TYPE_CHECKING:
-    from fuzzcore.contracts.mutation import Queue
-
 
 class Component:
-    """Made by a factory `(setup, **options)`, which is usually the class itself."""
+    """A part of a campaign. A factory makes it as `(setup, **options)`; usually, the class."""
+
+    #: Whether it may read labels and scores whatever the task is. Without this, a task that is not
+    #: built in refuses the component if it does read them.
+    any_task = False
 
     def __init__(self, setup: Setup | None = None) -> None:
         pass
 
     def state_dict(self) -> dict[str, Any]:
-        """What must survive a resume: tensors, and values that JSON can hold."""
+        """Return what must survive a resume: tensors, and values that JSON can hold."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -38,22 +39,23 @@ class Mutator(Component, ABC):
     #: Whether every mutant is a fresh draw from one fixed distribution around its seed.
     #: Only such samples estimate a failure rate.
     unguided = False
-    #: The most queries that it makes itself for one mutant.
+    #: The most queries that the mutator itself makes for one mutant.
     queries = 0
-    #: Whether it goes through the seeds in rounds, whatever the scheduler would pick.
+    #: Whether it visits every seed once before any seed twice, whatever the scheduler would pick.
     in_rounds = False
-    #: How many parents it wants at once, however dear it is. A limit may still give it fewer.
+    #: The smallest batch that this mutator needs, even if it is expensive. The end of a budget may
+    #: still give it fewer parents.
     least_rows = 1
     #: Whether it calls `Step.surrogates`.
     uses_surrogates = False
-    #: How many numbers it notes for each mutant.
+    #: How many numbers it notes for each mutant, in `Mutants.notes`.
     note_size = 0
-    #: In the `transform` region, what it may do, for the claim: "rotate -5° to 5°".
+    #: In the `transform` region: what it may do, in words for the claim, as in "rotate -5° to 5°".
     limits = ""
 
     @property
     def region(self) -> Region:
-        """A mutator with its own `admits` answers to that, and not to the ball."""
+        """Where its mutants lie: in the "ball" or, if it implements `admits`, in "transform"."""
         return "ball" if type(self).admits is Mutator.admits else "transform"
 
     @property
@@ -68,44 +70,100 @@ class Mutator(Component, ABC):
     def from_seeds(self) -> bool:
         """Whether its parents are always seeds, and never other entries of the queue.
 
-        Outside the ball only `admits` can keep a mutant of a mutant within `limits`.
+        Outside the ball, only `admits` can keep a mutant of a mutant within `limits`.
         """
         is_unchecked = self.region != "ball" and type(self).admits is Mutator.admits
         return self.unguided or self.in_rounds or is_unchecked
 
     @property
     def cost(self) -> float:
-        """The work for one sample, in queries. A dear mutator gets small batches."""
+        """The work for one sample, in queries. An expensive mutator gets small batches."""
         return 1 + self.queries
 
     @abstractmethod
     def mutate(self, parents: Parents, step: Step) -> Tensor | Mutants:
-        """One mutant per parent. The engine brings them in bounds, on the grid and in the ball."""
+        """Make mutants. The engine then brings them in bounds, onto the grid and into the ball.
+
+        Args:
+            parents: The queue entries to start from.
+            step: The random generator, and access to the model.
+
+        Returns:
+            `[rows, *shape]`, one mutant for each parent; or `Mutants`, to add notes or to return
+            another number.
+        """
 
     def admits(self, samples: Samples) -> Tensor | None:
-        """`[rows]` bool: which of its mutants, now on the grid, keep its limits. None means all."""
+        """Check the mutator's own limits, in place of the ball.
+
+        Args:
+            samples: Its mutants, now in bounds and on the grid.
+
+        Returns:
+            `[rows]` bool: those that keep the limits. None means all.
+        """
         return None
 
     def expect(self, answers: Tensor, notes: Tensor) -> Tensor:
-        """The right answers for mutants with these notes, given those for their seeds."""
+        """Return the right answers for mutants, where the change alters them. By default it does not.
+
+        Args:
+            answers: `[rows, ...]`: the right answers for the seeds.
+            notes: `[rows, note_size]`: the mutants' notes.
+
+        Returns:
+            A tensor like `answers`.
+        """
         return answers
 
+    def matrices(self, notes: Tensor) -> Tensor | None:
+        """Say how the mutator moves the picture, so that a task can move labels such as boxes.
+
+        Args:
+            notes: `[rows, note_size]`: the mutants' notes.
+
+        Returns:
+            `[rows, 2, 3]` affine matrices, which take a point (x, y, 1) of the seed to its place in
+            the mutant. The image spans 0 to its width and 0 to its height. None if nothing moves.
+        """
+        return None
+
     def aims(self, notes: Tensor) -> Tensor | None:
-        """`[rows]`: the class that each mutant with these notes is meant to get, if it has one."""
+        """Say which class each mutant is meant to get, so that a targeted attack is scored.
+
+        Args:
+            notes: `[rows, note_size]`: the mutants' notes.
+
+        Returns:
+            `[rows]` int64, or None if the mutator has no target.
+        """
         return None
 
     def describe(self, notes: Sequence[float]) -> str:
-        """What was done to a seed, in words. It is asked only for what is stored."""
+        """Say in words what was done to a seed, given one mutant's notes.
+
+        It is called only for a finding that is stored. By default the mutator's name is used.
+        """
         return ""
 
     def simplify(self, seeds: Tensor, notes: Tensor) -> Mutants | None:
-        """For `minimize`, in the `transform` region: milder variants of the mutants that have
-        these seeds and notes, a few for each, within its limits.
+        """Offer `minimize` milder variants of some mutants in the `transform` region.
+
+        Args:
+            seeds: `[rows, *shape]`: the mutants' seeds.
+            notes: `[rows, note_size]`: the mutants' notes.
+
+        Returns:
+            A few variants of each, within the mutator's limits; or None if it has none.
         """
         return None
 
     def learn(self, gains: Tensor) -> None:
-        """`[mutants]`: what the trackers made of those that `mutate` has just returned."""
+        """Learn from the last call of `mutate`.
+
+        Args:
+            gains: `[mutants]`: what the trackers gained from each mutant that it returned.
+        """
 
 
 class Oracle(Component, ABC):
@@ -113,79 +171,104 @@ class Oracle(Component, ABC):
 
     #: What holds for a sample that passes, as the end of "every input near a seed ...".
     claim = ""
-    #: Oracles whose work this one includes. Naming both is refused.
+    #: The oracles whose work this one includes. A campaign that names both is refused.
     replaces: tuple[str, ...] = ()
-    #: The attributes of `Trial` with the layers' readings that it needs.
+    #: The layers' readings that it needs, as names of attributes of `Trial`.
     reads: tuple[Reading, ...] = ()
     #: Whether it judges by `Trial.against`.
     compares = False
-    #: Whether it first judges the seeds, at one query each. Those that it fails are skipped.
+    #: Whether it first judges the seeds, at one query each. The seeds that it fails are skipped.
     checks_seeds = False
 
     def screen(self, samples: Samples) -> Tensor | None:
-        """`[rows]` bool: which samples are worth running. None means all."""
+        """Choose the samples that are worth running. No other sample can become a finding.
+
+        Returns:
+            `[rows]` bool. None means all.
+        """
         return None
 
     @abstractmethod
     def judge(self, trial: Trial) -> Verdict:
-        """Which rows fail. Rows that are about to be stored may be judged a second time."""
+        """Say which rows fail. A row that is about to be stored may be judged a second time."""
 
     def conditions(self, samples: Samples) -> Tensor | None:
-        """For `verify`: `[rows, conditions, outputs + 1]` weights on the scores, and a constant.
+        """State the oracle as linear conditions on the scores, so that `verify` can prove it.
 
-        An input near each of these seeds must pass if all of its weighted sums are above 0.
+        Args:
+            samples: The seeds whose balls are to be verified.
+
+        Returns:
+            `[rows, conditions, outputs + 1]`: weights on the scores, and then a constant. An input
+            near the seed must pass if all of its weighted sums are above 0. None if the oracle is
+            not linear.
         """
         return None
 
     def describe(self, outcome: int) -> str:
-        """What is wrong with a sample that has this outcome, in words."""
+        """Say in words what is wrong with a sample that has this outcome."""
         return ""
 
 
 class Coverage(NamedTuple):
-    """How much is covered, and of how much. A criterion without an end has no total."""
+    """How much a tracker has covered."""
 
+    #: The number of things that are covered, or the size of a measure that grows.
     covered: float
+    #: The most that could be covered, or None for a criterion without an end.
     total: int | None
 
 
 class Tracker(Component, ABC):
     """Measures coverage, and so decides which samples are worth mutating further."""
 
-    #: The attributes of `Trial` with the layers' readings that it needs.
+    #: The layers' readings that it needs, as names of attributes of `Trial`.
     reads: tuple[Reading, ...] = ()
     #: Whether it needs `Trial.parent`, which costs up to one more query for each sample.
     pairwise = False
-    #: Whether it keeps each seed's state apart, in step with that seed's cells in the queue.
-    #: Workers then do not hear of each other's.
+    #: Whether it keeps a separate state for each seed, which matches that seed's cells in the
+    #: queue. Workers then do not share their states.
     per_seed = False
 
     def profile(self, trial: Trial) -> None:
-        """If implemented, it is shown all of the profile data before the first `update`."""
+        """Learn the usual values of the model from one batch of --profile, or else of the seeds.
+
+        If it is implemented, it is shown all of that data before the first `update`.
+        """
 
     @abstractmethod
     def update(self, trial: Trial) -> Tensor | Cells:
-        """`[rows]`: what each adds to the rows before it. Those that add anything are queued."""
+        """Add a batch to the coverage.
+
+        Returns:
+            `[rows]`: what each row adds to all before it. Rows that add anything are queued.
+            Or `Cells`, to choose the rows that are queued and the entries that they replace.
+        """
 
     @abstractmethod
     def coverage(self) -> Coverage:
-        """So far. It is asked after every batch."""
+        """Return the coverage so far. It is called after every batch."""
 
     def by_layer(self) -> dict[str, Coverage]:
-        """The same for each layer, if that has a meaning."""
+        """Return the coverage of each layer by its name, where that has a meaning."""
         return {}
 
     def uncovered(self) -> Tensor | None:
-        """`[neurons]` bool over `setup.layers`: those that a higher value would help to cover."""
+        """Name the neurons that a higher value would help to cover.
+
+        Returns:
+            `[neurons]` bool over `setup.layers`, or None.
+        """
         return None
 
     def evicted(self, cells: Tensor) -> None:
-        """The queue has dropped the entries of these cells."""
+        """Take note that the full queue has dropped the entries of these `[count]` int64 cells."""
 
     def merge(self, state: dict[str, Any]) -> None:
-        """Add what another tracker of the same settings covered, given its `state_dict`.
+        """Add what another tracker with the same settings has covered, given its `state_dict`.
 
-        Without it, workers do not share this coverage, and after a merge it is rebuilt by replay.
+        Without this method, workers do not share the coverage, and after `fuzzcore merge` it is
+        rebuilt by running the queue again.
         """
         raise InputError(
             f"the state of {type(self).__name__} cannot be merged.",
@@ -198,13 +281,26 @@ class Scheduler(Component, ABC):
 
     #: Whether all seeds are picked equally often, whatever was found.
     unguided = False
-    #: Whether the engine may take some turns for seeds that have had no real attempt yet.
+    #: Whether the engine may take some turns for seeds that have not been tried enough for a gate.
     completes_attempts = False
 
     @abstractmethod
-    def select(self, queue: "Queue", count: int, rng: torch.Generator) -> Tensor:
-        """`[count]` int64 positions in the queue. They may repeat."""
+    def select(self, queue: Queue, count: int, rng: torch.Generator) -> Tensor:
+        """Pick the parents for one batch.
 
-    def worth(self, queue: "Queue") -> Tensor:
-        """`[entries]`. A full queue drops the least: by default, those that have long missed."""
+        Args:
+            queue: The entries that the next mutator may start from.
+            count: How many to pick.
+            rng: The source of all randomness.
+
+        Returns:
+            `[count]` int64 positions in the queue. They may repeat.
+        """
+
+    def worth(self, queue: Queue) -> Tensor:
+        """Rate the entries, so that a full queue can drop the lowest.
+
+        Returns:
+            `[entries]`. By default, an entry is worth less the longer it has not paid off.
+        """
         return -queue.misses

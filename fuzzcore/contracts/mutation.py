@@ -1,62 +1,58 @@
-"""What a mutator is given, and what it gives back."""
+"""What mutators and schedulers are given, and what a mutator returns."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from fuzzcore.contracts.batches import Samples
-from fuzzcore.corpus.schema.header import Region
-from fuzzcore.engine.finding_index import FindingIndex
-from fuzzcore.inputs.ball import Ball
+from fuzzcore.corpus.schema.counters import PAIR_BASE, SeedFlags
 from fuzzcore.inputs.seeds import Seeds, expand
-from fuzzcore.target.executor import Answer, JointObjective, Objective
+from fuzzcore.target.executor import JointObjective, Objective
 from fuzzcore.target.layers import Reading
-
-if TYPE_CHECKING:
-    from fuzzcore.engine.queue import InputStore
-
-#: A temporary tensor of this size stays in a CPU's cache.
-_CACHED_VALUES = 2**19
+from fuzzcore.target.outputs import Answer
 
 
 class Parents:
-    """The rows that a mutator starts from. Each tensor is its own copy, free to change in place."""
+    """The queue entries that a mutator starts from. Each tensor is a copy, free to change."""
 
     def __init__(
         self,
         columns: Mapping[str, Tensor],
         entries: Tensor,
-        shelf: "InputStore",
+        stored: tuple[Tensor, Tensor],
         all_seeds: Seeds,
         note_size: int = 0,
         rounds: Tensor | None = None,
     ) -> None:
-        #: `[rows]`, for a mutator that goes `in_rounds`: how often it has had each seed before.
+        """`entries` are rows of the queue's `columns`. `stored` has its inputs and their notes."""
+        #: `[rows]` int64, for a mutator that goes `in_rounds`: how often it has had the seed before.
         self.rounds = torch.zeros_like(entries) if rounds is None else rounds
         self._columns, self._entries, self._note_size = columns, entries, note_size
-        self._shelf, self._all_seeds = shelf, all_seeds
+        self._stored_inputs, self._stored_notes = stored
+        self._all_seeds = all_seeds
 
     def __len__(self) -> int:
         return len(self._entries)
 
     @cached_property
     def inputs(self) -> Tensor:
-        """`[rows, *shape]`: the queue entries to mutate."""
+        """`[rows, *shape]`: the inputs to mutate."""
         compact = self._all_seeds.compact.index_select(0, self._column("seed_ids"))
-        return expand(self._shelved(self._shelf.inputs, compact))
+        return expand(self._overwrite_queued(compact, self._stored_inputs))
 
     @cached_property
     def notes(self) -> Tensor:
-        """`[rows, note_size]`: the entry's, in the `transform` region. Zeros for a seed."""
-        # The shelf has no room for the notes of a mutator whose parents are always seeds.
-        notes = self._shelf.notes[:, : self._note_size]
+        """`[rows, note_size]`: the notes of each entry in the `transform` region. A seed has 0s."""
+        # The queue keeps no room for the notes of a mutator whose parents are always seeds.
+        notes = self._stored_notes[:, : self._note_size]
         if missing := self._note_size - notes.shape[1]:
-            notes = torch.nn.functional.pad(notes, (0, missing))
-        return self._shelved(notes, notes.new_zeros((len(self), self._note_size)))
+            notes = pad(notes, (0, missing))
+        return self._overwrite_queued(notes.new_zeros((len(self), self._note_size)), notes)
 
     @cached_property
     def seeds(self) -> Tensor:
@@ -65,17 +61,17 @@ class Parents:
 
     @cached_property
     def seed_ids(self) -> Tensor:
-        """`[rows]`: positions in `setup.seeds`."""
+        """`[rows]` int64: each entry's seed, as a position in `setup.seeds`."""
         return self._column("seed_ids")
 
     @cached_property
     def labels(self) -> Tensor:
-        """`[rows]`: each seed's class or, in regression, its `[outputs]` values."""
+        """`[rows, ...]`: each seed's label: its class, its `[outputs]` values, or the task's own."""
         return self._all_seeds.labels[self._column("seed_ids")]
 
     @cached_property
     def goals(self) -> Tensor:
-        """`[rows]`: the class that a tracker wants the entry to reach, or -1."""
+        """`[rows]` int64: the goal that a tracker wants the entry to reach, such as a class, or -1."""
         return self._column("goals")
 
     @cached_property
@@ -85,39 +81,14 @@ class Parents:
 
     @cached_property
     def efforts(self) -> Tensor:
-        """`[rows]`: the queries spent on the entry so far."""
+        """`[rows]`: the queries that were spent on the entry so far."""
         return self._column("efforts")
 
-    def bear(self, mutants: Tensor, notes: Tensor, region: Region, ball: Ball) -> "Samples":
-        """A mutant of each, brought in bounds, onto the grid and, in that region, into the ball.
-
-        Those that then equal their seeds are dropped.
-        """
-        if region == "ball":
-            inputs, distances = ball.confine(mutants, self.seeds, self.radii)
-        else:
-            inputs = ball.space.snap(
-                mutants if ball.space.levels else ball.space.hold(mutants, self.seeds)
-            )
-            distances = self._distances(inputs, ball)
-        rows = torch.arange(len(self), device=inputs.device)
-        own = inputs, self.seed_ids, distances, self._all_seeds
-        samples = Samples(*own, region=region, mutant_rows=rows, notes=notes)
-        return samples if distances.all() else samples.take(distances > 0)
-
-    def as_samples(self, ball: Ball) -> "Samples":
-        distances = self._distances(self.inputs, ball)
-        return Samples(self.inputs, self.seed_ids, distances, self._all_seeds)
-
-    def _distances(self, inputs: Tensor, ball: Ball) -> Tensor:
-        rows = max(1, _CACHED_VALUES // ball.space.size)
-        blocks = zip(inputs.split(rows), self.seed_ids.split(rows), strict=True)
-        return torch.cat([ball.distances(x, self._all_seeds.inputs(ids)) for x, ids in blocks])
-
-    def _shelved(self, shelved: Tensor, of_seeds: Tensor) -> Tensor:
+    def _overwrite_queued(self, of_seeds: Tensor, stored: Tensor) -> Tensor:
+        """Return `of_seeds`, with the stored row in place wherever the entry is not a seed."""
         slots = self._column("slots")
         rows = (slots >= 0).nonzero().squeeze(1)
-        return of_seeds.index_copy_(0, rows, shelved.index_select(0, slots[rows]))
+        return of_seeds.index_copy_(0, rows, stored.index_select(0, slots[rows]))
 
     def _column(self, name: str) -> Tensor:
         return self._columns[name][self._entries]
@@ -131,28 +102,32 @@ class _JointGradient(Protocol):
 
 @dataclass(frozen=True)
 class Step:
-    """What a mutator may use during one call."""
+    """What a mutator may use during one call. Each row that it runs on the model is a query."""
 
     #: The campaign's generator, on its device. A run repeats only if all randomness comes from it.
     rng: torch.Generator
-    #: `gradient(inputs, objective)` gives the logits, and the gradient of `objective(logits, rows)`
-    #: for each input. `rows` is a slice, since the model may take them a batch at a time.
+    #: `gradient(inputs, objective)` returns the `[rows, outputs]` logits and, for each input, the
+    #: gradient of `objective(logits, rows)`. The objective returns one value for each row. `rows`
+    #: is a slice of the inputs, since the model may take them a batch at a time.
     gradient: Callable[[Tensor, Objective], tuple[Tensor, Tensor]]
-    #: `joint_gradient(inputs, objective, readings)` also goes through the models of --against:
-    #: in place of the logits stands each model's `Answer`, the target's first.
+    #: `joint_gradient(inputs, objective, readings)` also goes through the models of --against.
+    #: In place of the logits stands a list of each model's `Answer`, the target's first.
     joint_gradient: _JointGradient
-    #: `model(inputs)` gives the target's logits, with their graph. Each row is a query.
+    #: `model(inputs)` returns the target's `[rows, outputs]` logits, with their graph.
     model: Callable[[Tensor], Tensor]
-    #: The same for each model of --surrogate. Those rows are counted apart.
+    #: The same for each model of --surrogate. Their rows are counted apart from the queries.
     surrogates: Sequence[Callable[[Tensor], Tensor]]
-    #: Call it often in a long `mutate`, so that progress shows. At a limit or Ctrl-C it raises,
-    #: and the call is dropped: change your own state only after the last tick.
+    #: Call `tick()` often in a long `mutate`, so that progress shows. At a limit or on Ctrl-C it
+    #: raises, and the call is dropped, so change your own state only after the last tick.
     tick: Callable[[], None]
+    #: `margin_gradient(inputs, seed_ids, goals)` returns the task's `[rows]` margins for `[rows]`
+    #: goals, and the gradient of each. It works for every task that has goals.
+    margin_gradient: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
 class Mutants:
-    """A mutator's result, where it has notes, or is not one mutant per parent."""
+    """A mutator's result, where it has notes, or is not one mutant for each parent."""
 
     #: `[mutants, *shape]`.
     inputs: Tensor
@@ -166,7 +141,7 @@ class Mutants:
 class Queue:
     """The inputs that the next mutator may start from: the seeds, then the rest, oldest first.
 
-    Each property is a new tensor with one value per entry.
+    Each property returns a new tensor with one value for each entry.
     """
 
     #: How many of the entries are seeds.
@@ -174,64 +149,69 @@ class Queue:
     #: What one pick will cost, in queries.
     cost: float
     _columns: Mapping[str, Tensor]
-    _labels: Tensor
+    #: `[seeds]`: each seed's class, if the task has classes.
+    _classes: Tensor | None
     _tried: Tensor
-    _findings: FindingIndex
+    _seed_flags: SeedFlags
 
     def __len__(self) -> int:
         return len(self._columns["seed_ids"])
 
     @property
     def seed_ids(self) -> Tensor:
-        """The seed that it comes from, as a position in `setup.seeds`."""
+        """The seed that the entry comes from, as a position in `setup.seeds`."""
         return self._columns["seed_ids"].clone()
 
     @property
     def picks(self) -> Tensor:
-        """How often it was picked."""
+        """How often the entry was picked."""
         return self._columns["picks"].clone()
 
     @property
     def efforts(self) -> Tensor:
-        """The cost of those picks, in queries."""
+        """What the entry's picks have cost, in queries."""
         return self._columns["efforts"].clone()
 
     @property
     def misses(self) -> Tensor:
-        """Their cost since one gained anything or, with a goal, closed a tenth of the gap."""
+        """The queries spent on the entry since it last paid off.
+
+        It pays off when a mutant gains anything or, if it has a goal, closes a tenth of the gap.
+        """
         return self._columns["misses"].clone()
 
     @property
     def goals(self) -> Tensor:
-        """The class that a tracker wants it to reach, or -1."""
+        """The goal that a tracker wants the entry to reach, such as a class, or -1."""
         return self._columns["goals"].clone()
 
     @property
     def gaps(self) -> Tensor:
-        """How far it is from its goal, in logits; 0 without one."""
+        """How far the entry is from its goal, in logits. It is 0 without a goal."""
         return self._columns["gaps"].clone()
 
     @property
     def radii(self) -> Tensor:
-        """The radius for its mutants. Below the campaign's, they are to bring a finding closer."""
+        """The radius for the entry's mutants. Below the campaign's, it brings a finding closer."""
         return self._columns["radii"].clone()
 
     @property
     def tried(self) -> Tensor:
-        """Whether its seed has had a sample."""
+        """Whether the entry's seed has had a sample."""
         return self._tried.index_select(0, self._columns["seed_ids"])
 
     @property
     def broken(self) -> Tensor:
-        """Whether its seed has a finding."""
-        broken = torch.from_numpy(self._findings.marks.broken.any(0)).to(self._labels.device)
+        """Whether the entry's seed has a finding."""
+        broken = torch.from_numpy(self._seed_flags.broken.any(0)).to(self._tried.device)
         return broken.index_select(0, self._columns["seed_ids"])
 
     @property
     def new_pairs(self) -> Tensor:
-        """Whether reaching its goal would add a class pair."""
-        goals, labels = self._columns["goals"], self._labels.index_select(0, self.seed_ids)
-        if labels.is_floating_point():
+        """Whether reaching the entry's goal would add a pair of a right and a wrong class."""
+        goals = self._columns["goals"]
+        if self._classes is None:
             return torch.zeros_like(goals, dtype=torch.bool)
-        seen = self._findings.has_pairs(labels.cpu().numpy(), goals.cpu().numpy())
-        return (goals >= 0) & ~torch.from_numpy(seen).to(goals.device)
+        pairs = self._classes.index_select(0, self._columns["seed_ids"]) * PAIR_BASE + goals
+        is_known = np.isin(pairs.cpu().numpy(), self._seed_flags.pairs)
+        return (goals >= 0) & ~torch.from_numpy(is_known).to(goals.device)

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from fuzzcore.contracts.task import Task
 from fuzzcore.corpus.schema.header import Region
 from fuzzcore.errors import NotApplicable, Unavailable
 from fuzzcore.inputs.ball import Ball, Norm
-from fuzzcore.inputs.labels import Task
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import Space
-from fuzzcore.target.layer_discovery import ModelInfo
 from fuzzcore.target.layers import Layer
+from fuzzcore.target.model_info import ModelInfo
 
 if TYPE_CHECKING:
     from fuzzcore.contracts.components import Mutator
@@ -31,97 +31,133 @@ class Peers:
 
 @dataclass(frozen=True)
 class Setup:
-    """The campaign, as a component's factory sees it."""
+    """The campaign, as a component's factory sees it.
 
+    The `require_...` methods raise `Unavailable`. A preset then goes on without the component,
+    and a campaign that names it is refused with the reason.
+    """
+
+    #: The neighbourhood of a seed that mutants must stay in.
     ball: Ball
+    #: All seeds, with their labels and the model's scores for them.
     seeds: Seeds
-    #: The columns of the model's scores.
+    #: The number of columns in the model's scores.
     outputs: int
+    #: Where every tensor of the campaign lies.
     device: torch.device
-    _insight: ModelInfo | None = None
-    #: The models of --against. Each has a `name`, `layers` and `require_gradients()`.
+    #: The task, which says what the model's output means.
+    task_plugin: Task
+    _model: ModelInfo | None = None
+    #: The models of --against.
     against: tuple[ModelInfo, ...] = ()
-    #: Those of --surrogate. Each has a `name`, a `batch_size` and the `cost` of a row, in queries.
+    #: The models of --surrogate.
     surrogates: tuple[ModelInfo, ...] = ()
-    peers: Peers = field(default_factory=Peers, repr=False)
+    _peers: Peers = field(default_factory=Peers, repr=False)
 
     @property
     def space(self) -> Space:
+        """The valid inputs: their kind, shape, bounds and grid."""
         return self.ball.space
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """One input's shape; images are channels first."""
+        """The shape of one input. Images have their channels first."""
         return self.space.shape
 
     @property
     def bounds(self) -> tuple[float, float] | tuple[Tensor, Tensor]:
-        """The least and greatest value: floats, or tensors of `shape` where features differ."""
+        """The least and the greatest value: floats, or tensors of `shape` where features differ."""
         return self.space.bounds
 
     @property
     def radius(self) -> float:
+        """How far a mutant in the ball may be from its seed, in the `norm`."""
         return self.ball.radius
 
     @property
     def norm(self) -> Norm:
+        """How distances are measured: "l2", "linf", "l1" or "l0"."""
         return self.ball.norm
 
     @property
-    def task(self) -> Task:
-        return self.seeds.task
+    def task(self) -> str:
+        """The name of the task, as --task takes it."""
+        return self.task_plugin.name
 
     @property
     def classes(self) -> int:
-        """In regression it raises Unavailable, and so refuses a component that counts on them."""
+        """The number of classes. It raises `Unavailable` if the task has none."""
         self.require_classes()
         return self.outputs
 
-    def class_name(self, number: int) -> str:
-        """For people: "class 9" or, where its name is known, "class 9 (truck)"."""
-        names = self._insight.class_names if self._insight else ()
-        name = names[number].partition(",")[0] if number < len(names) else str(number)
-        return f"class {number}" + ("" if name == str(number) else f" ({name})")
-
     @property
     def regions(self) -> frozenset[Region]:
-        """Those that the campaign's mutators sample. Mutators themselves are made too early."""
-        return self.peers.regions
+        """The regions that the campaign's mutators sample. A mutator's factory is too early to ask."""
+        return self._peers.regions
 
     @property
     def layers(self) -> tuple[Layer, ...]:
-        """Those that count for coverage, in the order in which they run. May raise Unavailable."""
-        return self._model().layers
+        """The layers that count for coverage, in the order in which they run.
+
+        It raises `Unavailable` if the model shows none.
+        """
+        return self._require_model().layers
+
+    def class_name(self, number: int) -> str:
+        """Return "class 9" or, where the name of that class is known, "class 9 (truck)"."""
+        names = self.task_plugin.class_names or ()
+        name = names[number].partition(",")[0] if number < len(names) else str(number)
+        return f"class {number}" if name == str(number) else f"class {number} ({name})"
 
     def strengths(self, before: Layer, after: Layer) -> Tensor | None:
-        """`[before.neurons, after.neurons]` absolute weights, if any join these adjacent layers."""
-        return self._model().strengths(before, after)
+        """Return the absolute weights that join two adjacent layers.
+
+        Returns:
+            `[before.neurons, after.neurons]`, or None if no weights join them directly.
+        """
+        return self._require_model().strengths(before, after)
 
     def uncovered(self) -> Tensor | None:
-        """While the campaign runs: `[neurons]` bool, from the first tracker that names them."""
-        return self.peers.uncovered()
+        """Return the neurons that are not covered yet. Call it while the campaign runs.
+
+        Returns:
+            `[neurons]` bool over `layers`, from the first tracker that names any, or None.
+        """
+        return self._peers.uncovered()
 
     def mutator(self, spec: str) -> "Mutator":
-        """A new mutator from `NAME:key=value,...`, for use as a part of another."""
-        if self.peers.make_mutator is None:
+        """Make a new mutator, for use as a part of another.
+
+        Args:
+            spec: `NAME:key=value,...`, as --mutator takes it.
+        """
+        if self._peers.make_mutator is None:
             raise Unavailable("it is made of other mutators, and no plugins are loaded.")
-        return self.peers.make_mutator(spec)
+        return self._peers.make_mutator(spec)
 
     def require_gradients(self) -> None:
-        """Raise Unavailable unless `step.gradient` works."""
-        self._model().require_gradients()
+        """Raise `Unavailable` unless `step.gradient` works."""
+        self._require_model().require_gradients()
 
     def require_classes(self) -> None:
-        if self.task != "classification":
-            raise NotApplicable("it is for classifiers, and this is a regression.")
+        """Raise `Unavailable` unless each label is a class number."""
+        if not self.task_plugin.has_classes:
+            raise NotApplicable(f"it is for classifiers, and the task is {self.task}.")
+
+    def require_goals(self) -> None:
+        """Raise `Unavailable` unless the task has goals and margins."""
+        if not self.task_plugin.goal_count:
+            raise NotApplicable(f"it follows margins, and the task {self.task} has none.")
 
     def require_against(self) -> None:
+        """Raise `Unavailable` unless there is a model of --against."""
         if not self.against:
             raise NotApplicable(
                 "it compares models, and there is only one. Name another with --against."
             )
 
     def require_surrogates(self) -> None:
+        """Raise `Unavailable` unless there is a model of --surrogate."""
         if not self.surrogates:
             raise NotApplicable(
                 "it takes its gradients from a surrogate, and there is none. Name a model with the "
@@ -129,19 +165,21 @@ class Setup:
             )
 
     def require_ball(self) -> None:
+        """Raise `Unavailable` unless some mutator searches the ball."""
         if "ball" not in self.regions:
             raise NotApplicable(
                 "it works within the ball, and every mutator here is a transformation."
             )
 
     def require_images(self) -> None:
-        if len(self.shape) != 3:
+        """Raise `Unavailable` unless the inputs are images."""
+        if self.space.kind != "image":
             raise Unavailable(
                 f"it is for images, and each seed is {self.space}. "
                 "If they are flattened images, save them as NxHxW or NxHxWxC."
             )
 
-    def _model(self) -> ModelInfo:
-        if self._insight is None:
+    def _require_model(self) -> ModelInfo:
+        if self._model is None:
             raise Unavailable("it looks into the model, and there is none.")
-        return self._insight
+        return self._model

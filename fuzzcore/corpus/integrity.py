@@ -6,7 +6,7 @@ from fuzzcore.corpus.storage.records import CorruptRecord, parsing
 from fuzzcore.corpus.storage.snapshot import Snapshot
 
 
-def require_whole(records: Snapshot) -> CorpusState:
+def require_undamaged(records: Snapshot) -> CorpusState:
     """Check everything, and return the corpus's state. Raise CorruptRecord at the first damage."""
     if errors := checksum_errors(records):
         raise errors[0]

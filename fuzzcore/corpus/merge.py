@@ -12,19 +12,20 @@ from typing import Any
 
 import numpy as np
 
+from fuzzcore.corpus.identity import Identity, ModelDigests, identify
 from fuzzcore.corpus.schema.counters import LIMITS, Counters, ResumeState, SeedFlags
 from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord, closest
 from fuzzcore.corpus.schema.header import Header, MutatorInfo, changes
-from fuzzcore.corpus.schema.proofs import Claims
+from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.queue import StoredQueue
 from fuzzcore.corpus.schema.seeds import same_scores
-from fuzzcore.corpus.state import SCHEDULER, CorpusState, State, component_keys
+from fuzzcore.corpus.state import SCHEDULER, ComponentState, CorpusState, component_keys
 from fuzzcore.errors import InputError
-from fuzzcore.inputs.features import without_origins
+from fuzzcore.inputs.features import without_inferred
 
 #: A function that merges the states of one tracker. It takes the merged campaign, the tracker's
 #: name and the states, and returns None if that tracker cannot merge.
-TrackerMerger = Callable[[CorpusState, str, Sequence[State]], State | None]
+TrackerMerger = Callable[[CorpusState, str, Sequence[ComponentState]], ComponentState | None]
 
 #: If one of these settings differs, a finding of one campaign need not be a finding of the other.
 _MUST_AGREE = ("radius", "norm", "mean", "std", "black_box", "output", "threshold")
@@ -44,7 +45,7 @@ def union(sources: Mapping[str, CorpusState], merge_tracker: TrackerMerger) -> C
                     "Merge campaigns on one model and its seeds, with the same radius and oracles.",
                 )
     parts = [sources[name] for name in names]
-    claims = Claims.merged([(part.header, part.claims) for part in parts])
+    claims = StoredProofs.merged([(part.header, part.claims) for part in parts])
     header = _merged_header([part.header for part in parts])
     parts = [_rearranged(part, header) for part in parts]
     # Campaigns that share a stream of random numbers share its work, which must count only once.
@@ -91,7 +92,7 @@ def difference_between(one: CorpusState, other: CorpusState) -> str | None:
         return f"--task is {a.task.spec} in one and {b.task.spec} in the other"
     if a.labelled != b.labelled or not _have_same_seeds(one, other):
         return "their seeds or labels differ"
-    if without_origins(a.space) != without_origins(b.space):
+    if without_inferred(a.space) != without_inferred(b.space):
         return "the bounds, kinds or frozen features of their seeds differ"
     for key in _MUST_AGREE:
         ours, theirs = a.settings.get(key), b.settings.get(key)
@@ -111,23 +112,26 @@ def difference_between(one: CorpusState, other: CorpusState) -> str | None:
                 return f"'{name}' is {ours[name]} in one and {theirs[name]} in the other"
     if change := next(changes(a, b), None):
         return str(change)
-    if a.anatomy and b.anatomy and a.settings.get("layers") != b.settings.get("layers"):
+    if a.layer_map and b.layer_map and a.settings.get("layers") != b.settings.get("layers"):
         return "their --layers differ"
     ours, theirs = one.class_names or [], other.class_names or []
     if ours[: len(theirs)] != theirs[: len(ours)]:
         return "they number the classes differently, which --classes would have settled"
     both = one.table.whole & other.table.whole
     ours, theirs = one.table.scores[both], other.table.scores[both]
-    is_deterministic = not (a.habits.get("is_unsteady") or b.habits.get("is_unsteady"))
-    if a.outputs != b.outputs or (is_deterministic and not same_scores(ours, theirs).all()):
+    # Either header may have seen that the model is nondeterministic.
+    verdicts = (identify(x, ModelDigests.of(y), scores=(ours, theirs)) for x, y in ((a, b), (b, a)))
+    if Identity.SAME not in verdicts:
         return "their models answer differently for the seeds"
     return None
 
 
 def have_same_model(one: Header, other: Header) -> bool:
-    """Return whether two headers name equal weights, or the same model file."""
-    is_same_file = one.fingerprint is not None and one.fingerprint == other.fingerprint
-    return one.model_id == other.model_id or is_same_file
+    """Return whether the findings of two headers are of one model, as far as the headers show.
+
+    `resume --new-model` gives a model a new id, even if its weights are the same.
+    """
+    return one.model_id == other.model_id or ModelDigests.of(one).is_same_file(other)
 
 
 def _have_same_seeds(one: CorpusState, other: CorpusState) -> bool:
@@ -155,9 +159,11 @@ def _merged_header(headers: Sequence[Header]) -> Header:
     # A mutator searches if it did so in any campaign, and those that search come first.
     mutators: dict[str, MutatorInfo] = {}
     for name, info in (item for header in headers for item in header.components.mutators.items()):
-        mutators[name] = replace(info, idle=info.idle and mutators.get(name, info).idle)
-    mutators = dict(sorted(mutators.items(), key=lambda item: item[1].idle))
-    with_layers = next((header for header in headers if header.anatomy), first)
+        mutators[name] = replace(
+            info, proof_only=info.proof_only and mutators.get(name, info).proof_only
+        )
+    mutators = dict(sorted(mutators.items(), key=lambda item: item[1].proof_only))
+    with_layers = next((header for header in headers if header.layer_map), first)
     settings = {
         "mutator": [mutator_specs[name] for name in mutators],
         "coverage": list(tracker_specs.values()),
@@ -178,7 +184,7 @@ def _merged_header(headers: Sequence[Header]) -> Header:
         components=components,
         profiled=any(header.profiled for header in headers),
         plugins=sorted({name for header in headers for name in header.plugins}),
-        anatomy=with_layers.anatomy,
+        layer_map=with_layers.layer_map,
     )
 
 
@@ -198,14 +204,14 @@ def _rearranged(part: CorpusState, header: Header) -> CorpusState:
     )
 
 
-def with_idle_mutator(state: CorpusState, name: str, spec: str) -> CorpusState:
+def with_proof_mutator(state: CorpusState, name: str, spec: str) -> CorpusState:
     """Return the campaign with one more mutator, which only names the region of a proof.
 
     The search goes on exactly as before. The caller fills in the mutator's region and limits once
     it has made the mutator.
     """
     old = state.header
-    mutators = old.components.mutators | {name: MutatorInfo("transform", "", idle=True)}
+    mutators = old.components.mutators | {name: MutatorInfo("transform", "", proof_only=True)}
     header = replace(
         old,
         revision=old.revision + 1,
@@ -215,7 +221,7 @@ def with_idle_mutator(state: CorpusState, name: str, spec: str) -> CorpusState:
     # No mutator changes its number, so the queue and the resume state stay as they are.
     return replace(
         _rearranged(replace(state, queue=None), header),
-        states=state.states | {f"mutator/{name}": State(None, {})},
+        states=state.states | {f"mutator/{name}": ComponentState(None, {})},
         progress=state.progress,
         queue=state.queue,
     )
@@ -250,25 +256,27 @@ def _merged_flags(
     code = next((int(part.marks.code[0]) for part in parts if part.marks.code[0]), 0)
     start = max(int(part.marks.start[0]) for part in parts)
     for part in parts:
-        flags = copy.deepcopy(part.marks.stretched(part.tally.queries, start, queries))
+        flags = copy.deepcopy(part.marks.rescaled(part.tally.queries, start, queries))
         flags.move_to_code(code)
         merged.unite(flags)
     names, keys = list(parts[0].header.components.mutators), {entry.key for entry in kept}
     slots = Counter((entry.seed, entry.region) for entry in kept)
     for entry in entries:
         if entry.key not in keys:
-            merged.crowded[names.index(entry.mutator), entry.seed] = slots[entry.seed, entry.region]
+            merged.findings_when_full[names.index(entry.mutator), entry.seed] = slots[
+                entry.seed, entry.region
+            ]
     return merged
 
 
 def _merged_state(
     merged: CorpusState, parts: Sequence[CorpusState], key: str, merge_tracker: TrackerMerger
-) -> State:
+) -> ComponentState:
     """Return the state of the component `key`. Only trackers merge. Others keep the first state."""
     holders = [part for part in parts if key in part.states]
     first = holders[0].states[key]
     if key == SCHEDULER and not np.array_equal(holders[0].table.usable, merged.table.usable):
-        return first.forgotten()  # a scheduler's state depends on which seeds are in use
+        return first.reset_copy()  # a scheduler's state depends on which seeds are in use
     if not key.startswith("tracker/"):
         return first
     states = list({part.states[key].digest: part.states[key] for part in holders}.values())
@@ -282,7 +290,7 @@ def _merged_state(
         name in holders[0].origins and counters.sort_key <= holders[0].origins[name].sort_key
         for name, counters in merged.origins.items()
     )
-    return first if has_all_work else max(states, key=lambda state: state.covered).forgotten()
+    return first if has_all_work else max(states, key=lambda state: state.covered).reset_copy()
 
 
 def _merged_resume_state(parts: Sequence[CorpusState], seconds: float) -> ResumeState:
@@ -301,5 +309,5 @@ def _merged_resume_state(parts: Sequence[CorpusState], seconds: float) -> Resume
         parts[0].progress.for_copy(),
         limits={name: None if None in each else max(each) for name, each in limits.items()},
         last_finding=latest([part.progress.last_finding for part in parts]),
-        last_news=latest([part.progress.last_news for part in parts]),
+        last_progress=latest([part.progress.last_progress for part in parts]),
     )

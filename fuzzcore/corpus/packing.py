@@ -8,26 +8,26 @@ from pathlib import Path
 
 import numpy as np
 
-from fuzzcore.corpus.integrity import require_whole
+from fuzzcore.corpus.integrity import require_undamaged
 from fuzzcore.corpus.merge import difference_between, have_same_model
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.counters import Counters, ResumeState
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import (
-    CLAIMS,
     CLASS_NAMES,
+    COUNTERS,
     DISMISSALS,
     EXAMPLE,
     FINDING,
     HEADER,
-    ORIGIN,
-    PROGRESS,
+    PROOFS,
+    RESUME_STATE,
     RETIRED,
     SEED_TABLE,
     SUMMARY,
 )
 from fuzzcore.corpus.schema.migrations import fully_redacted
-from fuzzcore.corpus.schema.proofs import Claim
+from fuzzcore.corpus.schema.proofs import StoredProof
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.storage.lock import create, sync_folder
@@ -65,7 +65,7 @@ def pack(corpus: str | os.PathLike[str], file: str | os.PathLike[str]) -> int:
         if was_killed:  # the campaign could not store that itself, and must not pass a gate
             summary = replace(records.read(SUMMARY, Summary.from_record), stopped="error")
             records = records.with_changes({SUMMARY: summary.record()})
-        state, stamp = require_whole(records), _stamp(path)
+        state, stamp = require_undamaged(records), _stamp(path)
         if stamp and (reason := _reason_to_keep(path, state)):
             raise InputError(
                 f"{path} exists, and is not an earlier pack of this campaign: {reason}.",
@@ -99,7 +99,7 @@ def write(records: Snapshot, path: Path, known: object = None) -> object:
 def unpack(file: Path, corpus: Path) -> None:
     """Check the pack `file`, and create a new corpus from it."""
     with snapshot(file) as records:
-        require_whole(records)
+        require_undamaged(records)
         create(corpus, _portable_records(records))
 
 
@@ -136,7 +136,7 @@ def _portable_records(records: Snapshot) -> Iterator[tuple[str, bytes]]:
     records = fully_redacted(records)
     summary = records.read(SUMMARY, Summary.from_record)
     changed = {
-        PROGRESS: records.read(PROGRESS, ResumeState.from_record).for_copy().record(),
+        RESUME_STATE: records.read(RESUME_STATE, ResumeState.from_record).for_copy().record(),
         SUMMARY: replace(summary, stopped=summary.stopped or "signal").record(),
     }
     for key in sorted(records.keys(), key=_write_order):
@@ -150,7 +150,7 @@ def _write_order(key: str) -> tuple[int, str]:
     """
     if key.startswith((EXAMPLE, RETIRED + EXAMPLE)):
         key = key.replace(EXAMPLE, FINDING, 1)
-    order = HEADER, SEED_TABLE, CLASS_NAMES, DISMISSALS, CLAIMS, SUMMARY, ORIGIN, FINDING, ""
+    order = HEADER, SEED_TABLE, CLASS_NAMES, DISMISSALS, PROOFS, SUMMARY, COUNTERS, FINDING, ""
     return next(place for place, start in enumerate(order) if key.startswith(start)), key
 
 
@@ -250,11 +250,11 @@ def _has_findings(
     return all(map(has, theirs))
 
 
-def _has_proofs(new: Claim | None, old: Claim) -> bool:
+def _has_proofs(new: StoredProof | None, old: StoredProof) -> bool:
     """Return whether `new` has come at least as far as `old` on every seed."""
     if new is None:
         return False
-    if new.terms.model_identity != old.terms.model_identity:
+    if new.proof_spec.model_identity != old.proof_spec.model_identity:
         return True  # proofs about other code do not apply, so they are no loss
     merged = new.merged_with(old).seeds
     return all((merged[key] == new.seeds[key]).all() for key in ("standing", "cursor"))

@@ -26,13 +26,13 @@ from fuzzcore.corpus.schema.header import (
     DISMISSALS,
     HEADER,
     HISTORY,
-    MARKS,
-    PROGRESS,
+    RESUME_STATE,
+    SEED_FLAGS,
     SUMMARY,
     Header,
 )
 from fuzzcore.corpus.schema.history import History
-from fuzzcore.corpus.schema.proofs import Claims
+from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.seeds import StoredSeeds
 from fuzzcore.corpus.state import class_names_from
 from fuzzcore.corpus.storage.access import snapshot
@@ -61,7 +61,7 @@ class FindingReader:
         self.table = self.seeds.table
         self.class_names = records.read(CLASS_NAMES, class_names_from)
         self.dismissals = records.read(DISMISSALS, Dismissals.from_record)
-        self._counts = records.read(PROGRESS, ResumeState.from_record).inventory
+        self._counts = records.read(RESUME_STATE, ResumeState.from_record).record_counts
 
     @cached_property
     def entries(self) -> list[FindingRecord]:
@@ -74,15 +74,15 @@ class FindingReader:
         retired = read_findings(
             self.records, self.header, self.table, self._counts.retired, retired=True
         )
-        return [entry for entry in retired if entry.fate == "fixed"]
+        return [entry for entry in retired if entry.retired_as == "fixed"]
 
     def marks(self) -> SeedFlags:
         """Read what each mutator has done with each seed."""
-        return self.records.read(MARKS, SeedFlags.from_record, self.header, len(self.table))
+        return self.records.read(SEED_FLAGS, SeedFlags.from_record, self.header, len(self.table))
 
     def claims(self) -> list[dict[str, Any]]:
         """Return the totals of each proof, with the rows of its broken, proved and open seeds."""
-        claims = Claims.read(self.records, self.header, self.table)
+        claims = StoredProofs.read(self.records, self.header, self.table)
         entries = self.entries if claims.all else []  # without claims, spare reading the findings
         return claims.totals(self.header, self.table, entries, with_rows=True)
 
@@ -106,7 +106,7 @@ class FindingReader:
 
 
 @contextmanager
-def listing(path: Path) -> Iterator[FindingReader]:
+def open_findings(path: Path) -> Iterator[FindingReader]:
     """Open a snapshot of a corpus or a pack, and give a reader of its findings."""
     with snapshot(path) as records:
         yield FindingReader(records)
@@ -191,7 +191,7 @@ class Corpus:
             The items of `Summary.claims`. Each also has `seeds`, which lists the rows of the seeds
             that are `broken`, `proved`, `open` and `off_grid`.
         """
-        with listing(self.path) as reader:
+        with open_findings(self.path) as reader:
             return reader.claims()
 
     def class_names(self) -> list[str]:

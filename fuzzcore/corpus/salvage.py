@@ -27,17 +27,17 @@ from fuzzcore.corpus.schema.counters import (
 )
 from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord, closest
 from fuzzcore.corpus.schema.header import (
-    CLAIMS,
     CLASS_NAMES,
     COMPONENT,
+    COUNTERS,
     DISMISSALS,
     FINDING,
     HEADER,
     HISTORY,
-    MARKS,
-    ORIGIN,
-    PROGRESS,
+    PROOFS,
+    RESUME_STATE,
     RETIRED,
+    SEED_FLAGS,
     SEED_TABLE,
     SPARE,
     SUMMARY,
@@ -45,10 +45,16 @@ from fuzzcore.corpus.schema.header import (
 )
 from fuzzcore.corpus.schema.history import History
 from fuzzcore.corpus.schema.migrations import migrated
-from fuzzcore.corpus.schema.proofs import Claims
+from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.queue import StoredQueue, part_names
 from fuzzcore.corpus.schema.seeds import SeedTable, StoredSeeds
-from fuzzcore.corpus.state import SCHEDULER, CorpusState, State, class_names_from, component_keys
+from fuzzcore.corpus.state import (
+    SCHEDULER,
+    ComponentState,
+    CorpusState,
+    class_names_from,
+    component_keys,
+)
 from fuzzcore.corpus.storage.access import open_data_file
 from fuzzcore.corpus.storage.lock import create, require_empty
 from fuzzcore.corpus.storage.pack import Pack
@@ -114,7 +120,7 @@ class _RecoveredRecords:
         if not headers:
             raise CorruptRecord("both copies of its header are gone")
         with parsing(HEADER):
-            header = max(headers, key=lambda r: (r.facts["format"], r.facts.get("revision", 0)))
+            header = max(headers, key=lambda r: (r.meta["format"], r.meta.get("revision", 0)))
         #: The records of the last commit alone.
         self.last_commit = migrated(Snapshot(path, _Undamaged(last), {HEADER: header}))
         #: The same, with earlier versions in the place of lost records.
@@ -157,31 +163,31 @@ def _state(recovered: _RecoveredRecords) -> CorpusState:
     entries = _findings(recovered, header, table)
     dismissals = Dismissals.union(recovered.versions(DISMISSALS, Dismissals.from_record))
     per_seed = header.settings["findings_per_seed"]
-    current = closest([entry for entry in entries if not entry.fate], per_seed, dismissals)
-    claims = Claims.union(recovered.versions(CLAIMS, Claims.from_record, header, table))
+    current = closest([entry for entry in entries if not entry.retired_as], per_seed, dismissals)
+    claims = StoredProofs.union(recovered.versions(PROOFS, StoredProofs.from_record, header, table))
     claims.reopen_seeds_without(current)
     streams = {}
-    for key in recovered.any_commit.keys(ORIGIN):
+    for key in recovered.any_commit.keys(COUNTERS):
         if versions := recovered.versions(key, Counters.from_record, header):
-            streams[key.removeprefix(ORIGIN)] = max(versions, key=lambda each: each.sort_key)
+            streams[key.removeprefix(COUNTERS)] = max(versions, key=lambda each: each.sort_key)
     seconds = sum(counters.seconds for counters in streams.values())
     blank = ResumeState(
         origin=RngStream("", "", 0),
         limits=dict.fromkeys(LIMITS),
         last_finding=None,
-        last_news=seconds,
+        last_progress=seconds,
         fixed=0,
-        inventory=RecordCounts(),
+        record_counts=RecordCounts(),
     )
-    resume_state = recovered.last(PROGRESS, ResumeState.from_record, blank)
-    if resume_state.last_news > seconds:  # lost counters have taken some of the time with them
-        resume_state = replace(resume_state, last_news=seconds, last_finding=None)
+    resume_state = recovered.last(RESUME_STATE, ResumeState.from_record, blank)
+    if resume_state.last_progress > seconds:  # lost counters have taken some of the time with them
+        resume_state = replace(resume_state, last_progress=seconds, last_finding=None)
     states = {
-        key: recovered.last(COMPONENT + key, State.from_record, State(None, {}))
+        key: recovered.last(COMPONENT + key, ComponentState.from_record, ComponentState(None, {}))
         for key in component_keys(header)
     }
     if table.lost is not None:  # a scheduler's state depends on which seeds are in use
-        states[SCHEDULER] = State(None, {})
+        states[SCHEDULER] = ComponentState(None, {})
     return CorpusState(
         header=header,
         table=table,
@@ -197,11 +203,13 @@ def _state(recovered: _RecoveredRecords) -> CorpusState:
         origins=streams,
         marks=_flags(recovered, header, table, current, sum(c.queries for c in streams.values())),
         entries=current,
-        retired=[entry for entry in entries if entry.fate],
+        retired=[entry for entry in entries if entry.retired_as],
         dismissals=dismissals,
         claims=claims,
         states=states,
-        queue=_queue(recovered.last_commit, header, table, seeds, resume_state.inventory.queues),
+        queue=_queue(
+            recovered.last_commit, header, table, seeds, resume_state.record_counts.queues
+        ),
     )
 
 
@@ -259,7 +267,9 @@ def _flags(
     """
     names = list(header.components.mutators)
     empty = SeedFlags.empty(len(names), len(table))
-    flags = recovered.last(MARKS, lambda r: SeedFlags.from_record(r, header, len(table)), empty)
+    flags = recovered.last(
+        SEED_FLAGS, lambda r: SeedFlags.from_record(r, header, len(table)), empty
+    )
     flags.broken &= np.isin(np.arange(len(table)), [entry.seed for entry in entries])
     pairs = []
     for entry in entries:

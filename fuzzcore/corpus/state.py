@@ -13,20 +13,20 @@ from numpy.typing import NDArray
 from fuzzcore.corpus.schema.counters import Counters, RecordCounts, ResumeState, SeedFlags
 from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord, read_findings
 from fuzzcore.corpus.schema.header import (
-    CLAIMS,
     CLASS_NAMES,
     COMPONENT,
+    COUNTERS,
     DISMISSALS,
     HEADER,
     HISTORY,
-    MARKS,
-    ORIGIN,
-    PROGRESS,
+    PROOFS,
+    RESUME_STATE,
+    SEED_FLAGS,
     SUMMARY,
     Header,
 )
 from fuzzcore.corpus.schema.history import History
-from fuzzcore.corpus.schema.proofs import Claims
+from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.queue import MAIN, StoredQueue, part_names
 from fuzzcore.corpus.schema.seeds import SeedTable, StoredSeeds, seed_records
 from fuzzcore.corpus.storage.records import CorruptRecord, Record, encode, expect, from_json
@@ -39,7 +39,7 @@ SCHEDULER = "scheduler"
 
 
 @dataclass(frozen=True)
-class State:
+class ComponentState:
     """The saved state of one component."""
 
     #: The plain values of the component's `state_dict`. They are JSON within a string, because they
@@ -60,11 +60,11 @@ class State:
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        values, coverage = record.facts["state"], record.facts["coverage"]
+        values, coverage = record.meta["state"], record.meta["coverage"]
         expect(values is None or isinstance(json.loads(values), dict))
         if coverage is not None:
             expect(isinstance(coverage["covered"], int | float) and "total" in coverage)
-        layers = record.facts["layers"]
+        layers = record.meta["layers"]
         for part in from_json(dict[str, dict[str, float | None]], layers or {}).values():
             expect(part["covered"] is not None and "total" in part)
         return cls(values, record.arrays, coverage, layers)
@@ -79,7 +79,7 @@ class State:
         """A digest that is equal for equal states."""
         return hashlib.sha256(encode(b"", self.record())).digest()
 
-    def forgotten(self) -> Self:
+    def reset_copy(self) -> Self:
         """Return a state from which the component starts anew. The coverage figures are kept."""
         return replace(self, values=None, arrays={})
 
@@ -93,7 +93,7 @@ def component_keys(header: Header) -> list[str]:
 
 def class_names_from(record: Record) -> list[str] | None:
     """Parse the record of class names, which holds None if the names are not known."""
-    names = record.facts["names"]
+    names = record.meta["names"]
     return None if names is None else from_json(list[str], names)
 
 
@@ -116,9 +116,9 @@ class CorpusState:
     entries: list[FindingRecord]
     retired: list[FindingRecord]
     dismissals: Dismissals
-    claims: Claims
+    claims: StoredProofs
     #: The components' states, by `component_keys`.
-    states: dict[str, State]
+    states: dict[str, ComponentState]
     #: All parts of the queue joined into one, or None if a salvage lost the queue.
     queue: StoredQueue | None
 
@@ -128,8 +128,12 @@ class CorpusState:
         header = records.read(HEADER, Header.from_record)
         stored = StoredSeeds.read(records, header)
         table, seeds = stored.table, stored.all(records)
-        progress = records.read(PROGRESS, ResumeState.from_record)
-        expected, origins, parts = progress.inventory, records.keys(ORIGIN), part_names(records)
+        progress = records.read(RESUME_STATE, ResumeState.from_record)
+        expected, origins, parts = (
+            progress.record_counts,
+            records.keys(COUNTERS),
+            part_names(records),
+        )
         if (len(origins), len(parts)) != (expected.origins, expected.queues):
             raise CorruptRecord("some of its counters, or a part of its queue, are missing")
         queues = [StoredQueue.read(records, part, header, seeds) for part in parts]
@@ -142,16 +146,16 @@ class CorpusState:
             stopped=records.read(SUMMARY, Summary.from_record).stopped,
             history=records.read(HISTORY, History.from_record),
             origins={
-                key.removeprefix(ORIGIN): records.read(key, Counters.from_record, header)
+                key.removeprefix(COUNTERS): records.read(key, Counters.from_record, header)
                 for key in origins
             },
-            marks=records.read(MARKS, SeedFlags.from_record, header, len(table)),
+            marks=records.read(SEED_FLAGS, SeedFlags.from_record, header, len(table)),
             entries=read_findings(records, header, table, expected.findings),
             retired=read_findings(records, header, table, expected.retired, retired=True),
             dismissals=records.read(DISMISSALS, Dismissals.from_record),
-            claims=Claims.read(records, header, table),
+            claims=StoredProofs.read(records, header, table),
             states={
-                key: records.read(COMPONENT + key, State.from_record)
+                key: records.read(COMPONENT + key, ComponentState.from_record)
                 for key in component_keys(header)
             },
             queue=StoredQueue.union(queues) if queues else None,
@@ -164,17 +168,15 @@ class CorpusState:
         return sum((self.origins[name] for name in sorted(self.origins)), empty)
 
     def is_relabelled(self, entry: FindingRecord) -> bool:
-        """Return whether the right answer for the finding's example may differ from its seed's.
-
-        For classes and values this is exact. Another task may store an answer in a form that
-        differs from its labels, and then this returns True, since only the task could tell.
-        """
-        return bool(entry.label != self.table.labels[entry.seed].tolist())
+        """Return whether the right answer for the finding's example differs from its seed's."""
+        if self.header.task.is_built_in:  # Findings of format 1 have only their label to go by.
+            return bool(entry.label != self.table.labels[entry.seed].tolist())
+        return entry.relabelled
 
     def summary(self) -> Summary:
         """Compute the totals anew from the other records."""
         parts, counts = self.header.components, Counter(entry.mutator for entry in self.entries)
-        fixed = sum(entry.fate == "fixed" for entry in self.retired)
+        fixed = sum(entry.retired_as == "fixed" for entry in self.retired)
         return summary_of(
             self.header,
             self.table,
@@ -200,19 +202,21 @@ class CorpusState:
         summary, history = self.summary(), replace(self.history)
         history.add(summary)
         queues = int(self.queue is not None)
-        inventory = RecordCounts(len(self.origins), queues, len(self.entries), len(self.retired))
+        record_counts = RecordCounts(
+            len(self.origins), queues, len(self.entries), len(self.retired)
+        )
         yield from self.header.records().items()
         yield from seed_records(self.header, self.table, self.seeds)
         yield CLASS_NAMES, Record({"names": self.class_names})
         yield SUMMARY, summary.record()
-        progress = replace(self.progress, inventory=inventory, fixed=summary.fixed)
-        yield PROGRESS, progress.record()
+        progress = replace(self.progress, record_counts=record_counts, fixed=summary.fixed)
+        yield RESUME_STATE, progress.record()
         yield HISTORY, history.record()
         yield DISMISSALS, self.dismissals.record()
-        yield CLAIMS, self.claims.record(self.header)
-        yield MARKS, self.marks.record()
+        yield PROOFS, self.claims.record(self.header)
+        yield SEED_FLAGS, self.marks.record()
         for name, counters in self.origins.items():
-            yield ORIGIN + name, counters.record(self.header.model_id)
+            yield COUNTERS + name, counters.record(self.header.model_id)
         for key, state in self.states.items():
             yield COMPONENT + key, state.record()
         if self.queue is not None:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fuzzcore.corpus.schema.counters import Counters, ResumeState, SeedFlags
 from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord
 from fuzzcore.corpus.schema.header import Header, Region
-from fuzzcore.corpus.schema.proofs import Claims
+from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.seeds import SeedTable
 from fuzzcore.corpus.storage.records import (
     Record,
@@ -24,8 +24,8 @@ from fuzzcore.corpus.storage.records import (
     stored_dataclass,
 )
 from fuzzcore.corpus.unresolved import count_unresolved
-from fuzzcore.inputs.features import domain_words
-from fuzzcore.util.parsing import rounded_up
+from fuzzcore.inputs.features import describe_bounds
+from fuzzcore.util.parsing import round_up_budget
 from fuzzcore.util.result import Result, gate
 
 #: Why a campaign stopped.
@@ -153,7 +153,7 @@ class Summary(Result):
         more = counts["queries"]
         budget = (
             f"Give it a larger budget: `fuzzcore resume` with --queries {more}, "
-            f"or a new run with --queries {rounded_up(self.queries + more)}"
+            f"or a new run with --queries {round_up_budget(self.queries + more)}"
         )
         if (
             counts["untried"] or counts["unsearched"]
@@ -193,15 +193,15 @@ class Summary(Result):
         return None
 
     def record(self) -> Record:
-        facts = by_key(self)
-        confusion = np.array(facts.pop("confusion"), np.int64).reshape(-1, 3)
-        return Record(facts, {"confusion": confusion})
+        meta = by_key(self)
+        confusion = np.array(meta.pop("confusion"), np.int64).reshape(-1, 3)
+        return Record(meta, {"confusion": confusion})
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
         required = {*_UNRESOLVED, "untried", "one_class", "no_skill", "queries"}
-        expect(record.facts["doubts"].keys() >= required)
-        return from_json(cls, record.facts | {"confusion": record.arrays["confusion"].tolist()})
+        expect(record.meta["doubts"].keys() >= required)
+        return from_json(cls, record.meta | {"confusion": record.arrays["confusion"].tolist()})
 
 
 @dataclass(frozen=True)
@@ -241,7 +241,7 @@ def summary_of(
     entries: Sequence[FindingRecord],
     findings_by_mutator: NDArray[np.int64],
     dismissals: Dismissals,
-    claims: Claims,
+    claims: StoredProofs,
     coverage: Mapping[str, dict[str, Any]],
     queue: int,
 ) -> Summary:
@@ -284,7 +284,7 @@ def summary_of(
         regions=_region_totals(header, flags, findings_by_mutator),
         seconds=counters.seconds,
         last_finding_seconds=resume_state.last_finding,
-        plateau_seconds=counters.seconds - resume_state.last_news,
+        plateau_seconds=counters.seconds - resume_state.last_progress,
         coverage=dict(coverage),
         queue=queue,
         mutators={
@@ -297,27 +297,6 @@ def summary_of(
         stopped=stopped,
         doubts=count_unresolved(header, table, flags, counters, dismissals, dismissed, claims),
     )
-
-
-@dataclass(frozen=True)
-class Counts:
-    """The keyword arguments of `summary_of`, as `summarise` takes them."""
-
-    counters: Counters
-    flags: SeedFlags
-    findings_by_mutator: NDArray[np.int64]
-    coverage: Mapping[str, dict[str, Any]]
-    queue: int
-    entries: Sequence[FindingRecord]
-    dismissals: Dismissals
-    claims: Claims
-
-
-def summarise(
-    header: Header, table: SeedTable, progress: ResumeState, counts: Counts, stopped: Stopped | None
-) -> Summary:
-    """Call `summary_of` with `counts` as its keyword arguments."""
-    return summary_of(header, table, progress, stopped, **vars(counts))
 
 
 def _region_totals(
@@ -363,7 +342,7 @@ def claim_of(header: Header) -> str:
     changes = [each.limits or name for name, each in mutators.items() if each.region != "ball"]
     has_ball = len(changes) < len(mutators)
     radius = header.settings["radius"] if has_ball else None
-    bounds = domain_words(header.space, header.settings["norm"], radius)
+    bounds = describe_bounds(header.space, header.settings["norm"], radius)
     ball = f"Every input within {header.components.ball} of a seed"
     if not changes:
         return f"{ball} {claim}.{bounds}"

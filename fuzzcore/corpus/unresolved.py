@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from fuzzcore.corpus.schema.counters import Counters, SeedFlags
 from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord
 from fuzzcore.corpus.schema.header import Header, Region
-from fuzzcore.corpus.schema.proofs import Claims
+from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.seeds import SeedTable
-from fuzzcore.util.parsing import rounded_up
+from fuzzcore.util.parsing import round_up_budget
 
 #: The fewest samples in a real attempt. If failures fill a tenth of the region, this many
 #: independent samples miss them once in 200 times.
@@ -38,7 +38,7 @@ class Shortfall(NamedTuple):
     #: `[mutators]`: the mutators that search the region.
     mutators: NDArray[np.bool_]
     #: `[mutators]`: the mutators that search the region by gradients.
-    climbers: NDArray[np.bool_]
+    gradient_mutators: NDArray[np.bool_]
     #: `[seeds]`: the missing independent samples.
     random: NDArray[np.int64]
     #: `[seeds]`: the missing gradient steps, and the missing samples. Making up either is enough.
@@ -71,7 +71,7 @@ def shortfalls(
         samples = flags.judged[in_region].sum(0, dtype=np.int64)
         yield Shortfall(
             mutators=in_region,
-            climbers=takes_gradients,
+            gradient_mutators=takes_gradients,
             random=(needed_random - flags.judged[is_random].sum(0, dtype=np.int64)).clip(0),
             steps=(_LEAST_STEPS - steps).clip(0),
             samples=np.where(steps >= _LEAST_STEPS, 0, (needed - samples).clip(0)),
@@ -81,7 +81,7 @@ def shortfalls(
 def label_only(header: Header, table: SeedTable, flags: SeedFlags) -> NDArray[np.bool_]:
     """Return a mask of the unbroken seeds that have only a class to guide a large ball's search."""
     mutators = header.components.mutators.values()
-    in_ball = np.array([each.region == "ball" and not each.idle for each in mutators], bool)
+    in_ball = np.array([each.region == "ball" and not each.proof_only for each in mutators], bool)
     is_large = math.prod(header.space["shape"]) > _MOST_VALUES_FOR_LABELS
     if not (header.task.has_classes and in_ball.any() and is_large):
         return np.zeros_like(table.usable)
@@ -111,16 +111,20 @@ def count_unresolved(
     counters: Counters,
     dismissals: Dismissals,
     dismissed: Mapping[int, Sequence[FindingRecord]],
-    claims: Claims,
+    claims: StoredProofs,
 ) -> dict[str, Any]:
     """Return the summary's `doubts`. `dismissed` has the seeds whose findings are all dismissed."""
     unbroken = table.usable & ~flags.broken.any(0)
     unconfirmed = unbroken & flags.failed.any(0)
-    regions = [None if each.idle else each.region for each in header.components.mutators.values()]
+    regions = [
+        None if each.proof_only else each.region for each in header.components.mutators.values()
+    ]
     unsearched, missing_samples = np.zeros_like(unbroken), 0
     for missing in shortfalls(flags, regions, math.prod(header.space["shape"])):
         unsearched |= (missing.random > 0) | (missing.samples > 0)
-        has_gradients = missing.climbers.any() & ~flags.flat[missing.climbers].any(0)
+        has_gradients = missing.gradient_mutators.any() & ~flags.flat[
+            missing.gradient_mutators
+        ].any(0)
         search = np.where(has_gradients, missing.samples.clip(max=_LEAST_STEPS), missing.samples)
         missing_samples += int((missing.random + search)[unbroken].sum())
     late, untried = broken_lately(flags, counters.queries), table.usable & ~flags.tried.any(0)
@@ -129,7 +133,7 @@ def count_unresolved(
         totals = claims.totals(header, table, [], with_rows=True)
         open_rows = [row for each in totals for row in each["seeds"]["open"]]
         # Verifications of format 1 allowed too little for rounding. They record no basis.
-        is_old = any(c.terms.radius and not c.terms.basis for c in claims.all.values())
+        is_old = any(c.proof_spec.radius and not c.proof_spec.basis for c in claims.all.values())
         unsearched = np.isin(table.rows, open_rows) | is_old
         late = untried = np.zeros_like(late)
     by_label = label_only(header, table, flags) & ~unconfirmed
@@ -145,7 +149,9 @@ def count_unresolved(
         "late": int(late.sum()),
         "one_class": _has_one_answer(header, table, flags),
         "no_skill": _is_no_better_than_constant(header, table),
-        "queries": rounded_up(max(counters.queries - flags.start[0], 1.5 * missing_samples * cost)),
+        "queries": round_up_budget(
+            max(counters.queries - flags.start[0], 1.5 * missing_samples * cost)
+        ),
     }
 
 
@@ -157,7 +163,7 @@ def _hide_a_failure(
     for number, (name, mutator) in enumerate(header.components.mutators.items()):
         in_region = [entry for entry in entries if entry.region == mutator.region]
         # A failure was dropped for lack of a slot, and the seed has gained no finding since.
-        if flags.crowded[number, seed] >= max(1, len(in_region)):
+        if flags.findings_when_full[number, seed] >= max(1, len(in_region)):
             return True
         # A transformation broke the seed, but nobody has judged an example that it made.
         has_broken = mutator.region != "ball" and flags.broken[number, seed]
@@ -168,7 +174,7 @@ def _hide_a_failure(
 
 def _has_one_answer(header: Header, table: SeedTable, flags: SeedFlags) -> bool:
     """Return whether every seed and sample got the same class or, without classes, equal scores."""
-    if flags.other_class[0] or len(flags.pairs):
+    if flags.answer_changed[0] or len(flags.pairs):
         return False
     answers = table.scores[np.isfinite(table.scores.max(1))]
     if header.task.has_classes:

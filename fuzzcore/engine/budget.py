@@ -1,4 +1,4 @@
-"""When a campaign ends."""
+"""What a campaign has spent, when it ends, and when it saves."""
 
 import math
 import time
@@ -9,12 +9,19 @@ from typing import NamedTuple
 from fuzzcore.corpus.schema.counters import Counters
 from fuzzcore.corpus.summary import Stopped
 
+_COMMIT_SECONDS = 1.0
+#: The search runs at least this many times as long as a commit takes. Where the state is large or
+#: the disk is slow, commits thus become rarer than one a second.
+_WORK_PER_COMMIT = 5
+
 
 class Usage(NamedTuple):
+    """What a campaign has spent over its whole life."""
+
     samples: int = 0
     queries: int = 0
     time: float = 0.0
-    #: The time since the last new finding or coverage.
+    #: The seconds since the last new finding or coverage.
     plateau: float = 0.0
 
     def since(self, earlier: "Usage") -> "Usage":
@@ -23,46 +30,42 @@ class Usage(NamedTuple):
 
 @dataclass(frozen=True)
 class Limits:
-    """Totals over the campaign's whole life. None is no limit."""
+    """The most of each kind of `Usage`. None is no limit."""
 
     samples: float | None = None
     queries: float | None = None
     time: float | None = None
     plateau: float | None = None
 
-    def after(self, spent: Usage) -> "Limits":
-        """These limits, counted from `spent`."""
-        pairs = zip(vars(self).values(), spent, strict=True)
+    def after(self, usage: Usage) -> "Limits":
+        """Return these limits, counted from what has been spent so far."""
+        pairs = zip(vars(self).values(), usage, strict=True)
         return Limits(*(None if limit is None else limit + used for limit, used in pairs))
 
-    def left(self, name: str, spent: Usage) -> float:
+    def left(self, name: str, usage: Usage) -> float:
+        """Return what is left under the limit of this name."""
         limit = getattr(self, name)
-        return math.inf if limit is None else float(limit - getattr(spent, name))
+        return math.inf if limit is None else float(limit - getattr(usage, name))
 
-    def reached(self, spent: Usage) -> Stopped | None:
+    def reached(self, usage: Usage) -> Stopped | None:
+        """Return the name of a limit that is reached, if there is one."""
         names: tuple[Stopped, ...] = ("samples", "queries", "time", "plateau")
-        return next((name for name in names if self.left(name, spent) <= 0), None)
+        return next((name for name in names if self.left(name, usage) <= 0), None)
 
-    def room(self, spent: Usage, certain: int, possible: int) -> float:
-        """The most samples that one step may run, given the queries that each of them takes.
+    def max_samples(self, usage: Usage, certain: int, possible: int) -> float:
+        """Return the most samples that the next step can afford.
 
-        The last sample of a budget may run without the `possible` ones.
+        Each sample takes `certain` queries, and may take `possible` more, such as a confirmation.
+        The last sample of a budget may run without the possible ones.
         """
-        queries = self.left("queries", spent)
-        affordable = (
-            queries if math.isinf(queries) else (queries + possible) // (certain + possible)
-        )
-        return min(self.left("samples", spent), affordable)
-
-
-_COMMIT_SECONDS = 1.0
-# Where state is large or the disk is slow, commits become rarer than one a second.
-_WORK_PER_COMMIT = 5
-_PATIENCE_SECONDS = 3.0
+        affordable = self.left("queries", usage)
+        if math.isfinite(affordable):
+            affordable = (affordable + possible) // (certain + possible)
+        return min(self.left("samples", usage), affordable)
 
 
 class StopStep(BaseException):
-    """Ends a step in its middle. It is no fault, so it passes what catches a plugin's."""
+    """Ends a step in its middle. It is no `Exception`, so that plugins' handlers let it pass."""
 
     def __init__(self, stopped: Stopped) -> None:
         self.stopped = stopped
@@ -70,42 +73,40 @@ class StopStep(BaseException):
 
 @dataclass
 class CommitTimer:
-    tally: Counters
+    """Adds elapsed time to the counters, and saves the corpus when that is due."""
+
+    counters: Counters
+    #: Returns whether a signal has asked the campaign to stop.
     interrupted: Callable[[], bool]
-    #: Returns the seconds that saving took.
+    #: Saves, and returns the seconds that this took.
     commit: Callable[[], float]
-    _booked: float = field(default_factory=time.monotonic)
-    _commit_at: float = field(default_factory=lambda: time.monotonic() + _COMMIT_SECONDS)
-    _rested_at: float = 0.0
+    _counted_until: float = field(default_factory=time.monotonic)
+    _due_at: float = field(default_factory=lambda: time.monotonic() + _COMMIT_SECONDS)
+    _allowed_at: float = 0.0
 
-    def book(self, mutator: int | None = None) -> None:
-        """Count the time since the last booking, also for this mutator."""
-        self._booked, before = time.monotonic(), self._booked
-        self.tally.seconds += self._booked - before
+    def add_elapsed(self, mutator: int | None = None) -> None:
+        """Count the time since the last call for the campaign, and for this mutator."""
+        now = time.monotonic()
+        elapsed, self._counted_until = now - self._counted_until, now
+        self.counters.seconds += elapsed
         if mutator is not None:
-            self.tally.mutator_seconds[mutator] += self._booked - before
+            self.counters.mutator_seconds[mutator] += elapsed
 
-    def skip(self) -> None:
-        """The time since the last booking is not the campaign's."""
-        self._booked = time.monotonic()
+    def skip_elapsed(self) -> None:
+        """Leave the time since the last count out of the campaign's time."""
+        self._counted_until = time.monotonic()
 
     @property
-    def has_rested(self) -> bool:
-        """Whether a commit may come before it is due."""
-        return self._booked >= self._rested_at
+    def may_save_early(self) -> bool:
+        """Whether enough time has passed since the last commit for one that is not yet due."""
+        return self._counted_until >= self._allowed_at
 
     @property
     def is_due(self) -> bool:
-        return self._booked >= self._commit_at
-
-    @staticmethod
-    def when_late(tick: Callable[[], None], started: float) -> None:
-        """A step that is nearly done is worth waiting for: its queries are paid."""
-        if time.monotonic() - started > _PATIENCE_SECONDS:
-            tick()
+        return self._counted_until >= self._due_at
 
     def save(self) -> None:
         pause = _WORK_PER_COMMIT * self.commit()
-        self.book()
-        self._commit_at = self._booked + max(_COMMIT_SECONDS, pause)
-        self._rested_at = self._booked + max(_COMMIT_SECONDS / 4, pause)
+        self.add_elapsed()
+        self._due_at = self._counted_until + max(_COMMIT_SECONDS, pause)
+        self._allowed_at = self._counted_until + max(_COMMIT_SECONDS / 4, pause)

@@ -1,206 +1,307 @@
-"""Running samples through the target and the oracles."""
+"""Running samples, judging them, confirming their failures, and describing those as findings.
 
+The loop, replay, minimize, sweep and verify all use this one class, so a failure means the same
+in each of them.
+"""
+
+import zlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.contracts.batches import Samples, Trial
+from fuzzcore.contracts.batches import Samples, Trial, make_trial
+from fuzzcore.contracts.setup import Setup
+from fuzzcore.corpus.schema.counters import PAIR_BASE
 from fuzzcore.corpus.schema.findings import (
     NONFINITE,
     NONFINITE_AGAINST,
+    OUTCOMES,
     FindingRecord,
     checksum_of,
-    plain,
 )
-from fuzzcore.engine.finding_index import Candidates
+from fuzzcore.corpus.schema.header import EXCEPTION
+from fuzzcore.engine.crashes import CrashIsolator
 from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
-from fuzzcore.engine.results import LEAST_SEVERITY, Results
-from fuzzcore.errors import RunError, log
-from fuzzcore.inputs.scores import TELLING_ROWS, confidences
+from fuzzcore.engine.results import (
+    LEAST_SEVERITY,
+    Candidates,
+    Evaluated,
+    Results,
+)
+from fuzzcore.errors import ModelError, ModelRaised, RunError, describe, log
+from fuzzcore.inputs.scores import confidences
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.layers import Reading
+from fuzzcore.target.outputs import Answer
+from fuzzcore.util.paths import without_folders
 
+#: A finding with its example, which is in the stored form of `Space.compact`.
+Evidence = tuple[FindingRecord, NDArray[Any]]
 
-@dataclass(frozen=True)
-class Evaluator:
-    target: Executor
-    oracles: Sequence[GuardedOracle]
-    outputs: int
-
-    def screen(self, samples: Samples) -> Samples:
-        """The samples that every oracle wants run."""
-        for oracle in self.oracles:
-            samples = oracle.screen(samples)
-        return samples
-
-    def examine(
-        self, samples: Samples, readings: Collection[Reading] = (), alone: bool = False
-    ) -> tuple[Trial, Results]:
-        """The judged batch twice: as trackers see it, with their `readings`, and on the host."""
-        wanted = {reading for oracle in self.oracles for reading in oracle.component.reads}
-        answer = self.target.run(samples.inputs, sorted(wanted.union(readings)), alone)
-        if answer.scores.shape[1] != self.outputs:
-            raise RunError(
-                f"the model returned {answer.scores.shape[1]} scores for each mutant, "
-                f"but {self.outputs} for each seed.",
-                "Make it return the same number, whatever the input and the batch size.",
-            )
-        against = self.target.against(samples.inputs, alone)
-        read = {reading: answer.readings[reading] for reading in wanted}
-        trial = samples.scored(answer._replace(readings=read), against)
-        results = self._judge(trial, trial.scores[:, None][:, :0] if against is None else against)
-        failed, abstained = (
-            torch.from_numpy(verdicts.any(0)).to(samples.inputs.device)
-            for verdicts in (results.significant, results.abstained)
-        )
-        return replace(samples.scored(answer, against), failed=failed, abstained=abstained), results
-
-    def _judge(self, trial: Trial, against: Tensor) -> Results:
-        rulings = [vars(oracle.judge(trial)) for oracle in self.oracles]
-        answers = trial.scores, against
-        if not trial.predicted.is_floating_point():
-            answers = (
-                trial.predicted.masked_fill(trial.scores.amax(1).isnan(), -1),
-                classes_of(against),
-            )
-        scores = trial.scores[:, :1] * torch.nan if self.target.gives_labels else trial.scores
-        per_row = (trial.seed_ids, trial.distances, trial.labels, *answers, scores)
-        columns = {name: np.stack([ruling[name] for ruling in rulings]) for name in rulings[0]}
-        columns["raised"] = np.full(len(trial), "", object)
-        results = Results(*(tensor.cpu().numpy() for tensor in per_row), **columns)
-        return _failing_nonfinite(results, trial.scores.cpu().numpy())
-
-
-def _failing_nonfinite(results: Results, scores: NDArray[np.float32]) -> Results:
-    """No claim holds of an answer that is no number, whatever the oracles are.
-
-    Where no oracle has failed such a row, the first is made to. Minus infinity is a fair score
-    for a class that loses.
-    """
-    has_classes = results.predicted.ndim == 1
-    if has_classes:
-        own, others = ~np.isfinite(scores.max(1)), (results.against < 0).any(1)
-    else:
-        own, others = ~np.isfinite(scores).all(1), ~np.isfinite(results.against).all((1, 2))
-    if (rows := own | others).any():
-        rows &= ~results.significant.any(0)
-        results.failed[:, rows] = results.abstained[:, rows] = False
-        results.failed[0, rows], results.severity[0, rows] = True, np.inf
-        results.outcome[0, rows] = np.where(own[rows], NONFINITE, NONFINITE_AGAINST)
-        if has_classes:
-            results.predicted[rows & own] = -1
-    return results
-
-
-def classes_of(scores: Tensor) -> Tensor:
-    """The class with the highest score along the last dimension, or -1 if that is not finite."""
-    top, classes = scores.max(-1)
-    return classes.masked_fill_(~top.isfinite(), -1)
-
-
-_RUNS_IF_UNSTEADY = 4
-_IF_ALONE = (
+_RUNS_IF_NONDETERMINISTIC = 4
+_HINT_FOR_ONE_MODEL = (
     "The model is random, or depends on the other rows of its batch. "
     "Make it deterministic: until then, its findings may not reproduce."
 )
-_IF_COMPARED = (
+_HINT_FOR_SEVERAL_MODELS = (
     "A model is random or, as in dynamic quantisation, depends on the other rows of its batch. "
     "To reproduce a finding, run its input alone."
 )
 
 
-class Confirmer:
-    def __init__(self, evaluator: Evaluator) -> None:
-        self._evaluator = evaluator
-        self._warned = False
+class Evaluator:
+    """A sample passes through `admit`, `evaluate`, `confirm` and `evidence`, in that order."""
 
-    def confirm(self, samples: Samples, results: Results, leads: Candidates) -> Candidates:
-        """The leads that fail in the same way among other batch-mates, as far as queries last.
+    def __init__(self, setup: Setup, target: Executor, oracles: Sequence[GuardedOracle]) -> None:
+        self.setup, self.target, self.oracles = setup, target, oracles
+        self.crashes = CrashIsolator(target)
+        #: The name of each row of the verdicts. The last is for a model that raises.
+        self.oracle_names = [*(oracle.name for oracle in oracles), EXCEPTION]
+        self._task = setup.task_plugin
+        self._has_warned = False
 
-        Where models are compared they have none: a quantised or half-precision copy often depends
-        on its batch by as much as it differs from the original. Nor have they for a touchy model.
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether every model is certain to give an input the same answer again."""
+        return all(model.traits.repeatable for model in (self.target, *self.target.against_models))
+
+    @property
+    def confirms_alone(self) -> bool:
+        """Whether a failure counts only if it happens in a batch of its own.
+
+        That holds where models are compared, since a quantised or half-precision copy often
+        depends on its batch by as much as it differs from the original.
         """
-        target = self._evaluator.target
-        if all(model.repeatable for model in (target, *target.against_models)):
-            return leads
-        for _ in range(_RUNS_IF_UNSTEADY if target.is_unsteady else 1):
-            leads = self._again(samples, results, leads)
-        return leads
+        return bool(self.target.against_models) or self.target.traits.batch_sensitive
 
-    def _again(self, samples: Samples, results: Results, leads: Candidates) -> Candidates:
-        target = self._evaluator.target
-        leads = leads.take(slice(int(min(len(leads), target.queries_left))))
-        if not leads:
-            return leads
-        rows = torch.from_numpy(leads.rows).to(samples.inputs.device)
-        alone = bool(target.against_models) or target.batch_sensitive
-        _, again = self._evaluator.examine(samples.take(rows), alone=alone)
-        before, after = (leads.oracles, leads.rows), (leads.oracles, np.arange(len(leads)))
-        same = again.failed[after] & (again.outcome[after] == results.outcome[before])
-        if again.predicted.ndim == 1:  # values may round otherwise, but a class must hold
-            same &= again.predicted == results.predicted[leads.rows]
-        if not self._warned and (~same & (results.severity[before] > 100 * LEAST_SEVERITY)).any():
-            self._warned = True
+    def admit(self, samples: Samples, mutator: GuardedMutator | None = None) -> Samples:
+        """Return the samples that keep the mutator's limits and pass every oracle's `screen`."""
+        if mutator:
+            samples = mutator.admitted(samples)
+        for oracle in self.oracles:
+            samples = oracle.screen(samples)
+        return samples
+
+    def evaluate(
+        self, samples: Samples, readings: Collection[Reading] = (), alone: bool = False
+    ) -> list[Evaluated]:
+        """Run and judge a batch. If the model raises, it is halved until the cause is found.
+
+        Returns:
+            The batch whole, or in pieces. A sample that makes the model raise is a piece without a
+            trial. A sample on which it raises only at times is left out.
+        """
+        waiting, done = [samples], []
+        while waiting:
+            part, was_flaky = waiting.pop(), self.target.traits.flaky
+            try:
+                done.append(self.judge(part, readings, alone))
+            except ModelRaised as error:
+                seed_answer = self.crashes.wait_for_recovery(error, part.seeds[:1])
+                if len(part) > 1:
+                    middle = len(part) // 2
+                    waiting += part.take(slice(middle, None)), part.take(slice(middle))
+                elif self.crashes.is_caused_by(part, error):
+                    done.append(Evaluated(part, None, self._crash(part, error, seed_answer)))
+                elif not was_flaky:  # From now on the executor repeats a call that raises.
+                    waiting.append(part)
+                else:
+                    self.crashes.last_error = error
+        return done
+
+    def evaluate_all(self, samples: Samples, alone: bool = False) -> tuple[Results, list[Trial]]:
+        """Like `evaluate`, for a caller that needs a verdict on every row.
+
+        Returns:
+            The results in the order of `samples`, and the trials of the rows that were answered.
+            A trial's `mutant_rows` are positions in `samples`.
+        """
+        positions = torch.arange(len(samples), device=self.setup.device)
+        parts = self.evaluate(replace(samples, mutant_rows=positions), alone=alone)
+        rows = [row for part in parts for row in part.samples.mutant_rows.tolist()]
+        if len(rows) < len(samples):
+            error = self.crashes.last_error
+            cause = error.cause if error else "the model raised."
+            raise ModelError(cause, "It does so only at times. Try again when it is steady.")
+        results = [part.results for part in parts]
+        trials = [part.trial for part in parts if part.trial is not None]
+        return Results.joined(results, np.argsort(rows), len(self.oracle_names)), trials
+
+    def judge(
+        self, samples: Samples, readings: Collection[Reading] = (), alone: bool = False
+    ) -> Evaluated:
+        """Run a batch once, and ask every oracle. The trial also gets these `readings`."""
+        for_oracles = {reading for oracle in self.oracles for reading in oracle.component.reads}
+        answer = self.target.run(samples.inputs, sorted(for_oracles.union(readings)), alone)
+        if answer.scores.shape[1] != self.setup.outputs:
+            raise RunError(
+                f"the model returned {answer.scores.shape[1]} scores for each mutant, "
+                f"but {self.setup.outputs} for each seed.",
+                "Make it return the same number, whatever the input and the batch size.",
+            )
+        against = self.target.run_against(samples.inputs, alone)
+        oracle_readings = {reading: answer.readings[reading] for reading in for_oracles}
+        trial = make_trial(samples, answer._replace(readings=oracle_readings), against)
+        results = self._results(trial, against)
+        verdicts = {"failed": results.significant, "abstained": results.abstained}
+        flags = {n: torch.from_numpy(v.any(0)).to(self.setup.device) for n, v in verdicts.items()}
+        extras: dict[Any, Any] = answer.readings | flags
+        return Evaluated(samples, replace(trial, **extras), results)
+
+    def confirm(self, part: Evaluated, candidates: Candidates, runs_done: int = 0) -> Candidates:
+        """Run the candidates again, and return those that fail in the same way each time.
+
+        Candidates that the budget cannot pay for are dropped. `runs_done` is 1 if `part` is itself
+        a second run. A crash needs no confirmation, since `evaluate` has repeated it.
+        """
+        if part.trial is None or self.is_repeatable:
+            return candidates
+        runs = _RUNS_IF_NONDETERMINISTIC if self.target.traits.nondeterministic else 1
+        for _ in range(runs - runs_done):
+            candidates = candidates.take(slice(int(min(len(candidates), self.target.budget.left))))
+            if candidates:
+                candidates = candidates.take(self._fail_again(part, candidates))
+        return candidates
+
+    def evidence(
+        self,
+        part: Evaluated,
+        candidates: Candidates,
+        mutator: GuardedMutator | None,
+        model_id: str,
+    ) -> list[Evidence]:
+        """Describe confirmed candidates as the corpus stores them."""
+        if not candidates:
+            return []
+        setup, task, results, rows = self.setup, self._task, part.results, candidates.rows
+        chosen = part.samples.take(torch.from_numpy(rows).to(setup.device))
+        examples = setup.space.compact(chosen.inputs).cpu().numpy()
+        changes = setup.space.changes(chosen.inputs, chosen.seeds)
+        is_relabelled = chosen.labels != setup.seeds.labels[chosen.seed_ids]
+        labels = task.labels_to_json(results.labels[rows])
+        shares = task.probabilities(results.scores[rows])
+        confidence = [None] * len(rows) if shares is None else confidences(shares)
+        # The ball admitted its samples by exact arithmetic, but float32 may round the root up.
+        farthest = setup.radius if chosen.region == "ball" else torch.inf
+        evidence = []
+        for place, (oracle, row) in enumerate(zip(candidates.oracles, rows, strict=True)):
+            notes = chosen.notes[place].tolist()
+            predictions = np.concatenate([results.predicted[row, None], results.against[row]])
+            predicted, *against = task.predictions_to_json(predictions)
+            if results.raised[row] and task.answer_kind == "other":
+                predicted, against = None, [None] * len(against)
+            record = FindingRecord(
+                oracle=self.oracle_names[oracle],
+                region=chosen.region,
+                seed=int(results.seed_ids[row]),
+                outcome=int(results.outcome[oracle, row]),
+                symptom=self.symptom(results, oracle, row),
+                label=labels[place],
+                relabelled=bool(is_relabelled[place].any()),
+                predicted=predicted,
+                against=against,
+                confidence=confidence[place],
+                distance=min(float(results.distances[row]), farthest),
+                mutator=mutator.name if mutator else "",
+                steps=changes[place] or (mutator.describe(notes) if mutator else ""),
+                notes=notes,
+                checksum=checksum_of(examples[place]),
+                model=model_id,
+            )
+            evidence.append((record, examples[place].copy()))
+        return evidence
+
+    def symptom(self, results: Results, oracle: int, row: int) -> str:
+        """Say in words why this oracle has failed this row."""
+        if results.raised[row]:
+            return str(results.raised[row])
+        return self.oracles[oracle].describe(int(results.outcome[oracle, row]))
+
+    def _fail_again(self, part: Evaluated, candidates: Candidates) -> NDArray[np.bool_]:
+        """Return, for each candidate, whether it fails in the same way in a new batch."""
+        results, rows = part.results, torch.from_numpy(candidates.rows).to(self.setup.device)
+        again = self.judge(part.samples.take(rows), alone=self.confirms_alone).results
+        before = candidates.oracles, candidates.rows
+        after = candidates.oracles, np.arange(len(candidates))
+        is_same = again.failed[after] & (again.outcome[after] == results.outcome[before])
+        if self._task.has_classes:  # Values may round differently, but a class must hold.
+            is_same &= again.predicted == results.predicted[candidates.rows]
+        was_clear = results.severity[before] > 100 * LEAST_SEVERITY
+        if not self._has_warned and (was_clear & ~is_same).any():
+            self._has_warned = True
             log.warning(
                 "a failure did not repeat when its input was run again, so it was not stored.\n"
-                + (_IF_COMPARED if target.against_models else _IF_ALONE)
+                + (_HINT_FOR_SEVERAL_MODELS if self.target.against_models else _HINT_FOR_ONE_MODEL)
             )
-        return leads.take(same & again.significant[after])
+        return np.asarray(is_same & again.significant[after])
 
-
-class Judge(Protocol):
-    name: str
-
-    def describe(self, outcome: int) -> str: ...
-
-
-def evidence_for(
-    leads: Candidates,
-    samples: Samples,
-    results: Results,
-    mutator: GuardedMutator,
-    judges: Sequence[Judge],
-    model_id: str,
-) -> list[tuple[FindingRecord, NDArray[Any]]]:
-    """Each with its example, in stored form."""
-    if not leads:
-        return []
-    setup, evidence = mutator.setup, []
-    # The ball admitted its samples by exact arithmetic; float32 may round the root up.
-    farthest = setup.radius if samples.region == "ball" else torch.inf
-    chosen = samples.take(torch.from_numpy(leads.rows).to(setup.device))
-    examples = setup.space.compact(chosen.inputs).cpu().numpy()
-    changes = [""] * len(leads)
-    if len(setup.shape) == 1:
-        changes = setup.space.changes(chosen.inputs, chosen.seeds)
-    sureness: list[Any] = [None] * len(leads)
-    if setup.task == "classification":
-        usual = setup.seeds.scores[:TELLING_ROWS].cpu().numpy()
-        sureness = confidences(results.scores[leads.rows], usual)
-    columns = leads.oracles, leads.rows, chosen.notes.tolist(), changes, sureness, examples
-    for number, row, notes, change, confidence, example in zip(*columns, strict=True):
-        judge, outcome = judges[number], int(results.outcome[number, row])
-        entry = FindingRecord(
-            oracle=judge.name,
-            region=samples.region,
-            seed=int(results.seed_ids[row]),
+    def _results(self, trial: Trial, against: Sequence[Answer]) -> Results:
+        """Ask the oracles. An answer that is no number fails, whatever they say."""
+        verdicts = [oracle.judge(trial) for oracle in self.oracles]
+        failed, abstained, outcome, severity = map(np.stack, zip(*verdicts, strict=True))
+        answers: list[Trial | Answer] = [trial, *against]
+        # Both are `[rows, models, ...]`, with the target first.
+        is_finite = _by_model([self._task.is_finite(each.scores) for each in answers])
+        predicted = _by_model([each.predicted for each in answers])
+        # Where no oracle has clearly failed such a row, the first oracle is made to.
+        forced = ~is_finite.all(1) & ~(failed & (severity >= LEAST_SEVERITY)).any(0)
+        if forced.any():
+            failed[:, forced] = abstained[:, forced] = False
+            failed[0, forced], severity[0, forced] = True, np.inf
+            outcome[0, forced] = np.where(is_finite[forced, 0], NONFINITE_AGAINST, NONFINITE)
+        labels, scores = trial.labels.cpu().numpy(), trial.scores.cpu().numpy()
+        pairs = np.full(len(trial), -1)
+        if self._task.has_classes:
+            if not is_finite.all():
+                # A class with an infinite score stays, if an oracle has failed the row for it.
+                is_finite[:, 0] |= ~forced & ~np.isnan(scores).any(1)
+                predicted[~is_finite] = -1
+            is_pair = (predicted[:, 0] != labels) & (predicted[:, 0] >= 0)
+            pairs = np.where(is_pair, labels * PAIR_BASE + predicted[:, 0], -1)
+        return Results(
+            seed_ids=trial.seed_ids.cpu().numpy(),
+            distances=trial.distances.cpu().numpy(),
+            labels=labels,
+            predicted=predicted[:, 0],
+            against=predicted[:, 1:],
+            scores=np.full_like(scores, np.nan) if self.target.traits.gives_labels else scores,
+            pairs=pairs,
+            raised=np.full(len(trial), "", object),
+            failed=failed,
+            abstained=abstained,
             outcome=outcome,
-            symptom=results.raised[row] or judge.describe(outcome),
-            label=plain(results.labels[row]),
-            predicted=plain(results.predicted[row]),
-            against=plain(results.against[row]),
-            confidence=confidence,
-            distance=min(float(results.distances[row]), farthest),
-            mutator=mutator.name,
-            steps=change or mutator.describe(notes),
-            notes=notes,
-            checksum=checksum_of(example),
-            model=model_id,
+            severity=severity,
         )
-        evidence.append((entry, example.copy()))
-    return evidence
+
+    def _crash(self, sample: Samples, error: ModelRaised, seed_answer: Answer) -> Results:
+        """Return the results for one sample that makes the model raise.
+
+        The outcome stands for the type of the exception, so each type is a finding of its own.
+        """
+        raised = error.__cause__ or error
+        like = seed_answer.predicted.cpu().numpy()
+        unknown = np.full_like(like, {"f": np.nan, "i": -1}.get(like.dtype.kind, 0))
+        failed = np.array(self.oracle_names)[:, None] == EXCEPTION
+        return Results(
+            seed_ids=sample.seed_ids.cpu().numpy(),
+            distances=sample.distances.cpu().numpy(),
+            labels=sample.labels.cpu().numpy(),
+            predicted=unknown,
+            against=unknown[:, None].repeat(len(self.target.against_models), 1),
+            scores=np.full((1, self.setup.outputs), np.nan, np.float32),
+            pairs=np.array([-1]),
+            raised=np.array([f"the model raises {describe(raised, without_folders)}"], object),
+            failed=failed,
+            abstained=np.zeros_like(failed),
+            outcome=np.where(failed, zlib.crc32(type(raised).__name__.encode()) % OUTCOMES, 0),
+            severity=np.full(failed.shape, np.inf, np.float32),
+        )
+
+
+def _by_model(tensors: Sequence[Tensor]) -> NDArray[Any]:
+    return np.stack([tensor.cpu().numpy() for tensor in tensors], 1)

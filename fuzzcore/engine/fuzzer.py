@@ -1,342 +1,390 @@
-"""A campaign's components and state, on which the loop works."""
+"""The fuzzing loop. It passes whole batches between components, and names no technique.
+
+Each step calls `_select`, `_mutate` and `_evaluate`. Findings and the queue stay in memory until
+the next commit, which `campaign/session.py` makes.
+"""
 
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fuzzcore.contracts.batches import Samples, Trial
+from fuzzcore.contracts.batches import Samples
 from fuzzcore.contracts.mutation import Step
 from fuzzcore.contracts.setup import Setup
-from fuzzcore.corpus.schema.counters import Counters, SeedFlags, add_to
+from fuzzcore.corpus.schema.counters import PAIR_BASE, Counters, SeedFlags, add_to
 from fuzzcore.corpus.schema.queue import NONE
 from fuzzcore.corpus.summary import Stopped
-from fuzzcore.engine import attempts
-from fuzzcore.engine.attempts import GradientCounter
+from fuzzcore.engine.attempts import Attempts
 from fuzzcore.engine.budget import CommitTimer, Limits, StopStep, Usage
 from fuzzcore.engine.coverage import CoverageFeedback, readings_for
-from fuzzcore.engine.crashes import CrashIsolator
-from fuzzcore.engine.evaluator import Confirmer, Evaluator, Judge, evidence_for
-from fuzzcore.engine.finding_index import Candidates, FindingIndex
+from fuzzcore.engine.evaluator import Evaluator
+from fuzzcore.engine.finding_index import FindingIndex
 from fuzzcore.engine.guards import GuardedMutator, GuardedScheduler
+from fuzzcore.engine.mutation import ModelAccess, constrain
 from fuzzcore.engine.mutator_schedule import MutatorSchedule, RoundRobin, Turn
 from fuzzcore.engine.queue import InputQueue
-from fuzzcore.engine.results import Results
+from fuzzcore.engine.results import Candidates, Evaluated, Results
 from fuzzcore.errors import ModelRaised, OutOfMemory, RunError, log
-from fuzzcore.target.executor import OutOfQueries
+from fuzzcore.target.budget import OutOfQueries
+from fuzzcore.target.executor import Executor
+
+_MOST_EMPTY_STEPS = 200
+#: Where a tracker needs each parent run too, so many cheap mutants share that query.
+_MUTANTS_PER_PAIRED_PARENT = 4
+#: Random rounding moves a value by less than half a level, so that one on the grid stays.
+_ALMOST_ONE = 0.99
+#: A step that waits for a black box is not interrupted before this. Its queries are paid for.
+_PATIENCE_SECONDS = 3.0
 
 
 @dataclass
 class Engine:
+    """A campaign's components and their state. `fuzz` runs the loop on them."""
+
     setup: Setup
-    pool: InputQueue
+    queue: InputQueue
     scheduler: GuardedScheduler
+    #: All of them. One that only names the region of a proof is last, and has no turns.
     mutators: Sequence[GuardedMutator]
-    pacing: MutatorSchedule
-    rounds: RoundRobin
+    schedule: MutatorSchedule
+    round_robin: RoundRobin
     evaluator: Evaluator
-    isolator: CrashIsolator
-    confirmer: Confirmer
-    feedback: CoverageFeedback
+    coverage: CoverageFeedback
     findings: FindingIndex
     rng: torch.Generator
-    #: This origin's counters, and the sum of all earlier origins'.
-    tally: Counters
-    past: Counters
+    #: What was counted with this random stream, and the sum over all earlier streams.
+    counters: Counters
+    earlier: Counters
     limits: Limits
     model_id: str
     #: The campaign's time at the last new finding or coverage.
-    last_news: float = 0.0
+    last_progress: float = 0.0
     #: The steps in a row that gave no sample.
-    empty_steps: int = 0
+    _empty_steps: int = field(default=0, init=False)
 
     @property
-    def marks(self) -> SeedFlags:
-        return self.findings.marks
+    def target(self) -> Executor:
+        return self.evaluator.target
 
-    def spent(self) -> Usage:
-        target = self.evaluator.target
-        self.tally.queries += target.take_queries()
-        self.tally.surrogate_queries += sum(model.take_queries() for model in target.surrogates)
-        seconds = self.past.seconds + self.tally.seconds
+    @property
+    def seed_flags(self) -> SeedFlags:
+        return self.findings.seed_flags
+
+    def usage(self) -> Usage:
+        """Add the latest queries to the counters, and return what the campaign has spent."""
+        counters, earlier = self.counters, self.earlier
+        counters.queries += self.target.budget.collect()
+        counters.surrogate_queries += sum(m.budget.collect() for m in self.target.surrogates)
+        seconds = earlier.seconds + counters.seconds
         return Usage(
-            samples=int(self.past.samples.sum() + self.tally.samples.sum()),
-            queries=self.past.queries + self.tally.queries,
+            samples=int(earlier.samples.sum() + counters.samples.sum()),
+            queries=earlier.queries + counters.queries,
             time=seconds,
-            plateau=seconds - self.last_news,
+            plateau=seconds - self.last_progress,
         )
+
+    def seconds_left(self) -> float:
+        """Return the time until --time or --plateau is reached."""
+        return min(self.limits.left(name, self.usage()) for name in ("time", "plateau"))
+
+    def progress_key(self) -> object:
+        """Return a value that changes with each new finding, and whenever coverage grows."""
+        return self.findings.last_new_seconds, self.coverage.totals()
 
     def owner(self, mutator: int) -> int:
+        """Return who may build on this mutator's mutants: itself or, in the ball, anyone (NONE)."""
         return NONE if self.mutators[mutator].component.region == "ball" else mutator
 
-    def keep(self, mutator: int, samples: Samples, results: Results, leads: Candidates) -> int:
-        """Store confirmed leads. Returns the number of new findings."""
-        judges: list[Judge] = [*self.evaluator.oracles, self.isolator]
-        evidence = evidence_for(
-            leads, samples, results, self.mutators[mutator], judges, self.model_id
-        )
-        if evidence:
-            self.findings.add_pairs(results.pairs[leads.rows])
-        return self.findings.keep(evidence, self.spent()) if evidence else 0
+    def fuzz(
+        self,
+        interrupted: Callable[[], bool],
+        commit: Callable[[], float],
+        seconds: float = math.inf,
+    ) -> Stopped | None:
+        """Run until a limit or an interruption, and return which it was.
 
-    def achieved(self) -> object:
-        """Changes with each new finding, and whenever coverage grows."""
-        return self.findings.last_new_seconds, self.feedback.coverage()
+        Args:
+            interrupted: Returns whether a signal has come.
+            commit: Saves, and returns the seconds that this took. The caller makes the last one.
+            seconds: After this time the loop pauses, and returns None.
+        """
+        timer, progress = CommitTimer(self.counters, interrupted, commit), self.progress_key()
+        self.seed_flags.random[:] = [mutator.component.unguided for mutator in self.mutators]
+        pause_at = self.counters.seconds + seconds
+        while not (stopped := self._reason_to_stop(timer)) and self.counters.seconds < pause_at:
+            if timer.is_due:
+                timer.save()
+            try:
+                turn, chosen = self._next_turn()
+                samples = self._step(turn, chosen, timer)
+            except OutOfQueries:
+                return "queries"
+            except StopStep as stop:
+                if stop.__cause__:
+                    raise stop.__cause__ from stop.__cause__.__cause__
+                return stop.stopped
+            before, progress = progress, self.progress_key()
+            if progress != before:
+                self.last_progress = self.usage().time
+            # A turn for unattempted seeds may be empty, since those may be seeds that cannot move.
+            if samples or chosen is None:
+                self._require_samples(samples)
+        return stopped
 
-
-_MUTANTS_PER_PAIRED_PARENT = 4
-#: A value that lies on the grid must stay where it is.
-_ALMOST_ONE = 0.99
-
-
-def next_turn(engine: Engine) -> tuple[Turn, Tensor | None]:
-    """With its places in the queue, if the turn is for seeds that lack a real attempt."""
-    spent = engine.spent()
-    engine.evaluator.target.queries_left = engine.limits.left("queries", spent)
-    possible = 1 + engine.feedback.pairwise  # a confirmation, and a parent
-    room = [engine.limits.room(spent, 1 + m.queries, possible) for m in engine.pacing.mutators]
-    so_far = (
-        engine.past.samples + engine.tally.samples,
-        engine.past.rejected + engine.tally.rejected,
-    )
-    if engine.pacing.has_tried_all and (gap := attempts.next_gap(engine, spent.queries)):
-        only = [most if number == gap.mutator else 0 for number, most in enumerate(room)]
-        if turn := engine.pacing.next_turn(*so_far, only):
-            entries = attempts.entries_for(engine, gap, turn.rows)
-            return turn._replace(rows=len(entries)), entries
-    if turn := engine.pacing.next_turn(*so_far, room):
-        return turn, None
-    raise OutOfQueries
-
-
-def pick(engine: Engine, mutator: int, rows: int) -> tuple[Tensor, Tensor | None]:
-    """Places in the queue and, for a mutator that goes in rounds, the round of each."""
-    component = engine.mutators[mutator].component
-    if component.in_rounds:
-        return engine.rounds.following(engine.marks.visits[mutator], rows)
-    seeds = torch.arange(engine.pool.seeds, device=engine.setup.device)
-    entries = seeds if component.from_seeds else engine.pool.open_to(engine.owner(mutator))
-    queue = engine.pool.queue(entries, component.cost)
-    # Where each parent must be run too, a few cheap mutants share that query.
-    copies = math.ceil(_MUTANTS_PER_PAIRED_PARENT / queue.cost) if engine.feedback.pairwise else 1
-    picked = engine.scheduler.select(queue, -(rows // -copies), engine.rng).repeat(copies)[:rows]
-    return picked if entries is None else entries[picked], None
-
-
-def draw(
-    engine: Engine,
-    mutator: GuardedMutator,
-    picked: Tensor,
-    rounds: Tensor | None,
-    step: Step,
-    is_for_attempts: bool,
-) -> tuple[Samples, Tensor]:
-    """The mutants that are worth running, and the queue entry of every mutant."""
-    component = mutator.component
-    parents = engine.pool.parents(picked, component.note_size, rounds)
-    space = engine.setup.space
-    fills_ball = is_for_attempts and component.unguided and component.region == "ball"
-    if fills_ball:
-        # Samples on spheres of these radii fill the ball evenly, and so miss no inner part.
-        lots = torch.rand(len(picked), generator=engine.rng, device=engine.setup.device)
-        parents.radii = parents.radii * lots ** (1 / space.size)
-    with engine.evaluator.target.low_precision():
-        mutants, rows, notes = mutator.mutate(parents, step)
-    if fills_ball and space.levels:
-        # Rounding at random keeps a change alive that is spread too thinly for the grid.
-        noise = torch.rand(mutants.shape, generator=engine.rng, device=mutants.device)
-        mutants = mutants + noise.sub_(0.5).mul_(_ALMOST_ONE / space.levels)
-    parents = engine.pool.parents(picked[rows])
-    samples = parents.bear(mutants, notes, component.region, engine.setup.ball)
-    return engine.evaluator.screen(mutator.admitted(samples)), picked[rows]
-
-
-def test(engine: Engine, mutator: int, batch: Samples, entries: Tensor) -> float:
-    """Returns the batch's yield. Nothing is kept until every component has had its say."""
-    gains, judged = torch.zeros_like(entries, dtype=torch.float32), []
-    with engine.evaluator.target.low_precision():
-        examined = list(engine.isolator.examine(batch, readings_for(engine.feedback.trackers)))
-    for samples, trial, results in examined:
-        found = _confirmed(engine, mutator, samples, trial, results)
-        answers = (
-            [] if trial is None else engine.feedback.score(trial, entries[samples.mutant_rows])
-        )
-        for answer in answers:
-            gains.index_add_(0, samples.mutant_rows, answer.gains)
-        judged.append((samples, trial, results, found, answers))
-    engine.mutators[mutator].learn(gains)
-    engine.pool.reward(entries[gains > 0])
-    # No other mutator may build on a transformation, so it is queued only for its own.
-    is_queued = batch.region == "ball" or not engine.mutators[mutator].component.from_seeds
-    new_findings = 0
-    for samples, trial, results, found, answers in judged:
-        _count(engine, mutator, samples, results)
-        new_findings += sum(engine.keep(mutator, *each) for each in found)
-        if trial is not None and is_queued:
-            engine.feedback.admit(trial, answers, engine.owner(mutator))
-    return new_findings + float(gains.sum())
-
-
-def _confirmed(
-    engine: Engine, mutator: int, samples: Samples, trial: Trial | None, results: Results
-) -> list[tuple[Samples, Results, Candidates]]:
-    """What is news, and sure. Rough answers only say which rows to run in full precision."""
-    target, found = engine.evaluator.target, []
-    examined: Iterable[tuple[Samples, Trial | None, Results]] = [(samples, trial, results)]
-    if target.bfloat16:
-        rows = torch.from_numpy(np.unique(engine.findings.leads(mutator, results).rows))
-        again = samples.take(rows.to(engine.setup.device)).first(target.queries_left)
-        examined = engine.isolator.examine(again) if again else []
-    for part, answered, judged in examined:
-        leads = engine.findings.leads(mutator, judged)
-        if answered is not None:
-            leads = engine.confirmer.confirm(part, judged, leads)
-        found.append((part, judged, leads))
-    return found
-
-
-def _count(engine: Engine, mutator: int, samples: Samples, results: Results) -> None:
-    guarded = engine.mutators[mutator]
-    if (aims := guarded.aims(samples.notes)) is not None:
-        results.count_aims(engine.tally, engine.marks, mutator, aims)
-    is_unguided = guarded.component.unguided and engine.scheduler.component.unguided
-    results.count(engine.tally, mutator, is_unguided and not engine.evaluator.target.bfloat16)
-    marks, seeds = engine.marks, results.seed_ids
-    marks.tried[mutator, seeds] = True
-    marks.failed[mutator, seeds[results.failed.any(0)]] = True
-    add_to(marks.judged[mutator], seeds[~results.abstained.any(0)])
-    if not marks.other_class[0]:
-        before, now = engine.setup.seeds.scores[samples.seed_ids].cpu().numpy(), results.predicted
-        if now.ndim == 1:
-            marks.other_class[0] = ((now >= 0) & (now != before.argmax(1))).any()
-        else:
-            marks.other_class[0] = not np.allclose(now, before, rtol=1e-5, atol=0)
-    engine.pool.tried[samples.seed_ids] = True
-
-
-_MOST_EMPTY_STEPS = 200
-
-
-def fuzz(
-    engine: Engine,
-    interrupted: Callable[[], bool],
-    commit: Callable[[], float],
-    seconds: float = math.inf,
-) -> Stopped | None:
-    """Run until a limit or an interruption. After `seconds` it pauses, and returns None.
-
-    `commit` returns the seconds that saving took. The caller makes the last one.
-    """
-    pulse, achieved = CommitTimer(engine.tally, interrupted, commit), engine.achieved()
-    engine.marks.random[:] = [mutator.component.unguided for mutator in engine.mutators]
-    pause_at = engine.tally.seconds + seconds
-    while not (stopped := _stopped(engine, pulse)) and engine.tally.seconds < pause_at:
-        if pulse.is_due:
-            pulse.save()
-        try:
-            turn, picked = next_turn(engine)
-            samples = _step(engine, turn, picked, pulse)
-        except OutOfQueries:
-            return "queries"
-        except StopStep as halt:
-            if halt.__cause__:
-                raise halt.__cause__ from halt.__cause__.__cause__
-            return halt.stopped
-        if achieved != (achieved := engine.achieved()):
-            engine.last_news = engine.spent().time
-        if samples or picked is None:  # seeds that lack an attempt may be those that never move
-            _require_progress(engine, samples)
-    return stopped
-
-
-def _step(engine: Engine, turn: Turn, chosen: Tensor | None, pulse: CommitTimer) -> int:
-    """One batch, from the `chosen` entries or else the scheduler's. Returns its samples."""
-    number, mutator = turn.mutator, engine.mutators[turn.mutator]
-    gradients = GradientCounter(engine.evaluator.target)
-    step, before = _means_for(engine, number, gradients, pulse), int(engine.tally.samples[number])
-    picked, rounds = pick(engine, number, turn.rows) if chosen is None else (chosen, None)
-    seed_ids, yielded = engine.pool.columns["seed_ids"], 0.0
-    visited = seed_ids[picked].cpu().numpy()
-    try:
-        drawn, entries = draw(engine, mutator, picked, rounds, step, chosen is not None)
-        attempted = seed_ids[entries].cpu().numpy()
-        engine.pool.charge(picked, mutator.component.cost)
-        if samples := drawn.first(turn.room):
-            yielded = test(engine, number, samples, entries)
-        engine.marks.attempted[number, attempted] = True
-        gradients.mark(engine.marks, number, visited, attempted)
-        engine.tally.rejected[number] += max(turn.rows, len(entries)) - len(drawn)
-    except ModelRaised as error:
-        if isinstance(error, OutOfMemory) and turn.rows > 1:
-            log.info(f"{turn.rows} mutants at a time do not fit in memory. Trying half.")
-            engine.pacing.halve(turn)
+    def keep(self, mutator: int, part: Evaluated, confirmed: Candidates) -> int:
+        """Add confirmed failures to the findings, and return how many findings are new."""
+        if not confirmed:
             return 0
-        engine.isolator.drop_batch(error, engine.pool.parents(picked[:1]).seeds)
-    if chosen is None:
-        engine.pacing.settle(turn, yielded)
-    if rounds is not None or chosen is not None:
-        np.add.at(engine.marks.visits[number], visited, 1)
-    pulse.book(number)
-    return int(engine.tally.samples[number]) - before
+        evidence = self.evaluator.evidence(part, confirmed, self.mutators[mutator], self.model_id)
+        self.findings.add_pairs(part.results.pairs[confirmed.rows])
+        return self.findings.keep(evidence, self.usage())
 
+    def count(self, mutator: int, results: Results, is_unguided: bool = False) -> None:
+        """Add a judged batch to the counters. Unguided samples also estimate a failure rate."""
+        counters, failed = self.counters, results.failed.any(0)
+        counters.samples[mutator] += failed.size
+        counters.failures[mutator] += failed.sum()
+        counters.abstained[mutator] += (results.abstained.any(0) & ~failed).sum()
+        if is_unguided:
+            counters.unguided_samples[mutator] += failed.size
+            counters.unguided_failures[mutator] += failed.sum()
+        pairs, counts = np.unique(results.pairs[failed & (results.pairs >= 0)], return_counts=True)
+        for pair, count in zip(pairs.tolist(), counts.tolist(), strict=True):
+            counters.confusion[divmod(pair, PAIR_BASE)] += count
+        self.seed_flags.tried[mutator, results.seed_ids] = True
+        self.note_other_answers(results)
 
-def _means_for(
-    engine: Engine, mutator: int, gradients: GradientCounter, pulse: CommitTimer
-) -> Step:
-    target = engine.evaluator.target
-    tick = partial(_tick, engine, pulse, mutator, engine.rng.get_state())
-    target.tick = partial(pulse.when_late, tick, time.monotonic())
-    models = gradients.logits, [surrogate.logits for surrogate in target.surrogates]
-    return Step(engine.rng, gradients.gradient, gradients.joint_gradient, *models, tick)
+    def note_other_answers(self, results: Results) -> None:
+        """Record whether any sample got another answer than its seed. A constant model fails a gate."""
+        if self.seed_flags.answer_changed[0]:
+            return
+        before = self.setup.seeds.scores[torch.from_numpy(results.seed_ids)].cpu().numpy()
+        if self.setup.task_plugin.has_classes:
+            differs = ((results.predicted >= 0) & (results.predicted != before.argmax(1))).any()
+        else:
+            differs = not np.allclose(results.scores, before, rtol=1e-5, atol=0)
+        self.seed_flags.answer_changed[0] = differs
 
+    def _next_turn(self) -> tuple[Turn, Tensor | None]:
+        """Choose the next mutator and its batch size.
 
-def _stopped(engine: Engine, pulse: CommitTimer) -> Stopped | None:
-    return engine.limits.reached(engine.spent()) or ("signal" if pulse.interrupted() else None)
+        If the turn is for seeds that a gate needs tried, their queue entries are returned too.
+        """
+        usage = self.usage()
+        self.target.budget.left = self.limits.left("queries", usage)
+        possible = 2 if self.coverage.pairwise else 1  # A confirmation, and the sample's parent.
+        affordable = [
+            self.limits.max_samples(usage, 1 + mutator.queries, possible)
+            for mutator in self.schedule.mutators
+        ]
+        samples = self.earlier.samples + self.counters.samples
+        rejected = self.earlier.rejected + self.counters.rejected
+        attempts = Attempts(self.setup, self.queue, self.scheduler, self.schedule, self.mutators)
+        if self.schedule.has_tried_all and (gap := attempts.next_gap(usage.queries)):
+            only = [most if n == gap.mutator else 0 for n, most in enumerate(affordable)]
+            if turn := self.schedule.next_turn(samples, rejected, only):
+                entries = attempts.entries_for(
+                    gap, turn.rows, self.round_robin.seed_ids, self.owner(gap.mutator)
+                )
+                return turn._replace(rows=len(entries)), entries
+        if turn := self.schedule.next_turn(samples, rejected, affordable):
+            return turn, None
+        raise OutOfQueries
 
-
-def _tick(engine: Engine, pulse: CommitTimer, mutator: int, rng_before: Tensor) -> None:
-    """Within a step. What is saved lies before it, so that a resume makes the step anew."""
-    pulse.book(mutator)
-    # The step was planned within the limit on queries, and may end exactly on it.
-    if (stopped := _stopped(engine, pulse)) and stopped != "queries":
-        engine.rng.set_state(rng_before)
-        raise StopStep(stopped)
-    if pulse.is_due:
-        rng_now = engine.rng.get_state()
-        engine.rng.set_state(rng_before)
+    def _step(self, turn: Turn, chosen: Tensor | None, timer: CommitTimer) -> int:
+        """Run one batch, from the `chosen` entries or else the scheduler's, and count its samples."""
+        number, mutator = turn.mutator, self.mutators[turn.mutator]
+        access = ModelAccess(self.setup, self.target)
+        step = access.make_step(self.rng, self._make_tick(number, timer))
+        picked, rounds = self._select(number, turn.rows) if chosen is None else (chosen, None)
+        seed_ids = self.queue.columns["seed_ids"]
+        visited = seed_ids[picked].cpu().numpy()
+        samples_before, yielded = int(self.counters.samples[number]), 0.0
         try:
-            pulse.save()
-        except RunError as error:
-            raise StopStep("error") from error  # or the mutator would be blamed
-        engine.rng.set_state(rng_now)
+            samples, entries = self._mutate(mutator, picked, rounds, step, chosen is not None)
+            attempted = seed_ids[entries].cpu().numpy()
+            self.queue.charge(picked, mutator.component.cost)
+            rejected = max(turn.rows, len(entries)) - len(samples)
+            if len(samples) > turn.max_samples:
+                samples = samples.take(slice(int(turn.max_samples)))
+            if samples:
+                yielded = self._evaluate(number, samples, entries)
+            self.seed_flags.attempted[number, attempted] = True
+            access.count_gradient_steps(self.seed_flags, number, visited, attempted)
+            self.counters.rejected[number] += rejected
+        except ModelRaised as error:
+            if isinstance(error, OutOfMemory) and turn.rows > 1:
+                log.info(f"{turn.rows} mutants at a time do not fit in memory. Trying half.")
+                self.schedule.halve(turn)
+                return 0
+            self.evaluator.crashes.drop_batch(error, self.queue.parents(picked[:1]).seeds)
+        if chosen is None:
+            self.schedule.record_yield(turn, yielded)
+        if rounds is not None or chosen is not None:
+            np.add.at(self.seed_flags.visits[number], visited, 1)
+        timer.add_elapsed(number)
+        return int(self.counters.samples[number]) - samples_before
 
+    def _select(self, mutator: int, rows: int) -> tuple[Tensor, Tensor | None]:
+        """Pick queue entries as parents. For a mutator that goes in rounds, also give their rounds."""
+        component = self.mutators[mutator].component
+        if component.in_rounds:
+            return self.round_robin.following(self.seed_flags.visits[mutator], rows)
+        entries = self.queue.open_to(self.owner(mutator), component.from_seeds)
+        view = self.queue.view(entries, component.cost)
+        copies = math.ceil(_MUTANTS_PER_PAIRED_PARENT / view.cost) if self.coverage.pairwise else 1
+        picked = self.scheduler.select(view, math.ceil(rows / copies), self.rng)
+        picked = picked.repeat(copies)[:rows]
+        return picked if entries is None else entries[picked], None
 
-def _require_progress(engine: Engine, samples: int) -> None:
-    engine.empty_steps = 0 if samples else engine.empty_steps + 1
-    if samples:
-        engine.isolator.last_error = None
-    elif engine.empty_steps >= _MOST_EMPTY_STEPS:
-        raise _stalled(engine)
-
-
-def _stalled(engine: Engine) -> RunError:
-    if last_error := engine.isolator.last_error:
-        return RunError(
-            f"{_MOST_EMPTY_STEPS} batches in a row gave no sample: {last_error.cause}",
-            "It answers for seeds only. Mend that, or use mutators that do not call it so.",
+    def _mutate(
+        self,
+        mutator: GuardedMutator,
+        picked: Tensor,
+        rounds: Tensor | None,
+        step: Step,
+        is_for_attempts: bool,
+    ) -> tuple[Samples, Tensor]:
+        """Return the valid mutants that are worth running, and the parent entry of every mutant."""
+        component, space = mutator.component, self.setup.space
+        parents = self.queue.parents(picked, component.note_size, rounds)
+        fills_ball = is_for_attempts and component.unguided and component.region == "ball"
+        if fills_ball:
+            # Samples on spheres of these radii fill the ball evenly, and so miss no inner part.
+            draws = torch.rand(len(picked), generator=self.rng, device=self.setup.device)
+            parents.radii = parents.radii * draws ** (1 / space.size)
+        with self.target.low_precision():
+            mutants, rows, notes = mutator.mutate(parents, step)
+        if fills_ball and space.levels:
+            # Rounding at random keeps a change alive that is spread too thinly for the grid.
+            noise = torch.rand(mutants.shape, generator=self.rng, device=mutants.device)
+            mutants = mutants + noise.sub_(0.5).mul_(_ALMOST_ONE / space.levels)
+        # The mutator was free to change its parents, so they are read again.
+        entries = picked[rows]
+        samples = constrain(
+            self.setup, self.queue.parents(entries), mutants, notes, component.region
         )
-    names = ", ".join(f"'{mutator.name}'" for mutator in engine.mutators)
-    return RunError(
-        f"for {_MOST_EMPTY_STEPS} batches in a row, every mutant from {names} was rejected "
-        "or equal to its seed, or its batch was dropped, so the model is not being tested.",
-        "Changes that are too small round away on the grid: raise --radius or the mutator's "
-        "strength or range. If a mutator or an oracle is set to reject samples, set it not to. "
-        "If a mutator follows gradients and they are all zero, add one that does not. "
-        "Outside the ball, a row is rejected if it leaves its bounds or changes a frozen feature: "
-        "widen those with --features or, if the changes are noise, declare additive = True.",
-    )
+        return self.evaluator.admit(samples, mutator), entries
+
+    def _evaluate(self, mutator: int, batch: Samples, entries: Tensor) -> float:
+        """Judge a batch, keep its findings, queue what the trackers value, and return its yield.
+
+        Nothing is kept until every component has answered, since any of them may raise.
+        """
+        guarded, gains = self.mutators[mutator], torch.zeros_like(entries, dtype=torch.float32)
+        with self.target.low_precision():
+            parts = self.evaluator.evaluate(batch, readings_for(self.coverage.trackers))
+        judged = []
+        for part in parts:
+            found, valued, rows = self._confirm(mutator, part), [], part.samples.mutant_rows
+            if part.trial is not None:
+                valued = self.coverage.update(part.trial, entries[rows])
+            for cells in valued:
+                gains.index_add_(0, rows, cells.gains)
+            judged.append((part, found, valued))
+        guarded.learn(gains)
+        self.queue.reward(entries[gains > 0])
+        # No other mutator may build on a transformation, so it is queued only for its own mutator.
+        is_queued = batch.region == "ball" or not guarded.component.from_seeds
+        new_findings = 0
+        for part, found, valued in judged:
+            self._count_search(mutator, part)
+            new_findings += sum(self.keep(mutator, exact, confirmed) for exact, confirmed in found)
+            if part.trial is not None and is_queued:
+                self.coverage.enqueue(part.trial, valued, self.owner(mutator))
+        return new_findings + float(gains.sum())
+
+    def _confirm(self, mutator: int, part: Evaluated) -> list[tuple[Evaluated, Candidates]]:
+        """Return the failures that would add to the findings, and that happen again.
+
+        With --bfloat16, the first answers only choose the rows that are run in full precision.
+        """
+        parts = [part]
+        if self.target.bfloat16:
+            rows = np.unique(self.findings.candidates(mutator, part.results).rows)
+            rows = rows[: int(min(len(rows), self.target.budget.left))]
+            again = part.samples.take(torch.from_numpy(rows).to(self.setup.device))
+            parts = self.evaluator.evaluate(again) if again else []
+        return [
+            (each, self.evaluator.confirm(each, self.findings.candidates(mutator, each.results)))
+            for each in parts
+        ]
+
+    def _count_search(self, mutator: int, part: Evaluated) -> None:
+        """Count a batch of the loop, with what a gate needs to know about each seed."""
+        guarded, results, flags = self.mutators[mutator], part.results, self.seed_flags
+        aims = guarded.aims(part.samples.notes)
+        if aims is not None and self.setup.task_plugin.has_classes:
+            self.counters.aimed[mutator] += len(aims)
+            hits = results.significant.any(0) & (results.predicted == aims)
+            flags.on_target[mutator, results.seed_ids[hits]] = True
+        is_unguided = guarded.component.unguided and self.scheduler.component.unguided
+        self.count(mutator, results, is_unguided and not self.target.bfloat16)
+        flags.failed[mutator, results.seed_ids[results.failed.any(0)]] = True
+        add_to(flags.judged[mutator], results.seed_ids[~results.abstained.any(0)])
+        self.queue.tried[part.samples.seed_ids] = True
+
+    def _reason_to_stop(self, timer: CommitTimer) -> Stopped | None:
+        return self.limits.reached(self.usage()) or ("signal" if timer.interrupted() else None)
+
+    def _make_tick(self, mutator: int, timer: CommitTimer) -> Callable[[], None]:
+        """Return `Step.tick` for the coming step. A wait for the model calls it too, if it is long."""
+        tick, started = partial(self._tick, mutator, timer, self.rng.get_state()), time.monotonic()
+
+        def tick_if_late() -> None:
+            if time.monotonic() - started > _PATIENCE_SECONDS:
+                tick()
+
+        self.target.budget.on_wait = tick_if_late
+        return tick
+
+    def _tick(self, mutator: int, timer: CommitTimer, rng_before: Tensor) -> None:
+        """Stop or save in the middle of a step.
+
+        The generator is saved as it was before the step, so that a resume repeats the whole step.
+        """
+        timer.add_elapsed(mutator)
+        stopped = self._reason_to_stop(timer)
+        # The step was planned within the limit on queries, and may end exactly on it.
+        if stopped and stopped != "queries":
+            self.rng.set_state(rng_before)
+            raise StopStep(stopped)
+        if timer.is_due:
+            rng_now = self.rng.get_state()
+            self.rng.set_state(rng_before)
+            try:
+                timer.save()
+            except RunError as error:  # As a RunError it would be blamed on the mutator.
+                raise StopStep("error") from error
+            self.rng.set_state(rng_now)
+
+    def _require_samples(self, samples: int) -> None:
+        """Raise `RunError` if many steps in a row have given the model nothing to run."""
+        crashes = self.evaluator.crashes
+        self._empty_steps = 0 if samples else self._empty_steps + 1
+        if samples:
+            crashes.last_error = None
+        if self._empty_steps < _MOST_EMPTY_STEPS:
+            return
+        if crashes.last_error:
+            raise RunError(
+                f"{_MOST_EMPTY_STEPS} batches in a row gave no sample: {crashes.last_error.cause}",
+                "It answers for seeds only. Fix that, or use mutators that do not call it so.",
+            )
+        names = ", ".join(f"'{mutator.name}'" for mutator in self.mutators)
+        raise RunError(
+            f"for {_MOST_EMPTY_STEPS} batches in a row, every mutant from {names} was rejected "
+            "or equal to its seed, or its batch was dropped, so the model is not being tested.",
+            "Changes that are too small round away on the grid: raise --radius or the mutator's "
+            "strength or range. If a mutator or an oracle is set to reject samples, set it not to. "
+            "If a mutator follows gradients and they are all zero, add one that does not. "
+            "Outside the ball, a row is rejected if it leaves its bounds or changes a frozen "
+            "feature: widen those with --features or, if the changes are noise, declare "
+            "additive = True.",
+        )

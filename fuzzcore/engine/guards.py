@@ -1,9 +1,13 @@
-"""What every guard does: blame, and check tensors."""
+"""Wrappers that check every call of a component, so that a fault names the plugin at fault.
+
+The engine trusts no component. It gives each one copies, and checks the type, the shape and the
+range of whatever comes back.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, TypeVar, get_args
 
 import numpy as np
@@ -11,10 +15,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.contracts.batches import Cells, Samples, Trial, Verdict
+from fuzzcore.contracts.batches import (
+    HIDDEN,
+    Cells,
+    Samples,
+    Trial,
+    Verdict,
+    copy_for_plugin,
+    refuse_answers,
+    with_expected,
+)
 from fuzzcore.contracts.components import Component, Mutator, Oracle, Scheduler, Tracker
 from fuzzcore.contracts.mutation import Mutants, Parents, Queue, Step
 from fuzzcore.contracts.setup import Setup
+from fuzzcore.contracts.task import Task
 from fuzzcore.contracts.transformation import Transformation
 from fuzzcore.corpus.schema.findings import NONFINITE, NONFINITE_AGAINST, OUTCOMES
 from fuzzcore.corpus.schema.header import MutatorInfo, Region
@@ -35,6 +49,13 @@ from fuzzcore.util.parsing import shape_text
 from fuzzcore.util.paths import without_folders
 
 C = TypeVar("C", bound=Component)
+#: Mutants, the row of each one's parent, and their notes.
+CheckedMutants = tuple[Tensor, Tensor, Tensor]
+
+
+def may_read_answers(component: object, task: Task) -> bool:
+    """Return whether a component, or its class, may read this task's labels and scores."""
+    return task.suits_every_component or getattr(component, "any_task", False)
 
 
 @dataclass(eq=False)
@@ -45,39 +66,57 @@ class Guarded(Generic[C]):
     contract: ClassVar[type[Component]]
 
     name: str
+    #: The package or the file that it comes from.
     origin: str
     component: C
     setup: Setup
-    #: A component that broke in mid-call may be in no state worth saving.
+    #: A component that broke in the middle of a call may be in no state worth saving.
     has_faulted: bool = False
+
+    @property
+    def hides_answers(self) -> bool:
+        """Whether the component is kept from the labels and scores of a task that it predates."""
+        return not may_read_answers(self.component, self.setup.task_plugin)
+
+    def implements(self, method: str) -> bool:
+        """Return whether the component overrides this optional method of its contract."""
+        return getattr(type(self.component), method) is not getattr(self.contract, method)
 
     @contextmanager
     def attribute_errors(self) -> Iterator[None]:
+        """Turn whatever the block raises into an error that names this component."""
         with WatchedCall(f"the {self.kind} '{self.name}'"):
             try:
                 yield
             except ModelError:
                 raise
             except Aborted:
-                self.has_faulted = True  # its state may be half changed
+                self.has_faulted = True
                 raise
             except PLUGIN_ERRORS as error:
                 raise self.fault(f"raised {describe(error)}") from error
 
     def check_declarations(self) -> None:
-        """At start-up: are the attributes that the engine relies on in order?"""
+        """Check, at start-up, the attributes that the engine relies on."""
+        reads, known = getattr(self.component, "reads", ()), get_args(Reading)
+        if not set(reads) <= set(known):
+            raise self.fault(f"reads {reads!r}, not a tuple of some of {known}.")
 
     def fault(self, what: str) -> RunError:
+        """Return the error for a broken contract. `what` continues "the mutator 'name' ..."."""
         self.has_faulted = True
         return RunError(
             f"the {self.kind} '{self.name}' (from {self.origin}) {what}",
             f"Fix the {self.kind}, or run without it. Nothing from that call was kept.",
         )
 
+    def _copy(self, samples: Samples) -> Any:
+        return copy_for_plugin(samples, self.hides_answers)
+
     def _tensor(
         self, value: object, role: str, dtype: torch.dtype, shape: tuple[int, ...]
     ) -> Tensor:
-        """`value` as a plain tensor on the campaign's device, if it is what the contract asks."""
+        """Return a result as a plain tensor on the campaign's device, if it has this form."""
         if not isinstance(value, Tensor):
             raise self.fault(f"returned a {type(value).__name__} for {role}, not a torch tensor.")
         if _family(value.dtype) != _family(dtype) or value.layout != torch.strided:
@@ -87,90 +126,87 @@ class Guarded(Generic[C]):
             raise self.fault(f"returned {role} of shape {got}, not {shape_text(shape)}.")
         return value.detach().to(self.setup.device, dtype).contiguous()
 
+    def _finite(
+        self, value: object, role: str, dtype: torch.dtype, shape: tuple[int, ...]
+    ) -> Tensor:
+        """Like `_tensor`, for a result that must hold no NaN and no infinity."""
+        tensor = self._tensor(value, role, dtype, shape)
+        # The sum is the quick test. It can also overflow, so the slow test has the last word.
+        if not tensor.sum().isfinite() and not tensor.isfinite().all():
+            raise self.fault(f"returned {role} that hold NaN or infinity.")
+        return tensor
+
     def _positions(self, value: object, role: str, count: int, end: int) -> Tensor:
+        """Return a result as `[count]` int64, if each lies from 0 to below `end`."""
         positions = self._tensor(value, role, torch.int64, (count,))
         if ((positions < 0) | (positions >= end)).any():
             raise self.fault(f"returned {role} outside 0 to {end - 1}.")
         return positions
 
     def _numbers(self, value: object, role: str, count: int) -> Tensor:
-        """Any kind of real number or bool will do."""
-        is_real = isinstance(value, Tensor) and not value.is_complex()
-        numbers = self._tensor(value.float() if is_real else value, role, torch.float32, (count,))  # type: ignore[attr-defined]
+        """Return a result as `[count]` float32. Any kind of real number or bool will do."""
+        if isinstance(value, Tensor) and not value.is_complex():
+            value = value.float()
+        numbers = self._tensor(value, role, torch.float32, (count,))
         if numbers.isnan().any():
             raise self.fault(f"returned NaN for {role}.")
         return numbers
 
-    def _check_reads(self, reads: tuple[str, ...]) -> None:
-        if not set(reads) <= set(known := get_args(Reading)):
-            raise self.fault(f"reads {reads!r}, not a tuple of some of {known}.")
-
-    def _kept(self, samples: Samples, choose: Callable[[Samples], object]) -> Samples:
+    def _filter(self, samples: Samples, choose: Callable[[Samples], object]) -> Samples:
+        """Return the samples that the component's mask keeps. A mask of None keeps all."""
         with self.attribute_errors():
-            keep = choose(samples.copy()) if len(samples) else None
-        if keep is None:
+            mask = choose(self._copy(samples)) if len(samples) else None
+        if mask is None:
             return samples
-        return samples.take(self._tensor(keep, "rows to keep", torch.bool, (len(samples),)))
-
-
-def _family(dtype: torch.dtype) -> str:
-    if dtype == torch.bool or dtype.is_complex:
-        return str(dtype)
-    return "floating point" if dtype.is_floating_point else "integers"
-
-
-def count_of(value: object) -> int:
-    return value.numel() if isinstance(value, Tensor) else 0
+        return samples.take(self._tensor(mask, "rows to keep", torch.bool, (len(samples),)))
 
 
 class GuardedMutator(Guarded[Mutator]):
-    kind, contract = "mutator", Mutator
-    #: For rows of values: what the mutator last returned, before it was brought in bounds.
-    _made: Tensor | None = None
-    #: Whether it has asked for its parents' notes, and whether any mutant was dropped as clipped.
-    reads_notes = has_clipped = False
+    """A mutator whose mutants are checked, and held to its limits."""
 
-    @property
-    def has_admits(self) -> bool:
-        return type(self.component).admits is not Mutator.admits
+    kind, contract = "mutator", Mutator
+    #: For a table: the mutants that it last returned, before they were brought in bounds.
+    _unclipped: Tensor | None = None
+    _has_read_notes = _has_warned_of_clipping = False
 
     @property
     def lacks_admits(self) -> bool:
         """Whether it seems meant to build on its own mutants, but is only ever given seeds."""
-        own = self.component
-        by_choice = own.unguided or own.in_rounds or type(own).from_seeds is not Mutator.from_seeds
-        return self.reads_notes and own.from_seeds and not by_choice
+        mutator = self.component
+        wants_seeds = mutator.unguided or mutator.in_rounds or self.implements("from_seeds")
+        return self._has_read_notes and mutator.from_seeds and not wants_seeds
 
     def check_declarations(self) -> None:
+        mutator = self.component
         with self.attribute_errors():
-            queries, cost = self.component.queries, self.component.cost
-            is_sound = isinstance(queries, int) and queries >= 0 and 1 <= cost < math.inf
-        if not is_sound:
+            queries, cost, rows = mutator.queries, mutator.cost, mutator.least_rows
+            size, region, from_seeds = mutator.note_size, mutator.region, mutator.from_seeds
+            has_valid_costs = isinstance(queries, int) and queries >= 0 and 1 <= cost < math.inf
+        if not has_valid_costs:
             raise self.fault(f"declares queries={queries} and cost={cost}, not at least 0 and 1.")
-        if not (isinstance(rows := self.component.least_rows, int) and rows >= 1):
+        if not (isinstance(rows, int) and rows >= 1):
             raise self.fault(f"declares least_rows={rows!r}, not a whole number from 1.")
-        with self.attribute_errors():
-            size, region = self.component.note_size, self.component.region
         if not (isinstance(size, int) and size >= 0 and region in get_args(Region)):
             raise self.fault(
                 f"declares note_size={size!r} and region={region!r}, "
                 "not a whole number and 'ball' or 'transform'."
             )
-        with self.attribute_errors():
-            compounds = region != "ball" and not (self.has_admits or self.component.from_seeds)
-        if compounds:
+        if region != "ball" and not (self.implements("admits") or from_seeds):
             raise InputError(
                 f"the mutator '{self.name}' (from {self.origin}) leaves the ball and builds on its "
                 "own mutants, but has no `admits` that keeps them within its limits.",
                 "Give it an `admits`, or set from_seeds = True.",
             )
 
-    def scope(self, idle: bool) -> MutatorInfo:
-        own = self.component
-        return MutatorInfo(own.region, str(own.limits), bool(own.additive), idle)
+    def info(self, proof_only: bool) -> MutatorInfo:
+        """Return what the header stores about the mutator."""
+        mutator = self.component
+        return MutatorInfo(mutator.region, str(mutator.limits), bool(mutator.additive), proof_only)
 
-    def mutate(self, parents: Parents, step: Step) -> tuple[Tensor, Tensor, Tensor]:
-        """Finite mutants of the right shape, the row of each one's parent, and their notes."""
+    def mutate(self, parents: Parents, step: Step) -> CheckedMutants:
+        if self.hides_answers:
+            parents.labels = parents.goals = HIDDEN
+            step = step_without_model(step.rng, step.tick)
         with self.attribute_errors():
             try:
                 result = self.component.mutate(parents, step)
@@ -178,8 +214,9 @@ class GuardedMutator(Guarded[Mutator]):
                 if is_out_of_memory(error) and len(parents) > 1:
                     raise OutOfMemory(f"'{self.name}' raised {describe(error)}") from error
                 raise
-        if "notes" in vars(parents) and not self.reads_notes:
-            self.reads_notes = True
+        # `notes` is a cached property, so it is among the attributes only once it has been read.
+        if "notes" in vars(parents) and not self._has_read_notes:
+            self._has_read_notes = True
             if self.lacks_admits:
                 log.warning(
                     f"the mutator '{self.name}' reads its parents' notes, but has no `admits`, so "
@@ -188,117 +225,87 @@ class GuardedMutator(Guarded[Mutator]):
                 )
         return self._checked(result, len(parents))
 
-    def simplify(self, seeds: Tensor, notes: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+    def simplify(self, seeds: Tensor, notes: Tensor) -> CheckedMutants | None:
         with self.attribute_errors():
             result = self.component.simplify(seeds.clone(), notes.clone())
         return None if result is None else self._checked(result, len(seeds))
 
     def how_to_sweep(self) -> str:
-        """The end of a refusal. A sweep sets no option itself, or it would prove another claim."""
+        """Return the hint for a refused sweep.
+
+        A sweep sets no option by itself, since it would then prove another claim than was asked.
+        """
         assert isinstance(self.component, Transformation)
         options = ",".join(f"{key}={text}" for key, text in self.component.sweep_options.items())
         advice = f"Give --mutator the options {options}. " if options else ""
         return advice + "`fuzzcore run` takes it as it is."
 
     def critical(self, image: Tensor) -> Tensor:
-        """A transformation's `[cases, 3]` parameters, the mildest first."""
+        """Return the `[cases, 3]` parameters that a sweep of this image needs, the mildest first."""
         assert isinstance(self.component, Transformation)
+        cases: Any
         with self.attribute_errors():
             try:
                 cases = self.component.critical(image)
-            except (ValueError, InputError) as error:
-                cases = error  # type: ignore[assignment]
+            except (ValueError, InputError) as error:  # That is a refusal, and no fault.
+                cases = error
         if isinstance(cases, Exception):
             raise InputError(
-                f"the mutator '{self.name}' cannot be swept: {cases}",
-                self.how_to_sweep(),
+                f"the mutator '{self.name}' cannot be swept: {cases}", self.how_to_sweep()
             ) from cases
         if isinstance(cases, Tensor) and cases.ndim == 1:
             cases = torch.nn.functional.pad(cases[:, None], (0, 2))
         if isinstance(cases, Tensor) and not cases.is_floating_point():
             cases = cases.float()
-        shape = max(1, count_of(cases) // 3), 3
-        cases = self._tensor(cases, "cases", getattr(cases, "dtype", torch.float32), shape)
-        if not cases.isfinite().all():
-            raise self.fault("returned cases that hold NaN or infinity.")
+        shape = max(1, _size_of(cases) // 3), 3
+        cases = self._finite(cases, "cases", getattr(cases, "dtype", torch.float32), shape)
         with self.attribute_errors():
-            return cases[self.component.extent(cases).argsort(stable=True)]
+            order = self.component.extent(cases).argsort(stable=True)
+        return torch.index_select(cases, 0, order)
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        """Return the images under a transformation with these `[rows, 3]` parameters."""
         assert isinstance(self.component, Transformation)
         with self.attribute_errors():
             changed = self.component.apply(images, parameters.clone())
         return self._checked(Mutants(changed, notes=parameters), len(images))[0]
 
-    def _checked(self, result: Tensor | Mutants, parents: int) -> tuple[Tensor, Tensor, Tensor]:
-        result = result if isinstance(result, Mutants) else Mutants(result)
-        rows = torch.arange(parents, device=self.setup.device)
-        if result.parents is not None:
-            rows = self._positions(result.parents, "parents", count_of(result.parents), parents)
-        notes = torch.zeros((len(rows), 0), device=rows.device)
-        if (size := self.component.note_size) or result.notes is not None:
-            notes = self._tensor(result.notes, "notes", torch.float32, (len(rows), size))
-            if not notes.isfinite().all():
-                raise self.fault("returned notes that hold NaN or infinity.")
-        inputs = self._tensor(
-            result.inputs, "mutants", torch.float32, (len(rows), *self.setup.shape)
-        )
-        # The sum is the quick test; it can also overflow, so the slow one has the last word.
-        if not inputs.sum().isfinite() and not inputs.isfinite().all():
-            raise self.fault("returned mutants that hold NaN or infinity.")
-        self._made = inputs if len(self.setup.shape) == 1 else None
-        return inputs, rows, notes
-
     def admitted(self, samples: Samples) -> Samples:
-        """Those within its own limits, each with the answer that it should get.
+        """Return the samples within the mutator's limits, each with the answer that it should get.
 
         Outside the ball, `samples` must come from the mutants that it has just returned.
         """
-        made, self._made, saw_inputs = self._made, None, False
+        unclipped, self._unclipped = self._unclipped, None
+        has_judged_inputs = False
 
-        def admits(lent: Samples) -> Tensor | None:
-            nonlocal saw_inputs
-            verdict = self.component.admits(lent)
-            saw_inputs = verdict is not None and "inputs" in vars(lent)
-            return verdict
+        def admits(copy: Samples) -> Tensor | None:
+            nonlocal has_judged_inputs
+            mask = self.component.admits(copy)
+            has_judged_inputs = mask is not None and "inputs" in vars(copy)
+            return mask
 
-        if self.has_admits:
-            samples = self._kept(samples, admits)
-        # A clipped swap is no swap. Clipped noise is still noise, and an `admits` that reads the
-        # inputs has judged them as they now are.
-        if made is not None and samples.region != "ball" and not saw_inputs:
-            samples = samples if self.component.additive else self._unclipped(samples, made)
+        if self.implements("admits"):
+            samples = self._filter(samples, admits)
+        # Clipping can break a mutator's limits: a clipped swap is no swap. But clipped noise is
+        # still noise, and an `admits` that reads the inputs has judged them as they now are.
+        is_safe = samples.region == "ball" or has_judged_inputs or self.component.additive
+        if unclipped is not None and not is_safe:
+            samples = self._without_clipped(samples, unclipped)
         return self.expected(samples)
 
-    def _unclipped(self, samples: Samples, made: Tensor) -> Samples:
-        clipped = self.setup.space.were_clipped(made[samples.mutant_rows], samples.inputs)
-        if clipped is None or not clipped.any():
-            return samples
-        if not self.has_clipped:
-            self.has_clipped = True
-            log.warning(
-                f"some mutants of '{self.name}' leave the bounds or change a frozen feature. They "
-                "are rejected, since clipping them could break the mutator's limits.\n"
-                "To test them too, widen the bounds with --features. If its changes are noise, "
-                "which may be clipped, set additive = True in the mutator."
-            )
-        return samples.take(~clipped)
-
     def expected(self, samples: Samples) -> Samples:
-        if type(self.component).expect is not Mutator.expect and len(samples):
-            samples = samples.expecting(self._expect)
+        """Return the samples with the right answers that follow from what the mutator did."""
+        task, notes = self.setup.task_plugin, samples.notes
+        if self.implements("expect") and len(samples) and not self.hides_answers:
+            has_values = task.answer_kind == "values"
+            samples = with_expected(samples, lambda old: self._expect(old, notes), has_values)
+        if moves_labels(task) and len(samples):
+            with self.attribute_errors():
+                matrices = self.component.matrices(notes.clone())
+            if matrices is not None:
+                checked = self._finite(matrices, "matrices", torch.float32, (len(samples), 2, 3))
+                samples = with_expected(samples, lambda labels: task.move(labels, checked))
         return samples
-
-    def _expect(self, answers: Tensor, notes: Tensor) -> Tensor:
-        with self.attribute_errors():
-            expected = self.component.expect(answers.clone(), notes.clone())
-        role = "expected answers"
-        if self.setup.task == "classification":
-            return self._positions(expected, role, len(answers), self.setup.classes)
-        expected = self._tensor(expected, role, torch.float32, tuple(answers.shape))
-        if not expected.isfinite().all():
-            raise self.fault(f"returned {role} that hold NaN or infinity.")
-        return expected
 
     def aims(self, notes: Tensor) -> NDArray[np.int64] | None:
         with self.attribute_errors():
@@ -315,48 +322,60 @@ class GuardedMutator(Guarded[Mutator]):
         with self.attribute_errors():
             self.component.learn(gains.clone())
 
+    def _checked(self, result: Tensor | Mutants, parents: int) -> CheckedMutants:
+        result = result if isinstance(result, Mutants) else Mutants(result)
+        rows = torch.arange(parents, device=self.setup.device)
+        if result.parents is not None:
+            rows = self._positions(result.parents, "parents", _size_of(result.parents), parents)
+        notes, size = torch.zeros((len(rows), 0), device=rows.device), self.component.note_size
+        if size or result.notes is not None:
+            notes = self._finite(result.notes, "notes", torch.float32, (len(rows), size))
+        shape = (len(rows), *self.setup.shape)
+        inputs = self._finite(result.inputs, "mutants", torch.float32, shape)
+        self._unclipped = inputs if self.setup.space.kind == "table" else None
+        return inputs, rows, notes
 
-@dataclass(frozen=True)
-class Ruling:
-    """A verdict that was checked and completed, on the host."""
+    def _without_clipped(self, samples: Samples, unclipped: Tensor) -> Samples:
+        clipped = self.setup.space.were_clipped(unclipped[samples.mutant_rows], samples.inputs)
+        if clipped is None or not clipped.any():
+            return samples
+        if not self._has_warned_of_clipping:
+            self._has_warned_of_clipping = True
+            log.warning(
+                f"some mutants of '{self.name}' leave the bounds or change a frozen feature. They "
+                "are rejected, since clipping them could break the mutator's limits.\n"
+                "To test them too, widen the bounds with --features. If its changes are noise, "
+                "which may be clipped, set additive = True in the mutator."
+            )
+        return samples.take(~clipped)
 
-    failed: NDArray[np.bool_]
-    abstained: NDArray[np.bool_]
-    outcome: NDArray[np.int64]
-    severity: NDArray[np.float32]
-
-
-def _usual_outcomes(trial: Trial) -> Tensor:
-    if not trial.predicted.is_floating_point():
-        return trial.predicted
-    errors = trial.predicted - trial.labels
-    worst = errors.abs().argmax(1, keepdim=True)
-    return (2 * worst + (errors.gather(1, worst) > 0)).squeeze(1)
+    def _expect(self, answers: Tensor, notes: Tensor) -> Tensor:
+        with self.attribute_errors():
+            expected = self.component.expect(answers.clone(), notes.clone())
+        role = "expected answers"
+        if self.setup.task_plugin.has_classes:
+            return self._positions(expected, role, len(answers), self.setup.outputs)
+        return self._finite(expected, role, answers.dtype, tuple(answers.shape))
 
 
 class GuardedOracle(Guarded[Oracle]):
-    """Oracles get copies, so that what is stored is what the model was given."""
+    """An oracle whose verdicts are checked and completed."""
 
     kind, contract = "oracle", Oracle
 
-    def check_declarations(self) -> None:
-        self._check_reads(self.component.reads)
-
     def screen(self, samples: Samples) -> Samples:
-        if type(self.component).screen is Oracle.screen:
-            return samples
-        return self._kept(samples, self.component.screen)
+        return (
+            self._filter(samples, self.component.screen) if self.implements("screen") else samples
+        )
 
     def conditions(self, samples: Samples) -> Tensor | None:
         with self.attribute_errors():
-            rows = self.component.conditions(samples.copy())
+            rows = self.component.conditions(self._copy(samples))
         if rows is None:
             return None
         count = rows.shape[1] if isinstance(rows, Tensor) and rows.ndim == 3 else 1
         shape = len(samples), max(1, count), self.setup.outputs + 1
-        if not (rows := self._tensor(rows, "conditions", torch.float64, shape)).isfinite().all():
-            raise self.fault("returned conditions that hold NaN or infinity.")
-        return rows
+        return self._finite(rows, "conditions", torch.float64, shape)
 
     def describe(self, outcome: int) -> str:
         if outcome == NONFINITE:
@@ -366,55 +385,59 @@ class GuardedOracle(Guarded[Oracle]):
         with self.attribute_errors():
             return without_folders(str(self.component.describe(outcome) or f"outcome {outcome}"))
 
-    def judge(self, trial: Trial) -> Ruling:
+    def judge(self, trial: Trial) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any], NDArray[Any]]:
+        """Return the verdict's `failed`, `abstained`, `outcome` and `severity`, with defaults."""
         with self.attribute_errors():
-            verdict = self.component.judge(trial.copy())
+            verdict = self.component.judge(self._copy(trial))
         if not isinstance(verdict, Verdict):
             raise self.fault(f"returned a {type(verdict).__name__}, not a fuzzcore.Verdict.")
+        if verdict.outcome is None:
+            verdict = replace(verdict, outcome=self.setup.task_plugin.outcomes(trial))
 
-        def column(name: str, dtype: torch.dtype, default: Tensor | None = None) -> NDArray[Any]:
+        def column(name: str, dtype: torch.dtype, default: object = None) -> NDArray[Any]:
             value = getattr(verdict, name)
-            value = default if value is None else value
+            if value is None and default is not None:
+                return np.full(len(trial), default)
             return self._tensor(value, f"'{name}'", dtype, (len(trial),)).cpu().numpy()
 
-        abstained = column("abstained", torch.bool, torch.zeros_like(trial.seed_ids).bool())
+        abstained = column("abstained", torch.bool, False)
         failed = column("failed", torch.bool) & ~abstained
-        outcome = column("outcome", torch.int64, _usual_outcomes(trial))
-        severity = column("severity", torch.float32, torch.full_like(trial.distances, torch.inf))
+        outcome = column("outcome", torch.int64)
+        severity = column("severity", torch.float32, np.float32("inf"))
         if (failed & ((outcome < 0) | (outcome >= OUTCOMES))).any():
             raise self.fault(f"returned an outcome outside 0 to {OUTCOMES - 1}.")
         if np.isnan(severity[failed]).any():
             raise self.fault("returned a severity of NaN for a row that fails.")
-        return Ruling(failed, abstained, outcome, severity)
+        return failed, abstained, outcome, severity
 
 
 class GuardedTracker(Guarded[Tracker]):
+    """A tracker whose gains and cells are checked."""
+
     kind, contract = "tracker", Tracker
     _coverage: dict[str, float | None]
 
-    def check_declarations(self) -> None:
-        self._check_reads(self.component.reads)
-
     @property
     def needs_profile(self) -> bool:
-        return type(self.component).profile is not Tracker.profile
+        return self.implements("profile")
 
     @property
     def merges(self) -> bool:
-        return type(self.component).merge is not Tracker.merge
+        return self.implements("merge")
 
     def profile(self, trial: Trial) -> None:
         with self.attribute_errors():
-            self.component.profile(trial.copy())
+            self.component.profile(self._copy(trial))
 
     def update(self, trial: Trial) -> Cells:
+        """Return the tracker's result as `Cells`, in whichever form it was given."""
         with self.attribute_errors():
-            result = self.component.update(trial.copy())
+            result = self.component.update(self._copy(trial))
         gains = result.gains if isinstance(result, Cells) else result
         gains = self._numbers(gains, "gains", len(trial)).clamp(0, 1e9)
         if not isinstance(result, Cells):
             return Cells(gains, gains.nonzero().squeeze(1))
-        kept = count_of(result.rows)
+        kept = _size_of(result.rows)
         rows = self._positions(result.rows, "rows", kept, len(trial))
         cells, goals, gaps, radii = result.cells, result.goals, result.gaps, result.radii
         if cells is not None:
@@ -422,8 +445,7 @@ class GuardedTracker(Guarded[Tracker]):
             if len(cells.unique()) < kept:
                 raise self.fault("returned two rows for one cell.")
         if goals is not None:
-            per_output = 2 if self.setup.task == "regression" else 1
-            goals = self._positions(goals, "goals", kept, per_output * self.setup.outputs)
+            goals = self._positions(goals, "goals", kept, self.setup.task_plugin.goal_count)
         if gaps is not None:
             gaps = self._numbers(gaps, "gaps", kept).clamp(0, 1e30)
         if radii is not None:
@@ -443,27 +465,21 @@ class GuardedTracker(Guarded[Tracker]):
             self.component.evicted(cells)
 
     def coverage(self) -> dict[str, float | None]:
-        """After a fault, as it last was: the totals must still be saved."""
+        """Return the coverage as JSON. After a fault it is the last known, so that it can be saved."""
         if not self.has_faulted:
             with self.attribute_errors():
-                self._coverage = _plain(*self.component.coverage())
+                self._coverage = _coverage_json(*self.component.coverage())
         return self._coverage
 
     def by_layer(self) -> dict[str, dict[str, float | None]]:
         with self.attribute_errors():
-            return {str(name): _plain(*part) for name, part in self.component.by_layer().items()}
-
-
-def _plain(covered: float, total: int | None) -> dict[str, float | None]:
-    """As JSON, also from tensors and NumPy's numbers."""
-    whole = int(covered)  # refuses NaN and infinity
-    return {
-        "covered": whole if whole == covered else float(covered),
-        "total": None if total is None else int(total),
-    }
+            layers = self.component.by_layer().items()
+            return {str(name): _coverage_json(*coverage) for name, coverage in layers}
 
 
 class GuardedScheduler(Guarded[Scheduler]):
+    """A scheduler whose picks are checked."""
+
     kind, contract = "scheduler", Scheduler
 
     def select(self, queue: Queue, count: int, rng: torch.Generator) -> Tensor:
@@ -475,3 +491,33 @@ class GuardedScheduler(Guarded[Scheduler]):
         with self.attribute_errors():
             worth = self.component.worth(queue)
         return self._numbers(worth, "the entries' worth", len(queue))
+
+
+def step_without_model(rng: torch.Generator, tick: Callable[[], None]) -> Step:
+    """Return a step in which every call of the model raises `HiddenAnswers`."""
+    return Step(rng, refuse_answers, refuse_answers, refuse_answers, (), tick, refuse_answers)
+
+
+def moves_labels(task: Task) -> bool:
+    """Return whether a task's labels have places in the image, which transformations move."""
+    return type(task).move is not Task.move
+
+
+def _family(dtype: torch.dtype) -> str:
+    """Return the group of types within which a result may be converted."""
+    if dtype == torch.bool or dtype.is_complex:
+        return str(dtype)
+    return "floating point" if dtype.is_floating_point else "integers"
+
+
+def _size_of(value: object) -> int:
+    return value.numel() if isinstance(value, Tensor) else 0
+
+
+def _coverage_json(covered: float, total: int | None) -> dict[str, float | None]:
+    """Convert a tracker's numbers, which may be tensors or NumPy's. NaN and infinity raise."""
+    whole = int(covered)
+    return {
+        "covered": whole if whole == covered else float(covered),
+        "total": None if total is None else int(total),
+    }

@@ -11,106 +11,126 @@ from torch import Tensor
 
 from fuzzcore.contracts.components import Mutator
 
-#: The share of the work that a mutator keeps while it yields nothing: that may change.
-_FLOOR = 0.02
-#: Where all start from seeds, each is a test of its own, and this much is shared evenly.
+#: The share of the work that a mutator keeps while it yields nothing, since that may change.
+_LEAST_SHARE = 0.02
+#: Where all mutators start from seeds, each is a test of its own, and this much is shared evenly.
 _EVEN_SHARE = 0.6
 #: What a mutator's earlier turns still count for after one more.
-_MEMORY = 0.75
+_DECAY = 0.75
+#: A search has steps of at least so many rows, which grow only after so many steps.
 _FEWEST_ROWS, _FEWEST_STEPS = 64, 256
 
 
 class Turn(NamedTuple):
+    """One step's mutator, and its size."""
+
     mutator: int
-    #: The parents to pick, and the most samples that may come of them.
+    #: The parents to pick.
     rows: int
-    room: float
+    #: The most samples that the budget lets come of them.
+    max_samples: float
 
 
 class MutatorSchedule:
-    """Shares the work out by what each mutator has lately yielded for its cost."""
+    """Shares the work among the mutators by what each has lately yielded for its cost.
+
+    After each turn, its cost is handed out as credit by those shares, and charged to the mutator
+    that had the turn. The mutator with the most credit goes next.
+    """
 
     def __init__(self, mutators: Sequence[Mutator], step_rows: int, seeds: int) -> None:
         self.mutators, self._step_rows, self._seeds = mutators, step_rows, seeds
         self._is_search = not all(mutator.from_seeds for mutator in mutators)
         self._most_rows = [math.inf] * len(mutators)
-        #: For each mutator: its recent yield, the cost of that, and the work that it is owed.
+        #: `[3, mutators]`: each one's recent yield, the cost of that yield, and its credit.
         self.state = np.zeros((3, len(mutators)))
-
-    def next_turn(
-        self, samples: NDArray[np.int64], rejected: NDArray[np.int64], room: Sequence[float]
-    ) -> Turn | None:
-        """`room` has the most samples that each mutator may make. None if none may make any."""
-        _, costs, owed = self.state
-        samples = samples[: len(room)]  # without those of proofs
-        able = [index for index, most in enumerate(room) if most >= 1]
-        if not able:
-            return None
-        # Each has a first turn, so near a limit those that still wait for one share what is left.
-        waiting = [index for index in able if not costs[index]]
-        is_near = max(room) <= self._step_rows
-        due = [index for index in waiting if is_near or owed[index] >= self._savings(index)]
-        if due:
-            index = min(due, key=self._savings)
-        else:
-            index = max(able, key=lambda index: owed[index] - self._savings(index))
-        mutator, most = self.mutators[index], room[index] / max(1, len(waiting))
-        if not (mutator.queries or mutator.in_rounds):
-            most *= 1 + rejected[index] / (samples[index] + 1)
-        rows = self._step_rows / mutator.cost
-        if self._is_search:
-            # A search learns between steps, not within one, so a short one needs small steps.
-            rows = min(rows, max(_FEWEST_ROWS, self._seeds, samples.sum() / _FEWEST_STEPS))
-        rows = max(rows, min(mutator.least_rows, self._seeds))
-        return Turn(index, math.ceil(min(most, rows, self._most_rows[index])), room[index])
 
     @property
     def has_tried_all(self) -> bool:
-        """Whether each mutator has had a turn, but for those that wait for a long one."""
-        return all(cost or self._savings(index) for index, cost in enumerate(self.state[1]))
+        """Whether each mutator has had a turn, apart from those that still save up for one."""
+        return all(cost or self._credit_needed(index) for index, cost in enumerate(self.state[1]))
+
+    def next_turn(
+        self, samples: NDArray[np.int64], rejected: NDArray[np.int64], affordable: Sequence[float]
+    ) -> Turn | None:
+        """Return the next turn, or None if the budget allows no mutator a sample.
+
+        Args:
+            samples: `[mutators]`: the samples that each has had.
+            rejected: `[mutators]`: its mutants that were dropped before the model ran.
+            affordable: For each mutator that has turns, the most samples that it may make now.
+        """
+        _, costs, credit = self.state
+        allowed = [index for index, most in enumerate(affordable) if most >= 1]
+        if not allowed:
+            return None
+        # Every mutator gets a first turn. Near a limit, those that still wait share what is left.
+        waiting = [index for index in allowed if not costs[index]]
+        is_near_limit = max(affordable) <= self._step_rows
+        due = [i for i in waiting if is_near_limit or credit[i] >= self._credit_needed(i)]
+        if due:
+            index = min(due, key=self._credit_needed)
+        else:
+            index = max(allowed, key=lambda i: credit[i] - self._credit_needed(i))
+        mutator, most = self.mutators[index], affordable[index] / max(1, len(waiting))
+        if not (mutator.queries or mutator.in_rounds):  # Its rejected mutants cost nothing.
+            most *= 1 + rejected[index] / (samples[index] + 1)
+        rows = self._step_rows / mutator.cost
+        if self._is_search:
+            # A search learns between steps, not within one, so a short search needs small steps.
+            so_far = samples[: len(affordable)].sum()
+            rows = min(rows, max(_FEWEST_ROWS, self._seeds, so_far / _FEWEST_STEPS))
+        rows = max(rows, min(mutator.least_rows, self._seeds))
+        return Turn(index, math.ceil(min(most, rows, self._most_rows[index])), affordable[index])
 
     def halve(self, turn: Turn) -> None:
-        """That turn did not fit in memory."""
+        """Give this turn's mutator half as many rows from now on. They did not fit in memory."""
         self._most_rows[turn.mutator] = turn.rows // 2
 
-    def _savings(self, index: int) -> float:
-        """What a mutator must be owed before a turn that is longer than the others'.
+    def record_yield(self, turn: Turn, yielded: float) -> None:
+        """Update the shares after a turn. A new finding yields 1, as does a tracker's gain of 1."""
+        yields, costs, credit = self.state
+        cost, count = turn.rows * self.mutators[turn.mutator].cost, len(self.mutators)
+        yields[turn.mutator] = _DECAY * yields[turn.mutator] + yielded
+        costs[turn.mutator] = _DECAY * costs[turn.mutator] + cost
+        rates = yields / np.maximum(costs, 1)
+        weights = (rates / rates.max()) ** 2 if rates.any() else np.ones_like(rates)
+        # A mutator that still saves up for its first turn counts as much as the best.
+        untried = [i for i in range(count) if not costs[i] and self._credit_needed(i)]
+        weights[untried] = 1
+        least = min(_LEAST_SHARE, 1 / count) if self._is_search else _EVEN_SHARE / count
+        credit += cost * (least + (1 - least * count) * weights / weights.sum())
+        credit[turn.mutator] -= cost
 
-        So the cheap ones have had some of their share when a limit cuts that turn short.
+    def _credit_needed(self, index: int) -> float:
+        """Return the credit that a mutator needs before it may run an oversized batch.
+
+        The cheap mutators have then had some of their share, should a limit cut that batch short.
         """
         mutator = self.mutators[index]
         return max(0, min(mutator.least_rows, self._seeds) * mutator.cost - self._step_rows) / 2
 
-    def settle(self, turn: Turn, yielded: float) -> None:
-        """`yielded` counts a new finding and a tracker's gain of 1 alike."""
-        yields, costs, owed = self.state
-        cost = turn.rows * self.mutators[turn.mutator].cost
-        yields[turn.mutator] = _MEMORY * yields[turn.mutator] + yielded
-        costs[turn.mutator] = _MEMORY * costs[turn.mutator] + cost
-        rates = yields / np.maximum(costs, 1)
-        weights = (rates / rates.max()) ** 2 if rates.any() else np.ones_like(rates)
-        weights[[i for i in range(len(costs)) if not costs[i] and self._savings(i)]] = (
-            1  # still untried
-        )
-        floor = min(_FLOOR, 1 / len(rates)) if self._is_search else _EVEN_SHARE / len(rates)
-        owed += cost * (floor + (1 - floor * len(rates)) * weights / weights.sum())
-        owed[turn.mutator] -= cost
-
 
 class RoundRobin:
-    """One order for all mutators, so that theirs are paired results even within a round.
+    """Picks parents for mutators that visit every seed once before any seed twice.
 
-    It is shuffled, so that the first part of a round is a fair sample of the seeds.
+    All mutators use one order, so that their results can be compared even within a round. The
+    order is shuffled, so that the first part of a round is a fair sample of the seeds.
     """
 
     def __init__(self, seed_ids: Tensor, rng: torch.Generator) -> None:
-        """`seed_ids` are those of the queue's first entries."""
+        """`seed_ids` are the seeds in the queue, which are its first entries."""
         self._order = torch.randperm(len(seed_ids), generator=rng, device=rng.device).numpy()
-        self.seed_ids, self._device = seed_ids.cpu().numpy()[self._order], seed_ids.device
+        #: The seeds in that order.
+        self.seed_ids = seed_ids.cpu().numpy()[self._order]
+        self._device = seed_ids.device
 
     def following(self, visits: NDArray[np.int32], count: int) -> tuple[Tensor, Tensor]:
-        """Given each seed's `visits`: the next seeds' places in the queue, and their rounds."""
-        laps = np.arange(1 + -(count // -len(self._order)))
+        """Return the queue positions of the next `count` seeds, and the round that each is in.
+
+        `visits` is `[seeds]`: how often the mutator has had each seed.
+        """
+        laps = np.arange(1 + math.ceil(count / len(self._order)))
         rounds = (visits[self.seed_ids, None] + laps).ravel()
         chosen = rounds.argsort(kind="stable")[:count]
         places = torch.from_numpy(self._order[chosen // len(laps)])

@@ -1,4 +1,6 @@
-"""The inputs and notes of queue entries. Entries may share them. A commit writes what changed."""
+"""The queue: every usable seed, and the mutants that the trackers have valued."""
+
+import math
 
 import numpy as np
 import torch
@@ -8,6 +10,7 @@ from torch.nn.functional import pad
 from fuzzcore.contracts.batches import Cells, Samples
 from fuzzcore.contracts.mutation import Parents, Queue
 from fuzzcore.contracts.setup import Setup
+from fuzzcore.corpus.schema.counters import SeedFlags
 from fuzzcore.corpus.schema.header import QUEUE
 from fuzzcore.corpus.schema.queue import (
     CELLS,
@@ -18,19 +21,28 @@ from fuzzcore.corpus.schema.queue import (
     table_record,
 )
 from fuzzcore.corpus.storage.records import Record
-from fuzzcore.engine.finding_index import FindingIndex
 from fuzzcore.inputs.seeds import Seeds
+
+#: An entry with a goal has paid off when its gap falls to this share of what it was.
+_REAL_STEP = 0.9
+#: The limits on a queue's size, unless --queue-size is given.
+_MOST_ENTRIES, _MOST_BYTES = 50_000, 2**28
 
 
 class InputStore:
+    """The inputs and notes of queue entries, in numbered slots. Entries may share a slot.
+
+    Slots are saved in blocks, and a commit writes only the blocks that have changed.
+    """
+
     def __init__(self, like: Tensor, note_size: int, expected: int) -> None:
-        """`like` is a batch of inputs in their stored form. It is `expected` to hold so many."""
-        self.inputs = self._room = like[:0].clone()
+        """`like` is a batch of inputs in their stored form. Room is made for `expected` slots."""
+        self.inputs = self._buffer = like[:0].clone()
         self._expected = expected
         self.notes = torch.zeros((0, note_size), device=like.device)
         self.per_block = slots_per_block(like[0].nbytes)
         self._unsaved = torch.zeros(0, dtype=torch.bool, device=like.device)
-        #: Whether the corpus's blocks are these, and need not be replaced.
+        #: Whether the slots are laid out as in the corpus. If not, its old blocks must be deleted.
         self.is_as_stored = False
 
     def put(self, inputs: Tensor, notes: Tensor, in_use: Tensor) -> Tensor:
@@ -46,19 +58,20 @@ class InputStore:
         return slots
 
     def unsaved(self) -> dict[int, Record]:
+        """Return the blocks that have changed since `mark_saved`, by their numbers."""
         blocks = {}
         for number in self._unsaved.nonzero().squeeze(1).tolist():
             rows = slice(number * self.per_block, (number + 1) * self.per_block)
-            blocks[number] = block_record(
-                *(t[rows].cpu().numpy() for t in (self.inputs, self.notes))
-            )
+            inputs, notes = self.inputs[rows].cpu().numpy(), self.notes[rows].cpu().numpy()
+            blocks[number] = block_record(inputs, notes)
         return blocks
 
     def mark_saved(self) -> None:
         self._unsaved.zero_()
 
     def restore(self, stored: StoredQueue) -> None:
-        self._grow(count := len(stored.inputs))
+        count = len(stored.inputs)
+        self._grow(count)
         self.inputs[:count] = torch.from_numpy(stored.inputs)
         width = min(self.notes.shape[1], stored.notes.shape[1])
         self.notes[:count, :width] = torch.from_numpy(stored.notes[:, :width])
@@ -67,14 +80,14 @@ class InputStore:
 
     def _grow(self, slots: int) -> None:
         if slots > len(self.inputs):
-            blocks = -(slots // -self.per_block)
+            blocks = math.ceil(slots / self.per_block)
             before, rows = len(self.inputs), blocks * self.per_block
-            if rows > len(self._room):
-                # Memory that is never written costs none, and a copy would need twice as much.
+            if rows > len(self._buffer):
+                # Room is reserved at once: unwritten memory is free, and a copy needs it twice.
                 most = max(rows, self._expected) * 5 // 4
-                self._room = self.inputs.new_empty((most, *self.inputs.shape[1:]))
-                self._room[:before] = self.inputs
-            self.inputs = self._room[:rows]
+                self._buffer = self.inputs.new_empty((most, *self.inputs.shape[1:]))
+                self._buffer[:before] = self.inputs
+            self.inputs = self._buffer[:rows]
             self.inputs[before:] = 0
             self.notes = torch.cat(
                 [self.notes, self.notes.new_zeros((rows - before, self.notes.shape[1]))]
@@ -82,34 +95,36 @@ class InputStore:
             self._unsaved = pad(self._unsaved, (0, blocks - len(self._unsaved)))
 
 
-_REAL_STEP = 0.9
-_MOST_ENTRIES = 50_000
-_MOST_BYTES = 2**28
-
-
 def default_size(seeds: Seeds) -> int:
+    """Return the most mutants that the queue holds by default."""
     return min(_MOST_ENTRIES, max(1, _MOST_BYTES // seeds.compact[0].nbytes))
 
 
 class InputQueue:
-    """Entries are rows of `columns`; `Queue` says what most of those mean.
+    """The entries that can be picked as parents. The seeds come first, and are never dropped.
 
-    `slots` place their inputs on the shelf, `keys` name their cells, and `marks` are the gaps at
-    which their misses last ended. A transformed entry is a parent only for the mutator that made
-    it, which `owners` names. The rest lie in the ball, and are for every mutator that keeps to it.
+    An entry is one row of `columns`. `Queue` describes the columns that schedulers see. The rest:
+
+    - `slots`: where its input lies in the `store`, or NONE for a seed.
+    - `keys`: its tracker's number times CELLS, plus its cell; or NONE if it has no cell.
+    - `marks`: its gap at the time when it last paid off.
+    - `owners`: for a transformed input, the only mutator that may build on it. NONE in the ball.
     """
 
     def __init__(
-        self, setup: Setup, seed_ids: Tensor, findings: FindingIndex, size: int, note_size: int = 0
+        self, setup: Setup, seed_ids: Tensor, seed_flags: SeedFlags, size: int, note_size: int = 0
     ) -> None:
-        self._setup, self._findings, self.size = setup, findings, size
+        """It starts with these seeds, and holds at most `size` mutants beside them."""
+        self._setup, self.seed_flags, self.size = setup, seed_flags, size
+        #: How many of the entries are seeds.
         self.seeds = len(seed_ids)
-        self.columns = self._new_entries(seed_ids)
-        #: `[seeds]`: whether a sample was made of it.
+        self.columns = _new_entries(setup, seed_ids)
+        #: `[seeds]` bool: whether a sample was made of the seed.
         self.tried = torch.zeros(len(setup.seeds), dtype=torch.bool, device=setup.device)
-        self.shelf = InputStore(
+        self.store = InputStore(
             setup.seeds.compact, note_size, min(size, default_size(setup.seeds))
         )
+        #: The keys in order, and their positions. It is None after the entries have changed.
         self._by_key: tuple[Tensor, Tensor] | None = None
 
     def __len__(self) -> int:
@@ -117,45 +132,50 @@ class InputQueue:
 
     @property
     def excess(self) -> int:
+        """The number of entries beyond the queue's size."""
         return max(0, len(self) - self.seeds - self.size)
 
     @property
     def usable(self) -> Tensor:
-        """`[seeds]` bool: those that are in the queue."""
+        """`[seeds]` bool: the seeds that are in the queue, and so were not skipped."""
         return torch.zeros_like(self.tried).index_fill_(0, self.columns["seed_ids"], True)
 
-    def open_to(self, owner: int) -> Tensor | None:
-        """The positions of the seeds and of `owner`'s entries. None if those are all there is."""
+    def open_to(self, owner: int, only_seeds: bool) -> Tensor | None:
+        """Return the positions of the seeds and of this owner's entries, or None if that is all."""
+        if only_seeds:
+            return torch.arange(self.seeds, device=self._setup.device)
         is_open = self.columns["owners"] == owner
         is_open[: self.seeds] = True
         return None if is_open.all() else is_open.nonzero().squeeze(1)
 
-    def queue(self, entries: Tensor | None = None, cost: float = 1) -> Queue:
+    def view(self, entries: Tensor | None = None, cost: float = 1) -> Queue:
+        """Return these entries, or all, as a scheduler sees them."""
         part = slice(None) if entries is None else entries
         columns = {name: column[part] for name, column in self.columns.items()}
-        return Queue(
-            self.seeds, cost, columns, self._setup.seeds.labels, self.tried, self._findings
-        )
+        classes = self._setup.seeds.labels if self._setup.task_plugin.has_classes else None
+        return Queue(self.seeds, cost, columns, classes, self.tried, self.seed_flags)
 
     def parents(self, entries: Tensor, note_size: int = 0, rounds: Tensor | None = None) -> Parents:
-        return Parents(self.columns, entries, self.shelf, self._setup.seeds, note_size, rounds)
+        """Return these entries as a mutator sees them."""
+        stored = self.store.inputs, self.store.notes
+        return Parents(self.columns, entries, stored, self._setup.seeds, note_size, rounds)
 
     def charge(self, entries: Tensor, cost: float) -> None:
-        """Count one pick for each of `entries`."""
+        """Count one pick of this cost for each of the entries."""
         ones = torch.ones_like(entries, dtype=torch.float32)
         for name, amount in (("picks", 1), ("efforts", cost), ("misses", cost)):
             self.columns[name].index_add_(0, entries, ones, alpha=amount)
 
     def reward(self, entries: Tensor) -> None:
-        """These led to a gain. A cell's entry is judged by its gap instead, in `_replace`."""
+        """Record that these entries led to a gain. An entry in a cell goes by its gap instead."""
         self.columns["misses"][entries[self.columns["keys"][entries] == NONE]] = 0
 
-    def admit(self, tracker: int, valued: Cells, samples: Samples, owner: int | None) -> None:
-        """Take in a batch's valued rows. An `owner` of None means that they are seeds."""
+    def add(self, tracker: int, valued: Cells, samples: Samples, owner: int | None) -> None:
+        """Add the rows that a tracker has valued. An `owner` of None means that they are seeds."""
         rows = valued.rows
         if not len(rows):
             return
-        entries = self._new_entries(samples.seed_ids[rows])
+        entries = _new_entries(self._setup, samples.seed_ids[rows])
         if owner is not None:
             entries["owners"].fill_(owner)
             distinct, places = rows.unique(return_inverse=True)
@@ -163,81 +183,86 @@ class InputQueue:
             # In the ball any mutator may take an entry, and another's notes would mislead it.
             notes = samples.notes[distinct, : 0 if owner == NONE else None]
             slots = self.columns["slots"]
-            entries["slots"] = self.shelf.put(compact, notes, slots[slots != NONE])[places]
+            entries["slots"] = self.store.put(compact, notes, slots[slots != NONE])[places]
         for name in ("goals", "gaps", "radii"):
             if (column := getattr(valued, name)) is not None:
                 entries[name] = column
         entries["marks"] = entries["gaps"]
         if valued.cells is not None:
             entries["keys"] = tracker * CELLS + valued.cells
-            entries = self._replace(entries)
+            entries = self._replace_in_cells(entries)
         if len(entries["keys"]):
             self._set({name: torch.cat([old, entries[name]]) for name, old in self.columns.items()})
 
     def evict(self, worth: Tensor) -> Tensor:
-        """Drop the excess of least `worth`, the older of equals, and return their keys."""
-        losers = self.seeds + worth[self.seeds :].argsort(stable=True)[: self.excess]
-        keys, stays = self.columns["keys"][losers], torch.ones_like(worth, dtype=torch.bool)
-        stays[losers] = False
+        """Drop the excess of least `worth`, the older of equals first, and return their keys."""
+        dropped = self.seeds + worth[self.seeds :].argsort(stable=True)[: self.excess]
+        keys, stays = self.columns["keys"][dropped], torch.ones_like(worth, dtype=torch.bool)
+        stays[dropped] = False
         self.keep(stays)
         return keys
 
     def keep(self, stays: Tensor) -> None:
+        """Drop every entry for which this `[entries]` mask is False."""
         kept = stays.nonzero().squeeze(1)
         self._set({name: column[kept] for name, column in self.columns.items()})
 
     def stored(self) -> StoredQueue:
-        """All of it, without the slots that are free."""
+        """Return the whole queue in its stored form, without the slots that are free."""
         columns = {name: column.cpu().numpy() for name, column in self.columns.items()}
-        inputs, notes = self.shelf.inputs.cpu().numpy(), self.shelf.notes.cpu().numpy()
+        inputs, notes = self.store.inputs.cpu().numpy(), self.store.notes.cpu().numpy()
         return StoredQueue(self.seeds, columns, inputs, notes).take(np.arange(len(self)))
 
     def changes(self, part: str) -> dict[str, Record]:
-        """The records that bring this part of the stored queue up to date."""
+        """Return the records that bring this part of the stored queue up to date."""
         columns = {name: column.cpu().numpy() for name, column in self.columns.items()}
-        blocks = {f"{QUEUE}{part}/{n}": block for n, block in self.shelf.unsaved().items()}
-        return {QUEUE + part: table_record(columns, self.seeds, self.shelf.per_block)} | blocks
+        blocks = {f"{QUEUE}{part}/{n}": block for n, block in self.store.unsaved().items()}
+        return {QUEUE + part: table_record(columns, self.seeds, self.store.per_block)} | blocks
 
     def restore(self, stored: StoredQueue) -> None:
-        """`stored` may lack some of the seeds, and must have no others."""
+        """Load a stored queue. It may lack some of this queue's seeds, but must have no others."""
         seed_ids = self.columns["seed_ids"][: self.seeds]
         columns = {n: torch.tensor(v, device=seed_ids.device) for n, v in stored.columns.items()}
         places = torch.searchsorted(seed_ids, columns["seed_ids"][: stored.seeds])
-        for name, seeds in self._new_entries(seed_ids).items():
-            if seeds.is_floating_point():
-                seeds[places] = columns[name][: stored.seeds]
-            columns[name] = torch.cat([seeds, columns[name][stored.seeds :]])
+        for name, of_seeds in _new_entries(self._setup, seed_ids).items():
+            if of_seeds.is_floating_point():  # The other columns never change for a seed.
+                of_seeds[places] = columns[name][: stored.seeds]
+            columns[name] = torch.cat([of_seeds, columns[name][stored.seeds :]])
         self._set(columns)
-        self.shelf.restore(stored)
+        self.store.restore(stored)
 
-    def _new_entries(self, seed_ids: Tensor) -> dict[str, Tensor]:
-        zeros = torch.zeros_like(seed_ids, dtype=torch.float32)
-        return (
-            {"seed_ids": seed_ids, "radii": zeros + min(self._setup.radius, 1e30)}
-            | {
-                name: torch.full_like(seed_ids, NONE)
-                for name in ("slots", "keys", "goals", "owners")
-            }
-            | {name: zeros.clone() for name in ("gaps", "marks", "picks", "efforts", "misses")}
-        )
-
-    def _replace(self, entries: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Put each entry in the place of its cell's old one. Returns those of new cells."""
+    def _replace_in_cells(self, entries: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Put each entry in the place of its cell's old one, and return those of new cells."""
         if self._by_key is None:
             self._by_key = self.columns["keys"].sort()
         keys, positions = self._by_key
         places = torch.searchsorted(keys, entries["keys"]).clamp_(max=len(keys) - 1)
         is_known = keys[places] == entries["keys"]
-        known, new = (chosen.nonzero().squeeze(1) for chosen in (is_known, ~is_known))
+        known, new = is_known.nonzero().squeeze(1), (~is_known).nonzero().squeeze(1)
         old = positions[places[known]]
-        # Its misses end when its gap has shrunk by a real step since the last such mark.
-        moved = entries["gaps"][known] <= _REAL_STEP * self.columns["marks"][old]
-        moved = old[moved | (entries["radii"][known] < self.columns["radii"][old])]
+        is_nearer = entries["gaps"][known] <= _REAL_STEP * self.columns["marks"][old]
+        paid_off = old[is_nearer | (entries["radii"][known] < self.columns["radii"][old])]
         # The cell keeps its record of what was spent on it.
         for name in ("seed_ids", "slots", "owners", "goals", "gaps", "radii"):
             self.columns[name][old] = entries[name][known]
-        self.columns["misses"][moved], self.columns["marks"][moved] = 0, self.columns["gaps"][moved]
+        self.columns["misses"][paid_off] = 0
+        self.columns["marks"][paid_off] = self.columns["gaps"][paid_off]
         return {name: column[new] for name, column in entries.items()}
 
     def _set(self, columns: dict[str, Tensor]) -> None:
         self.columns, self._by_key = columns, None
+
+
+def seed_parents(setup: Setup, seed_ids: Tensor, note_size: int = 0) -> Parents:
+    """Return seeds as parents, for a mutator that is called outside a campaign."""
+    stored = setup.seeds.compact[:0], torch.zeros((0, 0), device=setup.device)
+    entries = torch.arange(len(seed_ids), device=setup.device)
+    return Parents(_new_entries(setup, seed_ids), entries, stored, setup.seeds, note_size)
+
+
+def _new_entries(setup: Setup, seed_ids: Tensor) -> dict[str, Tensor]:
+    """Return the columns of entries for these seeds, with every value at its default."""
+    zeros = torch.zeros_like(seed_ids, dtype=torch.float32)
+    columns = {"seed_ids": seed_ids, "radii": zeros + min(setup.radius, 1e30)}
+    columns |= {n: torch.full_like(seed_ids, NONE) for n in ("slots", "keys", "goals", "owners")}
+    return columns | {n: zeros.clone() for n in ("gaps", "marks", "picks", "efforts", "misses")}

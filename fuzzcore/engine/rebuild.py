@@ -1,6 +1,5 @@
 """Running stored inputs again: to rebuild coverage, to prune the queue, or on a new model."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,50 +9,156 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.contracts.batches import Samples, Trial
+from fuzzcore.contracts.batches import Samples, Trial, make_trial, seed_samples
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.queue import CELLS, NONE
 from fuzzcore.engine.coverage import readings_for, show_profile
 from fuzzcore.engine.evaluator import Evaluator
-from fuzzcore.engine.finding_index import Candidates
 from fuzzcore.engine.fuzzer import Engine
-from fuzzcore.engine.guards import GuardedTracker
-from fuzzcore.inputs.seeds import expand
+from fuzzcore.engine.guards import GuardedMutator, GuardedTracker
+from fuzzcore.engine.mutation import parent_samples
+from fuzzcore.engine.results import Candidates
+from fuzzcore.inputs.seeds import Seeds, expand
 
-Examples = Callable[[FindingRecord], NDArray[Any]]
+#: Reads a finding's example, in its stored form.
+ExampleReader = Callable[[FindingRecord], NDArray[Any]]
 
 
-def samples_of(
-    engine: Engine, entries: Sequence[FindingRecord], example_of: Examples
+def stored_samples(
+    seeds: Seeds,
+    records: Sequence[FindingRecord],
+    examples: Sequence[NDArray[Any]],
+    mutator: GuardedMutator | None,
+) -> Samples:
+    """Return findings of one region as samples.
+
+    With the `mutator` that made them all, they get its notes and the answers that it expects.
+    """
+    device = seeds.compact.device
+    notes = [record.notes if mutator else [] for record in records]
+    samples = Samples(
+        expand(torch.tensor(np.stack(examples), device=device)),
+        torch.tensor([record.seed for record in records], device=device),
+        torch.tensor([record.distance for record in records], dtype=torch.float32, device=device),
+        seeds,
+        region=records[0].region,
+        tight=True,
+        mutant_rows=torch.arange(len(records), device=device),
+        notes=torch.tensor(notes, dtype=torch.float32, device=device),
+    )
+    return mutator.expected(samples) if mutator else samples
+
+
+def rebuild_coverage(
+    engine: Engine, trackers: Sequence[GuardedTracker], example_of: ExampleReader
+) -> None:
+    """Show trackers that have no state the seeds, the queue and the findings.
+
+    They fill their cells in the queue anew.
+    """
+    if not trackers:
+        return
+    queue, coverage, space = engine.queue, engine.coverage, engine.setup.space
+    numbers = [coverage.trackers.index(tracker) for tracker in trackers]
+    # The queue's mutants are copied out first, since the queue changes as they are shown.
+    mutants = (queue.columns["slots"] != NONE).nonzero()[:, 0]
+    queued = [
+        (owner, replace(samples, _inputs=space.compact(samples.inputs)))
+        for owner, samples in _queued_batches(engine, mutants)
+    ]
+    tracker_of_entry = queue.columns["keys"] // CELLS
+    queue.keep(~torch.isin(tracker_of_entry, tracker_of_entry.new_tensor(numbers)))
+    show_profile(engine.target, trackers, engine.setup.seeds)
+    coverage.observe_seeds(trackers)
+
+    def batches() -> Iterator[tuple[int, Samples]]:
+        for owner, samples in queued:
+            yield owner, replace(samples, _inputs=expand(samples.inputs))
+        for mutator, samples, _ in _finding_batches(engine, engine.findings.entries(), example_of):
+            yield engine.owner(mutator), samples
+
+    for owner, batch in batches():
+        for trial in _trials(engine, batch, trackers):
+            for number, tracker in zip(numbers, trackers, strict=True):
+                valued = tracker.update(trial)
+                if valued.cells is not None:
+                    queue.add(number, valued, trial, owner)
+    coverage.trim()
+
+
+def prune_queue(engine: Engine, new_trackers: Callable[[], Sequence[GuardedTracker]]) -> None:
+    """Drop the entries that cover nothing beyond the other entries. Seeds and cells stay."""
+    queue = engine.queue
+    # Each entry added to those before it, so the first pass goes from the newest to the oldest.
+    for is_newest_first in (True, False):
+        trackers = new_trackers()
+        stays = (queue.columns["keys"] != NONE) | (queue.columns["slots"] == NONE)
+        optional = (~stays).nonzero()[:, 0]
+        if not len(optional):
+            return
+        for entries in (stays.nonzero()[:, 0], optional.flip(0) if is_newest_first else optional):
+            for _, batch in _queued_batches(engine, entries):
+                for trial in _trials(engine, batch, trackers):
+                    for tracker in trackers:
+                        stays[trial.mutant_rows[tracker.update(trial).gains > 0]] = True
+        queue.keep(stays)
+
+
+def rejudge(
+    engine: Engine,
+    records: Sequence[FindingRecord],
+    example_of: ExampleReader,
+    earlier: Evaluator | None = None,
+) -> list[FindingRecord]:
+    """Judge an old model's findings on the engine's model, and keep those that still fail.
+
+    Returns:
+        The rest, each marked as fixed or as inconclusive. To count as fixed, a finding must also
+        pass the `earlier` oracles.
+    """
+    usable, retired = engine.queue.usable.cpu().numpy(), []
+    flags = engine.seed_flags
+    flags.start[0] = engine.usage().queries
+    for mutator, batch, old in _finding_batches(engine, records, example_of):
+        is_fixed, is_kept = np.zeros((2, len(old)), np.bool_)
+        for part in engine.evaluator.evaluate(batch):
+            rows, is_usable = part.samples.mutant_rows.cpu().numpy(), usable[part.results.seed_ids]
+            candidates = Candidates(*(part.results.significant & is_usable).nonzero())
+            confirmed = engine.evaluator.confirm(part, candidates)
+            engine.keep(mutator, part, confirmed)
+            is_kept[rows[confirmed.rows]] = True
+            passes = part.results.passed & is_usable
+            if earlier and passes.any():
+                passes &= earlier.judge(part.samples).results.passed
+            is_fixed[rows] = passes
+        for row in np.flatnonzero(~is_kept):
+            retired.append(replace(old[row], retired_as="fixed" if is_fixed[row] else "moot"))
+    flags.attempted |= flags.broken
+    flags.tried |= flags.broken
+    return retired
+
+
+def _finding_batches(
+    engine: Engine, records: Sequence[FindingRecord], example_of: ExampleReader
 ) -> Iterator[tuple[int, Samples, list[FindingRecord]]]:
-    """Findings in batches of one mutator's, each with the answer that it should get."""
-    setup, by_mutator = engine.setup, defaultdict(list)
-    for entry in entries:
-        by_mutator[entry.mutator].append(entry)
+    """Yield findings in batches that one mutator made, each with that mutator's number."""
+    rows = engine.target.step_rows
     for number, mutator in enumerate(engine.mutators):
-        own, rows = by_mutator[mutator.name], engine.evaluator.target.step_rows
-        for part in (own[start : start + rows] for start in range(0, len(own), rows)):
-            columns: list[Any] = [np.stack([example_of(entry) for entry in part])]
-            columns += ([getattr(e, name) for e in part] for name in ("seed", "distance", "notes"))
-            compact, ids, distances, notes = (torch.tensor(c, device=setup.device) for c in columns)
-            samples = Samples(
-                *(expand(compact), ids, distances.float(), setup.seeds),
-                region=mutator.component.region,
-                mutant_rows=torch.arange(len(part), device=setup.device),
-                notes=notes.float(),
-                tight=True,
-            )
-            yield number, mutator.expected(samples), part
+        its_records = [record for record in records if record.mutator == mutator.name]
+        for start in range(0, len(its_records), rows):
+            part = its_records[start : start + rows]
+            examples = list(map(example_of, part))
+            yield number, stored_samples(engine.setup.seeds, part, examples, mutator), part
 
 
-def _queued(engine: Engine, entries: Tensor) -> Iterator[tuple[int, Samples]]:
-    """Entries of the queue in batches of one owner's. Their `mutant_rows` are their places."""
-    pool, owners = engine.pool, engine.pool.columns["owners"][entries]
+def _queued_batches(engine: Engine, entries: Tensor) -> Iterator[tuple[int, Samples]]:
+    """Yield queue entries in batches with one owner. Their `mutant_rows` are queue positions."""
+    queue, owners = engine.queue, engine.queue.columns["owners"][entries]
     for owner in owners.unique().tolist():
-        for part in entries[owners == owner].split(engine.evaluator.target.step_rows):
-            size = 0 if owner == NONE else engine.mutators[owner].component.note_size
-            parents = pool.parents(part, size)
-            samples = parents.as_samples(engine.setup.ball)
+        for part in entries[owners == owner].split(engine.target.step_rows):
+            note_size = 0 if owner == NONE else engine.mutators[owner].component.note_size
+            parents = queue.parents(part, note_size)
+            samples = parent_samples(engine.setup, parents)
             samples = replace(samples, notes=parents.notes, mutant_rows=part)
             if owner != NONE:
                 samples = engine.mutators[owner].expected(replace(samples, region="transform"))
@@ -61,96 +166,12 @@ def _queued(engine: Engine, entries: Tensor) -> Iterator[tuple[int, Samples]]:
 
 
 def _trials(engine: Engine, batch: Samples, trackers: Sequence[GuardedTracker]) -> Iterator[Trial]:
-    """Each row's seed stands in for its parent, which is not stored."""
-    readings, target = readings_for(trackers), engine.evaluator.target
-    for _, trial, _ in engine.isolator.examine(batch, readings):
+    """Yield a batch as trackers need it. Parents are not stored, so each seed stands in for one."""
+    readings = readings_for(trackers)
+    for _, trial, _ in engine.evaluator.evaluate(batch, readings):
         if trial is not None:
             parent = None
             if any(tracker.component.pairwise for tracker in trackers):
-                seeds = Samples(
-                    trial.seeds, trial.seed_ids, 0 * trial.distances, engine.setup.seeds
-                )
-                parent = seeds.scored(target.run(seeds.inputs, readings))
+                seeds = seed_samples(engine.setup.seeds, trial.seed_ids)
+                parent = make_trial(seeds, engine.target.run(seeds.inputs, readings))
             yield replace(trial, goals=torch.full_like(trial.seed_ids, NONE), parent=parent)
-
-
-def rebuild(engine: Engine, stale: Sequence[GuardedTracker], example_of: Examples) -> None:
-    """Show new trackers the seeds, the queue and the findings. They fill their cells anew."""
-    if not stale:
-        return
-    pool, feedback, space = engine.pool, engine.feedback, engine.setup.space
-    numbers = torch.tensor([feedback.trackers.index(t) for t in stale], device=engine.setup.device)
-    # Taken out first, since the queue changes as they are shown.
-    waiting = [
-        (owner, replace(samples, _inputs=space.compact(samples.inputs)))
-        for owner, samples in _queued(engine, (pool.columns["slots"] != NONE).nonzero()[:, 0])
-    ]
-    pool.keep(~torch.isin(pool.columns["keys"] // CELLS, numbers))
-    show_profile(engine.evaluator.target, stale, engine.setup.seeds)
-    feedback.observe_seeds(engine.setup.seeds, stale)
-
-    def batches() -> Iterator[tuple[int, Samples]]:
-        for owner, samples in waiting:
-            yield owner, replace(samples, _inputs=expand(samples.inputs))
-        for mutator, samples, _ in samples_of(engine, engine.findings.entries(), example_of):
-            yield engine.owner(mutator), samples
-
-    for owner, batch in batches():
-        for trial in _trials(engine, batch, stale):
-            for number, tracker in zip(numbers.tolist(), stale, strict=True):
-                if (valued := tracker.update(trial)).cells is not None:
-                    pool.admit(number, valued, trial, owner)
-    feedback.trim()
-
-
-def prune(engine: Engine, new_trackers: Callable[[], Sequence[GuardedTracker]]) -> None:
-    """Drop the entries that cover nothing beyond the seeds and the rest. Cells stay."""
-    pool = engine.pool
-    # An entry was new when it came, so the newest go first. Then the survivors, the other way.
-    for is_backwards in (True, False):
-        trackers = new_trackers()
-        stays = (pool.columns["keys"] != NONE) | (pool.columns["slots"] == NONE)
-        loose = (~stays).nonzero()[:, 0]
-        if not len(loose):
-            return
-        for entries in (stays.nonzero()[:, 0], loose.flip(0) if is_backwards else loose):
-            for _, batch in _queued(engine, entries):
-                for trial in _trials(engine, batch, trackers):
-                    for valued in (tracker.update(trial) for tracker in trackers):
-                        stays[trial.mutant_rows[valued.gains > 0]] = True
-        pool.keep(stays)
-
-
-def rejudge(
-    engine: Engine,
-    entries: Sequence[FindingRecord],
-    example_of: Examples,
-    earlier: Evaluator | None = None,
-) -> list[FindingRecord]:
-    """Keep those that fail on the engine's model, as they now fail. Returns the rest, retired.
-
-    To count as fixed, a finding must also pass the `earlier` oracles.
-    """
-    usable, retired = engine.pool.usable.cpu().numpy(), list[FindingRecord]()
-    engine.marks.start[0] = engine.spent().queries
-    for mutator, batch, part in samples_of(engine, entries, example_of):
-        fates: list[Any] = ["moot"] * len(part)
-        for samples, trial, results in list(engine.isolator.examine(batch)):
-            rows = samples.mutant_rows.cpu().numpy()
-            results = replace(results, failed=results.failed & usable[results.seed_ids])
-            leads = Candidates(*results.significant.nonzero())
-            if trial is not None:
-                leads = engine.confirmer.confirm(samples, results, leads)
-            engine.keep(mutator, samples, results, leads)
-            passes = ~(results.failed | results.abstained).any(0) & usable[results.seed_ids]
-            if earlier and passes.any():
-                before = earlier.examine(samples)[1]
-                passes &= ~(before.failed | before.abstained).any(0)
-            for row in rows[passes]:
-                fates[row] = "fixed"
-            for row in rows[leads.rows]:
-                fates[row] = None
-        retired += (replace(e, fate=fate) for e, fate in zip(part, fates, strict=True) if fate)
-    engine.marks.attempted |= engine.marks.broken
-    engine.marks.tried |= engine.marks.broken
-    return retired

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fuzzcore.corpus.schema.findings import FindingRecord
+from fuzzcore.corpus.schema.header import TaskInfo
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.seeds import Seeds, expand
@@ -64,7 +65,7 @@ def are_held_out(compact: NDArray[Any]) -> NDArray[np.bool_]:
 def teaching(contents: CorpusState, only_additive: bool) -> list[FindingRecord]:
     """The findings that have a right answer to learn, if there are enough."""
     header, all_of = contents.header, [e for e in contents.entries if e not in contents.dismissals]
-    entries = [entry for entry in all_of if _is_wrong_answer(entry)]
+    entries = [entry for entry in all_of if _is_wrong_answer(entry, header.task)]
     if only_additive:
         scopes, others = header.components.mutators, len(entries)
         names = sorted({entry.mutator for entry in entries if not scopes[entry.mutator].additive})
@@ -88,9 +89,9 @@ def teaching(contents: CorpusState, only_additive: bool) -> list[FindingRecord]:
     return entries
 
 
-def _is_wrong_answer(entry: FindingRecord) -> bool:
-    if isinstance(entry.predicted, int):
-        return 0 <= entry.predicted != entry.label
+def _is_wrong_answer(entry: FindingRecord, task: TaskInfo) -> bool:
+    if task.has_classes:
+        return bool(0 <= entry.predicted != entry.label)
     return not any(isinstance(value, str) for value in entry.predicted)
 
 

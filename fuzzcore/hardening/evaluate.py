@@ -14,19 +14,20 @@ from PIL import Image
 from torch import Tensor, nn
 
 from fuzzcore.campaign.build import ComponentSpecs
-from fuzzcore.campaign.flag_groups import OTHERS
-from fuzzcore.campaign.harness import opening_on
-from fuzzcore.campaign.model_paths import Code, stored_settings
-from fuzzcore.campaign.revival import prepared_from
+from fuzzcore.campaign.harness import open_harness
+from fuzzcore.campaign.loading import LoadedModels, load_models
+from fuzzcore.campaign.model_paths import stored_settings
 from fuzzcore.campaign.run import new_session, with_preset
+from fuzzcore.campaign.seeds import stored_task, unscored
+from fuzzcore.contracts.task import Task
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.summary import Summary
-from fuzzcore.engine.evaluator import classes_of
 from fuzzcore.errors import log
 from fuzzcore.hardening.dataset import Examples
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.model import Model
+from fuzzcore.target.outputs import join_answers
 
 Defence = Callable[[Tensor], Tensor]
 
@@ -57,20 +58,16 @@ BASELINES: dict[str, Defence] = {"jpeg": _jpeg, "bit_depth": _fewer_bits}
 
 
 @torch.no_grad()
-def score(target: Executor, defence: Defence, examples: Examples) -> float | None:
-    """The accuracy or, in regression, the mean squared error."""
-    rows = max(1, target.batch_size // 4)  # a denoiser's features are as large as the images
-    starts = range(0, len(examples), rows)
-    scores = torch.cat([target(defence(examples.inputs(slice(n, n + rows)))) for n in starts])
-    if examples.labels.is_floating_point():
-        error = (scores - examples.labels).square().mean()
-        return float(error) if error.isfinite() else None
-    return float((classes_of(scores) == examples.labels).double().mean())
+def score(task: Task, target: Executor, defence: Defence, examples: Examples) -> float | None:
+    """Return the task's usual score for the examples, when they pass through the defence first."""
+    rows = max(1, target.batch_size // 4)  # A denoiser's features are as large as the images.
+    batches = (examples.inputs(slice(n, n + rows)) for n in range(0, len(examples), rows))
+    return task.score(join_answers([target.run(defence(x)) for x in batches]), examples.labels)
 
 
 def fresh_campaigns(
     contents: CorpusState,
-    code: Code,
+    code: LoadedModels,
     held: NDArray[np.int64],
     models: tuple[nn.Module, nn.Module],
     given: Mapping[str, Any],
@@ -87,9 +84,9 @@ def fresh_campaigns(
     transforms = [spec for spec, scope in specs if scope.region == "transform"]
     transforms *= not contents.header.others["against"]  # those may need the other models
     has_ball = len(transforms) < len(parts.mutators)
-    settings = {key: stored[key] for key in ("radius", "norm", "task")} | dict(given)
+    settings = {key: stored[key] for key in ("radius", "norm")} | dict(given)
     settings |= {"rng": 0, "force": True, "coverage": None if has_ball else []}
-    if stored["task"] == "regression" and not contents.header.others["against"]:
+    if contents.header.task.has_values and not contents.header.others["against"]:
         settings["oracle"] = stored["oracle"]
 
     def campaign(module: nn.Module, **limits: float) -> Summary:
@@ -98,13 +95,12 @@ def fresh_campaigns(
         usual = with_preset(code.registry, own)[0].mutator * has_ball
         merged, _ = with_preset(code.registry, own | {"mutator": [*usual, *transforms]})
         preset_defaults = dict.fromkeys({"mutator", "coverage", "oracle"} - own.keys(), PROJECT)
-        choices, prepared = (
-            ComponentSpecs.of(code.registry, merged, preset_defaults),
-            prepared_from(contents, ids),
-        )
-        with opening_on(prepared, Model(module), {flag: [] for flag in OTHERS}, merged) as opened:
-            session = new_session(opened, choices, {}, Path())
-            return session.run(None, session.fuzz)
+        specs = ComponentSpecs.of(code.registry, merged, preset_defaults)
+        loaded = load_models(code.registry, merged, specs, Model(module))
+        seeds = unscored(contents, stored_task(code.registry, contents, merged), ids)
+        with open_harness(merged, loaded, seeds) as harness:
+            session = new_session(harness, Path())
+            return session.run(None, session.engine.fuzz)
 
     with _quiet():
         after = campaign(models[1], queries=_QUERIES_PER_SEED * len(ids), time=_MOST_SECONDS)

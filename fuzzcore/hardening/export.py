@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from fuzzcore.errors import PLUGIN_ERRORS, InputError, describe
 from fuzzcore.target.executor import Executor
-from fuzzcore.util.files import atomic_write, edited
+from fuzzcore.target.outputs import Output
+from fuzzcore.util.files import atomic_write, edited_file_error
 
 _MARK, _OPSET = "fuzzcore harden", 17
 
@@ -73,7 +74,7 @@ def _model_notes(path: Path) -> str | None:
             checksum, _, notes = entry.value.partition(" ")
             del proto.metadata_props[place]
             if checksum != _checksum(proto):
-                raise edited(path)
+                raise edited_file_error(path)
             return str(notes)
     return "" if proto.producer_name == _MARK else None
 
@@ -100,11 +101,13 @@ class Deployed(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = self.defence(inputs)
-        if self._target.opaque:
+        if self._target.traits.opaque:
             answer = self._target.run(inputs)
             return answer.scores if answer.labels is None else answer.labels
-        output = self.model(self._target.feed(inputs))
-        scores = torch.as_tensor(self._target.outputs.chosen(output, len(inputs)))
+        output = self.model(self._target.preprocess(inputs))
+        scores: Tensor = Output(
+            output, len(inputs), self._target.traits.role, self._target.output_key
+        ).main
         scores = scores.flatten(1) if scores.ndim > 1 else scores.reshape(-1, 1)
         return scores.float() if scores.is_floating_point() else scores
 

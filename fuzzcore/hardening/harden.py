@@ -13,13 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from fuzzcore.campaign.flag_groups import HARDEN, MACHINE
-from fuzzcore.campaign.loading import SeedLoader, load_model
-from fuzzcore.campaign.model_paths import Code
-from fuzzcore.campaign.settings import Settings, only
+from fuzzcore.campaign.loading import load_model
+from fuzzcore.campaign.seeds import SeedLoader
+from fuzzcore.campaign.settings import Settings, parse_for_command
 from fuzzcore.corpus.schema.header import digest
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot
-from fuzzcore.engine.evaluator import classes_of
 from fuzzcore.errors import PLUGIN_ERRORS, InputError, RunError, describe, suggest
 from fuzzcore.hardening.dataset import Splits, material_of, teaching
 from fuzzcore.hardening.evaluate import BASELINES, Defence, fresh_campaigns, score
@@ -28,10 +27,12 @@ from fuzzcore.hardening.objectives import Denoising, Finetuning, TrainingObjecti
 from fuzzcore.hardening.swin import SIZES
 from fuzzcore.hardening.training import Training
 from fuzzcore.inputs.seeds import Seeds, expand
+from fuzzcore.registry.discovery import Registry
 from fuzzcore.target.calls import WatchedCall
 from fuzzcore.target.executor import Executor
+from fuzzcore.target.outputs import join_answers
 from fuzzcore.target.torch_state import eval_mode
-from fuzzcore.triage.rig import Rig, another_model, code_without_search, rigged
+from fuzzcore.triage.stored_findings import Replayer, another_model, open_replayer
 from fuzzcore.util.files import atomic_write, writing_to
 from fuzzcore.util.parsing import parse_count
 from fuzzcore.util.progress import Progress, no_progress
@@ -92,40 +93,47 @@ def harden(
     corpus: Path, plan: Plan, flags: Mapping[str, Any], progress: Progress = no_progress
 ) -> Hardening:
     given, steps, is_denoising = (
-        only("harden", HARDEN, flags),
+        parse_for_command("harden", HARDEN, flags),
         plan.check(),
         plan.method == "denoise",
     )
     with snapshot(corpus) as records:
         contents = CorpusState.read(records)
-        if is_denoising and len(contents.header.space["shape"]) != 3:
+        if contents.header.task.answer_kind == "other":
+            raise InputError(
+                f"harden has no loss for the task {contents.header.task.name}.",
+                "Write the findings with `fuzzcore export`, and train on them with your own loss.",
+            )
+        if is_denoising and contents.header.input_kind != "image":
             raise InputError(
                 "a denoiser is for images, and these seeds are none.", "Pass --method finetune."
             )
         entries = teaching(contents, only_additive=is_denoising)
         examples = [entry.example(records, contents.header) for entry in entries]
     makers = {e.mutator for e in entries if e.region == "transform" and not is_denoising}
-    settings, code = code_without_search(contents.header, given, corpus, "harden", makers)
     campaign_id = digest(contents.header.id)
-    files = Files.at(plan.output, [code.model.file, settings.weights], campaign_id)
-    with rigged(
-        contents, settings, code, entries[:: max(1, len(entries) // 64)], bool(makers)
-    ) as rig:
-        if not rig.is_same:
-            raise another_model(contents)
-        target = rig.target
-        target.black_box |= bool(given.get("black_box"))
-        more = None if plan.clean is None else _clean(plan.clean, contents, settings, rig)
-        material = material_of(contents, rig.setup.seeds, entries, examples, more)
-        lesson, hardened = _lesson(plan, material, rig)
+    some_entries = entries[:: max(1, len(entries) // 64)]
+    with open_replayer(contents, given, ("harden", corpus), some_entries, makers) as replayer:
+        settings, code, target = (
+            replayer.harness.settings,
+            replayer.harness.models,
+            replayer.harness.target,
+        )
+        task = replayer.harness.setup.task_plugin
+        files = Files.at(plan.output, [code.target.file, settings.weights], campaign_id)
+        if not replayer.is_same:
+            raise another_model(contents.header)
+        more = None if plan.clean is None else _clean(plan.clean, contents, settings, replayer)
+        material = material_of(contents, replayer.harness.setup.seeds, entries, examples, more)
+        lesson, hardened = _lesson(plan, material, replayer)
         defence = lesson.module if is_denoising else None
         whole = Deployed(hardened, defence)
-        written = lesson.module if target.black_box else whole
+        written = lesson.module if target.traits.black_box else whole
         some = material.held_out.clean.inputs(slice(3))
-        _exported(written, some, code)  # before the training, which takes long
+        _exported(written, some, code.registry)  # before the training, which takes long
 
         clean = zlib.crc32(material.training.clean.compact.cpu().numpy().data)
-        task = digest(
+        job = digest(
             contents.header.id,
             contents.header.model_id,
             plan.method,
@@ -134,9 +142,9 @@ def harden(
         )
         learnt = [(entry.key, entry.checksum) for entry in entries]
         labels = zlib.crc32(material.training.clean.labels.cpu().numpy().tobytes())
-        training = Training(lesson, files.checkpoint, task, digest(learnt, labels))
+        training = Training(lesson, files.checkpoint, job, digest(learnt, labels))
         training.run(steps, given.get("time"), progress)
-        data = with_notes(_exported(written, some, code), campaign_id)
+        data = with_notes(_exported(written, some, code.registry), campaign_id)
         Files.at(plan.output, [], campaign_id)  # again, since training takes long
         save_tensors(lesson.module.state_dict(), files.weights, campaign_id)
         with atomic_write(files.model) as file:
@@ -145,21 +153,20 @@ def harden(
         progress("Measuring it on held-out seeds, part", 1, 2)
         sides = {"before": (target, nn.Identity()), "after": (hardened, defence or nn.Identity())}
         defences: dict[str, tuple[Executor, Defence]] = dict(sides)
-        if len(rig.setup.shape) == 3:
+        if replayer.harness.setup.space.kind == "image":
             defences |= {name: (target, own) for name, own in BASELINES.items()}
         scores = [
-            {name: score(*pair, held) for name, pair in defences.items()}
+            {name: score(task, *pair, held) for name, pair in defences.items()}
             for held in material.held_out
         ]
         progress("Measuring it on held-out seeds, part", 2, 2)
         own = {key: getattr(settings, key) for key in MACHINE if key != "rate"}
         own |= {
-            "black_box": target.black_box,
-            "threshold": None if target.opaque else settings.threshold,
+            "black_box": target.traits.black_box,
+            "threshold": None if target.traits.opaque else settings.threshold,
         }
         models = Deployed(target), whole
         campaign = fresh_campaigns(contents, code, material.held_seeds, models, own, [corpus])
-    is_regression = contents.header.settings["task"] == "regression"
     result = Hardening(
         path=str(files.model),
         weights=str(files.weights),
@@ -169,7 +176,7 @@ def harden(
         seconds=training.seconds,
         trained_on={name: len(own) for name, own in material.training._asdict().items()},
         held_out={name: len(own) for name, own in material.held_out._asdict().items()},
-        measure="mse" if is_regression else "accuracy",
+        measure=task.score_name,
         clean=scores[0],
         findings=scores[1],
         campaign=campaign,
@@ -178,30 +185,35 @@ def harden(
     return replace(result, warnings=_warnings(result))
 
 
-def _clean(source: object, contents: CorpusState, settings: Settings, rig: Rig) -> Seeds:
+def _clean(source: object, contents: CorpusState, settings: Settings, replayer: Replayer) -> Seeds:
     """Without labels of their own, they get the model's answers."""
-    stored, space = rig.setup.seeds, rig.setup.space
-    reading = {"seeds": source, "max_seeds": None, "task": stored.task}
-    model = replace(
-        rig.code.model, classes=contents.class_names, features=getattr(space, "features", None)
+    stored, space, task = (
+        replayer.harness.setup.seeds,
+        replayer.harness.setup.space,
+        replayer.harness.setup.task_plugin,
     )
-    more = SeedLoader(rig.code.registry, settings.model_copy(update=reading), model).seeds()
-    if (type(more.space), more.space.shape) != (type(space), space.shape):
+    reading = {"seeds": source, "max_seeds": None, "task": task.spec}
+    model = replace(
+        replayer.harness.models.target,
+        classes=contents.class_names,
+        features=getattr(space, "features", None),
+    )
+    more = SeedLoader(
+        replayer.harness.models.registry, settings.model_copy(update=reading), model
+    ).seeds()
+    if (type(more.inputs.space), more.inputs.space.shape) != (type(space), space.shape):
         raise InputError(
-            f"each input of --clean is {more.space}, but each seed is {space}.",
+            f"each input of --clean is {more.inputs.space}, but each seed is {space}.",
             "Save them in the same form as the seeds, or repeat the campaign's --size or --crop.",
         )
-    inputs = torch.from_numpy(more.compact).to(stored.labels.device)
+    inputs = torch.from_numpy(more.inputs.compact).to(stored.labels.device)
     compact = torch.cat([space.compact(expand(part)) for part in inputs.split(256)])
     if more.labels is None:
-        scores = torch.cat([rig.target(expand(part)) for part in compact.split(256)])
-        return Seeds(
-            compact, scores if stored.task == "regression" else classes_of(scores).clamp(min=0)
-        )
+        answers = [replayer.harness.target.run(expand(part)) for part in compact.split(256)]
+        return Seeds(compact, task.reference(join_answers(answers), None))
     labels = torch.from_numpy(more.labels).to(compact.device)
-    is_class = stored.task == "classification"
     if labels.shape[1:] != stored.labels.shape[1:] or (
-        is_class and labels.max() >= rig.setup.outputs
+        task.has_classes and labels.max() >= replayer.harness.setup.outputs
     ):
         raise InputError(
             "the labels of --clean do not fit the model's outputs.",
@@ -210,39 +222,43 @@ def _clean(source: object, contents: CorpusState, settings: Settings, rig: Rig) 
     return Seeds(compact, labels)
 
 
-def _lesson(plan: Plan, material: Splits, rig: Rig) -> tuple[TrainingObjective, Executor]:
+def _lesson(plan: Plan, material: Splits, replayer: Replayer) -> tuple[TrainingObjective, Executor]:
     """With the target that the hardened model ends in."""
-    target = rig.target
+    target = replayer.harness.target
     if plan.method == "denoise":
-        guide = target if rig.has_gradients() else None
+        guide = target if replayer.has_gradients() else None
         return Denoising(material, SIZES[plan.denoiser or "small"], guide), target
-    if target.black_box or target.gives_labels or not list(target.module.parameters()):
+    if (
+        target.traits.black_box
+        or target.traits.gives_labels
+        or not list(target.module.parameters())
+    ):
         raise InputError(
             "the model shows no weights and scores, so it cannot be fine-tuned.",
             "Name it as a torch module or an ONNX file, or use --method denoise.",
         )
-    rig.setup.require_gradients()
+    replayer.harness.setup.require_gradients()
     twin = copy.copy(target)
     twin.module = copy.deepcopy(target.module)
-    return Finetuning(material, twin, target, Variants(rig, material.training.clean)), twin
+    return Finetuning(material, twin, target, Variants(replayer, material.training.clean)), twin
 
 
-def _exported(module: nn.Module, examples: Tensor, code: Code) -> bytes:
+def _exported(module: nn.Module, examples: Tensor, registry: Registry) -> bytes:
     """It is loaded as `run` would load it, and tried on another batch size."""
     data, batch = as_onnx(module, examples[[0, -1, 0]]), examples[[-1, 0]]
     hint = "Pass --black-box for a denoiser alone, or export the model and fuzz that file."
     with writing_to("a temporary file"), tempfile.TemporaryDirectory() as folder, torch.no_grad():
         (path := Path(folder, "hardened.onnx")).write_bytes(data)
         try:
-            loaded = load_model(code.registry, path, None).module
+            loaded = load_model(registry, path, None).module
             with eval_mode(loaded, examples.device), WatchedCall("the model", is_loading=True):
                 ours, theirs = (torch.as_tensor(m(batch)).cpu().float() for m in (module, loaded))
         except PLUGIN_ERRORS as error:
             raise RunError(
                 f"the model does not run once it is written as ONNX. {describe(error)}", hint
             ) from error
-    queries_left = 1e-3 * float(ours.nan_to_num(0, 0, 0).abs().max())
-    if ours.shape != theirs.shape or not ours.allclose(theirs, 1e-3, queries_left):
+    tolerance = 1e-3 * float(ours.nan_to_num(0, 0, 0).abs().max())
+    if ours.shape != theirs.shape or not ours.allclose(theirs, 1e-3, tolerance):
         raise RunError(
             "the model answers otherwise once it is written as ONNX, so it was not written.", hint
         )

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fuzzcore.campaign.build import generator
-from fuzzcore.contracts.mutation import Step
-from fuzzcore.engine.queue import InputQueue
+from fuzzcore.engine.mutation import ModelAccess, constrain
+from fuzzcore.engine.queue import seed_parents
 from fuzzcore.hardening.dataset import Examples, Splits
-from fuzzcore.hardening.swin import Denoiser, Size
+from fuzzcore.hardening.swin import Denoiser, DenoiserSize
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.executor import Executor
-from fuzzcore.triage.rig import Rig
+from fuzzcore.triage.stored_findings import Replayer
 
 #: So many in a row: what is trained a little beyond a range holds better within it.
 _DEPTH = 3
@@ -34,9 +34,9 @@ class Drawn(NamedTuple):
 class Variants:
     """A campaign keeps few findings for each seed: too few to learn a transformation from."""
 
-    def __init__(self, rig: Rig, clean: Examples) -> None:
-        self._mutators = [each for each in rig.mutators.values() if not each.component.queries]
-        self._rig, self._clean = rig, clean
+    def __init__(self, replayer: Replayer, clean: Examples) -> None:
+        self._mutators = [each for each in replayer.mutators.values() if not each.component.queries]
+        self._harness, self._clean = replayer.harness, clean
 
     def draw(self, count: int, rng: torch.Generator) -> Drawn:
         rows = self._clean.draw(count * bool(self._mutators), rng)
@@ -48,15 +48,17 @@ class Variants:
 
     @torch.no_grad()
     def _changed(self, drawn: Drawn, chance: int) -> Drawn:
-        setup, target = self._rig.setup, self._rig.target
+        setup, target = self._harness.setup, self._harness.target
         mutator = self._mutators[chance % len(self._mutators)]
         seeds = Seeds(setup.space.compact(drawn.inputs), drawn.labels, drawn.labels)
         ids = torch.arange(len(seeds), device=setup.device)
-        pool = InputQueue(replace(setup, seeds=seeds), ids, None, 0, mutator.component.note_size)  # type: ignore[arg-type]
-        models = target.gradient, target.joint_gradient, target.logits, ()
-        step = Step(generator(setup.device, chance), *models, lambda: None)
-        mutants, rows, notes = mutator.mutate(pool.parents(ids, mutator.component.note_size), step)
-        samples = mutator.admitted(pool.parents(rows).bear(mutants, notes, "transform", setup.ball))
+        setup = replace(setup, seeds=seeds)
+        step = ModelAccess(setup, target).make_step(generator(setup.device, chance), lambda: None)
+        mutants, rows, notes = mutator.mutate(
+            seed_parents(setup, ids, mutator.component.note_size), step
+        )
+        samples = constrain(setup, seed_parents(setup, rows), mutants, notes, "transform")
+        samples = mutator.admitted(samples)
         return Drawn(samples.inputs, samples.labels, drawn.rows[samples.seed_ids])
 
 
@@ -93,7 +95,7 @@ def permix(clean: Tensor, one: Tensor, other: Tensor, weights: Tensor) -> Tensor
 class Denoising(TrainingObjective):
     module: Denoiser
 
-    def __init__(self, material: Splits, size: Size, guide: Executor | None) -> None:
+    def __init__(self, material: Splits, size: DenoiserSize, guide: Executor | None) -> None:
         """With a `guide`, the second half of the training also restores its answers."""
         self._guide = guide
         self._material, self._size, self.steps = material, size, size.steps
@@ -167,7 +169,7 @@ class Finetuning(TrainingObjective):
         self._variants = variants
         self._material, self._copy, self._original = material, copy, original
         self.module, self.steps = copy.module, _FINETUNING_STEPS
-        self._is_regression = material.seeds.task == "regression"
+        self._has_classes = original.task.has_classes
         ids = material.training.findings.seed_ids
         self._weights = (1 / ids.bincount()[ids]).cpu()  # each seed counts alike
         self._spread = material.seeds.scores.float().nan_to_num(0, 0, 0).std(0).clamp(min=1e-12)
@@ -198,12 +200,12 @@ class Finetuning(TrainingObjective):
         return Drawn(*(column[chosen] for column in drawn))
 
     def _losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        if self._is_regression:
+        if not self._has_classes:
             return ((logits - labels) / self._spread).square().mean(1)
         return functional.cross_entropy(logits, labels, reduction="none")
 
     def _drifts(self, now: Tensor, before: Tensor) -> Tensor:
-        if self._is_regression:
+        if not self._has_classes:
             return self._losses(now, before)
         now, before = ((each / _TEMPERATURE).log_softmax(1) for each in (now, before))
         return functional.kl_div(now, before, reduction="none", log_target=True).sum(1)

@@ -20,7 +20,7 @@ from torch.nn import functional
 _GAIN = 8.0
 
 
-class Size(NamedTuple):
+class DenoiserSize(NamedTuple):
     """A denoiser's dimensions, and the settings for its training."""
 
     features: int
@@ -39,10 +39,10 @@ class Size(NamedTuple):
 
 #: The choices of `--denoiser`.
 SIZES = {
-    "small": Size(
+    "small": DenoiserSize(
         32, groups=2, blocks=2, heads=2, window=4, crop=16, batch=32, steps=3000, rate=3e-3
     ),
-    "paper": Size(
+    "paper": DenoiserSize(
         180, groups=6, blocks=6, heads=6, window=8, crop=128, batch=8, steps=100_000, rate=2e-4
     ),
 }
@@ -79,7 +79,7 @@ class _Block(nn.Module):
     #: `[tokens, tokens]`: for each pair of pixels in a window, the number of their relative offset.
     offsets: Tensor
 
-    def __init__(self, size: Size, is_shifted: bool) -> None:
+    def __init__(self, size: DenoiserSize, is_shifted: bool) -> None:
         super().__init__()
         self._size, self._shift = size, size.window // 2 if is_shifted else 0
         self.norm = nn.LayerNorm(size.features)
@@ -118,7 +118,7 @@ class _Block(nn.Module):
 class _Group(nn.Module):
     """A residual Swin transformer block: plain and shifted windows in turn, and a convolution."""
 
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: DenoiserSize) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(_Block(size, is_shifted=n % 2 == 1) for n in range(size.blocks))
         self.conv = nn.Conv2d(size.features, size.features, 3, padding=1)
@@ -137,7 +137,7 @@ class Denoiser(nn.Module):
     Its last layer starts at zero, so an untrained denoiser changes nothing.
     """
 
-    def __init__(self, channels: int, size: Size) -> None:
+    def __init__(self, channels: int, size: DenoiserSize) -> None:
         super().__init__()
         self._window = size.window
         self.shallow = nn.Conv2d(channels, size.features, 3, padding=1)

@@ -40,7 +40,7 @@ _INPUT_KEYS = ("x", "image", "img", "pixel_values", "input", "inputs", "features
 _LABEL_KEYS = ("y", "label", "labels", "target")
 
 
-def from_python(values: Any) -> Array:
+def to_numpy(values: Any) -> Array:
     """Return a tensor, a data frame or a sequence as a NumPy array."""
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
@@ -50,7 +50,7 @@ def from_python(values: Any) -> Array:
     return np.asarray(values)
 
 
-def checked(x: Array, first_row: int = 0) -> Array:
+def check_array(x: Array, first_row: int = 0) -> Array:
     """Raise unless `x` is a batch of rows or images that holds only finite numbers.
 
     Return `x` with booleans and floats as float32. A table in float64 stays so, because its
@@ -118,14 +118,14 @@ def _has_channels_last(x: Array) -> bool:
     return first not in (1, 3) and (last in (1, 3) or last <= 4 < first)
 
 
-def on_the_grid(x: Array) -> bool:
+def is_on_grid(x: Array) -> bool:
     """Return whether floats in 0..1 are 8-bit data that was divided by 255."""
     if x.ndim == 2 and ((x > 0) & (x < 0.5 / EIGHT_BIT)).any():
         return False  # these may be features in a small unit, which must not become 0
     return all(np.abs(levels - levels.round()).max(initial=0) <= 1e-3 for levels in _times_255(x))
 
 
-def in_levels(x: Array) -> Array:
+def to_levels(x: Array) -> Array:
     """Return floats in 0..1 as uint8 levels in 0..255."""
     return np.concatenate([levels.round().astype(np.uint8) for levels in _times_255(x)])
 
@@ -135,7 +135,7 @@ def _times_255(x: Array) -> Iterator[Array]:
     return (block * EIGHT_BIT for block in np.array_split(x, 1 + x.size // _BLOCK_VALUES))
 
 
-def unflattened(x: Array, model_shape: tuple[int | None, ...] | None) -> Array:
+def unflatten_images(x: Array, model_shape: tuple[int | None, ...] | None) -> Array:
     """Return `[seeds, values]` as images if the model takes images of that size, or else `x`.
 
     `model_shape` is one input of the model, channels first, with None for a free dimension. Free
@@ -165,14 +165,14 @@ def _roughness(images: Array) -> float:
 
 
 @dataclass(frozen=True)
-class Rounded:
+class RoundedColumn:
     """The worst value of a column that float32 changes by more than it does an ordinary decimal."""
 
     column: str
     row: int
     value: float
     #: Whether rounding also hides the differences between the column's rows.
-    is_blurred: bool
+    hides_differences: bool
 
     def refusal(self, role: str) -> InputError:
         """Return the error that refuses this column. `role` is what messages call the model."""
@@ -197,7 +197,7 @@ def require_in_range(x: Array, names: Sequence[str]) -> None:
         )
 
 
-def rounded_columns(x: Array, names: Sequence[str]) -> list[Rounded]:
+def rounded_columns(x: Array, names: Sequence[str]) -> list[RoundedColumn]:
     """Return the columns of `x`, which is `[rows, columns]`, that lose too much in float32."""
     if np.can_cast(x.dtype, np.float32):
         return []
@@ -213,13 +213,15 @@ def rounded_columns(x: Array, names: Sequence[str]) -> list[Rounded]:
         # A value is lost if it is too large or too small for float32 to hold its digits.
         is_lost = (errors > 0) & ((sizes > _LARGEST_WHOLE) | underflows)
         spans, worst = np.ptp(exact, axis=0), errors.max(0)
-        is_blurred = (spans > _FLOAT64_NOISE * sizes.max(0)) & (worst > _MAX_ERROR * spans)
-        is_blurred |= _merges_values(exact[:: 1 + len(x) // _ROWS_COMPARED])
-        for column in np.flatnonzero(is_lost.any(0) | is_blurred).tolist():
+        hides_differences = (spans > _FLOAT64_NOISE * sizes.max(0)) & (worst > _MAX_ERROR * spans)
+        hides_differences |= _merges_values(exact[:: 1 + len(x) // _ROWS_COMPARED])
+        for column in np.flatnonzero(is_lost.any(0) | hides_differences).tolist():
             ranking = is_lost if is_lost[:, column].any() else errors
             row = int(ranking[:, column].argmax())
             value = block[row, column].item()
-            found.append(Rounded(names[start + column], row, value, bool(is_blurred[column])))
+            found.append(
+                RoundedColumn(names[start + column], row, value, bool(hides_differences[column]))
+            )
     return found
 
 
@@ -232,15 +234,15 @@ def _merges_values(exact: Array) -> Array:
     return np.asarray(merged.sum(0) > _MAX_MERGED * (1 + differs.sum(0)))
 
 
-def from_objects(source: Any, progress: Progress) -> SeedData:
+def seeds_from_python(source: Any, progress: Progress) -> SeedData:
     """Return the seeds in a Python object: `x`, `(x, y)`, `(x, y, targets)` or a data set."""
     if isinstance(source, tuple) and len(source) in (2, 3):
-        y = None if source[1] is None else from_python(source[1])
-        targets = None if len(source) == 2 or source[2] is None else from_python(source[2])
-        return replace(from_objects(source[0], progress), y=y, targets=targets)
+        y = None if source[1] is None else to_numpy(source[1])
+        targets = None if len(source) == 2 or source[2] is None else to_numpy(source[2])
+        return replace(seeds_from_python(source[0], progress), y=y, targets=targets)
     if hasattr(source, "__array__"):
         columns = [str(name) for name in getattr(source, "columns", ())]
-        return SeedData(from_python(source), columns=columns or None)
+        return SeedData(to_numpy(source), columns=columns or None)
     if isinstance(source, DataLoader):
         raise InputError("the seeds are a DataLoader.", "Pass its .dataset.")
     if isinstance(source, IterableDataset):
@@ -272,9 +274,9 @@ def _from_items(items: Any, progress: Progress) -> SeedData:
     for row in range(count):
         progress("Reading the data set", row, count)
         x, y = _input_and_label(_fetch(items, row))
-        labels.append(from_python(y))
+        labels.append(to_numpy(y))
         if are_rows:
-            rows.append(from_python(x))
+            rows.append(to_numpy(x))
     try:
         y = None if label is None else np.stack(labels)
         return SeedData(np.stack(rows) if are_rows else _LazyInputs(items), y)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fuzzcore.errors import InputError
-from fuzzcore.inputs.features import WHOLE_STEP_TOLERANCE, domain_words
+from fuzzcore.inputs.features import WHOLE_STEP_TOLERANCE, describe_bounds
 from fuzzcore.inputs.space import Space
 
 Norm = Literal["l2", "linf", "l1", "l0"]
@@ -304,9 +304,9 @@ class Ball:
         """Reshape `[rows]` values so that they broadcast over a batch of inputs."""
         return values.view(-1, *[1] * len(self.space.shape))
 
-    def domain_words(self) -> str:
+    def describe_bounds(self) -> str:
         """Return the sentences on bounds and fixed features that follow a claim about this ball."""
-        return domain_words(self.space.facts(), self.norm, self.radius)
+        return describe_bounds(self.space.to_json(), self.norm, self.radius)
 
     def __str__(self) -> str:
         levels = self.radius * 255

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,7 @@ _HOW = "List the model's classes in its order with --classes: a,b,c, or a file w
 
 
 def read_classes(source: object) -> list[str]:
-    """From a file, from `a,b,c` or `1..10`, or from a list or a table in Python."""
+    """Read --classes: a file, `a,b,c` or `1..10`, or a list or a table in Python."""
     if isinstance(source, str) and (ends := re.fullmatch(r"(-?\d{1,9})\.\.(\d{1,9})", source)):
         source = range(int(ends[1]), int(ends[2]) + 1)[: MOST_CLASSES + 1]
     elif isinstance(source, str) and "," in source and not os.path.isfile(source):  # noqa: PTH113
@@ -52,7 +52,7 @@ def _from_file(path: Path) -> object:
 
 
 def _in_order(table: Mapping[Any, Any]) -> list[Any]:
-    """Names by number, or numbers by name."""
+    """Return the names in order, from a table of names by number or of numbers by name."""
     if all(isinstance(value, int) for value in table.values()):
         table = {number: name for name, number in table.items()}
     by_number = {str(number): name for number, name in table.items()}
@@ -62,12 +62,12 @@ def _in_order(table: Mapping[Any, Any]) -> list[Any]:
 
 
 def as_name(label: object) -> str:
-    """So that 3, 3.0 and "3" are one class."""
+    """Return a label as text, so that 3, 3.0 and "3" are one class."""
     return f"{label:.0f}" if isinstance(label, float) and label.is_integer() else str(label).strip()
 
 
-class Index:
-    """Finds a class by its name or, less exactly, by one of the synonyms that commas part."""
+class _NameIndex:
+    """Finds a class by its name or, less exactly, by one of the synonyms between its commas."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self._tiers: list[dict[str, list[int]]] = [defaultdict(list) for _ in range(4)]
@@ -80,15 +80,19 @@ class Index:
                     tier[key].append(number)
 
     def find(self, name: str) -> list[int]:
-        """The classes that fit best."""
+        """Return the classes that fit a name best."""
         keys = name, *[plain(name)] * 3
         return next((tier[k] for tier, k in zip(self._tiers, keys, strict=True) if k in tier), [])
 
 
 @dataclass
-class Classes:
+class ClassNames:
     """What is known of the classes' names. Labels that are names may add to it."""
 
+    #: The most classes that a model may have.
+    MOST: ClassVar[int] = MOST_CLASSES
+
+    #: In the order of the model's outputs, or None if classes are known only by number.
     names: list[str] | None = None
     #: Whether they are those of --classes, and not the model's own.
     are_given: bool = False
@@ -96,13 +100,22 @@ class Classes:
     are_guessed: bool = False
 
     def numbers(self, labels: NDArray[Any]) -> NDArray[Any]:
-        """Labels with each name replaced by its class number."""
+        """Replace each name among some labels by its class number.
+
+        If no names are known, the distinct labels become the names, in text order.
+
+        Args:
+            labels: `[seeds]` names or numbers. Any other shape is returned as it is.
+
+        Raises:
+            InputError: A name is unknown, or fits several classes.
+        """
         is_text = labels.dtype.kind in "USO"
         if labels.size != len(labels) or not (is_text or self.names):
             return labels
         distinct, places = np.unique(labels.astype(str) if is_text else labels, return_inverse=True)
         texts = [as_name(label) for label in distinct.tolist()]
-        index = Index(self.names or ())
+        index = _NameIndex(self.names or ())
         found = [index.find(text) for text in texts]
         if all(found):
             return np.array(list(map(self._only, texts, found)))[places]
@@ -118,6 +131,13 @@ class Classes:
         else:
             self.names, self.are_guessed = texts, True
         return places
+
+    def find(self, name: str) -> int | None:
+        """Return the number of the class with this name, or with it as a synonym, if there is one.
+
+        Letter case, and what stands between words, do not count.
+        """
+        return next(iter(_NameIndex(self.names or ()).find(name)), None)
 
     def _only(self, text: str, fits: list[int]) -> int:
         if len(fits) > 1:

@@ -147,7 +147,7 @@ def _parse_feature(name: str, entry: object) -> Feature:
     return Feature(name, kind, low, high, parsed.values, parsed.frozen)
 
 
-def completed(features: Sequence[Feature], x: NDArray[np.float32]) -> list[Feature]:
+def complete_features(features: Sequence[Feature], x: NDArray[np.float32]) -> list[Feature]:
     """Return the features with every missing kind and bound taken from the seeds `x`.
 
     Raise `InputError` if a row of `x`, which is `[seeds, features]`, does not fit the features.
@@ -193,7 +193,7 @@ class FixedFeatures(NamedTuple):
     unreachable: list[Feature]
 
 
-def without_origins(space: Mapping[str, Any]) -> dict[str, Any]:
+def without_inferred(space: Mapping[str, Any]) -> dict[str, Any]:
     """Return a stored space without its record of which bounds came from the seeds."""
     return {key: value for key, value in space.items() if key != "inferred"}
 
@@ -213,7 +213,7 @@ def fixed_features(space: Mapping[str, Any], norm: str, radius: float | None) ->
     return fixed
 
 
-def domain_words(space: Mapping[str, Any], norm: str, radius: float | None) -> str:
+def describe_bounds(space: Mapping[str, Any], norm: str, radius: float | None) -> str:
     """Return the sentences on bounds and fixed features that follow a claim.
 
     Each sentence begins with a space. A claim about images needs none.

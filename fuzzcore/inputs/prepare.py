@@ -13,11 +13,9 @@ from torch import Tensor
 
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs import arrays, images
-from fuzzcore.inputs.arrays import Rounded, require_in_range, rounded_columns
-from fuzzcore.inputs.classes import Classes
+from fuzzcore.inputs.arrays import RoundedColumn, require_in_range, rounded_columns
 from fuzzcore.inputs.features import Feature
 from fuzzcore.inputs.images import Fit
-from fuzzcore.inputs.labels import Task, read_labels, read_targets
 from fuzzcore.inputs.reader import Array, SeedData, check_size
 from fuzzcore.inputs.space import EIGHT_BIT, FeatureSpace, InputKind, Space, UnitSpace
 from fuzzcore.util.parsing import shape_text
@@ -27,75 +25,47 @@ from fuzzcore.util.progress import Progress, no_progress
 
 @dataclass(frozen=True)
 class PrepareOptions:
-    """What the user and the model ask of the seeds."""
+    """What the user and the model ask of the seeds' inputs."""
 
     max_seeds: int | None = None
-    task: Task | None = None
-    classes: Classes = field(default_factory=Classes)
     features: Sequence[Feature] | None = None
-    #: The user's, and the model's own.
+    #: How the user wants images resized and cropped. Without that, the model's own way applies.
     fit: Fit = field(default_factory=Fit)
-    own_fit: Fit = field(default_factory=Fit)
+    model_fit: Fit = field(default_factory=Fit)
     #: One input as the model takes it, channels first. None stands for a free dimension.
     shape: tuple[int | None, ...] | None = None
     progress: Progress = no_progress
 
 
 @dataclass(frozen=True)
-class PreparedSeeds:
-    """The chosen seeds, before the model has seen them."""
+class PreparedInputs:
+    """The inputs of the chosen seeds."""
 
     space: Space
+    #: `[seeds, *shape]`, in stored form.
     compact: Array
-    task: Task
-    #: `[count]` int64 classes or, in regression, `[count, outputs]` float32 values.
-    labels: Array | None
-    #: Each seed's row in SEEDS.
+    #: Each seed's row in SEEDS, and its name there.
     rows: NDArray[np.int64]
     names: list[str] | None
-    targets: NDArray[np.int64] | None
-    classes: Classes
-    #: The number of classes that the labels and targets of all rows imply, chosen or not.
-    least_classes: int
-    #: The columns that float32 has spoilt. Only a model that takes float32 anyway may get them.
-    rounded: Sequence[Rounded] = ()
-    #: Whether nothing but the default says that the task is classification.
-    is_task_assumed: bool = False
+    #: The columns that float32 has rounded. Only a model that takes float32 anyway may get them.
+    rounded: Sequence[RoundedColumn] = ()
 
 
-def prepare(data: SeedData, recipe: PrepareOptions) -> PreparedSeeds:
-    x = arrays.checked(data.x) if isinstance(data.x, np.ndarray) else data.x
-    check_size((len(x),), 1, "SEEDS")
-    task, classes, labels, targets = recipe.task, replace(recipe.classes), None, None
-    if data.y is not None:
-        y = data.y if task == "regression" or not data.y.ndim else classes.numbers(data.y)
-        task, labels = read_labels(y, len(x), task)
-    if data.targets is not None and task != "regression":
-        targets = read_targets(classes.numbers(np.atleast_1d(data.targets)), len(x))
-    named = [int(c.max()) for c in (labels, targets) if c is not None and c.dtype.kind == "i"]
-    rows = _even_subset(
-        len(x), None if task == "regression" else labels, recipe.max_seeds or len(x)
-    )
-    rounded: list[Rounded] = []
+def prepare(data: SeedData, options: PrepareOptions, classes: Array | None) -> PreparedInputs:
+    """Choose the seeds, decide what kind of input they are, and bring them into stored form.
+
+    With each row's class in `classes`, --max-seeds takes equally many of each class.
+    """
+    x, rounded = data.x, list[RoundedColumn]()
+    rows = _even_subset(len(x), classes, options.max_seeds or len(x))
     if isinstance(x, np.ndarray) and x.ndim == 2:
-        names = _column_names(x.shape[1], data.columns, recipe.features)
-        require_in_range(x, names)
-        rounded = rounded_columns(x, names)
+        columns = _column_names(x.shape[1], data.columns, options.features)
+        require_in_range(x, columns)
+        rounded = rounded_columns(x, columns)
         x = x.astype(np.float32, copy=False) if x.dtype.kind == "f" else x
-    space, compact = _inputs(replace(data, x=x), rows, recipe)
-    return PreparedSeeds(
-        space=space,
-        compact=compact,
-        task=task or "classification",
-        labels=None if labels is None else labels[rows],
-        rows=rows,
-        names=None if data.names is None else short_names([str(data.names[row]) for row in rows]),
-        targets=None if targets is None else targets[rows],
-        classes=classes,
-        least_classes=max(1 + max(named, default=0), len(classes.names or ())),
-        rounded=rounded,
-        is_task_assumed=task is None and targets is None and not classes.names,
-    )
+    space, compact = _inputs(replace(data, x=x), rows, options)
+    names = None if data.names is None else short_names([str(data.names[row]) for row in rows])
+    return PreparedInputs(space, compact, rows, names, rounded)
 
 
 def _column_names(
@@ -106,30 +76,32 @@ def _column_names(
     return columns or [f"x{number}" for number in range(width)]
 
 
-def _inputs(data: SeedData, rows: NDArray[np.int64], recipe: PrepareOptions) -> tuple[Space, Array]:
-    x, fit = data.x, recipe.fit or recipe.own_fit
+def _inputs(
+    data: SeedData, rows: NDArray[np.int64], options: PrepareOptions
+) -> tuple[Space, Array]:
+    x, fit = data.x, options.fit or options.model_fit
     if isinstance(x, np.ndarray) and x.ndim == 2:
         is_unit = x.dtype == np.uint8 or (x.min() >= 0 and x.max() <= 1 and (x % 1).any())
-        if not (recipe.features or data.columns):
-            x = arrays.unflattened(x, recipe.shape) if is_unit or x.dtype.kind != "f" else x
-        if x.ndim == 2 and recipe.fit:
+        if not (options.features or data.columns):
+            x = arrays.unflatten_images(x, options.shape) if is_unit or x.dtype.kind != "f" else x
+        if x.ndim == 2 and options.fit:
             raise InputError(
                 "the seeds are rows of values, and only images can be resized or cropped.",
                 "Leave --size, --resize and --crop out.",
             )
-        if x.ndim == 2 and (recipe.features or data.columns or not is_unit):
-            return _table(x.astype(np.float32, copy=False), rows, data.columns, recipe.features)
+        if x.ndim == 2 and (options.features or data.columns or not is_unit):
+            return _table(x.astype(np.float32, copy=False), rows, data.columns, options.features)
         if x.ndim == 2:
             return _unit(x[rows], "table")
-    if recipe.features:
+    if options.features:
         raise InputError("--features is for tables, and the seeds are images.", "Leave it out.")
-    shape = recipe.shape if recipe.shape and len(recipe.shape) == 3 else (None,) * 3
+    shape = options.shape if options.shape and len(options.shape) == 3 else (None,) * 3
     if isinstance(x, np.ndarray):
         x = arrays.as_images(x)
         if not fit:
             check_size((len(rows), *x.shape[1:]), x.itemsize, "SEEDS")
             return _unit(x[rows])
-    return _unit(load_images(x, rows.tolist(), fit, shape, recipe.progress))
+    return _unit(load_images(x, rows.tolist(), fit, shape, options.progress))
 
 
 def _table(
@@ -151,8 +123,8 @@ def _table(
 
 def _unit(x: Array, kind: InputKind = "image") -> tuple[Space, Array]:
     """8-bit data keeps its grid, also when it was saved already divided by 255."""
-    if x.dtype.kind == "f" and arrays.on_the_grid(x):
-        x = arrays.in_levels(x)
+    if x.dtype.kind == "f" and arrays.is_on_grid(x):
+        x = arrays.to_levels(x)
     levels = None if x.dtype.kind == "f" else EIGHT_BIT
     return UnitSpace(x.shape[1:], levels, kind), np.ascontiguousarray(x)
 
@@ -216,9 +188,9 @@ def _image(item: object, row: int) -> Tensor:
     elif isinstance(item, str | os.PathLike):
         image = images.decode(item)
     else:
-        array = arrays.as_images(arrays.checked(arrays.from_python(item)[None], row))[0]
+        array = arrays.as_images(arrays.check_array(arrays.to_numpy(item)[None], row))[0]
         image = torch.from_numpy(np.array(array))
-    if image.is_floating_point() and arrays.on_the_grid(image.numpy()):
+    if image.is_floating_point() and arrays.is_on_grid(image.numpy()):
         return _in_levels(image)
     return image
 

@@ -7,12 +7,14 @@ from numpy.typing import NDArray
 
 #: A trained classifier's best logit usually leads by about this much.
 _USUAL_LEAD = 8
-#: Fewer rows may have equal sums by chance.
+#: Fewer rows may have equal sums by accident.
 _FEWEST_ROWS = 4
+#: The scores of so many seeds tell whether a model returns probabilities.
+_TELLING_ROWS = 64
 
 
 def are_shares(scores: NDArray[Any]) -> bool:
-    """Whether `[rows, outputs]` scores are probabilities, also in other units such as percent."""
+    """Return whether `[rows, outputs]` scores are probabilities in any unit, such as percent."""
     rows = scores[np.isfinite(scores).all(1)]
     if not rows.size or rows.shape[1] < 2 or rows.min() < 0:
         return False
@@ -22,7 +24,7 @@ def are_shares(scores: NDArray[Any]) -> bool:
 
 
 def score_unit(scores: NDArray[Any]) -> float:
-    """About 1 for ordinary logits, and in proportion to the `[rows, outputs]` scores."""
+    """Return the scale of `[rows, outputs]` scores. It is about 1 for ordinary logits."""
     candidates = [np.abs(scores)]
     if scores.shape[1] > 1:
         second, best = _best_two(scores)
@@ -35,7 +37,7 @@ def score_unit(scores: NDArray[Any]) -> float:
 
 
 def logit_unit(scores: NDArray[Any]) -> float:
-    """The same for the logits behind the scores. Those of probabilities are their logarithms."""
+    """Return the scale of the logits behind the scores. For probabilities, those are logarithms."""
     if not are_shares(scores):
         return score_unit(scores)
     return min(1.0, score_unit(np.log(_best_two(scores).T.clip(1e-45))))
@@ -45,25 +47,28 @@ def _best_two(scores: NDArray[Any]) -> NDArray[np.float64]:
     return np.partition(scores, -2, axis=1)[:, -2:].astype(np.float64).T
 
 
-#: Enough rows of scores to tell which it is.
-TELLING_ROWS = 64
+def are_probabilities(scores: Any) -> bool:
+    """Return whether every finite row of some scores is at least 0, and adds up to 1.
+
+    Args:
+        scores: `[rows, outputs]`, as a tensor or an array.
+    """
+    rows = scores[(abs(scores) < np.inf).all(1)]
+    return bool(len(rows) and rows.min() >= 0 and abs(rows.sum(1) - 1).max() < 1e-2)
 
 
-def are_probabilities(scores: NDArray[Any]) -> bool:
-    rows = scores[np.isfinite(scores).all(1)]
-    return bool(len(rows) and rows.min() >= 0 and np.abs(rows.sum(1) - 1).max() < 1e-2)
+def class_probabilities(scores: NDArray[Any], seed_scores: Any) -> NDArray[np.float64]:
+    """Return a classifier's `[rows, classes]` scores as probabilities. Rows may be NaN.
 
-
-def probabilities(scores: NDArray[Any], usual: NDArray[Any]) -> NDArray[np.float64]:
-    """`usual` are the same model's scores for other inputs. Rows may be NaN."""
+    Its scores for the seeds tell whether it returns logits.
+    """
     shares = scores.astype(np.float64)
     with np.errstate(invalid="ignore"):
-        if not are_probabilities(usual[:TELLING_ROWS]):
+        if not are_probabilities(seed_scores[:_TELLING_ROWS]):
             shares = np.exp(shares - shares.max(1, keepdims=True))
         return np.asarray(shares / shares.sum(1, keepdims=True))
 
 
-def confidences(scores: NDArray[Any], usual: NDArray[Any]) -> list[float | None]:
-    """Each row's highest probability, where that has a meaning."""
-    tops = probabilities(scores, usual).max(1).round(4).tolist()
-    return [top if 0 <= top <= 1 else None for top in tops]
+def confidences(probabilities: NDArray[np.float64]) -> list[float | None]:
+    """Return each row's highest probability, or None where the row is NaN."""
+    return [top if 0 <= top <= 1 else None for top in probabilities.max(1).round(4).tolist()]

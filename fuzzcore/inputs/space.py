@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.inputs.features import WHOLE_STEP_TOLERANCE, Feature, completed
+from fuzzcore.inputs.features import WHOLE_STEP_TOLERANCE, Feature, complete_features
 from fuzzcore.util.parsing import shape_text
 
 #: An image is `[channels, height, width]`, and a table's row is `[features]`. A signal is any
@@ -89,7 +89,7 @@ class Space(ABC):
         return inputs.clone()
 
     @abstractmethod
-    def facts(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         """JSON from which `space_from_json` rebuilds this space."""
 
 
@@ -112,7 +112,7 @@ class UnitSpace(Space):
             return None
         return ((made - valid).abs() > _FLOAT_ERROR).any(1)
 
-    def facts(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         return {
             "kind": "unit",
             "input": self.kind,
@@ -157,7 +157,7 @@ class FeatureSpace(Space):
     def of_rows(cls, features: Sequence[Feature], rows: NDArray[np.float32]) -> Self:
         """What `features` leave open is taken from `rows`."""
         inferred = [n for n, feature in enumerate(features) if None in (feature.low, feature.high)]
-        return cls(completed(features, rows), inferred=inferred)
+        return cls(complete_features(features, rows), inferred=inferred)
 
     def snap(self, inputs: Tensor) -> Tensor:
         return torch.where(self._whole, inputs.round(), inputs).clamp_(self._low, self._high)
@@ -208,7 +208,7 @@ class FeatureSpace(Space):
         more = self.size - len(shown)
         return ", ".join(shown) + (f", and {more:,} more" if more else "")
 
-    def facts(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         features = [asdict(feature) for feature in self.features]
         facts = {
             "kind": "features",

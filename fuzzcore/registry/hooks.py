@@ -8,13 +8,14 @@ import pluggy
 
 if TYPE_CHECKING:
     from fuzzcore.contracts.components import Mutator, Oracle, Scheduler, Tracker
+    from fuzzcore.contracts.task import Task
     from fuzzcore.corpus.schema.findings import Finding
     from fuzzcore.corpus.summary import Summary
     from fuzzcore.inputs.reader import Reader
     from fuzzcore.target.model import Loader
 
 PROJECT = "fuzzcore"
-KINDS = ("mutator", "oracle", "tracker", "scheduler", "preset", "loader", "reader")
+KINDS = ("mutator", "oracle", "tracker", "scheduler", "task", "preset", "loader", "reader")
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
 _hookspec = pluggy.HookspecMarker(PROJECT)
@@ -36,6 +37,10 @@ class Hooks(Protocol):
     @_hookspec
     def fuzzcore_schedulers(self) -> "Mapping[str, Callable[..., Scheduler]]":
         """Factories `(setup, **options)`, by name."""
+
+    @_hookspec
+    def fuzzcore_tasks(self) -> "Mapping[str, Callable[..., Task]]":
+        """Factories `(options, **keywords)`, by name."""
 
     @_hookspec
     def fuzzcore_presets(self) -> Mapping[str, Traversable]:

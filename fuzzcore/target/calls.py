@@ -148,7 +148,7 @@ def aborts_as_errors() -> Iterator[None]:
         raise aborted.error from aborted
 
 
-class Silence:
+class HangDetector:
     """Detects a hang, by timing how long a process stays in one call with no sign of progress."""
 
     def __init__(self) -> None:
@@ -157,7 +157,7 @@ class Silence:
         self._events, self._state, self._io_bytes = 0.0, float(IDLE), 0
         self._polled_at = time.monotonic()
 
-    def look(self, activity: Sequence[float], pid: int | None = None) -> None:
+    def poll(self, activity: Sequence[float], pid: int | None = None) -> None:
         """Update the timer from a process's `activity` record. Call this several times a second."""
         now, events, state = time.monotonic(), activity[EVENTS], activity[STATE]
         if state == IDLE or events != self._events or (state == LOADING and self._did_io(pid)):

@@ -65,7 +65,7 @@ class ForwardHooks(TorchFunctionMode):
     def leave(self, name: str, tensor: Tensor | None) -> None:
         """Receive a call's first output."""
 
-    def saw(self, function: str, arguments: Sequence[Any], result: object) -> None:
+    def on_function(self, function: str, arguments: Sequence[Any], result: object) -> None:
         """Receive a finished call of a torch function that is not an activation."""
 
     def only_modules(self) -> Collection[str] | None:
@@ -76,7 +76,7 @@ class ForwardHooks(TorchFunctionMode):
         return None
 
     @contextmanager
-    def watching(self, model: nn.Module) -> Iterator[None]:
+    def attached_to(self, model: nn.Module) -> Iterator[None]:
         """Attach the hooks to `model` for the length of a `with` block."""
         paths = self.only_modules()
         modules = (
@@ -114,7 +114,7 @@ class ForwardHooks(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        kwargs, function = kwargs or {}, name_of(func)
+        kwargs, function = kwargs or {}, function_name(func)
         if is_activation(function, args, kwargs):
             owner = f"{self._stack[-1][0]}." if self._stack else ""
             name = self._name_call(f"{owner}{function}()")
@@ -125,11 +125,11 @@ class ForwardHooks(TorchFunctionMode):
         result = func(*args, **kwargs)
         if function in ("softmax", "log_softmax") and args:
             self.softmax = args[0], result
-        self.saw(function, args, result)
+        self.on_function(function, args, result)
         return result
 
 
-def name_of(function: Callable[..., Any]) -> str:
+def function_name(function: Callable[..., Any]) -> str:
     """Return a torch function's plain name: `relu` for `relu_` and the overload `relu_.default`."""
     return str(getattr(function, "__name__", "")).partition(".")[0].rstrip("_")
 

@@ -4,18 +4,18 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fuzzcore.errors import InputError, NotApplicable, RunError, Unavailable, describe, suggest
-from fuzzcore.inputs.scores import are_shares, score_unit
+from fuzzcore.errors import InputError, RunError, describe, suggest
+from fuzzcore.inputs.scores import are_probabilities, are_shares
 from fuzzcore.inputs.seeds import Seeds
-from fuzzcore.target.executor import TARGET, Executor
+from fuzzcore.target.executor import Executor
 from fuzzcore.target.hooks import LOGITS, ForwardHooks
-from fuzzcore.target.layers import Layer, LayerMap, strengths
+from fuzzcore.target.layers import Layer, LayerMap
+from fuzzcore.target.traits import TARGET
 
 _WEIGHTED = ("linear", "conv1d", "conv2d", "conv3d")
 _NAMES_SHOWN = 40
@@ -97,7 +97,7 @@ class _Recorder(ForwardHooks):
             for inner in call.inner:
                 inner.is_wrapped = True
 
-    def saw(self, function: str, arguments: Sequence[Any], result: object) -> None:
+    def on_function(self, function: str, arguments: Sequence[Any], result: object) -> None:
         if function in _WEIGHTED and len(arguments) > 1 and arguments[1].ndim > 1:
             is_dense = function == "linear"
             inputs = arguments[0].shape[-1 if is_dense else 1]
@@ -107,29 +107,31 @@ class _Recorder(ForwardHooks):
 
 
 def discover_layers(target: Executor, seeds: Seeds, globs: Sequence[str] | None) -> LayerMap:
-    """`globs` replace the default choice of layers."""
-    anatomy = _survey(target, seeds, globs)
-    # Scaled probabilities, such as percentages, show only over many rows. The seeds have those of
-    # the target alone.
-    has_scores = target.role == TARGET and not target.gives_labels and seeds.scores.ndim == 2
-    if has_scores and anatomy.outputs == "logits" and are_shares(seeds.scores.cpu().numpy()):
-        anatomy = replace(anatomy, outputs="probabilities")
-    # Predicted values may add up to 1, and are still to be taken as they are.
-    return replace(anatomy, outputs="logits") if seeds.task == "regression" else anatomy
+    """Find a model's layers, and give the executor their map. `globs` replace the usual choice."""
+    layer_map = _inspect(target, seeds, globs)
+    # Scaled probabilities, such as percentages, show only over many rows. The seeds' scores are
+    # those rows, but only for the target.
+    has_scores = target.traits.role == TARGET and not target.traits.gives_labels
+    if not target.task.has_classes:  # Other outputs are taken as they are, even if they sum to 1.
+        layer_map = replace(layer_map, outputs="logits")
+    elif has_scores and layer_map.outputs == "logits" and are_shares(seeds.scores.cpu().numpy()):
+        layer_map = replace(layer_map, outputs="probabilities")
+    target.layer_map = layer_map
+    return layer_map
 
 
-def _survey(target: Executor, seeds: Seeds, globs: Sequence[str] | None) -> LayerMap:
-    ids = torch.arange(max(_sizes(target)), device=seeds.labels.device) % len(seeds)
+def _inspect(target: Executor, seeds: Seeds, globs: Sequence[str] | None) -> LayerMap:
+    ids = torch.arange(max(_sizes(target)), device=seeds.compact.device) % len(seeds)
     batches = [seeds.inputs(ids[:size]) for size in _sizes(target)]
-    if target.black_box:
-        scores = torch.cat([target(batch) for batch in batches])
-        reason = "it is a black box" if target.opaque else "--black-box forbids them"
-        return LayerMap((), "logits" if target.gives_labels else _kind_of(scores), reason)
+    if target.traits.black_box:
+        scores = torch.cat([target.run(batch).scores for batch in batches])
+        reason = "it is a black box" if target.traits.opaque else "--black-box forbids them"
+        return LayerMap((), _kind_of(target, scores), reason)
     # Two sizes of batch tell which dimension of a tensor holds the rows.
-    (few, _), (more, anatomy) = (_record(target, batch) for batch in batches)
+    (few, _), (more, layer_map) = (_record(target, batch) for batch in batches)
     layers = _layers(target.module, few, more, [len(batch) for batch in batches], globs)
-    target.anatomy = anatomy
-    return replace(anatomy, layers=layers, no_gradients=_why_no_gradients(target, batches[0]))
+    target.layer_map = layer_map
+    return replace(layer_map, layers=layers, no_gradients=_why_no_gradients(target, batches[0]))
 
 
 def _sizes(target: Executor) -> tuple[int, int]:
@@ -137,22 +139,20 @@ def _sizes(target: Executor) -> tuple[int, int]:
     return max(1, more - 1), more
 
 
-def _kind_of(scores: Tensor) -> Literal["logits", "probabilities"]:
-    if not scores.is_floating_point():
-        return "logits"
-    scores = scores[~scores.isnan().any(1)]
-    sum_to_one = len(scores) and (scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-2).all()
-    return "probabilities" if sum_to_one else "logits"
+def _kind_of(target: Executor, scores: Tensor) -> Literal["logits", "probabilities"]:
+    is_real = not target.traits.gives_labels
+    return "probabilities" if is_real and are_probabilities(scores) else "logits"
 
 
 def _record(target: Executor, inputs: Tensor) -> tuple[_Recorder, LayerMap]:
     recorder = _Recorder()
     try:
         with torch.no_grad():
-            scores = target.forward(inputs, recorder)
+            decoded = target.forward(inputs, recorder)
     except RunError as error:
         hint = "That was while its layers were being watched. If hooks upset it, pass --black-box."
         raise InputError(error.cause, error.hint or hint) from error
+    scores = decoded.scores if decoded.labels is None else decoded.labels
 
     def is_result(tensor: Tensor | None) -> bool:
         return tensor is not None and torch.equal(tensor.float().flatten(), scores.flatten())
@@ -163,7 +163,7 @@ def _record(target: Executor, inputs: Tensor) -> tuple[_Recorder, LayerMap]:
     recorder.calls[LOGITS].is_wrapped = ends_in_activation
     if recorder.softmax and is_result(recorder.softmax[1]):
         return recorder, LayerMap(outputs="softmax")
-    return recorder, LayerMap(outputs=_kind_of(scores))
+    return recorder, LayerMap(outputs=_kind_of(target, scores))
 
 
 def _layers(
@@ -245,74 +245,10 @@ def _linked(
 
 
 def _why_no_gradients(target: Executor, inputs: Tensor) -> str | None:
-    if target.gives_labels:
+    if target.traits.gives_labels:
         return "it returns bare labels"
     try:
         target.gradient(inputs, lambda logits, rows: logits[:, 0])
     except RunError as error:
         return f"asking for one raises {describe(error.__cause__ or error)}"
     return None
-
-
-_MOST_RATIO = 32
-_SEEDS_FOR_UNIT = 16
-
-
-class ModelInfo:
-    def __init__(
-        self,
-        target: Executor,
-        seeds: Seeds,
-        globs: Sequence[str] | None = None,
-        known: LayerMap | None = None,
-        name: str = "",
-        relative_to: Executor | None = None,
-    ) -> None:
-        self._target, self._seeds, self._globs = target, seeds, globs
-        self.known, self.name = known, name
-        target.anatomy = known or LayerMap()
-        #: A guess at the work for one row, in queries of the model under test.
-        self.cost = 1.0
-        if relative_to and relative_to.row_cost and target.row_cost:
-            self.cost = min(
-                max(target.row_cost / relative_to.row_cost, 1 / _MOST_RATIO), _MOST_RATIO
-            )
-
-    @property
-    def batch_size(self) -> int:
-        return self._target.batch_size
-
-    @property
-    def class_names(self) -> Sequence[str]:
-        return self._target.outputs.names or ()
-
-    @cached_property
-    def score_unit(self) -> float:
-        """As `Seeds.score_unit`, from this model's scores for a few of the seeds."""
-        inputs = self._seeds.inputs(self._seeds.some(_SEEDS_FOR_UNIT))
-        return score_unit(self._target(inputs).cpu().numpy())
-
-    def anatomy(self) -> LayerMap:
-        self.known = self.known or discover_layers(self._target, self._seeds, self._globs)
-        self._target.anatomy = self.known
-        return self.known
-
-    @property
-    def layers(self) -> tuple[Layer, ...]:
-        if not (layers := self.anatomy().layers):
-            if self._target.opaque:
-                raise NotApplicable("it reads the model's layers, and the model is a black box.")
-            why = "--black-box forbids" if self._target.black_box else "it does not show"
-            raise Unavailable(f"it reads the model's layers, which {why}.")
-        return layers
-
-    def require_gradients(self) -> None:
-        if reason := self.anatomy().no_gradients:
-            role = self._target.role
-            kind = (
-                NotApplicable if self._target.gives_labels or self._target.opaque else Unavailable
-            )
-            raise kind(f"it needs the gradients of {role}, but {reason.rstrip('.')}.")
-
-    def strengths(self, before: Layer, after: Layer) -> Tensor | None:
-        return strengths(self._target.module, before, after)

@@ -51,7 +51,7 @@ class LayerMap:
     #: Why there are no gradients, or None if there are.
     no_gradients: str | None = "there is no model"
 
-    def facts(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         """Return the map as JSON. The keys are part of the corpus format."""
         layers = [
             {
@@ -69,7 +69,7 @@ class LayerMap:
         return {"layers": layers, "outputs": self.outputs, "no_gradients": self.no_gradients}
 
     @classmethod
-    def from_facts(cls, stored: dict[str, Any]) -> Self:
+    def from_json(cls, stored: dict[str, Any]) -> Self:
         """Read a map from the JSON that a corpus stores."""
         layers = tuple(
             Layer(

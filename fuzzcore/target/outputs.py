@@ -1,177 +1,228 @@
-"""What a model returns, checked and brought into one form."""
+"""What a model returns: as it came (`Output`), and as its task has decoded it (`Answer`)."""
 
 import dataclasses
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fuzzcore.errors import ModelError
-from fuzzcore.inputs.classes import MOST_CLASSES, Index, as_name
+from fuzzcore.errors import ModelError, RunError
+from fuzzcore.target.layers import Reading
 from fuzzcore.util.parsing import shape_text
 
-_NOT_YET = "Detectors and segmenters are not yet supported. Fuzz a classifier or a regression."
+_NEEDS_A_TASK = (
+    "Detectors and segmenters are not yet supported by a built-in task. "
+    "Name a plugin's task with --task."
+)
 _BOXES = re.compile("box|detection", re.IGNORECASE)
 _BOXES_OR_MASKS = re.compile("box|detection|(?<!attention_)(?<!padding_)mask", re.IGNORECASE)
-_LEAST_SHARE = 2.0**-24
+_LEAST_PROBABILITY = 2.0**-24
 
 
-class BinaryThreshold(NamedTuple):
-    """How a classifier's single output is read: above `threshold`, it means class 1."""
+class Decoded(NamedTuple):
+    """What `Task.decode` makes of a model's output for one batch."""
 
+    #: `[rows, outputs]` float32, as wide for every input. A task with a larger output gives a
+    #: digest of it, such as each class's best confidence. The seeds' scores are stored, and tell
+    #: whether a model is still the same.
+    scores: Tensor
+    #: `[rows, ...]`: whatever else the task needs to predict and to measure margins, such as a
+    #: detector's boxes. Keep its gradients.
+    details: Tensor | None = None
+    #: `[rows]` int64, only from a model that returns bare labels. The scores then only stand in
+    #: for the labels, and guide no search.
+    labels: Tensor | None = None
+
+
+class Answer(NamedTuple):
+    """What one model gives for a batch."""
+
+    #: `[rows, outputs]`: the model's scores.
+    scores: Tensor
+    #: `[rows, outputs]`: the scores or, where those are a classifier's probabilities, what went
+    #: into the softmax.
+    logits: Tensor
+    #: `[rows, neurons]` for each kind of reading that was asked for.
+    readings: dict[Reading, Tensor]
+    #: `[rows]`, from a model that returns bare labels. Its scores are then one-hot.
+    labels: Tensor | None = None
+    #: `[rows, ...]`: what `Task.predict` made of the output.
+    predicted: Tensor = torch.empty(0)
+    #: `[rows, ...]`: the task's `Decoded.details`, if it has any.
+    details: Tensor | None = None
+
+
+def join_answers(parts: Sequence[Answer]) -> Answer:
+    """Return one answer for the pieces of a batch, without gradients."""
+
+    def join(column: Sequence[Any]) -> Any:
+        if isinstance(column[0], dict):
+            return {name: join([readings[name] for readings in column]) for name in column[0]}
+        if column[0] is None:
+            return None
+        return (column[0] if len(column) == 1 else torch.cat(list(column))).detach()
+
+    return Answer._make(map(join, zip(*parts, strict=True)))
+
+
+class Threshold(NamedTuple):
+    """The value above which a single output means "yes"."""
+
+    #: In the output's own units.
     threshold: float
+    #: Whether the output is a probability, and not a logit.
     is_probability: bool
 
-    @classmethod
-    def of(cls, outputs: Tensor, threshold: float | None) -> "BinaryThreshold":
-        """By the outputs for the seeds."""
-        is_share = not (((outputs < 0) | (outputs > 1)) & outputs.isfinite()).any()
-        if threshold is None:
-            return cls(0.5 if is_share else 0.0, is_share)
-        return cls(threshold, is_share and 0 < threshold < 1)
-
     def scores(self, output: Tensor) -> Tensor:
-        """`[rows, 2]` logits. NaN and infinity stay as they are."""
+        """Return the logits of "no" and "yes".
+
+        Args:
+            output: `[rows, 1]`, as the model returned it.
+
+        Returns:
+            `[rows, 2]`. NaN and infinity stay as they are.
+        """
         level = torch.full_like(output, self.threshold)
         if self.is_probability:
             # The bounds keep 0 and 1 finite, and on their own sides of any threshold.
-            bounds = min(_LEAST_SHARE, self.threshold / 2), 1 - _LEAST_SHARE
+            bounds = min(_LEAST_PROBABILITY, self.threshold / 2), 1 - _LEAST_PROBABILITY
             logits = output.clamp(*bounds).logit()
-            output, level = logits.where(output.isfinite(), output), level.clamp(*bounds).logit()
+            output = logits.where(output.isfinite(), output)
+            level = level.clamp(*bounds).logit()
         return torch.cat([torch.zeros_like(output), output - level], 1)
 
 
-@dataclass
-class Outputs:
+@dataclass(frozen=True)
+class Output:
+    """What a model returned for one batch, with the usual ways to read it."""
+
+    #: Exactly as the model returned it: a tensor, an array, a dict, a list, or any other object.
+    value: Any
+    #: The number of inputs in the batch.
+    rows: int
+    #: What messages call the model: "the model", or "--against other.onnx".
     role: str
-    #: --output: which of several is meant.
+    #: --output: the name or position of the part that the user means, if there are several.
     key: str | None = None
-    cut: BinaryThreshold | None = None
-    #: Whether its single floating-point output is a class number.
-    are_whole: bool = False
-    #: For answers that are names. New ones join them. None if classes are known by number only.
-    names: list[str] | None = None
-    _numbers: dict[str, int] = field(default_factory=dict)
 
-    @property
-    def has_seen_names(self) -> bool:
-        return bool(self._numbers)
+    @cached_property
+    def main(self) -> Any:
+        """The part that holds the scores: a tensor if it holds numbers, and else as it came."""
+        if self.key is None and isinstance(self.value, Tensor):
+            return self.value
+        part = self._main_part()
+        is_array = isinstance(part, list | tuple) or hasattr(part, "__array__")
+        if is_array and not isinstance(part, Tensor):
+            with suppress(ValueError):  # Rows of different lengths make no array.
+                array = np.array(part)
+                if array.dtype.kind in "biuf":
+                    dtype = np.float32 if array.dtype.kind == "f" else np.int64
+                    return torch.from_numpy(array.astype(dtype))
+        return part
 
-    def __call__(self, output: object, rows: int) -> Tensor:
-        """A copy, as `[rows, outputs]` float32 scores or `[rows]` int64 labels."""
-        if self.key is not None or not isinstance(output, Tensor):
-            output = self._as_tensor(self.chosen(output, rows))
-        if not isinstance(output, Tensor) or output.is_complex():
-            raise self._unreadable(output, rows)
-        if (self.are_whole or not output.is_floating_point()) and output.numel() == rows:
-            return self._labels(output.reshape(rows))
-        # `squeeze()` takes with it a single output's dimension, and that of a single row.
-        is_squeezed = output.ndim < 2 and rows in (1, output.numel())
-        if not (is_squeezed or _is_row_each(output, rows)):
-            raise self._unreadable(output, rows)
-        scores = output.reshape(rows, -1).to(torch.float32, copy=True)  # it may reuse its buffer
-        return self.cut.scores(scores) if self.cut and scores.shape[1] == 1 else scores
+    def scores(self) -> Tensor:
+        """Read the main part as one row of numbers for each input.
 
-    def chosen(self, output: object, rows: int) -> object:
-        parts = _parts(output)
+        Returns:
+            `[rows, outputs]` float32. It is a copy, since a model may reuse its buffer.
+
+        Raises:
+            RunError: The output has another form.
+        """
+        output = self.main
+        if isinstance(output, Tensor) and not output.is_complex():
+            # A model that calls `squeeze()` loses the dimension of a single output or a single row.
+            is_squeezed = output.ndim < 2 and self.rows in (1, output.numel())
+            if is_squeezed or _has_one_row_each(output, self.rows):
+                return output.reshape(self.rows, -1).to(torch.float32, copy=True)
+        raise self._unreadable(output)
+
+    def error(self, problem: str, hint: str) -> RunError:
+        """Make an error that blames the model, for `Task.decode` to raise.
+
+        Args:
+            problem: The rest of a sentence that begins with "the model", such as "has no boxes."
+            hint: What the user can do about it.
+        """
+        return ModelError(f"{self.role} {problem}", hint)
+
+    def _main_part(self) -> object:
+        parts = _named_parts(self.value)
         if parts is None:
             if self.key not in (None, "0"):
-                raise ModelError(f"{self.role} has one output only.", "Leave --output out.")
-            return output
-        shapes = ", ".join(f"{key} ({_kind_of(part)})" for key, part in list(parts.items())[:12])
+                raise self.error("has one output only.", "Leave --output out.")
+            return self.value
+        listing = ", ".join(f"{key} ({_describe(part)})" for key, part in list(parts.items())[:12])
         if self.key is not None:
-            places = dict(zip(map(str, range(len(parts))), parts.values(), strict=True))
-            if self.key not in places | parts:
-                raise ModelError(
-                    f"{self.role} has no output '{self.key}'.", f"Give --output one of: {shapes}."
+            choices = {str(place): part for place, part in enumerate(parts.values())} | parts
+            if self.key not in choices:
+                raise self.error(
+                    f"has no output '{self.key}'.", f"Give --output one of: {listing}."
                 )
-            return (places | parts)[self.key]
-        inner = [key for part in parts.values() if isinstance(part, Mapping) for key in part]
-        # Beside one row of logits for each input, a mask is an extra of a classifier.
-        signs = _BOXES if _is_table(parts.get("logits"), rows) else _BOXES_OR_MASKS
-        if any(signs.search(str(key)) for key in [*parts, *inner]):
-            raise ModelError(
-                f"{self.role} returns boxes or masks: {shapes}.",
-                f"{_NOT_YET} If one of these holds its scores, name it with --output.",
+            return choices[self.key]
+        inner_keys = [key for part in parts.values() if isinstance(part, Mapping) for key in part]
+        # Beside one row of logits for each input, a mask is only an extra of a classifier.
+        signs = _BOXES if _has_one_row_each(parts.get("logits"), self.rows) else _BOXES_OR_MASKS
+        if any(signs.search(str(key)) for key in [*parts, *inner_keys]):
+            raise self.error(
+                f"returns boxes or masks: {listing}.",
+                f"{_NEEDS_A_TASK} If one of these holds its scores, name it with --output.",
             )
-        if isinstance(output, list) and inner:  # a record for each row
-            raise self._unreadable(output, rows)
+        if isinstance(self.value, list) and inner_keys:  # It returns a record for each row.
+            raise self._unreadable(self.value)
         if "logits" in parts or len(parts) == 1:
             return parts.get("logits", next(iter(parts.values())))
-        tensors = [part for part in parts.values() if isinstance(part, Tensor | np.ndarray)]
-        scores = [part for part in tensors if "float" in str(part.dtype)]
-        if len(fitting := [part for part in scores if _is_row_each(part, rows)]) == 1:
+        fitting = [
+            part
+            for part in parts.values()
+            if _has_one_row_each(part, self.rows) and "float" in str(part.dtype)
+        ]
+        if len(fitting) == 1:
             return fitting[0]
-        raise ModelError(
-            f"{self.role} has several outputs, and it is not plain which are its scores: {shapes}.",
+        raise self.error(
+            f"has several outputs, and it is not plain which are its scores: {listing}.",
             "Name one with --output or, for a second model, with output=. "
-            + ("" if fitting else _NOT_YET),
+            + ("" if fitting else _NEEDS_A_TASK),
         )
 
-    def _as_tensor(self, output: object) -> object:
-        if not isinstance(output, list | tuple) and not hasattr(output, "__array__"):
-            return output
-        if isinstance(output, Tensor):
-            return output
-        try:
-            array = np.array(output)
-        except ValueError:  # rows of different lengths
-            return output
-        if array.dtype.kind in "biuf":
-            return torch.from_numpy(
-                array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
-            )
-        labels = array.ravel().tolist()
-        if not all(isinstance(label, str | bytes | int) for label in labels):
-            return output
-        texts = (label.decode() if isinstance(label, bytes) else as_name(label) for label in labels)
-        return torch.tensor([self._number(text) for text in texts], dtype=torch.int64, device="cpu")
-
-    def _number(self, name: str) -> int:
-        if name not in self._numbers:
-            if fits := Index(self.names or ()).find(name):
-                self._numbers[name] = fits[0]
-            elif not self.names and re.fullmatch(r"\d{1,9}", name):
-                self._numbers[name] = int(name)
-            elif self.names is None:
-                raise ModelError(
-                    f"{self.role} answers with names, such as '{name}', but labels are numbers.",
-                    "List the names in the order of those numbers with --classes.",
-                )
-            else:
-                self._numbers[name] = len(self.names)
-                self.names.append(name)
-        return self._numbers[name]
-
-    def _labels(self, labels: Tensor) -> Tensor:
-        numbers = labels.to(torch.int64, copy=True)
-        if (is_odd := (numbers != labels) | (numbers < 0) | (numbers >= MOST_CLASSES)).any():
-            raise ModelError(
-                f"{self.role} returned the label {labels[is_odd][0]}.",
-                f"Make it number its classes from 0, up to {MOST_CLASSES - 1:,}, or return names.",
-            )
-        return numbers
-
-    def _unreadable(self, output: object, rows: int) -> ModelError:
+    def _unreadable(self, output: object) -> RunError:
         if isinstance(output, torch.nn.Module):
-            return ModelError(
-                f"{self.role} takes an argument, so it was given a batch, and returned a module.",
+            return self.error(
+                "takes an argument, so it was given a batch, and returned a module.",
                 "Add a function of no arguments that makes the module, and name that.",
             )
-        is_map = isinstance(output, Tensor) and output.ndim > 2 and len(output) == rows
-        return ModelError(
-            f"{self.role} returned {_kind_of(output)} for {rows} inputs.",
+        is_map = isinstance(output, Tensor) and output.ndim > 2 and len(output) == self.rows
+        return self.error(
+            f"returned {_describe(output)} for {self.rows} inputs.",
             "It must return a row for each input: floating-point scores or values, or one class. "
-            + (_NOT_YET if is_map else "Wrap it in a module or a function that does."),
+            + (_NEEDS_A_TASK if is_map else "Wrap it in a module or a function that does."),
         )
 
 
-def _parts(output: object) -> dict[str, Any] | None:
-    """By name, if there are several outputs. A list of numbers, names or rows is one output."""
+class Decoder(Protocol):
+    """The part of a `Task` that an executor needs."""
+
+    threshold: Threshold | None
+
+    @property
+    def has_classes(self) -> bool: ...
+
+    def decode(self, output: Output) -> Decoded: ...
+
+    def predict(self, decoded: Decoded) -> Tensor: ...
+
+
+def _named_parts(output: object) -> dict[str, Any] | None:
+    """Return a model's several outputs by name, or None if it has one.
+
+    A list of numbers, of names or of rows is one output.
+    """
     if isinstance(output, Mapping):
         parts = {str(key): part for key, part in output.items()}
     elif isinstance(output, tuple) and hasattr(output, "_fields"):
@@ -188,22 +239,15 @@ def _parts(output: object) -> dict[str, Any] | None:
     return {key: part for key, part in parts.items() if part is not None}
 
 
-def _is_row_each(output: Any, rows: int) -> bool:
-    """`[rows, outputs]`, with any number of dimensions of size 1."""
+def _has_one_row_each(output: object, rows: int) -> bool:
+    """Return whether this is a `[rows, outputs]` array, apart from dimensions of size 1."""
+    if not isinstance(output, Tensor | np.ndarray):
+        return False
     sizes = [size for size in output.shape[1:] if size != 1]
     return output.shape[:1] == (rows,) and len(sizes) <= 1 and 0 not in sizes
 
 
-def _is_table(output: object, rows: int) -> bool:
-    return isinstance(output, Tensor | np.ndarray) and _is_row_each(output, rows)
-
-
-def one_hot(labels: Tensor, classes: int) -> Tensor:
-    """Scores that stand in for bare labels. A label beyond `classes` has only zeros."""
-    return (labels[:, None] == torch.arange(classes, device=labels.device)).float()
-
-
-def _kind_of(value: object) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, Tensor | np.ndarray):
         return f"{value.dtype} values of shape {shape_text(tuple(value.shape))}"
     return f"a {type(value).__name__}"

@@ -1,46 +1,53 @@
 """From inputs as mutators see them to the tensor that a model takes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
 from fuzzcore.errors import InputError
+from fuzzcore.inputs.space import Space
 from fuzzcore.target.model import Model, Shape
 from fuzzcore.util.parsing import shape_text
 
+#: The mean and the standard deviation: one value, one for each channel or feature, or None.
+Normalisation = tuple[Sequence[float] | None, Sequence[float] | None]
+
 
 class Preprocessor:
+    """Resizes, normalises, reshapes and casts a batch for one model."""
+
     def __init__(
         self,
         model: Model,
-        shape: tuple[int, ...],
+        space: Space,
         device: torch.device,
         mean: Sequence[float] | None,
         std: Sequence[float] | None,
         size: tuple[int, int] | None,
         role: str,
     ) -> None:
-        if size and len(shape) != 3:
+        """Without `mean` or `std`, the model's own apply. Images are resized to `size`."""
+        is_image = space.kind == "image"
+        if size and not is_image:
             raise InputError(f"{role} has a size, but the seeds are no images.", "Leave size= out.")
-        self._seed_shape, self.device = shape, device
-        self._size = None if size == shape[1:] else size
-        resized = (shape[0], *size) if size else shape
-        self._turns = model.takes_channels_last and len(shape) == 3
-        if self._turns:
+        self._space, self.device = space, device
+        self._size = None if size == space.shape[1:] else size
+        resized = (space.shape[0], *size) if size else space.shape
+        self._moves_channels_last = is_image and model.takes_channels_last
+        if self._moves_channels_last:
             resized = (*resized[1:], resized[0])
-        #: Of one input, as the model gets it.
-        self.shape = _shape_for(model.input_shape, resized, role)
+        #: The shape of one input, as the model gets it.
+        self.shape = _shape_for(model.input_shape, resized, is_image, role)
+        #: Whether the model gets images with all of their dimensions, and not flattened ones.
+        self.gives_images = is_image and len(self.shape) == len(space.shape)
         floats = (p.dtype for p in model.module.parameters() if p.is_floating_point())
         self.dtype = next(floats, torch.float32)
-        self.normalise(mean, std)
         self.layout = torch.contiguous_format
-
-    def normalise(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
-        self.normalisation = mean, std
-        self._mean, self._std = self._per_channel("--mean", mean), self._per_channel("--std", std)
+        self._normalise(model.mean if mean is None else mean, model.std if std is None else std)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if self._size:
@@ -50,17 +57,31 @@ class Preprocessor:
         if self._std is not None:
             inputs = inputs / self._std
         layout = self.layout
-        if self._turns:
+        if self._moves_channels_last:
             inputs, layout = inputs.permute(0, 2, 3, 1), torch.contiguous_format
-        # Always a copy: a model may work in place, and what we store must be what it was given.
+        # This is always a copy: a model may work in place, and we store what it was given.
         return inputs.reshape(-1, *self.shape).to(self.dtype, memory_format=layout, copy=True)
+
+    @contextmanager
+    def normalising(self, normalisation: Normalisation) -> Iterator[None]:
+        """Use another mean and standard deviation within the block."""
+        before = self.normalisation
+        self._normalise(*normalisation)
+        try:
+            yield
+        finally:
+            self._normalise(*before)
+
+    def _normalise(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
+        self.normalisation: Normalisation = mean, std
+        self._mean, self._std = self._per_channel("--mean", mean), self._per_channel("--std", std)
 
     def _per_channel(self, flag: str, values: Sequence[float] | None) -> Tensor | None:
         if values is None:
             return None
-        shape = self._seed_shape
+        shape = self._space.shape
         if len(values) not in (1, shape[0]):
-            part = "channel" if len(shape) == 3 else "feature"
+            part = "feature" if self._space.kind == "table" else "channel"
             raise InputError(
                 f"{flag} has {len(values)} values, but the seeds have the shape "
                 f"{shape_text(shape)}.",
@@ -72,22 +93,27 @@ class Preprocessor:
         return tensor.view(-1, *[1] * (len(shape) - 1))
 
 
-def _shape_for(declared: Shape | None, shape: tuple[int, ...], role: str) -> tuple[int, ...]:
-    """The seeds' shape as the model takes it, where the order of the values is beyond doubt."""
+def _shape_for(
+    declared: Shape | None, shape: tuple[int, ...], is_image: bool, role: str
+) -> tuple[int, ...]:
+    """Return the seeds' `shape` in the form that the model has `declared`.
+
+    Dimensions of size 1 may come and go, and a grey image may be flattened. Anything else is
+    refused, since the order of the values would be a guess.
+    """
     if declared is None:
         return shape
-    if len(declared) == len(shape) and all(
-        d in (None, s) for d, s in zip(declared, shape, strict=True)
-    ):
+    has_same_rank = len(declared) == len(shape)
+    if has_same_rank and all(d in (None, s) for d, s in zip(declared, shape, strict=True)):
         return shape
     wanted, given = [size for size in declared if size != 1], [size for size in shape if size != 1]
-    is_flattened = len(given) <= 2 and wanted == [math.prod(given)]
-    if wanted == given or is_flattened:
+    is_flattened = wanted == [math.prod(given)]
+    if wanted == given or (is_flattened and len(given) <= 2):
         return tuple(size or 1 for size in declared)
     hint = "Pass seeds of the model's shape, or the model that was made for these."
-    if len(declared) == len(shape) == 3:
+    if is_image and has_same_rank:
         hint += " Images are resized by --size or, for a second model, by size=."
-    elif len(shape) == 3 and wanted == [math.prod(given)]:
+    elif is_image and is_flattened:
         hint = "Save the seeds as rows, flattened in the order that the model was trained on."
     raise InputError(
         f"{role} takes inputs of shape {shape_text(declared)}, "

@@ -18,33 +18,37 @@ import numpy as np
 import torch
 
 from fuzzcore.campaign.build import ComponentSpecs, generator
-from fuzzcore.campaign.harness import opening
-from fuzzcore.campaign.model_paths import load_code, stored_settings
-from fuzzcore.campaign.resume import resumed
+from fuzzcore.campaign.harness import open_harness
+from fuzzcore.campaign.loading import load_models
+from fuzzcore.campaign.model_paths import load_stored_models, stored_settings
+from fuzzcore.campaign.resume import resumed_session
 from fuzzcore.campaign.run import first_records, new_session, with_preset
 from fuzzcore.campaign.session import Session
-from fuzzcore.campaign.settings import KINDS, RunOptions, Settings, checked
+from fuzzcore.campaign.settings import KINDS, RunOptions, Settings, parse_settings
 from fuzzcore.campaign.state import load_state, state_of
-from fuzzcore.contracts.batches import Samples
+from fuzzcore.contracts.batches import Samples, Trial, seed_samples
 from fuzzcore.contracts.transformation import Transformation
 from fuzzcore.corpus.storage.lock import create, writing
 from fuzzcore.engine.budget import Limits
 from fuzzcore.engine.coverage import readings_for, show_profile
 from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.engine.guards import GuardedMutator, GuardedTracker
-from fuzzcore.errors import InputError, RunError
+from fuzzcore.engine.mutation import ModelAccess, constrain
+from fuzzcore.errors import InputError, RunError, Unavailable
 from fuzzcore.registry.discovery import Registry
 from fuzzcore_corpora import DIGITS
 
 _ROWS, _DRAWS = 64, 500
+#: A margin nearer to 0 may disagree with a verdict by rounding.
+_CLEAR_MARGIN = 1e-3
 
 
 @contextmanager
 def _trying(key: str, spec: str, settings: Mapping[str, Any]) -> Iterator[Session]:
-    beside = checked(Settings, settings).get(key, [])
+    specs = spec if key == "task" else [spec, *parse_settings(Settings, settings).get(key, [])]
     try:
-        with checked_campaign({**settings, key: [spec, *beside]}) as session:
-            offer = session.registry.find(KINDS[key], spec.partition(":")[0])
+        with checked_campaign({**settings, key: specs}) as session:
+            offer = session.registry.find(KINDS.get(key, key), spec.partition(":")[0])
             require(offer.value.__doc__, "it has no docstring, which `fuzzcore plugins` shows.")
             yield session
     except (AssertionError, RunError) as error:
@@ -72,18 +76,19 @@ def check_oracle(spec: str, **settings: Any) -> None:
     with _trying("oracle", spec, {"mutator": "sphere", **settings}) as session:
         evaluator, samples = session.engine.evaluator, _mutants(session.engine)
         oracle, rows = evaluator.oracles[0], torch.arange(len(samples)).flip(0)[::2]
-        trial = evaluator.examine(samples)[0]
+        trial = evaluator.judge(samples).trial
+        assert trial is not None
         whole, part = oracle.judge(trial), oracle.judge(trial.take(rows.to(trial.seed_ids.device)))
-        for name in ("failed", "abstained"):
+        for of_all, of_some in zip(whole[:2], part[:2], strict=True):
             require(
-                np.array_equal(getattr(whole, name)[rows], getattr(part, name)),
+                np.array_equal(of_all[rows], of_some),
                 "its verdict on a row depends on the other rows, so findings would not replay.",
             )
         if (conditions := oracle.conditions(samples)) is not None:
             sums = (conditions[:, :, :-1] @ trial.scores.double()[:, :, None])[:, :, 0]
             holds = (sums + conditions[:, :, -1] > 1e-4).all(1).cpu().numpy()
             require(
-                not (holds & whole.failed).any(),
+                not (holds & whole[0]).any(),
                 "it fails a row that meets its `conditions`, so `verify` would prove a falsehood.",
             )
 
@@ -92,9 +97,10 @@ def check_tracker(spec: str, **settings: Any) -> None:
     """It repeats and resumes, its coverage only grows, and a merge loses and doubles nothing."""
     with _trying("coverage", spec, settings) as session:
         engine = session.engine
-        tracker, target = engine.feedback.trackers[0], engine.evaluator.target
+        tracker, target = engine.coverage.trackers[0], engine.target
         before = tracker.coverage()
-        trial = engine.evaluator.examine(_mutants(engine), readings_for([tracker]))[0]
+        trial = engine.evaluator.judge(_mutants(engine), readings_for([tracker])).trial
+        assert trial is not None
         trial = replace(trial, goals=torch.full_like(trial.seed_ids, -1))
         rows = torch.arange(len(trial), device=engine.setup.device)
         tracker.update(replace(trial, parent=trial.take(rows.roll(1))))
@@ -116,16 +122,96 @@ def check_scheduler(spec: str, **settings: Any) -> None:
         pass
 
 
+def check_task(spec: str, **settings: Any) -> None:
+    """Check a task against its contract, in short campaigns.
+
+    Beyond what every component must do, it must judge each row by itself, keep the promise of its
+    `answer_kind`, give JSON, and have margins that agree with its verdicts and have gradients.
+
+    Args:
+        spec: The task, as --task takes it.
+        **settings: Any settings of `fuzzcore.run`, such as `plugin=`, `model=` and `seeds=`.
+
+    Raises:
+        AssertionError: It breaks the contract. The message says how.
+    """
+    with _trying("task", spec, settings) as session:
+        engine, task = session.engine, session.engine.setup.task_plugin
+        trial = engine.evaluator.judge(_blends(engine)).trial
+        assert trial is not None
+        unmoved = torch.eye(2, 3, device=engine.setup.device).expand(len(trial), -1, -1)
+        require(
+            task.move(trial.labels, unmoved).allclose(trial.labels),
+            "`move` changes labels under a transformation that moves nothing.",
+        )
+        rows = torch.arange(len(trial), device=engine.setup.device).flip(0)[::2]
+        verdict = task.judge(trial)
+        require(
+            task.judge(trial.take(rows)).failed.equal(verdict.failed[rows]),
+            "its verdict on a row depends on the other rows, so findings would not replay.",
+        )
+        outcomes = task.outcomes(trial) if verdict.outcome is None else verdict.outcome
+        require(
+            all(task.describe(outcome) for outcome in outcomes[verdict.failed].tolist()),
+            "`describe` has no words for one of its outcomes.",
+        )
+        if task.goal_count:
+            _check_margins(engine, trial, verdict.failed, outcomes)
+
+
+def _check_margins(
+    engine: Engine, trial: Trial, failed: torch.Tensor, outcomes: torch.Tensor
+) -> None:
+    """Check that margins are above 0 just where a row fails, and that they have gradients."""
+    setup, task = engine.setup, engine.setup.task_plugin
+    seeds = engine.evaluator.judge(seed_samples(setup.seeds, trial.seed_ids)).trial
+    assert seeds is not None
+    goals = task.nearest_goals(seeds, task.goals_per_seed)
+    require((goals >= 0).any(), "no seed has a goal. A seed's margins must be at most 0.")
+    is_reached = (task.margins(trial, goals.clamp(min=0)) > _CLEAR_MARGIN) & (goals >= 0)
+    require(
+        not (is_reached.any(1) & ~failed).any(),
+        "a row passes although its margin for a goal is above 0, so the search would stop short.",
+    )
+    if task.reached_goals(trial) is None and failed.any():
+        require(outcomes[failed].max() < task.goal_count, "an outcome is the number of no goal.")
+        require(
+            (task.margins(trial.take(failed), outcomes[failed, None]) > -_CLEAR_MARGIN).all(),
+            "a row fails although its margin for that outcome is below 0, so `minimize` would be "
+            "misled.",
+        )
+    try:
+        setup.require_gradients()
+    except Unavailable:
+        return
+    step = ModelAccess(setup, engine.target).make_step(engine.rng, lambda: None)
+    _, gradient = step.margin_gradient(seeds.inputs, seeds.seed_ids, goals[:, 0].clamp(min=0))
+    require(gradient.any(), "its margins have no gradient, so they cannot guide a search.")
+
+
+def _blends(engine: Engine) -> Samples:
+    """Return inputs on the way from each seed to another seed or to noise, so that many fail."""
+    setup, seeds = engine.setup, engine.setup.seeds
+    ids = engine.queue.columns["seed_ids"][torch.arange(_ROWS) % engine.queue.seeds]
+    shares = torch.linspace(0, 1, _ROWS, device=setup.device).view(-1, *[1] * len(setup.shape))
+    others = seeds.inputs(
+        torch.randint(len(seeds), ids.shape, generator=engine.rng, device=ids.device)
+    )
+    noise = torch.randn(others.shape, generator=engine.rng, device=setup.device)
+    others[::2] = setup.space.snap(others + setup.space.unscale(noise))[::2]
+    return seed_samples(seeds, ids, setup.space.snap(seeds.inputs(ids).lerp(others, shares)))
+
+
 def _mutants(engine: Engine) -> Samples:
     """Noise of every strength within the ball."""
     setup, rng = engine.setup, generator(engine.setup.device, 0)
-    parents = engine.pool.parents(torch.arange(_ROWS, device=setup.device) % engine.pool.seeds)
+    parents = engine.queue.parents(torch.arange(_ROWS, device=setup.device) % engine.queue.seeds)
     noise = torch.randn(parents.seeds.shape, generator=rng, device=setup.device)
     strengths = torch.linspace(0.01, 1, _ROWS, device=setup.device).view(
         -1, *[1] * len(setup.shape)
     )
     mutants = parents.seeds + setup.space.unscale(noise * strengths)
-    return parents.bear(mutants, mutants.new_zeros((_ROWS, 0)), "ball", setup.ball)
+    return constrain(setup, parents, mutants, mutants.new_zeros((_ROWS, 0)), "ball")
 
 
 def _check_transformation(mutator: GuardedMutator, transformation: Transformation) -> None:
@@ -186,7 +272,7 @@ def require(condition: object, fault: str) -> None:
 @contextmanager
 def checked_campaign(settings: Mapping[str, Any]) -> Iterator[Session]:
     """A campaign that has passed what every component must, and is still open."""
-    given = checked(Settings, _DEFAULTS | dict(settings))
+    given = parse_settings(Settings, _DEFAULTS | dict(settings))
     samples = given.pop("samples")
     with tempfile.TemporaryDirectory() as scratch, _own_chance():
         corpus = Path(scratch, "corpus")
@@ -225,16 +311,16 @@ def _own_chance() -> Iterator[None]:
 def _started(given: Mapping[str, Any], corpus: Path) -> Iterator[Session]:
     registry = Registry(given.get("plugin", ()))
     settings, choices = with_preset(registry, given)
-    with opening(registry, settings) as opened:
-        yield new_session(opened, choices, {}, corpus)
+    with open_harness(settings, load_models(registry, settings, choices)) as harness:
+        yield new_session(harness, corpus)
 
 
 @contextmanager
 def _resumed(session: Session, given: Mapping[str, Any], corpus: Path) -> Iterator[Session]:
     again = {key: given[key] for key in given.keys() & RunOptions.model_fields.keys()}
     settings = Settings(**stored_settings(session.header) | again)
-    code = load_code(session.header, settings, ())
-    with writing(corpus) as store, resumed(store, settings, code, True) as revived:
+    code = load_stored_models(session.header, settings)
+    with writing(corpus) as store, resumed_session(store, settings, code, True) as revived:
         yield revived
 
 
@@ -245,11 +331,11 @@ def _advance(session: Session, samples: int) -> object:
     def note(_: object, inputs: tuple[torch.Tensor]) -> None:
         seen.update(inputs[0].detach().cpu().float().contiguous().numpy().tobytes())
 
-    with engine.evaluator.target.module.register_forward_pre_hook(note):
+    with engine.target.module.register_forward_pre_hook(note):
         for start in range(0, samples, _STEP_ROWS):
-            engine.limits = Limits(min(_STEP_ROWS, samples - start)).after(engine.spent())
-            session.fuzz(lambda: False, lambda: 0.0)
+            engine.limits = Limits(min(_STEP_ROWS, samples - start)).after(engine.usage())
+            engine.fuzz(lambda: False, lambda: 0.0)
     found = sorted((entry.key, entry.checksum) for entry in engine.findings.entries())
-    tally = engine.past + engine.tally
+    tally = engine.earlier + engine.counters
     verdicts = tally.failures.tolist(), tally.abstained.tolist()
-    return seen.digest(), found, verdicts, engine.feedback.coverage(), len(engine.pool)
+    return seen.digest(), found, verdicts, engine.coverage.totals(), len(engine.queue)

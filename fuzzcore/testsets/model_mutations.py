@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fuzzcore.errors import InputError, describe
-from fuzzcore.target.hooks import is_activation, name_of
+from fuzzcore.target.hooks import function_name, is_activation
 
 _LAYERS = ("linear", "conv1d", "conv2d", "conv3d", "batch_norm", "layer_norm")
 
@@ -45,7 +45,7 @@ class _Interceptor(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        kwargs, name = kwargs or {}, name_of(func)
+        kwargs, name = kwargs or {}, function_name(func)
         activates = is_activation(name, args, kwargs)
         if not (args and (activates or name in _LAYERS) and getattr(args[0], "ndim", 0) > 1):
             return func(*args, **kwargs)
@@ -63,7 +63,7 @@ class _Interceptor(TorchFunctionMode):
         return result
 
 
-class Copy(nn.Module):
+class MutableModel(nn.Module):
     """A deep copy of a model, which mutants may change."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -105,10 +105,10 @@ def _reorder(order: Tensor, activation: _Function, inputs: Tensor) -> Tensor:
     return outputs.copy_(outputs.index_select(_neuron_axis(inputs), order.to(inputs.device)))
 
 
-class Operators:
+class MutationOperators:
     """Makes random mutants of a model."""
 
-    def __init__(self, model: Copy, rng: torch.Generator, share: float) -> None:
+    def __init__(self, model: MutableModel, rng: torch.Generator, share: float) -> None:
         """`model` must have run once. A mutant changes `share` of the weights or the neurons."""
         self._model, self._rng, self._share = model, rng, share
         self._weights: list[Tensor] = [

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from fuzzcore.campaign.build import generator
 from fuzzcore.campaign.flag_groups import TEST_SET
-from fuzzcore.campaign.harness import opening
-from fuzzcore.campaign.loading import model_name
-from fuzzcore.campaign.settings import Settings, only
-from fuzzcore.engine.evaluator import classes_of
+from fuzzcore.campaign.harness import open_harness
+from fuzzcore.campaign.loading import load_models, model_name
+from fuzzcore.campaign.settings import Settings, parse_for_command
+from fuzzcore.contracts.task import Task
 from fuzzcore.errors import InputError, ModelRaised, log
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.target.executor import Executor
-from fuzzcore.testsets.model_mutations import Copy, Operators
+from fuzzcore.testsets.model_mutations import MutableModel, MutationOperators
 from fuzzcore.util.parsing import parse_count, parse_share
 from fuzzcore.util.progress import Progress, no_progress
 from fuzzcore.util.result import Result
@@ -46,16 +46,19 @@ class Adequacy(Result):
 def adequacy(
     flags: Mapping[str, Any], mutants: object, share: object, progress: Progress = no_progress
 ) -> Adequacy:
-    settings, count = Settings(**only("adequacy", (*TEST_SET, "rng"), flags)), _count(mutants)
+    settings, count = (
+        Settings(**parse_for_command("adequacy", (*TEST_SET, "rng"), flags)),
+        _count(mutants),
+    )
     part = _share(share)
-    with opening(Registry(settings.plugin), settings) as opened:
-        target, seeds, classes = opened.target, opened.setup.seeds, opened.setup.outputs
-        _require_fit(target, seeds)
-        ids = torch.from_numpy(opened.table.usable.nonzero()[0]).to(opened.setup.device)
-        target.module = model = Copy(target.module)
+    with open_harness(settings, load_models(Registry(settings.plugin), settings)) as harness:
+        target, seeds, classes = harness.target, harness.setup.seeds, harness.setup.outputs
+        _require_fit(target, harness.setup.task_plugin)
+        ids = torch.from_numpy(harness.table.usable.nonzero()[0]).to(harness.setup.device)
+        target.module = model = MutableModel(target.module)
         target.run(seeds.inputs(ids[:1]))
         rng = generator(torch.device("cpu"), settings.rng or 0)
-        by_operator = Operators(model, rng, part).mutants(count)
+        by_operator = MutationOperators(model, rng, part).mutants(count)
         if not (total := sum(map(len, by_operator.values()))):
             raise InputError("the model shows no weights and no layers.", "Export it to ONNX.")
         kills: dict[str, list[int | None]] = {name: [] for name in by_operator}
@@ -92,14 +95,14 @@ def _share(share: object) -> float:
         raise InputError(f"--share cannot be {share!r}.", f"{error}.".capitalize()) from None
 
 
-def _require_fit(target: Executor, seeds: Seeds) -> None:
-    if target.opaque:
+def _require_fit(target: Executor, task: Task) -> None:
+    if target.traits.opaque:
         raise InputError("a black box has no weights to mutate.", "Name a torch module, or ONNX.")
-    if seeds.task != "classification":
+    if not task.has_classes:
         raise InputError(
-            "the mutation score is by class, and this is a regression.", "Try `coverage`."
+            f"the mutation score is by class, and the task is {task.name}.", "Try `coverage`."
         )
-    if target.is_unsteady:
+    if target.traits.nondeterministic:
         raise InputError(
             "the model's answers change by themselves, so every mutant would look noticed.",
             "Make it deterministic.",
@@ -111,8 +114,9 @@ def _killed_classes(target: Executor, seeds: Seeds, ids: Tensor) -> int | None:
     wrong = ids[:0]
     for part in ids.split(target.batch_size):
         try:
-            labels = seeds.labels[part]
-            wrong = torch.cat([wrong, labels[classes_of(target(seeds.inputs(part))) != labels]])
+            labels, answer = seeds.labels[part], target.run(seeds.inputs(part))
+            is_right = (answer.predicted == labels) & answer.scores.amax(1).isfinite()
+            wrong = torch.cat([wrong, labels[~is_right]])
         except ModelRaised:
             return None
         if len(wrong) > _MOST_ERRORS * len(ids):

@@ -14,15 +14,13 @@ from typing import Any
 import numpy as np
 
 from fuzzcore.campaign.flag_groups import TEST_SET
-from fuzzcore.campaign.harness import opening
-from fuzzcore.campaign.loading import model_name
-from fuzzcore.campaign.settings import Settings, only
-from fuzzcore.engine.evaluator import classes_of
+from fuzzcore.campaign.harness import open_harness
+from fuzzcore.campaign.loading import load_models, model_name
+from fuzzcore.campaign.settings import Settings, parse_for_command
 from fuzzcore.errors import InputError, RunError
-from fuzzcore.inputs.scores import probabilities
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.util.csv import csv_bytes
-from fuzzcore.util.files import atomic_write, edited, state_folder
+from fuzzcore.util.files import atomic_write, edited_file_error, state_folder
 from fuzzcore.util.parsing import parse_count, parse_share
 from fuzzcore.util.result import Result
 
@@ -54,7 +52,9 @@ def write_ranking(path: Path, rows: _Rows, count: int) -> None:
         present = {row[0]: row for row in _parsed(csv_bytes(COLUMNS, rows))}
         for row in old:
             if not _holds_no_more(row, present.get(row[0]), is_edited=written is not None):
-                raise edited(path, f"its row '{','.join(row)}' has a label or a change of yours")
+                raise edited_file_error(
+                    path, f"its row '{','.join(row)}' has a label or a change of yours"
+                )
     data = csv_bytes(COLUMNS, rows[:count])
     with atomic_write(path) as file:
         file.write(data)
@@ -103,25 +103,26 @@ def rank(
     listeners: Sequence[object] = (),
     file: Path | None = None,
 ) -> Ranking:
-    settings = Settings(**only("rank", TEST_SET, flags))
+    settings = Settings(**parse_for_command("rank", TEST_SET, flags))
     _how_many(top, 1)
     if file:
         require_ranking(file)
-    with opening(Registry([*settings.plugin, *listeners]), settings) as opened:
-        seeds, table = opened.setup.seeds, opened.table
-        if seeds.task != "classification" or opened.target.gives_labels:
-            what = "returns bare labels" if opened.target.gives_labels else "is a regression"
+    models = load_models(Registry([*settings.plugin, *listeners]), settings)
+    with open_harness(settings, models) as harness:
+        task, seeds, table = harness.setup.task_plugin, harness.setup.seeds, harness.table
+        shares, gives_labels = task.probabilities(table.scores), harness.target.traits.gives_labels
+        if shares is None or gives_labels or not task.has_classes:
+            what = "returns bare labels" if gives_labels else f"has the task {task.name}"
             raise InputError(
                 f"ranking needs a score for each class, and the model {what}.",
                 "Name a classifier that returns logits or probabilities.",
             )
-    shares = probabilities(table.scores, table.scores)
     # As the sum of p(1 - p), with the top class's 1 - p from the others: that does not round to 0.
     shares = np.sort(shares, 1)
     rest = shares[:, :-1]
     gini = np.nan_to_num((rest * (1 - rest)).sum(1) + shares[:, -1] * rest.sum(1), nan=1.0)
     order, count = np.argsort(-gini, kind="stable").tolist(), _how_many(top, len(gini))
-    predicted = classes_of(seeds.scores).tolist()
+    predicted = seeds.scores.argmax(1).where(task.is_finite(seeds.scores), -1).tolist()
     rows = [
         (
             int(table.rows[n]),

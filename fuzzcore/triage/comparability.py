@@ -103,7 +103,7 @@ def _components(header: Header, kind: str) -> list[_Component]:
 
 def _affects_results(component: _Component, with_findings: Collection[str]) -> bool:
     """Return False for the mutator of a sweep or a verification that found nothing."""
-    is_for_proof = component.info is not None and component.info.idle
+    is_for_proof = component.info is not None and component.info.proof_only
     return not is_for_proof or component.name in with_findings
 
 

@@ -21,7 +21,7 @@ from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.errors import InputError, log, suggest
 from fuzzcore.metrics import PerceptualMetrics
 from fuzzcore.triage.export_folder import write_folder
-from fuzzcore.util.files import atomic_write, edited
+from fuzzcore.util.files import atomic_write, edited_file_error
 from fuzzcore.util.parsing import parse_count, parse_number
 
 #: A path with one of these suffixes was meant as a file, so no folder is made under that name.
@@ -237,7 +237,7 @@ def _require_replaceable(path: Path, arrays: Mapping[str, Any]) -> None:
             f"{path} exists, and is not an earlier export.", "Pass another -o, or delete it first."
         )
     if lost:
-        raise edited(path, f"its array '{lost[0]}' was added or may have been edited")
+        raise edited_file_error(path, f"its array '{lost[0]}' was added or may have been edited")
 
 
 def _is_equal(old: NDArray[Any], new: NDArray[Any] | None) -> bool:

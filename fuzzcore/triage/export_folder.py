@@ -19,7 +19,7 @@ from fuzzcore.corpus.reader import FindingReader
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.errors import InputError, log
 from fuzzcore.util.csv import csv_bytes
-from fuzzcore.util.files import edited, writing_to
+from fuzzcore.util.files import edited_file_error, writing_to
 
 _INDEX, _ROWS, _FEATURES = "index.csv", "rows.csv", "features.json"
 _PARTIAL, _CHECKSUMS = ".partial", ".checksums"
@@ -105,7 +105,7 @@ def _require_unedited(old: Path, new: Path) -> None:
         )
         if not is_safe_to_delete:
             verb = "was" if checksums else "may have been"
-            raise edited(old, f"{name} in it {verb} added or edited")
+            raise edited_file_error(old, f"{name} in it {verb} added or edited")
 
 
 def _is_contained(old: Path, new: Path) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fuzzcore.corpus.reader import Corpus, listing
+from fuzzcore.corpus.reader import Corpus, open_findings
 from fuzzcore.corpus.schema.findings import NONFINITE, FindingRecord
 from fuzzcore.corpus.schema.header import EXCEPTION
 from fuzzcore.corpus.unresolved import label_only, shortfalls
@@ -47,7 +47,7 @@ class Campaign:
 
     def __init__(self, path: Path) -> None:
         self.path, self.summary = path, Corpus(path).summary()
-        with listing(path) as reader:
+        with open_findings(path) as reader:
             self.header, self.table, self.flags = reader.header, reader.table, reader.marks()
             self.findings, self.dismissals = reader.entries, reader.dismissals
             #: Each seed's digest, by its id.
@@ -117,7 +117,7 @@ class Campaign:
         and too few samples to make up for that, or gets only a class from the model.
         """
         flags, mutators = self.flags, self.header.components.mutators.values()
-        regions = [None if mutator.idle else mutator.region for mutator in mutators]
+        regions = [None if mutator.proof_only else mutator.region for mutator in mutators]
         lacks_samples = np.zeros_like(self.table.usable)
         for shortfall in shortfalls(flags, regions, math.prod(self.header.space["shape"])):
             lacks_samples |= shortfall.samples > 0

@@ -9,17 +9,16 @@ from typing import IO, Any
 from xml.etree import ElementTree
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fuzzcore.campaign.flag_groups import REPLAY
 from fuzzcore.campaign.loading import model_name
-from fuzzcore.campaign.settings import only
+from fuzzcore.campaign.settings import parse_for_command
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.engine.results import Results
 from fuzzcore.errors import escape_controls, log
-from fuzzcore.triage.rig import Rig, code_without_search, rigged
+from fuzzcore.triage.stored_findings import Replayer, open_replayer
 from fuzzcore.util.files import atomic_write, require_replaceable, with_checksum, writing_to
 from fuzzcore.util.progress import Progress, no_progress
 from fuzzcore.util.result import Result
@@ -48,7 +47,7 @@ class Replay(Result):
 
 
 def replay(corpus: Path, flags: Mapping[str, Any], progress: Progress = no_progress) -> Replay:
-    given = only("replay", REPLAY, flags) | {"new_model": True}
+    given = parse_for_command("replay", REPLAY, flags) | {"new_model": True}
     with SpooledTemporaryFile(_EXAMPLE_BYTES_IN_MEMORY) as examples:
         # The examples are copied, since a snapshot keeps a running campaign from reusing its pages.
         with snapshot(corpus) as records, writing_to("a temporary file"):
@@ -59,17 +58,16 @@ def replay(corpus: Path, flags: Mapping[str, Any], progress: Progress = no_progr
             entries.sort(key=lambda entry: entry.mutator)
             examples.writelines(e.example(records, contents.header).tobytes() for e in entries)
             examples.seek(0)
-        header, table = contents.header, contents.table
+        table = contents.table
         expecting = {entry.mutator for entry in entries if _may_expect(entry, contents)}
-        settings, code = code_without_search(header, given, corpus, "replay", expecting)
         symptoms = dict[int, str | None]()
-        with rigged(contents, settings, code, entries, bool(expecting)) as rig:
-            _warn_of_wrong_seeds(rig, entries)
-            for entry, symptom in _judged(rig, entries, examples, contents):
+        with open_replayer(contents, given, ("replay", corpus), entries, expecting) as replayer:
+            _warn_of_wrong_seeds(replayer, entries)
+            for entry, symptom in _judged(replayer, entries, examples, contents):
                 symptoms[id(entry)] = symptom
                 progress("Replaying", len(symptoms), len(entries))
     # A moot one was never shown to be fixed, so it is listed for as long as it fails.
-    listed = [entry for entry in listed if entry.fate != "moot" or symptoms.get(id(entry))]
+    listed = [entry for entry in listed if entry.retired_as != "moot" or symptoms.get(id(entry))]
     replayed = sum(id(entry) in symptoms for entry in listed)
     if not replayed:
         log.warning(f"{corpus} has no finding to replay, so only its seeds were run.")
@@ -84,8 +82,15 @@ def replay(corpus: Path, flags: Mapping[str, Any], progress: Progress = no_progr
         }
         for entry in listed
     ]
-    counts = replayed, failing, replayed - failing, len(listed) - replayed
-    return Replay(model_name(settings.model), *counts, None if rig.is_same else _NOTE, results)
+    return Replay(
+        model=model_name(replayer.harness.settings.model),
+        findings=replayed,
+        still_failing=failing,
+        not_reproduced=replayed - failing,
+        dismissed=len(listed) - replayed,
+        note=None if replayer.is_same else _NOTE,
+        results=results,
+    )
 
 
 def _status(symptoms: Mapping[int, str | None], key: int) -> str:
@@ -95,15 +100,17 @@ def _status(symptoms: Mapping[int, str | None], key: int) -> str:
 
 
 def _may_expect(entry: FindingRecord, contents: CorpusState) -> bool:
-    """Whether its mutator may have changed the right answer."""
-    is_class = contents.header.settings["task"] == "classification"
-    return contents.is_relabelled(entry) or (entry.region == "transform" and not is_class)
+    """Return whether the finding's mutator may have changed the right answer."""
+    # Predicted values are also compared with the seed's scores, whose change is not stored.
+    may_change_scores = entry.region == "transform" and contents.header.task.has_values
+    return may_change_scores or contents.is_relabelled(entry)
 
 
-def _warn_of_wrong_seeds(rig: Rig, entries: Sequence[FindingRecord]) -> None:
-    ids = sorted({entry.seed for entry in entries})
-    if rig.setup.task == "classification":
-        wrong = int((rig.seeds.scores[ids].argmax(1) != rig.seeds.labels[ids]).sum())
+def _warn_of_wrong_seeds(replayer: Replayer, entries: Sequence[FindingRecord]) -> None:
+    """Warn if a classifier gets most seeds wrong, as it does with the wrong preprocessing."""
+    ids, seeds = sorted({entry.seed for entry in entries}), replayer.harness.current
+    if replayer.harness.setup.task_plugin.has_classes:
+        wrong = int((seeds.scores[ids].argmax(1) != seeds.labels[ids]).sum())
         if 2 * wrong > len(ids):
             log.warning(
                 f"the model gets {wrong:,} of these findings' {len(ids):,} seeds wrong.\n"
@@ -112,46 +119,43 @@ def _warn_of_wrong_seeds(rig: Rig, entries: Sequence[FindingRecord]) -> None:
 
 
 def _judged(
-    rig: Rig, entries: Sequence[FindingRecord], examples: IO[bytes], contents: CorpusState
+    replayer: Replayer, entries: Sequence[FindingRecord], examples: IO[bytes], contents: CorpusState
 ) -> Iterator[tuple[FindingRecord, str | None]]:
-    """`examples` has the bytes of each one's, in order."""
-    like, seed_scores = contents.seeds[0], rig.seeds.scores.cpu().numpy()
-    for mutator, own in itertools.groupby(entries, lambda entry: entry.mutator):
-        while part := list(itertools.islice(own, rig.target.step_rows)):
+    """Yield each finding with what is wrong with its example now, or with None if nothing is.
+
+    `examples` has the bytes of the findings' examples, in order.
+    """
+    like, evaluator = contents.seeds[0], replayer.evaluator
+    for _, of_mutator in itertools.groupby(entries, lambda entry: entry.mutator):
+        while part := list(itertools.islice(of_mutator, evaluator.target.step_rows)):
             inputs = np.frombuffer(examples.read(len(part) * like.nbytes), like.dtype)
-            samples = rig.samples(part, list(inputs.reshape(-1, *like.shape)))
-            results = rig.judge_firmly(samples, mutator)
+            samples = replayer.samples(part, list(inputs.reshape(-1, *like.shape)))
+            results, _ = evaluator.evaluate_all(samples, alone=evaluator.confirms_alone)
             for row, entry in enumerate(part):
-                failure = _failure(rig, results, row)
-                yield entry, failure or _doubt(rig, entry, results, row, seed_scores[entry.seed])
+                # Any oracle will do, and any outcome, however thin its margin.
+                (oracles,) = results.failed[:, row].nonzero()
+                if len(oracles):
+                    yield entry, evaluator.symptom(results, oracles[0], row)
+                else:
+                    yield entry, _why_not_fixed(replayer, entry, results, row)
 
 
-def _failure(rig: Rig, results: Results, row: int) -> str | None:
-    """Any oracle will do, and any outcome, however thin its margin."""
-    for number, judge in enumerate(rig.judges):
-        if results.failed[number, row]:
-            return results.raised[row] or str(judge.describe(int(results.outcome[number, row])))
-    return None
-
-
-def _doubt(
-    rig: Rig, entry: FindingRecord, results: Results, row: int, seed_scores: NDArray[np.float32]
+def _why_not_fixed(
+    replayer: Replayer, entry: FindingRecord, results: Results, row: int
 ) -> str | None:
-    """Why an example that fails no oracle is still no evidence of a fix."""
-    scores, is_class = results.scores[row], rig.setup.task == "classification"
-    has_scores = not rig.target.gives_labels
-    for values, place in ((scores, ""), (seed_scores, " for its seed")) if has_scores else ():
-        # Minus infinity in a losing class is an answer.
-        if not np.isfinite(values.max() if is_class else values).all():
-            return f"the model returns {'NaN' if np.isnan(values).any() else 'infinity'}{place}"
-    answers = np.concatenate([results.predicted[row, None], results.against[row]])
-    if (answers < 0).any() if is_class else not np.isfinite(answers).all():
-        return "a model gives no finite answer"
-    for number, judge in enumerate(rig.judges):
-        if judge.name == entry.oracle and results.abstained[number, row]:
-            return f"the oracle '{judge.name}' cannot judge it"
-    if is_class and has_scores and entry.predicted not in (-1, entry.label):
-        second, first = np.sort(scores)[-2:]
+    """Return why an example that fails no oracle is still no evidence of a fix, if it is not."""
+    harness, names = replayer.harness, replayer.evaluator.oracle_names
+    task, seed_scores = harness.setup.task_plugin, harness.current.scores[entry.seed]
+    # The evaluator fails the example's own NaN. But a tolerance around NaN holds for anything.
+    if not task.is_finite(seed_scores[None]).all():
+        return (
+            f"the model returns {'NaN' if seed_scores.isnan().any() else 'infinity'} for its seed"
+        )
+    if results.abstained[names.index(entry.oracle), row]:
+        return f"the oracle '{entry.oracle}' cannot judge it"
+    has_scores = not harness.target.traits.gives_labels
+    if task.has_classes and has_scores and entry.predicted not in (-1, entry.label):
+        second, first = np.sort(results.scores[row])[-2:]
         if first - second <= _LEAST_LEAD * abs(first):
             return "two classes tie"
     return None

@@ -47,7 +47,7 @@ def require_replaceable(path: Path, start: bytes, kind: str) -> None:
         )
     found = _CHECKSUM.search(markup)
     if found and found[1].decode() != _checksum(_CHECKSUM.sub(b"", markup, count=1)):
-        raise edited(path)
+        raise edited_file_error(path)
 
 
 def _read_if_starts_with(path: Path, start: bytes) -> bytes | None:
@@ -61,7 +61,7 @@ def _read_if_starts_with(path: Path, start: bytes) -> bytes | None:
     return None
 
 
-def edited(path: Path, what: str = "it was edited") -> InputError:
+def edited_file_error(path: Path, what: str = "it was edited") -> InputError:
     """Return the error for a file that is not replaced because the user has changed it."""
     return InputError(
         f"{path} is not replaced: {what}, and that would be lost.",
@@ -69,7 +69,7 @@ def edited(path: Path, what: str = "it was edited") -> InputError:
     )
 
 
-def reason_of(error: OSError) -> str:
+def describe_os_error(error: OSError) -> str:
     """Return why a write failed, for a message."""
     reason = error.strerror or str(error)
     return f"the disk is full ({reason})" if error.errno == errno.ENOSPC else reason
@@ -82,7 +82,7 @@ def writing_to(place: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise RunError(
-            f"cannot write {place}: {reason_of(error)}.",
+            f"cannot write {place}: {describe_os_error(error)}.",
             "Check the free space, quota and permissions there.",
         ) from error
 

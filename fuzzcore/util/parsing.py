@@ -67,7 +67,7 @@ def parse_share(value: object) -> float:
     raise ValueError("write a share between 0 and 1, such as 0.05, or a percentage, such as 5%")
 
 
-def rounded_up(number: float) -> int:
+def round_up_budget(number: float) -> int:
     """Round a suggested budget up to a multiple of 10 with at most two significant digits."""
     step = 10 ** max(1, len(str(math.ceil(number))) - 2)
     return int(max(1, math.ceil(number / step)) * step)

@@ -114,7 +114,7 @@ def shown_spec(spec: str) -> str:
     return _REFERENCE.sub(r"\3", spec)
 
 
-def usable_spec(spec: str, candidates: Callable[[], Iterable[Path]] = tuple) -> str:
+def restore_spec(spec: str, candidates: Callable[[], Iterable[Path]] = tuple) -> str:
     """Return a stored spec with its paths restored.
 
     A file whose path is not saved on this machine is looked for among `candidates()`. If it is not
@@ -123,8 +123,8 @@ def usable_spec(spec: str, candidates: Callable[[], Iterable[Path]] = tuple) -> 
     return _REFERENCE.sub(lambda found: _resolve(found, candidates) or found[0], spec)
 
 
-def missing_in(spec: str) -> list[str]:
-    """Return the names of the files that `usable_spec` did not find."""
+def missing_files(spec: str) -> list[str]:
+    """Return the names of the files that `restore_spec` did not find."""
     return [found[3] for found in _REFERENCE.finditer(spec)]
 
 
@@ -135,7 +135,7 @@ def stored_json(text: str) -> str:
     return _replace_strings(text, _reference)
 
 
-def usable_json(text: str) -> str:
+def restore_json(text: str) -> str:
     """Return stored JSON with its paths restored. An unknown path becomes its last name."""
 
     def path(value: str) -> str | None:

@@ -11,15 +11,14 @@ from torch import Tensor
 
 from fuzzcore.campaign.session import Driver, Session
 from fuzzcore.contracts.batches import Samples
-from fuzzcore.corpus.schema.header import CLAIMS
-from fuzzcore.corpus.schema.proofs import Claim, ProofStatus
+from fuzzcore.corpus.schema.header import PROOFS
+from fuzzcore.corpus.schema.proofs import ProofStatus, StoredProof
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.budget import CommitTimer, StopStep
-from fuzzcore.engine.finding_index import Candidates
 from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.engine.guards import GuardedMutator
-from fuzzcore.engine.results import Results
-from fuzzcore.target.executor import OutOfQueries
+from fuzzcore.engine.results import Candidates, Evaluated
+from fuzzcore.target.budget import OutOfQueries
 from fuzzcore.util.progress import Progress
 from fuzzcore.util.result import Result, gate
 
@@ -30,14 +29,14 @@ class ProofRun:
     #: Of the claim's mutator.
     name: str
     progress: Progress
-    pulse: CommitTimer | None = None
+    timer: CommitTimer | None = None
 
     @property
     def engine(self) -> Engine:
         return self.session.engine
 
     @property
-    def claim(self) -> Claim:
+    def claim(self) -> StoredProof:
         return self.session.claims.all[self.name]
 
     @property
@@ -54,13 +53,13 @@ class ProofRun:
 
     def tick(self, task: str, done: int, total: int) -> None:
         """Call it where the claim is in order. It may commit, and at a signal it raises."""
-        assert self.pulse
-        self.pulse.book(self.number)
+        assert self.timer
+        self.timer.add_elapsed(self.number)
         self.progress(task, done, total)
-        if self.pulse.interrupted():
+        if self.timer.interrupted():
             raise StopStep("signal")
-        if self.pulse.is_due:
-            self.pulse.save()
+        if self.timer.is_due:
+            self.timer.save()
 
     def samples(self, inputs: Tensor, ids: Tensor, notes: Tensor | None = None) -> Samples:
         setup, rows = self.engine.setup, torch.arange(len(ids), device=ids.device)
@@ -71,23 +70,17 @@ class ProofRun:
             notes=inputs.new_zeros((len(ids), 0)) if notes is None else notes,
         )
 
-    def keep(self, samples: Samples, results: Results, leads: Candidates) -> None:
-        """Count the samples, and store the confirmed leads."""
-        results.count(self.engine.tally, self.number, is_unguided=False)
-        self.mark_tried(results.seed_ids)
-        self.note_classes(samples, results)
-        self.engine.keep(self.number, samples, results, leads)
-
-    def note_classes(self, samples: Samples, results: Results) -> None:
-        """Remember whether any input got another class than its seed, for the gate."""
-        if results.predicted.ndim == 1:
-            before = self.engine.setup.seeds.scores[samples.seed_ids].argmax(1).cpu().numpy()
-            is_other = (results.predicted >= 0) & (results.predicted != before)
-            self.engine.marks.other_class[0] |= is_other.any()
+    def confirm_and_keep(self, part: Evaluated, candidates: Candidates) -> Candidates:
+        """Count a judged batch, and store and return the candidates that fail again."""
+        confirmed = self.engine.evaluator.confirm(part, candidates)
+        self.engine.count(self.number, part.results)
+        self.mark_tried(part.results.seed_ids)
+        self.engine.keep(self.number, part, confirmed)
+        return confirmed
 
     def mark_tried(self, seeds: NDArray[np.int64] | int) -> None:
-        for mark in (self.engine.marks.attempted, self.engine.marks.tried):
-            mark[self.number, seeds] = True
+        for flags in (self.engine.seed_flags.attempted, self.engine.seed_flags.tried):
+            flags[self.number, seeds] = True
 
 
 class Prover(Protocol):
@@ -98,25 +91,25 @@ class Prover(Protocol):
 def proving(session: Session, work: Sequence[tuple[ProofRun, Prover]]) -> Driver:
     """In the place of the fuzzing loop. What it spends does not count against that one's limits."""
     engine = session.engine
-    before, limits, last_news = engine.spent(), engine.limits, engine.last_news
+    before, limits, last_progress = engine.usage(), engine.limits, engine.last_progress
 
     def prepare_commit() -> None:
-        now = engine.spent()
+        now = engine.usage()
         engine.limits = replace(limits.after(now.since(before)), plateau=limits.plateau)
-        engine.last_news = last_news + now.time - before.time
-        session.pending[CLAIMS] = session.claims.record(session.header)
+        engine.last_progress = last_progress + now.time - before.time
+        session.pending[PROOFS] = session.claims.record(session.header)
 
     def search(interrupted: Callable[[], bool], commit: Callable[[], float]) -> Stopped | None:
         def save() -> float:
             prepare_commit()
             return commit()
 
-        pulse = CommitTimer(engine.tally, interrupted, save)
+        timer = CommitTimer(engine.counters, interrupted, save)
         try:
             for job, prover in work:
-                job.pulse = pulse
+                job.timer = timer
                 prover.run()
-                pulse.book(job.number)
+                timer.add_elapsed(job.number)
         except StopStep as halt:
             return halt.stopped
         except OutOfQueries:
@@ -181,7 +174,7 @@ class Verification(Result):
 
 
 def proofs_of(job: ProofRun, seconds: float, stopped: Stopped | None) -> Proofs:
-    table, is_sweep, results = job.session.table, job.claim.terms.radius is None, []
+    table, is_sweep, results = job.session.table, job.claim.proof_spec.radius is None, []
     for seed in np.flatnonzero(table.usable).tolist():
         own = job.claim.seeds[seed]
         verdict = _VERDICTS.get(own["standing"], "unknown")
@@ -197,7 +190,7 @@ def proofs_of(job: ProofRun, seconds: float, stopped: Stopped | None) -> Proofs:
     verdicts = [result["verdict"] for result in results]
     return Proofs(
         model=job.session.header.model,
-        claim=job.claim.terms.text,
+        claim=job.claim.proof_spec.text,
         seeds=len(results),
         seeds_skipped=len(table) - len(results),
         proved=verdicts.count("proved"),

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from fuzzcore.contracts.batches import Samples
 from fuzzcore.corpus.schema.proofs import ProofStatus
-from fuzzcore.engine.finding_index import Candidates
+from fuzzcore.engine.results import Candidates
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.seeds import expand
 from fuzzcore.verification.job import ProofRun
-from fuzzcore.verification.solver.falsify import Search
+from fuzzcore.verification.solver.falsify import Falsifier
 from fuzzcore.verification.solver.problem import Property
 from fuzzcore.verification.solver.solver import Solver
 
@@ -30,15 +30,15 @@ _TRIES_ON_GRID = 3
 
 class RobustnessVerifier:
     def __init__(self, job: ProofRun) -> None:
-        self._job, self._setup, self._terms = job, job.engine.setup, job.claim.terms
+        self._job, self._setup, self._terms = job, job.engine.setup, job.claim.proof_spec
         self._ball = Ball(self._setup.space, "linf", self._terms.radius or 0)
         self._standings = job.claim.seeds["standing"]
-        self._target = job.engine.evaluator.target
+        self._target = job.engine.target
         self._is_alone = self._are_alone() & job.usable
         if self._is_alone.sum() == job.usable.sum():
             raise InputError(
                 f"no seed has another input within {self._ball}, so there is nothing to prove."
-                + self._ball.domain_words(),
+                + self._ball.describe_bounds(),
                 "Pass a larger --radius, or free some features with --features.",
             )
         some = np.flatnonzero(job.usable)[:4].tolist()
@@ -47,7 +47,7 @@ class RobustnessVerifier:
         )
         self._solver.check(self._property(some[0]))  # before a corpus is written
         #: Whether the claim had work on another network, which is now forgotten.
-        self.has_lapsed = job.claim.renew(basis=self._solver.network.digest())
+        self.has_lapsed = job.claim.set_model(basis=self._solver.network.digest())
 
     def learn(self, seed: int, example: NDArray[Any] | None) -> None:
         """Of a stored finding. One within this ball leaves nothing to verify."""
@@ -87,26 +87,31 @@ class RobustnessVerifier:
             return ProofStatus.PROVED if decision.verdict == "unsat" else ProofStatus.UNDECIDED
         if self._is_found_on_grid(seed, claim, decision.example):
             return ProofStatus.BROKEN
-        # An oracle may abstain where its conditions fail.
+        # An oracle may abstain, or screen the input out, where its conditions fail.
         samples = self._job.samples(self._fed(decision.example[None]), self._ids(seed, 1))
-        results = self._job.engine.evaluator.examine(samples)[1]
-        self._job.note_classes(samples, results)
+        samples = self._job.engine.evaluator.admit(samples)
+        if not samples:
+            return ProofStatus.UNDECIDED
+        results = self._job.engine.evaluator.judge(samples).results
+        self._job.engine.note_other_answers(results)
         return ProofStatus.OFF_GRID if results.failed.any() else ProofStatus.UNDECIDED
 
     def _is_found_on_grid(self, seed: int, claim: Property, example: Tensor) -> bool:
         """Rounded or, failing that, after more steps within the grid's own box."""
         ends = self._on_grid(seed, torch.stack([claim.lower, claim.upper])).inputs.cpu().double()
         inner = replace(claim, lower=ends[0].flatten(), upper=ends[1].flatten())
-        search = Search(self._target, self._setup.shape, self._solver.network, inner, lambda: None)
+        search = Falsifier(
+            self._target, self._setup.shape, self._solver.network, inner, lambda: None
+        )
         goals, inputs = torch.arange(len(claim.clauses)), example[None]
+        evaluator = self._job.engine.evaluator
         for attempt in range(_TRIES_ON_GRID):
             samples = self._on_grid(seed, inputs)
-            if samples := samples.take(samples.distances > 0):
-                results = self._job.engine.evaluator.examine(samples)[1]
-                leads = Candidates(*results.significant.nonzero())
-                leads = self._job.engine.confirmer.confirm(samples, results, leads)
-                self._job.keep(samples, results, leads)
-                if leads:
+            if samples := evaluator.admit(samples.take(samples.distances > 0)):
+                part = evaluator.judge(samples)
+                if self._job.confirm_and_keep(
+                    part, Candidates(*part.results.significant.nonzero())
+                ):
                     return True
             inputs = search.descend(inputs.expand(len(goals), -1), goals, 2.0**-attempt)[0]
         return False
@@ -131,9 +136,9 @@ class RobustnessVerifier:
         rows = torch.cat(conditions)
         lower, upper = self._ball.box(inputs.double())
         lower, upper = lower.flatten().cpu(), upper.flatten().cpu()
-        hair = _FLOAT32_STEP * lower.abs().maximum(upper.abs()) * (lower < upper)
+        padding = _FLOAT32_STEP * lower.abs().maximum(upper.abs()) * (lower < upper)
         clauses = torch.arange(len(rows))[:, None]
-        return Property(lower, upper, rows[:, :-1], rows[:, -1], clauses, True, hair)
+        return Property(lower, upper, rows[:, :-1], rows[:, -1], clauses, True, padding)
 
     def _seed(self, seed: int) -> Tensor:
         return self._setup.seeds.inputs(slice(seed, seed + 1))

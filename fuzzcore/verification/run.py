@@ -14,17 +14,19 @@ from typing import Any, NamedTuple
 
 from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.flag_groups import SWEEP, VERIFY, VNNLIB
-from fuzzcore.campaign.harness import opening
-from fuzzcore.campaign.model_identity import ChangedModel
-from fuzzcore.campaign.model_paths import settings_for, stored_settings
-from fuzzcore.campaign.resume import code_for, resume, resumed
-from fuzzcore.campaign.run import created, new_session, require_same_campaign
+from fuzzcore.campaign.harness import open_harness
+from fuzzcore.campaign.loading import load_models
+from fuzzcore.campaign.model_identity import ChangedModel, require_same_weights
+from fuzzcore.campaign.model_paths import load_stored_models, settings_for, stored_settings
+from fuzzcore.campaign.resume import resume, resumed_session
+from fuzzcore.campaign.run import create_corpus, new_session, require_same_campaign
+from fuzzcore.campaign.runner import Extensions
 from fuzzcore.campaign.session import Driver, Session
-from fuzzcore.campaign.settings import RunOptions, Settings, only
-from fuzzcore.corpus.merge import with_idle_mutator
+from fuzzcore.campaign.settings import RunOptions, Settings, parse_for_command
+from fuzzcore.corpus.merge import with_proof_mutator
 from fuzzcore.corpus.reader import Corpus
-from fuzzcore.corpus.schema.header import CLAIMS, ORIGIN, Header
-from fuzzcore.corpus.schema.proofs import Claim, ProofSpec
+from fuzzcore.corpus.schema.header import COUNTERS, PROOFS, Header
+from fuzzcore.corpus.schema.proofs import ProofSpec, StoredProof
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.storage.lmdb import Store
@@ -33,12 +35,11 @@ from fuzzcore.corpus.summary import Summary
 from fuzzcore.engine.budget import Limits
 from fuzzcore.errors import InputError, Interrupted, log, suggest
 from fuzzcore.inputs.ball import Ball
-from fuzzcore.inputs.features import domain_words, warn_of_fixed_features
+from fuzzcore.inputs.features import describe_bounds, warn_of_fixed_features
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.registry.options import choose
 from fuzzcore.target.calls import set_deadline
-from fuzzcore.target.model import definition_digest
 from fuzzcore.util.paths import without_folders
 from fuzzcore.util.progress import Progress, no_progress
 from fuzzcore.verification.job import ProofRun, Proofs, Prover, Verification, proofs_of, proving
@@ -54,7 +55,7 @@ _LIMITS = ("samples", "queries", "time")
 
 
 def sweep(flags: Mapping[str, Any], progress: Progress = no_progress) -> Proofs:
-    given = only("sweep", SWEEP, flags)
+    given = parse_for_command("sweep", SWEEP, flags)
     specs, limits = given.pop("mutator", []), Limits(*(given.pop(key, None) for key in _LIMITS))
     if len(specs) != 1:
         raise InputError(
@@ -64,10 +65,10 @@ def sweep(flags: Mapping[str, Any], progress: Progress = no_progress) -> Proofs:
     registry = Registry(given.get("plugin", ()))
     spec = choose(registry, "mutator", specs[0]).with_defaults({})
 
-    def terms(job: ProofRun, definition: str) -> ProofSpec:
+    def proof_spec(job: ProofRun, definition: str) -> ProofSpec:
         return ProofSpec(_claim_text(job, None), definition)
 
-    return _prove(spec, registry, given, {}, terms, limits, progress)
+    return _prove(spec, registry, given, {}, proof_spec, limits, progress)
 
 
 def verify(
@@ -81,7 +82,7 @@ def verify(
 
     if (bounds := bounds or _USUAL_BOUNDS) not in METHODS:
         raise InputError(f"--bounds cannot be '{bounds}'.", suggest(bounds, METHODS))
-    given = only("verify", VERIFY, flags)
+    given = parse_for_command("verify", VERIFY, flags)
     seconds = given.pop("time", _USUAL_SECONDS)
     set_deadline(seconds)
     if vnnlib:
@@ -97,16 +98,16 @@ def verify(
             "verify has no property.", "Pass --vnnlib FILE, or SEEDS and a --radius such as 3/255."
         )
 
-    def terms(job: ProofRun, definition: str) -> ProofSpec:
+    def proof_spec(job: ProofRun, definition: str) -> ProofSpec:
         setup = job.engine.setup
         # A corpus that this command makes has given the same warning.
         if radius != setup.ball.radius or job.session.header.components.searching:
-            warn_of_fixed_features(setup.space.facts(), "linf", radius)
+            warn_of_fixed_features(setup.space.to_json(), "linf", radius)
         return ProofSpec(_claim_text(job, radius), definition, radius, seconds, bounds)
 
     spec, registry = f"{PROJECT}/box:radius={radius!r},as=verify", Registry(given.get("plugin", ()))
     ball = {"radius": radius, "norm": "linf"}
-    return _prove(spec, registry, given, ball, terms, Limits(), progress)
+    return _prove(spec, registry, given, ball, proof_spec, Limits(), progress)
 
 
 def _claim_text(job: ProofRun, radius: float | None) -> str:
@@ -115,7 +116,7 @@ def _claim_text(job: ProofRun, radius: float | None) -> str:
         text = f"Every input within {Ball(space, 'linf', radius)} of a seed {claim}."
     else:
         text = f"Every result of {job.mutator.component.limits} {claim}.{amounts_in_words(job)}"
-    return without_folders(text + domain_words(space.facts(), "linf", radius))
+    return without_folders(text + describe_bounds(space.to_json(), "linf", radius))
 
 
 def _radius_of(corpus: Path | None) -> float | None:
@@ -128,18 +129,18 @@ def _prove(
     registry: Registry,
     given: dict[str, Any],
     ball: Mapping[str, Any],
-    terms: Callable[[ProofRun, str], ProofSpec],
+    proof_spec: Callable[[ProofRun, str], ProofSpec],
     limits: Limits,
     progress: Progress,
 ) -> Proofs:
     fail_above = given.pop("fail_above", None)
     with opened_for(spec, registry, given, ball) as (session, name, definition, storing):
         job, started = ProofRun(session, name, progress), time.monotonic()
-        claim = Claim.new(terms(job, definition), len(session.table))
-        claim.terms.answers = session.claims.answers
-        if (old := session.claims.all.get(name)) and old.terms.definition == definition:
-            claim.seeds, claim.terms.basis = old.seeds, old.terms.basis
-            claim.seeds["seconds"] *= old.terms.bounds == claim.terms.bounds
+        claim = StoredProof.new(proof_spec(job, definition), len(session.table))
+        claim.proof_spec.answers = session.claims.answers
+        if (old := session.claims.all.get(name)) and old.proof_spec.definition == definition:
+            claim.seeds, claim.proof_spec.basis = old.seeds, old.proof_spec.basis
+            claim.seeds["seconds"] *= old.proof_spec.bounds == claim.proof_spec.bounds
         session.claims.all[name] = claim
         search = proving(session, [(job, _prover(job, limits, given.get("corpus")))])
         try:
@@ -153,8 +154,8 @@ def _prove(
 
 
 def _prover(job: ProofRun, limits: Limits, corpus: Path | None) -> Prover:
-    job.engine.evaluator.target.queries_left = math.inf
-    if job.claim.terms.radius is None:
+    job.engine.target.budget.left = math.inf
+    if job.claim.proof_spec.radius is None:
         return Sweep(job, limits)
     from fuzzcore.verification.robustness import RobustnessVerifier
 
@@ -178,18 +179,19 @@ def resume_proofs(
         raise InputError(f"--{key} does not apply to a sweep or a verification.", "Leave it out.")
     limits = Limits(*(given.pop(key, None) for key in _LIMITS))
 
-    def instead(session: Session, definition: str) -> Driver:
+    def make_prover(session: Session, definition: str) -> Driver:
         jobs = [ProofRun(session, name, progress) for name in session.claims.all]
         for job in jobs:
-            job.claim.renew(definition=definition)
-            terms = job.claim.terms
-            terms.text = _claim_text(job, terms.radius)
-            if terms.radius:
-                terms.time = limits.time or terms.time
+            job.claim.set_model(definition=definition)
+            proof_spec = job.claim.proof_spec
+            proof_spec.text = _claim_text(job, proof_spec.radius)
+            if proof_spec.radius:
+                proof_spec.time = limits.time or proof_spec.time
         return proving(session, [(job, _prover(job, limits, into or source.path)) for job in jobs])
 
+    extensions = Extensions(check_proofs)
     return resume(
-        source, given, (), into, absolute_limits=True, instead=instead, check_proofs=check_proofs
+        source, given, (), extensions, into, absolute_limits=True, make_prover=make_prover
     )
 
 
@@ -222,11 +224,11 @@ def _new(
 ) -> Iterator[Opened]:
     settings = Settings(**given, mutator=[spec], rng=secrets.randbelow(2**31))
     preset_defaults = dict.fromkeys({"oracle", "scheduler"} - given.keys(), PROJECT)
-    choices = ComponentSpecs.of(registry, settings, preset_defaults)
-    with opening(registry, settings) as opened:
-        session = new_session(opened, choices, {}, corpus or Path(), searching=0)
-        storing = partial(created, session, settings, corpus) if corpus else nullcontext
-        yield Opened(session, session.engine.mutators[0].name, opened.digests[1], storing)
+    models = load_models(registry, settings, ComponentSpecs.of(registry, settings, preset_defaults))
+    with open_harness(settings, models) as harness:
+        session = new_session(harness, corpus or Path(), searching=0)
+        storing = partial(create_corpus, session, settings, corpus) if corpus else nullcontext
+        yield Opened(session, session.engine.mutators[0].name, models.digests.definition, storing)
 
 
 @contextmanager
@@ -244,27 +246,31 @@ def _existing(
     settings = settings_for(header, again, [corpus])
     settings = settings.model_copy(update={"mutator": settings.mutator + [spec] * is_new})
     with _naming_the_cure(corpus):
-        code, limits = code_for(header, settings, (), ["resume", corpus]), Limits()
-    require_same_campaign(source, stored | dict(given), code)
+        models = load_stored_models(header, settings, command=["resume", corpus])
+        require_same_weights(header, models)
+    require_same_campaign(source, stored | dict(given), models.registry, models.target)
+    limits = Limits()
     origins: Mapping[str, Any] = {}
 
     def amend(contents: CorpusState) -> CorpusState:
         nonlocal limits, origins
         if contents.header.revision != header.revision:
             raise InputError(f"{corpus} was rewritten while it was read.", "Try again.")
-        contents = with_idle_mutator(contents, name, spec) if is_new else contents
+        contents = with_proof_mutator(contents, name, spec) if is_new else contents
         limits, origins = Limits(**contents.progress.limits), contents.origins
         return contents
 
     with writing(corpus) as store, ExitStack() as stack:
         with _naming_the_cure(corpus):
-            session = stack.enter_context(resumed(store, settings, code, True, amend))
+            session = stack.enter_context(resumed_session(store, settings, models, True, amend))
         check_proofs(session)
         session.engine.limits = limits
         if is_new:
             _record_mutator(session, name)
-            session.pending |= {ORIGIN + n: t.record(header.model_id) for n, t in origins.items()}
-        yield Opened(session, name, definition_digest(code.model), partial(nullcontext, store))
+            session.pending |= {COUNTERS + n: t.record(header.model_id) for n, t in origins.items()}
+        yield Opened(
+            session, name, models.digests.definition_in(header), partial(nullcontext, store)
+        )
 
 
 @contextmanager
@@ -281,7 +287,7 @@ def _naming_the_cure(corpus: Path) -> Iterator[None]:
 
 def _record_mutator(session: Session, name: str) -> None:
     parts = session.header.components
-    scopes = parts.mutators | {name: session.engine.mutators[-1].scope(idle=True)}
+    scopes = parts.mutators | {name: session.engine.mutators[-1].info(proof_only=True)}
     session.header = replace(session.header, components=replace(parts, mutators=scopes))
     session.pending |= session.header.records()
 
@@ -291,7 +297,7 @@ def _place_of(spec: str, registry: Registry, header: Header) -> tuple[str, str]:
     wanted, specs = choose(registry, "mutator", spec), stored_settings(header)["mutator"]
     for name, own in zip(header.components.mutators, specs, strict=True):
         is_alike = (
-            header.components.mutators[name].idle
+            header.components.mutators[name].proof_only
             and own.partition(":")[0] == wanted.offer.full_name
         )
         if is_alike and choose(registry, "mutator", own).options == wanted.options:
@@ -307,28 +313,22 @@ def check_proofs(session: Session) -> None:
     jobs = [
         ProofRun(session, name, no_progress) for name, claim in claims.items() if claim.has_work
     ]
-    if not jobs:
-        return
-    target = engine.evaluator.target
-    engine.spent()  # books the queries so far
-    queries_left, target.queries_left = target.queries_left, math.inf
-    if any(map(_has_changed, jobs)):
+    with engine.target.budget.uncounted():
+        has_changed = any(map(_has_changed, jobs))
+    if has_changed:
         for claim in claims.values():
             claim.reopen()
-        session.pending[CLAIMS] = session.claims.record(session.header)
+        session.pending[PROOFS] = session.claims.record(session.header)
         log.info(f"a model has changed, so these claims are open again: {', '.join(claims)}.")
-    target.take_queries()
-    target.queries_left = queries_left
 
 
 def _has_changed(job: ProofRun) -> bool:
-    target = job.engine.evaluator.target
-    is_fixed = all(model.repeatable for model in (target, *target.against_models))
-    if job.claim.terms.radius is None:
-        if job.claim.renew(basis=rivals_digest(job)):
+    is_fixed = job.engine.evaluator.is_repeatable
+    if job.claim.proof_spec.radius is None:
+        if job.claim.set_model(basis=rivals_digest(job)):
             return True
         # A black box's queries may be paid for, so a search never exceeds its limit on them.
-        is_limited = target.opaque and job.engine.limits.queries is not None
+        is_limited = job.engine.target.traits.opaque and job.engine.limits.queries is not None
         return not (is_fixed or is_limited or passed_cases_still_pass(job))
     if is_fixed:
         return False

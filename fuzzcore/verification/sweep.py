@@ -13,7 +13,7 @@ from fuzzcore.contracts.batches import Samples
 from fuzzcore.contracts.transformation import Transformation
 from fuzzcore.corpus.schema.proofs import ProofStatus
 from fuzzcore.engine.budget import Limits, StopStep
-from fuzzcore.engine.finding_index import Candidates
+from fuzzcore.engine.results import Candidates
 from fuzzcore.errors import InputError, log
 from fuzzcore.target.model import Model, definition_digest
 from fuzzcore.verification.job import ProofRun
@@ -45,15 +45,15 @@ class Sweep:
                 f"the mutator '{self._mutator.name}' is no transformation, so it cannot be swept.",
                 "Name one such as rotate or brightness. For a ball, there is `fuzzcore verify`.",
             )
-        if self._engine.evaluator.target.is_unsteady:
+        if self._engine.target.traits.nondeterministic:
             raise InputError(
                 "the model answers one input in several ways, so running each once proves nothing.",
                 "Make it deterministic, and independent of the other rows of its batch.",
             )
         first = int(job.usable.argmax())
         require_complete(job, first, self._cases(first))
-        job.claim.renew(basis=rivals_digest(job))
-        self._limits = limits.after(job.engine.spent())
+        job.claim.set_model(basis=rivals_digest(job))
+        self._limits = limits.after(job.engine.usage())
         self._waiting = deque(np.flatnonzero(job.usable & ~self._seeds["done"]).tolist())
         some = list(self._waiting)[:: max(1, len(self._waiting) // _SEEDS_COUNTED)]
         counts = [len(self._cases(seed)) for seed in some or [first]]
@@ -71,11 +71,11 @@ class Sweep:
         walks: list[_Walk] = []
         while walks or self._waiting:
             self._job.tick("Sweeping", min(self._done, self._total), self._total)
-            spent, target = self._engine.spent(), self._engine.evaluator.target
+            spent, target = self._engine.usage(), self._engine.target
             if stopped := self._limits.reached(spent):
                 raise StopStep(stopped)
-            target.queries_left = self._limits.left("queries", spent)
-            rows = int(min(target.step_rows, self._limits.room(spent, 1, 1)))
+            target.budget.left = self._limits.left("queries", spent)
+            rows = int(min(target.step_rows, self._limits.max_samples(spent, 1, 1)))
             while self._waiting and sum(len(w.cases) - w.cursor for w in walks) < rows:
                 walks.append(self._walk(self._waiting.popleft()))
             self._step(walks, rows)
@@ -121,12 +121,12 @@ class Sweep:
         ids = torch.tensor([walk.seed for walk in owners], device=setup.device)
         images = setup.space.snap(self._mutator.apply(setup.seeds.inputs(ids), parameters))
         samples = self._job.samples(images, ids, parameters)
-        samples = self._mutator.admitted(samples)
+        samples = self._engine.evaluator.admit(samples, self._mutator)
         if not samples:
             return None
         compact, labels = setup.space.compact(samples.inputs).cpu(), samples.labels.cpu()
         answers = labels.reshape(len(samples), -1)
-        if setup.task == "regression":
+        if setup.task_plugin.answer_kind == "values":
             answers = torch.cat([answers, samples.seed_scores.cpu()], 1)
         fresh = []
         rows = samples.mutant_rows.tolist(), compact.numpy(), answers.contiguous().numpy()
@@ -141,20 +141,15 @@ class Sweep:
         """Nothing is marked until the model has answered for all, so that a step can be redone."""
         job, standings = self._job, self._seeds["standing"]
         batch = replace(batch, mutant_rows=torch.arange(len(batch), device=batch.seed_ids.device))
-        is_judged, parts = (
-            np.zeros(len(batch), np.bool_),
-            list(self._engine.isolator.examine(batch)),
-        )
+        is_judged = np.zeros(len(batch), np.bool_)
         marks: list[tuple[int, int, ProofStatus]] = []
-        for samples, trial, results in parts:
-            places = samples.mutant_rows.cpu().numpy()
-            is_judged[places] = ~results.abstained.any(0) & ~results.failed.any(0)
-            leads = _first_of_each_seed(results.significant, results.seed_ids)
-            if trial is not None:
-                leads = self._engine.confirmer.confirm(samples, results, leads)
-            job.keep(samples, results, leads)
+        for part in self._engine.evaluator.evaluate(batch):
+            results, places = part.results, part.samples.mutant_rows.cpu().numpy()
+            is_judged[places] = results.passed
+            failures = _first_of_each_seed(results.significant, results.seed_ids)
+            failures = job.confirm_and_keep(part, failures)
             thin = _first_of_each_seed(results.failed & ~results.significant, results.seed_ids)
-            for own, standing in ((thin, ProofStatus.OFF_GRID), (leads, ProofStatus.BROKEN)):
+            for own, standing in ((thin, ProofStatus.OFF_GRID), (failures, ProofStatus.BROKEN)):
                 marks += ((places[r], results.seed_ids[r], standing) for r in own.rows.tolist())
         ids = batch.seed_ids.cpu().numpy()
         np.add.at(self._seeds["cases"], ids, 1)
@@ -227,13 +222,13 @@ def require_complete(job: ProofRun, seed: int, cases: Tensor) -> None:
 
 def rivals_digest(job: ProofRun) -> str | None:
     """Of the code of the models of --against, if there are any."""
-    against_models = job.engine.evaluator.target.against_models
+    against_models = job.engine.target.against_models
     return "".join(definition_digest(Model(rival.module)) for rival in against_models) or None
 
 
 def passed_cases_still_pass(job: ProofRun) -> bool:
     """Run a few of each seed's finished cases again, spread over its range."""
-    setup, seeds, target = job.engine.setup, job.claim.seeds, job.engine.evaluator.target
+    setup, seeds, target = job.engine.setup, job.claim.seeds, job.engine.target
     has_passed = np.isin(seeds["standing"], [ProofStatus.OPEN, ProofStatus.PROVED]) & (
         seeds["cases"] > 0
     )
@@ -251,8 +246,8 @@ def passed_cases_still_pass(job: ProofRun) -> bool:
     every = torch.tensor(ids, device=setup.device), torch.cat(parameters)
     for own, notes in zip(*(each.split(target.step_rows) for each in every), strict=True):
         images = setup.space.snap(job.mutator.apply(setup.seeds.inputs(own), notes))
-        samples = job.mutator.admitted(job.samples(images, own, notes))
-        for _, _, results in job.engine.isolator.examine(samples) if samples else ():
-            if results.failed.any() or results.abstained.any():
+        samples = job.engine.evaluator.admit(job.samples(images, own, notes), job.mutator)
+        for _, _, results in job.engine.evaluator.evaluate(samples) if samples else ():
+            if not results.passed.all():
                 return False
     return True

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from fuzzcore.campaign.flag_groups import OTHERS
-from fuzzcore.campaign.harness import running
-from fuzzcore.campaign.loading import load_model
+from fuzzcore.campaign.harness import open_executor
+from fuzzcore.campaign.loading import load_model, load_models
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.errors import InputError, ModelError, log
+from fuzzcore.inputs.space import UnitSpace
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.target.model import Model
+from fuzzcore.target.outputs import Decoded, Output, Threshold
 from fuzzcore.target.torch_state import choose_device
 from fuzzcore.util.parsing import shape_text
 from fuzzcore.util.progress import Progress
@@ -24,11 +25,25 @@ from fuzzcore.verification.solver.solver import Solver
 from fuzzcore.verification.vnnlib_parser import Specification, read_vnnlib
 
 
+class _PlainOutputs:
+    """Takes the place of a task: a property file speaks of the model's outputs as they are."""
+
+    threshold: Threshold | None = None
+    has_classes = False
+
+    def decode(self, output: Output) -> Decoded:
+        return Decoded(output.scores())
+
+    def predict(self, decoded: Decoded) -> torch.Tensor:
+        return decoded.scores
+
+
 def verify_file(
     path: Path, given: Mapping[str, Any], seconds: float, bounds: str, progress: Progress
 ) -> Verification:
     settings, specification = Settings(**given), read_vnnlib(path)
-    model, device = _model_in_its_units(settings, specification), choose_device(settings.device)
+    registry, device = Registry(settings.plugin), choose_device(settings.device)
+    model = _model_in_its_units(registry, settings, specification)
     shape = _shape_of(model, specification.inputs, path)
     if not specification.properties:
         raise InputError(
@@ -36,11 +51,12 @@ def verify_file(
             "Check that each input's lower bound is at most its upper bound.",
         )
     # Without a declared shape nothing is rearranged: the file counts in the model's own order.
-    plain = replace(model, input_shape=None)
-    with running(plain, shape, device, settings, {flag: [] for flag in OTHERS}) as target:
+    models = load_models(registry, settings, target=replace(model, input_shape=None))
+    space = UnitSpace(shape, None, "signal")
+    with open_executor(settings, models, _PlainOutputs(), space, device) as target:
         started, first = time.monotonic(), specification.properties[0].lower
         try:
-            outputs = target(first.to(device, torch.float32).view(1, *shape)).shape[1]
+            outputs = target.run(first.to(device, torch.float32).view(1, *shape)).scores.shape[1]
         except ModelError as error:
             hint = f"It was given the {specification.inputs:,} inputs that {path} declares."
             raise InputError(error.cause, hint) from error
@@ -52,7 +68,9 @@ def verify_file(
         example = answer = None
         if decision.example is not None:
             example = decision.example.tolist()
-            answer = target(torch.tensor(example, device=device).view(1, *shape))[0].tolist()
+            answer = (
+                target.run(torch.tensor(example, device=device).view(1, *shape)).scores[0].tolist()
+            )
     spent = time.monotonic() - started
     return Verification(decision.verdict, example, answer, solver.regions, spent)
 
@@ -76,9 +94,10 @@ def _shape_of(model: Model, inputs: int, path: Path) -> tuple[int, ...]:
     raise _mismatch(path, inputs, "inputs", shape_text(declared))
 
 
-def _model_in_its_units(settings: Settings, specification: Specification) -> Model:
+def _model_in_its_units(
+    registry: Registry, settings: Settings, specification: Specification
+) -> Model:
     """Published properties are in normalised units, and a .nnet file takes raw ones."""
-    registry = Registry(settings.plugin)
     model = load_model(registry, settings.model, settings.weights)
     if len(model.features or ()) != specification.inputs or not specification.properties:
         return model

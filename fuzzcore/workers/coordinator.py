@@ -2,39 +2,36 @@
 
 import logging
 import math
-import os
 import pickle
-import platform
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 
 from fuzzcore.campaign.model_paths import stored_settings
+from fuzzcore.campaign.runner import WorkerDriver
 from fuzzcore.campaign.session import Session
 from fuzzcore.campaign.settings import RunOptions, Settings
 from fuzzcore.campaign.state import components_of, load_state, state_of, states_of
-from fuzzcore.corpus.schema.header import ORIGIN, QUEUE
+from fuzzcore.corpus.schema.header import COUNTERS, QUEUE
 from fuzzcore.corpus.schema.history import History
-from fuzzcore.corpus.schema.proofs import Claims
+from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.queue import StoredQueue, part_names
-from fuzzcore.corpus.state import SCHEDULER, CorpusState, State
+from fuzzcore.corpus.state import SCHEDULER, ComponentState, CorpusState
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.budget import CommitTimer
-from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.errors import RunError, describe, log
 from fuzzcore.target import calls
-from fuzzcore.target.allocator import keep_freed_memory
-from fuzzcore.target.calls import Silence
+from fuzzcore.target.calls import HangDetector
 from fuzzcore.target.torch_state import using_threads
 from fuzzcore.workers.local import Exited, Process
-from fuzzcore.workers.pool import Worker, WorkerPool
+from fuzzcore.workers.pool import Worker, WorkerPool, open_pool
 from fuzzcore.workers.shards import Shard, shards_for
 from fuzzcore.workers.worker import Brief, Delta, Order, Report, code_of, forget, stretch
 
@@ -65,23 +62,23 @@ class Exchange:
                 for name in part_names(records)
             ]
             session.pending |= dict.fromkeys(records.keys(QUEUE))
-        queue, session.queues, session.workers = StoredQueue.union(parts), {}, len(lanes)
+        queue, session.queue_sizes, session.workers = StoredQueue.union(parts), {}, len(lanes)
         for lane in lanes:
             own = queue.of_seeds(lane.seeds)
             session.pending.update(own.records(lane.id))
-            session.queues[lane.id] = len(own)
+            session.queue_sizes[lane.id] = len(own)
 
     def order(self, lane: Shard, seconds: float) -> Order:
         """With a brief, the session must have nothing unsaved."""
         engine, brief = self._engine, self._brief(lane) if lane.needs_brief else None
         news, lane.news = [] if brief else lane.news, []
-        self._began[lane.id] = engine.spent().queries
+        self._began[lane.id] = engine.usage().queries
         return Order(
             lane=lane.id,
             number=lane.stretches,
             seconds=seconds,
-            limits=lane.limits(engine.limits.left("time", engine.spent())),
-            marks=engine.marks,
+            limits=lane.limits(engine.limits.left("time", engine.usage())),
+            marks=engine.seed_flags,
             news=news,
             coverage={key: state_of(tracker) for key, tracker in self._shared.items()},
             class_names=self._session.class_names,
@@ -95,29 +92,29 @@ class Exchange:
             if names[: len(delta.class_names)] != delta.class_names[: len(names)]:
                 return False
             names += delta.class_names[len(names) :]
-        achieved = engine.achieved()
+        achieved = engine.progress_key()
         self._take_states(lane, delta.states)
         lane.tally += delta.tally
-        engine.past += delta.tally
+        engine.earlier += delta.tally
         # The other lanes have made about as many queries meanwhile.
         began, made = self._began[lane.id], delta.tally.queries
         end = began + made * sum(not each.is_spent for each in self.lanes)
-        marks = delta.marks.stretched(int(delta.marks.start[0]) + made, began, end)
-        engine.marks.add(replace(marks, start=engine.marks.start))
-        engine.findings.keep(delta.evidence, engine.spent())
+        marks = delta.marks.rescaled(int(delta.marks.start[0]) + made, began, end)
+        engine.seed_flags.add(replace(marks, start=engine.seed_flags.start))
+        engine.findings.keep(delta.evidence, engine.usage())
         for other in self.lanes:
             if other is not lane and not other.is_spent:
                 other.news += (entry for entry, _ in delta.evidence if other.seeds[entry.seed])
-        if engine.achieved() != achieved:
-            engine.last_news = engine.spent().time
-        assert session.queues is not None
-        session.queues[lane.id] = delta.entries
-        session.origins.add(lane.id)
+        if engine.progress_key() != achieved:
+            engine.last_progress = engine.usage().time
+        assert session.queue_sizes is not None
+        session.queue_sizes[lane.id] = delta.entries
+        session.other_streams.add(lane.id)
         session.pending |= delta.queue
-        session.pending[ORIGIN + lane.id] = lane.tally.record(session.header.model_id)
+        session.pending[COUNTERS + lane.id] = lane.tally.record(session.header.model_id)
         return True
 
-    def _take_states(self, lane: Shard, states: dict[str, State]) -> None:
+    def _take_states(self, lane: Shard, states: dict[str, ComponentState]) -> None:
         """Of what does not merge, the corpus keeps the best coverage, and else the first lane's."""
         lane.states |= {key: state for key, state in states.items() if key not in self._shared}
         for key, state in states.items():
@@ -133,8 +130,10 @@ class Exchange:
 
     def _brief(self, lane: Shard) -> Brief:
         session, engine, settings = self._session, self._engine, self._settings
-        target, count = engine.evaluator.target, len(self.lanes)
-        header = replace(session.header, anatomy=session.header.anatomy and target.anatomy.facts())
+        target, count = engine.target, len(self.lanes)
+        header = replace(
+            session.header, layer_map=session.header.layer_map and target.layer_map.to_json()
+        )
         with snapshot(self._corpus) as records:
             queue = StoredQueue.read(records, lane.id, header, self._seeds)
         contents = CorpusState(
@@ -142,22 +141,22 @@ class Exchange:
             table=replace(session.table, usable=lane.seeds),
             seeds=self._seeds,
             class_names=session.class_names,
-            progress=session.progress(),
+            progress=session.resume_state(),
             stopped=None,
             history=History(),
-            origins={lane.id: engine.past + engine.tally},
-            marks=engine.marks,
+            origins={lane.id: engine.earlier + engine.counters},
+            marks=engine.seed_flags,
             entries=[entry for entry in engine.findings.entries() if lane.seeds[entry.seed]],
             retired=[],
             dismissals=session.dismissals,
-            claims=Claims(),
-            states=states_of(engine) | {SCHEDULER: State(None, {})} | lane.states,
+            claims=StoredProofs(),
+            states=states_of(engine) | {SCHEDULER: ComponentState(None, {})} | lane.states,
             queue=replace(queue, is_saved=True),
         )
         own = {
             "threads": settings.threads or lane.worker.threads,
             "rate": settings.rate and settings.rate / count,
-            "queue_size": math.ceil(engine.pool.size / count),
+            "queue_size": math.ceil(engine.queue.size / count),
         }
         return Brief(version("fuzzcore"), list(sys.path), self._code, own, contents)
 
@@ -171,21 +170,16 @@ _GRACE_SECONDS = 5.0
 _MOST_DEATHS = 5
 
 
-def seconds_left(engine: Engine) -> float:
-    """Until --time or --plateau stops the campaign."""
-    return min(engine.limits.left(name, engine.spent()) for name in ("time", "plateau"))
-
-
 @dataclass
 class _Watch:
     """Whether a lane's worker is making progress."""
 
     lane: Shard
-    silence: Silence = field(default_factory=Silence)
+    silence: HangDetector = field(default_factory=HangDetector)
     #: When it first showed progress after the order to stop.
     alive_at: float | None = None
 
-    def look(self, is_stopping: bool) -> None:
+    def poll(self, is_stopping: bool) -> None:
         lane, executor = self.lane, self.lane.worker.executor
         # Of a cluster's worker, only its finished stretches can be seen.
         activity, pid = [lane.stretches + lane.deaths, calls.RUNNING, 0.0, 0.0], None
@@ -193,7 +187,7 @@ class _Watch:
             activity, pid = list(executor.activity), executor.pid
         activity[calls.HAS_BEGUN] = lane.stretches > 0
         activity[calls.STATE] = activity[calls.STATE] if lane.task else calls.IDLE
-        self.silence.look(activity, pid)
+        self.silence.poll(activity, pid)
         if is_stopping and not self.alive_at and not self.silence.seconds:
             self.alive_at = time.monotonic()
 
@@ -215,58 +209,58 @@ class Coordinator:
 
     def fuzz(self, interrupted: Callable[[], bool], commit: Callable[[], float]) -> Stopped:
         """As `loop.fuzz`. Whenever the workers change, the work is divided anew."""
-        pulse = CommitTimer(self._engine.tally, interrupted, commit)
+        timer = CommitTimer(self._engine.counters, interrupted, commit)
         with using_threads(1):  # the cores are the workers'
-            while not (stopped := self._stopped(pulse)):
+            while not (stopped := self._stopped(timer)):
                 if not (workers := dict(self._staff.workers())):
                     self._say("the cluster has no workers yet. The campaign waits for some.")
                     time.sleep(_LOOK_SECONDS)
-                    pulse.book()
-                    if pulse.is_due:
-                        pulse.save()
+                    timer.add_elapsed()
+                    if timer.is_due:
+                        timer.save()
                     continue
                 lanes = shards_for(list(workers.values()), self._engine, self._session.table.usable)
                 commit()
                 self._exchange.divide(lanes)
                 try:
-                    self._drive(lanes, workers, pulse)
+                    self._drive(lanes, workers, timer)
                 finally:
                     _release(lanes)
                 if self._error:
                     raise self._error
                 if all(lane.is_spent for lane in lanes):
-                    return self._stopped(pulse) or "queries"
+                    return self._stopped(timer) or "queries"
         return stopped
 
-    def _stopped(self, pulse: CommitTimer) -> Stopped | None:
-        reached = self._engine.limits.reached(self._engine.spent())
-        return reached or ("signal" if pulse.interrupted() else None)
+    def _stopped(self, timer: CommitTimer) -> Stopped | None:
+        reached = self._engine.limits.reached(self._engine.usage())
+        return reached or ("signal" if timer.interrupted() else None)
 
-    def _drive(self, lanes: list[Shard], workers: Mapping[str, Worker], pulse: CommitTimer) -> None:
+    def _drive(self, lanes: list[Shard], workers: Mapping[str, Worker], timer: CommitTimer) -> None:
         """Until every lane is spent, or there is a reason to stop or to divide anew."""
         stopped_at, has_begun = None, False
         watches = [_Watch(lane) for lane in lanes]
-        loading_until = time.monotonic() + seconds_left(self._engine)
+        loading_until = time.monotonic() + self._engine.seconds_left()
         while True:
             # The first stretch is empty: it loads the model, which is not the campaign's time.
             if has_begun:
-                pulse.book()
+                timer.add_elapsed()
             else:
-                pulse.skip()
+                timer.skip_elapsed()
             has_begun = all(lane.stretches for lane in lanes)
-            stopped = self._stopped(pulse)
+            stopped = self._stopped(timer)
             if not stopped_at and (self._error or stopped or self._staff.workers() != workers):
                 stopped_at = time.monotonic()
-            idle = [lane for lane in lanes if not (lane.task or lane.is_spent or stopped_at)]
-            if self._session.pending and any(lane.needs_brief for lane in idle):
-                pulse.save()
-            for lane in idle:
+            proof_only = [lane for lane in lanes if not (lane.task or lane.is_spent or stopped_at)]
+            if self._session.pending and any(lane.needs_brief for lane in proof_only):
+                timer.save()
+            for lane in proof_only:
                 if has_begun or not lane.stretches:
                     self._send(lane, len(lanes))
-            if pulse.is_due or (self._session.pending and pulse.has_rested):
-                pulse.save()
+            if timer.is_due or (self._session.pending and timer.may_save_early):
+                timer.save()
             for watch in watches:
-                watch.look(bool(stopped_at))
+                watch.poll(bool(stopped_at))
             busy = [watch for watch in watches if watch.lane.task]
             if not busy or (stopped_at and not has_begun):
                 return
@@ -276,7 +270,7 @@ class Coordinator:
                     self._error = self._error or _hang_error()
                     return
                 # Workers know the time limit, and are about to send their last stretches.
-                if stopped != "time" or pulse.interrupted():
+                if stopped != "time" or timer.interrupted():
                     return
             # After an error, or to divide the work anew, no verdict depends on the last stretches.
             is_past_grace = stopped_at and time.monotonic() > stopped_at + _GRACE_SECONDS
@@ -293,7 +287,7 @@ class Coordinator:
         seconds = max(_STRETCH_SECONDS, lanes * self._cost / _MOST_LOAD) if lane.stretches else 0
         order = pickle.dumps(self._exchange.order(lane, seconds))
         try:
-            lane.task = lane.worker.executor.submit(_stretch_in_worker, order, _process_id())
+            lane.task = lane.worker.executor.submit(stretch, order)
         except Exception as error:
             lane.task = futures.Future()
             lane.task.set_exception(error)
@@ -345,18 +339,18 @@ def _hang_error() -> RunError:
     )
 
 
-def _process_id() -> tuple[str, int]:
-    return platform.node(), os.getpid()
-
-
-def _stretch_in_worker(order: bytes, writer: tuple[str, int]) -> bytes:
-    if _process_id() != writer:  # a cluster's workers may be threads of the caller's process
-        keep_freed_memory()
-    return stretch(order)
-
-
 def _release(lanes: list[Shard]) -> None:
     """Dask logs an error for a task that is still under way when its client closes."""
     with suppress(Exception):
         tasks = [lane.worker.executor.submit(forget, [lane.id]) for lane in lanes]
         futures.wait(tasks, _STRETCH_SECONDS)
+
+
+@contextmanager
+def start_workers(settings: Settings) -> Iterator[WorkerDriver | None]:
+    """Start the workers that the settings ask for, and yield what runs a session on them."""
+    with open_pool(settings) as pool:
+        if pool is None:
+            yield None
+        else:
+            yield lambda session, corpus, settled: Coordinator(session, corpus, pool, settled).fuzz

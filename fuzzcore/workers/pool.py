@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, Protocol
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.errors import InputError, RunError, describe
 from fuzzcore.target.torch_state import usable_cores
+from fuzzcore.workers import worker
 from fuzzcore.workers.local import Process
-from fuzzcore.workers.worker import __name__, code_of
+from fuzzcore.workers.worker import code_of
 
 _PATIENCE_SECONDS = 10
 _SECONDS_BETWEEN_COUNTS = 2
@@ -134,6 +135,6 @@ def open_pool(settings: Settings) -> Iterator[WorkerPool | None]:
             stack.callback(cluster.close)
             yield cluster
         else:
-            processes = [stack.enter_context(Process(__name__)) for _ in range(count)]
+            processes = [stack.enter_context(Process(worker.__name__)) for _ in range(count)]
             threads = max(1, usable_cores() // count)
             yield _Local({str(n): Worker(each, threads) for n, each in enumerate(processes)})

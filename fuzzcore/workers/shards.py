@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fuzzcore.corpus.schema.counters import Counters
 from fuzzcore.corpus.schema.findings import FindingRecord
-from fuzzcore.corpus.state import State
+from fuzzcore.corpus.state import ComponentState
 from fuzzcore.engine.budget import Limits
 from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.workers.pool import Worker
@@ -28,7 +28,7 @@ class Shard:
     tally: Counters
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     #: Its components' as of its last stretch, and the findings that it has not heard of.
-    states: dict[str, State] = field(default_factory=dict)
+    states: dict[str, ComponentState] = field(default_factory=dict)
     news: list[FindingRecord] = field(default_factory=list)
     stretches: int = 0
     needs_brief: bool = True
@@ -52,7 +52,7 @@ def shards_for(workers: Sequence[Worker], engine: Engine, usable: NDArray[np.boo
     )
     # Shuffled, since the seeds' own order may fall in step with the classes.
     ids = np.random.default_rng(0).permutation(np.flatnonzero(usable))
-    shares, spent = 1 if is_estimate else min(len(workers), len(ids)), engine.spent()
+    shares, spent = 1 if is_estimate else min(len(workers), len(ids)), engine.usage()
 
     def part_of(limit: str, number: int) -> float:
         left = engine.limits.left(limit, spent)

@@ -22,17 +22,17 @@ import torch
 from numpy.typing import NDArray
 
 from fuzzcore.campaign.flag_groups import OTHERS
-from fuzzcore.campaign.model_paths import load_code
-from fuzzcore.campaign.revival import revived
+from fuzzcore.campaign.model_paths import load_stored_models
 from fuzzcore.campaign.settings import Settings, resolve_paths
-from fuzzcore.campaign.state import components_of, load_state, new_origin, states_of
+from fuzzcore.campaign.state import components_of, load_state, new_stream, restore_engine, states_of
+from fuzzcore.corpus.identity import Identity, identify
 from fuzzcore.corpus.schema.counters import Counters, SeedFlags
 from fuzzcore.corpus.schema.findings import FindingRecord
-from fuzzcore.corpus.state import CorpusState, State
+from fuzzcore.corpus.state import ComponentState, CorpusState
 from fuzzcore.corpus.storage.snapshot import encoded
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.budget import Limits
-from fuzzcore.engine.fuzzer import Engine, fuzz
+from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.errors import FuzzcoreError, InputError, RunError, describe, log
 from fuzzcore.target.calls import aborts_as_errors
 
@@ -63,7 +63,7 @@ class Order:
     #: What all workers have found: the marks, new findings, and the trackers that merge.
     marks: SeedFlags
     news: list[FindingRecord]
-    coverage: dict[str, State]
+    coverage: dict[str, ComponentState]
     class_names: list[str] | None
     brief: Brief | None
 
@@ -77,7 +77,7 @@ class Delta:
     #: The changed records of the lane's part of the queue, and its entries.
     queue: dict[str, bytes]
     entries: int
-    states: dict[str, State]
+    states: dict[str, ComponentState]
     class_names: list[str] | None
     stopped: Stopped | None
 
@@ -154,13 +154,13 @@ def _carry_out(order: Order, report: Report) -> None:
     engine, cached.number = cached.engine, order.number + 1
     torch.set_num_threads(cached.threads)  # each thread of Dask's has its own
     _catch_up(engine, order)
-    engine.limits = order.limits.after(engine.spent())
-    before = copy.deepcopy(engine.marks)
-    before.start[0] = engine.spent().queries
+    engine.limits = order.limits.after(engine.usage())
+    before = copy.deepcopy(engine.seed_flags)
+    before.start[0] = engine.usage().queries
     stopped: Stopped | None = "error"
     try:
         with aborts_as_errors():
-            stopped = fuzz(engine, lambda: False, lambda: 0.0, order.seconds)
+            stopped = engine.fuzz(lambda: False, lambda: 0.0, order.seconds)
     except RunError as error:  # what came before it is good
         report.error = error.cause, error.hint
     report.delta, cached.used_at = _delta(engine, order.lane, before, stopped), time.monotonic()
@@ -176,46 +176,46 @@ def _made(brief: Brief, number: int) -> _Cached:
     settings = Settings.model_construct(**pickle.loads(brief.code) | brief.settings)
     header = brief.contents.header
     try:
-        code = load_code(header, settings, ())
-        if not code.has_weights_of(header):
+        code = load_stored_models(header, settings)
+        if identify(header, code.digests) is Identity.CHANGED:
             raise InputError(f"its {header.model} has other weights.")
     except InputError as error:
         hint = "Every worker needs the same model and plugins, at the same paths."
         raise RunError(error.cause, hint) from error
     with ExitStack() as loans:
-        engine, _ = loans.enter_context(revived(brief.contents, settings, code, new_origin()))
+        engine, _ = loans.enter_context(
+            restore_engine(brief.contents, settings, code, new_stream())
+        )
         brief.contents.queue = None  # the engine has its own copy
-        if engine.setup.device.type == "cpu" and not settings.batch_size:
-            engine.evaluator.target.share_cache()
         return _Cached(engine, torch.get_num_threads(), loans.pop_all(), number)
 
 
 def _catch_up(engine: Engine, order: Order) -> None:
-    engine.marks.unite(order.marks)
-    engine.findings.learn(order.news)
+    engine.seed_flags.unite(order.marks)
+    engine.findings.load(order.news)
     parts = components_of(engine)
     for key, state in order.coverage.items():
         load_state(parts[key], state, merging=True)
-    if (names := engine.evaluator.target.outputs.names) is not None and order.class_names:
+    if (names := engine.setup.task_plugin.class_names) is not None and order.class_names:
         names += order.class_names[len(names) :]
 
 
 def _delta(engine: Engine, lane: str, before: SeedFlags, stopped: Stopped | None) -> Delta:
-    engine.spent()  # books the last queries
-    tally, pool, unsaved = engine.tally, engine.pool, engine.findings.unsaved.values()
-    engine.past, engine.tally = engine.past + tally, Counters.empty(len(engine.mutators))
+    engine.usage()  # books the last queries
+    tally, pool, unsaved = engine.counters, engine.queue, engine.findings.unsaved.values()
+    engine.earlier, engine.counters = engine.earlier + tally, Counters.empty(len(engine.mutators))
     delta = Delta(
         tally=replace(tally, seconds=0.0),  # the campaign's time is the writer's
-        marks=engine.marks.since(before),
+        marks=engine.seed_flags.since(before),
         evidence=[(entry, example) for entry, example in unsaved if example is not None],
         queue={key: encoded(key, record) for key, record in pool.changes(lane).items()},
         entries=len(pool) - pool.seeds,
         states=states_of(engine),
-        class_names=engine.evaluator.target.outputs.names,
+        class_names=engine.setup.task_plugin.class_names,
         stopped=stopped,
     )
     engine.findings.mark_saved()
-    pool.shelf.mark_saved()
+    pool.store.mark_saved()
     return delta
 
 

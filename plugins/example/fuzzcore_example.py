@@ -1,4 +1,4 @@
-"""A mutator, an oracle and a tracker. They use nothing but fuzzcore's public names."""
+"""A mutator, an oracle, a tracker and a task. They use nothing but fuzzcore's public names."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,8 +22,8 @@ class Scanlines(fuzzcore.Mutator):
     def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> Tensor:
         images = parents.inputs
         size = (2, len(images), 1, images.shape[2], 1)
-        chances, amounts = torch.rand(size, generator=step.rng, device=images.device)
-        return images.add_((chances < self._share) * (2 * amounts - 1))
+        draws, amounts = torch.rand(size, generator=step.rng, device=images.device)
+        return images.add_((draws < self._share) * (2 * amounts - 1))
 
 
 class Confident(fuzzcore.Oracle):
@@ -73,6 +73,50 @@ class Podium(fuzzcore.Tracker):
 
     def merge(self, state: dict[str, Any]) -> None:
         self._seen |= state["seen"]
+
+
+class Shortlist(fuzzcore.Task):
+    """The model suggests its best few classes, and the right one must be among them.
+
+    length: how many it suggests.
+    """
+
+    def __init__(self, options: fuzzcore.TaskOptions, *, length: int = 2) -> None:
+        super().__init__(options)
+        self._length = length
+        self.claim = f"keeps its class among the best {length}"
+
+    def predict(self, decoded: fuzzcore.Decoded) -> Tensor:
+        return decoded.scores.topk(self._length).indices
+
+    def reference(self, answer: fuzzcore.Answer, labels: Tensor | None) -> Tensor:
+        """Without labels, the class that the model puts first must stay on the list."""
+        return answer.predicted[:, 0] if labels is None else labels.long().flatten()
+
+    def judge(self, trial: fuzzcore.Trial) -> fuzzcore.Verdict:
+        severity = self._shortfall(trial) / self.setup.seeds.score_unit
+        return fuzzcore.Verdict(failed=severity > 0, severity=severity)
+
+    def describe(self, outcome: int) -> str:
+        return f"its class drops out of the best {self._length}"
+
+    @property
+    def goal_count(self) -> int:
+        return 1
+
+    def margins(self, trial: fuzzcore.Trial, goals: Tensor) -> Tensor:
+        return self._shortfall(trial)[:, None].expand_as(goals)
+
+    def _shortfall(self, trial: fuzzcore.Trial) -> Tensor:
+        """Return `[rows]`: how far the right class is behind the last place on the list."""
+        labels = trial.labels[:, None]
+        others = trial.scores.scatter(1, labels, -torch.inf)
+        return others.topk(self._length).values[:, -1] - trial.scores.gather(1, labels)[:, 0]
+
+
+@fuzzcore.hookimpl
+def fuzzcore_tasks() -> dict[str, Callable[..., fuzzcore.Task]]:
+    return {"shortlist": Shortlist}
 
 
 @fuzzcore.hookimpl

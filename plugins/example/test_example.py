@@ -1,7 +1,7 @@
 """Run these after `pip install .`: the package is found by its entry point."""
 
 import fuzzcore
-from fuzzcore.testing import check_mutator, check_oracle, check_tracker
+from fuzzcore.testing import check_mutator, check_oracle, check_task, check_tracker
 from fuzzcore_corpora import DEMO_CAMPAIGN
 
 
@@ -9,6 +9,7 @@ def test_each_component_conforms():
     check_mutator("scanlines")
     check_oracle("confident:above=0.6")
     check_tracker("podium")
+    check_task("shortlist:length=3")
 
 
 def test_together_they_find_confident_mistakes(tmp_path):

@@ -26,7 +26,7 @@ from fuzzcore_plugins.mutators.transformations.chain import Chain
 from fuzzcore_plugins.mutators.transformations.reflect import Reflect
 from fuzzcore_plugins.oracles.adjacency import Adjacency
 from fuzzcore_plugins.oracles.differential import Differential
-from fuzzcore_plugins.oracles.label import Label
+from fuzzcore_plugins.oracles.label import ByTask, Label
 from fuzzcore_plugins.oracles.metamorphic import Metamorphic
 from fuzzcore_plugins.oracles.nonfinite import NonFinite
 from fuzzcore_plugins.readers.arrays import IdxFile, NpyFile, NpzFile
@@ -35,6 +35,8 @@ from fuzzcore_plugins.readers.tables.reader import CsvFile
 from fuzzcore_plugins.schedulers.promising import Promising
 from fuzzcore_plugins.schedulers.published import Falling, Recent, Stack
 from fuzzcore_plugins.schedulers.uniform import Uniform
+from fuzzcore_plugins.tasks.classification import Classification
+from fuzzcore_plugins.tasks.regression import Regression
 from fuzzcore_plugins.trackers import activation, pairs, ranges
 from fuzzcore_plugins.trackers.covariance import Covariance
 from fuzzcore_plugins.trackers.margin import Margin
@@ -86,7 +88,14 @@ def fuzzcore_oracles() -> dict[str, Callable[..., fuzzcore.Oracle]]:
         "metamorphic": Metamorphic,
         "differential": Differential,
         "nonfinite": NonFinite,
+        "task": ByTask,
     }
+
+
+@fuzzcore.hookimpl
+def fuzzcore_tasks() -> dict[str, Callable[..., fuzzcore.Task]]:
+    # The last is asked first whether it recognises the labels, and classification takes any.
+    return {"classification": Classification, "regression": Regression}
 
 
 @fuzzcore.hookimpl

@@ -66,7 +66,7 @@ def test_a_sample_of_each_format_opens_merges_and_resumes(cli, version, kind):
     after = cli("resume", "corpus", *more, "--json").json
     assert after["samples"] >= expected["totals"]["samples"] + (300 if more else 0)
     assert after["findings"] >= expected["totals"]["findings"]
-    assert decode(b"header", raw_records("corpus")[b"header"]).facts["format"] == FORMAT
+    assert decode(b"header", raw_records("corpus")[b"header"]).meta["format"] == FORMAT
     assert cli("check", "corpus").code == 0
     assert cli("pack", "corpus", "-o", "campaign.pack").code == 0
 
@@ -116,7 +116,7 @@ SUMMARY_KEYS = """model against surrogates task claim seeds seeds_skipped seeds_
     class_pairs fixed dismissed seeds_dismissed failure_rate regions seconds last_finding_seconds
     plateau_seconds coverage queue mutators claims limits stopped doubts workers gate quality"""
 FINDING_KEYS = """oracle region seed outcome symptom label predicted against confidence distance
-    mutator steps notes checksum model fate minimized"""
+    mutator steps notes checksum model fate minimized relabelled"""
 FLAG_KEYS = """attempted tried broken on_target failed flat judged steps crowded visits random
     broken_at start code other_class pairs"""
 COUNTER_KEYS = """samples rejected failures abstained aimed unguided_samples unguided_failures
@@ -150,7 +150,7 @@ NESTED_KEYS = {
     "header components": "mutators oracles trackers ball claim declared",
     "header components mutators sphere": "region limits additive idle",
     "header components declared mutator/sphere": "options claim context admits",
-    "header task": "name spec answer_kind state",
+    "header task": "name spec answer_kind state labels_digest",
     "header fingerprint": "sha256 size",
     "header others": "against surrogate",
     "header others against 0": "name weights digest fingerprint options",
@@ -177,24 +177,24 @@ def test_every_record_has_the_keys_of_format_2(cli):
     for key, record in records.items():
         (pattern,) = (pattern for pattern in RECORD_KEYS if re.fullmatch(pattern, key))
         json_keys, array_keys = RECORD_KEYS[pattern]
-        assert record.facts.keys() == set(json_keys.split()), key
+        assert record.meta.keys() == set(json_keys.split()), key
         assert array_keys is None or record.arrays.keys() == set(array_keys.split()), key
         seen.add(pattern)
     assert seen == RECORD_KEYS.keys()
     for path, keys in NESTED_KEYS.items():
         key, *steps = path.split()
-        value = records[key].facts
+        value = records[key].meta
         for step in steps:
             value = value[int(step) if step.isdigit() else step]
         assert value.keys() == set(keys.split()), path
-    assert list(records["dismissals"].facts["judged"].values()) == [{"": [1, finding.distance]}]
+    assert list(records["dismissals"].meta["judged"].values()) == [{"": [1, finding.distance]}]
 
 
 def test_the_optional_arrays_of_the_seed_table_have_the_keys_of_format_2():
     shutil.copytree(SAMPLES / "2" / "classifier", ".", dirs_exist_ok=True)
     old = decode(b"seeds", raw_records("corpus")[b"seeds"])
     optional = {"targets": np.ones(12, np.int64), "lost": np.arange(12) == 0}
-    overwrite("corpus", b"seeds", encode(b"seeds", Record(old.facts, old.arrays | optional)))
+    overwrite("corpus", b"seeds", encode(b"seeds", Record(old.meta, old.arrays | optional)))
     fuzzcore.merge(["corpus"], "rewritten")
     new = decode(b"seeds", raw_records("rewritten")[b"seeds"])
     assert new.arrays.keys() == {"rows", "labels", "scores", "usable", "targets", "lost"}

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import fuzzcore
-from fuzzcore.corpus.integrity import require_whole
+from fuzzcore.corpus.integrity import require_undamaged
 from fuzzcore.corpus.storage import lock
 from fuzzcore.corpus.storage.access import snapshot
 from support import LENET, RUN, SEEDS, Around, findings_of
@@ -78,7 +78,7 @@ def test_a_colleague_reads_one_whole_commit_while_the_campaign_writes():
     with writer() as commit:
         with as_colleague(), snapshot(Path("c")) as records:
             commit(5)
-            assert len(require_whole(records).entries) == count
+            assert len(require_undamaged(records).entries) == count
         commit(2)
         size = Path("c/data.mdb").stat().st_size
         commit(10)
@@ -94,7 +94,7 @@ def test_a_colleague_whose_commit_is_overwritten_is_not_told_of_damage(monkeypat
         as_colleague(),
         snapshot(Path("c")) as records,
     ):
-        commit(5), require_whole(records)
+        commit(5), require_undamaged(records)
 
 
 def test_a_colleague_sees_whether_the_campaign_is_running():

@@ -46,7 +46,7 @@ def run(model, seeds=(X, Y), corpus="c", **settings):
 )
 def test_forms_of_answers(model, seeds, settings, monkeypatch):
     monkeypatch.setattr(
-        "fuzzcore.campaign.first_run._LONGEST_STEP_SECONDS", 1e9
+        "fuzzcore.campaign.preflight.model._LONGEST_STEP_SECONDS", 1e9
     )  # whatever the load
     run(NET, corpus="plain")
     run(model, seeds, **settings)
@@ -123,7 +123,7 @@ def test_a_call_that_is_put_off_is_made_again_and_counted_once():
 
 
 def test_a_model_that_never_answers_again_still_stops_at_the_time_limit(monkeypatch):
-    monkeypatch.setattr("fuzzcore.engine.budget._PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("fuzzcore.engine.fuzzer._PATIENCE_SECONDS", 0.1)
 
     def closed(x):
         if len(x) > 100:

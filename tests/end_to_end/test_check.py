@@ -130,7 +130,7 @@ def test_a_salvage_never_brings_back_an_earlier_models_findings(corpus):
 def test_an_invalid_record_with_a_right_checksum_counts_as_damage(cli, corpus):
     records = raw_records("c")
     finding = next(key for key in records if key.startswith(b"finding/"))
-    for key, facts, arrays in [
+    for key, meta, arrays in [
         (b"header", {"settings": []}, {}),
         (b"header", {"outputs": "ten"}, {}),
         (b"summary", {"samples": None}, {}),
@@ -148,8 +148,8 @@ def test_an_invalid_record_with_a_right_checksum_counts_as_damage(cli, corpus):
         (finding, {"checksum": 1}, {}),
     ]:
         old = decode(key, records[key])
-        overwrite("c", key, encode(key, Record(old.facts | facts, old.arrays | arrays)))
-        assert cli("check", "c").code == 1, (key, facts)
+        overwrite("c", key, encode(key, Record(old.meta | meta, old.arrays | arrays)))
+        assert cli("check", "c").code == 1, (key, meta)
         assert "makes no sense" in cli("resume", "c").err
         overwrite("c", key, records[key])
 

@@ -13,7 +13,7 @@ from fuzzcore.corpus.storage.snapshot import encoded
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.features import fixed_features
 from fuzzcore.inputs.space import FeatureSpace
-from fuzzcore.report.html.page import command_for
+from fuzzcore.report.html.page import repro_command
 from support import findings_of, offering, overwrite, raw_records, write
 
 ROWS = np.array([[20, 1234567, 0, 7], [50, 100.5, 1, 7], [90, 3000, 0, 7], [33, 50, 1, 7]], "f4")
@@ -76,7 +76,7 @@ def test_a_feature_is_called_frozen_if_and_only_if_it_cannot_move(norm, radius):
     ball = Ball(space, norm, max(radius, 1) if norm == "l0" else radius)
     moved, distances = ball.confine(torch.eye(12), torch.zeros(12, 12))
     still = [f for f, row in zip(space.features, moved, strict=True) if not row.any()]
-    assert still == fixed_features(space.facts(), norm, ball.radius).unreachable
+    assert still == fixed_features(space.to_json(), norm, ball.radius).unreachable
     assert distances.max() <= ball.radius * (1 + 1e-6)
 
 
@@ -309,7 +309,7 @@ def test_the_command_to_repeat_a_campaign_has_task_and_force(cli):
     )
     assert cli("run", "net.py:model", "x.npy", "-o", "c", *flags).code == 0
     corpus = fuzzcore.open("c")
-    words = shlex.split(command_for(corpus.header, corpus.summary(), {}))
+    words = shlex.split(repro_command(corpus.header, corpus.summary(), {}))
     assert "--force" in words
     assert cli(*words[1:]).code == 0
     assert findings_of("again") == findings_of("c") != []

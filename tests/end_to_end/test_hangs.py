@@ -228,12 +228,12 @@ def test_the_timeout_for_a_hang_grows_with_the_slowest_call(
 ):
     clock, activity = [0.0], [1, calls.RUNNING, 0, has_begun]
     monkeypatch.setattr(calls, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
-    watch = calls.Silence()
+    watch = calls.HangDetector()
 
     def wait(seconds, step=1):
         for _ in range(seconds):
             clock[0] += step
-            watch.look(activity)
+            watch.poll(activity)
 
     wait(1 + longest)
     activity[calls.EVENTS] += 2

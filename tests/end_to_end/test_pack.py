@@ -63,7 +63,7 @@ def test_a_pack_never_runs_code_unasked(cli, refused, monkeypatch, tmp_path):
     )
     np.save("x.npy", digits()[0][:20])
     cli("run", "net.py:net", "x.npy", "-o", "c", "--plugin", "mine.py", "--samples", 100)
-    header = decode(b"header", raw_records("c")[b"header"]).facts
+    header = decode(b"header", raw_records("c")[b"header"]).meta
     header["settings"] |= {"model": "net.py:net", "plugin": ["mine.py"], "log": "ran"}
     overwrite("c", b"header", encode(b"header", Record(header)))
     cli("pack", "c", "-o", "p")

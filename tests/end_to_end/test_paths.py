@@ -84,7 +84,7 @@ def test_a_stored_path_option_is_restored_as_it_was_typed(tmp_path):
     for value in (first, f"{first}:{second}", r"C:\secret\a", "~/secret/a", "file:///secret/a"):
         stored = paths.stored_spec(spec := f"mine:files={value},radius=8/255")
         assert "secret" not in stored
-        assert (paths.usable_spec(stored), paths.stored_spec(stored)) == (spec, stored)
+        assert (paths.restore_spec(stored), paths.stored_spec(stored)) == (spec, stored)
 
 
 def assert_no_secret(cli):

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import fuzzcore
-from fuzzcore.corpus.reader import listing
+from fuzzcore.corpus.reader import open_findings
 from fuzzcore.corpus.schema.header import SUMMARY, TaskInfo
 from fuzzcore.corpus.storage.lock import writing
 
@@ -47,12 +47,12 @@ def as_other_task(corpus="c", answers=ragged, spec=SPEC):
     summary = replace(
         fuzzcore.open(corpus).summary(), task="boxes", classes=None, class_pairs=None, confusion=[]
     )
-    with listing(Path(corpus)) as reader:
+    with open_findings(Path(corpus)) as reader:
         header = replace(
             reader.header,
             task=TaskInfo("boxes", spec, "other", {}),
             settings=reader.header.settings | {"task": "boxes"},
-            intake=reader.header.intake | {"task": "boxes:iou=1/2"},
+            seed_arguments=reader.header.seed_arguments | {"task": "boxes:iou=1/2"},
         )
         padded_boxes = np.full((len(reader.table), 3, 4), np.nan, np.float32)
         table = replace(reader.table, labels=padded_boxes)

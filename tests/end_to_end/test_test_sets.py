@@ -12,7 +12,7 @@ from torch import nn
 
 import fuzzcore
 from fuzzcore.target.model import weights_digest
-from fuzzcore.testsets.model_mutations import Copy, Operators
+from fuzzcore.testsets.model_mutations import MutableModel, MutationOperators
 from support import LENET, SEEDS, Around, digits, onnx_scores
 
 X, Y = digits()
@@ -95,7 +95,7 @@ class Small(nn.Module):
 def test_each_operator_does_what_it_says():
     torch.manual_seed(0)
     net, x, one = Small(), torch.randn(50, 6), torch.eye(6)
-    model, inner = Copy(net), net.square(x)
+    model, inner = MutableModel(net), net.square(x)
     hidden = inner.tanh()
     model(x)
     swaps = (
@@ -109,7 +109,7 @@ def test_each_operator_does_what_it_says():
         "layer_repeat": [net.square(inner).tanh()],
         "activation_removal": [inner],
     }
-    by_operator = Operators(model, torch.Generator().manual_seed(0), 0.01).mutants(5)
+    by_operator = MutationOperators(model, torch.Generator().manual_seed(0), 0.01).mutants(5)
     assert [len(own) for own in by_operator.values()] == [5, 5, 5, 5, 5, 1, 1, 1]
     for name, mutants in by_operator.items():
         for mutant in mutants:

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 import fuzzcore
-from fuzzcore.target.outputs import BinaryThreshold
 from support import LENET, SEEDS, Around, digits, findings_of, seeds_from, write
 
 RNG = np.random.default_rng(0)
@@ -192,13 +191,11 @@ def test_the_same_in_a_regression():
 
 def test_a_probability_that_is_not_finite_stays_so():
     outputs = torch.tensor([[torch.nan], [torch.inf], [-torch.inf], [0.0], [1.0]])
-    scores = BinaryThreshold.of(outputs, None).scores(outputs)[:, 1]
+    scores = fuzzcore.Threshold(0.5, True).scores(outputs)[:, 1]
     torch.testing.assert_close(scores[:3], outputs[:3, 0], equal_nan=True)
     assert -20 < scores[3] < 0 < scores[4] < 20
-    assert BinaryThreshold(1e-9, True).scores(torch.tensor([[0.0], [2e-9]])).argmax(1).tolist() == [
-        0,
-        1,
-    ]
+    tiny = fuzzcore.Threshold(1e-9, True)
+    assert tiny.scores(torch.tensor([[0.0], [2e-9]])).argmax(1).tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("is_labelled", [True, False])

@@ -6,7 +6,8 @@ import torch
 from scipy.spatial.distance import cdist
 
 import fuzzcore
-from fuzzcore.target.executor import Answer
+from fuzzcore.contracts.batches import make_trial
+from fuzzcore.target.outputs import Answer
 from fuzzcore_plugins.oracles import adjacency
 from fuzzcore_plugins.oracles.adjacency import Adjacency
 from support import LENET, SEEDS, digits, setup_for
@@ -53,7 +54,7 @@ def world(request, monkeypatch):
 def test_adjacency_abstains_on_failures_near_another_class(world, within, excused):
     setup, samples, truth = world
     scores = torch.rand((len(samples), 3), generator=torch.Generator())
-    trial = samples.scored(Answer(scores, scores, {}))
+    trial = make_trial(samples, Answer(scores, scores, {}, predicted=scores.argmax(1)))
     oracle, wrong = Adjacency(setup, within=within), (trial.predicted != trial.labels).numpy()
     assert oracle.screen(samples) is None
     for _ in range(2):  # The second call uses the oracle's cache.

@@ -16,10 +16,9 @@ from torch import nn
 import fuzzcore
 from fuzzcore.engine.coverage import seed_trials
 from fuzzcore.inputs.seeds import Seeds
-from fuzzcore.target.executor import Executor
-from fuzzcore.target.layer_discovery import ModelInfo
+from fuzzcore.target.model_info import ModelInfo
 from fuzzcore_plugins import fuzzcore_trackers
-from support import setup_for
+from support import executor_for, setup_for
 
 ROWS, PROFILE_ROWS = 30, 12
 quick = settings(max_examples=12, deadline=None, derandomize=True, database=None)
@@ -48,14 +47,15 @@ class World:
         )
         noise = random.normal(0, 1, self.parents.shape) * random.uniform(1, 60, (ROWS, 1, 1, 1))
         self.inputs = (self.parents + noise).clip(0, 255).round()
-        self.target = Executor(fuzzcore.Model(self.net), (2, 5, 5), torch.device("cpu"))
-        self.target.channels_last = seed % 2 == 0
+        self.target = executor_for(self.net, (2, 5, 5))
+        self.target.use_channels_last(seed % 2 == 0)
         plain = setup_for(self.inputs, np.zeros(ROWS, int))
-        insight = ModelInfo(self.target, plain.seeds, None, None)
-        self.setup = replace(plain, outputs=widths[3], _insight=insight)
+        scores = self.target.run(plain.seeds.inputs(slice(None))).scores
+        model_info = ModelInfo(self.target, replace(plain.seeds, scores=scores))
+        self.setup = replace(plain, outputs=widths[3], _model=model_info)
         self.neurons = sum(widths)
         self.pairs = sum(a * b for a, b in itertools.pairwise(widths))
-        insight.anatomy()
+        assert self.setup.layers
 
     def trial(self, levels):
         seeds = Seeds(torch.as_tensor(levels, dtype=torch.uint8), torch.zeros(len(levels)).long())
@@ -173,7 +173,7 @@ def test_pairs_can_be_limited_to_the_strongest_weights(name, seed):
 @given(st.integers(0, 10**6), cuts, st.integers(1, 4))
 def test_margin_keeps_the_best_row_for_each_seed_and_near_class(seed, cuts, near):
     random, seeds, classes = np.random.default_rng(seed), 3, 5
-    setup = replace(setup_for(np.zeros((seeds, 4)), [0, 1, 2], radius=2), outputs=classes)
+    setup = setup_for(np.zeros((seeds, 4)), [0, 1, 2], radius=2, outputs=classes)
     ids = np.concatenate([np.arange(seeds), random.integers(0, seeds, ROWS)])
     logits = random.normal(0, 1, (len(ids), classes)).astype(np.float32)
     logits[np.arange(len(ids)), ids] += np.where(np.arange(len(ids)) < seeds, 9, 2)

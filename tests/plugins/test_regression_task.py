@@ -140,7 +140,7 @@ def test_a_classifiers_scores_may_be_held_too(softmax):
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [
-        ("labelled.npz --oracle label", "for classifiers, and this is a regression"),
+        ("labelled.npz --oracle label", "for classifiers, and the task is regression"),
         ("labelled.npz --oracle adjacency", "for classifiers"),
         ("labelled.npz --mutator splice", "for classifiers"),
         ("labelled.npz --oracle differential", "--against"),

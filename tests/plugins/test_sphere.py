@@ -15,7 +15,7 @@ ROWS = 20_000
 def changes(seed, norm="l2", radius=0.25, **options):
     setup = setup_for([seed], [0], norm, radius)
     parents = parents_for(setup, torch.zeros(ROWS, dtype=torch.int64))
-    step = fuzzcore.Step(torch.Generator().manual_seed(0), *[None] * 5)
+    step = fuzzcore.Step(torch.Generator().manual_seed(0), *[None] * 6)
     mutants = Sphere(setup, **options).mutate(parents, step)
     return getattr(mutants, "inputs", mutants).numpy() - np.float32(seed) / np.float32(255)
 

@@ -10,12 +10,11 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import fuzzcore
-from fuzzcore.target.executor import Executor
-from fuzzcore.target.layer_discovery import ModelInfo
+from fuzzcore.target.model_info import ModelInfo
 from fuzzcore_plugins.loaders.onnx import OnnxFile
 from fuzzcore_plugins.mutators.transfer.gradients import random_resize
 from fuzzcore_plugins.mutators.transfer.steps import noise
-from support import LENET, digits, mutator_for, parents_for, setup_for
+from support import LENET, digits, executor_for, mutator_for, parents_for, setup_for
 
 EPSILON = 16 / 255
 CPU = torch.device("cpu")
@@ -37,11 +36,11 @@ X, LABELS = LEVELS / 255, torch.tensor([4, 0, 2])
 def mutants(spec, models, levels=LEVELS, labels=LABELS, batch_size=None, **ball):
     ball = {"norm": "linf", "radius": EPSILON} | ball
     setup = setup_for(levels, labels, **ball)
-    targets = [Executor(fuzzcore.Model(m), setup.shape, CPU, batch_size=batch_size) for m in models]
+    targets = [executor_for(m, setup.shape, batch_size=batch_size) for m in models]
     vars(setup)["surrogates"] = tuple(ModelInfo(target, setup.seeds) for target in targets)
     functions = [target.logits for target in targets]
     step = fuzzcore.Step(
-        torch.Generator().manual_seed(7), None, None, None, functions, lambda: None
+        torch.Generator().manual_seed(7), None, None, None, functions, lambda: None, None
     )
     parents = parents_for(setup, torch.arange(len(labels)))
     return mutator_for(setup, spec).mutate(parents, step).inputs

@@ -13,7 +13,7 @@ from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import UnitSpace
 from fuzzcore_plugins import fuzzcore_mutators
-from support import LENET, SEEDS, mutator_for, onnx_scores, setup_for
+from support import LENET, SEEDS, mutator_for, onnx_scores, setup_for, setup_on
 
 NEUTRAL = dict.fromkeys(("translate", "shear", "rotate", "reflect", "brightness"), 0)
 NEUTRAL |= dict.fromkeys(("occlude", "noise", "pixels", "fog", "rain"), 0)
@@ -174,7 +174,7 @@ def test_rows_are_independent_on_any_shape_with_or_without_a_grid(name):
         images = torch.from_numpy(pictures(shape, 8)) / 256
         for levels in (255, None):
             space, seeds = UnitSpace(shape, levels), Seeds(images, torch.zeros(8).long())
-            setup = fuzzcore.Setup(Ball(space, "l2", 1), seeds, 2, torch.device("cpu"))
+            setup = setup_on(Ball(space, "l2", 1), seeds, 2)
             mutator, inputs = mutator_for(setup, name), space.snap(images)
             parameters = mutator.draw(8, torch.Generator().manual_seed(1))
             together = mutator.apply(inputs, parameters)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fuzzcore.inputs.ball import Ball
-from fuzzcore.inputs.features import Feature
+from fuzzcore.inputs.features import WHOLE_STEP_TOLERANCE, Feature
 from fuzzcore.inputs.space import FeatureSpace, UnitSpace
 from support import ORDERS, assert_valid, distances_in_levels
 
@@ -57,7 +57,8 @@ def test_confined_rows_keep_their_bounds_and_whole_numbers_in_the_ball(norm, rng
     assert torch.equal(inputs[:, whole], inputs[:, whole].round())
     change = (inputs.double() - seeds.double()) / torch.where(high > low, high - low, 1)
     measured = np.linalg.norm(change.numpy(), ORDERS[norm], axis=1)
-    assert measured.max() <= ball.radius
+    # A whole step may exceed the radius by rounding, so that a radius of 0.2 allows 1 in 5.
+    assert measured.max() <= ball.radius * (1 + WHOLE_STEP_TOLERANCE)
     np.testing.assert_allclose(distances, measured, rtol=1e-5)
 
 

@@ -11,13 +11,13 @@ from torch import nn
 from torch.nn import functional
 
 import fuzzcore
-from fuzzcore.target.executor import Executor
 from fuzzcore.verification.network.tracing import trace
 from fuzzcore.verification.solver.bounds import METHODS
 from fuzzcore.verification.solver.dual import Subproblems, optimise_bounds
-from fuzzcore.verification.solver.falsify import Search
+from fuzzcore.verification.solver.falsify import Falsifier
 from fuzzcore.verification.solver.problem import Boxes, Problem, Property
 from fuzzcore.verification.solver.solver import Solver
+from support import executor_for
 
 SHAPE = (2, 6, 6)
 
@@ -85,7 +85,7 @@ def random_network(kind, number):
 
 
 def target_of(module, shape):
-    return Executor(fuzzcore.Model(module.requires_grad_(False)), shape, torch.device("cpu"))
+    return executor_for(module.requires_grad_(False), shape)
 
 
 @pytest.mark.parametrize("kind", BODIES)
@@ -157,7 +157,7 @@ def test_solver_verdict_on_a_tiny_network_matches_brute_force(number, split_on, 
     least = least_by_brute_force(module, prop)
     limit = 2 if split_on == "inputs" else 0
     monkeypatch.setattr("fuzzcore.verification.solver.solver._MAX_INPUTS_TO_SPLIT", limit)
-    monkeypatch.setattr(Search, "explore", lambda self: None)
+    monkeypatch.setattr(Falsifier, "explore", lambda self: None)
     for method, (gap, verdict) in product(METHODS, ((0.01, "unsat"), (-0.01, "sat"))):
         shifted = Property(**vars(prop) | {"offsets": prop.offsets + gap - least})
         solver = Solver.of(target_of(module, (2,)), (2,), [shifted], method)

@@ -26,7 +26,7 @@ def test_a_record_comes_back_whatever_its_strides_and_byte_order():
     values = np.arange(12, dtype=">f4").reshape(3, 4)
     arrays = {"turned": values.T, "spaced": values[:, ::2], "none": values[:0]}
     back = decode(b"key", encode(b"key", Record({"name": "größe"}, arrays)))
-    assert back.facts == {"name": "größe"}
+    assert back.meta == {"name": "größe"}
     for name, array in arrays.items():
         np.testing.assert_array_equal(back.arrays[name], array)
 
@@ -52,7 +52,7 @@ def test_a_field_is_stored_under_its_key_and_not_its_name():
     class Outer:
         parts: list[Inner] = stored_as("items")
 
-    stored = decode(b"key", encode(b"key", Record({"value": Outer([Inner(1)])}))).facts["value"]
+    stored = decode(b"key", encode(b"key", Record({"value": Outer([Inner(1)])}))).meta["value"]
     assert stored == {"items": [{"old": 1}]}
     assert from_json(Outer, stored) == Outer([Inner(1)])
     with pytest.raises(ValueError, match="old"):

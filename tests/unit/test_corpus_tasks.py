@@ -13,14 +13,14 @@ import numpy as np
 import pytest
 
 import fuzzcore
-from fuzzcore.corpus.integrity import require_whole
+from fuzzcore.corpus.integrity import require_undamaged
 from fuzzcore.corpus.merge import difference_between
 from fuzzcore.corpus.schema.counters import SeedFlags
 from fuzzcore.corpus.schema.header import FORMAT, TaskInfo
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.storage.lock import create
 from fuzzcore.corpus.storage.records import Record, decode, encode
-from fuzzcore.util.paths import usable_spec
+from fuzzcore.util.paths import restore_spec
 from support import overwrite, raw_records
 
 SAMPLES = Path(__file__).parents[1] / "formats" / str(FORMAT)
@@ -32,14 +32,14 @@ SEEDS = 12
 
 def state_of(corpus):
     with snapshot(Path(corpus)) as records:
-        return require_whole(records)
+        return require_undamaged(records)
 
 
 def rewrite(name, sample="classifier", task=BOXES, is_unbroken=False, **table):
     """Write a sample as the corpus `name` with another task, and return its state."""
     shutil.copytree(SAMPLES / sample / "corpus", f"{name}-source")
     with snapshot(Path(f"{name}-source")) as records:
-        state = require_whole(records)
+        state = require_undamaged(records)
         examples = {entry.key: entry.example(records, state.header) for entry in state.entries}
     state.header = replace(state.header, task=task, labelled=True)
     state.table = replace(state.table, **table)
@@ -62,9 +62,9 @@ def answers_in(findings):
     return [json.dumps([f.label, f.predicted, list(f.against)]) for f in findings]
 
 
-def change(corpus, key, **facts):
+def change(corpus, key, **meta):
     old = decode(key, raw_records(corpus)[key])
-    overwrite(corpus, key, encode(key, Record(old.facts | facts, old.arrays)))
+    overwrite(corpus, key, encode(key, Record(old.meta | meta, old.arrays)))
 
 
 @pytest.mark.parametrize(
@@ -102,8 +102,8 @@ def test_classes_and_values_must_have_their_own_form(sample, invalid):
     shutil.copytree(SAMPLES / sample / "corpus", "c")
     key, valid = next(item for item in raw_records("c").items() if item[0].startswith(b"finding/"))
     for answer in invalid:
-        for facts in ({"label": answer}, {"predicted": answer}, {"against": [answer]}):
-            change("c", key, **facts)
+        for meta in ({"label": answer}, {"predicted": answer}, {"against": [answer]}):
+            change("c", key, **meta)
             assert fuzzcore.check("c").damage == [f"the record {key.decode()!r} makes no sense"]
             overwrite("c", key, valid)
     assert fuzzcore.check("c").whole
@@ -113,7 +113,7 @@ def test_a_queue_may_hold_any_goal_of_another_task():
     state = rewrite("c")
     table = decode(b"queue/main", raw_records("c")[b"queue/main"])
     goals = np.full_like(table.arrays["goals"], 100 * state.header.outputs)
-    record = Record(table.facts, table.arrays | {"goals": goals})
+    record = Record(table.meta, table.arrays | {"goals": goals})
     overwrite("c", b"queue/main", encode(b"queue/main", record))
     assert fuzzcore.check("c").whole
 
@@ -174,4 +174,4 @@ def test_a_path_in_the_task_options_is_stored_as_a_reference(tmp_path):
     spec = f"mine/boxes:anchors={tmp_path / 'anchors.json'}"
     rewrite("c", task=replace(BOXES, spec=spec))
     assert tmp_path.name.encode() not in Path("c/data.mdb").read_bytes()
-    assert usable_spec(fuzzcore.open("c").header.task.spec) == spec
+    assert restore_spec(fuzzcore.open("c").header.task.spec) == spec

@@ -9,12 +9,11 @@ import torch
 from torch import nn
 
 import fuzzcore
-from fuzzcore.target.executor import Executor
 from fuzzcore.target.model import Model
 from fuzzcore.target.torch_state import exact_arithmetic
 from fuzzcore_plugins import fuzzcore_trackers
 from fuzzcore_plugins.loaders.onnx import OnnxFile
-from support import DENSE, LENET, SEEDS, digits, findings_of, write
+from support import DENSE, LENET, SEEDS, digits, executor_for, findings_of, write
 
 NET = """
     from torch import nn
@@ -261,5 +260,5 @@ def test_only_a_model_that_may_not_repeat_pays_for_confirming():
 
 def test_a_heavy_model_takes_short_steps():
     light, heavy = (Model(nn.Linear(784, size, device="meta")) for size in (10, 50_000))
-    rows = [Executor(model, (784,), torch.device("cpu")).step_rows for model in (light, heavy)]
+    rows = [executor_for(model, (784,)).step_rows for model in (light, heavy)]
     assert rows[0] > 1000 > 32 > rows[1]

@@ -10,10 +10,9 @@ from torch.nn import functional
 
 import fuzzcore
 from fuzzcore.inputs.seeds import Seeds
-from fuzzcore.target.executor import Executor
 from fuzzcore.target.layer_discovery import discover_layers
 from fuzzcore.target.layers import Layer, LayerMap
-from support import LENET, SEEDS
+from support import LENET, SEEDS, executor_for
 
 IMAGES = torch.randint(256, (40, 3, 8, 8), generator=torch.Generator(), dtype=torch.uint8)
 
@@ -72,14 +71,14 @@ def _same_weights():
 
 def read(model, reading="values", layers=None):
     """Return each layer's reading on five images, by the layer's name."""
-    target = Executor(fuzzcore.Model(model.eval()), (3, 8, 8), torch.device("cpu"))
-    target.channels_last = True
-    target.anatomy = anatomy = discover_layers(
-        target, Seeds(IMAGES, torch.zeros(40).long()), layers
+    target = executor_for(model.eval(), (3, 8, 8))
+    target.use_channels_last(True)
+    layer_map = discover_layers(
+        target, Seeds(IMAGES, torch.zeros(40).long(), target.run(IMAGES / 255).scores), layers
     )
     values = target.run(IMAGES[:5] / 255, [reading]).readings[reading]
-    parts = values.split([layer.neurons for layer in anatomy.layers], 1)
-    return {layer.name: part for layer, part in zip(anatomy.layers, parts, strict=True)}
+    parts = values.split([layer.neurons for layer in layer_map.layers], 1)
+    return {layer.name: part for layer, part in zip(layer_map.layers, parts, strict=True)}
 
 
 def test_every_activation_counts_once_under_its_own_name():
@@ -208,8 +207,8 @@ def test_a_layer_map_is_stored_under_the_keys_of_the_first_release():
     stored = {"layers": [layer], "outputs": "softmax", "no_gradients": "it is a black box"}
     layers = (Layer("relu", 6, 1, 2, True, False, "conv.weight", True),)
     layer_map = LayerMap(layers, "softmax", "it is a black box")
-    assert layer_map.facts() == stored
-    assert LayerMap.from_facts(stored) == layer_map
+    assert layer_map.to_json() == stored
+    assert LayerMap.from_json(stored) == layer_map
 
 
 def test_sign_sign_coverage_of_a_test_set_compares_all_pairs_of_inputs():

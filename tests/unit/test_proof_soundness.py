@@ -16,11 +16,10 @@ from torch import nn
 from torch.nn import functional
 
 import fuzzcore
-from fuzzcore.target.executor import Executor
 from fuzzcore.verification.network.tracing import trace
 from fuzzcore.verification.solver.bounds import METHODS
 from fuzzcore.verification.solver.problem import Boxes, Problem, Property
-from support import onnx_scores, write
+from support import executor_for, onnx_scores, write
 
 
 class Lambda(nn.Module):
@@ -127,11 +126,11 @@ def test_verify_never_rules_out_an_output_that_the_model_gives(number):
 @pytest.mark.parametrize("number", range(len(LAYERS)))
 def test_bounds_at_a_single_point_enclose_the_float32_output(number):
     model, points = random_network(number, 4, 2), (10 * torch.randn(200, 4)).double()
-    target = Executor(fuzzcore.Model(model), (4,), torch.device("cpu"), mean=[0.3], std=[7])
+    target = executor_for(model, (4,), mean=[0.3], std=[7])
     rows = torch.cat([torch.eye(2), -torch.eye(2)]).double()
     prop = Property(points.amin(0), points.amax(0), rows, 0 * rows[:, 0], torch.tensor([[0]]))
     problem = Problem.of(trace(target, points.float()).network, prop, lambda: None)
-    answers = target(points.float()).double() @ rows.T
+    answers = target.run(points.float()).scores.double() @ rows.T
     assert (answers < problem.network(points) - problem.row_slack).any()
     for name, method in METHODS.items():
         linear = method(problem, Boxes.of(points, points, problem.network))

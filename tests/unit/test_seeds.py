@@ -7,7 +7,7 @@ from torch import nn
 
 import fuzzcore
 from fuzzcore import SeedData
-from fuzzcore.inputs.features import domain_words
+from fuzzcore.inputs.features import describe_bounds
 from fuzzcore.inputs.prepare import PrepareOptions, prepare
 from support import LENET, digits, findings_of
 
@@ -34,7 +34,7 @@ def test_colour_is_put_channels_first():
     x = np.random.default_rng(0).integers(0, 256, (2, 8, 6, 3), np.uint8)
     for saved in (x, x.transpose(0, 3, 1, 2)):
         np.testing.assert_array_equal(
-            prepare(SeedData(saved), PrepareOptions()).compact[:, 1], x[..., 1]
+            prepare(SeedData(saved), PrepareOptions(), None).compact[:, 1], x[..., 1]
         )
 
 
@@ -55,7 +55,7 @@ def test_without_labels_the_models_answer_is_the_label():
 
 def test_max_seeds_is_even_across_classes_and_keeps_the_row_numbers():
     x, y = digits()
-    assert np.bincount(prepare(SeedData(x, y), PrepareOptions(30)).labels).tolist() == [3] * 10
+    assert np.bincount(y[prepare(SeedData(x), PrepareOptions(30), y).rows]).tolist() == [3] * 10
     fuzzcore.run(LENET, (x, y), corpus="c", max_seeds=30, **SETTINGS)
     findings = list(fuzzcore.open("c").findings())
     assert findings
@@ -88,4 +88,4 @@ def test_features_stay_in_their_own_units():
 )
 def test_a_claim_states_the_unit_bounds_unless_the_input_is_an_image(kind, shape, sentences):
     space = {"kind": "unit", "input": kind, "shape": shape, "levels": None}
-    assert domain_words(space, "l2", 1.0) == sentences
+    assert describe_bounds(space, "l2", 1.0) == sentences

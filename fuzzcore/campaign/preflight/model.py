@@ -1,35 +1,51 @@
-"""Running the seeds before a campaign begins, within its budget, and what that may show."""
+"""Running the seeds before a campaign begins, and refusing a model that does not fit them."""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.engine.coverage import seed_samples
+from fuzzcore.campaign.seeds import LoadedSeeds, require_exact
+from fuzzcore.campaign.settings import Settings
+from fuzzcore.contracts.setup import Setup
+from fuzzcore.contracts.task import ModelProbe, Task
+from fuzzcore.engine.coverage import seed_batches
 from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.engine.guards import GuardedOracle
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.inputs.seeds import Seeds, expand
 from fuzzcore.inputs.space import Space
-from fuzzcore.target.executor import Executor, OutOfQueries
-from fuzzcore.target.outputs import one_hot
-from fuzzcore.util.progress import Progress
+from fuzzcore.target.budget import OutOfQueries
+from fuzzcore.target.executor import Executor
+from fuzzcore.target.outputs import Answer
+from fuzzcore.util.progress import Progress, no_progress
 
 _PROBE_ROWS = 2
-_ROWS_TO_REPEAT = 4
-#: What rounding may do to a score, against the largest.
+#: The seeds that are run again to check determinism. Bare labels show less, so they need more.
+_ROWS_TO_REPEAT, _LABELS_TO_REPEAT = 4, 16
+#: What rounding may do to a score, as a share of the largest.
 _NOISE = 1e-4
 _MORE_QUERIES = "Raise --queries, or start with fewer seeds (--max-seeds)."
+#: A black box gets batches of this size until its speed is known.
+_CAUTIOUS_ROWS = 32
+_WARM_UP_ROWS = 8
+#: The step sizes for a black box. They are far apart, so that a machine's load seldom changes the
+#: choice, and with it the findings.
+_STEP_ROWS = (2048, 128, 8, 1)
+_LONGEST_STEP_SECONDS = 2
 
 
 def reserve_queries(target: Executor, queries: float | None, seeds: int) -> None:
-    """Let the start-up spend all of `queries` but one, if that can be enough."""
-    target.queries_left = (queries or math.inf) - 1
-    if target.queries_left < seeds + _PROBE_ROWS:
+    """Let the start-up spend all queries but one. Raise `InputError` if that cannot be enough."""
+    target.budget.left = (queries or math.inf) - 1
+    if target.budget.left < seeds + _PROBE_ROWS:
         raise InputError(
             f"{queries:,.0f} queries leave nothing to fuzz with: "
             f"checking the {seeds:,} seeds takes up to {seeds + _PROBE_ROWS:,}.",
@@ -39,6 +55,7 @@ def reserve_queries(target: Executor, queries: float | None, seeds: int) -> None
 
 @contextmanager
 def starting_within(queries: float | None) -> Iterator[None]:
+    """Turn running out of queries during the start-up into an error for the user."""
     try:
         yield
     except OutOfQueries:
@@ -49,43 +66,9 @@ def starting_within(queries: float | None) -> Iterator[None]:
         ) from None
 
 
-def choose_layout(target: Executor, compact: Tensor) -> None:
-    """Channels-last where the model takes it. Many that call `view` do not."""
-    target.channels_last = True
-    if target.channels_last:
-        with suppress(RunError):
-            target(expand(compact[:_PROBE_ROWS]))
-            return
-    target.channels_last = False
-
-
-def score_seeds(
-    target: Executor, compact: Tensor, space: Space, progress: Progress | None = None
-) -> Tensor:
-    """Bare labels widen `target.classes` to the highest of them."""
-    answers = torch.empty(0)
-    for start in range(0, len(compact), target.batch_size):
-        if progress:
-            progress("Running the seeds", start, len(compact))
-        with _as_bad_input(space):
-            answer = target.run(expand(compact[start : start + target.batch_size]))
-        part = answer.scores if answer.labels is None else answer.labels
-        # One tensor for all: small ones that stay would pin the heap between the large that go.
-        answers = answers if start else part.new_empty((len(compact), *part.shape[1:]))
-        if (part.shape[1:], part.dtype) != (answers.shape[1:], answers.dtype):
-            raise InputError(
-                f"{target.role} has another number of outputs for some seeds than for others.",
-                "Make it return the same number, whatever the input and the batch size.",
-            )
-        answers[start : start + len(part)] = part
-    if not target.gives_labels:
-        return answers
-    target.classes = max(target.classes, int(answers.max()) + 1)
-    return one_hot(answers, target.classes)
-
-
 @contextmanager
-def _as_bad_input(space: Space | None = None) -> Iterator[None]:
+def failing_as_bad_input(space: Space | None = None) -> Iterator[None]:
+    """Report a model that fails on the seeds as bad input, since nothing has been written yet."""
     try:
         yield
     except RunError as error:
@@ -98,15 +81,125 @@ def _as_bad_input(space: Space | None = None) -> Iterator[None]:
         raise InputError(error.cause, error.hint or hint) from error
 
 
+def choose_layout(target: Executor, compact: Tensor) -> None:
+    """Use the channels-last layout if the model takes it. Many that call `view` do not."""
+    if target.use_channels_last(True):
+        try:
+            target.run(expand(compact[:_PROBE_ROWS]))
+        except RunError:
+            target.use_channels_last(False)
+
+
+def run_seeds(
+    target: Executor, compact: Tensor, space: Space, progress: Progress = no_progress
+) -> Answer:
+    """Return the model's scores, predictions and bare labels for seeds in their stored form."""
+    columns: dict[str, Any] = {}
+    for start in range(0, len(compact), target.batch_size):
+        progress("Running the seeds", start, len(compact))
+        with failing_as_bad_input(space):
+            answer = target.run(expand(compact[start : start + target.batch_size]))
+        for name in ("scores", "predicted", "labels"):
+            part = getattr(answer, name)
+            # One tensor holds all rows: many small ones would pin the heap between large batches.
+            if not start:
+                columns[name] = (
+                    None if part is None else part.new_empty(len(compact), *part.shape[1:])
+                )
+            if _row_shape(part) != _row_shape(columns[name]):
+                raise InputError(
+                    f"{target.traits.role} has another number of outputs for some seeds than for "
+                    "others.",
+                    "Make it return the same number, whatever the input and the batch size.",
+                )
+            if part is not None:
+                columns[name][start : start + len(part)] = part
+    return Answer(**columns, logits=columns["scores"], readings={})
+
+
+def first_run(
+    target: Executor, loaded: LoadedSeeds, space: Space, settings: Settings, device: torch.device
+) -> Seeds:
+    """Run seeds that the model has not seen, and let the task learn from that how to read it."""
+    task = loaded.task
+    for other in target.against_models:
+        is_shifted = bool(other.preprocess.normalisation[0])
+        require_exact(loaded.inputs, other.module, is_shifted, other.traits.role)
+    compact = torch.from_numpy(loaded.inputs.compact).to(device)
+    reserve_queries(target, settings.queries, len(compact))
+    choose_layout(target, compact)
+    if target.traits.opaque and not settings.black_box:
+        log.info("a black box has no gradients and no layers, so what needs them is left out.")
+    widths = [loaded.least_outputs]
+    for surrogate in target.surrogates:
+        choose_layout(surrogate, compact)
+        widths.append(run_seeds(surrogate, compact[:_PROBE_ROWS], space).scores.shape[1])
+    has_deadline = bool(settings.time or settings.plateau)
+    answer = _run_and_time(target, compact, space, loaded.progress, has_deadline)
+    labels, targets = (
+        None if array is None else torch.tensor(array, device=device)
+        for array in (loaded.labels, loaded.targets)
+    )
+    is_labelled = labels is not None
+    seeds = Seeds(compact, torch.empty(0) if labels is None else labels, labelled=is_labelled)
+    seeds = replace(seeds, targets=targets)
+    if decoded := task.calibrate(ModelProbe(target, space, max(widths)), seeds, answer):
+        target.learn(gives_labels=decoded.labels is not None)
+        answer = Answer(decoded.scores, decoded.scores, {}, decoded.labels, task.predict(decoded))
+    seeds = replace(seeds, labels=task.reference(answer, labels), scores=answer.scores)
+    _require_answer_kind(task, answer, seeds.labels)
+    return seeds
+
+
+def choose_usable_seeds(
+    target: Executor, task: Task, seeds: Seeds, space: Space
+) -> NDArray[np.bool_]:
+    """Return which seeds the model answers well enough to be fuzzed. The task decides."""
+    model = ModelProbe(target, space)
+    if seeds.scores.isnan().any(1).all():
+        raise InputError("the model returns NaN for every seed.", model.advice)
+    if not task.is_finite(seeds.scores).any():
+        raise InputError("the model returns NaN or infinity for every seed.", model.advice)
+    usable = task.check_seeds(model, seeds).cpu().numpy()
+    if not usable.any():
+        raise InputError(f"the task '{task.name}' finds no seed that can be fuzzed.", model.advice)
+    return usable
+
+
+def require_varied_answers(
+    target: Executor, task: Task, some: Seeds, stored: Seeds, whole: NDArray[np.bool_], space: Space
+) -> None:
+    """Refuse a replacement model that passes every finding only because it answers nothing.
+
+    The scores of `some` seeds are tried first. All `stored` seeds that are `whole` are run only if
+    those leave a doubt.
+    """
+    rows = torch.from_numpy(whole).to(stored.compact.device)
+
+    def check(scores: Tensor) -> None:
+        if not task.is_finite(scores).any():
+            raise InputError(
+                "the model returns NaN or infinity for every seed.",
+                "Check that its weights are loaded, and its --mean and --std.",
+            )
+        task.check_answers(scores, stored.labels[rows])
+
+    with suppress(InputError):
+        return check(some.scores)
+    return check(run_seeds(target, stored.compact[rows], space).scores)
+
+
 def check_determinism(target: Executor, seeds: Seeds) -> None:
-    """Run a few seeds again, twice, among other batch-mates."""
-    ids = seeds.some(min(_ROWS_TO_REPEAT * (1 + 3 * target.gives_labels), max(1, len(seeds) // 2)))
-    if target.repeatable or target.queries_left < 4 * len(ids):
+    """Run a few seeds twice more, in another batch, and warn if the model's answers change."""
+    traits = target.traits
+    count = _LABELS_TO_REPEAT if traits.gives_labels else _ROWS_TO_REPEAT
+    ids = seeds.some(min(count, max(1, len(seeds) // 2)))
+    if traits.repeatable or target.budget.left < 4 * len(ids):
         return
-    with _as_bad_input():
-        first, second = (target(seeds.inputs(ids)) for _ in range(2))
-    scale = float(seeds.scores[ids].nan_to_num(0, 0, 0).abs().max())
-    noise = max(_NOISE, 8 * torch.finfo(target.feed.dtype).eps) * scale
+    with failing_as_bad_input():
+        first, second = (target.run(seeds.inputs(ids)).scores for _ in range(2))
+    largest = float(seeds.scores[ids].nan_to_num(0, 0, 0).abs().max())
+    noise = max(_NOISE, 8 * torch.finfo(target.preprocess.dtype).eps) * largest
 
     def gap(one: Tensor, other: Tensor) -> float:
         if one.shape != other.shape:
@@ -121,23 +214,26 @@ def check_determinism(target: Executor, seeds: Seeds) -> None:
         hint = "Fix what mixes them, such as batch statistics, or pass --batch-size 1."
     else:
         return
-    target.is_unsteady = True
-    by = "" if target.gives_labels else f", by up to {size:.2g}"
+    target.learn(nondeterministic=True)
+    by = "" if traits.gives_labels else f", by up to {size:.2g}"
     log.warning(
         f"the model's answers for the same seeds change {problem}{by}.\n{hint} Until then, a "
         "failure is stored only if it repeats several times alone, and may still not reproduce."
     )
 
 
-def without_failing(
-    usable: NDArray[np.bool_], target: Executor, oracles: Sequence[GuardedOracle], seeds: Seeds
+def without_failing_seeds(
+    usable: NDArray[np.bool_], setup: Setup, target: Executor, oracles: Sequence[GuardedOracle]
 ) -> NDArray[np.bool_]:
-    """`usable`, less the seeds that an oracle already fails: their mutants would say nothing."""
-    if not (oracles := [oracle for oracle in oracles if oracle.component.checks_seeds]):
+    """Return `usable` less the seeds that an oracle already fails. Their mutants would say nothing."""
+    oracles = [oracle for oracle in oracles if oracle.component.checks_seeds]
+    if not oracles:
         return usable
-    evaluator = Evaluator(target, oracles, seeds.scores.shape[1])
-    results = (evaluator.examine(part)[1] for part in seed_samples(seeds, target.batch_size))
-    failed = np.concatenate([part.failed | part.abstained for part in results], 1) & usable
+    evaluator = Evaluator(setup, target, oracles)
+    batches = (
+        evaluator.judge(part).results for part in seed_batches(setup.seeds, target.batch_size)
+    )
+    failed = np.concatenate([results.failed | results.abstained for results in batches], 1) & usable
     left, worst = usable & ~failed.any(0), oracles[failed.sum(1).argmax()]
     hint = "Loosen its options, or fix the model first."
     if worst.component.compares:
@@ -150,3 +246,43 @@ def without_failing(
             f"so only {left.sum():,} are fuzzed.\n{hint}"
         )
     return left
+
+
+def _require_answer_kind(task: Task, answer: Answer, labels: Tensor) -> None:
+    """Raise `RunError` unless the task's answers have the form that its `answer_kind` promises."""
+    if task.answer_kind == "other":
+        return
+    promised = answer.scores.argmax(1) if task.has_classes else answer.scores
+    has_form = (labels.ndim, labels.dtype) == (promised.ndim, promised.dtype)
+    if not (has_form and answer.predicted.nan_to_num().equal(promised.nan_to_num())):
+        raise RunError(
+            f"the task '{task.name}' has labels or predictions that are not of its answer_kind, "
+            f"'{task.answer_kind}'.",
+            "Fix the task, or set answer_kind = 'other'.",
+        )
+
+
+def _row_shape(tensor: Tensor | None) -> torch.Size | None:
+    return None if tensor is None else tensor.shape[1:]
+
+
+def _run_and_time(
+    target: Executor, compact: Tensor, space: Space, progress: Progress, has_deadline: bool
+) -> Answer:
+    """Run the seeds. A black box that proves slow gets short steps, so that it can be stopped."""
+    if not target.traits.opaque:
+        return run_seeds(target, compact, space, progress)
+    usual_rows, is_throttled = target.batch_size, bool(target.budget.rows_per_call)
+    target.batch_size = min(usual_rows, _CAUTIOUS_ROWS)
+    # With a deadline, a long first call would look like a hang. A short one shows the speed.
+    is_long = min(len(compact), target.batch_size) > _WARM_UP_ROWS
+    if has_deadline and is_long and not is_throttled and target.budget.left > 2 * len(compact):
+        run_seeds(target, compact[:_WARM_UP_ROWS], space)
+    started = time.monotonic()
+    answer = run_seeds(target, compact, space, progress)
+    affordable = _LONGEST_STEP_SECONDS * len(compact) / (time.monotonic() - started + 1e-9)
+    target.batch_size = usual_rows
+    # A few seeds tell the time of a call, and little about that of a row.
+    if not is_throttled and affordable * max(1, _CAUTIOUS_ROWS / len(compact)) < _STEP_ROWS[0]:
+        target.limit_rows(next((rows for rows in _STEP_ROWS if rows <= affordable), 1))
+    return answer

@@ -1,4 +1,4 @@
-"""Whether the radius leaves anything worth finding. A few random mutants tell."""
+"""Checking the radius, with a few random mutants."""
 
 import math
 
@@ -18,6 +18,7 @@ _VALUES_TO_COMPARE = 2**28
 
 
 def check_radius(setup: Setup, target: Executor, usable: Tensor, rng: torch.Generator) -> None:
+    """Warn of a radius that is too small to change anything, or too large to mean anything."""
     ball, seeds = setup.ball, setup.seeds
     ids = usable[torch.arange(_MUTANTS, device=setup.device) * len(usable) // _MUTANTS]
     mutants, distances = ball.confine(seeds.inputs(ids) + _noise(setup, rng), seeds.inputs(ids))
@@ -29,7 +30,7 @@ def check_radius(setup: Setup, target: Executor, usable: Tensor, rng: torch.Gene
         )
     if (
         setup.radius < _SUSPECT * usual
-        or setup.task != "classification"
+        or not setup.task_plugin.has_classes
         or len(usable) < _FEWEST_MUTANTS
     ):
         return
@@ -43,14 +44,14 @@ def check_radius(setup: Setup, target: Executor, usable: Tensor, rng: torch.Gene
             f"\n{hint}"
         )
     elif (
-        target.queries_left > 10 * _MUTANTS
+        target.budget.left > 10 * _MUTANTS
         and (share := _failing(target, mutants, seeds.labels[ids])) >= _NEARLY_ALL
     ):
         log.warning(f"the radius is so large that {share:.0%} of random mutants fail.\n{hint}")
 
 
 def _noise(setup: Setup, rng: torch.Generator) -> Tensor:
-    """As long as the radius, and pointing anywhere."""
+    """Return random changes that are about as long as the radius."""
     size, radius = setup.space.size, min(setup.radius, setup.space.size)
     signs = torch.rand((_MUTANTS, *setup.shape), generator=rng, device=setup.device) - 0.5
     each = {"l0": 1, "l1": radius / size, "l2": radius / math.sqrt(size), "linf": radius}
@@ -59,7 +60,7 @@ def _noise(setup: Setup, rng: torch.Generator) -> Tensor:
 
 
 def _in_conflict(setup: Setup, mutants: Tensor, ids: Tensor) -> float:
-    """At least: of very many seeds, only some are looked at."""
+    """Return the share of mutants in the ball of another class. Of many seeds, only some count."""
     seeds = setup.seeds
     near = torch.zeros_like(ids, dtype=torch.bool)
     others = seeds.some(max(1, _VALUES_TO_COMPARE // mutants.numel()))
@@ -72,7 +73,8 @@ def _in_conflict(setup: Setup, mutants: Tensor, ids: Tensor) -> float:
 
 
 def _failing(target: Executor, mutants: Tensor, labels: Tensor) -> float:
+    """Return the share of the mutants that get a wrong class."""
     try:
-        return float((target(mutants).argmax(1) != labels).float().mean())
-    except ModelError:  # the campaign will meet it too, and knows what to do
+        return float((target.run(mutants).scores.argmax(1) != labels).float().mean())
+    except ModelError:  # The campaign will meet that crash too, and will handle it.
         return 0.0

@@ -110,22 +110,22 @@ class Counters:
     def record(self, model_id: str) -> Record:
         cells = np.array(self.confusion_cells(), np.int64).reshape(-1, 3)
         arrays = by_key(self) | {"confusion": cells}
-        facts = {key: arrays.pop(key) for key in ("queries", "surrogate_queries", "seconds")}
-        return Record(facts | {"model": model_id}, arrays)
+        meta = {key: arrays.pop(key) for key in ("queries", "surrogate_queries", "seconds")}
+        return Record(meta | {"model": model_id}, arrays)
 
     @classmethod
     def from_record(cls, record: Record, header: Header) -> Self:
         """Parse stored counters. Those of an earlier model lose their verdicts."""
-        arrays, facts = dict(record.arrays), record.facts
+        arrays, meta = dict(record.arrays), record.meta
         cells = from_json(list[tuple[int, int, int]], arrays.pop("confusion").tolist())
         counters = cls(
             **_checked_arrays(arrays, cls.empty(len(header.components.mutators))),
             confusion=Counter({(label, predicted): count for label, predicted, count in cells}),
-            queries=int(facts["queries"]),
-            surrogate_queries=int(facts["surrogate_queries"]),
-            seconds=float(facts["seconds"]),
+            queries=int(meta["queries"]),
+            surrogate_queries=int(meta["surrogate_queries"]),
+            seconds=float(meta["seconds"]),
         )
-        return counters if facts["model"] == header.model_id else counters.without_verdicts()
+        return counters if meta["model"] == header.model_id else counters.without_verdicts()
 
 
 def add_to(counts: NDArray[np.uint16], places: NDArray[np.int64]) -> None:
@@ -163,7 +163,7 @@ class SeedFlags:
     #: The number of steps along a gradient that was not zero.
     steps: NDArray[np.uint16] = stored_as("steps")
     #: How many findings the seed had when a further one was last dropped for lack of a slot.
-    crowded: NDArray[np.uint16] = stored_as("crowded")
+    findings_when_full: NDArray[np.uint16] = stored_as("crowded")
     #: How often the engine chose the seed, in rounds or for a real attempt.
     visits: NDArray[np.int32] = stored_as("visits")
     #: `[mutators]`: whether the mutator's samples are independent draws.
@@ -176,7 +176,7 @@ class SeedFlags:
     code: NDArray[np.int64] = stored_as("code")
     #: `[1]`: whether the model gave any sample another answer than its seed. In a task without
     #: classes, that means other scores.
-    other_class: NDArray[np.bool_] = stored_as("other_class")
+    answer_changed: NDArray[np.bool_] = stored_as("other_class")
     #: `[pairs]`: the class pairs, sorted. A pair stays when its finding loses its slot.
     pairs: NDArray[np.int64] = stored_as("pairs")
 
@@ -192,7 +192,7 @@ class SeedFlags:
             broken_at=np.zeros(seeds, np.int64),
             start=np.zeros(1, np.int64),
             code=np.zeros(1, np.int64),
-            other_class=np.zeros(1, np.bool_),
+            answer_changed=np.zeros(1, np.bool_),
             pairs=np.empty(0, np.int64),
         )
 
@@ -241,7 +241,7 @@ class SeedFlags:
         )
         self.unite(replace(other, judged=judged, steps=steps))
 
-    def stretched(self, end: int, new_start: int, new_end: int) -> Self:
+    def rescaled(self, end: int, new_start: int, new_end: int) -> Self:
         """Return the flags with `broken_at` rescaled to another span of queries.
 
         The queries from `self.start` to `end` become those from `new_start` to `new_end`.
@@ -301,10 +301,10 @@ class ResumeState:
     #: The campaign's seconds at its last new finding.
     last_finding: float | None = stored_as("last_finding")
     #: The campaign's seconds at its last new finding or new coverage.
-    last_news: float = stored_as("last_news")
+    last_progress: float = stored_as("last_news")
     #: The number of retired findings that the current model gets right.
     fixed: Count = stored_as("fixed")
-    inventory: RecordCounts = stored_as("inventory")
+    record_counts: RecordCounts = stored_as("inventory")
     #: The generator's state under `rng`, and the mutators' recent yields under `pacing`.
     arrays: dict[str, Any] = stored_as("arrays", default_factory=dict)
 
@@ -313,12 +313,12 @@ class ResumeState:
         return replace(self, origin=replace(self.origin, place=""))
 
     def record(self) -> Record:
-        facts = by_key(self)
-        arrays = facts.pop("arrays")
-        return Record(facts, arrays)
+        meta = by_key(self)
+        arrays = meta.pop("arrays")
+        return Record(meta, arrays)
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        state = from_json(cls, record.facts | {"arrays": record.arrays})
+        state = from_json(cls, record.meta | {"arrays": record.arrays})
         expect(state.limits.keys() == set(LIMITS))
         return state

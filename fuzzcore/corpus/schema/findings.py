@@ -57,7 +57,7 @@ class FindingRecord:
     seed: int = stored_as("seed")
     outcome: int = stored_as("outcome")
     symptom: str = stored_as("symptom")
-    #: Answers as JSON. A class is an integer, and values are a list as `plain` gives it. Any other
+    #: Answers as JSON. A class is an integer, and values are a list as `answer_to_json` gives it. Any other
     #: task chooses its own form, and has None where the model raised.
     label: Any = stored_as("label")
     predicted: Any = stored_as("predicted")
@@ -74,9 +74,11 @@ class FindingRecord:
     model: str = stored_as("model")
     #: Why the finding is retired, or None if it is not. "fixed" means that the current model gets
     #: the example right. "moot" means that it is neither right nor clearly wrong.
-    fate: Literal["fixed", "moot"] | None = stored_as("fate", default=None)
+    retired_as: Literal["fixed", "moot"] | None = stored_as("fate", default=None)
     #: Whether `minimize` has finished with this example.
     minimized: bool = stored_as("minimized", default=False)
+    #: Whether the mutator changed or moved the seed's label. Format 1 does not record it.
+    relabelled: bool = stored_as("relabelled", default=False)
 
     @property
     def key(self) -> str:
@@ -91,7 +93,7 @@ class FindingRecord:
     @property
     def keys(self) -> tuple[str, str]:
         """The keys of the finding's record and of its example's record."""
-        prefix = RETIRED if self.fate else ""
+        prefix = RETIRED if self.retired_as else ""
         return prefix + FINDING + self.key, prefix + EXAMPLE + self.key
 
     @property
@@ -119,12 +121,12 @@ class FindingRecord:
     @classmethod
     def from_record(cls, record: Record, key: str, header: Header, table: SeedTable) -> Self:
         """Parse the finding that is stored under `key`, and check that it fits the campaign."""
-        entry, parts = from_json(cls, record.facts), header.components
+        entry, parts = from_json(cls, record.meta), header.components
         from_json(_ANSWERS[header.task.answer_kind], [entry.label, entry.predicted, *entry.against])
         expect(entry.keys[0] == key and parts.mutators[entry.mutator].region == entry.region)
         expect(entry.oracle in (*parts.oracles, EXCEPTION) and 0 <= entry.outcome < OUTCOMES)
         expect(0 <= entry.seed < len(table) and 0 <= entry.distance < np.inf)
-        expect(entry.fate or (entry.model == header.model_id and table.usable[entry.seed]))
+        expect(entry.retired_as or (entry.model == header.model_id and table.usable[entry.seed]))
         return entry
 
 
@@ -164,7 +166,7 @@ def read_findings(
     return sorted(entries, key=lambda e: (e.seed, e.oracle, e.region, e.outcome))
 
 
-def plain(answer: NDArray[Any]) -> Any:
+def answer_to_json(answer: NDArray[Any]) -> Any:
     """Return classes or values as JSON. NaN and infinity become text, since JSON lacks them."""
     if answer.dtype.kind == "f" and not np.isfinite(answer).all():
         answer = np.where(np.isfinite(answer), answer.astype(object), answer.astype(str))
@@ -250,18 +252,6 @@ def make_finding(
         region=entry.region,
         dismissed=dismissed,
     )
-
-
-def finding_from(
-    entry: FindingRecord,
-    example: NDArray[Any],
-    seed: NDArray[Any],
-    table: SeedTable,
-    dismissed: bool,
-) -> Finding:
-    """Call `make_finding` without a header. This is right only for classes and values."""
-    task = TaskInfo("", "", "values" if isinstance(entry.label, list) else "class", {})
-    return make_finding(entry, example, seed, table, task, dismissed)
 
 
 def _public_answer(stored: Any, task: TaskInfo) -> Any:
@@ -390,4 +380,4 @@ class Dismissals:
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        return cls(from_json(dict[str, dict[str, Judgement]], record.facts["judged"]))
+        return cls(from_json(dict[str, dict[str, Judgement]], record.meta["judged"]))

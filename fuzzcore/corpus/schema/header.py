@@ -32,12 +32,12 @@ SEED_BLOCK = "seeds/"
 SPARE = "spare/"
 CLASS_NAMES = "classes"
 SUMMARY = "summary"
-PROGRESS = "progress"
+RESUME_STATE = "progress"
 HISTORY = "history"
-ORIGIN = "origin/"
-MARKS = "marks"
+COUNTERS = "origin/"
+SEED_FLAGS = "marks"
 DISMISSALS = "dismissals"
-CLAIMS = "claims"
+PROOFS = "claims"
 COMPONENT = "component/"
 QUEUE = "queue/"
 FINDING = "finding/"
@@ -86,7 +86,7 @@ class MutatorInfo:
     #: Whether the mutator's changes are noise, which a denoiser can learn to remove.
     additive: bool = stored_as("additive", default=False)
     #: Whether the mutator only names the region of a sweep or a verification, and never searches.
-    idle: bool = stored_as("idle", default=False)
+    proof_only: bool = stored_as("idle", default=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "limits", without_folders(self.limits))
@@ -126,7 +126,7 @@ class Components:
     @property
     def searching(self) -> int:
         """How many mutators search, as opposed to naming a proof's region. They come first."""
-        return sum(not mutator.idle for mutator in self.mutators.values())
+        return sum(not mutator.proof_only for mutator in self.mutators.values())
 
 
 @stored_dataclass(frozen=True)
@@ -148,14 +148,20 @@ class TaskInfo:
 
     name: str = stored_as("name")
     #: The plugin as "PACKAGE/NAME", with its options. A path among them becomes a reference,
-    #: which `usable_spec` resolves.
+    #: which `restore_spec` resolves.
     spec: str = stored_as("spec")
     answer_kind: AnswerKind = stored_as("answer_kind")
     #: The task's `state_dict()`.
     state: dict[str, Any] = stored_as("state")
+    #: Of the user's labels as the task has read them. It is "" without any, and in format 1.
+    labels_digest: str = stored_as("labels_digest", default="")
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "spec", stored_spec(self.spec))
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.spec.startswith("fuzzcore/")
 
     @property
     def has_classes(self) -> bool:
@@ -192,7 +198,7 @@ class Header:
     weights: str | None = stored_as("weights")
     plugins: list[str] = stored_as("plugins")
     #: The name of SEEDS under `seeds`, and the flags with which it was read, for display only.
-    intake: dict[str, str] = stored_as("intake")
+    seed_arguments: dict[str, str] = stored_as("intake")
     #: Findings and counters carry this id, so that none is ever taken for another model's.
     model_id: str = stored_as("model_id")
     #: Digests of the model's weights and of its code.
@@ -202,17 +208,22 @@ class Header:
     #: The extra models, under `against` and `surrogate`.
     others: dict[str, list[OtherModel]] = stored_as("others")
     #: What the first run measured of the model, such as whether its answers repeat.
-    habits: dict[str, Any] = stored_as("habits")
+    model_traits: dict[str, Any] = stored_as("habits")
     #: The model's layer map as JSON, if a component needed it.
-    anatomy: dict[str, Any] | None = stored_as("anatomy")
+    layer_map: dict[str, Any] | None = stored_as("anatomy")
     #: The releases of fuzzcore and torch that started the campaign.
     versions: dict[str, str] = stored_as("versions")
 
     def __post_init__(self) -> None:
-        """Replace each path in a component's options by a reference. `usable_spec` resolves it."""
+        """Replace each path in a component's options by a reference. `restore_spec` resolves it."""
         kinds = [kind for kind in SPEC_SETTINGS if self.settings.get(kind)]
         specs = {kind: list(map(stored_spec, self.settings[kind])) for kind in kinds}
         object.__setattr__(self, "settings", self.settings | specs)
+
+    @property
+    def is_nondeterministic(self) -> bool:
+        """Whether the model was seen to answer one input differently in another call."""
+        return bool(self.model_traits.get("is_unsteady"))
 
     @property
     def input_kind(self) -> str:
@@ -231,7 +242,7 @@ class Header:
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        header = from_json(cls, record.facts)
+        header = from_json(cls, record.meta)
         space = {key: header.space[key] for key in ("shape", "input")}
         from_json(_RequiredItems, header.settings | header.others | space)
         for kind in ("mutator", "oracle", "coverage"):

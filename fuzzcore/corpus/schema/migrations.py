@@ -14,7 +14,6 @@ import numpy as np
 from fuzzcore.corpus.schema.counters import Counters, SeedFlags
 from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord, Judgement, transformation_of
 from fuzzcore.corpus.schema.header import (
-    CLAIMS,
     COMPONENT,
     DISMISSALS,
     EXCEPTION,
@@ -22,8 +21,9 @@ from fuzzcore.corpus.schema.header import (
     FORMAT,
     HEADER,
     HISTORY,
-    MARKS,
+    PROOFS,
     RETIRED,
+    SEED_FLAGS,
     SEED_TABLE,
     SPARE,
     SPEC_SETTINGS,
@@ -32,7 +32,7 @@ from fuzzcore.corpus.schema.header import (
     Header,
 )
 from fuzzcore.corpus.schema.history import History
-from fuzzcore.corpus.schema.proofs import Claims
+from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.seeds import StoredSeeds
 from fuzzcore.corpus.storage.records import (
     CorruptRecord,
@@ -67,20 +67,20 @@ def migrated(records: Snapshot) -> Snapshot:
     for old in range(version, FORMAT):
         records = MIGRATIONS[old](records)
         header = records.get(HEADER)
-        header = replace(header, facts=header.facts | {"format": old + 1})
+        header = replace(header, meta=header.meta | {"format": old + 1})
         records = records.with_changes({HEADER: header, SPARE + HEADER: header})
     return records
 
 
 def _version(header: Record) -> int:
-    version = header.facts["format"]
+    version = header.meta["format"]
     expect(isinstance(version, int) and version >= 1)
     return int(version)
 
 
 def _from_format_1(records: Snapshot) -> Snapshot:
     """Migrate from format 1. Each step sees the records that the steps before it have made."""
-    steps = {HEADER: _header, DISMISSALS: _dismissals, MARKS: _seed_flags, SUMMARY: _summary}
+    steps = {HEADER: _header, DISMISSALS: _dismissals, SEED_FLAGS: _seed_flags, SUMMARY: _summary}
     for key, step in steps.items():
         with suppress(CorruptRecord):
             records = records.with_changes({key: records.read(key, step, records)})
@@ -98,11 +98,11 @@ def _header(old: Record, records: Snapshot) -> Record:
     In format 1 that oracle excused every sample within the radius of another class's seed, and
     neither its spec nor its claim said so.
     """
-    settings, components = old.facts["settings"], old.facts["components"]
+    settings, components = old.meta["settings"], old.meta["components"]
     specs = [_with_radius_rule(spec) for spec in settings["oracle"]]
     return Record(
-        old.facts
-        | _task_and_input(old.facts)
+        old.meta
+        | _task_and_input(old.meta)
         | {"settings": settings | {"oracle": specs}}
         | {"components": components | {"claim": _corrected_claim(components["claim"], specs)}}
     )
@@ -140,7 +140,7 @@ def _corrected_claim(claim: str, specs: list[str]) -> str:
 def _dismissals(old: Record, records: Snapshot) -> Record:
     """Tie each dismissal to the stored example, because format 1 did not note the judged one."""
     judged = {}
-    for key, toggles in from_json(dict[str, Count], old.facts["turns"]).items():
+    for key, toggles in from_json(dict[str, Count], old.meta["turns"]).items():
         for prefix in (RETIRED + FINDING, FINDING):
             with suppress(CorruptRecord):
                 entry = records.read(prefix + key, _unchecked_finding)
@@ -150,7 +150,7 @@ def _dismissals(old: Record, records: Snapshot) -> Record:
 
 def _unchecked_finding(record: Record) -> FindingRecord:
     """Parse a finding without the header and the seed table, which may be damaged."""
-    return from_json(FindingRecord, record.facts)
+    return from_json(FindingRecord, record.meta)
 
 
 def _seed_flags(old: Record, records: Snapshot) -> Record:
@@ -176,17 +176,17 @@ def _summary(old: Record, records: Snapshot) -> Record:
     """Reword the claim, and add the counts of unresolved seeds that a gate needs."""
     header = records.read(HEADER, Header.from_record)
     table = StoredSeeds.read(records, header).table
-    flags = records.read(MARKS, SeedFlags.from_record, header, len(table))
+    flags = records.read(SEED_FLAGS, SeedFlags.from_record, header, len(table))
     dismissals = records.read(DISMISSALS, Dismissals.from_record)
     # Only the findings of seeds with a dismissal are read. A finding's key ends in SEED/OUTCOME.
     seeds = {key.split("/")[-2] for key in dismissals.judged}
     keys = [key for key in records.keys(FINDING) if key.split("/")[-2] in seeds] if seeds else []
     dismissed = dismissals.dismissed_seeds(records.read(key, _unchecked_finding) for key in keys)
-    counters = replace(Counters.empty(1), queries=old.facts["queries"])
-    counters.samples[0] = old.facts["samples"]
-    claims = Claims.read(records, header, table)
+    counters = replace(Counters.empty(1), queries=old.meta["queries"])
+    counters.samples[0] = old.meta["samples"]
+    claims = StoredProofs.read(records, header, table)
     unresolved = count_unresolved(header, table, flags, counters, dismissals, dismissed, claims)
-    return Record(old.facts | {"claim": claim_of(header), "doubts": unresolved}, old.arrays)
+    return Record(old.meta | {"claim": claim_of(header), "doubts": unresolved}, old.arrays)
 
 
 def fully_redacted(records: Snapshot) -> Snapshot:
@@ -214,29 +214,29 @@ def _redacted(records: Snapshot, finding_prefix: str) -> dict[str, Record]:
 
     Among the findings, only those whose keys start with `finding_prefix` are read.
     """
-    keys = [HEADER, SEED_TABLE, SPARE + HEADER, SPARE + SEED_TABLE, SUMMARY, CLAIMS]
+    keys = [HEADER, SEED_TABLE, SPARE + HEADER, SPARE + SEED_TABLE, SUMMARY, PROOFS]
     for prefix in (COMPONENT, finding_prefix, RETIRED + finding_prefix):
         keys += records.keys(prefix)
     changes = {}
     for key in keys:
         with suppress(CorruptRecord), parsing(key):
             record = records.get(key)
-            facts = _without_paths(key.removeprefix(SPARE), record.facts)
-            if facts != record.facts:
-                changes[key] = replace(record, facts=facts)
+            meta = _without_paths(key.removeprefix(SPARE), record.meta)
+            if meta != record.meta:
+                changes[key] = replace(record, meta=meta)
     return changes
 
 
-def _without_paths(key: str, facts: dict[str, Any]) -> Any:
+def _without_paths(key: str, meta: dict[str, Any]) -> Any:
     """Return the JSON of the record `key` without paths."""
     if key == SEED_TABLE:
-        return facts | {"names": facts["names"] and short_names(facts["names"])}
+        return meta | {"names": meta["names"] and short_names(meta["names"])}
     if key.startswith(COMPONENT):
-        return facts | {"state": facts["state"] and stored_json(facts["state"])}
+        return meta | {"state": meta["state"] and stored_json(meta["state"])}
     if key == HEADER:
-        specs = {kind: list(map(stored_spec, facts["settings"][kind])) for kind in SPEC_SETTINGS}
-        facts = facts | {"settings": facts["settings"] | specs}
-    return _without_paths_in_texts("", facts)
+        specs = {kind: list(map(stored_spec, meta["settings"][kind])) for kind in SPEC_SETTINGS}
+        meta = meta | {"settings": meta["settings"] | specs}
+    return _without_paths_in_texts("", meta)
 
 
 def _without_paths_in_texts(key: str, value: Any) -> Any:

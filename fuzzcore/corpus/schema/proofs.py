@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.schema.findings import FindingRecord
-from fuzzcore.corpus.schema.header import CLAIMS, Header
+from fuzzcore.corpus.schema.header import PROOFS, Header
 from fuzzcore.corpus.schema.seeds import SeedTable
 from fuzzcore.corpus.storage.records import (
     Record,
@@ -79,31 +79,31 @@ class ProofSpec:
 
 
 @dataclass
-class Claim:
+class StoredProof:
     """One sweep or verification, with its results."""
 
-    terms: ProofSpec
+    proof_spec: ProofSpec
     #: `[seeds]` rows of `_SEED_ROW`.
     seeds: NDArray[Any]
 
     @classmethod
-    def new(cls, terms: ProofSpec, seeds: int) -> Self:
+    def new(cls, proof_spec: ProofSpec, seeds: int) -> Self:
         """Return a claim for which every seed is open."""
-        return cls(terms, np.zeros(seeds, _SEED_ROW))
+        return cls(proof_spec, np.zeros(seeds, _SEED_ROW))
 
     def merged_with(self, other: Self) -> Self:
         """Return a claim that has, for each seed, the row with more progress."""
         both = np.stack([self.seeds, other.seeds])
         return replace(self, seeds=np.sort(both, axis=0, order=_COLUMNS[:-1])[1])
 
-    def renew(self, **digests: Any) -> bool:
+    def set_model(self, **digests: Any) -> bool:
         """Set `definition`, `answers` or `basis`, and reopen every seed if one of them changed.
 
         Return whether any work was lost.
         """
-        before = self.terms.model_identity
-        self.terms = replace(self.terms, **digests)
-        return self.terms.model_identity != before and self.reopen()
+        before = self.proof_spec.model_identity
+        self.proof_spec = replace(self.proof_spec, **digests)
+        return self.proof_spec.model_identity != before and self.reopen()
 
     @property
     def has_work(self) -> bool:
@@ -118,11 +118,11 @@ class Claim:
 
 
 @dataclass
-class Claims:
+class StoredProofs:
     """All the sweeps and verifications of a corpus."""
 
     #: By the name of the mutator that gives the claim's region.
-    all: dict[str, Claim] = field(default_factory=dict)
+    all: dict[str, StoredProof] = field(default_factory=dict)
     #: `ProofSpec.answers` for the model that is loaded. It is not stored.
     answers: str | None = None
 
@@ -133,14 +133,18 @@ class Claims:
         `definitions` are the digests of further versions of the model's code. Nothing tells which
         version is the current one, so a proof is kept only if it holds for every version.
         """
-        groups: dict[str, dict[tuple[str, ...], list[Claim]]] = {}
+        groups: dict[str, dict[tuple[str, ...], list[StoredProof]]] = {}
         for name, claim in (item for part in parts for item in part.all.items()):
-            groups.setdefault(name, {}).setdefault(claim.terms.model_identity, []).append(claim)
+            groups.setdefault(name, {}).setdefault(claim.proof_spec.model_identity, []).append(
+                claim
+            )
         all_code = {*definitions, *(model[0] for group in groups.values() for model in group)}
         merged = {}
         for name, by_model in sorted(groups.items()):
-            versions = [reduce(Claim.merged_with, by_model[model]) for model in sorted(by_model)]
-            claim = reduce(Claim.merged_with, versions)
+            versions = [
+                reduce(StoredProof.merged_with, by_model[model]) for model in sorted(by_model)
+            ]
+            claim = reduce(StoredProof.merged_with, versions)
             covers_all_code = all_code == {model[0] for model in by_model}
             if len(versions) > 1 or not covers_all_code:
                 are_proved = [each.seeds["standing"] == ProofStatus.PROVED for each in versions]
@@ -159,7 +163,9 @@ class Claims:
 
     def reopened(self) -> Self:
         """Return the same claims with every seed open, as a new model needs them."""
-        return type(self)({n: Claim.new(c.terms, len(c.seeds)) for n, c in self.all.items()})
+        return type(self)(
+            {n: StoredProof.new(c.proof_spec, len(c.seeds)) for n, c in self.all.items()}
+        )
 
     def reopen_seeds_without(self, entries: Sequence[FindingRecord]) -> None:
         """Reopen each broken seed that has none of these findings, as after a salvage."""
@@ -177,7 +183,7 @@ class Claims:
         """Return the summary's `claims`. `with_rows` adds the seeds' rows, under `seeds`."""
         totals = []
         for name, claim in self.all.items():
-            statuses, radius = claim.seeds["standing"].copy(), claim.terms.radius
+            statuses, radius = claim.seeds["standing"].copy(), claim.proof_spec.radius
             if radius and header.settings["norm"] != "l0":
                 # A later search may have refuted the claim. A finding within the radius in L1 or
                 # L2 is within it in L-infinity too.
@@ -191,13 +197,13 @@ class Claims:
             }
             rows = {key: table.rows[mask & table.usable] for key, mask in masks.items()}
             counts = {key: len(each) for key, each in rows.items()}
-            totals.append({"mutator": name, "claim": claim.terms.text, **counts})
+            totals.append({"mutator": name, "claim": claim.proof_spec.text, **counts})
             if with_rows:
                 totals[-1]["seeds"] = {key: each.tolist() for key, each in rows.items()}
         return totals
 
     def record(self, header: Header) -> Record:
-        specs = {name: by_key(claim.terms) for name, claim in self.all.items()}
+        specs = {name: by_key(claim.proof_spec) for name, claim in self.all.items()}
         arrays = {f"{n}/{key}": c.seeds[key] for n, c in self.all.items() for key in _COLUMNS}
         return Record({"model": header.model_id, "claims": specs}, arrays)
 
@@ -205,17 +211,17 @@ class Claims:
     def from_record(cls, record: Record, header: Header, table: SeedTable) -> Self:
         """Parse stored claims. Those about an earlier model are reopened."""
         claims = cls()
-        for name, spec in from_json(dict[str, ProofSpec], record.facts["claims"]).items():
+        for name, spec in from_json(dict[str, ProofSpec], record.meta["claims"]).items():
             expect(name in header.components.mutators)
-            claim = claims.all[name] = Claim.new(spec, len(table))
+            claim = claims.all[name] = StoredProof.new(spec, len(table))
             for key in _COLUMNS:
                 stored, column = record.arrays[f"{name}/{key}"], claim.seeds[key]
                 expect(stored.shape == column.shape and stored.dtype == column.dtype)
                 column[:] = stored
             expect(np.isin(claim.seeds["standing"], list(ProofStatus)).all())
             expect(claim.seeds["cursor"].min() >= 0)
-        return claims if record.facts["model"] == header.model_id else claims.reopened()
+        return claims if record.meta["model"] == header.model_id else claims.reopened()
 
     @classmethod
     def read(cls, records: Snapshot, header: Header, table: SeedTable) -> Self:
-        return records.read(CLAIMS, cls.from_record, header, table)
+        return records.read(PROOFS, cls.from_record, header, table)

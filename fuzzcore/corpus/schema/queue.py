@@ -139,8 +139,8 @@ class StoredQueue:
 
         def parse(record: Record) -> "StoredQueue":
             columns = {name: array.copy() for name, array in record.arrays.items()}
-            _check_table(columns, header, len(seeds), record.facts["seeds"])
-            per_block, slots = int(record.facts["per_block"]), columns["slots"]
+            _check_table(columns, header, len(seeds), record.meta["seeds"])
+            per_block, slots = int(record.meta["per_block"]), columns["slots"]
             expect(per_block > 0)
             blocks = {
                 number: records.get(f"{QUEUE}{part}/{number}").arrays
@@ -158,7 +158,7 @@ class StoredQueue:
                 if "notes" in block:
                     notes[rows, : block["notes"].shape[1]] = block["notes"]
             is_saved = part == MAIN and per_block == slots_per_block(seeds[0].nbytes)
-            return cls(record.facts["seeds"], columns, inputs, notes, is_saved)
+            return cls(record.meta["seeds"], columns, inputs, notes, is_saved)
 
         return records.read(QUEUE + part, parse)
 
@@ -170,8 +170,8 @@ def _check_table(
     ends = {
         "seed_ids": seeds,
         "keys": CELLS * len(header.components.trackers),
-        # Classes and values have at most two goals for each output. Other tasks number their own.
-        "goals": np.inf if header.task.answer_kind == "other" else 2 * header.outputs,
+        # The built-in tasks have at most two goals for each output. Others number their own.
+        "goals": 2 * header.outputs if header.task.is_built_in else np.inf,
         "owners": len(header.components.mutators),
     }
     expect(columns.keys() == {*_INT_COLUMNS, *_FLOAT_COLUMNS})

@@ -59,8 +59,8 @@ class SeedTable:
     def records(self, header: Header, per_block: int) -> dict[str, Record]:
         """Return the table's record and its spare copy. A block has `per_block` inputs."""
         arrays = {key: v for key, v in by_key(self).items() if isinstance(v, np.ndarray)}
-        facts = {"names": self.names, "per_block": per_block, "model": header.model_id}
-        return dict.fromkeys((SEED_TABLE, SPARE + SEED_TABLE), Record(facts, arrays))
+        meta = {"names": self.names, "per_block": per_block, "model": header.model_id}
+        return dict.fromkeys((SEED_TABLE, SPARE + SEED_TABLE), Record(meta, arrays))
 
 
 def same_scores(one: NDArray[Any], other: NDArray[Any]) -> NDArray[np.bool_]:
@@ -94,11 +94,11 @@ class StoredSeeds:
 
     def __init__(self, record: Record, header: Header) -> None:
         """Parse the record of the seed table. The caller must be within `parsing`."""
-        names = from_json(list[str], record.facts["names"] or []) or None
+        names = from_json(list[str], record.meta["names"] or []) or None
         self.table = table = SeedTable(names=names, **by_name(SeedTable, record.arrays))
-        self.per_block, self._header = from_json(int, record.facts["per_block"]), header
+        self.per_block, self._header = from_json(int, record.meta["per_block"]), header
         self._cached: tuple[int, NDArray[Any]] | None = None
-        expect(self.per_block > 0 and record.facts["model"] == header.model_id)
+        expect(self.per_block > 0 and record.meta["model"] == header.model_id)
         expect({len(v) for v in vars(table).values() if v is not None} == {len(table)})
         expect(table.usable.dtype == table.whole.dtype == np.bool_ and table.usable.ndim == 1)
         expect(table.usable.any() and table.scores.shape[1:] == (header.outputs,))

@@ -60,7 +60,7 @@ def open_data_file(path: Path) -> BinaryIO:
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def reporting_damage(path: Path) -> Iterator[None]:
     """Turn a CorruptRecord into an error that names `path` and tells the user what to do."""
     try:
         yield
@@ -74,7 +74,7 @@ def snapshot(path: Path) -> Iterator[Snapshot]:
 
     Keep the block short. A running campaign cannot reuse pages meanwhile, so its file grows.
     """
-    with open_data_file(path) as file, blaming(path):
+    with open_data_file(path) as file, reporting_damage(path):
         if path.is_file():
             yield migrated(Snapshot(path, _read_pack(path, file), {}))
         else:

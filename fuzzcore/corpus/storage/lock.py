@@ -11,13 +11,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fuzzcore.corpus.integrity import require_whole
+from fuzzcore.corpus.integrity import require_undamaged
 from fuzzcore.corpus.schema.migrations import fully_redacted
 from fuzzcore.corpus.storage.access import require_corpus, snapshot
 from fuzzcore.corpus.storage.lmdb import DATA_FILE, LOCK_FILE, Store, write_database
 from fuzzcore.corpus.storage.records import Record
 from fuzzcore.errors import InputError, RunError, log
-from fuzzcore.util.files import reason_of, writing_to
+from fuzzcore.util.files import describe_os_error, writing_to
 
 if sys.platform != "win32":
     import fcntl
@@ -67,7 +67,7 @@ def creating(path: Path, records: Iterable[tuple[str, Record | bytes]]) -> Itera
     except OSError as error:
         error_type = RunError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError
         raise error_type(
-            f"cannot create the corpus {path}: {reason_of(error)}.",
+            f"cannot create the corpus {path}: {describe_os_error(error)}.",
             "Pass -o a path that you can write.",
         ) from error
     with _run_lock(path):
@@ -108,7 +108,7 @@ def writing(path: Path) -> Iterator[Store]:
     require_folder(path)
     with _run_lock(path):
         with snapshot(path) as records:
-            require_whole(records)
+            require_undamaged(records)
             changes = fully_redacted(records).changes
         with closing(Store(path)) as store:
             if changes:

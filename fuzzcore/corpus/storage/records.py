@@ -47,7 +47,7 @@ class Record:
     """The value that is stored under one key of a corpus."""
 
     #: The JSON part. When it is written, it may also hold stored dataclasses.
-    facts: dict[str, Any] = field(default_factory=dict)
+    meta: dict[str, Any] = field(default_factory=dict)
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
 
 
@@ -110,7 +110,7 @@ _JSON = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=by_key)
 
 def encode(key: bytes, record: Record) -> bytes:
     """Return the bytes of a record: a checksum, the JSON's size, the JSON, and then the arrays."""
-    text = _JSON.encode(record.facts).encode()
+    text = _JSON.encode(record.meta).encode()
     # safetensors writes an array's memory as it lies, whatever its strides.
     arrays = {name: np.require(array, requirements="C") for name, array in record.arrays.items()}
     body = _WORD.pack(len(text)) + text + (safetensors.numpy.save(arrays) if arrays else b"")
@@ -129,8 +129,8 @@ def decode(key: bytes, data: bytes) -> Record:
     body = verified(key, data)[_WORD.size :]
     with parsing(key.decode(errors="replace")):
         end = _WORD.size + _WORD.unpack_from(body)[0]
-        facts = dict(json.loads(body[_WORD.size : end]))
-        return Record(facts, safetensors.numpy.load(body[end:]) if body[end:] else {})
+        meta = dict(json.loads(body[_WORD.size : end]))
+        return Record(meta, safetensors.numpy.load(body[end:]) if body[end:] else {})
 
 
 @contextmanager

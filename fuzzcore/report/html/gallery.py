@@ -20,7 +20,7 @@ from fuzzcore.corpus.reader import FindingReader
 from fuzzcore.corpus.schema.findings import Finding, FindingRecord
 from fuzzcore.corpus.schema.header import Header
 from fuzzcore.inputs.features import Feature
-from fuzzcore.inputs.scores import confidences
+from fuzzcore.inputs.scores import class_probabilities, confidences
 from fuzzcore.report.format import first_few, percent
 
 _MOST_CARDS, _MOST_BYTES = 1500, 7_000_000
@@ -110,8 +110,10 @@ def _card_for_classes(reader: FindingReader, record: FindingRecord) -> Card:
 
     finding, scores = reader.finding(record), reader.table.scores
     seed_class = int(reader.table.labels[record.seed])
-    has_scores = not reader.header.habits.get("gives_labels")
-    seed_confidence = confidences(scores[[record.seed]], scores)[0] if has_scores else None
+    has_scores = not reader.header.model_traits.get("gives_labels")
+    seed_confidence = (
+        confidences(class_probabilities(scores[[record.seed]], scores))[0] if has_scores else None
+    )
     remarks = _other_answers(reader.header, list(map(reader.class_name, finding.against)))
     if finding.label != seed_class:  # A transformation may change the right class.
         remarks.insert(0, f"should be {reader.class_name(finding.label)}")

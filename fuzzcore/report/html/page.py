@@ -14,8 +14,8 @@ from fuzzcore.campaign.flag_groups import TEST_SET
 from fuzzcore.corpus.reader import Corpus, FindingReader
 from fuzzcore.corpus.schema.header import COMPONENT, SUMMARY, Header, OtherModel
 from fuzzcore.corpus.schema.migrations import fully_redacted
-from fuzzcore.corpus.schema.proofs import Claims, ProofSpec
-from fuzzcore.corpus.state import State
+from fuzzcore.corpus.schema.proofs import ProofSpec, StoredProofs
+from fuzzcore.corpus.state import ComponentState
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import escape_controls
@@ -103,9 +103,10 @@ def _template_values(reader: FindingReader, history: dict[str, Any]) -> dict[str
     header = replace(reader.header, settings=reader.header.settings | specs)
     not_dismissed = [record for record in reader.entries if record not in reader.dismissals]
     distances, cards = sections.least_distances(not_dismissed), gallery.make_cards(reader)
-    claims = Claims.read(reader.records, header, reader.table).all
+    claims = StoredProofs.read(reader.records, header, reader.table).all
     layers = {
-        name: reader.records.read(f"{COMPONENT}tracker/{name}", State.from_record).layers or {}
+        name: reader.records.read(f"{COMPONENT}tracker/{name}", ComponentState.from_record).layers
+        or {}
         for name in header.components.trackers
     }
     return {
@@ -128,18 +129,20 @@ def _template_values(reader: FindingReader, history: dict[str, Any]) -> dict[str
         "omissions": sections.omissions(reader, summary),
         "versions": header.versions,
         "flags": _run_flags(header, summary),
-        "command": command_for(header, summary, {name: c.terms for name, c in claims.items()}),
+        "command": repro_command(
+            header, summary, {name: c.proof_spec for name, c in claims.items()}
+        ),
     }
 
 
-def command_for(header: Header, summary: Summary, proofs: Mapping[str, ProofSpec]) -> str:
+def repro_command(header: Header, summary: Summary, proofs: Mapping[str, ProofSpec]) -> str:
     """Return the commands that repeat a campaign: a line for the search, and one for each proof.
 
     Files appear by their names alone, because a corpus stores no folders.
     """
 
     def line(command: str, flags: Iterable[Flag]) -> str:
-        start = ["fuzzcore", command, header.model, header.intake.get("seeds", "SEEDS")]
+        start = ["fuzzcore", command, header.model, header.seed_arguments.get("seeds", "SEEDS")]
         words = [word for flag in flags for word in flag if word]
         return shlex.join([*start, "-o", "again", *words])
 
@@ -158,8 +161,12 @@ def command_for(header: Header, summary: Summary, proofs: Mapping[str, ProofSpec
 
 def _run_flags(header: Header, summary: Summary) -> list[Flag]:
     """Return the flags with which `fuzzcore run` repeats the campaign's search."""
-    settings: dict[str, Any] = {"weights": header.weights, **header.intake, **header.settings}
-    settings |= {key: True for key in ("force", "bfloat16") if key in header.intake}
+    settings: dict[str, Any] = {
+        "weights": header.weights,
+        **header.seed_arguments,
+        **header.settings,
+    }
+    settings |= {key: True for key in ("force", "bfloat16") if key in header.seed_arguments}
     settings |= {key: list(map(_model_spec, models)) for key, models in header.others.items()}
     settings |= {
         "task": _task_flag(header),
@@ -181,8 +188,8 @@ def _run_flags(header: Header, summary: Summary) -> list[Flag]:
 
 def _task_flag(header: Header) -> str | None:
     """Return the value of --task, or None if the labels imply the task."""
-    if "task" in header.intake:
-        return header.intake["task"]
+    if "task" in header.seed_arguments:
+        return header.seed_arguments["task"]
     # Older corpora do not record whether the user named the task. Only labelled classes are sure
     # to give the same task again without the flag.
     return None if header.labelled and header.task.has_classes else short_spec(header.task.spec)

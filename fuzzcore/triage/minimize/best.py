@@ -9,207 +9,200 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.contracts.batches import Samples
-from fuzzcore.corpus.schema.findings import FindingRecord, checksum_of, plain
-from fuzzcore.engine.results import LEAST_SEVERITY, Results
-from fuzzcore.inputs.scores import TELLING_ROWS, are_probabilities, confidences
-from fuzzcore.triage.rig import Rig
+from fuzzcore.contracts.batches import Samples, Trial, join_trials
+from fuzzcore.contracts.task import FindingMargin
+from fuzzcore.corpus.schema.findings import FindingRecord
+from fuzzcore.engine.evaluator import Evidence
+from fuzzcore.engine.results import LEAST_SEVERITY, Candidates, Evaluated, Results
+from fuzzcore.triage.stored_findings import Replayer
 
-_RUNS_IF_UNSTEADY = 4
-#: Where an example fails only in the search's own batch: how far back to try it again.
+#: If an example fails only in the search's own batch, it is tried again at these shares of the way
+#: back to the stored example.
 _RETREATS = (0.0, 0.03, 0.1, 0.3)
 _MINIMISED = ", then minimised"
 
 
 class Tried(NamedTuple):
-    #: On the grid.
+    """Candidates that were run. Each tensor has one entry per candidate."""
+
+    #: The candidates, on the grid.
     inputs: Tensor
-    #: Whether each has its finding's outcome, and how firmly.
+    #: bool: whether the candidate has its finding's outcome.
     holds: Tensor
-    leads: Tensor
+    #: How firmly it has that outcome. It is NaN where that is not known.
+    margins: Tensor
 
 
 class BestExamples:
-    """For findings of one mutator and one oracle."""
+    """The best example so far of each finding in a batch. All have one oracle and one region."""
 
     def __init__(
         self,
-        rig: Rig,
+        replayer: Replayer,
         entries: Sequence[FindingRecord],
         examples: Sequence[NDArray[Any]],
         tick: Callable[[int], None],
     ) -> None:
-        """`tick` is told of the queries that are about to be made, and may raise."""
-        self.rig, self.entries, self.tick = rig, entries, tick
-        self._first = rig.samples(entries, examples)
-        self._mutator = rig.mutators.get(entries[0].mutator)
-        self._oracle = [judge.name for judge in rig.judges].index(entries[0].oracle)
+        """`tick` is told of the queries that are about to be made, and may raise to stop."""
+        self.entries, self.tick = entries, tick
+        self.setup, self.target = replayer.harness.setup, replayer.harness.target
+        self._evaluator, self._mutator = (
+            replayer.evaluator,
+            replayer.mutators.get(entries[0].mutator),
+        )
+        self._oracle = self._evaluator.oracle_names.index(entries[0].oracle)
         self._outcomes = np.array([entry.outcome for entry in entries])
-        self.seeds, self.inputs = self._first.seeds, self._first.inputs.clone()
-        self.notes = self._first.notes.clone()
+        self._stored = replayer.samples(entries, examples)
+        #: `[findings, ...]`: each one's seed, and its best example with its notes and its distance.
+        self.seeds, self.inputs = self._stored.seeds, self._stored.inputs.clone()
+        self.notes, self.seed_ids = self._stored.notes.clone(), self._stored.seed_ids
         every = torch.arange(len(entries), device=self.seeds.device)
         first = self.samples(self.inputs, every, self.notes)
-        self.distances, self._bulks = first.distances, self._bulk(first, every)
+        self.distances, self._changes = first.distances, self._count_changes(first, every)
         tick(len(entries))
-        results, scores = rig.judge(replace(first, tight=True), entries[0].mutator)
-        #: Those that reproduce, however barely: an earlier release asked for another severity.
+        results, trials = self._evaluate(replace(first, tight=True))
         is_same = results.failed[self._oracle] & (results.outcome[self._oracle] == self._outcomes)
+        #: The findings that reproduce, however barely: an earlier release asked for less severity.
         self.rows = every[torch.from_numpy(is_same).to(every.device)]
-        units = [rig.setup.seeds.score_unit, *(model.score_unit for model in rig.setup.against)]
-        self.leads = Leads(entries, scores, units)
-        self.has_leads = not (
-            rig.target.gives_labels or is_nonfinite(entries[0]) or scores[self.rows].isnan().any()
-        )
+        #: What guides the search, if the task has a margin for these findings.
+        self.margin = self._choose_margin(trials, np.where(is_same, self._outcomes, -1))
 
-    def offer(self, inputs: Tensor, rows: Tensor, notes: Tensor | None = None) -> Tried:
-        """Candidates for these rows, which may repeat. The closer ones that hold are kept."""
+    def try_candidates(self, inputs: Tensor, rows: Tensor, notes: Tensor | None = None) -> Tried:
+        """Run candidates for these findings, which may repeat, and keep the better ones."""
         self.tick(len(rows))
         samples = self.samples(inputs, rows, self.notes[rows] if notes is None else notes)
-        results, scores = self.rig.judge(samples, self.entries[0].mutator)
-        holds = self._holds(results, rows) & self._are_claimed(samples)
-        leads = self.leads(scores, rows)
-        if self.has_leads and self.leads.are_classes:  # or rounding might make it another class
-            holds &= leads >= LEAST_SEVERITY
-        distances, bulks, best = samples.distances, self._bulk(samples, rows), self.distances[rows]
-        is_simpler = (bulks < self._bulks[rows]) | (samples.notes != self.notes[rows]).any(1)
+        results, trials = self._evaluate(samples)
+        holds = self._have_outcome(results, rows) & self._are_admitted(samples)
+        margins = torch.full_like(samples.distances, torch.nan)
+        if self.margin:
+            for trial in trials:
+                margins[trial.mutant_rows] = self.margin.measure(trial, rows[trial.mutant_rows])
+            if self.margin.is_exact:  # With less, rounding might give it another outcome.
+                holds &= margins >= LEAST_SEVERITY
+        distances, changes = samples.distances, self._count_changes(samples, rows)
+        is_simpler = (changes < self._changes[rows]) | (samples.notes != self.notes[rows]).any(1)
+        best = self.distances[rows]
         is_better = (distances < best) | ((distances == best) & is_simpler)
+        # Of several for one finding, the closest wins, and then the simplest.
         (better,) = (holds & is_better & (distances > 0)).nonzero(as_tuple=True)
-        better = better[bulks[better].argsort(stable=True)]
+        better = better[changes[better].argsort(stable=True)]
         better = better[distances[better].argsort(stable=True)]
         better = better[np.unique(rows[better].cpu().numpy(), return_index=True)[1]]
-        won = rows[better]
-        self.inputs[won], self.notes[won] = samples.inputs[better], samples.notes[better]
-        self.distances[won], self._bulks[won] = distances[better], bulks[better]
-        return Tried(samples.inputs, holds, leads)
+        improved = rows[better]
+        self.inputs[improved], self.notes[improved] = samples.inputs[better], samples.notes[better]
+        self.distances[improved], self._changes[improved] = distances[better], changes[better]
+        return Tried(samples.inputs, holds, margins)
 
-    def confirmed(self) -> dict[int, tuple[FindingRecord, NDArray[Any]]]:
-        """By row, those that have improved and, as a campaign asks, fail again in another batch."""
-        first, found = self._first, dict[int, tuple[FindingRecord, NDArray[Any]]]()
-        changed = (self.inputs != first.inputs).flatten(1).any(1)
-        (rows,) = (changed | (self.notes != first.notes).any(1)).nonzero(as_tuple=True)
-        for retreat in _RETREATS if first.region == "ball" else _RETREATS[:1]:
+    def confirmed(self) -> dict[int, Evidence]:
+        """Return, by row, the improved examples that fail again in another batch."""
+        stored, found = self._stored, dict[int, Evidence]()
+        has_changed = (self.inputs != stored.inputs).flatten(1).any(1)
+        (rows,) = (has_changed | (self.notes != stored.notes).any(1)).nonzero(as_tuple=True)
+        for retreat in _RETREATS if stored.region == "ball" else _RETREATS[:1]:
             if len(rows):
-                inputs = self.inputs[rows].lerp(first.inputs[rows], retreat)
-                samples = self.samples(inputs, rows, self.notes[rows])
-                results, holds = self._again(samples, rows)
-                if retreat:  # no offer has checked these
-                    holds &= self._are_claimed(samples)
-                found |= self._evidence(samples, results, rows, holds)
-                rows = rows[~holds]
+                inputs = self.inputs[rows].lerp(stored.inputs[rows], retreat)
+                found |= self._confirm(
+                    self.samples(inputs, rows, self.notes[rows]), rows, retreat > 0
+                )
+                rows = rows[[row not in found for row in rows.tolist()]]
         return found
 
     def samples(self, inputs: Tensor, rows: Tensor, notes: Tensor) -> Samples:
-        ball, seeds = self.rig.setup.ball, self.seeds.index_select(0, rows)
+        """Return candidates for these findings as samples, in bounds and on the grid."""
+        ball, seeds = self.setup.ball, self.seeds.index_select(0, rows)
         inputs = ball.space.snap(ball.space.hold(inputs, seeds))
-        return replace(
-            self._first,
-            _inputs=inputs,
-            seed_ids=self._first.seed_ids[rows],
-            distances=ball.distances(inputs, seeds),
+        return Samples(
+            inputs,
+            self.seed_ids[rows],
+            ball.distances(inputs, seeds),
+            self._stored._all_seeds,
+            region=self._stored.region,
             mutant_rows=torch.arange(len(rows), device=rows.device),
             notes=notes,
-            tight=False,  # a new example must fail by the campaign's own rule
         )
 
-    def _are_claimed(self, samples: Samples) -> Tensor:
-        """`[rows]` bool: those that a campaign would have run. `simplify` asks `admits` itself."""
-        kept = samples
-        if self._mutator and samples.region == "ball":
-            kept = self._mutator.admitted(kept)
-        kept = self.rig.evaluator.screen(kept)
+    def _evaluate(self, samples: Samples) -> tuple[Results, list[Trial]]:
+        return self._evaluator.evaluate_all(self._expected(samples))
+
+    def _expected(self, samples: Samples) -> Samples:
+        return self._mutator.expected(samples) if self._mutator else samples
+
+    def _choose_margin(self, trials: list[Trial], outcomes: NDArray[Any]) -> FindingMargin | None:
+        """Ask the task for a margin, unless some example has no scores that could guide."""
+        has_all = sum(map(len, trials)) == len(outcomes)
+        if not has_all or self.target.traits.gives_labels or is_nonfinite(self.entries[0]):
+            return None
+        examples = join_trials(trials)
+        examples = examples.take(examples.mutant_rows.argsort())
+        reproduced = examples.take(self.rows)
+        if reproduced.scores.isnan().any() or reproduced.against.isnan().any():
+            return None
+        wanted = torch.from_numpy(outcomes).to(self.setup.device)
+        return self.setup.task_plugin.finding_margin(examples, wanted)
+
+    def _are_admitted(self, samples: Samples) -> Tensor:
+        """Return `[rows]` bool: the samples that a campaign would have run."""
+        # Outside the ball, `simplify` has asked the mutator already.
+        kept = self._evaluator.admit(samples, self._mutator if samples.region == "ball" else None)
         are_kept = torch.zeros_like(samples.seed_ids, dtype=torch.bool)
         return are_kept.index_fill_(0, kept.mutant_rows, True)
 
-    def _bulk(self, samples: Samples, rows: Tensor) -> Tensor:
-        """Of two that are equally far, the one with fewer changes or steps is the simpler."""
+    def _count_changes(self, samples: Samples, rows: Tensor) -> Tensor:
+        """Return the number of changed values, or of steps. Of two equally far, fewer is better."""
         if samples.region == "ball":
             return (samples.inputs - self.seeds[rows]).flatten(1).abs_().sign_().sum(1)
         return samples.notes.abs().sign().sum(1)
 
-    def _holds(self, results: Results, rows: Tensor) -> Tensor:
+    def _have_outcome(self, results: Results, rows: Tensor) -> Tensor:
+        """Return `[rows]` bool: whether each fails as its finding does, by enough to be stored."""
         is_same = results.outcome[self._oracle] == self._outcomes[rows.cpu().numpy()]
         return torch.from_numpy(results.significant[self._oracle] & is_same).to(rows.device)
 
-    def _again(self, samples: Samples, rows: Tensor) -> tuple[Results, Tensor]:
-        holds = samples.distances > 0
+    def _confirm(self, samples: Samples, rows: Tensor, is_untried: bool) -> dict[int, Evidence]:
+        """Run one example for each of these findings, and return by row those that may be stored."""
+        evaluator, is_valid = self._evaluator, samples.distances > 0
         if samples.region == "ball":
-            holds &= self.rig.setup.ball.contains(samples.inputs, samples.seeds)
-            holds &= samples.distances <= self._first.distances[rows] * (1 + 1e-6)
-        for _ in range(_RUNS_IF_UNSTEADY if self.rig.target.is_unsteady else 1):
-            results = self.rig.judge_firmly(samples, self.entries[0].mutator)
-            holds &= self._holds(results, rows)
-        return results, holds
+            is_valid &= self.setup.ball.contains(samples.inputs, samples.seeds)
+            is_valid &= samples.distances <= self._stored.distances[rows] * (1 + 1e-6)
+        if is_untried:
+            is_valid &= self._are_admitted(samples)
+        found: dict[int, Evidence] = {}
+        for part in evaluator.evaluate(self._expected(samples), alone=evaluator.confirms_alone):
+            places = part.samples.mutant_rows
+            if self._oracle >= len(part.results.failed):  # The model no longer raises.
+                continue
+            holds = is_valid[places] & self._have_outcome(part.results, rows[places])
+            (holding,) = holds.cpu().numpy().nonzero()
+            candidates = Candidates(np.full_like(holding, self._oracle), holding)
+            candidates = evaluator.confirm(part, candidates, runs_done=1)
+            found |= self._evidence(part, candidates, rows[places][candidates.rows].tolist())
+        return found
 
     def _evidence(
-        self, samples: Samples, results: Results, rows: Tensor, holds: Tensor
-    ) -> dict[int, tuple[FindingRecord, NDArray[Any]]]:
-        setup = self.rig.setup
-        examples = setup.space.compact(samples.inputs).cpu().numpy()
-        changes = setup.space.changes(samples.inputs, samples.seeds)
-        sureness = confidences(results.scores, setup.seeds.scores[:TELLING_ROWS].cpu().numpy())
-        evidence = {}
-        for place in holds.nonzero()[:, 0].tolist():
-            old, notes = self.entries[row := int(rows[place])], samples.notes[place].tolist()
-            entry = replace(
-                old,
-                symptom=results.raised[place] or old.symptom,
-                label=plain(results.labels[place]),
-                predicted=plain(results.predicted[place]),
-                against=plain(results.against[place]),
-                confidence=sureness[place] if setup.task == "classification" else None,
-                distance=min(old.distance, float(results.distances[place])),
-                steps=changes[place] or self._steps(old, notes),
-                notes=notes if self._mutator else old.notes,
-                checksum=checksum_of(examples[place]),
+        self, part: Evaluated, candidates: Candidates, rows: Sequence[int]
+    ) -> dict[int, Evidence]:
+        """Return the findings of these rows with their new examples. Each keeps its origin."""
+        # In the ball, the new example is no longer what its mutator made.
+        mutator = self._mutator if part.samples.region != "ball" else None
+        evidence = self._evaluator.evidence(part, candidates, mutator, self.entries[0].model)
+        found = {}
+        for row, (new, example) in zip(rows, evidence, strict=True):
+            old = self.entries[row]
+            found[row] = (
+                replace(
+                    new,
+                    mutator=old.mutator,
+                    distance=min(old.distance, new.distance),
+                    steps=new.steps or old.steps.removesuffix(_MINIMISED) + _MINIMISED,
+                    notes=new.notes if self._mutator else old.notes,
+                ),
+                example,
             )
-            evidence[row] = entry, examples[place]
-        return evidence
-
-    def _steps(self, old: FindingRecord, notes: Sequence[float]) -> str:
-        """In the ball, the new example is no longer what its mutator made."""
-        if self._mutator and old.region != "ball":
-            return self._mutator.describe(notes)
-        return old.steps.removesuffix(_MINIMISED) + _MINIMISED
+        return found
 
 
 def is_nonfinite(entry: FindingRecord) -> bool:
-    """Whether some model's answer is NaN or infinite, so that its scores point nowhere."""
-    return any(
-        answer == -1 if isinstance(answer, int) else any(isinstance(v, str) for v in answer)
-        for answer in (entry.predicted, *entry.against)
-    )
-
-
-_LEAST_SHARE = 1e-30
-
-
-class Leads:
-    def __init__(
-        self, entries: Sequence[FindingRecord], scores: Tensor, units: Sequence[float]
-    ) -> None:
-        """`scores` are the examples' own: `[rows, models, outputs]`. Each model has a unit."""
-        self._outcomes = torch.tensor([entry.outcome for entry in entries], device=scores.device)
-        self._classes = scores.argmax(2, keepdim=True)
-        self._are_shares = [are_probabilities(own.cpu().numpy()) for own in scores.unbind(1)]
-        self._units = units
-        outputs = scores.shape[2]
-        #: Whether every outcome is a class. Otherwise it is taken for an output's direction.
-        self.are_classes = all(e.outcome % outputs in (e.predicted, *e.against) for e in entries)
-
-    def __call__(self, scores: Tensor, rows: Tensor) -> Tensor:
-        if self.are_classes:
-            return self._margins(scores, rows)
-        values = scores[:, 1:] - scores[:, :1] if scores.shape[1] > 1 else scores
-        outcomes, values = self._outcomes[rows], values.flatten(1)
-        chosen = values.gather(1, (outcomes // 2 % values.shape[1])[:, None]).squeeze(1)
-        return chosen * (2 * (outcomes % 2) - 1)
-
-    def _margins(self, scores: Tensor, rows: Tensor) -> Tensor:
-        """Every model is to keep its answer. Margins do not depend on the scale of its scores."""
-        columns = zip(scores.unbind(1), self._are_shares, self._units, strict=True)
-        logits = torch.stack(
-            [s.clamp(min=_LEAST_SHARE).log() if log else s / unit for s, log, unit in columns], 1
-        )
-        classes = self._classes[rows]
-        others = logits.scatter(2, classes, -torch.inf).amax(2)
-        return (logits.gather(2, classes).squeeze(2) - others).amin(1)
+    """Return whether some model gave this finding no answer: it raised, or gave NaN or infinity."""
+    answers = [entry.predicted, *entry.against]
+    values = [value for answer in answers if isinstance(answer, list) for value in answer]
+    return None in answers or -1 in answers or any(v in ("nan", "inf", "-inf") for v in values)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fuzzcore.campaign.flag_groups import MINIMIZE
-from fuzzcore.campaign.settings import only
+from fuzzcore.campaign.settings import parse_for_command
 from fuzzcore.campaign.signals import deferred_signals
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import SUMMARY
@@ -34,7 +34,7 @@ from fuzzcore.triage.minimize.strategies import (
     revert,
     simplify,
 )
-from fuzzcore.triage.rig import Rig, another_model, code_without_search, rigged
+from fuzzcore.triage.stored_findings import Replayer, another_model, open_replayer
 from fuzzcore.util.progress import Progress, no_progress
 from fuzzcore.util.result import Result
 
@@ -61,7 +61,7 @@ class Minimization(Result):
 
 @dataclass
 class _Job:
-    rig: Rig
+    replayer: Replayer
     store: Store
     contents: CorpusState
     given: Mapping[str, Any]
@@ -82,7 +82,7 @@ class _Job:
                 with snapshot(self.store.path) as records:
                     examples = [entry.example(records, self.contents.header) for entry in part]
                 self._reserved = 4 * len(part)  # for confirming them
-                closest = BestExamples(self.rig, part, examples, self._tick)
+                closest = BestExamples(self.replayer, part, examples, self._tick)
                 try:
                     self._search(closest)
                 except StopStep:
@@ -94,11 +94,11 @@ class _Job:
         return None
 
     def _batches(self) -> Iterator[list[FindingRecord]]:
-        rows = min(self.rig.target.batch_size, self.rig.target.step_rows)
+        rows = min(self.replayer.harness.target.batch_size, self.replayer.harness.target.step_rows)
         rows = int(max(1, min(rows, self.given.get("queries", math.inf) / _USUAL_QUERIES)))
 
         def kind(entry: FindingRecord) -> tuple[str, str, bool]:
-            is_special = entry.mutator in self.rig.mutators or self._has_limits(entry)
+            is_special = entry.mutator in self.replayer.mutators or self._has_limits(entry)
             return entry.oracle, entry.mutator * is_special, is_nonfinite(entry)
 
         for _, own in itertools.groupby(sorted(self.todo, key=kind), kind):
@@ -109,7 +109,7 @@ class _Job:
         return bool(self.contents.header.components.mutators[entry.mutator].limits)
 
     def _tick(self, coming: int) -> None:
-        self.queries += self.rig.target.take_queries()
+        self.queries += self.replayer.harness.target.budget.collect()
         self.progress(f"Minimising, after {self.queries:,} queries", self.done, len(self.todo))
         if self.signals:
             raise StopStep("signal")
@@ -121,11 +121,14 @@ class _Job:
     def _search(self, closest: BestExamples) -> None:
         if missing := len(closest.entries) - len(closest.rows):
             # Two good classifiers label the seeds alike, but not each other's findings.
-            if missing > _MOST_MISSING * len(closest.entries) and not self.rig.target.is_unsteady:
-                raise another_model(self.contents)
+            if (
+                missing > _MOST_MISSING * len(closest.entries)
+                and not closest.target.traits.nondeterministic
+            ):
+                raise another_model(self.contents.header)
             log.warning(f"{missing:,} findings do not reproduce here, and are left as they are.")
         first = closest.entries[0]
-        mutator = self.rig.mutators.get(first.mutator)
+        mutator = self.replayer.mutators.get(first.mutator)
         if mutator and first.region == "transform":
             simplify(closest, mutator)
             return
@@ -134,7 +137,7 @@ class _Job:
             return
         approach(closest)
         # Without `admits` to check a mutator's limits, each value may only move back to the seed.
-        if not self._has_limits(first) or (mutator and mutator.has_admits):
+        if not self._has_limits(first) or (mutator and mutator.implements("admits")):
             self._descend(closest)
         revert(closest)
         approach(closest)
@@ -142,15 +145,15 @@ class _Job:
     def _descend(self, closest: BestExamples) -> None:
         rows = closest.rows
         before = closest.distances.clone()
-        if closest.has_leads and not self.given.get("black_box") and self.rig.has_gradients():
+        if closest.margin and not self.given.get("black_box") and self.replayer.has_gradients():
             with suppress(ModelRaised):
                 descend(closest, rows, exact, WITH_GRADIENTS)
-        elif closest.has_leads:
-            descend(closest, rows, Probing(by_leads=True), WITH_PROBES)
-        # Leads know only classes and directions. A plugin's outcome may be anything.
+        elif closest.margin:
+            descend(closest, rows, Probing(by_margin=True), WITH_PROBES)
+        # A margin that is not exact may mislead, since a plugin oracle's outcome may be anything.
         is_misled = (closest.distances[rows] > (1 - _LEAST_GAIN) * before[rows]).all()
-        if not closest.has_leads or (is_misled and not closest.leads.are_classes):
-            descend(closest, rows, Probing(by_leads=False), WITH_PROBES)
+        if not closest.margin or (is_misled and not closest.margin.is_exact):
+            descend(closest, rows, Probing(by_margin=False), WITH_PROBES)
 
     def _save(self, closest: BestExamples, is_done: bool) -> None:
         # A milder transformation may be one that was dismissed, and must not hide this one.
@@ -185,7 +188,7 @@ def minimize(
     corpus: Path, flags: Mapping[str, Any], progress: Progress = no_progress
 ) -> Minimization:
     """It goes on with those that are still to do or, if there are none, with all again."""
-    given = only("minimize", MINIMIZE, flags)
+    given = parse_for_command("minimize", MINIMIZE, flags)
     with writing(corpus) as store:
         with snapshot(corpus) as records:
             contents = CorpusState.read(records)
@@ -195,16 +198,15 @@ def minimize(
         todo = [entry for entry in entries if not entry.minimized] or entries
         own = {entry.mutator for entry in todo if _needs_mutator(entry, contents)}
         loading = {key: value for key, value in given.items() if key != "black_box"}
-        settings, code = code_without_search(contents.header, loading, corpus, "minimize", own)
         with (
-            rigged(contents, settings, code, todo, bool(own)) as rig,
+            open_replayer(contents, loading, ("minimize", corpus), todo, own) as replayer,
             deferred_signals() as signals,
         ):
-            if not rig.is_same:
-                raise another_model(contents)
-            rig.target.queries_left = math.inf
+            if not replayer.is_same:
+                raise another_model(contents.header)
+            replayer.harness.target.budget.left = math.inf
             by_key = {entry.key: entry for entry in entries}
-            job = _Job(rig, store, contents, given, signals, progress, todo, by_key)
+            job = _Job(replayer, store, contents, given, signals, progress, todo, by_key)
             stopped = job.run()
     result = Minimization(
         findings=len(entries),
@@ -212,7 +214,7 @@ def minimize(
         left=len(todo) - job.done,
         before=statistics.median(entry.distance for entry in entries),
         after=statistics.median(entry.distance for entry in job.entries.values()),
-        queries=job.queries + rig.target.take_queries(),
+        queries=job.queries + replayer.harness.target.budget.collect(),
         seconds=time.monotonic() - job.started,
         stopped=stopped,
     )

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fuzzcore.contracts.batches import make_trial, seed_samples
 from fuzzcore.engine.guards import GuardedMutator
 from fuzzcore.inputs.ball import Norm
-from fuzzcore.target.executor import Answer
+from fuzzcore.inputs.space import Space
+from fuzzcore.target.outputs import Answer
 from fuzzcore.triage.minimize.best import BestExamples
 
 _HALVINGS = 9
@@ -29,13 +31,13 @@ def approach(closest: BestExamples) -> None:
     seeds, changes = closest.seeds[rows], closest.inputs[rows] - closest.seeds[rows]
     shares = seeds.new_full((len(rows),), 0.5)
     for halving in range(2, 2 + _HALVINGS):
-        holds = closest.offer(seeds + per_row(shares, seeds) * changes, rows).holds
+        holds = closest.try_candidates(seeds + per_row(shares, seeds) * changes, rows).holds
         shares += torch.where(holds, -1, 1) * 0.5**halving
 
 
 def revert(closest: BestExamples) -> None:
     """Put values back, the least changed first, in groups that grow while that works."""
-    setup, rows = closest.rig.setup, closest.rows
+    setup, rows = closest.setup, closest.rows
     changes = setup.space.scale(closest.inputs[rows] - closest.seeds[rows]).flatten(1).abs()
     counts = changes.count_nonzero(1)
     ranks = changes.where(changes > 0, torch.inf).argsort(dim=1, stable=True).argsort(1)
@@ -47,57 +49,68 @@ def revert(closest: BestExamples) -> None:
         own, start, size = rows[left], starts[left], sizes[left]
         group = (ranks[left] >= start[:, None]) & (ranks[left] < (start + size)[:, None])
         seeds = closest.seeds[own]
-        holds = closest.offer(seeds.where(group.view_as(seeds), closest.inputs[own]), own).holds
+        holds = closest.try_candidates(
+            seeds.where(group.view_as(seeds), closest.inputs[own]), own
+        ).holds
         starts[left] += size * (holds | (size == 1))
         sizes[left] = torch.where(holds, 2 * size, size // 2).clamp(min=1)
 
 
 def simplify(closest: BestExamples, mutator: GuardedMutator) -> None:
     """Take the best of a mutator's milder variants, until none is better."""
-    for rows in closest.rows.split(max(1, closest.rig.target.step_rows // _VARIANTS)):
+    for rows in closest.rows.split(max(1, closest.target.step_rows // _VARIANTS)):
         for _ in range(_MOST_ROUNDS):
             before = closest.notes[rows]
             if not len(rows) or not (variants := mutator.simplify(closest.seeds[rows], before)):
                 break
             inputs, parents, notes = variants
             if admitted := mutator.admitted(closest.samples(inputs, rows[parents], notes)):
-                closest.offer(admitted.inputs, rows[parents[admitted.mutant_rows]], admitted.notes)
+                closest.try_candidates(
+                    admitted.inputs, rows[parents[admitted.mutant_rows]], admitted.notes
+                )
             rows = rows[(closest.notes[rows] != before).any(1)]
 
 
 _PROBES = 20
 #: A probe's length against the change's, where it must flip an answer and where it need not.
-_REACH, _REACH_WITH_LEADS = 0.3, 0.1
+_REACH, _REACH_WITH_MARGIN = 0.3, 0.1
 #: Probes of an image are smooth, with so many cells along a side.
 _CELLS = (7, 10, 14, 20)
 
 
 def exact(closest: BestExamples, inputs: Tensor, rows: Tensor) -> Tensor:
-    def lead(answers: Sequence[Answer], part: slice) -> Tensor:
-        return closest.leads(torch.stack([answer.scores for answer in answers], 1), rows[part])
+    """Return the gradient of the findings' margin at these inputs, through every model."""
+    margin, samples = (
+        closest.margin,
+        seed_samples(closest.setup.seeds, closest.seed_ids[rows], inputs),
+    )
+    assert margin
+
+    def objective(answers: Sequence[Answer], part: slice) -> Tensor:
+        return margin.measure(make_trial(samples.take(part), answers[0], answers[1:]), rows[part])
 
     closest.tick(len(rows))
-    return closest.rig.setup.space.unscale(closest.rig.target.joint_gradient(inputs, lead)[1])
+    return closest.setup.space.unscale(closest.target.joint_gradient(inputs, objective)[1])
 
 
 class Probing:
     """Random probes, weighted by what they do to the lead or, without one, to the verdict."""
 
-    def __init__(self, by_leads: bool) -> None:
-        self._by_leads, self._rng = by_leads, torch.Generator().manual_seed(0)
+    def __init__(self, by_margin: bool) -> None:
+        self._by_margin, self._rng = by_margin, torch.Generator().manual_seed(0)
 
     def __call__(self, closest: BestExamples, inputs: Tensor, rows: Tensor) -> Tensor:
-        space = closest.rig.setup.space
+        space = closest.setup.space
         lengths = space.scale(inputs - closest.seeds[rows]).flatten(1).norm(dim=1)
-        lengths *= _REACH_WITH_LEADS if self._by_leads else _REACH
+        lengths *= _REACH_WITH_MARGIN if self._by_margin else _REACH
         if space.levels:  # or it would round away
             lengths = lengths.clamp(min=0.5 * space.size**0.5 / space.levels)
         weighted, total = torch.zeros_like(inputs), torch.zeros_like(inputs)
         mean, base = torch.zeros_like(lengths), None
         for _ in range(_PROBES):
-            probes = per_row(lengths, inputs) * self._direction(space.shape).to(inputs.device)
-            tried = closest.offer(inputs + space.unscale(probes), rows)
-            values = tried.leads.nan_to_num(0, 0, 0) if self._by_leads else tried.holds.float()
+            probes = per_row(lengths, inputs) * self._direction(space).to(inputs.device)
+            tried = closest.try_candidates(inputs + space.unscale(probes), rows)
+            values = tried.margins.nan_to_num(0, 0, 0) if self._by_margin else tried.holds.float()
             base = values if base is None else base
             moved = space.scale(tried.inputs - inputs)
             weighted.addcmul_(moved, per_row(values - base, inputs))
@@ -105,9 +118,10 @@ class Probing:
             mean += (values - base) / _PROBES
         return weighted - per_row(mean, inputs) * total
 
-    def _direction(self, shape: tuple[int, ...]) -> Tensor:
-        """Of length 1. The rows of a batch share it."""
-        if len(shape) == 3:
+    def _direction(self, space: Space) -> Tensor:
+        """Return a random direction of length 1, which the rows of a batch share."""
+        shape = space.shape
+        if space.kind == "image":
             cells = _CELLS[int(torch.randint(len(_CELLS), (), generator=self._rng))]
             coarse = [min(side, max(cells, cells * side // 64)) for side in shape[1:]]
             noise = torch.randn((1, shape[0], *coarse), generator=self._rng)
@@ -139,7 +153,7 @@ def descend(
     plan: Plan,
 ) -> None:
     """Changes are in shares of each feature's range, and stay off the grid."""
-    space, norm, seeds = closest.rig.setup.space, closest.rig.setup.norm, closest.seeds[rows]
+    space, norm, seeds = closest.setup.space, closest.setup.norm, closest.seeds[rows]
     low, high = (space.scale(bound - seeds).flatten(1) for bound in space.bounds)
     is_free = space.hold(seeds + torch.inf, seeds).isinf().flatten(1)
     low, high = low * is_free, high * is_free
@@ -158,7 +172,7 @@ def descend(
         wanted = (changes + stride * slopes).clamp(low, high)
         for look in range(plan.looks):
             changes = _within(wanted, radii, norm).clamp(low, high)
-            holds = closest.offer(inputs_for(changes), rows).holds[:, None]
+            holds = closest.try_candidates(inputs_for(changes), rows).holds[:, None]
             radii = radii * (1 + torch.where(holds, -1, 1) * plan.shrink * fade / 2**look)
         radii = radii.minimum(2 * closest.distances[rows, None])
 

@@ -70,8 +70,10 @@ def trace(target: Executor, examples: Tensor) -> TracedModel:
     `examples` is a batch of inputs on the model's device. Raises `InputError`, with the reason, if
     the model cannot be verified.
     """
-    if target.black_box:
-        raise InputError(f"{target.role} is a black box, so its layers are hidden.", SUPPORTED)
+    if target.traits.black_box:
+        raise InputError(
+            f"{target.traits.role} is a black box, so its layers are hidden.", SUPPORTED
+        )
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in target.module.modules()):
         raise InputError("TorchScript hides the model's layers.", "Export it to ONNX or .pt2.")
     weights = weights_digest(Model(target.module))
@@ -94,16 +96,16 @@ def trace(target: Executor, examples: Tensor) -> TracedModel:
 @contextmanager
 def raw_outputs(target: Executor) -> Iterator[None]:
     """Make the executor return a single output as it is, and not as two logits."""
-    cut, target.outputs.cut = target.outputs.cut, None
+    cut, target.task.threshold = target.task.threshold, None
     try:
         yield
     finally:
-        target.outputs.cut = cut
+        target.task.threshold = cut
 
 
 def as_model_inputs(target: Executor, shape: tuple[int, ...], points: Tensor) -> Tensor:
     """Turn the network's `[count, inputs]` points into a float32 `[count, *shape]` batch."""
-    return points.to(target.feed.device, torch.float32).view(-1, *shape)
+    return points.to(target.preprocess.device, torch.float32).view(-1, *shape)
 
 
 class _Tracer(TorchFunctionMode):
@@ -285,7 +287,7 @@ def _run_traced(
             _KernelGuard(tracer),
             tracer,
         ):
-            scores = target.forward(inputs)
+            scores = target.forward(inputs).scores
         outputs = tracer.convert(scores)
     except Unsupported as use:
         raise InputError(f"the model's answer rests {use}.", SUPPORTED) from None

@@ -24,7 +24,7 @@ _WORK_PER_DRAW, _MAX_SAMPLES = 2**26, 4096
 _SAMPLES_AT_ONCE = 512
 
 
-class Search:
+class Falsifier:
     """The search for one property's counterexample. Points are `[count, inputs]`, in float64."""
 
     def __init__(

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fuzzcore.errors import InputError
-from fuzzcore.target.outputs import BinaryThreshold
+from fuzzcore.target.outputs import Threshold
 from fuzzcore.verification.network.layers import Network
 from fuzzcore.verification.network.rounding import UNBOUNDED, UNIT_ROUNDOFF
 from fuzzcore.verification.solver.bounds import row_bounds
@@ -46,10 +46,10 @@ _Alternatives = dict[_Pair, list[_Row]]
 _LowerBounds = Callable[[Tensor], list[float]]
 
 
-def as_two_logits(cut: BinaryThreshold, activation: str | None) -> tuple[Tensor, Tensor]:
+def as_two_logits(cut: Threshold, activation: str | None) -> tuple[Tensor, Tensor]:
     """Return `[2, 1]` weights and `[2]` offsets that turn a single output y into `(0, y - level)`.
 
-    These two logits are in the same order as those of `BinaryThreshold.scores`.
+    These two logits are in the same order as those of `Threshold.scores`.
     """
     if activation and not (activation == "sigmoid" and 0 < cut.threshold < 1):
         raise InputError(
@@ -65,7 +65,7 @@ def widen_for_ties(
     prop: Property,
     network: Network,
     activation: str | None,
-    cut: BinaryThreshold | None,
+    cut: Threshold | None,
     tick: Callable[[], None],
 ) -> Property:
     """Return a property of the network's logits that fails wherever the model's outputs may fail.
@@ -101,7 +101,7 @@ def widen_for_ties(
     return replace(prop, weights=matrix[:, :-1], offsets=matrix[:, -1], clauses=table)
 
 
-def _threshold_gap(cut: BinaryThreshold, activation: str | None) -> float:
+def _threshold_gap(cut: Threshold, activation: str | None) -> float:
     """Return the distance from the threshold within which the network may give either class."""
     # A probability and its threshold are compared as logits, which are rounded again.
     roundings = 16 - 8 * math.log(cut.threshold) if cut.is_probability else 2

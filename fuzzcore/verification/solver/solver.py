@@ -27,7 +27,7 @@ from fuzzcore.verification.network.tracing import (
     trace,
 )
 from fuzzcore.verification.solver.bounds import METHODS, row_bounds
-from fuzzcore.verification.solver.falsify import Search
+from fuzzcore.verification.solver.falsify import Falsifier
 from fuzzcore.verification.solver.input_split import split_inputs
 from fuzzcore.verification.solver.output_layers import (
     SIGMOID_ERROR,
@@ -95,7 +95,7 @@ class Solver:
     ) -> "Solver":
         """Trace the model. Raise `InputError` unless properties like these can be verified."""
         traced = trace(target, as_model_inputs(target, shape, _points_in(properties[0], 4)))
-        network, activation, cut = traced.network, traced.final_activation, target.outputs.cut
+        network, activation, cut = traced.network, traced.final_activation, target.task.threshold
         keeps_order_only = activation or (cut and cut.is_probability)
         if keeps_order_only and not all(prop.compares_only for prop in properties):
             raise InputError(
@@ -105,11 +105,11 @@ class Solver:
             )
         if cut:
             network = network.followed_by(*as_two_logits(cut, activation))
-        if not target.anatomy.layers:
+        if not target.layer_map.layers:
             # The executor takes the logarithm of probabilities. The search needs that, because a
             # saturated softmax has no gradient, and its logarithm has.
             is_softmax = activation == "softmax" and not cut
-            target.anatomy = LayerMap(outputs="probabilities" if is_softmax else "logits")
+            target.layer_map = LayerMap(outputs="probabilities" if is_softmax else "logits")
         return cls(target, shape, traced, network, bounds or "backward")
 
     def decide(self, properties: Sequence[Property], seconds: float) -> Decision:
@@ -137,13 +137,13 @@ class Solver:
     def _search_and_branch(
         self, properties: Sequence[Property], tick: Callable[[], None]
     ) -> Decision:
-        searches = [Search(self.target, self.shape, self.network, p, tick) for p in properties]
+        searches = [Falsifier(self.target, self.shape, self.network, p, tick) for p in properties]
         for search in searches:
             if (example := search.explore()) is not None:
                 return Decision("sat", example)
         undecided, activation = 0, self.traced.final_activation
         for prop, search in zip(properties, searches, strict=True):
-            wider = widen_for_ties(prop, self.network, activation, self.target.outputs.cut, tick)
+            wider = widen_for_ties(prop, self.network, activation, self.target.task.threshold, tick)
             problem, (lower, upper) = Problem.of(self.network, wider, tick), prop.covered_box
             root = Boxes.of(lower[None], upper[None], problem.network)
             free_inputs = (prop.lower < prop.upper).sum()
@@ -170,7 +170,7 @@ class Solver:
         inputs = as_model_inputs(self.target, self.shape, points)
         with raw_outputs(self.target):
             # The last point is also run alone, since the model may treat a batch differently.
-            parts = [self.target(inputs), self.target(inputs[-1:])]
+            parts = [self.target.run(rows).scores for rows in (inputs, inputs[-1:])]
         points = torch.cat([points, points[-1:]])
         logits = network(points)
         if any(part.shape[1] != logits.shape[1] for part in parts):

@@ -15,13 +15,13 @@ class Differential(fuzzcore.Oracle):
     tolerance: how far their outputs may differ. Without it, their classes must be the same.
     """
 
-    compares = checks_seeds = True
+    any_task = compares = checks_seeds = True
 
     def __init__(
         self, setup: fuzzcore.Setup, *, tolerance: Annotated[float, Field(ge=0)] | None = None
     ) -> None:
         setup.require_against()
-        if tolerance is None and setup.task == "regression":
+        if tolerance is None and not setup.task_plugin.has_classes:
             raise ValueError(
                 "values always differ a little. "
                 "Write --oracle differential:tolerance=T, with how far they may."
@@ -43,15 +43,16 @@ class Differential(fuzzcore.Oracle):
         leads = top[:, :, 0] - top[:, :, 1] - RELATIVE_ERROR * top[:, :, 0].abs().nan_to_num_()
         leads /= self._units
         differs = classes != classes[:, :1]
-        # The clearest dissenter counts. A disagreement is as firm as the less sure of the two.
-        firmness, dissenter = leads.where(differs, -torch.inf).max(1)
+        # Of the models that disagree, the surest counts. The severity is the smaller of its lead
+        # and the target's.
+        clearest, dissenter = leads.where(differs, -torch.inf).max(1)
         # The finding is named for a model that has left the right class: the target, if it has.
-        strayed = dissenter * (classes[:, 0] == trial.labels)
+        blamed = dissenter * (classes[:, 0] == trial.labels)
         return fuzzcore.Verdict(
             failed=differs.any(1),
             abstained=leads.isnan().any(1),
-            outcome=strayed * self._outputs + classes.gather(1, strayed[:, None]).squeeze(1),
-            severity=firmness.minimum(leads[:, 0]),
+            outcome=blamed * self._outputs + classes.gather(1, blamed[:, None]).squeeze(1),
+            severity=clearest.minimum(leads[:, 0]),
         )
 
     def describe(self, outcome: int) -> str:

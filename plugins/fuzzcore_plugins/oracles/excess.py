@@ -17,7 +17,7 @@ class Excess:
     def __init__(self, setup: fuzzcore.Setup, unit: float | None = None) -> None:
         """A classifier's values are in `unit`s: by default, those of its scores."""
         self._units: Tensor | float = unit or setup.seeds.score_unit
-        if setup.task == "regression":
+        if not setup.task_plugin.has_classes:
             # Each output has its own units. Its spread tells them or, if it has none, its size.
             scores = setup.seeds.scores[setup.seeds.scores.isfinite().all(1)].double()
             spreads, sizes = scores.std(0, correction=0), scores.abs().amax(0)
@@ -25,7 +25,10 @@ class Excess:
             self._units = units.where(units > 0, self._units).float()
 
     def judge(self, values: Tensor, references: Tensor, limits: Tensor | float) -> fuzzcore.Verdict:
-        """For `[rows, ..., outputs]`. The outcome is twice the worst's place, plus 1 if above."""
+        """Judge `[rows, ..., outputs]` values against their references.
+
+        The outcome is twice the position of the worst value, plus 1 if it is above its reference.
+        """
         differences = values - references
         excess = differences.abs() - limits
         rounding = RELATIVE_ERROR * references.abs().nan_to_num_()
@@ -36,7 +39,6 @@ class Excess:
 
 
 def direction(outcome: int, outputs: int, above: str, below: str) -> str:
-    output = outcome // 2 % outputs
-    return (
-        f"{f'output {output}' if outputs > 1 else 'the output'} {above if outcome % 2 else below}"
-    )
+    """Put an outcome of `Excess.judge` into words, such as "output 2 is too high"."""
+    subject = f"output {outcome // 2 % outputs}" if outputs > 1 else "the output"
+    return f"{subject} {above if outcome % 2 else below}"

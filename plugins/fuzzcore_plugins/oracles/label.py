@@ -1,36 +1,40 @@
-"""The oracle for a changed class."""
+"""The oracles that leave the judging to the task."""
 
 import torch
 from torch import Tensor
 
 import fuzzcore
-from fuzzcore_plugins.oracles.excess import RELATIVE_ERROR
 
 
-class Label(fuzzcore.Oracle):
+class ByTask(fuzzcore.Oracle):
+    """Fail a sample that the task's own rule fails. Seeds that it fails are skipped."""
+
+    any_task = checks_seeds = True
+
+    def __init__(self, setup: fuzzcore.Setup) -> None:
+        self._task, self.claim = setup.task_plugin, setup.task_plugin.claim
+
+    def judge(self, trial: fuzzcore.Trial) -> fuzzcore.Verdict:
+        return self._task.judge(trial)
+
+    def describe(self, outcome: int) -> str:
+        return self._task.describe(outcome)
+
+
+class Label(ByTask):
     """Fail a sample that is not given its seed's class."""
 
     claim = "keeps the seed's class"
+    # Another task with classes may have another rule than the one that `conditions` states.
+    any_task = checks_seeds = False
 
     def __init__(self, setup: fuzzcore.Setup) -> None:
         setup.require_classes()
-        self._class_name, self._unit = setup.class_name, setup.seeds.score_unit
-
-    def describe(self, outcome: int) -> str:
-        return f"becomes {self._class_name(outcome)}"
+        super().__init__(setup)
 
     def conditions(self, samples: fuzzcore.Samples) -> Tensor:
+        """The right class's score must be above that of each other class."""
         labels, classes = samples.labels[:, None], samples.seed_scores.shape[1]
         others = (labels + torch.arange(1, classes, device=labels.device)) % classes
         units = torch.eye(classes, classes + 1, device=labels.device)
         return units[labels] - units[others]
-
-    def judge(self, trial: fuzzcore.Trial) -> fuzzcore.Verdict:
-        labels, top = trial.labels, trial.scores.amax(1)
-        margin = top - trial.scores.gather(1, labels[:, None]).squeeze(1)
-        margin -= RELATIVE_ERROR * top.abs().nan_to_num_()
-        margin /= self._unit
-        margin += trial.predicted >= trial.scores.shape[1]  # a bare label that has no column
-        return fuzzcore.Verdict(
-            failed=trial.predicted != labels, abstained=margin.isnan(), severity=margin
-        )

@@ -19,9 +19,11 @@ class Metamorphic(fuzzcore.Oracle):
     lambda: DeepTest's rule, and the default for regression with labels: an output's squared error
       may be this many times its mean over the seeds. By default 5.
     tolerance: instead, how far any output may move from what it is for the seed. It needs no
-      labels, and is the only rule for classifiers.
+      labels, and is the only rule outside regression.
     softmax: compare the probabilities of a classifier that returns logits.
     """
+
+    any_task = True
 
     def __init__(
         self,
@@ -44,20 +46,20 @@ class Metamorphic(fuzzcore.Oracle):
             self.claim = f"keeps its {what} within {tolerance:g} of the seed's"
         if softmax:
             setup.require_classes()
-        if setup.task == "classification":
-            scores = setup.seeds.scores[~setup.seeds.scores.isnan().any(1)]
-            are_shares = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-2).all())
-            self._softmax &= not are_shares
-            if (softmax or are_shares) and (tolerance or 0) >= 1:
+        if setup.task_plugin.has_classes:
+            are_probabilities = fuzzcore.are_probabilities(setup.seeds.scores)
+            self._softmax &= not are_probabilities
+            if (softmax or are_probabilities) and (tolerance or 0) >= 1:
                 raise ValueError("no probability can change by 1. Lower the tolerance.")
         self._excess = Excess(setup, 1.0 if self._softmax else None)
 
     def _by_error(self, factor: float) -> Tensor:
+        """Return each output's limit by DeepTest's rule, and word the claim."""
         seeds, hint = self._setup.seeds, "Write --oracle metamorphic:tolerance=T"
-        if self._setup.task == "classification":
+        if self._setup.task_plugin.answer_kind != "values":
             raise ValueError(
                 "its rule on the mean squared error is for regression. "
-                f"{hint} to limit the change in a classifier's scores."
+                f"{hint} to limit the change in the model's scores."
             )
         squares = (seeds.scores.double() - seeds.labels).square()[seeds.scores.isfinite().all(1)]
         errors = squares.mean(0)
@@ -71,9 +73,9 @@ class Metamorphic(fuzzcore.Oracle):
                 f"{hint}, with how far an output may move."
             )
         limits = (factor * errors).sqrt().float()
-        shown = ", ".join(f"{limit:.3g}" for limit in limits[:4].tolist()) + ", ..." * (
-            len(limits) > 4
-        )
+        shown = ", ".join(f"{limit:.3g}" for limit in limits[:4].tolist())
+        if len(limits) > 4:
+            shown += ", ..."
         self.claim = f"stays within {shown} of its label (squared, {factor:g} times the seeds' MSE)"
         return limits
 
@@ -95,11 +97,12 @@ class Metamorphic(fuzzcore.Oracle):
         if self._softmax:
             values, references = values.softmax(1), references.softmax(1)
         verdict = self._excess.judge(values, references, self._limits)
-        if self._setup.task == "regression":
+        if self._setup.task_plugin.answer_kind == "values":
             return verdict
-        # Where the mutator expects another class, nothing says what the scores should be.
-        is_moot = verdict.failed & (trial.labels != self._setup.seeds.labels[trial.seed_ids])
-        return replace(verdict, abstained=is_moot | values.isnan().any(1))
+        # Where the mutator changes the label, nothing says what the scores should be.
+        differs = trial.labels != self._setup.seeds.labels[trial.seed_ids]
+        is_relabelled = differs.reshape(len(trial), -1).any(1)
+        return replace(verdict, abstained=(verdict.failed & is_relabelled) | values.isnan().any(1))
 
     def describe(self, outcome: int) -> str:
         return direction(outcome, self._setup.outputs, "is too high", "is too low")

@@ -118,7 +118,7 @@ class GraphBuilder:
                 steps, [node.peek(index) for index in node.inputs], proto.output
             )
             return
-        if isinstance(steps[0], ChannelNorm) and self._folds(proto, steps[0]):
+        if isinstance(steps[0], ChannelNorm) and self._fold_batch_norm(proto, steps[0]):
             self._values[proto.output[0]] = self._values[proto.input[0]]
             return
         if isinstance(steps[0], nn.ReLU):
@@ -134,7 +134,7 @@ class GraphBuilder:
             for index, name in enumerate(proto.output):
                 self._values[name] = self._graph.call_function(getitem, (*arguments, index))
 
-    def _folds(self, proto: onnx.NodeProto, norm: ChannelNorm) -> bool:
+    def _fold_batch_norm(self, proto: onnx.NodeProto, norm: ChannelNorm) -> bool:
         """Fold a batch norm into the convolution before it, and return whether that was possible.
 
         Runtimes do the same, for speed. Nothing else may use the convolution's output.

@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from fuzzcore.campaign.event_log import LogFile
 from fuzzcore.campaign.session import Driver, Session
@@ -17,24 +18,38 @@ from fuzzcore.corpus.storage.lmdb import Store
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.target import calls
-from fuzzcore.workers.coordinator import Coordinator, seconds_left
-from fuzzcore.workers.pool import WorkerPool, open_pool
 
 _CHECKPOINT_SECONDS = 10
-#: Where a pack takes long to write, they become rarer.
+#: The search runs at least this many times as long as writing a checkpoint takes.
 _WORK_PER_CHECKPOINT = 50
+
+#: Makes the driver that runs a session on workers, given its corpus and its settings.
+WorkerDriver = Callable[[Session, Path, Settings], Driver]
+
+
+class Extensions(NamedTuple):
+    """What a run needs from the packages above this one. `fuzzcore/api.py` supplies it."""
+
+    #: Opens a session's proofs again if its model has changed in a way that only a prover sees.
+    check_proofs: Callable[[Session], None]
+    #: Starts the workers that the settings ask for. It yields None if they ask for none.
+    start_workers: Callable[[Settings], AbstractContextManager[WorkerDriver | None]] = (
+        lambda settings: nullcontext()
+    )
 
 
 @dataclass
 class _Checkpoints:
+    """Writes the pack of --checkpoint after a commit, if one is due."""
+
     corpus: Path
     file: Path | None
-    _due: float = 0.0
-    #: The stamp of the pack that was last written.
+    _due_at: float = 0.0
+    #: Identifies the pack that was last written, which may be replaced without a look inside.
     _written: object = None
 
     def __call__(self, is_last: bool) -> None:
-        if self.file and (is_last or time.monotonic() >= self._due):
+        if self.file and (is_last or time.monotonic() >= self._due_at):
             started = time.monotonic()
             try:
                 with snapshot(self.corpus) as records:
@@ -44,48 +59,49 @@ class _Checkpoints:
                     raise
                 log.warning(f"{error.cause}\nThe campaign goes on, and will try again.")
             pause = _WORK_PER_CHECKPOINT * (time.monotonic() - started)
-            self._due = time.monotonic() + max(_CHECKPOINT_SECONDS, pause)
+            self._due_at = time.monotonic() + max(_CHECKPOINT_SECONDS, pause)
 
 
 @dataclass(frozen=True)
-class Conductor:
+class Runner:
+    """Runs a session to its end."""
+
     #: Plugins that only listen. They are neither remembered nor sent to workers.
     listeners: Sequence[object]
-    staff: WorkerPool | None
+    _workers: WorkerDriver | None
 
     def run(
-        self, session: Session, store: Store, settings: Settings, search: Driver | None = None
+        self, session: Session, store: Store, settings: Settings, prover: Driver | None = None
     ) -> Summary:
-        engine, checkpoints = session.engine, _Checkpoints(store.path, settings.checkpoint)
-        # A proof runs in the place of the search, and the campaign's limits are not its own.
-        is_proof, search = search is not None, search or session.fuzz
-        if self.staff:
-            search = Coordinator(session, store.path, self.staff, settings).fuzz
+        """Search, or run the `prover` in the search's place, and apply the gate."""
+        checkpoints, driver = _Checkpoints(store.path, settings.checkpoint), session.engine.fuzz
 
         def after_commit(is_last: bool) -> None:
-            if not is_proof:
-                calls.set_deadline(seconds_left(engine))
+            if not prover:  # The campaign's limits do not apply to a proof.
+                calls.set_deadline(session.engine.seconds_left())
             checkpoints(is_last)
 
-        calls.emergency_saves.append(save := partial(checkpoints, True))
+        in_workers = self._workers(session, store.path, settings) if self._workers else None
+        save = partial(checkpoints, True)
+        calls.emergency_saves.append(save)
         try:
-            summary = session.run(store, search, after_commit)
+            summary = session.run(store, prover or in_workers or driver, after_commit)
         finally:
             calls.emergency_saves.remove(save)
         return summary.gated(settings.fail_above)
 
 
 @contextmanager
-def conducting(
-    settings: Settings, corpus: Path, listeners: Sequence[object]
-) -> Iterator[Conductor]:
-    """Enter it before anything is written. Workers start meanwhile."""
+def open_runner(
+    settings: Settings, corpus: Path, listeners: Sequence[object], extensions: Extensions
+) -> Iterator[Runner]:
+    """Enter this before anything is written. Workers start while the model is being loaded."""
     for flag in ("checkpoint", "log"):
         if file := getattr(settings, flag):
             _require_writable(flag, file, corpus)
     with ExitStack() as stack:
         logs = [stack.enter_context(closing(LogFile(settings.log)))] if settings.log else []
-        yield Conductor([*listeners, *logs], stack.enter_context(open_pool(settings)))
+        yield Runner([*listeners, *logs], stack.enter_context(extensions.start_workers(settings)))
 
 
 def _require_writable(flag: str, file: Path, corpus: Path) -> None:

@@ -1,0 +1,255 @@
+"""The seeds and their task: read from SEEDS, or taken from a corpus."""
+
+import hashlib
+import math
+import os
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from fuzzcore.campaign.loading import plugin_for
+from fuzzcore.campaign.settings import Settings
+from fuzzcore.contracts.task import Task, TaskOptions
+from fuzzcore.corpus.state import CorpusState
+from fuzzcore.engine.task_guard import guard_task
+from fuzzcore.errors import PLUGIN_ERRORS, InputError, RunError, describe
+from fuzzcore.inputs.arrays import check_array, seeds_from_python, to_numpy
+from fuzzcore.inputs.ball import Ball
+from fuzzcore.inputs.classes import ClassNames, read_classes
+from fuzzcore.inputs.features import read_features
+from fuzzcore.inputs.images import Fit
+from fuzzcore.inputs.prepare import PreparedInputs, PrepareOptions, prepare
+from fuzzcore.inputs.reader import SeedData, SeedOptions, check_size
+from fuzzcore.inputs.seeds import Seeds
+from fuzzcore.inputs.space import space_from_json
+from fuzzcore.registry.discovery import Registry
+from fuzzcore.registry.options import ComponentSpec, choose
+from fuzzcore.target.model import Model, takes_float32
+from fuzzcore.target.traits import TARGET
+from fuzzcore.util.parsing import shape_text
+from fuzzcore.util.paths import restore_spec
+from fuzzcore.util.progress import Progress, no_progress
+
+_SECONDS_BETWEEN_UPDATES = 0.25
+
+
+@dataclass(frozen=True)
+class LoadedSeeds:
+    """The chosen seeds, before the model has seen them."""
+
+    inputs: PreparedInputs
+    task: Task
+    #: `[seeds, ...]`, in the task's form, or None if the user gave none.
+    labels: NDArray[Any] | None
+    #: `[seeds]`: the classes that a targeted attack is to reach.
+    targets: NDArray[np.int64] | None = None
+    #: The number of scores that an earlier model of the campaign had, or 0.
+    least_outputs: int = 0
+    #: Shows how far their first run is.
+    progress: Progress = no_progress
+
+    @property
+    def labels_digest(self) -> str:
+        return "" if self.labels is None else hashlib.sha256(self.labels.tobytes()).hexdigest()
+
+
+class SeedLoader:
+    """Reads SEEDS and --profile as the settings and the model ask."""
+
+    def __init__(self, registry: Registry, settings: Settings, model: Model) -> None:
+        if settings.size and settings.resize:
+            raise InputError(
+                "--size and --resize cannot both be given.",
+                "--size stretches images to one size. --resize sets their shorter side.",
+            )
+        self._registry, self._settings, self._model = registry, settings, model
+        self._update_at = time.monotonic() + _SECONDS_BETWEEN_UPDATES
+        self._classes = ClassNames(list(model.classes) if model.classes else None)
+        if settings.classes is not None:
+            self._classes = ClassNames(read_classes(settings.classes), are_given=True)
+        features = None if settings.features is None else read_features(settings.features)
+        shape = model.likely_shape()
+        size = math.prod(filter(None, shape)) if shape and all(shape) else None
+        self._reading = SeedOptions(settings.label, features, size)
+        self._preparing = PrepareOptions(
+            max_seeds=settings.max_seeds,
+            features=features or model.features,
+            fit=Fit(settings.size, settings.resize, settings.crop, model.fit.method),
+            model_fit=model.fit,
+            shape=shape,
+            progress=self._progress,
+        )
+
+    def seeds(self) -> LoadedSeeds:
+        return self._load(self._settings.seeds, self._reading, self._preparing, self._classes)
+
+    def profile(self, seeds: LoadedSeeds) -> LoadedSeeds:
+        """Read all of --profile, which must have the form of the seeds."""
+        reading, preparing = self._reading, replace(self._preparing, max_seeds=None)
+        if reading.label and Path(reading.label).is_file():  # That file labels the seeds.
+            reading = replace(reading, label="none")
+        profile = self._load(self._settings.profile, reading, preparing, seeds.task.options.classes)
+        ours, theirs = seeds.inputs.space, profile.inputs.space
+        if (type(ours), ours.shape) != (type(theirs), theirs.shape):
+            raise InputError(
+                f"each input of --profile is {theirs}, but each seed is {ours}.",
+                "Save the profile data in the same form as the seeds.",
+            )
+        return profile
+
+    def _progress(self, label: str, done: int, total: int) -> None:
+        if time.monotonic() >= self._update_at:
+            self._update_at = time.monotonic() + _SECONDS_BETWEEN_UPDATES
+            self._registry.notify("fuzzcore_starting", task=label, done=done, total=total)
+
+    def _load(
+        self, source: object, reading: SeedOptions, preparing: PrepareOptions, classes: ClassNames
+    ) -> LoadedSeeds:
+        settings, data = self._settings, self._read(source, reading)
+        if isinstance(data.x, np.ndarray):
+            data = replace(data, x=check_array(data.x))
+        count = len(data.x)
+        check_size((count,), 1, "SEEDS")
+        if data.y is not None and (data.y.shape[:1] != (count,) or not data.y.size):
+            raise InputError(
+                f"there are {count:,} seeds, but their labels have the shape "
+                f"{shape_text(data.y.shape)}.",
+                "Save one label per row of x.",
+            )
+        # Labels that are names may add to the classes, so the task gets its own copy.
+        options = TaskOptions(
+            replace(classes), settings.threshold, bool(settings.task), settings.force
+        )
+        task = make_task(_choose_task(self._registry, settings.task, data.y, options), options)
+        labels = None if data.y is None else _storable(task.read_labels(data.y), count, task)
+        targets = None if data.targets is None else task.read_targets(data.targets, count)
+        inputs = prepare(data, preparing, labels if task.has_classes else None)
+        require_exact(inputs, self._model.module, bool(settings.mean or self._model.mean), TARGET)
+        labels, targets = (
+            None if each is None else each[inputs.rows] for each in (labels, targets)
+        )
+        # A model that answers with names may add to them, unless labels have numbered the classes.
+        task.class_names = options.classes.names or ([] if labels is None else None)
+        return LoadedSeeds(inputs, task, labels, targets, progress=self._progress)
+
+    def _read(self, source: object, options: SeedOptions) -> SeedData:
+        if isinstance(source, str | os.PathLike):
+            text = str(Path(source).expanduser())
+            with plugin_for(self._registry, "reader", "seeds file", text) as reader:
+                data: SeedData = reader.read(text, options)
+                y, targets = (None if v is None else to_numpy(v) for v in (data.y, data.targets))
+                x = to_numpy(data.x) if isinstance(data.x, torch.Tensor) else data.x
+                data = replace(data, x=x, y=y, targets=targets)
+        else:
+            data = seeds_from_python(source, self._progress)
+        return data if options.wants_labels else replace(data, y=None)
+
+
+def make_task(spec: ComponentSpec, options: TaskOptions) -> Task:
+    """Call a task's factory, and wrap the result so that its faults name its plugin."""
+    who = f"the task '{spec.offer.name}' (from {spec.offer.origin})"
+    try:
+        task = spec.offer.value(options, **spec.options)
+    except (ValueError, InputError) as error:
+        see = f"See `fuzzcore plugins {spec.offer.name}`."
+        raise InputError(f"{who} refuses this campaign: {error}", see) from error
+    except PLUGIN_ERRORS as error:
+        hint = "Fix it. Its factory is called as (options, **keywords)."
+        raise RunError(f"{who} could not be made. {describe(error)}", hint) from error
+    if not isinstance(task, Task):
+        raise InputError(
+            f"{who} is a {type(task).__name__}.", "Make it a subclass of fuzzcore.Task."
+        )
+    if options.threshold is not None and not task.takes_threshold:
+        raise InputError(
+            f"--threshold is for a classifier with a single output, and the task is {spec.name}.",
+            "Leave it out.",
+        )
+    task.name, task.spec, task.options = spec.offer.name, spec.spec, options
+    task.class_names = options.classes.names
+    guard_task(task, who)
+    return task
+
+
+def stored_task(registry: Registry, contents: CorpusState, settings: Settings) -> Task:
+    """Make a corpus's task anew. It has not learnt anything about the model yet."""
+    names, info = contents.class_names, contents.header.task
+    options = TaskOptions(
+        ClassNames(names), settings.threshold, is_named=True, force=settings.force
+    )
+    task = make_task(choose(registry, "task", restore_spec(info.spec)), options)
+    if task.answer_kind != info.answer_kind:
+        raise InputError(
+            f"the task '{info.name}' has changed its answer_kind since the campaign began.",
+            "Restore the plugin as it was then, or start a new campaign with `run`.",
+        )
+    task.class_names = names
+    return task
+
+
+def stored_seeds(contents: CorpusState, device: torch.device) -> tuple[Ball, Seeds]:
+    """Return a corpus's ball, and its seeds with the scores that its model gave them."""
+    header, table = contents.header, contents.table
+    labels, scores = (torch.tensor(array, device=device) for array in (table.labels, table.scores))
+    targets = None if table.targets is None else torch.tensor(table.targets, device=device)
+    compact = torch.from_numpy(contents.seeds).to(device)
+    space = space_from_json(header.space, device)
+    ball = Ball(space, header.settings["norm"], header.settings["radius"])
+    return ball, Seeds(compact, labels, scores, header.labelled, targets)
+
+
+def unscored(contents: CorpusState, task: Task, ids: NDArray[Any] | None = None) -> LoadedSeeds:
+    """Return a corpus's seeds, or those with these ids, for a model that has not seen them."""
+    header, table, rows = contents.header, contents.table, slice(None) if ids is None else ids
+    space, names = space_from_json(header.space, torch.device("cpu")), table.names
+    return LoadedSeeds(
+        PreparedInputs(
+            space, contents.seeds[rows], table.rows[rows], names if ids is None else None
+        ),
+        task,
+        labels=table.labels[rows].copy() if header.labelled else None,
+        targets=None if table.targets is None else table.targets[rows],
+        least_outputs=header.outputs,
+    )
+
+
+def require_exact(inputs: PreparedInputs, module: nn.Module, is_shifted: bool, role: str) -> None:
+    """Refuse a column that float32 has rounded, unless this model would round it in the same way.
+
+    `is_shifted` says that a mean is subtracted first. Such a model would keep small differences
+    between large values.
+    """
+    for rounded in inputs.rounded:
+        if not takes_float32(module) or (is_shifted and rounded.hides_differences):
+            raise rounded.refusal(role)
+
+
+def _choose_task(
+    registry: Registry, spec: str | None, labels: NDArray[Any] | None, options: TaskOptions
+) -> ComponentSpec:
+    """Return the task of --task or, without that flag, the last one that recognises the labels."""
+    if spec:
+        return choose(registry, "task", spec)
+    for entry in reversed(registry.offers("task")):
+        if hasattr(entry.value, "recognises") and entry.value.recognises(labels, options):
+            return choose(registry, "task", entry.full_name)
+    raise InputError("no task recognises these labels.", "Name one with --task.")
+
+
+def _storable(labels: object, count: int, task: Task) -> NDArray[Any]:
+    """Return a task's labels as float32 or int64. Booleans and bytes stay as they are."""
+    array = np.asarray(labels)
+    if array.shape[:1] != (count,) or array.dtype.kind not in "buif":
+        raise RunError(
+            f"the task '{task.name}' must return a [seeds, ...] array of numbers from `read_labels`.",
+            "Fix the task. docs/tasks.md has its contract.",
+        )
+    if array.dtype.kind == "f":
+        return array.astype(np.float32)
+    return array if array.dtype in (np.bool_, np.uint8) else array.astype(np.int64)

@@ -1,0 +1,414 @@
+"""The contract of a task, which says what a model's output means."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fuzzcore.contracts.batches import Trial, Verdict
+from fuzzcore.corpus.schema.findings import answer_to_json
+from fuzzcore.corpus.schema.header import AnswerKind
+from fuzzcore.errors import InputError
+from fuzzcore.inputs.classes import ClassNames
+from fuzzcore.inputs.scores import class_probabilities
+from fuzzcore.inputs.seeds import Seeds
+from fuzzcore.inputs.space import Space
+from fuzzcore.target.executor import Executor
+from fuzzcore.target.outputs import Answer, Decoded, Output, Threshold
+from fuzzcore.target.preprocess import Normalisation
+
+if TYPE_CHECKING:
+    from fuzzcore.contracts.setup import Setup
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """What the user and the model's file say about its output. A task's factory is given this."""
+
+    #: The names from --classes, or else the model's own.
+    classes: ClassNames = field(default_factory=ClassNames)
+    #: --threshold. It is refused unless the task sets `takes_threshold`.
+    threshold: float | None = None
+    #: Whether --task or a corpus names the task. Otherwise it was recognised from the labels.
+    is_named: bool = False
+    #: --force: the user wants to fuzz the model even if it looks wrongly set up.
+    force: bool = False
+
+
+class ModelProbe:
+    """A task's view of its model while a campaign starts."""
+
+    def __init__(self, executor: Executor, space: Space, least_outputs: int = 0) -> None:
+        self._executor = executor
+        #: The inputs that the model may be given.
+        self.space = space
+        #: The outputs that other models of the campaign have, or 0. A model that returns bare
+        #: labels does not show its own number.
+        self.least_outputs = least_outputs
+        #: What messages call the model.
+        self.role = executor.traits.role
+        #: The most rows that the model is given in one call.
+        self.batch_size = executor.batch_size
+        #: The mean and the standard deviation that its inputs get. Each may be None.
+        self.normalisation = executor.preprocess.normalisation
+        #: Whether its queries may be slow or paid for, so that no check should spend many.
+        self.is_expensive = executor.traits.opaque or bool(executor.budget.rows_per_call)
+        #: What a user should check if the model's answers for the seeds look wrong.
+        self.advice = (
+            f"Each seed is {space}, "
+            + ("and is then normalised" if any(self.normalisation) else "with no normalisation")
+            + ". Check --mean and --std against its training, that its weights are loaded, and "
+            "that the labels are in its order (--classes)."
+        )
+
+    @property
+    def queries_left(self) -> float:
+        """The queries that the start may still make."""
+        return self._executor.budget.left
+
+    def run(self, inputs: Tensor, normalisation: Normalisation | None = None) -> Answer:
+        """Run the model. Each row is a query.
+
+        Args:
+            inputs: `[rows, *shape]`.
+            normalisation: A mean and a standard deviation to try in place of the model's.
+
+        Raises:
+            RunError: The model raised, or its output cannot be decoded.
+        """
+        with self._executor.preprocess.normalising(normalisation or self.normalisation):
+            return self._executor.run(inputs)
+
+
+class FindingMargin(NamedTuple):
+    """How firmly inputs have the outcomes of some findings. `minimize` follows its gradient."""
+
+    #: `measure(trial, findings)` returns `[rows]`, where `findings` is `[rows]` int64 and says
+    #: which finding each row belongs to. Higher is firmer.
+    measure: Callable[[Trial, Tensor], Tensor]
+    #: Whether a row has the outcome exactly if the measure is above 0. Otherwise it is a guide.
+    is_exact: bool = False
+
+
+class Task(ABC):
+    """What a model's output means, and when it is wrong.
+
+    A subclass must implement `predict`, `judge` and `describe`. With `goal_count` and `margins`
+    it also gets guided search. Its factory is called as `(options, **keywords)`, once for each
+    model of a campaign, with the keywords of `--task NAME:key=value`.
+
+    Labels and predictions are dense tensors with one row for each input. They may have any fixed
+    shape, so pad what varies in number, such as boxes.
+    """
+
+    #: The form of its labels and predictions. "class" promises one class number, where the
+    #: prediction is the class with the highest score. "values" promises `[rows, outputs]` floats,
+    #: where the prediction is the scores. Reports and gates can then show more.
+    answer_kind: AnswerKind = "other"
+    #: The oracle that judges unless the user names another. `task` calls `judge`.
+    oracle = "task"
+    #: What holds for a sample that `judge` passes, as the end of "every input near a seed ...".
+    claim = "gets the right answer"
+    #: The name of what `score` returns, such as "accuracy".
+    score_name = ""
+    #: Whether it reads `options.threshold`.
+    takes_threshold = False
+    #: Whether components that do not set `any_task` may read its labels and scores. Those were
+    #: written for the built-in tasks, so leave this False.
+    suits_every_component = False
+    #: Set it if `decode` turns a single output into two scores. `verify` must know.
+    threshold: Threshold | None = None
+
+    #: Its name in the campaign.
+    name: str
+    #: Its package, its name and its options, as --task would take them.
+    spec: str
+    #: What its factory was given.
+    options: TaskOptions
+    #: The names of the classes, if any are known. The corpus stores them.
+    class_names: list[str] | None
+    #: The campaign. It is there for every method from `judge` on, but not while seeds are read.
+    setup: "Setup"
+
+    def __init__(self, options: TaskOptions) -> None:
+        self.options = options
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether each label and each prediction is one class number."""
+        return self.answer_kind == "class"
+
+    # Reading the seeds and the model.
+
+    @classmethod
+    def recognises(cls, labels: NDArray[Any] | None, options: TaskOptions) -> bool:
+        """Say whether this task is plainly meant, where the user has not given --task.
+
+        Tasks are asked from the last one registered. By default a task must be named.
+
+        Args:
+            labels: `[seeds, ...]` as the user saved them, or None.
+            options: As the factory would get them.
+        """
+        return False
+
+    def read_labels(self, labels: NDArray[Any]) -> NDArray[Any]:
+        """Check the user's labels, and bring them into the task's own form.
+
+        Args:
+            labels: `[seeds, ...]` as the user saved them: numbers, text or objects.
+
+        Returns:
+            `[seeds, ...]` numbers. By default, finite numbers are returned as they are.
+
+        Raises:
+            InputError: They are not labels of this task.
+        """
+        if labels.dtype.kind not in "buif":
+            raise InputError(
+                f"the labels are {labels.dtype} values, such as '{labels.flat[0]}'.",
+                "Save y as one class number or name for each seed or, for other tasks, as numbers.",
+            )
+        sizes = np.abs(labels.reshape(len(labels), -1).astype(np.float64))
+        is_finite = (sizes <= np.finfo(np.float32).max).all(1)
+        if not is_finite.all():
+            raise InputError(
+                f"the label of row {is_finite.argmin()} is NaN or infinite.",
+                "Remove such rows, or leave y out to take the model's own answers as labels.",
+            )
+        return labels
+
+    def read_targets(self, targets: NDArray[Any], seeds: int) -> NDArray[np.int64] | None:
+        """Read the column `target` of SEEDS, which aims attacks. By default it is ignored.
+
+        Args:
+            targets: As the user saved them.
+            seeds: The number of rows that there must be.
+
+        Returns:
+            `[seeds]`, for `setup.seeds.targets`, or None.
+        """
+        return None
+
+    def decode(self, output: Output) -> Decoded:
+        """Read what the model returned for a batch. By default it must be a row of scores each.
+
+        Use torch operations, so that gradients pass through. Raise `output.error(...)` if the
+        output has the wrong form.
+        """
+        return Decoded(output.scores())
+
+    @abstractmethod
+    def predict(self, decoded: Decoded) -> Tensor:
+        """Return `[rows, ...]`: the model's answers, which become `Trial.predicted`."""
+
+    def calibrate(self, model: ModelProbe, seeds: Seeds, answer: Answer) -> Decoded | None:
+        """Learn from the model's first answers how to read it. Return that in `state_dict`.
+
+        Args:
+            model: For further queries.
+            seeds: Without scores. Their labels are empty unless `seeds.labelled`.
+            answer: The model's, for all seeds, without `details`.
+
+        Returns:
+            The seeds' output decoded anew, if `decode` would now read it differently.
+        """
+        return None
+
+    def align(self, model: ModelProbe, target: "Task", seeds: Seeds) -> int:
+        """Prepare to read a model of --against or --surrogate as the target is read.
+
+        It is called in place of `calibrate`. By default it takes the target's `state_dict`.
+
+        Args:
+            model: The other model.
+            target: The task of the model under test.
+            seeds: With the target's scores.
+
+        Returns:
+            The number of scores that the other model gives.
+        """
+        self.load_state_dict(target.state_dict())
+        return model.run(seeds.inputs(slice(2))).scores.shape[1]
+
+    def reference(self, answer: Answer, labels: Tensor | None) -> Tensor:
+        """Say what must stay true for each seed. The result becomes the seeds' labels.
+
+        A task whose models make some error on nearly every seed should keep only what the model
+        gets right. For a new model, it is given its own earlier result as `labels`.
+
+        Args:
+            answer: The model's, for all seeds, without `details`.
+            labels: From `read_labels`, or None if the user gave none.
+
+        Returns:
+            `[seeds, ...]`. By default the labels or, without any, the model's predictions.
+        """
+        return answer.predicted if labels is None else labels
+
+    def check_seeds(self, model: ModelProbe, seeds: Seeds) -> Tensor:
+        """Choose the seeds that are worth fuzzing, and refuse a model that is wrongly set up.
+
+        The oracle `task` also skips the seeds that `judge` fails.
+
+        Returns:
+            `[seeds]` bool. By default, those with finite scores.
+
+        Raises:
+            InputError: Findings on this model would mean nothing.
+        """
+        return self.is_finite(seeds.scores)
+
+    def check_answers(self, scores: Tensor, labels: Tensor) -> None:
+        """Refuse a replacement for a campaign's model that nothing could break, such as a constant.
+
+        Args:
+            scores: `[rows, outputs]`: the new model's, for some of the seeds.
+            labels: `[seeds, ...]`: the campaign's, for all of them.
+
+        Raises:
+            InputError: The model would pass only because it tells nothing apart. By default, that
+                is if it gives equal scores to all, although the labels differ.
+        """
+        if (scores == scores[0]).all() and (labels != labels[0]).any():
+            raise InputError(
+                f"the model gives all {len(scores):,} seeds the same answer.",
+                "Check that its weights are loaded, and its --mean and --std.",
+            )
+
+    def is_finite(self, scores: Tensor) -> Tensor:
+        """Say which rows of `[rows, outputs]` scores are an answer at all. The rest always fail."""
+        return scores.isfinite().all(-1)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what `calibrate` has learnt, as JSON. It is stored once, at the start."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027 (it is optional)
+        """Take back what `state_dict` returned."""
+
+    # Judging.
+
+    @abstractmethod
+    def judge(self, trial: Trial) -> Verdict:
+        """Say which rows fail, with which outcome, and by how much.
+
+        An outcome is a whole number that tells one seed's findings apart. If the task has goals,
+        it is the number of the goal that the row has reached, or of the worst of several.
+        """
+
+    def outcomes(self, trial: Trial) -> Tensor:
+        """Return `[rows]` int64: the outcomes for an oracle whose verdict has none. By default 0."""
+        return torch.zeros_like(trial.seed_ids)
+
+    @abstractmethod
+    def describe(self, outcome: int) -> str:
+        """Say in words what is wrong with a sample to which `judge` gave this outcome."""
+
+    def labels_to_json(self, labels: NDArray[Any]) -> Sequence[Any]:
+        """Return a short JSON value for each row of labels, to be stored as `Finding.label`."""
+        return list(answer_to_json(labels))
+
+    def predictions_to_json(self, predicted: NDArray[Any]) -> Sequence[Any]:
+        """Return a short JSON value for each prediction, to be stored as `Finding.predicted`."""
+        return list(answer_to_json(predicted))
+
+    def probabilities(self, scores: NDArray[np.float32]) -> NDArray[np.float64] | None:
+        """Turn `[rows, outputs]` scores into probabilities that add up to 1, if they are such.
+
+        The highest is a finding's confidence, and `rank` needs them all. By default, only a
+        task with classes has any.
+        """
+        return class_probabilities(scores, self.setup.seeds.scores) if self.has_classes else None
+
+    def score(self, answer: Answer, labels: Tensor) -> float | None:
+        """Return the task's usual score for a set of inputs, or None if it cannot be given."""
+        return None
+
+    def move(self, labels: Tensor, matrices: Tensor) -> Tensor:
+        """Move labels that have a place in the image, such as boxes, with a transformation.
+
+        If a task implements this, transformations that do not tell how they move are refused.
+
+        Args:
+            labels: `[rows, ...]`.
+            matrices: `[rows, 2, 3]`, as `Mutator.matrices` gives them.
+
+        Returns:
+            The labels of the transformed images, in the same shape.
+        """
+        return labels
+
+    # Guiding the search. A goal is a way to fail that a seed does not have yet.
+
+    @property
+    def goal_count(self) -> int:
+        """The number of goals, which are numbered from 0. With none, only coverage guides."""
+        return 0
+
+    @property
+    def goals_per_seed(self) -> int:
+        """The most goals that one seed can have. By default, all."""
+        return self.goal_count
+
+    def margins(self, trial: Trial, goals: Tensor) -> Tensor:
+        """Measure how near each row is to some goals, in a way that has gradients.
+
+        Use only the trial's answers, labels and `seed_scores`: its inputs and distances are not
+        filled in while a gradient is taken.
+
+        Args:
+            trial: The rows.
+            goals: `[rows, count]` int64, each from 0 to `goal_count - 1`.
+
+        Returns:
+            `[rows, count]`, above 0 once the goal is reached, and on the scale of logits. It is
+            minus infinity for a goal that the row's seed cannot have.
+        """
+        raise NotImplementedError("a task with goals must implement `margins`")
+
+    def nearest_goals(self, seeds: Trial, count: int) -> Tensor:
+        """Choose the goals to aim at for each seed. By default, those with the highest margins.
+
+        Args:
+            seeds: The seeds themselves, with the model's answers.
+            count: How many to choose. It is at most `goals_per_seed`.
+
+        Returns:
+            `[rows, count]` int64, the most promising first, and padded with -1.
+        """
+        every = torch.arange(self.goal_count, device=seeds.seed_ids.device)
+        margins = self.margins(seeds, every.expand(len(seeds), -1))
+        margins = margins.where(margins <= 0, -torch.inf)
+        margins, goals = margins.sort(dim=1, descending=True, stable=True)
+        return goals.where(margins.isfinite(), -1)[:, :count]
+
+    def random_goals(self, labels: Tensor, rng: torch.Generator) -> Tensor:
+        """Draw `[rows]` int64 goals for seeds with these labels, where no tracker has named one."""
+        return torch.randint(self.goal_count, (len(labels),), generator=rng, device=rng.device)
+
+    def reached_goals(self, trial: Trial) -> Tensor | None:
+        """Return `[rows]` int64: the one goal that each row counts for, should it fail.
+
+        By default it is None, and a failure counts for every goal whose margin is above 0.
+        """
+        return None
+
+    def finding_margin(self, examples: Trial, outcomes: Tensor) -> FindingMargin | None:
+        """Return what guides `minimize` for a batch of findings, or None to go by verdicts alone.
+
+        By default, it is the margin of the goal that has the outcome's number.
+
+        Args:
+            examples: Each finding's stored example.
+            outcomes: `[findings]` int64, or -1 for a finding that is to be ignored.
+        """
+        if outcomes.max() >= self.goal_count:
+            return None
+        goals = outcomes.clamp(min=0)[:, None]
+        return FindingMargin(lambda trial, findings: self.margins(trial, goals[findings])[:, 0])

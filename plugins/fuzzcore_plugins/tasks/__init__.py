@@ -1,0 +1,1 @@
+"""The built-in tasks, which say what a model's output means."""

@@ -1,0 +1,210 @@
+"""Checking that a classifier, its preprocessing and its labels fit together.
+
+If they do not, nearly every mutant fails, and the campaign would look like a success.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import fuzzcore
+
+#: Fewer seeds than this say too little to refuse a model for its accuracy.
+_FEWEST_SEEDS = 30
+#: The least share of the gap between guessing and always being right: Cohen's kappa.
+_LEAST_KAPPA = 0.1
+#: Below this accuracy other preprocessing is tried, and it is advised if it gains so much.
+_DOUBTFUL, _REAL_GAIN = 0.8, 0.2
+#: A later guess at the preprocessing is less likely, and must do this much better.
+_CLEAR_LEAD = 0.05
+#: A mean above this is meant for pixels from 0 to 255.
+_LEAST_MEAN_IN_LEVELS = 16
+_SEEDS_TO_TRY = 64
+_IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+_MNIST = [0.1307], [0.3081]
+#: Outputs that vary by so many times more than others are in units of their own.
+_UNLIKE_SPREADS = 30
+_FEWEST_SEEDS_FOR_SPREADS = 8
+
+
+def classes_of(scores: Tensor) -> Tensor:
+    """Return each row's class with the highest score, or -1 if that score is not finite."""
+    top, classes = scores.max(-1)
+    return classes.masked_fill_(~top.isfinite(), -1)
+
+
+def require_class_scores(scores: Tensor) -> None:
+    """Refuse outputs that are plainly no scores of classes. It is for seeds without labels."""
+    if fuzzcore.are_probabilities(scores) or not scores.isfinite().all(1).any():
+        return
+    scores, sign = scores[scores.isfinite().all(1)].double(), None
+    if len(scores) >= _FEWEST_SEEDS_FOR_SPREADS:
+        spreads, tops = scores.std(0), scores.argmax(1)
+        spreads = spreads[spreads > 0]
+        if ((scores.norm(dim=1) - 1).abs() < 1e-3).all():
+            sign = "have the length 1, as embeddings do"
+        elif len(spreads) and spreads.max() > _UNLIKE_SPREADS * spreads.min():
+            sign = "vary on very different scales" if (tops == tops[0]).all() else None
+    if sign:
+        raise fuzzcore.InputError(
+            f"the model's {scores.shape[1]} outputs {sign}, "
+            "and without labels it is not plain that they are the scores of classes.",
+            "Pass --task regression if they are values, or --task classification.",
+        )
+    fuzzcore.log.info(
+        f"the model's {scores.shape[1]} outputs are taken for the scores of classes. "
+        "If they are values or an embedding, pass --task regression."
+    )
+
+
+def check_labels(
+    model: fuzzcore.ModelProbe,
+    seeds: fuzzcore.Seeds,
+    answers: Tensor,
+    has_single_output: bool,
+    force: bool,
+) -> None:
+    """Refuse, or warn of, labels that do not fit the model's `[seeds]` answers."""
+    labels, classes = seeds.labels, seeds.scores.shape[1]
+    if labels.max() >= classes:
+        hint = (
+            "Number the labels from 0, in the order of the model's outputs, or list them in that "
+            "order with --classes. If they are values that it predicts, pass --task regression."
+        )
+        has = f"{classes} classes, 0 to {classes - 1}"
+        raise fuzzcore.InputError(
+            f"the labels run from {labels.min()} to {labels.max()}, but the model has "
+            f"{'a single output, for classes 0 and 1' if has_single_output else has}.",
+            _start_at_one(classes) if labels.min() >= 1 and labels.max() == classes else hint,
+        )
+    if seeds.labelled:
+        # The check of accuracy goes first, since it may know what is wrong.
+        _check_accuracy(model, seeds, answers, force)
+        require_several_classes(answers, labels, model.advice)
+    elif len(seeds) >= _FEWEST_SEEDS and len(answers.unique()) == 1:
+        fuzzcore.log.warning(
+            f"the model gives all {len(seeds):,} seeds one class, {answers[0]}.\n{model.advice}"
+        )
+
+
+def require_several_classes(answers: Tensor, expected: Tensor, advice: str = "") -> None:
+    """Refuse a model that gives all seeds one class, where the `expected` classes are several.
+
+    Nothing can break such a model, so it would look perfectly robust. `expected` are the labels,
+    or an earlier model's answers.
+    """
+    given, wanted = (len(classes[classes >= 0].unique()) for classes in (answers, expected))
+    if given == 1 and wanted > 1:
+        raise fuzzcore.InputError(
+            f"the model gives all {len(answers):,} seeds one class, {answers.max()}, "
+            f"where they have {wanted:,}.",
+            advice or "Check that its weights are loaded, and its --mean, --std and --threshold.",
+        )
+
+
+def _start_at_one(classes: int) -> str:
+    return f"The labels seem to start at 1. Pass --classes 1..{classes}, or number them from 0."
+
+
+def _accuracy(answers: Tensor, labels: Tensor) -> float:
+    return float((answers == labels).float().mean())
+
+
+def _check_accuracy(
+    model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds, answers: Tensor, force: bool
+) -> None:
+    """Refuse a model that does no better than guessing, or that a usual mistake explains."""
+    labels, classes, count = seeds.labels, seeds.scores.shape[1], len(seeds)
+    accuracy = _accuracy(answers, labels)
+    shares = [row.clamp(min=0).bincount(minlength=classes) / count for row in (labels, answers)]
+    # Where nearly all seeds have one class, so have the answers of a good model.
+    guessing = float(shares[0] @ shares[1]) if shares[0].max() <= 0.9 else 1 / classes
+    is_guessing = accuracy - guessing < _LEAST_KAPPA * (1 - guessing)
+    if accuracy >= _DOUBTFUL and not is_guessing:
+        return
+    cause = f"the model gets only {accuracy:.1%} of the {count:,} seeds right"
+    cause += f" (chance is {guessing:.1%})"
+    fix = _fix_for_labels(labels, answers, classes) or _fix_for_preprocessing(model, seeds, answers)
+    hint = fix or model.advice
+    if not accuracy:
+        raise fuzzcore.InputError(f"the model gets none of the {count:,} seeds right.", hint)
+    require_several_classes(answers, labels, f"So {cause}.\n{hint}")
+    if count >= _FEWEST_SEEDS and (is_guessing or fix) and not force:
+        raise fuzzcore.InputError(f"{cause}.", f"{hint}\nTo fuzz it as it is, pass --force.")
+    if accuracy < 0.5 or fix:
+        fuzzcore.log.warning(f"{cause}, so its findings may mean little.\n{hint}")
+
+
+def _fix_for_labels(labels: Tensor, answers: Tensor, classes: int) -> str | None:
+    """Return advice if the model tells the classes apart well, but numbers them differently."""
+    needed = _accuracy(answers, labels) + _REAL_GAIN
+    if labels.min() >= 1 and _accuracy(answers, labels - 1) >= needed:
+        return _start_at_one(classes)
+    if len(labels) < 3 * len(labels.unique()):
+        return None
+    usual = {
+        label: int(answers[labels == label].mode().values) for label in labels.unique().tolist()
+    }
+    renumbered = torch.tensor([usual[label] for label in labels.tolist()], device=labels.device)
+    is_one_to_one = len(set(usual.values())) == len(usual) > 1
+    if not is_one_to_one or _accuracy(answers, renumbered) < max(0.7, needed):
+        return None
+    moved = [f"{label} as {answer}" for label, answer in usual.items() if label != answer]
+    return (
+        f"The labels seem to be in another order than its classes: it sees {', '.join(moved[:4])}. "
+        "List them in the model's order with --classes."
+    )
+
+
+class _Guess(NamedTuple):
+    """Preprocessing that the model may have been trained with."""
+
+    advice: str
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    is_bgr: bool = False
+
+
+def _guesses(model: fuzzcore.ModelProbe) -> Iterator[_Guess]:
+    """Yield the usual kinds of preprocessing, the likeliest first."""
+
+    def by_flags(mean: Sequence[float], std: Sequence[float]) -> _Guess:
+        means, stds = (",".join(f"{value:.4g}" for value in values) for values in (mean, std))
+        return _Guess(f"Pass --mean {means} --std {stds}", mean, std)
+
+    (mean, std), is_image = model.normalisation, model.space.kind == "image"
+    if is_image and mean and max(mean) > _LEAST_MEAN_IN_LEVELS:
+        yield by_flags([value / 255 for value in mean], [value / 255 for value in std or [1]])
+    if mean or std:
+        yield _Guess("It seems to be normalised twice, or not to need it. Pass --mean 0 --std 1")
+    if not is_image:
+        return
+    is_colour = model.space.shape[0] == 3
+    yield by_flags(*(_IMAGENET if is_colour else _MNIST))
+    yield by_flags([0.5], [0.5])
+    yield _Guess("It seems to take 0..255. Pass --mean 0 --std 1/255", std=[1 / 255])
+    if is_colour:
+        advice = "Red and blue seem to be swapped. Swap them in the seeds or in the model"
+        yield _Guess(advice, mean, std, is_bgr=True)
+
+
+def _fix_for_preprocessing(
+    model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds, answers: Tensor
+) -> str | None:
+    """Return advice if other preprocessing does much better. It is tried if queries are cheap."""
+    ids, guesses = seeds.some(_SEEDS_TO_TRY), list(_guesses(model))
+    if model.is_expensive or model.queries_left < 2 * len(ids) * len(guesses):
+        return None
+    inputs, labels, best, advice = seeds.inputs(ids), seeds.labels[ids], 0.0, ""
+    for guess in guesses:
+        with suppress(fuzzcore.RunError):
+            answer = model.run(inputs.flip(1) if guess.is_bgr else inputs, (guess.mean, guess.std))
+            accuracy = _accuracy(classes_of(answer.scores), labels)
+            if accuracy > best + _CLEAR_LEAD:
+                best, advice = accuracy, guess.advice
+    if best < max(0.5, _accuracy(answers[ids], labels) + _REAL_GAIN):
+        return None
+    return f"{advice}: then it gets {best:.0%} of {len(ids)} seeds right."

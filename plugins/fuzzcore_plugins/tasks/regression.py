@@ -1,0 +1,133 @@
+"""The task of a model that predicts values."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+import fuzzcore
+from fuzzcore_plugins.oracles.metamorphic import Metamorphic
+from fuzzcore_plugins.tasks.margins import FAR, direction_margin, signed
+
+
+class Regression(fuzzcore.Task):
+    """The model predicts one or more values for each input, and a label gives the right ones.
+
+    It is recognised from labels that are not whole numbers. A goal is an output's rise or fall.
+    """
+
+    answer_kind, oracle, score_name = "values", "metamorphic", "mse"
+    claim = "stays close to its label"
+    suits_every_component = True
+
+    @classmethod
+    def recognises(cls, labels: NDArray[Any] | None, options: fuzzcore.TaskOptions) -> bool:
+        """Whole numbers may be classes, and rows that add up to 1 may be soft labels."""
+        if labels is None or labels.dtype.kind != "f" or options.threshold is not None:
+            return False
+        values = options.classes.numbers(labels).reshape(len(labels), -1).astype(np.float64)
+        are_shares = (values >= 0).all() and np.allclose(values.sum(1), 1, atol=1e-2)
+        return bool((values != values.round()).any() and not (values.shape[1] > 1 and are_shares))
+
+    def read_labels(self, labels: NDArray[Any]) -> NDArray[Any]:
+        return super().read_labels(labels).reshape(len(labels), -1).astype(np.float32)
+
+    def decode(self, output: fuzzcore.Output) -> fuzzcore.Decoded:
+        scores = output.scores()
+        if scores.shape[1] == 1 and not output.main.is_floating_point():
+            raise output.error(
+                "returns whole numbers, which are taken for classes, in a regression.",
+                "Make it return floating-point values.",
+            )
+        return fuzzcore.Decoded(scores)
+
+    def predict(self, decoded: fuzzcore.Decoded) -> Tensor:
+        return decoded.scores
+
+    def reference(self, answer: fuzzcore.Answer, labels: Tensor | None) -> Tensor:
+        return answer.scores.nan_to_num(0, 0, 0) if labels is None else labels
+
+    def check_seeds(self, model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds) -> Tensor:
+        """Refuse labels of another width, and warn of an output that a constant would beat."""
+        if seeds.labels.shape != seeds.scores.shape:
+            raise fuzzcore.InputError(
+                f"this is taken for a regression, where the model's {seeds.scores.shape[1]} outputs "
+                f"need as many values for each seed, but the labels have {seeds.labels.shape[1]}.",
+                "Save one column of y for each output. For a classifier, save class numbers from 0.",
+            )
+        is_finite = self.is_finite(seeds.scores)
+        scores, labels = seeds.scores[is_finite].double(), seeds.labels[is_finite].double()
+        errors, spreads = (scores - labels).square().mean(0), labels.var(0, correction=0)
+        for output in ((errors > spreads) & (spreads > 0)).nonzero()[:1, 0].tolist():
+            fuzzcore.log.warning(
+                f"the model's output {output} has a mean squared error of {errors[output]:.3g} on "
+                f"the seeds, and a constant would have {spreads[output]:.3g}, so its findings may "
+                f"mean little.\n{model.advice} They must be in its units, too."
+            )
+        return is_finite
+
+    def judge(self, trial: fuzzcore.Trial) -> fuzzcore.Verdict:
+        return self._usual_oracle.judge(trial)
+
+    def describe(self, outcome: int) -> str:
+        return self._usual_oracle.describe(outcome)
+
+    def outcomes(self, trial: fuzzcore.Trial) -> Tensor:
+        """Return twice the output that is furthest from its label, plus 1 if it is above."""
+        errors = trial.predicted - trial.labels
+        worst = errors.abs().argmax(1, keepdim=True)
+        return (2 * worst + (errors.gather(1, worst) > 0)).squeeze(1)
+
+    def score(self, answer: fuzzcore.Answer, labels: Tensor) -> float | None:
+        error = (answer.scores - labels).square().mean()
+        return float(error) if error.isfinite() else None
+
+    @property
+    def goal_count(self) -> int:
+        """A goal is twice an output, plus 1 if that output is to rise."""
+        return 2 * self.setup.outputs
+
+    def margins(self, trial: fuzzcore.Trial, goals: Tensor) -> Tensor:
+        """Only the oracle knows how far is too far, so the margin nears 0 as the drift grows."""
+        drifts = self._drifts(trial).gather(1, goals)
+        margins = torch.where(drifts > 0, -1 / (1 + drifts), drifts - 1).clamp(min=-FAR)
+        if not trial.scores.requires_grad:
+            return margins
+        # The gradient is the output's own, so that it does not fade as the margin flattens.
+        outputs = signed(trial.scores, goals)
+        return margins.detach() + (outputs - outputs.detach())
+
+    def nearest_goals(self, seeds: fuzzcore.Trial, count: int) -> Tensor:
+        """All goals are equally near a seed. With more goals than `count`, seeds take turns."""
+        places = torch.arange(count, device=seeds.seed_ids.device)
+        return (seeds.seed_ids[:, None] * count + places) % self.goal_count
+
+    def reached_goals(self, trial: fuzzcore.Trial) -> Tensor:
+        return self._drifts(trial).argmax(1)
+
+    def finding_margin(self, examples: fuzzcore.Trial, outcomes: Tensor) -> fuzzcore.FindingMargin:
+        return direction_margin(outcomes)
+
+    @cached_property
+    def _usual_oracle(self) -> Metamorphic:
+        return Metamorphic(self.setup)
+
+    @cached_property
+    def _units(self) -> Tensor:
+        """`[outputs]`: each output's spread over the seeds."""
+        spreads = self.setup.seeds.scores.nan_to_num(0, 0, 0).std(0, correction=0)
+        return spreads.where(spreads > 0, 1)
+
+    def _drifts(self, trial: fuzzcore.Trial) -> Tensor:
+        """Return `[rows, goals]`: how far each output has fallen and risen, in its own unit.
+
+        That is from the seed's output or, where models are compared, from the target's.
+        """
+        drifts = (trial.scores - trial.seed_scores)[:, None]
+        if trial.against.numel():
+            drifts = trial.against - trial.scores[:, None]
+        falls_and_rises = torch.stack([-drifts.amin(1), drifts.amax(1)], 2)
+        return (falls_and_rises / self._units[:, None]).flatten(1)
