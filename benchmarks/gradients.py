@@ -10,7 +10,7 @@ from benchmarks.support.arguments import make_parser
 from benchmarks.support.campaigns import run_campaign
 from benchmarks.support.data import CASES, converted_module
 from benchmarks.support.timing import Alternation, fastest_loop
-from fuzzcore.target.allocator import keep_freed_memory
+from fuzzcore.target.process import keep_freed_memory
 
 #: A step of VMI takes a gradient at the input, and one at each neighbour.
 _NEIGHBOURS = 3

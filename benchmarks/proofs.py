@@ -8,7 +8,7 @@ from benchmarks.support.arguments import make_parser
 from benchmarks.support.campaigns import temporary_corpus
 from benchmarks.support.data import CASES, data_folder, stock_module
 from benchmarks.support.timing import forward_loop
-from fuzzcore.target.allocator import keep_freed_memory
+from fuzzcore.target.process import keep_freed_memory
 
 
 def competition(suite: str) -> None:

@@ -15,7 +15,7 @@ from benchmarks.support.arguments import make_parser
 from benchmarks.support.campaigns import run_campaign
 from benchmarks.support.data import CASES, IMAGENET_NORMALISATION, as_batch, photos, stock_module
 from benchmarks.support.timing import Alternation, Loop, forward_loop
-from fuzzcore.target.allocator import keep_freed_memory
+from fuzzcore.target.process import keep_freed_memory
 
 PRESETS = ("mul2", "guided", "deephunter", "deeptest", "tensorfuzz", "deepxplore", "taefuzz")
 CAMPAIGNS: dict[str, dict[str, Any]] = {name: {"preset": name} for name in PRESETS} | {

@@ -31,7 +31,7 @@ from .contracts.task import ModelProbe as ModelProbe
 from .contracts.task import Task as Task
 from .contracts.task import TaskOptions as TaskOptions
 from .contracts.transformation import Transformation as Transformation
-from .corpus.check import check as check
+from .corpus.integrity import check as check
 from .corpus.packing import pack as pack
 from .corpus.reader import Corpus as Corpus
 from .corpus.reader import open as open
@@ -57,11 +57,11 @@ from .inputs.space import Space as Space
 from .registry.discovery import import_file as import_file
 from .registry.hooks import hookimpl as hookimpl
 from .report.html.page import write_report as write_report
+from .target.layer_discovery import ModelInfo as ModelInfo
 from .target.layers import Layer as Layer
 from .target.model import Loader as Loader
 from .target.model import Model as Model
 from .target.model import model_of as model_of
-from .target.model_info import ModelInfo as ModelInfo
 from .target.outputs import Answer as Answer
 from .target.outputs import Decoded as Decoded
 from .target.outputs import Output as Output

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import torch
 
-from fuzzcore.campaign import prune as pruning
+from fuzzcore.campaign import resume as pruning
 from fuzzcore.campaign.merge import merge as merge_corpora
 from fuzzcore.campaign.resume import resume as resume_corpus
 from fuzzcore.campaign.run import run as run_campaign

@@ -22,9 +22,9 @@ import typer
 import fuzzcore
 from fuzzcore import testing
 from fuzzcore.cli.main import app
-from fuzzcore.registry.catalogue import catalogue
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT, Hooks
+from fuzzcore.registry.options import catalogue
 from fuzzcore.util.result import Result
 
 #: Members of public classes that only the engine uses, although they have no underscore.

@@ -40,9 +40,9 @@ from fuzzcore.inputs.space import Space, space_from_json
 from fuzzcore.registry.options import choose
 from fuzzcore.target.calls import aborts_as_errors
 from fuzzcore.target.executor import Executor
+from fuzzcore.target.layer_discovery import ModelInfo
 from fuzzcore.target.layers import LayerMap
 from fuzzcore.target.model import Estimator, Model
-from fuzzcore.target.model_info import ModelInfo
 from fuzzcore.target.outputs import Decoder
 from fuzzcore.target.torch_state import choose_device, eval_mode, exact_arithmetic, using_threads
 

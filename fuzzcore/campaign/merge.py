@@ -17,26 +17,24 @@ from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.loading import load_model
 from fuzzcore.campaign.model_paths import inherit_paths, settings_for
 from fuzzcore.campaign.seeds import stored_seeds, stored_task
+from fuzzcore.campaign.session import load_state, state_of
 from fuzzcore.campaign.settings import Settings
-from fuzzcore.campaign.state import load_state, state_of
 from fuzzcore.contracts.setup import Peers, Setup
-from fuzzcore.corpus.integrity import require_undamaged
 from fuzzcore.corpus.merge import union
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Header
-from fuzzcore.corpus.state import ComponentState, CorpusState
+from fuzzcore.corpus.state import ComponentState, CorpusState, require_undamaged
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.storage.lock import create, has_corpus, require_empty, writing
-from fuzzcore.corpus.storage.records import Record
-from fuzzcore.corpus.storage.snapshot import Changes, Snapshot, encoded
+from fuzzcore.corpus.storage.records import Changes, Record, Snapshot, encoded
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
+from fuzzcore.target.layer_discovery import ModelInfo
 from fuzzcore.target.layers import Layer, LayerMap
-from fuzzcore.target.model_info import ModelInfo
 
 _CPU = torch.device("cpu")
 _UNUSED = ("mutator", "oracle", "scheduler")

@@ -1,20 +1,25 @@
-"""`fuzzcore resume`: going on with a campaign, where it began or elsewhere."""
+"""`fuzzcore resume`: going on with a campaign, where it began or elsewhere.
+
+`fuzzcore prune`: cutting a campaign's queue down to what its coverage needs.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fuzzcore.campaign.build import limits_of
 from fuzzcore.campaign.loading import LoadedModels
 from fuzzcore.campaign.merge import merge
-from fuzzcore.campaign.model_identity import (
+from fuzzcore.campaign.model_change import (
     ChangedModel,
     forget_outdated_evidence,
     model_may_have_changed,
     require_same_answers,
     require_same_weights,
+    switch_model,
 )
 from fuzzcore.campaign.model_paths import (
     load_stored_models,
@@ -22,26 +27,28 @@ from fuzzcore.campaign.model_paths import (
     settings_for,
     used_bfloat16,
 )
-from fuzzcore.campaign.new_model import switch_model
 from fuzzcore.campaign.preflight.model import reserve_queries, starting_within
 from fuzzcore.campaign.runner import Extensions, open_runner
-from fuzzcore.campaign.session import Driver, Session
+from fuzzcore.campaign.session import Driver, Session, location_of, new_stream, restore_engine
 from fuzzcore.campaign.settings import Settings
-from fuzzcore.campaign.state import location_of, new_stream, restore_engine
 from fuzzcore.corpus.packing import has_unmerged_work, unpack
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.counters import RngStream
 from fuzzcore.corpus.schema.header import QUEUE
+from fuzzcore.corpus.schema.queue import MAIN
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import reporting_damage, snapshot
 from fuzzcore.corpus.storage.lmdb import Store
-from fuzzcore.corpus.storage.lock import remove, require_empty, writing
+from fuzzcore.corpus.storage.lock import remove, require_empty, require_folder, writing
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.engine.budget import Limits, Usage
-from fuzzcore.engine.rebuild import rebuild_coverage
+from fuzzcore.engine.coverage import show_profile
+from fuzzcore.engine.guards import GuardedTracker
+from fuzzcore.engine.rebuild import prune_queue, rebuild_coverage
 from fuzzcore.errors import InputError, log
 from fuzzcore.target.model import Model
 from fuzzcore.target.torch_state import choose_device
+from fuzzcore.util.result import Result
 
 
 def resume(
@@ -216,3 +223,37 @@ def _merge_checkpoint(
     log.info(f"{checkpoint} is ahead of {source.path}, and is merged into it.")
     merge([source.path, checkpoint], source.path, given)
     return Corpus(source.path)
+
+
+@dataclass(frozen=True)
+class Pruning(Result):
+    """The result of `prune`. Each attribute is a key of the JSON output."""
+
+    #: The queue's entries besides the seeds, before pruning.
+    queue_before: int
+    #: The same afterwards.
+    queue: int
+
+
+def prune(corpus: Corpus, given: Mapping[str, Any]) -> Pruning:
+    """Drop the entries that add no coverage. Findings and coverage stay as they are."""
+    require_folder(corpus.path)
+    before, settings = corpus.summary(), settings_for(corpus.header, given, [corpus.path])
+    models = load_stored_models(corpus.header, settings, command=["prune", corpus.path])
+    with writing(corpus.path) as store, resumed_session(store, settings, models, True) as session:
+        engine = session.engine
+
+        def new_trackers() -> list[GuardedTracker]:
+            trackers = models.specs.make(GuardedTracker, engine.setup)
+            show_profile(engine.target, trackers, engine.setup.seeds)
+            return trackers
+
+        prune_queue(engine, new_trackers)
+        engine.limits = Limits(**before.limits)
+        # The queue is written anew, so that the freed slots leave the corpus.
+        stored = engine.queue.stored()
+        with snapshot(corpus.path) as records:
+            session.pending |= dict.fromkeys(records.keys(QUEUE))
+        session.pending.update(stored.records(MAIN))
+        session.queue_sizes = {MAIN: len(stored)}
+        return Pruning(before.queue, session.commit(store, before.stopped or "signal")[0].queue)

@@ -18,13 +18,12 @@ from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.header import new_header
 from fuzzcore.campaign.loading import load_model, load_models
 from fuzzcore.campaign.model_paths import save_paths
-from fuzzcore.campaign.preflight.coverage import prepare_trackers, warn_of_saturation
 from fuzzcore.campaign.preflight.model import starting_within, without_failing_seeds
-from fuzzcore.campaign.preflight.radius import check_radius
+from fuzzcore.campaign.preflight.search import check_radius, prepare_trackers, warn_of_saturation
 from fuzzcore.campaign.resume import resume
 from fuzzcore.campaign.runner import Extensions, open_runner
 from fuzzcore.campaign.seeds import SeedLoader
-from fuzzcore.campaign.session import Session
+from fuzzcore.campaign.session import Session, location_of
 from fuzzcore.campaign.settings import (
     DEFAULT_PRESET,
     DEFINING,
@@ -34,7 +33,6 @@ from fuzzcore.campaign.settings import (
     parse_settings,
     read_toml,
 )
-from fuzzcore.campaign.state import location_of
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.counters import LIMITS, RngStream, code_number
 from fuzzcore.corpus.schema.header import DISMISSALS, PROOFS, Header, digest

@@ -30,11 +30,11 @@ from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import space_from_json
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.options import ComponentSpec, choose
+from fuzzcore.target.executor import TARGET
 from fuzzcore.target.model import Model, takes_float32
-from fuzzcore.target.traits import TARGET
 from fuzzcore.util.parsing import shape_text
 from fuzzcore.util.paths import restore_spec
-from fuzzcore.util.progress import Progress, no_progress
+from fuzzcore.util.result import Progress, no_progress
 
 _SECONDS_BETWEEN_UPDATES = 0.25
 

@@ -20,7 +20,7 @@ from fuzzcore.cli.output import (
 )
 from fuzzcore.errors import Interrupted, log
 from fuzzcore.report import results
-from fuzzcore.report.live import LogView
+from fuzzcore.report.dashboard import LogView
 
 _ProofCorpus = Annotated[
     flags.Text, typer.Option("-o", "--corpus", metavar="CORPUS", help="A new or existing corpus.")

@@ -95,8 +95,8 @@ def plugins(
     **settings: Any,
 ) -> None:
     """List the available components and presets, with their options and where they come from."""
-    from fuzzcore.registry.catalogue import catalogue
     from fuzzcore.registry.discovery import Registry
+    from fuzzcore.registry.options import catalogue
 
     with stdout_kept_clean(as_json):
         found = catalogue(Registry(settings.get("plugin", ())), name)

@@ -18,7 +18,7 @@ from fuzzcore.cli.supervision import supervisor
 from fuzzcore.errors import FuzzcoreError, describe, log
 from fuzzcore.report.format import diagnostic
 from fuzzcore.target import calls
-from fuzzcore.target.allocator import keep_freed_memory
+from fuzzcore.target.process import keep_freed_memory
 from fuzzcore.util.files import describe_os_error
 from fuzzcore.util.parsing import parse_seconds
 

@@ -15,10 +15,8 @@ from rich.console import Console
 
 from fuzzcore.cli.supervision import supervisor
 from fuzzcore.errors import Interrupted, RunError
-from fuzzcore.report.dashboard import PlainConsole, print_line, print_summary
-from fuzzcore.report.live import open_view
-from fuzzcore.util.progress import Progress
-from fuzzcore.util.result import Result
+from fuzzcore.report.dashboard import PlainConsole, open_view, print_line, print_summary
+from fuzzcore.util.result import Progress, Result
 
 if TYPE_CHECKING:  # Importing NumPy would slow --help.
     from fuzzcore.corpus.summary import Summary

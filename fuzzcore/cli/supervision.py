@@ -25,11 +25,11 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
-from fuzzcore.campaign.signals import stop_signals
 from fuzzcore.cli.watchdog import Watchdog, report_directly
 from fuzzcore.errors import RunError
 from fuzzcore.registry.hooks import hookimpl
 from fuzzcore.target import calls
+from fuzzcore.target.process import stop_signals
 
 if TYPE_CHECKING:  # Importing NumPy would slow --help.
     from fuzzcore.corpus.summary import Summary

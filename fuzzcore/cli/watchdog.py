@@ -10,10 +10,10 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from fuzzcore.campaign.signals import GRACE_SECONDS, stop_signals
 from fuzzcore.errors import RunError
 from fuzzcore.report.format import diagnostic
 from fuzzcore.target import calls
+from fuzzcore.target.process import GRACE_SECONDS, stop_signals
 
 _POLL_SECONDS = 0.1
 #: Signals this close together count as one. `timeout` signals the process, and then its group.

@@ -13,8 +13,8 @@ from fuzzcore.errors import NotApplicable, Unavailable
 from fuzzcore.inputs.ball import Ball, Norm
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import Space
+from fuzzcore.target.layer_discovery import ModelInfo
 from fuzzcore.target.layers import Layer
-from fuzzcore.target.model_info import ModelInfo
 
 if TYPE_CHECKING:
     from fuzzcore.contracts.components import Mutator

@@ -1,38 +1,368 @@
-"""Checking that every record of a corpus or a pack is present, undamaged and valid."""
+"""The `check` command, which looks for damage in a corpus or a pack.
 
-from fuzzcore.corpus.schema.header import SUMMARY
-from fuzzcore.corpus.state import CorpusState
-from fuzzcore.corpus.storage.records import CorruptRecord, parsing
-from fuzzcore.corpus.storage.snapshot import Snapshot
+Copying the undamaged part of a corpus or a pack into a new corpus.
+
+LMDB leaves the records of earlier commits in its file. An earlier version can stand in for a lost
+record if what was once true stays true, as for seeds, findings and counters. The queue and the
+components' states must fit each other, so they come only from the last commit.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuzzcore.corpus.schema.counters import (
+    LIMITS,
+    PAIR_BASE,
+    Counters,
+    RecordCounts,
+    ResumeState,
+    RngStream,
+    SeedFlags,
+)
+from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord, closest
+from fuzzcore.corpus.schema.header import (
+    CLASS_NAMES,
+    COMPONENT,
+    COUNTERS,
+    DISMISSALS,
+    FINDING,
+    HEADER,
+    HISTORY,
+    PROOFS,
+    RESUME_STATE,
+    RETIRED,
+    SEED_FLAGS,
+    SEED_TABLE,
+    SPARE,
+    SUMMARY,
+    Header,
+)
+from fuzzcore.corpus.schema.migrations import migrated
+from fuzzcore.corpus.schema.proofs import StoredProofs
+from fuzzcore.corpus.schema.queue import StoredQueue, part_names
+from fuzzcore.corpus.schema.seeds import SeedTable, StoredSeeds
+from fuzzcore.corpus.state import (
+    SCHEDULER,
+    ComponentState,
+    CorpusState,
+    checksum_errors,
+    class_names_from,
+    component_keys,
+    validate,
+)
+from fuzzcore.corpus.storage.access import DamagedCorpus, open_data_file, snapshot
+from fuzzcore.corpus.storage.lock import create, keeping_idle, require_empty
+from fuzzcore.corpus.storage.pack import Pack
+from fuzzcore.corpus.storage.pages import Tree, read_metas, scan_pages
+from fuzzcore.corpus.storage.records import (
+    Changes,
+    CorruptRecord,
+    Record,
+    Snapshot,
+    Survivor,
+    decode,
+    parsing,
+    verified,
+)
+from fuzzcore.corpus.summary import History, Summary
+from fuzzcore.util.result import Result
 
 
-def require_undamaged(records: Snapshot) -> CorpusState:
-    """Check everything, and return the corpus's state. Raise CorruptRecord at the first damage."""
-    if errors := checksum_errors(records):
-        raise errors[0]
-    return validate(records)
+@dataclass(frozen=True)
+class Check(Result):
+    """The result of `check`. Each attribute is a key of the JSON output.
 
-
-def checksum_errors(records: Snapshot) -> list[CorruptRecord]:
-    """Return an error for each record that fails its checksum.
-
-    Raise CorruptRecord if the file's structure is damaged, since the records cannot be listed then.
+    Attributes:
+        whole: Whether nothing is damaged.
+        records: The number of records that could be listed.
+        damage: A description of each piece of damage.
+        salvaged: None if no new corpus was made. Otherwise its `path` and `findings`, and what was
+            lost: `findings_lost`, `seeds_lost`, `queue_lost` and `coverage_lost`.
     """
-    records.source.verify()
-    errors = []
-    for key in records.keys():  # noqa: SIM118
+
+    whole: bool
+    records: int
+    damage: list[str]
+    salvaged: dict[str, Any] | None = None
+
+
+def check(corpus: str | os.PathLike[str], salvage: str | os.PathLike[str] | None = None) -> Check:
+    """Check every record of a corpus or a pack for damage. Nothing in it is changed.
+
+    Args:
+        corpus: The folder of a corpus, or the file of a pack.
+        salvage: A new or empty folder. All that is undamaged is copied there, as a corpus that
+            can be resumed.
+
+    Returns:
+        A result with `whole`, which is true if nothing is damaged, the number of `records`, a list
+        that describes the `damage`, and what was `salvaged`. Damage raises no error.
+
+    Raises:
+        InputError: The path is no corpus or pack, or its format is too new. With `salvage`, also
+            if that folder is not empty or the campaign is running.
+        RunError: The new corpus cannot be written.
+    """
+    path, count, damage = Path(corpus).expanduser(), 0, list[str]()
+    try:
+        with snapshot(path) as records:
+            count, errors = len(records.keys()), checksum_errors(records)
+            damage = [str(error) for error in errors]
+            if errors:
+                # Raised through the snapshot, which knows whether a writer may have caused it.
+                raise errors[0]
+            validate(records)
+    except DamagedCorpus as error:
+        damage = damage or [error.damage]
+    salvaged = None
+    if salvage is not None:
         try:
-            records.raw(key)
+            with keeping_idle(path):
+                salvaged = salvage_into(path, Path(salvage).expanduser())
         except CorruptRecord as error:
-            errors.append(error)
-    return errors
+            damage.append(f"nothing can be salvaged: {error}")
+    return Check(not damage, count, damage, salvaged)
 
 
-def validate(records: Snapshot) -> CorpusState:
-    """Parse every record, and return the corpus's state. Raise CorruptRecord for an invalid one."""
-    state = CorpusState.read(records)
-    for entry in (*state.entries, *state.retired):
-        entry.example(records, state.header)
-    with parsing(SUMMARY):
-        state.summary()
-    return state
+T = TypeVar("T")
+
+
+def salvage_into(path: Path, new: Path) -> dict[str, Any]:
+    """Create the corpus `new` from what is left at `path`, and return what was kept and lost.
+
+    Raise CorruptRecord if too little is left.
+    """
+    require_empty(new)
+    with open_data_file(path) as file:
+        recovered = _RecoveredRecords(path, file)
+        state = _state(recovered)
+        create(new, state.records(lambda entry: _examples(recovered, state.header, entry)[0]))
+        counts = [summary.findings for summary in recovered.versions(SUMMARY, Summary.from_record)]
+    stale = [key for key, component in state.states.items() if component.values is None]
+    return {
+        "path": str(new),
+        "findings": len(state.entries),
+        "findings_lost": max(0, max(counts) - len(state.entries)) if counts else None,
+        "seeds_lost": int((~state.table.whole).sum()),
+        "queue_lost": state.queue is None,
+        "coverage_lost": [key.partition("/")[2] for key in stale if key.startswith("tracker/")],
+    }
+
+
+class _Undamaged:
+    """A `Source` of the records that pass their checksums. It gives each key's first version."""
+
+    def __init__(self, survivors: Iterable[Survivor]) -> None:
+        #: By key and then by checksum, a function that reads that version of the record.
+        self.readers: dict[bytes, dict[bytes, Callable[[], bytes]]] = defaultdict(dict)
+        for key, read in survivors:
+            with suppress(CorruptRecord):
+                checksum = verified(key, read())[:4]
+                self.readers[key].setdefault(checksum, read)
+
+    def get(self, key: bytes) -> bytes | None:
+        return next((read() for read in self.readers.get(key, {}).values()), None)
+
+    def keys(self, prefix: bytes) -> Iterator[bytes]:
+        return (key for key in self.readers if key.startswith(prefix))
+
+    def verify(self) -> None:
+        """Do nothing, because records are expected to be missing."""
+
+
+class _RecoveredRecords:
+    """Every version of every record that can still be read from a damaged file."""
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        last = list(Pack(file).survivors() if path.is_file() else _last_commit(file))
+        self._all = _Undamaged(last if path.is_file() else [*last, *scan_pages(file)])
+        self._migrated: Changes = {}
+        headers = [r for key in (HEADER, SPARE + HEADER) for r in self.versions(key, lambda r: r)]
+        if not headers:
+            raise CorruptRecord("both copies of its header are gone")
+        with parsing(HEADER):
+            header = max(headers, key=lambda r: (r.meta["format"], r.meta.get("revision", 0)))
+        #: The records of the last commit alone.
+        self.last_commit = migrated(Snapshot(path, _Undamaged(last), {HEADER: header}))
+        #: The same, with earlier versions in the place of lost records.
+        self.any_commit = migrated(Snapshot(path, self._all, {HEADER: header}))
+        self._migrated = self.any_commit.changes
+
+    def versions(self, key: str, parse: Callable[..., T], *arguments: object) -> list[T]:
+        """Return `parse(record, *arguments)` for each valid version, the last commit's first."""
+        readers = list(self._all.readers.get(key.encode(), {}).values())
+        if key in self._migrated:  # the other versions are in the old format
+            readers = [partial(self.any_commit.raw, key)]
+        parsed = []
+        for read in readers:
+            with suppress(CorruptRecord), parsing(key):
+                parsed.append(parse(decode(key.encode(), read()), *arguments))
+        return parsed
+
+    def last(self, key: str, parse: Callable[[Record], T], default: T) -> T:
+        """Return the parsed record of the last commit, or `default` if that record is lost."""
+        try:
+            return self.last_commit.read(key, parse)
+        except CorruptRecord:
+            return default
+
+
+def _last_commit(file: BinaryIO) -> Iterable[Survivor]:
+    """Return the last commit's records, or none unless its number and its pages are certain."""
+    with suppress(CorruptRecord):
+        older, newer = sorted(read_metas(file))
+        tree = Tree(file, newer)
+        tree.read_free_list(older)
+        return tree.survivors()
+    return ()
+
+
+def _state(recovered: _RecoveredRecords) -> CorpusState:
+    """Return a consistent campaign from the recovered records."""
+    header = recovered.any_commit.read(HEADER, Header.from_record)
+    table, seeds = _seeds(recovered, header)
+    entries = _findings(recovered, header, table)
+    dismissals = Dismissals.union(recovered.versions(DISMISSALS, Dismissals.from_record))
+    per_seed = header.settings["findings_per_seed"]
+    current = closest([entry for entry in entries if not entry.retired_as], per_seed, dismissals)
+    claims = StoredProofs.union(recovered.versions(PROOFS, StoredProofs.from_record, header, table))
+    claims.reopen_seeds_without(current)
+    streams = {}
+    for key in recovered.any_commit.keys(COUNTERS):
+        if versions := recovered.versions(key, Counters.from_record, header):
+            streams[key.removeprefix(COUNTERS)] = max(versions, key=lambda each: each.sort_key)
+    seconds = sum(counters.seconds for counters in streams.values())
+    blank = ResumeState(
+        origin=RngStream("", "", 0),
+        limits=dict.fromkeys(LIMITS),
+        last_finding=None,
+        last_progress=seconds,
+        fixed=0,
+        record_counts=RecordCounts(),
+    )
+    resume_state = recovered.last(RESUME_STATE, ResumeState.from_record, blank)
+    if resume_state.last_progress > seconds:  # lost counters have taken some of the time with them
+        resume_state = replace(resume_state, last_progress=seconds, last_finding=None)
+    states = {
+        key: recovered.last(COMPONENT + key, ComponentState.from_record, ComponentState(None, {}))
+        for key in component_keys(header)
+    }
+    if table.lost is not None:  # a scheduler's state depends on which seeds are in use
+        states[SCHEDULER] = ComponentState(None, {})
+    return CorpusState(
+        header=header,
+        table=table,
+        seeds=seeds,
+        class_names=max(
+            recovered.versions(CLASS_NAMES, class_names_from),
+            key=lambda names: len(names or ()),
+            default=None,
+        ),
+        progress=resume_state.for_copy(),
+        stopped="error",
+        history=recovered.last(HISTORY, History.from_record, History()),
+        origins=streams,
+        marks=_flags(recovered, header, table, current, sum(c.queries for c in streams.values())),
+        entries=current,
+        retired=[entry for entry in entries if entry.retired_as],
+        dismissals=dismissals,
+        claims=claims,
+        states=states,
+        queue=_queue(
+            recovered.last_commit, header, table, seeds, resume_state.record_counts.queues
+        ),
+    )
+
+
+def _seeds(recovered: _RecoveredRecords, header: Header) -> tuple[SeedTable, NDArray[Any]]:
+    """Return the seed table and the seeds' inputs. The seeds of a damaged block are lost."""
+    keys = SEED_TABLE, SPARE + SEED_TABLE
+    copies = [copy for key in keys for copy in recovered.versions(key, StoredSeeds, header)]
+    if not copies:
+        raise CorruptRecord("both copies of its table of seeds are gone")
+    stored, blocks = copies[0], {}
+    for number in stored.blocks:
+        with suppress(CorruptRecord):
+            blocks[number] = stored.block(recovered.any_commit, number)
+    is_read = np.isin(np.arange(len(stored.table)) // stored.per_block, list(blocks))
+    usable = stored.table.usable & is_read
+    if not usable.any():
+        raise CorruptRecord("all of its seeds are gone")
+    inputs = np.concatenate(list(blocks.values()))
+    seeds = np.zeros((len(is_read), *inputs.shape[1:]), inputs.dtype)
+    seeds[is_read] = inputs
+    lost = ~(is_read & stored.table.whole)
+    return replace(stored.table, usable=usable, lost=lost if lost.any() else None), seeds
+
+
+def _examples(
+    recovered: _RecoveredRecords, header: Header, entry: FindingRecord
+) -> list[NDArray[Any]]:
+    """Return the copies of the example that belongs to this version of a finding."""
+    return recovered.versions(entry.keys[1], entry.example_from, header)
+
+
+def _findings(
+    recovered: _RecoveredRecords, header: Header, table: SeedTable
+) -> list[FindingRecord]:
+    """Return the closest version of each finding that still has its example and its seed."""
+    entries, has_seed, records = [], table.whole, recovered.any_commit
+    for key in (*records.keys(FINDING), *records.keys(RETIRED + FINDING)):
+        versions = recovered.versions(key, FindingRecord.from_record, key, header, table)
+        complete = [e for e in versions if has_seed[e.seed] and _examples(recovered, header, e)]
+        if complete:
+            entries.append(min(complete, key=lambda entry: entry.sort_key))
+    return entries
+
+
+def _flags(
+    recovered: _RecoveredRecords,
+    header: Header,
+    table: SeedTable,
+    entries: list[FindingRecord],
+    queries: int,
+) -> SeedFlags:
+    """Return seed flags that agree with the findings that were saved.
+
+    A seed counts as broken only if it still has a finding, so that the search returns to it.
+    """
+    names = list(header.components.mutators)
+    empty = SeedFlags.empty(len(names), len(table))
+    flags = recovered.last(
+        SEED_FLAGS, lambda r: SeedFlags.from_record(r, header, len(table)), empty
+    )
+    flags.broken &= np.isin(np.arange(len(table)), [entry.seed for entry in entries])
+    pairs = []
+    for entry in entries:
+        for flag in (flags.attempted, flags.tried, flags.broken):
+            flag[names.index(entry.mutator), entry.seed] = True
+        if header.task.has_classes and entry.predicted >= 0 and entry.predicted != entry.label:
+            pairs.append(entry.label * PAIR_BASE + entry.predicted)
+    # Where the time of a break is lost, the break counts as recent.
+    flags.broken_at[flags.broken_at == 0] = queries
+    flags.broken_at[~flags.broken.any(0)] = 0
+    flags.attempted &= table.usable
+    flags.tried &= table.usable
+    flags.pairs = np.union1d(flags.pairs, np.array(pairs, np.int64))
+    return flags
+
+
+def _queue(
+    records: Snapshot, header: Header, table: SeedTable, seeds: NDArray[Any], expected_parts: int
+) -> StoredQueue | None:
+    """Return the queue's entries for the usable seeds, or None if any part of it is lost."""
+    names = part_names(records)
+    with suppress(CorruptRecord):
+        if names and len(names) == expected_parts:
+            parts = [StoredQueue.read(records, name, header, seeds) for name in names]
+            return StoredQueue.union(parts).of_seeds(table.usable)
+    return None

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fuzzcore.corpus.integrity import require_undamaged
 from fuzzcore.corpus.merge import difference_between, have_same_model
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.counters import Counters, ResumeState
@@ -28,11 +27,11 @@ from fuzzcore.corpus.schema.header import (
 )
 from fuzzcore.corpus.schema.migrations import fully_redacted
 from fuzzcore.corpus.schema.proofs import StoredProof
-from fuzzcore.corpus.state import CorpusState
+from fuzzcore.corpus.state import CorpusState, require_undamaged
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.storage.lock import create, sync_folder
 from fuzzcore.corpus.storage.pack import write_pack
-from fuzzcore.corpus.storage.snapshot import Snapshot, encoded
+from fuzzcore.corpus.storage.records import Snapshot, encoded
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, RunError
 from fuzzcore.util.files import atomic_write

@@ -31,15 +31,13 @@ from fuzzcore.corpus.schema.header import (
     SUMMARY,
     Header,
 )
-from fuzzcore.corpus.schema.history import History
 from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.seeds import StoredSeeds
 from fuzzcore.corpus.state import class_names_from
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.storage.lock import excluding_writers
-from fuzzcore.corpus.storage.records import Record
-from fuzzcore.corpus.storage.snapshot import Snapshot
-from fuzzcore.corpus.summary import Summary
+from fuzzcore.corpus.storage.records import Record, Snapshot
+from fuzzcore.corpus.summary import History, Summary
 from fuzzcore.errors import InputError
 from fuzzcore.metrics import PerceptualMetrics
 

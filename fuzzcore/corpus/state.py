@@ -1,4 +1,7 @@
-"""A whole corpus in memory, except its examples. Resuming, merging and salvaging work on it."""
+"""A whole corpus in memory, except its examples. Resuming, merging and salvaging work on it.
+
+Checking that every record of a corpus or a pack is present, undamaged and valid.
+"""
 
 import hashlib
 import json
@@ -25,13 +28,19 @@ from fuzzcore.corpus.schema.header import (
     SUMMARY,
     Header,
 )
-from fuzzcore.corpus.schema.history import History
 from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.queue import MAIN, StoredQueue, part_names
 from fuzzcore.corpus.schema.seeds import SeedTable, StoredSeeds, seed_records
-from fuzzcore.corpus.storage.records import CorruptRecord, Record, encode, expect, from_json
-from fuzzcore.corpus.storage.snapshot import Snapshot
-from fuzzcore.corpus.summary import Stopped, Summary, summary_of
+from fuzzcore.corpus.storage.records import (
+    CorruptRecord,
+    Record,
+    Snapshot,
+    encode,
+    expect,
+    from_json,
+    parsing,
+)
+from fuzzcore.corpus.summary import History, Stopped, Summary, summary_of
 from fuzzcore.util.paths import stored_json
 
 #: The key of the scheduler's state. That of any other component is KIND/NAME.
@@ -223,3 +232,35 @@ class CorpusState:
             yield from self.queue.records(MAIN)
         for entry in (*self.entries, *self.retired):
             yield from entry.records(example_of(entry)).items()
+
+
+def require_undamaged(records: Snapshot) -> CorpusState:
+    """Check everything, and return the corpus's state. Raise CorruptRecord at the first damage."""
+    if errors := checksum_errors(records):
+        raise errors[0]
+    return validate(records)
+
+
+def checksum_errors(records: Snapshot) -> list[CorruptRecord]:
+    """Return an error for each record that fails its checksum.
+
+    Raise CorruptRecord if the file's structure is damaged, since the records cannot be listed then.
+    """
+    records.source.verify()
+    errors = []
+    for key in records.keys():  # noqa: SIM118
+        try:
+            records.raw(key)
+        except CorruptRecord as error:
+            errors.append(error)
+    return errors
+
+
+def validate(records: Snapshot) -> CorpusState:
+    """Parse every record, and return the corpus's state. Raise CorruptRecord for an invalid one."""
+    state = CorpusState.read(records)
+    for entry in (*state.entries, *state.retired):
+        entry.example(records, state.header)
+    with parsing(SUMMARY):
+        state.summary()
+    return state

@@ -20,14 +20,13 @@ from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.counters import PAIR_BASE, Counters, SeedFlags, add_to
 from fuzzcore.corpus.schema.queue import NONE
 from fuzzcore.corpus.summary import Stopped
-from fuzzcore.engine.attempts import Attempts
 from fuzzcore.engine.budget import CommitTimer, Limits, StopStep, Usage
 from fuzzcore.engine.coverage import CoverageFeedback, readings_for
 from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.engine.finding_index import FindingIndex
 from fuzzcore.engine.guards import GuardedMutator, GuardedScheduler
 from fuzzcore.engine.mutation import ModelAccess, constrain
-from fuzzcore.engine.mutator_schedule import MutatorSchedule, RoundRobin, Turn
+from fuzzcore.engine.mutator_schedule import Attempts, MutatorSchedule, RoundRobin, Turn
 from fuzzcore.engine.queue import InputQueue
 from fuzzcore.engine.results import Candidates, Evaluated, Results
 from fuzzcore.errors import ModelRaised, OutOfMemory, RunError, log

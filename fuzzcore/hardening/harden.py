@@ -23,9 +23,8 @@ from fuzzcore.errors import PLUGIN_ERRORS, InputError, RunError, describe, sugge
 from fuzzcore.hardening.dataset import Splits, material_of, teaching
 from fuzzcore.hardening.evaluate import BASELINES, Defence, fresh_campaigns, score
 from fuzzcore.hardening.export import Deployed, Files, as_onnx, save_tensors, with_notes
-from fuzzcore.hardening.objectives import Denoising, Finetuning, TrainingObjective, Variants
 from fuzzcore.hardening.swin import SIZES
-from fuzzcore.hardening.training import Training
+from fuzzcore.hardening.training import Denoising, Finetuning, Training, TrainingObjective, Variants
 from fuzzcore.inputs.seeds import Seeds, expand
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.target.calls import WatchedCall
@@ -35,8 +34,7 @@ from fuzzcore.target.torch_state import eval_mode
 from fuzzcore.triage.stored_findings import Replayer, another_model, open_replayer
 from fuzzcore.util.files import atomic_write, writing_to
 from fuzzcore.util.parsing import parse_count
-from fuzzcore.util.progress import Progress, no_progress
-from fuzzcore.util.result import Result
+from fuzzcore.util.result import Progress, Result, no_progress
 
 _METHODS = ("denoise", "finetune")
 #: The hardened model must lose fewer than this share of the seeds that the original loses.

@@ -18,7 +18,7 @@ from fuzzcore.errors import PLUGIN_ERRORS, InputError, describe, log
 from fuzzcore.inputs.reader import Array, SeedData, check_size
 from fuzzcore.inputs.space import EIGHT_BIT
 from fuzzcore.util.parsing import shape_text
-from fuzzcore.util.progress import Progress
+from fuzzcore.util.result import Progress
 
 #: Large arrays are processed in blocks of this many values, to keep temporary copies small.
 _BLOCK_VALUES = 2**22

@@ -20,7 +20,7 @@ from fuzzcore.inputs.reader import Array, SeedData, check_size
 from fuzzcore.inputs.space import EIGHT_BIT, FeatureSpace, InputKind, Space, UnitSpace
 from fuzzcore.util.parsing import shape_text
 from fuzzcore.util.paths import short_names
-from fuzzcore.util.progress import Progress, no_progress
+from fuzzcore.util.result import Progress, no_progress
 
 
 @dataclass(frozen=True)

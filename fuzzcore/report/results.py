@@ -16,7 +16,7 @@ from fuzzcore.report.dashboard import number_column, plain_table, print_gate, pr
 from fuzzcore.report.format import counted, covered, duration, number, ranges, share_covered
 
 if TYPE_CHECKING:  # Importing NumPy or torch would slow --help.
-    from fuzzcore.corpus.check import Check
+    from fuzzcore.corpus.integrity import Check
     from fuzzcore.corpus.summary import Measurement
     from fuzzcore.hardening.harden import Hardening
     from fuzzcore.testsets.mutation_score import Adequacy

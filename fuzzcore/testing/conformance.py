@@ -2,10 +2,13 @@
 
 Each check takes a SPEC, and any settings of `fuzzcore.run`, such as `plugin=`. By default it runs
 200 samples at a time on the demo's model and digits. Others of its kind run beside it.
+
+Old findings as a regression test.
 """
 
 import copy
 import hashlib
+import os
 import random
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -17,15 +20,15 @@ from typing import Any
 import numpy as np
 import torch
 
+import fuzzcore
 from fuzzcore.campaign.build import ComponentSpecs, generator
 from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.loading import load_models
 from fuzzcore.campaign.model_paths import load_stored_models, stored_settings
 from fuzzcore.campaign.resume import resumed_session
 from fuzzcore.campaign.run import first_records, new_session, with_preset
-from fuzzcore.campaign.session import Session
+from fuzzcore.campaign.session import Session, load_state, state_of
 from fuzzcore.campaign.settings import KINDS, RunOptions, Settings, parse_settings
-from fuzzcore.campaign.state import load_state, state_of
 from fuzzcore.contracts.batches import Samples, Trial, seed_samples
 from fuzzcore.contracts.transformation import Transformation
 from fuzzcore.corpus.storage.lock import create, writing
@@ -36,6 +39,7 @@ from fuzzcore.engine.guards import GuardedMutator, GuardedTracker
 from fuzzcore.engine.mutation import ModelAccess, constrain
 from fuzzcore.errors import InputError, RunError, Unavailable
 from fuzzcore.registry.discovery import Registry
+from fuzzcore.report.results import replay_lines
 from fuzzcore_corpora import DIGITS
 
 _ROWS, _DRAWS = 64, 500
@@ -339,3 +343,11 @@ def _advance(session: Session, samples: int) -> object:
     tally = engine.earlier + engine.counters
     verdicts = tally.failures.tolist(), tally.abstained.tolist()
     return seen.digest(), found, verdicts, engine.coverage.totals(), len(engine.queue)
+
+
+def assert_fixed(corpus: str | os.PathLike[str], model: object = None, **settings: Any) -> None:
+    """Raise AssertionError if `model` fails on any finding that is not dismissed."""
+    __tracebackhide__ = True  # for pytest
+    result = fuzzcore.replay(corpus, model=model, **settings)
+    if result.still_failing:
+        raise AssertionError("\n".join(replay_lines(result)))

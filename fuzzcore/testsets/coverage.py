@@ -10,7 +10,7 @@ from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.flag_groups import COVERAGE
 from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.loading import load_models, model_name
-from fuzzcore.campaign.preflight.coverage import prepare_trackers, warn_of_saturation
+from fuzzcore.campaign.preflight.search import prepare_trackers, warn_of_saturation
 from fuzzcore.campaign.settings import Settings, parse_for_command
 from fuzzcore.contracts.batches import Trial, join_trials
 from fuzzcore.corpus.summary import Measurement

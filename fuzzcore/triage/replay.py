@@ -20,8 +20,7 @@ from fuzzcore.engine.results import Results
 from fuzzcore.errors import escape_controls, log
 from fuzzcore.triage.stored_findings import Replayer, open_replayer
 from fuzzcore.util.files import atomic_write, require_replaceable, with_checksum, writing_to
-from fuzzcore.util.progress import Progress, no_progress
-from fuzzcore.util.result import Result
+from fuzzcore.util.result import Progress, Result, no_progress
 
 _NOTE = (
     "These examples lie close to the old model's boundary, so almost any other model gets many "

@@ -1,5 +1,9 @@
-"""What the results of all commands share."""
+"""What the results of all commands share.
 
+The callback through which long work reports its progress.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 
@@ -23,3 +27,11 @@ def gate(bad: int, total: int, what: str, most: float) -> dict[str, Any]:
         f"{'within' if passed else 'above'} the limit of {most * 100:g}%"
     )
     return {"passed": passed, "reason": reason}
+
+
+#: Called with a label for the work, the number of items done, and their total.
+Progress = Callable[[str, int, int], None]
+
+
+def no_progress(label: str, done: int, total: int) -> None:
+    """Ignore a report of progress. This is the default `Progress` callback."""

@@ -19,8 +19,7 @@ from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.engine.guards import GuardedMutator
 from fuzzcore.engine.results import Candidates, Evaluated
 from fuzzcore.target.budget import OutOfQueries
-from fuzzcore.util.progress import Progress
-from fuzzcore.util.result import Result, gate
+from fuzzcore.util.result import Progress, Result, gate
 
 
 @dataclass

@@ -16,7 +16,7 @@ from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.flag_groups import SWEEP, VERIFY, VNNLIB
 from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.loading import load_models
-from fuzzcore.campaign.model_identity import ChangedModel, require_same_weights
+from fuzzcore.campaign.model_change import ChangedModel, require_same_weights
 from fuzzcore.campaign.model_paths import load_stored_models, settings_for, stored_settings
 from fuzzcore.campaign.resume import resume, resumed_session
 from fuzzcore.campaign.run import create_corpus, new_session, require_same_campaign
@@ -41,7 +41,7 @@ from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.registry.options import choose
 from fuzzcore.target.calls import set_deadline
 from fuzzcore.util.paths import without_folders
-from fuzzcore.util.progress import Progress, no_progress
+from fuzzcore.util.result import Progress, no_progress
 from fuzzcore.verification.job import ProofRun, Proofs, Prover, Verification, proofs_of, proving
 from fuzzcore.verification.sweep import (
     Sweep,

@@ -1,11 +1,28 @@
-"""Verifying a property from a VNN-LIB file."""
+"""Reads a property file in VNN-LIB 1.0, the format of the VNN-COMP competition.
+
+A file declares the inputs X_0, X_1, ... and the outputs Y_0, Y_1, ..., and asserts what is unsafe:
+
+    (declare-const X_0 Real)
+    (declare-const Y_0 Real)
+    (assert (and (>= X_0 0) (<= X_0 1)))
+    (assert (or (<= Y_0 -3) (>= Y_0 3)))
+
+The text is parsed into S-expressions, and the assertions are put into disjunctive normal form: a
+list of cases, each of which is a list of linear inequalities. The cases that have the same bounds
+on the inputs become the clauses of one `Property`, which the solver decides.
+
+Verifying a property from a VNN-LIB file.
+"""
 
 import math
+import re
 import time
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from itertools import chain, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,15 +31,265 @@ from fuzzcore.campaign.loading import load_model, load_models
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.errors import InputError, ModelError, log
 from fuzzcore.inputs.space import UnitSpace
+from fuzzcore.inputs.text import read_text
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.target.model import Model
 from fuzzcore.target.outputs import Decoded, Output, Threshold
 from fuzzcore.target.torch_state import choose_device
 from fuzzcore.util.parsing import shape_text
-from fuzzcore.util.progress import Progress
+from fuzzcore.util.result import Progress
 from fuzzcore.verification.job import Verification
+from fuzzcore.verification.solver.problem import Property, number_rows
 from fuzzcore.verification.solver.solver import Solver
-from fuzzcore.verification.vnnlib_parser import Specification, read_vnnlib
+
+_NAME = re.compile(r"[XY]_(0|[1-9]\d{0,8})")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_IGNORED = ("check-sat", "get-model", "set-logic", "set-info", "set-option", "exit")
+_MAX_CASES, _MAX_DEPTH = 20_000, 100
+_HINT = "Mend it. VNN-LIB 1.0 declares X_0, X_1, ... and Y_0, Y_1, ..., and asserts what is unsafe."
+
+
+class Specification(NamedTuple):
+    """What a property file says."""
+
+    #: The numbers of declared inputs and outputs.
+    inputs: int
+    outputs: int
+    #: One for each box of inputs. The list is empty if no input lies within the file's bounds.
+    properties: list[Property]
+
+
+def read_vnnlib(path: Path) -> Specification:
+    """Parse a property file. Raise `InputError`, with the line, for anything that is not valid."""
+    return _Parser(path).parse()
+
+
+@dataclass
+class _Expression:
+    """An S-expression: either a word, or a list of items in brackets."""
+
+    line: int
+    word: str = ""
+    items: list["_Expression"] = field(default_factory=list)
+
+    @property
+    def head(self) -> str:
+        """The first word of a list, which is its operator."""
+        return self.items[0].word if self.items else ""
+
+
+class _Inequality(NamedTuple):
+    """`sum(factor * variable) + constant <= 0`, or `< 0` if it is strict."""
+
+    #: Pairs of a variable's name and its factor.
+    terms: tuple[tuple[str, float], ...]
+    constant: float
+    strict: bool
+
+    @property
+    def is_on_input(self) -> bool:
+        """Whether it bounds an input. Such an inequality has only one term."""
+        name, _ = self.terms[0]
+        return name.startswith("X")
+
+
+#: A linear expression: each variable's factor by its name, and the constant under "".
+_Linear = dict[str, float]
+#: A formula in disjunctive normal form. It holds if all the inequalities of some case hold.
+_Cases = list[list[_Inequality]]
+
+
+class _Parser:
+    """Parses one file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        #: The line on which each variable is declared.
+        self._declared: dict[str, int] = {}
+        #: The line of the last command. An error about something that is missing points there.
+        self._last_line = 1
+
+    def parse(self) -> Specification:
+        # Assertions with one case hold in every case. They are kept apart, and not copied to each.
+        common: list[_Inequality] = []
+        cases: _Cases = [[]]
+        for command in self._expressions(read_text(self._path, "property file")):
+            self._last_line = line = command.line
+            if command.head == "declare-const":
+                self._declare(command)
+            elif command.head == "assert" and len(command.items) == 2:
+                asserted = self._cases(command.items[1])
+                if len(asserted) == 1:
+                    common += asserted[0]
+                else:
+                    cases = self._conjunction(line, [cases, asserted])
+            elif command.head.startswith(("declare-network", "vnnlib-version")):
+                raise self._error(line, "is VNN-LIB 2.0", "Write it in VNN-LIB 1.0.")
+            elif command.head not in _IGNORED:
+                raise self._error(line, "should be (declare-const NAME Real) or (assert ONE)")
+        inputs, outputs = self._count("X"), self._count("Y")
+        by_box: defaultdict[frozenset[_Inequality], _Cases] = defaultdict(list)
+        for case in cases:
+            by_box[frozenset(each for each in case if each.is_on_input)].append(case)
+        properties = [self._property(common, group, inputs, outputs) for group in by_box.values()]
+        nonempty = [prop for prop in properties if (prop.lower <= prop.upper).all()]
+        return Specification(inputs, outputs, nonempty)
+
+    def _error(self, line: int, what: str, hint: str = _HINT) -> InputError:
+        return InputError(f"line {line} of {self._path} {what}.", hint)
+
+    def _expressions(self, text: str) -> list[_Expression]:
+        """Return the top-level S-expressions. A semicolon starts a comment."""
+        stack = [_Expression(0)]  # The lists that are open. The first stands for the whole file.
+        for line, content in enumerate(text.split("\n"), 1):
+            for word in re.findall(r"[()]|[^\s()]+", content.partition(";")[0]):
+                if word == ")":
+                    if len(stack) == 1:
+                        raise self._error(line, "closes a bracket that was never opened")
+                    stack.pop()
+                elif word == "(":
+                    stack[-1].items.append(opened := _Expression(line))
+                    stack.append(opened)
+                    if len(stack) > _MAX_DEPTH:
+                        raise self._error(line, f"is nested more than {_MAX_DEPTH} brackets deep")
+                elif word in ("assert", "declare-const") and len(stack) > 2:
+                    # A command inside another shows that the outer one lacks a bracket.
+                    raise self._error(stack[1].line, "opens a bracket that is never closed")
+                else:
+                    stack[-1].items.append(_Expression(line, word))
+        if len(stack) > 1:
+            raise self._error(stack[1].line, "opens a bracket that is never closed")
+        return stack[0].items
+
+    def _declare(self, command: _Expression) -> None:
+        words = [item.word for item in command.items]
+        if len(words) != 3 or words[2] != "Real" or not _NAME.fullmatch(words[1]):
+            raise self._error(command.line, "should declare X_n or Y_n as Real")
+        if words[1] in self._declared:
+            raise self._error(command.line, f"declares {words[1]} a second time")
+        self._declared[words[1]] = command.line
+
+    def _count(self, letter: str) -> int:
+        """Return how many X or Y variables there are. Raise unless they are numbered 0, 1, ..."""
+        numbers = sorted(int(name[2:]) for name in self._declared if name[0] == letter)
+        if not numbers:
+            raise self._error(self._last_line, f"is the last, and no {letter}_0 was declared")
+        for expected, number in enumerate(numbers):
+            if number != expected:
+                line = self._declared[f"{letter}_{number}"]
+                raise self._error(line, f"declares {letter}_{number} without {letter}_{expected}")
+        return len(numbers)
+
+    def _cases(self, formula: _Expression) -> _Cases:
+        """Return a formula in disjunctive normal form."""
+        operands = formula.items[1:]
+        if formula.head == "or" and operands:
+            return [case for operand in operands for case in self._cases(operand)]
+        if formula.head == "and" and operands:
+            return self._conjunction(formula.line, [self._cases(operand) for operand in operands])
+        return [self._comparison(formula)]
+
+    def _conjunction(self, line: int, formulas: list[_Cases]) -> _Cases:
+        """Return the `and` of some formulas. It has a case for each choice of one from each."""
+        if math.prod(map(len, formulas)) > _MAX_CASES:
+            hint = "Split the property into several files."
+            raise self._error(line, f"makes over {_MAX_CASES:,} cases", hint)
+        return [list(chain.from_iterable(chosen)) for chosen in product(*formulas)]
+
+    def _comparison(self, formula: _Expression) -> list[_Inequality]:
+        """Return a comparison as one inequality, or as two if it is an equation."""
+        line, operator, sides = formula.line, formula.head, formula.items[1:]
+        if operator not in ("<=", ">=", "<", ">", "="):
+            found = operator or formula.word or "()"
+            raise self._error(line, f"has '{found}' in the place of and, or, <=, >=, <, > or =")
+        if len(sides) != 2:
+            raise self._error(line, f"gives {operator} {len(sides)} sides, and not 2")
+        difference = _sum([self._linear(sides[0]), _scaled(self._linear(sides[1]), -1)])
+        names = [name for name, factor in difference.items() if name and factor]
+        if not names or not all(map(math.isfinite, difference.values())):
+            raise self._error(line, "compares no variable, or overflows")
+        if len(names) > 1 and any(name[0] == "X" for name in names):
+            raise self._error(
+                line,
+                "relates an input to another variable",
+                "Bound each input by numbers alone: only boxes can be verified.",
+            )
+        signs = {"<": [1], ">": [-1], "=": [1, -1]}[operator[0]]
+        strict, constant = operator in ("<", ">"), difference.get("", 0.0)
+        return [
+            _Inequality(tuple((n, sign * difference[n]) for n in names), sign * constant, strict)
+            for sign in signs
+        ]
+
+    def _linear(self, term: _Expression) -> _Linear:
+        """Evaluate a variable, a number, or a use of +, - or * on such terms."""
+        if term.word in self._declared:
+            return {term.word: 1.0}
+        if _NUMBER.fullmatch(term.word):
+            return {"": float(term.word)}
+        if term.word:
+            raise self._error(term.line, f"has '{term.word}', which is no number and not declared")
+        if term.head not in ("+", "-", "*") or len(term.items) < 2:
+            raise self._error(term.line, f"has '({term.head}' in the place of a value, +, - or *")
+        first, *rest = map(self._linear, term.items[1:])
+        if term.head == "+":
+            return _sum([first, *rest])
+        if term.head == "-":
+            return _sum([first, _scaled(_sum(rest), -1)]) if rest else _scaled(first, -1)
+        first, *rest = sorted([first, *rest], key=_is_constant)  # A variable sorts first.
+        if not all(map(_is_constant, rest)):
+            raise self._error(term.line, "multiplies two variables")
+        return _scaled(first, math.prod(factor[""] for factor in rest))
+
+    def _property(
+        self, common: list[_Inequality], cases: _Cases, inputs: int, outputs: int
+    ) -> Property:
+        """Return the property for cases that share one box. The box may be empty."""
+        lower, upper = self._box([each for each in common + cases[0] if each.is_on_input], inputs)
+        shared = [each for each in common if not each.is_on_input]
+        clauses = [shared + [each for each in case if not each.is_on_input] for case in cases]
+        if not all(clauses):
+            what = "is the last, and some case has no condition on the outputs"
+            raise self._error(self._last_line, what)
+        rows, table = number_rows(clauses)
+        weights = torch.zeros((len(rows), outputs), dtype=torch.float64)
+        for number, row in enumerate(rows):
+            for name, factor in row.terms:
+                weights[number, int(name[2:])] = factor
+        offsets = torch.tensor([row.constant for row in rows], dtype=torch.float64)
+        return Property(lower, upper, weights, offsets, table, any(row.strict for row in rows))
+
+    def _box(self, bounds: list[_Inequality], inputs: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the `[inputs]` lower and upper bounds. Raise unless all fit in float32."""
+        lower, upper = [-math.inf] * inputs, [math.inf] * inputs
+        for bound in bounds:
+            name, factor = bound.terms[0]
+            end, index = -bound.constant / factor, int(name[2:])
+            if bound.strict:  # The box then ends at the next float64 inside.
+                end = math.nextafter(end, -factor * math.inf)
+            if factor > 0:
+                upper[index] = min(upper[index], end)
+            else:
+                lower[index] = max(lower[index], end)
+        for index in range(inputs):
+            for side, end in (("lower", lower[index]), ("upper", upper[index])):
+                if not abs(end) < 3e38:
+                    line = self._declared[f"X_{index}"]
+                    raise self._error(line, f"declares X_{index}, which gets no {side} bound")
+        return torch.tensor(lower, dtype=torch.float64), torch.tensor(upper, dtype=torch.float64)
+
+
+def _is_constant(linear: _Linear) -> bool:
+    return linear.keys() <= {""}
+
+
+def _scaled(linear: _Linear, factor: float) -> _Linear:
+    return {name: factor * value for name, value in linear.items()}
+
+
+def _sum(parts: list[_Linear]) -> _Linear:
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: sum(part.get(name, 0.0) for part in parts) for name in names}
 
 
 class _PlainOutputs:

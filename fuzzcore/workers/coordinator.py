@@ -1,30 +1,39 @@
-"""The writer's side of a stretch: what a lane is told, and how its delta joins the campaign."""
+"""Dividing a campaign among workers. A lane is one worker's share, with an origin of its own.
+
+The writer's side of a stretch: what a lane is told, and how its delta joins the campaign.
+"""
 
 import logging
 import math
 import pickle
 import sys
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fuzzcore.campaign.model_paths import stored_settings
 from fuzzcore.campaign.runner import WorkerDriver
-from fuzzcore.campaign.session import Session
+from fuzzcore.campaign.session import Session, components_of, load_state, state_of, states_of
 from fuzzcore.campaign.settings import RunOptions, Settings
-from fuzzcore.campaign.state import components_of, load_state, state_of, states_of
+from fuzzcore.corpus.schema.counters import Counters
+from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import COUNTERS, QUEUE
-from fuzzcore.corpus.schema.history import History
 from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.queue import StoredQueue, part_names
 from fuzzcore.corpus.state import SCHEDULER, ComponentState, CorpusState
 from fuzzcore.corpus.storage.access import snapshot
-from fuzzcore.corpus.summary import Stopped
-from fuzzcore.engine.budget import CommitTimer
+from fuzzcore.corpus.summary import History, Stopped
+from fuzzcore.engine.budget import CommitTimer, Limits
+from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.errors import RunError, describe, log
 from fuzzcore.target import calls
@@ -32,8 +41,60 @@ from fuzzcore.target.calls import HangDetector
 from fuzzcore.target.torch_state import using_threads
 from fuzzcore.workers.local import Exited, Process
 from fuzzcore.workers.pool import Worker, WorkerPool, open_pool
-from fuzzcore.workers.shards import Shard, shards_for
 from fuzzcore.workers.worker import Brief, Delta, Order, Report, code_of, forget, stretch
+
+
+@dataclass
+class Shard:
+    worker: Worker
+    #: `[seeds]`: those that it searches.
+    seeds: NDArray[np.bool_]
+    #: Its share of what is left of the limits on samples and queries.
+    samples: float
+    queries: float
+    tally: Counters
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    #: Its components' as of its last stretch, and the findings that it has not heard of.
+    states: dict[str, ComponentState] = field(default_factory=dict)
+    news: list[FindingRecord] = field(default_factory=list)
+    stretches: int = 0
+    needs_brief: bool = True
+    is_spent: bool = False
+    #: The times in a row that its worker died.
+    deaths: int = 0
+    task: Future[bytes] | None = None
+
+    def limits(self, seconds: float) -> Limits:
+        left = self.samples - self.tally.samples.sum(), self.queries - self.tally.queries, seconds
+        return Limits(*(None if math.isinf(amount) else float(amount) for amount in left))
+
+
+def shards_for(workers: Sequence[Worker], engine: Engine, usable: NDArray[np.bool_]) -> list[Shard]:
+    """Each seed is in one lane, so that no two search for the same thing.
+
+    Unless a failure rate is estimated: unequal workers would then skew it. Or there are too few.
+    """
+    is_estimate = engine.scheduler.component.unguided and any(
+        mutator.component.unguided for mutator in engine.mutators
+    )
+    # Shuffled, since the seeds' own order may fall in step with the classes.
+    ids = np.random.default_rng(0).permutation(np.flatnonzero(usable))
+    shares, spent = 1 if is_estimate else min(len(workers), len(ids)), engine.usage()
+
+    def part_of(limit: str, number: int) -> float:
+        left = engine.limits.left(limit, spent)
+        return left if math.isinf(left) else (left + len(workers) - 1 - number) // len(workers)
+
+    return [
+        Shard(
+            worker,
+            np.isin(np.arange(len(usable)), ids[number % shares :: shares]),
+            part_of("samples", number),
+            part_of("queries", number),
+            Counters.empty(len(engine.mutators)),
+        )
+        for number, worker in enumerate(workers)
+    ]
 
 
 class Exchange:

@@ -21,7 +21,7 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from fuzzcore.target import calls
-from fuzzcore.target.allocator import keep_freed_memory
+from fuzzcore.target.process import keep_freed_memory
 
 T = TypeVar("T")
 

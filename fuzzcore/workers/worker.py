@@ -23,13 +23,19 @@ from numpy.typing import NDArray
 
 from fuzzcore.campaign.flag_groups import OTHERS
 from fuzzcore.campaign.model_paths import load_stored_models
+from fuzzcore.campaign.session import (
+    components_of,
+    load_state,
+    new_stream,
+    restore_engine,
+    states_of,
+)
 from fuzzcore.campaign.settings import Settings, resolve_paths
-from fuzzcore.campaign.state import components_of, load_state, new_stream, restore_engine, states_of
 from fuzzcore.corpus.identity import Identity, identify
 from fuzzcore.corpus.schema.counters import Counters, SeedFlags
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.state import ComponentState, CorpusState
-from fuzzcore.corpus.storage.snapshot import encoded
+from fuzzcore.corpus.storage.records import encoded
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.budget import Limits
 from fuzzcore.engine.fuzzer import Engine

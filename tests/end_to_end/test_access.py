@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import fuzzcore
-from fuzzcore.corpus.integrity import require_undamaged
+from fuzzcore.corpus.state import require_undamaged
 from fuzzcore.corpus.storage import lock
 from fuzzcore.corpus.storage.access import snapshot
 from support import LENET, RUN, SEEDS, Around, findings_of
@@ -165,7 +165,7 @@ def test_every_command_says_that_a_file_is_too_large(cli):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_log_on_a_full_disk_blames_no_plugin(caplog):
-    from fuzzcore.campaign.event_log import LogFile
+    from fuzzcore.campaign.runner import LogFile
 
     summary, log = fuzzcore.run(LENET, SEEDS, corpus="c", **FEW), LogFile(Path("/dev/full"))
     log.fuzzcore_progress(summary)

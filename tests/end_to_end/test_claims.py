@@ -9,7 +9,7 @@ import torch
 
 import fuzzcore
 from fuzzcore import testing
-from fuzzcore.corpus.storage.snapshot import encoded
+from fuzzcore.corpus.storage.records import encoded
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.features import fixed_features
 from fuzzcore.inputs.space import FeatureSpace

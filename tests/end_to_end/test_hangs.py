@@ -200,7 +200,7 @@ def test_a_second_sigterm_ends_a_call_that_swallows_exceptions():
 
 
 def test_a_second_sigterm_raises_in_the_library(monkeypatch):
-    monkeypatch.setattr("fuzzcore.campaign.signals.GRACE_SECONDS", 0.1)
+    monkeypatch.setattr("fuzzcore.target.process.GRACE_SECONDS", 0.1)
 
     def predict(x):
         while Path("c").exists():

@@ -12,7 +12,7 @@ import fuzzcore
 from fuzzcore.hardening import evaluate as assessment
 from fuzzcore.hardening import swin
 from fuzzcore.hardening.dataset import are_held_out
-from fuzzcore.hardening.objectives import permix
+from fuzzcore.hardening.training import permix
 from support import DENSE, RUN, SEEDS, digits, finish, lenet, onnx_scores, process
 
 NOISY = (*RUN, "--max-seeds", 150, "--samples", 3000)

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import fuzzcore
-from fuzzcore.corpus.schema.history import History
 from fuzzcore.corpus.storage import lock as folder
-from fuzzcore.engine import crashes as isolation
+from fuzzcore.corpus.summary import History
+from fuzzcore.engine import evaluator as isolation
 from support import LENET, RUN, SEEDS, Around, counts_of, digits, findings_of, lenet, offering, tool
 
 FEW = {"max_seeds": 40, "radius": 6, "rng": 1, "preset": "mul2"}

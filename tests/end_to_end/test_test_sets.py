@@ -12,7 +12,7 @@ from torch import nn
 
 import fuzzcore
 from fuzzcore.target.model import weights_digest
-from fuzzcore.testsets.model_mutations import MutableModel, MutationOperators
+from fuzzcore.testsets.mutation_score import MutableModel, MutationOperators
 from support import LENET, SEEDS, Around, digits, onnx_scores
 
 X, Y = digits()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fuzzcore
-from fuzzcore.verification.vnnlib_parser import read_vnnlib
+from fuzzcore.verification.vnnlib import read_vnnlib
 from support import DENSE, LENET, SEEDS, assert_real, finish, onnx_scores, process, write
 
 VERIFY = ("verify", DENSE, SEEDS, "--max-seeds", 20, "--time", 0.3)

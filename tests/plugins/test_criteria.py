@@ -16,7 +16,7 @@ from torch import nn
 import fuzzcore
 from fuzzcore.engine.coverage import seed_trials
 from fuzzcore.inputs.seeds import Seeds
-from fuzzcore.target.model_info import ModelInfo
+from fuzzcore.target.layer_discovery import ModelInfo
 from fuzzcore_plugins import fuzzcore_trackers
 from support import executor_for, setup_for
 

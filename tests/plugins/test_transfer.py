@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import fuzzcore
-from fuzzcore.target.model_info import ModelInfo
+from fuzzcore.target.layer_discovery import ModelInfo
 from fuzzcore_plugins.loaders.onnx import OnnxFile
 from fuzzcore_plugins.mutators.transfer.gradients import random_resize
 from fuzzcore_plugins.mutators.transfer.steps import noise

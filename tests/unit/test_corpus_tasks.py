@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import fuzzcore
-from fuzzcore.corpus.integrity import require_undamaged
 from fuzzcore.corpus.merge import difference_between
 from fuzzcore.corpus.schema.counters import SeedFlags
 from fuzzcore.corpus.schema.header import FORMAT, TaskInfo
+from fuzzcore.corpus.state import require_undamaged
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.storage.lock import create
 from fuzzcore.corpus.storage.records import Record, decode, encode

@@ -16,7 +16,7 @@ from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import Space
 from fuzzcore.target.calls import WatchedCall
 from fuzzcore.target.executor import Executor
-from fuzzcore.target.model_info import ModelInfo
+from fuzzcore.target.layer_discovery import ModelInfo
 
 _SEEDS_FOR_AGREEMENT, _SEEDS_FOR_GRADIENTS = 64, 8
 #: Through a first convolution with fewer channels, gradients are faster in the plain layout.

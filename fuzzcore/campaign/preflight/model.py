@@ -25,7 +25,7 @@ from fuzzcore.inputs.space import Space
 from fuzzcore.target.budget import OutOfQueries
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.outputs import Answer
-from fuzzcore.util.progress import Progress, no_progress
+from fuzzcore.util.result import Progress, no_progress
 
 _PROBE_ROWS = 2
 #: The seeds that are run again to check determinism. Bare labels show less, so they need more.

@@ -26,13 +26,13 @@ from fuzzcore.corpus.schema.seeds import SeedTable, checked_inputs
 from fuzzcore.corpus.storage.records import (
     CorruptRecord,
     Record,
+    Snapshot,
     by_key,
     expect,
     from_json,
     stored_as,
     stored_dataclass,
 )
-from fuzzcore.corpus.storage.snapshot import Snapshot
 
 #: Every outcome is at least 0, and below this number.
 OUTCOMES = 2**31

@@ -31,19 +31,18 @@ from fuzzcore.corpus.schema.header import (
     Count,
     Header,
 )
-from fuzzcore.corpus.schema.history import History
 from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.seeds import StoredSeeds
 from fuzzcore.corpus.storage.records import (
     CorruptRecord,
     Record,
+    Snapshot,
     by_name,
     expect,
     from_json,
     parsing,
 )
-from fuzzcore.corpus.storage.snapshot import Snapshot
-from fuzzcore.corpus.summary import claim_of
+from fuzzcore.corpus.summary import History, claim_of
 from fuzzcore.corpus.unresolved import count_unresolved
 from fuzzcore.errors import InputError
 from fuzzcore.util.paths import short_names, stored_json, stored_spec, without_folders

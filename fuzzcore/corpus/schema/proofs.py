@@ -14,13 +14,13 @@ from fuzzcore.corpus.schema.header import PROOFS, Header
 from fuzzcore.corpus.schema.seeds import SeedTable
 from fuzzcore.corpus.storage.records import (
     Record,
+    Snapshot,
     by_key,
     expect,
     from_json,
     stored_as,
     stored_dataclass,
 )
-from fuzzcore.corpus.storage.snapshot import Snapshot
 
 
 class ProofStatus(IntEnum):

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from fuzzcore.corpus.schema.header import QUEUE, Header
 from fuzzcore.corpus.schema.seeds import checked_inputs
-from fuzzcore.corpus.storage.records import Record, expect
-from fuzzcore.corpus.storage.snapshot import Snapshot
+from fuzzcore.corpus.storage.records import Record, Snapshot, expect
 
 #: An entry's key is its tracker's number times this, plus the number of its cell.
 CELLS = 2**48

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fuzzcore.corpus.schema.header import SEED_BLOCK, SEED_TABLE, SPARE, Header
 from fuzzcore.corpus.storage.records import (
     Record,
+    Snapshot,
     by_key,
     by_name,
     expect,
@@ -17,7 +18,6 @@ from fuzzcore.corpus.storage.records import (
     stored_as,
     stored_dataclass,
 )
-from fuzzcore.corpus.storage.snapshot import Snapshot
 from fuzzcore.inputs.scores import score_unit
 
 #: The size of a block of inputs. It is small because one flipped bit loses the whole block.

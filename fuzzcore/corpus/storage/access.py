@@ -9,8 +9,7 @@ from typing import BinaryIO
 from fuzzcore.corpus.schema.migrations import migrated
 from fuzzcore.corpus.storage.lmdb import DATA_FILE, last_commit
 from fuzzcore.corpus.storage.pack import MAGIC, Pack
-from fuzzcore.corpus.storage.records import CorruptRecord
-from fuzzcore.corpus.storage.snapshot import Snapshot
+from fuzzcore.corpus.storage.records import CorruptRecord, Snapshot
 from fuzzcore.errors import InputError
 
 _NAME_A_CORPUS = (

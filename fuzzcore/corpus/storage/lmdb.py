@@ -22,8 +22,7 @@ from typing import BinaryIO
 import lmdb
 
 from fuzzcore.corpus.storage.pages import Tree, read_meta, read_metas
-from fuzzcore.corpus.storage.records import CorruptRecord, Record
-from fuzzcore.corpus.storage.snapshot import Changes, encoded
+from fuzzcore.corpus.storage.records import Changes, CorruptRecord, Record, encoded
 from fuzzcore.errors import InputError, RunError
 
 if sys.platform != "win32":

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fuzzcore.corpus.integrity import require_undamaged
 from fuzzcore.corpus.schema.migrations import fully_redacted
+from fuzzcore.corpus.state import require_undamaged
 from fuzzcore.corpus.storage.access import require_corpus, snapshot
 from fuzzcore.corpus.storage.lmdb import DATA_FILE, LOCK_FILE, Store, write_database
 from fuzzcore.corpus.storage.records import Record

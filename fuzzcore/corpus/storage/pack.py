@@ -12,8 +12,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import BinaryIO
 
-from fuzzcore.corpus.storage.records import CorruptRecord, expect
-from fuzzcore.corpus.storage.snapshot import Survivor
+from fuzzcore.corpus.storage.records import CorruptRecord, Survivor, expect
 
 MAGIC = b"\x89fuzzcore pack\r\n"
 

@@ -20,8 +20,7 @@ from contextlib import suppress
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
-from fuzzcore.corpus.storage.records import CorruptRecord, expect
-from fuzzcore.corpus.storage.snapshot import Survivor
+from fuzzcore.corpus.storage.records import CorruptRecord, Survivor, expect
 
 # LMDB 0.9 writes these structures in the machine's own byte order and word size.
 _WORD = struct.Struct("@N")

@@ -12,7 +12,6 @@ from typing import Any
 
 from fuzzcore.campaign.flag_groups import MINIMIZE
 from fuzzcore.campaign.settings import parse_for_command
-from fuzzcore.campaign.signals import deferred_signals
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import SUMMARY
 from fuzzcore.corpus.state import CorpusState
@@ -23,6 +22,7 @@ from fuzzcore.corpus.storage.records import Record
 from fuzzcore.corpus.summary import Stopped, Summary
 from fuzzcore.engine.budget import StopStep
 from fuzzcore.errors import Interrupted, ModelRaised, log
+from fuzzcore.target.process import deferred_signals
 from fuzzcore.triage.minimize.best import BestExamples, is_nonfinite
 from fuzzcore.triage.minimize.strategies import (
     WITH_GRADIENTS,
@@ -35,8 +35,7 @@ from fuzzcore.triage.minimize.strategies import (
     simplify,
 )
 from fuzzcore.triage.stored_findings import Replayer, another_model, open_replayer
-from fuzzcore.util.progress import Progress, no_progress
-from fuzzcore.util.result import Result
+from fuzzcore.util.result import Progress, Result, no_progress
 
 #: A batch is to fit a limit on queries, if each finding takes so many.
 _USUAL_QUERIES = 1000

@@ -27,8 +27,8 @@ from fuzzcore.verification.network.tracing import (
     trace,
 )
 from fuzzcore.verification.solver.bounds import METHODS, row_bounds
+from fuzzcore.verification.solver.branching import split_inputs, split_relus
 from fuzzcore.verification.solver.falsify import Falsifier
-from fuzzcore.verification.solver.input_split import split_inputs
 from fuzzcore.verification.solver.output_layers import (
     SIGMOID_ERROR,
     SOFTMAX_GAP,
@@ -36,7 +36,6 @@ from fuzzcore.verification.solver.output_layers import (
     widen_for_ties,
 )
 from fuzzcore.verification.solver.problem import Boxes, Problem, Property
-from fuzzcore.verification.solver.relu_split import split_relus
 
 #: With more free inputs than this, halving one of them gains too little, so ReLUs are split.
 _MAX_INPUTS_TO_SPLIT = 16
