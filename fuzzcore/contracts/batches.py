@@ -133,7 +133,7 @@ class Trial(Samples):
     against: Tensor = _EMPTY
     #: `[rows, neurons]`, over all of `setup.layers`: each neuron's mean. Name it in `reads`.
     values: Tensor = _EMPTY
-    #: `[rows, neurons]`: that mean when the row's whole layer is scaled to 0..1. Name it in `reads`.
+    #: `[rows, neurons]`: that mean, with the row's layer scaled to 0..1. Name it in `reads`.
     scaled_values: Tensor = _EMPTY
     #: `[rows, neurons]`: each neuron's mean before its activation. Name it in `reads`.
     pre_activations: Tensor = _EMPTY

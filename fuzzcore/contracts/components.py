@@ -105,7 +105,7 @@ class Mutator(Component, ABC):
         return None
 
     def expect(self, answers: Tensor, notes: Tensor) -> Tensor:
-        """Return the right answers for mutants, where the change alters them. By default it does not.
+        """Return the right answers for mutants. By default they are those of the seeds.
 
         Args:
             answers: `[rows, ...]`: the right answers for the seeds.

@@ -30,7 +30,7 @@ class Parents:
         rounds: Tensor | None = None,
     ) -> None:
         """`entries` are rows of the queue's `columns`. `stored` has its inputs and their notes."""
-        #: `[rows]` int64, for a mutator that goes `in_rounds`: how often it has had the seed before.
+        #: `[rows]` int64, for a mutator that goes `in_rounds`: its earlier visits to the seed.
         self.rounds = torch.zeros_like(entries) if rounds is None else rounds
         self._columns, self._entries, self._note_size = columns, entries, note_size
         self._stored_inputs, self._stored_notes = stored
@@ -66,12 +66,12 @@ class Parents:
 
     @cached_property
     def labels(self) -> Tensor:
-        """`[rows, ...]`: each seed's label: its class, its `[outputs]` values, or the task's own."""
+        """`[rows, ...]`: each seed's label, such as its class or its `[outputs]` values."""
         return self._all_seeds.labels[self._column("seed_ids")]
 
     @cached_property
     def goals(self) -> Tensor:
-        """`[rows]` int64: the goal that a tracker wants the entry to reach, such as a class, or -1."""
+        """`[rows]` int64: the goal that a tracker has set the entry, such as a class, or -1."""
         return self._column("goals")
 
     @cached_property

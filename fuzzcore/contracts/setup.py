@@ -92,7 +92,7 @@ class Setup:
 
     @property
     def regions(self) -> frozenset[Region]:
-        """The regions that the campaign's mutators sample. A mutator's factory is too early to ask."""
+        """The regions that the campaign's mutators sample. They are known once those are made."""
         return self._peers.regions
 
     @property

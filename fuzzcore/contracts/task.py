@@ -303,7 +303,7 @@ class Task(ABC):
         """
 
     def outcomes(self, trial: Trial) -> Tensor:
-        """Return `[rows]` int64: the outcomes for an oracle whose verdict has none. By default 0."""
+        """Return `[rows]` int64: the outcomes for a verdict that has none. By default 0."""
         return torch.zeros_like(trial.seed_ids)
 
     @abstractmethod

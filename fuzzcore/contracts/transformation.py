@@ -46,9 +46,9 @@ class Transformation(Mutator):
     #: Set it to True if `matrices` reports every move of the image's content, or if nothing moves.
     #: Only then may a task whose labels move with the image, such as detection, use the mutator.
     any_task = False
-    #: The word and the unit in descriptions: "rotate" and "°" give "rotate 12°". By default the
-    #: verb is the name of the class in lower case.
+    #: The word in descriptions, as in "rotate 12°". By default, the class's name in lower case.
     verb = ""
+    #: What follows the amount in descriptions, such as "°".
     unit = ""
     #: The least and the greatest amount that a user may ask for.
     possible = (-math.inf, math.inf)
@@ -98,19 +98,6 @@ class Transformation(Mutator):
         Returns:
             The transformed images, in the same shape.
         """
-
-    def matrices(self, notes: Tensor) -> Tensor | None:
-        """Return where `apply` moves each point of an image, so that a task can move its labels.
-
-        Args:
-            notes: `[rows, 3]` parameters.
-
-        Returns:
-            `[rows, 2, 3]` float32 affine matrices that take a point (x, y, 1) of the image to its
-            place in the result. The image spans 0..width and 0..height, so the centre of its first
-            pixel is (0.5, 0.5). None, the default, means that the transformation moves nothing.
-        """
-        return None
 
     def draw(self, rows: int, rng: torch.Generator) -> Tensor:
         """Draw the parameters of new mutants.

@@ -1,6 +1,4 @@
-"""The `check` command, which looks for damage in a corpus or a pack.
-
-Copying the undamaged part of a corpus or a pack into a new corpus.
+"""`fuzzcore check`: finding damage in a corpus or a pack, and salvaging what is undamaged.
 
 LMDB leaves the records of earlier commits in its file. An earlier version can stand in for a lost
 record if what was once true stays true, as for seeds, findings and counters. The queue and the

@@ -1,6 +1,6 @@
-"""A whole corpus in memory, except its examples. Resuming, merging and salvaging work on it.
+"""A whole corpus in memory, except its examples, and the check that all its records are valid.
 
-Checking that every record of a corpus or a pack is present, undamaged and valid.
+Resuming, merging and salvaging work on a `CorpusState`.
 """
 
 import hashlib

@@ -1,6 +1,7 @@
-"""A campaign's totals: the one object behind `--json`, the live view and the Python API.
+"""A campaign's totals: now, and over time.
 
-The totals over time, in a bounded number of points.
+`Summary` is the one object behind `--json`, the live view and the Python API. `History` keeps a
+bounded number of earlier totals, for the report's charts.
 """
 
 import dataclasses

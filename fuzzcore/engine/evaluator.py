@@ -1,9 +1,7 @@
 """Running samples, judging them, confirming their failures, and describing those as findings.
 
-The loop, replay, minimize, sweep and verify all use this one class, so a failure means the same
-in each of them.
-
-A model that raises: telling an input that breaks it from an outage, which is no finding.
+The loop, replay, minimize, sweep and verify all use `Evaluator`, so a failure means the same in
+each of them. If the model raises, `CrashIsolator` tells an input that breaks it from an outage.
 """
 
 import zlib
@@ -53,6 +51,13 @@ _HINT_FOR_SEVERAL_MODELS = (
     "A model is random or, as in dynamic quantisation, depends on the other rows of its batch. "
     "To reproduce a finding, run its input alone."
 )
+#: The calls that confirm a crash: True for the input, and False for its seed. The order is uneven,
+#: so that a service which fails in a rhythm does not pass.
+_CALLS = (True, False, True, True, False, False, True, True, True, False)
+#: A model that fails at random passes those calls once in 800 times at worst, so it gets more.
+_ROUNDS_IF_FLAKY = 3
+#: The pauses between tries of a seed on a black box. They add up to ten seconds.
+_PAUSES = [0.02 * 1.25**step for step in range(22)]
 
 
 class Evaluator:
@@ -308,15 +313,6 @@ def _by_model(tensors: Sequence[Tensor]) -> NDArray[Any]:
     return np.stack([tensor.cpu().numpy() for tensor in tensors], 1)
 
 
-#: The calls that confirm a crash: True for the input, and False for its seed. The order is uneven,
-#: so that a service which fails in a rhythm does not pass.
-_CALLS = (True, False, True, True, False, False, True, True, True, False)
-#: A model that fails at random passes those calls once in 800 times at worst, so it gets more.
-_ROUNDS_IF_FLAKY = 3
-#: The pauses between tries of a seed on a black box. They add up to ten seconds.
-_PAUSES = [0.02 * 1.25**step for step in range(22)]
-
-
 class CrashIsolator:
     """Finds out why the model has raised, by running it on the input and on its seed."""
 
@@ -344,7 +340,7 @@ class CrashIsolator:
         ) from error.__cause__
 
     def is_caused_by(self, sample: Samples, error: ModelRaised) -> bool:
-        """Return whether the model always raises this error for the sample, and never for its seed."""
+        """Return whether the model always raises this for the sample, and never for its seed."""
         for is_input in _CALLS * (_ROUNDS_IF_FLAKY if self._target.traits.flaky else 1):
             expected = type(error.__cause__) if is_input else None
             if self._error_type(sample.inputs if is_input else sample.seeds) is not expected:

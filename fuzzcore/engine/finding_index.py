@@ -108,7 +108,7 @@ class FindingIndex:
         return [record for group in self._groups.values() for record in group.values()]
 
     def load(self, records: Iterable[FindingRecord]) -> None:
-        """Index findings that are stored already. After an undone dismissal, a group may overflow."""
+        """Index stored findings. All are taken, though an undone dismissal may overfill a group."""
         for record in records:
             self._insert(record, is_stored=True)
 

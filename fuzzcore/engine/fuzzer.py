@@ -160,7 +160,7 @@ class Engine:
         self.note_other_answers(results)
 
     def note_other_answers(self, results: Results) -> None:
-        """Record whether any sample got another answer than its seed. A constant model fails a gate."""
+        """Record whether any sample got another answer than its seed, as a gate requires."""
         if self.seed_flags.answer_changed[0]:
             return
         before = self.setup.seeds.scores[torch.from_numpy(results.seed_ids)].cpu().numpy()
@@ -197,7 +197,7 @@ class Engine:
         raise OutOfQueries
 
     def _step(self, turn: Turn, chosen: Tensor | None, timer: CommitTimer) -> int:
-        """Run one batch, from the `chosen` entries or else the scheduler's, and count its samples."""
+        """Run one batch, from the `chosen` entries or the scheduler's. Return its sample count."""
         number, mutator = turn.mutator, self.mutators[turn.mutator]
         access = ModelAccess(self.setup, self.target)
         step = access.make_step(self.rng, self._make_tick(number, timer))
@@ -231,7 +231,7 @@ class Engine:
         return int(self.counters.samples[number]) - samples_before
 
     def _select(self, mutator: int, rows: int) -> tuple[Tensor, Tensor | None]:
-        """Pick queue entries as parents. For a mutator that goes in rounds, also give their rounds."""
+        """Return the parents' queue positions and, if the mutator goes in rounds, their rounds."""
         component = self.mutators[mutator].component
         if component.in_rounds:
             return self.round_robin.following(self.seed_flags.visits[mutator], rows)
@@ -333,7 +333,7 @@ class Engine:
         return self.limits.reached(self.usage()) or ("signal" if timer.interrupted() else None)
 
     def _make_tick(self, mutator: int, timer: CommitTimer) -> Callable[[], None]:
-        """Return `Step.tick` for the coming step. A wait for the model calls it too, if it is long."""
+        """Return `Step.tick` for the coming step. A long wait for the model calls it too."""
         tick, started = partial(self._tick, mutator, timer, self.rng.get_state()), time.monotonic()
 
         def tick_if_late() -> None:

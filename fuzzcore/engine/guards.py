@@ -241,7 +241,7 @@ class GuardedMutator(Guarded[Mutator]):
         return advice + "`fuzzcore run` takes it as it is."
 
     def critical(self, image: Tensor) -> Tensor:
-        """Return the `[cases, 3]` parameters that a sweep of this image needs, the mildest first."""
+        """Return the `[cases, 3]` parameters for a sweep of this image, the mildest first."""
         assert isinstance(self.component, Transformation)
         cases: Any
         with self.attribute_errors():
@@ -465,7 +465,7 @@ class GuardedTracker(Guarded[Tracker]):
             self.component.evicted(cells)
 
     def coverage(self) -> dict[str, float | None]:
-        """Return the coverage as JSON. After a fault it is the last known, so that it can be saved."""
+        """Return the coverage as JSON. After a fault, return the last value that it had."""
         if not self.has_faulted:
             with self.attribute_errors():
                 self._coverage = _coverage_json(*self.component.coverage())

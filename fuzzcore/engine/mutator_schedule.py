@@ -1,9 +1,8 @@
 """Which mutator runs next, and on how many parents. It never reads the clock, so runs repeat.
 
-Turns for the unbroken seeds that have not been tried enough for a gate to pass them.
-
-A search that follows its findings may neglect some seeds. A growing share of the queries goes to
-those seeds instead. `corpus/unresolved.py` defines what is enough.
+`MutatorSchedule` shares the turns out by what each mutator yields. Such a search may neglect some
+seeds, and a gate passes no seed that was not tried enough, as `corpus/unresolved.py` defines it.
+So `Attempts` takes a growing share of the turns for those seeds.
 """
 
 import math
@@ -148,7 +147,7 @@ class RoundRobin:
         return places.to(self._device), torch.from_numpy(rounds[chosen]).to(self._device)
 
 
-#: Where the search has stalled: the greatest share of the queries that goes to these turns, and
+#: Where the search has stalled: the greatest share of the queries that `Attempts` takes, and
 #: the queries for each seed at which that share is reached.
 _STALLED_SHARE, _STALLED_AT = 0.75, 70
 #: The same where the search is busy, and still breaks seeds.
@@ -175,7 +174,7 @@ class Gap(NamedTuple):
 
 @dataclass(frozen=True)
 class Attempts:
-    """Plans these turns from what is stored, and never from the gate itself, so that runs repeat."""
+    """Plans the turns for seeds that were not tried enough, whether or not there is a gate."""
 
     setup: Setup
     queue: InputQueue
@@ -224,7 +223,7 @@ class Attempts:
         return entries[best[seeds]]
 
     def _allowed_queries(self, usable: NDArray[np.bool_], queries: int) -> float:
-        """Return how many of the queries so far may have gone to these turns.
+        """Return how many of the queries so far may have gone to such turns.
 
         The share grows with the budget, so that a short search keeps nearly all of its queries.
         """

@@ -1,6 +1,6 @@
-"""Facts about a model: those that its source declares, and those that its first run shows.
+"""Running a model: in batches, with its preprocessing, and with every query counted.
 
-Running a model: in batches, with its preprocessing, and with every query counted.
+An `Executor` does the running. It has the model's `ModelTraits`, and a `QueryBudget`.
 """
 
 import math
@@ -39,7 +39,10 @@ TARGET = "the model"
 
 @dataclass(frozen=True)
 class ModelTraits:
-    """It never changes. `Executor.learn` puts a new one in its place."""
+    """Facts about a model: those that its source declares, and those that running it has shown.
+
+    An instance never changes. `Executor.learn` puts a new one in its place.
+    """
 
     #: What messages call the model.
     role: str

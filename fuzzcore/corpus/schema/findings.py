@@ -57,8 +57,8 @@ class FindingRecord:
     seed: int = stored_as("seed")
     outcome: int = stored_as("outcome")
     symptom: str = stored_as("symptom")
-    #: Answers as JSON. A class is an integer, and values are a list as `answer_to_json` gives it. Any other
-    #: task chooses its own form, and has None where the model raised.
+    #: Answers as JSON. A class is an integer, and values are a list from `answer_to_json`. Any
+    #: other task chooses its own form, and has None where the model raised.
     label: Any = stored_as("label")
     predicted: Any = stored_as("predicted")
     against: list[Any] = stored_as("against")

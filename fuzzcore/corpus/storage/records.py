@@ -7,7 +7,7 @@ the format as it is. Changing a key changes the format, and needs a migration.
     class Fingerprint:
         size: int = stored_as("size")
 
-A corpus's records as of one commit, whether they are in LMDB or in a pack.
+A `Snapshot` gives a corpus's records as of one commit, whether they are in LMDB or in a pack.
 """
 
 import json

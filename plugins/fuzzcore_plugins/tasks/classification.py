@@ -92,8 +92,10 @@ class Classification(fuzzcore.Task):
             decoded = self._read_single_output(model, seeds, scores)
         else:
             raise fuzzcore.InputError(
-                "the model has a single output, and without labels it is not plain what that means.",
-                "Pass --task classification if it tells class 1 from class 0, or --task regression.",
+                "the model has a single output, and without labels it is not plain what that "
+                "means.",
+                "Pass --task classification if it tells class 1 from class 0, or "
+                "--task regression.",
             )
         self._check_names(decoded)
         if options.threshold is not None and not self.threshold:
@@ -105,7 +107,7 @@ class Classification(fuzzcore.Task):
     def align(
         self, model: fuzzcore.ModelProbe, target: fuzzcore.Task, seeds: fuzzcore.Seeds
     ) -> int:
-        """The other model may have another form: bare labels, or a single output for two classes."""
+        """The other model may return bare labels, or a single output for two classes."""
         self._classes = seeds.scores.shape[1]
         answer = model.run(seeds.inputs(slice(2)))
         if answer.labels is not None:
@@ -210,7 +212,7 @@ class Classification(fuzzcore.Task):
         return fuzzcore.FindingMargin(measure, is_exact=True)
 
     def _one_hot(self, labels: Tensor) -> fuzzcore.Decoded:
-        """Give bare labels scores that stand in. A label beyond the known classes has only zeros."""
+        """Give bare labels one-hot scores. A label beyond the known classes has only zeros."""
         scores = labels[:, None] == torch.arange(self._classes, device=labels.device)
         return fuzzcore.Decoded(scores.float(), labels=labels)
 
@@ -227,7 +229,7 @@ class Classification(fuzzcore.Task):
         )
 
     def _number_of(self, name: str, output: fuzzcore.Output) -> int:
-        """Look a name up among the classes. Where labels have not numbered those, a new one joins."""
+        """Return a name's class. An unknown name becomes a new class, if the labels allow that."""
         number = fuzzcore.ClassNames(self.class_names).find(name)
         if number is not None:
             return number

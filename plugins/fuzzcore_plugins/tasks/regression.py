@@ -54,9 +54,11 @@ class Regression(fuzzcore.Task):
         """Refuse labels of another width, and warn of an output that a constant would beat."""
         if seeds.labels.shape != seeds.scores.shape:
             raise fuzzcore.InputError(
-                f"this is taken for a regression, where the model's {seeds.scores.shape[1]} outputs "
-                f"need as many values for each seed, but the labels have {seeds.labels.shape[1]}.",
-                "Save one column of y for each output. For a classifier, save class numbers from 0.",
+                f"this is taken for a regression, where the model's {seeds.scores.shape[1]} "
+                "outputs need as many values for each seed, but the labels have "
+                f"{seeds.labels.shape[1]}.",
+                "Save one column of y for each output. For a classifier, save class numbers "
+                "from 0.",
             )
         is_finite = self.is_finite(seeds.scores)
         scores, labels = seeds.scores[is_finite].double(), seeds.labels[is_finite].double()

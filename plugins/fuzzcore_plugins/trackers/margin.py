@@ -130,7 +130,7 @@ class Margin(fuzzcore.Tracker):
             table.view(-1)[cells] for table in (self._spans, self._closest, self._radii, self._best)
         )
         was_reached = closest.isfinite()
-        # Progress counts mostly against the gap that is left, so a step is worth more near the goal.
+        # Progress counts mostly against the gap that is left, so it is worth more near the goal.
         gap = best.clamp(max=0).neg_().lerp_(spans, 0.2)
         progress = ((margins - best) / gap).nan_to_num_(0, 0, 0).clamp_(0, 1)
         gains = torch.where(failing, 1 - distances / closest, progress)
