@@ -1,3 +1,5 @@
+"""The fixtures that all tests share."""
+
 import os
 import re
 import sys
@@ -13,13 +15,13 @@ from support import Result, files
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads it on import
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side
 torch.set_num_threads(1)
-#: What a start prints if the machine is slow.
+#: The lines of progress that a command prints while it starts, if the machine is slow.
 PROGRESS = re.compile(r"^[\w ]+: [\d,]+ of [\d,]+\n", re.MULTILINE)
 
 
 @pytest.fixture(autouse=True)
 def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
-    """Each test starts in an empty folder, as a user who has never run a campaign."""
+    """Start each test in an empty folder, as a user who has never run a campaign."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -29,6 +31,7 @@ def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def data(pytestconfig):
+    """Return the folder of the reference data, or skip the test if there is none."""
     folder = os.environ.get("FUZZCORE_DATA")
     if not folder:
         pytest.skip("needs the reference data: set FUZZCORE_DATA (see docs/benchmarks.md)")
@@ -37,7 +40,7 @@ def data(pytestconfig):
 
 @pytest.fixture
 def cli(capfd, monkeypatch):
-    """The `fuzzcore` command in this process, which saves importing torch each time."""
+    """Return a function that runs the command in this process, so torch is imported only once."""
 
     def call(*arguments):
         capfd.readouterr()
@@ -51,6 +54,8 @@ def cli(capfd, monkeypatch):
 
 @pytest.fixture
 def refused(cli):
+    """Return a check that a command exits with 2, gives a cause and a hint, and changes no file."""
+
     def check(arguments, *phrases):
         before = files()
         result = cli(*arguments)

@@ -1,4 +1,4 @@
-"""What several test files use."""
+"""Helpers that several test files share."""
 
 import json
 import subprocess
@@ -36,6 +36,8 @@ ORDERS = {"l2": 2, "linf": np.inf, "l1": 1, "l0": 0}
 
 
 class Result(NamedTuple):
+    """The exit code and the output of a command."""
+
     code: int
     out: str
     err: str
@@ -48,7 +50,7 @@ class Result(NamedTuple):
 
 @contextmanager
 def process(*arguments, **options):
-    """A real `fuzzcore` process, which does not outlive the block."""
+    """Start a real `fuzzcore` process, and kill it when the block ends."""
     command = [sys.executable, "-m", "fuzzcore", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes | options) as child:
@@ -59,12 +61,13 @@ def process(*arguments, **options):
 
 
 def finish(child):
+    """Wait for a process from `process`, and return its `Result`."""
     out, err = child.communicate(timeout=300)
     return Result(child.returncode, out, err)
 
 
 def wait_for_samples(child, corpus):
-    """The first summary that the running `child` commits with samples in it."""
+    """Wait until the running `child` commits a sample, and return the campaign's summary."""
     deadline = time.monotonic() + 300
     while child.poll() is None and time.monotonic() < deadline:
         with suppress(fuzzcore.InputError):
@@ -76,6 +79,7 @@ def wait_for_samples(child, corpus):
 
 
 def write(name, text):
+    """Write `text` to a file without its indentation, and return the path."""
     path = Path(name)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(textwrap.dedent(text))
@@ -83,12 +87,13 @@ def write(name, text):
 
 
 def digits():
+    """Return the demo's 8-bit images and their labels."""
     with np.load(SEEDS) as archive:
         return archive["x"], archive["y"]
 
 
 def findings_of(corpus):
-    """Everything that a corpus says it found, pixels included, in a form that compares."""
+    """Return a corpus's findings with their pixels, as tuples that can be compared."""
     return [
         (f.seed_index, f.oracle, f.outcome, f.distance, f.mutator, f.input.tobytes())
         for f in fuzzcore.open(corpus).findings()
@@ -96,6 +101,7 @@ def findings_of(corpus):
 
 
 def counts_of(corpus):
+    """Return the totals of a corpus that do not depend on the clock."""
     summary = fuzzcore.open(corpus).summary()
     names = ("samples", "rejected", "failures", "abstained", "seeds_broken", "confusion")
     names += ("queries", "coverage", "queue")
@@ -103,12 +109,13 @@ def counts_of(corpus):
 
 
 def raw_records(corpus):
-    """As LMDB itself reads them."""
+    """Return a corpus's keys and bytes, as LMDB itself reads them."""
     with lmdb.open(corpus, readonly=True) as environment, environment.begin() as transaction:
         return dict(transaction.cursor())
 
 
 def overwrite(corpus, key, value):
+    """Put raw bytes under a key of a corpus. The value None deletes the key."""
     with lmdb.open(corpus) as environment, environment.begin(write=True) as transaction:
         if value is None:
             transaction.delete(key)
@@ -125,7 +132,7 @@ def tool(name, *arguments):
 
 
 def assert_real(corpus, model=LENET):
-    """Every finding of a classifier is within its ball, and fails under onnxruntime too."""
+    """Assert that each finding of a classifier is in its ball, and fails in onnxruntime too."""
     summary, findings = fuzzcore.open(corpus).summary(), list(fuzzcore.open(corpus).findings())
     assert len(findings) == summary.findings > 0
     inputs, seeds = (np.stack([getattr(f, name) for f in findings]) for name in ("input", "seed"))
@@ -136,7 +143,7 @@ def assert_real(corpus, model=LENET):
 
 
 def onnx_scores(model, inputs):
-    """onnxruntime's answer, a row at a time, since some files take no more."""
+    """Return onnxruntime's scores. Rows run one at a time, since some files take no batch."""
     import onnxruntime
 
     source = model if isinstance(model, bytes) else str(model)
@@ -146,13 +153,14 @@ def onnx_scores(model, inputs):
 
 
 def distances_in_levels(inputs, seeds, norm):
-    """Whole-number arithmetic in NumPy, apart from the code under test."""
+    """Return distances from whole 8-bit levels, computed without the code under test."""
     change = np.rint(np.asarray(inputs) * 255.0) - np.rint(np.asarray(seeds) * 255.0)
     change = change.reshape(len(change), -1).astype(np.float64)
     return np.linalg.norm(change, ORDERS[norm], axis=1) / (1 if norm == "l0" else 255)
 
 
 def assert_valid(inputs, seeds, norm, radius):
+    """Assert that the inputs lie in 0..1, on the 8-bit grid, and in their seeds' balls."""
     assert inputs.dtype == np.float32
     assert inputs.min() >= 0
     assert inputs.max() <= 1
@@ -162,7 +170,7 @@ def assert_valid(inputs, seeds, norm, radius):
 
 
 def setup_for(levels, labels, norm="l2", radius=1.0, outputs=None):
-    """A `Setup` on 8-bit seeds."""
+    """Return a classifier's `Setup` for 8-bit seeds."""
     levels, labels = torch.as_tensor(levels, dtype=torch.uint8), torch.as_tensor(labels)
     ball = Ball(
         UnitSpace(tuple(levels.shape[1:]), 255, "image" if levels.ndim == 4 else "table"),
@@ -175,17 +183,19 @@ def setup_for(levels, labels, norm="l2", radius=1.0, outputs=None):
 
 
 def task_named(name="classification"):
+    """Return a new instance of a built-in task."""
     return make_task(choose(_registry(), "task", name), fuzzcore.TaskOptions())
 
 
 def setup_on(ball, seeds, outputs, task="classification", **more):
+    """Return a `Setup` for a given ball and `Seeds`."""
     task = task_named(task)
     task.setup = fuzzcore.Setup(ball, seeds, outputs, torch.device("cpu"), task, **more)
     return task.setup
 
 
 def mutator_for(setup, spec):
-    """A built-in mutator, made as a campaign makes it."""
+    """Return a built-in mutator, made as a campaign makes it."""
     ComponentSpecs(_registry(), {"mutator": []}, frozenset(), True).make_mutators(setup)
     return setup.mutator(spec)
 
@@ -196,18 +206,19 @@ def _registry():
 
 
 def executor_for(module, shape, **options):
-    """An executor of a classifier, for inputs of this shape."""
+    """Return the executor of a classifier that takes inputs of this shape."""
     space = UnitSpace(shape, None, "image" if len(shape) == 3 else "table")
     model = module if isinstance(module, fuzzcore.Model) else fuzzcore.Model(module)
     return Executor(model, task_named(), space, torch.device("cpu"), **options)
 
 
 def parents_for(setup, seed_ids):
+    """Return some seeds as the `Parents` of a mutator."""
     return seed_parents(setup, seed_ids)
 
 
 def offering(**factories):
-    """A plugin with these components, by kind."""
+    """Return a plugin that offers these factories, as in `offering(mutators={name: factory})`."""
     hooks = {
         f"fuzzcore_{kind}": staticmethod(fuzzcore.hookimpl(lambda *, offers=offers: offers))
         for kind, offers in factories.items()
@@ -216,7 +227,7 @@ def offering(**factories):
 
 
 def quantised(model, kind, levels):
-    """An 8-bit copy of an ONNX file, made by onnxruntime and calibrated on these digits."""
+    """Write an 8-bit copy of an ONNX file, calibrated on the digits `levels`. Return its name."""
     from onnxruntime import InferenceSession, quantization
 
     if kind == "dynamic":
@@ -231,12 +242,13 @@ def quantised(model, kind, levels):
 
 
 def files():
-    paths = (path for path in Path().rglob("*") if path.name != "lock.mdb")  # readers write that
+    """Return the contents of the current folder, to show that a command changed nothing."""
+    paths = (path for path in Path().rglob("*") if path.name != "lock.mdb")  # Readers write it.
     return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
 def seeds_from(source, model=None, **settings):
-    """SEEDS as a campaign on `model` would read them."""
+    """Read SEEDS as a campaign on `model` would read them."""
     model = fuzzcore.Model(torch.nn.Identity()) if model is None else model
     loaded = SeedLoader(_registry(), Settings(seeds=source, **settings), model).seeds()
     return SimpleNamespace(
@@ -249,11 +261,12 @@ def seeds_from(source, model=None, **settings):
 
 
 def lenet(path=LENET):
+    """Return one of the demo's networks as a torch module."""
     return OnnxFile().load(str(path)).module
 
 
 class Around(torch.nn.Module):
-    """One of the demo's networks, with a function before it and one after."""
+    """One of the demo's networks, with a function on its inputs and another on its outputs."""
 
     def __init__(self, path=LENET, before=lambda x: x, after=lambda y: y):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Functions as models: with scores, labels or names, and slow or rationed."""
+"""Functions as models: those that return scores, labels or names, and slow or rate-limited ones."""
 
 import time
 
@@ -44,7 +44,7 @@ def run(model, seeds=(X, Y), corpus="c", **settings):
         (lambda: scores, (X, Y), {}),
     ],
 )
-def test_forms_of_answers(model, seeds, settings, monkeypatch):
+def test_every_form_of_answer_gives_the_same_findings(model, seeds, settings, monkeypatch):
     monkeypatch.setattr(
         "fuzzcore.campaign.preflight.model._LONGEST_STEP_SECONDS", 1e9
     )  # whatever the load
@@ -54,7 +54,7 @@ def test_forms_of_answers(model, seeds, settings, monkeypatch):
 
 
 @pytest.mark.parametrize("seeds", [X[Y < 3], (X[Y < 3], WORDS[Y[Y < 3]])])
-def test_names_that_were_never_listed_are_learnt_and_kept(seeds):
+def test_unlisted_class_names_are_learnt_and_survive_a_resume(seeds):
     def named(x):
         return WORDS[scores(x).argmax(1)]
 
@@ -67,13 +67,13 @@ def test_names_that_were_never_listed_are_learnt_and_kept(seeds):
         assert names[finding.predicted] == named(finding.input[None])[0] != names[finding.label]
 
 
-def test_names_for_numbered_labels_need_classes():
+def test_a_model_that_answers_in_names_needs_classes_if_labels_are_numbers():
     with pytest.raises(fuzzcore.InputError, match="--classes"):
         run(lambda x: WORDS[scores(x).argmax(1)])
 
 
 @pytest.mark.parametrize("name", ["fitted", "fitted.predict", "fitted.predict_proba"])
-def test_a_scikit_learn_classifier(cli, name):
+def test_findings_of_a_scikit_learn_classifier_hold_under_its_predict(cli, name):
     random = np.random.default_rng(0)
     x = random.normal(size=(90, 3)).astype(np.float32) * [1, 2, 4]
     y = np.select([x[:, 0] > 0.5, x[:, 1] > 0], [7, -1], 3)
@@ -108,7 +108,7 @@ def test_no_second_has_more_queries_than_the_rate():
         assert sum(rows for moment, rows in calls if start <= moment < start + 1) <= 120
 
 
-def test_a_call_that_is_put_off_is_made_again_and_counted_once():
+def test_a_call_that_raises_retry_is_repeated_and_counted_once():
     calls = []
 
     def busy(x):
@@ -133,7 +133,7 @@ def test_a_model_that_never_answers_again_still_stops_at_the_time_limit(monkeypa
     assert run(closed, time=0.2).stopped == "time"
 
 
-def test_a_slow_black_box_gets_short_steps():
+def test_a_slow_black_box_gets_small_batches():
     sizes = []
     summary = run(
         lambda x: time.sleep(0.02 * len(x)) or sizes.append(len(x)) or scores(x),

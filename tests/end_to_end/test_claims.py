@@ -22,7 +22,7 @@ QUICK = {"corpus": "c", "preset": "mul2", "oracle": "label", "samples": 300, "rn
 
 
 def only_seeds(seeds):
-    """A model that gives class 0 to these inputs, and class 1 to all others."""
+    """Return a model that gives class 0 to these inputs, and class 1 to all others."""
 
     def model(x):
         is_seed = (x.reshape(len(x), 1, -1) == seeds.reshape(len(seeds), -1)).all(2).any(1)
@@ -57,7 +57,7 @@ def test_bounds_and_every_kind_of_frozen_feature_are_stated(caplog):
     assert ((inputs[:, :2] >= [0, 50]) & (inputs[:, :2] <= [90, 1234567])).all()
 
 
-def test_what_the_user_froze_is_stated_without_a_warning(caplog):
+def test_features_that_the_user_froze_are_stated_without_a_warning(caplog):
     features = {name: {"min": 0, "max": 2e6} for name in ("age", "pay")}
     features |= {"job": {"frozen": True}, "site": {"min": 7, "max": 7}}
     summary = fuzzcore.run(only_seeds(ROWS), ROWS, features=features, radius=0.1, **QUICK)
@@ -98,7 +98,7 @@ class RotateByNotes(Rotate):
 
 @pytest.mark.parametrize("factory", [Rotate, RotateByNotes])
 @pytest.mark.parametrize("last", [{}, {"min": 0, "max": 9, "frozen": True}])
-def test_a_transformed_row_is_rejected_and_not_clipped(factory, last, caplog):
+def test_a_transformed_row_out_of_bounds_is_rejected_and_not_clipped(factory, last, caplog):
     x = np.array([[1, 2, 2], [2, 9, 1], [3, 1, 3], [1, 3, 3]], "f4")
     plugin, features = offering(mutators={"rotate3": factory}), {"a": {}, "b": {}, "c": last}
     summary = fuzzcore.run(
@@ -120,12 +120,12 @@ class Grow(fuzzcore.Mutator):
 
 
 @pytest.mark.parametrize(
-    "vouches",
+    "members",
     [{"additive": True}, {"admits": lambda self, s: (s.inputs <= s.seeds * 1.101).all(1)}],
 )
-def test_a_mutator_that_vouches_for_clipped_rows_keeps_them(vouches):
+def test_clipped_rows_are_kept_if_the_mutator_is_additive_or_admits_them(members):
     x = np.array([[1.5, 4.5], [2.5, 4.5], [2.6, 4.5]], "f4")
-    plugin = offering(mutators={"grow": type("Vouching", (Grow,), vouches)})
+    plugin = offering(mutators={"grow": type("Keeping", (Grow,), members)})
     fuzzcore.run(only_seeds(x[:2]), x, max_seeds=2, plugin=plugin, mutator="grow", **QUICK)
     np.testing.assert_allclose(found()[0].input, [1.65, 4.5])
 
@@ -157,7 +157,7 @@ class KeepAll(fuzzcore.Tracker):
 
 
 @pytest.mark.parametrize("factory", [Lighten, Counting])
-def test_a_transformation_without_admits_is_not_compounded(factory, caplog):
+def test_a_transformation_without_admits_gets_only_seeds_as_parents(factory, caplog):
     plugin, seen = offering(mutators={"lighten": factory}, trackers={"all": KeepAll}), set()
 
     def model(x):
@@ -170,7 +170,7 @@ def test_a_transformation_without_admits_is_not_compounded(factory, caplog):
     assert ("give it an `admits`" in caplog.text) == (factory is Counting)
 
 
-def test_compounding_without_admits_is_refused():
+def test_a_transformation_that_builds_on_its_mutants_without_admits_is_refused():
     eager = type("Eager", (Lighten,), {"from_seeds": False})
     plugin = offering(mutators={"eager": eager, "counting": Counting})
     with pytest.raises(fuzzcore.InputError, match="no `admits`"):
@@ -196,6 +196,8 @@ def test_check_mutator_catches_amounts_out_of_range(method):
 
 
 def plugin_with(high=0.1, region="transform", claim="stays dark", above=0, hidden=1, cost=1):
+    """Return a plugin with a mutator and an oracle, whose declarations the arguments set."""
+
     class Add(fuzzcore.Mutator):
         unguided, limits = True, f"lighter by up to {high}"
 
@@ -233,7 +235,7 @@ def run_with(plugin, corpus="c", rng=1):
         ({"claim": "stays"}, "the claim of the oracle 'dark'.*stays dark"),
     ],
 )
-def test_a_changed_plugin_is_refused(change, phrase):
+def test_a_plugin_with_changed_limits_options_or_claim_is_refused(change, phrase):
     run_with(plugin_with())
     run_with(changed := plugin_with(**change), "d")
     before, given = raw_records("c"), {"model": bright, "plugin": changed}
@@ -254,7 +256,7 @@ def test_a_changed_plugin_is_refused(change, phrase):
     assert raw_records("c") == before
 
 
-def test_a_plugin_that_only_works_otherwise_goes_on():
+def test_a_plugin_whose_cost_has_changed_still_resumes_and_merges():
     run_with(plugin_with())
     run_with(plugin_with(cost=2), "d", rng=2)
     fuzzcore.resume("c", samples=10, model=bright, plugin=plugin_with(cost=2))
@@ -262,13 +264,14 @@ def test_a_plugin_that_only_works_otherwise_goes_on():
 
 
 def forget_declarations(corpus):
+    """Remove the components' declarations from a header, as if the corpus had format 1."""
     header = fuzzcore.open(corpus).header
     header = replace(header, components=replace(header.components, declared={}))
     for key, record in header.records().items():
         overwrite(corpus, key.encode(), encoded(key, record))
 
 
-def test_a_header_without_declarations_is_held_to_its_words():
+def test_without_declarations_the_stored_limits_and_claim_are_still_checked():
     for corpus, claim in (("c", "stays dark"), ("reworded", "stays")):
         run_with(plugin_with(claim=claim), corpus)
         forget_declarations(corpus)

@@ -1,4 +1,4 @@
-"""A gate passes only on evidence."""
+"""A gate passes only if the campaign has enough evidence that the model is robust."""
 
 import json
 import re
@@ -8,72 +8,14 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from planted_faults import RADIUS, Planted, as_function, gate, robust_model, rows
 from torch import nn
 
 import fuzzcore
 from fuzzcore.corpus.storage.records import encode
-from support import LENET, SEEDS, Around, digits, findings_of, overwrite, write
+from support import LENET, SEEDS, digits, findings_of, overwrite, write
 
-RADIUS = 0.04
 BUDGETS = (3, 12, 40, 70, 150, 400)
-
-
-class Planted(nn.Module):
-    """The sign of the first value, but for a fault in a tenth of the balls of some seeds."""
-
-    def __init__(self, seeds, bad, fault, scale, place, norm, random):
-        super().__init__()
-        self.layer, self.fault, self.scale, self.place = nn.ReLU(), fault, scale, place
-        self.centres, self.order = torch.tensor(seeds[bad]), {"l2": 2, "linf": torch.inf}[norm]
-        self.direction = torch.tensor(random.normal(size=seeds.shape[1]), dtype=torch.float32)
-        points = torch.tensor(random.uniform(-1, 1, (200_000, seeds.shape[1]))).float()
-        self.level = self.height(points[points.norm(self.order, 1) <= 1]).quantile(0.9)
-
-    def height(self, offsets):
-        along = offsets @ self.direction
-        heights = {"edge": along, "slab": -along.abs(), "core": -offsets.norm(self.order, -1)}
-        return heights[self.place]
-
-    def forward(self, x):
-        lead = 40 * (self.layer(x[:, :1]) - 0.5)
-        scores = torch.cat([-lead, lead], 1)
-        offsets = (x[:, None] - self.centres) / RADIUS
-        sizes = offsets.norm(self.order, -1)
-        is_bad = (sizes > 0) & (sizes < 1.01) & (self.height(offsets) >= self.level)
-        faults = {
-            "nan": torch.full_like(scores, torch.nan),
-            "infinity": scores.where(scores < 0, torch.inf),
-            "no score": torch.full_like(scores, -torch.inf),
-            "thin": -1e-7 * scores,
-            "wrong": -scores,
-        }
-        return self.scale * faults[self.fault].where(is_bad.any(1, keepdim=True), scores)
-
-
-def rows(random, count, size):
-    """Far from the boundary, from the bounds and from each other."""
-    seeds = random.uniform(0.1, 0.9, (count, size)).astype(np.float32)
-    labels = np.arange(count) % 2
-    seeds[:, 0] = np.where(labels, 0.75, 0.25)
-    seeds[:, 1] = np.linspace(0.05, 0.95, count)
-    return seeds, labels
-
-
-def as_function(module):
-    return lambda x: module(torch.from_numpy(x)).detach().numpy()
-
-
-def gate(model, seeds, name="c", **settings):
-    settings = {"radius": RADIUS, "rng": 0, "fail_above": 0, **settings}
-    summary = fuzzcore.run(model, seeds, corpus=name, **settings)
-    assert fuzzcore.open(name).summary().gated(settings["fail_above"]).gate == summary.gate
-    return summary.gate
-
-
-def sound(count=20, size=4, scale=1.0):
-    random = np.random.default_rng(0)
-    seeds, labels = rows(random, count, size)
-    return Planted(seeds, [], "nan", scale, "edge", "l2", random), (seeds, labels)
 
 
 @pytest.mark.parametrize("case", range(10))
@@ -97,8 +39,8 @@ def test_a_model_with_too_many_weak_seeds_never_passes(case):
 
 @pytest.mark.parametrize("scale", [1e-5, 1])
 @pytest.mark.parametrize("is_function", [False, True])
-def test_a_robust_model_passes_with_a_fair_budget_and_not_before(is_function, scale):
-    model, seeds = sound(scale=scale)
+def test_a_robust_model_passes_only_once_the_budget_is_large_enough(is_function, scale):
+    model, seeds = robust_model(scale=scale)
     model = as_function(model) if is_function else model
     short = gate(model, seeds, "short", queries=400)
     assert short["reason"].startswith("inconclusive")
@@ -117,18 +59,18 @@ def test_a_robust_model_passes_with_a_fair_budget_and_not_before(is_function, sc
         {"mutator": "foolbox:attack=L2PGD,steps=10"},
     ],
 )
-def test_other_searches_give_evidence_too(settings):
-    model, seeds = sound()
+def test_a_robust_model_passes_under_other_presets_and_mutators(settings):
+    model, seeds = robust_model()
     assert gate(model, seeds, queries=3000, **settings)["passed"]
 
 
 @pytest.mark.slow
 def test_workers_that_share_seeds_add_up_their_attempts():
-    model, seeds = sound()
+    model, seeds = robust_model()
     assert gate(model, seeds, samples=20 * 60, preset="mul2", workers=2)["passed"]
 
 
-def test_the_gate_does_not_steer_the_search():
+def test_a_gate_does_not_change_the_findings():
     settings = {"radius": 1, "queries": 5000, "max_seeds": 50, "rng": 1}
     fuzzcore.run(LENET, SEEDS, corpus="gated", fail_above=0, **settings)
     fuzzcore.run(LENET, SEEDS, corpus="plain", **settings)
@@ -143,8 +85,8 @@ def test_each_region_needs_its_own_attempts():
     assert gate(LENET, (x, y), "long", samples=20_000, **settings)["passed"]
 
 
-def test_seeds_that_broke_late_count_twice_more():
-    model, (seeds, labels) = sound()
+def test_each_seed_that_broke_late_counts_as_three_against_the_gate():
+    model, (seeds, labels) = robust_model()
     answered = []
 
     def decays(x):
@@ -164,6 +106,8 @@ def test_seeds_that_broke_late_count_twice_more():
 
 
 class Rounding(nn.Module):
+    """A classifier that rounds its inputs, so its gradients are all zero."""
+
     def __init__(self, size):
         super().__init__()
         self.weights, self.layer = torch.ones(size) / size, nn.ReLU()
@@ -181,80 +125,6 @@ def test_steps_along_a_gradient_of_zero_are_no_attempt():
     assert gate(Rounding(256), (images, labels), "long", queries=4 * 600)["passed"]
 
 
-def test_the_scale_of_the_scores_changes_no_finding():
-    def found(scale, after=lambda y: y, **settings):
-        model, name = Around(after=lambda y: scale * after(y)), f"c{len(tried)}"
-        tried.append(name)
-        settings = {"radius": 2, "queries": 3000, "max_seeds": 30, "rng": 1, **settings}
-        summary = fuzzcore.run(model, SEEDS, corpus=name, **settings)
-        assert summary.seeds_broken > 10
-        return [(f.seed_index, f.outcome) for f in fuzzcore.open(name).findings()]
-
-    tried = []
-    # Powers of two round alike, so even the search's path must be the same.
-    assert found(2.0**-17) == found(1) == found(2.0**17)
-    shares = {"after": lambda y: y.softmax(1), "black_box": True, "radius": 4}
-    assert len(found(2.0**-17, **shares)) == pytest.approx(len(found(1, **shares)), rel=0.2)
-
-
-@pytest.mark.parametrize("scale", [1e-5, 1, 1e5])
-def test_nor_in_a_regression_or_between_models(scale):
-    model, (seeds, labels) = sound()
-    values = {"task": "regression", "oracle": f"metamorphic:tolerance={0.035 * scale}"}
-    summary = fuzzcore.run(
-        lambda x: scale * x[:, 1:2], seeds, corpus="a", radius=RADIUS, samples=2000, rng=0, **values
-    )
-    assert summary.seeds_broken == 20
-
-    def shifted(x):
-        return scale * as_function(model)(x + np.float32([0.23, 0, 0, 0]))
-
-    settings = {"radius": RADIUS, "samples": 2000, "rng": 0, "against": shifted}
-    assert fuzzcore.run(model, (seeds, labels), corpus="b", **settings).seeds_broken == 10
-
-
-@pytest.mark.parametrize("oracle", ["adjacency", "label", "metamorphic:tolerance=100"])
-def test_nan_is_a_finding_whatever_the_oracle(cli, oracle):
-    _, (seeds, labels) = sound()
-    model = Planted(seeds, [3, 4], "nan", 1, "edge", "l2", np.random.default_rng(0))
-    gate(model, (seeds, labels), queries=3000, oracle=oracle)
-    findings = list(fuzzcore.open("c").findings())
-    assert [(f.seed_index, f.predicted) for f in findings] == [(3, -1), (4, -1)]
-    assert {f.symptom for f in findings} == {"the model returns NaN or infinity"}
-    assert model(torch.tensor(np.stack([f.input for f in findings]))).isnan().all()
-    assert fuzzcore.replay("c", model=model).still_failing == 2
-    assert cli("report", "c", "-o", "r.html").code == cli("export", "c", "-o", "f").code == 0
-
-
-def test_so_is_nan_in_a_regression_and_in_a_model_that_is_compared():
-    good, (seeds, labels) = sound()
-    bad = Planted(seeds, [3], "nan", 1, "edge", "l2", np.random.default_rng(0))
-    values = {"task": "regression", "oracle": "metamorphic:tolerance=100"}
-    assert "1 of 20 seeds" in gate(bad, seeds, "a", queries=3000, **values)["reason"]
-    assert "1 of 20 seeds" in gate(good, (seeds, labels), "b", queries=3000, against=bad)["reason"]
-    assert "--against returns NaN" in next(fuzzcore.open("b").findings()).symptom
-
-
-@pytest.mark.parametrize("is_function", [False, True])
-def test_minus_infinity_in_a_losing_class_is_no_finding(is_function):
-    inner, seeds = sound()
-
-    class Masked(nn.Module):
-        def forward(self, x):
-            return nn.functional.pad(inner(x), (0, 1), value=-torch.inf)
-
-    assert gate(as_function(Masked()) if is_function else Masked(), seeds, queries=2000)["passed"]
-
-
-def test_a_seed_with_an_infinite_score_is_skipped():
-    model, (seeds, labels) = sound()
-
-    def overflows(x):
-        return np.where((x == seeds[0]).all(1)[:, None], [np.inf, 0], as_function(model)(x))
-
-    assert fuzzcore.run(overflows, (seeds, labels), corpus="c", samples=10).seeds_skipped == 1
-
-
 @pytest.mark.parametrize("force", [False, True])
 @pytest.mark.parametrize("count", [2, 100])
 def test_a_constant_model_is_refused(force, count):
@@ -268,7 +138,7 @@ def test_a_constant_model_is_refused(force, count):
 
 @pytest.mark.parametrize("labelled", [False, True])
 def test_seeds_of_one_class_are_inconclusive_until_an_input_gets_another(labelled):
-    model, (seeds, labels) = sound()
+    model, (seeds, labels) = robust_model()
     seeds, labels = seeds[labels == 0], labels[labels == 0]
 
     def verdict(name):
@@ -290,7 +160,7 @@ ANSWERS = {
 
 
 def at_a_distance(distance, size, answer):
-    """A linear model, and seeds that all lie about so far from its boundary."""
+    """Return a linear model, and seeds that all lie about `distance` from its boundary."""
     random, labels = np.random.default_rng(0), np.arange(40) % 2
     normal = random.choice([-1, 1], size) / size**0.5
     offsets = random.uniform(-0.2, 0.2, (40, size))
@@ -320,7 +190,7 @@ def test_labels_alone_are_no_evidence_in_a_large_ball(answer):
         (400, "labels", {"mutator": "brightness"}),
     ],
 )
-def test_scores_a_small_ball_or_a_transformation_can_pass(size, answer, settings):
+def test_a_gate_can_pass_with_scores_in_a_small_ball_or_on_a_transformation(size, answer, settings):
     model, seeds = at_a_distance(0.4, size, answer)
     summary = fuzzcore.run(model, seeds, corpus="c", queries=12_000, fail_above=0.2, **settings)
     assert summary.gate["passed"]
@@ -340,7 +210,7 @@ def test_a_regression_that_ignores_its_input_never_passes():
 
 
 def test_a_killed_campaign_and_its_pack_are_inconclusive_until_it_is_resumed():
-    model, seeds = sound()
+    model, seeds = robust_model()
     assert gate(model, seeds, queries=2000)["passed"]
     running = replace(fuzzcore.open("c").summary(), stopped=None)
     overwrite("c", b"summary", encode(b"summary", running.record()))
@@ -350,8 +220,8 @@ def test_a_killed_campaign_and_its_pack_are_inconclusive_until_it_is_resumed():
     assert fuzzcore.resume("c", model=model, queries=100, fail_above=0).gate["passed"]
 
 
-def test_the_command_exits_with_1_and_status_agrees(cli):
-    np.savez("seeds.npz", **dict(zip("xy", sound()[1], strict=True)))
+def test_an_inconclusive_gate_exits_with_1_from_both_run_and_status(cli):
+    np.savez("seeds.npz", **dict(zip("xy", robust_model()[1], strict=True)))
     write("net.py", "def predict(x):\n    return (x[:, :1] - 0.5) * [-40, 40]\n")
     flags = "--fail-above", "10%", "--json"
     ran = cli("run", "net.py:predict", "seeds.npz", "-o", "c", "--samples", 200, *flags)
@@ -364,7 +234,7 @@ def test_the_command_exits_with_1_and_status_agrees(cli):
 
 
 @pytest.mark.parametrize("count", [1, 5, 40])
-def test_one_useless_output_is_enough_however_few_the_seeds(count):
+def test_one_output_no_better_than_a_constant_keeps_a_gate_from_passing(count):
     seeds = rows(np.random.default_rng(0), count, 3)[0]
     labels = 10 * seeds[:, 1:] + np.random.default_rng(1).choice([-0.1, 0.1], (count, 2))
     settings = {"task": "regression", "queries": 5000, "radius": 1e-4}
@@ -372,7 +242,7 @@ def test_one_useless_output_is_enough_however_few_the_seeds(count):
     assert "no better than a constant" in verdict["reason"]
 
 
-def test_a_looser_limit_fixes_no_finding():
+def test_a_new_model_with_larger_errors_fixes_no_finding_by_its_looser_limit():
     seeds = rows(np.random.default_rng(0), 40, 3)[0]
     labelled = seeds, 10 * seeds[:, 1] + 0.05 * np.random.default_rng(1).normal(size=40)
     settings = {"task": "regression", "radius": RADIUS, "samples": 2000, "rng": 0}
@@ -383,7 +253,7 @@ def test_a_looser_limit_fixes_no_finding():
 
 @pytest.mark.parametrize("limit", ["queries", "samples"])
 def test_a_finished_campaign_gives_no_verdict_on_another_model(limit):
-    model, seeds = sound()
+    model, seeds = robust_model()
     function, settings = as_function(model), {limit: 2000, "resume": True}
     assert gate(function, seeds, **settings)["passed"]
     queries = fuzzcore.open("c").summary().queries
@@ -399,12 +269,12 @@ def test_a_finished_campaign_gives_no_verdict_on_another_model(limit):
         assert "never tried" in gate(function, seeds, new_model=True, **settings)["reason"]
 
 
-def test_attempts_on_other_code_are_no_evidence():
+def test_attempts_made_before_the_model_was_edited_do_not_count():
     def edit(name, extra):
         source = f"def predict(x):\n    return (x[:, :1] - 0.5) * [-40, 40] {extra}\n"
         return f"{write(name, source)}:predict"
 
-    seeds, settings = sound()[1], {"samples": 2000, "resume": True}
+    seeds, settings = robust_model()[1], {"samples": 2000, "resume": True}
     assert gate(edit("a.py", ""), seeds, **settings)["passed"]
     fuzzcore.pack("c", "before.pack")
     assert not gate(edit("b.py", "# a comment"), seeds, **settings)["passed"]
@@ -415,15 +285,15 @@ def test_attempts_on_other_code_are_no_evidence():
     assert fuzzcore.resume("c", samples=2000).seeds_broken == 10
 
 
-def test_a_radius_that_rounds_random_mutants_away_can_still_pass():
+def test_a_gate_can_pass_where_random_mutants_round_back_to_their_seeds():
     labels = np.arange(4) % 2
     images = np.where(labels, 200, 50).astype(np.uint8).reshape(4, 1, 1).repeat(32, 1).repeat(32, 2)
     model = as_function(Rounding(1024))
     assert gate(model, (images, labels), radius=3 / 255, queries=4 * 400)["passed"]
 
 
-def test_a_scheduler_that_neglects_seeds_is_named():
-    model, seeds = sound()
+def test_the_gate_suggests_a_scheduler_if_a_long_campaign_left_seeds_untried():
+    model, seeds = robust_model()
     summary = fuzzcore.run(model, seeds, corpus="c", radius=RADIUS, samples=100)
     assert "--scheduler" not in summary.gated(0).gate["reason"]
     assert "--scheduler promising" in replace(summary, samples=10**6).gated(0).gate["reason"]

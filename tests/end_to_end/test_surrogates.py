@@ -36,13 +36,14 @@ def run(model=LENET, seeds=(X, Y), corpus="c", **settings):
 
 
 def exported(corpus="c"):
+    """Return the findings' inputs, seeds, labels, predictions and seed indices, as arrays."""
     findings = list(fuzzcore.open(corpus).findings())
     assert findings
     names = ("input", "seed", "label", "predicted", "seed_index")
     return (np.array([getattr(f, name) for f in findings]) for name in names)
 
 
-def test_the_preset_from_the_command_line(cli):
+def test_the_taefuzz_preset_gives_valid_findings_from_the_command_line(cli):
     np.savez("s.npz", x=X, y=Y)
     flags = "--preset", "taefuzz", "--radius", 0.25, "--samples", 5, "--surrogate", STRIDED
     summary = cli("run", LENET, "s.npz", "-o", "c", *flags, "--json").json
@@ -65,7 +66,7 @@ def test_a_target_with_bare_labels_keeps_its_coverage():
     assert bare.queries > scores.queries + bare.findings - 1  # each was run again
 
 
-def test_a_bare_label_is_stored_only_if_it_holds_alone():
+def test_a_bare_label_is_stored_only_if_it_repeats_in_a_batch_of_one():
     def labels(scores):
         return scores.argmax(1) if len(scores) > 1 else torch.tensor([0])
 
@@ -110,7 +111,7 @@ def test_a_surrogate_has_its_own_preprocessing_and_size(cli):
 
 @pytest.mark.parametrize("spec", ["mi:npc=true", "rmi:neighbours=1,steps=4,npc=true,target=3"])
 @pytest.mark.parametrize(("norm", "radius"), [("linf", 0.6), ("l2", 6)])
-def test_npc_holds_at_every_pixel_of_every_sample(spec, norm, radius):
+def test_npc_keeps_every_pixel_within_the_range_of_its_neighbours(spec, norm, radius):
     seen = []
 
     class Spy(fuzzcore.Oracle):
@@ -139,7 +140,7 @@ def test_each_seed_is_aimed_at_its_own_target():
     )
 
 
-def test_seeds_of_the_class_aimed_at_are_passed_over():
+def test_seeds_that_already_have_the_target_class_are_not_tried():
     summary = run(mutator="mi:target=4,steps=3", samples=100)
     assert summary.seeds_tried == summary.seeds - (Y == 4).sum()
 
@@ -176,7 +177,7 @@ def test_a_later_round_does_not_repeat_the_first():
     assert run(mutator="mi", samples=10 * 49).findings > first.findings
 
 
-def test_guided_adds_transfer_and_gains_by_it():
+def test_a_surrogate_adds_transfer_to_the_guided_search_and_breaks_more_seeds():
     settings = {"corpus": "alone", "black_box": True, "radius": 3, "queries": 1500, "rng": 1}
     alone = fuzzcore.run(LENET, (X, Y), **settings)
     helped = fuzzcore.run(LENET, (X, Y), surrogate=STRIDED, **settings | {"corpus": "c"})
@@ -184,14 +185,14 @@ def test_guided_adds_transfer_and_gains_by_it():
     assert helped.seeds_broken > 1.5 * alone.seeds_broken
 
 
-def test_a_regression_is_driven_both_ways():
+def test_a_transfer_attack_moves_the_output_of_a_regression_up_and_down():
     model = nn.Linear(4, 1)
     x = np.random.default_rng(0).uniform(0, 9, (6, 4))
     oracle, settings = "metamorphic:tolerance=0.01", {"task": "regression", "samples": 12}
     assert run(model, x, surrogate=model, mutator="mi", oracle=oracle, **settings).findings == 12
 
 
-def test_cheap_mutators_have_their_share_before_a_long_sample():
+def test_cheap_mutators_get_turns_before_an_expensive_sample():
     order = []
     slow = Around(STRIDED, before=lambda x: order.append("surrogate") or x)
     target = Around(LENET, before=lambda x: order.extend(["target"] * len(x)) or x)
@@ -217,7 +218,7 @@ class Slow(torch.nn.Module):
 
 
 @pytest.mark.slow
-def test_a_long_sample_shows_progress_stops_and_is_made_anew():
+def test_a_slow_sample_shows_progress_stops_on_ctrl_c_and_is_redone_on_resume():
     write("slow.py", SLOW)
     np.savez("s.npz", x=X[:4], y=Y[:4])
     settings = {
@@ -246,7 +247,7 @@ def test_a_long_sample_shows_progress_stops_and_is_made_anew():
     assert findings_of("c")
 
 
-def test_a_long_sample_stops_at_the_time_limit(cli):
+def test_a_slow_sample_stops_at_the_time_limit(cli):
     write("slow.py", SLOW)
     write("slow", "")
     summary = run(seeds=(X[:2], Y[:2]), surrogate="slow.py:Slow", batch_size=1, time=0.1)
@@ -267,13 +268,15 @@ def test_a_long_sample_stops_at_the_time_limit(cli):
         (lambda: lambda x: np.ones((len(x), 10)), "it is a black box"),
     ],
 )
-def test_a_surrogate_that_cannot_serve_is_refused(surrogate, phrase, tmp_path):
+def test_a_surrogate_with_other_classes_or_no_usable_gradients_is_refused(
+    surrogate, phrase, tmp_path
+):
     with pytest.raises(fuzzcore.InputError, match=phrase):
         run(surrogate=surrogate(), samples=1)
     assert not (tmp_path / "c").exists()
 
 
-def test_a_surrogate_with_its_classes_in_another_order_is_named(caplog):
+def test_a_surrogate_with_its_classes_in_another_order_gets_a_warning(caplog):
     run(surrogate=Around(STRIDED, after=lambda y: y.roll(1, 1)), mutator="fgsm", samples=1)
     assert "classes must be the target's, in the same order" in caplog.text
 
@@ -301,6 +304,6 @@ def test_gradients_that_are_nan_for_some_seeds_never_reach_the_corpus(caplog):
         (("--mutator", "mi:tmi=4", "--surrogate", DENSE), "odd number"),
     ],
 )
-def test_mistakes(refused, flags, phrase):
+def test_wrong_flags_for_a_transfer_attack_are_refused(refused, flags, phrase):
     np.savez("s.npz", x=X, y=Y)
     refused(["run", LENET, "s.npz", "-o", "c", *flags], phrase)

@@ -22,6 +22,7 @@ FEATURES = [
 
 
 def distances(inputs, seeds, features, norm):
+    """Return the distances between rows, computed without the code under test."""
     change = np.abs(np.asarray(inputs, float) - np.asarray(seeds, float))
     for column, f in enumerate(features):
         is_category = f.kind == "categorical"
@@ -33,7 +34,7 @@ def distances(inputs, seeds, features, norm):
 
 @pytest.mark.parametrize("norm", ORDERS)
 @pytest.mark.parametrize("radius", [0.3, 1, 1.2, 2])
-def test_confined_rows_are_valid_and_categories_count_one(norm, radius):
+def test_confined_rows_are_valid_and_a_change_of_category_has_distance_one(norm, radius):
     space, rng = FeatureSpace(FEATURES), torch.Generator().manual_seed(0)
     ball = Ball(space, norm, max(radius, 1) if norm == "l0" else radius)
     low, high = space.bounds
@@ -51,7 +52,7 @@ def test_confined_rows_are_valid_and_categories_count_one(norm, radius):
 
 
 @pytest.mark.parametrize("radius", [None, 1.1])
-def test_adult(cli, data, radius):
+def test_findings_on_the_adult_data_keep_to_their_features(cli, data, radius):
     model, written = (
         data / "tabular/models/fairify_AC-4.onnx",
         json.loads((data / "tabular/adult_features.json").read_text()),

@@ -1,4 +1,4 @@
-"""The rows and the model that are judged are the user's own."""
+"""fuzzcore judges the user's real rows and real model, and not a rounded or misread version."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ from support import LENET, SEEDS, Around, digits, findings_of, seeds_from, write
 
 RNG = np.random.default_rng(0)
 LOADS = RNG.uniform(-3, 3, 60).round(3)
-SPOILT = {
+TOO_PRECISE = {
     "unix times": 1_700_000_000 + RNG.integers(0, 10**7, 60),
     "one unix time": np.full(60, 1_700_000_001),
     "fractions of a second": 1_700_000_000.25 + RNG.integers(0, 300, 60),
@@ -37,17 +37,18 @@ WIDE, NARROW = fuzzcore.Model(nn.Linear(2, 2).double()), fuzzcore.Model(nn.Linea
 
 
 def table(column):
+    """Write a CSV file with `column` under the title 'when', and return its path."""
     rows = (f"{load},{value!r},0" for load, value in zip(LOADS, column.tolist(), strict=True))
     return write("rows.csv", "\n".join(["load,when,label", *rows]))
 
 
-@pytest.mark.parametrize("name", SPOILT)
-def test_a_column_that_float32_spoils_is_refused_by_name(name):
-    x = np.stack([LOADS.astype(SPOILT[name].dtype), SPOILT[name]], 1)
+@pytest.mark.parametrize("name", TOO_PRECISE)
+def test_a_column_that_does_not_fit_float32_is_refused_by_name(name):
+    x = np.stack([LOADS.astype(TOO_PRECISE[name].dtype), TOO_PRECISE[name]], 1)
     np.savez("rows.npz", x=x)
     sources = [("rows.npz", "x1"), (x, "x1"), (torch.from_numpy(x), "x1"), (x.tolist(), "x1")]
     if x.max() < 2**53:
-        sources.append((table(SPOILT[name]), "when"))
+        sources.append((table(TOO_PRECISE[name]), "when"))
     for source, column in sources:
         for model in (WIDE, fuzzcore.model_of(lambda rows: rows)):
             with pytest.raises(fuzzcore.InputError, match=f"column '{column}' does not fit"):
@@ -57,13 +58,13 @@ def test_a_column_that_float32_spoils_is_refused_by_name(name):
 
 
 @pytest.mark.parametrize("name", ORDINARY)
-def test_ordinary_numbers_are_taken(name):
+def test_a_column_of_ordinary_numbers_is_accepted(name):
     kept = seeds_from(table(ORDINARY[name]), WIDE).compact[:, 1]
     np.testing.assert_array_equal(kept, ORDINARY[name].astype(np.float32))
 
 
-def test_a_wide_table_an_overflow_and_a_tiny_unit():
-    x = np.c_[RNG.normal(size=(60, 70)), SPOILT["unix times"]]
+def test_precision_is_checked_in_wide_tables_and_for_huge_and_tiny_values():
+    x = np.c_[RNG.normal(size=(60, 70)), TOO_PRECISE["unix times"]]
     np.savetxt("wide.csv", x, delimiter=",")
     with pytest.raises(fuzzcore.InputError, match="column 'x70'"):
         seeds_from("wide.csv", label="none")
@@ -73,8 +74,8 @@ def test_a_wide_table_an_overflow_and_a_tiny_unit():
     np.testing.assert_array_equal(seeds_from(tiny, NARROW).compact, tiny)
 
 
-def test_a_profile_a_second_model_and_a_mean_count_too():
-    x, narrow = np.c_[LOADS, SPOILT["fractions of a second"]], NARROW.module
+def test_precision_is_checked_for_a_profile_a_second_model_and_a_mean():
+    x, narrow = np.c_[LOADS, TOO_PRECISE["fractions of a second"]], NARROW.module
     for model, seeds, settings in [
         (WIDE.module, x.astype(np.float32), {"profile": x, "coverage": "kmnc"}),
         (narrow, x, {"against": WIDE.module}),
@@ -95,7 +96,7 @@ X = 3 * RNG.normal(size=(200, 2)).astype(np.float32)
 
 
 class Thresholded:
-    """It predicts 'yes' only where that is likelier than `least`."""
+    """An estimator that predicts 'yes' only if the probability of 'yes' is above `least`."""
 
     classes_ = np.array(["no", "yes"])
 
@@ -111,8 +112,8 @@ class Thresholded:
 
 
 @pytest.mark.parametrize("least", [0.2, 0.5, 0.8])
-def test_findings_are_where_predict_changes(least):
-    """`predict` and the likeliest class agree on every seed."""
+def test_an_estimator_fails_where_its_predict_changes(least):
+    """`predict` and the likeliest class agree on every seed, and differ only near the boundary."""
     model, x = Thresholded(least), X[np.abs(X[:, 0]) > 1.5]
     settings = {"oracle": "label", "norm": "linf", "radius": 0.2, "samples": 20_000, "rng": 0}
     fuzzcore.run(model, (x, model.predict(x)), corpus="c", **settings)
@@ -124,7 +125,7 @@ def test_findings_are_where_predict_changes(least):
     assert set(np.flatnonzero(gaps < 0.9)) <= broken <= set(np.flatnonzero(gaps <= 1))
 
 
-def test_scikit_learn_s_own_estimators():
+def test_the_scores_of_a_scikit_learn_estimator_agree_with_its_predict():
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
     from sklearn.svm import SVC
@@ -143,18 +144,18 @@ def test_scikit_learn_s_own_estimators():
     np.testing.assert_array_equal(scores.argmax(1), model.predict(inputs))
     np.testing.assert_allclose(scores[agrees], shares[agrees], rtol=1e-6)
     np.testing.assert_allclose(scores.sum(1), 1, rtol=1e-5)
-    times = np.c_[LOADS, SPOILT["unix times"]]  # a tree rounds them to float32 itself
+    times = np.c_[LOADS, TOO_PRECISE["unix times"]]  # a tree rounds them to float32 itself
     assert fuzzcore.rank(DecisionTreeClassifier().fit(times, LOADS > 0), times).inputs == len(times)
 
 
-def test_a_second_model_is_its_predict_too():
+def test_an_estimator_given_with_against_is_judged_by_its_predict():
     settings = {"radius": 0.2, "samples": 3000, "rng": 0}
     fuzzcore.run(Thresholded(0.5), X, against=Thresholded(0.8), corpus="c", **settings)
     inputs = np.stack([finding.input for finding in fuzzcore.open("c").findings()])
     assert (Thresholded(0.5).predict(inputs) != Thresholded(0.8).predict(inputs)).all()
 
 
-def test_a_tolerance_sees_the_real_probabilities():
+def test_a_tolerance_applies_to_the_unchanged_probabilities_of_an_estimator():
     model = Thresholded(0.8)
     settings = {"oracle": ["metamorphic:tolerance=0.1"], "samples": 500, "rng": 0}
     fuzzcore.run(model, X, corpus="a", **settings)
@@ -164,7 +165,7 @@ def test_a_tolerance_sees_the_real_probabilities():
         fuzzcore.run(model, X, corpus="c", **settings | {"oracle": ["label", *settings["oracle"]]})
 
 
-def test_an_answer_that_is_no_class_is_refused():
+def test_an_estimator_that_predicts_an_unknown_class_is_refused():
     model = Thresholded(0.5)
     model.predict = lambda x: np.where(x[:, 0] > 1, "yes", "unsure")
     with pytest.raises(fuzzcore.RunError, match="'unsure', which has no probability"):
@@ -173,7 +174,7 @@ def test_an_answer_that_is_no_class_is_refused():
 
 @pytest.mark.parametrize("flag", ["against", "surrogate"])
 def test_a_second_model_that_lacks_the_normalisation_is_refused(flag):
-    """It gets nearly every seed right without, so only its scores tell."""
+    """The model gets nearly every seed right even so, and only its scores show the mistake."""
     model = Around(before=lambda x: 0.8 * x + 0.02)
     settings = {"mean": 0.02, "std": 0.8, "max_seeds": 20, "samples": 20}
     with pytest.raises(fuzzcore.InputError, match=f"--{flag} Around,mean=0.02,std=0.8"):
@@ -182,14 +183,14 @@ def test_a_second_model_that_lacks_the_normalisation_is_refused(flag):
         assert fuzzcore.run(model, SEEDS, corpus=name, **{flag: other}, **settings).samples == 20
 
 
-def test_the_same_in_a_regression():
+def test_a_second_regression_model_that_lacks_the_normalisation_is_refused():
     model = nn.Linear(2, 1)
     settings = {"task": "regression", "oracle": "differential:tolerance=9", "samples": 10}
     with pytest.raises(fuzzcore.InputError, match="mean=1:2,std=1"):
         fuzzcore.run(model, X, against=model, mean=[1, 2], corpus="c", **settings)
 
 
-def test_a_probability_that_is_not_finite_stays_so():
+def test_a_threshold_keeps_nan_and_infinity_and_gives_finite_scores_for_0_and_1():
     outputs = torch.tensor([[torch.nan], [torch.inf], [-torch.inf], [0.0], [1.0]])
     scores = fuzzcore.Threshold(0.5, True).scores(outputs)[:, 1]
     torch.testing.assert_close(scores[:3], outputs[:3, 0], equal_nan=True)
@@ -210,20 +211,20 @@ def test_small_logits_within_0_and_1_are_still_logits(is_labelled):
     assert broken[0] == broken[1] > 0
 
 
-def test_a_single_output_that_stays_unclear_is_refused():
+def test_a_single_output_that_may_be_a_logit_or_a_probability_is_refused():
     seeds = X, np.ones(len(X), int)
     with pytest.raises(fuzzcore.InputError, match="--threshold"):
         fuzzcore.run(lambda rows: 0.1 + 0 * rows[:, 0], seeds, corpus="c", samples=10)
 
 
 @pytest.mark.parametrize("key", ["logits", "scores"])
-def test_an_attention_mask_is_no_detector(key):
+def test_a_model_that_returns_an_attention_mask_is_not_taken_for_a_detector(key):
     model = Around(after=lambda y: {key: y, "attention_mask": torch.ones(len(y), 7, dtype=int)})
     x, y = digits()
     assert fuzzcore.rank(model, (x, y)).ranking == fuzzcore.rank(Around(), (x, y)).ranking
 
 
-def test_outputs_without_labels_are_not_silently_classes(caplog):
+def test_unlabelled_outputs_are_refused_or_taken_for_classes_with_a_note(caplog):
     def house(x):
         return np.c_[3e5 + 1e4 * x[:, 0], 3 + x[:, 1] / 9]
 
@@ -244,16 +245,16 @@ def test_resume_keeps_bfloat16_until_it_is_turned_off(cli):
         class Net(torch.nn.Module):
             def forward(self, x):
                 if torch.is_autocast_enabled("cpu"):
-                    pathlib.Path("rough").touch()
+                    pathlib.Path("autocast").touch()
                 return x * 1
     """
     np.savez("x.npz", x=X, y=X.argmax(1))
-    rough = write("net.py", source).with_name("rough")
+    marker = write("net.py", source).with_name("autocast")
     start = "run", "net.py:Net", "x.npz", "-o", "c", "--bfloat16"
     steps = [start, ("resume", "c"), ("resume", "c", "--no-bfloat16"), ("resume", "c")]
     used = []
     for step in steps:
         assert json.loads(cli(*step, "--samples", 100, "--json").out)["stopped"] == "samples"
-        used.append(rough.exists())
-        rough.unlink(missing_ok=True)
+        used.append(marker.exists())
+        marker.unlink(missing_ok=True)
     assert used == [True, True, False, False]

@@ -25,7 +25,9 @@ def close_to(share):
     ],
 )
 @pytest.mark.slow
-def test_rates(cli, data, model, radius, skipped, misclassified, abstained):
+def test_the_rates_of_misclassification_and_abstention_match_the_paper(
+    cli, data, model, radius, skipped, misclassified, abstained
+):
     totals = campaign(cli, data, model, radius, "--samples", 200_000, "--rng", 1, "--json")
     wrong = totals["failures"] + totals["abstained"]
     assert totals["samples"] == 200_000
@@ -35,7 +37,7 @@ def test_rates(cli, data, model, radius, skipped, misclassified, abstained):
     assert sum(count for _, _, count in totals["confusion"]) == totals["failures"]
 
 
-def test_strategy_c_rejects_nearly_all(cli, data):
+def test_rejecting_samples_out_of_bounds_drops_nearly_all_as_in_strategy_c(cli, data):
     more = "--mutator", "sphere:bounds=reject", "--samples", 3000, "--rng", 1, "--json"
     totals = campaign(cli, data, "lenet5", 4, *more)
     assert totals["samples"] == 3000

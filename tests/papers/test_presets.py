@@ -31,7 +31,7 @@ def test_deeptest_finds_steering_errors(cli, data, flags, least):
     assert ((onnx_scores(model, found["inputs"])[:, 0] - angles[rows]) ** 2 > limit).all()
 
 
-def test_deepxplore_splits_its_three_lenets_under_each_constraint(cli, data):
+def test_deepxplore_makes_its_three_lenets_disagree_under_each_constraint(cli, data):
     models = [data / f"mnist/models/deepxplore_lenet{size}.onnx" for size in (1, 4, 5)]
     seeds, against = data / "mnist/mul2_inputs1000.npz", [f"--against={m}" for m in models[1:]]
     flags = ("--preset", "deepxplore", "--samples", 500, *against)

@@ -32,7 +32,7 @@ def assert_recomputed(found, *models):
     assert (classes != classes[:, :1]).any(1).all()
 
 
-def test_it_finds_where_other_architectures_disagree_and_skips_where_they_already_do():
+def test_disagreements_are_found_and_seeds_that_already_disagree_are_skipped():
     summary, found = run([DENSE, STRIDED], radius=2, max_seeds=None)
     x, y = digits()
     answers = [
@@ -41,9 +41,9 @@ def test_it_finds_where_other_architectures_disagree_and_skips_where_they_alread
     assert summary.seeds == (np.stack(answers) == y).all(0).sum() < (answers[0] == y).sum()
     assert summary.against == ["dense.onnx", "strided.onnx"]
     assert_recomputed(found, LENET, DENSE, STRIDED)
-    attribute_errors = [f for f in found if f.predicted == f.label]
-    assert 0 < len(attribute_errors) < len(found)
-    for finding in attribute_errors:
+    target_is_right = [f for f in found if f.predicted == f.label]
+    assert 0 < len(target_is_right) < len(found)
+    for finding in target_is_right:
         model, answer = divmod(finding.outcome, 10)
         assert finding.against[model - 1] == answer != finding.label
         assert f"class {answer} in {summary.against[model - 1]}" in finding.symptom
@@ -58,14 +58,14 @@ def test_a_model_never_disagrees_with_itself(oracle):
 
 @pytest.mark.parametrize("kind", ["static", "dynamic"])
 @pytest.mark.slow
-def test_against_an_onnx_file_in_eight_bits(kind):
+def test_disagreements_with_an_eight_bit_onnx_file_hold_in_onnxruntime(kind):
     file = quantised(LENET, kind, digits()[0][:100])
     _, found = run(file, radius=3, queries=20_000)
     assert len(found) >= 3
     assert_recomputed(found, LENET, file)
 
 
-def test_against_an_onnx_file_in_half_precision():
+def test_disagreements_with_a_half_precision_onnx_file_hold_in_onnxruntime():
     model = onnx.load(DENSE)
     for tensor in model.graph.initializer:
         if (array := onnx.numpy_helper.to_array(tensor)).dtype == np.float32:
@@ -82,7 +82,7 @@ def test_against_an_onnx_file_in_half_precision():
 
 
 class ScaledByBatch(nn.Module):
-    """Rounds as dynamic quantisation does."""
+    """A model whose rounding depends on the whole batch, as in dynamic quantisation."""
 
     def __init__(self, module):
         super().__init__()
@@ -114,7 +114,7 @@ NET = """
 
 
 def small_checkpoint(name, mean, std):
-    """A least-squares fit to normalised digits of half the size."""
+    """Save the weights of a least-squares fit to normalised digits of half the size."""
     x, y = digits()
     small = nn.functional.interpolate(
         torch.tensor(x)[:, None] / 255, 14, mode="bilinear", antialias=True
@@ -125,7 +125,7 @@ def small_checkpoint(name, mean, std):
     safetensors.torch.save_file(state, name)
 
 
-def test_its_options_are_its_own_and_a_corpus_remembers_them(cli, refused, monkeypatch):
+def test_a_second_model_has_its_own_options_and_the_corpus_stores_them(cli, refused, monkeypatch):
     write("net.py", NET)
     small_checkpoint("w.safetensors", 0.9, 0.3)
     spec = "net.py:net,weights=w.safetensors,mean=0.9,std=0.3,size=14"
@@ -149,7 +149,7 @@ def test_its_options_are_its_own_and_a_corpus_remembers_them(cli, refused, monke
     assert np.load("f.npz")["against"].shape == (again["findings"], 1)
 
 
-def test_a_new_checkpoint_does_not_overwrite_a_module_that_is_handed_out_twice():
+def test_two_checkpoints_of_one_shared_module_do_not_overwrite_each_other():
     write("shared_net.py", NET.replace("14", "28") + "    one = net()")
     write("net.py", "from shared_net import one")
     for name, bias in (("old", 0), ("new", 1.0)):
@@ -170,7 +170,7 @@ def test_a_new_checkpoint_does_not_overwrite_a_module_that_is_handed_out_twice()
     assert summary.findings > 0
 
 
-def test_a_campaign_file_finds_it_beside_itself(cli):
+def test_a_second_model_in_a_campaign_file_is_found_in_the_same_folder(cli):
     file = write("folder/c.toml", f"model='{LENET}'\nseeds='{SEEDS}'\nagainst=['other.onnx,std=1']")
     shutil.copy(DENSE, "folder/other.onnx")
     assert cli("run", file, "-o", "c", "--samples", 10, "--json").json["against"] == ["other.onnx"]
@@ -190,7 +190,7 @@ def test_a_campaign_file_finds_it_beside_itself(cli):
         ("--preset deepxplore", "Name another with --against"),
     ],
 )
-def test_bad_input(refused, flags, phrase):
+def test_a_wrong_use_of_against_is_refused(refused, flags, phrase):
     write("net.py", NET)
     write("five.py", NET.replace("10", "5"))
     refused(["run", LENET, SEEDS, "-o", "c", "--samples", 10, *flags.split()], phrase)
@@ -218,11 +218,11 @@ def test_deepxplore_keeps_to_its_constraint(constraint):
 
 
 def test_deepxplore_raises_the_neurons_that_a_tracker_names():
-    class Wanted(fuzzcore.Tracker):
+    class OneNeuron(fuzzcore.Tracker):
         reads = ("values",)
 
         def __init__(self, setup, *, neuron: int):
-            self.wanted = torch.arange(sum(layer.neurons for layer in setup.layers)) == neuron
+            self.neurons = torch.arange(sum(layer.neurons for layer in setup.layers)) == neuron
 
         def update(self, trial):
             seen.append(trial.values[:, -10:].argmax(1))
@@ -232,7 +232,7 @@ def test_deepxplore_raises_the_neurons_that_a_tracker_names():
             return fuzzcore.Coverage(0, None)
 
         def uncovered(self):
-            return self.wanted
+            return self.neurons
 
     class Flat(nn.Module):
         def forward(self, x):
@@ -242,9 +242,9 @@ def test_deepxplore_raises_the_neurons_that_a_tracker_names():
     run(
         Flat(),
         mutator="deepxplore:constraint=occlude,side=28,steps=20,coverage=100",
-        coverage=f"wanted:neuron={neurons - 3}",  # the logit of class 7
+        coverage=f"one:neuron={neurons - 3}",  # the logit of class 7
         oracle="differential:tolerance=1000",
-        plugin=offering(trackers={"wanted": Wanted}),
+        plugin=offering(trackers={"one": OneNeuron}),
         queries=1500,
     )
     assert (seen[0] == 7).float().mean() < 0.2 < 0.9 < (seen[-1] == 7).float().mean()

@@ -1,4 +1,4 @@
-"""The default search: that it finds things, that they are real, and that it adapts."""
+"""The guided search finds real failures, and adapts to what the model offers."""
 
 import numpy as np
 import pytest
@@ -28,7 +28,7 @@ class Around(nn.Module):
 
 @pytest.mark.parametrize("black_box", [False, True])
 @pytest.mark.parametrize("norm", RADII)
-def test_it_beats_sampling_and_every_finding_holds_in_onnxruntime(norm, black_box):
+def test_the_search_beats_sampling_and_every_finding_holds_in_onnxruntime(norm, black_box):
     ball = {"norm": norm, "radius": RADII[norm]}
     guided, sampled = run(**ball, black_box=black_box), run(corpus="s", preset="mul2", **ball)
     assert guided.seeds_broken > 2 * sampled.seeds_broken + 5
@@ -78,14 +78,14 @@ def test_a_black_box_gets_no_hook_and_no_gradient():
     ids=["rounding", "numpy", "detached"],
 )
 @pytest.mark.slow
-def test_without_useful_gradients_it_does_as_well_as_on_a_black_box(around):
+def test_without_useful_gradients_the_search_does_as_well_as_on_a_black_box(around):
     # Single runs differ by a tenth, so three are averaged.
     blind = [run(corpus=f"b{rng}", black_box=True, rng=rng).seeds_broken for rng in (1, 2, 3)]
     own = [run(Around(around), f"c{rng}", rng=rng).seeds_broken for rng in (1, 2, 3)]
     assert np.mean(own) >= 0.8 * np.mean(blind) > 20
 
 
-def test_it_says_when_there_are_no_gradients(caplog):
+def test_missing_gradients_get_a_warning_unless_black_box_was_asked_for(caplog):
     run(corpus="asked", black_box=True, queries=200)
     assert not caplog.text
     run(Around(lambda network, x: network(x.detach())), queries=200)
@@ -97,7 +97,7 @@ def test_a_callers_inference_mode_does_not_hide_the_gradients():
         assert run(queries=1000).mutators["gradient"]["findings"] > 0
 
 
-def test_a_saturated_softmax_does_not_stop_it():
+def test_a_saturated_softmax_does_not_weaken_the_search():
     saturated = run(Around(lambda network, x: (1000 * network(x)).softmax(1)))
     assert saturated.seeds_broken >= run(corpus="plain").seeds_broken - 1 > 50
 
@@ -109,8 +109,8 @@ def test_a_black_box_may_return_probabilities():
 
 @pytest.mark.parametrize("black_box", [False, True])
 @pytest.mark.slow
-def test_it_goes_on_to_the_nearest_boundary(black_box):
-    """Of a linear model, where the distance has a formula."""
+def test_examples_approach_the_nearest_point_of_the_boundary(black_box):
+    """The model is linear, so the distance to its boundary has a formula."""
     torch.manual_seed(0)
     model, x = nn.Linear(6, 2), 0.4 + 0.2 * torch.rand(10, 6)
     model.bias.data = -model.weight.data.sum(1) / 2 + torch.tensor([0.15, 0])
@@ -124,7 +124,7 @@ def test_it_goes_on_to_the_nearest_boundary(black_box):
     np.testing.assert_allclose(distances, exact, rtol=0.05)
 
 
-def test_a_thousand_classes():
+def test_the_search_breaks_every_seed_of_a_model_with_a_thousand_classes():
     torch.manual_seed(0)
     x, model = torch.rand(50, 64), nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1000))
     summary = fuzzcore.run(model, x, corpus="c", radius=0.7, queries=15_000, rng=1)
@@ -133,7 +133,7 @@ def test_a_thousand_classes():
     assert summary.findings > 300
 
 
-def test_features_in_their_own_units():
+def test_the_search_works_on_features_in_their_own_units_in_every_norm():
     torch.manual_seed(0)
     x, model = (
         torch.randint(0, 50, (40, 5)).float() * torch.tensor([1, 1, 9, 9, 0.1]),
@@ -150,7 +150,7 @@ def test_features_in_their_own_units():
 
 @pytest.mark.parametrize("criterion", ["kmnc", "nbc", "snac", "tknc", "sv", "nearest"])
 @pytest.mark.slow
-def test_a_criterion_guides_to_more_of_itself(criterion):
+def test_a_search_guided_by_a_criterion_covers_more_of_it_than_sampling(criterion):
     guided, sampled = (
         run(corpus=preset, preset=preset, coverage=criterion).coverage[criterion]["covered"]
         for preset in ("guided", "mul2")
@@ -179,15 +179,15 @@ def test_a_plateau_ends_a_campaign_that_finds_nothing_new(cli):
     assert again.seconds >= summary.seconds + 0.2
 
 
-def test_news_puts_a_plateau_off():
+def test_a_new_finding_restarts_the_plateau():
     seen = []
 
-    class ForwardHooks:
+    class Listener:
         @fuzzcore.hookimpl
         def fuzzcore_progress(self, summary):
             seen.append(summary)
 
-    summary = run(plateau="1h", plugin=ForwardHooks(), queries=3000)
+    summary = run(plateau="1h", plugin=Listener(), queries=3000)
     assert seen[0].plateau_seconds == 0 < summary.last_finding_seconds
     assert summary.plateau_seconds <= summary.seconds - summary.last_finding_seconds
 
@@ -198,7 +198,7 @@ def test_news_puts_a_plateau_off():
     ids=["white", "black"],
 )
 @pytest.mark.slow
-def test_its_figures_on_lenet5(data, black_box, least):
+def test_the_search_reaches_its_expected_figures_on_lenet5(data, black_box, least):
     files = data / "mnist/models/deephunter_lenet5.onnx", data / "mnist/mul2_inputs1000.npz"
     s = fuzzcore.run(*files, corpus="c", radius=2, queries=370_000, black_box=black_box, rng=1)
     assert (np.array([s.seeds_broken, s.class_pairs, s.findings]) >= least).all(), s

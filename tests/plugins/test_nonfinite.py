@@ -1,4 +1,4 @@
-"""NaN and infinity, planted where no seed reaches them."""
+"""The oracle `nonfinite`, on models that give NaN or infinity only away from the seeds."""
 
 import json
 
@@ -13,7 +13,10 @@ from support import LENET, SEEDS, digits
 
 
 class Planted(nn.Module):
-    """Every digit is black in its corner. `fault` gets how far that is from being too bright."""
+    """LeNet with an extra layer, whose input is `fault` of 0.17 minus the corner's brightness.
+
+    Every digit is black in its corner, so `fault` gets a positive number for every seed.
+    """
 
     def __init__(self, fault, shows=True):
         super().__init__()
@@ -51,7 +54,7 @@ def test_tensorfuzz_finds_a_planted_nan(cli, black_box):
 
 
 @pytest.mark.parametrize(("fault", "shows"), [(torch.sqrt, False), (overflow, True)])
-def test_also_one_that_never_reaches_the_outputs(fault, shows):
+def test_a_nonfinite_value_that_never_reaches_the_outputs_is_found(fault, shows):
     model = Planted(fault, shows)
     _, found = run(model, layers="gate")
     inputs = torch.from_numpy(np.stack([finding.input for finding in found]))
@@ -69,7 +72,7 @@ def test_huge_values_and_a_layer_that_skips_batches_are_no_findings():
     assert run(Odd(None), samples=500)[0].failures == 0
 
 
-def test_a_seed_that_already_gives_one_is_skipped():
+def test_a_seed_that_already_gives_nan_in_a_layer_is_skipped():
     x, y = digits()
     x = x.copy()
     x[:7, :2, 0] = 255
@@ -78,7 +81,7 @@ def test_a_seed_that_already_gives_one_is_skipped():
     assert summary.seeds_skipped == usual + 7
 
 
-def test_in_regression_the_value_itself_is_kept(cli):
+def test_a_finding_in_a_regression_stores_nan_as_its_prediction(cli):
     class Root(nn.Module):
         def forward(self, x):
             return torch.cat([(x.sum(1, keepdim=True) - 1.4).sqrt(), x[:, :1]], 1)

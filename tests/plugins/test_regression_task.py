@@ -12,7 +12,7 @@ SOURCE = '''
 import torch
 
 class Balance(torch.nn.Module):
-    """How far right the ink lies, which a mirror negates, and how far down."""
+    """Returns how far right the ink lies, and how far down. A mirror negates the first output."""
 
     def __init__(self, outputs=1, unit=1.0):
         super().__init__()
@@ -29,6 +29,7 @@ Balance = NAMES["Balance"]
 
 
 def values(inputs, outputs=1):
+    """Return the outputs of `Balance`, computed in NumPy."""
     places = np.linspace(-1, 1, 28)
     inputs = np.asarray(inputs, np.float64).reshape(-1, 28, 28)
     both = [(inputs * places).mean((1, 2)), (inputs * places[:, None]).mean((1, 2))]
@@ -36,6 +37,7 @@ def values(inputs, outputs=1):
 
 
 def labelled(outputs=1):
+    """Return 200 digits, with labels that are the outputs of `Balance` plus a small error."""
     x = digits()[0][:200]
     errors = np.random.default_rng(0).standard_t(3, size=(200, outputs)) * [0.01, 0.02][:outputs]
     return x, (values(x / 255, outputs) + errors).squeeze()
@@ -47,7 +49,7 @@ def run(model, seeds, **settings):
 
 
 @pytest.mark.parametrize("outputs", [1, 2])
-def test_deeptests_rule(cli, outputs):
+def test_a_sample_fails_if_its_squared_error_exceeds_lambda_times_the_mean(cli, outputs):
     x, y = labelled(outputs)
     summary = run(Balance(outputs), (x, y), oracle="metamorphic:lambda=4")
     squares = (values(x / 255, outputs) - y.reshape(200, -1)) ** 2
@@ -81,7 +83,7 @@ def test_a_tolerance_needs_no_labels_and_takes_any_unit(unit):
 
 @pytest.mark.parametrize("oracle", ["metamorphic", "metamorphic:tolerance=0.01"])
 @pytest.mark.parametrize(("negate", "holds"), [("0", True), ("true", False), ("false", False)])
-def test_a_mirror_negates_what_it_is_told_to(oracle, negate, holds):
+def test_reflect_negates_only_the_outputs_that_its_option_names(oracle, negate, holds):
     summary = run(Balance(2), labelled(2), mutator=f"reflect:negate={negate}", oracle=oracle)
     assert (summary.failures == 0) == holds
 
@@ -99,7 +101,7 @@ def test_every_preset_falls_back_on_the_metamorphic_oracle(cli, preset):
     assert {finding.oracle for finding in fuzzcore.open("c").findings()} == {"metamorphic"}
 
 
-def test_margins_lead_a_search_that_has_only_the_outputs():
+def test_margins_guide_the_search_of_a_black_box_regression():
     chosen = {"black_box": True, "radius": 0.95, "queries": 20_000, "rng": 1}
     chosen |= {"task": "regression", "oracle": "metamorphic:tolerance=0.25"}
     led, blind = (
@@ -122,7 +124,7 @@ def test_the_guided_search_drives_a_tabular_regression_further_than_sampling():
 
 
 @pytest.mark.parametrize("softmax", [False, True])
-def test_a_classifiers_scores_may_be_held_too(softmax):
+def test_a_tolerance_also_applies_to_the_scores_of_a_classifier(softmax):
     tolerance = 0.3 if softmax else 6
     summary = run(LENET, SEEDS, oracle=f"metamorphic:tolerance={tolerance},softmax={softmax}")
     found = list(fuzzcore.open("c").findings())
@@ -154,7 +156,7 @@ def test_a_classifiers_scores_may_be_held_too(softmax):
         ("exact.npz", "fits its labels exactly"),
     ],
 )
-def test_what_does_not_fit_the_task_is_refused(refused, flags, phrase):
+def test_components_and_labels_that_do_not_fit_a_regression_are_refused(refused, flags, phrase):
     x, y = labelled()
     np.savez("labelled.npz", x=x, y=y)
     np.savez("bare.npz", x=x)
@@ -164,13 +166,13 @@ def test_what_does_not_fit_the_task_is_refused(refused, flags, phrase):
     refused(["run", "net.py:Balance", *flags.split(), "-o", "c", "--samples", 10], phrase)
 
 
-def test_scores_are_not_taken_for_probabilities_because_one_seeds_add_up_to_1():
+def test_outputs_that_add_up_to_1_on_one_seed_are_not_taken_for_probabilities():
     rows = np.array([[0.25, 0.75], [9.0, 2.0], [3.0, 8.0]], np.float32)
     oracle = "metamorphic:tolerance=2"
     assert run(nn.Identity(), rows, mutator="sphere", radius=0.5, oracle=oracle).findings > 0
 
 
-def test_the_rule_on_errors_does_not_fit_a_classifier(refused):
+def test_metamorphic_without_a_tolerance_is_refused_for_a_classifier(refused):
     refused(["run", LENET, SEEDS, "-o", "c", "--oracle", "metamorphic"], "is for regression")
 
 

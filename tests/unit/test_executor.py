@@ -1,4 +1,4 @@
-"""The user's own module: how it is loaded, what it is given, and how it is left."""
+"""A user's torch module: how it is loaded, what it is given, and that it is left unchanged."""
 
 import copy
 
@@ -41,7 +41,7 @@ def run(model, corpus="c", **settings):
 
 @pytest.fixture
 def weights():
-    """Those of a classifier that picks the nearest class mean."""
+    """Return the state dict of a classifier that picks the class with the nearest mean."""
     x, y = (torch.from_numpy(array) for array in digits())
     means = torch.stack([x[y == label].flatten(1).float().mean(0) / 255 for label in range(10)])
     return {"1.weight": means, "1.bias": -means.square().sum(1) / 2}
@@ -135,8 +135,8 @@ def test_failures_that_do_not_repeat_are_not_stored(caplog):
     assert caplog.text.count("did not repeat") == 1
 
 
-def test_thin_failures_are_counted_but_not_stored():
-    def around(network, x):  # away from the seeds, class 0 leads by a hair
+def test_failures_by_a_tiny_margin_are_counted_but_not_stored():
+    def around(network, x):  # away from the seeds, class 0 leads by 1e-5
         scores = network(x)
         tied = torch.cat([scores.amax(1, keepdim=True) + 1e-5, scores[:, 1:]], 1)
         return torch.where(x[:, 0, :1, 0] > 0, tied, scores)
@@ -146,7 +146,7 @@ def test_thin_failures_are_counted_but_not_stored():
     assert summary.findings == 0
 
 
-def test_nan_is_no_wrong_class():
+def test_a_finding_with_nan_scores_has_no_predicted_class():
     def around(network, x):
         return torch.where(x[:, 0, :1, 0] > 0, torch.nan, network(x))
 
@@ -154,11 +154,11 @@ def test_nan_is_no_wrong_class():
     assert {finding.predicted for finding in fuzzcore.open("c").findings()} <= {None, -1}
 
 
-def test_a_squeezed_batch_of_one_is_a_row():
+def test_the_squeezed_output_for_a_batch_of_one_is_read_as_one_row():
     assert run(Wrapped(lambda network, x: network(x).squeeze()), batch_size=1, samples=9).samples
 
 
-def test_no_tensor_is_made_off_the_models_device():
+def test_sampling_makes_every_tensor_on_the_models_device():
     """Where the default device is `meta`, a tensor that is not placed on purpose holds no data."""
     model = OnnxFile().load(str(LENET)).module
     for norm, radius in (("l2", 11), ("l1", 150), ("linf", 0.6), ("l0", 150)):
@@ -170,7 +170,7 @@ def test_no_tensor_is_made_off_the_models_device():
 
 
 @pytest.mark.parametrize("norm", ["l2", "l1", "linf", "l0"])
-def test_nor_by_the_guided_search_or_a_tracker(norm):
+def test_the_guided_search_and_trackers_make_every_tensor_on_the_models_device(norm):
     model, coverage = (
         OnnxFile().load(str(LENET)).module,
         [*fuzzcore_trackers(), "ss:strongest=2,as=s"],
@@ -182,7 +182,7 @@ def test_nor_by_the_guided_search_or_a_tracker(norm):
 
 
 @pytest.mark.parametrize("preset", ["deeptest", "deephunter", "deepxplore", "tensorfuzz"])
-def test_nor_by_a_transformation_or_a_second_model(preset):
+def test_transformations_and_second_models_make_every_tensor_on_the_models_device(preset):
     model, other = (OnnxFile().load(str(file)).module for file in (LENET, DENSE))
     settings = {"preset": preset, "against": other, "max_seeds": 20, "radius": None}
     if preset == "deephunter":
@@ -194,7 +194,7 @@ def test_nor_by_a_transformation_or_a_second_model(preset):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("preset", ["mul2", "guided", "deephunter", "deeptest"])
-def test_on_a_gpu(preset):
+def test_a_campaign_on_a_gpu_repeats_and_resumes_on_the_cpu(preset):
     for corpus in ("a", "b"):
         run(LENET, corpus, preset=preset, device="cuda", samples=20_000)
     assert findings_of("a") == findings_of("b") != []
@@ -210,7 +210,7 @@ def test_on_a_gpu(preset):
         ("w.pth", lambda state, path: torch.save({f"module.{k}": state[k] for k in state}, path)),
     ],
 )
-def test_a_python_file_with_weights(cli, weights, name, save):
+def test_a_python_file_loads_its_weights_from_each_kind_of_checkpoint(cli, weights, name, save):
     write("net.py", NET)
     save(weights, name)
     x, y = digits()
@@ -251,14 +251,14 @@ def test_a_lead_that_is_only_rounding_in_huge_scores_is_not_stored():
     assert summary.findings == 0
 
 
-def test_only_a_model_that_may_not_repeat_pays_for_confirming():
+def test_findings_are_run_again_only_if_the_model_may_not_repeat():
     converted, wrapped = run(LENET, "plain"), run(Wrapped(lambda network, x: network(x)))
     start_up = converted.queries - converted.samples
     assert start_up <= converted.seeds + converted.seeds_skipped + 34 < start_up + 3
     assert wrapped.queries - wrapped.samples >= start_up + wrapped.findings > start_up
 
 
-def test_a_heavy_model_takes_short_steps():
+def test_a_large_model_gets_small_batches():
     light, heavy = (Model(nn.Linear(784, size, device="meta")) for size in (10, 50_000))
     rows = [executor_for(model, (784,)).step_rows for model in (light, heavy)]
     assert rows[0] > 1000 > 32 > rows[1]

@@ -12,7 +12,7 @@ from support import LENET, digits, setup_for
 
 
 def run(mutators=None, trackers=None, schedulers=None, corpus="c", **settings):
-    """A campaign of the given components, which come in a plugin."""
+    """Run a campaign with the given components, which a plugin offers."""
 
     class Plugin:
         @fuzzcore.hookimpl
@@ -41,7 +41,7 @@ class Brighten(fuzzcore.Mutator):
 
 
 class Brightest(fuzzcore.Tracker):
-    """Values a row whose first pixel is brighter than any before."""
+    """Gives a gain to a row whose first pixel is brighter than in any row before."""
 
     level = 0
 
@@ -68,7 +68,7 @@ class Idle(fuzzcore.Mutator):
         return x
 
 
-def test_valued_rows_become_parents():
+def test_rows_with_a_gain_join_the_queue_and_become_parents():
     summary = run({"brighten": Brighten}, {"brightest": Brightest}, samples=64 * 20)
     assert summary.coverage == {"brightest": {"covered": 20, "total": 255}}
     assert summary.queue == 20
@@ -81,12 +81,12 @@ def test_a_mutator_may_ask_for_seeds_only():
     assert run({"brighten": FromSeeds}, {"brightest": Brightest}).queue == 1
 
 
-def test_a_full_queue_drops_what_adds_nothing():
+def test_a_full_queue_drops_old_entries_and_coverage_keeps_growing():
     summary = run({"brighten": Brighten}, {"brightest": Brightest}, queue_size=2, samples=64 * 20)
     assert (summary.queue, summary.coverage["brightest"]["covered"]) == (2, 20)
 
 
-def test_a_queue_that_is_too_small_for_all_cells_takes_turns():
+def test_a_queue_too_small_for_all_cells_still_gives_most_findings():
     roomy, tight = (
         run(corpus=str(size), queue_size=size, radius=4, samples=1500) for size in (1000, 10)
     )
@@ -94,17 +94,19 @@ def test_a_queue_that_is_too_small_for_all_cells_takes_turns():
     assert tight.findings > 0.8 * roomy.findings > 50
 
 
-def test_work_goes_to_what_yields_but_the_rest_keep_a_floor():
+def test_a_mutator_that_gains_nothing_keeps_only_a_small_share_of_the_work():
     summary = run({"idle": Idle, "brighten": Brighten}, {"brightest": Brightest}, samples=12_000)
     assert 0.01 < summary.mutators["idle"]["samples"] / summary.samples < 0.06
 
 
-def test_a_dear_mutator_gets_the_same_work_in_fewer_rows():
-    class Dear(Idle):
+def test_an_expensive_mutator_gets_the_same_work_in_fewer_rows():
+    class Expensive(Idle):
         cost = 100
 
-    yields = run({"cheap": Idle, "dear": Dear}, coverage="none", samples=20_000).mutators
-    assert yields["cheap"]["samples"] / yields["dear"]["samples"] == pytest.approx(100, rel=0.25)
+    yields = run({"cheap": Idle, "expensive": Expensive}, coverage="none", samples=20_000).mutators
+    assert yields["cheap"]["samples"] / yields["expensive"]["samples"] == pytest.approx(
+        100, rel=0.25
+    )
 
 
 def test_a_mutator_learns_what_each_mutant_gained():
@@ -145,7 +147,7 @@ def test_a_tracker_that_breaks_is_named_and_the_campaign_is_saved(result, phrase
     assert saved.stopped == "error"
 
 
-def test_a_model_that_raises_under_a_mutator_is_the_one_to_blame(caplog):
+def test_a_model_that_raises_in_a_gradient_step_gets_a_warning_and_no_finding(caplog):
     class Brittle(torch.nn.Linear):
         def forward(self, x):
             assert len(x) < 4 or not x.requires_grad
@@ -158,7 +160,7 @@ def test_a_model_that_raises_under_a_mutator_is_the_one_to_blame(caplog):
 
 
 def shares(name, entries, seeds=2, count=40_000, **columns):
-    """How often the scheduler picks each entry."""
+    """Return the share of a scheduler's picks that each queue entry gets."""
 
     class Queue(SimpleNamespace):
         def __len__(self):
@@ -174,17 +176,17 @@ def shares(name, entries, seeds=2, count=40_000, **columns):
     return picked.bincount(minlength=entries).numpy() / count
 
 
-def test_deephunters_chance_falls_with_picks():
+def test_falling_picks_an_entry_less_often_the_more_picks_it_has_had():
     got = shares("falling", 5, picks=[0.0, 1, 2, 3, 50])
     np.testing.assert_allclose(got, np.array([0.8, 0.6, 0.4, 0.2, 0.2]) / 2.2, atol=0.01)
 
 
-def test_tensorfuzz_picks_among_the_five_newest_and_one_other():
+def test_recent_picks_among_the_five_newest_entries_and_one_other():
     np.testing.assert_allclose(shares("recent", 10), np.repeat([1, 11], 5) / 60, atol=0.01)
     np.testing.assert_allclose(shares("recent", 2), 0.5, atol=0.01)
 
 
-def test_uniform_is_uniform_over_a_grown_queue():
+def test_uniform_picks_seeds_and_later_entries_equally_often():
     np.testing.assert_allclose(shares("uniform", 10), 0.1, atol=0.01)
 
 
@@ -200,5 +202,5 @@ def test_uniform_is_uniform_over_a_grown_queue():
         {"tried": [True, False], "gaps": [1.0, 99.0], "seed_ids": [0, 1]},
     ],
 )
-def test_what_is_promising(favour):
+def test_promising_picks_the_entry_that_is_better_in_one_respect(favour):
     assert shares("promising", 2, seeds=0, count=1, **favour).tolist() == [0, 1]
