@@ -1,119 +1,292 @@
-"""The commands that run a model, from Python. Flags are keywords, with underscores."""
+"""The commands that run a model, as Python functions. Flags are keywords, with underscores.
 
+Those that may need gradients turn off the caller's inference mode, which would rule them out.
+"""
+
+import inspect
 import os
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 
-from fuzzcore.campaign import resume as pruning
-from fuzzcore.campaign.merge import merge as merge_corpora
-from fuzzcore.campaign.resume import resume as resume_corpus
-from fuzzcore.campaign.run import run as run_campaign
+import fuzzcore.campaign.resume
+import fuzzcore.testsets.rank
+import fuzzcore.triage.minimize.run
+import fuzzcore.verification.run
+from fuzzcore.campaign.merge import merge_corpora
+from fuzzcore.campaign.resume import Pruning, prune_corpus
+from fuzzcore.campaign.run import start_campaign
 from fuzzcore.campaign.runner import Extensions
-from fuzzcore.campaign.settings import RunOptions, parse_settings, parse_user_settings
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.summary import Measurement, Summary
-from fuzzcore.testsets import mutation_score as scoring
-from fuzzcore.testsets import rank as ranking
+from fuzzcore.settings.declarations import SETTINGS, settings_of
+from fuzzcore.settings.parsing import parse_for_resume, parse_for_run
+from fuzzcore.testsets import mutation_score
 from fuzzcore.testsets.coverage import measure
-from fuzzcore.triage.minimize import run as driver
 from fuzzcore.triage.replay import Replay, replay_into
-from fuzzcore.verification import run as proofs
+from fuzzcore.util.result import Progress, no_progress
 from fuzzcore.verification.job import Proofs, Verification
-from fuzzcore.verification.run import check_proofs
 from fuzzcore.workers.coordinator import start_workers
 
 if TYPE_CHECKING:
     from fuzzcore.hardening.harden import Hardening
 
 #: What running a campaign needs from the packages above `campaign`.
-EXTENSIONS = Extensions(check_proofs, start_workers)
+EXTENSIONS = Extensions(fuzzcore.verification.run.check_proofs, start_workers)
 
 _Path = str | os.PathLike[str]
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-# A caller's inference mode would rule out gradients.
+def _lists_settings(function: F) -> F:
+    """Append to a command's docstring the settings that it takes, each with its flag's help.
+
+    A setting that the docstring describes itself is left out.
+    """
+    docstring = inspect.getdoc(function) or ""
+    entries = [
+        textwrap.fill(f"{name}: {flag.help}", 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
+        for name in settings_of(function.__name__)
+        if (flag := SETTINGS[name].flag) and f"\n    {name}: " not in docstring
+    ]
+    function.__doc__ = "\n".join([docstring, "", "Settings:", *entries])
+    return function
+
+
+@_lists_settings
 @torch.inference_mode(False)
 def run(model: object, seeds: object = None, **settings: Any) -> Summary:
-    """Run a new campaign into the folder `corpus=`, and return its totals.
+    """Run a new campaign, and store it in the folder `corpus=`.
 
-    `model` is an `nn.Module`, MODEL as on the command line, or a campaign's TOML file. `seeds` is
-    `(x, y)` or `x`, as arrays or tensors, or a path. A module is run in eval mode and is left as
-    it was found. On Ctrl-C the campaign is saved before KeyboardInterrupt is raised.
+    Without a limit such as `time=`, it runs until it is interrupted. On Ctrl-C the campaign is
+    saved before KeyboardInterrupt is raised.
+
+    Args:
+        model: An `nn.Module`, an estimator, a function, MODEL as on the command line, or a
+            campaign's TOML file. A module is run in eval mode, and is left as it was found.
+        seeds: `(x, y)` or `x`, as arrays or tensors with one row for each seed, or a path. A TOML
+            file may name the seeds instead.
+        **settings: The flags of `fuzzcore run`. A value may be written as on the command line,
+            such as `time="10m"`. A flag that is repeatable takes a list.
+
+    Returns:
+        The campaign's totals. `fuzzcore.open` reads its findings.
+
+    Raises:
+        InputError: The model, the seeds or a setting cannot be used. Nothing has been written.
+        RunError: The model or a plugin failed during the campaign, which is saved up to there.
+
+    Example:
+        summary = fuzzcore.run(net, (x, y), corpus="corpus", radius=2, samples=100_000)
+        print(summary.seeds_broken)
     """
-    given = parse_user_settings({"model": model, "seeds": seeds, **settings})
-    return run_campaign(given, (), EXTENSIONS)
+    given = parse_for_run({"model": model, "seeds": seeds, **settings})
+    return start_campaign(given, (), EXTENSIONS)
 
 
+@_lists_settings
 @torch.inference_mode(False)
 def resume(source: _Path | None = None, corpus: _Path | None = None, **settings: Any) -> Summary:
-    """Go on with a campaign. Limits count from now; without any, it finishes its budget.
+    """Go on with a campaign. Limits count from now. Without any, it finishes its old budget.
 
-    With `corpus=` it goes on in that new folder, as a pack must. A model or plugin that was an
-    object, not a file, must be passed again.
+    Args:
+        source: The campaign's folder, or a pack. By default it is `corpus`.
+        corpus: A new folder in which the campaign goes on. A pack needs one.
+        **settings: The flags of `fuzzcore resume`. A model or a plugin that was an object, and
+            not a file, must be passed again.
+
+    Returns:
+        The totals of the whole campaign.
+
+    Raises:
+        InputError: The corpus cannot be read, its model is missing or has changed, or a setting
+            cannot change once a campaign has begun.
+        RunError: The model or a plugin failed during the campaign, which is saved up to there.
     """
     into = None if corpus is None else Path(corpus).expanduser()
-    opened, given = Corpus(source or corpus or ""), parse_settings(RunOptions, settings)
-    if not opened.header.components.searching:
-        return proofs.resume_proofs(opened, given, into)
-    return resume_corpus(opened, given, (), EXTENSIONS, into)
+    return resume_campaign(Corpus(source or corpus or ""), parse_for_resume(settings), into)
 
 
+def resume_campaign(
+    source: Corpus,
+    given: Mapping[str, Any],
+    into: Path | None,
+    listeners: Sequence[object] = (),
+    progress: Progress = no_progress,
+) -> Summary:
+    """Go on with a corpus's search or, if it has none, with its proofs. `given` is parsed."""
+    if source.header.components.searching:
+        return fuzzcore.campaign.resume.resume(source, given, listeners, EXTENSIONS, into)
+    return fuzzcore.verification.run.resume_proofs(source, given, into, progress)
+
+
+@_lists_settings
 def merge(sources: Iterable[_Path], corpus: _Path, **settings: Any) -> Summary:
-    """Unite corpora and packs in the folder `corpus`, which is new or one of them."""
+    """Combine the findings, queues, coverage and counts of campaigns on one model and its seeds.
+
+    Args:
+        sources: Folders of corpora, or packs.
+        corpus: The folder for the result. It is either new, or one of the sources.
+        **settings: The flags of `fuzzcore merge`. Only a tracker may need them, since the model
+            is never run.
+
+    Returns:
+        The totals of the merged campaign.
+
+    Raises:
+        InputError: A source cannot be read, or two sources differ in what counts as a finding.
+    """
     paths = [Path(source).expanduser() for source in sources]
-    return merge_corpora(paths, Path(corpus).expanduser(), parse_settings(RunOptions, settings))
+    return merge_corpora(paths, Path(corpus).expanduser(), parse_for_resume(settings))
 
 
+@_lists_settings
 @torch.inference_mode(False)
-def prune(corpus: _Path, **settings: Any) -> pruning.Pruning:
-    """Cut a campaign's queue down to what its coverage needs."""
-    return pruning.prune(Corpus(corpus), parse_settings(RunOptions, settings))
+def prune(corpus: _Path, **settings: Any) -> Pruning:
+    """Remove the queue entries that add no coverage. The findings and the coverage are kept.
+
+    Args:
+        corpus: The campaign's folder.
+        **settings: The flags of `fuzzcore prune`.
+
+    Returns:
+        The size of the queue before and afterwards.
+
+    Raises:
+        InputError: The corpus cannot be read, or its model is missing or has changed.
+    """
+    return prune_corpus(Corpus(corpus), parse_for_resume(settings))
 
 
+@_lists_settings
 def coverage(model: object, seeds: object, **settings: Any) -> Measurement:
-    """How much of the model a test set covers, in all and by layer. Nothing is written."""
+    """Measure how much of a model a test set covers. Nothing is written.
+
+    Args:
+        model: The model, as for `run`.
+        seeds: The test set, in any form that `run` takes.
+        **settings: The flags of `fuzzcore coverage`.
+
+    Returns:
+        The coverage by each criterion, in total and for each layer.
+
+    Raises:
+        InputError: The model, the test set or a setting cannot be used.
+    """
     return measure({"model": model, "seeds": seeds, **settings})
 
 
+@_lists_settings
 def replay(corpus: _Path, *, junit: _Path | None = None, **settings: Any) -> Replay:
-    """Which findings still fail, on the campaign's model or on `model=`. Nothing is changed."""
+    """Run every finding again, on the campaign's model or on `model=`. The corpus is not changed.
+
+    Args:
+        corpus: The campaign's folder, or a pack.
+        junit: A file to which the results are also written, as JUnit XML.
+        **settings: The flags of `fuzzcore replay`.
+
+    Returns:
+        Which findings still fail.
+
+    Raises:
+        InputError: The corpus cannot be read, or the model is missing or does not fit its seeds.
+    """
     file = None if junit is None else Path(junit).expanduser()
     return replay_into(file, Path(corpus).expanduser(), settings)
 
 
+@_lists_settings
 @torch.inference_mode(False)
-def minimize(corpus: _Path, **settings: Any) -> driver.Minimization:
-    """Move each finding as close to its seed as it will go, in place."""
-    return driver.minimize(Path(corpus).expanduser(), settings)
+def minimize(corpus: _Path, **settings: Any) -> fuzzcore.triage.minimize.run.Minimization:
+    """Move each finding as close to its seed as possible, and store it in place of the old one.
+
+    Args:
+        corpus: The campaign's folder.
+        **settings: The flags of `fuzzcore minimize`.
+
+    Returns:
+        How much closer the findings are.
+
+    Raises:
+        InputError: The corpus cannot be read, or its model is missing or has changed.
+    """
+    return fuzzcore.triage.minimize.run.minimize(Path(corpus).expanduser(), settings)
 
 
+@_lists_settings
 def rank(
     model: object, seeds: object, *, top: int | str | None = None, **settings: Any
-) -> ranking.Ranking:
-    """Order inputs by how likely the model is to be wrong. `top` is a number, or as "5%"."""
-    return ranking.rank({"model": model, "seeds": seeds, **settings}, top)
+) -> fuzzcore.testsets.rank.Ranking:
+    """Sort inputs by how likely the model is to be wrong (DeepGini).
+
+    Args:
+        model: The model, as for `run`.
+        seeds: The inputs, in any form that `run` takes. They need no labels.
+        top: How many inputs to list, as a number or as a share such as "5%". By default, all.
+        **settings: The flags of `fuzzcore rank`.
+
+    Returns:
+        The inputs, with the one that the model is least sure of first.
+
+    Raises:
+        InputError: The model, the inputs or a setting cannot be used.
+    """
+    return fuzzcore.testsets.rank.rank({"model": model, "seeds": seeds, **settings}, top)
 
 
+@_lists_settings
 def adequacy(
     model: object, seeds: object, *, mutants: int = 20, share: float | str = "1%", **settings: Any
-) -> scoring.Adequacy:
-    """A test set's mutation score, from up to `mutants` copies of the model by each operator."""
-    return scoring.adequacy({"model": model, "seeds": seeds, **settings}, mutants, share)
+) -> mutation_score.Adequacy:
+    """Measure how often a test set notices a small fault in the model (DeepMutation).
+
+    Args:
+        model: The model, as for `run`. It must not be a black box.
+        seeds: The test set, in any form that `run` takes.
+        mutants: The most faulty models that each operator makes.
+        share: The share of the weights or neurons that a fault changes.
+        rng: The random seed. Default: 0.
+        **settings: The flags of `fuzzcore adequacy`.
+
+    Returns:
+        The mutation score, in total and for each operator.
+
+    Raises:
+        InputError: The model, the test set or a setting cannot be used.
+    """
+    return mutation_score.adequacy({"model": model, "seeds": seeds, **settings}, mutants, share)
 
 
+@_lists_settings
 @torch.inference_mode(False)
 def sweep(model: object, seeds: object, **settings: Any) -> Proofs:
-    """Run every distinct result of the transformation `mutator=`, and give each seed a verdict."""
-    return proofs.sweep({"model": model, "seeds": seeds, **settings})
+    """Prove or refute that each seed survives a transformation, by running every case of it.
+
+    Args:
+        model: The model, as for `run`.
+        seeds: The seeds, as for `run`.
+        mutator: The transformation, such as "rotate:low=-5,high=5".
+        corpus: A new or existing corpus for the results. Without one, nothing is written.
+        fail_above: The result's gate fails if more than this share of the seeds is not proved.
+        **settings: The flags of `fuzzcore sweep`.
+
+    Returns:
+        A verdict for each seed.
+
+    Raises:
+        InputError: The model, the seeds or a setting cannot be used.
+    """
+    return fuzzcore.verification.run.sweep({"model": model, "seeds": seeds, **settings})
 
 
 @overload
 def verify(model: object, *, vnnlib: _Path, **settings: Any) -> Verification: ...
 @overload
 def verify(model: object, seeds: object, **settings: Any) -> Proofs: ...
+@_lists_settings
 @torch.inference_mode(False)
 def verify(
     model: object,
@@ -123,11 +296,34 @@ def verify(
     bounds: str | None = None,
     **settings: Any,
 ) -> Proofs | Verification:
-    """Prove or refute the property in `vnnlib`, or each seed's L-infinity ball of `radius=`."""
+    """Prove or refute that a ReLU network is right near each seed, or has a VNN-LIB property.
+
+    Args:
+        model: The network, as for `run`.
+        seeds: The seeds, as for `run`.
+        vnnlib: A file with a VNN-LIB property to verify, in place of the seeds.
+        bounds: "backward" (the default), "relaxed", "symbolic" or "interval".
+        radius: The radius of each seed's L-infinity ball, such as "3/255".
+        norm: Only "linf" is allowed.
+        time: The time for each seed, or for the property. Default: 60 seconds.
+        corpus: A new or existing corpus for the results. Without one, nothing is written.
+        fail_above: The result's gate fails if more than this share of the seeds is not proved.
+        **settings: The flags of `fuzzcore verify`.
+
+    Returns:
+        A verdict for each seed or, with `vnnlib`, the verdict on the property.
+
+    Raises:
+        InputError: The network has a layer that cannot be verified, or the seeds, the property or
+            a setting cannot be used.
+    """
     file = None if vnnlib is None else Path(vnnlib).expanduser()
-    return proofs.verify({"model": model, "seeds": seeds, **settings}, file, bounds)
+    return fuzzcore.verification.run.verify(
+        {"model": model, "seeds": seeds, **settings}, file, bounds
+    )
 
 
+@_lists_settings
 @torch.inference_mode(False)
 def harden(
     corpus: _Path,
@@ -139,7 +335,24 @@ def harden(
     steps: int | None = None,
     **settings: Any,
 ) -> "Hardening":
-    """Train a defence on the findings, write it as the ONNX file `output`, and measure it."""
+    """Train a defence on the findings, and measure it. A repeated call goes on from its checkpoint.
+
+    Args:
+        corpus: The campaign's folder, or a pack.
+        output: The ONNX file to which the defended model is written.
+        method: "denoise" trains a denoiser in front of the model. "finetune" trains a copy of it.
+        denoiser: "small" (the default), or "paper" for a GPU.
+        clean: More clean inputs besides the seeds, in any form that `run` takes.
+        steps: Train for this many steps.
+        time: Train for this long in total.
+        **settings: The flags of `fuzzcore harden`.
+
+    Returns:
+        How the model does with the defence and without it.
+
+    Raises:
+        InputError: The corpus has too few findings, or its model or a setting cannot be used.
+    """
     from fuzzcore.hardening.harden import Plan, harden  # onnx is slow to import
 
     plan = Plan(Path(output).expanduser(), method, denoiser, clean, steps)

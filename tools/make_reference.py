@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import inspect
 import re
+import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -131,7 +132,8 @@ class PublicSpelling(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         """Drop the name of a private module from before a class."""
-        owner = getattr(self._module, ast.unparse(node.value), None)
+        name = ast.unparse(node.value)
+        owner = sys.modules.get(name) or getattr(self._module, name, None)
         if inspect.ismodule(owner) and owner.__name__.startswith("fuzzcore."):
             return ast.Name(node.attr)
         return node
@@ -265,7 +267,8 @@ def class_blocks(name: str, definition: Definition, public: Sequence[type]) -> I
 
 def function_blocks(name: str, function: Definition, level: int = 4) -> Iterator[str]:
     yield from (f"{'#' * level} `{name}`", code(signature(name, function)))
-    yield from docstring_blocks(function.description)
+    # A command's settings are its flags, which the section on commands has listed.
+    yield from docstring_blocks(function.description.partition("\n\nSettings:\n")[0])
 
 
 def documented_classes() -> dict[str, Definition]:

@@ -1,6 +1,7 @@
-"""From the names in the settings to components, and from those to an engine."""
+"""Making the components that the settings name, and an engine from those components."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
@@ -8,7 +9,6 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 import torch
 
-from fuzzcore.campaign.settings import KINDS, RunOptions, Settings
 from fuzzcore.contracts.batches import (
     HIDDEN,
     HiddenAnswers,
@@ -48,6 +48,10 @@ from fuzzcore.errors import (
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.registry.options import ComponentSpec, choose
+from fuzzcore.settings.declarations import (
+    KINDS,
+    Settings,
+)
 from fuzzcore.target.calls import WatchedCall
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.outputs import Answer
@@ -74,7 +78,7 @@ class ComponentSpecs:
     by_kind: dict[str, list[ComponentSpec]]
     #: The kinds that the user left to a preset. A preset goes on without what cannot work.
     optional: frozenset[str]
-    #: Whether it does so without a warning. With --black-box, that is what the user asked for.
+    #: Whether components are left out without a warning. With --black-box, the user asked for that.
     quiet: bool
 
     @classmethod
@@ -126,7 +130,7 @@ class ComponentSpecs:
         return Components(mutators, oracles, trackers, scheduler, len(mutators[:searching]))
 
     def make(self, guard: type[G], setup: Setup) -> list[G]:
-        """Make the components of one kind. Those that a preset leaves out are forgotten."""
+        """Make the components of one kind. An optional one that cannot work loses its spec too."""
         specs, components, warnings = self.by_kind[guard.kind], [], []
         for spec in list(specs):
             try:
@@ -138,7 +142,7 @@ class ComponentSpecs:
                 specs.remove(spec)
                 if not (self.quiet or isinstance(error, NotApplicable)):
                     warnings.append(error.cause)
-        for warning in warnings:
+        for warning in warnings:  # They come last, so that none precedes a refusal.
             log.warning(f"{warning}\nThe campaign goes on without it.")
         return components
 
@@ -153,7 +157,7 @@ class ComponentSpecs:
         return self.make(GuardedMutator, setup)
 
     def make_oracles(self, setup: Setup) -> list[GuardedOracle]:
-        """Make the oracles. If a preset's do not fit the task or --against, the usual one stands in."""
+        """Make the oracles. If none of a preset's fits the campaign, the usual one stands in."""
         oracles = self.make(GuardedOracle, setup)
         ignores_against = setup.against and not any(oracle.component.compares for oracle in oracles)
         if ignores_against and "oracle" not in self.optional:
@@ -210,7 +214,8 @@ def build_engine(
     )
 
 
-def limits_of(settings: RunOptions) -> Limits:
+def limits_of(settings: Settings) -> Limits:
+    """Return the limits that the settings give. Each of the others is None."""
     return Limits(settings.samples, settings.queries, settings.time, settings.plateau)
 
 
@@ -224,8 +229,35 @@ def generator(device: torch.device, rng: int | None) -> torch.Generator:
 
 
 def _first_uncovered(trackers: Sequence[GuardedTracker]) -> torch.Tensor | None:
+    """Return the uncovered neurons of the first tracker that can name any."""
     named = (tracker.uncovered() for tracker in trackers)
     return next((neurons for neurons in named if neurons is not None), None)
+
+
+@contextmanager
+def calling_factory(who: str, spec: ComponentSpec, fault_hint: str) -> Iterator[None]:
+    """Report what a plugin's factory raises, as its refusal of the campaign or as its fault.
+
+    `who` names the plugin for messages.
+    """
+    try:
+        yield
+    except (ValueError, InputError) as error:
+        # The class of the error tells a preset whether it may go on without the component.
+        kind = next((k for k in (NotApplicable, Unavailable) if isinstance(error, k)), InputError)
+        hint = f"See `fuzzcore plugins {spec.offer.name}`."
+        raise kind(f"{who} refuses this campaign: {error}", hint) from error
+    except PLUGIN_ERRORS as error:
+        raise RunError(f"{who} could not be made. {describe(error)}", fault_hint) from error
+
+
+def require_subclass(who: str, made: object, contract: type) -> None:
+    """Raise `InputError` unless what a factory has returned is an instance of `contract`."""
+    if not isinstance(made, contract):
+        raise InputError(
+            f"{who} is a {type(made).__name__}.",
+            f"Make it a subclass of fuzzcore.{contract.__name__}.",
+        )
 
 
 def _make(guard: type[G], spec: ComponentSpec, setup: Setup) -> G:
@@ -241,29 +273,12 @@ def _make(guard: type[G], spec: ComponentSpec, setup: Setup) -> G:
             _ = setup.layers  # This raises if there are none to read.
         return guard(spec.name, spec.offer.origin, component, setup)
 
-    with WatchedCall(who, is_loading=True):
-        try:
-            guarded = make_one()
-            if isinstance(guarded.component, guard.contract) and guarded.hides_answers:
-                _require_independent_of_task(make_one())
-        except (ValueError, InputError) as error:
-            kind = next(
-                (k for k in (NotApplicable, Unavailable) if isinstance(error, k)), InputError
-            )
-            raise kind(
-                f"{who} refuses this campaign: {error}",
-                f"See `fuzzcore plugins {spec.offer.name}`.",
-            ) from error
-        except PLUGIN_ERRORS as error:
-            raise RunError(
-                f"{who} could not be made. {describe(error)}",
-                "Fix it, or run without it. Its factory is called as (setup, **options).",
-            ) from error
-    if not isinstance(guarded.component, guard.contract):
-        raise InputError(
-            f"{who} is a {type(guarded.component).__name__}.",
-            f"Make it a subclass of fuzzcore.{guard.contract.__name__}.",
-        )
+    hint = "Fix it, or run without it. Its factory is called as (setup, **options)."
+    with WatchedCall(who, is_loading=True), calling_factory(who, spec, hint):
+        guarded = make_one()
+        if isinstance(guarded.component, guard.contract) and guarded.hides_answers:
+            _require_independent_of_task(make_one())
+    require_subclass(who, guarded.component, guard.contract)
     guarded.check_declarations()
     return guarded
 
@@ -290,10 +305,9 @@ def _require_independent_of_task(spare: Guarded[Any]) -> None:
         if isinstance(spare, GuardedMutator):
             step = step_without_model(generator(setup.device, 0), lambda: None)
             spare.mutate(seed_parents(setup, ids, component.note_size), step)
-        elif isinstance(spare, GuardedOracle):
-            spare.judge(make_trial(seed_samples(setup.seeds, ids), answer))
-        elif isinstance(spare, GuardedTracker):
-            spare.update(make_trial(seed_samples(setup.seeds, ids), answer))
+        elif isinstance(spare, GuardedOracle | GuardedTracker):
+            show = spare.judge if isinstance(spare, GuardedOracle) else spare.update
+            show(make_trial(seed_samples(setup.seeds, ids), answer))
     except RunError as error:
         # Any other fault may come from the trial's lack of readings. The campaign would show it.
         if isinstance(error.__cause__, HiddenAnswers):

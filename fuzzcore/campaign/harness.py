@@ -27,7 +27,6 @@ from fuzzcore.campaign.seeds import (
     stored_task,
     unscored,
 )
-from fuzzcore.campaign.settings import Settings
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.contracts.task import Task
 from fuzzcore.corpus.identity import Identity, identify
@@ -38,9 +37,12 @@ from fuzzcore.inputs.ball import Ball, default_radius
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import Space, space_from_json
 from fuzzcore.registry.options import choose
+from fuzzcore.settings.declarations import (
+    Settings,
+)
 from fuzzcore.target.calls import aborts_as_errors
 from fuzzcore.target.executor import Executor
-from fuzzcore.target.layer_discovery import ModelInfo
+from fuzzcore.target.layer_discovery import ModelInfo, discover_layers
 from fuzzcore.target.layers import LayerMap
 from fuzzcore.target.model import Estimator, Model
 from fuzzcore.target.outputs import Decoder
@@ -62,7 +64,7 @@ class Harness:
     current: Seeds
     #: The data that sets each neuron's usual range: --profile, or else the seeds.
     profile: Seeds
-    #: Of the labels as the task has read them, or "" without any.
+    #: The digest of the labels as the task has read them, or "" without any.
     labels_digest: str
 
 
@@ -76,8 +78,8 @@ def open_harness(
     """Make the models ready to run, and leave them as they were found afterwards.
 
     Args:
-        settings: The campaign's or the command's.
-        models: From `load_models`.
+        settings: The settings of the campaign or the command.
+        models: The result of `load_models`.
         source: Where the seeds come from. By default they are read as the settings say. New seeds
             are all run and checked. For a corpus, what it has stored about the model is trusted.
         rerun: For a corpus whose model may have been replaced: the seeds to run again.
@@ -96,25 +98,24 @@ def open_harness(
     with open_executor(settings, models, task, ball.space, device) as target:
         if isinstance(source, CorpusState):
             table, labels_digest = source.table, source.header.task.labels_digest
-            current, model_info = _recall(
+            current, answered, model_info = _restore(
                 source, rerun, settings, models, target, task, ball, seeds
             )
         else:
-            current = seeds = first_run(target, source, ball.space, settings, device)
+            current = answered = seeds = first_run(target, source, ball.space, settings, device)
             usable = choose_usable_seeds(target, task, seeds, ball.space)
             check_determinism(target, seeds)
-            model_info = ModelInfo(target, seeds, settings.layers)
-            if settings.coverage:
-                model_info._discover()
-            answers = seeds.labels.cpu().numpy(), seeds.scores.cpu().numpy()
-            rows, names = source.inputs.rows, source.inputs.names
-            table = SeedTable(rows, *answers, usable, names, source.targets)
+            layers = discover_layers(target, seeds, settings.layers) if settings.coverage else None
+            model_info = ModelInfo(target, seeds, settings.layers, layers)
+            labels, scores = seeds.labels.cpu().numpy(), seeds.scores.cpu().numpy()
+            inputs = source.inputs
+            table = SeedTable(inputs.rows, labels, scores, usable, inputs.names, source.targets)
             labels_digest = source.labels_digest
-        others = check_extra_models(target, task, models, model_info._seeds, ball.space)
+        others = check_extra_models(target, task, models, answered, ball.space)
         if loader:
             check_normalisation(target, models, seeds)
         task.setup = Setup(ball, seeds, current.scores.shape[1], device, task, model_info, *others)
-        usual = seeds if profile is None else _profile_seeds(profile, seeds)
+        usual = _profile_seeds(profile, seeds) if profile else seeds
         yield Harness(
             settings, models, target, model_info, task.setup, table, current, usual, labels_digest
         )
@@ -147,6 +148,7 @@ def open_executor(
             return Executor(model, task, space, device, batch_size=settings.batch_size, **options)
 
         def start_extra(flag: str, **shared: Any) -> Iterator[Executor]:
+            """Yield the executors of one flag's models. Each has its own instance of the task."""
             for extra in models.extra[flag]:
                 options = dict(extra.facts.options)
                 assert isinstance(task, Task)
@@ -166,7 +168,7 @@ def open_executor(
         )
 
 
-def _recall(
+def _restore(
     contents: CorpusState,
     rerun: NDArray[np.int64] | None,
     settings: Settings,
@@ -175,11 +177,12 @@ def _recall(
     task: Task,
     ball: Ball,
     stored: Seeds,
-) -> tuple[Seeds, ModelInfo]:
+) -> tuple[Seeds, Seeds, ModelInfo]:
     """Take from a corpus what it knows of the model, and run the seeds of `rerun`.
 
     Returns:
-        All seeds, with new answers for those that were run; and the components' view of the model.
+        All seeds, with new answers for those that were run; only the seeds whose answers are known
+        to be this model's; and the components' view of the model.
     """
     header = contents.header
     identity = identify(header, models.digests)
@@ -193,14 +196,15 @@ def _recall(
     layer_map = LayerMap.from_json(header.layer_map) if header.layer_map and is_known else None
     layers = settings.layers if is_known else None
     if rerun is None:
-        return stored, ModelInfo(target, stored, layers, layer_map)
+        return stored, stored, ModelInfo(target, stored, layers, layer_map)
     device = stored.compact.device
     some = first_run(target, unscored(contents, task, rerun), ball.space, settings, device)
     require_varied_answers(target, task, some, stored, contents.table.whole, ball.space)
     more_outputs = some.scores.shape[1] - header.outputs
     if more_outputs and not target.traits.gives_labels:
         raise InputError(
-            f"the model has {some.scores.shape[1]} outputs, and the campaign's had {header.outputs}.",
+            f"the model has {some.scores.shape[1]} outputs, "
+            f"and the campaign's had {header.outputs}.",
             "Name a model with the same outputs, in the same order.",
         )
     ids = torch.from_numpy(rerun).to(device)
@@ -208,7 +212,8 @@ def _recall(
         0, ids, some.scores
     )
     labels = stored.labels if stored.labelled else stored.labels.index_copy(0, ids, some.labels)
-    return replace(stored, labels=labels, scores=scores), ModelInfo(target, some, layers, layer_map)
+    current = replace(stored, labels=labels, scores=scores)
+    return current, some, ModelInfo(target, some, layers, layer_map)
 
 
 def _judged(oracles: Sequence[str]) -> tuple[bool, bool]:

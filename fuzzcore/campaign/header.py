@@ -12,13 +12,19 @@ import torch
 from fuzzcore.campaign.build import Components, ComponentSpecs
 from fuzzcore.campaign.harness import Harness
 from fuzzcore.campaign.loading import model_name
-from fuzzcore.campaign.settings import DEFINING, Settings
 from fuzzcore.corpus.schema import header as schema
 from fuzzcore.corpus.schema.header import Change, Declaration, Header, MutatorInfo, TaskInfo
 from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
 from fuzzcore.errors import InputError
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.registry.options import option_values
+from fuzzcore.settings.declarations import (
+    KINDS,
+    SETTINGS,
+    Settings,
+    Trait,
+    settings_with,
+)
 from fuzzcore.util.paths import without_folders
 
 #: What a header has for the mutator of a sweep or a verification that is only now being added.
@@ -31,7 +37,8 @@ def new_header(harness: Harness, components: Components) -> Header:
     settings, setup, models = harness.settings, harness.setup, harness.models
     task, layer_map = setup.task_plugin, harness.model_info._layer_map
     files = [plugin for plugin in settings.plugin if isinstance(plugin, str | os.PathLike)]
-    stored = {key: getattr(settings, key) for key in ("preset", *DEFINING)}
+    keys = ["preset", *settings_with(Trait.STORED)]
+    stored = {key: getattr(settings, key) for key in keys if key not in KINDS}
     # These may be the model's own, and not the user's.
     stored["mean"], stored["std"] = harness.target.preprocess.normalisation
     mutators, oracles = components.mutators, components.oracles
@@ -56,7 +63,7 @@ def new_header(harness: Harness, components: Components) -> Header:
         model=model_name(settings.model),
         weights=settings.weights.name if settings.weights else None,
         plugins=[Path(file).name for file in files],
-        seed_arguments=_seed_flags(settings),
+        seed_arguments=_repeated_flags(settings),
         model_id=models.digests.weights[:_MODEL_ID_LENGTH],
         weights_digest=models.digests.weights,
         definition_digest=models.digests.definition,
@@ -67,11 +74,6 @@ def new_header(harness: Harness, components: Components) -> Header:
         versions={"fuzzcore": version("fuzzcore"), "torch": str(torch.__version__)},
     )
     return _with_declarations(header, models.specs, mutators, oracles)
-
-
-def switches_of(settings: Settings) -> dict[str, str]:
-    """Return the flags without a value that the command to repeat a campaign needs."""
-    return {key: "" for key in ("force", "bfloat16") if getattr(settings, key)}
 
 
 def require_unchanged_plugins(
@@ -121,21 +123,29 @@ def _with_declarations(
     return replace(header, components=replace(header.components, mutators=infos, declared=declared))
 
 
-def _seed_flags(settings: Settings) -> dict[str, str]:
-    """Return the flags with which the seeds were read, as they would be typed, without folders.
+def _repeated_flags(settings: Settings) -> dict[str, str]:
+    """Return the settings that only the report's command needs, as they would be typed."""
+    values = {key: getattr(settings, key) for key in settings_with(Trait.REPEATED)}
+    return {
+        key: _as_typed(key, value)
+        for key, value in values.items()
+        if value is not None and value is not False
+    }
 
-    A value that was an object in Python is replaced by its setting's name in capitals.
+
+def _as_typed(key: str, value: object) -> str:
+    """Return a setting's value as a user would type it, but without folders.
+
+    A switch has no text. An object from Python is replaced by its setting's name in capitals.
     """
-
-    def text(key: str, value: object) -> str:
-        if key in ("size", "crop", "resize"):
-            return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
-        if not isinstance(value, str | os.PathLike):
-            return key.upper()
-        is_path = key == "seeds" or (key != "task" and os.path.exists(Path(value).expanduser()))  # noqa: PTH110
-        return Path(value).absolute().name if is_path else without_folders(str(value))
-
-    keys = "seeds", "size", "resize", "crop", "classes", "features", "label", "profile", "task"
-    values = {key: getattr(settings, key) for key in keys}
-    texts = {key: text(key, value) for key, value in values.items() if value is not None}
-    return texts | switches_of(settings)
+    traits = SETTINGS[key].traits
+    if value is True:
+        return ""
+    if not traits & (Trait.PATH | Trait.MAYBE_PATH):
+        return (
+            "x".join(map(str, value)) if isinstance(value, tuple) else without_folders(str(value))
+        )
+    if not isinstance(value, str | os.PathLike):
+        return key.upper()
+    is_path = key == "seeds" or os.path.exists(Path(value).expanduser())  # noqa: PTH110
+    return Path(value).absolute().name if is_path else without_folders(str(value))

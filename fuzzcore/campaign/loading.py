@@ -12,13 +12,16 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fuzzcore.campaign.build import ComponentSpecs
-from fuzzcore.campaign.flag_groups import OTHERS
-from fuzzcore.campaign.settings import KINDS, Settings
 from fuzzcore.corpus.identity import ModelDigests
 from fuzzcore.corpus.schema.header import Fingerprint, OtherModel
 from fuzzcore.errors import PLUGIN_ERRORS, FuzzcoreError, InputError, describe, existing_file
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
+from fuzzcore.settings.declarations import (
+    EXTRA_MODELS,
+    KINDS,
+    Settings,
+)
 from fuzzcore.target.calls import WatchedCall, aborts_as_errors
 from fuzzcore.target.model import Model, definition_digest, model_of, weights_digest
 from fuzzcore.target.weights import load_weights, read_weights
@@ -40,9 +43,9 @@ class LoadedModels:
     registry: Registry
     specs: ComponentSpecs
     target: Model
-    #: The target's. They are taken before it runs, since running may change a module.
+    #: The target's digests. They are taken before it runs, since running may change a module.
     digests: ModelDigests
-    #: Under "against" and "surrogate".
+    #: The other models, by the setting that names them: "against" or "surrogate".
     extra: Mapping[str, Sequence[ExtraModel]]
 
 
@@ -58,7 +61,7 @@ def load_models(
     """
     specs = specs or ComponentSpecs.of(registry, settings, dict.fromkeys(KINDS, PROJECT))
     target = target or load_model(registry, settings.model, settings.weights)
-    extra: dict[str, list[ExtraModel]] = {flag: [] for flag in OTHERS}
+    extra: dict[str, list[ExtraModel]] = {flag: [] for flag in EXTRA_MODELS}
     in_use = [target.module]
     for flag, loaded in extra.items():
         for spec in getattr(settings, flag):
@@ -77,10 +80,7 @@ def load_model(
     A module that was passed as an object, or that is `in_use`, is copied first, and so keeps its
     own weights.
     """
-    state, is_text = (
-        read_weights(weights) if weights else None,
-        isinstance(source, str | os.PathLike),
-    )
+    state = read_weights(weights) if weights else None
     if isinstance(source, str | os.PathLike):
         text = os.path.expanduser(source)  # noqa: PTH111 (a Path would rewrite `hf:org//name`)
         with plugin_for(registry, "loader", "model", text) as loader:
@@ -96,7 +96,8 @@ def load_model(
                 "Leave them out, or name a torch module.",
             )
         layers = set(model.module.modules())
-        if not is_text or any(layers.intersection(other.modules()) for other in in_use):
+        is_shared = any(layers.intersection(other.modules()) for other in in_use)
+        if is_shared or not isinstance(source, str | os.PathLike):
             model = replace(model, module=copy.deepcopy(model.module))
         load_weights(model.module, state, weights)
     return model
@@ -110,6 +111,11 @@ def model_name(source: object) -> str:
     if re.fullmatch(r"[a-z]{2,}:\w[\w.-]*/\w[\w.-]*", text):  # Such as hf:org/name.
         return text
     return without_folders(Path(text).name)  # A plugin's loader may take a Windows path.
+
+
+def with_weights(model: OtherModel) -> str:
+    """Return an extra model's name and weights, as --against and --surrogate take them."""
+    return f"{model.name},weights={model.weights}" if model.weights else model.name
 
 
 @contextmanager
@@ -169,6 +175,7 @@ def with_stored_options(
 def _load_extra(
     registry: Registry, flag: str, spec: Mapping[str, Any], in_use: Sequence[nn.Module]
 ) -> ExtraModel:
+    """Load one model of --against or --surrogate, from its parsed spec."""
     options = dict(spec)
     source, weights = options.pop("model"), options.pop("weights", None)
     if isinstance(source, str | Path) and str(source).endswith((".safetensors", ".ckpt")):
@@ -188,7 +195,7 @@ def _load_extra(
 
 
 def _fingerprint(model: Model, weights: Path | None) -> Fingerprint | None:
-    """Only an ONNX file that is used as it is gets one. Loading any other kind may run code."""
+    """Return the fingerprint of an ONNX file that is used as it is. Other kinds may run code."""
     if model.file and model.file.suffix.lower() == ".onnx" and not weights:
         return Fingerprint.of(model.file)
     return None

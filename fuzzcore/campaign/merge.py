@@ -18,7 +18,6 @@ from fuzzcore.campaign.loading import load_model
 from fuzzcore.campaign.model_paths import inherit_paths, settings_for
 from fuzzcore.campaign.seeds import stored_seeds, stored_task
 from fuzzcore.campaign.session import load_state, state_of
-from fuzzcore.campaign.settings import Settings
 from fuzzcore.contracts.setup import Peers, Setup
 from fuzzcore.corpus.merge import union
 from fuzzcore.corpus.reader import Corpus
@@ -33,15 +32,18 @@ from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
+from fuzzcore.settings.declarations import (
+    KINDS,
+    Settings,
+)
 from fuzzcore.target.layer_discovery import ModelInfo
 from fuzzcore.target.layers import Layer, LayerMap
 
 _CPU = torch.device("cpu")
-_UNUSED = ("mutator", "oracle", "scheduler")
 
 
-def merge(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any]) -> Summary:
-    """Merge into a new corpus, or into one of the sources. `given` may name plugins and the model."""
+def merge_corpora(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any]) -> Summary:
+    """Merge into a new corpus, or into a source. `given` may name plugins and the model."""
     paths = {source.resolve(): source for source in sources}
     if not paths:
         raise InputError("there is nothing to merge.", "Name the corpora or packs.")
@@ -56,13 +58,13 @@ def merge(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any]) -> Su
     with ExitStack() as outer:
         store = outer.enter_context(writing(corpus)) if is_in_place else None
         with ExitStack() as reading:
-            opened = {path: _read(reading, path) for path in paths.values()}
-            parts = {str(path): contents for path, (_, contents) in opened.items()}
+            opened = {str(path): reading.enter_context(snapshot(path)) for path in paths.values()}
+            parts = {name: require_undamaged(records) for name, records in opened.items()}
             headers = [contents.header for contents in parts.values()]
-            united = union(parts, partial(_merge_tracker, given, headers, list(opened)))
+            united = union(parts, partial(_merge_tracker, given, headers, [*paths.values()]))
             source_of = {
-                (entry.keys, entry.checksum): records
-                for records, contents in opened.values()
+                (entry.keys, entry.checksum): opened[name]
+                for name, contents in parts.items()
                 for entry in (*contents.entries, *contents.retired)
             }
 
@@ -70,10 +72,10 @@ def merge(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any]) -> Su
                 return entry.example(source_of[entry.keys, entry.checksum], united.header)
 
             if store:
-                changes = _changes(opened[paths[corpus.resolve()]][0], united.records(example_of))
+                changes = _changes(opened[str(paths[corpus.resolve()])], united.records(example_of))
             else:
                 create(corpus, united.records(example_of))
-        if store:
+        if store:  # The snapshot of this corpus must be closed before it is written to.
             store.commit(changes)
     inherit_paths(united.header, headers)
     for name in united.header.components.trackers:
@@ -83,11 +85,6 @@ def merge(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any]) -> Su
                 "until the next resume rebuilds it by replay."
             )
     return Corpus(corpus).summary()
-
-
-def _read(stack: ExitStack, path: Path) -> tuple[Snapshot, CorpusState]:
-    records = stack.enter_context(snapshot(path))
-    return records, require_undamaged(records)
 
 
 def _changes(old: Snapshot, records: Iterable[tuple[str, Record]]) -> Changes:
@@ -135,7 +132,9 @@ def _merge_tracker(
     registry = Registry(settings.plugin)
     only_this = Settings(coverage=[settings.coverage[header.components.trackers.index(name)]])
     try:
-        specs = ComponentSpecs.of(registry, only_this, dict.fromkeys(_UNUSED, PROJECT))
+        specs = ComponentSpecs.of(
+            registry, only_this, dict.fromkeys(KINDS.keys() - {"coverage"}, PROJECT)
+        )
         task = stored_task(registry, united, settings)
     except InputError as error:
         raise InputError(error.cause, "Name the plugin that offers it with --plugin.") from error

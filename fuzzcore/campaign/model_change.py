@@ -1,11 +1,12 @@
-"""Checking the model of a campaign that goes on, and forgetting what held only for other code.
+"""What happens when a campaign goes on, and its model may have changed.
 
-`corpus/identity.py` has the rule. This module runs the model where the rule needs its answers.
-
-`resume --new-model`: carrying a campaign over to another model.
+`corpus/identity.py` has the rule for whether two models are the same. This module runs the model
+where that rule needs its answers. With the same model, only the evidence that held for other code
+is forgotten. With another one, `resume --new-model` carries the campaign over.
 """
 
 import hashlib
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,7 +17,7 @@ import torch
 
 from fuzzcore.campaign.build import build_engine, generator
 from fuzzcore.campaign.harness import open_harness
-from fuzzcore.campaign.header import new_header, refuse_changes, switches_of
+from fuzzcore.campaign.header import new_header, refuse_changes
 from fuzzcore.campaign.loading import LoadedModels
 from fuzzcore.campaign.preflight.model import (
     choose_layout,
@@ -26,7 +27,6 @@ from fuzzcore.campaign.preflight.model import (
 )
 from fuzzcore.campaign.seeds import stored_task, unscored
 from fuzzcore.campaign.session import Session, load_into
-from fuzzcore.campaign.settings import Settings
 from fuzzcore.corpus.identity import Identity, identify
 from fuzzcore.corpus.schema.counters import RngStream, SeedFlags, code_number
 from fuzzcore.corpus.schema.findings import FindingRecord, closest
@@ -46,6 +46,9 @@ from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.engine.rebuild import ExampleReader, rebuild_coverage, rejudge
 from fuzzcore.errors import InputError, log
+from fuzzcore.settings.declarations import (
+    Settings,
+)
 from fuzzcore.target.layer_discovery import discover_layers
 
 _SEEDS_FOR_BLACK_BOX = 16
@@ -195,7 +198,7 @@ def switch_model(
             "the campaign has spent its queries, so none are left for the new model.",
             "Raise --queries.",
         )
-    settings = settings.model_copy(update={"queries": queries})
+    settings = replace(settings, queries=int(queries) if queries < math.inf else None)
     seeds = unscored(old, stored_task(models.registry, old, settings))
     with open_harness(settings, models, seeds) as harness:
         setup, target = harness.setup, harness.target
@@ -211,7 +214,7 @@ def switch_model(
         usable = harness.table.usable & old.table.whole
         usable = without_failing_seeds(usable, setup, target, components.oracles)
         table = replace(harness.table, usable=usable, lost=old.table.lost)
-        header = _next_header(old.header, new_header(harness, components), settings)
+        header = _next_header(old.header, new_header(harness, components))
         engine = build_engine(settings, components, setup, target, usable, header.model_id, stream)
         engine.rng = generator(setup.device, None)
         contents = replace(_without_verdicts(old), header=header, table=table)
@@ -234,7 +237,7 @@ def switch_model(
         yield session
 
 
-def _next_header(old: Header, new: Header, settings: Settings) -> Header:
+def _next_header(old: Header, new: Header) -> Header:
     """Return the new model's header as the next revision of the old campaign's.
 
     Of what the plugins declare, only an oracle's words may change, since a limit in them may come
@@ -255,14 +258,17 @@ def _next_header(old: Header, new: Header, settings: Settings) -> Header:
         model_id=digest(new.model_id, old.model_id) if has_same_weights else new.model_id,
         settings=new.settings | {"preset": old.settings["preset"]},
         task=replace(new.task, labels_digest=old.task.labels_digest),
-        seed_arguments=old.seed_arguments | switches_of(settings),
+        seed_arguments=old.seed_arguments | new.seed_arguments,
     )
 
 
 def _old_evaluator(
     old: CorpusState, new: Header, models: LoadedModels, engine: Engine
 ) -> Evaluator | None:
-    """Return the oracles with the old model's limits, if those differ. A looser one fixes nothing."""
+    """Return an evaluator with the old model's limits, or None if the limits are the same.
+
+    A finding is not fixed merely because a limit has become looser.
+    """
     if old.header.components.claim == new.components.claim:
         return None
     old_scores = torch.tensor(old.table.scores, device=engine.setup.device)

@@ -10,26 +10,28 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fuzzcore.campaign.build import ComponentSpecs
-from fuzzcore.campaign.flag_groups import OTHERS
-from fuzzcore.campaign.loading import LoadedModels, load_models, with_stored_options
-from fuzzcore.campaign.settings import (
-    DEFINING,
-    KINDS,
-    RunOptions,
-    Settings,
-    parse_settings,
-    resolve_paths,
-)
+from fuzzcore.campaign.loading import LoadedModels, load_models, with_stored_options, with_weights
 from fuzzcore.corpus.schema.header import Fingerprint, Header, digest
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.registry.discovery import Registry
+from fuzzcore.settings.declarations import (
+    KINDS,
+    Settings,
+    Trait,
+    flag_name,
+    settings_with,
+)
+from fuzzcore.settings.parsing import (
+    parse_settings,
+    resolve_paths,
+)
 from fuzzcore.target.model import Model
 from fuzzcore.util.files import atomic_write, state_folder
 from fuzzcore.util.paths import missing_files, restore_spec
@@ -38,20 +40,15 @@ from fuzzcore.util.paths import missing_files, restore_spec
 _MOST_FILES_TO_LOOK_AT = 20_000
 
 
-def save_paths(header: Header, settings: RunOptions) -> None:
+def save_paths(header: Header, settings: Settings) -> None:
     """Remember where a campaign's code is, and how it ran on this machine.
 
     Objects that were passed in Python cannot be remembered. Their owner passes them again.
     """
-    names = ["model", "weights", "device", "bfloat16"]
-    if not settings.cluster:
-        names += ["threads", "workers"]
-    values = {name: getattr(settings, name) for name in names if _is_plain(getattr(settings, name))}
+    values = {name: getattr(settings, name) for name in settings_with(Trait.REMEMBERED)}
     values["plugin"] = list(filter(_is_plain, settings.plugin))
-    for flag in OTHERS:
-        if all(_is_plain(other["model"]) for other in getattr(settings, flag)):
-            values[flag] = getattr(settings, flag)
-    _write(header, resolve_paths(values, Path.cwd()))
+    values = {name: value for name, value in values.items() if _is_plain(value)}
+    _write(header, resolve_paths(_for_this_machine(values, settings.cluster), Path.cwd()))
 
 
 def inherit_paths(header: Header, sources: Sequence[Header]) -> None:
@@ -72,12 +69,10 @@ def settings_for(header: Header, given: Mapping[str, Any], places: Sequence[Path
     An ONNX file is data and no code, so a missing one is looked for by its fingerprint: in the
     current folder, beside `places`, and among the models of the user's other campaigns.
     """
-    saved = _load_paths(header)
+    saved = parse_settings(_for_this_machine(_load_paths(header), given.get("cluster")))
     is_another_model = "model" in given and given.get("new_model")
     if is_another_model or isinstance(given.get("model"), torch.nn.Module):
         saved.pop("weights", None)
-    if "cluster" in given:
-        saved = {key: value for key, value in saved.items() if key not in ("workers", "threads")}
     named = {key: value for key, value in saved.items() if not _is_gone(value)} | dict(given)
     if "model" not in named and (file := _find_onnx(header.fingerprint, places)):
         named["model"] = file
@@ -90,11 +85,11 @@ def settings_for(header: Header, given: Mapping[str, Any], places: Sequence[Path
 
 def stored_settings(header: Header, places: Sequence[Path] = ()) -> dict[str, Any]:
     """Return the settings in a header, with real paths in the options of its components."""
-    stored: dict[str, Any] = {key: header.settings.get(key) for key in (*DEFINING, *KINDS)}
+    stored: dict[str, Any] = {key: header.settings.get(key) for key in settings_with(Trait.STORED)}
     candidates = partial(_candidate_files, places)
     for key in KINDS:
         stored[key] = stored[key] and [restore_spec(spec, candidates) for spec in stored[key]]
-    return parse_settings(Settings, stored)
+    return parse_settings(stored)
 
 
 def load_stored_models(
@@ -107,8 +102,8 @@ def load_stored_models(
     """Load the plugins and the models of a stored campaign.
 
     Args:
-        header: The corpus's.
-        settings: From `settings_for`.
+        header: The corpus's header.
+        settings: The result of `settings_for`.
         listeners: More plugins, which only listen.
         target: The model of the settings, if it is loaded already.
         command: The command's first words. An error then shows how to name the missing files.
@@ -121,13 +116,16 @@ def load_stored_models(
             )
         specs = {key: getattr(settings, key) for key in KINDS}
         specs["task"] = [restore_spec(header.task.spec)]
-        for key, name in ((k, n) for k in specs for spec in specs[k] for n in missing_files(spec)):
-            raise InputError(
-                f"an option of --{key} names {name}, and the corpus does not say where that is.",
-                f"Put a copy of {name} in the current folder, or repeat the `run` with --resume.",
-            )
+        for key, of_key in specs.items():
+            for name in chain.from_iterable(map(missing_files, of_key)):
+                raise InputError(
+                    f"an option of --{key} names {name}, "
+                    "and the corpus does not say where that is.",
+                    f"Put a copy of {name} in the current folder, "
+                    "or repeat the `run` with --resume.",
+                )
         registry = Registry([*settings.plugin, *listeners])
-        registry.find("task", header.task.spec.partition(":")[0])
+        registry.find("task", header.task.spec.partition(":")[0])  # This raises if it is missing.
         models = load_models(registry, settings, ComponentSpecs.of(registry, settings, {}), target)
         return with_stored_options(models, header.others)
     except InputError as error:
@@ -144,16 +142,14 @@ def _full_command(header: Header, command: Sequence[object]) -> str:
         words += ["--weights", header.weights]
     for flag, others in header.others.items():
         for other in others:
-            words += [
-                f"--{flag}",
-                other.name + (f",weights={other.weights}" if other.weights else ""),
-            ]
+            words += [flag_name(flag), with_weights(other)]
     for name in header.plugins:
         words += ["--plugin", name]
     return shlex.join(words)
 
 
 def _load_paths(header: Header) -> dict[str, Any]:
+    """Return what is remembered of a campaign, except --bfloat16, which is only for a search."""
     return {key: value for key, value in _read(_file_for(header)).items() if key != "bfloat16"}
 
 
@@ -177,8 +173,17 @@ def _file_for(header: Header) -> Path:
     return state_folder() / "campaigns" / f"{digest(header.id, header.model_id)}.json"
 
 
+def _for_this_machine(values: dict[str, Any], cluster: str | None) -> dict[str, Any]:
+    """Drop the numbers of workers and threads with a cluster, where they mean something else."""
+    dropped = ("workers", "threads") if cluster else ()
+    return {key: value for key, value in values.items() if key not in dropped}
+
+
 def _is_plain(value: object) -> bool:
-    return isinstance(value, str | int | os.PathLike)
+    """Return whether a value can be written down. A list of models can if none is an object."""
+    if isinstance(value, list):
+        return all(_is_plain(item["model"] if isinstance(item, dict) else item) for item in value)
+    return isinstance(value, str | int | float | os.PathLike)
 
 
 def _is_onnx(source: object) -> bool:
@@ -193,13 +198,14 @@ def _is_gone(saved: Any) -> bool:
     return _is_onnx(saved) and not Path(saved).exists()
 
 
-def _find_onnx(wanted: Fingerprint | None, places: Sequence[Path]) -> str | None:
-    if wanted is None:
+def _find_onnx(fingerprint: Fingerprint | None, places: Sequence[Path]) -> str | None:
+    """Return the path of the nearest ONNX file with this fingerprint, or None."""
+    if fingerprint is None:
         return None
     for file in _candidate_files(places):
         with suppress(OSError):
-            is_likely = _is_onnx(str(file)) and file.stat().st_size == wanted.size
-            if is_likely and Fingerprint.of(file) == wanted:
+            is_likely = _is_onnx(str(file)) and file.stat().st_size == fingerprint.size
+            if is_likely and Fingerprint.of(file) == fingerprint:
                 return str(file)
     return None
 

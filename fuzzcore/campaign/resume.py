@@ -1,6 +1,6 @@
-"""`fuzzcore resume`: going on with a campaign, where it began or elsewhere.
+"""Going on from a stored campaign, where it began or elsewhere: `fuzzcore resume` and `prune`.
 
-`fuzzcore prune`: cutting a campaign's queue down to what its coverage needs.
+Both restore the session as it stopped. `resume` then runs it, and `prune` only cuts its queue.
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import Any
 
 from fuzzcore.campaign.build import limits_of
 from fuzzcore.campaign.loading import LoadedModels
-from fuzzcore.campaign.merge import merge
+from fuzzcore.campaign.merge import merge_corpora
 from fuzzcore.campaign.model_change import (
     ChangedModel,
     forget_outdated_evidence,
@@ -30,7 +30,6 @@ from fuzzcore.campaign.model_paths import (
 from fuzzcore.campaign.preflight.model import reserve_queries, starting_within
 from fuzzcore.campaign.runner import Extensions, open_runner
 from fuzzcore.campaign.session import Driver, Session, location_of, new_stream, restore_engine
-from fuzzcore.campaign.settings import Settings
 from fuzzcore.corpus.packing import has_unmerged_work, unpack
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.counters import RngStream
@@ -46,6 +45,9 @@ from fuzzcore.engine.coverage import show_profile
 from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.engine.rebuild import prune_queue, rebuild_coverage
 from fuzzcore.errors import InputError, log
+from fuzzcore.settings.declarations import (
+    Settings,
+)
 from fuzzcore.target.model import Model
 from fuzzcore.target.torch_state import choose_device
 from fuzzcore.util.result import Result
@@ -127,9 +129,9 @@ def resumed_session(
         contents, queue_keys = amend(CorpusState.read(records)), records.keys(QUEUE)
     usage, limits = _usage(contents), limits_of(settings)
     if not absolute_limits:
-        has_limits = limits != Limits()
         limits = limits.after(usage._replace(plateau=0))
-        limits = limits if has_limits else Limits(**contents.progress.limits)
+        if limits == Limits():  # Without new limits, the campaign finishes its old budget.
+            limits = Limits(**contents.progress.limits)
     # A copy of a corpus gets a random stream of its own, or both would draw the same samples.
     stream, here = contents.progress.origin, location_of(store.path, choose_device(settings.device))
     if stream.place != here:
@@ -138,10 +140,10 @@ def resumed_session(
     with ExitStack() as stack:
         with reporting_damage(store.path), starting_within(queries):
             session = None
-            if not (
-                settings.new_model
-                and model_may_have_changed(contents.header, models, absolute_limits)
-            ):
+            is_new_model = settings.new_model and model_may_have_changed(
+                contents.header, models, is_repeated=absolute_limits
+            )
+            if not is_new_model:
                 try:
                     same = _with_same_model(store.path, contents, settings, models, stream, limits)
                     session = stack.enter_context(same)
@@ -201,6 +203,7 @@ def _with_same_model(
 
 
 def _usage(contents: CorpusState) -> Usage:
+    """Return what a stored campaign has spent."""
     counters = contents.tally
     plateau = counters.seconds - contents.progress.last_progress
     return Usage(int(counters.samples.sum()), counters.queries, counters.seconds, plateau)
@@ -221,7 +224,7 @@ def _merge_checkpoint(
             "Name another file, or resume from that one.",
         )
     log.info(f"{checkpoint} is ahead of {source.path}, and is merged into it.")
-    merge([source.path, checkpoint], source.path, given)
+    merge_corpora([source.path, checkpoint], source.path, given)
     return Corpus(source.path)
 
 
@@ -231,16 +234,19 @@ class Pruning(Result):
 
     #: The queue's entries besides the seeds, before pruning.
     queue_before: int
-    #: The same afterwards.
+    #: The queue's entries besides the seeds, after pruning.
     queue: int
 
 
-def prune(corpus: Corpus, given: Mapping[str, Any]) -> Pruning:
+def prune_corpus(corpus: Corpus, given: Mapping[str, Any]) -> Pruning:
     """Drop the entries that add no coverage. Findings and coverage stay as they are."""
     require_folder(corpus.path)
     before, settings = corpus.summary(), settings_for(corpus.header, given, [corpus.path])
     models = load_stored_models(corpus.header, settings, command=["prune", corpus.path])
-    with writing(corpus.path) as store, resumed_session(store, settings, models, True) as session:
+    with (
+        writing(corpus.path) as store,
+        resumed_session(store, settings, models, absolute_limits=True) as session,
+    ):
         engine = session.engine
 
         def new_trackers() -> list[GuardedTracker]:

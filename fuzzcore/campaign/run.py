@@ -24,15 +24,6 @@ from fuzzcore.campaign.resume import resume
 from fuzzcore.campaign.runner import Extensions, open_runner
 from fuzzcore.campaign.seeds import SeedLoader
 from fuzzcore.campaign.session import Session, location_of
-from fuzzcore.campaign.settings import (
-    DEFAULT_PRESET,
-    DEFINING,
-    KINDS,
-    RunOptions,
-    Settings,
-    parse_settings,
-    read_toml,
-)
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.counters import LIMITS, RngStream, code_number
 from fuzzcore.corpus.schema.header import DISMISSALS, PROOFS, Header, digest
@@ -46,11 +37,25 @@ from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.features import warn_of_fixed_features
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
+from fuzzcore.settings.declarations import (
+    KINDS,
+    SETTINGS,
+    Settings,
+    Trait,
+    flag_name,
+    settings_with,
+)
+from fuzzcore.settings.parsing import (
+    parse_settings,
+    read_toml,
+)
 from fuzzcore.target.model import Model
 from fuzzcore.util.paths import restore_spec, stored_spec
 
 
-def run(given: Mapping[str, Any], listeners: Sequence[object], extensions: Extensions) -> Summary:
+def start_campaign(
+    given: Mapping[str, Any], listeners: Sequence[object], extensions: Extensions
+) -> Summary:
     """Run a campaign with the settings that the user has `given`, which are already parsed."""
     for key, what in (("model", "MODEL"), ("seeds", "SEEDS"), ("corpus", "-o CORPUS")):
         if key not in given:
@@ -62,7 +67,7 @@ def run(given: Mapping[str, Any], listeners: Sequence[object], extensions: Exten
     corpus, checkpoint = Path(given["corpus"]), given.get("checkpoint")
     has_checkpoint = bool(checkpoint and checkpoint.exists())
     if given.get("resume") and (has_corpus(corpus) or has_checkpoint):
-        return _go_on(given, corpus, listeners, extensions)
+        return _resume_same_campaign(given, corpus, listeners, extensions)
     require_empty(corpus)
     if has_checkpoint:
         raise InputError(
@@ -81,9 +86,11 @@ def run(given: Mapping[str, Any], listeners: Sequence[object], extensions: Exten
 
 def with_preset(registry: Registry, given: Mapping[str, Any]) -> tuple[Settings, ComponentSpecs]:
     """Fill in from the preset what the user has not given, and look up the components."""
-    entry = registry.find("preset", given.get("preset") or f"{PROJECT}/{DEFAULT_PRESET}")
-    preset = parse_settings(Settings, read_toml(entry.value), f"the preset '{entry.name}'")
-    if extra := preset.keys() - {*KINDS, *DEFINING, *LIMITS}:
+    entry = registry.find(
+        "preset", given.get("preset") or f"{PROJECT}/{SETTINGS['preset'].default}"
+    )
+    preset = parse_settings(read_toml(entry.value), f"the preset '{entry.name}'")
+    if extra := preset.keys() - {*settings_with(Trait.STORED), *LIMITS}:
         raise InputError(
             f"the preset '{entry.name}' sets '{extra.pop()}', which is for its user to choose.",
             "Remove that key from the preset.",
@@ -161,7 +168,8 @@ def require_same_campaign(
     """
     header = source.header
     settings, specs = with_preset(registry, given)
-    asked = {key: given[key] for key in DEFINING if key in given.keys() - RunOptions.model_fields}
+    fixed = given.keys() - settings_with(Trait.RESUMABLE)
+    asked = {key: given[key] for key in settings_with(Trait.STORED) if key in fixed}
     asked |= {key: value for key, value in specs.as_settings().items() if key in given}
     if "preset" in given:
         asked["preset"] = settings.preset
@@ -170,17 +178,17 @@ def require_same_campaign(
     }
     for key, value in asked.items():
         old = stored.get(key)
-        if key in KINDS:  # `stored_spec` also notes the paths, for a user who is new here.
+        if key in KINDS:  # `stored_spec` also notes the paths, which may be new to this user.
             is_same = list(map(stored_spec, value)) == old
             old = value if is_same else list(map(restore_spec, stored[key]))
         if value != old:
-            raise _another_campaign(source, f"--{key.replace('_', '-')} was {old}")
+            raise _another_campaign(source, f"{flag_name(key)} was {old}")
     model = model or load_model(registry, settings.model, settings.weights)
     _require_same_seeds(source, SeedLoader(registry, settings, model), "task" in given)
     return settings, model
 
 
-def _go_on(
+def _resume_same_campaign(
     given: Mapping[str, Any], corpus: Path, listeners: Sequence[object], extensions: Extensions
 ) -> Summary:
     """Resume from the corpus, or else from the checkpoint, with the limits as totals."""
@@ -192,13 +200,16 @@ def _go_on(
     log.info(f"going on with the campaign in {source.path}.")
     # The limits may be a preset's. What is left out here must not be taken from the last run.
     keys = given.keys() | {*LIMITS, "plugin", "weights", "workers"}
-    options = {key: getattr(settings, key) for key in keys & RunOptions.model_fields.keys()}
+    options = {key: getattr(settings, key) for key in settings_with(Trait.RESUMABLE) if key in keys}
     into = None if is_here else corpus
     return resume(source, options, listeners, extensions, into, absolute_limits=True, model=model)
 
 
 def _first_stream(header: Header, corpus: Path, device: torch.device) -> RngStream:
-    """Name the random stream by what decides its samples, so that a merge counts equal ones once."""
+    """Return a new campaign's random stream.
+
+    Its id is a digest of what decides its samples, so that a merge counts equal streams once.
+    """
     decisive = [header.settings[key] for key in ("rng", *KINDS)]
     return RngStream(
         digest(decisive, device.type), location_of(corpus, device), header.settings["rng"]
@@ -206,6 +217,7 @@ def _first_stream(header: Header, corpus: Path, device: torch.device) -> RngStre
 
 
 def _require_same_seeds(source: Corpus, loader: SeedLoader, is_task_named: bool) -> None:
+    """Raise `InputError` unless the loader gives the corpus's seeds, labels and task."""
     header, loaded = source.header, loader.seeds()
     if is_task_named and stored_spec(loaded.task.spec) != header.task.spec:
         raise _another_campaign(source, f"--task was {restore_spec(header.task.spec)}")

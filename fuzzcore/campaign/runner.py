@@ -1,7 +1,4 @@
-"""What surrounds every run, new or resumed: workers, the checkpoint, the log and the gate.
-
-The log of --log: a JSON object on each line.
-"""
+"""What surrounds every run, new or resumed: workers, the checkpoint, the log and the gate."""
 
 import json
 import os
@@ -14,7 +11,6 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from fuzzcore.campaign.session import Driver, Session
-from fuzzcore.campaign.settings import Settings
 from fuzzcore.corpus.packing import write
 from fuzzcore.corpus.schema.findings import Finding
 from fuzzcore.corpus.storage.access import snapshot
@@ -22,12 +18,26 @@ from fuzzcore.corpus.storage.lmdb import Store
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.registry.hooks import hookimpl
+from fuzzcore.settings.declarations import (
+    Settings,
+)
 from fuzzcore.target import calls
 from fuzzcore.util.files import describe_os_error
 
 _CHECKPOINT_SECONDS = 10
 #: The search runs at least this many times as long as writing a checkpoint takes.
 _WORK_PER_CHECKPOINT = 50
+#: How each line of a log begins.
+_LINE_START = b'{"event":'
+#: The keys of the log's "progress" events, and of its "finding" events.
+_PROGRESS_KEYS = (
+    *("seconds", "samples", "queries", "failures", "findings", "seeds_broken", "class_pairs"),
+    *("coverage", "queue", "workers", "stopped"),
+)
+_FINDING_KEYS = (
+    *("seed_index", "seed_name", "oracle", "region", "outcome", "symptom", "distance"),
+    *("mutator", "steps"),
+)
 
 #: Makes the driver that runs a session on workers, given its corpus and its settings.
 WorkerDriver = Callable[[Session, Path, Settings], Driver]
@@ -80,7 +90,7 @@ class Runner:
         self, session: Session, store: Store, settings: Settings, prover: Driver | None = None
     ) -> Summary:
         """Search, or run the `prover` in the search's place, and apply the gate."""
-        checkpoints, driver = _Checkpoints(store.path, settings.checkpoint), session.engine.fuzz
+        checkpoints = _Checkpoints(store.path, settings.checkpoint)
 
         def after_commit(is_last: bool) -> None:
             if not prover:  # The campaign's limits do not apply to a proof.
@@ -88,10 +98,10 @@ class Runner:
             checkpoints(is_last)
 
         in_workers = self._workers(session, store.path, settings) if self._workers else None
-        save = partial(checkpoints, True)
+        save = partial(checkpoints, is_last=True)
         calls.emergency_saves.append(save)
         try:
-            summary = session.run(store, prover or in_workers or driver, after_commit)
+            summary = session.run(store, prover or in_workers or session.engine.fuzz, after_commit)
         finally:
             calls.emergency_saves.remove(save)
         return summary.gated(settings.fail_above)
@@ -101,7 +111,10 @@ class Runner:
 def open_runner(
     settings: Settings, corpus: Path, listeners: Sequence[object], extensions: Extensions
 ) -> Iterator[Runner]:
-    """Enter this before anything is written. Workers start while the model is being loaded."""
+    """Check the files of --checkpoint and --log, start any workers, and yield a runner.
+
+    Enter this before anything is written, so that workers start while the model is being loaded.
+    """
     for flag in ("checkpoint", "log"):
         if file := getattr(settings, flag):
             _require_writable(flag, file, corpus)
@@ -118,40 +131,33 @@ def _require_writable(flag: str, file: Path, corpus: Path) -> None:
         raise InputError(f"--{flag} {file} has the name of a corpus's own file.", "Name another.")
 
 
-_START = b'{"event":'
-_TOTALS = (
-    *("seconds", "samples", "queries", "failures", "findings", "seeds_broken", "class_pairs"),
-    *("coverage", "queue", "workers", "stopped"),
-)
-_OF_A_FINDING = (
-    *("seed_index", "seed_name", "oracle", "region", "outcome", "symptom", "distance"),
-    *("mutator", "steps"),
-)
-
-
 class LogFile:
-    """A listener. It appends, so that a resumed campaign has one log."""
+    """The listener that writes --log, with a JSON object on each line.
+
+    It appends, so that a resumed campaign has one log.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path, self._unwritten, self._is_failing = path, bytearray(), False
         self._file: BinaryIO | None = None
         if path.is_file() and path.stat().st_size:
             with path.open("rb") as file:
-                if not _START.startswith(file.read(len(_START))):
+                if not _LINE_START.startswith(file.read(len(_LINE_START))):
                     raise InputError(
                         f"--log {path} exists, and is no log of fuzzcore's.", "Name another file."
                     )
-                file.seek(-1, 2)
-                self._unwritten += b"\n" * (file.read() != b"\n")  # a kill may cut a line
+                file.seek(-1, os.SEEK_END)
+                if file.read() != b"\n":  # A kill may have cut the last line short.
+                    self._unwritten += b"\n"
 
     @hookimpl
     def fuzzcore_progress(self, summary: Summary) -> None:
-        self._write("progress", [{name: getattr(summary, name) for name in _TOTALS}])
+        self._write("progress", [{name: getattr(summary, name) for name in _PROGRESS_KEYS}])
 
     @hookimpl
     def fuzzcore_findings(self, findings: Sequence[Finding]) -> None:
         self._write(
-            "finding", ({name: getattr(f, name) for name in _OF_A_FINDING} for f in findings)
+            "finding", ({name: getattr(f, name) for name in _FINDING_KEYS} for f in findings)
         )
 
     def _write(self, event: str, facts: Iterable[dict[str, Any]]) -> None:
@@ -161,7 +167,7 @@ class LogFile:
             if self._file is None:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 self._file = self._path.open("ab", buffering=0)
-            while self._unwritten:  # a disk that fills up takes only a part
+            while self._unwritten:  # A disk that fills up takes only a part.
                 del self._unwritten[: self._file.write(self._unwritten)]
         except OSError as error:
             if not self._is_failing:

@@ -13,12 +13,12 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from fuzzcore.campaign.build import calling_factory, require_subclass
 from fuzzcore.campaign.loading import plugin_for
-from fuzzcore.campaign.settings import Settings
 from fuzzcore.contracts.task import Task, TaskOptions
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.engine.task_guard import guard_task
-from fuzzcore.errors import PLUGIN_ERRORS, InputError, RunError, describe
+from fuzzcore.errors import InputError, RunError
 from fuzzcore.inputs.arrays import check_array, seeds_from_python, to_numpy
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.classes import ClassNames, read_classes
@@ -30,6 +30,9 @@ from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import space_from_json
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.options import ComponentSpec, choose
+from fuzzcore.settings.declarations import (
+    Settings,
+)
 from fuzzcore.target.executor import TARGET
 from fuzzcore.target.model import Model, takes_float32
 from fuzzcore.util.parsing import shape_text
@@ -51,11 +54,12 @@ class LoadedSeeds:
     targets: NDArray[np.int64] | None = None
     #: The number of scores that an earlier model of the campaign had, or 0.
     least_outputs: int = 0
-    #: Shows how far their first run is.
+    #: Shows the progress of their first run through the model.
     progress: Progress = no_progress
 
     @property
     def labels_digest(self) -> str:
+        """The SHA-256 of the labels, or "" without any."""
         return "" if self.labels is None else hashlib.sha256(self.labels.tobytes()).hexdigest()
 
 
@@ -87,6 +91,7 @@ class SeedLoader:
         )
 
     def seeds(self) -> LoadedSeeds:
+        """Read SEEDS, and make the task that fits their labels."""
         return self._load(self._settings.seeds, self._reading, self._preparing, self._classes)
 
     def profile(self, seeds: LoadedSeeds) -> LoadedSeeds:
@@ -111,6 +116,7 @@ class SeedLoader:
     def _load(
         self, source: object, reading: SeedOptions, preparing: PrepareOptions, classes: ClassNames
     ) -> LoadedSeeds:
+        """Read a data set, let a task read its labels, and choose and prepare its rows."""
         settings, data = self._settings, self._read(source, reading)
         if isinstance(data.x, np.ndarray):
             data = replace(data, x=check_array(data.x))
@@ -139,6 +145,7 @@ class SeedLoader:
         return LoadedSeeds(inputs, task, labels, targets, progress=self._progress)
 
     def _read(self, source: object, options: SeedOptions) -> SeedData:
+        """Return the data of a file, through the reader that accepts it, or of Python objects."""
         if isinstance(source, str | os.PathLike):
             text = str(Path(source).expanduser())
             with plugin_for(self._registry, "reader", "seeds file", text) as reader:
@@ -154,18 +161,9 @@ class SeedLoader:
 def make_task(spec: ComponentSpec, options: TaskOptions) -> Task:
     """Call a task's factory, and wrap the result so that its faults name its plugin."""
     who = f"the task '{spec.offer.name}' (from {spec.offer.origin})"
-    try:
-        task = spec.offer.value(options, **spec.options)
-    except (ValueError, InputError) as error:
-        see = f"See `fuzzcore plugins {spec.offer.name}`."
-        raise InputError(f"{who} refuses this campaign: {error}", see) from error
-    except PLUGIN_ERRORS as error:
-        hint = "Fix it. Its factory is called as (options, **keywords)."
-        raise RunError(f"{who} could not be made. {describe(error)}", hint) from error
-    if not isinstance(task, Task):
-        raise InputError(
-            f"{who} is a {type(task).__name__}.", "Make it a subclass of fuzzcore.Task."
-        )
+    with calling_factory(who, spec, "Fix it. Its factory is called as (options, **keywords)."):
+        task: Task = spec.offer.value(options, **spec.options)
+    require_subclass(who, task, Task)
     if options.threshold is not None and not task.takes_threshold:
         raise InputError(
             f"--threshold is for a classifier with a single output, and the task is {spec.name}.",
@@ -206,12 +204,11 @@ def stored_seeds(contents: CorpusState, device: torch.device) -> tuple[Ball, See
 
 def unscored(contents: CorpusState, task: Task, ids: NDArray[Any] | None = None) -> LoadedSeeds:
     """Return a corpus's seeds, or those with these ids, for a model that has not seen them."""
-    header, table, rows = contents.header, contents.table, slice(None) if ids is None else ids
-    space, names = space_from_json(header.space, torch.device("cpu")), table.names
+    header, table = contents.header, contents.table
+    rows, names = (slice(None), table.names) if ids is None else (ids, None)
+    space = space_from_json(header.space, torch.device("cpu"))
     return LoadedSeeds(
-        PreparedInputs(
-            space, contents.seeds[rows], table.rows[rows], names if ids is None else None
-        ),
+        PreparedInputs(space, contents.seeds[rows], table.rows[rows], names),
         task,
         labels=table.labels[rows].copy() if header.labelled else None,
         targets=None if table.targets is None else table.targets[rows],
@@ -247,7 +244,8 @@ def _storable(labels: object, count: int, task: Task) -> NDArray[Any]:
     array = np.asarray(labels)
     if array.shape[:1] != (count,) or array.dtype.kind not in "buif":
         raise RunError(
-            f"the task '{task.name}' must return a [seeds, ...] array of numbers from `read_labels`.",
+            f"the task '{task.name}' must return a [seeds, ...] array of numbers "
+            "from `read_labels`.",
             "Fix the task. docs/tasks.md has its contract.",
         )
     if array.dtype.kind == "f":

@@ -1,7 +1,4 @@
-"""A campaign from one start to one stop: its commits, and those who watch them.
-
-Saving an engine's changing state in a corpus's form, and restoring an engine from that.
-"""
+"""A campaign from one start to one stop: saving its engine's state, and restoring that state."""
 
 import dataclasses
 import json
@@ -21,7 +18,6 @@ from fuzzcore.campaign.build import build_engine, generator
 from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.header import require_unchanged_plugins
 from fuzzcore.campaign.loading import LoadedModels
-from fuzzcore.campaign.settings import Settings
 from fuzzcore.corpus.schema.counters import RecordCounts, ResumeState, RngStream
 from fuzzcore.corpus.schema.findings import (
     Dismissals,
@@ -52,6 +48,9 @@ from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.engine.guards import Guarded, GuardedTracker
 from fuzzcore.errors import Interrupted, RunError
 from fuzzcore.registry.discovery import Registry
+from fuzzcore.settings.declarations import (
+    Settings,
+)
 from fuzzcore.target.calls import aborts_as_errors
 from fuzzcore.target.process import deferred_signals
 from fuzzcore.util.paths import restore_json
@@ -110,10 +109,9 @@ class Session:
         return self.engine.setup.task_plugin.class_names
 
     def set_retired(self, records: Sequence[FindingRecord]) -> None:
-        self.retired, self.fixed = (
-            len(records),
-            sum(record.retired_as == "fixed" for record in records),
-        )
+        """Count the findings of an earlier model that are kept apart."""
+        self.retired = len(records)
+        self.fixed = sum(record.retired_as == "fixed" for record in records)
 
     def run(
         self,
@@ -164,6 +162,7 @@ class Session:
         return summary, seconds
 
     def mark_saved(self) -> None:
+        """Note that all changes so far are in the corpus."""
         self._saved_class_names = len(self.class_names or ())
         self.pending.clear()
         self.engine.findings.mark_saved()
@@ -223,6 +222,7 @@ class Session:
         return summary, changes
 
     def _new_findings(self) -> Sequence[Finding]:
+        """Return the findings that listeners have not yet been told of."""
         findings, seeds = self.engine.findings, self.engine.setup.seeds.compact
         table, task, dismissals = self.table, self.header.task, self.dismissals
         return [
@@ -240,6 +240,7 @@ def location_of(corpus: Path, device: torch.device) -> str:
 
 
 def new_stream(location: str = "") -> RngStream:
+    """Return a random stream that no other campaign draws from."""
     return RngStream(uuid.uuid4().hex, location, secrets.randbits(32))
 
 
@@ -263,7 +264,7 @@ def state_of(guarded: Guarded[Any]) -> ComponentState:
 
 
 def states_of(engine: Engine) -> dict[str, ComponentState]:
-    """Return all states. A component that has faulted is left out, and keeps its last stored one."""
+    """Return all states, except those of faulted components, which keep their last stored one."""
     components = components_of(engine).items()
     return {key: state_of(guarded) for key, guarded in components if not guarded.has_faulted}
 

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-from fuzzcore.campaign.flag_groups import COVERAGE, HARDEN, SWEEP, TEST_SET, VERIFY
 from fuzzcore.cli import flags
 from fuzzcore.cli.output import (
     SIGNALLED,
@@ -31,7 +30,7 @@ _ProofGate = Annotated[
 ]
 
 
-@flags.with_flags(COVERAGE)
+@flags.with_settings
 def coverage(
     model: flags.TheModel,
     seeds: flags.TheSeeds,
@@ -47,7 +46,7 @@ def coverage(
     print_result(measurement, as_json, results.print_measurement)
 
 
-@flags.with_flags(TEST_SET)
+@flags.with_settings
 def rank(
     model: flags.TheModel,
     seeds: flags.TheSeeds,
@@ -73,7 +72,7 @@ def rank(
         print_result(ranking, as_json, partial(results.print_ranking, in_full=top is not None))
 
 
-@flags.with_flags(TEST_SET)
+@flags.with_settings
 def adequacy(
     model: flags.TheModel,
     seeds: flags.TheSeeds,
@@ -98,7 +97,7 @@ def adequacy(
     print_result(result, as_json, results.print_adequacy)
 
 
-@flags.with_flags(SWEEP)
+@flags.with_settings
 def sweep(
     model: flags.TheModel,
     seeds: flags.TheSeeds,
@@ -119,7 +118,7 @@ def sweep(
     exit_if_failed(run_and_print(partial(sweep, settings), as_json, print_text).gate)
 
 
-@flags.with_flags(VERIFY)
+@flags.with_settings
 def verify(
     model: flags.TheModel,
     seeds: Annotated[flags.Text, typer.Argument(metavar="SEEDS", help=flags.SEEDS)] = None,
@@ -158,7 +157,7 @@ def verify(
         exit_if_failed(run_and_print(work, as_json, print_text).gate)
 
 
-@flags.with_flags(HARDEN)
+@flags.with_settings
 def harden(
     corpus: flags.Corpus,
     output: Annotated[

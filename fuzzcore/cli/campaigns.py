@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import fuzzcore
-from fuzzcore.campaign.flag_groups import LOADING, MACHINE, OTHERS
 from fuzzcore.cli import flags
 from fuzzcore.cli.output import (
     exit_if_failed,
@@ -30,13 +29,9 @@ if TYPE_CHECKING:  # Importing NumPy would slow --help.
     from fuzzcore.corpus.summary import Summary
 
 _DEMO_FOLDER = "fuzzcore-demo"
-_RESUMING = (
-    *(*LOADING, *OTHERS, *MACHINE, "corpus", "time", "samples", "queries", "plateau", "fail_above"),
-    *("workers", "cluster", "checkpoint", "log", "new_model", "force", "bfloat16"),
-)
 
 
-@flags.with_flags(flags.SETTINGS)
+@flags.with_settings
 def run(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help=f"{flags.MODELS}, or a campaign.toml.")
@@ -49,7 +44,7 @@ def run(
     exit_if_failed(_start(settings | {"model": model, "seeds": seeds}, as_json).gate)
 
 
-@flags.with_flags(("corpus", "rng", "time", "samples", "device", "threads", "fail_above"))
+@flags.with_settings
 def demo(
     as_json: flags.Json = False,
     **settings: Any,
@@ -69,33 +64,29 @@ def demo(
     exit_if_failed(summary.gate)
 
 
-@flags.with_flags(_RESUMING)
+@flags.with_settings
 def resume(
     source: flags.Corpus,
     as_json: flags.Json = False,
     **settings: Any,
 ) -> None:
     """Continue a campaign. New limits count from now. Without any, it finishes its old budget."""
-    corpus = fuzzcore.open(source)
-    into = Path(settings["corpus"]).expanduser() if settings.get("corpus") else None
-    settings.pop("corpus", None)
-    from fuzzcore.api import EXTENSIONS
-    from fuzzcore.campaign.resume import resume
-    from fuzzcore.campaign.settings import RunOptions, parse_settings
     from fuzzcore.corpus.schema.counters import LIMITS
-    from fuzzcore.verification.run import resume_proofs
+    from fuzzcore.settings.parsing import parse_for_resume
+
+    corpus, folder = fuzzcore.open(source), settings.pop("corpus", None)
+    into, given = Path(folder).expanduser() if folder else None, parse_for_resume(settings)
+    from fuzzcore.api import resume_campaign
 
     def campaign(listeners: Sequence[Any]) -> "Summary":
-        options = parse_settings(RunOptions, settings)
-        _limit_start_up(options if options.keys() & set(LIMITS) else corpus.summary().limits)
-        if corpus.header.components.searching:
-            return resume(corpus, options, listeners, EXTENSIONS, into)
-        return resume_proofs(corpus, options, into, throttled(listeners[0].fuzzcore_starting))
+        _limit_start_up(given if given.keys() & LIMITS else corpus.summary().limits)
+        progress = throttled(listeners[0].fuzzcore_starting)
+        return resume_campaign(corpus, given, into, listeners, progress)
 
     exit_if_failed(run_campaign(campaign, into or source, as_json).gate)
 
 
-@flags.with_flags(LOADING)
+@flags.with_settings
 def merge(
     sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="Corpora or packs.")],
     corpus: Annotated[
@@ -111,7 +102,7 @@ def merge(
     exit_if_failed(summary.gate)
 
 
-@flags.with_flags((*LOADING, *OTHERS, *MACHINE))
+@flags.with_settings
 def prune(
     corpus: flags.Corpus,
     as_json: flags.Json = False,
@@ -135,12 +126,12 @@ def _limit_start_up(limits: Mapping[str, Any]) -> None:
 
 def _start(arguments: dict[str, Any], as_json: bool) -> "Summary":
     """Run a new campaign from the command's arguments, and print its totals."""
-    from fuzzcore.campaign.settings import parse_user_settings
+    from fuzzcore.settings.parsing import parse_for_run
 
-    settings = parse_user_settings(arguments)
+    settings = parse_for_run(arguments)
     _limit_start_up(settings)
     from fuzzcore.api import EXTENSIONS
-    from fuzzcore.campaign.run import run
+    from fuzzcore.campaign.run import start_campaign
 
-    campaign = partial(run, settings, extensions=EXTENSIONS)
+    campaign = partial(start_campaign, settings, extensions=EXTENSIONS)
     return run_campaign(campaign, settings.get("corpus", Path()), as_json)

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 
 import fuzzcore
-from fuzzcore.campaign.flag_groups import MINIMIZE, REPLAY
 from fuzzcore.cli import flags
 from fuzzcore.cli.output import (
     GATE_FAILED,
@@ -29,7 +28,7 @@ from fuzzcore.report.format import counted
 from fuzzcore.util.parsing import parse_share
 
 
-@flags.with_flags(["fail_above"])
+@flags.with_settings
 def status(
     corpus: flags.Corpus,
     quality: Annotated[
@@ -86,7 +85,7 @@ def check(
         raise typer.Exit(GATE_FAILED)
 
 
-@flags.with_flags(["plugin"])
+@flags.with_settings
 def plugins(
     name: Annotated[
         flags.Text, typer.Argument(metavar="NAME", help="Show this plugin in detail.")
@@ -121,7 +120,7 @@ def report(
     print_lines({"path": str(output), "bytes": size}, as_json, line)
 
 
-@flags.with_flags(flags.FILTERS, flags.FILTERS)
+@partial(flags.with_flags, flags=flags.FILTERS)
 def export(
     corpus: flags.Corpus,
     output: Annotated[
@@ -137,7 +136,7 @@ def export(
     print_lines({"findings": count, "path": str(output)}, as_json, line)
 
 
-@flags.with_flags(REPLAY)
+@flags.with_settings
 def replay(
     corpus: flags.Corpus,
     junit: Annotated[
@@ -156,7 +155,7 @@ def replay(
         raise typer.Exit(GATE_FAILED)
 
 
-@flags.with_flags(MINIMIZE)
+@flags.with_settings
 def minimize(
     corpus: flags.Corpus,
     as_json: flags.Json = False,

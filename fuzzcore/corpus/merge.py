@@ -22,13 +22,11 @@ from fuzzcore.corpus.schema.seeds import same_scores
 from fuzzcore.corpus.state import SCHEDULER, ComponentState, CorpusState, component_keys
 from fuzzcore.errors import InputError
 from fuzzcore.inputs.features import without_inferred
+from fuzzcore.settings.declarations import Trait, flag_name, settings_with
 
 #: A function that merges the states of one tracker. It takes the merged campaign, the tracker's
 #: name and the states, and returns None if that tracker cannot merge.
 TrackerMerger = Callable[[CorpusState, str, Sequence[ComponentState]], ComponentState | None]
-
-#: If one of these settings differs, a finding of one campaign need not be a finding of the other.
-_MUST_AGREE = ("radius", "norm", "mean", "std", "black_box", "output", "threshold")
 
 
 def union(sources: Mapping[str, CorpusState], merge_tracker: TrackerMerger) -> CorpusState:
@@ -94,10 +92,10 @@ def difference_between(one: CorpusState, other: CorpusState) -> str | None:
         return "their seeds or labels differ"
     if without_inferred(a.space) != without_inferred(b.space):
         return "the bounds, kinds or frozen features of their seeds differ"
-    for key in _MUST_AGREE:
+    for key in settings_with(Trait.SAME_IN_MERGE):
         ours, theirs = a.settings.get(key), b.settings.get(key)
         if ours != theirs:
-            return f"--{key.replace('_', '-')} is {ours} in one and {theirs} in the other"
+            return f"{flag_name(key)} is {ours} in one and {theirs} in the other"
     for flag in a.others:
         ours, theirs = ([(o.digest, o.options) for o in h.others[flag]] for h in (a, b))
         if ours != theirs:

@@ -11,6 +11,7 @@ from fuzzcore.errors import InputError
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.registry.options import choose, option_values
+from fuzzcore.settings.declarations import Trait, flag_name, settings_with
 from fuzzcore.util.paths import shown_spec
 
 _BUILT_IN = f"{PROJECT}/"
@@ -70,9 +71,11 @@ def differences(one: Header, other: Header, with_findings: Collection[str]) -> I
     # A task's options change what counts as a failure, so its whole spec must agree.
     ours: dict[str, Any] = one.settings | {"task": one.task.spec}
     theirs: dict[str, Any] = other.settings | {"task": other.task.spec}
-    for key in ("task", "norm"):
-        if ours[key] != theirs[key]:
-            yield f"--{key}: {short_spec(ours[key])} against {short_spec(theirs[key])}"
+    for key in settings_with(Trait.SAME_IN_COMPARISON):
+        if ours.get(key) != theirs.get(key):
+            values = (short_spec(str(side.get(key))) for side in (ours, theirs))
+            yield f"{flag_name(key)}: {' against '.join(values)}"
+    # The radius matters only to a mutator that stays in the ball.
     mutators = (*one.components.mutators.values(), *other.components.mutators.values())
     has_ball = any(mutator.region == "ball" for mutator in mutators)
     if has_ball and not math.isclose(ours["radius"], theirs["radius"], rel_tol=1e-6):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fuzzcore.campaign.loading import LoadedModels
+from fuzzcore.campaign.loading import LoadedModels, with_weights
 from fuzzcore.campaign.preflight.model import choose_layout, failing_as_bad_input
 from fuzzcore.contracts.task import ModelProbe, Task
 from fuzzcore.corpus.schema.header import OtherModel
@@ -150,11 +150,13 @@ def _lacks_normalisation(model: Executor, target: Executor, seeds: Seeds) -> boo
                 normalised = model.run(seeds.inputs(ids)).scores
         except ModelError:  # It does not take normalised inputs.
             return False
-    wanted = seeds.scores[ids]
+    reference = seeds.scores[ids]
     if not target.task.has_classes:
-        before_gap, after_gap = (_value_difference(got, wanted) for got in (as_it_is, normalised))
+        before_gap, after_gap = (
+            _value_difference(actual, reference) for actual in (as_it_is, normalised)
+        )
         return before_gap > max(_NOISE, 2 * after_gap)
-    before, after = (_disagreement(got, wanted) for got in (as_it_is, normalised))
+    before, after = (_disagreement(actual, reference) for actual in (as_it_is, normalised))
     if before.seeds >= max(2 * after.seeds, after.seeds + _FEWEST_SEEDS_GAINED):
         return True
     if after.seeds > before.seeds or model.traits.gives_labels or target.traits.gives_labels:
@@ -162,25 +164,25 @@ def _lacks_normalisation(model: Executor, target: Executor, seeds: Seeds) -> boo
         return before.seeds > after.seeds == 0 and len(ids) >= _FEWEST_VALUES
     # The scores of two classifiers may differ in scale, so their difference must fall further.
     return before.difference > max(_NOISE, 10 * after.difference) or (
-        wanted.numel() - len(wanted) >= _FEWEST_VALUES
+        reference.numel() - len(reference) >= _FEWEST_VALUES
         and before.angle > max(_NOISE, 2 * after.angle)
     )
 
 
-def _value_difference(scores: Tensor, wanted: Tensor) -> float:
+def _value_difference(scores: Tensor, reference: Tensor) -> float:
     """Return the mean difference of two sets of scores, with each output in its own unit."""
-    got, want = (each.cpu().double().nan_to_num(0, 0, 0) for each in (scores, wanted))
-    spread = (want - want.mean(0)).abs().mean(0)
-    unit = spread.where(spread > 0, want.abs().mean(0))
-    return float(((got - want).abs().mean(0) / unit.where(unit > 0, 1)).mean())
+    actual, expected = (each.cpu().double().nan_to_num(0, 0, 0) for each in (scores, reference))
+    spread = (expected - expected.mean(0)).abs().mean(0)
+    unit = spread.where(spread > 0, expected.abs().mean(0))
+    return float(((actual - expected).abs().mean(0) / unit.where(unit > 0, 1)).mean())
 
 
-def _disagreement(scores: Tensor, wanted: Tensor) -> _Disagreement:
-    got, want = _centred_logits(scores), _centred_logits(wanted)
+def _disagreement(scores: Tensor, reference: Tensor) -> _Disagreement:
+    actual, expected = _centred_logits(scores), _centred_logits(reference)
     return _Disagreement(
-        difference=float((got - want).abs().mean() / want.abs().mean()),
-        angle=1 - float(torch.cosine_similarity(got.flatten(), want.flatten(), 0, 1e-100)),
-        seeds=int((scores.argmax(1) != wanted.argmax(1)).sum()),
+        difference=float((actual - expected).abs().mean() / expected.abs().mean()),
+        angle=1 - float(torch.cosine_similarity(actual.flatten(), expected.flatten(), 0, 1e-100)),
+        seeds=int((scores.argmax(1) != reference.argmax(1)).sum()),
     )
 
 
@@ -194,15 +196,16 @@ def _centred_logits(scores: Tensor) -> Tensor:
 def _normalisation_error(
     flag: str, facts: OtherModel, model: Executor, target: Executor
 ) -> InputError:
-    named = facts.name + (f",weights={facts.weights}" if facts.weights else "")
+    """Return the refusal of a model that lacks the target's normalisation, with the fix."""
     return InputError(
         f"{model.traits.role} agrees much better with the target when it gets the target's "
         "normalisation (--mean and --std), which it does not inherit.",
-        f"Write --{flag} {named},{_as_options(*target.preprocess.normalisation)}\n"
+        f"Write --{flag} {with_weights(facts)},{_as_options(*target.preprocess.normalisation)}\n"
         f"To use it as it is, write {_as_options(*model.preprocess.normalisation)} there.",
     )
 
 
 def _as_options(mean: Sequence[float] | None, std: Sequence[float] | None) -> str:
+    """Return a normalisation as the options of an extra model, such as "mean=0,std=1"."""
     means, stds = (":".join(f"{value:.9g}" for value in each) for each in (mean or [0], std or [1]))
     return f"mean={means},std={stds}"

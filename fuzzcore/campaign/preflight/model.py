@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fuzzcore.campaign.seeds import LoadedSeeds, require_exact
-from fuzzcore.campaign.settings import Settings
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.contracts.task import ModelProbe, Task
 from fuzzcore.engine.coverage import seed_batches
@@ -22,6 +21,9 @@ from fuzzcore.engine.guards import GuardedOracle
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.inputs.seeds import Seeds, expand
 from fuzzcore.inputs.space import Space
+from fuzzcore.settings.declarations import (
+    Settings,
+)
 from fuzzcore.target.budget import OutOfQueries
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.outputs import Answer
@@ -140,9 +142,8 @@ def first_run(
         None if array is None else torch.tensor(array, device=device)
         for array in (loaded.labels, loaded.targets)
     )
-    is_labelled = labels is not None
-    seeds = Seeds(compact, torch.empty(0) if labels is None else labels, labelled=is_labelled)
-    seeds = replace(seeds, targets=targets)
+    given = torch.empty(0) if labels is None else labels
+    seeds = Seeds(compact, given, labelled=labels is not None, targets=targets)
     if decoded := task.calibrate(ModelProbe(target, space, max(widths)), seeds, answer):
         target.learn(gives_labels=decoded.labels is not None)
         answer = Answer(decoded.scores, decoded.scores, {}, decoded.labels, task.predict(decoded))
@@ -225,7 +226,7 @@ def check_determinism(target: Executor, seeds: Seeds) -> None:
 def without_failing_seeds(
     usable: NDArray[np.bool_], setup: Setup, target: Executor, oracles: Sequence[GuardedOracle]
 ) -> NDArray[np.bool_]:
-    """Return `usable` less the seeds that an oracle already fails. Their mutants would say nothing."""
+    """Return `usable` without the seeds that an oracle already fails, whose mutants say nothing."""
     oracles = [oracle for oracle in oracles if oracle.component.checks_seeds]
     if not oracles:
         return usable

@@ -1,7 +1,4 @@
-"""Checking the radius, with a few random mutants.
-
-Preparing the trackers, and warning of coverage that would say nothing.
-"""
+"""Checking that a search can mean something: its radius, and its coverage criteria."""
 
 import math
 from collections.abc import Sequence
@@ -18,6 +15,7 @@ from fuzzcore.inputs.ball import default_radius
 from fuzzcore.target.executor import Executor
 
 _MUTANTS, _FEWEST_MUTANTS = 32, 8
+#: The share from which mutants count as all alike, or a criterion as saturated.
 _NEARLY_ALL = 0.9
 #: A radius is suspected of being too large from this many times the default.
 _SUSPECT = 3
@@ -44,7 +42,7 @@ def check_radius(setup: Setup, target: Executor, usable: Tensor, rng: torch.Gene
     hint = (
         f"Findings this far from their seeds mean little. Lower --radius: the default is {usual:g}."
     )
-    if (share := _in_conflict(setup, mutants, ids)) >= _NEARLY_ALL:
+    if (share := _share_in_conflict(setup, mutants, ids)) >= _NEARLY_ALL:
         log.warning(
             f"the radius is so large that {share:.0%} of random mutants are also within it of a "
             f"seed of another class: in a conflict region, where the right answer is unclear."
@@ -52,7 +50,7 @@ def check_radius(setup: Setup, target: Executor, usable: Tensor, rng: torch.Gene
         )
     elif (
         target.budget.left > 10 * _MUTANTS
-        and (share := _failing(target, mutants, seeds.labels[ids])) >= _NEARLY_ALL
+        and (share := _share_failing(target, mutants, seeds.labels[ids])) >= _NEARLY_ALL
     ):
         log.warning(f"the radius is so large that {share:.0%} of random mutants fail.\n{hint}")
 
@@ -66,7 +64,7 @@ def _noise(setup: Setup, rng: torch.Generator) -> Tensor:
     return setup.space.unscale(lengths * each[setup.norm])
 
 
-def _in_conflict(setup: Setup, mutants: Tensor, ids: Tensor) -> float:
+def _share_in_conflict(setup: Setup, mutants: Tensor, ids: Tensor) -> float:
     """Return the share of mutants in the ball of another class. Of many seeds, only some count."""
     seeds = setup.seeds
     near = torch.zeros_like(ids, dtype=torch.bool)
@@ -79,15 +77,12 @@ def _in_conflict(setup: Setup, mutants: Tensor, ids: Tensor) -> float:
     return float(near.float().mean())
 
 
-def _failing(target: Executor, mutants: Tensor, labels: Tensor) -> float:
+def _share_failing(target: Executor, mutants: Tensor, labels: Tensor) -> float:
     """Return the share of the mutants that get a wrong class."""
     try:
         return float((target.run(mutants).scores.argmax(1) != labels).float().mean())
     except ModelError:  # The campaign will meet that crash too, and will handle it.
         return 0.0
-
-
-_SATURATED = 0.9
 
 
 def prepare_trackers(
@@ -117,7 +112,7 @@ def warn_of_saturation(trackers: Sequence[GuardedTracker]) -> None:
     """Warn of each tracker that is nearly full. Call it when they have seen only the seeds."""
     for tracker in trackers:
         covered, total = tracker.coverage().values()
-        if covered and total and covered >= _SATURATED * total:
+        if covered and total and covered >= _NEARLY_ALL * total:
             log.warning(
                 f"the seeds alone saturate '{tracker.name}': they cover {covered:,} of {total:,}.\n"
                 "It can neither guide a search nor tell test sets apart. Make it stricter "

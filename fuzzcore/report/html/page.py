@@ -10,8 +10,8 @@ from typing import Any
 
 import jinja2
 
-from fuzzcore.campaign.flag_groups import TEST_SET
 from fuzzcore.corpus.reader import Corpus, FindingReader
+from fuzzcore.corpus.schema.counters import LIMITS
 from fuzzcore.corpus.schema.header import COMPONENT, SUMMARY, Header, OtherModel
 from fuzzcore.corpus.schema.migrations import fully_redacted
 from fuzzcore.corpus.schema.proofs import ProofSpec, StoredProofs
@@ -30,18 +30,19 @@ from fuzzcore.report.format import (
     success_rate,
 )
 from fuzzcore.report.html import gallery, sections
+from fuzzcore.settings.declarations import (
+    KINDS,
+    SETTINGS,
+    Trait,
+    flag_name,
+    settings_of,
+)
 from fuzzcore.triage.comparability import short_spec
 from fuzzcore.util.files import atomic_write, require_replaceable, with_checksum
 from fuzzcore.util.paths import shown_spec
 
 #: The first bytes of every report.
 _SIGNATURE = b"<!DOCTYPE html>\n<!-- fuzzcore report -->"
-#: The command leaves out a setting that has this value.
-_USUAL = {"findings_per_seed": 20, "black_box": False, "preset": "guided"}
-#: The settings whose flag is repeated for each item.
-_REPEATED = ("mutator", "oracle", "coverage", "scheduler")
-#: The settings whose items may refer to files.
-_SPECS = ("mutator", "oracle", "coverage", "scheduler")
 _FILTERS = {
     "commas": "{:,}".format,
     "covered": covered,
@@ -99,7 +100,7 @@ def write_report(
 def _template_values(reader: FindingReader, history: dict[str, Any]) -> dict[str, Any]:
     """Return everything that page.html shows, read from one snapshot of the corpus."""
     summary = reader.records.read(SUMMARY, Summary.from_record)
-    specs = {kind: list(map(shown_spec, reader.header.settings[kind])) for kind in _SPECS}
+    specs = {key: list(map(shown_spec, reader.header.settings[key])) for key in KINDS}
     header = replace(reader.header, settings=reader.header.settings | specs)
     not_dismissed = [record for record in reader.entries if record not in reader.dismissals]
     distances, cards = sections.least_distances(not_dismissed), gallery.make_cards(reader)
@@ -149,7 +150,8 @@ def repro_command(header: Header, summary: Summary, proofs: Mapping[str, ProofSp
     flags = _run_flags(header, summary)
     lines = [line("run", flags)] if header.components.searching else []
     specs = dict(zip(header.components.mutators, header.settings["mutator"], strict=True))
-    shared = [flag for flag in flags if flag[0] in map(_flag_name, (*TEST_SET, "oracle"))]
+    of_proofs = set(settings_of("sweep")).intersection(settings_of("verify")).difference(LIMITS)
+    shared = [flag for flag in flags if flag[0] in map(flag_name, of_proofs)]
     against = [flag for flag in flags if flag[0] == "--against"]
     for name, proof in proofs.items():
         if proof.radius:
@@ -166,7 +168,6 @@ def _run_flags(header: Header, summary: Summary) -> list[Flag]:
         **header.seed_arguments,
         **header.settings,
     }
-    settings |= {key: True for key in ("force", "bfloat16") if key in header.seed_arguments}
     settings |= {key: list(map(_model_spec, models)) for key, models in header.others.items()}
     settings |= {
         "task": _task_flag(header),
@@ -178,12 +179,20 @@ def _run_flags(header: Header, summary: Summary) -> list[Flag]:
     if all(mutator.region != "ball" for mutator in header.components.mutators.values()):
         settings["radius"] = None
     settings |= _repeatable_limits(header, summary)
-    flags: list[Flag] = []
-    for key, value in settings.items():
-        if value is not None and key != "seeds" and value != _USUAL.get(key):
-            items = value if key in (*_REPEATED, *header.others, "plugin") else [value]
-            flags += [(_flag_name(key), None if item is True else _text(item)) for item in items]
-    return flags
+    return [flag for key in settings if key in SETTINGS for flag in _flags_for(key, settings[key])]
+
+
+def _flags_for(key: str, value: Any) -> list[Flag]:
+    """Return the flags that give a setting this value. There are none if it goes without saying."""
+    declared = SETTINGS[key]
+    is_implied = Trait.IMPLIED in declared.traits and value == declared.default
+    if value is None or is_implied or declared.flag is None:
+        return []
+    if not declared.flag.metavar:  # A switch is stored as a boolean, or as "" if it was typed.
+        return [] if value is False else [(flag_name(key), None)]
+    # A flag such as --layers GLOB,... takes all of its items at once.
+    is_repeated = declared.flag.is_repeatable and "," not in declared.flag.metavar
+    return [(flag_name(key), _text(item)) for item in (value if is_repeated else [value])]
 
 
 def _task_flag(header: Header) -> str | None:
@@ -209,10 +218,6 @@ def _model_spec(model: OtherModel) -> str:
     options = {"weights": model.weights, **model.options}
     texts = (f"{key}={_text(value, ':')}" for key, value in options.items() if value is not None)
     return ",".join([model.name, *texts])
-
-
-def _flag_name(setting: str) -> str:
-    return f"--{setting.replace('_', '-')}"
 
 
 def _text(value: object, separator: str = ",") -> str:

@@ -1,0 +1,1 @@
+"""Every setting of a campaign: its declaration, and how its value is parsed."""
