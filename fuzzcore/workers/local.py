@@ -1,7 +1,12 @@
-"""A worker on this machine, as an executor. Run as a program, this file is that worker.
+"""A worker process on this machine, as an executor. Run as a program, this file is that worker.
 
-The standard library's pool would run the user's script again in each worker, and can neither kill
-one nor keep a task with the worker that has its state.
+The standard library's process pool would run the user's script again in each worker. It can
+neither kill a worker, nor keep a task with the worker that has its engine.
+
+A loky executor with one worker solves those three problems, but not the rest. Hang detection needs
+the worker's pid and memory that it shares, and loky offers neither. It gives a dead worker's exit
+code only within a message, and we must tell `exit(0)` from a crash. And if psutil is installed,
+loky replaces a worker whose memory has grown by 300 MB, as it does when a queue fills.
 """
 
 import ctypes
@@ -17,116 +22,117 @@ import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
-from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
 
 from fuzzcore.target import calls
-from fuzzcore.target.process import keep_freed_memory
+from fuzzcore.target.process import keep_freed_memory, stop_signals
 
-T = TypeVar("T")
-
-_SECONDS_BETWEEN_LOOKS = 0.2
+_PARENT_POLL_SECONDS = 0.2
+#: The option of Linux's `prctl` that sends a process a signal when its parent dies.
 _PR_SET_PDEATHSIG = 1
 
 
-class Exited(BrokenExecutor):
+class WorkerExited(BrokenExecutor):
     """The worker ended with exit code 0 within a task, which only the user's code can cause."""
 
 
-class Process(Executor):
-    """If the worker dies, its task raises BrokenExecutor, and the next starts another."""
+class WorkerProcess(Executor):
+    """An executor with one process, which gets its tasks through a pipe and runs them in turn.
 
-    def __init__(self, module: str) -> None:
-        """It imports `module` at once, and not only when the first task comes."""
-        self._module, self._calls = module, ThreadPoolExecutor(1)
-        self._child, self._is_closed = self._started(), False
-        self._changing = threading.Lock()
+    If the process dies, its task raises `BrokenExecutor`, and the next task starts a new process.
+    """
 
-    @property
-    def pid(self) -> int:
-        return self._child.pid
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)
+        #: Keeps a restart from racing with `shutdown`.
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self._start()
 
-    def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
-        return self._calls.submit(self._call, (function, arguments, keywords))
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return self._thread.submit(self._run_task, (function, args, kwargs))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """At once: a worker holds nothing that is not lost with its task anyway."""
-        with self._changing:
+        """Kill the process at once. A worker has nothing to save."""
+        with self._lock:
             self._is_closed = True
-            self._child.kill()
-        self._calls.shutdown(cancel_futures=True)
-        self._ended()
+            self.child.kill()
+        self._thread.shutdown(cancel_futures=True)
+        self._reap()
 
-    def _started(self) -> "subprocess.Popen[bytes]":
-        paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    def _start(self) -> None:
         with tempfile.TemporaryFile(buffering=0) as file:
             file.write(bytes(calls.ACTIVITY_BYTES))
             shared = [file.fileno()] if os.name == "posix" else []
-            #: The worker's `calls.activity`, where the system can share it.
+            #: The worker's `calls.activity`, or None on a system that cannot pass on an open file.
             self.activity = memoryview(mmap.mmap(file.fileno(), 0)).cast("d") if shared else None
-            arguments = self._module, *map(str, (os.getpid(), *shared))
-            return subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, *arguments],
+            self.child: subprocess.Popen[bytes] = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(os.getpid()), *map(str, shared)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                env=os.environ | paths,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 pass_fds=shared,
             )
 
-    def _call(self, task: object) -> Any:
-        with self._changing:
-            if self._child.returncode is not None and not self._is_closed:
-                self._child = self._started()
-        assert self._child.stdin
-        assert self._child.stdout
+    def _run_task(self, task: object) -> Any:
+        """Send a task to the process, and wait for its result."""
+        with self._lock:
+            if self.child.returncode is not None and not self._is_closed:
+                self._start()
+        assert self.child.stdin
+        assert self.child.stdout
         try:
-            pickle.dump(task, self._child.stdin)
-            self._child.stdin.flush()
-            return pickle.load(self._child.stdout)
+            pickle.dump(task, self.child.stdin)
+            self.child.stdin.flush()
+            return pickle.load(self.child.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
-            code = self._ended()
+            code = self._reap()
             how = f"by {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
-            kind = BrokenExecutor if code else Exited
-            raise kind(f"process {self._child.pid} ended {how}") from None
+            error_type = BrokenExecutor if code else WorkerExited
+            raise error_type(f"process {self.child.pid} ended {how}") from None
 
-    def _ended(self) -> int:
+    def _reap(self) -> int:
+        """Give the process a second to end, then kill it, and return its exit code."""
         with suppress(subprocess.TimeoutExpired):
-            self._child.wait(1)
-        self._child.kill()
-        for pipe in filter(None, (self._child.stdin, self._child.stdout)):
+            self.child.wait(1)
+        self.child.kill()
+        for pipe in filter(None, (self.child.stdin, self.child.stdout)):
             with suppress(OSError):
                 pipe.close()
-        return self._child.wait()
+        return self.child.wait()
 
 
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
+def _exit_with_parent(parent_pid: int) -> None:
+    while os.getppid() == parent_pid:
+        time.sleep(_PARENT_POLL_SECONDS)
     os._exit(0)
 
 
-def _serve(module: str, parent: int, activity: int | None = None) -> None:
+def _serve(parent_pid: int, activity_file: int | None = None) -> None:
+    """Run the tasks that arrive on standard input, until the coordinator goes away."""
     keep_freed_memory()
-    if activity is not None:
-        calls.share_activity(mmap.mmap(activity, 0))
-    if sys.platform == "linux":  # `_end_with` cannot run while a hung model holds the GIL
+    if activity_file is not None:
+        calls.share_activity(mmap.mmap(activity_file, 0))
+    if sys.platform == "linux":  # `_exit_with_parent` cannot run while a hung model holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    # A terminal and a job scheduler signal every process. The writer decides what then happens.
-    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
-    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    # A terminal or a job scheduler signals every process, but only the coordinator should react.
+    for number in stop_signals():
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, args=[parent_pid], daemon=True).start()
+    # The pipes move to new descriptors, so that a model that reads or prints cannot disturb them.
     tasks, results = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # for what a model prints
-    import_module(module)
+    os.dup2(2, 1)
+    # This imports torch while the coordinator is still starting, and not with the first task.
+    import fuzzcore.workers.worker  # noqa: F401
+
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
-            function, arguments, keywords = pickle.load(tasks)
-            pickle.dump(function(*arguments, **keywords), results)
+            function, args, kwargs = pickle.load(tasks)
+            pickle.dump(function(*args, **kwargs), results)
             results.flush()
     os._exit(0)
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], *map(int, sys.argv[2:]))
+    _serve(*map(int, sys.argv[1:]))

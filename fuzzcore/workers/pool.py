@@ -4,49 +4,50 @@ import logging
 import os
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple, Protocol
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
 
 from fuzzcore.campaign.settings import Settings
 from fuzzcore.errors import InputError, RunError, describe
 from fuzzcore.target.torch_state import usable_cores
-from fuzzcore.workers import worker
-from fuzzcore.workers.local import Process
-from fuzzcore.workers.worker import code_of
+from fuzzcore.workers.local import WorkerProcess
+from fuzzcore.workers.worker import pickle_settings
 
-_PATIENCE_SECONDS = 10
-_SECONDS_BETWEEN_COUNTS = 2
+#: How long a Dask scheduler may take to answer.
+_TIMEOUT_SECONDS = 10
+#: How often the scheduler is asked for its workers.
+_REFRESH_SECONDS = 2
 
 
 class Worker(NamedTuple):
+    """A process that can run slices."""
+
     executor: Executor
-    #: Unless --threads says otherwise.
+    #: The number of threads that torch gets there, unless --threads is given.
     threads: int
 
 
-class WorkerPool(Protocol):
-    def workers(self) -> Mapping[str, Worker]:
-        """By name, as of now. Raises RunError if there will be no more."""
-
-
-class _Local(NamedTuple):
-    processes: dict[str, Worker]
-
-    def workers(self) -> Mapping[str, Worker]:
-        return self.processes
+#: Returns the current workers by name. It raises `RunError` if there will be no more.
+WorkerPool = Callable[[], Mapping[str, Worker]]
 
 
 class _Cluster:
-    def __init__(self, address: str, most: int | None) -> None:
-        import distributed
+    """A connection to a Dask scheduler, given by its address or by its scheduler file."""
 
+    def __init__(self, client_type: Any, address: str, max_workers: int | None) -> None:
+        self._address, self._max_workers = address, max_workers
+        self._workers: dict[str, Worker] = {}
+        self._refreshed_at = -float("inf")
         is_file = address.lower().endswith(".json")
         try:
-            self._client: Any = distributed.Client(
-                **{"scheduler_file" if is_file else "address": _existing(address, is_file)},
-                timeout=_PATIENCE_SECONDS,
+            if is_file:
+                _wait_for_file(address)
+            self._client = client_type(
+                **{"scheduler_file" if is_file else "address": address},
+                timeout=_TIMEOUT_SECONDS,
                 set_as_default=False,
             )
         except (OSError, ValueError, RuntimeError) as error:
@@ -55,16 +56,15 @@ class _Cluster:
                 "Start one with `dask scheduler`, and pass the address that it prints, such as "
                 "tcp://HOST:8786, or its --scheduler-file.",
             ) from error
-        self._address, self._most, self._counted_at = address, most, -float("inf")
-        self._workers: dict[str, Worker] = {}
 
     def workers(self) -> Mapping[str, Worker]:
+        """Return the current workers by name. This is the cluster's `WorkerPool`."""
         try:
             if self._client.status != "running":
                 raise OSError
-            if time.monotonic() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
-                self._count()
-        except Exception as error:  # its type depends on the moment
+            if time.monotonic() - self._refreshed_at > _REFRESH_SECONDS:
+                self._refresh()
+        except Exception as error:  # Its type depends on when the scheduler went away.
             raise RunError(
                 f"the Dask scheduler at {self._address} has gone away.",
                 "All but the last second is saved. Go on with `fuzzcore resume`, "
@@ -72,69 +72,71 @@ class _Cluster:
             ) from error
         return self._workers
 
-    def _count(self) -> None:
-        threads = self._client.nthreads(callback_timeout=_PATIENCE_SECONDS)
-        names = sorted(threads, key=lambda name: (name not in self._workers, name))[: self._most]
+    def _refresh(self) -> None:
+        """Ask the scheduler for its workers. If there are too many, those in use come first."""
+        threads = self._client.nthreads(callback_timeout=_TIMEOUT_SECONDS)
+        names = sorted(threads, key=lambda name: (name not in self._workers, name))
+        # A task goes to the worker that has its engine, or to another if that worker has gone.
+        executor = partial(self._client.get_executor, pure=False, allow_other_workers=True)
         self._workers = {
-            name: self._workers.get(name) or Worker(self._executor(name), threads[name])
-            for name in names
+            name: self._workers.get(name) or Worker(executor(workers=[name]), threads[name])
+            for name in names[: self._max_workers]
         }
-        self._counted_at = time.monotonic()
-
-    def _executor(self, name: str) -> Executor:
-        """A task goes where its state is, if that worker is still there."""
-        options = {"pure": False, "workers": [name], "allow_other_workers": True}
-        executor: Executor = self._client.get_executor(**options)
-        return executor
+        self._refreshed_at = time.monotonic()
 
     def close(self) -> None:
         with suppress(Exception):
             self._client.close(timeout=2)
 
 
-def _existing(address: str, is_file: bool) -> str:
-    """Dask would wait for a scheduler's file for ever."""
-    until = time.monotonic() + 3 * _PATIENCE_SECONDS
-    while is_file and not os.path.exists(address):  # noqa: PTH110
-        if time.monotonic() > until:
+def _wait_for_file(path: str) -> None:
+    """Raise unless a scheduler file appears soon. Dask would wait for it for ever."""
+    deadline = time.monotonic() + 3 * _TIMEOUT_SECONDS
+    while not os.path.exists(path):  # noqa: PTH110
+        if time.monotonic() > deadline:
             raise FileNotFoundError("there is no such file")
         time.sleep(0.2)
-    return address
 
 
-@contextmanager
-def _dask_silenced() -> Iterator[None]:
-    """What goes wrong is told once, in our words."""
+def _restore_on_exit(stack: ExitStack, name: str) -> logging.Logger:
+    """Return a logger, whose present level and handlers the stack will put back."""
+    logger = logging.getLogger(name)
+    stack.callback(logger.setLevel, logger.level)
+    stack.callback(vars(logger).update, handlers=list(logger.handlers), propagate=logger.propagate)
+    return logger
+
+
+def _import_dask_client(stack: ExitStack) -> Any:
+    """Return Dask's `Client` class. Dask is silent until the stack closes: we report its errors."""
+    # Importing Dask configures these loggers, which the host program may use too.
+    for name in ("bokeh", "tornado", "tornado.application"):
+        _restore_on_exit(stack, name)
     try:
-        import distributed  # noqa: F401 (its import sets the levels of its loggers)
+        from distributed import Client
     except ImportError as error:
         raise InputError(
             "--cluster needs Dask distributed.", "Run: pip install 'fuzzcore[cluster]'"
         ) from error
-    with warnings.catch_warnings(), ExitStack() as stack:
-        warnings.filterwarnings("ignore", "Sending large graph")
-        for name in ("distributed", "distributed.client", "tornado.application"):
-            logger = logging.getLogger(name)
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.CRITICAL)
-        yield
+    stack.enter_context(warnings.catch_warnings())
+    warnings.filterwarnings("ignore", "Sending large graph")
+    for name in ("distributed", "distributed.client", "tornado.application"):
+        _restore_on_exit(stack, name).setLevel(logging.CRITICAL)
+    return Client
 
 
 @contextmanager
-def open_pool(settings: Settings) -> Iterator[WorkerPool | None]:
-    """None if the campaign runs in this process."""
-    count = settings.workers or 1
-    if not settings.cluster and count == 1:
-        yield None
-        return
-    code_of(settings)  # refuses what cannot be sent
+def open_pool(settings: Settings) -> Iterator[WorkerPool]:
+    """Connect to the cluster of --cluster, or else start the processes of --workers."""
+    pickle_settings(settings)  # What cannot be sent is refused before a corpus is created.
     with ExitStack() as stack:
         if settings.cluster:
-            stack.enter_context(_dask_silenced())
-            cluster = _Cluster(settings.cluster, settings.workers)
-            stack.callback(cluster.close)
-            yield cluster
+            cluster = _Cluster(_import_dask_client(stack), settings.cluster, settings.workers)
+            yield stack.enter_context(closing(cluster)).workers
         else:
-            processes = [stack.enter_context(Process(worker.__name__)) for _ in range(count)]
+            count = settings.workers or 1
             threads = max(1, usable_cores() // count)
-            yield _Local({str(n): Worker(each, threads) for n, each in enumerate(processes)})
+            workers = {
+                str(number): Worker(stack.enter_context(WorkerProcess()), threads)
+                for number in range(count)
+            }
+            yield lambda: workers

@@ -1,7 +1,8 @@
-"""The one task that a worker runs: state in, a stretch of steps, what changed out.
+"""The task that a worker runs, `run_slice`, and the messages that it takes and returns.
 
-A worker keeps its engine between two stretches, but only as a cache. One that lacks it says so, and
-is sent the whole state. So any task can run anywhere, and a lost one is simply sent again.
+A worker keeps its engine between two slices, but only as a cache. A worker that lacks the engine
+says so, and is sent the whole state. So any slice can run anywhere, and a lost slice is simply sent
+again.
 """
 
 import copy
@@ -36,87 +37,106 @@ from fuzzcore.corpus.schema.counters import Counters, SeedFlags
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.state import ComponentState, CorpusState
 from fuzzcore.corpus.storage.records import encoded
-from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.budget import Limits
 from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.errors import FuzzcoreError, InputError, RunError, describe, log
 from fuzzcore.target.calls import aborts_as_errors
 
-_FORGET_AFTER_SECONDS = 300
+#: An engine that has not run for this long is dropped, since its coordinator has probably died.
+_MAX_IDLE_SECONDS = 300
 
 
 @dataclass(frozen=True)
-class Brief:
-    """All that a worker needs to make its engine."""
+class InitialState:
+    """All that a worker needs to build a shard's engine."""
 
-    release: str
-    #: The writer's `sys.path`, and then its settings, which may hold the user's own objects.
-    paths: list[str]
-    code: bytes
-    #: What differs for this worker.
-    settings: dict[str, Any]
+    #: The campaign's settings, from `pickle_settings`. They may hold the user's own objects.
+    pickled_settings: bytes
+    #: The settings that differ for this worker.
+    overrides: dict[str, Any]
     contents: CorpusState
+    #: The coordinator's version of fuzzcore, and the `sys.path` that unpickling the settings needs.
+    release: str = field(default_factory=lambda: version("fuzzcore"))
+    import_paths: list[str] = field(default_factory=lambda: list(sys.path))
 
 
 @dataclass(frozen=True)
-class Order:
-    lane: str
-    #: It counts the lane's stretches, so that a cached engine is known to be the right one.
+class Request:
+    """The coordinator's request for one slice of a shard."""
+
+    shard_id: str
+    #: The number of the shard's earlier slices. A cached engine must have run exactly those.
     number: int
+    #: How long the slice should take.
     seconds: float
-    #: From now.
+    #: What the shard may still spend, counted from the start of this slice.
     limits: Limits
-    #: What all workers have found: the marks, new findings, and the trackers that merge.
-    marks: SeedFlags
-    news: list[FindingRecord]
+    #: The whole campaign's flags for each seed.
+    seed_flags: SeedFlags
+    #: What other shards have found on this shard's seeds since the last request.
+    findings: list[FindingRecord]
+    #: The states of the trackers whose coverage all workers share.
     coverage: dict[str, ComponentState]
     class_names: list[str] | None
-    brief: Brief | None
+    #: None if the worker is expected to have the engine.
+    initial: InitialState | None
 
 
 @dataclass(frozen=True)
-class Delta:
-    tally: Counters
-    #: With the counts of this stretch alone, and the worker's queries at its `start`.
-    marks: SeedFlags
-    evidence: list[tuple[FindingRecord, NDArray[Any]]]
-    #: The changed records of the lane's part of the queue, and its entries.
-    queue: dict[str, bytes]
-    entries: int
+class SliceResult:
+    """What one slice has changed."""
+
+    counters: Counters
+    #: The counts are those of this slice alone, and `start` is the worker's queries before it.
+    seed_flags: SeedFlags
+    #: New and improved findings, each with its input.
+    findings: list[tuple[FindingRecord, NDArray[Any]]]
+    #: The changed records of the shard's part of the queue, and the number of mutants in that part.
+    queue_records: dict[str, bytes]
+    queue_size: int
     states: dict[str, ComponentState]
     class_names: list[str] | None
-    stopped: Stopped | None
+    #: Whether the shard has used up its samples or its queries.
+    is_finished: bool
 
 
 @dataclass
-class Report:
-    #: None if the worker needs a brief, or could not start.
-    delta: Delta | None = None
-    #: The cause and the cure.
-    error: tuple[str, str] | None = None
-    #: What it would have printed, each with its level.
+class Response:
+    """A worker's answer to a `Request`."""
+
+    #: None if the worker needs the initial state, or could not start.
+    result: SliceResult | None = None
+    #: What ends the campaign. The result, if there is one, holds the work before the error.
+    error: RunError | None = None
+    #: What the worker logged, as pairs of a level and a message.
     messages: list[tuple[int, str]] = field(default_factory=list)
 
 
 @dataclass
-class _Cached:
+class _CachedEngine:
+    """A shard's engine between two slices."""
+
     engine: Engine
     threads: int
-    loans: ExitStack
-    number: int
+    #: Closing this gives the model back as it was.
+    cleanup: ExitStack
+    #: The `Request.number` that the engine can run next.
+    next_number: int
     used_at: float = field(default_factory=time.monotonic)
 
 
-_cache: dict[str, _Cached] = {}
-# Dask runs a worker's tasks in threads, and torch's settings are the process's.
-_turn = threading.Lock()
+#: The engines by the ids of their shards.
+_engines: dict[str, _CachedEngine] = {}
+#: Tasks take turns, since Dask runs them in threads and torch's settings are the whole process's.
+_lock = threading.RLock()
 
 
-def code_of(settings: Settings) -> bytes:
-    values = {name: getattr(settings, name) for name in ("model", "weights", "plugin", *OTHERS)}
+def pickle_settings(settings: Settings) -> bytes:
+    """Return the settings as workers get them: with absolute paths, and without the input data."""
+    code = {name: getattr(settings, name) for name in ("model", "weights", "plugin", *OTHERS)}
     unused = dict.fromkeys(("seeds", "profile", "classes", "features"))
     try:
-        return bytes(cloudpickle.dumps(dict(settings) | resolve_paths(values, Path.cwd()) | unused))
+        return bytes(cloudpickle.dumps(dict(settings) | resolve_paths(code, Path.cwd()) | unused))
     except Exception as error:
         raise InputError(
             f"the model or a plugin cannot be sent to workers. {describe(error)}",
@@ -124,121 +144,141 @@ def code_of(settings: Settings) -> bytes:
         ) from error
 
 
-def stretch(pickled: bytes) -> bytes:
-    """From an `Order` to a `Report`. As bytes, Dask passes them on without looking inside."""
-    report = Report()
-    with _turn, _collecting(report.messages):
+def run_slice(pickled_request: bytes) -> bytes:
+    """Run the slice that a pickled `Request` asks for, and return a pickled `Response`.
+
+    Both are bytes, so that Dask passes them on without looking inside.
+    """
+    response = Response()
+    with _lock, _capturing_log(response.messages):
         try:
             with aborts_as_errors():
-                _carry_out(pickle.loads(pickled), report)
+                request: Request = pickle.loads(pickled_request)
+                if cached := _engine_for(request):
+                    _fuzz(cached, request, response)
         except FuzzcoreError as error:
-            report.error = error.cause, error.hint
+            response.error = RunError(f"a worker failed: {error.cause}", error.hint)
         except Exception as error:
-            report.error = describe(error), "Run without workers, and with --debug, to see where."
-    return pickle.dumps(report)
+            response.error = RunError(
+                f"a worker failed: {describe(error)}",
+                "Run without workers, and with --debug, to see where.",
+            )
+    return pickle.dumps(response)
 
 
-def forget(lanes: list[str]) -> None:
-    with _turn:
-        _drop(lanes)
+def drop_engines(shard_ids: list[str]) -> None:
+    """Free the engines that this worker has for these shards."""
+    with _lock:
+        for shard_id in _engines.keys() & shard_ids:
+            _engines.pop(shard_id).cleanup.close()
 
 
-def _drop(lanes: list[str]) -> None:
-    for lane in lanes:
-        if cached := _cache.pop(lane, None):
-            cached.loans.close()
+def _engine_for(request: Request) -> _CachedEngine | None:
+    """Return the engine that can run the request, or None if this worker does not have it."""
+    if request.initial:
+        oldest = time.monotonic() - _MAX_IDLE_SECONDS
+        idle = [shard_id for shard_id, cached in _engines.items() if cached.used_at < oldest]
+        drop_engines([request.shard_id, *idle])
+        _engines[request.shard_id] = _build_engine(request.initial, request.number)
+    cached = _engines.get(request.shard_id)
+    return cached if cached and cached.next_number == request.number else None
 
 
-def _carry_out(order: Order, report: Report) -> None:
-    if order.brief:
-        long_ago = time.monotonic() - _FORGET_AFTER_SECONDS
-        _drop([order.lane, *(lane for lane, kept in _cache.items() if kept.used_at < long_ago)])
-        _cache[order.lane] = _made(order.brief, order.number)
-    cached = _cache.get(order.lane)
-    if not cached or cached.number != order.number:
-        return
-    engine, cached.number = cached.engine, order.number + 1
-    torch.set_num_threads(cached.threads)  # each thread of Dask's has its own
-    _catch_up(engine, order)
-    engine.limits = order.limits.after(engine.usage())
-    before = copy.deepcopy(engine.seed_flags)
-    before.start[0] = engine.usage().queries
-    stopped: Stopped | None = "error"
-    try:
-        with aborts_as_errors():
-            stopped = engine.fuzz(lambda: False, lambda: 0.0, order.seconds)
-    except RunError as error:  # what came before it is good
-        report.error = error.cause, error.hint
-    report.delta, cached.used_at = _delta(engine, order.lane, before, stopped), time.monotonic()
-
-
-def _made(brief: Brief, number: int) -> _Cached:
-    if (release := version("fuzzcore")) != brief.release:
+def _build_engine(initial: InitialState, next_number: int) -> _CachedEngine:
+    """Load the model and the plugins, check that they are the campaign's, and restore the state."""
+    if (release := version("fuzzcore")) != initial.release:
         raise RunError(
-            f"it has fuzzcore {release}, and the campaign runs {brief.release}.",
+            f"it has fuzzcore {release}, and the campaign runs {initial.release}.",
             "Install the same release everywhere.",
         )
-    sys.path += [path for path in brief.paths if path not in sys.path]
-    settings = Settings.model_construct(**pickle.loads(brief.code) | brief.settings)
-    header = brief.contents.header
+    sys.path += [path for path in initial.import_paths if path not in sys.path]
+    settings = Settings.model_construct(
+        **pickle.loads(initial.pickled_settings) | initial.overrides
+    )
+    contents, cleanup = initial.contents, ExitStack()
     try:
-        code = load_stored_models(header, settings)
-        if identify(header, code.digests) is Identity.CHANGED:
-            raise InputError(f"its {header.model} has other weights.")
+        models = load_stored_models(contents.header, settings)
+        if identify(contents.header, models.digests) is Identity.CHANGED:
+            raise InputError(f"its {contents.header.model} has other weights.")
     except InputError as error:
-        hint = "Every worker needs the same model and plugins, at the same paths."
-        raise RunError(error.cause, hint) from error
-    with ExitStack() as loans:
-        engine, _ = loans.enter_context(
-            restore_engine(brief.contents, settings, code, new_stream())
-        )
-        brief.contents.queue = None  # the engine has its own copy
-        return _Cached(engine, torch.get_num_threads(), loans.pop_all(), number)
+        raise RunError(
+            error.cause, "Every worker needs the same model and plugins, at the same paths."
+        ) from error
+    engine, _ = cleanup.enter_context(restore_engine(contents, settings, models, new_stream()))
+    contents.queue = None  # This frees memory. The engine has its own copy.
+    return _CachedEngine(engine, torch.get_num_threads(), cleanup, next_number)
 
 
-def _catch_up(engine: Engine, order: Order) -> None:
-    engine.seed_flags.unite(order.marks)
-    engine.findings.load(order.news)
-    parts = components_of(engine)
-    for key, state in order.coverage.items():
-        load_state(parts[key], state, merging=True)
-    if (names := engine.setup.task_plugin.class_names) is not None and order.class_names:
-        names += order.class_names[len(names) :]
+def _fuzz(cached: _CachedEngine, request: Request, response: Response) -> None:
+    """Run the engine for one slice, and fill in the response."""
+    engine = cached.engine
+    cached.next_number += 1
+    torch.set_num_threads(cached.threads)  # Each of Dask's threads has its own number.
+    _catch_up(engine, request)
+    engine.limits = request.limits.after(engine.usage())
+    flags_before = copy.deepcopy(engine.seed_flags)
+    flags_before.start[0] = engine.usage().queries
+    stopped = None
+    try:
+        with aborts_as_errors():
+            stopped = engine.fuzz(lambda: False, lambda: 0.0, request.seconds)
+    except RunError as error:  # The work before the error is still valid.
+        response.error = RunError(error.cause, error.hint)  # A plugin's subclass may not pickle.
+    response.result = _take_changes(engine, request.shard_id, flags_before, stopped)
+    cached.used_at = time.monotonic()
 
 
-def _delta(engine: Engine, lane: str, before: SeedFlags, stopped: Stopped | None) -> Delta:
-    engine.usage()  # books the last queries
-    tally, pool, unsaved = engine.counters, engine.queue, engine.findings.unsaved.values()
-    engine.earlier, engine.counters = engine.earlier + tally, Counters.empty(len(engine.mutators))
-    delta = Delta(
-        tally=replace(tally, seconds=0.0),  # the campaign's time is the writer's
-        marks=engine.seed_flags.since(before),
-        evidence=[(entry, example) for entry, example in unsaved if example is not None],
-        queue={key: encoded(key, record) for key, record in pool.changes(lane).items()},
-        entries=len(pool) - pool.seeds,
+def _catch_up(engine: Engine, request: Request) -> None:
+    """Give the engine what the other workers have found."""
+    engine.seed_flags.unite(request.seed_flags)
+    engine.findings.load(request.findings)
+    for key, state in request.coverage.items():
+        load_state(components_of(engine)[key], state, merging=True)
+    if (names := engine.setup.task_plugin.class_names) is not None and request.class_names:
+        names += request.class_names[len(names) :]
+
+
+def _take_changes(
+    engine: Engine, shard_id: str, flags_before: SeedFlags, stopped: str | None
+) -> SliceResult:
+    """Return what has changed since the last slice, and mark it as saved."""
+    engine.usage()  # This adds the latest queries to the counters.
+    queue, unsaved = engine.queue, engine.findings.unsaved.values()
+    result = SliceResult(
+        counters=replace(engine.counters, seconds=0.0),  # The coordinator counts the time.
+        seed_flags=engine.seed_flags.since(flags_before),
+        findings=[(record, example) for record, example in unsaved if example is not None],
+        queue_records={key: encoded(key, value) for key, value in queue.changes(shard_id).items()},
+        queue_size=len(queue) - queue.seeds,
         states=states_of(engine),
         class_names=engine.setup.task_plugin.class_names,
-        stopped=stopped,
+        is_finished=stopped in ("samples", "queries"),
     )
+    engine.earlier += engine.counters
+    engine.counters = Counters.empty(len(engine.mutators))
     engine.findings.mark_saved()
-    pool.store.mark_saved()
-    return delta
+    queue.store.mark_saved()
+    return result
 
 
 @contextmanager
-def _collecting(messages: list[tuple[int, str]]) -> Iterator[None]:
-    """Of this thread only: a cluster's workers may be threads of the writer's process."""
-    thread = threading.get_ident()
+def _capturing_log(messages: list[tuple[int, str]]) -> Iterator[None]:
+    """Collect this thread's notes and warnings in `messages`, in place of printing them.
 
-    def collect(record: logging.LogRecord) -> bool:
+    Other threads log as usual, since a cluster's workers may be threads of the user's process.
+    """
+    thread, level = threading.get_ident(), log.level
+
+    def capture(record: logging.LogRecord) -> bool:
         if record.thread == thread:
             messages.append((record.levelno, record.getMessage()))
         return record.thread != thread
 
-    log.addFilter(collect)
+    log.addFilter(capture)
     if log.getEffectiveLevel() > logging.INFO:
         log.setLevel(logging.INFO)
     try:
         yield
     finally:
-        log.removeFilter(collect)
+        log.setLevel(level)
+        log.removeFilter(capture)
