@@ -1,4 +1,4 @@
-"""Importing a Python file that the user names by its path."""
+"""Loading plugins, installed or given as files, and looking up what they provide."""
 
 import hashlib
 import os
@@ -19,97 +19,98 @@ from fuzzcore.errors import PLUGIN_ERRORS, InputError, describe, existing_file, 
 from fuzzcore.registry.hooks import KINDS, PROJECT, Hooks
 from fuzzcore.target.calls import WatchedCall
 
-
-def import_file(path: Path) -> ModuleType:
-    """Run `path` as a module. Like a script, it can import the files beside it."""
-    path = path.resolve()
-    # Not the bare stem: a user's `random.py` must not take the place of another module.
-    module = ModuleType(f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
-    folder = str(path.parent)
-    sys.path.insert(0, folder)
-    try:
-        # From the source each time: cached bytecode misses an edit made within the same second.
-        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
-    finally:
-        # For imports inside its functions, but no longer ahead of installed packages.
-        if folder in sys.path:
-            sys.path.remove(folder)
-        if folder not in sys.path:
-            sys.path.append(folder)
-    return module
-
-
+#: What a component may be called.
 NAME = re.compile(r"\w[\w.-]{0,63}")
+#: The methods that an object of each kind must have. The other kinds are factories.
+_METHODS = {"preset": ["read_text"], "loader": ["accepts", "load"], "reader": ["accepts", "read"]}
 
 
 @dataclass(frozen=True)
 class PluginEntry:
-    """One thing that a plugin offers."""
+    """One thing that a plugin provides, such as a mutator or a preset."""
 
+    #: One of `KINDS`.
     kind: str
     name: str
-    #: The distribution, or the file without its suffix.
+    #: The name of the plugin's distribution, or of its file without the suffix.
     package: str
-    #: For people: the distribution with its version, or the file's name.
+    #: What messages call the plugin: its distribution with the version, or its file's name.
     origin: str
+    #: The factory, loader, reader or preset file that the plugin's hook returned.
     value: Any
 
     @property
     def full_name(self) -> str:
+        """The name with its package, which tells two plugins' entries apart."""
         return f"{self.package}/{self.name}"
 
 
 class Registry:
-    """The installed plugins, and `extra` ones: files, or objects that implement hooks."""
+    """The installed plugins, followed by `extra` ones: files, or objects that implement hooks.
+
+    A plugin that fails to load is only a warning, since the campaign may not need it.
+    """
 
     def __init__(self, extra: Iterable[object] = ()) -> None:
-        self._offers: list[PluginEntry] = []
+        self._entries: list[PluginEntry] = []
+        #: The plugins that are notified of progress, each with its origin.
         self._listeners: list[tuple[str, pluggy.PluginManager]] = []
         #: What went wrong, by the origin of each plugin that could not be loaded.
         self.broken: dict[str, str] = {}
-        # pluggy's own loader gives up at the first broken entry point.
+        # pluggy's own loader would give up at the first broken entry point.
         installed = [(point.dist, point) for point in entry_points(group=PROJECT) if point.dist]
         installed.sort(key=lambda pair: (pair[0].name != PROJECT, pair[0].name, pair[1].name))
         for dist, point in installed:
             self._add(dist.name, f"{dist.name} {dist.version}", point.load)
         files: set[Path] = set()
         for plugin in extra:
-            if not isinstance(plugin, str | os.PathLike):
+            if isinstance(plugin, str | os.PathLike):
+                path = existing_file(Path(plugin), "plugin")
+                if path.resolve() not in files:
+                    files.add(path.resolve())
+                    self._add(path.stem, path.name, partial(import_file, path))
+            else:
                 name = getattr(plugin, "__name__", type(plugin).__name__)
-                self._add(name, name, partial(lambda given: given, plugin))
-            elif (path := existing_file(Path(plugin), "plugin")).resolve() not in files:
-                files.add(path.resolve())
-                self._add(path.stem, path.name, partial(import_file, path))
+                self._add(name, name, partial(lambda loaded: loaded, plugin))
 
     def offers(self, kind: str) -> list[PluginEntry]:
-        return [offer for offer in self._offers if offer.kind == kind]
+        """Return all entries of one kind, in the order in which their plugins were loaded."""
+        return [entry for entry in self._entries if entry.kind == kind]
 
     def find(self, kind: str, name: str, prefer: str | None = None) -> PluginEntry:
-        """The offer called `name` or `package/name`. In a clash, the package `prefer` wins."""
-        offers = self.offers(kind)
-        matches = [offer for offer in offers if name in (offer.name, offer.full_name)]
-        matches = matches or [offer for offer in offers if name.lower() == offer.name.lower()]
-        matches = [offer for offer in matches if offer.package == prefer] or matches
+        """Return the entry that is called `name`, or raise `InputError`.
+
+        The name may be written `package/name`. Case matters only if it tells entries apart. If
+        several plugins use the name, the entry of the package `prefer` is taken.
+        """
+        candidates = self.offers(kind)
+        matches = [entry for entry in candidates if name in (entry.name, entry.full_name)]
+        matches = matches or [entry for entry in candidates if name.lower() == entry.name.lower()]
+        matches = [entry for entry in matches if entry.package == prefer] or matches
         if len(matches) > 1:
-            choices = " or ".join(dict.fromkeys(offer.full_name for offer in matches))
+            choices = " or ".join(dict.fromkeys(entry.full_name for entry in matches))
             raise InputError(
                 f"{len(matches)} plugins offer a {kind} called '{name}'.",
                 f"Write {choices}. Plugin files need different names.",
             )
         if not matches:
-            known = [offer.full_name if "/" in name else offer.name for offer in offers]
-            cures = [suggest(name, known)]
-            cures += [f"It may be in {origin}, which failed to load." for origin in self.broken]
-            raise InputError(f"there is no {kind} called '{name}'.", " ".join(cures))
+            known = [entry.full_name if "/" in name else entry.name for entry in candidates]
+            hints = [f"It may be in {origin}, which failed to load." for origin in self.broken]
+            raise InputError(
+                f"there is no {kind} called '{name}'.", " ".join([suggest(name, known), *hints])
+            )
         return matches[0]
 
     def listens_to(self, hook: str) -> bool:
+        """Return whether any plugin implements the hook."""
         return any(getattr(manager.hook, hook).get_hookimpls() for _, manager in self._listeners)
 
     def notify(self, hook: str, **arguments: object) -> None:
-        """A listener that raises is dropped: a day's campaign should outlive a broken dashboard."""
+        """Call a hook in all plugins.
+
+        A plugin that raises is not notified again. A day's campaign should outlive a broken
+        dashboard.
+        """
         for origin, manager in list(self._listeners):
             with WatchedCall(f"the plugin {origin}"):
                 try:
@@ -123,42 +124,75 @@ class Registry:
                     )
 
     def _add(self, package: str, origin: str, load: Callable[[], object]) -> None:
-        # Our own plugins import torch, which is slow on some file systems but does not hang.
-        watched = WatchedCall(f"the plugin {origin}", is_loading=True)
-        with nullcontext() if package == PROJECT else watched:
-            self._register(package, origin, load)
-
-    def _register(self, package: str, origin: str, load: Callable[[], object]) -> None:
-        # A manager each, so that every result and every fault has a known author.
+        """Load one plugin and take in its entries, or record why that failed."""
+        # Each plugin has its own manager, so that every result and every error has a known author.
         manager = pluggy.PluginManager(PROJECT)
         manager.add_hookspecs(Hooks)
-        try:
-            plugin = load()
-            manager.register(plugin, origin)
-            manager.check_pending()
-            if not manager.get_hookcallers(plugin):
-                raise ValueError("it has no function marked with @fuzzcore.hookimpl")
-            offers = [
-                PluginEntry(kind, name, package, origin, value)
-                for kind in KINDS
-                for result in getattr(manager.hook, f"fuzzcore_{kind}s")()
-                for name, value in _checked(kind, result).items()
-            ]
-        except PLUGIN_ERRORS as error:
-            self.broken[origin] = describe(error)
-            log.warning(f"the plugin {origin} failed to load. {describe(error)}", exc_info=error)
-        else:
-            self._offers += offers
-            self._listeners.append((origin, manager))
+        # The built-in plugins import torch, which is slow on some file systems but does not hang.
+        watched = WatchedCall(f"the plugin {origin}", is_loading=True)
+        with nullcontext() if package == PROJECT else watched:
+            try:
+                plugin = load()
+                manager.register(plugin, origin)
+                manager.check_pending()
+                if not manager.get_hookcallers(plugin):
+                    raise ValueError("it has no function marked with @fuzzcore.hookimpl")
+                self._entries += [
+                    PluginEntry(kind, name, package, origin, value)
+                    for kind in KINDS
+                    for result in getattr(manager.hook, f"fuzzcore_{kind}s")()
+                    for name, value in _validated(kind, result).items()
+                ]
+                self._listeners.append((origin, manager))
+            except PLUGIN_ERRORS as error:
+                self.broken[origin] = describe(error)
+                log.warning(
+                    f"the plugin {origin} failed to load. {describe(error)}", exc_info=error
+                )
 
 
-def _checked(kind: str, result: object) -> Mapping[str, Any]:
+def _validated(kind: str, result: object) -> Mapping[str, Any]:
+    """Return what a hook returned, or raise unless it maps valid names to objects of that kind."""
     if not isinstance(result, Mapping):
         raise TypeError(f"fuzzcore_{kind}s must return a dict by name, not {type(result).__name__}")
-    needs = {"preset": ["read_text"], "loader": ["accepts", "load"], "reader": ["accepts", "read"]}
     for name, value in result.items():
         if not (isinstance(name, str) and NAME.fullmatch(name)):
             raise ValueError(f"the name {name!r} must be letters, digits, '_', '-' and '.' only")
-        if not all(hasattr(value, method) for method in needs.get(kind, ["__call__"])):
+        if not all(hasattr(value, method) for method in _METHODS.get(kind, ["__call__"])):
             raise TypeError(f"the {kind} '{name}' cannot be a {type(value).__name__}")
     return result
+
+
+def import_file(path: Path) -> ModuleType:
+    """Run a Python file as a new module. Each call runs the file again.
+
+    Like a script, the file can import the files beside it. Its folder stays at the end of
+    `sys.path`, so that imports within its functions work too.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The module. Its name is the file's stem with a digest of the path, so that a user's
+        `random.py` cannot replace another module of that name.
+
+    Raises:
+        OSError: The file cannot be read. `existing_file` gives a friendlier error beforehand.
+        Exception: Whatever the file's own code raises is passed on.
+    """
+    path = path.resolve()
+    module = ModuleType(f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    folder = str(path.parent)
+    sys.path.insert(0, folder)
+    try:
+        # The source is compiled each time. Cached bytecode misses an edit within the same second.
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    finally:
+        # The folder moves to the end, so that its files do not hide installed packages later.
+        if folder in sys.path:
+            sys.path.remove(folder)
+        if folder not in sys.path:
+            sys.path.append(folder)
+    return module

@@ -1,19 +1,18 @@
-"""`NAME:key=value,...`, checked against the signature of the factory that it names.
+"""Components' options: reading them from a factory's signature, parsing them, and listing them.
 
-What the plugins offer, as plain data for `fuzzcore plugins`.
+A user names a component with a spec, `NAME:key=value,...`. The keys are the parameters of the
+component's factory, and each value is parsed by that parameter's annotation.
 """
 
-import contextlib
 import inspect
 import itertools
 import math
-import typing
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
@@ -23,40 +22,46 @@ from fuzzcore.registry.hooks import KINDS
 from fuzzcore.util.parsing import parse_count, parse_number
 from fuzzcore.util.paths import without_folders
 
-REQUIRED = inspect.Parameter.empty
-#: The option that stands for a factory's `**keywords`.
+#: What `inspect` gives for a missing default or annotation.
+_MISSING = inspect.Parameter.empty
+#: The name of the option that stands for a factory's `**keywords`.
 _ANY_OTHER = "NAME"
+#: The type of an option without an annotation, by the type of its default.
+_TYPE_BY_DEFAULT: dict[type, Any] = {bool: bool, int: int | float, float: float, str: str}
+_TYPE_WORDS: dict[Any, str] = {
+    bool: "true | false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    type(None): "none",
+    Any: "any value",
+}
 
 
 @dataclass(frozen=True)
-class Option:
-    name: str
+class _Option:
+    """A parameter of a factory that a user can set."""
+
     annotation: Any
+    #: `_MISSING` if the option is required.
     default: Any
+    #: The parameter's name in Python. It is None for `**keywords`.
     parameter: str | None = None
 
-    @property
-    def values(self) -> str:
-        """What it takes, for people."""
-        return _words(self.annotation)
-
-    @property
-    def default_text(self) -> str | None:
-        """The default as it would be typed, or None if the option is required."""
-        return None if self.default is REQUIRED else _as_typed(self.default)
-
     def parse(self, text: str) -> Any:
-        """Raises ValueError with the reason."""
+        """Return the value that the text stands for, or raise `ValueError` with the reason."""
+        words = _describe_type(self.annotation)
         try:
             adapter = TypeAdapter(self.annotation)
         except PydanticUserError:
-            raise ValueError(f"its type, {self.values}, cannot be written as text") from None
-        reason = f"it takes {self.values}"
-        for reading in _readings(text, numbers_first=self.annotation is Any):
+            raise ValueError(f"its type, {words}, cannot be written as text") from None
+        reason = f"it takes {words}"
+        for candidate in _interpretations(text, is_untyped=self.annotation is Any):
             try:
-                value = adapter.validate_python(reading)
+                value = adapter.validate_python(candidate)
             except ValidationError as error:
                 problem = error.errors()[0]
+                # If the type was right and only a constraint failed, that is the better reason.
                 if problem["type"].startswith(("greater", "less", "too_", "value_error")):
                     reason = problem["msg"].replace("Input", "it")
             else:
@@ -67,69 +72,74 @@ class Option:
 
 @dataclass(frozen=True)
 class ComponentSpec:
-    """A component as a campaign names it."""
+    """A parsed spec: a component's factory, with the options that the user has set."""
 
     offer: PluginEntry
-    #: Its name in results: that of the offer, or what `as=` gave.
+    #: The component's name in results. It is the factory's name, unless `as=` gave another.
     name: str
+    #: The keyword arguments for the factory.
     options: dict[str, Any]
-    #: The same choice in words that no plugin installed later can make ambiguous.
+    #: The spec as text. It names the package, so no plugin installed later can make it ambiguous.
     spec: str
 
     def with_defaults(self, texts: Mapping[str, str], force: bool = False) -> str:
-        """Its spec with these options too. Those that it sets stay, unless `force`."""
+        """Return the spec's text with more options. They replace its own only with `force`."""
         name, _, rest = self.spec.partition(":")
-        own = _split(rest, self.offer.kind, name)
-        merged = {**own, **texts} if force else {**texts, **own}
+        present = _split_options(rest, self.offer.kind, name)
+        merged = {**present, **texts} if force else {**texts, **present}
         return f"{name}:{','.join(f'{key}={text}' for key, text in merged.items())}".rstrip(":")
 
 
 def choose(registry: Registry, kind: str, spec: str, prefer: str | None = None) -> ComponentSpec:
+    """Look up the component that a spec names, and parse its options, or raise `InputError`.
+
+    If several plugins use the name, the component of the package `prefer` is taken.
+    """
     name, _, rest = (part.strip() for part in spec.partition(":"))
-    offer = registry.find(kind, name, prefer)
-    texts = _split(rest, kind, name)
-    instance = texts.pop("as", offer.name)
-    if not NAME.fullmatch(instance):
+    entry = registry.find(kind, name, prefer)
+    texts = _split_options(rest, kind, name)
+    alias = texts.pop("as", entry.name)
+    if not NAME.fullmatch(alias):
         raise InputError(
-            f"as={instance} is not a name.", "Use up to 64 letters, digits, '_', '-' and '.'."
+            f"as={alias} is not a name.", "Use up to 64 letters, digits, '_', '-' and '.'."
         )
-    options = _parse_all(offer, texts)
-    return ComponentSpec(offer, instance, options, offer.full_name + (f":{rest}" if rest else ""))
+    full_spec = f"{entry.full_name}:{rest}" if rest else entry.full_name
+    return ComponentSpec(entry, alias, _parse_options(entry, texts), full_spec)
 
 
-def options_of(offer: PluginEntry) -> dict[str, Option]:
-    """The factory's parameters after `setup`. Without an annotation, the default tells the type."""
-    factory = offer.value
-    function = factory.__init__ if inspect.isclass(factory) else factory
-    scope = getattr(function, "__globals__", {})
+def _options_of(entry: PluginEntry) -> dict[str, _Option]:
+    """Return a factory's options by name. They are its parameters, apart from the first."""
     options = {}
-    for parameter in list(inspect.signature(factory).parameters.values())[1:]:
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
-            annotation = parameter.annotation
-            if isinstance(annotation, str):
-                annotation = REQUIRED
-                with contextlib.suppress(Exception):  # a name that only type checkers import
-                    annotation = eval(parameter.annotation, scope)
-            if annotation is REQUIRED:
-                annotation = _GUESSES.get(type(parameter.default), Any)
-            if parameter.kind == parameter.VAR_KEYWORD:
-                if parameter.annotation is not REQUIRED:  # else it may only be passing them on
-                    options[_ANY_OTHER] = Option(_ANY_OTHER, annotation, None)
-            else:  # `lambda_` is typed as lambda
-                name = parameter.name.rstrip("_")
-                options[name] = Option(name, annotation, parameter.default, parameter.name)
+    for parameter in list(inspect.signature(entry.value).parameters.values())[1:]:
+        annotation = _type_of(parameter, entry.value)
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            # A user writes the parameter `lambda_` as "lambda".
+            name = parameter.name.rstrip("_")
+            options[name] = _Option(annotation, parameter.default, parameter.name)
+        # Without an annotation, `**keywords` may only be there to be passed on.
+        elif parameter.kind == parameter.VAR_KEYWORD and parameter.annotation is not _MISSING:
+            options[_ANY_OTHER] = _Option(annotation, None)
     return options
 
 
-_GUESSES: dict[type, Any] = {bool: bool, int: int | float, float: float, str: str}
+def _type_of(parameter: inspect.Parameter, factory: Any) -> Any:
+    """Return a parameter's annotation or, if it has no usable one, the type of its default."""
+    if isinstance(parameter.annotation, str):
+        function = factory.__init__ if inspect.isclass(factory) else factory
+        with suppress(Exception):  # The annotation may use a name that only type checkers import.
+            return eval(parameter.annotation, getattr(function, "__globals__", {}))
+    elif parameter.annotation is not _MISSING:
+        return parameter.annotation
+    return _TYPE_BY_DEFAULT.get(type(parameter.default), Any)
 
 
-def _split(rest: str, kind: str, name: str) -> dict[str, str]:
+def _split_options(rest: str, kind: str, name: str) -> dict[str, str]:
+    """Split `key=value,...` into each option's text. `kind` and `name` are for the error."""
     texts: dict[str, str] = {}
     for item in filter(str.strip, rest.split(",")):
-        key, equals, text = (part.strip() for part in item.partition("="))
+        key, _, text = (part.strip() for part in item.partition("="))
         key = key.replace("-", "_")
-        if not (key and equals and text) or key in texts:
+        if not key or not text or key in texts:
             problem = (
                 f"sets '{key}' twice" if key in texts else f"has '{item}', which is no key=value"
             )
@@ -141,129 +151,144 @@ def _split(rest: str, kind: str, name: str) -> dict[str, str]:
     return texts
 
 
-def _parse_all(offer: PluginEntry, texts: dict[str, str]) -> dict[str, Any]:
-    known, who = options_of(offer), f"the {offer.kind} '{offer.name}'"
-    see = f"See `fuzzcore plugins {offer.name}`."
+def _parse_options(entry: PluginEntry, texts: dict[str, str]) -> dict[str, Any]:
+    """Return the keyword arguments for a factory, given each option's text."""
+    known, component = _options_of(entry), f"the {entry.kind} '{entry.name}'"
     values = {}
     for key, text in texts.items():
         if not (option := known.get(key) or known.get(_ANY_OTHER)):
             hint = suggest(key, known) if known else "It takes no options."
-            raise InputError(f"{who} has no option '{key}'.", hint)
+            raise InputError(f"{component} has no option '{key}'.", hint)
         try:
             values[option.parameter or key] = option.parse(text)
         except ValueError as error:
-            raise InputError(f"{who} cannot take {key}={text}: {error}.", see) from None
-    for option in known.values():
-        if option.default is REQUIRED and option.name not in texts:
             raise InputError(
-                f"{who} needs the option '{option.name}' ({option.values}).",
-                f"Write {offer.name}:{option.name}=VALUE.",
+                f"{component} cannot take {key}={text}: {error}.",
+                f"See `fuzzcore plugins {entry.name}`.",
+            ) from None
+    for name, option in known.items():
+        if option.default is _MISSING and name not in texts:
+            raise InputError(
+                f"{component} needs the option '{name}' ({_describe_type(option.annotation)}).",
+                f"Write {entry.name}:{name}=VALUE.",
             )
     return values
 
 
-def _readings(text: str, *, numbers_first: bool) -> Iterator[object]:
-    """What the text may stand for. The annotation picks the first that fits."""
+def _interpretations(text: str, *, is_untyped: bool) -> Iterator[object]:
+    """Yield what an option's text may stand for. The first that fits its type is taken."""
     parts = text.split(":")
-    if numbers_first:
-        yield [_number(part) for part in parts] if len(parts) > 1 else _number(text)
-    yield from (text, _number(text), parts, [_number(part) for part in parts])
+    if is_untyped:  # Everything fits, so numbers must come before text.
+        yield [_scalar(part) for part in parts] if len(parts) > 1 else _scalar(text)
+    yield from (text, _scalar(text), parts, [_scalar(part) for part in parts])
     if text.lower() == "none":
         yield None
 
 
-def _number(text: str) -> object:
+def _scalar(text: str) -> object:
+    """Return the number or the boolean that the text stands for, or else the text."""
     for parse in (parse_count, parse_number):
-        with contextlib.suppress(ValueError):
+        with suppress(ValueError):
             return parse(text)
     return {"true": True, "false": False}.get(text.lower(), text)
 
 
-def _words(annotation: Any) -> str:
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is typing.Annotated:
-        return _words(arguments[0])
+def _describe_type(annotation: Any) -> str:
+    """Return the values that an annotation allows, in words for a user."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _describe_type(arguments[0])
     if origin is Literal:
         return " | ".join(map(_as_typed, arguments))
-    if inspect.isclass(origin) and issubclass(origin, typing.Sequence):
+    if inspect.isclass(origin) and issubclass(origin, Sequence):
         return "a list, written a:b"
     if arguments:
-        return " or ".join(map(_words, arguments))
-    plain = {bool: "true | false", int: "a whole number", float: "a number", str: "text"}
-    plain |= {type(None): "none", Any: "any value"}
-    return plain.get(annotation, getattr(annotation, "__name__", str(annotation)))
+        return " or ".join(map(_describe_type, arguments))
+    return _TYPE_WORDS.get(annotation, getattr(annotation, "__name__", str(annotation)))
 
 
 def _as_typed(value: object) -> str:
+    """Return a value as a user would type it in a spec."""
     if isinstance(value, list | tuple):
         return ":".join(map(_as_typed, value))
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
-def option_values(choice: ComponentSpec) -> dict[str, Any]:
-    """As JSON. Left out are other objects, and defaults with a path, which differ by machine."""
-    known = [option for option in options_of(choice.offer).values() if option.parameter]
+def option_values(spec: ComponentSpec) -> dict[str, Any]:
+    """Return a component's options as JSON, defaults included, for a corpus to store.
+
+    Objects that have no JSON form are left out. So are defaults that hold a path, since paths
+    differ between machines.
+    """
     defaults = {
         option.parameter: option.default
-        for option in known
-        if option.default is not REQUIRED and without_folders(text := str(option.default)) == text
+        for option in _options_of(spec.offer).values()
+        if option.parameter
+        and option.default is not _MISSING
+        and without_folders(str(option.default)) == str(option.default)
     }
     values = {}
-    for name, value in (defaults | choice.options).items():
+    for name, value in (defaults | spec.options).items():
         with suppress(TypeError):
-            values[str(name).rstrip("_")] = _plain(value)
+            values[name.rstrip("_")] = _to_json(value)
     return values
 
 
-def _plain(value: object) -> Any:
+def _to_json(value: object) -> Any:
+    """Return an option's value as JSON, or raise `TypeError`."""
     if isinstance(value, Enum):
-        return _plain(value.value)
+        return _to_json(value.value)
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(value)
     if isinstance(value, str | PurePath):
-        return _plain_text(str(value))
+        # Text may stand for numbers that the component parses itself, or for a file.
+        with suppress(ValueError):
+            return [parse_number(part) for part in str(value).split(":")]
+        return without_folders(str(value))
     if isinstance(value, list | tuple | set | frozenset):
-        items: Iterable[Any] = map(_plain, value)
-        return list(items) if isinstance(value, list | tuple) else sorted(items, key=str)
+        items = [_to_json(item) for item in value]
+        return items if isinstance(value, list | tuple) else sorted(items, key=str)
     raise TypeError
 
 
-def _plain_text(text: str) -> Any:
-    """Text may stand for numbers that the component parses itself, or for a file."""
-    with suppress(ValueError):
-        return [parse_number(part) for part in text.split(":")]
-    return without_folders(text)
-
-
 def catalogue(registry: Registry, name: str | None = None) -> dict[str, Any]:
-    """Everything by kind or, given a name, only what is called so."""
-    offers = [offer for kind in KINDS for offer in registry.offers(kind)]
-    chosen = [offer for offer in offers if name in (None, offer.name, offer.full_name)]
+    """Return the JSON of `fuzzcore plugins`: all entries by kind, or only those called `name`."""
+    everything = [entry for kind in KINDS for entry in registry.offers(kind)]
+    chosen = [entry for entry in everything if name in (None, entry.name, entry.full_name)]
     if name is not None and not chosen:
         raise InputError(
             f"no plugin offers anything called '{name}'.",
-            suggest(name, (offer.name for offer in offers)),
+            suggest(name, (entry.name for entry in everything)),
         )
-    by_kind = {f"{kind}s": [_entry(o) for o in chosen if o.kind == kind] for kind in KINDS}
+    by_kind = {
+        f"{kind}s": [_describe_entry(entry) for entry in chosen if entry.kind == kind]
+        for kind in KINDS
+    }
     broken = [{"origin": origin, "error": error} for origin, error in registry.broken.items()]
     return by_kind | {"broken": broken}
 
 
-def _entry(offer: PluginEntry) -> dict[str, Any]:
-    entry = {"name": offer.name, "package": offer.package, "origin": offer.origin}
-    if offer.kind == "preset":
-        lines = offer.value.read_text(encoding="utf-8-sig").splitlines()
+def _describe_entry(entry: PluginEntry) -> dict[str, Any]:
+    """Return one entry of the catalogue. A preset is described by its opening comment."""
+    fields = {"name": entry.name, "package": entry.package, "origin": entry.origin}
+    if entry.kind == "preset":
+        lines = entry.value.read_text(encoding="utf-8-sig").splitlines()
         comment = list(itertools.takewhile(lambda line: line.startswith("#"), lines))
-        description = "\n".join(line.lstrip("# ") for line in comment)
-        settings = "\n".join(lines[len(comment) :]).strip()
-        return entry | {"description": description, "settings": settings}
-    entry["description"] = inspect.cleandoc(offer.value.__doc__ or "")
-    if offer.kind in ("loader", "reader"):
-        return entry | {"form": getattr(offer.value, "form", offer.name)}
+        return fields | {
+            "description": "\n".join(line.lstrip("# ") for line in comment),
+            "settings": "\n".join(lines[len(comment) :]).strip(),
+        }
+    fields["description"] = inspect.cleandoc(entry.value.__doc__ or "")
+    if entry.kind in ("loader", "reader"):
+        return fields | {"form": getattr(entry.value, "form", entry.name)}
     options = [
-        {"name": option.name, "values": option.values, "default": option.default_text}
-        for option in options_of(offer).values()
+        {
+            "name": name,
+            "values": _describe_type(option.annotation),
+            "default": None if option.default is _MISSING else _as_typed(option.default),
+        }
+        for name, option in _options_of(entry).items()
     ]
-    return entry | {"options": options}
+    return fields | {"options": options}

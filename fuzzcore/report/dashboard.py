@@ -1,6 +1,7 @@
-"""A campaign's totals in a terminal: as a panel with a heat map, or as plain lines for a pipe.
+"""Showing a campaign's totals, both while it runs and when it has stopped.
 
-Listeners that show a campaign while it runs: a live view in a terminal, and lines in a log.
+A terminal gets a panel with a heat map, which `LiveView` redraws at each commit. A pipe or a log
+file gets plain lines, which `LogView` prints from time to time.
 """
 
 import math
@@ -57,6 +58,10 @@ _COLOURS = ("color(222)", "color(214)", "color(202)", "color(160)")
 _COUNT_WIDTH = 6
 #: Lines for the heat map's caption, column numbers and legend.
 _MAP_FRAME_LINES = 3
+
+#: The live view shows the speed over this many of the latest commits.
+_COMMITS_FOR_SPEED = 10
+_MOST_SECONDS_BETWEEN_LINES = 60
 
 
 class PlainConsole(Console):
@@ -326,14 +331,6 @@ def _short_count(count: int) -> str:
             return f"{count}{suffix}"
         count //= 1000
     return f"{count}T"
-
-
-if TYPE_CHECKING:  # Importing NumPy would slow --help.
-    from fuzzcore.corpus.summary import Summary
-
-#: The live view shows the speed over this many of the latest commits.
-_COMMITS_FOR_SPEED = 10
-_MOST_SECONDS_BETWEEN_LINES = 60
 
 
 class LiveView:

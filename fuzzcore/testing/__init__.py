@@ -1,4 +1,7 @@
-"""For tests of your own: of a model, and of a plugin. Each raises AssertionError."""
+"""Checks to call from your own tests. Each raises `AssertionError` if it fails.
+
+`assert_fixed` tests a model on a corpus's findings. The `check_` functions test a component.
+"""
 
 from fuzzcore.testing.conformance import (
     assert_fixed,

@@ -1,18 +1,15 @@
-"""What a component must do beyond what the engine checks at every call.
+"""Checks that a component keeps its contract, and that a model has fixed its old findings.
 
-Each check takes a SPEC, and any settings of `fuzzcore.run`, such as `plugin=`. By default it runs
-200 samples at a time on the demo's model and digits. Others of its kind run beside it.
-
-Old findings as a regression test.
+The engine checks what it can at every call, such as shapes and NaN. The checks here cover what only
+shows over several calls or runs. Each runs a few short campaigns in a temporary folder.
 """
 
-import copy
 import hashlib
 import os
 import random
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -42,31 +39,65 @@ from fuzzcore.registry.discovery import Registry
 from fuzzcore.report.results import replay_lines
 from fuzzcore_corpora import DIGITS
 
+#: The campaign that a check runs, unless its caller gives other settings.
+_DEFAULT_SETTINGS = {
+    "model": str(DIGITS / "lenet.onnx"),
+    "seeds": str(DIGITS / "seeds.npz"),
+    "max_seeds": 20,
+    "radius": 6,
+    "rng": 1,
+    "samples": 200,
+}
+#: A run is cut into steps of this many samples, so that components are called several times.
+_STEP_SAMPLES = 50
+#: The rows of a batch that is judged, and the draws of a transformation's parameters.
 _ROWS, _DRAWS = 64, 500
-#: A margin nearer to 0 may disagree with a verdict by rounding.
+#: A margin that is nearer to 0 than this may disagree with a verdict by rounding.
 _CLEAR_MARGIN = 1e-3
 
 
-@contextmanager
-def _trying(key: str, spec: str, settings: Mapping[str, Any]) -> Iterator[Session]:
-    specs = spec if key == "task" else [spec, *parse_settings(Settings, settings).get(key, [])]
-    try:
-        with checked_campaign({**settings, key: specs}) as session:
-            offer = session.registry.find(KINDS.get(key, key), spec.partition(":")[0])
-            require(offer.value.__doc__, "it has no docstring, which `fuzzcore plugins` shows.")
-            yield session
-    except (AssertionError, RunError) as error:
-        raise AssertionError(f"{spec} does not conform: {error}") from error
+def assert_fixed(corpus: str | os.PathLike[str], model: object = None, **settings: Any) -> None:
+    """Check that a model gets all of a corpus's findings right. Use it as a regression test.
+
+    Dismissed findings do not count. The corpus is not changed.
+
+    Args:
+        corpus: The folder of a corpus, or a pack.
+        model: The model to test, in any form that `fuzzcore.run` takes. By default it is loaded
+            from where the campaign's model was.
+        **settings: Any other settings of `fuzzcore.replay`.
+
+    Raises:
+        AssertionError: The model still fails on a finding. The message is the replay's report.
+        InputError: The corpus, the model or a setting cannot be used.
+    """
+    __tracebackhide__ = True  # pytest then shows the caller's line.
+    result = fuzzcore.replay(corpus, model=model, **settings)
+    if result.still_failing:
+        raise AssertionError("\n".join(replay_lines(result)))
 
 
 def check_mutator(spec: str, **settings: Any) -> None:
-    """It repeats and resumes, and has `admits` if it needs that.
+    """Check a mutator against its contract, in short campaigns.
 
-    A transformation keeps to its range, its rows are independent, and its list is complete.
+    It must have a docstring. Two runs with one `rng` must agree, and a resumed run must agree with
+    one that was not stopped. A mutator that reads its parents' notes must have `admits`.
+
+    A `Transformation` must also keep to its range, and leave its arguments unchanged. It must treat
+    each row by itself, and `critical` must give every image that it can draw.
+
+    Args:
+        spec: The mutator, as `--mutator` takes it. Those of `mutator=` run beside it.
+        **settings: Any settings of `fuzzcore.run`, such as `plugin=`, `model=` and `seeds=`. By
+            default each run makes 200 samples with the demo's model and digits.
+
+    Raises:
+        AssertionError: The component breaks its contract. The message says how.
+        InputError: The spec or a setting cannot be used.
     """
-    with _trying("mutator", spec, settings) as session:
+    with _checked_campaign("mutator", spec, settings) as session:
         mutator = session.engine.mutators[0]
-        require(
+        _require(
             not mutator.lacks_admits,
             "it reads its parents' notes, but without `admits` its parents are always seeds. "
             "Give it an `admits` that says which mutants keep its limits.",
@@ -76,86 +107,129 @@ def check_mutator(spec: str, **settings: Any) -> None:
 
 
 def check_oracle(spec: str, **settings: Any) -> None:
-    """It repeats and resumes, judges each row by itself, and keeps to its `conditions`."""
-    with _trying("oracle", spec, {"mutator": "sphere", **settings}) as session:
-        evaluator, samples = session.engine.evaluator, _mutants(session.engine)
-        oracle, rows = evaluator.oracles[0], torch.arange(len(samples)).flip(0)[::2]
-        trial = evaluator.judge(samples).trial
-        assert trial is not None
-        whole, part = oracle.judge(trial), oracle.judge(trial.take(rows.to(trial.seed_ids.device)))
-        for of_all, of_some in zip(whole[:2], part[:2], strict=True):
-            require(
-                np.array_equal(of_all[rows], of_some),
-                "its verdict on a row depends on the other rows, so findings would not replay.",
-            )
+    """Check an oracle against its contract, in short campaigns.
+
+    It must have a docstring. Two runs with one `rng` must agree, and a resumed run must agree with
+    one that was not stopped. The oracle must judge each row by itself, and must pass every row that
+    meets its `conditions`.
+
+    Args:
+        spec: The oracle, as `--oracle` takes it. Those of `oracle=` run beside it.
+        **settings: Any settings of `fuzzcore.run`, such as `plugin=`, `model=` and `seeds=`. By
+            default each run makes 200 samples with the demo's model and digits.
+
+    Raises:
+        AssertionError: The component breaks its contract. The message says how.
+        InputError: The spec or a setting cannot be used.
+    """
+    with _checked_campaign("oracle", spec, {"mutator": "sphere", **settings}) as session:
+        oracle, samples = session.engine.evaluator.oracles[0], _noisy_samples(session.engine)
+        trial = _evaluate(session.engine, samples)
+        rows = torch.arange(len(samples)).flip(0)[::2]
+        failed, abstained, *_ = oracle.judge(trial)
+        some_failed, some_abstained, *_ = oracle.judge(trial.take(rows.to(trial.seed_ids.device)))
+        _require(
+            np.array_equal(failed[rows], some_failed)
+            and np.array_equal(abstained[rows], some_abstained),
+            "its verdict on a row depends on the other rows, so findings would not replay.",
+        )
         if (conditions := oracle.conditions(samples)) is not None:
+            # A condition is a weight for each score, and then a constant. Its sum must be above 0.
             sums = (conditions[:, :, :-1] @ trial.scores.double()[:, :, None])[:, :, 0]
-            holds = (sums + conditions[:, :, -1] > 1e-4).all(1).cpu().numpy()
-            require(
-                not (holds & whole[0]).any(),
+            meets_all = (sums + conditions[:, :, -1] > 1e-4).all(1).cpu().numpy()
+            _require(
+                not (meets_all & failed).any(),
                 "it fails a row that meets its `conditions`, so `verify` would prove a falsehood.",
             )
 
 
 def check_tracker(spec: str, **settings: Any) -> None:
-    """It repeats and resumes, its coverage only grows, and a merge loses and doubles nothing."""
-    with _trying("coverage", spec, settings) as session:
-        engine = session.engine
-        tracker, target = engine.coverage.trackers[0], engine.target
-        before = tracker.coverage()
-        trial = engine.evaluator.judge(_mutants(engine), readings_for([tracker])).trial
-        assert trial is not None
+    """Check a coverage tracker against its contract, in short campaigns.
+
+    It must have a docstring. Two runs with one `rng` must agree, and a resumed run must agree with
+    one that was not stopped. Its coverage must never fall or exceed its total. If it has `merge`,
+    merging a state once or twice must give just that state's coverage.
+
+    Args:
+        spec: The tracker, as `--coverage` takes it. Those of `coverage=` run beside it.
+        **settings: Any settings of `fuzzcore.run`, such as `plugin=`, `model=` and `seeds=`. By
+            default each run makes 200 samples with the demo's model and digits.
+
+    Raises:
+        AssertionError: The component breaks its contract. The message says how.
+        InputError: The spec or a setting cannot be used.
+    """
+    with _checked_campaign("coverage", spec, settings) as session:
+        engine, tracker = session.engine, session.engine.coverage.trackers[0]
+        covered_before = tracker.coverage()["covered"] or 0
+        trial = _evaluate(engine, _noisy_samples(engine), tracker)
         trial = replace(trial, goals=torch.full_like(trial.seed_ids, -1))
-        rows = torch.arange(len(trial), device=engine.setup.device)
-        tracker.update(replace(trial, parent=trial.take(rows.roll(1))))
-        covered, total = (after := tracker.coverage()).values()
-        require((covered or 0) >= (before["covered"] or 0), "its coverage fell.")
-        require(total is None or (covered or 0) <= total, "it covers more than its total.")
+        parents = trial.take(torch.arange(len(trial), device=engine.setup.device).roll(1))
+        tracker.update(replace(trial, parent=parents))
+        after = tracker.coverage()
+        covered, total = after["covered"] or 0, after["total"]
+        _require(covered >= covered_before, "its coverage fell.")
+        _require(total is None or covered <= total, "it covers more than its total.")
         if tracker.merges:
-            choices = ComponentSpecs.of(session.registry, Settings(coverage=[spec]), {})
-            (other,), state = choices.make(GuardedTracker, engine.setup), state_of(tracker)
-            show_profile(target, [other], engine.setup.seeds)
+            specs = ComponentSpecs.of(session.registry, Settings(coverage=[spec]), {})
+            (fresh,) = specs.make(GuardedTracker, engine.setup)
+            show_profile(engine.target, [fresh], engine.setup.seeds)
             for _ in range(2):
-                load_state(other, copy.deepcopy(state), merging=True)
-                require(other.coverage() == after, "merging its state gives other coverage.")
+                load_state(fresh, state_of(tracker), merging=True)
+                _require(fresh.coverage() == after, "merging its state gives other coverage.")
 
 
 def check_scheduler(spec: str, **settings: Any) -> None:
-    """It repeats and resumes."""
-    with _trying("scheduler", spec, settings):
+    """Check a scheduler against its contract, in short campaigns.
+
+    It must have a docstring. Two runs with one `rng` must agree, and a resumed run must agree with
+    one that was not stopped.
+
+    Args:
+        spec: The scheduler, as `--scheduler` takes it.
+        **settings: Any settings of `fuzzcore.run`, such as `plugin=`, `model=` and `seeds=`. By
+            default each run makes 200 samples with the demo's model and digits.
+
+    Raises:
+        AssertionError: The component breaks its contract. The message says how.
+        InputError: The spec or a setting cannot be used.
+    """
+    with _checked_campaign("scheduler", spec, settings):
         pass
 
 
 def check_task(spec: str, **settings: Any) -> None:
     """Check a task against its contract, in short campaigns.
 
-    Beyond what every component must do, it must judge each row by itself, keep the promise of its
-    `answer_kind`, give JSON, and have margins that agree with its verdicts and have gradients.
+    It must have a docstring. Two runs with one `rng` must agree, and a resumed run must agree with
+    one that was not stopped. The task must judge each row by itself, keep the promise of its
+    `answer_kind`, and give JSON. Its margins must agree with its verdicts, and have gradients.
 
     Args:
-        spec: The task, as --task takes it.
-        **settings: Any settings of `fuzzcore.run`, such as `plugin=`, `model=` and `seeds=`.
+        spec: The task, as `--task` takes it.
+        **settings: Any settings of `fuzzcore.run`, such as `plugin=`, `model=` and `seeds=`. By
+            default each run makes 200 samples with the demo's model and digits.
 
     Raises:
-        AssertionError: It breaks the contract. The message says how.
+        AssertionError: The component breaks its contract. The message says how.
+        InputError: The spec or a setting cannot be used.
     """
-    with _trying("task", spec, settings) as session:
+    with _checked_campaign("task", spec, settings) as session:
         engine, task = session.engine, session.engine.setup.task_plugin
-        trial = engine.evaluator.judge(_blends(engine)).trial
-        assert trial is not None
-        unmoved = torch.eye(2, 3, device=engine.setup.device).expand(len(trial), -1, -1)
-        require(
-            task.move(trial.labels, unmoved).allclose(trial.labels),
+        trial = _evaluate(engine, _blended_samples(engine))
+        identity = torch.eye(2, 3, device=engine.setup.device).expand(len(trial), -1, -1)
+        _require(
+            task.move(trial.labels, identity).allclose(trial.labels),
             "`move` changes labels under a transformation that moves nothing.",
         )
         rows = torch.arange(len(trial), device=engine.setup.device).flip(0)[::2]
         verdict = task.judge(trial)
-        require(
+        _require(
             task.judge(trial.take(rows)).failed.equal(verdict.failed[rows]),
             "its verdict on a row depends on the other rows, so findings would not replay.",
         )
         outcomes = task.outcomes(trial) if verdict.outcome is None else verdict.outcome
-        require(
+        _require(
             all(task.describe(outcome) for outcome in outcomes[verdict.failed].tolist()),
             "`describe` has no words for one of its outcomes.",
         )
@@ -163,23 +237,115 @@ def check_task(spec: str, **settings: Any) -> None:
             _check_margins(engine, trial, verdict.failed, outcomes)
 
 
+def _require(condition: object, message: str) -> None:
+    """Raise `AssertionError` unless the condition holds. Unlike `assert`, `python -O` keeps it."""
+    __tracebackhide__ = True  # pytest then shows the caller's line.
+    if not condition:
+        raise AssertionError(message)
+
+
+@contextmanager
+def _checked_campaign(key: str, spec: str, settings: Mapping[str, Any]) -> Iterator[Session]:
+    """Yield an open campaign with a component that has passed the checks for every kind.
+
+    The component is the first in the setting `key`. An error within the block is reported as its
+    fault.
+    """
+    specs = spec if key == "task" else [spec, *parse_settings(Settings, settings).get(key, [])]
+    given = parse_settings(Settings, {**_DEFAULT_SETTINGS, **settings, key: specs})
+    samples = given.pop("samples")
+    try:
+        with ExitStack() as stack:
+            # A component that draws from a global generator must not change the caller's state.
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            stack.enter_context(torch.random.fork_rng(devices=[]))
+            corpus = Path(stack.enter_context(tempfile.TemporaryDirectory()), "corpus")
+            with _start(given, corpus) as session:
+                first_run = _run(session, samples)
+            session = stack.enter_context(_start(given, corpus))
+            _require(
+                _run(session, samples) == first_run,
+                "two runs with one --rng differ. Take all randomness from the generator that you "
+                "are given, and keep no state outside the instance.",
+            )
+            _check_resume(session, given, corpus, samples)
+            entry = session.registry.find(KINDS.get(key, key), spec.partition(":")[0])
+            _require(entry.value.__doc__, "it has no docstring, which `fuzzcore plugins` shows.")
+            yield session
+    except (AssertionError, RunError) as error:
+        raise AssertionError(f"{spec} does not conform: {error}") from error
+
+
+@contextmanager
+def _start(given: Mapping[str, Any], corpus: Path) -> Iterator[Session]:
+    """Yield a new campaign with freshly loaded plugins. Nothing is written."""
+    registry = Registry(given.get("plugin", ()))
+    settings, specs = with_preset(registry, given)
+    with open_harness(settings, load_models(registry, settings, specs)) as harness:
+        yield new_session(harness, corpus)
+
+
+def _check_resume(session: Session, given: Mapping[str, Any], corpus: Path, samples: int) -> None:
+    """Save the session, and check that a resumed copy goes on exactly as the session does."""
+    create(corpus, first_records(session))
+    uninterrupted = _run(session, samples)
+    run_options = {key: given[key] for key in given.keys() & RunOptions.model_fields.keys()}
+    settings = Settings(**stored_settings(session.header) | run_options)
+    models = load_stored_models(session.header, settings)
+    with writing(corpus) as store, resumed_session(store, settings, models, True) as resumed:
+        _require(
+            _run(resumed, samples) == uninterrupted,
+            "a resumed run differs from one that was not stopped. Return all that changes "
+            "from `state_dict`, and take it back in `load_state_dict`.",
+        )
+
+
+def _run(session: Session, samples: int) -> object:
+    """Run more samples, and return a value that differs if two runs did anything differently."""
+    engine, inputs_digest = session.engine, hashlib.sha256()
+
+    def hash_inputs(_: object, inputs: tuple[torch.Tensor]) -> None:
+        inputs_digest.update(inputs[0].detach().cpu().float().contiguous().numpy().tobytes())
+
+    with engine.target.module.register_forward_pre_hook(hash_inputs):
+        for start in range(0, samples, _STEP_SAMPLES):
+            engine.limits = Limits(min(_STEP_SAMPLES, samples - start)).after(engine.usage())
+            engine.fuzz(lambda: False, lambda: 0.0)
+    counters = engine.earlier + engine.counters
+    return (
+        inputs_digest.digest(),
+        sorted((record.key, record.checksum) for record in engine.findings.entries()),
+        counters.failures.tolist(),
+        counters.abstained.tolist(),
+        engine.coverage.totals(),
+        len(engine.queue),
+    )
+
+
+def _evaluate(engine: Engine, samples: Samples, *trackers: GuardedTracker) -> Trial:
+    """Return the samples with the model's answers, and with what the trackers read."""
+    trial = engine.evaluator.judge(samples, readings_for(trackers)).trial
+    assert trial is not None
+    return trial
+
+
 def _check_margins(
     engine: Engine, trial: Trial, failed: torch.Tensor, outcomes: torch.Tensor
 ) -> None:
     """Check that margins are above 0 just where a row fails, and that they have gradients."""
     setup, task = engine.setup, engine.setup.task_plugin
-    seeds = engine.evaluator.judge(seed_samples(setup.seeds, trial.seed_ids)).trial
-    assert seeds is not None
+    seeds = _evaluate(engine, seed_samples(setup.seeds, trial.seed_ids))
     goals = task.nearest_goals(seeds, task.goals_per_seed)
-    require((goals >= 0).any(), "no seed has a goal. A seed's margins must be at most 0.")
+    _require((goals >= 0).any(), "no seed has a goal. A seed's margins must be at most 0.")
     is_reached = (task.margins(trial, goals.clamp(min=0)) > _CLEAR_MARGIN) & (goals >= 0)
-    require(
+    _require(
         not (is_reached.any(1) & ~failed).any(),
         "a row passes although its margin for a goal is above 0, so the search would stop short.",
     )
     if task.reached_goals(trial) is None and failed.any():
-        require(outcomes[failed].max() < task.goal_count, "an outcome is the number of no goal.")
-        require(
+        _require(outcomes[failed].max() < task.goal_count, "an outcome is the number of no goal.")
+        _require(
             (task.margins(trial.take(failed), outcomes[failed, None]) > -_CLEAR_MARGIN).all(),
             "a row fails although its margin for that outcome is below 0, so `minimize` would be "
             "misled.",
@@ -190,10 +356,49 @@ def _check_margins(
         return
     step = ModelAccess(setup, engine.target).make_step(engine.rng, lambda: None)
     _, gradient = step.margin_gradient(seeds.inputs, seeds.seed_ids, goals[:, 0].clamp(min=0))
-    require(gradient.any(), "its margins have no gradient, so they cannot guide a search.")
+    _require(gradient.any(), "its margins have no gradient, so they cannot guide a search.")
 
 
-def _blends(engine: Engine) -> Samples:
+def _check_transformation(mutator: GuardedMutator, transformation: Transformation) -> None:
+    """Check a transformation on many drawn parameters, all applied to the first seed."""
+    setup = mutator.setup
+    parameters = transformation.draw(_DRAWS, generator(setup.device, 0))
+    images = setup.seeds.inputs(slice(1)).repeat(_DRAWS, 1, 1, 1)
+    arguments = images.clone(), parameters.clone()
+    results = transformation.apply(*arguments)
+    _require(
+        arguments[0].equal(images) and arguments[1].equal(parameters),
+        "`apply` changes its arguments.",
+    )
+    _require(
+        transformation.apply(images[:3], parameters[-3:]).allclose(results[-3:], atol=1e-4),
+        "`apply` depends on more than a row's own image and parameters.",
+    )
+    low, high = transformation.low, transformation.high
+    slack = 1e-5 * max(abs(low), abs(high))
+    milder = transformation.milder(parameters.clone())
+    for method, amounts in (("draw", parameters[..., 0]), ("milder", milder[..., 0])):
+        _require(
+            ((amounts >= low - slack) & (amounts <= high + slack)).all(),
+            f"`{method}` gives an amount outside {low:g} to {high:g}, so findings would lie "
+            "outside the claim.",
+        )
+    try:
+        cases = mutator.critical(images[0])
+    except InputError:  # The transformation cannot be swept.
+        return
+
+    def distinct(batch: torch.Tensor) -> set[bytes]:
+        return {x.tobytes() for x in setup.space.compact(setup.space.snap(batch)).cpu().numpy()}
+
+    swept = (mutator.apply(images[: len(part)].clone(), part) for part in cases.split(_DRAWS))
+    _require(
+        distinct(results) <= set().union(*map(distinct, swept)),
+        "it draws an image that `critical` does not give, so a sweep would prove a falsehood.",
+    )
+
+
+def _blended_samples(engine: Engine) -> Samples:
     """Return inputs on the way from each seed to another seed or to noise, so that many fail."""
     setup, seeds = engine.setup, engine.setup.seeds
     ids = engine.queue.columns["seed_ids"][torch.arange(_ROWS) % engine.queue.seeds]
@@ -206,8 +411,8 @@ def _blends(engine: Engine) -> Samples:
     return seed_samples(seeds, ids, setup.space.snap(seeds.inputs(ids).lerp(others, shares)))
 
 
-def _mutants(engine: Engine) -> Samples:
-    """Noise of every strength within the ball."""
+def _noisy_samples(engine: Engine) -> Samples:
+    """Return seeds with noise of every strength, brought within the ball."""
     setup, rng = engine.setup, generator(engine.setup.device, 0)
     parents = engine.queue.parents(torch.arange(_ROWS, device=setup.device) % engine.queue.seeds)
     noise = torch.randn(parents.seeds.shape, generator=rng, device=setup.device)
@@ -216,138 +421,3 @@ def _mutants(engine: Engine) -> Samples:
     )
     mutants = parents.seeds + setup.space.unscale(noise * strengths)
     return constrain(setup, parents, mutants, mutants.new_zeros((_ROWS, 0)), "ball")
-
-
-def _check_transformation(mutator: GuardedMutator, transformation: Transformation) -> None:
-    setup = mutator.setup
-    parameters = transformation.draw(_DRAWS, generator(setup.device, 0))
-    images = setup.seeds.inputs(slice(1)).repeat(_DRAWS, 1, 1, 1)
-    arguments = images.clone(), parameters.clone()
-    results = transformation.apply(*arguments)
-    require(
-        arguments[0].equal(images) and arguments[1].equal(parameters),
-        "`apply` changes its arguments.",
-    )
-    require(
-        transformation.apply(images[:3], parameters[-3:]).allclose(results[-3:], atol=1e-4),
-        "`apply` depends on more than a row's own image and parameters.",
-    )
-    _check_range(transformation, parameters)
-    try:
-        cases = mutator.critical(images[0])
-    except InputError:  # it cannot be swept
-        return
-
-    def distinct(batch: torch.Tensor) -> set[bytes]:
-        return {x.tobytes() for x in setup.space.compact(setup.space.snap(batch)).cpu().numpy()}
-
-    parts = (mutator.apply(images[: len(part)].clone(), part) for part in cases.split(_DRAWS))
-    require(
-        distinct(results) <= set().union(*map(distinct, parts)),
-        "it draws an image that `critical` does not give, so a sweep would prove a falsehood.",
-    )
-
-
-def _check_range(transformation: Transformation, parameters: torch.Tensor) -> None:
-    low, high = transformation.low, transformation.high
-    slack = 1e-5 * max(abs(low), abs(high))
-    made = {"draw": parameters, "milder": transformation.milder(parameters.clone())}
-    for method, own in made.items():
-        require(
-            ((own[..., 0] >= low - slack) & (own[..., 0] <= high + slack)).all(),
-            f"`{method}` gives an amount outside {low:g} to {high:g}, so findings would lie "
-            "outside the claim.",
-        )
-
-
-_DEFAULTS = {
-    **{"model": str(DIGITS / "lenet.onnx"), "seeds": str(DIGITS / "seeds.npz"), "max_seeds": 20},
-    **{"radius": 6, "rng": 1, "samples": 200},
-}
-_STEP_ROWS = 50
-
-
-def require(condition: object, fault: str) -> None:
-    __tracebackhide__ = True  # for pytest
-    if not condition:
-        raise AssertionError(fault)
-
-
-@contextmanager
-def checked_campaign(settings: Mapping[str, Any]) -> Iterator[Session]:
-    """A campaign that has passed what every component must, and is still open."""
-    given = parse_settings(Settings, _DEFAULTS | dict(settings))
-    samples = given.pop("samples")
-    with tempfile.TemporaryDirectory() as scratch, _own_chance():
-        corpus = Path(scratch, "corpus")
-        with _started(given, corpus) as session:
-            first = _advance(session, samples)
-        with _started(given, corpus) as session:
-            require(
-                _advance(session, samples) == first,
-                "two runs with one --rng differ. Take all randomness from the generator that you "
-                "are given, and keep no state outside the instance.",
-            )
-            create(corpus, first_records(session))
-            second = _advance(session, samples)
-            with _resumed(session, given, corpus) as again:
-                require(
-                    _advance(again, samples) == second,
-                    "a resumed run differs from one that was not stopped. Return all that changes "
-                    "from `state_dict`, and take it back in `load_state_dict`.",
-                )
-            yield session
-
-
-@contextmanager
-def _own_chance() -> Iterator[None]:
-    """A component that draws from a global generator must not change the caller's."""
-    states = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-
-
-@contextmanager
-def _started(given: Mapping[str, Any], corpus: Path) -> Iterator[Session]:
-    registry = Registry(given.get("plugin", ()))
-    settings, choices = with_preset(registry, given)
-    with open_harness(settings, load_models(registry, settings, choices)) as harness:
-        yield new_session(harness, corpus)
-
-
-@contextmanager
-def _resumed(session: Session, given: Mapping[str, Any], corpus: Path) -> Iterator[Session]:
-    again = {key: given[key] for key in given.keys() & RunOptions.model_fields.keys()}
-    settings = Settings(**stored_settings(session.header) | again)
-    code = load_stored_models(session.header, settings)
-    with writing(corpus) as store, resumed_session(store, settings, code, True) as revived:
-        yield revived
-
-
-def _advance(session: Session, samples: int) -> object:
-    """In several steps. Returns all that may tell two runs apart."""
-    engine, seen = session.engine, hashlib.sha256()
-
-    def note(_: object, inputs: tuple[torch.Tensor]) -> None:
-        seen.update(inputs[0].detach().cpu().float().contiguous().numpy().tobytes())
-
-    with engine.target.module.register_forward_pre_hook(note):
-        for start in range(0, samples, _STEP_ROWS):
-            engine.limits = Limits(min(_STEP_ROWS, samples - start)).after(engine.usage())
-            engine.fuzz(lambda: False, lambda: 0.0)
-    found = sorted((entry.key, entry.checksum) for entry in engine.findings.entries())
-    tally = engine.earlier + engine.counters
-    verdicts = tally.failures.tolist(), tally.abstained.tolist()
-    return seen.digest(), found, verdicts, engine.coverage.totals(), len(engine.queue)
-
-
-def assert_fixed(corpus: str | os.PathLike[str], model: object = None, **settings: Any) -> None:
-    """Raise AssertionError if `model` fails on any finding that is not dismissed."""
-    __tracebackhide__ = True  # for pytest
-    result = fuzzcore.replay(corpus, model=model, **settings)
-    if result.still_failing:
-        raise AssertionError("\n".join(replay_lines(result)))

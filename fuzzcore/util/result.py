@@ -1,10 +1,14 @@
-"""What the results of all commands share.
-
-The callback through which long work reports its progress.
-"""
+"""How a command reports to its caller: progress while it works, and a result at the end."""
 
 from collections.abc import Callable
 from typing import Any
+
+#: Called with a label for the work, the number of items done, and their total.
+Progress = Callable[[str, int, int], None]
+
+
+def no_progress(label: str, done: int, total: int) -> None:
+    """Ignore a report of progress. This is the default `Progress` callback."""
 
 
 class Result:
@@ -27,11 +31,3 @@ def gate(bad: int, total: int, what: str, most: float) -> dict[str, Any]:
         f"{'within' if passed else 'above'} the limit of {most * 100:g}%"
     )
     return {"passed": passed, "reason": reason}
-
-
-#: Called with a label for the work, the number of items done, and their total.
-Progress = Callable[[str, int, int], None]
-
-
-def no_progress(label: str, done: int, total: int) -> None:
-    """Ignore a report of progress. This is the default `Progress` callback."""

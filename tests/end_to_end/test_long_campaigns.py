@@ -1,4 +1,4 @@
-"""What a campaign of days lives through."""
+"""What a long campaign must survive: kills, outages, a lack of space, and requeued jobs."""
 
 import json
 import os
@@ -14,35 +14,39 @@ import pytest
 import torch
 
 import fuzzcore
-from fuzzcore.corpus.storage import lock as folder
+from fuzzcore.corpus.storage import lock
 from fuzzcore.corpus.summary import History
-from fuzzcore.engine import evaluator as isolation
+from fuzzcore.engine import evaluator
 from support import LENET, RUN, SEEDS, Around, counts_of, digits, findings_of, lenet, offering, tool
 
-FEW = {"max_seeds": 40, "radius": 6, "rng": 1, "preset": "mul2"}
+SMALL_RUN = {"max_seeds": 40, "radius": 6, "rng": 1, "preset": "mul2"}
 
 
 def service(fails):
-    """A black box, and the number of its calls. `fails(calls, x)` is asked after the start."""
+    """Return the settings for a black box that raises whenever `fails(calls, x)` is true.
+
+    Calls are counted, and can fail, only once the campaign's start-up is over.
+    """
     model, calls = lenet(), [0]
 
-    class Begun:
+    class StartCounting:
         @fuzzcore.hookimpl
         def fuzzcore_progress(self):
             calls[0] = calls[0] or 1
 
     def predict(x):
-        calls[0] += bool(calls[0])
-        if calls[0] and fails(calls[0], x):
-            raise ConnectionError("no answer")
+        if calls[0]:
+            calls[0] += 1
+            if fails(calls[0], x):
+                raise ConnectionError("no answer")
         return model(torch.from_numpy(x)).detach().numpy()
 
-    return {"model": predict, "plugin": Begun(), "seeds": SEEDS, "corpus": "c"}
+    return {"model": predict, "plugin": StartCounting(), "seeds": SEEDS, "corpus": "c"}
 
 
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
-    monkeypatch.setattr(isolation, "_PAUSES", [0] * len(isolation._PAUSES))
+    monkeypatch.setattr(evaluator, "_PAUSES", [0] * len(evaluator._PAUSES))
 
 
 @pytest.mark.slow
@@ -57,7 +61,7 @@ def test_an_input_that_makes_the_model_raise_is_a_finding():
         return x
 
     model = Around(before=refuse_bright_corners)
-    summary = fuzzcore.run(model, SEEDS, corpus="c", samples=3000, **FEW)
+    summary = fuzzcore.run(model, SEEDS, corpus="c", samples=3000, **SMALL_RUN)
     raising = [f for f in fuzzcore.open("c").findings() if f.oracle == "exception"]
     assert summary.samples == 3000
     assert 5 < len(raising) < summary.findings
@@ -80,16 +84,16 @@ def test_an_input_that_makes_the_model_raise_is_a_finding():
         lambda calls, x: len(x) > 1 or calls % 2,
     ],
 )
-def test_an_outage_is_no_bug(fails):
-    summary = fuzzcore.run(**service(fails), samples=600, batch_size=64, **FEW)
+def test_a_short_outage_of_the_model_is_not_a_finding(fails):
+    summary = fuzzcore.run(**service(fails), samples=600, batch_size=64, **SMALL_RUN)
     assert summary.samples == 600
     assert "exception" not in {finding.oracle for finding in fuzzcore.open("c").findings()}
     assert summary.failures == sum(cell[2] for cell in summary.confusion)
 
 
-def test_a_lasting_outage_ends_the_run_resumable():
+def test_a_lasting_outage_ends_the_run_and_it_can_resume():
     with pytest.raises(fuzzcore.RunError, match="outage") as stop:
-        fuzzcore.run(**service(lambda calls, x: calls > 12), samples=10**5, **FEW)
+        fuzzcore.run(**service(lambda calls, x: calls > 12), samples=10**5, **SMALL_RUN)
     assert stop.value.summary.samples > 0
     assert "exception" not in {finding.oracle for finding in fuzzcore.open("c").findings()}
     after = fuzzcore.resume("c", model=service(lambda *_: False)["model"], samples=100)
@@ -97,19 +101,19 @@ def test_a_lasting_outage_ends_the_run_resumable():
 
 
 @pytest.mark.parametrize("preset", ["mul2", "guided"])
-def test_a_batch_that_does_not_fit_is_halved(preset):
-    def cramped(x):
+def test_a_batch_is_halved_if_the_model_runs_out_of_memory(preset):
+    def at_most_20_rows(x):
         torch.empty(2**60 if len(x) > 20 else 0, dtype=torch.uint8)  # torch's own error
         return x
 
-    settings = FEW | {"preset": preset, "queries": 3000}
-    summary = fuzzcore.run(Around(before=cramped), SEEDS, corpus="c", **settings)
-    roomy = fuzzcore.run(Around(), SEEDS, corpus="roomy", **settings)
-    assert (summary.queries, summary.samples) == (roomy.queries, roomy.samples)
-    assert summary.findings == pytest.approx(roomy.findings, rel=0.1)
+    settings = SMALL_RUN | {"preset": preset, "queries": 3000}
+    summary = fuzzcore.run(Around(before=at_most_20_rows), SEEDS, corpus="c", **settings)
+    unlimited = fuzzcore.run(Around(), SEEDS, corpus="unlimited", **settings)
+    assert (summary.queries, summary.samples) == (unlimited.queries, unlimited.samples)
+    assert summary.findings == pytest.approx(unlimited.findings, rel=0.1)
 
 
-def test_so_is_a_mutators():
+def test_a_batch_is_halved_if_a_mutator_runs_out_of_memory():
     class Greedy(fuzzcore.Mutator):
         def mutate(self, parents, step):
             if len(parents) > 50:
@@ -117,11 +121,11 @@ def test_so_is_a_mutators():
             return torch.rand(parents.inputs.shape, generator=step.rng)
 
     flags = {"plugin": offering(mutators={"greedy": Greedy}), "mutator": "greedy"}
-    assert fuzzcore.run(LENET, SEEDS, corpus="c", samples=500, **flags, **FEW).samples == 500
+    assert fuzzcore.run(LENET, SEEDS, corpus="c", samples=500, **flags, **SMALL_RUN).samples == 500
 
 
 @pytest.mark.slow
-def test_a_disk_that_is_really_full():
+def test_a_full_disk_ends_the_run_and_it_can_resume():
     if subprocess.run(
         ["sh", "-c", "unshare -m mount -t tmpfs none ."], capture_output=True
     ).returncode:
@@ -165,7 +169,7 @@ def test_a_requeued_job_finishes_one_budget(cli, refused):
     refused(["resume", "c", "--checkpoint", "home/job.pack"], "holds work that c lacks")
 
 
-def test_a_start_that_was_killed_is_no_obstacle(cli):
+def test_a_run_starts_over_the_remains_of_a_killed_start(cli):
     Path("c").mkdir()
     Path("c/unfinished.mdb").write_bytes(os.urandom(5000))
     assert cli(*RUN, "--samples", 100, "--resume", "--json").json["samples"] == 100
@@ -187,8 +191,8 @@ def test_the_log_and_the_history_agree_with_the_totals(cli, refused):
     refused(["resume", "c", "--log", shutil.copy(SEEDS, ".")], "is no log")
 
 
-def test_the_history_thins_with_age():
-    summary, history = fuzzcore.run(LENET, SEEDS, corpus="c", samples=10, **FEW), History()
+def test_the_history_keeps_fewer_old_points_than_recent_ones():
+    summary, history = fuzzcore.run(LENET, SEEDS, corpus="c", samples=10, **SMALL_RUN), History()
     for second in range(5000):
         history.add(replace(summary, seconds=second))
     seconds = history.columns["seconds"]
@@ -197,11 +201,11 @@ def test_the_history_thins_with_age():
     assert gaps[-20:].max() <= 2 < np.median(gaps[seconds[1:] < 2500]) < gaps.max() < 150
 
 
-def test_a_network_file_system_is_warned_of(caplog, tmp_path):
+def test_a_corpus_on_a_network_file_system_gets_a_warning(caplog, tmp_path):
     Path("mounts").write_text(
         f"/dev/a / ext4 rw 0 0\nserver:/x {tmp_path}/my\\040home nfs4 rw 0 0\n"
     )
-    folder._warn_if_networked(Path("local"), Path("mounts"))
+    lock._warn_if_networked(Path("local"), Path("mounts"))
     assert not caplog.messages
-    folder._warn_if_networked(Path("my home/c"), Path("mounts"))
+    lock._warn_if_networked(Path("my home/c"), Path("mounts"))
     assert "network file system (nfs4)" in caplog.text

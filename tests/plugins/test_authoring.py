@@ -1,7 +1,9 @@
 """Plugins as their authors meet them, mistakes included."""
 
 import os
+import sys
 import textwrap
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -63,7 +65,7 @@ def test_the_plugin_in_the_manual_runs_as_written(cli):
 
 @pytest.mark.parametrize(("norm", "radius"), [("l2", 9), ("linf", 0.6), ("l1", 200), ("l0", 150)])
 @pytest.mark.parametrize("strength", [3, 1e30])
-def test_wild_values_are_brought_back_inside(cli, norm, radius, strength):
+def test_a_mutators_huge_values_are_brought_back_into_the_ball(cli, norm, radius, strength):
     write("mine.py", GRAIN)
     ball = "--norm", norm, "--radius", radius
     assert cli(*RUN, *ball, *MINE, f"mine:strength={strength}", "--samples", 1000).code == 0
@@ -159,7 +161,7 @@ def test_a_broken_plugin_is_a_warning_until_it_is_needed(cli, source):
     assert "It may be in mine.py" in needed.err
 
 
-def test_installed_plugins_are_found_past_a_broken_one():
+def test_a_broken_installed_plugin_does_not_hide_the_others():
     for name, source in (("a_broken", "import a_missing_package"), ("b_grain", GRAIN)):
         write(f"site/{name}.py", source)
         info = f"site/{name}-1.0.dist-info"
@@ -172,7 +174,7 @@ def test_installed_plugins_are_found_past_a_broken_one():
     assert "a_broken 1.0 failed to load" in result.err
 
 
-def test_loading_offers_and_only_naming_uses(cli):
+def test_a_plugin_with_a_built_in_name_does_not_replace_the_built_in(cli):
     write("mine.py", MUTATOR.format("raise AssertionError").replace("mine=", "sphere="))
     assert cli(*RUN, "--plugin", "mine.py", "--samples", 100).code == 0
     clash = cli(*RUN, *MINE, "sphere", "-o", "other")
@@ -224,6 +226,22 @@ def test_the_catalogue_lists_options_and_origins(cli):
     assert "reject=none | different | same | all  (default none)" in cli("plugins", "adjacency").out
 
 
+def test_the_catalogue_lists_tasks_with_their_options(cli):
+    example = "--plugin", Path(__file__).parents[2] / "plugins/example/fuzzcore_example.py"
+    tasks = {task["name"]: task for task in cli("plugins", *example, "--json").json["tasks"]}
+    assert tasks["classification"]["options"] == []
+    assert "length=a whole number  (default 2)" in cli("plugins", "shortlist", *example).out
+
+
+def test_import_file_leaves_installed_packages_ahead_of_the_files_folder(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    before = list(sys.path), list(warnings.filters)
+    module = fuzzcore.import_file(Path(write("folder/random.py", "value = 1")))
+    assert (module.value, sys.modules["random"] is module) == (1, False)
+    assert (sys.path[:-1], warnings.filters) == before
+    assert sys.path[-1] == str(Path("folder").resolve())
+
+
 def test_a_components_state_survives_a_resume(cli):
     state = """
         def state_dict(self):
@@ -239,7 +257,7 @@ def test_a_components_state_survives_a_resume(cli):
     assert "restored 1 1" in cli("resume", "c", "--samples", 1).out
 
 
-def test_listeners_hear_of_saved_findings_and_may_break(caplog):
+def test_listeners_hear_of_saved_findings_and_one_that_raises_is_dropped(caplog):
     heard = []
 
     class Listener:

@@ -15,7 +15,12 @@ CHECKS = {
     kind: getattr(testing, f"check_{kind}")
     for kind in ("mutator", "oracle", "tracker", "scheduler")
 }
-BUILT_IN = [(k, o.name) for k in CHECKS for o in Registry().offers(k) if o.package == "fuzzcore"]
+BUILT_IN = [
+    (kind, entry.name)
+    for kind in CHECKS
+    for entry in Registry().offers(kind)
+    if entry.package == "fuzzcore"
+]
 OPTIONS = {
     "box": "radius=0.1",
     "metamorphic": "tolerance=1",
@@ -25,7 +30,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize(("kind", "name"), BUILT_IN)
-def test_a_built_in_conforms(kind, name):
+def test_each_built_in_component_conforms(kind, name):
     settings = {}
     if name in ("deepxplore", "differential"):
         settings = {"against": DENSE, "samples": 20}
@@ -37,19 +42,19 @@ def test_a_built_in_conforms(kind, name):
 
 
 @pytest.mark.parametrize("spec", ["rotate:sampling=nearest", "rain:mask=1,high=0.1"])
-def test_so_does_one_that_is_set_up_for_a_sweep(spec):
+def test_a_transformation_that_is_set_up_for_a_sweep_conforms(spec):
     testing.check_mutator(spec)
 
 
-class Global(fuzzcore.Mutator):
-    """."""
+class GlobalRandomness(fuzzcore.Mutator):
+    """Draws from a global generator."""
 
     def mutate(self, parents, step):
         return parents.inputs + random.random()
 
 
-class Forgetful(fuzzcore.Mutator):
-    """."""
+class UnsavedState(fuzzcore.Mutator):
+    """Has state, but no `state_dict`."""
 
     calls = 0
 
@@ -58,8 +63,8 @@ class Forgetful(fuzzcore.Mutator):
         return parents.inputs + self.calls / 100
 
 
-class Incomplete(fuzzcore.Transformation):
-    """."""
+class IncompleteCases(fuzzcore.Transformation):
+    """Lists only two of its distinct results."""
 
     def __init__(self, setup):
         super().__init__(setup, 0.1, 0.3)
@@ -71,15 +76,15 @@ class Incomplete(fuzzcore.Transformation):
         return torch.tensor([0.1, 0.3])
 
 
-class Relative(fuzzcore.Oracle):
-    """."""
+class BatchDependent(fuzzcore.Oracle):
+    """Judges a row by the other rows of its batch."""
 
     def judge(self, trial):
         return fuzzcore.Verdict(trial.distances >= trial.distances.median())
 
 
-class Boastful(fuzzcore.Oracle):
-    """."""
+class FalseConditions(fuzzcore.Oracle):
+    """Gives conditions that every row meets."""
 
     def judge(self, trial):
         return fuzzcore.Verdict(trial.predicted != trial.labels)
@@ -88,8 +93,8 @@ class Boastful(fuzzcore.Oracle):
         return torch.eye(11)[-1].expand(len(samples), 1, 11)
 
 
-class Doubling(fuzzcore.Tracker):
-    """."""
+class DoubleCounting(fuzzcore.Tracker):
+    """Counts a state again each time it is merged."""
 
     rows = 0
 
@@ -113,14 +118,14 @@ class Doubling(fuzzcore.Tracker):
 @pytest.mark.parametrize(
     ("kind", "component", "words"),
     [
-        ("mutator", Global, "two runs with one --rng differ"),
-        ("mutator", Forgetful, "a resumed run differs"),
-        ("mutator", Incomplete, "`critical` does not give"),
-        ("oracle", Relative, "depends on the other rows"),
-        ("oracle", Boastful, "meets its `conditions`"),
-        ("tracker", Doubling, "merging its state"),
+        ("mutator", GlobalRandomness, "two runs with one --rng differ"),
+        ("mutator", UnsavedState, "a resumed run differs"),
+        ("mutator", IncompleteCases, "`critical` does not give"),
+        ("oracle", BatchDependent, "depends on the other rows"),
+        ("oracle", FalseConditions, "meets its `conditions`"),
+        ("tracker", DoubleCounting, "merging its state"),
     ],
 )
-def test_a_faulty_component_is_told_its_fault(kind, component, words):
+def test_a_faulty_component_fails_its_check_with_the_reason(kind, component, words):
     with pytest.raises(AssertionError, match=words):
         CHECKS[kind]("mine", plugin=offering(**{f"{kind}s": {"mine": component}}))
