@@ -44,11 +44,11 @@ def test_only_the_migration_of_the_core_names_a_task():
 
 def test_plugins_use_only_attributes_that_the_reference_describes():
     reference, used = (ROOT / "docs/reference.md").read_text("utf-8"), set()
-    for _, node in nodes(PLUGINS, ast.Attribute):
+    for file, node in nodes(PLUGINS, ast.Attribute):
         owner = getattr(node.value, "id", getattr(node.value, "attr", "")).lstrip("_")
         if owner == "fuzzcore":
             assert node.attr in fuzzcore.__all__
-        elif owner in GIVEN:
+        elif owner in GIVEN and "loaders" not in file.parts:  # They are given none of these.
             used.add((GIVEN[owner], node.attr))
     assert len(used) > 60
     parts = re.split(r"^#### `fuzzcore\.(\w+)`$", reference, flags=re.MULTILINE)

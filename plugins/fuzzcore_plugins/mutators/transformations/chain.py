@@ -259,18 +259,18 @@ class Chain(fuzzcore.Mutator):
 
     def simplify(self, seeds: Tensor, notes: Tensor) -> fuzzcore.Mutants:
         """Make variants of each chain, in which one step is left out or is milder."""
-        steps, parents, variants = self._as_steps(notes), [], []
+        steps, parent_rows, variants = self._as_steps(notes), [], []
         for position in range(self._depth):
             without = [steps[:, :position], steps[:, position + 1 :], 0 * steps[:, :1]]
             for link, rows, parameters in self._replay(steps[:, position, None]):
                 variants.append(torch.cat(without, 1)[rows])
-                parents.append(rows)
+                parent_rows.append(rows)
                 for milder in link.milder(parameters.clone()).unbind(1):
                     is_new = (milder != parameters).any(1)
                     variants.append(steps[rows[is_new]])
                     variants[-1][:, position, 1:] = milder[is_new]
-                    parents.append(rows[is_new])
-        rows, steps = torch.cat(parents), torch.cat(variants)
+                    parent_rows.append(rows[is_new])
+        rows, steps = torch.cat(parent_rows), torch.cat(variants)
         # `admits` sees these mutants too. Kind 0 keeps them out of the real kinds' counts.
         self._latest_kinds = rows.new_zeros((len(rows), 2))
         return fuzzcore.Mutants(self._apply_steps(seeds[rows], steps), rows, steps.flatten(1))
