@@ -48,10 +48,7 @@ from fuzzcore.errors import (
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.registry.options import ComponentSpec, choose
-from fuzzcore.settings.declarations import (
-    KINDS,
-    Settings,
-)
+from fuzzcore.settings.declarations import KINDS, Settings
 from fuzzcore.target.calls import WatchedCall
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.outputs import Answer

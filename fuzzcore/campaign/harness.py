@@ -37,9 +37,7 @@ from fuzzcore.inputs.ball import Ball, default_radius
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import Space, space_from_json
 from fuzzcore.registry.options import choose
-from fuzzcore.settings.declarations import (
-    Settings,
-)
+from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.calls import aborts_as_errors
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.layer_discovery import ModelInfo, discover_layers

@@ -18,13 +18,7 @@ from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
 from fuzzcore.errors import InputError
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.registry.options import option_values
-from fuzzcore.settings.declarations import (
-    KINDS,
-    SETTINGS,
-    Settings,
-    Trait,
-    settings_with,
-)
+from fuzzcore.settings.declarations import KINDS, SETTINGS, Settings, Trait, settings_with
 from fuzzcore.util.paths import without_folders
 
 #: What a header has for the mutator of a sweep or a verification that is only now being added.

@@ -17,11 +17,7 @@ from fuzzcore.corpus.schema.header import Fingerprint, OtherModel
 from fuzzcore.errors import PLUGIN_ERRORS, FuzzcoreError, InputError, describe, existing_file
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
-from fuzzcore.settings.declarations import (
-    EXTRA_MODELS,
-    KINDS,
-    Settings,
-)
+from fuzzcore.settings.declarations import EXTRA_MODELS, KINDS, Settings
 from fuzzcore.target.calls import WatchedCall, aborts_as_errors
 from fuzzcore.target.model import Model, definition_digest, model_of, weights_digest
 from fuzzcore.target.weights import load_weights, read_weights

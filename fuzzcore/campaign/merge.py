@@ -32,10 +32,7 @@ from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
-from fuzzcore.settings.declarations import (
-    KINDS,
-    Settings,
-)
+from fuzzcore.settings.declarations import KINDS, Settings
 from fuzzcore.target.layer_discovery import ModelInfo
 from fuzzcore.target.layers import Layer, LayerMap
 

@@ -46,9 +46,7 @@ from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.engine.rebuild import ExampleReader, rebuild_coverage, rejudge
 from fuzzcore.errors import InputError, log
-from fuzzcore.settings.declarations import (
-    Settings,
-)
+from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.layer_discovery import discover_layers
 
 _SEEDS_FOR_BLACK_BOX = 16

@@ -21,17 +21,8 @@ from fuzzcore.campaign.loading import LoadedModels, load_models, with_stored_opt
 from fuzzcore.corpus.schema.header import Fingerprint, Header, digest
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.registry.discovery import Registry
-from fuzzcore.settings.declarations import (
-    KINDS,
-    Settings,
-    Trait,
-    flag_name,
-    settings_with,
-)
-from fuzzcore.settings.parsing import (
-    parse_settings,
-    resolve_paths,
-)
+from fuzzcore.settings.declarations import KINDS, Settings, Trait, flag_name, settings_with
+from fuzzcore.settings.parsing import parse_settings, resolve_paths
 from fuzzcore.target.model import Model
 from fuzzcore.util.files import atomic_write, state_folder
 from fuzzcore.util.paths import missing_files, restore_spec

@@ -45,9 +45,7 @@ from fuzzcore.engine.coverage import show_profile
 from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.engine.rebuild import prune_queue, rebuild_coverage
 from fuzzcore.errors import InputError, log
-from fuzzcore.settings.declarations import (
-    Settings,
-)
+from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.model import Model
 from fuzzcore.target.torch_state import choose_device
 from fuzzcore.util.result import Result

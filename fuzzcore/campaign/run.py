@@ -45,10 +45,7 @@ from fuzzcore.settings.declarations import (
     flag_name,
     settings_with,
 )
-from fuzzcore.settings.parsing import (
-    parse_settings,
-    read_toml,
-)
+from fuzzcore.settings.parsing import parse_settings, read_toml
 from fuzzcore.target.model import Model
 from fuzzcore.util.paths import restore_spec, stored_spec
 

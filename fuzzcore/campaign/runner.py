@@ -18,9 +18,7 @@ from fuzzcore.corpus.storage.lmdb import Store
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.registry.hooks import hookimpl
-from fuzzcore.settings.declarations import (
-    Settings,
-)
+from fuzzcore.settings.declarations import Settings
 from fuzzcore.target import calls
 from fuzzcore.util.files import describe_os_error
 

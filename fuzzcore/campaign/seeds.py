@@ -30,9 +30,7 @@ from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import space_from_json
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.options import ComponentSpec, choose
-from fuzzcore.settings.declarations import (
-    Settings,
-)
+from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.executor import TARGET
 from fuzzcore.target.model import Model, takes_float32
 from fuzzcore.util.parsing import shape_text

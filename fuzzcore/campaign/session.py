@@ -19,12 +19,7 @@ from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.header import require_unchanged_plugins
 from fuzzcore.campaign.loading import LoadedModels
 from fuzzcore.corpus.schema.counters import RecordCounts, ResumeState, RngStream
-from fuzzcore.corpus.schema.findings import (
-    Dismissals,
-    Finding,
-    FindingRecord,
-    make_finding,
-)
+from fuzzcore.corpus.schema.findings import Dismissals, Finding, FindingRecord, make_finding
 from fuzzcore.corpus.schema.header import (
     CLASS_NAMES,
     COMPONENT,
@@ -48,9 +43,7 @@ from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.engine.guards import Guarded, GuardedTracker
 from fuzzcore.errors import Interrupted, RunError
 from fuzzcore.registry.discovery import Registry
-from fuzzcore.settings.declarations import (
-    Settings,
-)
+from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.calls import aborts_as_errors
 from fuzzcore.target.process import deferred_signals
 from fuzzcore.util.paths import restore_json

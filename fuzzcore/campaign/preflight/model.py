@@ -21,9 +21,7 @@ from fuzzcore.engine.guards import GuardedOracle
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.inputs.seeds import Seeds, expand
 from fuzzcore.inputs.space import Space
-from fuzzcore.settings.declarations import (
-    Settings,
-)
+from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.budget import OutOfQueries
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.outputs import Answer

@@ -30,13 +30,7 @@ from fuzzcore.report.format import (
     success_rate,
 )
 from fuzzcore.report.html import gallery, sections
-from fuzzcore.settings.declarations import (
-    KINDS,
-    SETTINGS,
-    Trait,
-    flag_name,
-    settings_of,
-)
+from fuzzcore.settings.declarations import KINDS, SETTINGS, Trait, flag_name, settings_of
 from fuzzcore.triage.comparability import short_spec
 from fuzzcore.util.files import atomic_write, require_replaceable, with_checksum
 from fuzzcore.util.paths import shown_spec
