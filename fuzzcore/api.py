@@ -351,7 +351,7 @@ def harden(
         How the model does with the defence and without it.
 
     Raises:
-        InputError: The corpus has too few findings, or its model or a setting cannot be used.
+        InputError: The corpus, its task, its model or a setting cannot be used for training.
     """
     from fuzzcore.hardening.harden import Plan, harden  # onnx is slow to import
 
