@@ -1,8 +1,17 @@
-"""From what a reader returns to the seeds of a campaign."""
+"""Turns what a reader returns into the inputs of a campaign's seeds.
+
+`prepare` chooses the rows for `--max-seeds`, and decides on the input space:
+
+- Rows of values are a table in its own units, unless nothing names their columns and they are 8-bit
+  data or fractions in 0..1. Unnamed rows may also be flattened images, if the model takes those.
+- Anything else is a set of images, which are decoded, resized and cropped as needed.
+
+8-bit data is stored as uint8 levels, also if it was saved divided by 255, so mutants keep its grid.
+"""
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,9 +22,7 @@ from torch import Tensor
 
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs import arrays, images
-from fuzzcore.inputs.arrays import RoundedColumn, require_in_range, rounded_columns
 from fuzzcore.inputs.features import Feature
-from fuzzcore.inputs.images import Fit
 from fuzzcore.inputs.reader import Array, SeedData, check_size
 from fuzzcore.inputs.space import EIGHT_BIT, FeatureSpace, InputKind, Space, UnitSpace
 from fuzzcore.util.parsing import shape_text
@@ -28,11 +35,12 @@ class PrepareOptions:
     """What the user and the model ask of the seeds' inputs."""
 
     max_seeds: int | None = None
+    #: A table's features, from `--features` or from the model.
     features: Sequence[Feature] | None = None
-    #: How the user wants images resized and cropped. Without that, the model's own way applies.
-    fit: Fit = field(default_factory=Fit)
-    model_fit: Fit = field(default_factory=Fit)
-    #: One input as the model takes it, channels first. None stands for a free dimension.
+    #: How the user wants images resized and cropped. If it is empty, `model_fit` applies.
+    fit: images.Fit = field(default_factory=images.Fit)
+    model_fit: images.Fit = field(default_factory=images.Fit)
+    #: One input as the model takes it, channels first. None in it stands for any size.
     shape: tuple[int | None, ...] | None = None
     progress: Progress = no_progress
 
@@ -48,7 +56,7 @@ class PreparedInputs:
     rows: NDArray[np.int64]
     names: list[str] | None
     #: The columns that float32 has rounded. Only a model that takes float32 anyway may get them.
-    rounded: Sequence[RoundedColumn] = ()
+    rounded: Sequence[arrays.RoundedColumn] = ()
 
 
 def prepare(data: SeedData, options: PrepareOptions, classes: Array | None) -> PreparedInputs:
@@ -56,64 +64,62 @@ def prepare(data: SeedData, options: PrepareOptions, classes: Array | None) -> P
 
     With each row's class in `classes`, --max-seeds takes equally many of each class.
     """
-    x, rounded = data.x, list[RoundedColumn]()
-    rows = _even_subset(len(x), classes, options.max_seeds or len(x))
+    x, rounded = data.x, list[arrays.RoundedColumn]()
+    rows = _choose_rows(len(x), classes, options.max_seeds or len(x))
     if isinstance(x, np.ndarray) and x.ndim == 2:
-        columns = _column_names(x.shape[1], data.columns, options.features)
-        require_in_range(x, columns)
-        rounded = rounded_columns(x, columns)
-        x = x.astype(np.float32, copy=False) if x.dtype.kind == "f" else x
-    space, compact = _inputs(replace(data, x=x), rows, options)
+        columns = data.columns or [f"x{number}" for number in range(x.shape[1])]
+        if options.features and len(options.features) == x.shape[1]:
+            columns = [feature.name for feature in options.features]
+        arrays.require_in_range(x, columns)
+        rounded = arrays.rounded_columns(x, columns)
+        is_named = bool(options.features or data.columns)
+        space, compact = _prepare_rows(x, rows, columns, is_named, options)
+    else:
+        space, compact = _prepare_images(x, rows, options)
     names = None if data.names is None else short_names([str(data.names[row]) for row in rows])
     return PreparedInputs(space, compact, rows, names, rounded)
 
 
-def _column_names(
-    width: int, columns: Sequence[str] | None, features: Sequence[Feature] | None = None
-) -> Sequence[str]:
-    if features and len(features) == width:
-        return [feature.name for feature in features]
-    return columns or [f"x{number}" for number in range(width)]
+def _choose_rows(count: int, classes: Array | None, limit: int) -> NDArray[np.int64]:
+    """Return at most `limit` rows in order: the first few of each class, or evenly spaced ones."""
+    limit = min(limit, count)
+    if classes is None or limit == count:
+        return np.arange(limit, dtype=np.int64) * count // limit
+    by_class = np.argsort(classes, kind="stable")
+    rank = np.empty(count, np.int64)  # A row's position among the rows of its class.
+    rank[by_class] = np.arange(count) - np.searchsorted(classes[by_class], classes[by_class])
+    return np.sort(np.argsort(rank, kind="stable")[:limit])
 
 
-def _inputs(
-    data: SeedData, rows: NDArray[np.int64], options: PrepareOptions
-) -> tuple[Space, Array]:
-    x, fit = data.x, options.fit or options.model_fit
-    if isinstance(x, np.ndarray) and x.ndim == 2:
-        is_unit = x.dtype == np.uint8 or (x.min() >= 0 and x.max() <= 1 and (x % 1).any())
-        if not (options.features or data.columns):
-            x = arrays.unflatten_images(x, options.shape) if is_unit or x.dtype.kind != "f" else x
-        if x.ndim == 2 and options.fit:
-            raise InputError(
-                "the seeds are rows of values, and only images can be resized or cropped.",
-                "Leave --size, --resize and --crop out.",
-            )
-        if x.ndim == 2 and (options.features or data.columns or not is_unit):
-            return _table(x.astype(np.float32, copy=False), rows, data.columns, options.features)
-        if x.ndim == 2:
-            return _unit(x[rows], "table")
-    if options.features:
-        raise InputError("--features is for tables, and the seeds are images.", "Leave it out.")
-    shape = options.shape if options.shape and len(options.shape) == 3 else (None,) * 3
-    if isinstance(x, np.ndarray):
-        x = arrays.as_images(x)
-        if not fit:
-            check_size((len(rows), *x.shape[1:]), x.itemsize, "SEEDS")
-            return _unit(x[rows])
-    return _unit(load_images(x, rows.tolist(), fit, shape, options.progress))
-
-
-def _table(
+def _prepare_rows(
     x: Array,
     rows: NDArray[np.int64],
-    columns: Sequence[str] | None,
-    given: Sequence[Feature] | None,
+    columns: Sequence[str],
+    is_named: bool,
+    options: PrepareOptions,
 ) -> tuple[Space, Array]:
-    """The space comes from all rows, so that a subset does not narrow the bounds."""
-    names = _column_names(x.shape[1], columns)
-    space = FeatureSpace.of_rows(given or list(map(Feature, names)), x)
-    if not given:
+    """Return the space of `[all rows, values]`, and the chosen rows in stored form.
+
+    `is_named` says that SEEDS or the options name the columns, which makes the rows a table.
+    """
+    is_float = x.dtype.kind == "f"
+    x = x.astype(np.float32, copy=False) if is_float else x
+    is_unit = x.dtype == np.uint8 or (x.min() >= 0 and x.max() <= 1 and (x % 1).any())
+    if not is_named and (is_unit or not is_float):
+        x = arrays.unflatten_images(x, options.shape)
+    if x.ndim > 2:
+        return _prepare_images(x, rows, options)
+    if options.fit:
+        raise InputError(
+            "the seeds are rows of values, and only images can be resized or cropped.",
+            "Leave --size, --resize and --crop out.",
+        )
+    if is_unit and not is_named:
+        return _in_unit_space(x[rows], "table")
+    x = x.astype(np.float32, copy=False)
+    # The space comes from all rows, so that --max-seeds does not narrow the bounds.
+    space = FeatureSpace.of_rows(options.features or list(map(Feature, columns)), x)
+    if not options.features:
         log.info(
             f"the features, as the seeds show them: {space.overview()}.\n"
             "To set bounds, or to mark a feature as categorical or frozen, pass --features."
@@ -121,68 +127,70 @@ def _table(
     return space, x[rows]
 
 
-def _unit(x: Array, kind: InputKind = "image") -> tuple[Space, Array]:
-    """8-bit data keeps its grid, also when it was saved already divided by 255."""
+def _prepare_images(
+    x: Array | Sequence[Any], rows: NDArray[np.int64], options: PrepareOptions
+) -> tuple[Space, Array]:
+    """Return the space of some images, and the chosen images in stored form."""
+    if options.features:
+        raise InputError("--features is for tables, and the seeds are images.", "Leave it out.")
+    if isinstance(x, np.ndarray):
+        x = arrays.as_images(x)
+        if not (options.fit or options.model_fit):
+            check_size((len(rows), *x.shape[1:]), x.itemsize, "SEEDS")
+            return _in_unit_space(x[rows], "image")
+    return _in_unit_space(_load_images(x, rows.tolist(), options), "image")
+
+
+def _in_unit_space(x: Array, kind: InputKind) -> tuple[Space, Array]:
+    """Return the space of uint8 levels or of floats in 0..1, and their stored form."""
     if x.dtype.kind == "f" and arrays.is_on_grid(x):
         x = arrays.to_levels(x)
     levels = None if x.dtype.kind == "f" else EIGHT_BIT
     return UnitSpace(x.shape[1:], levels, kind), np.ascontiguousarray(x)
 
 
-def _even_subset(count: int, labels: Array | None, wanted: int) -> NDArray[np.int64]:
-    """Rows in file order: the first few of each class or, without classes, evenly spaced ones."""
-    if labels is None or wanted >= count:
-        wanted = min(wanted, count)
-        return np.arange(wanted, dtype=np.int64) * count // wanted
-    by_class = np.argsort(labels, kind="stable")
-    rank = np.empty(count, np.int64)
-    rank[by_class] = np.arange(count) - np.searchsorted(labels[by_class], labels[by_class])
-    return np.sort(np.argsort(rank, kind="stable")[:wanted])
+def _load_images(items: Sequence[Any] | Array, rows: list[int], options: PrepareOptions) -> Array:
+    """Decode and fit the chosen items, and return them as `[rows, channels, height, width]`.
 
-
-def load_images(
-    items: Sequence[Any] | Array,
-    rows: Sequence[int],
-    fit: images.Fit,
-    shape: tuple[int | None, ...],
-    progress: Progress,
-) -> Array:
-    """`[rows, channels, height, width]`: uint8, unless every image is finer than that.
-
-    `shape` is what the model takes. Without a `fit`, images are stretched to that.
+    The result is uint8, unless every image has finer values than that. If neither the user nor the
+    model says how to fit the images, they are stretched to the model's size.
     """
-    stack, first, (channels, height, width) = torch.empty(0), "", shape
-    for place, row in enumerate(rows):
-        progress("Reading images", place, len(rows))
+    fit, shape = options.fit or options.model_fit, options.shape or ()
+    channels, height, width = shape if len(shape) == 3 else (None, None, None)
+    stack, first_name = torch.empty(0), ""
+    for number, row in enumerate(rows):
+        options.progress("Reading images", number, len(rows))
         item = items[row]
         name = os.fspath(item) if isinstance(item, str | os.PathLike) else f"row {row}"
-        image = _image(item, row)
+        image = _load_image(item, row)
         if not fit and height and width and image.shape[1:] != (height, width):
             fit = images.Fit(size=(height, width))
             log.info(
                 f"images are stretched to the model's {height}x{width}. See --resize and --crop."
             )
         image = images.with_channels(fit(image, name), channels)
-        if not place:
+        if number == 0:
             check_size((len(rows), *image.shape), image.element_size(), "SEEDS")
-            stack, first = image.new_empty((len(rows), *image.shape)), name
-        if image.shape[1:] != stack.shape[2:] or {len(image), stack.shape[1]} - {1, 3, len(image)}:
+            stack, first_name = image.new_empty((len(rows), *image.shape)), name
+        can_mix = len(image) == stack.shape[1] or stack.shape[1] in (1, 3)
+        if image.shape[1:] != stack.shape[2:] or not can_mix:
             raise InputError(
-                f"the images differ in size: {first} is {shape_text(tuple(stack.shape[1:]))}, "
+                f"the images differ in size: {first_name} is {shape_text(tuple(stack.shape[1:]))}, "
                 f"and {name} is {shape_text(tuple(image.shape))}.",
                 "Pass the model's size: --size 224 stretches them, "
                 "and --resize 256 --crop 224 keeps their shape.",
             )
-        if len(image) > stack.shape[1]:  # the first in colour
+        if len(image) > stack.shape[1]:  # The first colour image turns the grey ones to colour.
             check_size((len(rows), *image.shape), stack.element_size(), "SEEDS")
             stack = stack.repeat(1, len(image), 1, 1)
         if stack.dtype != image.dtype:
-            stack, image = _in_levels(stack), _in_levels(image)
-        stack[place] = image
+            stack, image = _to_levels(stack), _to_levels(image)
+        stack[number] = image
     return stack.numpy()
 
 
-def _image(item: object, row: int) -> Tensor:
+def _load_image(item: object, row: int) -> Tensor:
+    """Return a Pillow image, a path or an array as `[channels, height, width]`."""
     if isinstance(item, Image.Image):
         image = images.from_pillow(item, f"in row {row}")
     elif isinstance(item, str | os.PathLike):
@@ -191,11 +199,12 @@ def _image(item: object, row: int) -> Tensor:
         array = arrays.as_images(arrays.check_array(arrays.to_numpy(item)[None], row))[0]
         image = torch.from_numpy(np.array(array))
     if image.is_floating_point() and arrays.is_on_grid(image.numpy()):
-        return _in_levels(image)
+        return _to_levels(image)
     return image
 
 
-def _in_levels(image: Tensor) -> Tensor:
+def _to_levels(image: Tensor) -> Tensor:
+    """Return floats in 0..1 as uint8 levels. Rows of a stack that are not yet set may hold NaN."""
     if not image.is_floating_point():
         return image
     return image.nan_to_num().mul_(EIGHT_BIT).round_().clamp_(0, EIGHT_BIT).byte()

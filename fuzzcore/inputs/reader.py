@@ -95,8 +95,16 @@ class SeedOptions:
     features: Sequence[Feature] | None = None
     input_size: int | None = None
 
+    #: `read_text(path, role)` returns the contents of a text file in UTF-8, Windows-1252, or UTF-16
+    #: with a byte-order mark, or raises `InputError`. `role` is what messages call the file, such
+    #: as "seeds file".
     read_text = staticmethod(text.read_text)
+    #: `plain(name)` returns the form in which names are compared: in lower case, and without the
+    #: spaces, underscores and hyphens between words. So "Net worth" matches "net_worth".
     plain = staticmethod(text.plain)
+    #: `check_size(shape, itemsize, what)` raises `InputError` if an array of seeds is too large to
+    #: load. Call it before allocating the array. `shape` is `(seeds, *shape of one seed)`,
+    #: `itemsize` is the bytes in one value, and `what` is what messages call the array's source.
     check_size = staticmethod(check_size)
 
     @property

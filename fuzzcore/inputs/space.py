@@ -1,9 +1,16 @@
-"""Which inputs exist: their shape, bounds and grid."""
+"""Input spaces, which say which inputs are valid: their shape, their bounds and their grid.
+
+The *grid* is the set of values that can be stored, such as the 256 levels of an 8-bit pixel, or the
+whole numbers. A `UnitSpace` holds images, and other data whose values all lie in 0..1. A
+`FeatureSpace` holds the rows of a table, in which each feature has its own bounds and units.
+
+Distances are measured in shares of each value's range, so one radius suits all features. `to_unit`,
+`scale` and `unscale` convert between those shares and an input's own units.
+"""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -18,24 +25,38 @@ from fuzzcore.util.parsing import shape_text
 #: other array, which reaches the model as it is.
 InputKind = Literal["image", "table", "signal"]
 
+#: The number of steps from the lowest 8-bit level to the highest.
 EIGHT_BIT = 255
 _FEATURES_SHOWN = 40
-#: Of a few float32 operations, as a share of the value.
+#: The error of a few float32 operations, as a share of the value.
 _FLOAT_ERROR = 1e-6
 
 
 class Space(ABC):
-    """The valid inputs. Methods take batches of `[rows, *shape]` and return new tensors."""
+    """The valid inputs of a campaign, as `setup.space`.
 
+    No method changes its arguments. Where a method has nothing to do, as `scale` for an image, it
+    may return the argument itself, so copy a result before changing it in place.
+    """
+
+    #: "image" for `[channels, height, width]`, "table" for `[features]`, or "signal" for any other
+    #: array, which reaches the model as it is.
     kind: InputKind
+    #: The shape of one input.
     shape: tuple[int, ...]
-    #: Least and greatest value: floats, or tensors of `shape` where features differ.
+    #: The least and the greatest value. They are floats, or tensors of `shape` if each feature has
+    #: its own bounds.
     bounds: tuple[float, float] | tuple[Tensor, Tensor]
-    #: Grid steps from bound to bound, if one grid holds for every value.
+    #: The number of grid steps from the lower bound to the upper one, which is 255 for 8-bit data.
+    #: None unless one grid holds for every value.
     levels: int | None = None
-    #: bool, of `shape`: the features whose values are categories, if any are.
+    #: A table's features, in the order of its columns, with every kind and bound filled in. None
+    #: for images, and for other data whose values all lie in 0..1.
+    features: Sequence[Feature] | None = None
+    #: A bool mask of `shape` for the features whose values are categories. None if there are none.
     categorical: Tensor | None = None
-    #: The same for the features that hold only whole numbers, categories included.
+    #: A bool mask of `shape` for the features that hold only whole numbers, categories included.
+    #: None if there are none.
     whole: Tensor | None = None
 
     @property
@@ -45,52 +66,128 @@ class Space(ABC):
 
     @abstractmethod
     def snap(self, inputs: Tensor) -> Tensor:
-        """The nearest inputs inside the bounds and on the grid."""
+        """Clip inputs to the bounds, and round them to the grid.
+
+        Args:
+            inputs: `[rows, *shape]`.
+
+        Returns:
+            A new `[rows, *shape]` tensor of the nearest valid inputs.
+        """
 
     def hold(self, inputs: Tensor, seeds: Tensor) -> Tensor:
-        """Inputs with their seeds' values where those are frozen. May be `inputs` itself."""
+        """Undo any change to a frozen feature.
+
+        Args:
+            inputs: `[rows, *shape]`.
+            seeds: `[rows, *shape]`: the seed of each input.
+
+        Returns:
+            `[rows, *shape]`: the inputs, with their seeds' values for the frozen features.
+        """
         return inputs
 
-    def were_clipped(self, made: Tensor, valid: Tensor) -> Tensor | None:
-        """`[rows]` bool: where `snap` and `hold` did more than round `made` to give `valid`.
+    @abstractmethod
+    def were_clipped(self, raw: Tensor, valid: Tensor) -> Tensor | None:
+        """Return which rows `snap` and `hold` have changed by more than rounding.
 
-        For rows of values. None for pixels, where saturating is a part of every transformation.
+        Args:
+            raw: `[rows, features]`: the inputs as a mutator returned them.
+            valid: `[rows, features]`: the same inputs after `snap` and `hold`.
+
+        Returns:
+            `[rows]` bool. None for 8-bit data, where clipping is a part of every transformation.
         """
-        return None
 
     def to_unit(self, inputs: Tensor) -> Tensor:
-        """Inputs with each feature's bounds scaled to 0..1. May be `inputs` itself."""
+        """Scale inputs so that each feature's bounds become 0 and 1.
+
+        Args:
+            inputs: `[rows, *shape]`, in their own units.
+
+        Returns:
+            `[rows, *shape]`, which lies in 0..1 for valid inputs.
+        """
         return inputs
 
     def scale(self, change: Tensor) -> Tensor:
-        """A difference of inputs as a share of each feature's range. May be `change` itself."""
+        """Express a difference between inputs in shares of each feature's range.
+
+        Args:
+            change: `[rows, *shape]`, in the inputs' own units.
+
+        Returns:
+            `[rows, *shape]`, where 1 is the distance from a feature's lower bound to its upper one.
+        """
         return change
 
     def unscale(self, change: Tensor) -> Tensor:
-        """The inverse of `scale`."""
+        """Express a change in the inputs' own units. This is the inverse of `scale`.
+
+        Args:
+            change: `[rows, *shape]`, in shares of each feature's range.
+
+        Returns:
+            `[rows, *shape]`, which can be added to inputs.
+        """
         return change
 
     def measure(self, change: Tensor) -> Tensor:
-        """As `scale`, for distances between valid inputs: any change of category counts 1."""
+        """Return a difference between valid inputs in the form that distances are computed from.
+
+        Args:
+            change: `[rows, *shape]`, in the inputs' own units.
+
+        Returns:
+            `[rows, *shape]` as from `scale`, except that any change of a category is 1 or -1.
+        """
         return change
 
     def box(self, seeds: Tensor, radius: float) -> tuple[Tensor, Tensor]:
-        """The least and the greatest values within an L-infinity radius, the grid aside."""
+        """Return the range of each value within an L-infinity distance of its seed.
+
+        The ranges keep to the bounds, to frozen features and to whole numbers, but not to the 8-bit
+        grid.
+
+        Args:
+            seeds: `[rows, *shape]`.
+            radius: The distance, as a share of each feature's range.
+
+        Returns:
+            The least and the greatest values, each `[rows, *shape]`.
+        """
         return (seeds - radius).clamp_(min=0), (seeds + radius).clamp_(max=1)
 
     def changes(self, inputs: Tensor, seeds: Tensor) -> list[str]:
-        """For each row, the features that differ, in words. Pixels are too many to name."""
+        """Describe in words how each input differs from its seed.
+
+        Args:
+            inputs: `[rows, *shape]`.
+            seeds: `[rows, *shape]`: the seed of each input.
+
+        Returns:
+            A text for each row, such as "age: 30 to 31; hours: 40 to 45". The texts are empty if
+            the space has no `features`, since pixels are too many to name.
+        """
         return [""] * len(inputs)
 
     def compact(self, inputs: Tensor) -> Tensor:
-        """Valid inputs in their stored form: uint8 levels on the 8-bit grid, else float32."""
+        """Return valid inputs in the form in which they are stored.
+
+        Args:
+            inputs: `[rows, *shape]`, within the bounds and on the grid.
+
+        Returns:
+            A new `[rows, *shape]` tensor: uint8 levels for 8-bit data, and otherwise float32.
+        """
         if self.levels == EIGHT_BIT:
-            return (inputs * EIGHT_BIT).round_().short().byte()  # faster than directly
+            # Converting through int16 is faster than converting directly.
+            return (inputs * EIGHT_BIT).round_().short().byte()
         return inputs.clone()
 
     @abstractmethod
     def to_json(self) -> dict[str, Any]:
-        """JSON from which `space_from_json` rebuilds this space."""
+        """Return the description of this space that a corpus stores."""
 
 
 class UnitSpace(Space):
@@ -99,18 +196,17 @@ class UnitSpace(Space):
     def __init__(
         self, shape: tuple[int, ...], levels: int | None, kind: InputKind = "image"
     ) -> None:
-        self.shape, self.kind = shape, kind
+        self.shape, self.levels, self.kind = shape, levels, kind
         self.bounds = (0.0, 1.0)
-        self.levels = levels
 
     def snap(self, inputs: Tensor) -> Tensor:
         snapped = inputs.clamp(0, 1)
         return snapped.mul_(self.levels).round_().div_(self.levels) if self.levels else snapped
 
-    def were_clipped(self, made: Tensor, valid: Tensor) -> Tensor | None:
+    def were_clipped(self, raw: Tensor, valid: Tensor) -> Tensor | None:
         if self.levels:
             return None
-        return ((made - valid).abs() > _FLOAT_ERROR).any(1)
+        return ((raw - valid).abs() > _FLOAT_ERROR).any(1)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -129,6 +225,7 @@ class FeatureSpace(Space):
     """Rows in their own units. Each feature has its bounds and its kind, and may be frozen."""
 
     kind = "table"
+    features: Sequence[Feature]
 
     def __init__(
         self,
@@ -136,7 +233,7 @@ class FeatureSpace(Space):
         device: torch.device | None = None,
         inferred: Sequence[int] = (),
     ) -> None:
-        """`inferred` are the columns that took a bound from the seeds."""
+        """Every feature needs its kind and bounds. `inferred` took a bound from the seeds."""
 
         def column(value: Callable[[Feature], object]) -> Tensor:
             return torch.tensor([value(feature) for feature in features], device=device)
@@ -146,16 +243,16 @@ class FeatureSpace(Space):
         self.bounds = self._low, self._high = column(lambda f: f.low), column(lambda f: f.high)
         self._whole = column(lambda f: f.kind != "real")
         self._frozen = column(lambda f: f.frozen)
-        if any(feature.kind != "real" for feature in features):
-            self.whole = self._whole
+        self.whole = self._whole if self._whole.any() else None
         if any(feature.kind == "categorical" for feature in features):
             self.categorical = column(lambda f: f.kind == "categorical")
         self._span = self._high - self._low
+        #: What `scale` divides by. A feature whose bounds are equal has a span of 0.
         self._divisor = torch.where(self._span > 0, self._span, 1)
 
     @classmethod
     def of_rows(cls, features: Sequence[Feature], rows: NDArray[np.float32]) -> Self:
-        """What `features` leave open is taken from `rows`."""
+        """Return the space of a table. A kind or a bound that is missing is taken from `rows`."""
         inferred = [n for n, feature in enumerate(features) if None in (feature.low, feature.high)]
         return cls(complete_features(features, rows), inferred=inferred)
 
@@ -165,9 +262,9 @@ class FeatureSpace(Space):
     def hold(self, inputs: Tensor, seeds: Tensor) -> Tensor:
         return torch.where(self._frozen, seeds, inputs)
 
-    def were_clipped(self, made: Tensor, valid: Tensor) -> Tensor:
+    def were_clipped(self, raw: Tensor, valid: Tensor) -> Tensor:
         rounding = torch.where(self._whole, 0.5, _FLOAT_ERROR * valid.abs().maximum(self._span))
-        return ((made - valid).abs() > rounding).any(1)
+        return ((raw - valid).abs() > rounding).any(1)
 
     def to_unit(self, inputs: Tensor) -> Tensor:
         return self.scale(inputs - self._low)
@@ -184,10 +281,10 @@ class FeatureSpace(Space):
         return torch.where(self.categorical, change.sign(), self.scale(change))
 
     def box(self, seeds: Tensor, radius: float) -> tuple[Tensor, Tensor]:
-        reach = radius * self._span.to(seeds.dtype) * ~self._frozen
+        reach = (radius * self._span.to(seeds.dtype)).masked_fill(self._frozen, 0)
         reach = reach.where(~self._whole, (reach * (1 + WHOLE_STEP_TOLERANCE)).floor())
         if self.categorical is not None and radius < 1:
-            reach = reach * ~self.categorical
+            reach = reach.masked_fill(self.categorical, 0)  # Any change is a distance of 1.
         return (seeds - reach).maximum(self._low), (seeds + reach).minimum(self._high)
 
     def changes(self, inputs: Tensor, seeds: Tensor) -> list[str]:
@@ -201,6 +298,7 @@ class FeatureSpace(Space):
         ]
 
     def overview(self) -> str:
+        """Return the names and the bounds of the first features, for a message."""
         shown = [
             f"{f.name} {f.low:g} to {f.high:g}" + (" (whole)" if f.kind == "integer" else "")
             for f in self.features[:_FEATURES_SHOWN]
@@ -209,21 +307,31 @@ class FeatureSpace(Space):
         return ", ".join(shown) + (f", and {more:,} more" if more else "")
 
     def to_json(self) -> dict[str, Any]:
-        features = [asdict(feature) for feature in self.features]
-        facts = {
+        return {
             "kind": "features",
             "input": self.kind,
             "shape": list(self.shape),
-            "features": features,
+            "features": [
+                {
+                    "name": feature.name,
+                    "kind": feature.kind,
+                    "low": feature.low,
+                    "high": feature.high,
+                    "values": feature.values,
+                    "frozen": feature.frozen,
+                }
+                for feature in self.features
+            ],
+            "inferred": self._inferred,
         }
-        return facts | {"inferred": self._inferred}
 
     def __str__(self) -> str:
         return f"{self.size} features in their own units, unscaled"
 
 
-def space_from_json(facts: dict[str, Any], device: torch.device) -> Space:
-    if facts["kind"] == "unit":
-        return UnitSpace(tuple(facts["shape"]), facts["levels"], facts["input"])
-    features = [Feature(**feature) for feature in facts["features"]]
-    return FeatureSpace(features, device, facts.get("inferred", ()))
+def space_from_json(stored: dict[str, Any], device: torch.device) -> Space:
+    """Rebuild a space from the result of its `to_json`."""
+    if stored["kind"] == "unit":
+        return UnitSpace(tuple(stored["shape"]), stored["levels"], stored["input"])
+    features = [Feature(**feature) for feature in stored["features"]]
+    return FeatureSpace(features, device, stored.get("inferred", ()))

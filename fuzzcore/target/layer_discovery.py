@@ -1,6 +1,9 @@
-"""Finding out, in a few queries, which layers a model has and whether it gives gradients.
+"""Finds a model's layers, and whether it gives gradients. `ModelInfo` shows both to components.
 
-What components may know of a model.
+The model is run on two small batches of different sizes, while hooks record every call of a module
+or of an activation function. The dimension of an output that grows with the batch holds the rows.
+The dense layer or convolution before an output tells which dimension holds the neurons, and which
+weights join one layer to the next. By default, the layers are the activations.
 """
 
 import weakref
@@ -8,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -22,96 +26,130 @@ from fuzzcore.target.layers import Layer, LayerMap, strengths
 
 _WEIGHTED = ("linear", "conv1d", "conv2d", "conv3d")
 _NAMES_SHOWN = 40
+#: `ModelInfo.cost` is only a guess, so it stays within this factor of 1.
+_MAX_COST_RATIO = 32
+_SEEDS_FOR_UNIT = 16
 
 
-class _Weighted(NamedTuple):
-    """A call of a dense layer or a convolution."""
+class ModelInfo:
+    """A model as components see it, such as each of `setup.against` and `setup.surrogates`.
 
-    weights: Tensor
-    is_dense: bool
-    inputs: int
-    #: The shape of the last tensor before it that still had places as well as channels.
-    unflattened: torch.Size
+    Finding a model's layers costs a few queries, so it waits until a component asks for the layers
+    or for gradients.
+    """
 
+    def __init__(
+        self,
+        executor: Executor,
+        seeds: Seeds,
+        globs: Sequence[str] | None = None,
+        layer_map: LayerMap | None = None,
+        name: str = "",
+        relative_to: Executor | None = None,
+    ) -> None:
+        """Describe a model. Only fuzzcore calls this.
 
-@dataclass
-class _Call:
-    name: str
-    module: nn.Module | None
-    input: Tensor | None
-    #: How many weighted calls had been made when it began, and when it ended.
-    first_weighted: int
-    last_weighted: int = 0
-    output: Tensor | None = None
-    inner: list["_Call"] = field(default_factory=list)
-    #: A function that counts under its module's name.
-    is_wrapped: bool = False
-    is_activation: bool = False
+        Args:
+            executor: Runs the model.
+            seeds: The inputs on which the layers are found.
+            globs: The patterns of `--layers`, or None for the model's activations.
+            layer_map: The layers, if a corpus has stored them.
+            name: The name of the model's file.
+            relative_to: The model under test, with which `cost` compares this model.
+        """
+        self._executor, self._seeds, self._globs = executor, seeds, globs
+        self._layer_map = layer_map
+        executor.layer_map = layer_map or LayerMap()
+        #: The name of the model's file, for use in messages. It is empty for the model under test.
+        self.name = name
+        #: For a surrogate, an estimate of the work for one row, in queries of the model under test.
+        #: For any other model, 1.
+        self.cost = 1.0
+        if relative_to and relative_to.traits.row_cost and executor.traits.row_cost:
+            ratio = executor.traits.row_cost / relative_to.traits.row_cost
+            self.cost = min(max(ratio, 1 / _MAX_COST_RATIO), _MAX_COST_RATIO)
 
-    def is_relu(self) -> bool:
-        function = self.inner[-1] if self.inner else self
-        name = function.name.partition("#")[0].rpartition(".")[2]
-        return name == "relu()" and function.output is self.output
+    @property
+    def batch_size(self) -> int:
+        """The most rows that the model is given in one call."""
+        return self._executor.batch_size
 
-    def only_activates(self) -> bool:
-        """Whether this module is an activation: one function, or more, as in x * sigmoid(x)."""
-        if not self.inner or any(inner.module is not None for inner in self.inner):
-            return False
-        if self.input is None or self.output is None or self.first_weighted != self.last_weighted:
-            return False
-        if self.output is self.inner[-1].output:  # so it may have added or normalised first
-            return len(self.inner) == 1 and self.input is self.inner[0].input
-        return self.input.shape == self.output.shape
+    @cached_property
+    def score_unit(self) -> float:
+        """The scale of this model's scores, as `Seeds.score_unit` is for the model under test.
 
+        The first use runs the model on up to 16 seeds.
+        """
+        inputs = self._seeds.inputs(self._seeds.some(_SEEDS_FOR_UNIT))
+        return score_unit(self._executor.run(inputs).scores.cpu().numpy())
 
-class _Recorder(ForwardHooks):
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: dict[str, _Call] = {}
-        self.weighted: list[_Weighted] = []
-        self.last_activation: Tensor | None = None
-        self._open: list[_Call] = []
-        self._unflattened = torch.Size()
-        self._outlines: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        """The layers that count for coverage, in the order in which they run.
 
-    def _outline(self, tensor: Tensor | None) -> Tensor | None:
-        """Its shape and identity. The values of every layer would take more than the model."""
-        if tensor is None:
-            return None
-        if id(tensor) not in self._outlines or self._outlines[id(tensor)][0]() is not tensor:
-            self._outlines[id(tensor)] = (
-                weakref.ref(tensor),
-                torch.empty(tensor.shape, device="meta"),
-            )
-        return self._outlines[id(tensor)][1]
+        Raises:
+            Unavailable: The model shows no layers, as a black box does not.
+        """
+        traits, layers = self._executor.traits, self._discover().layers
+        if layers:
+            return layers
+        if traits.opaque:
+            raise NotApplicable("it reads the model's layers, and the model is a black box.")
+        why = "--black-box forbids" if traits.black_box else "it does not show"
+        raise Unavailable(f"it reads the model's layers, which {why}.")
 
-    def enter(self, name: str, tensor: Tensor | None, module: nn.Module | None) -> None:
-        call = _Call(name, module, self._outline(tensor), len(self.weighted))
-        if self._open:
-            self._open[-1].inner.append(call)
-        self._open.append(call)
+    def require_gradients(self) -> None:
+        """Raise unless gradients can be taken through the model.
 
-    def leave(self, name: str, tensor: Tensor | None) -> None:
-        call = self.calls[name] = self._open.pop()
-        call.output, call.last_weighted = self._outline(tensor), len(self.weighted)
-        call.is_activation = call.module is None or call.only_activates()
-        if call.is_activation:
-            self.last_activation = tensor
-            for inner in call.inner:
-                inner.is_wrapped = True
+        Call this in the constructor of a component that needs them.
 
-    def on_function(self, function: str, arguments: Sequence[Any], result: object) -> None:
-        if function in _WEIGHTED and len(arguments) > 1 and arguments[1].ndim > 1:
-            is_dense = function == "linear"
-            inputs = arguments[0].shape[-1 if is_dense else 1]
-            self.weighted.append(_Weighted(arguments[1], is_dense, inputs, self._unflattened))
-        if isinstance(result, Tensor) and result.ndim > 2:
-            self._unflattened = result.shape
+        Raises:
+            Unavailable: The model gives no gradients. The message says why.
+        """
+        if reason := self._discover().no_gradients:
+            traits = self._executor.traits
+            kind = NotApplicable if traits.gives_labels or traits.opaque else Unavailable
+            raise kind(f"it needs the gradients of {traits.role}, but {reason.rstrip('.')}.")
+
+    def strengths(self, before: Layer, after: Layer) -> Tensor | None:
+        """Return how strongly each neuron of one layer feeds each neuron of the next.
+
+        Args:
+            before: One of `layers`.
+            after: The layer that follows `before` in `layers`.
+
+        Returns:
+            `[before.neurons, after.neurons]` absolute weights, or None if no dense layer or
+            convolution joins the two layers.
+        """
+        return strengths(self._module, before, after)
+
+    @cached_property
+    def _module(self) -> nn.Module:
+        """The model's module. A merge overrides this, so that it loads a model only on demand."""
+        return self._executor.module
+
+    def _discover(self) -> LayerMap:
+        """Return the map of the model's layers, and find it first if it is not known."""
+        if self._layer_map is None:
+            self._layer_map = discover_layers(self._executor, self._seeds, self._globs)
+        return self._layer_map
 
 
 def discover_layers(target: Executor, seeds: Seeds, globs: Sequence[str] | None) -> LayerMap:
-    """Find a model's layers, and give the executor their map. `globs` replace the usual choice."""
-    layer_map = _inspect(target, seeds, globs)
+    """Find a model's layers, and give the executor their map. `globs` are --layers."""
+    size = min(3, target.batch_size)
+    larger = torch.arange(size, device=seeds.compact.device) % len(seeds)
+    batches = [seeds.inputs(larger[: max(1, size - 1)]), seeds.inputs(larger)]
+    if target.traits.black_box:
+        scores = torch.cat([target.run(batch).scores for batch in batches])
+        reason = "it is a black box" if target.traits.opaque else "--black-box forbids them"
+        layer_map = LayerMap((), _kind_of_scores(target, scores), reason)
+    else:
+        (small, _), (large, outputs) = (_record(target, batch) for batch in batches)
+        layers = _choose_layers(target.module, small, large, globs)
+        target.layer_map = LayerMap(outputs=outputs)  # A gradient depends on the kind of output.
+        layer_map = LayerMap(layers, outputs, _why_no_gradients(target, batches[0]))
     # Scaled probabilities, such as percentages, show only over many rows. The seeds' scores are
     # those rows, but only for the target.
     has_scores = target.traits.role == TARGET and not target.traits.gives_labels
@@ -123,32 +161,109 @@ def discover_layers(target: Executor, seeds: Seeds, globs: Sequence[str] | None)
     return layer_map
 
 
-def _inspect(target: Executor, seeds: Seeds, globs: Sequence[str] | None) -> LayerMap:
-    ids = torch.arange(max(_sizes(target)), device=seeds.compact.device) % len(seeds)
-    batches = [seeds.inputs(ids[:size]) for size in _sizes(target)]
-    if target.traits.black_box:
-        scores = torch.cat([target.run(batch).scores for batch in batches])
-        reason = "it is a black box" if target.traits.opaque else "--black-box forbids them"
-        return LayerMap((), _kind_of(target, scores), reason)
-    # Two sizes of batch tell which dimension of a tensor holds the rows.
-    (few, _), (more, layer_map) = (_record(target, batch) for batch in batches)
-    layers = _layers(target.module, few, more, [len(batch) for batch in batches], globs)
-    target.layer_map = layer_map
-    return replace(layer_map, layers=layers, no_gradients=_why_no_gradients(target, batches[0]))
+class _Weighted(NamedTuple):
+    """A call of a dense layer or a convolution."""
+
+    weights: Tensor
+    is_dense: bool
+    #: The number of features or channels that it takes.
+    inputs: int
+    #: The shape of the last tensor before it that had positions as well as channels.
+    unflattened: torch.Size
 
 
-def _sizes(target: Executor) -> tuple[int, int]:
-    more = min(3, target.batch_size)
-    return max(1, more - 1), more
+@dataclass
+class _Call:
+    """A call of a module or of an activation function. Its tensors are only placeholders."""
+
+    name: str
+    #: None for a function.
+    module: nn.Module | None
+    input: Tensor | None
+    #: The number of weighted calls that had been made when this call began, and when it ended.
+    weighted_before: int
+    weighted_after: int = 0
+    output: Tensor | None = None
+    #: The calls that this call made itself.
+    inner: list["_Call"] = field(default_factory=list)
+    #: Whether another call stands for this one, as `nn.ReLU` does for the `relu` that it calls.
+    is_duplicate: bool = False
+    is_activation: bool = False
+
+    def is_relu(self) -> bool:
+        """Return whether the output of this call is that of the function `relu`."""
+        function = self.inner[-1] if self.inner else self
+        name = function.name.partition("#")[0].rpartition(".")[2]
+        return name == "relu()" and function.output is self.output
+
+    def only_activates(self) -> bool:
+        """Return whether this module is an activation, such as `relu(x)` or `x * sigmoid(x)`."""
+        if not self.inner or any(inner.module is not None for inner in self.inner):
+            return False
+        if self.input is None or self.output is None or self.weighted_before != self.weighted_after:
+            return False
+        if self.output is self.inner[-1].output:
+            # A block that adds or normalises first, and only ends in an activation, does not count.
+            return len(self.inner) == 1 and self.input is self.inner[0].input
+        return self.input.shape == self.output.shape
 
 
-def _kind_of(target: Executor, scores: Tensor) -> Literal["logits", "probabilities"]:
-    is_real = not target.traits.gives_labels
-    return "probabilities" if is_real and are_probabilities(scores) else "logits"
+class _Recorder(ForwardHooks):
+    """Records the calls of one forward pass on a batch of `rows` rows."""
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self.rows = rows
+        #: The calls by name, in the order in which they ended.
+        self.calls: dict[str, _Call] = {}
+        self.weighted: list[_Weighted] = []
+        self.last_activation: Tensor | None = None
+        self._open_calls: list[_Call] = []
+        self._unflattened = torch.Size()
+        #: By a tensor's id: a reference that tells whether the id was reused, and the placeholder.
+        self._placeholders: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
+
+    def enter(self, name: str, tensor: Tensor | None, module: nn.Module | None) -> None:
+        call = _Call(name, module, self._placeholder(tensor), len(self.weighted))
+        if self._open_calls:
+            self._open_calls[-1].inner.append(call)
+        self._open_calls.append(call)
+
+    def leave(self, name: str, tensor: Tensor | None) -> None:
+        call = self.calls[name] = self._open_calls.pop()
+        call.output, call.weighted_after = self._placeholder(tensor), len(self.weighted)
+        call.is_activation = call.module is None or call.only_activates()
+        if call.is_activation:
+            self.last_activation = tensor
+            for inner in call.inner:
+                inner.is_duplicate = True
+
+    def on_function(self, function: str, arguments: Sequence[Any], result: object) -> None:
+        if function in _WEIGHTED and len(arguments) > 1 and arguments[1].ndim > 1:
+            is_dense = function == "linear"
+            inputs = arguments[0].shape[-1 if is_dense else 1]
+            self.weighted.append(_Weighted(arguments[1], is_dense, inputs, self._unflattened))
+        if isinstance(result, Tensor) and result.ndim > 2:
+            self._unflattened = result.shape
+
+    def _placeholder(self, tensor: Tensor | None) -> Tensor | None:
+        """Return a tensor with the same shape and no values. One tensor always gets the same.
+
+        Keeping the values of every layer could take more memory than the model does.
+        """
+        if tensor is None:
+            return None
+        key = id(tensor)
+        if key not in self._placeholders or self._placeholders[key][0]() is not tensor:
+            self._placeholders[key] = weakref.ref(tensor), torch.empty(tensor.shape, device="meta")
+        return self._placeholders[key][1]
 
 
-def _record(target: Executor, inputs: Tensor) -> tuple[_Recorder, LayerMap]:
-    recorder = _Recorder()
+def _record(
+    target: Executor, inputs: Tensor
+) -> tuple[_Recorder, Literal["logits", "probabilities", "softmax"]]:
+    """Run a batch, and return its calls and the kind of the model's outputs."""
+    recorder = _Recorder(len(inputs))
     try:
         with torch.no_grad():
             decoded = target.forward(inputs, recorder)
@@ -157,61 +272,63 @@ def _record(target: Executor, inputs: Tensor) -> tuple[_Recorder, LayerMap]:
         raise InputError(error.cause, error.hint or hint) from error
     scores = decoded.scores if decoded.labels is None else decoded.labels
 
-    def is_result(tensor: Tensor | None) -> bool:
+    def is_output(tensor: Tensor | None) -> bool:
         return tensor is not None and torch.equal(tensor.float().flatten(), scores.flatten())
 
-    ends_in_activation = is_result(recorder.last_activation)
+    # The output is a layer too, unless the last activation is that same tensor.
+    ends_in_activation = is_output(recorder.last_activation)
     recorder.enter(LOGITS, None, None)
     recorder.leave(LOGITS, scores)
-    recorder.calls[LOGITS].is_wrapped = ends_in_activation
-    if recorder.softmax and is_result(recorder.softmax[1]):
-        return recorder, LayerMap(outputs="softmax")
-    return recorder, LayerMap(outputs=_kind_of(target, scores))
+    recorder.calls[LOGITS].is_duplicate = ends_in_activation
+    if recorder.softmax and is_output(recorder.softmax[1]):
+        return recorder, "softmax"
+    return recorder, _kind_of_scores(target, scores)
 
 
-def _layers(
-    module: nn.Module, few: _Recorder, more: _Recorder, rows: list[int], globs: Sequence[str] | None
+def _kind_of_scores(target: Executor, scores: Tensor) -> Literal["logits", "probabilities"]:
+    has_scores = not target.traits.gives_labels
+    return "probabilities" if has_scores and are_probabilities(scores) else "logits"
+
+
+def _choose_layers(
+    module: nn.Module, small: _Recorder, large: _Recorder, globs: Sequence[str] | None
 ) -> tuple[Layer, ...]:
-    found = {
-        name: layer
-        for name, call in more.calls.items()
-        if not call.is_wrapped
-        and name in few.calls
-        and (layer := _layer(call, few.calls[name], rows, more.weighted))
-    }
+    """Return the layers that match `globs` or, without those, the activations."""
+    calls = large.calls
+    found = {name: layer for name in calls if (layer := _as_layer(name, small, large))}
     if globs is None:
-        names = [name for name in found if more.calls[name].is_activation]
+        names = [name for name in found if calls[name].is_activation]
     else:
         names = _matching(list(found), globs)
-    parameters = {id(parameter): name for name, parameter in module.named_parameters()}
+    parameter_names = {id(parameter): name for name, parameter in module.named_parameters()}
     layers = [found[name] for name in names[:1]]
-    for name in names[1:]:
-        start, end = (more.calls[key].last_weighted for key in (layers[-1].name, name))
-        layers.append(_linked(layers[-1], found[name], more.weighted[start:end], parameters))
+    for before, after in pairwise(names):
+        between = large.weighted[calls[before].weighted_after : calls[after].weighted_after]
+        layers.append(_with_weights(found[before], found[after], between, parameter_names))
     return tuple(layers)
 
 
-def _layer(call: _Call, smaller: _Call, rows: list[int], weighted: list[_Weighted]) -> Layer | None:
-    """None for a tensor that has no neurons, or that does not belong to the batch's rows."""
-    if call.output is None or smaller.output is None:
+def _as_layer(name: str, small: _Recorder, large: _Recorder) -> Layer | None:
+    """Return a call as a layer, or None unless its output has neurons for each row of a batch."""
+    call, small_call = large.calls[name], small.calls.get(name)
+    if call.is_duplicate or call.output is None or not small_call or small_call.output is None:
         return None
-    shape, other = call.output.shape, smaller.output.shape
-    if len(shape) != len(other) or len(shape) < 2:
+    shape, small_shape = call.output.shape, small_call.output.shape
+    if len(shape) != len(small_shape) or len(shape) < 2:
         return None
     row_axes = [
         axis
-        for axis in range(len(shape))
-        if shape[axis] * rows[0] == other[axis] * rows[1] and shape[axis] % rows[1] == 0
+        for axis, size in enumerate(shape)
+        if size * small.rows == small_shape[axis] * large.rows and size % large.rows == 0
     ]
     if not row_axes or shape[row_axes[0]] == 0:
         return None
     others = [axis for axis in range(len(shape)) if axis != row_axes[0]]
-    first, last = others[0], others[-1]
     # Channels come first after a convolution and last after a dense layer, unless they were moved.
-    maker = weighted[call.last_weighted - 1] if call.last_weighted else None
-    usual = [last, first] if (maker.is_dense if maker else len(shape) < 4) else [first, last]
-    fitting = [axis for axis in usual if maker and shape[axis] == len(maker.weights)]
-    axis = (fitting or usual)[0]
+    source = large.weighted[call.weighted_after - 1] if call.weighted_after else None
+    expects_last = source.is_dense if source else len(shape) < 4
+    likely = [others[-1], others[0]] if expects_last else [others[0], others[-1]]
+    axis = next((a for a in likely if source and shape[a] == len(source.weights)), likely[0])
     is_activation = call.is_activation and call.input is not None
     return Layer(
         call.name, shape[axis], row_axes[0], axis, is_activation, is_activation and call.is_relu()
@@ -219,6 +336,8 @@ def _layer(call: _Call, smaller: _Call, rows: list[int], weighted: list[_Weighte
 
 
 def _matching(names: list[str], globs: Sequence[str]) -> list[str]:
+    """Return the names that match some glob. Raise `InputError` for a glob that matches none."""
+
     def matches(name: str, glob: str) -> bool:
         return fnmatchcase(name, glob) or fnmatchcase(name.partition("#")[0], glob)
 
@@ -234,20 +353,21 @@ def _matching(names: list[str], globs: Sequence[str]) -> list[str]:
     return [name for name in names if any(matches(name, glob) for glob in globs)]
 
 
-def _linked(
-    before: Layer, after: Layer, between: list[_Weighted], parameters: dict[int, str]
+def _with_weights(
+    before: Layer, after: Layer, between: list[_Weighted], parameter_names: dict[int, str]
 ) -> Layer:
-    """`after`, with the weights that take `before`'s neurons to its own."""
+    """Return `after` with the name of the weights that lead to it from `before`, if any do."""
     for weights, is_dense, inputs, unflattened in between:
-        flattened = is_dense and inputs != before.neurons and unflattened[1:].numel() == inputs
-        takes = inputs == before.neurons or (flattened and inputs % before.neurons == 0)
-        if takes and len(weights) == after.neurons and id(weights) in parameters:
-            interleaved = flattened and unflattened[1] != before.neurons
-            return replace(after, weights=parameters[id(weights)], interleaved=interleaved)
+        is_flattened = is_dense and inputs != before.neurons and unflattened[1:].numel() == inputs
+        reads_before = inputs == before.neurons or (is_flattened and inputs % before.neurons == 0)
+        if reads_before and len(weights) == after.neurons and id(weights) in parameter_names:
+            interleaved = is_flattened and unflattened[1] != before.neurons
+            return replace(after, weights=parameter_names[id(weights)], interleaved=interleaved)
     return after
 
 
 def _why_no_gradients(target: Executor, inputs: Tensor) -> str | None:
+    """Return the reason why the model gives no gradients, or None if it gives them."""
     if target.traits.gives_labels:
         return "it returns bare labels"
     try:
@@ -255,78 +375,3 @@ def _why_no_gradients(target: Executor, inputs: Tensor) -> str | None:
     except RunError as error:
         return f"asking for one raises {describe(error.__cause__ or error)}"
     return None
-
-
-_MOST_COST_RATIO = 32
-_SEEDS_FOR_UNIT = 16
-
-
-class ModelInfo:
-    """A model as components see it, such as each of `setup.against` and `setup.surrogates`.
-
-    Finding its layers costs a few queries, so that waits until something asks for them.
-    """
-
-    def __init__(
-        self,
-        executor: Executor,
-        seeds: Seeds,
-        globs: Sequence[str] | None = None,
-        layer_map: LayerMap | None = None,
-        name: str = "",
-        relative_to: Executor | None = None,
-    ) -> None:
-        """`globs` are --layers. Pass `layer_map` if a corpus has stored it."""
-        self._executor, self._seeds, self._globs = executor, seeds, globs
-        self._layer_map = layer_map
-        executor.layer_map = layer_map or LayerMap()
-        #: The name of its file, for messages.
-        self.name = name
-        #: A guess at the work for one row, in queries of the model under test.
-        self.cost = 1.0
-        if relative_to and relative_to.traits.row_cost and executor.traits.row_cost:
-            ratio = executor.traits.row_cost / relative_to.traits.row_cost
-            self.cost = min(max(ratio, 1 / _MOST_COST_RATIO), _MOST_COST_RATIO)
-
-    @property
-    def batch_size(self) -> int:
-        """The most rows that the model is given in one call."""
-        return self._executor.batch_size
-
-    @cached_property
-    def score_unit(self) -> float:
-        """Like `Seeds.score_unit`, from this model's scores for a few of the seeds."""
-        inputs = self._seeds.inputs(self._seeds.some(_SEEDS_FOR_UNIT))
-        return score_unit(self._executor.run(inputs).scores.cpu().numpy())
-
-    @property
-    def layers(self) -> tuple[Layer, ...]:
-        """The layers that count for coverage. It raises `Unavailable` if the model shows none."""
-        traits, layers = self._executor.traits, self._discover().layers
-        if layers:
-            return layers
-        if traits.opaque:
-            raise NotApplicable("it reads the model's layers, and the model is a black box.")
-        why = "--black-box forbids" if traits.black_box else "it does not show"
-        raise Unavailable(f"it reads the model's layers, which {why}.")
-
-    def require_gradients(self) -> None:
-        """Raise `Unavailable` unless gradients can be taken through the model."""
-        if reason := self._discover().no_gradients:
-            traits = self._executor.traits
-            kind = NotApplicable if traits.gives_labels or traits.opaque else Unavailable
-            raise kind(f"it needs the gradients of {traits.role}, but {reason.rstrip('.')}.")
-
-    def strengths(self, before: Layer, after: Layer) -> Tensor | None:
-        """Return `[before.neurons, after.neurons]` absolute weights, if any join these layers."""
-        return strengths(self._module, before, after)
-
-    @cached_property
-    def _module(self) -> nn.Module:
-        return self._executor.module
-
-    def _discover(self) -> LayerMap:
-        """Return the map of the model's layers, and find it first if it is not known."""
-        if self._layer_map is None:
-            self._layer_map = discover_layers(self._executor, self._seeds, self._globs)
-        return self._layer_map

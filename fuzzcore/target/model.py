@@ -24,7 +24,6 @@ from fuzzcore.target.digests import code_digests
 #: The shape of one input. None stands for a dimension of any size.
 Shape = tuple[int | None, ...]
 
-_ESTIMATOR_METHODS = "predict_proba", "predict"
 #: The Python modules of the tree models that convert their inputs to float32.
 _FLOAT32_ESTIMATORS = (
     "sklearn.tree.",
@@ -57,34 +56,31 @@ class Model:
     - A dense or convolutional layer whose weights the loader computed, for example by folding a
       batch norm into them, needs a buffer `folded_sizes` of shape `[output channels]`. It holds the
       sum of the absolute terms of each bias, from which `verify` bounds the rounding error.
-
-    Args:
-        module: Maps a float32 batch `[rows, *input_shape]` to scores or values `[rows, outputs]`,
-            or to labels `[rows]`. It may return them in a tuple or a mapping.
-        input_shape: The shape of one input, if the source declares it. None in it stands for a
-            dimension of any size. An image may have its channels first or last.
-        file: The file that defines the model. A change to the file counts as a change of code.
-        repeatable: Whether a row's scores are known to depend on that row alone, and not on random
-            numbers, on state or on the other rows. If not, a failure is run a second time before
-            it is stored.
-        black_box: Whether the module gives no gradients and shows no layers.
-        mean: What to subtract from each channel of an image in 0..1 before `module` gets it.
-        std: What to divide each channel by after that.
-        fit: How image files are resized and cropped for the model.
-        classes: The names of the classes, in the order of the scores.
-        features: The columns of a table that the model takes, if the source gives their bounds.
     """
 
+    #: Maps a float32 batch `[rows, *input_shape]` to scores or values `[rows, outputs]`, or to
+    #: labels `[rows]`. It may return them in a tuple or a mapping.
     module: nn.Module
+    #: The shape of one input, if the source declares it. None in it stands for a dimension of any
+    #: size. An image may have its channels first or last.
     input_shape: Shape | None = None
+    #: The file that defines the model. A change to the file counts as a change of code.
     file: Path | None = None
+    #: Whether a row's scores are known to depend on that row alone, and not on random numbers, on
+    #: state or on the other rows. If not, a failure is run a second time before it is stored.
     repeatable: bool = False
     _: KW_ONLY
+    #: Whether the module gives no gradients and shows no layers.
     black_box: bool = False
+    #: What to subtract from each channel of an image in 0..1 before `module` gets it.
     mean: Sequence[float] | None = None
+    #: What to divide each channel by, after `mean` is subtracted.
     std: Sequence[float] | None = None
+    #: How image files are resized and cropped for the model.
     fit: Fit = field(default_factory=Fit)
+    #: The names of the classes, in the order of the scores.
     classes: Sequence[str] | None = None
+    #: The columns of a table that the model takes, if the source gives their bounds.
     features: Sequence[Feature] | None = None
 
     @property
@@ -216,7 +212,7 @@ def model_of(value: Any, name: str = "the model") -> Model:
     if isinstance(value, nn.Module):
         return Model(_unwrap(value))
     estimator = getattr(value, "__self__", value)
-    methods = [getattr(value, method, None) for method in _ESTIMATOR_METHODS]
+    methods = [getattr(value, method, None) for method in ("predict_proba", "predict")]
     function = next(filter(callable, [value, *methods]), None)
     if function is None:
         raise InputError(f"{name} is of the type {type(value).__name__}.", _FORMS_HINT)
