@@ -1,4 +1,8 @@
-"""One claim of a running session: how a prover shows progress, stops, and stores what it finds."""
+"""Runs provers in a campaign's session, in place of the fuzzing loop, and reports their results.
+
+A prover reaches the session through a `ProofContext`. It judges inputs with the campaign's own
+evaluator, so a counterexample is confirmed and stored like any other finding.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,83 +16,97 @@ from torch import Tensor
 from fuzzcore.campaign.session import Driver, Session
 from fuzzcore.contracts.batches import Samples
 from fuzzcore.corpus.schema.header import PROOFS
-from fuzzcore.corpus.schema.proofs import ProofStatus, StoredProof
+from fuzzcore.corpus.schema.proofs import ProofStatus
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.budget import CommitTimer, StopStep
-from fuzzcore.engine.fuzzer import Engine
-from fuzzcore.engine.guards import GuardedMutator
 from fuzzcore.engine.results import Candidates, Evaluated
 from fuzzcore.target.budget import OutOfQueries
 from fuzzcore.util.result import Progress, Result, gate
 
+#: The verdict for each status. Any other status is "unknown".
+_VERDICTS = {
+    ProofStatus.PROVED: "proved",
+    ProofStatus.OFF_GRID: "refuted",
+    ProofStatus.BROKEN: "refuted",
+}
 
-@dataclass
-class ProofRun:
-    session: Session
-    #: Of the claim's mutator.
-    name: str
-    progress: Progress
-    timer: CommitTimer | None = None
 
-    @property
-    def engine(self) -> Engine:
-        return self.session.engine
+class ProofContext:
+    """One stored proof in a session, with the means to show progress and to store findings.
 
-    @property
-    def claim(self) -> StoredProof:
-        return self.session.claims.all[self.name]
+    Each proof has a mutator of the same `name`, which the search never uses. That mutator says
+    which inputs the claim covers, and the prover's samples and findings are counted under it.
+    """
 
-    @property
-    def number(self) -> int:
-        return list(self.session.header.components.mutators).index(self.name)
+    #: Decides when to commit. `proof_driver` sets it before the prover runs.
+    timer: CommitTimer
 
-    @property
-    def mutator(self) -> GuardedMutator:
-        return self.engine.mutators[self.number]
+    def __init__(self, session: Session, name: str, progress: Progress) -> None:
+        self.session, self.engine, self.setup = session, session.engine, session.engine.setup
+        self.proof = session.claims.all[name]
+        self.mutator_number = list(session.header.components.mutators).index(name)
+        self.mutator = self.engine.mutators[self.mutator_number]
+        self._progress = progress
 
-    @property
-    def usable(self) -> NDArray[np.bool_]:
-        return self.session.table.usable
+    def tick(self, activity: str, done: int, total: int) -> None:
+        """Show progress, commit if that is due, and raise `StopStep` after a signal.
 
-    def tick(self, task: str, done: int, total: int) -> None:
-        """Call it where the claim is in order. It may commit, and at a signal it raises."""
-        assert self.timer
-        self.timer.add_elapsed(self.number)
-        self.progress(task, done, total)
+        Call this only while the proof is in a state that may be stored.
+        """
+        self.timer.add_elapsed(self.mutator_number)
+        self._progress(activity, done, total)
         if self.timer.interrupted():
             raise StopStep("signal")
         if self.timer.is_due:
             self.timer.save()
 
-    def samples(self, inputs: Tensor, ids: Tensor, notes: Tensor | None = None) -> Samples:
-        setup, rows = self.engine.setup, torch.arange(len(ids), device=ids.device)
+    def seed_input(self, seed: int) -> Tensor:
+        """Return one seed as a batch of the shape `[1, *shape]`."""
+        return self.setup.seeds.inputs(slice(seed, seed + 1))
+
+    def samples(self, inputs: Tensor, seed_ids: Tensor, notes: Tensor | None = None) -> Samples:
+        """Return inputs as samples of the proof's mutator. `notes` are a sweep's parameters."""
         return Samples(
-            *(inputs, ids, setup.ball.distances(inputs, setup.seeds.inputs(ids)), setup.seeds),
+            inputs,
+            seed_ids,
+            self.setup.ball.distances(inputs, self.setup.seeds.inputs(seed_ids)),
+            self.setup.seeds,
             region=self.mutator.component.region,
-            mutant_rows=rows,
-            notes=inputs.new_zeros((len(ids), 0)) if notes is None else notes,
+            mutant_rows=torch.arange(len(seed_ids), device=seed_ids.device),
+            notes=inputs.new_zeros((len(seed_ids), 0)) if notes is None else notes,
         )
 
     def confirm_and_keep(self, part: Evaluated, candidates: Candidates) -> Candidates:
         """Count a judged batch, and store and return the candidates that fail again."""
         confirmed = self.engine.evaluator.confirm(part, candidates)
-        self.engine.count(self.number, part.results)
+        self.engine.count(self.mutator_number, part.results)
         self.mark_tried(part.results.seed_ids)
-        self.engine.keep(self.number, part, confirmed)
+        self.engine.keep(self.mutator_number, part, confirmed)
         return confirmed
 
-    def mark_tried(self, seeds: NDArray[np.int64] | int) -> None:
+    def mark_tried(self, seed_ids: NDArray[np.int64] | int) -> None:
+        """Record that the proof's mutator has worked on these seeds."""
         for flags in (self.engine.seed_flags.attempted, self.engine.seed_flags.tried):
-            flags[self.number, seeds] = True
+            flags[self.mutator_number, seed_ids] = True
 
 
 class Prover(Protocol):
+    """Decides the open seeds of one proof."""
+
+    context: ProofContext
+
+    def claim(self) -> str:
+        """Return the sentences that say what is to be proved for each seed."""
+
     def run(self) -> None:
-        """It raises Halt if it stops early."""
+        """Work until every seed is tried. Raise `StopStep` or `OutOfQueries` to stop early."""
 
 
-def proving(session: Session, work: Sequence[tuple[ProofRun, Prover]]) -> Driver:
-    """In the place of the fuzzing loop. What it spends does not count against that one's limits."""
+def proof_driver(session: Session, provers: Sequence[Prover]) -> Driver:
+    """Return a driver that runs the provers in turn.
+
+    The search's limits are raised by whatever the provers spend, so proofs cost a search nothing.
+    """
     engine = session.engine
     before, limits, last_progress = engine.usage(), engine.limits, engine.last_progress
 
@@ -98,19 +116,19 @@ def proving(session: Session, work: Sequence[tuple[ProofRun, Prover]]) -> Driver
         engine.last_progress = last_progress + now.time - before.time
         session.pending[PROOFS] = session.claims.record(session.header)
 
-    def search(interrupted: Callable[[], bool], commit: Callable[[], float]) -> Stopped | None:
+    def drive(interrupted: Callable[[], bool], commit: Callable[[], float]) -> Stopped | None:
         def save() -> float:
             prepare_commit()
             return commit()
 
         timer = CommitTimer(engine.counters, interrupted, save)
         try:
-            for job, prover in work:
-                job.timer = timer
+            for prover in provers:
+                prover.context.timer = timer
                 prover.run()
-                timer.add_elapsed(job.number)
-        except StopStep as halt:
-            return halt.stopped
+                timer.add_elapsed(prover.context.mutator_number)
+        except StopStep as stop:
+            return stop.stopped
         except OutOfQueries:
             return "queries"
         finally:
@@ -118,36 +136,50 @@ def proving(session: Session, work: Sequence[tuple[ProofRun, Prover]]) -> Driver
         return "done"
 
     prepare_commit()
-    return search
-
-
-_VERDICTS = {
-    ProofStatus.PROVED: "proved",
-    ProofStatus.OFF_GRID: "refuted",
-    ProofStatus.BROKEN: "refuted",
-}
+    return drive
 
 
 @dataclass(frozen=True)
 class Proofs(Result):
-    """Each attribute is a key of the JSON output; docs/proofs.md describes them."""
+    """The result of `sweep`, or of `verify` with seeds. Each attribute is a key of the JSON."""
 
+    #: The model's name.
     model: str
+    #: The sentence that was to be proved for each seed.
     claim: str
+    #: The number of seeds that have a verdict.
     seeds: int
+    #: The number of seeds that were left out, for example because they already fail.
     seeds_skipped: int
+    #: The number of seeds for which the claim holds.
     proved: int
+    #: The number of seeds that have a counterexample.
     refuted: int
+    #: The number of seeds that are neither proved nor refuted.
     unknown: int
+    #: The number of refuted seeds that have no finding, because the counterexample lies between the
+    #: levels of the grid, or fails by too little.
     off_grid: int
+    #: The number of cases that the sweep has run, in earlier commands too. None for `verify`.
     cases: int | None
+    #: The time that this command spent on the proof.
     seconds: float
+    #: Why the command ended: "done", "signal", or the name of the limit that it reached.
     stopped: Stopped | None
+    #: For each seed, its row as `seed`, and its `verdict`. A refuted seed also has `off_grid`. In a
+    #: sweep, each seed has `cases`, and a refuted seed has `parameter` and `steps`.
     results: list[dict[str, Any]]
+    #: The verdict of `--fail-above`, with `passed` and `reason`. None without that flag.
     gate: dict[str, Any] | None = None
 
     def gated(self, fail_above: float | None, has_one_class: bool) -> Self:
-        """`has_one_class` says that no input, seed or other, was seen to get a second class."""
+        """Return this result with the verdict of `--fail-above`.
+
+        Args:
+            fail_above: The largest share of all seeds that may lack a proof, or None for no gate.
+            has_one_class: Whether the model gave one class to every input that it ran. Such a
+                model does not pass, since every claim holds for a constant model.
+        """
         if fail_above is None:
             return self
         total = self.seeds + self.seeds_skipped
@@ -163,33 +195,40 @@ class Proofs(Result):
 
 @dataclass(frozen=True)
 class Verification(Result):
+    """The result of `verify` with a property file. Each attribute is a key of the JSON."""
+
+    #: "unsat" if the property is proved, and "sat" if there is a counterexample. Otherwise
+    #: "timeout", or "unknown" if rounding may decide whether the property holds.
     verdict: str
-    #: X_0, X_1, ..., and what the model returns for them.
+    #: For "sat", the values of X_0, X_1, ... that violate the property. Otherwise None.
     counterexample: list[float] | None
+    #: What the model returns for the counterexample, as Y_0, Y_1, ...
     outputs: list[float] | None
-    #: The parts of the input, or the choices of signs, that were bounded.
+    #: The number of parts of the input box, or of choices of the ReLUs' signs, that were bounded.
     regions: int
+    #: The time that the verification took, without loading the model.
     seconds: float
 
 
-def proofs_of(job: ProofRun, seconds: float, stopped: Stopped | None) -> Proofs:
-    table, is_sweep, results = job.session.table, job.claim.proof_spec.radius is None, []
-    for seed in np.flatnonzero(table.usable).tolist():
-        own = job.claim.seeds[seed]
-        verdict = _VERDICTS.get(own["standing"], "unknown")
-        result: dict[str, Any] = {"seed": int(table.rows[seed]), "verdict": verdict}
+def proofs_of(context: ProofContext, seconds: float, stopped: Stopped | None) -> Proofs:
+    """Return the result of a command, from the present state of its proof."""
+    table, proof, results = context.session.table, context.proof, []
+    is_sweep = proof.proof_spec.radius is None
+    for source_row, state in zip(table.rows[table.usable], proof.seeds[table.usable], strict=True):
+        verdict = _VERDICTS.get(state["standing"], "unknown")
+        result: dict[str, Any] = {"seed": int(source_row), "verdict": verdict}
         if is_sweep:
-            result["cases"] = int(own["cases"])
+            result["cases"] = int(state["cases"])
         if verdict == "refuted":
-            result["off_grid"] = bool(own["standing"] == ProofStatus.OFF_GRID)
+            result["off_grid"] = bool(state["standing"] == ProofStatus.OFF_GRID)
         if verdict == "refuted" and is_sweep:
-            parameters = own["parameters"].tolist()
-            result |= {"parameter": parameters[0], "steps": job.mutator.describe(parameters)}
+            parameters = state["parameters"].tolist()
+            result |= {"parameter": parameters[0], "steps": context.mutator.describe(parameters)}
         results.append(result)
     verdicts = [result["verdict"] for result in results]
     return Proofs(
-        model=job.session.header.model,
-        claim=job.claim.proof_spec.text,
+        model=context.session.header.model,
+        claim=proof.proof_spec.text,
         seeds=len(results),
         seeds_skipped=len(table) - len(results),
         proved=verdicts.count("proved"),

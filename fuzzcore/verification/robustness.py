@@ -1,9 +1,17 @@
-"""Verifying each seed's L-infinity ball."""
+"""The prover of `verify` with seeds: it decides whether any input in a seed's ball fails.
+
+The ball is one of the L-infinity norm, and so a box. The oracles state linear conditions on the
+scores, and the solver either proves them for the whole box or finds a counterexample.
+
+A counterexample has real values, but a finding must lie on the grid. So the counterexample is
+rounded, and improved by a few gradient steps if that is needed. If no input on the grid is found to
+fail, the seed is refuted off the grid, and has no finding.
+"""
 
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,16 +20,17 @@ from torch import Tensor
 
 from fuzzcore.contracts.batches import Samples
 from fuzzcore.corpus.schema.proofs import ProofStatus
+from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.engine.results import Candidates
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.seeds import expand
-from fuzzcore.verification.job import ProofRun
+from fuzzcore.verification.job import ProofContext
 from fuzzcore.verification.solver.falsify import Falsifier
 from fuzzcore.verification.solver.problem import Property
 from fuzzcore.verification.solver.solver import Solver
 
-#: Every seed gets this long before any gets longer, so that hard ones do not hold up the rest.
+#: Every seed gets this long before any gets longer, so that hard seeds do not hold up the rest.
 _FIRST_SECONDS = 2.0
 #: The share of a value by which its float32 form may be off.
 _FLOAT32_STEP = 2.0**-23
@@ -29,122 +38,140 @@ _TRIES_ON_GRID = 3
 
 
 class RobustnessVerifier:
-    def __init__(self, job: ProofRun) -> None:
-        self._job, self._setup, self._terms = job, job.engine.setup, job.claim.proof_spec
-        self._ball = Ball(self._setup.space, "linf", self._terms.radius or 0)
-        self._standings = job.claim.seeds["standing"]
-        self._target = job.engine.target
-        self._is_alone = self._are_alone() & job.usable
-        if self._is_alone.sum() == job.usable.sum():
+    """Verifies the ball of each open seed.
+
+    The constructor traces the model, and raises `InputError` if the model cannot be verified. So a
+    refusal comes before a corpus is written.
+    """
+
+    def __init__(self, context: ProofContext, corpus: Path | None = None) -> None:
+        """`corpus` holds the session's findings, if it has any."""
+        self.context, self._setup, self._engine = context, context.setup, context.engine
+        proof_spec, usable = context.proof.proof_spec, context.session.table.usable
+        self._ball = Ball(self._setup.space, "linf", proof_spec.radius or 0)
+        #: `[seeds]`: a view of each seed's `ProofStatus` in the proof.
+        self._statuses = context.proof.seeds["standing"]
+        #: `[seeds]`: the usable seeds whose ball holds some other input. The rest stay unknown.
+        self._can_vary = usable & ~self._are_single_points()
+        if not self._can_vary.any():
             raise InputError(
                 f"no seed has another input within {self._ball}, so there is nothing to prove."
                 + self._ball.describe_bounds(),
                 "Pass a larger --radius, or free some features with --features.",
             )
-        some = np.flatnonzero(job.usable)[:4].tolist()
-        self._solver = Solver.of(
-            self._target, self._setup.shape, list(map(self._property, some)), self._terms.bounds
-        )
-        self._solver.check(self._property(some[0]))  # before a corpus is written
-        #: Whether the claim had work on another network, which is now forgotten.
-        self.has_lapsed = job.claim.set_model(basis=self._solver.network.digest())
+        some = [self._property(seed) for seed in np.flatnonzero(usable)[:4].tolist()]
+        self._solver = Solver.of(self._engine.target, self._setup.shape, some, proof_spec.bounds)
+        self._solver.check(some[0])
+        #: Whether the proof had results for another traced network. They have been dropped.
+        self.was_outdated = context.proof.set_model(basis=self._solver.network.digest())
+        if corpus and len(self._engine.findings):
+            self._mark_broken_seeds(corpus)
 
-    def learn(self, seed: int, example: NDArray[Any] | None) -> None:
-        """Of a stored finding. One within this ball leaves nothing to verify."""
-        if self._standings[seed] != ProofStatus.BROKEN and example is not None:
-            inputs = expand(torch.tensor(example[None], device=self._setup.device))
-            if self._ball.contains(inputs, self._seed(seed)):
-                self._standings[seed] = ProofStatus.BROKEN
+    def claim(self) -> str:
+        oracles_claim = self.context.session.header.components.claim
+        return f"Every input within {self._ball} of a seed {oracles_claim}."
 
     def run(self) -> None:
-        job, seeds, most = self._job, self._job.claim.seeds, self._terms.time or math.inf
-        if alone := int(self._is_alone.sum()):
-            log.info(f"{alone:,} seeds have no other input within {self._ball}, so stay unknown.")
-        for seconds in sorted({min(_FIRST_SECONDS, most), most}):
-            is_open = job.usable & ~self._is_alone & (self._standings < ProofStatus.PROVED)
-            todo = np.flatnonzero(is_open & (seeds["seconds"] < seconds)).tolist()
-            for done, seed in enumerate(todo):
-                task = f"Verifying, for up to {seconds:g}s a seed"
-                self._solver.tick = partial(job.tick, task, done, len(todo))
-                self._standings[seed] = self._decide(seed, seconds)
-                seeds["seconds"][seed] = seconds
-                job.mark_tried(seed)
+        """Try each open seed briefly, and then give the whole time limit to those that are left."""
+        context, limit = self.context, self.context.proof.proof_spec.time or math.inf
+        seconds_tried = context.proof.seeds["seconds"]
+        if fixed := int(context.session.table.usable.sum() - self._can_vary.sum()):
+            log.info(f"{fixed:,} seeds have no other input within {self._ball}, so stay unknown.")
+        for seconds in sorted({min(_FIRST_SECONDS, limit), limit}):
+            is_open = self._can_vary & (self._statuses < ProofStatus.PROVED)
+            seeds = np.flatnonzero(is_open & (seconds_tried < seconds)).tolist()
+            for done, seed in enumerate(seeds):
+                activity = f"Verifying, for up to {seconds:g}s a seed"
+                self._solver.tick = partial(context.tick, activity, done, len(seeds))
+                self._statuses[seed] = self._decide(seed, seconds)
+                seconds_tried[seed] = seconds
+                context.mark_tried(seed)
 
-    def _are_alone(self) -> NDArray[np.bool_]:
-        """`[seeds]`: whether its box holds no other float32 input than the seed itself."""
-        parts, rows = [], self._target.step_rows
-        for start in range(0, len(self._setup.seeds), rows):
-            seeds = self._setup.seeds.inputs(slice(start, start + rows))
+    def _mark_broken_seeds(self, corpus: Path) -> None:
+        """Mark each seed that already has a finding in its ball, since it needs no verifying."""
+        findings, header = self._engine.findings, self.context.session.header
+        with snapshot(corpus) as records:
+            for entry in findings.entries():
+                unsaved = findings.unsaved.get(entry.key)
+                example = unsaved[1] if unsaved else entry.example(records, header)
+                if example is not None and self._statuses[entry.seed] != ProofStatus.BROKEN:
+                    inputs = expand(torch.tensor(example[None], device=self._setup.device))
+                    if self._ball.contains(inputs, self.context.seed_input(entry.seed)):
+                        self._statuses[entry.seed] = ProofStatus.BROKEN
+
+    def _are_single_points(self) -> NDArray[np.bool_]:
+        """Return `[seeds]`: whether a seed's box holds no float32 input but the seed itself."""
+        parts = []
+        for compact in self._setup.seeds.compact.split(self._engine.target.step_rows):
+            seeds = expand(compact)
             lower, upper = self._ball.box(seeds.double())
-            below, above = (seeds.nextafter(seeds + way) for way in (-torch.inf, torch.inf))
+            below, above = seeds.nextafter(seeds - torch.inf), seeds.nextafter(seeds + torch.inf)
             parts.append(((below < lower) & (above > upper)).flatten(1).all(1))
         return torch.cat(parts).cpu().numpy()
 
-    def _decide(self, seed: int, seconds: float) -> ProofStatus:
-        claim = self._property(seed)
-        decision = self._solver.decide([claim], seconds)
-        if decision.example is None:
-            return ProofStatus.PROVED if decision.verdict == "unsat" else ProofStatus.UNDECIDED
-        if self._is_found_on_grid(seed, claim, decision.example):
-            return ProofStatus.BROKEN
-        # An oracle may abstain, or screen the input out, where its conditions fail.
-        samples = self._job.samples(self._fed(decision.example[None]), self._ids(seed, 1))
-        samples = self._job.engine.evaluator.admit(samples)
-        if not samples:
-            return ProofStatus.UNDECIDED
-        results = self._job.engine.evaluator.judge(samples).results
-        self._job.engine.note_other_answers(results)
-        return ProofStatus.OFF_GRID if results.failed.any() else ProofStatus.UNDECIDED
-
-    def _is_found_on_grid(self, seed: int, claim: Property, example: Tensor) -> bool:
-        """Rounded or, failing that, after more steps within the grid's own box."""
-        ends = self._on_grid(seed, torch.stack([claim.lower, claim.upper])).inputs.cpu().double()
-        inner = replace(claim, lower=ends[0].flatten(), upper=ends[1].flatten())
-        search = Falsifier(
-            self._target, self._setup.shape, self._solver.network, inner, lambda: None
-        )
-        goals, inputs = torch.arange(len(claim.clauses)), example[None]
-        evaluator = self._job.engine.evaluator
-        for attempt in range(_TRIES_ON_GRID):
-            samples = self._on_grid(seed, inputs)
-            if samples := evaluator.admit(samples.take(samples.distances > 0)):
-                part = evaluator.judge(samples)
-                if self._job.confirm_and_keep(
-                    part, Candidates(*part.results.significant.nonzero())
-                ):
-                    return True
-            inputs = search.descend(inputs.expand(len(goals), -1), goals, 2.0**-attempt)[0]
-        return False
-
-    def _on_grid(self, seed: int, inputs: Tensor) -> Samples:
-        ids = self._ids(seed, len(inputs))
-        confined = self._ball.confine(self._fed(inputs), self._setup.seeds.inputs(ids))[0]
-        return self._job.samples(confined, ids)
-
     def _property(self, seed: int) -> Property:
-        inputs = self._seed(seed)
-        samples = self._job.samples(inputs, self._ids(seed, 1))
-        conditions = []
-        for oracle in self._job.engine.evaluator.oracles:
-            if (own := oracle.conditions(samples)) is None:
+        """Return the property that fails where some condition of an oracle does, in the ball."""
+        samples, conditions = self._samples(seed, self.context.seed_input(seed)), []
+        for oracle in self._engine.evaluator.oracles:
+            if (linear := oracle.conditions(samples)) is None:
                 raise InputError(
                     f"the oracle '{oracle.name}' is not linear in the model's outputs, "
                     "so it cannot be verified.",
                     "Use label or metamorphic:tolerance=T, in a new corpus.",
                 )
-            conditions.append(own[0].cpu())
+            conditions.append(linear[0].cpu())
         rows = torch.cat(conditions)
-        lower, upper = self._ball.box(inputs.double())
-        lower, upper = lower.flatten().cpu(), upper.flatten().cpu()
-        padding = _FLOAT32_STEP * lower.abs().maximum(upper.abs()) * (lower < upper)
-        clauses = torch.arange(len(rows))[:, None]
+        lower, upper = (end.flatten().cpu() for end in self._ball.box(samples.inputs.double()))
+        # Rounding to float32 may move a value that can vary to just outside the box.
+        padding = _FLOAT32_STEP * lower.abs().maximum(upper.abs()).where(lower < upper, 0)
+        clauses = torch.arange(len(rows))[:, None]  # Any one condition that fails is a failure.
         return Property(lower, upper, rows[:, :-1], rows[:, -1], clauses, True, padding)
 
-    def _seed(self, seed: int) -> Tensor:
-        return self._setup.seeds.inputs(slice(seed, seed + 1))
+    def _decide(self, seed: int, seconds: float) -> ProofStatus:
+        """Give one seed to the solver, and return the seed's new status."""
+        prop, evaluator = self._property(seed), self._engine.evaluator
+        decision = self._solver.decide([prop], seconds)
+        if decision.example is None:
+            return ProofStatus.PROVED if decision.verdict == "unsat" else ProofStatus.UNDECIDED
+        if self._find_on_grid(seed, prop, decision.example):
+            return ProofStatus.BROKEN
+        # Where an oracle's conditions fail, it may still screen the input out, or abstain.
+        if samples := evaluator.admit(self._samples(seed, decision.example[None])):
+            results = evaluator.judge(samples).results
+            self._engine.note_other_answers(results)
+            if results.failed.any():
+                return ProofStatus.OFF_GRID
+        return ProofStatus.UNDECIDED
 
-    def _ids(self, seed: int, count: int) -> Tensor:
-        return torch.full((count,), seed, device=self._setup.device)
+    def _find_on_grid(self, seed: int, prop: Property, example: Tensor) -> bool:
+        """Look for a finding near a counterexample, store it, and return whether there is one.
 
-    def _fed(self, inputs: Tensor) -> Tensor:
-        return inputs.to(self._setup.device, torch.float32).view(-1, *self._setup.shape)
+        The first try is the rounded counterexample. Later tries take ever smaller gradient steps,
+        within the largest box whose corners are on the grid.
+        """
+        ends = self._on_grid(seed, torch.stack([prop.lower, prop.upper])).inputs.cpu().double()
+        inner = replace(prop, lower=ends[0].flatten(), upper=ends[1].flatten())
+        falsifier = Falsifier(
+            self._engine.target, self._setup.shape, self._solver.network, inner, lambda: None
+        )
+        clauses, inputs = torch.arange(len(prop.clauses)), example[None]
+        for attempt in range(_TRIES_ON_GRID):
+            samples = self._on_grid(seed, inputs)
+            if samples := self._engine.evaluator.admit(samples.take(samples.distances > 0)):
+                part = self._engine.evaluator.judge(samples)
+                candidates = Candidates(*part.results.significant.nonzero())
+                if self.context.confirm_and_keep(part, candidates):
+                    return True
+            inputs = falsifier.descend(inputs.expand(len(clauses), -1), clauses, 2.0**-attempt)[0]
+        return False
+
+    def _samples(self, seed: int, inputs: Tensor) -> Samples:
+        """Return inputs, which may be flat and in float64, as samples of one seed."""
+        batch = inputs.to(self._setup.device, torch.float32).view(-1, *self._setup.shape)
+        return self.context.samples(batch, torch.full((len(batch),), seed, device=batch.device))
+
+    def _on_grid(self, seed: int, inputs: Tensor) -> Samples:
+        """Like `_samples`, but move each input onto the grid, within the seed's ball."""
+        samples = self._samples(seed, inputs)
+        confined = self._ball.confine(samples.inputs, samples.seeds)[0]
+        return self.context.samples(confined, samples.seed_ids)

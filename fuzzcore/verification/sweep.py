@@ -1,4 +1,13 @@
-"""VeriVis: running every distinct result of a transformation, the mildest first."""
+"""The prover of `sweep`: it runs every distinct result of a transformation (VeriVis, Pei et al.).
+
+An image has finitely many pixels and levels, so a transformation gives it finitely many results.
+The transformation's `critical` method lists parameters for all of them, the mildest first. Each row
+of that list is a *case*, and its first column is the *amount*, such as an angle.
+
+The cases of several seeds fill one batch. A case is skipped if its seed has already had the same
+image. A seed ends at its first finding, and is proved if it gets to the end with every case passed.
+The proof stores how far each seed has come, so a sweep can be stopped and resumed.
+"""
 
 import hashlib
 import zlib
@@ -16,33 +25,46 @@ from fuzzcore.engine.budget import Limits, StopStep
 from fuzzcore.engine.results import Candidates
 from fuzzcore.errors import InputError, log
 from fuzzcore.target.model import Model, definition_digest
-from fuzzcore.verification.job import ProofRun
+from fuzzcore.verification.job import ProofContext
 
+#: The total of all cases is estimated from about this many seeds.
 _SEEDS_COUNTED = 32
-#: With more cases, their number is told beforehand.
+#: A sweep with more cases than this announces their number.
 _FEW_CASES = 10_000
-#: A campaign divides a continuous range into at least so many steps.
-_FEWEST_STEPS = 100
+#: A campaign divides a continuous range into at least this many steps.
+_MIN_STEPS = 100
+#: To test a list of cases, images with this many values in all are drawn, within these limits.
+_DRAWN_VALUES, _MIN_DRAWS, _MAX_DRAWS = 2**20, 16, 2048
+#: To test a stored proof, at most this many cases of each seed are run again.
+_MAX_RERUNS = 8
 
 
 @dataclass
-class _Walk:
-    """One seed on its way through its cases."""
+class _ActiveSeed:
+    """A seed whose cases are being run."""
 
     seed: int
-    cases: Tensor
-    cursor: int
-    #: Digests of the images that it has had. They must not collide, or a case would be missed.
+    #: `[cases, parameters]`: the cases that have not been run yet.
+    remaining: Tensor
+    #: Digests of the images that the seed has had. A collision would skip a case, so they are long.
     seen: set[bytes] = field(default_factory=set)
 
 
 class Sweep:
-    def __init__(self, job: ProofRun, limits: Limits) -> None:
-        self._job, self._engine, self._seeds = job, job.engine, job.claim.seeds
-        self._mutator = job.mutator
-        if not isinstance(self._mutator.component, Transformation):
+    """Runs the cases of each seed that is not done.
+
+    The constructor raises `InputError` if a sweep of this mutator or this model proves nothing. So
+    a refusal comes before a corpus is written.
+    """
+
+    def __init__(self, context: ProofContext, limits: Limits) -> None:
+        self.context, self._engine = context, context.engine
+        #: `[seeds]`: the proof's record of each seed, which is updated in place.
+        self._states = context.proof.seeds
+        mutator, usable = context.mutator, context.session.table.usable
+        if not isinstance(mutator.component, Transformation):
             raise InputError(
-                f"the mutator '{self._mutator.name}' is no transformation, so it cannot be swept.",
+                f"the mutator '{mutator.name}' is no transformation, so it cannot be swept.",
                 "Name one such as rotate or brightness. For a ball, there is `fuzzcore verify`.",
             )
         if self._engine.target.traits.nondeterministic:
@@ -50,204 +72,227 @@ class Sweep:
                 "the model answers one input in several ways, so running each once proves nothing.",
                 "Make it deterministic, and independent of the other rows of its batch.",
             )
-        first = int(job.usable.argmax())
-        require_complete(job, first, self._cases(first))
-        job.claim.set_model(basis=rivals_digest(job))
-        self._limits = limits.after(job.engine.usage())
-        self._waiting = deque(np.flatnonzero(job.usable & ~self._seeds["done"]).tolist())
-        some = list(self._waiting)[:: max(1, len(self._waiting) // _SEEDS_COUNTED)]
-        counts = [len(self._cases(seed)) for seed in some or [first]]
-        #: Before equal images are left out, and before a failure ends a seed's.
-        self._total = round(sum(counts) / len(counts) * len(self._waiting))
-        self._done = int(self._seeds["cursor"][list(self._waiting)].sum())
+        self._transformation = mutator.component
+        _require_complete(context, self._transformation, int(usable.argmax()))
+        context.proof.set_model(basis=_against_digest(context))
+        self._limits = limits.after(self._engine.usage())
+        waiting = np.flatnonzero(usable & ~self._states["done"]).tolist()
+        self._waiting = deque(waiting)
+        counted = waiting[:: max(1, len(waiting) // _SEEDS_COUNTED)]
+        counts = [len(_cases(context, seed)) for seed in counted]
+        #: For showing progress. Both numbers include the cases that are skipped.
+        self._total = round(sum(counts) / max(1, len(counts)) * len(waiting))
+        self._done = int(self._states["cursor"][waiting].sum())
         if self._total - self._done > _FEW_CASES:
-            about = "up to" if len(set(counts)) == 1 or len(some) == len(self._waiting) else "about"
+            about = "up to" if len(set(counts)) == 1 or counted == waiting else "about"
             log.info(
                 f"this sweep has {about} {self._total - self._done:,} cases to run, "
-                f"for {len(self._waiting):,} seeds. Ctrl-C saves and stops."
+                f"for {len(waiting):,} seeds. Ctrl-C saves and stops."
             )
 
+    def claim(self) -> str:
+        """Return the claim. It states the spacing if the cases only step through a real range."""
+        component, header = self._transformation, self.context.session.header
+        text = f"Every result of {component.limits} {header.components.claim}."
+        cases, steps = _cases(self.context, 0), component.every_amount()
+        is_stepped = cases.dtype == steps.dtype and cases[:, 0].sort().values.equal(steps)
+        if is_stepped and len(steps) >= _MIN_STEPS:
+            spacing = f"{float(steps[-1] - steps[0]) / (len(steps) - 1):.4g}{component.unit}"
+            text += f" The amounts are those that a campaign draws: multiples of {spacing}."
+        return text
+
     def run(self) -> None:
-        walks: list[_Walk] = []
-        while walks or self._waiting:
-            self._job.tick("Sweeping", min(self._done, self._total), self._total)
-            spent, target = self._engine.usage(), self._engine.target
-            if stopped := self._limits.reached(spent):
+        """Run batches of cases until every seed is done, or until a limit is reached."""
+        active: list[_ActiveSeed] = []
+        while active or self._waiting:
+            self.context.tick("Sweeping", min(self._done, self._total), self._total)
+            usage, target = self._engine.usage(), self._engine.target
+            if stopped := self._limits.reached(usage):
                 raise StopStep(stopped)
-            target.budget.left = self._limits.left("queries", spent)
-            rows = int(min(target.step_rows, self._limits.max_samples(spent, 1, 1)))
-            while self._waiting and sum(len(w.cases) - w.cursor for w in walks) < rows:
-                walks.append(self._walk(self._waiting.popleft()))
-            self._step(walks, rows)
-            walks = [walk for walk in walks if not self._seeds["done"][walk.seed]]
+            target.budget.left = self._limits.left("queries", usage)
+            rows = int(min(target.step_rows, self._limits.max_samples(usage, 1, 1)))
+            while self._waiting and sum(len(each.remaining) for each in active) < rows:
+                active.append(self._activate(self._waiting.popleft()))
+            self._step(active, rows)
+            active = [each for each in active if not self._states["done"][each.seed]]
 
-    def _cases(self, seed: int) -> Tensor:
-        image = self._engine.setup.seeds.inputs(slice(seed, seed + 1))[0]
-        return self._mutator.critical(image)
+    def _activate(self, seed: int) -> _ActiveSeed:
+        """List a seed's cases, and leave out those that an earlier command has run."""
+        cases = _cases(self.context, seed)
+        checksum = zlib.crc32(cases.cpu().numpy().data)
+        if self._states["checksum"][seed] != checksum:
+            self._states[seed] = 0  # Another machine or release has listed other cases.
+            self._states["checksum"][seed] = checksum
+        return _ActiveSeed(seed, cases[int(self._states["cursor"][seed]) :])
 
-    def _walk(self, seed: int) -> _Walk:
-        cases = self._cases(seed)
-        if self._seeds["checksum"][seed] != (checksum := zlib.crc32(cases.cpu().numpy().data)):
-            self._seeds[seed] = 0  # another machine or release lists them otherwise
-            self._seeds["checksum"][seed] = checksum
-        return _Walk(seed, cases, int(self._seeds["cursor"][seed]))
-
-    def _step(self, walks: list[_Walk], rows: int) -> None:
-        parts = []
-        for walk in walks:
-            parts.append(walk.cases[walk.cursor : walk.cursor + rows])
-            rows -= len(parts[-1])
-        owners = [walk for walk, part in zip(walks, parts, strict=True) for _ in range(len(part))]
-        if samples := self._distinct(owners, torch.cat(parts)):
+    def _step(self, active: list[_ActiveSeed], rows: int) -> None:
+        """Run the next `rows` cases as one batch, and record how far each seed has come."""
+        parts, owners = [], list[_ActiveSeed]()
+        for each in active:
+            parts.append(each.remaining[: rows - len(owners)])
+            owners += [each] * len(parts[-1])
+        if owners and (samples := self._new_samples(owners, torch.cat(parts))):
             self._judge(samples)
-        seeds = self._seeds
-        for walk, part in zip(walks, parts, strict=True):
-            is_broken = seeds["standing"][walk.seed] == ProofStatus.BROKEN
-            self._done += len(walk.cases) - walk.cursor if is_broken else len(part)
-            seeds["cursor"][walk.seed] = walk.cursor = walk.cursor + len(part)
-            seeds["done"][walk.seed] = is_broken or walk.cursor >= len(walk.cases)
-            if seeds["done"][walk.seed] and seeds["standing"][walk.seed] == ProofStatus.OPEN:
-                # A mutator that admits none of its own cases has shown nothing.
-                has_run = seeds["cases"][walk.seed] > 0
-                seeds["standing"][walk.seed] = (
-                    ProofStatus.PROVED if has_run else ProofStatus.UNDECIDED
-                )
+        for each, part in zip(active, parts, strict=True):
+            state = self._states[each.seed]  # A view, through which the proof is changed.
+            is_broken = state["standing"] == ProofStatus.BROKEN
+            self._done += len(each.remaining) if is_broken else len(part)
+            each.remaining = each.remaining[len(part) :]
+            state["cursor"] += len(part)
+            state["done"] = is_broken or len(each.remaining) == 0
+            if state["done"] and state["standing"] == ProofStatus.OPEN:
+                # If the mutator and the oracles admit none of a seed's cases, nothing was shown.
+                state["standing"] = ProofStatus.PROVED if state["cases"] else ProofStatus.UNDECIDED
 
-    def _distinct(self, owners: list[_Walk], parameters: Tensor) -> Samples | None:
-        """The images that their seeds have not had, or had with another right answer."""
-        if not owners:
-            return None
-        setup = self._engine.setup
-        ids = torch.tensor([walk.seed for walk in owners], device=setup.device)
-        images = setup.space.snap(self._mutator.apply(setup.seeds.inputs(ids), parameters))
-        samples = self._job.samples(images, ids, parameters)
-        samples = self._engine.evaluator.admit(samples, self._mutator)
+    def _new_samples(self, owners: list[_ActiveSeed], cases: Tensor) -> Samples | None:
+        """Return the admitted samples that their seeds have not had. Each case has one owner.
+
+        An image counts as new if it has another right answer than before.
+        """
+        context, setup = self.context, self.context.setup
+        seed_ids = torch.tensor([owner.seed for owner in owners], device=setup.device)
+        samples = _admitted_samples(context, seed_ids, cases)
         if not samples:
             return None
-        compact, labels = setup.space.compact(samples.inputs).cpu(), samples.labels.cpu()
-        answers = labels.reshape(len(samples), -1)
+        answers = samples.labels.reshape(len(samples), -1)
         if setup.task_plugin.answer_kind == "values":
-            answers = torch.cat([answers, samples.seed_scores.cpu()], 1)
-        fresh = []
-        rows = samples.mutant_rows.tolist(), compact.numpy(), answers.contiguous().numpy()
-        for place, (row, image, answer) in enumerate(zip(*rows, strict=True)):
-            digest = hashlib.sha256(image.data).digest() + answer.tobytes()
-            if digest not in owners[row].seen:
-                owners[row].seen.add(digest)
-                fresh.append(place)
-        return samples.take(torch.tensor(fresh, dtype=torch.int64, device=setup.device))
+            answers = torch.cat([answers, samples.seed_scores], 1)
+        images, is_new = _image_digests(context, samples.inputs), []
+        for row, image, answer in zip(
+            samples.mutant_rows.tolist(), images, answers.cpu().numpy(), strict=True
+        ):
+            digest = image + answer.tobytes()
+            is_new.append(digest not in owners[row].seen)
+            owners[row].seen.add(digest)
+        return samples.take(torch.tensor(is_new, device=setup.device))
 
     def _judge(self, batch: Samples) -> None:
-        """Nothing is marked until the model has answered for all, so that a step can be redone."""
-        job, standings = self._job, self._seeds["standing"]
+        """Run a batch, store its findings, and update the status of its seeds.
+
+        The proof is changed only after the model has answered for the whole batch. So a step that
+        was cut short can be run again.
+        """
         batch = replace(batch, mutant_rows=torch.arange(len(batch), device=batch.seed_ids.device))
-        is_judged = np.zeros(len(batch), np.bool_)
-        marks: list[tuple[int, int, ProofStatus]] = []
+        has_passed = np.zeros(len(batch), np.bool_)
+        # Each is a row of the batch, and the status that this row gives its seed.
+        failures: list[tuple[int, ProofStatus]] = []
         for part in self._engine.evaluator.evaluate(batch):
-            results, places = part.results, part.samples.mutant_rows.cpu().numpy()
-            is_judged[places] = results.passed
-            failures = _first_of_each_seed(results.significant, results.seed_ids)
-            failures = job.confirm_and_keep(part, failures)
-            thin = _first_of_each_seed(results.failed & ~results.significant, results.seed_ids)
-            for own, standing in ((thin, ProofStatus.OFF_GRID), (failures, ProofStatus.BROKEN)):
-                marks += ((places[r], results.seed_ids[r], standing) for r in own.rows.tolist())
-        ids = batch.seed_ids.cpu().numpy()
-        np.add.at(self._seeds["cases"], ids, 1)
-        for place, seed, standing in sorted(marks):
-            if standings[seed] < ProofStatus.OFF_GRID:
-                self._seeds["parameters"][seed] = batch.notes[place].tolist()
-            standings[seed] = max(standings[seed], standing)
-        np.maximum.at(standings, ids[~is_judged], ProofStatus.UNDECIDED)
+            results, rows = part.results, part.samples.mutant_rows.cpu().numpy()
+            has_passed[rows] = results.passed
+            candidates = _first_of_each_seed(results.significant, results.seed_ids)
+            confirmed = self.context.confirm_and_keep(part, candidates)
+            too_slight = _first_of_each_seed(
+                results.failed & ~results.significant, results.seed_ids
+            )
+            failures += [(row, ProofStatus.OFF_GRID) for row in rows[too_slight.rows]]
+            failures += [(row, ProofStatus.BROKEN) for row in rows[confirmed.rows]]
+        seed_ids, statuses = batch.seed_ids.cpu().numpy(), self._states["standing"]
+        np.add.at(self._states["cases"], seed_ids, 1)
+        for row, status in sorted(failures):
+            seed = seed_ids[row]
+            if statuses[seed] < ProofStatus.OFF_GRID:  # The first failure is the mildest.
+                self._states["parameters"][seed] = batch.notes[row].tolist()
+            statuses[seed] = max(statuses[seed], status)
+        # An abstention, or a failure that did not repeat, also rules out a proof.
+        np.maximum.at(statuses, seed_ids[~has_passed], ProofStatus.UNDECIDED)
 
 
-def amounts_in_words(job: ProofRun) -> str:
-    """A sentence for the claim, if the cases are only steps through a continuous range."""
-    component = job.mutator.component
-    if not isinstance(component, Transformation):
-        return ""
-    cases = job.mutator.critical(job.engine.setup.seeds.inputs(slice(0, 1))[0])
-    steps = component.every_amount()
-    is_stepped = cases.dtype == steps.dtype and cases[:, 0].sort().values.equal(steps)
-    if not is_stepped or len(steps) < _FEWEST_STEPS:
-        return ""
-    step = float(steps[-1] - steps[0]) / (len(steps) - 1)
-    return f" The amounts are those that a campaign draws: multiples of {step:.4g}{component.unit}."
+def sweep_is_outdated(context: ProofContext) -> bool:
+    """Return whether a model of --against has other code, or a case that passed now does not."""
+    engine = context.engine
+    if context.proof.set_model(basis=_against_digest(context)):
+        return True
+    # A black box's queries may cost money, so a search never exceeds its limit on them.
+    is_limited = engine.target.traits.opaque and engine.limits.queries is not None
+    return not (engine.evaluator.is_repeatable or is_limited or _cases_still_pass(context))
 
 
-def _first_of_each_seed(verdicts: np.ndarray, seed_ids: np.ndarray) -> Candidates:
-    rows, oracles = verdicts.T.nonzero()
-    return Candidates(oracles, rows).take(np.unique(seed_ids[rows], return_index=True)[1])
+def _cases_still_pass(context: ProofContext) -> bool:
+    """Run a few of the cases that each seed has passed, and return whether all pass again."""
+    states, engine = context.proof.seeds, context.engine
+    has_passed = np.isin(states["standing"], [ProofStatus.OPEN, ProofStatus.PROVED])
+    seeds = np.flatnonzero(has_passed & (states["cases"] > 0) & context.session.table.usable)
+    ids, chosen = [], []
+    for seed in seeds.tolist():
+        cases = _cases(context, seed)[: int(states["cursor"][seed])]
+        count = min(_MAX_RERUNS, 1 + int(states["cases"][seed]) // 4)
+        # The most extreme case is always chosen. The others are spread evenly over the amounts.
+        ranks = torch.linspace(0, len(cases) - 1, count - 1, device=cases.device).round().long()
+        chosen += [cases[-1:], cases[cases[:, 0].argsort()[ranks]]]
+        ids += [seed] * count
+    if not ids:
+        return True
+    id_batches = torch.tensor(ids, device=context.setup.device).split(engine.target.step_rows)
+    case_batches = torch.cat(chosen).split(engine.target.step_rows)
+    for seed_ids, cases in zip(id_batches, case_batches, strict=True):
+        samples = _admitted_samples(context, seed_ids, cases)
+        if samples and not all(p.results.passed.all() for p in engine.evaluator.evaluate(samples)):
+            return False
+    return True
 
 
-#: The values in all the images that are drawn, which bound their number.
-_DRAWN_VALUES, _FEWEST_DRAWS, _MOST_DRAWS = 2**20, 16, 2048
-_CASES_RUN_AGAIN = 8
-
-
-def require_complete(job: ProofRun, seed: int, cases: Tensor) -> None:
-    """Refuse a list of cases that lacks an image which a campaign draws for this seed."""
-    setup, component = job.engine.setup, job.mutator.component
-    assert isinstance(component, Transformation)
-    count = max(_FEWEST_DRAWS, min(_MOST_DRAWS, _DRAWN_VALUES // setup.space.size))
-    with job.mutator.attribute_errors():
-        drawn = component.draw(count, torch.Generator(setup.device).manual_seed(0))
+def _require_complete(context: ProofContext, transformation: Transformation, seed: int) -> None:
+    """Raise if a campaign can draw an image for this seed that none of the seed's cases gives."""
+    setup, mutator, cases = context.setup, context.mutator, _cases(context, seed)
+    count = max(_MIN_DRAWS, min(_MAX_DRAWS, _DRAWN_VALUES // setup.space.size))
+    with mutator.attribute_errors():
+        drawn = transformation.draw(count, torch.Generator(setup.device).manual_seed(0))
     listed = {tuple(row) for row in cases[torch.isin(cases[:, 0], drawn[:, 0])].tolist()}
     drawn = drawn[[tuple(row) not in listed for row in drawn.tolist()]]
     if not len(drawn):
         return
 
     def digests(parameters: Tensor) -> list[bytes]:
-        ids = torch.full((len(parameters),), seed, device=setup.device)
-        images = setup.space.snap(job.mutator.apply(setup.seeds.inputs(ids), parameters))
-        compact = setup.space.compact(images).cpu().contiguous().numpy()
-        return [hashlib.sha256(image.data).digest() for image in compact]
+        seed_ids = torch.full((len(parameters),), seed, device=setup.device)
+        return _image_digests(context, _transformed(context, seed_ids, parameters))
 
     missing = dict(zip(digests(drawn), drawn.tolist(), strict=True))
-    # A draw usually equals a case with a neighbouring amount, so those are tried first.
+    # A draw usually gives the image of a case with a neighbouring amount, so those are tried first.
     amounts, order = cases[:, 0].double().sort()
     above = torch.searchsorted(amounts, drawn[:, 0].double().contiguous())
-    neighbours = [cases[order[(above - step).clamp(0, len(cases) - 1)]] for step in (0, 1)]
+    neighbours = [cases[order[ranks.clamp(0, len(cases) - 1)]] for ranks in (above, above - 1)]
     for part in (*neighbours, *cases.split(len(drawn))):
         for digest in digests(part):
             missing.pop(digest, None)
         if not missing:
             return
     raise InputError(
-        f"the mutator '{job.mutator.name}' cannot be swept: a campaign draws an image, at "
-        f"{job.mutator.describe(next(iter(missing.values())))}, that none of its cases gives.",
+        f"the mutator '{mutator.name}' cannot be swept: a campaign draws an image, at "
+        f"{mutator.describe(next(iter(missing.values())))}, that none of its cases gives.",
         "Make its `critical` list every amount, and whatever else `apply` leaves to chance. "
-        + job.mutator.how_to_sweep(),
+        + mutator.how_to_sweep(),
     )
 
 
-def rivals_digest(job: ProofRun) -> str | None:
-    """Of the code of the models of --against, if there are any."""
-    against_models = job.engine.target.against_models
-    return "".join(definition_digest(Model(rival.module)) for rival in against_models) or None
+def _cases(context: ProofContext, seed: int) -> Tensor:
+    """Return all of a seed's cases as `[cases, parameters]`, the mildest first."""
+    return context.mutator.critical(context.seed_input(seed)[0])
 
 
-def passed_cases_still_pass(job: ProofRun) -> bool:
-    """Run a few of each seed's finished cases again, spread over its range."""
-    setup, seeds, target = job.engine.setup, job.claim.seeds, job.engine.target
-    has_passed = np.isin(seeds["standing"], [ProofStatus.OPEN, ProofStatus.PROVED]) & (
-        seeds["cases"] > 0
-    )
-    ids, parameters = [], []
-    for seed in np.flatnonzero(has_passed & job.usable).tolist():
-        cases = job.mutator.critical(setup.seeds.inputs(slice(seed, seed + 1))[0])
-        cases = cases[: int(seeds["cursor"][seed])]
-        count = min(_CASES_RUN_AGAIN, 1 + int(seeds["cases"][seed]) // 4)
-        # The most extreme case is always among them, and for more cases both ends of the range.
-        places = torch.linspace(0, len(cases) - 1, count - 1, device=cases.device).round().long()
-        parameters += [cases[-1:], cases[cases[:, 0].argsort()[places]]]
-        ids += [seed] * count
-    if not ids:
-        return True
-    every = torch.tensor(ids, device=setup.device), torch.cat(parameters)
-    for own, notes in zip(*(each.split(target.step_rows) for each in every), strict=True):
-        images = setup.space.snap(job.mutator.apply(setup.seeds.inputs(own), notes))
-        samples = job.engine.evaluator.admit(job.samples(images, own, notes), job.mutator)
-        for _, _, results in job.engine.evaluator.evaluate(samples) if samples else ():
-            if not results.passed.all():
-                return False
-    return True
+def _transformed(context: ProofContext, seed_ids: Tensor, cases: Tensor) -> Tensor:
+    """Return `[rows, *shape]`: each seed transformed by its row of `cases`, on the grid."""
+    seeds = context.setup.seeds.inputs(seed_ids)
+    return context.setup.space.snap(context.mutator.apply(seeds, cases))
+
+
+def _admitted_samples(context: ProofContext, seed_ids: Tensor, cases: Tensor) -> Samples:
+    """Return the samples for those of the cases that the mutator and the oracles admit."""
+    samples = context.samples(_transformed(context, seed_ids, cases), seed_ids, cases)
+    return context.engine.evaluator.admit(samples, context.mutator)
+
+
+def _image_digests(context: ProofContext, images: Tensor) -> list[bytes]:
+    compact = context.setup.space.compact(images).cpu().contiguous().numpy()
+    return [hashlib.sha256(image.data).digest() for image in compact]
+
+
+def _against_digest(context: ProofContext) -> str | None:
+    """Return a digest of the code of the models of --against, or None if there are none."""
+    models = context.engine.target.against_models
+    return "".join(definition_digest(Model(model.module)) for model in models) or None
+
+
+def _first_of_each_seed(verdicts: np.ndarray, seed_ids: np.ndarray) -> Candidates:
+    """Return each seed's first failure, from `[oracles, rows]` verdicts."""
+    rows, oracles = verdicts.T.nonzero()
+    return Candidates(oracles, rows).take(np.unique(seed_ids[rows], return_index=True)[1])

@@ -1,4 +1,4 @@
-"""Reads a property file in VNN-LIB 1.0, the format of the VNN-COMP competition.
+"""`verify --vnnlib`: deciding a property in VNN-LIB 1.0, the format of the VNN-COMP competition.
 
 A file declares the inputs X_0, X_1, ... and the outputs Y_0, Y_1, ..., and asserts what is unsafe:
 
@@ -7,11 +7,10 @@ A file declares the inputs X_0, X_1, ... and the outputs Y_0, Y_1, ..., and asse
     (assert (and (>= X_0 0) (<= X_0 1)))
     (assert (or (<= Y_0 -3) (>= Y_0 3)))
 
-The text is parsed into S-expressions, and the assertions are put into disjunctive normal form: a
-list of cases, each of which is a list of linear inequalities. The cases that have the same bounds
-on the inputs become the clauses of one `Property`, which the solver decides.
-
-Verifying a property from a VNN-LIB file.
+`VnnlibParser` reads the text into S-expressions, and puts the assertions into disjunctive normal
+form: a list of cases, each of which is a list of linear inequalities. The cases that have the same
+bounds on the inputs become the clauses of one `Property`. `verify_file` loads the model, checks
+that it fits the file, and gives those properties to the solver.
 """
 
 import math
@@ -46,22 +45,104 @@ _NAME = re.compile(r"[XY]_(0|[1-9]\d{0,8})")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _IGNORED = ("check-sat", "get-model", "set-logic", "set-info", "set-option", "exit")
 _MAX_CASES, _MAX_DEPTH = 20_000, 100
-_HINT = "Mend it. VNN-LIB 1.0 declares X_0, X_1, ... and Y_0, Y_1, ..., and asserts what is unsafe."
+_HINT = "Fix it. VNN-LIB 1.0 declares X_0, X_1, ... and Y_0, Y_1, ..., and asserts what is unsafe."
 
 
-class Specification(NamedTuple):
-    """What a property file says."""
+def verify_file(
+    path: Path, given: Mapping[str, Any], seconds: float, bounds: str, progress: Progress
+) -> Verification:
+    """Decide the property in a file within `seconds`. `given` are the settings for the model."""
+    settings = Settings(**given)
+    inputs, outputs, properties = VnnlibParser(path).parse()
+    registry, device = Registry(settings.plugin), choose_device(settings.device)
+    model = load_model(registry, settings.model, settings.weights)
+    shape = _input_shape(model, inputs, path)
+    if not properties:
+        raise InputError(
+            f"no input lies within the bounds of {path}, so there is nothing to prove.",
+            "Check that each input's lower bound is at most its upper bound.",
+        )
+    model = _in_units_of(properties, model, registry, settings)
+    # The file numbers the inputs in the model's own order. Without a shape, none is rearranged.
+    models = load_models(registry, settings, target=replace(model, input_shape=None))
+    space = UnitSpace(shape, None, "signal")
+    with open_executor(settings, models, _PlainOutputs(), space, device) as target:
+        started = time.monotonic()
 
-    #: The numbers of declared inputs and outputs.
-    inputs: int
-    outputs: int
-    #: One for each box of inputs. The list is empty if no input lies within the file's bounds.
-    properties: list[Property]
+        def outputs_at(point: torch.Tensor) -> list[float]:
+            return target.run(point.to(device, torch.float32).view(1, *shape)).scores[0].tolist()
+
+        try:
+            actual = len(outputs_at(properties[0].lower))
+        except ModelError as error:
+            hint = f"It was given the {inputs:,} inputs that {path} declares."
+            raise InputError(error.cause, hint) from error
+        if actual != outputs:
+            raise _mismatch(path, outputs, "outputs", str(actual))
+        solver = Solver.of(target, shape, properties, bounds)
+        solver.tick = lambda: progress("Seconds", int(time.monotonic() - started), int(seconds))
+        decision = solver.decide(properties, seconds - (time.monotonic() - started))
+        example = None if decision.example is None else decision.example.tolist()
+        answer = None if decision.example is None else outputs_at(decision.example)
+    elapsed = time.monotonic() - started
+    return Verification(decision.verdict, example, answer, solver.regions, elapsed)
 
 
-def read_vnnlib(path: Path) -> Specification:
-    """Parse a property file. Raise `InputError`, with the line, for anything that is not valid."""
-    return _Parser(path).parse()
+def _input_shape(model: Model, inputs: int, path: Path) -> tuple[int, ...]:
+    """Return the shape in which the model takes `inputs` values. Its free sizes are made equal."""
+    declared = model.input_shape or model.likely_shape() or (None,)
+    known, free = math.prod(filter(None, declared)), max(1, declared.count(None))
+    shape = tuple(size or round((inputs / known) ** (1 / free)) for size in declared)
+    if math.prod(shape) == inputs:
+        return shape
+    if model.input_shape is None:
+        return (inputs,)
+    raise _mismatch(path, inputs, "inputs", shape_text(declared))
+
+
+def _mismatch(path: Path, declared: int, what: str, actual: str) -> InputError:
+    return InputError(
+        f"{path} declares {declared:,} {what}, and the model has {actual}.",
+        "Pass the model that the property was written for.",
+    )
+
+
+def _in_units_of(
+    properties: list[Property], model: Model, registry: Registry, settings: Settings
+) -> Model:
+    """Return the model, loaded again if it is a .nnet file and the properties are normalised.
+
+    A .nnet file takes raw units, but published properties are in normalised units. That shows when
+    some input's range lies wholly outside the model's own bounds.
+    """
+    lower = torch.stack([prop.lower for prop in properties])
+    upper = torch.stack([prop.upper for prop in properties])
+    features = model.features or ()
+    is_outside = len(features) == lower.shape[1] and any(
+        (feature.low is not None and (upper[:, column] < feature.low).all())
+        or (feature.high is not None and (lower[:, column] > feature.high).all())
+        for column, feature in enumerate(features)
+    )
+    if not is_outside:
+        return model
+    if str(settings.model).lower().endswith(".nnet") and max(-lower.min(), upper.max()) <= 1:
+        log.info("the property is in normalised units, so the model is read as FILE:normalised.")
+        return load_model(registry, f"{settings.model}:normalised", settings.weights)
+    log.warning("the property lies outside the model's own bounds.\nCheck that its units agree.")
+    return model
+
+
+class _PlainOutputs:
+    """Takes the place of a task: a property file speaks of the model's outputs as they are."""
+
+    threshold: Threshold | None = None
+    has_classes = False
+
+    def decode(self, output: Output) -> Decoded:
+        return Decoded(output.scores())
+
+    def predict(self, decoded: Decoded) -> torch.Tensor:
+        return decoded.scores
 
 
 @dataclass
@@ -99,8 +180,8 @@ _Linear = dict[str, float]
 _Cases = list[list[_Inequality]]
 
 
-class _Parser:
-    """Parses one file."""
+class VnnlibParser:
+    """Parses one property file."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -109,7 +190,16 @@ class _Parser:
         #: The line of the last command. An error about something that is missing points there.
         self._last_line = 1
 
-    def parse(self) -> Specification:
+    def parse(self) -> tuple[int, int, list[Property]]:
+        """Read the file.
+
+        Returns:
+            The number of declared inputs, the number of declared outputs, and a property for each
+            box of inputs. There is no property if no input lies within the file's bounds.
+
+        Raises:
+            InputError: The file is not valid. The message names the line.
+        """
         # Assertions with one case hold in every case. They are kept apart, and not copied to each.
         common: list[_Inequality] = []
         cases: _Cases = [[]]
@@ -133,7 +223,7 @@ class _Parser:
             by_box[frozenset(each for each in case if each.is_on_input)].append(case)
         properties = [self._property(common, group, inputs, outputs) for group in by_box.values()]
         nonempty = [prop for prop in properties if (prop.lower <= prop.upper).all()]
-        return Specification(inputs, outputs, nonempty)
+        return inputs, outputs, nonempty
 
     def _error(self, line: int, what: str, hint: str = _HINT) -> InputError:
         return InputError(f"line {line} of {self._path} {what}.", hint)
@@ -290,97 +380,3 @@ def _scaled(linear: _Linear, factor: float) -> _Linear:
 def _sum(parts: list[_Linear]) -> _Linear:
     names = dict.fromkeys(name for part in parts for name in part)
     return {name: sum(part.get(name, 0.0) for part in parts) for name in names}
-
-
-class _PlainOutputs:
-    """Takes the place of a task: a property file speaks of the model's outputs as they are."""
-
-    threshold: Threshold | None = None
-    has_classes = False
-
-    def decode(self, output: Output) -> Decoded:
-        return Decoded(output.scores())
-
-    def predict(self, decoded: Decoded) -> torch.Tensor:
-        return decoded.scores
-
-
-def verify_file(
-    path: Path, given: Mapping[str, Any], seconds: float, bounds: str, progress: Progress
-) -> Verification:
-    settings, specification = Settings(**given), read_vnnlib(path)
-    registry, device = Registry(settings.plugin), choose_device(settings.device)
-    model = _model_in_its_units(registry, settings, specification)
-    shape = _shape_of(model, specification.inputs, path)
-    if not specification.properties:
-        raise InputError(
-            f"no input lies within the bounds of {path}, so there is nothing to prove.",
-            "Check that each input's lower bound is at most its upper bound.",
-        )
-    # Without a declared shape nothing is rearranged: the file counts in the model's own order.
-    models = load_models(registry, settings, target=replace(model, input_shape=None))
-    space = UnitSpace(shape, None, "signal")
-    with open_executor(settings, models, _PlainOutputs(), space, device) as target:
-        started, first = time.monotonic(), specification.properties[0].lower
-        try:
-            outputs = target.run(first.to(device, torch.float32).view(1, *shape)).scores.shape[1]
-        except ModelError as error:
-            hint = f"It was given the {specification.inputs:,} inputs that {path} declares."
-            raise InputError(error.cause, hint) from error
-        if outputs != specification.outputs:
-            raise _mismatch(path, specification.outputs, "outputs", str(outputs))
-        solver = Solver.of(target, shape, specification.properties, bounds)
-        solver.tick = lambda: progress("Seconds", int(time.monotonic() - started), int(seconds))
-        decision = solver.decide(specification.properties, seconds - (time.monotonic() - started))
-        example = answer = None
-        if decision.example is not None:
-            example = decision.example.tolist()
-            answer = (
-                target.run(torch.tensor(example, device=device).view(1, *shape)).scores[0].tolist()
-            )
-    spent = time.monotonic() - started
-    return Verification(decision.verdict, example, answer, solver.regions, spent)
-
-
-def _mismatch(path: Path, declared: int, what: str, actual: str) -> InputError:
-    return InputError(
-        f"{path} declares {declared:,} {what}, and the model has {actual}.",
-        "Pass the model that the property was written for.",
-    )
-
-
-def _shape_of(model: Model, inputs: int, path: Path) -> tuple[int, ...]:
-    """Free sizes are taken to be equal."""
-    declared = model.input_shape or model.likely_shape() or (None,)
-    known, free = math.prod(filter(None, declared)), max(1, declared.count(None))
-    shape = tuple(size or round((inputs / known) ** (1 / free)) for size in declared)
-    if math.prod(shape) == inputs:
-        return shape
-    if model.input_shape is None:
-        return (inputs,)
-    raise _mismatch(path, inputs, "inputs", shape_text(declared))
-
-
-def _model_in_its_units(
-    registry: Registry, settings: Settings, specification: Specification
-) -> Model:
-    """Published properties are in normalised units, and a .nnet file takes raw ones."""
-    model = load_model(registry, settings.model, settings.weights)
-    if len(model.features or ()) != specification.inputs or not specification.properties:
-        return model
-    lower, upper = (
-        torch.stack([getattr(each, end) for each in specification.properties])
-        for end in ("lower", "upper")
-    )
-    is_outside = any(
-        (feature.low is not None and (upper[:, place] < feature.low).all())
-        or (feature.high is not None and (lower[:, place] > feature.high).all())
-        for place, feature in enumerate(model.features or ())
-    )
-    if not is_outside:
-        return model
-    if str(settings.model).lower().endswith(".nnet") and max(-lower.min(), upper.max()) <= 1:
-        log.info("the property is in normalised units, so the model is read as FILE:normalised.")
-        return load_model(registry, f"{settings.model}:normalised", settings.weights)
-    log.warning("the property lies outside the model's own bounds.\nCheck that its units agree.")
-    return model

@@ -3,10 +3,13 @@
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
+from onnx import TensorProto, helper, numpy_helper
 
 import fuzzcore
 from fuzzcore.target.model import definition_digest
@@ -28,7 +31,7 @@ NET = """
         return Net()(torch.from_numpy(batch)).numpy()
 """
 SEEDS = np.uint8([[200, 50], [50, 200], [100, 20]]).reshape(3, 1, 2)
-CLAIMS = {
+COMMANDS = {
     "verify": lambda model, **more: fuzzcore.verify(model, SEEDS, radius="20/255", **more),
     "sweep": lambda model, **more: fuzzcore.sweep(model, SEEDS, mutator="brightness", **more),
 }
@@ -61,13 +64,15 @@ def proved(corpus):
 @pytest.mark.parametrize("change", ["file", "setting"])
 @pytest.mark.parametrize(("kind", "name"), [("verify", "Net"), ("sweep", "Net"), ("sweep", "box")])
 @pytest.mark.parametrize("by", ["repeating", "resume"])
-def test_a_proof_lapses_although_the_seeds_keep_their_answers(change, kind, name, by):
+def test_a_changed_model_reopens_a_proof_although_the_seeds_keep_their_answers(
+    change, kind, name, by
+):
     def again():
         if by == "resume":
             return fuzzcore.resume("c").claims[0]["proved"]
-        return CLAIMS[kind](f"net.py:{name}", corpus="c").proved
+        return COMMANDS[kind](f"net.py:{name}", corpus="c").proved
 
-    assert CLAIMS[kind](f"net.py:{name}", corpus="c").proved == 3
+    assert COMMANDS[kind](f"net.py:{name}", corpus="c").proved == 3
     samples = fuzzcore.open("c").summary().samples
     assert again() == 3
     assert fuzzcore.open("c").summary().samples == samples
@@ -79,9 +84,9 @@ def test_a_proof_lapses_although_the_seeds_keep_their_answers(change, kind, name
 
 
 @pytest.mark.usefixtures("net")
-def test_an_edit_opens_every_claim_in_a_search_and_in_a_merge():
+def test_an_edit_of_the_model_reopens_every_proof_in_a_search_and_in_a_merge():
     fuzzcore.run("net.py:Net", SEEDS, corpus="c", norm="linf", radius="20/255", samples=20)
-    for prove in CLAIMS.values():
+    for prove in COMMANDS.values():
         prove("net.py:Net", corpus="c")
     shutil.copytree("c", "old")
     shutil.copytree("c", "searched")
@@ -89,7 +94,7 @@ def test_an_edit_opens_every_claim_in_a_search_and_in_a_merge():
     set_slope(100)
     fuzzcore.resume("searched", samples=1)
     assert proved("searched") == [0, 0]
-    CLAIMS["verify"]("net.py:Net", corpus="c")
+    COMMANDS["verify"]("net.py:Net", corpus="c")
     assert sorted(proved("c")) == [0, 1]
     for order in (["old", "c"], ["c", "old"]):
         fuzzcore.merge(order, "".join(order))
@@ -101,21 +106,21 @@ def test_an_edit_opens_every_claim_in_a_search_and_in_a_merge():
 
 @pytest.mark.usefixtures("net")
 @pytest.mark.parametrize("by", ["finished", "resume", "verify", "sweep"])
-def test_so_does_a_setting_whichever_command_meets_it(by):
+def test_a_changed_setting_of_the_model_reopens_every_proof_in_any_command(by):
     fuzzcore.run("net.py:Net", SEEDS, corpus="c", norm="linf", radius="20/255", queries=40)
-    for prove in CLAIMS.values():
+    for prove in COMMANDS.values():
         prove("net.py:Net", corpus="c")
     fuzzcore.resume("c")
     assert proved("c") == [3, 3]
     os.environ["PROOF_SLOPE"] = "100"
-    if by in CLAIMS:
-        CLAIMS[by]("net.py:Net", corpus="c")
+    if by in COMMANDS:
+        COMMANDS[by]("net.py:Net", corpus="c")
     else:
         fuzzcore.resume("c", **({"queries": 2} if by == "resume" else {}))
-    assert sorted(proved("c")) == [0, by in CLAIMS]
+    assert sorted(proved("c")) == [0, by in COMMANDS]
 
 
-def test_other_answers_of_a_black_box_end_its_proofs():
+def test_changed_answers_of_a_black_box_reopen_its_proofs():
     shift, seeds = np.zeros((40, 2), np.float32), np.uint8(np.c_[50:90, 150:190]).reshape(40, 1, 2)
 
     def model(batch):
@@ -134,7 +139,68 @@ def test_other_answers_of_a_black_box_end_its_proofs():
         sweep()
 
 
-def test_the_digest_follows_code_without_a_file_and_holds_no_path(tmp_path, monkeypatch):
+@pytest.mark.parametrize("by", ["repeating", "resume"])
+def test_a_sweep_of_an_onnx_file_outlives_a_release_that_converts_it_otherwise(monkeypatch, by):
+    def sweep():
+        return fuzzcore.sweep(LENET, digits(), mutator="brightness", max_seeds=3, corpus="c")
+
+    with monkeypatch.context() as release:
+        release.setattr("fuzzcore.campaign.loading.definition_digest", lambda model: "1" * 64)
+        assert sweep().proved == 3
+    before = fuzzcore.open("c")
+    assert before.header.definition_digest == "1" * 64
+    samples = before.summary().samples
+    if by == "resume":
+        fuzzcore.resume("c")
+    else:
+        sweep()
+    assert proved("c") == [3]
+    assert fuzzcore.open("c").summary().samples == samples
+
+
+def save_with_external_weights(slope, edge):
+    """Write m.onnx, in which class 0 gains `slope` times the second pixel's excess over `edge`."""
+    weights = {"a": [[1, 0, 0], [0, 1, 1]], "b": [0, 0, -edge], "c": [[1, 0], [0, 1], [slope, 0]]}
+    nodes = [
+        helper.make_node("Flatten", ["x"], ["flat"]),
+        helper.make_node("Gemm", ["flat", "a", "b"], ["hidden"]),
+        helper.make_node("Relu", ["hidden"], ["active"]),
+        helper.make_node("MatMul", ["active", "c"], ["y"]),
+    ]
+    graph = helper.make_graph(
+        nodes,
+        "net",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["N", 1, 1, 2])],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["N", 2])],
+        [numpy_helper.from_array(np.float32(value), name) for name, value in weights.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    Path("m.data").unlink(missing_ok=True)
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+    return Path("m.onnx").read_bytes()
+
+
+@pytest.mark.parametrize("kind", COMMANDS)
+def test_external_weights_that_change_a_seeds_answer_end_the_proofs_of_an_onnx_file(kind):
+    file = save_with_external_weights(slope=0, edge=0.8)
+    assert COMMANDS[kind]("m.onnx", corpus="c").proved == 3
+    assert save_with_external_weights(slope=100, edge=0.78) == file
+    with pytest.raises(fuzzcore.InputError, match="answers differently on 1 of 3 seeds"):
+        fuzzcore.resume("c")
+    assert fuzzcore.resume("c", new_model=True).claims[0]["proved"] == 2
+
+
+@pytest.mark.parametrize("kind", ["verify"])
+def test_external_weights_reopen_a_proof_although_the_seeds_keep_their_answers(kind):
+    file = save_with_external_weights(slope=0, edge=0.8)
+    assert COMMANDS[kind]("m.onnx", corpus="c").proved == 3
+    assert save_with_external_weights(slope=100, edge=0.8) == file
+    assert fuzzcore.resume("c").claims[0]["proved"] == 2
+
+
+def test_the_definition_digest_covers_code_without_a_file_and_ignores_folders(
+    tmp_path, monkeypatch
+):
     def typed(factor):
         names = {}
         exec(f"def inner(x): return x * {factor}\ndef outer(x): return inner(x)", names)
@@ -167,8 +233,8 @@ def test_a_sweep_proves_only_what_a_campaign_cannot_break(spec):
     assert "that a campaign draws: multiples of 0.0" in result.claim
 
 
-@pytest.mark.parametrize("fault", ["an amount", "chance"])
-def test_a_list_that_lacks_what_a_campaign_draws_is_refused(fault):
+@pytest.mark.parametrize("fault", ["an amount", "a random axis"])
+def test_a_sweep_refuses_a_list_of_cases_that_lacks_what_a_campaign_draws(fault):
     class Roll(fuzzcore.Transformation):
         def __init__(self, setup):
             super().__init__(setup, -3, 3, grain=1)
@@ -177,7 +243,7 @@ def test_a_list_that_lacks_what_a_campaign_draws_is_refused(fault):
             return self.every_amount()[fault == "an amount" :]
 
         def apply(self, images, parameters):
-            axes = (1 + (parameters[:, 1] > 0.5) * (fault == "chance")).tolist()
+            axes = (1 + (parameters[:, 1] > 0.5) * (fault == "a random axis")).tolist()
             steps = zip(images, parameters[:, 0].int().tolist(), axes, strict=True)
             return torch.stack([image.roll(shift, axis) for image, shift, axis in steps])
 
@@ -187,7 +253,7 @@ def test_a_list_that_lacks_what_a_campaign_draws_is_refused(fault):
 
 
 @pytest.mark.parametrize("spec", ["rotate", "shear"])
-def test_an_image_does_not_depend_on_the_batch_that_it_is_made_in(spec):
+def test_a_transformed_image_does_not_depend_on_its_batch(spec):
     image = np.random.default_rng(0).integers(0, 256, (1, 3, 32, 32), dtype=np.uint8)
     setup = setup_for(image, [0])
     mutator, seed = mutator_for(setup, spec), setup.seeds.inputs(slice(1))

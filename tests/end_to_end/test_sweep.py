@@ -1,3 +1,5 @@
+"""`sweep`: that its cases are complete, its verdicts right, and its corpus usable."""
+
 import math
 from typing import ClassVar
 
@@ -39,7 +41,7 @@ def picture(height, width):
 
 
 def warped(image, matrix, mode="grid-constant"):
-    """By SciPy. `matrix` takes a pixel's (y, x) from the centre to its source."""
+    """Warp an image with SciPy. `matrix` takes a pixel's (y, x) from the centre to its source."""
     centre, matrix = (np.array(image.shape[1:]) - 1) / 2, np.array(matrix)
     return ndimage.affine_transform(image[0], matrix, centre - matrix @ centre, order=0, mode=mode)
 
@@ -66,7 +68,7 @@ CONTINUOUS = {
 
 
 def swept(spec, image):
-    """The images that a sweep runs."""
+    """Return the images that a sweep runs."""
     model = Recorder()
     (result,) = fuzzcore.sweep(model, (image, [0]), mutator=spec).results
     images = model.seen[-result["cases"] :]
@@ -110,7 +112,7 @@ def test_nothing_that_a_campaign_draws_is_missing_from_the_sweep(spec):
     assert drawn <= swept(spec, image)
 
 
-def test_a_failure_within_a_hundredth_of_a_degree_is_found():
+def test_a_sweep_finds_a_failure_that_spans_a_hundredth_of_a_degree():
     image = picture(28, 28)
     images = [rotated(image, angle).tobytes() for angle in np.arange(7, 9, 0.005)]
     planted = {next(each for each in images[1:-1] if images.count(each) == 1)}
@@ -124,7 +126,7 @@ def test_a_failure_within_a_hundredth_of_a_degree_is_found():
     assert finding.steps == result["steps"] == f"rotate {result['parameter']}°"
 
 
-def test_verdicts_and_smallest_amounts_are_those_of_brute_force(cli):
+def test_a_sweep_gives_the_verdicts_and_smallest_amounts_of_brute_force(cli):
     result = cli(*SWEEP, "--mutator", "brightness:low=-200/255,high=120/255", "--json").json
     with np.load(SEEDS) as archive:
         x, y = archive["x"], archive["y"]
@@ -137,7 +139,7 @@ def test_verdicts_and_smallest_amounts_are_those_of_brute_force(cli):
     assert result["proved"] > 0 < result["refuted"]
 
 
-def test_a_limit_gives_unknown_and_the_sweep_goes_on_to_the_same_end(cli):
+def test_a_sweep_that_a_limit_stopped_resumes_to_the_same_verdicts(cli):
     sweep = *SWEEP, "--mutator", "rotate:low=-25,high=25,sampling=nearest", "--json"
     whole = cli(*sweep)
     assert "cases to run" in whole.err
@@ -187,7 +189,7 @@ def test_a_regression_is_swept_and_an_abstention_is_no_proof():
     result = fuzzcore.sweep(unsure, (x, [0, 0]), mutator=options["mutator"])
     assert [each["verdict"] for each in result.results] == ["proved", "refuted"]
 
-    class Shy(fuzzcore.Oracle):
+    class Abstaining(fuzzcore.Oracle):
         def __init__(self, setup):
             pass
 
@@ -195,9 +197,47 @@ def test_a_regression_is_swept_and_an_abstention_is_no_proof():
             unsure = trial.inputs.flatten(1).amax(1) == 1
             return fuzzcore.Verdict(torch.zeros_like(unsure), abstained=unsure)
 
-    options |= {"oracle": "shy", "plugin": offering(oracles={"shy": Shy})}
+    options |= {"oracle": "abstaining", "plugin": offering(oracles={"abstaining": Abstaining})}
     result = fuzzcore.sweep(Recorder(), (x, [0, 0]), **options)
     assert [each["verdict"] for each in result.results] == ["proved", "unknown"]
+
+
+def sweep_with_screen(highest_level):
+    """Brighten seeds of the levels 100 and 200 by 1 to 20, for a model that fails above 210."""
+
+    class Screen(fuzzcore.Oracle):
+        def __init__(self, setup):
+            pass
+
+        def screen(self, samples):
+            return (samples.inputs * 255).round().flatten(1).amax(1) <= highest_level
+
+        def judge(self, trial):
+            return fuzzcore.Verdict(trial.predicted != trial.labels)
+
+    seeds = np.uint8([100, 200]).repeat(16).reshape(2, 4, 4), [0, 0]
+    return fuzzcore.sweep(
+        Recorder(lambda levels: levels.max() > 210),
+        seeds,
+        mutator="brightness:low=1/255,high=20/255",
+        oracle="screen",
+        plugin=offering(oracles={"screen": Screen}),
+        corpus="c",
+    ).results
+
+
+@pytest.mark.parametrize(("highest_level", "cases", "findings"), [(211, 11, 1), (210, 10, 0)])
+def test_a_sweep_neither_runs_nor_stores_a_screened_out_case(highest_level, cases, findings):
+    assert sweep_with_screen(highest_level)[1]["cases"] == cases
+    assert fuzzcore.open("c").summary().findings == findings
+
+
+def test_a_seed_whose_cases_are_all_screened_out_is_not_proved():
+    assert sweep_with_screen(200) == [
+        {"seed": 0, "verdict": "proved", "cases": 20},
+        {"seed": 1, "verdict": "unknown", "cases": 0},
+    ]
+    assert fuzzcore.open("c").claims()[0]["proved"] == 1
 
 
 def test_a_plugin_that_lists_its_amounts_can_be_swept():
@@ -227,11 +267,11 @@ def test_a_plugin_that_lists_its_amounts_can_be_swept():
         ("sphere", "no transformation"),
     ],
 )
-def test_what_has_no_end_is_refused(refused, spec, words):
+def test_a_mutator_without_a_finite_list_of_cases_cannot_be_swept(refused, spec, words):
     refused([*SWEEP, "--mutator", spec, "-o", "c"], words)
 
 
-def test_a_corpus_of_other_seeds_is_refused(cli, refused):
+def test_a_sweep_into_a_corpus_of_other_seeds_is_refused(cli, refused):
     cli(*RUN, "--max-seeds", 30, "--samples", 10)
     refused([*SWEEP, "--mutator", "erode", "-o", "c"], "another campaign")
 

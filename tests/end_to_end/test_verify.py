@@ -1,3 +1,5 @@
+"""`verify`, on property files and on the balls around seeds."""
+
 import csv
 import signal
 from pathlib import Path
@@ -8,8 +10,8 @@ import torch
 from torch import nn
 
 import fuzzcore
-from fuzzcore.verification.vnnlib import read_vnnlib
-from support import DENSE, LENET, SEEDS, assert_real, finish, onnx_scores, process, write
+from fuzzcore.verification.vnnlib import VnnlibParser
+from support import DENSE, LENET, SEEDS, assert_real, finish, offering, onnx_scores, process, write
 
 VERIFY = ("verify", DENSE, SEEDS, "--max-seeds", 20, "--time", 0.3)
 HEAD = "".join(f"(declare-const {name} Real)\n" for name in ("X_0", "X_1", "Y_0", "Y_1"))
@@ -17,7 +19,7 @@ BOX = "".join(f"(assert (>= X_{n} -1))\n(assert (<= X_{n} 1))\n" for n in (0, 1)
 
 
 def dense(*layers):
-    """From (weights, bias) for each."""
+    """Return a ReLU network that has these (weights, bias) in its dense layers."""
     modules = []
     for weights, bias in layers:
         modules += [nn.Linear(len(weights[0]), len(weights)), nn.ReLU()]
@@ -73,7 +75,7 @@ def test_a_malformed_property_is_refused_with_its_line(refused, text, words):
     refused(["verify", DENSE, "--vnnlib", write("p.vnnlib", text)], words)
 
 
-def test_bad_usage_is_refused_and_writes_nothing(refused):
+def test_verify_refuses_bad_usage_and_writes_nothing(refused):
     refused([*VERIFY, "-o", "c"], "no property")
     refused([*VERIFY, "--radius", 1, "--norm", "l2"], "only --norm linf")
     refused([*VERIFY, "--radius", 1, "--bounds", "crown"], "backward")
@@ -100,14 +102,15 @@ def test_published_instances_get_their_published_verdicts(cli, data, suite, name
         ]
     assert len(table) == len(names)
     for row in table:
-        model, claim = data / suite / row["onnx"], data / suite / row["vnnlib"]
-        result = cli("verify", model, "--vnnlib", claim, "--time", 116, "--json").json
+        model, path = data / suite / row["onnx"], data / suite / row["vnnlib"]
+        result = cli("verify", model, "--vnnlib", path, "--time", 116, "--json").json
         assert result["verdict"] == row["verdict"]
         if row["verdict"] == "sat":
-            (own,), x = read_vnnlib(claim).properties, np.float32(result["counterexample"])
-            assert ((own.lower.numpy() <= x) & (x <= own.upper.numpy())).all()
+            _, _, (prop,) = VnnlibParser(path).parse()
+            x = np.float32(result["counterexample"])
+            assert ((prop.lower.numpy() <= x) & (x <= prop.upper.numpy())).all()
             outputs = onnx_scores(model, x.reshape((1, 1, 1, 5) if len(x) == 5 else (1, 784, 1)))
-            assert own.margins(torch.from_numpy(outputs)).min() <= 0
+            assert prop.margins(torch.from_numpy(outputs)).min() <= 0
 
 
 def test_a_nnet_file_is_read_in_the_units_of_the_property(cli, data):
@@ -117,7 +120,7 @@ def test_a_nnet_file_is_read_in_the_units_of_the_property(cli, data):
     assert "normalised units" in result.err
 
 
-def test_a_campaign_breaks_no_seed_that_is_proved_and_its_broken_seeds_are_not_tried(cli):
+def test_a_campaign_breaks_no_proved_seed_and_verify_skips_the_broken_seeds(cli):
     ball = "--radius", "8/255", "--norm", "linf"
     alone = cli(*VERIFY, *ball, "-o", "v", "--json").json
     assert rows(alone, "proved")
@@ -142,7 +145,7 @@ def test_a_campaign_breaks_no_seed_that_is_proved_and_its_broken_seeds_are_not_t
     assert cli("check", "c").code == 0
 
 
-def test_an_example_between_two_levels_is_off_the_grid_and_no_finding():
+def test_a_counterexample_between_two_levels_refutes_its_seed_without_a_finding():
     # Class 1 wins only within 0.1 levels of 100.5.
     model = dense(([[255], [-255]], [-100.5, 100.5]), ([[1, 1], [0, 0]], [0, 0.1]))
     model.insert(0, nn.Flatten())
@@ -162,8 +165,32 @@ def test_an_example_between_two_levels_is_off_the_grid_and_no_finding():
     ]
 
 
+@pytest.mark.parametrize(("screens", "verdict"), [(False, "refuted"), (True, "unknown")])
+def test_a_screened_out_counterexample_is_neither_a_finding_nor_a_proof(screens, verdict):
+    class Screen(fuzzcore.Oracle):
+        def __init__(self, setup):
+            pass
+
+        def screen(self, samples):
+            return samples.inputs.flatten() < 100.5 / 255 if screens else None
+
+        def judge(self, trial):
+            return fuzzcore.Verdict(trial.predicted != trial.labels)
+
+        def conditions(self, samples):
+            return torch.tensor([1.0, -1.0, 0.0], dtype=torch.float64).expand(len(samples), 1, 3)
+
+    # Class 1 wins above the level 100.5.
+    model = dense(([[0], [255]], [0, -100.5])).insert(0, nn.Flatten())
+    seeds = np.uint8([99, 10]).reshape(2, 1, 1), np.zeros(2, int)
+    options = {"oracle": "screen", "plugin": offering(oracles={"screen": Screen})}
+    result = fuzzcore.verify(model, seeds, radius="3/255", corpus="c", **options)
+    assert [each["verdict"] for each in result.results] == [verdict, "proved"]
+    assert fuzzcore.open("c").summary().findings == (0 if screens else 1)
+
+
 @pytest.mark.parametrize("ending", [nn.Identity(), nn.Sigmoid()])
-def test_a_table_is_verified_within_its_features(ending):
+def test_verify_keeps_to_the_bounds_and_frozen_features_of_a_table(ending):
     """Class 1 if the sum is above 10.5. The second feature is frozen."""
     model = dense(([[1, 1]], [-10.5])).append(ending)
     x = np.float32([[4, 4], [5, 4], [7, 6], [6, 6], [0, 0]])
@@ -184,7 +211,7 @@ def test_a_regression_is_verified_against_its_tolerance():
 
 
 @pytest.mark.slow
-def test_an_interrupted_verification_goes_on_from_a_pack_and_is_void_for_a_new_model(cli):
+def test_a_stopped_verification_resumes_from_a_pack_and_reopens_for_a_new_model(cli):
     with process("verify", LENET, SEEDS, "--radius", "2/255", "-o", "c", "--json") as child:
         while "Verifying" not in child.stderr.readline() and child.poll() is None:
             pass

@@ -18,7 +18,7 @@ Read the modules in this order:
 
 - `problem` has the property, and the batches of boxes and bounds that the others exchange.
 - `bounds` computes lower bounds over boxes, and `dual` tightens them.
-- `input_split` and `relu_split` are the two ways to branch.
+- `branching` splits regions, either on an input or on a ReLU.
 - `falsify` searches for a counterexample on the real model.
 - `output_layers` allows for a final softmax, sigmoid or threshold.
 - `solver` runs all of these, and checks the traced network against the real model.

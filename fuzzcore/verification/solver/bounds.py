@@ -12,8 +12,8 @@
 
 Each method tightens the boxes' bounds on pre-activations in place, fills in the boxes' rounding
 errors, and returns `[boxes, rows]` linear bounds on the outputs. All these bounds hold for the
-values that the model computes, with its rounding. `input_split` and `relu_split` call a method on
-their regions, and `dual` tightens the bounds of `backward`.
+values that the model computes, with its rounding. `branching` calls a method on its regions, and
+`dual` tightens the bounds of `backward`.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,22 +1,23 @@
-"""Branch and bound on the input, for properties with few free inputs (ReluVal, Wang et al. 2018).
+"""Branch and bound: splitting a problem until each part of it is ruled out.
 
-Each round takes a batch of boxes from a stack, and bounds them by a method from `bounds`. For each
-pair of a box and an open clause, it then:
+There are two ways to split. Each yields a `Round` for every batch that it takes from its stack.
+
+`split_inputs` is for properties with few free inputs (ReluVal, Wang et al. 2018). Each round takes
+a batch of boxes, and bounds them by a method from `bounds`. For each pair of a box and an open
+clause, it then:
 
 1. cuts off the part of the box in which a linear bound on one of the clause's rows is above 0;
 2. with `backward`, tightens the bound in `dual`, and cuts again;
 3. hands the pair to a linear program if the box is a leaf.
 
 A pair whose box has become empty is ruled out. What remains of each box is halved along the input
-that loosens the bound most, and goes back on the stack. `relu_split` is for many free inputs.
+that loosens the bound most, and goes back on the stack.
 
-Branch and bound on ReLUs, for properties with many free inputs (Neurify, Wang et al. 2018).
-
-The box of inputs stays whole. A subproblem is one clause, with an assumed sign for some neurons.
-Each round takes a batch of subproblems from a stack and bounds them, and `dual` enforces the signs.
-A subproblem that is not ruled out is split on the unstable ReLU that loosens its bound most: one
-branch assumes that the ReLU is active, and the other that it is inactive. A subproblem with no ReLU
-left to split goes to a linear program. `input_split` is for few free inputs.
+`split_relus` is for properties with many free inputs (Neurify, Wang et al. 2018). The box of inputs
+stays whole. A subproblem is one clause, with an assumed sign for some neurons. Each round bounds a
+batch of subproblems, and `dual` enforces the signs. A subproblem that is not ruled out is split on
+the unstable ReLU that loosens its bound most: one branch assumes that the ReLU is active, and the
+other that it is inactive. A subproblem with no ReLU left to split goes to a linear program.
 """
 
 from collections.abc import Iterator
@@ -35,9 +36,12 @@ from fuzzcore.verification.solver.bounds import (
 from fuzzcore.verification.solver.dual import DualBounds, Subproblems, optimise_bounds, solve_leaves
 from fuzzcore.verification.solver.problem import Boxes, LinearBounds, Problem, Round
 
-#: A round takes as many boxes as have this many neurons in all, up to a limit.
-_BATCH_VALUES, _MAX_BOXES = 2**17, 1024
-_ASCENT_STEPS = 4
+#: A round takes as many boxes or subproblems as have this many neurons in all, up to these limits.
+_BATCH_VALUES, _MAX_BOXES, _MAX_SUBPROBLEMS = 2**17, 1024, 256
+#: The steps of gradient ascent for a box of `split_inputs`, and for the root of `split_relus`.
+_BOX_STEPS, _ROOT_STEPS = 4, 40
+#: A branch starts from its parent's multipliers, which are nearly right. It takes few, small steps.
+_BRANCH_STEPS, _BRANCH_RATE = 12, 0.1
 #: An input is not split while it is this much narrower than another, so all shrink in the end.
 _MAX_ASPECT = 2.0**14
 
@@ -57,7 +61,7 @@ class _Regions(Boxes):
 def split_inputs(problem: Problem, root: Boxes, method: Method) -> Iterator[Round]:
     """Yield each round of branch and bound on the one box `root`, until no part of it is left."""
     count = max(1, min(_MAX_BOXES, _BATCH_VALUES // max(1, problem.network.neuron_count)))
-    steps = _ASCENT_STEPS if method is backward else 0
+    steps = _BOX_STEPS if method is backward else 0
     stack = [
         _Regions(**vars(root), is_open=torch.ones((1, len(problem.clauses)), dtype=torch.bool))
     ]
@@ -83,8 +87,9 @@ def split_inputs(problem: Problem, root: Boxes, method: Method) -> Iterator[Roun
         undecided = solve_leaves(problem, boxes, is_leaf, clauses)
         is_left &= ~is_leaf
         if is_left.any():
-            pairs = region_ids[is_left], clauses[is_left], boxes.take(is_left)
-            stack.append(_halve(regions, root, *pairs, scores[is_left], dual.minima[is_left]))
+            region_ids, clauses, boxes = region_ids[is_left], clauses[is_left], boxes.take(is_left)
+            scores, minima = scores[is_left], dual.minima[is_left]
+            stack.append(_halve(regions, root, region_ids, clauses, boxes, scores, minima))
         yield Round(torch.cat([*undecided, corners, centres]), len(undecided), len(regions))
 
 
@@ -194,13 +199,6 @@ def _halve(
     return halves
 
 
-#: A round takes as many subproblems as have this many neurons or inputs in all, up to a limit.
-_RELU_BATCH_VALUES, _MAX_SUBPROBLEMS = 2**17, 256
-_ROOT_STEPS = 40
-#: A branch starts from its parent's multipliers, which are nearly right. It takes few, small steps.
-_BRANCH_STEPS, _BRANCH_RATE = 12, 0.1
-
-
 def split_relus(problem: Problem, root: Boxes, method: Method) -> Iterator[Round]:
     """Yield each round of branch and bound in the one box `root`, until no subproblem is left."""
     minima = method(problem, root).minimum(root.lower[:, None], root.upper[:, None])[0]
@@ -211,7 +209,7 @@ def split_relus(problem: Problem, root: Boxes, method: Method) -> Iterator[Round
     problem, root = _without_stable_relus(problem, root)
     network = problem.network
     size = max(network.input_size, network.neuron_count)
-    count = max(2, min(_MAX_SUBPROBLEMS, _RELU_BATCH_VALUES // size))
+    count = max(2, min(_MAX_SUBPROBLEMS, _BATCH_VALUES // size))
     if method is not backward:  # A symbolic bound holds a slope for each input of each neuron.
         count = max(1, count // network.input_size)
     stack = [Subproblems.initial(problem, root.take(torch.zeros_like(clauses)), clauses)]

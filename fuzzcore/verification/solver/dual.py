@@ -10,7 +10,7 @@ A back-substituted bound has three kinds of free parameter:
 
 Any such values give a sound bound, so the search for them need not be trusted. `optimise_bounds`
 searches by gradient ascent. `solve_leaves` gets multipliers from a linear program, for regions that
-cannot be split any further. Both `input_split` and `relu_split` use the two.
+cannot be split any further. `branching` uses both.
 """
 
 from dataclasses import dataclass, replace
