@@ -1,4 +1,8 @@
-"""The coverage of a test set."""
+"""`fuzzcore coverage`: how much of a model a test set covers.
+
+The inputs are run and shown to the same trackers that guide a campaign. Nothing is mutated or
+stored. A pairwise tracker compares a mutant with its parent, so here it sees pairs of inputs.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,26 +24,27 @@ from fuzzcore.errors import InputError
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 
-_USUAL = ["nc", "kmnc", "tknc"]
-# Against the test set's own ranges these two would be 0 by definition.
-_WITH_PROFILE = ["nbc", "snac"]
-#: Pairs grow with the square of the inputs, so a larger set is paired within blocks of this many.
-PAIRED_INPUTS = 1000
+_DEFAULT_CRITERIA = ["nc", "kmnc", "tknc"]
+#: These count values outside each neuron's usual range. Without --profile, that range comes from
+#: the test set itself, so both would be 0.
+_PROFILE_CRITERIA = ["nbc", "snac"]
+#: Pairs grow with the square of the inputs, so inputs are paired only within blocks of this size.
+_BLOCK_SIZE = 1000
 
 
 def measure(flags: Mapping[str, Any], listeners: Sequence[object] = ()) -> Measurement:
-    given = parse_for_command("coverage", COVERAGE, flags)
-    usual = ["nearest"] if given.get("black_box") else _USUAL + _WITH_PROFILE * ("profile" in given)
-    settings = Settings(**{"coverage": usual, **given})
+    """Measure a test set by the criteria of --coverage. `listeners` are added as plugins."""
+    overrides = parse_for_command("coverage", COVERAGE, flags)
+    criteria = _DEFAULT_CRITERIA + (_PROFILE_CRITERIA if "profile" in overrides else [])
+    defaults: dict[str, Any] = {"coverage": ["nearest"] if overrides.get("black_box") else criteria}
+    settings = Settings(**defaults | overrides)
     if not settings.coverage:
         raise InputError("--coverage none leaves nothing to measure.", "Name a criterion.")
     registry = Registry([*settings.plugin, *listeners])
-    preset_defaults = dict.fromkeys(
-        {"mutator", "oracle", "scheduler", "coverage"} - given.keys(), PROJECT
-    )
-    choices = ComponentSpecs.of(registry, settings, preset_defaults)
-    with open_harness(settings, load_models(registry, settings, choices)) as harness:
-        trackers = choices.make(GuardedTracker, harness.setup)
+    unset = {"mutator", "oracle", "scheduler", "coverage"} - overrides.keys()
+    specs = ComponentSpecs.of(registry, settings, dict.fromkeys(unset, PROJECT))
+    with open_harness(settings, load_models(registry, settings, specs)) as harness:
+        trackers = specs.make(GuardedTracker, harness.setup)
         prepare_trackers(harness, trackers)
         _show_inputs(harness, trackers)
     warn_of_saturation(trackers)
@@ -52,31 +57,32 @@ def measure(flags: Mapping[str, Any], listeners: Sequence[object] = ()) -> Measu
 
 
 def _show_inputs(harness: Harness, trackers: Sequence[GuardedTracker]) -> None:
-    single = [tracker for tracker in trackers if not tracker.component.pairwise]
-    paired = [tracker for tracker in trackers if tracker.component.pairwise]
-    if single:
-        for trial in seed_trials(harness.target, harness.setup.seeds, readings_for(single)):
-            for tracker in single:
-                tracker.update(trial)
-    if paired:
-        for block in _blocks(
-            seed_trials(harness.target, harness.setup.seeds, readings_for(paired))
-        ):
-            rows = torch.arange(len(block), device=harness.setup.device)
-            for shift in range(1, len(block)):
-                pairs = replace(block, parent=block.take(rows.roll(shift)))
-                for tracker in paired:
-                    tracker.update(pairs)
+    """Update each tracker with every input, or with every ordered pair of inputs in a block."""
+    for is_pairwise in (False, True):
+        group = [tracker for tracker in trackers if bool(tracker.component.pairwise) == is_pairwise]
+        if group:
+            trials = seed_trials(harness.target, harness.setup.seeds, readings_for(group))
+            for trial in _pairs(trials) if is_pairwise else trials:
+                for tracker in group:
+                    tracker.update(trial)
+
+
+def _pairs(trials: Iterable[Trial]) -> Iterator[Trial]:
+    """Yield each block many times, so that each row has every other row as its parent once."""
+    for block in _blocks(trials):
+        rows = torch.arange(len(block), device=block.seed_ids.device)
+        for shift in range(1, len(block)):
+            yield replace(block, parent=block.take(rows.roll(shift)))
 
 
 def _blocks(trials: Iterable[Trial]) -> Iterator[Trial]:
-    """The same rows in blocks of one size. Inputs are left out: they are large, and not needed."""
+    """Regroup the rows into blocks. The inputs are dropped, since they are large and not needed."""
     waiting: list[Trial] = []
     for trial in trials:
         waiting.append(replace(trial, _inputs=trial.inputs.new_empty((len(trial), 0))))
-        while sum(map(len, waiting)) >= PAIRED_INPUTS:
+        while sum(map(len, waiting)) >= _BLOCK_SIZE:
             joined = join_trials(waiting)
-            yield joined.take(slice(PAIRED_INPUTS))
-            waiting = [joined.take(slice(PAIRED_INPUTS, None))]
+            yield joined.take(slice(_BLOCK_SIZE))
+            waiting = [joined.take(slice(_BLOCK_SIZE, None))]
     if waiting:
         yield join_trials(waiting)

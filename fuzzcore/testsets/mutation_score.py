@@ -1,16 +1,18 @@
-"""A test set's mutation score: how often it notices a small fault in the model.
+"""`fuzzcore adequacy`: how often a test set notices a small fault in the model.
 
-The eight operators of DeepMutation (Ma et al. 2018) that mutate a trained model.
+This is the mutation score of DeepMutation (Ma et al. 2018), with its eight operators for a trained
+model. A mutant is the model with one random fault. A test set kills a class of a mutant if the
+mutant gets an input of that class wrong, although the model gets it right. The score is the mean
+share of classes that are killed.
 
-`mutation_score` counts how many of these mutants a test set tells apart from the model. A mutant is
-a context manager, which changes one copy of the model and then changes it back. Two operators edit
+All mutants share one copy of the model, which is changed and then changed back. Two operators edit
 the weights. The other six intercept the model's calls of activations and layers, so they work
 whether or not those are modules.
 """
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,136 +23,147 @@ from torch.overrides import TorchFunctionMode
 
 from fuzzcore.campaign.build import generator
 from fuzzcore.campaign.flag_groups import TEST_SET
-from fuzzcore.campaign.harness import open_harness
+from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.loading import load_models, model_name
 from fuzzcore.campaign.settings import Settings, parse_for_command
-from fuzzcore.contracts.task import Task
 from fuzzcore.errors import InputError, ModelRaised, describe, log
-from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.registry.discovery import Registry
-from fuzzcore.target.executor import Executor
 from fuzzcore.target.hooks import function_name, is_activation
-from fuzzcore.util.parsing import parse_count, parse_share
+from fuzzcore.testsets.counts import positive_count
+from fuzzcore.util.parsing import parse_share
 from fuzzcore.util.result import Progress, Result, no_progress
 
-#: A mutant that gets more than this share of the inputs wrong is simply broken.
-_MOST_ERRORS = 0.2
+#: A mutant that gets more than this share of the inputs wrong is broken, and does not count.
+_MAX_ERROR_RATE = 0.2
 
 
 @dataclass(frozen=True)
 class Adequacy(Result):
+    """The result of `adequacy`. Each attribute is a key of the JSON output."""
+
+    #: The model's name.
     model: str
-    #: Those that the model gets right. The others can notice nothing.
+    #: The number of inputs that the model gets right. Only these can kill a mutant.
     inputs: int
+    #: The number of classes.
     classes: int
+    #: The random seed that chose the mutants.
     rng: int
-    #: The share of (mutant, class) in which an input of the class notices the mutant.
+    #: The share of all pairs of a mutant and a class in which the mutant gets an input of the class
+    #: wrong. It is None if every mutant is broken.
     score: float | None
-    #: Those that count; that any input notices; that are left out.
+    #: The number of mutants that count for the score, which are those that are not broken.
     mutants: int
+    #: How many of those mutants get at least one input wrong.
     killed: int
+    #: The number of mutants that raise, or that get more than a fifth of the inputs wrong.
     broken: int
-    #: The last four by operator.
+    #: For each mutation operator, its `score`, `mutants`, `killed` and `broken`.
     operators: dict[str, dict[str, Any]]
 
 
 def adequacy(
     flags: Mapping[str, Any], mutants: object, share: object, progress: Progress = no_progress
 ) -> Adequacy:
-    settings, count = (
-        Settings(**parse_for_command("adequacy", (*TEST_SET, "rng"), flags)),
-        _count(mutants),
-    )
-    part = _share(share)
-    with open_harness(settings, load_models(Registry(settings.plugin), settings)) as harness:
-        target, seeds, classes = harness.target, harness.setup.seeds, harness.setup.outputs
-        _require_fit(target, harness.setup.task_plugin)
-        ids = torch.from_numpy(harness.table.usable.nonzero()[0]).to(harness.setup.device)
-        target.module = model = MutableModel(target.module)
-        target.run(seeds.inputs(ids[:1]))
-        rng = generator(torch.device("cpu"), settings.rng or 0)
-        by_operator = MutationOperators(model, rng, part).mutants(count)
-        if not (total := sum(map(len, by_operator.values()))):
-            raise InputError("the model shows no weights and no layers.", "Export it to ONNX.")
-        kills: dict[str, list[int | None]] = {name: [] for name in by_operator}
-        for name, own in by_operator.items():
-            for mutant in own:
-                progress("Trying mutants", sum(map(len, kills.values())), total)
-                with mutant():
-                    kills[name].append(_killed_classes(target, seeds, ids))
-    if 2 * sum(own.count(None) for own in kills.values()) > total:
-        log.warning(
-            "most mutants are simply broken, so the score rests on few.\n"
-            f"Make them milder, as with --share {10 * part:g}%."
-        )
-    return Adequacy(
-        *(model_name(settings.model), len(ids), classes, settings.rng or 0),
-        **_scored([kill for own in kills.values() for kill in own], classes),
-        operators={name: _scored(own, classes) for name, own in kills.items()},
-    )
+    """Score a test set with up to `mutants` mutants from each operator.
 
-
-def _count(mutants: object) -> int:
+    A mutant changes `share` of the weights or the neurons. Both values are as the user gave them.
+    """
+    settings = Settings(**parse_for_command("adequacy", (*TEST_SET, "rng"), flags))
+    count = positive_count("mutants", mutants, most=10**6)
     try:
-        if 0 < (count := parse_count(mutants)) <= 10**6:
-            return count
-    except ValueError:
-        pass
-    raise InputError(f"--mutants cannot be {mutants!r}.", "Write a whole number from 1.")
-
-
-def _share(share: object) -> float:
-    try:
-        return parse_share(share)
+        changed_share = parse_share(share)
     except ValueError as error:
         raise InputError(f"--share cannot be {share!r}.", f"{error}.".capitalize()) from None
+    with open_harness(settings, load_models(Registry(settings.plugin), settings)) as harness:
+        _require_mutable_classifier(harness)
+        kills = _try_mutants(harness, count, changed_share, progress)
+    all_kills = [classes for by_mutant in kills.values() for classes in by_mutant]
+    if 2 * all_kills.count(None) > len(all_kills):
+        log.warning(
+            "most mutants are simply broken, so the score rests on few.\n"
+            f"Make them milder, as with --share {10 * changed_share:g}%."
+        )
+    return Adequacy(
+        model=model_name(settings.model),
+        inputs=int(harness.table.usable.sum()),
+        classes=harness.setup.outputs,
+        rng=settings.rng or 0,
+        **_totals(all_kills, harness.setup.outputs),
+        operators={name: _totals(kills[name], harness.setup.outputs) for name in kills},
+    )
 
 
-def _require_fit(target: Executor, task: Task) -> None:
-    if target.traits.opaque:
+def _require_mutable_classifier(harness: Harness) -> None:
+    """Raise unless the model is a deterministic classifier with weights that can be changed."""
+    traits, task = harness.target.traits, harness.setup.task_plugin
+    if traits.opaque:
         raise InputError("a black box has no weights to mutate.", "Name a torch module, or ONNX.")
     if not task.has_classes:
         raise InputError(
             f"the mutation score is by class, and the task is {task.name}.", "Try `coverage`."
         )
-    if target.traits.nondeterministic:
+    if traits.nondeterministic:
         raise InputError(
             "the model's answers change by themselves, so every mutant would look noticed.",
             "Make it deterministic.",
         )
 
 
-def _killed_classes(target: Executor, seeds: Seeds, ids: Tensor) -> int | None:
-    """None if the mutant is broken."""
-    wrong = ids[:0]
-    for part in ids.split(target.batch_size):
+def _try_mutants(
+    harness: Harness, count: int, share: float, progress: Progress
+) -> dict[str, list[int | None]]:
+    """Run the test set on every mutant, and return by operator what `_killed_classes` says."""
+    ids = torch.from_numpy(harness.table.usable.nonzero()[0]).to(harness.setup.device)
+    harness.target.module = model = MutableModel(harness.target.module)
+    harness.target.run(harness.setup.seeds.inputs(ids[:1]))  # This finds its layers.
+    rng = generator(torch.device("cpu"), harness.settings.rng or 0)
+    by_operator = MutationOperators(model, rng, share).mutations(count)
+    if not (total := sum(map(len, by_operator.values()))):
+        raise InputError("the model shows no weights and no layers.", "Export it to ONNX.")
+    kills: dict[str, list[int | None]] = {name: [] for name in by_operator}
+    for name, mutations in by_operator.items():
+        for mutation in mutations:
+            progress("Trying mutants", sum(map(len, kills.values())), total)
+            with model.mutated(mutation):
+                kills[name].append(_killed_classes(harness, ids))
+    return kills
+
+
+def _killed_classes(harness: Harness, ids: Tensor) -> int | None:
+    """Return in how many classes the mutant gets one of these inputs wrong, or None if broken."""
+    seeds, missed_labels = harness.setup.seeds, ids[:0]
+    for batch in ids.split(harness.target.batch_size):
         try:
-            labels, answer = seeds.labels[part], target.run(seeds.inputs(part))
-            is_right = (answer.predicted == labels) & answer.scores.amax(1).isfinite()
-            wrong = torch.cat([wrong, labels[~is_right]])
+            answer = harness.target.run(seeds.inputs(batch))
         except ModelRaised:
             return None
-        if len(wrong) > _MOST_ERRORS * len(ids):
+        is_right = (answer.predicted == seeds.labels[batch]) & answer.scores.amax(1).isfinite()
+        missed_labels = torch.cat([missed_labels, seeds.labels[batch][~is_right]])
+        if len(missed_labels) > _MAX_ERROR_RATE * len(ids):
             return None
-    return len(wrong.unique())
+    return len(missed_labels.unique())
 
 
-def _scored(kills: Sequence[int | None], classes: int) -> dict[str, Any]:
-    sound = [kill for kill in kills if kill is not None]
+def _totals(kills: Sequence[int | None], classes: int) -> dict[str, Any]:
+    """Return `score`, `mutants`, `killed` and `broken`, given each mutant's killed classes."""
+    valid = [count for count in kills if count is not None]
     return {
-        "score": sum(sound) / len(sound) / classes if sound else None,
-        "mutants": len(sound),
-        "killed": sum(map(bool, sound)),
-        "broken": len(kills) - len(sound),
+        "score": sum(valid) / len(valid) / classes if valid else None,
+        "mutants": len(valid),
+        "killed": sum(count > 0 for count in valid),
+        "broken": len(kills) - len(valid),
     }
 
 
+#: The torch functions that count as layers.
 _LAYERS = ("linear", "conv1d", "conv2d", "conv3d", "batch_norm", "layer_norm")
 
 _Function = Callable[[Tensor], Tensor]
 #: Takes the place of one call. It receives the function that was to be called, and its input.
 _Replacement = Callable[[_Function, Tensor], Tensor]
-Mutant = AbstractContextManager[object]
+#: Draws one fault. It either edits the weights, or returns replacements by the number of the call.
+_Mutation = Callable[[], Mapping[int, _Replacement] | None]
 
 
 class _Interceptor(TorchFunctionMode):
@@ -190,7 +203,7 @@ class _Interceptor(TorchFunctionMode):
 
 
 class MutableModel(nn.Module):
-    """A deep copy of a model, which mutants may change."""
+    """A deep copy of a model, which can be mutated and restored."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -202,11 +215,30 @@ class MutableModel(nn.Module):
                 "Export it to ONNX, and name that.",
             ) from error
         self.interceptor = _Interceptor({})
+        #: The weights of its layers, without biases and normalisation.
+        self.weights: list[Tensor] = [
+            tensor.data
+            for name, tensor in self.state_dict(keep_vars=True).items()
+            if name.endswith("weight")
+            and torch.is_tensor(tensor)
+            and tensor.ndim > 1
+            and tensor.is_floating_point()
+        ]
 
     def forward(self, inputs: Tensor) -> object:
         self.interceptor.call_count = 0
         with self.interceptor:
             return self.inner(inputs)
+
+    @contextmanager
+    def mutated(self, mutation: _Mutation) -> Iterator[None]:
+        """Apply a mutation for the length of the block."""
+        saved_weights = [weight.clone() for weight in self.weights]
+        self.interceptor = _Interceptor(mutation() or {})
+        yield
+        self.interceptor = _Interceptor({})
+        for weight, saved in zip(self.weights, saved_weights, strict=True):
+            weight.copy_(saved)
 
 
 def _neuron_axis(tensor: Tensor) -> int:
@@ -232,32 +264,24 @@ def _reorder(order: Tensor, activation: _Function, inputs: Tensor) -> Tensor:
 
 
 class MutationOperators:
-    """Makes random mutants of a model."""
+    """Makes random mutations for a model."""
 
     def __init__(self, model: MutableModel, rng: torch.Generator, share: float) -> None:
         """`model` must have run once. A mutant changes `share` of the weights or the neurons."""
-        self._model, self._rng, self._share = model, rng, share
-        self._weights: list[Tensor] = [
-            tensor.data
-            for name, tensor in model.state_dict(keep_vars=True).items()
-            if name.endswith("weight")
-            and torch.is_tensor(tensor)
-            and tensor.ndim > 1
-            and tensor.is_floating_point()
-        ]
+        self._weights, self._rng, self._share = model.weights, rng, share
         self._activations, self._layers = model.interceptor.activations, model.interceptor.layers
 
-    def mutants(self, count: int) -> dict[str, list[Callable[[], Mutant]]]:
-        """Return, by operator, up to `count` functions that each make a mutant.
+    def mutations(self, count: int) -> dict[str, list[_Mutation]]:
+        """Return, by operator, up to `count` mutations for `MutableModel.mutated`.
 
         An operator on a whole layer or activation changes each of them at most once.
         """
         weight_mutants = count if self._weights else 0
         neuron_mutants = count if self._activations else 0
 
-        def one_call_each(calls: Sequence[int], change: _Replacement) -> list[Callable[[], Mutant]]:
+        def one_call_each(calls: Sequence[int], change: _Replacement) -> list[_Mutation]:
             chosen = torch.randperm(len(calls), generator=self._rng)[:count].tolist()
-            return [partial(self._replacing_calls, {calls[n]: change}) for n in chosen]
+            return [partial(dict, {calls[n]: change}) for n in chosen]
 
         return {
             "gaussian_noise": [self._add_noise] * weight_mutants,
@@ -270,34 +294,27 @@ class MutationOperators:
             "activation_removal": one_call_each(list(self._activations), lambda activation, x: x),
         }
 
-    @contextmanager
-    def _add_noise(self) -> Iterator[None]:
+    def _add_noise(self) -> None:
         """Add Gaussian noise to some weights, with the standard deviation of their tensor."""
-        with self._restoring_weights():
-            chosen = self._sample([weight.numel() for weight in self._weights])
-            for weight, indices in zip(self._weights, chosen, strict=True):
-                noise = torch.zeros(weight.numel())
-                noise[indices] = torch.randn(len(indices), generator=self._rng)
-                weight += noise.view(weight.shape).to(weight) * weight.std(correction=0)
-            yield
+        chosen = self._sample([weight.numel() for weight in self._weights])
+        for weight, indices in zip(self._weights, chosen, strict=True):
+            noise = torch.zeros(weight.numel())
+            noise[indices] = torch.randn(len(indices), generator=self._rng)
+            weight += noise.view(weight.shape).to(weight) * weight.std(correction=0)
 
-    @contextmanager
-    def _shuffle_weights(self) -> Iterator[None]:
+    def _shuffle_weights(self) -> None:
         """Shuffle the incoming weights of some neurons."""
-        with self._restoring_weights():
-            chosen = self._sample([len(weight) for weight in self._weights])
-            for weight, neurons in zip(self._weights, chosen, strict=True):
-                for incoming in (weight[neuron] for neuron in neurons.tolist()):
-                    order = torch.randperm(incoming.numel(), generator=self._rng).to(weight.device)
-                    incoming.copy_(incoming.flatten()[order].view(incoming.shape))
-            yield
+        chosen = self._sample([len(weight) for weight in self._weights])
+        for weight, neurons in zip(self._weights, chosen, strict=True):
+            for incoming in (weight[neuron] for neuron in neurons.tolist()):
+                order = torch.randperm(incoming.numel(), generator=self._rng).to(weight.device)
+                incoming.copy_(incoming.flatten()[order].view(incoming.shape))
 
-    def _change_neurons(self, change: Callable[[Tensor, _Function, Tensor], Tensor]) -> Mutant:
-        """Apply `change` to some neurons."""
-        chosen = self._sample_neurons()
-        return self._replacing_calls({call: partial(change, chosen[call]) for call in chosen})
+    def _change_neurons(self, change: Callable[..., Tensor]) -> Mapping[int, _Replacement]:
+        """Apply `_block` or `_invert` to some neurons."""
+        return {call: partial(change, neurons) for call, neurons in self._sample_neurons().items()}
 
-    def _switch_neurons(self) -> Mutant:
+    def _switch_neurons(self) -> Mapping[int, _Replacement]:
         """Swap the outputs of some neurons, each with another neuron of the same activation."""
         replacements = {}
         for call, neurons in self._sample_neurons().items():
@@ -308,7 +325,7 @@ class MutationOperators:
                 other = (neuron + distance) % size
                 order[[neuron, other]] = order[[other, neuron]]
             replacements[call] = partial(_reorder, order)
-        return self._replacing_calls(replacements)
+        return replacements
 
     def _sample(self, sizes: Sequence[int]) -> list[Tensor]:
         """Draw a share of the items in groups of these sizes, and at least one item.
@@ -325,20 +342,3 @@ class MutationOperators:
         """Draw a share of all neurons, and return them by their activation's call."""
         chosen = zip(self._activations, self._sample(list(self._activations.values())), strict=True)
         return {call: neurons for call, neurons in chosen if len(neurons)}
-
-    @contextmanager
-    def _restoring_weights(self) -> Iterator[None]:
-        saved = [weight.clone() for weight in self._weights]
-        try:
-            yield
-        finally:
-            for weight, before in zip(self._weights, saved, strict=True):
-                weight.copy_(before)
-
-    @contextmanager
-    def _replacing_calls(self, replacements: Mapping[int, _Replacement]) -> Iterator[None]:
-        self._model.interceptor = _Interceptor(replacements)
-        try:
-            yield
-        finally:
-            self._model.interceptor = _Interceptor({})

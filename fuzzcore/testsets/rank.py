@@ -1,4 +1,11 @@
-"""A ranking as a CSV file. People type labels into it, so only an unedited one is replaced."""
+"""`fuzzcore rank`: ordering inputs so that those which the model may get wrong come first.
+
+The order is by the Gini impurity of the model's class probabilities, as in DeepGini (Feng et al.
+2020). It needs no labels, so it shows which inputs are worth labelling.
+
+A ranking can be written as a CSV file. People type labels into that file, so it is replaced only
+if that loses none of their work.
+"""
 
 import csv
 import hashlib
@@ -19,6 +26,7 @@ from fuzzcore.campaign.loading import load_models, model_name
 from fuzzcore.campaign.settings import Settings, parse_for_command
 from fuzzcore.errors import InputError, RunError
 from fuzzcore.registry.discovery import Registry
+from fuzzcore.testsets.counts import positive_count
 from fuzzcore.util.csv import csv_bytes
 from fuzzcore.util.files import atomic_write, edited_file_error, state_folder
 from fuzzcore.util.parsing import parse_count, parse_share
@@ -26,74 +34,17 @@ from fuzzcore.util.result import Result
 
 COLUMNS = ("seed_index", "seed_name", "gini", "predicted", "label")
 
-_Rows = Sequence[Sequence[object]]
-
-
-def require_ranking(path: Path) -> list[list[str]]:
-    """The rows of an earlier ranking, if there is one."""
-    if not path.exists():
-        return []
-    with suppress(OSError, ValueError, csv.Error):
-        if path.is_file():
-            header, *rows = _parsed(path.read_bytes()) or [list(COLUMNS)]
-            if tuple(header) == COLUMNS:
-                return rows
-    raise InputError(
-        f"{path} exists, and is not an earlier ranking as fuzzcore wrote it.",
-        "Name another, or delete it first.",
-    )
-
-
-def write_ranking(path: Path, rows: _Rows, count: int) -> None:
-    """Write the first `count` of `rows`, which are those of all inputs."""
-    old, note = require_ranking(path), _note_of(path)
-    written = note.read_bytes() if os.path.isfile(note) else None  # noqa: PTH113 (it never raises)
-    if old and written != _checksum(path.read_bytes()):
-        present = {row[0]: row for row in _parsed(csv_bytes(COLUMNS, rows))}
-        for row in old:
-            if not _holds_no_more(row, present.get(row[0]), is_edited=written is not None):
-                raise edited_file_error(
-                    path, f"its row '{','.join(row)}' has a label or a change of yours"
-                )
-    data = csv_bytes(COLUMNS, rows[:count])
-    with atomic_write(path) as file:
-        file.write(data)
-    with suppress(RunError), atomic_write(note) as file:
-        file.write(_checksum(data))
-
-
-def _parsed(data: bytes) -> list[list[str]]:
-    return list(filter(any, csv.reader(io.StringIO(data.decode("utf-8-sig"), newline=""))))
-
-
-def _note_of(path: Path) -> Path:
-    """A CSV has no place for its checksum, and a typed label looks like one of the seeds'."""
-    return state_folder() / "rankings" / _checksum(bytes(path.resolve())).decode()
-
-
-def _checksum(data: bytes) -> bytes:
-    return hashlib.sha256(data).hexdigest().encode()
-
-
-def _holds_no_more(old: list[str], new: list[str] | None, is_edited: bool) -> bool:
-    """`new` is the same input's row now. Another model gives another `gini` and `predicted`."""
-    try:
-        index, name, gini, predicted, label = old
-        int(index), float(gini), int(predicted)
-    except ValueError:
-        return False
-    if label and (new is None or [name, label] != [new[1], new[4]]):
-        return False
-    if is_edited or (new is not None and gini == new[2]):
-        return new is not None and old[:4] == new[:4]
-    return True
-
 
 @dataclass(frozen=True)
 class Ranking(Result):
+    """The result of `rank`. Each attribute is a key of the JSON output."""
+
+    #: The model's name.
     model: str
+    #: The number of inputs that were ranked, including those that --top leaves out.
     inputs: int
-    #: The most doubtful first. `label` is None without labels.
+    #: The inputs, with the model's least certain first. Each has the keys `seed_index`,
+    #: `seed_name`, `gini`, `predicted` and `label`. The label is None if the inputs have none.
     ranking: list[dict[str, Any]] = field(repr=False)
 
 
@@ -103,51 +54,117 @@ def rank(
     listeners: Sequence[object] = (),
     file: Path | None = None,
 ) -> Ranking:
+    """Rank a test set, and keep the `top` inputs. With `file`, also write them as CSV."""
     settings = Settings(**parse_for_command("rank", TEST_SET, flags))
-    _how_many(top, 1)
+    # Refuse a bad --top or file before the model is loaded, which may take long.
+    _top_count(top, 1)
     if file:
-        require_ranking(file)
+        _read_earlier_ranking(file)
     models = load_models(Registry([*settings.plugin, *listeners]), settings)
     with open_harness(settings, models) as harness:
         task, seeds, table = harness.setup.task_plugin, harness.setup.seeds, harness.table
-        shares, gives_labels = task.probabilities(table.scores), harness.target.traits.gives_labels
-        if shares is None or gives_labels or not task.has_classes:
-            what = "returns bare labels" if gives_labels else f"has the task {task.name}"
+        probabilities = task.probabilities(table.scores)
+        gives_labels = harness.target.traits.gives_labels
+        if probabilities is None or gives_labels or not task.has_classes:
+            problem = "returns bare labels" if gives_labels else f"has the task {task.name}"
             raise InputError(
-                f"ranking needs a score for each class, and the model {what}.",
+                f"ranking needs a score for each class, and the model {problem}.",
                 "Name a classifier that returns logits or probabilities.",
             )
-    # As the sum of p(1 - p), with the top class's 1 - p from the others: that does not round to 0.
-    shares = np.sort(shares, 1)
-    rest = shares[:, :-1]
-    gini = np.nan_to_num((rest * (1 - rest)).sum(1) + shares[:, -1] * rest.sum(1), nan=1.0)
-    order, count = np.argsort(-gini, kind="stable").tolist(), _how_many(top, len(gini))
+    # The impurity is the sum of p(1 - p). For the top class, 1 - p would round to 0, so it is taken
+    # as the sum of the other classes.
+    ascending = np.sort(probabilities, 1)
+    others = ascending[:, :-1]
+    gini = np.nan_to_num((others * (1 - others)).sum(1) + ascending[:, -1] * others.sum(1), nan=1.0)
     predicted = seeds.scores.argmax(1).where(task.is_finite(seeds.scores), -1).tolist()
     rows = [
         (
-            int(table.rows[n]),
-            table.name(n),
-            float(gini[n]),
-            predicted[n],
-            int(table.labels[n]) if seeds.labelled else None,
+            int(table.rows[seed]),
+            table.name(seed),
+            float(gini[seed]),
+            predicted[seed],
+            int(table.labels[seed]) if seeds.labelled else None,
         )
-        for n in order
+        for seed in np.argsort(-gini, kind="stable").tolist()
     ]
+    count = _top_count(top, len(rows))
     if file:
-        write_ranking(file, rows, count)
+        _write_ranking(file, rows, count)
     ranking = [dict(zip(COLUMNS, row, strict=True)) for row in rows[:count]]
-    return Ranking(model_name(settings.model), len(gini), ranking)
+    return Ranking(model_name(settings.model), len(rows), ranking)
 
 
-def _how_many(top: object, inputs: int) -> int:
+def _top_count(top: object, inputs: int) -> int:
+    """Return how many of the inputs --top asks for. It may be a count or a percentage."""
+
+    def parse(value: object) -> int:
+        is_share = str(value).endswith("%")
+        return math.ceil(parse_share(value) * inputs - 1e-9) if is_share else parse_count(value)
+
+    hint = "Write a number from 1, or a share such as 5%."
+    return inputs if top is None else positive_count("top", top, parse, hint)
+
+
+def _read_earlier_ranking(path: Path) -> list[list[str]]:
+    """Return the rows of the ranking at `path`, if any. Raise if another kind of file is there."""
+    if not path.exists():
+        return []
+    with suppress(OSError, ValueError, csv.Error):
+        if path.is_file():
+            header, *rows = _parse_csv(path.read_bytes()) or [list(COLUMNS)]
+            if tuple(header) == COLUMNS:
+                return rows
+    raise InputError(
+        f"{path} exists, and is not an earlier ranking as fuzzcore wrote it.",
+        "Name another, or delete it first.",
+    )
+
+
+def _write_ranking(path: Path, rows: Sequence[Sequence[object]], count: int) -> None:
+    """Write the first `count` rows, unless that would lose an edit. `rows` has every input."""
+    old_rows = _read_earlier_ranking(path)
+    # A typed label looks like a label that came with the seeds, so a checksum is needed to notice
+    # an edit. A CSV file has no place for one, so it is kept in the user's state folder.
+    checksum_file = state_folder() / "rankings" / _checksum(bytes(path.resolve())).decode()
+    is_known = os.path.isfile(checksum_file)  # noqa: PTH113 (Path.is_file may raise)
+    if old_rows and not (is_known and checksum_file.read_bytes() == _checksum(path.read_bytes())):
+        new_rows = {row[0]: row for row in _parse_csv(csv_bytes(COLUMNS, rows))}
+        for row in old_rows:
+            if not _is_replaceable(row, new_rows.get(row[0]), is_edited=is_known):
+                raise edited_file_error(
+                    path, f"its row '{','.join(row)}' has a label or a change of yours"
+                )
+    data = csv_bytes(COLUMNS, rows[:count])
+    with atomic_write(path) as file:
+        file.write(data)
+    with suppress(RunError), atomic_write(checksum_file) as file:
+        file.write(_checksum(data))
+
+
+def _is_replaceable(old: list[str], new: list[str] | None, is_edited: bool) -> bool:
+    """Return whether a row of an earlier ranking holds nothing that the user has typed.
+
+    Args:
+        old: The row in the file.
+        new: The same input's row in the new ranking, if that has the input.
+        is_edited: Whether the file is known to have changed since fuzzcore wrote it.
+    """
     try:
-        if top is None:
-            return inputs
-        is_share = str(top).endswith("%")
-        if (
-            count := math.ceil(parse_share(top) * inputs - 1e-9) if is_share else parse_count(top)
-        ) > 0:
-            return count
+        index, name, gini, predicted, label = old
+        int(index), float(gini), int(predicted)
     except ValueError:
-        pass
-    raise InputError(f"--top cannot be {top!r}.", "Write a number from 1, or a share such as 5%.")
+        return False
+    if label and (new is None or [name, label] != [new[1], new[4]]):
+        return False
+    if is_edited or (new is not None and gini == new[2]):
+        return new is not None and old[:4] == new[:4]
+    return True  # The row may be another model's, with another `gini` and `predicted`.
+
+
+def _parse_csv(data: bytes) -> list[list[str]]:
+    """Return the rows of a CSV file that are not blank."""
+    return list(filter(any, csv.reader(io.StringIO(data.decode("utf-8-sig"), newline=""))))
+
+
+def _checksum(data: bytes) -> bytes:
+    return hashlib.sha256(data).hexdigest().encode()

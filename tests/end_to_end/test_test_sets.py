@@ -18,7 +18,7 @@ from support import LENET, SEEDS, Around, digits, onnx_scores
 X, Y = digits()
 
 
-def test_the_top_holds_most_errors_of_lenet5(cli, data):
+def test_the_top_of_a_ranking_holds_most_errors_of_lenet5(cli, data):
     model, images = (
         data / "mnist/models/deephunter_lenet5.onnx",
         data / "mnist/t10k-images-idx3-ubyte.gz",
@@ -32,7 +32,7 @@ def test_the_top_holds_most_errors_of_lenet5(cli, data):
 
 
 @pytest.mark.parametrize("after", [lambda y: y, lambda y: y.softmax(1), lambda y: y.log_softmax(1)])
-def test_it_is_gini_impurity_of_onnxruntimes_answers(after):
+def test_rank_orders_by_the_gini_impurity_of_onnxruntimes_answers(after):
     shares = torch.from_numpy(onnx_scores(LENET, X[:, None] / np.float32(255))).double().softmax(1)
     classes, ginis = shares.argmax(1).numpy(), 1 - shares.square().sum(1).numpy()
     ranking = fuzzcore.rank(Around(after=after), X).ranking
@@ -42,7 +42,7 @@ def test_it_is_gini_impurity_of_onnxruntimes_answers(after):
     assert [row["predicted"] for row in ranking] == classes[rows].tolist()
 
 
-def test_ranking_on_the_command_line(cli, refused):
+def test_rank_writes_a_csv_file_and_refuses_bad_input(cli, refused):
     assert len(cli("rank", LENET, SEEDS).out.splitlines()) == 23
     for top in (9, 7):
         cli("rank", LENET, SEEDS, "--top", top, "-o", "r.csv")
@@ -55,7 +55,7 @@ def test_ranking_on_the_command_line(cli, refused):
         fuzzcore.rank(Around(after=lambda y: y.argmax(1)), X)
 
 
-def test_more_inputs_are_more_adequate(cli):
+def test_more_inputs_get_a_higher_mutation_score(cli):
     many, few = (cli("adequacy", LENET, SEEDS, "--max-seeds", n, "--json").json for n in (1000, 10))
     assert 1 > many["score"] > 3 * few["score"]
     assert many["killed"] > few["killed"]
@@ -63,15 +63,13 @@ def test_more_inputs_are_more_adequate(cli):
     assert "Mutation score of 10 inputs" in cli("adequacy", LENET, SEEDS, "--max-seeds", 10).out
 
 
-def test_too_harsh_a_share_is_warned_of(cli):
+def test_adequacy_warns_of_a_share_that_breaks_most_mutants(cli):
     result = cli("adequacy", LENET, SEEDS, "--share", "90%", "--mutants", 4, "--json")
-    assert (result.json["broken"] > result.json["mutants"], "--share 9%" in result.err) == (
-        True,
-        True,
-    )
+    assert result.json["broken"] > result.json["mutants"]
+    assert "--share 9%" in result.err
 
 
-def test_the_model_is_left_alone_and_black_boxes_are_refused():
+def test_adequacy_leaves_the_model_unchanged_and_refuses_black_boxes():
     model = Around().train()
     before = weights_digest(fuzzcore.Model(model))
     first, again, other = (fuzzcore.adequacy(model, SEEDS, mutants=2, rng=n) for n in (1, 1, 2))
@@ -92,7 +90,7 @@ class Small(nn.Module):
 
 
 @torch.no_grad()
-def test_each_operator_does_what_it_says():
+def test_each_mutation_operator_makes_its_own_kind_of_fault():
     torch.manual_seed(0)
     net, x, one = Small(), torch.randn(50, 6), torch.eye(6)
     model, inner = MutableModel(net), net.square(x)
@@ -109,11 +107,11 @@ def test_each_operator_does_what_it_says():
         "layer_repeat": [net.square(inner).tanh()],
         "activation_removal": [inner],
     }
-    by_operator = MutationOperators(model, torch.Generator().manual_seed(0), 0.01).mutants(5)
-    assert [len(own) for own in by_operator.values()] == [5, 5, 5, 5, 5, 1, 1, 1]
-    for name, mutants in by_operator.items():
-        for mutant in mutants:
-            with mutant():
+    by_operator = MutationOperators(model, torch.Generator().manual_seed(0), 0.01).mutations(5)
+    assert [len(mutations) for mutations in by_operator.values()] == [5, 5, 5, 5, 5, 1, 1, 1]
+    for name, mutations in by_operator.items():
+        for mutation in mutations:
+            with model.mutated(mutation):
                 old, new = (torch.cat([m.square.weight, m.last.weight]) for m in (net, model.inner))
                 if name in possible:
                     assert any(
@@ -127,7 +125,7 @@ def test_each_operator_does_what_it_says():
             assert model(x).equal(net(x))
 
 
-def test_broken_mutants_are_left_out():
+def test_broken_mutants_are_left_out_of_the_score():
     model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.ReLU())
     model[0].weight.data = torch.eye(2)
     x = np.float32([[2, 5], [5, 2]] * 10)
@@ -137,7 +135,7 @@ def test_broken_mutants_are_left_out():
 
 
 @pytest.mark.parametrize("command", [fuzzcore.rank, fuzzcore.adequacy, fuzzcore.coverage])
-def test_a_model_with_one_answer_is_refused(command):
+def test_rank_adequacy_and_coverage_refuse_a_constant_model(command):
     constant = Around(after=lambda y: 0 * y + torch.arange(10.0))
     with pytest.raises(fuzzcore.InputError, match="one class"):
         command(constant, SEEDS, max_seeds=20, force=True)
