@@ -1,1 +1,1 @@
-"""Turning findings into a more robust model."""
+"""Training a more robust model on a campaign's findings. Start with the module `harden`."""

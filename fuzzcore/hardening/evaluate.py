@@ -1,9 +1,14 @@
-"""How much a defence helps, on seeds that it was not trained on."""
+"""Measuring how much hardening has helped, on seeds that it was not trained on.
+
+`held_out_scores` scores the held-out inputs before and after hardening, beside two simple defences.
+That flatters any defence, since the findings were made against the original model. So
+`fresh_campaigns` also fuzzes each of the two models anew, and counts the seeds that break.
+"""
 
 import io
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,112 +19,152 @@ from PIL import Image
 from torch import Tensor, nn
 
 from fuzzcore.campaign.build import ComponentSpecs
-from fuzzcore.campaign.harness import open_harness
-from fuzzcore.campaign.loading import LoadedModels, load_models
+from fuzzcore.campaign.flag_groups import MACHINE
+from fuzzcore.campaign.harness import Harness, open_harness
+from fuzzcore.campaign.loading import load_models
 from fuzzcore.campaign.model_paths import stored_settings
 from fuzzcore.campaign.run import new_session, with_preset
 from fuzzcore.campaign.seeds import stored_task, unscored
-from fuzzcore.contracts.task import Task
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import log
 from fuzzcore.hardening.dataset import Examples
+from fuzzcore.hardening.export import Deployed
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.model import Model
 from fuzzcore.target.outputs import join_answers
 
-Defence = Callable[[Tensor], Tensor]
-
 _JPEG_QUALITY, _BITS = 75, 4
-_MOST_SEEDS, _QUERIES_PER_SEED, _MOST_SECONDS = 100, 200, 30
-#: For each seed: more than a start-up takes.
-_START_QUERIES = 10
+#: The limits of a fresh campaign.
+_MAX_SEEDS, _QUERIES_PER_SEED, _MAX_SECONDS = 100, 200, 30
+#: A campaign can start with this many queries for each seed.
+_MIN_QUERIES_PER_SEED = 10
 
 
 def _jpeg(images: Tensor) -> Tensor:
-    def through(levels: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        Image.fromarray(levels).save(stream := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY)
+    """Compress and decompress images. Unless they are RGB, each channel is done alone."""
+
+    def round_trip(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        Image.fromarray(pixels).save(stream := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY)
         return np.asarray(Image.open(stream))
 
     levels = (images * 255).round().byte().cpu()
-    is_colour = images.shape[1] == 3
-    planes = levels.permute(0, 2, 3, 1) if is_colour else levels.flatten(0, 1)
-    result = torch.from_numpy(np.stack([through(each) for each in planes.contiguous().numpy()]))
-    result = result.permute(0, 3, 1, 2) if is_colour else result.view(images.shape)
+    is_rgb = images.shape[1] == 3
+    pictures = levels.permute(0, 2, 3, 1) if is_rgb else levels.flatten(0, 1)
+    result = torch.from_numpy(
+        np.stack([round_trip(each) for each in pictures.contiguous().numpy()])
+    )
+    result = result.permute(0, 3, 1, 2) if is_rgb else result.view(images.shape)
     return result.to(images.device) / 255
 
 
-def _fewer_bits(images: Tensor) -> Tensor:
-    return torch.round(images * (2**_BITS - 1)).div(2**_BITS - 1)
-
-
-BASELINES: dict[str, Defence] = {"jpeg": _jpeg, "bit_depth": _fewer_bits}
+#: Defences for images that need no training. A trained defence should beat them.
+BASELINES: dict[str, Callable[[Tensor], Tensor]] = {
+    "jpeg": _jpeg,
+    "bit_depth": lambda images: torch.round(images * (2**_BITS - 1)).div(2**_BITS - 1),
+}
 
 
 @torch.no_grad()
-def score(task: Task, target: Executor, defence: Defence, examples: Examples) -> float | None:
-    """Return the task's usual score for the examples, when they pass through the defence first."""
-    rows = max(1, target.batch_size // 4)  # A denoiser's features are as large as the images.
-    batches = (examples.inputs(slice(n, n + rows)) for n in range(0, len(examples), rows))
-    return task.score(join_answers([target.run(defence(x)) for x in batches]), examples.labels)
+def held_out_scores(
+    harness: Harness, hardened: Deployed, examples: Examples
+) -> dict[str, float | None]:
+    """Return the task's usual score as "before", as "after" and, for images, for each baseline."""
+
+    def score(target: Executor, defence: Callable[[Tensor], Tensor]) -> float | None:
+        rows = max(1, target.batch_size // 4)  # A denoiser's feature maps take much memory.
+        batches = (examples.inputs(slice(n, n + rows)) for n in range(0, len(examples), rows))
+        answer = join_answers([target.run(defence(batch)) for batch in batches])
+        return harness.setup.task_plugin.score(answer, examples.labels)
+
+    baselines = BASELINES if harness.setup.space.kind == "image" else {}
+    return {
+        "before": score(harness.target, nn.Identity()),
+        "after": score(hardened.target, hardened.defence),
+        **{name: score(harness.target, defence) for name, defence in baselines.items()},
+    }
 
 
 def fresh_campaigns(
+    harness: Harness,
+    hardened: Deployed,
     contents: CorpusState,
-    code: LoadedModels,
-    held: NDArray[np.int64],
-    models: tuple[nn.Module, nn.Module],
-    given: Mapping[str, Any],
-    places: Sequence[Path],
+    corpus: Path,
+    seed_ids: NDArray[np.int64],
 ) -> dict[str, Any]:
-    """The same short search on the original and the hardened model, with equal queries.
+    """Fuzz the hardened and the original model alike, on some of these seeds. Nothing is stored.
 
-    In the ball it is the default one, which aims at the model itself, whatever made the findings.
+    Returns:
+        The value of `Hardening.campaign`.
     """
-    ids = np.sort(np.random.default_rng(0).permutation(held)[:_MOST_SEEDS])
-    stored = contents.header.settings | stored_settings(contents.header, places)
-    parts = contents.header.components
-    specs = zip(stored["mutator"], parts.mutators.values(), strict=True)
-    transforms = [spec for spec, scope in specs if scope.region == "transform"]
-    transforms *= not contents.header.others["against"]  # those may need the other models
-    has_ball = len(transforms) < len(parts.mutators)
-    settings = {key: stored[key] for key in ("radius", "norm")} | dict(given)
-    settings |= {"rng": 0, "force": True, "coverage": None if has_ball else []}
-    if contents.header.task.has_values and not contents.header.others["against"]:
-        settings["oracle"] = stored["oracle"]
+    ids = np.sort(np.random.default_rng(0).permutation(seed_ids)[:_MAX_SEEDS])
+    overrides = _campaign_overrides(harness, contents, corpus)
+    registry, thread = harness.models.registry, threading.get_ident()
 
-    def campaign(module: nn.Module, **limits: float) -> Summary:
-        own = {key: value for key, value in (settings | limits).items() if value is not None}
-        own["model"] = module
-        usual = with_preset(code.registry, own)[0].mutator * has_ball
-        merged, _ = with_preset(code.registry, own | {"mutator": [*usual, *transforms]})
-        preset_defaults = dict.fromkeys({"mutator", "coverage", "oracle"} - own.keys(), PROJECT)
-        specs = ComponentSpecs.of(code.registry, merged, preset_defaults)
-        loaded = load_models(code.registry, merged, specs, Model(module))
-        seeds = unscored(contents, stored_task(code.registry, contents, merged), ids)
-        with open_harness(merged, loaded, seeds) as harness:
-            session = new_session(harness, Path())
+    def fuzz(module: nn.Module, limits: Mapping[str, float]) -> Summary:
+        settings, _ = with_preset(registry, {**overrides, **limits, "model": module})
+        # These count as a preset's choices, so a component that does not suit the model is dropped.
+        defaults = {"mutator", *({"coverage", "oracle"} - overrides.keys())}
+        specs = ComponentSpecs.of(registry, settings, dict.fromkeys(defaults, PROJECT))
+        models = load_models(registry, settings, specs, Model(module))
+        seeds = unscored(contents, stored_task(registry, contents, settings), ids)
+        with open_harness(settings, models, seeds) as fresh:
+            session = new_session(fresh, Path())
             return session.run(None, session.engine.fuzz)
 
-    with _quiet():
-        after = campaign(models[1], queries=_QUERIES_PER_SEED * len(ids), time=_MOST_SECONDS)
-        before = campaign(models[0], queries=max(after.queries, _START_QUERIES * len(ids)))
+    def is_shown(record: logging.LogRecord) -> bool:
+        """Hide these campaigns' advice, which is about settings that the user has not chosen."""
+        return record.levelno >= logging.ERROR or threading.get_ident() != thread
+
+    log.addFilter(is_shown)
+    try:
+        after = fuzz(hardened, {"queries": _QUERIES_PER_SEED * len(ids), "time": _MAX_SECONDS})
+        # The hardened model may be slow, so the original gets only as many queries as it has used.
+        queries = max(after.queries, _MIN_QUERIES_PER_SEED * len(ids))
+        before = fuzz(Deployed(harness.target), {"queries": queries})
+    finally:
+        log.removeFilter(is_shown)
     return {
         "seeds": len(ids),
         "queries": after.queries,
-        # A seed that a model gets wrong unchanged is as good as broken.
+        # A seed is skipped if the model gets it wrong without any change, so it counts as broken.
         "broken_before": before.seeds_broken + before.seeds_skipped,
         "broken_after": after.seeds_broken + after.seeds_skipped,
     }
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Their advice is on settings that the user has not chosen."""
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
+def _campaign_overrides(harness: Harness, contents: CorpusState, corpus: Path) -> dict[str, Any]:
+    """Return the settings of a fresh campaign that differ from the default preset's.
+
+    It keeps the corpus's transformations. Within the radius it uses the default mutators, whatever
+    made the findings, because those attack the model at hand.
+    """
+    header, traits = contents.header, harness.target.traits
+    stored = header.settings | stored_settings(header, [corpus])
+    # With --against, the stored components may need the other models, which are not loaded here.
+    compares_models = bool(header.others["against"])
+    transforms = [
+        spec
+        for spec, mutator in zip(
+            stored["mutator"], header.components.mutators.values(), strict=True
+        )
+        if mutator.region == "transform" and not compares_models
+    ]
+    has_ball = len(transforms) < len(header.components.mutators)
+    ball_mutators = with_preset(harness.models.registry, {})[0].mutator if has_ball else []
+    overrides = {
+        **{key: getattr(harness.settings, key) for key in MACHINE if key != "rate"},
+        "radius": stored["radius"],
+        "norm": stored["norm"],
+        "mutator": [*ball_mutators, *transforms],
+        "coverage": None if has_ball else [],
+        # An oracle for predicted values has the user's tolerance.
+        "oracle": stored["oracle"] if header.task.has_values and not compares_models else None,
+        "black_box": traits.black_box,
+        # For a black box, `Deployed` has applied the threshold already.
+        "threshold": None if traits.opaque else harness.settings.threshold,
+        "rng": 0,
+        "force": True,
+    }
+    return {key: value for key, value in overrides.items() if value is not None}

@@ -1,7 +1,12 @@
-"""The files that `harden` writes. It replaces only its own."""
+"""The three files that `harden` writes: the ONNX model, the trained weights and the checkpoint.
+
+Each file has notes in its metadata, under the key "fuzzcore harden". In the model and the weights,
+the notes are the campaign's id. They let `harden` replace its own files and no others.
+"""
 
 import hashlib
 import io
+import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,41 +14,56 @@ from pathlib import Path
 from typing import NamedTuple
 
 import onnx
-import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fuzzcore.errors import PLUGIN_ERRORS, InputError, describe
+from fuzzcore.campaign.loading import load_model
+from fuzzcore.errors import PLUGIN_ERRORS, InputError, RunError, describe
+from fuzzcore.registry.discovery import Registry
+from fuzzcore.target.calls import WatchedCall
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.outputs import Output
-from fuzzcore.util.files import atomic_write, edited_file_error
+from fuzzcore.target.torch_state import eval_mode
+from fuzzcore.util.files import atomic_write, edited_file_error, writing_to
 
-_MARK, _OPSET = "fuzzcore harden", 17
+#: The key of the notes, and the ONNX file's producer.
+_SIGNATURE = "fuzzcore harden"
+_EXPORT_HINT = "Pass --black-box for a denoiser alone, or export the model and fuzz that file."
 
 
-class Files(NamedTuple):
+class OutputFiles(NamedTuple):
+    """The paths that `harden` writes to."""
+
     model: Path
     weights: Path
     checkpoint: Path
 
     @classmethod
-    def at(cls, path: Path, originals: Sequence[Path | None], campaign: str) -> "Files":
-        """`originals` are the files of the model that is hardened, for this `campaign`."""
+    def claim(cls, path: Path, originals: Sequence[Path | None], campaign: str) -> "OutputFiles":
+        """Return the paths for `-o path`. Raise if a file there must not be replaced.
+
+        Args:
+            path: The ONNX file.
+            originals: The files of the model that is hardened.
+            campaign: The campaign's id, as the notes have it.
+        """
         if path.suffix.lower() != ".onnx":
             raise InputError(f"-o {path} is not named as an ONNX file.", "Let it end in .onnx.")
         files = cls(path, path.with_suffix(".safetensors"), path.with_suffix(".checkpoint"))
         for file in filter(Path.exists, files):
-            if any(own and own.exists() and own.samefile(file) for own in originals):
+            if any(each and each.exists() and each.samefile(file) for each in originals):
                 raise InputError(
                     f"{file} is the model's own file, which is never overwritten.",
                     "Pass another -o.",
                 )
-            if (notes := _model_notes(file) if file is path else notes_of(file)) is None:
+            notes = _onnx_notes(file) if file is files.model else tensor_notes(file)
+            if notes is None:
                 raise InputError(
                     f"{file} exists, and was not written by `fuzzcore harden`.",
                     "Pass another -o, or delete it first.",
                 )
+            # `Training` checks the checkpoint's notes. An earlier release wrote empty notes.
             if file is not files.checkpoint and notes not in ("", campaign):
                 raise InputError(
                     f"{file} was trained on another campaign.",
@@ -52,88 +72,118 @@ class Files(NamedTuple):
         return files
 
 
-def with_notes(model: bytes, notes: str) -> bytes:
-    """An ONNX file with `notes`, and with a checksum by which an edit is noticed."""
-    proto = onnx.load_from_string(model)
-    proto.metadata_props.add(key=_MARK, value=f"{_checksum(proto)} {notes}")
-    return bytes(proto.SerializeToString())
+def save_tensors(tensors: Mapping[str, Tensor], path: Path, notes: str) -> None:
+    """Write a safetensors file with notes."""
+    copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    with atomic_write(path) as file:
+        file.write(safetensors.torch.save(copies, {_SIGNATURE: notes}))
 
 
-def _checksum(proto: onnx.ModelProto) -> str:
-    return hashlib.sha256(proto.SerializeToString()).hexdigest()
-
-
-def _model_notes(path: Path) -> str | None:
-    """None unless `harden` wrote it. Tools that edit a model keep the name of its producer."""
-    try:
-        proto = onnx.load(path, load_external_data=False)
-    except Exception:
-        return None
-    for place, entry in enumerate(proto.metadata_props):
-        if entry.key == _MARK:
-            checksum, _, notes = entry.value.partition(" ")
-            del proto.metadata_props[place]
-            if checksum != _checksum(proto):
-                raise edited_file_error(path)
-            return str(notes)
-    return "" if proto.producer_name == _MARK else None
-
-
-def notes_of(path: Path) -> str | None:
-    """None unless `save_tensors` wrote it."""
+def tensor_notes(path: Path) -> str | None:
+    """Return the notes of a file that `save_tensors` wrote, or None for any other file."""
     with suppress(Exception), safetensors.safe_open(path, "pt") as file:
-        return str(file.metadata()[_MARK])
+        return str(file.metadata()[_SIGNATURE])
     return None
 
 
-def save_tensors(tensors: Mapping[str, Tensor], path: Path, notes: str = "") -> None:
-    plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    with atomic_write(path) as file:
-        file.write(safetensors.torch.save(plain, {_MARK: notes}))
-
-
 class Deployed(nn.Module):
-    """A target with its preprocessing, behind a defence."""
+    """A defence, the target's preprocessing and the target's model, as one module.
+
+    The attributes `defence` and `model` give their names to the nodes of the exported graph.
+    """
 
     def __init__(self, target: Executor, defence: nn.Module | None = None) -> None:
         super().__init__()
-        self.defence, self.model, self._target = defence or nn.Identity(), target.module, target
+        self.defence, self.model, self.target = defence or nn.Identity(), target.module, target
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Map `[rows, *shape]` inputs to `[rows, outputs]` scores, or to a black box's labels."""
         inputs = self.defence(inputs)
-        if self._target.traits.opaque:
-            answer = self._target.run(inputs)
+        if self.target.traits.opaque:
+            answer = self.target.run(inputs)
             return answer.scores if answer.labels is None else answer.labels
-        output = self.model(self._target.preprocess(inputs))
+        output = self.model(self.target.preprocess(inputs))
         scores: Tensor = Output(
-            output, len(inputs), self._target.traits.role, self._target.output_key
+            output, len(inputs), self.target.traits.role, self.target.output_key
         ).main
         scores = scores.flatten(1) if scores.ndim > 1 else scores.reshape(-1, 1)
         return scores.float() if scores.is_floating_point() else scores
 
 
-def as_onnx(module: nn.Module, examples: Tensor) -> bytes:
-    """With a free batch size."""
-    stream, rows = io.BytesIO(), {0: "rows"}
+def to_onnx(module: nn.Module, inputs: Tensor, notes: str, registry: Registry) -> bytes:
+    """Return a module as an ONNX file for any batch size, after checking it on `inputs`."""
+    stream = io.BytesIO()
     try:
-        # With gradients, converted layers take their plain path. The newer exporter is far slower.
+        # With gradients on, layers that were converted from ONNX use only plain operations.
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():
             torch.onnx.export(
                 module.eval(),
-                (examples.clone().requires_grad_(),),
+                (inputs[[0, -1, 0]].requires_grad_(),),
                 stream,  # type: ignore[arg-type]
                 input_names=["input"],
                 output_names=["output"],
-                dynamic_axes={"input": rows, "output": rows},
-                opset_version=_OPSET,
-                dynamo=False,
+                dynamic_axes={"input": {0: "rows"}, "output": {0: "rows"}},
+                opset_version=17,
+                dynamo=False,  # The newer exporter is far slower.
             )
     except PLUGIN_ERRORS as error:
         raise InputError(
-            f"the model cannot be written as ONNX. {describe(error)}",
-            "Pass --black-box for a denoiser alone, or export the model and fuzz that file.",
+            f"the model cannot be written as ONNX. {describe(error)}", _EXPORT_HINT
         ) from error
     proto = onnx.load_from_string(stream.getvalue())
-    proto.producer_name = _MARK
-    onnx.helper.strip_doc_string(proto)  # stack traces, with paths
-    return bytes(proto.SerializeToString())
+    proto.producer_name = _SIGNATURE
+    onnx.helper.strip_doc_string(proto)  # These hold stack traces, with the user's paths.
+    proto.metadata_props.add(key=_SIGNATURE, value=f"{_checksum(proto)} {notes}")
+    data = bytes(proto.SerializeToString())
+    # The check uses another batch size, which shows whether the exporter has fixed the size.
+    _require_same_answers(module, data, inputs[[-1, 0]], registry)
+    return data
+
+
+def _require_same_answers(
+    module: nn.Module, data: bytes, batch: Tensor, registry: Registry
+) -> None:
+    """Raise unless the ONNX file, loaded as `run` would load it, answers as the module does."""
+    with writing_to("a temporary file"), tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        path = Path(folder, "hardened.onnx")
+        path.write_bytes(data)
+        try:
+            loaded = load_model(registry, path, None).module
+            with eval_mode(loaded, batch.device), WatchedCall("the model", is_loading=True):
+                expected, actual = (
+                    torch.as_tensor(each(batch)).cpu().float() for each in (module, loaded)
+                )
+        except PLUGIN_ERRORS as error:
+            raise RunError(
+                f"the model does not run once it is written as ONNX. {describe(error)}",
+                _EXPORT_HINT,
+            ) from error
+    tolerance = 1e-3 * float(expected.nan_to_num(0, 0, 0).abs().max())
+    if expected.shape != actual.shape or not expected.allclose(actual, 1e-3, tolerance):
+        raise RunError(
+            "the model answers otherwise once it is written as ONNX, so it was not written.",
+            _EXPORT_HINT,
+        )
+
+
+def _onnx_notes(path: Path) -> str | None:
+    """Return the notes of a file from `to_onnx`, or None for any other. Raise if it was edited.
+
+    Tools that edit a model keep its metadata, so only the checksum shows an edit.
+    """
+    try:
+        proto = onnx.load(path, load_external_data=False)
+    except Exception:
+        return None
+    for position, entry in enumerate(proto.metadata_props):
+        if entry.key == _SIGNATURE:
+            checksum, _, notes = entry.value.partition(" ")
+            del proto.metadata_props[position]
+            if checksum != _checksum(proto):
+                raise edited_file_error(path)
+            return str(notes)
+    return "" if proto.producer_name == _SIGNATURE else None
+
+
+def _checksum(proto: onnx.ModelProto) -> str:
+    return hashlib.sha256(proto.SerializeToString()).hexdigest()

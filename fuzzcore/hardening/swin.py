@@ -3,7 +3,7 @@
 A convolution turns the image into feature maps. Groups of Swin transformer blocks refine them, by
 attention within small square windows. Every second block shifts its windows by half a side, so that
 information crosses their borders. A last convolution gives a correction, which is added to the
-image. `objectives` trains this network, and `harden` puts it in front of the model.
+image. `training` trains this network, and `harden` puts it in front of the model.
 
 The names of the modules' attributes are the keys of the saved weights.
 """

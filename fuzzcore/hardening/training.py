@@ -1,22 +1,22 @@
-"""The transformations that made the findings, spread over the clean inputs.
+"""What `harden` trains, and the loop that trains it.
 
-The training loop of `harden`, which saves checkpoints and resumes from them.
+There is one objective for each --method. `Denoising` trains a new network to turn findings back
+into their seeds. `Finetuning` trains a copy of the model to give findings their right answers.
 
-It minimises a loss from `objectives` with Adam, a short warm-up and a cosine decay. A checkpoint is
-a safetensors file. It holds the random generator's state, each parameter with its optimiser state,
-and JSON notes that say which training it belongs to and how far that has come.
+`Training` minimises an objective's loss with Adam, a short warm-up and a cosine decay. It saves
+checkpoints and resumes from them. A checkpoint is a safetensors file. It holds the random
+generator's state, each parameter with its optimiser state, and JSON notes that say which training
+it belongs to and how far that has come.
 """
 
+import copy
 import json
 import math
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -27,219 +27,219 @@ from fuzzcore.campaign.build import generator
 from fuzzcore.engine.mutation import ModelAccess, constrain
 from fuzzcore.engine.queue import seed_parents
 from fuzzcore.errors import InputError, Interrupted, RunError, log
-from fuzzcore.hardening.dataset import Examples, Splits
-from fuzzcore.hardening.export import notes_of, save_tensors
+from fuzzcore.hardening.dataset import Examples, Split
+from fuzzcore.hardening.export import Deployed, save_tensors, tensor_notes
 from fuzzcore.hardening.swin import Denoiser, DenoiserSize
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.calls import WatchedCall
-from fuzzcore.target.executor import Executor
 from fuzzcore.target.process import deferred_signals
 from fuzzcore.triage.stored_findings import Replayer
 from fuzzcore.util.result import Progress
 
-#: So many in a row: what is trained a little beyond a range holds better within it.
-_DEPTH = 3
-
-
-class Drawn(NamedTuple):
-    inputs: Tensor
-    #: The right answers, and the clean inputs' rows.
-    labels: Tensor
-    rows: Tensor
-
-
-class Variants:
-    """A campaign keeps few findings for each seed: too few to learn a transformation from."""
-
-    def __init__(self, replayer: Replayer, clean: Examples) -> None:
-        self._mutators = [each for each in replayer.mutators.values() if not each.component.queries]
-        self._harness, self._clean = replayer.harness, clean
-
-    def draw(self, count: int, rng: torch.Generator) -> Drawn:
-        rows = self._clean.draw(count * bool(self._mutators), rng)
-        drawn = Drawn(self._clean.inputs(rows), self._clean.labels[rows], rows)
-        for _ in range(_DEPTH):
-            if len(drawn.rows):
-                drawn = self._changed(drawn, int(torch.randint(2**31, (), generator=rng)))
-        return drawn
-
-    @torch.no_grad()
-    def _changed(self, drawn: Drawn, chance: int) -> Drawn:
-        setup, target = self._harness.setup, self._harness.target
-        mutator = self._mutators[chance % len(self._mutators)]
-        seeds = Seeds(setup.space.compact(drawn.inputs), drawn.labels, drawn.labels)
-        ids = torch.arange(len(seeds), device=setup.device)
-        setup = replace(setup, seeds=seeds)
-        step = ModelAccess(setup, target).make_step(generator(setup.device, chance), lambda: None)
-        mutants, rows, notes = mutator.mutate(
-            seed_parents(setup, ids, mutator.component.note_size), step
-        )
-        samples = constrain(setup, seed_parents(setup, rows), mutants, notes, "transform")
-        samples = mutator.admitted(samples)
-        return Drawn(samples.inputs, samples.labels, drawn.rows[samples.seed_ids])
-
-
-#: The share of a denoiser's images that stay clean, so that it learns to leave those alone.
+#: The share of a denoiser's images that stay clean, so that it learns to leave clean images alone.
 _CLEAN_SHARE = 0.15
-#: The weight of the model's answers beside the pixels, and how far mixes keep from the middle.
-_GUIDANCE, _SHARPNESS = 0.05, 4
-_FINETUNING_ROWS, _FINETUNING_STEPS = 64, 1500
-#: A step moves a weight by this share of its tensor's usual size, whatever the model's scale.
-_RELATIVE_RATE = 1e-2
-#: For the pull towards the original's answers: how far they are softened, and its weight.
-_TEMPERATURE, _PULL = 8.0, 4.0
+#: In a denoiser's loss, the weight of the model's logits beside that of the pixels.
+_LOGIT_WEIGHT = 0.05
+#: The higher this is, the nearer the weights of PerMix lie to 0 and 1.
+_MIX_SHARPNESS = 4
 
 
-class TrainingObjective(ABC):
-    #: What learns.
-    module: nn.Module
-    steps: int
+class Denoising:
+    """Trains a denoiser to restore clean images. The model itself does not change.
 
-    @abstractmethod
-    def rate(self, parameter: Tensor) -> float:
-        """The learning rate at its peak."""
+    The loss compares pixels. If the model has gradients, the second half of the training also
+    compares the model's logits for the restored and the clean images.
+    """
 
-    @abstractmethod
-    def loss(self, rng: torch.Generator, share: float) -> Tensor:
-        """Of a new batch, when this share of the training is done."""
-
-
-def permix(clean: Tensor, one: Tensor, other: Tensor, weights: Tensor) -> Tensor:
-    """TAEFuzz's equation 16, for two perturbations and `[rows]` weights."""
-    return (clean + other.lerp(one, weights.view(-1, 1, 1, 1))).clamp_(0, 1)
-
-
-class Denoising(TrainingObjective):
-    module: Denoiser
-
-    def __init__(self, material: Splits, size: DenoiserSize, guide: Executor | None) -> None:
-        """With a `guide`, the second half of the training also restores its answers."""
-        self._guide = guide
-        self._material, self._size, self.steps = material, size, size.steps
-        seeds = material.seeds.compact
+    def __init__(self, replayer: Replayer, data: Split, size: DenoiserSize) -> None:
+        self._data, self._size, self.default_steps = data, size, size.steps
+        self._target, self._has_gradients = replayer.harness.target, replayer.has_gradients()
+        self._seeds = seeds = replayer.harness.setup.seeds
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            self.module = Denoiser(seeds.shape[1], size).to(seeds.device)
+            #: The network that is trained.
+            self.module = Denoiser(seeds.compact.shape[1], size).to(seeds.compact.device)
+        self.hardened = Deployed(self._target, self.module)
 
-    def rate(self, parameter: Tensor) -> float:
+    def peak_rate(self, parameter: Tensor) -> float:
+        """Return the highest learning rate for a parameter."""
         return self._size.rate
 
-    def loss(self, rng: torch.Generator, share: float) -> Tensor:
-        findings, size = self._material.training.findings, self._size
-        if self._guide is None or share < 0.5:
-            images, noisy = self._pairs(size.batch, size.crop, rng)
+    def loss(self, rng: torch.Generator, share_done: float) -> Tensor:
+        """Return the loss of a new batch, when this share of the training is done."""
+        size = self._size
+        if not self._has_gradients or share_done < 0.5:
+            images, noisy = self._draw_pairs(size.batch, size.crop, rng)
             return _charbonnier(self.module.unclipped(noisy), images)
-        height, width = findings.compact.shape[2:]
+        # The model needs whole images, so take as many as have the pixels of a batch of crops.
+        height, width = self._seeds.compact.shape[2:]
         count = max(4, size.batch * size.crop**2 // (height * width))
-        images, noisy = self._pairs(count, max(height, width), rng)
-        restored, before = self.module.unclipped(noisy), self._guide.run(images).logits
-        drift = (self._guide.logits(restored) - before).abs().mean() / self._spread
-        return _charbonnier(restored, images) + _GUIDANCE * drift
+        images, noisy = self._draw_pairs(count, max(height, width), rng)
+        restored, clean_logits = self.module.unclipped(noisy), self._target.run(images).logits
+        drift = (self._target.logits(restored) - clean_logits).abs().mean() / self._logit_scale
+        return _charbonnier(restored, images) + _LOGIT_WEIGHT * drift
 
     @cached_property
-    def _spread(self) -> Tensor:
-        assert self._guide
-        return self._guide.run(self._material.training.clean.inputs(slice(64))).logits.std() + 1e-12
+    def _logit_scale(self) -> Tensor:
+        """The standard deviation of the model's logits for some clean inputs."""
+        return self._target.run(self._data.clean.inputs(slice(64))).logits.std() + 1e-12
 
-    def _pairs(self, count: int, side: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:
-        """Clean crops, and their noisy forms: findings, PerMix's, and a few left clean."""
-        clean, findings = self._material.training
+    def _draw_pairs(self, count: int, side: int, rng: torch.Generator) -> tuple[Tensor, ...]:
+        """Return clean crops and their noisy versions, each `[count, channels, side, side]`.
+
+        Half are seeds with their findings. The other half are clean images with the noise of
+        PerMix, except for a few that stay clean.
+        """
+        clean, findings = self._data
         mixed = count - count // 2
 
-        def found(count: int) -> tuple[Tensor, ...]:
+        def seeds_and_findings(count: int) -> tuple[Tensor, ...]:
             rows = findings.draw(count, rng)
-            pairs = self._material.seeds.inputs(findings.seed_ids[rows]), findings.inputs(rows)
-            return _cropped(torch.cat(pairs, 1), side, rng).chunk(2, 1)
+            pairs = self._seeds.inputs(findings.origins[rows]), findings.inputs(rows)
+            return _random_crops(torch.cat(pairs, 1), side, rng).chunk(2, 1)
 
-        images = _cropped(clean.inputs(clean.draw(mixed, rng)), side, rng)
-        one, other = (example - seed for seed, example in (found(mixed), found(mixed)))
-        # Mostly near 0 or 1, as in MixUp: an even mix of two is fainter than either.
-        weights = (torch.rand(mixed, generator=rng).logit() * _SHARPNESS).sigmoid()
+        images = _random_crops(clean.inputs(clean.draw(mixed, rng)), side, rng)
+        two_draws = seeds_and_findings(mixed), seeds_and_findings(mixed)
+        one, other = (example - seed for seed, example in two_draws)
+        # As in MixUp, most weights lie near 0 or 1. An even mix is fainter than its parts.
+        weights = (torch.rand(mixed, generator=rng).logit() * _MIX_SHARPNESS).sigmoid()
         noisy = permix(images, one, other, weights.to(images.device))
         unchanged = max(1, round(_CLEAN_SHARE * count))
         noisy[:unchanged] = images[:unchanged]
-        seeds, examples = found(count // 2)
+        seeds, examples = seeds_and_findings(count // 2)
         both = torch.cat([images, seeds, noisy, examples])
-        images, noisy = (both.flip(3) if torch.rand((), generator=rng) < 0.5 else both).chunk(2)
-        return images, noisy
+        is_mirrored = torch.rand((), generator=rng) < 0.5
+        return (both.flip(3) if is_mirrored else both).chunk(2)
 
 
-def _charbonnier(images: Tensor, wanted: Tensor) -> Tensor:
-    return ((images - wanted).square() + 1e-6).sqrt().mean()
+def permix(clean: Tensor, one: Tensor, other: Tensor, weights: Tensor) -> Tensor:
+    """Add a mix of two perturbations to images, as in TAEFuzz's equation 16.
+
+    `weights` is `[rows]`, and gives the share of `one`.
+    """
+    return (clean + other.lerp(one, weights.view(-1, 1, 1, 1))).clamp_(0, 1)
 
 
-def _cropped(images: Tensor, most: int, rng: torch.Generator) -> Tensor:
+def _charbonnier(images: Tensor, clean: Tensor) -> Tensor:
+    """Return the Charbonnier loss, which is the mean absolute error with a smooth minimum."""
+    return ((images - clean).square() + 1e-6).sqrt().mean()
+
+
+def _random_crops(images: Tensor, max_side: int, rng: torch.Generator) -> Tensor:
+    """Crop each of `[rows, channels, height, width]` images at a random place."""
     for axis in (2, 3):
-        side = min(most, images.shape[axis])
+        side = min(max_side, images.shape[axis])
         starts = torch.randint(images.shape[axis] - side + 1, (len(images),), generator=rng)
         windows = images.unfold(axis, side, 1).movedim(axis, 1)
         images = windows[torch.arange(len(images)), starts].movedim(-1, axis)
     return images
 
 
-class Finetuning(TrainingObjective):
-    """Findings are to get their right answers, and clean inputs to keep those that they had."""
+#: A step of fine-tuning has up to this many transformed inputs, half as many clean inputs, and a
+#: quarter as many findings.
+_FINETUNING_ROWS = 64
+#: The number of transformations that are applied in a row. A model that is trained a little beyond
+#: a transformation's range holds better within that range.
+_CHAIN_LENGTH = 3
+#: A step moves a weight by this share of its tensor's typical value, whatever the model's scale.
+_RELATIVE_RATE = 1e-2
+#: The softmax temperature of the distillation loss, and the weight of that loss.
+_TEMPERATURE, _DISTILLATION_WEIGHT = 8.0, 4.0
 
-    def __init__(
-        self, material: Splits, copy: Executor, original: Executor, variants: Variants
-    ) -> None:
-        self._variants = variants
-        self._material, self._copy, self._original = material, copy, original
-        self.module, self.steps = copy.module, _FINETUNING_STEPS
-        self._has_classes = original.task.has_classes
-        ids = material.training.findings.seed_ids
-        self._weights = (1 / ids.bincount()[ids]).cpu()  # each seed counts alike
-        self._spread = material.seeds.scores.float().nan_to_num(0, 0, 0).std(0).clamp(min=1e-12)
 
-    def rate(self, parameter: Tensor) -> float:
+class Finetuning:
+    """Trains a copy of the model on findings and on clean inputs.
+
+    A campaign keeps too few findings for each seed to learn a transformation from. So the findings'
+    transformations are also applied to clean inputs. A distillation loss keeps the copy's answers
+    close to those that the original gives for clean inputs.
+    """
+
+    default_steps = 1500
+
+    def __init__(self, replayer: Replayer, data: Split) -> None:
+        self._setup, self._original = replayer.harness.setup, replayer.harness.target
+        traits, module = self._original.traits, self._original.module
+        if traits.black_box or traits.gives_labels or not list(module.parameters()):
+            raise InputError(
+                "the model shows no weights and scores, so it cannot be fine-tuned.",
+                "Name it as a torch module or an ONNX file, or use --method denoise.",
+            )
+        self._setup.require_gradients()
+        self._copy = copy.copy(self._original)
+        #: The network that is trained.
+        self.module = self._copy.module = copy.deepcopy(module)
+        self.hardened = Deployed(self._copy)
+        self._mutators = [each for each in replayer.mutators.values() if not each.component.queries]
+        self._clean, self._findings = data
+        # Findings are drawn so that every seed has the same weight, however many findings it has.
+        seed_ids = self._findings.origins
+        self._finding_weights = (1 / seed_ids.bincount()[seed_ids]).cpu()
+        self._output_scales = (
+            self._setup.seeds.scores.float().nan_to_num(0, 0, 0).std(0).clamp(min=1e-12)
+        )
+
+    def peak_rate(self, parameter: Tensor) -> float:
+        """Return the highest learning rate for a parameter."""
         return _RELATIVE_RATE * float(parameter.detach().square().mean().sqrt())
 
-    def loss(self, rng: torch.Generator, share: float) -> Tensor:
-        clean, findings = self._material.training
-        own = clean.draw(_FINETUNING_ROWS // 2, rng)
-        found = self._weights.multinomial(_FINETUNING_ROWS // 4, True, generator=rng).to(own.device)
-        varied = self._hardest(self._variants.draw(2 * _FINETUNING_ROWS, rng))
-        rows, labels = torch.cat([own, varied.rows]), torch.cat([clean.labels[own], varied.labels])
-        logits = self._copy.logits(
-            torch.cat([clean.inputs(own), varied.inputs, findings.inputs(found)])
-        )
-        wrong = self._losses(logits, torch.cat([labels, findings.labels[found]]))
-        # What the original makes of a clean input says more than its label, while that holds.
-        holds = (labels == clean.labels[rows]).view(len(rows), -1).all(1)
-        drift = self._drifts(logits[: len(rows)], self._original.run(clean.inputs(rows)).logits)
-        return wrong.mean() + _PULL * (drift * holds).mean()
+    def loss(self, rng: torch.Generator, share_done: float) -> Tensor:
+        """Return the loss of a new batch. It is the same kind of loss throughout the training."""
+        clean_rows = self._clean.draw(_FINETUNING_ROWS // 2, rng)
+        finding_rows = self._finding_weights.multinomial(_FINETUNING_ROWS // 4, True, generator=rng)
+        transformed = self._draw_transformed(rng)
+        parts = self._clean.take(clean_rows), transformed, self._findings.take(finding_rows)
+        labels = torch.cat([part.labels for part in parts])
+        logits = self._copy.logits(torch.cat([part.inputs() for part in parts]))
+        task_loss = self._task_losses(logits, labels).mean()
+        # The original's answer for a clean input says more than the label does. It is also the
+        # answer to learn for a transformed input, unless the transformation has changed the label.
+        origins = self._clean.take(torch.cat([clean_rows, transformed.origins]))
+        keeps_label = (labels[: len(origins)] == origins.labels).view(len(origins), -1).all(1)
+        original_logits = self._original.run(origins.inputs()).logits
+        drifts = self._distillation_losses(logits[: len(origins)], original_logits)
+        return task_loss + _DISTILLATION_WEIGHT * (drifts * keeps_label).mean()
 
-    def _hardest(self, drawn: Drawn) -> Drawn:
-        if len(drawn.rows) <= _FINETUNING_ROWS:
-            return drawn
-        losses = self._losses(self._copy.run(drawn.inputs).logits, drawn.labels)
-        chosen = losses.topk(_FINETUNING_ROWS).indices
-        return Drawn(*(column[chosen] for column in drawn))
+    def _draw_transformed(self, rng: torch.Generator) -> Examples:
+        """Transform random clean inputs, and return the half with the highest loss."""
+        rows = self._clean.draw(2 * _FINETUNING_ROWS if self._mutators else 0, rng)
+        examples = Examples(self._clean.compact[rows], self._clean.labels[rows], rows)
+        for _ in range(_CHAIN_LENGTH):
+            if len(examples):
+                examples = self._transform(examples, int(torch.randint(2**31, (), generator=rng)))
+        if len(examples) <= _FINETUNING_ROWS:
+            return examples
+        losses = self._task_losses(self._copy.run(examples.inputs()).logits, examples.labels)
+        return examples.take(losses.topk(_FINETUNING_ROWS).indices)
 
-    def _losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        if not self._has_classes:
-            return ((logits - labels) / self._spread).square().mean(1)
-        return functional.cross_entropy(logits, labels, reduction="none")
+    @torch.no_grad()
+    def _transform(self, examples: Examples, random_seed: int) -> Examples:
+        """Apply one random mutator to the examples as seeds, and return the mutants it admits."""
+        mutator = self._mutators[random_seed % len(self._mutators)]
+        compact = self._setup.space.compact(examples.inputs())
+        # The labels stand in for the seeds' scores, which a transformation does not read.
+        setup = replace(self._setup, seeds=Seeds(compact, examples.labels, examples.labels))
+        ids = torch.arange(len(examples), device=setup.device)
+        rng = generator(setup.device, random_seed)
+        step = ModelAccess(setup, self._original).make_step(rng, lambda: None)
+        parents = seed_parents(setup, ids, mutator.component.note_size)
+        mutants, rows, notes = mutator.mutate(parents, step)
+        samples = constrain(setup, seed_parents(setup, rows), mutants, notes, "transform")
+        samples = mutator.admitted(samples)
+        return Examples(samples.inputs, samples.labels, examples.origins[samples.seed_ids])
 
-    def _drifts(self, now: Tensor, before: Tensor) -> Tensor:
-        if not self._has_classes:
-            return self._losses(now, before)
-        now, before = ((each / _TEMPERATURE).log_softmax(1) for each in (now, before))
-        return functional.kl_div(now, before, reduction="none", log_target=True).sum(1)
+    def _task_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Return `[rows]`: the cross-entropy for classes, or else the scaled squared error."""
+        if self._setup.task_plugin.has_classes:
+            return functional.cross_entropy(logits, labels, reduction="none")
+        return ((logits - labels) / self._output_scales).square().mean(1)
 
-
-@contextmanager
-def learning(module: nn.Module) -> Iterator[list[nn.Parameter]]:
-    """It stays in eval mode, so batch-norm keeps the statistics of the model's own training."""
-    parameters = [p for p in module.parameters() if p.is_floating_point()]
-    try:
-        for parameter in parameters:
-            parameter.requires_grad_()
-        with torch.enable_grad():
-            yield parameters
-    finally:
-        for parameter in parameters:
-            parameter.requires_grad_(False).grad = None
+    def _distillation_losses(self, logits: Tensor, original: Tensor) -> Tensor:
+        """Return `[rows]`: how far the copy's logits lie from the original's."""
+        if not self._setup.task_plugin.has_classes:
+            return self._task_losses(logits, original)
+        logits, original = ((each / _TEMPERATURE).log_softmax(1) for each in (logits, original))
+        return functional.kl_div(logits, original, reduction="none", log_target=True).sum(1)
 
 
 _CHECKPOINT_SECONDS, _WARM_UP_STEPS = 20, 30
@@ -249,7 +249,7 @@ _CHECKPOINT_SECONDS, _WARM_UP_STEPS = 20, 30
 class Training:
     """One training, which may be spread over several runs of `harden`."""
 
-    objective: TrainingObjective
+    objective: Denoising | Finetuning
     checkpoint: Path
     #: Identifies the campaign, the method and the clean inputs. A checkpoint with another digest
     #: belongs to another training, and is refused.
@@ -262,15 +262,21 @@ class Training:
     seconds: float = 0.0
 
     def run(self, max_steps: int | None, max_seconds: float | None, progress: Progress) -> None:
-        """Train until either total is reached, or for the objective's usual steps without a limit.
+        """Train until either total is reached, or, without a limit, for the default steps.
 
         The learning rate falls to 0 as the nearer limit is reached. At a signal, this saves a
         checkpoint and raises `Interrupted`.
         """
         if not max_steps and not max_seconds:
-            max_steps = self.objective.steps
-        with learning(self.objective.module) as parameters, deferred_signals() as signals:
-            groups = [{"params": [p], "peak": self.objective.rate(p)} for p in parameters]
+            max_steps = self.objective.default_steps
+        # The module stays in eval mode, so batch-norm keeps the statistics of the model's training.
+        parameters: list[Tensor] = [
+            parameter.requires_grad_()
+            for parameter in self.objective.module.parameters()
+            if parameter.is_floating_point()
+        ]
+        with torch.enable_grad(), deferred_signals() as signals:
+            groups = [{"params": [p], "peak": self.objective.peak_rate(p)} for p in parameters]
             optimiser, rng = torch.optim.Adam(groups), torch.Generator().manual_seed(0)
             self._restore(parameters, optimiser, rng)
             started = last_saved = time.monotonic()
@@ -288,12 +294,13 @@ class Training:
                     self._save(parameters, optimiser, rng)
                     last_saved = time.monotonic()
             self._save(parameters, optimiser, rng)
+        self.objective.module.requires_grad_(False).zero_grad()
         if signals:
             raise Interrupted(signals[0], None)
 
     def _step(
         self,
-        parameters: Sequence[nn.Parameter],
+        parameters: list[Tensor],
         optimiser: torch.optim.Adam,
         rng: torch.Generator,
         share_done: float,
@@ -317,7 +324,7 @@ class Training:
         return loss.item()
 
     def _save(
-        self, parameters: Sequence[nn.Parameter], optimiser: torch.optim.Adam, rng: torch.Generator
+        self, parameters: list[Tensor], optimiser: torch.optim.Adam, rng: torch.Generator
     ) -> None:
         """Write the checkpoint. Parameter n is stored as "n/value", beside its optimiser state."""
         tensors: dict[str, Tensor] = {"rng": rng.get_state()}
@@ -337,7 +344,7 @@ class Training:
         """Return the checkpoint's notes, if there is one. Raise if it is another training's."""
         if not self.checkpoint.exists():
             return None
-        notes = dict(json.loads(notes_of(self.checkpoint) or "{}"))
+        notes = dict(json.loads(tensor_notes(self.checkpoint) or "{}"))
         if notes.get("task") != self.setup_digest:
             raise InputError(
                 f"{self.checkpoint} is from training on another corpus, method or --clean.",
@@ -346,7 +353,7 @@ class Training:
         return notes
 
     def _restore(
-        self, parameters: Sequence[nn.Parameter], optimiser: torch.optim.Adam, rng: torch.Generator
+        self, parameters: list[Tensor], optimiser: torch.optim.Adam, rng: torch.Generator
     ) -> None:
         """Load the checkpoint, if there is one, into the parameters, the optimiser and `rng`."""
         if (notes := self._read_notes()) is None:

@@ -1,6 +1,12 @@
-"""Which findings still fail, on the campaign's model or on another."""
+"""`fuzzcore replay`: which findings still fail, on the campaign's model or on another.
+
+Each stored example is run once, and judged by the campaign's oracles. The corpus is not changed.
+A replay serves as a regression test, so a finding passes only if the model clearly gets it right.
+The result can also be written as JUnit XML, with a test case for each finding.
+"""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,98 +22,100 @@ from fuzzcore.campaign.settings import parse_for_command
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot
+from fuzzcore.engine.rebuild import stored_samples
 from fuzzcore.engine.results import Results
 from fuzzcore.errors import escape_controls, log
 from fuzzcore.triage.stored_findings import Replayer, open_replayer
 from fuzzcore.util.files import atomic_write, require_replaceable, with_checksum, writing_to
 from fuzzcore.util.result import Progress, Result, no_progress
 
-_NOTE = (
+_OTHER_MODEL_NOTE = (
     "These examples lie close to the old model's boundary, so almost any other model gets many "
     "of them right. Only a fresh campaign measures a new model."
 )
-_EXAMPLE_BYTES_IN_MEMORY = 2**28
-#: As a share of the scores' size. A lead below it may be lost at another batch size.
-_LEAST_LEAD = 1e-6
+#: Two scores tie if they differ by less than this share. Another batch size may swap their order.
+_TIE_TOLERANCE = 1e-6
+#: How a JUnit file of ours starts, and what messages call such a file.
+_JUNIT_START = b'<?xml version="1.0" encoding="utf-8"?>\n<testsuites name="fuzzcore"'
+_JUNIT_KIND = "JUnit file of fuzzcore's"
 
 
 @dataclass(frozen=True)
 class Replay(Result):
+    """The result of `replay`. Each attribute is a key of the JSON output."""
+
+    #: The name of the model that was run.
     model: str
-    #: Those that were replayed, which dismissed ones are not.
+    #: The number of findings that were replayed. Dismissed findings are not replayed.
     findings: int
+    #: How many of them fail, or give no evidence of a fix.
     still_failing: int
+    #: How many of them pass.
     not_reproduced: int
+    #: The number of findings that were skipped because they are dismissed.
     dismissed: int
-    #: For a model that is not the campaign's, what the result does not mean.
+    #: A caution on how to read the result if the model is not the campaign's. Otherwise None.
     note: str | None
-    #: For each: `id`, `seed_index`, `seed_name`, `status`, and `symptom` as it is now.
+    #: For each finding: `id`, `seed_index`, `seed_name`, `status`, and its `symptom` on this model.
     results: list[dict[str, Any]] = field(repr=False)
 
 
-def replay(corpus: Path, flags: Mapping[str, Any], progress: Progress = no_progress) -> Replay:
-    given = parse_for_command("replay", REPLAY, flags) | {"new_model": True}
-    with SpooledTemporaryFile(_EXAMPLE_BYTES_IN_MEMORY) as examples:
-        # The examples are copied, since a snapshot keeps a running campaign from reusing its pages.
-        with snapshot(corpus) as records, writing_to("a temporary file"):
-            contents = CorpusState.read(records)
-            # What an earlier model got wrong must not come back either.
-            listed = [*contents.entries, *contents.retired]
-            entries = [entry for entry in listed if entry not in contents.dismissals]
-            entries.sort(key=lambda entry: entry.mutator)
-            examples.writelines(e.example(records, contents.header).tobytes() for e in entries)
-            examples.seek(0)
-        table = contents.table
-        expecting = {entry.mutator for entry in entries if _may_expect(entry, contents)}
-        symptoms = dict[int, str | None]()
-        with open_replayer(contents, given, ("replay", corpus), entries, expecting) as replayer:
-            _warn_of_wrong_seeds(replayer, entries)
-            for entry, symptom in _judged(replayer, entries, examples, contents):
-                symptoms[id(entry)] = symptom
-                progress("Replaying", len(symptoms), len(entries))
-    # A moot one was never shown to be fixed, so it is listed for as long as it fails.
-    listed = [entry for entry in listed if entry.retired_as != "moot" or symptoms.get(id(entry))]
-    replayed = sum(id(entry) in symptoms for entry in listed)
-    if not replayed:
+def replay_into(
+    junit: Path | None, corpus: Path, flags: Mapping[str, Any], progress: Progress = no_progress
+) -> Replay:
+    """Replay a corpus's findings. With `junit`, also write the result to that file."""
+    if junit:
+        require_replaceable(junit, _JUNIT_START, _JUNIT_KIND)
+    overrides = parse_for_command("replay", REPLAY, flags) | {"new_model": True}
+    # The examples are copied out, since a snapshot keeps a running campaign from reusing its pages.
+    with SpooledTemporaryFile(max_size=2**28) as examples:
+        contents, findings = _read_findings(corpus, examples)
+        mutators = {each.mutator for each in findings if _may_change_answer(each, contents)}
+        with open_replayer(contents, overrides, ("replay", corpus), findings, mutators) as replayer:
+            _warn_of_wrong_seeds(replayer, findings)
+            # A retired and a current finding may have the same key, so `id` tells them apart.
+            symptoms: dict[int, str | None] = {}
+            for finding, symptom in _judge(replayer, findings, examples, contents):
+                symptoms[id(finding)] = symptom
+                progress("Replaying", len(symptoms), len(findings))
+    result = _summarise(replayer, contents, symptoms)
+    if not result.findings:
         log.warning(f"{corpus} has no finding to replay, so only its seeds were run.")
-    failing = sum(symptom is not None for symptom in symptoms.values())
-    results = [
-        {
-            "id": entry.id,
-            "seed_index": int(table.rows[entry.seed]),
-            "seed_name": table.name(entry.seed),
-            "status": _status(symptoms, id(entry)),
-            "symptom": symptoms.get(id(entry)),
-        }
-        for entry in listed
-    ]
-    return Replay(
-        model=model_name(replayer.harness.settings.model),
-        findings=replayed,
-        still_failing=failing,
-        not_reproduced=replayed - failing,
-        dismissed=len(listed) - replayed,
-        note=None if replayer.is_same else _NOTE,
-        results=results,
-    )
+    if junit:
+        _write_junit(result, junit)
+    return result
 
 
-def _status(symptoms: Mapping[int, str | None], key: int) -> str:
-    if key not in symptoms:
-        return "dismissed"
-    return "not_reproduced" if symptoms[key] is None else "still_failing"
+def _read_findings(corpus: Path, examples: IO[bytes]) -> tuple[CorpusState, list[FindingRecord]]:
+    """Return a corpus and its findings to replay, by mutator. Their examples go to `examples`.
+
+    Retired findings are included, since what an earlier model got wrong must not come back.
+    """
+    with snapshot(corpus) as records, writing_to("a temporary file"):
+        contents = CorpusState.read(records)
+        findings = sorted(
+            (
+                each
+                for each in (*contents.entries, *contents.retired)
+                if each not in contents.dismissals
+            ),
+            key=lambda finding: finding.mutator,
+        )
+        examples.writelines(each.example(records, contents.header).tobytes() for each in findings)
+        examples.seek(0)
+    return contents, findings
 
 
-def _may_expect(entry: FindingRecord, contents: CorpusState) -> bool:
-    """Return whether the finding's mutator may have changed the right answer."""
+def _may_change_answer(finding: FindingRecord, contents: CorpusState) -> bool:
+    """Return whether the finding's mutator may have changed the right answer, and so is needed."""
     # Predicted values are also compared with the seed's scores, whose change is not stored.
-    may_change_scores = entry.region == "transform" and contents.header.task.has_values
-    return may_change_scores or contents.is_relabelled(entry)
+    may_change_scores = finding.region == "transform" and contents.header.task.has_values
+    return may_change_scores or contents.is_relabelled(finding)
 
 
-def _warn_of_wrong_seeds(replayer: Replayer, entries: Sequence[FindingRecord]) -> None:
+def _warn_of_wrong_seeds(replayer: Replayer, findings: Sequence[FindingRecord]) -> None:
     """Warn if a classifier gets most seeds wrong, as it does with the wrong preprocessing."""
-    ids, seeds = sorted({entry.seed for entry in entries}), replayer.harness.current
+    ids, seeds = sorted({finding.seed for finding in findings}), replayer.harness.current
     if replayer.harness.setup.task_plugin.has_classes:
         wrong = int((seeds.scores[ids].argmax(1) != seeds.labels[ids]).sum())
         if 2 * wrong > len(ids):
@@ -117,74 +125,91 @@ def _warn_of_wrong_seeds(replayer: Replayer, entries: Sequence[FindingRecord]) -
             )
 
 
-def _judged(
-    replayer: Replayer, entries: Sequence[FindingRecord], examples: IO[bytes], contents: CorpusState
+def _judge(
+    replayer: Replayer,
+    findings: Sequence[FindingRecord],
+    examples: IO[bytes],
+    contents: CorpusState,
 ) -> Iterator[tuple[FindingRecord, str | None]]:
-    """Yield each finding with what is wrong with its example now, or with None if nothing is.
+    """Yield each finding with its symptom on this model, or with None if it passes.
 
     `examples` has the bytes of the findings' examples, in order.
     """
-    like, evaluator = contents.seeds[0], replayer.evaluator
-    for _, of_mutator in itertools.groupby(entries, lambda entry: entry.mutator):
-        while part := list(itertools.islice(of_mutator, evaluator.target.step_rows)):
-            inputs = np.frombuffer(examples.read(len(part) * like.nbytes), like.dtype)
-            samples = replayer.samples(part, list(inputs.reshape(-1, *like.shape)))
+    seed, evaluator = contents.seeds[0], replayer.evaluator
+    for name, group in itertools.groupby(findings, lambda finding: finding.mutator):
+        while batch := list(itertools.islice(group, evaluator.target.step_rows)):
+            values = np.frombuffer(examples.read(len(batch) * seed.nbytes), seed.dtype)
+            inputs, mutator = list(values.reshape(-1, *seed.shape)), replayer.mutators.get(name)
+            samples = stored_samples(replayer.harness.current, batch, inputs, mutator)
             results, _ = evaluator.evaluate_all(samples, alone=evaluator.confirms_alone)
-            for row, entry in enumerate(part):
-                # Any oracle will do, and any outcome, however thin its margin.
-                (oracles,) = results.failed[:, row].nonzero()
-                if len(oracles):
-                    yield entry, evaluator.symptom(results, oracles[0], row)
-                else:
-                    yield entry, _why_not_fixed(replayer, entry, results, row)
+            for row, finding in enumerate(batch):
+                yield finding, _symptom(replayer, finding, results, row)
 
 
-def _why_not_fixed(
-    replayer: Replayer, entry: FindingRecord, results: Results, row: int
-) -> str | None:
-    """Return why an example that fails no oracle is still no evidence of a fix, if it is not."""
-    harness, names = replayer.harness, replayer.evaluator.oracle_names
-    task, seed_scores = harness.setup.task_plugin, harness.current.scores[entry.seed]
-    # The evaluator fails the example's own NaN. But a tolerance around NaN holds for anything.
-    if not task.is_finite(seed_scores[None]).all():
-        return (
-            f"the model returns {'NaN' if seed_scores.isnan().any() else 'infinity'} for its seed"
-        )
-    if results.abstained[names.index(entry.oracle), row]:
-        return f"the oracle '{entry.oracle}' cannot judge it"
-    has_scores = not harness.target.traits.gives_labels
-    if task.has_classes and has_scores and entry.predicted not in (-1, entry.label):
+def _symptom(replayer: Replayer, finding: FindingRecord, results: Results, row: int) -> str | None:
+    """Return why a finding does not count as fixed, or None if it does."""
+    # Any failure counts, whatever its oracle, its outcome and its severity.
+    if (failed := results.failed[:, row]).any():
+        return replayer.evaluator.symptom(results, int(failed.argmax()), row)
+    task = replayer.harness.setup.task_plugin
+    # The evaluator has failed an example that gives NaN. But if the seed gives NaN, a tolerance
+    # around the seed's answer holds for anything.
+    seed_scores = replayer.harness.current.scores[finding.seed, None]
+    if not task.is_finite(seed_scores).all():
+        value = "NaN" if seed_scores.isnan().any() else "infinity"
+        return f"the model returns {value} for its seed"
+    if results.abstained[replayer.evaluator.oracle_names.index(finding.oracle), row]:
+        return f"the oracle '{finding.oracle}' cannot judge it"
+    has_class_scores = task.has_classes and not replayer.harness.target.traits.gives_labels
+    if has_class_scores and finding.predicted not in (-1, finding.label):
         second, first = np.sort(results.scores[row])[-2:]
-        if first - second <= _LEAST_LEAD * abs(first):
+        if first - second <= _TIE_TOLERANCE * abs(first):
             return "two classes tie"
     return None
 
 
-_START = b'<?xml version="1.0" encoding="utf-8"?>\n<testsuites name="fuzzcore"'
-_KIND = "JUnit file of fuzzcore's"
-
-
-def replay_into(
-    file: Path | None, corpus: Path, flags: Mapping[str, Any], progress: Progress = no_progress
+def _summarise(
+    replayer: Replayer, contents: CorpusState, symptoms: Mapping[int, str | None]
 ) -> Replay:
-    if file:
-        require_replaceable(file, _START, _KIND)
-    result = replay(corpus, flags, progress)
-    if file:
-        require_replaceable(file, _START, _KIND)  # again, since a replay may take long
-        _write(result, file)
-    return result
+    """Return the result, given the symptom of each finding that was replayed, by its `id()`."""
+    results = []
+    for finding in (*contents.entries, *contents.retired):
+        symptom = symptoms.get(id(finding))
+        status = "not_reproduced" if symptom is None else "still_failing"
+        # A moot finding was never shown to be fixed, so it is listed for as long as it fails.
+        if symptom or finding.retired_as != "moot":
+            results.append(
+                {
+                    "id": finding.id,
+                    "seed_index": int(contents.table.rows[finding.seed]),
+                    "seed_name": contents.table.name(finding.seed),
+                    "status": status if id(finding) in symptoms else "dismissed",
+                    "symptom": symptom,
+                }
+            )
+    counts = Counter(result["status"] for result in results)
+    return Replay(
+        model=model_name(replayer.harness.settings.model),
+        findings=len(results) - counts["dismissed"],
+        still_failing=counts["still_failing"],
+        not_reproduced=counts["not_reproduced"],
+        dismissed=counts["dismissed"],
+        note=None if replayer.is_same_model else _OTHER_MODEL_NOTE,
+        results=results,
+    )
 
 
-def _write(replay: Replay, path: Path) -> None:
+def _write_junit(replay: Replay, path: Path) -> None:
+    """Write a JUnit XML file with one test case for each finding."""
+    require_replaceable(path, _JUNIT_START, _JUNIT_KIND)  # A file may have appeared meanwhile.
     counts = {
         "tests": str(len(replay.results)),
         "failures": str(replay.still_failing),
         "errors": "0",
         "skipped": str(replay.dismissed),
     }
-    root, name = ElementTree.Element("testsuites", {"name": "fuzzcore"} | counts), replay.model
-    suite = ElementTree.SubElement(root, "testsuite", counts, name=escape_controls(name))
+    root = ElementTree.Element("testsuites", {"name": "fuzzcore"} | counts)
+    suite = ElementTree.SubElement(root, "testsuite", counts, name=escape_controls(replay.model))
     for result in replay.results:
         seed = escape_controls(f"seed {result['seed_name']}")
         case = ElementTree.SubElement(suite, "testcase", classname=seed, name=result["id"])
@@ -193,6 +218,6 @@ def _write(replay: Replay, path: Path) -> None:
         elif result["status"] == "still_failing":
             ElementTree.SubElement(case, "failure", message=escape_controls(result["symptom"]))
     ElementTree.indent(root)
-    markup = _START.splitlines(True)[0] + ElementTree.tostring(root, "unicode").encode() + b"\n"
+    markup = ElementTree.tostring(root, "unicode").encode() + b"\n"
     with atomic_write(path) as file:
-        file.write(with_checksum(markup))
+        file.write(with_checksum(_JUNIT_START.splitlines(keepends=True)[0] + markup))

@@ -1,4 +1,8 @@
-"""Opening a corpus's model to judge its findings again, for replay, minimize and harden."""
+"""Opening a model to judge a corpus's findings again, for `replay`, `minimize` and `harden`.
+
+These commands do not search. So they load the corpus's oracles, but no trackers or surrogates, and
+only the mutators that they ask for. The plugins of the other components may be missing.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,14 +16,12 @@ from numpy.typing import NDArray
 from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.header import require_unchanged_plugins
 from fuzzcore.campaign.model_paths import load_stored_models, settings_for
-from fuzzcore.contracts.batches import Samples
 from fuzzcore.corpus.identity import Identity, identify
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Header
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.engine.guards import GuardedMutator
-from fuzzcore.engine.rebuild import stored_samples
 from fuzzcore.errors import InputError, Unavailable
 
 
@@ -29,10 +31,10 @@ class Replayer:
 
     harness: Harness
     evaluator: Evaluator
-    #: Only those that the command has asked for, by name.
+    #: The mutators that the command has asked for, by name.
     mutators: Mapping[str, GuardedMutator]
     #: Whether the model is the one that the corpus tests.
-    is_same: bool
+    is_same_model: bool
 
     def has_gradients(self) -> bool:
         """Return whether gradients can be taken through the target and every model of --against."""
@@ -45,53 +47,48 @@ class Replayer:
             return False
         return True
 
-    def samples(
-        self, records: Sequence[FindingRecord], examples: Sequence[NDArray[Any]]
-    ) -> Samples:
-        """Return findings as samples. If their mutator is here, they must all be that one's."""
-        mutator = self.mutators.get(records[0].mutator)
-        return stored_samples(self.harness.current, records, examples, mutator)
-
 
 @contextmanager
 def open_replayer(
     contents: CorpusState,
-    given: Mapping[str, Any],
+    overrides: Mapping[str, Any],
     command: tuple[str, Path],
-    records: Sequence[FindingRecord],
-    mutators: Collection[str],
+    findings: Sequence[FindingRecord],
+    mutator_names: Collection[str],
 ) -> Iterator[Replayer]:
-    """Load what it takes to judge findings, and so no trackers and no surrogates.
+    """Load a corpus's model, or the model that the user names, with the corpus's oracles.
 
     Args:
         contents: The corpus.
-        given: The user's settings, which may name another model.
-        command: Its name and the corpus's path, for messages.
-        records: The findings whose seeds are run, to compare the model with the corpus's.
-        mutators: The names of the mutators that are needed. The others' plugins may be missing.
+        overrides: The settings that the user has given.
+        command: The command's name and the corpus's path, for messages.
+        findings: Their seeds are run, to compare the model with the corpus's.
+        mutator_names: The mutators to load.
     """
     header = contents.header
     specs = dict(zip(header.components.mutators, header.settings["mutator"], strict=True))
-    search = {
-        "mutator": [specs[name] for name in mutators] or None,
-        "coverage": [],
-        "scheduler": None,
-    }
-    lean = replace(
-        header, settings=header.settings | search, others=header.others | {"surrogate": []}
+    needed = [specs[name] for name in mutator_names] or None
+    without_search = replace(
+        header,
+        settings=header.settings | {"mutator": needed, "coverage": [], "scheduler": None},
+        others=header.others | {"surrogate": []},
     )
-    settings = settings_for(lean, {**given, "surrogate": []}, [command[1]])
-    models = load_stored_models(lean, settings, command=command)
-    with open_harness(settings, models, contents, _seeds_to_run(contents, records)) as harness:
+    settings = settings_for(without_search, {**overrides, "surrogate": []}, [command[1]])
+    models = load_stored_models(without_search, settings, command=command)
+    with open_harness(settings, models, contents, _seeds_to_run(contents, findings)) as harness:
         setup = harness.setup
+        # The oracles must see the campaign's regions, although not all of its mutators are here.
         setup._peers.regions = frozenset(m.region for m in header.components.mutators.values())
-        made = models.specs.make_mutators(setup) if mutators else []
+        mutators = models.specs.make_mutators(setup) if mutator_names else []
         oracles = models.specs.make_oracles(setup)
-        require_unchanged_plugins(header, models.specs, made, oracles)
+        require_unchanged_plugins(header, models.specs, mutators, oracles)
         scores = harness.current.scores.cpu().numpy(), contents.table.scores
-        is_same = identify(header, models.digests, scores=scores) is Identity.SAME
-        by_name = {mutator.name: mutator for mutator in made}
-        yield Replayer(harness, Evaluator(setup, harness.target, oracles), by_name, is_same)
+        yield Replayer(
+            harness,
+            Evaluator(setup, harness.target, oracles),
+            mutators={mutator.name: mutator for mutator in mutators},
+            is_same_model=identify(header, models.digests, scores=scores) is Identity.SAME,
+        )
 
 
 def another_model(header: Header) -> InputError:
@@ -102,12 +99,12 @@ def another_model(header: Header) -> InputError:
     )
 
 
-def _seeds_to_run(contents: CorpusState, records: Sequence[FindingRecord]) -> NDArray[np.int64]:
-    """Return the findings' seeds and, if all have one label, more with two different labels.
+def _seeds_to_run(contents: CorpusState, findings: Sequence[FindingRecord]) -> NDArray[np.int64]:
+    """Return the findings' seeds. If all have one label, add two seeds with different labels.
 
     A model that gives every input the same answer is then noticed.
     """
-    table, ids = contents.table, np.unique([record.seed for record in records]).astype(np.int64)
+    table, ids = contents.table, np.unique([each.seed for each in findings]).astype(np.int64)
     if len(np.unique(table.labels[ids], axis=0)) > 1:
         return ids
     usable = np.flatnonzero(table.usable)

@@ -1,5 +1,9 @@
+"""Hardening a model: the denoiser, fine-tuning, and the files that they give."""
+
+import logging
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +13,7 @@ import torch
 from torch import nn
 
 import fuzzcore
-from fuzzcore.hardening import evaluate as assessment
-from fuzzcore.hardening import swin
+from fuzzcore.hardening import evaluate, swin
 from fuzzcore.hardening.dataset import are_held_out
 from fuzzcore.hardening.training import permix
 from support import DENSE, RUN, SEEDS, digits, finish, lenet, onnx_scores, process
@@ -20,11 +23,11 @@ NOISY = (*RUN, "--max-seeds", 150, "--samples", 3000)
 
 @pytest.fixture(autouse=True)
 def _short_campaigns(monkeypatch):
-    monkeypatch.setattr(assessment, "_MOST_SEEDS", 10)
-    monkeypatch.setattr(assessment, "_QUERIES_PER_SEED", 20)
+    monkeypatch.setattr(evaluate, "_MAX_SEEDS", 10)
+    monkeypatch.setattr(evaluate, "_QUERIES_PER_SEED", 20)
 
 
-def test_permix_is_equation_16():
+def test_permix_matches_equation_16_of_taefuzz():
     x, xa, xao, xb, xbo = torch.rand((5, 4, 3, 2, 2), generator=torch.Generator().manual_seed(0))
     phi = torch.tensor([0, 0.3, 0.5, 1]).view(-1, 1, 1, 1)
     expected = (x + (phi * (xa - xao) + (1 - phi) * (xb - xbo))).clip(0, 1)
@@ -32,8 +35,7 @@ def test_permix_is_equation_16():
 
 
 @pytest.mark.parametrize("is_shifted", [False, True])
-def test_a_block_is_that_of_the_swin_transformer(is_shifted):
-    """Against the one in `transformers`, with the same weights."""
+def test_a_denoiser_block_matches_the_swin_layer_of_transformers(is_shifted):
     theirs = pytest.importorskip("transformers.models.swin.modeling_swin")
     torch.manual_seed(0)
     ours = swin._Block(swin.SIZES["small"], is_shifted)
@@ -106,7 +108,7 @@ def test_a_black_box_gets_the_denoiser_alone():
         fuzzcore.harden("c", "other.onnx", model=labels, method="finetune")
 
 
-def test_rotations_are_for_finetuning_which_leaves_the_model_as_it_was(cli, refused):
+def test_rotations_need_finetuning_which_leaves_the_original_model_unchanged(cli, refused):
     shutil.copy(DENSE, "net.onnx")
     cli(
         "run",
@@ -135,7 +137,7 @@ def test_rotations_are_for_finetuning_which_leaves_the_model_as_it_was(cli, refu
     refused(["harden", "c", "-o", "out.onnx", "--method", "finetune", "--clean", "x.npz"], "x.npz")
 
 
-def test_too_few_findings_are_refused(cli, refused):
+def test_harden_refuses_a_corpus_with_too_few_findings(cli, refused):
     cli(*RUN, "--max-seeds", 10, "--samples", 500)
     refused(["harden", "c", "-o", "out.onnx"], "too few findings")
 
@@ -161,7 +163,7 @@ def test_a_model_of_a_table_is_finetuned(task):
 
 
 @pytest.mark.slow
-def test_interrupted_training_goes_on_to_the_same_weights_and_says_what_it_does_not_stop(cli):
+def test_interrupted_training_resumes_to_the_same_weights_and_warns_of_fresh_findings(cli):
     cli(*NOISY)
     harden = "harden", "c", "--method", "finetune", "--steps", 500, "--threads", 1
     with process(*harden, "-o", "one.onnx") as child:
@@ -176,3 +178,32 @@ def test_interrupted_training_goes_on_to_the_same_weights_and_says_what_it_does_
     cli(*harden, "-o", "two.onnx")
     one, two = (safetensors.torch.load_file(f"{name}.safetensors") for name in ("one", "two"))
     torch.testing.assert_close(one, two, rtol=0, atol=0)
+
+
+def test_harden_hides_only_the_advice_of_its_own_fresh_campaigns(monkeypatch, caplog):
+    torch.manual_seed(0)
+    model, new_session = nn.Linear(4, 2), evaluate.new_session
+    fuzzcore.run(
+        model, torch.randn(200, 4), corpus="c", radius=0.4, oracle="label", samples=2000, rng=1
+    )
+
+    def logging_session(*args):
+        fuzzcore.log.warning("from the campaign")
+        other = threading.Thread(target=fuzzcore.log.warning, args=["from another thread"])
+        other.start()
+        other.join()
+        return new_session(*args)
+
+    monkeypatch.setattr(evaluate, "new_session", logging_session)
+    monkeypatch.setattr(fuzzcore.log, "propagate", True)
+    caplog.set_level(logging.INFO, "fuzzcore")
+    filters = list(fuzzcore.log.filters)
+    fuzzcore.harden("c", "out.onnx", model=model, method="finetune", steps=1)
+    assert "from another thread" in caplog.messages
+    assert "from the campaign" not in caplog.messages
+    assert (fuzzcore.log.level, fuzzcore.log.filters) == (logging.INFO, filters)
+
+
+@pytest.mark.parametrize("steps", ["0", "1.5", "many"])
+def test_harden_refuses_steps_that_are_no_positive_count(refused, steps):
+    refused(["harden", "c", "-o", "out.onnx", "--steps", steps], f"--steps cannot be '{steps}'")

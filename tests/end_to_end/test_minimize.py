@@ -1,3 +1,5 @@
+"""Minimising findings: they come closer to their seeds, and stay valid."""
+
 import json
 import signal
 import statistics
@@ -40,7 +42,7 @@ def found(corpus="c"):
 
 
 def shrunk(**settings):
-    """The median's share that is left. The findings, and the campaign's counts, must stay."""
+    """Minimise, check that the findings and counts stay, and return the ratio of the medians."""
     before, counts = found(), counts_of("c")
     result = fuzzcore.minimize("c", **settings)
     after = found()
@@ -53,7 +55,7 @@ def shrunk(**settings):
 
 @pytest.mark.parametrize(("black_box", "most"), [(False, 0.2), (True, 0.35)])
 @pytest.mark.slow
-def test_its_figures_on_lenet5(data, black_box, most):
+def test_minimize_shrinks_the_median_distance_on_lenet5(data, black_box, most):
     model = data / "mnist/models/deephunter_lenet5.onnx"
     fuzzcore.run(
         model, data / "mnist/mul2_inputs1000.npz", **FEW | {"max_seeds": 80}, radius=11, **NEAREST
@@ -64,7 +66,7 @@ def test_its_figures_on_lenet5(data, black_box, most):
 
 
 @pytest.mark.parametrize(("norm", "radius"), [("l2", 9), ("linf", 0.7), ("l1", 200), ("l0", 300)])
-def test_every_norm(norm, radius):
+def test_minimize_shrinks_findings_in_every_norm(norm, radius):
     fuzzcore.run(LENET, SEEDS, norm=norm, radius=radius, **FEW, **NEAREST)
     assert shrunk() < 0.3
     assert_real("c")
@@ -75,7 +77,7 @@ def test_every_norm(norm, radius):
     np.testing.assert_allclose([f.confidence for f in found()], shares, atol=1e-3)
 
 
-def test_it_reaches_the_known_optimum_of_a_linear_model():
+def test_minimize_reaches_the_known_optimum_of_a_linear_model():
     weights = torch.randn(64, generator=torch.Generator().manual_seed(0))
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 2))
     model[1].weight.data = torch.stack([0 * weights, weights / weights.norm()])
@@ -86,7 +88,7 @@ def test_it_reaches_the_known_optimum_of_a_linear_model():
 
 
 @pytest.mark.slow
-def test_bare_labels_within_a_budget():
+def test_a_model_of_bare_labels_is_minimized_within_the_query_limit():
     network, rows = lenet(), []
 
     def labels(x):
@@ -104,7 +106,7 @@ def test_bare_labels_within_a_budget():
     assert {f.confidence for f in found()} == {None}
 
 
-def test_another_black_box_is_told_by_its_findings():
+def test_another_black_box_is_refused_because_the_findings_do_not_reproduce():
     def labels_of(network):
         return lambda x: network(torch.from_numpy(x)).argmax(1).numpy()
 
@@ -116,7 +118,7 @@ def test_another_black_box_is_told_by_its_findings():
     assert findings_of("c") == before
 
 
-def test_a_guided_search_for_nan_and_its_findings():
+def test_nan_findings_of_a_guided_search_come_closer_and_still_give_nan():
     model = Around(after=lambda y: y + (8 - y[:, 8:9]).log())
     flags = {"oracle": ["nonfinite", "label"], "preset": "guided", "radius": 4, "max_seeds": 10}
     fuzzcore.run(model, SEEDS, **FEW | flags)
@@ -127,14 +129,14 @@ def test_a_guided_search_for_nan_and_its_findings():
     assert not model(torch.tensor(np.stack([f.input for f in after]))).isfinite().any()
 
 
-def test_two_models_still_disagree():
+def test_two_models_still_disagree_on_minimized_examples():
     fuzzcore.run(LENET, SEEDS, against=DENSE, radius=9, **FEW)
     assert shrunk() < 0.3
     inputs = np.stack([f.input for f in found()])
     assert (onnx_scores(LENET, inputs).argmax(1) != onnx_scores(DENSE, inputs).argmax(1)).all()
 
 
-def test_rows_keep_their_kinds_and_lose_needless_changes():
+def test_table_rows_keep_their_feature_types_and_lose_needless_changes():
     features = {
         "age": {"type": "integer", "min": 0, "max": 100},
         "pay": {"type": "real", "min": 0, "max": 1000},
@@ -153,7 +155,7 @@ def test_rows_keep_their_kinds_and_lose_needless_changes():
     assert {f.steps for f in found()} == steps
 
 
-def test_an_input_that_raises_comes_closer_too():
+def test_an_input_that_makes_the_model_raise_comes_closer():
     def refuse_bright_corners(x):
         if (x[:, 0, 0, 0] > 0.6).any():
             raise ValueError("too bright")
@@ -189,7 +191,7 @@ def test_a_transformation_becomes_the_mildest_that_fails(mutator, steps):
 
 
 @pytest.mark.parametrize("spec", ["chain", "blur:high=9", "median:high=9", "translate", "jpeg"])
-def test_variants_keep_to_the_limits(spec):
+def test_milder_variants_keep_to_their_mutators_limits(spec):
     x, y = digits()
     setup = setup_for(x[:60, None], y[:60])
     mutator, rng = mutator_for(setup, spec), torch.Generator().manual_seed(0)
@@ -208,7 +210,7 @@ def test_variants_keep_to_the_limits(spec):
         assert "median" not in spec or (amounts % 2 == 1).all()
 
 
-def test_a_plugins_faulty_variants_are_blamed():
+def test_faulty_variants_raise_an_error_that_names_their_plugin():
     class Faulty(fuzzcore.Transformation):
         def __init__(self, setup):
             super().__init__(setup, 0, 0.3)
@@ -228,7 +230,7 @@ def test_a_plugins_faulty_variants_are_blamed():
 
 
 @pytest.mark.slow
-def test_ctrl_c_keeps_what_it_has(cli):
+def test_ctrl_c_saves_the_examples_that_were_minimized_so_far(cli):
     cli(*RUN, "--samples", 3000)
     before = findings_of("c")
     with process("minimize", "c", "--black-box", "--batch-size", 8, "--json") as child:
@@ -246,7 +248,7 @@ def test_ctrl_c_keeps_what_it_has(cli):
     assert all(f.distance <= closest.get(f.id, 9) for f in found())
 
 
-def test_it_refuses_a_pack_and_another_model(cli, refused):
+def test_minimize_refuses_a_pack_and_another_model(cli, refused):
     cli(*RUN, "--samples", 300)
     cli("pack", "c", "-o", "p")
     refused(["minimize", "p"], "never written to")
@@ -303,7 +305,7 @@ def test_no_example_moves_to_where_its_claim_excuses_it():
 
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
 @pytest.mark.parametrize("masked", [False, True])
-def test_the_scale_of_the_scores_does_not_matter(scale, masked):
+def test_minimize_reaches_the_optimum_at_any_scale_of_the_scores(scale, masked):
     def model(x):
         return scale * np.c_[ramp(x), np.full(len(x), -np.inf if masked else -1)]
 
@@ -312,7 +314,7 @@ def test_the_scale_of_the_scores_does_not_matter(scale, masked):
     assert 1 < found()[0].distance / (0.3 / 6**0.5) < 1.05
 
 
-def test_findings_of_nan_come_closer_beside_others():
+def test_nan_findings_and_wrong_classes_of_one_seed_both_come_closer():
     def model(x):
         return np.where(x[:, 0, 1, :1] > 0.7, np.nan, ramp(x))
 
@@ -324,7 +326,7 @@ def test_findings_of_nan_come_closer_beside_others():
     assert 1 < by_answer[1].distance / (0.3 / 6**0.5) < 1.05
 
 
-def test_a_minimised_example_has_its_own_message():
+def test_a_minimized_crash_has_the_message_of_its_new_example():
     def model(x):
         if (top := x[:, 0, 0, 0].max()) > 0.6:
             raise ValueError(f"{top:.3f} is too bright")
@@ -336,7 +338,7 @@ def test_a_minimised_example_has_its_own_message():
     assert finding.symptom.endswith(f"{finding.input[0, 0, 0]:.3f} is too bright")
 
 
-def test_totals_follow_the_closer_examples():
+def test_a_closer_example_that_breaks_a_claim_updates_the_summary():
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(4, 2))
     model[1].weight.data = torch.tensor([[0.0, 0, 0, 0], [2, 1, 0, -1]])
     model[1].bias.data = torch.tensor([0, -1.3])
@@ -348,7 +350,7 @@ def test_totals_follow_the_closer_examples():
 
 
 @pytest.mark.parametrize("labels", [[0, 0, 1], None])
-def test_a_model_with_one_class_is_refused(labels):
+def test_replay_minimize_and_resume_refuse_a_model_that_gives_one_class(labels):
     x = np.concatenate([HALF, 0.9 * HALF, np.array([[[1, 1], [0, 0]]], np.float32)])
     fuzzcore.run(ramp, x if labels is None else (x, labels), radius=0.3, **FEW)
     assert {finding.label for finding in found()} == {0}
@@ -371,3 +373,20 @@ def test_an_example_does_not_become_one_that_was_dismissed():
     assert ", then " in found()[0].steps
     fuzzcore.minimize("c", model=bright)
     assert (findings_of("c"), found()[0].dismissed) == (before, False)
+
+
+@pytest.mark.parametrize("queries", [100, 205, 310])
+def test_a_crash_is_minimized_within_the_query_limit(queries):
+    rows = []
+
+    def model(x):
+        rows.append(len(x))
+        if x[:, 0, 0, 0].max() > 0.6:
+            raise ValueError("too bright")
+        return ramp(0 * x)
+
+    fuzzcore.run(model, HALF, radius=0.5, **FEW | {"samples": 30})
+    rows.clear()
+    result = fuzzcore.minimize("c", model=model, queries=queries)
+    assert (result.stopped, result.improved) == ("queries", 1)
+    assert result.queries == sum(rows) <= queries

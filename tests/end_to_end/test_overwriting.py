@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import fuzzcore
-from fuzzcore.hardening import evaluate as assessment
 from fuzzcore.hardening.harden import Hardening, _warnings
 from support import DENSE, LENET, SEEDS, digits, findings_of, write
 
@@ -46,7 +45,7 @@ def test_the_pack_of_another_campaign_with_the_same_rng_is_kept(change):
     assert_kept("p", lambda: fuzzcore.resume("b", checkpoint="p", samples=1), "holds work")
 
 
-def test_so_is_one_whose_model_the_other_campaign_has_moved_to():
+def test_a_pack_is_kept_even_if_another_campaign_has_moved_to_its_model():
     campaign("a")
     fuzzcore.pack("a", "p")
     campaign("b", DENSE, samples=900)
@@ -99,7 +98,7 @@ def test_a_corpus_replaces_each_earlier_pack_of_itself():
 
 
 @pytest.mark.parametrize("kind", ["classifier", "regression", "table", "proof"])
-def test_and_the_pack_that_an_earlier_release_wrote(kind):
+def test_a_corpus_replaces_its_pack_from_an_earlier_release(kind):
     shutil.copytree(Path(__file__).parents[1] / "formats/1" / kind, "old")
     for _ in range(2):
         fuzzcore.pack("old/corpus", shutil.copy("old/campaign.pack", "p"))
@@ -210,7 +209,7 @@ def test_an_edited_export_is_kept(refused):
             refused(["export", "c", "-o", "out"], "added or edited")
 
 
-def test_so_are_a_tables_rows_and_features(refused):
+def test_edited_rows_and_features_of_an_exported_table_are_kept(refused):
     x, features = np.float32([[-0.3], [0.4]]), {"a": {"min": -5, "max": 5}}
     campaign("c", lambda x: (x[:, 0] > 0).astype(int), x, features=features, oracle="label")
     for name in ("rows.csv", "features.json"):
@@ -258,9 +257,7 @@ def test_an_edited_report_or_junit_file_is_kept(cli, refused):
 
 
 def test_harden_learns_new_findings_and_keeps_other_models(monkeypatch):
-    monkeypatch.setattr(
-        assessment, "fresh_campaigns", lambda *_: {"broken_before": 0, "broken_after": 0}
-    )
+    monkeypatch.setattr("fuzzcore.hardening.evaluate._MAX_SEEDS", 5)
     torch.manual_seed(0)
     model, x = torch.nn.Linear(4, 2), torch.randn(200, 4)
     flags = {"max_seeds": 200, "radius": 0.4, "oracle": "label", "samples": 600}
@@ -283,7 +280,7 @@ def test_harden_learns_new_findings_and_keeps_other_models(monkeypatch):
     assert_kept("h.onnx", lambda: harden("c"), "it was edited")
 
 
-def test_a_regressor_that_training_ruined_is_the_worst():
+def test_harden_takes_an_error_of_nan_for_the_worst_score():
     scores, search = {"before": 0.1, "after": None}, {"broken_before": 5, "broken_after": 0}
     result = Hardening("", "", "finetune", True, 1, 1.0, {}, {}, "mse", scores, scores, search, [])
     text = " ".join(_warnings(result))

@@ -32,7 +32,7 @@ def found(corpus="c"):
     return list(fuzzcore.open(corpus).findings())
 
 
-def test_all_still_fail_on_the_same_model_and_nothing_is_written(cli):
+def test_all_findings_still_fail_on_the_same_model_and_replay_writes_nothing(cli):
     count = cli(*RUN, "--samples", 1000, "--json").json["findings"]
     before = files()
     result = cli("replay", "c")
@@ -40,7 +40,7 @@ def test_all_still_fail_on_the_same_model_and_nothing_is_written(cli):
     assert ("fresh campaign" in result.out, files() == before) == (False, True)
 
 
-def test_another_model_agrees_with_onnxruntime(cli, data):
+def test_replay_on_another_model_agrees_with_onnxruntime(cli, data):
     models, seeds = data / "mnist/models", data / "mnist/mul2_inputs1000.npz"
     flags = "--radius", 2, "--queries", 5000, "--max-seeds", 100
     cli("run", models / "deephunter_lenet5.onnx", seeds, "-o", "c", *flags)
@@ -59,17 +59,19 @@ def test_another_model_agrees_with_onnxruntime(cli, data):
 
 
 def knowing(findings):
-    """The demo's model, mended for exactly these inputs."""
+    """Return the demo's model, fixed for exactly these findings."""
     answers, network = {f.input.tobytes(): f.label for f in findings}, Around()
 
     def predict(x):
-        own = network(torch.from_numpy(x)).argmax(1).tolist()
-        return [answers.get(row.tobytes(), usual) for row, usual in zip(x, own, strict=True)]
+        usual_answers = network(torch.from_numpy(x)).argmax(1).tolist()
+        return [
+            answers.get(row.tobytes(), usual) for row, usual in zip(x, usual_answers, strict=True)
+        ]
 
     return predict
 
 
-def test_a_corpus_is_a_regression_test():
+def test_assert_fixed_passes_only_if_every_finding_is_fixed_or_dismissed():
     fuzzcore.run(LENET, SEEDS, **FEW)
     *others, last = found()
     assert_fixed("c", knowing([*others, last]))
@@ -79,7 +81,7 @@ def test_a_corpus_is_a_regression_test():
     assert_fixed("c", knowing(others))
 
 
-def test_nan_and_exceptions_are_no_cure():
+def test_nan_and_exceptions_do_not_count_as_fixes():
     count = fuzzcore.run(LENET, SEEDS, **FEW).findings
     network, seeds = Around(), {f.seed.tobytes() for f in found()}
 
@@ -95,14 +97,14 @@ def test_nan_and_exceptions_are_no_cure():
         assert sum(symptom in result["symptom"] for result in results) == count
 
 
-def test_what_was_fixed_must_not_come_back():
+def test_replay_includes_the_findings_that_a_new_model_has_fixed():
     count = fuzzcore.run(LENET, SEEDS, **FEW).findings
     fixed = fuzzcore.resume("c", model=DENSE, new_model=True, samples=1).fixed
     assert fuzzcore.replay("c").not_reproduced == fixed > 0
     assert fixed <= fuzzcore.replay("c", model=LENET).still_failing <= count + 1
 
 
-def test_a_regression_keeps_its_limits_and_its_mirror():
+def test_replay_of_a_regression_keeps_its_tolerance_and_its_mirrored_labels():
     x = digits()[0][:40]
 
     def lean(images, error=0.0):
@@ -122,7 +124,7 @@ def test_a_regression_keeps_its_limits_and_its_mirror():
     assert fuzzcore.replay("c", model=lambda x: lean(x, 5)).still_failing == count
 
 
-def test_it_needs_neither_surrogates_nor_the_searchs_plugins(cli, monkeypatch, tmp_path):
+def test_replay_needs_neither_surrogates_nor_mutator_plugins(cli, monkeypatch, tmp_path):
     plugin = """
         import fuzzcore, torch
 
@@ -143,7 +145,7 @@ def test_it_needs_neither_surrogates_nor_the_searchs_plugins(cli, monkeypatch, t
     assert "All " in cli("replay", "c").out
 
 
-def test_bad_input(cli, refused):
+def test_replay_and_dismiss_refuse_bad_input(cli, refused):
     cli(*RUN, "--samples", 300)
     model = write(
         "five.py",
@@ -190,13 +192,13 @@ def test_dismissals_and_their_undoing_outlast_merges_and_salvage():
 
 
 def answering(change):
-    """The demo's model, whose scores for the findings are `change(right scores, labels)`."""
+    """Return the demo's model, whose scores for the findings are `change(right scores, labels)`."""
     labels, network = {f.input.tobytes(): f.label for f in found()}, Around()
 
     def predict(x):
         scores = network(torch.from_numpy(x)).detach().numpy()
-        for row, own in zip(scores, x, strict=True):
-            if (label := labels.get(own.tobytes())) is not None:
+        for row, image in zip(scores, x, strict=True):
+            if (label := labels.get(image.tobytes())) is not None:
                 row[:] = change(np.eye(10)[label], label)
         return scores
 
@@ -237,15 +239,15 @@ def test_a_finding_that_its_oracle_cannot_judge_is_not_fixed():
 def test_a_new_model_that_gets_the_seeds_wrong_too_has_not_fixed_their_findings():
     fuzzcore.run(LENET, SEEDS, **FEW)
     label, network = found()[0].label, Around()
-    own = {finding.id for finding in found() if finding.label == label}
+    ids = {finding.id for finding in found() if finding.label == label}
     worse = Around(after=lambda y: y - 1e3 * (torch.arange(10) == label))
     fuzzcore.resume("c", model=worse, new_model=True, samples=1)
-    assert not own & {finding.id for finding in found()}
+    assert not ids & {finding.id for finding in found()}
     for model in (worse, network):
         results = fuzzcore.replay("c", model=model).results
-        assert own <= {each["id"] for each in results if each["status"] == "still_failing"}
-    fuzzcore.dismiss("c", own)
-    assert not own & {each["id"] for each in fuzzcore.replay("c", model=worse).results}
+        assert ids <= {each["id"] for each in results if each["status"] == "still_failing"}
+    fuzzcore.dismiss("c", ids)
+    assert not ids & {each["id"] for each in fuzzcore.replay("c", model=worse).results}
 
 
 @pytest.mark.parametrize("radius", [9, 0.1])

@@ -1,6 +1,14 @@
-"""The closest examples so far of a batch of findings. Only the oracles decide what is one."""
+"""The best example so far for each finding in a batch.
 
-from collections.abc import Callable, Sequence
+A strategy only proposes candidates. This module decides which count: a candidate must fail its
+finding's oracle with the same outcome, and be a sample that the campaign could have run. So a poor
+strategy may waste queries, but it cannot spoil a finding.
+
+A "row" here is a finding's position in the batch.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,23 +21,25 @@ from fuzzcore.contracts.batches import Samples, Trial, join_trials
 from fuzzcore.contracts.task import FindingMargin
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.engine.evaluator import Evidence
-from fuzzcore.engine.results import LEAST_SEVERITY, Candidates, Evaluated, Results
+from fuzzcore.engine.rebuild import stored_samples
+from fuzzcore.engine.results import LEAST_SEVERITY, Candidates, Results
+from fuzzcore.target.budget import OutOfQueries
 from fuzzcore.triage.stored_findings import Replayer
 
-#: If an example fails only in the search's own batch, it is tried again at these shares of the way
-#: back to the stored example.
+#: A best example lies on the boundary, so it may fail only in the search's own batch. Confirmation
+#: tries it at these shares of the way back to the stored example, until one fails.
 _RETREATS = (0.0, 0.03, 0.1, 0.3)
-_MINIMISED = ", then minimised"
+_STEPS_SUFFIX = ", then minimised"
 
 
 class Tried(NamedTuple):
     """Candidates that were run. Each tensor has one entry per candidate."""
 
-    #: The candidates, on the grid.
+    #: The candidates, in bounds and on the grid.
     inputs: Tensor
-    #: bool: whether the candidate has its finding's outcome.
-    holds: Tensor
-    #: How firmly it has that outcome. It is NaN where that is not known.
+    #: bool: whether the candidate is a valid example of its finding.
+    fails: Tensor
+    #: How firmly it has the finding's outcome. It is NaN where that is not known.
     margins: Tensor
 
 
@@ -39,76 +49,80 @@ class BestExamples:
     def __init__(
         self,
         replayer: Replayer,
-        entries: Sequence[FindingRecord],
+        findings: Sequence[FindingRecord],
         examples: Sequence[NDArray[Any]],
-        tick: Callable[[int], None],
+        before_queries: Callable[[], None],
     ) -> None:
-        """`tick` is told of the queries that are about to be made, and may raise to stop."""
-        self.entries, self.tick = entries, tick
+        """Run the stored examples. `before_queries` is called before each run, and may raise."""
+        self.findings, self.before_queries = findings, before_queries
         self.setup, self.target = replayer.harness.setup, replayer.harness.target
-        self._evaluator, self._mutator = (
-            replayer.evaluator,
-            replayer.mutators.get(entries[0].mutator),
+        self._evaluator = replayer.evaluator
+        #: The findings' mutator, if `minimize` needs it.
+        self.mutator = replayer.mutators.get(findings[0].mutator)
+        self._oracle = self._evaluator.oracle_names.index(findings[0].oracle)
+        self._outcomes = np.array([finding.outcome for finding in findings])
+        self._stored = stored_samples(replayer.harness.current, findings, examples, self.mutator)
+        #: `[findings, ...]`: each finding's seed, and its best example with its mutator's notes.
+        self.seeds, self.seed_ids = self._stored.seeds, self._stored.seed_ids
+        self.inputs, self.notes = self._stored.inputs.clone(), self._stored.notes.clone()
+        all_rows = self._stored.mutant_rows
+        samples = self.samples(self.inputs, all_rows, self.notes)
+        self.distances, self._change_counts = samples.distances, self._count_changes(samples)
+        before_queries()
+        results, trials = self._evaluator.evaluate_all(self._expected(replace(samples, tight=True)))
+        # Any severity will do here, since an earlier release stored less severe failures.
+        reproduces = results.failed[self._oracle] & (
+            results.outcome[self._oracle] == self._outcomes
         )
-        self._oracle = self._evaluator.oracle_names.index(entries[0].oracle)
-        self._outcomes = np.array([entry.outcome for entry in entries])
-        self._stored = replayer.samples(entries, examples)
-        #: `[findings, ...]`: each one's seed, and its best example with its notes and its distance.
-        self.seeds, self.inputs = self._stored.seeds, self._stored.inputs.clone()
-        self.notes, self.seed_ids = self._stored.notes.clone(), self._stored.seed_ids
-        every = torch.arange(len(entries), device=self.seeds.device)
-        first = self.samples(self.inputs, every, self.notes)
-        self.distances, self._changes = first.distances, self._count_changes(first, every)
-        tick(len(entries))
-        results, trials = self._evaluate(replace(first, tight=True))
-        is_same = results.failed[self._oracle] & (results.outcome[self._oracle] == self._outcomes)
-        #: The findings that reproduce, however barely: an earlier release asked for less severity.
-        self.rows = every[torch.from_numpy(is_same).to(every.device)]
+        #: The rows whose stored example still fails. Only these are searched.
+        self.rows = all_rows[reproduces]
         #: What guides the search, if the task has a margin for these findings.
-        self.margin = self._choose_margin(trials, np.where(is_same, self._outcomes, -1))
+        self.margin = self._choose_margin(trials, np.where(reproduces, self._outcomes, -1))
 
     def try_candidates(self, inputs: Tensor, rows: Tensor, notes: Tensor | None = None) -> Tried:
-        """Run candidates for these findings, which may repeat, and keep the better ones."""
-        self.tick(len(rows))
+        """Run one candidate for each of `rows`, which may repeat, and keep the improvements."""
+        self.before_queries()
         samples = self.samples(inputs, rows, self.notes[rows] if notes is None else notes)
-        results, trials = self._evaluate(samples)
-        holds = self._have_outcome(results, rows) & self._are_admitted(samples)
+        results, trials = self._evaluator.evaluate_all(self._expected(samples))
+        fails = self._have_outcome(results, rows) & self._are_admitted(samples)
         margins = torch.full_like(samples.distances, torch.nan)
         if self.margin:
             for trial in trials:
                 margins[trial.mutant_rows] = self.margin.measure(trial, rows[trial.mutant_rows])
-            if self.margin.is_exact:  # With less, rounding might give it another outcome.
-                holds &= margins >= LEAST_SEVERITY
-        distances, changes = samples.distances, self._count_changes(samples, rows)
-        is_simpler = (changes < self._changes[rows]) | (samples.notes != self.notes[rows]).any(1)
-        best = self.distances[rows]
-        is_better = (distances < best) | ((distances == best) & is_simpler)
-        # Of several for one finding, the closest wins, and then the simplest.
-        (better,) = (holds & is_better & (distances > 0)).nonzero(as_tuple=True)
-        better = better[changes[better].argsort(stable=True)]
-        better = better[distances[better].argsort(stable=True)]
+            if self.margin.is_exact:  # With a smaller margin, rounding might change the outcome.
+                fails &= margins >= LEAST_SEVERITY
+        # A candidate is better if it is closer, or if it is equally close and simpler.
+        distances, counts = samples.distances, self._count_changes(samples)
+        is_simpler = (counts < self._change_counts[rows]) | (samples.notes != self.notes[rows]).any(
+            1
+        )
+        is_better = (distances < self.distances[rows]) | (
+            (distances == self.distances[rows]) & is_simpler
+        )
+        better = (fails & is_better & (distances > 0)).nonzero()[:, 0]
+        # Sort by distance and then by changes, and take the first candidate for each finding.
+        better = better[np.lexsort([counts[better].cpu().numpy(), distances[better].cpu().numpy()])]
         better = better[np.unique(rows[better].cpu().numpy(), return_index=True)[1]]
         improved = rows[better]
         self.inputs[improved], self.notes[improved] = samples.inputs[better], samples.notes[better]
-        self.distances[improved], self._changes[improved] = distances[better], changes[better]
-        return Tried(samples.inputs, holds, margins)
+        self.distances[improved], self._change_counts[improved] = distances[better], counts[better]
+        return Tried(samples.inputs, fails, margins)
 
     def confirmed(self) -> dict[int, Evidence]:
-        """Return, by row, the improved examples that fail again in another batch."""
-        stored, found = self._stored, dict[int, Evidence]()
+        """Return, by row, the improved examples that fail again within the query limit."""
+        stored, evidence = self._stored, dict[int, Evidence]()
         has_changed = (self.inputs != stored.inputs).flatten(1).any(1)
-        (rows,) = (has_changed | (self.notes != stored.notes).any(1)).nonzero(as_tuple=True)
-        for retreat in _RETREATS if stored.region == "ball" else _RETREATS[:1]:
-            if len(rows):
-                inputs = self.inputs[rows].lerp(stored.inputs[rows], retreat)
-                found |= self._confirm(
-                    self.samples(inputs, rows, self.notes[rows]), rows, retreat > 0
-                )
-                rows = rows[[row not in found for row in rows.tolist()]]
-        return found
+        rows = (has_changed | (self.notes != stored.notes).any(1)).nonzero()[:, 0]
+        with suppress(OutOfQueries):
+            # A blend of two transformed inputs is not one that the mutator could make.
+            for retreat in _RETREATS if stored.region == "ball" else _RETREATS[:1]:
+                if len(rows):
+                    evidence.update(self._confirm(rows, retreat))
+                    rows = rows[[row not in evidence for row in rows.tolist()]]
+        return evidence
 
     def samples(self, inputs: Tensor, rows: Tensor, notes: Tensor) -> Samples:
-        """Return candidates for these findings as samples, in bounds and on the grid."""
+        """Return candidates for these rows as samples, in bounds and on the grid."""
         ball, seeds = self.setup.ball, self.seeds.index_select(0, rows)
         inputs = ball.space.snap(ball.space.hold(inputs, seeds))
         return Samples(
@@ -121,88 +135,81 @@ class BestExamples:
             notes=notes,
         )
 
-    def _evaluate(self, samples: Samples) -> tuple[Results, list[Trial]]:
-        return self._evaluator.evaluate_all(self._expected(samples))
-
     def _expected(self, samples: Samples) -> Samples:
-        return self._mutator.expected(samples) if self._mutator else samples
+        """Return the samples with the right answers that their mutator expects."""
+        return self.mutator.expected(samples) if self.mutator else samples
 
     def _choose_margin(self, trials: list[Trial], outcomes: NDArray[Any]) -> FindingMargin | None:
-        """Ask the task for a margin, unless some example has no scores that could guide."""
-        has_all = sum(map(len, trials)) == len(outcomes)
-        if not has_all or self.target.traits.gives_labels or is_nonfinite(self.entries[0]):
+        """Ask the task for a margin, unless some example has no scores to go by."""
+        all_answered = sum(map(len, trials)) == len(outcomes)
+        if not all_answered or self.target.traits.gives_labels or is_nonfinite(self.findings[0]):
             return None
         examples = join_trials(trials)
         examples = examples.take(examples.mutant_rows.argsort())
         reproduced = examples.take(self.rows)
         if reproduced.scores.isnan().any() or reproduced.against.isnan().any():
             return None
-        wanted = torch.from_numpy(outcomes).to(self.setup.device)
-        return self.setup.task_plugin.finding_margin(examples, wanted)
+        return self.setup.task_plugin.finding_margin(examples, self.rows.new_tensor(outcomes))
 
     def _are_admitted(self, samples: Samples) -> Tensor:
-        """Return `[rows]` bool: the samples that a campaign would have run."""
-        # Outside the ball, `simplify` has asked the mutator already.
-        kept = self._evaluator.admit(samples, self._mutator if samples.region == "ball" else None)
-        are_kept = torch.zeros_like(samples.seed_ids, dtype=torch.bool)
-        return are_kept.index_fill_(0, kept.mutant_rows, True)
+        """Return `[samples]` bool: whether a campaign would have run each sample."""
+        # For a transformation, `simplify` has asked the mutator already.
+        admitted = self._evaluator.admit(
+            samples, self.mutator if samples.region == "ball" else None
+        )
+        return torch.isin(samples.mutant_rows, admitted.mutant_rows)
 
-    def _count_changes(self, samples: Samples, rows: Tensor) -> Tensor:
-        """Return the number of changed values, or of steps. Of two equally far, fewer is better."""
-        if samples.region == "ball":
-            return (samples.inputs - self.seeds[rows]).flatten(1).abs_().sign_().sum(1)
-        return samples.notes.abs().sign().sum(1)
+    def _count_changes(self, samples: Samples) -> Tensor:
+        """Return `[samples]`: the number of changed values or, for a transformation, of notes."""
+        changes = samples.inputs - samples.seeds if samples.region == "ball" else samples.notes
+        return changes.flatten(1).abs().sign_().sum(1)
 
     def _have_outcome(self, results: Results, rows: Tensor) -> Tensor:
         """Return `[rows]` bool: whether each fails as its finding does, by enough to be stored."""
         is_same = results.outcome[self._oracle] == self._outcomes[rows.cpu().numpy()]
         return torch.from_numpy(results.significant[self._oracle] & is_same).to(rows.device)
 
-    def _confirm(self, samples: Samples, rows: Tensor, is_untried: bool) -> dict[int, Evidence]:
-        """Run one example for each of these findings, and return by row those that may be stored."""
-        evaluator, is_valid = self._evaluator, samples.distances > 0
+    def _confirm(self, rows: Tensor, retreat: float) -> Iterator[tuple[int, Evidence]]:
+        """Run these rows' examples, moved back by `retreat`, and yield those that may be stored."""
+        inputs = self.inputs[rows].lerp(self._stored.inputs[rows], retreat)
+        samples, evaluator = self.samples(inputs, rows, self.notes[rows]), self._evaluator
+        is_valid = samples.distances > 0
         if samples.region == "ball":
             is_valid &= self.setup.ball.contains(samples.inputs, samples.seeds)
             is_valid &= samples.distances <= self._stored.distances[rows] * (1 + 1e-6)
-        if is_untried:
+        if retreat:  # `try_candidates` has not seen these inputs.
             is_valid &= self._are_admitted(samples)
-        found: dict[int, Evidence] = {}
+        # In the ball, the new example is not the mutator's work, so the mutator cannot describe it.
+        describer = None if samples.region == "ball" else self.mutator
         for part in evaluator.evaluate(self._expected(samples), alone=evaluator.confirms_alone):
-            places = part.samples.mutant_rows
-            if self._oracle >= len(part.results.failed):  # The model no longer raises.
+            if self._oracle >= len(
+                part.results.failed
+            ):  # The finding is a crash, and this is none.
                 continue
-            holds = is_valid[places] & self._have_outcome(part.results, rows[places])
-            (holding,) = holds.cpu().numpy().nonzero()
-            candidates = Candidates(np.full_like(holding, self._oracle), holding)
+            part_rows = rows[part.samples.mutant_rows]
+            fails = is_valid[part.samples.mutant_rows] & self._have_outcome(part.results, part_rows)
+            failing = np.flatnonzero(fails.cpu().numpy())
+            candidates = Candidates(np.full_like(failing, self._oracle), failing)
             candidates = evaluator.confirm(part, candidates, runs_done=1)
-            found |= self._evidence(part, candidates, rows[places][candidates.rows].tolist())
-        return found
-
-    def _evidence(
-        self, part: Evaluated, candidates: Candidates, rows: Sequence[int]
-    ) -> dict[int, Evidence]:
-        """Return the findings of these rows with their new examples. Each keeps its origin."""
-        # In the ball, the new example is no longer what its mutator made.
-        mutator = self._mutator if part.samples.region != "ball" else None
-        evidence = self._evaluator.evidence(part, candidates, mutator, self.entries[0].model)
-        found = {}
-        for row, (new, example) in zip(rows, evidence, strict=True):
-            old = self.entries[row]
-            found[row] = (
-                replace(
+            evidence = evaluator.evidence(part, candidates, describer, model_id="")
+            for row, (new, example) in zip(
+                part_rows[candidates.rows].tolist(), evidence, strict=True
+            ):
+                old = self.findings[row]
+                # The finding describes its new example, but it keeps its origin.
+                record = replace(
                     new,
+                    model=old.model,
                     mutator=old.mutator,
                     distance=min(old.distance, new.distance),
-                    steps=new.steps or old.steps.removesuffix(_MINIMISED) + _MINIMISED,
-                    notes=new.notes if self._mutator else old.notes,
-                ),
-                example,
-            )
-        return found
+                    steps=new.steps or old.steps.removesuffix(_STEPS_SUFFIX) + _STEPS_SUFFIX,
+                    notes=new.notes if self.mutator else old.notes,
+                )
+                yield row, (record, example)
 
 
-def is_nonfinite(entry: FindingRecord) -> bool:
+def is_nonfinite(finding: FindingRecord) -> bool:
     """Return whether some model gave this finding no answer: it raised, or gave NaN or infinity."""
-    answers = [entry.predicted, *entry.against]
+    answers = [finding.predicted, *finding.against]
     values = [value for answer in answers if isinstance(answer, list) for value in answer]
     return None in answers or -1 in answers or any(v in ("nan", "inf", "-inf") for v in values)

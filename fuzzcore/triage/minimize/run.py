@@ -1,11 +1,15 @@
-"""Minimising a corpus in place, a batch of findings to each commit."""
+"""Minimising a corpus in place.
+
+Similar findings are searched together in batches. Each batch is committed when it is done, and its
+findings are marked as minimised. So a run that is stopped loses little, and the next run continues
+with the remaining findings.
+"""
 
 import itertools
 import math
 import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,210 +17,211 @@ from typing import Any
 from fuzzcore.campaign.flag_groups import MINIMIZE
 from fuzzcore.campaign.settings import parse_for_command
 from fuzzcore.corpus.schema.findings import FindingRecord
-from fuzzcore.corpus.schema.header import SUMMARY
+from fuzzcore.corpus.schema.header import EXCEPTION, SUMMARY
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.storage.lmdb import Store
 from fuzzcore.corpus.storage.lock import writing
-from fuzzcore.corpus.storage.records import Record
 from fuzzcore.corpus.summary import Stopped, Summary
 from fuzzcore.engine.budget import StopStep
-from fuzzcore.errors import Interrupted, ModelRaised, log
+from fuzzcore.errors import Interrupted, log
+from fuzzcore.target.budget import OutOfQueries
 from fuzzcore.target.process import deferred_signals
 from fuzzcore.triage.minimize.best import BestExamples, is_nonfinite
-from fuzzcore.triage.minimize.strategies import (
-    WITH_GRADIENTS,
-    WITH_PROBES,
-    Probing,
-    approach,
-    descend,
-    exact,
-    revert,
-    simplify,
-)
+from fuzzcore.triage.minimize.strategies import search, simplify
 from fuzzcore.triage.stored_findings import Replayer, another_model, open_replayer
 from fuzzcore.util.result import Progress, Result, no_progress
 
-#: A batch is to fit a limit on queries, if each finding takes so many.
-_USUAL_QUERIES = 1000
-#: A search that has gained less than this share was misled.
-_LEAST_GAIN = 0.01
-_MOST_MISSING = 0.1
+#: With --queries, a batch is small enough to be finished if each finding takes this many.
+_QUERIES_PER_FINDING = 1000
+#: The queries that are set aside to confirm a finding. A crash takes more, as does a finding of a
+#: nondeterministic model, since both are run several times.
+_CONFIRMATION_QUERIES, _REPEATED_CONFIRMATION_QUERIES = 4, 32
+#: If more than this share of a batch does not reproduce, the model is not the corpus's.
+_MAX_NOT_REPRODUCED = 0.1
 
 
 @dataclass(frozen=True)
 class Minimization(Result):
-    #: Those that are not dismissed; that now have a better example; that are still to do.
+    """The result of `minimize`. Each attribute is a key of the JSON output."""
+
+    #: The number of findings that are not dismissed.
     findings: int
+    #: How many of them got a better example in this run.
     improved: int
+    #: How many of them remain to be done, because the run was stopped.
     left: int
-    #: The median distances.
+    #: The findings' median distance from their seeds before this run, or None without findings.
     before: float | None
+    #: The same median after this run.
     after: float | None
+    #: The number of inputs that the model was given.
     queries: int
+    #: The time that the search took.
     seconds: float
+    #: What stopped the run early: "queries", "time" or "signal". Otherwise None.
     stopped: Stopped | None
-
-
-@dataclass
-class _Job:
-    replayer: Replayer
-    store: Store
-    contents: CorpusState
-    given: Mapping[str, Any]
-    signals: list[int]
-    progress: Progress
-    todo: Sequence[FindingRecord]
-    #: By key, as they are stored now.
-    entries: dict[str, FindingRecord]
-    done: int = 0
-    improved: int = 0
-    queries: int = 0
-    started: float = field(default_factory=time.monotonic)
-    _reserved: int = 0
-
-    def run(self) -> Stopped | None:
-        try:
-            for part in self._batches():
-                with snapshot(self.store.path) as records:
-                    examples = [entry.example(records, self.contents.header) for entry in part]
-                self._reserved = 4 * len(part)  # for confirming them
-                closest = BestExamples(self.replayer, part, examples, self._tick)
-                try:
-                    self._search(closest)
-                except StopStep:
-                    self._save(closest, is_done=False)
-                    raise
-                self._save(closest, is_done=True)
-        except StopStep as halt:
-            return halt.stopped
-        return None
-
-    def _batches(self) -> Iterator[list[FindingRecord]]:
-        rows = min(self.replayer.harness.target.batch_size, self.replayer.harness.target.step_rows)
-        rows = int(max(1, min(rows, self.given.get("queries", math.inf) / _USUAL_QUERIES)))
-
-        def kind(entry: FindingRecord) -> tuple[str, str, bool]:
-            is_special = entry.mutator in self.replayer.mutators or self._has_limits(entry)
-            return entry.oracle, entry.mutator * is_special, is_nonfinite(entry)
-
-        for _, own in itertools.groupby(sorted(self.todo, key=kind), kind):
-            while part := list(itertools.islice(own, rows)):
-                yield part
-
-    def _has_limits(self, entry: FindingRecord) -> bool:
-        return bool(self.contents.header.components.mutators[entry.mutator].limits)
-
-    def _tick(self, coming: int) -> None:
-        self.queries += self.replayer.harness.target.budget.collect()
-        self.progress(f"Minimising, after {self.queries:,} queries", self.done, len(self.todo))
-        if self.signals:
-            raise StopStep("signal")
-        if time.monotonic() - self.started > self.given.get("time", math.inf):
-            raise StopStep("time")
-        if self.queries + coming + self._reserved > self.given.get("queries", math.inf):
-            raise StopStep("queries")
-
-    def _search(self, closest: BestExamples) -> None:
-        if missing := len(closest.entries) - len(closest.rows):
-            # Two good classifiers label the seeds alike, but not each other's findings.
-            if (
-                missing > _MOST_MISSING * len(closest.entries)
-                and not closest.target.traits.nondeterministic
-            ):
-                raise another_model(self.contents.header)
-            log.warning(f"{missing:,} findings do not reproduce here, and are left as they are.")
-        first = closest.entries[0]
-        mutator = self.replayer.mutators.get(first.mutator)
-        if mutator and first.region == "transform":
-            simplify(closest, mutator)
-            return
-        # Only its mutator knows how far a relabelled example may move and keep that label.
-        if not len(closest.rows) or any(map(self.contents.is_relabelled, closest.entries)):
-            return
-        approach(closest)
-        # Without `admits` to check a mutator's limits, each value may only move back to the seed.
-        if not self._has_limits(first) or (mutator and mutator.implements("admits")):
-            self._descend(closest)
-        revert(closest)
-        approach(closest)
-
-    def _descend(self, closest: BestExamples) -> None:
-        rows = closest.rows
-        before = closest.distances.clone()
-        if closest.margin and not self.given.get("black_box") and self.replayer.has_gradients():
-            with suppress(ModelRaised):
-                descend(closest, rows, exact, WITH_GRADIENTS)
-        elif closest.margin:
-            descend(closest, rows, Probing(by_margin=True), WITH_PROBES)
-        # A margin that is not exact may mislead, since a plugin oracle's outcome may be anything.
-        is_misled = (closest.distances[rows] > (1 - _LEAST_GAIN) * before[rows]).all()
-        if not closest.margin or (is_misled and not closest.margin.is_exact):
-            descend(closest, rows, Probing(by_margin=False), WITH_PROBES)
-
-    def _save(self, closest: BestExamples, is_done: bool) -> None:
-        # A milder transformation may be one that was dismissed, and must not hide this one.
-        confirmed, dismissals = closest.confirmed().items(), self.contents.dismissals
-        better = {row: found for row, found in confirmed if found[0] not in dismissals}
-        changes = dict[str, Record]()
-        for row, old in enumerate(closest.entries):
-            entry, example = better.get(row, (old, None))
-            self.entries[entry.key] = entry = replace(entry, minimized=is_done)
-            changes |= entry.records(example)
-        self.store.commit(changes | {SUMMARY: self._summary().record()})
-        self.done += is_done * len(closest.entries)
-        self.improved += len(better)
-
-    def _summary(self) -> Summary:
-        """A closer example may break a claim of `verify`."""
-        contents = self.contents
-        entries = [self.entries.get(entry.key, entry) for entry in contents.entries]
-        with snapshot(self.store.path) as records:
-            summary = records.read(SUMMARY, Summary.from_record)
-        now = replace(contents, entries=entries).summary()
-        return replace(summary, claims=now.claims, doubts=now.doubts)
-
-
-def _needs_mutator(entry: FindingRecord, contents: CorpusState) -> bool:
-    declared = contents.header.components.declared.get(f"mutator/{entry.mutator}")
-    has_admits = declared is not None and declared.admits
-    return entry.region == "transform" or has_admits or contents.is_relabelled(entry)
 
 
 def minimize(
     corpus: Path, flags: Mapping[str, Any], progress: Progress = no_progress
 ) -> Minimization:
-    """It goes on with those that are still to do or, if there are none, with all again."""
-    given = parse_for_command("minimize", MINIMIZE, flags)
+    """Minimise the findings that are not yet minimised or, if there are none, all of them again."""
+    options = parse_for_command("minimize", MINIMIZE, flags)
     with writing(corpus) as store:
         with snapshot(corpus) as records:
             contents = CorpusState.read(records)
-        entries = [entry for entry in contents.entries if entry not in contents.dismissals]
-        if not entries:
+        findings = [each for each in contents.entries if each not in contents.dismissals]
+        if not findings:
             return Minimization(0, 0, 0, None, None, 0, 0.0, None)
-        todo = [entry for entry in entries if not entry.minimized] or entries
-        own = {entry.mutator for entry in todo if _needs_mutator(entry, contents)}
-        loading = {key: value for key, value in given.items() if key != "black_box"}
+        todo = [finding for finding in findings if not finding.minimized] or findings
+        mutators = {finding.mutator for finding in todo if _needs_mutator(finding, contents)}
+        # Here --black-box only keeps the search from using gradients. The model is loaded as usual.
+        overrides = {key: value for key, value in options.items() if key != "black_box"}
         with (
-            open_replayer(contents, loading, ("minimize", corpus), todo, own) as replayer,
+            open_replayer(contents, overrides, ("minimize", corpus), todo, mutators) as replayer,
             deferred_signals() as signals,
         ):
-            if not replayer.is_same:
+            if not replayer.is_same_model:
                 raise another_model(contents.header)
-            replayer.harness.target.budget.left = math.inf
-            by_key = {entry.key: entry for entry in entries}
-            job = _Job(replayer, store, contents, given, signals, progress, todo, by_key)
-            stopped = job.run()
+            minimizer = _Minimizer(replayer, store, contents, options, signals, progress, todo)
+            stopped = minimizer.run()
     result = Minimization(
-        findings=len(entries),
-        improved=job.improved,
-        left=len(todo) - job.done,
-        before=statistics.median(entry.distance for entry in entries),
-        after=statistics.median(entry.distance for entry in job.entries.values()),
-        queries=job.queries + replayer.harness.target.budget.collect(),
-        seconds=time.monotonic() - job.started,
+        findings=len(findings),
+        improved=minimizer.improved,
+        left=len(todo) - minimizer.done,
+        before=statistics.median(each.distance for each in findings),
+        after=statistics.median(minimizer.saved.get(each.key, each).distance for each in findings),
+        queries=minimizer.queries + replayer.harness.target.budget.collect(),
+        seconds=time.monotonic() - minimizer.started,
         stopped=stopped,
     )
     if stopped == "signal":
         raise Interrupted(signals[0], result)
     return result
+
+
+def _needs_mutator(finding: FindingRecord, contents: CorpusState) -> bool:
+    """Return whether only the finding's mutator can make, check or label a new example."""
+    declared = contents.header.components.declared.get(f"mutator/{finding.mutator}")
+    has_admits = declared is not None and declared.admits
+    return finding.region == "transform" or has_admits or contents.is_relabelled(finding)
+
+
+@dataclass
+class _Minimizer:
+    """One run of `minimize`, with its limits and its counts."""
+
+    replayer: Replayer
+    store: Store
+    contents: CorpusState
+    options: Mapping[str, Any]
+    #: The signals that have arrived, such as that of Ctrl-C.
+    signals: list[int]
+    progress: Progress
+    todo: Sequence[FindingRecord]
+    #: The findings that this run has written, by key.
+    saved: dict[str, FindingRecord] = field(default_factory=dict)
+    done: int = 0
+    improved: int = 0
+    queries: int = 0
+    started: float = field(default_factory=time.monotonic)
+
+    def run(self) -> Stopped | None:
+        """Search and save each batch. Return the reason if a limit or a signal stops that."""
+        try:
+            for batch in self._batches():
+                with snapshot(self.store.path) as records:
+                    examples = [each.example(records, self.contents.header) for each in batch]
+                is_crash = batch[0].oracle == EXCEPTION
+                is_repeated = is_crash or self.replayer.harness.target.traits.nondeterministic
+                cost = _REPEATED_CONFIRMATION_QUERIES if is_repeated else _CONFIRMATION_QUERIES
+                self._limit_queries(reserve=cost * len(batch))
+                best = BestExamples(self.replayer, batch, examples, self._report_and_check)
+                try:
+                    self._search(best)
+                except (StopStep, OutOfQueries):
+                    self._save(best, is_done=False)
+                    raise
+                self._save(best, is_done=True)
+        except (StopStep, OutOfQueries) as stop:
+            return stop.stopped if isinstance(stop, StopStep) else "queries"
+        return None
+
+    def _batches(self) -> Iterator[list[FindingRecord]]:
+        """Yield the findings in batches that can be searched together."""
+        target = self.replayer.harness.target
+        affordable = self.options.get("queries", math.inf) / _QUERIES_PER_FINDING
+        size = int(max(1, min(target.batch_size, target.step_rows, affordable)))
+
+        def kind(finding: FindingRecord) -> tuple[str, str, bool]:
+            mutator_matters = finding.mutator in self.replayer.mutators or self._has_limits(finding)
+            return finding.oracle, finding.mutator if mutator_matters else "", is_nonfinite(finding)
+
+        for _, group in itertools.groupby(sorted(self.todo, key=kind), kind):
+            while batch := list(itertools.islice(group, size)):
+                yield batch
+
+    def _has_limits(self, finding: FindingRecord) -> bool:
+        return bool(self.contents.header.components.mutators[finding.mutator].limits)
+
+    def _limit_queries(self, reserve: int) -> None:
+        """Make the executor raise `OutOfQueries` rather than leave less than `reserve` unspent."""
+        budget = self.replayer.harness.target.budget
+        self.queries += budget.collect()
+        budget.left = self.options.get("queries", math.inf) - self.queries - reserve
+
+    def _report_and_check(self) -> None:
+        """Report the progress. Raise `StopStep` after a signal, or once --time is over."""
+        self.queries += self.replayer.harness.target.budget.collect()
+        self.progress(f"Minimising, after {self.queries:,} queries", self.done, len(self.todo))
+        if self.signals or time.monotonic() - self.started > self.options.get("time", math.inf):
+            raise StopStep("signal" if self.signals else "time")
+
+    def _search(self, best: BestExamples) -> None:
+        """Search for better examples of a batch, with the strategies that suit its findings."""
+        if missing := len(best.findings) - len(best.rows):
+            # Two good classifiers label the seeds alike, but they fail on different examples.
+            is_many = missing > _MAX_NOT_REPRODUCED * len(best.findings)
+            if is_many and not best.target.traits.nondeterministic:
+                raise another_model(self.contents.header)
+            log.warning(f"{missing:,} findings do not reproduce here, and are left as they are.")
+        if best.mutator and best.findings[0].region == "transform":
+            simplify(best, best.mutator)
+        # A relabelled example stays, since only its mutator knows where that label holds.
+        elif len(best.rows) and not any(map(self.contents.is_relabelled, best.findings)):
+            # A new direction might break a mutator's limits, unless `admits` can check them.
+            has_admits = best.mutator is not None and best.mutator.implements("admits")
+            search(
+                best,
+                may_turn=has_admits or not self._has_limits(best.findings[0]),
+                has_gradients=lambda: (
+                    not self.options.get("black_box") and self.replayer.has_gradients()
+                ),
+            )
+
+    def _save(self, best: BestExamples, is_done: bool) -> None:
+        """Confirm a batch's better examples, and commit the batch with the corpus's summary."""
+        self._limit_queries(reserve=0)
+        # A milder transformation may be one that was dismissed, and must not hide this finding.
+        better = {
+            row: (finding, example)
+            for row, (finding, example) in best.confirmed().items()
+            if finding not in self.contents.dismissals
+        }
+        changes = {}
+        for row, old in enumerate(best.findings):
+            finding, example = better.get(row, (old, None))
+            self.saved[finding.key] = replace(finding, minimized=is_done)
+            changes.update(self.saved[finding.key].records(example))
+        self.store.commit(changes | {SUMMARY: self._summary().record()})
+        self.done += len(best.findings) if is_done else 0
+        self.improved += len(better)
+
+    def _summary(self) -> Summary:
+        """Return the stored summary with new claims, since a closer example may break a claim."""
+        with snapshot(self.store.path) as records:
+            stored = records.read(SUMMARY, Summary.from_record)
+        findings = [self.saved.get(each.key, each) for each in self.contents.entries]
+        current = replace(self.contents, entries=findings).summary()
+        return replace(stored, claims=current.claims, doubts=current.doubts)
