@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from numpy.typing import NDArray
 
-from fuzzcore.corpus.schema.header import Fingerprint, Header
+from fuzzcore.corpus.schema.header import Fingerprint, Header, digest
 from fuzzcore.corpus.schema.seeds import same_scores
 
 
@@ -36,9 +36,13 @@ class ModelDigests(NamedTuple):
         """Return the definition's digest in the terms of this corpus.
 
         For the same file that is the stored digest, since a later release may convert the file to
-        other layers.
+        other layers. But a file may keep its weights in another file, which can change by itself.
         """
-        return header.definition_digest if self.is_same_file(header) else self.definition
+        if not self.is_same_file(header):
+            return self.definition
+        if self.weights == header.weights_digest:
+            return header.definition_digest
+        return digest(header.definition_digest, self.weights)
 
 
 def identify(

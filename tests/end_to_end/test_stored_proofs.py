@@ -190,7 +190,7 @@ def test_external_weights_that_change_a_seeds_answer_end_the_proofs_of_an_onnx_f
     assert fuzzcore.resume("c", new_model=True).claims[0]["proved"] == 2
 
 
-@pytest.mark.parametrize("kind", ["verify"])
+@pytest.mark.parametrize("kind", COMMANDS)
 def test_external_weights_reopen_a_proof_although_the_seeds_keep_their_answers(kind):
     file = save_with_external_weights(slope=0, edge=0.8)
     assert COMMANDS[kind]("m.onnx", corpus="c").proved == 3
