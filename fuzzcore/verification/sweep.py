@@ -141,7 +141,7 @@ class Sweep:
             state["cursor"] += len(part)
             state["done"] = is_broken or len(each.remaining) == 0
             if state["done"] and state["standing"] == ProofStatus.OPEN:
-                # If the mutator and the oracles admit none of a seed's cases, nothing was shown.
+                # If the mutator admits none of a seed's cases, nothing was shown.
                 state["standing"] = ProofStatus.PROVED if state["cases"] else ProofStatus.UNDECIDED
 
     def _new_samples(self, owners: list[_ActiveSeed], cases: Tensor) -> Samples | None:
@@ -151,7 +151,11 @@ class Sweep:
         """
         context, setup = self.context, self.context.setup
         seed_ids = torch.tensor([owner.seed for owner in owners], device=setup.device)
-        samples = _admitted_samples(context, seed_ids, cases)
+        in_limits = _samples_in_limits(context, seed_ids, cases)
+        samples = self._engine.evaluator.admit(in_limits)
+        # The claim covers a case that an oracle screens out, so its seed cannot be proved.
+        unjudged = in_limits.seed_ids[~torch.isin(in_limits.mutant_rows, samples.mutant_rows)]
+        np.maximum.at(self._states["standing"], unjudged.cpu().numpy(), ProofStatus.UNDECIDED)
         if not samples:
             return None
         answers = samples.labels.reshape(len(samples), -1)
@@ -225,7 +229,7 @@ def _cases_still_pass(context: ProofContext) -> bool:
     id_batches = torch.tensor(ids, device=context.setup.device).split(engine.target.step_rows)
     case_batches = torch.cat(chosen).split(engine.target.step_rows)
     for seed_ids, cases in zip(id_batches, case_batches, strict=True):
-        samples = _admitted_samples(context, seed_ids, cases)
+        samples = engine.evaluator.admit(_samples_in_limits(context, seed_ids, cases))
         if samples and not all(p.results.passed.all() for p in engine.evaluator.evaluate(samples)):
             return False
     return True
@@ -275,10 +279,10 @@ def _transformed(context: ProofContext, seed_ids: Tensor, cases: Tensor) -> Tens
     return context.setup.space.snap(context.mutator.apply(seeds, cases))
 
 
-def _admitted_samples(context: ProofContext, seed_ids: Tensor, cases: Tensor) -> Samples:
-    """Return the samples for those of the cases that the mutator and the oracles admit."""
+def _samples_in_limits(context: ProofContext, seed_ids: Tensor, cases: Tensor) -> Samples:
+    """Return the samples for those of the cases that the mutator admits."""
     samples = context.samples(_transformed(context, seed_ids, cases), seed_ids, cases)
-    return context.engine.evaluator.admit(samples, context.mutator)
+    return context.mutator.admitted(samples)
 
 
 def _image_digests(context: ProofContext, images: Tensor) -> list[bytes]:

@@ -232,6 +232,10 @@ def test_a_sweep_neither_runs_nor_stores_a_screened_out_case(highest_level, case
     assert fuzzcore.open("c").summary().findings == findings
 
 
+def test_a_seed_whose_failing_cases_are_screened_out_is_not_proved():
+    assert [each["verdict"] for each in sweep_with_screen(210)] == ["proved", "unknown"]
+
+
 def test_a_seed_whose_cases_are_all_screened_out_is_not_proved():
     assert sweep_with_screen(200) == [
         {"seed": 0, "verdict": "proved", "cases": 20},
