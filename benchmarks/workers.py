@@ -1,4 +1,4 @@
-"""Compare two workers with one process, and measure what each worker's report costs the writer.
+"""Compare two workers with one process, and measure what their reports cost the coordinator.
 
 To keep the ports of --cluster private, run it in a network namespace that has only loopback:
 unshare -n sh -c 'ip link set lo up && python -m benchmarks workers --cluster'
@@ -30,7 +30,7 @@ def local_cluster(workers: int) -> Iterator[str]:
         yield cluster.scheduler_address
 
 
-class WriterClock:
+class CoordinatorClock:
     """A plugin that reads this process's CPU time, from the first samples to the last commit."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class Figures(NamedTuple):
 
 
 def measure(case: Case, **settings: Any) -> Figures:
-    clock = WriterClock()
+    clock = CoordinatorClock()
     run = case.campaign(radius=case.radii["l2"], threads=1, plugin=clock, **settings)
     cost = clock.milliseconds_per_report(run.workers)
     return Figures(run.samples / run.seconds, run.findings, cost)
@@ -78,7 +78,7 @@ def compare(case: Case, setups: dict[str, dict[str, Any]], rounds: int, **settin
         )
         line = f"  {name}: {rate:,.0f} samples/s (x {speedups}), {findings:,.0f} findings"
         if name != "one":
-            line += f", {cost:.0f} ms of the writer's CPU a report"
+            line += f", {cost:.0f} ms of the coordinator's CPU a report"
         print(line, flush=True)
 
 

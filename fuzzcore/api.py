@@ -25,10 +25,10 @@ from fuzzcore.corpus.summary import Measurement, Summary
 from fuzzcore.settings.declarations import SETTINGS, settings_of
 from fuzzcore.settings.parsing import parse_for_resume, parse_for_run
 from fuzzcore.testsets import mutation_score
-from fuzzcore.testsets.coverage import measure
-from fuzzcore.triage.replay import Replay, replay_into
+from fuzzcore.testsets.coverage import measure_coverage
+from fuzzcore.triage.replay import Replay, replay_corpus
 from fuzzcore.util.result import Progress, no_progress
-from fuzzcore.verification.job import Proofs, Verification
+from fuzzcore.verification.context import Proofs, Verification
 from fuzzcore.workers.coordinator import start_workers
 
 if TYPE_CHECKING:
@@ -176,7 +176,7 @@ def coverage(model: object, seeds: object, **settings: Any) -> Measurement:
     Raises:
         InputError: The model, the test set or a setting cannot be used.
     """
-    return measure({"model": model, "seeds": seeds, **settings})
+    return measure_coverage({"model": model, "seeds": seeds, **settings})
 
 
 @_lists_settings
@@ -195,7 +195,7 @@ def replay(corpus: _Path, *, junit: _Path | None = None, **settings: Any) -> Rep
         InputError: The corpus cannot be read, or the model is missing or does not fit its seeds.
     """
     file = None if junit is None else Path(junit).expanduser()
-    return replay_into(file, Path(corpus).expanduser(), settings)
+    return replay_corpus(file, Path(corpus).expanduser(), settings)
 
 
 @_lists_settings
@@ -353,7 +353,7 @@ def harden(
     Raises:
         InputError: The corpus, its task, its model or a setting cannot be used for training.
     """
-    from fuzzcore.hardening.harden import Plan, harden  # onnx is slow to import
+    from fuzzcore.hardening.harden import HardeningOptions, harden  # onnx is slow to import
 
-    plan = Plan(Path(output).expanduser(), method, denoiser, clean, steps)
+    plan = HardeningOptions(Path(output).expanduser(), method, denoiser, clean, steps)
     return harden(Path(corpus).expanduser(), plan, settings)

@@ -18,13 +18,14 @@ import torch
 import fuzzcore
 from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.seeds import SeedLoader, make_task
-from fuzzcore.campaign.settings import Settings
 from fuzzcore.engine.queue import seed_parents
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import UnitSpace
 from fuzzcore.registry.discovery import Registry
-from fuzzcore.registry.options import choose
+from fuzzcore.registry.options import parse_spec
+from fuzzcore.settings.declarations import Settings
+from fuzzcore.settings.parsing import parse_settings
 from fuzzcore.target.executor import Executor
 from fuzzcore_corpora import DIGITS
 from fuzzcore_plugins.loaders.onnx import OnnxFile
@@ -184,7 +185,7 @@ def setup_for(levels, labels, norm="l2", radius=1.0, outputs=None):
 
 def task_named(name="classification"):
     """Return a new instance of a built-in task."""
-    return make_task(choose(_registry(), "task", name), fuzzcore.TaskOptions())
+    return make_task(parse_spec(_registry(), "task", name), fuzzcore.TaskOptions())
 
 
 def setup_on(ball, seeds, outputs, task="classification", **more):
@@ -250,7 +251,9 @@ def files():
 def seeds_from(source, model=None, **settings):
     """Read SEEDS as a campaign on `model` would read them."""
     model = fuzzcore.Model(torch.nn.Identity()) if model is None else model
-    loaded = SeedLoader(_registry(), Settings(seeds=source, **settings), model).seeds()
+    loaded = SeedLoader(
+        _registry(), Settings(seeds=source, **parse_settings(settings)), model
+    ).seeds()
     return SimpleNamespace(
         **vars(loaded.inputs),
         task=loaded.task.name,

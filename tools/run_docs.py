@@ -19,6 +19,7 @@ PAGE_GROUPS = (
     ["docs/tutorial.md"],
     ["docs/plugin-tutorial.md"],
     ["docs/tasks.md"],
+    ["docs/plugins.md"],
 )
 #: Blocks that set up the checkout, or need files that are not bundled, are skipped.
 _NOT_RUN = re.compile(r"tools/dev\.py|--vnnlib")
@@ -41,7 +42,9 @@ def run_page(page: Path, folder: Path) -> int:
 def main() -> None:
     for group in PAGE_GROUPS:
         with tempfile.TemporaryDirectory() as folder:
-            if "README.md" in group:  # these stand for the reader's own model and seeds
+            if {"README.md", "docs/plugins.md"} & set(
+                group
+            ):  # these stand for the reader's own model and seeds
                 shutil.copy(DIGITS / "lenet.onnx", Path(folder, "net.onnx"))
                 shutil.copy(DIGITS / "seeds.npz", folder)
             for page in group:

@@ -19,6 +19,7 @@ from fuzzcore.contracts.batches import (
 from fuzzcore.contracts.components import Mutator, Oracle, Tracker
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.counters import Counters, RngStream
+from fuzzcore.corpus.schema.header import Region
 from fuzzcore.engine.budget import Limits
 from fuzzcore.engine.coverage import CoverageFeedback
 from fuzzcore.engine.evaluator import Evaluator
@@ -47,7 +48,7 @@ from fuzzcore.errors import (
 )
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
-from fuzzcore.registry.options import ComponentSpec, choose
+from fuzzcore.registry.options import ComponentSpec, parse_spec
 from fuzzcore.settings.declarations import KINDS, Settings
 from fuzzcore.target.calls import WatchedCall
 from fuzzcore.target.executor import Executor
@@ -89,7 +90,7 @@ class ComponentSpecs:
         for key, kind in KINDS.items():
             package = preset_defaults.get(key)
             by_kind[kind] = [
-                choose(registry, kind, spec, package) for spec in getattr(settings, key)
+                parse_spec(registry, kind, spec, package) for spec in getattr(settings, key)
             ]
             names = [spec.name for spec in by_kind[kind]]
             if twice := next((name for name in names if names.count(name) > 1), None):
@@ -112,9 +113,8 @@ class ComponentSpecs:
                 "--surrogate would have no effect: no mutator here takes gradients from it.",
                 "Leave it out, or add --mutator rmi or --preset taefuzz.",
             )
-        setup._peers.regions = frozenset(mutator.component.region for mutator in mutators)
-        oracles = self.make_oracles(setup)
-        named = {spec.offer.name for spec in self.by_kind["oracle"]}
+        oracles = self.make_oracles(setup, frozenset(m.component.region for m in mutators))
+        named = {spec.entry.name for spec in self.by_kind["oracle"]}
         for oracle in oracles:
             for other in named.intersection(oracle.component.replaces):
                 raise InputError(
@@ -147,14 +147,15 @@ class ComponentSpecs:
         """Make the mutators, which may ask for others as their parts."""
 
         def make_part(spec: str) -> Mutator:
-            part = choose(self.registry, "mutator", spec, PROJECT)
+            part = parse_spec(self.registry, "mutator", spec, PROJECT)
             return _make(GuardedMutator, part, setup).component
 
         setup._peers.make_mutator = make_part
         return self.make(GuardedMutator, setup)
 
-    def make_oracles(self, setup: Setup) -> list[GuardedOracle]:
+    def make_oracles(self, setup: Setup, regions: frozenset[Region]) -> list[GuardedOracle]:
         """Make the oracles. If none of a preset's fits the campaign, the usual one stands in."""
+        setup._peers.regions = regions
         oracles = self.make(GuardedOracle, setup)
         ignores_against = setup.against and not any(oracle.component.compares for oracle in oracles)
         if ignores_against and "oracle" not in self.optional:
@@ -165,7 +166,7 @@ class ComponentSpecs:
         if oracles and not ignores_against:
             return oracles
         usual = "differential" if setup.against else setup.task_plugin.oracle
-        self.by_kind["oracle"] = [choose(self.registry, "oracle", usual, PROJECT)]
+        self.by_kind["oracle"] = [parse_spec(self.registry, "oracle", usual, PROJECT)]
         return [_make(GuardedOracle, self.by_kind["oracle"][0], setup)]
 
 
@@ -242,7 +243,7 @@ def calling_factory(who: str, spec: ComponentSpec, fault_hint: str) -> Iterator[
     except (ValueError, InputError) as error:
         # The class of the error tells a preset whether it may go on without the component.
         kind = next((k for k in (NotApplicable, Unavailable) if isinstance(error, k)), InputError)
-        hint = f"See `fuzzcore plugins {spec.offer.name}`."
+        hint = f"See `fuzzcore plugins {spec.entry.name}`."
         raise kind(f"{who} refuses this campaign: {error}", hint) from error
     except PLUGIN_ERRORS as error:
         raise RunError(f"{who} could not be made. {describe(error)}", fault_hint) from error
@@ -259,16 +260,16 @@ def require_subclass(who: str, made: object, contract: type) -> None:
 
 def _make(guard: type[G], spec: ComponentSpec, setup: Setup) -> G:
     """Call a component's factory, and check the result."""
-    who = f"the {guard.kind} '{spec.name}' (from {spec.offer.origin})"
+    who = f"the {guard.kind} '{spec.name}' (from {spec.entry.origin})"
 
     def make_one() -> G:
         view = setup
-        if not may_read_answers(spec.offer.value, setup.task_plugin):
+        if not may_read_answers(spec.entry.value, setup.task_plugin):
             view = replace(setup, seeds=replace(setup.seeds, labels=HIDDEN, scores=HIDDEN))
-        component = spec.offer.value(view, **spec.options)
+        component = spec.entry.value(view, **spec.options)
         if isinstance(component, Tracker | Oracle) and component.reads:
             _ = setup.layers  # This raises if there are none to read.
-        return guard(spec.name, spec.offer.origin, component, setup)
+        return guard(spec.name, spec.entry.origin, component, setup)
 
     hint = "Fix it, or run without it. Its factory is called as (setup, **options)."
     with WatchedCall(who, is_loading=True), calling_factory(who, spec, hint):

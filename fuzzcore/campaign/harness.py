@@ -36,7 +36,7 @@ from fuzzcore.errors import InputError
 from fuzzcore.inputs.ball import Ball, default_radius
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import Space, space_from_json
-from fuzzcore.registry.options import choose
+from fuzzcore.registry.options import parse_spec
 from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.calls import aborts_as_errors
 from fuzzcore.target.executor import Executor
@@ -151,7 +151,7 @@ def open_executor(
                 options = dict(extra.facts.options)
                 assert isinstance(task, Task)
                 task_options = replace(task.options, threshold=options.pop("threshold", None))
-                its_task = make_task(choose(models.registry, "task", task.spec), task_options)
+                its_task = make_task(parse_spec(models.registry, "task", task.spec), task_options)
                 yield start(
                     extra.model, its_task, role=f"--{flag} {extra.facts.name}", **options, **shared
                 )
@@ -197,7 +197,7 @@ def _restore(
         return stored, stored, ModelInfo(target, stored, layers, layer_map)
     device = stored.compact.device
     some = first_run(target, unscored(contents, task, rerun), ball.space, settings, device)
-    require_varied_answers(target, task, some, stored, contents.table.whole, ball.space)
+    require_varied_answers(target, task, some, stored, contents.table.has_input, ball.space)
     more_outputs = some.scores.shape[1] - header.outputs
     if more_outputs and not target.traits.gives_labels:
         raise InputError(

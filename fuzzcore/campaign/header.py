@@ -62,7 +62,7 @@ def new_header(harness: Harness, components: Components) -> Header:
         weights_digest=models.digests.weights,
         definition_digest=models.digests.definition,
         fingerprint=models.digests.fingerprint,
-        others={flag: [each.facts for each in extra] for flag, extra in models.extra.items()},
+        extra_models={flag: [each.facts for each in extra] for flag, extra in models.extra.items()},
         model_traits=harness.target.traits_json(),
         layer_map=layer_map.to_json() if layer_map else None,
         versions={"fuzzcore": version("fuzzcore"), "torch": str(torch.__version__)},
@@ -110,7 +110,7 @@ def _with_declarations(
     for oracle in oracles:
         key = f"oracle/{oracle.name}"
         # A later release may reword a built-in claim. A plugin task's claim is the plugin's.
-        is_built_in = by_key[key].offer.package == PROJECT and header.task.is_built_in
+        is_built_in = by_key[key].entry.package == PROJECT and header.task.is_built_in
         context = [*sorted(oracle.setup.regions), *(model.name for model in oracle.setup.against)]
         claim = None if is_built_in else _claim_of(oracle)
         declared[key] = Declaration(option_values(by_key[key]), claim, context)

@@ -19,6 +19,7 @@ from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.settings.declarations import EXTRA_MODELS, KINDS, Settings
 from fuzzcore.target.calls import WatchedCall, aborts_as_errors
+from fuzzcore.target.digests import code_digests
 from fuzzcore.target.model import Model, definition_digest, model_of, weights_digest
 from fuzzcore.target.weights import load_weights, read_weights
 from fuzzcore.util.paths import without_folders
@@ -120,7 +121,7 @@ def plugin_for(registry: Registry, kind: str, role: str, source: str) -> Iterato
 
     Later plugins are asked first, so that a user's own can take over a form.
     """
-    entries = registry.offers(kind)
+    entries = registry.entries(kind)
     for entry in reversed(entries):
         # A built-in plugin may take long over a large file, but runs none of the user's code.
         is_plain = entry.package == PROJECT and os.path.exists(source)  # noqa: PTH110
@@ -191,7 +192,11 @@ def _load_extra(
 
 
 def _fingerprint(model: Model, weights: Path | None) -> Fingerprint | None:
-    """Return the fingerprint of an ONNX file that is used as it is. Other kinds may run code."""
-    if model.file and model.file.suffix.lower() == ".onnx" and not weights:
-        return Fingerprint.of(model.file)
-    return None
+    """Return the fingerprint of an ONNX file that is used as it is.
+
+    Other kinds of file may run code, and a plugin's loader may wrap the file in code of its own.
+    """
+    file = model.file
+    if not file or file.suffix.lower() != ".onnx" or weights or code_digests(model.module, file):
+        return None
+    return Fingerprint.of(file)

@@ -138,7 +138,7 @@ def _merge_tracker(
     ball, seeds = stored_seeds(united, _CPU)
     model = _StoredModelInfo(header, registry, settings)
     peers = Peers(regions=frozenset(each.region for each in header.components.mutators.values()))
-    against = (model,) * len(header.others["against"])
+    against = (model,) * len(header.extra_models["against"])
     task.load_state_dict(header.task.state)
     task.setup = Setup(ball, seeds, header.outputs, _CPU, task, model, against, _peers=peers)
     (tracker,) = specs.make(GuardedTracker, task.setup)

@@ -107,13 +107,13 @@ def require_same_answers(
         needed = queries / 10 if engine.target.traits.gives_labels else 0
         count = min(count, max(_SEEDS_FOR_BLACK_BOX, needed))
     ids = seeds.some(int(count))
-    ids = ids[torch.tensor(contents.table.whole, device=ids.device)[ids]]
+    ids = ids[torch.tensor(contents.table.has_input, device=ids.device)[ids]]
     if len(ids):
         reserve_queries(engine.target, queries, len(ids))
         drift = _compare_answers(header, models, engine, ids)
         if not is_sampled:
-            contents.claims.answers = drift
-            _reopen(contents.claims, "answers have", answers=drift)
+            contents.proofs.answers = drift
+            _reopen(contents.proofs, "answers have", answers=drift)
     _require_same_layers(header, engine)
 
 
@@ -121,9 +121,9 @@ def forget_outdated_evidence(session: Session, models: LoadedModels) -> None:
     """Forget, at the next commit, the proofs and the attempts that were made on other code."""
     engine, header = session.engine, session.header
     definition = models.digests.definition_in(header)
-    if session.claims.all:
-        _reopen(session.claims, "code has", definition=definition)
-        session.pending[PROOFS] = session.claims.record(header)
+    if session.proofs.all:
+        _reopen(session.proofs, "code has", definition=definition)
+        session.pending[PROOFS] = session.proofs.record(header)
     flags, in_rounds = engine.seed_flags, [m.component.in_rounds for m in engine.mutators]
     if flags.move_to_code(code_number(definition), in_rounds):
         flags.start[0] = engine.usage().queries
@@ -205,11 +205,11 @@ def switch_model(
                 f"the new model has {setup.outputs} outputs, and the old {old.header.outputs}.",
                 "Start a new campaign for it with `run`.",
             )
-        whole = torch.tensor(old.table.whole, device=setup.device)
+        whole = torch.tensor(old.table.has_input, device=setup.device)
         old_labels = torch.tensor(old.table.labels, device=setup.device)
         setup.task_plugin.check_answers(setup.seeds.scores[whole], old_labels[whole])
         components = models.specs.make_all(setup, old.header.components.searching)
-        usable = harness.table.usable & old.table.whole
+        usable = harness.table.usable & old.table.has_input
         usable = without_failing_seeds(usable, setup, target, components.oracles)
         table = replace(harness.table, usable=usable, lost=old.table.lost)
         header = _next_header(old.header, new_header(harness, components))
@@ -231,7 +231,7 @@ def switch_model(
             session.pending |= table.records(header, records.get(SEED_TABLE).meta["per_block"])
         examples = {key: x for key, (_, x) in engine.findings.unsaved.items() if x is not None}
         rebuild_coverage(engine, stateless, lambda entry: examples[entry.key])
-        session.pending |= header.records() | {PROOFS: session.claims.record(header)}
+        session.pending |= header.records() | {PROOFS: session.proofs.record(header)}
         yield session
 
 
@@ -271,17 +271,19 @@ def _old_evaluator(
         return None
     old_scores = torch.tensor(old.table.scores, device=engine.setup.device)
     setup = replace(engine.setup, seeds=replace(engine.setup.seeds, scores=old_scores))
-    return Evaluator(setup, engine.target, models.specs.make_oracles(setup))
+    return Evaluator(setup, engine.target, models.specs.make_oracles(setup, setup.regions))
 
 
 def _without_verdicts(old: CorpusState) -> CorpusState:
     """Keep the queue and the count of the work, and drop all that is said of the old model."""
     return replace(
         old,
-        origins={name: counters.without_verdicts() for name, counters in old.origins.items()},
-        marks=SeedFlags.empty(*old.marks.tried.shape),
+        counters_by_stream={
+            name: counters.without_verdicts() for name, counters in old.counters_by_stream.items()
+        },
+        seed_flags=SeedFlags.empty(*old.seed_flags.tried.shape),
         entries=[],
-        claims=old.claims.reopened(),
+        proofs=old.proofs.reopened(),
         states={
             key: state.reset_copy() if key.startswith((SCHEDULER, "tracker/")) else state
             for key, state in old.states.items()

@@ -67,7 +67,7 @@ def settings_for(header: Header, given: Mapping[str, Any], places: Sequence[Path
     named = {key: value for key, value in saved.items() if not _is_gone(value)} | dict(given)
     if "model" not in named and (file := _find_onnx(header.fingerprint, places)):
         named["model"] = file
-    for flag, others in header.others.items():
+    for flag, others in header.extra_models.items():
         if not named.get(flag):
             files = [_find_onnx(other.fingerprint, places) for other in others]
             named[flag] = [{"model": file} for file in files] if all(files) else []
@@ -118,7 +118,7 @@ def load_stored_models(
         registry = Registry([*settings.plugin, *listeners])
         registry.find("task", header.task.spec.partition(":")[0])  # This raises if it is missing.
         models = load_models(registry, settings, ComponentSpecs.of(registry, settings, {}), target)
-        return with_stored_options(models, header.others)
+        return with_stored_options(models, header.extra_models)
     except InputError as error:
         if not command:
             raise
@@ -131,7 +131,7 @@ def _full_command(header: Header, command: Sequence[object]) -> str:
     words = ["fuzzcore", *map(str, command), "--model", header.model]
     if header.weights:
         words += ["--weights", header.weights]
-    for flag, others in header.others.items():
+    for flag, others in header.extra_models.items():
         for other in others:
             words += [flag_name(flag), with_weights(other)]
     for name in header.plugins:

@@ -59,7 +59,7 @@ def resume(
     into: Path | None = None,
     *,
     absolute_limits: bool = False,
-    make_prover: Callable[[Session, str], Driver] | None = None,
+    make_driver: Callable[[Session, str], Driver] | None = None,
     model: Model | None = None,
 ) -> Summary:
     """Go on with a campaign until a limit or a signal.
@@ -101,7 +101,7 @@ def resume(
             session = stack.enter_context(resumed_session(store, settings, models, absolute_limits))
             extensions.check_proofs(session)
             definition = models.digests.definition_in(session.header)
-            prover = make_prover(session, definition) if make_prover else None
+            prover = make_driver(session, definition) if make_driver else None
         except InputError:
             stack.close()
             if into:  # The corrected command can then be run as it is.
@@ -129,10 +129,13 @@ def resumed_session(
     if not absolute_limits:
         limits = limits.after(usage._replace(plateau=0))
         if limits == Limits():  # Without new limits, the campaign finishes its old budget.
-            limits = Limits(**contents.progress.limits)
+            limits = Limits(**contents.resume_state.limits)
     # A copy of a corpus gets a random stream of its own, or both would draw the same samples.
-    stream, here = contents.progress.origin, location_of(store.path, choose_device(settings.device))
-    if stream.place != here:
+    stream, here = (
+        contents.resume_state.stream,
+        location_of(store.path, choose_device(settings.device)),
+    )
+    if stream.location != here:
         stream = new_stream(here)
     queries = limits.left("queries", usage)
     with ExitStack() as stack:
@@ -187,7 +190,7 @@ def _with_same_model(
         is_over = limits.reached(usage._replace(plateau=0))
         if stateless:
             reserve_queries(engine.target, queries, len(contents.table))
-        if stateless or not (is_over or (contents.claims.all and not is_opaque)):
+        if stateless or not (is_over or (contents.proofs.all and not is_opaque)):
             require_same_answers(contents, models, engine, queries)
         elif not is_opaque or settings.fail_above is not None or settings.new_model:
             # A verdict must be about the model at hand, even if the budget has no room to check.
@@ -202,8 +205,8 @@ def _with_same_model(
 
 def _usage(contents: CorpusState) -> Usage:
     """Return what a stored campaign has spent."""
-    counters = contents.tally
-    plateau = counters.seconds - contents.progress.last_progress
+    counters = contents.counters
+    plateau = counters.seconds - contents.resume_state.last_progress
     return Usage(int(counters.samples.sum()), counters.queries, counters.seconds, plateau)
 
 

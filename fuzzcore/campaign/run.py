@@ -133,7 +133,7 @@ def new_session(
     table = replace(harness.table, usable=usable)
     session = Session(engine, header, table, stream, harness.models.registry)
     session.pending[DISMISSALS] = session.dismissals.record()
-    session.pending[PROOFS] = session.claims.record(header)
+    session.pending[PROOFS] = session.proofs.record(header)
     return session
 
 
@@ -223,7 +223,7 @@ def _require_same_seeds(source: Corpus, loader: SeedLoader, is_task_named: bool)
         old = StoredSeeds.read(records, header)
         is_same = len(compact) == len(old.table) and all(
             np.array_equal(compact[seed], old.one(records, seed))
-            for seed in np.flatnonzero(old.table.whole).tolist()
+            for seed in np.flatnonzero(old.table.has_input).tolist()
         )
     is_same &= (labels is not None) == header.labelled
     if is_same and labels is not None:

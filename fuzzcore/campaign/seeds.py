@@ -29,7 +29,7 @@ from fuzzcore.inputs.reader import SeedData, SeedOptions, check_size
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import space_from_json
 from fuzzcore.registry.discovery import Registry
-from fuzzcore.registry.options import ComponentSpec, choose
+from fuzzcore.registry.options import ComponentSpec, parse_spec
 from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.executor import TARGET
 from fuzzcore.target.model import Model, takes_float32
@@ -158,16 +158,16 @@ class SeedLoader:
 
 def make_task(spec: ComponentSpec, options: TaskOptions) -> Task:
     """Call a task's factory, and wrap the result so that its faults name its plugin."""
-    who = f"the task '{spec.offer.name}' (from {spec.offer.origin})"
+    who = f"the task '{spec.entry.name}' (from {spec.entry.origin})"
     with calling_factory(who, spec, "Fix it. Its factory is called as (options, **keywords)."):
-        task: Task = spec.offer.value(options, **spec.options)
+        task: Task = spec.entry.value(options, **spec.options)
     require_subclass(who, task, Task)
     if options.threshold is not None and not task.takes_threshold:
         raise InputError(
             f"--threshold is for a classifier with a single output, and the task is {spec.name}.",
             "Leave it out.",
         )
-    task.name, task.spec, task.options = spec.offer.name, spec.spec, options
+    task.name, task.spec, task.options = spec.entry.name, spec.spec, options
     task.class_names = options.classes.names
     guard_task(task, who)
     return task
@@ -179,7 +179,7 @@ def stored_task(registry: Registry, contents: CorpusState, settings: Settings) -
     options = TaskOptions(
         ClassNames(names), settings.threshold, is_named=True, force=settings.force
     )
-    task = make_task(choose(registry, "task", restore_spec(info.spec)), options)
+    task = make_task(parse_spec(registry, "task", restore_spec(info.spec)), options)
     if task.answer_kind != info.answer_kind:
         raise InputError(
             f"the task '{info.name}' has changed its answer_kind since the campaign began.",
@@ -230,10 +230,10 @@ def _choose_task(
 ) -> ComponentSpec:
     """Return the task of --task or, without that flag, the last one that recognises the labels."""
     if spec:
-        return choose(registry, "task", spec)
-    for entry in reversed(registry.offers("task")):
+        return parse_spec(registry, "task", spec)
+    for entry in reversed(registry.entries("task")):
         if hasattr(entry.value, "recognises") and entry.value.recognises(labels, options):
-            return choose(registry, "task", entry.full_name)
+            return parse_spec(registry, "task", entry.full_name)
     raise InputError("no task recognises these labels.", "Name one with --task.")
 
 

@@ -67,7 +67,7 @@ class Session:
     #: The ids of the other streams that have counters in the corpus.
     other_streams: set[str] = field(default_factory=set)
     dismissals: Dismissals = field(default_factory=Dismissals)
-    claims: StoredProofs = field(default_factory=StoredProofs)
+    proofs: StoredProofs = field(default_factory=StoredProofs)
     #: The number of an earlier model's findings that are kept apart, and of those that are fixed.
     retired: int = 0
     fixed: int = 0
@@ -90,9 +90,9 @@ class Session:
             stream,
             registry,
             history=contents.history,
-            other_streams=set(contents.origins),
+            other_streams=set(contents.counters_by_stream),
             dismissals=contents.dismissals,
-            claims=contents.claims,
+            proofs=contents.proofs,
         )
         session.set_retired(contents.retired)
         return session
@@ -166,7 +166,7 @@ class Session:
         engine = self.engine
         streams, queues = self.other_streams | {self.stream.id}, self.queue_sizes or [MAIN]
         return ResumeState(
-            origin=self.stream,
+            stream=self.stream,
             limits=dataclasses.asdict(engine.limits),
             last_finding=engine.findings.last_new_seconds,
             last_progress=engine.last_progress,
@@ -194,7 +194,7 @@ class Session:
             queue=sum(self.queue_sizes.values()) if self.queue_sizes else queue_size,
             entries=engine.findings.entries(),
             dismissals=self.dismissals,
-            claims=self.claims,
+            claims=self.proofs,
         )
         summary = dataclasses.replace(summary, workers=self.workers)
         self.history.add(summary)
@@ -296,18 +296,18 @@ def load_into(engine: Engine, contents: CorpusState, stream: RngStream) -> list[
 
     If `stream` is the stored one, the engine goes on with the same random numbers.
     """
-    progress = contents.progress
+    progress = contents.resume_state
     engine.limits, engine.last_progress = Limits(**progress.limits), progress.last_progress
     with parsing(RESUME_STATE):
         engine.schedule.state[:] = progress.arrays.get("pacing", 0)
-        if stream == progress.origin:
+        if stream == progress.stream:
             expect(len(progress.arrays["rng"]) == len(engine.rng.get_state()))
             engine.rng.set_state(torch.from_numpy(progress.arrays["rng"].copy()))
-            engine.counters += contents.origins[stream.id]
-    for name, counters in contents.origins.items():
+            engine.counters += contents.counters_by_stream[stream.id]
+    for name, counters in contents.counters_by_stream.items():
         if name != stream.id:
             engine.earlier += counters
-    engine.seed_flags.unite(contents.marks)
+    engine.seed_flags.unite(contents.seed_flags)
     engine.findings.dismissals = contents.dismissals
     engine.findings.load(contents.entries)
     engine.findings.last_new_seconds = progress.last_finding

@@ -38,11 +38,11 @@ def coverage(
     **settings: Any,
 ) -> None:
     """Measure how much of a model a test set covers, in total and for each layer."""
-    from fuzzcore.testsets.coverage import measure
+    from fuzzcore.testsets.coverage import measure_coverage
 
     settings |= {"model": model, "seeds": seeds}
     with stdout_kept_clean(as_json):
-        measurement = measure(settings, [LogView(new_console(stderr=True))])
+        measurement = measure_coverage(settings, [LogView(new_console(stderr=True))])
     print_result(measurement, as_json, results.print_measurement)
 
 
@@ -180,9 +180,9 @@ def harden(
     **settings: Any,
 ) -> None:
     """Train a defence on the findings. Repeat the command to continue from its checkpoint."""
-    from fuzzcore.hardening.harden import Plan, harden
+    from fuzzcore.hardening.harden import HardeningOptions, harden
 
-    plan = Plan(output.expanduser(), method, denoiser, clean, steps)
+    plan = HardeningOptions(output.expanduser(), method, denoiser, clean, steps)
     try:
         with showing_progress(as_json) as progress:
             result = harden(corpus, plan, settings | {"time": time}, progress)

@@ -146,10 +146,10 @@ def replay(
     **settings: Any,
 ) -> None:
     """Run every finding again, on the same model or a new one. Exits with 1 if any still fails."""
-    from fuzzcore.triage.replay import replay_into
+    from fuzzcore.triage.replay import replay_corpus
 
     with showing_progress(as_json) as progress:
-        result = replay_into(junit, corpus, settings, progress)
+        result = replay_corpus(junit, corpus, settings, progress)
     print_lines(result.as_dict(), as_json, *results.replay_lines(result))
     if result.still_failing:
         raise typer.Exit(GATE_FAILED)

@@ -150,7 +150,7 @@ def salvage_into(path: Path, new: Path) -> dict[str, Any]:
         "path": str(new),
         "findings": len(state.entries),
         "findings_lost": max(0, max(counts) - len(state.entries)) if counts else None,
-        "seeds_lost": int((~state.table.whole).sum()),
+        "seeds_lost": int((~state.table.has_input).sum()),
         "queue_lost": state.queue is None,
         "coverage_lost": [key.partition("/")[2] for key in stale if key.startswith("tracker/")],
     }
@@ -240,7 +240,7 @@ def _state(recovered: _RecoveredRecords) -> CorpusState:
             streams[key.removeprefix(COUNTERS)] = max(versions, key=lambda each: each.sort_key)
     seconds = sum(counters.seconds for counters in streams.values())
     blank = ResumeState(
-        origin=RngStream("", "", 0),
+        stream=RngStream("", "", 0),
         limits=dict.fromkeys(LIMITS),
         last_finding=None,
         last_progress=seconds,
@@ -265,15 +265,17 @@ def _state(recovered: _RecoveredRecords) -> CorpusState:
             key=lambda names: len(names or ()),
             default=None,
         ),
-        progress=resume_state.for_copy(),
+        resume_state=resume_state.for_copy(),
         stopped="error",
         history=recovered.last(HISTORY, History.from_record, History()),
-        origins=streams,
-        marks=_flags(recovered, header, table, current, sum(c.queries for c in streams.values())),
+        counters_by_stream=streams,
+        seed_flags=_flags(
+            recovered, header, table, current, sum(c.queries for c in streams.values())
+        ),
         entries=current,
         retired=[entry for entry in entries if entry.retired_as],
         dismissals=dismissals,
-        claims=claims,
+        proofs=claims,
         states=states,
         queue=_queue(
             recovered.last_commit, header, table, seeds, resume_state.record_counts.queues
@@ -298,7 +300,7 @@ def _seeds(recovered: _RecoveredRecords, header: Header) -> tuple[SeedTable, NDA
     inputs = np.concatenate(list(blocks.values()))
     seeds = np.zeros((len(is_read), *inputs.shape[1:]), inputs.dtype)
     seeds[is_read] = inputs
-    lost = ~(is_read & stored.table.whole)
+    lost = ~(is_read & stored.table.has_input)
     return replace(stored.table, usable=usable, lost=lost if lost.any() else None), seeds
 
 
@@ -313,7 +315,7 @@ def _findings(
     recovered: _RecoveredRecords, header: Header, table: SeedTable
 ) -> list[FindingRecord]:
     """Return the closest version of each finding that still has its example and its seed."""
-    entries, has_seed, records = [], table.whole, recovered.any_commit
+    entries, has_seed, records = [], table.has_input, recovered.any_commit
     for key in (*records.keys(FINDING), *records.keys(RETIRED + FINDING)):
         versions = recovered.versions(key, FindingRecord.from_record, key, header, table)
         complete = [e for e in versions if has_seed[e.seed] and _examples(recovered, header, e)]

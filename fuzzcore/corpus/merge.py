@@ -43,12 +43,12 @@ def union(sources: Mapping[str, CorpusState], merge_tracker: TrackerMerger) -> C
                     "Merge campaigns on one model and its seeds, with the same radius and oracles.",
                 )
     parts = [sources[name] for name in names]
-    claims = StoredProofs.merged([(part.header, part.claims) for part in parts])
+    claims = StoredProofs.merged([(part.header, part.proofs) for part in parts])
     header = _merged_header([part.header for part in parts])
     parts = [_rearranged(part, header) for part in parts]
     # Campaigns that share a stream of random numbers share its work, which must count only once.
     streams: dict[str, Counters] = {}
-    for name, counters in (item for part in parts for item in part.origins.items()):
+    for name, counters in (item for part in parts for item in part.counters_by_stream.items()):
         streams[name] = max(streams.get(name, counters), counters, key=lambda c: c.sort_key)
     entries = [entry for part in parts for entry in part.entries]
     retired = [entry for part in parts for entry in part.retired]
@@ -60,25 +60,33 @@ def union(sources: Mapping[str, CorpusState], merge_tracker: TrackerMerger) -> C
         _with_all_seeds(parts),
         class_names=max((part.class_names for part in parts), key=lambda each: len(each or ())),
         stopped="error" if has_error else (parts[0].stopped or "signal"),
-        origins=streams,
-        marks=_merged_flags(parts, sum(each.queries for each in streams.values()), entries, kept),
+        counters_by_stream=streams,
+        seed_flags=_merged_flags(
+            parts, sum(each.queries for each in streams.values()), entries, kept
+        ),
         entries=kept,
         retired=closest(retired, len(retired)),
         dismissals=dismissals,
-        claims=claims,
+        proofs=claims,
         queue=StoredQueue.union(queues) if queues else None,
     )
     return replace(
         merged,
         states={k: _merged_state(merged, parts, k, merge_tracker) for k in component_keys(header)},
-        progress=_merged_resume_state(parts, merged.tally.seconds),
+        resume_state=_merged_resume_state(parts, merged.counters.seconds),
     )
 
 
 def _priority(part: CorpusState) -> tuple[object, ...]:
     """Return a key that is greatest for the campaign with the most samples, and breaks all ties."""
     found = sorted((entry.key, entry.sort_key) for entry in part.entries)
-    return part.tally.sort_key, int(part.table.whole.sum()), len(found), part.header.id, found
+    return (
+        part.counters.sort_key,
+        int(part.table.has_input.sum()),
+        len(found),
+        part.header.id,
+        found,
+    )
 
 
 def difference_between(one: CorpusState, other: CorpusState) -> str | None:
@@ -96,8 +104,8 @@ def difference_between(one: CorpusState, other: CorpusState) -> str | None:
         ours, theirs = a.settings.get(key), b.settings.get(key)
         if ours != theirs:
             return f"{flag_name(key)} is {ours} in one and {theirs} in the other"
-    for flag in a.others:
-        ours, theirs = ([(o.digest, o.options) for o in h.others[flag]] for h in (a, b))
+    for flag in a.extra_models:
+        ours, theirs = ([(o.digest, o.options) for o in h.extra_models[flag]] for h in (a, b))
         if ours != theirs:
             return f"their models of --{flag} differ"
     if a.specs_by_name("oracle") != b.specs_by_name("oracle"):
@@ -115,7 +123,7 @@ def difference_between(one: CorpusState, other: CorpusState) -> str | None:
     ours, theirs = one.class_names or [], other.class_names or []
     if ours[: len(theirs)] != theirs[: len(ours)]:
         return "they number the classes differently, which --classes would have settled"
-    both = one.table.whole & other.table.whole
+    both = one.table.has_input & other.table.has_input
     ours, theirs = one.table.scores[both], other.table.scores[both]
     # Either header may have seen that the model is nondeterministic.
     verdicts = (identify(x, ModelDigests.of(y), scores=(ours, theirs)) for x, y in ((a, b), (b, a)))
@@ -139,7 +147,7 @@ def _have_same_seeds(one: CorpusState, other: CorpusState) -> bool:
         return False
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         return False
-    both = np.flatnonzero(one.table.whole & other.table.whole)
+    both = np.flatnonzero(one.table.has_input & other.table.has_input)
     shape = len(both), math.prod(ours.shape[1:])
     ours, theirs = ours[both].reshape(shape), theirs[both].reshape(shape)
     # Labels may be the model's own answers, so in any task floats may differ by rounding.
@@ -194,9 +202,11 @@ def _rearranged(part: CorpusState, header: Header) -> CorpusState:
     return replace(
         part,
         header=header,
-        progress=part.progress if old == new else replace(part.progress, arrays={}),
-        origins={name: each.rearranged(mutators, count) for name, each in part.origins.items()},
-        marks=part.marks.rearranged(mutators, count),
+        resume_state=part.resume_state if old == new else replace(part.resume_state, arrays={}),
+        counters_by_stream={
+            name: each.rearranged(mutators, count) for name, each in part.counters_by_stream.items()
+        },
+        seed_flags=part.seed_flags.rearranged(mutators, count),
         entries=[replace(entry, model=header.model_id) for entry in part.entries],
         queue=None if part.queue is None else part.queue.renumbered(mutators, trackers),
     )
@@ -220,7 +230,7 @@ def with_proof_mutator(state: CorpusState, name: str, spec: str) -> CorpusState:
     return replace(
         _rearranged(replace(state, queue=None), header),
         states=state.states | {f"mutator/{name}": ComponentState(None, {})},
-        progress=state.progress,
+        resume_state=state.resume_state,
         queue=state.queue,
     )
 
@@ -228,9 +238,9 @@ def with_proof_mutator(state: CorpusState, name: str, spec: str) -> CorpusState:
 def _with_all_seeds(parts: Sequence[CorpusState]) -> CorpusState:
     """Return the first campaign, with any seeds that a salvage lost filled in from the others."""
     first = parts[0]
-    seeds, usable, present = first.seeds, first.table.usable, first.table.whole
+    seeds, usable, present = first.seeds, first.table.usable, first.table.has_input
     for part in parts[1:]:
-        found = part.table.whole & ~present
+        found = part.table.has_input & ~present
         if found.any():
             seeds = seeds.copy()
             seeds[found] = part.seeds[found]
@@ -250,11 +260,11 @@ def _merged_flags(
     The campaigns count as having run side by side. So a seed that broke late in one campaign broke
     late among the merged `queries` too.
     """
-    merged = SeedFlags.empty(*parts[0].marks.tried.shape)
-    code = next((int(part.marks.code[0]) for part in parts if part.marks.code[0]), 0)
-    start = max(int(part.marks.start[0]) for part in parts)
+    merged = SeedFlags.empty(*parts[0].seed_flags.tried.shape)
+    code = next((int(part.seed_flags.code[0]) for part in parts if part.seed_flags.code[0]), 0)
+    start = max(int(part.seed_flags.start[0]) for part in parts)
     for part in parts:
-        flags = copy.deepcopy(part.marks.rescaled(part.tally.queries, start, queries))
+        flags = copy.deepcopy(part.seed_flags.rescaled(part.counters.queries, start, queries))
         flags.move_to_code(code)
         merged.unite(flags)
     names, keys = list(parts[0].header.components.mutators), {entry.key for entry in kept}
@@ -285,8 +295,9 @@ def _merged_state(
         return state
     # The tracker cannot merge. Unless the first campaign did all the work, a resume rebuilds it.
     has_all_work = all(
-        name in holders[0].origins and counters.sort_key <= holders[0].origins[name].sort_key
-        for name, counters in merged.origins.items()
+        name in holders[0].counters_by_stream
+        and counters.sort_key <= holders[0].counters_by_stream[name].sort_key
+        for name, counters in merged.counters_by_stream.items()
     )
     return first if has_all_work else max(states, key=lambda state: state.covered).reset_copy()
 
@@ -298,14 +309,14 @@ def _merged_resume_state(parts: Sequence[CorpusState], seconds: float) -> Resume
     """
 
     def latest(times: Sequence[float | None]) -> Any:
-        ends = (part.tally.seconds for part in parts)
+        ends = (part.counters.seconds for part in parts)
         ages = [end - time for time, end in zip(times, ends, strict=True) if time is not None]
         return seconds - min(ages) if ages else None
 
-    limits: dict[str, Any] = {n: [part.progress.limits[n] for part in parts] for n in LIMITS}
+    limits: dict[str, Any] = {n: [part.resume_state.limits[n] for part in parts] for n in LIMITS}
     return replace(
-        parts[0].progress.for_copy(),
+        parts[0].resume_state.for_copy(),
         limits={name: None if None in each else max(each) for name, each in limits.items()},
-        last_finding=latest([part.progress.last_finding for part in parts]),
-        last_progress=latest([part.progress.last_progress for part in parts]),
+        last_finding=latest([part.resume_state.last_finding for part in parts]),
+        last_progress=latest([part.resume_state.last_progress for part in parts]),
     )

@@ -157,9 +157,12 @@ def _missing_work(new: CorpusState, old: CorpusState) -> str | None:
     """Return in words what `old` holds and `new` does not, or None if `new` has all of it."""
     if not _is_same_campaign(new, old):
         return f"another campaign, on {old.header.model}"
-    if any(_work(each) > _work(new.origins.get(name)) for name, each in old.origins.items()):
+    if any(
+        _work(each) > _work(new.counters_by_stream.get(name))
+        for name, each in old.counters_by_stream.items()
+    ):
         return "more fuzzing"
-    if (old.table.whole & ~new.table.whole).any():
+    if (old.table.has_input & ~new.table.has_input).any():
         return "more seeds"
     if not new.dismissals.includes(old.dismissals):
         return "dismissals"
@@ -178,7 +181,7 @@ def _missing_work(new: CorpusState, old: CorpusState) -> str | None:
         and _has_findings(new.retired, retired, len(new.retired) + 1)
     ):
         return "other or closer findings"
-    has_proofs = all(_has_proofs(new.claims.all.get(n), c) for n, c in old.claims.all.items())
+    has_proofs = all(_has_proofs(new.proofs.all.get(n), c) for n, c in old.proofs.all.items())
     return None if has_proofs else "proofs"
 
 

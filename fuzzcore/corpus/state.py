@@ -115,17 +115,17 @@ class CorpusState:
     #: `[seeds, *shape]`: the seeds' inputs, in their stored form.
     seeds: NDArray[Any]
     class_names: list[str] | None
-    progress: ResumeState
+    resume_state: ResumeState
     stopped: Stopped | None
     history: History
     #: The counters of each stream of random numbers, by the id of the stream.
-    origins: dict[str, Counters]
-    marks: SeedFlags
+    counters_by_stream: dict[str, Counters]
+    seed_flags: SeedFlags
     #: The current model's findings, and the retired findings of earlier models.
     entries: list[FindingRecord]
     retired: list[FindingRecord]
     dismissals: Dismissals
-    claims: StoredProofs
+    proofs: StoredProofs
     #: The components' states, by `component_keys`.
     states: dict[str, ComponentState]
     #: All parts of the queue joined into one, or None if a salvage lost the queue.
@@ -151,18 +151,18 @@ class CorpusState:
             table=table,
             seeds=seeds,
             class_names=records.read(CLASS_NAMES, class_names_from),
-            progress=progress,
+            resume_state=progress,
             stopped=records.read(SUMMARY, Summary.from_record).stopped,
             history=records.read(HISTORY, History.from_record),
-            origins={
+            counters_by_stream={
                 key.removeprefix(COUNTERS): records.read(key, Counters.from_record, header)
                 for key in origins
             },
-            marks=records.read(SEED_FLAGS, SeedFlags.from_record, header, len(table)),
+            seed_flags=records.read(SEED_FLAGS, SeedFlags.from_record, header, len(table)),
             entries=read_findings(records, header, table, expected.findings),
             retired=read_findings(records, header, table, expected.retired, retired=True),
             dismissals=records.read(DISMISSALS, Dismissals.from_record),
-            claims=StoredProofs.read(records, header, table),
+            proofs=StoredProofs.read(records, header, table),
             states={
                 key: records.read(COMPONENT + key, ComponentState.from_record)
                 for key in component_keys(header)
@@ -171,10 +171,12 @@ class CorpusState:
         )
 
     @property
-    def tally(self) -> Counters:
+    def counters(self) -> Counters:
         """The sum of all streams' counters. A fixed order makes the seconds round the same way."""
         empty = Counters.empty(len(self.header.components.mutators))
-        return sum((self.origins[name] for name in sorted(self.origins)), empty)
+        return sum(
+            (self.counters_by_stream[name] for name in sorted(self.counters_by_stream)), empty
+        )
 
     def is_relabelled(self, entry: FindingRecord) -> bool:
         """Return whether the right answer for the finding's example differs from its seed's."""
@@ -189,14 +191,14 @@ class CorpusState:
         return summary_of(
             self.header,
             self.table,
-            replace(self.progress, fixed=fixed),
+            replace(self.resume_state, fixed=fixed),
             self.stopped,
-            counters=self.tally,
-            flags=self.marks,
+            counters=self.counters,
+            flags=self.seed_flags,
             entries=self.entries,
             findings_by_mutator=np.array([counts[name] for name in parts.mutators]),
             dismissals=self.dismissals,
-            claims=self.claims,
+            claims=self.proofs,
             coverage={
                 name: self.states[f"tracker/{name}"].coverage or {"covered": 0, "total": None}
                 for name in parts.trackers
@@ -212,19 +214,19 @@ class CorpusState:
         history.add(summary)
         queues = int(self.queue is not None)
         record_counts = RecordCounts(
-            len(self.origins), queues, len(self.entries), len(self.retired)
+            len(self.counters_by_stream), queues, len(self.entries), len(self.retired)
         )
         yield from self.header.records().items()
         yield from seed_records(self.header, self.table, self.seeds)
         yield CLASS_NAMES, Record({"names": self.class_names})
         yield SUMMARY, summary.record()
-        progress = replace(self.progress, record_counts=record_counts, fixed=summary.fixed)
+        progress = replace(self.resume_state, record_counts=record_counts, fixed=summary.fixed)
         yield RESUME_STATE, progress.record()
         yield HISTORY, history.record()
         yield DISMISSALS, self.dismissals.record()
-        yield PROOFS, self.claims.record(self.header)
-        yield SEED_FLAGS, self.marks.record()
-        for name, counters in self.origins.items():
+        yield PROOFS, self.proofs.record(self.header)
+        yield SEED_FLAGS, self.seed_flags.record()
+        for name, counters in self.counters_by_stream.items():
             yield COUNTERS + name, counters.record(self.header.model_id)
         for key, state in self.states.items():
             yield COMPONENT + key, state.record()

@@ -262,8 +262,8 @@ def summary_of(
     dismissed = dismissals.dismissed_seeds(entries)
     return Summary(
         model=header.model,
-        against=[model.name for model in header.others["against"]],
-        surrogates=[model.name for model in header.others["surrogate"]],
+        against=[model.name for model in header.extra_models["against"]],
+        surrogates=[model.name for model in header.extra_models["surrogate"]],
         task=header.task.name,
         claim=claim_of(header),
         seeds=int(table.usable.sum()),

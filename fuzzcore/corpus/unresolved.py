@@ -56,7 +56,7 @@ def shortfalls(
     """
     for region in (region for region in get_args(Region) if region in regions):
         in_region = np.array([each == region for each in regions])
-        takes_gradients = in_region & (flags.steps.any(1) | flags.flat.any(1))
+        takes_gradients = in_region & (flags.steps.any(1) | flags.zero_gradient.any(1))
         is_random = in_region & flags.random
         if takes_gradients.any():
             # Samples must stand in for gradients that are zero, and one gradient tells as much as
@@ -122,7 +122,7 @@ def count_unresolved(
     unsearched, missing_samples = np.zeros_like(unbroken), 0
     for missing in shortfalls(flags, regions, math.prod(header.space["shape"])):
         unsearched |= (missing.random > 0) | (missing.samples > 0)
-        has_gradients = missing.gradient_mutators.any() & ~flags.flat[
+        has_gradients = missing.gradient_mutators.any() & ~flags.zero_gradient[
             missing.gradient_mutators
         ].any(0)
         search = np.where(has_gradients, missing.samples.clip(max=_LEAST_STEPS), missing.samples)

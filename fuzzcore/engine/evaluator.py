@@ -231,7 +231,12 @@ class Evaluator:
     def _fail_again(self, part: Evaluated, candidates: Candidates) -> NDArray[np.bool_]:
         """Return, for each candidate, whether it fails in the same way in a new batch."""
         results, rows = part.results, torch.from_numpy(candidates.rows).to(self.setup.device)
-        again = self.judge(part.samples.take(rows), alone=self.confirms_alone).results
+        samples = part.samples.take(rows)
+        try:
+            again = self.judge(samples, alone=self.confirms_alone).results
+        except ModelRaised as error:  # It has answered these inputs before, so it is flaky.
+            self.crashes.drop_batch(error, samples.seeds[:1])
+            return np.zeros(len(candidates), np.bool_)
         before = candidates.oracles, candidates.rows
         after = candidates.oracles, np.arange(len(candidates))
         is_same = again.failed[after] & (again.outcome[after] == results.outcome[before])

@@ -99,7 +99,7 @@ class ModelAccess:
         # Only a call for all parents tells which of them have a gradient. Others may be for fewer.
         full_calls = [call for call in calls if len(call) == len(picked)]
         has_gradient = np.any(full_calls, 0) if full_calls else np.full(len(picked), steps > 0)
-        flags.flat[mutator, picked[~has_gradient]] = True
+        flags.zero_gradient[mutator, picked[~has_gradient]] = True
         seeds = picked[has_gradient & np.isin(picked, mutated)]
         if len(seeds):
             steps_each = min(len(calls), round(steps / has_gradient.sum()))

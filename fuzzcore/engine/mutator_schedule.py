@@ -251,7 +251,7 @@ class Attempts:
             m.component.region if n < searching else None for n, m in enumerate(self.mutators)
         ]
         for lack in shortfalls(flags, regions, self.setup.space.size):
-            has_gradient = ~flags.flat[lack.gradient_mutators].any(0)
+            has_gradient = ~flags.zero_gradient[lack.gradient_mutators].any(0)
             yield (
                 lack.gradient_mutators,
                 ((lack.steps > 0) & has_gradient).astype(np.int64),

@@ -149,7 +149,7 @@ def make_splits(
         torch.tensor([each.label for each in findings], dtype=seeds.labels.dtype, device=device),
         torch.from_numpy(seed_ids).to(device),
     )
-    intact = np.flatnonzero(contents.table.whole)
+    intact = np.flatnonzero(contents.table.has_input)
     sets = [Seeds(seeds.compact[intact], seeds.labels[intact])]
     if clean_source is not None:
         sets.append(_load_clean(clean_source, harness, contents))
@@ -172,11 +172,8 @@ def make_splits(
 def _load_clean(source: object, harness: Harness, contents: CorpusState) -> Seeds:
     """Read the inputs of --clean. If they have no labels, the model's answers count as right."""
     setup, space, task = harness.setup, harness.setup.space, harness.setup.task_plugin
-    settings = harness.settings.model_copy(
-        update={"seeds": source, "max_seeds": None, "task": task.spec}
-    )
-    features = getattr(space, "features", None)
-    model = replace(harness.models.target, classes=contents.class_names, features=features)
+    settings = replace(harness.settings, seeds=source, max_seeds=None, task=task.spec)
+    model = replace(harness.models.target, classes=contents.class_names, features=space.features)
     loaded = SeedLoader(harness.models.registry, settings, model).seeds()
     if (type(loaded.inputs.space), loaded.inputs.space.shape) != (type(space), space.shape):
         raise InputError(
@@ -186,8 +183,9 @@ def _load_clean(source: object, harness: Harness, contents: CorpusState) -> Seed
     inputs = torch.from_numpy(loaded.inputs.compact).to(setup.device)
     compact = torch.cat([space.compact(expand(batch)) for batch in inputs.split(256)])
     if loaded.labels is None:
-        answers = [harness.target.run(expand(batch)) for batch in compact.split(256)]
-        return Seeds(compact, task.reference(join_answers(answers), None))
+        answer = join_answers([harness.target.run(expand(batch)) for batch in compact.split(256)])
+        has_answer = task.is_finite(answer.scores)  # NaN is no label to learn.
+        return Seeds(compact[has_answer], task.reference(answer, None)[has_answer])
     labels = torch.from_numpy(loaded.labels).to(setup.device)
     if labels.shape[1:] != setup.seeds.labels.shape[1:] or (
         task.has_classes and labels.max() >= setup.outputs

@@ -19,7 +19,6 @@ from PIL import Image
 from torch import Tensor, nn
 
 from fuzzcore.campaign.build import ComponentSpecs
-from fuzzcore.campaign.flag_groups import MACHINE
 from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.loading import load_models
 from fuzzcore.campaign.model_paths import stored_settings
@@ -143,7 +142,7 @@ def _campaign_overrides(harness: Harness, contents: CorpusState, corpus: Path) -
     header, traits = contents.header, harness.target.traits
     stored = header.settings | stored_settings(header, [corpus])
     # With --against, the stored components may need the other models, which are not loaded here.
-    compares_models = bool(header.others["against"])
+    compares_models = bool(header.extra_models["against"])
     transforms = [
         spec
         for spec, mutator in zip(
@@ -154,7 +153,7 @@ def _campaign_overrides(harness: Harness, contents: CorpusState, corpus: Path) -
     has_ball = len(transforms) < len(header.components.mutators)
     ball_mutators = with_preset(harness.models.registry, {})[0].mutator if has_ball else []
     overrides = {
-        **{key: getattr(harness.settings, key) for key in MACHINE if key != "rate"},
+        **{key: getattr(harness.settings, key) for key in ("device", "threads", "batch_size")},
         "radius": stored["radius"],
         "norm": stored["norm"],
         "mutator": [*ball_mutators, *transforms],

@@ -16,8 +16,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fuzzcore.campaign.flag_groups import HARDEN
-from fuzzcore.campaign.settings import parse_for_command
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Header, digest
 from fuzzcore.corpus.state import CorpusState
@@ -28,9 +26,10 @@ from fuzzcore.hardening.evaluate import fresh_campaigns, held_out_scores
 from fuzzcore.hardening.export import OutputFiles, save_tensors, to_onnx
 from fuzzcore.hardening.swin import SIZES
 from fuzzcore.hardening.training import Denoising, Finetuning, Training
-from fuzzcore.testsets.counts import positive_count
+from fuzzcore.settings.parsing import parse_for_command
 from fuzzcore.triage.stored_findings import another_model, open_replayer
 from fuzzcore.util.files import atomic_write
+from fuzzcore.util.parsing import positive_count
 from fuzzcore.util.result import Progress, Result, no_progress
 
 #: A fresh campaign should break fewer seeds on the hardened model than this share of those that it
@@ -75,7 +74,7 @@ class Hardening(Result):
 
 
 @dataclass(frozen=True)
-class Plan:
+class HardeningOptions:
     """The options that only `harden` takes, as the user gave them."""
 
     output: Path
@@ -93,10 +92,10 @@ class Plan:
 
 
 def harden(
-    corpus: Path, plan: Plan, flags: Mapping[str, Any], progress: Progress = no_progress
+    corpus: Path, plan: HardeningOptions, flags: Mapping[str, Any], progress: Progress = no_progress
 ) -> Hardening:
     """Train a defence on a corpus's findings, write its files, and measure it."""
-    overrides = parse_for_command("harden", HARDEN, flags)
+    overrides = parse_for_command("harden", flags)
     max_steps = None if plan.steps is None else positive_count("steps", str(plan.steps))
     is_denoising = plan.method == "denoise"
     with snapshot(corpus) as records:
@@ -159,7 +158,7 @@ def harden(
             ),
             warnings=[],
         )
-    return replace(result, warnings=_warnings(result))
+    return replace(result, warnings=_warnings(result, contents.header.task.has_classes))
 
 
 def _require_supported(header: Header, is_denoising: bool) -> None:
@@ -176,7 +175,7 @@ def _require_supported(header: Header, is_denoising: bool) -> None:
 
 
 def _checkpoint_digests(
-    header: Header, plan: Plan, findings: Sequence[FindingRecord], clean: Examples
+    header: Header, plan: HardeningOptions, findings: Sequence[FindingRecord], clean: Examples
 ) -> tuple[str, str]:
     """Return the `setup_digest` and the `data_digest` of a `Training`."""
     inputs, labels = (
@@ -198,9 +197,9 @@ def _write_files(
         file.write(onnx_data)
 
 
-def _warnings(result: Hardening) -> list[str]:
+def _warnings(result: Hardening, is_accuracy: bool) -> list[str]:
     """Return a sentence for each way in which the hardened model falls short."""
-    warnings, is_accuracy = [], result.measure == "accuracy"
+    warnings = []
 
     def quality(score: float | None) -> float:
         """Return a number that is higher for a better score, and lowest for NaN."""
@@ -219,7 +218,7 @@ def _warnings(result: Hardening) -> list[str]:
     original = quality(result.clean["before"])
     allowed_loss = _MAX_ACCURACY_LOSS if is_accuracy else _MAX_ERROR_GROWTH * abs(original)
     if original - quality(result.clean["after"]) > allowed_loss:
-        warnings.append("It is worse on clean inputs. More of them, with --clean, may mend that.")
+        warnings.append("It is worse on clean inputs. More of them, with --clean, may fix that.")
     best = max(result.findings, key=lambda defence: quality(result.findings[defence]))
     if quality(result.findings["after"]) < quality(result.findings[best]):
         name = "the original model" if best == "before" else f"plain {best.replace('_', ' ')}"

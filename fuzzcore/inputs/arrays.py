@@ -292,7 +292,7 @@ def _fetch(items: Any, row: int) -> Any:
         return items[row]
     except PLUGIN_ERRORS as error:
         raise InputError(
-            f"the data set raised for item {row}. {describe(error)}", "Mend it, or leave it out."
+            f"the data set raised for item {row}. {describe(error)}", "Fix it, or leave it out."
         ) from error
 
 

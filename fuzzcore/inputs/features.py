@@ -177,7 +177,7 @@ def _complete_feature(feature: Feature, column: NDArray[np.float32]) -> Feature:
             f"'{feature.name}' is {column[row]:g} in row {row} of the seeds, but may hold only "
             f"{numbers} from {low:g} to {high:g}. {(~is_valid).sum():,} rows are like that.",
             "If the seeds are scaled already, give them in their own units (or, for an NNet file, "
-            "add :normalised to its name). Otherwise mend that feature in --features.",
+            "add :normalised to its name). Otherwise fix that feature in --features.",
         )
     return Feature(feature.name, kind, low, high, feature.values, feature.frozen)
 

@@ -73,7 +73,7 @@ class Registry:
                 name = getattr(plugin, "__name__", type(plugin).__name__)
                 self._add(name, name, partial(lambda loaded: loaded, plugin))
 
-    def offers(self, kind: str) -> list[PluginEntry]:
+    def entries(self, kind: str) -> list[PluginEntry]:
         """Return all entries of one kind, in the order in which their plugins were loaded."""
         return [entry for entry in self._entries if entry.kind == kind]
 
@@ -83,7 +83,7 @@ class Registry:
         The name may be written `package/name`. Case matters only if it tells entries apart. If
         several plugins use the name, the entry of the package `prefer` is taken.
         """
-        candidates = self.offers(kind)
+        candidates = self.entries(kind)
         matches = [entry for entry in candidates if name in (entry.name, entry.full_name)]
         matches = matches or [entry for entry in candidates if name.lower() == entry.name.lower()]
         matches = [entry for entry in matches if entry.package == prefer] or matches

@@ -74,7 +74,7 @@ class _Option:
 class ComponentSpec:
     """A parsed spec: a component's factory, with the options that the user has set."""
 
-    offer: PluginEntry
+    entry: PluginEntry
     #: The component's name in results. It is the factory's name, unless `as=` gave another.
     name: str
     #: The keyword arguments for the factory.
@@ -85,12 +85,14 @@ class ComponentSpec:
     def with_defaults(self, texts: Mapping[str, str], force: bool = False) -> str:
         """Return the spec's text with more options. They replace its own only with `force`."""
         name, _, rest = self.spec.partition(":")
-        present = _split_options(rest, self.offer.kind, name)
+        present = _split_options(rest, self.entry.kind, name)
         merged = {**present, **texts} if force else {**texts, **present}
         return f"{name}:{','.join(f'{key}={text}' for key, text in merged.items())}".rstrip(":")
 
 
-def choose(registry: Registry, kind: str, spec: str, prefer: str | None = None) -> ComponentSpec:
+def parse_spec(
+    registry: Registry, kind: str, spec: str, prefer: str | None = None
+) -> ComponentSpec:
     """Look up the component that a spec names, and parse its options, or raise `InputError`.
 
     If several plugins use the name, the component of the package `prefer` is taken.
@@ -222,7 +224,7 @@ def option_values(spec: ComponentSpec) -> dict[str, Any]:
     """
     defaults = {
         option.parameter: option.default
-        for option in _options_of(spec.offer).values()
+        for option in _options_of(spec.entry).values()
         if option.parameter
         and option.default is not _MISSING
         and without_folders(str(option.default)) == str(option.default)
@@ -255,7 +257,7 @@ def _to_json(value: object) -> Any:
 
 def catalogue(registry: Registry, name: str | None = None) -> dict[str, Any]:
     """Return the JSON of `fuzzcore plugins`: all entries by kind, or only those called `name`."""
-    everything = [entry for kind in KINDS for entry in registry.offers(kind)]
+    everything = [entry for kind in KINDS for entry in registry.entries(kind)]
     chosen = [entry for entry in everything if name in (None, entry.name, entry.full_name)]
     if name is not None and not chosen:
         raise InputError(

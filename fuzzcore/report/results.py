@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # Importing NumPy or torch would slow --help.
     from fuzzcore.triage.compare import Comparison
     from fuzzcore.triage.minimize.run import Minimization
     from fuzzcore.triage.replay import Replay
-    from fuzzcore.verification.job import Proofs, Verification
+    from fuzzcore.verification.context import Proofs, Verification
 
 #: Longer lists are cut. The JSON output has every item.
 _MOST_LISTED, _MOST_RANKED = 10, 20

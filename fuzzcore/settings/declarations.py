@@ -461,16 +461,6 @@ class Settings:
         lt=_TOO_MANY,
     )
 
-    def model_copy(self, update: dict[str, Any]) -> "Settings":
-        return Settings(**vars(self) | update)
-
-    @staticmethod
-    def model_construct(**values: Any) -> "Settings":
-        return Settings(**values)
-
-    def __iter__(self) -> Any:
-        return iter(vars(self).items())
-
 
 #: Every declaration, by the name of its setting.
 SETTINGS: dict[str, Setting] = {each.name: each.metadata["setting"] for each in fields(Settings)}

@@ -25,7 +25,6 @@ from fuzzcore.campaign.model_paths import load_stored_models, stored_settings
 from fuzzcore.campaign.resume import resumed_session
 from fuzzcore.campaign.run import first_records, new_session, with_preset
 from fuzzcore.campaign.session import Session, load_state, state_of
-from fuzzcore.campaign.settings import KINDS, RunOptions, Settings, parse_settings
 from fuzzcore.contracts.batches import Samples, Trial, seed_samples
 from fuzzcore.contracts.transformation import Transformation
 from fuzzcore.corpus.storage.lock import create, writing
@@ -37,6 +36,8 @@ from fuzzcore.engine.mutation import ModelAccess, constrain
 from fuzzcore.errors import InputError, RunError, Unavailable
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.report.results import replay_lines
+from fuzzcore.settings.declarations import KINDS, Settings, Trait, settings_with
+from fuzzcore.settings.parsing import parse_settings
 from fuzzcore_corpora import DIGITS
 
 #: The campaign that a check runs, unless its caller gives other settings.
@@ -251,8 +252,8 @@ def _checked_campaign(key: str, spec: str, settings: Mapping[str, Any]) -> Itera
     The component is the first in the setting `key`. An error within the block is reported as its
     fault.
     """
-    specs = spec if key == "task" else [spec, *parse_settings(Settings, settings).get(key, [])]
-    given = parse_settings(Settings, {**_DEFAULT_SETTINGS, **settings, key: specs})
+    specs = spec if key == "task" else [spec, *parse_settings(settings).get(key, [])]
+    given = parse_settings({**_DEFAULT_SETTINGS, **settings, key: specs})
     samples = given.pop("samples")
     try:
         with ExitStack() as stack:
@@ -290,7 +291,7 @@ def _check_resume(session: Session, given: Mapping[str, Any], corpus: Path, samp
     """Save the session, and check that a resumed copy goes on exactly as the session does."""
     create(corpus, first_records(session))
     uninterrupted = _run(session, samples)
-    run_options = {key: given[key] for key in given.keys() & RunOptions.model_fields.keys()}
+    run_options = {key: given[key] for key in given.keys() & settings_with(Trait.RESUMABLE)}
     settings = Settings(**stored_settings(session.header) | run_options)
     models = load_stored_models(session.header, settings)
     with writing(corpus) as store, resumed_session(store, settings, models, True) as resumed:

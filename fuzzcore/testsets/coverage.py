@@ -11,11 +11,9 @@ from typing import Any
 import torch
 
 from fuzzcore.campaign.build import ComponentSpecs
-from fuzzcore.campaign.flag_groups import COVERAGE
 from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.loading import load_models, model_name
 from fuzzcore.campaign.preflight.search import prepare_trackers, warn_of_saturation
-from fuzzcore.campaign.settings import Settings, parse_for_command
 from fuzzcore.contracts.batches import Trial, join_trials
 from fuzzcore.corpus.summary import Measurement
 from fuzzcore.engine.coverage import readings_for, seed_trials
@@ -23,6 +21,8 @@ from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.errors import InputError
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
+from fuzzcore.settings.declarations import Settings
+from fuzzcore.settings.parsing import parse_for_command
 
 _DEFAULT_CRITERIA = ["nc", "kmnc", "tknc"]
 #: These count values outside each neuron's usual range. Without --profile, that range comes from
@@ -32,9 +32,9 @@ _PROFILE_CRITERIA = ["nbc", "snac"]
 _BLOCK_SIZE = 1000
 
 
-def measure(flags: Mapping[str, Any], listeners: Sequence[object] = ()) -> Measurement:
+def measure_coverage(flags: Mapping[str, Any], listeners: Sequence[object] = ()) -> Measurement:
     """Measure a test set by the criteria of --coverage. `listeners` are added as plugins."""
-    overrides = parse_for_command("coverage", COVERAGE, flags)
+    overrides = parse_for_command("coverage", flags)
     criteria = _DEFAULT_CRITERIA + (_PROFILE_CRITERIA if "profile" in overrides else [])
     defaults: dict[str, Any] = {"coverage": ["nearest"] if overrides.get("black_box") else criteria}
     settings = Settings(**defaults | overrides)

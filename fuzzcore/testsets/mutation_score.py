@@ -22,15 +22,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fuzzcore.campaign.build import generator
-from fuzzcore.campaign.flag_groups import TEST_SET
 from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.loading import load_models, model_name
-from fuzzcore.campaign.settings import Settings, parse_for_command
 from fuzzcore.errors import InputError, ModelRaised, describe, log
 from fuzzcore.registry.discovery import Registry
+from fuzzcore.settings.declarations import Settings
+from fuzzcore.settings.parsing import parse_for_command
 from fuzzcore.target.hooks import function_name, is_activation
-from fuzzcore.testsets.counts import positive_count
-from fuzzcore.util.parsing import parse_share
+from fuzzcore.util.parsing import parse_share, positive_count
 from fuzzcore.util.result import Progress, Result, no_progress
 
 #: A mutant that gets more than this share of the inputs wrong is broken, and does not count.
@@ -69,7 +68,7 @@ def adequacy(
 
     A mutant changes `share` of the weights or the neurons. Both values are as the user gave them.
     """
-    settings = Settings(**parse_for_command("adequacy", (*TEST_SET, "rng"), flags))
+    settings = Settings(**parse_for_command("adequacy", flags))
     count = positive_count("mutants", mutants, most=10**6)
     try:
         changed_share = parse_share(share)

@@ -20,16 +20,15 @@ from typing import Any
 
 import numpy as np
 
-from fuzzcore.campaign.flag_groups import TEST_SET
 from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.loading import load_models, model_name
-from fuzzcore.campaign.settings import Settings, parse_for_command
 from fuzzcore.errors import InputError, RunError
 from fuzzcore.registry.discovery import Registry
-from fuzzcore.testsets.counts import positive_count
+from fuzzcore.settings.declarations import Settings
+from fuzzcore.settings.parsing import parse_for_command
 from fuzzcore.util.csv import csv_bytes
 from fuzzcore.util.files import atomic_write, edited_file_error, state_folder
-from fuzzcore.util.parsing import parse_count, parse_share
+from fuzzcore.util.parsing import parse_count, parse_share, positive_count
 from fuzzcore.util.result import Result
 
 COLUMNS = ("seed_index", "seed_name", "gini", "predicted", "label")
@@ -55,7 +54,7 @@ def rank(
     file: Path | None = None,
 ) -> Ranking:
     """Rank a test set, and keep the `top` inputs. With `file`, also write them as CSV."""
-    settings = Settings(**parse_for_command("rank", TEST_SET, flags))
+    settings = Settings(**parse_for_command("rank", flags))
     # Refuse a bad --top or file before the model is loaded, which may take long.
     _top_count(top, 1)
     if file:

@@ -10,7 +10,7 @@ from fuzzcore.corpus.schema.header import Declaration, Header, MutatorInfo, clai
 from fuzzcore.errors import InputError
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
-from fuzzcore.registry.options import choose, option_values
+from fuzzcore.registry.options import option_values, parse_spec
 from fuzzcore.settings.declarations import Trait, flag_name, settings_with
 from fuzzcore.util.paths import shown_spec
 
@@ -54,7 +54,7 @@ class _Component:
         if self.declaration:
             return self.declaration.options
         with suppress(InputError):
-            return option_values(choose(Registry(), self.kind, self.spec))
+            return option_values(parse_spec(Registry(), self.kind, self.spec))
         return None
 
     def __str__(self) -> str:

@@ -181,7 +181,7 @@ def _write_npz(reader: FindingReader, records: Sequence[FindingRecord], path: Pa
     }
     for name, dtype in _COLUMNS.items():
         arrays[name] = np.array([getattr(finding, name) for finding in findings], dtype)
-    models = len(header.others["against"])
+    models = len(header.extra_models["against"])
     arrays |= {
         "label": _answer_array(header, [record.label for record in records]),
         "predicted": _answer_array(header, [record.predicted for record in records]),

@@ -56,7 +56,9 @@ class Campaign:
                 for seed in range(len(self.table))
             ]
         #: Each seed's id, by its digest. Seeds that a salvage lost are left out.
-        self.seeds = {self.digests[seed]: int(seed) for seed in np.flatnonzero(self.table.whole)}
+        self.seeds = {
+            self.digests[seed]: int(seed) for seed in np.flatnonzero(self.table.has_input)
+        }
 
     @property
     def budget(self) -> float:
@@ -92,7 +94,7 @@ class Campaign:
 
     def breaks(self, campaigns: Sequence["Campaign"]) -> dict[SeedDigest, Break]:
         """Return the closest valid finding of each seed that is broken or skipped."""
-        breaks = dict.fromkeys(self.select(self.table.whole & ~self.table.usable), Break(0.0))
+        breaks = dict.fromkeys(self.select(self.table.has_input & ~self.table.usable), Break(0.0))
         for finding in self.valid_findings(campaigns):
             seed, candidate = self.digests[finding.seed], Break(finding.distance, finding.minimized)
             breaks[seed] = min(candidate, breaks.get(seed, candidate))
@@ -124,7 +126,9 @@ class Campaign:
         # Corpora of format 1 did not count judged samples, so any sample stands for a judged one.
         has_counts = flags.judged.any() or self.summary.abstained == self.summary.samples
         was_judged = (flags.judged if has_counts else flags.tried).any(0) | flags.steps.any(0)
-        is_unsettled = ~was_judged | flags.failed.any(0) | (lacks_samples & flags.flat.any(0))
+        is_unsettled = (
+            ~was_judged | flags.failed.any(0) | (lacks_samples & flags.zero_gradient.any(0))
+        )
         is_unsettled |= label_only(self.header, self.table, flags)
         return self.select(is_unsettled & self.table.usable & ~flags.broken.any(0))
 

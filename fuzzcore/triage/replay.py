@@ -16,15 +16,14 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from fuzzcore.campaign.flag_groups import REPLAY
 from fuzzcore.campaign.loading import model_name
-from fuzzcore.campaign.settings import parse_for_command
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.engine.rebuild import stored_samples
 from fuzzcore.engine.results import Results
 from fuzzcore.errors import escape_controls, log
+from fuzzcore.settings.parsing import parse_for_command
 from fuzzcore.triage.stored_findings import Replayer, open_replayer
 from fuzzcore.util.files import atomic_write, require_replaceable, with_checksum, writing_to
 from fuzzcore.util.result import Progress, Result, no_progress
@@ -60,13 +59,13 @@ class Replay(Result):
     results: list[dict[str, Any]] = field(repr=False)
 
 
-def replay_into(
+def replay_corpus(
     junit: Path | None, corpus: Path, flags: Mapping[str, Any], progress: Progress = no_progress
 ) -> Replay:
     """Replay a corpus's findings. With `junit`, also write the result to that file."""
     if junit:
         require_replaceable(junit, _JUNIT_START, _JUNIT_KIND)
-    overrides = parse_for_command("replay", REPLAY, flags) | {"new_model": True}
+    overrides = parse_for_command("replay", flags) | {"new_model": True}
     # The examples are copied out, since a snapshot keeps a running campaign from reusing its pages.
     with SpooledTemporaryFile(max_size=2**28) as examples:
         contents, findings = _read_findings(corpus, examples)

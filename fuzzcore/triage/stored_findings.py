@@ -71,16 +71,18 @@ def open_replayer(
     without_search = replace(
         header,
         settings=header.settings | {"mutator": needed, "coverage": [], "scheduler": None},
-        others=header.others | {"surrogate": []},
+        extra_models=header.extra_models | {"surrogate": []},
     )
     settings = settings_for(without_search, {**overrides, "surrogate": []}, [command[1]])
     models = load_stored_models(without_search, settings, command=command)
     with open_harness(settings, models, contents, _seeds_to_run(contents, findings)) as harness:
         setup = harness.setup
+        if not mutator_names:  # The settings then name the default mutator, which is not needed.
+            models.specs.by_kind["mutator"].clear()
+        mutators = models.specs.make_mutators(setup)
         # The oracles must see the campaign's regions, although not all of its mutators are here.
-        setup._peers.regions = frozenset(m.region for m in header.components.mutators.values())
-        mutators = models.specs.make_mutators(setup) if mutator_names else []
-        oracles = models.specs.make_oracles(setup)
+        regions = frozenset(mutator.region for mutator in header.components.mutators.values())
+        oracles = models.specs.make_oracles(setup, regions)
         require_unchanged_plugins(header, models.specs, mutators, oracles)
         scores = harness.current.scores.cpu().numpy(), contents.table.scores
         yield Replayer(

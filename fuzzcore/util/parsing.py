@@ -5,8 +5,11 @@ Each parser raises a `ValueError` that lists the forms which it takes.
 
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+
+from fuzzcore.errors import InputError
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _TIME_WORDS = {"sec": "s", "second": "s", "min": "m", "minute": "m", "hour": "h", "day": "d"}
@@ -76,3 +79,17 @@ def round_up_budget(number: float) -> int:
 def shape_text(shape: tuple[int | None, ...]) -> str:
     """Format a shape for a message, as in 1x28x28. A free dimension shows as '?'."""
     return "x".join("?" if size is None else str(size) for size in shape) or "a single number"
+
+
+def positive_count(
+    flag: str,
+    value: object,
+    parse: Callable[[object], int] = parse_count,
+    hint: str = "Write a whole number from 1.",
+    most: float = float("inf"),
+) -> int:
+    """Return the number that `parse` makes of a flag's value. Raise unless it is 1 to `most`."""
+    with suppress(ValueError):
+        if 0 < (count := parse(value)) <= most:
+            return count
+    raise InputError(f"--{flag} cannot be {value!r}.", hint)

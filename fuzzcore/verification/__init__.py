@@ -7,7 +7,7 @@ status for each seed. A *prover* decides the seeds that are still open.
 Read the modules in this order:
 
 - `run` has the commands. It opens a session, and checks that its stored proofs still hold.
-- `job` connects a prover to that session, and has the commands' results.
+- `context` connects a prover to that session, and has the commands' results.
 - `sweep` is the prover that runs every distinct result of a transformation.
 - `robustness` is the prover that gives each seed's ball to the solver.
 - `vnnlib` gives a property file to the solver. It needs no seeds, and stores nothing.

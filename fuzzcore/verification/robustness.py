@@ -25,7 +25,7 @@ from fuzzcore.engine.results import Candidates
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.seeds import expand
-from fuzzcore.verification.job import ProofContext
+from fuzzcore.verification.context import ProofContext
 from fuzzcore.verification.solver.falsify import Falsifier
 from fuzzcore.verification.solver.problem import Property
 from fuzzcore.verification.solver.solver import Solver

@@ -21,7 +21,6 @@ from pathlib import Path
 from typing import Any
 
 from fuzzcore.campaign.build import ComponentSpecs
-from fuzzcore.campaign.flag_groups import SWEEP, VERIFY, VNNLIB
 from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.loading import load_models
 from fuzzcore.campaign.model_change import ChangedModel, require_same_weights
@@ -30,7 +29,6 @@ from fuzzcore.campaign.resume import resume, resumed_session
 from fuzzcore.campaign.run import create_corpus, new_session, require_same_campaign
 from fuzzcore.campaign.runner import Extensions
 from fuzzcore.campaign.session import Driver, Session
-from fuzzcore.campaign.settings import RunOptions, Settings, parse_for_command
 from fuzzcore.corpus.merge import with_proof_mutator
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.header import COUNTERS, PROOFS, Header
@@ -44,11 +42,13 @@ from fuzzcore.errors import InputError, Interrupted, log, suggest
 from fuzzcore.inputs.features import describe_bounds, warn_of_fixed_features
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
-from fuzzcore.registry.options import choose
+from fuzzcore.registry.options import parse_spec
+from fuzzcore.settings.declarations import Settings, Trait, settings_of, settings_with
+from fuzzcore.settings.parsing import parse_for_command
 from fuzzcore.target.calls import set_deadline
 from fuzzcore.util.paths import without_folders
 from fuzzcore.util.result import Progress, no_progress
-from fuzzcore.verification.job import (
+from fuzzcore.verification.context import (
     ProofContext,
     Proofs,
     Prover,
@@ -68,7 +68,7 @@ _Opened = tuple[Session, str, str, AbstractContextManager[Store | None]]
 
 def sweep(flags: Mapping[str, Any], progress: Progress = no_progress) -> Proofs:
     """Run every distinct result of one transformation on each seed."""
-    given = parse_for_command("sweep", SWEEP, flags)
+    given = parse_for_command("sweep", flags)
     specs, limits = given.pop("mutator", []), Limits(*(given.pop(key, None) for key in _LIMITS))
     if len(specs) != 1:
         raise InputError(
@@ -76,7 +76,7 @@ def sweep(flags: Mapping[str, Any], progress: Progress = no_progress) -> Proofs:
             "Pass one such as rotate:low=-5,high=5. For another, repeat it with the same -o.",
         )
     registry = Registry(given.get("plugin", ()))
-    mutator_spec = choose(registry, "mutator", specs[0]).with_defaults({})
+    mutator_spec = parse_spec(registry, "mutator", specs[0]).with_defaults({})
     return _prove(mutator_spec, registry, given, ProofSpec("", ""), limits, progress)
 
 
@@ -92,11 +92,11 @@ def verify(
 
     if (bounds := bounds or _DEFAULT_BOUNDS) not in METHODS:
         raise InputError(f"--bounds cannot be '{bounds}'.", suggest(bounds, METHODS))
-    given = parse_for_command("verify", VERIFY, flags)
+    given = parse_for_command("verify", flags)
     seconds = given.pop("time", _DEFAULT_SECONDS)
     set_deadline(seconds)
     if vnnlib:
-        if key := min(given.keys() - VNNLIB, default=None):
+        if key := min(given.keys() - settings_of("vnnlib"), default=None):
             name = "SEEDS" if key == "seeds" else f"--{key.replace('_', '-')}"
             raise InputError(f"{name} does not go with --vnnlib.", "Leave one of them out.")
         return verify_file(vnnlib, given, seconds, bounds, progress)
@@ -123,11 +123,11 @@ def resume_proofs(
     limits = Limits(*(given.pop(name, None) for name in _LIMITS))
 
     def make_driver(session: Session, definition: str) -> Driver:
-        for proof in session.claims.all.values():
+        for proof in session.proofs.all.values():
             proof.set_model(definition=definition)
             if proof.proof_spec.radius and limits.time:
                 proof.proof_spec.time = limits.time
-        contexts = [ProofContext(session, name, progress) for name in session.claims.all]
+        contexts = [ProofContext(session, name, progress) for name in session.proofs.all]
         return proof_driver(session, [_prepare(c, limits, into or source.path) for c in contexts])
 
     return resume(
@@ -137,7 +137,7 @@ def resume_proofs(
         Extensions(check_proofs),
         into,
         absolute_limits=True,
-        make_prover=make_driver,
+        make_driver=make_driver,
     )
 
 
@@ -146,7 +146,7 @@ def check_proofs(session: Session) -> None:
 
     The queries that this takes count against no limit.
     """
-    proofs = session.claims.all
+    proofs = session.proofs.all
     with session.engine.target.budget.uncounted():
         has_changed = any(
             _is_outdated(ProofContext(session, name, no_progress))
@@ -156,7 +156,7 @@ def check_proofs(session: Session) -> None:
     if has_changed:
         for proof in proofs.values():
             proof.reopen()
-        session.pending[PROOFS] = session.claims.record(session.header)
+        session.pending[PROOFS] = session.proofs.record(session.header)
         log.info(f"a model has changed, so these claims are open again: {', '.join(proofs)}.")
 
 
@@ -219,13 +219,13 @@ def _add_proof(session: Session, name: str, proof_spec: ProofSpec) -> None:
     # `new_session` has already warned about the ball of a corpus that `verify` makes.
     if radius and (radius != setup.ball.radius or session.header.components.searching):
         warn_of_fixed_features(setup.space.to_json(), "linf", radius)
-    proof = StoredProof.new(replace(proof_spec, answers=session.claims.answers), len(session.table))
-    stored = session.claims.all.get(name)
+    proof = StoredProof.new(replace(proof_spec, answers=session.proofs.answers), len(session.table))
+    stored = session.proofs.all.get(name)
     if stored and stored.proof_spec.definition == proof_spec.definition:
         proof.seeds, proof.proof_spec.basis = stored.seeds, stored.proof_spec.basis
         if stored.proof_spec.bounds != proof_spec.bounds:
             proof.seeds["seconds"] = 0  # Other bounds may decide a seed in the same time.
-    session.claims.all[name] = proof
+    session.proofs.all[name] = proof
 
 
 def _prepare(context: ProofContext, limits: Limits, corpus: Path | None) -> Prover:
@@ -269,12 +269,12 @@ def _open_existing(
     header = source.header
     name, mutator_spec = _name_mutator(mutator_spec, registry, header)
     is_new = name not in header.components.mutators
-    options = {key: given[key] for key in given.keys() & RunOptions.model_fields.keys()}
+    options = {key: given[key] for key in given.keys() & settings_with(Trait.RESUMABLE)}
     if "plugin" in options:  # The campaign's own plugins are still needed.
         options["plugin"] = [*settings_for(header, {}, [corpus]).plugin, *options["plugin"]]
     settings = settings_for(header, options, [corpus])
     if is_new:
-        settings = settings.model_copy(update={"mutator": [*settings.mutator, mutator_spec]})
+        settings = replace(settings, mutator=[*settings.mutator, mutator_spec])
     state: CorpusState
 
     def amend(stored: CorpusState) -> CorpusState:
@@ -295,7 +295,7 @@ def _open_existing(
             resumed_session(store, settings, models, True, amend) as session,
         ):
             check_proofs(session)
-            session.engine.limits = Limits(**state.progress.limits)  # They are the search's.
+            session.engine.limits = Limits(**state.resume_state.limits)  # They are the search's.
             if is_new:
                 _store_new_mutator(session, name, state)
             yield session, name, models.digests.definition_in(header), nullcontext(store)
@@ -313,10 +313,10 @@ def _name_mutator(mutator_spec: str, registry: Registry, header: Header) -> tupl
     They are those of a stored proof with the same mutator and options, if there is one. Otherwise
     the mutator gets a name that is free, such as `rotate-2`.
     """
-    chosen, mutators = choose(registry, "mutator", mutator_spec), header.components.mutators
+    chosen, mutators = parse_spec(registry, "mutator", mutator_spec), header.components.mutators
     for name, stored in zip(mutators, stored_settings(header)["mutator"], strict=True):
-        is_alike = mutators[name].proof_only and stored.partition(":")[0] == chosen.offer.full_name
-        if is_alike and choose(registry, "mutator", stored).options == chosen.options:
+        is_alike = mutators[name].proof_only and stored.partition(":")[0] == chosen.entry.full_name
+        if is_alike and parse_spec(registry, "mutator", stored).options == chosen.options:
             return name, stored
     names = (chosen.name if number == 1 else f"{chosen.name}-{number}" for number in count(1))
     name = next(name for name in names if name not in mutators)
@@ -329,5 +329,5 @@ def _store_new_mutator(session: Session, name: str, state: CorpusState) -> None:
     mutators = components.mutators | {name: session.engine.mutators[-1].info(proof_only=True)}
     session.header = replace(session.header, components=replace(components, mutators=mutators))
     session.pending |= session.header.records()
-    for stream, counters in state.origins.items():
+    for stream, counters in state.counters_by_stream.items():
         session.pending[COUNTERS + stream] = counters.record(session.header.model_id)

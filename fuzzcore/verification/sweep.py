@@ -25,7 +25,7 @@ from fuzzcore.engine.budget import Limits, StopStep
 from fuzzcore.engine.results import Candidates
 from fuzzcore.errors import InputError, log
 from fuzzcore.target.model import Model, definition_digest
-from fuzzcore.verification.job import ProofContext
+from fuzzcore.verification.context import ProofContext
 
 #: The total of all cases is estimated from about this many seeds.
 _SEEDS_COUNTED = 32

@@ -27,17 +27,17 @@ import torch
 
 from fuzzcore.campaign.harness import open_executor
 from fuzzcore.campaign.loading import load_model, load_models
-from fuzzcore.campaign.settings import Settings
 from fuzzcore.errors import InputError, ModelError, log
 from fuzzcore.inputs.space import UnitSpace
 from fuzzcore.inputs.text import read_text
 from fuzzcore.registry.discovery import Registry
+from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.model import Model
 from fuzzcore.target.outputs import Decoded, Output, Threshold
 from fuzzcore.target.torch_state import choose_device
 from fuzzcore.util.parsing import shape_text
 from fuzzcore.util.result import Progress
-from fuzzcore.verification.job import Verification
+from fuzzcore.verification.context import Verification
 from fuzzcore.verification.solver.problem import Property, number_rows
 from fuzzcore.verification.solver.solver import Solver
 

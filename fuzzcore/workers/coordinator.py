@@ -12,10 +12,10 @@ from pathlib import Path
 
 from fuzzcore.campaign.runner import WorkerDriver
 from fuzzcore.campaign.session import Session
-from fuzzcore.campaign.settings import Settings
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.budget import CommitTimer
 from fuzzcore.errors import RunError, describe, log
+from fuzzcore.settings.declarations import Settings
 from fuzzcore.target import calls
 from fuzzcore.target.torch_state import using_threads
 from fuzzcore.workers.local import WorkerExited, WorkerProcess

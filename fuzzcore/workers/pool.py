@@ -10,8 +10,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from fuzzcore.campaign.settings import Settings
 from fuzzcore.errors import InputError, RunError, describe
+from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.torch_state import usable_cores
 from fuzzcore.workers.local import WorkerProcess
 from fuzzcore.workers.worker import pickle_settings

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from fuzzcore.campaign.model_paths import stored_settings
 from fuzzcore.campaign.session import Session, components_of, load_state, state_of, states_of
-from fuzzcore.campaign.settings import RunOptions, Settings
 from fuzzcore.corpus.schema.counters import Counters
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import COUNTERS, QUEUE
@@ -21,6 +20,7 @@ from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.summary import History
 from fuzzcore.engine.budget import Limits
 from fuzzcore.engine.guards import GuardedTracker
+from fuzzcore.settings.declarations import Settings, Trait, settings_with
 from fuzzcore.workers.worker import InitialState, Request, SliceResult, pickle_settings
 
 
@@ -56,8 +56,9 @@ class ShardedSession:
         self._session, self._engine, self._corpus = session, session.engine, corpus
         # The header has the defaults filled in, and lacks the preset's components that do not fit.
         stored = stored_settings(session.header).items()
-        self._settings = settings.model_copy(
-            update={key: value for key, value in stored if key not in RunOptions.model_fields}
+        self._settings = replace(
+            settings,
+            **{key: value for key, value in stored if key not in settings_with(Trait.RESUMABLE)},
         )
         self._pickled_settings = pickle_settings(self._settings)
         self._seeds = self._engine.setup.seeds.compact.cpu().numpy()
@@ -213,15 +214,15 @@ class ShardedSession:
             table=replace(session.table, usable=shard.seeds),
             seeds=self._seeds,
             class_names=session.class_names,
-            progress=session.resume_state(),
+            resume_state=session.resume_state(),
             stopped=None,
             history=History(),
-            origins={shard.id: engine.earlier + engine.counters},
-            marks=engine.seed_flags,
+            counters_by_stream={shard.id: engine.earlier + engine.counters},
+            seed_flags=engine.seed_flags,
             entries=[record for record in engine.findings.entries() if shard.seeds[record.seed]],
             retired=[],
             dismissals=session.dismissals,
-            claims=StoredProofs(),
+            proofs=StoredProofs(),
             states=states_of(engine) | {SCHEDULER: ComponentState(None, {})} | shard.states,
             queue=replace(queue, is_saved=True),
         )

@@ -22,7 +22,6 @@ import cloudpickle
 import torch
 from numpy.typing import NDArray
 
-from fuzzcore.campaign.flag_groups import OTHERS
 from fuzzcore.campaign.model_paths import load_stored_models
 from fuzzcore.campaign.session import (
     components_of,
@@ -31,7 +30,6 @@ from fuzzcore.campaign.session import (
     restore_engine,
     states_of,
 )
-from fuzzcore.campaign.settings import Settings, resolve_paths
 from fuzzcore.corpus.identity import Identity, identify
 from fuzzcore.corpus.schema.counters import Counters, SeedFlags
 from fuzzcore.corpus.schema.findings import FindingRecord
@@ -40,6 +38,8 @@ from fuzzcore.corpus.storage.records import encoded
 from fuzzcore.engine.budget import Limits
 from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.errors import FuzzcoreError, InputError, RunError, describe, log
+from fuzzcore.settings.declarations import Settings, Trait, settings_with
+from fuzzcore.settings.parsing import resolve_paths
 from fuzzcore.target.calls import aborts_as_errors
 
 #: An engine that has not run for this long is dropped, since its coordinator has probably died.
@@ -133,10 +133,10 @@ _lock = threading.RLock()
 
 def pickle_settings(settings: Settings) -> bytes:
     """Return the settings as workers get them: with absolute paths, and without the input data."""
-    code = {name: getattr(settings, name) for name in ("model", "weights", "plugin", *OTHERS)}
-    unused = dict.fromkeys(("seeds", "profile", "classes", "features"))
+    code = {name: getattr(settings, name) for name in settings_with(Trait.REMEMBERED | Trait.PATH)}
+    unused = dict.fromkeys(settings_with(Trait.DATA))
     try:
-        return bytes(cloudpickle.dumps(dict(settings) | resolve_paths(code, Path.cwd()) | unused))
+        return bytes(cloudpickle.dumps(vars(settings) | resolve_paths(code, Path.cwd()) | unused))
     except Exception as error:
         raise InputError(
             f"the model or a plugin cannot be sent to workers. {describe(error)}",
@@ -192,9 +192,7 @@ def _build_engine(initial: InitialState, next_number: int) -> _CachedEngine:
             "Install the same release everywhere.",
         )
     sys.path += [path for path in initial.import_paths if path not in sys.path]
-    settings = Settings.model_construct(
-        **pickle.loads(initial.pickled_settings) | initial.overrides
-    )
+    settings = Settings(**pickle.loads(initial.pickled_settings) | initial.overrides)
     contents, cleanup = initial.contents, ExitStack()
     try:
         models = load_stored_models(contents.header, settings)

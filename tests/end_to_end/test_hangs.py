@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import fuzzcore
-from fuzzcore.campaign.settings import Settings
+from fuzzcore.settings.declarations import Settings
 from fuzzcore.target import calls
 from fuzzcore.workers.pool import open_pool
 from support import LENET, SEEDS, finish, process, write

@@ -198,6 +198,31 @@ def test_external_weights_reopen_a_proof_although_the_seeds_keep_their_answers(k
     assert fuzzcore.resume("c").claims[0]["proved"] == 2
 
 
+def test_an_edit_to_a_loader_that_wraps_an_onnx_file_reopens_its_proofs():
+    save_with_external_weights(slope=0, edge=0.8)
+    loader = """
+        import dataclasses, torch, fuzzcore
+        from fuzzcore_plugins.loaders.onnx import OnnxFile
+
+        class Wrapped(torch.nn.Sequential):
+            def forward(self, x):
+                return super().forward(x)  # first
+
+        class Loader(OnnxFile):
+            def load(self, source):
+                model = super().load(source)
+                return dataclasses.replace(model, module=Wrapped(model.module))
+
+        @fuzzcore.hookimpl
+        def fuzzcore_loaders():
+            return {"wrapped": Loader()}
+    """
+    before = COMMANDS["sweep"]("m.onnx", corpus="c", plugin=write("wrap.py", loader))
+    queries = fuzzcore.open("c").summary().queries
+    write("wrap.py", loader.replace("# first", "* 1"))
+    assert fuzzcore.resume("c").queries >= queries + before.cases
+
+
 def test_the_definition_digest_covers_code_without_a_file_and_ignores_folders(
     tmp_path, monkeypatch
 ):

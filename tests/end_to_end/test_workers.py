@@ -171,7 +171,7 @@ def test_a_slice_collects_notes_and_leaves_the_logger_as_it_was(caplog):
 CLUSTER_HOST = """
     import logging, warnings
     import fuzzcore
-    from fuzzcore.campaign.settings import Settings
+    from fuzzcore.settings.declarations import Settings
     from fuzzcore.workers import pool
 
     def configuration():

@@ -18,7 +18,7 @@ CHECKS = {
 BUILT_IN = [
     (kind, entry.name)
     for kind in CHECKS
-    for entry in Registry().offers(kind)
+    for entry in Registry().entries(kind)
     if entry.package == "fuzzcore"
 ]
 OPTIONS = {

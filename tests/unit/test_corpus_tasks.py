@@ -49,10 +49,12 @@ def rewrite(name, sample="classifier", task=BOXES, is_unbroken=False, **table):
             replace(entry, label=answers[n], predicted=answers[n + 4], against=ANSWERS)
             for n, entry in enumerate(state.entries)
         ]
-        state.marks = replace(state.marks, pairs=np.empty(0, np.int64))
-        state.origins = {key: replace(c, confusion=Counter()) for key, c in state.origins.items()}
+        state.seed_flags = replace(state.seed_flags, pairs=np.empty(0, np.int64))
+        state.counters_by_stream = {
+            key: replace(c, confusion=Counter()) for key, c in state.counters_by_stream.items()
+        }
     if is_unbroken:
-        state.marks = SeedFlags.empty(len(state.header.components.mutators), SEEDS)
+        state.seed_flags = SeedFlags.empty(len(state.header.components.mutators), SEEDS)
     create(Path(name), state.records(lambda entry: examples[entry.key]))
     return state
 
@@ -82,7 +84,7 @@ def test_any_labels_and_answers_survive_reading_packing_merging_and_salvage(shap
         assert answers_in(fuzzcore.open(name).findings()) == expected
         summary, state = fuzzcore.open(name).summary(), state_of(name)
         assert (summary.task, summary.classes, summary.class_pairs) == ("boxes", None, None)
-        assert (state.header.task, len(state.marks.pairs)) == (BOXES, 0)
+        assert (state.header.task, len(state.seed_flags.pairs)) == (BOXES, 0)
         np.testing.assert_array_equal(state.table.labels, labels, strict=True)
 
 

@@ -12,9 +12,9 @@ import pytest
 from PIL import Image
 
 import fuzzcore
-from fuzzcore.campaign.settings import parse_user_settings
 from fuzzcore.inputs.classes import read_classes
 from fuzzcore.inputs.features import read_features
+from fuzzcore.settings.parsing import parse_for_run
 from fuzzcore_plugins.loaders.nnet import NNetFile
 from support import seeds_from
 
@@ -74,7 +74,7 @@ FILES = {
     ),
     "c.toml": (
         b'model = "m"\nsize = "4x4"\nrate = "9/s"\nmean = [1, 2]\nagainst = ["a,size=3"]\n',
-        lambda name: parse_user_settings({"model": name}),
+        lambda name: parse_for_run({"model": name}),
     ),
 }
 

@@ -157,7 +157,7 @@ class SeedFlags:
     #: A sample failed, whether or not it was stored.
     failed: NDArray[np.bool_] = stored_as("failed")
     #: A gradient was zero.
-    flat: NDArray[np.bool_] = stored_as("flat")
+    zero_gradient: NDArray[np.bool_] = stored_as("flat")
     #: The number of samples on which no oracle abstained.
     judged: NDArray[np.uint16] = stored_as("judged")
     #: The number of steps along a gradient that was not zero.
@@ -217,7 +217,7 @@ class SeedFlags:
         is_lost = bool(self.code[0] != code and (self.judged.any() or self.steps.any()))
         self.code[0] = code
         if is_lost:
-            self.judged[:], self.steps[:], self.flat[:] = 0, 0, False
+            self.judged[:], self.steps[:], self.zero_gradient[:] = 0, 0, False
             self.tried &= self.broken
             if in_rounds is not None:
                 self.visits[np.logical_not(in_rounds)] = 0
@@ -276,7 +276,7 @@ class RngStream:
 
     id: str = stored_as("id")
     #: A digest of the host, the path and the kind of device. It is empty if the stream has ended.
-    place: str = stored_as("place")
+    location: str = stored_as("place")
     #: The random seed for the order in which rounds visit the seeds.
     shuffle: Annotated[int, Field(ge=0)] = stored_as("shuffle")
 
@@ -295,7 +295,7 @@ class RecordCounts:
 class ResumeState:
     """What a campaign's next step depends on, besides its counters, queue and components."""
 
-    origin: RngStream = stored_as("origin")
+    stream: RngStream = stored_as("origin")
     #: By the keys in LIMITS. They apply to the campaign's totals, and None means no limit.
     limits: dict[str, int | float | None] = stored_as("limits")
     #: The campaign's seconds at its last new finding.
@@ -310,7 +310,7 @@ class ResumeState:
 
     def for_copy(self) -> Self:
         """Return the state for a copy of the corpus, which must start a new stream."""
-        return replace(self, origin=replace(self.origin, place=""))
+        return replace(self, stream=replace(self.stream, location=""))
 
     def record(self) -> Record:
         meta = by_key(self)

@@ -206,7 +206,7 @@ class Header:
     definition_digest: str = stored_as("definition_digest")
     fingerprint: Fingerprint | None = stored_as("fingerprint")
     #: The extra models, under `against` and `surrogate`.
-    others: dict[str, list[OtherModel]] = stored_as("others")
+    extra_models: dict[str, list[OtherModel]] = stored_as("others")
     #: What the first run measured of the model, such as whether its answers repeat.
     model_traits: dict[str, Any] = stored_as("habits")
     #: The model's layer map as JSON, if a component needed it.
@@ -244,7 +244,7 @@ class Header:
     def from_record(cls, record: Record) -> Self:
         header = from_json(cls, record.meta)
         space = {key: header.space[key] for key in ("shape", "input")}
-        from_json(_RequiredItems, header.settings | header.others | space)
+        from_json(_RequiredItems, header.settings | header.extra_models | space)
         for kind in ("mutator", "oracle", "coverage"):
             expect(len(header.specs_by_name(kind)) == len(header.settings[kind]))
         return header
@@ -305,7 +305,7 @@ def claim_changes(old: Header, new: Header) -> Iterator[Change]:
 def _context_of(header: Header) -> list[str]:
     """Return what an unchanged oracle's wording may depend on, as in `Declaration.context`."""
     regions: list[str] = sorted({each.region for each in header.components.mutators.values()})
-    return regions + [model.name for model in header.others["against"]]
+    return regions + [model.name for model in header.extra_models["against"]]
 
 
 def _claim_is_kept(one: Header, other: Header, oracle: str) -> bool:

@@ -48,7 +48,7 @@ class SeedTable:
         return len(self.rows)
 
     @property
-    def whole(self) -> NDArray[np.bool_]:
+    def has_input(self) -> NDArray[np.bool_]:
         """`[seeds]`: True for each seed that has its input, and so is not `lost`."""
         return np.ones(len(self), np.bool_) if self.lost is None else ~self.lost
 
@@ -100,7 +100,7 @@ class StoredSeeds:
         self._cached: tuple[int, NDArray[Any]] | None = None
         expect(self.per_block > 0 and record.meta["model"] == header.model_id)
         expect({len(v) for v in vars(table).values() if v is not None} == {len(table)})
-        expect(table.usable.dtype == table.whole.dtype == np.bool_ and table.usable.ndim == 1)
+        expect(table.usable.dtype == table.has_input.dtype == np.bool_ and table.usable.ndim == 1)
         expect(table.usable.any() and table.scores.shape[1:] == (header.outputs,))
         if header.task.has_classes:
             expect(table.labels.dtype == np.int64 and table.labels.ndim == 1)

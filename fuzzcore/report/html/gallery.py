@@ -165,7 +165,7 @@ def _card_for_json(reader: FindingReader, record: FindingRecord) -> Card:
 
 def _other_answers(header: Header, answers: Sequence[str]) -> list[str]:
     """Return a remark for each model of --against, with its answer."""
-    models = header.others["against"]
+    models = header.extra_models["against"]
     return [f"{model.name}: {answer}" for model, answer in zip(models, answers, strict=False)]
 
 

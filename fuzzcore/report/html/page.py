@@ -162,7 +162,7 @@ def _run_flags(header: Header, summary: Summary) -> list[Flag]:
         **header.seed_arguments,
         **header.settings,
     }
-    settings |= {key: list(map(_model_spec, models)) for key, models in header.others.items()}
+    settings |= {key: list(map(_model_spec, models)) for key, models in header.extra_models.items()}
     settings |= {
         "task": _task_flag(header),
         "plugin": header.plugins,

@@ -14,8 +14,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fuzzcore.campaign.flag_groups import MINIMIZE
-from fuzzcore.campaign.settings import parse_for_command
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import EXCEPTION, SUMMARY
 from fuzzcore.corpus.state import CorpusState
@@ -25,6 +23,7 @@ from fuzzcore.corpus.storage.lock import writing
 from fuzzcore.corpus.summary import Stopped, Summary
 from fuzzcore.engine.budget import StopStep
 from fuzzcore.errors import Interrupted, log
+from fuzzcore.settings.parsing import parse_for_command
 from fuzzcore.target.budget import OutOfQueries
 from fuzzcore.target.process import deferred_signals
 from fuzzcore.triage.minimize.best import BestExamples, is_nonfinite
@@ -67,7 +66,7 @@ def minimize(
     corpus: Path, flags: Mapping[str, Any], progress: Progress = no_progress
 ) -> Minimization:
     """Minimise the findings that are not yet minimised or, if there are none, all of them again."""
-    options = parse_for_command("minimize", MINIMIZE, flags)
+    options = parse_for_command("minimize", flags)
     with writing(corpus) as store:
         with snapshot(corpus) as records:
             contents = CorpusState.read(records)

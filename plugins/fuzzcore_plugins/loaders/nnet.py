@@ -50,7 +50,7 @@ class _LineReader:
     def error_here(self, what: str) -> fuzzcore.InputError:
         """Return the error for the current line. `what` completes "line N of FILE ..."."""
         return fuzzcore.InputError(
-            f"line {self.number} of {self._path} {what}.", "Mend it, or export the network again."
+            f"line {self.number} of {self._path} {what}.", "Fix it, or export the network again."
         )
 
     def numbers(self, count: int, role: str) -> list[float]:

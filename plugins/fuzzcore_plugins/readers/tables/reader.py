@@ -33,7 +33,7 @@ _SEARCH_DEPTH = 2
 #: Shorter rows are never taken for pixels.
 _MIN_PIXELS = 100
 _TEXT_HINT = (
-    "Mend it. Text needs its feature's `values` in --features, which also picks the columns."
+    "Fix it. Text needs its feature's `values` in --features, which also picks the columns."
 )
 
 log = logging.getLogger("fuzzcore")

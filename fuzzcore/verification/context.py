@@ -43,7 +43,7 @@ class ProofContext:
 
     def __init__(self, session: Session, name: str, progress: Progress) -> None:
         self.session, self.engine, self.setup = session, session.engine, session.engine.setup
-        self.proof = session.claims.all[name]
+        self.proof = session.proofs.all[name]
         self.mutator_number = list(session.header.components.mutators).index(name)
         self.mutator = self.engine.mutators[self.mutator_number]
         self._progress = progress
@@ -114,7 +114,7 @@ def proof_driver(session: Session, provers: Sequence[Prover]) -> Driver:
         now = engine.usage()
         engine.limits = replace(limits.after(now.since(before)), plateau=limits.plateau)
         engine.last_progress = last_progress + now.time - before.time
-        session.pending[PROOFS] = session.claims.record(session.header)
+        session.pending[PROOFS] = session.proofs.record(session.header)
 
     def drive(interrupted: Callable[[], bool], commit: Callable[[], float]) -> Stopped | None:
         def save() -> float:
