@@ -21,11 +21,11 @@ from fuzzcore.campaign.resume import Pruning, prune_corpus
 from fuzzcore.campaign.run import start_campaign
 from fuzzcore.campaign.runner import Extensions
 from fuzzcore.corpus.reader import Corpus
-from fuzzcore.corpus.summary import Measurement, Summary
+from fuzzcore.corpus.summary import Summary
 from fuzzcore.settings.declarations import SETTINGS, settings_of
 from fuzzcore.settings.parsing import parse_for_resume, parse_for_run
 from fuzzcore.testsets import mutation_score
-from fuzzcore.testsets.coverage import measure_coverage
+from fuzzcore.testsets.coverage import Measurement, measure_coverage
 from fuzzcore.triage.replay import Replay, replay_corpus
 from fuzzcore.util.result import Progress, no_progress
 from fuzzcore.verification.context import Proofs, Verification

@@ -19,8 +19,8 @@ from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.settings.declarations import EXTRA_MODELS, KINDS, Settings
 from fuzzcore.target.calls import WatchedCall, aborts_as_errors
-from fuzzcore.target.digests import code_digests
-from fuzzcore.target.model import Model, definition_digest, model_of, weights_digest
+from fuzzcore.target.digests import code_digests, definition_digest, weights_digest
+from fuzzcore.target.model import Model, model_of
 from fuzzcore.target.weights import load_weights, read_weights
 from fuzzcore.util.paths import without_folders
 

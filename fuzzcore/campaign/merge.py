@@ -24,8 +24,7 @@ from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Header
 from fuzzcore.corpus.state import ComponentState, CorpusState, require_undamaged
-from fuzzcore.corpus.storage.access import snapshot
-from fuzzcore.corpus.storage.lock import create, has_corpus, require_empty, writing
+from fuzzcore.corpus.storage.access import create, has_corpus, require_empty, snapshot, writing
 from fuzzcore.corpus.storage.records import Changes, Record, Snapshot, encoded
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.engine.guards import GuardedTracker
@@ -81,7 +80,7 @@ def merge_corpora(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any
                 f"'{name}' does not merge. Its figure is the best of the sources', "
                 "until the next resume rebuilds it by replay."
             )
-    return Corpus(corpus).summary()
+    return Corpus(corpus).summary().gated(given.get("fail_above"))
 
 
 def _changes(old: Snapshot, records: Iterable[tuple[str, Record]]) -> Changes:

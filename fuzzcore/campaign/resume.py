@@ -36,9 +36,15 @@ from fuzzcore.corpus.schema.counters import RngStream
 from fuzzcore.corpus.schema.header import QUEUE
 from fuzzcore.corpus.schema.queue import MAIN
 from fuzzcore.corpus.state import CorpusState
-from fuzzcore.corpus.storage.access import reporting_damage, snapshot
+from fuzzcore.corpus.storage.access import (
+    remove,
+    reporting_damage,
+    require_empty,
+    require_folder,
+    snapshot,
+    writing,
+)
 from fuzzcore.corpus.storage.lmdb import Store
-from fuzzcore.corpus.storage.lock import remove, require_empty, require_folder, writing
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.engine.budget import Limits, Usage
 from fuzzcore.engine.coverage import show_profile
@@ -131,10 +137,8 @@ def resumed_session(
         if limits == Limits():  # Without new limits, the campaign finishes its old budget.
             limits = Limits(**contents.resume_state.limits)
     # A copy of a corpus gets a random stream of its own, or both would draw the same samples.
-    stream, here = (
-        contents.resume_state.stream,
-        location_of(store.path, choose_device(settings.device)),
-    )
+    here = location_of(store.path, choose_device(settings.device))
+    stream = contents.resume_state.stream
     if stream.location != here:
         stream = new_stream(here)
     queries = limits.left("queries", usage)

@@ -28,9 +28,8 @@ from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.counters import LIMITS, RngStream, code_number
 from fuzzcore.corpus.schema.header import DISMISSALS, PROOFS, Header, digest
 from fuzzcore.corpus.schema.seeds import StoredSeeds, seed_records
-from fuzzcore.corpus.storage.access import snapshot
+from fuzzcore.corpus.storage.access import creating, has_corpus, require_empty, snapshot
 from fuzzcore.corpus.storage.lmdb import Store
-from fuzzcore.corpus.storage.lock import creating, has_corpus, require_empty
 from fuzzcore.corpus.storage.records import Record
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, log

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -35,9 +34,9 @@ from fuzzcore.target.executor import TARGET
 from fuzzcore.target.model import Model, takes_float32
 from fuzzcore.util.parsing import shape_text
 from fuzzcore.util.paths import restore_spec
-from fuzzcore.util.result import Progress, no_progress
+from fuzzcore.util.result import Progress, no_progress, throttled
 
-_SECONDS_BETWEEN_UPDATES = 0.25
+_SECONDS_BEFORE_PROGRESS = 0.25
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,12 @@ class SeedLoader:
                 "--size stretches images to one size. --resize sets their shorter side.",
             )
         self._registry, self._settings, self._model = registry, settings, model
-        self._update_at = time.monotonic() + _SECONDS_BETWEEN_UPDATES
+        self._progress = throttled(
+            lambda label, done, total: registry.notify(
+                "fuzzcore_starting", task=label, done=done, total=total
+            ),
+            _SECONDS_BEFORE_PROGRESS,
+        )
         self._classes = ClassNames(list(model.classes) if model.classes else None)
         if settings.classes is not None:
             self._classes = ClassNames(read_classes(settings.classes), are_given=True)
@@ -105,11 +109,6 @@ class SeedLoader:
                 "Save the profile data in the same form as the seeds.",
             )
         return profile
-
-    def _progress(self, label: str, done: int, total: int) -> None:
-        if time.monotonic() >= self._update_at:
-            self._update_at = time.monotonic() + _SECONDS_BETWEEN_UPDATES
-            self._registry.notify("fuzzcore_starting", task=label, done=done, total=total)
 
     def _load(
         self, source: object, reading: SeedOptions, preparing: PrepareOptions, classes: ClassNames

@@ -20,10 +20,10 @@ from fuzzcore.cli.output import (
     print_totals,
     run_campaign,
     stdout_kept_clean,
-    throttled,
 )
 from fuzzcore.report.dashboard import print_line
 from fuzzcore.target.calls import set_deadline
+from fuzzcore.util.result import throttled
 
 if TYPE_CHECKING:  # Importing NumPy would slow --help.
     from fuzzcore.corpus.summary import Summary
@@ -99,7 +99,6 @@ def merge(
     with stdout_kept_clean(as_json):
         summary = fuzzcore.merge(sources, corpus, **settings)
     print_totals(summary, corpus, as_json)
-    exit_if_failed(summary.gate)
 
 
 @flags.with_settings

@@ -22,10 +22,8 @@ from fuzzcore.cli.output import (
     showing_progress,
     stdout_kept_clean,
 )
-from fuzzcore.errors import InputError
 from fuzzcore.report import results
 from fuzzcore.report.format import counted
-from fuzzcore.util.parsing import parse_share
 
 
 @flags.with_settings
@@ -38,13 +36,9 @@ def status(
     **settings: Any,
 ) -> None:
     """Show a campaign's totals. The campaign may still be running."""
-    fail_above = settings.get("fail_above")
-    try:
-        share = None if fail_above is None else parse_share(fail_above)
-    except ValueError as error:
-        raise InputError(
-            f"--fail-above cannot be '{fail_above}'.", f"{error}.".capitalize()
-        ) from None
+    from fuzzcore.settings.parsing import parse_settings
+
+    share = parse_settings(settings).get("fail_above")
     campaign = fuzzcore.open(corpus)
     with stdout_kept_clean(as_json):
         means = campaign.quality() if quality else None

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import partial
@@ -16,7 +15,7 @@ from rich.console import Console
 from fuzzcore.cli.supervision import supervisor
 from fuzzcore.errors import Interrupted, RunError
 from fuzzcore.report.dashboard import PlainConsole, open_view, print_line, print_summary
-from fuzzcore.util.result import Progress, Result
+from fuzzcore.util.result import Progress, Result, throttled
 
 if TYPE_CHECKING:  # Importing NumPy would slow --help.
     from fuzzcore.corpus.summary import Summary
@@ -24,7 +23,6 @@ if TYPE_CHECKING:  # Importing NumPy would slow --help.
 GATE_FAILED = 1
 #: After a signal, the exit code is this plus the signal's number.
 SIGNALLED = 128
-_SECONDS_BEFORE_PROGRESS, _SECONDS_BETWEEN_UPDATES = 1.0, 0.25
 
 R = TypeVar("R", bound=Result)
 
@@ -81,19 +79,6 @@ def stdout_kept_clean(as_json: bool) -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(original, 1)
         os.close(original)
-
-
-def throttled(show: Progress) -> Progress:
-    """Return a callback that calls `show` a few times a second, and not in the first second."""
-    due = time.monotonic() + _SECONDS_BEFORE_PROGRESS
-
-    def progress(label: str, done: int, total: int) -> None:
-        nonlocal due
-        if time.monotonic() >= due:
-            due = time.monotonic() + _SECONDS_BETWEEN_UPDATES
-            show(label, done, total)
-
-    return progress
 
 
 @contextmanager

@@ -57,8 +57,14 @@ from fuzzcore.corpus.state import (
     component_keys,
     validate,
 )
-from fuzzcore.corpus.storage.access import DamagedCorpus, open_data_file, snapshot
-from fuzzcore.corpus.storage.lock import create, keeping_idle, require_empty
+from fuzzcore.corpus.storage.access import (
+    DamagedCorpus,
+    create,
+    keeping_idle,
+    open_data_file,
+    require_empty,
+    snapshot,
+)
 from fuzzcore.corpus.storage.pack import Pack
 from fuzzcore.corpus.storage.pages import Tree, read_metas, scan_pages
 from fuzzcore.corpus.storage.records import (

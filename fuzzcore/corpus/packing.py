@@ -28,8 +28,7 @@ from fuzzcore.corpus.schema.header import (
 from fuzzcore.corpus.schema.migrations import fully_redacted
 from fuzzcore.corpus.schema.proofs import StoredProof
 from fuzzcore.corpus.state import CorpusState, require_undamaged
-from fuzzcore.corpus.storage.access import snapshot
-from fuzzcore.corpus.storage.lock import create, sync_folder
+from fuzzcore.corpus.storage.access import create, snapshot, sync_folder
 from fuzzcore.corpus.storage.pack import write_pack
 from fuzzcore.corpus.storage.records import Snapshot, encoded
 from fuzzcore.corpus.summary import Summary

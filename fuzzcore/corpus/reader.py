@@ -34,8 +34,7 @@ from fuzzcore.corpus.schema.header import (
 from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.seeds import StoredSeeds
 from fuzzcore.corpus.state import class_names_from
-from fuzzcore.corpus.storage.access import snapshot
-from fuzzcore.corpus.storage.lock import excluding_writers
+from fuzzcore.corpus.storage.access import excluding_writers, snapshot
 from fuzzcore.corpus.storage.records import Record, Snapshot
 from fuzzcore.corpus.summary import History, Summary
 from fuzzcore.errors import InputError
@@ -74,7 +73,7 @@ class FindingReader:
         )
         return [entry for entry in retired if entry.retired_as == "fixed"]
 
-    def marks(self) -> SeedFlags:
+    def seed_flags(self) -> SeedFlags:
         """Read what each mutator has done with each seed."""
         return self.records.read(SEED_FLAGS, SeedFlags.from_record, self.header, len(self.table))
 

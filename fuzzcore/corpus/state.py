@@ -138,11 +138,8 @@ class CorpusState:
         stored = StoredSeeds.read(records, header)
         table, seeds = stored.table, stored.all(records)
         progress = records.read(RESUME_STATE, ResumeState.from_record)
-        expected, origins, parts = (
-            progress.record_counts,
-            records.keys(COUNTERS),
-            part_names(records),
-        )
+        expected = progress.record_counts
+        origins, parts = records.keys(COUNTERS), part_names(records)
         if (len(origins), len(parts)) != (expected.origins, expected.queues):
             raise CorruptRecord("some of its counters, or a part of its queue, are missing")
         queues = [StoredQueue.read(records, part, header, seeds) for part in parts]

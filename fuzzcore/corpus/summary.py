@@ -209,18 +209,6 @@ class Summary(Result):
         return from_json(cls, record.meta | {"confusion": record.arrays["confusion"].tolist()})
 
 
-@dataclass(frozen=True)
-class Measurement(Result):
-    """The coverage of a test set. Each attribute is a key of the JSON output."""
-
-    model: str
-    inputs: int
-    #: `covered` and `total`, by criterion.
-    coverage: dict[str, dict[str, Any]]
-    #: `covered` and `total`, by criterion and then by layer.
-    layers: dict[str, dict[str, dict[str, Any]]]
-
-
 def estimate_rate(mutator: str, failures: int, samples: int) -> dict[str, Any]:
     """Return the share of samples that fail, with Wilson's interval, which holds near 0 and 1."""
     z = NormalDist().inv_cdf((1 + _CONFIDENCE) / 2)

@@ -78,6 +78,13 @@ def shortfalls(
         )
 
 
+def stored_shortfalls(header: Header, flags: SeedFlags) -> Iterator[Shortfall]:
+    """Return `shortfalls` for the mutators and the input size that a header gives."""
+    mutators = header.components.mutators.values()
+    regions = [None if mutator.proof_only else mutator.region for mutator in mutators]
+    return shortfalls(flags, regions, math.prod(header.space["shape"]))
+
+
 def label_only(header: Header, table: SeedTable, flags: SeedFlags) -> NDArray[np.bool_]:
     """Return a mask of the unbroken seeds that have only a class to guide a large ball's search."""
     mutators = header.components.mutators.values()
@@ -116,15 +123,11 @@ def count_unresolved(
     """Return the summary's `doubts`. `dismissed` has the seeds whose findings are all dismissed."""
     unbroken = table.usable & ~flags.broken.any(0)
     unconfirmed = unbroken & flags.failed.any(0)
-    regions = [
-        None if each.proof_only else each.region for each in header.components.mutators.values()
-    ]
     unsearched, missing_samples = np.zeros_like(unbroken), 0
-    for missing in shortfalls(flags, regions, math.prod(header.space["shape"])):
+    for missing in stored_shortfalls(header, flags):
         unsearched |= (missing.random > 0) | (missing.samples > 0)
-        has_gradients = missing.gradient_mutators.any() & ~flags.zero_gradient[
-            missing.gradient_mutators
-        ].any(0)
+        is_flat = flags.zero_gradient[missing.gradient_mutators].any(0)
+        has_gradients = missing.gradient_mutators.any() & ~is_flat
         search = np.where(has_gradients, missing.samples.clip(max=_LEAST_STEPS), missing.samples)
         missing_samples += int((missing.random + search)[unbroken].sum())
     late, untried = broken_lately(flags, counters.queries), table.usable & ~flags.tried.any(0)

@@ -12,8 +12,7 @@ from fuzzcore.corpus.schema.findings import OUTCOMES, Dismissals, FindingRecord
 from fuzzcore.corpus.schema.header import Region
 from fuzzcore.corpus.storage.records import Record
 from fuzzcore.engine.budget import Usage
-from fuzzcore.engine.evaluator import Evidence
-from fuzzcore.engine.results import Candidates, Results
+from fuzzcore.engine.evaluator import Candidates, Evidence, Results
 
 _REGIONS: tuple[Region, ...] = get_args(Region)
 _FREE = -1

@@ -22,13 +22,12 @@ from fuzzcore.corpus.schema.queue import NONE
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.budget import CommitTimer, Limits, StopStep, Usage
 from fuzzcore.engine.coverage import CoverageFeedback, readings_for
-from fuzzcore.engine.evaluator import Evaluator
+from fuzzcore.engine.evaluator import Candidates, Evaluated, Evaluator, Results
 from fuzzcore.engine.finding_index import FindingIndex
 from fuzzcore.engine.guards import GuardedMutator, GuardedScheduler
 from fuzzcore.engine.mutation import ModelAccess, constrain
 from fuzzcore.engine.mutator_schedule import Attempts, MutatorSchedule, RoundRobin, Turn
 from fuzzcore.engine.queue import InputQueue
-from fuzzcore.engine.results import Candidates, Evaluated, Results
 from fuzzcore.errors import ModelRaised, OutOfMemory, RunError, log
 from fuzzcore.target.budget import OutOfQueries
 from fuzzcore.target.executor import Executor
@@ -92,6 +91,10 @@ class Engine:
         """Return the time until --time or --plateau is reached."""
         return min(self.limits.left(name, self.usage()) for name in ("time", "plateau"))
 
+    def reason_to_stop(self, timer: CommitTimer) -> Stopped | None:
+        """Return the limit that is reached, or "signal" after a signal to stop, or else None."""
+        return self.limits.reached(self.usage()) or ("signal" if timer.interrupted() else None)
+
     def progress_key(self) -> object:
         """Return a value that changes with each new finding, and whenever coverage grows."""
         return self.findings.last_new_seconds, self.coverage.totals()
@@ -116,7 +119,7 @@ class Engine:
         timer, progress = CommitTimer(self.counters, interrupted, commit), self.progress_key()
         self.seed_flags.random[:] = [mutator.component.unguided for mutator in self.mutators]
         pause_at = self.counters.seconds + seconds
-        while not (stopped := self._reason_to_stop(timer)) and self.counters.seconds < pause_at:
+        while not (stopped := self.reason_to_stop(timer)) and self.counters.seconds < pause_at:
             if timer.is_due:
                 timer.save()
             try:
@@ -329,9 +332,6 @@ class Engine:
         add_to(flags.judged[mutator], results.seed_ids[~results.abstained.any(0)])
         self.queue.tried[part.samples.seed_ids] = True
 
-    def _reason_to_stop(self, timer: CommitTimer) -> Stopped | None:
-        return self.limits.reached(self.usage()) or ("signal" if timer.interrupted() else None)
-
     def _make_tick(self, mutator: int, timer: CommitTimer) -> Callable[[], None]:
         """Return `Step.tick` for the coming step. A long wait for the model calls it too."""
         tick, started = partial(self._tick, mutator, timer, self.rng.get_state()), time.monotonic()
@@ -349,7 +349,7 @@ class Engine:
         The generator is saved as it was before the step, so that a resume repeats the whole step.
         """
         timer.add_elapsed(mutator)
-        stopped = self._reason_to_stop(timer)
+        stopped = self.reason_to_stop(timer)
         # The step was planned within the limit on queries, and may end exactly on it.
         if stopped and stopped != "queries":
             self.rng.set_state(rng_before)

@@ -13,11 +13,10 @@ from fuzzcore.contracts.batches import Samples, Trial, make_trial, seed_samples
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.queue import CELLS, NONE
 from fuzzcore.engine.coverage import readings_for, show_profile
-from fuzzcore.engine.evaluator import Evaluator
+from fuzzcore.engine.evaluator import Candidates, Evaluator
 from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.engine.guards import GuardedMutator, GuardedTracker
 from fuzzcore.engine.mutation import parent_samples
-from fuzzcore.engine.results import Candidates
 from fuzzcore.inputs.seeds import Seeds, expand
 
 #: Reads a finding's example, in its stored form.

@@ -233,8 +233,8 @@ def describe_bounds(space: Mapping[str, Any], norm: str, radius: float | None) -
         "These features are frozen": _names(fixed.frozen),
         "These features are constant among the seeds, and so frozen": _names(fixed.constant),
         "These features are frozen in a ball this small": _names(fixed.unreachable),
-        "Features keep to bounds from the seeds' range": _join_first(from_seeds, _BOUNDS_SHOWN),
-        "Features keep to their bounds": _join_first(from_user, _BOUNDS_SHOWN),
+        "Features keep to bounds from the seeds' range": join_first(from_seeds, _BOUNDS_SHOWN),
+        "Features keep to their bounds": join_first(from_user, _BOUNDS_SHOWN),
     }
     return "".join(f" {title}: {items}." for title, items in lists.items() if items)
 
@@ -278,10 +278,10 @@ def _bound_text(bound: float | None) -> str:
 
 
 def _names(features: Sequence[Feature]) -> str:
-    return _join_first([feature.name for feature in features], _NAMES_SHOWN)
+    return join_first([feature.name for feature in features], _NAMES_SHOWN)
 
 
-def _join_first(items: Sequence[str], count: int) -> str:
+def join_first(items: Sequence[str], count: int) -> str:
     """Join the first `count` items with commas, and say how many more there are."""
     more = f", and {len(items) - count:,} more" if len(items) > count else ""
     return ", ".join(items[:count]) + more

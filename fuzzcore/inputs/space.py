@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.inputs.features import WHOLE_STEP_TOLERANCE, Feature, complete_features
+from fuzzcore.inputs.features import WHOLE_STEP_TOLERANCE, Feature, complete_features, join_first
 from fuzzcore.util.parsing import shape_text
 
 #: An image is `[channels, height, width]`, and a table's row is `[features]`. A signal is any
@@ -301,10 +301,9 @@ class FeatureSpace(Space):
         """Return the names and the bounds of the first features, for a message."""
         shown = [
             f"{f.name} {f.low:g} to {f.high:g}" + (" (whole)" if f.kind == "integer" else "")
-            for f in self.features[:_FEATURES_SHOWN]
+            for f in self.features
         ]
-        more = self.size - len(shown)
-        return ", ".join(shown) + (f", and {more:,} more" if more else "")
+        return join_first(shown, _FEATURES_SHOWN)
 
     def to_json(self) -> dict[str, Any]:
         return {

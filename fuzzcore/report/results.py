@@ -17,8 +17,8 @@ from fuzzcore.report.format import counted, covered, duration, number, ranges, s
 
 if TYPE_CHECKING:  # Importing NumPy or torch would slow --help.
     from fuzzcore.corpus.integrity import Check
-    from fuzzcore.corpus.summary import Measurement
     from fuzzcore.hardening.harden import Hardening
+    from fuzzcore.testsets.coverage import Measurement
     from fuzzcore.testsets.mutation_score import Adequacy
     from fuzzcore.testsets.rank import Ranking
     from fuzzcore.triage.compare import Comparison

@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import inspect
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -12,13 +13,48 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import torch
 from torch import nn
+
+from fuzzcore.target.model import Model
 
 #: The code of these packages does not count as the model's, so upgrading them is not an edit.
 _PLATFORM = {"torch", "numpy", "fuzzcore", "fuzzcore_plugins"}
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 #: A container with more items than this is taken for data, and is not searched for code.
 _MAX_ITEMS = 2000
+
+
+def weights_digest(model: Model) -> str:
+    """Return a digest of the weights that ignores their names, device and memory layout."""
+    digest = hashlib.sha256()
+    for value in model.module.state_dict().values():
+        # A quantised layer keeps its weights in a tuple.
+        for tensor in filter(torch.is_tensor, value if isinstance(value, tuple) else [value]):
+            dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+            digest.update(f"{dense.dtype}{tuple(dense.shape)}".encode())
+            digest.update(dense.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def definition_digest(model: Model) -> str:
+    """Return a digest of the model's layers, file and code. A harmless edit changes it too.
+
+    Corpora store the digest, and drop their proofs and attempts when it changes. It covers the
+    `repr` and the source of `forward`, comments included, of fuzzcore's own layers as well. So
+    those must stay as they are, which `tests/compatibility/test_model_digests.py` checks.
+    """
+    digest = hashlib.sha256(repr(model.module).encode())
+    if model.file:
+        with model.file.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    for layer_type in dict.fromkeys(type(layer) for layer in model.module.modules()):
+        if not layer_type.__module__.startswith("torch."):
+            # Code that was typed at a prompt, or compiled, has no source.
+            with suppress(OSError, TypeError):
+                digest.update(inspect.getsource(layer_type.forward).encode())
+    digest.update(b"".join(code_digests(model.module, model.file)))
+    return digest.hexdigest()
 
 
 def code_digests(module: nn.Module, file: Path | None) -> list[bytes]:

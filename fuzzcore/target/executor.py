@@ -129,12 +129,8 @@ class Executor:
         surrogates: Sequence["Executor"] = (),
     ) -> None:
         """The keywords are the settings of those names. `size` resizes images to a square."""
-        self.module, self.task, self.output_key, self.bfloat16 = (
-            model.module,
-            task,
-            output,
-            bfloat16,
-        )
+        self.module, self.task = model.module, task
+        self.output_key, self.bfloat16 = output, bfloat16
         #: The other models of the campaign. Their rows do not count as queries.
         self.against_models, self.surrogates = against_models, surrogates
         self.budget = QueryBudget(rate)

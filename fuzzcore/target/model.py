@@ -1,7 +1,5 @@
 """The `Model` that loaders return, and how a Python object is wrapped as one."""
 
-import contextlib
-import hashlib
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +17,6 @@ from fuzzcore.inputs.classes import as_name
 from fuzzcore.inputs.features import Feature
 from fuzzcore.inputs.images import Fit
 from fuzzcore.target.calls import WatchedCall, abort, aborts_as_errors
-from fuzzcore.target.digests import code_digests
 
 #: The shape of one input. None stands for a dimension of any size.
 Shape = tuple[int | None, ...]
@@ -156,38 +153,6 @@ class Loader(ABC):
             InputError: If the source is missing, damaged or not supported.
         """
         return self.load(source)
-
-
-def weights_digest(model: Model) -> str:
-    """Return a digest of the weights that ignores their names, device and memory layout."""
-    digest = hashlib.sha256()
-    for value in model.module.state_dict().values():
-        # A quantised layer keeps its weights in a tuple.
-        for tensor in filter(torch.is_tensor, value if isinstance(value, tuple) else [value]):
-            dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-            digest.update(f"{dense.dtype}{tuple(dense.shape)}".encode())
-            digest.update(dense.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def definition_digest(model: Model) -> str:
-    """Return a digest of the model's layers, file and code. A harmless edit changes it too.
-
-    Corpora store the digest, and drop their proofs and attempts when it changes. It covers the
-    `repr` and the source of `forward`, comments included, of fuzzcore's own layers as well. So
-    those must stay as they are, which `tests/compatibility/test_model_digests.py` checks.
-    """
-    digest = hashlib.sha256(repr(model.module).encode())
-    if model.file:
-        with model.file.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    for layer_type in dict.fromkeys(type(layer) for layer in model.module.modules()):
-        if not layer_type.__module__.startswith("torch."):
-            # Code that was typed at a prompt, or compiled, has no source.
-            with contextlib.suppress(OSError, TypeError):
-                digest.update(inspect.getsource(layer_type.forward).encode())
-    digest.update(b"".join(code_digests(model.module, model.file)))
-    return digest.hexdigest()
 
 
 def model_of(value: Any, name: str = "the model") -> Model:

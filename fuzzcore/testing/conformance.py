@@ -27,7 +27,7 @@ from fuzzcore.campaign.run import first_records, new_session, with_preset
 from fuzzcore.campaign.session import Session, load_state, state_of
 from fuzzcore.contracts.batches import Samples, Trial, seed_samples
 from fuzzcore.contracts.transformation import Transformation
-from fuzzcore.corpus.storage.lock import create, writing
+from fuzzcore.corpus.storage.access import create, writing
 from fuzzcore.engine.budget import Limits
 from fuzzcore.engine.coverage import readings_for, show_profile
 from fuzzcore.engine.fuzzer import Engine

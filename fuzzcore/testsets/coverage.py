@@ -5,7 +5,7 @@ stored. A pairwise tracker compares a mutant with its parent, so here it sees pa
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,7 +15,6 @@ from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.loading import load_models, model_name
 from fuzzcore.campaign.preflight.search import prepare_trackers, warn_of_saturation
 from fuzzcore.contracts.batches import Trial, join_trials
-from fuzzcore.corpus.summary import Measurement
 from fuzzcore.engine.coverage import readings_for, seed_trials
 from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.errors import InputError
@@ -23,6 +22,7 @@ from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.settings.declarations import Settings
 from fuzzcore.settings.parsing import parse_for_command
+from fuzzcore.util.result import Result
 
 _DEFAULT_CRITERIA = ["nc", "kmnc", "tknc"]
 #: These count values outside each neuron's usual range. Without --profile, that range comes from
@@ -30,6 +30,18 @@ _DEFAULT_CRITERIA = ["nc", "kmnc", "tknc"]
 _PROFILE_CRITERIA = ["nbc", "snac"]
 #: Pairs grow with the square of the inputs, so inputs are paired only within blocks of this size.
 _BLOCK_SIZE = 1000
+
+
+@dataclass(frozen=True)
+class Measurement(Result):
+    """The coverage of a test set. Each attribute is a key of the JSON output."""
+
+    model: str
+    inputs: int
+    #: `covered` and `total`, by criterion.
+    coverage: dict[str, dict[str, Any]]
+    #: `covered` and `total`, by criterion and then by layer.
+    layers: dict[str, dict[str, dict[str, Any]]]
 
 
 def measure_coverage(flags: Mapping[str, Any], listeners: Sequence[object] = ()) -> Measurement:

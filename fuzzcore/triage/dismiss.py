@@ -7,8 +7,7 @@ from pathlib import Path
 
 from fuzzcore.corpus.schema.header import DISMISSALS, SUMMARY
 from fuzzcore.corpus.state import CorpusState
-from fuzzcore.corpus.storage.access import snapshot
-from fuzzcore.corpus.storage.lock import writing
+from fuzzcore.corpus.storage.access import snapshot, writing
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError
 

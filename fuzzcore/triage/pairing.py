@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fuzzcore.corpus.reader import Corpus, open_findings
 from fuzzcore.corpus.schema.findings import NONFINITE, FindingRecord
 from fuzzcore.corpus.schema.header import EXCEPTION
-from fuzzcore.corpus.unresolved import label_only, shortfalls
+from fuzzcore.corpus.unresolved import label_only, stored_shortfalls
 from fuzzcore.triage.comparability import differences
 
 #: The significance level of each sign test. The later campaigns share it between them.
@@ -48,7 +48,7 @@ class Campaign:
     def __init__(self, path: Path) -> None:
         self.path, self.summary = path, Corpus(path).summary()
         with open_findings(path) as reader:
-            self.header, self.table, self.flags = reader.header, reader.table, reader.marks()
+            self.header, self.table, self.flags = reader.header, reader.table, reader.seed_flags()
             self.findings, self.dismissals = reader.entries, reader.dismissals
             #: Each seed's digest, by its id.
             self.digests = [
@@ -118,10 +118,8 @@ class Campaign:
         Such a seed had no judged sample, had a failure that was not stored, had gradients of zero
         and too few samples to make up for that, or gets only a class from the model.
         """
-        flags, mutators = self.flags, self.header.components.mutators.values()
-        regions = [None if mutator.proof_only else mutator.region for mutator in mutators]
-        lacks_samples = np.zeros_like(self.table.usable)
-        for shortfall in shortfalls(flags, regions, math.prod(self.header.space["shape"])):
+        flags, lacks_samples = self.flags, np.zeros_like(self.table.usable)
+        for shortfall in stored_shortfalls(self.header, flags):
             lacks_samples |= shortfall.samples > 0
         # Corpora of format 1 did not count judged samples, so any sample stands for a judged one.
         has_counts = flags.judged.any() or self.summary.abstained == self.summary.samples

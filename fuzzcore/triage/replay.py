@@ -20,8 +20,8 @@ from fuzzcore.campaign.loading import model_name
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot
+from fuzzcore.engine.evaluator import Results
 from fuzzcore.engine.rebuild import stored_samples
-from fuzzcore.engine.results import Results
 from fuzzcore.errors import escape_controls, log
 from fuzzcore.settings.parsing import parse_for_command
 from fuzzcore.triage.stored_findings import Replayer, open_replayer

@@ -66,8 +66,7 @@ def open_replayer(
         mutator_names: The mutators to load.
     """
     header = contents.header
-    specs = dict(zip(header.components.mutators, header.settings["mutator"], strict=True))
-    needed = [specs[name] for name in mutator_names] or None
+    needed = [header.specs_by_name("mutator")[name] for name in mutator_names] or None
     without_search = replace(
         header,
         settings=header.settings | {"mutator": needed, "coverage": [], "scheduler": None},

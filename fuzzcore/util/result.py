@@ -1,14 +1,29 @@
 """How a command reports to its caller: progress while it works, and a result at the end."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
 #: Called with a label for the work, the number of items done, and their total.
 Progress = Callable[[str, int, int], None]
+_SECONDS_BETWEEN_UPDATES = 0.25
 
 
 def no_progress(label: str, done: int, total: int) -> None:
     """Ignore a report of progress. This is the default `Progress` callback."""
+
+
+def throttled(show: Progress, delay: float = 1.0) -> Progress:
+    """Return a callback that calls `show` a few times a second, once `delay` seconds are past."""
+    due = time.monotonic() + delay
+
+    def progress(label: str, done: int, total: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + _SECONDS_BETWEEN_UPDATES
+            show(label, done, total)
+
+    return progress
 
 
 class Result:

@@ -19,7 +19,7 @@ from fuzzcore.corpus.schema.header import PROOFS
 from fuzzcore.corpus.schema.proofs import ProofStatus
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.budget import CommitTimer, StopStep
-from fuzzcore.engine.results import Candidates, Evaluated
+from fuzzcore.engine.evaluator import Candidates, Evaluated
 from fuzzcore.target.budget import OutOfQueries
 from fuzzcore.util.result import Progress, Result, gate
 

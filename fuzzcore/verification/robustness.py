@@ -21,7 +21,7 @@ from torch import Tensor
 from fuzzcore.contracts.batches import Samples
 from fuzzcore.corpus.schema.proofs import ProofStatus
 from fuzzcore.corpus.storage.access import snapshot
-from fuzzcore.engine.results import Candidates
+from fuzzcore.engine.evaluator import Candidates
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.seeds import expand

@@ -34,8 +34,8 @@ from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.header import COUNTERS, PROOFS, Header
 from fuzzcore.corpus.schema.proofs import ProofSpec, StoredProof
 from fuzzcore.corpus.state import CorpusState
+from fuzzcore.corpus.storage.access import has_corpus, require_empty, require_folder, writing
 from fuzzcore.corpus.storage.lmdb import Store
-from fuzzcore.corpus.storage.lock import has_corpus, require_empty, require_folder, writing
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.engine.budget import Limits
 from fuzzcore.errors import InputError, Interrupted, log, suggest

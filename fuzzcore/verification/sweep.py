@@ -22,9 +22,10 @@ from fuzzcore.contracts.batches import Samples
 from fuzzcore.contracts.transformation import Transformation
 from fuzzcore.corpus.schema.proofs import ProofStatus
 from fuzzcore.engine.budget import Limits, StopStep
-from fuzzcore.engine.results import Candidates
+from fuzzcore.engine.evaluator import Candidates
 from fuzzcore.errors import InputError, log
-from fuzzcore.target.model import Model, definition_digest
+from fuzzcore.target.digests import definition_digest
+from fuzzcore.target.model import Model
 from fuzzcore.verification.context import ProofContext
 
 #: The total of all cases is estimated from about this many seeds.

@@ -81,7 +81,7 @@ class Coordinator:
         """Do the work of `Engine.fuzz` on the workers, and return why the campaign stopped."""
         timer = CommitTimer(self._engine.counters, interrupted, commit)
         with using_threads(1):  # The workers need the cores.
-            while not (stopped := self._stop_reason(timer)):
+            while not (stopped := self._engine.reason_to_stop(timer)):
                 if not (workers := self._pool()):
                     self._wait_for_workers(timer)
                     continue
@@ -95,13 +95,8 @@ class Coordinator:
                 if self._error:
                     raise self._error
                 if all(shard.is_finished for shard in shards):
-                    return self._stop_reason(timer) or "queries"
+                    return self._engine.reason_to_stop(timer) or "queries"
         return stopped
-
-    def _stop_reason(self, timer: CommitTimer) -> Stopped | None:
-        """Return the limit that is reached, or "signal", or None if the campaign should go on."""
-        reached = self._engine.limits.reached(self._engine.usage())
-        return reached or ("signal" if timer.interrupted() else None)
 
     def _wait_for_workers(self, timer: CommitTimer) -> None:
         """Wait a moment for an empty cluster. This counts as the campaign's time."""
@@ -123,7 +118,7 @@ class Coordinator:
                 timer.skip_elapsed()
             all_loaded = all(job.shard.slices for job in jobs)
 
-            stopped = self._stop_reason(timer)
+            stopped = self._engine.reason_to_stop(timer)
             if not stopping_since and (self._error or stopped or self._pool() != workers):
                 stopping_since = time.monotonic()
             if not stopping_since:

@@ -19,8 +19,7 @@ from fuzzcore_plugins.mutators.libraries.art import Art
 from fuzzcore_plugins.mutators.libraries.foolbox import Foolbox
 from fuzzcore_plugins.mutators.patch import Crossover, Patch, Splice
 from fuzzcore_plugins.mutators.sphere import Sphere
-from fuzzcore_plugins.mutators.transfer.methods import METHODS
-from fuzzcore_plugins.mutators.transfer.mutator import Transfer
+from fuzzcore_plugins.mutators.transfer.mutator import METHODS, Transfer
 from fuzzcore_plugins.mutators.transformations import affine, damage, filters, light, weather
 from fuzzcore_plugins.mutators.transformations.chain import Chain
 from fuzzcore_plugins.mutators.transformations.reflect import Reflect

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import fuzzcore
-from fuzzcore.target.model import definition_digest
+from fuzzcore.target.digests import definition_digest
 from fuzzcore_corpora import DIGITS
 from fuzzcore_plugins import loaders
 from fuzzcore_plugins.loaders.batches import FreeReshape

@@ -15,7 +15,7 @@ import torch
 
 import fuzzcore
 from fuzzcore.corpus.state import require_undamaged
-from fuzzcore.corpus.storage import lock
+from fuzzcore.corpus.storage import access as lock
 from fuzzcore.corpus.storage.access import snapshot
 from support import LENET, RUN, SEEDS, Around, findings_of
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fuzzcore
-from fuzzcore.corpus.storage import lock
+from fuzzcore.corpus.storage import access as lock
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.storage.records import Record, decode, encode
 from support import DENSE, LENET, RUN, SEEDS, assert_real, findings_of, overwrite, raw_records, tool

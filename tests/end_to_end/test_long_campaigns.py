@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import fuzzcore
-from fuzzcore.corpus.storage import lock
+from fuzzcore.corpus.storage import access as lock
 from fuzzcore.corpus.summary import History
 from fuzzcore.engine import evaluator
 from support import LENET, RUN, SEEDS, Around, counts_of, digits, findings_of, lenet, offering, tool

@@ -17,7 +17,7 @@ import pytest
 import fuzzcore
 from fuzzcore.corpus.reader import open_findings
 from fuzzcore.corpus.schema.header import SUMMARY, TaskInfo
-from fuzzcore.corpus.storage.lock import writing
+from fuzzcore.corpus.storage.access import writing
 
 IMAGES = np.linspace(25, 100, 60).astype(np.uint8)[:, None, None, None].repeat(4, 2).repeat(4, 3)
 ROWS = IMAGES[:, 0, 0] / np.float32(255)

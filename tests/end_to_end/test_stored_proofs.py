@@ -12,7 +12,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import fuzzcore
-from fuzzcore.target.model import definition_digest
+from fuzzcore.target.digests import definition_digest
 from support import LENET, digits, mutator_for, offering, setup_for, write
 
 #: The class changes where the second pixel is this far above 0.8, which no seed is.

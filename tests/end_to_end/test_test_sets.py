@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import fuzzcore
-from fuzzcore.target.model import weights_digest
+from fuzzcore.target.digests import weights_digest
 from fuzzcore.testsets.mutation_score import MutableModel, MutationOperators
 from support import LENET, SEEDS, Around, digits, onnx_scores
 

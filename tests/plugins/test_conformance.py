@@ -8,7 +8,7 @@ import torch
 import fuzzcore
 from fuzzcore import testing
 from fuzzcore.registry.discovery import Registry
-from fuzzcore_plugins.mutators.transfer.methods import METHODS
+from fuzzcore_plugins.mutators.transfer.mutator import METHODS
 from support import DENSE, offering
 
 CHECKS = {

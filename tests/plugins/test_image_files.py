@@ -228,7 +228,8 @@ def test_a_link_to_a_parent_folder_is_not_followed():
 
 
 def test_loading_shows_progress(cli, monkeypatch):
-    monkeypatch.setattr("fuzzcore.campaign.seeds._SECONDS_BETWEEN_UPDATES", 0)
+    monkeypatch.setattr("fuzzcore.campaign.seeds._SECONDS_BEFORE_PROGRESS", 0)
+    monkeypatch.setattr("fuzzcore.util.result._SECONDS_BETWEEN_UPDATES", 0)
     save("f/a.png", digits()[0][0]), save("f/b.png", digits()[0][1])
     assert "Reading images: 0 of 2" in cli("run", LENET, "f", "-o", "c", "--samples", 1).out
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import fuzzcore
-from fuzzcore.corpus.storage import lock
+from fuzzcore.corpus.storage import access as lock
 from fuzzcore.corpus.storage.records import Record
 
 #: In bytes: an LMDB page, the pointers at its start, and the header on each of pages 0 and 1.

@@ -17,8 +17,7 @@ from fuzzcore.corpus.merge import difference_between
 from fuzzcore.corpus.schema.counters import SeedFlags
 from fuzzcore.corpus.schema.header import FORMAT, TaskInfo
 from fuzzcore.corpus.state import require_undamaged
-from fuzzcore.corpus.storage.access import snapshot
-from fuzzcore.corpus.storage.lock import create
+from fuzzcore.corpus.storage.access import create, snapshot
 from fuzzcore.corpus.storage.records import Record, decode, encode
 from fuzzcore.util.paths import restore_spec
 from support import overwrite, raw_records

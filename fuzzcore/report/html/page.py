@@ -143,7 +143,6 @@ def repro_command(header: Header, summary: Summary, proofs: Mapping[str, ProofSp
 
     flags = _run_flags(header, summary)
     lines = [line("run", flags)] if header.components.searching else []
-    specs = dict(zip(header.components.mutators, header.settings["mutator"], strict=True))
     of_proofs = set(settings_of("sweep")).intersection(settings_of("verify")).difference(LIMITS)
     shared = [flag for flag in flags if flag[0] in map(flag_name, of_proofs)]
     against = [flag for flag in flags if flag[0] == "--against"]
@@ -151,7 +150,12 @@ def repro_command(header: Header, summary: Summary, proofs: Mapping[str, ProofSp
         if proof.radius:
             lines.append(line("verify", [*shared, ("--radius", repr(proof.radius))]))
         else:
-            lines.append(line("sweep", [*shared, *against, ("--mutator", specs[name])]))
+            lines.append(
+                line(
+                    "sweep",
+                    [*shared, *against, ("--mutator", header.specs_by_name("mutator")[name])],
+                )
+            )
     return "\n".join(lines)
 
 

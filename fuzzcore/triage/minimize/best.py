@@ -20,9 +20,8 @@ from torch import Tensor
 from fuzzcore.contracts.batches import Samples, Trial, join_trials
 from fuzzcore.contracts.task import FindingMargin
 from fuzzcore.corpus.schema.findings import FindingRecord
-from fuzzcore.engine.evaluator import Evidence
+from fuzzcore.engine.evaluator import LEAST_SEVERITY, Candidates, Evidence, Results
 from fuzzcore.engine.rebuild import stored_samples
-from fuzzcore.engine.results import LEAST_SEVERITY, Candidates, Results
 from fuzzcore.target.budget import OutOfQueries
 from fuzzcore.triage.stored_findings import Replayer
 
@@ -93,9 +92,8 @@ class BestExamples:
                 fails &= margins >= LEAST_SEVERITY
         # A candidate is better if it is closer, or if it is equally close and simpler.
         distances, counts = samples.distances, self._count_changes(samples)
-        is_simpler = (counts < self._change_counts[rows]) | (samples.notes != self.notes[rows]).any(
-            1
-        )
+        has_other_notes = (samples.notes != self.notes[rows]).any(1)
+        is_simpler = (counts < self._change_counts[rows]) | has_other_notes
         is_better = (distances < self.distances[rows]) | (
             (distances == self.distances[rows]) & is_simpler
         )
@@ -182,9 +180,8 @@ class BestExamples:
         # In the ball, the new example is not the mutator's work, so the mutator cannot describe it.
         describer = None if samples.region == "ball" else self.mutator
         for part in evaluator.evaluate(self._expected(samples), alone=evaluator.confirms_alone):
-            if self._oracle >= len(
-                part.results.failed
-            ):  # The finding is a crash, and this is none.
+            # The finding is a crash, and this is none.
+            if self._oracle >= len(part.results.failed):
                 continue
             part_rows = rows[part.samples.mutant_rows]
             fails = is_valid[part.samples.mutant_rows] & self._have_outcome(part.results, part_rows)

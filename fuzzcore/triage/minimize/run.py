@@ -17,9 +17,8 @@ from typing import Any
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import EXCEPTION, SUMMARY
 from fuzzcore.corpus.state import CorpusState
-from fuzzcore.corpus.storage.access import snapshot
+from fuzzcore.corpus.storage.access import snapshot, writing
 from fuzzcore.corpus.storage.lmdb import Store
-from fuzzcore.corpus.storage.lock import writing
 from fuzzcore.corpus.summary import Stopped, Summary
 from fuzzcore.engine.budget import StopStep
 from fuzzcore.errors import Interrupted, log

@@ -25,8 +25,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuzzcore.errors import InputError
+from fuzzcore.target.digests import weights_digest
 from fuzzcore.target.executor import Executor
-from fuzzcore.target.model import Model, weights_digest
+from fuzzcore.target.model import Model
 from fuzzcore.verification.network.affine import TooLarge
 from fuzzcore.verification.network.layers import Network
 from fuzzcore.verification.network.operations import (
