@@ -57,7 +57,7 @@ def new_header(harness: Harness, components: Components) -> Header:
         model=model_name(settings.model),
         weights=settings.weights.name if settings.weights else None,
         plugins=[Path(file).name for file in files],
-        seed_arguments=_repeated_flags(settings),
+        seed_arguments=_typed_flags(settings),
         model_id=models.digests.weights[:_MODEL_ID_LENGTH],
         weights_digest=models.digests.weights,
         definition_digest=models.digests.definition,
@@ -117,9 +117,9 @@ def _with_declarations(
     return replace(header, components=replace(header.components, mutators=infos, declared=declared))
 
 
-def _repeated_flags(settings: Settings) -> dict[str, str]:
+def _typed_flags(settings: Settings) -> dict[str, str]:
     """Return the settings that only the report's command needs, as they would be typed."""
-    values = {key: getattr(settings, key) for key in settings_with(Trait.REPEATED)}
+    values = {key: getattr(settings, key) for key in settings_with(Trait.AS_TYPED)}
     return {
         key: _as_typed(key, value)
         for key, value in values.items()

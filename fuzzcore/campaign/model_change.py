@@ -220,7 +220,7 @@ def switch_model(
         contents.queue = None  # The engine has its own copy, so this one can be freed.
         if old.header.profiled:
             log.warning("--profile is not stored, so the new model's ranges come from the seeds.")
-        session = Session.after(contents, engine, stream, models.registry)
+        session = Session.from_corpus(contents, engine, stream, models.registry)
         with snapshot(corpus) as records:
             _replay_findings(
                 session,

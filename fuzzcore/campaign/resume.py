@@ -77,7 +77,7 @@ def resume(
         extensions: Workers, and the check of proofs.
         into: A new folder for the campaign. A pack needs one.
         absolute_limits: Whether the limits are totals, and do not count from now.
-        make_prover: Makes what runs in place of the search, given the model's definition digest.
+        make_driver: Makes what runs in place of the search, given the model's definition digest.
         model: The model that `given` names, if it is loaded already.
     """
     if into and into.is_dir() and into.samefile(source.path):
@@ -189,7 +189,7 @@ def _with_same_model(
     header, usage, is_opaque = contents.header, _usage(contents), models.target.black_box
     require_same_weights(header, models)
     with restore_engine(contents, settings, models, stream) as (engine, stateless):
-        session = Session.after(contents, engine, stream, models.registry)
+        session = Session.from_corpus(contents, engine, stream, models.registry)
         queries = max(1, limits.left("queries", usage))
         is_over = limits.reached(usage._replace(plateau=0))
         if stateless:
@@ -197,7 +197,7 @@ def _with_same_model(
         if stateless or not (is_over or (contents.proofs.all and not is_opaque)):
             require_same_answers(contents, models, engine, queries)
         elif not is_opaque or settings.fail_above is not None or settings.new_model:
-            # A verdict must be about the model at hand, even if the budget has no room to check.
+            # The model is checked before any verdict is given, even if no queries are left.
             with engine.target.budget.uncounted():
                 require_same_answers(contents, models, engine, math.inf)
         if stateless:

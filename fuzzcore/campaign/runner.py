@@ -44,7 +44,7 @@ WorkerDriver = Callable[[Session, Path, Settings], Driver]
 class Extensions(NamedTuple):
     """What a run needs from the packages above this one. `fuzzcore/api.py` supplies it."""
 
-    #: Opens a session's proofs again if its model has changed in a way that only a prover sees.
+    #: Discards a session's proofs if its model has changed in a way that only a prover sees.
     check_proofs: Callable[[Session], None]
     #: Starts the workers that the settings ask for. It yields None if they ask for none.
     start_workers: Callable[[Settings], AbstractContextManager[WorkerDriver | None]] = (

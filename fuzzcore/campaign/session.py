@@ -79,7 +79,7 @@ class Session:
     _saved_class_names: int = -1
 
     @classmethod
-    def after(
+    def from_corpus(
         cls, contents: CorpusState, engine: Engine, stream: RngStream, registry: Registry
     ) -> Self:
         """Return a session that goes on from a corpus."""

@@ -140,9 +140,10 @@ class Mutator(Component, ABC):
         return None
 
     def describe(self, notes: Sequence[float]) -> str:
-        """Say in words what was done to a seed, given one mutant's notes.
+        """Return a description of one mutant, from the notes that `mutate` returned for it.
 
-        It is called only for a finding that is stored. By default the mutator's name is used.
+        The default is "", for which the mutator's name is shown. This is called only for the few
+        mutants that are stored or shown, so it may be slow.
         """
         return ""
 

@@ -213,7 +213,7 @@ class _RecoveredRecords:
         return parsed
 
     def last(self, key: str, parse: Callable[[Record], T], default: T) -> T:
-        """Return the parsed record of the last commit, or `default` if that record is lost."""
+        """Return the record `key` as the last commit stored it, or `default` if it is lost."""
         try:
             return self.last_commit.read(key, parse)
         except CorruptRecord:

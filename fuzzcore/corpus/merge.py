@@ -303,7 +303,7 @@ def _merged_state(
 
 
 def _merged_resume_state(parts: Sequence[CorpusState], seconds: float) -> ResumeState:
-    """Return the resume state of a merged campaign that has run for so many `seconds` in all.
+    """Return the resume state of a merged campaign that has run for `seconds` in all.
 
     It has the widest limits, and its last finding and last progress are as recent as any part's.
     """

@@ -41,7 +41,7 @@ from fuzzcore.errors import InputError
 from fuzzcore.metrics import PerceptualMetrics
 
 T = TypeVar("T")
-#: A running campaign's file grows while a snapshot lasts, so findings are read so many at a time.
+#: A running campaign's file grows while a snapshot lasts, so findings are read in small parts.
 _FINDINGS_PER_SNAPSHOT = 256
 
 
@@ -78,9 +78,12 @@ class FindingReader:
         return self.records.read(SEED_FLAGS, SeedFlags.from_record, self.header, len(self.table))
 
     def claims(self) -> list[dict[str, Any]]:
-        """Return the totals of each proof, with the rows of its broken, proved and open seeds."""
+        """Return, for each sweep or verification, which seeds it has broken, proved or left open.
+
+        The items are those of `Corpus.claims`.
+        """
         claims = StoredProofs.read(self.records, self.header, self.table)
-        entries = self.entries if claims.all else []  # without claims, spare reading the findings
+        entries = self.entries if claims.all else []  # Without proofs, none are needed.
         return claims.totals(self.header, self.table, entries, with_rows=True)
 
     def example(self, entry: FindingRecord) -> NDArray[Any]:
@@ -185,8 +188,8 @@ class Corpus:
         """Return the results of the corpus's sweeps and verifications.
 
         Returns:
-            The items of `Summary.claims`. Each also has `seeds`, which lists the rows of the seeds
-            that are `broken`, `proved`, `open` and `off_grid`.
+            The items of `Summary.claims`. Each also has `seeds`, which lists the seeds that are
+            `broken`, `proved`, `open` (undecided) and `off_grid`, by their rows in the user's data.
         """
         with open_findings(self.path) as reader:
             return reader.claims()

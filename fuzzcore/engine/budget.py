@@ -52,15 +52,15 @@ class Limits:
         names: tuple[Stopped, ...] = ("samples", "queries", "time", "plateau")
         return next((name for name in names if self.left(name, usage) <= 0), None)
 
-    def max_samples(self, usage: Usage, certain: int, possible: int) -> float:
+    def max_samples(self, usage: Usage, required: int, optional: int) -> float:
         """Return the most samples that the next step can afford.
 
-        Each sample takes `certain` queries, and may take `possible` more, such as a confirmation.
-        The last sample of a budget may run without the possible ones.
+        Each sample takes `required` queries, and may take `optional` more, such as a confirmation.
+        The last sample of a budget may run without the optional ones.
         """
         affordable = self.left("queries", usage)
         if math.isfinite(affordable):
-            affordable = (affordable + possible) // (certain + possible)
+            affordable = (affordable + optional) // (required + optional)
         return min(self.left("samples", usage), affordable)
 
 

@@ -79,7 +79,7 @@ class Results:
 
     @classmethod
     def joined(cls, parts: Sequence[Self], order: NDArray[Any], oracles: int) -> Self:
-        """Return the rows of all parts in this order, with verdicts for so many oracles."""
+        """Return the rows of all parts in this order, with verdicts for this many oracles."""
         columns = {}
         for name in vars(parts[0]):
             arrays = [getattr(part, name) for part in parts]
@@ -127,7 +127,7 @@ _HINT_FOR_SEVERAL_MODELS = (
     "To reproduce a finding, run its input alone."
 )
 #: The calls that confirm a crash: True for the input, and False for its seed. The order is uneven,
-#: so that a service which fails in a rhythm does not pass.
+#: so that a service which fails periodically does not pass.
 _CALLS = (True, False, True, True, False, False, True, True, True, False)
 #: A model that fails at random passes those calls once in 800 times at worst, so it gets more.
 _ROUNDS_IF_FLAKY = 3
@@ -228,7 +228,7 @@ class Evaluator:
         against = self.target.run_against(samples.inputs, alone)
         oracle_readings = {reading: answer.readings[reading] for reading in for_oracles}
         trial = make_trial(samples, answer._replace(readings=oracle_readings), against)
-        results = self._results(trial, against)
+        results = self._ask_oracles(trial, against)
         verdicts = {"failed": results.significant, "abstained": results.abstained}
         flags = {n: torch.from_numpy(v.any(0)).to(self.setup.device) for n, v in verdicts.items()}
         extras: dict[Any, Any] = answer.readings | flags
@@ -326,8 +326,8 @@ class Evaluator:
             )
         return np.asarray(is_same & again.significant[after])
 
-    def _results(self, trial: Trial, against: Sequence[Answer]) -> Results:
-        """Ask the oracles. An answer that is no number fails, whatever they say."""
+    def _ask_oracles(self, trial: Trial, against: Sequence[Answer]) -> Results:
+        """Ask the oracles. An answer with NaN or infinity fails, whatever they say."""
         verdicts = [oracle.judge(trial) for oracle in self.oracles]
         failed, abstained, outcome, severity = map(np.stack, zip(*verdicts, strict=True))
         answers: list[Trial | Answer] = [trial, *against]

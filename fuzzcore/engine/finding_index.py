@@ -73,7 +73,7 @@ class FindingIndex:
             is_known, self._to_beat[groups, matches.argmax(1)], self._to_enter[groups]
         )
         is_closer = distances < to_beat
-        self._mark_crowded(mutator, groups[~is_known & ~is_closer])
+        self._note_no_room(mutator, groups[~is_known & ~is_closer])
         pairs = results.pairs[rows]
         is_new_pair = (pairs >= 0) & ~np.isin(pairs, self.seed_flags.pairs)
         (useful,) = (is_closer | is_new_pair | ~self.seed_flags.broken[mutator, seeds]).nonzero()
@@ -125,7 +125,7 @@ class FindingIndex:
     def _first_group(self, region: str) -> int:
         return _REGIONS.index(region) * self._seeds
 
-    def _mark_crowded(self, mutator: int, groups: NDArray[np.int64]) -> None:
+    def _note_no_room(self, mutator: int, groups: NDArray[np.int64]) -> None:
         """Record that a failure was turned away by these full groups.
 
         A gate must know, in case all the findings that filled a group are dismissed later.
@@ -152,7 +152,7 @@ class FindingIndex:
         wins = old is None or self._rank(record) < self._rank(old)
         if old and old_key != key:
             loser = old if wins else record
-            self._mark_crowded(self._mutators.index(loser.mutator), np.array([number]))
+            self._note_no_room(self._mutators.index(loser.mutator), np.array([number]))
         if not wins:
             return False, None
         if old:

@@ -1,7 +1,7 @@
-"""The fuzzing loop. It passes whole batches between components, and names no technique.
+"""The fuzzing loop. It passes whole batches between components, which supply every technique.
 
-Each step calls `_select`, `_mutate` and `_evaluate`. Findings and the queue stay in memory until
-the next commit, which `campaign/session.py` makes.
+Each step calls `_select`, `_mutate` and `_judge_and_keep`. Findings and the queue stay in memory
+until the next commit, which `campaign/session.py` makes.
 """
 
 import math
@@ -33,11 +33,11 @@ from fuzzcore.target.budget import OutOfQueries
 from fuzzcore.target.executor import Executor
 
 _MOST_EMPTY_STEPS = 200
-#: Where a tracker needs each parent run too, so many cheap mutants share that query.
+#: If a tracker needs each parent to be run too, this many cheap mutants share one parent.
 _MUTANTS_PER_PAIRED_PARENT = 4
 #: Random rounding moves a value by less than half a level, so that one on the grid stays.
 _ALMOST_ONE = 0.99
-#: A step that waits for a black box is not interrupted before this. Its queries are paid for.
+#: A step that waits for a black box is not interrupted sooner, since that wastes its queries.
 _PATIENCE_SECONDS = 3.0
 
 
@@ -48,7 +48,7 @@ class Engine:
     setup: Setup
     queue: InputQueue
     scheduler: GuardedScheduler
-    #: All of them. One that only names the region of a proof is last, and has no turns.
+    #: All mutators. Those that are marked `proof_only` come last, and are never scheduled.
     mutators: Sequence[GuardedMutator]
     schedule: MutatorSchedule
     round_robin: RoundRobin
@@ -100,7 +100,10 @@ class Engine:
         return self.findings.last_new_seconds, self.coverage.totals()
 
     def owner(self, mutator: int) -> int:
-        """Return who may build on this mutator's mutants: itself or, in the ball, anyone (NONE)."""
+        """Return which mutator may use this mutator's mutants as parents.
+
+        Outside the ball, only the mutator itself may. In the ball any may, and the result is NONE.
+        """
         return NONE if self.mutators[mutator].component.region == "ball" else mutator
 
     def fuzz(
@@ -188,11 +191,11 @@ class Engine:
         samples = self.earlier.samples + self.counters.samples
         rejected = self.earlier.rejected + self.counters.rejected
         attempts = Attempts(self.setup, self.queue, self.scheduler, self.schedule, self.mutators)
-        if self.schedule.has_tried_all and (gap := attempts.next_gap(usage.queries)):
-            only = [most if n == gap.mutator else 0 for n, most in enumerate(affordable)]
+        if self.schedule.has_tried_all and (need := attempts.next_need(usage.queries)):
+            only = [most if n == need.mutator else 0 for n, most in enumerate(affordable)]
             if turn := self.schedule.next_turn(samples, rejected, only):
                 entries = attempts.entries_for(
-                    gap, turn.rows, self.round_robin.seed_ids, self.owner(gap.mutator)
+                    need, turn.rows, self.round_robin.seed_ids, self.owner(need.mutator)
                 )
                 return turn._replace(rows=len(entries)), entries
         if turn := self.schedule.next_turn(samples, rejected, affordable):
@@ -216,7 +219,7 @@ class Engine:
             if len(samples) > turn.max_samples:
                 samples = samples.take(slice(int(turn.max_samples)))
             if samples:
-                yielded = self._evaluate(number, samples, entries)
+                yielded = self._judge_and_keep(number, samples, entries)
             self.seed_flags.attempted[number, attempted] = True
             access.count_gradient_steps(self.seed_flags, number, visited, attempted)
             self.counters.rejected[number] += rejected
@@ -264,7 +267,7 @@ class Engine:
         with self.target.low_precision():
             mutants, rows, notes = mutator.mutate(parents, step)
         if fills_ball and space.levels:
-            # Rounding at random keeps a change alive that is spread too thinly for the grid.
+            # Without random rounding, changes of under half a grid step would all round to zero.
             noise = torch.rand(mutants.shape, generator=self.rng, device=mutants.device)
             mutants = mutants + noise.sub_(0.5).mul_(_ALMOST_ONE / space.levels)
         # The mutator was free to change its parents, so they are read again.
@@ -274,9 +277,10 @@ class Engine:
         )
         return self.evaluator.admit(samples, mutator), entries
 
-    def _evaluate(self, mutator: int, batch: Samples, entries: Tensor) -> float:
-        """Judge a batch, keep its findings, queue what the trackers value, and return its yield.
+    def _judge_and_keep(self, mutator: int, batch: Samples, entries: Tensor) -> float:
+        """Judge a batch, confirm and keep its findings, and queue the rows that gain coverage.
 
+        Returns the batch's yield, which is its number of new findings plus its gain in coverage.
         Nothing is kept until every component has answered, since any of them may raise.
         """
         guarded, gains = self.mutators[mutator], torch.zeros_like(entries, dtype=torch.float32)

@@ -16,7 +16,7 @@ from fuzzcore.target.executor import Executor, JointObjective, Objective
 from fuzzcore.target.layers import Reading
 from fuzzcore.target.outputs import Answer
 
-#: A temporary tensor with so many values stays in a CPU's cache.
+#: A temporary tensor with this many values stays in a CPU's cache.
 _CACHED_VALUES = 2**19
 
 

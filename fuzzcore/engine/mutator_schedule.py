@@ -27,7 +27,7 @@ _LEAST_SHARE = 0.02
 _EVEN_SHARE = 0.6
 #: What a mutator's earlier turns still count for after one more.
 _DECAY = 0.75
-#: A search has steps of at least so many rows, which grow only after so many steps.
+#: A search has steps of at least this many rows, which grow only after this many steps.
 _FEWEST_ROWS, _FEWEST_STEPS = 64, 256
 
 
@@ -158,13 +158,13 @@ _SLOW_START = 7
 #: The search is busy if the last half of its queries broke this share of the broken seeds, and one
 #: more. If it gains less, it can spare the queries.
 _BUSY_GAIN = 0.05
-#: A seed whose mutants are mostly rejected gets so many, or else its even share of the queries.
+#: A seed whose mutants are mostly rejected gets this many, or else its even share of the queries.
 _MOST_MUTANTS = 4 * LEAST_SAMPLES
 #: Of several local steps from one entry only the best is kept, so more at once would be wasted.
 _LOCAL_COPIES = 8
 
 
-class Gap(NamedTuple):
+class Need(NamedTuple):
     """Mutants that some seeds still need from one mutator."""
 
     mutator: int
@@ -182,7 +182,7 @@ class Attempts:
     schedule: MutatorSchedule
     mutators: Sequence[GuardedMutator]
 
-    def next_gap(self, queries: int) -> Gap | None:
+    def next_need(self, queries: int) -> Need | None:
         """Return what the next turn should make up for, or None if the search is to have it."""
         if not self.scheduler.component.completes_attempts:
             return None
@@ -202,18 +202,18 @@ class Attempts:
             candidates = candidates & (costs > 0)
             missing = missing * (unbroken & (flags.visits[candidates].sum(0) < most))
             if candidates.any() and missing.any():
-                return Gap(int(np.where(candidates, spent, np.inf).argmin()), missing)
+                return Need(int(np.where(candidates, spent, np.inf).argmin()), missing)
         return None
 
-    def entries_for(self, gap: Gap, rows: int, order: NDArray[np.int64], owner: int) -> Tensor:
-        """Return the best queue entry of each seed in the gap, once for each mutant that it needs.
+    def entries_for(self, need: Need, rows: int, order: NDArray[np.int64], owner: int) -> Tensor:
+        """Return the best queue entry of each seed in the need, once for each mutant that it needs.
 
         Seeds are finished one after another in `order`, since a gate with room to spare needs only
         some of them.
         """
-        order, device = order[gap.missing[order] > 0][:rows], self.setup.device
-        seeds = torch.from_numpy(order.repeat(gap.missing[order])[:rows]).to(device)
-        entries = self.queue.open_to(owner, self.mutators[gap.mutator].component.from_seeds)
+        order, device = order[need.missing[order] > 0][:rows], self.setup.device
+        seeds = torch.from_numpy(order.repeat(need.missing[order])[:rows]).to(device)
+        entries = self.queue.open_to(owner, self.mutators[need.mutator].component.from_seeds)
         if entries is None:
             entries = torch.arange(len(self.queue), device=device)
         entries = entries[self.scheduler.worth(self.queue.view(entries)).argsort(stable=True)]

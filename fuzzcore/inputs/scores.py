@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 _USUAL_LEAD = 8
 #: Fewer rows may have equal sums by accident.
 _FEWEST_ROWS = 4
-#: The scores of so many seeds tell whether a model returns probabilities.
+#: The scores of this many seeds tell whether a model returns probabilities.
 _TELLING_ROWS = 64
 
 

@@ -45,7 +45,7 @@ class Seeds:
         """Return the ids of a random sample of the seeds, which is always the same.
 
         Args:
-            most: The size of the sample, if there are so many seeds.
+            most: The size of the sample, if there are enough seeds.
 
         Returns:
             `[count]` int64, in ascending order.

@@ -16,7 +16,7 @@ from typing import Any
 import pluggy
 
 from fuzzcore.errors import PLUGIN_ERRORS, InputError, describe, existing_file, log, suggest
-from fuzzcore.registry.hooks import KINDS, PROJECT, Hooks
+from fuzzcore.registry.hooks import PLUGIN_KINDS, PROJECT, Hooks
 from fuzzcore.target.calls import WatchedCall
 
 #: What a component may be called.
@@ -29,7 +29,7 @@ _METHODS = {"preset": ["read_text"], "loader": ["accepts", "load"], "reader": ["
 class PluginEntry:
     """One thing that a plugin provides, such as a mutator or a preset."""
 
-    #: One of `KINDS`.
+    #: One of `PLUGIN_KINDS`.
     kind: str
     name: str
     #: The name of the plugin's distribution, or of its file without the suffix.
@@ -139,7 +139,7 @@ class Registry:
                     raise ValueError("it has no function marked with @fuzzcore.hookimpl")
                 self._entries += [
                     PluginEntry(kind, name, package, origin, value)
-                    for kind in KINDS
+                    for kind in PLUGIN_KINDS
                     for result in getattr(manager.hook, f"fuzzcore_{kind}s")()
                     for name, value in _validated(kind, result).items()
                 ]

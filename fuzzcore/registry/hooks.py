@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # Importing torch would slow the commands that only read a co
 #: The name of the entry point group, and of the package that has the built-in plugins.
 PROJECT = "fuzzcore"
 #: What plugins can provide. Each kind has the hook `fuzzcore_KINDs`.
-KINDS = ("mutator", "oracle", "tracker", "scheduler", "task", "preset", "loader", "reader")
+PLUGIN_KINDS = ("mutator", "oracle", "tracker", "scheduler", "task", "preset", "loader", "reader")
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
 _hookspec = pluggy.HookspecMarker(PROJECT)

@@ -18,7 +18,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from fuzzcore.errors import InputError, suggest
 from fuzzcore.registry.discovery import NAME, PluginEntry, Registry
-from fuzzcore.registry.hooks import KINDS
+from fuzzcore.registry.hooks import PLUGIN_KINDS
 from fuzzcore.util.parsing import parse_count, parse_number
 from fuzzcore.util.paths import without_folders
 
@@ -257,7 +257,7 @@ def _to_json(value: object) -> Any:
 
 def catalogue(registry: Registry, name: str | None = None) -> dict[str, Any]:
     """Return the JSON of `fuzzcore plugins`: all entries by kind, or only those called `name`."""
-    everything = [entry for kind in KINDS for entry in registry.entries(kind)]
+    everything = [entry for kind in PLUGIN_KINDS for entry in registry.entries(kind)]
     chosen = [entry for entry in everything if name in (None, entry.name, entry.full_name)]
     if name is not None and not chosen:
         raise InputError(
@@ -266,7 +266,7 @@ def catalogue(registry: Registry, name: str | None = None) -> dict[str, Any]:
         )
     by_kind = {
         f"{kind}s": [_describe_entry(entry) for entry in chosen if entry.kind == kind]
-        for kind in KINDS
+        for kind in PLUGIN_KINDS
     }
     broken = [{"origin": origin, "error": error} for origin, error in registry.broken.items()]
     return by_kind | {"broken": broken}

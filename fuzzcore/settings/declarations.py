@@ -25,9 +25,10 @@ class Trait(enum.Flag):
     #: The corpus stores it as JSON, a preset may set it, and the report's command repeats it.
     #: It must not name code, since a corpus may come from anyone.
     STORED = enum.auto()
-    #: It may differ each time that a campaign runs, so `resume` takes it.
+    #: `resume` takes it. That value holds for the one run, and does not replace a stored value.
     RESUMABLE = enum.auto()
     #: Campaigns that differ in it cannot be merged, since their findings mean different things.
+    #: It must be STORED, and not RESUMABLE.
     SAME_IN_MERGE = enum.auto()
     #: Campaigns that differ in it cannot be compared fairly.
     SAME_IN_COMPARISON = enum.auto()
@@ -38,9 +39,9 @@ class Trait(enum.Flag):
     #: It is remembered for this user and machine, so that `resume` need not repeat it.
     REMEMBERED = enum.auto()
     #: The corpus keeps it only as it would be typed, for the report's command.
-    REPEATED = enum.auto()
+    AS_TYPED = enum.auto()
     #: The report's command leaves it out while it has its default.
-    IMPLIED = enum.auto()
+    OMITTED_IF_DEFAULT = enum.auto()
     #: It may hold a data set, which only the start reads. Workers are not sent it.
     DATA = enum.auto()
 
@@ -112,7 +113,7 @@ class Settings:
     """
 
     corpus: Path | None = setting(
-        Flag("CORPUS", _GENERAL, "A new folder for it.", names=("-o", "--corpus")),
+        Flag("CORPUS", _GENERAL, "A new folder for the corpus.", names=("-o", "--corpus")),
         values.as_path,
         Trait.PATH,
         commands=(*_PROVE, "demo"),
@@ -140,7 +141,7 @@ class Settings:
         commands=_LOAD_MODEL,
     )
     seeds: Any = setting(
-        flag=None, traits=Trait.PATH | Trait.REPEATED | Trait.DATA, commands=_READ_SEEDS
+        flag=None, traits=Trait.PATH | Trait.AS_TYPED | Trait.DATA, commands=_READ_SEEDS
     )
     weights: Path | None = setting(
         Flag("FILE", _MODEL, "A state dict to load into the model."),
@@ -165,7 +166,7 @@ class Settings:
             "TASK", _MODEL, "classification, regression or a plugin's task. Default: by the labels."
         ),
         str,
-        Trait.REPEATED | Trait.SAME_IN_COMPARISON,
+        Trait.AS_TYPED | Trait.SAME_IN_COMPARISON,
         commands=_READ_SEEDS,
         min_length=1,
     )
@@ -186,7 +187,7 @@ class Settings:
         Flag(
             "MODEL",
             _MODEL,
-            "A model to take gradients from, written likewise. Repeatable.",
+            "A model to take gradients from, written as for --against. Repeatable.",
             is_repeatable=True,
         ),
         values.as_models,
@@ -197,35 +198,35 @@ class Settings:
     size: tuple[int, int] | None = setting(
         Flag("N|HxW", _MODEL, "Stretch images to this size."),
         values.as_sides,
-        Trait.REPEATED,
+        Trait.AS_TYPED,
         commands=(*_READ_SEEDS, "harden"),
     )
     resize: int | None = setting(
         Flag("N", _MODEL, "Resize images so that their shorter side is N."),
         values.as_size,
-        Trait.REPEATED,
+        Trait.AS_TYPED,
         commands=(*_READ_SEEDS, "harden"),
     )
     crop: tuple[int, int] | None = setting(
-        Flag("N|HxW", _MODEL, "Then keep their middle."),
+        Flag("N|HxW", _MODEL, "After resizing, crop images to their centre."),
         values.as_sides,
-        Trait.REPEATED,
+        Trait.AS_TYPED,
         commands=(*_READ_SEEDS, "harden"),
     )
     classes: Any = setting(
         Flag("FILE|A,B", _MODEL, "The classes' names in the model's order, or a range: 1..10."),
-        traits=Trait.MAYBE_PATH | Trait.REPEATED | Trait.DATA,
+        traits=Trait.MAYBE_PATH | Trait.AS_TYPED | Trait.DATA,
         commands=_READ_SEEDS,
     )
     features: Any = setting(
         Flag("FILE", _MODEL, "JSON: each feature's type, bounds, and if frozen."),
-        traits=Trait.MAYBE_PATH | Trait.REPEATED | Trait.DATA,
+        traits=Trait.MAYBE_PATH | Trait.AS_TYPED | Trait.DATA,
         commands=_READ_SEEDS,
     )
     label: str | None = setting(
         Flag("COLUMN", _MODEL, "The labels' column, array or file, or none."),
         values.as_label,
-        Trait.MAYBE_PATH | Trait.REPEATED,
+        Trait.MAYBE_PATH | Trait.AS_TYPED,
         commands=(*_READ_SEEDS, "harden"),
     )
     output: str | None = setting(
@@ -242,7 +243,7 @@ class Settings:
     )
     force: bool = setting(
         Flag("", _MODEL, "Go on though the model seems wrongly wired."),
-        traits=Trait.RESUMABLE | Trait.REPEATED,
+        traits=Trait.RESUMABLE | Trait.AS_TYPED,
         commands=_READ_SEEDS,
         default=False,
     )
@@ -260,7 +261,7 @@ class Settings:
             _SEARCH,
             "guided (the default), mul2, deeptest, deephunter, deepxplore, tensorfuzz or taefuzz.",
         ),
-        traits=Trait.IMPLIED,
+        traits=Trait.OMITTED_IF_DEFAULT,
         default="guided",
     )
     radius: float | None = setting(
@@ -313,14 +314,14 @@ class Settings:
     )
     black_box: bool = setting(
         Flag("", _SEARCH, "Use the outputs only: no gradients, no hooks."),
-        traits=Trait.STORED | Trait.SAME_IN_MERGE | Trait.IMPLIED,
+        traits=Trait.STORED | Trait.SAME_IN_MERGE | Trait.OMITTED_IF_DEFAULT,
         commands=("coverage", "minimize", "harden", "sweep"),
         default=False,
     )
     findings_per_seed: int = setting(
         Flag("N", _SEARCH, "Keep a seed's closest N. Default: 20."),
         parse_count,
-        Trait.STORED | Trait.IMPLIED,
+        Trait.STORED | Trait.OMITTED_IF_DEFAULT,
         default=20,
         gt=0,
         lt=_TOO_MANY,
@@ -356,7 +357,7 @@ class Settings:
     )
     profile: Any = setting(
         Flag("SEEDS", _COVERAGE, "Data that sets each neuron's usual range."),
-        traits=Trait.PATH | Trait.REPEATED | Trait.DATA,
+        traits=Trait.PATH | Trait.AS_TYPED | Trait.DATA,
         commands=("coverage",),
     )
     time: float | None = setting(
@@ -410,7 +411,7 @@ class Settings:
             "Search in bfloat16; findings are confirmed in float32.",
             names=("--bfloat16/--no-bfloat16",),
         ),
-        traits=Trait.RESUMABLE | Trait.REMEMBERED | Trait.REPEATED,
+        traits=Trait.RESUMABLE | Trait.REMEMBERED | Trait.AS_TYPED,
         default=False,
     )
     workers: int | None = setting(

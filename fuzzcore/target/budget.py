@@ -56,7 +56,7 @@ class QueryBudget:
             self.left, self._uncollected = before
 
     def wait_for_rate(self, rows: int) -> None:
-        """Wait until a call with so many rows keeps every second within --rate."""
+        """Wait until a call with this many rows keeps every second within --rate."""
         if self.rows_per_call is None:
             return
         while self._recent_calls and self._recent_rows + rows > self.rows_per_call:

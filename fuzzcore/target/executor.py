@@ -87,7 +87,7 @@ _RETRIES_IF_FLAKY = 6
 
 
 def default_batch_size(input_size: int, device: torch.device) -> int:
-    """Return the rows for one call of a model whose inputs have so many values.
+    """Return the rows for one call of a model whose inputs have this many values.
 
     A rule decides, and no timer, so that runs repeat. On a CPU, activations should fit the cache.
     """

@@ -232,7 +232,11 @@ def _returning_names(predict: Callable[[Any], Any]) -> Callable[[Any], list[str]
 
 
 class BlackBox(nn.Module):
-    """A NumPy function as a torch module. Stored digests cover its name and its `forward`."""
+    """A torch module that calls a NumPy function.
+
+    Do not rename this class or edit `forward`, not even a comment there. Both are hashed into the
+    model's digest, so existing corpora would lose their proofs.
+    """
 
     def __init__(self, function: Callable[[Any], Any], rounds_inputs: bool = False) -> None:
         super().__init__()

@@ -211,7 +211,7 @@ class Verification(Result):
 
 
 def proofs_of(context: ProofContext, seconds: float, stopped: Stopped | None) -> Proofs:
-    """Return the result of a command, from the present state of its proof."""
+    """Return the result of `sweep` or `verify`: each seed's verdict so far, and the totals."""
     table, proof, results = context.session.table, context.proof, []
     is_sweep = proof.proof_spec.radius is None
     for source_row, state in zip(table.rows[table.usable], proof.seeds[table.usable], strict=True):

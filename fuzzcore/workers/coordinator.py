@@ -99,7 +99,7 @@ class Coordinator:
         return stopped
 
     def _wait_for_workers(self, timer: CommitTimer) -> None:
-        """Wait a moment for an empty cluster. This counts as the campaign's time."""
+        """Wait a moment, while the cluster has no workers. This counts as the campaign's time."""
         self._log_once(logging.INFO, "the cluster has no workers yet. The campaign waits for some.")
         time.sleep(_POLL_SECONDS)
         timer.add_elapsed()

@@ -15,7 +15,7 @@ import torch
 
 import fuzzcore
 from fuzzcore.corpus.state import require_undamaged
-from fuzzcore.corpus.storage import access as lock
+from fuzzcore.corpus.storage import access
 from fuzzcore.corpus.storage.access import snapshot
 from support import LENET, RUN, SEEDS, Around, findings_of
 
@@ -24,10 +24,10 @@ FEW = {"max_seeds": 40, "preset": "mul2", "samples": 1000, "rng": 1, "radius": 9
 WRITER = """
 import sys
 from pathlib import Path
-from fuzzcore.corpus.storage import lock
+from fuzzcore.corpus.storage import access
 from fuzzcore.corpus.storage.access import snapshot
 
-with lock.writing(Path("c")) as store:
+with access.writing(Path("c")) as store:
     with snapshot(Path("c")) as records:
         every = {key: records.raw(key) for key in records.keys()}
     print(flush=True)
@@ -107,7 +107,7 @@ def test_a_colleague_sees_whether_the_campaign_is_running():
         fuzzcore.run(LENET, SEEDS, corpus="c", plugin=Crash(), **FEW)
     with writer(), as_colleague():
         assert fuzzcore.open("c").summary().stopped is None
-    with as_colleague(), lock.excluding_writers(Path("c")):  # as another reader would
+    with as_colleague(), access.excluding_writers(Path("c")):  # as another reader would
         assert fuzzcore.open("c").summary().stopped == "error"
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fuzzcore
-from fuzzcore.corpus.storage import access as lock
+from fuzzcore.corpus.storage import access
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.storage.records import Record, decode, encode
 from support import DENSE, LENET, RUN, SEEDS, assert_real, findings_of, overwrite, raw_records, tool
@@ -40,7 +40,7 @@ def test_random_cuts_and_flipped_bits_are_reported_or_harmless(corpus, source):
 
 def test_the_page_reader_agrees_with_lmdb_after_any_history(corpus):
     rng = random.Random(0)
-    with lock.writing(Path("c")) as store:
+    with access.writing(Path("c")) as store:
         for _ in range(60):
             keys = {f"x/{rng.randrange(3000)}" + "y" * rng.choice([0, 200]) for _ in range(300)}
             sizes = [None, None, 1, 100, 2000, 30_000]

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import fuzzcore
-from fuzzcore.corpus.storage import access as lock
+from fuzzcore.corpus.storage import access
 from fuzzcore.corpus.storage.records import Record
 
 #: In bytes: an LMDB page, the pointers at its start, and the header on each of pages 0 and 1.
@@ -73,7 +73,7 @@ def verdict(path: Path, summary: fuzzcore.Summary, findings: dict[Any, Any]) -> 
             if result.whole:
                 return "WRONG"
     if result.whole and path.is_dir():  # LMDB itself must be able to go on
-        with lock.writing(path) as store:
+        with access.writing(path) as store:
             for size in (10, 100_000, 1000):
                 store.commit({f"trial/{n}": Record({"text": size * "x"}) for n in range(20)})
         return "harmless" if fuzzcore.check(path).whole else "WRONG"

@@ -155,8 +155,8 @@ def test_a_reader_sees_no_damage_in_the_midst_of_commits():
     fuzzcore.run(LENET, SEEDS, corpus="c", samples=10, max_seeds=20)
     script = """if True:
         from pathlib import Path
-        from fuzzcore.corpus.storage import lock, records
-        with lock.writing(Path("c")) as store:
+        from fuzzcore.corpus.storage import access, records
+        with access.writing(Path("c")) as store:
             for number in range(500):
                 store.commit({"trial": records.Record({"number": number})})
     """

@@ -78,12 +78,16 @@ def test_every_command_in_a_declaration_exists():
     ("trait", "needed"),
     [
         (Trait.SAME_IN_MERGE, Trait.STORED),
-        (Trait.SAME_IN_COMPARISON, Trait.STORED | Trait.REPEATED),
+        (Trait.SAME_IN_COMPARISON, Trait.STORED | Trait.AS_TYPED),
         (Trait.REMEMBERED, Trait.RESUMABLE),
     ],
 )
 def test_a_trait_comes_with_one_that_it_needs(trait, needed):
     assert [name for name in settings_with(trait) if not SETTINGS[name].traits & needed] == []
+
+
+def test_what_campaigns_must_share_cannot_change_on_resume():
+    assert not set(settings_with(Trait.SAME_IN_MERGE)) & set(settings_with(Trait.RESUMABLE))
 
 
 def test_a_corpus_stores_no_path():

@@ -79,7 +79,7 @@ class Counters:
 
     @classmethod
     def empty(cls, mutators: int) -> Self:
-        """Return counters of zero for so many mutators."""
+        """Return counters of zero for this many mutators."""
         keys = ("samples", "rejected", *_VERDICT_KEYS)
         counts = {key: np.zeros(mutators, np.int64) for key in keys}
         return cls(**by_name(cls, counts), mutator_seconds=np.zeros(mutators))
@@ -98,7 +98,7 @@ class Counters:
         return replace(self, **by_name(Counters, zeros), confusion=Counter())
 
     def rearranged(self, places: Sequence[int], mutators: int) -> Self:
-        """Return counters for so many `mutators`, in which mutator `i` is number `places[i]`."""
+        """Return counters for `mutators` mutators, in which mutator `i` becomes `places[i]`."""
         arrays = {name: v for name, v in vars(self).items() if isinstance(v, np.ndarray)}
         moved: dict[str, Any] = {name: _moved(v, places, mutators) for name, v in arrays.items()}
         return replace(self, **moved)
@@ -252,7 +252,7 @@ class SeedFlags:
         return replace(self, broken_at=broken_at, start=np.array([new_start], np.int64))
 
     def rearranged(self, places: Sequence[int], mutators: int) -> Self:
-        """Return flags for so many `mutators`, in which mutator `i` is number `places[i]`."""
+        """Return flags for `mutators` mutators, in which mutator `i` becomes `places[i]`."""
         arrays = by_key(self)
         moved = {key: _moved(arrays[key], places, mutators) for key in (*_GRID_TYPES, "random")}
         return replace(self, **by_name(SeedFlags, moved))

@@ -24,7 +24,8 @@ from fuzzcore.util.paths import stored_spec, without_folders
 
 FORMAT = 2
 
-# The keys of the records. One that ends in a slash is a prefix.
+# The keys of the records. One that ends in a slash is a prefix. Stored keys are part of the format,
+# so some, here and in the classes, differ from their names in the code.
 HEADER = "header"
 SEED_TABLE = "seeds"
 SEED_BLOCK = "seeds/"

@@ -165,7 +165,7 @@ class StoredQueue:
 def _check_table(
     columns: dict[str, NDArray[Any]], header: Header, seeds: int, seed_entries: int
 ) -> None:
-    """Raise ValueError unless a part's table fits a campaign with this header and so many seeds."""
+    """Raise ValueError unless a part's table fits this header and this number of seeds."""
     ends = {
         "seed_ids": seeds,
         "keys": CELLS * len(header.components.trackers),

@@ -80,7 +80,7 @@ def seed_records(
 
 
 def checked_inputs(inputs: NDArray[Any], header: Header, *rows: int) -> NDArray[Any]:
-    """Return stored inputs. Raise ValueError unless they fit the campaign's input space.
+    """Return `inputs`. Raise ValueError unless they have the shape and dtype that are stored.
 
     Pass the number of `rows` for a batch, and nothing for a single input.
     """

@@ -36,7 +36,7 @@ _LEAST_FREE_BYTES = 2**20
 #: A new corpus is written in commits of this size. LMDB holds a transaction in memory, and there
 #: may be gigabytes of seeds.
 _BYTES_PER_FIRST_COMMIT = 2**25
-#: LMDB reuses the pages of a commit only after so many more.
+#: LMDB reuses the pages of a commit only after this many more.
 _COMMITS_BEFORE_REUSE = 2
 #: How far the map is enlarged before a guest's transaction is opened.
 _SPARE_BYTES_FOR_GUESTS = 2**28
@@ -185,7 +185,7 @@ def write_database(path: Path, name: str, records: Iterable[tuple[str, Record | 
 
 
 class Store:
-    """The writer's handle on a corpus. Get one from `lock.writing` or `lock.creating`.
+    """The writer's handle on a corpus. Get one from `access.writing` or `access.creating`.
 
     Those take the run lock and verify the file, which this class relies on.
     """

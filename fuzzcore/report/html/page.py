@@ -183,7 +183,7 @@ def _run_flags(header: Header, summary: Summary) -> list[Flag]:
 def _flags_for(key: str, value: Any) -> list[Flag]:
     """Return the flags that give a setting this value. There are none if it goes without saying."""
     declared = SETTINGS[key]
-    is_implied = Trait.IMPLIED in declared.traits and value == declared.default
+    is_implied = Trait.OMITTED_IF_DEFAULT in declared.traits and value == declared.default
     if value is None or is_implied or declared.flag is None:
         return []
     if not declared.flag.metavar:  # A switch is stored as a boolean, or as "" if it was typed.

@@ -25,7 +25,7 @@ _LEAST_MEAN_IN_LEVELS = 16
 _SEEDS_TO_TRY = 64
 _IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 _MNIST = [0.1307], [0.3081]
-#: Outputs that vary by so many times more than others are in units of their own.
+#: Outputs that vary by this many times more than others are in units of their own.
 _UNLIKE_SPREADS = 30
 _FEWEST_SEEDS_FOR_SPREADS = 8
 

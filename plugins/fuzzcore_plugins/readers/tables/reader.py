@@ -285,7 +285,7 @@ def _labels_seem_first(table: Table, columns: Sequence[int]) -> bool:
 
 
 def _is_square(count: int) -> bool:
-    """Return whether so many values make a square image, in grey or in colour."""
+    """Return whether this many values make a square image, in grey or in colour."""
     sizes = [count // channels for channels in (1, 3) if count % channels == 0]
     return count >= _MIN_PIXELS and any(math.isqrt(size) ** 2 == size for size in sizes)
 
