@@ -59,13 +59,13 @@ def merge_corpora(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any
             headers = [contents.header for contents in parts.values()]
             united = union(parts, partial(_merge_tracker, given, headers, [*paths.values()]))
             source_of = {
-                (entry.keys, entry.checksum): opened[name]
+                (finding.keys, finding.checksum): opened[name]
                 for name, contents in parts.items()
-                for entry in (*contents.entries, *contents.retired)
+                for finding in (*contents.findings, *contents.retired)
             }
 
-            def example_of(entry: FindingRecord) -> NDArray[Any]:
-                return entry.example(source_of[entry.keys, entry.checksum], united.header)
+            def example_of(finding: FindingRecord) -> NDArray[Any]:
+                return finding.example(source_of[finding.keys, finding.checksum], united.header)
 
             if store:
                 changes = _changes(opened[str(paths[corpus.resolve()])], united.records(example_of))

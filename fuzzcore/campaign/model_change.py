@@ -133,9 +133,9 @@ def forget_outdated_evidence(session: Session, models: LoadedModels) -> None:
         )
 
 
-def _reopen(claims: StoredProofs, what: str, **basis: str | None) -> None:
+def _reopen(proofs: StoredProofs, what: str, **basis: str | None) -> None:
     """Open again the proofs that were made on another basis, and say so."""
-    if names := [name for name, claim in claims.all.items() if claim.set_model(**basis)]:
+    if names := [name for name, proof in proofs.all.items() if proof.set_model(**basis)]:
         log.info(f"the model's {what} changed, so these claims are open again: {', '.join(names)}.")
 
 
@@ -224,13 +224,13 @@ def switch_model(
         with snapshot(corpus) as records:
             _replay_findings(
                 session,
-                [*old.entries, *old.retired],
-                lambda entry: entry.example(records, old.header),
+                [*old.findings, *old.retired],
+                lambda finding: finding.example(records, old.header),
                 _old_evaluator(old, header, models, engine),
             )
             session.pending |= table.records(header, records.get(SEED_TABLE).meta["per_block"])
         examples = {key: x for key, (_, x) in engine.findings.unsaved.items() if x is not None}
-        rebuild_coverage(engine, stateless, lambda entry: examples[entry.key])
+        rebuild_coverage(engine, stateless, lambda finding: examples[finding.key])
         session.pending |= header.records() | {PROOFS: session.proofs.record(header)}
         yield session
 
@@ -282,7 +282,7 @@ def _without_verdicts(old: CorpusState) -> CorpusState:
             name: counters.without_verdicts() for name, counters in old.counters_by_stream.items()
         },
         seed_flags=SeedFlags.empty(*old.seed_flags.tried.shape),
-        entries=[],
+        findings=[],
         proofs=old.proofs.reopened(),
         states={
             key: state.reset_copy() if key.startswith((SCHEDULER, "tracker/")) else state

@@ -203,7 +203,9 @@ def _with_same_model(
         if stateless:
             log.info(f"rebuilding {', '.join(tracker.name for tracker in stateless)} by replay.")
             with snapshot(corpus) as records:
-                rebuild_coverage(engine, stateless, lambda entry: entry.example(records, header))
+                rebuild_coverage(
+                    engine, stateless, lambda finding: finding.example(records, header)
+                )
         yield session
 
 

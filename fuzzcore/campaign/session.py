@@ -192,9 +192,9 @@ class Session:
             findings_by_mutator=engine.findings.by_mutator,
             coverage=engine.coverage.totals(),
             queue=sum(self.queue_sizes.values()) if self.queue_sizes else queue_size,
-            entries=engine.findings.entries(),
+            findings=engine.findings.records(),
             dismissals=self.dismissals,
-            claims=self.proofs,
+            proofs=self.proofs,
         )
         summary = dataclasses.replace(summary, workers=self.workers)
         self.history.add(summary)
@@ -309,7 +309,7 @@ def load_into(engine: Engine, contents: CorpusState, stream: RngStream) -> list[
             engine.earlier += counters
     engine.seed_flags.unite(contents.seed_flags)
     engine.findings.dismissals = contents.dismissals
-    engine.findings.load(contents.entries)
+    engine.findings.load(contents.findings)
     engine.findings.last_new_seconds = progress.last_finding
     engine.queue.tried |= torch.from_numpy(engine.seed_flags.tried.any(0)).to(engine.setup.device)
     states, trackers = dict(contents.states), engine.coverage.trackers

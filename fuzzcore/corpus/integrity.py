@@ -149,13 +149,13 @@ def salvage_into(path: Path, new: Path) -> dict[str, Any]:
     with open_data_file(path) as file:
         recovered = _RecoveredRecords(path, file)
         state = _state(recovered)
-        create(new, state.records(lambda entry: _examples(recovered, state.header, entry)[0]))
+        create(new, state.records(lambda finding: _examples(recovered, state.header, finding)[0]))
         counts = [summary.findings for summary in recovered.versions(SUMMARY, Summary.from_record)]
     stale = [key for key, component in state.states.items() if component.values is None]
     return {
         "path": str(new),
-        "findings": len(state.entries),
-        "findings_lost": max(0, max(counts) - len(state.entries)) if counts else None,
+        "findings": len(state.findings),
+        "findings_lost": max(0, max(counts) - len(state.findings)) if counts else None,
         "seeds_lost": int((~state.table.has_input).sum()),
         "queue_lost": state.queue is None,
         "coverage_lost": [key.partition("/")[2] for key in stale if key.startswith("tracker/")],
@@ -234,12 +234,12 @@ def _state(recovered: _RecoveredRecords) -> CorpusState:
     """Return a consistent campaign from the recovered records."""
     header = recovered.any_commit.read(HEADER, Header.from_record)
     table, seeds = _seeds(recovered, header)
-    entries = _findings(recovered, header, table)
+    findings = _findings(recovered, header, table)
     dismissals = Dismissals.union(recovered.versions(DISMISSALS, Dismissals.from_record))
     per_seed = header.settings["findings_per_seed"]
-    current = closest([entry for entry in entries if not entry.retired_as], per_seed, dismissals)
-    claims = StoredProofs.union(recovered.versions(PROOFS, StoredProofs.from_record, header, table))
-    claims.reopen_seeds_without(current)
+    current = closest([each for each in findings if not each.retired_as], per_seed, dismissals)
+    proofs = StoredProofs.union(recovered.versions(PROOFS, StoredProofs.from_record, header, table))
+    proofs.reopen_seeds_without(current)
     streams = {}
     for key in recovered.any_commit.keys(COUNTERS):
         if versions := recovered.versions(key, Counters.from_record, header):
@@ -278,10 +278,10 @@ def _state(recovered: _RecoveredRecords) -> CorpusState:
         seed_flags=_flags(
             recovered, header, table, current, sum(c.queries for c in streams.values())
         ),
-        entries=current,
-        retired=[entry for entry in entries if entry.retired_as],
+        findings=current,
+        retired=[finding for finding in findings if finding.retired_as],
         dismissals=dismissals,
-        proofs=claims,
+        proofs=proofs,
         states=states,
         queue=_queue(
             recovered.last_commit, header, table, seeds, resume_state.record_counts.queues
@@ -311,30 +311,30 @@ def _seeds(recovered: _RecoveredRecords, header: Header) -> tuple[SeedTable, NDA
 
 
 def _examples(
-    recovered: _RecoveredRecords, header: Header, entry: FindingRecord
+    recovered: _RecoveredRecords, header: Header, finding: FindingRecord
 ) -> list[NDArray[Any]]:
     """Return the copies of the example that belongs to this version of a finding."""
-    return recovered.versions(entry.keys[1], entry.example_from, header)
+    return recovered.versions(finding.keys[1], finding.example_from, header)
 
 
 def _findings(
     recovered: _RecoveredRecords, header: Header, table: SeedTable
 ) -> list[FindingRecord]:
     """Return the closest version of each finding that still has its example and its seed."""
-    entries, has_seed, records = [], table.has_input, recovered.any_commit
+    findings, has_seed, records = [], table.has_input, recovered.any_commit
     for key in (*records.keys(FINDING), *records.keys(RETIRED + FINDING)):
         versions = recovered.versions(key, FindingRecord.from_record, key, header, table)
         complete = [e for e in versions if has_seed[e.seed] and _examples(recovered, header, e)]
         if complete:
-            entries.append(min(complete, key=lambda entry: entry.sort_key))
-    return entries
+            findings.append(min(complete, key=lambda finding: finding.sort_key))
+    return findings
 
 
 def _flags(
     recovered: _RecoveredRecords,
     header: Header,
     table: SeedTable,
-    entries: list[FindingRecord],
+    findings: list[FindingRecord],
     queries: int,
 ) -> SeedFlags:
     """Return seed flags that agree with the findings that were saved.
@@ -346,13 +346,13 @@ def _flags(
     flags = recovered.last(
         SEED_FLAGS, lambda r: SeedFlags.from_record(r, header, len(table)), empty
     )
-    flags.broken &= np.isin(np.arange(len(table)), [entry.seed for entry in entries])
+    flags.broken &= np.isin(np.arange(len(table)), [finding.seed for finding in findings])
     pairs = []
-    for entry in entries:
+    for finding in findings:
         for flag in (flags.attempted, flags.tried, flags.broken):
-            flag[names.index(entry.mutator), entry.seed] = True
-        if header.task.has_classes and entry.predicted >= 0 and entry.predicted != entry.label:
-            pairs.append(entry.label * PAIR_BASE + entry.predicted)
+            flag[names.index(finding.mutator), finding.seed] = True
+        if header.task.has_classes and finding.predicted not in (-1, finding.label):
+            pairs.append(finding.label * PAIR_BASE + finding.predicted)
     # Where the time of a break is lost, the break counts as recent.
     flags.broken_at[flags.broken_at == 0] = queries
     flags.broken_at[~flags.broken.any(0)] = 0

@@ -43,17 +43,17 @@ def union(sources: Mapping[str, CorpusState], merge_tracker: TrackerMerger) -> C
                     "Merge campaigns on one model and its seeds, with the same radius and oracles.",
                 )
     parts = [sources[name] for name in names]
-    claims = StoredProofs.merged([(part.header, part.proofs) for part in parts])
+    proofs = StoredProofs.merged([(part.header, part.proofs) for part in parts])
     header = _merged_header([part.header for part in parts])
     parts = [_rearranged(part, header) for part in parts]
     # Campaigns that share a stream of random numbers share its work, which must count only once.
     streams: dict[str, Counters] = {}
     for name, counters in (item for part in parts for item in part.counters_by_stream.items()):
         streams[name] = max(streams.get(name, counters), counters, key=lambda c: c.sort_key)
-    entries = [entry for part in parts for entry in part.entries]
-    retired = [entry for part in parts for entry in part.retired]
+    findings = [finding for part in parts for finding in part.findings]
+    retired = [finding for part in parts for finding in part.retired]
     dismissals = Dismissals.union(part.dismissals for part in parts)
-    kept = closest(entries, header.settings["findings_per_seed"], dismissals)
+    kept = closest(findings, header.settings["findings_per_seed"], dismissals)
     queues = [part.queue for part in parts if part.queue is not None]
     has_error = any(part.stopped == "error" for part in parts)
     merged = replace(
@@ -62,12 +62,12 @@ def union(sources: Mapping[str, CorpusState], merge_tracker: TrackerMerger) -> C
         stopped="error" if has_error else (parts[0].stopped or "signal"),
         counters_by_stream=streams,
         seed_flags=_merged_flags(
-            parts, sum(each.queries for each in streams.values()), entries, kept
+            parts, sum(each.queries for each in streams.values()), findings, kept
         ),
-        entries=kept,
+        findings=kept,
         retired=closest(retired, len(retired)),
         dismissals=dismissals,
-        proofs=claims,
+        proofs=proofs,
         queue=StoredQueue.union(queues) if queues else None,
     )
     return replace(
@@ -79,7 +79,7 @@ def union(sources: Mapping[str, CorpusState], merge_tracker: TrackerMerger) -> C
 
 def _priority(part: CorpusState) -> tuple[object, ...]:
     """Return a key that is greatest for the campaign with the most samples, and breaks all ties."""
-    found = sorted((entry.key, entry.sort_key) for entry in part.entries)
+    found = sorted((finding.key, finding.sort_key) for finding in part.findings)
     return (
         part.counters.sort_key,
         int(part.table.has_input.sum()),
@@ -207,7 +207,7 @@ def _rearranged(part: CorpusState, header: Header) -> CorpusState:
             name: each.rearranged(mutators, count) for name, each in part.counters_by_stream.items()
         },
         seed_flags=part.seed_flags.rearranged(mutators, count),
-        entries=[replace(entry, model=header.model_id) for entry in part.entries],
+        findings=[replace(finding, model=header.model_id) for finding in part.findings],
         queue=None if part.queue is None else part.queue.renumbered(mutators, trackers),
     )
 
@@ -252,10 +252,10 @@ def _with_all_seeds(parts: Sequence[CorpusState]) -> CorpusState:
 def _merged_flags(
     parts: Sequence[CorpusState],
     queries: int,
-    entries: Sequence[FindingRecord],
+    findings: Sequence[FindingRecord],
     kept: Sequence[FindingRecord],
 ) -> SeedFlags:
-    """Unite the seed flags, and note which seeds had no slot for some of the `entries`.
+    """Unite the seed flags, and note which seeds had no slot for some of the `findings`.
 
     The campaigns count as having run side by side. So a seed that broke late in one campaign broke
     late among the merged `queries` too.
@@ -267,13 +267,12 @@ def _merged_flags(
         flags = copy.deepcopy(part.seed_flags.rescaled(part.counters.queries, start, queries))
         flags.move_to_code(code)
         merged.unite(flags)
-    names, keys = list(parts[0].header.components.mutators), {entry.key for entry in kept}
-    slots = Counter((entry.seed, entry.region) for entry in kept)
-    for entry in entries:
-        if entry.key not in keys:
-            merged.findings_when_full[names.index(entry.mutator), entry.seed] = slots[
-                entry.seed, entry.region
-            ]
+    names, keys = list(parts[0].header.components.mutators), {finding.key for finding in kept}
+    slots = Counter((finding.seed, finding.region) for finding in kept)
+    for finding in findings:
+        if finding.key not in keys:
+            mutator, seed = names.index(finding.mutator), finding.seed
+            merged.findings_when_full[mutator, seed] = slots[seed, finding.region]
     return merged
 
 

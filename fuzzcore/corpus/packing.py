@@ -166,17 +166,17 @@ def _missing_work(new: CorpusState, old: CorpusState) -> str | None:
     if not new.dismissals.includes(old.dismissals):
         return "dismissals"
     # A dismissed example is no loss if another example of its finding has replaced it.
-    keys = {entry.key for entry in (*new.entries, *new.retired)}
-    entries, retired = (
-        [entry for entry in found if entry not in new.dismissals or entry.key not in keys]
-        for found in (old.entries, old.retired)
+    keys = {finding.key for finding in (*new.findings, *new.retired)}
+    findings, retired = (
+        [finding for finding in found if finding not in new.dismissals or finding.key not in keys]
+        for found in (old.findings, old.retired)
     )
     if new.header.model_id != old.header.model_id:
         # A new model has judged every finding again, and reopened every proof.
-        is_found = _has_as_close([*new.entries, *new.retired], [*entries, *retired])
+        is_found = _has_as_close([*new.findings, *new.retired], [*findings, *retired])
         return None if is_found else "other or closer findings"
     if not (
-        _has_findings(new.entries, entries, old.header.settings["findings_per_seed"])
+        _has_findings(new.findings, findings, old.header.settings["findings_per_seed"])
         and _has_findings(new.retired, retired, len(new.retired) + 1)
     ):
         return "other or closer findings"
@@ -199,7 +199,7 @@ def _is_same_campaign(new: CorpusState, old: CorpusState) -> bool:
     is_descendant = (
         all(ours.settings[key] == theirs.settings[key] for key in ("radius", "norm"))
         and np.array_equal(new.seeds, old.seeds)
-        and any(entry.model == theirs.model_id for entry in new.retired)
+        and any(finding.model == theirs.model_id for finding in new.retired)
     )
     return ours.revision > theirs.revision and (ours.id == theirs.id or is_descendant)
 
@@ -210,11 +210,11 @@ def _work(counters: Counters | None) -> tuple[int, int]:
 
 
 def _by_seed_and_region(
-    entries: Sequence[FindingRecord],
+    findings: Sequence[FindingRecord],
 ) -> defaultdict[tuple[int, str], list[FindingRecord]]:
     groups = defaultdict[tuple[int, str], list[FindingRecord]](list)
-    for entry in entries:
-        groups[entry.seed, entry.region].append(entry)
+    for finding in findings:
+        groups[finding.seed, finding.region].append(finding)
     return groups
 
 
@@ -242,7 +242,7 @@ def _has_findings(
 
     def has(old: FindingRecord) -> bool:
         closer = [new for new in groups[old.seed, old.region] if new.distance <= old.distance]
-        new = next((entry for entry in closer if entry.key == old.key), None)
+        new = next((finding for finding in closer if finding.key == old.key), None)
         if new is None:
             return len(closer) >= per_seed
         is_as_simple = new.checksum == old.checksum or new.minimized or not old.minimized

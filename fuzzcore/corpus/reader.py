@@ -61,7 +61,7 @@ class FindingReader:
         self._counts = records.read(RESUME_STATE, ResumeState.from_record).record_counts
 
     @cached_property
-    def entries(self) -> list[FindingRecord]:
+    def findings(self) -> list[FindingRecord]:
         """The current findings by seed, including those that are dismissed."""
         return read_findings(self.records, self.header, self.table, self._counts.findings)
 
@@ -71,7 +71,7 @@ class FindingReader:
         retired = read_findings(
             self.records, self.header, self.table, self._counts.retired, retired=True
         )
-        return [entry for entry in retired if entry.retired_as == "fixed"]
+        return [finding for finding in retired if finding.retired_as == "fixed"]
 
     def seed_flags(self) -> SeedFlags:
         """Read what each mutator has done with each seed."""
@@ -82,19 +82,19 @@ class FindingReader:
 
         The items are those of `Corpus.claims`.
         """
-        claims = StoredProofs.read(self.records, self.header, self.table)
-        entries = self.entries if claims.all else []  # Without proofs, none are needed.
-        return claims.totals(self.header, self.table, entries, with_rows=True)
+        proofs = StoredProofs.read(self.records, self.header, self.table)
+        findings = self.findings if proofs.all else []  # Without proofs, none are needed.
+        return proofs.totals(self.header, self.table, findings, with_rows=True)
 
-    def example(self, entry: FindingRecord) -> NDArray[Any]:
+    def example(self, finding: FindingRecord) -> NDArray[Any]:
         """Read a finding's example, in its stored form."""
-        return entry.example(self.records, self.header)
+        return finding.example(self.records, self.header)
 
-    def finding(self, entry: FindingRecord) -> Finding:
+    def finding(self, record: FindingRecord) -> Finding:
         """Read a finding's example and seed, and return the finding as the user gets it."""
-        seed, is_dismissed = self.seeds.one(self.records, entry.seed), entry in self.dismissals
+        seed, is_dismissed = self.seeds.one(self.records, record.seed), record in self.dismissals
         return make_finding(
-            entry, self.example(entry), seed, self.table, self.header.task, is_dismissed
+            record, self.example(record), seed, self.table, self.header.task, is_dismissed
         )
 
     def class_name(self, number: int) -> str:
@@ -162,16 +162,16 @@ class Corpus:
             records = first.enter_context(snapshot(self.path))
             reader = FindingReader(records)
             self.header = reader.header
-            entries = reader.fixed if fixed else reader.entries
+            findings = reader.fixed if fixed else reader.findings
             # The caller may take long, so a corpus gets a short snapshot for each part. A pack
             # never changes and is slow to open, so its snapshot stays open.
             if is_folder := self.path.is_dir():
                 first.close()
-            for start in range(0, len(entries), _FINDINGS_PER_SNAPSHOT):
-                part = entries[start : start + _FINDINGS_PER_SNAPSHOT]
+            for start in range(0, len(findings), _FINDINGS_PER_SNAPSHOT):
+                part = findings[start : start + _FINDINGS_PER_SNAPSHOT]
                 with snapshot(self.path) if is_folder else nullcontext(records) as now:
-                    findings = list(self._read_findings(now, part, reader))
-                yield from findings
+                    batch = list(self._read_findings(now, part, reader))
+                yield from batch
 
     def history(self) -> dict[str, NDArray[np.float64]]:
         """Return the main totals over time.
@@ -229,19 +229,19 @@ class Corpus:
             return records.read(key, parse)
 
     def _read_findings(
-        self, records: Snapshot, entries: list[FindingRecord], reader: FindingReader
+        self, records: Snapshot, findings: list[FindingRecord], reader: FindingReader
     ) -> Iterator[Finding]:
-        """Yield those of `entries` that the newer snapshot `records` still has."""
+        """Yield those of `findings` that the newer snapshot `records` still has."""
         if records.read(HEADER, Header.from_record).revision != reader.header.revision:
             raise InputError(f"{self.path} was rewritten while it was read.", "Try again.")
         reader.records = records
-        for key in (entry.keys[0] for entry in entries):
+        for key in (finding.keys[0] for finding in findings):
             # The finding is read again, because a running campaign may have changed or dropped it.
             if key in records:
-                entry = records.read(
+                finding = records.read(
                     key, FindingRecord.from_record, key, reader.header, reader.table
                 )
-                yield reader.finding(entry)
+                yield reader.finding(finding)
 
     def __repr__(self) -> str:
         return f"Corpus({str(self.path)!r})"

@@ -122,7 +122,7 @@ class CorpusState:
     counters_by_stream: dict[str, Counters]
     seed_flags: SeedFlags
     #: The current model's findings, and the retired findings of earlier models.
-    entries: list[FindingRecord]
+    findings: list[FindingRecord]
     retired: list[FindingRecord]
     dismissals: Dismissals
     proofs: StoredProofs
@@ -156,7 +156,7 @@ class CorpusState:
                 for key in origins
             },
             seed_flags=records.read(SEED_FLAGS, SeedFlags.from_record, header, len(table)),
-            entries=read_findings(records, header, table, expected.findings),
+            findings=read_findings(records, header, table, expected.findings),
             retired=read_findings(records, header, table, expected.retired, retired=True),
             dismissals=records.read(DISMISSALS, Dismissals.from_record),
             proofs=StoredProofs.read(records, header, table),
@@ -175,16 +175,16 @@ class CorpusState:
             (self.counters_by_stream[name] for name in sorted(self.counters_by_stream)), empty
         )
 
-    def is_relabelled(self, entry: FindingRecord) -> bool:
+    def is_relabelled(self, finding: FindingRecord) -> bool:
         """Return whether the right answer for the finding's example differs from its seed's."""
         if self.header.task.is_built_in:  # Findings of format 1 have only their label to go by.
-            return bool(entry.label != self.table.labels[entry.seed].tolist())
-        return entry.relabelled
+            return bool(finding.label != self.table.labels[finding.seed].tolist())
+        return finding.relabelled
 
     def summary(self) -> Summary:
         """Compute the totals anew from the other records."""
-        parts, counts = self.header.components, Counter(entry.mutator for entry in self.entries)
-        fixed = sum(entry.retired_as == "fixed" for entry in self.retired)
+        parts, counts = self.header.components, Counter(each.mutator for each in self.findings)
+        fixed = sum(finding.retired_as == "fixed" for finding in self.retired)
         return summary_of(
             self.header,
             self.table,
@@ -192,10 +192,10 @@ class CorpusState:
             self.stopped,
             counters=self.counters,
             flags=self.seed_flags,
-            entries=self.entries,
+            findings=self.findings,
             findings_by_mutator=np.array([counts[name] for name in parts.mutators]),
             dismissals=self.dismissals,
-            claims=self.proofs,
+            proofs=self.proofs,
             coverage={
                 name: self.states[f"tracker/{name}"].coverage or {"covered": 0, "total": None}
                 for name in parts.trackers
@@ -211,7 +211,7 @@ class CorpusState:
         history.add(summary)
         queues = int(self.queue is not None)
         record_counts = RecordCounts(
-            len(self.counters_by_stream), queues, len(self.entries), len(self.retired)
+            len(self.counters_by_stream), queues, len(self.findings), len(self.retired)
         )
         yield from self.header.records().items()
         yield from seed_records(self.header, self.table, self.seeds)
@@ -229,8 +229,8 @@ class CorpusState:
             yield COMPONENT + key, state.record()
         if self.queue is not None:
             yield from self.queue.records(MAIN)
-        for entry in (*self.entries, *self.retired):
-            yield from entry.records(example_of(entry)).items()
+        for finding in (*self.findings, *self.retired):
+            yield from finding.records(example_of(finding)).items()
 
 
 def require_undamaged(records: Snapshot) -> CorpusState:
@@ -258,8 +258,8 @@ def checksum_errors(records: Snapshot) -> list[CorruptRecord]:
 def validate(records: Snapshot) -> CorpusState:
     """Parse every record, and return the corpus's state. Raise CorruptRecord for an invalid one."""
     state = CorpusState.read(records)
-    for entry in (*state.entries, *state.retired):
-        entry.example(records, state.header)
+    for finding in (*state.findings, *state.retired):
+        finding.example(records, state.header)
     with parsing(SUMMARY):
         state.summary()
     return state

@@ -231,10 +231,10 @@ def summary_of(
     *,
     counters: Counters,
     flags: SeedFlags,
-    entries: Sequence[FindingRecord],
+    findings: Sequence[FindingRecord],
     findings_by_mutator: NDArray[np.int64],
     dismissals: Dismissals,
-    claims: StoredProofs,
+    proofs: StoredProofs,
     coverage: Mapping[str, dict[str, Any]],
     queue: int,
 ) -> Summary:
@@ -242,12 +242,12 @@ def summary_of(
 
     `counters` are summed over all streams. `findings_by_mutator` is `[mutators]`, and counts each
     finding for the mutator that made its example. The engine keeps that count up to date, which
-    saves going through all `entries` at every commit.
+    saves going through all `findings` at every commit.
     """
     settings, names = header.settings, list(header.components.mutators)
     # A model that gives bare labels may name classes beyond those that were known at the start.
     classes = max(header.outputs, 1 + max((cell[1] for cell in counters.confusion), default=0))
-    dismissed = dismissals.dismissed_seeds(entries)
+    dismissed = dismissals.dismissed_seeds(findings)
     return Summary(
         model=header.model,
         against=[model.name for model in header.extra_models["against"]],
@@ -271,7 +271,7 @@ def summary_of(
         seeds_broken=int(flags.broken.any(0).sum()),
         class_pairs=len(flags.pairs) if header.task.has_classes else None,
         fixed=resume_state.fixed,
-        dismissed=dismissals.count(entries),
+        dismissed=dismissals.count(findings),
         seeds_dismissed=len(dismissed),
         failure_rate=_failure_rate(names, counters),
         regions=_region_totals(header, flags, findings_by_mutator),
@@ -284,11 +284,11 @@ def summary_of(
             name: _mutator_totals(number, counters, flags, int(findings_by_mutator[number]))
             for number, name in enumerate(names)
         },
-        claims=claims.totals(header, table, entries),
+        claims=proofs.totals(header, table, findings),
         confusion=counters.confusion_cells(),
         limits=resume_state.limits,
         stopped=stopped,
-        doubts=count_unresolved(header, table, flags, counters, dismissals, dismissed, claims),
+        doubts=count_unresolved(header, table, flags, counters, dismissals, dismissed, proofs),
     )
 
 

@@ -118,7 +118,7 @@ def count_unresolved(
     counters: Counters,
     dismissals: Dismissals,
     dismissed: Mapping[int, Sequence[FindingRecord]],
-    claims: StoredProofs,
+    proofs: StoredProofs,
 ) -> dict[str, Any]:
     """Return the summary's `doubts`. `dismissed` has the seeds whose findings are all dismissed."""
     unbroken = table.usable & ~flags.broken.any(0)
@@ -133,10 +133,10 @@ def count_unresolved(
     late, untried = broken_lately(flags, counters.queries), table.usable & ~flags.tried.any(0)
     late[list(dismissed)] = False
     if not header.components.searching:  # the corpus has only proofs
-        totals = claims.totals(header, table, [], with_rows=True)
+        totals = proofs.totals(header, table, [], with_rows=True)
         open_rows = [row for each in totals for row in each["seeds"]["open"]]
         # Verifications of format 1 allowed too little for rounding. They record no basis.
-        is_old = any(c.proof_spec.radius and not c.proof_spec.basis for c in claims.all.values())
+        is_old = any(c.proof_spec.radius and not c.proof_spec.basis for c in proofs.all.values())
         unsearched = np.isin(table.rows, open_rows) | is_old
         late = untried = np.zeros_like(late)
     by_label = label_only(header, table, flags) & ~unconfirmed
@@ -159,18 +159,18 @@ def count_unresolved(
 
 
 def _hide_a_failure(
-    header: Header, flags: SeedFlags, dismissals: Dismissals, entries: Sequence[FindingRecord]
+    header: Header, flags: SeedFlags, dismissals: Dismissals, findings: Sequence[FindingRecord]
 ) -> bool:
     """Return whether the dismissed findings of one seed kept another failure from being stored."""
-    seed = entries[0].seed
+    seed = findings[0].seed
     for number, (name, mutator) in enumerate(header.components.mutators.items()):
-        in_region = [entry for entry in entries if entry.region == mutator.region]
+        in_region = [finding for finding in findings if finding.region == mutator.region]
         # A failure was dropped for lack of a slot, and the seed has gained no finding since.
         if flags.findings_when_full[number, seed] >= max(1, len(in_region)):
             return True
         # A transformation broke the seed, but nobody has judged an example that it made.
         has_broken = mutator.region != "ball" and flags.broken[number, seed]
-        if has_broken and not any(dismissals.covers_mutator(entry, name) for entry in in_region):
+        if has_broken and not any(dismissals.covers_mutator(each, name) for each in in_region):
             return True
     return False
 

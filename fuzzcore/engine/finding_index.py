@@ -103,7 +103,7 @@ class FindingIndex:
     def add_pairs(self, pairs: NDArray[np.int64]) -> None:
         self.seed_flags.pairs = np.union1d(self.seed_flags.pairs, pairs[pairs >= 0])
 
-    def entries(self) -> list[FindingRecord]:
+    def records(self) -> list[FindingRecord]:
         return [record for group in self._groups.values() for record in group.values()]
 
     def load(self, records: Iterable[FindingRecord]) -> None:

@@ -206,7 +206,7 @@ class Attempts:
         return None
 
     def entries_for(self, need: Need, rows: int, order: NDArray[np.int64], owner: int) -> Tensor:
-        """Return the best queue entry of each seed in the need, once for each mutant that it needs.
+        """Return the best queue entry of each seed in `need`, once for each mutant that it lacks.
 
         Seeds are finished one after another in `order`, since a gate with room to spare needs only
         some of them.

@@ -73,7 +73,7 @@ def rebuild_coverage(
     def batches() -> Iterator[tuple[int, Samples]]:
         for owner, samples in queued:
             yield owner, replace(samples, _inputs=expand(samples.inputs))
-        for mutator, samples, _ in _finding_batches(engine, engine.findings.entries(), example_of):
+        for mutator, samples, _ in _finding_batches(engine, engine.findings.records(), example_of):
             yield engine.owner(mutator), samples
 
     for owner, batch in batches():

@@ -80,7 +80,7 @@ def trainable_findings(contents: CorpusState, only_additive: bool) -> list[Findi
     """
     findings = [
         finding
-        for finding in contents.entries
+        for finding in contents.findings
         if finding not in contents.dismissals and _has_wrong_answer(finding, contents)
     ]
     mutators = contents.header.components.mutators

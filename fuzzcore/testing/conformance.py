@@ -316,7 +316,7 @@ def _run(session: Session, samples: int) -> object:
     counters = engine.earlier + engine.counters
     return (
         inputs_digest.digest(),
-        sorted((record.key, record.checksum) for record in engine.findings.entries()),
+        sorted((record.key, record.checksum) for record in engine.findings.records()),
         counters.failures.tolist(),
         counters.abstained.tolist(),
         engine.coverage.totals(),

@@ -38,7 +38,7 @@ def dismiss(
         with snapshot(path) as records:
             state = CorpusState.read(records)
             summary = records.read(SUMMARY, Summary.from_record)
-        named = [record for record in (*state.entries, *state.retired) if record.id in ids]
+        named = [record for record in (*state.findings, *state.retired) if record.id in ids]
         if unknown := sorted(ids - {record.id for record in named}):
             raise InputError(
                 f"{path} has no finding {', '.join(unknown[:5])}, so nothing was changed.",

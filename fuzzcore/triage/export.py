@@ -106,8 +106,8 @@ def export(
     }
     with snapshot(Path(corpus).expanduser()) as stored:
         reader = FindingReader(fully_redacted(stored))
-        records = [each for each in reader.entries if dismissed or each not in reader.dismissals]
-        if left_out := len(reader.entries) - len(records):
+        records = [each for each in reader.findings if dismissed or each not in reader.dismissals]
+        if left_out := len(reader.findings) - len(records):
             log.info(f"{left_out:,} dismissed findings are left out. --dismissed includes them.")
         for key, value in filters.items():
             if names := _as_texts(value):

@@ -49,7 +49,7 @@ class Campaign:
         self.path, self.summary = path, Corpus(path).summary()
         with open_findings(path) as reader:
             self.header, self.table, self.flags = reader.header, reader.table, reader.seed_flags()
-            self.findings, self.dismissals = reader.entries, reader.dismissals
+            self.findings, self.dismissals = reader.findings, reader.dismissals
             #: Each seed's digest, by its id.
             self.digests = [
                 hashlib.sha256(reader.seeds.one(reader.records, seed).tobytes()).digest()

@@ -95,7 +95,7 @@ def _read_findings(corpus: Path, examples: IO[bytes]) -> tuple[CorpusState, list
         findings = sorted(
             (
                 each
-                for each in (*contents.entries, *contents.retired)
+                for each in (*contents.findings, *contents.retired)
                 if each not in contents.dismissals
             ),
             key=lambda finding: finding.mutator,
@@ -172,7 +172,7 @@ def _summarise(
 ) -> Replay:
     """Return the result, given the symptom of each finding that was replayed, by its `id()`."""
     results = []
-    for finding in (*contents.entries, *contents.retired):
+    for finding in (*contents.findings, *contents.retired):
         symptom = symptoms.get(id(finding))
         status = "not_reproduced" if symptom is None else "still_failing"
         # A moot finding was never shown to be fixed, so it is listed for as long as it fails.

@@ -91,13 +91,13 @@ class RobustnessVerifier:
         """Mark each seed that already has a finding in its ball, since it needs no verifying."""
         findings, header = self._engine.findings, self.context.session.header
         with snapshot(corpus) as records:
-            for entry in findings.entries():
-                unsaved = findings.unsaved.get(entry.key)
-                example = unsaved[1] if unsaved else entry.example(records, header)
-                if example is not None and self._statuses[entry.seed] != ProofStatus.BROKEN:
+            for finding in findings.records():
+                unsaved = findings.unsaved.get(finding.key)
+                example = unsaved[1] if unsaved else finding.example(records, header)
+                if example is not None and self._statuses[finding.seed] != ProofStatus.BROKEN:
                     inputs = expand(torch.tensor(example[None], device=self._setup.device))
-                    if self._ball.contains(inputs, self.context.seed_input(entry.seed)):
-                        self._statuses[entry.seed] = ProofStatus.BROKEN
+                    if self._ball.contains(inputs, self.context.seed_input(finding.seed)):
+                        self._statuses[finding.seed] = ProofStatus.BROKEN
 
     def _are_single_points(self) -> NDArray[np.bool_]:
         """Return `[seeds]`: whether a seed's box holds no float32 input but the seed itself."""

@@ -219,7 +219,7 @@ class ShardedSession:
             history=History(),
             counters_by_stream={shard.id: engine.earlier + engine.counters},
             seed_flags=engine.seed_flags,
-            entries=[record for record in engine.findings.entries() if shard.seeds[record.seed]],
+            findings=[record for record in engine.findings.records() if shard.seeds[record.seed]],
             retired=[],
             dismissals=session.dismissals,
             proofs=StoredProofs(),

@@ -78,7 +78,7 @@ def test_a_colleague_reads_one_whole_commit_while_the_campaign_writes():
     with writer() as commit:
         with as_colleague(), snapshot(Path("c")) as records:
             commit(5)
-            assert len(require_undamaged(records).entries) == count
+            assert len(require_undamaged(records).findings) == count
         commit(2)
         size = Path("c/data.mdb").stat().st_size
         commit(10)

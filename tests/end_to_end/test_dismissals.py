@@ -38,7 +38,7 @@ def test_a_dismissal_does_not_cover_an_example_at_under_half_the_distance(low, c
     run("a", mutator="brightness:low=30/255,high=30/255")
     dismiss_all("a")
     with open_findings(fuzzcore.open("a").path) as reader:
-        entry, dismissals = reader.entries[0], reader.dismissals
+        entry, dismissals = reader.findings[0], reader.dismissals
     closer = replace(entry, distance=entry.distance * low / 30, steps=f"brightness +{low}/255")
     assert entry in dismissals
     assert (closer not in dismissals) == counts
@@ -85,7 +85,7 @@ def test_a_failure_that_a_dismissed_example_hid_is_found_again():
 def test_a_chain_of_other_steps_is_another_transformation():
     run("c", mutator="chain:of=brightness:contrast")
     with open_findings(fuzzcore.open("c").path) as reader:
-        entry = replace(reader.entries[0], steps="translate 2 px left and 1 px up, then fog 0.3")
+        entry = replace(reader.findings[0], steps="translate 2 px left and 1 px up, then fog 0.3")
     dismissals = Dismissals().adding([entry])
     assert replace(entry, steps="translate 1 px right and 0 px up, then fog 0.25") in dismissals
     assert replace(entry, steps="translate 2 px left and 1 px up, then rain 0.3") not in dismissals

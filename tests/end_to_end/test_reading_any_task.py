@@ -57,7 +57,7 @@ def as_other_task(corpus="c", answers=ragged, spec=SPEC):
         padded_boxes = np.full((len(reader.table), 3, 4), np.nan, np.float32)
         table = replace(reader.table, labels=padded_boxes)
         records = header.records() | table.records(header, reader.seeds.per_block)
-        for record in reader.entries:
+        for record in reader.findings:
             label, predicted = answers(record)
             changes = {"confidence": None, "symptom": "a box is lost"}
             records |= replace(record, label=label, predicted=predicted, **changes).records(None)

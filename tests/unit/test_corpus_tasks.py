@@ -39,14 +39,14 @@ def rewrite(name, sample="classifier", task=BOXES, is_unbroken=False, **table):
     shutil.copytree(SAMPLES / sample / "corpus", f"{name}-source")
     with snapshot(Path(f"{name}-source")) as records:
         state = require_undamaged(records)
-        examples = {entry.key: entry.example(records, state.header) for entry in state.entries}
+        examples = {entry.key: entry.example(records, state.header) for entry in state.findings}
     state.header = replace(state.header, task=task, labelled=True)
     state.table = replace(state.table, **table)
     if task.answer_kind == "other":
-        answers = ANSWERS * len(state.entries)
-        state.entries = [
+        answers = ANSWERS * len(state.findings)
+        state.findings = [
             replace(entry, label=answers[n], predicted=answers[n + 4], against=ANSWERS)
-            for n, entry in enumerate(state.entries)
+            for n, entry in enumerate(state.findings)
         ]
         state.seed_flags = replace(state.seed_flags, pairs=np.empty(0, np.int64))
         state.counters_by_stream = {
@@ -74,7 +74,7 @@ def change(corpus, key, **meta):
 )
 def test_any_labels_and_answers_survive_reading_packing_merging_and_salvage(shape, dtype):
     labels = np.random.default_rng(0).integers(-9, 200, (SEEDS, *shape)).astype(dtype)
-    expected = answers_in(rewrite("c", labels=labels).entries)
+    expected = answers_in(rewrite("c", labels=labels).findings)
     assert len(expected) >= len(ANSWERS)
     fuzzcore.pack("c", "p")
     fuzzcore.merge(["c", "p"], "merged")

@@ -121,13 +121,17 @@ class FindingRecord:
     @classmethod
     def from_record(cls, record: Record, key: str, header: Header, table: SeedTable) -> Self:
         """Parse the finding that is stored under `key`, and check that it fits the campaign."""
-        entry, parts = from_json(cls, record.meta), header.components
-        from_json(_ANSWERS[header.task.answer_kind], [entry.label, entry.predicted, *entry.against])
-        expect(entry.keys[0] == key and parts.mutators[entry.mutator].region == entry.region)
-        expect(entry.oracle in (*parts.oracles, EXCEPTION) and 0 <= entry.outcome < OUTCOMES)
-        expect(0 <= entry.seed < len(table) and 0 <= entry.distance < np.inf)
-        expect(entry.retired_as or (entry.model == header.model_id and table.usable[entry.seed]))
-        return entry
+        finding, parts = from_json(cls, record.meta), header.components
+        from_json(
+            _ANSWERS[header.task.answer_kind], [finding.label, finding.predicted, *finding.against]
+        )
+        expect(finding.keys[0] == key and parts.mutators[finding.mutator].region == finding.region)
+        expect(finding.oracle in (*parts.oracles, EXCEPTION) and 0 <= finding.outcome < OUTCOMES)
+        expect(0 <= finding.seed < len(table) and 0 <= finding.distance < np.inf)
+        expect(
+            finding.retired_as or (finding.model == header.model_id and table.usable[finding.seed])
+        )
+        return finding
 
 
 def checksum_of(example: NDArray[Any]) -> int:
@@ -136,21 +140,23 @@ def checksum_of(example: NDArray[Any]) -> int:
 
 
 def closest(
-    entries: Iterable[FindingRecord], per_seed: int, dismissed: Container[FindingRecord] = ()
+    findings: Iterable[FindingRecord], per_seed: int, dismissed: Container[FindingRecord] = ()
 ) -> list[FindingRecord]:
     """Return each finding's best example, for the `per_seed` closest in each seed and region.
 
-    The order of `entries` does not matter. An example that is not dismissed beats any that is,
+    The order of `findings` does not matter. An example that is not dismissed beats any that is,
     and a dismissed finding takes none of the `per_seed` slots.
     """
     kept: dict[str, FindingRecord] = {}
     used_slots = Counter[tuple[int, str]]()
-    for entry in sorted(entries, key=lambda entry: (entry in dismissed, entry.sort_key, entry.key)):
-        if entry in dismissed:
-            kept.setdefault(entry.key, entry)
-        elif entry.key not in kept and used_slots[entry.seed, entry.region] < per_seed:
-            kept[entry.key] = entry
-            used_slots[entry.seed, entry.region] += 1
+    for finding in sorted(
+        findings, key=lambda finding: (finding in dismissed, finding.sort_key, finding.key)
+    ):
+        if finding in dismissed:
+            kept.setdefault(finding.key, finding)
+        elif finding.key not in kept and used_slots[finding.seed, finding.region] < per_seed:
+            kept[finding.key] = finding
+            used_slots[finding.seed, finding.region] += 1
     return list(kept.values())
 
 
@@ -162,8 +168,8 @@ def read_findings(
     keys = records.keys(prefix)
     if len(keys) != expected:
         raise CorruptRecord(f"it has {len(keys):,} of its {expected:,} {what}")
-    entries = (records.read(key, FindingRecord.from_record, key, header, table) for key in keys)
-    return sorted(entries, key=lambda e: (e.seed, e.oracle, e.region, e.outcome))
+    findings = (records.read(key, FindingRecord.from_record, key, header, table) for key in keys)
+    return sorted(findings, key=lambda e: (e.seed, e.oracle, e.region, e.outcome))
 
 
 def answer_to_json(answer: NDArray[Any]) -> Any:
@@ -225,7 +231,7 @@ class Finding:
 
 
 def make_finding(
-    entry: FindingRecord,
+    finding: FindingRecord,
     example: NDArray[Any],
     seed: NDArray[Any],
     table: SeedTable,
@@ -234,22 +240,22 @@ def make_finding(
 ) -> Finding:
     """Return a stored finding as the user gets it. `example` and `seed` are in stored form."""
     return Finding(
-        id=entry.id,
+        id=finding.id,
         input=_as_float32(example),
         seed=_as_float32(seed),
-        seed_index=int(table.rows[entry.seed]),
-        seed_name=table.name(entry.seed),
-        label=_public_answer(entry.label, task),
-        predicted=_public_answer(entry.predicted, task),
-        confidence=entry.confidence,
-        against=tuple(_public_answer(answer, task) for answer in entry.against),
-        outcome=entry.outcome,
-        symptom=entry.symptom,
-        distance=entry.distance,
-        mutator=entry.mutator,
-        steps=entry.steps,
-        oracle=entry.oracle,
-        region=entry.region,
+        seed_index=int(table.rows[finding.seed]),
+        seed_name=table.name(finding.seed),
+        label=_public_answer(finding.label, task),
+        predicted=_public_answer(finding.predicted, task),
+        confidence=finding.confidence,
+        against=tuple(_public_answer(answer, task) for answer in finding.against),
+        outcome=finding.outcome,
+        symptom=finding.symptom,
+        distance=finding.distance,
+        mutator=finding.mutator,
+        steps=finding.steps,
+        oracle=finding.oracle,
+        region=finding.region,
         dismissed=dismissed,
     )
 
@@ -292,51 +298,55 @@ class Judgement(NamedTuple):
         return self.toggles, -self.distance
 
 
-def transformation_of(entry: FindingRecord) -> str:
+def transformation_of(finding: FindingRecord) -> str:
     """Return the kind of change that made an example, which is "" in the ball.
 
     A chain makes many kinds, so a kind is the mutator's name and its steps without their amounts.
     """
-    if entry.region == "ball":
+    if finding.region == "ball":
         return ""
-    return " ".join([entry.mutator, *_AMOUNTS.sub("", entry.steps).split()])
+    return " ".join([finding.mutator, *_AMOUNTS.sub("", finding.steps).split()])
 
 
 @dataclass(frozen=True)
 class Dismissals:
     """The examples that a person has judged to be no real failures.
 
-    `entry in dismissals` tells whether a finding's current example is covered by a dismissal.
+    `finding in dismissals` tells whether a finding's current example is covered by a dismissal.
     """
 
     #: By a finding's key, and then by `transformation_of` the example.
     judged: dict[str, dict[str, Judgement]] = field(default_factory=dict)
 
-    def __contains__(self, entry: object) -> bool:
+    def __contains__(self, finding: object) -> bool:
         # Most corpora have no dismissals, and the first test saves building the key.
-        if not self.judged or not isinstance(entry, FindingRecord) or entry.key not in self.judged:
+        if (
+            not self.judged
+            or not isinstance(finding, FindingRecord)
+            or finding.key not in self.judged
+        ):
             return False
-        judgement = self.judged[entry.key].get(transformation_of(entry))
+        judgement = self.judged[finding.key].get(transformation_of(finding))
         if judgement is None or not judgement.is_dismissed:
             return False
-        return entry.distance >= _CLOSEST_SHARE * judgement.distance
+        return finding.distance >= _CLOSEST_SHARE * judgement.distance
 
-    def adding(self, entries: Iterable[FindingRecord]) -> Self:
-        """Return the dismissals with `entries` dismissed too."""
+    def adding(self, findings: Iterable[FindingRecord]) -> Self:
+        """Return the dismissals with `findings` dismissed too."""
         judged = {key: dict(kinds) for key, kinds in self.judged.items()}
-        for entry in entries:
-            kinds, kind = judged.setdefault(entry.key, {}), transformation_of(entry)
-            old = kinds.get(kind, Judgement(0, entry.distance))
+        for finding in findings:
+            kinds, kind = judged.setdefault(finding.key, {}), transformation_of(finding)
+            old = kinds.get(kind, Judgement(0, finding.distance))
             if old.is_dismissed:
-                kinds[kind] = Judgement(old.toggles, min(old.distance, entry.distance))
+                kinds[kind] = Judgement(old.toggles, min(old.distance, finding.distance))
             else:
-                kinds[kind] = Judgement(old.toggles + 1, entry.distance)
+                kinds[kind] = Judgement(old.toggles + 1, finding.distance)
         return type(self)(judged)
 
-    def without(self, entries: Iterable[FindingRecord]) -> Self:
-        """Return the dismissals with those of `entries` undone, for every transformation."""
+    def without(self, findings: Iterable[FindingRecord]) -> Self:
+        """Return the dismissals with those of `findings` undone, for every transformation."""
         judged = dict(self.judged)
-        for key in {entry.key for entry in entries} & judged.keys():
+        for key in {finding.key for finding in findings} & judged.keys():
             judged[key] = {
                 kind: old._replace(toggles=old.toggles + 1) if old.is_dismissed else old
                 for kind, old in judged[key].items()
@@ -356,23 +366,23 @@ class Dismissals:
         """Return whether every judgement of `other` is here too, or was overruled here."""
         return self.union([self, other]) == self
 
-    def covers_mutator(self, entry: FindingRecord, mutator: str) -> bool:
+    def covers_mutator(self, finding: FindingRecord, mutator: str) -> bool:
         """Return whether an example of the finding that this transformation made is dismissed."""
         return any(
             judgement.is_dismissed and kind.partition(" ")[0] == mutator
-            for kind, judgement in self.judged.get(entry.key, {}).items()
+            for kind, judgement in self.judged.get(finding.key, {}).items()
         )
 
-    def dismissed_seeds(self, entries: Iterable[FindingRecord]) -> dict[int, list[FindingRecord]]:
+    def dismissed_seeds(self, findings: Iterable[FindingRecord]) -> dict[int, list[FindingRecord]]:
         """Return the seeds whose findings are all dismissed, each with those findings."""
         by_seed = defaultdict(list)
-        for entry in entries if self.judged else ():  # every commit asks, so skip needless work
-            by_seed[entry.seed].append(entry)
+        for finding in findings if self.judged else ():  # every commit asks, so skip needless work
+            by_seed[finding.seed].append(finding)
         return {seed: found for seed, found in by_seed.items() if self.count(found) == len(found)}
 
-    def count(self, entries: Iterable[FindingRecord]) -> int:
-        """Return how many of `entries` are dismissed."""
-        return sum(entry in self for entry in entries) if self.judged else 0
+    def count(self, findings: Iterable[FindingRecord]) -> int:
+        """Return how many of `findings` are dismissed."""
+        return sum(finding in self for finding in findings) if self.judged else 0
 
     def record(self) -> Record:
         judged = {key: dict(sorted(self.judged[key].items())) for key in sorted(self.judged)}

@@ -142,8 +142,8 @@ def _dismissals(old: Record, records: Snapshot) -> Record:
     for key, toggles in from_json(dict[str, Count], old.meta["turns"]).items():
         for prefix in (RETIRED + FINDING, FINDING):
             with suppress(CorruptRecord):
-                entry = records.read(prefix + key, _unchecked_finding)
-                judged[key] = {transformation_of(entry): Judgement(toggles, entry.distance)}
+                finding = records.read(prefix + key, _unchecked_finding)
+                judged[key] = {transformation_of(finding): Judgement(toggles, finding.distance)}
     return Dismissals(judged).record()
 
 
@@ -183,8 +183,8 @@ def _summary(old: Record, records: Snapshot) -> Record:
     dismissed = dismissals.dismissed_seeds(records.read(key, _unchecked_finding) for key in keys)
     counters = replace(Counters.empty(1), queries=old.meta["queries"])
     counters.samples[0] = old.meta["samples"]
-    claims = StoredProofs.read(records, header, table)
-    unresolved = count_unresolved(header, table, flags, counters, dismissals, dismissed, claims)
+    proofs = StoredProofs.read(records, header, table)
+    unresolved = count_unresolved(header, table, flags, counters, dismissals, dismissed, proofs)
     return Record(old.meta | {"claim": claim_of(header), "doubts": unresolved}, old.arrays)
 
 

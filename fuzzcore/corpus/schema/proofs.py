@@ -134,32 +134,31 @@ class StoredProofs:
         version is the current one, so a proof is kept only if it holds for every version.
         """
         groups: dict[str, dict[tuple[str, ...], list[StoredProof]]] = {}
-        for name, claim in (item for part in parts for item in part.all.items()):
-            groups.setdefault(name, {}).setdefault(claim.proof_spec.model_identity, []).append(
-                claim
-            )
+        for name, proof in (item for part in parts for item in part.all.items()):
+            identity = proof.proof_spec.model_identity
+            groups.setdefault(name, {}).setdefault(identity, []).append(proof)
         all_code = {*definitions, *(model[0] for group in groups.values() for model in group)}
         merged = {}
         for name, by_model in sorted(groups.items()):
             versions = [
                 reduce(StoredProof.merged_with, by_model[model]) for model in sorted(by_model)
             ]
-            claim = reduce(StoredProof.merged_with, versions)
+            proof = reduce(StoredProof.merged_with, versions)
             covers_all_code = all_code == {model[0] for model in by_model}
             if len(versions) > 1 or not covers_all_code:
                 are_proved = [each.seeds["standing"] == ProofStatus.PROVED for each in versions]
                 is_kept = np.all(are_proved, 0) & covers_all_code
-                claim = replace(claim, seeds=claim.seeds.copy())
-                claim.seeds[~is_kept & (claim.seeds["standing"] != ProofStatus.BROKEN)] = 0
-            merged[name] = claim
+                proof = replace(proof, seeds=proof.seeds.copy())
+                proof.seeds[~is_kept & (proof.seeds["standing"] != ProofStatus.BROKEN)] = 0
+            merged[name] = proof
         return cls(merged)
 
     @classmethod
     def merged(cls, parts: Sequence[tuple[Header, Self]]) -> Self:
         """Merge the claims of campaigns. One without claims may still have tested other code."""
-        with_claims = {header.definition_digest for header, claims in parts if claims.all}
-        without_claims = {header.definition_digest for header, _ in parts} - with_claims
-        return cls.union((claims for _, claims in parts), without_claims)
+        with_proofs = {header.definition_digest for header, proofs in parts if proofs.all}
+        without_proofs = {header.definition_digest for header, _ in parts} - with_proofs
+        return cls.union((proofs for _, proofs in parts), without_proofs)
 
     def reopened(self) -> Self:
         """Return the same claims with every seed open, as a new model needs them."""
@@ -167,27 +166,27 @@ class StoredProofs:
             {n: StoredProof.new(c.proof_spec, len(c.seeds)) for n, c in self.all.items()}
         )
 
-    def reopen_seeds_without(self, entries: Sequence[FindingRecord]) -> None:
+    def reopen_seeds_without(self, findings: Sequence[FindingRecord]) -> None:
         """Reopen each broken seed that has none of these findings, as after a salvage."""
-        for claim in self.all.values():
-            has_finding = np.isin(np.arange(len(claim.seeds)), [entry.seed for entry in entries])
-            claim.seeds[(claim.seeds["standing"] == ProofStatus.BROKEN) & ~has_finding] = 0
+        for proof in self.all.values():
+            has_finding = np.isin(np.arange(len(proof.seeds)), [each.seed for each in findings])
+            proof.seeds[(proof.seeds["standing"] == ProofStatus.BROKEN) & ~has_finding] = 0
 
     def totals(
         self,
         header: Header,
         table: SeedTable,
-        entries: Sequence[FindingRecord],
+        findings: Sequence[FindingRecord],
         with_rows: bool = False,
     ) -> list[dict[str, Any]]:
         """Return the summary's `claims`. `with_rows` adds the seeds' rows, under `seeds`."""
         totals = []
-        for name, claim in self.all.items():
-            statuses, radius = claim.seeds["standing"].copy(), claim.proof_spec.radius
+        for name, proof in self.all.items():
+            statuses, radius = proof.seeds["standing"].copy(), proof.proof_spec.radius
             if radius and header.settings["norm"] != "l0":
                 # A later search may have refuted the claim. A finding within the radius in L1 or
                 # L2 is within it in L-infinity too.
-                refuted = [e.seed for e in entries if e.distance <= radius * (1 + 1e-6)]
+                refuted = [e.seed for e in findings if e.distance <= radius * (1 + 1e-6)]
                 statuses[refuted] = ProofStatus.BROKEN
             masks = {
                 "broken": statuses == ProofStatus.BROKEN,
@@ -197,30 +196,30 @@ class StoredProofs:
             }
             rows = {key: table.rows[mask & table.usable] for key, mask in masks.items()}
             counts = {key: len(each) for key, each in rows.items()}
-            totals.append({"mutator": name, "claim": claim.proof_spec.text, **counts})
+            totals.append({"mutator": name, "claim": proof.proof_spec.text, **counts})
             if with_rows:
                 totals[-1]["seeds"] = {key: each.tolist() for key, each in rows.items()}
         return totals
 
     def record(self, header: Header) -> Record:
-        specs = {name: by_key(claim.proof_spec) for name, claim in self.all.items()}
+        specs = {name: by_key(proof.proof_spec) for name, proof in self.all.items()}
         arrays = {f"{n}/{key}": c.seeds[key] for n, c in self.all.items() for key in _COLUMNS}
         return Record({"model": header.model_id, "claims": specs}, arrays)
 
     @classmethod
     def from_record(cls, record: Record, header: Header, table: SeedTable) -> Self:
         """Parse stored claims. Those about an earlier model are reopened."""
-        claims = cls()
+        proofs = cls()
         for name, spec in from_json(dict[str, ProofSpec], record.meta["claims"]).items():
             expect(name in header.components.mutators)
-            claim = claims.all[name] = StoredProof.new(spec, len(table))
+            proof = proofs.all[name] = StoredProof.new(spec, len(table))
             for key in _COLUMNS:
-                stored, column = record.arrays[f"{name}/{key}"], claim.seeds[key]
+                stored, column = record.arrays[f"{name}/{key}"], proof.seeds[key]
                 expect(stored.shape == column.shape and stored.dtype == column.dtype)
                 column[:] = stored
-            expect(np.isin(claim.seeds["standing"], list(ProofStatus)).all())
-            expect(claim.seeds["cursor"].min() >= 0)
-        return claims if record.meta["model"] == header.model_id else claims.reopened()
+            expect(np.isin(proof.seeds["standing"], list(ProofStatus)).all())
+            expect(proof.seeds["cursor"].min() >= 0)
+        return proofs if record.meta["model"] == header.model_id else proofs.reopened()
 
     @classmethod
     def read(cls, records: Snapshot, header: Header, table: SeedTable) -> Self:

@@ -86,7 +86,7 @@ def _most_varied_first(reader: FindingReader) -> list[FindingRecord]:
     Within such a round, seeds that have had fewer findings come first.
     """
     group_counts, seed_counts, ranks = Counter[object](), Counter[int](), {}
-    by_distance = sorted(reader.entries, key=lambda record: record.distance)
+    by_distance = sorted(reader.findings, key=lambda record: record.distance)
     for record in by_distance:
         true_class = record.label if reader.header.task.has_classes else None
         group = record.mutator, record.oracle, record.outcome, true_class

@@ -96,9 +96,9 @@ def _template_values(reader: FindingReader, history: dict[str, Any]) -> dict[str
     summary = reader.records.read(SUMMARY, Summary.from_record)
     specs = {key: list(map(shown_spec, reader.header.settings[key])) for key in KINDS}
     header = replace(reader.header, settings=reader.header.settings | specs)
-    not_dismissed = [record for record in reader.entries if record not in reader.dismissals]
+    not_dismissed = [record for record in reader.findings if record not in reader.dismissals]
     distances, cards = sections.least_distances(not_dismissed), gallery.make_cards(reader)
-    claims = StoredProofs.read(reader.records, header, reader.table).all
+    proofs = StoredProofs.read(reader.records, header, reader.table).all
     layers = {
         name: reader.records.read(f"{COMPONENT}tracker/{name}", ComponentState.from_record).layers
         or {}
@@ -125,7 +125,7 @@ def _template_values(reader: FindingReader, history: dict[str, Any]) -> dict[str
         "versions": header.versions,
         "flags": _run_flags(header, summary),
         "command": repro_command(
-            header, summary, {name: c.proof_spec for name, c in claims.items()}
+            header, summary, {name: c.proof_spec for name, c in proofs.items()}
         ),
     }
 

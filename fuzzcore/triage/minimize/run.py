@@ -69,7 +69,7 @@ def minimize(
     with writing(corpus) as store:
         with snapshot(corpus) as records:
             contents = CorpusState.read(records)
-        findings = [each for each in contents.entries if each not in contents.dismissals]
+        findings = [each for each in contents.findings if each not in contents.dismissals]
         if not findings:
             return Minimization(0, 0, 0, None, None, 0, 0.0, None)
         todo = [finding for finding in findings if not finding.minimized] or findings
@@ -220,6 +220,6 @@ class _Minimizer:
         """Return the stored summary with new claims, since a closer example may break a claim."""
         with snapshot(self.store.path) as records:
             stored = records.read(SUMMARY, Summary.from_record)
-        findings = [self.saved.get(each.key, each) for each in self.contents.entries]
-        current = replace(self.contents, entries=findings).summary()
+        findings = [self.saved.get(each.key, each) for each in self.contents.findings]
+        current = replace(self.contents, findings=findings).summary()
         return replace(stored, claims=current.claims, doubts=current.doubts)
