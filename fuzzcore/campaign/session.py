@@ -179,13 +179,13 @@ class Session:
 
     def changes(self, stopped: Stopped | None) -> tuple[Summary, Changes]:
         """Return the totals, and all the records that the next commit writes."""
-        engine, progress = self.engine, self.resume_state()
+        engine, resume_state = self.engine, self.resume_state()
         engine.usage()  # This adds the latest queries to the counters.
         queue_size = len(engine.queue) - engine.queue.seeds
         summary = summary_of(
             self.header,
             self.table,
-            progress,
+            resume_state,
             stopped,
             counters=engine.earlier + engine.counters,
             flags=engine.seed_flags,
@@ -201,7 +201,7 @@ class Session:
         changes = {
             **self.pending,
             SUMMARY: summary.record(),
-            RESUME_STATE: progress.record(),
+            RESUME_STATE: resume_state.record(),
             HISTORY: self.history.record(),
             SEED_FLAGS: engine.seed_flags.record(),
             COUNTERS + self.stream.id: engine.counters.record(self.header.model_id),
@@ -296,13 +296,13 @@ def load_into(engine: Engine, contents: CorpusState, stream: RngStream) -> list[
 
     If `stream` is the stored one, the engine goes on with the same random numbers.
     """
-    progress = contents.resume_state
-    engine.limits, engine.last_progress = Limits(**progress.limits), progress.last_progress
+    resume_state = contents.resume_state
+    engine.limits, engine.last_progress = Limits(**resume_state.limits), resume_state.last_progress
     with parsing(RESUME_STATE):
-        engine.schedule.state[:] = progress.arrays.get("pacing", 0)
-        if stream == progress.stream:
-            expect(len(progress.arrays["rng"]) == len(engine.rng.get_state()))
-            engine.rng.set_state(torch.from_numpy(progress.arrays["rng"].copy()))
+        engine.schedule.state[:] = resume_state.arrays.get("pacing", 0)
+        if stream == resume_state.stream:
+            expect(len(resume_state.arrays["rng"]) == len(engine.rng.get_state()))
+            engine.rng.set_state(torch.from_numpy(resume_state.arrays["rng"].copy()))
             engine.counters += contents.counters_by_stream[stream.id]
     for name, counters in contents.counters_by_stream.items():
         if name != stream.id:
@@ -310,7 +310,7 @@ def load_into(engine: Engine, contents: CorpusState, stream: RngStream) -> list[
     engine.seed_flags.unite(contents.seed_flags)
     engine.findings.dismissals = contents.dismissals
     engine.findings.load(contents.findings)
-    engine.findings.last_new_seconds = progress.last_finding
+    engine.findings.last_new_seconds = resume_state.last_finding
     engine.queue.tried |= torch.from_numpy(engine.seed_flags.tried.any(0)).to(engine.setup.device)
     states, trackers = dict(contents.states), engine.coverage.trackers
     if contents.queue is not None:

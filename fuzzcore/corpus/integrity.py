@@ -71,8 +71,8 @@ from fuzzcore.corpus.storage.records import (
     Changes,
     CorruptRecord,
     Record,
+    RecoveredRecord,
     Snapshot,
-    Survivor,
     decode,
     parsing,
     verified,
@@ -165,10 +165,10 @@ def salvage_into(path: Path, new: Path) -> dict[str, Any]:
 class _Undamaged:
     """A `Source` of the records that pass their checksums. It gives each key's first version."""
 
-    def __init__(self, survivors: Iterable[Survivor]) -> None:
+    def __init__(self, records: Iterable[RecoveredRecord]) -> None:
         #: By key and then by checksum, a function that reads that version of the record.
         self.readers: dict[bytes, dict[bytes, Callable[[], bytes]]] = defaultdict(dict)
-        for key, read in survivors:
+        for key, read in records:
             with suppress(CorruptRecord):
                 checksum = verified(key, read())[:4]
                 self.readers[key].setdefault(checksum, read)
@@ -187,7 +187,7 @@ class _RecoveredRecords:
     """Every version of every record that can still be read from a damaged file."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
-        last = list(Pack(file).survivors() if path.is_file() else _last_commit(file))
+        last = list(Pack(file).recover() if path.is_file() else _last_commit(file))
         self._all = _Undamaged(last if path.is_file() else [*last, *scan_pages(file)])
         self._migrated: Changes = {}
         headers = [r for key in (HEADER, SPARE + HEADER) for r in self.versions(key, lambda r: r)]
@@ -220,13 +220,13 @@ class _RecoveredRecords:
             return default
 
 
-def _last_commit(file: BinaryIO) -> Iterable[Survivor]:
+def _last_commit(file: BinaryIO) -> Iterable[RecoveredRecord]:
     """Return the last commit's records, or none unless its number and its pages are certain."""
     with suppress(CorruptRecord):
         older, newer = sorted(read_metas(file))
         tree = Tree(file, newer)
         tree.read_free_list(older)
-        return tree.survivors()
+        return tree.recover()
     return ()
 
 

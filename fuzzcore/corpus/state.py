@@ -137,8 +137,8 @@ class CorpusState:
         header = records.read(HEADER, Header.from_record)
         stored = StoredSeeds.read(records, header)
         table, seeds = stored.table, stored.all(records)
-        progress = records.read(RESUME_STATE, ResumeState.from_record)
-        expected = progress.record_counts
+        resume_state = records.read(RESUME_STATE, ResumeState.from_record)
+        expected = resume_state.record_counts
         origins, parts = records.keys(COUNTERS), part_names(records)
         if (len(origins), len(parts)) != (expected.origins, expected.queues):
             raise CorruptRecord("some of its counters, or a part of its queue, are missing")
@@ -148,7 +148,7 @@ class CorpusState:
             table=table,
             seeds=seeds,
             class_names=records.read(CLASS_NAMES, class_names_from),
-            resume_state=progress,
+            resume_state=resume_state,
             stopped=records.read(SUMMARY, Summary.from_record).stopped,
             history=records.read(HISTORY, History.from_record),
             counters_by_stream={
@@ -217,8 +217,8 @@ class CorpusState:
         yield from seed_records(self.header, self.table, self.seeds)
         yield CLASS_NAMES, Record({"names": self.class_names})
         yield SUMMARY, summary.record()
-        progress = replace(self.resume_state, record_counts=record_counts, fixed=summary.fixed)
-        yield RESUME_STATE, progress.record()
+        resume_state = replace(self.resume_state, record_counts=record_counts, fixed=summary.fixed)
+        yield RESUME_STATE, resume_state.record()
         yield HISTORY, history.record()
         yield DISMISSALS, self.dismissals.record()
         yield PROOFS, self.proofs.record(self.header)

@@ -68,11 +68,11 @@ class CoverageFeedback:
         usable = self.queue.usable
         for trial in seed_trials(self.target, self.setup.seeds, readings_for(trackers)):
             for tracker in trackers:
-                valued = tracker.update(trial)
+                gaining = tracker.update(trial)
                 # The seeds are in the queue already, but a cell may start from one.
-                if valued.cells is not None:
-                    valued = valued.take(usable[trial.seed_ids[valued.rows]])
-                    self.queue.add(self.trackers.index(tracker), valued, trial, None)
+                if gaining.cells is not None:
+                    gaining = gaining.take(usable[trial.seed_ids[gaining.rows]])
+                    self.queue.add(self.trackers.index(tracker), gaining, trial, None)
             self.trim()
 
     def update(self, trial: Trial, entries: Tensor) -> list[Cells]:
@@ -88,10 +88,10 @@ class CoverageFeedback:
             for tracker in self.trackers
         ]
 
-    def enqueue(self, trial: Trial, valued: Sequence[Cells], owner: int) -> None:
+    def enqueue(self, trial: Trial, gaining: Sequence[Cells], owner: int) -> None:
         """Queue the rows that `update` returned."""
         has_joined = torch.zeros_like(trial.seed_ids, dtype=torch.bool)
-        for number, cells in enumerate(valued):
+        for number, cells in enumerate(gaining):
             if cells.cells is None:  # A row joins once, however many trackers value it.
                 cells = cells.take(~has_joined[cells.rows])
                 has_joined[cells.rows] = True

@@ -128,7 +128,7 @@ _HINT_FOR_SEVERAL_MODELS = (
 )
 #: The calls that confirm a crash: True for the input, and False for its seed. The order is uneven,
 #: so that a service which fails periodically does not pass.
-_CALLS = (True, False, True, True, False, False, True, True, True, False)
+_CRASH_CHECK_CALLS = (True, False, True, True, False, False, True, True, True, False)
 #: A model that fails at random passes those calls once in 800 times at worst, so it gets more.
 _ROUNDS_IF_FLAKY = 3
 #: The pauses between tries of a seed on a black box. They add up to ten seconds.
@@ -421,7 +421,7 @@ class CrashIsolator:
 
     def is_caused_by(self, sample: Samples, error: ModelRaised) -> bool:
         """Return whether the model always raises this for the sample, and never for its seed."""
-        for is_input in _CALLS * (_ROUNDS_IF_FLAKY if self._target.traits.flaky else 1):
+        for is_input in _CRASH_CHECK_CALLS * (_ROUNDS_IF_FLAKY if self._target.traits.flaky else 1):
             expected = type(error.__cause__) if is_input else None
             if self._error_type(sample.inputs if is_input else sample.seeds) is not expected:
                 self._target.learn(flaky=True)

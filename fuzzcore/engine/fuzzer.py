@@ -126,8 +126,8 @@ class Engine:
             if timer.is_due:
                 timer.save()
             try:
-                turn, chosen = self._next_turn()
-                samples = self._step(turn, chosen, timer)
+                turn, for_gate = self._next_turn()
+                samples = self._step(turn, for_gate, timer)
             except OutOfQueries:
                 return "queries"
             except StopStep as stop:
@@ -138,7 +138,7 @@ class Engine:
             if progress != before:
                 self.last_progress = self.usage().time
             # A turn for unattempted seeds may be empty, since those may be seeds that cannot move.
-            if samples or chosen is None:
+            if samples or for_gate is None:
                 self._require_samples(samples)
         return stopped
 
@@ -183,9 +183,10 @@ class Engine:
         """
         usage = self.usage()
         self.target.budget.left = self.limits.left("queries", usage)
-        possible = 2 if self.coverage.pairwise else 1  # A confirmation, and the sample's parent.
+        # A sample may also take a query for its confirmation, and one for its parent.
+        extra_queries = 2 if self.coverage.pairwise else 1
         affordable = [
-            self.limits.max_samples(usage, 1 + mutator.queries, possible)
+            self.limits.max_samples(usage, 1 + mutator.queries, extra_queries)
             for mutator in self.schedule.mutators
         ]
         samples = self.earlier.samples + self.counters.samples
@@ -202,17 +203,20 @@ class Engine:
             return turn, None
         raise OutOfQueries
 
-    def _step(self, turn: Turn, chosen: Tensor | None, timer: CommitTimer) -> int:
-        """Run one batch, from the `chosen` entries or the scheduler's. Return its sample count."""
+    def _step(self, turn: Turn, for_gate: Tensor | None, timer: CommitTimer) -> int:
+        """Run one batch, and return its number of samples.
+
+        `for_gate` holds the parents that a gate needs tried. If it is None, the scheduler picks.
+        """
         number, mutator = turn.mutator, self.mutators[turn.mutator]
         access = ModelAccess(self.setup, self.target)
         step = access.make_step(self.rng, self._make_tick(number, timer))
-        picked, rounds = self._select(number, turn.rows) if chosen is None else (chosen, None)
+        picked, rounds = self._select(number, turn.rows) if for_gate is None else (for_gate, None)
         seed_ids = self.queue.columns["seed_ids"]
         visited = seed_ids[picked].cpu().numpy()
         samples_before, yielded = int(self.counters.samples[number]), 0.0
         try:
-            samples, entries = self._mutate(mutator, picked, rounds, step, chosen is not None)
+            samples, entries = self._mutate(mutator, picked, rounds, step, for_gate is not None)
             attempted = seed_ids[entries].cpu().numpy()
             self.queue.charge(picked, mutator.component.cost)
             rejected = max(turn.rows, len(entries)) - len(samples)
@@ -229,9 +233,9 @@ class Engine:
                 self.schedule.halve(turn)
                 return 0
             self.evaluator.crashes.drop_batch(error, self.queue.parents(picked[:1]).seeds)
-        if chosen is None:
+        if for_gate is None:
             self.schedule.record_yield(turn, yielded)
-        if rounds is not None or chosen is not None:
+        if rounds is not None or for_gate is not None:
             np.add.at(self.seed_flags.visits[number], visited, 1)
         timer.add_elapsed(number)
         return int(self.counters.samples[number]) - samples_before
@@ -254,12 +258,12 @@ class Engine:
         picked: Tensor,
         rounds: Tensor | None,
         step: Step,
-        is_for_attempts: bool,
+        is_for_gate: bool,
     ) -> tuple[Samples, Tensor]:
         """Return the valid mutants that are worth running, and the parent entry of every mutant."""
         component, space = mutator.component, self.setup.space
         parents = self.queue.parents(picked, component.note_size, rounds)
-        fills_ball = is_for_attempts and component.unguided and component.region == "ball"
+        fills_ball = is_for_gate and component.unguided and component.region == "ball"
         if fills_ball:
             # Samples on spheres of these radii fill the ball evenly, and so miss no inner part.
             draws = torch.rand(len(picked), generator=self.rng, device=self.setup.device)
@@ -288,22 +292,22 @@ class Engine:
             parts = self.evaluator.evaluate(batch, readings_for(self.coverage.trackers))
         judged = []
         for part in parts:
-            found, valued, rows = self._confirm(mutator, part), [], part.samples.mutant_rows
+            found, gaining, rows = self._confirm(mutator, part), [], part.samples.mutant_rows
             if part.trial is not None:
-                valued = self.coverage.update(part.trial, entries[rows])
-            for cells in valued:
+                gaining = self.coverage.update(part.trial, entries[rows])
+            for cells in gaining:
                 gains.index_add_(0, rows, cells.gains)
-            judged.append((part, found, valued))
+            judged.append((part, found, gaining))
         guarded.learn(gains)
         self.queue.reward(entries[gains > 0])
         # No other mutator may build on a transformation, so it is queued only for its own mutator.
         is_queued = batch.region == "ball" or not guarded.component.from_seeds
         new_findings = 0
-        for part, found, valued in judged:
+        for part, found, gaining in judged:
             self._count_search(mutator, part)
             new_findings += sum(self.keep(mutator, exact, confirmed) for exact, confirmed in found)
             if part.trial is not None and is_queued:
-                self.coverage.enqueue(part.trial, valued, self.owner(mutator))
+                self.coverage.enqueue(part.trial, gaining, self.owner(mutator))
         return new_findings + float(gains.sum())
 
     def _confirm(self, mutator: int, part: Evaluated) -> list[tuple[Evaluated, Candidates]]:
@@ -378,7 +382,7 @@ class Engine:
         if crashes.last_error:
             raise RunError(
                 f"{_MOST_EMPTY_STEPS} batches in a row gave no sample: {crashes.last_error.cause}",
-                "It answers for seeds only. Fix that, or use mutators that do not call it so.",
+                "The model raises for all inputs but the seeds. Fix it, or use other mutators.",
             )
         names = ", ".join(f"'{mutator.name}'" for mutator in self.mutators)
         raise RunError(

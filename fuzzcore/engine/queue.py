@@ -170,9 +170,9 @@ class InputQueue:
         """Record that these entries led to a gain. An entry in a cell goes by its gap instead."""
         self.columns["misses"][entries[self.columns["keys"][entries] == NONE]] = 0
 
-    def add(self, tracker: int, valued: Cells, samples: Samples, owner: int | None) -> None:
+    def add(self, tracker: int, gaining: Cells, samples: Samples, owner: int | None) -> None:
         """Add the rows that a tracker has valued. An `owner` of None means that they are seeds."""
-        rows = valued.rows
+        rows = gaining.rows
         if not len(rows):
             return
         entries = _new_entries(self._setup, samples.seed_ids[rows])
@@ -185,11 +185,11 @@ class InputQueue:
             slots = self.columns["slots"]
             entries["slots"] = self.store.put(compact, notes, slots[slots != NONE])[places]
         for name in ("goals", "gaps", "radii"):
-            if (column := getattr(valued, name)) is not None:
+            if (column := getattr(gaining, name)) is not None:
                 entries[name] = column
         entries["marks"] = entries["gaps"]
-        if valued.cells is not None:
-            entries["keys"] = tracker * CELLS + valued.cells
+        if gaining.cells is not None:
+            entries["keys"] = tracker * CELLS + gaining.cells
             entries = self._replace_in_cells(entries)
         if len(entries["keys"]):
             self._set({name: torch.cat([old, entries[name]]) for name, old in self.columns.items()})

@@ -79,9 +79,9 @@ def rebuild_coverage(
     for owner, batch in batches():
         for trial in _trials(engine, batch, trackers):
             for number, tracker in zip(numbers, trackers, strict=True):
-                valued = tracker.update(trial)
-                if valued.cells is not None:
-                    queue.add(number, valued, trial, owner)
+                gaining = tracker.update(trial)
+                if gaining.cells is not None:
+                    queue.add(number, gaining, trial, owner)
     coverage.trim()
 
 

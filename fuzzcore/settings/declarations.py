@@ -67,13 +67,13 @@ class Setting(NamedTuple):
     #: Turns what the user gave into the field's type. Without it, the value must have that type.
     parse: Callable[[Any], Any] | None
     traits: Trait
-    #: The commands that take it, besides `run` and `resume`.
+    #: The commands that take it. `run` takes every setting, and `resume` the RESUMABLE ones.
     commands: Collection[str]
     default: Any
     #: The kind of component that its specs name, or None.
     kind: str | None
     #: Bounds on the parsed value, as keywords of `pydantic.Field`.
-    bounds: dict[str, Any]
+    bounds: dict[str, float]
 
 
 def setting(
@@ -84,7 +84,7 @@ def setting(
     *,
     default: Any = None,
     kind: str | None = None,
-    **bounds: int,
+    **bounds: float,
 ) -> Any:
     """Return a field of `Settings`. `Setting` describes the arguments."""
     declared = Setting(flag, parse, traits, commands, default, kind, bounds)
@@ -248,7 +248,7 @@ class Settings:
         default=False,
     )
     max_seeds: int | None = setting(
-        Flag("N", _MODEL, "Use a fixed subset, even across classes."),
+        Flag("N", _MODEL, "Use only N seeds, balanced across classes."),
         parse_count,
         Trait.STORED,
         commands=_READ_SEEDS,

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import BinaryIO
 
-from fuzzcore.corpus.storage.records import CorruptRecord, Survivor, expect
+from fuzzcore.corpus.storage.records import CorruptRecord, RecoveredRecord, expect
 
 MAGIC = b"\x89fuzzcore pack\r\n"
 
@@ -87,7 +87,7 @@ class Pack:
     def verify(self) -> None:
         """Do nothing, because `read_index` has checked every chunk."""
 
-    def survivors(self) -> Iterator[Survivor]:
+    def recover(self) -> Iterator[RecoveredRecord]:
         """Yield the records of every undamaged chunk. This needs no index."""
         if not self._size:
             return

@@ -20,7 +20,7 @@ from contextlib import suppress
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
-from fuzzcore.corpus.storage.records import CorruptRecord, Survivor, expect
+from fuzzcore.corpus.storage.records import CorruptRecord, RecoveredRecord, expect
 
 # LMDB 0.9 writes these structures in the machine's own byte order and word size.
 _WORD = struct.Struct("@N")
@@ -194,7 +194,7 @@ class Tree:
         if len(set(used)) < len(used) or not self._free.isdisjoint(used):
             raise CorruptRecord("a page of its file has two uses")
 
-    def survivors(self) -> Iterator[Survivor]:
+    def recover(self) -> Iterator[RecoveredRecord]:
         """Yield the records that can be reached without passing through a damaged page."""
         with suppress(CorruptRecord):
             for key, value in self._walk(self._meta.main, skip_damage=True):
@@ -298,7 +298,7 @@ def _parsed(data: bytes, number: int, kind: int, numbered: bool) -> _Page:
     return page
 
 
-def scan_pages(file: BinaryIO) -> Iterator[Survivor]:
+def scan_pages(file: BinaryIO) -> Iterator[RecoveredRecord]:
     """Yield whatever looks like a record of any commit, without relying on the trees."""
     for size in _PAGE_SIZES:
         for number in range(2, file.seek(0, 2) // size):

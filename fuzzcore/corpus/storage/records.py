@@ -163,7 +163,7 @@ P = ParamSpec("P")
 #: Records by their keys. None deletes a key, and bytes are a record that is already encoded.
 Changes = Mapping[str, Record | bytes | None]
 #: The key of a record in a damaged file, and a function that reads the record's bytes.
-Survivor = tuple[bytes, Callable[[], bytes]]
+RecoveredRecord = tuple[bytes, Callable[[], bytes]]
 
 
 class Source(Protocol):
