@@ -161,7 +161,7 @@ class IdxFile(fuzzcore.Reader):
         )
         if labels is None:
             raise fuzzcore.InputError(
-                f"there is no labels file {path.with_name(stem)} candidates the images.",
+                f"there is no labels file {path.with_name(stem)} beside the images.",
                 "Name it with --label FILE, or pass --label none for the model's own answers.",
             )
         return fuzzcore.SeedData(x, _read_array_file(labels, "labels file", options))
