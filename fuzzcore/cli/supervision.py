@@ -1,7 +1,8 @@
 """The command's guard against a model that hangs, or that ends the process with exit code 0.
 
-The supervisor forks a watchdog process, which watches the calls into models and plugins. If a call
-hangs, it is ended in up to three steps:
+The supervisor forks a watchdog process, which watches the calls into models and plugins. Being a
+separate process, it notices a hang even in native code that holds the GIL. A hung call is ended in
+up to three steps:
 
 1. The watchdog alerts a thread of the supervisor, which raises an error inside the call. The
    campaign then saves itself as usual.
@@ -18,24 +19,32 @@ import math
 import mmap
 import os
 import platform
+import select
 import signal
 import sys
 import threading
 import time
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NoReturn
 
-from fuzzcore.cli.watchdog import Watchdog, report_directly
 from fuzzcore.errors import RunError
 from fuzzcore.registry.hooks import hookimpl
+from fuzzcore.report.format import diagnostic
 from fuzzcore.target import calls
-from fuzzcore.target.process import stop_signals
+from fuzzcore.target.process import GRACE_SECONDS, stop_signals
 
 if TYPE_CHECKING:  # Importing NumPy would slow --help.
     from fuzzcore.corpus.summary import Summary
 
 #: The time that a hung call gets to end after the error was raised in it.
 _SECONDS_TO_UNWIND = 1.5
+_POLL_SECONDS = 0.1
+#: Signals this close together count as one. `timeout` signals the process, and then its group.
+_SAME_SIGNAL_SECONDS = 0.05
+#: The time that the command gets to react to an alert before it is killed.
+_SECONDS_TO_ANSWER = 3.0
+_SHOW_CURSOR = b"\x1b[?25h"
 #: The real `os._exit`, which `Supervisor.start` replaces.
 _exit_now = os._exit
 
@@ -98,7 +107,7 @@ class Supervisor:
                     signal.signal(number, signal.SIG_IGN)
                 for descriptor in (write_signals, self._totals_pipe, read_alerts):
                     os.close(descriptor)
-                Watchdog(command_pid, read_signals, read_totals, write_alerts).run()
+                _Watchdog(command_pid, read_signals, read_totals, write_alerts).run()
             finally:
                 _exit_now(0)
         for descriptor in (read_signals, read_totals, write_alerts):
@@ -139,7 +148,7 @@ class Supervisor:
             for save in calls.emergency_saves:
                 save()
         finally:
-            report_directly(error, self._totals, self._stdout)
+            _report_directly(error, self._totals, self._stdout)
             self._exit(error.exit_code)
 
     def _exit(self, code: int) -> NoReturn:
@@ -185,6 +194,81 @@ def _leave_supervision() -> None:
     """In a process that the model forked, stop passing calls and signals to the watchdog."""
     signal.set_wakeup_fd(-1)
     calls.share_activity(bytearray(calls.ACTIVITY_BYTES))
+
+
+def _report_directly(error: RunError, totals: bytes, stdout: int) -> None:
+    """Write the error and the JSON totals to file descriptors.
+
+    Python's streams are avoided, because the hung call may hold their locks.
+    """
+    message = f"{diagnostic('error', str(error))}\n".encode()
+    for descriptor, data in ((2, message), (stdout, totals)):
+        with suppress(OSError), open(descriptor, "wb", closefd=False) as stream:
+            # The live view has hidden the cursor, and will not get to show it again.
+            stream.write(_SHOW_CURSOR + data if stream.isatty() else data)
+
+
+@dataclass
+class _Watchdog:
+    """Runs in a fork of the command, and watches the `calls.activity` that they share."""
+
+    command_pid: int
+    #: The pipes from which it reads the command's signals, and its totals as lines of JSON.
+    signals: int
+    totals: int
+    #: The pipe that tells the command to end its call. It carries the number of the signal that
+    #: the user sent, or 0 if the time limit has passed.
+    alerts: int
+    _silence: calls.HangDetector = field(default_factory=calls.HangDetector)
+    #: The time and the number of each signal to stop.
+    _stop_signals: list[tuple[float, int]] = field(default_factory=list)
+    _partial_line: bytes = b""
+    _latest_totals: bytes = b""
+
+    def run(self) -> None:
+        """Watch the command until it has ended."""
+        while self._poll():
+            if not self._must_end_call():
+                continue
+            number = self._stop_signals[0][1] if self._stop_signals else 0
+            os.write(self.alerts, bytes([number]))
+            events, deadline = calls.activity[calls.EVENTS], time.monotonic() + _SECONDS_TO_ANSWER
+            while time.monotonic() < deadline:
+                if not self._poll():
+                    return
+            if calls.activity[calls.EVENTS] == events:  # No thread of the command can run.
+                error = calls.hang_error("the model or a plugin", number)
+                _report_directly(error, self._latest_totals, 1)
+                os.kill(self.command_pid, signal.SIGKILL)
+                return
+
+    def _must_end_call(self) -> bool:
+        """Return whether the command's current call must be ended.
+
+        Any call is ended shortly after a second signal to stop. A hung call is ended after the
+        first signal, or once the time limit has passed.
+        """
+        now, times = time.monotonic(), [received for received, _ in self._stop_signals]
+        repeats = [received for received in times if received > times[0] + _SAME_SIGNAL_SECONDS]
+        if repeats and now > repeats[0] + GRACE_SECONDS:
+            return calls.activity[calls.STATE] != calls.IDLE
+        return self._silence.is_hang and (bool(times) or now > calls.activity[calls.DEADLINE])
+
+    def _poll(self) -> bool:
+        """Wait briefly for news from the command, and return whether the command still runs."""
+        readable, _, _ = select.select([self.signals, self.totals], [], [], _POLL_SECONDS)
+        for pipe in readable:
+            if not (data := os.read(pipe, 2**16)):
+                return False
+            if pipe == self.signals:
+                numbers = (number for number in data if number in stop_signals())
+                self._stop_signals += [(time.monotonic(), number) for number in numbers]
+            else:
+                *lines, self._partial_line = (self._partial_line + data).split(b"\n")
+                if lines:
+                    self._latest_totals = lines[-1] + b"\n"
+        self._silence.poll(calls.activity, self.command_pid)
+        return os.getppid() == self.command_pid
 
 
 supervisor = Supervisor()

@@ -11,14 +11,12 @@ from fuzzcore_plugins.loaders.onnx import OnnxFile
 from fuzzcore_plugins.loaders.python import PythonFile, PythonModule
 from fuzzcore_plugins.loaders.saved import OtherFile, TorchFile
 from fuzzcore_plugins.loaders.timm import Timm
-from fuzzcore_plugins.mutators.box import Box
 from fuzzcore_plugins.mutators.deepxplore import DeepXplore
 from fuzzcore_plugins.mutators.gradient import Gradient
-from fuzzcore_plugins.mutators.jitter import Jitter
 from fuzzcore_plugins.mutators.libraries.art import Art
 from fuzzcore_plugins.mutators.libraries.foolbox import Foolbox
 from fuzzcore_plugins.mutators.patch import Crossover, Patch, Splice
-from fuzzcore_plugins.mutators.sphere import Sphere
+from fuzzcore_plugins.mutators.sampling import Box, Jitter, Sphere
 from fuzzcore_plugins.mutators.transfer.mutator import METHODS, Transfer
 from fuzzcore_plugins.mutators.transformations import affine, damage, filters, light, weather
 from fuzzcore_plugins.mutators.transformations.chain import Chain
@@ -31,12 +29,11 @@ from fuzzcore_plugins.oracles.nonfinite import NonFinite
 from fuzzcore_plugins.readers.arrays import IdxFile, NpyFile, NpzFile
 from fuzzcore_plugins.readers.folder import Folder
 from fuzzcore_plugins.readers.tables.reader import CsvFile
+from fuzzcore_plugins.schedulers.baselines import Falling, Recent, Stack, Uniform
 from fuzzcore_plugins.schedulers.promising import Promising
-from fuzzcore_plugins.schedulers.published import Falling, Recent, Stack
-from fuzzcore_plugins.schedulers.uniform import Uniform
 from fuzzcore_plugins.tasks.classification import Classification
 from fuzzcore_plugins.tasks.regression import Regression
-from fuzzcore_plugins.trackers import activation, pairs, ranges
+from fuzzcore_plugins.trackers import neurons, pairs
 from fuzzcore_plugins.trackers.covariance import Covariance
 from fuzzcore_plugins.trackers.margin import Margin
 from fuzzcore_plugins.trackers.nearest import Nearest
@@ -111,11 +108,11 @@ def fuzzcore_schedulers() -> dict[str, Callable[..., fuzzcore.Scheduler]]:
 @fuzzcore.hookimpl
 def fuzzcore_trackers() -> dict[str, Callable[..., fuzzcore.Tracker]]:
     return {
-        "nc": activation.NeuronCoverage,
-        "kmnc": ranges.Sections,
-        "nbc": ranges.Boundaries,
-        "snac": ranges.StrongActivations,
-        "tknc": activation.TopNeurons,
+        "nc": neurons.NeuronCoverage,
+        "kmnc": neurons.Sections,
+        "nbc": neurons.Boundaries,
+        "snac": neurons.StrongActivations,
+        "tknc": neurons.TopNeurons,
         "nlc": Covariance,
         "ss": pairs.sign_sign,
         "sv": pairs.sign_value,

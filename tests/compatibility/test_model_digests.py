@@ -19,13 +19,13 @@ from fuzzcore.target.digests import definition_digest
 from fuzzcore_corpora import DIGITS
 from fuzzcore_plugins import loaders
 from fuzzcore_plugins.loaders.batches import FreeReshape
-from fuzzcore_plugins.loaders.exported import Exported
 from fuzzcore_plugins.loaders.huggingface import BlueFirst
 from fuzzcore_plugins.loaders.nnet import Clipping, NNetFile, Scaling
 from fuzzcore_plugins.loaders.onnx import OnnxFile
 from fuzzcore_plugins.loaders.onnx.graph import Operation
 from fuzzcore_plugins.loaders.onnx.layers import ChannelNorm, HalvingMaxPool2d, SamePadding
 from fuzzcore_plugins.loaders.onnx.runtime import Runtime
+from fuzzcore_plugins.loaders.saved import Exported
 from support import write
 
 PROOF = Path(__file__).parents[1] / "formats" / "1" / "proof"

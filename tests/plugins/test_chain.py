@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fuzzcore
-from fuzzcore_plugins.schedulers.published import Stack
+from fuzzcore_plugins.schedulers.baselines import Stack
 from support import (
     LENET,
     SEEDS,

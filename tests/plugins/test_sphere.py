@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 
 import fuzzcore
-from fuzzcore_plugins.mutators.sphere import Sphere
+from fuzzcore_plugins.mutators.sampling import Sphere
 from support import ORDERS, parents_for, setup_for
 
 ROWS = 20_000

@@ -268,7 +268,9 @@ def idx(array):
 def test_idx_finds_its_labels_gzipped_or_not():
     x, y = digits()
     saved(gzip.compress(idx(x)), "t10k-images-idx3-ubyte.gz")
-    with pytest.raises(fuzzcore.InputError, match="labels file t10k-labels-idx1-ubyte beside the images"):
+    with pytest.raises(
+        fuzzcore.InputError, match="labels file t10k-labels-idx1-ubyte beside the images"
+    ):
         seeds_from("t10k-images-idx3-ubyte.gz")
     saved(idx(y), "t10k-labels-idx1-ubyte")
     seeds = seeds_from("t10k-images-idx3-ubyte.gz")

@@ -1,9 +1,14 @@
-"""The sampler of the MuL_2 paper: random points on the sphere around a seed."""
+"""Mutators that draw random changes, and neither learn nor follow a gradient.
+
+`Sphere` is the sampler of the MuL_2 paper, `Box` draws corners of an L-infinity ball, and `Jitter`
+is TensorFuzz's Gaussian noise.
+"""
 
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 import fuzzcore
@@ -98,3 +103,45 @@ class Sphere(fuzzcore.Mutator):
         # A ball's volume grows as its radius to the power of the number of values.
         volumes = torch.rand((len(seeds), 1), generator=rng, device=seeds.device)
         return radii * volumes.pow_(1 / seeds.shape[1])
+
+
+class Box(fuzzcore.Mutator):
+    """Move every value up or down by a radius, at random.
+
+    `verify` stores its counterexamples as findings of this mutator.
+
+    radius: the L-infinity radius of the change. It may reach beyond the campaign's ball.
+    """
+
+    unguided = additive = any_task = True
+
+    def __init__(self, setup: fuzzcore.Setup, *, radius: Annotated[float, Field(gt=0)]) -> None:
+        self._box = setup.ball.resized("linf", radius)
+        self.limits = f"a change within {self._box}"
+        self._is_inside_ball = setup.ball.holds_box(radius)
+
+    @property
+    def region(self) -> Literal["ball", "transform"]:
+        return "ball" if self._is_inside_ball else "transform"
+
+    def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> Tensor:
+        seeds = parents.seeds
+        lower, upper = self._box.box(seeds)
+        rises = torch.rand(seeds.shape, generator=step.rng, device=seeds.device) < 0.5
+        return self._box.confine(upper.where(rises, lower), seeds)[0]
+
+
+class Jitter(fuzzcore.Mutator):
+    """Add Gaussian noise to a queue entry. Mutants of mutants make a random walk in the ball.
+
+    sigma: the noise's standard deviation, as a share of each value's range.
+    """
+
+    def __init__(
+        self, setup: fuzzcore.Setup, *, sigma: Annotated[float, Field(gt=0, le=10)] = 0.1
+    ) -> None:
+        self._space, self._sigma = setup.space, sigma
+
+    def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> Tensor:
+        noise = torch.empty_like(parents.inputs).normal_(0, self._sigma, generator=step.rng)
+        return parents.inputs.add_(self._space.unscale(noise))
