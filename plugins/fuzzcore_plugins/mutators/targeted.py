@@ -1,6 +1,6 @@
 """The option `target`, which makes an attack aim at a class."""
 
-from abc import ABC
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Annotated, Literal
 
@@ -62,7 +62,23 @@ class TargetedMutator(fuzzcore.Mutator, ABC):
         """Return the models that the attack runs: the surrogates, or the model under test."""
         return step.surrogates if self.uses_surrogates else [step.model]
 
-    def choose(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> tuple[Tensor, Tensor]:
+    @abstractmethod
+    def perturb(
+        self, parents: fuzzcore.Parents, rows: Tensor, classes: Tensor, step: fuzzcore.Step
+    ) -> Tensor:
+        """Attack the seeds of some `rows` of `parents`, and return a mutant for each.
+
+        There is at least one row. `classes` are the `[rows]` classes to reach or, without a target,
+        the labels to move away from.
+        """
+
+    def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> fuzzcore.Mutants:
+        rows, classes = self._choose(parents, step)
+        inputs = self.perturb(parents, rows, classes, step) if len(rows) else parents.seeds[:0]
+        notes = None if self.target is None else classes[:, None].float()
+        return fuzzcore.Mutants(inputs, rows, notes)
+
+    def _choose(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> tuple[Tensor, Tensor]:
         """Return the rows of `parents` to attack, and a class for each of those rows.
 
         With a target, that is the class to reach, and seeds that have it already are left out.
@@ -83,11 +99,6 @@ class TargetedMutator(fuzzcore.Mutator, ABC):
             classes = self._fixed_classes[parents.seed_ids]
         (rows,) = (classes != labels).nonzero(as_tuple=True)
         return rows, classes[rows]
-
-    def mutants(self, inputs: Tensor, rows: Tensor, classes: Tensor) -> fuzzcore.Mutants:
-        """Return the attack's results for the rows and classes that `choose` gave."""
-        notes = None if self.target is None else classes[:, None].float()
-        return fuzzcore.Mutants(inputs, rows, notes)
 
     def aims(self, notes: Tensor) -> Tensor | None:
         return None if self.target is None else notes[:, 0].long()

@@ -166,12 +166,11 @@ class Adapter(TargetedMutator):
             raise ValueError(f"the attack raises {type(error).__name__}: {error}") from error
         return any(needs_gradient)
 
-    def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> fuzzcore.Mutants:
+    def perturb(
+        self, parents: fuzzcore.Parents, rows: Tensor, classes: Tensor, step: fuzzcore.Step
+    ) -> Tensor:
         space, device = self.setup.space, self.setup.device
-        rows, classes = self.choose(parents, step)
         seeds = parents.seeds[rows]
-        if not len(rows):
-            return self.mutants(seeds, rows, classes)
 
         def logits(scaled: Tensor) -> Tensor:
             inputs = self._lower_bounds + space.unscale(scaled.to(device, torch.float32))
@@ -185,7 +184,7 @@ class Adapter(TargetedMutator):
         changes = space.unscale((results - space.to_unit(seeds)).nan_to_num_(0, 0, 0))
         mutants = self._lengthen_for_grid(model, seeds, changes, classes)
         self._set_totals(self._mutants + len(rows), self._work + model.work)
-        return self.mutants(mutants, rows, classes)
+        return mutants
 
     def _starting_points(self, seeds: Tensor, rounds: Tensor, rng: torch.Generator) -> Tensor:
         """Return the seeds in 0..1 or, after a seed's first round, a random point near it.

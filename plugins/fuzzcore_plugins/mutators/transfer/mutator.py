@@ -133,11 +133,10 @@ class Transfer(TargetedMutator):
         row_cost = sum(surrogate.cost for surrogate in self.setup.surrogates)
         return 1 + self._gradients_per_mutant * _GRADIENT_COST * row_cost
 
-    def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> fuzzcore.Mutants:
-        rows, classes = self.choose(parents, step)
+    def perturb(
+        self, parents: fuzzcore.Parents, rows: Tensor, classes: Tensor, step: fuzzcore.Step
+    ) -> Tensor:
         seeds = parents.seeds[rows]
-        if not len(rows):
-            return self.mutants(seeds, rows, classes)
         if self.setup.task == "regression":
             loss = gradients.regression_loss(self.setup.outputs, parents)
         else:
@@ -146,7 +145,7 @@ class Transfer(TargetedMutator):
         if not has_gradient.all():
             self._gradients.warn_once("zero")
             mutants[~has_gradient] = seeds[~has_gradient]  # The engine drops an unchanged seed.
-        return self.mutants(mutants, rows, classes)
+        return mutants
 
     def _ascend(
         self, seeds: Tensor, is_repeat: Tensor, loss: gradients.Loss, step: fuzzcore.Step
