@@ -187,9 +187,8 @@ def _load_clean(source: object, harness: Harness, contents: CorpusState) -> Seed
         has_answer = task.is_finite(answer.scores)  # NaN is no label to learn.
         return Seeds(compact[has_answer], task.reference(answer, None)[has_answer])
     labels = torch.from_numpy(loaded.labels).to(setup.device)
-    if labels.shape[1:] != setup.seeds.labels.shape[1:] or (
-        task.has_classes and labels.max() >= setup.outputs
-    ):
+    has_other_shape = labels.shape[1:] != setup.seeds.labels.shape[1:]
+    if has_other_shape or (task.has_classes and labels.max() >= setup.outputs):
         raise InputError(
             "the labels of --clean do not fit the model's outputs.",
             "Label them as the seeds are, or pass --label none.",

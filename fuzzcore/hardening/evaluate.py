@@ -51,9 +51,7 @@ def _jpeg(images: Tensor) -> Tensor:
     levels = (images * 255).round().byte().cpu()
     is_rgb = images.shape[1] == 3
     pictures = levels.permute(0, 2, 3, 1) if is_rgb else levels.flatten(0, 1)
-    result = torch.from_numpy(
-        np.stack([round_trip(each) for each in pictures.contiguous().numpy()])
-    )
+    result = torch.from_numpy(np.stack(list(map(round_trip, pictures.contiguous().numpy()))))
     result = result.permute(0, 3, 1, 2) if is_rgb else result.view(images.shape)
     return result.to(images.device) / 255
 
@@ -143,12 +141,9 @@ def _campaign_overrides(harness: Harness, contents: CorpusState, corpus: Path) -
     stored = header.settings | stored_settings(header, [corpus])
     # With --against, the stored components may need the other models, which are not loaded here.
     compares_models = bool(header.extra_models["against"])
+    specs = zip(stored["mutator"], header.components.mutators.values(), strict=True)
     transforms = [
-        spec
-        for spec, mutator in zip(
-            stored["mutator"], header.components.mutators.values(), strict=True
-        )
-        if mutator.region == "transform" and not compares_models
+        spec for spec, mutator in specs if mutator.region == "transform" and not compares_models
     ]
     has_ball = len(transforms) < len(header.components.mutators)
     ball_mutators = with_preset(harness.models.registry, {})[0].mutator if has_ball else []

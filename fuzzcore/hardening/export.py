@@ -102,10 +102,9 @@ class Deployed(nn.Module):
         if self.target.traits.opaque:
             answer = self.target.run(inputs)
             return answer.scores if answer.labels is None else answer.labels
-        output = self.model(self.target.preprocess(inputs))
-        scores: Tensor = Output(
-            output, len(inputs), self.target.traits.role, self.target.output_key
-        ).main
+        returned = self.model(self.target.preprocess(inputs))
+        output = Output(returned, len(inputs), self.target.traits.role, self.target.output_key)
+        scores: Tensor = output.main
         scores = scores.flatten(1) if scores.ndim > 1 else scores.reshape(-1, 1)
         return scores.float() if scores.is_floating_point() else scores
 

@@ -108,10 +108,8 @@ def harden(
         each.mutator for each in findings if each.region == "transform" and not is_denoising
     }
     # The seeds of a few findings are enough to tell whether this is the corpus's model.
-    some_findings = findings[:: max(1, len(findings) // 64)]
-    with open_replayer(
-        contents, overrides, ("harden", corpus), some_findings, mutators
-    ) as replayer:
+    sample = findings[:: max(1, len(findings) // 64)]
+    with open_replayer(contents, overrides, ("harden", corpus), sample, mutators) as replayer:
         harness, campaign_id = replayer.harness, digest(contents.header.id)
         originals = harness.models.target.file, harness.settings.weights
         files = OutputFiles.claim(plan.output, originals, campaign_id)

@@ -175,9 +175,8 @@ class Finetuning:
         # Findings are drawn so that every seed has the same weight, however many findings it has.
         seed_ids = self._findings.origins
         self._finding_weights = (1 / seed_ids.bincount()[seed_ids]).cpu()
-        self._output_scales = (
-            self._setup.seeds.scores.float().nan_to_num(0, 0, 0).std(0).clamp(min=1e-12)
-        )
+        finite_scores = self._setup.seeds.scores.float().nan_to_num(0, 0, 0)
+        self._output_scales = finite_scores.std(0).clamp(min=1e-12)
 
     def peak_rate(self, parameter: Tensor) -> float:
         """Return the highest learning rate for a parameter."""

@@ -229,9 +229,9 @@ def back_substitute(
             offsets -= magnitudes.mul_(errors[:, span]).sum(1)
         for source, matrix in layer.weights.items():
             part = matrix.backward(on_inputs)
-            coefficients[source] = (
-                part.add_(coefficients[source]) if source in coefficients else part
-            )
+            if source in coefficients:
+                part += coefficients[source]
+            coefficients[source] = part
     if 0 not in coefficients:  # The sum does not depend on the input.
         return LinearBounds(offsets.new_zeros((len(offsets), network.input_size)), offsets)
     return LinearBounds(coefficients[0], offsets)

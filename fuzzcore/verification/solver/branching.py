@@ -62,9 +62,7 @@ def split_inputs(problem: Problem, root: Boxes, method: Method) -> Iterator[Roun
     """Yield each round of branch and bound on the one box `root`, until no part of it is left."""
     count = max(1, min(_MAX_BOXES, _BATCH_VALUES // max(1, problem.network.neuron_count)))
     steps = _BOX_STEPS if method is backward else 0
-    stack = [
-        _Regions(**vars(root), is_open=torch.ones((1, len(problem.clauses)), dtype=torch.bool))
-    ]
+    stack = [_Regions(**vars(root), is_open=torch.ones((1, len(problem.clauses))).bool())]
     while stack:
         regions = _Regions.pop_from(stack, count)
         linear = method(problem, regions)

@@ -8,6 +8,8 @@ import fuzzcore
 from fuzzcore_plugins.optional import library
 
 _SCHEME = "timm:"
+#: Each size option of timm, with the layer and the axis of its weight that show the size.
+_SIZE_OPTIONS = (("num_classes", "classifier", 0), ("in_chans", "first_conv", 1))
 
 
 class Timm(fuzzcore.Loader):
@@ -33,10 +35,7 @@ class Timm(fuzzcore.Loader):
     def load_for(self, source: str, weights: Mapping[str, Any]) -> fuzzcore.Model:
         timm = library("timm")
         module, sizes = _create(timm, source), {}
-        for option, layer, axis in (
-            ("num_classes", "classifier", 0),
-            ("in_chans", "first_conv", 1),
-        ):
+        for option, layer, axis in _SIZE_OPTIONS:
             names = module.pretrained_cfg.get(layer) or ""
             ending = f".{names if isinstance(names, str) else names[0]}.weight"
             if matches := [key for key in weights if f".{key}".endswith(ending)]:

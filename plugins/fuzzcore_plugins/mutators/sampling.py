@@ -88,9 +88,8 @@ class Sphere(fuzzcore.Mutator):
         priorities, values = (torch.empty_like(seeds).uniform_(generator=rng) for _ in range(2))
         most = min(int(self._setup.radius), seeds.shape[1])
         columns = priorities.topk(most, dim=1).indices
-        is_used = torch.arange(most, device=seeds.device) < self._distances(
-            seeds, radii.ceil(), rng
-        )
+        counts = self._distances(seeds, radii.ceil(), rng)
+        is_used = torch.arange(most, device=seeds.device) < counts
         mask = torch.zeros_like(seeds).scatter_(1, columns, is_used.float().expand(columns.shape))
         return values.sub_(seeds).mul_(mask)
 

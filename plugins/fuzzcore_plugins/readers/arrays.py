@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.lib import format as npy
@@ -34,7 +34,9 @@ def _reading(path: Path, hint: str) -> Iterator[None]:
         raise fuzzcore.InputError(f"cannot read {path}: {str(error).rstrip('.')}.", hint) from error
 
 
-def _read_data(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+def _read_data(
+    file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any], order: Literal["C", "F"] = "C"
+) -> NDArray[Any]:
     """Read the values that follow a header, which must fill the rest of the file.
 
     Memory is touched only as data arrives, so a header that overstates the size costs none.
@@ -48,7 +50,7 @@ def _read_data(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) ->
         part[:] = np.frombuffer(chunk, np.uint8)
     if file.read(1):  # reading to the end also makes an archive verify its checksum
         raise ValueError("it is longer than its header says")
-    return data.view(dtype).reshape(shape)
+    return data.view(dtype).reshape(shape, order=order)
 
 
 def _read_npy(file: IO[bytes], path: Path, options: fuzzcore.SeedOptions) -> NDArray[Any]:
@@ -59,9 +61,7 @@ def _read_npy(file: IO[bytes], path: Path, options: fuzzcore.SeedOptions) -> NDA
     if dtype.hasobject:
         raise ValueError("it holds Python objects, which are never loaded, as that could run code")
     options.check_size(shape, dtype.itemsize, path)
-    return (
-        _read_data(file, shape[::-1], dtype).T if fortran_order else _read_data(file, shape, dtype)
-    )
+    return _read_data(file, shape, dtype, "F" if fortran_order else "C")
 
 
 def _read_idx(file: IO[bytes], path: Path, options: fuzzcore.SeedOptions) -> NDArray[Any]:

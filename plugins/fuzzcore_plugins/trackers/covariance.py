@@ -76,9 +76,8 @@ class Covariance(fuzzcore.Tracker):
                     squares = (values[:, span] - new.mean).square().sum(1)
                     credit = (squares - squares.mean()).clamp(min=0)
                     credit[squares == squares.max()] += 1e-30
-                    group_gains += (
-                        _DOUBLING_GAIN * (new.size - old.size) / total * credit / credit.sum()
-                    )
+                    gain = _DOUBLING_GAIN * (new.size - old.size) / total
+                    group_gains += gain * credit / credit.sum()
         return gains
 
     def coverage(self) -> fuzzcore.Coverage:

@@ -57,9 +57,8 @@ class Margin(fuzzcore.Tracker):
         is_valid = (goals >= 0) & ~margins.isnan()  # NaN fails, but reaches no goal.
         reached = self._task.reached_goals(trial)
         is_reached = margins > 0 if reached is None else goals == reached[:, None]
-        is_closer = (
-            is_valid & is_reached & trial.failed[:, None] & (distances < self._closest[seeds])
-        )
+        is_failure = is_valid & is_reached & trial.failed[:, None]
+        is_closer = is_failure & (distances < self._closest[seeds])
         # An entry's own mutants win ties, so that the search can cross flat ground.
         is_aimed = goals == trial.goals[:, None]
         is_better = torch.where(is_aimed, ~(margins < best), margins > best)

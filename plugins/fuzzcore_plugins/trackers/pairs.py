@@ -55,9 +55,8 @@ class Pairs(Bitmap):
         if not self.counted:
             joined = " that are joined by one dense or convolutional layer" if strongest else ""
             raise fuzzcore.Unavailable(f"it needs two adjacent layers{joined}. See --layers.")
-        super().__init__(
-            setup, {name: self.bit_count(pairs) for name, pairs in self.counted.items()}
-        )
+        bits_by_layer = {name: self.bit_count(pairs) for name, pairs in self.counted.items()}
+        super().__init__(setup, bits_by_layer)
 
     def bit_count(self, counted: Tensor) -> int:
         """Return the number of bits for one layer's pairs."""

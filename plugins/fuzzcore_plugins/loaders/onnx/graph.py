@@ -114,9 +114,7 @@ class GraphBuilder:
             if step is not None
         ]
         if all(node.is_constant(index) for index in node.inputs):
-            self._compute_constants(
-                steps, [node.peek(index) for index in node.inputs], proto.output
-            )
+            self._compute_constants(steps, list(map(node.peek, node.inputs)), proto.output)
             return
         if isinstance(steps[0], ChannelNorm) and self._fold_batch_norm(proto, steps[0]):
             self._values[proto.output[0]] = self._values[proto.input[0]]

@@ -93,9 +93,7 @@ def _window(
         "dilation": tuple(dilations),
     }
     if auto.startswith("SAME"):
-        spans = [
-            (size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)
-        ]
+        spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
         return geometry, SamePadding(spans, strides, auto == "SAME_UPPER", fill)
     # torch's layers pad both sides alike, and its pools by at most half of the window.
     is_too_wide = is_pool and any(pad > size // 2 for pad, size in zip(pads, kernel, strict=False))

@@ -120,9 +120,8 @@ class Filter(fuzzcore.Transformation):
             if len(rows) == len(images) and size > 1:  # This saves two copies of the batch.
                 return self._filter_batch(images, size, variant)
             part = images.index_select(0, rows)
-            result.index_copy_(
-                0, rows, self._filter_batch(part, size, variant) if size > 1 else part
-            )
+            filtered = self._filter_batch(part, size, variant) if size > 1 else part
+            result.index_copy_(0, rows, filtered)
         return result
 
     def _filter_batch(self, images: Tensor, size: int, variant: int) -> Tensor:

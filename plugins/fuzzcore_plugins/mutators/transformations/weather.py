@@ -140,9 +140,8 @@ class Rain(Weather):
     def render(self, images: Tensor, parameters: Tensor) -> Tensor:
         amounts, noise = per_image(parameters[:, 0]), self._patterns.select(parameters[:, 1])
         streaks = noise.new_zeros((len(noise), 1, self._drawn_height, noise.shape[3]))
-        for layer, (_, cover, opacity), length in zip(
-            noise.split(1, 1), _DROPS, self._lengths, strict=True
-        ):
+        layers = noise.split(1, 1)
+        for layer, (_, cover, opacity), length in zip(layers, _DROPS, self._lengths, strict=True):
             # A drop lies wherever the noise is low. A running sum over `length` lines, taken as
             # a difference of cumulative sums, turns each drop into a vertical streak.
             drops = (layer < amounts * cover / length).float().cumsum(2)
