@@ -1,6 +1,6 @@
 """The commands that run a model, as Python functions. Flags are keywords, with underscores.
 
-Those that may need gradients turn off the caller's inference mode, which would rule them out.
+Functions that may need gradients turn off the caller's `torch.inference_mode` while they run.
 """
 
 import inspect
@@ -90,7 +90,7 @@ def run(model: object, seeds: object = None, **settings: Any) -> Summary:
 @_lists_settings
 @torch.inference_mode(False)
 def resume(source: _Path | None = None, corpus: _Path | None = None, **settings: Any) -> Summary:
-    """Go on with a campaign. Limits count from now. Without any, it finishes its old budget.
+    """Go on with a campaign. Limits apply to this call. Without any, the old budget is finished.
 
     Args:
         source: The campaign's folder, or a pack. By default it is `corpus`.
@@ -117,7 +117,10 @@ def resume_campaign(
     listeners: Sequence[object] = (),
     progress: Progress = no_progress,
 ) -> Summary:
-    """Go on with a corpus's search or, if it has none, with its proofs. `given` is parsed."""
+    """Resume a corpus's search or, if it has only proofs, its sweeps and verifications.
+
+    `given` holds settings that are parsed already. `into` is a new folder to go on in, or None.
+    """
     if source.header.components.searching:
         return fuzzcore.campaign.resume.resume(source, given, listeners, EXTENSIONS, into)
     return fuzzcore.verification.run.resume_proofs(source, given, into, progress)
@@ -353,7 +356,7 @@ def harden(
     Raises:
         InputError: The corpus, its task, its model or a setting cannot be used for training.
     """
-    from fuzzcore.hardening.harden import HardeningOptions, harden  # onnx is slow to import
+    from fuzzcore.hardening.harden import HardeningOptions, harden  # onnx is slow to import.
 
     plan = HardeningOptions(Path(output).expanduser(), method, denoiser, clean, steps)
     return harden(Path(corpus).expanduser(), plan, settings)

@@ -13,7 +13,7 @@ from fuzzcore.errors import NotApplicable
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.outputs import Answer
 
-#: The value of a field that this campaign has no use for.
+#: The placeholder for a field that this campaign does not fill in. It is compared by identity.
 _EMPTY = torch.empty(0)
 
 
@@ -50,17 +50,18 @@ class Samples:
     _: KW_ONLY
     #: "ball" if they keep to the radius, or "transform" if they keep to their mutator's limits.
     region: Region = "ball"
-    #: Whether each row's ball is only as wide as its own distance, as when a finding is replayed.
+    #: Whether an oracle should take each row's own distance as the radius, in place of the
+    #: campaign's. It is set when a stored finding is judged again.
     tight: bool = False
     #: `[rows]` int64: each one's position among the mutants that the mutator returned.
     mutant_rows: Tensor = field(default=_EMPTY, repr=False)
     #: `[rows, note_size]`: the mutator's notes on what it did.
     notes: Tensor = _EMPTY
-    #: These two take the place of the seeds' labels and scores, where a mutator changes them.
+    #: These two replace the seeds' labels and scores, where a mutator changes the right answers.
     _labels: Tensor = field(default=_EMPTY, repr=False)
     _seed_scores: Tensor = field(default=_EMPTY, repr=False)
-    #: Whether `_inputs` belong to the engine. They are then copied on first use, which most
-    #: components never need.
+    #: Whether `_inputs` is the engine's own tensor. `inputs` then copies it on first use, which
+    #: saves the copy for the many components that never read the inputs.
     _is_shared: bool = field(default=False, repr=False)
 
     def __len__(self) -> int:
@@ -88,7 +89,7 @@ class Samples:
     def seed_scores(self) -> Tensor:
         """`[rows, outputs]`: the model's scores for each row's seed.
 
-        Where the scores are predicted values, the mutator's `expect` has changed them too.
+        If the task predicts values, the mutator's `expect` has been applied to these scores too.
         """
         if self._seed_scores is _EMPTY:
             return self._all_seeds.scores[self.seed_ids]
@@ -161,7 +162,7 @@ class Trial(Samples):
         return taken if self.parent is None else replace(taken, parent=self.parent.take(rows))
 
     def as_own_seeds(self) -> Self:
-        """Return the rows as the start of a search: with their scores as `seed_scores`, and alone.
+        """Return the rows with their own scores as `seed_scores`, and with `against` emptied.
 
         A seed's margins are then exactly those of no change, whatever rounding the batch has added,
         and whatever the models of --against say.
@@ -190,7 +191,7 @@ class Cells:
     radii: Tensor | None = None
 
     def take(self, kept: Tensor) -> "Cells":
-        """Return the same gains, with only some of the entries.
+        """Return a copy with only some of the entries that join the queue. `gains` stays whole.
 
         Args:
             kept: Positions or a bool mask, over the entries that join the queue.
@@ -217,7 +218,7 @@ class Verdict:
 
 
 def seed_samples(seeds: Seeds, ids: Tensor, inputs: Tensor | None = None) -> Samples:
-    """Return these seeds as samples. With `inputs`, those stand in their place, at distance 0."""
+    """Return the seeds `ids` as samples, or `inputs` as their mutants. All distances are 0."""
     inputs = seeds.inputs(ids) if inputs is None else inputs
     return Samples(inputs, ids, torch.zeros_like(ids, dtype=torch.float32), seeds)
 
@@ -244,7 +245,10 @@ def join_trials(parts: Sequence[Trial]) -> Trial:
 
 
 def copy_for_plugin(samples: Samples, hide_answers: bool = False) -> Any:
-    """Return a copy that a plugin may change, so that what is stored is what the model saw."""
+    """Return a copy that a plugin may change, so that what is stored is what the model saw.
+
+    With `hide_answers`, any use of the copy's labels, goals or answers raises `HiddenAnswers`.
+    """
     copies = {name: t.clone() for name, t in samples._tensors().items() if name != "_inputs"}
     if hide_answers:
         names = "_labels", "_seed_scores", "scores", "logits", "predicted", "against", "details"
@@ -257,6 +261,9 @@ def copy_for_plugin(samples: Samples, hide_answers: bool = False) -> Any:
 def with_expected(
     samples: Samples, change: Callable[[Tensor], Tensor], also_scores: bool = False
 ) -> Samples:
-    """Return the samples with other right answers, which `change` makes from the present ones."""
+    """Return the samples with `change` applied to their labels.
+
+    With `also_scores`, it is applied to their `seed_scores` too.
+    """
     samples = replace(samples, _labels=change(samples.labels))
     return replace(samples, _seed_scores=change(samples.seed_scores)) if also_scores else samples

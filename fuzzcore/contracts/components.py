@@ -16,10 +16,10 @@ from fuzzcore.target.layers import Reading
 
 
 class Component:
-    """A part of a campaign. A factory makes it as `(setup, **options)`; usually, the class."""
+    """A part of a campaign. Its factory, usually the class, is called as `(setup, **options)`."""
 
-    #: Whether it may read labels and scores whatever the task is. Without this, a task that is not
-    #: built in refuses the component if it does read them.
+    #: Whether the component may read labels and scores under every task. If False, and the task is
+    #: not built in, reading them raises an error.
     any_task = False
 
     def __init__(self, setup: Setup | None = None) -> None:
@@ -30,7 +30,7 @@ class Component:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned."""
+        """Restore the state that `state_dict` returned."""
 
 
 class Mutator(Component, ABC):
@@ -48,7 +48,7 @@ class Mutator(Component, ABC):
     least_rows = 1
     #: Whether it calls `Step.surrogates`.
     uses_surrogates = False
-    #: How many numbers it notes for each mutant, in `Mutants.notes`.
+    #: The number of notes that it returns for each mutant, in `Mutants.notes`.
     note_size = 0
     #: In the `transform` region: what it may do, in words for the claim, as in "rotate -5° to 5°".
     limits = ""
@@ -62,7 +62,8 @@ class Mutator(Component, ABC):
     def additive(self) -> bool:
         """Whether its changes are noise, which `harden` can teach a denoiser to remove.
 
-        Noise keeps its limits when it is clipped to the bounds, or left out of a frozen feature.
+        Noise stays within the mutator's limits when it is clipped to the bounds, or left out of a
+        frozen feature. So the engine does not reject such mutants.
         """
         return self.region == "ball"
 
@@ -90,14 +91,16 @@ class Mutator(Component, ABC):
 
         Returns:
             `[rows, *shape]`, one mutant for each parent; or `Mutants`, to add notes or to return
-            another number.
+            more or fewer mutants.
         """
 
     def admits(self, samples: Samples) -> Tensor | None:
-        """Check the mutator's own limits, in place of the ball.
+        """Say which mutants are within the mutator's own limits. The engine drops the others.
+
+        By default, a mutator with this method is in the `transform` region, which has no radius.
 
         Args:
-            samples: Its mutants, now in bounds and on the grid.
+            samples: Its mutants, after they were brought in bounds and onto the grid.
 
         Returns:
             `[rows]` bool: those that keep the limits. None means all.
@@ -160,7 +163,7 @@ class Mutator(Component, ABC):
         return None
 
     def learn(self, gains: Tensor) -> None:
-        """Learn from the last call of `mutate`.
+        """Adapt to the coverage that the mutants of the last `mutate` have gained.
 
         Args:
             gains: `[mutants]`: what the trackers gained from each mutant that it returned.
@@ -174,7 +177,7 @@ class Oracle(Component, ABC):
     claim = ""
     #: The oracles whose work this one includes. A campaign that names both is refused.
     replaces: tuple[str, ...] = ()
-    #: The layers' readings that it needs, as names of attributes of `Trial`.
+    #: The values that it needs from the model's layers, as names of attributes of `Trial`.
     reads: tuple[Reading, ...] = ()
     #: Whether it judges by `Trial.against`.
     compares = False
@@ -182,7 +185,7 @@ class Oracle(Component, ABC):
     checks_seeds = False
 
     def screen(self, samples: Samples) -> Tensor | None:
-        """Choose the samples that are worth running. No other sample can become a finding.
+        """Choose the samples that are worth running. The others are dropped, for every oracle.
 
         Returns:
             `[rows]` bool. None means all.
@@ -223,7 +226,7 @@ class Coverage(NamedTuple):
 class Tracker(Component, ABC):
     """Measures coverage, and so decides which samples are worth mutating further."""
 
-    #: The layers' readings that it needs, as names of attributes of `Trial`.
+    #: The values that it needs from the model's layers, as names of attributes of `Trial`.
     reads: tuple[Reading, ...] = ()
     #: Whether it needs `Trial.parent`, which costs up to one more query for each sample.
     pairwise = False
@@ -234,7 +237,7 @@ class Tracker(Component, ABC):
     def profile(self, trial: Trial) -> None:
         """Learn the usual values of the model from one batch of --profile, or else of the seeds.
 
-        If it is implemented, it is shown all of that data before the first `update`.
+        A tracker that implements this gets every batch of that data before its first `update`.
         """
 
     @abstractmethod
@@ -242,7 +245,7 @@ class Tracker(Component, ABC):
         """Add a batch to the coverage.
 
         Returns:
-            `[rows]`: what each row adds to all before it. Rows that add anything are queued.
+            `[rows]`: each row's gain over all earlier rows. Rows with a gain are queued.
             Or `Cells`, to choose the rows that are queued and the entries that they replace.
         """
 
@@ -251,7 +254,7 @@ class Tracker(Component, ABC):
         """Return the coverage so far. It is called after every batch."""
 
     def by_layer(self) -> dict[str, Coverage]:
-        """Return the coverage of each layer by its name, where that has a meaning."""
+        """Return each layer's coverage by its name, or {} if coverage is not measured by layer."""
         return {}
 
     def uncovered(self) -> Tensor | None:
@@ -282,7 +285,8 @@ class Scheduler(Component, ABC):
 
     #: Whether all seeds are picked equally often, whatever was found.
     unguided = False
-    #: Whether the engine may take some turns for seeds that have not been tried enough for a gate.
+    #: Whether the engine may bypass the scheduler in some turns, to mutate the seeds that a gate
+    #: would not yet count as tested.
     completes_attempts = False
 
     @abstractmethod
@@ -302,6 +306,6 @@ class Scheduler(Component, ABC):
         """Rate the entries, so that a full queue can drop the lowest.
 
         Returns:
-            `[entries]`. By default, an entry is worth less the longer it has not paid off.
+            `[entries]`. By default, an entry is worth less the more `misses` it has.
         """
         return -queue.misses

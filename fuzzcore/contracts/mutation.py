@@ -29,8 +29,8 @@ class Parents:
         note_size: int = 0,
         rounds: Tensor | None = None,
     ) -> None:
-        """`entries` are rows of the queue's `columns`. `stored` has its inputs and their notes."""
-        #: `[rows]` int64, for a mutator that goes `in_rounds`: its earlier visits to the seed.
+        """`entries` are rows of the queue's `columns`. `stored` is the queue's inputs and notes."""
+        #: `[rows]` int64: how often an `in_rounds` mutator has had the seed before. Otherwise 0.
         self.rounds = torch.zeros_like(entries) if rounds is None else rounds
         self._columns, self._entries, self._note_size = columns, entries, note_size
         self._stored_inputs, self._stored_notes = stored
@@ -71,12 +71,15 @@ class Parents:
 
     @cached_property
     def goals(self) -> Tensor:
-        """`[rows]` int64: the goal that a tracker has set the entry, such as a class, or -1."""
+        """`[rows]` int64: the goal that a tracker gave the entry, such as a class, or -1."""
         return self._column("goals")
 
     @cached_property
     def radii(self) -> Tensor:
-        """`[rows]`: the campaign's radius, or less where a finding is being brought closer."""
+        """`[rows]`: the radius for each entry's mutants.
+
+        It is the campaign's radius, or less if the search is after a closer example of a finding.
+        """
         return self._column("radii")
 
     @cached_property
@@ -85,7 +88,7 @@ class Parents:
         return self._column("efforts")
 
     def _overwrite_queued(self, of_seeds: Tensor, stored: Tensor) -> Tensor:
-        """Return `of_seeds`, with the stored row in place wherever the entry is not a seed."""
+        """Overwrite each row of `of_seeds` whose entry is a mutant with its row of `stored`."""
         slots = self._column("slots")
         rows = (slots >= 0).nonzero().squeeze(1)
         return of_seeds.index_copy_(0, rows, stored.index_select(0, slots[rows]))
@@ -110,12 +113,12 @@ class Step:
     #: gradient of `objective(logits, rows)`. The objective returns one value for each row. `rows`
     #: is a slice of the inputs, since the model may take them a batch at a time.
     gradient: Callable[[Tensor, Objective], tuple[Tensor, Tensor]]
-    #: `joint_gradient(inputs, objective, readings)` also goes through the models of --against.
-    #: In place of the logits stands a list of each model's `Answer`, the target's first.
+    #: `joint_gradient(inputs, objective, readings)` is like `gradient`, but also runs the models of
+    #: --against. It uses a list of each model's `Answer`, the target's first, in place of logits.
     joint_gradient: _JointGradient
     #: `model(inputs)` returns the target's `[rows, outputs]` logits, with their graph.
     model: Callable[[Tensor], Tensor]
-    #: The same for each model of --surrogate. Their rows are counted apart from the queries.
+    #: A function like `model` for each model of --surrogate. Their rows do not count as queries.
     surrogates: Sequence[Callable[[Tensor], Tensor]]
     #: Call `tick()` often in a long `mutate`, so that progress shows. At a limit or on Ctrl-C it
     #: raises, and the call is dropped, so change your own state only after the last tick.
@@ -127,7 +130,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Mutants:
-    """A mutator's result, where it has notes, or is not one mutant for each parent."""
+    """What `mutate` returns if it has notes, or does not make one mutant for each parent."""
 
     #: `[mutants, *shape]`.
     inputs: Tensor
@@ -176,7 +179,8 @@ class Queue:
     def misses(self) -> Tensor:
         """The queries spent on the entry since it last paid off.
 
-        It pays off when a mutant gains anything or, if it has a goal, closes a tenth of the gap.
+        An entry pays off when one of its mutants has a gain. An entry in a cell instead pays off
+        when its gap has shrunk by a tenth, or its radius has shrunk.
         """
         return self._columns["misses"].clone()
 
@@ -192,7 +196,7 @@ class Queue:
 
     @property
     def radii(self) -> Tensor:
-        """The radius for the entry's mutants. Below the campaign's, it brings a finding closer."""
+        """The radius for the entry's mutants: the campaign's, or less to find a closer example."""
         return self._columns["radii"].clone()
 
     @property
@@ -208,7 +212,7 @@ class Queue:
 
     @property
     def new_pairs(self) -> Tensor:
-        """Whether reaching the entry's goal would add a pair of a right and a wrong class."""
+        """Whether reaching the entry's goal would give a class pair that is new to the campaign."""
         goals = self._columns["goals"]
         if self._classes is None:
             return torch.zeros_like(goals, dtype=torch.bool)

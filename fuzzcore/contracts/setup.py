@@ -33,8 +33,8 @@ class Peers:
 class Setup:
     """The campaign, as a component's factory sees it.
 
-    The `require_...` methods raise `Unavailable`. A preset then goes on without the component,
-    and a campaign that names it is refused with the reason.
+    The `require_...` methods raise `Unavailable`. If a preset chose the component, the campaign
+    then goes on without it. If the user chose it, the campaign is refused with the reason.
     """
 
     #: The neighbourhood of a seed that mutants must stay in.
@@ -92,7 +92,7 @@ class Setup:
 
     @property
     def regions(self) -> frozenset[Region]:
-        """The regions that the campaign's mutators sample. They are known once those are made."""
+        """The regions that the mutators search. They are known only after all mutators are made."""
         return self._peers.regions
 
     @property

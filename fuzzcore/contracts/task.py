@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TaskOptions:
-    """What the user and the model's file say about its output. A task's factory is given this."""
+    """What the user and the model's file say about the model's output. A task's factory gets it."""
 
     #: The names from --classes, or else the model's own.
     classes: ClassNames = field(default_factory=ClassNames)
@@ -47,14 +47,14 @@ class ModelProbe:
         self._executor = executor
         #: The inputs that the model may be given.
         self.space = space
-        #: The outputs that other models of the campaign have, or 0. A model that returns bare
-        #: labels does not show its own number.
+        #: The number of outputs that the corpus or a model of --surrogate has, or 0. It helps
+        #: to count the classes of a model that returns bare labels.
         self.least_outputs = least_outputs
         #: What messages call the model.
         self.role = executor.traits.role
         #: The most rows that the model is given in one call.
         self.batch_size = executor.batch_size
-        #: The mean and the standard deviation that its inputs get. Each may be None.
+        #: The mean and the standard deviation with which inputs are normalised. Each may be None.
         self.normalisation = executor.preprocess.normalisation
         #: Whether its queries may be slow or paid for, so that no check should spend many.
         self.is_expensive = executor.traits.opaque or bool(executor.budget.rows_per_call)
@@ -68,7 +68,7 @@ class ModelProbe:
 
     @property
     def queries_left(self) -> float:
-        """The queries that the start may still make."""
+        """The number of queries that are left for the start-up. It is infinite without a limit."""
         return self._executor.budget.left
 
     def run(self, inputs: Tensor, normalisation: Normalisation | None = None) -> Answer:
@@ -86,12 +86,13 @@ class ModelProbe:
 
 
 class FindingMargin(NamedTuple):
-    """How firmly inputs have the outcomes of some findings. `minimize` follows its gradient."""
+    """Measures how clearly inputs fail as some findings do. `minimize` follows its gradient."""
 
     #: `measure(trial, findings)` returns `[rows]`, where `findings` is `[rows]` int64 and says
-    #: which finding each row belongs to. Higher is firmer.
+    #: which finding each row belongs to. A higher value means a clearer failure.
     measure: Callable[[Trial, Tensor], Tensor]
-    #: Whether a row has the outcome exactly if the measure is above 0. Otherwise it is a guide.
+    #: Whether a row has its finding's outcome if and only if the measure is above 0. If False, the
+    #: measure only shows the direction in which to search.
     is_exact: bool = False
 
 
@@ -118,10 +119,10 @@ class Task(ABC):
     score_name = ""
     #: Whether it reads `options.threshold`.
     takes_threshold = False
-    #: Whether components that do not set `any_task` may read its labels and scores. Those were
-    #: written for the built-in tasks, so leave this False.
+    #: Whether components that do not set `any_task` may read this task's labels and scores. Such
+    #: components were written for the built-in tasks, so leave this False.
     suits_every_component = False
-    #: Set it if `decode` turns a single output into two scores. `verify` must know.
+    #: Set it if `decode` turns a single output into two scores, so that `verify` can do the same.
     threshold: Threshold | None = None
 
     #: Its name in the campaign.
@@ -132,7 +133,8 @@ class Task(ABC):
     options: TaskOptions
     #: The names of the classes, if any are known. The corpus stores them.
     class_names: list[str] | None
-    #: The campaign. It is there for every method from `judge` on, but not while seeds are read.
+    #: The campaign. It is set after the seeds are read, so only `judge` and the methods below
+    #: `judge` may use it.
     setup: "Setup"
 
     def __init__(self, options: TaskOptions) -> None:
@@ -147,13 +149,14 @@ class Task(ABC):
 
     @classmethod
     def recognises(cls, labels: NDArray[Any] | None, options: TaskOptions) -> bool:
-        """Say whether this task is plainly meant, where the user has not given --task.
+        """Return whether these labels and options call for this task, if --task is not given.
 
-        Tasks are asked from the last one registered. By default a task must be named.
+        The last registered task that returns True is chosen. The default is False, so that the user
+        must name the task.
 
         Args:
             labels: `[seeds, ...]` as the user saved them, or None.
-            options: As the factory would get them.
+            options: The options that the task's factory would get.
         """
         return False
 
@@ -184,10 +187,10 @@ class Task(ABC):
         return labels
 
     def read_targets(self, targets: NDArray[Any], seeds: int) -> NDArray[np.int64] | None:
-        """Read the column `target` of SEEDS, which aims attacks. By default it is ignored.
+        """Read each seed's target class, from the column `target` of SEEDS. The default ignores it.
 
         Args:
-            targets: As the user saved them.
+            targets: The column, as the user saved it.
             seeds: The number of rows that there must be.
 
         Returns:
@@ -196,7 +199,7 @@ class Task(ABC):
         return None
 
     def decode(self, output: Output) -> Decoded:
-        """Read what the model returned for a batch. By default it must be a row of scores each.
+        """Decode the model's output for a batch. By default it must be a row of scores per input.
 
         Use torch operations, so that gradients pass through. Raise `output.error(...)` if the
         output has the wrong form.
@@ -208,12 +211,14 @@ class Task(ABC):
         """Return `[rows, ...]`: the model's answers, which become `Trial.predicted`."""
 
     def calibrate(self, model: ModelProbe, seeds: Seeds, answer: Answer) -> Decoded | None:
-        """Learn from the model's first answers how to read it. Return that in `state_dict`.
+        """Learn from the model's answers for the seeds how to decode its output.
+
+        `state_dict` must return what was learnt, so that a resumed campaign has it too.
 
         Args:
-            model: For further queries.
-            seeds: Without scores. Their labels are empty unless `seeds.labelled`.
-            answer: The model's, for all seeds, without `details`.
+            model: The model, for further queries.
+            seeds: The seeds, without scores. Their labels are empty unless `seeds.labelled`.
+            answer: The model's answers for all seeds, without `details`.
 
         Returns:
             The seeds' output decoded anew, if `decode` would now read it differently.
@@ -228,7 +233,7 @@ class Task(ABC):
         Args:
             model: The other model.
             target: The task of the model under test.
-            seeds: With the target's scores.
+            seeds: The seeds, with the target's scores.
 
         Returns:
             The number of scores that the other model gives.
@@ -237,13 +242,13 @@ class Task(ABC):
         return model.run(seeds.inputs(slice(2))).scores.shape[1]
 
     def reference(self, answer: Answer, labels: Tensor | None) -> Tensor:
-        """Say what must stay true for each seed. The result becomes the seeds' labels.
+        """Return the answer that each seed's mutants must keep. It becomes the seed's label.
 
         A task whose models make some error on nearly every seed should keep only what the model
-        gets right. For a new model, it is given its own earlier result as `labels`.
+        gets right. When a campaign gets a new model, `labels` is this method's earlier result.
 
         Args:
-            answer: The model's, for all seeds, without `details`.
+            answer: The model's answers for all seeds, without `details`.
             labels: From `read_labels`, or None if the user gave none.
 
         Returns:
@@ -265,11 +270,11 @@ class Task(ABC):
         return self.is_finite(seeds.scores)
 
     def check_answers(self, scores: Tensor, labels: Tensor) -> None:
-        """Refuse a replacement for a campaign's model that nothing could break, such as a constant.
+        """Refuse a campaign's new model if no input could break it, as with a constant output.
 
         Args:
-            scores: `[rows, outputs]`: the new model's, for some of the seeds.
-            labels: `[seeds, ...]`: the campaign's, for all of them.
+            scores: `[rows, outputs]`: the new model's scores for some of the seeds.
+            labels: `[seeds, ...]`: the campaign's stored labels.
 
         Raises:
             InputError: The model would pass only because it tells nothing apart. By default, that
@@ -282,7 +287,7 @@ class Task(ABC):
             )
 
     def is_finite(self, scores: Tensor) -> Tensor:
-        """Say which rows of `[rows, outputs]` scores are an answer at all. The rest always fail."""
+        """Return `[rows]` bool: which rows of `[rows, outputs]` scores are valid. The rest fail."""
         return scores.isfinite().all(-1)
 
     def state_dict(self) -> dict[str, Any]:
@@ -290,7 +295,7 @@ class Task(ABC):
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027 (it is optional)
-        """Take back what `state_dict` returned."""
+        """Restore the state that `state_dict` returned."""
 
     # Judging.
 
@@ -319,10 +324,10 @@ class Task(ABC):
         return list(answer_to_json(predicted))
 
     def probabilities(self, scores: NDArray[np.float32]) -> NDArray[np.float64] | None:
-        """Turn `[rows, outputs]` scores into probabilities that add up to 1, if they are such.
+        """Turn `[rows, outputs]` scores into probabilities, or return None if the task has none.
 
-        The highest is a finding's confidence, and `rank` needs them all. By default, only a
-        task with classes has any.
+        Each row adds up to 1. Its highest value is a finding's confidence, and `rank` needs the
+        whole row. By default, only a task with classes has probabilities.
         """
         return class_probabilities(scores, self.setup.seeds.scores) if self.has_classes else None
 
@@ -333,7 +338,8 @@ class Task(ABC):
     def move(self, labels: Tensor, matrices: Tensor) -> Tensor:
         """Move labels that have a place in the image, such as boxes, with a transformation.
 
-        If a task implements this, transformations that do not tell how they move are refused.
+        If a task implements this, transformations that do not report how they move the image are
+        refused.
 
         Args:
             labels: `[rows, ...]`.
@@ -400,9 +406,10 @@ class Task(ABC):
         return None
 
     def finding_margin(self, examples: Trial, outcomes: Tensor) -> FindingMargin | None:
-        """Return what guides `minimize` for a batch of findings, or None to go by verdicts alone.
+        """Return the margin that `minimize` follows for these findings, or None if there is none.
 
-        By default, it is the margin of the goal that has the outcome's number.
+        By default, it is the margin of the goal that has the outcome's number, or None if some
+        outcome is not the number of a goal.
 
         Args:
             examples: Each finding's stored example.

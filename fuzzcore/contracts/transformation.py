@@ -13,8 +13,8 @@ from fuzzcore.contracts.components import Mutator
 from fuzzcore.contracts.mutation import Mutants, Parents, Step
 from fuzzcore.contracts.setup import Setup
 
-#: `milder` offers these shares of an amount's distance from `neutral`. `minimize` keeps the best
-#: variant, and asks for milder variants of that one.
+#: Each variant of `milder` keeps one of these shares of the amount's distance from `neutral`.
+#: `minimize` keeps the best variant, and asks for milder variants of that one.
 _MILDER_SHARES = (0.25, 0.5, 0.75, 0.9)
 
 
@@ -56,7 +56,8 @@ class Transformation(Mutator):
     neutral = 0.0
     #: Whether its purpose is to move pixels. DeepHunter's rule allows one such link in a chain.
     geometric = False
-    #: The options, with their values, that a sweep needs. A sweep that is refused names them.
+    #: The options, with their values, that the user must set before the transformation can be
+    #: swept. They are only shown in the hint for a refused sweep.
     sweep_options: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, setup: Setup, low: float, high: float, grain: float | None = None) -> None:

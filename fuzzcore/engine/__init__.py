@@ -1,1 +1,1 @@
-"""The loop, and the contracts of the components that it drives."""
+"""The fuzzing loop, its queue and findings, and the checks on the components that it calls."""

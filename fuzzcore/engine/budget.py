@@ -38,7 +38,7 @@ class Limits:
     plateau: float | None = None
 
     def after(self, usage: Usage) -> "Limits":
-        """Return these limits, counted from what has been spent so far."""
+        """Return these limits with `usage` added to each, so that they count from that point."""
         pairs = zip(vars(self).values(), usage, strict=True)
         return Limits(*(None if limit is None else limit + used for limit, used in pairs))
 
@@ -65,7 +65,7 @@ class Limits:
 
 
 class StopStep(BaseException):
-    """Ends a step in its middle. It is no `Exception`, so that plugins' handlers let it pass."""
+    """Ends a step early. It is not an `Exception`, so that plugins' handlers let it pass."""
 
     def __init__(self, stopped: Stopped) -> None:
         self.stopped = stopped
@@ -85,7 +85,7 @@ class CommitTimer:
     _allowed_at: float = 0.0
 
     def add_elapsed(self, mutator: int | None = None) -> None:
-        """Count the time since the last call for the campaign, and for this mutator."""
+        """Add the time since the last count to the campaign's seconds, and to this mutator's."""
         now = time.monotonic()
         elapsed, self._counted_until = now - self._counted_until, now
         self.counters.seconds += elapsed

@@ -1,4 +1,4 @@
-"""Showing batches to the trackers, and queueing the rows that they value."""
+"""Showing batches to the trackers, and queueing the rows that they choose."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -61,7 +61,10 @@ class CoverageFeedback:
         return any(tracker.component.pairwise for tracker in self.trackers)
 
     def observe_seeds(self, trackers: Sequence[GuardedTracker]) -> None:
-        """Show these trackers the seeds, so that only what goes beyond the seeds is a gain."""
+        """Show these trackers the seeds, so that only what goes beyond the seeds is a gain.
+
+        A seed that a tracker puts in a cell joins the queue. Pairwise trackers are left out.
+        """
         trackers = [tracker for tracker in trackers if not tracker.component.pairwise]
         if not trackers:
             return
@@ -76,7 +79,10 @@ class CoverageFeedback:
             self.trim()
 
     def update(self, trial: Trial, entries: Tensor) -> list[Cells]:
-        """Return what each tracker values in a batch, whose parents are these queue entries."""
+        """Add a batch to each tracker's coverage, and return each tracker's gains and rows.
+
+        `entries` are the queue positions of the parents, which are run too for pairwise trackers.
+        """
         trial = replace(trial, goals=self.queue.columns["goals"][entries])
         if self.pairwise:
             trial = replace(trial, parent=self._run_parents(entries))
@@ -89,7 +95,7 @@ class CoverageFeedback:
         ]
 
     def enqueue(self, trial: Trial, gaining: Sequence[Cells], owner: int) -> None:
-        """Queue the rows that `update` returned."""
+        """Queue the rows that `update` returned, under this `Engine.owner`, and trim the queue."""
         has_joined = torch.zeros_like(trial.seed_ids, dtype=torch.bool)
         for number, cells in enumerate(gaining):
             if cells.cells is None:  # A row joins once, however many trackers value it.
@@ -111,7 +117,7 @@ class CoverageFeedback:
         return {tracker.name: tracker.coverage() for tracker in self.trackers}
 
     def _run_parents(self, entries: Tensor) -> Trial | None:
-        """Return None if the last few queries of a budget cannot pay for the parents."""
+        """Run the model on these queue entries. Return None if too few queries are left."""
         distinct, places = entries.unique(return_inverse=True)
         if len(distinct) > self.target.budget.left:
             return None

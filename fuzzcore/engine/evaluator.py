@@ -35,8 +35,9 @@ from fuzzcore.target.layers import Reading
 from fuzzcore.target.outputs import Answer
 from fuzzcore.util.paths import without_folders
 
-# Batch size, memory layout and hardware move ordinary logits by up to about 4e-5. Oracles divide
-# by the scores' unit, so that this holds at any scale.
+# A failure of less severity is not stored, since it may be rounding: batch size, memory layout and
+# hardware move ordinary logits by up to about 4e-5. Oracles divide by the scores' unit, so that
+# this holds at any scale.
 LEAST_SEVERITY = 1e-3
 #: The fields of `Results` that have one row for each oracle.
 _VERDICT_FIELDS = ("failed", "abstained", "outcome", "severity")
@@ -61,7 +62,7 @@ class Results:
     pairs: NDArray[np.int64]
     #: `[rows]`: what the model raised, in words, or "" where it answered.
     raised: NDArray[np.object_]
-    #: `[oracles, rows]`. Where the model raised, one more oracle at the end has failed the row.
+    #: `[oracles, rows]`. A row on which the model raised is failed by an extra, last oracle.
     failed: NDArray[np.bool_]
     abstained: NDArray[np.bool_]
     outcome: NDArray[np.int64]
@@ -79,7 +80,10 @@ class Results:
 
     @classmethod
     def joined(cls, parts: Sequence[Self], order: NDArray[Any], oracles: int) -> Self:
-        """Return the rows of all parts in this order, with verdicts for this many oracles."""
+        """Concatenate the parts' rows, and index them by `order`.
+
+        Verdicts are padded to `oracles` rows, since only a crash has a row for the extra oracle.
+        """
         columns = {}
         for name in vars(parts[0]):
             arrays = [getattr(part, name) for part in parts]
@@ -129,14 +133,18 @@ _HINT_FOR_SEVERAL_MODELS = (
 #: The calls that confirm a crash: True for the input, and False for its seed. The order is uneven,
 #: so that a service which fails periodically does not pass.
 _CRASH_CHECK_CALLS = (True, False, True, True, False, False, True, True, True, False)
-#: A model that fails at random passes those calls once in 800 times at worst, so it gets more.
+#: How often those calls are repeated for a flaky model. A model that raises at random matches one
+#: round by chance at most once in 800 times.
 _ROUNDS_IF_FLAKY = 3
 #: The pauses between tries of a seed on a black box. They add up to ten seconds.
 _PAUSES = [0.02 * 1.25**step for step in range(22)]
 
 
 class Evaluator:
-    """A sample passes through `admit`, `evaluate`, `confirm` and `evidence`, in that order."""
+    """Runs samples on the model, asks the oracles, and turns confirmed failures into findings.
+
+    A sample passes through `admit`, `evaluate`, `confirm` and `evidence`, in that order.
+    """
 
     def __init__(self, setup: Setup, target: Executor, oracles: Sequence[GuardedOracle]) -> None:
         self.setup, self.target, self.oracles = setup, target, oracles
@@ -155,8 +163,9 @@ class Evaluator:
     def confirms_alone(self) -> bool:
         """Whether a failure counts only if it happens in a batch of its own.
 
-        That holds where models are compared, since a quantised or half-precision copy often
-        depends on its batch by as much as it differs from the original.
+        That holds for a batch-sensitive target. It also holds where models are compared, since a
+        quantised or half-precision copy often depends on its batch by as much as it differs from
+        the original.
         """
         return bool(self.target.against_models) or self.target.traits.batch_sensitive
 
@@ -175,7 +184,7 @@ class Evaluator:
 
         Returns:
             The batch whole, or in pieces. A sample that makes the model raise is a piece without a
-            trial. A sample on which it raises only at times is left out.
+            trial. A sample on which it raises only sometimes is left out.
         """
         waiting, done = [samples], []
         while waiting:
@@ -196,7 +205,7 @@ class Evaluator:
         return done
 
     def evaluate_all(self, samples: Samples, alone: bool = False) -> tuple[Results, list[Trial]]:
-        """Like `evaluate`, for a caller that needs a verdict on every row.
+        """Like `evaluate`, but raise `ModelError` unless every row gets a verdict.
 
         Returns:
             The results in the order of `samples`, and the trials of the rows that were answered.
@@ -238,7 +247,8 @@ class Evaluator:
         """Run the candidates again, and return those that fail in the same way each time.
 
         Candidates that the budget cannot pay for are dropped. `runs_done` is 1 if `part` is itself
-        a second run. A crash needs no confirmation, since `evaluate` has repeated it.
+        a second run. All candidates are returned without a run if the models are repeatable, or if
+        `part` is a crash, which `evaluate` has repeated already.
         """
         if part.trial is None or self.is_repeatable:
             return candidates
@@ -256,7 +266,7 @@ class Evaluator:
         mutator: GuardedMutator | None,
         model_id: str,
     ) -> list[Evidence]:
-        """Describe confirmed candidates as the corpus stores them."""
+        """Return the record and the example that the corpus stores for each confirmed candidate."""
         if not candidates:
             return []
         setup, task, results, rows = self.setup, self._task, part.results, candidates.rows
@@ -327,14 +337,14 @@ class Evaluator:
         return np.asarray(is_same & again.significant[after])
 
     def _ask_oracles(self, trial: Trial, against: Sequence[Answer]) -> Results:
-        """Ask the oracles. An answer with NaN or infinity fails, whatever they say."""
+        """Return every oracle's verdicts. A row with NaN or infinity in its scores always fails."""
         verdicts = [oracle.judge(trial) for oracle in self.oracles]
         failed, abstained, outcome, severity = map(np.stack, zip(*verdicts, strict=True))
         answers: list[Trial | Answer] = [trial, *against]
         # Both are `[rows, models, ...]`, with the target first.
         is_finite = _by_model([self._task.is_finite(each.scores) for each in answers])
         predicted = _by_model([each.predicted for each in answers])
-        # Where no oracle has clearly failed such a row, the first oracle is made to.
+        # If no oracle has clearly failed a row with NaN or infinity, the first oracle fails it.
         forced = ~is_finite.all(1) & ~(failed & (severity >= LEAST_SEVERITY)).any(0)
         if forced.any():
             failed[:, forced] = abstained[:, forced] = False
@@ -344,7 +354,8 @@ class Evaluator:
         pairs = np.full(len(trial), -1)
         if self._task.has_classes:
             if not is_finite.all():
-                # A class with an infinite score stays, if an oracle has failed the row for it.
+                # Such a row has no predicted class, unless an oracle has failed it by itself and
+                # the target's scores hold no NaN.
                 is_finite[:, 0] |= ~forced & ~np.isnan(scores).any(1)
                 predicted[~is_finite] = -1
             is_pair = (predicted[:, 0] != labels) & (predicted[:, 0] >= 0)
@@ -403,7 +414,11 @@ class CrashIsolator:
         self.last_error: ModelRaised | None = None
 
     def wait_for_recovery(self, error: ModelRaised, seed: Tensor) -> Answer:
-        """Return the model's answer for a seed, or raise `ModelError` if it gives none any more."""
+        """After `error`, run a seed until the model answers, and return that answer.
+
+        If the seed raises too, the model is marked as flaky. Raise `ModelError` if every try fails,
+        or if `error` came from a model other than the target.
+        """
         target = self._target
         if error.role != target.traits.role:  # Only the target's crashes are findings.
             raise ModelError(error.cause, error.hint) from error.__cause__
@@ -420,7 +435,10 @@ class CrashIsolator:
         ) from error.__cause__
 
     def is_caused_by(self, sample: Samples, error: ModelRaised) -> bool:
-        """Return whether the model always raises this for the sample, and never for its seed."""
+        """Return whether the model always raises this for the sample, and never for its seed.
+
+        Errors are compared by their type. If the result is False, the model is marked as flaky.
+        """
         for is_input in _CRASH_CHECK_CALLS * (_ROUNDS_IF_FLAKY if self._target.traits.flaky else 1):
             expected = type(error.__cause__) if is_input else None
             if self._error_type(sample.inputs if is_input else sample.seeds) is not expected:
@@ -429,7 +447,10 @@ class CrashIsolator:
         return True
 
     def drop_batch(self, error: ModelRaised, seed: Tensor) -> None:
-        """Go on after a crash on inputs that are no samples, such as those of a gradient step."""
+        """Handle a crash that cannot become a finding, such as one within a gradient step.
+
+        Wait until the model answers for `seed`, and warn once. The caller drops the batch.
+        """
         self.wait_for_recovery(error, seed)
         self.last_error = error
         if not self._has_warned:

@@ -107,7 +107,10 @@ class FindingIndex:
         return [record for group in self._groups.values() for record in group.values()]
 
     def load(self, records: Iterable[FindingRecord]) -> None:
-        """Index stored findings. All are taken, though an undone dismissal may overfill a group."""
+        """Index stored findings. None is dropped, even if its group then exceeds `per_seed`.
+
+        That can happen after a dismissal is undone.
+        """
         for record in records:
             self._insert(record, is_stored=True)
 
@@ -126,7 +129,7 @@ class FindingIndex:
         return _REGIONS.index(region) * self._seeds
 
     def _note_no_room(self, mutator: int, groups: NDArray[np.int64]) -> None:
-        """Record that a failure was turned away by these full groups.
+        """Record that these groups were full, so that a failure of this mutator was not kept.
 
         A gate must know, in case all the findings that filled a group are dismissed later.
         """
@@ -134,7 +137,7 @@ class FindingIndex:
         self.seed_flags.findings_when_full[mutator, groups % self._seeds] = sizes
 
     def _rank(self, record: FindingRecord) -> tuple[bool, np.float32]:
-        """Return a key by which the lower is kept. A dismissed example yields to any other."""
+        """Return a key that sorts the better example first: not dismissed, and then closer."""
         return record in self.dismissals, np.float32(record.distance)
 
     def _insert(
@@ -146,7 +149,8 @@ class FindingIndex:
         group, old_key = self._groups[number], key
         needs_slot = not (key in group or is_stored or record in self.dismissals)
         if needs_slot and np.isfinite(self._to_enter[number]):
-            # It competes with the farthest. Ties go by key, since a resume changes the order.
+            # The group is full, so the record competes with its farthest finding that is not
+            # dismissed. Ties go by key, since a resume changes the order.
             old_key = max((r.distance, k) for k, r in group.items() if r not in self.dismissals)[1]
         old = group.get(old_key)
         wins = old is None or self._rank(record) < self._rank(old)
@@ -164,7 +168,7 @@ class FindingIndex:
         return True, old
 
     def _update_arrays(self, number: int) -> None:
-        """Copy one group's keys and distances into the arrays, which grow as needed."""
+        """Update group `number` in `_keys`, `_to_beat` and `_to_enter`, which grow as needed."""
         group, width = self._groups[number], self._keys.shape[1]
         if len(group) > width:
             self._keys = np.pad(self._keys, ((0, 0), (0, width)), constant_values=_FREE)

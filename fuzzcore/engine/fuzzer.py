@@ -35,9 +35,9 @@ from fuzzcore.target.executor import Executor
 _MOST_EMPTY_STEPS = 200
 #: If a tracker needs each parent to be run too, this many cheap mutants share one parent.
 _MUTANTS_PER_PAIRED_PARENT = 4
-#: Random rounding moves a value by less than half a level, so that one on the grid stays.
+#: Scales the noise of random rounding to under half a grid step, so a value on the grid is kept.
 _ALMOST_ONE = 0.99
-#: A step that waits for a black box is not interrupted sooner, since that wastes its queries.
+#: A step that waits for the model is not stopped before this time, since that wastes its queries.
 _PATIENCE_SECONDS = 3.0
 
 
@@ -56,14 +56,14 @@ class Engine:
     coverage: CoverageFeedback
     findings: FindingIndex
     rng: torch.Generator
-    #: What was counted with this random stream, and the sum over all earlier streams.
+    #: `counters` is what this random stream has counted, and `earlier` the sum of earlier streams.
     counters: Counters
     earlier: Counters
     limits: Limits
     model_id: str
     #: The campaign's time at the last new finding or coverage.
     last_progress: float = 0.0
-    #: The steps in a row that gave no sample.
+    #: The number of consecutive steps that gave no sample.
     _empty_steps: int = field(default=0, init=False)
 
     @property
@@ -116,7 +116,7 @@ class Engine:
 
         Args:
             interrupted: Returns whether a signal has come.
-            commit: Saves, and returns the seconds that this took. The caller makes the last one.
+            commit: Saves, and returns the seconds that this took. It is not called at the end.
             seconds: After this time the loop pauses, and returns None.
         """
         timer, progress = CommitTimer(self.counters, interrupted, commit), self.progress_key()
@@ -137,7 +137,7 @@ class Engine:
             before, progress = progress, self.progress_key()
             if progress != before:
                 self.last_progress = self.usage().time
-            # A turn for unattempted seeds may be empty, since those may be seeds that cannot move.
+            # A turn for a gate may be empty without harm: its seeds may have no valid mutants.
             if samples or for_gate is None:
                 self._require_samples(samples)
         return stopped
@@ -166,7 +166,10 @@ class Engine:
         self.note_other_answers(results)
 
     def note_other_answers(self, results: Results) -> None:
-        """Record whether any sample got another answer than its seed, as a gate requires."""
+        """Set `answer_changed` if the model's answer for a sample differs from that for its seed.
+
+        A gate needs this to notice a model that gives every input the same answer.
+        """
         if self.seed_flags.answer_changed[0]:
             return
         before = self.setup.seeds.scores[torch.from_numpy(results.seed_ids)].cpu().numpy()
@@ -179,7 +182,8 @@ class Engine:
     def _next_turn(self) -> tuple[Turn, Tensor | None]:
         """Choose the next mutator and its batch size.
 
-        If the turn is for seeds that a gate needs tried, their queue entries are returned too.
+        If the turn is for seeds that lack a real attempt, the parents' queue positions are returned
+        too, and otherwise None. Raise `OutOfQueries` if no mutator can afford a sample.
         """
         usage = self.usage()
         self.target.budget.left = self.limits.left("queries", usage)
@@ -206,7 +210,8 @@ class Engine:
     def _step(self, turn: Turn, for_gate: Tensor | None, timer: CommitTimer) -> int:
         """Run one batch, and return its number of samples.
 
-        `for_gate` holds the parents that a gate needs tried. If it is None, the scheduler picks.
+        `for_gate` holds the queue positions of the parents that `Attempts` chose. If it is None,
+        `_select` picks the parents.
         """
         number, mutator = turn.mutator, self.mutators[turn.mutator]
         access = ModelAccess(self.setup, self.target)
@@ -260,7 +265,10 @@ class Engine:
         step: Step,
         is_for_gate: bool,
     ) -> tuple[Samples, Tensor]:
-        """Return the valid mutants that are worth running, and the parent entry of every mutant."""
+        """Mutate the `picked` queue entries, and return the mutants that are admitted.
+
+        Also return the parent entry of every mutant, admitted or not, which `mutant_rows` indexes.
+        """
         component, space = mutator.component, self.setup.space
         parents = self.queue.parents(picked, component.note_size, rounds)
         fills_ball = is_for_gate and component.unguided and component.region == "ball"
@@ -327,7 +335,7 @@ class Engine:
         ]
 
     def _count_search(self, mutator: int, part: Evaluated) -> None:
-        """Count a batch of the loop, with what a gate needs to know about each seed."""
+        """Like `count`, but also record for each seed what gates and targeted attacks need."""
         guarded, results, flags = self.mutators[mutator], part.results, self.seed_flags
         aims = guarded.aims(part.samples.notes)
         if aims is not None and self.setup.task_plugin.has_classes:
@@ -341,7 +349,7 @@ class Engine:
         self.queue.tried[part.samples.seed_ids] = True
 
     def _make_tick(self, mutator: int, timer: CommitTimer) -> Callable[[], None]:
-        """Return `Step.tick` for the coming step. A long wait for the model calls it too."""
+        """Return `Step.tick` for the coming step, and have the budget call it during long waits."""
         tick, started = partial(self._tick, mutator, timer, self.rng.get_state()), time.monotonic()
 
         def tick_if_late() -> None:
@@ -352,7 +360,7 @@ class Engine:
         return tick
 
     def _tick(self, mutator: int, timer: CommitTimer, rng_before: Tensor) -> None:
-        """Stop or save in the middle of a step.
+        """In the middle of a step, raise `StopStep` at a limit or a signal, or commit if it is due.
 
         The generator is saved as it was before the step, so that a resume repeats the whole step.
         """
@@ -372,7 +380,7 @@ class Engine:
             self.rng.set_state(rng_now)
 
     def _require_samples(self, samples: int) -> None:
-        """Raise `RunError` if many steps in a row have given the model nothing to run."""
+        """Count the consecutive steps without `samples`, and raise `RunError` after too many."""
         crashes = self.evaluator.crashes
         self._empty_steps = 0 if samples else self._empty_steps + 1
         if samples:

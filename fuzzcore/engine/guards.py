@@ -70,12 +70,12 @@ class Guarded(Generic[C]):
     origin: str
     component: C
     setup: Setup
-    #: A component that broke in the middle of a call may be in no state worth saving.
+    #: Whether the component has raised or broken its contract. Its state may then be inconsistent.
     has_faulted: bool = False
 
     @property
     def hides_answers(self) -> bool:
-        """Whether the component is kept from the labels and scores of a task that it predates."""
+        """Whether labels and scores are hidden from the component, as it may not suit the task."""
         return not may_read_answers(self.component, self.setup.task_plugin)
 
     def implements(self, method: str) -> bool:
@@ -84,7 +84,7 @@ class Guarded(Generic[C]):
 
     @contextmanager
     def attribute_errors(self) -> Iterator[None]:
-        """Turn whatever the block raises into an error that names this component."""
+        """Turn any error in the block, except a `ModelError`, into a `fault` of this component."""
         with WatchedCall(f"the {self.kind} '{self.name}'"):
             try:
                 yield
@@ -103,7 +103,10 @@ class Guarded(Generic[C]):
             raise self.fault(f"reads {reads!r}, not a tuple of some of {known}.")
 
     def fault(self, what: str) -> RunError:
-        """Return the error for a broken contract. `what` continues "the mutator 'name' ..."."""
+        """Mark the component as faulted, and return the error to raise.
+
+        `what` continues the sentence "the mutator 'name' ...".
+        """
         self.has_faulted = True
         return RunError(
             f"the {self.kind} '{self.name}' (from {self.origin}) {what}",
@@ -116,7 +119,10 @@ class Guarded(Generic[C]):
     def _tensor(
         self, value: object, role: str, dtype: torch.dtype, shape: tuple[int, ...]
     ) -> Tensor:
-        """Return a result as a plain tensor on the campaign's device, if it has this form."""
+        """Return a component's result as a detached tensor of `dtype` on the campaign's device.
+
+        Raise a fault, which calls the result `role`, if its shape or its kind of dtype is wrong.
+        """
         if not isinstance(value, Tensor):
             raise self.fault(f"returned a {type(value).__name__} for {role}, not a torch tensor.")
         if _family(value.dtype) != _family(dtype) or value.layout != torch.strided:
@@ -137,7 +143,7 @@ class Guarded(Generic[C]):
         return tensor
 
     def _positions(self, value: object, role: str, count: int, end: int) -> Tensor:
-        """Return a result as `[count]` int64, if each lies from 0 to below `end`."""
+        """Return a result as `[count]` int64. Raise a fault unless each is from 0 to `end - 1`."""
         positions = self._tensor(value, role, torch.int64, (count,))
         if ((positions < 0) | (positions >= end)).any():
             raise self.fault(f"returned {role} outside 0 to {end - 1}.")
@@ -153,7 +159,7 @@ class Guarded(Generic[C]):
         return numbers
 
     def _filter(self, samples: Samples, choose: Callable[[Samples], object]) -> Samples:
-        """Return the samples that the component's mask keeps. A mask of None keeps all."""
+        """Return the samples that the bool mask from `choose` keeps. A mask of None keeps all."""
         with self.attribute_errors():
             mask = choose(self._copy(samples)) if len(samples) else None
         if mask is None:
@@ -165,13 +171,13 @@ class GuardedMutator(Guarded[Mutator]):
     """A mutator whose mutants are checked, and held to its limits."""
 
     kind, contract = "mutator", Mutator
-    #: For a table: the mutants that it last returned, before they were brought in bounds.
+    #: If inputs are table rows: the mutator's last mutants, before they were brought in bounds.
     _unclipped: Tensor | None = None
     _has_read_notes = _has_warned_of_clipping = False
 
     @property
     def lacks_admits(self) -> bool:
-        """Whether it seems meant to build on its own mutants, but is only ever given seeds."""
+        """Whether the mutator has read parents' notes, but gets only seeds for lack of `admits`."""
         mutator = self.component
         wants_seeds = mutator.unguided or mutator.in_rounds or self.implements("from_seeds")
         return self._has_read_notes and mutator.from_seeds and not wants_seeds
@@ -231,9 +237,9 @@ class GuardedMutator(Guarded[Mutator]):
         return None if result is None else self._checked(result, len(seeds))
 
     def how_to_sweep(self) -> str:
-        """Return the hint for a refused sweep.
+        """Return the hint for a refused sweep, which names the options that a sweep needs.
 
-        A sweep sets no option by itself, since it would then prove another claim than was asked.
+        The user must set those options, since they change the claim that the sweep proves.
         """
         assert isinstance(self.component, Transformation)
         options = ",".join(f"{key}={text}" for key, text in self.component.sweep_options.items())
@@ -247,7 +253,7 @@ class GuardedMutator(Guarded[Mutator]):
         with self.attribute_errors():
             try:
                 cases = self.component.critical(image)
-            except (ValueError, InputError) as error:  # That is a refusal, and no fault.
+            except (ValueError, InputError) as error:  # The transformation cannot be swept.
                 cases = error
         if isinstance(cases, Exception):
             raise InputError(
@@ -294,7 +300,7 @@ class GuardedMutator(Guarded[Mutator]):
         return self.expected(samples)
 
     def expected(self, samples: Samples) -> Samples:
-        """Return the samples with the right answers that follow from what the mutator did."""
+        """Return the samples with their labels changed by the mutator's `expect` and `matrices`."""
         task, notes = self.setup.task_plugin, samples.notes
         if self.implements("expect") and len(samples) and not self.hides_answers:
             has_values = task.answer_kind == "values"
@@ -430,7 +436,7 @@ class GuardedTracker(Guarded[Tracker]):
             self.component.profile(self._copy(trial))
 
     def update(self, trial: Trial) -> Cells:
-        """Return the tracker's result as `Cells`, in whichever form it was given."""
+        """Update the tracker, and return its result as `Cells`, even if it gave only gains."""
         with self.attribute_errors():
             result = self.component.update(self._copy(trial))
         gains = result.gains if isinstance(result, Cells) else result
@@ -465,7 +471,7 @@ class GuardedTracker(Guarded[Tracker]):
             self.component.evicted(cells)
 
     def coverage(self) -> dict[str, float | None]:
-        """Return the coverage as JSON. After a fault, return the last value that it had."""
+        """Return the coverage as JSON. After a fault, return the last value that was read."""
         if not self.has_faulted:
             with self.attribute_errors():
                 self._coverage = _coverage_json(*self.component.coverage())
@@ -515,7 +521,7 @@ def _size_of(value: object) -> int:
 
 
 def _coverage_json(covered: float, total: int | None) -> dict[str, float | None]:
-    """Convert a tracker's numbers, which may be tensors or NumPy's. NaN and infinity raise."""
+    """Return a tracker's coverage as plain Python numbers for JSON. NaN and infinity raise."""
     whole = int(covered)
     return {
         "covered": whole if whole == covered else float(covered),

@@ -23,9 +23,10 @@ _CACHED_VALUES = 2**19
 def constrain(
     setup: Setup, parents: Parents, mutants: Tensor, notes: Tensor, region: Region
 ) -> Samples:
-    """Bring one mutant of each parent in bounds, onto the grid and, in that region, into the ball.
+    """Make the mutants valid, and return them as samples. `parents` has a row for each mutant.
 
-    Mutants that then equal their seeds are dropped.
+    They are brought in bounds, onto the grid and, if `region` is "ball", into the ball. Mutants
+    that then equal their seeds are dropped.
     """
     space = setup.space
     if region == "ball":
@@ -84,7 +85,7 @@ class ModelAccess:
     def count_gradient_steps(
         self, flags: SeedFlags, mutator: int, picked: NDArray[np.int64], mutated: NDArray[np.int64]
     ) -> None:
-        """Share this step's useful gradients among the seeds.
+        """Record in `flags` how many steps along a gradient each seed had in this turn.
 
         Args:
             flags: Where the steps, and the seeds with a zero gradient, are recorded.

@@ -1,8 +1,8 @@
 """Which mutator runs next, and on how many parents. It never reads the clock, so runs repeat.
 
-`MutatorSchedule` shares the turns out by what each mutator yields. Such a search may neglect some
-seeds, and a gate passes no seed that was not tried enough, as `corpus/unresolved.py` defines it.
-So `Attempts` takes a growing share of the turns for those seeds.
+`MutatorSchedule` divides the turns by what each mutator yields in findings and coverage. Such a
+search may neglect some seeds, and a gate passes no seed without a real attempt, as
+`corpus/unresolved.py` defines it. So `Attempts` takes a growing share of the turns for those seeds.
 """
 
 import math
@@ -23,21 +23,23 @@ from fuzzcore.engine.queue import InputQueue
 
 #: The share of the work that a mutator keeps while it yields nothing, since that may change.
 _LEAST_SHARE = 0.02
-#: Where all mutators start from seeds, each is a test of its own, and this much is shared evenly.
+#: If all mutators start from seeds, each is a test of its own. This share of the work is then
+#: divided evenly among them, whatever they yield.
 _EVEN_SHARE = 0.6
-#: What a mutator's earlier turns still count for after one more.
+#: Each turn of a mutator multiplies its earlier yield and cost by this factor.
 _DECAY = 0.75
-#: A search has steps of at least this many rows, which grow only after this many steps.
+#: If mutants are mutated further, steps stay small: at most the largest of `_FEWEST_ROWS`, the
+#: number of seeds, and the samples so far divided by `_FEWEST_STEPS`.
 _FEWEST_ROWS, _FEWEST_STEPS = 64, 256
 
 
 class Turn(NamedTuple):
-    """One step's mutator, and its size."""
+    """The number of the mutator for one step, and the size of its batch."""
 
     mutator: int
-    #: The parents to pick.
+    #: The number of parents to pick.
     rows: int
-    #: The most samples that the budget lets come of them.
+    #: The most samples that the budget allows in this step.
     max_samples: float
 
 
@@ -57,7 +59,7 @@ class MutatorSchedule:
 
     @property
     def has_tried_all(self) -> bool:
-        """Whether each mutator has had a turn, apart from those that still save up for one."""
+        """Whether each mutator has had a turn, apart from those that need credit to run."""
         return all(cost or self._credit_needed(index) for index, cost in enumerate(self.state[1]))
 
     def next_turn(
@@ -66,8 +68,8 @@ class MutatorSchedule:
         """Return the next turn, or None if the budget allows no mutator a sample.
 
         Args:
-            samples: `[mutators]`: the samples that each has had.
-            rejected: `[mutators]`: its mutants that were dropped before the model ran.
+            samples: `[mutators]`: the number of samples that each has made.
+            rejected: `[mutators]`: how many of its mutants were dropped before the model ran.
             affordable: For each mutator that has turns, the most samples that it may make now.
         """
         _, costs, credit = self.state
@@ -105,7 +107,7 @@ class MutatorSchedule:
         costs[turn.mutator] = _DECAY * costs[turn.mutator] + cost
         rates = yields / np.maximum(costs, 1)
         weights = (rates / rates.max()) ** 2 if rates.any() else np.ones_like(rates)
-        # A mutator that still saves up for its first turn counts as much as the best.
+        # A mutator that is still collecting credit for its first turn gets the best one's weight.
         untried = [i for i in range(count) if not costs[i] and self._credit_needed(i)]
         weights[untried] = 1
         least = min(_LEAST_SHARE, 1 / count) if self._is_search else _EVEN_SHARE / count
@@ -113,9 +115,11 @@ class MutatorSchedule:
         credit[turn.mutator] -= cost
 
     def _credit_needed(self, index: int) -> float:
-        """Return the credit that a mutator needs before it may run an oversized batch.
+        """Return the credit that a mutator needs before it runs. It is 0 for most mutators.
 
-        The cheap mutators have then had some of their share, should a limit cut that batch short.
+        It is above 0 if the mutator's smallest batch costs more than a usual step. The cheap
+        mutators then get some of their share first, in case a limit ends the campaign in that
+        batch.
         """
         mutator = self.mutators[index]
         return max(0, min(mutator.least_rows, self._seeds) * mutator.cost - self._step_rows) / 2
@@ -147,20 +151,22 @@ class RoundRobin:
         return places.to(self._device), torch.from_numpy(rounds[chosen]).to(self._device)
 
 
-#: Where the search has stalled: the greatest share of the queries that `Attempts` takes, and
-#: the queries for each seed at which that share is reached.
+#: If the search has stalled: the greatest share of the queries that `Attempts` takes, and the
+#: number of queries per seed at which that share is reached.
 _STALLED_SHARE, _STALLED_AT = 0.75, 70
-#: The same where the search is busy, and still breaks seeds.
+#: The same two numbers if the search is busy, which means that it still breaks new seeds.
 _BUSY_SHARE, _BUSY_AT = 0.15, 300
 #: A search without gradients starts slowly. It does not count as stalled before each seed has had
 #: this many queries, times the square root of an input's size.
 _SLOW_START = 7
-#: The search is busy if the last half of its queries broke this share of the broken seeds, and one
-#: more. If it gains less, it can spare the queries.
+#: The search is fully busy if the seeds that broke in the last half of its queries number this
+#: share of all broken seeds, plus one. If fewer did, it can spare queries for `Attempts`.
 _BUSY_GAIN = 0.05
-#: A seed whose mutants are mostly rejected gets this many, or else its even share of the queries.
+#: `Attempts` gives up on a seed after this many random mutants, or after the seed's even share of
+#: the queries if that is more. Only a seed whose mutants are mostly rejected gets that far.
 _MOST_MUTANTS = 4 * LEAST_SAMPLES
-#: Of several local steps from one entry only the best is kept, so more at once would be wasted.
+#: The most local steps that `Attempts` takes from a seed at once, as only the best is kept. It is
+#: also the number of visits after which `Attempts` gives up on a seed's gradient steps.
 _LOCAL_COPIES = 8
 
 
@@ -174,7 +180,7 @@ class Need(NamedTuple):
 
 @dataclass(frozen=True)
 class Attempts:
-    """Plans the turns for seeds that were not tried enough, whether or not there is a gate."""
+    """Plans turns for unbroken seeds that lack a real attempt, whether or not there is a gate."""
 
     setup: Setup
     queue: InputQueue
@@ -183,7 +189,10 @@ class Attempts:
     mutators: Sequence[GuardedMutator]
 
     def next_need(self, queries: int) -> Need | None:
-        """Return what the next turn should make up for, or None if the search is to have it."""
+        """Return the mutants that the next turn should make, or None to leave it to the search.
+
+        `queries` is the campaign's total so far.
+        """
         if not self.scheduler.component.completes_attempts:
             return None
         flags, usable = self.queue.seed_flags, self.queue.usable.cpu().numpy()
@@ -208,8 +217,8 @@ class Attempts:
     def entries_for(self, need: Need, rows: int, order: NDArray[np.int64], owner: int) -> Tensor:
         """Return the best queue entry of each seed in `need`, once for each mutant that it lacks.
 
-        Seeds are finished one after another in `order`, since a gate with room to spare needs only
-        some of them.
+        At most `rows` entries are returned. Seeds are finished one after another in `order`, since
+        a gate that allows some unresolved seeds needs only part of them.
         """
         order, device = order[need.missing[order] > 0][:rows], self.setup.device
         seeds = torch.from_numpy(order.repeat(need.missing[order])[:rows]).to(device)
@@ -223,7 +232,7 @@ class Attempts:
         return entries[best[seeds]]
 
     def _allowed_queries(self, usable: NDArray[np.bool_], queries: int) -> float:
-        """Return how many of the queries so far may have gone to such turns.
+        """Return how many of the `queries` so far may have gone to the turns that this class plans.
 
         The share grows with the budget, so that a short search keeps nearly all of its queries.
         """
@@ -231,7 +240,8 @@ class Attempts:
         late = (broken_lately(flags, queries) & usable).sum()
         broken = (flags.broken.any(0) & usable).sum()
         busy = min(1, late / (_BUSY_GAIN * broken + 1))
-        # A gate counts the seeds that broke late twice more, so attempts can settle only the rest.
+        # A gate expects twice as many more seeds to break as have broken lately, so attempts can
+        # settle only the rest.
         open_share = max(0, 1 - (broken + 2 * late) / usable.sum())
         queries -= flags.start[0]
         per_seed = queries / usable.sum()

@@ -1,4 +1,4 @@
-"""The queue: every usable seed, and the mutants that the trackers have valued."""
+"""The queue: every usable seed, and the mutants that the trackers have chosen to keep."""
 
 import math
 
@@ -46,7 +46,7 @@ class InputStore:
         self.is_as_stored = False
 
     def put(self, inputs: Tensor, notes: Tensor, in_use: Tensor) -> Tensor:
-        """Store `inputs` in the first slots that are not `in_use`, and return those."""
+        """Store `inputs` and `notes` in the first slots not `in_use`, and return those slots."""
         is_free = torch.ones(len(self.inputs) + len(inputs), dtype=torch.bool, device=inputs.device)
         is_free[in_use] = False
         slots = is_free.nonzero().squeeze(1)[: len(inputs)]
@@ -83,7 +83,8 @@ class InputStore:
             blocks = math.ceil(slots / self.per_block)
             before, rows = len(self.inputs), blocks * self.per_block
             if rows > len(self._buffer):
-                # Room is reserved at once: unwritten memory is free, and a copy needs it twice.
+                # Reserve all the expected room at once. Memory costs nothing until it is written,
+                # while growing later would hold the old and the new buffer together.
                 most = max(rows, self._expected) * 5 // 4
                 self._buffer = self.inputs.new_empty((most, *self.inputs.shape[1:]))
                 self._buffer[:before] = self.inputs
@@ -114,7 +115,7 @@ class InputQueue:
     def __init__(
         self, setup: Setup, seed_ids: Tensor, seed_flags: SeedFlags, size: int, note_size: int = 0
     ) -> None:
-        """It starts with these seeds, and holds at most `size` mutants beside them."""
+        """Start the queue with these seeds. `size` is the most mutants that it may hold."""
         self._setup, self.seed_flags, self.size = setup, seed_flags, size
         #: How many of the entries are seeds.
         self.seeds = len(seed_ids)
@@ -141,7 +142,10 @@ class InputQueue:
         return torch.zeros_like(self.tried).index_fill_(0, self.columns["seed_ids"], True)
 
     def open_to(self, owner: int, only_seeds: bool) -> Tensor | None:
-        """Return the positions of the seeds and of this owner's entries, or None if that is all."""
+        """Return the positions of the entries that a mutator may take as parents, or None for all.
+
+        Those are the seeds and, unless `only_seeds`, the entries that have this `owner`.
+        """
         if only_seeds:
             return torch.arange(self.seeds, device=self._setup.device)
         is_open = self.columns["owners"] == owner
@@ -167,11 +171,18 @@ class InputQueue:
             self.columns[name].index_add_(0, entries, ones, alpha=amount)
 
     def reward(self, entries: Tensor) -> None:
-        """Record that these entries led to a gain. An entry in a cell goes by its gap instead."""
+        """Reset the `misses` of these entries, whose mutants had a gain.
+
+        Entries in cells are left alone, since `_replace_in_cells` decides when they have paid off.
+        """
         self.columns["misses"][entries[self.columns["keys"][entries] == NONE]] = 0
 
     def add(self, tracker: int, gaining: Cells, samples: Samples, owner: int | None) -> None:
-        """Add the rows that a tracker has valued. An `owner` of None means that they are seeds."""
+        """Queue the rows of `samples` that tracker number `tracker` has chosen in `gaining`.
+
+        A row with a cell replaces that cell's entry. An `owner` of None means that the rows are
+        seeds, whose inputs need no slot.
+        """
         rows = gaining.rows
         if not len(rows):
             return
@@ -195,7 +206,7 @@ class InputQueue:
             self._set({name: torch.cat([old, entries[name]]) for name, old in self.columns.items()})
 
     def evict(self, worth: Tensor) -> Tensor:
-        """Drop the excess of least `worth`, the older of equals first, and return their keys."""
+        """Drop the `excess` mutants of least `worth`, and return their keys. Ties go by age."""
         dropped = self.seeds + worth[self.seeds :].argsort(stable=True)[: self.excess]
         keys, stays = self.columns["keys"][dropped], torch.ones_like(worth, dtype=torch.bool)
         stays[dropped] = False
@@ -214,7 +225,10 @@ class InputQueue:
         return StoredQueue(self.seeds, columns, inputs, notes).take(np.arange(len(self)))
 
     def changes(self, part: str) -> dict[str, Record]:
-        """Return the records that bring this part of the stored queue up to date."""
+        """Return the records to commit: the table of entries, and the blocks that have changed.
+
+        `part` is added to the records' keys, and says which of the corpus's queues this is.
+        """
         columns = {name: column.cpu().numpy() for name, column in self.columns.items()}
         blocks = {f"{QUEUE}{part}/{n}": block for n, block in self.store.unsaved().items()}
         return {QUEUE + part: table_record(columns, self.seeds, self.store.per_block)} | blocks
@@ -232,7 +246,10 @@ class InputQueue:
         self.store.restore(stored)
 
     def _replace_in_cells(self, entries: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Put each entry in the place of its cell's old one, and return those of new cells."""
+        """Overwrite the old entry of each occupied cell, and return the entries of new cells.
+
+        If a cell's gap has shrunk enough, or its radius at all, its `misses` are reset.
+        """
         if self._by_key is None:
             self._by_key = self.columns["keys"].sort()
         keys, positions = self._by_key

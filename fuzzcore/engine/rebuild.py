@@ -29,9 +29,10 @@ def stored_samples(
     examples: Sequence[NDArray[Any]],
     mutator: GuardedMutator | None,
 ) -> Samples:
-    """Return findings of one region as samples.
+    """Return the examples of some findings as samples. The findings must share one region.
 
-    With the `mutator` that made them all, they get its notes and the answers that it expects.
+    If the `mutator` that made them all is given, the samples have the findings' notes and the
+    answers that the mutator expects.
     """
     device = seeds.compact.device
     notes = [record.notes if mutator else [] for record in records]
@@ -51,9 +52,9 @@ def stored_samples(
 def rebuild_coverage(
     engine: Engine, trackers: Sequence[GuardedTracker], example_of: ExampleReader
 ) -> None:
-    """Show trackers that have no state the seeds, the queue and the findings.
+    """Rebuild the coverage of fresh trackers, by running the seeds, the queue and the findings.
 
-    They fill their cells in the queue anew.
+    The queue entries in these trackers' cells are dropped, and the cells are filled again.
     """
     if not trackers:
         return
@@ -86,9 +87,13 @@ def rebuild_coverage(
 
 
 def prune_queue(engine: Engine, new_trackers: Callable[[], Sequence[GuardedTracker]]) -> None:
-    """Drop the entries that cover nothing beyond the other entries. Seeds and cells stay."""
+    """Drop the mutants that add no coverage to the other entries. Entries in cells always stay.
+
+    `new_trackers` makes fresh trackers, and is called once for each of the two passes.
+    """
     queue = engine.queue
-    # Each entry added to those before it, so the first pass goes from the newest to the oldest.
+    # Each entry was queued because it added to the older ones, so a pass from the oldest would keep
+    # them all. The first pass therefore goes from the newest to the oldest.
     for is_newest_first in (True, False):
         trackers = new_trackers()
         stays = (queue.columns["keys"] != NONE) | (queue.columns["slots"] == NONE)
@@ -109,11 +114,11 @@ def rejudge(
     example_of: ExampleReader,
     earlier: Evaluator | None = None,
 ) -> list[FindingRecord]:
-    """Judge an old model's findings on the engine's model, and keep those that still fail.
+    """Judge an old model's findings again, and add those that still fail to the engine's index.
 
     Returns:
-        The rest, each marked as fixed or as inconclusive. To count as fixed, a finding must also
-        pass the `earlier` oracles.
+        The other findings, each retired as "fixed" or, if that is not certain, as "moot". To count
+        as fixed, a finding must also pass `earlier`, which judges by the old model's limits.
     """
     usable, retired = engine.queue.usable.cpu().numpy(), []
     flags = engine.seed_flags
@@ -151,7 +156,7 @@ def _finding_batches(
 
 
 def _queued_batches(engine: Engine, entries: Tensor) -> Iterator[tuple[int, Samples]]:
-    """Yield queue entries in batches with one owner. Their `mutant_rows` are queue positions."""
+    """Yield `(owner, samples)` batches of these entries. `mutant_rows` are queue positions."""
     queue, owners = engine.queue, engine.queue.columns["owners"][entries]
     for owner in owners.unique().tolist():
         for part in entries[owners == owner].split(engine.target.step_rows):
@@ -165,7 +170,10 @@ def _queued_batches(engine: Engine, entries: Tensor) -> Iterator[tuple[int, Samp
 
 
 def _trials(engine: Engine, batch: Samples, trackers: Sequence[GuardedTracker]) -> Iterator[Trial]:
-    """Yield a batch as trackers need it. Parents are not stored, so each seed stands in for one."""
+    """Run a batch, and yield its trials for these trackers. Rows that crash are left out.
+
+    Parents are not stored, so a pairwise tracker gets each row's seed as its parent.
+    """
     readings = readings_for(trackers)
     for _, trial, _ in engine.evaluator.evaluate(batch, readings):
         if trial is not None:

@@ -1,7 +1,7 @@
 """Checking the calls of a task, so that a fault names the plugin at fault.
 
-Plugins call the task too, through `setup.task_plugin`. So its own methods are wrapped, and no
-object stands in front of it as the guards of components do.
+Plugins call the task too, through `setup.task_plugin`. So the checks replace the methods of the
+task object itself. A component, in contrast, is wrapped in a separate `Guarded` object.
 """
 
 import functools
@@ -63,7 +63,10 @@ _RESULTS: dict[str, tuple[str, Callable[..., bool]]] = {
 
 
 def guard_task(task: Task, who: str) -> None:
-    """Make each method of the contract check its result, and name `who` in what it raises."""
+    """Wrap the task's methods in place, so that an exception in one names `who` as its cause.
+
+    The methods in `_RESULTS` also have their results checked, unless they are called with keywords.
+    """
     for name, member in vars(Task).items():
         if callable(member) and not name.startswith("_"):
             setattr(task, name, _guarded(getattr(task, name), name, who))

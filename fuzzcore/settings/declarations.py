@@ -42,7 +42,7 @@ class Trait(enum.Flag):
     AS_TYPED = enum.auto()
     #: The report's command leaves it out while it has its default.
     OMITTED_IF_DEFAULT = enum.auto()
-    #: It may hold a data set, which only the start reads. Workers are not sent it.
+    #: It may hold a data set, which only the start-up reads. It is not sent to workers.
     DATA = enum.auto()
 
 
@@ -466,8 +466,8 @@ class Settings:
 #: Every declaration, by the name of its setting.
 SETTINGS: dict[str, Setting] = {each.name: each.metadata["setting"] for each in fields(Settings)}
 
-#: Corpora and their reports have had these keys in this order since release 0.1.0. Any other
-#: setting follows them, and needs no entry here.
+#: The order of these keys in corpora and reports. Do not change it, since it is that of release
+#: 0.1.0. Any other setting follows them, and needs no entry here.
 _RELEASED_ORDER = (
     *("seeds", "size", "resize", "crop", "classes", "features", "label", "profile", "task"),
     *("radius", "norm", "mean", "std", "rng", "findings_per_seed", "batch_size", "max_seeds"),

@@ -26,7 +26,8 @@ from fuzzcore.settings.declarations import (
 def parse_settings(given: Mapping[str, Any], file: object = None) -> dict[str, Any]:
     """Return the given values, parsed. A value of None counts as not given.
 
-    Errors speak of flags or, if the values come from a `file`, of its keys.
+    An unknown key or a bad value raises `InputError`. The message names the flag or, if the values
+    come from a `file`, the key and the file.
     """
     place = f" in {file}" if file else ""
     for key in given:
@@ -47,7 +48,7 @@ def parse_settings(given: Mapping[str, Any], file: object = None) -> dict[str, A
 
 @cache
 def _validator(name: str) -> TypeAdapter[Any]:
-    """Return what parses a setting's value, and then checks its type and its bounds."""
+    """Return a validator that parses a setting's value, and then checks its type and its bounds."""
     declared, field_type = SETTINGS[name], Settings.__annotations__[name]
     # pydantic inspects a validator's signature, which a type such as `str` does not have.
     parse = BeforeValidator(lambda value: declared.parse(value) if declared.parse else value)
@@ -98,7 +99,7 @@ def parse_for_run(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_toml(file: Traversable) -> dict[str, Any]:
-    """Return a TOML file's values. Its keys may be written as flags are, and in any case."""
+    """Return a TOML file's values, with its keys in lower case and with "_" in place of "-"."""
     text = read_text(file, "file") if isinstance(file, Path) else file.read_text(encoding="utf-8")
     try:
         written = tomllib.loads(text)

@@ -71,7 +71,7 @@ def in_lower_case(value: object) -> str:
 
 
 def as_label(value: object) -> str:
-    """Parse the name of the labels' column, or the names of several."""
+    """Return the name of the labels' column. A list of names is joined with commas."""
     return ",".join(map(str, as_list(value)))
 
 

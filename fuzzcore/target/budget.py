@@ -14,9 +14,9 @@ _WINDOW_MARGIN = 1.02
 
 
 class OutOfQueries(BaseException):
-    """The budget cannot pay for a call.
+    """Raised when a call of the model needs more queries than are left.
 
-    It is no `Exception`, so that the handlers of plugins' errors let it pass.
+    It is not an `Exception`, so that the handlers of plugins' errors let it pass.
     """
 
 
@@ -56,7 +56,7 @@ class QueryBudget:
             self.left, self._uncollected = before
 
     def wait_for_rate(self, rows: int) -> None:
-        """Wait until a call with this many rows keeps every second within --rate."""
+        """Wait until --rate allows a call with this many rows, and record that call as made."""
         if self.rows_per_call is None:
             return
         while self._recent_calls and self._recent_rows + rows > self.rows_per_call:
@@ -66,7 +66,7 @@ class QueryBudget:
         self._recent_rows += rows
 
     def wait(self, seconds: float) -> None:
-        """Sleep in short pieces, so that the pause is not taken for a hang."""
+        """Sleep in short pieces. After each, call `on_wait`, and report to the hang detector."""
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0:
             time.sleep(min(left, _LONGEST_SLEEP_SECONDS))

@@ -37,7 +37,7 @@ emergency_saves: list[Callable[[], None]] = []
 
 
 class Aborted(BaseException):
-    """Ends a run from within a call. It is no `Exception`, so it cannot become a finding."""
+    """Ends a run from within a call. It is not an `Exception`, so it cannot become a finding."""
 
     def __init__(self, error: RunError) -> None:
         super().__init__(error.cause)
@@ -55,7 +55,8 @@ _thread = _ThreadState()
 class WatchedCall:
     """A `with` block around a call into a model or a plugin. `role` names the code in messages.
 
-    `sys.exit` within the block raises `Aborted`.
+    The block is recorded in `activity`, so that a hang is noticed. `sys.exit` within the block
+    raises `Aborted`.
     """
 
     __slots__ = ("aborted", "role", "state")
@@ -176,7 +177,7 @@ class HangDetector:
         return self.seconds > self._timeout
 
     def _did_io(self, pid: int | None) -> bool:
-        """Return whether the process has read or written enough since this was last true.
+        """Return whether the process has read or written 1 MiB since the result was last True.
 
         Imports, downloads and reading weights all show in the bytes that Linux counts.
         """

@@ -58,7 +58,7 @@ def definition_digest(model: Model) -> str:
 
 
 def code_digests(module: nn.Module, file: Path | None) -> list[bytes]:
-    """Return the sorted digests of the model's code, except `file`. They depend on no paths.
+    """Return the sorted digests of the model's code, except `file`. Moving a file changes none.
 
     The user's own files are followed through their imports. A file of an installed package counts
     only if it defines a layer, or if one of the user's files imports it.
@@ -101,7 +101,7 @@ class _CodeCollector:
                     waiting += _imported_files(path, source)
 
     def _parts_of(self, value: Any) -> list[Any]:
-        """Collect the value's own code, and return the objects in it that may hold more."""
+        """Hash the code that defines `value`, and return its parts that may hold more code."""
         kind = type(value)
         if issubclass(kind, dict | list | tuple):
             items = value.values() if issubclass(kind, dict) else value

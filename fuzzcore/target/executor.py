@@ -48,7 +48,7 @@ class ModelTraits:
     role: str
     #: Whether only its outputs are used, because of --black-box or because it is opaque.
     black_box: bool
-    #: Whether it has nothing but outputs to give: no gradients and no layers.
+    #: Whether the model itself offers no gradients and no layers, with or without --black-box.
     opaque: bool
     #: Whether its loader vouches that a row's answer depends on that row alone.
     declared_repeatable: bool
@@ -65,7 +65,7 @@ class ModelTraits:
 
     @property
     def batch_sensitive(self) -> bool:
-        """Whether the other rows of a batch may move an answer by more than a finding's margin."""
+        """Whether a batch's other rows may change an answer enough to make or undo a failure."""
         return self.gives_labels or self.nondeterministic or self.low_precision
 
     @property
@@ -89,16 +89,18 @@ _RETRIES_IF_FLAKY = 6
 def default_batch_size(input_size: int, device: torch.device) -> int:
     """Return the rows for one call of a model whose inputs have this many values.
 
-    A rule decides, and no timer, so that runs repeat. On a CPU, activations should fit the cache.
+    The size comes from a formula and not from timing, so that runs repeat. On a CPU, activations
+    should fit the cache.
     """
     values, most = (2**19, 512) if device.type == "cpu" else (2**24, 8192)
     return min(most, max(4, 2 ** round(math.log2(max(1, values / input_size)))))
 
 
 def _default_step_rows(batch_size: int, weights: int, device: torch.device) -> int:
-    """Return the rows for one step of the loop, whose fixed costs a few batches share.
+    """Return the rows for one step of the loop: a few batches, which share the step's fixed costs.
 
-    Heavy models and huge inputs get short steps, so that a campaign can stop promptly.
+    Models with many `weights` and huge inputs get short steps, so that a campaign can stop
+    promptly.
     """
     affordable = (2**30 if device.type == "cpu" else 2**36) // max(1, weights)
     wanted = max(4 * batch_size, 128 if batch_size >= 16 else 16)
@@ -134,7 +136,7 @@ class Executor:
         #: The other models of the campaign. Their rows do not count as queries.
         self.against_models, self.surrogates = against_models, surrogates
         self.budget = QueryBudget(rate)
-        #: It is empty until a component needs the layers.
+        #: The model's layers. The map is empty until a component needs layers or gradients.
         self.layer_map = LayerMap()
         # The seeds have the target's size already. Another model may need its own.
         resize_to = model.fit.result if space.kind == "image" and role != TARGET else None
@@ -165,7 +167,7 @@ class Executor:
         self._in_low_precision = self._has_warned_of_idle_layer = self._has_been_put_off = False
 
     def learn(self, **traits: Any) -> None:
-        """Record what was seen of the model, as fields of `ModelTraits`."""
+        """Replace these fields of `traits`, after running the model has shown their values."""
         self.traits = replace(self.traits, **traits)
 
     def traits_json(self) -> dict[str, Any]:
@@ -178,14 +180,17 @@ class Executor:
         }
 
     def restore_traits(self, stored: Mapping[str, Any]) -> None:
-        """Take back what `traits_json` returned."""
+        """Restore the traits and the memory layout that `traits_json` returned.
+
+        An opaque model without --rate also gets its stored limit on the rows of a step.
+        """
         self.learn(gives_labels=stored["gives_labels"], nondeterministic=stored["is_unsteady"])
         self.use_channels_last(stored["channels_last"])
         if self.traits.opaque and not self.budget.rows_per_call:
             self.limit_rows(stored["step_rows"])
 
     def limit_rows(self, rows: int) -> None:
-        """Give no step, and so no call of the model, more rows than this."""
+        """Lower `batch_size` and `step_rows` to at most `rows`."""
         self.batch_size, self.step_rows = min(self.batch_size, rows), min(self.step_rows, rows)
 
     def use_channels_last(self, wanted: bool) -> bool:
@@ -212,8 +217,8 @@ class Executor:
     ) -> Answer:
         """Return the answer for `[rows, *shape]` inputs, without gradients.
 
-        `alone` runs each row by itself, unless the model is repeatable. That keeps rows from
-        bearing on each other, as they do in dynamic quantisation.
+        The answer has these `readings` of the layers. `alone` runs each row by itself, unless the
+        model is repeatable, so that rows cannot affect each other as in dynamic quantisation.
         """
         alone = alone and not self.traits.repeatable
         with torch.no_grad():
@@ -287,9 +292,11 @@ class Executor:
     def _in_batches(
         self, inputs: Tensor, work: Callable[[Tensor, slice], T], alone: bool = False
     ) -> list[T]:
-        """Return the result of `work` for each batch of the inputs.
+        """Return `work(batch, rows)` for each batch of the inputs, or for each row if `alone`.
 
-        A batch that does not fit in memory costs no queries. It is halved, as are all after it.
+        Raise `OutOfQueries` first if the budget cannot pay for all rows. A batch that does not fit
+        in memory costs no queries, and halves `batch_size` for good. If a flaky model raises, the
+        batch is tried a few more times.
         """
         if len(inputs) > self.budget.left:
             raise OutOfQueries
@@ -342,7 +349,11 @@ class Executor:
         return Answer(scores, logits, values, decoded.labels, predicted, decoded.details)
 
     def _call(self, inputs: Tensor, hooks: ForwardHooks | None) -> object:
-        """Call the module on one batch, and again for as long as it raises `Retry`."""
+        """Preprocess one batch, call the module, count the queries, and return the raw output.
+
+        The call is repeated for as long as the module raises `Retry`. Any other exception becomes
+        `ModelRaised`.
+        """
         role = self.traits.role
         while True:
             self.budget.wait_for_rate(len(inputs))
@@ -366,7 +377,7 @@ class Executor:
                 raised.role = role
                 raise raised from error
             finally:
-                if pause is None:  # A call that was put off is no query.
+                if pause is None:  # A call that raised `Retry` costs no queries.
                     self.budget.spend(len(inputs))
             if not self._has_been_put_off:
                 self._has_been_put_off = True

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from fuzzcore.target.layers import Layer, LayerMap, Reading
 
-#: The name of the last layer. The parentheses keep it apart from the name of any module.
+#: The name of the last layer. The parentheses prevent a clash with the name of a module.
 LOGITS = "(logits)"
 
 _ACTIVATIONS = {
@@ -60,7 +60,7 @@ class ForwardHooks(TorchFunctionMode):
         self.softmax: tuple[Tensor, Tensor] | None = None
 
     def enter(self, name: str, tensor: Tensor | None, module: nn.Module | None) -> None:
-        """Receive a call's first input, which it may overwrite. A function has no `module`."""
+        """Receive a call's first input, which the call may overwrite. Functions have no module."""
 
     def leave(self, name: str, tensor: Tensor | None) -> None:
         """Receive a call's first output."""

@@ -88,7 +88,7 @@ class ModelInfo:
         """The layers that count for coverage, in the order in which they run.
 
         Raises:
-            Unavailable: The model shows no layers, as a black box does not.
+            Unavailable: No layers were found, or the model is used as a black box.
         """
         traits, layers = self._executor.traits, self._discover().layers
         if layers:
@@ -137,7 +137,10 @@ class ModelInfo:
 
 
 def discover_layers(target: Executor, seeds: Seeds, globs: Sequence[str] | None) -> LayerMap:
-    """Find a model's layers, and give the executor their map. `globs` are --layers."""
+    """Find a model's layers, its kind of output and whether it gives gradients.
+
+    The map is returned, and also set as `target.layer_map`. `globs` are the patterns of --layers.
+    """
     size = min(3, target.batch_size)
     larger = torch.arange(size, device=seeds.compact.device) % len(seeds)
     batches = [seeds.inputs(larger[: max(1, size - 1)]), seeds.inputs(larger)]
@@ -150,8 +153,8 @@ def discover_layers(target: Executor, seeds: Seeds, globs: Sequence[str] | None)
         layers = _choose_layers(target.module, small, large, globs)
         target.layer_map = LayerMap(outputs=outputs)  # A gradient depends on the kind of output.
         layer_map = LayerMap(layers, outputs, _why_no_gradients(target, batches[0]))
-    # Scaled probabilities, such as percentages, show only over many rows. The seeds' scores are
-    # those rows, but only for the target.
+    # Scaled probabilities, such as percentages, can be recognised only over many rows. The seeds'
+    # stored scores give enough rows, but only for the target.
     has_scores = target.traits.role == TARGET and not target.traits.gives_labels
     if not target.task.has_classes:  # Other outputs are taken as they are, even if they sum to 1.
         layer_map = replace(layer_map, outputs="logits")
@@ -168,7 +171,8 @@ class _Weighted(NamedTuple):
     is_dense: bool
     #: The number of features or channels that it takes.
     inputs: int
-    #: The shape of the last tensor before it that had positions as well as channels.
+    #: The shape of the last earlier tensor with more than two dimensions, which a dense layer may
+    #: take in flattened form.
     unflattened: torch.Size
 
 
@@ -180,7 +184,7 @@ class _Call:
     #: None for a function.
     module: nn.Module | None
     input: Tensor | None
-    #: The number of weighted calls that had been made when this call began, and when it ended.
+    #: How many dense layers and convolutions had run when this call began, and when it ended.
     weighted_before: int
     weighted_after: int = 0
     output: Tensor | None = None
@@ -247,7 +251,7 @@ class _Recorder(ForwardHooks):
             self._unflattened = result.shape
 
     def _placeholder(self, tensor: Tensor | None) -> Tensor | None:
-        """Return a tensor with the same shape and no values. One tensor always gets the same.
+        """Return a tensor of the same shape without values. Each tensor has one such placeholder.
 
         Keeping the values of every layer could take more memory than the model does.
         """
@@ -356,7 +360,10 @@ def _matching(names: list[str], globs: Sequence[str]) -> list[str]:
 def _with_weights(
     before: Layer, after: Layer, between: list[_Weighted], parameter_names: dict[int, str]
 ) -> Layer:
-    """Return `after` with the name of the weights that lead to it from `before`, if any do."""
+    """Return `after` with the name of the weights that lead to it from `before`, if any do.
+
+    `between` holds the dense layers and convolutions that ran between the two layers.
+    """
     for weights, is_dense, inputs, unflattened in between:
         is_flattened = is_dense and inputs != before.neurons and unflattened[1:].numel() == inputs
         reads_before = inputs == before.neurons or (is_flattened and inputs % before.neurons == 0)

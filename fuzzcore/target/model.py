@@ -339,7 +339,7 @@ def _as_table(output: Any, rows: int) -> NDArray[np.float32] | None:
 def _move_to_top(
     probabilities: NDArray[np.float32], columns: NDArray[np.int64]
 ) -> NDArray[np.float32]:
-    """Mix each row with certainty of its column, until that column is just the likeliest."""
+    """Blend each row with a one-hot row for its column, until that column is barely the highest."""
     rows = np.arange(len(probabilities))
     gaps = probabilities.max(1) - probabilities[rows, columns]
     weights = (gaps + _MAX_MARGIN * (2 - gaps.clip(max=1)) / 2) / (1 + gaps)
@@ -349,6 +349,6 @@ def _move_to_top(
 
 
 def _estimator_error(cause: str) -> BaseException:
-    """Return an error that ends the run. An ordinary one from a model would become a finding."""
+    """Return an `Aborted` that ends the run. An ordinary exception would become a finding."""
     hint = "Name its `predict` or its `predict_proba` as the model, as in model.py:clf.predict."
     return abort(ModelError(cause, hint))

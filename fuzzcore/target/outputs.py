@@ -28,9 +28,9 @@ _LEAST_PROBABILITY = 2.0**-24
 class Decoded(NamedTuple):
     """What `Task.decode` makes of a model's output for one batch."""
 
-    #: `[rows, outputs]` float32, as wide for every input. A task with a larger output gives a
-    #: digest of it, such as each class's best confidence. The seeds' scores are stored, and tell
-    #: whether a model is still the same.
+    #: `[rows, outputs]` float32, with the same width for every input. A task with a larger output
+    #: gives a summary of it, such as each class's best confidence. The seeds' scores are stored,
+    #: and tell whether a model is still the same.
     scores: Tensor
     #: `[rows, ...]`: whatever else the task needs to predict and to measure margins, such as a
     #: detector's boxes. Keep its gradients.
@@ -59,7 +59,7 @@ class Answer(NamedTuple):
 
 
 def join_answers(parts: Sequence[Answer]) -> Answer:
-    """Return one answer for the pieces of a batch, without gradients."""
+    """Concatenate the answers for the pieces of a batch. The result has no gradients."""
 
     def join(column: Sequence[Any]) -> Any:
         if isinstance(column[0], dict):
@@ -113,7 +113,7 @@ class Output:
 
     @cached_property
     def main(self) -> Any:
-        """The part that holds the scores: a tensor if it holds numbers, and else as it came."""
+        """The part of `value` that holds the scores: a tensor if numeric, or else unchanged."""
         if self.key is None and isinstance(self.value, Tensor):
             return self.value
         part = self._main_part()
@@ -219,7 +219,7 @@ class Decoder(Protocol):
 
 
 def _named_parts(output: object) -> dict[str, Any] | None:
-    """Return a model's several outputs by name, or None if it has one.
+    """Return a model's outputs by name or position, or None if it returned a single output.
 
     A list of numbers, of names or of rows is one output.
     """

@@ -98,8 +98,8 @@ def _shape_for(
 ) -> tuple[int, ...]:
     """Return the seeds' `shape` in the form that the model has `declared`.
 
-    Dimensions of size 1 may come and go, and a grey image may be flattened. Anything else is
-    refused, since the order of the values would be a guess.
+    Dimensions of size 1 may be added or dropped, and a grey image may be flattened. Anything else
+    raises `InputError`, since the order of the values would be a guess.
     """
     if declared is None:
         return shape

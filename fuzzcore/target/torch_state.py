@@ -45,7 +45,7 @@ def using_threads(count: int | None) -> Iterator[None]:
 def exact_arithmetic(device: torch.device) -> AbstractContextManager[object]:
     """Return a context in which cuDNN is deterministic, and computes in full float32.
 
-    By default it rounds to 10 bits, which moves logits by more than a finding's margin.
+    By default cuDNN rounds to TF32's 10 bits, which moves logits enough to make or undo a failure.
     """
     if device.type != "cuda":
         return nullcontext()

@@ -36,7 +36,7 @@ class _DictPlaceholder:
 
 
 def load_weights(module: nn.Module, state: dict[str, Any], path: Path) -> None:
-    """Load the state dict from `path` into the module. Raise `InputError` unless all keys fit."""
+    """Load `state` into the module. Raise `InputError`, which names `path`, unless all keys fit."""
     module_keys = {key.replace(_COMPILED, ""): key for key in module.state_dict()}
     state = _without_prefix(state, set(module_keys))
     state = {module_keys.get(key, key): value for key, value in state.items()}
@@ -100,7 +100,7 @@ def _unpickle_safely(path: Path) -> object:
 
 
 def _without_prefix(state: dict[str, Any], expected: set[str]) -> dict[str, Any]:
-    """Drop what wrappers put before every key, such as `module.`, if that makes the keys fit."""
+    """Strip a prefix that all keys share, such as `module.`, if some keys then match `expected`."""
     stripped = state
     while not stripped.keys() <= expected:
         prefixes = {key.partition(".")[0] for key in stripped}

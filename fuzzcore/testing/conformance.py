@@ -51,7 +51,7 @@ _DEFAULT_SETTINGS = {
 }
 #: A run is cut into steps of this many samples, so that components are called several times.
 _STEP_SAMPLES = 50
-#: The rows of a batch that is judged, and the draws of a transformation's parameters.
+#: The number of rows in a batch to judge, and of parameters to draw for a transformation.
 _ROWS, _DRAWS = 64, 500
 #: A margin that is nearer to 0 than this may disagree with a verdict by rounding.
 _CLEAR_MARGIN = 1e-3
@@ -247,10 +247,10 @@ def _require(condition: object, message: str) -> None:
 
 @contextmanager
 def _checked_campaign(key: str, spec: str, settings: Mapping[str, Any]) -> Iterator[Session]:
-    """Yield an open campaign with a component that has passed the checks for every kind.
+    """Run the checks that apply to every kind of component, and yield the campaign's session.
 
-    The component is the first in the setting `key`. An error within the block is reported as its
-    fault.
+    `spec` is put first in the setting `key`. A failed check or a `RunError`, also within the block,
+    raises an `AssertionError` that names `spec`.
     """
     specs = spec if key == "task" else [spec, *parse_settings(settings).get(key, [])]
     given = parse_settings({**_DEFAULT_SETTINGS, **settings, key: specs})
@@ -303,7 +303,7 @@ def _check_resume(session: Session, given: Mapping[str, Any], corpus: Path, samp
 
 
 def _run(session: Session, samples: int) -> object:
-    """Run more samples, and return a value that differs if two runs did anything differently."""
+    """Run this many more samples, and return a fingerprint by which two runs are compared."""
     engine, inputs_digest = session.engine, hashlib.sha256()
 
     def hash_inputs(_: object, inputs: tuple[torch.Tensor]) -> None:
@@ -325,7 +325,7 @@ def _run(session: Session, samples: int) -> object:
 
 
 def _evaluate(engine: Engine, samples: Samples, *trackers: GuardedTracker) -> Trial:
-    """Return the samples with the model's answers, and with what the trackers read."""
+    """Run the samples, and return their trial with the readings that the trackers need."""
     trial = engine.evaluator.judge(samples, readings_for(trackers)).trial
     assert trial is not None
     return trial

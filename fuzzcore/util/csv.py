@@ -20,7 +20,7 @@ def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
 
 def _cell(value: object) -> object:
     """Return a value as it is written. Text that looks like a formula gets a leading apostrophe."""
-    if isinstance(value, np.floating):  # written with the fewest digits that read back exactly
+    if isinstance(value, np.floating):  # Write the fewest digits that read back exactly.
         return np.format_float_positional(value, trim="-")
     if not isinstance(value, str):
         return value

@@ -30,7 +30,7 @@ def with_checksum(markup: bytes) -> bytes:
 
 
 def _checksum(markup: bytes) -> str:
-    return hashlib.sha256(markup.replace(b"\r\n", b"\n")).hexdigest()  # git may change line ends
+    return hashlib.sha256(markup.replace(b"\r\n", b"\n")).hexdigest()  # Git may change line ends.
 
 
 def require_replaceable(path: Path, start: bytes, kind: str) -> None:
@@ -51,11 +51,11 @@ def require_replaceable(path: Path, start: bytes, kind: str) -> None:
 
 
 def _read_if_starts_with(path: Path, start: bytes) -> bytes | None:
-    """Return the bytes of a file that is empty or begins with `start`, with Unix line ends."""
+    """Return a file's bytes with Unix line ends, or None unless it is empty or has this `start`."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                head = file.read(2 * len(start))  # Windows line ends make the start longer
+                head = file.read(2 * len(start))  # Windows line ends make the start longer.
                 if not head or head.replace(b"\r\n", b"\n").startswith(start):
                     return (head + file.read()).replace(b"\r\n", b"\n")
     return None

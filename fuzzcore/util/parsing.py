@@ -30,7 +30,7 @@ def parse_count(value: object) -> int:
     text = str(value).strip()
     with suppress(ValueError):
         if re.fullmatch(r"[+-]?\d+", text):
-            return int(text)  # a float would round a large number
+            return int(text)  # A float would round a large number.
         if (number := parse_number(text)).is_integer():
             return int(number)
     raise ValueError("write a whole number, such as 200000 or 2e5")

@@ -97,7 +97,7 @@ def short_names(names: Sequence[str]) -> list[str]:
 
 
 def stored_spec(spec: str) -> str:
-    """Return a spec with a reference in place of each path among its options."""
+    """Return a spec with a reference in place of each path, and save the paths on this machine."""
 
     def stored(option: re.Match[str]) -> str:
         value = option[0].strip()
@@ -124,12 +124,12 @@ def restore_spec(spec: str, candidates: Callable[[], Iterable[Path]] = tuple) ->
 
 
 def missing_files(spec: str) -> list[str]:
-    """Return the names of the files that `restore_spec` did not find."""
+    """Return the file names of the references that `restore_spec` has left in this spec."""
     return [found[3] for found in _REFERENCE.finditer(spec)]
 
 
 def stored_json(text: str) -> str:
-    """Return JSON with a reference in place of each string that holds a path."""
+    """Return JSON with a reference in place of each string that holds a path, which is saved."""
     if "/" not in text and "\\" not in text:
         return text
     return _replace_strings(text, _reference)
@@ -162,7 +162,7 @@ def _is_top_folder(name: str) -> bool:
 
 
 def _is_file_path(path: re.Match[str]) -> bool:
-    """Tell a path from the name of an ONNX layer, such as /features/0/Conv."""
+    """Return whether a match is a file's path, and not an ONNX layer such as /features/0/Conv."""
     return path["root"] != "/" or (bool(path["folders"]) and _is_top_folder(path[0].split("/")[1]))
 
 
@@ -215,12 +215,15 @@ def _save_value(key: str, value: str) -> None:
 def _resolve(
     reference: re.Match[str], candidates: Callable[[], Iterable[Path]] = tuple
 ) -> str | None:
-    """Return the saved path or, if that is gone, a candidate with the same name and content."""
+    """Return the saved path or, if that is gone, a candidate with the same name and content.
+
+    Without such a candidate, return the saved path anyway, or None if there is none.
+    """
     key, content, name = reference.groups()
     saved = _saved_values.get(key)
     with suppress(OSError):
         saved = os.fsdecode((state_folder() / "paths" / key).read_bytes())
-    if content == _NO_CONTENT:  # such as a file that the component writes
+    if content == _NO_CONTENT:  # It may be a file that the component has yet to write.
         return saved or name
     if saved and _content_digest(Path(saved)) != _NO_CONTENT:
         return saved
