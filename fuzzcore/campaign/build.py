@@ -64,7 +64,7 @@ class Components(NamedTuple):
     oracles: list[GuardedOracle]
     trackers: list[GuardedTracker]
     scheduler: GuardedScheduler
-    #: How many of the mutators, from the first, have turns. The rest name the regions of proofs.
+    #: How many of the mutators, from the first, search. The rest only name the regions of proofs.
     searching: int
 
 
@@ -74,7 +74,7 @@ class ComponentSpecs:
 
     registry: Registry
     by_kind: dict[str, list[ComponentSpec]]
-    #: The kinds that the user left to a preset. A preset goes on without what cannot work.
+    #: The kinds that the user left to a preset. Such a component is left out if it cannot work.
     optional: frozenset[str]
     #: Whether components are left out without a warning. With --black-box, the user asked for that.
     quiet: bool
@@ -127,7 +127,10 @@ class ComponentSpecs:
         return Components(mutators, oracles, trackers, scheduler, len(mutators[:searching]))
 
     def make(self, guard: type[G], setup: Setup) -> list[G]:
-        """Make the components of one kind. An optional one that cannot work loses its spec too."""
+        """Make the components of the kind `guard.kind`, each wrapped in that guard.
+
+        An optional one that cannot work is left out, and its spec is removed from `by_kind`.
+        """
         specs, components, warnings = self.by_kind[guard.kind], [], []
         for spec in list(specs):
             try:
@@ -139,12 +142,12 @@ class ComponentSpecs:
                 specs.remove(spec)
                 if not (self.quiet or isinstance(error, NotApplicable)):
                     warnings.append(error.cause)
-        for warning in warnings:  # They come last, so that none precedes a refusal.
+        for warning in warnings:  # They are logged last, in case a later component is refused.
             log.warning(f"{warning}\nThe campaign goes on without it.")
         return components
 
     def make_mutators(self, setup: Setup) -> list[GuardedMutator]:
-        """Make the mutators, which may ask for others as their parts."""
+        """Make the mutators. `setup` lets each make further mutators, as `chain` does."""
 
         def make_part(spec: str) -> Mutator:
             part = parse_spec(self.registry, "mutator", spec, PROJECT)
@@ -154,7 +157,10 @@ class ComponentSpecs:
         return self.make(GuardedMutator, setup)
 
     def make_oracles(self, setup: Setup, regions: frozenset[Region]) -> list[GuardedOracle]:
-        """Make the oracles. If none of a preset's fits the campaign, the usual one stands in."""
+        """Make the oracles, for a campaign whose mutators search these `regions`.
+
+        If a preset leaves none, or none for --against, use the task's oracle or `differential`.
+        """
         setup._peers.regions = regions
         oracles = self.make(GuardedOracle, setup)
         ignores_against = setup.against and not any(oracle.component.compares for oracle in oracles)
@@ -234,9 +240,10 @@ def _first_uncovered(trackers: Sequence[GuardedTracker]) -> torch.Tensor | None:
 
 @contextmanager
 def calling_factory(who: str, spec: ComponentSpec, fault_hint: str) -> Iterator[None]:
-    """Report what a plugin's factory raises, as its refusal of the campaign or as its fault.
+    """Turn what a plugin's factory raises within the block into an error for the user.
 
-    `who` names the plugin for messages.
+    A `ValueError` or an `InputError` means that the plugin refuses the campaign, and gives an
+    `InputError`. Any other gives a `RunError` with `fault_hint`. `who` names the plugin.
     """
     try:
         yield
@@ -259,7 +266,7 @@ def require_subclass(who: str, made: object, contract: type) -> None:
 
 
 def _make(guard: type[G], spec: ComponentSpec, setup: Setup) -> G:
-    """Call a component's factory, and check the result."""
+    """Call a component's factory, check the result, and return it wrapped in `guard`."""
     who = f"the {guard.kind} '{spec.name}' (from {spec.entry.origin})"
 
     def make_one() -> G:
@@ -282,7 +289,7 @@ def _make(guard: type[G], spec: ComponentSpec, setup: Setup) -> G:
 
 
 def _require_independent_of_task(spare: Guarded[Any]) -> None:
-    """Raise `NotApplicable` if a component that predates the task reads labels or scores.
+    """Raise `NotApplicable` if a component without `any_task` reads this task's labels or scores.
 
     A spare instance is called once, with the answers hidden, so that the refusal comes before
     anything is written. They stay hidden during the campaign too.

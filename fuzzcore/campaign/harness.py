@@ -55,10 +55,11 @@ class Harness:
     models: LoadedModels
     target: Executor
     model_info: ModelInfo
-    #: For a corpus, its seeds have the stored scores, so that the oracles keep their limits.
+    #: What components are given. For a corpus, `setup.seeds` has the stored scores, so that limits
+    #: which oracles derive from those scores stay the same.
     setup: Setup
     table: SeedTable
-    #: The seeds with the answers of the model at hand, as far as they were run.
+    #: All seeds. Those that were run have the loaded model's scores, and the rest the stored ones.
     current: Seeds
     #: The data that sets each neuron's usual range: --profile, or else the seeds.
     profile: Seeds
@@ -73,14 +74,14 @@ def open_harness(
     source: LoadedSeeds | CorpusState | None = None,
     rerun: NDArray[np.int64] | None = None,
 ) -> Iterator[Harness]:
-    """Make the models ready to run, and leave them as they were found afterwards.
+    """Yield a harness whose models are ready to run. Afterwards, leave them as they were found.
 
     Args:
         settings: The settings of the campaign or the command.
         models: The result of `load_models`.
         source: Where the seeds come from. By default they are read as the settings say. New seeds
-            are all run and checked. For a corpus, what it has stored about the model is trusted.
-        rerun: For a corpus whose model may have been replaced: the seeds to run again.
+            are all run and checked. A corpus's seeds come with stored scores, which are trusted.
+        rerun: For a corpus whose model may have been replaced: the ids of the seeds to run again.
     """
     device, profile, loader = choose_device(settings.device), None, None
     if source is None:
@@ -123,7 +124,7 @@ def open_harness(
 def open_executor(
     settings: Settings, models: LoadedModels, task: Decoder, space: Space, device: torch.device
 ) -> Iterator[Executor]:
-    """Yield the target's executor, which has those of --against and --surrogate."""
+    """Yield the target's executor, which holds the executors of --against and --surrogate."""
     if settings.bfloat16 and (models.target.black_box or models.extra["against"]):
         raise InputError(
             "--bfloat16 is for a torch or ONNX model that is not compared with another.",
@@ -176,7 +177,9 @@ def _restore(
     ball: Ball,
     stored: Seeds,
 ) -> tuple[Seeds, Seeds, ModelInfo]:
-    """Take from a corpus what it knows of the model, and run the seeds of `rerun`.
+    """Run the seeds `rerun`, and restore the stored traits, task state and layers if they apply.
+
+    They apply if `rerun` is None, or if the digests show that the model is the same.
 
     Returns:
         All seeds, with new answers for those that were run; only the seeds whose answers are known
@@ -215,7 +218,10 @@ def _restore(
 
 
 def _judged(oracles: Sequence[str]) -> tuple[bool, bool]:
-    """Return whether any oracle judges the class, and whether any holds scores to a tolerance."""
+    """Return whether any oracle judges the class, and whether any compares scores.
+
+    This goes by the text of the specs: an oracle with a numeric `tolerance` compares scores.
+    """
     judging = [spec for spec in oracles if "nonfinite" not in spec]
     by_tolerance = [bool(re.search(r"tolerance\s*=\s*[\d.]", spec)) for spec in judging]
     return not (by_tolerance and all(by_tolerance)), any(by_tolerance)

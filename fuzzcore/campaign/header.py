@@ -21,7 +21,7 @@ from fuzzcore.registry.options import option_values
 from fuzzcore.settings.declarations import KINDS, SETTINGS, Settings, Trait, settings_with
 from fuzzcore.util.paths import without_folders
 
-#: What a header has for the mutator of a sweep or a verification that is only now being added.
+#: The placeholder that `with_proof_mutator` puts in a header until the mutator has been made.
 _NOT_YET_STATED = MutatorInfo("transform", "", proof_only=True)
 _MODEL_ID_LENGTH = 12
 
@@ -33,7 +33,7 @@ def new_header(harness: Harness, components: Components) -> Header:
     files = [plugin for plugin in settings.plugin if isinstance(plugin, str | os.PathLike)]
     keys = ["preset", *settings_with(Trait.STORED)]
     stored = {key: getattr(settings, key) for key in keys if key not in KINDS}
-    # These may be the model's own, and not the user's.
+    # The mean and std are stored as they are used, since the model may supply its own.
     stored["mean"], stored["std"] = harness.target.preprocess.normalisation
     mutators, oracles = components.mutators, components.oracles
     header = Header(
@@ -118,7 +118,7 @@ def _with_declarations(
 
 
 def _typed_flags(settings: Settings) -> dict[str, str]:
-    """Return the settings that only the report's command needs, as they would be typed."""
+    """Return the AS_TYPED settings that are set, as text for the command that the report shows."""
     values = {key: getattr(settings, key) for key in settings_with(Trait.AS_TYPED)}
     return {
         key: _as_typed(key, value)

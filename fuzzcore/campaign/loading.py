@@ -52,7 +52,7 @@ def load_models(
     specs: ComponentSpecs | None = None,
     target: Model | None = None,
 ) -> LoadedModels:
-    """Load every model of the settings. Pass `target` if that one is loaded already.
+    """Load the target and the extra models. Pass `target` if the target is loaded already.
 
     A command that makes no components needs no `specs`.
     """
@@ -74,8 +74,8 @@ def load_model(
 ) -> Model:
     """Load MODEL, which is text or an object, and put these weights into it.
 
-    A module that was passed as an object, or that is `in_use`, is copied first, and so keeps its
-    own weights.
+    A module that was passed as an object, or that shares layers with one `in_use`, is copied before
+    weights are loaded, so that the original keeps its own.
     """
     state = read_weights(weights) if weights else None
     if isinstance(source, str | os.PathLike):
@@ -117,9 +117,10 @@ def with_weights(model: OtherModel) -> str:
 
 @contextmanager
 def plugin_for(registry: Registry, kind: str, role: str, source: str) -> Iterator[Any]:
-    """Yield the loader or the reader that accepts `source`, and report what the block raises.
+    """Yield the loader or the reader that accepts `source`. Raise `InputError` if none does.
 
-    Later plugins are asked first, so that a user's own can take over a form.
+    A plugin's exception within the block becomes an `InputError` too, which calls `source` by its
+    `role`. Later plugins are asked first, so that a user's own can take over a file type.
     """
     entries = registry.entries(kind)
     for entry in reversed(entries):
@@ -148,10 +149,10 @@ def plugin_for(registry: Registry, kind: str, role: str, source: str) -> Iterato
 def with_stored_options(
     models: LoadedModels, stored: Mapping[str, Sequence[OtherModel]]
 ) -> LoadedModels:
-    """Give the extra models the options that a corpus has stored, so they need not be repeated.
+    """Return `models` with the extra models' stored options, which the user need not repeat.
 
     Raises:
-        InputError: They are not the corpus's models.
+        InputError: The extra models differ from the corpus's in number, weights or given options.
     """
     extra: dict[str, list[ExtraModel]] = {flag: [] for flag in models.extra}
     for flag, loaded in models.extra.items():
@@ -192,7 +193,7 @@ def _load_extra(
 
 
 def _fingerprint(model: Model, weights: Path | None) -> Fingerprint | None:
-    """Return the fingerprint of an ONNX file that is used as it is.
+    """Return the fingerprint of an ONNX file that alone defines the model, or else None.
 
     Other kinds of file may run code, and a plugin's loader may wrap the file in code of its own.
     """

@@ -39,7 +39,10 @@ _CPU = torch.device("cpu")
 
 
 def merge_corpora(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any]) -> Summary:
-    """Merge into a new corpus, or into a source. `given` may name plugins and the model."""
+    """Merge `sources` into `corpus`, which is new or one of them, and return its totals.
+
+    The settings in `given` may name plugins and the model, and may set a gate.
+    """
     paths = {source.resolve(): source for source in sources}
     if not paths:
         raise InputError("there is nothing to merge.", "Name the corpora or packs.")
@@ -121,7 +124,10 @@ def _merge_tracker(
     name: str,
     states: Sequence[ComponentState],
 ) -> ComponentState | None:
-    """Return the union of one tracker's states, or None if that tracker cannot merge."""
+    """Return the union of the `states` of the tracker `name`, or None if it cannot merge.
+
+    This loads the tracker's plugin, and saves the sources' paths for the merged campaign.
+    """
     header = united.header
     inherit_paths(header, headers)
     settings = settings_for(header, given, places)

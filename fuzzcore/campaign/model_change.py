@@ -1,8 +1,8 @@
 """What happens when a campaign goes on, and its model may have changed.
 
 `corpus/identity.py` has the rule for whether two models are the same. This module runs the model
-where that rule needs its answers. With the same model, only the evidence that held for other code
-is forgotten. With another one, `resume --new-model` carries the campaign over.
+where that rule needs its answers. If only the model's code has changed, proofs and the attempts
+that count for a gate are forgotten. `resume --new-model` carries a campaign over to another model.
 """
 
 import hashlib
@@ -74,10 +74,11 @@ def require_same_weights(header: Header, models: LoadedModels) -> None:
 
 
 def model_may_have_changed(header: Header, models: LoadedModels, is_repeated: bool) -> bool:
-    """Return whether --new-model is to be believed without running the model.
+    """Return whether --new-model should switch models without comparing the seeds' answers.
 
-    Equal answers for the seeds do not rule a change out, so the user knows best. But a job that
-    `is_repeated` with the same flags says nothing new by passing that flag again.
+    It should if the digests differ, or if they can hide a change, as a black box's can. The second
+    reason does not count if `is_repeated`: `run --resume` passes the same flags every time. For the
+    corpus's own ONNX file, the answers are always compared first.
     """
     if models.digests.is_same_file(header):
         return False
@@ -89,9 +90,10 @@ def model_may_have_changed(header: Header, models: LoadedModels, is_repeated: bo
 def require_same_answers(
     contents: CorpusState, models: LoadedModels, engine: Engine, queries: float
 ) -> None:
-    """Raise `ChangedModel` unless the model is the campaign's. It is run only if that is in doubt.
+    """Raise `ChangedModel` unless the model is the campaign's. Run seeds only if that is in doubt.
 
-    Proofs are opened again if the answers are the same only within the rule's tolerance.
+    At most `queries` are spent. If the answers are close enough for `identify`, but differ by more
+    than rounding, the proofs in `contents` are reopened.
     """
     header, seeds, is_opaque = contents.header, engine.setup.seeds, models.target.black_box
     has_proofs = any(mutator.proof_only for mutator in header.components.mutators.values())
@@ -134,7 +136,7 @@ def forget_outdated_evidence(session: Session, models: LoadedModels) -> None:
 
 
 def _reopen(proofs: StoredProofs, what: str, **basis: str | None) -> None:
-    """Open again the proofs that were made on another basis, and say so."""
+    """Set these digests in every proof, which reopens it if they differ, and log the lost work."""
     if names := [name for name, proof in proofs.all.items() if proof.set_model(**basis)]:
         log.info(f"the model's {what} changed, so these claims are open again: {', '.join(names)}.")
 
@@ -145,7 +147,7 @@ def _compare_answers(
     """Run these seeds, and raise `ChangedModel` if the answers are those of another model.
 
     Returns:
-        A digest of the answers if they differ from the stored ones by more than rounding.
+        A digest of the answers if they differ from the stored ones by more than rounding, or None.
     """
     target, seeds = engine.target, engine.setup.seeds
     compact = seeds.compact if len(ids) == len(seeds) else seeds.compact[ids]
@@ -165,7 +167,10 @@ def _compare_answers(
 
 
 def _require_same_layers(header: Header, engine: Engine) -> None:
-    """Look for the layers again, since other code may have other ones, or other names for them."""
+    """Discover the layers again, and raise `ChangedModel` if their sizes differ from those stored.
+
+    Other code may have other layers, or other names for the same ones.
+    """
     target = engine.target
     if header.layer_map and not target.traits.black_box:
         before = target.layer_map.layers
@@ -188,8 +193,8 @@ def switch_model(
 ) -> Iterator[Session]:
     """Yield a session on the new model, in which every old finding has been judged again.
 
-    Its first commit makes the whole change. Until then, the corpus is as it was. The start may
-    spend what is left of the campaign's `queries`.
+    The session's first commit makes the whole change. Until then, the corpus is as it was.
+    `queries` is what is left of the campaign's budget, and limits the start-up.
     """
     if queries <= 0:
         raise InputError(
@@ -238,8 +243,8 @@ def switch_model(
 def _next_header(old: Header, new: Header) -> Header:
     """Return the new model's header as the next revision of the old campaign's.
 
-    Of what the plugins declare, only an oracle's words may change, since a limit in them may come
-    from the model.
+    Raise `InputError` if a mutator's limits or a component's options have changed. A changed claim
+    only gets a warning, since a limit that it states may be derived from the model.
     """
     refuse_changes(limit_changes(old, new))
     for what, before, after in claim_changes(old, new):
@@ -263,9 +268,10 @@ def _next_header(old: Header, new: Header) -> Header:
 def _old_evaluator(
     old: CorpusState, new: Header, models: LoadedModels, engine: Engine
 ) -> Evaluator | None:
-    """Return an evaluator with the old model's limits, or None if the limits are the same.
+    """Return an evaluator whose oracles use the old model's scores, or None for an equal claim.
 
-    A finding is not fixed merely because a limit has become looser.
+    An oracle may derive a limit from the seeds' scores. A finding must not count as fixed merely
+    because that limit has become looser.
     """
     if old.header.components.claim == new.components.claim:
         return None
@@ -275,7 +281,10 @@ def _old_evaluator(
 
 
 def _without_verdicts(old: CorpusState) -> CorpusState:
-    """Keep the queue and the count of the work, and drop all that is said of the old model."""
+    """Return the state without the old model's findings, failure counts, flags and proof results.
+
+    The trackers and the scheduler are reset too. The queue and the counts of work done stay.
+    """
     return replace(
         old,
         counters_by_stream={
@@ -297,7 +306,10 @@ def _replay_findings(
     example_of: ExampleReader,
     old_evaluator: Evaluator | None,
 ) -> None:
-    """Judge the old findings again. Those that no longer fail are kept apart, as retired."""
+    """Judge the old findings on the new model. Keep those that still fail, and retire the rest.
+
+    The session's next commit replaces their records.
+    """
     findings = session.engine.findings
     originals = {(record.key, record.checksum): record for record in records}
     retired = closest(rejudge(session.engine, records, example_of, old_evaluator), len(records))

@@ -32,7 +32,7 @@ _MOST_FILES_TO_LOOK_AT = 20_000
 
 
 def save_paths(header: Header, settings: Settings) -> None:
-    """Remember where a campaign's code is, and how it ran on this machine.
+    """Save the paths of a campaign's code, and its other REMEMBERED settings, for this user.
 
     Objects that were passed in Python cannot be remembered. Their owner passes them again.
     """
@@ -43,14 +43,14 @@ def save_paths(header: Header, settings: Settings) -> None:
 
 
 def inherit_paths(header: Header, sources: Sequence[Header]) -> None:
-    """Remember for a merged campaign the model of any of its sources, and the plugins of all."""
+    """Save for a merged campaign the first saved paths that exist, with all sources' plugins."""
     if known := list(filter(None, map(_load_paths, [header, *sources]))):
         plugins = dict.fromkeys(file for values in known for file in values.get("plugin", ()))
         _write(header, known[0] | {"plugin": list(plugins)})
 
 
 def used_bfloat16(header: Header) -> bool:
-    """Return whether the last run searched in bfloat16. Only a resumed search needs to know."""
+    """Return whether this user's last run of the campaign had --bfloat16, which `resume` keeps."""
     return bool(_read(_file_for(header)).get("bfloat16"))
 
 
@@ -140,7 +140,7 @@ def _full_command(header: Header, command: Sequence[object]) -> str:
 
 
 def _load_paths(header: Header) -> dict[str, Any]:
-    """Return what is remembered of a campaign, except --bfloat16, which is only for a search."""
+    """Return what `save_paths` saved, or {}. Leave out --bfloat16, which is only for a search."""
     return {key: value for key, value in _read(_file_for(header)).items() if key != "bfloat16"}
 
 
@@ -165,20 +165,20 @@ def _file_for(header: Header) -> Path:
 
 
 def _for_this_machine(values: dict[str, Any], cluster: str | None) -> dict[str, Any]:
-    """Drop the numbers of workers and threads with a cluster, where they mean something else."""
+    """Return `values`, without `workers` and `threads` if those are meant for a `cluster`."""
     dropped = ("workers", "threads") if cluster else ()
     return {key: value for key, value in values.items() if key not in dropped}
 
 
 def _is_plain(value: object) -> bool:
-    """Return whether a value can be written down. A list of models can if none is an object."""
+    """Return whether a setting can be saved as JSON: text, a number, a path, or a list of them."""
     if isinstance(value, list):
         return all(_is_plain(item["model"] if isinstance(item, dict) else item) for item in value)
     return isinstance(value, str | int | float | os.PathLike)
 
 
 def _is_onnx(source: object) -> bool:
-    # With a colon in the name, another loader might take it for its own.
+    # A name with a colon, other than a drive's, is excluded because another loader may accept it.
     return isinstance(source, str) and source.lower().endswith(".onnx") and ":" not in source[2:]
 
 
@@ -202,7 +202,10 @@ def _find_onnx(fingerprint: Fingerprint | None, places: Sequence[Path]) -> str |
 
 
 def _candidate_files(places: Sequence[Path]) -> Iterator[Path]:
-    """Yield the files nearby, the nearest first, and then the models of all saved campaigns."""
+    """Yield the paths in the current folder and beside `places`, down to two levels below.
+
+    The shallowest come first, and the models of the user's saved campaigns come last.
+    """
     folders = dict.fromkeys([Path.cwd(), *(place.resolve().parent for place in places)])
     for depth in range(3):
         for folder in folders:

@@ -76,7 +76,7 @@ def resume(
         listeners: Plugins that are told of progress.
         extensions: Workers, and the check of proofs.
         into: A new folder for the campaign. A pack needs one.
-        absolute_limits: Whether the limits are totals, and do not count from now.
+        absolute_limits: Whether the limits apply to the campaign's totals, not to the work to come.
         make_driver: Makes what runs in place of the search, given the model's definition digest.
         model: The model that `given` names, if it is loaded already.
     """
@@ -127,7 +127,8 @@ def resumed_session(
 ) -> Iterator[Session]:
     """Yield a session that goes on from a corpus. Nothing is written before its first commit.
 
-    `amend` may change what was read from the corpus, before anything is made of it.
+    `amend` may change the state that was read, before the engine is built from it. With
+    `absolute_limits`, the settings' limits apply to the campaign's totals, not to the work to come.
     """
     with snapshot(store.path) as records:
         contents, queue_keys = amend(CorpusState.read(records)), records.keys(QUEUE)
@@ -185,7 +186,10 @@ def _with_same_model(
     stream: RngStream,
     limits: Limits,
 ) -> Iterator[Session]:
-    """Yield the session as it stopped, or raise `ChangedModel`."""
+    """Yield the session as it stopped, or raise `ChangedModel` if the model is another.
+
+    Trackers without a stored state are rebuilt by replay.
+    """
     header, usage, is_opaque = contents.header, _usage(contents), models.target.black_box
     require_same_weights(header, models)
     with restore_engine(contents, settings, models, stream) as (engine, stateless):
@@ -219,9 +223,10 @@ def _usage(contents: CorpusState) -> Usage:
 def _merge_checkpoint(
     source: Corpus, checkpoint: Path, given: Mapping[str, Any], into: Path | None
 ) -> Corpus:
-    """Merge a checkpoint that is ahead of the corpus into it.
+    """Return the corpus, after merging into it any work that only the checkpoint holds.
 
-    That happens when a job returns to a node, and finds its old corpus there.
+    That happens when a job returns to a node, and finds its old corpus there. Raise `InputError`
+    instead of merging if the checkpoint is another campaign's, or if `into` is given.
     """
     if not checkpoint.is_file() or not has_unmerged_work(checkpoint, source.path):
         return source
@@ -246,7 +251,7 @@ class Pruning(Result):
 
 
 def prune_corpus(corpus: Corpus, given: Mapping[str, Any]) -> Pruning:
-    """Drop the entries that add no coverage. Findings and coverage stay as they are."""
+    """Drop the queue entries that add no coverage. Findings and coverage stay as they are."""
     require_folder(corpus.path)
     before, settings = corpus.summary(), settings_for(corpus.header, given, [corpus.path])
     models = load_stored_models(corpus.header, settings, command=["prune", corpus.path])

@@ -102,10 +102,10 @@ def new_session(
     """Make the components and the engine of a new campaign, and show the trackers the seeds.
 
     Args:
-        harness: With seeds that have just been run.
+        harness: A harness whose seeds have just been run.
         corpus: Where the campaign will be stored. Nothing is written yet.
-        given: The settings that the user has chosen. Only those get advice.
-        searching: How many of the mutators have turns. By default, all.
+        given: The names of the settings that the user chose. Some warnings are only for those.
+        searching: How many of the mutators, from the first, take part in the search. None is all.
     """
     setup, target = harness.setup, harness.target
     components = harness.models.specs.make_all(setup, searching)
@@ -146,7 +146,7 @@ def create_corpus(session: Session, settings: Settings, corpus: Path) -> Iterato
 
 
 def first_records(session: Session) -> Iterator[tuple[str, Record | bytes]]:
-    """Yield all records of a new session's corpus."""
+    """Yield all records of a new session's corpus, and then mark the session as saved."""
     header, compact = session.header, session.engine.setup.seeds.compact.cpu().numpy()
     yield from seed_records(header, session.table, compact)
     yield from header.records().items()
@@ -160,7 +160,7 @@ def require_same_campaign(
     """Raise `InputError` unless these settings and their seeds are those that began the campaign.
 
     Returns:
-        The settings with the preset's filled in; and their model, which is loaded unless given.
+        The settings, filled in from the preset, and their model, which is loaded unless given.
     """
     header = source.header
     settings, specs = with_preset(registry, given)
@@ -187,14 +187,18 @@ def require_same_campaign(
 def _resume_same_campaign(
     given: Mapping[str, Any], corpus: Path, listeners: Sequence[object], extensions: Extensions
 ) -> Summary:
-    """Resume from the corpus, or else from the checkpoint, with the limits as totals."""
+    """Resume for `run --resume`, from the corpus or else from the checkpoint.
+
+    The settings must be those that began the campaign. The limits apply to the campaign's totals.
+    """
     is_here = has_corpus(corpus)
     source = Corpus(corpus if is_here else given["checkpoint"])
     if not source.header.components.searching:
         raise _another_campaign(source, "it was made by a sweep or a verification")
     settings, model = require_same_campaign(source, given, Registry(given.get("plugin", ())))
     log.info(f"going on with the campaign in {source.path}.")
-    # The limits may be a preset's. What is left out here must not be taken from the last run.
+    # These keys are passed even if they are not given: the limits may come from a preset, and the
+    # others must not fall back to the values that were saved by the last run.
     keys = given.keys() | {*LIMITS, "plugin", "weights", "workers"}
     options = {key: getattr(settings, key) for key in settings_with(Trait.RESUMABLE) if key in keys}
     into = None if is_here else corpus

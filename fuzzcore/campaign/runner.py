@@ -44,7 +44,7 @@ WorkerDriver = Callable[[Session, Path, Settings], Driver]
 class Extensions(NamedTuple):
     """What a run needs from the packages above this one. `fuzzcore/api.py` supplies it."""
 
-    #: Discards a session's proofs if its model has changed in a way that only a prover sees.
+    #: Reopens a session's proofs if a sweep or a verification shows that a model has changed.
     check_proofs: Callable[[Session], None]
     #: Starts the workers that the settings ask for. It yields None if they ask for none.
     start_workers: Callable[[Settings], AbstractContextManager[WorkerDriver | None]] = (
@@ -59,7 +59,7 @@ class _Checkpoints:
     corpus: Path
     file: Path | None
     _due_at: float = 0.0
-    #: Identifies the pack that was last written, which may be replaced without a look inside.
+    #: The stamp of the last pack written. While the file matches it, the file need not be checked.
     _written: object = None
 
     def __call__(self, is_last: bool) -> None:
@@ -87,7 +87,7 @@ class Runner:
     def run(
         self, session: Session, store: Store, settings: Settings, prover: Driver | None = None
     ) -> Summary:
-        """Search, or run the `prover` in the search's place, and apply the gate."""
+        """Search, or run `prover` instead, with checkpoints. Return the totals, with the gate."""
         checkpoints = _Checkpoints(store.path, settings.checkpoint)
 
         def after_commit(is_last: bool) -> None:

@@ -41,7 +41,7 @@ _SECONDS_BEFORE_PROGRESS = 0.25
 
 @dataclass(frozen=True)
 class LoadedSeeds:
-    """The chosen seeds, before the model has seen them."""
+    """The seeds that were read and prepared, with their task, before the model has run on them."""
 
     inputs: PreparedInputs
     task: Task
@@ -137,7 +137,7 @@ class SeedLoader:
         labels, targets = (
             None if each is None else each[inputs.rows] for each in (labels, targets)
         )
-        # A model that answers with names may add to them, unless labels have numbered the classes.
+        # A model that answers with names may add class names, unless the labels are class numbers.
         task.class_names = options.classes.names or ([] if labels is None else None)
         return LoadedSeeds(inputs, task, labels, targets, progress=self._progress)
 
@@ -173,7 +173,7 @@ def make_task(spec: ComponentSpec, options: TaskOptions) -> Task:
 
 
 def stored_task(registry: Registry, contents: CorpusState, settings: Settings) -> Task:
-    """Make a corpus's task anew. It has not learnt anything about the model yet."""
+    """Make a corpus's task anew. The caller must load its stored state, or calibrate it."""
     names, info = contents.class_names, contents.header.task
     options = TaskOptions(
         ClassNames(names), settings.threshold, is_named=True, force=settings.force
@@ -200,7 +200,10 @@ def stored_seeds(contents: CorpusState, device: torch.device) -> tuple[Ball, See
 
 
 def unscored(contents: CorpusState, task: Task, ids: NDArray[Any] | None = None) -> LoadedSeeds:
-    """Return a corpus's seeds, or those with these ids, for a model that has not seen them."""
+    """Return a corpus's seeds, or only `ids`, without scores, so that a model can run them anew.
+
+    The labels are kept only if the user gave them.
+    """
     header, table = contents.header, contents.table
     rows, names = (slice(None), table.names) if ids is None else (ids, None)
     space = space_from_json(header.space, torch.device("cpu"))
@@ -237,7 +240,10 @@ def _choose_task(
 
 
 def _storable(labels: object, count: int, task: Task) -> NDArray[Any]:
-    """Return a task's labels as float32 or int64. Booleans and bytes stay as they are."""
+    """Return a task's labels as float32 or int64. Booleans and bytes stay as they are.
+
+    Raise `RunError` unless they are numbers, with `count` rows.
+    """
     array = np.asarray(labels)
     if array.shape[:1] != (count,) or array.dtype.kind not in "buif":
         raise RunError(

@@ -60,7 +60,7 @@ class Session:
     engine: Engine
     header: Header
     table: SeedTable
-    #: The random stream that this session draws from, and counts for.
+    #: The random stream that this session draws from, and under whose id its counters are stored.
     stream: RngStream
     registry: Registry
     history: History = field(default_factory=History)
@@ -68,12 +68,13 @@ class Session:
     other_streams: set[str] = field(default_factory=set)
     dismissals: Dismissals = field(default_factory=Dismissals)
     proofs: StoredProofs = field(default_factory=StoredProofs)
-    #: The number of an earlier model's findings that are kept apart, and of those that are fixed.
+    #: The number of retired findings, and how many of those are fixed.
     retired: int = 0
     fixed: int = 0
     #: More records for the next commit to write. None deletes a record.
     pending: dict[str, Record | bytes | None] = field(default_factory=dict)
-    #: Where the queue is stored apart from the engine's, as for workers: the size of each part.
+    #: The size of each stored part of the queue, if workers or `prune` write those parts. With
+    #: None, each commit saves the engine's own queue.
     queue_sizes: dict[str, int] | None = None
     workers: int = 1
     _saved_class_names: int = -1
@@ -102,7 +103,7 @@ class Session:
         return self.engine.setup.task_plugin.class_names
 
     def set_retired(self, records: Sequence[FindingRecord]) -> None:
-        """Count the findings of an earlier model that are kept apart."""
+        """Set the counts `retired` and `fixed` from these retired findings."""
         self.retired = len(records)
         self.fixed = sum(record.retired_as == "fixed" for record in records)
 
@@ -112,9 +113,10 @@ class Session:
         driver: Driver,
         after_commit: Callable[[bool], None] = lambda is_last: None,
     ) -> Summary:
-        """Let the driver work, and commit as it asks. On a signal or a fault, save and then raise.
+        """Let the driver work, and commit as it asks. Return the final totals.
 
-        Without a `store`, nothing is written. `after_commit` is told whether it was the last.
+        After a signal or a `RunError`, commit once more and then raise. Without a `store`, nothing
+        is written. `after_commit` is told whether the commit was the last.
         """
 
         def commit() -> float:
@@ -178,7 +180,7 @@ class Session:
         )
 
     def changes(self, stopped: Stopped | None) -> tuple[Summary, Changes]:
-        """Return the totals, and all the records that the next commit writes."""
+        """Add a point to the history, and return the totals and the next commit's records."""
         engine, resume_state = self.engine, self.resume_state()
         engine.usage()  # This adds the latest queries to the counters.
         queue_size = len(engine.queue) - engine.queue.seeds
@@ -257,13 +259,13 @@ def state_of(guarded: Guarded[Any]) -> ComponentState:
 
 
 def states_of(engine: Engine) -> dict[str, ComponentState]:
-    """Return all states, except those of faulted components, which keep their last stored one."""
+    """Return the components' states. One that has faulted is left out, so its old state stays."""
     components = components_of(engine).items()
     return {key: state_of(guarded) for key, guarded in components if not guarded.has_faulted}
 
 
 def load_state(guarded: Guarded[Any], state: ComponentState, merging: bool = False) -> None:
-    """Give a component a stored state: in place of its own or, for a tracker, added to it."""
+    """Load a stored state into a component, unless it is empty. `merging` adds to a tracker's."""
     if state.values is not None:
         tensors = {n: torch.tensor(v, device=guarded.setup.device) for n, v in state.arrays.items()}
         with guarded.attribute_errors():
@@ -292,7 +294,7 @@ def restore_engine(
 
 
 def load_into(engine: Engine, contents: CorpusState, stream: RngStream) -> list[GuardedTracker]:
-    """Bring a new engine to the stored state, and return the trackers that have none.
+    """Restore a new engine from a corpus, and return the trackers that must be rebuilt.
 
     If `stream` is the stored one, the engine goes on with the same random numbers.
     """
@@ -315,7 +317,7 @@ def load_into(engine: Engine, contents: CorpusState, stream: RngStream) -> list[
     states, trackers = dict(contents.states), engine.coverage.trackers
     if contents.queue is not None:
         engine.queue.restore(contents.queue.of_seeds(contents.table.usable))
-    else:  # A tracker whose state matches the queue's cells is lost with the queue.
+    else:  # A per-seed tracker's state refers to the queue's cells, so it is lost with the queue.
         states |= {
             f"tracker/{t.name}": ComponentState(None, {}) for t in trackers if t.component.per_seed
         }

@@ -20,9 +20,9 @@ class ModelDigests(NamedTuple):
     """What can be known of a model without running it."""
 
     weights: str
-    #: Of its layers and its code. A harmless edit changes it too.
+    #: A digest of the model's layers and code. A harmless edit changes it too.
     definition: str
-    #: Of its file, if that file alone decides what the model is.
+    #: The hash and size of the model's file, if that file alone defines the model.
     fingerprint: Fingerprint | None
 
     @classmethod
@@ -33,10 +33,11 @@ class ModelDigests(NamedTuple):
         return self.fingerprint is not None and self.fingerprint == header.fingerprint
 
     def definition_in(self, header: Header) -> str:
-        """Return the definition's digest in the terms of this corpus.
+        """Return the digest to compare with `header.definition_digest`, normally `definition`.
 
-        For the same file that is the stored digest, since a later release may convert the file to
-        other layers. But a file may keep its weights in another file, which can change by itself.
+        For the corpus's own file, return the stored digest, since a later release may convert that
+        file to other layers. If the weights differ all the same, as when a second file holds them,
+        return a digest that covers the weights too.
         """
         if not self.is_same_file(header):
             return self.definition
@@ -53,14 +54,14 @@ def identify(
 ) -> Identity:
     """Compare a model with the one that a corpus tests.
 
-    Other weights make another model. With the same weights, the answers for the seeds decide. They
-    are needed unless the code is the same too, and the model is no black box.
+    Other weights in another file mean CHANGED. Otherwise `scores` decide, if they are given.
+    Without them, equal weights and code mean SAME unless `opaque`, and anything else is UNKNOWN.
 
     Args:
-        header: The corpus's.
+        header: The corpus's header.
         model: The digests of the model at hand.
-        opaque: Whether it is a black box, whose digests may hide a change.
-        scores: Its `[seeds, outputs]` scores for some seeds, and the stored scores for those.
+        opaque: Whether the model is a black box, whose digests may hide a change.
+        scores: The model's `[seeds, outputs]` scores for some seeds, and their stored scores.
     """
     has_same_weights = model.weights == header.weights_digest
     if not (has_same_weights or model.is_same_file(header)):

@@ -1,7 +1,7 @@
 """`fuzzcore check`: finding damage in a corpus or a pack, and salvaging what is undamaged.
 
 LMDB leaves the records of earlier commits in its file. An earlier version can stand in for a lost
-record if what was once true stays true, as for seeds, findings and counters. The queue and the
+seed, finding or counter, because later work does not make those wrong. The queue and the
 components' states must fit each other, so they come only from the last commit.
 """
 
@@ -163,7 +163,7 @@ def salvage_into(path: Path, new: Path) -> dict[str, Any]:
 
 
 class _Undamaged:
-    """A `Source` of the records that pass their checksums. It gives each key's first version."""
+    """A `Source` of the records that pass their checksums. `get` gives the first version found."""
 
     def __init__(self, records: Iterable[RecoveredRecord]) -> None:
         #: By key and then by checksum, a function that reads that version of the record.
@@ -197,7 +197,7 @@ class _RecoveredRecords:
             header = max(headers, key=lambda r: (r.meta["format"], r.meta.get("revision", 0)))
         #: The records of the last commit alone.
         self.last_commit = migrated(Snapshot(path, _Undamaged(last), {HEADER: header}))
-        #: The same, with earlier versions in the place of lost records.
+        #: The last commit's records, with an earlier version in place of each one that is lost.
         self.any_commit = migrated(Snapshot(path, self._all, {HEADER: header}))
         self._migrated = self.any_commit.changes
 
@@ -221,7 +221,7 @@ class _RecoveredRecords:
 
 
 def _last_commit(file: BinaryIO) -> Iterable[RecoveredRecord]:
-    """Return the last commit's records, or none unless its number and its pages are certain."""
+    """Return the last commit's readable records, or none if its meta pages or free list are bad."""
     with suppress(CorruptRecord):
         older, newer = sorted(read_metas(file))
         tree = Tree(file, newer)
@@ -231,7 +231,7 @@ def _last_commit(file: BinaryIO) -> Iterable[RecoveredRecord]:
 
 
 def _state(recovered: _RecoveredRecords) -> CorpusState:
-    """Return a consistent campaign from the recovered records."""
+    """Return a consistent campaign from the recovered records, marked as stopped by an error."""
     header = recovered.any_commit.read(HEADER, Header.from_record)
     table, seeds = _seeds(recovered, header)
     findings = _findings(recovered, header, table)
@@ -254,7 +254,7 @@ def _state(recovered: _RecoveredRecords) -> CorpusState:
         record_counts=RecordCounts(),
     )
     resume_state = recovered.last(RESUME_STATE, ResumeState.from_record, blank)
-    if resume_state.last_progress > seconds:  # lost counters have taken some of the time with them
+    if resume_state.last_progress > seconds:  # lost counters have lowered the total time
         resume_state = replace(resume_state, last_progress=seconds, last_finding=None)
     states = {
         key: recovered.last(COMPONENT + key, ComponentState.from_record, ComponentState(None, {}))
@@ -313,7 +313,7 @@ def _seeds(recovered: _RecoveredRecords, header: Header) -> tuple[SeedTable, NDA
 def _examples(
     recovered: _RecoveredRecords, header: Header, finding: FindingRecord
 ) -> list[NDArray[Any]]:
-    """Return the copies of the example that belongs to this version of a finding."""
+    """Return every readable copy of the example of this version of a finding. There may be none."""
     return recovered.versions(finding.keys[1], finding.example_from, header)
 
 
@@ -339,7 +339,8 @@ def _flags(
 ) -> SeedFlags:
     """Return seed flags that agree with the findings that were saved.
 
-    A seed counts as broken only if it still has a finding, so that the search returns to it.
+    A seed counts as broken only if it still has a finding, so that the search returns to the
+    others. `queries` is the campaign's total, which stands in for a lost `broken_at`.
     """
     names = list(header.components.mutators)
     empty = SeedFlags.empty(len(names), len(table))

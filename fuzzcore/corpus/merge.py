@@ -133,7 +133,7 @@ def difference_between(one: CorpusState, other: CorpusState) -> str | None:
 
 
 def have_same_model(one: Header, other: Header) -> bool:
-    """Return whether the findings of two headers are of one model, as far as the headers show.
+    """Return whether two campaigns test one model: with the same id, or the same model file.
 
     `resume --new-model` gives a model a new id, even if its weights are the same.
     """
@@ -156,7 +156,7 @@ def _have_same_seeds(one: CorpusState, other: CorpusState) -> bool:
 
 
 def _merged_header(headers: Sequence[Header]) -> Header:
-    """Return the first header, with the mutators and the trackers of all."""
+    """Return the first header as a new revision, with the mutators, trackers and plugins of all."""
     first = headers[0]
     mutator_specs, tracker_specs = (
         {name: spec for header in headers for name, spec in header.specs_by_name(kind).items()}
@@ -195,7 +195,7 @@ def _merged_header(headers: Sequence[Header]) -> Header:
 
 
 def _rearranged(part: CorpusState, header: Header) -> CorpusState:
-    """Return a campaign under another header, which may have more components in another order."""
+    """Return `part` with its mutators and trackers numbered as in `header`, which may have more."""
     old, new = part.header.components, header.components
     mutators = [list(new.mutators).index(name) for name in old.mutators]
     trackers, count = [new.trackers.index(name) for name in old.trackers], len(new.mutators)
@@ -255,7 +255,7 @@ def _merged_flags(
     findings: Sequence[FindingRecord],
     kept: Sequence[FindingRecord],
 ) -> SeedFlags:
-    """Unite the seed flags, and note which seeds had no slot for some of the `findings`.
+    """Unite the seed flags, and set `findings_when_full` for the `findings` that are not `kept`.
 
     The campaigns count as having run side by side. So a seed that broke late in one campaign broke
     late among the merged `queries` too.
@@ -279,7 +279,10 @@ def _merged_flags(
 def _merged_state(
     merged: CorpusState, parts: Sequence[CorpusState], key: str, merge_tracker: TrackerMerger
 ) -> ComponentState:
-    """Return the state of the component `key`. Only trackers merge. Others keep the first state."""
+    """Return the merged state of the component `key`. Only a tracker's states are combined.
+
+    Any other component gets its state in the first campaign that has the component.
+    """
     holders = [part for part in parts if key in part.states]
     first = holders[0].states[key]
     if key == SCHEDULER and not np.array_equal(holders[0].table.usable, merged.table.usable):
@@ -304,7 +307,8 @@ def _merged_state(
 def _merged_resume_state(parts: Sequence[CorpusState], seconds: float) -> ResumeState:
     """Return the resume state of a merged campaign that has run for `seconds` in all.
 
-    It has the widest limits, and its last finding and last progress are as recent as any part's.
+    Each limit is the greatest of the parts', or None if any part has none. The time since the last
+    finding, and since the last progress, is the shortest of any part.
     """
 
     def latest(times: Sequence[float | None]) -> Any:

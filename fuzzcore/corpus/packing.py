@@ -1,4 +1,4 @@
-"""Packing a corpus and unpacking it. A pack never replaces one that holds other work."""
+"""Packing a corpus and unpacking it. A pack is never overwritten if that would lose work."""
 
 import os
 from collections import defaultdict
@@ -35,7 +35,7 @@ from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, RunError
 from fuzzcore.util.files import atomic_write
 
-#: A distance is float32, and a new model or `minimize` computes it again, so it may grow by this.
+#: The factor by which a float32 distance may grow when a new model or `minimize` computes it again.
 _ROUNDING = 1 + 1e-6
 
 
@@ -76,8 +76,8 @@ def pack(corpus: str | os.PathLike[str], file: str | os.PathLike[str]) -> int:
 def write(records: Snapshot, path: Path, known: object = None) -> object:
     """Write `records` as a pack, and return a stamp of the new file.
 
-    Raise RunError if that would replace a pack with other work. Pass the stamp as `known` next
-    time: while the file is unchanged, it then need not be read to find that out.
+    Raise RunError if the file at `path` is no pack, or holds work that `records` lack. Pass the
+    stamp as `known` next time, so that this check is skipped while the file is unchanged.
     """
     with atomic_write(path) as file:
         write_pack(file, _portable_records(records))
@@ -130,7 +130,7 @@ def _stamp(file: Path | int) -> object:
 
 
 def _portable_records(records: Snapshot) -> Iterator[tuple[str, bytes]]:
-    """Yield the encoded records for a copy, which has stopped and will start a new stream."""
+    """Yield the encoded records for a copy, marked as stopped and as needing a new stream."""
     records = fully_redacted(records)
     summary = records.read(SUMMARY, Summary.from_record)
     changed = {
@@ -142,7 +142,7 @@ def _portable_records(records: Snapshot) -> Iterator[tuple[str, bytes]]:
 
 
 def _write_order(key: str) -> tuple[int, str]:
-    """Return a sort key that puts seeds first, and each example next to its finding.
+    """Return a sort key that puts the header and seeds first, and each example by its finding.
 
     A pack that is cut short then keeps what matters most.
     """
@@ -187,12 +187,12 @@ def _missing_work(new: CorpusState, old: CorpusState) -> str | None:
 def _is_same_campaign(new: CorpusState, old: CorpusState) -> bool:
     """Return whether `new` can be a later state of the campaign `old`.
 
-    The ids of their streams cannot tell, since all campaigns with one --rng share the first.
+    Stream ids cannot tell: campaigns with equal --rng and components begin with the same id.
     """
     ours, theirs = new.header, old.header
     if ours.task.spec != theirs.task.spec:
         return False
-    # A merge takes the id of only one of its sources, so other ids prove nothing.
+    # A merge takes the id of only one of its sources, so different ids rule nothing out.
     if have_same_model(ours, theirs):
         return ours.id == theirs.id or difference_between(new, old) is None
     # With another model, `new` must have come from `old` by --new-model.
@@ -205,7 +205,7 @@ def _is_same_campaign(new: CorpusState, old: CorpusState) -> bool:
 
 
 def _work(counters: Counters | None) -> tuple[int, int]:
-    """Return the samples and the queries of a stream, which may be missing."""
+    """Return the samples and the queries of a stream, or zeros if it has no counters."""
     return (0, 0) if counters is None else (int(counters.samples.sum()), counters.queries)
 
 
@@ -219,7 +219,7 @@ def _by_seed_and_region(
 
 
 def _has_as_close(ours: Sequence[FindingRecord], theirs: Sequence[FindingRecord]) -> bool:
-    """Return whether `ours` has, for each of `theirs`, an example of its seed that is as close.
+    """Return whether each of `theirs` has one as close in `ours`, for the same seed and region.
 
     Keys are not compared. On another model an example may have another outcome, and so may have
     been replaced by a closer example with that outcome.
@@ -236,7 +236,7 @@ def _has_findings(
 ) -> bool:
     """Return whether each of `theirs` is in `ours` with as good an example.
 
-    A finding may also be missing because closer findings fill its seed's `per_seed` slots.
+    A finding may be missing if `ours` has `per_seed` findings as close for its seed and region.
     """
     groups = _by_seed_and_region(ours)
 

@@ -46,7 +46,7 @@ _FINDINGS_PER_SNAPSHOT = 256
 
 
 class FindingReader:
-    """The findings of a snapshot, as a list to choose from.
+    """Reads a snapshot's findings, with the seeds, dismissals and proofs that belong to them.
 
     An example is read only when it is asked for, and only while `records` is open.
     """
@@ -62,7 +62,7 @@ class FindingReader:
 
     @cached_property
     def findings(self) -> list[FindingRecord]:
-        """The current findings by seed, including those that are dismissed."""
+        """The current findings, sorted by seed, including those that are dismissed."""
         return read_findings(self.records, self.header, self.table, self._counts.findings)
 
     @cached_property
@@ -98,7 +98,7 @@ class FindingReader:
         )
 
     def class_name(self, number: int) -> str:
-        """Return the first of a class's comma-separated names, or its number if it has none."""
+        """Return a class's name up to the first comma, or else its number. -1 is "no class"."""
         names = self.class_names or ()
         if number < 0:
             return "no class"
@@ -156,7 +156,7 @@ class Corpus:
             time, so a corpus may be larger than the memory.
 
         Raises:
-            InputError: A merge or a new model rewrote the corpus during the iteration.
+            InputError: The header was rewritten during the iteration, such as by a merge.
         """
         with ExitStack() as first:
             records = first.enter_context(snapshot(self.path))
@@ -231,7 +231,10 @@ class Corpus:
     def _read_findings(
         self, records: Snapshot, findings: list[FindingRecord], reader: FindingReader
     ) -> Iterator[Finding]:
-        """Yield those of `findings` that the newer snapshot `records` still has."""
+        """Point `reader` at the newer snapshot `records`, and yield the `findings` that remain.
+
+        Raise InputError if the header has been rewritten since `reader` was made.
+        """
         if records.read(HEADER, Header.from_record).revision != reader.header.revision:
             raise InputError(f"{self.path} was rewritten while it was read.", "Try again.")
         reader.records = records

@@ -176,7 +176,7 @@ class CorpusState:
         )
 
     def is_relabelled(self, finding: FindingRecord) -> bool:
-        """Return whether the right answer for the finding's example differs from its seed's."""
+        """Return whether the finding's example has another label than its seed."""
         if self.header.task.is_built_in:  # Findings of format 1 have only their label to go by.
             return bool(finding.label != self.table.labels[finding.seed].tolist())
         return finding.relabelled
@@ -206,7 +206,10 @@ class CorpusState:
     def records(
         self, example_of: Callable[[FindingRecord], NDArray[Any]]
     ) -> Iterator[tuple[str, Record]]:
-        """Yield every record of a corpus with this state. `example_of` supplies the examples."""
+        """Yield every record of a corpus with this state. `example_of` supplies the examples.
+
+        The summary and the record counts are computed anew, and the history gets one more point.
+        """
         summary, history = self.summary(), replace(self.history)
         history.add(summary)
         queues = int(self.queue is not None)

@@ -38,7 +38,7 @@ Stopped = Literal["samples", "queries", "time", "plateau", "signal", "error", "d
 
 #: The confidence of the failure rate's interval.
 _CONFIDENCE = 0.95
-#: With this many samples for each seed, a search that is fair to all has made every real attempt.
+#: From this many samples per seed, a seed without a real attempt suggests an uneven search.
 _AMPLE_SAMPLES = 2000
 #: For each kind of seed in `doubts`: how many times it counts against a gate, and why.
 _UNRESOLVED = {
@@ -71,7 +71,7 @@ class Summary(Result):
         norm: The norm in which distances are measured.
         rng: The campaign's random seed.
         samples: Mutants that the model ran and the oracles judged.
-        queries: All inputs that were run through the model, including those that are no samples.
+        queries: All inputs that were run through the model, including checks and gradients.
         surrogate_queries: Inputs that were run through the surrogates after the start-up.
         rejected: Mutants that were dropped before the model ran.
         failures: Samples that an oracle failed.
@@ -142,7 +142,10 @@ class Summary(Result):
     quality: dict[str, dict[str, float]] | None = stored_as("quality", default=None)
 
     def gated(self, fail_above: float | None) -> Self:
-        """Return the summary with the verdict of `--fail-above` under `gate`."""
+        """Return the summary with the verdict of `--fail-above` under `gate`, unless that is None.
+
+        An inconclusive gate does not pass, and its reason says what to do.
+        """
         if fail_above is None:
             return self
         # Skipped seeds count, or a worse model would pass by getting its weak seeds wrong.
@@ -153,7 +156,10 @@ class Summary(Result):
         return dataclasses.replace(self, gate=verdict)
 
     def _why_inconclusive(self, bad: int, fail_above: float) -> str | None:
-        """Return why more search could plausibly fail the gate, with advice, or else None."""
+        """Return why a passing gate cannot be trusted, with advice, or None if it can.
+
+        `bad` is the number of seeds that count against the gate: the broken and the skipped.
+        """
         counts, total = self.doubts, self.seeds + self.seeds_skipped
         more = counts["queries"]
         budget = (
@@ -330,7 +336,7 @@ def _mutator_totals(
 
 
 def claim_of(header: Header) -> str:
-    """Return the campaign's claim in words, followed by the bounds that inputs keep to."""
+    """Return the campaign's claim in words, followed by its transformations and input bounds."""
     claim, mutators = header.components.claim, header.components.mutators
     changes = [each.limits or name for name, each in mutators.items() if each.region != "ball"]
     has_ball = len(changes) < len(mutators)
@@ -363,7 +369,7 @@ _TOTALS = ("seconds", "samples", "queries", "failures", "findings", "seeds_broke
 
 @dataclass
 class History:
-    """One point for each commit, thinned out as the campaign grows old."""
+    """The totals over time. Each commit adds a point, and older points are thinned out."""
 
     #: Some of the summary's totals, `coverage/NAME` and the Unix `time`. NaN means unknown.
     columns: dict[str, NDArray[np.float64]] = field(default_factory=dict)

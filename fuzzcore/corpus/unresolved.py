@@ -23,12 +23,12 @@ LEAST_SAMPLES = 50
 #: The fewest gradient steps in a real attempt, and the most samples that one can need.
 _LEAST_STEPS = 8
 _MOST_SAMPLES = 1000
-#: The largest input that labels alone can search. With this many values, a search by labels finds
-#: three in four of a linear model's weak seeds.
+#: The most values that an input may have for a search by bare labels to count as a real attempt.
+#: At this size, such a search finds three in four of a linear model's weak seeds.
 _MOST_VALUES_FOR_LABELS = 16
 #: How many seeds are inspected to tell whether scores are one-hot. Every commit does this.
 _SEEDS_TO_INSPECT = 100
-#: A model shows skill if its squared error is below this share of a constant's.
+#: A model shows skill if its squared error is below this share of a constant prediction's.
 _MOST_ERROR_SHARE = 0.99
 
 
@@ -86,7 +86,10 @@ def stored_shortfalls(header: Header, flags: SeedFlags) -> Iterator[Shortfall]:
 
 
 def label_only(header: Header, table: SeedTable, flags: SeedFlags) -> NDArray[np.bool_]:
-    """Return a mask of the unbroken seeds that have only a class to guide a large ball's search."""
+    """Return a mask of the unbroken seeds whose search has neither scores nor gradients to go by.
+
+    The mask is all False unless the task has classes, the ball is searched, and inputs are large.
+    """
     mutators = header.components.mutators.values()
     in_ball = np.array([each.region == "ball" and not each.proof_only for each in mutators], bool)
     is_large = math.prod(header.space["shape"]) > _MOST_VALUES_FOR_LABELS
@@ -120,7 +123,10 @@ def count_unresolved(
     dismissed: Mapping[int, Sequence[FindingRecord]],
     proofs: StoredProofs,
 ) -> dict[str, Any]:
-    """Return the summary's `doubts`. `dismissed` has the seeds whose findings are all dismissed."""
+    """Return the summary's `doubts`: the unresolved seeds of each kind, and the `queries` to add.
+
+    It also has two flags for a useless model. `dismissed` is the result of `dismissed_seeds`.
+    """
     unbroken = table.usable & ~flags.broken.any(0)
     unconfirmed = unbroken & flags.failed.any(0)
     unsearched, missing_samples = np.zeros_like(unbroken), 0
@@ -186,7 +192,7 @@ def _has_one_answer(header: Header, table: SeedTable, flags: SeedFlags) -> bool:
 
 
 def _is_no_better_than_constant(header: Header, table: SeedTable) -> bool:
-    """Return whether an output fits the seeds' labelled values no better than a constant would.
+    """Return whether any output fits the seeds' labels no better than a constant would.
 
     The error that is allowed for values follows the model's usual error, so a useless model would
     pass without this test. In other tasks the scores are not estimates of the labels.

@@ -19,14 +19,14 @@ from fuzzcore.target.executor import Executor
 from fuzzcore.target.layer_discovery import ModelInfo
 
 _SEEDS_FOR_AGREEMENT, _SEEDS_FOR_GRADIENTS = 64, 8
-#: Through a first convolution with fewer channels, gradients are faster in the plain layout.
+#: If a surrogate's first convolution has fewer output channels, channels-last slows its gradients.
 _FEWEST_CHANNELS_LAST = 16
 _OWN_OPTIONS = "It inherits nothing from the target: check its weights=, mean=, std= and size=."
 #: Smaller differences, as a share of the target's scores, may be rounding.
 _NOISE = 1e-4
 #: A correlation of fewer independent values than this may be an accident.
 _FEWEST_VALUES = 8
-#: Four coin tosses all fall one way once in 16 times.
+#: How many more seeds must agree after normalising. Four do so by chance once in 16 times.
 _FEWEST_SEEDS_GAINED = 4
 
 
@@ -36,7 +36,7 @@ def check_extra_models(
     """Refuse an extra model whose outputs are not like the target's, or a useless surrogate.
 
     Returns:
-        What components may know of the models of --against, and of the surrogates.
+        A `ModelInfo` for each model of --against, and one for each surrogate.
     """
     outputs, against, surrogates = seeds.scores.shape[1], [], []
     for model, (_, facts) in zip(target.against_models, models.extra["against"], strict=True):
@@ -72,7 +72,10 @@ def check_extra_models(
 
 
 def check_normalisation(target: Executor, models: LoadedModels, seeds: Seeds) -> None:
-    """Raise `InputError` for a model that agrees much better under the target's mean and std."""
+    """Raise `InputError` for an extra model that seems to need the target's mean and std.
+
+    Such a model agrees much better with the target under them. One with mean= or std= is exempt.
+    """
     if target.preprocess.normalisation == (None, None):
         return
     for flag, executors in (("against", target.against_models), ("surrogate", target.surrogates)):
@@ -83,7 +86,7 @@ def check_normalisation(target: Executor, models: LoadedModels, seeds: Seeds) ->
 
 
 def _align(model: Executor, target_task: Task, seeds: Seeds, space: Space) -> int:
-    """Let the model's task read it as the target is read, and return its number of scores."""
+    """Set up an extra model's layout and task to match the target. Return its number of scores."""
     assert isinstance(model.task, Task)
     choose_layout(model, seeds.compact)
     model.task.class_names = target_task.class_names
@@ -116,7 +119,7 @@ def _check_gradients(surrogate: Executor, seeds: Seeds) -> None:
 
 
 def _check_accuracy(surrogate: Executor, seeds: Seeds) -> None:
-    """Warn of a surrogate that gets most seeds wrong. As many classes may be other classes."""
+    """Warn of a surrogate that gets most seeds wrong, since it may have other classes."""
     ids = seeds.some(min(_SEEDS_FOR_AGREEMENT, 4 * surrogate.batch_size))  # Few, if it is heavy.
     right = int((surrogate.run(seeds.inputs(ids)).predicted == seeds.labels[ids]).sum())
     if right < len(ids) / 2:
@@ -138,7 +141,7 @@ class _Disagreement(NamedTuple):
 
 
 def _lacks_normalisation(model: Executor, target: Executor, seeds: Seeds) -> bool:
-    """Return whether the model agrees clearly better with the target under its normalisation."""
+    """Return whether `model` agrees clearly better with the target when normalised like it."""
     ids, normalisation = seeds.some(_SEEDS_FOR_AGREEMENT), target.preprocess.normalisation
     ids = ids[~seeds.scores[ids].isnan().any(1)]
     if model.preprocess.normalisation == normalisation or not len(ids):
@@ -170,7 +173,7 @@ def _lacks_normalisation(model: Executor, target: Executor, seeds: Seeds) -> boo
 
 
 def _value_difference(scores: Tensor, reference: Tensor) -> float:
-    """Return the mean difference of two sets of scores, with each output in its own unit."""
+    """Return the mean difference of two sets of scores, relative to each output's spread."""
     actual, expected = (each.cpu().double().nan_to_num(0, 0, 0) for each in (scores, reference))
     spread = (expected - expected.mean(0)).abs().mean(0)
     unit = spread.where(spread > 0, expected.abs().mean(0))

@@ -43,7 +43,10 @@ _LONGEST_STEP_SECONDS = 2
 
 
 def reserve_queries(target: Executor, queries: float | None, seeds: int) -> None:
-    """Let the start-up spend all queries but one. Raise `InputError` if that cannot be enough."""
+    """Set the target's budget for the start-up to all `queries` but one. None means no limit.
+
+    Raise `InputError` if that is too few to run this many `seeds`.
+    """
     target.budget.left = (queries or math.inf) - 1
     if target.budget.left < seeds + _PROBE_ROWS:
         raise InputError(
@@ -68,7 +71,10 @@ def starting_within(queries: float | None) -> Iterator[None]:
 
 @contextmanager
 def failing_as_bad_input(space: Space | None = None) -> Iterator[None]:
-    """Report a model that fails on the seeds as bad input, since nothing has been written yet."""
+    """Turn a `RunError` of the model into an `InputError`, since nothing has been written yet.
+
+    An error without a hint gets one: on the seeds' shape if `space` is given, else on batch size.
+    """
     try:
         yield
     except RunError as error:
@@ -82,7 +88,7 @@ def failing_as_bad_input(space: Space | None = None) -> Iterator[None]:
 
 
 def choose_layout(target: Executor, compact: Tensor) -> None:
-    """Use the channels-last layout if the model takes it. Many that call `view` do not."""
+    """Switch to channels-last, unless the model then fails on two seeds, as `view` often does."""
     if target.use_channels_last(True):
         try:
             target.run(expand(compact[:_PROBE_ROWS]))
@@ -120,7 +126,10 @@ def run_seeds(
 def first_run(
     target: Executor, loaded: LoadedSeeds, space: Space, settings: Settings, device: torch.device
 ) -> Seeds:
-    """Run seeds that the model has not seen, and let the task learn from that how to read it."""
+    """Run seeds for the first time, and return them with the model's scores and their labels.
+
+    This also sets the query budget and the memory layout, and calibrates the task on the answers.
+    """
     task = loaded.task
     for other in target.against_models:
         is_shifted = bool(other.preprocess.normalisation[0])
@@ -153,7 +162,7 @@ def first_run(
 def choose_usable_seeds(
     target: Executor, task: Task, seeds: Seeds, space: Space
 ) -> NDArray[np.bool_]:
-    """Return which seeds the model answers well enough to be fuzzed. The task decides."""
+    """Return a mask of the seeds that the task accepts. Raise `InputError` if there is none."""
     model = ModelProbe(target, space)
     if seeds.scores.isnan().any(1).all():
         raise InputError("the model returns NaN for every seed.", model.advice)
@@ -168,10 +177,10 @@ def choose_usable_seeds(
 def require_varied_answers(
     target: Executor, task: Task, some: Seeds, stored: Seeds, whole: NDArray[np.bool_], space: Space
 ) -> None:
-    """Refuse a replacement model that passes every finding only because it answers nothing.
+    """Refuse a replacement model whose answers are all NaN or infinite, or all the same.
 
-    The scores of `some` seeds are tried first. All `stored` seeds that are `whole` are run only if
-    those leave a doubt.
+    Findings could wrongly look fixed on such a model. `some` are the seeds that it has run. Only if
+    they fail the check are the `stored` seeds run, where the mask `whole` says they have an input.
     """
     rows = torch.from_numpy(whole).to(stored.compact.device)
 
@@ -189,7 +198,10 @@ def require_varied_answers(
 
 
 def check_determinism(target: Executor, seeds: Seeds) -> None:
-    """Run a few seeds twice more, in another batch, and warn if the model's answers change."""
+    """Run a few seeds twice more, in another batch, to see if the model's answers change.
+
+    If they do, warn and mark the target as nondeterministic. Do nothing if few queries are left.
+    """
     traits = target.traits
     count = _LABELS_TO_REPEAT if traits.gives_labels else _ROWS_TO_REPEAT
     ids = seeds.some(min(count, max(1, len(seeds) // 2)))
@@ -224,7 +236,10 @@ def check_determinism(target: Executor, seeds: Seeds) -> None:
 def without_failing_seeds(
     usable: NDArray[np.bool_], setup: Setup, target: Executor, oracles: Sequence[GuardedOracle]
 ) -> NDArray[np.bool_]:
-    """Return `usable` without the seeds that an oracle already fails, whose mutants say nothing."""
+    """Return `usable` without the seeds that an oracle fails, or abstains on, before any change.
+
+    Only oracles with `checks_seeds` are asked. Raise `InputError` if no seed is left.
+    """
     oracles = [oracle for oracle in oracles if oracle.component.checks_seeds]
     if not oracles:
         return usable
@@ -268,7 +283,7 @@ def _row_shape(tensor: Tensor | None) -> torch.Size | None:
 def _run_and_time(
     target: Executor, compact: Tensor, space: Space, progress: Progress, has_deadline: bool
 ) -> Answer:
-    """Run the seeds. A black box that proves slow gets short steps, so that it can be stopped."""
+    """Run the seeds. If a black box proves slow, limit its batches, so that it can be stopped."""
     if not target.traits.opaque:
         return run_seeds(target, compact, space, progress)
     usual_rows, is_throttled = target.batch_size, bool(target.budget.rows_per_call)
@@ -281,7 +296,7 @@ def _run_and_time(
     answer = run_seeds(target, compact, space, progress)
     affordable = _LONGEST_STEP_SECONDS * len(compact) / (time.monotonic() - started + 1e-9)
     target.batch_size = usual_rows
-    # A few seeds tell the time of a call, and little about that of a row.
+    # With few seeds the time is mostly the fixed cost of a call, so the estimate is scaled up.
     if not is_throttled and affordable * max(1, _CAUTIOUS_ROWS / len(compact)) < _STEP_ROWS[0]:
         target.limit_rows(next((rows for rows in _STEP_ROWS if rows <= affordable), 1))
     return answer

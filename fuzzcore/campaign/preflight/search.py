@@ -15,7 +15,7 @@ from fuzzcore.inputs.ball import default_radius
 from fuzzcore.target.executor import Executor
 
 _MUTANTS, _FEWEST_MUTANTS = 32, 8
-#: The share from which mutants count as all alike, or a criterion as saturated.
+#: The share of the random mutants, or of a criterion's total, from which a warning is given.
 _NEARLY_ALL = 0.9
 #: A radius is suspected of being too large from this many times the default.
 _SUSPECT = 3
@@ -65,7 +65,10 @@ def _noise(setup: Setup, rng: torch.Generator) -> Tensor:
 
 
 def _share_in_conflict(setup: Setup, mutants: Tensor, ids: Tensor) -> float:
-    """Return the share of mutants in the ball of another class. Of many seeds, only some count."""
+    """Return the share of mutants that lie in the ball of a seed of another class.
+
+    `ids` are the mutants' own seeds. If there are many seeds, only a sample of them is compared.
+    """
     seeds = setup.seeds
     near = torch.zeros_like(ids, dtype=torch.bool)
     others = seeds.some(max(1, _VALUES_TO_COMPARE // mutants.numel()))
@@ -78,7 +81,7 @@ def _share_in_conflict(setup: Setup, mutants: Tensor, ids: Tensor) -> float:
 
 
 def _share_failing(target: Executor, mutants: Tensor, labels: Tensor) -> float:
-    """Return the share of the mutants that get a wrong class."""
+    """Return the share of the mutants that get a wrong class, or 0 if the model raises."""
     try:
         return float((target.run(mutants).scores.argmax(1) != labels).float().mean())
     except ModelError:  # The campaign will meet that crash too, and will handle it.
@@ -109,7 +112,7 @@ def prepare_trackers(
 
 
 def warn_of_saturation(trackers: Sequence[GuardedTracker]) -> None:
-    """Warn of each tracker that is nearly full. Call it when they have seen only the seeds."""
+    """Warn of each tracker that is nearly full. Call this when they have seen only seeds."""
     for tracker in trackers:
         covered, total = tracker.coverage().values()
         if covered and total and covered >= _NEARLY_ALL * total:

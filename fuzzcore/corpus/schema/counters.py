@@ -1,4 +1,4 @@
-"""What a campaign has done so far: its counters, its flags on seeds, and where it goes on."""
+"""What a campaign has done so far: its counters, its seed flags, and its resume state."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ _MAX_COUNT = 2**16 - 1
 
 
 def _moved(array: NDArray[Any], places: Sequence[int], mutators: int) -> NDArray[Any]:
-    """Return an array of `mutators` rows, in which row `i` of `array` is row `places[i]`."""
+    """Return `mutators` rows of zeros, with row `i` of `array` copied to row `places[i]`."""
     moved = np.zeros((mutators, *array.shape[1:]), array.dtype)
     moved[list(places)] = array
     return moved
@@ -60,12 +60,12 @@ def _checked_arrays(arrays: dict[str, NDArray[Any]], template: object) -> dict[s
 class Counters:
     """The work that was done with one stream of random numbers. The counters of streams add up."""
 
-    #: Each array is `[mutators]`.
+    #: Each array is `[mutators]`. `Summary` says what the first four count.
     samples: NDArray[np.int64] = stored_as("samples")
     rejected: NDArray[np.int64] = stored_as("rejected")
     failures: NDArray[np.int64] = stored_as("failures")
     abstained: NDArray[np.int64] = stored_as("abstained")
-    #: The samples that were aimed at a class.
+    #: The samples that an attack aimed at a target class.
     aimed: NDArray[np.int64] = stored_as("aimed")
     #: The samples that neither the mutator nor the scheduler steered, which give a failure rate.
     unguided_samples: NDArray[np.int64] = stored_as("unguided_samples")
@@ -93,7 +93,7 @@ class Counters:
         return int(self.samples.sum()), self.queries, self.seconds, self.confusion_cells()
 
     def without_verdicts(self) -> Self:
-        """Return only the counts of work done, which still hold when the model is replaced."""
+        """Return a copy for a new model, with zeros for the counts that depend on the answers."""
         zeros = {key: np.zeros_like(self.samples) for key in _VERDICT_KEYS}
         return replace(self, **by_name(Counters, zeros), confusion=Counter())
 
@@ -115,7 +115,7 @@ class Counters:
 
     @classmethod
     def from_record(cls, record: Record, header: Header) -> Self:
-        """Parse stored counters. Those of an earlier model lose their verdicts."""
+        """Parse stored counters. If they are of an earlier model, apply `without_verdicts`."""
         arrays, meta = dict(record.arrays), record.meta
         cells = from_json(list[tuple[int, int, int]], arrays.pop("confusion").tolist())
         counters = cls(
@@ -129,7 +129,7 @@ class Counters:
 
 
 def add_to(counts: NDArray[np.uint16], places: NDArray[np.int64]) -> None:
-    """Add one to `counts` at each of `places`, which may repeat. A count never overflows."""
+    """Add one to `counts` at each of `places`, which may repeat. A count stops at 65,535."""
     places, more = np.unique(places, return_counts=True)
     counts[places] = np.minimum(counts[places] + more, _MAX_COUNT)
 
@@ -141,7 +141,7 @@ def code_number(definition_digest: str) -> int:
 
 @stored_dataclass()
 class SeedFlags:
-    """What each mutator has done with each seed. The flags of campaigns unite, and do not add up.
+    """What each mutator has done with each seed. A merge uses `unite`, and sums nothing.
 
     An array is `[mutators, seeds]` unless its comment gives another shape.
     """
@@ -162,22 +162,23 @@ class SeedFlags:
     judged: NDArray[np.uint16] = stored_as("judged")
     #: The number of steps along a gradient that was not zero.
     steps: NDArray[np.uint16] = stored_as("steps")
-    #: How many findings the seed had when a further one was last dropped for lack of a slot.
+    #: How many findings the seed had when --findings-per-seed last made it drop a further one.
     findings_when_full: NDArray[np.uint16] = stored_as("crowded")
-    #: How often the engine chose the seed, in rounds or for a real attempt.
+    #: How often the engine, and not the scheduler, chose the seed: in a round over all seeds, or
+    #: to complete a real attempt.
     visits: NDArray[np.int32] = stored_as("visits")
-    #: `[mutators]`: whether the mutator's samples are independent draws.
+    #: `[mutators]`: whether the mutator's samples are independent random draws.
     random: NDArray[np.bool_] = stored_as("random")
-    #: `[seeds]`: the campaign's queries when the seed first broke, or 0.
+    #: `[seeds]`: the campaign's query count when the seed first broke, or 0 if it is unbroken.
     broken_at: NDArray[np.int64] = stored_as("broken_at")
-    #: `[1]`: the campaign's queries when it began on the current model.
+    #: `[1]`: the campaign's query count when the model, or the model's code, last changed.
     start: NDArray[np.int64] = stored_as("start")
     #: `[1]`: the `code_number` of the model's code on which the attempts were made.
     code: NDArray[np.int64] = stored_as("code")
     #: `[1]`: whether the model gave any sample another answer than its seed. In a task without
     #: classes, that means other scores.
     answer_changed: NDArray[np.bool_] = stored_as("other_class")
-    #: `[pairs]`: the class pairs, sorted. A pair stays when its finding loses its slot.
+    #: `[pairs]`: the class pairs, sorted. A pair stays even if its finding is dropped.
     pairs: NDArray[np.int64] = stored_as("pairs")
 
     @classmethod
@@ -197,7 +198,7 @@ class SeedFlags:
         )
 
     def unite(self, other: Self) -> None:
-        """Take in the flags of `other`.
+        """Merge the flags of `other` into these, in place. A seed's earlier `broken_at` wins.
 
         Each count becomes the greater of the two, because both may have counted the same samples.
         """
@@ -224,7 +225,7 @@ class SeedFlags:
         return is_lost
 
     def since(self, earlier: Self) -> Self:
-        """Return the flags with only the samples, steps and first breaks after `earlier`."""
+        """Return a copy whose `judged`, `steps` and `broken_at` leave out what `earlier` had."""
         return replace(
             self,
             judged=self.judged - earlier.judged,
@@ -234,7 +235,7 @@ class SeedFlags:
         )
 
     def add(self, other: Self) -> None:
-        """Take in the flags of `other`, whose samples and steps are new and so are added."""
+        """Merge `other` in as `unite` does, but sum `judged` and `steps`, which count new work."""
         judged, steps = (
             np.minimum(mine.astype(np.int64) + more, _MAX_COUNT).astype(np.uint16)
             for mine, more in ((self.judged, other.judged), (self.steps, other.steps))
@@ -270,12 +271,12 @@ class SeedFlags:
 class RngStream:
     """One stream of random numbers, which the corpus's keys call an origin.
 
-    A stream goes on only in the place where it began. A copy of the corpus starts a new stream,
-    so that copies never draw the same samples.
+    A stream is resumed only at the `location` where it began. A copy of the corpus starts a new
+    stream, so that copies never draw the same samples.
     """
 
     id: str = stored_as("id")
-    #: A digest of the host, the path and the kind of device. It is empty if the stream has ended.
+    #: A digest of the host, the path and the kind of device. Empty means never to resume it.
     location: str = stored_as("place")
     #: The random seed for the order in which rounds visit the seeds.
     shuffle: Annotated[int, Field(ge=0)] = stored_as("shuffle")
@@ -283,7 +284,10 @@ class RngStream:
 
 @stored_dataclass(frozen=True)
 class RecordCounts:
-    """How many records of each kind there must be. No checksum can show that a record is gone."""
+    """How many records of each kind there must be. No checksum can show that a record is gone.
+
+    `origins` counts the streams' counters, and `queues` counts the parts of the queue.
+    """
 
     origins: Count = stored_as("origins", default=0)
     queues: Count = stored_as("queues", default=0)
@@ -305,7 +309,7 @@ class ResumeState:
     #: The number of retired findings that the current model gets right.
     fixed: Count = stored_as("fixed")
     record_counts: RecordCounts = stored_as("inventory")
-    #: The generator's state under `rng`, and the mutators' recent yields under `pacing`.
+    #: The generator's state under `rng`, and the `MutatorSchedule`'s state under `pacing`.
     arrays: dict[str, Any] = stored_as("arrays", default_factory=dict)
 
     def for_copy(self) -> Self:

@@ -73,7 +73,8 @@ class FindingRecord:
     #: The `Header.model_id` of the model that failed.
     model: str = stored_as("model")
     #: Why the finding is retired, or None if it is not. "fixed" means that the current model gets
-    #: the example right. "moot" means that it is neither right nor clearly wrong.
+    #: the example right. "moot" means that the example is neither a finding nor shown to be fixed,
+    #: such as one that fails by too little or whose seed is skipped.
     retired_as: Literal["fixed", "moot"] | None = stored_as("fate", default=None)
     #: Whether `minimize` has finished with this example.
     minimized: bool = stored_as("minimized", default=False)
@@ -82,7 +83,7 @@ class FindingRecord:
 
     @property
     def key(self) -> str:
-        """What tells this finding apart from all others, whichever example it has."""
+        """The finding's identity, ORACLE/REGION/SEED/OUTCOME, which is the same for any example."""
         return f"{self.oracle}/{self.region}/{self.seed}/{self.outcome}"
 
     @property
@@ -98,7 +99,7 @@ class FindingRecord:
 
     @property
     def sort_key(self) -> tuple[object, ...]:
-        """A key that is lower for the better of two examples of one finding."""
+        """A key that is lower for the better example: the closer one, and then a minimised one."""
         return self.distance, not self.minimized, self.checksum, self.mutator
 
     def records(self, example: NDArray[Any] | None) -> dict[str, Record]:
@@ -142,10 +143,10 @@ def checksum_of(example: NDArray[Any]) -> int:
 def closest(
     findings: Iterable[FindingRecord], per_seed: int, dismissed: Container[FindingRecord] = ()
 ) -> list[FindingRecord]:
-    """Return each finding's best example, for the `per_seed` closest in each seed and region.
+    """Return the `per_seed` closest findings of each seed and region, each with its best example.
 
     The order of `findings` does not matter. An example that is not dismissed beats any that is,
-    and a dismissed finding takes none of the `per_seed` slots.
+    and dismissed findings are returned without counting towards `per_seed`.
     """
     kept: dict[str, FindingRecord] = {}
     used_slots = Counter[tuple[int, str]]()
@@ -163,7 +164,10 @@ def closest(
 def read_findings(
     records: Snapshot, header: Header, table: SeedTable, expected: int, retired: bool = False
 ) -> list[FindingRecord]:
-    """Read the current or the `retired` findings by seed. There must be `expected` of them."""
+    """Read the current or the `retired` findings, sorted by seed.
+
+    Raise CorruptRecord unless there are exactly `expected` of them.
+    """
     prefix, what = (RETIRED + FINDING, "retired findings") if retired else (FINDING, "findings")
     keys = records.keys(prefix)
     if len(keys) != expected:
@@ -268,12 +272,12 @@ def _public_answer(stored: Any, task: TaskInfo) -> Any:
 
 
 def _as_float32(stored: NDArray[Any]) -> NDArray[np.float32]:
-    """Return a stored input as float32. An input with 8-bit levels is stored as uint8."""
+    """Return a stored input as float32. One that is stored as uint8 is scaled to 0..1."""
     values = stored.astype(np.float32)
     return values / np.float32(255) if stored.dtype == np.uint8 else values
 
 
-#: A dismissal does not cover an example at under this share of the dismissed example's distance.
+#: A new example counts again if its distance is below this share of the dismissed example's.
 _CLOSEST_SHARE = 0.5
 #: The numbers and the directions in a description of steps.
 _AMOUNTS = re.compile(r"[-+]?\d[\d./]*(e[-+]?\d+)?|\b(left|right|up|down)\b")
@@ -282,8 +286,8 @@ _AMOUNTS = re.compile(r"[-+]?\d[\d./]*(e[-+]?\d+)?|\b(left|right|up|down)\b")
 class Judgement(NamedTuple):
     """A person's verdict on one finding and transformation. It is stored as a list of two."""
 
-    #: How often the finding was dismissed or restored. A merge keeps the greater count, so that an
-    #: undoing beats the dismissal in an older copy, whatever the clocks say.
+    #: How often the finding was dismissed or restored. A merge keeps the greater count, so that
+    #: restoring beats the dismissal in an older copy without any timestamps. Odd means dismissed.
     toggles: Count
     #: The distance of the closest example that was dismissed.
     distance: Annotated[float, Field(ge=0)]
@@ -301,7 +305,8 @@ class Judgement(NamedTuple):
 def transformation_of(finding: FindingRecord) -> str:
     """Return the kind of change that made an example, which is "" in the ball.
 
-    A chain makes many kinds, so a kind is the mutator's name and its steps without their amounts.
+    A kind is the mutator's name and its steps without numbers or directions. The name alone is not
+    enough, because the mutator `chain` combines different transformations.
     """
     if finding.region == "ball":
         return ""
@@ -367,7 +372,7 @@ class Dismissals:
         return self.union([self, other]) == self
 
     def covers_mutator(self, finding: FindingRecord, mutator: str) -> bool:
-        """Return whether an example of the finding that this transformation made is dismissed."""
+        """Return whether any example that `mutator` made for this finding is dismissed."""
         return any(
             judgement.is_dismissed and kind.partition(" ")[0] == mutator
             for kind, judgement in self.judged.get(finding.key, {}).items()

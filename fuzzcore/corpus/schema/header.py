@@ -29,7 +29,7 @@ FORMAT = 2
 HEADER = "header"
 SEED_TABLE = "seeds"
 SEED_BLOCK = "seeds/"
-#: Put before a key, for the second copy of a record without which no other could be read.
+#: The prefix of the second copies of the header and the seed table, which a salvage needs.
 SPARE = "spare/"
 CLASS_NAMES = "classes"
 SUMMARY = "summary"
@@ -101,9 +101,10 @@ class Declaration:
     options: dict[str, Any] = stored_as("options")
     #: A plugin oracle's claim. A built-in oracle has none here, because a release may reword it.
     claim: str | None = stored_as("claim", default=None)
-    #: The regions and the models of --against for which that claim was worded.
+    #: The campaign's regions, and the names of its models of --against. The claim's wording may
+    #: depend on these, so two claims are compared only if their contexts are equal.
     context: list[str] = stored_as("context", default_factory=list)
-    #: Whether a mutator defines `admits`.
+    #: Whether a mutator defines `admits`, the check that a mutant is within the mutator's limits.
     admits: bool = stored_as("admits", default=False)
 
 
@@ -154,7 +155,7 @@ class TaskInfo:
     answer_kind: AnswerKind = stored_as("answer_kind")
     #: The task's `state_dict()`.
     state: dict[str, Any] = stored_as("state")
-    #: Of the user's labels as the task has read them. It is "" without any, and in format 1.
+    #: A digest of the user's labels as the task read them. It is "" without labels, or in format 1.
     labels_digest: str = stored_as("labels_digest", default="")
 
     def __post_init__(self) -> None:
@@ -198,9 +199,9 @@ class Header:
     model: str = stored_as("model")
     weights: str | None = stored_as("weights")
     plugins: list[str] = stored_as("plugins")
-    #: The name of SEEDS under `seeds`, and the flags with which it was read, for display only.
+    #: The file name of SEEDS under `seeds`, and the flags for reading it, for display only.
     seed_arguments: dict[str, str] = stored_as("intake")
-    #: Findings and counters carry this id, so that none is ever taken for another model's.
+    #: The current model's id. Findings and counters carry it, to show which model they are about.
     model_id: str = stored_as("model_id")
     #: Digests of the model's weights and of its code.
     weights_digest: str = stored_as("weights_digest")
@@ -296,7 +297,7 @@ def limit_changes(old: Header, new: Header) -> Iterator[Change]:
 
 
 def claim_changes(old: Header, new: Header) -> Iterator[Change]:
-    """Yield a change for each oracle whose claim is worded differently in the two headers."""
+    """Yield a change for each plugin oracle that words its claim differently in equal contexts."""
     for name in (name for name in old.components.oracles if name in new.components.oracles):
         if not (_claim_is_kept(old, new, name) and _claim_is_kept(new, old, name)):
             what = f"the claim of the oracle '{name}'"
@@ -304,13 +305,13 @@ def claim_changes(old: Header, new: Header) -> Iterator[Change]:
 
 
 def _context_of(header: Header) -> list[str]:
-    """Return what an unchanged oracle's wording may depend on, as in `Declaration.context`."""
+    """Return the header's regions and its models of --against, as `Declaration.context` has."""
     regions: list[str] = sorted({each.region for each in header.components.mutators.values()})
     return regions + [model.name for model in header.extra_models["against"]]
 
 
 def _claim_is_kept(one: Header, other: Header, oracle: str) -> bool:
-    """Return False if `other` shows that the oracle's claim is not the one that `one` has."""
+    """Return whether `other` has the oracle's claim as `one` has it. True if that is unknown."""
     ours, theirs = (header.components.declared.get(f"oracle/{oracle}") for header in (one, other))
     if ours is None and theirs is None:
         return _undeclared_claims_agree(one, other, oracle)
@@ -324,7 +325,10 @@ def _claim_is_kept(one: Header, other: Header, oracle: str) -> bool:
 
 
 def _undeclared_claims_agree(one: Header, other: Header, oracle: str) -> bool:
-    """Compare the joined claims of two headers of format 1. Built-in oracles always agree."""
+    """Return whether two headers of format 1 have the same claims, in any order.
+
+    They also count as agreeing if the oracle is built in, or if their contexts differ.
+    """
     is_built_in = one.specs_by_name("oracle")[oracle].startswith("fuzzcore/")
     ours, theirs = (sorted(header.components.claim.split(", and ")) for header in (one, other))
     return ours == theirs or is_built_in or _context_of(one) != _context_of(other)

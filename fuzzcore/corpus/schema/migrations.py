@@ -83,11 +83,11 @@ def _from_format_1(records: Snapshot) -> Snapshot:
     for key, step in steps.items():
         with suppress(CorruptRecord):
             records = records.with_changes({key: records.read(key, step, records)})
-    # Readers migrate at every look, so they redact only the findings that quote an exception.
+    # This runs for every snapshot, so it removes paths only from findings that quote an exception.
     return records.with_changes(_redacted(records, f"{FINDING}{EXCEPTION}/"))
 
 
-#: By the format that each migration starts from. `migrated` raises the header's format number.
+#: By the format that each migration starts from. `migrated` updates the header's format number.
 MIGRATIONS: dict[int, Callable[[Snapshot], Snapshot]] = {1: _from_format_1}
 
 
@@ -108,7 +108,7 @@ def _header(old: Record, records: Snapshot) -> Record:
 
 
 def _task_and_input(header: dict[str, Any]) -> dict[str, Any]:
-    """Return the header's new items. Format 1 had two tasks, and knew an image by its rank."""
+    """Return the items that format 2 adds or changes. In format 1, three axes meant an image."""
     name, space, traits = header["settings"]["task"], header["space"], dict(header["habits"])
     state = {key: traits.pop(key) for key in ("classes", "cut", "are_whole")}
     task = {
@@ -137,7 +137,7 @@ def _corrected_claim(claim: str, specs: list[str]) -> str:
 
 
 def _dismissals(old: Record, records: Snapshot) -> Record:
-    """Tie each dismissal to the stored example, because format 1 did not note the judged one."""
+    """Tie each dismissal to the stored example, since format 1 did not say which was dismissed."""
     judged = {}
     for key, toggles in from_json(dict[str, Count], old.meta["turns"]).items():
         for prefix in (RETIRED + FINDING, FINDING):
@@ -155,7 +155,8 @@ def _unchecked_finding(record: Record) -> FindingRecord:
 def _seed_flags(old: Record, records: Snapshot) -> Record:
     """Add the flags that format 1 lacked.
 
-    It did not count attempts, so none are assumed. The history tells about when seeds broke.
+    Format 1 did not count judged samples or gradient steps, so those start at 0. `broken_at` is
+    estimated from the history.
     """
     flags = replace(SeedFlags.empty(*old.arrays["tried"].shape), **by_name(SeedFlags, old.arrays))
     history: dict[str, Any] = {}
@@ -191,8 +192,8 @@ def _summary(old: Record, records: Snapshot) -> Record:
 def fully_redacted(records: Snapshot) -> Snapshot:
     """Return a view of a migrated corpus in which no finding holds a path.
 
-    This reads every finding, so `migrated` leaves it out. Call it before findings are copied out of
-    a corpus, or before the migration is saved.
+    `migrated` skips this step, because it reads every finding. Call it before findings are copied
+    out of a corpus, or before the migration is saved. A corpus in the current format is unchanged.
     """
     if not records.changes:
         return records
@@ -239,7 +240,7 @@ def _without_paths(key: str, meta: dict[str, Any]) -> Any:
 
 
 def _without_paths_in_texts(key: str, value: Any) -> Any:
-    """Return the JSON `value`, which is stored under `key`, without the folders in its texts."""
+    """Return the JSON `value`, which is stored under `key`, with no folders under `_TEXT_KEYS`."""
     if isinstance(value, list):
         return [_without_paths_in_texts(key, item) for item in value]
     if isinstance(value, dict):

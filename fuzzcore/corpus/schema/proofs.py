@@ -24,10 +24,10 @@ from fuzzcore.corpus.storage.records import (
 
 
 class ProofStatus(IntEnum):
-    """A seed's status under one claim. A merge keeps the greater, so an example beats a proof."""
+    """A seed's status under one claim. A merge keeps the greater, so a refutation beats a proof."""
 
     OPEN = 0
-    #: The seed was tried, without an answer.
+    #: The seed was tried, but neither proved nor refuted.
     UNDECIDED = 1
     PROVED = 2
     #: The claim is refuted, but only off the grid, or by too little to store a finding.
@@ -61,7 +61,7 @@ class ProofSpec:
 
     #: The claim in words.
     text: str = stored_as("text")
-    #: The model's `definition_digest`. Equal weights in other code are another model.
+    #: The model's `definition_digest`. A proof does not hold for the same weights in other code.
     definition: str = stored_as("definition")
     #: A verification's L-infinity radius, --time and --bounds. They are None for a sweep.
     radius: float | None = stored_as("radius", default=None)
@@ -88,11 +88,11 @@ class StoredProof:
 
     @classmethod
     def new(cls, proof_spec: ProofSpec, seeds: int) -> Self:
-        """Return a claim for which every seed is open."""
+        """Return an attempt at a proof in which each of this many `seeds` is open."""
         return cls(proof_spec, np.zeros(seeds, _SEED_ROW))
 
     def merged_with(self, other: Self) -> Self:
-        """Return a claim that has, for each seed, the row with more progress."""
+        """Return a copy with each seed's better row: the higher status, and then more progress."""
         both = np.stack([self.seeds, other.seeds])
         return replace(self, seeds=np.sort(both, axis=0, order=_COLUMNS[:-1])[1])
 
@@ -155,7 +155,10 @@ class StoredProofs:
 
     @classmethod
     def merged(cls, parts: Sequence[tuple[Header, Self]]) -> Self:
-        """Merge the claims of campaigns. One without claims may still have tested other code."""
+        """Merge the proofs of several campaigns, as `union` does.
+
+        If a campaign without proofs has tested code that no proof covers, no seed stays proved.
+        """
         with_proofs = {header.definition_digest for header, proofs in parts if proofs.all}
         without_proofs = {header.definition_digest for header, _ in parts} - with_proofs
         return cls.union((proofs for _, proofs in parts), without_proofs)
@@ -167,7 +170,7 @@ class StoredProofs:
         )
 
     def reopen_seeds_without(self, findings: Sequence[FindingRecord]) -> None:
-        """Reopen each broken seed that has none of these findings, as after a salvage."""
+        """Reopen each broken seed that has no finding among `findings`, as after a salvage."""
         for proof in self.all.values():
             has_finding = np.isin(np.arange(len(proof.seeds)), [each.seed for each in findings])
             proof.seeds[(proof.seeds["standing"] == ProofStatus.BROKEN) & ~has_finding] = 0
@@ -179,7 +182,11 @@ class StoredProofs:
         findings: Sequence[FindingRecord],
         with_rows: bool = False,
     ) -> list[dict[str, Any]]:
-        """Return the summary's `claims`. `with_rows` adds the seeds' rows, under `seeds`."""
+        """Return the summary's `claims`: for each, how many usable seeds have each status.
+
+        A seed with one of `findings` within a verification's radius counts as broken. `with_rows`
+        adds `seeds`, which lists each status's seeds by their rows in SEEDS.
+        """
         totals = []
         for name, proof in self.all.items():
             statuses, radius = proof.seeds["standing"].copy(), proof.proof_spec.radius
@@ -208,7 +215,7 @@ class StoredProofs:
 
     @classmethod
     def from_record(cls, record: Record, header: Header, table: SeedTable) -> Self:
-        """Parse stored claims. Those about an earlier model are reopened."""
+        """Parse stored proofs. If they are about an earlier model, every seed is reopened."""
         proofs = cls()
         for name, spec in from_json(dict[str, ProofSpec], record.meta["claims"]).items():
             expect(name in header.components.mutators)

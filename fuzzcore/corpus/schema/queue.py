@@ -60,7 +60,7 @@ class StoredQueue:
     #: The inputs in their stored form, and the mutators' notes on them, by slot.
     inputs: NDArray[Any]
     notes: NDArray[np.float32]
-    #: Whether the corpus already holds this as its main part, with the same slots and blocks.
+    #: Whether the corpus holds exactly this queue as its MAIN part, with the same slots and blocks.
     is_saved: bool = False
 
     def __len__(self) -> int:
@@ -68,7 +68,7 @@ class StoredQueue:
         return len(self.columns["slots"]) - self.seeds
 
     def take(self, rows: NDArray[Any]) -> Self:
-        """Return the entries at `rows`, in slots without gaps. Seeds must come first in `rows`."""
+        """Return the entries at `rows`, with slots renumbered from 0. Seeds must come first."""
         rows = np.arange(len(self.columns["slots"]))[rows]
         columns = {name: column[rows] for name, column in self.columns.items()}
         slots = columns["slots"]
@@ -93,7 +93,7 @@ class StoredQueue:
 
     @classmethod
     def union(cls, parts: Sequence[Self]) -> Self:
-        """Join parts, keeping each seed, each cell and each other input once.
+        """Join parts into one queue, without duplicates of a seed, a cell or another entry.
 
         Seeds come first, and the rest are in the order of their first appearance. A cell keeps the
         entry with the smallest radius, then the smallest gap, and then the most effort.

@@ -93,7 +93,7 @@ class StoredSeeds:
     """A corpus's seeds. Their inputs are read a block at a time, as they are needed."""
 
     def __init__(self, record: Record, header: Header) -> None:
-        """Parse the record of the seed table. The caller must be within `parsing`."""
+        """Parse and check the seed table. Call this within `parsing`, which reports a bad one."""
         names = from_json(list[str], record.meta["names"] or []) or None
         self.table = table = SeedTable(names=names, **by_name(SeedTable, record.arrays))
         self.per_block, self._header = from_json(int, record.meta["per_block"]), header

@@ -94,7 +94,11 @@ def snapshot(path: Path) -> Iterator[Snapshot]:
 
 
 def _read_pack(path: Path, file: BinaryIO) -> Pack:
-    """Index a pack. A file counts as a pack, if a damaged one, when half of its signature fits."""
+    """Return the pack in `file`, with its index read.
+
+    Raise InputError if less than half of the signature matches. With more, the file is taken for a
+    pack, which may be damaged.
+    """
     start = file.read(len(MAGIC))
     matches = sum(expected == found for expected, found in zip(MAGIC, start, strict=False))
     if matches < len(start) / 2:
@@ -119,7 +123,7 @@ def has_corpus(path: Path) -> bool:
 
 
 def require_folder(path: Path) -> None:
-    """Raise InputError unless `path` is a corpus, as opposed to a pack."""
+    """Raise InputError unless `path` is a corpus's folder. A pack is refused."""
     require_corpus(path)
     if path.is_file():
         raise InputError(

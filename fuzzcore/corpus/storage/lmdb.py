@@ -36,9 +36,9 @@ _LEAST_FREE_BYTES = 2**20
 #: A new corpus is written in commits of this size. LMDB holds a transaction in memory, and there
 #: may be gigabytes of seeds.
 _BYTES_PER_FIRST_COMMIT = 2**25
-#: LMDB reuses the pages of a commit only after this many more.
+#: LMDB reuses the pages of a commit only after this many further commits.
 _COMMITS_BEFORE_REUSE = 2
-#: How far the map is enlarged before a guest's transaction is opened.
+#: The room that is added to LMDB's memory map before a transaction is opened for a guest.
 _SPARE_BYTES_FOR_GUESTS = 2**28
 _TRIES_TO_CATCH_A_COMMIT, _SECONDS_BETWEEN_TRIES = 20, 0.001
 
@@ -94,7 +94,7 @@ def _hold_last_commit(
 ) -> Tree:
     """Return the tree of the last commit, protected by a transaction that lasts as long as `stack`.
 
-    A writer may commit between the steps here, so what looks like damage is tried again.
+    A writer may commit between the steps here, which looks like damage, so a failure is retried.
     """
     last_error = CorruptRecord("the two first pages of its file disagree")
     for _ in range(_TRIES_TO_CATCH_A_COMMIT):
@@ -123,7 +123,7 @@ def _hold_last_commit(
 
 @contextmanager
 def _read_only_environment(path: Path) -> Iterator[lmdb.Environment]:
-    """Open LMDB for reading. It uses its lock file only if this user may write that file."""
+    """Open LMDB for reading. If this user cannot write or create the lock file, use no lock."""
     lock_file = path / LOCK_FILE
     # Only the corpus's owner creates a lock file, because a colleague's would keep the owner from
     # writing. Creating it on a full disk would end the process with SIGBUS.
@@ -187,7 +187,7 @@ def write_database(path: Path, name: str, records: Iterable[tuple[str, Record | 
 class Store:
     """The writer's handle on a corpus. Get one from `access.writing` or `access.creating`.
 
-    Those take the run lock and verify the file, which this class relies on.
+    Those two take the run lock and verify the file. This class does neither.
     """
 
     def __init__(self, path: Path, name: str = DATA_FILE) -> None:
@@ -226,11 +226,11 @@ class Store:
                 raise self._cannot_write(str(error)) from error
 
     def _hold_for_guests(self) -> None:
-        """Keep the last commit's pages from reuse for as long as a guest is reading."""
+        """Open a read transaction if guests are reading, to keep their pages. Otherwise end it."""
         if not _has_guests(self._data):
             self._end_guest_transaction()
         elif self._guest_transaction is None:
-            # The map cannot grow while a commit is held, so it grows now.
+            # The map cannot grow while a transaction is open, so it is enlarged first.
             map_size = 2 * self._data.stat().st_size + _SPARE_BYTES_FOR_GUESTS
             if map_size > self._environment.info()["map_size"]:
                 self._environment.set_mapsize(map_size)

@@ -102,7 +102,7 @@ class Pack:
         return self._chunk(start)[2][key]
 
     def _read_chunk(self, start: int) -> tuple[int, int, dict[bytes, bytes]]:
-        """Return the number, the end and the records of the chunk that begins at `start`."""
+        """Return the number, the end offset and the records of the chunk at the offset `start`."""
         try:
             self._file.seek(start)
             marker, number, size, length, checksum = _CHUNK.unpack(self._file.read(_CHUNK.size))

@@ -141,8 +141,8 @@ class Tree:
     def read_free_list(self, before: Meta) -> None:
         """Read and check the list of free pages. Call this before any other method.
 
-        `before` is the other meta page. This commit must have freed that page's root. Otherwise a
-        flipped bit has made an older commit look like the last one.
+        `before` is the other meta page. Raise CorruptRecord unless this commit freed the root of
+        `before`, since a flipped bit may have made an older commit look like the last one.
         """
         free: list[int] = []
         follows = not before.main.depth
@@ -277,7 +277,10 @@ class Tree:
 
 
 def _parsed(data: bytes, number: int, kind: int, numbered: bool) -> _Page:
-    """Parse a page. Raise ValueError unless its nodes exactly fill its end, as LMDB keeps them."""
+    """Parse a page. Raise ValueError unless it has this `number` and `kind`, and is well formed.
+
+    LMDB keeps a page's keys sorted, and packs its nodes without gaps at the end of the page.
+    """
     stored_number, _, stored_kind, lower, upper = _PAGE.unpack_from(data)
     page, spans = _Page([], [], []), []
     for place, key, count, flags in _nodes(data):

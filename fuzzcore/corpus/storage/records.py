@@ -64,7 +64,7 @@ def stored_as(
 
 @dataclass_transform(field_specifiers=(stored_as,))
 def stored_dataclass(*, frozen: bool = False, slots: bool = False) -> Callable[[type[T]], type[T]]:
-    """Make a dataclass. Raise TypeError unless each of its fields has a key of its own."""
+    """Make a dataclass. Raise TypeError unless `stored_as` gives each field a unique key."""
 
     def decorate(cls: type[T]) -> type[T]:
         decorated: Any = dataclass(frozen=frozen, slots=slots)(cls)
@@ -95,9 +95,10 @@ def by_key(value: Any) -> dict[str, Any]:
 
 
 def by_name(cls: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return stored `values` by the names of the fields of `cls`, without validating them.
+    """Return `values` with each stored key replaced by the name of its field in `cls`.
 
-    This is for arrays, which `from_json` cannot validate. An unknown key raises KeyError.
+    Nothing is validated: this is for arrays, which `from_json` cannot take. An unknown key raises
+    KeyError.
     """
     return {_names_by_key(cls)[key]: value for key, value in values.items()}
 
@@ -149,7 +150,7 @@ def parsing(key: str) -> Iterator[None]:
 
 
 def expect(condition: object) -> None:
-    """Raise ValueError unless `condition` holds. The caller must be within `parsing`."""
+    """Raise ValueError unless `condition` holds. `parsing` turns that into CorruptRecord."""
     if not condition:
         raise ValueError
 
@@ -190,7 +191,7 @@ class Snapshot:
 
     path: Path
     source: Source
-    #: Records that hide those of the source. A reader migrates an old corpus by setting these.
+    #: Records that override the source's. A reader migrates an old corpus by setting these.
     changes: Changes
 
     def with_changes(self, changes: Changes) -> Self:
