@@ -115,7 +115,7 @@ def prune(
 
 
 def _limit_start_up(limits: Mapping[str, Any]) -> None:
-    """Let the watchdog end a start-up that hangs, once the shortest time limit has passed.
+    """Let the watchdog end a start-up that hangs, once --time or --plateau has passed.
 
     The start-up does not count towards the limit. The campaign sets a new deadline when it begins.
     """

@@ -39,7 +39,7 @@ FILTERS = {
 
 
 def with_settings(command: Command) -> Command:
-    """Give a command the flag of each setting that is declared for a command of its name."""
+    """Give a command a flag for each setting whose `commands` include the function's name."""
     flags = {name: flag for name in settings_of(command.__name__) if (flag := SETTINGS[name].flag)}
     return with_flags(command, flags)
 

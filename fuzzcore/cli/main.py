@@ -51,7 +51,7 @@ _WITHOUT_MODELS = ("status", "report", "export", "compare", "dismiss", "pack", "
 
 
 def _is_own_process() -> bool:
-    """Return whether this process runs only the command. Another program may have called `main`."""
+    """Return whether this process was started as `fuzzcore`, and not as a program that calls it."""
     program, *arguments = sys.argv
     is_fuzzcore = Path(program).name == "fuzzcore" or Path(program).match("fuzzcore/__main__.py")
     return is_fuzzcore and sys.orig_argv[-len(arguments) :] == arguments

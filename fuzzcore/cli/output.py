@@ -28,7 +28,10 @@ R = TypeVar("R", bound=Result)
 
 
 def new_console(stderr: bool = False) -> Console:
-    """Return a console that prints text as it is. With --json, all text must go to `stderr`."""
+    """Return a console that reads no markup and escapes control characters.
+
+    With --json, pass `stderr=True`, since standard output must hold only the JSON.
+    """
     return PlainConsole(stderr=stderr, highlight=False, markup=False, emoji=False)
 
 
@@ -91,7 +94,10 @@ def showing_progress(as_json: bool) -> Iterator[Progress]:
 def run_and_print(
     work: Callable[[Progress], R], as_json: bool, print_text: Callable[[R, Console], None]
 ) -> R:
-    """Run `work(progress)` and print its result. After a signal, print what is done, and exit."""
+    """Run `work(progress)`, and print and return its result.
+
+    After a signal, print the partial result, and exit with 128 plus the signal's number.
+    """
     signal = None
     try:
         with showing_progress(as_json) as progress:
@@ -108,7 +114,10 @@ def run_and_print(
 def run_campaign(
     campaign: Callable[[Sequence[Any]], "Summary"], corpus: Path, as_json: bool
 ) -> "Summary":
-    """Run `campaign(listeners)` under the live view, and print its totals however it ends."""
+    """Run `campaign(listeners)` while showing its progress, and print and return its totals.
+
+    After a signal or a `RunError`, print any totals so far, and then exit or raise the error.
+    """
     try:
         with stdout_kept_clean(as_json), open_view(corpus, new_console(as_json)) as view:
             summary = campaign([view, supervisor] if as_json else [view])

@@ -89,7 +89,10 @@ def number_column(header: str) -> Column:
 
 
 def print_line(console: Console, line: str = "", style: str = "") -> None:
-    """Print a line without reading markup in it or wrapping it, so that commands can be copied."""
+    """Print a line with control characters escaped, and without reading markup in it.
+
+    The line is not wrapped, so that a command in it can be copied.
+    """
     console.print(Text(escape_controls(line), style), soft_wrap=True)
 
 
@@ -176,7 +179,7 @@ def _claim_text(claim: str, console: Console, must_fit: bool) -> Text:
 
 
 def _progress_bar(summary: "Summary") -> RenderableType:
-    """Return a bar for the nearest limit, with an estimate of the time that is left."""
+    """Return a bar for the limit that is most used up, with an estimate of the time left."""
     limit = nearest_limit(summary)
     if limit is None:
         return Text("No limit: it runs until it is interrupted.", "dim")
@@ -191,7 +194,7 @@ def _progress_bar(summary: "Summary") -> RenderableType:
 
 
 def _mutator_table(mutators: Mapping[str, Mapping[str, Any]], most_rows: int) -> Table:
-    """Return a row for each mutator. If they do not fit, the least successful share a row."""
+    """Return a row for each mutator. Past `most_rows`, those with fewest findings share a row."""
     headers = (key.replace("_", " ") for key in (*_MUTATOR_COUNTS, "success", "time"))
     table = plain_table(Column("mutator", no_wrap=True, max_width=16), *map(number_column, headers))
     by_findings = sorted(mutators, key=lambda name: -mutators[name]["findings"])
@@ -305,7 +308,10 @@ class _HeatMap:
             yield Text.assemble(("1 ", "dim"), *scale, (end, "dim"), no_wrap=True)
 
     def _top_classes(self, cells: dict[tuple[int, int], int], axis: int, most: int) -> list[int]:
-        """Return up to `most` classes: the true (axis 0) or predicted (1) ones that fail most."""
+        """Return the `most` true (axis 0) or predicted (axis 1) classes with the most failures.
+
+        If the model has no more classes than that, return them all. The result is in class order.
+        """
         if self.classes <= most:
             return list(range(self.classes))
         totals: Counter[int] = Counter()
@@ -361,7 +367,8 @@ class LogView:
 
     def __init__(self, console: Console) -> None:
         self._console = console
-        #: Start-up lines go by `time.monotonic()`, and later lines by the campaign's own seconds.
+        #: Start-up lines are timed by `time.monotonic()`, and later lines by the campaign's
+        #: seconds.
         self._start_up_pause, self._start_up_due = 1.0, 0.0
         self._pause = 1.0
         self._due: float | None = None

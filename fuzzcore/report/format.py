@@ -48,7 +48,7 @@ def percent(share: float) -> str:
 
 
 def number(value: float) -> str:
-    """Format whole and large numbers in full, and others with four significant digits."""
+    """Format an int, or a float from 1,000, as a whole number, and others to four digits."""
     return f"{value:,.0f}" if isinstance(value, int) or value >= 1000 else f"{value:.4g}"
 
 
@@ -78,7 +78,10 @@ def ranges(rows: Sequence[int], most: int = 12) -> str:
 
 
 def success_rate(counts: Mapping[str, Any]) -> str:
-    """Format the share of seeds that a mutator broke, and the share that reached their target."""
+    """Format the share of seeds that a mutator broke, and any share that reached a target class.
+
+    The text is empty if the mutator has no success rate.
+    """
     rate, on_target = counts["success_rate"], counts["target_rate"]
     if rate is None:
         return ""

@@ -56,7 +56,7 @@ def _cell(value: Any) -> Text:
 
 
 def _cut_list(items: Sequence[str], hint: str) -> list[str]:
-    """Return the first items as indented lines, and then a line that counts the rest."""
+    """Return the first few items as indented lines. A last line counts any others, with `hint`."""
     lines = [f"  {item}" for item in items[:_MOST_LISTED]]
     if len(items) > _MOST_LISTED:
         lines.append(f"  and {len(items) - _MOST_LISTED:,} more; {hint}")

@@ -87,7 +87,7 @@ def differences(one: Header, other: Header, with_findings: Collection[str]) -> I
         )
         if only_ours or only_theirs:
             yield f"--{kind}: {_contrast(only_ours, only_theirs)}"
-    # With declarations on both sides, the oracles' claims were compared above.
+    # A corpus of format 1 has no declarations, so its oracles' claims were not compared above.
     if not (one.components.declared and other.components.declared):
         yield from (f"{what}: {old} against {new}" for what, old, new in claim_changes(one, other))
     if difference := _space_difference(one.space, other.space):
@@ -113,7 +113,10 @@ def _affects_results(component: _Component, with_findings: Collection[str]) -> b
 def _unmatched(
     ours: list[_Component], theirs: list[_Component]
 ) -> tuple[list[_Component], list[_Component]]:
-    """Return each side's components that have no equivalent. Order and names do not matter."""
+    """Return the components of each side that have no equivalent on the other side.
+
+    The order of the components, and the names that `as=` gives them, do not matter.
+    """
     only_ours, only_theirs = [], list(theirs)
     for component in ours:
         if match := next((each for each in only_theirs if _are_equivalent(component, each)), None):
@@ -167,7 +170,7 @@ def _contrast(ours: list[_Component], theirs: list[_Component]) -> str:
 
 
 def _space_difference(one: dict[str, Any], other: dict[str, Any]) -> str | None:
-    """Describe the first difference between the valid inputs of two stored input spaces."""
+    """Describe the first difference in valid inputs between two input spaces, or return None."""
     if one["shape"] != other["shape"]:  # They share no seed, and the caller reports that.
         return None
     if (one["kind"], one.get("levels")) != (other["kind"], other.get("levels")):

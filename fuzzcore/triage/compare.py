@@ -17,7 +17,8 @@ from fuzzcore.triage.pairing import Campaign, Pair, SeedScores, sign_test
 from fuzzcore.util.paths import shown_spec
 from fuzzcore.util.result import Result
 
-#: Below the first ratio of budgets the gate refuses, and below the second there is a warning.
+#: The gate refuses a later campaign with less than the first ratio of the baseline's budget. There
+#: is a warning if either budget is less than the second ratio of the other.
 _LEAST_BUDGET_RATIO, _SIMILAR_BUDGET_RATIO = 0.5, 0.8
 #: This many shared seeds are enough for the gate, however many the first campaign has.
 _ENOUGH_SEEDS = 50
@@ -88,6 +89,7 @@ def compare(corpora: Iterable[str | os.PathLike[str]], fail_if_worse: bool = Fal
 
 
 def _totals(campaign: Campaign, campaigns: Sequence[Campaign]) -> dict[str, Any]:
+    """Return a campaign's main totals, and the median distance at which its seeds broke."""
     distances = [each.distance for each in campaign.breaks(campaigns).values() if each.distance]
     return {
         "corpus": str(campaign.path),
@@ -121,7 +123,10 @@ def _budgets(pair: Pair) -> str:
 
 
 def _require_varied_answers(pair: Pair) -> None:
-    """Raise if the new model is constant. Nothing breaks such a model, so it would look better."""
+    """Raise if the new model gives all shared seeds one answer, although their labels differ.
+
+    Nothing breaks a constant model, so it would look better than the old model.
+    """
     if pair.scores is None:
         return
     has_classes, labels = pair.new.header.task.has_classes, pair.scores.labels
@@ -136,7 +141,10 @@ def _require_varied_answers(pair: Pair) -> None:
 
 
 def _require_comparable(pair: Pair) -> None:
-    """Raise unless the campaigns had the same goal, some of the same seeds and a similar budget."""
+    """Raise unless the campaigns share a seed and searched for the same failures.
+
+    Also raise if the new campaign had under half the budget of the old one.
+    """
     old, new = pair.old, pair.new
     if not pair.shared:
         raise InputError(
@@ -237,7 +245,10 @@ def _why_inconclusive(pair: Pair) -> Iterator[str]:
 
 
 def _informative_seeds(pair: Pair) -> int:
-    """Return the most seeds that the test of breaks or of distances could count against `new`."""
+    """Return how many seeds could have shown that the new model is worse.
+
+    Of the tests of broken seeds and of distances, the one with more such seeds counts.
+    """
     could_break = pair.tried - pair.old_breaks.keys()
     settled = pair.tried - pair.new.unsettled()
     fixed = (settled & pair.old_breaks.keys()) - pair.new_breaks.keys()
@@ -247,7 +258,7 @@ def _informative_seeds(pair: Pair) -> int:
 
 
 def _why_other_task_is_inconclusive(pair: Pair) -> Iterator[str]:
-    """Yield why a task whose answers are neither classes nor values cannot pass the gate.
+    """Yield any reasons to distrust a comparison whose answers are neither classes nor values.
 
     A model that gets less right on a seed has less to lose near it, and so looks more robust. Only
     the task's plugin could measure that, so the scores on the seeds must not have changed.

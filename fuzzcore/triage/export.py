@@ -163,7 +163,7 @@ def _class_numbers(key: str, names: Sequence[str], reader: FindingReader) -> lis
 def _nearest(
     records: list[FindingRecord], max_distance: object, closest: object
 ) -> list[FindingRecord]:
-    """Apply --max-distance and --closest, and keep the order of the records."""
+    """Return the `closest` nearest records that lie within `max_distance`, in their old order."""
     try:
         # Distances are float32, so a distance of 8/255 may be slightly above that number.
         limit = math.inf if max_distance is None else parse_number(max_distance) * (1 + 1e-6)
@@ -203,8 +203,8 @@ def _write_npz(reader: FindingReader, records: Sequence[FindingRecord], path: Pa
         _require_replaceable(path, arrays)
     with atomic_write(path) as file:
         np.savez_compressed(file, **arrays)
-        # The comment shows later whether the file was edited. Saving the arrays again drops the
-        # comment, and adding an array to the file changes the checksum.
+        # A checksum in the zip file's comment shows later whether the file was edited. Saving the
+        # arrays again drops the comment, and adding an array to the file changes the checksum.
         with zipfile.ZipFile(file, "a") as archive:
             archive.comment = _checksum(archive)
 
@@ -233,7 +233,7 @@ def _checksum(archive: zipfile.ZipFile) -> bytes:
 
 
 def _require_replaceable(path: Path, arrays: Mapping[str, Any]) -> None:
-    """Raise unless `path` is an unedited export, or an export whose arrays are all in `arrays`."""
+    """Raise unless `path` is an unedited export, or an export whose arrays `arrays` repeats."""
     lost = None
     with suppress(Exception), np.load(path, allow_pickle=False) as old:
         if old.zip.comment == _checksum(old.zip):
@@ -309,7 +309,7 @@ def _replace_contents(folder: Path, partial: Path) -> None:
 
 
 def _file_names(folder: Path) -> list[str]:
-    """Return the relative paths of an export's files and links, apart from its bookkeeping."""
+    """Return the relative paths of a folder's files and links, without .checksums and .partial."""
     files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     names = (file.relative_to(folder).as_posix() for file in files)
     return sorted(name for name in names if name != _CHECKSUMS and name.split("/")[0] != _PARTIAL)
@@ -328,7 +328,7 @@ def _is_empty_or_export(path: Path) -> bool:
 
 
 def _require_unedited(old: Path, new: Path) -> None:
-    """Raise unless each file in `old` has its recorded checksum, or its content is in `new` too."""
+    """Raise unless each file in the folder `old` has its recorded checksum, or `new` repeats it."""
     checksums = set()
     if (old / _CHECKSUMS).is_file():
         checksums = set((old / _CHECKSUMS).read_text(errors="replace").splitlines(keepends=True))
@@ -365,7 +365,7 @@ def _write_findings(folder: Path, reader: FindingReader, records: Sequence[Findi
 
 
 def _answer_columns(reader: FindingReader, name: str, answers: list[Any]) -> _Columns:
-    """Return the columns for stored answers: a class, a value for each output, or JSON."""
+    """Return CSV columns, named after `name`, for answers that are classes, values or JSON."""
     task, outputs = reader.header.task, reader.header.outputs
     if task.has_classes and reader.class_names:
         return {name: answers, f"{name}_name": list(map(reader.class_name, answers))}
@@ -374,14 +374,18 @@ def _answer_columns(reader: FindingReader, name: str, answers: list[Any]) -> _Co
     if task.has_values:
         names = [name] if outputs == 1 else [f"{name}_{output}" for output in range(outputs)]
         return dict(zip(names, np.array(answers, np.float32).reshape(-1, outputs).T, strict=True))
-    # A number is its own JSON. As text, a negative number would be escaped like a formula.
+    # A number stays a number. As text, a negative one would be escaped as a spreadsheet formula.
     return {name: [each if type(each) in (int, float) else json.dumps(each) for each in answers]}
 
 
 def _write_rows(
     folder: Path, reader: FindingReader, records: Sequence[FindingRecord], index: _Columns
 ) -> _Columns:
-    """Write a table's rows in the form of SEEDS, and return the index with the features added."""
+    """Write a table's examples to rows.csv, and return the index with a column for each feature.
+
+    rows.csv also has the labels, so that it can serve as SEEDS. Stored features go to
+    features.json.
+    """
     (width,), features = reader.header.space["shape"], reader.header.space.get("features", ())
     names = [feature["name"] for feature in features] or [f"x{column}" for column in range(width)]
     rows = np.array([reader.example(record) for record in records]).reshape(-1, width)
@@ -395,7 +399,7 @@ def _write_rows(
 
 
 def _without_clashes(features: _Columns, taken: _Columns) -> _Columns:
-    """Return the features, with a prefix on each name that another column already has."""
+    """Return the features' columns, with "feature_" before each name that is also in `taken`."""
     return {f"feature_{name}" if name in taken else name: features[name] for name in features}
 
 

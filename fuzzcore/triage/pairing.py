@@ -16,9 +16,10 @@ from fuzzcore.corpus.schema.header import EXCEPTION
 from fuzzcore.corpus.unresolved import label_only, stored_shortfalls
 from fuzzcore.triage.comparability import differences
 
-#: The significance level of each sign test. The later campaigns share it between them.
+#: The significance level of a sign test. It is divided by the number of later campaigns.
 _SIGNIFICANCE = 0.005
-#: Two distances are a tie above this ratio, because one search may be a little luckier throughout.
+#: Two distances tie if the smaller is at least this share of the larger, because one search may be
+#: a little luckier on every seed.
 _TIE_RATIO = 0.95
 #: The errors of two equally good models may differ by this ratio, however many seeds there are.
 _LEAST_ERROR_RATIO = 1.1
@@ -28,7 +29,7 @@ SeedDigest = bytes
 
 
 class Break(NamedTuple):
-    """A seed's closest finding. A skipped seed counts as broken at distance 0."""
+    """The distance of a seed's closest finding. A skipped seed counts as broken at distance 0."""
 
     distance: float
     is_minimized: bool = False
@@ -62,11 +63,11 @@ class Campaign:
 
     @property
     def budget(self) -> float:
-        """The queries for each seed. Queries on an earlier model do not count."""
+        """The mean number of queries spent on a seed. Queries on an earlier model do not count."""
         return (self.summary.queries - int(self.flags.start[0])) / self.summary.seeds
 
     def select(self, mask: NDArray[np.bool_]) -> set[SeedDigest]:
-        """Return the seeds for which a `[seeds]` mask is true."""
+        """Return the digests of the seeds for which a `[seeds]` mask is true."""
         return {self.digests[seed] for seed in np.flatnonzero(mask)}
 
     def ids(self, seeds: Sequence[SeedDigest]) -> list[int]:
@@ -74,7 +75,10 @@ class Campaign:
         return [self.seeds[seed] for seed in seeds]
 
     def has_dismissed(self, finding: FindingRecord, seed: SeedDigest) -> bool:
-        """Return whether a dismissal here covers a finding, which may be another campaign's."""
+        """Return whether this campaign has dismissed a finding, which may be another campaign's.
+
+        `seed` is the digest of the finding's seed, since seed ids differ between campaigns.
+        """
         if not (self.dismissals.judged and seed in self.seeds):
             return False
         return replace(finding, seed=self.seeds[seed]) in self.dismissals
@@ -93,7 +97,7 @@ class Campaign:
         ]
 
     def breaks(self, campaigns: Sequence["Campaign"]) -> dict[SeedDigest, Break]:
-        """Return the closest valid finding of each seed that is broken or skipped."""
+        """Return a `Break` for each broken or skipped seed, from `valid_findings(campaigns)`."""
         breaks = dict.fromkeys(self.select(self.table.has_input & ~self.table.usable), Break(0.0))
         for finding in self.valid_findings(campaigns):
             seed, candidate = self.digests[finding.seed], Break(finding.distance, finding.minimized)
@@ -113,10 +117,10 @@ class Campaign:
         return self.select(self.flags.tried.any(0) | ~self.table.usable)
 
     def unsettled(self) -> set[SeedDigest]:
-        """Return the unbroken seeds that are no evidence of robustness, whatever the budget was.
+        """Return the unbroken seeds whose lack of findings is no evidence of robustness.
 
         Such a seed had no judged sample, had a failure that was not stored, had gradients of zero
-        and too few samples to make up for that, or gets only a class from the model.
+        and too few samples to make up for that, or had only a bare label to guide its search.
         """
         flags, lacks_samples = self.flags, np.zeros_like(self.table.usable)
         for shortfall in stored_shortfalls(self.header, flags):
@@ -148,7 +152,8 @@ class Pair:
         self.new_breaks = new.breaks(campaigns) | _misclassified(new, old)
         self.broken_in_both = self.old_breaks.keys() & self.new_breaks.keys() & self.tried
         both = ((self.old_breaks[seed], self.new_breaks[seed]) for seed in self.broken_in_both)
-        #: The old and the new distance of each seed, unless only one example was minimised.
+        #: The old and the new distance of each seed that is broken in both. A seed is left out if
+        #: only one of its two examples was minimised, unless a distance is 0.
         self.distances = [
             (before.distance, after.distance)
             for before, after in both
@@ -168,7 +173,7 @@ class Pair:
         self.result = self._test()
 
     def has_grown(self, before: set[SeedDigest], after: set[SeedDigest]) -> bool:
-        """Return whether `after` has significantly more seeds than `before`."""
+        """Return whether significantly more seeds are only in `after` than only in `before`."""
         return sign_test(len(after - before), len(before - after)) < self.significance
 
     def _test(self) -> dict[str, Any]:
@@ -203,9 +208,10 @@ class Pair:
         }
 
     def _seed_scores(self) -> SeedScores | None:
-        """Return the scores on the shared seeds that both models answer, if those can be compared.
+        """Return both models' scores on the shared seeds for which both answers are finite.
 
-        They can be compared if both campaigns' answers are classes, or are equally many values.
+        Return None if there is no such seed, or unless both campaigns' answers are classes, or are
+        equally many values.
         """
         old, new = self.old.header, self.new.header
         are_classes = old.task.has_classes and new.task.has_classes
@@ -223,9 +229,10 @@ class Pair:
         return SeedScores(before, after, labelled.table.labels[labelled.ids(self.shared)][answered])
 
     def _error_growth(self) -> float | None:
-        """Return the factor by which the error of values on the seeds grew, if it is significant.
+        """Return the factor by which a regression's error on the seeds grew, if significantly.
 
-        Counting broken seeds cannot show this, because an oracle may allow a multiple of the error.
+        The error is the root mean square, and the output with the largest factor counts. Counting
+        broken seeds cannot show this growth, because an oracle may allow a multiple of the error.
         """
         if not (self.scores and self.old.header.task.has_values and self.is_labelled):
             return None
@@ -239,7 +246,10 @@ class Pair:
 
 
 def _shared_seeds(old: Campaign, new: Campaign) -> list[SeedDigest]:
-    """Return the seeds that both campaigns have. If both have labels, those must agree too."""
+    """Return the seeds that both campaigns have, less those that the two label differently.
+
+    Labels are compared only if the user gave labels to both campaigns.
+    """
     seeds = [seed for seed in old.seeds if seed in new.seeds]
     if not (old.header.labelled and new.header.labelled):
         return seeds
@@ -248,9 +258,10 @@ def _shared_seeds(old: Campaign, new: Campaign) -> list[SeedDigest]:
 
 
 def _misclassified(campaign: Campaign, other: Campaign) -> dict[SeedDigest, Break]:
-    """Return the seeds of an unlabelled campaign that the other campaign's labels show to be wrong.
+    """Return a `Break` at distance 0 for each seed whose class contradicts `other`'s label.
 
-    Without labels, the model's own classes are taken as right, so such seeds were not skipped.
+    This applies only if `campaign` has no labels and `other` has. Without labels, the model's own
+    classes are taken as right, so `campaign` did not skip such seeds.
     """
     are_classes = campaign.header.task.has_classes and other.header.task.has_classes
     if campaign.header.labelled or not (other.header.labelled and are_classes):
@@ -263,7 +274,7 @@ def _misclassified(campaign: Campaign, other: Campaign) -> dict[SeedDigest, Brea
 
 
 def sign_test(heads: int, tails: int) -> float:
-    """Return the probability that a fair coin gives at least this many heads.
+    """Return the probability of at least `heads` heads in `heads + tails` throws of a fair coin.
 
     This is the p-value of the exact one-sided sign test, and of McNemar's test. SciPy has it too,
     but importing SciPy would slow the command.

@@ -32,9 +32,10 @@ _OTHER_MODEL_NOTE = (
     "These examples lie close to the old model's boundary, so almost any other model gets many "
     "of them right. Only a fresh campaign measures a new model."
 )
-#: Two scores tie if they differ by less than this share. Another batch size may swap their order.
+#: Two scores tie if they differ by at most this share of the higher one. With another batch size,
+#: such scores may swap their order.
 _TIE_TOLERANCE = 1e-6
-#: How a JUnit file of ours starts, and what messages call such a file.
+#: The first bytes of a JUnit file that fuzzcore wrote, and the name that errors give such a file.
 _JUNIT_START = b'<?xml version="1.0" encoding="utf-8"?>\n<testsuites name="fuzzcore"'
 _JUNIT_KIND = "JUnit file of fuzzcore's"
 
@@ -47,9 +48,9 @@ class Replay(Result):
     model: str
     #: The number of findings that were replayed. Dismissed findings are not replayed.
     findings: int
-    #: How many of them fail, or give no evidence of a fix.
+    #: How many replayed findings fail, or give no evidence of a fix.
     still_failing: int
-    #: How many of them pass.
+    #: How many replayed findings pass.
     not_reproduced: int
     #: The number of findings that were skipped because they are dismissed.
     dismissed: int
@@ -66,7 +67,8 @@ def replay_corpus(
     if junit:
         require_replaceable(junit, _JUNIT_START, _JUNIT_KIND)
     overrides = parse_for_command("replay", flags) | {"new_model": True}
-    # The examples are copied out, since a snapshot keeps a running campaign from reusing its pages.
+    # The examples are copied to a temporary file, so that the snapshot can close early. While a
+    # snapshot is open, a running campaign cannot reuse the database's pages.
     with SpooledTemporaryFile(max_size=2**28) as examples:
         contents, findings = _read_findings(corpus, examples)
         mutators = {each.mutator for each in findings if _may_change_answer(each, contents)}
@@ -86,9 +88,10 @@ def replay_corpus(
 
 
 def _read_findings(corpus: Path, examples: IO[bytes]) -> tuple[CorpusState, list[FindingRecord]]:
-    """Return a corpus and its findings to replay, by mutator. Their examples go to `examples`.
+    """Read a corpus, and return its state and its undismissed findings, sorted by mutator.
 
-    Retired findings are included, since what an earlier model got wrong must not come back.
+    Each finding's example is written to `examples`, in that order. Retired findings are included,
+    since what an earlier model got wrong must not come back.
     """
     with snapshot(corpus) as records, writing_to("a temporary file"):
         contents = CorpusState.read(records)
@@ -106,14 +109,18 @@ def _read_findings(corpus: Path, examples: IO[bytes]) -> tuple[CorpusState, list
 
 
 def _may_change_answer(finding: FindingRecord, contents: CorpusState) -> bool:
-    """Return whether the finding's mutator may have changed the right answer, and so is needed."""
-    # Predicted values are also compared with the seed's scores, whose change is not stored.
+    """Return whether the right answer for a finding's example may differ from its seed's.
+
+    The finding's mutator must then be loaded, to give the right answer.
+    """
+    # Oracles also compare values with the seed's scores. A transformation may change the scores
+    # that are expected, and a finding does not store that change.
     may_change_scores = finding.region == "transform" and contents.header.task.has_values
     return may_change_scores or contents.is_relabelled(finding)
 
 
 def _warn_of_wrong_seeds(replayer: Replayer, findings: Sequence[FindingRecord]) -> None:
-    """Warn if a classifier gets most seeds wrong, as it does with the wrong preprocessing."""
+    """Warn if a classifier gets most of the findings' seeds wrong, as with wrong preprocessing."""
     ids, seeds = sorted({finding.seed for finding in findings}), replayer.harness.current
     if replayer.harness.setup.task_plugin.has_classes:
         wrong = int((seeds.scores[ids].argmax(1) != seeds.labels[ids]).sum())
@@ -151,8 +158,8 @@ def _symptom(replayer: Replayer, finding: FindingRecord, results: Results, row: 
     if (failed := results.failed[:, row]).any():
         return replayer.evaluator.symptom(results, int(failed.argmax()), row)
     task = replayer.harness.setup.task_plugin
-    # The evaluator has failed an example that gives NaN. But if the seed gives NaN, a tolerance
-    # around the seed's answer holds for anything.
+    # An example that gives NaN has failed above. A seed that gives NaN needs its own check, because
+    # no example would fail a tolerance around that seed's answer.
     seed_scores = replayer.harness.current.scores[finding.seed, None]
     if not task.is_finite(seed_scores).all():
         value = "NaN" if seed_scores.isnan().any() else "infinity"
@@ -175,7 +182,7 @@ def _summarise(
     for finding in (*contents.findings, *contents.retired):
         symptom = symptoms.get(id(finding))
         status = "not_reproduced" if symptom is None else "still_failing"
-        # A moot finding was never shown to be fixed, so it is listed for as long as it fails.
+        # A moot finding was retired without being shown to be fixed. It is listed only if it fails.
         if symptom or finding.retired_as != "moot":
             results.append(
                 {

@@ -62,7 +62,8 @@ def open_replayer(
         contents: The corpus.
         overrides: The settings that the user has given.
         command: The command's name and the corpus's path, for messages.
-        findings: Their seeds are run, to compare the model with the corpus's.
+        findings: The findings to be judged. Their seeds are run, to tell whether the model is the
+            one that the corpus tests.
         mutator_names: The mutators to load.
     """
     header = contents.header
@@ -101,9 +102,9 @@ def another_model(header: Header) -> InputError:
 
 
 def _seeds_to_run(contents: CorpusState, findings: Sequence[FindingRecord]) -> NDArray[np.int64]:
-    """Return the findings' seeds. If all have one label, add two seeds with different labels.
+    """Return the ids of the findings' seeds, and of up to two more if those all have one label.
 
-    A model that gives every input the same answer is then noticed.
+    With seeds of two labels, a model that gives every input the same answer is noticed.
     """
     table, ids = contents.table, np.unique([each.seed for each in findings]).astype(np.int64)
     if len(np.unique(table.labels[ids], axis=0)) > 1:

@@ -77,7 +77,10 @@ class ProofContext:
         )
 
     def confirm_and_keep(self, part: Evaluated, candidates: Candidates) -> Candidates:
-        """Count a judged batch, and store and return the candidates that fail again."""
+        """Run the candidate failures again, and store and return those that are confirmed.
+
+        Also count the judged batch `part` under the proof's mutator, and mark its seeds as tried.
+        """
         confirmed = self.engine.evaluator.confirm(part, candidates)
         self.engine.count(self.mutator_number, part.results)
         self.mark_tried(part.results.seed_ids)
@@ -103,7 +106,7 @@ class Prover(Protocol):
 
 
 def proof_driver(session: Session, provers: Sequence[Prover]) -> Driver:
-    """Return a driver that runs the provers in turn.
+    """Return a driver that runs the provers in turn, and stores the proofs with each commit.
 
     The search's limits are raised by whatever the provers spend, so proofs cost a search nothing.
     """
@@ -147,7 +150,7 @@ class Proofs(Result):
     model: str
     #: The sentence that was to be proved for each seed.
     claim: str
-    #: The number of seeds that have a verdict.
+    #: The number of seeds that were not skipped: the sum of `proved`, `refuted` and `unknown`.
     seeds: int
     #: The number of seeds that were left out, for example because they already fail.
     seeds_skipped: int

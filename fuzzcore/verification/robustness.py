@@ -45,7 +45,7 @@ class RobustnessVerifier:
     """
 
     def __init__(self, context: ProofContext, corpus: Path | None = None) -> None:
-        """`corpus` holds the session's findings, if it has any."""
+        """With `corpus`, seeds that have a stored finding in the ball are marked as broken."""
         self.context, self._setup, self._engine = context, context.setup, context.engine
         proof_spec, usable = context.proof.proof_spec, context.session.table.usable
         self._ball = Ball(self._setup.space, "linf", proof_spec.radius or 0)
@@ -62,7 +62,7 @@ class RobustnessVerifier:
         some = [self._property(seed) for seed in np.flatnonzero(usable)[:4].tolist()]
         self._solver = Solver.of(self._engine.target, self._setup.shape, some, proof_spec.bounds)
         self._solver.check(some[0])
-        #: Whether the proof had results for another traced network. They have been dropped.
+        #: Whether the proof's stored results were for another traced network, and so were dropped.
         self.was_outdated = context.proof.set_model(basis=self._solver.network.digest())
         if corpus and len(self._engine.findings):
             self._mark_broken_seeds(corpus)
@@ -88,7 +88,7 @@ class RobustnessVerifier:
                 context.mark_tried(seed)
 
     def _mark_broken_seeds(self, corpus: Path) -> None:
-        """Mark each seed that already has a finding in its ball, since it needs no verifying."""
+        """Mark as broken each seed that has a finding in its ball, since it needs no verifying."""
         findings, header = self._engine.findings, self.context.session.header
         with snapshot(corpus) as records:
             for finding in findings.records():
@@ -110,7 +110,10 @@ class RobustnessVerifier:
         return torch.cat(parts).cpu().numpy()
 
     def _property(self, seed: int) -> Property:
-        """Return the property that fails where some condition of an oracle does, in the ball."""
+        """Return the solver's property for a seed: all oracles' conditions hold in the whole ball.
+
+        Raise `InputError` if an oracle has no linear conditions.
+        """
         samples, conditions = self._samples(seed, self.context.seed_input(seed)), []
         for oracle in self._engine.evaluator.oracles:
             if (linear := oracle.conditions(samples)) is None:
@@ -128,7 +131,10 @@ class RobustnessVerifier:
         return Property(lower, upper, rows[:, :-1], rows[:, -1], clauses, True, padding)
 
     def _decide(self, seed: int, seconds: float) -> ProofStatus:
-        """Give one seed to the solver, and return the seed's new status."""
+        """Give one seed to the solver for up to `seconds`, and return the seed's new status.
+
+        If a counterexample leads to a failure on the grid, that failure is stored as a finding.
+        """
         prop, evaluator = self._property(seed), self._engine.evaluator
         decision = self._solver.decide([prop], seconds)
         if decision.example is None:

@@ -61,8 +61,8 @@ from fuzzcore.verification.sweep import Sweep, sweep_is_outdated
 _DEFAULT_SECONDS, _DEFAULT_BOUNDS = 60.0, "backward"
 _LIMITS = ("samples", "queries", "time")
 
-#: A session, the name of the proof's mutator, the model's definition digest, and a context manager
-#: that gives the corpus to write to. Nothing is written before that context manager is entered.
+#: A session, the name of the proof's mutator, the digest of the model's code, and a context manager
+#: that gives the store to write to. Nothing is written before that context manager is entered.
 _Opened = tuple[Session, str, str, AbstractContextManager[Store | None]]
 
 
@@ -116,7 +116,7 @@ def verify(
 def resume_proofs(
     source: Corpus, flags: Mapping[str, Any], into: Path | None, progress: Progress = no_progress
 ) -> Summary:
-    """Go on with every proof of a corpus that has no search. `flags` are already parsed."""
+    """Resume every proof of a corpus that has no search. `flags` are already parsed."""
     given = dict(flags)
     if key := min(given.keys() & {"plateau", "workers", "cluster"}, default=None):
         raise InputError(f"--{key} does not apply to a sweep or a verification.", "Leave it out.")
@@ -161,7 +161,12 @@ def check_proofs(session: Session) -> None:
 
 
 def _is_outdated(context: ProofContext) -> bool:
-    """Return whether a proof shows that a model has changed, as by a setting or on a server."""
+    """Return whether a model has changed since the proof was made, although its digests match.
+
+    That can happen through a setting, or on a server. Unless the model is known to repeat, a sweep
+    runs some of its cases again, and a verification traces the model again. A proof whose `basis`
+    has changed is reopened here.
+    """
     if context.proof.proof_spec.radius is None:
         return sweep_is_outdated(context)
     if context.engine.evaluator.is_repeatable:
@@ -214,7 +219,10 @@ def _prove(
 
 
 def _add_proof(session: Session, name: str, proof_spec: ProofSpec) -> None:
-    """Add a proof to the session. It takes over the work of a stored proof about the same code."""
+    """Add the proof `name` to the session, in place of any stored proof of that name.
+
+    The stored proof's results are kept if the model's code is the same.
+    """
     setup, radius = session.engine.setup, proof_spec.radius
     # `new_session` has already warned about the ball of a corpus that `verify` makes.
     if radius and (radius != setup.ball.radius or session.header.components.searching):
@@ -229,7 +237,10 @@ def _add_proof(session: Session, name: str, proof_spec: ProofSpec) -> None:
 
 
 def _prepare(context: ProofContext, limits: Limits, corpus: Path | None) -> Prover:
-    """Return a proof's prover, and put the claim into words. Raise if there can be no proof."""
+    """Return a proof's prover, store the claim's text in the proof, and lift the query limit.
+
+    Raise `InputError` if the model or the mutator allows no proof.
+    """
     context.engine.target.budget.left = math.inf  # The search's limit does not apply.
     radius = context.proof.proof_spec.radius
     if radius is None:
@@ -295,7 +306,7 @@ def _open_existing(
             resumed_session(store, settings, models, True, amend) as session,
         ):
             check_proofs(session)
-            session.engine.limits = Limits(**state.resume_state.limits)  # They are the search's.
+            session.engine.limits = Limits(**state.resume_state.limits)  # Keep the search's own.
             if is_new:
                 _store_new_mutator(session, name, state)
             yield session, name, models.digests.definition_in(header), nullcontext(store)
@@ -324,7 +335,7 @@ def _name_mutator(mutator_spec: str, registry: Registry, header: Header) -> tupl
 
 
 def _store_new_mutator(session: Session, name: str, state: CorpusState) -> None:
-    """Have the next commit add the last mutator to the header, and to every stream's counters."""
+    """Have the next commit add the proof's new mutator to the header and all streams' counters."""
     components = session.header.components
     mutators = components.mutators | {name: session.engine.mutators[-1].info(proof_only=True)}
     session.header = replace(session.header, components=replace(components, mutators=mutators))

@@ -34,7 +34,8 @@ _SEEDS_COUNTED = 32
 _FEW_CASES = 10_000
 #: A campaign divides a continuous range into at least this many steps.
 _MIN_STEPS = 100
-#: To test a list of cases, images with this many values in all are drawn, within these limits.
+#: To check that a list of cases is complete, random transformations are drawn until their images
+#: have the first number of values in all. The other two numbers bound how many are drawn.
 _DRAWN_VALUES, _MIN_DRAWS, _MAX_DRAWS = 2**20, 16, 2048
 #: To test a stored proof, at most this many cases of each seed are run again.
 _MAX_RERUNS = 8
@@ -47,7 +48,8 @@ class _ActiveSeed:
     seed: int
     #: `[cases, parameters]`: the cases that have not been run yet.
     remaining: Tensor
-    #: Digests of the images that the seed has had. A collision would skip a case, so they are long.
+    #: Digests of the images already run for this seed. They are long, since a collision would skip
+    #: a case.
     seen: set[bytes] = field(default_factory=set)
 
 
@@ -81,7 +83,8 @@ class Sweep:
         self._waiting = deque(waiting)
         counted = waiting[:: max(1, len(waiting) // _SEEDS_COUNTED)]
         counts = [len(_cases(context, seed)) for seed in counted]
-        #: For showing progress. Both numbers include the cases that are skipped.
+        #: For showing progress: the estimated cases of the waiting seeds, and how many are done.
+        #: Both numbers include the cases that are skipped.
         self._total = round(sum(counts) / max(1, len(counts)) * len(waiting))
         self._done = int(self._states["cursor"][waiting].sum())
         if self._total - self._done > _FEW_CASES:
@@ -103,7 +106,7 @@ class Sweep:
         return text
 
     def run(self) -> None:
-        """Run batches of cases until every seed is done, or until a limit is reached."""
+        """Run the cases until every seed is done. Raise `StopStep` at a limit or a signal."""
         active: list[_ActiveSeed] = []
         while active or self._waiting:
             self.context.tick("Sweeping", min(self._done, self._total), self._total)
@@ -118,7 +121,10 @@ class Sweep:
             active = [each for each in active if not self._states["done"][each.seed]]
 
     def _activate(self, seed: int) -> _ActiveSeed:
-        """List a seed's cases, and leave out those that an earlier command has run."""
+        """List a seed's cases, and leave out those that an earlier command has run.
+
+        If the list differs from that command's, the seed's progress is reset.
+        """
         cases = _cases(self.context, seed)
         checksum = zlib.crc32(cases.cpu().numpy().data)
         if self._states["checksum"][seed] != checksum:
@@ -146,9 +152,10 @@ class Sweep:
                 state["standing"] = ProofStatus.PROVED if state["cases"] else ProofStatus.UNDECIDED
 
     def _new_samples(self, owners: list[_ActiveSeed], cases: Tensor) -> Samples | None:
-        """Return the admitted samples that their seeds have not had. Each case has one owner.
+        """Return the admitted samples of these cases, without images that a seed has already had.
 
-        An image counts as new if it has another right answer than before.
+        `owners` has each case's seed. A repeated image is kept if its right answer differs. A seed
+        with a case that an oracle screens out is marked as undecided.
         """
         context, setup = self.context, self.context.setup
         seed_ids = torch.tensor([owner.seed for owner in owners], device=setup.device)
@@ -203,7 +210,11 @@ class Sweep:
 
 
 def sweep_is_outdated(context: ProofContext) -> bool:
-    """Return whether a model of --against has other code, or a case that passed now does not."""
+    """Return whether a model of --against has other code, or a passed case fails to pass again.
+
+    Other code also reopens the proof. No case is run again if the model is known to repeat, or is a
+    black box with a limit on queries.
+    """
     engine = context.engine
     if context.proof.set_model(basis=_against_digest(context)):
         return True
@@ -237,7 +248,10 @@ def _cases_still_pass(context: ProofContext) -> bool:
 
 
 def _require_complete(context: ProofContext, transformation: Transformation, seed: int) -> None:
-    """Raise if a campaign can draw an image for this seed that none of the seed's cases gives."""
+    """Raise if a random draw of the transformation gives the seed an image that no case gives.
+
+    A sweep would miss that image, and so prove nothing. This is a spot check, on one seed.
+    """
     setup, mutator, cases = context.setup, context.mutator, _cases(context, seed)
     count = max(_MIN_DRAWS, min(_MAX_DRAWS, _DRAWN_VALUES // setup.space.size))
     with mutator.attribute_errors():
@@ -298,6 +312,6 @@ def _against_digest(context: ProofContext) -> str | None:
 
 
 def _first_of_each_seed(verdicts: np.ndarray, seed_ids: np.ndarray) -> Candidates:
-    """Return each seed's first failure, from `[oracles, rows]` verdicts."""
+    """Return the first failing row of each seed with its oracle, from `[oracles, rows]` bools."""
     rows, oracles = verdicts.T.nonzero()
     return Candidates(oracles, rows).take(np.unique(seed_ids[rows], return_index=True)[1])

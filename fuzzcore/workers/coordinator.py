@@ -24,7 +24,7 @@ from fuzzcore.workers.shards import Shard, ShardedSession
 from fuzzcore.workers.worker import Response, drop_engines, run_slice
 
 _SLICE_SECONDS = 1.0
-#: Slices grow longer if their results take up more than this share of the coordinator's time.
+#: Slices are made longer if applying their results takes over this share of the coordinator's time.
 _MAX_LOAD = 0.5
 _POLL_SECONDS = 0.05
 #: After a stop, the slices that are under way get this long to finish.
@@ -44,11 +44,14 @@ class _Job:
     #: The number of times in a row that the worker has died.
     deaths: int = 0
     detector: calls.HangDetector = field(default_factory=calls.HangDetector)
-    #: The grace period starts when the worker first shows progress after a stop.
+    #: When the grace period ends. It starts when the worker first shows progress after a stop.
     grace_ends_at: float | None = None
 
     def poll(self, is_stopping: bool) -> None:
-        """Tell the hang detector what the worker is doing."""
+        """Report the worker's activity to the hang detector.
+
+        If `is_stopping`, also start the grace period, once the worker has shown progress.
+        """
         executor = self.worker.executor
         if isinstance(executor, WorkerProcess) and executor.activity:
             activity, pid = list(executor.activity), executor.child.pid
@@ -70,7 +73,7 @@ class Coordinator:
     ) -> None:
         self._pool, self._session, self._engine = pool, session, session.engine
         self._sharded = ShardedSession(session, corpus, settings)
-        #: All workers log the same notes, and the user should see each only once.
+        #: Logs each distinct message once, since all workers send the same notes.
         self._log_once = cache(log.log)
         #: The first error. It is raised once the other workers' slices have come in.
         self._error: RunError | None = None
@@ -111,7 +114,7 @@ class Coordinator:
         stopping_since, all_loaded = None, False
         loading_deadline = time.monotonic() + self._engine.seconds_left()
         while True:
-            # A shard's first slice only loads the model, which is not the campaign's time.
+            # A shard's first slice only loads the model, and does not count as the campaign's time.
             if all_loaded:
                 timer.add_elapsed()
             else:
@@ -134,14 +137,18 @@ class Coordinator:
             is_overdue = stopped or (not all_loaded and time.monotonic() > loading_deadline)
             if is_overdue and self._should_give_up(busy, stopped, timer):
                 return
-            # After an error or a change of workers, no verdict depends on the last slices.
+            # After an error or a change of workers, no result depends on the last slices, so they
+            # are abandoned when the grace period is over.
             is_past_grace = stopping_since and time.monotonic() > stopping_since + _GRACE_SECONDS
             if is_past_grace and (self._error or not stopped):
                 return
             self._collect_responses(busy)
 
     def _send_requests(self, jobs: list[_Job], all_loaded: bool, timer: CommitTimer) -> None:
-        """Start a slice on each idle worker. None starts to search before all have the model."""
+        """Start a slice on each idle worker whose shard is not finished.
+
+        A shard's first slice only loads the model. No worker searches until `all_loaded`.
+        """
         idle = [job for job in jobs if not job.future and not job.shard.is_finished]
         if self._session.pending and any(job.shard.needs_initial_state for job in idle):
             timer.save()  # An initial state takes the shard's queue from the corpus.
@@ -161,7 +168,10 @@ class Coordinator:
     def _should_give_up(
         self, busy: list[_Job], stopped: Stopped | None, timer: CommitTimer
     ) -> bool:
-        """Return whether to stop waiting for overdue slices. A hang is recorded as an error."""
+        """Return whether to stop waiting for the slices of `busy`. A hang is recorded as an error.
+
+        Every worker that does not hang first gets its grace period.
+        """
         now = time.monotonic()
         working = [job for job in busy if not job.detector.is_hang]
         if any(job.grace_ends_at is None or now <= job.grace_ends_at for job in working):
@@ -173,7 +183,7 @@ class Coordinator:
                 "What was saved is intact.",
             )
             return True
-        # Workers know the time limit, so in that case their last slices are about to arrive.
+        # Workers stop by themselves at the time limit, so their last slices are worth the wait.
         return stopped != "time" or timer.interrupted()
 
     def _collect_responses(self, busy: list[_Job]) -> None:
@@ -185,7 +195,10 @@ class Coordinator:
                 self._receive(job, job.future)
 
     def _receive(self, job: _Job, future: Future[bytes]) -> None:
-        """Apply a slice's response. Unless its result is kept, the worker needs a new engine."""
+        """Apply a slice's response, log its messages, and record any error.
+
+        If the response has no result that can be kept, the next request resends the initial state.
+        """
         started, shard = time.monotonic(), job.shard
         job.future, shard.needs_initial_state = None, True
         try:
@@ -204,7 +217,10 @@ class Coordinator:
         self._seconds_per_response += (time.monotonic() - started - self._seconds_per_response) / 8
 
     def _on_worker_lost(self, job: _Job, error: Exception) -> None:
-        """Warn that the slice is run again, or end the campaign if that would not help."""
+        """Count a worker's death, and warn that its slice is run again.
+
+        If the worker called `exit(0)` or died too often, record an error that ends the campaign.
+        """
         self._pool()  # This raises if the cluster's scheduler is what has gone.
         job.deaths += 1
         reason = str(error) if isinstance(error, BrokenExecutor) else describe(error)
@@ -231,9 +247,9 @@ def _release(jobs: list[_Job]) -> None:
 
 @contextmanager
 def start_workers(settings: Settings) -> Iterator[WorkerDriver | None]:
-    """Start the workers that the settings ask for, and yield what runs a session on them.
+    """Start the workers that the settings ask for, and yield a factory of drivers that use them.
 
-    It yields None if the campaign is to run in this process.
+    Yield None if the campaign is to run in this process.
     """
     if settings.cluster or (settings.workers or 1) > 1:
         with open_pool(settings) as pool:

@@ -4,9 +4,9 @@ The standard library's process pool would run the user's script again in each wo
 neither kill a worker, nor keep a task with the worker that has its engine.
 
 A loky executor with one worker solves those three problems, but not the rest. Hang detection needs
-the worker's pid and memory that it shares, and loky offers neither. It gives a dead worker's exit
+the worker's pid and shared memory, and loky offers neither. Loky gives a dead worker's exit
 code only within a message, and we must tell `exit(0)` from a crash. And if psutil is installed,
-loky replaces a worker whose memory has grown by 300 MB, as it does when a queue fills.
+loky replaces a worker whose memory has grown by 300 MB, which happens as a campaign's queue fills.
 """
 
 import ctypes
@@ -75,7 +75,7 @@ class WorkerProcess(Executor):
             )
 
     def _run_task(self, task: object) -> Any:
-        """Send a task to the process, and wait for its result."""
+        """Send a task to the process, which is restarted if it has died, and return the result."""
         with self._lock:
             if self.child.returncode is not None and not self._is_closed:
                 self._start()

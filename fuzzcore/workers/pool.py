@@ -23,14 +23,15 @@ _REFRESH_SECONDS = 2
 
 
 class Worker(NamedTuple):
-    """A process that can run slices."""
+    """A process that can run slices, which are stretches of about a second of fuzzing."""
 
     executor: Executor
     #: The number of threads that torch gets there, unless --threads is given.
     threads: int
 
 
-#: Returns the current workers by name. It raises `RunError` if there will be no more.
+#: A function that returns the current workers by name. It raises `RunError` if the cluster's
+#: scheduler has gone.
 WorkerPool = Callable[[], Mapping[str, Worker]]
 
 
@@ -73,7 +74,7 @@ class _Cluster:
         return self._workers
 
     def _refresh(self) -> None:
-        """Ask the scheduler for its workers. If there are too many, those in use come first."""
+        """Ask the scheduler for its workers. If --workers allows fewer, prefer those in use."""
         threads = self._client.nthreads(callback_timeout=_TIMEOUT_SECONDS)
         names = sorted(threads, key=lambda name: (name not in self._workers, name))
         # A task goes to the worker that has its engine, or to another if that worker has gone.
@@ -99,7 +100,7 @@ def _wait_for_file(path: str) -> None:
 
 
 def _restore_on_exit(stack: ExitStack, name: str) -> logging.Logger:
-    """Return a logger, whose present level and handlers the stack will put back."""
+    """Return the logger `name`, and have `stack` restore its level and handlers on closing."""
     logger = logging.getLogger(name)
     stack.callback(logger.setLevel, logger.level)
     stack.callback(vars(logger).update, handlers=list(logger.handlers), propagate=logger.propagate)
@@ -107,7 +108,10 @@ def _restore_on_exit(stack: ExitStack, name: str) -> logging.Logger:
 
 
 def _import_dask_client(stack: ExitStack) -> Any:
-    """Return Dask's `Client` class. Dask is silent until the stack closes: we report its errors."""
+    """Return Dask's `Client` class, and silence Dask's log until `stack` closes.
+
+    fuzzcore reports Dask's errors in its own words.
+    """
     # Importing Dask configures these loggers, which the host program may use too.
     for name in ("bokeh", "tornado", "tornado.application"):
         _restore_on_exit(stack, name)
@@ -127,7 +131,7 @@ def _import_dask_client(stack: ExitStack) -> Any:
 @contextmanager
 def open_pool(settings: Settings) -> Iterator[WorkerPool]:
     """Connect to the cluster of --cluster, or else start the processes of --workers."""
-    pickle_settings(settings)  # What cannot be sent is refused before a corpus is created.
+    pickle_settings(settings)  # Refuse unpicklable settings before a corpus is created.
     with ExitStack() as stack:
         if settings.cluster:
             cluster = _Cluster(_import_dask_client(stack), settings.cluster, settings.workers)

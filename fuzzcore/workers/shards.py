@@ -54,7 +54,8 @@ class ShardedSession:
 
     def __init__(self, session: Session, corpus: Path, settings: Settings) -> None:
         self._session, self._engine, self._corpus = session, session.engine, corpus
-        # The header has the defaults filled in, and lacks the preset's components that do not fit.
+        # Workers get the header's settings, which have the defaults filled in, and leave out the
+        # preset's components that do not fit the model.
         stored = stored_settings(session.header).items()
         self._settings = replace(
             settings,
@@ -72,9 +73,10 @@ class ShardedSession:
         self._shards: list[Shard] = []
 
     def divide(self, count: int) -> list[Shard]:
-        """Return `count` new shards, and give each the stored queue's entries for its seeds.
+        """Return `count` new shards, which split the seeds, the queue and the remaining budget.
 
-        The session must have no unsaved changes, since the queue is read from the corpus.
+        The next commit stores the shards' parts of the queue in place of the old parts. The session
+        must have no unsaved changes, since the queue is read from the corpus.
         """
         session, mutators = self._session, len(self._engine.mutators)
         self._shards = [
@@ -142,8 +144,8 @@ class ShardedSession:
         self._apply_states(shard, result.states)
         shard.counters += result.counters
         engine.earlier += result.counters
-        # A seed's first break is dated by the whole campaign's queries. The other shards have made
-        # about as many queries as this one in the meantime.
+        # A seed's first break is recorded as a count of the whole campaign's queries. Assume that
+        # each active shard has made as many queries as this one since the request.
         active = [each for each in self._shards if not each.is_finished]
         start, queries = shard.queries_at_request, result.counters.queries
         flags = result.seed_flags.rescaled(
@@ -167,22 +169,25 @@ class ShardedSession:
         return True
 
     def _split_seeds(self, count: int) -> list[NDArray[np.bool_]]:
-        """Return a `[seeds]` mask for each shard, so that no two shards search the same seed.
+        """Return a `[seeds]` mask for each shard. As a rule, no two shards get the same seed.
 
-        Shards do share seeds if they outnumber them. All shards get all seeds if a failure rate is
-        estimated, since workers of unequal speed would otherwise skew the rate.
+        Shards share seeds if there are more shards than seeds. All shards get all seeds if a
+        failure rate is estimated, since workers of unequal speed would otherwise skew the rate.
         """
         engine, usable = self._engine, self._session.table.usable
         estimates_rate = engine.scheduler.component.unguided and any(
             mutator.component.unguided for mutator in engine.mutators
         )
-        # The seeds are shuffled, since their order may fall in step with the classes.
+        # The seeds are shuffled, since taking every n-th seed might give a shard only one class.
         ids = np.random.default_rng(0).permutation(np.flatnonzero(usable))
         groups = 1 if estimates_rate else min(count, len(ids))
         return [np.isin(np.arange(len(usable)), ids[n % groups :: groups]) for n in range(count)]
 
     def _share_of_limit(self, name: str, number: int, count: int) -> float:
-        """Return shard `number`'s part of what is left. The first shards get the remainder."""
+        """Return shard `number`'s part of what is left of the limit `name`, among `count` shards.
+
+        If the amount does not divide evenly, the first shards get one more.
+        """
         left = self._engine.limits.left(name, self._engine.usage())
         return left if math.isinf(left) else math.ceil((left - number) / count)
 
@@ -203,7 +208,11 @@ class ShardedSession:
                 load_state(component, state, merging=component.merges)
 
     def _initial_state(self, shard: Shard, threads: int) -> InitialState:
-        """Return the campaign as a corpus would hold it if it had only the shard's seeds."""
+        """Return the state from which a worker builds a shard's engine.
+
+        It is the campaign with only the shard's seeds usable, and with its part of the queue, of
+        --queue-size and of --rate.
+        """
         session, engine, settings = self._session, self._engine, self._settings
         layer_map = engine.target.layer_map.to_json() if session.header.layer_map else None
         header = replace(session.header, layer_map=layer_map)

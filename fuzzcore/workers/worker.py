@@ -1,5 +1,6 @@
 """The task that a worker runs, `run_slice`, and the messages that it takes and returns.
 
+A *slice* is about a second of fuzzing on a *shard*, which is one worker's part of the campaign.
 A worker keeps its engine between two slices, but only as a cache. A worker that lacks the engine
 says so, and is sent the whole state. So any slice can run anywhere, and a lost slice is simply sent
 again.
@@ -42,7 +43,8 @@ from fuzzcore.settings.declarations import Settings, Trait, settings_with
 from fuzzcore.settings.parsing import resolve_paths
 from fuzzcore.target.calls import aborts_as_errors
 
-#: An engine that has not run for this long is dropped, since its coordinator has probably died.
+#: When a worker builds an engine, it drops those that have not run for this long, since their
+#: coordinators have probably died.
 _MAX_IDLE_SECONDS = 300
 
 
@@ -78,7 +80,8 @@ class Request:
     #: The states of the trackers whose coverage all workers share.
     coverage: dict[str, ComponentState]
     class_names: list[str] | None
-    #: None if the worker is expected to have the engine.
+    #: The state from which to build the engine, or None if the worker should already have the
+    #: engine.
     initial: InitialState | None
 
 
@@ -106,7 +109,7 @@ class Response:
 
     #: None if the worker needs the initial state, or could not start.
     result: SliceResult | None = None
-    #: What ends the campaign. The result, if there is one, holds the work before the error.
+    #: An error that ends the campaign. `result`, if there is one, holds the work before the error.
     error: RunError | None = None
     #: What the worker logged, as pairs of a level and a message.
     messages: list[tuple[int, str]] = field(default_factory=list)
@@ -118,7 +121,7 @@ class _CachedEngine:
 
     engine: Engine
     threads: int
-    #: Closing this gives the model back as it was.
+    #: Closing this stack restores the model to how it was before the engine was built.
     cleanup: ExitStack
     #: The `Request.number` that the engine can run next.
     next_number: int
@@ -127,7 +130,7 @@ class _CachedEngine:
 
 #: The engines by the ids of their shards.
 _engines: dict[str, _CachedEngine] = {}
-#: Tasks take turns, since Dask runs them in threads and torch's settings are the whole process's.
+#: Lets one task run at a time. Dask runs tasks in threads, which all share torch's settings.
 _lock = threading.RLock()
 
 
@@ -174,7 +177,10 @@ def drop_engines(shard_ids: list[str]) -> None:
 
 
 def _engine_for(request: Request) -> _CachedEngine | None:
-    """Return the engine that can run the request, or None if this worker does not have it."""
+    """Return the engine that can run the request, or None if this worker does not have it.
+
+    If the request has an initial state, build the engine anew, and drop any long idle engines.
+    """
     if request.initial:
         oldest = time.monotonic() - _MAX_IDLE_SECONDS
         idle = [shard_id for shard_id, cached in _engines.items() if cached.used_at < oldest]
@@ -227,7 +233,7 @@ def _fuzz(cached: _CachedEngine, request: Request, response: Response) -> None:
 
 
 def _catch_up(engine: Engine, request: Request) -> None:
-    """Give the engine what the other workers have found."""
+    """Give the engine the other workers' seed flags, findings, coverage and class names."""
     engine.seed_flags.unite(request.seed_flags)
     engine.findings.load(request.findings)
     for key, state in request.coverage.items():
@@ -239,7 +245,7 @@ def _catch_up(engine: Engine, request: Request) -> None:
 def _take_changes(
     engine: Engine, shard_id: str, flags_before: SeedFlags, stopped: str | None
 ) -> SliceResult:
-    """Return what has changed since the last slice, and mark it as saved."""
+    """Return what has changed since the last slice, mark it as saved, and reset the counters."""
     engine.usage()  # This adds the latest queries to the counters.
     queue, unsaved = engine.queue, engine.findings.unsaved.values()
     result = SliceResult(

@@ -12,7 +12,7 @@ import fuzzcore
 class Scanlines(fuzzcore.Mutator):
     """Brighten or darken whole lines of the image, as a faulty sensor does.
 
-    share: of the lines.
+    share: the share of the lines that are changed.
     """
 
     def __init__(self, setup: fuzzcore.Setup, *, share: float = 0.1) -> None:
@@ -29,7 +29,7 @@ class Scanlines(fuzzcore.Mutator):
 class Confident(fuzzcore.Oracle):
     """Fail a sample that gets a wrong class with a high probability.
 
-    above: that probability.
+    above: the probability that the wrong class must exceed.
     """
 
     def __init__(self, setup: fuzzcore.Setup, *, above: float = 0.9) -> None:
@@ -78,7 +78,7 @@ class Podium(fuzzcore.Tracker):
 class Shortlist(fuzzcore.Task):
     """The model suggests its best few classes, and the right one must be among them.
 
-    length: how many it suggests.
+    length: how many classes the model suggests.
     """
 
     def __init__(self, options: fuzzcore.TaskOptions, *, length: int = 2) -> None:

@@ -27,7 +27,8 @@ _MOST_CARDS, _MOST_BYTES = 1500, 7_000_000
 _MARKUP_BYTES_PER_CARD = 900
 #: A card shows at most this many changed features, values of an answer, and characters of JSON.
 _MOST_CHANGES, _MOST_VALUES, _MOST_CHARACTERS = 12, 4, 200
-#: Images up to the first size are embedded exactly. Others become JPEGs of at most the second.
+#: Images with no side longer than the first number of pixels are embedded without loss. Others
+#: become JPEGs, with no side longer than the second.
 _EXACT_SIDE, _LONGEST_SIDE = 64, 256
 #: The size of a signal's plot. It must match the `viewBox` in page.html.
 _PLOT_WIDTH, _PLOT_HEIGHT = 100, 60
@@ -82,8 +83,9 @@ def make_cards(reader: FindingReader) -> list[Card]:
 def _most_varied_first(reader: FindingReader) -> list[FindingRecord]:
     """Order the findings so that a gallery that is cut short still shows every kind of failure.
 
-    The closest finding of each kind and mutator comes first, then each second closest, and so on.
-    Within such a round, seeds that have had fewer findings come first.
+    Findings are grouped by mutator, oracle, outcome and true class. The closest of each group comes
+    first, then each second closest, and so on. Within such a round, a finding comes earlier if its
+    seed has fewer closer findings.
     """
     group_counts, seed_counts, ranks = Counter[object](), Counter[int](), {}
     by_distance = sorted(reader.findings, key=lambda record: record.distance)
@@ -182,7 +184,7 @@ def has_exact_pictures(header: Header) -> bool:
 
 
 def _add_pictures(card: Card, header: Header) -> None:
-    """Show an image beside its seed and their difference, in which mid-grey means no change."""
+    """Give a card pictures of its seed, its example and their difference (mid-grey for none)."""
     seed, mutant = card.finding.seed, card.finding.input
     change = mutant - seed
     if change.any():
@@ -210,7 +212,7 @@ def feature_at(header: Header, column: int) -> Feature:
 
 
 def _add_changed_features(card: Card, header: Header) -> None:
-    """List the features in which a row of a table differs from its seed."""
+    """Give a card the first few features in which its row of a table differs from its seed."""
     seed, mutant = card.finding.seed, card.finding.input
     changed = np.flatnonzero(mutant != seed).tolist()
     for column in changed[:_MOST_CHANGES]:
@@ -222,7 +224,10 @@ def _add_changed_features(card: Card, header: Header) -> None:
 
 
 def _add_plots(card: Card, header: Header) -> None:
-    """Plot a signal, its seed and their difference along the last axis, a line for each channel."""
+    """Give a card plots of its seed, its example and their difference, along the last axis.
+
+    Each of the most changed channels gets a line.
+    """
     length = header.space["shape"][-1]
     both = np.stack([card.finding.seed, card.finding.input]).astype(float).reshape(2, -1, length)
     if (channels := both.shape[1]) > _MOST_CHANNELS:

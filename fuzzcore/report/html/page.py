@@ -171,7 +171,7 @@ def _run_flags(header: Header, summary: Summary) -> list[Flag]:
         "task": _task_flag(header),
         "plugin": header.plugins,
         "coverage": settings["coverage"] or ["none"],
-        # The later mutators belong to sweeps and verifications, which get commands of their own.
+        # The mutators after the search's belong to proofs, which get commands of their own.
         "mutator": settings["mutator"][: header.components.searching],
     }
     if all(mutator.region != "ball" for mutator in header.components.mutators.values()):
@@ -181,7 +181,11 @@ def _run_flags(header: Header, summary: Summary) -> list[Flag]:
 
 
 def _flags_for(key: str, value: Any) -> list[Flag]:
-    """Return the flags that give a setting this value. There are none if it goes without saying."""
+    """Return the flags that give the setting `key` this value.
+
+    There are none for None, for a switch that is off, for a setting that has no flag, or for the
+    default of a setting with `OMITTED_IF_DEFAULT`.
+    """
     declared = SETTINGS[key]
     is_implied = Trait.OMITTED_IF_DEFAULT in declared.traits and value == declared.default
     if value is None or is_implied or declared.flag is None:
@@ -203,7 +207,11 @@ def _task_flag(header: Header) -> str | None:
 
 
 def _repeatable_limits(header: Header, summary: Summary) -> dict[str, float]:
-    """Return limits that stop a new run at the same sample, which a time or a signal would not."""
+    """Return limits that stop a new run at the sample where this campaign stopped.
+
+    They are the campaign's own if it stopped at its limit on samples or queries. Any other stop
+    would not repeat, so the search's number of samples becomes the limit.
+    """
     limits = {name: limit for name, limit in summary.limits.items() if limit}
     if summary.stopped in limits and summary.stopped not in ("time", "plateau"):
         return limits

@@ -30,7 +30,7 @@ Distances = Mapping[str, Sequence[float]]
 
 
 def least_distances(records: Sequence[FindingRecord]) -> Distances:
-    """Return the distance at which each seed broke, for each region."""
+    """Return, for each region, the sorted distances of each broken seed's closest finding."""
     by_region: defaultdict[str, dict[int, float]] = defaultdict(dict)
     for record in records:
         by_seed = by_region[record.region]
@@ -76,7 +76,8 @@ class HeatMap:
     """The confusion matrix, with true classes in rows and predicted classes in columns."""
 
     columns: list[str]
-    #: Each row's name and cells. A cell has its failures, a shade from 0, and its pair's title.
+    #: Each row's class name and cells. A cell has its number of failures, its shade from 0 to
+    #: `_SHADES`, and its class pair's title.
     rows: list[tuple[str, list[tuple[int, int, str]]]]
     #: The number of class pairs that have failures but do not fit.
     left_out: int
@@ -111,7 +112,7 @@ def heat_map(reader: FindingReader, summary: Summary) -> HeatMap | None:
 def error_rows(
     reader: FindingReader, records: Sequence[FindingRecord]
 ) -> list[tuple[str, int, float, float, float]]:
-    """Return how large the errors are, if the task's answers are values.
+    """Return the rows of the table of errors, or none unless the task's answers are values.
 
     A row has a symptom, its number of findings, the median error on their seeds, and the median and
     the largest error on their examples. An error is that of the worst output.
@@ -134,7 +135,10 @@ def error_rows(
 def changed_features(
     reader: FindingReader, records: Sequence[FindingRecord]
 ) -> list[tuple[str, int]]:
-    """Return the named features of a table that most findings change, each with its count."""
+    """Return the table features that are changed most often, each with its number of findings.
+
+    The list is empty unless the inputs are a table with named features.
+    """
     header, counts = reader.header, Counter[int]()
     if header.input_kind != "table" or "features" not in header.space:
         return []
@@ -271,7 +275,7 @@ def _chart(
 
 
 def _ticks(end: float) -> list[float]:
-    """Return up to six round numbers from 0 that reach `end`, within a tenth of a percent."""
+    """Return up to six evenly spaced round numbers from 0. The last is at least 99.9% of `end`."""
     end = end if end > 1e-30 else 1.0
     power = 10.0 ** math.floor(math.log10(end / 5))
     step = next(power * factor for factor in (1, 2, 5, 10) if 5 * power * factor >= end * 0.999)

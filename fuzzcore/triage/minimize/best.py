@@ -25,8 +25,8 @@ from fuzzcore.engine.rebuild import stored_samples
 from fuzzcore.target.budget import OutOfQueries
 from fuzzcore.triage.stored_findings import Replayer
 
-#: A best example lies on the boundary, so it may fail only in the search's own batch. Confirmation
-#: tries it at these shares of the way back to the stored example, until one fails.
+#: A best example lies on the decision boundary, so it may pass in any batch but the search's own.
+#: Confirmation moves it these shares of the way back to the stored example, until it fails.
 _RETREATS = (0.0, 0.03, 0.1, 0.3)
 _STEPS_SUFFIX = ", then minimised"
 
@@ -38,7 +38,7 @@ class Tried(NamedTuple):
     inputs: Tensor
     #: bool: whether the candidate is a valid example of its finding.
     fails: Tensor
-    #: How firmly it has the finding's outcome. It is NaN where that is not known.
+    #: The candidate's margin for its finding's outcome, or NaN where that is not known.
     margins: Tensor
 
 
@@ -56,7 +56,7 @@ class BestExamples:
         self.findings, self.before_queries = findings, before_queries
         self.setup, self.target = replayer.harness.setup, replayer.harness.target
         self._evaluator = replayer.evaluator
-        #: The findings' mutator, if `minimize` needs it.
+        #: The findings' mutator, or None if `minimize` did not need to load it.
         self.mutator = replayer.mutators.get(findings[0].mutator)
         self._oracle = self._evaluator.oracle_names.index(findings[0].oracle)
         self._outcomes = np.array([finding.outcome for finding in findings])
@@ -69,7 +69,7 @@ class BestExamples:
         self.distances, self._change_counts = samples.distances, self._count_changes(samples)
         before_queries()
         results, trials = self._evaluator.evaluate_all(self._expected(replace(samples, tight=True)))
-        # Any severity will do here, since an earlier release stored less severe failures.
+        # Any severity will do here, since an old corpus may hold less severe failures.
         reproduces = results.failed[self._oracle] & (
             results.outcome[self._oracle] == self._outcomes
         )
@@ -79,7 +79,10 @@ class BestExamples:
         self.margin = self._choose_margin(trials, np.where(reproduces, self._outcomes, -1))
 
     def try_candidates(self, inputs: Tensor, rows: Tensor, notes: Tensor | None = None) -> Tried:
-        """Run one candidate for each of `rows`, which may repeat, and keep the improvements."""
+        """Run one candidate for each of `rows`, which may repeat, and keep the improvements.
+
+        `notes` are the mutator's notes for the candidates. By default they are the best examples'.
+        """
         self.before_queries()
         samples = self.samples(inputs, rows, self.notes[rows] if notes is None else notes)
         results, trials = self._evaluator.evaluate_all(self._expected(samples))
@@ -107,7 +110,11 @@ class BestExamples:
         return Tried(samples.inputs, fails, margins)
 
     def confirmed(self) -> dict[int, Evidence]:
-        """Return, by row, the improved examples that fail again within the query limit."""
+        """Run the improved examples again, and return by row the evidence of those that fail.
+
+        An example in the ball that passes is retried nearer to the stored example. If the queries
+        run out, this returns what is confirmed so far.
+        """
         stored, evidence = self._stored, dict[int, Evidence]()
         has_changed = (self.inputs != stored.inputs).flatten(1).any(1)
         rows = (has_changed | (self.notes != stored.notes).any(1)).nonzero()[:, 0]
@@ -138,7 +145,7 @@ class BestExamples:
         return self.mutator.expected(samples) if self.mutator else samples
 
     def _choose_margin(self, trials: list[Trial], outcomes: NDArray[Any]) -> FindingMargin | None:
-        """Ask the task for a margin, unless some example has no scores to go by."""
+        """Return the task's margin for the findings, or None if an example has no usable scores."""
         all_answered = sum(map(len, trials)) == len(outcomes)
         if not all_answered or self.target.traits.gives_labels or is_nonfinite(self.findings[0]):
             return None
@@ -158,17 +165,20 @@ class BestExamples:
         return torch.isin(samples.mutant_rows, admitted.mutant_rows)
 
     def _count_changes(self, samples: Samples) -> Tensor:
-        """Return `[samples]`: the number of changed values or, for a transformation, of notes."""
+        """Return `[samples]`: how many values changed, or a transformation's non-zero notes."""
         changes = samples.inputs - samples.seeds if samples.region == "ball" else samples.notes
         return changes.flatten(1).abs().sign_().sum(1)
 
     def _have_outcome(self, results: Results, rows: Tensor) -> Tensor:
-        """Return `[rows]` bool: whether each fails as its finding does, by enough to be stored."""
+        """Return `[rows]` bool: which results have their finding's outcome and enough severity."""
         is_same = results.outcome[self._oracle] == self._outcomes[rows.cpu().numpy()]
         return torch.from_numpy(results.significant[self._oracle] & is_same).to(rows.device)
 
     def _confirm(self, rows: Tensor, retreat: float) -> Iterator[tuple[int, Evidence]]:
-        """Run these rows' examples, moved back by `retreat`, and yield those that may be stored."""
+        """Run these rows' best examples again, and yield each row that fails with its evidence.
+
+        Each example is first moved the share `retreat` of the way back to the stored example.
+        """
         inputs = self.inputs[rows].lerp(self._stored.inputs[rows], retreat)
         samples, evaluator = self.samples(inputs, rows, self.notes[rows]), self._evaluator
         is_valid = samples.distances > 0
@@ -180,7 +190,7 @@ class BestExamples:
         # In the ball, the new example is not the mutator's work, so the mutator cannot describe it.
         describer = None if samples.region == "ball" else self.mutator
         for part in evaluator.evaluate(self._expected(samples), alone=evaluator.confirms_alone):
-            # The finding is a crash, and this is none.
+            # The finding is a crash, but the model did not raise on this part of the batch.
             if self._oracle >= len(part.results.failed):
                 continue
             part_rows = rows[part.samples.mutant_rows]
@@ -193,7 +203,7 @@ class BestExamples:
                 part_rows[candidates.rows].tolist(), evidence, strict=True
             ):
                 old = self.findings[row]
-                # The finding describes its new example, but it keeps its origin.
+                # The record describes the new example, but keeps the old model and mutator.
                 record = replace(
                     new,
                     model=old.model,

@@ -30,7 +30,7 @@ from fuzzcore.triage.minimize.strategies import search, simplify
 from fuzzcore.triage.stored_findings import Replayer, another_model, open_replayer
 from fuzzcore.util.result import Progress, Result, no_progress
 
-#: With --queries, a batch is small enough to be finished if each finding takes this many.
+#: The assumed cost of one finding. With --queries, it keeps a batch small enough to be finished.
 _QUERIES_PER_FINDING = 1000
 #: The queries that are set aside to confirm a finding. A crash takes more, as does a finding of a
 #: nondeterministic model, since both are run several times.
@@ -45,9 +45,9 @@ class Minimization(Result):
 
     #: The number of findings that are not dismissed.
     findings: int
-    #: How many of them got a better example in this run.
+    #: How many findings got a better example in this run.
     improved: int
-    #: How many of them remain to be done, because the run was stopped.
+    #: How many findings remain to be minimised, because the run was stopped.
     left: int
     #: The findings' median distance from their seeds before this run, or None without findings.
     before: float | None
@@ -64,7 +64,11 @@ class Minimization(Result):
 def minimize(
     corpus: Path, flags: Mapping[str, Any], progress: Progress = no_progress
 ) -> Minimization:
-    """Minimise the findings that are not yet minimised or, if there are none, all of them again."""
+    """Minimise a corpus's findings in place, apart from those that are dismissed.
+
+    Findings that are already minimised are skipped, unless all are. After a signal, this saves the
+    work and raises `Interrupted` with the result so far.
+    """
     options = parse_for_command("minimize", flags)
     with writing(corpus) as store:
         with snapshot(corpus) as records:
@@ -100,7 +104,7 @@ def minimize(
 
 
 def _needs_mutator(finding: FindingRecord, contents: CorpusState) -> bool:
-    """Return whether only the finding's mutator can make, check or label a new example."""
+    """Return whether the finding's mutator is needed to make, admit or label a new example."""
     declared = contents.header.components.declared.get(f"mutator/{finding.mutator}")
     has_admits = declared is not None and declared.admits
     return finding.region == "transform" or has_admits or contents.is_relabelled(finding)
@@ -147,7 +151,10 @@ class _Minimizer:
         return None
 
     def _batches(self) -> Iterator[list[FindingRecord]]:
-        """Yield the findings in batches that can be searched together."""
+        """Yield the findings in batches with one oracle and, where that matters, one mutator.
+
+        Findings without a finite answer get batches of their own.
+        """
         target = self.replayer.harness.target
         affordable = self.options.get("queries", math.inf) / _QUERIES_PER_FINDING
         size = int(max(1, min(target.batch_size, target.step_rows, affordable)))
@@ -177,16 +184,20 @@ class _Minimizer:
             raise StopStep("signal" if self.signals else "time")
 
     def _search(self, best: BestExamples) -> None:
-        """Search for better examples of a batch, with the strategies that suit its findings."""
+        """Search for better examples of a batch, with the strategies that suit its findings.
+
+        Raise `InputError` if so many stored examples pass that the model cannot be the corpus's.
+        """
         if missing := len(best.findings) - len(best.rows):
-            # Two good classifiers label the seeds alike, but they fail on different examples.
+            # Another good classifier may answer the seeds alike, and show only by passing examples.
             is_many = missing > _MAX_NOT_REPRODUCED * len(best.findings)
             if is_many and not best.target.traits.nondeterministic:
                 raise another_model(self.contents.header)
             log.warning(f"{missing:,} findings do not reproduce here, and are left as they are.")
         if best.mutator and best.findings[0].region == "transform":
             simplify(best, best.mutator)
-        # A relabelled example stays, since only its mutator knows where that label holds.
+        # If a mutator changed an example's label, the batch is not searched, since only that
+        # mutator knows where the new label holds.
         elif len(best.rows) and not any(map(self.contents.is_relabelled, best.findings)):
             # A new direction might break a mutator's limits, unless `admits` can check them.
             has_admits = best.mutator is not None and best.mutator.implements("admits")
@@ -199,9 +210,13 @@ class _Minimizer:
             )
 
     def _save(self, best: BestExamples, is_done: bool) -> None:
-        """Confirm a batch's better examples, and commit the batch with the corpus's summary."""
+        """Confirm a batch's better examples, and commit the batch with the corpus's summary.
+
+        The findings are marked as minimised only if `is_done`.
+        """
         self._limit_queries(reserve=0)
-        # A milder transformation may be one that was dismissed, and must not hide this finding.
+        # A better example that a dismissal covers is dropped, since it would hide this finding.
+        # That can happen with a milder transformation.
         better = {
             row: (finding, example)
             for row, (finding, example) in best.confirmed().items()

@@ -30,11 +30,12 @@ from fuzzcore.target.outputs import Answer
 from fuzzcore.triage.minimize.best import BestExamples
 
 _BISECTIONS = 9
-#: The most rounds of `revert`. It gets more in L0 and without a grid, where each value matters.
+#: The most rounds of `revert`. The second limit is for L0 and for inputs without a grid, where each
+#: changed value matters.
 _MAX_REVERTS, _MAX_THOROUGH_REVERTS = 24, 400
 #: The most rounds of `simplify`, and about how many variants a finding has in each round.
 _MAX_SIMPLIFICATIONS, _VARIANTS_PER_FINDING = 32, 32
-#: The number of probes for one estimate of a gradient.
+#: The number of probes, which are small random moves of an input, for one estimate of a gradient.
 _PROBES = 20
 #: A probe of an image is smooth noise, with one of these numbers of cells along each side.
 _PROBE_CELLS = (7, 10, 14, 20)
@@ -60,7 +61,7 @@ def search(best: BestExamples, may_turn: bool, has_gradients: Callable[[], bool]
     """Search for closer examples of findings in the ball.
 
     Args:
-        best: The findings.
+        best: The findings with their best examples, which are improved in place.
         may_turn: Whether a change may take a new direction. Otherwise each value only moves back
             towards the seed's.
         has_gradients: Returns whether gradients may be used. Finding that out can cost queries.
@@ -74,7 +75,8 @@ def search(best: BestExamples, may_turn: bool, has_gradients: Callable[[], bool]
         elif best.margin:
             descend(best, _probing(by_margin=True), _WITH_PROBES)
         # A margin that is not exact may point the wrong way, since a plugin's oracle may give its
-        # outcomes any meaning. If no finding has come 1% closer, go by the verdicts alone.
+        # outcomes any meaning. If no finding has come 1% closer, or there is no margin, estimate
+        # the gradient only from which probes fail.
         is_stuck = (best.distances[best.rows] > 0.99 * before).all()
         if not best.margin or (is_stuck and not best.margin.is_exact):
             descend(best, _probing(by_margin=False), _WITH_PROBES)
@@ -83,7 +85,7 @@ def search(best: BestExamples, may_turn: bool, has_gradients: Callable[[], bool]
 
 
 def simplify(best: BestExamples, mutator: GuardedMutator) -> None:
-    """Take the best of a mutator's milder variants, again and again, until none is better."""
+    """Replace each example by the mutator's best milder variant, until no variant is better."""
     for rows in best.rows.split(max(1, best.target.step_rows // _VARIANTS_PER_FINDING)):
         for _ in range(_MAX_SIMPLIFICATIONS):
             old_notes = best.notes[rows]
@@ -106,10 +108,10 @@ def bisect(best: BestExamples) -> None:
 
 
 def revert(best: BestExamples) -> None:
-    """Reset values to the seed's in groups, starting with the least changed.
+    """Reset changed values to the seed's in groups, starting with the least changed values.
 
-    If the example still fails, the next group is twice as large. If not, the group is halved, and a
-    single value that the failure needs is skipped.
+    If the example still fails after a reset, the next group is twice as large. Otherwise the reset
+    is dropped and the group is halved. A single value that the failure needs stays changed.
     """
     space = best.setup.space
     changes = space.scale(best.inputs[best.rows] - best.seeds[best.rows]).flatten(1).abs()
@@ -137,6 +139,7 @@ def descend(
     Each step follows the gradient, which makes the failure firmer, and is then projected into a
     ball around the seed. The ball shrinks while the candidates fail, and grows while they do not.
     Changes are measured in shares of each feature's range, and are not rounded between steps.
+    `gradient_at(best, inputs)` returns the gradient, exact or estimated, for each of `best.rows`.
     """
     space, norm, seeds = best.setup.space, best.setup.norm, best.seeds[best.rows]
     # The bounds of each value's change. Both are 0 for a frozen feature.
@@ -165,7 +168,7 @@ def descend(
 
 
 def _exact_gradient(best: BestExamples, inputs: Tensor) -> Tensor:
-    """Return the gradient of the findings' margins at these inputs, through every model."""
+    """Return the gradient of the findings' margins, through the target and --against's models."""
     samples = seed_samples(best.setup.seeds, best.seed_ids[best.rows], inputs)
 
     def margins(answers: Sequence[Answer], part: slice) -> Tensor:
@@ -234,7 +237,7 @@ def _normalised(vectors: Tensor) -> Tensor:
 
 
 def _project(changes: Tensor, radii: Tensor, norm: Norm) -> Tensor:
-    """Return the nearest point in each row's ball or, in L2, on the ball's surface."""
+    """Return the nearest change within each row's radius. In L2, it has exactly that length."""
     if norm == "l2":
         return _normalised(changes) * radii
     if norm == "linf":

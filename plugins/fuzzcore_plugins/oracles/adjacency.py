@@ -14,7 +14,7 @@ from torch import Tensor
 import fuzzcore
 from fuzzcore_plugins.oracles.label import Label
 
-#: The ends of the claim: where a sample is excused.
+#: The endings of the claim's sentence, which say where a sample is excused.
 _AS_NEAR = "as near to a seed of another class"
 _WITHIN = {
     "different": "within the radius of a seed of another class",
@@ -112,8 +112,8 @@ class Neighbours:
         self._pool = 1
         if setup.space.kind == "image" and setup.space.size > _LARGE_IMAGE:
             self._pool = min(math.isqrt(setup.space.size // _USUAL_ROWS), *setup.shape[1:])
-        # Pooled values and the numbers of categories make inputs look nearer than they are. A small
-        # estimate then proves nothing.
+        # Pooling, and treating categories as numbers, make inputs look nearer than they are. A
+        # small estimate then does not prove that a sample is in a ball.
         if self._pool > 1 or setup.space.categorical is not None:
             self._inner = 0.0
         #: `[seeds]` bool: whether a seed's ball may overlap another, and whether that is known yet.
@@ -136,7 +136,10 @@ class Neighbours:
         return is_near
 
     def _may_overlap(self, seed_ids: Tensor) -> Tensor:
-        """Return `[rows]` bool: which seeds may have another seed within twice the radius."""
+        """Return `[rows]` bool: which seeds may have a neighbour within twice the radius.
+
+        The answer for each seed is cached.
+        """
         new = seed_ids[~self._is_known[seed_ids]]
         if len(new):
             new = new.unique()

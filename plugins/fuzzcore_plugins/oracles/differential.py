@@ -43,10 +43,11 @@ class Differential(fuzzcore.Oracle):
         leads = top[:, :, 0] - top[:, :, 1] - RELATIVE_ERROR * top[:, :, 0].abs().nan_to_num_()
         leads /= self._units
         differs = classes != classes[:, :1]
-        # Of the models that disagree, the surest counts. The severity is the smaller of its lead
-        # and the target's.
+        # A model's lead is how far its best score is above its second best. The severity is the
+        # smaller of the target's lead and the largest lead of a model that disagrees.
         clearest, dissenter = leads.where(differs, -torch.inf).max(1)
-        # The finding is named for a model that has left the right class: the target, if it has.
+        # The outcome names a model that is wrong, and its class. That is the target if it is wrong,
+        # and otherwise the model that disagrees most clearly.
         blamed = dissenter * (classes[:, 0] == trial.labels)
         return fuzzcore.Verdict(
             failed=differs.any(1),

@@ -5,20 +5,23 @@ from torch import Tensor
 
 import fuzzcore
 
-# float32 error grows with the scores, so in very large ones a small excess may be only rounding.
+# The share of a score that may be float32 rounding. It is taken off a failure's severity, since in
+# very large scores a small excess may be only rounding.
 RELATIVE_ERROR = 1e-5
-#: A finding must fail by 0.001 units, and so by 0.01% of an output's spread over the seeds.
+#: Outside classification, an output's unit of severity is this share of its spread over the seeds.
+#: A finding needs a severity of 0.001, and so must fail by 0.01% of that spread.
 _SHARE_OF_SPREAD = 0.1
 
 
 class Excess:
-    """Fails rows in which some difference is beyond its limit."""
+    """Fails each row in which some value is further from its reference than a limit allows."""
 
     def __init__(self, setup: fuzzcore.Setup, unit: float | None = None) -> None:
-        """A classifier's values are in `unit`s: by default, those of its scores."""
+        """For a classifier, severity is measured in `unit`, or else in the unit of its scores."""
         self._units: Tensor | float = unit or setup.seeds.score_unit
         if not setup.task_plugin.has_classes:
-            # Each output has its own units. Its spread tells them or, if it has none, its size.
+            # Each output gets its own unit: from its spread over the seeds or, if the output is
+            # constant, from its size.
             scores = setup.seeds.scores[setup.seeds.scores.isfinite().all(1)].double()
             spreads, sizes = scores.std(0, correction=0), scores.abs().amax(0)
             units = _SHARE_OF_SPREAD * spreads.where(spreads > 0, sizes)

@@ -25,7 +25,8 @@ class Label(ByTask):
     """Fail a sample that is not given its seed's class."""
 
     claim = "keeps the seed's class"
-    # Another task with classes may have another rule than the one that `conditions` states.
+    # This oracle is not for any task, since another task with classes may judge by a rule that
+    # `conditions` does not state.
     any_task = checks_seeds = False
 
     def __init__(self, setup: fuzzcore.Setup) -> None:
@@ -33,7 +34,7 @@ class Label(ByTask):
         super().__init__(setup)
 
     def conditions(self, samples: fuzzcore.Samples) -> Tensor:
-        """The right class's score must be above that of each other class."""
+        """Return conditions that put the right class's score above that of each other class."""
         labels, classes = samples.labels[:, None], samples.seed_scores.shape[1]
         others = (labels + torch.arange(1, classes, device=labels.device)) % classes
         units = torch.eye(classes, classes + 1, device=labels.device)

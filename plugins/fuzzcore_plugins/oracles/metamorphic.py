@@ -54,7 +54,10 @@ class Metamorphic(fuzzcore.Oracle):
         self._excess = Excess(setup, 1.0 if self._softmax else None)
 
     def _by_error(self, factor: float) -> Tensor:
-        """Return each output's limit by DeepTest's rule, and word the claim."""
+        """Return `[outputs]` limits by DeepTest's rule, and set `claim` to state them.
+
+        A limit is the square root of `factor` times the output's mean squared error on the seeds.
+        """
         seeds, hint = self._setup.seeds, "Write --oracle metamorphic:tolerance=T"
         if self._setup.task_plugin.answer_kind != "values":
             raise ValueError(

@@ -14,18 +14,20 @@ import fuzzcore
 
 #: Fewer seeds than this say too little to refuse a model for its accuracy.
 _FEWEST_SEEDS = 30
-#: The least share of the gap between guessing and always being right: Cohen's kappa.
+#: A model counts as guessing if Cohen's kappa is below this. Kappa is 0 for the accuracy of chance,
+#: and 1 for a model that is always right.
 _LEAST_KAPPA = 0.1
-#: Below this accuracy other preprocessing is tried, and it is advised if it gains so much.
+#: Below the first accuracy, other class numberings and other preprocessing are tried. A fix is
+#: advised if it raises the accuracy by at least the second number.
 _DOUBTFUL, _REAL_GAIN = 0.8, 0.2
-#: A later guess at the preprocessing is less likely, and must do this much better.
+#: A later guess at the preprocessing is less likely, so its accuracy must be this much higher.
 _CLEAR_LEAD = 0.05
 #: A mean above this is meant for pixels from 0 to 255.
 _LEAST_MEAN_IN_LEVELS = 16
 _SEEDS_TO_TRY = 64
 _IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 _MNIST = [0.1307], [0.3081]
-#: Outputs that vary by this many times more than others are in units of their own.
+#: If one output's spread is this many times another's, the two probably have different units.
 _UNLIKE_SPREADS = 30
 _FEWEST_SEEDS_FOR_SPREADS = 8
 
@@ -37,7 +39,10 @@ def classes_of(scores: Tensor) -> Tensor:
 
 
 def require_class_scores(scores: Tensor) -> None:
-    """Refuse outputs that are plainly no scores of classes. It is for seeds without labels."""
+    """Raise if a model's outputs on unlabelled seeds look like embeddings or regression values.
+
+    Otherwise note that they are taken for class scores, unless they are probabilities.
+    """
     if fuzzcore.are_probabilities(scores) or not scores.isfinite().all(1).any():
         return
     scores, sign = scores[scores.isfinite().all(1)].double(), None
@@ -67,7 +72,11 @@ def check_labels(
     has_single_output: bool,
     force: bool,
 ) -> None:
-    """Refuse, or warn of, labels that do not fit the model's `[seeds]` answers."""
+    """Raise if the labels do not fit the model's `[seeds]` answers, or warn if they fit poorly.
+
+    `force` turns the refusal of a low accuracy into a warning. `has_single_output` only changes the
+    wording of an error.
+    """
     labels, classes = seeds.labels, seeds.scores.shape[1]
     if labels.max() >= classes:
         hint = (
@@ -116,11 +125,16 @@ def _accuracy(answers: Tensor, labels: Tensor) -> float:
 def _check_accuracy(
     model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds, answers: Tensor, force: bool
 ) -> None:
-    """Refuse a model that does no better than guessing, or that a usual mistake explains."""
+    """Raise if the model does no better than guessing, or if a usual mistake explains its errors.
+
+    With `force` or with few seeds, at most warn. A model that gets no seed right, or that wrongly
+    gives all seeds one class, is always refused.
+    """
     labels, classes, count = seeds.labels, seeds.scores.shape[1], len(seeds)
     accuracy = _accuracy(answers, labels)
     shares = [row.clamp(min=0).bincount(minlength=classes) / count for row in (labels, answers)]
-    # Where nearly all seeds have one class, so have the answers of a good model.
+    # This is the accuracy of chance. If nearly all seeds have one class, so have a good model's
+    # answers, and chance is then taken to be a uniform guess.
     guessing = float(shares[0] @ shares[1]) if shares[0].max() <= 0.9 else 1 / classes
     is_guessing = accuracy - guessing < _LEAST_KAPPA * (1 - guessing)
     if accuracy >= _DOUBTFUL and not is_guessing:
@@ -194,7 +208,10 @@ def _guesses(model: fuzzcore.ModelProbe) -> Iterator[_Guess]:
 def _fix_for_preprocessing(
     model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds, answers: Tensor
 ) -> str | None:
-    """Return advice if other preprocessing does much better. It is tried if queries are cheap."""
+    """Run some seeds with each usual preprocessing, and return advice if one does much better.
+
+    Return None without trying if the model is expensive, or if too few queries are left.
+    """
     ids, guesses = seeds.some(_SEEDS_TO_TRY), list(_guesses(model))
     if model.is_expensive or model.queries_left < 2 * len(ids) * len(guesses):
         return None

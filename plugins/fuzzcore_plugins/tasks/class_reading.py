@@ -11,7 +11,7 @@ import fuzzcore
 
 _IF_VALUES = "If they are values that the model predicts, pass --task regression."
 _MOST_PROBES = 64
-#: An output that is never larger may as well be a probability as a logit on a small scale.
+#: An output that stays between 0 and this could be a probability, or a logit on a small scale.
 _TINY = 1e-3
 
 
@@ -38,7 +38,7 @@ def class_numbers(labels: NDArray[Any]) -> NDArray[np.int64]:
 
 
 def names_in(output: object) -> list[str] | None:
-    """Return the names in a model's output, or None unless it is a list or an array of names."""
+    """Return a model's output as class names, or None unless it holds only texts and integers."""
     if not isinstance(output, list | tuple) and not hasattr(output, "__array__"):
         return None
     try:
@@ -51,7 +51,7 @@ def names_in(output: object) -> list[str] | None:
 
 
 def bare_labels(labels: Tensor, output: fuzzcore.Output) -> Tensor:
-    """Return a model's `[rows]` labels as int64, if they are all class numbers."""
+    """Return a model's `[rows]` labels as int64. Raise unless they are all class numbers."""
     numbers, most = labels.to(torch.int64, copy=True), fuzzcore.ClassNames.MOST
     is_invalid = (numbers != labels) | (numbers < 0) | (numbers >= most)
     if is_invalid.any():
@@ -69,14 +69,14 @@ def choose_threshold(
     labels: Tensor | None,
     given: float | None,
 ) -> fuzzcore.Threshold:
-    """Decide whether a single output is a probability or a logit, whatever its scale.
+    """Return the threshold of a single output, by deciding whether it is a probability or a logit.
 
-    Where the seeds leave that open, other valid inputs are run.
+    If the seeds leave that open, other valid inputs are run. If those do too, raise `InputError`.
 
     Args:
         model: The model.
         seeds: The seeds, from which those other inputs are made.
-        outputs: `[rows, 1]`: the model's for some seeds.
+        outputs: `[rows, 1]`: the model's outputs for some seeds.
         labels: `[rows]`: the classes of those seeds, if they are known.
         given: The user's threshold, if there is one.
     """

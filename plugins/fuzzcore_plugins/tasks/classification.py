@@ -29,11 +29,11 @@ class Classification(fuzzcore.Task):
 
     def __init__(self, options: fuzzcore.TaskOptions) -> None:
         super().__init__(options)
-        #: For a model that returns bare labels: the width of the one-hot scores that stand in.
+        #: For a model that returns bare labels: the width of the one-hot scores made from them.
         self._classes = 2
-        #: Whether its single floating-point output is a class number.
+        #: Whether the model's single floating-point output is a class number.
         self._returns_whole_floats = False
-        #: The numbers of the names that the model has answered with.
+        #: The class number of each name that the model has answered with.
         self._numbers: dict[str, int] = {}
 
     @classmethod
@@ -77,7 +77,10 @@ class Classification(fuzzcore.Task):
     def calibrate(
         self, model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds, answer: fuzzcore.Answer
     ) -> fuzzcore.Decoded:
-        """Settle how many classes bare labels have, and what a single output means."""
+        """Decide how to read the model's output, and return the seeds' answers read that way.
+
+        That settles how many classes bare labels have, and what a single output means.
+        """
         options, scores = self.options, answer.scores
         self._classes = max(self._classes, model.least_outputs, len(options.classes.names or ()))
         is_meant = seeds.labelled or options.is_named or options.threshold is not None
@@ -107,7 +110,10 @@ class Classification(fuzzcore.Task):
     def align(
         self, model: fuzzcore.ModelProbe, target: fuzzcore.Task, seeds: fuzzcore.Seeds
     ) -> int:
-        """The other model may return bare labels, or a single output for two classes."""
+        """Prepare to read another model, and return its number of classes.
+
+        The other model may return bare labels, or a single output for two classes.
+        """
         self._classes = seeds.scores.shape[1]
         answer = model.run(seeds.inputs(slice(2)))
         if answer.labels is not None:
@@ -122,7 +128,7 @@ class Classification(fuzzcore.Task):
         return 2
 
     def check_seeds(self, model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds) -> Tensor:
-        """Refuse labels or preprocessing that do not fit, and skip the seeds that are wrong."""
+        """Refuse labels or preprocessing that do not fit, and return which seeds are right."""
         answers = class_checks.classes_of(seeds.scores)
         class_checks.check_labels(model, seeds, answers, bool(self.threshold), self.options.force)
         return answers == seeds.labels
@@ -131,7 +137,7 @@ class Classification(fuzzcore.Task):
         class_checks.require_several_classes(class_checks.classes_of(scores), labels)
 
     def is_finite(self, scores: Tensor) -> Tensor:
-        """Minus infinity is a fair score for a class that loses."""
+        """Return which rows have a finite best score. Other classes may score minus infinity."""
         return scores.amax(-1).isfinite()
 
     def state_dict(self) -> dict[str, Any]:
@@ -143,7 +149,7 @@ class Classification(fuzzcore.Task):
         self.threshold = fuzzcore.Threshold(*state["cut"]) if state["cut"] else None
 
     def judge(self, trial: fuzzcore.Trial) -> fuzzcore.Verdict:
-        """The severity is the lead of the best class over the right one."""
+        """Fail a wrong class. The severity is how far the best score is above the right class's."""
         labels, top = trial.labels, trial.scores.amax(1)
         lead = top - trial.scores.gather(1, labels[:, None]).squeeze(1)
         lead -= RELATIVE_ERROR * top.abs().nan_to_num_()
@@ -169,14 +175,17 @@ class Classification(fuzzcore.Task):
         return self.setup.outputs - 1
 
     def margins(self, trial: fuzzcore.Trial, goals: Tensor) -> Tensor:
-        """Where models are compared, a class is reached when some choose it and some do not."""
+        """Return how far each goal's class is ahead of every other class.
+
+        With --against, a margin is above 0 only if some models choose the class and some do not.
+        """
         if not trial.against.numel():
             return leads(trial.logits, goals)
         by_model = torch.stack([leads(scores, goals) for scores in _scores_by_model(trial)])
         return by_model.amax(0).minimum(-by_model.amin(0))
 
     def nearest_goals(self, seeds: fuzzcore.Trial, count: int) -> Tensor:
-        """A seed that the model gets wrong has no goals."""
+        """Return each seed's wrong classes with the highest scores, or -1s if the seed is wrong."""
         wrong = seeds.logits.clamp(-FAR, FAR).scatter(1, seeds.labels[:, None], -torch.inf)
         classes = wrong.argsort(dim=1, descending=True, stable=True)[:, :count]
         return classes.where((seeds.predicted == seeds.labels)[:, None], -1)
@@ -189,7 +198,10 @@ class Classification(fuzzcore.Task):
         return None if trial.against.numel() else trial.predicted
 
     def finding_margin(self, examples: fuzzcore.Trial, outcomes: Tensor) -> fuzzcore.FindingMargin:
-        """Every model is to keep the class that it gives the example."""
+        """Return a margin that is above 0 while every model keeps the class it gave the example.
+
+        If the outcomes are not classes, return the margin for outputs that rose or fell too far.
+        """
         by_model = _scores_by_model(examples)
         classes = torch.stack([scores.argmax(1) for scores in by_model], 1)
         names_class = (outcomes[:, None] % self.goal_count == classes).any(1)
@@ -229,7 +241,11 @@ class Classification(fuzzcore.Task):
         )
 
     def _number_of(self, name: str, output: fuzzcore.Output) -> int:
-        """Return a name's class. An unknown name becomes a new class, if the labels allow that."""
+        """Return the class number for a name that the model answered with.
+
+        An unknown name is added to `class_names`. If the labels are numbers, it is refused, unless
+        it is a number itself.
+        """
         number = fuzzcore.ClassNames(self.class_names).find(name)
         if number is not None:
             return number
@@ -246,7 +262,10 @@ class Classification(fuzzcore.Task):
     def _read_single_output(
         self, model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds, single: Tensor
     ) -> fuzzcore.Decoded:
-        """Decide whether `[seeds, 1]` outputs are class numbers, probabilities or logits."""
+        """Decode `[seeds, 1]` outputs as class numbers, probabilities or logits.
+
+        The choice is remembered, and `decode` applies it to all later outputs.
+        """
         are_in_range = single.min() >= 0 and 1 < single.max() < self._classes
         if self.options.threshold is None and are_in_range and not (single % 1).any():
             self._returns_whole_floats = True
@@ -263,7 +282,10 @@ class Classification(fuzzcore.Task):
         return fuzzcore.Decoded(self.threshold.scores(single))
 
     def _check_names(self, decoded: fuzzcore.Decoded) -> None:
-        """Refuse class names that are not as many as the model's scores."""
+        """Raise if the user's class names are not as many as the model's scores.
+
+        If the model's own names do not fit, drop them instead.
+        """
         classes, outputs = self.options.classes, decoded.scores.shape[1]
         if not classes.names or len(classes.names) == outputs or decoded.labels is not None:
             if classes.are_guessed and classes.names and not self._numbers:

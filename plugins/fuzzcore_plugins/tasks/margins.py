@@ -10,7 +10,7 @@ FAR = 1e30
 
 
 def leads(logits: Tensor, classes: Tensor) -> Tensor:
-    """Return `[rows, count]`: how far each of these classes is ahead of every other class."""
+    """Return `[rows, count]`: the logit of each of `classes`, minus the highest other logit."""
     if classes.shape[1] == 1:  # This form shares a gradient evenly among classes that tie.
         others = logits.scatter(1, classes, -torch.inf).amax(1, keepdim=True)
     else:
@@ -28,9 +28,10 @@ def signed(values: Tensor, directions: Tensor) -> Tensor:
 
 
 def direction_margin(outcomes: Tensor) -> fuzzcore.FindingMargin:
-    """Return what guides `minimize` where each outcome is the direction in which an output erred.
+    """Return the margin for findings whose outcomes are directions, as `signed` takes them.
 
-    Where models are compared, the outputs are the other models' differences from the target.
+    The margin grows as the output errs further in that direction. With --against, the outputs are
+    the other models' differences from the target.
     """
 
     def measure(trial: fuzzcore.Trial, findings: Tensor) -> Tensor:

@@ -25,7 +25,10 @@ class Regression(fuzzcore.Task):
 
     @classmethod
     def recognises(cls, labels: NDArray[Any] | None, options: fuzzcore.TaskOptions) -> bool:
-        """Whole numbers may be classes, and rows that add up to 1 may be soft labels."""
+        """Return whether the labels are plainly values, as fractions are.
+
+        Whole numbers may be classes, and rows that add up to 1 may be soft labels.
+        """
         if labels is None or labels.dtype.kind != "f" or options.threshold is not None:
             return False
         values = options.classes.numbers(labels).reshape(len(labels), -1).astype(np.float64)
@@ -51,7 +54,10 @@ class Regression(fuzzcore.Task):
         return answer.scores.nan_to_num(0, 0, 0) if labels is None else labels
 
     def check_seeds(self, model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds) -> Tensor:
-        """Refuse labels of another width, and warn of an output that a constant would beat."""
+        """Return which seeds have finite scores. Raise unless each output has a column of labels.
+
+        Also warn if a constant would predict some output better than the model does.
+        """
         if seeds.labels.shape != seeds.scores.shape:
             raise fuzzcore.InputError(
                 f"this is taken for a regression, where the model's {seeds.scores.shape[1]} "
@@ -78,7 +84,7 @@ class Regression(fuzzcore.Task):
         return self._usual_oracle.describe(outcome)
 
     def outcomes(self, trial: fuzzcore.Trial) -> Tensor:
-        """Return twice the output that is furthest from its label, plus 1 if it is above."""
+        """Return 2 * the index of the output furthest from its label, plus 1 if it is too high."""
         errors = trial.predicted - trial.labels
         worst = errors.abs().argmax(1, keepdim=True)
         return (2 * worst + (errors.gather(1, worst) > 0)).squeeze(1)
@@ -89,11 +95,14 @@ class Regression(fuzzcore.Task):
 
     @property
     def goal_count(self) -> int:
-        """A goal is twice an output, plus 1 if that output is to rise."""
+        """Two goals for each output: goal `2 * i` lowers output `i`, and `2 * i + 1` raises it."""
         return 2 * self.setup.outputs
 
     def margins(self, trial: fuzzcore.Trial, goals: Tensor) -> Tensor:
-        """Only the oracle knows how far is too far, so the margin nears 0 as the drift grows."""
+        """Return margins that rise towards 0 as each goal's output moves in the goal's direction.
+
+        They never reach 0, because only the oracle knows how far is too far.
+        """
         drifts = self._drifts(trial).gather(1, goals)
         margins = torch.where(drifts > 0, -1 / (1 + drifts), drifts - 1).clamp(min=-FAR)
         if not trial.scores.requires_grad:
@@ -103,7 +112,7 @@ class Regression(fuzzcore.Task):
         return margins.detach() + (outputs - outputs.detach())
 
     def nearest_goals(self, seeds: fuzzcore.Trial, count: int) -> Tensor:
-        """All goals are equally near a seed. With more goals than `count`, seeds take turns."""
+        """Give each seed the next `count` goals in rotation, since all goals are equally near."""
         places = torch.arange(count, device=seeds.seed_ids.device)
         return (seeds.seed_ids[:, None] * count + places) % self.goal_count
 
@@ -124,9 +133,10 @@ class Regression(fuzzcore.Task):
         return spreads.where(spreads > 0, 1)
 
     def _drifts(self, trial: fuzzcore.Trial) -> Tensor:
-        """Return `[rows, goals]`: how far each output has fallen and risen, in its own unit.
+        """Return `[rows, goals]`: how far each output has fallen and risen, in units of its spread.
 
-        That is from the seed's output or, where models are compared, from the target's.
+        The change is from the seed's output or, with --against, from the target's to another
+        model's.
         """
         drifts = (trial.scores - trial.seed_scores)[:, None]
         if trial.against.numel():
