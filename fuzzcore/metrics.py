@@ -19,7 +19,8 @@ Metric = Callable[[Batch, Batch], NDArray[np.float64]]
 
 _NORMS = {"l0": 0, "l1": 1, "l2": 2, "linf": np.inf}
 _LEAST_SSIM_WINDOW, _SSIM_WINDOW = 3, 7
-#: LPIPS runs AlexNet, whose strides leave nothing of an image with a shorter side.
+#: Images with a side shorter than this are enlarged for LPIPS, since the strides of its AlexNet
+#: would leave nothing of them.
 _LEAST_LPIPS_SIDE = 32
 #: Inputs are measured in batches of this many values, which keeps the temporary arrays small.
 _VALUES_PER_BATCH = 2**17
@@ -31,7 +32,8 @@ class PerceptualMetrics:
     def __init__(self, space: Mapping[str, Any]) -> None:
         """`space` is the input space as a corpus's header stores it."""
         shape = space["shape"]
-        # A change from bound to bound counts 1, and so does any change of category.
+        # Each feature's change is divided by its range, so a change from bound to bound counts 1.
+        # So does any change of category.
         spans = [
             1 if feature["kind"] == "categorical" else feature["high"] - feature["low"]
             for feature in space.get("features", ())

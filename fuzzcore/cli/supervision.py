@@ -75,7 +75,10 @@ class Supervisor:
         self._guard_exits()
 
     def finish(self, code: int) -> None:
-        """Note the exit code once the command has printed everything. After a hang, exit."""
+        """Record the exit code. Call this once the command has printed everything.
+
+        If a call has hung, this also flushes the output and ends the process at once.
+        """
         if self._pid != os.getpid():
             return
         self._exit_code = code
@@ -127,7 +130,7 @@ class Supervisor:
                 signal.set_wakeup_fd(-1)
 
     def _handle_alerts(self, alerts: int) -> None:
-        """On each alert, raise an error in the hung call. If the call goes on, end the process."""
+        """On each alert, raise an error in the hung call. If it still hangs, save and exit."""
         while alert := os.read(alerts, 1):
             calls.note_progress()  # This shows the watchdog that this thread can still run.
             if hung := list(self._calls):
@@ -138,7 +141,7 @@ class Supervisor:
                     self._save_and_exit(self._error)
 
     def _raise_in_call(self, number: int, frame: object) -> None:
-        """Handle SIGURG in the main thread, which is where the hung call runs."""
+        """Handle SIGURG: raise the hang's error in the main thread, where the hung call runs."""
         if self._error and self._calls:
             raise calls.abort(self._error)
 
@@ -158,7 +161,8 @@ class Supervisor:
     def _guard_exits(self) -> None:
         """Keep `os._exit` and C's `exit` from ending an unfinished command with exit code 0.
 
-        They raise no exception that could be caught, so they are intercepted.
+        They raise no exception that could be caught, so they are intercepted: the campaign is
+        saved, and the command ends with an error. C's `exit` is intercepted only with glibc.
         """
 
         def check(call: str, code: int) -> None:
@@ -182,7 +186,7 @@ class Supervisor:
             callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(on_exit)
 
             def remove() -> None:
-                """Unregister the callback before the interpreter ends. glibc calls it then."""
+                """Unregister the callback before Python ends. That calls it, so disarm it first."""
                 is_removing.set()
                 libc["__cxa_finalize"](callback)
 
@@ -210,23 +214,23 @@ def _report_directly(error: RunError, totals: bytes, stdout: int) -> None:
 
 @dataclass
 class _Watchdog:
-    """Runs in a fork of the command, and watches the `calls.activity` that they share."""
+    """The watchdog process. It detects hangs from `calls.activity`, which the command shares."""
 
     command_pid: int
-    #: The pipes from which it reads the command's signals, and its totals as lines of JSON.
+    #: The pipes that carry the command's signal numbers, and its totals as lines of JSON.
     signals: int
     totals: int
     #: The pipe that tells the command to end its call. It carries the number of the signal that
     #: the user sent, or 0 if the time limit has passed.
     alerts: int
     _silence: calls.HangDetector = field(default_factory=calls.HangDetector)
-    #: The time and the number of each signal to stop.
+    #: The time and the number of each stop signal, such as SIGINT, that the command has received.
     _stop_signals: list[tuple[float, int]] = field(default_factory=list)
     _partial_line: bytes = b""
     _latest_totals: bytes = b""
 
     def run(self) -> None:
-        """Watch the command until it has ended."""
+        """Watch the command until it ends. Alert it to a hang, and kill it if it cannot react."""
         while self._poll():
             if not self._must_end_call():
                 continue
@@ -255,7 +259,10 @@ class _Watchdog:
         return self._silence.is_hang and (bool(times) or now > calls.activity[calls.DEADLINE])
 
     def _poll(self) -> bool:
-        """Wait briefly for news from the command, and return whether the command still runs."""
+        """Wait briefly for the command's signals and totals, and update the hang detector.
+
+        Return whether the command is still running.
+        """
         readable, _, _ = select.select([self.signals, self.totals], [], [], _POLL_SECONDS)
         for pipe in readable:
             if not (data := os.read(pipe, 2**16)):

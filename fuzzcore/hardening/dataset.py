@@ -2,7 +2,7 @@
 
 There are two kinds. Findings are stored examples that the model gets wrong, with their right
 answers. Clean inputs are the campaign's seeds and the inputs of --clean. A fifth of the clean
-inputs is held out, and a finding goes with its seed, so no seed serves both training and testing.
+inputs is held out. A finding is held out if its seed is, so no seed serves training and testing.
 """
 
 import hashlib
@@ -73,10 +73,10 @@ class Splits(NamedTuple):
 
 
 def trainable_findings(contents: CorpusState, only_additive: bool) -> list[FindingRecord]:
-    """Return the findings that have a wrong answer to correct. Raise if there are too few.
+    """Return the findings that are not dismissed and have a wrong answer. Raise if too few.
 
     With `only_additive`, keep only the findings that added noise to their seed, since a denoiser
-    can undo nothing else.
+    can undo nothing else, and warn about the others.
     """
     findings = [
         finding
@@ -109,14 +109,14 @@ def trainable_findings(contents: CorpusState, only_additive: bool) -> list[Findi
 
 
 def _has_wrong_answer(finding: FindingRecord, contents: CorpusState) -> bool:
-    """Return whether the model gave a wrong class or finite values, and so did not crash."""
+    """Return whether a finding's answer is a wrong class or finite values, and not a crash."""
     if contents.header.task.has_classes:
         return bool(finding.predicted >= 0 and finding.predicted != finding.label)
     return not any(isinstance(value, str) for value in finding.predicted)  # NaN is stored as text.
 
 
 def _are_enough(findings: Sequence[FindingRecord], contents: CorpusState) -> bool:
-    """Return whether both splits would have enough seeds with findings."""
+    """Return whether the findings cover enough seeds, both for training and for holding out."""
     is_held = are_held_out(contents.seeds[sorted({finding.seed for finding in findings})])
     held = int(is_held.sum())
     return held >= _MIN_HELD_OUT_SEEDS and len(is_held) - held >= _MIN_TRAINING_SEEDS
@@ -125,7 +125,7 @@ def _are_enough(findings: Sequence[FindingRecord], contents: CorpusState) -> boo
 def are_held_out(compact: NDArray[Any]) -> NDArray[np.bool_]:
     """Return, for each input in its stored form, whether it is held out.
 
-    The input's content decides. So it is in the same split wherever it occurs, and in every run.
+    A hash of the input decides. So an input is in the same split wherever it occurs, in every run.
     """
     return np.array([int.from_bytes(each[:4]) % _HELD_OUT_ONE_IN == 0 for each in _hashes(compact)])
 
@@ -141,7 +141,11 @@ def make_splits(
     examples: Sequence[NDArray[Any]],
     clean_source: object,
 ) -> Splits:
-    """Split the findings, the seeds and the inputs of --clean, which is `clean_source` or None."""
+    """Split the findings and the clean inputs into training data and held-out data.
+
+    `examples` has each finding's stored input. The clean inputs are the seeds and, unless
+    `clean_source` is None, the inputs of --clean.
+    """
     seeds, device = harness.setup.seeds, harness.setup.device
     seed_ids = np.array([finding.seed for finding in findings])
     failures = Examples(

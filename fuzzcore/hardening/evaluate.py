@@ -1,7 +1,7 @@
 """Measuring how much hardening has helped, on seeds that it was not trained on.
 
 `held_out_scores` scores the held-out inputs before and after hardening, beside two simple defences.
-That flatters any defence, since the findings were made against the original model. So
+That overrates any defence, since the findings were made against the original model. So
 `fresh_campaigns` also fuzzes each of the two models anew, and counts the seeds that break.
 """
 
@@ -37,7 +37,7 @@ from fuzzcore.target.outputs import join_answers
 _JPEG_QUALITY, _BITS = 75, 4
 #: The limits of a fresh campaign.
 _MAX_SEEDS, _QUERIES_PER_SEED, _MAX_SECONDS = 100, 200, 30
-#: A campaign can start with this many queries for each seed.
+#: A campaign needs this many queries for each seed to be able to start.
 _MIN_QUERIES_PER_SEED = 10
 
 
@@ -67,7 +67,10 @@ BASELINES: dict[str, Callable[[Tensor], Tensor]] = {
 def held_out_scores(
     harness: Harness, hardened: Deployed, examples: Examples
 ) -> dict[str, float | None]:
-    """Return the task's usual score as "before", as "after" and, for images, for each baseline."""
+    """Return the task's score on `examples`, such as accuracy, `before` and `after` hardening.
+
+    For images, the result also has the original model's score behind each defence in `BASELINES`.
+    """
 
     def score(target: Executor, defence: Callable[[Tensor], Tensor]) -> float | None:
         rows = max(1, target.batch_size // 4)  # A denoiser's feature maps take much memory.
@@ -90,10 +93,10 @@ def fresh_campaigns(
     corpus: Path,
     seed_ids: NDArray[np.int64],
 ) -> dict[str, Any]:
-    """Fuzz the hardened and the original model alike, on some of these seeds. Nothing is stored.
+    """Fuzz the hardened and the original model alike, on a sample of `seed_ids`. Store nothing.
 
     Returns:
-        The value of `Hardening.campaign`.
+        The numbers of `seeds` and `queries`, and the seeds `broken_before` and `broken_after`.
     """
     ids = np.sort(np.random.default_rng(0).permutation(seed_ids)[:_MAX_SEEDS])
     overrides = _campaign_overrides(harness, contents, corpus)
@@ -117,7 +120,8 @@ def fresh_campaigns(
     log.addFilter(is_shown)
     try:
         after = fuzz(hardened, {"queries": _QUERIES_PER_SEED * len(ids), "time": _MAX_SECONDS})
-        # The hardened model may be slow, so the original gets only as many queries as it has used.
+        # The hardened model may reach the time limit first. To be fair, the original model gets
+        # only as many queries as the hardened one has used.
         queries = max(after.queries, _MIN_QUERIES_PER_SEED * len(ids))
         before = fuzz(Deployed(harness.target), {"queries": queries})
     finally:
@@ -134,8 +138,9 @@ def fresh_campaigns(
 def _campaign_overrides(harness: Harness, contents: CorpusState, corpus: Path) -> dict[str, Any]:
     """Return the settings of a fresh campaign that differ from the default preset's.
 
-    It keeps the corpus's transformations. Within the radius it uses the default mutators, whatever
-    made the findings, because those attack the model at hand.
+    The campaign keeps the corpus's radius, norm and transformations. Within the radius it uses the
+    default mutators, whichever mutators made the findings, because the defaults adapt to the model
+    that they attack.
     """
     header, traits = contents.header, harness.target.traits
     stored = header.settings | stored_settings(header, [corpus])

@@ -1,7 +1,7 @@
 """The three files that `harden` writes: the ONNX model, the trained weights and the checkpoint.
 
 Each file has notes in its metadata, under the key "fuzzcore harden". In the model and the weights,
-the notes are the campaign's id. They let `harden` replace its own files and no others.
+the notes identify the campaign. They let `harden` replace its own files and no others.
 """
 
 import hashlib
@@ -63,7 +63,8 @@ class OutputFiles(NamedTuple):
                     f"{file} exists, and was not written by `fuzzcore harden`.",
                     "Pass another -o, or delete it first.",
                 )
-            # `Training` checks the checkpoint's notes. An earlier release wrote empty notes.
+            # `Training` checks the checkpoint's notes. Files from older releases have empty notes,
+            # and are accepted.
             if file is not files.checkpoint and notes not in ("", campaign):
                 raise InputError(
                     f"{file} was trained on another campaign.",
@@ -110,7 +111,10 @@ class Deployed(nn.Module):
 
 
 def to_onnx(module: nn.Module, inputs: Tensor, notes: str, registry: Registry) -> bytes:
-    """Return a module as an ONNX file for any batch size, after checking it on `inputs`."""
+    """Return the bytes of an ONNX file for `module`, for any batch size, with `notes` inside.
+
+    Raise if the export fails, or if the file and the module answer differently on some of `inputs`.
+    """
     stream = io.BytesIO()
     try:
         # With gradients on, layers that were converted from ONNX use only plain operations.
@@ -166,9 +170,10 @@ def _require_same_answers(
 
 
 def _onnx_notes(path: Path) -> str | None:
-    """Return the notes of a file from `to_onnx`, or None for any other. Raise if it was edited.
+    """Return the notes in an ONNX file that `harden` wrote, or None for any other file.
 
-    Tools that edit a model keep its metadata, so only the checksum shows an edit.
+    Raise if the file was edited since. Tools that edit a model keep its metadata, so only the
+    checksum shows an edit.
     """
     try:
         proto = onnx.load(path, load_external_data=False)

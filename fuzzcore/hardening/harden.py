@@ -32,10 +32,11 @@ from fuzzcore.util.files import atomic_write
 from fuzzcore.util.parsing import positive_count
 from fuzzcore.util.result import Progress, Result, no_progress
 
-#: A fresh campaign should break fewer seeds on the hardened model than this share of those that it
-#: breaks on the original.
+#: There is a warning unless a fresh campaign breaks fewer seeds on the hardened model than this
+#: share of those that it breaks on the original.
 _MAX_BROKEN_RATIO = 0.5
-#: On clean inputs, the accuracy may fall by this much, or the error may grow by this share.
+#: There is a warning if, on clean inputs, the accuracy falls by more than the first value, or the
+#: error grows by more than the second as a share.
 _MAX_ACCURACY_LOSS, _MAX_ERROR_GROWTH = 0.02, 0.1
 
 
@@ -160,7 +161,7 @@ def harden(
 
 
 def _require_supported(header: Header, is_denoising: bool) -> None:
-    """Raise unless the method suits the corpus's task and its kind of input."""
+    """Raise unless the task has classes or values and, for a denoiser, the inputs are images."""
     if header.task.answer_kind == "other":
         raise InputError(
             f"harden has no loss for the task {header.task.name}.",
@@ -175,7 +176,11 @@ def _require_supported(header: Header, is_denoising: bool) -> None:
 def _checkpoint_digests(
     header: Header, plan: HardeningOptions, findings: Sequence[FindingRecord], clean: Examples
 ) -> tuple[str, str]:
-    """Return the `setup_digest` and the `data_digest` of a `Training`."""
+    """Return the two digests that tell whether a checkpoint belongs to this training.
+
+    The first covers the campaign, the model, the method and the clean inputs. The second covers the
+    findings and the clean inputs' labels. See `Training.setup_digest` and `Training.data_digest`.
+    """
     inputs, labels = (
         zlib.crc32(tensor.cpu().numpy().tobytes()) for tensor in (clean.compact, clean.labels)
     )

@@ -5,7 +5,7 @@ attention within small square windows. Every second block shifts its windows by 
 information crosses their borders. A last convolution gives a correction, which is added to the
 image. `training` trains this network, and `harden` puts it in front of the model.
 
-The names of the modules' attributes are the keys of the saved weights.
+Do not rename the modules' attributes: their names are the keys of the saved weights.
 """
 
 from functools import lru_cache
@@ -66,7 +66,8 @@ def _from_windows(windows: Tensor, height: int, width: int, side: int) -> Tensor
 def _shift_mask(height: int, width: int, side: int) -> Tensor:
     """Return `[windows, 1, tokens, tokens]` to add to the attention scores of shifted windows.
 
-    A shift wraps the image round. The mask keeps pixels from opposite edges from seeing each other.
+    A shift moves pixels from one edge of the image to the opposite edge. The mask keeps those
+    pixels and their new neighbours from attending to each other.
     """
     wraps_down, wraps_across = (torch.arange(size) >= size - side // 2 for size in (height, width))
     quadrants = _to_windows((2 * wraps_down[:, None] + wraps_across)[None, :, :, None], width, side)
@@ -152,7 +153,7 @@ class Denoiser(nn.Module):
         return self.unclipped(images).clamp(0, 1)
 
     def unclipped(self, images: Tensor) -> Tensor:
-        """Return the denoised images before clipping, which would cut off training's gradients."""
+        """Return the denoised images unclipped, for training, since clipping stops gradients."""
         height, width = int(images.shape[2]), int(images.shape[3])
         # Pad the images to a whole number of windows.
         below, right = -height % self._window, -width % self._window

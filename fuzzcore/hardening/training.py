@@ -40,7 +40,7 @@ from fuzzcore.util.result import Progress
 _CLEAN_SHARE = 0.15
 #: In a denoiser's loss, the weight of the model's logits beside that of the pixels.
 _LOGIT_WEIGHT = 0.05
-#: The higher this is, the nearer the weights of PerMix lie to 0 and 1.
+#: The higher this is, the nearer the weights with which `permix` blends two noises lie to 0 and 1.
 _MIX_SHARPNESS = 4
 
 
@@ -85,10 +85,10 @@ class Denoising:
         return self._target.run(self._data.clean.inputs(slice(64))).logits.std() + 1e-12
 
     def _draw_pairs(self, count: int, side: int, rng: torch.Generator) -> tuple[Tensor, ...]:
-        """Return clean crops and their noisy versions, each `[count, channels, side, side]`.
+        """Return `count` clean crops and their noisy versions, with sides of at most `side`.
 
-        Half are seeds with their findings. The other half are clean images with the noise of
-        PerMix, except for a few that stay clean.
+        Half are seeds with their findings. The other half are clean images plus a blend of two
+        findings' noise, except for a few that stay clean.
         """
         clean, findings = self._data
         mixed = count - count // 2
@@ -138,10 +138,11 @@ def _random_crops(images: Tensor, max_side: int, rng: torch.Generator) -> Tensor
 #: A step of fine-tuning has up to this many transformed inputs, half as many clean inputs, and a
 #: quarter as many findings.
 _FINETUNING_ROWS = 64
-#: The number of transformations that are applied in a row. A model that is trained a little beyond
-#: a transformation's range holds better within that range.
+#: The number of transformations that are applied one after another. A model that is trained a
+#: little beyond a transformation's range is more robust within that range.
 _CHAIN_LENGTH = 3
-#: A step moves a weight by this share of its tensor's typical value, whatever the model's scale.
+#: The peak learning rate, as a share of each weight tensor's root mean square, so that it suits a
+#: model of any scale.
 _RELATIVE_RATE = 1e-2
 #: The softmax temperature of the distillation loss, and the weight of that loss.
 _TEMPERATURE, _DISTILLATION_WEIGHT = 8.0, 4.0
@@ -183,7 +184,7 @@ class Finetuning:
         return _RELATIVE_RATE * float(parameter.detach().square().mean().sqrt())
 
     def loss(self, rng: torch.Generator, share_done: float) -> Tensor:
-        """Return the loss of a new batch. It is the same kind of loss throughout the training."""
+        """Return the loss of a new batch. `share_done` is ignored."""
         clean_rows = self._clean.draw(_FINETUNING_ROWS // 2, rng)
         finding_rows = self._finding_weights.multinomial(_FINETUNING_ROWS // 4, True, generator=rng)
         transformed = self._draw_transformed(rng)
@@ -200,7 +201,10 @@ class Finetuning:
         return task_loss + _DISTILLATION_WEIGHT * (drifts * keeps_label).mean()
 
     def _draw_transformed(self, rng: torch.Generator) -> Examples:
-        """Transform random clean inputs, and return the half with the highest loss."""
+        """Transform random clean inputs, and return the `_FINETUNING_ROWS` with the highest loss.
+
+        The result is empty if there is no transformation to apply.
+        """
         rows = self._clean.draw(2 * _FINETUNING_ROWS if self._mutators else 0, rng)
         examples = Examples(self._clean.compact[rows], self._clean.labels[rows], rows)
         for _ in range(_CHAIN_LENGTH):
@@ -213,7 +217,7 @@ class Finetuning:
 
     @torch.no_grad()
     def _transform(self, examples: Examples, random_seed: int) -> Examples:
-        """Apply one random mutator to the examples as seeds, and return the mutants it admits."""
+        """Return the examples changed by one random mutator, except those beyond its limits."""
         mutator = self._mutators[random_seed % len(self._mutators)]
         compact = self._setup.space.compact(examples.inputs())
         # The labels stand in for the seeds' scores, which a transformation does not read.
@@ -261,10 +265,11 @@ class Training:
     seconds: float = 0.0
 
     def run(self, max_steps: int | None, max_seconds: float | None, progress: Progress) -> None:
-        """Train until either total is reached, or, without a limit, for the default steps.
+        """Train until `max_steps` or `max_seconds`, counting the runs that a checkpoint holds.
 
-        The learning rate falls to 0 as the nearer limit is reached. At a signal, this saves a
-        checkpoint and raises `Interrupted`.
+        Without either limit, train for the objective's default steps. The learning rate falls to 0
+        as the nearer limit is reached. At a signal, this saves a checkpoint and raises
+        `Interrupted`.
         """
         if not max_steps and not max_seconds:
             max_steps = self.objective.default_steps
@@ -354,7 +359,10 @@ class Training:
     def _restore(
         self, parameters: list[Tensor], optimiser: torch.optim.Adam, rng: torch.Generator
     ) -> None:
-        """Load the checkpoint, if there is one, into the parameters, the optimiser and `rng`."""
+        """Load the checkpoint, if there is one, into the parameters, the optimiser and `rng`.
+
+        `steps` and `seconds` are restored too, unless the findings or the labels have changed.
+        """
         if (notes := self._read_notes()) is None:
             return
         tensors = safetensors.torch.load_file(self.checkpoint)

@@ -26,7 +26,8 @@ _BLOCK_VALUES = 2**22
 _FLOAT32 = np.finfo(np.float32)
 #: Above this value, float32 skips whole numbers.
 _LARGEST_WHOLE = 2**24
-#: The largest rounding error, as a share of a column's range. A usual radius is 100 times as much.
+#: The largest rounding error that is accepted, as a share of a column's range. A usual radius is
+#: 100 times as much.
 _MAX_ERROR = 1e-4
 #: The share of a column's distinct values that rounding may make equal. Among many rows some values
 #: are always close, so only about `_ROWS_COMPARED` rows are compared.
@@ -45,7 +46,7 @@ def to_numpy(values: Any) -> Array:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         if values.is_floating_point() and values.dtype != torch.float64:
-            values = values.float()  # NumPy has no bfloat16
+            values = values.float()  # NumPy has no bfloat16.
         values = values.numpy()
     return np.asarray(values)
 
@@ -53,7 +54,7 @@ def to_numpy(values: Any) -> Array:
 def check_array(x: Array, first_row: int = 0) -> Array:
     """Raise unless `x` is a batch of rows or images that holds only finite numbers.
 
-    Return `x` with booleans and floats as float32. A table in float64 stays so, because its
+    Return `x` with booleans and floats as float32. A table in float64 is not converted, because its
     precision is checked later. `first_row` is the number that messages give to the first row.
     """
     if x.dtype.kind not in "buif":
@@ -79,7 +80,11 @@ def check_array(x: Array, first_row: int = 0) -> Array:
 
 
 def as_images(x: Array) -> Array:
-    """Return images as `[seeds, channels, height, width]`: uint8, or float32 in 0..1."""
+    """Return images as `[seeds, channels, height, width]`: uint8, or float32 in 0..1.
+
+    16-bit images are scaled to 0..1. Raise `InputError` for a table, or for any other range of
+    values.
+    """
     if x.ndim == 2:
         raise InputError("the seeds are rows of values, and no images.", "Save them as NxHxWxC.")
     if x.ndim == 3:
@@ -121,7 +126,7 @@ def _has_channels_last(x: Array) -> bool:
 def is_on_grid(x: Array) -> bool:
     """Return whether floats in 0..1 are 8-bit data that was divided by 255."""
     if x.ndim == 2 and ((x > 0) & (x < 0.5 / EIGHT_BIT)).any():
-        return False  # these may be features in a small unit, which must not become 0
+        return False  # These may be features in a small unit, which must not become 0.
     return all(np.abs(levels - levels.round()).max(initial=0) <= 1e-3 for levels in _times_255(x))
 
 
@@ -150,7 +155,7 @@ def unflatten_images(x: Array, model_shape: tuple[int | None, ...] | None) -> Ar
     planes = x.reshape(-1, channels, height, width)
     if channels == 1:
         return planes
-    # In the wrong order, neighbouring values are much less alike.
+    # The row may list whole channels or whole pixels. The right order gives the smoother image.
     pixels = x.reshape(-1, height, width, channels).transpose(0, 3, 1, 2)
     is_planar = _roughness(planes) < _roughness(pixels)
     order = "one channel after the other" if is_planar else "one pixel after the other"
@@ -166,12 +171,12 @@ def _roughness(images: Array) -> float:
 
 @dataclass(frozen=True)
 class RoundedColumn:
-    """The worst value of a column that float32 changes by more than it does an ordinary decimal."""
+    """A table's column that loses too much precision in float32, with one value as an example."""
 
     column: str
     row: int
     value: float
-    #: Whether rounding also hides the differences between the column's rows.
+    #: Whether the rounding is large beside the column's range, or makes many of its values equal.
     hides_differences: bool
 
     def refusal(self, role: str) -> InputError:
@@ -206,7 +211,7 @@ def rounded_columns(x: Array, names: Sequence[str]) -> list[RoundedColumn]:
         block = x[:, start : start + width]
         exact, single = block.astype(np.float64), block.astype(np.float32)
         errors, sizes = np.abs(single - exact), np.abs(exact)
-        if x.dtype.kind in "iu":  # float64 skips whole numbers too
+        if x.dtype.kind in "iu":  # Large whole numbers are rounded in float64 too.
             with np.errstate(invalid="ignore"):
                 errors = np.maximum(errors, single.astype(x.dtype) != block)
         underflows = (sizes < _FLOAT32.tiny) & (errors > _FLOAT32.eps * sizes)
@@ -260,8 +265,8 @@ def seeds_from_python(source: Any, progress: Progress) -> SeedData:
 def _from_items(items: Any, progress: Progress) -> SeedData:
     """Return the seeds in a data set that can be indexed.
 
-    Images are fetched twice, once for their labels and again if they are chosen as seeds, so that
-    they are never all in memory.
+    Images are not kept, so that they are never all in memory. Each is fetched once for its label,
+    if it has one, and again if it is chosen as a seed.
     """
     if not (count := len(items)):
         raise InputError("there are no seeds.", _FORMS_HINT)
@@ -287,7 +292,7 @@ def _from_items(items: Any, progress: Progress) -> SeedData:
 
 
 def _fetch(items: Any, row: int) -> Any:
-    """Return one item of the user's data set, and turn the data set's exception into an error."""
+    """Return one item of the user's data set. If the data set raises, raise `InputError`."""
     try:
         return items[row]
     except PLUGIN_ERRORS as error:

@@ -21,11 +21,11 @@ _NORM_NAMES = {"l2": "L2", "linf": "L-infinity", "l1": "L1", "l0": "L0"}
 
 #: float32 holds every whole number below this one.
 _FLOAT32_WHOLE_NUMBERS = 2**24
-#: Where sizes are not exact, mutants stay inside the limit by this share, so that a check with
-#: other arithmetic also finds them inside.
+#: Where float32 cannot measure a change exactly, mutants stay inside the radius by about this
+#: share, so that a check with other arithmetic also finds them inside.
 _ROUNDING_ALLOWANCE = 1e-5
 #: A change of whole numbers is exact, and may use the whole radius. Multiplying its size by this
-#: factor cancels the allowance.
+#: factor cancels `_ROUNDING_ALLOWANCE`.
 _WHOLE_STEP_FACTOR = 1 - _ROUNDING_ALLOWANCE - WHOLE_STEP_TOLERANCE
 
 
@@ -51,9 +51,9 @@ class Ball:
         radius: The largest distance from the seed.
 
     Attributes:
-        space: The first argument.
-        norm: The second argument.
-        radius: The third argument.
+        space: The valid inputs.
+        norm: How distance is measured.
+        radius: The largest distance from the seed.
 
     Raises:
         InputError: The radius is less than the smallest possible change.
@@ -124,7 +124,8 @@ class Ball:
     def box(self, seeds: Tensor) -> tuple[Tensor, Tensor]:
         """Return the range of each value in an L-infinity ball of this ball's radius.
 
-        The ranges keep to the bounds and to frozen features, but not to the 8-bit grid.
+        The ranges stay within the bounds, and a frozen feature's range is its seed's value. The
+        ends are not rounded to the 8-bit grid.
 
         Args:
             seeds: `[rows, *shape]`: the centres.
@@ -188,13 +189,14 @@ class Ball:
     def _limit_category_changes(
         self, mutants: Tensor, seeds: Tensor, limits: Tensor, categorical: Tensor
     ) -> Tensor:
-        """Undo the changes of category that do not fit in the ball.
+        """Return the mutants with only as many changes of category as fit in the ball.
 
-        Such a change cannot be made smaller, so those that the mutant moved furthest are kept.
+        Such a change cannot be made smaller, so the categories that the mutator moved furthest keep
+        their change, and the others get their seed's value back.
         """
         cost = 1 if self._is_exact else _WHOLE_STEP_FACTOR + WHOLE_STEP_TOLERANCE / 2
         allowed = (limits / cost).floor()
-        if self.norm == "linf":  # if one change fits, all do
+        if self.norm == "linf":  # If one change fits, all do.
             allowed *= self.space.size
         snapped = self.space.snap(mutants)
         requested = self.space.scale(mutants - seeds).abs() * (categorical & (snapped != seeds))
@@ -202,7 +204,10 @@ class Ball:
         return torch.where(categorical, snapped.where(ranks < allowed[:, None], seeds), mutants)
 
     def _limits(self, mutants: Tensor, radii: Tensor | None) -> Tensor:
-        """Return the limit for each mutant: the ball's own, or a smaller one from `radii`."""
+        """Return each mutant's largest allowed `_size`, from the ball's radius or from `radii`.
+
+        The smaller of the two radii counts.
+        """
         limits = mutants.new_full((len(mutants),), self._limit)
         if radii is None:
             return limits
@@ -210,7 +215,7 @@ class Ball:
         return limits.minimum(smaller.floor_() if self._is_exact else smaller)
 
     def _size(self, inputs: Tensor, centres: Tensor) -> Tensor:
-        """Return the size of each input's change from its centre."""
+        """Return each input's distance from its centre: in grid steps if any, squared for L2."""
         change = self.space.measure(inputs - centres).flatten(1)
         if self.space.levels:
             change.mul_(self.space.levels).round_()
@@ -235,10 +240,11 @@ class Ball:
         rows: Tensor,
         levels: int,
     ) -> None:
-        """Shrink these rows of `inputs` along the grid, in place, and update their `sizes`.
+        """Move these `rows` of `inputs` into the ball, in place, and update their `sizes`.
 
-        Rounding is dithered. Otherwise a change of one level would survive any small shrink, and
-        then all such changes would vanish at once.
+        Each change is scaled down and rounded to the grid. Fixed noise is added before the
+        rounding. Otherwise a change of one level would survive any small shrink, and then all such
+        changes would vanish at once.
         """
         flat = inputs.flatten(1)
         starts = seeds.flatten(1).index_select(0, rows).mul_(levels).round_()
@@ -254,10 +260,10 @@ class Ball:
             rows, starts, change, dither, shrink = (
                 tensor.index_select(0, outside) for tensor in (rows, starts, change, dither, shrink)
             )
-            slack = min(1, 2 * slack)  # a slack of 1 gives the seed, so the loop always ends
+            slack = min(1, 2 * slack)  # At 1 the change is 0, so the loop always ends.
 
     def _dither(self, device: torch.device) -> Tensor:
-        """Return rows of fixed random numbers in 0..1, so that equal mutants are confined alike."""
+        """Return noise in 0..1 for rounding. It is fixed, so equal mutants get equal results."""
         if self._dither_rows is None:
             noise = torch.rand(
                 2 * self.space.size, generator=torch.Generator().manual_seed(0), device="cpu"
@@ -270,14 +276,15 @@ class Ball:
     ) -> tuple[Tensor, Tensor]:
         """Return mutants that were outside the ball as valid inputs inside it, and their sizes."""
         change = mutants.clamp_(*self.space.bounds).sub_(seeds)
-        # The changes of category fit already, and cannot be made smaller.
+        # The changes of category are within the radius already, and cannot be made smaller.
         fixed = None if self.norm == "l0" else self.space.categorical
         if self.norm in ("linf", "l0"):
             trimmed = self._trim(change, limits)
             change = trimmed if fixed is None else torch.where(fixed, change, trimmed)
             sizes = torch.zeros_like(sizes)
-        # Snapping can push a row out again, so shrink by what is measured, a little more each
-        # time. A slack of 1 gives the seed itself, which ends the loop for certain.
+        # Rounding to the grid can push a mutant out again, so shrink it by its measured excess, and
+        # by a further share, `slack`, that doubles each time. At 1 the change is 0, which ends the
+        # loop.
         slack = 2.0**-10
         while True:
             shrink = (limits / sizes) ** (1 / self._power) * (1 - slack)
@@ -290,7 +297,7 @@ class Ball:
             slack *= 2
 
     def _trim(self, change: Tensor, limits: Tensor) -> Tensor:
-        """Cut each value to the radius (linf), or keep only the largest changes (l0)."""
+        """Return `change` clipped to the radius (linf), or with only its largest values (l0)."""
         scaled = self.space.scale(change)
         if self.norm == "linf":
             reach = self._per_row(limits / self._steps_per_unit * (1 - _ROUNDING_ALLOWANCE))

@@ -38,14 +38,15 @@ class ClassNames:
     names: list[str] | None = None
     #: Whether the user gave the names with `--classes`.
     are_given: bool = False
-    #: Whether `numbers` took the names from the labels, in text order. Such names may lack a class
+    #: Whether `numbers` took the names from the labels, sorted as text. Such names may lack a class
     #: of the model, or be in another order than its outputs.
     are_guessed: bool = False
 
     def numbers(self, labels: NDArray[Any]) -> NDArray[Any]:
         """Replace each name among some labels by its class number.
 
-        If no names are known, the distinct labels become `names`, in text order.
+        If no names are known, the distinct labels become `names`, sorted as text. Text labels that
+        are all digits, and are not all names, are read as class numbers.
 
         Args:
             labels: `[seeds]` or `[seeds, 1]` names or numbers. Numbers count as names if each is
@@ -95,10 +96,11 @@ class ClassNames:
     def _matches(self, labels: Sequence[str]) -> list[list[int]]:
         """Return, for each label, the numbers of the classes that match it best.
 
-        The best match is the exact name. Then come, in plain form, the whole name, its first
-        synonym, and any synonym.
+        The best match is the exact name. Then come the whole name, its first synonym, and any
+        synonym, each compared without case and separators. A label without a match gets an empty
+        list.
         """
-        # Each key has the rank of a kind of match, and a spelling.
+        # Each key is the rank of a kind of match, where 0 is best, and a spelling.
         index: defaultdict[tuple[int, str], list[int]] = defaultdict(list)
         for number, name in enumerate(self.names or ()):
             # ImageNet's lists may begin each line with the name of the class's folder.

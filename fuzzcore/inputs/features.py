@@ -20,10 +20,10 @@ from fuzzcore.inputs.text import read_text
 
 Kind = Literal["real", "integer", "categorical"]
 
-#: A change of whole numbers may exceed the radius by this share, which is only rounding.
+#: A change of whole numbers may exceed the radius by this share, to allow for rounding.
 WHOLE_STEP_TOLERANCE = 1e-6
 
-#: Other words for the kinds that a features file may use.
+#: Other words that a features file may use for each kind of feature.
 _KIND_SYNONYMS = {
     "float": "real",
     "continuous": "real",
@@ -199,7 +199,11 @@ def without_inferred(space: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def fixed_features(space: Mapping[str, Any], norm: str, radius: float | None) -> FixedFeatures:
-    """Return the features that cannot change. `radius` is None if no mutator keeps to a ball."""
+    """Return the features that cannot change, grouped by the reason.
+
+    `space` is the input space as a corpus stores it. `radius` is None if no mutator is limited to a
+    ball.
+    """
     fixed, inferred = FixedFeatures([], [], []), set(space.get("inferred", ()))
     largest_step = np.inf if radius is None else radius * (1 + WHOLE_STEP_TOLERANCE)
     for column, feature in enumerate(_stored_features(space)):
@@ -214,9 +218,9 @@ def fixed_features(space: Mapping[str, Any], norm: str, radius: float | None) ->
 
 
 def describe_bounds(space: Mapping[str, Any], norm: str, radius: float | None) -> str:
-    """Return the sentences on bounds and fixed features that follow a claim.
+    """Return sentences that state the features' bounds and the fixed features, to end a claim.
 
-    Each sentence begins with a space. A claim about images needs none.
+    Each sentence begins with a space. For images the result is empty.
     """
     if space["kind"] != "features":
         return "" if space["input"] == "image" else " Bounds: every value 0 to 1."
@@ -264,7 +268,10 @@ def _stored_features(space: Mapping[str, Any]) -> list[Feature]:
 
 
 def _least_step(feature: Feature, norm: str) -> float:
-    """Return the distance of the smallest change of a feature whose bounds differ."""
+    """Return the least distance by which a feature can change, or 0 if it is continuous.
+
+    The feature's bounds must differ.
+    """
     if feature.kind == "categorical" or norm == "l0":
         return 1
     return 0 if feature.kind == "real" else 1 / ((feature.high or 0) - (feature.low or 0))

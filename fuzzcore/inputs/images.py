@@ -33,7 +33,8 @@ _PILLOW_SETTINGS_LOCK = threading.Lock()
 class Fit:
     """How images are brought to one size: first resized, and then cropped to their middle.
 
-    A loader sets `Model.fit` to the size that its model expects. A `Fit` without a size is false.
+    A loader sets `Model.fit` to the size that its model expects. A `Fit` that neither resizes nor
+    crops is false.
 
     Attributes:
         size: The height and width to stretch each image to.
@@ -81,7 +82,7 @@ class Fit:
                 image[None], (height, width), mode=self.method, antialias=True
             )[0]
             if image.is_floating_point():
-                image.clamp_(0, 1)  # bicubic resampling overshoots
+                image.clamp_(0, 1)  # Bicubic resampling overshoots.
         if not self.crop:
             return image
         top, left = (height - self.crop[0]) // 2, (width - self.crop[1]) // 2
@@ -110,7 +111,7 @@ def _pillow_settings() -> Iterator[None]:
 
 
 def decode(path: os.PathLike[str] | str) -> Tensor:
-    """Return the first frame of an image file, turned upright."""
+    """Return an image file's first frame, rotated as its EXIF data says, or raise `InputError`."""
     try:
         with _pillow_settings(), Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > _MAX_PIXELS:
@@ -122,7 +123,7 @@ def decode(path: os.PathLike[str] | str) -> Tensor:
             return from_pillow(ImageOps.exif_transpose(image), path)
     except InputError:
         raise
-    except Exception as error:  # each of Pillow's decoders raises its own kind of error
+    except Exception as error:  # Each of Pillow's decoders raises its own kind of error.
         raise InputError(
             f"the image {path} is cut short, or cannot be decoded. {describe(error)}",
             f"Replace it, or leave it out. The formats are {', '.join(_FORMATS)}.",
@@ -134,7 +135,7 @@ def from_pillow(image: Image.Image, name: object) -> Tensor:
 
     The result is uint8, except that grey with more than 8 bits becomes float32.
     """
-    if image.mode.startswith(("I", "F")):  # grey with more than 8 bits
+    if image.mode.startswith(("I", "F")):  # These modes are grey with more than 8 bits.
         maximum = 1 if image.mode == "F" else 65535
         values = np.asarray(image).astype(np.float32)[None] / maximum
         if not (values.min() >= 0 and values.max() <= 1):
@@ -152,7 +153,10 @@ def from_pillow(image: Image.Image, name: object) -> Tensor:
 
 
 def with_channels(image: Tensor, channels: int | None) -> Tensor:
-    """Convert between grey and colour, if `channels` asks for the other of the two."""
+    """Return a grey image as RGB if `channels` is 3, or an RGB one as grey if it is 1.
+
+    In any other case, return the image unchanged.
+    """
     if (len(image), channels) == (1, 3):
         return image.expand(3, -1, -1)
     if (len(image), channels) != (3, 1):

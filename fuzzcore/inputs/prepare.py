@@ -2,8 +2,9 @@
 
 `prepare` chooses the rows for `--max-seeds`, and decides on the input space:
 
-- Rows of values are a table in its own units, unless nothing names their columns and they are 8-bit
-  data or fractions in 0..1. Unnamed rows may also be flattened images, if the model takes those.
+- Rows of values are a table, in which each column has its own bounds. But if the columns have no
+  names, and hold 8-bit data or fractions in 0..1, all columns get the bounds 0 and 1. Rows without
+  column names may also be flattened images, if the model takes those.
 - Anything else is a set of images, which are decoded, resized and cropped as needed.
 
 8-bit data is stored as uint8 levels, also if it was saved divided by 255, so mutants keep its grid.
@@ -40,7 +41,7 @@ class PrepareOptions:
     #: How the user wants images resized and cropped. If it is empty, `model_fit` applies.
     fit: images.Fit = field(default_factory=images.Fit)
     model_fit: images.Fit = field(default_factory=images.Fit)
-    #: One input as the model takes it, channels first. None in it stands for any size.
+    #: The shape of one input of the model, channels first. A size of None stands for any size.
     shape: tuple[int | None, ...] | None = None
     progress: Progress = no_progress
 
@@ -50,19 +51,21 @@ class PreparedInputs:
     """The inputs of the chosen seeds."""
 
     space: Space
-    #: `[seeds, *shape]`, in stored form.
+    #: `[seeds, *shape]`, in stored form: uint8 levels for 8-bit data, and otherwise float32.
     compact: Array
     #: Each seed's row in SEEDS, and its name there.
     rows: NDArray[np.int64]
     names: list[str] | None
-    #: The columns that float32 has rounded. Only a model that takes float32 anyway may get them.
+    #: The columns that lose too much in float32. They are acceptable only if the model itself takes
+    #: float32.
     rounded: Sequence[arrays.RoundedColumn] = ()
 
 
 def prepare(data: SeedData, options: PrepareOptions, classes: Array | None) -> PreparedInputs:
     """Choose the seeds, decide what kind of input they are, and bring them into stored form.
 
-    With each row's class in `classes`, --max-seeds takes equally many of each class.
+    If `classes` gives each row's class, --max-seeds takes equally many of each class, as far as
+    each has enough rows.
     """
     x, rounded = data.x, list[arrays.RoundedColumn]()
     rows = _choose_rows(len(x), classes, options.max_seeds or len(x))
@@ -81,7 +84,10 @@ def prepare(data: SeedData, options: PrepareOptions, classes: Array | None) -> P
 
 
 def _choose_rows(count: int, classes: Array | None, limit: int) -> NDArray[np.int64]:
-    """Return at most `limit` rows in order: the first few of each class, or evenly spaced ones."""
+    """Return the ascending indices of at most `limit` of `count` rows.
+
+    With `classes`, these are the first few rows of each class. Otherwise they are evenly spaced.
+    """
     limit = min(limit, count)
     if classes is None or limit == count:
         return np.arange(limit, dtype=np.int64) * count // limit
@@ -98,7 +104,7 @@ def _prepare_rows(
     is_named: bool,
     options: PrepareOptions,
 ) -> tuple[Space, Array]:
-    """Return the space of `[all rows, values]`, and the chosen rows in stored form.
+    """Return the input space for the 2-D array `x`, and the chosen `rows` in stored form.
 
     `is_named` says that SEEDS or the options name the columns, which makes the rows a table.
     """
@@ -142,7 +148,10 @@ def _prepare_images(
 
 
 def _in_unit_space(x: Array, kind: InputKind) -> tuple[Space, Array]:
-    """Return the space of uint8 levels or of floats in 0..1, and their stored form."""
+    """Return the 0..1 input space for `x`, and `x` in stored form.
+
+    `x` holds uint8 levels or floats in 0..1. Floats that are all multiples of 1/255 become levels.
+    """
     if x.dtype.kind == "f" and arrays.is_on_grid(x):
         x = arrays.to_levels(x)
     levels = None if x.dtype.kind == "f" else EIGHT_BIT

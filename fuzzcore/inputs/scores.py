@@ -1,4 +1,7 @@
-"""The scale of a model's scores. No verdict may depend on the units that a model answers in."""
+"""Measuring the scale of a model's scores, and turning scores into probabilities.
+
+Dividing by the scale keeps verdicts independent of the units in which a model answers.
+"""
 
 from typing import Any
 
@@ -7,14 +10,17 @@ from numpy.typing import NDArray
 
 #: A trained classifier's best logit usually leads by about this much.
 _USUAL_LEAD = 8
-#: Fewer rows may have equal sums by accident.
+#: With fewer rows than this, equal sums may be an accident, so the rows must sum to 1.
 _FEWEST_ROWS = 4
 #: The scores of this many seeds tell whether a model returns probabilities.
 _TELLING_ROWS = 64
 
 
 def are_shares(scores: NDArray[Any]) -> bool:
-    """Return whether `[rows, outputs]` scores are probabilities in any unit, such as percent."""
+    """Return whether `[rows, outputs]` scores are probabilities in any unit, such as percent.
+
+    The finite rows must have no negative score, and the same sum to within 1%.
+    """
     rows = scores[np.isfinite(scores).all(1)]
     if not rows.size or rows.shape[1] < 2 or rows.min() < 0:
         return False
@@ -24,7 +30,11 @@ def are_shares(scores: NDArray[Any]) -> bool:
 
 
 def score_unit(scores: NDArray[Any]) -> float:
-    """Return the scale of `[rows, outputs]` scores. It is about 1 for ordinary logits."""
+    """Return the scale of `[rows, outputs]` scores. It is about 1 for ordinary logits.
+
+    It is the median lead of the best score over the second, divided by `_USUAL_LEAD`. If no row has
+    a lead, it is the median magnitude of the nonzero scores, or else 1.
+    """
     candidates = [np.abs(scores)]
     if scores.shape[1] > 1:
         second, best = _best_two(scores)
@@ -37,7 +47,10 @@ def score_unit(scores: NDArray[Any]) -> float:
 
 
 def logit_unit(scores: NDArray[Any]) -> float:
-    """Return the scale of the logits behind the scores. For probabilities, those are logarithms."""
+    """Return the scale of the logits behind `[rows, outputs]` scores.
+
+    For probabilities, it is the `score_unit` of their logarithms, and at most 1.
+    """
     if not are_shares(scores):
         return score_unit(scores)
     return min(1.0, score_unit(np.log(_best_two(scores).T.clip(1e-45))))
@@ -60,7 +73,7 @@ def are_probabilities(scores: Any) -> bool:
 def class_probabilities(scores: NDArray[Any], seed_scores: Any) -> NDArray[np.float64]:
     """Return a classifier's `[rows, classes]` scores as probabilities. Rows may be NaN.
 
-    Its scores for the seeds tell whether it returns logits.
+    Softmax is applied unless `seed_scores`, the model's scores for the seeds, are probabilities.
     """
     shares = scores.astype(np.float64)
     with np.errstate(invalid="ignore"):

@@ -19,9 +19,9 @@ class Seeds:
 
     #: `[seeds, *shape]` in stored form: uint8 levels for 8-bit images, and else float32.
     compact: Tensor
-    #: `[seeds, ...]`: what must stay true for each, such as its class or its `[outputs]` values.
+    #: `[seeds, ...]`: each seed's right answer, such as its class or its `[outputs]` values.
     labels: Tensor
-    #: `[seeds, outputs]`: the model's scores for each.
+    #: `[seeds, outputs]`: the model's scores for each seed.
     scores: Tensor = field(default=torch.empty(0))
     #: Whether the labels are the user's, and not the model's own answers.
     labelled: bool = True
@@ -42,7 +42,7 @@ class Seeds:
         return logit_unit(self.scores.cpu().numpy())
 
     def some(self, most: int) -> Tensor:
-        """Return the ids of a random sample of the seeds, which is always the same.
+        """Return the ids of a random sample of the seeds. Every call gives the same sample.
 
         Args:
             most: The size of the sample, if there are enough seeds.

@@ -76,7 +76,7 @@ class Space(ABC):
         """
 
     def hold(self, inputs: Tensor, seeds: Tensor) -> Tensor:
-        """Undo any change to a frozen feature.
+        """Return the inputs with any change to a frozen feature undone.
 
         Args:
             inputs: `[rows, *shape]`.
@@ -96,7 +96,7 @@ class Space(ABC):
             valid: `[rows, features]`: the same inputs after `snap` and `hold`.
 
         Returns:
-            `[rows]` bool. None for 8-bit data, where clipping is a part of every transformation.
+            `[rows]` bool. None for 8-bit data, where any transformation may clip its result.
         """
 
     def to_unit(self, inputs: Tensor) -> Tensor:
@@ -146,8 +146,8 @@ class Space(ABC):
     def box(self, seeds: Tensor, radius: float) -> tuple[Tensor, Tensor]:
         """Return the range of each value within an L-infinity distance of its seed.
 
-        The ranges keep to the bounds, to frozen features and to whole numbers, but not to the 8-bit
-        grid.
+        The ranges stay within the bounds, and a frozen feature's range is its seed's value. The
+        ends are whole for features of whole numbers, but they are not rounded to the 8-bit grid.
 
         Args:
             seeds: `[rows, *shape]`.
@@ -222,7 +222,7 @@ class UnitSpace(Space):
 
 
 class FeatureSpace(Space):
-    """Rows in their own units. Each feature has its bounds and its kind, and may be frozen."""
+    """The rows of a table, unscaled. Each feature has bounds and a kind, and may be frozen."""
 
     kind = "table"
     features: Sequence[Feature]
@@ -233,7 +233,10 @@ class FeatureSpace(Space):
         device: torch.device | None = None,
         inferred: Sequence[int] = (),
     ) -> None:
-        """Every feature needs its kind and bounds. `inferred` took a bound from the seeds."""
+        """Every feature must have its kind and both bounds.
+
+        `inferred` lists the columns for which a bound was taken from the seeds.
+        """
 
         def column(value: Callable[[Feature], object]) -> Tensor:
             return torch.tensor([value(feature) for feature in features], device=device)

@@ -8,11 +8,12 @@ from pathlib import Path
 from fuzzcore.errors import InputError, existing_file, log
 
 _MAX_TEXT_BYTES = 2**31
-#: The encodings to try unless a byte-order mark names one. Latin-1 decodes any bytes, so the
-#: library never goes on to an encoding that the text declares or that an optional package such as
-#: chardet guesses. A file that only Latin-1 decodes is refused.
+#: The encodings to try unless a byte-order mark names one. Latin-1 decodes any bytes, so
+#: `UnicodeDammit` never goes on to an encoding that the text declares or that an optional package
+#: such as chardet guesses. A file that only Latin-1 decodes is refused.
 _ENCODINGS = ("utf-8", "windows-1252", "latin-1")
-#: What editors save for an empty file. The library would log a warning, or decode the mark as text.
+#: What editors save for an empty file. `UnicodeDammit` would log a warning, or decode the
+#: byte-order mark as text.
 _EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -31,7 +32,7 @@ def read_text(path: str | Path, role: str) -> str:
     Raises:
         InputError: The file is missing, unreadable or larger than 2 GiB, or is not text.
     """
-    from bs4 import UnicodeDammit  # imported here, so that commands that read no text start sooner
+    from bs4 import UnicodeDammit  # Imported here, so commands that read no text start sooner.
 
     path = existing_file(path, role)
     if (size := path.stat().st_size) > _MAX_TEXT_BYTES:

@@ -19,7 +19,7 @@ from fuzzcore.errors import PLUGIN_ERRORS, InputError, describe, existing_file, 
 from fuzzcore.registry.hooks import PLUGIN_KINDS, PROJECT, Hooks
 from fuzzcore.target.calls import WatchedCall
 
-#: What a component may be called.
+#: The pattern of a valid name for anything that a plugin provides.
 NAME = re.compile(r"\w[\w.-]{0,63}")
 #: The methods that an object of each kind must have. The other kinds are factories.
 _METHODS = {"preset": ["read_text"], "loader": ["accepts", "load"], "reader": ["accepts", "read"]}
@@ -46,9 +46,10 @@ class PluginEntry:
 
 
 class Registry:
-    """The installed plugins, followed by `extra` ones: files, or objects that implement hooks.
+    """Everything that the installed plugins and the `extra` ones provide.
 
-    A plugin that fails to load is only a warning, since the campaign may not need it.
+    `extra` holds files, or objects that implement hooks, and is loaded last. A plugin that fails to
+    load gives only a warning, since the campaign may not need it.
     """
 
     def __init__(self, extra: Iterable[object] = ()) -> None:
@@ -108,8 +109,8 @@ class Registry:
     def notify(self, hook: str, **arguments: object) -> None:
         """Call a hook in all plugins.
 
-        A plugin that raises is not notified again. A day's campaign should outlive a broken
-        dashboard.
+        If a plugin raises, warn and never notify that plugin again, so that a broken dashboard
+        cannot end a long campaign.
         """
         for origin, manager in list(self._listeners):
             with WatchedCall(f"the plugin {origin}"):
@@ -124,11 +125,12 @@ class Registry:
                     )
 
     def _add(self, package: str, origin: str, load: Callable[[], object]) -> None:
-        """Load one plugin and take in its entries, or record why that failed."""
+        """Load one plugin and add its entries. If that fails, warn and note it in `broken`."""
         # Each plugin has its own manager, so that every result and every error has a known author.
         manager = pluggy.PluginManager(PROJECT)
         manager.add_hookspecs(Hooks)
-        # The built-in plugins import torch, which is slow on some file systems but does not hang.
+        # The built-in plugins are not watched for hangs. They import torch, which is slow on some
+        # file systems but does not hang.
         watched = WatchedCall(f"the plugin {origin}", is_loading=True)
         with nullcontext() if package == PROJECT else watched:
             try:

@@ -1,4 +1,4 @@
-"""The hooks that a plugin may implement. Some provide components, and the others hear of progress.
+"""The hooks that a plugin may implement. Some provide components, and the others receive progress.
 
 A name that a plugin provides has up to 64 letters, digits, "_", "-" and ".".
 """
@@ -102,7 +102,7 @@ class Hooks(Protocol):
 
     @_hookspec
     def fuzzcore_starting(self, task: str, done: int, total: int) -> None:
-        """Hear of the start-up's progress, a few times a second while seeds are read and checked.
+        """Receive the start-up's progress, a few times a second while seeds are read and checked.
 
         Args:
             task: A label for the work that is under way. It is not the name of a `Task`.
@@ -112,9 +112,10 @@ class Hooks(Protocol):
 
     @_hookspec
     def fuzzcore_progress(self, summary: "Summary") -> None:
-        """Hear of each commit: at the start, about once a second, and at the end.
+        """Receive the totals after each commit: at the start, about once a second, and at the end.
 
-        If this or another listening hook raises, the campaign goes on without notifying the plugin.
+        If this hook, `fuzzcore_starting` or `fuzzcore_findings` raises, the campaign goes on and
+        never notifies the plugin again.
 
         Args:
             summary: The campaign's totals, as they were just saved.
@@ -122,7 +123,7 @@ class Hooks(Protocol):
 
     @_hookspec
     def fuzzcore_findings(self, findings: "Sequence[Finding]") -> None:
-        """Hear of new findings, once they are saved.
+        """Receive new findings, once they are saved.
 
         Args:
             findings: The findings that are new since the last commit. There is at least one.

@@ -83,7 +83,10 @@ class ComponentSpec:
     spec: str
 
     def with_defaults(self, texts: Mapping[str, str], force: bool = False) -> str:
-        """Return the spec's text with more options. They replace its own only with `force`."""
+        """Return the spec's text with the options in `texts` added.
+
+        An option that the spec sets already keeps its value, unless `force` is true.
+        """
         name, _, rest = self.spec.partition(":")
         present = _split_options(rest, self.entry.kind, name)
         merged = {**present, **texts} if force else {**texts, **present}
@@ -118,7 +121,7 @@ def _options_of(entry: PluginEntry) -> dict[str, _Option]:
             # A user writes the parameter `lambda_` as "lambda".
             name = parameter.name.rstrip("_")
             options[name] = _Option(annotation, parameter.default, parameter.name)
-        # Without an annotation, `**keywords` may only be there to be passed on.
+        # `**keywords` takes options only if it is annotated. Otherwise it may only be passed on.
         elif parameter.kind == parameter.VAR_KEYWORD and parameter.annotation is not _MISSING:
             options[_ANY_OTHER] = _Option(annotation, None)
     return options
@@ -178,7 +181,7 @@ def _parse_options(entry: PluginEntry, texts: dict[str, str]) -> dict[str, Any]:
 
 
 def _interpretations(text: str, *, is_untyped: bool) -> Iterator[object]:
-    """Yield what an option's text may stand for. The first that fits its type is taken."""
+    """Yield each value that an option's text may stand for, in the order in which to try them."""
     parts = text.split(":")
     if is_untyped:  # Everything fits, so numbers must come before text.
         yield [_scalar(part) for part in parts] if len(parts) > 1 else _scalar(text)
@@ -245,7 +248,8 @@ def _to_json(value: object) -> Any:
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(value)
     if isinstance(value, str | PurePath):
-        # Text may stand for numbers that the component parses itself, or for a file.
+        # Text that holds only numbers is stored as a list of them, since the component may parse it
+        # itself. Other text may name a file, so its folders are removed.
         with suppress(ValueError):
             return [parse_number(part) for part in str(value).split(":")]
         return without_folders(str(value))
@@ -273,7 +277,10 @@ def catalogue(registry: Registry, name: str | None = None) -> dict[str, Any]:
 
 
 def _describe_entry(entry: PluginEntry) -> dict[str, Any]:
-    """Return one entry of the catalogue. A preset is described by its opening comment."""
+    """Return the JSON that `fuzzcore plugins` shows for one entry.
+
+    The description is the docstring or, for a preset, the comment at the top of its file.
+    """
     fields = {"name": entry.name, "package": entry.package, "origin": entry.origin}
     if entry.kind == "preset":
         lines = entry.value.read_text(encoding="utf-8-sig").splitlines()

@@ -25,8 +25,8 @@ from fuzzcore.settings.parsing import parse_for_command
 from fuzzcore.util.result import Result
 
 _DEFAULT_CRITERIA = ["nc", "kmnc", "tknc"]
-#: These count values outside each neuron's usual range. Without --profile, that range comes from
-#: the test set itself, so both would be 0.
+#: These criteria count values outside each neuron's usual range, and are defaults only with
+#: --profile. Without it, that range comes from the test set itself, so both would be 0.
 _PROFILE_CRITERIA = ["nbc", "snac"]
 #: Pairs grow with the square of the inputs, so inputs are paired only within blocks of this size.
 _BLOCK_SIZE = 1000
@@ -80,7 +80,7 @@ def _show_inputs(harness: Harness, trackers: Sequence[GuardedTracker]) -> None:
 
 
 def _pairs(trials: Iterable[Trial]) -> Iterator[Trial]:
-    """Yield each block many times, so that each row has every other row as its parent once."""
+    """Yield trials in which each input has every other input of its block as its parent once."""
     for block in _blocks(trials):
         rows = torch.arange(len(block), device=block.seed_ids.device)
         for shift in range(1, len(block)):
@@ -88,7 +88,7 @@ def _pairs(trials: Iterable[Trial]) -> Iterator[Trial]:
 
 
 def _blocks(trials: Iterable[Trial]) -> Iterator[Trial]:
-    """Regroup the rows into blocks. The inputs are dropped, since they are large and not needed."""
+    """Regroup trials into blocks of `_BLOCK_SIZE` rows, without their large, unneeded inputs."""
     waiting: list[Trial] = []
     for trial in trials:
         waiting.append(replace(trial, _inputs=trial.inputs.new_empty((len(trial), 0))))

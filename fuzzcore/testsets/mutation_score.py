@@ -1,9 +1,9 @@
 """`fuzzcore adequacy`: how often a test set notices a small fault in the model.
 
 This is the mutation score of DeepMutation (Ma et al. 2018), with its eight operators for a trained
-model. A mutant is the model with one random fault. A test set kills a class of a mutant if the
-mutant gets an input of that class wrong, although the model gets it right. The score is the mean
-share of classes that are killed.
+model. In this module, a mutant is not an input: it is the model with one random fault. A test set
+kills a class of a mutant if the mutant gets an input of that class wrong, although the model gets
+that input right. The score is the mean share of classes that are killed.
 
 All mutants share one copy of the model, which is changed and then changed back. Two operators edit
 the weights. The other six intercept the model's calls of activations and layers, so they work
@@ -64,9 +64,9 @@ class Adequacy(Result):
 def adequacy(
     flags: Mapping[str, Any], mutants: object, share: object, progress: Progress = no_progress
 ) -> Adequacy:
-    """Score a test set with up to `mutants` mutants from each operator.
+    """Return a test set's mutation score, from up to `mutants` faulty models for each operator.
 
-    A mutant changes `share` of the weights or the neurons. Both values are as the user gave them.
+    A fault changes `share` of the weights or the neurons. `mutants` and `share` are not yet parsed.
     """
     settings = Settings(**parse_for_command("adequacy", flags))
     count = positive_count("mutants", mutants, most=10**6)
@@ -112,7 +112,11 @@ def _require_mutable_classifier(harness: Harness) -> None:
 def _try_mutants(
     harness: Harness, count: int, share: float, progress: Progress
 ) -> dict[str, list[int | None]]:
-    """Run the test set on every mutant, and return by operator what `_killed_classes` says."""
+    """Run the test set on each faulty model, and return, by operator, each one's killed classes.
+
+    Each value is a count, or None for a broken mutant. The harness's target keeps running the
+    mutable copy of the model afterwards.
+    """
     ids = torch.from_numpy(harness.table.usable.nonzero()[0]).to(harness.setup.device)
     harness.target.module = model = MutableModel(harness.target.module)
     harness.target.run(harness.setup.seeds.inputs(ids[:1]))  # This finds its layers.
@@ -130,7 +134,10 @@ def _try_mutants(
 
 
 def _killed_classes(harness: Harness, ids: Tensor) -> int | None:
-    """Return in how many classes the mutant gets one of these inputs wrong, or None if broken."""
+    """Return in how many classes the faulty model gets one of the seeds `ids` wrong.
+
+    Return None if that model is broken: it raises, or gets over `_MAX_ERROR_RATE` of them wrong.
+    """
     seeds, missed_labels = harness.setup.seeds, ids[:0]
     for batch in ids.split(harness.target.batch_size):
         try:
@@ -231,7 +238,7 @@ class MutableModel(nn.Module):
 
     @contextmanager
     def mutated(self, mutation: _Mutation) -> Iterator[None]:
-        """Apply a mutation for the length of the block."""
+        """Apply a mutation inside the `with` block. It is undone unless the block raises."""
         saved_weights = [weight.clone() for weight in self.weights]
         self.interceptor = _Interceptor(mutation() or {})
         yield
@@ -263,7 +270,7 @@ def _reorder(order: Tensor, activation: _Function, inputs: Tensor) -> Tensor:
 
 
 class MutationOperators:
-    """Makes random mutations for a model."""
+    """Makes random faults for a model, by DeepMutation's eight operators."""
 
     def __init__(self, model: MutableModel, rng: torch.Generator, share: float) -> None:
         """`model` must have run once. A mutant changes `share` of the weights or the neurons."""
@@ -310,11 +317,11 @@ class MutationOperators:
                 incoming.copy_(incoming.flatten()[order].view(incoming.shape))
 
     def _change_neurons(self, change: Callable[..., Tensor]) -> Mapping[int, _Replacement]:
-        """Apply `_block` or `_invert` to some neurons."""
+        """Return replacement calls that apply `_block` or `_invert` to random neurons."""
         return {call: partial(change, neurons) for call, neurons in self._sample_neurons().items()}
 
     def _switch_neurons(self) -> Mapping[int, _Replacement]:
-        """Swap the outputs of some neurons, each with another neuron of the same activation."""
+        """Return replacement calls that swap random neurons' outputs with others in their layer."""
         replacements = {}
         for call, neurons in self._sample_neurons().items():
             size = self._activations[call]
@@ -327,9 +334,9 @@ class MutationOperators:
         return replacements
 
     def _sample(self, sizes: Sequence[int]) -> list[Tensor]:
-        """Draw a share of the items in groups of these sizes, and at least one item.
+        """Draw about `share` of all items, and at least one, from groups of these sizes.
 
-        Return the indices that were drawn in each group.
+        Return the distinct indices that were drawn, as one tensor for each group.
         """
         count = max(1, round(self._share * sum(sizes)))
         drawn = torch.randint(sum(sizes), (count,), generator=self._rng).unique()
@@ -338,6 +345,6 @@ class MutationOperators:
         return [group - start for group, start in zip(groups, starts, strict=False)]
 
     def _sample_neurons(self) -> dict[int, Tensor]:
-        """Draw a share of all neurons, and return them by their activation's call."""
+        """Return about `share` of all neurons, at random, by their activation's call number."""
         chosen = zip(self._activations, self._sample(list(self._activations.values())), strict=True)
         return {call: neurons for call, neurons in chosen if len(neurons)}

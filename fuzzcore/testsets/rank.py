@@ -53,7 +53,10 @@ def rank(
     listeners: Sequence[object] = (),
     file: Path | None = None,
 ) -> Ranking:
-    """Rank a test set, and keep the `top` inputs. With `file`, also write them as CSV."""
+    """Rank a test set, least certain first, and keep the `top` inputs: a count or a percentage.
+
+    With `file`, also write those inputs as CSV. `listeners` are added as plugins.
+    """
     settings = Settings(**parse_for_command("rank", flags))
     # Refuse a bad --top or file before the model is loaded, which may take long.
     _top_count(top, 1)
@@ -120,10 +123,14 @@ def _read_earlier_ranking(path: Path) -> list[list[str]]:
 
 
 def _write_ranking(path: Path, rows: Sequence[Sequence[object]], count: int) -> None:
-    """Write the first `count` rows, unless that would lose an edit. `rows` has every input."""
+    """Write the first `count` rows as CSV. Raise if that would overwrite the user's edits.
+
+    `rows` must have every input, so that each row of the old file can be compared with its new one.
+    """
     old_rows = _read_earlier_ranking(path)
-    # A typed label looks like a label that came with the seeds, so a checksum is needed to notice
-    # an edit. A CSV file has no place for one, so it is kept in the user's state folder.
+    # A label that the user typed looks like a label that came with the seeds, so a checksum is
+    # needed to notice an edit. A CSV file has no place for a checksum, so it is kept in the user's
+    # state folder.
     checksum_file = state_folder() / "rankings" / _checksum(bytes(path.resolve())).decode()
     is_known = os.path.isfile(checksum_file)  # noqa: PTH113 (Path.is_file may raise)
     if old_rows and not (is_known and checksum_file.read_bytes() == _checksum(path.read_bytes())):

@@ -63,7 +63,8 @@ def verify_file(
             "Check that each input's lower bound is at most its upper bound.",
         )
     model = _in_units_of(properties, model, registry, settings)
-    # The file numbers the inputs in the model's own order. Without a shape, none is rearranged.
+    # The file numbers the inputs in the model's own order. Dropping `input_shape` keeps the
+    # executor from rearranging their axes.
     models = load_models(registry, settings, target=replace(model, input_shape=None))
     space = UnitSpace(shape, None, "signal")
     with open_executor(settings, models, _PlainOutputs(), space, device) as target:
@@ -89,7 +90,10 @@ def verify_file(
 
 
 def _input_shape(model: Model, inputs: int, path: Path) -> tuple[int, ...]:
-    """Return the shape in which the model takes `inputs` values. Its free sizes are made equal."""
+    """Return the shape in which the model takes `inputs` values, with equal sizes on free axes.
+
+    If no such shape fits, return `(inputs,)`, or raise `InputError` if the model declares a shape.
+    """
     declared = model.input_shape or model.likely_shape() or (None,)
     known, free = math.prod(filter(None, declared)), max(1, declared.count(None))
     shape = tuple(size or round((inputs / known) ** (1 / free)) for size in declared)
@@ -110,10 +114,11 @@ def _mismatch(path: Path, declared: int, what: str, actual: str) -> InputError:
 def _in_units_of(
     properties: list[Property], model: Model, registry: Registry, settings: Settings
 ) -> Model:
-    """Return the model, loaded again if it is a .nnet file and the properties are normalised.
+    """Return the model, reloaded to take normalised inputs if the properties seem to use those.
 
     A .nnet file takes raw units, but published properties are in normalised units. That shows when
-    some input's range lies wholly outside the model's own bounds.
+    some input's range lies wholly outside the model's own bounds. The model is then reloaded if it
+    is a .nnet file and all ranges lie in -1..1. Otherwise there is only a warning.
     """
     lower = torch.stack([prop.lower for prop in properties])
     upper = torch.stack([prop.upper for prop in properties])
@@ -133,7 +138,7 @@ def _in_units_of(
 
 
 class _PlainOutputs:
-    """Takes the place of a task: a property file speaks of the model's outputs as they are."""
+    """A stand-in for a task that leaves the model's outputs unchanged, as a property file needs."""
 
     threshold: Threshold | None = None
     has_classes = False
@@ -200,7 +205,7 @@ class VnnlibParser:
         Raises:
             InputError: The file is not valid. The message names the line.
         """
-        # Assertions with one case hold in every case. They are kept apart, and not copied to each.
+        # An assertion without alternatives holds in every case, so it is stored once, in `common`.
         common: list[_Inequality] = []
         cases: _Cases = [[]]
         for command in self._expressions(read_text(self._path, "property file")):
@@ -280,7 +285,7 @@ class VnnlibParser:
         return [self._comparison(formula)]
 
     def _conjunction(self, line: int, formulas: list[_Cases]) -> _Cases:
-        """Return the `and` of some formulas. It has a case for each choice of one from each."""
+        """Return the `and` of some formulas: a case for each way to pick one case from each."""
         if math.prod(map(len, formulas)) > _MAX_CASES:
             hint = "Split the property into several files."
             raise self._error(line, f"makes over {_MAX_CASES:,} cases", hint)
@@ -312,7 +317,7 @@ class VnnlibParser:
         ]
 
     def _linear(self, term: _Expression) -> _Linear:
-        """Evaluate a variable, a number, or a use of +, - or * on such terms."""
+        """Return the linear expression for a variable, a number, or +, - or * of such terms."""
         if term.word in self._declared:
             return {term.word: 1.0}
         if _NUMBER.fullmatch(term.word):
@@ -334,7 +339,10 @@ class VnnlibParser:
     def _property(
         self, common: list[_Inequality], cases: _Cases, inputs: int, outputs: int
     ) -> Property:
-        """Return the property for cases that share one box. The box may be empty."""
+        """Return the property for cases that share one box. The box may be empty.
+
+        `common` has the inequalities that hold in every case. Each case becomes one clause.
+        """
         lower, upper = self._box([each for each in common + cases[0] if each.is_on_input], inputs)
         shared = [each for each in common if not each.is_on_input]
         clauses = [shared + [each for each in case if not each.is_on_input] for case in cases]
@@ -350,7 +358,7 @@ class VnnlibParser:
         return Property(lower, upper, weights, offsets, table, any(row.strict for row in rows))
 
     def _box(self, bounds: list[_Inequality], inputs: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the `[inputs]` lower and upper bounds. Raise unless all fit in float32."""
+        """Return the `[inputs]` lower and upper bounds. Raise if one is missing or too large."""
         lower, upper = [-math.inf] * inputs, [math.inf] * inputs
         for bound in bounds:
             name, factor = bound.terms[0]

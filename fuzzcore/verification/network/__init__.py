@@ -12,7 +12,7 @@ first step, and `fuzzcore.verification.solver` does the others. Read the modules
 The same words are used in both packages:
 
 - A *neuron* is one ReLU. Its *pre-activation* is the value that enters it. Neurons are numbered
-  through all layers, and a layer's *span* is the slice of the numbers that it holds.
+  through all layers, and a layer's *span* is the slice of those numbers that the layer holds.
 - A *source* is a vector that a layer may read. Source 0 is the input, and source n + 1 is the
   output of the ReLUs after layer n. A layer may read any earlier source, as in a residual network.
 - A *box* is a set of inputs, given by a lower and an upper bound on each input value.

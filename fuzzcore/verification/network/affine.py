@@ -32,7 +32,7 @@ class TooLarge(Exception):
 class Affine:
     """The vector of values `matrix @ variables + bias`."""
 
-    #: `[values, variables]`, a SciPy CSR array. It has no columns for variables added after it.
+    #: `[values, variables]`, a SciPy CSR array. Variables that were added later have no columns.
     matrix: Any
     #: `[values]`.
     bias: NDArray[np.float64]
@@ -90,7 +90,8 @@ class NetworkBuilder:
     def __init__(self, input_size: int) -> None:
         #: The pre-activations of each layer of ReLUs.
         self.layers: list[Affine] = []
-        #: Becomes `Network.pools`.
+        #: For each max-pool layer, by its number: the `[candidates, maxima]` neurons that it
+        #: compares.
         self.pools: dict[int, NDArray[np.int64]] = {}
         self._variable_count = 0
         self.inputs = self._new_variables(input_size)
@@ -119,13 +120,14 @@ class NetworkBuilder:
             windows = np.arange(len(values)).reshape(-1, count)
         if pool is None:
             return values[windows[0]]
-        # Maxima of ReLU outputs are never negative, so one more ReLU changes nothing. It makes the
-        # maxima neurons, which can then take their bounds straight from their candidates' bounds.
+        # Maxima of ReLU outputs are never negative, so one more ReLU changes nothing. That ReLU
+        # turns each maximum into a neuron, which can take its bounds straight from its candidates'
+        # bounds.
         self.pools[len(self.layers)] = pool
         return self.relu(values[windows[0]])
 
     def _as_neurons(self, values: Affine) -> NDArray[np.int64] | None:
-        """Return the neuron whose output each value is, or None if any value is something else."""
+        """Return each value's neuron number if all values are plain ReLU outputs, or else None."""
         matrix, neurons = values.matrix, values.matrix.indices.astype(np.int64) - len(self.inputs)
         is_copy = (np.diff(matrix.indptr) == 1).all() and (matrix.data == 1).all()
         return neurons if is_copy and (neurons >= 0).all() and not values.bias.any() else None
@@ -151,7 +153,7 @@ class Matrix:
         return values @ self._tensor.T if self._is_dense else (self._tensor @ values.T).T
 
     def backward(self, coefficients: Tensor) -> Tensor:
-        """Turn `[batch, outputs]` coefficients on the outputs into those on the inputs."""
+        """Return `coefficients @ matrix`, which maps `[batch, outputs]` to `[batch, inputs]`."""
         if self._is_dense:
             return coefficients @ self._tensor
         return (self._transposed @ coefficients.T).T

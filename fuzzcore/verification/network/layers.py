@@ -35,7 +35,7 @@ class AffineLayer:
 
     @classmethod
     def of(cls, affine: Affine, source_sizes: Sequence[int]) -> "AffineLayer":
-        """Split a map into one matrix for each source that it reads."""
+        """Return the layer for `affine`, with its matrix split into one part for each source."""
         edges, matrix = [0, *accumulate(source_sizes)], affine.padded_matrix(sum(source_sizes))
         entries_per_source = np.bincount(np.searchsorted(edges[1:], matrix.indices, "right"))
         # A constant layer gets zero weights on the input, from which it takes its batch size.
@@ -69,8 +69,9 @@ class Network:
     #: The pooling layers, by number. Each neuron of such a layer is the maximum of some earlier
     #: neurons' outputs. The tensor is `[candidates, layer size]`, and lists those neurons.
     pools: dict[int, Tensor]
-    #: The model's own operations, which bound its rounding errors. A network from
-    #: `without_stable_relus` has no tape, and uses the errors that were found for the whole box.
+    #: The list of the model's own operations, from which its rounding errors are bounded. A network
+    #: from `without_stable_relus` has no tape, and uses the errors that were found for the whole
+    #: box.
     tape: Tape | None
 
     @classmethod
@@ -84,7 +85,7 @@ class Network:
 
     @cached_property
     def spans(self) -> list[slice]:
-        """The slice of all neurons that each layer of ReLUs holds."""
+        """For each layer of ReLUs, the slice of neuron numbers that belongs to the layer."""
         return [slice(*ends) for ends in pairwise([0, *accumulate(map(len, self.layers[:-1]))])]
 
     @property
@@ -96,7 +97,7 @@ class Network:
         return sum(layer.affine.matrix.nnz for layer in self.layers)
 
     def span(self, number: int) -> slice:
-        """Return any layer's slice of `[neurons + outputs]`. The last layer may be given as -1."""
+        """Return a layer's slice of a `[neurons + outputs]` vector. -1 means the output layer."""
         if number in (-1, len(self.spans)):
             return slice(self.neuron_count, self.neuron_count + len(self.layers[-1]))
         return self.spans[number]
@@ -121,7 +122,11 @@ class Network:
         return sources
 
     def magnitudes(self, inputs: Tensor) -> Tensor:
-        """Return the `[neurons + outputs]` values for one input if no terms were to cancel."""
+        """Return `[neurons + outputs]` upper bounds on the size of every value in the network.
+
+        They come from running one `[inputs]` vector with all inputs, weights and biases made
+        positive.
+        """
         sources = [inputs.abs()[None]]
         for layer in self.layers:
             sources.append(layer.linear(sources, absolute=True) + layer.bias.abs())

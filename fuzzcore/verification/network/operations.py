@@ -1,7 +1,7 @@
 """The torch functions that a verified model may call, each as affine maps and ReLUs.
 
 The tracer looks each call up in `RULES`. A rule receives the `Call`, writes the call's effect to
-the `Recorder`, and returns the flattened result. A rule also says how often the function rounds.
+the `Recorder`, and returns the flattened result. A rule also says how often each term is rounded.
 It raises `Unsupported` for a use of the function that it cannot express.
 
 Most rules do not interpret the function's arguments. They run the function itself on special
@@ -33,7 +33,10 @@ _SCALING_ROUNDINGS, _LINEAR_ROUNDINGS, _BATCH_NORM_ROUNDINGS = 3, 4, 12
 
 
 class Unsupported(Exception):
-    """A call cannot be verified. The text, if any, follows the function's name in the message."""
+    """A call cannot be verified. Its text is a phrase, such as "at random", for the user's error.
+
+    The error shows the phrase after the function's name.
+    """
 
 
 @dataclass(eq=False)
@@ -54,13 +57,13 @@ class Call:
     #: Tensors that depend on the input are `TracedTensor`s here. Other float tensors are float64.
     arguments: Sequence[Any]
     keywords: dict[str, Any]
-    #: If a loader folded other operations into this layer: for each channel, the summed magnitudes
-    #: of the parts that make up its bias.
+    #: If a loader folded other operations, such as a batch-norm, into this layer: for each channel,
+    #: the summed magnitudes of the parts that make up its bias. They bound the bias's rounding.
     folded_bias: Tensor | None
     #: The shape and the type of the result.
     shape: torch.Size
     dtype: torch.dtype
-    #: Which result is meant, if the function returns several.
+    #: If the function returns several tensors, the index of the one that this `Call` stands for.
     result_index: int | None
 
     @property
@@ -75,7 +78,7 @@ class Call:
         return self.arguments[position] if is_positional else self.keywords.get(name, default)
 
     def sole_input(self) -> TracedTensor:
-        """Return the first argument. Raise unless it alone depends on the input."""
+        """Return the first argument. Raise `Unsupported` unless only it depends on the input."""
         if self.traced != [self.get(0, "input")]:
             raise Unsupported("with weights that depend on the input")
         return self.traced[0]
@@ -103,7 +106,7 @@ class Call:
         return self.run(self.zeros()).flatten().numpy()
 
     def cast(self, tensor: TracedTensor) -> Recorded:
-        """Return a tensor's values in the result's type. A cast to a narrower type rounds once."""
+        """Return a tensor's values in the result's type. Narrowing is recorded as one rounding."""
         if tensor.dtype.itemsize <= self.dtype.itemsize:
             return tensor.values
         size = len(tensor.values)
@@ -120,7 +123,10 @@ class Call:
         return self.recorder.constant(values.flatten().numpy().copy(), self.dtype)
 
     def apply_weights(self, matrix: Any, channel_axis: int) -> Recorded:
-        """Record a dense or convolutional layer. `channel_axis` is negative."""
+        """Record a dense or convolutional layer whose weights are the sparse `matrix`.
+
+        `channel_axis` is the result's axis of channels, counted from the end, so it is negative.
+        """
         arithmetic = Arithmetic(self.dtype)
         if self.folded_bias is not None:
             # The proof must also cover the model as it was before a batch-norm was folded in.
@@ -166,7 +172,7 @@ def _identity(call: Call) -> Recorded:
 
 
 def _dropout(call: Call) -> Recorded:
-    """Record a dropout that is switched off."""
+    """Record a dropout that is switched off, and raise `Unsupported` for an active one."""
     if call.get(2, "training", call.keywords.get("train", True)) and call.get(1, "p", 0.5):
         raise Unsupported("at random, as in training")
     return _identity(call)
@@ -194,7 +200,10 @@ def _rearrange(call: Call) -> Recorded:
 
 
 def _elementwise(call: Call, arithmetic: Arithmetic) -> Recorded:
-    """Record `a * x + b * y + ... + bias` for each element, after measuring the slopes a, b, ..."""
+    """Record a function that is `a * x + b * y + ... + bias` for each element of its operands.
+
+    The slopes a, b, ... are measured by running the function.
+    """
     bias, slopes = call.bias(), []
     for position in range(len(call.traced)):
         # With so large a step, the bias is too small to disturb the measured slope.
@@ -206,7 +215,7 @@ def _elementwise(call: Call, arithmetic: Arithmetic) -> Recorded:
 
 
 def _addition(call: Call) -> Recorded:
-    """Record a sum, a difference or a negation. Only a factor other than 1 rounds the terms."""
+    """Record a sum, a difference or a negation. An `alpha` other than 1 adds roundings."""
     # An older form of `add` takes its factor between the two operands.
     factor = call.arguments[1] if len(call.arguments) > 2 else call.keywords.get("alpha", 1)
     if isinstance(factor, TracedTensor):
@@ -335,7 +344,7 @@ def _convolution(call: Call) -> Recorded:
 
 
 def _window_maxima(call: Call, tensor: TracedTensor, windows: Tensor) -> Recorded:
-    """Record the maximum of each window. `windows` are `[taps, results]` indices from 1.
+    """Record the maximum of each window. `windows` has `[window size, results]` indices from 1.
 
     Padding is index 0, or a value of minus infinity. It is replaced by another value of the same
     window, which leaves the maximum as it is.

@@ -23,15 +23,16 @@ from torch import Tensor
 
 from fuzzcore.verification.network.affine import Affine, Matrix, NetworkBuilder
 
-#: The relative error of one operation. The figure for float64 is 32 times too large, so that it
-#: also covers the float64 arithmetic that joins the operations into one map.
+#: The relative error of one operation. The figure for float64 is 32 times the true one on purpose,
+#: so that it also covers the float64 arithmetic that joins the operations into one map.
 UNIT_ROUNDOFF = {torch.float32: 2.0**-24, torch.float64: 2.0**-48}
-#: The error of an output that may be infinite or NaN. Infinity would turn other bounds into NaN.
+#: The error that is given to an output that may be infinite or NaN. It is finite, because infinity
+#: would turn other bounds into NaN.
 UNBOUNDED = 1e100
 
 
 class Enclosure(NamedTuple):
-    """What is known of one operation's results in each box. Each field is `[boxes, values]`."""
+    """The range and the rounding error of one operation's results, each as `[boxes, values]`."""
 
     #: The values that the model computes lie between these two.
     lower: Tensor
@@ -53,8 +54,8 @@ class Tape:
     """The model's operations, in the order in which the model runs them."""
 
     steps: tuple[Step, ...]
-    #: For each layer of the network, the number of the step that gives its values. It is None for
-    #: a layer that only spells out a maximum, since the model does not compute that layer.
+    #: For each layer of the network, the number of the step that gives its values. It is None for a
+    #: layer of ReLUs that only expresses a maximum, since the model does not compute that layer.
     layer_steps: tuple[int | None, ...]
 
     def followed_by(self, weights: Tensor) -> "Tape":
@@ -70,17 +71,17 @@ class Tape:
 
 
 class TapePass:
-    """One replay of a tape for a batch of boxes. It runs only as far as it is asked to."""
+    """One replay of a tape for a batch of boxes. Steps run only when `errors` needs them."""
 
     def __init__(self, tape: Tape, box_count: int, source: Callable[[int], Enclosure]) -> None:
-        """`source` returns the range of a source, given the source's number."""
+        """`source(n)` gives the range of the input (n = 0), or of layer n - 1's ReLU outputs."""
         self._tape, self.box_count, self.source = tape, box_count, source
         #: The result of each step that has run.
         self.results: list[Enclosure] = []
         self.may_overflow = torch.zeros(box_count, dtype=torch.bool)
 
     def errors(self, number: int) -> Tensor | None:
-        """Return the `[boxes, size]` errors of a layer, or None if the layer is exact.
+        """Return the `[boxes, size]` rounding errors of layer `number`, or None if it has none.
 
         The ranges of all earlier layers must be known. The last layer's errors are never None.
         """
@@ -99,7 +100,7 @@ class Arithmetic:
     """How the model computes a weighted sum. Its terms may be added in any order."""
 
     dtype: torch.dtype
-    #: How often a term is rounded before it is added.
+    #: How many times each term is rounded before it is added.
     roundings: int = 1
     #: For a bias that is itself a sum, the summed magnitudes of its parts, as `[values]`.
     bias_magnitudes: NDArray[np.float64] | None = None
@@ -177,13 +178,13 @@ def _cast_errors(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 @dataclass(frozen=True)
 class Recorded:
-    """A flat vector of the model's values."""
+    """A flat vector of the model's values, as an exact affine map and as a step of the tape."""
 
     #: What the values are in exact arithmetic.
     affine: Affine
-    #: The number of the tape's step that computes them.
+    #: The number of the tape's step that computes the values.
     step: int
-    #: Whether the model computes them from the sources without any rounding.
+    #: Whether the model computes the values from the input and the ReLUs' outputs without rounding.
     is_exact: bool
 
     def __len__(self) -> int:
@@ -191,7 +192,7 @@ class Recorded:
 
 
 class Recorder:
-    """Builds a network and its tape together. Each operation returns the values that it gives."""
+    """Builds a network and its tape. Each method records one operation, and returns its result."""
 
     def __init__(self, input_size: int) -> None:
         self.builder = NetworkBuilder(input_size)
@@ -277,7 +278,10 @@ class Recorder:
         return self._add(affine, step, values.is_exact)
 
     def _source(self, affine: Affine) -> Recorded:
-        """Record the newest source. Errors are measured from the sources, so it has none."""
+        """Record the input, or the newest ReLUs' outputs. These count as free of rounding errors.
+
+        Each layer's errors are measured from the values that the earlier ReLUs really gave.
+        """
         number = len(self.builder.layers)
         return self._add(affine, lambda run: run.source(number), is_exact=True)
 

@@ -46,7 +46,8 @@ _METADATA_FUNCTIONS = {
     *("layout", "len", "ndim", "ndimension", "new_ones", "new_zeros", "numel", "requires_grad"),
     *("shape", "size", "stride", "full_like", "ones_like", "zeros_like", "is_nested", "sym_size"),
 }
-#: These keep the order of the outputs, so one of them may come last. The network leaves it out.
+#: These functions keep the order of the outputs, so the model may end in one of them. The traced
+#: network leaves that function out.
 _FINAL_ACTIVATIONS = ("softmax", "log_softmax", "sigmoid")
 _RANDOM_PREFIXES = ("rand", "normal", "bernoulli", "uniform")
 #: The hint for a model that is refused.
@@ -58,7 +59,7 @@ SUPPORTED = (
 
 @dataclass(frozen=True)
 class TracedModel:
-    """A model as a ReLU network, and the function that follows the network."""
+    """A model as a ReLU network, and the final activation that the network leaves out, if any."""
 
     network: Network
     #: softmax, log_softmax, sigmoid, or None.
@@ -66,8 +67,9 @@ class TracedModel:
 
 
 def trace(target: Executor, examples: Tensor) -> TracedModel:
-    """Return the map from one flat input, before its normalisation, to the model's raw outputs.
+    """Return the model as a ReLU network that includes the normalisation of its inputs.
 
+    The network maps a flat input to the model's outputs, before any final activation or threshold.
     `examples` is a batch of inputs on the model's device. Raises `InputError`, with the reason, if
     the model cannot be verified.
     """
@@ -80,8 +82,9 @@ def trace(target: Executor, examples: Tensor) -> TracedModel:
     weights = weights_digest(Model(target.module))
     with raw_outputs(target):
         tracer, outputs = _run_traced(target, examples[:1].clone(), is_recording=True)
-        # The model may take another path in a batch, or with gradients, so that run is checked too.
-        # Gradients also mark what another thread has computed from the input.
+        # The model may take another path in a batch, or with gradients, so such a run is checked
+        # too. With gradients, a tensor that another thread has computed from the input has a
+        # `grad_fn`, by which the tracer refuses it.
         batch = examples[: min(2, target.batch_size)].clone().requires_grad_()
         _run_traced(target, batch, is_recording=False)
     if weights_digest(Model(target.module)) != weights:
@@ -96,7 +99,7 @@ def trace(target: Executor, examples: Tensor) -> TracedModel:
 
 @contextmanager
 def raw_outputs(target: Executor) -> Iterator[None]:
-    """Make the executor return a single output as it is, and not as two logits."""
+    """Turn off the task's threshold in this block, so that a single output stays one value."""
     cut, target.task.threshold = target.task.threshold, None
     try:
         yield
@@ -122,7 +125,7 @@ class _Tracer(TorchFunctionMode):
         self.refusal: InputError | None = None
         #: The tensors that come after a final activation, with the activation's name.
         self.final_activations: dict[TracedTensor, str] = {}
-        #: Whether torch is at work on a call that the tracer has seen.
+        #: Whether a call that the tracer has seen is running. The calls inside it are not traced.
         self.is_in_call = False
         #: The tensors that depend on the input, by the address of their storage and then by `id`.
         self._traced: dict[int, dict[int, TracedTensor]] = {}
@@ -135,7 +138,10 @@ class _Tracer(TorchFunctionMode):
         return isinstance(leaf, Tensor) and leaf.numel() > 0 and _address(leaf) in self._traced
 
     def convert(self, leaf: Any) -> Any:
-        """Return an argument in the form that a `Call` holds, or raise `Unsupported`."""
+        """Return an argument's `TracedTensor` if it depends on the input, or else its value.
+
+        Constant float tensors become float64. Raise `Unsupported` for what cannot be traced.
+        """
         if isinstance(leaf, torch.Generator):
             raise Unsupported("at random")
         if not isinstance(leaf, Tensor) or not leaf.numel():
@@ -153,7 +159,10 @@ class _Tracer(TorchFunctionMode):
         return views[id(leaf)]
 
     def refuse(self, what: str) -> NoReturn:
-        """Raise the first refusal. A new one says that the running layer uses `what`."""
+        """Raise `InputError`, saying that the running layer uses `what`.
+
+        If the model was refused before, that first error is raised again instead.
+        """
         place = "the model"
         if self.module_stack:
             name, layer = self.module_stack[-1]
@@ -211,7 +220,7 @@ class _Tracer(TorchFunctionMode):
         call_for = partial(Call, self.recorder, function, converted[0], converted[1], folded_bias)
         is_in_place = full_name.startswith("__i") or full_name == f"{name}_"
         for index, tensor in _float_results(result):
-            # Without recording, any traced tensor serves to mark the result as one.
+            # When nothing is recorded, any operand will do to mark the result as traced.
             traced = operands[0]
             if self._is_recording:
                 traced = self._record(name, call_for(tensor.shape, tensor.dtype, index))
@@ -222,7 +231,10 @@ class _Tracer(TorchFunctionMode):
         return result
 
     def _record(self, name: str, call: Call) -> TracedTensor:
-        """Apply the call's rule. Only reshapes and casts may follow a final activation."""
+        """Record a call by its rule, and return its traced result.
+
+        A final activation is only noted, and nothing but reshapes and casts may follow it.
+        """
         activation = next(filter(None, map(self.final_activations.get, call.traced)), None)
         if activation and RULES.get(name) is not RULES["view"]:
             raise Unsupported(f"after {activation}")
@@ -239,6 +251,7 @@ class _Tracer(TorchFunctionMode):
         return result
 
     def _bind(self, tensor: Tensor, traced: TracedTensor) -> None:
+        """Note that `tensor` depends on the input, and that `traced` stands for it."""
         self._traced.setdefault(_address(tensor), {})[id(tensor)] = traced
         self._alive.append(tensor)
 
@@ -272,7 +285,10 @@ class _KernelGuard(TorchDispatchMode):
 def _run_traced(
     target: Executor, inputs: Tensor, is_recording: bool
 ) -> tuple[_Tracer, TracedTensor]:
-    """Run the model once under every guard. Return the tracer and the model's traced outputs."""
+    """Run the model once under a tracer, and return the tracer and the traced outputs.
+
+    Raise `InputError` if the model does anything that cannot be verified.
+    """
     tracer, random_states = _Tracer(inputs, is_recording), _random_states(inputs.device)
 
     def refuse_torchscript(*_: object, **__: object) -> NoReturn:
@@ -321,7 +337,10 @@ def _tracking_modules(model: nn.Module, stack: list[tuple[str, nn.Module]]) -> I
 
 
 def _float_results(result: Any) -> Iterator[tuple[int | None, Tensor]]:
-    """Yield each nonempty tensor that a call returned, with its index if there are several."""
+    """Yield each nonempty tensor that a call returned, with its index if there are several.
+
+    Raise `Unsupported` for a result that is not a float32 or float64 tensor.
+    """
     results = enumerate(result) if isinstance(result, list | tuple) else [(None, result)]
     for index, tensor in results:
         if not (isinstance(tensor, Tensor) and tensor.dtype in (torch.float32, torch.float64)):

@@ -4,11 +4,12 @@ Verification has four stages: model -> traced network -> bounds -> branching.
 `fuzzcore.verification.network` traces the model, and defines the words *neuron*, *source* and
 *box*. This package does the rest, by branch and bound.
 
-A property describes a failure. A *row* is an affine function of the outputs, and a *clause* is a
-set of rows. The property fails at an input where all the rows of some clause are at most 0. So a
-clause is *ruled out* in a region once a lower bound on one of its rows, or on a weighted mean of
-its rows, is above 0. A region where some clause is not ruled out is split in two. The property is
-proved when no region is left.
+A property describes a failure by linear constraints on the outputs. A *row* is one constraint: an
+affine function of the outputs that must be at most 0. It is not an item of a batch. A *clause* is a
+set of rows, and is one way to fail: the model fails at an input that meets all the rows of some
+clause. So a clause is *ruled out* in a region once a lower bound on one of its rows, or on a
+weighted mean of its rows, is above 0. Until then it is *open*. A region with an open clause is
+split in two. The property is proved when no region is left.
 
 Bounds are loose because of *unstable* ReLUs, whose pre-activation may have either sign in the
 region. Such a ReLU is *relaxed*: it is replaced by a line below it and a line above it. Splitting
@@ -24,7 +25,7 @@ Read the modules in this order:
 - `solver` runs all of these, and checks the traced network against the real model.
 
 Three rules keep a proof sound. Every bound allows for the model's rounding, by `Boxes.errors`.
-Every bound allows for the solver's own rounding, by `Problem.slack`. And a clause is ruled out only
-by a strict comparison, such as `bound > 0`, which is false for NaN. So `~(bound > 0)` must never be
-rewritten as `bound <= 0`.
+Every bound is also widened by the *slack*, `Problem.slack`, which allows for the solver's own
+rounding. And a clause is ruled out only by a strict comparison, such as `bound > 0`, which is false
+for NaN. So `~(bound > 0)` must never be rewritten as `bound <= 0`.
 """

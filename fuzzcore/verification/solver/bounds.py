@@ -11,9 +11,9 @@
   input (CROWN, Zhang et al. 2018; DeepPoly, Singh et al. 2019).
 
 Each method tightens the boxes' bounds on pre-activations in place, fills in the boxes' rounding
-errors, and returns `[boxes, rows]` linear bounds on the outputs. All these bounds hold for the
-values that the model computes, with its rounding. `branching` calls a method on its regions, and
-`dual` tightens the bounds of `backward`.
+errors, and returns `[boxes, rows]` linear bounds: one for each of the property's constraints. All
+these bounds hold for the values that the model computes, with its rounding. `branching` calls a
+method on its regions, and `dual` tightens the bounds of `backward`.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +28,8 @@ from fuzzcore.verification.network.layers import Network
 from fuzzcore.verification.network.rounding import Enclosure, TapePass
 from fuzzcore.verification.solver.problem import Boxes, LinearBounds, Problem, Property
 
-#: The values in one temporary tensor: few enough for the cache, and enough to share a call's cost.
+#: A block of bounds has about this many values: few enough for the cache, and enough to spread a
+#: call's overhead. A block has at least `_MIN_BLOCK_ROWS` bounds.
 _BLOCK_VALUES, _MIN_BLOCK_ROWS = 2**17, 64
 _MAX_SYMBOLIC_VALUES = 2**27
 
@@ -56,9 +57,9 @@ class Relaxation(NamedTuple):
         return cls((slope > 0.5).double(), slope, slope * below_zero)
 
     def capped(self, shares: Tensor, upper: Tensor) -> "Relaxation":
-        """Mix each upper line with the constant `relu(upper)`, which gets `shares` from 0 to 1.
+        """Return a copy in which each upper line is blended with the constant `relu(upper)`.
 
-        Both lie above the ReLU, so any such mix does too.
+        `shares` is the constant's weight, from 0 to 1. Both lie above the ReLU, so any blend does.
         """
         kept = 1 - shares
         offset = self.upper_offset * kept + shares * upper.relu()
@@ -66,7 +67,10 @@ class Relaxation(NamedTuple):
 
 
 def worth_splitting(problem: Problem, boxes: Boxes, relaxation: Relaxation) -> Tensor:
-    """Return `[boxes, neurons]` bool: the ReLUs whose relaxation is looser than their rounding."""
+    """Return `[boxes, neurons]` bool: whether splitting each ReLU could tighten the bounds.
+
+    That is so if the gap between the ReLU and its upper line exceeds the allowances for rounding.
+    """
     gaps = relaxation.upper_offset
     return gaps > (4 * problem.slack + boxes.errors)[:, : gaps.shape[1]]
 
@@ -97,7 +101,8 @@ class _ForwardPass:
     def errors(self, number: int) -> Tensor:
         """Return a layer's `[boxes, size]` rounding errors, and store them in the boxes.
 
-        All earlier layers must be bounded. Without a tape, the boxes keep the errors they have.
+        All earlier layers must be bounded. If the network has no tape, or the layer is exact, the
+        errors that the boxes already hold are returned.
         """
         stored = self._boxes.errors[:, self._network.span(number)]
         errors = self._tape_pass.errors(number) if self._tape_pass else None
@@ -118,7 +123,10 @@ class _ForwardPass:
 
 
 def _tighten(problem: Problem, boxes: Boxes, span: slice, lower: Tensor, upper: Tensor) -> None:
-    """Intersect the bounds on a layer's pre-activations with new ones, widened by the slack."""
+    """Narrow one layer's pre-activation bounds, in place, to `lower` and `upper` where tighter.
+
+    The new bounds are first widened to allow for the solver's own rounding.
+    """
     boxes.pre_lower[:, span].clamp_(min=lower - problem.slack[span])
     boxes.pre_upper[:, span].clamp_(max=upper + problem.slack[span])
 
@@ -137,6 +145,7 @@ def _symbolic(problem: Problem, boxes: Boxes, is_relaxed: bool) -> LinearBounds:
 
     A layer's functions are `[boxes, 1 + inputs, size]`: the offset, and then a slope for each
     input. Like an interval, a pair of functions crosses a layer as its centre and its radius.
+    `is_relaxed` selects the method `relaxed`. Raise `MemoryError` if the functions are too large.
     """
     network, count = problem.network, len(boxes)
     if count * network.input_size * max(map(len, network.layers)) > _MAX_SYMBOLIC_VALUES:
@@ -196,16 +205,16 @@ def back_substitute(
     From the last layer to the first, each ReLU's output is replaced by its lower line if its
     coefficient is positive, and by its upper line otherwise. Each pre-activation is then replaced
     by its layer's affine map, less the worst that its rounding error can do. The caller must
-    subtract the slack.
+    still subtract `Problem.slack`, the allowance for the solver's own rounding.
 
     Args:
-        network: The network whose sources are meant.
+        network: The network. Source 0 is its input, and source n + 1 is layer n's ReLU outputs.
         coefficients: `[count, source size]`, by source. The dict and its tensors are overwritten.
         offsets: `[count]`.
         relaxation_of: Returns a layer's relaxation, with fields of `[count or 1, size]`.
-        errors: `[count or 1, neurons + rows]`, as in `Boxes`.
+        errors: `[count or 1, neurons + rows]`: the model's rounding errors, as in `Boxes`.
         pre_coefficients: More terms of the sum: `[count, size]` on each layer's pre-activations.
-        relu_coefficients: `[count, neurons]`. It receives the coefficients on the ReLUs' outputs.
+        relu_coefficients: `[count, neurons]`. It is filled with each ReLU output's coefficient.
     """
     for number in reversed(range(len(pre_coefficients) or max(coefficients))):
         layer, span = network.layers[number], network.spans[number]
@@ -246,10 +255,11 @@ def bound_values(
     units: Tensor,
     signs: Tensor,
 ) -> LinearBounds:
-    """Return `[count]` linear lower bounds on some values of layer `number`, without the slack.
+    """Return `[count]` linear lower bounds on some values of layer `number` (-1 for the outputs).
 
     Bound i is on `signs[i]` times the layer's value `units[i]`, in the box `box_ids[i]`. So a sign
-    of -1 gives an upper bound, negated. `relaxations` are those of the earlier layers.
+    of -1 gives an upper bound, negated. `relaxations` are those of the earlier layers. The caller
+    must still subtract `Problem.slack`, the allowance for the solver's own rounding.
     """
     layer = problem.network.layers[number]
 
@@ -309,11 +319,15 @@ def _tighten_backward(
     number: int,
     is_pooled: Tensor,
 ) -> None:
-    """Tighten one layer's bounds in place. `is_pooled` marks the neurons that enter a maximum."""
+    """Tighten the bounds on layer `number` in place, by back-substitution.
+
+    Only the neurons that may be positive are bounded, and of those only the unstable ones and those
+    that `is_pooled` marks as entering a max-pool.
+    """
     span, block = problem.network.spans[number], block_rows(problem.network)
     lower, upper = boxes.pre_lower[:, span], boxes.pre_upper[:, span]
-    # The bound that is nearer to 0 goes first. If it shows that the neuron is stable, the other
-    # bound is not needed. A sign of 1 stands for the lower bound, and -1 for the upper.
+    # Each neuron's bound that is nearer to 0 is tightened first. If the neuron then proves stable,
+    # the other bound is not needed. A sign of 1 stands for the lower bound, and -1 for the upper.
     nearer = torch.where(-lower < upper, 1.0, -1.0).double()
     for sides in (nearer, -nearer):
         box_ids, units = chosen = (((lower < 0) | is_pooled) & (upper > 0)).nonzero(as_tuple=True)
@@ -334,10 +348,11 @@ def _tighten_backward(
 def _is_better_capped(
     problem: Problem, boxes: Boxes, relaxations: Sequence[Relaxation], number: int
 ) -> Tensor:
-    """Return `[boxes, size]` bool: the maxima of a pooling layer that a constant bounds best.
+    """Return `[boxes, size]` bool: whether a constant bounds each max-pool output above better.
 
-    The ReLUs that spell out a maximum may all be at their loosest at once. The linear upper bound
-    then lies mostly above the constant one. The two are compared at the centre of the box.
+    A maximum is built from several ReLUs, whose relaxations may all be at their loosest at once.
+    The linear upper bound then lies mostly above the constant `pre_upper`. The two are compared at
+    the centre of the box.
     """
     upper = boxes.pre_upper[:, problem.network.spans[number]]
     result = torch.zeros_like(upper, dtype=torch.bool)
@@ -351,7 +366,10 @@ def _is_better_capped(
 
 
 def row_bounds(network: Network, prop: Property, tick: Callable[[], None]) -> Tensor:
-    """Return `[rows]` lower bounds on a property's rows over its whole box, without branching."""
+    """Return a lower bound on each of a property's constraints over its box, without branching.
+
+    The result is `[rows]`, and bounds `prop.weights @ outputs + prop.offsets`.
+    """
     problem, (lower, upper) = Problem.of(network, prop, tick), prop.covered_box
     root = Boxes.of(lower[None], upper[None], problem.network)
     return backward(problem, root).minimum(lower, upper)[0]

@@ -6,9 +6,9 @@ There are two ways to split. Each yields a `Round` for every batch that it takes
 a batch of boxes, and bounds them by a method from `bounds`. For each pair of a box and an open
 clause, it then:
 
-1. cuts off the part of the box in which a linear bound on one of the clause's rows is above 0;
+1. cuts off the part of the box in which a linear bound shows a constraint of the clause is unmet;
 2. with `backward`, tightens the bound in `dual`, and cuts again;
-3. hands the pair to a linear program if the box is a leaf.
+3. hands the pair to a linear program if the box is a leaf, which is not worth splitting further.
 
 A pair whose box has become empty is ruled out. What remains of each box is halved along the input
 that loosens the bound most, and goes back on the stack.
@@ -40,9 +40,11 @@ from fuzzcore.verification.solver.problem import Boxes, LinearBounds, Problem, R
 _BATCH_VALUES, _MAX_BOXES, _MAX_SUBPROBLEMS = 2**17, 1024, 256
 #: The steps of gradient ascent for a box of `split_inputs`, and for the root of `split_relus`.
 _BOX_STEPS, _ROOT_STEPS = 4, 40
-#: A branch starts from its parent's multipliers, which are nearly right. It takes few, small steps.
+#: The steps and the learning rate for any later subproblem of `split_relus`. It starts from its
+#: parent's multipliers, which are nearly right, so it takes few, small steps.
 _BRANCH_STEPS, _BRANCH_RATE = 12, 0.1
-#: An input is not split while it is this much narrower than another, so all shrink in the end.
+#: An input is not split while another is this many times wider, so that all inputs shrink in the
+#: end.
 _MAX_ASPECT = 2.0**14
 
 
@@ -59,7 +61,10 @@ class _Regions(Boxes):
 
 
 def split_inputs(problem: Problem, root: Boxes, method: Method) -> Iterator[Round]:
-    """Yield each round of branch and bound on the one box `root`, until no part of it is left."""
+    """Rule out the box `root` by halving it along inputs, and yield a `Round` for each batch.
+
+    A batch that the first bounds rule out entirely yields nothing. `method` computes the bounds.
+    """
     count = max(1, min(_MAX_BOXES, _BATCH_VALUES // max(1, problem.network.neuron_count)))
     steps = _BOX_STEPS if method is backward else 0
     stack = [_Regions(**vars(root), is_open=torch.ones((1, len(problem.clauses))).bool())]
@@ -92,7 +97,7 @@ def split_inputs(problem: Problem, root: Boxes, method: Method) -> Iterator[Roun
 
 
 def _clip(boxes: Boxes, bounds: LinearBounds) -> Boxes:
-    """Shrink each box around the part in which all its `[boxes, count]` bounds are at most 0.
+    """Return each box shrunk to the part where all its `[boxes, count]` bounds may be at most 0.
 
     From its lowest corner, a bound may rise by `-minimum` before it passes 0. So an input may move
     from that corner by at most `-minimum / |slope|`. The new end is rounded outwards. A box comes
@@ -112,8 +117,9 @@ def _bound_and_score(
 ) -> tuple[DualBounds, Tensor]:
     """Return a bound on each box's clause, and `[boxes, inputs]` scores for splitting each input.
 
-    `linear` has `[boxes, width]` bounds on the clause's rows. An input's score is how far it moves
-    the linear bound, plus its share of what the ReLUs' relaxations cost.
+    `linear` has `[boxes, width]` bounds on the clause's constraints. The best of them is tightened
+    for `steps` steps. An input's score is how far it moves the linear bound, plus its share of how
+    much the ReLUs' relaxations lower the bound. The highest score marks the best split.
     """
     initial = Subproblems.initial(problem, boxes, clauses)
 
@@ -124,8 +130,8 @@ def _bound_and_score(
     minima = linear.minimum(boxes.lower[:, None], boxes.upper[:, None])
     dual = guide = from_highest_row(minima, steps)
     if problem.clauses.shape[1] > 1:
-        # The row with the best bound may be one that no split can lift above 0. So the scores
-        # follow the row that is highest at the centre of the box.
+        # The constraint with the best bound may be one that no split can lift above 0. So the
+        # scores follow the constraint whose value is highest at the centre of the box.
         at_centres = problem.network((boxes.lower + boxes.upper) / 2)
         guide = from_highest_row(at_centres.gather(1, problem.clauses[clauses]), 0)
     scores = _costs_by_input(problem, boxes, guide)
@@ -133,7 +139,11 @@ def _bound_and_score(
 
 
 def _costs_by_input(problem: Problem, boxes: Boxes, dual: DualBounds) -> Tensor:
-    """Return `[boxes, inputs]`: each ReLU's cost, shared out by how far each input moves it."""
+    """Return `[boxes, inputs]`: how much of the bound's looseness is due to each input.
+
+    What a ReLU's relaxation takes off the bound is shared among the inputs, by how far each input
+    moves that ReLU's pre-activation.
+    """
     network, widths = problem.network, boxes.upper - boxes.lower
     (free,) = widths.any(0).nonzero(as_tuple=True)
     relaxation = Relaxation.within(boxes.pre_lower, boxes.pre_upper)
@@ -150,7 +160,11 @@ def _costs_by_input(problem: Problem, boxes: Boxes, dual: DualBounds) -> Tensor:
 
 
 def _is_leaf(problem: Problem, boxes: Boxes, root: Boxes) -> Tensor:
-    """Return `[boxes]` bool: the network is linear in the box, or float32 hardly resolves it."""
+    """Return `[boxes]` bool: whether a box is not worth splitting any further.
+
+    That is so if the network is linear in the box, up to rounding, or if every side of the box is
+    so small a share of `root`'s that float32 hardly resolves it.
+    """
     relaxation = Relaxation.within(boxes.pre_lower, boxes.pre_upper)
     is_linear = ~worth_splitting(problem, boxes, relaxation).any(1)
     return is_linear | (boxes.upper - boxes.lower <= 2.0**-22 * (root.upper - root.lower)).all(1)
@@ -165,7 +179,7 @@ def _halve(
     scores: Tensor,
     minima: Tensor,
 ) -> _Regions:
-    """Return the two halves of what is left of each region.
+    """Return the two halves of what is left of each region, split on its highest-scoring input.
 
     The last five arguments have an entry for each pair of a region and a clause that is still open.
     What is left of a region is the smallest box around the boxes of all its pairs. The regions with
@@ -198,7 +212,10 @@ def _halve(
 
 
 def split_relus(problem: Problem, root: Boxes, method: Method) -> Iterator[Round]:
-    """Yield each round of branch and bound in the one box `root`, until no subproblem is left."""
+    """Rule out the box `root` by splitting on ReLUs' signs, and yield a `Round` for each batch.
+
+    Nothing is yielded if the first bounds rule out every clause. `method` computes the bounds.
+    """
     minima = method(problem, root).minimum(root.lower[:, None], root.upper[:, None])[0]
     is_ruled_out = (minima[problem.clauses] > 0).any(1)
     if is_ruled_out.all():
@@ -235,7 +252,7 @@ def split_relus(problem: Problem, root: Boxes, method: Method) -> Iterator[Round
 
 
 def _bound(problem: Problem, boxes: Boxes, batch: Subproblems, method: Method) -> DualBounds:
-    """Bound each subproblem in its box, by the chosen method."""
+    """Return a lower bound for each subproblem in its box. Above 0, it rules the subproblem out."""
     if method is backward:
         if batch.signs.any():
             return optimise_bounds(problem, boxes, batch, _BRANCH_STEPS, _BRANCH_RATE)
@@ -244,12 +261,15 @@ def _bound(problem: Problem, boxes: Boxes, batch: Subproblems, method: Method) -
     minima = row_minima.gather(1, problem.clauses[batch.clauses]).amax(1)
     # Where a neuron's bounds have crossed, no input has the assumed signs.
     minima.masked_fill_((boxes.pre_lower > boxes.pre_upper).any(1), torch.inf)
-    # Back-substitution then serves only to choose the next split and the candidates.
+    # The dual bound only chooses the next split and the candidates for a counterexample.
     return optimise_bounds(problem, boxes, batch, 0)._replace(minima=minima)
 
 
 def _branch(parents: Subproblems, neurons: Tensor) -> Subproblems:
-    """Return two children of each parent: one for each sign of its neuron in `[parents, 1]`."""
+    """Return two children of each parent: one assumes a neuron active, and the other inactive.
+
+    `neurons` is `[parents, 1]`, and names that neuron for each parent.
+    """
     children = parents.map(lambda tensor: tensor.repeat_interleave(2, 0))
     children.signs[0::2].scatter_(1, neurons, 1)
     children.signs[1::2].scatter_(1, neurons, -1)
@@ -257,9 +277,9 @@ def _branch(parents: Subproblems, neurons: Tensor) -> Subproblems:
 
 
 def _without_stable_relus(problem: Problem, root: Boxes) -> tuple[Problem, Boxes]:
-    """Return a smaller, equivalent problem, without the ReLUs that are stable in the whole box.
+    """Return an equivalent problem and box without the ReLUs that are stable in all of `root`.
 
-    Maxima that may be positive stay, since their constant upper bounds are still of use.
+    Max-pool neurons that may be positive stay, since their constant upper bounds are still of use.
     """
     kept = root.is_unstable[0] | (problem.is_maximum & (root.pre_upper[0] > 0))
     active = root.pre_lower[0] >= 0
@@ -277,11 +297,12 @@ def _without_stable_relus(problem: Problem, root: Boxes) -> tuple[Problem, Boxes
 
 
 def _carried_errors(problem: Problem, errors: Tensor, kept: Tensor, passing: Tensor) -> Tensor:
-    """Return the rounding errors of the smaller network, as `[kept neurons + rows]`.
+    """Return the model's rounding errors for a network that has only the `kept` ReLUs.
 
-    `errors` is `[neurons + rows]`. `passing` marks the active ReLUs that are removed. Their errors
-    must not be lost, so each value also gets the error of every passing neuron before it, times
-    the magnitude of its coefficient on that neuron.
+    `errors` has one value for each neuron and then for each constraint, and the result leaves out
+    the removed neurons. `passing` marks the active ReLUs that are removed. Their errors must not be
+    lost, so each value also gets the error of every passing neuron before it, times the magnitude
+    of its coefficient on that neuron.
     """
     network, parts = problem.network, []
     for number, layer in enumerate(network.layers):

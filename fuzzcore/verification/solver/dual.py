@@ -6,7 +6,8 @@ A back-substituted bound has three kinds of free parameter:
 - beta, at least 0, is the Lagrange multiplier of a branch's assumption that a pre-activation z has
   the sign s. Wherever the assumption holds, adding `-beta * s * z` can only lower the value that is
   bounded (beta-CROWN, Wang et al. 2021).
-- The row weights, at least 0, mix a clause's rows. Wherever the mix is above 0, so is some row.
+- The row weights, at least 0, form a weighted sum of a clause's constraints (its rows). Wherever
+  that sum is above 0, so is some constraint, and the clause is not met.
 
 Any such values give a sound bound, so the search for them need not be trusted. `optimise_bounds`
 searches by gradient ascent. `solve_leaves` gets multipliers from a linear program, for regions that
@@ -25,7 +26,8 @@ from fuzzcore.verification.solver.problem import Boxes, LinearBounds, Problem, T
 
 #: The learning rate is multiplied by this at each step.
 _DECAY = 0.95
-#: The slope of a lower line is optimised, so that line costs the bound less than an upper line.
+#: When ReLUs are scored for splitting, the gap of a ReLU that is replaced by its lower line counts
+#: only this much. That line's slope is optimised, so it loosens the bound less than an upper line.
 _LOWER_LINE_COST = 0.1
 
 
@@ -37,10 +39,11 @@ class Subproblems(TensorBatch):
     clauses: Tensor
     #: `[count, neurons]`: 1 where a neuron is assumed active, -1 where inactive, and otherwise 0.
     signs: Tensor
-    #: `[count, neurons]` each. For a maximum, alpha is the share in `Relaxation.capped`.
+    #: `[count, neurons]` each: the slopes of the lower lines, and the multipliers of `signs`. For a
+    #: max-pool neuron, alpha is instead the constant's share in `Relaxation.capped`.
     alphas: Tensor
     betas: Tensor
-    #: `[count, width]`: the weight of each of the clause's rows.
+    #: `[count, width]`: the weight of each of the clause's constraints in the sum that is bounded.
     row_weights: Tensor
 
     @classmethod
@@ -54,11 +57,11 @@ class Subproblems(TensorBatch):
 
 
 class DualBounds(NamedTuple):
-    """A lower bound on the mix of rows of each subproblem."""
+    """For each subproblem, a lower bound on the weighted sum of its clause's constraints."""
 
     #: `[count]`. Where it is above 0, the subproblem's clause is ruled out.
     minima: Tensor
-    #: The `[count]` linear bounds whose minima those are.
+    #: The `[count]` linear bounds. `minima` are their least values in the boxes.
     linear: LinearBounds
     #: The subproblems, with the multipliers that gave these bounds.
     subproblems: Subproblems
@@ -91,7 +94,8 @@ def optimise_bounds(
 ) -> DualBounds:
     """Return the best bound that each subproblem reaches in `steps` of projected gradient ascent.
 
-    There is one box for each subproblem, and the box's bounds on neurons agree with its signs.
+    The ascent begins at the multipliers in `start`, and ends early once every bound is above 0.
+    `boxes` has a box for each subproblem, whose bounds on neurons must agree with its signs.
     """
     rows, is_maximum = problem.clauses[start.clauses], problem.is_maximum
     default = Relaxation.within(boxes.pre_lower, boxes.pre_upper)
@@ -135,7 +139,11 @@ def optimise_bounds(
 
 
 def _beta_scales(problem: Problem, relu_coefficients: Tensor) -> Tensor:
-    """Return the `[count, neurons]` scale of each beta: that of the coefficients it must offset."""
+    """Return `[count, neurons]` factors for the betas' learning rate.
+
+    A beta must offset its ReLU's coefficient. So the factor is the magnitude of that coefficient,
+    plus the mean magnitude in its layer.
+    """
     parts = [relu_coefficients[:, span].abs() for span in problem.network.spans]
     return torch.cat([part + part.mean(1, keepdim=True) for part in parts], 1)
 
@@ -147,7 +155,7 @@ def _bound_subproblems(
     subproblems: Subproblems,
     signs: Tensor | None,
 ) -> DualBounds:
-    """Bound `row_weights @ rows - sum(betas * signs * pre-activations)` by back-substitution.
+    """Bound `row_weights @ constraints - sum(betas * signs * pre-activations)` from below.
 
     `signs` are the subproblems' signs in float64, or None if nothing is assumed.
     """
@@ -180,7 +188,7 @@ def _run_relaxed(
 ) -> tuple[Tensor, Tensor]:
     """Run the network with each ReLU replaced by the line that the bound used for it.
 
-    Return the `[count, neurons]` pre-activations and the `[count, rows]` outputs.
+    Return the `[count, neurons]` pre-activations, and the `[count, rows]` constraints' values.
     """
     uses_upper = relu_coefficients < 0
     slopes = relaxation.upper_slope.where(uses_upper, relaxation.lower_slope)
@@ -193,7 +201,7 @@ def _run_relaxed(
 
 
 def _best_of(new: DualBounds, old: DualBounds) -> DualBounds:
-    """Keep the higher bound for each subproblem, together with everything that belongs to it."""
+    """Return the higher bound for each subproblem, with the multipliers that gave that bound."""
     is_better = new.minima > old.minima
 
     def pick(from_new: Tensor, from_old: Tensor) -> Tensor:
@@ -215,10 +223,10 @@ def _best_of(new: DualBounds, old: DualBounds) -> DualBounds:
 def solve_leaves(
     problem: Problem, boxes: Boxes, is_leaf: Tensor, clauses: Tensor, signs: Tensor | None = None
 ) -> list[Tensor]:
-    """Try to rule out the clause of each box that is a leaf, by a linear program.
+    """Try a linear program on each box that `is_leaf` marks, to rule out the box's clause.
 
-    `is_leaf` and `clauses` are `[boxes]`, and `signs` is `[boxes, neurons]`. For each leaf that is
-    not ruled out, the result has the `[1, inputs]` point at which its clause is nearest to holding.
+    `is_leaf` and `clauses` are `[boxes]`, and `signs` is `[boxes, neurons]`. Return a `[1, inputs]`
+    point for each leaf that is not ruled out: the point that comes nearest to meeting the clause.
     """
     points: list[Tensor] = []
     for leaf in is_leaf.nonzero().flatten().tolist():
@@ -254,8 +262,9 @@ def _find_feasible(constraints: LinearBounds, lower: Tensor, upper: Tensor) -> T
     """Return None if the constraints cannot all be at most 0 in the box, or else the best point.
 
     The linear program minimises t, with every constraint at most t. Its solver has tolerances, so
-    its optimum proves nothing. Only its multipliers are used: they mix the constraints into one,
-    whose minimum over the box is computed here.
+    its optimum proves nothing. Only its multipliers are trusted to rule the box out: they mix the
+    constraints into one, whose minimum over the box is computed here. If the program fails, the
+    centre of the box is returned.
     """
     from scipy.optimize import linprog  # It is slow to import, and seldom needed.
 

@@ -4,6 +4,8 @@ The search ranks points on the traced network, and improves the best by projecte
 on the real model (PGD, Madry et al. 2018). The points are random samples, or the candidates that
 branch and bound finds where its bounds are lowest. `solver` searches before it branches, and again
 between rounds. A counterexample counts only if it fails both on the real model and in float64.
+
+A margin here is that of `Property.margins`: lower is nearer to a failure, and at most 0 fails.
 """
 
 from collections.abc import Callable
@@ -20,7 +22,7 @@ from fuzzcore.verification.solver.problem import Property
 _STEPS, _FIRST_STEP, _LAST_STEP = 25, 0.25, 0.004
 #: One draw of samples may cost this many multiplications, which limits the number of samples.
 _WORK_PER_DRAW, _MAX_SAMPLES = 2**26, 4096
-#: The values of all layers for this many samples stay in the cache.
+#: Samples are run in batches of this size, so that all layers' values stay in the cache.
 _SAMPLES_AT_ONCE = 512
 
 
@@ -42,20 +44,22 @@ class Falsifier:
         affordable = _WORK_PER_DRAW // max(1, network.weight_count)
         self._sample_count = max(16, min(_MAX_SAMPLES, affordable))
         self._start_count = max(len(prop.clauses), self._sample_count // 32)
-        # The search stays on the float32 values in the box. For an input whose range has none, the
-        # range's lower end stands for the nearest one.
+        # The search stays on the float32 values in the box. An input whose range holds no such
+        # value is fixed at the range's lower end.
         lower = _round_to_float32(prop.lower, towards=torch.inf)
         upper = _round_to_float32(prop.upper, towards=-torch.inf)
         self._lower = lower.where(lower <= upper, prop.lower)
         self._upper = upper.where(lower <= upper, prop.lower)
-        #: The candidates that came closest to failing. They wait for the next `explore`.
+        #: The candidates that came closest to failing without doing so. The next `explore` starts
+        #: from them.
         self._near_misses = prop.lower.new_empty((0, len(prop.lower)))
 
     def try_candidates(self, candidates: Tensor, undecided: int) -> Tensor | None:
         """Return an `[inputs]` counterexample near one of the candidates, or None.
 
         The descent starts only from candidates that fail on the traced network, and from the first
-        `undecided` ones, which come from leaves that were not ruled out.
+        `undecided` ones, which come from regions that could be neither split nor ruled out. The
+        best of the other candidates are kept for the next `explore`.
         """
         candidates = torch.cat([candidates, self._near_misses])
         margins = self._margins(candidates).amin(1)
@@ -69,9 +73,10 @@ class Falsifier:
         return self._search_from(starts, self._margins(starts).argmin(1), step_scale=0.1)
 
     def explore(self) -> Tensor | None:
-        """Return an `[inputs]` counterexample, or None.
+        """Search from new random points, and return an `[inputs]` counterexample, or None.
 
-        The descent starts from each clause's best new random samples, and from the near misses.
+        The descent starts from each clause's best samples, and from the candidates that
+        `try_candidates` has kept.
         """
         shares = torch.rand((self._sample_count, len(self._lower)), generator=self._rng).double()
         shares[::2] = (3 * shares[::2] - 1).clamp(0, 1)  # Extremes often lie on a face of the box.
@@ -87,9 +92,10 @@ class Falsifier:
         return self._search_from(starts, clauses, step_scale=1)
 
     def descend(self, points: Tensor, clauses: Tensor, step_scale: float) -> tuple[Tensor, Tensor]:
-        """Lower each point's margin for its own clause, by signed gradient steps with momentum.
+        """Move each point towards meeting its own clause, by gradient steps on the real model.
 
-        `clauses` is `[count]`. Return the best point of each descent, and its margin.
+        `clauses` is `[count]`, and `step_scale` multiplies the step sizes. Return the best point of
+        each descent, and its margin, which is at most 0 if the model fails there.
         """
         widths = self._upper - self._lower
         points = best = self._project(points)
@@ -132,7 +138,7 @@ class Falsifier:
         return bool(margin < 0 if self._property.strict else margin <= 0)
 
     def _margins(self, points: Tensor) -> Tensor:
-        """Return the `[count, clauses]` margins on the traced network."""
+        """Return `[count, clauses]` margins on the traced network. At most 0 means a failure."""
         return self._property.margins(self._network(points))
 
     def _project(self, points: Tensor) -> Tensor:
@@ -141,7 +147,7 @@ class Falsifier:
 
 
 def _round_to_float32(values: Tensor, towards: float) -> Tensor:
-    """Round float64 values to float32 ones, towards plus or minus infinity. The type stays."""
+    """Round to float32 values, towards plus or minus infinity. The result is still float64."""
     rounded = values.float()
     is_wrong_way = rounded < values if towards > 0 else rounded > values
     return rounded.nextafter(torch.tensor(towards)).where(is_wrong_way, rounded).double()

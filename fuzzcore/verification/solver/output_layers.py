@@ -29,27 +29,29 @@ SIGMOID_ERROR = 8 * _UNIT
 _SIGMOID_RANGE = 11.0
 #: A softmax may underflow for a logit that lies further than this below the largest.
 _SOFTMAX_RANGE = 64.0
-#: Within that range, logits that differ by this much keep their order. The rounding of the
+#: Within `_SOFTMAX_RANGE`, logits that differ by this much keep their order. The rounding of the
 #: subtraction, the exponential and the division cannot close the gap.
 SOFTMAX_GAP = 512 * _UNIT
 #: One clause of the property may turn into this many clauses of the wider property.
 _MAX_VARIANTS = 64
 
-#: The weights of a row, and then its offset.
+#: One constraint, `weights @ logits + offset <= 0`, as its weights followed by its offset.
 _Row = tuple[float, ...]
 #: The pair (a, b) stands for the condition `output[a] <= output[b]`.
 _Pair = tuple[int, int]
-#: For each pair, rows on the logits. Wherever the model may meet the pair's condition, at least one
-#: of these rows is at most 0.
+#: For each pair, constraints on the logits. Wherever the model may meet the pair's condition, at
+#: least one of these constraints is met.
 _Alternatives = dict[_Pair, list[_Row]]
-#: Takes `[rows, outputs]` weights, and returns a lower bound on each row over the property's box.
+#: Takes `[count, outputs]` weights, and returns lower bounds on `weights @ logits` over the box.
 _LowerBounds = Callable[[Tensor], list[float]]
 
 
 def as_two_logits(cut: Threshold, activation: str | None) -> tuple[Tensor, Tensor]:
     """Return `[2, 1]` weights and `[2]` offsets that turn a single output y into `(0, y - level)`.
 
-    These two logits are in the same order as those of `Threshold.scores`.
+    The level is the threshold, or its logit if the model ends in a sigmoid. These two logits are in
+    the same order as those of `Threshold.scores`. Raise `InputError` if the output of `activation`
+    can never cross the threshold.
     """
     if activation and not (activation == "sigmoid" and 0 < cut.threshold < 1):
         raise InputError(
@@ -68,9 +70,10 @@ def widen_for_ties(
     cut: Threshold | None,
     tick: Callable[[], None],
 ) -> Property:
-    """Return a property of the network's logits that fails wherever the model's outputs may fail.
+    """Return `prop` widened to count as failures the ties that the model's last step may make.
 
-    With a final `activation`, each row of `prop` must only compare two outputs.
+    The result is a property of the network's logits, and fails wherever the model's outputs may
+    fail `prop`. With a final `activation`, each constraint of `prop` must only compare two outputs.
     """
     if cut:
         gap = prop.weights[:, 1].abs() * _threshold_gap(cut, activation)
@@ -92,7 +95,7 @@ def widen_for_ties(
     variants: list[tuple[_Row, ...]] = []
     for clause in clauses:
         choices = sorted((alternatives[pair] for pair in clause), key=len)
-        # A clause with fewer rows holds in more places, so leaving rows out is sound.
+        # A clause with fewer constraints is met in more places, so leaving some out is sound.
         while len(choices) > 1 and math.prod(map(len, choices)) > _MAX_VARIANTS:
             choices.pop()
         variants += product(*choices)

@@ -2,7 +2,8 @@
 
 A caller states a `Property`. A `Problem` joins the property to a network. The methods in `bounds`
 take a batch of `Boxes` and return `LinearBounds`, and each round of branching ends in a `Round`.
-All float tensors are float64, and are on the CPU.
+A *row* is one linear constraint on the outputs, and a *clause* is a set of rows that together mean
+a failure. All float tensors are float64, and are on the CPU.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -14,7 +15,8 @@ from torch import Tensor
 
 from fuzzcore.verification.network.layers import Network
 
-#: Every bound is widened by this share of its terms' summed magnitudes: 1,024 float64 roundings.
+#: To allow for the solver's own rounding, every bound is widened by this share of its terms' summed
+#: magnitudes. That covers 1,024 roundings in float64.
 _RELATIVE_SLACK = 2.0**-43
 
 _Row = TypeVar("_Row", bound=Hashable)
@@ -22,44 +24,54 @@ _Row = TypeVar("_Row", bound=Hashable)
 
 @dataclass(frozen=True)
 class Property:
-    """A failure to look for: an input in the box at which all rows of a clause are at most 0."""
+    """A failure to look for: an input in a box whose outputs meet all constraints of some clause.
 
-    #: `[inputs]` each: the box.
+    Each row of `weights`, with its offset, is one constraint: `row @ outputs + offset <= 0`.
+    """
+
+    #: `[inputs]` each: the least and the greatest value of each input, which make the box.
     lower: Tensor
     upper: Tensor
     #: `[rows, outputs]` and `[rows]`: the rows' values are `weights @ outputs + offsets`.
     weights: Tensor
     offsets: Tensor
-    #: `[clauses, width]`: the numbers of each clause's rows. A short clause repeats its rows.
+    #: `[clauses, width]`: each clause's indices into `weights`. A clause with fewer than `width`
+    #: constraints repeats them.
     clauses: Tensor
-    #: Whether a counterexample needs its rows to be below 0. A proof always rules out 0 as well.
+    #: Whether a counterexample must meet each constraint with `< 0`, and not just `<= 0`. A proof
+    #: rules out 0 in either case.
     strict: bool = False
-    #: A proof covers this much beyond the box, for inputs that float32 rounding has moved.
+    #: How far a proof reaches beyond each side of the box, to cover inputs that float32 rounding
+    #: has moved.
     padding: Tensor | float = 0.0
 
     @property
     def covered_box(self) -> tuple[Tensor, Tensor]:
-        """The box that a proof covers. It also holds each input after its rounding to float32."""
+        """The box that a proof covers: with `padding`, and with its inputs' float32 roundings."""
         lower, upper = self.lower - self.padding, self.upper + self.padding
         return lower.minimum(lower.float()), upper.maximum(upper.float())
 
     @property
     def compares_only(self) -> bool:
-        """Whether each row only compares two outputs, so that nothing but their order matters."""
+        """Whether each constraint only compares two outputs, so that only their order matters."""
         are_pairs = (self.weights.count_nonzero(1) == 2) & (self.weights.sum(1) == 0)
         return bool(are_pairs.all() and not self.offsets.any())
 
     def margins(self, outputs: Tensor) -> Tensor:
-        """Return each clause's largest row, as `[batch, clauses]`, for `[batch, outputs]`.
+        """Return `[batch, clauses]`: how far `[batch, outputs]` are from meeting each clause.
 
-        A clause holds where its margin is at most 0.
+        A margin is the largest value among the clause's constraints, so the model fails where a
+        margin is at most 0. That is the opposite sign to a goal's margin in a campaign.
         """
         rows = outputs.cpu().double() @ self.weights.T + self.offsets
         return rows[:, self.clauses].amax(2)
 
 
 def number_rows(clauses: Sequence[Sequence[_Row]]) -> tuple[list[_Row], Tensor]:
-    """Return the distinct rows of some clauses, and the table for `Property.clauses`."""
+    """Return the distinct constraints of some clauses, and each clause's indices into that list.
+
+    The indices are `[clauses, width]`, as `Property.clauses` holds them.
+    """
     rows = list(dict.fromkeys(row for clause in clauses for row in clause))
     numbers, width = {row: number for number, row in enumerate(rows)}, max(map(len, clauses))
     table = [[numbers[clause[n % len(clause)]] for n in range(width)] for clause in clauses]
@@ -68,13 +80,14 @@ def number_rows(clauses: Sequence[Sequence[_Row]]) -> tuple[list[_Row], Tensor]:
 
 @dataclass(frozen=True)
 class Problem:
-    """A network together with a property's rows and clauses."""
+    """A network joined to a property's linear constraints, which become the network's outputs."""
 
-    #: The outputs of this network are the property's rows.
+    #: The traced network, extended to give one output for each of the property's constraints.
     network: Network
-    #: `[clauses, width]`, as in `Property`.
+    #: `[clauses, width]`: each clause's constraints, as indices into the outputs of `network`.
     clauses: Tensor
-    #: `[neurons + rows]`: how much each bound is widened to allow for the solver's own rounding.
+    #: `[neurons + rows]`: how much the bounds on each neuron, and then on each constraint, are
+    #: widened to allow for the solver's own rounding.
     slack: Tensor
     #: `[neurons]` bool: the neurons of pooling layers, which only pass on a maximum.
     is_maximum: Tensor
@@ -83,7 +96,7 @@ class Problem:
 
     @classmethod
     def of(cls, network: Network, prop: Property, tick: Callable[[], None]) -> Self:
-        """Append the property's rows to the network, and size the slack for the property's box."""
+        """Return the problem for a property, with allowances for rounding that suit its box."""
         network = network.followed_by(prop.weights, prop.offsets)
         slack = _RELATIVE_SLACK * network.magnitudes(prop.lower.abs().maximum(prop.upper.abs()))
         is_maximum = torch.zeros(network.neuron_count, dtype=torch.bool)
@@ -93,7 +106,7 @@ class Problem:
 
     @property
     def row_slack(self) -> Tensor:
-        """`[rows]`: the slack of the property's rows."""
+        """`[rows]`: how much each constraint's bound is lowered for the solver's own rounding."""
         return self.slack[self.network.neuron_count :]
 
 
@@ -105,11 +118,11 @@ class TensorBatch:
         return len(next(iter(vars(self).values())))
 
     def take(self, index: Tensor | slice | tuple[Tensor, Tensor]) -> Self:
-        """Index every field. A slice gives views, and a tensor gives copies."""
+        """Return the batch at `index`. A slice gives views, and a tensor gives copies."""
         return self.map(lambda tensor: tensor[index])
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        """Apply `change` to every field."""
+        """Return a new batch with `change` applied to every field."""
         return replace(self, **{name: change(tensor) for name, tensor in vars(self).items()})
 
     @classmethod
@@ -121,7 +134,7 @@ class TensorBatch:
 
     @classmethod
     def pop_from(cls, stack: list[Self], count: int) -> Self:
-        """Remove up to `count` items from the end of a stack of batches, and return them as one."""
+        """Remove up to `count` items from the end of a stack of batches. Return them as a batch."""
         parts = []
         while stack and count > 0:
             if len(part := stack.pop()) > count:
@@ -134,7 +147,7 @@ class TensorBatch:
 
 @dataclass(frozen=True)
 class Boxes(TensorBatch):
-    """Boxes of inputs, and what is known of the neurons in each. Bounding updates them in place."""
+    """Boxes of inputs, with bounds on the neurons in each, which `bounds` updates in place."""
 
     #: `[boxes, inputs]` each.
     lower: Tensor
@@ -142,9 +155,11 @@ class Boxes(TensorBatch):
     #: `[boxes, neurons]` each: bounds on the pre-activations.
     pre_lower: Tensor
     pre_upper: Tensor
-    #: `[boxes, neurons]` bool: the maxima that are best bounded above by the constant `pre_upper`.
+    #: `[boxes, neurons]` bool: the max-pool neurons for which the constant `pre_upper` is a better
+    #: upper bound than the linear one.
     is_capped: Tensor
-    #: `[boxes, neurons + rows]`: how far the model's rounding may move each value in its layer.
+    #: `[boxes, neurons + rows]`: how far the model's rounding within one layer may move each
+    #: pre-activation, and then each constraint's value.
     errors: Tensor
 
     @classmethod
@@ -157,7 +172,7 @@ class Boxes(TensorBatch):
 
     @property
     def is_empty(self) -> Tensor:
-        """`[boxes]` bool. It is false for NaN, which must not count as a proof."""
+        """`[boxes]` bool: whether a box holds no input. NaN gives false, so it proves nothing."""
         return (self.lower > self.upper).any(1)
 
     @property
@@ -189,7 +204,8 @@ class Round(NamedTuple):
 
     #: `[count, inputs]`: where the bounds are lowest, so where a counterexample is most likely.
     candidates: Tensor
-    #: The number of leaves that could not be ruled out. The first candidates are theirs.
+    #: The number of regions that could be neither split nor ruled out. The first `undecided`
+    #: candidates come from those regions.
     undecided: int
     #: The number of regions that the round bounded.
     regions: int

@@ -39,13 +39,14 @@ from fuzzcore.verification.solver.problem import Boxes, Problem, Property
 
 #: With more free inputs than this, halving one of them gains too little, so ReLUs are split.
 _MAX_INPUTS_TO_SPLIT = 16
-#: Splitting inputs closes in on a counterexample by itself, and so needs fewer random searches.
+#: The rounds of branching between two random searches for a counterexample. Splitting inputs closes
+#: in on a counterexample by itself, and so needs fewer searches.
 _ROUNDS_PER_SEARCH = {split_inputs: 16, split_relus: 8}
 
 #: One comparison with the real model may cost this many multiplications, which limits its points.
 _WORK_PER_CHECK, _MAX_CHECKED_POINTS = 2**23, 256
-#: This many of the largest differences get a cheap estimate of their rounding error, and this many
-#: of those get a full bound.
+#: In `Solver.check`, this many points, where model and network differ most, get a cheap estimate of
+#: their rounding error. This many of those then get a full bound.
 _ESTIMATED_POINTS, _BOUNDED_POINTS = 16, 2
 #: The estimate is this multiple of the last layer's error, since the earlier layers add to it.
 _ESTIMATE_FACTOR = 8
@@ -60,7 +61,7 @@ class Decision:
     """The verdict on some properties."""
 
     #: `sat` means that there is a counterexample, and `unsat` that there is none. `unknown` means
-    #: that some leaf was neither ruled out nor refuted.
+    #: that some region could not be split further, and was neither ruled out nor refuted.
     verdict: Literal["sat", "unsat", "timeout", "unknown"]
     #: For `sat`, the `[inputs]` counterexample in float64.
     example: Tensor | None = None
@@ -92,7 +93,11 @@ class Solver:
         properties: Sequence[Property],
         bounds: str | None,
     ) -> "Solver":
-        """Trace the model. Raise `InputError` unless properties like these can be verified."""
+        """Trace the model, and return its solver. Raise `InputError` if it cannot be verified.
+
+        `properties` give inputs to trace on, and must suit the model's final activation. `bounds`
+        names a method in `METHODS`. If `target` has no layers mapped, its `layer_map` is replaced.
+        """
         traced = trace(target, as_model_inputs(target, shape, _points_in(properties[0], 4)))
         network, activation, cut = traced.network, traced.final_activation, target.task.threshold
         keeps_order_only = activation or (cut and cut.is_probability)
@@ -112,7 +117,11 @@ class Solver:
         return cls(target, shape, traced, network, bounds or "backward")
 
     def decide(self, properties: Sequence[Property], seconds: float) -> Decision:
-        """Return `sat` if any of the properties fails, and `unsat` if all are proved in time."""
+        """Return `sat` if any property has a counterexample, and `unsat` if all are proved.
+
+        Otherwise return `unknown`, or `timeout` after `seconds`. Raise `InputError` if the real
+        model differs from the traced network, or if the method of bounds needs too much memory.
+        """
         deadline = time.monotonic() + seconds
 
         def tick() -> None:
@@ -136,6 +145,7 @@ class Solver:
     def _search_and_branch(
         self, properties: Sequence[Property], tick: Callable[[], None]
     ) -> Decision:
+        """Search each property for a counterexample, and then run branch and bound on each."""
         searches = [Falsifier(self.target, self.shape, self.network, p, tick) for p in properties]
         for search in searches:
             if (example := search.explore()) is not None:
@@ -158,10 +168,11 @@ class Solver:
         return Decision("unknown" if undecided else "unsat")
 
     def check(self, prop: Property) -> None:
-        """Raise `InputError` if the model differs from the traced network in the property's box.
+        """Raise `InputError` if the model and the traced network disagree at sampled points.
 
-        A full bound on the rounding error is expensive. So the points are ranked twice by cheaper
-        estimates, and only the worst get a full bound. Only a full bound can refuse the model.
+        The points lie in the property's box, and rounding may explain a difference. A full bound on
+        the rounding error is expensive. So the points are ranked twice by cheaper estimates, and
+        only the worst get a full bound. Only a full bound can refuse the model.
         """
         network, activation = self.traced.network, self.traced.final_activation
         affordable = _WORK_PER_CHECK // max(1, self.network.weight_count)
@@ -189,7 +200,10 @@ class Solver:
 
 
 def _points_in(prop: Property, count: int) -> Tensor:
-    """Return `[count, inputs]` float32 values in float64: the box's corners, faces and inside."""
+    """Return `[count, inputs]` repeatable random points on the box's corners, faces and inside.
+
+    The points are rounded to float32, but have the type float64.
+    """
     rng = torch.Generator().manual_seed(0)
     shares = torch.rand((count, len(prop.lower)), generator=rng, dtype=torch.float64)
     shares[0::3].round_()
