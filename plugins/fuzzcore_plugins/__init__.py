@@ -1,4 +1,4 @@
-"""The built-in components. They enter by the same entry point and hooks as anyone's."""
+"""The built-in components, offered through the same entry point and hooks as any other plugin."""
 
 from collections.abc import Callable
 from importlib.resources import files
@@ -90,7 +90,8 @@ def fuzzcore_oracles() -> dict[str, Callable[..., fuzzcore.Oracle]]:
 
 @fuzzcore.hookimpl
 def fuzzcore_tasks() -> dict[str, Callable[..., fuzzcore.Task]]:
-    # The last is asked first whether it recognises the labels, and classification takes any.
+    # Tasks are asked from last to first whether they recognise the labels. Classification
+    # recognises any labels, so it is listed first, as the fallback.
     return {"classification": Classification, "regression": Regression}
 
 
@@ -131,7 +132,8 @@ def fuzzcore_presets() -> dict[str, Traversable]:
 
 @fuzzcore.hookimpl
 def fuzzcore_loaders() -> dict[str, fuzzcore.Loader]:
-    # The last is asked first, so the forms that are easily mistaken for others lead.
+    # Loaders are asked from last to first whether they accept a source. So a specific form, such as
+    # hf:NAME, is listed after the general form that also fits it, such as PACKAGE.MODULE:NAME.
     return {
         "other": OtherFile(),
         "module": PythonModule(),

@@ -10,7 +10,7 @@ import fuzzcore
 def library(module: str, package: str | None = None) -> ModuleType:
     """Import `module`, or raise `InputError` with the way to install it.
 
-    `package` is its name for pip, if that differs.
+    `package` is the name to give pip, if that differs from `module`.
     """
     try:
         # Such libraries warn about their own optional extras, which do not matter here.

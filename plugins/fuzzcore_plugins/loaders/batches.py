@@ -1,4 +1,4 @@
-"""Tools that free a network from the batch size of the example that it was exported with."""
+"""Tools that let a network take batches of any size, though it was exported for one size."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 class FreeReshape(nn.Module):
     """A reshape to a constant shape, in which the axis that holds the rows follows the batch size.
 
-    The first call must have the example's batch size. The axis is a guess, so check the whole
-    network with `rows_are_independent`.
+    `shape` is the result's shape for `batch` rows, and the first call must have that many rows. The
+    axis is a guess, so check the whole network with `rows_are_independent`.
     """
 
     def __init__(self, shape: Sequence[int], batch: int) -> None:
@@ -43,7 +43,7 @@ class FreeReshape(nn.Module):
 def cat_with_constants(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Concatenate, and repeat a constant such as a class token to fit the batch's rows."""
     if len({len(part) for part in parts}) > 1 and axis % parts[0].ndim != 0:
-        # The part with the largest rows is taken for the data, and the others for constants.
+        # The part with the most values in a row is taken to be the data, and gives the row count.
         rows = len(max(parts, key=lambda part: part[:1].numel()))
         parts = [p if len(p) == rows else p[:1].expand(rows, *p.shape[1:]) for p in parts]
     return torch.cat(list(parts), axis)
@@ -74,9 +74,10 @@ def random_inputs(rows: int, shape: Sequence[Any]) -> Tensor:
 def rows_are_independent(
     module: Callable[[Tensor], Any], batch: int, shape: Sequence[int | None]
 ) -> bool:
-    """Return whether a row gets the same outputs in one batch, in a double batch, and alone.
+    """Return whether random rows get the same outputs in batches of `batch`, `2 * batch` and 1.
 
-    That cannot be tested if a size in one input's `shape` is unknown, so the answer is then False.
+    `shape` is that of one input. The answer is False if a size in `shape` is unknown, or if the
+    module cannot run the other two batch sizes.
     """
     if not all(shape):
         return False

@@ -83,7 +83,8 @@ def _require_classifier(source: str, architecture: str) -> None:
 def _with_preprocessing(model: fuzzcore.Model, processor: Any, channels: int) -> fuzzcore.Model:
     """Return the model with the normalisation, size and channel order of its image processor.
 
-    Each kind of processor has other settings, so they are measured on images of one colour.
+    Each kind of processor names its settings differently, so they are measured by running the
+    processor on a black, a white and a red image.
     """
     colours = (Image.new("RGB", _PROBE_SIZE, colour) for colour in ("black", "white", "red"))
     images = [image.convert("L") if channels == 1 else image for image in colours]

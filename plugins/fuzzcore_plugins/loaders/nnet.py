@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import fuzzcore
 
 _NORMALISED = ":normalised"
-#: A file marks an input without a bound by the largest float. Anything above this counts.
+#: A file marks a missing bound by the largest float. Any magnitude from this up is read that way.
 _NO_BOUND = 1e30
 
 
@@ -106,7 +106,7 @@ class NNetFile(fuzzcore.Loader):
         lines.numbers(1, "an unused flag")
         lows = lines.numbers(inputs, "the inputs' minima")
         highs = lines.numbers(inputs, "the inputs' maxima")
-        # The last mean and the last range are those of all outputs.
+        # There is a mean and a range for each input, and then one of each that all outputs share.
         means = torch.tensor(lines.numbers(inputs + 1, "the means"), device="cpu")
         ranges = torch.tensor(lines.numbers(inputs + 1, "the ranges"), device="cpu")
         if not (ranges.abs() > 1e-38).all():

@@ -36,7 +36,8 @@ class PythonModule(fuzzcore.Loader):
 
     def load(self, source: str) -> fuzzcore.Model:
         origin, name = source.split(":")
-        # The folder stays on the path, for workers and for imports inside the model's functions.
+        # The current folder stays on `sys.path`, for workers and for imports that the model makes
+        # while it runs.
         if str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))
         try:

@@ -68,7 +68,7 @@ class TorchFile(fuzzcore.Loader):
             with warnings.catch_warnings(action="ignore"):  # torch warns that it is deprecated.
                 return fuzzcore.Model(torch.jit.load(path, map_location="cpu"), file=path)
         with path.open("rb") as file:
-            if "data.pkl" in names or file.read(1) == b"\x80":  # A pickle starts with it.
+            if "data.pkl" in names or file.read(1) == b"\x80":  # A pickle starts with this byte.
                 raise _refusal(path, *_WEIGHTS)
         raise _refusal(path, "is cut short, or is no file of torch's", "Save or download it again.")
 
@@ -91,7 +91,8 @@ class OtherFile(fuzzcore.Loader):
 class Exported(nn.Module):
     """An exported program as a module.
 
-    If the program takes only batches of `rows`, each batch is split up and padded to that size.
+    Give `rows` if the program takes only batches of that size. Each batch is then split up and
+    padded to that size, and the result is a tuple of `[batch, values]` tensors.
     """
 
     def __init__(self, program: nn.Module, rows: int | None = None) -> None:
@@ -114,7 +115,11 @@ class Exported(nn.Module):
 
 
 def _load_exported(path: Path) -> fuzzcore.Model:
-    """Load a .pt2 file, and free it from a fixed batch size if that keeps its outputs."""
+    """Load a .pt2 file as a model that takes batches of any size.
+
+    A graph with a fixed batch size is rewritten, if a test shows that its rows stay independent.
+    Otherwise the original graph runs on padded batches of that size, which is slow.
+    """
     with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
         program = torch.export.load(file)
     names = program.graph_signature.user_inputs

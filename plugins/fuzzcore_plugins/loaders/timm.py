@@ -8,7 +8,8 @@ import fuzzcore
 from fuzzcore_plugins.optional import library
 
 _SCHEME = "timm:"
-#: Each size option of timm, with the layer and the axis of its weight that show the size.
+#: For each size that is read from --weights: timm's option, the key of `pretrained_cfg` that names
+#: the layer, and the axis of that layer's weight that has the size.
 _SIZE_OPTIONS = (("num_classes", "classifier", 0), ("in_chans", "first_conv", 1))
 
 
@@ -71,7 +72,10 @@ def _class_names(timm: Any, module: Any) -> list[str] | None:
 def _as_model(
     timm: Any, module: Any, names: list[str] | None, channels: int | None = None
 ) -> fuzzcore.Model:
-    """Return the module with its preprocessing. `channels` overrides its usual input channels."""
+    """Return the module as a `Model`, with timm's preprocessing and with `names` for its classes.
+
+    `channels` overrides the usual number of input channels.
+    """
     config = timm.data.resolve_model_data_config(module)
     usual_channels, height, width = config["input_size"]
     mean, std = list(config["mean"]), list(config["std"])

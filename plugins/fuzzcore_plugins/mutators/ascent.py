@@ -30,7 +30,10 @@ def keep_best(changes: Tensor, priorities: Tensor, counts: Tensor) -> Tensor:
 
 
 class Ascent(ABC):
-    """Steps within the ball of one norm. `levels` is the number of steps of the grid, if any."""
+    """Takes gradient steps within the ball of one norm.
+
+    `levels` is the number of grid steps between the bounds, such as 255, or None without a grid.
+    """
 
     #: The norm's order, for the default `project`.
     order: int
@@ -51,7 +54,7 @@ class Ascent(ABC):
         """Return the changes after a step. A length of 1 can take a seed to the ball's surface."""
 
     def for_grid(self, changes: Tensor, radii: Tensor) -> Tensor:
-        """Return changes that stay in the ball when they are rounded to the grid."""
+        """Return the final changes, adjusted for rounding to the grid. Only `L2` alters them."""
         return changes
 
 
@@ -69,8 +72,8 @@ class L2(Ascent):
         return self.project(changes.addcmul(direction, lengths * radii), seeds, radii)
 
     def for_grid(self, changes: Tensor, radii: Tensor) -> Tensor:
-        # Shrink until the rounded change fits. That loses less of the change than the engine's
-        # method, which rounds first.
+        # Shrink each change, in two passes, by as much as its rounded form exceeds the radius. That
+        # loses less of the change than the engine's method, which rounds first.
         if self.levels:
             for _ in range(2):
                 sizes = (changes * self.levels).round_().norm(dim=1, keepdim=True) / self.levels
@@ -101,10 +104,10 @@ class L1(Ascent):
         self, changes: Tensor, gradients: Tensor, seeds: Tensor, radii: Tensor, lengths: Tensor
     ) -> Tensor:
         room = _changes_to_bound(gradients, seeds).abs_()
-        # Sorting all values would be slow, and this many nearly always use up the radius.
+        # Sorting all values would be slow, and the few steepest nearly always use up the radius.
         candidates = min(seeds.shape[1], 16 + 8 * int(radii.max()))
         steepest = (gradients.abs() * (room > 0)).topk(candidates, dim=1).indices
-        # Each value in turn moves to its bound, for as long as any of the radius is left.
+        # Steepest first, each value moves to its bound, until the radius is used up.
         room = room.gather(1, steepest)
         moves = (radii - room.cumsum(1) + room).clamp_(min=0).minimum(room)
         corner = torch.zeros_like(seeds).scatter_(1, steepest, moves).mul_(gradients.sign())

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-#: The share of draws that is spread evenly, so that no option is given up for good.
+#: The share of draws that is spread evenly over the options, so that each is still tried.
 _EXPLORATION = 0.1
 #: A context remembers about this many draws. Older ones fade.
 _MEMORY = 20_000
-#: A context also counts up to this many draws of the context before it, so it has a head start.
+#: Context n also counts up to this many draws of context n - 1, so that it starts with some data.
 _BORROWED = 200
 #: Every option starts as if it had had this many draws with an average gain.
 _PRIOR = 10
@@ -27,7 +27,8 @@ class Bandit:
         #: `[choices, 1, options]`: equal probabilities, and 0 for the padding of a shorter choice.
         self._uniform = (torch.arange(max(options), device=device) < counts) / counts
         self._last_options = counts[:, 0] - 1
-        #: Each pair of a choice and a context has a table. `[choices, 1]`: each choice's first one.
+        #: Each pair of a choice and a context has a numbered *table* of its options' probabilities.
+        #: `[choices, 1]`: the number of each choice's table for context 0.
         self._first_tables = contexts * torch.arange(len(options), device=device)[:, None]
         #: `[2, choices, contexts, options]`: the number of draws, and the sum of their gains.
         self.state = torch.zeros((2, len(options), contexts, max(options)), device=device)
@@ -35,7 +36,7 @@ class Bandit:
         self._drawn = self._first_tables
 
     def draw(self, contexts: Tensor, rng: torch.Generator) -> Tensor:
-        """Return `[choices, rows]` options, for `[rows]` contexts."""
+        """Draw `[choices, rows]` options for `[rows]` contexts, and remember them for `learn`."""
         cumulative = self._probabilities().cumsum(2).flatten(0, 1)
         tables = self._first_tables + contexts
         uniform = torch.rand((tables.numel(), 1), generator=rng, device=rng.device)
@@ -46,14 +47,17 @@ class Bandit:
         return chosen
 
     def learn(self, gains: Tensor) -> None:
-        """Credit the options of the latest draw with its `[rows]` gains."""
+        """Credit the options of the latest draw with the `[rows]` gains, and let old draws fade."""
         drawn, gains = self._drawn.flatten(), gains.repeat(len(self._drawn))
         self.state[0].view(-1).index_add_(0, drawn, torch.ones_like(gains))
         self.state[1].view(-1).index_add_(0, drawn, gains)
         self.state *= (_MEMORY / self.state[0].sum(2, keepdim=True)).clamp_(max=1)
 
     def _probabilities(self) -> Tensor:
-        """Return `[choices, contexts, options]`. They grow as the cube of an option's mean gain."""
+        """Return the `[choices, contexts, options]` probabilities of drawing each option.
+
+        Apart from the share for exploration, they grow as the cube of an option's mean gain.
+        """
         previous = torch.cat([self.state[:, :, :1], self.state[:, :, :-1]], 2)
         borrowed_share = _BORROWED / previous[0].sum(2, keepdim=True).clamp(min=_BORROWED)
         draws, gains = self.state.addcmul(previous, borrowed_share)

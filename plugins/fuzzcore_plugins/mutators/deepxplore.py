@@ -17,7 +17,8 @@ from fuzzcore_plugins.mutators.transformations.patterns import per_image
 
 #: The sides of the authors' squares on MNIST, as shares of the image's side.
 _DEFAULT_SIDES = {"light": 1 / 28, "occlude": 10 / 28, "blackout": 6 / 28}
-#: A row stops once the models choose different classes, each by at least this margin.
+#: A row's ascent stops once the models choose different classes, and each model's top score leads
+#: its second by at least this much.
 _CLEAR_MARGIN = 0.005
 _IMAGE_DIMS = (1, 2, 3)
 
@@ -34,7 +35,7 @@ class DeepXplore(fuzzcore.Mutator):
       10/28 for occlude, and 6/28 for blackout.
     disagreement, coverage: the weights of the two terms of the objective.
     threshold: the scaled value above which a neuron counts as covered. For the target, a tracker
-      that lists uncovered neurons decides instead.
+      that lists uncovered neurons, such as nc, decides instead if the campaign has one.
     """
 
     from_seeds = True
@@ -61,7 +62,7 @@ class DeepXplore(fuzzcore.Mutator):
         setup.require_gradients()
         for model in setup.against:
             model.require_gradients()
-        #: `[neurons]` bool for each model, the target first.
+        #: For each model, the target first, `[neurons]` bool: the neurons covered in any ascent.
         self._covered = [
             torch.zeros(sum(layer.neurons for layer in layers), device=setup.device).bool()
             for layers in (setup.layers, *(model.layers for model in setup.against))
@@ -156,7 +157,7 @@ class DeepXplore(fuzzcore.Mutator):
         return (weights[rows] * logits + self._coverage * torch.cat(values, 1)).sum(1)
 
     def _disagree(self, answers: Sequence[fuzzcore.Answer]) -> Tensor:
-        """Return `[rows]` bool: where the models clearly disagree, so that the ascent can stop."""
+        """Return `[rows]` bool: where classifiers clearly disagree. In regression, no row does."""
         scores = torch.stack([answer.scores for answer in answers], 1)
         if self._setup.task == "regression":  # Only the oracle knows how far apart is far enough.
             return torch.zeros_like(scores[:, 0, 0], dtype=torch.bool)
@@ -165,7 +166,7 @@ class DeepXplore(fuzzcore.Mutator):
         return is_clear & (classes[:, :, 0] != classes[:, :1, 0]).any(1)
 
     def _light_step(self, changes: Tensor, gradients: Tensor, images: Tensor) -> Tensor:
-        """Make each image brighter or darker by one stride, whichever gains more."""
+        """Return the changes, one stride brighter or darker: whichever the gradient favours."""
         brighter = (gradients * (images < 1)).sum(_IMAGE_DIMS, keepdim=True)
         darker = -(gradients * (images > 0)).sum(_IMAGE_DIMS, keepdim=True)
         signs = (brighter - darker).sign_()
@@ -176,7 +177,7 @@ class DeepXplore(fuzzcore.Mutator):
     def _occlude_step(
         self, changes: Tensor, gradients: Tensor, seeds: Tensor, corners: Tensor
     ) -> Tensor:
-        """Follow the normalised gradient, within each row's square."""
+        """Return the changes after a step along the normalised gradient, in each row's square."""
         sizes = gradients.square().mean(_IMAGE_DIMS, keepdim=True).sqrt().clamp(min=1e-30)
         moves = self._stride * gradients / sizes * self._square_masks(corners)
         return (changes + moves).clamp_(-seeds, 1 - seeds)
@@ -184,7 +185,11 @@ class DeepXplore(fuzzcore.Mutator):
     def _blackout_step(
         self, changes: Tensor, gradients: Tensor, images: Tensor, rng: torch.Generator
     ) -> Tensor:
-        """Darken a random square whose mean gradient is negative. Steeper squares are likelier."""
+        """Return the changes, with one more random square of each image darkened by one stride.
+
+        The square must have a negative mean gradient, and steeper squares are likelier. An image
+        without such a square stays as it is.
+        """
         gradients = (gradients * (images > 0)).sum(1, keepdim=True)
         gains = avg_pool2d(avg_pool2d(-gradients, (self._side, 1), 1), (1, self._side), 1).relu_()
         uniform = torch.rand(gains.shape, generator=rng, device=rng.device)

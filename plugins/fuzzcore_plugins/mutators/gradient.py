@@ -9,9 +9,10 @@ from torch import Tensor
 import fuzzcore
 from fuzzcore_plugins.mutators.ascent import ASCENTS
 
-#: A row stops once its margin is this high, in ordinary logits.
+#: A row's steps stop once its margin is this high, in units of the seeds' `logit_unit`.
 _ENOUGH = 0.02
-#: The first step of a later try is between this share of the radius and all of it.
+#: An entry's first mutant starts with a step of length 1. Later mutants of that entry start with a
+#: random length between this and 1, so that they differ.
 _SHORTEST_START = 0.3
 #: The last step's length, as a share of the first's.
 _DECAY = 0.15
@@ -21,9 +22,9 @@ _MOMENTUM = 0.7
 class Gradient(fuzzcore.Mutator):
     """Follow the gradient of the task's margin towards the entry's goal, or else a random goal.
 
-    For a classifier, a goal is a wrong class. In regression it drives an output up or down.
+    For a classifier, a goal is a wrong class. In regression, a goal is an output's rise or fall.
 
-    steps: the most for one mutant. Each is a query.
+    steps: the most gradient steps for one mutant. Each step is a query.
     """
 
     any_task = True
@@ -44,7 +45,7 @@ class Gradient(fuzzcore.Mutator):
         changes = ascent.project(space.to_unit(parents.inputs).flatten(1) - seeds, seeds, radii)
         draws = torch.rand((len(parents), 1), generator=rng, device=rng.device)
         lengths = torch.where(parents.efforts[:, None] > 0, _SHORTEST_START**draws, 1)
-        #: The rows that have not reached their goals.
+        #: The rows that still take steps: those that have a gradient and are short of their goals.
         rows = torch.arange(len(parents), device=rng.device)
         momenta, has_gradient = torch.zeros_like(changes), torch.zeros_like(rows, dtype=torch.bool)
 

@@ -15,10 +15,10 @@ from fuzzcore_plugins.mutators.ascent import keep_best
 from fuzzcore_plugins.mutators.bandit import Bandit
 from fuzzcore_plugins.mutators.windows import BLOB, COLUMNS, LINES, RIPPLE, SIZES, SQUARE, Windows
 
-#: The lengths of a change, as shares of the radius.
+#: The possible lengths of a change, as shares of the radius. `_scales` has the exceptions.
 _STRENGTHS = (0.1, 0.2, 0.4, 0.8, 1.6)
-#: In L-infinity the best inputs are corners of the ball. So changes are this many times as long,
-#: and nearly every value of a window is clipped to the radius.
+#: In L-infinity the best inputs are corners of the ball. So each length is multiplied by this,
+#: and the engine then clips nearly every value of the window to the radius.
 _LINF_OVERSHOOT = 400
 #: Large changes work early in a search, and small ones later, so the bandit learns each *stage*
 #: separately. An entry enters a new stage whenever the queries spent on it double. The last stage
@@ -53,8 +53,8 @@ class WindowMutator(fuzzcore.Mutator):
     def filling(self, parents: fuzzcore.Parents, centres: Tensor, rng: torch.Generator) -> Tensor:
         """Return what each row's window is multiplied by. It must broadcast to a batch of grids.
 
-        Its size does not matter, since the change is scaled afterwards. `centres` are the `[rows]`
-        positions of the windows, each as y * width + x.
+        The result's magnitude does not matter, since the change is scaled afterwards. `centres` are
+        the `[rows]` positions of the windows, each as y * width + x.
         """
 
     def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> Tensor:
@@ -76,7 +76,10 @@ class WindowMutator(fuzzcore.Mutator):
     def _choose_centres(
         self, parents: fuzzcore.Parents, placements: Tensor, rng: torch.Generator
     ) -> Tensor:
-        """Return `[rows]` centres: of a few random points, the best by each row's placement."""
+        """Return the `[rows]` centres of the windows, each as y * width + x.
+
+        Each row takes whichever of a few random points best fits its rule in `placements`.
+        """
         (_, height, width), size = self._grid_shape, self.setup.space.size
         points = torch.randint(size, (len(parents), _CANDIDATES), generator=rng, device=rng.device)
         seeds = self.as_grid(parents.seeds).flatten(1)
@@ -91,7 +94,11 @@ class WindowMutator(fuzzcore.Mutator):
         return points.gather(1, ratings.argmax(1, keepdim=True)).squeeze(1) % (height * width)
 
     def _scales(self, changes: Tensor, strengths: Tensor, radii: Tensor) -> Tensor:
-        """Return the `[rows]` factors that give each change the length that its strength asks."""
+        """Return the `[rows]` factors that scale each change to a length of strength * radius.
+
+        In L-infinity that length is multiplied by `_LINF_OVERSHOOT`. In L0 the radius is a count,
+        so the change's largest value is scaled to twice the strength instead.
+        """
         norm = self.setup.norm
         if norm in ("l2", "l1"):
             sizes = changes.norm(dim=1) if norm == "l2" else changes.abs().sum(1)
@@ -131,7 +138,7 @@ class Patch(WindowMutator):
     shapes = (SQUARE, BLOB, RIPPLE, COLUMNS, LINES)
 
     def filling(self, parents: fuzzcore.Parents, centres: Tensor, rng: torch.Generator) -> Tensor:
-        """Return a random sign for each channel, but none that pushes the centre into a bound."""
+        """Return a random sign for each channel, or the inward one for a centre near a bound."""
         inputs = self.as_grid(parents.inputs).flatten(2)
         centres = centres.view(-1, 1, 1).expand(-1, inputs.shape[1], 1)
         values = inputs.gather(2, centres)
@@ -139,7 +146,7 @@ class Patch(WindowMutator):
         pushes += (values < 0.02).float() - (values > 0.98).float()
         if self.setup.norm == "linf":
             # The ball's surface is a bound too. If the channel with the strongest push is near
-            # that surface, turn it back, so that at least one channel can move.
+            # that surface, push that channel towards the seed, so that at least one can move.
             changes = values - self.as_grid(parents.seeds).flatten(2).gather(2, centres)
             near_side = (1.2 * changes / parents.radii.view(-1, 1, 1)).trunc_()  # -1, 0 or 1
             is_strongest = pushes.abs() == pushes.abs().amax(1, keepdim=True)
@@ -170,7 +177,7 @@ class Splice(WindowMutator):
 
 
 class Crossover(WindowMutator):
-    """Add a part of the change that another queue entry has, if possible one with the same goal."""
+    """Add a part of another queue entry's change from its seed, preferring the same goal."""
 
     any_task = True
 

@@ -21,15 +21,15 @@ _JUST_OVER_HALF = 0.5 + 2**-24
 def random_int16(rows: int, size: int, rng: torch.Generator) -> Tensor:
     """Return `[rows, size]` uniform int16 values, four from each 64-bit draw.
 
-    That is much faster than `randn`, which can take a quarter of a small network's time. Each row
-    uses whole draws, so the values do not depend on how the rows are split into batches.
+    That is much faster than `randn`, which can take a quarter of a small network's time. No draw is
+    shared between rows, so the values do not depend on how the rows are split into batches.
     """
     bits = torch.empty((rows, math.ceil(size / 4)), dtype=torch.int64, device=rng.device)
     return bits.random_(-(2**63), None, generator=rng).view(torch.int16)[:, :size]
 
 
 def _noise_quantiles(norm: str, device: torch.device) -> Tensor:
-    """Return evenly spaced quantiles of the noise that suits a norm.
+    """Return evenly spaced quantiles of noise: Gaussian for L2, Laplace for L1, or else uniform.
 
     The density of a vector of such noise depends only on the vector's norm. So scaling the vector
     to the radius gives a uniform point on that norm's sphere.
@@ -73,7 +73,7 @@ class Sphere(fuzzcore.Mutator):
         return fuzzcore.Mutants(mutants[rows], rows)
 
     def _dense_changes(self, seeds: Tensor, radii: Tensor, rng: torch.Generator) -> Tensor:
-        """Return changes in random directions, for `[rows, values]` seeds in 0..1."""
+        """Return changes in random directions for `[rows, values]` seeds in 0..1, except in L0."""
         indices = random_int16(len(seeds), seeds.shape[1], rng).view(torch.uint16).long()
         noise = self._quantiles.expand(len(seeds), -1).gather(1, indices)
         # Turn the noise inwards where the seed lies on a bound. `inwards` is 1 on the lower bound,
@@ -84,7 +84,7 @@ class Sphere(fuzzcore.Mutator):
         return noise.mul_(self._distances(seeds, radii, rng) / lengths)
 
     def _sparse_changes(self, seeds: Tensor, radii: Tensor, rng: torch.Generator) -> Tensor:
-        """Return changes for L0, which redraw a random few of the values between their bounds."""
+        """Return changes for L0: up to `radii` randomly chosen values each get a random value."""
         priorities, values = (torch.empty_like(seeds).uniform_(generator=rng) for _ in range(2))
         most = min(int(self._setup.radius), seeds.shape[1])
         columns = priorities.topk(most, dim=1).indices

@@ -21,9 +21,9 @@ def mean_logits(models: Sequence[Callable[[Tensor], Tensor]], inputs: Tensor) ->
 
 
 class TargetedMutator(fuzzcore.Mutator, ABC):
-    """An attack that takes the seeds in rounds, and may aim at a class.
+    """The base of attacks that visit every seed once in each round, and may aim at a class.
 
-    With a target, each mutant has one note: the class that it is meant to reach.
+    With the option `target`, each mutant has one note: the class that it is meant to reach.
     """
 
     in_rounds = True
@@ -68,8 +68,8 @@ class TargetedMutator(fuzzcore.Mutator, ABC):
     ) -> Tensor:
         """Attack the seeds of some `rows` of `parents`, and return a mutant for each.
 
-        There is at least one row. `classes` are the `[rows]` classes to reach or, without a target,
-        the labels to move away from.
+        There is at least one row. `classes` are the `[rows]` classes to reach or, without the
+        option `target`, the labels to move away from.
         """
 
     def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> fuzzcore.Mutants:
@@ -81,8 +81,8 @@ class TargetedMutator(fuzzcore.Mutator, ABC):
     def _choose(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> tuple[Tensor, Tensor]:
         """Return the rows of `parents` to attack, and a class for each of those rows.
 
-        With a target, that is the class to reach, and seeds that have it already are left out.
-        Without one, it is the seed's label, which the attack moves away from.
+        With the option `target`, that is the class to reach, and seeds with that label are left
+        out. Without the option, it is the seed's label, which the attack moves away from.
         """
         setup, labels = self.setup, parents.labels
         if self.target is None:

@@ -22,7 +22,8 @@ SIZES, _VARIANTS = 7, 16
 def _make_profiles(length: int) -> Tensor:
     """Return all profiles for an axis of this length, as `[kinds * sizes * variants, 2 * length]`.
 
-    Each is centred, and twice as long as the axis, so that it covers the axis from any centre.
+    A profile's centre is in its middle. A profile is twice as long as the axis, so that it covers
+    the whole axis wherever its centre is placed.
     """
     rng = torch.Generator().manual_seed(length)
     offsets = torch.arange(-length, length, dtype=torch.float32)
@@ -46,7 +47,10 @@ def _centre_profiles(profiles: Tensor, numbers: Tensor, centres: Tensor) -> Tens
 
 
 class Windows:
-    """The windows of some shapes. A window's number is its shape's index * SIZES + its size."""
+    """Makes windows of the given `shapes`, each in `SIZES` sizes, for one height and width.
+
+    A window's number is its shape's index * SIZES + its size's index.
+    """
 
     def __init__(
         self, shapes: Sequence[tuple[int, int]], height: int, width: int, device: torch.device

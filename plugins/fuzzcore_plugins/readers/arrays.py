@@ -25,12 +25,12 @@ _CHUNK_BYTES = 2**24
 
 @contextmanager
 def _reading(path: Path, hint: str) -> Iterator[None]:
-    """Turn any exception in the block into an `InputError` that names `path`."""
+    """Turn any other exception in the block into an `InputError` that names `path`, with `hint`."""
     try:
         yield
     except fuzzcore.InputError:
         raise
-    except Exception as error:  # zipfile, zlib and NumPy each raise their own kinds of error
+    except Exception as error:  # zipfile, zlib and NumPy each raise their own kinds of error.
         raise fuzzcore.InputError(f"cannot read {path}: {str(error).rstrip('.')}.", hint) from error
 
 
@@ -48,13 +48,16 @@ def _read_data(
         if len(chunk) < len(part):
             raise ValueError("it is cut short")
         part[:] = np.frombuffer(chunk, np.uint8)
-    if file.read(1):  # reading to the end also makes an archive verify its checksum
+    if file.read(1):  # Reading to the end also makes an archive verify its checksum.
         raise ValueError("it is longer than its header says")
     return data.view(dtype).reshape(shape, order=order)
 
 
 def _read_npy(file: IO[bytes], path: Path, options: fuzzcore.SeedOptions) -> NDArray[Any]:
-    """Read an array in NumPy's format. `numpy.load` offers no check between header and data."""
+    """Read an array in NumPy's format, unless it is too large or holds Python objects.
+
+    `numpy.load` is not used, because it offers no way to check the size before it reads the data.
+    """
     is_version_1 = npy.read_magic(file)[0] == 1
     read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
     shape, fortran_order, dtype = read_header(file)
@@ -77,7 +80,7 @@ def _read_idx(file: IO[bytes], path: Path, options: fuzzcore.SeedOptions) -> NDA
 
 
 def _read_array_file(source: str | Path, role: str, options: fuzzcore.SeedOptions) -> NDArray[Any]:
-    """Read a .npy file or an IDX file, gzipped or not."""
+    """Read a .npy file or an IDX file, gzipped or not. Errors call a missing file `role`."""
     path = fuzzcore.existing_file(source, role)
     with _reading(path, "Save or download it again, as a plain array."), path.open("rb") as raw:
         # Recognise gzip by the first bytes, because browsers unpack a download and keep its name.
@@ -140,7 +143,7 @@ class NpyFile(fuzzcore.Reader):
 
 
 class IdxFile(fuzzcore.Reader):
-    """Reads MNIST's format, gzipped or not. The labels file is beside it, or `--label` names it."""
+    """Reads MNIST's format, gzipped or not. Labels come from `--label` or the file beside it."""
 
     form = "FILE-idx3-ubyte"
 

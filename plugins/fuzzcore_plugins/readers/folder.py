@@ -42,8 +42,8 @@ def files_in(
 ) -> Iterator[str]:
     """Yield the relative path of each file, with `/`, down to `depth` levels of subfolders.
 
-    Hidden files and those that operating systems add are left out. `ancestors` are the folders
-    above this one, so that a link to one of them is not followed for ever.
+    Hidden files and those that operating systems add are left out. `ancestors` are the real paths
+    of the folders above `folder`. A link back to one of them is skipped, so that the walk ends.
     """
     real = os.path.realpath(folder)
     if real in ancestors:
@@ -59,14 +59,14 @@ def files_in(
 
 
 def _printable(name: str) -> str:
-    """Return a file's name with any bytes that are not UTF-8 spelt out."""
+    """Return a file's name with any bytes that are not UTF-8 written as backslash escapes."""
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
 class Folder(fuzzcore.Reader):
     """Reads images from one subfolder for each class, or from a flat folder without labels.
 
-    If the folder has a table that lists its seeds, that table is read instead.
+    If the folder has a rows.csv, a labels.csv or an index.csv, that table is read instead.
     """
 
     form = "a folder of images"

@@ -11,7 +11,7 @@ import fuzzcore
 
 
 class Uniform(fuzzcore.Scheduler):
-    """Pick every entry equally often: each once in a random order, and then all again."""
+    """Pick every entry equally often: in shuffled rounds if all are seeds, and else at random."""
 
     unguided = True
 
@@ -26,7 +26,10 @@ class Uniform(fuzzcore.Scheduler):
         return self.in_turn(len(queue), count, rng)
 
     def in_turn(self, entries: int, count: int, rng: torch.Generator) -> Tensor:
-        """Return the next `count` picks from rounds through the first `entries`, each shuffled."""
+        """Return the next `count` picks among the queue's first `entries` positions.
+
+        Each round picks every position once, in a random order. A round may span several calls.
+        """
         if count > len(self._waiting):
             rounds = math.ceil((count - len(self._waiting)) / entries)
             draws = torch.rand((rounds, entries), generator=rng, device=rng.device)
@@ -71,7 +74,8 @@ class Recent(fuzzcore.Scheduler):
 class Stack(Uniform):
     """Take the seeds in turn, and pick each seed's newest entry that has tries left (DeepTest).
 
-    tries: after this many picks in a row without a gain, the entry before it is picked instead.
+    tries: how many picks in a row an entry may have without a gain. Then the seed's next older
+      entry is picked instead. The seed itself never runs out of tries.
     """
 
     unguided = False

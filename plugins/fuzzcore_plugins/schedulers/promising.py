@@ -15,10 +15,10 @@ _UNBROKEN_SEED, _CLOSER_EXAMPLE = 30, 0.05
 #: The extra reward for a new class pair. It is multiplied by the queue's entries per class pair,
 #: so that a pair counts for more where there are few of them.
 _NEW_PAIR = 3
-#: The likelihood of success for entries without a goal: one that added coverage, and a seed
-#: itself. An entry with a goal and an average gap has about 1.
+#: The likelihood of success for an entry without a goal that added coverage, and for a seed itself.
+#: An entry with a goal has about 1 if its *gap*, the margin that it still lacks, is average.
 _NO_GOAL, _SEED = 0.5, 0.07
-#: A batch picks one entry at most this often, unless the queue is too short to fill it otherwise.
+#: The most picks of one entry in a batch, unless the queue is too short to fill the batch that way.
 _MOST_COPIES = 8
 #: Only the best mutant of an entry is kept, so each further pick is worth less. The penalty grows
 #: with the mutator's cost, because an expensive mutator's results depend less on luck.
@@ -75,7 +75,11 @@ class Promising(fuzzcore.Scheduler):
         return log_likelihoods.add_(rewards.mul_(progress).div_(efforts.add_(40)).log_())
 
     def _best_of_untried_seeds(self, queue: fuzzcore.Queue, worth: Tensor) -> Tensor:
-        """Return the best entry of each seed that has had no sample, in order of falling worth."""
+        """Return the best entry of each seed that has had no sample, in order of falling worth.
+
+        Entries that were picked `_MOST_COPIES` times are left out, so that a seed whose mutants
+        are all dropped does not come first for ever.
+        """
         (entries,) = (~queue.tried & (queue.picks < _MOST_COPIES)).nonzero(as_tuple=True)
         if not len(entries):
             return entries

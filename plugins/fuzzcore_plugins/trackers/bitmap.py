@@ -38,13 +38,13 @@ class Bitmap(fuzzcore.Tracker):
         )
         #: `[bits]`: how much each bit adds to the coverage. None means 1 for every bit.
         self.weights: Tensor | None = None
-        #: The result of `coverage`, until a bit changes.
+        #: The cached result of `coverage`, or None after a bit has changed.
         self._coverage: fuzzcore.Coverage | None = None
 
     def cover(self, rows: Tensor, bits: Tensor, row_count: int) -> Tensor:
-        """Record that `rows[i]` reached `bits[i]`, which were not covered before.
+        """Record that row `rows[i]` reached bit `bits[i]`. Pass only bits that are not yet covered.
 
-        Returns the `[row_count]` gains.
+        Returns the `[row_count]` gains. Each bit's weight goes to the first row that reached it.
         """
         gains = torch.zeros(row_count, dtype=torch.int64, device=bits.device)
         if not len(bits):

@@ -17,7 +17,10 @@ _DOUBLING_GAIN = 10_000
 
 @dataclass(frozen=True)
 class _Statistics:
-    """One layer's statistics over the rows that it has kept. The field names are stored keys."""
+    """One layer's statistics over the rows that it has kept.
+
+    Do not rename the fields: a corpus stores each under its name.
+    """
 
     rows: int
     #: `[neurons]` and `[neurons, neurons]`.
@@ -27,7 +30,7 @@ class _Statistics:
     size: float
 
     def updated(self, values: Tensor) -> "_Statistics":
-        """Return the statistics with `[rows, neurons]` more values.
+        """Return new statistics that also include the `[rows, neurons]` `values`.
 
         This is Chan's update, which stays accurate because it never subtracts two large sums.
         """

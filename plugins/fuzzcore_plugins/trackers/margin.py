@@ -9,23 +9,25 @@ from torch import Tensor
 import fuzzcore
 from fuzzcore_plugins.tasks.margins import FAR
 
-#: Once a goal is reached, the search goes on within at most this share of the finding's distance.
+#: Once a goal is reached, the search looks for a closer failure. Its radius shrinks to at most this
+#: share of the finding's distance.
 _SHRINK = 0.9
-#: While it finds no failure there, each better margin gives back this share of the lost radius.
+#: While no closer failure is found, each better margin widens that radius again, by this share of
+#: the way to the finding's distance.
 _RELAX = 0.25
-#: The gain for closing a whole gap. It is small, since most progress never ends in a finding.
-#: Bringing a finding closer gains a tenth of that.
+#: The gain for closing a whole *gap*, the margin that an entry still lacks. The gain is small,
+#: since most progress never ends in a finding. Bringing a finding closer gains a tenth of that.
 _PROGRESS_GAIN, _CLOSER_GAIN = 0.03, 0.003
 
 
 class Margin(fuzzcore.Tracker):
     """Each seed's nearest goals, such as wrong classes, and how many of them were reached.
 
-    It queues the input with the best margin for each, and then ever closer failing ones. It needs
-    no hooks. With --against, a class is reached where the models split over it. In regression, the
-    goals are each output's rise and fall.
+    For each goal it queues the input with the best margin and, once the goal is reached, failures
+    ever closer to the seed. It reads no layers. With --against, a class is reached where the models
+    disagree about it. In regression, the goals are each output's rise and fall.
 
-    near: the goals to aim at for each seed.
+    near: the number of goals to aim at for each seed.
     """
 
     any_task = per_seed = True
@@ -39,11 +41,12 @@ class Margin(fuzzcore.Tracker):
         infinite = torch.full((len(setup.seeds), self._near), torch.inf, device=setup.device)
         #: The cell's goal, or -1 if it is not in use.
         self._goals = torch.full_like(infinite, -1, dtype=torch.int64)
-        #: The margin that the seed itself lacks.
+        #: How far the seed's own margin is below 0, which is the whole way to the goal.
         self._spans = torch.ones_like(infinite)
         #: The distance of the closest failure, and the radius within which the search goes on.
         self._closest, self._radii = infinite, torch.full_like(infinite, min(setup.radius, FAR))
-        #: The best margin within that radius. It is NaN while the entry is a failure beyond it.
+        #: The best margin within that radius. It is NaN while the cell's entry is the closest
+        #: failure, which lies outside the shrunken radius.
         self._best = -infinite
 
     def update(self, trial: fuzzcore.Trial) -> fuzzcore.Cells:
@@ -72,7 +75,8 @@ class Margin(fuzzcore.Tracker):
             column[winners] for column in (rows, places, cells, failing, margins)
         )
         gains = self._record(cells, failing, trial.distances[rows], margins)
-        # Only progress towards what was aimed at says how good a move was.
+        # Progress on another goal is luck, and says nothing about the mutation. So a row gains only
+        # for a failure, for its parent's goal or, without such a goal, for the seed's first goal.
         counts = failing | is_aimed[rows, places] | ((trial.goals[rows] < 0) & (places == 0))
         gains = torch.zeros_like(trial.distances).index_add_(0, rows, gains * counts)
         is_done = self._closest.view(-1)[cells] <= self._setup.ball.least_distance * (1 + 1e-4)
@@ -108,7 +112,10 @@ class Margin(fuzzcore.Tracker):
         self._closest, self._radii = state["closest"], state["radii"]
 
     def merge(self, state: dict[str, Any]) -> None:
-        """Keep each seed's best goals: by the closest failure, and then by margin."""
+        """Merge in another copy's tables, and keep the `near` best distinct goals of each seed.
+
+        Goals are ranked by their closest failure, and then by their best margin.
+        """
         both = {name: torch.cat([mine, state[name]], 1) for name, mine in self.state_dict().items()}
 
         def sort_by(key: Tensor) -> None:
@@ -124,7 +131,11 @@ class Margin(fuzzcore.Tracker):
         self.load_state_dict({name: t[:, : self._near].contiguous() for name, t in both.items()})
 
     def _record(self, cells: Tensor, failing: Tensor, distances: Tensor, margins: Tensor) -> Tensor:
-        """Record each cell's new entry, and return what it gained."""
+        """Update each cell's radius, closest failure and best margin, and return each cell's gain.
+
+        `cells` are flat indices into the tables. The other arguments describe each cell's new
+        entry, and `failing` marks the entries that are a closer failure.
+        """
         spans, closest, radii, best = (
             table.view(-1)[cells] for table in (self._spans, self._closest, self._radii, self._best)
         )
@@ -143,21 +154,24 @@ class Margin(fuzzcore.Tracker):
         return gains * torch.where(was_reached, _CLOSER_GAIN, _PROGRESS_GAIN)
 
     def _choose_goals(self, trial: fuzzcore.Trial) -> None:
-        """Give each seed in this trial its goals, if it has none yet."""
+        """Choose the nearest goals of each seed that has none yet, and is unchanged in `trial`."""
         (rows,) = (trial.distances == 0).nonzero(as_tuple=True)
         rows = rows[self._goals[trial.seed_ids[rows], 0] < 0]
         if not len(rows):
             return
         seeds = trial.take(rows)
         goals = self._task.nearest_goals(seeds, self._near)
-        # The span is the target's own, also where models are compared.
+        # A span is measured on the target alone, even if there are models of --against.
         spans = -self._task.margins(seeds.as_own_seeds(), goals.clamp(min=0))
         spans = spans.clamp(min=1e-6 * min(1, self._setup.seeds.logit_unit))
         self._goals[seeds.seed_ids] = goals
         self._spans[seeds.seed_ids] = spans.where((goals >= 0) & ~spans.isnan(), 1)
 
     def _adopt_unexpected_classes(self, trial: fuzzcore.Trial) -> None:
-        """Let a failure in a class that was not near take the cell of one that is not reached."""
+        """Make a goal of each class in which a seed fails, if it is not among that seed's goals.
+
+        The class replaces the seed's unreached goal with the worst margin, if there is one.
+        """
         if self._near == self._task.goals_per_seed or not self._task.has_classes:
             return
         failed = trial.take(trial.failed & (trial.predicted != trial.labels))
@@ -177,7 +191,11 @@ class Margin(fuzzcore.Tracker):
 def _best_of_each_cell(
     cells: Tensor, failing: Tensor, distances: Tensor, margins: Tensor
 ) -> Tensor:
-    """Return the position of each cell's closest failure or, if it has none, of its best margin."""
+    """Return the index of the best candidate for each distinct value in `cells`.
+
+    Each argument has one value for each candidate. The best is the closest failure or, in a cell
+    without failures, the highest margin.
+    """
     by_merit = torch.where(failing, distances, -margins).argsort(stable=True)
     order = by_merit[(2 * cells + ~failing)[by_merit].argsort(stable=True)]
     cells = cells[order]

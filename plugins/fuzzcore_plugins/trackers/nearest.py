@@ -11,7 +11,7 @@ import fuzzcore
 
 #: The most distances that are computed at once.
 _BLOCK_VALUES = 2**21
-#: By default it keeps at most this many outputs, with at most this many values in all.
+#: By default the tracker keeps at most this many outputs, with at most this many values in all.
 _MOST_POINTS, _MOST_VALUES = 20_000, 2**22
 
 
@@ -26,7 +26,7 @@ def _squared_distances(points: Tensor, others: Tensor) -> Tensor:
 
 
 class Nearest(fuzzcore.Tracker):
-    """Outputs that lie far from all that were kept before (TensorFuzz). It needs no hooks.
+    """Outputs that lie far from all that were kept before (TensorFuzz). It reads no layers.
 
     distance: the squared L2 distance between logits that counts as far.
     most: the number of outputs to keep, after which nothing counts as new. By default it is
@@ -52,7 +52,10 @@ class Nearest(fuzzcore.Tracker):
         return gains
 
     def _keep_far(self, points: Tensor) -> Tensor:
-        """Keep the `[rows, outputs]` points that are far from all kept ones. Return their rows."""
+        """Keep the `[rows, outputs]` points that are far from all kept ones. Return their rows.
+
+        Points that are not finite are skipped, and no more than `most` are kept in all.
+        """
         rows = points.isfinite().all(1).nonzero().squeeze(1)
         if len(self._kept) == self._most:
             return rows[:0]

@@ -20,7 +20,8 @@ class NeuronCoverage(Bitmap):
     """Neurons whose value has been above a threshold (DeepXplore).
 
     threshold: the value above which a neuron is covered.
-    scale: layer first scales a layer's values for each input to 0..1, and none does not.
+    scale: with layer, each layer's values for an input are first scaled to 0..1. With none, the
+      raw values are used.
     """
 
     def __init__(

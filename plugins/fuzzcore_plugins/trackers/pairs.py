@@ -63,9 +63,10 @@ class Pairs(Bitmap):
         return counted.numel()
 
     def changes(self, trial: fuzzcore.Trial) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Yield each decision layer's name, and two masks of `[rows, neurons]` bool.
+        """Compare each row with its parent. Yield each decision layer's name, and two masks.
 
-        The masks show the conditions whose sign has flipped, and the decisions that have changed.
+        The masks are `[rows, neurons]` bool. They show the conditions whose sign has flipped, and
+        the decisions that have changed.
         """
         assert trial.parent is not None
         old, new = trial.parent.pre_activations, trial.pre_activations
@@ -80,7 +81,10 @@ class Pairs(Bitmap):
 
 
 class SignPairs(Pairs):
-    """`ss` and `sv`: the condition and at most `tolerance` others of its layer flip their sign."""
+    """`ss` and `sv`: a pair is covered when its condition flips its sign and its decision changes.
+
+    At most `tolerance` other conditions of that layer may flip too.
+    """
 
     def __init__(
         self, setup: fuzzcore.Setup, strongest: int | None, growth: float | None, tolerance: int
@@ -102,8 +106,8 @@ class SignPairs(Pairs):
                 flips, decisions = reached.nonzero(as_tuple=True)
                 bits = span.start + conditions[flips] * width + decisions
                 gains += self.cover(rows[flips], bits, len(trial))
-        # A row that has covered a pair need not be near any other pair. So also queue the rows
-        # whose mutants are the likeliest to cover new pairs.
+        # A row that has covered a pair may be a poor parent for covering others. So also queue the
+        # rows whose mutants are the likeliest to cover new pairs.
         prospects, best = self._prospects(trial).topk(len(trial) // _ROWS_PER_PROSPECT)
         is_kept = (gains > 0).index_fill_(0, best[prospects > 0], True)
         return fuzzcore.Cells(gains, is_kept.nonzero().squeeze(1))
@@ -134,9 +138,9 @@ class SignPairs(Pairs):
 
 
 class DistancePairs(Pairs):
-    """`ds` and `dv`: no condition flips its sign.
+    """`ds` and `dv`: a pair is covered when its decision changes and no condition flips its sign.
 
-    A decision that changes then covers all of its pairs at once, so one bit stands for them all.
+    A decision thus covers all of its pairs at once, so one bit stands for them all.
     """
 
     def __init__(self, setup: fuzzcore.Setup, strongest: int | None, growth: float | None) -> None:
@@ -155,7 +159,7 @@ class DistancePairs(Pairs):
 def sign_sign(
     setup: fuzzcore.Setup, *, tolerance: Tolerance = 0, strongest: Count | None = None
 ) -> fuzzcore.Tracker:
-    """Pairs where one neuron's change of sign came with one in the next layer (DeepCover).
+    """Pairs of neurons in adjacent layers that changed their signs together (DeepCover).
 
     tolerance: how many other neurons of the first layer may change their sign too.
     strongest: count only the pairs along this many of each neuron's strongest incoming weights.

@@ -84,14 +84,16 @@ def _read(path: Path) -> onnx.ModelProto:
 def _to_torch(
     proto: onnx.ModelProto, source: onnx.ValueInfoProto, batch: int | None, shape: Shape
 ) -> tuple[nn.Module, bool]:
-    """Return the graph as a torch module, and whether its rows are known to be independent.
+    """Return the graph as a torch module, and whether a row's outputs are known to be repeatable.
+
+    They are if a test shows that they do not depend on the other rows of the batch.
 
     Raises:
         Unsupported: If the graph cannot be converted faithfully.
     """
     graph, kind = proto.graph, source.type.tensor_type.elem_type
     types = {kind, *(tensor.data_type for tensor in graph.initializer)}
-    # What matters in reduced precision is the rounding of the kernels that will be deployed.
+    # A model in reduced precision stays in onnxruntime, because torch would round differently.
     if onnx.TensorProto.FLOAT16 in types or any(_QUANTISED.search(n.op_type) for n in graph.node):
         raise Unsupported("it is quantised or in half precision")
     unknown = {
@@ -122,7 +124,8 @@ def _to_torch(
 def _check_against_runtime(module: nn.Module, path: Path, batch: int | None, shape: Shape) -> None:
     """Raise `Unsupported` if the module's outputs differ from those of onnxruntime.
 
-    A wrong conversion would give false findings. The check needs a known input shape.
+    A wrong conversion would give false findings. The check uses one random batch. It is skipped if
+    the input's shape is not fully known, or if onnxruntime is missing or cannot run the file.
     """
     if not (shape and all(shape)):
         return
@@ -139,7 +142,10 @@ def _check_against_runtime(module: nn.Module, path: Path, batch: int | None, sha
 def _as_black_box(
     proto: onnx.ModelProto, path: Path, batch: int | None, shape: Shape, reason: str
 ) -> fuzzcore.Model:
-    """Return the file as a black box, and warn that it is not converted because of `reason`."""
+    """Return the file as a black box, and warn that it is not converted because of `reason`.
+
+    Raise `InputError` if onnxruntime is missing, or cannot load the file either.
+    """
     # Dynamic quantisation takes its scales from the whole batch, so each row must run alone.
     is_dynamic = any("DynamicQuantize" in node.op_type for node in proto.graph.node)
     try:

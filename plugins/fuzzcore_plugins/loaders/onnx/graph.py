@@ -95,12 +95,18 @@ class GraphBuilder:
         return [node for node in nodes if node.output[0] not in gates]
 
     def _sole_producer(self, name: str, kinds: tuple[str, ...]) -> onnx.NodeProto | None:
-        """Return the node that computes a value that is used once, if it is of these kinds."""
+        """Return the node that computes the value `name`, or None.
+
+        It is None unless the node's operator is in `kinds`, and the value has exactly one use.
+        """
         node = self._producers.get(name)
         return node if node and node.op_type in kinds and self._uses[name] == 1 else None
 
     def _add(self, proto: onnx.NodeProto) -> None:
-        """Convert one node, and append its layers to the graph."""
+        """Convert one node, and append its layers to the graph.
+
+        A node with only constant inputs is computed instead, and a batch norm may be folded away.
+        """
         node = Node(proto, self._constants, self._opset, self._fixed_batch)
         converted: Any = OPERATORS[proto.op_type](node)
         if node.unread:

@@ -49,8 +49,8 @@ class ChannelNorm(nn.BatchNorm1d):
 class SamePadding(nn.Module):
     """ONNX's SAME_UPPER and SAME_LOWER padding, which depends on the input's size.
 
-    It pads each axis so that a window of that span gives `ceil(size / stride)` outputs. An odd
-    value goes at the end if `upper`, and otherwise at the start.
+    It pads each axis with `value`, so that a window of that axis's span gives `ceil(size / stride)`
+    outputs. If the padding is odd, the extra one goes at the end if `upper`, and else at the start.
     """
 
     def __init__(self, spans: list[int], strides: list[int], upper: bool, value: float) -> None:
@@ -111,7 +111,8 @@ def _with_weights(layer: nn.Module, weight: Tensor, bias: Tensor | None) -> nn.M
 def mark_folded(layer: nn.Module, sizes: Tensor) -> None:
     """Tell `verify` that the layer's weights were computed from the file's, and so are rounded.
 
-    `sizes` holds, for each output channel, the sum of the absolute terms of its bias.
+    `sizes` holds, for each output channel, the sum of the magnitudes of the terms that were added
+    to give its bias. `verify` bounds the rounding error from them.
     """
     layer.register_buffer("folded_sizes", sizes.detach(), persistent=False)
 
@@ -182,7 +183,7 @@ def response_norm(node: Node) -> nn.Module:
 
 
 def _pool_window(node: Node, fill: float) -> tuple[int, dict[str, Any], nn.Module | None]:
-    """Return the rank of a pool's window, and then what `_window` returns."""
+    """Return a pool's number of axes, its torch layer's arguments, and a padding layer or None."""
     kernel = node.attribute("kernel_shape")
     geometry, padding = _window(node, kernel, fill, is_pool=True)
     geometry["ceil_mode"] = bool(node.attribute("ceil_mode", 0))

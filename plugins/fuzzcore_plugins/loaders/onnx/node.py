@@ -70,6 +70,10 @@ class Node:
         return self.constant(index) if index in self.inputs else None
 
     def setting(self, name: str, index: int, default: Any = None) -> Any:
-        """Take a value that is an attribute in older opsets and an input in newer ones."""
+        """Take the constant input `index` or, if the node lacks it, the attribute `name`.
+
+        Many settings are attributes in older opsets, and inputs in newer ones. The result is a
+        Python value, or `default` if the node has neither.
+        """
         value = self.optional_constant(index)
         return self.attribute(name, default) if value is None else value.tolist()

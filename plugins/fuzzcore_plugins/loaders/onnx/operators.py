@@ -1,6 +1,7 @@
 """The table of the ONNX operators that can be converted, and the simpler converters.
 
-A converter takes a `Node`. It returns a layer or a function, or a list of them to run in order.
+A converter takes a `Node`. It returns a layer or a function, or a list of them to run in order, in
+which None is skipped.
 """
 
 from collections.abc import Callable
@@ -96,7 +97,7 @@ def _selu(node: Node) -> Function:
 def _softmax(layer: Callable[[int], nn.Module], node: Node) -> Function:
     if node.opset >= 13:
         return layer(node.attribute("axis", -1))
-    # In older opsets it runs over all axes from `axis` on, taken as one.
+    # In older opsets, the softmax runs over all axes from `axis` on, flattened into one.
     axis, over_last = node.attribute("axis", 1), layer(-1)
     return lambda x: over_last(x.flatten(axis)).view(x.shape)
 

@@ -18,7 +18,7 @@ class Runtime(nn.Module):
 
     Args:
         path: The ONNX file.
-        digest: A digest of the graph and its weights.
+        digest: A hash of the graph and its weights, by which a corpus recognises the model.
         rows: How many rows each call of the session gets, or None for the whole batch. Set it if
             the file fixes the batch size, or if the rows of a batch affect each other.
 
@@ -49,8 +49,8 @@ class Runtime(nn.Module):
             import onnxruntime
 
             options = onnxruntime.SessionOptions()
-            options.log_severity_level = 4  # It need not log its errors, since it raises them too.
-            # Its idle threads would spin, and take the cores from torch's.
+            options.log_severity_level = 4  # Errors are raised, so they need not be logged too.
+            # onnxruntime's idle threads would spin, and take the cores from torch's threads.
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
             options.intra_op_num_threads = self._threads = torch.get_num_threads()
             providers = ["CPUExecutionProvider"]
@@ -74,7 +74,7 @@ class Runtime(nn.Module):
         }
 
     def _run(self, part: Tensor) -> list[NDArray[Any]]:
-        """Run one batch, which is padded to `rows` with copies of its own rows."""
+        """Run one batch, padded to `rows` with copies, and return each output without padding."""
         filled = part[torch.arange(self._rows or len(part), device="cpu") % len(part)]
         feed = {self._input.name: filled.numpy().astype(self._type, order="C")}
         return [

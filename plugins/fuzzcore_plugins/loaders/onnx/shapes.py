@@ -20,8 +20,9 @@ _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate"}
 def _with_settings(node: Node, function: Function, *names: str) -> Function:
     """Return a function that calls `function(x, *settings)`, with one setting for each name.
 
-    A setting comes from the attribute of that name or from the node's next input, which may be a
-    constant or be computed while the model runs. A setting that the node lacks is None.
+    The nth setting comes from the node's nth input after `x`, which may be a constant or be
+    computed while the model runs, or else from the attribute of that name. Without either, it is
+    None.
     """
     computed = [index for index in node.inputs if index and not node.is_constant(index)]
     fixed = {

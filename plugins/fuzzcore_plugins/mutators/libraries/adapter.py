@@ -19,12 +19,13 @@ from torch import Tensor, nn
 import fuzzcore
 from fuzzcore_plugins.mutators.targeted import TargetedMutator, TargetOption, mean_logits
 
-#: The assumed cost of an attack that has made no mutant yet. It is high, so it gets few seeds.
+#: The assumed work for one mutant, until the attack has made any. The number is high, so that the
+#: first batches are small.
 _FIRST_COST = 1000
 #: Unless `rows` is set, the batch grows with the number of mutants made, up to this size.
 _MOST_ROWS = 64
 _CALLS_IN_DRY_RUN = 8
-#: A change that fails only off the grid is multiplied by each of these in turn.
+#: An attack's change is multiplied by each of these in turn, until it fools the model on the grid.
 _LENGTHENINGS = (1, 1.02, 1.1, 1.25, 1.5, 2, 3, 5)
 #: The margin by which a mutant must fail, in `logit_unit`s. It is twice what a finding needs.
 _SAFE_MARGIN = 2e-3
@@ -64,7 +65,10 @@ def _suggest(name: str, known: Iterable[str]) -> str:
 
 
 class CountingModel(nn.Module):
-    """The model that a library attacks. It maps inputs in 0..1 to logits, and counts the work."""
+    """The model that a library attacks. It maps inputs in 0..1 to logits, and counts the work.
+
+    It calls `tick` on every forward and backward pass, to show that the attack has not hung.
+    """
 
     def __init__(self, logits: Callable[[Tensor], Tensor], tick: Callable[[], None]) -> None:
         super().__init__()
@@ -86,14 +90,14 @@ class CountingModel(nn.Module):
 
 
 class _StopDryRun(BaseException):
-    """Ends a dry run. It is no `Exception`, so that a library does not catch it."""
+    """Ends a dry run. It is not an `Exception`, so a library's `except Exception` lets it pass."""
 
 
 @contextmanager
 def _seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators, from which libraries draw, and silence warnings.
 
-    Both belong to the user's program, so they are restored afterwards.
+    The generators and the warning filters belong to the user's program, so they are restored.
     """
     python_state, numpy_state = random.getstate(), np.random.get_state()
     devices = [device] if device.type == "cuda" else []
@@ -146,7 +150,7 @@ class Adapter(TargetedMutator):
     def _dry_run(self) -> bool:
         """Start the attack on a fake model, and return whether it asks for gradients.
 
-        That also shows, without any query, whether the attack can run with its options.
+        This costs no query. Raise ValueError if the attack cannot run with its options.
         """
         setup, needs_gradient = self.setup, list[bool]()
 
@@ -187,7 +191,9 @@ class Adapter(TargetedMutator):
         return mutants
 
     def _starting_points(self, seeds: Tensor, rounds: Tensor, rng: torch.Generator) -> Tensor:
-        """Return the seeds in 0..1 or, after a seed's first round, a random point near it.
+        """Return where each attack starts, on the 0..1 scale.
+
+        In a seed's first round that is the seed, and later a random point within half the radius.
 
         From the seed itself, most attacks would end where they did in the round before.
         """
@@ -207,7 +213,7 @@ class Adapter(TargetedMutator):
         """Return the mutants, with each successful change made long enough to fail on the grid.
 
         An attack that seeks the least change stops at the decision boundary, and rounding often
-        takes its result back across.
+        takes its result back across. A change stays as it is if no lengthening in the ball helps.
         """
         setup = self.setup
 
@@ -229,7 +235,7 @@ class Adapter(TargetedMutator):
         return mutants
 
     def _set_totals(self, mutants: int, work: int) -> None:
-        """Record the mutants and the work so far, and declare the next call's needs from them."""
+        """Record the totals of mutants and work, and set `queries` and `least_rows` from them."""
         self._mutants, self._work = mutants, work
         if mutants and not self.uses_surrogates:
             self.queries = math.ceil(work / mutants)
@@ -237,7 +243,7 @@ class Adapter(TargetedMutator):
 
     @property
     def cost(self) -> float:
-        """The mean work for a mutant so far. No library can tell the cost in advance."""
+        """A mutant's cost in queries, from the mean work so far: no library tells it in advance."""
         row_cost = sum(model.cost for model in self.setup.surrogates) if self.uses_surrogates else 1
         return 1 + row_cost * (self._work / self._mutants if self._mutants else _FIRST_COST)
 

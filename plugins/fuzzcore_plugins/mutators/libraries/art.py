@@ -17,7 +17,10 @@ _BATCH_SIZE = 64
 
 
 def _default_options(setup: fuzzcore.Setup, attack: str, parameters: set[str]) -> dict[str, Any]:
-    """Return the options that keep an attack quiet, and its results near the campaign's ball."""
+    """Return default options that silence an attack, and give it the campaign's norm and radius.
+
+    `attack` is the name of the attack's class. Options that are not in `parameters` are left out.
+    """
     options: dict[str, Any] = {
         "verbose": False,
         "attacker_params": {"verbose": False},

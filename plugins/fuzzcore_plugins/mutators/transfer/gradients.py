@@ -19,10 +19,11 @@ from fuzzcore_plugins.mutators.targeted import mean_logits
 
 Ensemble = Literal["logits", "gradients"]
 #: Takes `[rows, outputs]` logits, and the `[rows]` seeds that they belong to, as positions in the
-#: batch of seeds. Returns the sum over the rows, which the attack raises.
+#: batch of seeds. Returns the loss summed over the rows, which the attack maximises.
 Loss = Callable[[Tensor, Tensor], Tensor]
 
-#: If the top logit led by more, the gradient of a float32 cross-entropy would round to zero.
+#: Logits are scaled down until the top one leads by at most this. With a wider lead, the gradient
+#: of a float32 cross-entropy would round to zero.
 _WIDEST_LEAD = 60.0
 #: DMI's authors pad 299 pixels to 330.
 _DMI_LEAST_SCALE = 299 / 330
@@ -31,7 +32,10 @@ _TMI_SIGMAS = 3
 
 
 def class_loss(classes: Tensor, is_targeted: bool, temperature: float) -> Loss:
-    """Return the loss that leads towards each seed's entry in `classes`, or else away from it."""
+    """Return a cross-entropy loss that leads away from each seed's entry in `classes`.
+
+    With `is_targeted`, it leads towards that class. Logits are divided by at least `temperature`.
+    """
 
     def loss(logits: Tensor, seed_rows: Tensor) -> Tensor:
         top = logits.detach().topk(2, dim=1).values
@@ -43,7 +47,10 @@ def class_loss(classes: Tensor, is_targeted: bool, temperature: float) -> Loss:
 
 
 def regression_loss(outputs: int, parents: fuzzcore.Parents) -> Loss:
-    """Return a loss that drives one output down or up. A seed's rounds take those goals in turn."""
+    """Return a loss that drives one output of each seed down or up.
+
+    Each round takes the seed's next goal, so that in time every output is driven both ways.
+    """
     goals = (parents.seed_ids + parents.rounds) % (2 * outputs)
     columns, signs = goals[:, None] // 2, 2 * (goals[:, None] % 2) - 1
     return lambda values, rows: (values.gather(1, columns[rows]) * signs[rows]).sum()
@@ -56,7 +63,7 @@ def normalise_(gradients: Tensor) -> Tensor:
 
 
 def random_resize(images: Tensor, probability: float, rng: torch.Generator) -> Tensor:
-    """Shrink some of the images a little, and place each at random on a black background (DMI)."""
+    """With `probability`, shrink each image a little and place it at random on black (DMI)."""
     uniform = torch.rand((len(images), 4), generator=rng, device=images.device)
     scales = 1 - uniform[:, 1:2] * (1 - _DMI_LEAST_SCALE)
     zooms = torch.where(uniform[:, :1] < probability, 1 / scales, 1)
@@ -90,7 +97,10 @@ class SurrogateGradients:
     _has_warned: bool = False
 
     def at(self, inputs: Tensor, seed_rows: Tensor, loss: Loss, step: fuzzcore.Step) -> Tensor:
-        """Return the finite gradient of `loss` for each input. `seed_rows` are passed to `loss`."""
+        """Return the gradient of `loss` for each input. `seed_rows` are passed to `loss`.
+
+        NaN and infinite values become 0, with a warning the first time.
+        """
         models = step.surrogates
         if self.ensemble == "logits" or len(models) == 1:
             return self._through(models, inputs, seed_rows, loss, step)
@@ -121,7 +131,7 @@ class SurrogateGradients:
         return total.contiguous()
 
     def warn_once(self, problem: str) -> None:
-        """Warn that some gradients are useless. `problem` says what they are, such as "zero"."""
+        """Warn that some gradients are `problem`, such as "zero". Only the first call warns."""
         if not self._has_warned:
             self._has_warned = True
             names = ", ".join(surrogate.name for surrogate in self.setup.surrogates)

@@ -150,9 +150,10 @@ class Transfer(TargetedMutator):
     def _ascend(
         self, seeds: Tensor, is_repeat: Tensor, loss: gradients.Loss, step: fuzzcore.Step
     ) -> tuple[Tensor, Tensor]:
-        """Take all steps. Return the mutants, and `[rows]` bool: which ever had a gradient.
+        """Take all steps. Return the mutants, and `[rows]` bool: whether any step had a gradient.
 
-        `is_repeat` marks the seeds that were attacked in an earlier round.
+        `is_repeat` marks the seeds that were attacked in an earlier round. These start from a
+        random point near the seed.
         """
         space = self.setup.space
         starts = space.to_unit(seeds)
@@ -182,7 +183,7 @@ class Transfer(TargetedMutator):
 
 
 def _method(summary: str, **settings: Any) -> partial[Transfer]:
-    """Return a factory for `Transfer` with other defaults, and with its own description."""
+    """Return a factory for `Transfer` with `settings` as defaults. Users are shown `summary`."""
     method = partial(Transfer, **settings)
     method.__doc__ = f"{summary}\n\nIt is `transfer` with other defaults, and has the same options."
     return method

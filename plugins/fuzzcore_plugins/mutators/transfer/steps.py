@@ -24,7 +24,10 @@ _PATH_LENGTHS = {"linf": 0.5, "l2": 2.5, "l1": 2.5, "l0": 2.5}
 
 
 def epsilon(setup: fuzzcore.Setup) -> float:
-    """Return the papers' epsilon: the radius of the largest L-infinity ball in the campaign's."""
+    """Return the papers' epsilon: how far all values can move at once within the campaign's ball.
+
+    The result is at most 1. An L0 radius is treated as an L1 radius.
+    """
     power = {"linf": 0, "l2": 0.5, "l1": 1, "l0": 1}[setup.norm]
     return min(1.0, setup.radius / math.pow(setup.space.size, power))
 
@@ -36,9 +39,10 @@ def noise(rows: int, shape: tuple[int, ...], rng: torch.Generator) -> Tensor:
 
 @dataclass
 class Direction:
-    """The gradient at the point itself. One object serves one batch of seeds, for all its steps.
+    """Chooses each step's direction, which in this base class is the gradient at the point itself.
 
-    Gradients are taken a batch at a time, so memory does not grow with the number of neighbours.
+    One object serves one batch of seeds, for all its steps. Gradients are taken `batch_size` points
+    at a time, so memory does not grow with the number of neighbours.
     """
 
     #: Takes a batch of points, and the row of each point's seed. Returns their gradients.
@@ -95,7 +99,10 @@ class VarianceTuned(Direction):
 
 
 class ManyRadii(Direction):
-    """RMI's direction (TAEFuzz, equations 8 to 12): each neighbour and radius counts equally."""
+    """RMI's direction (TAEFuzz, equations 8 to 12): the mean gradient of neighbours at many radii.
+
+    The gradients are normalised, so that each neighbour and each radius counts equally.
+    """
 
     def at(self, points: Tensor, is_last_step: bool) -> Tensor:
         means = self.neighbour_means(points, normalise=True)
@@ -103,7 +110,7 @@ class ManyRadii(Direction):
 
 
 class Move:
-    """MI-FGSM's move: along the sign of the momentum or, in another norm, its steepest step.
+    """MI-FGSM's move: along the momentum's sign in L-infinity, and else by the norm's `Ascent`.
 
     One object serves one batch of seeds. `stride` is one step's share of the whole path, and
     `momentum` is the factor by which earlier directions decay. `npc` turns on TAEFuzz's NPC, which
@@ -141,7 +148,7 @@ class Move:
         return self._apply_npc(self._ascent.project(changes.flatten(1), self._seeds, self._radii))
 
     def for_grid(self, changes: Tensor) -> Tensor:
-        """Return changes that stay in the ball when they are rounded to the grid."""
+        """Return the final changes, adjusted for rounding to the grid by `Ascent.for_grid`."""
         return self._ascent.for_grid(changes.flatten(1), self._radii).view_as(changes)
 
     def _apply_npc(self, flat_changes: Tensor) -> Tensor:
@@ -153,7 +160,8 @@ class Move:
 class PatchWise(Move):
     """Patch++'s move (TAEFuzz, equations 14 and 15): long steps, without momentum.
 
-    Where a value overflows epsilon, the 8 pixels around it move too, by `spill` times a step.
+    Where a value's steps add up to more than epsilon, the 8 pixels around it move too, by `spill`
+    times a step.
     """
 
     def __init__(

@@ -34,12 +34,13 @@ class Affine(fuzzcore.Transformation):
     ) -> None:
         super().__init__(setup, low, high, grain)
         self._warp, self.border = Warp(setup.shape[1], setup.shape[2], setup.device), border
-        # A mirrored border shows some objects twice, and no matrix can tell a task about that.
+        # Other tasks move their labels, such as boxes, by `matrices`. A mirrored border shows some
+        # objects twice, which no matrix can express.
         self.any_task = border != "mirror"
 
     @abstractmethod
     def sources(self, parameters: Tensor) -> Tensor:
-        """Return the `[rows, 2, 3]` source matrices, which `warp.py` defines."""
+        """Return `[rows, 2, 3]` matrices that map each result pixel to its source (`warp.py`)."""
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         return self._warp.bilinear(images, self.sources(parameters), self.border)
@@ -141,7 +142,7 @@ class Resampling(Affine):
 
     @cached_property
     def _nearest_cases(self) -> Tensor:
-        """One amount for each distinct warp. These do not depend on the seed."""
+        """A sweep's amounts, which give every nearest-neighbour warp. They suit every seed."""
         _, height, width = self.setup.shape
         x, y, _ = self._warp.points.double()
         points = self.change_points(x, y, ((width - 1) / 2, (height - 1) / 2))
@@ -154,7 +155,8 @@ class Scale(Resampling):
 
     low, high: the zoom factor. 1 changes nothing.
     border: what fills the area that comes into view: black, the nearest edge, or a mirror image.
-    sampling: with nearest, a sweep covers every real amount, and not only those a campaign draws.
+    sampling: bilinear or nearest. With nearest, a sweep covers every real amount in the range, and
+      not only those that a campaign can draw.
     """
 
     low: Amount = 0.85
@@ -181,7 +183,8 @@ class Shear(Resampling):
 
     low, high: how far a line moves for each pixel of its height above the centre.
     border: what fills the area that comes into view: black, the nearest edge, or a mirror image.
-    sampling: with nearest, a sweep covers every real amount, and not only those a campaign draws.
+    sampling: bilinear or nearest. With nearest, a sweep covers every real amount in the range, and
+      not only those that a campaign can draw.
     """
 
     low: Amount = -0.2
@@ -204,7 +207,8 @@ class Rotate(Resampling):
 
     low, high: the angle, in degrees.
     border: what fills the area that comes into view: black, the nearest edge, or a mirror image.
-    sampling: with nearest, a sweep covers every real amount, and not only those a campaign draws.
+    sampling: bilinear or nearest. With nearest, a sweep covers every real amount in the range, and
+      not only those that a campaign can draw.
     """
 
     low: float = -15

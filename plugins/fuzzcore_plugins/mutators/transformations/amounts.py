@@ -30,10 +30,11 @@ Length = Annotated[float, BeforeValidator(_parse_length)]
 
 
 def to_pixels(length: float, side: int, least: int = 0) -> int:
-    """Convert a `Length` to pixels, keeping its sign.
+    """Convert a `Length` to pixels, keeping its sign. `side` is the image's shorter side.
 
     A share is rounded towards 0, so that it is not exceeded. But it gives at least `least` pixels,
-    so that it still has an effect on a small image.
+    so that it still has an effect on a small image. A number of pixels that is not whole, or that
+    exceeds `side`, raises ValueError.
     """
     if 0 < abs(length) < 1:
         pixels = max(least, math.trunc(abs(length) * side * (1 + 1e-9)))
@@ -51,7 +52,8 @@ def size_range(
 ) -> tuple[int, int]:
     """Convert the range of a kernel's or a square's size to pixels, for images of this shape.
 
-    `least` is the smallest size that has an effect. It is also the default for `low`.
+    `least` is the smallest size that has an effect, and a share gives at least that many pixels.
+    If `low` is None, the range starts at `least`, or at `high` if that is smaller.
     """
     ends = (high if low is None else low, high)
     first, last = (to_pixels(end, min(shape[1:]), least if end > 0 else 0) for end in ends)

@@ -36,13 +36,13 @@ _DEFAULT_LINKS = (
 )
 _STEP_SIZE = 1 + fuzzcore.Transformation.note_size
 _DEFAULT_DEPTHS = {"deephunter": 12, "deeptest": 4}
-#: DeepHunter's alpha and beta: the share of the values that may change freely, and the change that
-#: is small enough for any number of values.
+#: DeepHunter's alpha and beta. Its rule admits a mutant if less than the first share of its values
+#: has changed, or if every value has changed by less than the second number.
 _FEW_VALUES, _SMALL_CHANGE = 0.02, 0.2
-#: A kind that DeepHunter's rule admits less often than this gets a lower weight, down to the
-#: least weight. Otherwise most mutants would be thrown away.
+#: A kind that DeepHunter's rule admits less often than this rate is drawn with a lower weight, but
+#: never below the least weight. Otherwise most mutants would be thrown away.
 _GOOD_ADMISSION_RATE, _LEAST_WEIGHT = 0.5, 0.02
-#: The admission counts are scaled down to this, so that old draws fade.
+#: A pair of kinds has its counts scaled down to at most this many draws, so that old draws fade.
 _MOST_COUNTED = 1e5
 #: For DeepTest: the most kinds that wait to be used again, and a weight that forces a draw.
 _MOST_WAITING, _FORCING_WEIGHT = 4096, 1e12
@@ -82,7 +82,7 @@ class Chain(fuzzcore.Mutator):
     rule: deephunter adds one transformation at a time, and at most one that moves pixels. It
       compares the mutant with the seed after that move: fewer than 2% of the values may differ,
       or else no value may differ by 20% of the range. deeptest adds two at a time, and uses each
-      kind once. The first of the two is of a kind that has raised coverage.
+      kind once. If possible, the first of the two is of a kind that has raised coverage.
     of: the transformations to use, which may be your own. By default, all built-ins but reflect.
     depth: the most transformations on one seed. By default 12 for deephunter and 4 for deeptest.
     NAME: a link's range, as in rotate=-5:5, or another of its options, as in blur.kind=box.
@@ -107,7 +107,7 @@ class Chain(fuzzcore.Mutator):
             link.matrices(torch.tensor([[link.low, 0.0, 0.0]], device=device)) is not None
             for link in links
         )
-        #: `[kinds]` bool.
+        #: `[kinds]` bool: whether each kind's link is `geometric`, that is, moves pixels.
         self._is_geometric = torch.tensor([False, *(k.geometric for k in links)], device=device)
         #: For DeepTest: the kinds that have raised coverage and wait to be used, oldest first.
         self._waiting = torch.empty(0, dtype=torch.int64, device=device)
@@ -177,9 +177,9 @@ class Chain(fuzzcore.Mutator):
     ) -> Tensor:
         """Draw a kind for each row by `[rows, kinds]` weights, and add that step in place.
 
-        Returns the `[rows]` kinds, with 0 where no step was allowed. Every step must end on the
-        grid, so that the notes can repeat it. The engine rounds the last step, and `snap` rounds
-        an earlier one.
+        Both `images` and `steps` are changed. Returns the `[rows]` kinds, with 0 where no step was
+        allowed. Every step must end on the grid, so that the notes can repeat it. The engine rounds
+        only the finished mutant, so pass `snap` to round the images if another step follows.
         """
         weights = weights * self._allowed_kinds(steps)
         weights[:, 0] = ~weights.any(1)
@@ -209,14 +209,17 @@ class Chain(fuzzcore.Mutator):
                 yield link, rows, step[rows, 1:]
 
     def _apply_steps(self, images: Tensor, steps: Tensor) -> Tensor:
-        """Apply the steps to the images in place, and return the images."""
+        """Apply the steps to the images in place, rounding to the grid after each. Return them."""
         for link, rows, parameters in self._replay(steps):
             changed = link.apply(images.index_select(0, rows), parameters)
             images.index_copy_(0, rows, self._space.snap(changed))
         return images
 
     def admits(self, samples: fuzzcore.Samples) -> Tensor | None:
-        """Check DeepHunter's rule, and count how often each kind passes it."""
+        """Return `[rows]` bool: which samples obey DeepHunter's rule. For DeepTest, return None.
+
+        Also count how often each kind passes, which sets the weights of later draws.
+        """
         if self._rule != "deephunter":
             return None
         steps = self._as_steps(samples.notes)
@@ -242,7 +245,7 @@ class Chain(fuzzcore.Mutator):
         return answers
 
     def matrices(self, notes: Tensor) -> Tensor | None:
-        """Compose the matrices of each row's steps."""
+        """Return the product of the matrices of each row's steps, or None if no link has any."""
         if not self._can_move:
             return None
         composed = torch.eye(3, device=notes.device).repeat(len(notes), 1, 1)

@@ -11,7 +11,8 @@ import fuzzcore
 
 #: Change points that are closer than this are the same point, computed in two ways.
 _SAME_POINT = 1e-12
-#: Where an interval has room, its case lies between these distances from its milder end.
+#: The amount chosen from an interval lies between these two distances from the interval's end
+#: that is nearer to the neutral amount, if the interval is long enough.
 _NEAREST, _FARTHEST = 1e-5, 1e-3
 _MOST_POINTS = 50_000_000
 
@@ -39,7 +40,10 @@ def rounding_points(starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def level_change_points(levels: Tensor, slopes: Tensor, low: float, high: float) -> Tensor:
-    """Return the amounts in low..high at which some `levels + amount * slopes` rounds otherwise."""
+    """Return the amounts in low..high at which some `levels + amount * slopes` changes its level.
+
+    Each value is clipped to 0..255 and rounded. Amounts just outside the range may be included.
+    """
     rows, points = rounding_points(
         (levels + low * slopes).clamp(0, 255), (levels + high * slopes).clamp(0, 255)
     )
@@ -49,8 +53,8 @@ def level_change_points(levels: Tensor, slopes: Tensor, low: float, high: float)
 def one_per_interval(change_points: Tensor, low: float, high: float, neutral: float) -> Tensor:
     """Return `[cases]` float64 amounts that give every image of the range low..high.
 
-    They are the mildest amount, both ends of the range, and a short decimal from each interval
-    between the float64 `change_points`.
+    They are the amount nearest to `neutral`, which is the amount that changes nothing, both ends of
+    the range, and a short decimal from each interval between the float64 `change_points`.
     """
     inner = change_points[(change_points > low) & (change_points < high)].sort().values
     edges = torch.cat([inner.new_tensor([low]), inner, inner.new_tensor([high])])

@@ -96,9 +96,9 @@ class Noise(fuzzcore.Transformation):
 
 
 class Pixels(fuzzcore.Transformation):
-    """Set a few values at random, like faulty pixels of a sensor.
+    """Replace a few randomly chosen values with random ones, like faulty pixels of a sensor.
 
-    low, high: the number of values. By default it is up to 1% of them.
+    low, high: the number of values to replace. By default it is up to 1% of the image's values.
     """
 
     additive = any_task = True

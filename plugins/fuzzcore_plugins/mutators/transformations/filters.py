@@ -29,7 +29,8 @@ _BEST_QUALITY = 100
 def _to_opencv(images: Tensor, as_levels: bool) -> Array:
     """Return images as OpenCV takes them: `[images, height, width, channels]`, uint8 or float32.
 
-    Unless there are three channels, each channel becomes a grey image of its own.
+    With `as_levels` they are uint8 in 0..255. Unless there are three channels, each channel becomes
+    a grey image of its own.
     """
     if images.shape[1] != 3:
         images = images.flatten(0, 1)[:, None]
@@ -45,7 +46,7 @@ def _from_opencv(arrays: Array, like: Tensor) -> Tensor:
 
 
 class Filter(fuzzcore.Transformation):
-    """A transformation that runs a kernel over the image. With `odd`, its size is always odd.
+    """A transformation that runs a kernel over the image. With `odd`, only odd kernels are used.
 
     The first parameter is the kernel's size, and a size of 1 changes nothing. The second is a whole
     number that picks a *variant*, such as the direction of a motion blur.
@@ -87,7 +88,7 @@ class Filter(fuzzcore.Transformation):
     def critical(self, image: Tensor) -> Tensor:
         """List every size with each of its variants."""
         sizes = self.every_amount()[:: 2 if self._odd else 1]
-        # These stand in for the random numbers, and are close enough to hit every variant.
+        # These stand in for the random numbers, and lie close enough together to hit every variant.
         uniform = (torch.arange(_ANGLES, device=sizes.device) + 0.5) / _ANGLES
         cases = torch.cartesian_prod(sizes, uniform, sizes.new_zeros(1))
         cases[:, 1] = self.variants(cases)
@@ -100,14 +101,20 @@ class Filter(fuzzcore.Transformation):
         return milder
 
     def matrices(self, notes: Tensor) -> Tensor | None:
-        """Report that an even kernel, having no middle pixel, shifts the image by half a pixel."""
+        """Return a shift of half a pixel for each even kernel, which has no middle pixel.
+
+        Return None if the filter has only odd kernels, which move nothing.
+        """
         if self._odd:
             return None
         shifts = torch.where(notes[:, 0] % 2 == 0, 0.5, 0)
         return affine_matrices(notes.float(), (1, 0, shifts), (0, 1, shifts))
 
     def variants(self, parameters: Tensor) -> Tensor:
-        """Return `[rows]` variants, given the sizes and, as second parameter, numbers in 0..1."""
+        """Choose `[rows]` variants, given each row's size and then a random number in 0..1.
+
+        By default a filter has only variant 0.
+        """
         return torch.zeros_like(parameters[:, 1])
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
@@ -136,7 +143,8 @@ class Filter(fuzzcore.Transformation):
 class Blur(Filter):
     """Blur with a box, Gaussian or bilateral kernel.
 
-    low, high: its size, in pixels or, if below 1 or with %, as a share of the shorter side.
+    low, high: the kernel's size, in pixels or, if below 1 or with %, as a share of the
+      shorter side.
     kind: with any, each mutant gets one of the three at random. Only a box can have an even size.
     """
 
@@ -255,7 +263,8 @@ class Motion(Filter):
 def _line_kernel(length: int, direction: int) -> Array:
     """Return a `[length, length]` kernel that averages along a line through its middle.
 
-    The line is a row of points one pixel apart. Each is shared among the four pixels around it.
+    The line's angle is `direction * 180 / _ANGLES` degrees. It is a row of points one pixel apart,
+    and each point's weight is shared among the four pixels around it.
     """
     offsets, angle = np.arange(length) - length // 2, direction * math.pi / _ANGLES
     down, across = (

@@ -1,4 +1,4 @@
-"""Random patterns that one number selects, so that a mutant's notes can make it again."""
+"""Noise patterns that one number selects, so that a mutant can be made again from its notes."""
 
 import math
 

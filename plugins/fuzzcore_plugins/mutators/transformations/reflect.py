@@ -13,7 +13,7 @@ from fuzzcore_plugins.mutators.transformations.warp import affine_matrices
 
 
 class Reflect(fuzzcore.Transformation):
-    """Mirror the image. That changes the meaning of text and digits, so no preset does it.
+    """Mirror the image. That changes the meaning of text and digits, so no preset mirrors.
 
     low, high: 1 mirrors the image, and 0 does not.
     axis: horizontal swaps left and right, and vertical swaps top and bottom.
@@ -48,7 +48,10 @@ class Reflect(fuzzcore.Transformation):
             self._new_classes = self._swapped_classes(swap or [])
 
     def _output_signs(self, negate: str | list[int] | None) -> Tensor:
-        """Return the `[outputs]` factors, 1 or -1, that mirroring puts on the right answer."""
+        """Return the `[outputs]` factors, 1 or -1, by which mirroring multiplies the right answer.
+
+        Also check the option `negate`, and mention any negation in `limits`.
+        """
         if negate is None:
             raise ValueError(
                 "it cannot know what a mirror does to the answer. Write reflect:negate=true "
@@ -64,7 +67,10 @@ class Reflect(fuzzcore.Transformation):
         return torch.tensor([-1.0 if n in negate else 1.0 for n in outputs]).to(self.setup.device)
 
     def _swapped_classes(self, swap: list[int]) -> Tensor:
-        """Return `[classes]`: the class that each class becomes in the mirror."""
+        """Return `[classes]`: the class that each class becomes in the mirror.
+
+        Also check the option `swap`, and mention each pair in `limits`.
+        """
         classes = list(range(self.setup.classes))
         if len(swap) % 2 or len(set(swap) & set(classes)) < len(swap):
             raise ValueError(f"swap= takes pairs of distinct classes from 0 to {classes[-1]}.")

@@ -20,7 +20,8 @@ MatrixRow = Sequence[Tensor | float]
 
 _TORCH_BORDERS = {"black": "zeros", "edge": "border", "mirror": "reflection"}
 _CV_BORDERS = {"black": "BORDER_CONSTANT", "edge": "BORDER_REPLICATE", "mirror": "BORDER_REFLECT"}
-#: On a CPU, larger images go to OpenCV. It is twice as fast for each pixel, but its calls are slow.
+#: On a CPU, images with more pixels than this go to OpenCV. OpenCV is twice as fast for each pixel,
+#: but needs a slow call for each channel of each image.
 _MOST_PIXELS_IN_TORCH = 64 * 64
 
 
@@ -37,7 +38,10 @@ def opencv() -> Any:
 
 
 def affine_matrices(parameters: Tensor, x_row: MatrixRow, y_row: MatrixRow) -> Tensor:
-    """Return `[rows, 2, 3]` matrices, with the number of rows and the dtype of `parameters`."""
+    """Return `[rows, 2, 3]` matrices whose two rows are `x_row` and `y_row`.
+
+    `parameters` gives only the number of matrices, their dtype and their device.
+    """
     matrices = parameters.new_empty((len(parameters), 6))
     for column, entry in enumerate([*x_row, *y_row]):
         matrices[:, column] = entry
@@ -59,7 +63,7 @@ class Warp:
         self._uses_opencv = device.type == "cpu" and height * width > _MOST_PIXELS_IN_TORCH
 
     def bilinear(self, images: Tensor, sources: Tensor, border: Border) -> Tensor:
-        """Warp with bilinear interpolation. Images of another size are resized as well."""
+        """Warp with bilinear interpolation. The result always has this warp's height and width."""
         sources = sources.to(images.dtype)
         if self._uses_opencv and images.shape[2:] == (self._height, self._width):
             return self._bilinear_in_opencv(images, sources, border)
@@ -75,7 +79,8 @@ class Warp:
         `sources` are float64, so that a pixel changes its source at exactly the amount that a
         sweep has computed.
         """
-        # The tiny shrink keeps a source that only touches a pixel's edge on the inner side.
+        # A source may lie exactly on the edge between two pixels. The tiny shrink then picks the
+        # pixel that is nearer to the centre.
         shrunk = (1 - 2.0**-48) * sources.view(-1, 3)
         positions = (shrunk @ self.points.double()).view(len(images), 2, -1)
         indices, is_inside = [], torch.ones_like(positions[:, 0], dtype=torch.bool)
@@ -92,7 +97,10 @@ class Warp:
         return moved.view(images.shape)
 
     def forward_matrices(self, sources: Tensor) -> Tensor:
-        """Invert source matrices, and measure from the image's corner, as `matrices` must."""
+        """Return matrices that take a point of the original to its place in the result.
+
+        They are the inverses of `sources`, measured from the image's corner as `matrices` requires.
+        """
         linear, shift = sources.float().split([2, 1], 2)
         inverse = linear.inverse()
         return torch.cat([inverse, self._half_size - inverse @ (self._half_size + shift)], 2)

@@ -73,7 +73,10 @@ class Weather(fuzzcore.Transformation):
         return critical.one_per_interval(points, self.low, self.high, self.neutral)
 
     def _levels_and_slopes(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the images, and how they change for each unit of the amount, in float64 levels."""
+        """Return the images, and how each value changes for each unit of the amount.
+
+        Both are float64, on the scale 0..255. This needs a fixed mask.
+        """
         levels, (black, white) = images.double() * 255, self._halfway
         levels = levels.round_() if self.setup.space.levels else levels
         # An amount of 0.5 takes a value v in 0..1 to black + v * (white - black).
@@ -81,7 +84,7 @@ class Weather(fuzzcore.Transformation):
 
     @cached_property
     def _halfway(self) -> Tensor:
-        """`[2, 1, height, width]`: a black image and a white one, after an amount of 0.5."""
+        """`[2, 1, height, width]`: a black and a white image under the fixed mask at amount 0.5."""
         assert self._fixed is not None
         plain = torch.arange(2.0, device=self.setup.device).view(2, 1, 1, 1)
         parameters = plain.new_tensor([0.5, *self._fixed.tolist()]).expand(2, 3)

@@ -21,11 +21,12 @@ import fuzzcore
 from fuzzcore_plugins.readers.folder import is_image
 from fuzzcore_plugins.readers.tables.table import Table, is_number
 
-#: In the order in which they win a tie. The comma is last, because numbers and names hold commas.
+#: The earlier separator wins a tie. The comma is last, because numbers and names hold commas.
 _SEPARATORS = "\t;|,"
 #: The separator and the header are chosen from this many rows at the top.
 _TOP_ROWS = 40
-#: From this many columns on, NumPy parses plain numbers. Narrower tables are quick cell by cell.
+#: A table of plain numbers with at least this many columns is parsed by NumPy, for speed. Narrower
+#: tables are quick enough cell by cell.
 _WIDE = 64
 
 
@@ -41,9 +42,10 @@ class _Row(NamedTuple):
 def read_table(path: Path, options: fuzzcore.SeedOptions, names: Collection[str]) -> Table:
     """Return the table in a text file. `names` are the titles by which a header is recognised."""
     lines = options.read_text(path, "seeds file").split("\n")
-    # Lines that are no part of the table are blanked, so that the others keep their numbers.
-    lines = ["" if line.startswith("```") else line for line in lines]  # Markdown's code fence
-    declaration = re.fullmatch(r'"?sep=(.)"?\1*', lines[0].strip(" "), re.IGNORECASE)  # Excel's
+    # Markdown's code fences and Excel's `sep=` line are not part of the table. They are blanked and
+    # not removed, so that the other lines keep their numbers.
+    lines = ["" if line.startswith("```") else line for line in lines]
+    declaration = re.fullmatch(r'"?sep=(.)"?\1*', lines[0].strip(" "), re.IGNORECASE)
     if declaration:
         lines[0] = ""
     separator = declaration[1] if declaration else _choose_separator(lines)
@@ -89,13 +91,19 @@ def _split_rows(lines: Sequence[str], separator: str, first_line: int = 1) -> It
 
 
 def _usual_width(rows: Sequence[_Row]) -> int:
-    """Return the commonest number of cells above 1. The greater number wins a tie."""
+    """Return the commonest number of cells among rows with several, or 1 if no row has several.
+
+    The greater number wins a tie.
+    """
     widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
     return max(widths, key=lambda width: (widths[width], width), default=1)
 
 
 def _choose_separator(lines: Sequence[str]) -> str:
-    """Return the separator that splits the most lines into the same number of cells."""
+    """Return the separator that splits the most of the top lines into the same number of cells.
+
+    If none does so for half of those lines, and they seem to end in a number, return a space.
+    """
     top = list(itertools.islice(filter(str.strip, lines), _TOP_ROWS))
 
     def even_rows(separator: str) -> int:
@@ -114,13 +122,17 @@ def _choose_separator(lines: Sequence[str]) -> str:
 
 
 def _find_header(top: Sequence[_Row], names: Collection[str]) -> tuple[list[str] | None, int]:
-    """Return the header, or None, and the index in `top` of the first row of data."""
+    """Return the header, or None, and the index in `top` of the first row of data.
+
+    `names` are column names that mark a row as the header, in the form of `SeedOptions.plain`.
+    """
     if not top:
         return None, 0
     # `numpy.savetxt` writes its header as a comment.
     rows = [[row.cells[0].removeprefix("#").strip(), *row.cells[1:]] for row in top]
     width = _usual_width(top)
-    # A title does not fill every column. The first cell may be empty, as above a pandas index.
+    # A header fills every column, and a title above the table usually does not. A header's first
+    # cell may be empty, as above a pandas index.
     full = [i for i, cells in enumerate(rows) if len(cells) >= width and all(cells[1:width])]
 
     # In a narrow table a title may fill every column too, so look for the expected names first.
@@ -137,7 +149,7 @@ def _find_header(top: Sequence[_Row], names: Collection[str]) -> tuple[list[str]
     next_row = rows[start + 1] if start + 1 < len(rows) else []
     if _is_numbered(rows[start]) or _is_text_above_numbers(rows[start], next_row):
         return rows[start], start + 1
-    # There is no header. A short row of numbers is no title, and must not be skipped silently.
+    # There is no header. Skip titles above the first full row, but not a short row that is data.
     return None, next((index for index in range(start) if _is_data(rows[index])), start)
 
 
@@ -162,7 +174,7 @@ def _is_text_above_numbers(cells: Sequence[str], next_row: Sequence[str]) -> boo
 
 
 def _plain_numbers(lines: Sequence[str], separator: str) -> np.ndarray | None:
-    """Return the lines as a `[columns, rows]` array, or None if a cell is no finite number."""
+    """Return the lines as a `[columns, rows]` array, or None if a cell is not a finite number."""
     with contextlib.suppress(ValueError):
         values = np.loadtxt(lines, comments=None, delimiter=separator.strip() or None, ndmin=2)
         return values.T if np.isfinite(values).all() else None

@@ -26,11 +26,11 @@ _FILE_NAMES = ("file", "file name", "path", "file path", "image", "image path", 
 _LABEL_NAMES = ("label", "labels", "class", "true label", "class name", "class id", "y", "target")
 _TARGET_NAMES = ("target", "target class", "target label")
 
-#: A column without a usual title lists files if one of its first rows names an image.
+#: A column without a usual title lists files if one of this many rows at the top names an image.
 _ROWS_CHECKED_FOR_FILES = 5
 #: How many levels of subfolders are searched for images that are listed by name alone.
 _SEARCH_DEPTH = 2
-#: Shorter rows are never taken for pixels.
+#: A row with fewer values than this is never read as an image's pixels.
 _MIN_PIXELS = 100
 _TEXT_HINT = (
     "Fix it. Text needs its feature's `values` in --features, which also picks the columns."
@@ -59,7 +59,8 @@ class CsvFile(fuzzcore.Reader):
 def _labels(table: Table, columns: Sequence[int], inputs: Sequence[int] = ()) -> NDArray[Any]:
     """Return labels as `[rows]` names, or as `[rows, columns]` numbers.
 
-    The numbers in the columns `inputs` help to settle the decimal mark.
+    A single column is read as names unless most of its distinct cells look like numbers. An empty
+    cell is an error. The numbers in the columns `inputs` help to settle the decimal mark.
     """
     texts = table.texts(columns[0])
     if "" in texts:
@@ -73,7 +74,10 @@ def _labels(table: Table, columns: Sequence[int], inputs: Sequence[int] = ()) ->
 
 
 def _looks_numeric(cell: str) -> bool:
-    """Return whether a cell is meant as a number, so that (0.5) or 5% is refused and is no name."""
+    """Return whether a cell is a number, perhaps with brackets, a percent sign or a currency sign.
+
+    A label such as (0.5) or 5% is then refused as a bad number, and not taken for a class's name.
+    """
     return is_number(cell) or is_number(cell.strip("()%$\N{EURO SIGN}\N{POUND SIGN}- "))
 
 
@@ -106,7 +110,11 @@ def _read_listing(table: Table, files: int, options: fuzzcore.SeedOptions) -> fu
 
 
 def _listing_label_columns(table: Table, files: int, options: fuzzcore.SeedOptions) -> list[int]:
-    """Return the columns that `--label` names, or one with a usual title, or the only other one."""
+    """Return the label columns of a table whose column `files` lists images, or an empty list.
+
+    They are those that `--label` names, or else one with a usual title, or else the only column
+    besides `files`. Raise if several columns could be meant.
+    """
     if options.label:
         return table.select(options.label) if options.wants_labels else []
     if (named := table.find(*_LABEL_NAMES)) is not None:
@@ -165,7 +173,7 @@ def _index_images(folder: Path, by_id: bool) -> dict[str, list[str]]:
 
 
 def _fold(name: str) -> str:
-    """Return a path without its letter case, and with accents encoded as on any system."""
+    """Return the form in which paths are compared: case-folded, with accents composed (NFC)."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
@@ -178,7 +186,7 @@ def _read_rows(table: Table, options: fuzzcore.SeedOptions) -> fuzzcore.SeedData
     inputs = []
     if features and _has_titles(table):
         inputs = [_feature_column(table, feature.name) for feature in features]
-    # With `--label none`, a column that is plainly the labels is still no input.
+    # Look for the labels even with `--label none`, so that their column does not become an input.
     labels = _row_label_columns(table, inputs, options)
     target = table.find(*_TARGET_NAMES) if labels and options.wants_labels else None
     targets = [] if target is None or target in (*labels, *inputs) else [target]
@@ -210,7 +218,10 @@ def _read_rows(table: Table, options: fuzzcore.SeedOptions) -> fuzzcore.SeedData
 
 
 def _data_columns(table: Table) -> list[int]:
-    """Return all columns but those without a title, which are empty or are a pandas index."""
+    """Return the columns that have a title, or all columns if there is no header.
+
+    A column without a title is taken to be empty or a pandas index.
+    """
     return [column for column in range(table.width) if not table.header or table.header[column]]
 
 
@@ -230,7 +241,10 @@ def _feature_column(table: Table, feature: str) -> int:
 def _without_text_columns(
     table: Table, columns: list[int], options: fuzzcore.SeedOptions
 ) -> list[int]:
-    """Leave out the columns that hold no number, if exactly as many remain as the model takes."""
+    """Return `columns` without those that hold no number, if the rest fit the model's input size.
+
+    Otherwise, and always with `--features`, return `columns` unchanged.
+    """
     if options.features or not options.input_size or len(columns) <= options.input_size:
         return columns
     text = [column for column in columns if not any(map(is_number, table.texts(column)))]
@@ -285,7 +299,7 @@ def _labels_seem_first(table: Table, columns: Sequence[int]) -> bool:
 
 
 def _is_square(count: int) -> bool:
-    """Return whether this many values make a square image, in grey or in colour."""
+    """Return whether `count` values make a square grey or colour image, and are not too few."""
     sizes = [count // channels for channels in (1, 3) if count % channels == 0]
     return count >= _MIN_PIXELS and any(math.isqrt(size) ** 2 == size for size in sizes)
 
@@ -318,7 +332,10 @@ def _values(
 def _categories(
     table: Table, column: int, feature: fuzzcore.Feature, mark: DecimalMark
 ) -> list[float]:
-    """Return the number of each cell's category. A column holds only names, or only numbers."""
+    """Return the number of each cell's category, or raise for a cell that names none.
+
+    If not all cells are the feature's category names but all are numbers, return those numbers.
+    """
     cells, plain = table.texts(column), fuzzcore.SeedOptions.plain
     by_name = {name: (feature.low or 0) + index for index, name in enumerate(feature.values)}
     by_plain_name = {plain(name): number for name, number in by_name.items()}

@@ -47,7 +47,7 @@ def is_number(cell: str) -> bool:
 
 
 def _proves_mark(cell: str, mark: DecimalMark) -> bool:
-    """Return whether a cell is a number with this decimal mark, and none with the other."""
+    """Return whether a cell is a number with this decimal mark, but not with the other."""
     other: DecimalMark = "," if mark == "." else "."
     return parse_number(cell, mark) is not None and parse_number(cell, other) is None
 
@@ -76,7 +76,8 @@ class Table:
     def find(self, *names: str) -> int | None:
         """Return the column that has the first of `names` to occur in the header, or None.
 
-        Letter case matters only if it tells two columns apart.
+        Titles are compared as by `SeedOptions.plain`. If several match, the one that is spelt
+        exactly like the name wins. Without a single winner, raise `InputError`.
         """
         plain = fuzzcore.SeedOptions.plain
         for name in names:
@@ -93,8 +94,11 @@ class Table:
         return None
 
     def select(self, label: str) -> list[int]:
-        """Return the columns that `--label` names: by name, by number from 1, `first` or `last`."""
-        if (column := self.find(label)) is not None:  # a name may hold a comma
+        """Return the columns that `label`, the value of `--label`, lists with commas between them.
+
+        Each is a title, a number from 1, `first` or `last`.
+        """
+        if (column := self.find(label)) is not None:  # A single name may hold a comma.
             return [column]
         positions = {str(number + 1): number for number in range(self.width)}
         positions |= {"first": 0, "last": self.width - 1}
@@ -168,7 +172,11 @@ class Table:
         return np.array([values[cell] for cell in cells], np.float64)
 
     def cell_error(self, column: int, row: int, problem: str, hint: str) -> fuzzcore.InputError:
-        """Return the error for one cell, with its line in the file."""
+        """Return the error for one cell, with its line in the file.
+
+        `problem` is a clause such as "which is no number". An empty cell gets a standard message,
+        without `problem` or `hint`.
+        """
         cell = self.texts(column)[row]
         found = f"'{cell[:80]}', {problem}" if cell else "nothing"
         return fuzzcore.InputError(
