@@ -282,13 +282,13 @@ def _make(guard: type[G], spec: ComponentSpec, setup: Setup) -> G:
     with WatchedCall(who, is_loading=True), calling_factory(who, spec, hint):
         guarded = make_one()
         if isinstance(guarded.component, guard.contract) and guarded.hides_answers:
-            _require_independent_of_task(make_one())
+            _refuse_if_it_reads_answers(make_one())
     require_subclass(who, guarded.component, guard.contract)
     guarded.check_declarations()
     return guarded
 
 
-def _require_independent_of_task(spare: Guarded[Any]) -> None:
+def _refuse_if_it_reads_answers(spare: Guarded[Any]) -> None:
     """Raise `NotApplicable` if a component without `any_task` reads this task's labels or scores.
 
     A spare instance is called once, with the answers hidden, so that the refusal comes before

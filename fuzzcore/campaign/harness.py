@@ -143,7 +143,9 @@ def open_executor(
             stack.enter_context(eval_mode(model.module, device))
             estimator = getattr(model.module, "function", None)
             if isinstance(estimator, Estimator):
-                estimator.class_is_judged, estimator.scores_are_judged = _judged(settings.oracle)
+                estimator.class_is_judged, estimator.scores_are_judged = _what_oracles_judge(
+                    settings.oracle
+                )
             return Executor(model, task, space, device, batch_size=settings.batch_size, **options)
 
         def start_extra(flag: str, **shared: Any) -> Iterator[Executor]:
@@ -217,7 +219,7 @@ def _restore(
     return current, some, ModelInfo(target, some, layers, layer_map)
 
 
-def _judged(oracles: Sequence[str]) -> tuple[bool, bool]:
+def _what_oracles_judge(oracles: Sequence[str]) -> tuple[bool, bool]:
     """Return whether any oracle judges the class, and whether any compares scores.
 
     This goes by the text of the specs: an oracle with a numeric `tolerance` compares scores.

@@ -37,8 +37,8 @@ def save_paths(header: Header, settings: Settings) -> None:
     Objects that were passed in Python cannot be remembered. Their owner passes them again.
     """
     values = {name: getattr(settings, name) for name in settings_with(Trait.REMEMBERED)}
-    values["plugin"] = list(filter(_is_plain, settings.plugin))
-    values = {name: value for name, value in values.items() if _is_plain(value)}
+    values["plugin"] = list(filter(_can_be_saved, settings.plugin))
+    values = {name: value for name, value in values.items() if _can_be_saved(value)}
     _write(header, resolve_paths(_for_this_machine(values, settings.cluster), Path.cwd()))
 
 
@@ -170,10 +170,12 @@ def _for_this_machine(values: dict[str, Any], cluster: str | None) -> dict[str, 
     return {key: value for key, value in values.items() if key not in dropped}
 
 
-def _is_plain(value: object) -> bool:
+def _can_be_saved(value: object) -> bool:
     """Return whether a setting can be saved as JSON: text, a number, a path, or a list of them."""
     if isinstance(value, list):
-        return all(_is_plain(item["model"] if isinstance(item, dict) else item) for item in value)
+        return all(
+            _can_be_saved(item["model"] if isinstance(item, dict) else item) for item in value
+        )
     return isinstance(value, str | int | float | os.PathLike)
 
 

@@ -36,7 +36,7 @@ from fuzzcore.errors import InputError, RunError
 from fuzzcore.util.files import atomic_write
 
 #: The factor by which a float32 distance may grow when a new model or `minimize` computes it again.
-_ROUNDING = 1 + 1e-6
+_DISTANCE_TOLERANCE = 1 + 1e-6
 
 
 def pack(corpus: str | os.PathLike[str], file: str | os.PathLike[str]) -> int:
@@ -173,7 +173,7 @@ def _missing_work(new: CorpusState, old: CorpusState) -> str | None:
     )
     if new.header.model_id != old.header.model_id:
         # A new model has judged every finding again, and reopened every proof.
-        is_found = _has_as_close([*new.findings, *new.retired], [*findings, *retired])
+        is_found = _has_equally_close([*new.findings, *new.retired], [*findings, *retired])
         return None if is_found else "other or closer findings"
     if not (
         _has_findings(new.findings, findings, old.header.settings["findings_per_seed"])
@@ -218,7 +218,7 @@ def _by_seed_and_region(
     return groups
 
 
-def _has_as_close(ours: Sequence[FindingRecord], theirs: Sequence[FindingRecord]) -> bool:
+def _has_equally_close(ours: Sequence[FindingRecord], theirs: Sequence[FindingRecord]) -> bool:
     """Return whether each of `theirs` has one as close in `ours`, for the same seed and region.
 
     Keys are not compared. On another model an example may have another outcome, and so may have
@@ -226,7 +226,10 @@ def _has_as_close(ours: Sequence[FindingRecord], theirs: Sequence[FindingRecord]
     """
     groups = _by_seed_and_region(ours)
     return all(
-        any(new.distance <= old.distance * _ROUNDING for new in groups[old.seed, old.region])
+        any(
+            new.distance <= old.distance * _DISTANCE_TOLERANCE
+            for new in groups[old.seed, old.region]
+        )
         for old in theirs
     )
 

@@ -154,7 +154,9 @@ def count_unresolved(
         "unsearched": int((unsearched & unbroken & ~unconfirmed & ~by_label).sum()),
         "label_only": int(by_label.sum()),
         "unconfirmed": int(unconfirmed.sum()),
-        "unjudged": sum(_hide_a_failure(header, flags, dismissals, e) for e in dismissed.values()),
+        "unjudged": sum(
+            _dismissals_hide_a_failure(header, flags, dismissals, e) for e in dismissed.values()
+        ),
         "late": int(late.sum()),
         "one_class": _has_one_answer(header, table, flags),
         "no_skill": _is_no_better_than_constant(header, table),
@@ -164,7 +166,7 @@ def count_unresolved(
     }
 
 
-def _hide_a_failure(
+def _dismissals_hide_a_failure(
     header: Header, flags: SeedFlags, dismissals: Dismissals, findings: Sequence[FindingRecord]
 ) -> bool:
     """Return whether the dismissed findings of one seed kept another failure from being stored."""

@@ -137,7 +137,7 @@ _CRASH_CHECK_CALLS = (True, False, True, True, False, False, True, True, True, F
 #: round by chance at most once in 800 times.
 _ROUNDS_IF_FLAKY = 3
 #: The pauses between tries of a seed on a black box. They add up to ten seconds.
-_PAUSES = [0.02 * 1.25**step for step in range(22)]
+_RECOVERY_PAUSES = [0.02 * 1.25**step for step in range(22)]
 
 
 class Evaluator:
@@ -422,7 +422,7 @@ class CrashIsolator:
         target = self._target
         if error.role != target.traits.role:  # Only the target's crashes are findings.
             raise ModelError(error.cause, error.hint) from error.__cause__
-        for pause in _PAUSES:
+        for pause in _RECOVERY_PAUSES:
             try:
                 return target.run(seed)
             except ModelRaised:

@@ -36,7 +36,7 @@ _MOST_EMPTY_STEPS = 200
 #: If a tracker needs each parent to be run too, this many cheap mutants share one parent.
 _MUTANTS_PER_PAIRED_PARENT = 4
 #: Scales the noise of random rounding to under half a grid step, so a value on the grid is kept.
-_ALMOST_ONE = 0.99
+_ROUNDING_NOISE = 0.99
 #: A step that waits for the model is not stopped before this time, since that wastes its queries.
 _PATIENCE_SECONDS = 3.0
 
@@ -281,7 +281,7 @@ class Engine:
         if fills_ball and space.levels:
             # Without random rounding, changes of under half a grid step would all round to zero.
             noise = torch.rand(mutants.shape, generator=self.rng, device=mutants.device)
-            mutants = mutants + noise.sub_(0.5).mul_(_ALMOST_ONE / space.levels)
+            mutants = mutants + noise.sub_(0.5).mul_(_ROUNDING_NOISE / space.levels)
         # The mutator was free to change its parents, so they are read again.
         entries = picked[rows]
         samples = constrain(

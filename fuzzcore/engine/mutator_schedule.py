@@ -28,9 +28,9 @@ _LEAST_SHARE = 0.02
 _EVEN_SHARE = 0.6
 #: Each turn of a mutator multiplies its earlier yield and cost by this factor.
 _DECAY = 0.75
-#: If mutants are mutated further, steps stay small: at most the largest of `_FEWEST_ROWS`, the
-#: number of seeds, and the samples so far divided by `_FEWEST_STEPS`.
-_FEWEST_ROWS, _FEWEST_STEPS = 64, 256
+#: If mutants are mutated further, steps stay small: at most the largest of `_FIRST_STEP_ROWS`, the
+#: number of seeds, and the samples so far divided by `_STEPS_BEFORE_GROWTH`.
+_FIRST_STEP_ROWS, _STEPS_BEFORE_GROWTH = 64, 256
 
 
 class Turn(NamedTuple):
@@ -91,7 +91,7 @@ class MutatorSchedule:
         if self._is_search:
             # A search learns between steps, not within one, so a short search needs small steps.
             so_far = samples[: len(affordable)].sum()
-            rows = min(rows, max(_FEWEST_ROWS, self._seeds, so_far / _FEWEST_STEPS))
+            rows = min(rows, max(_FIRST_STEP_ROWS, self._seeds, so_far / _STEPS_BEFORE_GROWTH))
         rows = max(rows, min(mutator.least_rows, self._seeds))
         return Turn(index, math.ceil(min(most, rows, self._most_rows[index])), affordable[index])
 

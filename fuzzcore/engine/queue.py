@@ -24,7 +24,7 @@ from fuzzcore.corpus.storage.records import Record
 from fuzzcore.inputs.seeds import Seeds
 
 #: An entry with a goal has paid off when its gap falls to this share of what it was.
-_REAL_STEP = 0.9
+_PAYOFF_GAP_SHARE = 0.9
 #: The limits on a queue's size, unless --queue-size is given.
 _MOST_ENTRIES, _MOST_BYTES = 50_000, 2**28
 
@@ -257,7 +257,7 @@ class InputQueue:
         is_known = keys[places] == entries["keys"]
         known, new = is_known.nonzero().squeeze(1), (~is_known).nonzero().squeeze(1)
         old = positions[places[known]]
-        is_nearer = entries["gaps"][known] <= _REAL_STEP * self.columns["marks"][old]
+        is_nearer = entries["gaps"][known] <= _PAYOFF_GAP_SHARE * self.columns["marks"][old]
         paid_off = old[is_nearer | (entries["radii"][known] < self.columns["radii"][old])]
         # The cell keeps its record of what was spent on it.
         for name in ("seed_ids", "slots", "owners", "goals", "gaps", "radii"):

@@ -250,9 +250,9 @@ class Ball:
         starts = seeds.flatten(1).index_select(0, rows).mul_(levels).round_()
         change = flat.index_select(0, rows).mul_(levels).round_().sub_(starts)
         dither = self._dither(inputs.device).index_select(0, sizes[rows].long() % self.space.size)
-        shrink, slack = torch.ones_like(sizes[rows]), 2.0**-9
+        shrink, extra_shrink = torch.ones_like(sizes[rows]), 2.0**-9
         while len(rows):
-            shrink *= (limits[rows] / sizes[rows]) ** (1 / self._power) * (1 - slack)
+            shrink *= (limits[rows] / sizes[rows]) ** (1 / self._power) * (1 - extra_shrink)
             steps = torch.addcmul(dither, change, shrink[:, None]).floor_()
             sizes[rows] = (steps.square() if self.norm == "l2" else steps.abs()).sum(1)
             flat.index_copy_(0, rows, steps.add_(starts).div_(levels))
@@ -260,7 +260,9 @@ class Ball:
             rows, starts, change, dither, shrink = (
                 tensor.index_select(0, outside) for tensor in (rows, starts, change, dither, shrink)
             )
-            slack = min(1, 2 * slack)  # At 1 the change is 0, so the loop always ends.
+            extra_shrink = min(
+                1, 2 * extra_shrink
+            )  # At 1 the change is 0, so the loop always ends.
 
     def _dither(self, device: torch.device) -> Tensor:
         """Return noise in 0..1 for rounding. It is fixed, so equal mutants get equal results."""
@@ -283,18 +285,18 @@ class Ball:
             change = trimmed if fixed is None else torch.where(fixed, change, trimmed)
             sizes = torch.zeros_like(sizes)
         # Rounding to the grid can push a mutant out again, so shrink it by its measured excess, and
-        # by a further share, `slack`, that doubles each time. At 1 the change is 0, which ends the
+        # by `extra_shrink`, a share that doubles each time. At 1 the change is 0, which ends the
         # loop.
-        slack = 2.0**-10
+        extra_shrink = 2.0**-10
         while True:
-            shrink = (limits / sizes) ** (1 / self._power) * (1 - slack)
+            shrink = (limits / sizes) ** (1 / self._power) * (1 - extra_shrink)
             shrink = self._per_row(torch.where(sizes > limits, shrink, 1))
             change *= shrink if fixed is None else torch.where(fixed, 1, shrink)
             inputs = self.space.snap(seeds + change)
             sizes = self._size(inputs, seeds)
-            if slack == 1 or not (sizes > limits).any():
+            if extra_shrink == 1 or not (sizes > limits).any():
                 return inputs, sizes
-            slack *= 2
+            extra_shrink *= 2
 
     def _trim(self, change: Tensor, limits: Tensor) -> Tensor:
         """Return `change` clipped to the radius (linf), or with only its largest values (l0)."""

@@ -13,7 +13,7 @@ _USUAL_LEAD = 8
 #: With fewer rows than this, equal sums may be an accident, so the rows must sum to 1.
 _FEWEST_ROWS = 4
 #: The scores of this many seeds tell whether a model returns probabilities.
-_TELLING_ROWS = 64
+_SEEDS_CHECKED = 64
 
 
 def are_shares(scores: NDArray[Any]) -> bool:
@@ -77,7 +77,7 @@ def class_probabilities(scores: NDArray[Any], seed_scores: Any) -> NDArray[np.fl
     """
     shares = scores.astype(np.float64)
     with np.errstate(invalid="ignore"):
-        if not are_probabilities(seed_scores[:_TELLING_ROWS]):
+        if not are_probabilities(seed_scores[:_SEEDS_CHECKED]):
             shares = np.exp(shares - shares.max(1, keepdims=True))
         return np.asarray(shares / shares.sum(1, keepdims=True))
 

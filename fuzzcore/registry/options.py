@@ -204,7 +204,7 @@ def _describe_type(annotation: Any) -> str:
     if origin is Annotated:
         return _describe_type(arguments[0])
     if origin is Literal:
-        return " | ".join(map(_as_typed, arguments))
+        return " | ".join(map(_as_spec_text, arguments))
     if inspect.isclass(origin) and issubclass(origin, Sequence):
         return "a list, written a:b"
     if arguments:
@@ -212,10 +212,10 @@ def _describe_type(annotation: Any) -> str:
     return _TYPE_WORDS.get(annotation, getattr(annotation, "__name__", str(annotation)))
 
 
-def _as_typed(value: object) -> str:
+def _as_spec_text(value: object) -> str:
     """Return a value as a user would type it in a spec."""
     if isinstance(value, list | tuple):
-        return ":".join(map(_as_typed, value))
+        return ":".join(map(_as_spec_text, value))
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
@@ -296,7 +296,7 @@ def _describe_entry(entry: PluginEntry) -> dict[str, Any]:
         {
             "name": name,
             "values": _describe_type(option.annotation),
-            "default": None if option.default is _MISSING else _as_typed(option.default),
+            "default": None if option.default is _MISSING else _as_spec_text(option.default),
         }
         for name, option in _options_of(entry).items()
     ]

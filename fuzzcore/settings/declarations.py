@@ -73,7 +73,7 @@ class Setting(NamedTuple):
     #: The kind of component that its specs name, or None.
     kind: str | None
     #: Bounds on the parsed value, as keywords of `pydantic.Field`.
-    bounds: dict[str, float]
+    bounds: dict[str, Any]
 
 
 def setting(

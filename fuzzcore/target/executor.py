@@ -164,7 +164,7 @@ class Executor:
         )
         if self.budget.rows_per_call:
             self.limit_rows(self.budget.rows_per_call)
-        self._in_low_precision = self._has_warned_of_idle_layer = self._has_been_put_off = False
+        self._in_low_precision = self._has_warned_of_idle_layer = self._has_logged_retry = False
 
     def learn(self, **traits: Any) -> None:
         """Replace these fields of `traits`, after running the model has shown their values."""
@@ -379,7 +379,7 @@ class Executor:
             finally:
                 if pause is None:  # A call that raised `Retry` costs no queries.
                     self.budget.spend(len(inputs))
-            if not self._has_been_put_off:
-                self._has_been_put_off = True
+            if not self._has_logged_retry:
+                self._has_logged_retry = True
                 log.info(f"{role} asks to be called again in {pause:g} s, and will be.")
             self.budget.wait(max(_SHORTEST_PAUSE_SECONDS, pause))

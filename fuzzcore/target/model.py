@@ -265,7 +265,7 @@ class Estimator:
     """
 
     def __init__(self, estimator: Any, classes: Sequence[str] | None) -> None:
-        self._estimator, self._has_classes = estimator, bool(classes)
+        self._estimator, self._has_class_names = estimator, bool(classes)
         #: The column of each class name. Without `classes`, it is learned from the predictions.
         self._columns = {name: column for column, name in enumerate(classes or ())}
         #: Whether some oracle judges the class, and whether some oracle judges the probabilities.
@@ -305,13 +305,13 @@ class Estimator:
         if predictions.size != len(top):
             return None
         distinct, inverse = np.unique(predictions.ravel(), return_inverse=True)
-        if not self._has_classes and distinct.dtype.kind in "buif":
+        if not self._has_class_names and distinct.dtype.kind in "buif":
             if (distinct % 1).any():
                 return None
             if not self._columns and distinct.min() >= 0 and distinct.max() < width:
                 return distinct.astype(np.int64)[inverse]
         names = [as_name(prediction) for prediction in distinct.tolist()]
-        if not self._has_classes:
+        if not self._has_class_names:
             # Take the likeliest column for a new name. That holds only while the methods agree.
             for index, name in enumerate(names):
                 self._columns.setdefault(name, int(top[inverse == index][0]))
@@ -319,7 +319,7 @@ class Estimator:
             raise _estimator_error(f"the model predicts '{unknown[0]}', which has no probability.")
         columns = np.array([self._columns[name] for name in names])[inverse]
         names_share_a_column = len(set(self._columns.values())) < len(self._columns)
-        if not self._has_classes and (names_share_a_column or (columns != top).any()):
+        if not self._has_class_names and (names_share_a_column or (columns != top).any()):
             raise _estimator_error(
                 "the model's `predict` is not the class with the highest `predict_proba`, "
                 "and it has no `classes_` to say which column each class has."

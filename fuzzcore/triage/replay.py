@@ -71,7 +71,7 @@ def replay_corpus(
     # snapshot is open, a running campaign cannot reuse the database's pages.
     with SpooledTemporaryFile(max_size=2**28) as examples:
         contents, findings = _read_findings(corpus, examples)
-        mutators = {each.mutator for each in findings if _may_change_answer(each, contents)}
+        mutators = {each.mutator for each in findings if _needs_mutator(each, contents)}
         with open_replayer(contents, overrides, ("replay", corpus), findings, mutators) as replayer:
             _warn_of_wrong_seeds(replayer, findings)
             # A retired and a current finding may have the same key, so `id` tells them apart.
@@ -108,7 +108,7 @@ def _read_findings(corpus: Path, examples: IO[bytes]) -> tuple[CorpusState, list
     return contents, findings
 
 
-def _may_change_answer(finding: FindingRecord, contents: CorpusState) -> bool:
+def _needs_mutator(finding: FindingRecord, contents: CorpusState) -> bool:
     """Return whether the right answer for a finding's example may differ from its seed's.
 
     The finding's mutator must then be loaded, to give the right answer.

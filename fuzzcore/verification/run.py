@@ -128,7 +128,9 @@ def resume_proofs(
             if proof.proof_spec.radius and limits.time:
                 proof.proof_spec.time = limits.time
         contexts = [ProofContext(session, name, progress) for name in session.proofs.all]
-        return proof_driver(session, [_prepare(c, limits, into or source.path) for c in contexts])
+        return proof_driver(
+            session, [_make_prover(c, limits, into or source.path) for c in contexts]
+        )
 
     return resume(
         source,
@@ -207,7 +209,7 @@ def _prove(
         started = time.monotonic()
         _add_proof(session, name, replace(proof_spec, definition=definition))
         context = ProofContext(session, name, progress)
-        driver = proof_driver(session, [_prepare(context, limits, corpus)])
+        driver = proof_driver(session, [_make_prover(context, limits, corpus)])
         try:
             with storing as store:
                 summary = session.run(store, driver)
@@ -236,7 +238,7 @@ def _add_proof(session: Session, name: str, proof_spec: ProofSpec) -> None:
     session.proofs.all[name] = proof
 
 
-def _prepare(context: ProofContext, limits: Limits, corpus: Path | None) -> Prover:
+def _make_prover(context: ProofContext, limits: Limits, corpus: Path | None) -> Prover:
     """Return a proof's prover, store the claim's text in the proof, and lift the query limit.
 
     Raise `InputError` if the model or the mutator allows no proof.

@@ -76,7 +76,7 @@ class Sweep:
                 "Make it deterministic, and independent of the other rows of its batch.",
             )
         self._transformation = mutator.component
-        _require_complete(context, self._transformation, int(usable.argmax()))
+        _require_cases_cover_draws(context, self._transformation, int(usable.argmax()))
         context.proof.set_model(basis=_against_digest(context))
         self._limits = limits.after(self._engine.usage())
         waiting = np.flatnonzero(usable & ~self._states["done"]).tolist()
@@ -247,7 +247,9 @@ def _cases_still_pass(context: ProofContext) -> bool:
     return True
 
 
-def _require_complete(context: ProofContext, transformation: Transformation, seed: int) -> None:
+def _require_cases_cover_draws(
+    context: ProofContext, transformation: Transformation, seed: int
+) -> None:
     """Raise if a random draw of the transformation gives the seed an image that no case gives.
 
     A sweep would miss that image, and so prove nothing. This is a spot check, on one seed.

@@ -38,7 +38,7 @@ from fuzzcore.target.torch_state import choose_device
 from fuzzcore.util.parsing import shape_text
 from fuzzcore.util.result import Progress
 from fuzzcore.verification.context import Verification
-from fuzzcore.verification.solver.problem import Property, number_rows
+from fuzzcore.verification.solver.problem import Property, index_constraints
 from fuzzcore.verification.solver.solver import Solver
 
 _NAME = re.compile(r"[XY]_(0|[1-9]\d{0,8})")
@@ -349,7 +349,7 @@ class VnnlibParser:
         if not all(clauses):
             what = "is the last, and some case has no condition on the outputs"
             raise self._error(self._last_line, what)
-        rows, table = number_rows(clauses)
+        rows, table = index_constraints(clauses)
         weights = torch.zeros((len(rows), outputs), dtype=torch.float64)
         for number, row in enumerate(rows):
             for name, factor in row.terms:

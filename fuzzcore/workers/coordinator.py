@@ -94,7 +94,7 @@ class Coordinator:
                 try:
                     self._drive(jobs, workers, timer)
                 finally:
-                    _release(jobs)
+                    _drop_worker_engines(jobs)
                 if self._error:
                     raise self._error
                 if all(shard.is_finished for shard in shards):
@@ -235,7 +235,7 @@ class Coordinator:
             )
 
 
-def _release(jobs: list[_Job]) -> None:
+def _drop_worker_engines(jobs: list[_Job]) -> None:
     """Have the workers drop the shards' engines.
 
     This waits briefly, since Dask logs an error if its client closes during a task.

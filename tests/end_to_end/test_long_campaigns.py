@@ -46,7 +46,7 @@ def service(fails):
 
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
-    monkeypatch.setattr(evaluator, "_PAUSES", [0] * len(evaluator._PAUSES))
+    monkeypatch.setattr(evaluator, "_RECOVERY_PAUSES", [0] * len(evaluator._RECOVERY_PAUSES))
 
 
 @pytest.mark.slow

@@ -110,7 +110,7 @@ def test_published_instances_get_their_published_verdicts(cli, data, suite, name
             x = np.float32(result["counterexample"])
             assert ((prop.lower.numpy() <= x) & (x <= prop.upper.numpy())).all()
             outputs = onnx_scores(model, x.reshape((1, 1, 1, 5) if len(x) == 5 else (1, 784, 1)))
-            assert prop.margins(torch.from_numpy(outputs)).min() <= 0
+            assert prop.clause_values(torch.from_numpy(outputs)).min() <= 0
 
 
 def test_a_nnet_file_is_read_in_the_units_of_the_property(cli, data):

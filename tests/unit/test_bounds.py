@@ -164,7 +164,7 @@ def test_solver_verdict_on_a_tiny_network_matches_brute_force(number, split_on, 
         decision = solver.decide([shifted], 120)
         assert decision.verdict == verdict, method
         if verdict == "sat":
-            assert shifted.margins(module(decision.example.float()[None])).min() <= 0
+            assert shifted.clause_values(module(decision.example.float()[None])).min() <= 0
             assert (decision.example.abs() <= 2).all()
 
 

@@ -131,7 +131,7 @@ def test_bounds_at_a_single_point_enclose_the_float32_output(number):
     prop = Property(points.amin(0), points.amax(0), rows, 0 * rows[:, 0], torch.tensor([[0]]))
     problem = Problem.of(trace(target, points.float()).network, prop, lambda: None)
     answers = target.run(points.float()).scores.double() @ rows.T
-    assert (answers < problem.network(points) - problem.row_slack).any()
+    assert (answers < problem.network(points) - problem.constraint_slack).any()
     for name, method in METHODS.items():
         linear = method(problem, Boxes.of(points, points, problem.network))
         assert (linear.minimum(points[:, None], points[:, None]) <= answers).all(), name

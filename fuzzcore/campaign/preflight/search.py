@@ -18,7 +18,7 @@ _MUTANTS, _FEWEST_MUTANTS = 32, 8
 #: The share of the random mutants, or of a criterion's total, from which a warning is given.
 _NEARLY_ALL = 0.9
 #: A radius is suspected of being too large from this many times the default.
-_SUSPECT = 3
+_LARGE_RADIUS_FACTOR = 3
 _VALUES_TO_COMPARE = 2**28
 
 
@@ -34,7 +34,7 @@ def check_radius(setup: Setup, target: Executor, usable: Tensor, rng: torch.Gene
             f"\nOnly a few values can change at once. Raise --radius: the default is {usual:g}."
         )
     if (
-        setup.radius < _SUSPECT * usual
+        setup.radius < _LARGE_RADIUS_FACTOR * usual
         or not setup.task_plugin.has_classes
         or len(usable) < _FEWEST_MUTANTS
     ):

@@ -299,7 +299,7 @@ def limit_changes(old: Header, new: Header) -> Iterator[Change]:
 def claim_changes(old: Header, new: Header) -> Iterator[Change]:
     """Yield a change for each plugin oracle that words its claim differently in equal contexts."""
     for name in (name for name in old.components.oracles if name in new.components.oracles):
-        if not (_claim_is_kept(old, new, name) and _claim_is_kept(new, old, name)):
+        if not (_claim_matches(old, new, name) and _claim_matches(new, old, name)):
             what = f"the claim of the oracle '{name}'"
             yield Change(what, _quoted_claim(old, name), _quoted_claim(new, name))
 
@@ -310,7 +310,7 @@ def _context_of(header: Header) -> list[str]:
     return regions + [model.name for model in header.extra_models["against"]]
 
 
-def _claim_is_kept(one: Header, other: Header, oracle: str) -> bool:
+def _claim_matches(one: Header, other: Header, oracle: str) -> bool:
     """Return whether `other` has the oracle's claim as `one` has it. True if that is unknown."""
     ours, theirs = (header.components.declared.get(f"oracle/{oracle}") for header in (one, other))
     if ours is None and theirs is None:

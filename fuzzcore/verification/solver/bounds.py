@@ -136,7 +136,7 @@ def interval(problem: Problem, boxes: Boxes) -> LinearBounds:
     network, forward = problem.network, _ForwardPass(problem, boxes)
     for number, span in enumerate(network.spans):
         _tighten(problem, boxes, span, *forward.interval(number))
-    lower = forward.interval(len(network.spans))[0] - problem.row_slack
+    lower = forward.interval(len(network.spans))[0] - problem.constraint_slack
     return LinearBounds(lower.new_zeros((*lower.shape, network.input_size)), lower)
 
 
@@ -188,7 +188,7 @@ def _symbolic(problem: Problem, boxes: Boxes, is_relaxed: bool) -> LinearBounds:
         above[:, 0] += is_unstable * above_offset
         centres.append((above + below) / 2)
         radii.append((above - below) / 2)
-    return LinearBounds(below[:, 1:].transpose(1, 2), below[:, 0] - problem.row_slack)
+    return LinearBounds(below[:, 1:].transpose(1, 2), below[:, 0] - problem.constraint_slack)
 
 
 def back_substitute(
@@ -309,7 +309,7 @@ def backward(problem: Problem, boxes: Boxes) -> LinearBounds:
         box_ids, units, signs = pairs // rows, pairs % rows, torch.ones(len(pairs)).double()
         parts.append(bound_values(problem, boxes, relaxations, -1, box_ids, units, signs))
     bounds = LinearBounds.concatenate(parts).map(lambda tensor: tensor.unflatten(0, (-1, rows)))
-    return LinearBounds(bounds.slopes, bounds.offsets - problem.row_slack)
+    return LinearBounds(bounds.slopes, bounds.offsets - problem.constraint_slack)
 
 
 def _tighten_backward(
@@ -365,7 +365,7 @@ def _is_better_capped(
     return result
 
 
-def row_bounds(network: Network, prop: Property, tick: Callable[[], None]) -> Tensor:
+def constraint_bounds(network: Network, prop: Property, tick: Callable[[], None]) -> Tensor:
     """Return a lower bound on each of a property's constraints over its box, without branching.
 
     The result is `[rows]`, and bounds `prop.weights @ outputs + prop.offsets`.

@@ -125,7 +125,7 @@ def _bound_and_score(
 
     def from_highest_row(values: Tensor, steps: int) -> DualBounds:
         weights = torch.zeros_like(values).scatter_(1, values.argmax(1, keepdim=True), 1)
-        return optimise_bounds(problem, boxes, replace(initial, row_weights=weights), steps)
+        return optimise_bounds(problem, boxes, replace(initial, constraint_weights=weights), steps)
 
     minima = linear.minimum(boxes.lower[:, None], boxes.upper[:, None])
     dual = guide = from_highest_row(minima, steps)
@@ -284,7 +284,7 @@ def _without_stable_relus(problem: Problem, root: Boxes) -> tuple[Problem, Boxes
     kept = root.is_unstable[0] | (problem.is_maximum & (root.pre_upper[0] > 0))
     active = root.pre_lower[0] >= 0
     network = problem.network.without_stable_relus(kept, active)
-    slack = torch.cat([problem.slack[: len(kept)][kept], problem.row_slack])
+    slack = torch.cat([problem.slack[: len(kept)][kept], problem.constraint_slack])
     errors = _carried_errors(problem, root.errors[0], kept, ~kept & active)
     root = replace(
         root,

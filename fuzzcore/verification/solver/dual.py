@@ -44,7 +44,7 @@ class Subproblems(TensorBatch):
     alphas: Tensor
     betas: Tensor
     #: `[count, width]`: the weight of each of the clause's constraints in the sum that is bounded.
-    row_weights: Tensor
+    constraint_weights: Tensor
 
     @classmethod
     def initial(cls, problem: Problem, boxes: Boxes, clauses: Tensor) -> "Subproblems":
@@ -101,7 +101,10 @@ def optimise_bounds(
     default = Relaxation.within(boxes.pre_lower, boxes.pre_upper)
     has_alpha, has_maxima = boxes.is_unstable & ~is_maximum, bool(is_maximum.any())
     signs = start.signs.double() if start.signs.any() else None
-    alphas, row_weights = _Adam(start.alphas, rate), _Adam(start.row_weights, rate / 2)
+    alphas, constraint_weights = (
+        _Adam(start.alphas, rate),
+        _Adam(start.constraint_weights, rate / 2),
+    )
     betas: _Adam | None = None
     current, best = start, None
     for step in range(steps + 1):
@@ -130,9 +133,9 @@ def optimise_bounds(
             changes["betas"] = betas.ascend(-signs * pre_activations, step).clamp_(min=0).clone()
         if rows.shape[1] > 1:
             values = outputs.gather(1, rows)
-            gradient = values - (values * current.row_weights).sum(1, keepdim=True)
-            weights = row_weights.ascend(gradient, step).clamp_(min=1e-9)
-            changes["row_weights"] = weights.div_(weights.sum(1, keepdim=True)).clone()
+            gradient = values - (values * current.constraint_weights).sum(1, keepdim=True)
+            weights = constraint_weights.ascend(gradient, step).clamp_(min=1e-9)
+            changes["constraint_weights"] = weights.div_(weights.sum(1, keepdim=True)).clone()
         current = replace(current, **changes)
     assert best is not None
     return best
@@ -155,14 +158,14 @@ def _bound_subproblems(
     subproblems: Subproblems,
     signs: Tensor | None,
 ) -> DualBounds:
-    """Bound `row_weights @ constraints - sum(betas * signs * pre-activations)` from below.
+    """Bound `constraint_weights @ constraints - sum(betas * signs * pre-activations)` from below.
 
     `signs` are the subproblems' signs in float64, or None if nothing is assumed.
     """
     network, last = problem.network, problem.network.layers[-1]
-    rows, weights = problem.clauses[subproblems.clauses], subproblems.row_weights
+    rows, weights = problem.clauses[subproblems.clauses], subproblems.constraint_weights
     mix = weights.new_zeros((len(rows), len(last))).scatter_add_(1, rows, weights)
-    offsets = mix @ (last.bias - problem.row_slack)
+    offsets = mix @ (last.bias - problem.constraint_slack)
     offsets -= (mix * boxes.errors[:, network.neuron_count :]).sum(1)
     pre_coefficients: tuple[Tensor, ...] = ()
     if signs is not None:
@@ -250,7 +253,7 @@ def _leaf_constraints(
         return LinearBounds(linear.slopes, linear.offsets - slack[units])
 
     rows = problem.clauses[clause].unique()
-    parts = [bound(-1, rows, torch.ones_like(rows), problem.row_slack)]
+    parts = [bound(-1, rows, torch.ones_like(rows), problem.constraint_slack)]
     for number, span in enumerate(spans):
         if signs is not None and signs[span].any():
             units = signs[span].nonzero().squeeze(1)

@@ -5,7 +5,8 @@ on the real model (PGD, Madry et al. 2018). The points are random samples, or th
 branch and bound finds where its bounds are lowest. `solver` searches before it branches, and again
 between rounds. A counterexample counts only if it fails both on the real model and in float64.
 
-A margin here is that of `Property.margins`: lower is nearer to a failure, and at most 0 fails.
+A margin here is that of `Property.clause_values`: lower is nearer to a failure,
+and at most 0 fails.
 """
 
 from collections.abc import Callable
@@ -62,15 +63,15 @@ class Falsifier:
         best of the other candidates are kept for the next `explore`.
         """
         candidates = torch.cat([candidates, self._near_misses])
-        margins = self._margins(candidates).amin(1)
-        margins[:undecided] = -torch.inf
-        margins, order = margins.sort()
+        clause_values = self._clause_values(candidates).amin(1)
+        clause_values[:undecided] = -torch.inf
+        clause_values, order = clause_values.sort()
         best = candidates[order[: self._start_count]]
-        failing = int((margins[: self._start_count] <= 0).sum())
+        failing = int((clause_values[: self._start_count] <= 0).sum())
         starts, self._near_misses = best[:failing], best[failing:]
         if not failing:
             return None
-        return self._search_from(starts, self._margins(starts).argmin(1), step_scale=0.1)
+        return self._search_from(starts, self._clause_values(starts).argmin(1), step_scale=0.1)
 
     def explore(self) -> Tensor | None:
         """Search from new random points, and return an `[inputs]` counterexample, or None.
@@ -82,13 +83,13 @@ class Falsifier:
         shares[::2] = (3 * shares[::2] - 1).clamp(0, 1)  # Extremes often lie on a face of the box.
         samples = self._lower.lerp(self._upper, shares)
         outputs = torch.cat([self._network(part) for part in samples.split(_SAMPLES_AT_ONCE)])
-        ranking = self._property.margins(outputs).argsort(0)
+        ranking = self._property.clause_values(outputs).argsort(0)
         # The clauses take turns: each gets its best sample, then each its second best, and so on.
         turns, clause_count = torch.arange(self._start_count), ranking.shape[1]
         clauses, ranks = turns % clause_count, turns // clause_count % len(samples)
         near_misses, self._near_misses = self._near_misses, self._near_misses[:0]
         starts = torch.cat([samples[ranking[ranks, clauses]], near_misses])
-        clauses = torch.cat([clauses, self._margins(near_misses).argmin(1)])
+        clauses = torch.cat([clauses, self._clause_values(near_misses).argmin(1)])
         return self._search_from(starts, clauses, step_scale=1)
 
     def descend(self, points: Tensor, clauses: Tensor, step_scale: float) -> tuple[Tensor, Tensor]:
@@ -102,14 +103,17 @@ class Falsifier:
         lowest, momentum = torch.full((len(points),), torch.inf).double(), torch.zeros_like(points)
 
         def margins_of(logits: Tensor, rows: slice = slice(None)) -> Tensor:
-            return self._property.margins(logits).gather(1, clauses[rows, None]).squeeze(1)
+            return self._property.clause_values(logits).gather(1, clauses[rows, None]).squeeze(1)
 
         for step in range(_STEPS):
             self._tick()
             inputs = as_model_inputs(self._target, self._shape, points)
             logits, gradient = self._target.gradient(inputs, margins_of)
-            margins = margins_of(logits)
-            best, lowest = points.where((margins < lowest)[:, None], best), lowest.fmin(margins)
+            clause_values = margins_of(logits)
+            best, lowest = (
+                points.where((clause_values < lowest)[:, None], best),
+                lowest.fmin(clause_values),
+            )
             gradient = gradient.flatten(1).cpu() * widths
             norms = gradient.abs().sum(1, keepdim=True).clamp(min=1e-300)
             momentum = momentum / 2 + gradient / norms
@@ -119,13 +123,13 @@ class Falsifier:
 
     def _search_from(self, starts: Tensor, clauses: Tensor, step_scale: float) -> Tensor | None:
         """Descend from each start, and return the best confirmed counterexample, or None."""
-        points, margins = self.descend(starts, clauses, step_scale)
-        if not margins.min() <= 0:
+        points, clause_values = self.descend(starts, clauses, step_scale)
+        if not clause_values.min() <= 0:
             return None
         # Descend further, so that the counterexample fails on other hardware too.
-        best = margins.argsort()[:4]
-        points, margins = self.descend(points[best], clauses[best], 0.2)
-        return next(filter(self._is_counterexample, points[margins.argsort()]), None)
+        best = clause_values.argsort()[:4]
+        points, clause_values = self.descend(points[best], clauses[best], 0.2)
+        return next(filter(self._is_counterexample, points[clause_values.argsort()]), None)
 
     def _is_counterexample(self, point: Tensor) -> bool:
         """Return whether a point fails on the real model, in a batch of one, and in float64 too.
@@ -133,13 +137,16 @@ class Falsifier:
         The second test shows that the failure is no accident of rounding.
         """
         logits = self._target.run(as_model_inputs(self._target, self._shape, point[None])).logits
-        margins = self._property.margins(logits).min(), self._margins(point[None]).min()
-        margin = torch.maximum(*margins)
+        clause_values = (
+            self._property.clause_values(logits).min(),
+            self._clause_values(point[None]).min(),
+        )
+        margin = torch.maximum(*clause_values)
         return bool(margin < 0 if self._property.strict else margin <= 0)
 
-    def _margins(self, points: Tensor) -> Tensor:
+    def _clause_values(self, points: Tensor) -> Tensor:
         """Return `[count, clauses]` margins on the traced network. At most 0 means a failure."""
-        return self._property.margins(self._network(points))
+        return self._property.clause_values(self._network(points))
 
     def _project(self, points: Tensor) -> Tensor:
         """Return the nearest float32 points in the box."""

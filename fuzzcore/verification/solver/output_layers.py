@@ -19,8 +19,8 @@ from fuzzcore.errors import InputError
 from fuzzcore.target.outputs import Threshold
 from fuzzcore.verification.network.layers import Network
 from fuzzcore.verification.network.rounding import UNBOUNDED, UNIT_ROUNDOFF
-from fuzzcore.verification.solver.bounds import row_bounds
-from fuzzcore.verification.solver.problem import Property, number_rows
+from fuzzcore.verification.solver.bounds import constraint_bounds
+from fuzzcore.verification.solver.problem import Property, index_constraints
 
 _UNIT = UNIT_ROUNDOFF[torch.float32]
 #: The absolute error of a computed sigmoid. Runtimes approximate it, so no relative bound holds.
@@ -87,7 +87,7 @@ def widen_for_ties(
 
     def lower_bounds(weights: Tensor) -> list[float]:
         query = replace(prop, weights=weights, offsets=weights.new_zeros(len(weights)))
-        return row_bounds(network, query, tick).nan_to_num(-UNBOUNDED).tolist()
+        return constraint_bounds(network, query, tick).nan_to_num(-UNBOUNDED).tolist()
 
     find_ties = _sigmoid_ties if activation == "sigmoid" else _softmax_ties
     alternatives = find_ties(clauses, one_hot, lower_bounds)
@@ -99,7 +99,7 @@ def widen_for_ties(
         while len(choices) > 1 and math.prod(map(len, choices)) > _MAX_VARIANTS:
             choices.pop()
         variants += product(*choices)
-    rows, table = number_rows(list(dict.fromkeys(variants)))
+    rows, table = index_constraints(list(dict.fromkeys(variants)))
     matrix = torch.tensor(rows, dtype=torch.float64)
     return replace(prop, weights=matrix[:, :-1], offsets=matrix[:, -1], clauses=table)
 

@@ -57,7 +57,7 @@ class Property:
         are_pairs = (self.weights.count_nonzero(1) == 2) & (self.weights.sum(1) == 0)
         return bool(are_pairs.all() and not self.offsets.any())
 
-    def margins(self, outputs: Tensor) -> Tensor:
+    def clause_values(self, outputs: Tensor) -> Tensor:
         """Return `[batch, clauses]`: how far `[batch, outputs]` are from meeting each clause.
 
         A margin is the largest value among the clause's constraints, so the model fails where a
@@ -67,7 +67,7 @@ class Property:
         return rows[:, self.clauses].amax(2)
 
 
-def number_rows(clauses: Sequence[Sequence[_Row]]) -> tuple[list[_Row], Tensor]:
+def index_constraints(clauses: Sequence[Sequence[_Row]]) -> tuple[list[_Row], Tensor]:
     """Return the distinct constraints of some clauses, and each clause's indices into that list.
 
     The indices are `[clauses, width]`, as `Property.clauses` holds them.
@@ -105,7 +105,7 @@ class Problem:
         return cls(network, prop.clauses, slack, is_maximum, tick)
 
     @property
-    def row_slack(self) -> Tensor:
+    def constraint_slack(self) -> Tensor:
         """`[rows]`: how much each constraint's bound is lowered for the solver's own rounding."""
         return self.slack[self.network.neuron_count :]
 

@@ -26,7 +26,7 @@ from fuzzcore.verification.network.tracing import (
     raw_outputs,
     trace,
 )
-from fuzzcore.verification.solver.bounds import METHODS, row_bounds
+from fuzzcore.verification.solver.bounds import METHODS, constraint_bounds
 from fuzzcore.verification.solver.branching import split_inputs, split_relus
 from fuzzcore.verification.solver.falsify import Falsifier
 from fuzzcore.verification.solver.output_layers import (
@@ -227,7 +227,7 @@ def _total_errors(network: Network, point: Tensor, logits: Tensor) -> Tensor:
     identity = torch.eye(len(logits), dtype=torch.float64)
     rows = torch.cat([identity, -identity])
     prop = Property(point, point, rows, -rows @ logits, torch.arange(len(rows))[:, None])
-    return -row_bounds(network, prop, lambda: None).view(2, -1).amin(0)
+    return -constraint_bounds(network, prop, lambda: None).view(2, -1).amin(0)
 
 
 def _error_ratios(

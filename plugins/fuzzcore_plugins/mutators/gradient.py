@@ -10,7 +10,7 @@ import fuzzcore
 from fuzzcore_plugins.mutators.ascent import ASCENTS
 
 #: A row's steps stop once its margin is this high, in units of the seeds' `logit_unit`.
-_ENOUGH = 0.02
+_STOP_MARGIN = 0.02
 #: An entry's first mutant starts with a step of length 1. Later mutants of that entry start with a
 #: random length between this and 1, so that they differ.
 _SHORTEST_START = 0.3
@@ -59,7 +59,7 @@ class Gradient(fuzzcore.Mutator):
             gradients = space.unscale(gradients).flatten(1)
             steepest = gradients.abs().amax(1, keepdim=True)
             has_gradient[rows] |= steepest[:, 0] > 0
-            goes_on = (steepest[:, 0] > 0) & (margins < _ENOUGH * self._setup.seeds.logit_unit)
+            goes_on = (steepest[:, 0] > 0) & (margins < _STOP_MARGIN * self._setup.seeds.logit_unit)
             rows = rows[goes_on]
             if not len(rows):
                 break

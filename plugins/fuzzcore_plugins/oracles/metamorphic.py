@@ -37,7 +37,7 @@ class Metamorphic(fuzzcore.Oracle):
         self.checks_seeds = tolerance is None
         self._limits: Tensor | float
         if tolerance is None:
-            self._limits = self._by_error(lambda_ or _LAMBDA)
+            self._limits = self._limits_from_error(lambda_ or _LAMBDA)
         elif lambda_:
             raise ValueError("lambda= and tolerance= are two rules. Choose one.")
         else:
@@ -53,7 +53,7 @@ class Metamorphic(fuzzcore.Oracle):
                 raise ValueError("no probability can change by 1. Lower the tolerance.")
         self._excess = Excess(setup, 1.0 if self._softmax else None)
 
-    def _by_error(self, factor: float) -> Tensor:
+    def _limits_from_error(self, factor: float) -> Tensor:
         """Return `[outputs]` limits by DeepTest's rule, and set `claim` to state them.
 
         A limit is the square root of `factor` times the output's mean squared error on the seeds.

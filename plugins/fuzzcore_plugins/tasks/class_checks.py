@@ -19,7 +19,7 @@ _FEWEST_SEEDS = 30
 _LEAST_KAPPA = 0.1
 #: Below the first accuracy, other class numberings and other preprocessing are tried. A fix is
 #: advised if it raises the accuracy by at least the second number.
-_DOUBTFUL, _REAL_GAIN = 0.8, 0.2
+_DOUBTFUL_ACCURACY, _LEAST_ACCURACY_GAIN = 0.8, 0.2
 #: A later guess at the preprocessing is less likely, so its accuracy must be this much higher.
 _CLEAR_LEAD = 0.05
 #: A mean above this is meant for pixels from 0 to 255.
@@ -137,7 +137,7 @@ def _check_accuracy(
     # answers, and chance is then taken to be a uniform guess.
     guessing = float(shares[0] @ shares[1]) if shares[0].max() <= 0.9 else 1 / classes
     is_guessing = accuracy - guessing < _LEAST_KAPPA * (1 - guessing)
-    if accuracy >= _DOUBTFUL and not is_guessing:
+    if accuracy >= _DOUBTFUL_ACCURACY and not is_guessing:
         return
     cause = f"the model gets only {accuracy:.1%} of the {count:,} seeds right"
     cause += f" (chance is {guessing:.1%})"
@@ -154,7 +154,7 @@ def _check_accuracy(
 
 def _fix_for_labels(labels: Tensor, answers: Tensor, classes: int) -> str | None:
     """Return advice if the model tells the classes apart well, but numbers them differently."""
-    needed = _accuracy(answers, labels) + _REAL_GAIN
+    needed = _accuracy(answers, labels) + _LEAST_ACCURACY_GAIN
     if labels.min() >= 1 and _accuracy(answers, labels - 1) >= needed:
         return _start_at_one(classes)
     if len(labels) < 3 * len(labels.unique()):
@@ -222,6 +222,6 @@ def _fix_for_preprocessing(
             accuracy = _accuracy(classes_of(answer.scores), labels)
             if accuracy > best + _CLEAR_LEAD:
                 best, advice = accuracy, guess.advice
-    if best < max(0.5, _accuracy(answers[ids], labels) + _REAL_GAIN):
+    if best < max(0.5, _accuracy(answers[ids], labels) + _LEAST_ACCURACY_GAIN):
         return None
     return f"{advice}: then it gets {best:.0%} of {len(ids)} seeds right."

@@ -60,7 +60,7 @@ class Classification(fuzzcore.Task):
             raise fuzzcore.InputError(f"the seeds' targets cannot be read: {cause}", hint) from None
 
     def decode(self, output: fuzzcore.Output) -> fuzzcore.Decoded:
-        value = output.main if isinstance(output.main, Tensor) else self._numbered(output)
+        value = output.main if isinstance(output.main, Tensor) else self._names_as_numbers(output)
         is_whole = value is not None and (
             self._returns_whole_floats or not value.is_floating_point()
         )
@@ -228,7 +228,7 @@ class Classification(fuzzcore.Task):
         scores = labels[:, None] == torch.arange(self._classes, device=labels.device)
         return fuzzcore.Decoded(scores.float(), labels=labels)
 
-    def _numbered(self, output: fuzzcore.Output) -> Any:
+    def _names_as_numbers(self, output: fuzzcore.Output) -> Any:
         """Return the class numbers for an output of names, or None for any other output."""
         names = class_reading.names_in(output.main)
         if names is None:

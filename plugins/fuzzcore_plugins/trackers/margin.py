@@ -42,7 +42,7 @@ class Margin(fuzzcore.Tracker):
         #: The cell's goal, or -1 if it is not in use.
         self._goals = torch.full_like(infinite, -1, dtype=torch.int64)
         #: How far the seed's own margin is below 0, which is the whole way to the goal.
-        self._spans = torch.ones_like(infinite)
+        self._seed_gaps = torch.ones_like(infinite)
         #: The distance of the closest failure, and the radius within which the search goes on.
         self._closest, self._radii = infinite, torch.full_like(infinite, min(setup.radius, FAR))
         #: The best margin within that radius. It is NaN while the cell's entry is the closest
@@ -77,8 +77,8 @@ class Margin(fuzzcore.Tracker):
         gains = self._record(cells, failing, trial.distances[rows], margins)
         # Progress on another goal is luck, and says nothing about the mutation. So a row gains only
         # for a failure, for its parent's goal or, without such a goal, for the seed's first goal.
-        counts = failing | is_aimed[rows, places] | ((trial.goals[rows] < 0) & (places == 0))
-        gains = torch.zeros_like(trial.distances).index_add_(0, rows, gains * counts)
+        is_credited = failing | is_aimed[rows, places] | ((trial.goals[rows] < 0) & (places == 0))
+        gains = torch.zeros_like(trial.distances).index_add_(0, rows, gains * is_credited)
         is_done = self._closest.view(-1)[cells] <= self._setup.ball.least_distance * (1 + 1e-4)
         return fuzzcore.Cells(
             gains,
@@ -101,14 +101,14 @@ class Margin(fuzzcore.Tracker):
     def state_dict(self) -> dict[str, Any]:
         return {
             "classes": self._goals,
-            "spans": self._spans,
+            "spans": self._seed_gaps,
             "closest": self._closest,
             "radii": self._radii,
             "best": self._best,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._goals, self._spans, self._best = state["classes"], state["spans"], state["best"]
+        self._goals, self._seed_gaps, self._best = state["classes"], state["spans"], state["best"]
         self._closest, self._radii = state["closest"], state["radii"]
 
     def merge(self, state: dict[str, Any]) -> None:
@@ -137,7 +137,8 @@ class Margin(fuzzcore.Tracker):
         entry, and `failing` marks the entries that are a closer failure.
         """
         spans, closest, radii, best = (
-            table.view(-1)[cells] for table in (self._spans, self._closest, self._radii, self._best)
+            table.view(-1)[cells]
+            for table in (self._seed_gaps, self._closest, self._radii, self._best)
         )
         was_reached = closest.isfinite()
         # Progress counts mostly against the gap that is left, so it is worth more near the goal.
@@ -165,7 +166,7 @@ class Margin(fuzzcore.Tracker):
         spans = -self._task.margins(seeds.as_own_seeds(), goals.clamp(min=0))
         spans = spans.clamp(min=1e-6 * min(1, self._setup.seeds.logit_unit))
         self._goals[seeds.seed_ids] = goals
-        self._spans[seeds.seed_ids] = spans.where((goals >= 0) & ~spans.isnan(), 1)
+        self._seed_gaps[seeds.seed_ids] = spans.where((goals >= 0) & ~spans.isnan(), 1)
 
     def _adopt_unexpected_classes(self, trial: fuzzcore.Trial) -> None:
         """Make a goal of each class in which a seed fails, if it is not among that seed's goals.

@@ -130,7 +130,7 @@ class GraphBuilder:
         arguments = tuple(self._value(name) for name in node.inputs.values())
         for step in steps:
             suffix = "" if step is steps[-1] else "_pad"
-            name = self._free_name((proto.name or proto.op_type) + suffix)
+            name = self._unused_name((proto.name or proto.op_type) + suffix)
             self._root.add_module(name, step)
             arguments = (self._graph.call_module(name, arguments),)
         self._values[proto.output[0]] = arguments[0]
@@ -169,12 +169,12 @@ class GraphBuilder:
     def _value(self, name: str) -> fx.Node:
         """Return the fx node of an ONNX value. A constant becomes a buffer when first used."""
         if name not in self._values:
-            attribute = self._free_name(name)
+            attribute = self._unused_name(name)
             self._root.register_buffer(attribute, self._constants[name].contiguous())
             self._values[name] = self._graph.get_attr(attribute)
         return self._values[name]
 
-    def _free_name(self, text: str) -> str:
+    def _unused_name(self, text: str) -> str:
         """Return an unused identifier like `text`. `torch.fx` writes it into Python source."""
         stem = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
         if not stem[:1].isalpha() or keyword.iskeyword(stem) or stem in ("meta", "self"):

@@ -103,12 +103,12 @@ class SurrogateGradients:
         """
         models = step.surrogates
         if self.ensemble == "logits" or len(models) == 1:
-            return self._through(models, inputs, seed_rows, loss, step)
-        each = (self._through([model], inputs, seed_rows, loss, step) for model in models)
+            return self._ensemble_gradient(models, inputs, seed_rows, loss, step)
+        each = (self._ensemble_gradient([model], inputs, seed_rows, loss, step) for model in models)
         return torch.stack([normalise_(gradients) for gradients in each]).mean(0)
 
     @torch.enable_grad()
-    def _through(
+    def _ensemble_gradient(
         self,
         models: Sequence[Callable[[Tensor], Tensor]],
         inputs: Tensor,

@@ -13,7 +13,7 @@ import fuzzcore
 _SAME_POINT = 1e-12
 #: The amount chosen from an interval lies between these two distances from the interval's end
 #: that is nearer to the neutral amount, if the interval is long enough.
-_NEAREST, _FARTHEST = 1e-5, 1e-3
+_MIN_OFFSET, _MAX_OFFSET = 1e-5, 1e-3
 _MOST_POINTS = 50_000_000
 
 
@@ -61,11 +61,11 @@ def one_per_interval(change_points: Tensor, low: float, high: float, neutral: fl
     starts, ends = edges[:-1], edges[1:]
     is_kept = ends - starts > _SAME_POINT
     # The ends of the range are cases already, and stand for a very short first or last interval.
-    is_kept[[0, -1]] = (ends - starts)[[0, -1]] > _NEAREST
+    is_kept[[0, -1]] = (ends - starts)[[0, -1]] > _MIN_OFFSET
     starts, ends = starts[is_kept], ends[is_kept]
     # Choose a window, least..most, near the end of the interval that faces `neutral`.
-    near = (0.3 * (ends - starts)).clamp(max=_NEAREST)
-    far = (0.7 * (ends - starts)).clamp(max=_FARTHEST)
+    near = (0.3 * (ends - starts)).clamp(max=_MIN_OFFSET)
+    far = (0.7 * (ends - starts)).clamp(max=_MAX_OFFSET)
     least = torch.where(starts >= neutral, starts + near, ends - far)
     most = least + far - near
     # Round the window's middle to as few decimals as keep it inside, for a short description.

@@ -106,14 +106,14 @@ def _choose_separator(lines: Sequence[str]) -> str:
     """
     top = list(itertools.islice(filter(str.strip, lines), _TOP_ROWS))
 
-    def even_rows(separator: str) -> int:
+    def rows_of_equal_width(separator: str) -> int:
         with contextlib.suppress(csv.Error):
             widths = Counter(map(len, csv.reader(top, delimiter=separator, skipinitialspace=True)))
             return max((count for width, count in widths.items() if width > 1), default=0)
         return 0
 
-    best = max(_SEPARATORS, key=even_rows)
-    if 2 * even_rows(best) >= len(top):
+    best = max(_SEPARATORS, key=rows_of_equal_width)
+    if 2 * rows_of_equal_width(best) >= len(top):
         return best
     # `numpy.savetxt` and lists such as ImageNet's use spaces. Their rows end in a number, whereas a
     # single column of file names with spaces does not.

@@ -274,10 +274,10 @@ def _row_label_columns(
     spare = [column for column in columns if column not in inputs]
     if inputs and len(spare) == 1:
         return spare
-    has_one_more = len(columns) - 1 == size if size else _is_square(len(columns) - 1)
+    has_one_more = len(columns) - 1 == size if size else _fits_square_image(len(columns) - 1)
     if has_one_more and not _has_titles(table) and not _labels_seem_first(table, columns):
         return [columns[-1]]
-    are_all_pixels = not size and not has_one_more and _is_square(len(columns))
+    are_all_pixels = not size and not has_one_more and _fits_square_image(len(columns))
     if are_all_pixels or not options.wants_labels:
         return []
     takes = f"The model takes {size:,} values. " if size else ""
@@ -298,7 +298,7 @@ def _labels_seem_first(table: Table, columns: Sequence[int]) -> bool:
     return len(first) > 1 and len(second) == 1 and len(last) == 1
 
 
-def _is_square(count: int) -> bool:
+def _fits_square_image(count: int) -> bool:
     """Return whether `count` values make a square grey or colour image, and are not too few."""
     sizes = [count // channels for channels in (1, 3) if count % channels == 0]
     return count >= _MIN_PIXELS and any(math.isqrt(size) ** 2 == size for size in sizes)
@@ -308,7 +308,7 @@ def _are_pixels(x: NDArray[np.float64], names: Sequence[str] | None) -> bool:
     """Return whether rows look like square images, with values in 0..1 or in 0..255."""
     # The titles of pixels, such as pixel17 or 3x12, differ only in their numbers.
     patterns = {re.sub(r"\d+", "", name) for name in names or ()}
-    if not _is_square(x.shape[1]) or len(patterns) > 1 or x.min() < 0:
+    if not _fits_square_image(x.shape[1]) or len(patterns) > 1 or x.min() < 0:
         return False
     return bool(x.max() <= 1 or (127 < x.max() <= 255 and (x == x.round()).all()))
 
