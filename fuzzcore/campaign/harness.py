@@ -32,7 +32,7 @@ from fuzzcore.contracts.task import Task
 from fuzzcore.corpus.identity import Identity, identify
 from fuzzcore.corpus.schema.seeds import SeedTable
 from fuzzcore.corpus.state import CorpusState
-from fuzzcore.errors import InputError
+from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.ball import Ball, default_radius
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import Space, space_from_json
@@ -63,8 +63,6 @@ class Harness:
     current: Seeds
     #: The data that sets each neuron's usual range: --profile, or else the seeds.
     profile: Seeds
-    #: The digest of the labels as the task has read them, or "" without any.
-    labels_digest: str
 
 
 @contextmanager
@@ -96,7 +94,7 @@ def open_harness(
         ball = Ball(space, settings.norm, settings.radius or default_radius(space, settings.norm))
     with open_executor(settings, models, task, ball.space, device) as target:
         if isinstance(source, CorpusState):
-            table, labels_digest = source.table, source.header.task.labels_digest
+            table = source.table
             current, answered, model_info = _restore(
                 source, rerun, settings, models, target, task, ball, seeds
             )
@@ -109,15 +107,19 @@ def open_harness(
             labels, scores = seeds.labels.cpu().numpy(), seeds.scores.cpu().numpy()
             inputs = source.inputs
             table = SeedTable(inputs.rows, labels, scores, usable, inputs.names, source.targets)
-            labels_digest = source.labels_digest
+            if source.labels is not None and not np.array_equal(source.labels, labels):
+                table = replace(table, full_labels=source.labels)
+                log.info(
+                    f"the model already gets part of the label wrong for "
+                    f"{table.is_partly_wrong.sum():,} of {len(table):,} seeds. Only the rest is "
+                    "tested, and those seeds count against a gate."
+                )
         others = check_extra_models(target, task, models, answered, ball.space)
         if loader:
             check_normalisation(target, models, seeds)
         task.setup = Setup(ball, seeds, current.scores.shape[1], device, task, model_info, *others)
         usual = _profile_seeds(profile, seeds) if profile else seeds
-        yield Harness(
-            settings, models, target, model_info, task.setup, table, current, usual, labels_digest
-        )
+        yield Harness(settings, models, target, model_info, task.setup, table, current, usual)
 
 
 @contextmanager
@@ -224,7 +226,7 @@ def _what_oracles_judge(oracles: Sequence[str]) -> tuple[bool, bool]:
 
     This goes by the text of the specs: an oracle with a numeric `tolerance` compares scores.
     """
-    judging = [spec for spec in oracles if "nonfinite" not in spec]
+    judging = [spec for spec in oracles if not re.match(r"(fuzzcore/)?nonfinite\b", spec)]
     by_tolerance = [bool(re.search(r"tolerance\s*=\s*[\d.]", spec)) for spec in judging]
     return not (by_tolerance and all(by_tolerance)), any(by_tolerance)
 

@@ -19,6 +19,7 @@ from fuzzcore.errors import InputError
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.registry.options import option_values
 from fuzzcore.settings.declarations import KINDS, SETTINGS, Settings, Trait, settings_with
+from fuzzcore.target.digests import class_digest
 from fuzzcore.util.paths import without_folders
 
 #: The placeholder that `with_proof_mutator` puts in a header until the mutator has been made.
@@ -48,7 +49,7 @@ def new_header(harness: Harness, components: Components) -> Header:
             claim=", and ".join(map(_claim_of, oracles)),
         ),
         task=TaskInfo(
-            task.name, task.spec, task.answer_kind, task.state_dict(), harness.labels_digest
+            task.name, task.spec, task.answer_kind, task.state_dict(), class_digest(type(task))
         ),
         space=setup.space.to_json(),
         outputs=setup.outputs,

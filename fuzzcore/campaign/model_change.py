@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from fuzzcore.campaign.build import build_engine, generator
-from fuzzcore.campaign.harness import open_harness
+from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.header import new_header, refuse_changes
 from fuzzcore.campaign.loading import LoadedModels
 from fuzzcore.campaign.preflight.model import (
@@ -27,6 +27,7 @@ from fuzzcore.campaign.preflight.model import (
 )
 from fuzzcore.campaign.seeds import stored_task, unscored
 from fuzzcore.campaign.session import Session, load_into
+from fuzzcore.contracts.task import Task
 from fuzzcore.corpus.identity import Identity, identify
 from fuzzcore.corpus.schema.counters import RngStream, SeedFlags, code_number
 from fuzzcore.corpus.schema.findings import FindingRecord, closest
@@ -42,11 +43,13 @@ from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.seeds import same_scores
 from fuzzcore.corpus.state import SCHEDULER, CorpusState
 from fuzzcore.corpus.storage.access import snapshot
+from fuzzcore.engine.coverage import seed_trials
 from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.engine.rebuild import ExampleReader, rebuild_coverage, rejudge
 from fuzzcore.errors import InputError, log
 from fuzzcore.settings.declarations import Settings
+from fuzzcore.target.digests import class_digest
 from fuzzcore.target.layer_discovery import discover_layers
 
 _SEEDS_FOR_BLACK_BOX = 16
@@ -57,11 +60,13 @@ _ROUNDING = 2e-5
 class ChangedModel(InputError):
     """The model at hand is not the one that the corpus tests."""
 
-    def __init__(self, cause: str) -> None:
+    def __init__(
+        self, cause: str, undo: str = "Pass the original with --model and --weights"
+    ) -> None:
         super().__init__(
             cause,
-            "Pass the original with --model and --weights. Or add --new-model to go on with this "
-            "one: every finding is then replayed, and those that it gets right are marked fixed.",
+            f"{undo}. Or add --new-model to go on with this one: every finding is then replayed, "
+            "and those that it gets right are marked fixed.",
         )
 
 
@@ -70,6 +75,15 @@ def require_same_weights(header: Header, models: LoadedModels) -> None:
     if identify(header, models.digests) is Identity.CHANGED:
         raise ChangedModel(
             f"the model's weights are not those that this corpus tests ({header.model})."
+        )
+
+
+def require_same_task(header: Header, task: Task) -> None:
+    """Raise `ChangedModel` if the task's code was edited, since old verdicts may then not hold."""
+    if class_digest(type(task)) != header.task.code:
+        raise ChangedModel(
+            f"the code of the task '{task.name}' has changed since the campaign began.",
+            undo="Restore its file",
         )
 
 
@@ -212,11 +226,16 @@ def switch_model(
             )
         whole = torch.tensor(old.table.has_input, device=setup.device)
         old_labels = torch.tensor(old.table.labels, device=setup.device)
-        setup.task_plugin.check_answers(setup.seeds.scores[whole], old_labels[whole])
+        scores, labels = setup.seeds.scores, setup.seeds.labels
+        setup.task_plugin.check_answers(scores[whole], labels[whole], old_labels[whole])
+        table = harness.table
+        if old.header.labelled and not labels.equal(old_labels):
+            _keep_failed_labels(harness, old_labels)
+            table = replace(table, labels=labels.cpu().numpy(), full_labels=old.table.given_labels)
         components = models.specs.make_all(setup, old.header.components.searching)
-        usable = harness.table.usable & old.table.has_input
+        usable = table.usable & old.table.has_input
         usable = without_failing_seeds(usable, setup, target, components.oracles)
-        table = replace(harness.table, usable=usable, lost=old.table.lost)
+        table = replace(table, usable=usable, lost=old.table.lost)
         header = _next_header(old.header, new_header(harness, components))
         engine = build_engine(settings, components, setup, target, usable, header.model_id, stream)
         engine.rng = generator(setup.device, None)
@@ -240,6 +259,18 @@ def switch_model(
         yield session
 
 
+def _keep_failed_labels(harness: Harness, old_labels: torch.Tensor) -> None:
+    """Give a seed its old label back, in place, if the new model fails that label.
+
+    The task has left out of the new label what the new model gets wrong. Findings about that part
+    would look fixed. With the old label, the seed already fails, and is skipped.
+    """
+    seeds, task = harness.setup.seeds, harness.setup.task_plugin
+    trials = seed_trials(harness.target, replace(seeds, labels=old_labels), ())
+    is_worse = torch.cat([task.judge(trial).failed for trial in trials])
+    seeds.labels[is_worse] = old_labels[is_worse]
+
+
 def _next_header(old: Header, new: Header) -> Header:
     """Return the new model's header as the next revision of the old campaign's.
 
@@ -260,7 +291,6 @@ def _next_header(old: Header, new: Header) -> Header:
         revision=old.revision + 1,
         model_id=digest(new.model_id, old.model_id) if has_same_weights else new.model_id,
         settings=new.settings | {"preset": old.settings["preset"]},
-        task=replace(new.task, labels_digest=old.task.labels_digest),
         seed_arguments=old.seed_arguments | new.seed_arguments,
     )
 

@@ -18,6 +18,7 @@ from fuzzcore.campaign.model_change import (
     forget_outdated_evidence,
     model_may_have_changed,
     require_same_answers,
+    require_same_task,
     require_same_weights,
     switch_model,
 )
@@ -100,6 +101,7 @@ def resume(
         models = load_stored_models(source.header, settings, runner.listeners, model, command)
         if not settings.new_model:
             require_same_weights(source.header, models)
+        was_there = corpus.exists()
         if into:
             unpack(source.path, into)
         try:
@@ -111,7 +113,7 @@ def resume(
         except InputError:
             stack.close()
             if into:  # The corrected command can then be run as it is.
-                remove(into)
+                remove(into, keep_folder=was_there)
             raise
         save_paths(session.header, settings)
         return runner.run(session, store, settings, prover)
@@ -193,6 +195,7 @@ def _with_same_model(
     header, usage, is_opaque = contents.header, _usage(contents), models.target.black_box
     require_same_weights(header, models)
     with restore_engine(contents, settings, models, stream) as (engine, stateless):
+        require_same_task(header, engine.setup.task_plugin)
         session = Session.from_corpus(contents, engine, stream, models.registry)
         queries = max(1, limits.left("queries", usage))
         is_over = limits.reached(usage._replace(plateau=0))

@@ -229,11 +229,7 @@ def _require_same_seeds(source: Corpus, loader: SeedLoader, is_task_named: bool)
             for seed in np.flatnonzero(old.table.has_input).tolist()
         )
     is_same &= (labels is not None) == header.labelled
-    if is_same and labels is not None:
-        # A task may store other labels than it was given, so their digest is stored too.
-        is_same = loaded.labels_digest == header.task.labels_digest
-        is_same |= np.array_equal(labels, old.table.labels)
-    if not is_same:
+    if not (is_same and (labels is None or np.array_equal(labels, old.table.given_labels))):
         raise _another_campaign(source, "its seeds or labels were others")
 
 

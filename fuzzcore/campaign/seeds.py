@@ -1,6 +1,5 @@
 """The seeds and their task: read from SEEDS, or taken from a corpus."""
 
-import hashlib
 import math
 import os
 from dataclasses import dataclass, replace
@@ -53,11 +52,6 @@ class LoadedSeeds:
     least_outputs: int = 0
     #: Shows the progress of their first run through the model.
     progress: Progress = no_progress
-
-    @property
-    def labels_digest(self) -> str:
-        """The SHA-256 of the labels, or "" without any."""
-        return "" if self.labels is None else hashlib.sha256(self.labels.tobytes()).hexdigest()
 
 
 class SeedLoader:
@@ -210,7 +204,7 @@ def unscored(contents: CorpusState, task: Task, ids: NDArray[Any] | None = None)
     return LoadedSeeds(
         PreparedInputs(space, contents.seeds[rows], table.rows[rows], names),
         task,
-        labels=table.labels[rows].copy() if header.labelled else None,
+        labels=table.given_labels[rows].copy() if header.labelled else None,
         targets=None if table.targets is None else table.targets[rows],
         least_outputs=header.outputs,
     )
@@ -245,10 +239,11 @@ def _storable(labels: object, count: int, task: Task) -> NDArray[Any]:
     Raise `RunError` unless they are numbers, with `count` rows.
     """
     array = np.asarray(labels)
-    if array.shape[:1] != (count,) or array.dtype.kind not in "buif":
+    shape = array.shape if task.has_classes else array.shape[:1]
+    if shape != (count,) or array.dtype.kind not in "buif":
         raise RunError(
             f"the task '{task.name}' must return a [seeds, ...] array of numbers "
-            "from `read_labels`.",
+            "from `read_labels`, with one number a seed if its answer_kind is 'class'.",
             "Fix the task. docs/tasks.md has its contract.",
         )
     if array.dtype.kind == "f":

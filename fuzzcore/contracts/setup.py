@@ -144,6 +144,17 @@ class Setup:
         if not self.task_plugin.has_classes:
             raise NotApplicable(f"it is for classifiers, and the task is {self.task}.")
 
+    def require_built_in_task(self, subject: str = "it") -> None:
+        """Raise `Unavailable` unless the labels and scores are those of a built-in task.
+
+        Args:
+            subject: Starts the message, and names the part of the component that needs them.
+        """
+        if not self.task_plugin.suits_every_component:
+            raise Unavailable(
+                f"{subject} knows only the built-in tasks, and the task is {self.task}."
+            )
+
     def require_goals(self) -> None:
         """Raise `Unavailable` unless the task has goals and margins."""
         if not self.task_plugin.goal_count:

@@ -245,7 +245,8 @@ class Task(ABC):
         """Return the answer that each seed's mutants must keep. It becomes the seed's label.
 
         A task whose models make some error on nearly every seed should keep only what the model
-        gets right. When a campaign gets a new model, `labels` is this method's earlier result.
+        gets right. Return `labels` in their shape, and change them only where the model is wrong.
+        A seed whose label is changed counts against a gate.
 
         Args:
             answer: The model's answers for all seeds, without `details`.
@@ -269,18 +270,20 @@ class Task(ABC):
         """
         return self.is_finite(seeds.scores)
 
-    def check_answers(self, scores: Tensor, labels: Tensor) -> None:
+    def check_answers(self, scores: Tensor, references: Tensor, labels: Tensor) -> None:
         """Refuse a campaign's new model if no input could break it, as with a constant output.
 
         Args:
             scores: `[rows, outputs]`: the new model's scores for some of the seeds.
+            references: `[rows, ...]`: what `reference` returns for those seeds on the new model.
             labels: `[seeds, ...]`: the campaign's stored labels.
 
         Raises:
             InputError: The model would pass only because it tells nothing apart. By default, that
-                is if it gives equal scores to all, although the labels differ.
+                is if all its scores, or all references, are equal, although the labels differ.
         """
-        if (scores == scores[0]).all() and (labels != labels[0]).any():
+        is_constant = (scores == scores[0]).all() or (references == references[0]).all()
+        if is_constant and (labels != labels[0]).any():
             raise InputError(
                 f"the model gives all {len(scores):,} seeds the same answer.",
                 "Check that its weights are loaded, and its --mean and --std.",
@@ -346,7 +349,8 @@ class Task(ABC):
             matrices: `[rows, 2, 3]`, as `Mutator.matrices` gives them.
 
         Returns:
-            The labels of the transformed images, in the same shape.
+            The labels of the transformed images, in the same shape. Turn a label that has left the
+            frame into padding, or the model is blamed for missing it.
         """
         return labels
 

@@ -96,6 +96,8 @@ def difference_between(one: CorpusState, other: CorpusState) -> str | None:
         return f"they test other models or weights ({a.model} and {b.model})"
     if a.task.spec != b.task.spec:
         return f"--task is {a.task.spec} in one and {b.task.spec} in the other"
+    if a.task.code != b.task.code:
+        return f"the code of the task '{a.task.name}' differs"
     if a.labelled != b.labelled or not _have_same_seeds(one, other):
         return "their seeds or labels differ"
     if without_inferred(a.space) != without_inferred(b.space):

@@ -44,6 +44,7 @@ _AMPLE_SAMPLES = 2000
 _UNRESOLVED = {
     "unsearched": (1, "had no real attempt"),
     "label_only": (1, "get only a class from the model, which cannot guide a search of this ball"),
+    "partly_wrong": (1, "are partly wrong without any change"),
     "unconfirmed": (1, "failed by too little to store, or not again"),
     "unjudged": (1, "had other failures than the dismissed ones"),
     "late": (2, "first broke in the last half of the queries, and count twice more"),
@@ -173,6 +174,8 @@ class Summary(Result):
                 ". Others have had plenty, so it may be quicker to give every seed its turns, with "
                 "--scheduler promising, or to raise a --radius or range that leaves some unchanged"
             )
+        if not gate(bad + counts["partly_wrong"], total, "", fail_above)["passed"]:
+            return partly_wrong_reason(counts["partly_wrong"])
         if not gate(bad + counts["label_only"], total, "", fail_above)["passed"]:
             return (
                 f"{counts['label_only']:,} {_UNRESOLVED['label_only'][1]}, whatever the budget. "
@@ -213,6 +216,14 @@ class Summary(Result):
         required = {*_UNRESOLVED, "untried", "one_class", "no_skill", "queries"}
         expect(record.meta["doubts"].keys() >= required)
         return from_json(cls, record.meta | {"confusion": record.arrays["confusion"].tolist()})
+
+
+def partly_wrong_reason(seeds: int) -> str:
+    """Return why a gate is inconclusive for a model that gets part of some labels wrong."""
+    return (
+        f"{seeds:,} more {_UNRESOLVED['partly_wrong'][1]}. Check the labels and the model, or "
+        "pass --label none to gate only on whether its answers stay the same"
+    )
 
 
 def estimate_rate(mutator: str, failures: int, samples: int) -> dict[str, Any]:

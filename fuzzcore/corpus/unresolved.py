@@ -88,25 +88,28 @@ def stored_shortfalls(header: Header, flags: SeedFlags) -> Iterator[Shortfall]:
 def label_only(header: Header, table: SeedTable, flags: SeedFlags) -> NDArray[np.bool_]:
     """Return a mask of the unbroken seeds whose search has neither scores nor gradients to go by.
 
-    The mask is all False unless the task has classes, the ball is searched, and inputs are large.
+    The mask is all False in a regression, and unless the ball is searched and inputs are large.
     """
     mutators = header.components.mutators.values()
     in_ball = np.array([each.region == "ball" and not each.proof_only for each in mutators], bool)
     is_large = math.prod(header.space["shape"]) > _MOST_VALUES_FOR_LABELS
-    if not (header.task.has_classes and in_ball.any() and is_large):
+    if header.task.has_values or not (in_ball.any() and is_large):
         return np.zeros_like(table.usable)
-    is_unguided = _has_one_hot_scores(table) & ~flags.steps[in_ball].any(0)
+    is_unguided = _has_one_hot_scores(table, header.task.has_classes) & ~flags.steps[in_ball].any(0)
     return np.asarray(is_unguided & table.usable & ~flags.broken.any(0))
 
 
-def _has_one_hot_scores(table: SeedTable) -> NDArray[np.bool_]:
-    """Return a mask of the seeds with one-hot scores, which is also how bare labels are stored."""
+def _has_one_hot_scores(table: SeedTable, has_classes: bool) -> NDArray[np.bool_]:
+    """Return a mask of the seeds with one-hot scores, which is also how bare labels are stored.
+
+    Without classes, that is all seeds if their scores have only two values, and otherwise none.
+    """
     scores = table.scores[table.usable.nonzero()[0][:_SEEDS_TO_INSPECT]]
     # Smoothing, clipping or a logarithm only changes which two values stand for 0 and 1.
     is_low, is_high = (np.isclose(scores, end, atol=0) for end in (scores.min(), scores.max()))
     has_two_values = len(scores) > 2 and (is_low | is_high).all()
     is_one_hot = np.isin(table.scores.max(1), (0, 1, 100)) & ((table.scores != 0).sum(1) <= 1)
-    return np.asarray((is_one_hot & (table.scores.min(1) >= 0)) | has_two_values)
+    return np.asarray((is_one_hot & (table.scores.min(1) >= 0) & has_classes) | has_two_values)
 
 
 def broken_lately(flags: SeedFlags, queries: int) -> NDArray[np.bool_]:
@@ -128,6 +131,8 @@ def count_unresolved(
     It also has two flags for a useless model. `dismissed` is the result of `dismissed_seeds`.
     """
     unbroken = table.usable & ~flags.broken.any(0)
+    partly_wrong = table.is_partly_wrong & (unbroken | np.isin(range(len(table)), list(dismissed)))
+    unbroken &= ~partly_wrong  # No seed is counted twice.
     unconfirmed = unbroken & flags.failed.any(0)
     unsearched, missing_samples = np.zeros_like(unbroken), 0
     for missing in stored_shortfalls(header, flags):
@@ -145,7 +150,7 @@ def count_unresolved(
         is_old = any(c.proof_spec.radius and not c.proof_spec.basis for c in proofs.all.values())
         unsearched = np.isin(table.rows, open_rows) | is_old
         late = untried = np.zeros_like(late)
-    by_label = label_only(header, table, flags) & ~unconfirmed
+    by_label = label_only(header, table, flags) & unbroken & ~unconfirmed
     # The queries that one missing sample will take. Gradient steps raise the average so far, but
     # the missing samples are mostly cheap ones, so the root of that average is used.
     cost = math.sqrt(max(1, counters.queries / (counters.samples.sum() or math.inf)))
@@ -153,6 +158,7 @@ def count_unresolved(
         "untried": int(untried.sum()),
         "unsearched": int((unsearched & unbroken & ~unconfirmed & ~by_label).sum()),
         "label_only": int(by_label.sum()),
+        "partly_wrong": int(partly_wrong.sum()),
         "unconfirmed": int(unconfirmed.sum()),
         "unjudged": sum(
             _dismissals_hide_a_failure(header, flags, dismissals, e) for e in dismissed.values()
@@ -184,7 +190,14 @@ def _dismissals_hide_a_failure(
 
 
 def _has_one_answer(header: Header, table: SeedTable, flags: SeedFlags) -> bool:
-    """Return whether every seed and sample got the same class or, without classes, equal scores."""
+    """Return whether every seed and sample got the same class or, without classes, equal scores.
+
+    In a plugin's task the scores may vary while the answer does not. So it also counts if all
+    seeds have the same label, and no sample has failed.
+    """
+    has_one_label = header.task.answer_kind == "other" and (table.labels == table.labels[0]).all()
+    if has_one_label and not (flags.failed | flags.broken).any():
+        return True
     if flags.answer_changed[0] or len(flags.pairs):
         return False
     answers = table.scores[np.isfinite(table.scores.max(1))]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fuzzcore.corpus.schema.counters import Counters
+from fuzzcore.corpus.schema.counters import LIMITS, Counters
 from fuzzcore.corpus.summary import Stopped
 
 _COMMIT_SECONDS = 1.0
@@ -49,8 +49,7 @@ class Limits:
 
     def reached(self, usage: Usage) -> Stopped | None:
         """Return the name of a limit that is reached, if there is one."""
-        names: tuple[Stopped, ...] = ("samples", "queries", "time", "plateau")
-        return next((name for name in names if self.left(name, usage) <= 0), None)
+        return next((name for name in LIMITS if self.left(name, usage) <= 0), None)
 
     def max_samples(self, usage: Usage, required: int, optional: int) -> float:
         """Return the most samples that the next step can afford.

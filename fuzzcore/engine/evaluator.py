@@ -342,7 +342,7 @@ class Evaluator:
         failed, abstained, outcome, severity = map(np.stack, zip(*verdicts, strict=True))
         answers: list[Trial | Answer] = [trial, *against]
         # Both are `[rows, models, ...]`, with the target first.
-        is_finite = _by_model([self._task.is_finite(each.scores) for each in answers])
+        is_finite = _by_model(list(map(self._is_finite, answers)))
         predicted = _by_model([each.predicted for each in answers])
         # If no oracle has clearly failed a row with NaN or infinity, the first oracle fails it.
         forced = ~is_finite.all(1) & ~(failed & (severity >= LEAST_SEVERITY)).any(0)
@@ -374,6 +374,14 @@ class Evaluator:
             outcome=outcome,
             severity=severity,
         )
+
+    def _is_finite(self, answer: Trial | Answer) -> Tensor:
+        """Return `[rows]`: whether the task takes the scores as valid, and nothing else is NaN."""
+        is_finite = self._task.is_finite(answer.scores)
+        for values in (answer.predicted, answer.details):
+            if values is not None and values.numel() and not self._task.suits_every_component:
+                is_finite = is_finite & ~values.isnan().reshape(len(values), -1).any(1)
+        return is_finite
 
     def _crash(self, sample: Samples, error: ModelRaised, seed_answer: Answer) -> Results:
         """Return the results for one sample that makes the model raise.

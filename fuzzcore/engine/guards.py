@@ -33,6 +33,7 @@ from fuzzcore.contracts.transformation import Transformation
 from fuzzcore.corpus.schema.findings import NONFINITE, NONFINITE_AGAINST, OUTCOMES
 from fuzzcore.corpus.schema.header import MutatorInfo, Region
 from fuzzcore.corpus.schema.queue import CELLS
+from fuzzcore.engine.task_guard import TaskError
 from fuzzcore.errors import (
     PLUGIN_ERRORS,
     InputError,
@@ -88,7 +89,7 @@ class Guarded(Generic[C]):
         with WatchedCall(f"the {self.kind} '{self.name}'"):
             try:
                 yield
-            except ModelError:
+            except (ModelError, TaskError):
                 raise
             except Aborted:
                 self.has_faulted = True

@@ -5,6 +5,7 @@ task object itself. A component, in contrast, is wrapped in a separate `Guarded`
 """
 
 import functools
+import inspect
 import json
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fuzzcore.contracts.batches import Verdict
 from fuzzcore.contracts.task import Task
 from fuzzcore.errors import PLUGIN_ERRORS, FuzzcoreError, RunError, describe, is_out_of_memory
 from fuzzcore.target.outputs import Decoded
+
+
+class TaskError(RunError):
+    """A task has broken its contract. The component that called the task is not at fault."""
 
 
 def _is_rows(value: object, rows: int) -> bool:
@@ -25,6 +31,13 @@ def _is_decoded(value: object, rows: int) -> bool:
     if not (isinstance(value, Decoded) and all(v is None or _is_rows(v, rows) for v in value)):
         return False
     return value.scores.ndim == 2 and value.scores.dtype == torch.float32
+
+
+def _is_verdict(value: object, rows: int) -> bool:
+    if not (isinstance(value, Verdict) and _is_rows(value.failed, rows)):
+        return False
+    has_fractions = isinstance(value.outcome, Tensor) and value.outcome.is_floating_point()
+    return (value.failed.ndim, value.failed.dtype, has_fractions) == (1, torch.bool, False)
 
 
 def _is_json(values: Any, rows: Any) -> bool:
@@ -42,8 +55,16 @@ _RESULTS: dict[str, tuple[str, Callable[..., bool]]] = {
     ),
     "predict": ("a [rows, ...] tensor", lambda result, decoded: _is_rows(result, len(decoded[0]))),
     "reference": (
-        "a [seeds, ...] tensor of finite numbers",
-        lambda result, answer, _: _is_rows(result, len(answer.scores)) and result.isfinite().all(),
+        "a [seeds, ...] tensor of finite numbers, in the shape of the labels if it is given any,",
+        lambda result, answer, labels: (
+            _is_rows(result, len(answer.scores))
+            and result.isfinite().all()
+            and (labels is None or result.shape == labels.shape)
+        ),
+    ),
+    "judge": (
+        "a Verdict whose `failed` is [rows] bool, and whose `outcome` is [rows] integers,",
+        lambda result, trial: _is_verdict(result, len(trial)),
     ),
     "check_seeds": (
         "a [seeds] bool tensor",
@@ -65,9 +86,11 @@ _RESULTS: dict[str, tuple[str, Callable[..., bool]]] = {
 def guard_task(task: Task, who: str) -> None:
     """Wrap the task's methods in place, so that an exception in one names `who` as its cause.
 
-    The methods in `_RESULTS` also have their results checked, unless they are called with keywords.
+    The methods in `_RESULTS` also have their results checked.
     """
     for name, member in vars(Task).items():
+        if isinstance(member, property) and callable(getattr(type(task), name)):
+            raise TaskError(f"{who} has `{name}` as a method.", "Put @property above it.")
         if callable(member) and not name.startswith("_"):
             setattr(task, name, _guarded(getattr(task, name), name, who))
 
@@ -75,6 +98,7 @@ def guard_task(task: Task, who: str) -> None:
 def _guarded(method: Callable[..., Any], name: str, who: str) -> Callable[..., Any]:
     expected, is_valid = _RESULTS.get(name, ("", None))
     hint = "Fix the task. docs/tasks.md has its contract."
+    signature = inspect.signature(method)
 
     @functools.wraps(method)
     def call(*arguments: Any, **keywords: Any) -> Any:
@@ -83,9 +107,9 @@ def _guarded(method: Callable[..., Any], name: str, who: str) -> Callable[..., A
         except PLUGIN_ERRORS as error:
             if isinstance(error, FuzzcoreError) or is_out_of_memory(error):
                 raise
-            raise RunError(f"{who} raised in `{name}`. {describe(error)}", hint) from error
-        if is_valid and not keywords and not is_valid(result, *arguments):
-            raise RunError(f"{who} must return {expected} from `{name}`.", hint)
+            raise TaskError(f"{who} raised in `{name}`. {describe(error)}", hint) from error
+        if is_valid and not is_valid(result, *signature.bind(*arguments, **keywords).args):
+            raise TaskError(f"{who} must return {expected} from `{name}`.", hint)
         return result
 
     return call

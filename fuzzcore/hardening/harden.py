@@ -27,7 +27,7 @@ from fuzzcore.hardening.export import OutputFiles, save_tensors, to_onnx
 from fuzzcore.hardening.swin import SIZES
 from fuzzcore.hardening.training import Denoising, Finetuning, Training
 from fuzzcore.settings.parsing import parse_for_command
-from fuzzcore.triage.stored_findings import another_model, open_replayer
+from fuzzcore.triage.stored_findings import open_replayer
 from fuzzcore.util.files import atomic_write
 from fuzzcore.util.parsing import positive_count
 from fuzzcore.util.result import Progress, Result, no_progress
@@ -114,8 +114,6 @@ def harden(
         harness, campaign_id = replayer.harness, digest(contents.header.id)
         originals = harness.models.target.file, harness.settings.weights
         files = OutputFiles.claim(plan.output, originals, campaign_id)
-        if not replayer.is_same_model:
-            raise another_model(contents.header)
         splits = make_splits(harness, contents, findings, examples, plan.clean)
         objective = (
             Denoising(replayer, splits.training, SIZES[plan.denoiser or "small"])

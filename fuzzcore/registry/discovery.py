@@ -98,7 +98,8 @@ class Registry:
             known = [entry.full_name if "/" in name else entry.name for entry in candidates]
             hints = [f"It may be in {origin}, which failed to load." for origin in self.broken]
             raise InputError(
-                f"there is no {kind} called '{name}'.", " ".join([suggest(name, known), *hints])
+                f"there is no {kind} called '{name}'.",
+                " ".join([suggest(name, known), *hints, "A file of your own needs --plugin."]),
             )
         return matches[0]
 

@@ -10,7 +10,7 @@ import sys
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -69,6 +69,11 @@ class PlainConsole(Console):
 
     Names come from files and models, and must not be able to send commands to the terminal.
     """
+
+    def on_broken_pipe(self) -> None:
+        """Go on without output, so that `| head` changes neither the work nor the exit code."""
+        with suppress(SystemExit):
+            super().on_broken_pipe()
 
     def render(
         self, renderable: RenderableType, options: ConsoleOptions | None = None

@@ -90,7 +90,7 @@ def print_minimization(result: "Minimization", console: Console) -> None:
     print_line(
         console,
         f"The median distance went from {number(result.before)} to {number(result.after)} "
-        f"({result.after / result.before - 1:.0%}).",
+        f"({result.after / result.before - 1:z.0%}).",
     )
     if result.left:
         print_line(console, f"{result.left:,} are still to do. The same command goes on with them.")

@@ -71,6 +71,17 @@ def code_digests(module: nn.Module, file: Path | None) -> list[bytes]:
     return sorted({*others, *code.functions})
 
 
+def class_digest(kind: type) -> str:
+    """Return a digest of the code of a plugin's class, or "" if the class is fuzzcore's own."""
+    code = _CodeCollector()
+    code.visit(kind)
+    file = _module_file(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
+    if file and not _is_platform(kind.__module__):  # `visit` skips an installed plugin's file.
+        code.add_file(file)
+    digests = b"".join(sorted({*code.files.values(), *code.functions}))
+    return hashlib.sha256(digests).hexdigest() if digests else ""
+
+
 class _CodeCollector:
     """Walks the objects that a model refers to, and hashes the code that defines them."""
 

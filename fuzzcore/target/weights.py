@@ -22,10 +22,10 @@ class _Placeholder:
     """Stands in for any class or function that a checkpoint names beside its tensors."""
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
-        pass
+        """Ignore the arguments that the checkpoint gives."""
 
     def __setstate__(self, state: object) -> None:
-        pass
+        """Ignore the state that the checkpoint gives."""
 
 
 class _DictPlaceholder:

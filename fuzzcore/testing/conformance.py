@@ -234,6 +234,14 @@ def check_task(spec: str, **settings: Any) -> None:
             all(task.describe(outcome) for outcome in outcomes[verdict.failed].tolist()),
             "`describe` has no words for one of its outcomes.",
         )
+        _require(
+            verdict.severity is None or (verdict.severity[verdict.failed] >= 0).all(),
+            "a row fails with a severity below 0, so it would never be stored.",
+        )
+        _require(
+            task.goal_count or type(task).margins is fuzzcore.Task.margins,
+            "it has `margins`, but its `goal_count` is 0, so they would never guide the search.",
+        )
         if task.goal_count:
             _check_margins(engine, trial, verdict.failed, outcomes)
 

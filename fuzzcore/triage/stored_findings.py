@@ -58,6 +58,8 @@ def open_replayer(
 ) -> Iterator[Replayer]:
     """Load a corpus's model, or the model that the user names, with the corpus's oracles.
 
+    A model other than the corpus's is refused, unless `overrides` sets `new_model`.
+
     Args:
         contents: The corpus.
         overrides: The settings that the user has given.
@@ -85,11 +87,14 @@ def open_replayer(
         oracles = models.specs.make_oracles(setup, regions)
         require_unchanged_plugins(header, models.specs, mutators, oracles)
         scores = harness.current.scores.cpu().numpy(), contents.table.scores
+        is_same_model = identify(header, models.digests, scores=scores) is Identity.SAME
+        if not (is_same_model or settings.new_model):
+            raise another_model(header)
         yield Replayer(
             harness,
             Evaluator(setup, harness.target, oracles),
             mutators={mutator.name: mutator for mutator in mutators},
-            is_same_model=identify(header, models.digests, scores=scores) is Identity.SAME,
+            is_same_model=is_same_model,
         )
 
 

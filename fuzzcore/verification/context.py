@@ -4,7 +4,7 @@ A prover reaches the session through a `ProofContext`. It judges inputs with the
 evaluator, so a counterexample is confirmed and stored like any other finding.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
@@ -17,10 +17,10 @@ from fuzzcore.campaign.session import Driver, Session
 from fuzzcore.contracts.batches import Samples
 from fuzzcore.corpus.schema.header import PROOFS
 from fuzzcore.corpus.schema.proofs import ProofStatus
-from fuzzcore.corpus.summary import Stopped
+from fuzzcore.corpus.summary import Stopped, partly_wrong_reason
 from fuzzcore.engine.budget import CommitTimer, StopStep
 from fuzzcore.engine.evaluator import Candidates, Evaluated
-from fuzzcore.target.budget import OutOfQueries
+from fuzzcore.target.executor import OutOfQueries
 from fuzzcore.util.result import Progress, Result, gate
 
 #: The verdict for each status. Any other status is "unknown".
@@ -175,24 +175,27 @@ class Proofs(Result):
     #: The verdict of `--fail-above`, with `passed` and `reason`. None without that flag.
     gate: dict[str, Any] | None = None
 
-    def gated(self, fail_above: float | None, has_one_class: bool) -> Self:
+    def gated(self, fail_above: float | None, doubts: Mapping[str, int]) -> Self:
         """Return this result with the verdict of `--fail-above`.
 
         Args:
             fail_above: The largest share of all seeds that may lack a proof, or None for no gate.
-            has_one_class: Whether the model gave one class to every input that it ran. Such a
-                model does not pass, since every claim holds for a constant model.
+            doubts: As in `Summary`. Every claim holds for a constant model, so such a model does
+                not pass. Nor does a proof count for a seed that is partly wrong.
         """
         if fail_above is None:
             return self
-        total = self.seeds + self.seeds_skipped
+        total, why = self.seeds + self.seeds_skipped, None
         verdict = gate(total - self.proved, total, "not proved", fail_above)
-        if verdict["passed"] and has_one_class:
-            reason = (
-                f"inconclusive: {verdict['reason']}, but the model gave every input one class, as "
-                "a constant model would. Add a seed of another class"
+        if not gate(total - self.proved + doubts["partly_wrong"], total, "", fail_above)["passed"]:
+            why = partly_wrong_reason(doubts["partly_wrong"])
+        elif doubts["one_class"]:
+            why = (
+                "the model gave every input one class, as a constant model would. "
+                "Add a seed of another class"
             )
-            verdict |= {"passed": False, "reason": reason}
+        if verdict["passed"] and why:
+            verdict = {"passed": False, "reason": f"inconclusive: {verdict['reason']}, but {why}"}
         return replace(self, gate=verdict)
 
 

@@ -217,7 +217,7 @@ def _prove(
             interruption.summary = proofs_of(context, time.monotonic() - started, "signal")
             raise
         result = proofs_of(context, time.monotonic() - started, summary.stopped)
-        return result.gated(fail_above, bool(summary.doubts["one_class"]))
+        return result.gated(fail_above, summary.doubts)
 
 
 def _add_proof(session: Session, name: str, proof_spec: ProofSpec) -> None:

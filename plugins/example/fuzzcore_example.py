@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 import fuzzcore
@@ -86,12 +87,18 @@ class Shortlist(fuzzcore.Task):
         self._length = length
         self.claim = f"keeps its class among the best {length}"
 
+    def read_labels(self, labels: NDArray[Any]) -> NDArray[Any]:
+        numbers = super().read_labels(self.options.classes.numbers(labels))
+        if numbers.size != len(numbers) or (numbers < 0).any() or (numbers % 1).any():
+            raise fuzzcore.InputError("the labels are not classes.", "Give each seed one class.")
+        return numbers.astype(int).ravel()
+
     def predict(self, decoded: fuzzcore.Decoded) -> Tensor:
         return decoded.scores.topk(self._length).indices
 
     def reference(self, answer: fuzzcore.Answer, labels: Tensor | None) -> Tensor:
         """Without labels, the class that the model puts first must stay on the list."""
-        return answer.predicted[:, 0] if labels is None else labels.long().flatten()
+        return answer.predicted[:, 0] if labels is None else labels
 
     def judge(self, trial: fuzzcore.Trial) -> fuzzcore.Verdict:
         severity = self._shortfall(trial) / self.setup.seeds.score_unit

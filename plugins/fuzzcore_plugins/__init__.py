@@ -5,55 +5,42 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 
 import fuzzcore
-from fuzzcore_plugins.loaders.huggingface import HuggingFace
-from fuzzcore_plugins.loaders.nnet import NNetFile
-from fuzzcore_plugins.loaders.onnx import OnnxFile
-from fuzzcore_plugins.loaders.python import PythonFile, PythonModule
-from fuzzcore_plugins.loaders.saved import OtherFile, TorchFile
-from fuzzcore_plugins.loaders.timm import Timm
-from fuzzcore_plugins.mutators.deepxplore import DeepXplore
-from fuzzcore_plugins.mutators.gradient import Gradient
-from fuzzcore_plugins.mutators.libraries.art import Art
-from fuzzcore_plugins.mutators.libraries.foolbox import Foolbox
-from fuzzcore_plugins.mutators.patch import Crossover, Patch, Splice
-from fuzzcore_plugins.mutators.sampling import Box, Jitter, Sphere
+from fuzzcore_plugins.loaders import huggingface, nnet, onnx, python, saved, timm
+from fuzzcore_plugins.mutators import deepxplore, gradient, patch, sampling
+from fuzzcore_plugins.mutators.libraries import art, foolbox
 from fuzzcore_plugins.mutators.transfer.mutator import METHODS, Transfer
-from fuzzcore_plugins.mutators.transformations import affine, damage, filters, light, weather
-from fuzzcore_plugins.mutators.transformations.chain import Chain
-from fuzzcore_plugins.mutators.transformations.reflect import Reflect
-from fuzzcore_plugins.oracles.adjacency import Adjacency
-from fuzzcore_plugins.oracles.differential import Differential
-from fuzzcore_plugins.oracles.label import ByTask, Label
-from fuzzcore_plugins.oracles.metamorphic import Metamorphic
-from fuzzcore_plugins.oracles.nonfinite import NonFinite
-from fuzzcore_plugins.readers.arrays import IdxFile, NpyFile, NpzFile
-from fuzzcore_plugins.readers.folder import Folder
+from fuzzcore_plugins.mutators.transformations import (
+    affine,
+    chain,
+    damage,
+    filters,
+    light,
+    reflect,
+    weather,
+)
+from fuzzcore_plugins.oracles import adjacency, differential, label, metamorphic, nonfinite
+from fuzzcore_plugins.readers import arrays, folder
 from fuzzcore_plugins.readers.tables.reader import CsvFile
-from fuzzcore_plugins.schedulers.baselines import Falling, Recent, Stack, Uniform
-from fuzzcore_plugins.schedulers.promising import Promising
-from fuzzcore_plugins.tasks.classification import Classification
-from fuzzcore_plugins.tasks.regression import Regression
-from fuzzcore_plugins.trackers import neurons, pairs
-from fuzzcore_plugins.trackers.covariance import Covariance
-from fuzzcore_plugins.trackers.margin import Margin
-from fuzzcore_plugins.trackers.nearest import Nearest
+from fuzzcore_plugins.schedulers import baselines, promising
+from fuzzcore_plugins.tasks import classification, regression
+from fuzzcore_plugins.trackers import covariance, margin, nearest, neurons, pairs
 
 
 @fuzzcore.hookimpl
 def fuzzcore_mutators() -> dict[str, Callable[..., fuzzcore.Mutator]]:
     return {
-        "sphere": Sphere,
-        "gradient": Gradient,
-        "patch": Patch,
-        "splice": Splice,
-        "crossover": Crossover,
-        "jitter": Jitter,
-        "box": Box,
+        "sphere": sampling.Sphere,
+        "gradient": gradient.Gradient,
+        "patch": patch.Patch,
+        "splice": patch.Splice,
+        "crossover": patch.Crossover,
+        "jitter": sampling.Jitter,
+        "box": sampling.Box,
         "translate": affine.Translate,
         "scale": affine.Scale,
         "shear": affine.Shear,
         "rotate": affine.Rotate,
-        "reflect": Reflect,
+        "reflect": reflect.Reflect,
         "brightness": light.Brightness,
         "contrast": light.Contrast,
         "blur": filters.Blur,
@@ -67,24 +54,24 @@ def fuzzcore_mutators() -> dict[str, Callable[..., fuzzcore.Mutator]]:
         "pixels": damage.Pixels,
         "fog": weather.Fog,
         "rain": weather.Rain,
-        "chain": Chain,
-        "deepxplore": DeepXplore,
+        "chain": chain.Chain,
+        "deepxplore": deepxplore.DeepXplore,
         "transfer": Transfer,
         **METHODS,
-        "foolbox": Foolbox,
-        "art": Art,
+        "foolbox": foolbox.Foolbox,
+        "art": art.Art,
     }
 
 
 @fuzzcore.hookimpl
 def fuzzcore_oracles() -> dict[str, Callable[..., fuzzcore.Oracle]]:
     return {
-        "label": Label,
-        "adjacency": Adjacency,
-        "metamorphic": Metamorphic,
-        "differential": Differential,
-        "nonfinite": NonFinite,
-        "task": ByTask,
+        "label": label.Label,
+        "adjacency": adjacency.Adjacency,
+        "metamorphic": metamorphic.Metamorphic,
+        "differential": differential.Differential,
+        "nonfinite": nonfinite.NonFinite,
+        "task": label.ByTask,
     }
 
 
@@ -92,17 +79,17 @@ def fuzzcore_oracles() -> dict[str, Callable[..., fuzzcore.Oracle]]:
 def fuzzcore_tasks() -> dict[str, Callable[..., fuzzcore.Task]]:
     # Tasks are asked from last to first whether they recognise the labels. Classification
     # recognises any labels, so it is listed first, as the fallback.
-    return {"classification": Classification, "regression": Regression}
+    return {"classification": classification.Classification, "regression": regression.Regression}
 
 
 @fuzzcore.hookimpl
 def fuzzcore_schedulers() -> dict[str, Callable[..., fuzzcore.Scheduler]]:
     return {
-        "promising": Promising,
-        "uniform": Uniform,
-        "falling": Falling,
-        "recent": Recent,
-        "stack": Stack,
+        "promising": promising.Promising,
+        "uniform": baselines.Uniform,
+        "falling": baselines.Falling,
+        "recent": baselines.Recent,
+        "stack": baselines.Stack,
     }
 
 
@@ -114,13 +101,13 @@ def fuzzcore_trackers() -> dict[str, Callable[..., fuzzcore.Tracker]]:
         "nbc": neurons.Boundaries,
         "snac": neurons.StrongActivations,
         "tknc": neurons.TopNeurons,
-        "nlc": Covariance,
+        "nlc": covariance.Covariance,
         "ss": pairs.sign_sign,
         "sv": pairs.sign_value,
         "ds": pairs.distance_sign,
         "dv": pairs.distance_value,
-        "nearest": Nearest,
-        "margin": Margin,
+        "nearest": nearest.Nearest,
+        "margin": margin.Margin,
     }
 
 
@@ -135,23 +122,23 @@ def fuzzcore_loaders() -> dict[str, fuzzcore.Loader]:
     # Loaders are asked from last to first whether they accept a source. So a specific form, such as
     # hf:NAME, is listed after the general form that also fits it, such as PACKAGE.MODULE:NAME.
     return {
-        "other": OtherFile(),
-        "module": PythonModule(),
-        "python": PythonFile(),
-        "onnx": OnnxFile(),
-        "nnet": NNetFile(),
-        "torch": TorchFile(),
-        "hf": HuggingFace(),
-        "timm": Timm(),
+        "other": saved.OtherFile(),
+        "module": python.PythonModule(),
+        "python": python.PythonFile(),
+        "onnx": onnx.OnnxFile(),
+        "nnet": nnet.NNetFile(),
+        "torch": saved.TorchFile(),
+        "hf": huggingface.HuggingFace(),
+        "timm": timm.Timm(),
     }
 
 
 @fuzzcore.hookimpl
 def fuzzcore_readers() -> dict[str, fuzzcore.Reader]:
     return {
-        "npz": NpzFile(),
-        "npy": NpyFile(),
-        "idx": IdxFile(),
+        "npz": arrays.NpzFile(),
+        "npy": arrays.NpyFile(),
+        "idx": arrays.IdxFile(),
         "csv": CsvFile(),
-        "folder": Folder(CsvFile()),
+        "folder": folder.Folder(CsvFile()),
     }

@@ -150,12 +150,12 @@ NESTED_KEYS = {
     "header components": "mutators oracles trackers ball claim declared",
     "header components mutators sphere": "region limits additive idle",
     "header components declared mutator/sphere": "options claim context admits",
-    "header task": "name spec answer_kind state labels_digest",
+    "header task": "name spec answer_kind state code",
     "header fingerprint": "sha256 size",
     "header others": "against surrogate",
     "header others against 0": "name weights digest fingerprint options",
-    "summary doubts": """untried unsearched label_only unconfirmed unjudged late one_class no_skill
-        queries""",
+    "summary doubts": """untried unsearched label_only partly_wrong unconfirmed unjudged late
+        one_class no_skill queries""",
     "progress origin": "id place shuffle",
     "progress limits": "samples queries time plateau",
     "progress inventory": "origins queues findings retired",

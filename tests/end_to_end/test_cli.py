@@ -170,3 +170,11 @@ def test_reading_a_corpus_imports_no_torch_and_leaves_loggers_and_warning_filter
         assert host_state() == before
     """
     subprocess.run([sys.executable, write("host.py", source)], check=True)
+
+
+def test_a_closed_pipe_changes_neither_the_work_nor_the_exit_code():
+    command = [sys.executable, "-m", "fuzzcore", "run", LENET, SEEDS, "-o", "c", "--samples", "50"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        child.stdout.close()
+        assert (child.stderr.read(), child.wait()) == (b"", 0)
+    assert fuzzcore.open("c").summary().samples == 50

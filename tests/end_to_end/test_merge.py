@@ -157,3 +157,8 @@ def test_pruning_a_merged_queue_keeps_its_coverage(cli):
     inputs = np.concatenate([left.seeds, left.queue.inputs])
     assert fuzzcore.coverage(LENET, inputs, coverage="tknc:k=2").coverage == merged.coverage
     assert fuzzcore.resume("m", samples=100).samples == merged.samples + 100
+
+
+def test_a_merge_in_python_applies_its_gate():
+    fuzzcore.run(LENET, SEEDS, corpus="a", max_seeds=10, radius=6, queries=500, rng=1)
+    assert fuzzcore.merge(["a"], "m", fail_above=0).gate["passed"] is False

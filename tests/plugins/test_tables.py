@@ -323,3 +323,11 @@ def test_a_campaign_file_reads_the_same_however_it_is_saved(cli, change):
     saved(change(text), "job/campaign.toml")
     summary = cli("run", "job/campaign.toml", "--json").json
     assert (summary["norm"], summary["seeds"] + summary["seeds_skipped"]) == ("linf", 20)
+
+
+@pytest.mark.parametrize("width", [3, 70])
+def test_categories_that_are_numerals_are_read_alike_in_narrow_and_wide_tables(width):
+    features = {"size": {"values": ["2", "1", "0"]}} | {f"x{n}": {} for n in range(1, width)}
+    rows = [[*features, "label"], [0, *[3] * (width - 1), 0], [2, *[4] * (width - 1), 1]]
+    text = "".join(",".join(map(str, row)) + "\n" for row in rows)
+    assert seeds_from(saved(text), features=features).compact[:, 0].tolist() == [2, 0]

@@ -94,6 +94,18 @@ def shortlist_with(**changes):
             "depends on the other rows",
         ),
         ({"answer_kind": "class"}, "answer_kind"),
+        ({"judge": lambda self, t: t.distances > 0}, "task 'mine' .* must return a Verdict"),
+        ({"goal_count": lambda self: 1}, "Put @property above it"),
+        ({"goal_count": 0}, "would never guide the search"),
+        ({"reference": lambda self, answer, labels: labels[:, None]}, "in the shape of the labels"),
+        (
+            {
+                "judge": lambda self, t: fuzzcore.Verdict(
+                    self._shortfall(t) > 0, severity=-t.distances - 1
+                )
+            },
+            "severity below 0",
+        ),
         ({"describe": lambda self, outcome: ""}, "no words"),
         ({"move": lambda self, labels, matrices: labels + 1}, "moves nothing"),
         ({"predictions_to_json": lambda self, rows: list(rows)}, "JSON"),
@@ -238,6 +250,7 @@ def test_a_detector_fits_the_contract():
         assert finding.symptom == "object 0 vanishes"
         assert finding.label == [[x, 6, x + 8, 14], [-1] * 4]
         assert finding.predicted == 0
+    assert summary.doubts["partly_wrong"] == 0  # Broken seeds count against a gate anyway.
     # The stored labels are fewer than the given ones, and the same command still goes on.
     assert fuzzcore.run(SpotFinder(), scenes(), resume=True, **settings).findings == 12
 

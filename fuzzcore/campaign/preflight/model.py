@@ -22,8 +22,7 @@ from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.inputs.seeds import Seeds, expand
 from fuzzcore.inputs.space import Space
 from fuzzcore.settings.declarations import Settings
-from fuzzcore.target.budget import OutOfQueries
-from fuzzcore.target.executor import Executor
+from fuzzcore.target.executor import Executor, OutOfQueries
 from fuzzcore.target.outputs import Answer
 from fuzzcore.util.result import Progress, no_progress
 
@@ -184,17 +183,18 @@ def require_varied_answers(
     """
     rows = torch.from_numpy(whole).to(stored.compact.device)
 
-    def check(scores: Tensor) -> None:
+    def check(scores: Tensor, references: Tensor) -> None:
         if not task.is_finite(scores).any():
             raise InputError(
                 "the model returns NaN or infinity for every seed.",
                 "Check that its weights are loaded, and its --mean and --std.",
             )
-        task.check_answers(scores, stored.labels[rows])
+        task.check_answers(scores, references, stored.labels[rows])
 
     with suppress(InputError):
-        return check(some.scores)
-    return check(run_seeds(target, stored.compact[rows], space).scores)
+        return check(some.scores, some.labels)
+    answer = run_seeds(target, stored.compact[rows], space)
+    return check(answer.scores, task.reference(answer, None))
 
 
 def check_determinism(target: Executor, seeds: Seeds) -> None:

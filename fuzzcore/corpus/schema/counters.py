@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Final, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ from fuzzcore.corpus.storage.records import (
 #: A class pair is one number: the true class times this base, plus the wrong class.
 PAIR_BASE = 2**32
 #: The keys of `ResumeState.limits`.
-LIMITS = ("samples", "queries", "time", "plateau")
+LIMITS: Final = ("samples", "queries", "time", "plateau")
 
 #: The keys of the counters that depend on the model's answers.
 _VERDICT_KEYS = ("failures", "abstained", "aimed", "unguided_samples", "unguided_failures")

@@ -155,8 +155,8 @@ class TaskInfo:
     answer_kind: AnswerKind = stored_as("answer_kind")
     #: The task's `state_dict()`.
     state: dict[str, Any] = stored_as("state")
-    #: A digest of the user's labels as the task read them. It is "" without labels, or in format 1.
-    labels_digest: str = stored_as("labels_digest", default="")
+    #: A digest of the task's code. It is "" for a built-in task.
+    code: str = stored_as("code", default="")
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "spec", stored_spec(self.spec))

@@ -43,6 +43,8 @@ class SeedTable:
     targets: NDArray[np.int64] | None = stored_as("targets", default=None)
     #: True for a seed whose input a salvage could not save. It is all zeros, and never usable.
     lost: NDArray[np.bool_] | None = stored_as("lost", default=None)
+    #: The user's labels, if the task has left out of `labels` what the model gets wrong.
+    full_labels: NDArray[Any] | None = stored_as("full_labels", default=None)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -51,6 +53,16 @@ class SeedTable:
     def has_input(self) -> NDArray[np.bool_]:
         """`[seeds]`: True for each seed that has its input, and so is not `lost`."""
         return np.ones(len(self), np.bool_) if self.lost is None else ~self.lost
+
+    @property
+    def given_labels(self) -> NDArray[Any]:
+        """The labels as the user gave them, if the user gave any."""
+        return self.labels if self.full_labels is None else self.full_labels
+
+    @property
+    def is_partly_wrong(self) -> NDArray[np.bool_]:
+        """`[seeds]`: True where part of the label is not tested, as the model gets it wrong."""
+        return np.asarray((self.labels != self.given_labels).reshape(len(self), -1).any(1))
 
     def name(self, seed: int) -> str:
         """Return a seed's name, or its row in SEEDS if seeds have no names."""
@@ -109,6 +121,7 @@ class StoredSeeds:
             expect(table.labels.dtype == np.float32 and table.labels.shape == table.scores.shape)
         else:
             expect(table.labels.dtype in _LABEL_TYPES)
+        expect(table.given_labels.shape == table.labels.shape)
 
     @classmethod
     def read(cls, records: Snapshot, header: Header) -> "StoredSeeds":

@@ -235,7 +235,7 @@ def charts(
 def short_number(value: float) -> str:
     """Format a number with three significant digits and a suffix, such as "12.3k"."""
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if value >= size:
+        if value >= 0.9995 * size:  # This rounds up to the next suffix.
             return f"{value / size:.3g}{suffix}"
     return f"{value:.3g}"
 

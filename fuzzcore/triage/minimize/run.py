@@ -23,7 +23,7 @@ from fuzzcore.corpus.summary import Stopped, Summary
 from fuzzcore.engine.budget import StopStep
 from fuzzcore.errors import Interrupted, log
 from fuzzcore.settings.parsing import parse_for_command
-from fuzzcore.target.budget import OutOfQueries
+from fuzzcore.target.executor import OutOfQueries
 from fuzzcore.target.process import deferred_signals
 from fuzzcore.triage.minimize.best import BestExamples, is_nonfinite
 from fuzzcore.triage.minimize.strategies import search, simplify
@@ -84,8 +84,6 @@ def minimize(
             open_replayer(contents, overrides, ("minimize", corpus), todo, mutators) as replayer,
             deferred_signals() as signals,
         ):
-            if not replayer.is_same_model:
-                raise another_model(contents.header)
             minimizer = _Minimizer(replayer, store, contents, options, signals, progress, todo)
             stopped = minimizer.run()
     result = Minimization(
@@ -153,15 +151,20 @@ class _Minimizer:
     def _batches(self) -> Iterator[list[FindingRecord]]:
         """Yield the findings in batches with one oracle and, where that matters, one mutator.
 
-        Findings without a finite answer get batches of their own.
+        Findings without a finite answer, and those that are relabelled, get batches of their own.
         """
         target = self.replayer.harness.target
         affordable = self.options.get("queries", math.inf) / _QUERIES_PER_FINDING
         size = int(max(1, min(target.batch_size, target.step_rows, affordable)))
 
-        def kind(finding: FindingRecord) -> tuple[str, str, bool]:
+        def kind(finding: FindingRecord) -> tuple[str, str, bool, bool]:
             mutator_matters = finding.mutator in self.replayer.mutators or self._has_limits(finding)
-            return finding.oracle, finding.mutator if mutator_matters else "", is_nonfinite(finding)
+            return (
+                finding.oracle,
+                finding.mutator if mutator_matters else "",
+                is_nonfinite(finding),
+                self.contents.is_relabelled(finding),
+            )
 
         for _, group in itertools.groupby(sorted(self.todo, key=kind), kind):
             while batch := list(itertools.islice(group, size)):

@@ -94,7 +94,7 @@ class NNetFile(fuzzcore.Loader):
     form = "FILE.nnet"
 
     def accepts(self, source: str) -> bool:
-        return source.lower().removesuffix(_NORMALISED).endswith(".nnet")
+        return source.removesuffix(_NORMALISED).lower().endswith(".nnet")
 
     def load(self, source: str) -> fuzzcore.Model:
         path = Path(source.removesuffix(_NORMALISED))

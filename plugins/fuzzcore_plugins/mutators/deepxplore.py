@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
 import fuzzcore
-from fuzzcore_plugins.mutators.builtin_tasks import require_builtin_task
 from fuzzcore_plugins.mutators.transformations.amounts import Length, to_pixels
 from fuzzcore_plugins.mutators.transformations.damage import place_squares, square_masks
 from fuzzcore_plugins.mutators.transformations.patterns import per_image
@@ -56,7 +55,7 @@ class DeepXplore(fuzzcore.Mutator):
         coverage: Annotated[float, Field(ge=0)] = 0.1,
         threshold: Annotated[float, Field(ge=0, lt=1)] = 0.2,
     ) -> None:
-        require_builtin_task(setup)
+        setup.require_built_in_task()
         setup.require_images()
         setup.require_against()
         setup.require_gradients()

@@ -9,7 +9,6 @@ from pydantic import Field
 from torch import Tensor
 
 import fuzzcore
-from fuzzcore_plugins.mutators.builtin_tasks import require_builtin_task
 
 #: A class, each seed's own target class, its least likely class, a random class, or no target.
 TargetOption = Annotated[int, Field(ge=0)] | Literal["own", "least", "random"] | None
@@ -29,7 +28,7 @@ class TargetedMutator(fuzzcore.Mutator, ABC):
     in_rounds = True
 
     def __init__(self, setup: fuzzcore.Setup, target: TargetOption) -> None:
-        require_builtin_task(setup)
+        setup.require_built_in_task()
         self.setup, self.target = setup, target
         if target is None:
             return

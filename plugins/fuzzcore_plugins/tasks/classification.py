@@ -133,7 +133,7 @@ class Classification(fuzzcore.Task):
         class_checks.check_labels(model, seeds, answers, bool(self.threshold), self.options.force)
         return answers == seeds.labels
 
-    def check_answers(self, scores: Tensor, labels: Tensor) -> None:
+    def check_answers(self, scores: Tensor, references: Tensor, labels: Tensor) -> None:
         class_checks.require_several_classes(class_checks.classes_of(scores), labels)
 
     def is_finite(self, scores: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 import fuzzcore
-from fuzzcore_plugins.mutators.builtin_tasks import require_builtin_task
 from fuzzcore_plugins.mutators.transformations.patterns import per_image
 from fuzzcore_plugins.mutators.transformations.warp import affine_matrices
 
@@ -38,7 +37,7 @@ class Reflect(fuzzcore.Transformation):
         self._is_horizontal = axis == "horizontal"
         self.limits = "reflect left to right" if self._is_horizontal else "reflect top to bottom"
         if negate is not None or swap is not None:
-            require_builtin_task(setup, f"its option {'negate' if swap is None else 'swap'}=")
+            setup.require_built_in_task(f"its option {'negate' if swap is None else 'swap'}=")
         other_tasks_option = swap if setup.task == "regression" else negate
         if other_tasks_option is not None:
             raise ValueError("negate= is for regression, and swap= for classifiers.")

@@ -317,7 +317,7 @@ def _values(
     table: Table, columns: Sequence[int], features: Sequence[fuzzcore.Feature] | None
 ) -> NDArray[np.float64]:
     """Return the inputs as `[rows, columns]`, with each category as its number."""
-    if isinstance(table.cells, np.ndarray):
+    if isinstance(table.cells, np.ndarray) and not any(each.values for each in features or ()):
         return table.cells.T[:, columns]
     mark = table.decimal_mark(columns)
     x = np.empty((len(table.lines), len(columns)), np.float64)

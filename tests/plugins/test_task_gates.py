@@ -1,0 +1,158 @@
+"""Gates, replays and proofs must not pass a bad model on a plugin's task, here the manual's."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import fuzzcore
+from support import offering
+
+MANUAL = Path(__file__).parents[2] / "docs/tasks.md"
+TAGS = {"plugin": "tags.py", "task": "tags", "rng": 1}
+RNG = np.random.default_rng(0)
+#: Tag n is on if value n is above 0.5. Those values are 0.2 from that, or more.
+X = RNG.uniform(0.1, 0.9, (12, 20)).astype(np.float32)
+Y = RNG.integers(0, 2, (12, 3))
+X[:, :3] = np.where(Y, 0.7, 0.2)
+SAFE = {"norm": "linf", "radius": 0.1, "queries": 6000, "fail_above": 0}
+BREAKING = {"norm": "linf", "radius": 0.4, "queries": 2000}
+
+
+class Tagger(torch.nn.Module):
+    def __init__(self, scale=1.0, shift=(0.0, 0.0, 0.0)):
+        super().__init__()
+        self.scale, self.shift = (
+            torch.nn.Buffer(torch.tensor(scale)),
+            torch.nn.Buffer(torch.tensor(shift)),
+        )
+
+    def forward(self, x):
+        return self.scale * (x[:, :3] - 0.5) + self.shift
+
+
+def never():
+    return Tagger(shift=(-9.0, -9.0, -9.0))
+
+
+def dead_last_tag():
+    return Tagger(shift=(0.0, 0.0, -9.0))
+
+
+@pytest.fixture(autouse=True)
+def tags_file():
+    source = re.search(r"```python\n(# tags.py\n.*?)```", MANUAL.read_text("utf-8"), re.S)[1]
+    Path("tags.py").write_text(source)
+
+
+def test_a_sound_model_passes():
+    assert fuzzcore.run(Tagger(), (X, Y), corpus="c", **SAFE, **TAGS).gate["passed"]
+
+
+@pytest.mark.parametrize(
+    ("model", "wrong"),
+    [(Tagger(-1.0), 12), (never(), Y.any(1).sum()), (dead_last_tag(), Y[:, 2].sum())],
+)
+def test_a_model_does_not_pass_by_getting_its_seeds_wrong(model, wrong):
+    summary = fuzzcore.run(model, (X, Y), corpus="c", **SAFE, **TAGS)
+    assert (summary.seeds_broken, summary.doubts["partly_wrong"]) == (0, wrong)
+    assert not summary.gate["passed"]
+    assert f"{wrong} more are partly wrong" in summary.gate["reason"]
+
+
+def test_a_sweep_does_not_pass_a_model_that_gets_its_seeds_wrong():
+    def sweep(scale):
+        model = torch.nn.Sequential(torch.nn.Flatten(), Tagger(scale))
+        images = (X * 255).astype(np.uint8).reshape(12, 4, 5)
+        spec = "brightness:low=0,high=0.02"
+        settings = {"plugin": "tags.py", "task": "tags", "fail_above": 0}
+        return fuzzcore.sweep(model, (images, Y), mutator=spec, **settings).gate
+
+    assert sweep(1.0)["passed"]
+    assert "12 more are partly wrong" in sweep(-1.0)["reason"]
+
+
+def test_without_labels_a_model_with_one_answer_passes_nothing():
+    assert fuzzcore.run(never(), X, corpus="dead", **SAFE, **TAGS).doubts["one_class"]
+    fuzzcore.run(Tagger(), X, corpus="c", **BREAKING, **TAGS)
+    with pytest.raises(fuzzcore.InputError, match="the same answer"):
+        fuzzcore.replay("c", model=never())
+    with pytest.raises(fuzzcore.InputError, match="the same answer"):
+        fuzzcore.resume("c", model=never(), new_model=True, queries=500)
+
+
+def test_bare_tags_are_too_weak_a_guide_for_a_gate():
+    summary = fuzzcore.run(lambda x: (x[:, :3] > 0.5) * 1.0, (X, Y), corpus="c", **SAFE, **TAGS)
+    assert (summary.doubts["label_only"], summary.gate["passed"]) == (12, False)
+
+
+def test_a_worse_model_fixes_nothing_and_loses_no_label():
+    first = fuzzcore.run(Tagger(), (X, Y), corpus="c", **BREAKING, **TAGS)
+    assert first.findings == 36
+    worse = fuzzcore.resume("c", model=dead_last_tag(), new_model=True, queries=500)
+    assert worse.seeds_skipped == Y[:, 2].sum()
+    # Only where the last tag should be off is a finding fixed, as nothing turns it on.
+    assert worse.fixed == (1 - Y[:, 2]).sum()
+    assert fuzzcore.replay("c", model=Tagger()).still_failing >= 36
+    again = fuzzcore.resume("c", model=Tagger(), new_model=True, queries=500)
+    assert (again.findings, again.fixed, again.seeds_skipped) == (36, 0, 0)
+
+
+def test_a_better_model_is_held_to_what_it_now_gets_right():
+    first = fuzzcore.run(dead_last_tag(), (X, Y), corpus="c", **BREAKING, **TAGS)
+    assert first.findings == 24
+    assert fuzzcore.resume("c", model=Tagger(), new_model=True, queries=4000).findings == 36
+
+
+def test_compare_pairs_seeds_by_the_labels_that_were_given():
+    for corpus, model in (("good", Tagger()), ("bad", Tagger(-1.0))):
+        fuzzcore.run(model, (X, Y), corpus=corpus, **SAFE, **TAGS)
+    (pair,) = fuzzcore.compare(["good", "bad"]).pairs
+    assert (pair["seeds"], pair["verdict"]) == (12, "worse")
+
+
+def test_an_edit_to_the_task_outdates_its_verdicts():
+    strict = Path("tags.py").read_text()
+    Path("tags.py").write_text(strict.replace("worst > 0", "worst > 50"))
+    settings = BREAKING | TAGS | {"queries": 6000}
+    assert fuzzcore.run(Tagger(), (X, Y), corpus="lax", **settings).findings == 0
+    Path("tags.py").write_text(strict)
+    fuzzcore.run(Tagger(), (X, Y), corpus="strict", **settings)
+    for refused in (
+        lambda: fuzzcore.resume("lax", model=Tagger(), fail_above=0),
+        lambda: fuzzcore.merge(["lax", "strict"], "both"),
+        lambda: fuzzcore.compare(["strict", "lax"], fail_if_worse=True),
+    ):
+        with pytest.raises(fuzzcore.InputError, match="the code of the task 'tags'"):
+            refused()
+    assert fuzzcore.resume("lax", model=Tagger(), new_model=True, queries=2000).findings > 0
+
+
+class Point(fuzzcore.Task):
+    """The first value, which is passed in the details, must stay within 0.2."""
+
+    def decode(self, output):
+        return fuzzcore.Decoded(output.scores()[:, 1:], details=output.scores()[:, :1])
+
+    def predict(self, decoded):
+        return decoded.details.nan_to_num()
+
+    def judge(self, trial):
+        return fuzzcore.Verdict(((trial.details - trial.labels).abs() > 0.2).any(1))
+
+    def describe(self, outcome):
+        return "it moves"
+
+
+def test_nan_in_the_details_fails():
+    def model(x):
+        return np.c_[np.where(np.isin(x[:, 5], X[:, 5]), x[:, 0], np.nan), x[:, 1]]
+
+    plugin = offering(tasks={"point": Point})
+    summary = fuzzcore.run(model, X, corpus="c", task="point", plugin=plugin, **SAFE)
+    assert summary.seeds_broken == 12
+    assert {f.symptom for f in fuzzcore.open("c").findings()} == {
+        "the model returns NaN or infinity"
+    }
