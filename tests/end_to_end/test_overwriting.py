@@ -283,7 +283,7 @@ def test_harden_learns_new_findings_and_keeps_other_models(monkeypatch):
 def test_harden_takes_an_error_of_nan_for_the_worst_score():
     scores, search = {"before": 0.1, "after": None}, {"broken_before": 5, "broken_after": 0}
     result = Hardening("", "", "finetune", True, 1, 1.0, {}, {}, "mse", scores, scores, search, [])
-    text = " ".join(_warnings(result))
+    text = " ".join(_warnings(result, is_accuracy=False))
     for words in ("NaN", "worse on clean inputs", "the original model does better"):
         assert words in text
 

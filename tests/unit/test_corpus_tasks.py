@@ -123,10 +123,12 @@ def doubts_with(task, sample, **table):
     return rewrite(task.answer_kind, sample, task, is_unbroken=True, **table).summary().doubts
 
 
-def test_only_classes_can_leave_a_seed_with_a_label_only():
+def test_scores_of_0_and_1_are_only_a_label_in_another_task_too():
     one_hot = np.eye(3, dtype=np.float32)[np.arange(SEEDS) % 3]
     classes = replace(BOXES, answer_kind="class")
     assert doubts_with(classes, "classifier", scores=one_hot)["label_only"] == SEEDS
+    assert doubts_with(BOXES, "classifier", scores=one_hot)["label_only"] == SEEDS
+    one_hot[0, 0] = 0.5  # The other rows are one-hot, which means nothing without classes.
     assert doubts_with(BOXES, "classifier", scores=one_hot)["label_only"] == 0
 
 

@@ -320,7 +320,7 @@ def _values(
     if isinstance(table.cells, np.ndarray) and not any(each.values for each in features or ()):
         return table.cells.T[:, columns]
     mark = table.decimal_mark(columns)
-    x = np.empty((len(table.lines), len(columns)), np.float64)
+    x = np.empty((len(table.cells[0]), len(columns)), np.float64)
     for index, column in enumerate(columns):
         if features and features[index].values:
             x[:, index] = _categories(table, column, features[index], mark)
