@@ -393,7 +393,11 @@ class GuardedOracle(Guarded[Oracle]):
             return without_folders(str(self.component.describe(outcome) or f"outcome {outcome}"))
 
     def judge(self, trial: Trial) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any], NDArray[Any]]:
-        """Return the verdict's `failed`, `abstained`, `outcome` and `severity`, with defaults."""
+        """Call the oracle, and return `failed`, `abstained`, `outcome` and `severity` as arrays.
+
+        A row that abstains does not fail. Where the verdict leaves a field out, no row abstains,
+        the task gives the outcome, and the severity is infinite.
+        """
         with self.attribute_errors():
             verdict = self.component.judge(self._copy(trial))
         if not isinstance(verdict, Verdict):

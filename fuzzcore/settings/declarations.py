@@ -1,7 +1,7 @@
 """The one declaration of each setting, from which the flags and every list of settings are derived.
 
-To add a setting, add a field to `Settings`, and read it where it is needed. The field then is a
-flag, a key of a campaign file and a keyword in Python, and its traits say what else happens to it.
+Each field of `Settings` is a flag, a key of a campaign file and a keyword in Python, and its traits
+say what else happens to it. CONTRIBUTING.md has the steps for adding one.
 
 `fuzzcore --help` imports this module, so it must import nothing that is slow to load.
 """

@@ -183,7 +183,7 @@ class Header:
     id: str = stored_as("id")
     #: How often the header was rewritten, such as for a new model or in a merge.
     revision: Count = stored_as("revision")
-    #: The settings that define the campaign, with every default filled in.
+    #: The settings that define the campaign, with its radius and its components filled in.
     settings: dict[str, Any] = stored_as("settings")
     components: Components = stored_as("components")
     task: TaskInfo = stored_as("task")

@@ -182,10 +182,12 @@ class StoredProofs:
         findings: Sequence[FindingRecord],
         with_rows: bool = False,
     ) -> list[dict[str, Any]]:
-        """Return the summary's `claims`: for each, how many usable seeds have each status.
+        """Count the usable seeds that each sweep or verification has broken, proved or left open.
 
-        A seed with one of `findings` within a verification's radius counts as broken. `with_rows`
-        adds `seeds`, which lists each status's seeds by their rows in SEEDS.
+        `off_grid` counts those of the open seeds that are refuted without a finding. Unless the
+        norm is L0, one of `findings` within a verification's radius makes its seed broken.
+        `with_rows` adds `seeds`, which lists the seeds of each count by their rows in the user's
+        data.
         """
         totals = []
         for name, proof in self.all.items():

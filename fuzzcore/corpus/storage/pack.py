@@ -88,7 +88,10 @@ class Pack:
         """Do nothing, because `read_index` has checked every chunk."""
 
     def recover(self) -> Iterator[RecoveredRecord]:
-        """Yield the records of every undamaged chunk. This needs no index."""
+        """Scan for undamaged chunks, and yield each record's key with a function that reads it.
+
+        This works on a damaged pack, on which `read_index` fails.
+        """
         if not self._size:
             return
         with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -32,7 +32,8 @@ _FAR = 1e30
 class Promising(fuzzcore.Scheduler):
     """Pick the entries that are near their goal, and back off from those that make no progress.
 
-    Unbroken seeds and unseen class pairs come first, then other findings, then closer examples.
+    Each untried seed comes first. After that, an entry weighs most if it could break a seed or show
+    a new class pair, less for another finding, and least for a closer example.
     """
 
     completes_attempts = any_task = True

@@ -112,7 +112,10 @@ class Regression(fuzzcore.Task):
         return margins.detach() + (outputs - outputs.detach())
 
     def nearest_goals(self, seeds: fuzzcore.Trial, count: int) -> Tensor:
-        """Give each seed the next `count` goals in rotation, since all goals are equally near."""
+        """Spread the goals evenly over the seeds, since no goal is nearer than another.
+
+        Seed `i` always gets the goals from `i * count` on, wrapping around.
+        """
         places = torch.arange(count, device=seeds.seed_ids.device)
         return (seeds.seed_ids[:, None] * count + places) % self.goal_count
 

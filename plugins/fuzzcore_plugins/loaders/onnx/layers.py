@@ -15,7 +15,8 @@ from fuzzcore_plugins.loaders.onnx.node import Function, Node, Unsupported
 class HalvingMaxPool2d(nn.MaxPool2d):
     """A max pool of 2x2 or 3x3 with a stride of 2 and no padding.
 
-    It takes the maximum along each axis in turn. torch's own kernel takes up to five times as long.
+    Unless the input needs gradients or is traced, it takes the maximum along each axis in turn,
+    which is up to five times as fast as torch's own kernel.
     """
 
     def forward(self, input: Tensor) -> Tensor:

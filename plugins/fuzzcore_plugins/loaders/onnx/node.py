@@ -66,7 +66,10 @@ class Node:
         return self._constants[self.inputs.pop(index)]
 
     def optional_constant(self, index: int) -> Tensor | None:
-        """Take a constant input, or return None if the node does not have that input."""
+        """Remove a constant input from the node and return it, or return None if it is absent.
+
+        Raise `Unsupported` if the input is computed at run time.
+        """
         return self.constant(index) if index in self.inputs else None
 
     def setting(self, name: str, index: int, default: Any = None) -> Any:
