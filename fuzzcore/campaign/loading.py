@@ -65,7 +65,9 @@ def load_models(
             loaded.append(_load_extra(registry, flag, spec, in_use))
             in_use.append(loaded[-1].model.module)
     fingerprint = _fingerprint(target, settings.weights)
-    digests = ModelDigests(weights_digest(target), definition_digest(target), fingerprint)
+    digests = ModelDigests(
+        weights_digest(target), definition_digest(target), fingerprint, model_name(settings.model)
+    )
     return LoadedModels(registry, specs, target, digests, extra)
 
 

@@ -27,6 +27,7 @@ from fuzzcore.campaign.preflight.model import (
 )
 from fuzzcore.campaign.seeds import stored_task, unscored
 from fuzzcore.campaign.session import Session, load_into
+from fuzzcore.contracts.batches import seed_samples
 from fuzzcore.contracts.task import Task
 from fuzzcore.corpus.identity import Identity, identify
 from fuzzcore.corpus.schema.counters import RngStream, SeedFlags, code_number
@@ -127,6 +128,8 @@ def require_same_answers(
     if len(ids):
         reserve_queries(engine.target, queries, len(ids))
         drift = _compare_answers(header, models, engine, ids)
+        if header.task.answer_kind == "other":
+            _require_passing_seeds(header, engine, ids[engine.queue.usable[ids]])
         if not is_sampled:
             contents.proofs.answers = drift
             _reopen(contents.proofs, "answers have", answers=drift)
@@ -178,6 +181,18 @@ def _compare_answers(
     largest = np.abs(stored[np.isfinite(stored)]).max(initial=0)
     is_close = np.allclose(now, stored, rtol=0, atol=_ROUNDING * largest, equal_nan=True)
     return None if is_close else hashlib.sha256(now.tobytes()).hexdigest()
+
+
+def _require_passing_seeds(header: Header, engine: Engine, ids: torch.Tensor) -> None:
+    """Raise `ChangedModel` if one of these seeds, which all passed, now clearly fails.
+
+    In a plugin's task the scores may be only a digest, which two different models can share.
+    """
+    oracles = [oracle for oracle in engine.evaluator.oracles if oracle.component.checks_seeds]
+    evaluator = Evaluator(engine.setup, engine.target, oracles)
+    for part in ids.split(engine.target.batch_size) if oracles and len(ids) else ():
+        if evaluator.judge(seed_samples(engine.setup.seeds, part)).results.significant.any():
+            raise ChangedModel(f"the model fails seeds that {header.model} got right.")
 
 
 def _require_same_layers(header: Header, engine: Engine) -> None:

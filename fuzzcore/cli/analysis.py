@@ -112,8 +112,7 @@ def sweep(
     """Prove or refute that each seed survives a transformation, by running every case of it."""
     from fuzzcore.verification.run import sweep
 
-    settings |= {"model": model, "seeds": seeds, "mutator": mutator}
-    settings |= {"corpus": corpus, "fail_above": fail_above}
+    settings.update(model=model, seeds=seeds, mutator=mutator, corpus=corpus, fail_above=fail_above)
     print_text = partial(results.print_proofs, corpus=corpus)
     exit_if_failed(run_and_print(partial(sweep, settings), as_json, print_text).gate)
 

@@ -128,6 +128,7 @@ class Mutator(Component, ABC):
         Returns:
             `[rows, 2, 3]` affine matrices, which take a point (x, y, 1) of the seed to its place in
             the mutant. The image spans 0 to its width and 0 to its height. None if nothing moves.
+            A mutator that moves the picture several times returns `[rows, steps, 2, 3]`.
         """
         return None
 

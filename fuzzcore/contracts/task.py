@@ -280,10 +280,10 @@ class Task(ABC):
 
         Raises:
             InputError: The model would pass only because it tells nothing apart. By default, that
-                is if all its scores, or all references, are equal, although the labels differ.
+                is if it gives one answer to all, although the labels differ.
         """
-        is_constant = (scores == scores[0]).all() or (references == references[0]).all()
-        if is_constant and (labels != labels[0]).any():
+        answers = references if self.answer_kind == "other" else scores
+        if (answers == answers[0]).all() and (labels != labels[0]).any():
             raise InputError(
                 f"the model gives all {len(scores):,} seeds the same answer.",
                 "Check that its weights are loaded, and its --mean and --std.",

@@ -24,10 +24,14 @@ class ModelDigests(NamedTuple):
     definition: str
     #: The hash and size of the model's file, if that file alone defines the model.
     fingerprint: Fingerprint | None
+    #: The model's name, as in `Header.model`.
+    name: str
 
     @classmethod
     def of(cls, header: Header) -> Self:
-        return cls(header.weights_digest, header.definition_digest, header.fingerprint)
+        return cls(
+            header.weights_digest, header.definition_digest, header.fingerprint, header.model
+        )
 
     def is_same_file(self, header: Header) -> bool:
         return self.fingerprint is not None and self.fingerprint == header.fingerprint
@@ -37,10 +41,13 @@ class ModelDigests(NamedTuple):
 
         For the corpus's own file, return the stored digest, since a later release may convert that
         file to other layers. If the weights differ all the same, as when a second file holds them,
-        return a digest that covers the weights too.
+        return a digest that covers the weights too. Two models of one Python file may have equal
+        digests, so another NAME in FILE.py:NAME also changes the result.
         """
         if not self.is_same_file(header):
-            return self.definition
+            ours, theirs = (name.partition(":")[2] for name in (self.name, header.model))
+            is_renamed = ours and theirs and ours != theirs
+            return digest(self.definition, ours) if is_renamed else self.definition
         if self.weights == header.weights_digest:
             return header.definition_digest
         return digest(header.definition_digest, self.weights)

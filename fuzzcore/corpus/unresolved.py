@@ -192,12 +192,13 @@ def _dismissals_hide_a_failure(
 def _has_one_answer(header: Header, table: SeedTable, flags: SeedFlags) -> bool:
     """Return whether every seed and sample got the same class or, without classes, equal scores.
 
-    In a plugin's task the scores may vary while the answer does not. So it also counts if all
-    seeds have the same label, and no sample has failed.
+    In a plugin's task the scores do not tell. There, all seeds must have the same label, and no
+    sample may have failed.
     """
-    has_one_label = header.task.answer_kind == "other" and (table.labels == table.labels[0]).all()
-    if has_one_label and not (flags.failed | flags.broken).any():
-        return True
+    if header.task.answer_kind == "other":
+        return bool(
+            (table.labels == table.labels[0]).all() and not (flags.failed | flags.broken).any()
+        )
     if flags.answer_changed[0] or len(flags.pairs):
         return False
     answers = table.scores[np.isfinite(table.scores.max(1))]

@@ -15,8 +15,24 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from fuzzcore.settings import values
-from fuzzcore.util.parsing import parse_count, parse_number, parse_rate, parse_seconds, parse_share
+from fuzzcore.util.parsing import (
+    as_criteria,
+    as_divisors,
+    as_globs,
+    as_label,
+    as_list,
+    as_models,
+    as_numbers,
+    as_path,
+    as_sides,
+    as_size,
+    in_lower_case,
+    parse_count,
+    parse_number,
+    parse_rate,
+    parse_seconds,
+    parse_share,
+)
 
 
 class Trait(enum.Flag):
@@ -114,7 +130,7 @@ class Settings:
 
     corpus: Path | None = setting(
         Flag("CORPUS", _GENERAL, "A new folder for the corpus.", names=("-o", "--corpus")),
-        values.as_path,
+        as_path,
         Trait.PATH,
         commands=(*_PROVE, "demo"),
     )
@@ -130,7 +146,7 @@ class Settings:
     )
     plugin: list[Any] = setting(
         Flag("FILE.py", _GENERAL, "Load a plugin. Repeatable.", is_repeatable=True),
-        values.as_list,
+        as_list,
         Trait.RESUMABLE | Trait.PATH | Trait.REMEMBERED,
         commands=(*_LOAD_MODEL, "plugins"),
         default=[],
@@ -145,19 +161,19 @@ class Settings:
     )
     weights: Path | None = setting(
         Flag("FILE", _MODEL, "A state dict to load into the model."),
-        values.as_path,
+        as_path,
         Trait.RESUMABLE | Trait.PATH | Trait.REMEMBERED,
         commands=_LOAD_MODEL,
     )
     mean: list[float] | None = setting(
         Flag("A,B,C", _MODEL, "Subtracted from the 0..1 input, per channel."),
-        values.as_numbers,
+        as_numbers,
         Trait.STORED | Trait.SAME_IN_MERGE,
         commands=(*_READ_OUTPUTS, "vnnlib"),
     )
     std: list[float] | None = setting(
         Flag("A,B,C", _MODEL, "What the input is then divided by."),
-        values.as_divisors,
+        as_divisors,
         Trait.STORED | Trait.SAME_IN_MERGE,
         commands=(*_READ_OUTPUTS, "vnnlib"),
     )
@@ -178,7 +194,7 @@ class Settings:
             "to it. Repeatable.",
             is_repeatable=True,
         ),
-        values.as_models,
+        as_models,
         Trait.RESUMABLE | Trait.PATH | Trait.REMEMBERED,
         commands=("replay", "minimize", "harden", "prune", "sweep"),
         default=[],
@@ -190,26 +206,26 @@ class Settings:
             "A model to take gradients from, written as for --against. Repeatable.",
             is_repeatable=True,
         ),
-        values.as_models,
+        as_models,
         Trait.RESUMABLE | Trait.PATH | Trait.REMEMBERED,
         commands=("prune",),
         default=[],
     )
     size: tuple[int, int] | None = setting(
         Flag("N|HxW", _MODEL, "Stretch images to this size."),
-        values.as_sides,
+        as_sides,
         Trait.AS_TYPED,
         commands=(*_READ_SEEDS, "harden"),
     )
     resize: int | None = setting(
         Flag("N", _MODEL, "Resize images so that their shorter side is N."),
-        values.as_size,
+        as_size,
         Trait.AS_TYPED,
         commands=(*_READ_SEEDS, "harden"),
     )
     crop: tuple[int, int] | None = setting(
         Flag("N|HxW", _MODEL, "After resizing, crop images to their centre."),
-        values.as_sides,
+        as_sides,
         Trait.AS_TYPED,
         commands=(*_READ_SEEDS, "harden"),
     )
@@ -225,7 +241,7 @@ class Settings:
     )
     label: str | None = setting(
         Flag("COLUMN", _MODEL, "The labels' column, array or file, or none."),
-        values.as_label,
+        as_label,
         Trait.MAYBE_PATH | Trait.AS_TYPED,
         commands=(*_READ_SEEDS, "harden"),
     )
@@ -273,14 +289,14 @@ class Settings:
     )
     norm: Literal["l2", "linf", "l1", "l0"] = setting(
         Flag("NORM", _SEARCH, "l2 (the default), linf, l1 or l0."),
-        values.in_lower_case,
+        in_lower_case,
         Trait.STORED | Trait.SAME_IN_MERGE | Trait.SAME_IN_COMPARISON,
         commands=("verify",),
         default="l2",
     )
     mutator: list[str] = setting(
         Flag("SPEC", _SEARCH, "NAME or NAME:key=value,... Repeatable.", is_repeatable=True),
-        values.as_list,
+        as_list,
         Trait.STORED,
         commands=("sweep",),
         default=["sphere"],
@@ -289,7 +305,7 @@ class Settings:
     )
     oracle: list[str] = setting(
         Flag("SPEC", _SEARCH, "What counts as a failure. Repeatable.", is_repeatable=True),
-        values.as_list,
+        as_list,
         Trait.STORED,
         commands=_PROVE,
         default=["label"],
@@ -298,7 +314,7 @@ class Settings:
     )
     scheduler: list[str] = setting(
         Flag("SPEC", _SEARCH, "Which queue entries are mutated next.", is_repeatable=True),
-        values.as_list,
+        as_list,
         Trait.STORED,
         default=["uniform"],
         kind="scheduler",
@@ -340,7 +356,7 @@ class Settings:
             "A criterion, such as nc, kmnc:k=10 or none. Repeatable.",
             is_repeatable=True,
         ),
-        values.as_criteria,
+        as_criteria,
         Trait.STORED,
         commands=("coverage",),
         default=[],
@@ -350,7 +366,7 @@ class Settings:
         Flag(
             "GLOB,...", _COVERAGE, "Which layers count. Default: activations.", is_repeatable=True
         ),
-        values.as_globs,
+        as_globs,
         Trait.STORED,
         commands=("coverage",),
         min_length=1,
@@ -429,12 +445,12 @@ class Settings:
     )
     checkpoint: Path | None = setting(
         Flag("FILE", _LONG, "Also write a pack there, regularly and on exit."),
-        values.as_path,
+        as_path,
         Trait.RESUMABLE | Trait.PATH,
     )
     log: Path | None = setting(
         Flag("FILE", _LONG, "Append the totals and new findings, as JSON lines."),
-        values.as_path,
+        as_path,
         Trait.RESUMABLE | Trait.PATH,
     )
     resume: bool = setting(
@@ -499,4 +515,4 @@ def flag_name(name: str) -> str:
 #: The settings that name components, and the kind that each names.
 KINDS = {name: kind for name in settings_with(Trait.STORED) if (kind := SETTINGS[name].kind)}
 #: The settings that name models besides the target.
-EXTRA_MODELS = [name for name, each in SETTINGS.items() if each.parse is values.as_models]
+EXTRA_MODELS = [name for name, each in SETTINGS.items() if each.parse is as_models]

@@ -194,6 +194,8 @@ def _why_worse(pair: Pair) -> str:
 def _why_inconclusive(pair: Pair) -> Iterator[str]:
     """Yield the reasons why the new model could be worse, although no test found it so."""
     old, new, shared, task = pair.old, pair.new, set(pair.shared), pair.new.header.task
+    if not (task.has_classes or task.has_values):
+        yield from _why_other_task_is_inconclusive(pair)
     if new.summary.stopped in ("error", None):
         yield f"{new.path} ended in an error, was killed or is still running; let it finish"
     if len(shared) < min(_ENOUGH_SEEDS, len(old.seeds) / 2):
@@ -235,9 +237,7 @@ def _why_inconclusive(pair: Pair) -> Iterator[str]:
             f"{len(new_crashes):,} seeds, and that of {old.path} never did; "
             "fix it, or dismiss those findings"
         )
-    if not (task.has_classes or task.has_values):
-        yield from _why_other_task_is_inconclusive(pair)
-    elif pair.scores and not pair.is_labelled and _answers_differ(pair.scores, task):
+    if pair.scores and not pair.is_labelled and _answers_differ(pair.scores, task):
         yield (
             f"the models of {old.path} and {new.path} answer most seeds differently, and "
             "without labels neither is known to be right; label the seeds"
@@ -261,18 +261,26 @@ def _why_other_task_is_inconclusive(pair: Pair) -> Iterator[str]:
     """Yield any reasons to distrust a comparison whose answers are neither classes nor values.
 
     A model that gets less right on a seed has less to lose near it, and so looks more robust. Only
-    the task's plugin could measure that, so the scores on the seeds must not have changed.
+    the task's plugin could measure that, so the seeds' scores and labels must not have changed.
     """
     old, new = pair.old, pair.new
     if old.header.labelled != new.header.labelled:
         yield f"only one of {old.path} and {new.path} has labels; label the seeds of both"
-    before, after = (each.table.scores[each.ids(pair.shared)] for each in (old, new))
-    if before.shape != after.shape or not same_scores(after, before).all():
+    if not all(_are_same(pair, column) for column in ("scores", "labels")):
         yield (
             f"the models of {old.path} and {new.path} answer the seeds differently, and only the "
             f"task '{new.header.task.name}' could say which is better; gate {new.path} with "
             "--fail-above, and check the model's usual score yourself"
         )
+
+
+def _are_same(pair: Pair, column: str) -> bool:
+    """Return whether a column of the seed table is the same in both campaigns, but for rounding."""
+    before, after = (
+        getattr(each.table, column)[each.ids(pair.shared)].reshape(len(pair.shared), -1)
+        for each in (pair.old, pair.new)
+    )
+    return before.shape == after.shape and bool(same_scores(after * 1.0, before * 1.0).all())
 
 
 def _answers_differ(scores: SeedScores, task: TaskInfo) -> bool:

@@ -332,8 +332,9 @@ class Pair:
         with_findings = {finding.mutator for finding in (*old.findings, *new.findings)}
         self.differences = list(differences(old.header, new.header, with_findings))
 
-        self.shared = _shared_seeds(old, new)
-        self.tried = old.tried() & new.tried() & set(self.shared)
+        self.shared = _shared_seeds(old, new, "given_labels")
+        # Where the task tests different parts of a seed's label, the two searches do not compare.
+        self.tried = old.tried() & new.tried() & set(_shared_seeds(old, new, "labels"))
         self.old_breaks = old.breaks(campaigns) | _misclassified(old, new)
         self.new_breaks = new.breaks(campaigns) | _misclassified(new, old)
         self.broken_in_both = self.old_breaks.keys() & self.new_breaks.keys() & self.tried
@@ -432,17 +433,17 @@ class Pair:
         return growth if growth > allowed else None
 
 
-def _shared_seeds(old: Campaign, new: Campaign) -> list[SeedDigest]:
+def _shared_seeds(old: Campaign, new: Campaign, column: str) -> list[SeedDigest]:
     """Return the seeds that both campaigns have, less those that the two label differently.
 
-    Labels are compared only if the user gave labels to both campaigns.
+    The labels are those in `column` of the seed table. They are compared only if the user gave
+    labels to both campaigns.
     """
     seeds = [seed for seed in old.seeds if seed in new.seeds]
     if not (old.header.labelled and new.header.labelled):
         return seeds
-    rows = zip(
-        seeds, *(each.table.given_labels[each.ids(seeds)] for each in (old, new)), strict=True
-    )
+    labels = (getattr(each.table, column)[each.ids(seeds)] for each in (old, new))
+    rows = zip(seeds, *labels, strict=True)
     return [seed for seed, ours, theirs in rows if np.array_equal(ours, theirs, equal_nan=True)]
 
 

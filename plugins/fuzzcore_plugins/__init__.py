@@ -7,7 +7,7 @@ from importlib.resources.abc import Traversable
 import fuzzcore
 from fuzzcore_plugins.loaders import huggingface, nnet, onnx, python, saved, timm
 from fuzzcore_plugins.mutators import deepxplore, gradient, patch, sampling
-from fuzzcore_plugins.mutators.libraries import art, foolbox
+from fuzzcore_plugins.mutators.library_attacks import Art, Foolbox
 from fuzzcore_plugins.mutators.transfer.mutator import METHODS, Transfer
 from fuzzcore_plugins.mutators.transformations import (
     affine,
@@ -58,8 +58,8 @@ def fuzzcore_mutators() -> dict[str, Callable[..., fuzzcore.Mutator]]:
         "deepxplore": deepxplore.DeepXplore,
         "transfer": Transfer,
         **METHODS,
-        "foolbox": foolbox.Foolbox,
-        "art": art.Art,
+        "foolbox": Foolbox,
+        "art": Art,
     }
 
 

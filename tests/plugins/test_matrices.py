@@ -46,6 +46,11 @@ def centroids(images):
 
 def assert_blobs_land_as_predicted(mutator, seeds, mutants, notes, pixels=0.05):
     matrices = mutator.matrices(notes)
+    if matrices.ndim == 4:  # A chain gives a matrix for each move.
+        steps, matrices = matrices.unbind(1), torch.eye(3).repeat(len(notes), 1, 1)
+        for step in steps:
+            matrices[:, :2] = step @ matrices
+        matrices = matrices[:, :2]
     assert (matrices.shape, matrices.dtype) == ((len(notes), 2, 3), torch.float32)
     points = torch.nn.functional.pad(centroids(seeds), (0, 1), value=1)
     predicted = (matrices @ points[:, :, None]).squeeze(2)

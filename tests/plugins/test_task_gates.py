@@ -156,3 +156,90 @@ def test_nan_in_the_details_fails():
     assert {f.symptom for f in fuzzcore.open("c").findings()} == {
         "the model returns NaN or infinity"
     }
+
+
+SEGMENTERS = """
+import torch
+
+
+class Segmenter(torch.nn.Module):
+    def __init__(self, is_mirrored):
+        super().__init__()
+        self.is_mirrored = is_mirrored
+
+    def forward(self, images):
+        return (images.flip(3) if self.is_mirrored else images)[:, 0] - 0.5
+
+
+good, mirrored = Segmenter(False), Segmenter(True)
+"""
+
+
+class Masks(fuzzcore.Task):
+    """Each pixel of the object that the model finds must still be found.
+
+    Its scores are the same for every seed and for both models, so they tell nothing apart.
+    """
+
+    def decode(self, output):
+        return fuzzcore.Decoded(output.value.amax((1, 2))[:, None], details=output.value)
+
+    def predict(self, decoded):
+        return (decoded.details > 0).long()
+
+    def reference(self, answer, labels):
+        return answer.predicted if labels is None else labels * answer.predicted
+
+    def judge(self, trial):
+        return fuzzcore.Verdict((trial.labels > trial.predicted).flatten(1).any(1))
+
+    def describe(self, outcome):
+        return "the object shrinks"
+
+    def move(self, labels, matrices):
+        moved, (height, width) = torch.zeros_like(labels), labels.shape[1:]
+        rows, y, x = labels.nonzero(as_tuple=True)
+        x, y = x + matrices[rows, 0, 2].round().long(), y + matrices[rows, 1, 2].round().long()
+        inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
+        moved[rows[inside], y[inside], x[inside]] = 1
+        return moved
+
+
+OBJECTS = np.zeros((6, 8, 8), np.int64)
+for number, mask in enumerate(OBJECTS):
+    mask[number : number + 3, :5] = 1
+IMAGES = (255 * OBJECTS).astype(np.uint8)
+MASKS = {"task": "masks", "plugin": offering(tasks={"masks": Masks})}
+SMALL = {"norm": "linf", "radius": 0.1, "samples": 1200, "rng": 1}
+
+
+@pytest.fixture
+def segmenters():
+    Path("m.py").write_text(SEGMENTERS)
+
+
+@pytest.mark.usefixtures("segmenters")
+def test_two_models_with_the_same_scores_are_told_apart_by_their_answers():
+    first = fuzzcore.run("m.py:good", (IMAGES, OBJECTS), corpus="c", fail_above=0, **SMALL, **MASKS)
+    assert (first.findings, first.doubts["one_class"]) == (0, False)
+    plugin = MASKS["plugin"]
+    assert fuzzcore.replay("c", plugin=plugin).findings == 0
+    with pytest.raises(fuzzcore.InputError, match=r"fails seeds that m\.py:good got right"):
+        fuzzcore.resume("c", model="m.py:mirrored", plugin=plugin, samples=10)
+    fuzzcore.run("m.py:mirrored", (IMAGES, OBJECTS), corpus="d", **SMALL, **MASKS)
+    gate = fuzzcore.compare(["c", "d"], fail_if_worse=True).gate
+    assert "answer the seeds differently" in gate["reason"]
+
+
+@pytest.mark.usefixtures("segmenters")
+def test_a_comparison_of_scores_is_refused_where_they_are_a_digest():
+    settings = {"against": "m.py:mirrored", "oracle": "differential:tolerance=0.01"}
+    with pytest.raises(fuzzcore.InputError, match="only a digest"):
+        fuzzcore.run("m.py:good", IMAGES, corpus="c", samples=10, **settings, **MASKS)
+
+
+@pytest.mark.usefixtures("segmenters")
+def test_what_a_chain_pushes_out_of_the_frame_leaves_the_label():
+    chain = "chain:rule=deeptest,depth=3,of=translate,translate=-3:3"
+    summary = fuzzcore.run("m.py:good", IMAGES, corpus="c", samples=600, mutator=chain, **MASKS)
+    assert (summary.samples, summary.failures) == (600, 0)

@@ -129,7 +129,8 @@ def test_scores_of_0_and_1_are_only_a_label_in_another_task_too():
     assert doubts_with(classes, "classifier", scores=one_hot)["label_only"] == SEEDS
     assert doubts_with(BOXES, "classifier", scores=one_hot)["label_only"] == SEEDS
     one_hot[0, 0] = 0.5  # The other rows are one-hot, which means nothing without classes.
-    assert doubts_with(BOXES, "classifier", scores=one_hot)["label_only"] == 0
+    mixed = rewrite("mixed", is_unbroken=True, scores=one_hot)
+    assert mixed.summary().doubts["label_only"] == 0
 
 
 def test_only_classes_count_the_same_highest_score_as_one_answer():
@@ -139,8 +140,8 @@ def test_only_classes_count_the_same_highest_score_as_one_answer():
     assert not doubts_with(BOXES, "classifier", scores=scores)["one_class"]
 
 
-def test_equal_scores_for_every_input_are_one_answer_in_another_task():
-    assert doubts_with(BOXES, "classifier", scores=np.ones((SEEDS, 3), np.float32))["one_class"]
+def test_equal_scores_are_not_one_answer_in_another_task_since_they_may_be_a_digest():
+    assert not doubts_with(BOXES, "classifier", scores=np.ones((SEEDS, 3), np.float32))["one_class"]
 
 
 def test_only_values_are_compared_with_the_labels_for_skill():

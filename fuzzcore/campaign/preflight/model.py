@@ -192,7 +192,8 @@ def require_varied_answers(
         task.check_answers(scores, references, stored.labels[rows])
 
     with suppress(InputError):
-        return check(some.scores, some.labels)
+        if (some.scores != some.scores[0]).any():
+            return check(some.scores, some.labels)
     answer = run_seeds(target, stored.compact[rows], space)
     return check(answer.scores, task.reference(answer, None))
 
@@ -249,7 +250,7 @@ def without_failing_seeds(
     )
     failed = np.concatenate([results.failed | results.abstained for results in batches], 1) & usable
     left, worst = usable & ~failed.any(0), oracles[failed.sum(1).argmax()]
-    hint = "Loosen its options, or fix the model first."
+    hint = "Fix the model first, or loosen the oracle's options if it has any."
     if worst.component.compares:
         hint = "Nothing is inherited by --against: check its weights=, mean=, std= and size=."
     if not left.any():

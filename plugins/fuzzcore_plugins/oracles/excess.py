@@ -18,8 +18,14 @@ class Excess:
 
     def __init__(self, setup: fuzzcore.Setup, unit: float | None = None) -> None:
         """For a classifier, severity is measured in `unit`, or else in the unit of its scores."""
+        task = setup.task_plugin
+        if task.answer_kind == "other" and type(task).decode is not fuzzcore.Task.decode:
+            raise ValueError(
+                f"it compares scores, which in the task {setup.task} may be only a digest of the "
+                "model's output. Write an oracle that compares what the task predicts."
+            )
         self._units: Tensor | float = unit or setup.seeds.score_unit
-        if not setup.task_plugin.has_classes:
+        if not task.has_classes:
             # Each output gets its own unit: from its spread over the seeds or, if the output is
             # constant, from its size.
             scores = setup.seeds.scores[setup.seeds.scores.isfinite().all(1)].double()

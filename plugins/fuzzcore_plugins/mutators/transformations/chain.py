@@ -245,14 +245,20 @@ class Chain(fuzzcore.Mutator):
         return answers
 
     def matrices(self, notes: Tensor) -> Tensor | None:
-        """Return the product of the matrices of each row's steps, or None if no link has any."""
+        """Return each row's moves in their order, or None if no link moves the picture.
+
+        They are not multiplied, since what one step pushes out of the frame does not come back.
+        """
         if not self._can_move:
             return None
-        composed = torch.eye(3, device=notes.device).repeat(len(notes), 1, 1)
-        for link, rows, parameters in self._replay(self._as_steps(notes)):
+        steps = self._as_steps(notes)
+        moves = torch.eye(2, 3, device=notes.device).repeat(*steps.shape[:2], 1, 1)
+        counts = torch.zeros(len(notes), dtype=torch.int64, device=notes.device)
+        for link, rows, parameters in self._replay(steps):
             if (matrices := link.matrices(parameters)) is not None:
-                composed[rows, :2] = matrices @ composed[rows]
-        return composed[:, :2]
+                moves[rows, counts[rows]] = matrices
+                counts[rows] += 1
+        return moves[:, : max([1, *counts.tolist()])]
 
     def describe(self, notes: Sequence[float]) -> str:
         steps = (notes[start : start + _STEP_SIZE] for start in range(0, len(notes), _STEP_SIZE))

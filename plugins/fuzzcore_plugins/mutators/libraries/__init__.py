@@ -1,1 +1,0 @@
-"""The attacks of other libraries, as mutators."""
