@@ -78,7 +78,7 @@ def test_a_blob_lands_where_the_matrix_says_in_mutants_and_their_simpler_variant
     assert_blobs_land_as_predicted(mutator, seeds, images, notes)
     simpler = mutator.simplify(seeds, notes)
     assert_blobs_land_as_predicted(mutator, seeds[simpler.parents], simpler.inputs, simpler.notes)
-    assert mutator.matrices(notes[:0]).shape == (0, 2, 3)
+    assert mutator.matrices(notes[:0]).shape == ((0, 1, 2, 3) if spec == CHAIN else (0, 2, 3))
 
 
 @pytest.mark.parametrize("spec", [*WARPS, *MIRRORS, *NEAREST, *FILTERS])

@@ -109,8 +109,9 @@ def test_a_better_model_is_held_to_what_it_now_gets_right():
 def test_compare_pairs_seeds_by_the_labels_that_were_given():
     for corpus, model in (("good", Tagger()), ("bad", Tagger(-1.0))):
         fuzzcore.run(model, (X, Y), corpus=corpus, **SAFE, **TAGS)
-    (pair,) = fuzzcore.compare(["good", "bad"]).pairs
-    assert (pair["seeds"], pair["verdict"]) == (12, "worse")
+    comparison = fuzzcore.compare(["good", "bad"], fail_if_worse=True)
+    assert "is wrong on 12 seeds, against 0" in comparison.gate["reason"]
+    assert comparison.pairs[0]["seeds"] == 0  # The two searches tested different tags.
 
 
 def test_an_edit_to_the_task_outdates_its_verdicts():
