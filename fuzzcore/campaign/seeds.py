@@ -15,7 +15,7 @@ from fuzzcore.campaign.build import calling_factory, require_subclass
 from fuzzcore.campaign.loading import plugin_for
 from fuzzcore.contracts.task import Task, TaskOptions
 from fuzzcore.corpus.state import CorpusState
-from fuzzcore.engine.guards import guard_task
+from fuzzcore.engine.guards import guard_task, moves_labels
 from fuzzcore.errors import InputError, RunError
 from fuzzcore.inputs.arrays import check_array, seeds_from_python, to_numpy
 from fuzzcore.inputs.ball import Ball
@@ -126,7 +126,11 @@ class SeedLoader:
         task = make_task(_choose_task(self._registry, settings.task, data.y, options), options)
         labels = None if data.y is None else _storable(task.read_labels(data.y), count, task)
         targets = None if data.targets is None else task.read_targets(data.targets, count)
-        inputs = prepare(data, preparing, labels if task.has_classes else None)
+        inputs = prepare(
+            data,
+            replace(preparing, has_placed_labels=labels is not None and moves_labels(task)),
+            labels if task.has_classes else None,
+        )
         require_exact(inputs, self._model.module, bool(settings.mean or self._model.mean), TARGET)
         labels, targets = (
             None if each is None else each[inputs.rows] for each in (labels, targets)

@@ -44,6 +44,8 @@ class PrepareOptions:
     #: The shape of one input of the model, channels first. A size of None stands for any size.
     shape: tuple[int | None, ...] | None = None
     progress: Progress = no_progress
+    #: Whether the labels are places in the images, which resizing or cropping would make wrong.
+    has_placed_labels: bool = False
 
 
 @dataclass(frozen=True)
@@ -177,7 +179,13 @@ def _load_images(items: Sequence[Any] | Array, rows: list[int], options: Prepare
             log.info(
                 f"images are stretched to the model's {height}x{width}. See --resize and --crop."
             )
-        image = images.with_channels(fit(image, name), channels)
+        fitted = fit(image, name)
+        if options.has_placed_labels and not fitted.equal(image):
+            raise InputError(
+                f"{name} would be resized or cropped, and its label would not move with it.",
+                "Save the images and their labels at the model's size, or pass --label none.",
+            )
+        image = images.with_channels(fitted, channels)
         if number == 0:
             check_size((len(rows), *image.shape), image.element_size(), "SEEDS")
             stack, first_name = image.new_empty((len(rows), *image.shape)), name

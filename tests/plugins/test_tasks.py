@@ -268,6 +268,14 @@ def test_a_detectors_boxes_move_with_the_picture():
     assert fuzzcore.run(SpotFinder(), scenes(), corpus="d", **settings).failures > 0
 
 
+@pytest.mark.parametrize("fit", [{"size": 16}, {"crop": 24}, {"resize": 40, "crop": SIDE}])
+def test_labelled_boxes_are_not_left_behind_by_resizing(fit):
+    settings = DETECTOR | {"samples": 10}
+    with pytest.raises(fuzzcore.InputError, match="its label would not move"):
+        fuzzcore.run(SpotFinder(), scenes(), corpus="c", **fit, **settings)
+    assert fuzzcore.run(SpotFinder(), scenes(), corpus="c", size=SIDE, **settings).samples == 10
+
+
 def test_a_transformation_that_does_not_say_how_it_moves_is_refused_for_a_detector():
     class Roll(fuzzcore.Transformation):
         def __init__(self, setup):
