@@ -131,7 +131,9 @@ def count_unresolved(
     It also has two flags for a useless model. `dismissed` is the result of `dismissed_seeds`.
     """
     unbroken = table.usable & ~flags.broken.any(0)
-    partly_wrong = table.is_partly_wrong & (unbroken | np.isin(range(len(table)), list(dismissed)))
+    partly_wrong = table.is_partly_wrong & (
+        unbroken | np.isin(np.arange(len(table)), list(dismissed))
+    )
     unbroken &= ~partly_wrong  # No seed is counted twice.
     unconfirmed = unbroken & flags.failed.any(0)
     unsearched, missing_samples = np.zeros_like(unbroken), 0

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,7 @@ class SeedTable:
         """The labels as the user gave them, if the user gave any."""
         return self.labels if self.full_labels is None else self.full_labels
 
-    @property
+    @cached_property
     def is_partly_wrong(self) -> NDArray[np.bool_]:
         """`[seeds]`: True where part of the label is not tested, as the model gets it wrong."""
         return np.asarray((self.labels != self.given_labels).reshape(len(self), -1).any(1))
