@@ -116,6 +116,27 @@ def test_check_task_finds_a_broken_contract(changes, phrase):
         check_task("mine", plugin=shortlist_with(**changes))
 
 
+def test_a_task_is_checked_when_a_plugin_calls_it_with_keywords():
+    class Asker(fuzzcore.Oracle):
+        any_task = True
+
+        def __init__(self, setup):
+            self.task = setup.task_plugin
+
+        def judge(self, trial):
+            goals = trial.seed_ids[:, None] * 0
+            return fuzzcore.Verdict(self.task.margins(trial=trial, goals=goals)[:, 0] > 0)
+
+    def run(corpus, **changes):
+        plugins = [shortlist_with(**changes), offering(oracles={"asker": Asker})]
+        settings = {"task": "mine", "oracle": "asker", "preset": "mul2", "max_seeds": 5}
+        return fuzzcore.run(LENET, SEEDS, corpus=corpus, samples=10, plugin=plugins, **settings)
+
+    assert run("c").samples == 10
+    with pytest.raises(fuzzcore.RunError, match="with the shape of the goals"):
+        run("d", margins=lambda self, trial, goals: self._shortfall(trial))
+
+
 def test_a_task_that_raises_is_named():
     plugin = shortlist_with(predict=lambda self, decoded: 1 / 0)
     with pytest.raises(fuzzcore.FuzzcoreError, match=r"task 'mine' .* `predict`. ZeroDivision"):
