@@ -15,7 +15,8 @@ from fuzzcore.campaign.build import calling_factory, require_subclass
 from fuzzcore.campaign.loading import plugin_for
 from fuzzcore.contracts.task import Task, TaskOptions
 from fuzzcore.corpus.state import CorpusState
-from fuzzcore.engine.guards import guard_task, moves_labels
+from fuzzcore.engine.guards import moves_labels
+from fuzzcore.engine.task_guard import guard_task
 from fuzzcore.errors import InputError, RunError
 from fuzzcore.inputs.arrays import check_array, seeds_from_python, to_numpy
 from fuzzcore.inputs.ball import Ball

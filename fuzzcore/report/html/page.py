@@ -31,7 +31,7 @@ from fuzzcore.report.format import (
 )
 from fuzzcore.report.html import gallery, sections
 from fuzzcore.settings.declarations import KINDS, SETTINGS, Trait, flag_name, settings_of
-from fuzzcore.triage.pairing import short_spec
+from fuzzcore.triage.differences import short_spec
 from fuzzcore.util.files import atomic_write, require_replaceable, with_checksum
 from fuzzcore.util.paths import shown_spec
 
