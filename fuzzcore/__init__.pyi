@@ -61,11 +61,11 @@ from .target.layer_discovery import ModelInfo as ModelInfo
 from .target.layers import Layer as Layer
 from .target.model import Loader as Loader
 from .target.model import Model as Model
-from .target.model import model_of as model_of
 from .target.outputs import Answer as Answer
 from .target.outputs import Decoded as Decoded
 from .target.outputs import Output as Output
 from .target.outputs import Threshold as Threshold
+from .target.wrapping import model_of as model_of
 from .triage.compare import compare as compare
 from .triage.dismiss import dismiss as dismiss
 from .triage.export import export as export

@@ -42,9 +42,10 @@ from fuzzcore.target.calls import aborts_as_errors
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.layer_discovery import ModelInfo, discover_layers
 from fuzzcore.target.layers import LayerMap
-from fuzzcore.target.model import Estimator, Model
+from fuzzcore.target.model import Model
 from fuzzcore.target.outputs import Decoder
 from fuzzcore.target.torch_state import choose_device, eval_mode, exact_arithmetic, using_threads
+from fuzzcore.target.wrapping import Estimator
 
 
 @dataclass(frozen=True)

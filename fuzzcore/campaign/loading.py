@@ -20,8 +20,9 @@ from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.settings.declarations import EXTRA_MODELS, KINDS, Settings
 from fuzzcore.target.calls import WatchedCall, aborts_as_errors
 from fuzzcore.target.digests import code_digests, definition_digest, weights_digest
-from fuzzcore.target.model import Model, model_of
+from fuzzcore.target.model import Model
 from fuzzcore.target.weights import load_weights, read_weights
+from fuzzcore.target.wrapping import model_of
 from fuzzcore.util.paths import without_folders
 
 

@@ -31,7 +31,8 @@ from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.options import ComponentSpec, parse_spec
 from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.executor import TARGET
-from fuzzcore.target.model import Model, takes_float32
+from fuzzcore.target.model import Model
+from fuzzcore.target.wrapping import takes_float32
 from fuzzcore.util.parsing import shape_text
 from fuzzcore.util.paths import restore_spec
 from fuzzcore.util.result import Progress, no_progress, throttled

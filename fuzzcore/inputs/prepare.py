@@ -10,23 +10,19 @@
 8-bit data is stored as uint8 levels, also if it was saved divided by 255, so mutants keep its grid.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from PIL import Image
-from torch import Tensor
 
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs import arrays, images
 from fuzzcore.inputs.features import Feature
+from fuzzcore.inputs.image_stack import load_images
 from fuzzcore.inputs.reader import Array, SeedData, check_size
 from fuzzcore.inputs.space import EIGHT_BIT, FeatureSpace, InputKind, Space, UnitSpace
-from fuzzcore.util.parsing import shape_text
 from fuzzcore.util.paths import short_names
 from fuzzcore.util.result import Progress, no_progress
 
@@ -146,7 +142,9 @@ def _prepare_images(
         if not (options.fit or options.model_fit):
             check_size((len(rows), *x.shape[1:]), x.itemsize, "SEEDS")
             return _in_unit_space(x[rows], "image")
-    return _in_unit_space(_load_images(x, rows.tolist(), options), "image")
+    fit, shape = options.fit or options.model_fit, options.shape or ()
+    stack = load_images(x, rows.tolist(), fit, shape, options.has_placed_labels, options.progress)
+    return _in_unit_space(stack, "image")
 
 
 def _in_unit_space(x: Array, kind: InputKind) -> tuple[Space, Array]:
@@ -158,70 +156,3 @@ def _in_unit_space(x: Array, kind: InputKind) -> tuple[Space, Array]:
         x = arrays.to_levels(x)
     levels = None if x.dtype.kind == "f" else EIGHT_BIT
     return UnitSpace(x.shape[1:], levels, kind), np.ascontiguousarray(x)
-
-
-def _load_images(items: Sequence[Any] | Array, rows: list[int], options: PrepareOptions) -> Array:
-    """Decode and fit the chosen items, and return them as `[rows, channels, height, width]`.
-
-    The result is uint8, unless every image has finer values than that. If neither the user nor the
-    model says how to fit the images, they are stretched to the model's size.
-    """
-    fit, shape = options.fit or options.model_fit, options.shape or ()
-    channels, height, width = shape if len(shape) == 3 else (None, None, None)
-    stack, first_name = torch.empty(0), ""
-    for number, row in enumerate(rows):
-        options.progress("Reading images", number, len(rows))
-        item = items[row]
-        name = os.fspath(item) if isinstance(item, str | os.PathLike) else f"row {row}"
-        image = _load_image(item, row)
-        if not fit and height and width and image.shape[1:] != (height, width):
-            fit = images.Fit(size=(height, width))
-            log.info(
-                f"images are stretched to the model's {height}x{width}. See --resize and --crop."
-            )
-        fitted = fit(image, name)
-        if options.has_placed_labels and not fitted.equal(image):
-            raise InputError(
-                f"{name} would be resized or cropped, and its label would not move with it.",
-                "Save the images and their labels at the model's size, or pass --label none.",
-            )
-        image = images.with_channels(fitted, channels)
-        if number == 0:
-            check_size((len(rows), *image.shape), image.element_size(), "SEEDS")
-            stack, first_name = image.new_empty((len(rows), *image.shape)), name
-        can_mix = len(image) == stack.shape[1] or stack.shape[1] in (1, 3)
-        if image.shape[1:] != stack.shape[2:] or not can_mix:
-            raise InputError(
-                f"the images differ in size: {first_name} is {shape_text(tuple(stack.shape[1:]))}, "
-                f"and {name} is {shape_text(tuple(image.shape))}.",
-                "Pass the model's size: --size 224 stretches them, "
-                "and --resize 256 --crop 224 keeps their shape.",
-            )
-        if len(image) > stack.shape[1]:  # The first colour image turns the grey ones to colour.
-            check_size((len(rows), *image.shape), stack.element_size(), "SEEDS")
-            stack = stack.repeat(1, len(image), 1, 1)
-        if stack.dtype != image.dtype:
-            stack, image = _to_levels(stack), _to_levels(image)
-        stack[number] = image
-    return stack.numpy()
-
-
-def _load_image(item: object, row: int) -> Tensor:
-    """Return a Pillow image, a path or an array as `[channels, height, width]`."""
-    if isinstance(item, Image.Image):
-        image = images.from_pillow(item, f"in row {row}")
-    elif isinstance(item, str | os.PathLike):
-        image = images.decode(item)
-    else:
-        array = arrays.as_images(arrays.check_array(arrays.to_numpy(item)[None], row))[0]
-        image = torch.from_numpy(np.array(array))
-    if image.is_floating_point() and arrays.is_on_grid(image.numpy()):
-        return _to_levels(image)
-    return image
-
-
-def _to_levels(image: Tensor) -> Tensor:
-    """Return floats in 0..1 as uint8 levels. Rows of a stack that are not yet set may hold NaN."""
-    if not image.is_floating_point():
-        return image
-    return image.nan_to_num().mul_(EIGHT_BIT).round_().clamp_(0, EIGHT_BIT).byte()

@@ -111,7 +111,7 @@ class GraphBuilder:
         converted: Any = OPERATORS[proto.op_type](node)
         if node.unread:
             raise Unsupported(f"has the attribute {', '.join(node.unread)}")
-        has_many_outputs = proto.op_type == "Split" and len(proto.output) > 1
+        has_many_outputs = node.returns_tuple
         if not has_many_outputs and any(name and self._uses[name] for name in proto.output[1:]):
             raise Unsupported("has more than one output")
         steps = [

@@ -38,6 +38,8 @@ class Node:
     ) -> None:
         self.opset, self.fixed_batch = opset, fixed_batch
         self._constants, self.outputs = constants, len(proto.output)
+        #: A converter sets this if its function returns a tuple, with a tensor for each output.
+        self.returns_tuple = False
         #: The names of the inputs that have not been taken, by position.
         self.inputs = {index: name for index, name in enumerate(proto.input) if name}
         self.unread = {a.name: onnx.helper.get_attribute_value(a) for a in proto.attribute}

@@ -136,6 +136,7 @@ def scatter(node: Node) -> Function:
 
 def split(node: Node) -> Function:
     axis, count = node.attribute("axis", 0), node.attribute("num_outputs", node.outputs)
+    node.returns_tuple = count > 1
 
     def parts(x: Tensor, sizes: list[int] | None) -> Any:
         pieces = x.split(sizes or math.ceil(x.shape[axis] / count), axis)

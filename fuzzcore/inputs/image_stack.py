@@ -1,0 +1,90 @@
+"""Bringing image files, Pillow images and arrays into one array of one size."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from fuzzcore.errors import InputError, log
+from fuzzcore.inputs import arrays, images
+from fuzzcore.inputs.reader import Array, check_size
+from fuzzcore.inputs.space import EIGHT_BIT
+from fuzzcore.util.parsing import shape_text
+from fuzzcore.util.result import Progress
+
+
+def load_images(
+    items: Sequence[Any] | Array,
+    rows: list[int],
+    fit: images.Fit,
+    shape: tuple[int | None, ...],
+    has_placed_labels: bool,
+    progress: Progress,
+) -> Array:
+    """Decode and fit the chosen items, and return them as `[rows, channels, height, width]`.
+
+    The result is uint8, unless every image has finer values than that. If `fit` is empty, the
+    images are stretched to the model's `shape`.
+    """
+    channels, height, width = shape if len(shape) == 3 else (None, None, None)
+    stack, first_name = torch.empty(0), ""
+    for number, row in enumerate(rows):
+        progress("Reading images", number, len(rows))
+        item = items[row]
+        name = os.fspath(item) if isinstance(item, str | os.PathLike) else f"row {row}"
+        image = _load_image(item, row)
+        if not fit and height and width and image.shape[1:] != (height, width):
+            fit = images.Fit(size=(height, width))
+            log.info(
+                f"images are stretched to the model's {height}x{width}. See --resize and --crop."
+            )
+        fitted = fit(image, name)
+        if has_placed_labels and not fitted.equal(image):
+            raise InputError(
+                f"{name} would be resized or cropped, and its label would not move with it.",
+                "Save the images and their labels at the model's size, or pass --label none.",
+            )
+        image = images.with_channels(fitted, channels)
+        if number == 0:
+            check_size((len(rows), *image.shape), image.element_size(), "SEEDS")
+            stack, first_name = image.new_empty((len(rows), *image.shape)), name
+        can_mix = len(image) == stack.shape[1] or stack.shape[1] in (1, 3)
+        if image.shape[1:] != stack.shape[2:] or not can_mix:
+            raise InputError(
+                f"the images differ in size: {first_name} is {shape_text(tuple(stack.shape[1:]))}, "
+                f"and {name} is {shape_text(tuple(image.shape))}.",
+                "Pass the model's size: --size 224 stretches them, "
+                "and --resize 256 --crop 224 keeps their shape.",
+            )
+        if len(image) > stack.shape[1]:  # The first colour image turns the grey ones to colour.
+            check_size((len(rows), *image.shape), stack.element_size(), "SEEDS")
+            stack = stack.repeat(1, len(image), 1, 1)
+        if stack.dtype != image.dtype:
+            stack, image = _to_levels(stack), _to_levels(image)
+        stack[number] = image
+    return stack.numpy()
+
+
+def _load_image(item: object, row: int) -> Tensor:
+    """Return a Pillow image, a path or an array as `[channels, height, width]`."""
+    if isinstance(item, Image.Image):
+        image = images.from_pillow(item, f"in row {row}")
+    elif isinstance(item, str | os.PathLike):
+        image = images.decode(item)
+    else:
+        array = arrays.as_images(arrays.check_array(arrays.to_numpy(item)[None], row))[0]
+        image = torch.from_numpy(np.array(array))
+    if image.is_floating_point() and arrays.is_on_grid(image.numpy()):
+        return _to_levels(image)
+    return image
+
+
+def _to_levels(image: Tensor) -> Tensor:
+    """Return floats in 0..1 as uint8 levels. Rows of a stack that are not yet set may hold NaN."""
+    if not image.is_floating_point():
+        return image
+    return image.nan_to_num().mul_(EIGHT_BIT).round_().clamp_(0, EIGHT_BIT).byte()
