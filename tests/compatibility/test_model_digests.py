@@ -23,7 +23,7 @@ from fuzzcore_plugins.loaders.huggingface import BlueFirst
 from fuzzcore_plugins.loaders.nnet import Clipping, NNetFile, Scaling
 from fuzzcore_plugins.loaders.onnx import OnnxFile
 from fuzzcore_plugins.loaders.onnx.graph import Operation
-from fuzzcore_plugins.loaders.onnx.layers import ChannelNorm, HalvingMaxPool2d, SamePadding
+from fuzzcore_plugins.loaders.onnx.layers import Adapted, ChannelNorm, HalvingMaxPool2d, SamePadding
 from fuzzcore_plugins.loaders.onnx.runtime import Runtime
 from fuzzcore_plugins.loaders.saved import Exported
 from support import write
@@ -43,6 +43,7 @@ LAYERS = {
     "SamePadding": (lambda: SamePadding([3], [1], True, 0), "af2d6804fc750ace"),
     "Scaling": (lambda: Scaling(torch.ones(1), torch.ones(1)), "cccc96e49cfec4a2"),
     # As format 2 stores them. Release 0.1.0 has no clipping, and another `forward` for the pool.
+    "Adapted": (lambda: Adapted(nn.Identity(), torch.abs), "b49eb4e25b816b15"),
     "Clipping": (lambda: Clipping(torch.ones(2, 1)), "5fa169e52a520c76"),
     "HalvingMaxPool2d": (lambda: HalvingMaxPool2d(2, 2), "676835d1812bb1c5"),
 }

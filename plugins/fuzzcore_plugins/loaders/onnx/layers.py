@@ -1,15 +1,18 @@
-"""Converters for the operators that have weights or windows.
+"""Converters for dense and convolutional layers, and the layers that torch lacks.
 
-Each operator becomes the torch layer that a person would write. Layers are built on the `meta`
-device, so that their initialisation draws nothing from torch's global random generator.
+Each operator becomes the torch layer that a person would write, or a function if its weights are
+computed while the model runs. Layers are built on the `meta` device, so that their initialisation
+draws nothing from torch's global random generator.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fuzzcore_plugins.loaders.onnx.node import Function, Node, Unsupported
+from fuzzcore_plugins.loaders.onnx.windows import Window, torch_pads, window_attributes
 
 
 class HalvingMaxPool2d(nn.MaxPool2d):
@@ -67,43 +70,32 @@ class SamePadding(nn.Module):
         return nn.functional.pad(x, pads, value=self.value)
 
 
-def torch_pads(pads: list[int]) -> list[int]:
-    """Reorder ONNX's pads for torch.
+class Adapted(nn.Module):
+    """A torch layer whose inputs or results differ from those of its ONNX operator.
 
-    ONNX lists all starts and then all ends. torch lists pairs, beginning with the last dimension.
+    It returns `function(layer, *inputs)`.
     """
-    half = len(pads) // 2
-    return [pads[axis + side] for axis in reversed(range(half)) for side in (0, half)]
+
+    def __init__(self, layer: nn.Module, function: Function) -> None:
+        super().__init__()
+        self.layer, self.function = layer, function
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.function(self.layer, *inputs)
 
 
-def _window(
-    node: Node, kernel: list[int], fill: float, is_pool: bool
-) -> tuple[dict[str, Any], nn.Module | None]:
-    """Return the arguments that give a torch layer the node's window, and a padding layer or None.
-
-    The padding layer pads with `fill`. It is needed where the torch layer cannot pad by itself.
-    """
-    rank = len(kernel)
-    if not 1 <= rank <= 3:
-        raise Unsupported(f"has a window of {rank} dimensions")
-    strides, dilations = (node.attribute(name, [1] * rank) for name in ("strides", "dilations"))
-    pads, auto = node.attribute("pads", [0] * 2 * rank), node.attribute("auto_pad", "NOTSET")
-    geometry = {
-        "kernel_size": tuple(kernel),
-        "stride": tuple(strides),
-        "dilation": tuple(dilations),
-    }
-    if auto.startswith("SAME"):
-        spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
-        return geometry, SamePadding(spans, strides, auto == "SAME_UPPER", fill)
-    # torch's layers pad both sides alike, and its pools by at most half of the window.
-    is_too_wide = is_pool and any(pad > size // 2 for pad, size in zip(pads, kernel, strict=False))
-    if pads[:rank] == pads[rank:] and not is_too_wide:
-        return geometry | {"padding": tuple(pads[:rank])}, None
-    return geometry, getattr(nn, f"ConstantPad{rank}d")(tuple(torch_pads(pads)), fill)
+def padding_layer(window: Window, fill: float) -> nn.Module:
+    """Return the layer that pads with `fill`, for a window that torch's own layers cannot pad."""
+    if window.is_same:
+        return SamePadding(window.spans, list(window.strides), window.is_upper, fill)
+    layer: nn.Module = getattr(nn, f"ConstantPad{window.rank}d")(
+        tuple(torch_pads(window.pads)), fill
+    )
+    return layer
 
 
-def _with_weights(layer: nn.Module, weight: Tensor, bias: Tensor | None) -> nn.Module:
+def with_weights(layer: nn.Module, weight: Tensor, bias: Tensor | None) -> nn.Module:
+    """Give a layer its parameters, and return it."""
     layer.weight = nn.Parameter(weight.contiguous())
     layer.register_parameter("bias", None if bias is None else nn.Parameter(bias.contiguous()))
     return layer
@@ -118,96 +110,151 @@ def mark_folded(layer: nn.Module, sizes: Tensor) -> None:
     layer.register_buffer("folded_sizes", sizes.detach(), persistent=False)
 
 
-def conv(node: Node) -> list[nn.Module | None]:
-    weight, bias, groups = node.constant(1), node.optional_constant(2), node.attribute("group", 1)
-    kernel = list(weight.shape[2:])
-    node.require("kernel_shape", kernel)
-    geometry, padding = _window(node, kernel, 0.0, is_pool=False)
-    layer = getattr(nn, f"Conv{len(kernel)}d")(
-        weight.shape[1] * groups, len(weight), groups=groups, device="meta", **geometry
+def _kernel(weight: Tensor, declared: list[int] | None) -> list[int]:
+    """Return the size of a convolution's kernel, which must agree with its `kernel_shape`."""
+    if declared not in (None, list(weight.shape[2:])):
+        raise Unsupported(f"has kernel_shape={declared}")
+    return list(weight.shape[2:])
+
+
+def conv(node: Node) -> Function | list[nn.Module | None]:
+    attributes, groups = window_attributes(node), node.attribute("group", 1)
+    declared = node.attribute("kernel_shape")
+
+    def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        window = Window.of(attributes, _kernel(weight, declared))
+        padded = nn.functional.pad(x, torch_pads(window.pads_for(x.shape[2:])))
+        function = getattr(nn.functional, f"conv{window.rank}d")
+        return function(padded, weight, bias, window.strides, 0, window.dilations, groups)
+
+    if not node.has_weights(1, 2):
+        return convolve
+    weight, bias = node.constant(1), node.optional_constant(2)
+    window = Window.of(attributes, _kernel(weight, declared))
+    layer = getattr(nn, f"Conv{window.rank}d")(
+        weight.shape[1] * groups,
+        len(weight),
+        groups=groups,
+        device="meta",
+        **window.arguments(with_padding=window.is_even),
     )
-    return [padding, _with_weights(layer, weight, bias)]
+    padding = None if window.is_even else padding_layer(window, 0.0)
+    return [padding, with_weights(layer, weight, bias)]
+
+
+def conv_transpose(node: Node) -> Function:
+    attributes, groups = window_attributes(node), node.attribute("group", 1)
+    declared, target = node.attribute("kernel_shape"), node.attribute("output_shape")
+    extra = node.attribute("output_padding")
+
+    def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        window = Window.of(attributes, _kernel(weight, declared))
+        function = getattr(nn.functional, f"conv_transpose{window.rank}d")
+        options = {"stride": window.strides, "dilation": window.dilations, "groups": groups}
+        return _fit_transposed(
+            window, extra, target, lambda padded: function(padded, weight, bias, **options), x
+        )
+
+    if not node.has_weights(1, 2):
+        return convolve
+    weight, bias = node.constant(1), node.optional_constant(2)
+    window = Window.of(attributes, _kernel(weight, declared))
+    # torch's layer crops both sides alike, and adds less than one stride.
+    adds_little = all(
+        size < stride for size, stride in zip(extra or (), window.strides, strict=False)
+    )
+    is_plain = window.is_even and adds_little and not target
+    layer = getattr(nn, f"ConvTranspose{window.rank}d")(
+        len(weight),
+        weight.shape[1] * groups,
+        output_padding=tuple(extra) if is_plain and extra else 0,
+        groups=groups,
+        device="meta",
+        **window.arguments(with_padding=is_plain),
+    )
+    layer = with_weights(layer, weight, bias)
+    return layer if is_plain else Adapted(layer, partial(_fit_transposed, window, extra, target))
+
+
+def _fit_transposed(
+    window: Window, extra: list[int] | None, target: list[int] | None, convolve: Function, x: Tensor
+) -> Tensor:
+    """Run a transposed convolution that has no padding, and crop its result as the node says.
+
+    `extra` is the node's `output_padding`, and `target` is its `output_shape`.
+    """
+    crops, zeros = [slice(None)] * 2, [0] * 2 * window.rank
+    for axis, size in enumerate(x.shape[2:]):
+        stride = window.strides[axis]
+        reached = (size - 1) * stride + window.spans[axis]
+        whole = reached + (extra[axis] if extra else 0)
+        if target or window.is_same:
+            length = target[axis - window.rank] if target else min(whole, size * stride)
+            surplus = max(0, whole - length)
+            start = surplus // 2 if window.is_upper else surplus - surplus // 2
+        else:
+            start = window.pads[axis]
+            length = whole - start - window.pads[window.rank + axis]
+        crops.append(slice(start, start + length))
+        # Zeros after the input extend the result by values that hold only the bias.
+        zeros[window.rank + axis] = max(0, -((reached - start - length) // stride))
+    result: Tensor = convolve(nn.functional.pad(x, torch_pads(zeros)) if any(zeros) else x)
+    return result[tuple(crops)]
 
 
 def _linear(weight: Tensor, bias: Tensor | None) -> nn.Module:
-    return _with_weights(nn.Linear(weight.shape[1], len(weight), device="meta"), weight, bias)
+    return with_weights(nn.Linear(weight.shape[1], len(weight), device="meta"), weight, bias)
 
 
-def gemm(node: Node) -> nn.Module:
-    node.require("transA", 0)
-    weight, bias = node.constant(1), node.optional_constant(2)
+def _transposed(x: Tensor) -> Tensor:
+    return x.transpose(-1, -2) if x.ndim > 1 else x
+
+
+def gemm(node: Node) -> Function | list[Function | None]:
     alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
-    weight = (weight if node.attribute("transB", 0) else weight.T) * alpha
-    layer = _linear(weight, None if bias is None else beta * bias.expand(1, len(weight))[0])
+    transposes_a, transposes_b = node.attribute("transA", 0), node.attribute("transB", 0)
+
+    def multiply(a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+        a, b = _transposed(a) if transposes_a else a, b.T if transposes_b else b
+        return _scaled_product(a, b, c if beta else None, alpha, beta)
+
+    has_bias_by_row = node.is_constant(2) and node.peek(2).shape[:-1].numel() > 1
+    if has_bias_by_row or not node.has_weights(1, 2):
+        return multiply
+    weight, bias = node.constant(1), node.optional_constant(2)
+    weight = weight if transposes_b else weight.T
+    if bias is not None:
+        # With a beta of 0 the bias has no effect, even if it is infinite.
+        bias = beta * (bias if beta else bias.nan_to_num()).reshape(-1).expand(len(weight))
+    layer = _linear(weight * alpha, bias)
     if (alpha, beta) != (1, 1):
         mark_folded(layer, weight.new_zeros(len(weight)))
-    return layer
+        # A runtime sums the products before it scales them, so `verify` needs the file's weights.
+        layer.register_buffer("unscaled_sum", weight.abs().sum(), persistent=False)
+    return [_transposed if transposes_a else None, layer]
+
+
+def _scaled_product(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float) -> Tensor:
+    """Return `alpha * a @ b + beta * c`, for an `a` of any rank and a matrix `b`."""
+    if not a.is_floating_point() and (alpha % 1 or beta % 1):
+        raise Unsupported("scales whole numbers by a fraction")
+    shape = (*a.shape[:-1], b.shape[1])
+    rows, c = a.shape[:-1].numel(), a.new_zeros(()) if c is None else c
+    # This is one call, so that `verify` allows for the terms being added in any order.
+    product = torch.addmm(
+        c.expand(shape).reshape(rows, b.shape[1]),
+        a.reshape(rows, len(b)),
+        b,
+        beta=beta,
+        alpha=alpha,
+    )
+    return product if a.ndim == 2 else product.reshape(shape)
 
 
 def matmul(node: Node) -> Function:
     """Convert a MatMul. A third input is a bias that `GraphBuilder` moved here from an Add."""
-    if node.is_constant(1) and node.peek(1).ndim == 2:
+    if node.has_weights(1) and node.peek(1).ndim == 2:
         return _linear(node.constant(1).T, node.optional_constant(2))
+    if 2 in node.inputs:
+        return lambda x, weight, bias: x @ weight + bias
     return torch.matmul
-
-
-def batch_norm(node: Node) -> nn.Module:
-    node.require("spatial", 1)
-    node.require("training_mode", 0)
-    node.attribute("momentum")  # It matters only in training.
-    scale, bias, mean, variance = (node.constant(place) for place in range(1, 5))
-    layer = ChannelNorm(len(scale), eps=node.attribute("epsilon", 1e-5))
-    layer.running_mean, layer.running_var = mean, variance
-    return _with_weights(layer, scale, bias)
-
-
-def layer_norm(node: Node) -> nn.Module:
-    node.require("stash_type", 1)
-    scale, bias = node.constant(1), node.optional_constant(2)
-    if (axis := node.attribute("axis", -1)) < 0 and axis != -scale.ndim:
-        raise Unsupported("has a scale that does not span its axes")
-    layer = nn.LayerNorm(list(scale.shape), node.attribute("epsilon", 1e-5), device="meta")
-    return _with_weights(layer, scale, None if bias is None else bias.expand_as(scale))
-
-
-def instance_norm(node: Node) -> nn.Module:
-    scale, bias = node.constant(1), node.constant(2)
-    layer = nn.GroupNorm(len(scale), len(scale), node.attribute("epsilon", 1e-5), device="meta")
-    return _with_weights(layer, scale, bias)
-
-
-def response_norm(node: Node) -> nn.Module:
-    if (size := node.attribute("size")) % 2 == 0:
-        raise Unsupported("has a window without a middle")
-    alpha, beta = node.attribute("alpha", 1e-4), node.attribute("beta", 0.75)
-    return nn.LocalResponseNorm(size, alpha, beta, node.attribute("bias", 1.0))
-
-
-def _pool_window(node: Node, fill: float) -> tuple[int, dict[str, Any], nn.Module | None]:
-    """Return a pool's number of axes, its torch layer's arguments, and a padding layer or None."""
-    kernel = node.attribute("kernel_shape")
-    geometry, padding = _window(node, kernel, fill, is_pool=True)
-    geometry["ceil_mode"] = bool(node.attribute("ceil_mode", 0))
-    if geometry["ceil_mode"] and padding:
-        raise Unsupported("has ceil_mode together with uneven padding")
-    return len(kernel), geometry, padding
-
-
-def max_pool(node: Node) -> list[nn.Module | None]:
-    node.attribute("storage_order")  # It concerns only the indices, an output that is refused.
-    rank, geometry, padding = _pool_window(node, -torch.inf)
-    halving = {"stride": (2, 2), "dilation": (1, 1), "padding": (0, 0), "ceil_mode": False}
-    for size in (2, 3):
-        if geometry == halving | {"kernel_size": (size, size)}:
-            return [padding, HalvingMaxPool2d(size, 2)]
-    return [padding, getattr(nn, f"MaxPool{rank}d")(**geometry)]
-
-
-def average_pool(node: Node) -> list[nn.Module | None]:
-    rank, geometry, padding = _pool_window(node, 0.0)
-    count_pads = bool(node.attribute("count_include_pad", 0))
-    if set(geometry.pop("dilation")) != {1}:
-        raise Unsupported("has dilations")
-    if padding and not count_pads:
-        raise Unsupported("leaves uneven padding out of its average")
-    return [padding, getattr(nn, f"AvgPool{rank}d")(**geometry, count_include_pad=count_pads)]

@@ -1,7 +1,8 @@
 """The view of one ONNX node that an operator's converter gets."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import lru_cache, wraps
+from typing import Any, ParamSpec, TypeVar, cast
 
 import onnx
 import torch
@@ -9,6 +10,24 @@ from torch import Tensor
 
 #: What a converter returns: a layer, or any other function of the node's remaining inputs.
 Function = Callable[..., Any]
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+#: The types that can be converted, by their numbers in ONNX.
+_TYPES: dict[int, torch.dtype] = {
+    onnx.TensorProto.BOOL: torch.bool,
+    onnx.TensorProto.DOUBLE: torch.float64,
+    onnx.TensorProto.FLOAT: torch.float32,
+    onnx.TensorProto.FLOAT16: torch.float16,
+    onnx.TensorProto.INT8: torch.int8,
+    onnx.TensorProto.INT16: torch.int16,
+    onnx.TensorProto.INT32: torch.int32,
+    onnx.TensorProto.INT64: torch.int64,
+    onnx.TensorProto.UINT8: torch.uint8,
+    onnx.TensorProto.UINT16: torch.uint16,
+    onnx.TensorProto.UINT32: torch.uint32,
+    onnx.TensorProto.UINT64: torch.uint64,
+}
 
 
 class Unsupported(Exception):
@@ -18,8 +37,29 @@ class Unsupported(Exception):
     """
 
 
+def torch_type(kind: int) -> torch.dtype:
+    """Return torch's type for one of ONNX's, or raise `Unsupported`."""
+    if kind not in _TYPES:
+        raise Unsupported(f"uses the type {onnx.TensorProto.DataType.Name(kind).lower()}")
+    return _TYPES[kind]
+
+
 def to_tensor(proto: onnx.TensorProto) -> Tensor:
+    """Return a copy of a stored tensor, or raise `Unsupported` if its type is not supported."""
+    torch_type(proto.data_type)
     return torch.from_numpy(onnx.numpy_helper.to_array(proto).copy())
+
+
+def cached_table(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Cache a function that builds tensors from sizes, which are known only once the model runs."""
+
+    @wraps(function)
+    def build(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        # A tensor from inference mode could not be used in a later call that needs gradients.
+        with torch.inference_mode(False):
+            return function(*arguments, **keywords)
+
+    return cast(Callable[_Arguments, _Result], lru_cache(256)(build))
 
 
 class Node:
@@ -54,8 +94,20 @@ class Node:
         if name in self.unread and (value := self.attribute(name)) not in allowed:
             raise Unsupported(f"has {name}={value}")
 
+    def choice(self, name: str, *allowed: str) -> str:
+        """Take an attribute that must have one of these values. The first one is its default."""
+        value: str = self.attribute(name, allowed[0])
+        if value not in allowed:
+            raise Unsupported(f"has {name}={value}")
+        return value
+
     def is_constant(self, index: int) -> bool:
         return self.inputs.get(index) in self._constants
+
+    def has_weights(self, *indices: int) -> bool:
+        """Return whether each of these inputs is absent, or a constant that a layer can hold."""
+        given = [index for index in indices if index in self.inputs]
+        return all(self.is_constant(i) and self.peek(i).is_floating_point() for i in given)
 
     def peek(self, index: int) -> Tensor:
         """Return a constant input without taking it."""
@@ -82,3 +134,36 @@ class Node:
         """
         value = self.optional_constant(index)
         return self.attribute(name, default) if value is None else value.tolist()
+
+    def with_settings(self, function: Function, *names: str) -> Function:
+        """Return a function that calls `function(x, *settings)`, with one setting for each name.
+
+        The nth setting comes from the node's nth input after `x`, which may be a constant or be
+        computed while the model runs, or else from the attribute of that name. Without either, it
+        is None.
+        """
+        computed = [index for index in self.inputs if index and not self.is_constant(index)]
+        fixed = [
+            None if n in computed else self.setting(name, n) for n, name in enumerate(names, 1)
+        ]
+
+        def call(x: Tensor, *values: Tensor) -> Any:
+            settings = fixed.copy()
+            for index, value in zip(computed, values, strict=True):
+                settings[index - 1] = value.tolist()
+            return function(x, *settings)
+
+        return call
+
+    def with_gaps(self, function: Function, count: int) -> Function:
+        """Return a function that calls `function` with `count` inputs, each in its own position.
+
+        An input that the node lacks, or that has been taken, is None.
+        """
+        positions = list(self.inputs)
+
+        def call(*values: Tensor) -> Any:
+            given = dict(zip(positions, values, strict=True))
+            return function(*map(given.get, range(count)))
+
+        return call

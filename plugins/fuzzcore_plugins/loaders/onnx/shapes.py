@@ -4,43 +4,16 @@ Their sizes and indices may be constants, or may be computed while the model run
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fuzzcore_plugins.loaders.batches import FreeReshape, cat_with_constants
-from fuzzcore_plugins.loaders.onnx.layers import torch_pads
-from fuzzcore_plugins.loaders.onnx.node import Function, Node, Unsupported
+from fuzzcore_plugins.loaders.onnx.node import Function, Node, Unsupported, cached_table
+from fuzzcore_plugins.loaders.onnx.windows import torch_pads
 
-_PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate"}
-
-
-def _with_settings(node: Node, function: Function, *names: str) -> Function:
-    """Return a function that calls `function(x, *settings)`, with one setting for each name.
-
-    The nth setting comes from the node's nth input after `x`, which may be a constant or be
-    computed while the model runs, or else from the attribute of that name. Without either, it is
-    None.
-    """
-    computed = [index for index in node.inputs if index and not node.is_constant(index)]
-    fixed = {
-        index: node.setting(name, index)
-        for index, name in enumerate(names, 1)
-        if index not in computed
-    }
-
-    def call(x: Tensor, *values: Tensor) -> Any:
-        settings = fixed | {index: v.tolist() for index, v in zip(computed, values, strict=True)}
-        return function(x, *(settings[index] for index in sorted(settings)))
-
-    return call
-
-
-def _index_axis(x: Tensor, axis: int, index: Tensor | slice) -> Tensor:
-    """Return `x[:, ..., :, index]`, with the index at this axis."""
-    return x[(slice(None),) * (axis % x.ndim) + (index,)]
+_TORCH_PAD_MODES = {"reflect": "reflect", "edge": "replicate"}
 
 
 def concat(node: Node) -> Function:
@@ -50,88 +23,83 @@ def concat(node: Node) -> Function:
 
 
 def expand(node: Node) -> Function:
-    return _with_settings(
-        node, lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape)), "shape"
+    return node.with_settings(
+        lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape)), "shape"
     )
 
 
 def tile(node: Node) -> Function:
-    return _with_settings(node, Tensor.repeat, "repeats")
+    return node.with_settings(Tensor.repeat, "repeats")
 
 
 def pad(node: Node) -> Function:
-    if (mode := node.attribute("mode", "constant")) not in _PAD_MODES:
-        raise Unsupported(f"has mode={mode}")
-    if 3 in node.inputs:  # That input is `axes`.
-        raise Unsupported("names its axes")
+    mode = node.choice("mode", "constant", "reflect", "edge", "wrap")
 
-    def fill(x: Tensor, pads: list[int], value: Any) -> Tensor:
-        sides = torch_pads(pads)
-        if mode == "constant":
-            return nn.functional.pad(x, sides, value=value[0] if isinstance(value, list) else value)
-        if any(sides[-4:]):
-            raise Unsupported(f"has mode={mode} on its rows or channels")
-        return nn.functional.pad(x, sides[:-4], _PAD_MODES[mode])
+    def fill(x: Tensor, pads: list[int], value: Any, axes: list[int] | None) -> Tensor:
+        if axes is not None:
+            named, pads = pads, [0] * 2 * x.ndim
+            for place, axis in enumerate(axes):
+                pads[axis % x.ndim :: x.ndim] = named[place :: len(axes)]
+        if mode != "constant":
+            return _pad_with_copies(x, pads, mode)
+        if isinstance(value, list):
+            value = value[0] if value else None
+        if min(pads, default=0) < 0 < max(pads):  # A crop may reach into the other side's padding.
+            x = nn.functional.pad(x, torch_pads([max(0, pad) for pad in pads]), value=value)
+            pads = [min(0, pad) for pad in pads]
+        return nn.functional.pad(x, torch_pads(pads), value=value)
 
-    return _with_settings(node, fill, "pads", "value")
+    if mode == "constant" and 2 in node.inputs and not node.is_constant(2):
+        # A value that is computed stays a tensor, so that it keeps its gradient.
+        def fill_with_tensor(x: Tensor, pads: Tensor, value: Tensor, axes: Tensor | None) -> Tensor:
+            sides, named = pads.tolist(), None if axes is None else axes.tolist()
+            is_inside = fill(torch.ones_like(x, dtype=torch.bool), sides, None, named)
+            return fill(x, sides, None, named).where(is_inside, value.reshape(()))
+
+        return node.with_gaps(fill_with_tensor, 4)
+    return node.with_settings(fill, "pads", "value", "axes")
+
+
+def _pad_with_copies(x: Tensor, pads: list[int], mode: str) -> Tensor:
+    """Pad a tensor with copies of its own values. A negative pad crops it first."""
+    sides = list(zip(x.shape, pads[: x.ndim], pads[x.ndim :], strict=True))
+    # torch's faster kernels pad up to three axes after the channels, by less than their size.
+    is_small = all(0 <= pad < size for size, *both in sides for pad in both)
+    is_spatial = 3 <= x.ndim <= 5 and not any(torch_pads(pads)[-4:])
+    if mode in _TORCH_PAD_MODES and is_small and is_spatial and x.is_floating_point():
+        return nn.functional.pad(x, torch_pads(pads)[:-4], _TORCH_PAD_MODES[mode])
+    for axis, (size, before, after) in enumerate(sides):
+        if before or after:
+            x = x.index_select(axis, _padded_indices(size, before, after, mode, x.device))
+    return x
+
+
+@cached_table
+def _padded_indices(size: int, before: int, after: int, mode: str, device: torch.device) -> Tensor:
+    """Return the index of the value that each place of a padded axis copies."""
+    first = max(0, -before)
+    kept = size - first - max(0, -after)
+    if kept < 1:
+        raise Unsupported("pads an empty axis with copies")
+    places = torch.arange(-max(0, before), kept + max(0, after), device=device)
+    if mode == "wrap":
+        return first + places % kept
+    if mode == "edge" or kept == 1:
+        return first + places.clamp(0, kept - 1)
+    return first + kept - 1 - (places % (2 * kept - 2) - (kept - 1)).abs()
 
 
 def reshape(node: Node) -> Function:
-    # A 0 copies that dimension. With allowzero it would mean an empty tensor, which has no use.
-    node.attribute("allowzero")
+    allows_zero = node.attribute("allowzero", 0)  # Without it, a 0 copies the input's size.
     if node.fixed_batch and node.is_constant(1) and not node.is_constant(0) and node.peek(1).all():
         return FreeReshape(node.constant(1).tolist(), node.fixed_batch)
 
     def arrange(x: Tensor, shape: list[int]) -> Tensor:
+        if allows_zero:
+            return x.reshape(shape)
         return x.reshape([size or x.shape[axis] for axis, size in enumerate(shape)])
 
-    return _with_settings(node, arrange, "shape")
-
-
-def resize(node: Node) -> Function:
-    mode = node.attribute("mode", "nearest")
-    grid = node.attribute("coordinate_transformation_mode", "half_pixel")
-    rounding = node.attribute("nearest_mode", "round_prefer_floor")
-    for name in ("cubic_coeff_a", "extrapolation_value"):  # Only unsupported modes use them.
-        node.attribute(name)
-    node.require("antialias", 0)
-    node.require("exclude_outside", 0)
-    node.require("keep_aspect_ratio_policy", "stretch")
-    is_nearest = (mode, grid, rounding) == ("nearest", "asymmetric", "floor")
-    is_linear = mode == "linear" and grid in ("half_pixel", "pytorch_half_pixel", "align_corners")
-    if node.opset < 11 or not (is_nearest or is_linear):
-        raise Unsupported(f"has mode={mode} on the grid {grid}")
-    options: dict[str, Any] = {"mode": "nearest"}
-    if is_linear:
-        options = {"mode": "bilinear", "align_corners": grid == "align_corners"}
-
-    def scale(x: Tensor, _: object, scales: Sequence[float], sizes: Sequence[int]) -> Any:
-        if x.ndim != 4 or (sizes[1] != x.shape[1] if sizes else list(scales[:2]) != [1, 1]):
-            raise Unsupported("resizes more than an image's height and width")
-        if sizes:
-            return nn.functional.interpolate(x, sizes[2:], **options)
-        return nn.functional.interpolate(x, scale_factor=scales[2:], **options)
-
-    return _with_settings(node, scale, "roi", "scales", "sizes")
-
-
-def slice_axes(node: Node) -> Function:
-    def take(x: Tensor, starts: Any, ends: Any, axes: Any, steps: Any) -> Tensor:
-        axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
-        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-            indices = range(x.shape[axis])[start:end:step]
-            if step < 0:  # torch cannot slice backwards.
-                x = x.index_select(axis, torch.tensor(indices, dtype=torch.int64, device=x.device))
-            else:
-                x = _index_axis(x, axis, slice(indices.start, indices.stop, step))
-        return x
-
-    return _with_settings(node, take, "starts", "ends", "axes", "steps")
-
-
-def scatter(node: Node) -> Function:
-    node.require("reduction", "none")
-    return lambda x, indices, values: x.index_put(tuple(indices.unbind(-1)), values)
+    return node.with_settings(arrange, "shape")
 
 
 def split(node: Node) -> Function:
@@ -139,26 +107,30 @@ def split(node: Node) -> Function:
     node.returns_tuple = count > 1
 
     def parts(x: Tensor, sizes: list[int] | None) -> Any:
-        pieces = x.split(sizes or math.ceil(x.shape[axis] / count), axis)
+        if not sizes:
+            # The last parts are smaller, and may be empty.
+            size, step = x.shape[axis], math.ceil(x.shape[axis] / count)
+            sizes = [min(step, max(0, size - part * step)) for part in range(count)]
+        pieces = x.split(sizes, axis)
         return pieces if count > 1 else pieces[0]
 
-    return _with_settings(node, parts, "split")
+    return node.with_settings(parts, "split")
 
 
 def flatten(node: Node) -> Function:
     axis = node.attribute("axis", 1)
-    # `flatten` serves the usual case, since it keeps the batch size free in a traced export.
-    return lambda x: x.flatten(1) if axis == 1 < x.ndim else x.reshape(x.shape[:axis].numel(), -1)
 
+    def to_matrix(x: Tensor) -> Tensor:
+        # `flatten` serves the usual case, since it keeps the batch size free in a traced export.
+        if axis == 1 < x.ndim:
+            return x.flatten(1)
+        return x.reshape(x.shape[:axis].numel(), x.shape[axis:].numel())
 
-def gather(node: Node) -> Function:
-    axis = node.attribute("axis", 0)
-    return lambda x, indices: _index_axis(x, axis, indices)
+    return to_matrix
 
 
 def squeeze(node: Node) -> Function:
-    axes = node.setting("axes", 1)
-    return lambda x: x.squeeze(axes) if axes else x.squeeze()
+    return node.with_settings(lambda x, axes: x.squeeze(axes) if axes else x.squeeze(), "axes")
 
 
 def transpose(node: Node) -> Function:
@@ -167,16 +139,43 @@ def transpose(node: Node) -> Function:
 
 
 def unsqueeze(node: Node) -> Function:
-    axes = node.setting("axes", 1)
-
-    def add_axes(x: Tensor) -> Tensor:
+    def add_axes(x: Tensor, axes: list[int] | int) -> Tensor:
+        axes = [axes] if isinstance(axes, int) else axes
         for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
             x = x.unsqueeze(axis)
         return x
 
-    return add_axes
+    return node.with_settings(add_axes, "axes")
+
+
+def depth_to_space(node: Node) -> Function:
+    block = node.attribute("blocksize")
+    if node.choice("mode", "DCR", "CRD") == "CRD":
+        return nn.PixelShuffle(block)
+
+    def spread(x: Tensor) -> Tensor:
+        blocks: Tensor = x.unflatten(1, (block, block, -1)).permute(0, 3, 4, 1, 5, 2)
+        return blocks.flatten(4).flatten(2, 3)
+
+    return spread
+
+
+def space_to_depth(node: Node) -> Function:
+    block = node.attribute("blocksize")
+    if node.choice("mode", "DCR", "CRD") == "CRD":
+        return nn.PixelUnshuffle(block)
+
+    def stack(x: Tensor) -> Tensor:
+        blocks: Tensor = x.unflatten(3, (-1, block)).unflatten(2, (-1, block))
+        return blocks.permute(0, 3, 5, 1, 2, 4).flatten(1, 3)
+
+    return stack
 
 
 def shape(node: Node) -> Function:
     part = slice(node.attribute("start"), node.attribute("end"))
     return lambda x: torch.tensor(x.shape[part], dtype=torch.int64, device=x.device)
+
+
+def count_values(x: Tensor) -> Tensor:
+    return torch.tensor(x.numel(), dtype=torch.int64, device=x.device)
