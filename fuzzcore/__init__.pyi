@@ -46,7 +46,9 @@ from .errors import existing_file as existing_file
 from .errors import log as log
 from .inputs.ball import Ball as Ball
 from .inputs.classes import ClassNames as ClassNames
+from .inputs.columns import Columns as Columns
 from .inputs.features import Feature as Feature
+from .inputs.frame import Frame as Frame
 from .inputs.images import Fit as Fit
 from .inputs.reader import Reader as Reader
 from .inputs.reader import SeedData as SeedData

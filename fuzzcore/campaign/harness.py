@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fuzzcore.campaign.loading import LoadedModels
+from fuzzcore.campaign.loading import LoadedModels, for_new_model, require_known_preprocessing
+from fuzzcore.campaign.preflight.conversions import checking_conversions, recheck_conversions
 from fuzzcore.campaign.preflight.extra_models import check_extra_models, check_normalisation
 from fuzzcore.campaign.preflight.model import (
     check_determinism,
@@ -84,11 +85,14 @@ def open_harness(
     """
     device, profile, loader = choose_device(settings.device), None, None
     if source is None:
+        require_known_preprocessing(settings, models)
         loader = SeedLoader(models.registry, settings, models.target)
         source = loader.seeds()
         profile = None if settings.profile is None else loader.profile(source)
     if isinstance(source, CorpusState):
         ball, seeds = stored_seeds(source, device)
+        if rerun is not None:
+            settings = for_new_model(settings, source.header, models.target)
         task = stored_task(models.registry, source, settings)
     else:
         space, task = space_from_json(source.inputs.space.to_json(), device), source.task
@@ -100,7 +104,8 @@ def open_harness(
                 source, rerun, settings, models, target, task, ball, seeds
             )
         else:
-            current = answered = seeds = first_run(target, source, ball.space, settings, device)
+            with checking_conversions(target, torch.from_numpy(source.inputs.compact), ball):
+                current = answered = seeds = first_run(target, source, ball.space, settings, device)
             usable = choose_usable_seeds(target, task, seeds, ball.space)
             check_determinism(target, seeds)
             layers = discover_layers(target, seeds, settings.layers) if settings.coverage else None
@@ -162,7 +167,7 @@ def open_executor(
                     extra.model, its_task, role=f"--{flag} {extra.facts.name}", **options, **shared
                 )
 
-        shared = ("mean", "std", "black_box", "output", "rate", "bfloat16")
+        shared = ("mean", "std", "bgr", "black_box", "output", "rate", "bfloat16")
         yield start(
             models.target,
             task,
@@ -199,6 +204,7 @@ def _restore(
         task.load_state_dict(header.task.state)
     elif identity is Identity.UNKNOWN:
         target.learn(nondeterministic=header.is_nondeterministic)
+    recheck_conversions(target, stored.compact, ball)
     layer_map = LayerMap.from_json(header.layer_map) if header.layer_map and is_known else None
     layers = settings.layers if is_known else None
     if rerun is None:

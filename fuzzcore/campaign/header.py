@@ -12,10 +12,13 @@ import torch
 from fuzzcore.campaign.build import Components, ComponentSpecs
 from fuzzcore.campaign.harness import Harness
 from fuzzcore.campaign.loading import model_name
+from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema import header as schema
 from fuzzcore.corpus.schema.header import Change, Declaration, Header, MutatorInfo, TaskInfo
 from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
 from fuzzcore.errors import InputError
+from fuzzcore.inputs.frame import Frame
+from fuzzcore.inputs.images import Fit
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.registry.options import option_values
 from fuzzcore.settings.declarations import KINDS, SETTINGS, Settings, Trait, settings_with
@@ -37,6 +40,7 @@ def new_header(harness: Harness, components: Components) -> Header:
     # The mean and std are stored as they are used, since the model may supply its own.
     stored["mean"], stored["std"] = harness.target.preprocess.normalisation
     mutators, oracles = components.mutators, components.oracles
+    fit = Fit(settings.size, settings.resize, settings.crop) or models.target.fit
     header = Header(
         id=uuid.uuid4().hex,
         revision=0,
@@ -67,8 +71,14 @@ def new_header(harness: Harness, components: Components) -> Header:
         model_traits=harness.target.traits_json(),
         layer_map=layer_map.to_json() if layer_map else None,
         versions={"fuzzcore": version("fuzzcore"), "torch": str(torch.__version__)},
+        frame=frame_of(fit, setup),
     )
     return _with_declarations(header, models.specs, mutators, oracles)
+
+
+def frame_of(fit: Fit, setup: Setup) -> Frame | None:
+    """Return where a campaign's images lie in a file that `fit` is applied to, or else None."""
+    return fit.frame((setup.shape[1], setup.shape[2])) if setup.space.kind == "image" else None
 
 
 def require_unchanged_plugins(

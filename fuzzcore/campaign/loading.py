@@ -13,15 +13,16 @@ from torch import nn
 
 from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.corpus.identity import ModelDigests
-from fuzzcore.corpus.schema.header import Fingerprint, OtherModel
+from fuzzcore.corpus.schema.header import Fingerprint, Header, OtherModel
 from fuzzcore.errors import PLUGIN_ERRORS, FuzzcoreError, InputError, describe, existing_file
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.settings.declarations import EXTRA_MODELS, KINDS, Settings
 from fuzzcore.target.calls import WatchedCall, aborts_as_errors
+from fuzzcore.target.checkpoint import Checkpoint
 from fuzzcore.target.digests import code_digests, definition_digest, weights_digest
 from fuzzcore.target.model import Model
-from fuzzcore.target.weights import load_weights, read_weights
+from fuzzcore.target.weights import load_sized, load_weights
 from fuzzcore.target.wrapping import model_of
 from fuzzcore.util.paths import without_folders
 
@@ -58,7 +59,8 @@ def load_models(
     A command that makes no components needs no `specs`.
     """
     specs = specs or ComponentSpecs.of(registry, settings, dict.fromkeys(KINDS, PROJECT))
-    target = target or load_model(registry, settings.model, settings.weights)
+    is_normalised = bool(settings.mean or settings.std)
+    target = target or load_model(registry, settings.model, settings.weights, (), is_normalised)
     extra: dict[str, list[ExtraModel]] = {flag: [] for flag in EXTRA_MODELS}
     in_use = [target.module]
     for flag, loaded in extra.items():
@@ -73,23 +75,28 @@ def load_models(
 
 
 def load_model(
-    registry: Registry, source: object, weights: Path | None, in_use: Sequence[nn.Module] = ()
+    registry: Registry,
+    source: object,
+    weights: Path | None,
+    in_use: Sequence[nn.Module] = (),
+    is_normalised: bool = True,
 ) -> Model:
     """Load MODEL, which is text or an object, and put these weights into it.
 
     A module that was passed as an object, or that shares layers with one `in_use`, is copied before
-    weights are loaded, so that the original keeps its own.
+    weights are loaded, so that the original keeps its own. Without `is_normalised`, which says that
+    the user gave a mean or a standard deviation, weights that need a normaliser are refused.
     """
-    state = read_weights(weights) if weights else None
+    checkpoint = Checkpoint(weights) if weights else None
     if isinstance(source, str | os.PathLike):
         text = os.path.expanduser(source)  # noqa: PTH111 (a Path would rewrite `hf:org//name`)
         with plugin_for(registry, "loader", "model", text) as loader:
-            model = loader.load(text) if state is None else loader.load_for(text, state)
+            model = load_sized(loader, text, checkpoint) if checkpoint else loader.load(text)
             if not isinstance(model, Model):
                 raise TypeError(f"the result is a {type(model).__name__}, not a fuzzcore.Model")
     else:
         model = model_of(source)
-    if weights and state is not None:
+    if checkpoint:
         if model.black_box:
             raise InputError(
                 f"weights cannot be loaded into {model_name(source)}, which is a black box.",
@@ -99,8 +106,45 @@ def load_model(
         is_shared = any(layers.intersection(other.modules()) for other in in_use)
         if is_shared or not isinstance(source, str | os.PathLike):
             model = replace(model, module=copy.deepcopy(model.module))
-        load_weights(model.module, state, weights)
+        load_weights(model, checkpoint, is_normalised)
+        model = replace(model, reference=None)  # That still has the file's own weights.
     return model
+
+
+def require_known_preprocessing(settings: Settings, models: LoadedModels) -> None:
+    """Refuse a model for which neither its source nor the user says what it must be given."""
+    if models.target.needs_normalisation and not (settings.mean and settings.std):
+        raise InputError(
+            f"{model_name(settings.model)} comes without an image processor or other "
+            "preprocessing, so the normalisation that it was trained with is not known.",
+            "Save its processor beside it, or pass --mean and --std: 0 and 1 if it takes 0..1.",
+        )
+    for flag, loaded in models.extra.items():
+        for model, facts in loaded:
+            start = f"--{flag} {with_weights(facts)}"
+            if model.needs_normalisation and not facts.options.keys() >= {"mean", "std"}:
+                raise InputError(
+                    f"--{flag} {facts.name} comes without an image processor or other "
+                    "preprocessing.",
+                    f"Save its processor beside it, or write {start},mean=A:B:C,std=A:B:C",
+                )
+            if settings.bgr and "bgr" not in facts.options:
+                raise InputError(
+                    f"--{flag} {facts.name} does not inherit --bgr, so its order is not known.",
+                    f"Write {start},bgr=true if it takes blue first too, and bgr=false if not.",
+                )
+
+
+def for_new_model(settings: Settings, header: Header, model: Model) -> Settings:
+    """Return a stored campaign's settings, with the own normalisation of a new model that has one.
+
+    That replaces only a normalisation which the old model came with, and never the user's.
+    """
+    is_stored = all(getattr(settings, key) == header.settings[key] for key in ("mean", "std"))
+    was_own = is_stored and header.model_traits.get("own_normalisation")
+    if settings.new_model and was_own and (model.mean or model.std):
+        return replace(settings, mean=None, std=None)
+    return settings
 
 
 def model_name(source: object) -> str:
@@ -184,7 +228,7 @@ def _load_extra(
             f"--{flag} {source} holds weights, and does not say which network they are for.",
             f"Write --{flag} FILE.py:NAME,weights={source}",
         )
-    model = load_model(registry, source, weights, in_use)
+    model = load_model(registry, source, weights, in_use, "mean" in options or "std" in options)
     facts = OtherModel(
         name=model_name(source),
         weights=weights.name if weights else None,

@@ -18,7 +18,7 @@ import torch
 from fuzzcore.campaign.build import build_engine, generator
 from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.header import new_header, refuse_changes
-from fuzzcore.campaign.loading import LoadedModels
+from fuzzcore.campaign.loading import LoadedModels, for_new_model
 from fuzzcore.campaign.preflight.model import (
     choose_layout,
     reserve_queries,
@@ -231,6 +231,7 @@ def switch_model(
             "Raise --queries.",
         )
     settings = replace(settings, queries=int(queries) if queries < math.inf else None)
+    settings = for_new_model(settings, old.header, models.target)
     seeds = unscored(old, stored_task(models.registry, old, settings))
     with open_harness(settings, models, seeds) as harness:
         setup, target = harness.setup, harness.target
@@ -252,6 +253,8 @@ def switch_model(
         usable = without_failing_seeds(usable, setup, target, components.oracles)
         table = replace(table, usable=usable, lost=old.table.lost)
         header = _next_header(old.header, new_header(harness, components))
+        if not models.target.fit or old.header.seed_arguments.keys() & {"size", "resize", "crop"}:
+            header = replace(header, frame=old.header.frame)  # The new model does not decide it.
         engine = build_engine(settings, components, setup, target, usable, header.model_id, stream)
         engine.rng = generator(setup.device, None)
         contents = replace(_without_verdicts(old), header=header, table=table)

@@ -6,11 +6,12 @@ Both restore the session as it stopped. `resume` then runs it, and `prune` only 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fuzzcore.campaign.build import limits_of
+from fuzzcore.campaign.header import frame_of
 from fuzzcore.campaign.loading import LoadedModels
 from fuzzcore.campaign.merge import merge_corpora
 from fuzzcore.campaign.model_change import (
@@ -165,6 +166,9 @@ def resumed_session(
                 session = stack.enter_context(other)
         forget_outdated_evidence(session, models)
         engine = session.engine
+        if not session.header.frame and (frame := frame_of(models.target.fit, engine.setup)):
+            session.header = replace(session.header, frame=frame)  # Format 1 did not store it.
+            session.pending |= session.header.records()
         engine.limits = limits
         if settings.plateau and not absolute_limits:
             engine.last_progress = usage.time

@@ -56,6 +56,8 @@ class ModelProbe:
         self.batch_size = executor.batch_size
         #: The mean and the standard deviation with which inputs are normalised. Each may be None.
         self.normalisation = executor.preprocess.normalisation
+        #: Whether it is given blue first, because of --bgr.
+        self.bgr = executor.preprocess.bgr
         #: Whether its queries may be slow or paid for, so that no check should spend many.
         self.is_expensive = executor.traits.opaque or bool(executor.budget.rows_per_call)
         #: What a user should check if the model's answers for the seeds look wrong.

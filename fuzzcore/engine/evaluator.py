@@ -8,6 +8,7 @@ each of them. If the model raises, `CrashIsolator` tells an input that breaks it
 
 import zlib
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -122,6 +123,9 @@ class Candidates:
 Evidence = tuple[FindingRecord, NDArray[Any]]
 
 _RUNS_IF_NONDETERMINISTIC = 4
+#: One batch in this many is compared with the models' references, and of it one row in this many.
+#: Confirming would never show a conversion that hides failures.
+_SPOT_CHECK_SPACING = 16
 _HINT_FOR_ONE_MODEL = (
     "The model is random, or depends on the other rows of its batch. "
     "Make it deterministic: until then, its findings may not reproduce."
@@ -152,12 +156,13 @@ class Evaluator:
         #: The name of each row of the verdicts. The last is for a model that raises.
         self.oracle_names = [*(oracle.name for oracle in oracles), EXCEPTION]
         self._task = setup.task_plugin
-        self._has_warned = False
+        self._models = target, *target.against_models
+        self._has_warned, self._batches = False, 0
 
     @property
     def is_repeatable(self) -> bool:
         """Whether every model is certain to give an input the same answer again."""
-        return all(model.traits.repeatable for model in (self.target, *self.target.against_models))
+        return all(model.traits.repeatable for model in self._models)
 
     @property
     def confirms_alone(self) -> bool:
@@ -187,11 +192,18 @@ class Evaluator:
             trial. A sample on which it raises only sometimes is left out.
         """
         waiting, done = [samples], []
+        self._batches += 1
+        if self._batches % _SPOT_CHECK_SPACING == 0:
+            self._check_conversions(samples.inputs[::_SPOT_CHECK_SPACING])
         while waiting:
             part, was_flaky = waiting.pop(), self.target.traits.flaky
             try:
                 done.append(self.judge(part, readings, alone))
             except ModelRaised as error:
+                # A conversion may raise where its model does not.
+                if self._check_conversions(part.inputs):
+                    waiting.append(part)
+                    continue
                 seed_answer = self.crashes.wait_for_recovery(error, part.seeds[:1])
                 if len(part) > 1:
                     middle = len(part) // 2
@@ -247,16 +259,24 @@ class Evaluator:
         """Run the candidates again, and return those that fail in the same way each time.
 
         Candidates that the budget cannot pay for are dropped. `runs_done` is 1 if `part` is itself
-        a second run. All candidates are returned without a run if the models are repeatable, or if
-        `part` is a crash, which `evaluate` has repeated already.
+        a second run. No run is needed if the models are repeatable, or if `part` is a crash, which
+        `evaluate` has repeated already. A converted model is always confirmed on its reference,
+        and a run that is made only for that reason costs no queries.
         """
-        if part.trial is None or self.is_repeatable:
+        if part.trial is None or not candidates:
             return candidates
         runs = _RUNS_IF_NONDETERMINISTIC if self.target.traits.nondeterministic else 1
-        for _ in range(runs - runs_done):
-            candidates = candidates.take(slice(int(min(len(candidates), self.target.budget.left))))
-            if candidates:
-                candidates = candidates.take(self._fail_again(part, candidates))
+        runs = 0 if self.is_repeatable else runs - runs_done
+        if not (runs or any(model.reference for model in self._models)):
+            return candidates
+        budget = self.target.budget
+        # The margin is there to absorb another runtime's rounding, so that may use some of it up.
+        least = LEAST_SEVERITY if runs else LEAST_SEVERITY / 2
+        with self.target.on_reference(), nullcontext() if runs else budget.uncounted():
+            for _ in range(runs or 1):
+                candidates = candidates.take(slice(int(min(len(candidates), budget.left))))
+                if candidates:
+                    candidates = candidates.take(self._fail_again(part, candidates, least))
         return candidates
 
     def evidence(
@@ -313,14 +333,21 @@ class Evaluator:
             return str(results.raised[row])
         return self.oracles[oracle].describe(int(results.outcome[oracle, row]))
 
-    def _fail_again(self, part: Evaluated, candidates: Candidates) -> NDArray[np.bool_]:
+    def _check_conversions(self, inputs: Tensor) -> bool:
+        """Compare each converted model with its reference, and return whether one newly differs."""
+        return sum(model.check_conversion(inputs) for model in self._models) > 0
+
+    def _fail_again(
+        self, part: Evaluated, candidates: Candidates, least_severity: float
+    ) -> NDArray[np.bool_]:
         """Return, for each candidate, whether it fails in the same way in a new batch."""
         results, rows = part.results, torch.from_numpy(candidates.rows).to(self.setup.device)
         samples = part.samples.take(rows)
         try:
             again = self.judge(samples, alone=self.confirms_alone).results
         except ModelRaised as error:  # It has answered these inputs before, so it is flaky.
-            self.crashes.drop_batch(error, samples.seeds[:1])
+            if not self._check_conversions(samples.inputs):
+                self.crashes.drop_batch(error, samples.seeds[:1])
             return np.zeros(len(candidates), np.bool_)
         before = candidates.oracles, candidates.rows
         after = candidates.oracles, np.arange(len(candidates))
@@ -328,13 +355,14 @@ class Evaluator:
         if self._task.has_classes:  # Values may round differently, but a class must hold.
             is_same &= again.predicted == results.predicted[candidates.rows]
         was_clear = results.severity[before] > 100 * LEAST_SEVERITY
-        if not self._has_warned and (was_clear & ~is_same).any():
+        has_new_cause = not is_same.all() and self._check_conversions(samples.inputs[~is_same])
+        if not (self._has_warned or has_new_cause) and (was_clear & ~is_same).any():
             self._has_warned = True
             log.warning(
                 "a failure did not repeat when its input was run again, so it was not stored.\n"
                 + (_HINT_FOR_SEVERAL_MODELS if self.target.against_models else _HINT_FOR_ONE_MODEL)
             )
-        return np.asarray(is_same & again.significant[after])
+        return np.asarray(is_same & (again.severity[after] >= least_severity))
 
     def _ask_oracles(self, trial: Trial, against: Sequence[Answer]) -> Results:
         """Return every oracle's verdicts. A row with NaN or infinity in its scores always fails."""

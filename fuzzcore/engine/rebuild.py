@@ -125,7 +125,9 @@ def rejudge(
     flags.start[0] = engine.usage().queries
     for mutator, batch, old in _finding_batches(engine, records, example_of):
         is_fixed, is_kept = np.zeros((2, len(old)), np.bool_)
-        for part in engine.evaluator.evaluate(batch):
+        with engine.target.on_reference():
+            parts = engine.evaluator.evaluate(batch)
+        for part in parts:
             rows, is_usable = part.samples.mutant_rows.cpu().numpy(), usable[part.results.seed_ids]
             candidates = Candidates(*(part.results.significant & is_usable).nonzero())
             confirmed = engine.evaluator.confirm(part, candidates)

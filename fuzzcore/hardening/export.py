@@ -146,12 +146,13 @@ def to_onnx(module: nn.Module, inputs: Tensor, notes: str, registry: Registry) -
 def _require_same_answers(
     module: nn.Module, data: bytes, batch: Tensor, registry: Registry
 ) -> None:
-    """Raise unless the ONNX file, loaded as `run` would load it, answers as the module does."""
+    """Raise unless the ONNX file, run as its user would run it, answers as the module does."""
     with writing_to("a temporary file"), tempfile.TemporaryDirectory() as folder, torch.no_grad():
         path = Path(folder, "hardened.onnx")
         path.write_bytes(data)
         try:
-            loaded = load_model(registry, path, None).module
+            model = load_model(registry, path, None)
+            loaded = model.module if model.reference is None else model.reference
             with eval_mode(loaded, batch.device), WatchedCall("the model", is_loading=True):
                 expected, actual = (
                     torch.as_tensor(each(batch)).cpu().float() for each in (module, loaded)

@@ -170,6 +170,7 @@ class Finetuning:
         self._copy = copy.copy(self._original)
         #: The network that is trained.
         self.module = self._copy.module = copy.deepcopy(module)
+        self._copy.reference = None
         self.hardened = Deployed(self._copy)
         self._mutators = [each for each in replayer.mutators.values() if not each.component.queries]
         self._clean, self._findings = data

@@ -16,6 +16,9 @@ from fuzzcore.inputs.space import EIGHT_BIT
 from fuzzcore.util.parsing import shape_text
 from fuzzcore.util.result import Progress
 
+#: The most pixels, in all, of nearly blank files that are kept at their own size.
+_MAX_BLANK_PIXELS = 2**28
+
 
 def load_images(
     items: Sequence[Any] | Array,
@@ -51,6 +54,9 @@ def load_images(
         image = images.with_channels(fitted, channels)
         if number == 0:
             check_size((len(rows), *image.shape), image.element_size(), "SEEDS")
+            if not fit and isinstance(item, str | os.PathLike):
+                files = [each for row in rows if isinstance(each := items[row], str | os.PathLike)]
+                images.check_expansion(len(rows) * image[0].numel(), files, _MAX_BLANK_PIXELS)
             stack, first_name = image.new_empty((len(rows), *image.shape)), name
         can_mix = len(image) == stack.shape[1] or stack.shape[1] in (1, 3)
         if image.shape[1:] != stack.shape[2:] or not can_mix:

@@ -6,7 +6,7 @@ An image here is a `[channels, height, width]` tensor: uint8, or float32 in 0..1
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
@@ -17,12 +17,16 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from fuzzcore.errors import InputError, describe
+from fuzzcore.inputs.frame import Frame
 from fuzzcore.inputs.reader import check_size
 
 #: The formats that are opened. Pillow knows more, but starts other programs to decode some.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 #: The most pixels in an image file, before it is resized.
 _MAX_PIXELS = 2**28
+#: Photos and scans have fewer pixels than this for each byte of their files. A file with more is
+#: nearly blank, and is read only up to a smaller size.
+_PIXELS_PER_BYTE, _MAX_BLANK_PIXELS = 100, 2**26
 #: The weights of red, green and blue in grey, from ITU-R BT.601.
 _LUMA = 0.299, 0.587, 0.114
 #: Held while Pillow's settings are changed. Two threads would restore each other's changes.
@@ -34,7 +38,7 @@ class Fit:
     """How images are brought to one size: first resized, and then cropped to their middle.
 
     A loader sets `Model.fit` to the size that its model expects. A `Fit` that neither resizes nor
-    crops is false.
+    crops is false. For any other geometry, override `__call__` and `frame` in a subclass.
 
     Attributes:
         size: The height and width to stretch each image to.
@@ -85,14 +89,22 @@ class Fit:
                 image.clamp_(0, 1)  # Bicubic resampling overshoots.
         if not self.crop:
             return image
-        top, left = (height - self.crop[0]) // 2, (width - self.crop[1]) // 2
-        if min(top, left) < 0:
+        frame = Frame.around(self.crop, height, width)
+        if not frame.holds(self.crop):
             raise InputError(
                 f"{name} is {height}x{width}, and smaller than the crop, "
                 f"{self.crop[0]}x{self.crop[1]}.",
                 "Pass a --resize that is at least the crop, or a smaller --crop.",
             )
-        return image[:, top : top + self.crop[0], left : left + self.crop[1]]
+        return image[:, frame.top :, frame.left :][:, : self.crop[0], : self.crop[1]]
+
+    def frame(self, shape: tuple[int, int]) -> Frame:
+        """Return where to put an input in a larger image, so that fitting that image gives it back.
+
+        Args:
+            shape: The height and width of an input, after fitting.
+        """
+        return Frame.of(shape, self.size, self.resize)
 
 
 @contextmanager
@@ -120,7 +132,9 @@ def decode(path: os.PathLike[str] | str) -> Tensor:
                     f"and the limit is {_MAX_PIXELS:,}.",
                     "Save a smaller copy of it, or leave it out.",
                 )
-            return from_pillow(ImageOps.exif_transpose(image), path)
+            check_expansion(image.width * image.height, [path], _MAX_BLANK_PIXELS)
+            ImageOps.exif_transpose(image, in_place=True)
+            return from_pillow(image, path)
     except InputError:
         raise
     except Exception as error:  # Each of Pillow's decoders raises its own kind of error.
@@ -128,6 +142,22 @@ def decode(path: os.PathLike[str] | str) -> Tensor:
             f"the image {path} is cut short, or cannot be decoded. {describe(error)}",
             f"Replace it, or leave it out. The formats are {', '.join(_FORMATS)}.",
         ) from error
+
+
+def check_expansion(pixels: int, paths: Sequence[os.PathLike[str] | str], most: int) -> None:
+    """Raise if these image files have more than `most` pixels in all, although they are small."""
+    if pixels <= most:
+        return
+    size = sum(map(os.path.getsize, paths))
+    if pixels > _PIXELS_PER_BYTE * size:
+        files = (
+            f"{paths[0]} and {len(paths) - 1:,} more expand" if paths[1:] else f"{paths[0]} expands"
+        )
+        raise InputError(
+            f"{files} from {size:,} bytes to {pixels:,} pixels. "
+            f"Beyond {most:,} pixels, the limit is {_PIXELS_PER_BYTE} for each byte.",
+            "Pass --size or --max-seeds." if paths[1:] else "Save a smaller copy, or leave it out.",
+        )
 
 
 def from_pillow(image: Image.Image, name: object) -> Tensor:
@@ -148,7 +178,8 @@ def from_pillow(image: Image.Image, name: object) -> Tensor:
         # Pillow converts grey with premultiplied alpha ("La") only to "LA".
         image = image.convert("LA" if image.mode == "La" else "RGBA").convert("RGBA")
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    levels = np.array(image.convert("L" if is_grey else "RGB"))
+    mode = "L" if is_grey else "RGB"
+    levels = np.array(image if image.mode == mode else image.convert(mode))  # `convert` copies.
     return torch.from_numpy(levels).view(image.height, image.width, -1).permute(2, 0, 1)
 
 

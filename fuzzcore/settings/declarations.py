@@ -177,6 +177,12 @@ class Settings:
         Trait.STORED | Trait.SAME_IN_MERGE,
         commands=(*_READ_OUTPUTS, "vnnlib"),
     )
+    bgr: bool = setting(
+        Flag("", _MODEL, "The model takes blue first. --mean and --std are then in that order."),
+        traits=Trait.STORED | Trait.SAME_IN_MERGE,
+        commands=_READ_OUTPUTS,
+        default=False,
+    )
     task: str | None = setting(
         Flag(
             "TASK", _MODEL, "classification, regression or a plugin's task. Default: by the labels."
@@ -190,8 +196,8 @@ class Settings:
         Flag(
             "MODEL",
             _MODEL,
-            "A model to disagree with; add ,weights= ,mean= ,std= ,size= ,output= ,threshold= "
-            "to it. Repeatable.",
+            "A model to disagree with; add ,weights= ,mean= ,std= ,bgr= ,size= ,output= "
+            ",threshold= to it. Repeatable.",
             is_repeatable=True,
         ),
         as_models,

@@ -142,5 +142,8 @@ def _resolve(value: object, folder: Path) -> Any:
     file, colon, name = value.rpartition(":")
     if file.endswith((".py", ".nnet")):
         return f"{_resolve(Path(file), folder)}{colon}{name}"
+    scheme, _, place = value.partition(":")
+    if scheme in ("hf", "timm") and (folder / place / "config.json").is_file():
+        return f"{scheme}:{(folder / place).absolute()}"
     is_scheme = colon and not (folder / value).exists()
     return value if is_scheme else str(_resolve(Path(value), folder))

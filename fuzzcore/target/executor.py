@@ -7,8 +7,9 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -31,6 +32,7 @@ from fuzzcore.target.layers import LayerMap, Reading
 from fuzzcore.target.model import Model
 from fuzzcore.target.outputs import Answer, Decoded, Decoder, Output, join_answers
 from fuzzcore.target.preprocess import Preprocessor
+from fuzzcore.target.reference import Reference
 from fuzzcore.target.torch_state import set_layout
 from fuzzcore.util.parsing import shape_text
 
@@ -129,6 +131,8 @@ class ModelTraits:
     nondeterministic: bool = False
     #: Whether it was seen to raise at times, whatever the input. A failed call is then repeated.
     flaky: bool = False
+    #: Whether its conversion was dropped, because it differed from its reference.
+    conversion_dropped: bool = False
 
     @property
     def batch_sensitive(self) -> bool:
@@ -187,6 +191,7 @@ class Executor:
         role: str = TARGET,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
+        bgr: bool = False,
         size: int | None = None,
         output: str | None = None,
         batch_size: int | None = None,
@@ -199,6 +204,8 @@ class Executor:
     ) -> None:
         """The keywords are the settings of those names. `size` resizes images to a square."""
         self.module, self.task = model.module, task
+        #: The model as its user runs it, if `module` is a conversion of that.
+        self.reference = None if model.reference is None else Reference(model.reference)
         self.output_key, self.bfloat16 = output, bfloat16
         #: The other models of the campaign. Their rows do not count as queries.
         self.against_models, self.surrogates = against_models, surrogates
@@ -208,7 +215,7 @@ class Executor:
         # The seeds have the target's size already. Another model may need its own.
         resize_to = model.fit.result if space.kind == "image" and role != TARGET else None
         self.preprocess = Preprocessor(
-            model, space, device, mean, std, (size, size) if size else resize_to, role
+            model, space, device, mean, std, bgr, (size, size) if size else resize_to, role
         )
         weights = sum(parameter.numel() for parameter in model.module.parameters())
         self.traits = ModelTraits(
@@ -232,6 +239,7 @@ class Executor:
         if self.budget.rows_per_call:
             self.limit_rows(self.budget.rows_per_call)
         self._in_low_precision = self._has_warned_of_idle_layer = self._has_logged_retry = False
+        self._is_on_reference = self._is_comparing = False
 
     def learn(self, **traits: Any) -> None:
         """Replace these fields of `traits`, after running the model has shown their values."""
@@ -244,6 +252,8 @@ class Executor:
             "is_unsteady": self.traits.nondeterministic,
             "step_rows": self.step_rows,
             "channels_last": self.preprocess.layout == torch.channels_last,
+            "conversion_dropped": self.traits.conversion_dropped,
+            "own_normalisation": self.preprocess.has_own_normalisation,
         }
 
     def restore_traits(self, stored: Mapping[str, Any]) -> None:
@@ -252,6 +262,8 @@ class Executor:
         An opaque model without --rate also gets its stored limit on the rows of a step.
         """
         self.learn(gives_labels=stored["gives_labels"], nondeterministic=stored["is_unsteady"])
+        if stored.get("conversion_dropped"):
+            self.drop_conversion()
         self.use_channels_last(stored["channels_last"])
         if self.traits.opaque and not self.budget.rows_per_call:
             self.limit_rows(stored["step_rows"])
@@ -279,6 +291,62 @@ class Executor:
         finally:
             self._in_low_precision = False
 
+    @contextmanager
+    def on_reference(self) -> Iterator[None]:
+        """Have `run` take its answers from the reference within the block, if there is one.
+
+        The same holds for the models of --against. Layers are still read from the conversion.
+        """
+        with ExitStack() as stack:
+            for model in (self, *self.against_models):
+                stack.callback(setattr, model, "_is_on_reference", model._is_on_reference)
+                model._is_on_reference = True
+            yield
+
+    @contextmanager
+    def comparing(self) -> Iterator[None]:
+        """Compare every batch that is run within the block with the reference, if there is one."""
+        self._is_comparing = True
+        try:
+            yield
+        finally:
+            self._is_comparing = False
+
+    def compare_with_reference(self, inputs: Tensor) -> None:
+        """Run these inputs on the conversion and on the reference, which records any difference.
+
+        That costs no queries. An input for which both raise is left to a counted call to report.
+        """
+        if self.reference and not self.reference.difference:
+            for batch in inputs.split(self.batch_size):
+                with torch.no_grad(), WatchedCall(self.traits.role), suppress(Exception):
+                    self.reference.compare(self.module, self.preprocess(batch))
+
+    def check_conversion(self, inputs: Tensor) -> bool:
+        """Compare the conversion with the reference, and return whether they newly differ.
+
+        If so, warn. From then on, `run` takes all its answers from the reference.
+        """
+        if not self.reference or self.reference.difference:
+            return False
+        self.compare_with_reference(inputs)
+        if self.reference.difference:
+            log.warning(
+                f"the conversion of {self.traits.role} to torch {self.reference.difference}.\n"
+                f"From now on {self.reference.name} gives every answer, "
+                "and the conversion only guides the search."
+            )
+        return bool(self.reference.difference)
+
+    def drop_conversion(self) -> None:
+        """Go on with the reference alone, as a black box."""
+        if self.reference:
+            self.module, self.reference = self.reference.module, None
+            self.learn(
+                black_box=True, opaque=True, declared_repeatable=False, conversion_dropped=True
+            )
+            self.use_channels_last(False)
+
     def run(
         self, inputs: Tensor, readings: Collection[Reading] = (), alone: bool = False
     ) -> Answer:
@@ -288,8 +356,11 @@ class Executor:
         model is repeatable, so that rows cannot affect each other as in dynamic quantisation.
         """
         alone = alone and not self.traits.repeatable
+        answer = self._answer
+        if self.reference and (self._is_on_reference or self.reference.difference):
+            answer = self._answer_by_reference
         with torch.no_grad():
-            parts = self._in_batches(inputs, lambda batch, _: self._answer(batch, readings), alone)
+            parts = self._in_batches(inputs, lambda batch, _: answer(batch, readings), alone)
         return join_answers(parts)
 
     def run_against(self, inputs: Tensor, alone: bool = False) -> list[Answer]:
@@ -346,8 +417,13 @@ class Executor:
         """Run one batch under these hooks, and let the task decode the output."""
         if self.traits.opaque:
             self.budget.on_wait()
-        output = Output(self._call(inputs, hooks), len(inputs), self.traits.role, self.output_key)
-        decoded = self.task.decode(output)
+        model: Callable[[Tensor], object] = self.module
+        if self.reference and self._is_comparing:
+            model = partial(self.reference.compare, self.module)
+        return self._decode(self._call(model, inputs, hooks), inputs)
+
+    def _decode(self, output: object, inputs: Tensor) -> Decoded:
+        decoded = self.task.decode(Output(output, len(inputs), self.traits.role, self.output_key))
         if self.traits.gives_labels != (decoded.labels is not None):
             self.learn(gives_labels=decoded.labels is not None)
         if self.traits.opaque:  # A black box answers on the CPU.
@@ -415,8 +491,27 @@ class Executor:
         predicted = self.task.predict(decoded)
         return Answer(scores, logits, values, decoded.labels, predicted, decoded.details)
 
-    def _call(self, inputs: Tensor, hooks: ForwardHooks | None) -> object:
-        """Preprocess one batch, call the module, count the queries, and return the raw output.
+    def _answer_by_reference(self, inputs: Tensor, readings: Collection[Reading]) -> Answer:
+        """Like `_answer`, but only the layers' values come from the conversion."""
+        assert self.reference
+        decoded = self._decode(self._call(self.reference, inputs, None), inputs)
+        logits = scores = decoded.scores
+        if self.layer_map.outputs != "logits":
+            logits = scores.clamp(min=_LEAST_FLOAT).log()
+        values: dict[Reading, Tensor] = {}
+        if readings:
+            # If only the conversion raises, the model has not failed, and no layer counts as run.
+            recorder = ActivationRecorder(self.layer_map, readings, len(inputs))
+            with self.budget.uncounted(), suppress(ModelRaised):
+                self._call(self.module, inputs, recorder)
+            values = recorder.finish(logits)[0]
+        predicted = self.task.predict(decoded)
+        return Answer(scores, logits, values, decoded.labels, predicted, decoded.details)
+
+    def _call(
+        self, model: Callable[[Tensor], object], inputs: Tensor, hooks: ForwardHooks | None
+    ) -> object:
+        """Preprocess one batch, call the model, count the queries, and return the raw output.
 
         The call is repeated for as long as the module raises `Retry`. Any other exception becomes
         `ModelRaised`.
@@ -433,7 +528,7 @@ class Executor:
                     if self._in_low_precision
                     else nullcontext(),
                 ):
-                    return self.module(batch)
+                    return model(batch)
             except Retry as retry:
                 pause = retry.seconds
             except PLUGIN_ERRORS as error:

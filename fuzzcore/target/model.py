@@ -51,6 +51,9 @@ class Model:
     mean: Sequence[float] | None = None
     #: What to divide each channel by, after `mean` is subtracted.
     std: Sequence[float] | None = None
+    #: Whether the model was surely trained with some normalisation that its source does not give.
+    #: It is then refused until the user passes --mean and --std.
+    needs_normalisation: bool = False
     #: How image files are resized and cropped for the model.
     fit: Fit = field(default_factory=Fit)
     #: The names of the classes, in the order of the scores.
@@ -64,6 +67,7 @@ class Model:
     integer_range: tuple[int, int] | None = None
     #: The model as its user runs it, if `module` is a conversion. It takes and returns the same as
     #: `module`, and needs no gradients. The two are compared, and findings are confirmed on it.
+    #: Messages call it by its attribute `name`, if it has one.
     reference: nn.Module | None = None
 
     @property

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from fuzzcore.errors import InputError
-from fuzzcore.inputs.space import Space
+from fuzzcore.inputs.space import EIGHT_BIT, Space
 from fuzzcore.target.model import Model, Shape
 from fuzzcore.util.parsing import shape_text
 
@@ -27,14 +27,23 @@ class Preprocessor:
         device: torch.device,
         mean: Sequence[float] | None,
         std: Sequence[float] | None,
+        bgr: bool,
         size: tuple[int, int] | None,
         role: str,
     ) -> None:
-        """Without `mean` or `std`, the model's own apply. Images are resized to `size`."""
+        """Without `mean` or `std`, the model's own apply. Images are resized to `size`.
+
+        With `bgr`, red and blue are swapped first, so `mean` and `std` are in the model's order.
+        """
         is_image = space.kind == "image"
         if size and not is_image:
             raise InputError(f"{role} has a size, but the seeds are no images.", "Leave size= out.")
-        self._space, self.device = space, device
+        if bgr and not (is_image and space.shape[0] == 3):
+            raise InputError(
+                f"{role} is to get blue first, but each seed is {space}.",
+                "Leave --bgr out. It is for images with three channels.",
+            )
+        self._space, self.device, self.bgr = space, device, bgr
         self._size = None if size == space.shape[1:] else size
         resized = (space.shape[0], *size) if size else space.shape
         self._moves_channels_last = is_image and model.takes_channels_last
@@ -47,15 +56,24 @@ class Preprocessor:
         floats = (p.dtype for p in model.module.parameters() if p.is_floating_point())
         self.dtype = next(floats, torch.float32)
         self.layout = torch.contiguous_format
+        self._integer_range = model.integer_range
         self._normalise(model.mean if mean is None else mean, model.std if std is None else std)
+        #: Whether the normalisation is the one that the model came with.
+        self.has_own_normalisation = any(self.normalisation) and self.normalisation == (
+            model.mean,
+            model.std,
+        )
+        if model.integer_range and space.kind != "signal":  # A signal's bounds are not known.
+            self._require_integers(*model.integer_range, role)
 
     def __call__(self, inputs: Tensor) -> Tensor:
+        if self.bgr:
+            inputs = inputs.flip(1)
         if self._size:
             inputs = interpolate(inputs, self._size, mode="bilinear", antialias=True)
-        if self._mean is not None:
-            inputs = inputs - self._mean
-        if self._std is not None:
-            inputs = inputs / self._std
+        inputs = self._normalised(inputs)
+        if self._integer_range:
+            inputs = inputs + (inputs.round() - inputs).detach()  # The gradient passes unchanged.
         layout = self.layout
         if self._moves_channels_last:
             inputs, layout = inputs.permute(0, 2, 3, 1), torch.contiguous_format
@@ -75,6 +93,43 @@ class Preprocessor:
     def _normalise(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
         self.normalisation: Normalisation = mean, std
         self._mean, self._std = self._per_channel("--mean", mean), self._per_channel("--std", std)
+        # Whole numbers cannot hold data in 0..1, so such a model gets the levels 0..255.
+        takes_levels = self._integer_range is not None and self._integer_range[1] > 1
+        is_scaled = self._space.kind == "image" or self._space.levels is not None
+        self._to_levels = takes_levels and is_scaled and min(std or [1]) >= 1
+
+    def _normalised(self, inputs: Tensor) -> Tensor:
+        if self._mean is not None:
+            inputs = inputs - self._mean
+        if self._std is not None:
+            inputs = inputs / self._std
+        return inputs * EIGHT_BIT if self._to_levels else inputs
+
+    def _require_integers(self, least: int, most: int, role: str) -> None:
+        """Refuse seeds whose values a model of whole numbers in this range would not get."""
+        space = self._space
+        names = [feature.name for feature in space.features or ()]
+        if space.kind == "table" and not space.levels and self._std is None:
+            whole = [False] if space.whole is None else space.whole.tolist()
+            if not all(whole):
+                column = f"the column '{names[whole.index(False)]}'" if names else "each seed"
+                raise InputError(
+                    f"{role} takes whole numbers, but {column} may hold fractions.",
+                    'Save whole numbers, or give that column the type "integer" in --features.',
+                )
+        ones = torch.ones((1, *space.shape), device=self.device)
+        low, high = (self._normalised(ones * bound).round()[0] for bound in space.bounds)
+        outside = ((low < least) | (high > most)).flatten().nonzero().flatten().tolist()
+        if outside:
+            column = f"the column '{names[outside[0]]}'" if names else "each seed"
+            ends = (f"{end.flatten()[outside[0]]:.0f}" for end in (low, high))
+            raise InputError(
+                f"{role} takes whole numbers from {least} to {most}, "
+                f"but {column} would reach it as {' to '.join(ends)}.",
+                "Narrow its bounds with --features."
+                if names
+                else "Bring it into that range: --mean 128/255 --std 1/255 gives -128 to 127.",
+            )
 
     def _per_channel(self, flag: str, values: Sequence[float] | None) -> Tensor | None:
         if values is None:

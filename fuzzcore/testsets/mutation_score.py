@@ -119,6 +119,7 @@ def _try_mutants(
     """
     ids = torch.from_numpy(harness.table.usable.nonzero()[0]).to(harness.setup.device)
     harness.target.module = model = MutableModel(harness.target.module)
+    harness.target.reference = None
     harness.target.run(harness.setup.seeds.inputs(ids[:1]))  # This finds its layers.
     rng = generator(torch.device("cpu"), harness.settings.rng or 0)
     by_operator = MutationOperators(model, rng, share).mutations(count)

@@ -26,7 +26,10 @@ from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import EXCEPTION, Header, digest
 from fuzzcore.corpus.schema.migrations import fully_redacted
 from fuzzcore.corpus.storage.access import snapshot
+from fuzzcore.inputs.features import features_file
 from fuzzcore.errors import InputError, log, suggest
+from fuzzcore.inputs.frame import Frame
+from fuzzcore.inputs.reader import check_size
 from fuzzcore.metrics import PerceptualMetrics
 from fuzzcore.util.csv import csv_bytes
 from fuzzcore.util.files import atomic_write, edited_file_error, writing_to
@@ -394,7 +397,7 @@ def _write_rows(
     labels = {name: index[name] for name in index if name.rstrip("_0123456789") == "label"}
     _write_csv(folder / _ROWS, _without_clashes(columns, labels) | labels)
     if features:
-        (folder / _FEATURES).write_text(json.dumps(_features_file(features), indent=2))
+        (folder / _FEATURES).write_text(json.dumps(features_file(features), indent=2))
     return index | _without_clashes(columns, index)
 
 
@@ -403,45 +406,58 @@ def _without_clashes(features: _Columns, taken: _Columns) -> _Columns:
     return {f"feature_{name}" if name in taken else name: features[name] for name in features}
 
 
-def _features_file(features: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Return stored features in the form that --features reads."""
-    return {
-        feature["name"]: {
-            "type": feature["kind"],
-            "min": feature["low"],
-            "max": feature["high"],
-            "frozen": feature["frozen"],
-        }
-        | ({"values": feature["values"]} if feature["values"] else {})
-        for feature in features
-    }
-
-
 def _write_files(
     folder: Path, reader: FindingReader, records: Sequence[FindingRecord], index: _Columns
 ) -> _Columns:
     """Write each image or signal to a file, and return the index with the files' paths added."""
     header, names = reader.header, []
     is_image = header.input_kind == "image"
-    is_png = is_image and header.space.get("levels") == 255 and header.space["shape"][0] in (1, 3)
-    if records and is_image and not is_png:
-        log.info("no image format holds these inputs exactly, so each is a NumPy file.")
+    frame = _png_frame(header) if records and is_image else None
     # Class numbers are padded with zeros, so that the folders sort in the order of the classes.
     digits = len(str(header.outputs - 1))
     for record in records:
         subfolder = f"{record.label:0{digits}}" if header.task.has_classes else "inputs"
-        names.append(f"{subfolder}/{record.id}.{'png' if is_png else 'npy'}")
+        names.append(f"{subfolder}/{record.id}.{'png' if frame else 'npy'}")
         # The file is encoded in memory, because NumPy does not say why a write to disk failed.
         data = io.BytesIO()
-        if is_png:
-            image = reader.example(record)
-            pixels = image[0] if len(image) == 1 else image.transpose(1, 2, 0)
-            Image.fromarray(pixels).save(data, "PNG")
+        if frame:
+            _in_frame(reader.example(record), frame).save(data, "PNG")
         else:
             np.save(data, reader.finding(record).input)
         (folder / subfolder).mkdir(exist_ok=True)
         (folder / names[-1]).write_bytes(data.getbuffer())
     return {"file": names} | index
+
+
+def _png_frame(header: Header) -> Frame | None:
+    """Return the frame in which a PNG gives an image back exactly, or say why there is none."""
+    channels, height, width = header.space["shape"]
+    frame = header.frame or Frame(height, width)
+    if header.space.get("levels") != 255 or channels not in (1, 3):
+        log.info("no image format holds these inputs exactly, so each is a NumPy file.")
+        return None
+    if not frame.holds((height, width)):
+        log.info(
+            "the model's preprocessing pads or changes every image, so no image file can give it "
+            "these inputs. Each is a NumPy file, which the model must get after that step."
+        )
+        return None
+    check_size((1, channels, frame.height, frame.width), 1, "the export")
+    if not header.frame:
+        log.warning(
+            "this corpus is from a release that did not store how the model crops images. If it "
+            "crops them, these files will not reproduce their findings.\n"
+            "Run `fuzzcore resume CORPUS --samples 1` to store that, and export again."
+        )
+    return frame
+
+
+def _in_frame(image: NDArray[np.uint8], frame: Frame) -> Image.Image:
+    """Return a `[channels, height, width]` image in its frame. Its edges fill the border."""
+    below, right = frame.height - image.shape[1], frame.width - image.shape[2]
+    border = (frame.top, below - frame.top), (frame.left, right - frame.left), (0, 0)
+    pixels = np.pad(image.transpose(1, 2, 0), border, "edge")
+    return Image.fromarray(pixels[..., 0] if len(image) == 1 else pixels)
 
 
 def _write_csv(path: Path, columns: _Columns) -> None:

@@ -147,7 +147,8 @@ def _judge(
             values = np.frombuffer(examples.read(len(batch) * seed.nbytes), seed.dtype)
             inputs, mutator = list(values.reshape(-1, *seed.shape)), replayer.mutators.get(name)
             samples = stored_samples(replayer.harness.current, batch, inputs, mutator)
-            results, _ = evaluator.evaluate_all(samples, alone=evaluator.confirms_alone)
+            with evaluator.target.on_reference():
+                results, _ = evaluator.evaluate_all(samples, alone=evaluator.confirms_alone)
             for row, finding in enumerate(batch):
                 yield finding, _symptom(replayer, finding, results, row)
 

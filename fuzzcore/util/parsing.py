@@ -162,10 +162,17 @@ def as_label(value: object) -> str:
     return ",".join(map(str, as_list(value)))
 
 
+def _as_switch(value: object) -> bool:
+    if in_lower_case(value) not in ("true", "false"):
+        raise ValueError("write true or false")
+    return in_lower_case(value) == "true"
+
+
 _MODEL_OPTIONS: dict[str, Callable[[Any], Any]] = {
     "weights": as_path,
     "mean": as_numbers,
     "std": as_divisors,
+    "bgr": _as_switch,
     "size": as_size,
     "output": str,
     "threshold": parse_number,
@@ -184,7 +191,7 @@ def _as_model(value: object) -> dict[str, Any]:
         given |= {key.strip(): text.strip() for key, _, text in (o.partition("=") for o in options)}
     if "model" not in given or given.keys() - {"model", *_MODEL_OPTIONS}:
         raise ValueError(
-            "write MODEL[,weights=FILE][,mean=a:b:c][,std=a:b:c][,size=N]"
+            "write MODEL[,weights=FILE][,mean=a:b:c][,std=a:b:c][,bgr=true][,size=N]"
             "[,output=KEY][,threshold=T]"
         )
     return given | {key: _MODEL_OPTIONS[key](given[key]) for key in given.keys() - {"model"}}

@@ -188,7 +188,9 @@ class Sweep:
         has_passed = np.zeros(len(batch), np.bool_)
         # Each is a row of the batch, and the status that this row gives its seed.
         failures: list[tuple[int, ProofStatus]] = []
-        for part in self._engine.evaluator.evaluate(batch):
+        with self._engine.target.on_reference():  # A case that passes is never confirmed.
+            parts = self._engine.evaluator.evaluate(batch)
+        for part in parts:
             results, rows = part.results, part.samples.mutant_rows.cpu().numpy()
             has_passed[rows] = results.passed
             candidates = _first_of_each_seed(results.significant, results.seed_ids)

@@ -20,6 +20,7 @@ from fuzzcore.corpus.storage.records import (
     stored_as,
     stored_dataclass,
 )
+from fuzzcore.inputs.frame import Frame
 from fuzzcore.util.paths import stored_spec, without_folders
 
 FORMAT = 2
@@ -215,6 +216,9 @@ class Header:
     layer_map: dict[str, Any] | None = stored_as("anatomy")
     #: The releases of fuzzcore and torch that started the campaign.
     versions: dict[str, str] = stored_as("versions")
+    #: Where an image must lie in a file to pass unchanged through the seeds' resizing and cropping.
+    #: It is None for other inputs, and if format 1 left it to a model that was not loaded since.
+    frame: Frame | None = stored_as("frame", default=None)
 
     def __post_init__(self) -> None:
         """Replace each path in a component's options by a reference. `restore_spec` resolves it."""

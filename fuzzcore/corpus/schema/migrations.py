@@ -4,6 +4,7 @@ A reader applies them in memory, and only a writer changes the file. A damaged r
 is, so that `check` can report it and a salvage can work around it.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -45,6 +46,8 @@ from fuzzcore.corpus.storage.records import (
 from fuzzcore.corpus.summary import History, claim_of
 from fuzzcore.corpus.unresolved import count_unresolved
 from fuzzcore.errors import InputError
+from fuzzcore.inputs.frame import Frame
+from fuzzcore.util.parsing import as_sides
 from fuzzcore.util.paths import short_names, stored_json, stored_spec, without_folders
 
 #: The keys under which a record has text that a model or a plugin wrote, which may hold a path.
@@ -102,7 +105,8 @@ def _header(old: Record, records: Snapshot) -> Record:
     return Record(
         old.meta
         | _task_and_input(old.meta)
-        | {"settings": settings | {"oracle": specs}}
+        | {"frame": _frame(old.meta)}
+        | {"settings": settings | {"oracle": specs, "bgr": False}}
         | {"components": components | {"claim": _corrected_claim(components["claim"], specs)}}
     )
 
@@ -119,6 +123,20 @@ def _task_and_input(header: dict[str, Any]) -> dict[str, Any]:
     }
     kind = "image" if len(space["shape"]) == 3 else "table"
     return {"task": task, "habits": traits, "space": space | {"input": kind}}
+
+
+def _frame(header: dict[str, Any]) -> Frame | None:
+    """Return the frame that the typed flags imply, or None if only the model can tell."""
+    shape, typed, name = header["space"]["shape"], header["intake"], header["model"]
+    if len(shape) != 3:
+        return None
+    has_flags = typed.keys() & {"size", "resize", "crop"}
+    is_plain_file = re.search(r"\.(onnx|pt2?|nnet|py)(:|$)", name, re.IGNORECASE)
+    # A model that brings its own geometry also brings a normalisation, which was stored.
+    if header["settings"]["mean"] and not (has_flags or is_plain_file):
+        return None
+    size = as_sides(typed["size"]) if "size" in typed else None
+    return Frame.of((shape[1], shape[2]), size, int(typed.get("resize", 0)))
 
 
 def _with_radius_rule(spec: str) -> str:

@@ -136,7 +136,9 @@ class Falsifier:
 
         The second test shows that the failure is no accident of rounding.
         """
-        logits = self._target.run(as_model_inputs(self._target, self._shape, point[None])).logits
+        inputs = as_model_inputs(self._target, self._shape, point[None])
+        with self._target.on_reference():
+            logits = self._target.run(inputs).logits
         clause_values = (
             self._property.clause_values(logits).min(),
             self._clause_values(point[None]).min(),
