@@ -211,7 +211,7 @@ def test_the_hosts_pixel_limit_and_warning_filters_neither_apply_nor_change(monk
 def test_threads_that_decode_at_once_restore_the_hosts_pixel_limit(monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     # The second thread starts while the first is decoding, and finishes after the first.
-    monkeypatch.setattr(ImageOps, "exif_transpose", lambda image: time.sleep(0.2) or image)
+    monkeypatch.setattr(ImageOps, "exif_transpose", lambda image, **_: time.sleep(0.2))
     save("a.png")
     with ThreadPoolExecutor(2) as threads:
         first = threads.submit(decode, "a.png")

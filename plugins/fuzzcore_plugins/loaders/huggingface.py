@@ -1,19 +1,22 @@
 """The loader for image classifiers of the transformers library."""
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
 import fuzzcore
+from fuzzcore_plugins.loaders.preprocessing import LibraryFit, to_pillow
 from fuzzcore_plugins.optional import library
 
 _SCHEME = "hf:"
 _PROBE_SIZE = 480, 360
+#: Pillow's mode for each number of channels.
+_MODES = {1: "L", 3: "RGB"}
 
 
 class BlueFirst(nn.Module):
@@ -28,7 +31,7 @@ class BlueFirst(nn.Module):
 
 
 class HuggingFace(fuzzcore.Loader):
-    """Loads a classifier with its image size, normalisation and class names.
+    """Loads a classifier with its own preprocessing and class names.
 
     No code from the model's repository is run.
     """
@@ -39,7 +42,8 @@ class HuggingFace(fuzzcore.Loader):
         return source.startswith(_SCHEME) or Path(source, "config.json").is_file()
 
     def load(self, source: str) -> fuzzcore.Model:
-        name, transformers = source.removeprefix(_SCHEME), library("transformers")
+        name = os.path.expanduser(source.removeprefix(_SCHEME))  # noqa: PTH111 (it may be no path)
+        transformers = library("transformers")
         try:
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         except OSError as error:
@@ -59,12 +63,15 @@ class HuggingFace(fuzzcore.Loader):
             )
         names = [str(config.id2label[number]) for number in range(config.num_labels)]
         are_placeholders = all(re.fullmatch(r"LABEL_\d+", name) for name in names)
-        shape = (getattr(config, "num_channels", 3), None, None)
-        loaded = fuzzcore.Model(model, shape, classes=None if are_placeholders else names)
-        if Path(name).is_dir() and not any(Path(name).glob("*processor_config.json")):
-            return loaded
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        return _with_preprocessing(loaded, processor, shape[0])
+        loaded = fuzzcore.Model(model, classes=None if are_placeholders else names)
+        # The configuration of a model from timm does not name its channels.
+        first = next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d)), None)
+        channels = getattr(config, "num_channels", first.in_channels if first else 3)
+        loaded = replace(loaded, input_shape=(channels, None, None))
+        processor = _processor(transformers, name, config) if channels in _MODES else None
+        if processor is None:
+            return replace(loaded, needs_normalisation=True)
+        return _with_preprocessing(loaded, processor, channels)
 
 
 def _require_classifier(source: str, architecture: str) -> None:
@@ -80,40 +87,52 @@ def _require_classifier(source: str, architecture: str) -> None:
         )
 
 
-def _with_preprocessing(model: fuzzcore.Model, processor: Any, channels: int) -> fuzzcore.Model:
-    """Return the model with the normalisation, size and channel order of its image processor.
+def _processor(transformers: Any, name: str, config: Any) -> Any:
+    """Return the model's image processor, or None if it was saved without one."""
+    if config.model_type == "timm_wrapper":  # timm would make up what the file does not say.
+        has_processor = "mean" in (getattr(config, "pretrained_cfg", None) or {})
+    else:
+        files = ("preprocessor_config.json", "processor_config.json")
+        has_processor = any(transformers.utils.has_file(name, file) for file in files)
+    if not has_processor:
+        return None
+    return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
-    Each kind of processor names its settings differently, so they are measured by running the
-    processor on a black, a white and a red image.
+
+def _with_preprocessing(model: fuzzcore.Model, processor: Any, channels: int) -> fuzzcore.Model:
+    """Return the model with the normalisation, geometry and channel order of its image processor.
+
+    Each kind of processor names its settings differently, so the normalisation and the order are
+    measured on images of one colour. Seeds are what the processor returns, with those two undone.
     """
-    colours = (Image.new("RGB", _PROBE_SIZE, colour) for colour in ("black", "white", "red"))
-    images = [image.convert("L") if channels == 1 else image for image in colours]
-    values = np.asarray(processor(images, return_tensors="pt")["pixel_values"], np.float64)
-    height, width = values.shape[2:]
-    black, white, red = values[:, :, height // 2, width // 2]
-    is_bgr = channels == 3 and np.abs(red - black).argmax() == 2
-    order = slice(None, None, -1 if is_bgr else 1)
+
+    def process(image: Image.Image) -> Tensor:
+        values: Tensor = processor(image, return_tensors="pt")["pixel_values"][0]
+        return values.double()
+
+    def middle(colour: str) -> Tensor:
+        values = process(Image.new("RGB", _PROBE_SIZE, colour).convert(_MODES[channels]))
+        return values[:, values.shape[1] // 2, values.shape[2] // 2, None, None]
+
+    black, white, grey, red = map(middle, ("black", "white", "#333333", "red"))
     std = 1 / (white - black)
+    if not ((grey - black) * std - 0x33 / 255).abs().max() < 1e-3:
+        raise fuzzcore.InputError(
+            f"the model's {type(processor).__name__} does more to a pixel than scale and shift it.",
+            "Put those steps into a module with the model, and pass FILE.py:NAME.",
+        )
+    is_bgr = channels == 3 and int((red - black).abs().argmax()) == 2
+    order = [2, 1, 0] if is_bgr else list(range(channels))
+
+    def pixels(image: Tensor) -> Tensor:
+        levels = (process(to_pillow(image, channels)) - black) * std * 255
+        return levels[order].round().clamp(0, 255).byte()
+
+    is_bicubic = getattr(processor, "resample", None) == Image.Resampling.BICUBIC
     return replace(
         model,
         module=BlueFirst(model.module) if is_bgr else model.module,
-        mean=(-black * std)[order].round(6).tolist(),
-        std=[float(f"{value:.6g}") for value in std[order]],
-        fit=_fit(processor, height, width),
+        mean=(-black * std).flatten()[order].numpy().round(6).tolist(),
+        std=[float(f"{value:.6g}") for value in std.flatten()[order].tolist()],
+        fit=LibraryFit.of(pixels, channels, "bicubic" if is_bicubic else "bilinear"),
     )
-
-
-def _fit(processor: Any, height: int, width: int) -> fuzzcore.Fit:
-    """Return the resizing and cropping by which the processor gets to this height and width."""
-    size = getattr(processor, "size", None) or {}
-    is_bicubic = getattr(processor, "resample", None) == Image.Resampling.BICUBIC
-    method: Any = "bicubic" if is_bicubic else "bilinear"
-    shorter, crop_share = size.get("shortest_edge"), getattr(processor, "crop_pct", None)
-    is_cropped = getattr(processor, "do_center_crop", False)
-    if shorter and crop_share and shorter < 384:  # ConvNeXt and ResNet crop small sizes.
-        return fuzzcore.Fit(None, int(shorter / crop_share), (height, width), method)
-    if shorter and (is_cropped or not crop_share):
-        return fuzzcore.Fit(None, max(shorter, min(height, width)), (height, width), method)
-    if is_cropped and size.get("height", 0) >= height and size.get("width", 0) >= width:
-        return fuzzcore.Fit((size["height"], size["width"]), None, (height, width), method)
-    return fuzzcore.Fit((height, width), method=method)

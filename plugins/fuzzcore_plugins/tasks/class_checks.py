@@ -26,6 +26,7 @@ _CLEAR_LEAD = 0.05
 _LEAST_MEAN_IN_LEVELS = 16
 _SEEDS_TO_TRY = 64
 _IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+_CAFFE_MEAN = [0.4076, 0.458, 0.485]
 _MNIST = [0.1307], [0.3081]
 #: If one output's spread is this many times another's, the two probably have different units.
 _UNLIKE_SPREADS = 30
@@ -157,6 +158,11 @@ def _fix_for_labels(labels: Tensor, answers: Tensor, classes: int) -> str | None
     needed = _accuracy(answers, labels) + _LEAST_ACCURACY_GAIN
     if labels.min() >= 1 and _accuracy(answers, labels - 1) >= needed:
         return _start_at_one(classes)
+    if labels.max() < classes - 1 and _accuracy(answers, labels + 1) >= needed:
+        return (
+            "Its answers are one above the labels, as if its first class were a background. "
+            f"Pass --classes=-1..{classes - 2}, or add 1 to the labels."
+        )
     if len(labels) < 3 * len(labels.unique()):
         return None
     usual = {
@@ -179,7 +185,8 @@ class _Guess(NamedTuple):
     advice: str
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
-    is_bgr: bool = False
+    #: Whether red and blue are swapped, compared with what the model gets now.
+    is_swapped: bool = False
 
 
 def _guesses(model: fuzzcore.ModelProbe) -> Iterator[_Guess]:
@@ -201,8 +208,14 @@ def _guesses(model: fuzzcore.ModelProbe) -> Iterator[_Guess]:
     yield by_flags([0.5], [0.5])
     yield _Guess("It seems to take 0..255. Pass --mean 0 --std 1/255", std=[1 / 255])
     if is_colour:
-        advice = "Red and blue seem to be swapped. Swap them in the seeds or in the model"
-        yield _Guess(advice, mean, std, is_bgr=True)
+        advice = "Leave --bgr out" if model.bgr else "Pass --bgr"
+        yield _Guess(f"Red and blue seem to be swapped. {advice}", mean, std, is_swapped=True)
+        caffe = f"--mean {','.join(map(str, _CAFFE_MEAN))} --std 1/255"
+        advice = f"It seems to take what Caffe gives. Pass --bgr {caffe}"
+        yield _Guess(advice, _CAFFE_MEAN, [1 / 255], is_swapped=not model.bgr)
+    if is_colour and not model.bgr:
+        advice = "It seems to take what OpenCV gives. Pass --bgr --mean 0 --std 1/255"
+        yield _Guess(advice, std=[1 / 255], is_swapped=True)
 
 
 def _fix_for_preprocessing(
@@ -210,15 +223,17 @@ def _fix_for_preprocessing(
 ) -> str | None:
     """Run some seeds with each usual preprocessing, and return advice if one does much better.
 
-    Return None without trying if the model is expensive, or if too few queries are left.
+    Nothing is tried on an expensive model, and at most half of the queries are spent.
     """
-    ids, guesses = seeds.some(_SEEDS_TO_TRY), list(_guesses(model))
-    if model.is_expensive or model.queries_left < 2 * len(ids) * len(guesses):
+    if model.is_expensive:
         return None
+    ids, guesses = seeds.some(_SEEDS_TO_TRY), list(_guesses(model))
+    guesses = guesses[: int(min(len(guesses), model.queries_left / (2 * len(ids))))]
     inputs, labels, best, advice = seeds.inputs(ids), seeds.labels[ids], 0.0, ""
     for guess in guesses:
         with suppress(fuzzcore.RunError):
-            answer = model.run(inputs.flip(1) if guess.is_bgr else inputs, (guess.mean, guess.std))
+            batch = inputs.flip(1) if guess.is_swapped else inputs
+            answer = model.run(batch, (guess.mean, guess.std))
             accuracy = _accuracy(classes_of(answer.scores), labels)
             if accuracy > best + _CLEAR_LEAD:
                 best, advice = accuracy, guess.advice
