@@ -29,7 +29,8 @@ from fuzzcore.engine.mutation import ModelAccess, constrain
 from fuzzcore.engine.mutator_schedule import Attempts, MutatorSchedule, RoundRobin, Turn
 from fuzzcore.engine.queue import InputQueue
 from fuzzcore.errors import ModelRaised, OutOfMemory, RunError, log
-from fuzzcore.target.executor import Executor, OutOfQueries
+from fuzzcore.target.executor import Executor
+from fuzzcore.target.queries import OutOfQueries
 
 _MOST_EMPTY_STEPS = 200
 #: If a tracker needs each parent to be run too, this many cheap mutants share one parent.

@@ -1,15 +1,8 @@
-"""The `export` command: filtering findings, and writing them to an .npz file or a folder.
+"""The `export` command: filtering findings, and writing them to an .npz file or a folder."""
 
-The folder can serve as seeds or as training data. Its file names are built from ids and class
-numbers only, so no name from the user's data can lead a path out of it.
-"""
-
-import hashlib
-import io
 import json
 import math
 import os
-import shutil
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,20 +12,16 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from fuzzcore.corpus.reader import FindingReader
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import EXCEPTION, Header, digest
 from fuzzcore.corpus.schema.migrations import fully_redacted
 from fuzzcore.corpus.storage.access import snapshot
-from fuzzcore.inputs.features import features_file
 from fuzzcore.errors import InputError, log, suggest
-from fuzzcore.inputs.frame import Frame
-from fuzzcore.inputs.reader import check_size
 from fuzzcore.metrics import PerceptualMetrics
-from fuzzcore.util.csv import csv_bytes
-from fuzzcore.util.files import atomic_write, edited_file_error, writing_to
+from fuzzcore.triage.export_folder import write_folder
+from fuzzcore.util.files import atomic_write, edited_file_error
 from fuzzcore.util.parsing import parse_count, parse_number
 
 #: A path with one of these suffixes was meant as a file, so no folder is made under that name.
@@ -117,7 +106,7 @@ def export(
                 accepted = _accepted_values(key, names, reader)
                 records = [record for record in records if getattr(record, key) in accepted]
         records = _nearest(records, max_distance, closest)
-        write = _write_npz if path.suffix.lower() == ".npz" else _write_folder
+        write = _write_npz if path.suffix.lower() == ".npz" else write_folder
         write(reader, records, path)
     return len(records)
 
@@ -255,210 +244,3 @@ def _is_equal(old: NDArray[Any], new: NDArray[Any] | None) -> bool:
     if new is None:
         return False
     return np.array_equal(old, new, equal_nan=old.dtype.kind == new.dtype.kind == "f")
-
-
-_INDEX, _ROWS, _FEATURES = "index.csv", "rows.csv", "features.json"
-_PARTIAL, _CHECKSUMS = ".partial", ".checksums"
-#: The attributes of a finding that follow the answers in the index.
-_DETAILS = ("confidence", "distance", "symptom", "steps", "mutator", "oracle", "region")
-
-#: The values of each column of a CSV file, by the column's name.
-_Columns = dict[str, Any]
-
-
-def _write_folder(reader: FindingReader, records: Sequence[FindingRecord], path: Path) -> None:
-    """Write the findings into the folder `path`.
-
-    An earlier export is removed only when the new export is complete, and only if the user has
-    added or edited nothing in it.
-    """
-    if path.exists() and not _is_empty_or_export(path):
-        raise InputError(
-            f"{path} exists, and is not an empty folder or an unchanged earlier export.",
-            "Pass another -o, or delete it first.",
-        )
-    # The new export is built inside the folder, because the folder may be a mount point.
-    partial = path / _PARTIAL
-    try:
-        with writing_to(path):
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-            _write_findings(partial, reader, records)
-            lines = [_checksum_line(partial, name) for name in _file_names(partial)]
-            (partial / _CHECKSUMS).write_text("".join(lines))
-            _require_unedited(path, partial)
-            _replace_contents(path, partial)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def _replace_contents(folder: Path, partial: Path) -> None:
-    """Delete the old export in `folder`, and move the new export there from `partial`.
-
-    The checksums and the index are deleted last and moved first. So a process that is killed here
-    leaves part of a single export, which the next export can recognise and replace.
-    """
-
-    def importance(item: Path) -> tuple[bool, bool]:
-        return item.name == _CHECKSUMS, item.name == _INDEX
-
-    for old in sorted(set(folder.iterdir()) - {partial}, key=importance):
-        if old.is_dir():
-            shutil.rmtree(old)
-        else:
-            old.unlink()
-    for new in sorted(partial.iterdir(), key=importance, reverse=True):
-        new.replace(folder / new.name)
-
-
-def _file_names(folder: Path) -> list[str]:
-    """Return the relative paths of a folder's files and links, without .checksums and .partial."""
-    files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    names = (file.relative_to(folder).as_posix() for file in files)
-    return sorted(name for name in names if name != _CHECKSUMS and name.split("/")[0] != _PARTIAL)
-
-
-def _checksum_line(folder: Path, name: str) -> str:
-    """Return a file's checksum in the format of `sha256sum`."""
-    return f"{hashlib.sha256((folder / name).read_bytes()).hexdigest()}  {name}\n"
-
-
-def _is_empty_or_export(path: Path) -> bool:
-    if not path.is_dir():
-        return False
-    is_empty = {item.name for item in path.iterdir()} <= {_PARTIAL}
-    return is_empty or (path / _CHECKSUMS).is_file() or (path / _INDEX).is_file()
-
-
-def _require_unedited(old: Path, new: Path) -> None:
-    """Raise unless each file in the folder `old` has its recorded checksum, or `new` repeats it."""
-    checksums = set()
-    if (old / _CHECKSUMS).is_file():
-        checksums = set((old / _CHECKSUMS).read_text(errors="replace").splitlines(keepends=True))
-    for name in _file_names(old):
-        is_safe_to_delete = (old / name).is_file() and (
-            _checksum_line(old, name) in checksums or _is_contained(old / name, new / name)
-        )
-        if not is_safe_to_delete:
-            verb = "was" if checksums else "may have been"
-            raise edited_file_error(old, f"{name} in it {verb} added or edited")
-
-
-def _is_contained(old: Path, new: Path) -> bool:
-    """Return whether `new` equals the file `old` or, for CSV files, has all of its lines."""
-    if not new.is_file():
-        return False
-    before, after = old.read_bytes(), new.read_bytes()
-    is_csv = old.suffix == ".csv"
-    return set(before.splitlines()) <= set(after.splitlines()) if is_csv else before == after
-
-
-def _write_findings(folder: Path, reader: FindingReader, records: Sequence[FindingRecord]) -> None:
-    """Write the index and the inputs: a table's rows as columns, and other inputs as files."""
-    index = {
-        "id": [record.id for record in records],
-        "seed_index": [int(reader.table.rows[record.seed]) for record in records],
-        "seed_name": [reader.table.name(record.seed) for record in records],
-        **_answer_columns(reader, "label", [record.label for record in records]),
-        **_answer_columns(reader, "predicted", [record.predicted for record in records]),
-        **{key: [getattr(record, key) for record in records] for key in _DETAILS},
-    }
-    write_inputs = _write_rows if reader.header.input_kind == "table" else _write_files
-    _write_csv(folder / _INDEX, write_inputs(folder, reader, records, index))
-
-
-def _answer_columns(reader: FindingReader, name: str, answers: list[Any]) -> _Columns:
-    """Return CSV columns, named after `name`, for answers that are classes, values or JSON."""
-    task, outputs = reader.header.task, reader.header.outputs
-    if task.has_classes and reader.class_names:
-        return {name: answers, f"{name}_name": list(map(reader.class_name, answers))}
-    if task.has_classes:
-        return {name: answers}
-    if task.has_values:
-        names = [name] if outputs == 1 else [f"{name}_{output}" for output in range(outputs)]
-        return dict(zip(names, np.array(answers, np.float32).reshape(-1, outputs).T, strict=True))
-    # A number stays a number. As text, a negative one would be escaped as a spreadsheet formula.
-    return {name: [each if type(each) in (int, float) else json.dumps(each) for each in answers]}
-
-
-def _write_rows(
-    folder: Path, reader: FindingReader, records: Sequence[FindingRecord], index: _Columns
-) -> _Columns:
-    """Write a table's examples to rows.csv, and return the index with a column for each feature.
-
-    rows.csv also has the labels, so that it can serve as SEEDS. Stored features go to
-    features.json.
-    """
-    (width,), features = reader.header.space["shape"], reader.header.space.get("features", ())
-    names = [feature["name"] for feature in features] or [f"x{column}" for column in range(width)]
-    rows = np.array([reader.example(record) for record in records]).reshape(-1, width)
-    columns = dict(zip(names, rows.T, strict=True))
-    # Labels are in "label", or in "label_0", "label_1" and so on, but not in "label_name".
-    labels = {name: index[name] for name in index if name.rstrip("_0123456789") == "label"}
-    _write_csv(folder / _ROWS, _without_clashes(columns, labels) | labels)
-    if features:
-        (folder / _FEATURES).write_text(json.dumps(features_file(features), indent=2))
-    return index | _without_clashes(columns, index)
-
-
-def _without_clashes(features: _Columns, taken: _Columns) -> _Columns:
-    """Return the features' columns, with "feature_" before each name that is also in `taken`."""
-    return {f"feature_{name}" if name in taken else name: features[name] for name in features}
-
-
-def _write_files(
-    folder: Path, reader: FindingReader, records: Sequence[FindingRecord], index: _Columns
-) -> _Columns:
-    """Write each image or signal to a file, and return the index with the files' paths added."""
-    header, names = reader.header, []
-    is_image = header.input_kind == "image"
-    frame = _png_frame(header) if records and is_image else None
-    # Class numbers are padded with zeros, so that the folders sort in the order of the classes.
-    digits = len(str(header.outputs - 1))
-    for record in records:
-        subfolder = f"{record.label:0{digits}}" if header.task.has_classes else "inputs"
-        names.append(f"{subfolder}/{record.id}.{'png' if frame else 'npy'}")
-        # The file is encoded in memory, because NumPy does not say why a write to disk failed.
-        data = io.BytesIO()
-        if frame:
-            _in_frame(reader.example(record), frame).save(data, "PNG")
-        else:
-            np.save(data, reader.finding(record).input)
-        (folder / subfolder).mkdir(exist_ok=True)
-        (folder / names[-1]).write_bytes(data.getbuffer())
-    return {"file": names} | index
-
-
-def _png_frame(header: Header) -> Frame | None:
-    """Return the frame in which a PNG gives an image back exactly, or say why there is none."""
-    channels, height, width = header.space["shape"]
-    frame = header.frame or Frame(height, width)
-    if header.space.get("levels") != 255 or channels not in (1, 3):
-        log.info("no image format holds these inputs exactly, so each is a NumPy file.")
-        return None
-    if not frame.holds((height, width)):
-        log.info(
-            "the model's preprocessing pads or changes every image, so no image file can give it "
-            "these inputs. Each is a NumPy file, which the model must get after that step."
-        )
-        return None
-    check_size((1, channels, frame.height, frame.width), 1, "the export")
-    if not header.frame:
-        log.warning(
-            "this corpus is from a release that did not store how the model crops images. If it "
-            "crops them, these files will not reproduce their findings.\n"
-            "Run `fuzzcore resume CORPUS --samples 1` to store that, and export again."
-        )
-    return frame
-
-
-def _in_frame(image: NDArray[np.uint8], frame: Frame) -> Image.Image:
-    """Return a `[channels, height, width]` image in its frame. Its edges fill the border."""
-    below, right = frame.height - image.shape[1], frame.width - image.shape[2]
-    border = (frame.top, below - frame.top), (frame.left, right - frame.left), (0, 0)
-    pixels = np.pad(image.transpose(1, 2, 0), border, "edge")
-    return Image.fromarray(pixels[..., 0] if len(image) == 1 else pixels)
-
-
-def _write_csv(path: Path, columns: _Columns) -> None:
-    path.write_bytes(csv_bytes(list(columns), zip(*columns.values(), strict=True)))

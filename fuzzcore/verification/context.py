@@ -20,7 +20,7 @@ from fuzzcore.corpus.schema.proofs import ProofStatus
 from fuzzcore.corpus.summary import Stopped, partly_wrong_reason
 from fuzzcore.engine.budget import CommitTimer, StopStep
 from fuzzcore.engine.evaluator import Candidates, Evaluated
-from fuzzcore.target.executor import OutOfQueries
+from fuzzcore.target.queries import OutOfQueries
 from fuzzcore.util.result import Progress, Result, gate
 
 #: The verdict for each status. Any other status is "unknown".

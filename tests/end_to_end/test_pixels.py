@@ -133,7 +133,7 @@ def test_a_hugging_face_model_without_a_processor_needs_a_mean_and_a_std():
 def test_nearly_blank_images_are_refused_before_they_fill_the_memory():
     Path("one").mkdir(), Path("many").mkdir()
     Image.new("1", (9000, 9000)).save("one/a.png")
-    with pytest.raises(fuzzcore.InputError, match="to 81,000,000 pixels.*100 for each byte"):
+    with pytest.raises(fuzzcore.InputError, match=r"to 81,000,000 pixels.*100 for each byte"):
         seeds_from("one", size=32)
     Image.new("1", (3000, 3000)).save("many/a.png")
     for number in range(40):

@@ -22,7 +22,7 @@ from fuzzcore.contracts.task import FindingMargin
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.engine.evaluator import LEAST_SEVERITY, Candidates, Evidence, Results
 from fuzzcore.engine.rebuild import stored_samples
-from fuzzcore.target.executor import OutOfQueries
+from fuzzcore.target.queries import OutOfQueries
 from fuzzcore.triage.stored_findings import Replayer
 
 #: A best example lies on the decision boundary, so it may pass in any batch but the search's own.

@@ -23,8 +23,8 @@ from fuzzcore.corpus.summary import Stopped, Summary
 from fuzzcore.engine.budget import StopStep
 from fuzzcore.errors import Interrupted, log
 from fuzzcore.settings.parsing import parse_for_command
-from fuzzcore.target.executor import OutOfQueries
 from fuzzcore.target.process import deferred_signals
+from fuzzcore.target.queries import OutOfQueries
 from fuzzcore.triage.minimize.best import BestExamples, is_nonfinite
 from fuzzcore.triage.minimize.strategies import search, simplify
 from fuzzcore.triage.stored_findings import Replayer, another_model, open_replayer
