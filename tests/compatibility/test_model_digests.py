@@ -39,13 +39,14 @@ LAYERS = {
     "Exported": (lambda: Exported(nn.Identity()), "a76d6bea57924086"),
     "FreeReshape": (lambda: FreeReshape([1], 1), "2490662a583c0b27"),
     "Operation": (lambda: Operation("Abs", torch.abs), "ec60a2ba9c8952fb"),
-    "Runtime": (lambda: Runtime(PROOF / "model.onnx", b"", None), "58ae37518f6e0f4c"),
     "SamePadding": (lambda: SamePadding([3], [1], True, 0), "af2d6804fc750ace"),
     "Scaling": (lambda: Scaling(torch.ones(1), torch.ones(1)), "cccc96e49cfec4a2"),
     # As format 2 stores them. Release 0.1.0 has no clipping, and another `forward` for the pool.
     "Adapted": (lambda: Adapted(nn.Identity(), torch.abs), "b49eb4e25b816b15"),
     "Clipping": (lambda: Clipping(torch.ones(2, 1)), "5fa169e52a520c76"),
     "HalvingMaxPool2d": (lambda: HalvingMaxPool2d(2, 2), "676835d1812bb1c5"),
+    # Release 0.1.0 has another `forward`. Its corpora know an ONNX file by the fingerprint.
+    "Runtime": (lambda: Runtime(PROOF / "model.onnx", b"", None), "844fb8c494779ea7"),
 }
 
 

@@ -1,6 +1,5 @@
 """ONNX files that are converted to torch must give the same outputs as onnxruntime."""
 
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +11,10 @@ from torch import nn
 
 import fuzzcore
 from fuzzcore_corpora import DIGITS
-from fuzzcore_plugins.loaders.onnx import OnnxFile
+from fuzzcore_plugins.loaders.onnx import OnnxFile, lifting
 from fuzzcore_plugins.loaders.onnx.operators import OPERATORS
 from support import LENET, onnx_scores
+from support_onnx_files import session
 
 RANDOM = np.random.default_rng(0)
 
@@ -230,6 +230,12 @@ def test_converted_operators_agree_with_onnxruntime(name):
     assert_agrees(save(GRAPHS[name]))
 
 
+@pytest.mark.parametrize("name", GRAPHS)
+def test_operators_agree_with_onnxruntime_when_batches_of_one_are_stacked(name, monkeypatch):
+    monkeypatch.setattr(lifting, "_keeps_rows_apart", lambda *_: False)
+    assert_agrees(save(GRAPHS[name], batch=1))
+
+
 @pytest.mark.parametrize("name", NEWER)
 def test_operators_of_newer_opsets_agree_with_onnxruntime(name):
     assert_agrees(save(NEWER[name], opset=24))
@@ -254,18 +260,16 @@ def test_a_file_with_a_fixed_batch_size_takes_any_batch():
     [
         ([op("Hardmax")], "not supported: Hardmax"),
         ([op("Dropout", -1, np.float32(0), np.bool_(True))], "as in training"),
-        ([op("Softmax", axis=0)], "only on batches of 1"),
+        ([op("Softmax", axis=0)], "rows of its batch of 2 affect each other"),
     ],
 )
-def test_a_graph_that_cannot_be_converted_runs_in_onnxruntime(nodes, phrase, caplog, monkeypatch):
-    model, inputs = OnnxFile().load(save(nodes, batch=1)), floats(3, 4, 9, 8)
+def test_a_graph_that_cannot_be_converted_runs_in_onnxruntime(nodes, phrase, caplog):
+    model, inputs = OnnxFile().load(save(nodes, batch=2)), floats(4, 4, 9, 8)
     assert model.black_box
     assert phrase in caplog.text
     (scores,) = model.module(torch.tensor(inputs)).values()
-    np.testing.assert_array_equal(scores, onnx_scores("m.onnx", inputs))
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(fuzzcore.InputError, match=f"(?s){phrase}.*pip install onnxruntime"):
-        OnnxFile().load("m.onnx")
+    expected = [session().run(None, {"x": pair})[0] for pair in np.split(inputs, 2)]
+    np.testing.assert_array_equal(scores, np.concatenate(expected))
 
 
 def test_an_unknown_attribute_is_refused():
@@ -275,7 +279,9 @@ def test_an_unknown_attribute_is_refused():
 
 def test_a_conversion_that_disagrees_with_onnxruntime_is_not_used(monkeypatch, caplog):
     monkeypatch.setitem(OPERATORS, "Tanh", lambda node: nn.Sigmoid())
-    assert OnnxFile().load(save([op("Tanh")])).black_box
+    path = save([op("Tanh"), op("Flatten"), op("MatMul", -1, floats(288, 3))])
+    summary = fuzzcore.run(path, floats(8, 4, 9, 8).clip(0, 1), corpus="c", samples=10)
+    assert "gradient" not in summary.mutators
     assert "answers otherwise" in caplog.text
 
 

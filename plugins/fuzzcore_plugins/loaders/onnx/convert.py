@@ -3,28 +3,24 @@
 import hashlib
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
-import onnx.inliner
-import torch
 from torch import nn
 
 import fuzzcore
-from fuzzcore_plugins.loaders.batches import (
-    are_close,
-    random_inputs,
-    rows_are_independent,
-    tensors_in,
-)
-from fuzzcore_plugins.loaders.onnx.graph import GraphBuilder
+from fuzzcore_plugins.loaders.onnx.batch_axis import may_lack_batch_axis, settle_batch_axis
+from fuzzcore_plugins.loaders.onnx.inputs import Input
+from fuzzcore_plugins.loaders.onnx.labels import Labels, find_labels, with_column_numbers
+from fuzzcore_plugins.loaders.onnx.lifting import TORCH_ERRORS, build_module
 from fuzzcore_plugins.loaders.onnx.node import Unsupported
 from fuzzcore_plugins.loaders.onnx.operators import OPERATORS
+from fuzzcore_plugins.loaders.onnx.reading import read_model
 from fuzzcore_plugins.loaders.onnx.runtime import Runtime
+from fuzzcore_plugins.loaders.onnx.sessions import STANDARD_DOMAINS, opset_of
+from fuzzcore_plugins.loaders.onnx.sizes import check_sizes
 
-Shape = list[int | None]
-
-_STANDARD_DOMAINS = ("", "ai.onnx")
 _QUANTISED = re.compile("[Qq]uantize|QLinear|Integer|NBits")
 _DETECTOR_OPERATORS = {"NonMaxSuppression", "RoiAlign"}
 #: In older opsets, arithmetic does not broadcast as NumPy's does.
@@ -33,128 +29,81 @@ _OLDEST_OPSET = 7
 
 def convert(path: Path) -> fuzzcore.Model:
     """Load an ONNX file as a torch module or, failing that, as a black box in onnxruntime."""
-    proto = _read(path)
-    # Older files list their weights among the inputs.
-    weights = {tensor.name for tensor in proto.graph.initializer}
-    inputs = [value for value in proto.graph.input if value.name not in weights]
+    proto, limits = read_model(path)
     if _DETECTOR_OPERATORS & {node.op_type for node in proto.graph.node}:
         raise fuzzcore.InputError(
             f"{path} selects boxes. Detectors and segmenters are not yet supported.",
             "Fuzz a classifier or a regression.",
         )
-    if len(inputs) != 1:
-        raise fuzzcore.InputError(
-            f"{path} has {len(inputs)} inputs: {', '.join(value.name for value in inputs)}.",
-            "Export it with one, or run it in a function of one batch, and pass FILE.py:FUNCTION.",
-        )
-    dimensions = inputs[0].type.tensor_type.shape.dim
-    # None stands for a free size. A file that declares no shape has a free batch size too.
-    batch, *shape = [d.dim_value if d.dim_value > 0 else None for d in dimensions] or [None]
-    # The checks below run two batches of this shape, so refuse one that would fill the memory.
-    fuzzcore.SeedOptions.check_size((2 * (batch or 1), *(size or 1 for size in shape)), 4, path)
+    source = Input.of(proto.graph, path)
+    # No seeds could have a shape beyond their own limits.
+    fuzzcore.SeedOptions.check_size((2 * (source.batch or 1), *source.trial_shape), 4, path)
+    # `settle_batch_axis` runs the file, with a usual size even on a free first axis.
+    largest = source.without_batch_axis() if may_lack_batch_axis(source) else source
+    check_sizes(proto, largest, limits)
+    source, labels = settle_batch_axis(source, path), find_labels(proto.graph)
+    model = fuzzcore.Model(
+        nn.Module(),
+        source.shape or None,
+        path,
+        classes=labels.names if labels else None,
+        columns=source.columns,
+        integer_range=source.integer_range,
+    )
     try:
-        module, repeatable = _to_torch(proto, inputs[0], batch, shape)
-        _check_against_runtime(module, path, batch, shape)
+        module, repeatable = _to_torch(proto, source, labels)
     except Unsupported as reason:
-        return _as_black_box(proto, path, batch, shape, str(reason))
-    return fuzzcore.Model(module, tuple(shape) or None, path, repeatable)
-
-
-def _read(path: Path) -> onnx.ModelProto:
-    """Read the file and its external weights, and inline its local functions."""
-    try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
-        if not proto.graph.node:
-            raise ValueError("it holds no graph")
-        proto = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
-    except Exception as error:
-        raise fuzzcore.InputError(
-            f"{path} is damaged, or is no ONNX file ({error}).", "Export or download it again."
-        ) from error
-    try:
-        onnx.load_external_data_for_model(proto, str(path.resolve().parent))
-    except Exception as error:
-        raise fuzzcore.InputError(
-            f"{path} keeps its weights in another file, which cannot be read: {error}",
-            "Put that file, whole and under its own name, in the same folder.",
-        ) from error
-    return proto
+        module = _black_box(proto, path, source, labels, str(reason))
+        return replace(model, module=module, black_box=True)
+    reference = Runtime(path, _digest(proto), source.batch, source, labels, is_reference=True)
+    return replace(model, module=module, repeatable=repeatable, reference=reference)
 
 
 def _to_torch(
-    proto: onnx.ModelProto, source: onnx.ValueInfoProto, batch: int | None, shape: Shape
+    proto: onnx.ModelProto, source: Input, labels: Labels | None
 ) -> tuple[nn.Module, bool]:
     """Return the graph as a torch module, and whether a row's outputs are known to be repeatable.
-
-    They are if a test shows that they do not depend on the other rows of the batch.
 
     Raises:
         Unsupported: If the graph cannot be converted faithfully.
     """
-    graph, kind = proto.graph, source.type.tensor_type.elem_type
-    types = {kind, *(tensor.data_type for tensor in graph.initializer)}
+    graph = (labels and with_column_numbers(proto.graph, labels)) or proto.graph
+    types = {value.type.tensor_type.elem_type for value in graph.input}
+    types |= {tensor.data_type for tensor in graph.initializer}
     # A model in reduced precision stays in onnxruntime, because torch would round differently.
     if onnx.TensorProto.FLOAT16 in types or any(_QUANTISED.search(n.op_type) for n in graph.node):
         raise Unsupported("it is quantised or in half precision")
     unknown = {
         n.op_type
         for n in graph.node
-        if n.op_type not in OPERATORS or n.domain not in _STANDARD_DOMAINS
+        if n.op_type not in OPERATORS or n.domain not in STANDARD_DOMAINS
     }
     if unknown:
         raise Unsupported(f"these operators are not supported: {', '.join(sorted(unknown))}")
-    opset = max((o.version for o in proto.opset_import if o.domain in _STANDARD_DOMAINS), default=0)
-    if opset < _OLDEST_OPSET:
+    if (opset := opset_of(proto)) < _OLDEST_OPSET:
         raise Unsupported(f"its opset {opset} is older than {_OLDEST_OPSET}")
-    if kind != onnx.TensorProto.FLOAT:
-        raise Unsupported(f"it takes {onnx.TensorProto.DataType.Name(kind).lower()} values")
+    if labels and graph is proto.graph:
+        raise Unsupported("its label is not simply the class with the highest score")
+    if source.columns:
+        raise Unsupported("it takes each column as an input of its own")
     try:
-        outputs = [output.name for output in graph.output]
-        module = GraphBuilder(graph, opset, batch).build(source.name, outputs)
-        # No converted operator is random or has state, so only other rows could affect a row.
-        repeatable = bool(shape) and rows_are_independent(module, batch or 1, shape)
-    except (RuntimeError, LookupError, TypeError, ValueError) as error:
+        return build_module(graph, opset, source)
+    except TORCH_ERRORS as error:
         raise Unsupported(f"its conversion raises {type(error).__name__}: {error}") from error
-    if batch and not repeatable:
-        raise Unsupported(f"it works only on batches of {batch}")
-    return module, repeatable
 
 
-@torch.no_grad()
-def _check_against_runtime(module: nn.Module, path: Path, batch: int | None, shape: Shape) -> None:
-    """Raise `Unsupported` if the module's outputs differ from those of onnxruntime.
+def _black_box(
+    proto: onnx.ModelProto, path: Path, source: Input, labels: Labels | None, reason: str
+) -> Runtime:
+    """Open the file in onnxruntime, and warn that it is not converted because of `reason`.
 
-    A wrong conversion would give false findings. The check uses one random batch. It is skipped if
-    the input's shape is not fully known, or if onnxruntime is missing or cannot run the file.
-    """
-    if not (shape and all(shape)):
-        return
-    inputs = random_inputs(batch or 2, shape)
-    try:
-        expected = tensors_in(Runtime(path, b"", batch)(inputs))
-    except Exception:  # onnxruntime is not installed, or does not take the file.
-        return
-    pairs = zip(tensors_in(module(inputs)), expected, strict=False)
-    if not all(are_close(ours.flatten(), theirs.flatten()) for ours, theirs in pairs):
-        raise Unsupported("its conversion to torch answers otherwise than onnxruntime")
-
-
-def _as_black_box(
-    proto: onnx.ModelProto, path: Path, batch: int | None, shape: Shape, reason: str
-) -> fuzzcore.Model:
-    """Return the file as a black box, and warn that it is not converted because of `reason`.
-
-    Raise `InputError` if onnxruntime is missing, or cannot load the file either.
+    Raise `InputError` if onnxruntime cannot load the file either.
     """
     # Dynamic quantisation takes its scales from the whole batch, so each row must run alone.
     is_dynamic = any("DynamicQuantize" in node.op_type for node in proto.graph.node)
+    rows = source.batch or (1 if is_dynamic else None)
     try:
-        module = Runtime(path, _digest(proto), batch or (1 if is_dynamic else None))
-    except ImportError:
-        raise fuzzcore.InputError(
-            f"cannot convert {path} to torch: {reason}.",
-            "onnxruntime can run it as a black box. Install that: pip install onnxruntime",
-        ) from None
+        module = Runtime(path, _digest(proto), rows, source, labels)
     except Exception as error:
         raise fuzzcore.InputError(
             f"cannot convert {path} to torch: {reason}. Nor does onnxruntime take it: {error}",
@@ -164,7 +113,7 @@ def _as_black_box(
         f"{path.name} is not converted to torch: {reason}.\n"
         "It goes on as a black box through onnxruntime, without gradients and without layers."
     )
-    return fuzzcore.Model(module, tuple(shape) or None, path, black_box=True)
+    return module
 
 
 def _digest(proto: onnx.ModelProto) -> bytes:

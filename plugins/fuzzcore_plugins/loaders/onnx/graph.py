@@ -49,7 +49,7 @@ class GraphBuilder:
         #: The fx node that computes each ONNX value, by the value's name.
         self._values: dict[str, fx.Node] = {}
 
-    def build(self, input_name: str, output_names: list[str]) -> nn.Module:
+    def build(self, input_name: str, output_names: list[str]) -> fx.GraphModule:
         """Return the module. It returns a tensor, or a dict by name for several outputs."""
         self._values[input_name] = self._graph.placeholder("x")
         for proto in self._fuse_swishes(self._fuse_biases(self._nodes)):
@@ -133,6 +133,7 @@ class GraphBuilder:
             name = self._unused_name((proto.name or proto.op_type) + suffix)
             self._root.add_module(name, step)
             arguments = (self._graph.call_module(name, arguments),)
+            arguments[0].meta["operator"] = proto.op_type  # `stack_groups` reads it.
         self._values[proto.output[0]] = arguments[0]
         if has_many_outputs:
             for index, name in enumerate(proto.output):

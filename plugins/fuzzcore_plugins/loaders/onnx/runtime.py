@@ -1,16 +1,21 @@
-"""Running an ONNX file in onnxruntime, as a black box without gradients or layers."""
+"""Running an ONNX file in onnxruntime: as a black box, or as the reference for its conversion."""
 
-import os
+import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-_NUMPY_TYPES = {"float": "float32", "double": "float64"}
-_NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
+from fuzzcore_plugins.loaders.onnx.inputs import Input
+from fuzzcore_plugins.loaders.onnx.labels import Labels
+from fuzzcore_plugins.loaders.onnx.sessions import open_session
+
+_ONNXRUNTIME, _EVALUATOR = "onnxruntime", "onnx's reference evaluator"
 
 
 class Runtime(nn.Module):
@@ -21,70 +26,100 @@ class Runtime(nn.Module):
         digest: A hash of the graph and its weights, by which a corpus recognises the model.
         rows: How many rows each call of the session gets, or None for the whole batch. Set it if
             the file fixes the batch size, or if the rows of a batch affect each other.
-
-    Raises:
-        ImportError: If onnxruntime is not installed.
+        source: The file's input. By default it is read from the file.
+        labels: The file's classes, if it has any.
+        is_reference: Whether the module stands beside a conversion. The session then opens at the
+            first call, and a single output is returned without its name, as the conversion does.
     """
 
-    def __init__(self, path: Path, digest: bytes, rows: int | None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        digest: bytes,
+        rows: int | None,
+        source: Input | None = None,
+        labels: Labels | None = None,
+        is_reference: bool = False,
+    ) -> None:
         super().__init__()
-        self._path, self._rows = path.resolve(), rows
-        self._open()
-        self._input = self._session.get_inputs()[0]
-        kind = self._input.type.removeprefix("tensor(").removesuffix(")")
-        self._type = np.dtype(_NUMPY_TYPES.get(kind, kind))
+        source = source or Input.of(onnx.load(path, load_external_data=False).graph, path)
+        self._path, self._source = path.resolve(), replace(source, batch=rows)
+        self._labels, self._is_reference = labels, is_reference
+        #: What messages call this module.
+        self.name = _ONNXRUNTIME
+        self._threads: int | None = None
+        if not is_reference:
+            self._open()
         # The state dict has no weights, so a corpus recognises the model by this buffer.
         self.register_buffer("digest", torch.tensor(list(digest), dtype=torch.uint8, device="cpu"))
         # This buffer's type tells fuzzcore whether the file takes values that float32 cannot hold.
-        precision = torch.float64 if self._type.itemsize > 4 else torch.float32
+        precision = torch.float64 if source.dtype.itemsize > 4 else torch.float32
         marker = torch.empty(0, dtype=precision, device="cpu")
         self.register_buffer("precision", marker, persistent=False)
 
     def _open(self) -> None:
-        """Start a session that has as many threads as torch, and by default no telemetry."""
-        # onnxruntime reads this variable once, as it starts, so it need not stay set.
-        was_set = _NO_TELEMETRY in os.environ
-        os.environ.setdefault(_NO_TELEMETRY, "1")
-        try:
-            import onnxruntime
+        """Start a session that has as many threads as torch."""
+        if not self._is_reference:
+            self._session = open_session(self._path, torch.get_num_threads())
+        elif self.name == _ONNXRUNTIME:
+            self._session, refusal = open_reference(self._path)
+            if refusal:
+                self.name = _EVALUATOR
+                logging.getLogger("fuzzcore").info(
+                    f"onnxruntime does not take {self._path.name}, so its conversion is compared "
+                    f"with {_EVALUATOR}, which is slower.\n{refusal}"
+                )
+        if self.name == _EVALUATOR:
+            self._output_names = list(self._session.output_names)
+        else:
+            self._output_names = [output.name for output in self._session.get_outputs()]
+        self._threads = torch.get_num_threads()
 
-            options = onnxruntime.SessionOptions()
-            options.log_severity_level = 4  # Errors are raised, so they need not be logged too.
-            # onnxruntime's idle threads would spin, and take the cores from torch's threads.
-            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-            options.intra_op_num_threads = self._threads = torch.get_num_threads()
-            providers = ["CPUExecutionProvider"]
-            self._session: Any = onnxruntime.InferenceSession(self._path, options, providers)
-        finally:
-            if not was_set:
-                os.environ.pop(_NO_TELEMETRY, None)
-
-    def forward(self, inputs: Tensor) -> dict[str, Any]:
+    def forward(self, inputs: Tensor) -> Any:
         if self._threads != torch.get_num_threads():  # --threads applies after loading
             self._open()
         host = inputs.detach().cpu()
-        if self._type == np.uint8 and host.ndim == 4:  # it takes an image's levels
-            host = host * 255
-        host = host if self._type.kind == "f" else host.round()
-        parts = [self._run(part) for part in host.split(self._rows or len(host))]
-        outputs = [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
-        return {
-            about.name: torch.from_numpy(output) if output.dtype.kind in "bif" else output
-            for about, output in zip(self._session.get_outputs(), outputs, strict=True)
-        }
+        parts = [self._run(part.numpy()) for part in host.split(self._source.batch or len(host))]
+        columns = map(np.concatenate, zip(*parts, strict=True))
+        arrays = dict(zip(self._output_names, columns, strict=True))
+        if self._labels:
+            arrays = self._labels.by_column(arrays)
+        outputs = {name: self._as_tensor(array) for name, array in arrays.items()}
+        is_bare = self._is_reference and len(outputs) == 1
+        return next(iter(outputs.values())) if is_bare else outputs
 
-    def _run(self, part: Tensor) -> list[NDArray[Any]]:
-        """Run one batch, padded to `rows` with copies, and return each output without padding."""
-        filled = part[torch.arange(self._rows or len(part), device="cpu") % len(part)]
-        feed = {self._input.name: filled.numpy().astype(self._type, order="C")}
-        return [
-            _by_row(output, len(filled))[: len(part)] for output in self._session.run(None, feed)
-        ]
+    def _run(self, part: NDArray[Any]) -> list[NDArray[Any]]:
+        """Run one batch, padded with copies, and return each output without the padding."""
+        filled = part[np.arange(self._source.batch or len(part)) % len(part)]
+        outputs = self._session.run(None, self._source.feed(filled))
+        arrays = [self._by_row(output, len(filled)) for output in outputs]
+        return arrays if len(filled) == len(part) else [array[: len(part)] for array in arrays]
+
+    def _by_row(self, output: Any, rows: int) -> NDArray[Any]:
+        """Return one of the session's outputs as an array of the shape `[rows, ...]`."""
+        if isinstance(output, list):  # A ZipMap gives each row a dict of probabilities.
+            keys = self._labels.values if self._labels else sorted(output[0])
+            return np.array([[row[key] for key in keys] for row in output], np.float32)
+        array = np.asarray(output)
+        if array.shape[:1] == (rows,) or array.size % rows:  # The latter has no rows at all.
+            return array
+        return array.reshape(rows, -1) if array.ndim else array.reshape(rows)
+
+    def _as_tensor(self, array: NDArray[Any]) -> Any:
+        """Return an output as a tensor, unless it holds text."""
+        if array.dtype == np.uint8:  # A quantised file gives its scores in this type.
+            return torch.from_numpy(array if self._is_reference else array.astype(np.float32))
+        return torch.from_numpy(array) if array.dtype.kind in "bif" else array
 
 
-def _by_row(output: Any, rows: int) -> NDArray[Any]:
-    """Return one of the session's outputs as an array of the shape `[rows, ...]`."""
-    if isinstance(output, list):  # scikit-learn's converter gives each row a dict of probabilities.
-        return np.array([[row[key] for key in sorted(row)] for row in output], np.float32)
-    array = np.asarray(output, np.float32 if output.dtype == np.uint8 else None)
-    return array if array.shape[:1] == (rows,) else array.reshape(rows, -1)
+def open_reference(path: Path) -> tuple[Any, str | None]:
+    """Return a session that runs the file, and why onnxruntime refused the file, if it did.
+
+    The session is then onnx's reference evaluator, which has every operator in every type.
+    """
+    try:
+        return open_session(path, torch.get_num_threads()), None
+    except Exception as error:  # onnxruntime's errors have no common base class.
+        from onnx.reference import ReferenceEvaluator  # It is slow to import.
+
+        return ReferenceEvaluator(onnx.load(path)), str(error)
