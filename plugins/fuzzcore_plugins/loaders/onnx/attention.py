@@ -46,7 +46,8 @@ def attention(node: Node) -> Function:
         bias = _bias(capped, mask, past, key_counts, left, right)
         scores = capped if bias is None else capped + bias
         weights = _softmax(scores, bias, softmax_type)
-        result = weights @ _for_each_head(value, query)
+        # `verify` refuses `einsum`. It would take constant weights as free of rounding.
+        result = torch.einsum("rhqk,rhkf->rhqf", weights, _for_each_head(value, query))
         if has_merged_heads:
             result = result.transpose(1, 2).flatten(2)
         if not returns_tuple:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fuzzcore_plugins.loaders.onnx.arithmetic import widened
 from fuzzcore_plugins.loaders.onnx.node import Function, Node, Unsupported
 from fuzzcore_plugins.loaders.onnx.windows import Window, torch_pads, window_attributes
 
@@ -229,8 +230,9 @@ def gemm(node: Node) -> Function | list[Function | None]:
     layer = _linear(weight * alpha, bias)
     if (alpha, beta) != (1, 1):
         mark_folded(layer, weight.new_zeros(len(weight)))
-        # A runtime sums the products before it scales them, so `verify` needs the file's weights.
-        layer.register_buffer("unscaled_sum", weight.abs().sum(), persistent=False)
+        # A runtime keeps alpha and the weights apart, so it may overflow where this layer does not.
+        gain = weight.abs().sum(dtype=torch.float64).clamp(min=abs(alpha))
+        layer.register_buffer("folded_gain", gain.to(weight.dtype), persistent=False)
     return [_transposed if transposes_a else None, layer]
 
 
@@ -257,4 +259,4 @@ def matmul(node: Node) -> Function:
         return _linear(node.constant(1).T, node.optional_constant(2))
     if 2 in node.inputs:
         return lambda x, weight, bias: x @ weight + bias
-    return torch.matmul
+    return widened(torch.matmul)

@@ -176,7 +176,8 @@ def _run_steps(
         input_bias, state_bias = biases[side].chunk(2)
         own_peepholes = None if peepholes is None else peepholes[side]
         cell = _Cell(state_weights[side], state_bias, own_peepholes, activations)
-        gates = nn.functional.linear(x, input_weights[side], input_bias)
+        # `verify` refuses `einsum`, and must: a runtime adds the terms of a step in other orders.
+        gates = torch.einsum("trf,gf->trg", x, input_weights[side]) + input_bias
         is_reversed = side == 1 or recurrence.direction == "reverse"
         state = [start[side] for start in starts[:state_count]]
         outputs, last = _run_direction(partial(step, cell), gates, state, lengths, is_reversed)

@@ -67,13 +67,13 @@ def resize(node: Node) -> Function:
     )
     policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     named_axes = node.attribute("axes")
-    fixed_batch = None if node.is_constant(0) else node.fixed_batch
+    has_fixed_rows = node.fixed_batch and not node.is_constant(0)
 
     def run(x: Tensor, region: Any, scales: Any, sizes: Any) -> Tensor:
         named = [axis % x.ndim for axis in named_axes or range(x.ndim)]
         before = [x.shape[axis] for axis in named]
-        if sizes and named[0] == 0 and sizes[0] == fixed_batch:
-            sizes = [len(x), *sizes[1:]]  # The file's batch size stands for any batch size.
+        if sizes and named[0] == 0 and has_fixed_rows and x.ndim > 2:
+            sizes = [len(x), *sizes[1:]]  # The file's number of images stands for any number.
         resized = _by_sizes(before, sizes, policy) if sizes else map(_by_scale, before, scales)
         axes = [_Axis(size, size, 1) for size in x.shape]
         for place, (number, axis) in enumerate(zip(named, resized, strict=True)):
@@ -102,8 +102,10 @@ def _resample(x: Tensor, sampling: _Sampling, axes: list[_Axis]) -> Tensor:
     """Resize a tensor, with torch's own kernel where that agrees, and else one axis at a time."""
     if sampling.mode != "nearest" and not x.is_floating_point():
         raise Unsupported("interpolates between whole numbers")
-    if sampling.grid != "tf_crop_and_resize" and all(axis.before == axis.after for axis in axes):
-        return x  # onnxruntime then ignores the scales.
+    # onnxruntime ignores the scales if no size changes. With antialiasing, it does so axis by axis.
+    ignores_scales = sampling.antialias or all(axis.before == axis.after for axis in axes)
+    if ignores_scales and sampling.grid != "tf_crop_and_resize":
+        axes = [axis._replace(scale=1) if axis.before == axis.after else axis for axis in axes]
     is_image = x.ndim == 4 and axes[0].is_unchanged and axes[1].is_unchanged
     if is_image and x.is_floating_point() and (options := _torch_options(sampling, axes[2:])):
         result: Tensor = nn.functional.interpolate(x, **options)
@@ -200,11 +202,11 @@ def _source_places(new: Tensor, grid: str, axis: _Axis) -> Tensor:
 
 
 def _rounded(places: Tensor, rounding: str) -> Tensor:
-    if rounding == "round_prefer_floor":
-        return (places - 0.5).ceil()
-    if rounding == "round_prefer_ceil":
-        return (places + 0.5).floor()
-    return places.floor() if rounding == "floor" else places.ceil()
+    if rounding in ("floor", "ceil"):
+        return places.floor() if rounding == "floor" else places.ceil()
+    # onnxruntime takes a place that is within 1e-6 of the middle as a tie.
+    middle = 0.5 + 1e-6 if rounding == "round_prefer_floor" else 0.5 - 1e-6
+    return places.floor() + (places - places.floor() > middle)
 
 
 def _kernel(sampling: _Sampling, distances: Tensor) -> Tensor:

@@ -50,14 +50,23 @@ def pad(node: Node) -> Function:
         return nn.functional.pad(x, torch_pads(pads), value=value)
 
     if mode == "constant" and 2 in node.inputs and not node.is_constant(2):
-        # A value that is computed stays a tensor, so that it keeps its gradient.
-        def fill_with_tensor(x: Tensor, pads: Tensor, value: Tensor, axes: Tensor | None) -> Tensor:
-            sides, named = pads.tolist(), None if axes is None else axes.tolist()
-            is_inside = fill(torch.ones_like(x, dtype=torch.bool), sides, None, named)
-            return fill(x, sides, None, named).where(is_inside, value.reshape(()))
-
-        return node.with_gaps(fill_with_tensor, 4)
+        return _with_computed_value(node, fill)
     return node.with_settings(fill, "pads", "value", "axes")
+
+
+def _with_computed_value(node: Node, fill: Function) -> Function:
+    """Convert a Pad whose value is computed. The value stays a tensor, to keep its gradient."""
+    fixed_pads, fixed_axes = (
+        node.constant(index).tolist() if node.is_constant(index) else None for index in (1, 3)
+    )
+
+    def fill_with(x: Tensor, pads: Tensor | None, value: Tensor, axes: Tensor | None) -> Any:
+        sides = fixed_pads if pads is None else pads.tolist()
+        named = fixed_axes if axes is None else axes.tolist()
+        is_inside = fill(torch.ones_like(x, dtype=torch.bool), sides, None, named)
+        return fill(x, sides, None, named).where(is_inside, value.reshape(()))
+
+    return node.with_gaps(fill_with, 4)
 
 
 def _pad_with_copies(x: Tensor, pads: list[int], mode: str) -> Tensor:
