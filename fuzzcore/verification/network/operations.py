@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fuzzcore.verification.network.affine import MAX_WEIGHTS, TooLarge
-from fuzzcore.verification.network.rounding import Arithmetic, Recorded, Recorder
+from fuzzcore.verification.network.rounding import UNIT_ROUNDOFF, Arithmetic, Recorded, Recorder
 
 #: How many entries of a Jacobian are computed at once.
 _JACOBIAN_BLOCK = 2**22
@@ -60,6 +60,8 @@ class Call:
     #: If a loader folded other operations, such as a batch-norm, into this layer: for each channel,
     #: the summed magnitudes of the parts that make up its bias. They bound the bias's rounding.
     folded_bias: Tensor | None
+    #: If a loader folded a factor into this layer's weights: the `gain` of their `Arithmetic`.
+    folded_gain: Tensor | None
     #: The shape and the type of the result.
     shape: torch.Size
     dtype: torch.dtype
@@ -132,7 +134,10 @@ class Call:
             # The proof must also cover the model as it was before a batch-norm was folded in.
             per_channel = self.folded_bias.cpu().double().view(-1, *[1] * (-channel_axis - 1))
             magnitudes = per_channel.expand(self.shape).flatten().numpy()
-            arithmetic = Arithmetic(self.dtype, _BATCH_NORM_ROUNDINGS, magnitudes)
+            # A folded weight may have underflowed, which is an error that does not scale with it.
+            lost = matrix.shape[1] * torch.finfo(self.dtype).tiny / UNIT_ROUNDOFF[self.dtype]
+            gain = 1 if self.folded_gain is None else self.folded_gain.item()
+            arithmetic = Arithmetic(self.dtype, _BATCH_NORM_ROUNDINGS, magnitudes, lost, gain)
         return self.recorder.weighted_sum(self.sole_input().values, matrix, self.bias(), arithmetic)
 
 
@@ -263,6 +268,23 @@ def _dense(call: Call) -> Recorded:
     return call.apply_weights(matrix, channel_axis=-1)
 
 
+def _jacobian(call: Call, position: int, dtype: torch.dtype) -> Any:
+    """Return the sparse matrix of a call that is affine in its traced argument at `position`."""
+    zeros, size = [each.to(dtype) for each in call.zeros()], call.shape.numel()
+    if size * zeros[position].numel() > 100 * MAX_WEIGHTS:
+        raise TooLarge
+
+    def run(x: Tensor) -> Tensor:
+        return call.run([*zeros[:position], x, *zeros[position + 1 :]]).flatten()
+
+    vjp, blocks = torch.func.vjp(run, zeros[position])[1], []
+    block_rows = max(1, _JACOBIAN_BLOCK // max(size, zeros[position].numel()))
+    for rows in torch.arange(size).split(block_rows):
+        (gradients,) = torch.func.vmap(vjp)(functional.one_hot(rows, size).to(dtype))
+        blocks.append(sparse.csr_array(gradients.reshape(len(rows), -1).double().numpy()))
+    return sparse.vstack(blocks)
+
+
 def _by_jacobian(call: Call, arithmetic: Arithmetic | None = None) -> Recorded:
     """Record any function that is affine in one tensor. The function's matrix is its Jacobian.
 
@@ -270,30 +292,34 @@ def _by_jacobian(call: Call, arithmetic: Arithmetic | None = None) -> Recorded:
     """
     if len(call.traced) > 1:
         raise Unsupported("of two values that both depend on the input")
-    tensor, size = call.traced[0], call.shape.numel()
-    if size * tensor.shape.numel() > 100 * MAX_WEIGHTS:
-        raise TooLarge
     # With a `dtype` argument, the function would round its matrix.
     call = replace(call, keywords={k: v for k, v in call.keywords.items() if k != "dtype"})
-    dtype, blocks = arithmetic.dtype if arithmetic else torch.float64, []
-    vjp = torch.func.vjp(lambda x: call.run([x]).flatten(), call.zeros()[0].to(dtype))[1]
-    block_rows = max(1, _JACOBIAN_BLOCK // max(size, len(tensor.values)))
-    for rows in torch.arange(size).split(block_rows):
-        (gradients,) = torch.func.vmap(vjp)(functional.one_hot(rows, size).to(dtype))
-        blocks.append(sparse.csr_array(gradients.reshape(len(rows), -1).double().numpy()))
+    matrix = _jacobian(call, 0, arithmetic.dtype if arithmetic else torch.float64)
     arithmetic = arithmetic or Arithmetic(call.dtype, _LINEAR_ROUNDINGS)
-    matrix = sparse.vstack(blocks)
-    return call.recorder.weighted_sum(call.cast(tensor), matrix, call.bias(), arithmetic)
+    return call.recorder.weighted_sum(call.cast(call.traced[0]), matrix, call.bias(), arithmetic)
 
 
 def _addmm(call: Call) -> Recorded:
-    """Record `input + mat1 @ mat2`, where one of the three depends on the model's input."""
-    if call.traced != [call.get(0, "input")]:
+    """Record `beta * input + alpha * mat1 @ mat2`, where at least one matrix is constant."""
+    if len(call.arguments) > 3:  # An older form takes its factors between the tensors.
         return _by_jacobian(call)
-    # The bias is then a product of two constant matrices, which is rounded too.
-    first, second = call.get(1, "mat1"), call.get(2, "mat2")
-    magnitudes = (first.abs() @ second.abs() * abs(call.get(4, "alpha", 1))).flatten().numpy()
-    return _elementwise(call, Arithmetic(call.dtype, _LINEAR_ROUNDINGS + len(second), magnitudes))
+    if any(isinstance(call.keywords.get(name), TracedTensor) for name in ("alpha", "beta")):
+        raise Unsupported("with a factor that depends on the input")
+    first, second, alpha = call.get(1, "mat1"), call.get(2, "mat2"), abs(call.get(4, "alpha", 1))
+    constants = [matrix for matrix in (first, second) if not isinstance(matrix, TracedTensor)]
+    if not constants:
+        raise Unsupported("of two values that both depend on the input")
+    if len(constants) == 2:
+        # The bias is then a product of two constant matrices, which is rounded too.
+        magnitudes = (first.abs() @ second.abs() * alpha).flatten().numpy()
+        roundings = _LINEAR_ROUNDINGS + len(second)
+        return _elementwise(call, Arithmetic(call.dtype, roundings, magnitudes))
+    # All terms go into one sum, since a kernel may add `input` at any point.
+    matrices = [_jacobian(call, position, torch.float64) for position in range(len(call.traced))]
+    values = call.recorder.concatenate([call.cast(tensor) for tensor in call.traced])
+    gain = 1 if alpha == 1 else max(alpha, constants[0].abs().sum().item())
+    arithmetic = Arithmetic(call.dtype, _LINEAR_ROUNDINGS, gain=float(gain))
+    return call.recorder.weighted_sum(values, sparse.hstack(matrices), call.bias(), arithmetic)
 
 
 def _interpolation(call: Call) -> Recorded:

@@ -106,6 +106,9 @@ class Arithmetic:
     bias_magnitudes: NDArray[np.float64] | None = None
     #: For weights that the operation computes, their absolute error in units of roundoff.
     weight_error: float = 0
+    #: For weights that are a matrix times a factor, the most by which either of the two alone can
+    #: multiply a value. They may be applied in turn, with an overflow or an underflow in between.
+    gain: float = 1
 
 
 class _WeightedSum:
@@ -138,6 +141,7 @@ class _WeightedSum:
         self._unit = unit * np.exp(unit * (self._max_terms + roundings))
         # Two errors do not scale with the values: underflow, and the bias's cast to the type.
         underflow = torch.finfo(dtype).tiny * self._max_terms * (1 + roundings)
+        underflow *= max(1, arithmetic.gain)
         self._fixed_errors = _cast_errors(self._bias, dtype) + underflow
 
     @cached_property
@@ -162,7 +166,7 @@ class _WeightedSum:
         errors.mul_(self._unit).add_(self._fixed_errors)
         # An average is summed before it is divided, so its operands' sum must fit too. The test is
         # negated so that NaN counts as an overflow.
-        peaks = totals.amax(1).maximum(largest * self._max_terms)
+        peaks = totals.amax(1).maximum(largest * max(self._max_terms, arithmetic.gain))
         run.may_overflow |= ~(peaks < torch.finfo(arithmetic.dtype).max / 4)
         # The operand's range includes its errors already, so the range grows only by the new ones.
         radii += errors

@@ -216,8 +216,8 @@ class _Tracer(TorchFunctionMode):
             )
         result = function(*arguments, **keywords)
         layer = self.module_stack[-1][1] if self.module_stack else None
-        folded_bias = getattr(layer, "folded_sizes", None)
-        call_for = partial(Call, self.recorder, function, converted[0], converted[1], folded_bias)
+        folded = getattr(layer, "folded_sizes", None), getattr(layer, "folded_gain", None)
+        call_for = partial(Call, self.recorder, function, converted[0], converted[1], *folded)
         is_in_place = full_name.startswith("__i") or full_name == f"{name}_"
         for index, tensor in _float_results(result):
             # When nothing is recorded, any operand will do to mark the result as traced.
