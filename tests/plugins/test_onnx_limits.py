@@ -61,6 +61,8 @@ EXPANSIONS = {
     "n = Cast<to=7>(m) s = Mul(n, huge) c = ConstantOfShape(s)",
     "a shape after NonZero": "a = Expand(step, column) z = NonZero(a) t = Transpose(z) "
     "p = MatMul(t, z) c = Cast<to=1>(p)",
+    "a long string": f't = Constant<value = string[1,1] {{"{"1" * 50_000}"}}>() '
+    "s = Tile(t, column) c = Cast<to=1>(s)",
     "NonZero": "a = Expand(yes, cube) z = NonZero(a) c = Cast<to=1>(z)",
     "the input tiled": "c = Tile(x, huge)",
     "the input doubled": doubling("x", 40),

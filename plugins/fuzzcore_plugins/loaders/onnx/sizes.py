@@ -25,6 +25,7 @@ from fuzzcore_plugins.loaders.onnx.sessions import KNOWN_IR_VERSION, open_sessio
 _MOST_SETTINGS = 128
 #: A loop whose tensors grow is followed for this many rounds, and then taken to go on alike.
 _MOST_ROUNDS = 64
+#: What a string takes besides its characters.
 _BYTES_PER_STRING = 32
 
 
@@ -62,6 +63,8 @@ class _Value:
     data: Any = None
     #: The step that can compute `data`. It is None if there is none, or if it has failed.
     step: "_Step | None" = None
+    #: If it holds strings, the greatest length that one can have.
+    longest_string: int = 0
 
     def set(self, data: Any) -> None:
         self.data = data
@@ -86,7 +89,7 @@ class _Value:
         """The memory that the value takes, with 1 for each size that is not known."""
         if isinstance(self.data, list):
             return sum(getattr(each, "nbytes", 0) for each in self.data)
-        tensor, each = self.type.tensor_type, _BYTES_PER_STRING
+        tensor, each = self.type.tensor_type, _BYTES_PER_STRING + self.longest_string
         if tensor.elem_type != onnx.TensorProto.STRING:
             with suppress(KeyError):
                 each = helper.tensor_dtype_to_np_dtype(tensor.elem_type).itemsize
@@ -173,7 +176,7 @@ class _Walk:
             return all(value.shape is not None for name, value in step.outputs.items() if name)
 
         for value in outputs:
-            value.step = step
+            value.step, value.longest_string = step, _longest_string(step)
         if node.op_type in ("Shape", "Size") and inputs and inputs[0].shape is not None:
             settings = {attribute.name: attribute.i for attribute in node.attribute}
             sizes = np.array(inputs[0].shape[settings.get("start") : settings.get("end")], np.int64)
@@ -325,6 +328,14 @@ class _Walk:
         return None
 
 
+def _longest_string(step: _Step) -> int:
+    """Return the greatest length of a string that a step can make of its inputs and attributes."""
+    lengths = [step.inputs[name].longest_string for name in step.node.input if name]
+    for each in step.node.attribute:
+        lengths += map(len, (each.s, *each.strings, *each.t.string_data))
+    return sum(lengths) if step.node.op_type == "StringConcat" else max(lengths, default=0)
+
+
 def _known(number: int) -> _Value:
     value = _Value()
     value.set(np.array(number))
@@ -344,7 +355,8 @@ def _stored_values(graph: onnx.GraphProto) -> Iterator[tuple[str, _Value]]:
     """Yield a graph's weights by name, with the shapes that they declare."""
     for tensor in graph.initializer:
         kind = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
-        yield tensor.name, _Value(kind, data=tensor)
+        longest = max(map(len, tensor.string_data), default=0)
+        yield tensor.name, _Value(kind, data=tensor, longest_string=longest)
     for sparse in graph.sparse_initializer:
         kind = helper.make_tensor_type_proto(sparse.values.data_type, sparse.dims)
         yield sparse.values.name, _Value(kind)
