@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,26 +19,32 @@ from fuzzcore.corpus.state import CorpusState
 from fuzzcore.engine.guards import moves_labels
 from fuzzcore.engine.task_guard import guard_task
 from fuzzcore.errors import InputError, RunError
-from fuzzcore.inputs.arrays import check_array, seeds_from_python, to_numpy
+from fuzzcore.inputs.arrays import check_array, check_sparse, is_sparse, seeds_from_python, to_numpy
 from fuzzcore.inputs.ball import Ball
-from fuzzcore.inputs.classes import ClassNames, read_classes
-from fuzzcore.inputs.features import read_features
+from fuzzcore.inputs.class_lists import read_classes
+from fuzzcore.inputs.classes import ClassNames
+from fuzzcore.inputs.features import Feature, join_first, read_features
 from fuzzcore.inputs.images import Fit
+from fuzzcore.inputs.limits import check_size
+from fuzzcore.inputs.named_tables import has_titles, in_order, split_table
 from fuzzcore.inputs.prepare import PreparedInputs, PrepareOptions, prepare
-from fuzzcore.inputs.reader import SeedData, SeedOptions, check_size
+from fuzzcore.inputs.reader import SeedData, SeedOptions
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import space_from_json
+from fuzzcore.inputs.text import positions_of
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.options import ComponentSpec, parse_spec
 from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.executor import TARGET
 from fuzzcore.target.model import Model
+from fuzzcore.target.table_inputs import begins_with_embedding
 from fuzzcore.target.wrapping import takes_float32
 from fuzzcore.util.parsing import shape_text
 from fuzzcore.util.paths import restore_spec
 from fuzzcore.util.result import Progress, no_progress, throttled
 
 _SECONDS_BEFORE_PROGRESS = 0.25
+_NAMES_SHOWN = 30
 
 
 @dataclass(frozen=True)
@@ -74,14 +81,21 @@ class SeedLoader:
         )
         self._classes = ClassNames(list(model.classes) if model.classes else None)
         if settings.classes is not None:
-            self._classes = ClassNames(read_classes(settings.classes), are_given=True)
-        features = None if settings.features is None else read_features(settings.features)
+            self._classes = read_classes(settings.classes)
+        given = None if settings.features is None else read_features(settings.features)
+        in_seeds, in_model = _features_for(model, given)
         shape = model.likely_shape()
         size = math.prod(filter(None, shape)) if shape and all(shape) else None
-        self._reading = SeedOptions(settings.label, features, size)
+        is_size_declared = size is not None and model.input_shape is not None
+        self._reading = SeedOptions(
+            settings.label, in_seeds, size, is_size_declared, settings.max_seeds
+        )
         self._preparing = PrepareOptions(
             max_seeds=settings.max_seeds,
-            features=features or model.features,
+            features=in_model,
+            has_model_features=given is None,
+            is_normalised=bool(settings.mean or settings.std),
+            takes_indices=begins_with_embedding(model.module),
             fit=Fit(settings.size, settings.resize, settings.crop, model.fit.method),
             model_fit=model.fit,
             shape=shape,
@@ -94,10 +108,12 @@ class SeedLoader:
 
     def profile(self, seeds: LoadedSeeds) -> LoadedSeeds:
         """Read all of --profile, which must have the form of the seeds."""
-        reading, preparing = self._reading, replace(self._preparing, max_seeds=None)
+        reading = replace(self._reading, max_seeds=None)
+        preparing = replace(self._preparing, max_seeds=None)
         if reading.label and Path(reading.label).is_file():  # That file labels the seeds.
             reading = replace(reading, label="none")
-        profile = self._load(self._settings.profile, reading, preparing, seeds.task.options.classes)
+        classes, features = seeds.task.options.classes, seeds.inputs.space.features
+        profile = self._load(self._settings.profile, reading, preparing, classes, features)
         ours, theirs = seeds.inputs.space, profile.inputs.space
         if (type(ours), ours.shape) != (type(theirs), theirs.shape):
             raise InputError(
@@ -107,13 +123,24 @@ class SeedLoader:
         return profile
 
     def _load(
-        self, source: object, reading: SeedOptions, preparing: PrepareOptions, classes: ClassNames
+        self,
+        source: object,
+        reading: SeedOptions,
+        preparing: PrepareOptions,
+        classes: ClassNames,
+        order: Sequence[Feature] | None = None,
     ) -> LoadedSeeds:
-        """Read a data set, let a task read its labels, and choose and prepare its rows."""
+        """Read a data set, let a task read its labels, and choose and prepare its rows.
+
+        A table whose columns have the names of the features `order` is put in their order.
+        """
         settings, data = self._settings, self._read(source, reading)
-        if isinstance(data.x, np.ndarray):
-            data = replace(data, x=check_array(data.x))
-        count = len(data.x)
+        x: Any = data.x
+        is_array = isinstance(x, np.ndarray) or is_sparse(x)
+        if is_array:
+            x = check_array(x) if isinstance(x, np.ndarray) else check_sparse(x)
+            data = self._in_order(replace(data, x=x), order or preparing.features)
+        count = x.shape[0] if is_array else len(x)
         check_size((count,), 1, "SEEDS")
         if data.y is not None and (data.y.shape[:1] != (count,) or not data.y.size):
             raise InputError(
@@ -141,6 +168,24 @@ class SeedLoader:
         task.class_names = options.classes.names or ([] if labels is None else None)
         return LoadedSeeds(inputs, task, labels, targets, progress=self._progress)
 
+    def _in_order(self, data: SeedData, features: Sequence[Feature] | None) -> SeedData:
+        """Return a table with its columns in the order of `features`, if it has their names."""
+        shape, described = np.shape(data.x), self._reading.features or ()
+        if len(shape) != 2 or not features:
+            return data
+        names = [feature.name for feature in features]
+        if not has_titles(data.columns) and len(described) == shape[1]:
+            data = replace(data, columns=[feature.name for feature in described])
+        if self._model.columns and has_titles(data.columns):
+            _require_columns(names, data.columns or (), "SEEDS")
+        elif self._model.columns and len(names) != shape[1]:
+            raise InputError(
+                f"each seed has {shape[1]:,} values, and the model takes {len(names):,} columns: "
+                f"{join_first(names, _NAMES_SHOWN)}.",
+                "Save just those, in that order, or save a table whose columns have titles.",
+            )
+        return in_order(data, names)
+
     def _read(self, source: object, options: SeedOptions) -> SeedData:
         """Return the data of a file, through the reader that accepts it, or of Python objects."""
         if isinstance(source, str | os.PathLike):
@@ -150,9 +195,46 @@ class SeedLoader:
                 y, targets = (None if v is None else to_numpy(v) for v in (data.y, data.targets))
                 x = to_numpy(data.x) if isinstance(data.x, torch.Tensor) else data.x
                 data = replace(data, x=x, y=y, targets=targets)
+            if not data.columns:  # A reader that names the columns has chosen them already.
+                data = split_table(data, options)
         else:
+            labels = source[1] if isinstance(source, tuple) and len(source) > 1 else None
             data = seeds_from_python(source, self._progress)
+            data = split_table(data, options, getattr(labels, "name", None))
         return data if options.wants_labels else replace(data, y=None)
+
+
+def _features_for(
+    model: Model, given: Sequence[Feature] | None
+) -> tuple[Sequence[Feature] | None, Sequence[Feature] | None]:
+    """Return the features to read from SEEDS, and the features in the order that the model takes.
+
+    `given` are those of `--features`. They keep any categories that only the model knows.
+    """
+    if not model.columns:
+        return given, given or model.features
+    own = model.features or list(map(Feature, model.columns))
+    if not given:
+        return own, own
+    merged = list(given)
+    positions = _require_columns(model.columns, [feature.name for feature in given], "--features")
+    for known, position in zip(own, positions, strict=True):
+        feature = given[position]
+        is_open = feature.kind in (None, "categorical") and not (feature.values or feature.numbers)
+        if is_open and (known.values or known.numbers):
+            merged[position] = replace(known, name=feature.name, frozen=feature.frozen)
+    return merged, [merged[position] for position in positions]
+
+
+def _require_columns(columns: Sequence[str], titles: Sequence[str], source: str) -> list[int]:
+    """Return the positions of a model's `columns` among `titles`. Raise if any is missing."""
+    positions = positions_of(columns, titles)
+    if missing := [f"'{name}'" for name, at in zip(columns, positions, strict=True) if at is None]:
+        raise InputError(
+            f"{source} has no column {join_first(missing, _NAMES_SHOWN)}, which the model takes.",
+            f"Use the names that the model was fitted on: {join_first(columns, _NAMES_SHOWN)}.",
+        )
+    return [position for position in positions if position is not None]
 
 
 def make_task(spec: ComponentSpec, options: TaskOptions) -> Task:

@@ -179,8 +179,8 @@ class Task(ABC):
                 f"the labels are {labels.dtype} values, such as '{labels.flat[0]}'.",
                 "Save y as one class number or name for each seed or, for other tasks, as numbers.",
             )
-        sizes = np.abs(labels.reshape(len(labels), -1).astype(np.float64))
-        is_finite = (sizes <= np.finfo(np.float32).max).all(1)
+        rows, largest = labels.reshape(len(labels), -1), np.finfo(np.float32).max
+        is_finite = (rows.min(1, initial=0) >= -largest) & (rows.max(1, initial=0) <= largest)
         if not is_finite.all():
             raise InputError(
                 f"the label of row {is_finite.argmin()} is NaN or infinite.",

@@ -1,7 +1,7 @@
 """Turning the user's arrays and Python objects into seeds.
 
 This module decides from an array's shape and values whether it holds images or rows, finds the
-columns that float32 cannot hold, and reads tuples, data frames and torch data sets. It refuses
+columns that float32 cannot hold, and reads tuples, sparse arrays and torch data sets. It refuses
 what is ambiguous.
 """
 
@@ -15,7 +15,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from fuzzcore.errors import PLUGIN_ERRORS, InputError, describe, log
-from fuzzcore.inputs.reader import Array, SeedData, check_size
+from fuzzcore.inputs.limits import check_features, check_size
+from fuzzcore.inputs.reader import Array, SeedData
 from fuzzcore.inputs.space import EIGHT_BIT
 from fuzzcore.util.parsing import shape_text
 from fuzzcore.util.result import Progress
@@ -34,6 +35,8 @@ _MAX_ERROR = 1e-4
 _MAX_MERGED, _ROWS_COMPARED = 0.05, 1000
 #: Values that differ by a smaller share than this differ only by float64's own rounding.
 _FLOAT64_NOISE = 1e-14
+#: Undoing a normalisation in float32 may leave a pixel this far outside 0..1.
+_PIXEL_NOISE = 1e-5
 
 _FORMS_HINT = "Pass a path, a tuple (x, y) of arrays or tensors, x alone, or a torch Dataset."
 #: The keys under which an item of a data set may hold its input and its label.
@@ -42,20 +45,54 @@ _LABEL_KEYS = ("y", "label", "labels", "target")
 
 
 def to_numpy(values: Any) -> Array:
-    """Return a tensor, a data frame or a sequence as a NumPy array."""
+    """Return a tensor, a sparse array, a data frame or a sequence as a NumPy array."""
+    if is_sparse(values):
+        check_size(values.shape, max(4, values.dtype.itemsize), "the sparse array")
+        values = values.toarray()
     if isinstance(values, torch.Tensor):
-        values = values.detach().cpu()
+        if values.layout != torch.strided:
+            check_size(values.shape, max(4, values.itemsize), "the sparse tensor")
+        values = values.detach().cpu().to_dense()
         if values.is_floating_point() and values.dtype != torch.float64:
             values = values.float()  # NumPy has no bfloat16.
         values = values.numpy()
     return np.asarray(values)
 
 
+def is_sparse(values: object) -> bool:
+    """Return whether `values` is a sparse array of SciPy's, which is slow to import."""
+    return hasattr(values, "tocsr")
+
+
+def check_sparse(x: Any) -> Any:
+    """Return a sparse array in the form that can be indexed by rows. Raise unless it is a table."""
+    if x.ndim != 2 or not min(x.shape):
+        raise InputError(
+            f"the sparse seeds have the shape {shape_text(x.shape)}.", "Save one seed in each row."
+        )
+    check_size(x.shape[:1], 1, "the sparse array")
+    return x.tocsr()
+
+
+def dense_rows(x: Any, rows: Array) -> Array:
+    """Return these rows of a sparse array, followed by any rows that are needed for its bounds.
+
+    If `rows` are not all rows, two more follow: each column's least value, and its greatest.
+    """
+    check_size((len(rows), x.shape[1]), max(4, x.dtype.itemsize), "the sparse array")
+    check_features((len(rows), x.shape[1]))
+    if len(rows) == x.shape[0]:
+        return check_array(x.toarray())
+    ends = [end.toarray().reshape(1, -1) for end in (x.min(0), x.max(0))]
+    return check_array(np.concatenate([x[rows].toarray(), *ends]))
+
+
 def check_array(x: Array, first_row: int = 0) -> Array:
     """Raise unless `x` is a batch of rows or images that holds only finite numbers.
 
-    Return `x` with booleans and floats as float32. A table in float64 is not converted, because its
-    precision is checked later. `first_row` is the number that messages give to the first row.
+    Return `x` with floats as float32. A table in float64 is not converted, because its precision is
+    checked later. Booleans become 0 and 1 in a table, and black and white in images. `first_row` is
+    the number that messages give to the first row.
     """
     if x.dtype.kind not in "buif":
         raise InputError(
@@ -66,7 +103,10 @@ def check_array(x: Array, first_row: int = 0) -> Array:
             f"the seeds have the shape {shape_text(x.shape)}.",
             "Save x with one seed per row: NxHxW or NxHxWxC or NxCxHxW images, or NxF features.",
         )
+    if x.dtype.kind == "b" and x.ndim > 2:
+        return x * np.uint8(EIGHT_BIT)
     if x.dtype.kind in "bf":
+        check_size(x.shape, 4, "SEEDS")
         with np.errstate(over="ignore"):
             is_float64_table = x.ndim == 2 and x.dtype.itemsize > 4
             x = x.astype(np.float64 if is_float64_table else np.float32, copy=False)
@@ -96,6 +136,8 @@ def as_images(x: Array) -> Array:
     low, high = x.min(), x.max()
     if x.dtype.kind == "f" and low >= 0 and high <= 1:
         return x
+    if x.dtype.kind == "f" and is_unit_range(low, high):
+        return x.clip(0, 1)
     if x.dtype.kind != "f" and low >= 0 and high <= EIGHT_BIT:
         return x.astype(np.uint8)
     if x.dtype.kind == "u" and x.dtype.itemsize == 2:
@@ -117,6 +159,16 @@ def as_images(x: Array) -> Array:
     )
 
 
+def is_unit_range(low: float, high: float) -> bool:
+    """Return whether values from `low` to `high` lie in 0..1, but for float32's rounding."""
+    return bool(low >= -_PIXEL_NOISE and high <= 1 + _PIXEL_NOISE)
+
+
+def has_fractions(x: Array) -> bool:
+    """Return whether some value is not a whole number."""
+    return any((block % 1).any() for block in np.array_split(x, 1 + x.size // _BLOCK_VALUES))
+
+
 def _has_channels_last(x: Array) -> bool:
     """Return whether a batch of images is NxHxWxC. Images have 1 to 4 channels, usually 1 or 3."""
     first, last = x.shape[1], x.shape[3]
@@ -125,7 +177,7 @@ def _has_channels_last(x: Array) -> bool:
 
 def is_on_grid(x: Array) -> bool:
     """Return whether floats in 0..1 are 8-bit data that was divided by 255."""
-    if x.ndim == 2 and ((x > 0) & (x < 0.5 / EIGHT_BIT)).any():
+    if x.ndim == 2 and x.min() >= 0 and ((x > 0) & (x < 0.5 / EIGHT_BIT)).any():
         return False  # These may be features in a small unit, which must not become 0.
     return all(np.abs(levels - levels.round()).max(initial=0) <= 1e-3 for levels in _times_255(x))
 
@@ -245,6 +297,8 @@ def seeds_from_python(source: Any, progress: Progress) -> SeedData:
         y = None if source[1] is None else to_numpy(source[1])
         targets = None if len(source) == 2 or source[2] is None else to_numpy(source[2])
         return replace(seeds_from_python(source[0], progress), y=y, targets=targets)
+    if is_sparse(source):
+        return SeedData(source)
     if hasattr(source, "__array__"):
         columns = [str(name) for name in getattr(source, "columns", ())]
         return SeedData(to_numpy(source), columns=columns or None)

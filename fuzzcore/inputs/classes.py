@@ -1,27 +1,26 @@
-"""Class names: reading `--classes`, and turning labels that are names into class numbers.
+"""Class names: turning labels that are names into class numbers.
 
 Names come from `--classes`, or else from the model, or else from the labels themselves. A label
 need not be spelled exactly as its class is. For the class "tench, Tinca tinca", the labels "Tench"
 and "tinca_tinca" both match.
 """
 
-import json
-import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.errors import InputError, log
-from fuzzcore.inputs.text import plain, read_text
+from fuzzcore.inputs.text import plain
 
-_HINT = "List the model's classes in its order with --classes: a,b,c, or a file with one a line."
+CLASSES_HINT = (
+    "List the model's classes in its order with --classes: a,b,c, or a file with one a line."
+)
 
 
 @dataclass
@@ -41,6 +40,10 @@ class ClassNames:
     #: Whether `numbers` took the names from the labels, sorted as text. Such names may lack a class
     #: of the model, or be in another order than its outputs.
     are_guessed: bool = False
+    #: Whether the file of `--classes` numbers the classes from 1, as the labels then may.
+    counts_from_one: bool = False
+    #: Whether a label has shown that the labels count from 1 too.
+    _has_last_id: bool = field(default=False, repr=False)
 
     def numbers(self, labels: NDArray[Any]) -> NDArray[Any]:
         """Replace each name among some labels by its class number.
@@ -63,16 +66,17 @@ class ClassNames:
         if labels.size != len(labels) or not (is_text or self.names):
             return labels
         distinct, inverse = np.unique(
-            labels.astype(str) if is_text else labels, return_inverse=True
+            labels.astype(str, copy=False) if is_text else labels, return_inverse=True
         )
         texts = [as_name(label) for label in distinct.tolist()]
         matches = self._matches(texts)
         if all(matches):
             return np.array(list(map(_only_match, texts, matches)))[inverse]
+        are_numbers = all(re.fullmatch(r"\d{1,9}", text) for text in texts)
+        if are_numbers and (is_text or self.counts_from_one):
+            return self._from_zero(np.array(list(map(int, texts))))[inverse]
         if not is_text:
             return labels
-        if all(re.fullmatch(r"\d{1,9}", text) for text in texts):
-            return np.array(list(map(int, texts)))[inverse]
         if not self.names:
             self.names, self.are_guessed = texts, True
         elif self.are_given or any(matches) or len(self.names) != len(texts):
@@ -92,6 +96,22 @@ class ClassNames:
             The number of the first class that matches best, or None if no class matches.
         """
         return next(iter(self._matches([name])[0]), None)
+
+    def _from_zero(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return labels that are numbers as class numbers, which count from 0."""
+        if not self.counts_from_one:
+            return numbers
+        if numbers.min() == 0:
+            self.counts_from_one = False  # The targets count as the labels do.
+            return numbers
+        self._has_last_id |= numbers.max() >= len(self.names or ())
+        if not self._has_last_id:
+            raise InputError(
+                f"--classes counts from 1, and labels from {numbers.min()} to {numbers.max()} do "
+                "not show whether they count from 1 or from 0.",
+                "Label the seeds by name, or count from 0 in both.",
+            )
+        return numbers - 1
 
     def _matches(self, labels: Sequence[str]) -> list[list[int]]:
         """Return, for each label, the numbers of the classes that match it best.
@@ -121,7 +141,7 @@ class ClassNames:
         guess = f"Did you mean '{close[0]}'?" if close else f"They begin: {'; '.join(names[:3])}."
         return InputError(
             f"the label '{labels[0]}' is not among {whose}{more}.",
-            f"{guess} {_HINT} To take the model's own answers as labels, pass --label none.",
+            f"{guess} {CLASSES_HINT} To take the model's own answers as labels, pass --label none.",
         )
 
 
@@ -138,47 +158,3 @@ def _only_match(label: str, matches: list[int]) -> int:
 def as_name(label: object) -> str:
     """Return a label as text, so that 3, 3.0 and "3" are one class."""
     return f"{label:.0f}" if isinstance(label, float) and label.is_integer() else str(label).strip()
-
-
-def read_classes(source: object) -> list[str]:
-    """Return the names of --classes: a file, `a,b,c` or `1..10`, or in Python a list or a dict."""
-    if isinstance(source, str) and (ends := re.fullmatch(r"(-?\d{1,9})\.\.(\d{1,9})", source)):
-        source = range(int(ends[1]), int(ends[2]) + 1)[: ClassNames.MOST + 1]
-    elif isinstance(source, str) and "," in source and not os.path.isfile(source):  # noqa: PTH113
-        source = source.split(",")
-    elif isinstance(source, str | os.PathLike):
-        source = _from_file(Path(source))
-    if isinstance(source, Mapping):
-        source = _in_order(source)
-    items = list(source) if isinstance(source, Iterable) else []
-    # An item that is a list holds the synonyms of one class.
-    names = [(", ".join(map(str, n)) if isinstance(n, list) else str(n)).strip() for n in items]
-    if not 2 <= len(names) <= ClassNames.MOST or not all(names):
-        problem = "an empty name" if not all(names) else f"{len(names):,} of them"
-        raise InputError(
-            f"--classes needs 2 to {ClassNames.MOST:,} names, and has {problem}.", _HINT
-        )
-    return names
-
-
-def _from_file(path: Path) -> object:
-    """Return the list or the dict of names in a file. A Hugging Face config.json will do."""
-    text = read_text(path, "classes file").strip()
-    if path.suffix.lower() != ".json":
-        lines = [line for line in text.split("\n") if line.strip()]
-        return lines[0].split(",") if len(lines) == 1 else lines
-    try:
-        parsed = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.", _HINT) from None
-    return parsed.get("id2label", parsed) if isinstance(parsed, dict) else parsed
-
-
-def _in_order(table: Mapping[Any, Any]) -> list[Any]:
-    """Return the names in order, from a table of names by number or of numbers by name."""
-    if all(isinstance(value, int) for value in table.values()):
-        table = {number: name for name, number in table.items()}
-    by_number = {str(number): name for number, name in table.items()}
-    if by_number.keys() != set(map(str, range(len(table)))):
-        raise InputError("the classes are not numbered from 0, each once.", _HINT)
-    return [by_number[str(number)] for number in range(len(table))]

@@ -7,8 +7,9 @@ that a corpus can be described without torch.
 
 import json
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fuzzcore.errors import InputError, log
-from fuzzcore.inputs.text import read_text
+from fuzzcore.inputs.text import as_number, read_text
 
 Kind = Literal["real", "integer", "categorical"]
 
@@ -49,12 +50,14 @@ class Feature:
 
     Attributes:
         name: The column's name.
-        kind: "real", "integer" or "categorical". The last two hold whole numbers only, and any
-            change of a category counts as a distance of 1.
+        kind: "real", "integer" or "categorical". The last two hold whole numbers only, unless
+            `numbers` lists others. Any change of a category counts as a distance of 1.
         low: The least value, in the feature's own units.
         high: The greatest value.
         values: The names of the categories. The first has the number `low`, and the rest follow.
         frozen: Whether every mutant keeps its seed's value.
+        numbers: The only values that the feature may take, in ascending order. It is empty if the
+            kind and the bounds say which those are.
     """
 
     name: str
@@ -63,6 +66,7 @@ class Feature:
     high: float | None = None
     values: Sequence[str] = ()
     frozen: bool = False
+    numbers: Sequence[float] = ()
 
     def text(self, value: float) -> str:
         """Return a value as a user would write it: a category's name, or else the number.
@@ -133,8 +137,25 @@ def _parse_feature(name: str, entry: object) -> Feature:
     """Return the feature that one entry of a features file describes, or raise `ValueError`."""
     if not isinstance(entry, Mapping):
         raise ValueError("it is no table of type, min, max, values and frozen")
-    parsed = _FeatureEntry.model_validate({str(key).lower(): value for key, value in entry.items()})
+    entry = {str(key).lower(): value for key, value in entry.items()}
+    parsed = _FeatureEntry.model_validate(entry)
     kind, low, high = parsed.type, parsed.min, parsed.max
+    if parsed.values and all(isinstance(value, Real) for value in entry["values"]):
+        own = numeric_feature(
+            Feature(name, kind or "categorical", frozen=parsed.frozen), entry["values"]
+        )
+        given = [(low, own.low), (high, own.high)]
+        if all(bound is None or np.float32(bound) == np.float32(end) for bound, end in given):
+            return own
+        log.info(
+            f"the values of '{name}' reach the model numbered from {low or 0:g}, as its min and "
+            "max ask. Leave those out to give the model the values themselves."
+        )
+    elif parsed.values and low is None and None not in map(as_number, parsed.values):
+        log.info(
+            f"the values of '{name}' are in quotes, so they are names, and reach the model "
+            "numbered from 0. Without quotes, the model gets the values themselves."
+        )
     if parsed.values:
         kind, low = kind or "categorical", low or 0
         high = low + len(parsed.values) - 1
@@ -145,6 +166,41 @@ def _parse_feature(name: str, entry: object) -> Feature:
     if low is not None and high is not None and low > high:
         raise ValueError("min is above max")
     return Feature(name, kind, low, high, parsed.values, parsed.frozen)
+
+
+def numeric_feature(feature: Feature, values: Iterable[float]) -> Feature:
+    """Return the feature, limited to these values. Raise `ValueError` if float32 loses any."""
+    exact = sorted(set(map(float, values)))
+    with np.errstate(over="ignore"):
+        numbers = np.array(exact, np.float32).tolist()
+    for value, number in zip(exact, numbers, strict=True):
+        if not np.isfinite(number) or (value.is_integer() and number != value):
+            raise ValueError(f"float32 cannot hold its value {value:.17g}")
+    if len(set(numbers)) < len(numbers):
+        raise ValueError("some of its values are equal in float32")
+    low, high = numbers[0], numbers[-1]
+    are_whole = all(number.is_integer() for number in numbers)
+    if are_whole and high - low == len(numbers) - 1 and feature.kind != "real":
+        return replace(feature, low=low, high=high, values=[f"{number:.0f}" for number in numbers])
+    return replace(feature, low=low, high=high, numbers=numbers)
+
+
+def features_file(stored: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Return the features of a stored space in the form that `--features` reads."""
+    entries = {}
+    for feature in (Feature(**each) for each in stored):
+        entry: dict[str, Any] = {"type": feature.kind, "min": feature.low, "max": feature.high}
+        entry["frozen"] = feature.frozen
+        if feature.numbers:
+            entry["values"] = [float(str(np.float32(number))) for number in feature.numbers]
+        # Exported rows hold each category's number, which must not be taken for another's name.
+        elif feature.values and all(
+            as_number(name) in (None, (feature.low or 0) + index)
+            for index, name in enumerate(feature.values)
+        ):
+            entry["values"] = feature.values
+        entries[feature.name] = entry
+    return entries
 
 
 def complete_features(features: Sequence[Feature], x: NDArray[np.float32]) -> list[Feature]:
@@ -163,6 +219,8 @@ def complete_features(features: Sequence[Feature], x: NDArray[np.float32]) -> li
 
 
 def _complete_feature(feature: Feature, column: NDArray[np.float32]) -> Feature:
+    if feature.numbers:
+        return _require_listed(feature, column)
     is_whole = column == column.round()
     kind = feature.kind or ("integer" if is_whole.all() else "real")
     low = float(column.min() if feature.low is None else np.float32(feature.low))
@@ -180,6 +238,24 @@ def _complete_feature(feature: Feature, column: NDArray[np.float32]) -> Feature:
             "add :normalised to its name). Otherwise fix that feature in --features.",
         )
     return Feature(feature.name, kind, low, high, feature.values, feature.frozen)
+
+
+def _require_listed(feature: Feature, column: NDArray[np.float32]) -> Feature:
+    """Return a feature that has `numbers`, with its bounds. Raise if a seed has another value."""
+    numbers = np.unique(np.array(feature.numbers, np.float32))
+    is_valid = np.isin(column, numbers)
+    listed = numbers.tolist()
+    feature = replace(
+        feature, kind=feature.kind or "categorical", low=listed[0], high=listed[-1], numbers=listed
+    )
+    if not is_valid.all():
+        row = is_valid.argmin()
+        raise InputError(
+            f"'{feature.name}' is {column[row]:g} in row {row} of the seeds, but may hold only "
+            f"{_listed(feature)}. {(~is_valid).sum():,} rows are like that.",
+            "List all of that feature's `values` in --features.",
+        )
+    return feature
 
 
 class FixedFeatures(NamedTuple):
@@ -232,7 +308,8 @@ def describe_bounds(space: Mapping[str, Any], norm: str, radius: float | None) -
             whole = " (whole)" if feature.kind == "integer" else ""
             ends = f"{_bound_text(feature.low)} to {_bound_text(feature.high)}"
             bounds = from_seeds if column in inferred else from_user
-            bounds.append(f"{feature.name} {ends}{whole}")
+            allowed = f"({_listed(feature)})" if feature.numbers else ends + whole
+            bounds.append(f"{feature.name} {allowed}")
     lists = {
         "These features are frozen": _names(fixed.frozen),
         "These features are constant among the seeds, and so frozen": _names(fixed.constant),
@@ -274,6 +351,8 @@ def _least_step(feature: Feature, norm: str) -> float:
     """
     if feature.kind == "categorical" or norm == "l0":
         return 1
+    if feature.numbers:
+        return float(np.diff(feature.numbers).min() / np.ptp(feature.numbers))
     return 0 if feature.kind == "real" else 1 / ((feature.high or 0) - (feature.low or 0))
 
 
@@ -282,6 +361,10 @@ def _bound_text(bound: float | None) -> str:
     value = np.float32(bound)
     is_short = value == 0 or 1e-6 < abs(value) < 1e15
     return np.format_float_positional(value, trim="-") if is_short else str(value)
+
+
+def _listed(feature: Feature) -> str:
+    return join_first(list(map(_bound_text, feature.numbers)), _BOUNDS_SHOWN)
 
 
 def _names(features: Sequence[Feature]) -> str:

@@ -5,6 +5,7 @@
 - Rows of values are a table, in which each column has its own bounds. But if the columns have no
   names, and hold 8-bit data or fractions in 0..1, all columns get the bounds 0 and 1. Rows without
   column names may also be flattened images, if the model takes those.
+  Counts and flags that are saved as uint8 are features, and not 8-bit data.
 - Anything else is a set of images, which are decoded, resized and cropped as needed.
 
 8-bit data is stored as uint8 levels, also if it was saved divided by 255, so mutants keep its grid.
@@ -21,7 +22,9 @@ from fuzzcore.errors import InputError, log
 from fuzzcore.inputs import arrays, images
 from fuzzcore.inputs.features import Feature
 from fuzzcore.inputs.image_stack import load_images
-from fuzzcore.inputs.reader import Array, SeedData, check_size
+from fuzzcore.inputs.limits import check_features, check_size
+from fuzzcore.inputs.pixels import look_like_pixels
+from fuzzcore.inputs.reader import Array, SeedData
 from fuzzcore.inputs.space import EIGHT_BIT, FeatureSpace, InputKind, Space, UnitSpace
 from fuzzcore.util.paths import short_names
 from fuzzcore.util.result import Progress, no_progress
@@ -42,6 +45,12 @@ class PrepareOptions:
     progress: Progress = no_progress
     #: Whether the labels are places in the images, which resizing or cropping would make wrong.
     has_placed_labels: bool = False
+    #: Whether `features` are the model's own, so that they do not rule out images.
+    has_model_features: bool = False
+    #: Whether the user gave `--mean` or `--std`.
+    is_normalised: bool = False
+    #: Whether the model looks its inputs up in a table, so that bytes are indices and not pixels.
+    takes_indices: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,15 +75,13 @@ def prepare(data: SeedData, options: PrepareOptions, classes: Array | None) -> P
     each has enough rows.
     """
     x, rounded = data.x, list[arrays.RoundedColumn]()
-    rows = _choose_rows(len(x), classes, options.max_seeds or len(x))
-    if isinstance(x, np.ndarray) and x.ndim == 2:
-        columns = data.columns or [f"x{number}" for number in range(x.shape[1])]
-        if options.features and len(options.features) == x.shape[1]:
-            columns = [feature.name for feature in options.features]
-        arrays.require_in_range(x, columns)
-        rounded = arrays.rounded_columns(x, columns)
-        is_named = bool(options.features or data.columns)
-        space, compact = _prepare_rows(x, rows, columns, is_named, options)
+    count = np.shape(x)[0] if arrays.is_sparse(x) else len(x)
+    rows = _choose_rows(count, classes, options.max_seeds or count)
+    if arrays.is_sparse(x):
+        x, first_rows = arrays.dense_rows(x, rows), np.arange(len(rows))
+        space, compact, rounded = _prepare_rows(x, first_rows, data.columns, options)
+    elif isinstance(x, np.ndarray) and x.ndim == 2:
+        space, compact, rounded = _prepare_rows(x, rows, data.columns, options)
     else:
         space, compact = _prepare_images(x, rows, options)
     names = None if data.names is None else short_names([str(data.names[row]) for row in rows])
@@ -96,47 +103,71 @@ def _choose_rows(count: int, classes: Array | None, limit: int) -> NDArray[np.in
 
 
 def _prepare_rows(
-    x: Array,
-    rows: NDArray[np.int64],
-    columns: Sequence[str],
-    is_named: bool,
-    options: PrepareOptions,
-) -> tuple[Space, Array]:
+    x: Array, rows: NDArray[np.int64], titles: Sequence[str] | None, options: PrepareOptions
+) -> tuple[Space, Array, list[arrays.RoundedColumn]]:
     """Return the input space for the 2-D array `x`, and the chosen `rows` in stored form.
 
-    `is_named` says that SEEDS or the options name the columns, which makes the rows a table.
+    The third result lists the columns that float32 rounds. `titles` are the names in SEEDS.
     """
-    is_float = x.dtype.kind == "f"
-    x = x.astype(np.float32, copy=False) if is_float else x
-    is_unit = x.dtype == np.uint8 or (x.min() >= 0 and x.max() <= 1 and (x % 1).any())
-    if not is_named and (is_unit or not is_float):
-        x = arrays.unflatten_images(x, options.shape)
-    if x.ndim > 2:
-        return _prepare_images(x, rows, options)
+    features, low, high = options.features, x.min(), x.max()
+    is_float, is_byte = x.dtype.kind == "f", x.dtype == np.uint8
+    takes_unit = options.has_model_features and {(f.low, f.high) for f in features or ()} == {
+        (0, 1)
+    }
+    if is_byte and high > 1 and takes_unit and look_like_pixels(x):
+        features = None
+    is_named = bool(features or titles)
+    if not is_named and (not is_float or arrays.is_unit_range(low, high)):
+        images = arrays.unflatten_images(x, options.shape)
+        if images.ndim > 2:
+            images = images.astype(np.float32, copy=False) if is_float else images
+            return *_prepare_images(images, rows, options), []
     if options.fit:
         raise InputError(
             "the seeds are rows of values, and only images can be resized or cropped.",
             "Leave --size, --resize and --crop out.",
         )
-    if is_unit and not is_named:
-        return _in_unit_space(x[rows], "table")
-    x = x.astype(np.float32, copy=False)
-    # The space comes from all rows, so that --max-seeds does not narrow the bounds.
-    space = FeatureSpace.of_rows(options.features or list(map(Feature, columns)), x)
-    if not options.features:
+    if is_byte and not (is_named or options.takes_indices) and look_like_pixels(x):
         log.info(
-            f"the features, as the seeds show them: {space.overview()}.\n"
-            "To set bounds, or to mark a feature as categorical or frozen, pass --features."
+            "the seeds are taken for 8-bit images, and divided by 255.\n"
+            "If they are features in their own units, save them as int16, or pass --features."
         )
-    return space, x[rows]
+        return *_in_unit_space(x[rows], "table"), []
+    is_unit = not is_named and is_float and arrays.is_unit_range(low, high)
+    if is_unit and (low < 0 or high > 1):  # Only 8-bit data shows that the excess is rounding.
+        is_unit = arrays.is_on_grid(x)
+        x = x.clip(0, 1) if is_unit else x
+    is_unit = is_unit and arrays.has_fractions(x)
+    if is_unit and x.dtype == np.float32:
+        return *_in_unit_space(x[rows], "table"), []
+    check_features(x.shape)
+    columns = titles or [f"x{number}" for number in range(x.shape[1])]
+    if features and len(features) == x.shape[1]:
+        columns = [feature.name for feature in features]
+    arrays.require_in_range(x, columns)
+    rounded = arrays.rounded_columns(x, columns)
+    x = x.astype(np.float32, copy=False)
+    if is_unit:
+        return *_in_unit_space(x[rows], "table"), rounded
+    # The space comes from all rows, so that --max-seeds does not narrow the bounds.
+    space = FeatureSpace.of_rows(features or list(map(Feature, columns)), x)
+    if not features or (options.has_model_features and any(f.kind is None for f in features)):
+        note = f"the features, as the seeds show them: {space.overview()}.\n"
+        note += "To set bounds, or to mark a feature as categorical or frozen, pass --features."
+        if is_byte and high > 1 and not is_named:
+            note += " If they are pixels, divide them by 255."
+        log.info(note)
+    return space, x[rows], rounded
 
 
 def _prepare_images(
     x: Array | Sequence[Any], rows: NDArray[np.int64], options: PrepareOptions
 ) -> tuple[Space, Array]:
     """Return the space of some images, and the chosen images in stored form."""
-    if options.features:
+    if options.features and not options.has_model_features:
         raise InputError("--features is for tables, and the seeds are images.", "Leave it out.")
+    if options.features and not options.is_normalised:
+        _require_unit_bounds(options.features)
     if isinstance(x, np.ndarray):
         x = arrays.as_images(x)
         if not (options.fit or options.model_fit):
@@ -145,6 +176,17 @@ def _prepare_images(
     fit, shape = options.fit or options.model_fit, options.shape or ()
     stack = load_images(x, rows.tolist(), fit, shape, options.has_placed_labels, options.progress)
     return _in_unit_space(stack, "image")
+
+
+def _require_unit_bounds(features: Sequence[Feature]) -> None:
+    """Raise unless a model whose inputs have these bounds takes pixels in 0..1."""
+    low = min(feature.low or 0 for feature in features)
+    high = max(1 if feature.high is None else feature.high for feature in features)
+    if not arrays.is_unit_range(low, high):
+        raise InputError(
+            f"the model takes values from {low:g} to {high:g}, and images reach it in 0..1.",
+            "Give its scaling as --mean and --std. For 0..255, that is --std 1/255.",
+        )
 
 
 def _in_unit_space(x: Array, kind: InputKind) -> tuple[Space, Array]:

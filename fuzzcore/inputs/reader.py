@@ -1,6 +1,5 @@
-"""The contract for plugins that read SEEDS, and the limits on the size of the seeds."""
+"""The contract for plugins that read SEEDS."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,49 +7,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from fuzzcore.errors import InputError
-from fuzzcore.inputs import text
+from fuzzcore.inputs import limits, text
 from fuzzcore.inputs.features import Feature
-from fuzzcore.util.parsing import shape_text
+from fuzzcore.inputs.limits import check_size as check_size
 
 Array = NDArray[Any]
-
-_MAX_SEEDS = 10_000_000
-#: The most values in one seed. An 8K colour frame has fewer.
-_MAX_VALUES = 2**27
-#: The most bytes for all seeds in memory, or for one array in a file.
-_MAX_BYTES = 2**34
-
-
-def check_size(shape: tuple[int, ...], itemsize: int, what: object) -> None:
-    """Raise unless an array of seeds is within the limits. Call this before allocating the array.
-
-    Args:
-        shape: `(seeds, *shape of one seed)`, as a file's header declares it.
-        itemsize: The bytes in one value.
-        what: What messages call the array's source, such as its path.
-
-    Raises:
-        InputError: There are too many seeds, too many values in one seed, or too many bytes.
-    """
-    count = shape[0] if shape else 1
-    values = math.prod(shape[1:])
-    if count > _MAX_SEEDS:
-        raise InputError(
-            f"{what} has {count:,} seeds, and the limit is {_MAX_SEEDS:,}.", "Save a part of them."
-        )
-    if values > _MAX_VALUES:
-        raise InputError(
-            f"each seed in {what} is {shape_text(shape[1:])}, "
-            f"and the limit is {_MAX_VALUES:,} values.",
-            "Bring them to the model's size: for image files, with --size.",
-        )
-    if (size := count * values * itemsize) > _MAX_BYTES:
-        raise InputError(
-            f"the {count:,} seeds in {what} would take {size / 2**30:,.1f} GiB, "
-            f"and the limit is {_MAX_BYTES // 2**30}.",
-            "Save fewer of them. For image files, --max-seeds or a smaller --size will do.",
-        )
 
 
 @dataclass(frozen=True)
@@ -63,7 +24,9 @@ class SeedData:
         x: The inputs. An array holds rows of values as `[seeds, features]`, or images as
             `[seeds, height, width]`, with an optional axis of channels before or after the height
             and width. A sequence holds images as paths, Pillow images or arrays, and only the
-            items that are chosen as seeds are fetched.
+            items that are chosen as seeds are fetched. A structured array is a table whose fields
+            may also hold labels and IDs. Of a SciPy sparse array, only the chosen rows are
+            filled in.
         y: The labels: `[seeds]` class numbers or class names, `[seeds, classes]` one-hot rows, or
             `[seeds]` or `[seeds, outputs]` values for a regression. With None, the model's own
             answers are the labels.
@@ -83,17 +46,23 @@ class SeedData:
 class SeedOptions:
     """What a `Reader` is given: the user's settings for the seeds, and helpers to read them.
 
-    The helpers `read_text`, `plain` and `check_size` are static, so a loader can use them too.
+    The helpers `read_text`, `plain`, `check_size` and `check_expansion` are static, so a loader can
+    use them too.
 
     Attributes:
         label: The value of `--label`: the column, array or file that has the labels, or "none".
-        features: The features that `--features` describes, in the order that the model takes them.
-        input_size: The number of values in one input, if the model declares it.
+        features: The features that `--features` describes, or else the columns that the model
+            knows by name, in their order.
+        input_size: The number of values in one input, if the model or its first layer shows it.
+        is_size_declared: Whether the model declares `input_size`, so that no other size will do.
+        max_seeds: The value of `--max-seeds`. A reader still returns all rows.
     """
 
     label: str | None = None
     features: Sequence[Feature] | None = None
     input_size: int | None = None
+    is_size_declared: bool = False
+    max_seeds: int | None = None
 
     #: `read_text(path, role)` returns the contents of a text file in UTF-8, Windows-1252, or UTF-16
     #: with a byte-order mark, or raises `InputError`. `role` is what messages call the file, such
@@ -106,6 +75,9 @@ class SeedOptions:
     #: load. Call it before allocating the array. `shape` is `(seeds, *shape of one seed)`,
     #: `itemsize` is the bytes in one value, and `what` is what messages call the array's source.
     check_size = staticmethod(check_size)
+    #: `check_expansion(size, path)` raises `InputError` if the file at `path` would take `size`
+    #: bytes in memory, and that is above 1 GiB and also above 100 times the file's own size.
+    check_expansion = staticmethod(limits.check_expansion)
 
     @property
     def wants_labels(self) -> bool:

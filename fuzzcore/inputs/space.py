@@ -56,7 +56,7 @@ class Space(ABC):
     #: A bool mask of `shape` for the features whose values are categories. None if there are none.
     categorical: Tensor | None = None
     #: A bool mask of `shape` for the features that hold only whole numbers, categories included.
-    #: None if there are none.
+    #: None if there are none. Such a feature with `Feature.numbers` holds just those, whole or not.
     whole: Tensor | None = None
 
     @property
@@ -252,6 +252,16 @@ class FeatureSpace(Space):
         self._span = self._high - self._low
         #: What `scale` divides by. A feature whose bounds are equal has a span of 0.
         self._divisor = torch.where(self._span > 0, self._span, 1)
+        #: For each column that has `Feature.numbers`: those, and the midpoints between them.
+        self._listed: dict[int, tuple[Tensor, Tensor]] = {}
+        #: How far rounding to a valid value can move each feature. It is 0 for real numbers.
+        self._rounding = 0.5 * self._whole
+        for position, feature in enumerate(features):
+            if feature.numbers:
+                numbers = torch.tensor(feature.numbers, device=device)
+                self._listed[position] = numbers, numbers[:-1] + numbers.diff() / 2
+                self._rounding[position] = max(numbers.diff().tolist(), default=0) / 2
+        self._is_listed = column(lambda f: bool(f.numbers))
 
     @classmethod
     def of_rows(cls, features: Sequence[Feature], rows: NDArray[np.float32]) -> Self:
@@ -260,13 +270,18 @@ class FeatureSpace(Space):
         return cls(complete_features(features, rows), inferred=inferred)
 
     def snap(self, inputs: Tensor) -> Tensor:
-        return torch.where(self._whole, inputs.round(), inputs).clamp_(self._low, self._high)
+        snapped = torch.where(self._whole, inputs.round(), inputs).clamp_(self._low, self._high)
+        for column, (numbers, midpoints) in self._listed.items():
+            nearest = torch.bucketize(inputs[..., column].contiguous(), midpoints)
+            snapped[..., column] = numbers[nearest]
+        return snapped
 
     def hold(self, inputs: Tensor, seeds: Tensor) -> Tensor:
         return torch.where(self._frozen, seeds, inputs)
 
     def were_clipped(self, raw: Tensor, valid: Tensor) -> Tensor:
-        rounding = torch.where(self._whole, 0.5, _FLOAT_ERROR * valid.abs().maximum(self._span))
+        float_error = _FLOAT_ERROR * valid.abs().maximum(self._span)
+        rounding = torch.where(self._rounding > 0, self._rounding, float_error)
         return ((raw - valid).abs() > rounding).any(1)
 
     def to_unit(self, inputs: Tensor) -> Tensor:
@@ -285,7 +300,8 @@ class FeatureSpace(Space):
 
     def box(self, seeds: Tensor, radius: float) -> tuple[Tensor, Tensor]:
         reach = (radius * self._span.to(seeds.dtype)).masked_fill(self._frozen, 0)
-        reach = reach.where(~self._whole, (reach * (1 + WHOLE_STEP_TOLERANCE)).floor())
+        widened = reach * (1 + WHOLE_STEP_TOLERANCE)
+        reach = torch.where(self._is_listed, widened, reach.where(~self._whole, widened.floor()))
         if self.categorical is not None and radius < 1:
             reach = reach.masked_fill(self.categorical, 0)  # Any change is a distance of 1.
         return (seeds - reach).maximum(self._low), (seeds + reach).minimum(self._high)
@@ -322,6 +338,7 @@ class FeatureSpace(Space):
                     "values": feature.values,
                     "frozen": feature.frozen,
                 }
+                | ({"numbers": feature.numbers} if feature.numbers else {})
                 for feature in self.features
             ],
             "inferred": self._inferred,

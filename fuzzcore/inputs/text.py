@@ -3,7 +3,9 @@
 import codecs
 import re
 import unicodedata
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from fuzzcore.errors import InputError, existing_file, log
 
@@ -71,3 +73,18 @@ def plain(name: str) -> str:
     """
     name = unicodedata.normalize("NFKC", name).strip()
     return re.sub(r"(?<=\S)[\s_-]+(?=\S)", "", name).casefold()
+
+
+def positions_of(names: Iterable[str], titles: Sequence[str]) -> list[int | None]:
+    """Return the position of each name among `titles`, or None. The exact spelling wins."""
+    exact = {title: position for position, title in enumerate(titles)}
+    similar = {plain(title): position for title, position in exact.items()}
+    return [exact.get(name, similar.get(plain(name))) for name in names]
+
+
+def as_number(cell: Any) -> float | None:
+    """Return a number, or a text that Python reads as one, as a float. Otherwise return None."""
+    try:
+        return float(cell)
+    except (TypeError, ValueError):
+        return None

@@ -1,110 +1,122 @@
-"""Reading the state dict of `--weights` without running code, and loading it into a model."""
+"""Loading the weights of `--weights` into a model, and checking what a checkpoint has besides."""
 
-import zipfile
-from collections import OrderedDict
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
 
-import safetensors.torch
-import torch
-from torch import nn
+import numpy as np
+from torch import Tensor
 
-from fuzzcore.errors import InputError, describe, existing_file
+from fuzzcore.errors import InputError, describe, log
+from fuzzcore.inputs.features import join_first
+from fuzzcore.target.checkpoint import USUAL_KEYS, Checkpoint, Weights
+from fuzzcore.target.model import Loader, Model
+from fuzzcore.target.weights_file import SAVE_HINT, Placeholder
 
-#: The keys under which a training checkpoint may keep its state dict.
-_STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model")
-#: `torch.compile` puts this into the keys of whichever part of a model it wraps.
-_COMPILED = "_orig_mod."
-
-
-class _Placeholder:
-    """Stands in for any class or function that a checkpoint names beside its tensors."""
-
-    def __init__(self, *arguments: object, **keywords: object) -> None:
-        """Ignore the arguments that the checkpoint gives."""
-
-    def __setstate__(self, state: object) -> None:
-        """Ignore the state that the checkpoint gives."""
+#: The names under which a wrapper keeps a whole network, and not a part such as its backbone.
+_WHOLE_NETWORK = re.compile(r"model|net|student|teacher|ema", re.IGNORECASE)
+#: The endings of the keys of a normaliser's tensors, by the flag that takes their values.
+_NORMALISER_KEYS = {"mean": r"(\b|_)(means?|mu)$", "std": r"(\b|_)(stds?|stdd?ev|sigma)$"}
+#: A mean whose key has one of these words is not that of the inputs.
+_NOT_OF_INPUTS = re.compile(r"running|loss|metric|target|label|output|\b(y|out)_", re.IGNORECASE)
+_KEYS_SHOWN = 3
 
 
-class _DictPlaceholder:
-    """Stands in for a subclass of dict. torch's safe unpickler fills only plain dicts."""
+def load_sized(loader: Loader, source: str, checkpoint: Checkpoint) -> Model:
+    """Load a model whose sizes may depend on the weights that it is about to get."""
+    guess = checkpoint.likeliest()
+    model = loader.load_for(source, guess)
+    if type(loader).load_for is Loader.load_for:
+        return model
+    # Only a model's keys show which of the checkpoint's tensors are its weights.
+    state = checkpoint.weights_for(model.module, has_final_sizes=False).state
+    is_guessed = state.keys() == guess.keys() and all(state[key] is guess[key] for key in guess)
+    return model if is_guessed else loader.load_for(source, state)
 
-    def __new__(cls, *arguments: object) -> Any:
-        return OrderedDict()
 
+def load_weights(model: Model, checkpoint: Checkpoint, is_normalised: bool) -> None:
+    """Load the checkpoint's weights into the model. Raise `InputError` unless all keys fit.
 
-def load_weights(module: nn.Module, state: dict[str, Any], path: Path) -> None:
-    """Load `state` into the module. Raise `InputError`, which names `path`, unless all keys fit."""
-    module_keys = {key.replace(_COMPILED, ""): key for key in module.state_dict()}
-    state = _without_prefix(state, set(module_keys))
-    state = {module_keys.get(key, key): value for key, value in state.items()}
+    `is_normalised` says that the user has given the model a mean or a standard deviation.
+    """
+    path, weights = checkpoint.path, checkpoint.weights_for(model.module)
+    where = f"{path}, under '{weights.place}'," if weights.place else str(path)
+    if any(isinstance(value, Placeholder) for value in weights.state.values()):
+        raise InputError(f"{path} holds more than plain tensors among its weights.", SAVE_HINT)
     try:
         # Keys that do not fit are refused below, with a shorter message than torch's.
-        missing, unexpected = module.load_state_dict(state, strict=False)
+        missing, unexpected = model.module.load_state_dict(weights.state, strict=False)
     except RuntimeError as error:
         raise InputError(
-            f"the weights in {path} do not fit the model. {describe(error)}",
+            f"the weights in {where} do not fit the model. {describe(error)}",
             "Build the model with the sizes that it was trained with.",
         ) from error
     problems = [
-        f"{words} {', '.join(keys[:3])}" + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
+        f"{words} {join_first(keys, _KEYS_SHOWN)}"
         for words, keys in (("it lacks", missing), ("the model has no", unexpected))
         if keys
     ]
     if problems:
         raise InputError(
-            f"the weights file {path} does not fit the model: {'; '.join(problems)}.",
+            f"the weights file {where} does not fit the model: {'; '.join(problems)}.",
             "Name the model that these weights were saved from.",
         )
+    if weights.others:
+        log.info(
+            f"the weights in {where} are loaded. Other weights fit too, under "
+            f"{join_first(weights.others, _KEYS_SHOWN)}.\n"
+            f"To test those, pass --weights {path}:{weights.others[0]}"
+        )
+    elif (
+        weights.place.partition(".")[0] not in ("", "module", *USUAL_KEYS) and not weights.left_out
+    ):
+        log.info(f"the weights in {where} are loaded.")
+    if weights.left_out:
+        _check_left_out(model, checkpoint, weights, is_normalised)
 
 
-def read_weights(path: Path) -> dict[str, Any]:
-    """Return the state dict in a safetensors file, a torch file or a training checkpoint."""
-    existing_file(path, "weights file")
-    hint = "Save the weights alone: torch.save(model.state_dict(), FILE), or use safetensors."
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
-        state = _unpickle_safely(path)
-    except Exception as error:  # torch's message is left out: it advises unsafe loading.
+def _check_left_out(
+    model: Model, checkpoint: Checkpoint, weights: Weights, is_normalised: bool
+) -> None:
+    """Say which tensors of a wrapper around the model are left out. Refuse if they seem needed."""
+    path, place, left_out = checkpoint.path, weights.place, weights.left_out
+    found = f"the model's weights are under '{place}' in {path}"
+    keys = join_first(list(left_out), _KEYS_SHOWN)
+    has_layers = any(key.endswith("weight") and left_out[key].ndim > 1 for key in left_out)
+    is_whole = _WHOLE_NETWORK.search(place.removesuffix(".module").rpartition(".")[2])
+    if has_layers and not (is_whole or checkpoint.named_place):
         raise InputError(
-            f"{path} is damaged, or holds more than plain tensors ({type(error).__name__}).", hint
-        ) from error
-    if not isinstance(state, Mapping):
-        kind = "pickled object" if isinstance(state, _Placeholder) else type(state).__name__
-        raise InputError(f"{path} holds a {kind}, not a state dict of plain tensors.", hint)
-    inner = next(
-        (state[key] for key in _STATE_DICT_KEYS if isinstance(state.get(key), Mapping)), state
-    )
-    if any(isinstance(value, _Placeholder) for value in inner.values()):
-        raise InputError(f"{path} holds more than plain tensors among its weights.", hint)
-    return {str(key).replace(_COMPILED, ""): value for key, value in inner.items()}
+            f"{found}, but seem to be only a part of a network that also has {keys}.",
+            f"Name that whole network as the model. To test the part alone, pass --weights "
+            f"{path}:{place}",
+        )
+    note = f"{found}. The tensors beside them are left out: {keys}."
+    if normaliser := _normaliser(left_out):
+        flags = " ".join(f"--{flag} {_listed(values)}" for flag, values in normaliser.items())
+        own = {"mean": model.mean or [0], "std": model.std or [1]}
+        if not all(_are_close(values, own[flag]) for flag, values in normaliser.items()):
+            if not is_normalised:
+                raise InputError(
+                    f"{found}, beside a normaliser that the model lacks: {keys}.",
+                    f"Pass {flags}, or name the wrapper as the model. If the inputs need no "
+                    "normalising, pass --mean 0 --std 1. A second model takes mean= and std=.",
+                )
+            note += f"\nTheir normalisation is {flags}."
+    log.info(note)
 
 
-def _unpickle_safely(path: Path) -> object:
-    """Unpickle a torch file, with placeholders for everything but tensors and plain containers.
-
-    A checkpoint, such as Lightning's, also holds settings and callbacks, whose code must not run.
-    """
-    names = []
-    if zipfile.is_zipfile(path):
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    placeholders: Any = [
-        (_DictPlaceholder if name.lower().endswith("dict") else _Placeholder, name)
-        for name in names
-    ]
-    with torch.serialization.safe_globals(placeholders):
-        return torch.load(path, map_location="cpu", weights_only=True)
+def _normaliser(tensors: Mapping[str, Tensor]) -> dict[str, list[float]]:
+    """Return the mean and the standard deviation of the inputs, as far as keys show them."""
+    return {
+        flag: tensor.flatten().tolist()
+        for flag, pattern in _NORMALISER_KEYS.items()
+        for key, tensor in tensors.items()
+        if re.search(pattern, key, re.IGNORECASE) and not _NOT_OF_INPUTS.search(key)
+    }
 
 
-def _without_prefix(state: dict[str, Any], expected: set[str]) -> dict[str, Any]:
-    """Strip a prefix that all keys share, such as `module.`, if some keys then match `expected`."""
-    stripped = state
-    while not stripped.keys() <= expected:
-        prefixes = {key.partition(".")[0] for key in stripped}
-        if len(prefixes) != 1 or not all("." in key for key in stripped):
-            return stripped if stripped.keys() & expected else state
-        stripped = {key.partition(".")[2]: value for key, value in stripped.items()}
-    return stripped
+def _are_close(values: Sequence[float], others: Sequence[float]) -> bool:
+    return len(others) in (1, len(values)) and np.allclose(values, others)
+
+
+def _listed(values: Sequence[float]) -> str:
+    return ",".join(str(np.float32(value)) for value in values)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fuzzcore.errors import InputError, ModelError
 from fuzzcore.inputs.classes import as_name
 from fuzzcore.target.calls import WatchedCall, abort, aborts_as_errors
+from fuzzcore.target.estimator_columns import NamedInputs, column_names
 from fuzzcore.target.model import Model
 
 #: The Python modules of the tree models that convert their inputs to float32.
@@ -24,6 +25,10 @@ _FLOAT32_ESTIMATORS = (
 _FORMS_HINT = (
     "Name a torch.nn.Module, a function of no arguments that returns one, "
     "or a function from a NumPy batch to scores or labels."
+)
+ONE_INPUT_HINT = (
+    "A model gets one input, the batch of seeds. Wrap it in a module or a function that supplies "
+    "the other arguments."
 )
 #: The largest margin that `_move_to_top` gives a class. It is small, so that the search sees the
 #: margin go on falling beyond the point where `predict_proba` alone would change class.
@@ -59,13 +64,27 @@ def model_of(value: Any, name: str = "the model") -> Model:
     # In scikit-learn, `classes_` names the columns of `predict_proba` and the results of `predict`.
     classes = getattr(estimator, "classes_", None)
     names = list(map(as_name, classes.tolist())) if isinstance(classes, np.ndarray) else None
-    if names and getattr(function, "__name__", "") == "predict":
-        function = _returning_names(function)
-    elif not callable(value) and all(map(callable, methods)):
-        function = Estimator(value, names)
-    size = getattr(estimator, "n_features_in_", None)
-    module = BlackBox(function, type(estimator).__module__.startswith(_FLOAT32_ESTIMATORS))
-    return Model(module, (size,) if size else None, black_box=True, classes=names)
+    columns = column_names(estimator)
+    named_inputs = NamedInputs(estimator, columns) if columns else None
+    is_predict = getattr(function, "__name__", "") == "predict"
+    has_both = not callable(value) and all(map(callable, methods))
+    wrap = named_inputs.wrap if named_inputs else lambda method: method
+    if names and is_predict:
+        function = _returning_names(wrap(function))
+    elif has_both:
+        function = Estimator(wrap(value.predict_proba), wrap(value.predict), names)
+    else:
+        function = wrap(function)
+    size = len(columns) if columns else getattr(estimator, "n_features_in_", None)
+    rounds_inputs = type(estimator).__module__.startswith(_FLOAT32_ESTIMATORS)
+    return Model(
+        BlackBox(function, rounds_inputs, named_inputs),
+        (size,) if size else None,
+        black_box=True,
+        classes=names,
+        columns=columns,
+        features=named_inputs.features() if named_inputs else None,
+    )
 
 
 def _is_factory(function: Callable[..., Any], name: str) -> bool:
@@ -90,7 +109,7 @@ def _is_factory(function: Callable[..., Any], name: str) -> bool:
             return count == 0
         except TypeError as error:
             errors.append(error)
-    raise InputError(f"{name} needs arguments ({errors[0]}).", _FORMS_HINT)
+    raise InputError(f"{name} needs arguments ({errors[0]}).", f"{_FORMS_HINT} {ONE_INPUT_HINT}")
 
 
 def _unwrap(module: nn.Module) -> nn.Module:
@@ -113,11 +132,18 @@ class BlackBox(nn.Module):
     model's digest, so existing corpora would lose their proofs.
     """
 
-    def __init__(self, function: Callable[[Any], Any], rounds_inputs: bool = False) -> None:
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        rounds_inputs: bool = False,
+        named_inputs: NamedInputs | None = None,
+    ) -> None:
         super().__init__()
         self.function = function
         #: Whether the function is known to round its inputs to float32 itself.
         self.rounds_inputs = rounds_inputs
+        #: What `function` makes its data frames with, if it is an estimator with named columns.
+        self.named_inputs = named_inputs
 
     def forward(self, inputs: Tensor) -> Any:
         return self.function(inputs.detach().cpu().contiguous().numpy())
@@ -139,23 +165,32 @@ class Estimator:
     The two methods can disagree, because of a tuned threshold, a cost matrix or an SVM's boundary.
     """
 
-    def __init__(self, estimator: Any, classes: Sequence[str] | None) -> None:
-        self._estimator, self._has_class_names = estimator, bool(classes)
+    def __init__(
+        self,
+        predict_proba: Callable[[Any], Any],
+        predict: Callable[[Any], Any],
+        classes: Sequence[str] | None,
+    ) -> None:
+        self._predict_proba, self._predict = predict_proba, predict
+        self._has_class_names = bool(classes)
         #: The column of each class name. Without `classes`, it is learned from the predictions.
         self._columns = {name: column for column, name in enumerate(classes or ())}
         #: Whether some oracle judges the class, and whether some oracle judges the probabilities.
         self.class_is_judged, self.scores_are_judged = True, False
 
+    def judged_by(self, classes: bool, scores: bool) -> None:
+        self.class_is_judged, self.scores_are_judged = classes, scores
+
     def __call__(self, inputs: NDArray[np.float32]) -> Any:
         # Each method gets its own copy, since a pipeline may work in place.
-        output = self._estimator.predict_proba(inputs.copy())
+        output = self._predict_proba(inputs.copy())
         probabilities = _as_table(output, len(inputs)) if self.class_is_judged else None
         if probabilities is None:
             return output
         has_one_column = probabilities.shape[1] == 1
         if has_one_column:
             probabilities = np.c_[1 - probabilities, probabilities]
-        predictions, top = np.asarray(self._estimator.predict(inputs)), probabilities.argmax(1)
+        predictions, top = np.asarray(self._predict(inputs)), probabilities.argmax(1)
         columns = self._columns_of(predictions, top, probabilities.shape[1])
         if columns is None:
             return output

@@ -55,7 +55,8 @@ def verify_file(
     settings = Settings(**given)
     inputs, outputs, properties = VnnlibParser(path).parse()
     registry, device = Registry(settings.plugin), choose_device(settings.device)
-    model = load_model(registry, settings.model, settings.weights)
+    is_normalised = bool(settings.mean or settings.std)
+    model = load_model(registry, settings.model, settings.weights, (), is_normalised)
     shape = _input_shape(model, inputs, path)
     if not properties:
         raise InputError(

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import fuzzcore
-from fuzzcore.inputs.classes import read_classes
+from fuzzcore.inputs.class_lists import read_classes
 from fuzzcore.inputs.features import read_features
 from fuzzcore.settings.parsing import parse_for_run
 from fuzzcore_plugins.loaders.nnet import NNetFile

@@ -1,6 +1,7 @@
 """Running the seeds before a campaign begins, and refusing a model that does not fit them."""
 
 import math
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,11 +20,15 @@ from fuzzcore.engine.coverage import seed_batches
 from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.engine.guards import GuardedOracle
 from fuzzcore.errors import InputError, RunError, log
+from fuzzcore.inputs.features import join_first
+from fuzzcore.inputs.limits import check_one_hot
 from fuzzcore.inputs.seeds import Seeds, expand
 from fuzzcore.inputs.space import Space
 from fuzzcore.settings.declarations import Settings
-from fuzzcore.target.executor import Executor, OutOfQueries
+from fuzzcore.target.executor import Executor
 from fuzzcore.target.outputs import Answer
+from fuzzcore.target.queries import OutOfQueries
+from fuzzcore.target.wrapping import ONE_INPUT_HINT
 from fuzzcore.util.result import Progress, no_progress
 
 _PROBE_ROWS = 2
@@ -39,6 +44,12 @@ _WARM_UP_ROWS = 8
 #: choice, and with it the findings.
 _STEP_ROWS = (2048, 128, 8, 1)
 _LONGEST_STEP_SECONDS = 2
+#: How Python and TorchScript report a missing argument, and torch and NumPy an index of floats.
+_NEEDS_ARGUMENT = re.compile(r"missing (\d+ required [\w-]+|a required|value for) argument")
+_NEEDS_INTEGERS = re.compile(
+    r"scalar types?:? Long|index tensor|used as indices|dtype int32/int64|Index is supposed to be"
+)
+_NAMES_SHOWN = 30
 
 
 def reserve_queries(target: Executor, queries: float | None, seeds: int) -> None:
@@ -77,13 +88,30 @@ def failing_as_bad_input(space: Space | None = None) -> Iterator[None]:
     try:
         yield
     except RunError as error:
-        hint = "It took the seeds in a batch of another size. Make it take any."
-        if space:
-            hint = (
-                f"Each seed reaches it as {space}. Pass seeds of the shape that it takes: "
-                "see --size for images, and --label for a table."
-            )
-        raise InputError(error.cause, error.hint or hint) from error
+        raise InputError(error.cause, error.hint or _hint_for(error.cause, space)) from error
+
+
+def _hint_for(cause: str, space: Space | None) -> str:
+    """Return what to do about a model that raised on seeds from `space`, going by the `cause`."""
+    if space is None:
+        return "It took the seeds in a batch of another size. Make it take any."
+    if _NEEDS_ARGUMENT.search(cause):
+        return ONE_INPUT_HINT
+    if _NEEDS_INTEGERS.search(cause):
+        return (
+            f"Each seed reaches it as float32: {space}. Where it needs integers, make it call "
+            ".long() on them, or .astype(int) in NumPy."
+        )
+    if space.features:
+        names = join_first([feature.name for feature in space.features], _NAMES_SHOWN)
+        return (
+            f"Each seed reaches it as {space}, from the columns {names}. List the model's columns "
+            "with --features, or name the labels' with --label."
+        )
+    return (
+        f"Each seed reaches it as {space}. Pass seeds of the shape that it takes: "
+        "see --size for images, and --label for a table."
+    )
 
 
 def choose_layout(target: Executor, compact: Tensor) -> None:
@@ -104,6 +132,8 @@ def run_seeds(
         progress("Running the seeds", start, len(compact))
         with failing_as_bad_input(space):
             answer = target.run(expand(compact[start : start + target.batch_size]))
+        if answer.labels is not None:
+            check_one_hot(len(compact), answer.scores.shape[1])
         for name in ("scores", "predicted", "labels"):
             part = getattr(answer, name)
             # One tensor holds all rows: many small ones would pin the heap between large batches.

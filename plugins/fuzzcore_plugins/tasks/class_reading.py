@@ -11,21 +11,22 @@ import fuzzcore
 
 _IF_VALUES = "If they are values that the model predicts, pass --task regression."
 _MOST_PROBES = 64
+#: Soft labels are taken for classes unasked if each row's highest value is at least this.
+_CLEAR_SHARE = 0.6
 #: An output that stays between 0 and this could be a probability, or a logit on a small scale.
 _TINY = 1e-3
 
 
-def class_numbers(labels: NDArray[Any]) -> NDArray[np.int64]:
-    """Return `[seeds]` classes for `[seeds, 1]` whole numbers, or for one-hot rows."""
-    values = labels.astype(np.float64)
-    if values.shape[1] > 1:
-        if not (np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all()):
-            raise fuzzcore.InputError(
-                f"the labels have {values.shape[1]} columns, and are not one-hot.",
-                f"Save y as one class number per seed. {_IF_VALUES}",
-            )
-        return np.asarray(values.argmax(1), np.int64)
-    column = values[:, 0]
+def class_numbers(labels: NDArray[Any], is_named: bool) -> NDArray[np.int64]:
+    """Return `[seeds]` classes for `[seeds, 1]` whole numbers, or for one-hot or soft rows.
+
+    `is_named` says that the user named the task, so that soft labels are known to be of classes.
+    """
+    if labels.shape[1] > 1:
+        return _highest_classes(labels, is_named)
+    column = labels[:, 0].astype(np.float64)
+    if is_named and is_smoothed(np.c_[1 - column, column].round(6)):
+        column = column.round()
     is_class = (column >= 0) & (column < 2**31) & (column == column.round())
     if not is_class.all():
         raise fuzzcore.InputError(
@@ -35,6 +36,53 @@ def class_numbers(labels: NDArray[Any]) -> NDArray[np.int64]:
             + _IF_VALUES,
         )
     return column.astype(np.int64)
+
+
+def are_shares(labels: NDArray[Any]) -> bool:
+    """Return whether each of the `[seeds, columns]` rows could be the probabilities of classes."""
+    return bool(labels.min() >= 0 and np.allclose(labels.sum(1, np.float64), 1, atol=1e-2))
+
+
+def is_smoothed(labels: NDArray[Any]) -> bool:
+    """Return whether `[seeds, columns]` rows in 0..1 each have one high value among low ones."""
+    low, high = float(labels.min()), float(labels.max())
+    if not (0 <= low < high <= 1 and (high > 0.5 or are_shares(labels))):
+        return False
+    noise = 1e-3 * (high - low)
+    has_one_high = (labels > low + noise).sum(1) == 1
+    return bool(has_one_high.all() and (labels.max(1) >= high - noise).all())
+
+
+def _highest_classes(labels: NDArray[Any], is_named: bool) -> NDArray[np.int64]:
+    """Return the class of each one-hot, smoothed or soft row. Raise unless each has a clear one."""
+    classes, top = np.asarray(labels.argmax(1), np.int64), labels.max(1)
+    if is_smoothed(labels):
+        return classes
+    problem = "are not one-hot"
+    hint = f"Save y as one class number per seed. {_IF_VALUES}"
+    if labels.dtype.kind == "f" and are_shares(labels):
+        is_clear = (labels >= top[:, None]).sum(1) == 1
+        if not is_named:
+            is_clear &= top >= _CLEAR_SHARE
+        # If one column is always the highest, the rows tell no classes apart.
+        if is_clear.all() and (is_named or classes.min() < classes.max()):
+            fuzzcore.log.info(f"each label is the class with its row's highest value. {_IF_VALUES}")
+            return classes
+        if not is_clear.all():
+            problem += f": row {is_clear.argmin()} has no clear class"
+        if not is_named:
+            hint = f"To take each row's highest class, pass --task classification. {_IF_VALUES}"
+    raise fuzzcore.InputError(f"the labels have {labels.shape[1]} columns, and {problem}.", hint)
+
+
+def check_class_count(classes: int) -> None:
+    """Raise if the labels have too many classes for bare labels to become one-hot scores."""
+    if classes > fuzzcore.ClassNames.MOST:
+        raise fuzzcore.InputError(
+            f"the labels go up to class {classes - 1:,}, and the limit is "
+            f"{fuzzcore.ClassNames.MOST:,} classes.",
+            "Number the classes from 0 without gaps.",
+        )
 
 
 def names_in(output: object) -> list[str] | None:

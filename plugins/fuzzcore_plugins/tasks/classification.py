@@ -42,7 +42,9 @@ class Classification(fuzzcore.Task):
 
     def read_labels(self, labels: NDArray[Any]) -> NDArray[np.int64]:
         numbers = super().read_labels(self.options.classes.numbers(labels))
-        classes = class_reading.class_numbers(numbers.reshape(len(labels), -1))
+        classes = class_reading.class_numbers(
+            numbers.reshape(len(labels), -1), self.options.is_named
+        )
         self._classes = max(self._classes, int(classes.max()) + 1)
         return classes
 
@@ -225,6 +227,7 @@ class Classification(fuzzcore.Task):
 
     def _one_hot(self, labels: Tensor) -> fuzzcore.Decoded:
         """Give bare labels one-hot scores. A label beyond the known classes has only zeros."""
+        class_reading.check_class_count(self._classes)
         scores = labels[:, None] == torch.arange(self._classes, device=labels.device)
         return fuzzcore.Decoded(scores.float(), labels=labels)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import fuzzcore
 from fuzzcore_plugins.oracles.metamorphic import Metamorphic
+from fuzzcore_plugins.tasks.class_reading import are_shares, is_smoothed
 from fuzzcore_plugins.tasks.margins import FAR, direction_margin, signed
 
 
@@ -27,13 +28,16 @@ class Regression(fuzzcore.Task):
     def recognises(cls, labels: NDArray[Any] | None, options: fuzzcore.TaskOptions) -> bool:
         """Return whether the labels are plainly values, as fractions are.
 
-        Whole numbers may be classes, and rows that add up to 1 may be soft labels.
+        Whole numbers may be classes, and so may smoothed rows and rows that add up to 1.
         """
         if labels is None or labels.dtype.kind != "f" or options.threshold is not None:
             return False
-        values = options.classes.numbers(labels).reshape(len(labels), -1).astype(np.float64)
-        are_shares = (values >= 0).all() and np.allclose(values.sum(1), 1, atol=1e-2)
-        return bool((values != values.round()).any() and not (values.shape[1] > 1 and are_shares))
+        values = labels.reshape(len(labels), -1)
+        if values.shape[1] > 1 and (are_shares(values) or is_smoothed(values)):
+            return False
+        if (values == values.round()).all():
+            return False
+        return options.classes.numbers(labels).dtype.kind == "f"  # Fractions may be class names.
 
     def read_labels(self, labels: NDArray[Any]) -> NDArray[Any]:
         return super().read_labels(labels).reshape(len(labels), -1).astype(np.float32)

@@ -28,6 +28,8 @@ _TOP_ROWS = 40
 #: A table of plain numbers with at least this many columns is parsed by NumPy, for speed. Narrower
 #: tables are quick enough cell by cell.
 _WIDE = 64
+#: A cell is referred to by its row and by its column, and is then a number.
+_BYTES_PER_CELL = 24
 
 
 class _Row(NamedTuple):
@@ -57,7 +59,10 @@ def read_table(path: Path, options: fuzzcore.SeedOptions, names: Collection[str]
         width = len(header) if header else _usual_width(top)
         first_line = top[start].line
         body = lines[first_line - 1 :]
-        options.check_size((len(body) - body.count(""), width), 8, path)
+        count = len(body) - body.count("")
+        options.check_size((count, width), 8, path)
+        # Short rows are filled up to the width of the header.
+        options.check_expansion(_BYTES_PER_CELL * count * width, path, "Fill in all its rows.")
         values = _plain_numbers(body, separator) if width >= _WIDE and separator in ", " else None
         if values is not None and len(values) == width:
             return Table(path, separator, header, values, range(first_line, len(lines) + 1))

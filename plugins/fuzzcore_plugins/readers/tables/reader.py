@@ -21,10 +21,9 @@ from fuzzcore_plugins.readers.folder import files_in, is_image
 from fuzzcore_plugins.readers.tables.layout import read_table
 from fuzzcore_plugins.readers.tables.table import DecimalMark, Table, is_number, parse_number
 
-#: The usual titles of the columns of files, labels and targets, each in order of preference.
+#: The usual titles of the column of files, in order of preference.
 _FILE_NAMES = ("file", "file name", "path", "file path", "image", "image path", "image id", "img")
-_LABEL_NAMES = ("label", "labels", "class", "true label", "class name", "class id", "y", "target")
-_TARGET_NAMES = ("target", "target class", "target label")
+_LABEL_NAMES, _TARGET_NAMES = fuzzcore.Columns.LABELS, fuzzcore.Columns.TARGETS
 
 #: A column without a usual title lists files if one of this many rows at the top names an image.
 _ROWS_CHECKED_FOR_FILES = 5
@@ -32,6 +31,8 @@ _ROWS_CHECKED_FOR_FILES = 5
 _SEARCH_DEPTH = 2
 #: A row with fewer values than this is never read as an image's pixels.
 _MIN_PIXELS = 100
+#: A column without a title that counts up over this many rows is taken to number them.
+_ROWS_NUMBERED = 20
 _TEXT_HINT = (
     "Fix it. Text needs its feature's `values` in --features, which also picks the columns."
 )
@@ -52,7 +53,8 @@ class CsvFile(fuzzcore.Reader):
         if options.label and options.wants_labels:
             names += options.label.split(",")
         table = read_table(Path(source), options, names)
-        files = None if options.features else _file_column(table)
+        has_features = options.features and len(options.features) <= table.width
+        files = None if has_features else _file_column(table)
         return _read_rows(table, options) if files is None else _read_listing(table, files, options)
 
 
@@ -86,7 +88,7 @@ def _looks_numeric(cell: str) -> bool:
 
 def _file_column(table: Table) -> int | None:
     """Return the column that lists image files, or None if the table has none."""
-    column = table.find(*_FILE_NAMES)
+    column = table.columns.find(*_FILE_NAMES)
     if column is not None and not all(map(is_number, table.texts(column))):
         return column
     if isinstance(table.cells, np.ndarray):
@@ -99,7 +101,7 @@ def _read_listing(table: Table, files: int, options: fuzzcore.SeedOptions) -> fu
     """Return the images in the column `files`, with their labels and targets."""
     names = [cell.replace("\\", "/") for cell in table.texts(files)]
     labels = _listing_label_columns(table, files, options)
-    target = table.find(*_TARGET_NAMES)
+    target = table.columns.find(*_TARGET_NAMES)
     has_targets = target is not None and target not in labels and any(table.texts(target))
     return fuzzcore.SeedData(
         _find_images(table, files, names),
@@ -116,14 +118,14 @@ def _listing_label_columns(table: Table, files: int, options: fuzzcore.SeedOptio
     besides `files`. Raise if several columns could be meant.
     """
     if options.label:
-        return table.select(options.label) if options.wants_labels else []
-    if (named := table.find(*_LABEL_NAMES)) is not None:
+        return table.columns.select(options.label) if options.wants_labels else []
+    if (named := table.columns.find(*_LABEL_NAMES)) is not None:
         return [named]
     others = [column for column in _data_columns(table) if column != files]
     if len(others) > 1:
         raise fuzzcore.InputError(
             f"it is not plain which column of {table.path} has the labels.",
-            f"Name it with --label, or pass --label none. {table.overview()}",
+            f"Name it with --label, or pass --label none. {table.columns.overview()}",
         )
     return others
 
@@ -182,37 +184,40 @@ def _fold(name: str) -> str:
 
 def _read_rows(table: Table, options: fuzzcore.SeedOptions) -> fuzzcore.SeedData:
     """Return the rows as features or as pixels, with their labels and targets."""
-    features = options.features
-    inputs = []
-    if features and _has_titles(table):
-        inputs = [_feature_column(table, feature.name) for feature in features]
+    features, has_titles = options.features, _has_titles(table)
     # Look for the labels even with `--label none`, so that their column does not become an input.
-    labels = _row_label_columns(table, inputs, options)
-    target = table.find(*_TARGET_NAMES) if labels and options.wants_labels else None
-    targets = [] if target is None or target in (*labels, *inputs) else [target]
-    if inputs != sorted(inputs):
-        log.info(f"the model gets the features in the order of --features, not of {table.path}.")
-    if not inputs:
-        inputs = [column for column in _data_columns(table) if column not in (*labels, *targets)]
-        inputs = _without_text_columns(table, inputs, options)
-    if not inputs or (features and len(features) != len(inputs)):
-        described = f", and --features describes {len(features)}" if features else ""
+    labels = _row_label_columns(table, options)
+    described = table.columns.described(options) if has_titles else []
+    target = table.columns.find(*_TARGET_NAMES) if labels else None
+    targets = [] if target is None or target in (*labels, *described) else [target]
+    if has_titles:
+        inputs = table.columns.inputs(options, [*labels, *targets])
+    else:
+        inputs = [column for column in _data_columns(table) if column not in labels]
+        inputs = _without_row_numbers(table, _without_text_columns(table, inputs, options), options)
+    size = options.input_size if options.is_size_declared else None
+    size = len(features) if features else size
+    if not inputs or size not in (None, len(inputs)):
+        takes = f", and the model takes {size:,}" if size else ""
         raise fuzzcore.InputError(
-            f"{table.path} has {len(inputs)} columns besides its labels{described}.",
-            table.overview(),
+            f"{table.path} has {len(inputs)} columns besides its labels{takes}.",
+            "Name the labels' column with --label. To leave others out, give the table a header, "
+            f"and list the model's columns with --features. {table.columns.overview()}",
         )
     x = _values(table, inputs, features)
     names = [table.name(column) for column in inputs] if table.header else None
-    if not features and _are_pixels(x, names):
+    if features:
+        names = [feature.name for feature in features]
+    elif _are_pixels(x, names):
         names = None
         x = x.astype(np.uint8) if x.max() > 1 else x
         log.info(f"each row of {table.path} is read as {x.shape[1]:,} values of an image.")
-    elif not features and names and all(map(is_number, names)):
+    elif names and all(map(is_number, names)):
         names = None
     return fuzzcore.SeedData(
         x,
         _labels(table, labels, inputs) if labels and options.wants_labels else None,
-        targets=_labels(table, targets, inputs) if targets else None,
+        targets=_labels(table, targets, inputs) if targets and options.wants_labels else None,
         columns=names,
     )
 
@@ -228,14 +233,6 @@ def _data_columns(table: Table) -> list[int]:
 def _has_titles(table: Table) -> bool:
     """Return whether the table has a header with more in it than the columns' numbers."""
     return any(title and not is_number(title) for title in table.header or ())
-
-
-def _feature_column(table: Table, feature: str) -> int:
-    if (column := table.find(feature)) is None:
-        raise fuzzcore.InputError(
-            f"{table.path} has no column '{feature}', which --features names.", table.overview()
-        )
-    return column
 
 
 def _without_text_columns(
@@ -254,28 +251,44 @@ def _without_text_columns(
     return [column for column in columns if column not in text]
 
 
-def _row_label_columns(
-    table: Table, inputs: Sequence[int], options: fuzzcore.SeedOptions
+def _without_row_numbers(
+    table: Table, columns: list[int], options: fuzzcore.SeedOptions
 ) -> list[int]:
-    """Return the columns that hold labels. Raise if that is ambiguous and labels are wanted.
+    """Return untitled `columns` without a first one that numbers the rows, if the rest then fit.
 
-    `inputs` are the columns that `--features` names, if the table has titles.
+    Raise if they do not, since that column may be an ID or a feature.
     """
+    if options.features or columns[:1] != [0] or len(cells := table.texts(0)) < _ROWS_NUMBERED:
+        return columns
+    if not any(all(cell == str(n) for n, cell in enumerate(cells, first)) for first in (0, 1)):
+        return columns
+    if len(columns) - 1 != options.input_size:
+        raise fuzzcore.InputError(
+            f"column 1 of {table.path} numbers the rows, so it may be an ID and not a feature.",
+            "Remove it, or give the table a header. If it is a feature, list it with --features.",
+        )
+    log.info(f"left out as an ID: column 1 of {table.path}, which numbers the rows.")
+    return columns[1:]
+
+
+def _row_label_columns(table: Table, options: fuzzcore.SeedOptions) -> list[int]:
+    """Return the columns that hold labels. Raise if that is ambiguous and labels are wanted."""
     if options.label and options.wants_labels:
-        return table.select(options.label)
-    columns = _data_columns(table)
+        return table.columns.select(options.label)
+    columns, has_titles = _data_columns(table), _has_titles(table)
     size = len(options.features) if options.features else options.input_size
+    if has_titles and (named := table.columns.label(options)) is not None:
+        return [named]
     if len(columns) == size:
         return []
-    for name in _LABEL_NAMES:
-        named = table.find(name)
-        if named is not None and named not in inputs:
-            return [named]
-    spare = [column for column in columns if column not in inputs]
-    if inputs and len(spare) == 1:
-        return spare
+    if has_titles:
+        columns = table.columns.spare(options)
+        if options.features and len(columns) <= 1:
+            return columns
+        if not options.features and len(columns) == size:
+            return []
     has_one_more = len(columns) - 1 == size if size else _fits_square_image(len(columns) - 1)
-    if has_one_more and not _has_titles(table) and not _labels_seem_first(table, columns):
+    if has_one_more and not has_titles and not _labels_seem_first(table, columns):
         return [columns[-1]]
     are_all_pixels = not size and not has_one_more and _fits_square_image(len(columns))
     if are_all_pixels or not options.wants_labels:
@@ -284,7 +297,7 @@ def _row_label_columns(
     raise fuzzcore.InputError(
         f"it is not plain which column of {table.path} has the labels.",
         f"Name it with --label (a name, a number, first or last), or pass --label none. "
-        f"{takes}{table.overview()}",
+        f"{takes}{table.columns.overview()}",
     )
 
 
@@ -310,7 +323,9 @@ def _are_pixels(x: NDArray[np.float64], names: Sequence[str] | None) -> bool:
     patterns = {re.sub(r"\d+", "", name) for name in names or ()}
     if not _fits_square_image(x.shape[1]) or len(patterns) > 1 or x.min() < 0:
         return False
-    return bool(x.max() <= 1 or (127 < x.max() <= 255 and (x == x.round()).all()))
+    # Dark images look like counts, unless their titles say what they are.
+    least_top = 0 if any("pix" in pattern.lower() for pattern in patterns) else 127
+    return bool(x.max() <= 1 or (least_top < x.max() <= 255 and (x == x.round()).all()))
 
 
 def _values(

@@ -7,6 +7,7 @@ cannot parse these: it needs the locale installed, and changes it for the whole 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -28,7 +29,6 @@ _NUMBER = {
 #: A space or an apostrophe between thousands, as in 1 234 or 1'234.
 _THOUSANDS_GAP = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 _BOOLEANS = {"true": 1.0, "false": 0.0}
-_NAMES_SHOWN = 30
 
 
 def parse_number(cell: str, mark: DecimalMark) -> float | None:
@@ -73,54 +73,10 @@ class Table:
         """Return what messages call a column: its title, or else its number from 1."""
         return self.header[column] if self.header and self.header[column] else str(column + 1)
 
-    def find(self, *names: str) -> int | None:
-        """Return the column that has the first of `names` to occur in the header, or None.
-
-        Titles are compared as by `SeedOptions.plain`. If several match, the one that is spelt
-        exactly like the name wins. Without a single winner, raise `InputError`.
-        """
-        plain = fuzzcore.SeedOptions.plain
-        for name in names:
-            titles = enumerate(self.header or ())
-            matches = [column for column, title in titles if plain(title) == plain(name)]
-            matches = [column for column in matches if self.name(column) == name] or matches
-            if len(matches) > 1:
-                raise fuzzcore.InputError(
-                    f"{self.path} has {len(matches)} columns called '{name}'.",
-                    "Rename all but one.",
-                )
-            if matches:
-                return matches[0]
-        return None
-
-    def select(self, label: str) -> list[int]:
-        """Return the columns that `label`, the value of `--label`, lists with commas between them.
-
-        Each is a title, a number from 1, `first` or `last`.
-        """
-        if (column := self.find(label)) is not None:  # A single name may hold a comma.
-            return [column]
-        positions = {str(number + 1): number for number in range(self.width)}
-        positions |= {"first": 0, "last": self.width - 1}
-        columns = []
-        for part in map(str.strip, label.split(",")):
-            column = self.find(part)
-            if column is None:
-                column = positions.get(part.lower())
-            if column is None:
-                raise fuzzcore.InputError(
-                    f"{self.path} has no column '{part}'.",
-                    f"Give --label a column's name, its number from 1, or none. {self.overview()}",
-                )
-            columns.append(column)
-        return columns
-
-    def overview(self) -> str:
-        """Return a sentence that lists the columns, for a hint."""
-        if not self.header:
-            return f"It has {self.width:,} columns, and no header."
-        more = ", ..." if self.width > _NAMES_SHOWN else ""
-        return f"It has: {', '.join(map(self.name, range(self.width)[:_NAMES_SHOWN]))}{more}."
+    @cached_property
+    def columns(self) -> fuzzcore.Columns:
+        """The columns by their titles. Without a header, all titles are empty."""
+        return fuzzcore.Columns(self.header or [""] * self.width, self.texts, self.path)
 
     def texts(self, column: int) -> Sequence[str]:
         """Return the cells of a column as text."""
