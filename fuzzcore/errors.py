@@ -3,7 +3,9 @@
 import difflib
 import logging
 import re
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +109,21 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int, summary: Any) -> None:
         super().__init__("the campaign was saved, and can be resumed")
         self.signal, self.summary = signal, summary
+
+
+@contextmanager
+def only_errors_logged() -> Iterator[None]:
+    """Hide this thread's notes and warnings within the block."""
+    thread = threading.get_ident()
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR or threading.get_ident() != thread
+
+    log.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_shown)
 
 
 def describe(error: BaseException, edit: Callable[[str], str] = str) -> str:

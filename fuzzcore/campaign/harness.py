@@ -40,13 +40,13 @@ from fuzzcore.inputs.space import Space, space_from_json
 from fuzzcore.registry.options import parse_spec
 from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.calls import aborts_as_errors
-from fuzzcore.target.executor import Executor
+from fuzzcore.target.executor import TARGET, Executor
 from fuzzcore.target.layer_discovery import ModelInfo, discover_layers
 from fuzzcore.target.layers import LayerMap
 from fuzzcore.target.model import Model
 from fuzzcore.target.outputs import Decoder
+from fuzzcore.target.table_inputs import taking_rows
 from fuzzcore.target.torch_state import choose_device, eval_mode, exact_arithmetic, using_threads
-from fuzzcore.target.wrapping import Estimator
 
 
 @dataclass(frozen=True)
@@ -149,11 +149,10 @@ def open_executor(
 
         def start(model: Model, task: Decoder, **options: Any) -> Executor:
             stack.enter_context(eval_mode(model.module, device))
-            estimator = getattr(model.module, "function", None)
-            if isinstance(estimator, Estimator):
-                estimator.class_is_judged, estimator.scores_are_judged = _what_oracles_judge(
-                    settings.oracle
-                )
+            stack.enter_context(taking_rows(model.module, space, options.get("role", TARGET)))
+            for part in (model.module, model.reference, getattr(model.module, "function", None)):
+                if judged_by := getattr(part, "judged_by", None):
+                    judged_by(*_what_oracles_judge(settings.oracle))
             return Executor(model, task, space, device, batch_size=settings.batch_size, **options)
 
         def start_extra(flag: str, **shared: Any) -> Iterator[Executor]:

@@ -53,19 +53,22 @@ def load_models(
     settings: Settings,
     specs: ComponentSpecs | None = None,
     target: Model | None = None,
+    header: Header | None = None,
 ) -> LoadedModels:
     """Load the target and the extra models. Pass `target` if the target is loaded already.
 
-    A command that makes no components needs no `specs`.
+    A command that makes no components needs no `specs`. `header` is that of a stored campaign.
     """
     specs = specs or ComponentSpecs.of(registry, settings, dict.fromkeys(KINDS, PROJECT))
     is_normalised = bool(settings.mean or settings.std)
     target = target or load_model(registry, settings.model, settings.weights, (), is_normalised)
+    others = [other.digest for other in header.extra_models["against"]] if header else []
+    target = _as_stored(target, [header.weights_digest] if header else [])
     extra: dict[str, list[ExtraModel]] = {flag: [] for flag in EXTRA_MODELS}
     in_use = [target.module]
     for flag, loaded in extra.items():
         for spec in getattr(settings, flag):
-            loaded.append(_load_extra(registry, flag, spec, in_use))
+            loaded.append(_load_extra(registry, flag, spec, in_use, others))
             in_use.append(loaded[-1].model.module)
     fingerprint = _fingerprint(target, settings.weights)
     digests = ModelDigests(
@@ -218,7 +221,11 @@ def with_stored_options(
 
 
 def _load_extra(
-    registry: Registry, flag: str, spec: Mapping[str, Any], in_use: Sequence[nn.Module]
+    registry: Registry,
+    flag: str,
+    spec: Mapping[str, Any],
+    in_use: Sequence[nn.Module],
+    stored_digests: Sequence[str],
 ) -> ExtraModel:
     """Load one model of --against or --surrogate, from its parsed spec."""
     options = dict(spec)
@@ -229,6 +236,7 @@ def _load_extra(
             f"Write --{flag} FILE.py:NAME,weights={source}",
         )
     model = load_model(registry, source, weights, in_use, "mean" in options or "std" in options)
+    model = _as_stored(model, stored_digests)
     facts = OtherModel(
         name=model_name(source),
         weights=weights.name if weights else None,
@@ -237,6 +245,19 @@ def _load_extra(
         options=options,
     )
     return ExtraModel(model, facts)
+
+
+def _as_stored(model: Model, digests: Sequence[str]) -> Model:
+    """Return the model's reference as a black box, if a corpus knows that by one of these digests.
+
+    A release may convert a file that an earlier one could not. The campaign goes on as it began.
+    """
+    if model.reference is None or not digests:
+        return model
+    black_box = replace(
+        model, module=model.reference, reference=None, black_box=True, repeatable=False
+    )
+    return black_box if weights_digest(black_box) in digests else model
 
 
 def _fingerprint(model: Model, weights: Path | None) -> Fingerprint | None:

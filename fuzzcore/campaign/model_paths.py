@@ -117,7 +117,8 @@ def load_stored_models(
                 )
         registry = Registry([*settings.plugin, *listeners])
         registry.find("task", header.task.spec.partition(":")[0])  # This raises if it is missing.
-        models = load_models(registry, settings, ComponentSpecs.of(registry, settings, {}), target)
+        components = ComponentSpecs.of(registry, settings, {})
+        models = load_models(registry, settings, components, target, header)
         return with_stored_options(models, header.extra_models)
     except InputError as error:
         if not command:

@@ -6,8 +6,6 @@ That overrates any defence, since the findings were made against the original mo
 """
 
 import io
-import logging
-import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,7 +24,7 @@ from fuzzcore.campaign.run import new_session, with_preset
 from fuzzcore.campaign.seeds import stored_task, unscored
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.summary import Summary
-from fuzzcore.errors import log
+from fuzzcore.errors import only_errors_logged
 from fuzzcore.hardening.dataset import Examples
 from fuzzcore.hardening.export import Deployed
 from fuzzcore.registry.hooks import PROJECT
@@ -100,7 +98,7 @@ def fresh_campaigns(
     """
     ids = np.sort(np.random.default_rng(0).permutation(seed_ids)[:_MAX_SEEDS])
     overrides = _campaign_overrides(harness, contents, corpus)
-    registry, thread = harness.models.registry, threading.get_ident()
+    registry = harness.models.registry
 
     def fuzz(module: nn.Module, limits: Mapping[str, float]) -> Summary:
         settings, _ = with_preset(registry, {**overrides, **limits, "model": module})
@@ -113,19 +111,13 @@ def fresh_campaigns(
             session = new_session(fresh, Path())
             return session.run(None, session.engine.fuzz)
 
-    def is_shown(record: logging.LogRecord) -> bool:
-        """Hide these campaigns' advice, which is about settings that the user has not chosen."""
-        return record.levelno >= logging.ERROR or threading.get_ident() != thread
-
-    log.addFilter(is_shown)
-    try:
+    # These campaigns' advice would be about settings that the user has not chosen.
+    with only_errors_logged():
         after = fuzz(hardened, {"queries": _QUERIES_PER_SEED * len(ids), "time": _MAX_SECONDS})
         # The hardened model may reach the time limit first. To be fair, the original model gets
         # only as many queries as the hardened one has used.
         queries = max(after.queries, _MIN_QUERIES_PER_SEED * len(ids))
         before = fuzz(Deployed(harness.target), {"queries": queries})
-    finally:
-        log.removeFilter(is_shown)
     return {
         "seeds": len(ids),
         "queries": after.queries,

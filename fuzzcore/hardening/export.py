@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from fuzzcore.campaign.loading import load_model
-from fuzzcore.errors import PLUGIN_ERRORS, InputError, RunError, describe
+from fuzzcore.errors import PLUGIN_ERRORS, InputError, RunError, describe, only_errors_logged
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.target.calls import WatchedCall
 from fuzzcore.target.executor import Executor
@@ -110,22 +110,27 @@ class Deployed(nn.Module):
         return scores.float() if scores.is_floating_point() else scores
 
 
-def to_onnx(module: nn.Module, inputs: Tensor, notes: str, registry: Registry) -> bytes:
-    """Return the bytes of an ONNX file for `module`, for any batch size, with `notes` inside.
+def to_onnx(
+    module: nn.Module, inputs: Tensor, notes: str, registry: Registry, takes_one_row: bool = False
+) -> bytes:
+    """Return the bytes of an ONNX file for `module`, with `notes` inside.
+
+    The file takes any batch size, unless `takes_one_row`.
 
     Raise if the export fails, or if the file and the module answer differently on some of `inputs`.
     """
-    stream = io.BytesIO()
+    stream, rows = io.BytesIO(), [0] if takes_one_row else [0, -1, 0]
+    axes = None if takes_one_row else {"input": {0: "rows"}, "output": {0: "rows"}}
     try:
         # With gradients on, layers that were converted from ONNX use only plain operations.
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():
             torch.onnx.export(
                 module.eval(),
-                (inputs[[0, -1, 0]].requires_grad_(),),
+                (inputs[rows].requires_grad_(),),
                 stream,  # type: ignore[arg-type]
                 input_names=["input"],
                 output_names=["output"],
-                dynamic_axes={"input": {0: "rows"}, "output": {0: "rows"}},
+                dynamic_axes=axes,
                 opset_version=17,
                 dynamo=False,  # The newer exporter is far slower.
             )
@@ -151,7 +156,8 @@ def _require_same_answers(
         path = Path(folder, "hardened.onnx")
         path.write_bytes(data)
         try:
-            model = load_model(registry, path, None)
+            with only_errors_logged():  # Whether this file converts is of no interest here.
+                model = load_model(registry, path, None)
             loaded = model.module if model.reference is None else model.reference
             with eval_mode(loaded, batch.device), WatchedCall("the model", is_loading=True):
                 expected, actual = (

@@ -13,6 +13,7 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,14 @@ from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Header, digest
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot
-from fuzzcore.errors import InputError, suggest
+from fuzzcore.errors import FuzzcoreError, InputError, suggest
 from fuzzcore.hardening.dataset import Examples, make_splits, trainable_findings
 from fuzzcore.hardening.evaluate import fresh_campaigns, held_out_scores
 from fuzzcore.hardening.export import OutputFiles, save_tensors, to_onnx
 from fuzzcore.hardening.swin import SIZES
 from fuzzcore.hardening.training import Denoising, Finetuning, Training
 from fuzzcore.settings.parsing import parse_for_command
+from fuzzcore.target.checkpoint import split_place
 from fuzzcore.triage.stored_findings import open_replayer
 from fuzzcore.util.files import atomic_write
 from fuzzcore.util.parsing import positive_count
@@ -112,7 +114,10 @@ def harden(
     sample = findings[:: max(1, len(findings) // 64)]
     with open_replayer(contents, overrides, ("harden", corpus), sample, mutators) as replayer:
         harness, campaign_id = replayer.harness, digest(contents.header.id)
-        originals = harness.models.target.file, harness.settings.weights
+        if harness.target.reference and harness.target.reference.difference:
+            harness.target.drop_conversion()  # It must not be written as the user's model.
+        weights = harness.settings.weights
+        originals = harness.models.target.file, split_place(weights)[0] if weights else None
         files = OutputFiles.claim(plan.output, originals, campaign_id)
         splits = make_splits(harness, contents, findings, examples, plan.clean)
         objective = (
@@ -125,7 +130,13 @@ def harden(
             """Return the ONNX file. A black box cannot be exported, so only its denoiser is."""
             module = objective.module if harness.target.traits.black_box else objective.hardened
             inputs = splits.held_out.clean.inputs(slice(3))
-            return to_onnx(module, inputs, campaign_id, harness.models.registry)
+            write = partial(to_onnx, module, inputs, campaign_id, harness.models.registry)
+            try:
+                return write()
+            except FuzzcoreError:
+                if not harness.target.reference:
+                    raise
+                return write(takes_one_row=True)  # The original file has its batch size built in.
 
         export()  # If the model cannot be exported, say so before the long training.
         digests = _checkpoint_digests(contents.header, plan, findings, splits.training.clean)

@@ -33,7 +33,8 @@ def weights_digest(model: Model) -> str:
         for tensor in filter(torch.is_tensor, value if isinstance(value, tuple) else [value]):
             dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
             digest.update(f"{dense.dtype}{tuple(dense.shape)}".encode())
-            digest.update(dense.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            if dense.numel():  # An empty tensor cannot be viewed as bytes.
+                digest.update(dense.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -31,6 +31,10 @@ class Model:
     - A dense or convolutional layer whose weights the loader computed, for example by folding a
       batch norm into them, needs a buffer `folded_sizes` of shape `[output channels]`. It holds the
       sum of the absolute terms of each bias, from which `verify` bounds the rounding error.
+
+    A module that shifts its scores so that its own label leads must not do so for an oracle that
+    compares scores. If it has a method `judged_by(classes, scores)`, fuzzcore calls that first,
+    with whether any oracle judges each of the two. The method may raise `InputError`.
     """
 
     #: Maps a float32 batch `[rows, *input_shape]` to scores or values `[rows, outputs]`, or to

@@ -11,6 +11,7 @@ from torch.nn.functional import interpolate
 from fuzzcore.errors import InputError
 from fuzzcore.inputs.space import EIGHT_BIT, Space
 from fuzzcore.target.model import Model, Shape
+from fuzzcore.target.table_inputs import column_order
 from fuzzcore.util.parsing import shape_text
 
 #: The mean and the standard deviation: one value, one for each channel or feature, or None.
@@ -46,6 +47,9 @@ class Preprocessor:
         self._space, self.device, self.bgr = space, device, bgr
         self._size = None if size == space.shape[1:] else size
         resized = (space.shape[0], *size) if size else space.shape
+        self._columns = column_order(model, space, role)
+        if self._columns:
+            resized = (len(self._columns),)
         self._moves_channels_last = is_image and model.takes_channels_last
         if self._moves_channels_last:
             resized = (*resized[1:], resized[0])
@@ -72,6 +76,8 @@ class Preprocessor:
         if self._size:
             inputs = interpolate(inputs, self._size, mode="bilinear", antialias=True)
         inputs = self._normalised(inputs)
+        if self._columns:
+            inputs = inputs[:, self._columns]
         if self._integer_range:
             inputs = inputs + (inputs.round() - inputs).detach()  # The gradient passes unchanged.
         layout = self.layout
@@ -163,7 +169,12 @@ def _shape_for(
         return shape
     wanted, given = [size for size in declared if size != 1], [size for size in shape if size != 1]
     is_flattened = wanted == [math.prod(given)]
-    if wanted == given or (is_flattened and len(given) <= 2):
+    if len(wanted) == len(given) and all(
+        w in (None, g) for w, g in zip(wanted, given, strict=True)
+    ):
+        sizes = iter(given)
+        return tuple(1 if size == 1 else next(sizes) for size in declared)
+    if is_flattened and len(given) <= 2:
         return tuple(size or 1 for size in declared)
     hint = "Pass seeds of the model's shape, or the model that was made for these."
     if is_image and has_same_rank:

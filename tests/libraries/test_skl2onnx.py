@@ -1,5 +1,7 @@
 """A classifier from skl2onnx has the classes of its estimator, and gives the same answers."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -12,6 +14,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 import fuzzcore
+from fuzzcore.corpus.state import CorpusState
+from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore_plugins.loaders.onnx import OnnxFile
 
 skl2onnx = pytest.importorskip("skl2onnx")
@@ -45,3 +49,19 @@ def test_every_seed_gets_the_class_that_the_estimator_predicts(name, classes, zi
         columns = output.argmax(1) if output.is_floating_point() else output
         assert [model.classes[column] for column in columns] == list(map(str, predicted))
     assert fuzzcore.run("m.onnx", (x, predicted), corpus="c", samples=1).seeds == len(x)
+
+
+def test_an_oracle_with_a_tolerance_gets_an_svms_own_probabilities():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(150, 4)).astype(np.float32)
+    labels = (x[:, 0] + random.normal(size=150) > 0.7).astype(int)
+    estimator = SVC(probability=True, class_weight="balanced", random_state=0).fit(x, labels)
+    onnx.save(skl2onnx.to_onnx(estimator, x[:1]), "m.onnx")
+    probabilities, oracle = estimator.predict_proba(x), "metamorphic:tolerance=0.1"
+    assert (probabilities.argmax(1) != estimator.predict(x)).any()
+    fuzzcore.run("m.onnx", x, corpus="c", samples=1, oracle=oracle)
+    with snapshot(Path("c")) as records:
+        scores = CorpusState.read(records).table.scores
+    np.testing.assert_allclose(scores, probabilities, atol=1e-3)
+    with pytest.raises(fuzzcore.InputError, match="cannot be judged in one campaign"):
+        fuzzcore.run("m.onnx", x, corpus="d", samples=1, oracle=[oracle, "label"])

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import fuzzcore
-from support import write
-from support_onnx_files import floats, load, save, session
+from fuzzcore_plugins.loaders.onnx import OnnxFile
+from support import DENSE, LENET, SEEDS, onnx_scores, write
+from support_onnx_files import floats, load, parse, save, session
 
 WEIGHTS = {"w": floats(6, 6), "v": floats(6, 3), "k": floats(6, 3, 3, 3), "b": floats(6)}
 PIXELS = np.random.default_rng(0).integers(0, 256, (8, 8, 8, 3), np.uint8)
@@ -281,3 +282,41 @@ def test_a_file_for_which_onnxruntime_has_no_kernel_is_compared_with_the_referen
     inputs = torch.from_numpy(floats(2, 3, 8, 8)).double()
     torch.testing.assert_close(model.reference(inputs), model.module(inputs))
     assert "evaluator" in model.reference.name
+
+
+def test_a_free_height_and_width_without_channels_take_grey_images():
+    text = "(float[N,H,W] x) => (y) { m = ReduceMean<axes=[1], keepdims=0>(x) y = Relu(m) }"
+    summary = fuzzcore.run(save(text), PIXELS[..., 0], corpus="c", samples=50, rng=1)
+    assert (summary.classes, summary.samples) == (8, 50)
+
+
+def test_a_layer_norm_with_an_empty_bias_name_runs_on_onnxruntime():
+    model = parse("(float[N,6] x) => (y) { y = LayerNormalization(x, b) }", b=WEIGHTS["b"])
+    model.graph.node[0].input.append("")
+    onnx.save(model, "m.onnx")
+    loaded, inputs = OnnxFile().load("m.onnx"), torch.from_numpy(floats(3, 6))
+    torch.testing.assert_close(loaded.reference(inputs), loaded.module(inputs))
+    assert loaded.reference.name == "onnxruntime"
+
+
+@pytest.mark.parametrize("flag", ["model", "against"])
+def test_a_campaign_that_began_on_a_black_box_goes_on_once_the_file_converts(flag, monkeypatch):
+    models = {"model": DENSE} if flag == "model" else {"model": LENET, "against": DENSE}
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("fuzzcore_plugins.loaders.onnx.convert._OLDEST_OPSET", 99)
+        fuzzcore.run(seeds=SEEDS, corpus="c", samples=2000, radius=6, rng=1, **models)
+    before = fuzzcore.open("c").summary()
+    after = fuzzcore.resume("c", samples=500)
+    assert (after.samples, list(after.mutators)) == (2500, list(before.mutators))
+    assert fuzzcore.replay("c").still_failing == after.findings > 0
+
+
+def test_harden_writes_a_model_whose_batch_size_is_built_in():
+    text = """(float[1,3,8,8] x) => (y) { f = Reshape(x, tokens) j = Concat<axis=1>(token, f)
+        r = Relu(j) g = Flatten(r) y = MatMul(g, v) }"""
+    constants = {"tokens": np.int64([1, 32, 6]), "token": np.full((1, 1, 6), 0.5, np.float32)}
+    path = save(text, v=floats(198, 3) - floats(198, 3).mean(0), **constants)
+    seeds = np.random.default_rng(0).integers(0, 256, (30, 8, 8, 3), np.uint8)
+    fuzzcore.run(path, seeds, corpus="c", samples=2000, radius=6, rng=1)
+    assert fuzzcore.harden("c", "h.onnx", steps=2).includes_model
+    assert onnx_scores("h.onnx", floats(2, 3, 8, 8)).shape == (2, 3)

@@ -32,6 +32,8 @@ class Labels:
     label: str | None
     #: The output that has a score for each class, if there is one.
     scores: str | None
+    #: Whether the label may not be the class with the highest score, as for an SVM.
+    may_disagree: bool = False
 
     @property
     def names(self) -> list[str] | None:
@@ -39,10 +41,13 @@ class Labels:
         names = list(map(_as_name, self.values))
         return None if names == list(map(str, range(len(names)))) else names
 
-    def by_column(self, outputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    def by_column(
+        self, outputs: Mapping[str, NDArray[Any]], keeps_scores: bool = False
+    ) -> dict[str, NDArray[Any]]:
         """Return a batch's outputs with each label as a column number, which leads the scores.
 
-        The label is the model's answer, so scores that cannot be matched to it are left out.
+        The label is the model's answer, so scores that cannot be matched to it are left out. With
+        `keeps_scores`, no score is shifted or swapped to make the label lead.
         """
         if self.label is None:
             return dict(outputs)
@@ -56,6 +61,8 @@ class Labels:
             scores = np.concatenate([-scores, scores], 1)
         if scores.shape[1] != len(numbers):
             return {self.label: columns}
+        if keeps_scores:
+            return {**outputs, self.label: columns, self.scores: scores}
         if len(numbers) == 2:  # An SVM gives its margin and the negative of it in the wrong order.
             is_reversed = (scores.sum(1) == 0) & (scores.argmax(1) != columns)
             scores = np.where(is_reversed[:, None], scores[:, ::-1], scores)
@@ -74,16 +81,17 @@ def find_labels(graph: onnx.GraphProto) -> Labels | None:
     if label is None:
         (values,) = tables.values()
         return Labels(values, None, scores)
+    is_svm = any(node.op_type == "SVMClassifier" for node in graph.node)
     if scores is None:
         scores = search.scores_beside(label)
     elif search.is_pairwise(scores):
         # A ZipMap may still give these columns the classes' names.
         return Labels(tables[scores], label, None)
     elif set(map(_as_name, tables[scores])) == set(map(_as_name, labels[label])):
-        return Labels(tables[scores], label, scores)
+        return Labels(tables[scores], label, scores, is_svm)
     elif search.producer(scores, ("Identity",)).op_type == "ZipMap":
         return Labels(tables[scores], None, scores)  # The label names other classes.
-    return Labels(labels[label], label, scores)
+    return Labels(labels[label], label, scores, is_svm)
 
 
 def with_column_numbers(graph: onnx.GraphProto, labels: Labels) -> onnx.GraphProto | None:

@@ -170,8 +170,10 @@ def _keeps_rows_apart(
     except (*TORCH_ERRORS, Unsupported):
         return False
     # Random rows may get nearly the same outputs, which would hide a mix-up. NaN shows it anyway.
+    # It is put at both ends, since rows that are taken for a sequence affect only later ones.
+    blank = torch.full_like(inputs[:1], torch.nan)
     try:
-        spoilt = run(torch.cat([inputs[:batch], torch.full_like(inputs[:1], torch.nan)]))
+        spoilt = run(torch.cat([blank, inputs[:batch], blank]))
     except TORCH_ERRORS:  # NaN is no index.
         return True
-    return all(map(are_close, (each[:batch] for each in spoilt), halves[0]))
+    return all(map(are_close, (each[1:-1] for each in spoilt), halves[0]))

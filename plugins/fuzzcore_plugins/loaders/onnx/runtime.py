@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+import fuzzcore
 from fuzzcore_plugins.loaders.onnx.inputs import Input
 from fuzzcore_plugins.loaders.onnx.labels import Labels
 from fuzzcore_plugins.loaders.onnx.sessions import open_session
@@ -48,6 +49,7 @@ class Runtime(nn.Module):
         #: What messages call this module.
         self.name = _ONNXRUNTIME
         self._threads: int | None = None
+        self._keeps_scores = False
         if not is_reference:
             self._open()
         # The state dict has no weights, so a corpus recognises the model by this buffer.
@@ -56,6 +58,16 @@ class Runtime(nn.Module):
         precision = torch.float64 if source.dtype.itemsize > 4 else torch.float32
         marker = torch.empty(0, dtype=precision, device="cpu")
         self.register_buffer("precision", marker, persistent=False)
+
+    def judged_by(self, classes: bool, scores: bool) -> None:
+        """Leave the scores as they are if an oracle compares them. See `fuzzcore.Model`."""
+        if classes and scores and self._labels and self._labels.may_disagree:
+            raise fuzzcore.InputError(
+                f"the label of {self._path.name} need not be the class with the highest score, "
+                "so its class and its scores cannot be judged in one campaign.",
+                "Run one campaign for each of the oracles.",
+            )
+        self._keeps_scores = scores
 
     def _open(self) -> None:
         """Start a session that has as many threads as torch."""
@@ -83,7 +95,7 @@ class Runtime(nn.Module):
         columns = map(np.concatenate, zip(*parts, strict=True))
         arrays = dict(zip(self._output_names, columns, strict=True))
         if self._labels:
-            arrays = self._labels.by_column(arrays)
+            arrays = self._labels.by_column(arrays, self._keeps_scores)
         outputs = {name: self._as_tensor(array) for name, array in arrays.items()}
         is_bare = self._is_reference and len(outputs) == 1
         return next(iter(outputs.values())) if is_bare else outputs

@@ -24,16 +24,36 @@ def open_session(model: Path | bytes, threads: int, optimise: bool = True) -> An
 
     A model whose IR version or opset is too new for onnxruntime is rewritten for older ones.
     """
+    model = _without_empty_last_inputs(model)
     try:
         return _start(model, threads, optimise)
     except Exception as error:  # onnxruntime's errors have no common base class.
         if not re.search("IR version|[Oo]pset", str(error)):
             raise
-        proto = onnx.load(model) if isinstance(model, Path) else onnx.load_from_string(model)
         try:
-            return _start_as_older(proto, threads, optimise)
+            return _start_as_older(_parse(model), threads, optimise)
         except Exception:
             raise error from None
+
+
+def _parse(model: Path | bytes, with_weights: bool = True) -> onnx.ModelProto:
+    if isinstance(model, Path):
+        return onnx.load(model, "protobuf", load_external_data=with_weights)
+    return onnx.load_from_string(model)
+
+
+def _without_empty_last_inputs(model: Path | bytes) -> Path | bytes:
+    """Remove the empty name of a LayerNormalization's absent bias, which crashes onnxruntime."""
+
+    def affected(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
+        return [n for n in proto.graph.node if "LayerNorm" in n.op_type and n.input[-1:] == [""]]
+
+    if not affected(_parse(model, with_weights=False)):
+        return model
+    proto = _parse(model)
+    for node in affected(proto):
+        del node.input[-1]
+    return bytes(proto.SerializeToString())
 
 
 def _start_as_older(proto: onnx.ModelProto, threads: int, optimise: bool) -> Any:
