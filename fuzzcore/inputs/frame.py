@@ -10,9 +10,13 @@ class Frame(NamedTuple):
     `export` writes findings in this way.
     """
 
+    #: The height of the whole image, in pixels.
     height: int
+    #: Its width.
     width: int
+    #: The number of rows above the input.
     top: int = 0
+    #: The number of columns to the left of the input.
     left: int = 0
 
     @classmethod

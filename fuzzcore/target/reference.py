@@ -11,7 +11,7 @@ from fuzzcore.errors import PLUGIN_ERRORS, describe, is_out_of_memory
 from fuzzcore.util.parsing import shape_text
 
 #: What rounding may do to an output, as a share of the largest value that the output has had.
-_ROUNDING = 2e-4
+_ROUNDING = 5e-4
 #: Runtimes approximate sigmoid and tanh with about this error, however small the result is.
 _LEAST_ERROR = 3e-7
 

@@ -110,7 +110,7 @@ def test_a_newer_format_is_refused(cli):
 #: The keys of format 2. A change here is a change of the format, which needs a migration.
 HEADER_KEYS = """format id revision settings components task space outputs labelled profiled model
     weights plugins intake model_id weights_digest definition_digest fingerprint others habits
-    anatomy versions"""
+    anatomy versions frame"""
 SUMMARY_KEYS = """model against surrogates task claim seeds seeds_skipped seeds_tried classes radius
     norm rng samples queries surrogate_queries rejected failures abstained findings seeds_broken
     class_pairs fixed dismissed seeds_dismissed failure_rate regions seconds last_finding_seconds

@@ -46,7 +46,7 @@ LAYERS = {
     "Clipping": (lambda: Clipping(torch.ones(2, 1)), "5fa169e52a520c76"),
     "HalvingMaxPool2d": (lambda: HalvingMaxPool2d(2, 2), "676835d1812bb1c5"),
     # Release 0.1.0 has another `forward`. Its corpora know an ONNX file by the fingerprint.
-    "Runtime": (lambda: Runtime(PROOF / "model.onnx", b"", None), "844fb8c494779ea7"),
+    "Runtime": (lambda: Runtime(PROOF / "model.onnx", b"", None), "016f4e7beaa4def2"),
 }
 
 

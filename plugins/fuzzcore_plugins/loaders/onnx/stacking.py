@@ -208,7 +208,7 @@ def _broadcast(
 def _mapped(layer: nn.Module, inputs: tuple[Any, ...], flags: tuple[bool, ...]) -> Any:
     """Run an operator on all groups at once. Its hooks are skipped."""
     # torch's exporter, which `harden` uses, cannot follow `torch.vmap` either.
-    if len(inputs[flags.index(True)]) > _MOST_LOOPED and not torch.jit.is_tracing():
+    if len(inputs[flags.index(True)]) > _MOST_LOOPED and not torch.onnx.is_in_onnx_export():
         try:
             return torch.vmap(layer.forward, tuple(0 if flag else None for flag in flags))(*inputs)
         except RuntimeError:  # It reads a size or an index from values that differ between groups.
