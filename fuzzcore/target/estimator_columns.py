@@ -44,6 +44,8 @@ class NamedInputs:
         }
         # An object that merely copies the names, and is not fitted itself, may need an array.
         self._takes_frames = hasattr(estimator, "fit") and find_spec("pandas") is not None
+        if self._takes_frames:  # In the first call, the import would make the model look slow.
+            import_module("pandas")
 
     def features(self) -> list[Feature]:
         """Return a feature for each column, with the categories that the estimator knows."""

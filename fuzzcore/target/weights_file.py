@@ -1,5 +1,6 @@
 """Reading a safetensors file or a torch file without running any code that it names."""
 
+import _compat_pickle
 import pickletools
 import zipfile
 from collections import OrderedDict
@@ -135,6 +136,6 @@ def _classes_in(pickle: Any) -> dict[str, type]:
 def _modern_name(pickled: str) -> str:
     """Return the dotted name under which torch looks up a class that has its Python 2 name."""
     module, _, name = pickled.partition(" ")
-    if (module, name) in torch._utils.NAME_MAPPING:
-        return ".".join(torch._utils.NAME_MAPPING[module, name])
-    return f"{torch._utils.IMPORT_MAPPING.get(module, module)}.{name}"
+    if (module, name) in _compat_pickle.NAME_MAPPING:
+        return ".".join(_compat_pickle.NAME_MAPPING[module, name])
+    return f"{_compat_pickle.IMPORT_MAPPING.get(module, module)}.{name}"
