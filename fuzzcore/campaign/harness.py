@@ -73,6 +73,7 @@ def open_harness(
     models: LoadedModels,
     source: LoadedSeeds | CorpusState | None = None,
     rerun: NDArray[np.int64] | None = None,
+    only_measures: bool = False,
 ) -> Iterator[Harness]:
     """Yield a harness whose models are ready to run. Afterwards, leave them as they were found.
 
@@ -82,6 +83,7 @@ def open_harness(
         source: Where the seeds come from. By default they are read as the settings say. New seeds
             are all run and checked. A corpus's seeds come with stored scores, which are trusted.
         rerun: For a corpus whose model may have been replaced: the ids of the seeds to run again.
+        only_measures: Whether the command can do without a usable seed, as `rank` can.
     """
     device, profile, loader = choose_device(settings.device), None, None
     if source is None:
@@ -106,7 +108,7 @@ def open_harness(
         else:
             with checking_conversions(target, torch.from_numpy(source.inputs.compact), ball):
                 current = answered = seeds = first_run(target, source, ball.space, settings, device)
-            usable = choose_usable_seeds(target, task, seeds, ball.space)
+            usable = choose_usable_seeds(target, task, seeds, ball.space, only_measures)
             check_determinism(target, seeds)
             layers = discover_layers(target, seeds, settings.layers) if settings.coverage else None
             model_info = ModelInfo(target, seeds, settings.layers, layers)

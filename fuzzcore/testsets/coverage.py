@@ -55,7 +55,8 @@ def measure_coverage(flags: Mapping[str, Any], listeners: Sequence[object] = ())
     registry = Registry([*settings.plugin, *listeners])
     unset = {"mutator", "oracle", "scheduler", "coverage"} - overrides.keys()
     specs = ComponentSpecs.of(registry, settings, dict.fromkeys(unset, PROJECT))
-    with open_harness(settings, load_models(registry, settings, specs)) as harness:
+    models = load_models(registry, settings, specs)
+    with open_harness(settings, models, only_measures=True) as harness:
         trackers = specs.make(GuardedTracker, harness.setup)
         prepare_trackers(harness, trackers)
         _show_inputs(harness, trackers)

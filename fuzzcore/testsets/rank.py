@@ -63,7 +63,7 @@ def rank(
     if file:
         _read_earlier_ranking(file)
     models = load_models(Registry([*settings.plugin, *listeners]), settings)
-    with open_harness(settings, models) as harness:
+    with open_harness(settings, models, only_measures=True) as harness:
         task, seeds, table = harness.setup.task_plugin, harness.setup.seeds, harness.table
         probabilities = task.probabilities(table.scores)
         gives_labels = harness.target.traits.gives_labels

@@ -100,6 +100,18 @@ def test_an_exported_image_comes_back_unchanged_with_the_same_flags(flags, size)
         np.testing.assert_array_equal(seed, np.rint(inputs[row["id"]] * 255))
 
 
+def test_exported_findings_can_be_ranked_and_measured_although_all_are_wrong():
+    findings = run(LENET, (X, Y), radius=5).findings
+    fuzzcore.export("c", "out")
+    with pytest.raises(fuzzcore.InputError, match=r"(?s)gets none.*--force"):
+        fuzzcore.rank(LENET, "out")
+    ranking = fuzzcore.rank(LENET, "out", force=True).ranking
+    assert [row["predicted"] != row["label"] for row in ranking] == [True] * findings
+    assert fuzzcore.coverage(LENET, "out", force=True).inputs == findings
+    with pytest.raises(fuzzcore.InputError, match="gets none"):
+        run(LENET, "out", corpus="d", force=True)
+
+
 @pytest.mark.parametrize(
     ("model", "typed", "frame"),
     [

@@ -189,17 +189,32 @@ def first_run(
 
 
 def choose_usable_seeds(
-    target: Executor, task: Task, seeds: Seeds, space: Space
+    target: Executor, task: Task, seeds: Seeds, space: Space, only_measures: bool = False
 ) -> NDArray[np.bool_]:
-    """Return a mask of the seeds that the task accepts. Raise `InputError` if there is none."""
+    """Return a mask of the seeds that the task accepts. Raise `InputError` if there is none.
+
+    With --force, a command that `only_measures` takes any seeds, such as exported findings.
+    """
     model = ModelProbe(target, space)
     if seeds.scores.isnan().any(1).all():
         raise InputError("the model returns NaN for every seed.", model.advice)
     if not task.is_finite(seeds.scores).any():
         raise InputError("the model returns NaN or infinity for every seed.", model.advice)
-    usable = task.check_seeds(model, seeds).cpu().numpy()
-    if not usable.any():
-        raise InputError(f"the task '{task.name}' finds no seed that can be fuzzed.", model.advice)
+    try:
+        usable = task.check_seeds(model, seeds).cpu().numpy()
+        if not usable.any():
+            cause = f"the task '{task.name}' finds no seed that can be fuzzed."
+            raise InputError(cause, model.advice)
+    except InputError as error:
+        if not only_measures:
+            raise
+        if not task.options.force:
+            advice = (
+                "" if "--force" in error.hint else "\nTo measure them as they are, pass --force."
+            )
+            raise InputError(error.cause, error.hint + advice) from None
+        log.warning(error.cause)
+        return np.zeros(len(seeds), np.bool_)
     return usable
 
 
