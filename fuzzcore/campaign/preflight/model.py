@@ -206,7 +206,8 @@ def choose_usable_seeds(
             cause = f"the task '{task.name}' finds no seed that can be fuzzed."
             raise InputError(cause, model.advice)
     except InputError as error:
-        if not only_measures:
+        is_constant = len(seeds) > 1 and bool((seeds.scores == seeds.scores[0]).all())
+        if is_constant or not only_measures:
             raise
         if not task.options.force:
             advice = (
