@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,12 @@ from fuzzcore.contracts.task import Task, TaskOptions
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.engine.guards import moves_labels
 from fuzzcore.engine.task_guard import guard_task
-from fuzzcore.errors import InputError, RunError
+from fuzzcore.errors import InputError, RunError, is_out_of_memory
 from fuzzcore.inputs.arrays import check_array, check_sparse, is_sparse, seeds_from_python, to_numpy
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.class_lists import read_classes
-from fuzzcore.inputs.classes import ClassNames
+from fuzzcore.inputs.classes import ClassNames, exported_classes
+from fuzzcore.inputs.exports import Export, are_exported_images, find_export
 from fuzzcore.inputs.features import Feature, join_first, read_features
 from fuzzcore.inputs.images import Fit
 from fuzzcore.inputs.limits import check_size
@@ -38,7 +40,7 @@ from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.executor import TARGET
 from fuzzcore.target.model import Model
 from fuzzcore.target.table_inputs import begins_with_embedding
-from fuzzcore.target.wrapping import takes_float32
+from fuzzcore.target.wrapping import BlackBox, takes_float32
 from fuzzcore.util.parsing import shape_text
 from fuzzcore.util.paths import restore_spec
 from fuzzcore.util.result import Progress, no_progress, throttled
@@ -87,8 +89,10 @@ class SeedLoader:
         shape = model.likely_shape()
         size = math.prod(filter(None, shape)) if shape and all(shape) else None
         is_size_declared = size is not None and model.input_shape is not None
+        named = model.module.named_inputs if isinstance(model.module, BlackBox) else None
+        dropped = named.dropped if named else ()
         self._reading = SeedOptions(
-            settings.label, in_seeds, size, is_size_declared, settings.max_seeds
+            settings.label, in_seeds, size, is_size_declared, settings.max_seeds, dropped
         )
         self._preparing = PrepareOptions(
             max_seeds=settings.max_seeds,
@@ -134,7 +138,41 @@ class SeedLoader:
 
         A table whose columns have the names of the features `order` is put in their order.
         """
-        settings, data = self._settings, self._read(source, reading)
+        with _within_memory():
+            export = find_export(source)
+            if export and export.features:
+                data, preparing = self._read_exported(source, export, reading, preparing)
+            else:
+                data = self._read(source, reading)
+            if not export and are_exported_images(data):
+                export = Export()
+            # Labels that are names may add to the classes, so the task gets its own copy.
+            classes = replace(classes, are_exported=False)
+            if export and (reading.label or "label").lower() == "label":
+                data = _with_exported_labels(data, export, classes)
+            return self._prepare(data, preparing, classes, order)
+
+    def _read_exported(
+        self, source: object, export: Export, reading: SeedOptions, preparing: PrepareOptions
+    ) -> tuple[SeedData, PrepareOptions]:
+        """Read an export's rows. Without --features, its own features describe them."""
+        wanted = reading.features or ()
+        if self._settings.features is None:
+            own = export.features_for(self._model.features or () if self._model.columns else ())
+            in_seeds, in_model = _features_for(self._model, own, "the export")
+            wanted = in_seeds or ()
+            preparing = replace(preparing, features=in_model, has_model_features=False)
+        data = self._read(source, replace(reading, features=export.to_read(wanted)))
+        return export.renumbered(data, wanted), preparing
+
+    def _prepare(
+        self,
+        data: SeedData,
+        preparing: PrepareOptions,
+        classes: ClassNames,
+        order: Sequence[Feature] | None,
+    ) -> LoadedSeeds:
+        settings = self._settings
         x: Any = data.x
         is_array = isinstance(x, np.ndarray) or is_sparse(x)
         if is_array:
@@ -148,10 +186,7 @@ class SeedLoader:
                 f"{shape_text(data.y.shape)}.",
                 "Save one label per row of x.",
             )
-        # Labels that are names may add to the classes, so the task gets its own copy.
-        options = TaskOptions(
-            replace(classes), settings.threshold, bool(settings.task), settings.force
-        )
+        options = TaskOptions(classes, settings.threshold, bool(settings.task), settings.force)
         task = make_task(_choose_task(self._registry, settings.task, data.y, options), options)
         labels = None if data.y is None else _storable(task.read_labels(data.y), count, task)
         targets = None if data.targets is None else task.read_targets(data.targets, count)
@@ -204,8 +239,43 @@ class SeedLoader:
         return data if options.wants_labels else replace(data, y=None)
 
 
+@contextmanager
+def _within_memory() -> Iterator[None]:
+    """Turn a lack of memory in the block into an `InputError`, also if a reader has wrapped it."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error.__cause__ or error):
+            raise
+        raise InputError(
+            "the seeds do not fit in the memory that this process may use.",
+            "Save fewer or smaller seeds, or allow it more memory. For image files and sparse "
+            "arrays, --max-seeds will do.",
+        ) from error
+
+
+def _with_exported_labels(data: SeedData, export: Export, classes: ClassNames) -> SeedData:
+    """Return an export with its labels as the model's class numbers, and tell `classes` so."""
+    y = data.y
+    if y is None or y.size != len(y):
+        return data
+    if y.dtype.kind == "U" and np.char.isdecimal(y).all():  # These are the names of folders.
+        y = y.astype(np.int64)
+    if y.dtype.kind not in "iuf" or (y % 1).any():
+        return data
+    if not export.is_certain:
+        names = [export.names.get(label) for label in np.unique(y).tolist()]
+        if any(name is None or classes.find(name) is None for name in names):
+            return data
+        return replace(data, y=np.array([export.names[label] for label in y.ravel().tolist()]))
+    classes.are_exported = True
+    if not classes.names:
+        return replace(data, y=y)
+    return replace(data, y=exported_classes(classes, y.ravel().astype(np.int64), export.names))
+
+
 def _features_for(
-    model: Model, given: Sequence[Feature] | None
+    model: Model, given: Sequence[Feature] | None, source: str = "--features"
 ) -> tuple[Sequence[Feature] | None, Sequence[Feature] | None]:
     """Return the features to read from SEEDS, and the features in the order that the model takes.
 
@@ -217,7 +287,7 @@ def _features_for(
     if not given:
         return own, own
     merged = list(given)
-    positions = _require_columns(model.columns, [feature.name for feature in given], "--features")
+    positions = _require_columns(model.columns, [feature.name for feature in given], source)
     for known, position in zip(own, positions, strict=True):
         feature = given[position]
         is_open = feature.kind in (None, "categorical") and not (feature.values or feature.numbers)

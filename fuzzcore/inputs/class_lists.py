@@ -19,6 +19,8 @@ _ID = re.compile(r"\d{1,9}(\.0*)?")
 #: The usual titles of the columns of a class list, in the form of `plain`.
 _NAME_TITLE = re.compile(r".*names?|class(es)?|labels?|category|categories|description")
 _ID_TITLE = re.compile(r"(class|label|category)?(id|index|idx|number|no)")
+#: A JSON file may have its classes under one of these keys, as Hugging Face's and COCO's do.
+_LIST_KEYS = ("id2label", "categories", "classes", "names", "labels")
 #: A table may have a title and a header in this many rows above its classes.
 _MOST_ROWS_ABOVE = 5
 
@@ -32,11 +34,12 @@ def read_classes(source: object) -> ClassNames:
     elif isinstance(source, str | os.PathLike):
         source = _from_file(Path(source))
     first_id = 0
+    if isinstance(source, list) and source and all(isinstance(each, Mapping) for each in source):
+        source = _from_records(source)
     if isinstance(source, Mapping):
         first_id, source = _in_order(source)
     items = list(islice(source, ClassNames.MOST + 1)) if isinstance(source, Iterable) else []
-    # An item that is a list holds the synonyms of one class.
-    names = [(", ".join(map(str, n)) if isinstance(n, list) else str(n)).strip() for n in items]
+    names = list(map(_name_of, items))
     if not 2 <= len(names) <= ClassNames.MOST or not all(names):
         count = "more" if len(names) > ClassNames.MOST else f"{len(names):,} of them"
         raise InputError(
@@ -45,6 +48,34 @@ def read_classes(source: object) -> ClassNames:
             CLASSES_HINT,
         )
     return ClassNames(names, are_given=True, counts_from_one=first_id == 1)
+
+
+def _name_of(item: object) -> str:
+    """Return the name of a class that is given as text, as a list of synonyms, or as a record."""
+    if isinstance(item, Mapping):
+        titles = [plain(str(key)) for key in item]
+        if not any(map(_NAME_TITLE.fullmatch, titles)):
+            raise InputError(
+                f"a class in --classes has no name, but only {', '.join(titles[:9]) or 'braces'}.",
+                'Write each class as {"id": 0, "name": "cat"}.',
+            )
+        return _name_of(list(item.values())[_name_column(titles, None, "--classes")])
+    return (", ".join(map(_name_of, item)) if isinstance(item, list) else str(item)).strip()
+
+
+def _from_records(records: list[Mapping[Any, Any]]) -> object:
+    """Return records such as {"id": 1, "name": "cat"} by their ids, if they have any."""
+    keys = [key for key in records[0] if _ID_TITLE.fullmatch(plain(str(key)))]
+    keys = keys or [key for key, value in records[0].items() if isinstance(value, int)]
+    if not keys:
+        return records
+    by_id = {
+        str(record.get(keys[0])): {key: each for key, each in record.items() if key != keys[0]}
+        for record in records
+    }
+    if len(by_id) < len(records):
+        raise InputError(f"--classes has the same {keys[0]} twice.", "Give each class its own id.")
+    return by_id
 
 
 def _in_order(table: Mapping[Any, Any]) -> tuple[int, list[Any]]:
@@ -70,10 +101,17 @@ def _from_file(path: Path) -> object:
             parsed = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not valid JSON: {error}.", CLASSES_HINT) from None
-        return parsed.get("id2label", parsed) if isinstance(parsed, dict) else parsed
+        lists = map(parsed.get, _LIST_KEYS) if isinstance(parsed, dict) else ()
+        return next((each for each in lists if isinstance(each, dict | list)), parsed)
     lines = [line for line in text.split("\n") if line.strip(f" {_SEPARATORS}")]
     lines = [line for line in lines if not line.startswith(("```", "sep="))]
     is_table = path.suffix.lower() in (".csv", ".tsv")
+    # pandas gives a column without a name the title 0.
+    has_numerals = any(map(_ID.fullmatch, lines[1:]))
+    if lines and re.fullmatch(
+        r"[\t;|,]0" if has_numerals or not is_table else r"[\t;|,]?0", lines[0]
+    ):
+        del lines[0]
     if len(lines) < 2:
         names = lines[0].split(",") if lines else []
         is_header = is_table and any(_ID_TITLE.fullmatch(plain(name)) for name in names)
@@ -131,7 +169,7 @@ def _cell(row: Sequence[str], column: int) -> str:
     return row[column] if column < len(row) else ""
 
 
-def _name_column(titles: Sequence[str], ids: int | None, path: Path) -> int:
+def _name_column(titles: Sequence[str], ids: int | None, path: Path | str) -> int:
     """Return the column of names, in a table that has these titles and its ids in column `ids`."""
     others = [column for column, title in enumerate(titles) if title and column != ids]
     named = [column for column in others if _NAME_TITLE.fullmatch(titles[column])]

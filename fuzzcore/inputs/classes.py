@@ -7,7 +7,7 @@ and "tinca_tinca" both match.
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any, ClassVar
@@ -42,6 +42,8 @@ class ClassNames:
     are_guessed: bool = False
     #: Whether the file of `--classes` numbers the classes from 1, as the labels then may.
     counts_from_one: bool = False
+    #: Whether the labels come from an export. They are then class numbers, and never names.
+    are_exported: bool = False
     #: Whether a label has shown that the labels count from 1 too.
     _has_last_id: bool = field(default=False, repr=False)
 
@@ -64,6 +66,8 @@ class ClassNames:
         """
         is_text = labels.dtype.kind in "USO"
         if labels.size != len(labels) or not (is_text or self.names):
+            return labels
+        if self.are_exported and not is_text:
             return labels
         distinct, inverse = np.unique(
             labels.astype(str, copy=False) if is_text else labels, return_inverse=True
@@ -143,6 +147,41 @@ class ClassNames:
             f"the label '{labels[0]}' is not among {whose}{more}.",
             f"{guess} {CLASSES_HINT} To take the model's own answers as labels, pass --label none.",
         )
+
+
+def exported_classes(
+    classes: ClassNames, labels: NDArray[Any], names: Mapping[int, str]
+) -> NDArray[Any]:
+    """Return the class numbers for an export's `[seeds]` labels, which had these `names`.
+
+    The names decide if the model knows them. Otherwise the labels are positions among its outputs.
+    """
+    distinct, inverse = np.unique(labels, return_inverse=True)
+    own, positions = classes.names or [], distinct.tolist()
+    texts = [names.get(position, as_name(position)) for position in positions]
+    matches = classes._matches(texts)
+    has_names = all(position in names for position in positions)
+    if not any(matches) or (not has_names and (classes.are_given or not all(matches))):
+        return labels
+    if not all(matches):
+        raise classes._unknown([t for t, found in zip(texts, matches, strict=True) if not found])
+    # An export has only the first of a class's synonyms, which another class may share.
+    numbers = [
+        position
+        if 0 <= position < len(own) and own[position].partition(",")[0] == text
+        else _only_match(text, found)
+        for position, text, found in zip(positions, texts, matches, strict=True)
+    ]
+    is_numbered = own == list(map(str, range(len(own))))
+    if numbers != positions and not classes.are_given and (is_numbered or not has_names):
+        old, new = next(pair for pair in zip(positions, numbers, strict=True) if pair[0] != pair[1])
+        raise InputError(
+            f"the export's label {old} may mean the model's class '{own[new]}', or its output "
+            f"{old}, counted from 0.",
+            "List the model's classes with --classes, under the names in the column label_name of "
+            "the export's index.csv. Without that column, the labels then count the outputs.",
+        )
+    return np.array(numbers)[inverse]
 
 
 def _only_match(label: str, matches: list[int]) -> int:

@@ -116,11 +116,13 @@ class Columns:
         Raises:
             InputError: A feature has no column.
         """
-        found = {}
-        for feature in options.features or ():
-            # An export renames a feature that has the title of the labels' column.
-            renamed = [f"feature_{feature.name}"] if re.match(r"label", feature.name) else []
-            found[feature.name] = self.find(*renamed, feature.name)
+        found = dict.fromkeys(feature.name for feature in options.features or ())
+        for name in found:
+            # An export renames a feature that has the title of one of its own columns, and escapes
+            # a title that looks like a formula.
+            is_export = name.startswith("label") or "seedindex" in self._by_title
+            renamed = [f"feature_{name}"] if is_export and f"feature_{name}" not in found else []
+            found[name] = self.find(*renamed, name, f"'{name}")
         if missing := [f"'{name}'" for name, column in found.items() if column is None]:
             raise InputError(
                 f"{self._source} has no column {join_first(missing, _TITLES_SHOWN)}, which the "
@@ -130,7 +132,7 @@ class Columns:
         return [column for column in found.values() if column is not None]
 
     def spare(self, options: SeedOptions) -> list[int]:
-        """Return the columns that are neither IDs nor among `options.features`.
+        """Return the columns that are no IDs, and not in `options.features` or `options.dropped`.
 
         Args:
             options: The user's settings for the seeds.
@@ -138,7 +140,7 @@ class Columns:
         Raises:
             InputError: A feature has no column.
         """
-        described = set(self.described(options))
+        described = {*self.described(options), *map(self.find, options.dropped)}
         return [
             column
             for column, title in enumerate(self._titles)

@@ -75,7 +75,7 @@ class Feature:
             value: A valid value of this feature, in its own units.
         """
         if self.values and self.kind != "real":
-            return self.values[int(value - (self.low or 0))]
+            return self.values[int(value - (self.low or 0))] or "missing"
         return np.format_float_positional(np.float32(value), trim="-")
 
 
@@ -193,11 +193,7 @@ def features_file(stored: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         entry["frozen"] = feature.frozen
         if feature.numbers:
             entry["values"] = [float(str(np.float32(number))) for number in feature.numbers]
-        # Exported rows hold each category's number, which must not be taken for another's name.
-        elif feature.values and all(
-            as_number(name) in (None, (feature.low or 0) + index)
-            for index, name in enumerate(feature.values)
-        ):
+        elif feature.values:
             entry["values"] = feature.values
         entries[feature.name] = entry
     return entries

@@ -16,7 +16,8 @@ _MAX_BYTES = 2**34
 #: The most scores for all seeds, if the model returns bare labels that are made into one-hot rows.
 _MAX_ONE_HOT = 2**28
 #: Any file may expand to this many bytes, since masks and sparse features compress very well.
-_ALWAYS_ALLOWED = 2**30
+#: The copies that a campaign makes of that much still fit in 4 GB.
+_ALWAYS_ALLOWED = 2**28
 #: Beyond that, a file may expand to this many times its own size.
 _MAX_EXPANSION = 100
 
@@ -83,13 +84,13 @@ def check_expansion(
         hint: What the error advises.
 
     Raises:
-        InputError: `size` is above 1 GiB, and also above 100 times the size of the file.
+        InputError: `size` is above 256 MiB, and also above 100 times the size of the file.
     """
     on_disk = path.stat().st_size
     if size > max(_ALWAYS_ALLOWED, _MAX_EXPANSION * on_disk):
         raise InputError(
             f"{path} has {on_disk:,} bytes, but would expand to {size / 2**30:,.2f} GiB. The limit "
-            f"is {_ALWAYS_ALLOWED // 2**30} GiB, or {_MAX_EXPANSION} times a file's size if that "
+            f"is {_ALWAYS_ALLOWED // 2**20} MiB, or {_MAX_EXPANSION} times a file's size if that "
             "is more.",
             hint,
         )

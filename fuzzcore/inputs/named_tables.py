@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from fuzzcore.errors import InputError
+from fuzzcore.inputs.classes import as_name
 from fuzzcore.inputs.columns import Columns
 from fuzzcore.inputs.features import Feature
 from fuzzcore.inputs.reader import Array, SeedData, SeedOptions
-from fuzzcore.inputs.text import as_number, plain, positions_of
+from fuzzcore.inputs.text import as_number, is_missing, plain, positions_of
 
 _SOURCE = "the table"
 
@@ -81,12 +82,21 @@ def _plain_values(column: Array) -> Array:
     return np.array(column.tolist()) if column.dtype.kind == "O" else column
 
 
+def _text(cell: object) -> str:
+    """Return a cell as the name of a category. A missing value has the empty name."""
+    if isinstance(cell, bytes):
+        return cell.decode(errors="replace")
+    if isinstance(cell, str):
+        return cell
+    return "" if is_missing(cell) else as_name(int(cell) if isinstance(cell, bool) else cell)
+
+
 def _numbers(column: Array, feature: Feature) -> Array:
     """Return a feature's column as numbers, with each category as its number."""
     values = _plain_values(column)
-    if values.dtype.kind in "buif":
+    if values.dtype.kind in "buif" and not feature.values:
         return values
-    cells = values.astype(str).tolist()
+    cells = list(map(_text, column.tolist()))
     by_name = {name: (feature.low or 0) + index for index, name in enumerate(feature.values)}
     by_name = {plain(name): number for name, number in by_name.items()} | by_name
     numbers = {cell: by_name.get(cell, by_name.get(plain(cell))) for cell in set(cells)}
@@ -94,6 +104,11 @@ def _numbers(column: Array, feature: Feature) -> Array:
         numbers = {cell: as_number(cell) for cell in numbers}
     if unknown := [cell for cell, number in numbers.items() if number is None]:
         shown = min(unknown, key=lambda cell: (as_number(cell) is not None, cell))
+        if not shown:
+            raise InputError(
+                f"row {cells.index(shown)} of {_SOURCE} has no value in column {feature.name}.",
+                "Fill in the value, or remove the row.",
+            )
         raise InputError(
             f"row {cells.index(shown)} of {_SOURCE} has '{shown[:80]}', which is no "
             f"{'category' if feature.values else 'number'}, in column {feature.name}.",

@@ -56,6 +56,7 @@ class SeedOptions:
         input_size: The number of values in one input, if the model or its first layer shows it.
         is_size_declared: Whether the model declares `input_size`, so that no other size will do.
         max_seeds: The value of `--max-seeds`. A reader still returns all rows.
+        dropped: The columns that the model was fitted on but does not use. They are no labels.
     """
 
     label: str | None = None
@@ -63,6 +64,7 @@ class SeedOptions:
     input_size: int | None = None
     is_size_declared: bool = False
     max_seeds: int | None = None
+    dropped: Sequence[str] = ()
 
     #: `read_text(path, role)` returns the contents of a text file in UTF-8, Windows-1252, or UTF-16
     #: with a byte-order mark, or raises `InputError`. `role` is what messages call the file, such
@@ -76,7 +78,7 @@ class SeedOptions:
     #: `itemsize` is the bytes in one value, and `what` is what messages call the array's source.
     check_size = staticmethod(check_size)
     #: `check_expansion(size, path)` raises `InputError` if the file at `path` would take `size`
-    #: bytes in memory, and that is above 1 GiB and also above 100 times the file's own size.
+    #: bytes in memory, and that is above 256 MiB and also above 100 times the file's own size.
     check_expansion = staticmethod(limits.check_expansion)
 
     @property

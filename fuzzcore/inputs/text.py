@@ -82,6 +82,11 @@ def positions_of(names: Iterable[str], titles: Sequence[str]) -> list[int | None
     return [exact.get(name, similar.get(plain(name))) for name in names]
 
 
+def is_missing(cell: Any) -> bool:
+    """Return whether a cell of a data frame is None, NaN or one of pandas's marks for no value."""
+    return not isinstance(cell, str) and str(cell) in ("None", "nan", "<NA>", "NaT")
+
+
 def as_number(cell: Any) -> float | None:
     """Return a number, or a text that Python reads as one, as a float. Otherwise return None."""
     try:

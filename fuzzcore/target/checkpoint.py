@@ -4,6 +4,7 @@ A *place* is the dotted path to a set of weights: the keys of the containers aro
 prefix of its own keys. In `{"net": {"module.fc.weight": ...}}`, the place is `net.module`.
 """
 
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,8 @@ from fuzzcore.target.weights_file import SAVE_HINT, Placeholder, read_file
 
 #: If several sets of weights fit, the one under the first of these keys is taken.
 USUAL_KEYS = ("state_dict", "model_state_dict", "model")
+#: The places of weights that help to train a model, and are seldom the model itself.
+_AUXILIARY = re.compile(r"teacher|(?<![a-z])(ema|swa|target|shadow)(?![a-z])", re.IGNORECASE)
 #: `torch.compile` puts this into the keys of whichever part of a model it wraps.
 _COMPILED = "_orig_mod."
 #: Old checkpoints lack this buffer of a batch norm, and torch fills it in.
@@ -112,8 +115,42 @@ class Checkpoint:
         chosen = self._choose(fitting)
         # Another copy of the network is not a part of the wrapper around this one.
         copies = {id(value) for each in fitting for value in each.state.values()}
+        if not self.named_place:
+            self._require_main(chosen, copies, own)
         left_out = {key: each for key, each in chosen.left_out.items() if id(each) not in copies}
         return replace(chosen, left_out=left_out)
+
+    def beside(self, weights: Weights) -> dict[str, Any]:
+        """Return all values by their paths, but for these weights and other copies of them."""
+        values = {entry.path: entry.value for entry in self._entries}
+        # A pickled object, such as a scaler or a script's arguments, has its attributes as a dict.
+        objects = {id(_attributes(value)): path for path, value in values.items()}
+        for path in objects.values():
+            items = _attributes(values[path]).items()
+            values |= {f"{path}.{key}": each for key, each in items if isinstance(key, str)}
+        return {path: value for path, value in values.items() if not _ends_in(path, weights.state)}
+
+    def _require_main(self, chosen: Weights, fitting: set[int], own: Mapping[str, Any]) -> None:
+        """Raise if the `chosen` weights fit, but the checkpoint's main weights are others.
+
+        `fitting` has the ids of the tensors in all sets of weights that fit.
+        """
+        is_usual = any(self._is_under(chosen, key) for key in USUAL_KEYS)
+        is_auxiliary = _AUXILIARY.search(chosen.place)
+        for entry in self._entries:
+            is_module = "_parameters" in _attributes(entry.value)
+            if not (is_module or isinstance(entry.value, Tensor)) or id(entry.value) in fitting:
+                continue
+            top = (entry.path if is_module else entry.container).partition(".")[0]
+            is_main = not is_usual and top in USUAL_KEYS
+            if is_main or (is_auxiliary and (is_module or _ends_in(entry.path, own))):
+                place = chosen.place or _TOP
+                raise InputError(
+                    f"the weights under '{place}' in {self.path} fit the model, but its main "
+                    f"weights, such as '{entry.path}', do not.",
+                    "Name the model that the main weights were saved from, and save them as a "
+                    f"state dict. To test the others, pass --weights {self.path}:{place}",
+                )
 
     def _best_matches(self, own: Mapping[str, Any]) -> list[Weights]:
         """Return the weights at each place that has the most of a module's `own` keys."""
@@ -191,6 +228,17 @@ def _entries(contents: object) -> Iterator[_Entry]:
         for key, item in sorted(items, key=lambda pair: pair[0] not in USUAL_KEYS):
             if isinstance(item, Mapping | list | tuple):
                 waiting.append((f"{container}{key}.", item, depth + 1))
+
+
+def _attributes(value: object) -> dict[Any, Any]:
+    """Return the attributes of a pickled object. Any other value has none."""
+    return value.state if isinstance(value, Placeholder) and isinstance(value.state, dict) else {}
+
+
+def _ends_in(path: str, keys: Mapping[str, Any]) -> bool:
+    """Return whether a dotted path is one of these keys, with or without a prefix."""
+    parts = path.split(".")
+    return any(".".join(parts[start:]) in keys for start in range(len(parts)))
 
 
 def _fits(state: Mapping[str, Any], own: Mapping[str, Any], compares_shapes: bool) -> bool:

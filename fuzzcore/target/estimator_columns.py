@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.errors import InputError
+from fuzzcore.inputs.classes import as_name
 from fuzzcore.inputs.features import Feature, numeric_feature
-from fuzzcore.inputs.text import positions_of
+from fuzzcore.inputs.text import is_missing, positions_of
 
 #: Where scikit-learn and XGBoost, LightGBM, and CatBoost keep the names of their columns.
 _NAME_ATTRIBUTES = ("feature_names_in_", "feature_name_", "feature_names_")
@@ -33,14 +34,28 @@ class NamedInputs:
     """Gives an estimator its rows as it was fitted on them: with titles, and with text as text."""
 
     def __init__(self, estimator: Any, columns: Sequence[str]) -> None:
-        self.columns = columns
-        #: What the estimator's encoders have seen in each column that they encode.
-        self._categories = dict(_fitted_categories(estimator))
-        #: For each column of text: the number of its first category, and all its categories.
+        self._all_columns = columns
+        #: The columns that the estimator uses. Those that it drops may hold anything, such as text.
+        used = _used_columns(estimator)
+        self.columns = [name for name in columns if used is None or name in used]
+        self.dropped = [name for name in columns if used is not None and name not in used]
+        #: The numbers that the estimator's encoders have seen in each column that has numbers.
+        self._numbers: dict[str, list[Any]] = {}
+        #: The categories of each other column that they encode, by their texts.
+        self._categories: dict[str, dict[str, Any]] = {}
+        for name, categories in dict(_fitted_categories(estimator)).items():
+            known = [each for each in categories if not is_missing(each)]
+            if known and _fit_in_float32(known):
+                self._numbers[name] = known
+            elif known:
+                texts = {each if isinstance(each, str) else as_name(each): each for each in known}
+                for missing in filter(is_missing, categories):
+                    texts.setdefault("", missing)
+                self._categories[name] = texts
+        #: For each of those columns: the number of its first category, and all its categories.
         self._texts = {
-            name: (0, np.array(categories, object))
-            for name, categories in self._categories.items()
-            if isinstance(categories[0], str)
+            name: (0, np.array(list(texts.values()), object))
+            for name, texts in self._categories.items()
         }
         # An object that merely copies the names, and is not fitted itself, may need an array.
         self._takes_frames = hasattr(estimator, "fit") and find_spec("pandas") is not None
@@ -51,11 +66,10 @@ class NamedInputs:
         """Return a feature for each column, with the categories that the estimator knows."""
         features = []
         for name in self.columns:
-            categories = self._categories.get(name)
-            if name in self._texts and categories:
-                features.append(Feature(name, "categorical", 0, len(categories) - 1, categories))
-            elif categories:
-                features.append(numeric_feature(Feature(name, "categorical"), categories))
+            if texts := self._categories.get(name):
+                features.append(Feature(name, "categorical", 0, len(texts) - 1, list(texts)))
+            elif numbers := self._numbers.get(name):
+                features.append(numeric_feature(Feature(name, "categorical"), numbers))
             else:
                 features.append(Feature(name))
         return features
@@ -70,8 +84,8 @@ class NamedInputs:
                     f"{role} takes text in the column '{name}', and the seeds have numbers there.",
                     "List that column's `values` with --features.",
                 )
-            known = self._categories[name]
-            spelt = zip(feature.values, positions_of(feature.values, known), strict=True)
+            spellings, known = zip(*self._categories[name].items(), strict=True)
+            spelt = zip(feature.values, positions_of(feature.values, spellings), strict=True)
             texts = [text if match is None else known[match] for text, match in spelt]
             self._texts[name] = int(feature.low or 0), np.array(texts, object)
 
@@ -88,37 +102,68 @@ class NamedInputs:
         return call
 
     def _frame(self, inputs: NDArray[np.float32]) -> Any:
-        frame = import_module("pandas").DataFrame(inputs, columns=self.columns)
-        for name, categories in self._categories.items():
-            numbers = frame[name].to_numpy()
-            if name in self._texts:
-                first, texts = self._texts[name]
-                frame[name] = texts[numbers.astype(np.int64) - first]
-            else:  # An encoder compares exactly, and 0.1 in float32 is not its 0.1.
-                exact = {float(np.float32(value)): value for value in categories}
-                frame[name] = [exact.get(number, number) for number in numbers.tolist()]
+        pandas = import_module("pandas")
+        frame = pandas.DataFrame(inputs, columns=self.columns)
+        for name, (first, texts) in self._texts.items():
+            column = texts[frame[name].to_numpy().astype(np.int64) - first]
+            # pandas would turn None into NaN, and a column with only NaN into numbers.
+            has_missing = "" in self._categories[name]
+            frame[name] = pandas.Series(column, dtype=object) if has_missing else column.tolist()
+        for name, numbers in self._numbers.items():
+            # An encoder compares exactly, and 0.1 in float32 is not its 0.1.
+            exact = {float(np.float32(value)): value for value in numbers}
+            frame[name] = [exact.get(number, number) for number in frame[name].tolist()]
+        if self.dropped:
+            return frame.reindex(columns=self._all_columns, fill_value=0)
         return frame
+
+
+def _fit_in_float32(categories: Sequence[Any]) -> bool:
+    """Return whether categories are numbers that float32 keeps apart, unlike 20240101."""
+    try:
+        numeric_feature(Feature(""), categories)
+    except (TypeError, ValueError):
+        return False
+    return not any(isinstance(each, str) for each in categories)
+
+
+def _inner_estimators(estimator: Any) -> list[Any]:
+    """Return the estimators to which a search, a calibration or an ensemble passes its inputs."""
+    inner = [getattr(estimator, name, None) for name in ("best_estimator_", "estimator_")]
+    inner += [each.estimator for each in getattr(estimator, "calibrated_classifiers_", ())]
+    inner += getattr(estimator, "named_estimators_", {}).values()
+    inner += [transformer for _, transformer in getattr(estimator, "transformer_list", ())]
+    return [each for each in inner if each is not None and not isinstance(each, str)]
+
+
+def _used_columns(estimator: Any) -> set[str] | None:
+    """Return the columns that a pipeline picks by name, or None if it may use any column."""
+    if steps := getattr(estimator, "steps", None):
+        return _used_columns(steps[0][1])
+    if hasattr(estimator, "transformers_"):
+        picks = [pick for _, step, pick in estimator.transformers_ if step != "drop"]
+        names = [name for pick in picks for name in np.atleast_1d(pick).tolist()]
+        return set(names) if names and all(isinstance(name, str) for name in names) else None
+    used = list(map(_used_columns, _inner_estimators(estimator)))
+    if not used or None in used or getattr(estimator, "passthrough", False):
+        return None
+    return set().union(*filter(None, used))
 
 
 def _fitted_categories(estimator: Any) -> Iterator[tuple[str, list[Any]]]:
     """Yield the name and the categories of each input column that a pipeline encodes."""
     names = column_names(estimator) or []
-    # These belong to a search, to a tuned threshold, and to histogram gradient boosting.
-    for inner in ("best_estimator_", "estimator_", "_preprocessor"):
-        if hasattr(estimator, inner):
-            yield from _fitted_categories(getattr(estimator, inner))
-    for calibrated in getattr(estimator, "calibrated_classifiers_", ())[:1]:
-        yield from _fitted_categories(calibrated.estimator)
+    for inner in _inner_estimators(estimator):
+        yield from _fitted_categories(inner)
+    if hasattr(estimator, "_preprocessor"):  # Histogram gradient boosting has its encoder there.
+        yield from _fitted_categories(estimator._preprocessor)
     steps = [step for _, step in getattr(estimator, "steps", ())] or [estimator]
     # An imputer leaves the categories as they are. Any other step changes the columns.
     first = next((step for step in steps if not hasattr(step, "statistics_")), None)
     for _, transformer, _ in getattr(first, "transformers_", ()):
         yield from _fitted_categories(transformer)
-    if first is not estimator and hasattr(first, "steps"):
+    if first is not estimator and (hasattr(first, "steps") or _inner_estimators(first)):
         yield from _fitted_categories(first)
     encoded = getattr(first, "categories_", ())
     if len(encoded) == len(names):
-        for name, categories in zip(names, encoded, strict=True):
-            # None and NaN mark missing values, which no seed has.
-            if known := [each for each in categories.tolist() if each == each and each is not None]:
-                yield name, known
+        yield from zip(names, (categories.tolist() for categories in encoded), strict=True)

@@ -1,23 +1,19 @@
 """Loading the weights of `--weights` into a model, and checking what a checkpoint has besides."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
 
 from fuzzcore.errors import InputError, describe, log
 from fuzzcore.inputs.features import join_first
 from fuzzcore.target.checkpoint import USUAL_KEYS, Checkpoint, Weights
 from fuzzcore.target.model import Loader, Model
+from fuzzcore.target.normaliser import normalisers
 from fuzzcore.target.weights_file import SAVE_HINT, Placeholder
 
 #: The names under which a wrapper keeps a whole network, and not a part such as its backbone.
 _WHOLE_NETWORK = re.compile(r"model|net|student|teacher|ema", re.IGNORECASE)
-#: The endings of the keys of a normaliser's tensors, by the flag that takes their values.
-_NORMALISER_KEYS = {"mean": r"(\b|_)(means?|mu)$", "std": r"(\b|_)(stds?|stdd?ev|sigma)$"}
-#: A mean whose key has one of these words is not that of the inputs.
-_NOT_OF_INPUTS = re.compile(r"running|loss|metric|target|label|output|\b(y|out)_", re.IGNORECASE)
 _KEYS_SHOWN = 3
 
 
@@ -71,12 +67,11 @@ def load_weights(model: Model, checkpoint: Checkpoint, is_normalised: bool) -> N
     ):
         log.info(f"the weights in {where} are loaded.")
     if weights.left_out:
-        _check_left_out(model, checkpoint, weights, is_normalised)
+        _check_left_out(checkpoint, weights)
+    _check_normalisers(model, checkpoint, weights, is_normalised)
 
 
-def _check_left_out(
-    model: Model, checkpoint: Checkpoint, weights: Weights, is_normalised: bool
-) -> None:
+def _check_left_out(checkpoint: Checkpoint, weights: Weights) -> None:
     """Say which tensors of a wrapper around the model are left out. Refuse if they seem needed."""
     path, place, left_out = checkpoint.path, weights.place, weights.left_out
     found = f"the model's weights are under '{place}' in {path}"
@@ -89,34 +84,37 @@ def _check_left_out(
             f"Name that whole network as the model. To test the part alone, pass --weights "
             f"{path}:{place}",
         )
-    note = f"{found}. The tensors beside them are left out: {keys}."
-    if normaliser := _normaliser(left_out):
-        flags = " ".join(f"--{flag} {_listed(values)}" for flag, values in normaliser.items())
-        own = {"mean": model.mean or [0], "std": model.std or [1]}
-        if not all(_are_close(values, own[flag]) for flag, values in normaliser.items()):
-            if not is_normalised:
-                raise InputError(
-                    f"{found}, beside a normaliser that the model lacks: {keys}.",
-                    f"Pass {flags}, or name the wrapper as the model. If the inputs need no "
-                    "normalising, pass --mean 0 --std 1. A second model takes mean= and std=.",
-                )
-            note += f"\nTheir normalisation is {flags}."
-    log.info(note)
+    log.info(f"{found}. The tensors beside them are left out: {keys}.")
 
 
-def _normaliser(tensors: Mapping[str, Tensor]) -> dict[str, list[float]]:
-    """Return the mean and the standard deviation of the inputs, as far as keys show them."""
-    return {
-        flag: tensor.flatten().tolist()
-        for flag, pattern in _NORMALISER_KEYS.items()
-        for key, tensor in tensors.items()
-        if re.search(pattern, key, re.IGNORECASE) and not _NOT_OF_INPUTS.search(key)
-    }
+def _check_normalisers(
+    model: Model, checkpoint: Checkpoint, weights: Weights, is_normalised: bool
+) -> None:
+    """Refuse a checkpoint that has a normaliser, unless the model or the user normalises."""
+    shape, own = model.likely_shape(), {"mean": model.mean or [0], "std": model.std or [1]}
+    for keys, flags in normalisers(
+        checkpoint.beside(weights), weights.place, shape[0] if shape else None
+    ):
+        if all(_are_close(values, own[flag]) for flag, values in flags.items()):
+            continue
+        found = f"{checkpoint.path} has a normaliser that the model lacks: {', '.join(keys)}."
+        advice = " ".join(_flag(flag, values) for flag, values in flags.items())
+        if "std" not in flags:
+            advice += " and any --std that it was trained with"
+        if not is_normalised:
+            raise InputError(
+                found,
+                f"Pass {advice}, or name a model that normalises. If the inputs need no "
+                "normalising, pass --mean 0 --std 1. A second model takes mean= and std=.",
+            )
+        log.info(f"{found}\nIts normalisation is {advice}.")
 
 
 def _are_close(values: Sequence[float], others: Sequence[float]) -> bool:
     return len(others) in (1, len(values)) and np.allclose(values, others)
 
 
-def _listed(values: Sequence[float]) -> str:
-    return ",".join(str(np.float32(value)) for value in values)
+def _flag(name: str, values: Sequence[float]) -> str:
+    """Return a flag as it is typed. A value that begins with a minus would look like a flag."""
+    listed = ",".join(str(np.float32(value)) for value in values)
+    return f"--{name}={listed}" if listed.startswith("-") else f"--{name} {listed}"

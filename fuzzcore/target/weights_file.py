@@ -2,13 +2,18 @@
 
 import _compat_pickle
 import pickletools
+import re
+import warnings
 import zipfile
 from collections import OrderedDict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
+from numpy.typing import NDArray
 
 from fuzzcore.errors import InputError, existing_file
 from fuzzcore.inputs.limits import check_expansion
@@ -18,16 +23,43 @@ SAVE_HINT = "Save the weights alone: torch.save(model.state_dict(), FILE), or us
 _OLD_FORMAT_PICKLES = 4
 #: A pickle is read slowly, so it may exceed the size of its whole archive only by this many bytes.
 _PICKLE_ALLOWANCE = 2**20
+#: torch's default, and the only pickle protocol that its safe unpickler reads in full.
+_PROTOCOL = 2
+_MOST_NUMBERS = 2**20
 
 
 class Placeholder:
     """Stands in for any class or function that a checkpoint names beside its tensors."""
 
+    #: What the checkpoint gives to the class, and then to the instance. Both are plain data.
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
     def __init__(self, *arguments: object, **keywords: object) -> None:
-        """Ignore the arguments that the checkpoint gives."""
+        self.arguments = arguments
 
     def __setstate__(self, state: object) -> None:
-        """Ignore the state that the checkpoint gives."""
+        self.state = state
+
+
+def numbers_in(value: Any) -> NDArray[np.float64] | None:
+    """Return the values of a number, a list, a tensor or a pickled NumPy array, or else None."""
+    with suppress(AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        if isinstance(value, Placeholder):
+            # An array has its type and its bytes in its state, and a scalar in its arguments.
+            dtype, data = value.state[2::2] if value.state else value.arguments
+            if not re.fullmatch(r"[fiu]\d", dtype.arguments[0]):
+                return None
+            value = np.frombuffer(data, dtype.state[1] + dtype.arguments[0])
+        elif isinstance(value, torch.Tensor) and value.numel() <= _MOST_NUMBERS:
+            value = value.detach().double().numpy()
+        elif isinstance(value, list | tuple):
+            items: Any = (None if isinstance(v, list | tuple) else numbers_in(v) for v in value)
+            value = [item.item() for item in items]
+        elif type(value) not in (int, float):
+            return None
+        return np.ravel(value).astype(np.float64) if np.size(value) else None
+    return None
 
 
 class _DictPlaceholder:
@@ -67,15 +99,38 @@ def read_file(path: Path) -> object:
         nested = classes.pop("builtins.getattr", Placeholder)
         placeholders: Any = [(kind, name) for name, kind in classes.items()]
         placeholders += [nested, (lambda *arguments: nested, "builtins.getattr")]
-        with torch.serialization.safe_globals(placeholders):
+        with torch.serialization.safe_globals(placeholders), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected pickle protocol")
             return torch.load(path, map_location="cpu", weights_only=True)
     except InputError:
         raise
     except Exception as error:  # torch's message is left out: it advises unsafe loading.
+        if (protocol := _protocol(path)) != _PROTOCOL:
+            raise InputError(
+                f"{path} was saved with pickle protocol {protocol}, which torch cannot read "
+                "without the risk of running code.",
+                f"Save it again with torch.save(..., pickle_protocol={_PROTOCOL}), which is the "
+                "default, or use safetensors.",
+            ) from error
         raise InputError(
             f"{path} is damaged, or holds more than plain tensors ({type(error).__name__}).",
             SAVE_HINT,
         ) from error
+
+
+def _protocol(path: Path) -> int:
+    """Return the pickle protocol of a torch file, or the default if the file does not show one."""
+    with suppress(Exception), path.open("rb") as file:
+        if (start := file.read(2)) == b"PK":
+            with zipfile.ZipFile(file) as archive:
+                name = next(each for each in archive.namelist() if each.endswith("/data.pkl"))
+                with archive.open(name) as stream:
+                    start = stream.read(2)
+            if start[:1] in (b"}", b"c"):  # The protocols before 2 do not declare themselves.
+                return 1
+        if start[0] == 0x80 and _PROTOCOL <= start[1] <= 5:
+            return start[1]
+    return _PROTOCOL
 
 
 def _placeholders(path: Path) -> dict[str, type]:

@@ -64,8 +64,9 @@ def model_of(value: Any, name: str = "the model") -> Model:
     # In scikit-learn, `classes_` names the columns of `predict_proba` and the results of `predict`.
     classes = getattr(estimator, "classes_", None)
     names = list(map(as_name, classes.tolist())) if isinstance(classes, np.ndarray) else None
-    columns = column_names(estimator)
-    named_inputs = NamedInputs(estimator, columns) if columns else None
+    fitted_on = column_names(estimator)
+    named_inputs = NamedInputs(estimator, fitted_on) if fitted_on else None
+    columns = named_inputs.columns if named_inputs else None
     is_predict = getattr(function, "__name__", "") == "predict"
     has_both = not callable(value) and all(map(callable, methods))
     wrap = named_inputs.wrap if named_inputs else lambda method: method

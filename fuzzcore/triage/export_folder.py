@@ -20,13 +20,14 @@ from fuzzcore.corpus.reader import FindingReader
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Header
 from fuzzcore.errors import InputError, log
+from fuzzcore.inputs.exports import FEATURES, INDEX, ROWS
 from fuzzcore.inputs.features import features_file
 from fuzzcore.inputs.frame import Frame
 from fuzzcore.inputs.reader import check_size
+from fuzzcore.inputs.text import as_number
 from fuzzcore.util.csv import csv_bytes
 from fuzzcore.util.files import edited_file_error, writing_to
 
-_INDEX, _ROWS, _FEATURES = "index.csv", "rows.csv", "features.json"
 _PARTIAL, _CHECKSUMS = ".partial", ".checksums"
 #: The attributes of a finding that follow the answers in the index.
 _DETAILS = ("confidence", "distance", "symptom", "steps", "mutator", "oracle", "region")
@@ -69,7 +70,7 @@ def _replace_contents(folder: Path, partial: Path) -> None:
     """
 
     def importance(item: Path) -> tuple[bool, bool]:
-        return item.name == _CHECKSUMS, item.name == _INDEX
+        return item.name == _CHECKSUMS, item.name == INDEX
 
     for old in sorted(set(folder.iterdir()) - {partial}, key=importance):
         if old.is_dir():
@@ -96,7 +97,7 @@ def _is_empty_or_export(path: Path) -> bool:
     if not path.is_dir():
         return False
     is_empty = {item.name for item in path.iterdir()} <= {_PARTIAL}
-    return is_empty or (path / _CHECKSUMS).is_file() or (path / _INDEX).is_file()
+    return is_empty or (path / _CHECKSUMS).is_file() or (path / INDEX).is_file()
 
 
 def _require_unedited(old: Path, new: Path) -> None:
@@ -133,7 +134,7 @@ def _write_findings(folder: Path, reader: FindingReader, records: Sequence[Findi
         **{key: [getattr(record, key) for record in records] for key in _DETAILS},
     }
     write_inputs = _write_rows if reader.header.input_kind == "table" else _write_files
-    _write_csv(folder / _INDEX, write_inputs(folder, reader, records, index))
+    _write_csv(folder / INDEX, write_inputs(folder, reader, records, index))
 
 
 def _answer_columns(reader: FindingReader, name: str, answers: list[Any]) -> _Columns:
@@ -164,9 +165,13 @@ def _write_rows(
     columns = dict(zip(names, rows.T, strict=True))
     # Labels are in "label", or in "label_0", "label_1" and so on, but not in "label_name".
     labels = {name: index[name] for name in index if name.rstrip("_0123456789") == "label"}
-    _write_csv(folder / _ROWS, _without_clashes(columns, labels) | labels)
+    # Where a label could be taken for another class's name, even a copy of rows.csv must tell.
+    numerals = enumerate(map(as_number, reader.class_names or ()))
+    if "label_name" in index and any(name not in (None, number) for number, name in numerals):
+        labels["label_name"] = index["label_name"]
+    _write_csv(folder / ROWS, _without_clashes(columns, labels) | labels)
     if features:
-        (folder / _FEATURES).write_text(json.dumps(features_file(features), indent=2))
+        (folder / FEATURES).write_text(json.dumps(features_file(features), indent=2))
     return index | _without_clashes(columns, index)
 
 

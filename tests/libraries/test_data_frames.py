@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, VotingClassifier
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
@@ -90,3 +90,32 @@ def test_the_column_that_the_labels_were_taken_from_is_no_feature():
 def test_text_without_categories_is_refused_with_its_column():
     with pytest.raises(fuzzcore.InputError, match=r"no number, in column job\.\n.*--features"):
         seeds_from(people())
+
+
+@pytest.mark.parametrize("form", ["frame", "csv", "vote"])
+@pytest.mark.parametrize(
+    "values", [[20240101, 20240103, 20240105], ["a", None, "b"], ["a", np.nan, "b"], [" a", " A"]]
+)
+def test_a_pipeline_gets_the_very_categories_that_it_knows(values, form):
+    kinds = pd.Series(values * 20, dtype=object if None in values else None)
+    frame = pd.DataFrame({"name": [f"n{n}" for n in range(len(kinds))], "kind": kinds})
+    y = np.arange(len(kinds)) % len(values)
+    model = make_pipeline(
+        make_column_transformer((OneHotEncoder(), ["kind"])), LogisticRegression()
+    )
+    model = VotingClassifier([("one", model)], voting="soft") if form == "vote" else model
+    frame.assign(label=y).to_csv("t.csv", index=False)
+    seeds = "t.csv" if form == "csv" else (frame, y)
+    summary = fuzzcore.run(model.fit(frame, y), seeds, corpus="c", oracle="label", **SETTINGS)
+    assert (summary.seeds, summary.seeds_skipped) == (len(y), 0)
+    assert {finding.oracle for finding in fuzzcore.open("c").findings()} == {"label"}
+
+
+def test_a_column_that_a_pipeline_drops_is_not_taken_for_the_labels():
+    frame, y = people()
+    steps = make_column_transformer((StandardScaler(), ["age", "dose"]), (OneHotEncoder(), ["job"]))
+    model = fuzzcore.model_of(make_pipeline(steps, LogisticRegression()).fit(frame, y))
+    frame.to_csv("bare.csv", index=False)
+    frame.assign(approved=y).to_csv("t.csv", index=False)
+    assert seeds_from("bare.csv", model).labels is None
+    assert seeds_from("t.csv", model).labels.tolist() == y.tolist()

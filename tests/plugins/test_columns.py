@@ -225,6 +225,9 @@ def header(shape, dtype):
     [
         {"x": ((30_000, 224, 224), "|u1")},
         {"x": ((30_000, 10_000), "|b1")},
+        {"x": ((1000, 1000, 1000), "|u1")},
+        {"x": ((9_900_000, 2), "|u1")},
+        {"x": ((2, 1_000_000), "|u1")},
         {"x": ((10, 2), "<f4"), "y": ((10, 10**8), "|u1")},
         {"x": ((10, 2), "<f4"), "y": ((10,), "|S10000000")},
         {"x": ((15_000, 10_000), "<f4"), "y": ((15_000, 10_000), "<f4")},
@@ -234,7 +237,7 @@ def test_an_archive_that_would_expand_is_refused_from_its_headers(arrays):
     with zipfile.ZipFile("s.npz", "w", zipfile.ZIP_DEFLATED) as archive:
         for name, (shape, dtype) in arrays.items():
             archive.writestr(f"{name}.npy", header(shape, dtype))
-    with pytest.raises(fuzzcore.InputError, match="The limit is 1 GiB, or 100 times"):
+    with pytest.raises(fuzzcore.InputError, match="The limit is 256 MiB, or 100 times"):
         seeds_from("s.npz")
 
 
@@ -246,8 +249,22 @@ def test_other_small_files_that_would_expand_are_refused():
         with pytest.raises(fuzzcore.InputError, match=f"{name} has .* would expand"):
             seeds_from(name, label="none")
     np.savez_compressed("wide.npz", x=np.zeros((1, 2**21), np.uint8))
-    with pytest.raises(fuzzcore.InputError, match="2,097,152 features, and the limit"):
+    with pytest.raises(fuzzcore.InputError, match=r"would expand.*\n.*2,097,152 columns"):
         seeds_from("wide.npz")
+    with pytest.raises(fuzzcore.InputError, match="2,097,152 features, and the limit"):
+        seeds_from(np.zeros((1, 2**21), np.uint8))
+
+
+@pytest.mark.parametrize("step", ["numpy.empty", "fuzzcore.campaign.seeds.prepare"])
+def test_seeds_that_do_not_fit_in_memory_are_refused_as_such(step, monkeypatch):
+    def fail(*arguments):
+        raise MemoryError
+
+    np.savez("s.npz", x=np.ones((3, 2)))
+    seeds_from("s.npz")
+    monkeypatch.setattr(step, fail)
+    with pytest.raises(fuzzcore.InputError, match=r"do not fit in the memory.*\nSave fewer"):
+        seeds_from("s.npz")
 
 
 def test_masks_that_compress_very_well_are_read():

@@ -104,3 +104,31 @@ def test_a_huge_label_does_not_become_huge_one_hot_rows(label, phrase):
     seeds = np.tile(X, (100, 1)), np.tile(CLASSES.clip(max=1) * label, 100)
     with pytest.raises(fuzzcore.InputError, match=phrase):
         fuzzcore.run(lambda rows: np.zeros(len(rows), int), seeds, corpus="c", samples=1)
+
+
+RECORDS = '[{"id": 1, "name": "white"}, {"id": 0, "name": "red"}, {"id": 2, "name": "rose"}]'
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.json", RECORDS),
+        ("c.json", f'{{"images": [], "categories": {RECORDS}}}'),
+        ("c.json", '[{"name": "red"}, {"name": "white"}, {"name": "rose"}]'),
+        ("c.json", '{"classes": ["red", "white", "rose"]}'),
+        ("c.csv", ",0\n0,red\n1,white\n2,rose\n"),
+        ("c.csv", "0\nred\nwhite\nrose\n"),
+    ],
+)
+def test_classes_are_read_from_records_and_from_a_series(name, text):
+    seeds = seeds_from(np.eye(3), classes=write(name, text))
+    assert seeds.classes.names == ["red", "white", "rose"]
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [('[{"id": 0}, {"id": 1}]', "no name"), (RECORDS.replace("2", "1"), "same id twice")],
+)
+def test_records_that_do_not_name_each_class_once_are_refused(text, phrase):
+    with pytest.raises(fuzzcore.InputError, match=phrase):
+        seeds_from(np.eye(3), classes=write("c.json", text))

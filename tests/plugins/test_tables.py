@@ -331,3 +331,32 @@ def test_categories_that_are_numerals_are_read_alike_in_narrow_and_wide_tables(w
     rows = [[*features, "label"], [0, *[3] * (width - 1), 0], [2, *[4] * (width - 1), 1]]
     text = "".join(",".join(map(str, row)) + "\n" for row in rows)
     assert seeds_from(saved(text), features=features).compact[:, 0].tolist() == [2, 0]
+
+
+ROWS_UNDER_NUMBERS = [[10.5 + n, 3, 0.25 * n * n, n % 2] for n in range(8)]
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["0,1,2,label", "2019,2020,2021,label", "7,3,40,label", "2019,2020,2021,2022", "1,2,3,4"],
+)
+def test_a_header_of_numbers_is_no_seed(header):
+    path = write("t.csv", "\n".join([header, *(str(row)[1:-1] for row in ROWS_UNDER_NUMBERS)]))
+    has_labels = header.endswith("label")
+    seeds = seeds_from(path, label=None if has_labels else "none")
+    assert seeds.compact.tolist() == [row[: 3 if has_labels else 4] for row in ROWS_UNDER_NUMBERS]
+    assert not has_labels or seeds.labels.tolist() == [0, 1] * 4
+
+
+def test_a_first_row_that_rises_like_any_other_is_a_seed():
+    rows = [[1, 2, 3], [4, 1, 3], [0, 9, 2], [2, 2, 7], [1, 0, 3], [5, 4, 1], [3, 3, 3]]
+    path = write("t.csv", "\n".join(str(row)[1:-1] for row in rows))
+    assert seeds_from(path, label="none").compact.tolist() == rows
+
+
+def test_categories_that_differ_only_in_spaces_are_not_confused():
+    path = write("t.csv", "k,label\n a,0\nb,1")
+    with pytest.raises(fuzzcore.InputError, match=r"differ only in spaces, in column k"):
+        seeds_from(path, features={"k": {"values": [" a", "a", "b"]}})
+    seeds = seeds_from(path, features={"k": {"values": [" a", " A", "b"]}})
+    assert seeds.compact.tolist() == [[0], [2]]

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import re
 import zipfile
 from pathlib import Path
 
@@ -222,3 +223,74 @@ def test_containers_that_hold_each_other_many_times_are_opened_once():
     nest.append(nest)
     torch.save(nest, "w.pt")
     torch.testing.assert_close(loaded(), STATE)
+
+
+MEAN, STD = torch.tensor([-1.0, 2, 3, 4]), torch.tensor([2.0, 2, 4, 8])
+WRAPPED = under("model", STATE)
+NORMALISERS = {
+    "tensors": {"state_dict": STATE, "mean": MEAN, "std": STD},
+    "lists": {"state_dict": STATE, "mean": MEAN.tolist(), "std": list(STD.numpy())},
+    "arrays": {"state_dict": STATE, "mean": MEAN.numpy(), "std": STD.numpy().astype(">f8")},
+    "nested": {"net": STATE, "stats": {"mu": MEAN, "sigma": STD}},
+    "object": {"net": STATE, "scaler": argparse.Namespace(mean_=MEAN.numpy(), scale_=STD.numpy())},
+    "scale": WRAPPED | {"x_mean": MEAN, "x_scale": STD},
+    "scaler": WRAPPED | {"scaler.mean_": MEAN, "scaler.scale_": STD, "scaler.var_": STD**2},
+    "range": WRAPPED | {"x_min": MEAN, "x_max": MEAN + STD},
+    "batch norm": WRAPPED | {"norm.running_mean": MEAN, "norm.running_var": STD**2 - 1e-5},
+    "affine": WRAPPED
+    | under("bn", {"running_mean": MEAN + STD, "running_var": 4 * STD**2})
+    | under("bn", {"weight": torch.full([4], 2.0), "bias": torch.ones(4)}),
+}
+
+
+@pytest.mark.parametrize("form", NORMALISERS)
+def test_a_normaliser_in_any_form_is_refused_with_its_own_values(form):
+    torch.save(NORMALISERS[form], "w.pt")
+    with pytest.raises(fuzzcore.InputError, match="normaliser") as refusal:
+        loaded()
+    flags = re.match(r"Pass --mean=(\S+) --std (\S+),", refusal.value.hint).groups()
+    values = [list(map(float, flag.split(","))) for flag in flags]
+    np.testing.assert_allclose(values, [MEAN, STD], rtol=1e-5)
+    torch.testing.assert_close(loaded(is_normalised=True), STATE)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"mean_loss": 0.3, "mean_acc": torch.tensor(0.9), "std_acc": np.float64(0.1)},
+        {"mean_iou": torch.tensor(0.7), "std_iou": torch.tensor(0.1), "y_mean": MEAN, "y_std": STD},
+        {"scaler": {"scale": 65536.0, "growth_factor": 2.0}},
+        {"args": argparse.Namespace(mean=None, std=None, m=0.5, s=30, mu=0.1, sigma=0.2)},
+        {"critic": under("norm", nn.BatchNorm1d(4).state_dict() | {"running_mean": MEAN})},
+    ],
+)
+def test_metrics_and_settings_are_not_taken_for_a_normaliser(extra):
+    torch.save({"state_dict": STATE, **extra}, "w.pt")
+    torch.testing.assert_close(loaded(), STATE)
+
+
+@pytest.mark.parametrize("key", ["state_dict", "student"])
+@pytest.mark.parametrize(
+    "main",
+    [
+        STATE | {"3.bias": torch.zeros(5)},
+        {key: value for key, value in STATE.items() if key != "3.bias"},
+        net(),
+    ],
+)
+def test_a_teacher_does_not_stand_in_for_main_weights_that_do_not_fit(key, main):
+    torch.save({key: main, "teacher": OTHER}, "w.pt")
+    with pytest.raises(fuzzcore.InputError, match=rf"'{key}.*\n.*--weights w.pt:teacher"):
+        loaded()
+    torch.testing.assert_close(loaded("w.pt:teacher"), OTHER)
+
+
+@pytest.mark.parametrize("is_zipped", [True, False])
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+def test_a_pickle_protocol_that_torch_cannot_read_safely_is_named(protocol, is_zipped):
+    checkpoint = {"net": STATE, "array": np.arange(3), "trap": Trap()}
+    form = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": is_zipped}
+    torch.save(checkpoint, "w.pt", **form)
+    with pytest.raises(fuzzcore.InputError, match=f"protocol {protocol}.*\n.*pickle_protocol=2"):
+        loaded()
+    assert not Path("ran").exists()

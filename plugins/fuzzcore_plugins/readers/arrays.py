@@ -25,6 +25,8 @@ _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _CHUNK_BYTES = 2**24
 #: NumPy refuses a header of over 10,000 bytes, but only after it has read all of it.
 _MAX_HEADER_BYTES = 2**14
+#: A campaign keeps records for each seed and for each feature, however few values those have.
+_BYTES_PER_SEED, _BYTES_PER_FEATURE = 256, 2048
 
 
 @contextmanager
@@ -63,6 +65,19 @@ def _check(headers: Sequence[_Header], path: Path, options: fuzzcore.SeedOptions
             raise ValueError("its header has a negative size")
         options.check_size(header.shape, header.dtype.itemsize, path)
     options.check_expansion(sum(header.bytes_in_memory() for header in headers), path)
+    first = headers[0]
+    if math.prod(first.shape) * first.dtype.itemsize > path.stat().st_size:  # It is compressed.
+        _check_records(first.shape, path, options)
+
+
+def _check_records(shape: tuple[int, ...], path: Path, options: fuzzcore.SeedOptions) -> None:
+    """Raise if a small file has so many seeds or features that their records would be too large."""
+    count = shape[0] if shape else 1
+    chosen = min(count, options.max_seeds or count)
+    options.check_expansion(_BYTES_PER_SEED * chosen, path, "Use fewer rows, with --max-seeds.")
+    if len(shape) == 2:
+        hint = f"Save fewer than its {shape[1]:,} columns, or save it in full with numpy.savez."
+        options.check_expansion(_BYTES_PER_FEATURE * shape[1], path, hint)
 
 
 def _read_data(file: IO[bytes], header: _Header) -> NDArray[Any]:
@@ -174,6 +189,7 @@ class _Archive:
         self._options.check_expansion(
             filled.bytes_in_memory(), self._path, "Fill in fewer of its rows, with --max-seeds."
         )
+        _check_records(matrix.shape, self._path, self._options)
         if hasattr(matrix, "check_format"):  # SciPy would follow a wrong index out of its array.
             matrix.check_format(full_check=True)
         return matrix

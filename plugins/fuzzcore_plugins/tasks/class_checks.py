@@ -31,6 +31,10 @@ _MNIST = [0.1307], [0.3081]
 #: If one output's spread is this many times another's, the two probably have different units.
 _UNLIKE_SPREADS = 30
 _FEWEST_SEEDS_FOR_SPREADS = 8
+_STILL_FAILING = (
+    "The seeds are exported findings, and this model still fails on them. To count those that it "
+    "has fixed, run `fuzzcore replay CORPUS --model MODEL`."
+)
 
 
 def classes_of(scores: Tensor) -> Tensor:
@@ -71,12 +75,12 @@ def check_labels(
     seeds: fuzzcore.Seeds,
     answers: Tensor,
     has_single_output: bool,
-    force: bool,
+    options: fuzzcore.TaskOptions,
 ) -> None:
     """Raise if the labels do not fit the model's `[seeds]` answers, or warn if they fit poorly.
 
-    `force` turns the refusal of a low accuracy into a warning. `has_single_output` only changes the
-    wording of an error.
+    `options.force` turns the refusal of a low accuracy into a warning. `has_single_output` only
+    changes the wording of an error.
     """
     labels, classes = seeds.labels, seeds.scores.shape[1]
     if labels.max() >= classes:
@@ -92,7 +96,7 @@ def check_labels(
         )
     if seeds.labelled:
         # The check of accuracy goes first, since it may know what is wrong.
-        _check_accuracy(model, seeds, answers, force)
+        _check_accuracy(model, seeds, answers, options)
         require_several_classes(answers, labels, model.advice)
     elif len(seeds) >= _FEWEST_SEEDS and len(answers.unique()) == 1:
         fuzzcore.log.warning(
@@ -124,11 +128,14 @@ def _accuracy(answers: Tensor, labels: Tensor) -> float:
 
 
 def _check_accuracy(
-    model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds, answers: Tensor, force: bool
+    model: fuzzcore.ModelProbe,
+    seeds: fuzzcore.Seeds,
+    answers: Tensor,
+    options: fuzzcore.TaskOptions,
 ) -> None:
     """Raise if the model does no better than guessing, or if a usual mistake explains its errors.
 
-    With `force` or with few seeds, at most warn. A model that gets no seed right, or that wrongly
+    With --force or with few seeds, at most warn. A model that gets no seed right, or that wrongly
     gives all seeds one class, is always refused.
     """
     labels, classes, count = seeds.labels, seeds.scores.shape[1], len(seeds)
@@ -142,12 +149,16 @@ def _check_accuracy(
         return
     cause = f"the model gets only {accuracy:.1%} of the {count:,} seeds right"
     cause += f" (chance is {guessing:.1%})"
-    fix = _fix_for_labels(labels, answers, classes) or _fix_for_preprocessing(model, seeds, answers)
-    hint = fix or model.advice
+    # Findings are wrong on purpose, so their errors say nothing about how the labels are numbered.
+    are_findings = options.classes.are_exported
+    fix = None if are_findings else _fix_for_labels(labels, answers, classes)
+    if accuracy or not are_findings:
+        fix = fix or _fix_for_preprocessing(model, seeds, answers)
+    hint = fix or (_STILL_FAILING if are_findings else model.advice)
     if not accuracy:
         raise fuzzcore.InputError(f"the model gets none of the {count:,} seeds right.", hint)
     require_several_classes(answers, labels, f"So {cause}.\n{hint}")
-    if count >= _FEWEST_SEEDS and (is_guessing or fix) and not force:
+    if count >= _FEWEST_SEEDS and (is_guessing or fix) and not options.force:
         raise fuzzcore.InputError(f"{cause}.", f"{hint}\nTo fuzz it as it is, pass --force.")
     if accuracy < 0.5 or fix:
         fuzzcore.log.warning(f"{cause}, so its findings may mean little.\n{hint}")

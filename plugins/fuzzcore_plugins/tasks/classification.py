@@ -132,7 +132,7 @@ class Classification(fuzzcore.Task):
     def check_seeds(self, model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds) -> Tensor:
         """Refuse labels or preprocessing that do not fit, and return which seeds are right."""
         answers = class_checks.classes_of(seeds.scores)
-        class_checks.check_labels(model, seeds, answers, bool(self.threshold), self.options.force)
+        class_checks.check_labels(model, seeds, answers, bool(self.threshold), self.options)
         return answers == seeds.labels
 
     def check_answers(self, scores: Tensor, references: Tensor, labels: Tensor) -> None:

@@ -19,7 +19,7 @@ import numpy as np
 
 import fuzzcore
 from fuzzcore_plugins.readers.folder import is_image
-from fuzzcore_plugins.readers.tables.table import Table, is_number
+from fuzzcore_plugins.readers.tables.table import Table, is_number, parse_number
 
 #: The earlier separator wins a tie. The comma is last, because numbers and names hold commas.
 _SEPARATORS = "\t;|,"
@@ -30,6 +30,10 @@ _TOP_ROWS = 40
 _WIDE = 64
 #: A cell is referred to by its row and by its column, and is then a number.
 _BYTES_PER_CELL = 24
+#: Evenly rising whole numbers between these two are taken for years.
+_FIRST_YEAR, _LAST_YEAR = 1800, 2200
+#: With fewer rows than this below it, a row may be unlike them by chance.
+_ROWS_TO_COMPARE = 5
 
 
 class _Row(NamedTuple):
@@ -154,6 +158,9 @@ def _find_header(top: Sequence[_Row], names: Collection[str]) -> tuple[list[str]
     next_row = rows[start + 1] if start + 1 < len(rows) else []
     if _is_numbered(rows[start]) or _is_text_above_numbers(rows[start], next_row):
         return rows[start], start + 1
+    if next_row and _has_numbers_as_titles(rows[start], rows[start + 1 :], names):
+        fuzzcore.log.info(f"line {top[start].line} is taken for the table's header.")
+        return rows[start], start + 1
     # There is no header. Skip titles above the first full row, but not a short row that is data.
     return None, next((index for index in range(start) if _is_data(rows[index])), start)
 
@@ -170,6 +177,47 @@ def _is_numbered(cells: list[str]) -> bool:
     """Return whether a row is 0, 1, 2 and so on, which pandas writes for columns without names."""
     titles = cells if cells[0] else cells[1:]
     return len(cells) > 2 and titles == [str(number) for number in range(len(titles))]
+
+
+def _has_numbers_as_titles(
+    cells: Sequence[str], below: Sequence[Sequence[str]], names: Collection[str]
+) -> bool:
+    """Return whether a row that is mostly numbers is a header, as 0,1,2,label or 2019,2020 is."""
+    words = [column for column, cell in enumerate(cells) if cell and not is_number(cell)]
+    is_known = any(fuzzcore.SeedOptions.plain(cells[column]) in names for column in words)
+    is_above_numbers = bool(words) and all(
+        column < len(row) and is_number(row[column]) for row in below for column in words
+    )
+    if is_known and is_above_numbers:
+        return True
+    columns = [column for column, cell in enumerate(cells) if is_number(cell)]
+    rows = [[_value(row, column) for column in columns] for row in (cells, *below)]
+    titles, body = np.array(rows[0]), np.array(rows[1:])
+    if len(titles) < 2 or not _rises_evenly(titles) or any(map(is_image, cells)):
+        return False
+    if words:
+        return is_above_numbers or (is_known and (titles[0] == 0 or titles[0] >= _FIRST_YEAR))
+    is_apart = ((titles < body.min(0)) | (titles > body.max(0))).all()
+    are_whole = not (titles % 1).any()
+    are_years = are_whole and titles[0] >= _FIRST_YEAR and titles[-1] <= _LAST_YEAR
+    if len(titles) == 2:
+        return bool(are_years and is_apart)
+    if 2 * sum(map(_rises_evenly, body)) >= len(body):
+        return False
+    is_unlike_data = is_apart or (are_whole and (body % 1).any(1).all())
+    return bool(are_years or (is_unlike_data and len(body) >= _ROWS_TO_COMPARE))
+
+
+def _value(cells: Sequence[str], column: int) -> float:
+    """Return the number in a cell with either decimal mark, or NaN."""
+    cell = cells[column] if column < len(cells) else ""
+    numbers = (parse_number(cell, "."), parse_number(cell, ","))
+    return next((number for number in numbers if number is not None), np.nan)
+
+
+def _rises_evenly(values: np.ndarray) -> bool:
+    steps = np.diff(values)
+    return bool(steps[0] > 0 and np.allclose(steps, steps[0]))
 
 
 def _is_text_above_numbers(cells: Sequence[str], next_row: Sequence[str]) -> bool:

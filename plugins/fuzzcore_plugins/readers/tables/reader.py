@@ -8,7 +8,7 @@ import math
 import os
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -352,7 +352,14 @@ def _categories(
     If not all cells are the feature's category names but all are numbers, return those numbers.
     """
     cells, plain = table.texts(column), fuzzcore.SeedOptions.plain
-    by_name = {name: (feature.low or 0) + index for index, name in enumerate(feature.values)}
+    # Cells have lost the spaces around them, so names must do without theirs.
+    names = [name.strip() for name in feature.values]
+    if alike := {name for name, count in Counter(names).items() if count > 1} & set(cells):
+        hint = "Pass the seeds as a data frame, or give the column as numbers from 0, in the order "
+        hint += f"{', '.join(map(repr, feature.values[:20]))}."
+        problem = "which fits several categories that differ only in spaces"
+        raise table.cell_error(column, cells.index(min(alike)), problem, hint)
+    by_name = {name: (feature.low or 0) + index for index, name in enumerate(names)}
     by_plain_name = {plain(name): number for name, number in by_name.items()}
     parsed = {cell: by_name.get(cell, by_plain_name.get(plain(cell))) for cell in set(cells)}
     if None in parsed.values() and all(map(is_number, parsed)):
