@@ -15,7 +15,7 @@ import typer
 import fuzzcore
 from fuzzcore.cli import analysis, campaigns, corpus, flags
 from fuzzcore.cli.supervision import supervisor
-from fuzzcore.errors import FuzzcoreError, describe, log
+from fuzzcore.errors import FuzzcoreError, describe, is_out_of_memory, log
 from fuzzcore.report.format import diagnostic
 from fuzzcore.target import calls
 from fuzzcore.target.process import keep_freed_memory
@@ -150,5 +150,9 @@ def _run_command() -> None:
         message = f"{describe(error)}\n{hint}"
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             message = f"cannot write: {describe_os_error(error)}.\nCheck the free space and quota."
+        elif is_out_of_memory(error):
+            message = (
+                f"out of memory. {describe(error)}\nUse fewer or smaller seeds, or more memory."
+            )
         _print_diagnostic("error", message, error if debug else None)
         sys.exit(FuzzcoreError.exit_code)

@@ -28,6 +28,7 @@ from fuzzcore.corpus.schema.findings import (
     checksum_of,
 )
 from fuzzcore.corpus.schema.header import EXCEPTION
+from fuzzcore.corpus.schema.seeds import same_scores
 from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
 from fuzzcore.errors import ModelError, ModelRaised, RunError, describe, log
 from fuzzcore.inputs.scores import confidences
@@ -344,7 +345,7 @@ class Evaluator:
         results, rows = part.results, torch.from_numpy(candidates.rows).to(self.setup.device)
         samples = part.samples.take(rows)
         try:
-            again = self.judge(samples, alone=self.confirms_alone).results
+            again = self._judge_again(samples)
         except ModelRaised as error:  # It has answered these inputs before, so it is flaky.
             if not self._check_conversions(samples.inputs):
                 self.crashes.drop_batch(error, samples.seeds[:1])
@@ -354,6 +355,8 @@ class Evaluator:
         is_same = again.failed[after] & (again.outcome[after] == results.outcome[before])
         if self._task.has_classes:  # Values may round differently, but a class must hold.
             is_same &= again.predicted == results.predicted[candidates.rows]
+        if self._shows_batch_dependence(results.scores[candidates.rows[:1]], again.scores[:1]):
+            is_same[1:] = False  # Only the first has run alone.
         was_clear = results.severity[before] > 100 * LEAST_SEVERITY
         has_new_cause = not is_same.all() and self._check_conversions(samples.inputs[~is_same])
         if not (self._has_warned or has_new_cause) and (was_clear & ~is_same).any():
@@ -363,6 +366,28 @@ class Evaluator:
                 + (_HINT_FOR_SEVERAL_MODELS if self.target.against_models else _HINT_FOR_ONE_MODEL)
             )
         return np.asarray(is_same & (again.severity[after] >= least_severity))
+
+    def _judge_again(self, samples: Samples) -> Results:
+        """Judge samples in a new batch. The first runs alone, to show whether that matters."""
+        if self.is_repeatable or self.confirms_alone or len(samples) == 1:
+            return self.judge(samples, alone=self.confirms_alone).results
+        parts = [self.judge(samples.take(rows)).results for rows in (slice(1), slice(1, None))]
+        return Results.joined(parts, np.arange(len(samples)), len(self.oracles))
+
+    def _shows_batch_dependence(self, before: NDArray[Any], alone: NDArray[Any]) -> bool:
+        """Return whether a sample's scores newly show that its batch matters, and warn if so.
+
+        The seeds may hide that: a model that scales by its batch's range treats them all alike.
+        """
+        if self.is_repeatable or self.confirms_alone or same_scores(alone, before).all():
+            return False
+        self.target.learn(nondeterministic=True)
+        self._has_warned = True
+        log.warning(
+            "the model's answer for a mutant changed when it was run again, without the other rows "
+            f"of its batch. From now on, a failure must repeat alone.\n{_HINT_FOR_ONE_MODEL}"
+        )
+        return True
 
     def _ask_oracles(self, trial: Trial, against: Sequence[Answer]) -> Results:
         """Return every oracle's verdicts. A row with NaN or infinity in its scores always fails."""

@@ -25,6 +25,7 @@ from fuzzcore.target.calls import WatchedCall
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.outputs import Output
 from fuzzcore.target.torch_state import eval_mode
+from fuzzcore.target.wrapping import takes_float32
 from fuzzcore.util.files import atomic_write, edited_file_error, writing_to
 
 #: The key of the notes, and the ONNX file's producer.
@@ -156,18 +157,22 @@ def _require_same_answers(
         path = Path(folder, "hardened.onnx")
         path.write_bytes(data)
         try:
-            with only_errors_logged():  # Whether this file converts is of no interest here.
+            with only_errors_logged():  # Whether the file converts is of no interest here.
                 model = load_model(registry, path, None)
             loaded = model.module if model.reference is None else model.reference
             with eval_mode(loaded, batch.device), WatchedCall("the model", is_loading=True):
-                expected, actual = (
-                    torch.as_tensor(each(batch)).cpu().float() for each in (module, loaded)
+                outputs = (
+                    Output(each(batch), len(batch), "the model") for each in (module, loaded)
                 )
+                expected, actual = (output.main.cpu().float() for output in outputs)
         except PLUGIN_ERRORS as error:
             raise RunError(
                 f"the model does not run once it is written as ONNX. {describe(error)}",
                 _EXPORT_HINT,
             ) from error
+    # onnxruntime lacks some operators in float64, and so cannot run the original either.
+    if getattr(loaded, "name", None) != "onnxruntime" and takes_float32(module):
+        raise RunError("onnxruntime refuses the model once it is written as ONNX.", _EXPORT_HINT)
     tolerance = 1e-3 * float(expected.nan_to_num(0, 0, 0).abs().max())
     if expected.shape != actual.shape or not expected.allclose(actual, 1e-3, tolerance):
         raise RunError(

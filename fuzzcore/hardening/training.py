@@ -26,7 +26,7 @@ from torch.nn import functional
 from fuzzcore.campaign.build import generator
 from fuzzcore.engine.mutation import ModelAccess, constrain
 from fuzzcore.engine.queue import seed_parents
-from fuzzcore.errors import InputError, Interrupted, RunError, log
+from fuzzcore.errors import InputError, Interrupted, RunError, Unavailable, log
 from fuzzcore.hardening.dataset import Examples, Split
 from fuzzcore.hardening.export import Deployed, save_tensors, tensor_notes
 from fuzzcore.hardening.swin import Denoiser, DenoiserSize
@@ -166,7 +166,11 @@ class Finetuning:
                 "the model shows no weights and scores, so it cannot be fine-tuned.",
                 "Name it as a torch module or an ONNX file, or use --method denoise.",
             )
-        self._setup.require_gradients()
+        try:
+            self._setup.require_gradients()
+        except Unavailable as error:
+            cause = f"fine-tuning cannot work: {error.cause}"
+            raise InputError(cause, "Use --method denoise.") from None
         self._copy = copy.copy(self._original)
         #: The network that is trained.
         self.module = self._copy.module = copy.deepcopy(module)

@@ -39,7 +39,7 @@ def load_images(
         progress("Reading images", number, len(rows))
         item = items[row]
         name = os.fspath(item) if isinstance(item, str | os.PathLike) else f"row {row}"
-        image = _load_image(item, row)
+        image = _load_image(item, row, fit.drops_alpha)
         if not fit and height and width and image.shape[1:] != (height, width):
             fit = images.Fit(size=(height, width))
             log.info(
@@ -75,12 +75,12 @@ def load_images(
     return stack.numpy()
 
 
-def _load_image(item: object, row: int) -> Tensor:
+def _load_image(item: object, row: int, drops_alpha: bool) -> Tensor:
     """Return a Pillow image, a path or an array as `[channels, height, width]`."""
     if isinstance(item, Image.Image):
-        image = images.from_pillow(item, f"in row {row}")
+        image = images.from_pillow(item, f"in row {row}", drops_alpha)
     elif isinstance(item, str | os.PathLike):
-        image = images.decode(item)
+        image = images.decode(item, drops_alpha)
     else:
         array = arrays.as_images(arrays.check_array(arrays.to_numpy(item)[None], row))[0]
         image = torch.from_numpy(np.array(array))

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -22,8 +22,8 @@ from fuzzcore.inputs.reader import check_size
 
 #: The formats that are opened. Pillow knows more, but starts other programs to decode some.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
-#: The most pixels in an image file, before it is resized.
-_MAX_PIXELS = 2**28
+#: The most pixels in an image file before it is resized, and the most on one side.
+_MAX_PIXELS, _MAX_SIDE = 2**28, 2**20
 #: Photos and scans have fewer pixels than this for each byte of their files. A file with more is
 #: nearly blank, and is read only up to a smaller size.
 _PIXELS_PER_BYTE, _MAX_BLANK_PIXELS = 100, 2**26
@@ -52,6 +52,8 @@ class Fit:
     resize: int | None = None
     crop: tuple[int, int] | None = None
     method: Literal["bilinear", "bicubic"] = "bilinear"
+    #: Whether an image's alpha channel is dropped, as libraries do. If not, it is laid on white.
+    drops_alpha: ClassVar[bool] = False
 
     def __bool__(self) -> bool:
         return bool(self.size or self.resize or self.crop)
@@ -122,19 +124,19 @@ def _pillow_settings() -> Iterator[None]:
             Image.MAX_IMAGE_PIXELS = host_limit
 
 
-def decode(path: os.PathLike[str] | str) -> Tensor:
+def decode(path: os.PathLike[str] | str, drops_alpha: bool = False) -> Tensor:
     """Return an image file's first frame, rotated as its EXIF data says, or raise `InputError`."""
     try:
         with _pillow_settings(), Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > _MAX_PIXELS:
+            if image.width * image.height > _MAX_PIXELS or max(image.size) > _MAX_SIDE:
                 raise InputError(
                     f"{path} has {image.height:,}x{image.width:,} pixels, "
-                    f"and the limit is {_MAX_PIXELS:,}.",
+                    f"and the limit is {_MAX_PIXELS:,}, with {_MAX_SIDE:,} on a side.",
                     "Save a smaller copy of it, or leave it out.",
                 )
             check_expansion(image.width * image.height, [path], _MAX_BLANK_PIXELS)
             ImageOps.exif_transpose(image, in_place=True)
-            return from_pillow(image, path)
+            return from_pillow(image, path, drops_alpha)
     except InputError:
         raise
     except Exception as error:  # Each of Pillow's decoders raises its own kind of error.
@@ -160,8 +162,8 @@ def check_expansion(pixels: int, paths: Sequence[os.PathLike[str] | str], most: 
         )
 
 
-def from_pillow(image: Image.Image, name: object) -> Tensor:
-    """Return a Pillow image as grey or RGB, with transparent parts laid on white.
+def from_pillow(image: Image.Image, name: object, drops_alpha: bool = False) -> Tensor:
+    """Return a Pillow image as grey or RGB, with transparent parts on white unless `drops_alpha`.
 
     The result is uint8, except that grey with more than 8 bits becomes float32.
     """
@@ -174,7 +176,7 @@ def from_pillow(image: Image.Image, name: object) -> Tensor:
             )
         return torch.from_numpy(values)
     is_grey = image.mode in ("1", "L", "LA", "La")
-    if image.has_transparency_data:
+    if image.has_transparency_data and not drops_alpha:
         # Pillow converts grey with premultiplied alpha ("La") only to "LA".
         image = image.convert("LA" if image.mode == "La" else "RGBA").convert("RGBA")
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)

@@ -178,7 +178,12 @@ class Settings:
         commands=(*_READ_OUTPUTS, "vnnlib"),
     )
     bgr: bool = setting(
-        Flag("", _MODEL, "The model takes blue first. --mean and --std are then in that order."),
+        Flag(
+            "",
+            _MODEL,
+            "The model takes blue first. --mean and --std are then in that order.",
+            names=("--bgr/--no-bgr",),
+        ),
         traits=Trait.STORED | Trait.SAME_IN_MERGE,
         commands=_READ_OUTPUTS,
         default=False,

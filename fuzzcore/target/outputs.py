@@ -159,6 +159,11 @@ class Output:
                 raise self.error("has one output only.", "Leave --output out.")
             return self.value
         listing = ", ".join(f"{key} ({_describe(part)})" for key, part in list(parts.items())[:12])
+        if _is_top_k(list(parts.values()), is_chosen=self.key is not None):
+            raise self.error(
+                f"returns only its highest scores and their classes: {listing}.",
+                "Export it without that last step, so that it returns a score for each class.",
+            )
         if self.key is not None:
             choices = {str(place): part for place, part in enumerate(parts.values())} | parts
             if self.key not in choices:
@@ -237,6 +242,23 @@ def _named_parts(output: object) -> dict[str, Any] | None:
     else:
         return None
     return {key: part for key, part in parts.items() if part is not None}
+
+
+def _is_top_k(parts: Sequence[object], is_chosen: bool) -> bool:
+    """Return whether two outputs are falling scores and their classes, as `topk` gives them.
+
+    Neither has a column for each class. If the user has chosen one, a single column is accepted.
+    """
+    tables = [part for part in parts if isinstance(part, Tensor) and part.ndim == 2]
+    if len(parts) != 2 or len(tables) != 2 or tables[0].shape != tables[1].shape:
+        return False
+    classes, scores = sorted(tables, key=Tensor.is_floating_point)
+    if classes.is_floating_point() or not scores.is_floating_point() or not scores.numel():
+        return False
+    if is_chosen and scores.shape[1] == 1:
+        return False
+    are_distinct = classes.sort(1).values.diff(dim=1).all()
+    return bool(classes.max() > 1 and are_distinct and (scores.diff(dim=1) <= 0).all())
 
 
 def _has_one_row_each(output: object, rows: int) -> bool:

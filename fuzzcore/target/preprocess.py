@@ -57,6 +57,8 @@ class Preprocessor:
         self.shape = _shape_for(model.input_shape, resized, is_image, role)
         #: Whether the model gets images with all of their dimensions, and not flattened ones.
         self.gives_images = is_image and len(self.shape) == len(space.shape)
+        #: Whether the model gets whole numbers.
+        self.takes_integers = model.integer_range is not None
         floats = (p.dtype for p in model.module.parameters() if p.is_floating_point())
         self.dtype = next(floats, torch.float32)
         self.layout = torch.contiguous_format

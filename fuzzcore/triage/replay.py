@@ -22,7 +22,7 @@ from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.engine.evaluator import Results
 from fuzzcore.engine.rebuild import stored_samples
-from fuzzcore.errors import escape_controls, log
+from fuzzcore.errors import InputError, escape_controls, log
 from fuzzcore.settings.parsing import parse_for_command
 from fuzzcore.triage.stored_findings import Replayer, open_replayer
 from fuzzcore.util.files import atomic_write, require_replaceable, with_checksum, writing_to
@@ -71,6 +71,12 @@ def replay_corpus(
     # snapshot is open, a running campaign cannot reuse the database's pages.
     with SpooledTemporaryFile(max_size=2**28) as examples:
         contents, findings = _read_findings(corpus, examples)
+        has_other_inputs = "model" in overrides and overrides.keys() & {"mean", "std"}
+        if contents.header.settings.get("bgr") and has_other_inputs and "bgr" not in overrides:
+            raise InputError(
+                "the campaign's model takes blue first, and this one has other preprocessing.",
+                "Pass --bgr, or --no-bgr as for a model from `harden`.",
+            )
         mutators = {each.mutator for each in findings if _needs_mutator(each, contents)}
         with open_replayer(contents, overrides, ("replay", corpus), findings, mutators) as replayer:
             _warn_of_wrong_seeds(replayer, findings)
@@ -148,7 +154,7 @@ def _judge(
             inputs, mutator = list(values.reshape(-1, *seed.shape)), replayer.mutators.get(name)
             samples = stored_samples(replayer.harness.current, batch, inputs, mutator)
             with evaluator.target.on_reference():
-                results, _ = evaluator.evaluate_all(samples, alone=evaluator.confirms_alone)
+                results, _ = evaluator.evaluate_all(samples, alone=True)
             for row, finding in enumerate(batch):
                 yield finding, _symptom(replayer, finding, results, row)
 

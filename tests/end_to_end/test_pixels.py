@@ -11,7 +11,7 @@ from torch import nn
 
 import fuzzcore
 from fuzzcore.corpus.schema.migrations import _frame
-from support import LENET, digits, findings_of, seeds_from
+from support import LENET, Around, digits, findings_of, seeds_from
 
 X, Y = (part[:40] for part in digits())
 COLOURS = (
@@ -66,6 +66,29 @@ def test_a_second_model_must_state_its_own_order():
         run(Redness(2), bgr=True, against=[Redness(0)])
     summary = run(Redness(2), bgr=True, against=[{"model": Redness(0), "bgr": "false"}])
     assert (summary.seeds, summary.findings) == (80, 0)
+
+
+def test_replay_asks_for_the_order_of_a_model_with_other_preprocessing():
+    findings = run(Redness(2), bgr=True).findings
+    with pytest.raises(fuzzcore.InputError, match="--no-bgr"):
+        fuzzcore.replay("c", model=Redness(0), mean=0)
+    assert fuzzcore.replay("c", model=Redness(0), mean=0, bgr=False).still_failing == findings > 0
+
+
+def test_a_model_that_scales_by_its_batchs_range_gets_only_findings_that_fail_alone(caplog):
+    model = Around(before=lambda x: (x - x.min()) / (x.max() - x.min()))
+    run(model, (X, Y), mutator=["contrast:low=0.02", "fog", "rotate"], samples=1500)
+    assert "without the other rows of its batch" in caplog.text
+    findings = list(fuzzcore.open("c").findings())
+    assert findings
+    assert all(model(torch.tensor(f.input[None])).argmax() == f.predicted for f in findings)
+    assert fuzzcore.replay("c", model=model).still_failing == len(findings)
+
+
+@pytest.mark.parametrize(("k", "output"), [(1, None), (3, None), (3, "0"), (3, "1")])
+def test_the_highest_scores_alone_are_not_taken_for_those_of_the_classes(k, output):
+    with pytest.raises(fuzzcore.InputError, match="only its highest scores"):
+        run(Around(after=lambda y: y.topk(k)), X, output=output)
 
 
 def test_the_advice_for_a_background_class_works(cli):

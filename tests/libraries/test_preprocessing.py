@@ -26,6 +26,8 @@ def photos():
     Path("photos").mkdir()
     for number, size in enumerate(SIZES):
         image = Image.fromarray(rng.integers(0, 256, (*size, 3), np.uint8))
+        if number == 1:
+            image.putalpha(100)
         (image.convert("L") if number == 2 else image).save(f"photos/{number}.png")
     return [Image.open(f"photos/{number}.png").convert("RGB") for number in range(len(SIZES))]
 
@@ -89,6 +91,17 @@ def test_seeds_equal_those_of_each_kind_of_image_processor(kind, backend):
     for seed, image in zip(seeds, images, strict=True):
         assert_same_level(seed, model, theirs(image))
     assert_frame_gives_back(seeds[0], model, theirs)
+
+
+@pytest.mark.parametrize(
+    ("size", "crop"), [((64, 64), (48, 56)), ((300, 90), (101, 90)), ((640, 1100), (600, 1024))]
+)
+def test_a_frame_is_found_for_a_crop_of_other_proportions(size, crop):
+    size, crop = ({"height": height, "width": width} for height, width in (size, crop))
+    processor = transformers.DeiTImageProcessor(size=size, crop_size=crop)
+    model = huggingface._with_preprocessing(fuzzcore.Model(torch.nn.Identity()), processor, 3)
+    frame = model.fit.frame(model.fit.result)
+    assert (frame.height, frame.width) == (size["height"], size["width"])
 
 
 def timm_folder(name="model", **changes):

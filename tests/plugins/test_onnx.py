@@ -246,11 +246,6 @@ def test_operators_of_an_older_opset_agree_with_onnxruntime(name):
     assert_agrees(save(OLDER[name], opset=9))
 
 
-def test_a_graph_that_mixes_its_rows_is_not_taken_as_repeatable():
-    assert OnnxFile().load(save([CONV, op("Softmax", axis=1)])).repeatable
-    assert not OnnxFile().load(save([CONV, op("Softmax", axis=0)])).repeatable
-
-
 def test_a_file_with_a_fixed_batch_size_takes_any_batch():
     assert_agrees(save([CONV, op("Reshape", -1, ints(1, -1))], batch=1))
 

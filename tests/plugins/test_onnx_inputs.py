@@ -320,3 +320,8 @@ def test_harden_writes_a_model_whose_batch_size_is_built_in():
     fuzzcore.run(path, seeds, corpus="c", samples=2000, radius=6, rng=1)
     assert fuzzcore.harden("c", "h.onnx", steps=2).includes_model
     assert onnx_scores("h.onnx", floats(2, 3, 8, 8)).shape == (2, 3)
+
+
+def test_rows_that_affect_each_other_in_a_free_batch_are_each_run_alone():
+    text = "(float[N,6] x) => (y) { m = ReduceMax(x) d = Div(x, m) r = Relu(d) y = MatMul(r, v) }"
+    assert_takes_any_rows(load(text, v=WEIGHTS["v"]), (6,), 1)

@@ -177,3 +177,25 @@ def test_the_limit_grows_with_the_input_and_with_the_file(shape, weights):
     assert expanding(shape, weights).input_shape == shape[1:]
     with pytest.raises(fuzzcore.InputError, match=r"needs 381 MiB .* is 256 MiB"):
         expanding((1, 4), 1)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        'y = AveragePool<kernel_shape=[40001,40001], auto_pad="SAME_UPPER">(x)',
+        "y = LRN<size=20000001>(x)",
+        "y = ConvTranspose<strides=[2000,2000], pads=[26990,26990,26990,26990]>(x, small)",
+        "k = ConstantOfShape(wide) y = Conv<pads=[500,500,500,500]>(x, k)",
+        "t = Tile(x, times) q = Reshape(t, tokens) y = Attention(q, q, q)",
+        't = Tile(x, times) a = Flatten(t) y = Einsum<equation="ni,nj,ni,nj->n">(a, a, a, a)',
+    ],
+)
+def test_a_node_whose_work_dwarfs_its_result_is_refused(nodes):
+    sizes = {"wide": [1, 1, 500, 500], "times": [1, 1, 10, 10], "tokens": [0, 1, -1, 1]}
+    with pytest.raises(fuzzcore.InputError, match=r"expands too far.*the limit"):
+        load(
+            f"(float[N,1,28,28] x) => (y) {{ {nodes} }}",
+            opset=23,
+            small=floats(1, 1, 3, 3),
+            **sizes,
+        )

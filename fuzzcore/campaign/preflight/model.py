@@ -19,7 +19,7 @@ from fuzzcore.contracts.task import ModelProbe, Task
 from fuzzcore.engine.coverage import seed_batches
 from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.engine.guards import GuardedOracle
-from fuzzcore.errors import InputError, RunError, log
+from fuzzcore.errors import InputError, OutOfMemory, RunError, log
 from fuzzcore.inputs.features import join_first
 from fuzzcore.inputs.limits import check_one_hot
 from fuzzcore.inputs.seeds import Seeds, expand
@@ -87,6 +87,9 @@ def failing_as_bad_input(space: Space | None = None) -> Iterator[None]:
     """
     try:
         yield
+    except OutOfMemory as error:
+        hint = "It ran out of memory on a single seed. Use smaller seeds, or more memory."
+        raise InputError(error.cause, hint) from error
     except RunError as error:
         raise InputError(error.cause, error.hint or _hint_for(error.cause, space)) from error
 

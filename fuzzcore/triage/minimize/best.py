@@ -189,7 +189,7 @@ class BestExamples:
             is_valid &= self._are_admitted(samples)
         # In the ball, the new example is not the mutator's work, so the mutator cannot describe it.
         describer = None if samples.region == "ball" else self.mutator
-        for part in evaluator.evaluate(self._expected(samples), alone=evaluator.confirms_alone):
+        for part in evaluator.evaluate(self._expected(samples), alone=True):
             # The finding is a crash, but the model did not raise on this part of the batch.
             if self._oracle >= len(part.results.failed):
                 continue

@@ -77,6 +77,11 @@ def trace(target: Executor, examples: Tensor) -> TracedModel:
         raise InputError(
             f"{target.traits.role} is a black box, so its layers are hidden.", SUPPORTED
         )
+    if target.preprocess.takes_integers:
+        raise InputError(
+            "the model takes whole numbers, and proofs are about real ones.",
+            "Export it with an input of floats.",
+        )
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in target.module.modules()):
         raise InputError("TorchScript hides the model's layers.", "Export it to ONNX or .pt2.")
     weights = weights_digest(Model(target.module))

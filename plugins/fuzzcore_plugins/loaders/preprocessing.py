@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -23,6 +24,7 @@ class LibraryFit(fuzzcore.Fit):
     #: before they are normalised. Both are `[channels, height, width]`, and in RGB order.
     preprocess: Callable[[Tensor], Tensor] = field(kw_only=True, repr=False)
     channels: int = field(kw_only=True)
+    drops_alpha = True
 
     @classmethod
     def of(cls, preprocess: Callable[[Tensor], Tensor], channels: int, method: Any) -> "LibraryFit":
@@ -46,8 +48,8 @@ class LibraryFit(fuzzcore.Fit):
         return self.preprocess(image)
 
     def frame(self, shape: tuple[int, int]) -> fuzzcore.Frame:
-        """Search for the smallest image of noise whose middle the library returns unchanged."""
-        for height, width in _sizes_from(*shape):
+        """Search for an image of noise whose middle the library returns unchanged."""
+        for height, width in self._likely_sizes(shape):
             image = _noise(self.channels, height, width)
             pixels = self.preprocess(image)
             spare = height - shape[0], width - shape[1]
@@ -55,6 +57,27 @@ class LibraryFit(fuzzcore.Fit):
                 if pixels.equal(image[:, top : top + shape[0], left : left + shape[1]]):
                     return fuzzcore.Frame(height, width, top, left)
         return fuzzcore.Frame(0, 0)
+
+    def _likely_sizes(self, shape: tuple[int, int]) -> Iterator[tuple[int, int]]:
+        """Yield the sizes to which the library may resize an image before it crops it."""
+        yield shape
+        for probe in dict.fromkeys([(2 * max(shape),) * 2, (2 * shape[0], 2 * shape[1])]):
+            height, width = (self._resized_length(probe, axis) for axis in (0, 1))
+            for taller, wider in product((0, -1, 1), repeat=2):
+                size = height + taller, width + wider
+                if all(
+                    side <= length <= 4 * side for side, length in zip(shape, size, strict=True)
+                ):
+                    yield size
+
+    def _resized_length(self, size: tuple[int, ...], axis: int) -> int:
+        """Measure the length to which one axis is resized, by what becomes of a ramp's slope."""
+        ramp = torch.linspace(0.5, size[axis] - 0.5, size[axis], device="cpu") * 255 / size[axis]
+        image = ramp.round().byte().unsqueeze(1 - axis).expand(self.channels, *size)
+        pixels = self.preprocess(image)[0]
+        line = pixels.select(1 - axis, pixels.shape[1 - axis] // 2).numpy()
+        slope = np.polyfit(np.arange(len(line)), line, 1)[0]
+        return round(255 / slope) if slope > 0 else 0
 
 
 def to_pillow(image: Tensor, channels: int) -> Image.Image:
@@ -67,11 +90,3 @@ def to_pillow(image: Tensor, channels: int) -> Image.Image:
 def _noise(channels: int, height: int, width: int) -> Tensor:
     shape = channels, height, width
     return torch.randint(256, shape, generator=torch.Generator(), dtype=torch.uint8, device="cpu")
-
-
-def _sizes_from(height: int, width: int) -> Iterator[tuple[int, int]]:
-    """Yield sizes of about these proportions, from this size to one that is two thirds larger."""
-    for taller in range(height, 5 * height // 3 + 1):
-        wider = round(width * taller / height)
-        for other in [wider] if height == width else range(max(width, wider - 2), wider + 3):
-            yield taller, other

@@ -13,7 +13,7 @@ import fuzzcore
 from fuzzcore_plugins.loaders.onnx.batch_axis import may_lack_batch_axis, settle_batch_axis
 from fuzzcore_plugins.loaders.onnx.inputs import Input
 from fuzzcore_plugins.loaders.onnx.labels import Labels, find_labels, with_column_numbers
-from fuzzcore_plugins.loaders.onnx.lifting import TORCH_ERRORS, build_module
+from fuzzcore_plugins.loaders.onnx.lifting import TORCH_ERRORS, Conversion, build_module
 from fuzzcore_plugins.loaders.onnx.node import Unsupported
 from fuzzcore_plugins.loaders.onnx.operators import OPERATORS
 from fuzzcore_plugins.loaders.onnx.reading import read_model
@@ -51,18 +51,16 @@ def convert(path: Path) -> fuzzcore.Model:
         integer_range=source.integer_range,
     )
     try:
-        module, repeatable = _to_torch(proto, source, labels)
+        module, repeatable, batch = _to_torch(proto, source, labels)
     except Unsupported as reason:
-        module = _black_box(proto, path, source, labels, str(reason))
-        return replace(model, module=module, black_box=True)
-    reference = Runtime(path, _digest(proto), source.batch, source, labels, is_reference=True)
+        runtime = _black_box(proto, path, source, labels, str(reason))
+        return replace(model, module=runtime, black_box=True)
+    reference = Runtime(path, _digest(proto), batch, source, labels, is_reference=True)
     return replace(model, module=module, repeatable=repeatable, reference=reference)
 
 
-def _to_torch(
-    proto: onnx.ModelProto, source: Input, labels: Labels | None
-) -> tuple[nn.Module, bool]:
-    """Return the graph as a torch module, and whether a row's outputs are known to be repeatable.
+def _to_torch(proto: onnx.ModelProto, source: Input, labels: Labels | None) -> Conversion:
+    """Return the graph as a torch module.
 
     Raises:
         Unsupported: If the graph cannot be converted faithfully.

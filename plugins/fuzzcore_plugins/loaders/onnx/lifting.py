@@ -5,7 +5,7 @@ export it. Where a trial on a few rows shows that it goes wrong, `stacking` take
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -28,11 +28,19 @@ _MOVE_VALUES = (
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 
 
-@torch.no_grad()
-def build_module(graph: onnx.GraphProto, opset: int, source: Input) -> tuple[fx.GraphModule, bool]:
-    """Return the graph as a module, and whether a row's outputs are known to be repeatable.
+class Conversion(NamedTuple):
+    """A graph as a module that takes any number of rows."""
 
-    No converted operator is random or has state, so they are if no other row affects them.
+    module: fx.GraphModule
+    #: Whether a row is known to depend on no other. No converted operator is random or has state.
+    repeatable: bool
+    #: The batch size at which the file gives the same outputs, or None for any size.
+    batch: int | None
+
+
+@torch.no_grad()
+def build_module(graph: onnx.GraphProto, opset: int, source: Input) -> Conversion:
+    """Convert a graph. If its batch size is free and its rows affect each other, each runs alone.
 
     Raises:
         Unsupported: If the graph cannot be converted faithfully.
@@ -43,7 +51,7 @@ def build_module(graph: onnx.GraphProto, opset: int, source: Input) -> tuple[fx.
     guessed_batch = source.batch if is_sized and source.has_batch_axis else None
     module = _build(graph, opset, source, guessed_batch)
     if not source.shape:
-        return module, False
+        return Conversion(module, False, source.batch)
     inputs = _trial_inputs(graph, source, 2 * batch)
     try:
         first = module(inputs[:batch].clone() if source.has_batch_axis else inputs[0].clone())
@@ -53,20 +61,18 @@ def build_module(graph: onnx.GraphProto, opset: int, source: Input) -> tuple[fx.
         # The file may still take the seeds' size, and stacking needs no trial.
         if source.batch:
             stack_groups(module, batch, source.has_batch_axis, None)
-        return module, source.batch == 1
+        return Conversion(module, source.batch == 1, source.batch)
     if source.has_batch_axis:
         if not all(output.shape[:1] == (batch,) for output in tensors_in(first)):
             _give_outputs_rows(module, first, source.batch if is_sized else None)
         if _keeps_rows_apart(module, inputs, batch, first):
-            return module, True
-        if source.batch is None:
-            return module, False
+            return Conversion(module, True, source.batch)
         del module  # The weights would be held twice.
         module = _build(graph, opset, source, None)
     stack_groups(module, batch, source.has_batch_axis, inputs[:1])
     if batch > 1 and not _keeps_rows_apart(module, inputs, batch, first):
         raise Unsupported(f"the rows of its batch of {batch} affect each other")
-    return module, True
+    return Conversion(module, True, batch)
 
 
 def _build(

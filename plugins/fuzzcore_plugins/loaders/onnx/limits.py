@@ -13,6 +13,8 @@ _PER_FILE_BYTE = 32
 #: The tensors of a wide network at full resolution take some hundreds of times the input's size.
 _PER_INPUT_BYTE, _MOST_FOR_INPUT = 1024, 16 * 1024 * _MIB
 _FREE_NODES, _PER_STORED_NODE = 20_000, 20
+#: Any node may take this many operations. A real one uses each weight about once for each pixel.
+_FREE_OPERATIONS = 2**32
 _HINT = "No trained model expands so far. Check where the file came from, or export it again."
 
 
@@ -62,6 +64,15 @@ class Limits:
             raise fuzzcore.InputError(
                 f"{self.path} expands too far: {step} needs {_text(size)} while it runs, "
                 f"and the limit for a file and an input of their sizes is {_text(limit)}.",
+                _HINT,
+            )
+
+    def check_work(self, operations: int, input_bytes: int, step: str) -> None:
+        """Check the number of operations that one step takes for one batch."""
+        if operations > (limit := _FREE_OPERATIONS + self.file_bytes * input_bytes):
+            raise fuzzcore.InputError(
+                f"{self.path} expands too far: {step} takes {operations:,} operations, "
+                f"and the limit for a file and an input of their sizes is {limit:,}.",
                 _HINT,
             )
 

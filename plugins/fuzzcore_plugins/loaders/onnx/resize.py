@@ -118,8 +118,12 @@ def _resample(x: Tensor, sampling: _Sampling, axes: list[_Axis]) -> Tensor:
         x = x.index_select(number, indices.flatten())
         if weights is not None:
             # `verify` refuses `einsum`, and must: it has no bound on the error of these weights.
-            taps = x.unflatten(number, indices.shape).movedim((number, number + 1), (-2, -1))
-            x = torch.einsum("...nt,nt->...n", taps, weights).movedim(-1, number)
+            # torch's exporter, which `harden` uses, writes negative axes that onnxruntime refuses.
+            last = x.ndim - 1
+            taps = x.unflatten(number, indices.shape).movedim(
+                (number, number + 1), (last, last + 1)
+            )
+            x = torch.einsum("...nt,nt->...n", taps, weights).movedim(last, number)
         if is_outside is not None:
             outside.append(is_outside.view(-1, *[1] * (x.ndim - number - 1)))
     for is_outside in outside:

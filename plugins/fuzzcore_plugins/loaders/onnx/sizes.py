@@ -20,6 +20,7 @@ from fuzzcore_plugins.loaders.batches import random_inputs
 from fuzzcore_plugins.loaders.onnx.inputs import Input
 from fuzzcore_plugins.loaders.onnx.limits import Limits
 from fuzzcore_plugins.loaders.onnx.sessions import KNOWN_IR_VERSION, open_session, opset_of
+from fuzzcore_plugins.loaders.onnx.work import work_of
 
 #: The most values in a tensor that sets the size of another one, such as a list of pads.
 _MOST_SETTINGS = 128
@@ -145,6 +146,7 @@ class _Walk:
             step = _Step(node, inputs, outputs, next(self._orders))
             is_used = any(name in last_use for name in outputs)
             self._find_shapes(step, is_used)
+            self._check_work(step)
             for name, value in outputs.items():
                 self._count(value, value.bytes, _describe(node))
                 if varies:
@@ -167,6 +169,16 @@ class _Walk:
         if value.is_constant:
             self._limits.check_constants(self._constant_bytes + size, step)
         self._limits.check_memory(self._bytes + size, self._input_bytes, step)
+
+    def _check_work(self, step: _Step) -> None:
+        """Raise if a step takes too many operations, or too much memory on its way."""
+        inputs = [step.inputs[name].shape for name in step.node.input if name]
+        known = [shape for shape in inputs if shape is not None]
+        result = next((value.shape for value in step.outputs.values()), None)
+        if result is not None and known and len(known) == len(inputs):
+            work = work_of(step.node, known, result)
+            self._check(_Value(is_constant=False), 4 * work.values, _describe(step.node))
+            self._limits.check_work(work.operations, self._input_bytes, _describe(step.node))
 
     def _find_shapes(self, step: _Step, is_used: bool) -> None:
         """Give a step's outputs their shapes, by the cheapest means that tells them."""
