@@ -28,7 +28,6 @@ from fuzzcore.corpus.schema.findings import (
     checksum_of,
 )
 from fuzzcore.corpus.schema.header import EXCEPTION
-from fuzzcore.corpus.schema.seeds import same_scores
 from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
 from fuzzcore.errors import ModelError, ModelRaised, RunError, describe, log
 from fuzzcore.inputs.scores import confidences
@@ -124,6 +123,10 @@ class Candidates:
 Evidence = tuple[FindingRecord, NDArray[Any]]
 
 _RUNS_IF_NONDETERMINISTIC = 4
+#: What the size of a batch may do to a score by rounding, as a share of the largest score.
+_BATCH_NOISE = 1e-3
+#: Beyond this logit, a probability in float32 is too coarse to be compared.
+_SATURATED = 8
 #: One batch in this many is compared with the models' references, and of it one row in this many.
 #: Confirming would never show a conversion that hides failures.
 _SPOT_CHECK_SPACING = 16
@@ -379,13 +382,18 @@ class Evaluator:
 
         The seeds may hide that: a model that scales by its batch's range treats them all alike.
         """
-        if self.is_repeatable or self.confirms_alone or same_scores(alone, before).all():
+        if self.is_repeatable or self.confirms_alone:
+            return False
+        if self._task.threshold:  # A probability near 1 is coarse, and its logit magnifies that.
+            before, alone = (each.clip(-_SATURATED, _SATURATED) for each in (before, alone))
+        scale = np.abs(before[np.isfinite(before)]).max(initial=self.setup.seeds.score_unit)
+        if np.allclose(alone, before, rtol=0, atol=_BATCH_NOISE * scale, equal_nan=True):
             return False
         self.target.learn(nondeterministic=True)
         self._has_warned = True
         log.warning(
-            "the model's answer for a mutant changed when it was run again, without the other rows "
-            f"of its batch. From now on, a failure must repeat alone.\n{_HINT_FOR_ONE_MODEL}"
+            "the model's answer for a mutant did not repeat without the other rows of its "
+            f"batch. From now on, a failure must repeat alone.\n{_HINT_FOR_ONE_MODEL}"
         )
         return True
 
