@@ -183,6 +183,7 @@ def test_the_limit_grows_with_the_input_and_with_the_file(shape, weights):
     "nodes",
     [
         'y = AveragePool<kernel_shape=[40001,40001], auto_pad="SAME_UPPER">(x)',
+        "t = Tile(x, many) y = ReduceMax(t)",
         "y = LRN<size=20000001>(x)",
         "y = ConvTranspose<strides=[2000,2000], pads=[26990,26990,26990,26990]>(x, small)",
         "k = ConstantOfShape(wide) y = Conv<pads=[500,500,500,500]>(x, k)",
@@ -190,8 +191,9 @@ def test_the_limit_grows_with_the_input_and_with_the_file(shape, weights):
         't = Tile(x, times) a = Flatten(t) y = Einsum<equation="ni,nj,ni,nj->n">(a, a, a, a)',
     ],
 )
-def test_a_node_whose_work_dwarfs_its_result_is_refused(nodes):
+def test_a_graph_whose_work_dwarfs_its_result_is_refused(nodes):
     sizes = {"wide": [1, 1, 500, 500], "times": [1, 1, 10, 10], "tokens": [0, 1, -1, 1]}
+    sizes["many"] = [1, 1, 250, 250]
     with pytest.raises(fuzzcore.InputError, match=r"expands too far.*the limit"):
         load(
             f"(float[N,1,28,28] x) => (y) {{ {nodes} }}",

@@ -26,6 +26,8 @@ from fuzzcore_plugins.loaders.onnx.work import work_of
 _MOST_SETTINGS = 128
 #: A loop whose tensors grow is followed for this many rounds, and then taken to go on alike.
 _MOST_ROUNDS = 64
+#: Small inputs come in large batches. So a free batch counts as this many rows, or this many bytes.
+_MOST_ROWS, _BATCH_BYTES = 16, 2**19
 #: What a string takes besides its characters.
 _BYTES_PER_STRING = 32
 
@@ -33,14 +35,16 @@ _BYTES_PER_STRING = 32
 def check_sizes(proto: onnx.ModelProto, source: Input, limits: Limits) -> None:
     """Raise `InputError` if a model's constants, or its tensors for a batch, exceed the limits."""
     inputs = {name: _Value(is_constant=False, varies=True) for name in source.types}
-    input_bytes = 0
+    input_bytes, rows = 0, 1
     if source.shape:
         shape = (source.batch or 1, *source.trial_shape)
         input_bytes = math.prod(shape) * max(4, source.dtype.itemsize)
         limits.check_input(input_bytes)
+        if not source.batch:
+            rows = max(1, min(_MOST_ROWS, _BATCH_BYTES // input_bytes))
         for name, array in source.feed(random_inputs(shape[0], shape[1:]).numpy()).items():
             inputs[name].set(array)
-    _Walk(proto, limits, input_bytes).visit(proto.graph, inputs)
+    _Walk(proto, limits, input_bytes * rows, rows).visit(proto.graph, inputs)
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -119,7 +123,9 @@ class _Step:
 class _Walk:
     """Visits a model's nodes, and counts the bytes of the tensors that exist at each."""
 
-    def __init__(self, proto: onnx.ModelProto, limits: Limits, input_bytes: int) -> None:
+    def __init__(self, proto: onnx.ModelProto, limits: Limits, input_bytes: int, rows: int) -> None:
+        """A tensor that depends on the input counts `rows` times."""
+        self._rows = rows
         self._opsets, self._limits, self._input_bytes = proto.opset_import, limits, input_bytes
         self._versions = {each.domain: each.version for each in self._opsets}
         self._versions[""] = opset_of(proto)
@@ -148,9 +154,10 @@ class _Walk:
             self._find_shapes(step, is_used)
             self._check_work(step)
             for name, value in outputs.items():
-                self._count(value, value.bytes, _describe(node))
+                size = value.bytes * (self._rows if varies else 1)
+                self._count(value, size, _describe(node))
                 if varies:
-                    held[name] = value.bytes
+                    held[name] = size
             values |= outputs
             for name in (*inputs, *outputs):
                 if last_use.get(name, place) == place and name not in results:
