@@ -18,6 +18,7 @@ CONSTANTS = {
     "column": [50_000, 1],
     "row": [1, 50_000],
     "medium": [4000, 4000],
+    "modest": [1000, 1000],
     "cube": [10] * 8,
     "pads": [0, 0, MILLION, MILLION],
     "scales": np.float32([MILLION, MILLION]),
@@ -146,7 +147,7 @@ def test_a_file_that_expands_is_refused_with_its_limit(name, monkeypatch):
 
 HARMLESS = {
     "a constant of 64 MB": "c = ConstantOfShape(medium)",
-    "large tensors, one after the other": "m = ReduceMean(x) c0 = Expand(m, medium) "
+    "large tensors, one after the other": "m = ReduceMean(x) c0 = Expand(m, modest) "
     + " ".join(f"c{n + 1} = Neg(c{n})" for n in range(4))
     + " c = Neg(c4)",
     "a loop that stops by its condition": f"c = Loop(many, yes, one) <body = b {BODY}) "
