@@ -193,9 +193,9 @@ class Checkpoint:
     def _choose(self, fitting: list[Weights]) -> Weights:
         """Return the one set of weights that is meant, among some that all fit the module."""
         usual = ([each for each in fitting if self._is_under(each, key)] for key in USUAL_KEYS)
-        chosen, *rivals = next(filter(None, usual), fitting)
+        chosen, *alternatives = next(filter(None, usual), fitting)
         others = [each.place or _TOP for each in fitting if not _are_equal(each, chosen)]
-        if not all(_are_equal(each, chosen) for each in rivals):
+        if not all(_are_equal(each, chosen) for each in alternatives):
             places = ", ".join(f"'{place}'" for place in [chosen.place or _TOP, *others[:7]])
             raise InputError(
                 f"{self.path} has several sets of weights that fit the model, under {places}.",
