@@ -16,7 +16,7 @@ import torch
 import fuzzcore
 from fuzzcore.corpus.storage import access
 from fuzzcore.corpus.summary import History
-from fuzzcore.engine import evaluator
+from fuzzcore.engine import crashes
 from support import LENET, RUN, SEEDS, Around, counts_of, digits, findings_of, lenet, offering, tool
 
 SMALL_RUN = {"max_seeds": 40, "radius": 6, "rng": 1, "preset": "mul2"}
@@ -46,7 +46,7 @@ def service(fails):
 
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
-    monkeypatch.setattr(evaluator, "_RECOVERY_PAUSES", [0] * len(evaluator._RECOVERY_PAUSES))
+    monkeypatch.setattr(crashes, "_RECOVERY_PAUSES", [0] * len(crashes._RECOVERY_PAUSES))
 
 
 @pytest.mark.slow
