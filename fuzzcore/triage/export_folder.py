@@ -218,11 +218,12 @@ def _png_frame(header: Header) -> Frame | None:
         return None
     check_size((1, channels, frame.height, frame.width), 1, "the export")
     if not header.frame:
-        log.warning(
-            "this corpus is from a release that did not store how the model crops images. If it "
-            "crops them, these files will not reproduce their findings.\n"
-            "Run `fuzzcore resume CORPUS --samples 1` to store that, and export again."
-        )
+        cause = "this corpus is from a release that did not store how the model crops images"
+        hint = "Run `fuzzcore resume CORPUS --samples 1` to store that, or export to an .npz file."
+        if header.model.startswith(("hf:", "timm:")):
+            raise InputError(f"{cause}, so a PNG might not reproduce its finding.", hint)
+        # This is a Python object, which crops nothing, or a folder. Their names look alike.
+        log.warning(f"{cause}. If it crops them, these files will not reproduce.\n{hint}")
     return frame
 
 

@@ -1,6 +1,7 @@
 """The model gets the pixels that it is meant to get, and an exported image gives them back."""
 
 import csv
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch import nn
 
 import fuzzcore
 from fuzzcore.corpus.schema.migrations import _frame
-from support import LENET, Around, digits, findings_of, seeds_from
+from fuzzcore.corpus.storage.records import encode
+from support import LENET, Around, digits, findings_of, overwrite, seeds_from
 
 X, Y = (part[:40] for part in digits())
 COLOURS = (
@@ -148,6 +150,17 @@ def test_exported_findings_can_be_ranked_and_measured_although_all_are_wrong():
 def test_a_corpus_of_format_1_gets_the_frame_that_its_flags_imply(model, typed, frame):
     header = {"space": {"shape": [3, 224, 224]}, "settings": {"mean": [0.5]}}
     assert _frame(header | {"model": model, "intake": typed}) == frame
+
+
+def test_no_png_is_written_for_a_library_model_whose_frame_was_not_stored():
+    run(LENET, (X, Y), radius=5)
+    header = replace(fuzzcore.open("c").header, model="timm:resnet18", frame=None)
+    for key, record in header.records().items():
+        overwrite("c", key.encode(), encode(key.encode(), record))
+    with pytest.raises(fuzzcore.InputError, match="resume CORPUS"):
+        fuzzcore.export("c", "out")
+    assert not list(Path("out").rglob("*.png"))
+    assert fuzzcore.export("c", "out.npz") > 0
 
 
 def test_a_hugging_face_model_without_a_processor_needs_a_mean_and_a_std():
