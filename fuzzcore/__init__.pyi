@@ -39,6 +39,7 @@ from .corpus.schema.findings import Finding as Finding
 from .corpus.summary import Summary as Summary
 from .errors import FuzzcoreError as FuzzcoreError
 from .errors import InputError as InputError
+from .errors import NotApplicable as NotApplicable
 from .errors import Retry as Retry
 from .errors import RunError as RunError
 from .errors import Unavailable as Unavailable
@@ -59,6 +60,10 @@ from .inputs.space import Space as Space
 from .registry.discovery import import_file as import_file
 from .registry.hooks import hookimpl as hookimpl
 from .report.html.page import write_report as write_report
+from .search.ascent import Ascent as Ascent
+from .search.boundary import BoundaryWalk as BoundaryWalk
+from .search.changes import ChangeSpace as ChangeSpace
+from .search.least_distance import least_distance as least_distance
 from .target.layer_discovery import ModelInfo as ModelInfo
 from .target.layers import Layer as Layer
 from .target.model import Loader as Loader

@@ -1,0 +1,1 @@
+"""Searches for the failure nearest to a seed. The built-in mutators and `minimize` share them."""
