@@ -32,6 +32,7 @@ from fuzzcore.target.outputs import Answer, Decoded, Decoder, Output, join_answe
 from fuzzcore.target.preprocess import Preprocessor
 from fuzzcore.target.queries import OutOfQueries, QueryBudget
 from fuzzcore.target.reference import Reference
+from fuzzcore.target.straight_through import StraightThrough
 from fuzzcore.target.torch_state import set_layout
 from fuzzcore.util.parsing import shape_text
 
@@ -145,6 +146,8 @@ class Executor:
         self.budget = QueryBudget(rate)
         #: The model's layers. The map is empty until a component needs layers or gradients.
         self.layer_map = LayerMap()
+        #: Whether a gradient has been passed straight through a step of the model.
+        self.has_met_step = False
         # The seeds have the target's size already. Another model may need its own.
         resize_to = model.fit.result if space.kind == "image" and role != TARGET else None
         self.preprocess = Preprocessor(
@@ -296,6 +299,10 @@ class Executor:
             parts = self._in_batches(inputs, lambda batch, _: answer(batch, readings), alone)
         return join_answers(parts)
 
+    def known_answer(self, scores: Tensor) -> Answer:
+        """Return the answer that has these scores, without a query. It has no readings."""
+        return Answer(scores, self._as_logits(scores), {}, None, self.task.predict(Decoded(scores)))
+
     def run_against(self, inputs: Tensor, alone: bool = False) -> list[Answer]:
         """Return the answer of each model of --against."""
         return [model.run(inputs, alone=alone) for model in self.against_models]
@@ -353,7 +360,14 @@ class Executor:
         model: Callable[[Tensor], object] = self.module
         if self.reference and self._is_comparing:
             model = partial(self.reference.compare, self.module)
-        return self._decode(self._call(model, inputs, hooks), inputs)
+        steps = self.layer_map.steps
+        if steps == "none" or not inputs.requires_grad:
+            return self._decode(self._call(model, inputs, hooks), inputs)
+        with StraightThrough(passes_thresholds=steps == "all") as passing:
+            output = self._call(model, inputs, hooks)
+        decoded = self._decode(output, inputs)
+        self.has_met_step |= passing.finish(decoded)
+        return decoded
 
     def _decode(self, output: object, inputs: Tensor) -> Decoded:
         decoded = self.task.decode(Output(output, len(inputs), self.traits.role, self.output_key))
@@ -406,9 +420,8 @@ class Executor:
         if readings or score_kind == "softmax":
             recorder = ActivationRecorder(self.layer_map, readings, len(inputs))
         decoded = self.forward(inputs, recorder)
-        logits = scores = decoded.scores
-        if score_kind == "probabilities":
-            logits = scores.clamp(min=_LEAST_FLOAT).log()
+        scores = decoded.scores
+        logits = scores if score_kind == "softmax" else self._as_logits(scores)
         values: dict[Reading, Tensor] = {}
         if recorder:
             softmax = recorder.softmax if score_kind == "softmax" else None
@@ -428,9 +441,7 @@ class Executor:
         """Like `_answer`, but only the layers' values come from the conversion."""
         assert self.reference
         decoded = self._decode(self._call(self.reference, inputs, None), inputs)
-        logits = scores = decoded.scores
-        if self.layer_map.outputs != "logits":
-            logits = scores.clamp(min=_LEAST_FLOAT).log()
+        scores, logits = decoded.scores, self._as_logits(decoded.scores)
         values: dict[Reading, Tensor] = {}
         if readings:
             # If only the conversion raises, the model has not failed, and no layer counts as run.
@@ -440,6 +451,10 @@ class Executor:
             values = recorder.finish(logits)[0]
         predicted = self.task.predict(decoded)
         return Answer(scores, logits, values, decoded.labels, predicted, decoded.details)
+
+    def _as_logits(self, scores: Tensor) -> Tensor:
+        is_logits = self.layer_map.outputs == "logits"
+        return scores if is_logits else scores.clamp(min=_LEAST_FLOAT).log()
 
     def _call(
         self, model: Callable[[Tensor], object], inputs: Tensor, hooks: ForwardHooks | None

@@ -145,14 +145,14 @@ def discover_layers(target: Executor, seeds: Seeds, globs: Sequence[str] | None)
     larger = torch.arange(size, device=seeds.compact.device) % len(seeds)
     batches = [seeds.inputs(larger[: max(1, size - 1)]), seeds.inputs(larger)]
     if target.traits.black_box:
-        scores = torch.cat([target.run(batch).scores for batch in batches])
+        has_own_scores = target.traits.role == TARGET and len(seeds.scores)
+        scores = seeds.scores if has_own_scores else target.run(batches[1]).scores
         reason = "it is a black box" if target.traits.opaque else "--black-box forbids them"
         layer_map = LayerMap((), _kind_of_scores(target, scores), reason)
     else:
         (small, _), (large, outputs) = (_record(target, batch) for batch in batches)
         layers = _choose_layers(target.module, small, large, globs)
-        target.layer_map = LayerMap(outputs=outputs)  # A gradient depends on the kind of output.
-        layer_map = LayerMap(layers, outputs, _why_no_gradients(target, batches[0]))
+        layer_map = _with_gradients(target, LayerMap(layers, outputs, None), batches[0])
     # Scaled probabilities, such as percentages, can be recognised only over many rows. The seeds'
     # stored scores give enough rows, but only for the target.
     has_scores = target.traits.role == TARGET and not target.traits.gives_labels
@@ -373,12 +373,22 @@ def _with_weights(
     return after
 
 
-def _why_no_gradients(target: Executor, inputs: Tensor) -> str | None:
-    """Return the reason why the model gives no gradients, or None if it gives them."""
+def _with_gradients(target: Executor, layer_map: LayerMap, inputs: Tensor) -> LayerMap:
+    """Return the map with the steps that gradients must pass, or the reason why there are none."""
     if target.traits.gives_labels:
-        return "it returns bare labels"
-    try:
-        target.gradient(inputs, lambda logits, rows: logits[:, 0])
-    except RunError as error:
-        return f"asking for one raises {describe(error.__cause__ or error)}"
-    return None
+        return replace(layer_map, no_gradients="it returns bare labels")
+    reason = None
+    for steps in ("rounding", "all"):
+        target.layer_map = replace(layer_map, steps=steps)
+        try:
+            # Two outputs are mixed, since one of them may be a constant.
+            _, gradient = target.gradient(inputs, lambda y, _: 2 * y[:, 0] - y[:, -1])
+        except RunError as error:
+            reason = f"asking for one raises {describe(error.__cause__ or error)}"
+            continue
+        if gradient.any():
+            return target.layer_map if target.has_met_step else layer_map
+        reason = None
+    return replace(
+        layer_map, no_gradients=reason, steps="rounding" if target.has_met_step else "none"
+    )

@@ -50,6 +50,8 @@ class LayerMap:
     outputs: Literal["logits", "probabilities", "softmax"] = "logits"
     #: Why there are no gradients, or None if there are.
     no_gradients: str | None = "there is no model"
+    #: The steps that gradients are passed straight through: none, rounding, or thresholds too.
+    steps: Literal["none", "rounding", "all"] = "none"
 
     def to_json(self) -> dict[str, Any]:
         """Return the map as JSON. The keys are part of the corpus format."""
@@ -66,7 +68,8 @@ class LayerMap:
             }
             for layer in self.layers
         ]
-        return {"layers": layers, "outputs": self.outputs, "no_gradients": self.no_gradients}
+        gradients = {"no_gradients": self.no_gradients, "steps": self.steps}
+        return {"layers": layers, "outputs": self.outputs} | gradients
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -84,7 +87,10 @@ class LayerMap:
             )
             for layer in stored["layers"]
         )
-        return cls(layers, stored["outputs"], stored["no_gradients"])
+        # Format 1 did not look for steps, and passing through rounding suits any model.
+        return cls(
+            layers, stored["outputs"], stored["no_gradients"], stored.get("steps", "rounding")
+        )
 
 
 def strengths(module: nn.Module, before: Layer, after: Layer) -> Tensor | None:

@@ -105,24 +105,24 @@ def test_each_seed_that_broke_late_counts_as_three_against_the_gate():
     assert fuzzcore.resume("c", queries=5000, model=decays, fail_above=2 / 20).gate["passed"]
 
 
-class Rounding(nn.Module):
-    """A classifier that rounds its inputs, so its gradients are all zero."""
+class Flat(nn.Module):
+    """A classifier whose gradients are all zero."""
 
     def __init__(self, size):
         super().__init__()
         self.weights, self.layer = torch.ones(size) / size, nn.ReLU()
 
     def forward(self, x):
-        lead = self.layer((x * 255).round() / 255).flatten(1) @ self.weights - 0.5
+        lead = self.layer(x.detach() + 0 * x).flatten(1) @ self.weights - 0.5
         return torch.stack([-lead, lead], 1)
 
 
 def test_steps_along_a_gradient_of_zero_are_no_attempt():
     labels = np.arange(4) % 2
     images = np.where(labels, 200, 50).astype(np.uint8).reshape(4, 1, 1).repeat(16, 1).repeat(16, 2)
-    short = gate(Rounding(256), (images, labels), "short", queries=4 * 200)
+    short = gate(Flat(256), (images, labels), "short", queries=4 * 200)
     assert "4 had no real attempt" in short["reason"]
-    assert gate(Rounding(256), (images, labels), "long", queries=4 * 600)["passed"]
+    assert gate(Flat(256), (images, labels), "long", queries=4 * 600)["passed"]
 
 
 @pytest.mark.parametrize("force", [False, True])
@@ -288,7 +288,7 @@ def test_attempts_made_before_the_model_was_edited_do_not_count():
 def test_a_gate_can_pass_where_random_mutants_round_back_to_their_seeds():
     labels = np.arange(4) % 2
     images = np.where(labels, 200, 50).astype(np.uint8).reshape(4, 1, 1).repeat(32, 1).repeat(32, 2)
-    model = as_function(Rounding(1024))
+    model = as_function(Flat(1024))
     assert gate(model, (images, labels), radius=3 / 255, queries=4 * 400)["passed"]
 
 

@@ -260,7 +260,7 @@ def test_a_slow_sample_stops_at_the_time_limit(cli):
     ("surrogate", "phrase"),
     [
         (lambda: Around(STRIDED, after=lambda y: y[:, :7]), "has 7 classes, and the target 10"),
-        (lambda: Around(STRIDED, before=lambda x: (x * 255).round() / 255), "are zero on all 8"),
+        (lambda: Around(STRIDED, before=lambda x: x.detach() + 0 * x), "are zero on all 8"),
         (lambda: Around(STRIDED, after=lambda y: y + (0 * y).sqrt()), "are NaN or infinite"),
         (lambda: Around(STRIDED, after=lambda y: y * torch.nan), "are NaN or infinite"),
         (lambda: Around(STRIDED, after=lambda y: y.detach()), "gives no gradients"),
