@@ -126,7 +126,7 @@ def new_session(
     if has_ball and components.searching:
         check_radius(setup, target, engine.queue.columns["seed_ids"], generator(setup.device, 0))
     prepare_trackers(harness, components.trackers, components.oracles)
-    engine.coverage.observe_seeds(components.trackers)
+    engine.coverage.observe_seeds(components.trackers, may_wait=True)
     if "coverage" in given:
         warn_of_saturation(components.trackers)
     table = replace(harness.table, usable=usable)

@@ -30,7 +30,7 @@ _LINE_START = b'{"event":'
 #: The keys of the log's "progress" events, and of its "finding" events.
 _PROGRESS_KEYS = (
     *("seconds", "samples", "queries", "failures", "findings", "seeds_broken", "class_pairs"),
-    *("coverage", "queue", "workers", "stopped"),
+    *("median_least_distance", "coverage", "queue", "workers", "stopped"),
 )
 _FINDING_KEYS = (
     *("seed_index", "seed_name", "oracle", "region", "outcome", "symptom", "distance"),

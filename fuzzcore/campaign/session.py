@@ -265,11 +265,13 @@ def states_of(engine: Engine) -> dict[str, ComponentState]:
 
 
 def load_state(guarded: Guarded[Any], state: ComponentState, merging: bool = False) -> None:
-    """Load a stored state into a component, unless it is empty. `merging` adds to a tracker's."""
+    """Load a stored state into a component, unless it is empty. `merging` adds it to its own."""
     if state.values is not None:
         tensors = {n: torch.tensor(v, device=guarded.setup.device) for n, v in state.arrays.items()}
         with guarded.attribute_errors():
-            load = guarded.component.merge if merging else guarded.component.load_state_dict
+            load = getattr(
+                guarded.component, guarded.merge_method if merging else "load_state_dict"
+            )
             load(json.loads(restore_json(state.values)) | tensors)
 
 

@@ -39,8 +39,12 @@ class Mutator(Component, ABC):
     #: Whether every mutant is a fresh draw from one fixed distribution around its seed.
     #: Only such samples estimate a failure rate.
     unguided = False
-    #: The most queries that the mutator itself makes for one mutant.
+    #: The most queries that the mutator itself makes for one mutant, unless it checks
+    #: `Step.queries_left` for more.
     queries = 0
+    #: Whether it chooses each mutant's distance itself. Its mutants are then held only to the
+    #: campaign's radius, and not to `Parents.radii`.
+    chooses_distance = False
     #: Whether it visits every seed once before any seed twice, whatever the scheduler would pick.
     in_rounds = False
     #: The smallest batch that this mutator needs, even if it is expensive. The end of a budget may
@@ -92,6 +96,25 @@ class Mutator(Component, ABC):
         Returns:
             `[rows, *shape]`, one mutant for each parent; or `Mutants`, to add notes or to return
             more or fewer mutants.
+        """
+
+    def pick_parents(self, queue: Queue, count: int, rng: torch.Generator) -> Tensor | None:
+        """Pick this mutator's parents, if it knows more about them than the scheduler does.
+
+        Args:
+            queue: The entries that it may start from.
+            count: The most to pick.
+            rng: The source of all randomness.
+
+        Returns:
+            From 1 to `count` int64 positions in the queue, or None to leave it to the scheduler.
+        """
+        return None
+
+    def merge_state(self, state: dict[str, Any]) -> None:
+        """Add what another worker's copy has learnt, given its `state_dict`.
+
+        Without this method, the corpus keeps only the first worker's state.
         """
 
     def admits(self, samples: Samples) -> Tensor | None:
@@ -234,6 +257,9 @@ class Tracker(Component, ABC):
     #: Whether it keeps a separate state for each seed, which matches that seed's cells in the
     #: queue. Workers then do not share their states.
     per_seed = False
+    #: Whether it can take the seeds after some samples, if it `reads` layers. That saves running
+    #: them again at the start, while a `per_seed` tracker guides the search.
+    can_wait = False
 
     def profile(self, trial: Trial) -> None:
         """Learn the usual values of the model from one batch of --profile, or else of the seeds.
@@ -296,11 +322,12 @@ class Scheduler(Component, ABC):
 
         Args:
             queue: The entries that the next mutator may start from.
-            count: How many to pick.
+            count: The size of a full batch.
             rng: The source of all randomness.
 
         Returns:
-            `[count]` int64 positions in the queue. They may repeat.
+            `[count]` int64 positions in the queue, which may repeat. Fewer, but at least one, give
+            a smaller batch.
         """
 
     def worth(self, queue: Queue) -> Tensor:

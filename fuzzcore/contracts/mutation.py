@@ -1,5 +1,6 @@
 """What mutators and schedulers are given, and what a mutator returns."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fuzzcore.contracts.batches import refuse_answers
 from fuzzcore.corpus.schema.counters import PAIR_BASE, SeedFlags
 from fuzzcore.inputs.seeds import Seeds, expand
 from fuzzcore.target.executor import JointObjective, Objective
@@ -87,6 +89,11 @@ class Parents:
         """`[rows]`: the queries that were spent on the entry so far."""
         return self._column("efforts")
 
+    @cached_property
+    def later_efforts(self) -> Tensor:
+        """`[rows]`: the part of `efforts` that was spent after the entry's seed had broken."""
+        return self._column("later_efforts")
+
     def _overwrite_queued(self, of_seeds: Tensor, stored: Tensor) -> Tensor:
         """Overwrite each row of `of_seeds` whose entry is a mutant with its row of `stored`."""
         slots = self._column("slots")
@@ -126,6 +133,15 @@ class Step:
     #: `margin_gradient(inputs, seed_ids, goals)` returns the task's `[rows]` margins for `[rows]`
     #: goals, and the gradient of each. It works for every task that has goals.
     margin_gradient: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    #: `judged_gradient(inputs, seed_ids, goals)` is like `margin_gradient`, but first returns
+    #: `[rows]` bool: whether the oracles fail the input for its goal. The inputs must be valid. It
+    #: also goes through the models of --against, which must have gradients. After a few seconds
+    #: it also acts as `tick`.
+    judged_gradient: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]] = (
+        refuse_answers
+    )
+    #: The queries that the budget allows this call. It covers `Mutator.queries` for each parent.
+    queries_left: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -138,6 +154,12 @@ class Mutants:
     parents: Tensor | None = None
     #: `[mutants, note_size]` finite floats: what was done, in a form of the mutator's choosing.
     notes: Tensor | None = None
+    #: `[parents]`: the queries that were made for each parent, if their number varies. Each parent
+    #: is then charged those and one for its mutant, in place of `Mutator.cost`.
+    queries: Tensor | None = None
+    #: Progress that no tracker can see, as outside the ball, where a new finding counts 1. It adds
+    #: to the mutator's share of the work.
+    gain: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -151,11 +173,16 @@ class Queue:
     seeds: int
     #: What one pick will cost, in queries.
     cost: float
+    #: Whether any entry of the campaign has a goal, even one that this mutator may not take.
+    has_goals: bool
     _columns: Mapping[str, Tensor]
     #: `[seeds]`: each seed's class, if the task has classes.
     _classes: Tensor | None
     _tried: Tensor
     _seed_flags: SeedFlags
+    _suited: Tensor | None = None
+    #: A batch of fewer picks than this would spend much of its time outside the model.
+    least_picks: int = 1
 
     def __len__(self) -> int:
         return len(self._columns["seed_ids"])
@@ -176,11 +203,16 @@ class Queue:
         return self._columns["efforts"].clone()
 
     @property
+    def later_efforts(self) -> Tensor:
+        """The part of `efforts` that was spent after the entry's seed had broken."""
+        return self._columns["later_efforts"].clone()
+
+    @property
     def misses(self) -> Tensor:
         """The queries spent on the entry since it last paid off.
 
         An entry pays off when one of its mutants has a gain. An entry in a cell instead pays off
-        when its gap has shrunk by a tenth, or its radius has shrunk.
+        when its gap has shrunk by a tenth, or its radius by 4%.
         """
         return self._columns["misses"].clone()
 
@@ -209,6 +241,16 @@ class Queue:
         """Whether the entry's seed has a finding."""
         broken = torch.from_numpy(self._seed_flags.broken.any(0)).to(self._tried.device)
         return broken.index_select(0, self._columns["seed_ids"])
+
+    @property
+    def suited(self) -> Tensor:
+        """Whether the next mutator is of the kind that does best on the entry's seed.
+
+        Where the model's gradients work, that is one that follows them and `chooses_distance`.
+        On the other seeds it is any other mutator.
+        """
+        suited = torch.ones_like(self._tried) if self._suited is None else self._suited
+        return suited.index_select(0, self._columns["seed_ids"])
 
     @property
     def new_pairs(self) -> Tensor:

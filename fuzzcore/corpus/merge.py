@@ -269,6 +269,8 @@ def _merged_flags(
         flags = copy.deepcopy(part.seed_flags.rescaled(part.counters.queries, start, queries))
         flags.move_to_code(code)
         merged.unite(flags)
+    # A tracker that only one campaign has may have seen fewer seeds than those of the others.
+    merged.seeds_shown[0] = min(part.seed_flags.seeds_shown[0] for part in parts)
     names, keys = list(parts[0].header.components.mutators), {finding.key for finding in kept}
     slots = Counter((finding.seed, finding.region) for finding in kept)
     for finding in findings:

@@ -7,7 +7,7 @@ bounded number of earlier totals, for the report's charts.
 import dataclasses
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import NormalDist
 from typing import Any, Literal, Self, get_args
@@ -79,6 +79,8 @@ class Summary(Result):
         abstained: Samples on which an oracle abstained.
         findings: The number of findings.
         seeds_broken: Seeds with at least one finding.
+        median_least_distance: The median, over all seeds in use, of the distance of each one's
+            closest finding in the ball. It is None if half or more have none that is not dismissed.
         class_pairs: Distinct pairs of a true and a wrong class, or None in a task without classes.
         fixed: Findings of an earlier model that the current model gets right.
         dismissed: How many of the `findings` are dismissed.
@@ -121,6 +123,7 @@ class Summary(Result):
     abstained: int = stored_as("abstained")
     findings: int = stored_as("findings")
     seeds_broken: int = stored_as("seeds_broken")
+    median_least_distance: float | None = stored_as("median_least_distance")
     class_pairs: int | None = stored_as("class_pairs")
     fixed: int = stored_as("fixed")
     dismissed: int = stored_as("dismissed")
@@ -286,6 +289,7 @@ def summary_of(
         abstained=int(counters.abstained.sum()),
         findings=int(findings_by_mutator.sum()),
         seeds_broken=int(flags.broken.any(0).sum()),
+        median_least_distance=median_distance(least_distances(table, findings, dismissals)),
         class_pairs=len(flags.pairs) if header.task.has_classes else None,
         fixed=resume_state.fixed,
         dismissed=dismissals.count(findings),
@@ -306,6 +310,31 @@ def summary_of(
         limits=resume_state.limits,
         stopped=stopped,
         doubts=count_unresolved(header, table, flags, counters, dismissals, dismissed, proofs),
+    )
+
+
+def least_distances(
+    table: SeedTable,
+    findings: Iterable[FindingRecord],
+    dismissals: Dismissals,
+    region: Region = "ball",
+) -> NDArray[np.float64]:
+    """Return the distance of the closest finding in a region, for each seed in use.
+
+    It is infinite for a seed that has none. Dismissed findings do not count.
+    """
+    least = [math.inf] * len(table)
+    for finding in findings:
+        is_closer = finding.distance < least[finding.seed] and finding.region == region
+        if is_closer and finding not in dismissals:
+            least[finding.seed] = finding.distance
+    return np.array(least)[table.usable]
+
+
+def median_distance(distances: NDArray[np.float64]) -> float | None:
+    """Return the median of some least distances, or None if half or more are infinite."""
+    return (
+        float(np.median(distances)) if 2 * np.isfinite(distances).sum() > len(distances) else None
     )
 
 

@@ -15,6 +15,7 @@ from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord
 from fuzzcore.corpus.schema.header import Header, Region
 from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.seeds import SeedTable
+from fuzzcore.inputs.scores import tell_only_classes
 from fuzzcore.util.parsing import round_up_budget
 
 #: The fewest samples in a real attempt. If failures fill a tenth of the region, this many
@@ -26,8 +27,6 @@ _MOST_SAMPLES = 1000
 #: The most values that an input may have for a search by bare labels to count as a real attempt.
 #: At this size, such a search finds three in four of a linear model's weak seeds.
 _MOST_VALUES_FOR_LABELS = 16
-#: How many seeds are inspected to tell whether scores are one-hot. Every commit does this.
-_SEEDS_TO_INSPECT = 100
 #: A model shows skill if its squared error is below this share of a constant prediction's.
 _MOST_ERROR_SHARE = 0.99
 
@@ -95,21 +94,12 @@ def label_only(header: Header, table: SeedTable, flags: SeedFlags) -> NDArray[np
     is_large = math.prod(header.space["shape"]) > _MOST_VALUES_FOR_LABELS
     if header.task.has_values or not (in_ball.any() and is_large):
         return np.zeros_like(table.usable)
-    is_unguided = _has_one_hot_scores(table, header.task.has_classes) & ~flags.steps[in_ball].any(0)
+    is_unguided = np.zeros_like(table.usable)
+    is_unguided[table.usable] = tell_only_classes(
+        table.scores[table.usable], header.task.has_classes
+    )
+    is_unguided &= ~flags.steps[in_ball].any(0)
     return np.asarray(is_unguided & table.usable & ~flags.broken.any(0))
-
-
-def _has_one_hot_scores(table: SeedTable, has_classes: bool) -> NDArray[np.bool_]:
-    """Return a mask of the seeds with one-hot scores, which is also how bare labels are stored.
-
-    Without classes, that is all seeds if their scores have only two values, and otherwise none.
-    """
-    scores = table.scores[table.usable.nonzero()[0][:_SEEDS_TO_INSPECT]]
-    # Smoothing, clipping or a logarithm only changes which two values stand for 0 and 1.
-    is_low, is_high = (np.isclose(scores, end, atol=0) for end in (scores.min(), scores.max()))
-    has_two_values = len(scores) > 2 and (is_low | is_high).all()
-    is_one_hot = np.isin(table.scores.max(1), (0, 1, 100)) & ((table.scores != 0).sum(1) <= 1)
-    return np.asarray((is_one_hot & (table.scores.min(1) >= 0) & has_classes) | has_two_values)
 
 
 def broken_lately(flags: SeedFlags, queries: int) -> NDArray[np.bool_]:

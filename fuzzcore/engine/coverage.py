@@ -1,6 +1,6 @@
 """Showing batches to the trackers, and queueing the rows that they choose."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,6 +15,14 @@ from fuzzcore.engine.queue import InputQueue
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.layers import Reading
+from fuzzcore.target.outputs import Answer
+
+#: While other trackers guide the search, those that read layers are shown one seed for this many
+#: queries of the search.
+_WORK_PER_SEED_SHOWN = 20
+#: Beside a tracker that has goals, other gains count this much. Any noise switches on a few of a
+#: large model's neurons, and must not draw the work away from findings.
+_BESIDE_GOALS = 0.01
 
 
 def readings_for(trackers: Sequence[GuardedTracker]) -> list[Reading]:
@@ -22,19 +30,25 @@ def readings_for(trackers: Sequence[GuardedTracker]) -> list[Reading]:
     return sorted({reading for tracker in trackers for reading in tracker.component.reads})
 
 
-def seed_batches(seeds: Seeds, batch_size: int) -> Iterator[Samples]:
-    """Yield the seeds themselves as samples."""
-    for ids in torch.arange(len(seeds), device=seeds.compact.device).split(batch_size):
+def seed_batches(seeds: Seeds, batch_size: int, part: slice = slice(None)) -> Iterator[Samples]:
+    """Yield the seeds themselves, or a part of them, as samples."""
+    for ids in torch.arange(len(seeds), device=seeds.compact.device)[part].split(batch_size):
         yield seed_samples(seeds, ids)
 
 
-def seed_trials(target: Executor, seeds: Seeds, readings: Sequence[Reading]) -> Iterator[Trial]:
-    """Yield the seeds with the model's answers. None of them counts as a failure."""
-    for samples in seed_batches(seeds, target.batch_size):
-        inputs, ids = samples.inputs, samples.seed_ids
-        trial = make_trial(samples, target.run(inputs, readings), target.run_against(inputs))
-        no = torch.zeros_like(ids, dtype=torch.bool)
-        yield replace(trial, failed=no, abstained=no, goals=torch.full_like(ids, -1))
+def seed_trials(
+    target: Executor, seeds: Seeds, readings: Sequence[Reading], part: slice = slice(None)
+) -> Iterator[Trial]:
+    """Run the seeds, and yield them with the model's answers."""
+    for samples in seed_batches(seeds, target.batch_size, part):
+        yield _seed_trial(target, samples, target.run(samples.inputs, readings))
+
+
+def _seed_trial(target: Executor, seeds: Samples, answer: Answer) -> Trial:
+    """Return seeds with this answer, and those of --against. None of them counts as a failure."""
+    trial = make_trial(seeds, answer, target.run_against(seeds.inputs))
+    no = torch.zeros_like(seeds.seed_ids, dtype=torch.bool)
+    return replace(trial, failed=no, abstained=no, goals=torch.full_like(seeds.seed_ids, -1))
 
 
 def show_profile(target: Executor, trackers: Sequence[GuardedTracker], profile: Seeds) -> None:
@@ -60,23 +74,51 @@ class CoverageFeedback:
         """Whether any tracker needs each sample's parent."""
         return any(tracker.component.pairwise for tracker in self.trackers)
 
-    def observe_seeds(self, trackers: Sequence[GuardedTracker]) -> None:
+    @property
+    def waiting(self) -> list[GuardedTracker]:
+        """The trackers that have not seen all seeds yet. They count coverage, but guide nothing."""
+        if self.queue.seed_flags.seeds_shown[0] == len(self.setup.seeds):
+            return []
+        return [t for t in self.trackers if t.component.reads and t.component.can_wait]
+
+    def observe_seeds(self, trackers: Sequence[GuardedTracker], may_wait: bool = False) -> None:
         """Show these trackers the seeds, so that only what goes beyond the seeds is a gain.
 
-        A seed that a tracker puts in a cell joins the queue. Pairwise trackers are left out.
+        Trackers that read no layers get the scores that are known already, if those suffice. With
+        `may_wait`, one of them that follows each seed guides the search alone at first, and
+        `show_more_seeds` does the rest. Pairwise trackers are left out.
         """
-        trackers = [tracker for tracker in trackers if not tracker.component.pairwise]
-        if not trackers:
-            return
-        usable = self.queue.usable
-        for trial in seed_trials(self.target, self.setup.seeds, readings_for(trackers)):
-            for tracker in trackers:
-                gaining = tracker.update(trial)
-                # The seeds are in the queue already, but a cell may start from one.
-                if gaining.cells is not None:
-                    gaining = gaining.take(usable[trial.seed_ids[gaining.rows]])
-                    self.queue.add(self.trackers.index(tracker), gaining, trial, None)
-            self.trim()
+        target, seeds = self.target, self.setup.seeds
+        singles = [tracker for tracker in trackers if not tracker.component.pairwise]
+        leading = [tracker for tracker in singles if not tracker.component.reads]
+        scores_suffice = (
+            self.setup.task_plugin.suits_every_component and target.layer_map.outputs != "softmax"
+        )
+        may_wait &= any(tracker.component.per_seed for tracker in leading)
+        may_wait &= all(each.component.can_wait for each in singles if each not in leading)
+        if scores_suffice and leading and (may_wait or leading == singles):
+            known = (
+                _seed_trial(target, part, target.known_answer(seeds.scores[part.seed_ids]))
+                for part in seed_batches(seeds, target.batch_size)
+            )
+            self._show(leading, known)
+            if leading != singles:
+                return
+        elif singles:
+            self._show(singles, seed_trials(target, seeds, readings_for(singles)))
+        if set(self.waiting) <= set(trackers):
+            self.queue.seed_flags.seeds_shown[0] = len(seeds)
+
+    def show_more_seeds(self, work: float) -> None:
+        """Show the waiting trackers their next seeds, if the search's `work` pays for a batch."""
+        waiting, shown = self.waiting, self.queue.seed_flags.seeds_shown
+        start, count = int(shown[0]), len(self.setup.seeds)
+        end = min(count, int(work / _WORK_PER_SEED_SHOWN))
+        is_batch = end >= min(count, start + self.target.batch_size)
+        if waiting and is_batch and end - start < self.target.budget.left:
+            readings, part = readings_for(waiting), slice(start, end)
+            self._show(waiting, seed_trials(self.target, self.setup.seeds, readings, part))
+            shown[0] = end
 
     def update(self, trial: Trial, entries: Tensor) -> list[Cells]:
         """Add a batch to each tracker's coverage, and return each tracker's gains and rows.
@@ -87,12 +129,20 @@ class CoverageFeedback:
         if self.pairwise:
             trial = replace(trial, parent=self._run_parents(entries))
         nothing = Cells(torch.zeros_like(trial.distances), entries[:0])
-        return [
-            nothing
-            if tracker.component.pairwise and trial.parent is None
-            else tracker.update(trial)
-            for tracker in self.trackers
-        ]
+        gaining, waiting = [], self.waiting
+        for tracker in self.trackers:
+            lacks_parents = tracker.component.pairwise and trial.parent is None
+            cells = nothing if lacks_parents else tracker.update(trial)
+            # What a waiting tracker gains may be covered by a seed that it has not seen.
+            gaining.append(nothing if tracker in waiting and cells.cells is None else cells)
+        if any(cells.goals is not None for cells in gaining):
+            return [
+                cells
+                if cells.goals is not None
+                else replace(cells, gains=cells.gains * _BESIDE_GOALS)
+                for cells in gaining
+            ]
+        return gaining
 
     def enqueue(self, trial: Trial, gaining: Sequence[Cells], owner: int) -> None:
         """Queue the rows that `update` returned, under this `Engine.owner`, and trim the queue."""
@@ -115,6 +165,18 @@ class CoverageFeedback:
     def totals(self) -> dict[str, dict[str, float | None]]:
         """Return each tracker's coverage by its name, as JSON."""
         return {tracker.name: tracker.coverage() for tracker in self.trackers}
+
+    def _show(self, trackers: Sequence[GuardedTracker], trials: Iterable[Trial]) -> None:
+        """Show trackers some seeds. A seed that a tracker puts in a cell joins the queue."""
+        usable = self.queue.usable
+        for trial in trials:
+            for tracker in trackers:
+                gaining = tracker.update(trial)
+                # The seeds are in the queue already, but a cell may start from one.
+                if gaining.cells is not None:
+                    gaining = gaining.take(usable[trial.seed_ids[gaining.rows]])
+                    self.queue.add(self.trackers.index(tracker), gaining, trial, None)
+            self.trim()
 
     def _run_parents(self, entries: Tensor) -> Trial | None:
         """Run the model on these queue entries. Return None if too few queries are left."""

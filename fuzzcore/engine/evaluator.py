@@ -152,9 +152,13 @@ class Evaluator:
         self.crashes = CrashIsolator(target)
         #: The name of each row of the verdicts. The last is for a model that raises.
         self.oracle_names = [*(oracle.name for oracle in oracles), EXCEPTION]
+        #: What the oracles need from the model's layers.
+        self.readings = sorted({reading for each in oracles for reading in each.component.reads})
         self._task = setup.task_plugin
         self._models = target, *target.against_models
-        self._has_warned, self._batches = False, 0
+        self._has_warned = False
+        #: The batches that this process has evaluated. It times the checks of conversions.
+        self.batches = 0
 
     @property
     def is_repeatable(self) -> bool:
@@ -189,8 +193,8 @@ class Evaluator:
             trial. A sample on which it raises only sometimes is left out.
         """
         waiting, done = [samples], []
-        self._batches += 1
-        if self._batches % _SPOT_CHECK_SPACING == 0:
+        self.batches += 1
+        if self.batches % _SPOT_CHECK_SPACING == 0:
             self._check_conversions(samples.inputs[::_SPOT_CHECK_SPACING])
         while waiting:
             part, was_flaky = waiting.pop(), self.target.traits.flaky
@@ -235,16 +239,20 @@ class Evaluator:
         self, samples: Samples, readings: Collection[Reading] = (), alone: bool = False
     ) -> Evaluated:
         """Run a batch once, and ask every oracle. The trial also gets these `readings`."""
-        for_oracles = {reading for oracle in self.oracles for reading in oracle.component.reads}
-        answer = self.target.run(samples.inputs, sorted(for_oracles.union(readings)), alone)
+        answer = self.target.run(samples.inputs, sorted({*self.readings, *readings}), alone)
         if answer.scores.shape[1] != self.setup.outputs:
             raise RunError(
                 f"the model returned {answer.scores.shape[1]} scores for each mutant, "
                 f"but {self.setup.outputs} for each seed.",
                 "Make it return the same number, whatever the input and the batch size.",
             )
-        against = self.target.run_against(samples.inputs, alone)
-        oracle_readings = {reading: answer.readings[reading] for reading in for_oracles}
+        return self.judge_answers(samples, answer, self.target.run_against(samples.inputs, alone))
+
+    def judge_answers(
+        self, samples: Samples, answer: Answer, against: Sequence[Answer]
+    ) -> Evaluated:
+        """Ask every oracle about the models' answers for a batch."""
+        oracle_readings = {reading: answer.readings[reading] for reading in self.readings}
         trial = make_trial(samples, answer._replace(readings=oracle_readings), against)
         results = self._ask_oracles(trial, against)
         verdicts = {"failed": results.significant, "abstained": results.abstained}

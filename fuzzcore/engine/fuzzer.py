@@ -7,7 +7,7 @@ until the next commit, which `campaign/session.py` makes.
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -24,15 +24,23 @@ from fuzzcore.engine.budget import CommitTimer, Limits, StopStep, Usage
 from fuzzcore.engine.coverage import CoverageFeedback, readings_for
 from fuzzcore.engine.evaluator import Candidates, Evaluated, Evaluator, Results
 from fuzzcore.engine.finding_index import FindingIndex
-from fuzzcore.engine.guards import GuardedMutator, GuardedScheduler
+from fuzzcore.engine.guards import CheckedMutants, GuardedMutator, GuardedScheduler
 from fuzzcore.engine.mutation import ModelAccess, constrain
-from fuzzcore.engine.mutator_schedule import Attempts, MutatorSchedule, RoundRobin, Turn
+from fuzzcore.engine.mutator_schedule import (
+    Attempts,
+    MutatorSchedule,
+    RoundRobin,
+    Turn,
+    suited_seeds,
+)
 from fuzzcore.engine.queue import InputQueue
 from fuzzcore.errors import ModelRaised, OutOfMemory, RunError, log
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.queries import OutOfQueries
 
 _MOST_EMPTY_STEPS = 200
+#: `Queue.least_picks` is this share of a full step, whose size follows the model's cost.
+_LEAST_SHARE_OF_STEP = 1 / 8
 #: If a tracker needs each parent to be run too, this many cheap mutants share one parent.
 _MUTANTS_PER_PAIRED_PARENT = 4
 #: Scales the noise of random rounding to under half a grid step, so a value on the grid is kept.
@@ -73,6 +81,11 @@ class Engine:
     @property
     def seed_flags(self) -> SeedFlags:
         return self.findings.seed_flags
+
+    @property
+    def _extra_queries(self) -> int:
+        """A sample may also take a query for its confirmation, and one for its parent."""
+        return 2 if self.coverage.pairwise else 1
 
     def usage(self) -> Usage:
         """Add the latest queries to the counters, and return what the campaign has spent."""
@@ -125,12 +138,14 @@ class Engine:
         while not (stopped := self.reason_to_stop(timer)) and self.counters.seconds < pause_at:
             if timer.is_due:
                 timer.save()
+            queries_before = self.usage().queries
             try:
                 turn, for_gate = self._next_turn()
                 samples = self._step(turn, for_gate, timer)
             except OutOfQueries:
                 return "queries"
             except StopStep as stop:
+                self.seed_flags.disregard(self.usage().queries - queries_before)
                 if stop.__cause__:
                     raise stop.__cause__ from stop.__cause__.__cause__
                 return stop.stopped
@@ -187,10 +202,8 @@ class Engine:
         """
         usage = self.usage()
         self.target.budget.left = self.limits.left("queries", usage)
-        # A sample may also take a query for its confirmation, and one for its parent.
-        extra_queries = 2 if self.coverage.pairwise else 1
         affordable = [
-            self.limits.max_samples(usage, 1 + mutator.queries, extra_queries)
+            self.limits.max_samples(usage, 1 + mutator.queries, self._extra_queries)
             for mutator in self.schedule.mutators
         ]
         samples = self.earlier.samples + self.counters.samples
@@ -214,24 +227,29 @@ class Engine:
         `_select` picks the parents.
         """
         number, mutator = turn.mutator, self.mutators[turn.mutator]
-        access = ModelAccess(self.setup, self.target)
-        step = access.make_step(self.rng, self._make_tick(number, timer))
+        access, tick = ModelAccess(self.evaluator), self._make_tick(number, timer)
         picked, rounds = self._select(number, turn.rows) if for_gate is None else (for_gate, None)
+        spare = self.target.budget.left - len(picked) * (1 + self._extra_queries)
+        step = access.make_step(self.rng, tick, max(spare, len(picked) * mutator.component.queries))
+        costs = torch.full_like(picked, mutator.component.cost, dtype=torch.float32)
         seed_ids = self.queue.columns["seed_ids"]
         visited = seed_ids[picked].cpu().numpy()
-        samples_before, yielded = int(self.counters.samples[number]), 0.0
+        samples_before, yielded, for_closer = int(self.counters.samples[number]), 0.0, 0.0
         try:
-            samples, entries = self._mutate(mutator, picked, rounds, step, for_gate is not None)
+            samples, mutants = self._mutate(mutator, picked, rounds, step, for_gate is not None)
+            entries, yielded = picked[mutants.parents], mutants.gain
             attempted = seed_ids[entries].cpu().numpy()
-            self.queue.charge(picked, mutator.component.cost)
-            rejected = max(turn.rows, len(entries)) - len(samples)
+            costs = costs if mutants.costs is None else mutants.costs
+            for_closer = self.queue.charge(picked, costs)
+            rejected = max(len(picked), len(entries)) - len(samples)
             if len(samples) > turn.max_samples:
                 samples = samples.take(slice(int(turn.max_samples)))
             if samples:
-                yielded = self._judge_and_keep(number, samples, entries)
+                yielded += self._judge_and_keep(number, samples, entries)
             self.seed_flags.attempted[number, attempted] = True
-            access.count_gradient_steps(self.seed_flags, number, visited, attempted)
+            access.count_gradient_steps(self.seed_flags, number, visited, mutants)
             self.counters.rejected[number] += rejected
+            self.coverage.show_more_seeds(self._work())
         except ModelRaised as error:
             if isinstance(error, OutOfMemory) and turn.rows > 1:
                 log.info(f"{turn.rows} mutants at a time do not fit in memory. Trying half.")
@@ -239,11 +257,16 @@ class Engine:
                 return 0
             self.evaluator.crashes.drop_batch(error, self.queue.parents(picked[:1]).seeds)
         if for_gate is None:
-            self.schedule.record_yield(turn, yielded)
+            self.schedule.record_yield(number, float(costs.sum()), for_closer, yielded)
         if rounds is not None or for_gate is not None:
             np.add.at(self.seed_flags.visits[number], visited, 1)
         timer.add_elapsed(number)
         return int(self.counters.samples[number]) - samples_before
+
+    def _work(self) -> float:
+        """Return what the samples have cost, as declared. A resume's checks add nothing."""
+        costs = [mutator.component.cost for mutator in self.mutators]
+        return float((self.earlier.samples + self.counters.samples) @ costs)
 
     def _select(self, mutator: int, rows: int) -> tuple[Tensor, Tensor | None]:
         """Return the parents' queue positions and, if the mutator goes in rounds, their rounds."""
@@ -251,9 +274,13 @@ class Engine:
         if component.in_rounds:
             return self.round_robin.following(self.seed_flags.visits[mutator], rows)
         entries = self.queue.open_to(self.owner(mutator), component.from_seeds)
-        view = self.queue.view(entries, component.cost)
+        suited = suited_seeds(self.seed_flags, self.mutators, mutator)
+        least = math.ceil(_LEAST_SHARE_OF_STEP * self.target.step_rows / component.cost)
+        view = replace(self.queue.view(entries, component.cost), _suited=suited, least_picks=least)
         copies = math.ceil(_MUTANTS_PER_PAIRED_PARENT / view.cost) if self.coverage.pairwise else 1
-        picked = self.scheduler.select(view, math.ceil(rows / copies), self.rng)
+        picked = self.mutators[mutator].pick_parents(view, math.ceil(rows / copies), self.rng)
+        if picked is None:
+            picked = self.scheduler.select(view, math.ceil(rows / copies), self.rng)
         picked = picked.repeat(copies)[:rows]
         return picked if entries is None else entries[picked], None
 
@@ -264,10 +291,10 @@ class Engine:
         rounds: Tensor | None,
         step: Step,
         is_for_gate: bool,
-    ) -> tuple[Samples, Tensor]:
+    ) -> tuple[Samples, CheckedMutants]:
         """Mutate the `picked` queue entries, and return the mutants that are admitted.
 
-        Also return the parent entry of every mutant, admitted or not, which `mutant_rows` indexes.
+        Also return all mutants, admitted or not, which `mutant_rows` indexes.
         """
         component, space = mutator.component, self.setup.space
         parents = self.queue.parents(picked, component.note_size, rounds)
@@ -277,17 +304,17 @@ class Engine:
             draws = torch.rand(len(picked), generator=self.rng, device=self.setup.device)
             parents.radii = parents.radii * draws ** (1 / space.size)
         with self.target.low_precision():
-            mutants, rows, notes = mutator.mutate(parents, step)
+            made = mutator.mutate(parents, step)
+        mutants = made.inputs
         if fills_ball and space.levels:
             # Without random rounding, changes of under half a grid step would all round to zero.
             noise = torch.rand(mutants.shape, generator=self.rng, device=mutants.device)
             mutants = mutants + noise.sub_(0.5).mul_(_ROUNDING_NOISE / space.levels)
         # The mutator was free to change its parents, so they are read again.
-        entries = picked[rows]
-        samples = constrain(
-            self.setup, self.queue.parents(entries), mutants, notes, component.region
-        )
-        return self.evaluator.admit(samples, mutator), entries
+        parents = self.queue.parents(picked[made.parents])
+        keeps_radii = not component.chooses_distance
+        samples = constrain(self.setup, parents, mutants, made.notes, component.region, keeps_radii)
+        return self.evaluator.admit(samples, mutator), made
 
     def _judge_and_keep(self, mutator: int, batch: Samples, entries: Tensor) -> float:
         """Judge a batch, confirm and keep its findings, and queue the rows that gain coverage.
@@ -398,7 +425,7 @@ class Engine:
             "or equal to its seed, or its batch was dropped, so the model is not being tested.",
             "Changes that are too small round away on the grid: raise --radius or the mutator's "
             "strength or range. If a mutator or an oracle is set to reject samples, set it not to. "
-            "If a mutator follows gradients and they are all zero, add one that does not. "
+            "If a mutator follows gradients and they are zero or mislead, add one that does not. "
             "Outside the ball, a row is rejected if it leaves its bounds or changes a frozen "
             "feature: widen those with --features or, if the changes are noise, declare "
             "additive = True.",

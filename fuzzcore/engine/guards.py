@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, ClassVar, Generic, TypeVar, get_args
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 
 import numpy as np
 import torch
@@ -51,8 +51,17 @@ from fuzzcore.util.parsing import shape_text
 from fuzzcore.util.paths import without_folders
 
 C = TypeVar("C", bound=Component)
-#: Mutants, the row of each one's parent, and their notes.
-CheckedMutants = tuple[Tensor, Tensor, Tensor]
+
+
+class CheckedMutants(NamedTuple):
+    """The fields of `Mutants`, checked and filled in."""
+
+    inputs: Tensor
+    parents: Tensor
+    notes: Tensor
+    #: `[parents]`: what each parent has cost in all, or None if that is `Mutator.cost`.
+    costs: Tensor | None
+    gain: float
 
 
 def may_read_answers(component: object, task: Task) -> bool:
@@ -66,6 +75,8 @@ class Guarded(Generic[C]):
 
     kind: ClassVar[str]
     contract: ClassVar[type[Component]]
+    #: The optional method by which such a component adds another's state to its own.
+    merge_method: ClassVar[str] = ""
 
     name: str
     #: The package or the file that it comes from.
@@ -83,6 +94,10 @@ class Guarded(Generic[C]):
     def implements(self, method: str) -> bool:
         """Return whether the component overrides this optional method of its contract."""
         return getattr(type(self.component), method) is not getattr(self.contract, method)
+
+    @property
+    def merges(self) -> bool:
+        return bool(self.merge_method) and self.implements(self.merge_method)
 
     @contextmanager
     def attribute_errors(self) -> Iterator[None]:
@@ -151,6 +166,11 @@ class Guarded(Generic[C]):
             raise self.fault(f"returned {role} outside 0 to {end - 1}.")
         return positions
 
+    def _picks(self, value: object, count: int, queue: Queue) -> Tensor:
+        """Return a result as positions in the queue. There must be from 1 to `count` of them."""
+        size = min(max(1, _size_of(value)), count)
+        return self._positions(value, "queue positions", size, len(queue))
+
     def _numbers(self, value: object, role: str, count: int) -> Tensor:
         """Return a result as `[count]` float32. Any kind of real number or bool will do."""
         if isinstance(value, Tensor) and not value.is_complex():
@@ -172,7 +192,7 @@ class Guarded(Generic[C]):
 class GuardedMutator(Guarded[Mutator]):
     """A mutator whose mutants are checked, and held to its limits."""
 
-    kind, contract = "mutator", Mutator
+    kind, contract, merge_method = "mutator", Mutator, "merge_state"
     #: If inputs are table rows: the mutator's last mutants, before they were brought in bounds.
     _unclipped: Tensor | None = None
     _has_read_notes = _has_warned_of_clipping = False
@@ -210,6 +230,11 @@ class GuardedMutator(Guarded[Mutator]):
         """Return what the header stores about the mutator."""
         mutator = self.component
         return MutatorInfo(mutator.region, str(mutator.limits), bool(mutator.additive), proof_only)
+
+    def pick_parents(self, queue: Queue, count: int, rng: torch.Generator) -> Tensor | None:
+        with self.attribute_errors():
+            entries = self.component.pick_parents(queue, count, rng)
+        return None if entries is None else self._picks(entries, count, queue)
 
     def mutate(self, parents: Parents, step: Step) -> CheckedMutants:
         if self.hides_answers:
@@ -276,7 +301,7 @@ class GuardedMutator(Guarded[Mutator]):
         assert isinstance(self.component, Transformation)
         with self.attribute_errors():
             changed = self.component.apply(images, parameters.clone())
-        return self._checked(Mutants(changed, notes=parameters), len(images))[0]
+        return self._checked(Mutants(changed, notes=parameters), len(images)).inputs
 
     def admitted(self, samples: Samples) -> Samples:
         """Return the samples within the mutator's limits, each with the answer that it should get.
@@ -344,7 +369,12 @@ class GuardedMutator(Guarded[Mutator]):
         shape = (len(rows), *self.setup.shape)
         inputs = self._finite(result.inputs, "mutants", torch.float32, shape)
         self._unclipped = inputs if self.setup.space.kind == "table" else None
-        return inputs, rows, notes
+        costs = None
+        if result.queries is not None:
+            costs = 1 + self._numbers(result.queries, "queries", parents).clamp(0, 1e9)
+        if not (isinstance(result.gain, int | float) and 0 <= result.gain < math.inf):
+            raise self.fault(f"returned a gain of {result.gain!r}, not a finite number from 0.")
+        return CheckedMutants(inputs, rows, notes, costs, result.gain)
 
     def _without_clipped(self, samples: Samples, unclipped: Tensor) -> Samples:
         clipped = self.setup.space.were_clipped(unclipped[samples.mutant_rows], samples.inputs)
@@ -429,16 +459,12 @@ class GuardedOracle(Guarded[Oracle]):
 class GuardedTracker(Guarded[Tracker]):
     """A tracker whose gains and cells are checked."""
 
-    kind, contract = "tracker", Tracker
+    kind, contract, merge_method = "tracker", Tracker, "merge"
     _coverage: dict[str, float | None]
 
     @property
     def needs_profile(self) -> bool:
         return self.implements("profile")
-
-    @property
-    def merges(self) -> bool:
-        return self.implements("merge")
 
     def profile(self, trial: Trial) -> None:
         with self.attribute_errors():
@@ -500,7 +526,7 @@ class GuardedScheduler(Guarded[Scheduler]):
     def select(self, queue: Queue, count: int, rng: torch.Generator) -> Tensor:
         with self.attribute_errors():
             entries = self.component.select(queue, count, rng)
-        return self._positions(entries, "queue positions", count, len(queue))
+        return self._picks(entries, count, queue)
 
     def worth(self, queue: Queue) -> Tensor:
         with self.attribute_errors():

@@ -1,5 +1,6 @@
 """The engine's side of a mutator's call: its access to the model, and making its mutants valid."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -12,7 +13,9 @@ from fuzzcore.contracts.mutation import Parents, Step
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.counters import SeedFlags, add_to
 from fuzzcore.corpus.schema.header import Region
-from fuzzcore.target.executor import Executor, JointObjective, Objective
+from fuzzcore.engine.evaluator import Evaluator
+from fuzzcore.engine.guards import CheckedMutants
+from fuzzcore.target.executor import JointObjective, Objective
 from fuzzcore.target.layers import Reading
 from fuzzcore.target.outputs import Answer
 
@@ -21,16 +24,22 @@ _CACHED_VALUES = 2**19
 
 
 def constrain(
-    setup: Setup, parents: Parents, mutants: Tensor, notes: Tensor, region: Region
+    setup: Setup,
+    parents: Parents,
+    mutants: Tensor,
+    notes: Tensor,
+    region: Region,
+    keeps_radii: bool = True,
 ) -> Samples:
     """Make the mutants valid, and return them as samples. `parents` has a row for each mutant.
 
     They are brought in bounds, onto the grid and, if `region` is "ball", into the ball. Mutants
-    that then equal their seeds are dropped.
+    that then equal their seeds are dropped. With `keeps_radii`, each has its parent's radius.
     """
     space = setup.space
     if region == "ball":
-        inputs, distances = setup.ball.confine(mutants, parents.seeds, parents.radii)
+        radii = parents.radii if keeps_radii else None
+        inputs, distances = setup.ball.confine(mutants, parents.seeds, radii)
     else:
         # Inputs on a grid are images, which have no frozen values.
         inputs = space.snap(mutants if space.levels else space.hold(mutants, parents.seeds))
@@ -66,12 +75,14 @@ class ModelAccess:
     It notes which gradients are not zero, since only those count towards a gate's attempts.
     """
 
-    def __init__(self, setup: Setup, target: Executor) -> None:
-        self._setup, self._target = setup, target
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator, self._setup, self._target = evaluator, evaluator.setup, evaluator.target
         #: For each call: `[rows]` bool, whether the row's gradient is not zero.
         self._calls: list[Tensor] = []
 
-    def make_step(self, rng: torch.Generator, tick: Callable[[], None]) -> Step:
+    def make_step(
+        self, rng: torch.Generator, tick: Callable[[], None], queries_left: float = math.inf
+    ) -> Step:
         return Step(
             rng=rng,
             gradient=self._gradient,
@@ -80,10 +91,12 @@ class ModelAccess:
             surrogates=[surrogate.logits for surrogate in self._target.surrogates],
             tick=tick,
             margin_gradient=self._margin_gradient,
+            judged_gradient=self._judged_gradient,
+            queries_left=queries_left,
         )
 
     def count_gradient_steps(
-        self, flags: SeedFlags, mutator: int, picked: NDArray[np.int64], mutated: NDArray[np.int64]
+        self, flags: SeedFlags, mutator: int, picked: NDArray[np.int64], mutants: CheckedMutants
     ) -> None:
         """Record in `flags` how many steps along a gradient each seed had in this turn.
 
@@ -91,7 +104,8 @@ class ModelAccess:
             flags: Where the steps, and the seeds with a zero gradient, are recorded.
             mutator: The mutator's number.
             picked: The seed of each parent.
-            mutated: The seed of each mutant that was returned.
+            mutants: What the mutator returned. A parent without a mutant got nothing from its
+                gradient, so its steps do not count.
         """
         if not self._calls:
             return
@@ -100,11 +114,12 @@ class ModelAccess:
         # Only a call for all parents tells which of them have a gradient. Others may be for fewer.
         full_calls = [call for call in calls if len(call) == len(picked)]
         has_gradient = np.any(full_calls, 0) if full_calls else np.full(len(picked), steps > 0)
-        flags.zero_gradient[mutator, picked[~has_gradient]] = True
-        seeds = picked[has_gradient & np.isin(picked, mutated)]
-        if len(seeds):
-            steps_each = min(len(calls), round(steps / has_gradient.sum()))
-            add_to(flags.steps[mutator], seeds.repeat(steps_each))
+        steps_each = np.full(len(picked), round(steps / max(1, has_gradient.sum())))
+        if mutants.costs is not None:
+            steps_each = (mutants.costs - 1).long().cpu().numpy()
+        counts = has_gradient & np.isin(np.arange(len(picked)), mutants.parents.cpu().numpy())
+        flags.zero_gradient[mutator, picked[~counts]] = True
+        add_to(flags.steps[mutator], picked.repeat(steps_each.clip(max=len(calls)) * counts))
 
     def _gradient(self, inputs: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
         logits, gradient = self._target.gradient(inputs, objective)
@@ -125,16 +140,40 @@ class ModelAccess:
     def _margin_gradient(
         self, inputs: Tensor, seed_ids: Tensor, goals: Tensor
     ) -> tuple[Tensor, Tensor]:
-        margins = inputs.new_empty(len(inputs))
+        samples = seed_samples(self._setup.seeds, seed_ids, inputs)
+        return self._follow_margins(samples, goals, is_judged=False)[1:]
+
+    def _judged_gradient(
+        self, inputs: Tensor, seed_ids: Tensor, goals: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        setup = self._setup
+        self._target.budget.on_wait()  # A search for the least distance may take a minute.
+        samples = Samples(inputs, seed_ids, _distances(setup, inputs, seed_ids), setup.seeds)
+        answers, margins, gradients = self._follow_margins(samples, goals, is_judged=True)
+        trial = self._evaluator.judge_answers(samples, answers[0], answers[1:]).trial
+        assert trial is not None
+        reached = setup.task_plugin.reached_goals(trial)
+        is_reached = margins > 0 if reached is None else reached == goals
+        return trial.failed & is_reached, margins, gradients
+
+    def _follow_margins(
+        self, samples: Samples, goals: Tensor, is_judged: bool
+    ) -> tuple[list[Answer], Tensor, Tensor]:
+        """Return the models' answers, the margins for these goals, and their gradients.
+
+        If the samples are to be judged, the answers have all that the oracles need.
+        """
+        margins = samples.distances.clone()
 
         def objective(answers: Sequence[Answer], rows: slice) -> Tensor:
-            samples = seed_samples(self._setup.seeds, seed_ids[rows], inputs[rows])
-            trial = make_trial(samples, answers[0])
+            trial = make_trial(samples.take(rows), answers[0], answers[1:])
             values = self._setup.task_plugin.margins(trial, goals[rows, None])[:, 0]
             margins[rows] = values.detach()
             return values
 
-        return margins, self._joint_gradient(inputs, objective, with_against=False)[1]
+        readings = self._evaluator.readings if is_judged else ()
+        answers, gradients = self._joint_gradient(samples.inputs, objective, readings, is_judged)
+        return answers, margins, gradients
 
     def _logits(self, inputs: Tensor) -> Tensor:
         if inputs.requires_grad and torch.is_grad_enabled():

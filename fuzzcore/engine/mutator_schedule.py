@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fuzzcore.contracts.components import Mutator
 from fuzzcore.contracts.setup import Setup
+from fuzzcore.corpus.schema.counters import SeedFlags
 from fuzzcore.corpus.unresolved import LEAST_SAMPLES, broken_lately, shortfalls
 from fuzzcore.engine.guards import GuardedMutator, GuardedScheduler
 from fuzzcore.engine.queue import InputQueue
@@ -26,11 +27,16 @@ _LEAST_SHARE = 0.02
 #: If all mutators start from seeds, each is a test of its own. This share of the work is then
 #: divided evenly among them, whatever they yield.
 _EVEN_SHARE = 0.6
-#: Each turn of a mutator multiplies its earlier yield and cost by this factor.
-_DECAY = 0.75
+#: Each turn of a mutator multiplies its earlier yield and cost by this factor, if it costs at
+#: least this many queries.
+_DECAY, _TELLING_COST = 0.75, 32
+#: The share of its queries for closer examples that a mutator is charged.
+_CLOSER_CHARGE = 0.1
 #: If mutants are mutated further, steps stay small: at most the largest of `_FIRST_STEP_ROWS`, the
 #: number of seeds, and the samples so far divided by `_STEPS_BEFORE_GROWTH`.
 _FIRST_STEP_ROWS, _STEPS_BEFORE_GROWTH = 64, 256
+#: In such a search, each mutator after the first begins with this share of a usual turn.
+_TRIAL_SHARE = 0.25
 
 
 class Turn(NamedTuple):
@@ -92,6 +98,8 @@ class MutatorSchedule:
             # A search learns between steps, not within one, so a short search needs small steps.
             so_far = samples[: len(affordable)].sum()
             rows = min(rows, max(_FIRST_STEP_ROWS, self._seeds, so_far / _STEPS_BEFORE_GROWTH))
+            if costs.any() and not costs[index]:
+                rows *= _TRIAL_SHARE
         rows = max(rows, min(mutator.least_rows, self._seeds))
         return Turn(index, math.ceil(min(most, rows, self._most_rows[index])), affordable[index])
 
@@ -99,20 +107,26 @@ class MutatorSchedule:
         """Give this turn's mutator half as many rows from now on. They did not fit in memory."""
         self._most_rows[turn.mutator] = turn.rows // 2
 
-    def record_yield(self, turn: Turn, yielded: float) -> None:
-        """Update the shares after a turn. A new finding yields 1, as does a tracker's gain of 1."""
+    def record_yield(self, mutator: int, cost: float, for_closer: float, yielded: float) -> None:
+        """Update the shares after a turn. A new finding yields 1, as does a tracker's gain of 1.
+
+        The part `for_closer` of the cost went to closer examples, which are worth little in that
+        unit. The scheduler has asked for them, so they hardly count against the mutator.
+        """
         yields, costs, credit = self.state
-        cost, count = turn.rows * self.mutators[turn.mutator].cost, len(self.mutators)
-        yields[turn.mutator] = _DECAY * yields[turn.mutator] + yielded
-        costs[turn.mutator] = _DECAY * costs[turn.mutator] + cost
-        rates = yields / np.maximum(costs, 1)
+        cost, count = cost - (1 - _CLOSER_CHARGE) * for_closer, len(self.mutators)
+        # A few queries say little, so a small turn forgets less, and a short record counts less.
+        decay = _DECAY ** min(1, cost / _TELLING_COST)
+        yields[mutator] = decay * yields[mutator] + yielded
+        costs[mutator] = decay * costs[mutator] + cost
+        rates = yields / np.maximum(costs, _TELLING_COST)
         weights = (rates / rates.max()) ** 2 if rates.any() else np.ones_like(rates)
         # A mutator that is still collecting credit for its first turn gets the best one's weight.
         untried = [i for i in range(count) if not costs[i] and self._credit_needed(i)]
         weights[untried] = 1
         least = min(_LEAST_SHARE, 1 / count) if self._is_search else _EVEN_SHARE / count
         credit += cost * (least + (1 - least * count) * weights / weights.sum())
-        credit[turn.mutator] -= cost
+        credit[mutator] -= cost
 
     def _credit_needed(self, index: int) -> float:
         """Return the credit that a mutator needs before it runs. It is 0 for most mutators.
@@ -123,6 +137,15 @@ class MutatorSchedule:
         """
         mutator = self.mutators[index]
         return max(0, min(mutator.least_rows, self._seeds) * mutator.cost - self._step_rows) / 2
+
+
+def suited_seeds(flags: SeedFlags, mutators: Sequence[GuardedMutator], number: int) -> Tensor:
+    """Return `Queue.suited` by seed, for one mutator. A seed without evidence goes with most."""
+    choosing = [mutator.component.chooses_distance for mutator in mutators]
+    works = flags.steps[choosing].any(0)
+    fails = flags.zero_gradient[choosing].any(0) & ~works
+    follows_gradients = ~fails if works.sum() > fails.sum() else works
+    return torch.from_numpy(follows_gradients == choosing[number]).to(mutators[0].setup.device)
 
 
 class RoundRobin:
@@ -201,8 +224,9 @@ class Attempts:
             return None
         costs = np.zeros(len(self.mutators))
         for number, mutator in enumerate(self.schedule.mutators):
-            # A mutator that goes in rounds visits all seeds alike already.
-            costs[number] = 0 if mutator.in_rounds else mutator.cost
+            # A mutator that goes in rounds, or picks its own parents, is left to its own order.
+            has_own_order = mutator.in_rounds or self.mutators[number].implements("pick_parents")
+            costs[number] = 0 if has_own_order else mutator.cost
         spent = costs * flags.visits[:, usable].sum(1)
         if spent.sum() >= self._allowed_queries(usable, queries):
             return None

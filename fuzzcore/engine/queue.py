@@ -23,10 +23,12 @@ from fuzzcore.corpus.schema.queue import (
 from fuzzcore.corpus.storage.records import Record
 from fuzzcore.inputs.seeds import Seeds
 
-#: An entry with a goal has paid off when its gap falls to this share of what it was.
-_PAYOFF_GAP_SHARE = 0.9
+#: An entry with a goal has paid off when its gap or its radius falls to this share of what it was.
+_PAYOFF_GAP_SHARE, _PAYOFF_RADIUS_SHARE = 0.9, 0.96
 #: The limits on a queue's size, unless --queue-size is given.
 _MOST_ENTRIES, _MOST_BYTES = 50_000, 2**28
+#: Stands for an infinite radius.
+_FAR = 1e30
 
 
 class InputStore:
@@ -157,18 +159,22 @@ class InputQueue:
         part = slice(None) if entries is None else entries
         columns = {name: column[part] for name, column in self.columns.items()}
         classes = self._setup.seeds.labels if self._setup.task_plugin.has_classes else None
-        return Queue(self.seeds, cost, columns, classes, self.tried, self.seed_flags)
+        has_goals = bool((self.columns["goals"] != NONE).any())
+        return Queue(self.seeds, cost, has_goals, columns, classes, self.tried, self.seed_flags)
 
     def parents(self, entries: Tensor, note_size: int = 0, rounds: Tensor | None = None) -> Parents:
         """Return these entries as a mutator sees them."""
         stored = self.store.inputs, self.store.notes
         return Parents(self.columns, entries, stored, self._setup.seeds, note_size, rounds)
 
-    def charge(self, entries: Tensor, cost: float) -> None:
-        """Count one pick of this cost for each of the entries."""
-        ones = torch.ones_like(entries, dtype=torch.float32)
-        for name, amount in (("picks", 1), ("efforts", cost), ("misses", cost)):
-            self.columns[name].index_add_(0, entries, ones, alpha=amount)
+    def charge(self, entries: Tensor, costs: Tensor) -> float:
+        """Count one pick for each entry, at its cost. Return what went to closer examples."""
+        broken = torch.from_numpy(self.seed_flags.broken.any(0)).to(costs.device)
+        later = costs * broken[self.columns["seed_ids"][entries]]
+        amounts = {"picks": torch.ones_like(costs), "later_efforts": later}
+        for name, amount in (amounts | {"efforts": costs, "misses": costs}).items():
+            self.columns[name].index_add_(0, entries, amount)
+        return float(costs[self.columns["radii"][entries] < min(self._setup.radius, _FAR)].sum())
 
     def reward(self, entries: Tensor) -> None:
         """Reset the `misses` of these entries, whose mutants had a gain.
@@ -248,7 +254,7 @@ class InputQueue:
     def _replace_in_cells(self, entries: dict[str, Tensor]) -> dict[str, Tensor]:
         """Overwrite the old entry of each occupied cell, and return the entries of new cells.
 
-        If a cell's gap has shrunk enough, or its radius at all, its `misses` are reset.
+        If a cell's gap or its radius has shrunk enough, its `misses` are reset.
         """
         if self._by_key is None:
             self._by_key = self.columns["keys"].sort()
@@ -258,7 +264,8 @@ class InputQueue:
         known, new = is_known.nonzero().squeeze(1), (~is_known).nonzero().squeeze(1)
         old = positions[places[known]]
         is_nearer = entries["gaps"][known] <= _PAYOFF_GAP_SHARE * self.columns["marks"][old]
-        paid_off = old[is_nearer | (entries["radii"][known] < self.columns["radii"][old])]
+        is_closer = entries["radii"][known] < _PAYOFF_RADIUS_SHARE * self.columns["radii"][old]
+        paid_off = old[is_nearer | is_closer]
         # The cell keeps its record of what was spent on it.
         for name in ("seed_ids", "slots", "owners", "goals", "gaps", "radii"):
             self.columns[name][old] = entries[name][known]
@@ -280,6 +287,7 @@ def seed_parents(setup: Setup, seed_ids: Tensor, note_size: int = 0) -> Parents:
 def _new_entries(setup: Setup, seed_ids: Tensor) -> dict[str, Tensor]:
     """Return the columns of entries for these seeds, with every value at its default."""
     zeros = torch.zeros_like(seed_ids, dtype=torch.float32)
-    columns = {"seed_ids": seed_ids, "radii": zeros + min(setup.radius, 1e30)}
+    columns = {"seed_ids": seed_ids, "radii": zeros + min(setup.radius, _FAR)}
     columns |= {n: torch.full_like(seed_ids, NONE) for n in ("slots", "keys", "goals", "owners")}
-    return columns | {n: zeros.clone() for n in ("gaps", "marks", "picks", "efforts", "misses")}
+    counts = "gaps", "marks", "picks", "efforts", "later_efforts", "misses"
+    return columns | {name: zeros.clone() for name in counts}

@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fuzzcore.campaign.build import generator
+from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.engine.mutation import ModelAccess, constrain
 from fuzzcore.engine.queue import seed_parents
 from fuzzcore.errors import InputError, Interrupted, RunError, Unavailable, log
@@ -229,9 +230,9 @@ class Finetuning:
         setup = replace(self._setup, seeds=Seeds(compact, examples.labels, examples.labels))
         ids = torch.arange(len(examples), device=setup.device)
         rng = generator(setup.device, random_seed)
-        step = ModelAccess(setup, self._original).make_step(rng, lambda: None)
+        step = ModelAccess(Evaluator(setup, self._original, ())).make_step(rng, lambda: None)
         parents = seed_parents(setup, ids, mutator.component.note_size)
-        mutants, rows, notes = mutator.mutate(parents, step)
+        mutants, rows, notes, *_ = mutator.mutate(parents, step)
         samples = constrain(setup, seed_parents(setup, rows), mutants, notes, "transform")
         samples = mutator.admitted(samples)
         return Examples(samples.inputs, samples.labels, examples.origins[samples.seed_ids])

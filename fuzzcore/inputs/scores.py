@@ -14,6 +14,8 @@ _USUAL_LEAD = 8
 _FEWEST_ROWS = 4
 #: The scores of this many seeds tell whether a model returns probabilities.
 _SEEDS_CHECKED = 64
+#: How many rows are inspected to tell whether scores have only two values. Every commit does this.
+_ROWS_TO_INSPECT = 100
 
 
 def are_shares(scores: NDArray[Any]) -> bool:
@@ -27,6 +29,19 @@ def are_shares(scores: NDArray[Any]) -> bool:
     totals = rows.sum(1, dtype=np.float64)
     total = np.median(totals) if len(rows) >= _FEWEST_ROWS else 1
     return bool(np.abs(totals - total).max() < 1e-2 * total)
+
+
+def tell_only_classes(scores: NDArray[Any], has_classes: bool = True) -> NDArray[np.bool_]:
+    """Return a mask of the rows with one-hot scores, which is also how bare labels are stored.
+
+    Without classes, that is all rows if the scores have only two values, and otherwise none.
+    """
+    some = scores[:_ROWS_TO_INSPECT]
+    # Smoothing, clipping or a logarithm only changes which two values stand for 0 and 1.
+    is_low, is_high = (np.isclose(some, end, atol=0) for end in (some.min(), some.max()))
+    has_two_values = len(some) > 2 and (is_low | is_high).all()
+    is_one_hot = np.isin(scores.max(1), (0, 1, 100)) & ((scores != 0).sum(1) <= 1)
+    return np.asarray((is_one_hot & (scores.min(1) >= 0) & has_classes) | has_two_values)
 
 
 def score_unit(scores: NDArray[Any]) -> float:

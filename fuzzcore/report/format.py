@@ -150,6 +150,8 @@ def summary_rows(summary: "Summary", recent_speed: str | None = None) -> list[tu
             for region, counts in summary.regions.items()
             if counts["findings"]
         ]
+    if summary.median_least_distance is not None:
+        rows.append(("least distance", f"{number(summary.median_least_distance)} (median)"))
     if summary.fixed:
         rows.append(("fixed", f"{summary.fixed:,} (of an earlier model)"))
     if summary.dismissed:
@@ -186,7 +188,7 @@ def summary_rows(summary: "Summary", recent_speed: str | None = None) -> list[tu
 
 def progress_line(summary: "Summary") -> str:
     """Return the main totals as one line for a log."""
-    limit = nearest_limit(summary)
+    limit, median = nearest_limit(summary), summary.median_least_distance
     share = f" {limit.share:4.0%}" if limit else ""
     coverage = ", ".join(f"{name} {covered(each)}" for name, each in summary.coverage.items())
     return (
@@ -194,6 +196,7 @@ def progress_line(summary: "Summary") -> str:
         f"{speed(summary.samples, summary.seconds)}, "
         f"{summary.seeds_broken:,} of {summary.seeds:,} seeds broken, "
         f"{summary.findings:,} findings, "
+        + (f"median least distance {number(median)}, " if median is not None else "")
         + (f"{summary.class_pairs:,} class pairs, " if summary.classes else "")
         + (f"{summary.surrogate_queries:,} passes on surrogates, " if summary.surrogates else "")
         + f"last finding {_since_last_finding(summary)}"

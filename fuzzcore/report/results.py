@@ -99,8 +99,13 @@ def print_minimization(result: "Minimization", console: Console) -> None:
 def print_comparison(comparison: "Comparison", console: Console) -> None:
     """Print the campaigns' totals side by side, and then each campaign against the first."""
     campaigns, first = comparison.campaigns, comparison.campaigns[0]
-    keys = [key for key in first if key != "corpus" and any(each[key] for each in campaigns)]
-    rows = ([key.replace("_", " "), *(each[key] for each in campaigns)] for key in keys)
+    keys = [key for key in first if key not in ("corpus", "broken_within")]
+    keys = [key for key in keys if any(each[key] for each in campaigns)]
+    rows = [[key.replace("_", " "), *(each[key] for each in campaigns)] for key in keys]
+    for points in zip(*(each["broken_within"] for each in campaigns), strict=True):
+        distance = points[0][0]
+        name = f"broken within {distance:.3g}" if distance else "wrong without any change"
+        rows.append([name, *(f"{share:.1%}" for _, share in points)])
     console.print(_table(["", *(each["corpus"] for each in campaigns)], rows))
     for pair in comparison.pairs:
         print_line(console)

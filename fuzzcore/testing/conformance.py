@@ -313,6 +313,8 @@ def _check_resume(session: Session, given: Mapping[str, Any], corpus: Path, samp
 def _run(session: Session, samples: int) -> object:
     """Run this many more samples, and return a fingerprint by which two runs are compared."""
     engine, inputs_digest = session.engine, hashlib.sha256()
+    # Checks of a conversion call the model too, and a resume would shift them.
+    engine.evaluator.batches = 0
 
     def hash_inputs(_: object, inputs: tuple[torch.Tensor]) -> None:
         inputs_digest.update(inputs[0].detach().cpu().float().contiguous().numpy().tobytes())
@@ -363,7 +365,7 @@ def _check_margins(
         setup.require_gradients()
     except Unavailable:
         return
-    step = ModelAccess(setup, engine.target).make_step(engine.rng, lambda: None)
+    step = ModelAccess(engine.evaluator).make_step(engine.rng, lambda: None)
     _, gradient = step.margin_gradient(seeds.inputs, seeds.seed_ids, goals[:, 0].clamp(min=0))
     _require(gradient.any(), "its margins have no gradient, so they cannot guide a search.")
 

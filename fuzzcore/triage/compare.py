@@ -26,15 +26,17 @@ _ENOUGH_SEEDS = 50
 _STRATEGY = ("black_box", "coverage", "scheduler")
 _TOTALS = (
     *("model", "seeds", "seeds_skipped", "seeds_tried", "seeds_broken", "findings", "class_pairs"),
-    *("dismissed", "samples", "queries", "seconds"),
+    *("dismissed", "samples", "queries", "seconds", "median_least_distance"),
 )
+#: The share of seeds broken is given at these quantiles of all campaigns' least distances.
+_QUANTILES = (0.1, 0.25, 0.5, 0.75, 0.9, 1)
 
 
 @dataclass(frozen=True)
 class Comparison(Result):
     """The result of `compare`. Each attribute is a key of the JSON output."""
 
-    #: Each campaign's main totals.
+    #: Each campaign's main totals, and under `broken_within` its shares of seeds by distance.
     campaigns: list[dict[str, Any]]
     #: For each later campaign: its counts and p-values against the first, and a `verdict`.
     pairs: list[dict[str, Any]]
@@ -81,21 +83,36 @@ def compare(corpora: Iterable[str | os.PathLike[str]], fail_if_worse: bool = Fal
     for warning in warnings:
         log.warning(warning)
     return Comparison(
-        campaigns=[_totals(campaign, campaigns) for campaign in campaigns],
+        campaigns=_totals(campaigns),
         pairs=[pair.result for pair in pairs],
         warnings=warnings,
         gate=_gate(pairs) if fail_if_worse else None,
     )
 
 
-def _totals(campaign: Campaign, campaigns: Sequence[Campaign]) -> dict[str, Any]:
-    """Return a campaign's main totals, and the median distance at which its seeds broke."""
-    distances = [each.distance for each in campaign.breaks(campaigns).values() if each.distance]
-    return {
-        "corpus": str(campaign.path),
-        **{name: getattr(campaign.summary, name) for name in _TOTALS},
-        "median_distance": statistics.median(distances) if distances else None,
-    }
+def _totals(campaigns: Sequence[Campaign]) -> list[dict[str, Any]]:
+    """Return each campaign's main totals, with the distances at which its seeds broke.
+
+    All campaigns give their shares of broken seeds at the same distances. A skipped seed counts as
+    broken at 0.
+    """
+    distances = [[each.distance for each in one.breaks(campaigns).values()] for one in campaigns]
+    pooled = np.concatenate(distances)
+    steps = {0.0} if (pooled == 0).any() else set()
+    if pooled.any():
+        steps.update(np.quantile(pooled[pooled > 0], _QUANTILES, method="inverted_cdf").tolist())
+    return [
+        {
+            "corpus": str(campaign.path),
+            **{name: getattr(campaign.summary, name) for name in _TOTALS},
+            "median_distance": statistics.median(filter(None, own)) if any(own) else None,
+            "broken_within": [
+                [step, sum(distance <= step for distance in own) / len(campaign.seeds)]
+                for step in sorted(steps)
+            ],
+        }
+        for campaign, own in zip(campaigns, distances, strict=True)
+    ]
 
 
 def _all_differences(pair: Pair) -> Iterator[str]:
@@ -213,12 +230,6 @@ def _why_inconclusive(pair: Pair) -> Iterator[str]:
             f"the model of {new.path} gives most seeds only a class, which cannot guide a search "
             "of this ball; have it return unrounded scores, such as logits"
         )
-    informative = _informative_seeds(pair)
-    if sign_test(informative, 0) >= pair.significance:
-        yield (
-            f"only {informative} seeds could show that {new.path} is worse, which is too few; "
-            "use more seeds or a larger budget, and minimise both campaigns or neither"
-        )
     if new.summary.doubts["one_class"]:
         noun = "class" if task.has_classes else "output"
         yield f"the model of {new.path} gave every input one {noun}; add a seed of another {noun}"
@@ -242,19 +253,36 @@ def _why_inconclusive(pair: Pair) -> Iterator[str]:
             f"the models of {old.path} and {new.path} answer most seeds differently, and "
             "without labels neither is known to be right; label the seeds"
         )
+    if sign_test(informative := _informative_seeds(pair), 0) >= pair.significance:
+        yield _too_few_seeds(pair, informative)
+
+
+def _too_few_seeds(pair: Pair, informative: int) -> str:
+    """Say that too few seeds could show a worse model, and what to do about that."""
+    half, least = len(pair.shared) / 2, pair.old.least_distance
+    cure = "use more seeds or a larger budget, and minimise both campaigns or neither"
+    if sum(0 < old.distance <= least for old, _ in pair.distances) > half:
+        cure = "most already fail after the smallest step of this norm, so use --norm l2"
+    elif sum(not pair.new.has_sought(new) for _, new in pair.distances) > half:
+        cure = "most break in both, so minimise both campaigns, or give them a larger budget"
+    new = pair.new.path
+    return f"only {informative} seeds could show that {new} is worse, which is too few; {cure}"
 
 
 def _informative_seeds(pair: Pair) -> int:
     """Return how many seeds could have shown that the new model is worse.
 
-    Of the tests of broken seeds and of distances, the one with more such seeds counts.
+    Of the tests of broken seeds and of distances, the one with more such seeds counts. A distance
+    tells nothing if none can be smaller, or if the new search has not sought a smaller one.
     """
     could_break = pair.tried - pair.old_breaks.keys()
     settled = pair.tried - pair.new.unsettled()
     fixed = (settled & pair.old_breaks.keys()) - pair.new_breaks.keys()
-    old_distances = [old for old, _ in pair.distances]
+    old_distances = [old.distance for old, new in pair.distances if pair.new.has_sought(new)]
     old_distances += [pair.old_breaks[seed].distance for seed in fixed]
-    return max(len(could_break), sum(distance > 0 for distance in old_distances))
+    return max(
+        len(could_break), sum(distance > pair.old.least_distance for distance in old_distances)
+    )
 
 
 def _why_other_task_is_inconclusive(pair: Pair) -> Iterator[str]:

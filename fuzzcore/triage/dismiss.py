@@ -52,6 +52,7 @@ def dismiss(
             summary,
             dismissed=recounted.dismissed,
             seeds_dismissed=recounted.seeds_dismissed,
+            median_least_distance=recounted.median_least_distance,
             doubts=recounted.doubts,
         )
         store.commit({DISMISSALS: state.dismissals.record(), SUMMARY: summary.record()})

@@ -66,6 +66,22 @@ class Campaign:
         """The mean number of queries spent on a seed. Queries on an earlier model do not count."""
         return (self.summary.queries - int(self.flags.start[0])) / self.summary.seeds
 
+    def has_sought(self, least: Break) -> bool:
+        """Return whether a seed's least distance says something about the model.
+
+        It does not if a search of the ball has stayed at the radius, or has only drawn at random.
+        """
+        mutators = self.header.components.mutators.values()
+        if least.is_minimized or any(each.region != "ball" for each in mutators):
+            return True
+        return least.distance < _TIE_RATIO * self.summary.radius and not self.flags.random.all()
+
+    @property
+    def least_distance(self) -> float:
+        """The distance of the smallest possible change, with room for rounding, or else 0."""
+        steps = 1 if self.summary.norm == "l0" else self.header.space.get("levels")
+        return 1.001 / steps if steps else 0.0
+
     def select(self, mask: NDArray[np.bool_]) -> set[SeedDigest]:
         """Return the digests of the seeds for which a `[seeds]` mask is true."""
         return {self.digests[seed] for seed in np.flatnonzero(mask)}
@@ -153,10 +169,10 @@ class Pair:
         self.new_breaks = new.breaks(campaigns) | _misclassified(new, old)
         self.broken_in_both = self.old_breaks.keys() & self.new_breaks.keys() & self.tried
         both = ((self.old_breaks[seed], self.new_breaks[seed]) for seed in self.broken_in_both)
-        #: The old and the new distance of each seed that is broken in both. A seed is left out if
+        #: The old and the new break of each seed that is broken in both. A seed is left out if
         #: only one of its two examples was minimised, unless a distance is 0.
         self.distances = [
-            (before.distance, after.distance)
+            (before, after)
             for before, after in both
             if before.is_minimized == after.is_minimized or not (before.distance and after.distance)
         ]
@@ -182,7 +198,9 @@ class Pair:
         """Run the tests, and return their counts and p-values with the verdict."""
         only_new = len((self.new_breaks.keys() & self.tried) - self.broken_in_both)
         only_old = len((self.old_breaks.keys() & self.tried) - self.broken_in_both)
-        distances = self.distances if self.old.summary.norm == self.new.summary.norm else []
+        distances = [(old.distance, new.distance) for old, new in self.distances]
+        if self.old.summary.norm != self.new.summary.norm:
+            distances = []
         closer = sum(new < _TIE_RATIO * old for old, new in distances)
         farther = sum(old < _TIE_RATIO * new for old, new in distances)
         p_more_broken, p_closer = sign_test(only_new, only_old), sign_test(closer, farther)

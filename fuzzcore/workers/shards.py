@@ -194,17 +194,18 @@ class ShardedSession:
     def _apply_states(self, shard: Shard, states: dict[str, ComponentState]) -> None:
         """Load a shard's component states into the session's components, which the corpus stores.
 
-        Trackers merge if they can, and otherwise keep the state that covers most. Mutators and
-        oracles keep the first shard's state. No scheduler is kept, as each knows only its shard.
+        Components merge if they can. Otherwise a tracker keeps the state that covers most, and a
+        mutator or an oracle the first shard's. No scheduler is kept, as each knows only its shard.
         """
         for key, state in states.items():
             if key not in self._shared_trackers:
                 shard.states[key] = state
             component = self._components[key]
-            if not isinstance(component, GuardedTracker):
-                if shard is self._shards[0] and key != SCHEDULER:
-                    load_state(component, state)
-            elif component.merges or state.covered > (component.coverage()["covered"] or 0):
+            if isinstance(component, GuardedTracker):
+                is_kept = state.covered > (component.coverage()["covered"] or 0)
+            else:
+                is_kept = shard is self._shards[0] and key != SCHEDULER
+            if is_kept or component.merges:
                 load_state(component, state, merging=component.merges)
 
     def _initial_state(self, shard: Shard, threads: int) -> InitialState:

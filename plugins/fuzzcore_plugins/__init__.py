@@ -6,7 +6,7 @@ from importlib.resources.abc import Traversable
 
 import fuzzcore
 from fuzzcore_plugins.loaders import huggingface, nnet, onnx, python, saved, timm
-from fuzzcore_plugins.mutators import deepxplore, gradient, patch, sampling
+from fuzzcore_plugins.mutators import boundary, deepxplore, gradient, patch, sampling, texture
 from fuzzcore_plugins.mutators.library_attacks import Art, Foolbox
 from fuzzcore_plugins.mutators.transfer.mutator import METHODS, Transfer
 from fuzzcore_plugins.mutators.transformations import (
@@ -31,6 +31,8 @@ def fuzzcore_mutators() -> dict[str, Callable[..., fuzzcore.Mutator]]:
     return {
         "sphere": sampling.Sphere,
         "gradient": gradient.Gradient,
+        "boundary": boundary.Boundary,
+        "texture": texture.Texture,
         "patch": patch.Patch,
         "splice": patch.Splice,
         "crossover": patch.Crossover,

@@ -113,18 +113,19 @@ HEADER_KEYS = """format id revision settings components task space outputs label
     anatomy versions frame"""
 SUMMARY_KEYS = """model against surrogates task claim seeds seeds_skipped seeds_tried classes radius
     norm rng samples queries surrogate_queries rejected failures abstained findings seeds_broken
+    median_least_distance
     class_pairs fixed dismissed seeds_dismissed failure_rate regions seconds last_finding_seconds
     plateau_seconds coverage queue mutators claims limits stopped doubts workers gate quality"""
 FINDING_KEYS = """oracle region seed outcome symptom label predicted against confidence distance
     mutator steps notes checksum model fate minimized relabelled"""
 FLAG_KEYS = """attempted tried broken on_target failed flat judged steps crowded visits random
-    broken_at start code other_class pairs"""
+    broken_at start code other_class seeds_shown pairs"""
 COUNTER_KEYS = """samples rejected failures abstained aimed unguided_samples unguided_failures
     mutator_seconds confusion"""
 HISTORY_KEYS = "seconds samples queries failures findings seeds_broken class_pairs time coverage/nc"
 PROOF_KEYS = """brightness/standing brightness/done brightness/cursor brightness/checksum
     brightness/cases brightness/seconds brightness/parameters"""
-QUEUE_KEYS = "seed_ids slots keys goals owners radii gaps marks picks efforts misses"
+QUEUE_KEYS = "seed_ids slots keys goals owners radii gaps marks picks efforts later_efforts misses"
 #: By a pattern for a record's key: the keys of its JSON, and of its arrays. A component names its
 #: own arrays.
 RECORD_KEYS = {

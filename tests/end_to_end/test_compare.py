@@ -36,7 +36,7 @@ def test_the_gate_tells_a_weaker_real_model_from_another_random_seed(cli, data):
         cli("run", models / f"deephunter_{model}.onnx", seeds, "-o", name, *flags)
     assert cli("compare", "a", "b", "--fail-if-worse", "--json").json["warnings"] == []
     result = cli("compare", "a", "b", "c", "--fail-if-worse")
-    assert (result.code, "c breaks on more seeds than a" in result.out) == (1, True)
+    assert (result.code, "c breaks at smaller distances than a" in result.out) == (1, True)
     assert (
         cli("compare", "c", "a", "--fail-if-worse", "--json").json["pairs"][0]["verdict"]
         == "better"
@@ -159,13 +159,62 @@ def test_labels_of_one_campaign_count_for_the_other():
     assert "on more seeds" in reason("old", "new")
 
 
+class Slope(torch.nn.Module):
+    """Changes class where an image's mean has risen by `distance` from that of `GREYS`."""
+
+    def __init__(self, distance):
+        super().__init__()
+        self.edge = GREYS.mean() / 255 + distance
+
+    def forward(self, x):
+        lead = 100 * (x.mean((1, 2, 3)) - self.edge)
+        return torch.stack([-lead, lead], 1)
+
+
+GREYS = np.stack([np.random.default_rng(n).permutation(64).reshape(8, 8) for n in range(30)]) + 90
+
+
+def on_slope(name, distance, **settings):
+    settings = {"radius": 2, "queries": 1500, "rng": 1, "force": True, "oracle": "label"} | settings
+    summary = fuzzcore.run(Slope(distance), GREYS.astype(np.uint8), corpus=name, **settings)
+    assert summary.seeds_broken == 30
+    return summary
+
+
+def test_the_gate_goes_by_least_distances_where_both_models_break_everywhere(cli):
+    old, new = on_slope("old", 0.02), on_slope("new", 0.015)
+    assert old.median_least_distance == pytest.approx(0.02 * 8, rel=0.07)
+    on_slope("same", 0.02, rng=2)
+    assert reason("old", "same").startswith("nothing is worse")
+    assert reason("old", "new").startswith("new breaks at smaller distances")
+    totals = fuzzcore.compare(["old", "new"]).campaigns
+    assert totals[1]["median_least_distance"] == new.median_least_distance
+    assert [share for _, share in totals[0]["broken_within"]][::-1][0] == 1
+    assert (totals[0]["broken_within"][0][1], totals[1]["broken_within"][-2][1]) == (0, 1)
+    assert (
+        f"broken within {totals[0]['broken_within'][0][0]:.3g}" in cli("compare", "old", "new").out
+    )
+
+
+def test_searches_that_stay_at_the_radius_cannot_pass_the_gate():
+    for name, distance in (("old", 0.004), ("new", 0.002)):
+        on_slope(name, distance, preset="mul2")
+    assert reason("old", "new").startswith("inconclusive: only 0 seeds could show")
+
+
+def test_models_that_fail_after_one_level_cannot_pass_the_gate():
+    for name, distance in (("old", 0.003), ("new", 0.001)):
+        on_slope(name, distance, norm="linf", radius=8 / 255)
+    assert reason("old", "new").endswith("so use --norm l2")
+
+
 def test_too_few_seeds_are_inconclusive():
     campaign("old", 0.6, samples=600)
     campaign("part", 0.6, X[::3].copy(), samples=200)
     assert "has only 20 of the 60 seeds" in reason("old", "part")
     campaign("few", 0.6, X[-6:].copy(), samples=200)
     campaign("worse", 0.41, X[-6:].copy(), samples=200)
-    assert reason("few", "worse").startswith("inconclusive: only 6 seeds could show")
+    assert reason("few", "worse").startswith("inconclusive: only 0 seeds could show")
 
 
 def test_a_campaign_that_ended_in_an_error_is_inconclusive():
@@ -188,12 +237,12 @@ def test_a_campaign_that_ended_in_an_error_is_inconclusive():
 
 def test_gradients_of_zero_do_not_make_a_model_look_better():
     class Edge(torch.nn.Module):
-        def __init__(self, rounds):
+        def __init__(self, is_flat):
             super().__init__()
-            self.rounds = rounds
+            self.is_flat = is_flat
 
         def forward(self, x):
-            x = (x * 1000).round() / 1000 if self.rounds else x
+            x = x.detach() + 0 * x if self.is_flat else x
             margin = x.mean((1, 2, 3)) - 0.5
             return torch.stack([0 * margin, 20 * margin], 1)
 

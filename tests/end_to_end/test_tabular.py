@@ -102,6 +102,9 @@ def test_findings_on_the_adult_data_keep_to_their_features(cli, data, radius):
         assert [step.partition(":")[0] for step in finding.steps.split("; ")] == changed
     if radius:
         assert (inputs[:, 7:9] == seeds[:, 7:9]).all()
-        steps = " ".join(finding.steps for finding in findings)
+        # The closest examples change no category, so these come from a search that only samples.
+        flags += "--max-seeds", 200, "--samples", 3000, "--mutator", "sphere"
+        cli("run", model, data / "tabular/adult_test.csv", "-o", "sampled", *flags)
+        steps = " ".join(finding.steps for finding in fuzzcore.open("sampled").findings())
         assert any(value in steps for value in written["relationship"]["values"])
         assert cli("resume", "c", "--samples", 10).code == 0

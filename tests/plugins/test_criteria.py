@@ -198,7 +198,7 @@ def test_margin_keeps_the_best_row_for_each_seed_and_near_class(seed, cuts, near
     for s in range(seeds):
         for goal in set(np.argsort(-logits[s])[1 : near + 1]) - reached[s]:
             margins = logits[:, goal] - np.delete(logits, goal, 1).max(1)
-            if near == classes - 1 or not reached[s]:  # or a failure may have taken its place
+            if near == classes - 1:  # or another class may have taken its place
                 assert entries[s * classes + goal] == np.where(ids == s, margins, -np.inf).argmax()
 
 

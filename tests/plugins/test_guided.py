@@ -71,11 +71,13 @@ def test_a_black_box_gets_no_hook_and_no_gradient():
 @pytest.mark.parametrize(
     "around",
     [
-        lambda network, x: network((x * 255).round() / 255),
+        lambda network, x: network(x.detach() + 0 * x),
+        lambda network, x: network(2 * x.detach() - x),
+        lambda network, x: network(x + 1e-4 * torch.sin(1e7 * x + 1e3 * x.roll(1, 3))),
         lambda network, x: network(torch.from_numpy(x.numpy())),
         lambda network, x: network(x.detach()),
     ],
-    ids=["rounding", "numpy", "detached"],
+    ids=["zero", "reversed", "shattered", "numpy", "detached"],
 )
 @pytest.mark.slow
 def test_without_useful_gradients_the_search_does_as_well_as_on_a_black_box(around):
@@ -194,7 +196,7 @@ def test_a_new_finding_restarts_the_plateau():
 
 @pytest.mark.parametrize(
     ("black_box", "least"),
-    [(False, (965, 90, 5000)), (True, (600, 88, 800))],
+    [(False, (965, 90, 5000)), (True, (700, 88, 800))],
     ids=["white", "black"],
 )
 @pytest.mark.slow

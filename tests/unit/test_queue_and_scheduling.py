@@ -172,7 +172,8 @@ def shares(name, entries, seeds=2, count=40_000, **columns):
     fields |= {"broken": zeros == 0, "new_pairs": zeros > 0}
     fields |= {key: torch.tensor(values) for key, values in columns.items()}
     scheduler = fuzzcore_schedulers()[name](setup_for(np.zeros((2, 4)), [0, 1]))
-    picked = scheduler.select(Queue(seeds=seeds, cost=1, **fields), count, torch.Generator())
+    queue = Queue(seeds=seeds, cost=1, has_goals=False, **fields)
+    picked = scheduler.select(queue, count, torch.Generator())
     return picked.bincount(minlength=entries).numpy() / count
 
 

@@ -156,7 +156,7 @@ class SeedFlags:
     on_target: NDArray[np.bool_] = stored_as("on_target")
     #: A sample failed, whether or not it was stored.
     failed: NDArray[np.bool_] = stored_as("failed")
-    #: A gradient was zero.
+    #: A gradient was zero, or led to no mutant.
     zero_gradient: NDArray[np.bool_] = stored_as("flat")
     #: The number of samples on which no oracle abstained.
     judged: NDArray[np.uint16] = stored_as("judged")
@@ -171,13 +171,16 @@ class SeedFlags:
     random: NDArray[np.bool_] = stored_as("random")
     #: `[seeds]`: the campaign's query count when the seed first broke, or 0 if it is unbroken.
     broken_at: NDArray[np.int64] = stored_as("broken_at")
-    #: `[1]`: the campaign's query count when the model, or the model's code, last changed.
+    #: `[1]`: the campaign's query count when the model, or the model's code, last changed, plus
+    #: the queries of the steps that were dropped since.
     start: NDArray[np.int64] = stored_as("start")
     #: `[1]`: the `code_number` of the model's code on which the attempts were made.
     code: NDArray[np.int64] = stored_as("code")
     #: `[1]`: whether the model gave any sample another answer than its seed. In a task without
     #: classes, that means other scores.
     answer_changed: NDArray[np.bool_] = stored_as("other_class")
+    #: `[1]`: how many seeds, from the first, every tracker has been shown.
+    seeds_shown: NDArray[np.int64] = stored_as("seeds_shown")
     #: `[pairs]`: the class pairs, sorted. A pair stays even if its finding is dropped.
     pairs: NDArray[np.int64] = stored_as("pairs")
 
@@ -194,6 +197,7 @@ class SeedFlags:
             start=np.zeros(1, np.int64),
             code=np.zeros(1, np.int64),
             answer_changed=np.zeros(1, np.bool_),
+            seeds_shown=np.zeros(1, np.int64),
             pairs=np.empty(0, np.int64),
         )
 
@@ -223,6 +227,11 @@ class SeedFlags:
             if in_rounds is not None:
                 self.visits[np.logical_not(in_rounds)] = 0
         return is_lost
+
+    def disregard(self, queries: int) -> None:
+        """Leave out the queries of a dropped step, so that a resume goes on as if it never ran."""
+        self.start += queries
+        self.broken_at[self.broken_at > 0] += queries
 
     def since(self, earlier: Self) -> Self:
         """Return a copy whose `judged`, `steps` and `broken_at` leave out what `earlier` had."""

@@ -43,7 +43,7 @@ from fuzzcore.corpus.storage.records import (
     from_json,
     parsing,
 )
-from fuzzcore.corpus.summary import History, claim_of
+from fuzzcore.corpus.summary import History, claim_of, least_distances, median_distance
 from fuzzcore.corpus.unresolved import count_unresolved
 from fuzzcore.errors import InputError
 from fuzzcore.inputs.frame import Frame
@@ -177,6 +177,7 @@ def _seed_flags(old: Record, records: Snapshot) -> Record:
     estimated from the history.
     """
     flags = replace(SeedFlags.empty(*old.arrays["tried"].shape), **by_name(SeedFlags, old.arrays))
+    flags.seeds_shown[0] = len(flags.broken_at)
     history: dict[str, Any] = {}
     with suppress(CorruptRecord):
         history = records.read(HISTORY, History.from_record).columns
@@ -191,20 +192,23 @@ def _seed_flags(old: Record, records: Snapshot) -> Record:
 
 
 def _summary(old: Record, records: Snapshot) -> Record:
-    """Reword the claim, and add the counts of unresolved seeds that a gate needs."""
+    """Reword the claim, and add the median least distance and the counts that a gate needs."""
     header = records.read(HEADER, Header.from_record)
     table = StoredSeeds.read(records, header).table
     flags = records.read(SEED_FLAGS, SeedFlags.from_record, header, len(table))
     dismissals = records.read(DISMISSALS, Dismissals.from_record)
-    # Only the findings of seeds with a dismissal are read. A finding's key ends in SEED/OUTCOME.
-    seeds = {key.split("/")[-2] for key in dismissals.judged}
-    keys = [key for key in records.keys(FINDING) if key.split("/")[-2] in seeds] if seeds else []
-    dismissed = dismissals.dismissed_seeds(records.read(key, _unchecked_finding) for key in keys)
+    findings = []
+    for key in records.keys(FINDING):
+        with suppress(CorruptRecord):
+            findings.append(records.read(key, _unchecked_finding))
+    dismissed = dismissals.dismissed_seeds(findings)
+    median = median_distance(least_distances(table, findings, dismissals))
     counters = replace(Counters.empty(1), queries=old.meta["queries"])
     counters.samples[0] = old.meta["samples"]
     proofs = StoredProofs.read(records, header, table)
     unresolved = count_unresolved(header, table, flags, counters, dismissals, dismissed, proofs)
-    return Record(old.meta | {"claim": claim_of(header), "doubts": unresolved}, old.arrays)
+    added = {"claim": claim_of(header), "doubts": unresolved, "median_least_distance": median}
+    return Record(old.meta | added, old.arrays)
 
 
 def fully_redacted(records: Snapshot) -> Snapshot:

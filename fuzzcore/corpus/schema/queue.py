@@ -23,7 +23,7 @@ NONE = -1
 MAIN = "main"
 #: The stored keys of the int64 columns, and of the float32 columns.
 _INT_COLUMNS = ("seed_ids", "slots", "keys", "goals", "owners")
-_FLOAT_COLUMNS = ("radii", "gaps", "marks", "picks", "efforts", "misses")
+_FLOAT_COLUMNS = ("radii", "gaps", "marks", "picks", "efforts", "later_efforts", "misses")
 
 #: The size of a block. The fixed cost of writing a record is about that of this many bytes.
 _BLOCK_BYTES = 2**15
@@ -138,6 +138,7 @@ class StoredQueue:
 
         def parse(record: Record) -> "StoredQueue":
             columns = {name: array.copy() for name, array in record.arrays.items()}
+            columns.setdefault("later_efforts", np.zeros_like(columns["efforts"]))  # format 1
             _check_table(columns, header, len(seeds), record.meta["seeds"])
             per_block, slots = int(record.meta["per_block"]), columns["slots"]
             expect(per_block > 0)

@@ -97,7 +97,7 @@ def _template_values(reader: FindingReader, history: dict[str, Any]) -> dict[str
     specs = {key: list(map(shown_spec, reader.header.settings[key])) for key in KINDS}
     header = replace(reader.header, settings=reader.header.settings | specs)
     not_dismissed = [record for record in reader.findings if record not in reader.dismissals]
-    distances, cards = sections.least_distances(not_dismissed), gallery.make_cards(reader)
+    distances, cards = sections.distances_by_region(reader), gallery.make_cards(reader)
     proofs = StoredProofs.read(reader.records, header, reader.table).all
     layers = {
         name: reader.records.read(f"{COMPONENT}tracker/{name}", ComponentState.from_record).layers

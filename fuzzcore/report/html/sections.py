@@ -8,19 +8,22 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.reader import FindingReader
 from fuzzcore.corpus.schema.findings import FindingRecord
-from fuzzcore.corpus.summary import Summary
+from fuzzcore.corpus.schema.header import Region
+from fuzzcore.corpus.summary import Summary, least_distances
 from fuzzcore.report.format import counted, duration, first_few
 from fuzzcore.report.html.gallery import class_pair, feature_at
 
 _MOST_CLASSES, _MOST_ROWS, _MOST_POINTS = 16, 20, 400
 _SHADES = 5
+#: Distances get a logarithmic axis if the radius is more than this many times their median.
+_WIDE_RANGE = 10
 _TIME_UNITS = (("hours", 3600), ("minutes", 60))
 _NORMS = {"l2": "L2", "linf": "L-infinity", "l1": "L1", "l0": "L0"}
 _REGIONS = {"ball": "within the radius", "transform": "by a transformation"}
@@ -29,13 +32,14 @@ _REGIONS = {"ball": "within the radius", "transform": "by a transformation"}
 Distances = Mapping[str, Sequence[float]]
 
 
-def least_distances(records: Sequence[FindingRecord]) -> Distances:
-    """Return, for each region, the sorted distances of each broken seed's closest finding."""
-    by_region: defaultdict[str, dict[int, float]] = defaultdict(dict)
-    for record in records:
-        by_seed = by_region[record.region]
-        by_seed[record.seed] = min(record.distance, by_seed.get(record.seed, math.inf))
-    return {region: sorted(by_region[region].values()) for region in sorted(by_region)}
+def distances_by_region(reader: FindingReader) -> Distances:
+    """Return, for each region with findings, the sorted least distances of its broken seeds."""
+    by_region = {}
+    for region in get_args(Region):
+        least = least_distances(reader.table, reader.findings, reader.dismissals, region)
+        if np.isfinite(least).any():
+            by_region[region] = np.sort(least[np.isfinite(least)]).tolist()
+    return by_region
 
 
 def headline(summary: Summary) -> str:
@@ -223,9 +227,11 @@ def charts(
         elif covered is not None:
             separate.append(_chart(f"Coverage over time: {name}", unit, {name: (times, covered)}))
 
-    by_distance = _chart(
-        "Share of seeds broken within a distance", _distance_name(summary), steps, _percent
-    )
+    # Distances far below the radius would all lie on the left edge of an even scale.
+    ball = distances.get("ball")
+    is_wide = bool(ball and 0 < _WIDE_RANGE * statistics.median(ball) < summary.radius)
+    title = "Share of seeds broken within a distance"
+    by_distance = _chart(title, _distance_name(summary), steps, _percent, is_logarithmic=is_wide)
     by_time = _chart("Findings over time", unit, counts)
     by_coverage = _chart("Coverage over time", unit, coverage_shares, _percent)
     every_chart = by_distance, by_time, by_coverage, *separate
@@ -249,14 +255,23 @@ def _chart(
     x_name: str,
     series: Mapping[str, tuple[NDArray[Any], NDArray[Any]]],
     y_text: Callable[[float], str] = short_number,
+    is_logarithmic: bool = False,
 ) -> Chart:
-    """Lay out named (xs, ys) series on axes from 0. Points that are not finite are left out."""
+    """Lay out named (xs, ys) series. Points that are not finite are left out.
+
+    The axes start at 0, unless that of x `is_logarithmic`. An x of 0 then lies on its left edge.
+    """
     lines = {name: np.stack(xs_and_ys, 1).astype(float) for name, xs_and_ys in series.items()}
     lines = {name: points[np.isfinite(points).all(1)] for name, points in lines.items()}
-    x_ticks, y_ticks = map(_ticks, np.concatenate([np.zeros((1, 2)), *lines.values()]).max(0))
+    all_points = np.concatenate([np.zeros((1, 2)), *lines.values()])
+    x_ticks, y_ticks = map(_ticks, all_points.max(0))
+    if is_logarithmic:
+        x_ticks = _powers_of_ten(all_points[all_points[:, 0] > 0, 0])
 
     def across(x: float) -> float:
-        return round(Chart.LEFT + (Chart.RIGHT - Chart.LEFT) * x / x_ticks[-1], 1)
+        first, last = x_ticks[0], x_ticks[-1]
+        share = math.log(max(x, first) / first, last / first) if is_logarithmic else x / last
+        return round(Chart.LEFT + (Chart.RIGHT - Chart.LEFT) * share, 1)
 
     def down(y: float) -> float:
         return round(Chart.BOTTOM - (Chart.BOTTOM - Chart.TOP) * y / y_ticks[-1], 1)
@@ -272,6 +287,13 @@ def _chart(
         y_ticks=[(down(y), y_text(y)) for y in y_ticks],
         lines={name: polyline(points) for name, points in lines.items()},
     )
+
+
+def _powers_of_ten(values: NDArray[Any]) -> list[float]:
+    """Return up to seven evenly spaced powers of ten that span these positive values."""
+    first, last = math.floor(math.log10(values.min())), math.ceil(math.log10(values.max()))
+    step = math.ceil((last - first) / 6)
+    return [10.0**power for power in range(first, last + step, step)]
 
 
 def _ticks(end: float) -> list[float]:

@@ -235,9 +235,10 @@ class _Minimizer:
         self.improved += len(better)
 
     def _summary(self) -> Summary:
-        """Return the stored summary with new claims, since a closer example may break a claim."""
+        """Return the stored summary with new distances and claims, which closer examples change."""
         with snapshot(self.store.path) as records:
             stored = records.read(SUMMARY, Summary.from_record)
         findings = [self.saved.get(each.key, each) for each in self.contents.findings]
         current = replace(self.contents, findings=findings).summary()
-        return replace(stored, claims=current.claims, doubts=current.doubts)
+        names = "claims", "doubts", "median_least_distance"
+        return replace(stored, **{name: getattr(current, name) for name in names})

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 import fuzzcore
-from fuzzcore_plugins.mutators.ascent import keep_best
 from fuzzcore_plugins.mutators.bandit import Bandit
 
 #: The kinds of profile.
@@ -185,7 +184,7 @@ class WindowMutator(fuzzcore.Mutator):
         novelty = changes.abs_().div_(changes.amax(1, keepdim=True).clamp_(min=1e-6))
         uniform = torch.rand(totals.shape, generator=rng, device=rng.device)
         priorities = uniform.add_(novelty, alpha=2).masked_fill_(totals == 0, 0)
-        kept = keep_best(totals, priorities, parents.radii[:, None])
+        kept = fuzzcore.ChangeSpace.keep_best(totals, priorities, parents.radii[:, None])
         return parents.seeds + kept.view(mutants.shape)
 
     def learn(self, gains: Tensor) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 import fuzzcore
 from fuzzcore_plugins.oracles.metamorphic import Metamorphic
 from fuzzcore_plugins.tasks.class_reading import are_shares, is_smoothed
-from fuzzcore_plugins.tasks.margins import FAR, direction_margin, signed
+from fuzzcore_plugins.tasks.margins import FAR, direction_margin
 
 
 class Regression(fuzzcore.Task):
@@ -108,12 +108,7 @@ class Regression(fuzzcore.Task):
         They never reach 0, because only the oracle knows how far is too far.
         """
         drifts = self._drifts(trial).gather(1, goals)
-        margins = torch.where(drifts > 0, -1 / (1 + drifts), drifts - 1).clamp(min=-FAR)
-        if not trial.scores.requires_grad:
-            return margins
-        # The gradient is the output's own, so that it does not fade as the margin flattens.
-        outputs = signed(trial.scores, goals)
-        return margins.detach() + (outputs - outputs.detach())
+        return torch.where(drifts > 0, -1 / (1 + drifts.abs()), drifts - 1).clamp(min=-FAR)
 
     def nearest_goals(self, seeds: fuzzcore.Trial, count: int) -> Tensor:
         """Spread the goals evenly over the seeds, since no goal is nearer than another.

@@ -169,16 +169,20 @@ class Margin(fuzzcore.Tracker):
         self._seed_gaps[seeds.seed_ids] = spans.where((goals >= 0) & ~spans.isnan(), 1)
 
     def _adopt_unexpected_classes(self, trial: fuzzcore.Trial) -> None:
-        """Make a goal of each class in which a seed fails, if it is not among that seed's goals.
+        """Make a goal of each class that a seed's mutant has failed in, or come nearer to than any.
 
         The class replaces the seed's unreached goal with the worst margin, if there is one.
         """
         if self._near == self._task.goals_per_seed or not self._task.has_classes:
             return
-        failed = trial.take(trial.failed & (trial.predicted != trial.labels))
-        if not len(failed):
-            return
-        pairs = torch.stack([failed.seed_ids, failed.predicted], 1)
+        seeds, rivals = trial.seed_ids, self._task.nearest_goals(trial, 1)
+        has_failed = trial.failed & (trial.predicted != trial.labels)
+        best = self._best[seeds].nan_to_num(torch.inf).amax(1)  # It is NaN after a failure.
+        is_nearest = self._task.margins(trial, rivals.clamp(min=0))[:, 0] > best
+        is_nearest &= (rivals[:, 0] >= 0) & (trial.distances > 0)
+        is_nearest &= ~torch.isin(seeds, seeds[has_failed])
+        pairs = torch.stack([seeds, trial.predicted.where(has_failed, rivals[:, 0])], 1)
+        pairs = pairs[has_failed | is_nearest]
         pairs = pairs[pairs[:, 1] < self._task.goal_count]  # A bare label may have no column.
         is_near = (self._goals[pairs[:, 0]] == pairs[:, 1:]).any(1)
         for seed, new_class in dict.fromkeys(map(tuple, pairs[~is_near].tolist())):

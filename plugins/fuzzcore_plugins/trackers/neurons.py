@@ -24,6 +24,8 @@ class NeuronCoverage(Bitmap):
       raw values are used.
     """
 
+    can_wait = True
+
     def __init__(
         self,
         setup: fuzzcore.Setup,

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import max_pool2d
 
 import fuzzcore
-from fuzzcore_plugins.mutators.ascent import ASCENTS
 from fuzzcore_plugins.mutators.sampling import random_int16
+from fuzzcore_plugins.mutators.transfer.ascent import ASCENTS
 from fuzzcore_plugins.mutators.transfer.gradients import convolve, normalise_
 
 #: The length of all steps together, in the unit of `Ascent.step`. In L-infinity they add up to the

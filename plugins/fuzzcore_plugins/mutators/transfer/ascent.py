@@ -9,6 +9,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+import fuzzcore
+
 _TINY = 1e-12
 
 
@@ -20,13 +22,6 @@ def _changes_to_bound(gradients: Tensor, seeds: Tensor) -> Tensor:
 def _shrink_to_radius(changes: Tensor, sizes: Tensor, radii: Tensor) -> Tensor:
     """Scale down each row whose size exceeds its radius."""
     return changes * (radii / sizes.clamp(min=_TINY)).clamp(max=1)
-
-
-def keep_best(changes: Tensor, priorities: Tensor, counts: Tensor) -> Tensor:
-    """Keep the `counts` changes of each row that have the highest priority, and zero the rest."""
-    best = priorities.topk(min(int(counts.max()), priorities.shape[1]), dim=1).indices
-    is_kept = torch.arange(1, best.shape[1] + 1, device=best.device) <= counts
-    return changes * torch.zeros_like(changes).scatter_(1, best, is_kept.float())
 
 
 class Ascent(ABC):
@@ -121,7 +116,7 @@ class L0(Ascent):
         clipped = changes.clamp(-seeds, 1 - seeds)
         # A change's priority is the squared error that dropping it would add:
         # changes**2 - (changes - clipped)**2.
-        return keep_best(clipped, clipped * (2 * changes - clipped), radii)
+        return fuzzcore.ChangeSpace.keep_best(clipped, clipped * (2 * changes - clipped), radii)
 
     def step(
         self, changes: Tensor, gradients: Tensor, seeds: Tensor, radii: Tensor, lengths: Tensor

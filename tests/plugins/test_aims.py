@@ -1,0 +1,208 @@
+"""The default search's three aims, its start-up, and its ways round missing gradients."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import fuzzcore
+from fuzzcore_plugins import fuzzcore_mutators
+from fuzzcore_plugins.loaders.onnx import OnnxFile
+from support import LENET, RUN, assert_valid, digits, findings_of, onnx_scores, setup_for
+
+
+class Before(nn.Module):
+    """The demo's LeNet after a function of its input. It notes the size of each batch."""
+
+    def __init__(self, before=lambda x: x):
+        super().__init__()
+        self.network, self.before, self.rows = OnnxFile().load(str(LENET)).module, before, []
+
+    def forward(self, x):
+        self.rows.append(len(x))
+        return self.network(self.before(x))
+
+
+def run(model=LENET, corpus="c", **settings):
+    defaults = {"radius": 4, "max_seeds": 30, "queries": 2400, "rng": 1}
+    return fuzzcore.run(model, digits(), corpus=corpus, **defaults | settings)
+
+
+def least_distances(corpus, seeds):
+    least = {}
+    for finding in fuzzcore.open(corpus).findings():
+        if finding.region == "ball" and not finding.dismissed:
+            least[finding.seed_index] = min(finding.distance, least.get(finding.seed_index, np.inf))
+    return [*least.values(), *[np.inf] * (seeds - len(least))]
+
+
+def test_the_median_least_distance_is_near_that_of_foolbox_ddn_at_equal_queries():
+    foolbox = pytest.importorskip("foolbox")
+    summary = run(queries=3000)
+    x, y = (torch.from_numpy(each) for each in digits())
+    rows = sorted({finding.seed_index for finding in fuzzcore.open("c").findings()})
+    assert len(rows) == summary.seeds
+    x, y = x[rows].view(-1, 1, 28, 28) / 255, y[rows].long()
+    attacked = foolbox.attacks.DDNAttack(steps=100).run(
+        foolbox.PyTorchModel(Before().eval(), (0, 1)), x, y
+    )
+    assert summary.median_least_distance < 1.1 * np.median((attacked - x).flatten(1).norm(dim=1))
+    assert summary.findings > 1.5 * summary.seeds
+
+
+def test_the_median_follows_the_findings_through_minimize_and_dismiss(cli):
+    def check():
+        summary = fuzzcore.open("c").summary()
+        expected = np.median(least_distances("c", summary.seeds))
+        assert summary.median_least_distance == (None if np.isinf(expected) else expected)
+        return summary.median_least_distance
+
+    cli(*RUN, "--radius", 14, "--oracle", "label", "--max-seeds", 10, "--samples", 3000)
+    before = check()
+    assert f"{before:.4g} (median)" in cli("status", "c").out
+    fuzzcore.minimize("c")
+    assert check() < before / 2
+    fuzzcore.dismiss("c", [f.id for f in fuzzcore.open("c").findings() if f.seed_index < 5])
+    assert check() is None
+
+
+def test_a_seed_that_cannot_break_gets_a_falling_share_and_the_later_aims_go_on():
+    class Model(nn.Linear):
+        def forward(self, x):
+            seen.append(x[:, 0].detach() > 0.5)
+            return super().forward(x[:, 1:]) + 1e3 * (x[:, :1] > 0.5) * torch.eye(5)[0]
+
+    torch.manual_seed(0)
+    seen, x = [], 0.3 + 0.4 * torch.rand(10, 21)
+    x[:, 0] = (torch.arange(10) == 0).float()
+    model, settings = Model(20, 5), {"radius": 0.45, "rng": 1, "oracle": "label"}
+    model.bias.data = -model.weight.data.sum(1) / 2
+    short = fuzzcore.run(model, x, corpus="short", queries=600, **settings)
+    assert short.seeds_broken == 9 < short.findings
+    seen.clear()
+    fuzzcore.run(model, x, corpus="long", queries=40_000, **settings)
+    is_resisting = torch.cat(seen).float()
+    assert is_resisting[:1000].mean() > 1.3 * is_resisting[-20_000:].mean() > 0
+
+
+def test_few_queries_break_every_photo_sized_seed_at_a_small_distance():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 4, 8, 8), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 28 * 28, 100)
+    x = np.random.default_rng(0).integers(0, 256, (12, 224, 224, 3), np.uint8)
+    summary = fuzzcore.run(nn.Sequential(*layers), x, corpus="c", queries=15 * 12, rng=1)
+    assert summary.seeds_broken == 12
+    assert summary.median_least_distance < summary.radius / 10
+
+
+@pytest.mark.parametrize("black_box", [False, True])
+def test_the_start_up_runs_each_seed_once(black_box):
+    summary = run(model := Before(), max_seeds=100, samples=1, radius=1, black_box=black_box)
+    assert summary.queries == sum(model.rows) < 100 + 30
+
+
+def test_neuron_coverage_takes_in_the_seeds_once_the_search_has_paid_for_that():
+    of_seeds = fuzzcore.coverage(LENET, digits(), max_seeds=100, coverage="nc").coverage["nc"]
+    settings = {"max_seeds": 100, "radius": 0.01, "queries": None}
+    assert run(samples=1, **settings).coverage["nc"]["covered"] < of_seeds["covered"]
+    assert fuzzcore.resume("c", queries=4000).coverage["nc"]["covered"] >= of_seeds["covered"]
+
+
+def quantised(x):
+    return (x * 255).round().to(torch.uint8).permute(0, 1, 3, 2).float().mT / 255
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        lambda x: (x * 255).round() / 255,
+        lambda x: (x * 255 + 0.5).floor_() / 255,
+        lambda x: (x * 255 + 0.5) // 1 / 255,
+        lambda x: (x * 255 + 0.5).long() / 255,
+        lambda x: ((x * 1020 + 2).int() >> 2) / 255,
+        quantised,
+        "script",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_a_model_that_rounds_to_8_bits_breaks_like_the_same_model_without_that(before):
+    if before == "script":
+        before = torch.jit.trace(lambda x: (x * 255).round() / 255, torch.rand(2, 1, 28, 28))
+    plain, rounding = run(Before(), "plain"), run(Before(before))
+    assert rounding.seeds_broken == plain.seeds_broken
+    assert rounding.median_least_distance == pytest.approx(plain.median_least_distance, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        lambda x: (x > 0.5).float(),
+        lambda x: torch.where(x > 0.5, 1.0, 0.0),
+        lambda x: ((x - 0.5).sign() + 1) / 2,
+        lambda x: x - x % 0.25,
+    ],
+)
+def test_gradients_pass_through_a_threshold_if_there_are_none_otherwise(before):
+    summary = run(Before(before), mutator="gradient", norm="l0", radius=30)
+    assert summary.seeds_broken > 0.8 * summary.seeds
+
+
+def test_a_comparison_within_a_smooth_function_keeps_its_true_gradient():
+    run(Before(lambda x: x.clamp(min=-1)), "plain"), run(Before(lambda x: x * (x > -1)))
+    assert findings_of("c") == findings_of("plain")
+
+
+def test_steps_along_a_gradient_that_misleads_are_no_attempt_for_a_gate():
+    settings = {"radius": 0.2, "max_seeds": 10, "queries": 1500, "fail_above": 0.0}
+    assert run(Before(), "plain", **settings).gate["passed"]
+    reason = run(Before(lambda x: 2 * x.detach() - x), **settings).gate["reason"]
+    assert "had no real attempt" in reason
+
+
+def bare_labels(x):
+    return onnx_scores(LENET, x).argmax(1)
+
+
+@pytest.mark.parametrize(("norm", "radius"), [("l2", 3), ("linf", 0.2), ("l1", 25), ("l0", 12)])
+def test_bare_labels_break_seeds_and_no_point_outside_the_ball_is_a_finding(norm, radius):
+    ball = {"norm": norm, "radius": radius, "queries": 15_000}
+    walked, blind = run(bare_labels, **ball), run(bare_labels, "blind", mutator="patch", **ball)
+    assert walked.seeds_broken >= max(5, blind.seeds_broken)
+    findings = list(fuzzcore.open("c").findings())
+    inputs, seeds = (np.stack([getattr(f, name) for f in findings]) for name in ("input", "seed"))
+    assert_valid(inputs, seeds, norm, radius)
+    assert (bare_labels(inputs) != [finding.label for finding in findings]).all()
+
+
+def test_a_walk_needs_no_seed_of_another_class():
+    x, y = digits()
+    one = x[:1], y[:1]
+    assert fuzzcore.run(bare_labels, one, corpus="c", radius=4, queries=3000, rng=1).findings
+
+
+def test_the_walk_is_left_out_where_there_are_scores():
+    assert "boundary" not in run(black_box=True, queries=100).mutators
+    with pytest.raises(fuzzcore.InputError, match="always=true"):
+        run(corpus="named", mutator="boundary")
+
+
+def test_workers_keep_the_walks_of_all_their_seeds():
+    setup = setup_for(np.zeros((2, 4)), [0, 1])
+    ours, theirs = (fuzzcore_mutators()["boundary"](setup, always=True) for _ in range(2))
+    for seed, mutator in enumerate((ours, theirs)):
+        walk = {"seeds": [seed], "walks": torch.full((1, 2, 4), 1.0 + seed)}
+        mutator.load_state_dict(mutator.state_dict() | walk | {"turns": torch.eye(2)[seed]})
+    ours.merge_state(theirs.state_dict())
+    assert ours.state_dict()["walks"][:, 0, 0].tolist() == [1, 2]
+
+
+def test_textures_beat_patches_on_a_model_that_reacts_to_stripes():
+    class Stripes(nn.Module):
+        def forward(self, x):
+            lead = 100 * x.mean(1).mean(1).diff().abs().mean(1) - 1.2
+            return torch.stack([-lead, lead], 1)
+
+    x = np.arange(100, 120, dtype=np.uint8).reshape(-1, 1, 1, 1) * np.ones((96, 96, 3), np.uint8)
+    settings = {"norm": "linf", "queries": 250, "rng": 1, "black_box": True, "force": True}
+    default = fuzzcore.run(Stripes(), x, corpus="c", **settings)
+    patches = fuzzcore.run(Stripes(), x, corpus="p", mutator="patch", **settings)
+    assert default.seeds_broken == 20 > 2 * patches.seeds_broken
