@@ -1,6 +1,7 @@
 """Measure what each kind of feedback adds, at equal queries, over several values of --rng.
 
 `search` leaves out one part of the default search at a time, and counts findings.
+`mutators` leaves out one mutator at a time, without gradients.
 `criteria` lets each criterion guide a campaign alone, and compares that with unguided sampling.
 """
 
@@ -12,7 +13,7 @@ import fuzzcore
 from benchmarks.support.arguments import make_parser
 from benchmarks.support.data import CASES
 
-_WITHOUT_GRADIENTS = ["patch", "splice", "crossover", "sphere"]
+_WITHOUT_GRADIENTS = ["texture", "patch", "splice", "crossover", "sphere"]
 FEEDBACK: dict[str, dict[str, Any]] = {
     "margin and nc": {},
     "margin": {"coverage": "margin"},
@@ -44,6 +45,15 @@ def search(campaigns: Campaigns) -> None:
             print(f"{title}, {name}: {broken} seeds broken, {findings} findings", flush=True)
 
 
+def mutators(campaigns: Campaigns) -> None:
+    for left_out in (None, *_WITHOUT_GRADIENTS):
+        names = [name for name in _WITHOUT_GRADIENTS if name != left_out]
+        for ball in ({"norm": "l2", "radius": 2}, {"norm": "linf", "radius": 38 / 255}):
+            runs = campaigns(mutator=names, black_box=True, **ball)
+            broken = mean_and_range([run.seeds_broken for run in runs])
+            print(f"without {left_out}, {ball['norm']}: {broken} seeds broken", flush=True)
+
+
 def criteria(campaigns: Campaigns) -> None:
     for name in CRITERIA:
         guided = campaigns(coverage=name, preset="guided")
@@ -58,7 +68,7 @@ def criteria(campaigns: Campaigns) -> None:
 
 
 def main(arguments: list[str]) -> None:
-    parts = {"search": search, "criteria": criteria}
+    parts = {"search": search, "mutators": mutators, "criteria": criteria}
     parser = make_parser(__doc__, parts)
     parser.add_argument("--case", default="lenet5", choices=CASES)
     parser.add_argument("--queries", type=int, default=100_000)
@@ -68,7 +78,8 @@ def main(arguments: list[str]) -> None:
     case = CASES[options.case]
 
     def campaigns(**settings: Any) -> list[fuzzcore.Summary]:
-        settings.update(radius=case.radii["l2"], queries=options.queries, threads=options.threads)
+        settings = {"radius": case.radii["l2"], "threads": options.threads} | settings
+        settings["queries"] = options.queries
         return [case.campaign(rng=rng, **settings) for rng in range(1, options.rngs + 1)]
 
     for part in options.parts:

@@ -10,7 +10,7 @@ from benchmarks.support.arguments import make_parser
 #: Each part's benchmark, with its arguments.
 PARTS = {
     "speed": (speed, []),
-    "search": (search, []),
+    "search": (search, ["lenet5"]),
     "peers": (peers, []),
     "mul2": (mul2, []),
     "acasxu": (proofs, ["acasxu"]),

@@ -3,17 +3,16 @@
 import argparse
 import statistics
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from benchmarks.support import networks
 from benchmarks.support.arguments import make_parser
 from benchmarks.support.campaigns import run_campaign
 from benchmarks.support.data import CASES, IMAGENET_NORMALISATION, as_batch, photos, stock_module
+from benchmarks.support.runtime import export_onnx
 from benchmarks.support.timing import Alternation, Loop, forward_loop
 from fuzzcore.target.process import keep_freed_memory
 
@@ -51,17 +50,7 @@ def reference_network(name: str) -> Network:
 def resnet18(folder: Path) -> Network:
     """Return ResNet-18, after exporting it to an ONNX file in `folder`."""
     module, shape, file = networks.resnet18(), (3, 224, 224), folder / "resnet18.onnx"
-    with warnings.catch_warnings(action="ignore"):  # the newer exporter needs another package
-        torch.onnx.export(
-            module,
-            (torch.rand(2, *shape),),
-            file,
-            input_names=["input"],
-            output_names=["output"],
-            dynamic_axes={"input": {0: "rows"}, "output": {0: "rows"}},
-            opset_version=17,
-            dynamo=False,
-        )
+    export_onnx(module, shape, file)
     return Network(module, shape, {"model": file, **IMAGENET_NORMALISATION}, photos(16))
 
 

@@ -1,5 +1,6 @@
 """The models and seeds that the benchmarks use, from the folder that FUZZCORE_DATA names."""
 
+import gzip
 import os
 import sys
 from dataclasses import dataclass, field
@@ -79,6 +80,13 @@ class Case:
 
     def first_seeds(self, count: int) -> tuple[NDArray[Any], NDArray[Any]]:
         """Return the first `count` images, as they are stored, and their labels."""
+        if self.seeds.suffix == ".gz":  # MNIST's own files have headers of 16 and 8 bytes.
+            labels = self.seeds.with_name("t10k-labels-idx1-ubyte.gz")
+            x, y = (
+                np.frombuffer(gzip.decompress(f.read_bytes()), np.uint8)
+                for f in (self.seeds, labels)
+            )
+            return x[16:].reshape(-1, 28, 28)[:count].copy(), y[8:][:count].astype(np.int64)
         with np.load(self.seeds) as archive:
             return archive["x"][:count], archive["y"][:count]
 
