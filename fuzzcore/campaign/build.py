@@ -129,12 +129,19 @@ class ComponentSpecs:
     def make(self, guard: type[G], setup: Setup) -> list[G]:
         """Make the components of the kind `guard.kind`, each wrapped in that guard.
 
-        An optional one that cannot work is left out, and its spec is removed from `by_kind`.
+        An optional one that cannot work or is not worthwhile is left out, also from `by_kind`.
         """
         specs, components, warnings = self.by_kind[guard.kind], [], []
         for spec in list(specs):
             try:
-                components.append(_make(guard, spec, setup))
+                made = _make(guard, spec, setup)
+                if (
+                    guard.kind in self.optional
+                    and len(specs) > 1
+                    and not made.component.is_worthwhile
+                ):
+                    raise NotApplicable("it has nothing to offer this model.")
+                components.append(made)
             except Unavailable as error:
                 is_last_mutator = guard.kind == "mutator" and len(specs) == 1
                 if guard.kind not in self.optional or is_last_mutator:

@@ -21,6 +21,8 @@ class Component:
     #: Whether the component may read labels and scores under every task. If False, and the task is
     #: not built in, reading them raises an error.
     any_task = False
+    #: Whether it has anything to offer this model. If not, a preset leaves it out.
+    is_worthwhile = True
 
     def __init__(self, setup: Setup | None = None) -> None:
         pass

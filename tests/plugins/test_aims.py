@@ -1,5 +1,7 @@
 """The default search's three aims, its start-up, and its ways round missing gradients."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -179,15 +181,16 @@ def test_a_walk_needs_no_seed_of_another_class():
     assert fuzzcore.run(bare_labels, one, corpus="c", radius=4, queries=3000, rng=1).findings
 
 
-def test_the_walk_is_left_out_where_there_are_scores():
+def test_only_a_preset_leaves_the_walk_out_where_there_are_scores():
     assert "boundary" not in run(black_box=True, queries=100).mutators
-    with pytest.raises(fuzzcore.InputError, match="always=true"):
-        run(corpus="named", mutator="boundary")
+    assert "boundary" in run(bare_labels, "labels", queries=500).mutators
+    scores = partial(onnx_scores, LENET)
+    assert fuzzcore.resume("labels", model=scores, new_model=True, queries=2000).findings
 
 
 def test_workers_keep_the_walks_of_all_their_seeds():
     setup = setup_for(np.zeros((2, 4)), [0, 1])
-    ours, theirs = (fuzzcore_mutators()["boundary"](setup, always=True) for _ in range(2))
+    ours, theirs = (fuzzcore_mutators()["boundary"](setup) for _ in range(2))
     for seed, mutator in enumerate((ours, theirs)):
         walk = {"seeds": [seed], "walks": torch.full((1, 2, 4), 1.0 + seed)}
         mutator.load_state_dict(mutator.state_dict() | walk | {"turns": torch.eye(2)[seed]})

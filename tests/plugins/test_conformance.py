@@ -22,7 +22,6 @@ BUILT_IN = [
     if entry.package == "fuzzcore"
 ]
 OPTIONS = {
-    "boundary": "always=true",
     "box": "radius=0.1",
     "metamorphic": "tolerance=1",
     "foolbox": "attack=L2BasicIterativeAttack,steps=2",

@@ -32,21 +32,19 @@ class Boundary(fuzzcore.Mutator):
     """Walk along the decision boundary towards the seed, for a model that returns bare labels.
 
     It starts from seeds of other classes. Its points outside the ball are queries, never findings.
-
-    always: use it also on a model that returns scores, although it goes only by their class.
     """
 
     chooses_distance = from_seeds = True
     queries, cost = _DONORS * _BISECTIONS, 1 + fuzzcore.BoundaryWalk.queries
 
-    def __init__(self, setup: fuzzcore.Setup, *, always: bool = False) -> None:
+    def __init__(self, setup: fuzzcore.Setup) -> None:
         setup.require_classes()
         setup.require_built_in_task()
-        if setup.against or not (always or setup.seeds.have_bare_labels):
+        if setup.against:
             raise fuzzcore.NotApplicable(
-                "it is for a single model that returns bare labels. With always=true, it takes "
-                "one that returns scores too."
+                "it follows one model's boundary, and --against names more."
             )
+        self.is_worthwhile = setup.seeds.have_bare_labels
         self._setup = setup
         self._patience = max(_LEAST_PATIENCE, math.sqrt(setup.space.size) / 2)
         zeros = torch.zeros(len(setup.seeds), device=setup.device)

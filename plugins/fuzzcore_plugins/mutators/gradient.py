@@ -1,5 +1,6 @@
 """Gradient steps towards a goal and, once it is reached, towards the seed."""
 
+from functools import partial
 from typing import Annotated
 
 import torch
@@ -65,31 +66,17 @@ class Gradient(fuzzcore.Mutator):
         mutants, queries = parents.inputs, torch.zeros_like(goals)
         has_mutant = is_reached.clone()
         if len(rows := (~is_reached).nonzero()[:, 0]):
-            mutants[rows], queries[rows], has_mutant[rows] = self._ascend(
-                parents, rows, goals, step
-            )
+            ascended = self._ascend(parents, rows, goals, step)
+            mutants[rows], queries[rows], has_mutant[rows] = ascended
         if len(rows := is_reached.nonzero()[:, 0]):
             affordable = (step.queries_left - int(queries.sum())) / len(rows)
             earlier = _CLOSER_GROWTH * float(parents.later_efforts[rows].median())
             steps = int(min(_FIRST_CLOSER_STEPS + earlier, self._closer, affordable))
-            mutants[rows], queries[rows] = self._approach(parents, rows, goals, step, steps), steps
+            valid = fuzzcore.ChangeSpace(self._setup.ball, parents.seeds[rows])
+            measure = partial(_judged, step, parents.seed_ids[rows], goals[rows])
+            mutants[rows] = fuzzcore.least_distance(valid, mutants[rows], measure, steps)
+            queries[rows] = steps
         return fuzzcore.Mutants(mutants[has_mutant], has_mutant.nonzero()[:, 0], queries=queries)
-
-    def _approach(
-        self,
-        parents: fuzzcore.Parents,
-        rows: Tensor,
-        goals: Tensor,
-        step: fuzzcore.Step,
-        steps: int,
-    ) -> Tensor:
-        """Return the nearest failure that this many steps find, for each of these parents."""
-
-        def measure(inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            return step.judged_gradient(inputs, parents.seed_ids[rows], goals[rows])
-
-        valid = fuzzcore.ChangeSpace(self._setup.ball, parents.seeds[rows])
-        return fuzzcore.least_distance(valid, parents.inputs[rows], measure, steps)
 
     def _ascend(
         self, parents: fuzzcore.Parents, rows: Tensor, goals: Tensor, step: fuzzcore.Step
@@ -101,10 +88,8 @@ class Gradient(fuzzcore.Mutator):
         """
         setup, rng = self._setup, step.rng
         valid = fuzzcore.ChangeSpace(setup.ball, parents.seeds[rows])
-        radii, efforts = (
-            parents.radii[rows, None].clamp(max=setup.space.size),
-            parents.efforts[rows],
-        )
+        radii = parents.radii[rows, None].clamp(max=setup.space.size)
+        efforts = parents.efforts[rows]
         # A lucky random mutant may lie at the full radius, so an aimed search first starts afresh.
         is_fresh = ((parents.goals[rows] >= 0) & (efforts < _FRESH_EFFORTS))[:, None]
         starts = valid.of(parents.inputs[rows]).masked_fill_(is_fresh, 0)
@@ -141,14 +126,19 @@ class Gradient(fuzzcore.Mutator):
         return inputs, queries, check.is_useful
 
 
+def _judged(
+    step: fuzzcore.Step, seed_ids: Tensor, goals: Tensor, inputs: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    return step.judged_gradient(inputs, seed_ids, goals)
+
+
 def _grown_radii(
     ascent: fuzzcore.Ascent, margins: Tensor, gradients: Tensor, full: Tensor, steps_left: int
 ) -> Tensor:
     """Return the `[rows, 1]` radii for an early step, which are to be `full` in `steps_left`."""
     valid = ascent.changes
-    needed = (margins[:, None].abs() / valid.slopes(gradients, ascent.change)).nan_to_num_(
-        torch.inf
-    )
+    slopes = valid.slopes(gradients, ascent.change)
+    needed = (margins[:, None].abs() / slopes).nan_to_num_(torch.inf)
     least = (full / _OVERSHOOT**steps_left).clamp(min=valid.ball.least_distance)
     return (valid.sizes(ascent.change) + _OVERSHOOT * needed).maximum(least).minimum(full)
 
@@ -165,7 +155,7 @@ class _GradientCheck:
 
     @property
     def is_useful(self) -> Tensor:
-        """`[rows]` bool: the rows that had a gradient, which no step has put in doubt alone."""
+        """`[rows]` bool: the rows that had a gradient, unless steps tested it and all failed."""
         return self._has_gradient & (self._is_borne_out | ~self._is_doubted)
 
     def update(self, rows: Tensor, margins: Tensor, has_gradient: Tensor, is_late: bool) -> Tensor:

@@ -34,10 +34,10 @@ class _Pace(NamedTuple):
 
 _UNBROKEN_POWER, _CLOSER_LATE = 0.75, 0.1
 #: The pace of an expensive mutator, which would only repeat itself on a second pick of a finding.
-_WITH_GRADIENTS = _Pace(patience=30, closer=9, converged=90, closer_cost=3, copies=1)
+_WITH_GRADIENTS = _Pace(patience=80, closer=9, converged=90, closer_cost=3, copies=1)
 #: A cheap mutator needs more queries for a larger input. Its patience is at least the root of an
 #: input's size, and it converges after this many times that root.
-_CONVERGED_PER_ROOT, _CHEAP_CLOSER = 40, 3
+_LEAST_PATIENCE, _CONVERGED_PER_ROOT, _CHEAP_CLOSER = 30, 40, 3
 #: Queries that brought no closer example count this many times more, so that they end sooner.
 _MISS_WEIGHT = 2
 #: A seed's other findings may still become its closest. Their weight falls with their distance to
@@ -74,7 +74,7 @@ class Promising(fuzzcore.Scheduler):
 
     def __init__(self, setup: fuzzcore.Setup) -> None:
         self._setup, root = setup, math.sqrt(setup.space.size)
-        patience = max(_WITH_GRADIENTS.patience, root)
+        patience = max(_LEAST_PATIENCE, root)
         self._cheap_pace = _Pace(
             patience, _CHEAP_CLOSER, _CONVERGED_PER_ROOT * root, 1, _MOST_COPIES
         )
