@@ -211,6 +211,7 @@ def _with_same_model(
             # The model is checked before any verdict is given, even if no queries are left.
             with engine.target.budget.uncounted():
                 require_same_answers(contents, models, engine, math.inf)
+        engine.seed_flags.disregard(engine.usage().queries - usage.queries)
         if stateless:
             log.info(f"rebuilding {', '.join(tracker.name for tracker in stateless)} by replay.")
             with snapshot(corpus) as records:

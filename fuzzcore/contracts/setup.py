@@ -13,6 +13,7 @@ from fuzzcore.errors import NotApplicable, Unavailable
 from fuzzcore.inputs.ball import Ball, Norm
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import Space
+from fuzzcore.search.changes import ChangeSpace
 from fuzzcore.target.layer_discovery import ModelInfo
 from fuzzcore.target.layers import Layer
 
@@ -102,6 +103,16 @@ class Setup:
         It raises `Unavailable` if the model shows none.
         """
         return self._require_model().layers
+
+    def change_space(self, seeds: Tensor) -> ChangeSpace:
+        """Return the valid changes of some seeds, for a search that follows gradients.
+
+        It knows the levels that the model cannot tell apart, and wastes no distance on those.
+
+        Args:
+            seeds: `[rows, *shape]`.
+        """
+        return ChangeSpace(self.ball, seeds, self._require_model().plateaus)
 
     def class_name(self, number: int) -> str:
         """Return "class 9" or, where the name of that class is known, "class 9 (truck)"."""

@@ -16,6 +16,8 @@ _FEWEST_ROWS = 4
 _SEEDS_CHECKED = 64
 #: How many rows are inspected to tell whether scores have only two values. Every commit does this.
 _ROWS_TO_INSPECT = 100
+#: Rows are alike by more than chance, or a repeated seed, from this number and this share of them.
+_FEWEST_ALIKE, _SHARE_ALIKE = 5, 0.02
 
 
 def are_shares(scores: NDArray[Any]) -> bool:
@@ -32,7 +34,10 @@ def are_shares(scores: NDArray[Any]) -> bool:
 
 
 def tell_only_classes(scores: NDArray[Any], has_classes: bool = True) -> NDArray[np.bool_]:
-    """Return a mask of the rows with one-hot scores, which is also how bare labels are stored.
+    """Return a mask of the rows whose scores say no more than a class.
+
+    Those are one-hot, as bare labels are stored, or have the same best two scores as several other
+    rows, as clipped probabilities and ranks do.
 
     Without classes, that is all rows if the scores have only two values, and otherwise none.
     """
@@ -41,7 +46,16 @@ def tell_only_classes(scores: NDArray[Any], has_classes: bool = True) -> NDArray
     is_low, is_high = (np.isclose(some, end, atol=0) for end in (some.min(), some.max()))
     has_two_values = len(some) > 2 and (is_low | is_high).all()
     is_one_hot = np.isin(scores.max(1), (0, 1, 100)) & ((scores != 0).sum(1) <= 1)
-    return np.asarray((is_one_hot & (scores.min(1) >= 0) & has_classes) | has_two_values)
+    is_flat = is_one_hot & (scores.min(1) >= 0)
+    if has_classes and scores.shape[1] > 1:
+        rows = np.flatnonzero(_are_common(scores.max(1, keepdims=True)))
+        is_flat[rows] |= _are_common(_best_two(scores[rows]).T)
+    return np.asarray((is_flat & has_classes) | has_two_values)
+
+
+def _are_common(rows: NDArray[Any]) -> NDArray[np.bool_]:
+    _, places, counts = np.unique(rows, axis=0, return_inverse=True, return_counts=True)
+    return np.asarray(counts[places.ravel()] >= max(_FEWEST_ALIKE, _SHARE_ALIKE * len(rows)))
 
 
 def score_unit(scores: NDArray[Any]) -> float:

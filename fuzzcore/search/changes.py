@@ -1,6 +1,7 @@
 """The valid changes of a batch of seeds, in the form in which a search moves them."""
 
 import copy
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
@@ -16,8 +17,8 @@ _ON_BOUND = 1e-6
 #: share, or is too large, a better scale is searched for.
 _FIRST_SCALE, _CLOSE_ENOUGH = 0.997, 0.98
 #: The logarithms of the least and the greatest scale in that search.
-_LOG_SCALES = (-1.0, 4.0)
-_HALVINGS = 13
+_LOG_SCALES = (-4.0, 4.0)
+_HALVINGS = 14
 
 
 class ChangeSpace:
@@ -29,6 +30,7 @@ class ChangeSpace:
     Args:
         ball: The campaign's ball, as `setup.ball`.
         seeds: `[rows, *shape]`.
+        plateaus: The first level of each run of levels that the model cannot tell apart, if any.
 
     Attributes:
         ball: The campaign's ball.
@@ -36,9 +38,10 @@ class ChangeSpace:
         high: `[rows, values]`: how far each value may rise.
     """
 
-    def __init__(self, ball: Ball, seeds: Tensor) -> None:
+    def __init__(self, ball: Ball, seeds: Tensor, plateaus: Sequence[int] = ()) -> None:
         space = ball.space
         self.ball, self._seeds = ball, seeds
+        self._plateaus = torch.tensor(plateaus, device=seeds.device) if plateaus else None
         self.low, self.high = (space.scale(bound - seeds).flatten(1) for bound in space.bounds)
         if space.features:
             is_free = space.hold(seeds + torch.inf, seeds).isinf()
@@ -162,6 +165,10 @@ class ChangeSpace:
             changes: `[rows, values]`, within the bounds.
         """
         space = self.ball.space
+        if space.categorical is not None and self.ball.norm != "l0":  # Such a change counts 1.
+            changes = changes.masked_fill(space.categorical & (self.sizes(changes) < 1), 0)
+        if self._plateaus is not None and self.ball.norm in ("l2", "l1"):
+            return self._scaled_to_fit(changes, self.sizes(changes), self._on_plateaus)
         if self.ball.norm == "linf" and space.whole is not None:
             return self._rounded_inwards(changes)
         if self.ball.norm in ("linf", "l0") or not (space.levels or space.whole is not None):
@@ -170,7 +177,8 @@ class ChangeSpace:
         distances = self.distances(inputs)
         (rows,) = ((distances > sizes) | (distances < _CLOSE_ENOUGH * sizes))[:, 0].nonzero().T
         if len(rows):
-            inputs[rows] = self.take(rows)._scaled_to_fit(changes[rows], sizes[rows])
+            part = self.take(rows)
+            inputs[rows] = part._scaled_to_fit(changes[rows], sizes[rows], part.inputs)
         return inputs
 
     def _rounded_inwards(self, changes: Tensor) -> Tensor:
@@ -180,7 +188,30 @@ class ChangeSpace:
             inputs = inputs.where(self.of(inputs).abs_() <= limits, nearer)
         return inputs
 
-    def _scaled_to_fit(self, changes: Tensor, sizes: Tensor) -> Tensor:
+    def _on_plateaus(self, changes: Tensor) -> Tensor:
+        """Return inputs in which each value has stayed, or has just entered another plateau.
+
+        A value enters its next plateau if that is worth its squared distance. The worth is that
+        of a linear model whose best change without plateaus would be the given one.
+        """
+        firsts, levels = self._plateaus, self.ball.space.levels
+        assert firsts is not None
+        assert levels
+        seeds, width = (self._seeds.flatten(1) * levels).round_(), levels / len(firsts)
+        moves, rises = changes * levels, changes > 0
+        lasts = torch.cat([firsts[1:] - 1, firsts.new_tensor([levels])])
+        own = torch.bucketize(seeds, firsts, right=True) - 1
+        next_ones = (own + changes.sign().long()).clamp_(0, len(firsts) - 1)
+        aimed = torch.bucketize(seeds + moves + changes.sign() * width / 2, firsts, right=True) - 1
+        aimed = torch.where(rises, aimed.maximum(next_ones), aimed.minimum(next_ones).clamp_(min=0))
+        ways = torch.where(rises, firsts[next_ones], lasts[next_ones]) - seeds
+        enters = (next_ones != own) & (2 * width * moves.abs() >= ways.square_())
+        entered = torch.where(rises, firsts[aimed], lasts[aimed])
+        return entered.where(enters, seeds).div(levels).view_as(self._seeds)
+
+    def _scaled_to_fit(
+        self, changes: Tensor, sizes: Tensor, rounded: Callable[[Tensor], Tensor]
+    ) -> Tensor:
         """Return the inputs for the largest multiples of the changes that round to `sizes`."""
         # Equal values would all round up together, so they are made to differ slightly.
         changes = changes * torch.linspace(1, 1.02, changes.shape[1], device=changes.device)
@@ -188,8 +219,8 @@ class ChangeSpace:
         logs = torch.full_like(sizes, least)
         for halving in range(1, _HALVINGS):
             trial = logs + (most - least) / 2**halving
-            logs = trial.where(self.distances(self.inputs(changes * trial.exp())) <= sizes, logs)
-        return self.inputs(changes * logs.exp())
+            logs = trial.where(self.distances(rounded(changes * trial.exp())) <= sizes, logs)
+        return rounded(changes * logs.exp())
 
     def _soft_threshold(self, changes: Tensor, radii: Tensor, weights: Tensor | float) -> Tensor:
         """Shrink all values of a row by one weighted amount, the least that fits an L1 radius."""
@@ -199,7 +230,7 @@ class ChangeSpace:
             return (lengths - amounts * weights).clamp_(min=0).clamp_(max=room)
 
         amounts = largest = (lengths / weights).amax(1, keepdim=True)
-        for halving in range(1, _HALVINGS + 2):
+        for halving in range(1, _HALVINGS + 1):
             trial = amounts - largest / 2**halving
             amounts = trial.where(shrunk(trial).sum(1, keepdim=True) <= radii, amounts)
         return shrunk(amounts).copysign_(changes)

@@ -8,6 +8,7 @@ weights join one layer to the next. By default, the layers are the activations.
 
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -17,12 +18,21 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fuzzcore.errors import InputError, NotApplicable, RunError, Unavailable, describe, suggest
+from fuzzcore.errors import (
+    InputError,
+    ModelRaised,
+    NotApplicable,
+    RunError,
+    Unavailable,
+    describe,
+    suggest,
+)
 from fuzzcore.inputs.scores import are_probabilities, are_shares, score_unit
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.executor import TARGET, Executor
 from fuzzcore.target.hooks import LOGITS, ForwardHooks
 from fuzzcore.target.layers import Layer, LayerMap, strengths
+from fuzzcore.target.plateaus import find_plateaus
 
 _WEIGHTED = ("linear", "conv1d", "conv2d", "conv3d")
 _NAMES_SHOWN = 40
@@ -98,6 +108,11 @@ class ModelInfo:
         why = "--black-box forbids" if traits.black_box else "it does not show"
         raise Unavailable(f"it reads the model's layers, which {why}.")
 
+    @property
+    def plateaus(self) -> tuple[int, ...]:
+        """The first level of each run of 8-bit levels that the model cannot tell apart, or ()."""
+        return self._discover().plateaus
+
     def require_gradients(self) -> None:
         """Raise unless gradients can be taken through the model.
 
@@ -153,6 +168,10 @@ def discover_layers(target: Executor, seeds: Seeds, globs: Sequence[str] | None)
         (small, _), (large, outputs) = (_record(target, batch) for batch in batches)
         layers = _choose_layers(target.module, small, large, globs)
         layer_map = _with_gradients(target, LayerMap(layers, outputs, None), batches[0])
+        is_8_bit = seeds.compact.dtype == torch.uint8
+        if layer_map.steps != "none" and is_8_bit and target.traits.role == TARGET:
+            with suppress(ModelRaised):  # A model need not take inputs so far from the seeds.
+                layer_map = replace(layer_map, plateaus=find_plateaus(target, batches[0][0]))
     # Scaled probabilities, such as percentages, can be recognised only over many rows. The seeds'
     # stored scores give enough rows, but only for the target.
     has_scores = target.traits.role == TARGET and not target.traits.gives_labels

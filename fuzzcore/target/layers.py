@@ -52,6 +52,8 @@ class LayerMap:
     no_gradients: str | None = "there is no model"
     #: The steps that gradients are passed straight through: none, rounding, or thresholds too.
     steps: Literal["none", "rounding", "all"] = "none"
+    #: If those steps make some 8-bit levels alike: the first level of each run of such levels.
+    plateaus: tuple[int, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         """Return the map as JSON. The keys are part of the corpus format."""
@@ -68,8 +70,13 @@ class LayerMap:
             }
             for layer in self.layers
         ]
-        gradients = {"no_gradients": self.no_gradients, "steps": self.steps}
-        return {"layers": layers, "outputs": self.outputs} | gradients
+        return {
+            "layers": layers,
+            "outputs": self.outputs,
+            "no_gradients": self.no_gradients,
+            "steps": self.steps,
+            "plateaus": list(self.plateaus),
+        }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -88,9 +95,8 @@ class LayerMap:
             for layer in stored["layers"]
         )
         # Format 1 did not look for steps, and passing through rounding suits any model.
-        return cls(
-            layers, stored["outputs"], stored["no_gradients"], stored.get("steps", "rounding")
-        )
+        steps, plateaus = stored.get("steps", "rounding"), tuple(stored.get("plateaus", ()))
+        return cls(layers, stored["outputs"], stored["no_gradients"], steps, plateaus)
 
 
 def strengths(module: nn.Module, before: Layer, after: Layer) -> Tensor | None:

@@ -13,13 +13,12 @@ import numpy as np
 from fuzzcore.corpus.schema.header import TaskInfo
 from fuzzcore.corpus.schema.seeds import same_scores
 from fuzzcore.errors import InputError, log
-from fuzzcore.triage.pairing import Campaign, Pair, SeedScores, sign_test
+from fuzzcore.triage.pairing import SIMILAR_BUDGET_RATIO, Campaign, Pair, SeedScores, sign_test
 from fuzzcore.util.paths import shown_spec
 from fuzzcore.util.result import Result
 
-#: The gate refuses a later campaign with less than the first ratio of the baseline's budget. There
-#: is a warning if either budget is less than the second ratio of the other.
-_LEAST_BUDGET_RATIO, _SIMILAR_BUDGET_RATIO = 0.5, 0.8
+#: The gate refuses a later campaign with less than this share of the baseline's budget.
+_LEAST_BUDGET_RATIO = 0.5
 #: This many shared seeds are enough for the gate, however many the first campaign has.
 _ENOUGH_SEEDS = 50
 #: These settings change how well a campaign searches, but not what it searches for.
@@ -125,7 +124,7 @@ def _all_differences(pair: Pair) -> Iterator[str]:
         before, after = (_setting_text(each.header.settings.get(key)) for each in (old, new))
         if before != after:
             yield f"--{key.replace('_', '-')}: {shown_spec(before)} against {shown_spec(after)}"
-    if min(old.budget, new.budget) < _SIMILAR_BUDGET_RATIO * max(old.budget, new.budget):
+    if min(old.budget, new.budget) < SIMILAR_BUDGET_RATIO * max(old.budget, new.budget):
         yield f"budget: {_budgets(pair)}"
     if left_out := len(pair.broken_in_both) - len(pair.distances):
         yield f"what was minimised, so the distances of {left_out:,} seeds are not compared"
@@ -199,6 +198,7 @@ def _why_worse(pair: Pair) -> str:
     p_more_broken, p_closer = pair.result["p_more_broken"], pair.result["p_closer"]
     if pair.error_growth:
         return f"{new} has {pair.error_growth:.3g} times the error of {old} on the seeds themselves"
+    p_closer = 1 if pair.lagging is pair.old else p_closer
     if min(p_more_broken, p_closer) < pair.significance:
         how = "on more seeds" if p_more_broken <= p_closer else "at smaller distances"
         return f"{new} breaks {how} than {old}, beyond what chance explains"
@@ -252,6 +252,12 @@ def _why_inconclusive(pair: Pair) -> Iterator[str]:
         yield (
             f"the models of {old.path} and {new.path} answer most seeds differently, and "
             "without labels neither is known to be right; label the seeds"
+        )
+    if pair.lagging is new or (pair.lagging and pair.result["p_closer"] < pair.significance):
+        more = math.ceil(abs(old.budget - new.budget) * pair.lagging.summary.seeds)
+        yield (
+            f"the distances depend on the budgets, which differ: {_budgets(pair)}; minimise both "
+            f"campaigns, or bring them level: fuzzcore resume {pair.lagging.path} --queries {more}"
         )
     if sign_test(informative := _informative_seeds(pair), 0) >= pair.significance:
         yield _too_few_seeds(pair, informative)

@@ -21,6 +21,10 @@ _SIGNIFICANCE = 0.005
 #: Two distances tie if the smaller is at least this share of the larger, because one search may be
 #: a little luckier on every seed.
 _TIE_RATIO = 0.95
+#: Two budgets are similar if the smaller is at least this share of the larger.
+SIMILAR_BUDGET_RATIO = 0.8
+#: With gradients, this many queries a seed bring the least distances to within a tie.
+_CONVERGED_BUDGET = 60
 #: The errors of two equally good models may differ by this ratio, however many seeds there are.
 _LEAST_ERROR_RATIO = 1.1
 
@@ -81,6 +85,11 @@ class Campaign:
         """The distance of the smallest possible change, with room for rounding, or else 0."""
         steps = 1 if self.summary.norm == "l0" else self.header.space.get("levels")
         return 1.001 / steps if steps else 0.0
+
+    @property
+    def has_converged(self) -> bool:
+        """Whether a larger budget would hardly lower its least distances. That takes gradients."""
+        return bool(self.flags.steps.any()) and self.budget >= _CONVERGED_BUDGET
 
     def select(self, mask: NDArray[np.bool_]) -> set[SeedDigest]:
         """Return the digests of the seeds for which a `[seeds]` mask is true."""
@@ -176,6 +185,16 @@ class Pair:
             for before, after in both
             if before.is_minimized == after.is_minimized or not (before.distance and after.distance)
         ]
+        poorer, richer = sorted((old, new), key=lambda campaign: campaign.budget)
+        is_unfair = (
+            poorer.budget < SIMILAR_BUDGET_RATIO * richer.budget and not poorer.has_converged
+        )
+        are_searched = any(
+            richer.has_sought(each) and not each.is_minimized and each.distance
+            for each in (both[richer is new] for both in self.distances)
+        )
+        #: The campaign whose smaller budget may have left its distances larger, if there is one.
+        self.lagging = poorer if is_unfair and are_searched else None
         # If both models break on nearly every seed, only the next two measures tell them apart.
         #: The seeds that the old and the new model get wrong without any change.
         self.wrong = [
@@ -205,14 +224,16 @@ class Pair:
         farther = sum(old < _TIE_RATIO * new for old, new in distances)
         p_more_broken, p_closer = sign_test(only_new, only_old), sign_test(closer, farther)
         if (
-            min(p_more_broken, p_closer) < self.significance
+            p_more_broken < self.significance
+            or (p_closer < self.significance and self.lagging is not self.old)
             or self.error_growth is not None
             or self.has_grown(*self.wrong)
             or self.has_grown(*self.crashes)
         ):
             verdict = "worse"
         else:
-            p_better = min(sign_test(only_old, only_new), sign_test(farther, closer))
+            p_farther = 1 if self.lagging is self.new else sign_test(farther, closer)
+            p_better = min(sign_test(only_old, only_new), p_farther)
             verdict = "better" if p_better < self.significance else "alike"
         return {
             "corpus": str(self.new.path),

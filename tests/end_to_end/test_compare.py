@@ -196,6 +196,15 @@ def test_the_gate_goes_by_least_distances_where_both_models_break_everywhere(cli
     )
 
 
+def test_distances_by_scores_count_only_at_similar_budgets():
+    for name, queries in (("short", 2000), ("long", 3800)):
+        on_slope(name, 0.02, black_box=True, queries=queries)
+    result = fuzzcore.compare(["short", "long"], fail_if_worse=True)
+    assert (result.pairs[0]["verdict"], result.pairs[0]["p_closer"] < 0.005) == ("alike", True)
+    assert result.gate["reason"].endswith("fuzzcore resume short --queries 1800")
+    assert reason("long", "short").startswith("inconclusive: the distances depend on the budgets")
+
+
 def test_searches_that_stay_at_the_radius_cannot_pass_the_gate():
     for name, distance in (("old", 0.004), ("new", 0.002)):
         on_slope(name, distance, preset="mul2")

@@ -172,7 +172,7 @@ class SeedFlags:
     #: `[seeds]`: the campaign's query count when the seed first broke, or 0 if it is unbroken.
     broken_at: NDArray[np.int64] = stored_as("broken_at")
     #: `[1]`: the campaign's query count when the model, or the model's code, last changed, plus
-    #: the queries of the steps that were dropped since.
+    #: the queries that `disregard` has left out since.
     start: NDArray[np.int64] = stored_as("start")
     #: `[1]`: the `code_number` of the model's code on which the attempts were made.
     code: NDArray[np.int64] = stored_as("code")
@@ -229,7 +229,7 @@ class SeedFlags:
         return is_lost
 
     def disregard(self, queries: int) -> None:
-        """Leave out the queries of a dropped step, so that a resume goes on as if it never ran."""
+        """Leave out a dropped step's or a resume's queries, so that the search goes on the same."""
         self.start += queries
         self.broken_at[self.broken_at > 0] += queries
 

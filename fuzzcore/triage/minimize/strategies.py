@@ -132,7 +132,7 @@ def descend(best: BestExamples) -> None:
         return tried.fails, tried.margins * margin.is_exact, gradients
 
     for steps in _GRADIENT_STEPS:
-        changes = ChangeSpace(best.setup.ball, best.seeds[rows])
+        changes = best.setup.change_space(best.seeds[rows])
         least_distance(changes, best.inputs[rows], measure, steps)
 
 

@@ -72,7 +72,7 @@ class Gradient(fuzzcore.Mutator):
             affordable = (step.queries_left - int(queries.sum())) / len(rows)
             earlier = _CLOSER_GROWTH * float(parents.later_efforts[rows].median())
             steps = int(min(_FIRST_CLOSER_STEPS + earlier, self._closer, affordable))
-            valid = fuzzcore.ChangeSpace(self._setup.ball, parents.seeds[rows])
+            valid = self._setup.change_space(parents.seeds[rows])
             measure = partial(_judged, step, parents.seed_ids[rows], goals[rows])
             mutants[rows] = fuzzcore.least_distance(valid, mutants[rows], measure, steps)
             queries[rows] = steps
@@ -87,7 +87,7 @@ class Gradient(fuzzcore.Mutator):
             For each of `rows`: the last input, the queries, and whether the gradient was of use.
         """
         setup, rng = self._setup, step.rng
-        valid = fuzzcore.ChangeSpace(setup.ball, parents.seeds[rows])
+        valid = setup.change_space(parents.seeds[rows])
         radii = parents.radii[rows, None].clamp(max=setup.space.size)
         efforts = parents.efforts[rows]
         # A lucky random mutant may lie at the full radius, so an aimed search first starts afresh.
