@@ -298,6 +298,10 @@ class Engine:
         """
         component, space = mutator.component, self.setup.space
         parents = self.queue.parents(picked, component.note_size, rounds)
+        # Random samples count for a gate. Beside a guided search, that is all that they are for.
+        is_for_gate |= self.scheduler.component.completes_attempts and not all(
+            each.from_seeds for each in self.schedule.mutators
+        )
         fills_ball = is_for_gate and component.unguided and component.region == "ball"
         if fills_ball:
             # Samples on spheres of these radii fill the ball evenly, and so miss no inner part.

@@ -30,6 +30,8 @@ _EVEN_SHARE = 0.6
 #: Each turn of a mutator multiplies its earlier yield and cost by this factor, if it costs at
 #: least this many queries.
 _DECAY, _TELLING_COST = 0.75, 32
+#: This is added to each yield for a query, so that yields of nearly nothing share the work evenly.
+_NEGLIGIBLE_RATE = 1e-5
 #: The share of its queries for closer examples that a mutator is charged.
 _CLOSER_CHARGE = 0.1
 #: If mutants are mutated further, steps stay small: at most the largest of `_FIRST_STEP_ROWS`, the
@@ -119,8 +121,8 @@ class MutatorSchedule:
         decay = _DECAY ** min(1, cost / _TELLING_COST)
         yields[mutator] = decay * yields[mutator] + yielded
         costs[mutator] = decay * costs[mutator] + cost
-        rates = yields / np.maximum(costs, _TELLING_COST)
-        weights = (rates / rates.max()) ** 2 if rates.any() else np.ones_like(rates)
+        rates = yields / np.maximum(costs, _TELLING_COST) + _NEGLIGIBLE_RATE
+        weights = (rates / rates.max()) ** 2
         # A mutator that is still collecting credit for its first turn gets the best one's weight.
         untried = [i for i in range(count) if not costs[i] and self._credit_needed(i)]
         weights[untried] = 1

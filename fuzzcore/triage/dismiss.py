@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from fuzzcore.corpus.schema.header import DISMISSALS, SUMMARY
+from fuzzcore.corpus.schema.header import DISMISSALS, RESUME_STATE, SUMMARY
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot, writing
 from fuzzcore.corpus.summary import Summary
@@ -55,6 +55,15 @@ def dismiss(
             median_least_distance=recounted.median_least_distance,
             doubts=recounted.doubts,
         )
-        store.commit({DISMISSALS: state.dismissals.record(), SUMMARY: summary.record()})
+        # Failures that had no room can now be stored, so the mutators' recent yields are outdated.
+        if (yields := state.resume_state.arrays.get("pacing")) is not None:
+            state.resume_state.arrays["pacing"] = 0 * yields
+        store.commit(
+            {
+                DISMISSALS: state.dismissals.record(),
+                SUMMARY: summary.record(),
+                RESUME_STATE: state.resume_state.record(),
+            }
+        )
     # The campaign was not running, so if it stored no reason for stopping, it was killed.
     return replace(summary, stopped=summary.stopped or "error")

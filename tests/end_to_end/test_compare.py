@@ -118,7 +118,7 @@ def test_equivalent_campaigns_pass_however_their_settings_were_spelt():
         "sphere:as=s",
     ]
     settings = {"mutator": respelt, "oracle": "adjacency:reject=none", "radius": "1/4", "rng": 2}
-    campaign("new", 0.55, X[::-1].copy(), lambda scores: 1e-5 * scores, samples=2000, **settings)
+    campaign("new", 0.55, X[::-1].copy(), lambda scores: 1e-5 * scores, samples=3000, **settings)
     assert reason("old", "new") == "nothing is worse than old beyond chance"
 
 
@@ -312,4 +312,4 @@ def test_nan_is_worse_than_a_wrong_class_at_the_same_distance():
     campaign("rarely", 0.45, after=spoilt(0.43), **settings)
     assert reason("old", "often").startswith("the model of often raises, or returns NaN")
     assert reason("old", "rarely").startswith("inconclusive: the model of rarely raises")
-    assert reason("often", "old").startswith("nothing is worse")
+    assert fuzzcore.compare(["often", "old"]).pairs[0]["verdict"] == "alike"

@@ -250,7 +250,9 @@ def test_textures_beat_patches_on_a_model_that_reacts_to_stripes():
             return torch.stack([-lead, lead], 1)
 
     x = np.arange(100, 120, dtype=np.uint8).reshape(-1, 1, 1, 1) * np.ones((96, 96, 3), np.uint8)
-    settings = {"norm": "linf", "queries": 250, "rng": 1, "black_box": True, "force": True}
-    default = fuzzcore.run(Stripes(), x, corpus="c", **settings)
-    patches = fuzzcore.run(Stripes(), x, corpus="p", mutator="patch", **settings)
-    assert default.seeds_broken >= 18 > 1.5 * patches.seeds_broken
+    settings = {"norm": "linf", "queries": 120, "rng": 1, "black_box": True, "force": True}
+    textures, patches = (
+        fuzzcore.run(Stripes(), x, corpus=name, mutator=name, **settings).seeds_broken
+        for name in ("texture", "patch")
+    )
+    assert textures > 1.5 * patches

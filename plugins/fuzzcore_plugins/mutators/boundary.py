@@ -44,8 +44,11 @@ class Boundary(fuzzcore.Mutator):
             raise fuzzcore.NotApplicable(
                 "it follows one model's boundary, and --against names more."
             )
-        # In L0, random patches break more seeds than a walk does.
-        self.is_worthwhile = setup.seeds.have_bare_labels and setup.norm != "l0"
+        self.is_worthwhile = False
+        try:
+            setup.require_gradients()
+        except fuzzcore.Unavailable:  # In L0, random patches break more seeds than a walk does.
+            self.is_worthwhile = setup.seeds.have_bare_labels and setup.norm != "l0"
         self._setup = setup
         self._patience = max(_LEAST_PATIENCE, math.sqrt(setup.space.size) / 2)
         zeros = torch.zeros(len(setup.seeds), device=setup.device)

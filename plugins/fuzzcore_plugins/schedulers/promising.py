@@ -86,12 +86,12 @@ class Promising(fuzzcore.Scheduler):
         if not (count := count - len(untried)):
             return untried
         broken, all_entries = queue.broken, torch.arange(len(queue), device=rng.device)
-        if not (queue.has_goals and broken.any()):
+        if not queue.has_goals:
             return torch.cat([untried, _best(all_entries, worth, count, queue.cost)])
         closest, closest_worth = self._closest_findings(queue)
         pools = all_entries[~broken], closest, all_entries[broken]
         worths = worth[~broken], closest_worth.add_(jitter[closest], alpha=_JITTER), worth[broken]
-        counts = self._divide(queue, closest, count)
+        counts = self._divide(queue, closest, count, len(untried))
         picks = (_best(*aim, queue.cost) for aim in zip(pools, worths, counts, strict=True))
         return torch.cat([untried, *picks])
 
@@ -134,8 +134,13 @@ class Promising(fuzzcore.Scheduler):
         is_best = self._is_best_of_seed(seed_ids, worth) & worth.isfinite()
         return entries[is_best], -(spent[is_best] + _CLOSER_START).log()
 
-    def _divide(self, queue: fuzzcore.Queue, closest: Tensor, count: int) -> list[int]:
-        """Return the number of picks for each aim. Each goes to the aim at the lowest level."""
+    def _divide(
+        self, queue: fuzzcore.Queue, closest: Tensor, count: int, untried: int
+    ) -> list[int]:
+        """Return the number of picks for each aim. Each goes to the aim at the lowest level.
+
+        The batch has `untried` picks already, and room for `count` more.
+        """
         broken, pace = queue.broken, self._cheap_pace if queue.cost == 1 else _WITH_GRADIENTS
         broken_seeds = int(broken[: queue.seeds].sum())
         unbroken_seeds = queue.seeds - broken_seeds
@@ -153,8 +158,8 @@ class Promising(fuzzcore.Scheduler):
         table[1, len(closest) * pace.copies :] = torch.inf
         aims = table.flatten().argsort(stable=True)[:count] // count
         # Picks of one batch cannot build on each other, so the batch ends before it repeats seeds.
-        size = int(((aims == 0).cumsum(0) <= unbroken_seeds).sum())
-        return aims[: max(size, queue.least_picks)].bincount(minlength=3).tolist()
+        size = int(((aims == 0).cumsum(0) <= unbroken_seeds - untried).sum())
+        return aims[: max(size, queue.least_picks - untried)].bincount(minlength=3).tolist()
 
     def _best_of_untried_seeds(self, queue: fuzzcore.Queue, worth: Tensor) -> Tensor:
         """Return the best entry of each seed that has had no sample, in order of falling worth.

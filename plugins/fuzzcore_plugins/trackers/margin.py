@@ -16,8 +16,8 @@ _SHRINK = 0.9
 #: the way to the finding's distance.
 _RELAX = 0.25
 #: The gain for closing a whole *gap*, the margin that an entry still lacks. The gain is small,
-#: since most progress never ends in a finding. Bringing a finding closer gains a tenth of that.
-_PROGRESS_GAIN, _CLOSER_GAIN = 0.03, 0.003
+#: since most progress never ends in a finding. Bringing a finding closer gains far less.
+_PROGRESS_GAIN, _CLOSER_GAIN = 0.03, 3e-5
 
 
 class Margin(fuzzcore.Tracker):
