@@ -407,7 +407,7 @@ class Task(ABC):
     def reached_goals(self, trial: Trial) -> Tensor | None:
         """Return `[rows]` int64: the one goal that each row counts for, should it fail.
 
-        By default it is None, and a failure counts for every goal whose margin is above 0.
+        By default it is None, and a failure counts for the goal with the highest margin above 0.
         """
         return None
 

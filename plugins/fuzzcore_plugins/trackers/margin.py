@@ -60,6 +60,10 @@ class Margin(fuzzcore.Tracker):
         is_valid = (goals >= 0) & ~margins.isnan()  # NaN fails, but reaches no goal.
         reached = self._task.reached_goals(trial)
         is_reached = margins > 0 if reached is None else goals == reached[:, None]
+        if reached is None and not self._setup.against:
+            # A failure is one finding, however many goals it passes. The others need their own.
+            is_top = margins >= margins.where(is_valid, -torch.inf).amax(1, keepdim=True)
+            is_valid &= is_top | ~(is_reached & trial.failed[:, None])
         is_failure = is_valid & is_reached & trial.failed[:, None]
         is_closer = is_failure & (distances < self._closest[seeds])
         # An entry's own mutants win ties, so that the search can cross flat ground.
