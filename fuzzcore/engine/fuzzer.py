@@ -31,7 +31,7 @@ from fuzzcore.engine.mutator_schedule import (
     MutatorSchedule,
     RoundRobin,
     Turn,
-    suited_seeds,
+    gradient_seeds,
 )
 from fuzzcore.engine.queue import InputQueue
 from fuzzcore.errors import ModelRaised, OutOfMemory, RunError, log
@@ -216,9 +216,25 @@ class Engine:
                     need, turn.rows, self.round_robin.seed_ids, self.owner(need.mutator)
                 )
                 return turn._replace(rows=len(entries)), entries
-        if turn := self.schedule.next_turn(samples, rejected, affordable):
-            return turn, None
+        for allowed in (self._for_first_visits(affordable), affordable):
+            if turn := self.schedule.next_turn(samples, rejected, allowed):
+                return turn, None
         raise OutOfQueries
+
+    def _for_first_visits(self, affordable: list[float]) -> list[float]:
+        """Return `affordable`, with 0 for the mutators that must leave new seeds to the gradient.
+
+        A seed that noise breaks first gets a far class at the full radius, and so a poor start.
+        """
+        flags, mutators = self.seed_flags, self.schedule.mutators
+        is_near_limit = max(affordable) <= self.target.step_rows
+        if is_near_limit or self._empty_steps or not self.scheduler.component.completes_attempts:
+            return affordable
+        new = self.queue.usable.cpu().numpy() & ~flags.attempted.any(0)
+        if not (new & gradient_seeds(flags, self.mutators)).any():
+            return affordable
+        waits = (each.region == "ball" and not each.chooses_distance for each in mutators)
+        return [0 if wait else most for wait, most in zip(waits, affordable, strict=True)]
 
     def _step(self, turn: Turn, for_gate: Tensor | None, timer: CommitTimer) -> int:
         """Run one batch, and return its number of samples.
@@ -274,7 +290,8 @@ class Engine:
         if component.in_rounds:
             return self.round_robin.following(self.seed_flags.visits[mutator], rows)
         entries = self.queue.open_to(self.owner(mutator), component.from_seeds)
-        suited = suited_seeds(self.seed_flags, self.mutators, mutator)
+        is_suited = gradient_seeds(self.seed_flags, self.mutators) == component.chooses_distance
+        suited = torch.from_numpy(is_suited).to(self.setup.device)
         least = math.ceil(_LEAST_SHARE_OF_STEP * self.target.step_rows / component.cost)
         view = replace(self.queue.view(entries, component.cost), _suited=suited, least_picks=least)
         copies = math.ceil(_MUTANTS_PER_PAIRED_PARENT / view.cost) if self.coverage.pairwise else 1

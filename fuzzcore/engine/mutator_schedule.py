@@ -141,13 +141,12 @@ class MutatorSchedule:
         return max(0, min(mutator.least_rows, self._seeds) * mutator.cost - self._step_rows) / 2
 
 
-def suited_seeds(flags: SeedFlags, mutators: Sequence[GuardedMutator], number: int) -> Tensor:
-    """Return `Queue.suited` by seed, for one mutator. A seed without evidence goes with most."""
+def gradient_seeds(flags: SeedFlags, mutators: Sequence[GuardedMutator]) -> NDArray[np.bool_]:
+    """Return a mask of the seeds whose gradients work. One without evidence goes with most."""
     choosing = [mutator.component.chooses_distance for mutator in mutators]
     works = flags.steps[choosing].any(0)
     fails = flags.zero_gradient[choosing].any(0) & ~works
-    follows_gradients = ~fails if works.sum() > fails.sum() else works
-    return torch.from_numpy(follows_gradients == choosing[number]).to(mutators[0].setup.device)
+    return np.asarray(~fails if works.sum() > fails.sum() else works)
 
 
 class RoundRobin:

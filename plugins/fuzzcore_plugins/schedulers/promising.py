@@ -20,9 +20,10 @@ class _Pace(NamedTuple):
     They do so by a *level*: the queries that a broken seed has had for other classes.
     """
 
-    #: An unbroken seed is due `patience * level ** _UNBROKEN_POWER` queries, which is far more at
-    #: first, and a falling share.
+    #: An unbroken seed is due `patience * level ** power` queries, which is far more at first, and
+    #: a falling share.
     patience: float
+    power: float
     #: A closest finding is due this multiple of the level until it has had `converged` queries.
     #: From there on it grows by `_CLOSER_LATE` times the level.
     closer: float
@@ -32,12 +33,12 @@ class _Pace(NamedTuple):
     copies: int
 
 
-_UNBROKEN_POWER, _CLOSER_LATE = 0.75, 0.1
+_CLOSER_LATE = 0.1
 #: The pace of an expensive mutator, which would only repeat itself on a second pick of a finding.
-_WITH_GRADIENTS = _Pace(patience=80, closer=9, converged=90, closer_cost=3, copies=1)
+_WITH_GRADIENTS = _Pace(patience=80, power=0.6, closer=9, converged=90, closer_cost=3, copies=1)
 #: A cheap mutator needs more queries for a larger input. Its patience is at least the root of an
 #: input's size, and it converges after this many times that root.
-_LEAST_PATIENCE, _CONVERGED_PER_ROOT, _CHEAP_CLOSER = 30, 40, 3
+_LEAST_PATIENCE, _CONVERGED_PER_ROOT = 30, 40
 #: Queries that brought no closer example count this many times more, so that they end sooner.
 _MISS_WEIGHT = 2
 #: A seed's other findings may still become its closest. Their weight falls with their distance to
@@ -74,9 +75,13 @@ class Promising(fuzzcore.Scheduler):
 
     def __init__(self, setup: fuzzcore.Setup) -> None:
         self._setup, root = setup, math.sqrt(setup.space.size)
-        patience = max(_LEAST_PATIENCE, root)
         self._cheap_pace = _Pace(
-            patience, _CHEAP_CLOSER, _CONVERGED_PER_ROOT * root, 1, _MOST_COPIES
+            patience=max(_LEAST_PATIENCE, root),
+            power=0.75,
+            closer=3,
+            converged=_CONVERGED_PER_ROOT * root,
+            closer_cost=1,
+            copies=_MOST_COPIES,
         )
 
     def select(self, queue: fuzzcore.Queue, count: int, rng: torch.Generator) -> Tensor:
@@ -150,7 +155,7 @@ class Promising(fuzzcore.Scheduler):
         closer = (_spent_on_closer(queue)[closest].sum() + pace.closer_cost * costs) / len(closest)
         others = (queue.later_efforts.index_fill_(0, closest, 0).sum() + costs) / broken_seeds
         levels = (
-            (breaking / pace.patience) ** (1 / _UNBROKEN_POWER),
+            (breaking / pace.patience) ** (1 / pace.power),
             (closer / pace.closer).maximum((closer - pace.converged) / _CLOSER_LATE),
             others,
         )
