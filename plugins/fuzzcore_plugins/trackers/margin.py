@@ -179,13 +179,13 @@ class Margin(fuzzcore.Tracker):
         """
         if self._near == self._task.goals_per_seed or not self._task.has_classes:
             return
-        seeds, rivals = trial.seed_ids, self._task.nearest_goals(trial, 1)
+        seeds, nearest = trial.seed_ids, self._task.nearest_goals(trial, 1)
         has_failed = trial.failed & (trial.predicted != trial.labels)
         best = self._best[seeds].nan_to_num(torch.inf).amax(1)  # It is NaN after a failure.
-        is_nearest = self._task.margins(trial, rivals.clamp(min=0))[:, 0] > best
-        is_nearest &= (rivals[:, 0] >= 0) & (trial.distances > 0)
+        is_nearest = self._task.margins(trial, nearest.clamp(min=0))[:, 0] > best
+        is_nearest &= (nearest[:, 0] >= 0) & (trial.distances > 0)
         is_nearest &= ~torch.isin(seeds, seeds[has_failed])
-        pairs = torch.stack([seeds, trial.predicted.where(has_failed, rivals[:, 0])], 1)
+        pairs = torch.stack([seeds, trial.predicted.where(has_failed, nearest[:, 0])], 1)
         pairs = pairs[has_failed | is_nearest]
         pairs = pairs[pairs[:, 1] < self._task.goal_count]  # A bare label may have no column.
         is_near = (self._goals[pairs[:, 0]] == pairs[:, 1:]).any(1)
