@@ -144,6 +144,10 @@ def forget_outdated_evidence(session: Session, models: LoadedModels) -> None:
         _reopen(session.proofs, "code has", definition=definition)
         session.pending[PROOFS] = session.proofs.record(header)
     flags, in_rounds = engine.seed_flags, [m.component.in_rounds for m in engine.mutators]
+    if header.layer_map and flags.code[0] != code_number(definition):
+        # The new code may pass gradients otherwise, though its answers are the same.
+        session.header = replace(header, layer_map=engine.target.layer_map.to_json())
+        session.pending |= session.header.records()
     if flags.move_to_code(code_number(definition), in_rounds):
         flags.start[0] = engine.usage().queries
         engine.queue.tried &= torch.from_numpy(flags.tried.any(0)).to(engine.setup.device)

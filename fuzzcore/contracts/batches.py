@@ -214,6 +214,7 @@ class Verdict:
     outcome: Tensor | None = None
     #: `[rows]`: by how much the row fails, in units of `setup.seeds.score_unit`. A failure below
     #: 0.001 is counted, and leaves a gate inconclusive, but is not stored. By default infinite.
+    #: For a row that passes, a negative value tells a gate how far the row is from failing.
     severity: Tensor | None = None
 
 

@@ -104,6 +104,11 @@ class Setup:
         """
         return self._require_model().layers
 
+    @property
+    def gives_only_classes(self) -> bool:
+        """Whether a classifier gives bare labels, or scores and gradients that say no more."""
+        return self._model is not None and self._model.gives_only_classes
+
     def change_space(self, seeds: Tensor) -> ChangeSpace:
         """Return the valid changes of some seeds, for a search that follows gradients.
 

@@ -27,6 +27,16 @@ _MOST_SAMPLES = 1000
 #: The most values that an input may have for a search by bare labels to count as a real attempt.
 #: At this size, such a search finds three in four of a linear model's weak seeds.
 _MOST_VALUES_FOR_LABELS = 16
+#: The most extreme of n normal values lies about this share of sqrt(2 ln n) from their mean.
+_RANGE_FACTOR = 0.8
+#: Attacks on LeNet-5, ResNet-20 and robust networks gain up to this many times as much as they
+#: would on a linear model, and at least this many times as much as a search by scores.
+_BENDING, _LEAST_GROWTH = 2, 1.5
+#: A search by scores gains as the root of its samples, until it has this many for each value.
+_SAMPLES_PER_VALUE = 6
+#: Gradients may yet gain this share of what they have gained, divided by the root of their steps.
+#: In L0 they say less, since a value jumps across its whole range.
+_GROWTH_BY_STEPS, _GROWTH_BY_STEPS_IN_L0 = 0.6, 3
 #: A model shows skill if its squared error is below this share of a constant prediction's.
 _MOST_ERROR_SHARE = 0.99
 
@@ -46,12 +56,12 @@ class Shortfall(NamedTuple):
 
 
 def shortfalls(
-    flags: SeedFlags, regions: Sequence[Region | None], input_size: int
+    flags: SeedFlags, regions: Sequence[Region | None], input_size: int, is_partial: bool
 ) -> Iterator[Shortfall]:
     """Yield a shortfall for each region that is searched.
 
     `regions` has each mutator's region, or None for a mutator that does not search. `input_size` is
-    the number of values in one input.
+    the number of values in one input. If the gradient `is_partial`, no steps replace samples.
     """
     for region in (region for region in get_args(Region) if region in regions):
         in_region = np.array([each == region for each in regions])
@@ -73,7 +83,7 @@ def shortfalls(
             gradient_mutators=takes_gradients,
             random=(needed_random - flags.judged[is_random].sum(0, dtype=np.int64)).clip(0),
             steps=(_LEAST_STEPS - steps).clip(0),
-            samples=np.where(steps >= _LEAST_STEPS, 0, (needed - samples).clip(0)),
+            samples=(needed - samples).clip(0) * ((steps < _LEAST_STEPS) | is_partial),
         )
 
 
@@ -81,7 +91,16 @@ def stored_shortfalls(header: Header, flags: SeedFlags) -> Iterator[Shortfall]:
     """Return `shortfalls` for the mutators and the input size that a header gives."""
     mutators = header.components.mutators.values()
     regions = [None if mutator.proof_only else mutator.region for mutator in mutators]
-    return shortfalls(flags, regions, math.prod(header.space["shape"]))
+    return shortfalls(flags, regions, _input_size(header), header.has_partial_gradient)
+
+
+def _input_size(header: Header) -> int:
+    return int(math.prod(header.space["shape"]))
+
+
+def _ball_mutators(header: Header) -> NDArray[np.bool_]:
+    mutators = header.components.mutators.values()
+    return np.array([each.region == "ball" and not each.proof_only for each in mutators], bool)
 
 
 def label_only(header: Header, table: SeedTable, flags: SeedFlags) -> NDArray[np.bool_]:
@@ -89,9 +108,7 @@ def label_only(header: Header, table: SeedTable, flags: SeedFlags) -> NDArray[np
 
     The mask is all False in a regression, and unless the ball is searched and inputs are large.
     """
-    mutators = header.components.mutators.values()
-    in_ball = np.array([each.region == "ball" and not each.proof_only for each in mutators], bool)
-    is_large = math.prod(header.space["shape"]) > _MOST_VALUES_FOR_LABELS
+    in_ball, is_large = _ball_mutators(header), _input_size(header) > _MOST_VALUES_FOR_LABELS
     if header.task.has_values or not (in_ball.any() and is_large):
         return np.zeros_like(table.usable)
     is_unguided = np.zeros_like(table.usable)
@@ -99,7 +116,34 @@ def label_only(header: Header, table: SeedTable, flags: SeedFlags) -> NDArray[np
         table.scores[table.usable], header.task.has_classes
     )
     is_unguided &= ~flags.steps[in_ball].any(0)
-    return np.asarray(is_unguided & table.usable & ~flags.broken.any(0))
+    return np.asarray((is_unguided | header.scores_jump) & table.usable & ~flags.broken.any(0))
+
+
+def within_reach(header: Header, flags: SeedFlags) -> NDArray[np.bool_]:
+    """Return a mask of the seeds that a longer search could plausibly break.
+
+    A search by scores gains so slowly that it may break no seed for a long time. So this estimates
+    how much of each seed's slack a search could take in the end: its *reach*.
+    """
+    in_ball, size, norm = _ball_mutators(header), _input_size(header), header.settings["norm"]
+    draws, samples = (flags.judged[each].sum(0) for each in (in_ball & flags.random, in_ball))
+    steps = flags.steps[in_ball].sum(0) * (not header.has_partial_gradient)
+    # In a linear model, the best change of an L2 length does the root of the size times as much as
+    # a random one. In L1, the best change is also far longer than a random one.
+    best_to_random = size ** (0.75 if norm == "l1" else 0.5)
+    growth = _GROWTH_BY_STEPS_IN_L0 if norm == "l0" else _GROWTH_BY_STEPS
+    with np.errstate(all="ignore"):  # A seed without slacks gets NaN, and is not in the mask.
+        # Random samples lie on both sides of the seed, unless any change of a value takes slack.
+        sides = 2 if header.task.has_classes else 1
+        extreme = (flags.random_slack - 1 / flags.random_nearness) / sides
+        slack = 1 / flags.random_nearness + extreme
+        gained = slack - 1 / flags.nearness
+        deviation = extreme / (_RANGE_FACTOR * np.sqrt(2 * np.log(draws)))
+        by_spread = np.maximum(_BENDING * best_to_random * deviation, _LEAST_GROWTH * gained)
+        by_samples = gained * (1 + np.sqrt(_SAMPLES_PER_VALUE * size / samples))
+        by_steps = gained * (1 + growth / np.sqrt(steps))
+        reach = np.where(steps < _LEAST_STEPS, np.minimum(by_spread, by_samples), by_steps)
+        return np.asarray((reach >= slack) & (flags.random_slack > 0))
 
 
 def broken_lately(flags: SeedFlags, queries: int) -> NDArray[np.bool_]:
@@ -130,7 +174,7 @@ def count_unresolved(
     for missing in stored_shortfalls(header, flags):
         unsearched |= (missing.random > 0) | (missing.samples > 0)
         is_flat = flags.zero_gradient[missing.gradient_mutators].any(0)
-        has_gradients = missing.gradient_mutators.any() & ~is_flat
+        has_gradients = missing.gradient_mutators.any() & ~(is_flat | header.has_partial_gradient)
         search = np.where(has_gradients, missing.samples.clip(max=_LEAST_STEPS), missing.samples)
         missing_samples += int((missing.random + search)[unbroken].sum())
     late, untried = broken_lately(flags, counters.queries), table.usable & ~flags.tried.any(0)
@@ -143,12 +187,14 @@ def count_unresolved(
         unsearched = np.isin(table.rows, open_rows) | is_old
         late = untried = np.zeros_like(late)
     by_label = label_only(header, table, flags) & unbroken & ~unconfirmed
+    others = unbroken & ~unconfirmed & ~by_label
     # The queries that one missing sample will take. Gradient steps raise the average so far, but
     # the missing samples are mostly cheap ones, so the root of that average is used.
     cost = math.sqrt(max(1, counters.queries / (counters.samples.sum() or math.inf)))
     return {
         "untried": int(untried.sum()),
-        "unsearched": int((unsearched & unbroken & ~unconfirmed & ~by_label).sum()),
+        "unsearched": int((others & unsearched).sum()),
+        "within_reach": int((others & ~unsearched & within_reach(header, flags)).sum()),
         "label_only": int(by_label.sum()),
         "partly_wrong": int(partly_wrong.sum()),
         "unconfirmed": int(unconfirmed.sum()),

@@ -80,6 +80,12 @@ class Results:
         """`[rows]`: the rows that every oracle has judged, and none has failed."""
         return np.asarray(~(self.failed | self.abstained).any(0))
 
+    @property
+    def slacks(self) -> NDArray[np.float32]:
+        """`[rows]`: how far each row is from failing. It is infinite unless an oracle says."""
+        is_known = self.passed & (self.severity < 0)
+        return np.asarray(np.where(is_known, -self.severity, np.inf).min(0))
+
     @classmethod
     def joined(cls, parts: Sequence[Self], order: NDArray[Any], oracles: int) -> Self:
         """Concatenate the parts' rows, and index them by `order`.

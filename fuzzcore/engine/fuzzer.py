@@ -208,7 +208,7 @@ class Engine:
         ]
         samples = self.earlier.samples + self.counters.samples
         rejected = self.earlier.rejected + self.counters.rejected
-        attempts = Attempts(self.setup, self.queue, self.scheduler, self.schedule, self.mutators)
+        attempts = Attempts(self.target, self.queue, self.scheduler, self.schedule, self.mutators)
         if self.schedule.has_tried_all and (need := attempts.next_need(usage.queries)):
             only = [most if n == need.mutator else 0 for n, most in enumerate(affordable)]
             if turn := self.schedule.next_turn(samples, rejected, only):
@@ -216,25 +216,11 @@ class Engine:
                     need, turn.rows, self.round_robin.seed_ids, self.owner(need.mutator)
                 )
                 return turn._replace(rows=len(entries)), entries
-        for allowed in (self._for_first_visits(affordable), affordable):
+        first_choice = affordable if self._empty_steps else attempts.for_first_visits(affordable)
+        for allowed in (first_choice, affordable):
             if turn := self.schedule.next_turn(samples, rejected, allowed):
                 return turn, None
         raise OutOfQueries
-
-    def _for_first_visits(self, affordable: list[float]) -> list[float]:
-        """Return `affordable`, with 0 for the mutators that must leave new seeds to the gradient.
-
-        A seed that noise breaks first gets a far class at the full radius, and so a poor start.
-        """
-        flags, mutators = self.seed_flags, self.schedule.mutators
-        is_near_limit = max(affordable) <= self.target.step_rows
-        if is_near_limit or self._empty_steps or not self.scheduler.component.completes_attempts:
-            return affordable
-        new = self.queue.usable.cpu().numpy() & ~flags.attempted.any(0)
-        if not (new & gradient_seeds(flags, self.mutators)).any():
-            return affordable
-        waits = (each.region == "ball" and not each.chooses_distance for each in mutators)
-        return [0 if wait else most for wait, most in zip(waits, affordable, strict=True)]
 
     def _step(self, turn: Turn, for_gate: Tensor | None, timer: CommitTimer) -> int:
         """Run one batch, and return its number of samples.
@@ -394,6 +380,8 @@ class Engine:
         self.count(mutator, results, is_unguided and not self.target.bfloat16)
         flags.failed[mutator, results.seed_ids[results.failed.any(0)]] = True
         add_to(flags.judged[mutator], results.seed_ids[~results.abstained.any(0)])
+        if part.samples.region == "ball" and self.schedule.is_guided_in_ball:
+            flags.add_slacks(mutator, results.seed_ids, results.slacks)
         self.queue.tried[part.samples.seed_ids] = True
 
     def _make_tick(self, mutator: int, timer: CommitTimer) -> Callable[[], None]:

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fuzzcore.contracts.components import Mutator
-from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.counters import SeedFlags
 from fuzzcore.corpus.unresolved import LEAST_SAMPLES, broken_lately, shortfalls
 from fuzzcore.engine.guards import GuardedMutator, GuardedScheduler
 from fuzzcore.engine.queue import InputQueue
+from fuzzcore.target.executor import Executor
 
 #: The share of the work that a mutator keeps while it yields nothing, since that may change.
 _LEAST_SHARE = 0.02
@@ -61,6 +61,7 @@ class MutatorSchedule:
     def __init__(self, mutators: Sequence[Mutator], step_rows: int, seeds: int) -> None:
         self.mutators, self._step_rows, self._seeds = mutators, step_rows, seeds
         self._is_search = not all(mutator.from_seeds for mutator in mutators)
+        self.is_guided_in_ball = any(m.region == "ball" and not m.unguided for m in mutators)
         self._most_rows = [math.inf] * len(mutators)
         #: `[3, mutators]`: each one's recent yield, the cost of that yield, and its credit.
         self.state = np.zeros((3, len(mutators)))
@@ -206,11 +207,25 @@ class Need(NamedTuple):
 class Attempts:
     """Plans turns for unbroken seeds that lack a real attempt, whether or not there is a gate."""
 
-    setup: Setup
+    target: Executor
     queue: InputQueue
     scheduler: GuardedScheduler
     schedule: MutatorSchedule
     mutators: Sequence[GuardedMutator]
+
+    def for_first_visits(self, affordable: list[float]) -> list[float]:
+        """Return `affordable`, with 0 for the mutators that must leave new seeds to the gradient.
+
+        A seed that noise breaks first gets a far class at the full radius, and so a poor start.
+        """
+        flags, is_near_limit = self.queue.seed_flags, max(affordable) <= self.target.step_rows
+        if is_near_limit or not self.scheduler.component.completes_attempts:
+            return affordable
+        new = self.queue.usable.cpu().numpy() & ~flags.attempted.any(0)
+        if not (new.any() and (new & gradient_seeds(flags, self.mutators)).any()):
+            return affordable
+        waits = (m.region == "ball" and not m.chooses_distance for m in self.schedule.mutators)
+        return [0 if wait else most for wait, most in zip(waits, affordable, strict=True)]
 
     def next_need(self, queries: int) -> Need | None:
         """Return the mutants that the next turn should make, or None to leave it to the search.
@@ -245,14 +260,14 @@ class Attempts:
         At most `rows` entries are returned. Seeds are finished one after another in `order`, since
         a gate that allows some unresolved seeds needs only part of them.
         """
-        order, device = order[need.missing[order] > 0][:rows], self.setup.device
+        order, device = order[need.missing[order] > 0][:rows], self.queue.tried.device
         seeds = torch.from_numpy(order.repeat(need.missing[order])[:rows]).to(device)
         entries = self.queue.open_to(owner, self.mutators[need.mutator].component.from_seeds)
         if entries is None:
             entries = torch.arange(len(self.queue), device=device)
         entries = entries[self.scheduler.worth(self.queue.view(entries)).argsort(stable=True)]
         ranks = torch.arange(len(entries), device=device)
-        best = ranks.new_zeros(len(self.setup.seeds))
+        best = ranks.new_zeros(len(self.queue.tried))
         best.scatter_reduce_(0, self.queue.columns["seed_ids"][entries], ranks, "amax")
         return entries[best[seeds]]
 
@@ -270,7 +285,7 @@ class Attempts:
         open_share = max(0, 1 - (broken + 2 * late) / usable.sum())
         queries -= flags.start[0]
         per_seed = queries / usable.sum()
-        slow_start = 0 if flags.steps.any() else _SLOW_START * math.sqrt(self.setup.space.size)
+        slow_start = 0 if flags.steps.any() else _SLOW_START * math.sqrt(self.target.space.size)
         if_stalled = _STALLED_SHARE * min(1, per_seed / max(_STALLED_AT, slow_start)) ** 2
         if_busy = _BUSY_SHARE * open_share * min(1, per_seed / _BUSY_AT) ** 2
         return float(queries * max(if_busy, if_stalled * (1 - busy)))
@@ -285,7 +300,8 @@ class Attempts:
         regions = [
             m.component.region if n < searching else None for n, m in enumerate(self.mutators)
         ]
-        for lack in shortfalls(flags, regions, self.setup.space.size):
+        size, is_partial = self.target.space.size, self.target.layer_map.partial_gradient
+        for lack in shortfalls(flags, regions, size, is_partial):
             has_gradient = ~flags.zero_gradient[lack.gradient_mutators].any(0)
             yield (
                 lack.gradient_mutators,

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fuzzcore.inputs.scores import logit_unit, score_unit, tell_only_classes
+from fuzzcore.inputs.scores import logit_unit, score_unit
 from fuzzcore.inputs.space import EIGHT_BIT
 
 
@@ -40,11 +40,6 @@ class Seeds:
     def logit_unit(self) -> float:
         """The scale of the model's logits. It differs from `score_unit` for probabilities."""
         return logit_unit(self.scores.cpu().numpy())
-
-    @cached_property
-    def have_bare_labels(self) -> bool:
-        """Whether a classifier's scores for some seeds tell no more than the class."""
-        return bool(tell_only_classes(self.scores.cpu().numpy()).any())
 
     def some(self, most: int) -> Tensor:
         """Return the ids of a random sample of the seeds. Every call gives the same sample.

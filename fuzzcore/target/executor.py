@@ -137,7 +137,7 @@ class Executor:
         surrogates: Sequence["Executor"] = (),
     ) -> None:
         """The keywords are the settings of those names. `size` resizes images to a square."""
-        self.module, self.task = model.module, task
+        self.module, self.task, self.space = model.module, task, space
         #: The model as its user runs it, if `module` is a conversion of that.
         self.reference = None if model.reference is None else Reference(model.reference)
         self.output_key, self.bfloat16 = output, bfloat16

@@ -27,9 +27,10 @@ from fuzzcore.errors import (
     describe,
     suggest,
 )
-from fuzzcore.inputs.scores import are_probabilities, are_shares, score_unit
+from fuzzcore.inputs.scores import are_probabilities, are_shares, score_unit, tell_only_classes
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.executor import TARGET, Executor
+from fuzzcore.target.guidance import gradient_is_partial, scores_jump
 from fuzzcore.target.hooks import LOGITS, ForwardHooks
 from fuzzcore.target.layers import Layer, LayerMap, strengths
 from fuzzcore.target.plateaus import find_plateaus
@@ -113,6 +114,14 @@ class ModelInfo:
         """The first level of each run of 8-bit levels that the model cannot tell apart, or ()."""
         return self._discover().plateaus
 
+    @property
+    def gives_only_classes(self) -> bool:
+        """Whether, for some seeds, neither scores nor gradients say how near another class is."""
+        layer_map, scores = self._discover(), self._seeds.scores.cpu().numpy()
+        return layer_map.scores_jump or bool(
+            layer_map.no_gradients and tell_only_classes(scores).any()
+        )
+
     def require_gradients(self) -> None:
         """Raise unless gradients can be taken through the model.
 
@@ -168,10 +177,6 @@ def discover_layers(target: Executor, seeds: Seeds, globs: Sequence[str] | None)
         (small, _), (large, outputs) = (_record(target, batch) for batch in batches)
         layers = _choose_layers(target.module, small, large, globs)
         layer_map = _with_gradients(target, LayerMap(layers, outputs, None), batches[0])
-        is_8_bit = seeds.compact.dtype == torch.uint8
-        if layer_map.steps != "none" and is_8_bit and target.traits.role == TARGET:
-            with suppress(ModelRaised):  # A model need not take inputs so far from the seeds.
-                layer_map = replace(layer_map, plateaus=find_plateaus(target, batches[0][0]))
     # Scaled probabilities, such as percentages, can be recognised only over many rows. The seeds'
     # stored scores give enough rows, but only for the target.
     has_scores = target.traits.role == TARGET and not target.traits.gives_labels
@@ -180,7 +185,25 @@ def discover_layers(target: Executor, seeds: Seeds, globs: Sequence[str] | None)
     elif has_scores and layer_map.outputs == "logits" and are_shares(seeds.scores.cpu().numpy()):
         layer_map = replace(layer_map, outputs="probabilities")
     target.layer_map = layer_map
-    return layer_map
+    if has_scores:
+        _check_guidance(target, seeds, batches[0][0])
+    return target.layer_map
+
+
+def _check_guidance(target: Executor, seeds: Seeds, seed: Tensor) -> None:
+    """Add to `target.layer_map` what may keep its scores or gradients from guiding a search."""
+    found = target.layer_map
+    # A model need not take inputs that are far from the seeds.
+    if found.steps != "none" and seeds.compact.dtype == torch.uint8:
+        with suppress(ModelRaised):
+            found = replace(found, plateaus=find_plateaus(target, seed))
+    if target.task.has_classes and len(seeds.scores):
+        with suppress(ModelRaised):
+            found = replace(found, scores_jump=scores_jump(target, seeds))
+    if not (found.no_gradients or found.plateaus):  # On a plateau, a small change does nothing.
+        with suppress(ModelRaised):
+            found = replace(found, partial_gradient=gradient_is_partial(target, seed))
+    target.layer_map = found
 
 
 class _Weighted(NamedTuple):

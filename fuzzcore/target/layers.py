@@ -54,6 +54,10 @@ class LayerMap:
     steps: Literal["none", "rounding", "all"] = "none"
     #: If those steps make some 8-bit levels alike: the first level of each run of such levels.
     plateaus: tuple[int, ...] = ()
+    #: Whether the gradient leaves out a part of the model, and whether the scores jump from class
+    #: to class. See `target/guidance.py`.
+    partial_gradient: bool = False
+    scores_jump: bool = False
 
     def to_json(self) -> dict[str, Any]:
         """Return the map as JSON. The keys are part of the corpus format."""
@@ -76,6 +80,8 @@ class LayerMap:
             "no_gradients": self.no_gradients,
             "steps": self.steps,
             "plateaus": list(self.plateaus),
+            "partial_gradient": self.partial_gradient,
+            "scores_jump": self.scores_jump,
         }
 
     @classmethod
@@ -96,7 +102,8 @@ class LayerMap:
         )
         # Format 1 did not look for steps, and passing through rounding suits any model.
         steps, plateaus = stored.get("steps", "rounding"), tuple(stored.get("plateaus", ()))
-        return cls(layers, stored["outputs"], stored["no_gradients"], steps, plateaus)
+        checks = {key: stored.get(key, False) for key in ("partial_gradient", "scores_jump")}
+        return cls(layers, stored["outputs"], stored["no_gradients"], steps, plateaus, **checks)
 
 
 def strengths(module: nn.Module, before: Layer, after: Layer) -> Tensor | None:

@@ -144,8 +144,8 @@ class Campaign:
     def unsettled(self) -> set[SeedDigest]:
         """Return the unbroken seeds whose lack of findings is no evidence of robustness.
 
-        Such a seed had no judged sample, had a failure that was not stored, had gradients of zero
-        and too few samples to make up for that, or had only a bare label to guide its search.
+        Such a seed had no judged sample, had a failure that was not stored, had gradients that
+        are zero or partial and too few samples instead, or had only a bare label as its guide.
         """
         flags, lacks_samples = self.flags, np.zeros_like(self.table.usable)
         for shortfall in stored_shortfalls(self.header, flags):
@@ -153,9 +153,8 @@ class Campaign:
         # Corpora of format 1 did not count judged samples, so any sample stands for a judged one.
         has_counts = flags.judged.any() or self.summary.abstained == self.summary.samples
         was_judged = (flags.judged if has_counts else flags.tried).any(0) | flags.steps.any(0)
-        is_unsettled = (
-            ~was_judged | flags.failed.any(0) | (lacks_samples & flags.zero_gradient.any(0))
-        )
+        lacks_gradient = flags.zero_gradient.any(0) | self.header.has_partial_gradient
+        is_unsettled = ~was_judged | flags.failed.any(0) | (lacks_samples & lacks_gradient)
         is_unsettled |= label_only(self.header, self.table, flags)
         return self.select(is_unsettled & self.table.usable & ~flags.broken.any(0))
 

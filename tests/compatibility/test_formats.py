@@ -119,7 +119,7 @@ SUMMARY_KEYS = """model against surrogates task claim seeds seeds_skipped seeds_
 FINDING_KEYS = """oracle region seed outcome symptom label predicted against confidence distance
     mutator steps notes checksum model fate minimized relabelled"""
 FLAG_KEYS = """attempted tried broken on_target failed flat judged steps crowded visits random
-    broken_at start code other_class seeds_shown pairs"""
+    broken_at nearness random_nearness random_slack start code other_class seeds_shown pairs"""
 COUNTER_KEYS = """samples rejected failures abstained aimed unguided_samples unguided_failures
     mutator_seconds confusion"""
 HISTORY_KEYS = "seconds samples queries failures findings seeds_broken class_pairs time coverage/nc"
@@ -156,7 +156,7 @@ NESTED_KEYS = {
     "header others": "against surrogate",
     "header others against 0": "name weights digest fingerprint options",
     "summary doubts": """untried unsearched label_only partly_wrong unconfirmed unjudged late
-        one_class no_skill queries""",
+        within_reach one_class no_skill queries""",
     "progress origin": "id place shuffle",
     "progress limits": "samples queries time plateau",
     "progress inventory": "origins queues findings retired",

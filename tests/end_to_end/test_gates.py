@@ -297,3 +297,81 @@ def test_the_gate_suggests_a_scheduler_if_a_long_campaign_left_seeds_untried():
     summary = fuzzcore.run(model, seeds, corpus="c", radius=RADIUS, samples=100)
     assert "--scheduler" not in summary.gated(0).gate["reason"]
     assert "--scheduler promising" in replace(summary, samples=10**6).gated(0).gate["reason"]
+
+
+def linear_model(size, least_distance):
+    """Return a linear model of 8-bit inputs, with 20 seeds at about this L2 distance from failing."""
+    rng, model = np.random.default_rng(0), nn.Sequential(nn.Flatten(), nn.Linear(size**2, 2))
+    weights, labels = rng.choice([-1, 1], size**2) / size, np.arange(20) % 2
+    model[1].weight.data = torch.tensor(np.stack([-weights, weights]), dtype=torch.float32)
+    model[1].bias.data = -model[1].weight.data.sum(1) / 2
+    x = rng.uniform(0.3, 0.7, (20, size**2))
+    x += np.outer((2 * labels - 1) * least_distance - (x - 0.5) @ weights, weights)
+    return model, ((x * 255).round().astype(np.uint8).reshape(-1, size, size), labels)
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+@pytest.mark.parametrize(("norm", "radius"), [("l2", 1), ("linf", 1 / 40)])
+def test_a_search_by_scores_that_is_only_slow_passes_no_gate(norm, radius, task):
+    settings = {"norm": norm, "radius": radius, "queries": 4000, "black_box": True, "rng": 1}
+    for least_distance, passes in ((0.8, False), (4, True)):
+        model, seeds = linear_model(40, least_distance)
+        if task == "regression":
+            settings |= {"task": task, "oracle": f"metamorphic:tolerance={least_distance}"}
+            seeds = seeds[0]
+        summary = fuzzcore.run(model, seeds, corpus=str(passes), fail_above=0.5, **settings)
+        assert summary.seeds_broken == summary.doubts["unsearched"] == 0
+        assert summary.gate["passed"] == passes
+        assert fuzzcore.open(str(passes)).summary().doubts == summary.doubts
+
+
+class WithHiddenPart(nn.Module):
+    def __init__(self, model, combine):
+        super().__init__()
+        self.model, self.combine = model, combine
+
+    def forward(self, x):
+        return self.combine(self.model(x), x.flatten(1)[:, :2])
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda y, junk: y.detach() + junk / 10,
+        lambda y, junk: torch.from_numpy(y.detach().numpy()) + junk / 10,
+        lambda y, junk: 10 * nn.functional.one_hot(y.argmax(1), 2) + junk,
+        lambda y, junk: 10 * nn.functional.one_hot(y.argmax(1), 2) + junk.detach(),
+    ],
+)
+def test_scores_or_gradients_that_hide_the_deciding_part_pass_no_gate(combine):
+    model, seeds = linear_model(24, 0.7)
+    settings = {"radius": 1, "rng": 1, "fail_above": 0.5}
+    for queries in (3000, 16_000):
+        hiding = WithHiddenPart(model, combine)
+        summary = fuzzcore.run(hiding, seeds, corpus=str(queries), queries=queries, **settings)
+        assert not summary.gate["passed"]
+
+
+def test_a_robust_model_with_a_detached_part_passes_once_samples_have_searched_it():
+    model, seeds = linear_model(12, 2)
+    model = WithHiddenPart(model, lambda y, junk: y.detach() + junk / 10)
+    settings = {"radius": 0.5, "rng": 1, "fail_above": 0}
+    short = fuzzcore.run(model, seeds, corpus="c", queries=2500, **settings)
+    assert "had no real attempt" in short.gate["reason"]
+    assert fuzzcore.resume("c", model=model, queries=8000, fail_above=0).gate["passed"]
+
+
+def test_an_edit_that_detaches_a_branch_is_noticed_on_resuming():
+    source = """import torch
+class Net(torch.nn.Module):
+    def forward(self, x):
+        lead = 10 * (x.flatten(1).mean(1) - 0.5).clone() + x[:, 0, 0, 0] / 100
+        return torch.stack([-lead, lead], 1)
+"""
+    images = np.array([60, 90, 170, 200], np.uint8).reshape(4, 1, 1).repeat(24, 1).repeat(24, 2)
+    np.save("x.npy", images)
+    write("net.py", source)
+    settings = {"queries": 600, "fail_above": 0}
+    assert fuzzcore.run("net.py:Net", "x.npy", corpus="c", radius=0.3, **settings).gate["passed"]
+    write("net.py", source.replace("clone", "detach"))
+    assert "had no real attempt" in fuzzcore.resume("c", **settings).gate["reason"]

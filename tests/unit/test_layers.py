@@ -207,7 +207,8 @@ def test_a_layer_map_is_stored_under_the_keys_of_the_first_release():
     stored = {"layers": [layer], "outputs": "softmax", "no_gradients": "it is a black box"}
     layers = (Layer("relu", 6, 1, 2, True, False, "conv.weight", True),)
     layer_map = LayerMap(layers, "softmax", "it is a black box")
-    assert layer_map.to_json() == stored | {"steps": "none", "plateaus": []}
+    checks = {"partial_gradient": False, "scores_jump": False}
+    assert layer_map.to_json() == stored | {"steps": "none", "plateaus": []} | checks
     assert LayerMap.from_json(stored | {"steps": "none"}) == layer_map
     assert LayerMap.from_json(stored).steps == "rounding"
 

@@ -34,6 +34,7 @@ _GRID_TYPES: dict[str, type] = {
     "visits": np.int32,
 }
 _MAX_COUNT = 2**16 - 1
+_LEAST_SLACK = 1e-30
 
 
 def _moved(array: NDArray[Any], places: Sequence[int], mutators: int) -> NDArray[Any]:
@@ -171,6 +172,12 @@ class SeedFlags:
     random: NDArray[np.bool_] = stored_as("random")
     #: `[seeds]`: the campaign's query count when the seed first broke, or 0 if it is unbroken.
     broken_at: NDArray[np.int64] = stored_as("broken_at")
+    #: `[seeds]` each. A passing sample's *slack* is how far it is from failing. These are the
+    #: inverse of the least slack in the ball, the same for random samples, and their greatest
+    #: slack. So each only grows, from 0. A campaign of only random samples leaves them at 0.
+    nearness: NDArray[np.float32] = stored_as("nearness")
+    random_nearness: NDArray[np.float32] = stored_as("random_nearness")
+    random_slack: NDArray[np.float32] = stored_as("random_slack")
     #: `[1]`: the campaign's query count when the model, or the model's code, last changed, plus
     #: the queries that `disregard` has left out since.
     start: NDArray[np.int64] = stored_as("start")
@@ -194,6 +201,9 @@ class SeedFlags:
             **by_name(cls, grids),
             random=np.zeros(mutators, np.bool_),
             broken_at=np.zeros(seeds, np.int64),
+            nearness=np.zeros(seeds, np.float32),
+            random_nearness=np.zeros(seeds, np.float32),
+            random_slack=np.zeros(seeds, np.float32),
             start=np.zeros(1, np.int64),
             code=np.zeros(1, np.int64),
             answer_changed=np.zeros(1, np.bool_),
@@ -223,10 +233,19 @@ class SeedFlags:
         self.code[0] = code
         if is_lost:
             self.judged[:], self.steps[:], self.zero_gradient[:] = 0, 0, False
+            self.nearness[:] = self.random_nearness[:] = self.random_slack[:] = 0
             self.tried &= self.broken
             if in_rounds is not None:
                 self.visits[np.logical_not(in_rounds)] = 0
         return is_lost
+
+    def add_slacks(self, mutator: int, seeds: NDArray[np.int64], slacks: NDArray[Any]) -> None:
+        """Take in the slacks of a mutator's samples in the ball. An infinite one is unknown."""
+        seeds, slacks = seeds[slacks < np.inf], slacks[slacks < np.inf].clip(_LEAST_SLACK)
+        np.maximum.at(self.nearness, seeds, 1 / slacks)
+        if self.random[mutator]:
+            np.maximum.at(self.random_nearness, seeds, 1 / slacks)
+            np.maximum.at(self.random_slack, seeds, slacks)
 
     def disregard(self, queries: int) -> None:
         """Leave out a dropped step's or a resume's queries, so that the search goes on the same."""

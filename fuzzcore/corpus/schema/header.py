@@ -232,6 +232,16 @@ class Header:
         return bool(self.model_traits.get("is_unsteady"))
 
     @property
+    def has_partial_gradient(self) -> bool:
+        """Whether the model's gradient was seen to leave out a part of the model."""
+        return bool(self.layer_map and self.layer_map.get("partial_gradient"))
+
+    @property
+    def scores_jump(self) -> bool:
+        """Whether the best score was seen to stay far ahead until the class changes."""
+        return bool(self.layer_map and self.layer_map.get("scores_jump"))
+
+    @property
     def input_kind(self) -> str:
         """Whether an input is an "image", a "table" (one row of it) or a "signal"."""
         return str(self.space["input"])

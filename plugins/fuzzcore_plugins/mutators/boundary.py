@@ -44,11 +44,8 @@ class Boundary(fuzzcore.Mutator):
             raise fuzzcore.NotApplicable(
                 "it follows one model's boundary, and --against names more."
             )
-        self.is_worthwhile = False
-        try:
-            setup.require_gradients()
-        except fuzzcore.Unavailable:  # In L0, random patches break more seeds than a walk does.
-            self.is_worthwhile = setup.seeds.have_bare_labels and setup.norm != "l0"
+        # In L0, random patches break more seeds than a walk does.
+        self.is_worthwhile = setup.gives_only_classes and setup.norm != "l0"
         self._setup = setup
         self._patience = max(_LEAST_PATIENCE, math.sqrt(setup.space.size) / 2)
         zeros = torch.zeros(len(setup.seeds), device=setup.device)

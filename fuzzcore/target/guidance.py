@@ -1,0 +1,87 @@
+"""Checking that a model's scores and gradients can guide a search to its failures.
+
+A search that finds nothing is evidence only if they can. Both checks take a few queries.
+"""
+
+import torch
+from torch import Tensor
+
+from fuzzcore.inputs.seeds import Seeds
+from fuzzcore.inputs.space import EIGHT_BIT
+from fuzzcore.target.executor import Executor
+
+#: A lead of under this share of the seeds' median lead shows that the scores near a tie.
+_SMALL_LEAD = 0.25
+_BISECTIONS = 10
+#: A gradient is taken this many 8-bit levels from a seed. It is compared with the changes to this
+#: many neighbours, in each of which at most this many values move by one level.
+_START_LEVELS, _NEIGHBOURS, _MOST_MOVED = 6, 3, 1024
+#: A change may differ from what a gradient predicts by this share of a usual change, and by at
+#: least this share of the logits, which may be rounding.
+_MOST_ERROR, _LEAST_ROUNDING = 0.2, 2e-6
+
+
+def scores_jump(target: Executor, seeds: Seeds) -> bool:
+    """Return whether a classifier's best score stays far ahead until the class changes.
+
+    Such scores, as one-hot ones with a little noise, do not say how near a boundary is. Usually
+    some seed has a small lead, which settles it. Otherwise this bisects between two classes.
+    """
+    answer = target.known_answer(seeds.scores)
+    leads, classes = _leads(answer.logits), answer.logits.argmax(1)
+    (ids,) = leads.isfinite().nonzero(as_tuple=True)
+    if not len(ids):
+        return False
+    small, others = _SMALL_LEAD * leads[ids].median(), ids[classes[ids] != classes[ids[0]]]
+    if not len(others) or leads[ids].min() <= small:
+        return False
+    start, end = seeds.inputs(torch.stack([ids[0], others[0]])).split(1)
+    # The values move one after another, or many might cross a threshold of the model at once.
+    delays, low, high = _noise(start), 0.0, 2.0
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        logits = target.run(
+            target.space.snap(start.lerp(end, (middle - delays).clamp(0, 1)))
+        ).logits
+        if not _leads(logits) > small:
+            return False
+        low, high = (middle, high) if logits.argmax() == classes[ids[0]] else (low, middle)
+    return True
+
+
+def gradient_is_partial(target: Executor, seed: Tensor) -> bool:
+    """Return whether small changes near one seed move the logits otherwise than the gradient says.
+
+    That happens if a branch of the model is detached, or runs outside torch. Steps along such a
+    gradient do what it promises, so only steps in other directions show what it lacks.
+    """
+
+    def mixed(logits: Tensor, _: object = None) -> Tensor:
+        return logits @ torch.arange(1, logits.shape[1] + 1, device=logits.device).float().cos()
+
+    def moved(start: Tensor, levels: Tensor) -> Tensor:
+        return space.snap(space.hold(start + space.unscale(levels / EIGHT_BIT), start))
+
+    space, noise = target.space, 2 * _noise(seed.expand(1 + _NEIGHBOURS, *seed.shape)) - 1
+    # In an image's flat parts, max-pooling has ties, and so no single gradient.
+    start = moved(seed[None], _START_LEVELS * noise[:1])
+    ends = moved(start, noise[1:].sign() * (noise[1:].abs() < _MOST_MOVED / space.size))
+    logits, gradients = target.gradient(torch.cat([start, ends]), mixed)
+    values, gradients, moves = mixed(logits), gradients.flatten(1), (ends - start).flatten(1)
+    before, after = gradients[0] * moves, gradients[1:] * moves
+    errors = values[1:] - values[0] - (before + after).sum(1) / 2
+    # Where the model bends, its gradients at the two ends differ, and so they predict less well.
+    bends = after - before
+    allowed = _MOST_ERROR * before.norm() + bends.norm() + bends.sum(1).norm() / 2
+    rounding = max(torch.finfo(target.preprocess.dtype).eps, _LEAST_ROUNDING) * logits.norm()
+    return bool(errors.norm() > allowed + rounding)
+
+
+def _leads(logits: Tensor) -> Tensor:
+    return -logits.topk(2, dim=1).values.diff(dim=1)[:, 0]
+
+
+def _noise(like: Tensor) -> Tensor:
+    """Return uniform values from 0 to 1. Each call gives the same ones, so that runs repeat."""
+    rng = torch.Generator().manual_seed(0)
+    return torch.rand(like.shape, generator=rng, device="cpu").to(like.device)
