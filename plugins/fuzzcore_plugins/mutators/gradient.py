@@ -18,6 +18,9 @@ _SHORTEST_START = 0.3
 _DECAY = 0.15
 #: An entry with a goal starts from its seed until this many queries have been spent on it.
 _FRESH_EFFORTS = 3
+#: After this many queries an entry may lie on a local maximum. With this probability, a mutant then
+#: starts from a random change instead. That moves at least this share of the values.
+_RESTART_EFFORTS, _RESTART_CHANCE, _LEAST_DENSITY = 16, 0.7, 0.003
 #: A step stays within this many times the distance at which a linear model would fail, so that
 #: even a first finding is near its seed. The radius also grows by this factor in each step, and is
 #: the full one after `_GROWING_STEPS`.
@@ -94,8 +97,12 @@ class Gradient(fuzzcore.Mutator):
         is_fresh = ((parents.goals[rows] >= 0) & (efforts < _FRESH_EFFORTS))[:, None]
         starts = valid.of(parents.inputs[rows]).masked_fill_(is_fresh, 0)
         starts = valid.project(starts, radii.minimum(valid.sizes(starts)))
-        draws = torch.rand((len(rows), 1), generator=rng, device=rng.device)
-        lengths = torch.where(is_fresh | (efforts[:, None] == 0), 1, _SHORTEST_START**draws)
+        draws, chances = torch.rand((2, len(rows), 1), generator=rng, device=rng.device)
+        restarts = (efforts[:, None] >= _RESTART_EFFORTS) & (chances < _RESTART_CHANCE)
+        if len(places := restarts.nonzero()[:, 0]):
+            starts[places] = _random_changes(valid.take(places), radii[places], rng)
+        is_first = is_fresh | restarts | (efforts[:, None] == 0)
+        lengths = torch.where(is_first, 1, _SHORTEST_START**draws)
         ascent, inputs = fuzzcore.Ascent.for_norm(valid, starts), valid.on_grid(starts)
         queries, check = torch.zeros_like(rows), _GradientCheck(rows)
         #: The places in `rows` that still take steps. `ascent` and `current` have only those.
@@ -130,6 +137,15 @@ def _judged(
     step: fuzzcore.Step, seed_ids: Tensor, goals: Tensor, inputs: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     return step.judged_gradient(inputs, seed_ids, goals)
+
+
+def _random_changes(valid: fuzzcore.ChangeSpace, radii: Tensor, rng: torch.Generator) -> Tensor:
+    """Return random changes of about these radii. Except in L-infinity, most of them are sparse."""
+    noise = torch.randn(valid.low.shape, generator=rng, device=rng.device)
+    if valid.ball.norm != "linf":
+        densities = _LEAST_DENSITY ** torch.rand(radii.shape, generator=rng, device=rng.device)
+        noise *= torch.rand(noise.shape, generator=rng, device=rng.device) < densities
+    return valid.project(noise, radii)
 
 
 def _grown_radii(
