@@ -214,8 +214,10 @@ class Verdict:
     outcome: Tensor | None = None
     #: `[rows]`: by how much the row fails, in units of `setup.seeds.score_unit`. A failure below
     #: 0.001 is counted, and leaves a gate inconclusive, but is not stored. By default infinite.
-    #: For a row that passes, a negative value tells a gate how far the row is from failing.
     severity: Tensor | None = None
+    #: `[rows]`: how far a row that passes is from failing, in any unit. It tells a gate which seeds
+    #: a longer search might break. By default infinite, which means unknown.
+    slack: Tensor | None = None
 
 
 def seed_samples(seeds: Seeds, ids: Tensor, inputs: Tensor | None = None) -> Samples:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from fuzzcore.corpus.schema.counters import Counters, SeedFlags
+from fuzzcore.corpus.schema.counters import MOST_NEARNESS, Counters, SeedFlags
 from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord
 from fuzzcore.corpus.schema.header import Header, Region
 from fuzzcore.corpus.schema.proofs import StoredProofs
@@ -143,7 +143,9 @@ def within_reach(header: Header, flags: SeedFlags) -> NDArray[np.bool_]:
         by_samples = gained * (1 + np.sqrt(_SAMPLES_PER_VALUE * size / samples))
         by_steps = gained * (1 + growth / np.sqrt(steps))
         reach = np.where(steps < _LEAST_STEPS, np.minimum(by_spread, by_samples), by_steps)
-        return np.asarray((reach >= slack) & (flags.random_slack > 0))
+        # Where an oracle has excused a failure, the search has been past the boundary already.
+        is_estimated = (flags.random_slack > 0) & (flags.nearness < MOST_NEARNESS)
+        return np.asarray((reach >= slack) & is_estimated)
 
 
 def broken_lately(flags: SeedFlags, queries: int) -> NDArray[np.bool_]:

@@ -64,6 +64,9 @@ class Results:
     pairs: NDArray[np.int64]
     #: `[rows]`: what the model raised, in words, or "" where it answered.
     raised: NDArray[np.object_]
+    #: `[rows]`: how far each row is from failing. It is 0 if an oracle has excused a failure, and
+    #: infinite if the row fails or no oracle says.
+    slacks: NDArray[np.float32]
     #: `[oracles, rows]`. A row on which the model raised is failed by an extra, last oracle.
     failed: NDArray[np.bool_]
     abstained: NDArray[np.bool_]
@@ -79,12 +82,6 @@ class Results:
     def passed(self) -> NDArray[np.bool_]:
         """`[rows]`: the rows that every oracle has judged, and none has failed."""
         return np.asarray(~(self.failed | self.abstained).any(0))
-
-    @property
-    def slacks(self) -> NDArray[np.float32]:
-        """`[rows]`: how far each row is from failing. It is infinite unless an oracle says."""
-        is_known = self.passed & (self.severity < 0)
-        return np.asarray(np.where(is_known, -self.severity, np.inf).min(0))
 
     @classmethod
     def joined(cls, parts: Sequence[Self], order: NDArray[Any], oracles: int) -> Self:
@@ -407,7 +404,7 @@ class Evaluator:
     def _ask_oracles(self, trial: Trial, against: Sequence[Answer]) -> Results:
         """Return every oracle's verdicts. A row with NaN or infinity in its scores always fails."""
         verdicts = [oracle.judge(trial) for oracle in self.oracles]
-        failed, abstained, outcome, severity = map(np.stack, zip(*verdicts, strict=True))
+        failed, abstained, outcome, severity, slack = map(np.stack, zip(*verdicts, strict=True))
         answers: list[Trial | Answer] = [trial, *against]
         # Both are `[rows, models, ...]`, with the target first.
         is_finite = _by_model(list(map(self._is_finite, answers)))
@@ -437,6 +434,7 @@ class Evaluator:
             scores=np.full_like(scores, np.nan) if self.target.traits.gives_labels else scores,
             pairs=pairs,
             raised=np.full(len(trial), "", object),
+            slacks=np.where(failed.any(0), np.inf, np.where(abstained, 0, slack).min(0)),
             failed=failed,
             abstained=abstained,
             outcome=outcome,
@@ -469,6 +467,7 @@ class Evaluator:
             scores=np.full((1, self.setup.outputs), np.nan, np.float32),
             pairs=np.array([-1]),
             raised=np.array([f"the model raises {describe(raised, without_folders)}"], object),
+            slacks=np.full(1, np.inf, np.float32),
             failed=failed,
             abstained=np.zeros_like(failed),
             outcome=np.where(failed, zlib.crc32(type(raised).__name__.encode()) % OUTCOMES, 0),

@@ -426,11 +426,11 @@ class GuardedOracle(Guarded[Oracle]):
         with self.attribute_errors():
             return without_folders(str(self.component.describe(outcome) or f"outcome {outcome}"))
 
-    def judge(self, trial: Trial) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any], NDArray[Any]]:
-        """Call the oracle, and return `failed`, `abstained`, `outcome` and `severity` as arrays.
+    def judge(self, trial: Trial) -> tuple[NDArray[Any], ...]:
+        """Call the oracle, and return the fields of its `Verdict` as arrays, in their order.
 
         A row that abstains does not fail. Where the verdict leaves a field out, no row abstains,
-        the task gives the outcome, and the severity is infinite.
+        the task gives the outcome, and the severity and the slack are infinite.
         """
         with self.attribute_errors():
             verdict = self.component.judge(self._copy(trial))
@@ -453,7 +453,8 @@ class GuardedOracle(Guarded[Oracle]):
             raise self.fault(f"returned an outcome outside 0 to {OUTCOMES - 1}.")
         if np.isnan(severity[failed]).any():
             raise self.fault("returned a severity of NaN for a row that fails.")
-        return failed, abstained, outcome, severity
+        slack = column("slack", torch.float32, np.float32("inf"))
+        return failed, abstained, outcome, severity, slack
 
 
 class GuardedTracker(Guarded[Tracker]):

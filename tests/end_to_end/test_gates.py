@@ -300,7 +300,7 @@ def test_the_gate_suggests_a_scheduler_if_a_long_campaign_left_seeds_untried():
 
 
 def linear_model(size, least_distance):
-    """Return a linear model of 8-bit inputs, with 20 seeds at about this L2 distance from failing."""
+    """Return a linear model of 8-bit inputs, with 20 seeds this far from failing in L2."""
     rng, model = np.random.default_rng(0), nn.Sequential(nn.Flatten(), nn.Linear(size**2, 2))
     weights, labels = rng.choice([-1, 1], size**2) / size, np.arange(20) % 2
     model[1].weight.data = torch.tensor(np.stack([-weights, weights]), dtype=torch.float32)
@@ -375,3 +375,11 @@ class Net(torch.nn.Module):
     assert fuzzcore.run("net.py:Net", "x.npy", corpus="c", radius=0.3, **settings).gate["passed"]
     write("net.py", source.replace("clone", "detach"))
     assert "had no real attempt" in fuzzcore.resume("c", **settings).gate["reason"]
+
+
+def test_a_seed_whose_failures_are_all_excused_is_not_within_reach():
+    model, x = nn.Linear(1, 2), np.array([[0.4], [0.61]], np.float32)
+    model.weight.data, model.bias.data = torch.tensor([[-1.0], [1]]), torch.tensor([0.505, -0.505])
+    summary = fuzzcore.run(model, x, corpus="c", radius=0.2, queries=600, rng=1, fail_above=0)
+    assert summary.abstained > 0
+    assert summary.gate["passed"]

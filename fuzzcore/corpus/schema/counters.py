@@ -34,7 +34,8 @@ _GRID_TYPES: dict[str, type] = {
     "visits": np.int32,
 }
 _MAX_COUNT = 2**16 - 1
-_LEAST_SLACK = 1e-30
+#: The greatest `SeedFlags.nearness`, which stands for a slack of 0.
+MOST_NEARNESS = 2.0**100
 
 
 def _moved(array: NDArray[Any], places: Sequence[int], mutators: int) -> NDArray[Any]:
@@ -241,7 +242,7 @@ class SeedFlags:
 
     def add_slacks(self, mutator: int, seeds: NDArray[np.int64], slacks: NDArray[Any]) -> None:
         """Take in the slacks of a mutator's samples in the ball. An infinite one is unknown."""
-        seeds, slacks = seeds[slacks < np.inf], slacks[slacks < np.inf].clip(_LEAST_SLACK)
+        seeds, slacks = seeds[slacks < np.inf], slacks[slacks < np.inf].clip(1 / MOST_NEARNESS)
         np.maximum.at(self.nearness, seeds, 1 / slacks)
         if self.random[mutator]:
             np.maximum.at(self.random_nearness, seeds, 1 / slacks)

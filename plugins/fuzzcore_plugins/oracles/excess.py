@@ -1,6 +1,5 @@
 """Judging by how far values lie from where they should be."""
 
-import torch
 from torch import Tensor
 
 import fuzzcore
@@ -44,7 +43,7 @@ class Excess:
         severity, worst = ((excess - rounding) / self._units).flatten(1).max(1)
         is_above = differences.flatten(1).gather(1, worst[:, None]).squeeze(1) > 0
         failed = (excess > 0).flatten(1).any(1)
-        return fuzzcore.Verdict(failed, torch.isnan(severity), 2 * worst + is_above, severity)
+        return fuzzcore.Verdict(failed, severity.isnan(), 2 * worst + is_above, severity, -severity)
 
 
 def direction(outcome: int, outputs: int, above: str, below: str) -> str:

@@ -151,17 +151,14 @@ class Classification(fuzzcore.Task):
         self.threshold = fuzzcore.Threshold(*state["cut"]) if state["cut"] else None
 
     def judge(self, trial: fuzzcore.Trial) -> fuzzcore.Verdict:
-        """Fail a wrong class. The severity is how far the best score is above the right class's.
-
-        For a row that passes, it is minus the lead of the right class's logit.
-        """
+        """Fail a wrong class. The severity is how far the best score is above the right class's."""
         labels, top = trial.labels, trial.scores.amax(1)
         lead = top - trial.scores.gather(1, labels[:, None]).squeeze(1)
         lead -= RELATIVE_ERROR * top.abs().nan_to_num_()
         lead /= self.setup.seeds.score_unit
         lead += trial.predicted >= trial.scores.shape[1]  # A bare label may have no column.
-        failed, slack = trial.predicted != labels, leads(trial.logits, labels[:, None])[:, 0]
-        return fuzzcore.Verdict(failed, lead.isnan(), severity=lead.where(failed, -slack))
+        slack = leads(trial.logits, labels[:, None])[:, 0]
+        return fuzzcore.Verdict(trial.predicted != labels, lead.isnan(), severity=lead, slack=slack)
 
     def outcomes(self, trial: fuzzcore.Trial) -> Tensor:
         return trial.predicted
