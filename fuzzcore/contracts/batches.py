@@ -215,8 +215,9 @@ class Verdict:
     #: `[rows]`: by how much the row fails, in units of `setup.seeds.score_unit`. A failure below
     #: 0.001 is counted, and leaves a gate inconclusive, but is not stored. By default infinite.
     severity: Tensor | None = None
-    #: `[rows]`: how far a row that passes is from failing, in any unit. It tells a gate which seeds
-    #: a longer search might break. By default infinite, which means unknown.
+    #: `[rows]`: how far a passing row is from failing, as a share of how far its seed is. Where it
+    #: could fail in several ways, give the least share. It tells a gate which seeds a longer search
+    #: might break. By default infinite, which means unknown.
     slack: Tensor | None = None
 
 

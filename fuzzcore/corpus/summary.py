@@ -43,7 +43,7 @@ _AMPLE_SAMPLES = 2000
 #: For each kind of seed in `doubts`: how many times it counts against a gate, and why.
 _UNRESOLVED = {
     "unsearched": (1, "had no real attempt"),
-    "within_reach": (1, "are near enough to failing for a longer search to break them"),
+    "within_reach": (1, "could still break in a longer search"),
     "label_only": (1, "get only a class from the model, which cannot guide a search of this ball"),
     "partly_wrong": (1, "are partly wrong without any change"),
     "unconfirmed": (1, "failed by too little to store, or not again"),

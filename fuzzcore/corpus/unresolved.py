@@ -31,12 +31,16 @@ _MOST_VALUES_FOR_LABELS = 16
 _RANGE_FACTOR = 0.8
 #: Attacks on LeNet-5, ResNet-20 and robust networks gain up to this many times as much as they
 #: would on a linear model, and at least this many times as much as a search by scores.
-_BENDING, _LEAST_GROWTH = 2, 1.5
+_BENDING, _LEAST_GROWTH = 1.75, 1.5
 #: A search by scores gains as the root of its samples, until it has this many for each value.
 _SAMPLES_PER_VALUE = 6
 #: Gradients may yet gain this share of what they have gained, divided by the root of their steps.
 #: In L0 they say less, since a value jumps across its whole range.
 _GROWTH_BY_STEPS, _GROWTH_BY_STEPS_IN_L0 = 0.6, 3
+#: If random samples promise this many times what gradients have gained, those have missed a goal.
+_MISSED_GOAL = 3
+#: In L0, a search by scores must have changed each value this often, on average.
+_TRIES_PER_VALUE = 2
 #: A model shows skill if its squared error is below this share of a constant prediction's.
 _MOST_ERROR_SHARE = 0.99
 
@@ -123,29 +127,36 @@ def within_reach(header: Header, flags: SeedFlags) -> NDArray[np.bool_]:
     """Return a mask of the seeds that a longer search could plausibly break.
 
     A search by scores gains so slowly that it may break no seed for a long time. So this estimates
-    how much of each seed's slack a search could take in the end: its *reach*.
+    each seed's *reach*: the share of its way to a failure that a search could go in the end.
     """
     in_ball, size, norm = _ball_mutators(header), _input_size(header), header.settings["norm"]
     draws, samples = (flags.judged[each].sum(0) for each in (in_ball & flags.random, in_ball))
     steps = flags.steps[in_ball].sum(0) * (not header.has_partial_gradient)
-    # In a linear model, the best change of an L2 length does the root of the size times as much as
-    # a random one. In L1, the best change is also far longer than a random one.
-    best_to_random = size ** (0.75 if norm == "l1" else 0.5)
-    growth = _GROWTH_BY_STEPS_IN_L0 if norm == "l0" else _GROWTH_BY_STEPS
-    with np.errstate(all="ignore"):  # A seed without slacks gets NaN, and is not in the mask.
-        # Random samples lie on both sides of the seed, unless any change of a value takes slack.
-        sides = 2 if header.task.has_classes else 1
-        extreme = (flags.random_slack - 1 / flags.random_nearness) / sides
-        slack = 1 / flags.random_nearness + extreme
-        gained = slack - 1 / flags.nearness
-        deviation = extreme / (_RANGE_FACTOR * np.sqrt(2 * np.log(draws)))
-        by_spread = np.maximum(_BENDING * best_to_random * deviation, _LEAST_GROWTH * gained)
-        by_samples = gained * (1 + np.sqrt(_SAMPLES_PER_VALUE * size / samples))
+    with np.errstate(all="ignore"):  # A seed without slacks gets NaN, and is left out at the end.
+        gained = 1 - 1 / flags.nearness
+        # What all random samples lose alike comes from the model's bending, and not from its slope.
+        extreme = flags.random_slack.clip(max=1) - 1 / flags.random_nearness
+        # In a linear model, the best change does the root of the size times as much as a random
+        # one of the same L2 length.
+        linear = math.sqrt(size) * extreme / (_RANGE_FACTOR * np.sqrt(2 * np.log(draws)))
+        most = gained * (1 + np.sqrt(_SAMPLES_PER_VALUE * size / samples))
+
+        # In L1, the best change is also far longer than a random one.
+        by_spread = _BENDING * linear * (size**0.25 if norm == "l1" else 1)
+        by_scores = np.maximum(by_spread, _LEAST_GROWTH * gained).clip(max=most)
+        growth = _GROWTH_BY_STEPS_IN_L0 if norm == "l0" else _GROWTH_BY_STEPS
         by_steps = gained * (1 + growth / np.sqrt(steps))
-        reach = np.where(steps < _LEAST_STEPS, np.minimum(by_spread, by_samples), by_steps)
-        # Where an oracle has excused a failure, the search has been past the boundary already.
-        is_estimated = (flags.random_slack > 0) & (flags.nearness < MOST_NEARNESS)
-        return np.asarray((reach >= slack) & is_estimated)
+        if norm in ("l2", "l1"):  # In the other norms, `linear` may be far too high.
+            by_steps = np.where(
+                linear > _MISSED_GOAL * gained,
+                np.maximum(by_steps, linear.clip(max=most)),
+                by_steps,
+            )
+        elif norm == "l0":  # A sample says nothing about the values that it leaves as they are.
+            by_scores[samples * header.settings["radius"] < _TRIES_PER_VALUE * size] = 1
+        reach = np.where(steps < _LEAST_STEPS, by_scores, by_steps)
+    # Where an oracle has excused a failure, the search has been past the boundary already.
+    return np.asarray((reach >= 1) & (flags.random_slack > 0) & (flags.nearness < MOST_NEARNESS))
 
 
 def broken_lately(flags: SeedFlags, queries: int) -> NDArray[np.bool_]:

@@ -64,7 +64,7 @@ class Results:
     pairs: NDArray[np.int64]
     #: `[rows]`: what the model raised, in words, or "" where it answered.
     raised: NDArray[np.object_]
-    #: `[rows]`: how far each row is from failing. It is 0 if an oracle has excused a failure, and
+    #: `[rows]`: the least `Verdict.slack`. It is 0 if an oracle has excused a failure, and
     #: infinite if the row fails or no oracle says.
     slacks: NDArray[np.float32]
     #: `[oracles, rows]`. A row on which the model raised is failed by an extra, last oracle.

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+#: The least positive float32. It stands for a probability of 0 in a logarithm.
+LEAST_FLOAT = 2.0**-149
 #: A trained classifier's best logit usually leads by about this much.
 _USUAL_LEAD = 8
 #: With fewer rows than this, equal sums may be an accident, so the rows must sum to 1.
@@ -82,7 +84,7 @@ def logit_unit(scores: NDArray[Any]) -> float:
     """
     if not are_shares(scores):
         return score_unit(scores)
-    return min(1.0, score_unit(np.log(_best_two(scores).T.clip(1e-45))))
+    return min(1.0, score_unit(np.log(_best_two(scores).T.clip(LEAST_FLOAT))))
 
 
 def _best_two(scores: NDArray[Any]) -> NDArray[np.float64]:

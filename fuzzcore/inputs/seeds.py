@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fuzzcore.inputs.scores import logit_unit, score_unit
+from fuzzcore.inputs.scores import LEAST_FLOAT, are_shares, logit_unit, score_unit
 from fuzzcore.inputs.space import EIGHT_BIT
 
 
@@ -40,6 +40,18 @@ class Seeds:
     def logit_unit(self) -> float:
         """The scale of the model's logits. It differs from `score_unit` for probabilities."""
         return logit_unit(self.scores.cpu().numpy())
+
+    def as_logits(self, scores: Tensor) -> Tensor:
+        """Return a classifier's scores, or their logarithms if it returns probabilities.
+
+        Args:
+            scores: `[rows, classes]`, of seeds or of samples.
+        """
+        return scores.clamp(min=LEAST_FLOAT).log() if self._are_shares else scores
+
+    @cached_property
+    def _are_shares(self) -> bool:
+        return are_shares(self.scores.cpu().numpy())
 
     def some(self, most: int) -> Tensor:
         """Return the ids of a random sample of the seeds. Every call gives the same sample.

@@ -23,6 +23,7 @@ from fuzzcore.errors import (
     is_out_of_memory,
     log,
 )
+from fuzzcore.inputs.scores import LEAST_FLOAT
 from fuzzcore.inputs.space import Space
 from fuzzcore.target.calls import WatchedCall
 from fuzzcore.target.hooks import ActivationRecorder, ForwardHooks
@@ -86,7 +87,6 @@ JointObjective = Callable[[Sequence[Answer], slice], Tensor]
 
 T = TypeVar("T")
 
-_LEAST_FLOAT = 2.0**-149
 _SHORTEST_PAUSE_SECONDS = 0.001
 _RETRIES_IF_FLAKY = 6
 
@@ -454,7 +454,7 @@ class Executor:
 
     def _as_logits(self, scores: Tensor) -> Tensor:
         is_logits = self.layer_map.outputs == "logits"
-        return scores if is_logits else scores.clamp(min=_LEAST_FLOAT).log()
+        return scores if is_logits else scores.clamp(min=LEAST_FLOAT).log()
 
     def _call(
         self, model: Callable[[Tensor], object], inputs: Tensor, hooks: ForwardHooks | None

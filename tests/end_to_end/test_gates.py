@@ -383,3 +383,39 @@ def test_a_seed_whose_failures_are_all_excused_is_not_within_reach():
     summary = fuzzcore.run(model, x, corpus="c", radius=0.2, queries=600, rng=1, fail_above=0)
     assert summary.abstained > 0
     assert summary.gate["passed"]
+
+
+def with_steep_output(outputs):
+    """Return a linear model and its seeds. Its last output is low, but the nearest in distance."""
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Flatten(), nn.Linear(400, outputs)), 0.4 + torch.rand(30, 400) / 5
+    weights = torch.randn(outputs, 400) / 20
+    steep = torch.linalg.svd(x - 0.5).Vh[-1]  # The seeds do not vary in this direction.
+    weights[-1] = 40 * steep
+    model[1].weight.data, model[1].bias.data = weights, -weights.sum(1) / 2
+    model[1].bias.data[0] += 4
+    model[1].bias.data[-1] -= 20
+    return model, x.view(-1, 1, 20, 20)
+
+
+@pytest.mark.parametrize("classes", [3, 40])
+def test_a_class_that_is_far_in_score_and_near_in_distance_is_searched(classes):
+    model, x = with_steep_output(classes)
+    settings = {"radius": 1, "queries": 4500, "rng": 1, "task": "classification"}
+    summary = fuzzcore.run(model, x, corpus="c", **settings)
+    assert summary.median_least_distance == pytest.approx(24 / 40, rel=0.05)
+    by_scores = fuzzcore.run(model, x, corpus="scores", black_box=True, **settings)
+    assert by_scores.seeds_broken + by_scores.doubts["within_reach"] > 25
+
+
+def test_a_steep_output_becomes_a_goal_of_every_seed():
+    model, x = with_steep_output(30)
+    settings = {"task": "regression", "oracle": "metamorphic:tolerance=6", "radius": 0.2, "rng": 1}
+    assert fuzzcore.run(model, x, corpus="c", queries=6000, **settings).seeds_broken == 30
+
+
+def test_in_l0_a_search_by_scores_passes_no_gate_before_it_could_try_each_value():
+    model, seeds = linear_model(24, 2)
+    settings = {"norm": "l0", "radius": 1, "black_box": True, "rng": 1, "fail_above": 0.5}
+    assert not fuzzcore.run(model, seeds, corpus="c", queries=6000, **settings).gate["passed"]
+    assert fuzzcore.resume("c", model=model, queries=40_000, fail_above=0.5).gate["passed"]

@@ -173,9 +173,9 @@ class SeedFlags:
     random: NDArray[np.bool_] = stored_as("random")
     #: `[seeds]`: the campaign's query count when the seed first broke, or 0 if it is unbroken.
     broken_at: NDArray[np.int64] = stored_as("broken_at")
-    #: `[seeds]` each. A passing sample's *slack* is how far it is from failing. These are the
-    #: inverse of the least slack in the ball, the same for random samples, and their greatest
-    #: slack. So each only grows, from 0. A campaign of only random samples leaves them at 0.
+    #: `[seeds]` each. These are the inverse of the least `Verdict.slack` of any sample in the
+    #: ball, the same for the random samples, and the greatest slack of a random
+    #: sample. So each only grows, from 0. A campaign of only random samples leaves them at 0.
     nearness: NDArray[np.float32] = stored_as("nearness")
     random_nearness: NDArray[np.float32] = stored_as("random_nearness")
     random_slack: NDArray[np.float32] = stored_as("random_slack")

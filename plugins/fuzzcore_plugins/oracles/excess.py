@@ -32,10 +32,17 @@ class Excess:
             units = _SHARE_OF_SPREAD * spreads.where(spreads > 0, sizes)
             self._units = units.where(units > 0, self._units).float()
 
-    def judge(self, values: Tensor, references: Tensor, limits: Tensor | float) -> fuzzcore.Verdict:
+    def judge(
+        self,
+        values: Tensor,
+        references: Tensor,
+        limits: Tensor | float,
+        at_seeds: Tensor | float = 0.0,
+    ) -> fuzzcore.Verdict:
         """Judge `[rows, ..., outputs]` values against their references.
 
         The outcome is twice the position of the worst value, plus 1 if it is above its reference.
+        `at_seeds` is how far the seeds' own values are above the references, if that is known.
         """
         differences = values - references
         excess = differences.abs() - limits
@@ -43,7 +50,10 @@ class Excess:
         severity, worst = ((excess - rounding) / self._units).flatten(1).max(1)
         is_above = differences.flatten(1).gather(1, worst[:, None]).squeeze(1) > 0
         failed = (excess > 0).flatten(1).any(1)
-        return fuzzcore.Verdict(failed, severity.isnan(), 2 * worst + is_above, severity, -severity)
+        rises = differences - at_seeds
+        used = (rises / (limits - at_seeds)).maximum(-rises / (limits + at_seeds))
+        slack = 1 - used.flatten(1).amax(1)
+        return fuzzcore.Verdict(failed, severity.isnan(), 2 * worst + is_above, severity, slack)
 
 
 def direction(outcome: int, outputs: int, above: str, below: str) -> str:

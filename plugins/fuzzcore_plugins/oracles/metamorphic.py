@@ -99,7 +99,8 @@ class Metamorphic(fuzzcore.Oracle):
         values, references = trial.scores, trial.labels if self.checks_seeds else trial.seed_scores
         if self._softmax:
             values, references = values.softmax(1), references.softmax(1)
-        verdict = self._excess.judge(values, references, self._limits)
+        at_seeds = trial.seed_scores - trial.labels if self.checks_seeds else 0.0
+        verdict = self._excess.judge(values, references, self._limits, at_seeds)
         if self._setup.task_plugin.answer_kind == "values":
             return verdict
         # Where the mutator changes the label, nothing says what the scores should be.

@@ -157,7 +157,12 @@ class Classification(fuzzcore.Task):
         lead -= RELATIVE_ERROR * top.abs().nan_to_num_()
         lead /= self.setup.seeds.score_unit
         lead += trial.predicted >= trial.scores.shape[1]  # A bare label may have no column.
-        slack = leads(trial.logits, labels[:, None])[:, 0]
+        now, at_seed = (
+            logits.gather(1, labels[:, None]) - logits
+            for logits in map(self.setup.seeds.as_logits, (trial.scores, trial.seed_scores))
+        )
+        # The right class itself gives NaN, and so does a class that is ruled out.
+        slack = (now / at_seed).nan_to_num_(torch.inf, torch.inf).amin(1)
         return fuzzcore.Verdict(trial.predicted != labels, lead.isnan(), severity=lead, slack=slack)
 
     def outcomes(self, trial: fuzzcore.Trial) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import fuzzcore
 from fuzzcore_plugins.tasks.margins import FAR
+from fuzzcore_plugins.trackers.steepness import Steepness
 
 #: Once a goal is reached, the search looks for a closer failure. Its radius shrinks to at most this
 #: share of the finding's distance.
@@ -48,12 +49,15 @@ class Margin(fuzzcore.Tracker):
         #: The best margin within that radius. It is NaN while the cell's entry is the closest
         #: failure, which lies outside the shrunken radius.
         self._best = -infinite
+        self._steepness = Steepness(setup)
 
     def update(self, trial: fuzzcore.Trial) -> fuzzcore.Cells:
         if trial.region != "ball":
             return fuzzcore.Cells(torch.zeros_like(trial.distances), trial.seed_ids[:0])
         self._choose_goals(trial)
-        self._adopt_unexpected_classes(trial)
+        self._steepness.update(trial)
+        steepness = self._steepness.factors()
+        self._adopt_unexpected_goals(trial, steepness)
         seeds, distances = trial.seed_ids, trial.distances[:, None]
         goals, best = self._goals[seeds], self._best[seeds]
         margins = self._task.margins(trial, goals.clamp(min=0))
@@ -89,7 +93,7 @@ class Margin(fuzzcore.Tracker):
             rows,
             cells=seeds[rows] * self._task.goal_count + goals[rows, places],
             goals=goals[rows, places],
-            gaps=torch.where(is_done, FAR, -margins),
+            gaps=torch.where(is_done, FAR, -margins / steepness[goals[rows, places]]),
             radii=self._radii.view(-1)[cells],
         )
 
@@ -103,6 +107,9 @@ class Margin(fuzzcore.Tracker):
         return fuzzcore.Coverage(int(reached.count_nonzero()), int(in_use.count_nonzero()))
 
     def state_dict(self) -> dict[str, Any]:
+        return self._tables() | {"steepness": self._steepness.state}
+
+    def _tables(self) -> dict[str, Tensor]:
         return {
             "classes": self._goals,
             "spans": self._seed_gaps,
@@ -114,13 +121,15 @@ class Margin(fuzzcore.Tracker):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._goals, self._seed_gaps, self._best = state["classes"], state["spans"], state["best"]
         self._closest, self._radii = state["closest"], state["radii"]
+        self._steepness.state = state.get("steepness", self._steepness.state)  # Format 1 lacks it.
 
     def merge(self, state: dict[str, Any]) -> None:
         """Merge in another copy's tables, and keep the `near` best distinct goals of each seed.
 
         Goals are ranked by their closest failure, and then by their best margin.
         """
-        both = {name: torch.cat([mine, state[name]], 1) for name, mine in self.state_dict().items()}
+        both = {name: torch.cat([mine, state[name]], 1) for name, mine in self._tables().items()}
+        self._steepness.merge(state.get("steepness", self._steepness.state))
 
         def sort_by(key: Tensor) -> None:
             order = key.argsort(dim=1, stable=True)
@@ -172,13 +181,28 @@ class Margin(fuzzcore.Tracker):
         self._goals[seeds.seed_ids] = goals
         self._seed_gaps[seeds.seed_ids] = spans.where((goals >= 0) & ~spans.isnan(), 1)
 
-    def _adopt_unexpected_classes(self, trial: fuzzcore.Trial) -> None:
-        """Make a goal of each class that a seed's mutant has failed in, or come nearer to than any.
+    def _adopt_unexpected_goals(self, trial: fuzzcore.Trial, steepness: Tensor) -> None:
+        """Give these seeds the steepest goals, and the classes that their mutants have neared.
 
-        The class replaces the seed's unreached goal with the worst margin, if there is one.
+        A new goal replaces the seed's unreached goal with the worst margin, if there is one.
         """
-        if self._near == self._task.goals_per_seed or not self._task.has_classes:
+        if self._near == self._task.goals_per_seed:
             return
+        factors, steepest = steepness.topk(self._near // 2)
+        pairs = torch.cartesian_prod(trial.seed_ids.unique(), steepest[factors > 1])
+        if self._task.has_classes:
+            pairs = pairs[pairs[:, 1] != self._setup.seeds.labels[pairs[:, 0]]]
+            pairs = torch.cat([self._unexpected_classes(trial), pairs])
+        is_near = (self._goals[pairs[:, 0]] == pairs[:, 1:]).any(1)
+        for seed, goal in dict.fromkeys(map(tuple, pairs[~is_near].tolist())):
+            is_taken = torch.isin(self._goals[seed], pairs[pairs[:, 0] == seed, 1])
+            is_free = self._closest[seed].isinf() & ~is_taken & (self._goals[seed] >= 0)
+            if is_free.any():
+                place = torch.where(is_free, self._best[seed], torch.inf).argmin()
+                self._goals[seed, place], self._best[seed, place] = goal, -torch.inf
+
+    def _unexpected_classes(self, trial: fuzzcore.Trial) -> Tensor:
+        """Return `[pairs, 2]`: seeds, each with a class that it fails in or is nearest to."""
         seeds, nearest = trial.seed_ids, self._task.nearest_goals(trial, 1)
         has_failed = trial.failed & (trial.predicted != trial.labels)
         best = self._best[seeds].nan_to_num(torch.inf).amax(1)  # It is NaN after a failure.
@@ -187,14 +211,7 @@ class Margin(fuzzcore.Tracker):
         is_nearest &= ~torch.isin(seeds, seeds[has_failed])
         pairs = torch.stack([seeds, trial.predicted.where(has_failed, nearest[:, 0])], 1)
         pairs = pairs[has_failed | is_nearest]
-        pairs = pairs[pairs[:, 1] < self._task.goal_count]  # A bare label may have no column.
-        is_near = (self._goals[pairs[:, 0]] == pairs[:, 1:]).any(1)
-        for seed, new_class in dict.fromkeys(map(tuple, pairs[~is_near].tolist())):
-            is_taken = torch.isin(self._goals[seed], pairs[pairs[:, 0] == seed, 1])
-            is_free = self._closest[seed].isinf() & ~is_taken & (self._goals[seed] >= 0)
-            if is_free.any():
-                place = torch.where(is_free, self._best[seed], torch.inf).argmin()
-                self._goals[seed, place], self._best[seed, place] = new_class, -torch.inf
+        return pairs[pairs[:, 1] < self._task.goal_count]  # A bare label may have no column.
 
 
 def _best_of_each_cell(
