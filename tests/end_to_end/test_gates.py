@@ -390,8 +390,9 @@ def with_steep_output(outputs):
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Flatten(), nn.Linear(400, outputs)), 0.4 + torch.rand(30, 400) / 5
     weights = torch.randn(outputs, 400) / 20
-    steep = torch.linalg.svd(x - 0.5).Vh[-1]  # The seeds do not vary in this direction.
-    weights[-1] = 40 * steep
+    # The seeds do not vary in this direction. It is dense, so the bounds do not cut a step short.
+    steep = torch.randn(370) @ torch.linalg.svd(x - 0.5).Vh[30:]
+    weights[-1] = 40 * steep / steep.norm()
     model[1].weight.data, model[1].bias.data = weights, -weights.sum(1) / 2
     model[1].bias.data[0] += 4
     model[1].bias.data[-1] -= 20
