@@ -126,7 +126,9 @@ def test_nan_findings_of_a_guided_search_come_closer_and_still_give_nan():
     shrunk(model=model)
     after = [f for f in found() if f.oracle == "nonfinite"]
     assert sum(f.distance for f in after) < 0.9 * sum(before)
-    assert not model(torch.tensor(np.stack([f.input for f in after]))).isfinite().any()
+    inputs = torch.tensor(np.stack([f.input for f in after]))
+    assert not model(inputs).isfinite().any()
+    assert Around()(inputs)[:, 8].median() > 8.01  # They fail by more than a rounding error.
 
 
 def test_two_models_still_disagree_on_minimized_examples():

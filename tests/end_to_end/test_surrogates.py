@@ -49,7 +49,7 @@ def test_the_taefuzz_preset_gives_valid_findings_from_the_command_line(cli):
     summary = cli("run", LENET, "s.npz", "-o", "c", *flags, "--json").json
     rmi = summary["mutators"]["rmi"]
     assert summary["surrogate_queries"] == 5 * 600
-    assert summary["queries"] < 3 * len(X)
+    assert summary["queries"] < 2 * len(X) + 60  # The seeds run twice, and the checks need a few.
     assert rmi["success_rate"] == rmi["seeds_broken"] / 5 > 0
     assert (summary["norm"], rmi["target_rate"]) == ("linf", None)
     inputs, seeds, labels, predicted, _ = exported()

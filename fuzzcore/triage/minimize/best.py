@@ -28,6 +28,9 @@ from fuzzcore.triage.stored_findings import Replayer
 #: A best example lies on the decision boundary, so it may pass in any batch but the search's own.
 #: Confirmation moves it these shares of the way back to the stored example, until it fails.
 _RETREATS = (0.0, 0.03, 0.1, 0.3)
+#: Without a margin, nothing shows that an example fails only by a rounding error. It then moves
+#: back by the first of those shares anyway, unless its distance would grow by more than this share.
+_SAFETY_COST = 0.02
 _STEPS_SUFFIX = ", then minimised"
 
 
@@ -119,11 +122,14 @@ class BestExamples:
         has_changed = (self.inputs != stored.inputs).flatten(1).any(1)
         rows = (has_changed | (self.notes != stored.notes).any(1)).nonzero()[:, 0]
         with suppress(OutOfQueries):
+            if self.margin is None and stored.region == "ball" and len(rows):
+                distances = self._retreated(rows, _RETREATS[1]).distances
+                if len(safer := rows[distances <= (1 + _SAFETY_COST) * self.distances[rows]]):
+                    evidence.update(self._confirm(safer, _RETREATS[1]))
             # A blend of two transformed inputs is not one that the mutator could make.
             for retreat in _RETREATS if stored.region == "ball" else _RETREATS[:1]:
-                if len(rows):
+                if len(rows := rows[[row not in evidence for row in rows.tolist()]]):
                     evidence.update(self._confirm(rows, retreat))
-                    rows = rows[[row not in evidence for row in rows.tolist()]]
         return evidence
 
     def samples(self, inputs: Tensor, rows: Tensor, notes: Tensor) -> Samples:
@@ -174,13 +180,17 @@ class BestExamples:
         is_same = results.outcome[self._oracle] == self._outcomes[rows.cpu().numpy()]
         return torch.from_numpy(results.significant[self._oracle] & is_same).to(rows.device)
 
+    def _retreated(self, rows: Tensor, share: float) -> Samples:
+        """Return these rows' best examples, moved `share` of the way back to the stored ones."""
+        inputs = self.inputs[rows].lerp(self._stored.inputs[rows], share)
+        return self.samples(inputs, rows, self.notes[rows])
+
     def _confirm(self, rows: Tensor, retreat: float) -> Iterator[tuple[int, Evidence]]:
         """Run these rows' best examples again, and yield each row that fails with its evidence.
 
         Each example is first moved the share `retreat` of the way back to the stored example.
         """
-        inputs = self.inputs[rows].lerp(self._stored.inputs[rows], retreat)
-        samples, evaluator = self.samples(inputs, rows, self.notes[rows]), self._evaluator
+        samples, evaluator = self._retreated(rows, retreat), self._evaluator
         is_valid = samples.distances > 0
         if samples.region == "ball":
             is_valid &= self.setup.ball.contains(samples.inputs, samples.seeds)
