@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 
 import fuzzcore
+from fuzzcore.corpus.reader import open_findings
+from fuzzcore.corpus.schema.queue import NONE, StoredQueue, part_names
 from fuzzcore.workers.worker import run_slice
 from support import LENET, RUN, SEEDS, Around, assert_real, finish, process, wait_for_samples, write
 
@@ -52,6 +54,19 @@ def test_workers_meet_the_budget_exactly_and_repeat_no_sample(cli):
     assert_real("c")
 
 
+def queued(corpus):
+    """Return the distinct entries of all parts of the queue: their cells, or else their inputs."""
+    entries = set()
+    with open_findings(Path(corpus)) as reader:
+        like = reader.seeds.one(reader.records, 0)[None].repeat(len(reader.table), 0)
+        for name in part_names(reader.records):
+            part = StoredQueue.read(reader.records, name, reader.header, like)
+            rows = zip(part.columns["keys"], part.columns["slots"], strict=True)
+            for key, slot in list(rows)[part.seeds :]:
+                entries.add(part.inputs[slot].tobytes() if key == NONE else key)
+    return entries
+
+
 @pytest.mark.slow
 def test_workers_divide_the_seeds_and_one_process_can_resume():
     flags = {
@@ -65,9 +80,10 @@ def test_workers_divide_the_seeds_and_one_process_can_resume():
     assert (first & second, len(first | second)) == (set(), together.seeds)
     assert 29_900 < together.queries <= 30_000
     assert together.coverage["margin"]["covered"] == together.findings
+    entries = queued("c")
     alone = fuzzcore.resume("c", samples=1, workers=1)
-    # Two workers may have filled one cell of `nearest`.
-    assert min(alone.queue, together.queue) >= max(0.99 * together.queue, 9 * together.seeds)
+    assert entries <= queued("c")
+    assert min(alone.queue, together.queue) >= len(entries) >= 9 * together.seeds
     for name, part in together.coverage.items():
         assert alone.coverage[name]["covered"] >= part["covered"] > 0
     assert fuzzcore.check("c").whole
