@@ -71,18 +71,19 @@ def rebuild_coverage(
     show_profile(engine.target, trackers, engine.setup.seeds)
     coverage.observe_seeds(trackers)
 
-    def batches() -> Iterator[tuple[int, Samples]]:
-        for owner, samples in queued:
-            yield owner, replace(samples, _inputs=expand(samples.inputs))
-        for mutator, samples, _ in _finding_batches(engine, engine.findings.records(), example_of):
-            yield engine.owner(mutator), samples
+    def show(trial: Trial, owner: int) -> None:
+        for number, tracker in zip(numbers, trackers, strict=True):
+            gaining = tracker.update(trial)
+            if gaining.cells is not None:
+                queue.add(number, gaining, trial, owner)
 
-    for owner, batch in batches():
-        for trial in _trials(engine, batch, trackers):
-            for number, tracker in zip(numbers, trackers, strict=True):
-                gaining = tracker.update(trial)
-                if gaining.cells is not None:
-                    queue.add(number, gaining, trial, owner)
+    for owner, samples in queued:
+        for trial in _trials(engine, replace(samples, _inputs=expand(samples.inputs)), trackers):
+            # A new model may fail an entry that is no finding yet, so its goal must stay open.
+            show(replace(trial, failed=torch.zeros_like(trial.failed)), owner)
+    for mutator, samples, _ in _finding_batches(engine, engine.findings.records(), example_of):
+        for trial in _trials(engine, samples, trackers):
+            show(trial, engine.owner(mutator))
     coverage.trim()
 
 

@@ -106,6 +106,21 @@ def test_a_better_model_is_held_to_what_it_now_gets_right():
     assert fuzzcore.resume("c", model=Tagger(), new_model=True, queries=4000).findings == 36
 
 
+def test_a_queue_entry_that_fails_on_a_new_model_does_not_use_up_its_goal():
+    fuzzcore.run(dead_last_tag(), (X, Y), corpus="c", **BREAKING, **TAGS)
+    summary = fuzzcore.resume("c", model=Tagger(), new_model=True, samples=1)
+    assert 24 <= summary.coverage["margin"]["covered"] <= summary.findings
+
+
+def test_a_failure_in_which_goals_tie_counts_for_only_one_of_them():
+    class Twins(Tagger):
+        def forward(self, x):
+            return super().forward(x)[:, [0, 0, 2]]
+
+    summary = fuzzcore.run(Twins(), X, corpus="c", **BREAKING, **TAGS)
+    assert summary.coverage["margin"]["covered"] == summary.findings == 24
+
+
 def test_compare_pairs_seeds_by_the_labels_that_were_given():
     for corpus, model in (("good", Tagger()), ("bad", Tagger(-1.0))):
         fuzzcore.run(model, (X, Y), corpus=corpus, **SAFE, **TAGS)

@@ -67,6 +67,8 @@ class Margin(fuzzcore.Tracker):
         if reached is None and not self._setup.against:
             # A failure is one finding, however many goals it passes. The others need their own.
             is_top = margins >= margins.where(is_valid, -torch.inf).amax(1, keepdim=True)
+            # In a tie the lowest goal counts, as it does in `argmax`.
+            is_top &= goals == goals.where(is_top & is_valid, self._task.goal_count).amin(1, True)
             is_valid &= is_top | ~(is_reached & trial.failed[:, None])
         is_failure = is_valid & is_reached & trial.failed[:, None]
         is_closer = is_failure & (distances < self._closest[seeds])
