@@ -7,6 +7,7 @@ import copy
 from abc import ABC, abstractmethod
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from fuzzcore.search.changes import ChangeSpace, unit_rows
@@ -34,6 +35,8 @@ class Ascent(ABC):
             changes: The valid changes of the seeds.
             start: `[rows, values]`: the changes to start from.
         """
+        if changes._plateaus and changes.ball.norm == "l1":
+            return _Knapsack(changes, start)
         return _METHODS[changes.ball.norm](changes, start)
 
     def take(self, rows: Tensor) -> Self:
@@ -138,6 +141,35 @@ class _Pdpgd(_Sparse):
         # In a radius below 1, a full step would put the whole change on a single value.
         stepped = self.change.addcmul(means * weights, self._STEP * decay * radii.clamp(max=1))
         self.change = self.changes.project(stepped, radii, weights)
+        return self.change
+
+
+class _Knapsack(Ascent):
+    """L1 on coarse plateaus: the best change for the mean of the recent gradients.
+
+    There a value's gain depends as much on its way to the next plateau as on its gradient.
+    """
+
+    radius_change = 0.2
+    #: The weight of the newest gradient in that mean, in a step of full length.
+    _NEW_GRADIENT = 0.5
+
+    def __init__(self, changes: ChangeSpace, start: Tensor) -> None:
+        super().__init__(changes, start)
+        assert changes._plateaus
+        self._plateaus, self._seeds = changes._plateaus, changes._seed_levels()
+        self._means = torch.zeros_like(start)
+
+    def margin_at_stake(self, gradients: Tensor, radii: Tensor) -> Tensor:
+        ways, worths = self._plateaus.next_steps(self._seeds, self.change)
+        worths = self.change.abs() + (worths - ways) / self._plateaus.top
+        return (gradients * worths).abs_().sum(1, keepdim=True)
+
+    def step(self, gradients: Tensor, radii: Tensor, decay: Tensor | float) -> Tensor:
+        top = self._plateaus.top
+        self._means += (unit_rows(gradients) - self._means) * (self._NEW_GRADIENT * decay)
+        levels = self._plateaus.best_in_l1(self._seeds, self._means, radii * top)
+        self.change = (levels - self._seeds) / top
         return self.change
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fuzzcore.inputs.ball import Ball
+from fuzzcore.search.plateaus import Plateaus
 
 _ORDERS = {"l2": 2, "linf": torch.inf, "l1": 1, "l0": 0}
 _TINY = 1e-12
@@ -19,6 +20,8 @@ _FIRST_SCALE, _CLOSE_ENOUGH = 0.997, 0.98
 #: The logarithms of the least and the greatest scale in that search.
 _LOG_SCALES = (-4.0, 4.0)
 _HALVINGS = 14
+#: A whole number of levels may have been rounded down by up to this factor.
+_LONGER = 1 + 1e-4
 
 
 class ChangeSpace:
@@ -41,7 +44,12 @@ class ChangeSpace:
     def __init__(self, ball: Ball, seeds: Tensor, plateaus: Sequence[int] = ()) -> None:
         space = ball.space
         self.ball, self._seeds = ball, seeds
-        self._plateaus = torch.tensor(plateaus, device=seeds.device) if plateaus else None
+        self._plateaus = None
+        if plateaus and space.levels:
+            found = Plateaus(plateaus, space.levels, seeds.device)
+            # The few, long moves of L1 hardly notice a dead zone.
+            if ball.norm == "l2" or (ball.norm == "l1" and found.are_coarse):
+                self._plateaus = found
         self.low, self.high = (space.scale(bound - seeds).flatten(1) for bound in space.bounds)
         if space.features:
             is_free = space.hold(seeds + torch.inf, seeds).isinf()
@@ -167,7 +175,9 @@ class ChangeSpace:
         space = self.ball.space
         if space.categorical is not None and self.ball.norm != "l0":  # Such a change counts 1.
             changes = changes.masked_fill(space.categorical & (self.sizes(changes) < 1), 0)
-        if self._plateaus is not None and self.ball.norm in ("l2", "l1"):
+        if self._plateaus and self.ball.norm == "l1":
+            return self._on_plateaus(changes)
+        if self._plateaus:
             return self._scaled_to_fit(changes, self.sizes(changes), self._on_plateaus)
         if self.ball.norm == "linf" and space.whole is not None:
             return self._rounded_inwards(changes)
@@ -188,26 +198,19 @@ class ChangeSpace:
             inputs = inputs.where(self.of(inputs).abs_() <= limits, nearer)
         return inputs
 
-    def _on_plateaus(self, changes: Tensor) -> Tensor:
-        """Return inputs in which each value has stayed, or has just entered another plateau.
+    def _seed_levels(self) -> Tensor:
+        """Return `[rows, values]`: the seeds, in levels of the grid."""
+        return (self._seeds.flatten(1) * (self.ball.space.levels or 1)).round_()
 
-        A value enters its next plateau if that is worth its squared distance. The worth is that
-        of a linear model whose best change without plateaus would be the given one.
-        """
-        firsts, levels = self._plateaus, self.ball.space.levels
-        assert firsts is not None
-        assert levels
-        seeds, width = (self._seeds.flatten(1) * levels).round_(), levels / len(firsts)
-        moves, rises = changes * levels, changes > 0
-        lasts = torch.cat([firsts[1:] - 1, firsts.new_tensor([levels])])
-        own = torch.bucketize(seeds, firsts, right=True) - 1
-        next_ones = (own + changes.sign().long()).clamp_(0, len(firsts) - 1)
-        aimed = torch.bucketize(seeds + moves + changes.sign() * width / 2, firsts, right=True) - 1
-        aimed = torch.where(rises, aimed.maximum(next_ones), aimed.minimum(next_ones).clamp_(min=0))
-        ways = torch.where(rises, firsts[next_ones], lasts[next_ones]) - seeds
-        enters = (next_ones != own) & (2 * width * moves.abs() >= ways.square_())
-        entered = torch.where(rises, firsts[aimed], lasts[aimed])
-        return entered.where(enters, seeds).div(levels).view_as(self._seeds)
+    def _on_plateaus(self, changes: Tensor) -> Tensor:
+        """Return inputs in which each value has stayed, or has just entered another plateau."""
+        assert self._plateaus
+        seeds, top = self._seed_levels(), self._plateaus.top
+        if self.ball.norm == "l2":
+            levels = self._plateaus.nearest_in_l2(seeds, changes * top)
+        else:
+            levels = self._plateaus.cut_back(seeds, seeds + (changes * top * _LONGER).trunc_())
+        return levels.div_(top).view_as(self._seeds)
 
     def _scaled_to_fit(
         self, changes: Tensor, sizes: Tensor, rounded: Callable[[Tensor], Tensor]

@@ -363,7 +363,7 @@ class Executor:
         steps = self.layer_map.steps
         if steps == "none" or not inputs.requires_grad:
             return self._decode(self._call(model, inputs, hooks), inputs)
-        with StraightThrough(passes_thresholds=steps == "all") as passing:
+        with StraightThrough(steps == "all", steps == "dead_zones") as passing:
             output = self._call(model, inputs, hooks)
         decoded = self._decode(output, inputs)
         self.has_met_step |= passing.finish(decoded)

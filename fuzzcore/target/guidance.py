@@ -1,13 +1,14 @@
 """Checking that a model's scores and gradients can guide a search to its failures.
 
-A search that finds nothing is evidence only if they can. Both checks take a few queries.
+A search that finds nothing is evidence only if they can. Each check takes a few queries.
 """
 
 import torch
 from torch import Tensor
 
+from fuzzcore.errors import RunError
 from fuzzcore.inputs.seeds import Seeds
-from fuzzcore.inputs.space import EIGHT_BIT
+from fuzzcore.inputs.space import EIGHT_BIT, Space
 from fuzzcore.target.executor import Executor
 
 #: A lead of under this share of the seeds' median lead shows that the scores near a tie.
@@ -19,6 +20,9 @@ _START_LEVELS, _NEIGHBOURS, _MOST_MOVED = 6, 3, 1024
 #: A change may differ from what a gradient predicts by this share of a usual change, and by at
 #: least this share of the logits, which may be rounding.
 _MOST_ERROR, _LEAST_ROUNDING = 0.2, 2e-6
+#: The gradients of neighbours may differ by this share. It is up to 0.5 in LeNets and ResNets, and
+#: 1.4 if they are unrelated.
+_MOST_BEND = 1.0
 
 
 def scores_jump(target: Executor, seeds: Seeds) -> bool:
@@ -49,11 +53,36 @@ def scores_jump(target: Executor, seeds: Seeds) -> bool:
     return True
 
 
+def some_gradient(target: Executor, inputs: Tensor) -> Tensor:
+    """Return the gradient of a mix of two outputs, since one of them may be a constant."""
+    return target.gradient(inputs, lambda y, _: 2 * y[:, 0] - y[:, -1])[1]
+
+
+def dead_values(space: Space, inputs: Tensor, gradient: Tensor) -> Tensor:
+    """Return a mask of the values that lie on a bound at which no value has a gradient."""
+    low, high = (inputs == bound for bound in space.bounds)
+    return (low & ~gradient[low].any()) | (high & ~gradient[high].any())
+
+
+def has_dead_zone(target: Executor, inputs: Tensor, gradient: Tensor) -> bool:
+    """Return whether the values on a bound lack a gradient that they have further inside."""
+    space = target.space
+    if not (is_dead := dead_values(space, inputs, gradient)).any():
+        return False
+    low, high = space.bounds
+    moved = space.snap(space.hold(inputs.where(~is_dead, (low + high) / 2), inputs))
+    try:
+        return bool(some_gradient(target, moved)[is_dead].any())
+    except RunError:  # A model need not take inputs that are far from the seeds.
+        return False
+
+
 def gradient_is_partial(target: Executor, seed: Tensor) -> bool:
     """Return whether small changes near one seed move the logits otherwise than the gradient says.
 
     That happens if a branch of the model is detached, or runs outside torch. Steps along such a
-    gradient do what it promises, so only steps in other directions show what it lacks.
+    gradient do what it promises, so only steps in other directions show what it lacks. It also
+    happens if the logits are so rough that the gradient is another one after a single level.
     """
 
     def mixed(logits: Tensor, _: object = None) -> Tensor:
@@ -74,7 +103,7 @@ def gradient_is_partial(target: Executor, seed: Tensor) -> bool:
     bends = after - before
     allowed = _MOST_ERROR * before.norm() + bends.norm() + bends.sum(1).norm() / 2
     rounding = max(torch.finfo(target.preprocess.dtype).eps, _LEAST_ROUNDING) * logits.norm()
-    return bool(errors.norm() > allowed + rounding)
+    return bool(errors.norm() > allowed + rounding or bends.norm() > _MOST_BEND * before.norm())
 
 
 def _leads(logits: Tensor) -> Tensor:

@@ -30,7 +30,13 @@ from fuzzcore.errors import (
 from fuzzcore.inputs.scores import are_probabilities, are_shares, score_unit, tell_only_classes
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.executor import TARGET, Executor
-from fuzzcore.target.guidance import gradient_is_partial, scores_jump
+from fuzzcore.target.guidance import (
+    dead_values,
+    gradient_is_partial,
+    has_dead_zone,
+    scores_jump,
+    some_gradient,
+)
 from fuzzcore.target.hooks import LOGITS, ForwardHooks
 from fuzzcore.target.layers import Layer, LayerMap, strengths
 from fuzzcore.target.plateaus import find_plateaus
@@ -200,7 +206,8 @@ def _check_guidance(target: Executor, seeds: Seeds, seed: Tensor) -> None:
     if target.task.has_classes and len(seeds.scores):
         with suppress(ModelRaised):
             found = replace(found, scores_jump=scores_jump(target, seeds))
-    if not (found.no_gradients or found.plateaus):  # On a plateau, a small change does nothing.
+    # On a plateau, a small change does nothing.
+    if not (found.no_gradients or found.plateaus or found.partial_gradient):
         with suppress(ModelRaised):
             found = replace(found, partial_gradient=gradient_is_partial(target, seed))
     target.layer_map = found
@@ -423,14 +430,22 @@ def _with_gradients(target: Executor, layer_map: LayerMap, inputs: Tensor) -> La
     for steps in ("rounding", "all"):
         target.layer_map = replace(layer_map, steps=steps)
         try:
-            # Two outputs are mixed, since one of them may be a constant.
-            _, gradient = target.gradient(inputs, lambda y, _: 2 * y[:, 0] - y[:, -1])
+            gradient = some_gradient(target, inputs)
         except RunError as error:
             reason = f"asking for one raises {describe(error.__cause__ or error)}"
             continue
         if gradient.any():
+            if steps == "rounding" and has_dead_zone(target, inputs, gradient):
+                return _with_dead_zones(target, layer_map, inputs)
             return target.layer_map if target.has_met_step else layer_map
         reason = None
     return replace(
         layer_map, no_gradients=reason, steps="rounding" if target.has_met_step else "none"
     )
+
+
+def _with_dead_zones(target: Executor, layer_map: LayerMap, inputs: Tensor) -> LayerMap:
+    """Return the map that passes dead zones. Its gradient is partial if that does not help."""
+    target.layer_map = replace(layer_map, steps="dead_zones")
+    still_dead = dead_values(target.space, inputs, some_gradient(target, inputs))
+    return replace(target.layer_map, partial_gradient=bool(still_dead.any()))

@@ -50,8 +50,9 @@ class LayerMap:
     outputs: Literal["logits", "probabilities", "softmax"] = "logits"
     #: Why there are no gradients, or None if there are.
     no_gradients: str | None = "there is no model"
-    #: The steps that gradients are passed straight through: none, rounding, or thresholds too.
-    steps: Literal["none", "rounding", "all"] = "none"
+    #: What gradients are passed straight through: nothing, rounding, or also dead zones or, for
+    #: "all", thresholds. See `target/straight_through.py`.
+    steps: Literal["none", "rounding", "dead_zones", "all"] = "none"
     #: If those steps make some 8-bit levels alike: the first level of each run of such levels.
     plateaus: tuple[int, ...] = ()
     #: Whether the gradient leaves out a part of the model, and whether the scores jump from class

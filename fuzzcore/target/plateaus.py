@@ -10,7 +10,7 @@ from torch import Tensor
 from fuzzcore.inputs.space import EIGHT_BIT
 from fuzzcore.target.executor import Executor
 
-#: A model that tells these levels apart is taken to have no plateaus.
+#: A model that tells these levels apart is taken to have no plateaus, unless it has a dead zone.
 _TELLING_LEVELS = (100, 101, 102, 103)
 #: All levels are run only if this many queries are left.
 _LEAST_BUDGET = 1000
@@ -34,7 +34,10 @@ def find_plateaus(target: Executor, seed: Tensor) -> tuple[int, ...]:
         return inputs.view(-1, *seed.shape)
 
     levels = torch.arange(EIGHT_BIT + 1, device=seed.device)
-    if target.budget.left < _LEAST_BUDGET or differ(at_levels(levels[list(_TELLING_LEVELS)])).all():
+    if target.budget.left < _LEAST_BUDGET:
+        return ()
+    has_dead_zone = target.layer_map.steps == "dead_zones"
+    if not has_dead_zone and differ(at_levels(levels[list(_TELLING_LEVELS)])).all():
         return ()
     parts = (
         levels[start : start + target.batch_size + 1] for start in levels[: -1 : target.batch_size]
@@ -44,6 +47,6 @@ def find_plateaus(target: Executor, seed: Tensor) -> tuple[int, ...]:
     firsts, rng = levels[is_first], torch.Generator().manual_seed(0)
     noise = torch.randint(len(levels), seed.shape, generator=rng, device="cpu").to(seed.device)
     lowered = firsts[is_first.cumsum(0) - 1][noise]
-    if len(firsts) < 2 or differ(torch.stack([noise, lowered]) / EIGHT_BIT).any():
+    if not 1 < len(firsts) < len(levels) or differ(torch.stack([noise, lowered]) / EIGHT_BIT).any():
         return ()
     return tuple(firsts.tolist())

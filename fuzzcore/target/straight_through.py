@@ -6,17 +6,31 @@ robust to a search that follows gradients. The model's answers stay exactly as t
 A *threshold* is a sign, a comparison or a remainder. Thresholds are also parts of smooth functions,
 as in `x * (x > 0)`, whose gradients this would spoil. So they are passed only if a model has no
 gradient otherwise.
+
+A *dead zone* is a range in which a value of the input has no gradient, because of a ReLU or a cut
+before the first layer. It may be a single level, as in `relu(x)`, and yet hide a black background.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 _ROUNDING_NODES = ("RoundBackward", "FloorBackward", "CeilBackward", "TruncBackward")
 _THRESHOLD_NODES = ("SignBackward", "SgnBackward")
+_DEAD_ZONE_NODES = tuple(
+    f"{name}Backward"
+    for name in (
+        *("Relu", "Threshold", "Abs", "Clamp", "ClampMin", "ClampMax", "Hardtanh", "Maximum"),
+        *("Minimum", "Hardshrink", "Softshrink", "Where", "MaskedFill", "IndexPut", "Mul", "Pow"),
+    )
+)
+#: Parts of the names of the nodes that mix values, as dense layers and convolutions do.
+_MIXING_NODES = ("conv", "mmbackward", "mvbackward", "linear")
 
 _CASTS = ("to", "to_copy", "type", "type_as", "byte", "char", "short", "int", "long")
 #: By the names of a function that makes steps: a smooth function with the same trend.
@@ -41,8 +55,9 @@ class StraightThrough(TorchFunctionMode):
     Run the pass within a `with` block, and then call `finish`.
     """
 
-    def __init__(self, passes_thresholds: bool) -> None:
+    def __init__(self, passes_thresholds: bool, passes_dead_zones: bool) -> None:
         super().__init__()
+        self._passes_dead_zones = passes_dead_zones
         smooth = _SMOOTH | (_SMOOTH_THRESHOLDS if passes_thresholds else {})
         self._smooth = {name: function for names, function in smooth.items() for name in names}
         self._nodes = _ROUNDING_NODES + (_THRESHOLD_NODES if passes_thresholds else ())
@@ -56,17 +71,14 @@ class StraightThrough(TorchFunctionMode):
 
         This goes through autograd's graph, which also shows the inside of TorchScript.
         """
-        waiting = [output.grad_fn for output in outputs if output is not None]
-        seen = set()
-        while waiting:
-            node = waiting.pop()
-            if node is None or node in seen:
-                continue
-            seen.add(node)
-            waiting += (earlier for earlier, _ in node.next_functions)
+        nodes = _reached([each.grad_fn for each in outputs if each is not None], _earlier)
+        for node in nodes:
             if node.name().startswith(self._nodes):
                 node.register_hook(lambda _, incoming: incoming)
                 self._has_met_step = True
+        for node in _before_first_layer(nodes) if self._passes_dead_zones else ():
+            if node.name().startswith(_DEAD_ZONE_NODES):
+                node.register_hook(_fill_zeros)
         return self._has_met_step
 
     def __torch_function__(
@@ -106,3 +118,37 @@ class StraightThrough(TorchFunctionMode):
             return result.detach() + zeros.to(result.dtype)
         self._twins[id(result)] = result, result + zeros
         return result
+
+
+def _earlier(node: Node) -> list[Node | None]:
+    return [earlier for earlier, _ in node.next_functions]
+
+
+def _reached(
+    starts: Iterable[Node | None], neighbours: Callable[[Node], Iterable[Node | None]]
+) -> set[Node]:
+    waiting, seen = list(starts), set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += neighbours(node)
+    return seen
+
+
+def _before_first_layer(nodes: set[Node]) -> set[Node]:
+    later: dict[Node | None, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for earlier in _earlier(node):
+            later[earlier].append(node)
+    mixing = (node for node in nodes if any(part in node.name().lower() for part in _MIXING_NODES))
+    return nodes - _reached(mixing, later.__getitem__)
+
+
+def _fill_zeros(outgoing: Sequence[Tensor | None], incoming: Sequence[Tensor]) -> tuple[Any, ...]:
+    """Return a node's outgoing gradients, with the incoming one wherever they are zero."""
+    return tuple(
+        each.where(each != 0, incoming[0])
+        if each is not None and each.shape == incoming[0].shape
+        else each
+        for each in outgoing
+    )

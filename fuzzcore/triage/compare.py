@@ -126,6 +126,8 @@ def _all_differences(pair: Pair) -> Iterator[str]:
             yield f"--{key.replace('_', '-')}: {shown_spec(before)} against {shown_spec(after)}"
     if min(old.budget, new.budget) < SIMILAR_BUDGET_RATIO * max(old.budget, new.budget):
         yield f"budget: {_budgets(pair)}"
+    if pair.misled:
+        yield f"their searches: {_bad_gradients(pair.misled)}"
     if left_out := len(pair.broken_in_both) - len(pair.distances):
         yield f"what was minimised, so the distances of {left_out:,} seeds are not compared"
 
@@ -136,6 +138,10 @@ def _setting_text(value: object) -> str:
 
 def _budgets(pair: Pair) -> str:
     return f"{pair.old.budget:,.1f} queries a seed against {pair.new.budget:,.1f}"
+
+
+def _bad_gradients(campaign: Campaign) -> str:
+    return f"the gradients of the model of {campaign.path} are zero, partial or misleading"
 
 
 def _require_varied_answers(pair: Pair) -> None:
@@ -254,13 +260,20 @@ def _why_inconclusive(pair: Pair) -> Iterator[str]:
             "without labels neither is known to be right; label the seeds"
         )
     if pair.lagging is new or (pair.lagging and pair.result["p_closer"] < pair.significance):
-        more = math.ceil(abs(old.budget - new.budget) * pair.lagging.summary.seeds)
-        yield (
-            f"the distances depend on the budgets, which differ: {_budgets(pair)}; minimise both "
-            f"campaigns, or bring them level: fuzzcore resume {pair.lagging.path} --queries {more}"
-        )
+        yield _why_lagging(pair, pair.lagging)
     if sign_test(informative := _informative_seeds(pair), 0) >= pair.significance:
         yield _too_few_seeds(pair, informative)
+
+
+def _why_lagging(pair: Pair, lagging: Campaign) -> str:
+    """Say why one campaign's search was the weaker, and how to bring the two level."""
+    if pair.misled is lagging:
+        return f"{_bad_gradients(lagging)}, so it looks too robust; run both with --black-box"
+    more = math.ceil(abs(pair.old.budget - pair.new.budget) * lagging.summary.seeds)
+    return (
+        f"the distances depend on the budgets, which differ: {_budgets(pair)}; minimise both "
+        f"campaigns, or bring them level: fuzzcore resume {lagging.path} --queries {more}"
+    )
 
 
 def _too_few_seeds(pair: Pair, informative: int) -> str:

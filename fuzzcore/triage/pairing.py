@@ -91,6 +91,19 @@ class Campaign:
         """Whether a larger budget would hardly lower its least distances. That takes gradients."""
         return bool(self.flags.steps.any()) and self.budget >= _CONVERGED_BUDGET
 
+    @property
+    def follows_gradients(self) -> bool:
+        """Whether more seeds had gradient steps that were of use than only useless ones."""
+        works = self.flags.steps.any(0)
+        return bool(works.sum() > (self.flags.zero_gradient.any(0) & ~works).sum())
+
+    @property
+    def has_bad_gradients(self) -> bool:
+        """Whether its search tried gradients, and they were partial, zero or misleading."""
+        if self.follows_gradients:
+            return self.header.has_partial_gradient
+        return bool(self.flags.zero_gradient.any())
+
     def select(self, mask: NDArray[np.bool_]) -> set[SeedDigest]:
         """Return the digests of the seeds for which a `[seeds]` mask is true."""
         return {self.digests[seed] for seed in np.flatnonzero(mask)}
@@ -192,8 +205,14 @@ class Pair:
             richer.has_sought(each) and not each.is_minimized and each.distance
             for each in (both[richer is new] for both in self.distances)
         )
-        #: The campaign whose smaller budget may have left its distances larger, if there is one.
+        #: The campaign whose bad gradients have weakened its search, unless both went by scores.
+        self.misled = None
+        if old.follows_gradients or new.follows_gradients:
+            self.misled = next((each for each in (new, old) if each.has_bad_gradients), None)
+        #: The campaign whose gradients or smaller budget may have left its distances larger.
         self.lagging = poorer if is_unfair and are_searched else None
+        if self.lagging is not new:
+            self.lagging = self.misled or self.lagging
         # If both models break on nearly every seed, only the next two measures tell them apart.
         #: The seeds that the old and the new model get wrong without any change.
         self.wrong = [
@@ -233,7 +252,8 @@ class Pair:
         else:
             p_farther = 1 if self.lagging is self.new else sign_test(farther, closer)
             p_better = min(sign_test(only_old, only_new), p_farther)
-            verdict = "better" if p_better < self.significance else "alike"
+            is_better = p_better < self.significance and self.misled is not self.new
+            verdict = "better" if is_better else "alike"
         return {
             "corpus": str(self.new.path),
             "seeds": len(self.tried),

@@ -149,6 +149,58 @@ def test_gradients_pass_through_a_threshold_if_there_are_none_otherwise(before):
     assert summary.seeds_broken > 0.8 * summary.seeds
 
 
+@pytest.mark.parametrize(
+    "before",
+    [
+        torch.relu,
+        torch.abs,
+        nn.Hardtanh(0, 1),
+        lambda x: x * (x > 0.02),
+        lambda x: torch.where(x > 0.02, x, 0),
+        lambda x: x.masked_fill(x < 0.02, 0),
+        "script",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_a_black_background_without_a_gradient_does_not_make_a_model_look_robust(before):
+    if before == "script":
+        before = torch.jit.trace(nn.ReLU(), torch.rand(2, 1, 28, 28))
+    plain, cutting = run(Before(), "plain"), run(Before(before), queries=2700)
+    assert cutting.median_least_distance == pytest.approx(plain.median_least_distance, rel=0.04)
+
+
+def test_a_mask_that_hides_every_black_pixel_is_no_dead_zone():
+    x, y = digits()
+    x, mask = x.clip(min=1), torch.ones(28, 28)
+    x.reshape(-1, 28, 28)[:, :2], mask[:2] = 0, 0
+    settings = {"max_seeds": 10, "queries": 400, "mutator": "gradient", "radius": 4, "rng": 1}
+    assert fuzzcore.run(Before(lambda x: x * mask), (x, y), corpus="c", **settings).findings
+    assert not any(f.input.reshape(28, 28)[:2].any() for f in fuzzcore.open("c").findings())
+
+
+def test_in_l1_the_values_with_the_most_gain_for_their_way_cross_a_step():
+    """SciPy's integer program gives each seed's exact least distance."""
+    optimize = pytest.importorskip("scipy.optimize")
+    rng = np.random.default_rng(0)
+    x, weights = rng.integers(0, 256, (15, 256)).astype(np.uint8), rng.normal(size=256)
+
+    class Binary(nn.Module):
+        def forward(self, x):
+            lead = x.flatten(1).round() @ torch.tensor(weights).float() - weights.sum() / 2 - 30
+            return torch.stack([-lead, lead], 1)
+
+    exact = []
+    for seed in x.astype(int):
+        is_on = seed > 127
+        gap = weights.sum() / 2 + 30 - is_on @ weights
+        gains = optimize.LinearConstraint(np.where(is_on, -weights, weights), gap)
+        ways = np.where(is_on, seed - 127, 128 - seed) / 255
+        exact.append(optimize.milp(ways, constraints=gains, integrality=1, bounds=(0, 1)).fun)
+    settings = {"norm": "l1", "radius": 12, "queries": 2000, "rng": 1, "force": True}
+    summary = fuzzcore.run(Binary(), x.reshape(-1, 16, 16), corpus="c", **settings)
+    assert 0.999 < summary.median_least_distance / np.median(exact) < 1.1
+
+
 def test_values_only_just_cross_the_steps_of_a_coarse_model():
     """Each value that crosses gains the same, so the best are those that are nearest to a step."""
 
@@ -203,6 +255,23 @@ def test_steps_along_a_gradient_that_misleads_are_no_attempt_for_a_gate():
     assert run(Before(), "plain", **settings).gate["passed"]
     reason = run(Before(lambda x: 2 * x.detach() - x), **settings).gate["reason"]
     assert "had no real attempt" in reason
+
+
+def rough(x):
+    ripples = torch.randn(784, 784, generator=torch.Generator().manual_seed(0))
+    return x + 1e-3 * (300 * x.flatten(1) @ ripples).sin().view_as(x)
+
+
+@pytest.mark.parametrize("before", [lambda x: 2 * x.detach() - x, rough], ids=["reversed", "rough"])
+def test_bad_gradients_neither_pass_a_comparison_nor_fail_the_other_model(before):
+    run(Before(), "plain"), run(Before(before), "bad")
+    for corpora in (["plain", "bad"], ["bad", "plain"]):
+        comparison = fuzzcore.compare(corpora, fail_if_worse=True)
+        assert "model of bad are zero, partial or misleading" in comparison.warnings[0]
+        assert comparison.pairs[0]["verdict"] != "better"
+        assert not comparison.gate["passed"]
+        if comparison.pairs[0]["only_here"] < 8:
+            assert "run both with --black-box" in comparison.gate["reason"]
 
 
 def bare_labels(x):
