@@ -261,6 +261,11 @@ def _why_inconclusive(pair: Pair) -> Iterator[str]:
         )
     if pair.lagging is new or (pair.lagging and pair.result["p_closer"] < pair.significance):
         yield _why_lagging(pair, pair.lagging)
+    if pair.misses_boundary:
+        yield (
+            f"the closest findings of {new.path} are far more confident than those of {old.path}, "
+            "so its scores may have misled the search; minimise both campaigns"
+        )
     if sign_test(informative := _informative_seeds(pair), 0) >= pair.significance:
         yield _too_few_seeds(pair, informative)
 

@@ -25,6 +25,10 @@ _TIE_RATIO = 0.95
 SIMILAR_BUDGET_RATIO = 0.8
 #: With gradients, this many queries a seed bring the least distances to within a tie.
 _CONVERGED_BUDGET = 60
+#: Two examples are about as far past the boundary if their confidences differ by less than this.
+_TIE_CONFIDENCE = 0.2
+#: The fewest seeds whose confidences are compared.
+_LEAST_GAPS = 8
 #: The errors of two equally good models may differ by this ratio, however many seeds there are.
 _LEAST_ERROR_RATIO = 1.1
 
@@ -37,6 +41,8 @@ class Break(NamedTuple):
 
     distance: float
     is_minimized: bool = False
+    #: The probability of the wrong class, or NaN if that is unknown.
+    confidence: float = math.nan
 
 
 class SeedScores(NamedTuple):
@@ -138,7 +144,8 @@ class Campaign:
         """Return a `Break` for each broken or skipped seed, from `valid_findings(campaigns)`."""
         breaks = dict.fromkeys(self.select(self.table.has_input & ~self.table.usable), Break(0.0))
         for finding in self.valid_findings(campaigns):
-            seed, candidate = self.digests[finding.seed], Break(finding.distance, finding.minimized)
+            seed = self.digests[finding.seed]
+            candidate = Break(finding.distance, finding.minimized, finding.confidence or math.nan)
             breaks[seed] = min(candidate, breaks.get(seed, candidate))
         return breaks
 
@@ -213,6 +220,13 @@ class Pair:
         self.lagging = poorer if is_unfair and are_searched else None
         if self.lagging is not new:
             self.lagging = self.misled or self.lagging
+        gaps = [b.confidence - a.confidence for a, b in self.distances if not b.is_minimized]
+        #: Whether the new campaign's closest findings are far more confident than the old one's.
+        #: Its scores have then not led it to the boundary, as is the aim of some defences.
+        self.misses_boundary = (
+            not new.follows_gradients
+            and 2 * sum(gap > _TIE_CONFIDENCE for gap in gaps) > len(gaps) >= _LEAST_GAPS
+        )
         # If both models break on nearly every seed, only the next two measures tell them apart.
         #: The seeds that the old and the new model get wrong without any change.
         self.wrong = [
@@ -252,8 +266,8 @@ class Pair:
         else:
             p_farther = 1 if self.lagging is self.new else sign_test(farther, closer)
             p_better = min(sign_test(only_old, only_new), p_farther)
-            is_better = p_better < self.significance and self.misled is not self.new
-            verdict = "better" if is_better else "alike"
+            is_misled = self.misled is self.new or self.misses_boundary
+            verdict = "better" if p_better < self.significance and not is_misled else "alike"
         return {
             "corpus": str(self.new.path),
             "seeds": len(self.tried),

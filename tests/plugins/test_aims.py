@@ -274,6 +274,25 @@ def test_bad_gradients_neither_pass_a_comparison_nor_fail_the_other_model(before
             assert "run both with --black-box" in comparison.gate["reason"]
 
 
+def test_scores_that_lead_away_from_the_boundary_do_not_pass_a_comparison():
+    def plain(x):
+        return torch.from_numpy(onnx_scores(LENET, x))
+
+    def defended(x):
+        """The classes stay, and the lead falls wherever it would rise, as in the AAA defence."""
+        scores = plain(x)
+        lead = -scores.topk(2).values.diff()
+        middle = (lead // 4 + 0.5) * 4
+        return scores.scatter_add(1, scores.argmax(1, keepdim=True), 1.7 * (middle - lead))
+
+    for corpus, model, rng in (("plain", plain, 1), ("again", plain, 2), ("defended", defended, 1)):
+        run(model, corpus, radius=6, queries=9000, rng=rng)
+    assert fuzzcore.compare(["plain", "again"], fail_if_worse=True).gate["passed"]
+    comparison = fuzzcore.compare(["plain", "defended"], fail_if_worse=True)
+    assert "scores may have misled the search" in comparison.gate["reason"]
+    assert comparison.pairs[0]["verdict"] == "alike"
+
+
 def bare_labels(x):
     return onnx_scores(LENET, x).argmax(1)
 
