@@ -56,13 +56,18 @@ class Plateaus:
         ends, slopes = starts, gradients.abs()
         for _ in range(_PASSES):
             left = radii - (ends - starts).abs_().sum(1, keepdim=True)
+            if left.max() < 1:
+                break
             ways, worths = self.next_steps(ends, gradients)
             fits = (ways > 0) & (ways <= left)
             # Beyond its next plateau, a value gains a level for each level that it moves.
             rest = (self.cut_back(ends, self.top * (gradients > 0).float()) - ends).abs_() - ways
             gains = torch.cat([slopes * (worths / ways.clamp(min=1)).clamp_(min=1), slopes], 1)
-            order = gains.argsort(dim=1, descending=True, stable=True)
-            costs = torch.cat([ways * fits, rest * fits], 1).gather(1, order)
+            costs = torch.cat([ways * fits, rest * fits], 1)
+            # Each step costs a level or more, so a photo's other values need no sorting.
+            count = min(costs.shape[1], int(left.max()) + 1)
+            order = gains.masked_fill_(costs == 0, -1).topk(count).indices
+            costs = costs.gather(1, order)
             spent = (left - costs.cumsum(1) + costs).floor_().clamp_(min=0).minimum(costs)
             lengths = torch.zeros_like(ends).scatter_add_(1, order % ends.shape[1], spent)
             ends = self.cut_back(ends, ends + lengths.copysign_(gradients))
