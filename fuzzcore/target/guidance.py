@@ -3,13 +3,18 @@
 A search that finds nothing is evidence only if they can. Each check takes a few queries.
 """
 
+from contextlib import suppress
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from fuzzcore.errors import RunError
+from fuzzcore.errors import ModelRaised, RunError, describe
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import EIGHT_BIT, Space
 from fuzzcore.target.executor import Executor
+from fuzzcore.target.layers import LayerMap
+from fuzzcore.target.plateaus import find_plateaus
 
 #: A lead of under this share of the seeds' median lead shows that the scores near a tie.
 _SMALL_LEAD = 0.25
@@ -25,7 +30,53 @@ _MOST_ERROR, _LEAST_ROUNDING = 0.2, 2e-6
 _MOST_BEND = 1.0
 
 
-def scores_jump(target: Executor, seeds: Seeds) -> bool:
+def with_gradients(target: Executor, layer_map: LayerMap, inputs: Tensor) -> LayerMap:
+    """Return the map with the steps that gradients must pass, or the reason why there are none."""
+    if target.traits.gives_labels:
+        return replace(layer_map, no_gradients="it returns bare labels")
+    reason = None
+    for steps in ("rounding", "all"):
+        target.layer_map = replace(layer_map, steps=steps)
+        try:
+            gradient = _some_gradient(target, inputs)
+        except RunError as error:
+            reason = f"asking for one raises {describe(error.__cause__ or error)}"
+            continue
+        if gradient.any():
+            if steps == "rounding" and _has_dead_zone(target, inputs, gradient):
+                return _with_dead_zones(target, layer_map, inputs)
+            return target.layer_map if target.has_met_step else layer_map
+        reason = None
+    return replace(
+        layer_map, no_gradients=reason, steps="rounding" if target.has_met_step else "none"
+    )
+
+
+def check_guidance(target: Executor, seeds: Seeds, seed: Tensor) -> None:
+    """Add to `target.layer_map` what may keep its scores or gradients from guiding a search."""
+    found = target.layer_map
+    # A model need not take inputs that are far from the seeds.
+    if found.steps != "none" and seeds.compact.dtype == torch.uint8:
+        with suppress(ModelRaised):
+            found = replace(found, plateaus=find_plateaus(target, seed))
+    if target.task.has_classes and len(seeds.scores):
+        with suppress(ModelRaised):
+            found = replace(found, scores_jump=_scores_jump(target, seeds))
+    # On a plateau, a small change does nothing.
+    if not (found.no_gradients or found.plateaus or found.partial_gradient):
+        with suppress(ModelRaised):
+            found = replace(found, partial_gradient=_gradient_is_partial(target, seed))
+    target.layer_map = found
+
+
+def _with_dead_zones(target: Executor, layer_map: LayerMap, inputs: Tensor) -> LayerMap:
+    """Return the map that passes dead zones. Its gradient is partial if that does not help."""
+    target.layer_map = replace(layer_map, steps="dead_zones")
+    still_dead = _dead_values(target.space, inputs, _some_gradient(target, inputs))
+    return replace(target.layer_map, partial_gradient=bool(still_dead.any()))
+
+
+def _scores_jump(target: Executor, seeds: Seeds) -> bool:
     """Return whether a classifier's best score stays far ahead until the class changes.
 
     Such scores, as one-hot ones with a little noise, do not say how near a boundary is. Usually
@@ -53,31 +104,31 @@ def scores_jump(target: Executor, seeds: Seeds) -> bool:
     return True
 
 
-def some_gradient(target: Executor, inputs: Tensor) -> Tensor:
+def _some_gradient(target: Executor, inputs: Tensor) -> Tensor:
     """Return the gradient of a mix of two outputs, since one of them may be a constant."""
     return target.gradient(inputs, lambda y, _: 2 * y[:, 0] - y[:, -1])[1]
 
 
-def dead_values(space: Space, inputs: Tensor, gradient: Tensor) -> Tensor:
+def _dead_values(space: Space, inputs: Tensor, gradient: Tensor) -> Tensor:
     """Return a mask of the values that lie on a bound at which no value has a gradient."""
     low, high = (inputs == bound for bound in space.bounds)
     return (low & ~gradient[low].any()) | (high & ~gradient[high].any())
 
 
-def has_dead_zone(target: Executor, inputs: Tensor, gradient: Tensor) -> bool:
+def _has_dead_zone(target: Executor, inputs: Tensor, gradient: Tensor) -> bool:
     """Return whether the values on a bound lack a gradient that they have further inside."""
     space = target.space
-    if not (is_dead := dead_values(space, inputs, gradient)).any():
+    if not (is_dead := _dead_values(space, inputs, gradient)).any():
         return False
     low, high = space.bounds
     moved = space.snap(space.hold(inputs.where(~is_dead, (low + high) / 2), inputs))
     try:
-        return bool(some_gradient(target, moved)[is_dead].any())
+        return bool(_some_gradient(target, moved)[is_dead].any())
     except RunError:  # A model need not take inputs that are far from the seeds.
         return False
 
 
-def gradient_is_partial(target: Executor, seed: Tensor) -> bool:
+def _gradient_is_partial(target: Executor, seed: Tensor) -> bool:
     """Return whether small changes near one seed move the logits otherwise than the gradient says.
 
     That happens if a branch of the model is detached, or runs outside torch. Steps along such a

@@ -8,7 +8,6 @@ weights join one layer to the next. By default, the layers are the activations.
 
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -20,26 +19,17 @@ from torch import Tensor, nn
 
 from fuzzcore.errors import (
     InputError,
-    ModelRaised,
     NotApplicable,
     RunError,
     Unavailable,
-    describe,
     suggest,
 )
 from fuzzcore.inputs.scores import are_probabilities, are_shares, score_unit, tell_only_classes
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.executor import TARGET, Executor
-from fuzzcore.target.guidance import (
-    dead_values,
-    gradient_is_partial,
-    has_dead_zone,
-    scores_jump,
-    some_gradient,
-)
+from fuzzcore.target.guidance import check_guidance, with_gradients
 from fuzzcore.target.hooks import LOGITS, ForwardHooks
 from fuzzcore.target.layers import Layer, LayerMap, strengths
-from fuzzcore.target.plateaus import find_plateaus
 
 _WEIGHTED = ("linear", "conv1d", "conv2d", "conv3d")
 _NAMES_SHOWN = 40
@@ -182,7 +172,7 @@ def discover_layers(target: Executor, seeds: Seeds, globs: Sequence[str] | None)
     else:
         (small, _), (large, outputs) = (_record(target, batch) for batch in batches)
         layers = _choose_layers(target.module, small, large, globs)
-        layer_map = _with_gradients(target, LayerMap(layers, outputs, None), batches[0])
+        layer_map = with_gradients(target, LayerMap(layers, outputs, None), batches[0])
     # Scaled probabilities, such as percentages, can be recognised only over many rows. The seeds'
     # stored scores give enough rows, but only for the target.
     has_scores = target.traits.role == TARGET and not target.traits.gives_labels
@@ -192,25 +182,8 @@ def discover_layers(target: Executor, seeds: Seeds, globs: Sequence[str] | None)
         layer_map = replace(layer_map, outputs="probabilities")
     target.layer_map = layer_map
     if has_scores:
-        _check_guidance(target, seeds, batches[0][0])
+        check_guidance(target, seeds, batches[0][0])
     return target.layer_map
-
-
-def _check_guidance(target: Executor, seeds: Seeds, seed: Tensor) -> None:
-    """Add to `target.layer_map` what may keep its scores or gradients from guiding a search."""
-    found = target.layer_map
-    # A model need not take inputs that are far from the seeds.
-    if found.steps != "none" and seeds.compact.dtype == torch.uint8:
-        with suppress(ModelRaised):
-            found = replace(found, plateaus=find_plateaus(target, seed))
-    if target.task.has_classes and len(seeds.scores):
-        with suppress(ModelRaised):
-            found = replace(found, scores_jump=scores_jump(target, seeds))
-    # On a plateau, a small change does nothing.
-    if not (found.no_gradients or found.plateaus or found.partial_gradient):
-        with suppress(ModelRaised):
-            found = replace(found, partial_gradient=gradient_is_partial(target, seed))
-    target.layer_map = found
 
 
 class _Weighted(NamedTuple):
@@ -420,32 +393,3 @@ def _with_weights(
             interleaved = is_flattened and unflattened[1] != before.neurons
             return replace(after, weights=parameter_names[id(weights)], interleaved=interleaved)
     return after
-
-
-def _with_gradients(target: Executor, layer_map: LayerMap, inputs: Tensor) -> LayerMap:
-    """Return the map with the steps that gradients must pass, or the reason why there are none."""
-    if target.traits.gives_labels:
-        return replace(layer_map, no_gradients="it returns bare labels")
-    reason = None
-    for steps in ("rounding", "all"):
-        target.layer_map = replace(layer_map, steps=steps)
-        try:
-            gradient = some_gradient(target, inputs)
-        except RunError as error:
-            reason = f"asking for one raises {describe(error.__cause__ or error)}"
-            continue
-        if gradient.any():
-            if steps == "rounding" and has_dead_zone(target, inputs, gradient):
-                return _with_dead_zones(target, layer_map, inputs)
-            return target.layer_map if target.has_met_step else layer_map
-        reason = None
-    return replace(
-        layer_map, no_gradients=reason, steps="rounding" if target.has_met_step else "none"
-    )
-
-
-def _with_dead_zones(target: Executor, layer_map: LayerMap, inputs: Tensor) -> LayerMap:
-    """Return the map that passes dead zones. Its gradient is partial if that does not help."""
-    target.layer_map = replace(layer_map, steps="dead_zones")
-    still_dead = dead_values(target.space, inputs, some_gradient(target, inputs))
-    return replace(target.layer_map, partial_gradient=bool(still_dead.any()))
