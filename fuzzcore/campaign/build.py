@@ -37,6 +37,7 @@ from fuzzcore.engine.guards import (
 )
 from fuzzcore.engine.mutator_schedule import MutatorSchedule, RoundRobin
 from fuzzcore.engine.queue import InputQueue, default_size, seed_parents
+from fuzzcore.engine.triggers import InactiveNeurons
 from fuzzcore.errors import (
     PLUGIN_ERRORS,
     InputError,
@@ -207,6 +208,13 @@ def build_engine(
     note_sizes = [m.component.note_size for m in mutators if not m.component.from_seeds]
     queue = InputQueue(setup, seed_ids, findings.seed_flags, size, max(note_sizes, default=0))
     with_turns = [mutator.component for mutator in mutators[:searching]]
+    solvers = [each for each in mutators[:searching] if each.implements("take_coverage_goals")]
+    reads_layers = solvers or any(tracker.component.reads for tracker in trackers)
+    inactive = InactiveNeurons(setup, findings) if reads_layers else None
+    coverage = CoverageFeedback(
+        setup, target, trackers, scheduler, queue, inactive, solvers, 0 < len(solvers) == searching
+    )
+    coverage.offer_goals()
     return Engine(
         setup=setup,
         queue=queue,
@@ -215,7 +223,7 @@ def build_engine(
         schedule=MutatorSchedule(with_turns, target.step_rows, len(seed_ids)),
         round_robin=RoundRobin(seed_ids, generator(torch.device("cpu"), stream.shuffle)),
         evaluator=evaluator,
-        coverage=CoverageFeedback(setup, target, trackers, scheduler, queue),
+        coverage=coverage,
         findings=findings,
         rng=generator(setup.device, settings.rng),
         counters=Counters.empty(len(mutators)),

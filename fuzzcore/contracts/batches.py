@@ -151,6 +151,9 @@ class Trial(Samples):
     parent: "Trial | None" = None
     #: `[rows, ...]`: the task's `Decoded.details`.
     details: Tensor = _EMPTY
+    #: `[rows, neurons]`: each neuron's greatest value at any position, before its activation. The
+    #: neuron is on if that is above 0. Name it in `reads`.
+    peaks: Tensor = _EMPTY
 
     def take(self, rows: Tensor | slice) -> Self:
         """Return some of the rows, with their parents.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fuzzcore.contracts.batches import Cells, Samples, Trial, Verdict
+from fuzzcore.contracts.coverage_goals import CoverageGoals
 from fuzzcore.contracts.mutation import Mutants, Parents, Queue, Step
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.header import Region
@@ -58,6 +59,11 @@ class Mutator(Component, ABC):
     note_size = 0
     #: In the `transform` region: what it may do, in words for the claim, as in "rotate -5° to 5°".
     limits = ""
+    #: Whether it has nothing to do for now. It then gets a turn only if no other mutator can.
+    is_idle = False
+    #: Whether a gate must wait for it, because it has not yet tried all that may hide a fault. It
+    #: then gets a larger share of the work, whatever it yields.
+    delays_gate = False
 
     @property
     def region(self) -> Region:
@@ -112,6 +118,20 @@ class Mutator(Component, ABC):
             From 1 to `count` int64 positions in the queue, or None to leave it to the scheduler.
         """
         return None
+
+    def take_coverage_goals(self, goals: Sequence[CoverageGoals]) -> None:
+        """Receive the campaign's coverage goals, once, before any state is loaded.
+
+        Args:
+            goals: The neurons that no seed switches on, and then the goals of each tracker.
+        """
+
+    def observe_trial(self, trial: Trial) -> None:
+        """Take note of known inputs: the seeds, and every mutator's samples in the ball.
+
+        Args:
+            trial: A batch that the trackers have seen, with the readings of all coverage goals.
+        """
 
     def merge_state(self, state: dict[str, Any]) -> None:
         """Add what another worker's copy has learnt, given its `state_dict`.
@@ -260,7 +280,8 @@ class Tracker(Component, ABC):
     #: queue. Workers then do not share their states.
     per_seed = False
     #: Whether it can take the seeds after some samples, if it `reads` layers. That saves running
-    #: them again at the start, while a `per_seed` tracker guides the search.
+    #: them again at the start, while a `per_seed` tracker guides the search. Beside such a tracker
+    #: and other mutators, its `coverage_goals` are not solved for.
     can_wait = False
 
     def profile(self, trial: Trial) -> None:
@@ -291,6 +312,13 @@ class Tracker(Component, ABC):
 
         Returns:
             `[neurons]` bool over `setup.layers`, or None.
+        """
+        return None
+
+    def coverage_goals(self) -> CoverageGoals | None:
+        """Return what is left to cover, for the mutator `concolic` to solve for, or None.
+
+        This is called once, so the result must follow the tracker's state from then on.
         """
         return None
 

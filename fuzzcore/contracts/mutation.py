@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fuzzcore.contracts.batches import refuse_answers
+from fuzzcore.contracts.batches import Trial, refuse_answers
 from fuzzcore.corpus.schema.counters import PAIR_BASE, SeedFlags
 from fuzzcore.inputs.seeds import Seeds, expand
 from fuzzcore.target.executor import JointObjective, Objective
@@ -142,6 +142,10 @@ class Step:
     )
     #: The queries that the budget allows this call. It covers `Mutator.queries` for each parent.
     queries_left: float = math.inf
+    #: `trial(inputs, seed_ids, readings)` runs the target alone, and returns its answers with these
+    #: readings of its layers. They keep their graph, for `torch.autograd`. Nothing is judged. If
+    #: the model raises, the result is None: return those inputs as mutants, to have that examined.
+    trial: Callable[[Tensor, Tensor, Collection[Reading]], Trial | None] = refuse_answers
 
 
 @dataclass(frozen=True)

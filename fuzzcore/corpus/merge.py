@@ -272,11 +272,11 @@ def _merged_flags(
     # A tracker that only one campaign has may have seen fewer seeds than those of the others.
     merged.seeds_shown[0] = min(part.seed_flags.seeds_shown[0] for part in parts)
     names, keys = list(parts[0].header.components.mutators), {finding.key for finding in kept}
-    slots = Counter((finding.seed, finding.region) for finding in kept)
+    slots = Counter(finding.group for finding in kept)
     for finding in findings:
         if finding.key not in keys:
             mutator, seed = names.index(finding.mutator), finding.seed
-            merged.findings_when_full[mutator, seed] = slots[seed, finding.region]
+            merged.findings_when_full[mutator, seed] = max(1, slots[seed, finding.region, ""])
     return merged
 
 

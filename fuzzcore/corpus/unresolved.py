@@ -183,7 +183,7 @@ def count_unresolved(
     )
     unbroken &= ~partly_wrong  # No seed is counted twice.
     unconfirmed = unbroken & flags.failed.any(0)
-    unsearched, missing_samples = np.zeros_like(unbroken), 0
+    unsearched, missing_samples = flags.delays % 2 == 1, 0
     for missing in stored_shortfalls(header, flags):
         unsearched |= (missing.random > 0) | (missing.samples > 0)
         is_flat = flags.zero_gradient[missing.gradient_mutators].any(0)
@@ -231,7 +231,8 @@ def _dismissals_hide_a_failure(
     for number, (name, mutator) in enumerate(header.components.mutators.items()):
         in_region = [finding for finding in findings if finding.region == mutator.region]
         # A failure was dropped for lack of a slot, and the seed has gained no finding since.
-        if flags.findings_when_full[number, seed] >= max(1, len(in_region)):
+        in_slots = sum(not finding.trigger for finding in in_region)
+        if flags.findings_when_full[number, seed] >= max(1, in_slots):
             return True
         # A transformation broke the seed, but nobody has judged an example that it made.
         has_broken = mutator.region != "ball" and flags.broken[number, seed]

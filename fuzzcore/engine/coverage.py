@@ -1,25 +1,30 @@
 """Showing batches to the trackers, and queueing the rows that they choose."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from fuzzcore.contracts.batches import Cells, Samples, Trial, make_trial, seed_samples
+from fuzzcore.contracts.coverage_goals import CoverageGoals
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.queue import CELLS
-from fuzzcore.engine.guards import GuardedScheduler, GuardedTracker
+from fuzzcore.engine.guards import GuardedMutator, GuardedScheduler, GuardedTracker
 from fuzzcore.engine.mutation import parent_samples
 from fuzzcore.engine.queue import InputQueue
+from fuzzcore.engine.triggers import InactiveNeurons
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.layers import Reading
 from fuzzcore.target.outputs import Answer
+from fuzzcore.target.queries import OutOfQueries
 
 #: While other trackers guide the search, those that read layers are shown one seed for this many
 #: queries of the search.
 _WORK_PER_SEED_SHOWN = 20
+#: In such a search, a mutator that solves for coverage goals waits until this many seeds were due.
+_SEEDS_BEFORE_SOLVING = 256
 #: Beside a tracker that has goals, other gains count this much. Any noise switches on a few of a
 #: large model's neurons, and must not draw the work away from findings.
 _BESIDE_GOALS = 0.01
@@ -68,6 +73,42 @@ class CoverageFeedback:
     trackers: Sequence[GuardedTracker]
     scheduler: GuardedScheduler
     queue: InputQueue
+    #: The neurons that no seed switches on, if any component reads the layers.
+    inactive: InactiveNeurons | None
+    #: The mutators that solve for coverage goals, and whether the campaign has no others.
+    solvers: Sequence[GuardedMutator]
+    only_solves: bool
+    _goals: list[CoverageGoals] = field(default_factory=list, init=False)
+
+    @property
+    def is_led(self) -> bool:
+        """Whether a tracker that follows each seed leads the search, so that others can wait."""
+        leads = (each.component.per_seed and not each.component.reads for each in self.trackers)
+        return any(leads) and not self.only_solves
+
+    @property
+    def readings(self) -> list[Reading]:
+        """What a batch of samples needs from the model's layers."""
+        goals = [each for each in self._goals if each is not self.inactive]
+        readings = {*readings_for(self.trackers), *(name for each in goals for name in each.reads)}
+        # The peaks are not free, and many models have no inactive neuron.
+        needs_peaks = self.inactive and self.inactive.mask.any()
+        return sorted({*readings, "peaks"} if needs_peaks else readings)
+
+    def offer_goals(self) -> None:
+        """Give the solvers the inactive neurons and the trackers' goals. They start afresh."""
+        if self.solvers and self.inactive:
+            trackers = (t for t in self.trackers if not (self.is_led and t.component.can_wait))
+            goals = (tracker.coverage_goals() for tracker in trackers)
+            self._goals[:] = [self.inactive, *filter(None, goals)]
+            for solver in self.solvers:
+                solver.take_coverage_goals(self._goals)
+
+    def is_too_early_to_solve(self, work: float) -> bool:
+        """Return whether the search is too short yet for the solvers to have a turn."""
+        seeds = min(len(self.setup.seeds), _SEEDS_BEFORE_SOLVING)
+        is_short = self.is_led and work < _WORK_PER_SEED_SHOWN * seeds
+        return is_short or bool(self.inactive and self.inactive.seeds_read < seeds)
 
     @property
     def pairwise(self) -> bool:
@@ -94,7 +135,7 @@ class CoverageFeedback:
         scores_suffice = (
             self.setup.task_plugin.suits_every_component and target.layer_map.outputs != "softmax"
         )
-        may_wait &= any(tracker.component.per_seed for tracker in leading)
+        may_wait &= self.is_led
         may_wait &= all(each.component.can_wait for each in singles if each not in leading)
         if scores_suffice and leading and (may_wait or leading == singles):
             known = (
@@ -105,20 +146,45 @@ class CoverageFeedback:
             if leading != singles:
                 return
         elif singles:
-            self._show(singles, seed_trials(target, seeds, readings_for(singles)))
+            self._run_seeds(singles, slice(None))
+        if self.solvers and not may_wait:
+            self.read_seeds(len(seeds))
         if set(self.waiting) <= set(trackers):
             self.queue.seed_flags.seeds_shown[0] = len(seeds)
 
     def show_more_seeds(self, work: float) -> None:
-        """Show the waiting trackers their next seeds, if the search's `work` pays for a batch."""
-        waiting, shown = self.waiting, self.queue.seed_flags.seeds_shown
-        start, count = int(shown[0]), len(self.setup.seeds)
+        """Run the next seeds for those that wait for them, if the search's `work` pays for it."""
+        start, count = self._next_seed(), len(self.setup.seeds)
         end = min(count, int(work / _WORK_PER_SEED_SHOWN))
         is_batch = end >= min(count, start + self.target.batch_size)
-        if waiting and is_batch and end - start < self.target.budget.left:
-            readings, part = readings_for(waiting), slice(start, end)
-            self._show(waiting, seed_trials(self.target, self.setup.seeds, readings, part))
-            shown[0] = end
+        if (self.waiting or self.solvers) and is_batch and end - start < self.target.budget.left:
+            self.read_seeds(end)
+
+    def read_seeds(self, count: int) -> None:
+        """Run those of the first `count` seeds that a tracker or `inactive` still waits for."""
+        start, shown = self._next_seed(), self.queue.seed_flags.seeds_shown
+        if count - start > self.target.budget.left:
+            raise OutOfQueries
+        if start < count:
+            waiting = self.waiting
+            self._run_seeds(waiting, slice(start, count))
+            if waiting:
+                shown[0] = max(shown[0], count)
+
+    def _next_seed(self) -> int:
+        shown = self.queue.seed_flags.seeds_shown[0] if self.waiting else len(self.setup.seeds)
+        return int(min(shown, self.inactive.seeds_read) if self.inactive else shown)
+
+    def _run_seeds(self, trackers: Sequence[GuardedTracker], part: slice) -> None:
+        """Run some seeds, and show them to these trackers, to `inactive` and to the solvers."""
+        usable = self.queue.usable
+        readings = sorted({*self.readings, *(self.inactive.reads if self.inactive else ())})
+        for trial in seed_trials(self.target, self.setup.seeds, readings, part):
+            self._show(trackers, [trial])
+            if self.inactive:
+                self.inactive.read_seeds(trial)
+            for solver in self.solvers:
+                solver.observe_trial(trial.take(usable[trial.seed_ids]))
 
     def update(self, trial: Trial, entries: Tensor) -> list[Cells]:
         """Add a batch to each tracker's coverage, and return each tracker's gains and rows.
@@ -135,6 +201,8 @@ class CoverageFeedback:
             cells = nothing if lacks_parents else tracker.update(trial)
             # What a waiting tracker gains may be covered by a seed that it has not seen.
             gaining.append(nothing if tracker in waiting and cells.cells is None else cells)
+        for solver in self.solvers if trial.region == "ball" else ():
+            solver.observe_trial(replace(trial, parent=None))
         if any(cells.goals is not None for cells in gaining):
             return [
                 cells

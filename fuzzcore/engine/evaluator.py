@@ -42,7 +42,7 @@ from fuzzcore.util.paths import without_folders
 # this holds at any scale.
 LEAST_SEVERITY = 1e-3
 #: The fields of `Results` that have one row for each oracle.
-_VERDICT_FIELDS = ("failed", "abstained", "outcome", "severity")
+_VERDICT_FIELDS = ("failed", "abstained", "outcome", "severity", "triggers")
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,8 @@ class Results:
     abstained: NDArray[np.bool_]
     outcome: NDArray[np.int64]
     severity: NDArray[np.float32]
+    #: `[oracles, rows]`: the neuron that each failure depends on, or "". See `triggers.py`.
+    triggers: NDArray[np.object_]
 
     @property
     def significant(self) -> NDArray[np.bool_]:
@@ -239,10 +241,14 @@ class Evaluator:
         return Results.joined(results, np.argsort(rows), len(self.oracle_names)), trials
 
     def judge(
-        self, samples: Samples, readings: Collection[Reading] = (), alone: bool = False
+        self,
+        samples: Samples,
+        readings: Collection[Reading] = (),
+        alone: bool = False,
+        held: Tensor | None = None,
     ) -> Evaluated:
-        """Run a batch once, and ask every oracle. The trial also gets these `readings`."""
-        answer = self.target.run(samples.inputs, sorted({*self.readings, *readings}), alone)
+        """Run a batch once, and ask every oracle. The arguments are those of `Executor.run`."""
+        answer = self.target.run(samples.inputs, sorted({*self.readings, *readings}), alone, held)
         if answer.scores.shape[1] != self.setup.outputs:
             raise RunError(
                 f"the model returned {answer.scores.shape[1]} scores for each mutant, "
@@ -319,6 +325,7 @@ class Evaluator:
                 region=chosen.region,
                 seed=int(results.seed_ids[row]),
                 outcome=int(results.outcome[oracle, row]),
+                trigger=results.triggers[oracle, row],
                 symptom=self.symptom(results, oracle, row),
                 label=labels[place],
                 relabelled=bool(is_relabelled[place].any()),
@@ -439,6 +446,7 @@ class Evaluator:
             abstained=abstained,
             outcome=outcome,
             severity=severity,
+            triggers=np.full(failed.shape, "", object),
         )
 
     def _is_finite(self, answer: Trial | Answer) -> Tensor:
@@ -472,6 +480,7 @@ class Evaluator:
             abstained=np.zeros_like(failed),
             outcome=np.where(failed, zlib.crc32(type(raised).__name__.encode()) % OUTCOMES, 0),
             severity=np.full(failed.shape, np.inf, np.float32),
+            triggers=np.full(failed.shape, "", object),
         )
 
 

@@ -21,8 +21,8 @@ _FREE = -1
 class FindingIndex:
     """An index of the corpus's findings. An example stays in memory only until the next commit.
 
-    A *group* is one seed in one region, and has at most `per_seed` findings. Within a group, a
-    finding's *key* stands for its oracle and its outcome.
+    A *group* is one seed in one region with one trigger or none, and has at most `per_seed`
+    findings. Within a group, a finding's *key* stands for its oracle and its outcome.
     """
 
     def __init__(
@@ -41,6 +41,10 @@ class FindingIndex:
         #: `[groups]`: the distance that a failure with a new key must beat. It is finite once the
         #: group is full.
         self._to_enter = np.full(len(self._keys), np.inf, np.float32)
+        #: The numbers of the groups with a trigger. They follow those of all other groups.
+        self._trigger_groups: dict[tuple[int, str], int] = {}
+        #: The seeds that have a finding with each trigger.
+        self.seeds_by_trigger: defaultdict[str, set[int]] = defaultdict(set)
         #: `[mutators]`: the number of findings whose closest example each mutator made.
         self.by_mutator = np.zeros(len(mutators), np.int64)
         self.seed_flags = SeedFlags.empty(len(mutators), seeds)
@@ -66,19 +70,22 @@ class FindingIndex:
             return Candidates(oracles, rows)
         seeds, distances = results.seed_ids[rows], results.distances[rows]
         keys = oracles * OUTCOMES + results.outcome[oracles, rows]
-        groups = seeds + self._first_group(self._regions[mutator])
+        ordinary = seeds + self._first_group(self._regions[mutator])
+        groups, triggers = ordinary.copy(), results.triggers[oracles, rows]
+        for place in triggers.nonzero()[0]:
+            groups[place] = self._group(int(ordinary[place]), triggers[place])
         matches = self._keys[groups] == keys[:, None]
         is_known = matches.any(1)
         to_beat = np.where(
             is_known, self._to_beat[groups, matches.argmax(1)], self._to_enter[groups]
         )
         is_closer = distances < to_beat
-        self._note_no_room(mutator, groups[~is_known & ~is_closer])
+        self._note_no_room(mutator, ordinary[~is_known & ~is_closer])
         pairs = results.pairs[rows]
         is_new_pair = (pairs >= 0) & ~np.isin(pairs, self.seed_flags.pairs)
         (useful,) = (is_closer | is_new_pair | ~self.seed_flags.broken[mutator, seeds]).nonzero()
         useful = useful[np.argsort(distances[useful], kind="stable")]
-        _, closest = np.unique(np.stack([seeds[useful], keys[useful]]), axis=1, return_index=True)
+        _, closest = np.unique(np.stack([groups, keys])[:, useful], axis=1, return_index=True)
         return Candidates(oracles, rows).take(useful[np.sort(closest)])
 
     def keep(self, evidence: Iterable[Evidence], usage: Usage) -> int:
@@ -128,13 +135,26 @@ class FindingIndex:
     def _first_group(self, region: str) -> int:
         return _REGIONS.index(region) * self._seeds
 
+    def _group(self, ordinary: int, trigger: str) -> int:
+        """Return the number of the group that is like the group `ordinary`, but has this trigger."""
+        if not trigger:
+            return ordinary
+        following = len(_REGIONS) * self._seeds + len(self._trigger_groups)
+        number = self._trigger_groups.setdefault((ordinary, trigger), following)
+        if number == len(self._keys):
+            more = 0, 1 + len(self._trigger_groups)
+            self._keys = np.pad(self._keys, (more, (0, 0)), constant_values=_FREE)
+            self._to_beat = np.pad(self._to_beat, (more, (0, 0)))
+            self._to_enter = np.pad(self._to_enter, more, constant_values=np.inf)
+        return number
+
     def _note_no_room(self, mutator: int, groups: NDArray[np.int64]) -> None:
-        """Record that these groups were full, so that a failure of this mutator was not kept.
+        """Record that a failure of this mutator was not kept, given its group without a trigger.
 
         A gate must know, in case all the findings that filled a group are dismissed later.
         """
         sizes = (self._keys[groups] != _FREE).sum(1)
-        self.seed_flags.findings_when_full[mutator, groups % self._seeds] = sizes
+        self.seed_flags.findings_when_full[mutator, groups % self._seeds] = sizes.clip(1)
 
     def _rank(self, record: FindingRecord) -> tuple[bool, np.float32]:
         """Return a key that sorts the better example first: not dismissed, and then closer."""
@@ -144,7 +164,8 @@ class FindingIndex:
         self, record: FindingRecord, is_stored: bool = False
     ) -> tuple[bool, FindingRecord | None]:
         """Try to add a finding. Return whether it was added, and the finding that it replaced."""
-        number = self._first_group(record.region) + record.seed
+        ordinary = self._first_group(record.region) + record.seed
+        number = self._group(ordinary, record.trigger)
         key = self._oracles.index(record.oracle) * OUTCOMES + record.outcome
         group, old_key = self._groups[number], key
         needs_slot = not (key in group or is_stored or record in self.dismissals)
@@ -156,13 +177,15 @@ class FindingIndex:
         wins = old is None or self._rank(record) < self._rank(old)
         if old and old_key != key:
             loser = old if wins else record
-            self._note_no_room(self._mutators.index(loser.mutator), np.array([number]))
+            self._note_no_room(self._mutators.index(loser.mutator), np.array([ordinary]))
         if not wins:
             return False, None
         if old:
             del group[old_key]
             self.by_mutator[self._mutators.index(old.mutator)] -= 1
         group[key] = record
+        if record.trigger:
+            self.seeds_by_trigger[record.trigger].add(record.seed)
         self.by_mutator[self._mutators.index(record.mutator)] += 1
         self._update_arrays(number)
         return True, old

@@ -21,7 +21,7 @@ from fuzzcore.corpus.schema.counters import PAIR_BASE, Counters, SeedFlags, add_
 from fuzzcore.corpus.schema.queue import NONE
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.budget import CommitTimer, Limits, StopStep, Usage
-from fuzzcore.engine.coverage import CoverageFeedback, readings_for
+from fuzzcore.engine.coverage import CoverageFeedback
 from fuzzcore.engine.evaluator import Candidates, Evaluated, Evaluator, Results
 from fuzzcore.engine.finding_index import FindingIndex
 from fuzzcore.engine.guards import CheckedMutants, GuardedMutator, GuardedScheduler
@@ -34,6 +34,7 @@ from fuzzcore.engine.mutator_schedule import (
     gradient_seeds,
 )
 from fuzzcore.engine.queue import InputQueue
+from fuzzcore.engine.triggers import with_triggers
 from fuzzcore.errors import ModelRaised, OutOfMemory, RunError, log
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.queries import OutOfQueries
@@ -135,6 +136,7 @@ class Engine:
         timer, progress = CommitTimer(self.counters, interrupted, commit), self.progress_key()
         self.seed_flags.random[:] = [mutator.component.unguided for mutator in self.mutators]
         pause_at = self.counters.seconds + seconds
+        self._note_delays()
         while not (stopped := self.reason_to_stop(timer)) and self.counters.seconds < pause_at:
             if timer.is_due:
                 timer.save()
@@ -149,6 +151,7 @@ class Engine:
                 if stop.__cause__:
                     raise stop.__cause__ from stop.__cause__.__cause__
                 return stop.stopped
+            self._note_delays()
             before, progress = progress, self.progress_key()
             if progress != before:
                 self.last_progress = self.usage().time
@@ -164,6 +167,13 @@ class Engine:
         evidence = self.evaluator.evidence(part, confirmed, self.mutators[mutator], self.model_id)
         self.findings.add_pairs(part.results.pairs[confirmed.rows])
         return self.findings.keep(evidence, self.usage())
+
+    def with_triggers(self, part: Evaluated) -> Evaluated:
+        """Return a batch, which has `coverage.readings`, with the triggers of its failures."""
+        inactive = self.coverage.inactive
+        if inactive is None:
+            return part
+        return with_triggers(part, self.evaluator, inactive, self.coverage.read_seeds)
 
     def count(self, mutator: int, results: Results, is_unguided: bool = False) -> None:
         """Add a judged batch to the counters. Unguided samples also estimate a failure rate."""
@@ -194,6 +204,13 @@ class Engine:
             differs = not np.allclose(results.scores, before, rtol=1e-5, atol=0)
         self.seed_flags.answer_changed[0] = differs
 
+    def _note_delays(self) -> None:
+        """Record for the gate whether any mutator has yet to try something that may hide a fault."""
+        is_delayed = any(mutator.delays_gate for mutator in self.schedule.mutators)
+        delays = self.seed_flags.delays
+        seeds = self.round_robin.seed_ids
+        delays[seeds] += delays[seeds] % 2 != is_delayed
+
     def _next_turn(self) -> tuple[Turn, Tensor | None]:
         """Choose the next mutator and its batch size.
 
@@ -206,6 +223,10 @@ class Engine:
             self.limits.max_samples(usage, 1 + mutator.queries, self._extra_queries)
             for mutator in self.schedule.mutators
         ]
+        too_early = (
+            self.coverage.solvers if self.coverage.is_too_early_to_solve(self._work()) else ()
+        )
+        self.schedule.set_idle([m.component.is_idle or m in too_early for m in self.mutators])
         samples = self.earlier.samples + self.counters.samples
         rejected = self.earlier.rejected + self.counters.rejected
         attempts = Attempts(self.target, self.queue, self.scheduler, self.schedule, self.mutators)
@@ -331,7 +352,7 @@ class Engine:
         """
         guarded, gains = self.mutators[mutator], torch.zeros_like(entries, dtype=torch.float32)
         with self.target.low_precision():
-            parts = self.evaluator.evaluate(batch, readings_for(self.coverage.trackers))
+            parts = self.evaluator.evaluate(batch, self.coverage.readings)
         judged = []
         for part in parts:
             found, gaining, rows = self._confirm(mutator, part), [], part.samples.mutant_rows
@@ -357,15 +378,18 @@ class Engine:
 
         With --bfloat16, the first answers only choose the rows that are run in full precision.
         """
-        parts = [part]
+        parts, inactive = [part], self.coverage.inactive
         if self.target.bfloat16:
             rows = np.unique(self.findings.candidates(mutator, part.results).rows)
+            if inactive and inactive.mask.any():
+                is_suspect = inactive.suspects(part).any(1).cpu().numpy()
+                rows = np.union1d(rows, (is_suspect & part.results.significant.any(0)).nonzero())
             rows = rows[: int(min(len(rows), self.target.budget.left))]
             again = part.samples.take(torch.from_numpy(rows).to(self.setup.device))
-            parts = self.evaluator.evaluate(again) if again else []
+            parts = self.evaluator.evaluate(again, self.coverage.readings) if again else []
         return [
             (each, self.evaluator.confirm(each, self.findings.candidates(mutator, each.results)))
-            for each in parts
+            for each in map(self.with_triggers, parts)
         ]
 
     def _count_search(self, mutator: int, part: Evaluated) -> None:

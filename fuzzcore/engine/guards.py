@@ -27,6 +27,7 @@ from fuzzcore.contracts.batches import (
     with_expected,
 )
 from fuzzcore.contracts.components import Component, Mutator, Oracle, Scheduler, Tracker
+from fuzzcore.contracts.coverage_goals import CoverageGoals
 from fuzzcore.contracts.mutation import Mutants, Parents, Queue, Step
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.contracts.task import Task
@@ -358,6 +359,15 @@ class GuardedMutator(Guarded[Mutator]):
         with self.attribute_errors():
             self.component.learn(gains.clone())
 
+    def take_coverage_goals(self, goals: Sequence[CoverageGoals]) -> None:
+        with self.attribute_errors():
+            self.component.take_coverage_goals(tuple(goals))
+
+    def observe_trial(self, trial: Trial) -> None:
+        with self.attribute_errors():
+            if len(trial):
+                self.component.observe_trial(self._copy(trial))
+
     def _checked(self, result: Tensor | Mutants, parents: int) -> CheckedMutants:
         result = result if isinstance(result, Mutants) else Mutants(result)
         rows = torch.arange(parents, device=self.setup.device)
@@ -502,6 +512,13 @@ class GuardedTracker(Guarded[Tracker]):
         count = sum(layer.neurons for layer in self.setup.layers)
         return self._tensor(neurons, "uncovered neurons", torch.bool, (count,))
 
+    def coverage_goals(self) -> CoverageGoals | None:
+        with self.attribute_errors():
+            goals = self.component.coverage_goals()
+        if goals is not None and not isinstance(goals, CoverageGoals):
+            raise self.fault(f"returned a {type(goals).__name__}, not a fuzzcore.CoverageGoals.")
+        return None if goals is None else _GuardedGoals(goals, self)
+
     def evicted(self, cells: Tensor) -> None:
         with self.attribute_errors():
             self.component.evicted(cells)
@@ -517,6 +534,33 @@ class GuardedTracker(Guarded[Tracker]):
         with self.attribute_errors():
             layers = self.component.by_layer().items()
             return {str(name): _coverage_json(*coverage) for name, coverage in layers}
+
+
+class _GuardedGoals(CoverageGoals):
+    """A tracker's goals, whose faults are the tracker's and not those of the mutator that asks."""
+
+    def __init__(self, goals: CoverageGoals, tracker: GuardedTracker) -> None:
+        self._goals, self._tracker = goals, tracker
+        self.reads = tuple(goals.reads or tracker.component.reads)
+        self.pairwise, self.hides_faults = goals.pairwise, goals.hides_faults
+
+    def remaining(self) -> Tensor:
+        with self._tracker.attribute_errors():
+            counts = self._goals.remaining()
+        return self._tracker._tensor(counts, "remaining goals", torch.int64, (_size_of(counts),))
+
+    def distances(self, trial: Trial, goals: Tensor) -> Tensor:
+        with self._tracker.attribute_errors():
+            distances = self._goals.distances(self._tracker._copy(trial), goals.clone())
+        self._tracker._tensor(distances, "distances", torch.float32, goals.shape)
+        return distances.float()
+
+    def conditions(self, trial: Trial, goals: Tensor) -> Tensor:
+        with self._tracker.attribute_errors():
+            values = self._goals.conditions(self._tracker._copy(trial), goals.clone())
+        shape = len(goals), max(1, _size_of(values) // len(goals))
+        self._tracker._tensor(values, "conditions", torch.float32, shape)
+        return values.float()
 
 
 class GuardedScheduler(Guarded[Scheduler]):

@@ -8,13 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.contracts.batches import Samples, make_trial, seed_samples
+from fuzzcore.contracts.batches import Samples, Trial, join_trials, make_trial, seed_samples
 from fuzzcore.contracts.mutation import Parents, Step
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.counters import SeedFlags, add_to
 from fuzzcore.corpus.schema.header import Region
 from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.engine.guards import CheckedMutants
+from fuzzcore.errors import ModelRaised, OutOfMemory
 from fuzzcore.target.executor import JointObjective, Objective
 from fuzzcore.target.layers import Reading
 from fuzzcore.target.outputs import Answer
@@ -93,6 +94,7 @@ class ModelAccess:
             margin_gradient=self._margin_gradient,
             judged_gradient=self._judged_gradient,
             queries_left=queries_left,
+            trial=self._trial,
         )
 
     def count_gradient_steps(
@@ -174,6 +176,24 @@ class ModelAccess:
         readings = self._evaluator.readings if is_judged else ()
         answers, gradients = self._joint_gradient(samples.inputs, objective, readings, is_judged)
         return answers, margins, gradients
+
+    def _trial(
+        self, inputs: Tensor, seed_ids: Tensor, readings: Collection[Reading]
+    ) -> Trial | None:
+        """Gradients through this do not count for a gate, since they need not lead to a failure."""
+        self._target.budget.on_wait()
+        try:
+            answers = self._target.run_with_graph(inputs, readings)
+        except OutOfMemory:
+            raise
+        except ModelRaised:
+            return None
+        sizes = [len(answer.scores) for answer in answers]
+        parts = zip(seed_ids.split(sizes), inputs.split(sizes), answers, strict=True)
+        seeds = self._setup.seeds
+        return join_trials(
+            [make_trial(seed_samples(seeds, ids, x), each) for ids, x, each in parts]
+        )
 
     def _logits(self, inputs: Tensor) -> Tensor:
         if inputs.requires_grad and torch.is_grad_enabled():

@@ -24,6 +24,8 @@ from fuzzcore.target.executor import Executor
 
 #: The share of the work that a mutator keeps while it yields nothing, since that may change.
 _LEAST_SHARE = 0.02
+#: The share that a mutator keeps while a gate must wait for it.
+_DELAYING_SHARE = 0.15
 #: If all mutators start from seeds, each is a test of its own. This share of the work is then
 #: divided evenly among them, whatever they yield.
 _EVEN_SHARE = 0.6
@@ -63,13 +65,20 @@ class MutatorSchedule:
         self._is_search = not all(mutator.from_seeds for mutator in mutators)
         self.is_guided_in_ball = any(m.region == "ball" and not m.unguided for m in mutators)
         self._most_rows = [math.inf] * len(mutators)
+        self._is_idle = np.zeros(len(mutators), np.bool_)
         #: `[3, mutators]`: each one's recent yield, the cost of that yield, and its credit.
         self.state = np.zeros((3, len(mutators)))
 
     @property
     def has_tried_all(self) -> bool:
-        """Whether each mutator has had a turn, apart from those that need credit to run."""
-        return all(cost or self._credit_needed(index) for index, cost in enumerate(self.state[1]))
+        """Whether each mutator has had a turn, apart from idle ones and those that need credit."""
+        busy = np.flatnonzero(~self._is_idle)
+        return all(self.state[1, index] or self._credit_needed(index) for index in busy)
+
+    def set_idle(self, is_idle: Sequence[bool]) -> None:
+        """Leave these mutators without turns and credit for now, unless that would leave none."""
+        self._is_idle[:] = is_idle[: len(self.mutators)]
+        self._is_idle &= not self._is_idle.all()
 
     def next_turn(
         self, samples: NDArray[np.int64], rejected: NDArray[np.int64], affordable: Sequence[float]
@@ -82,7 +91,7 @@ class MutatorSchedule:
             affordable: For each mutator that has turns, the most samples that it may make now.
         """
         _, costs, credit = self.state
-        allowed = [index for index, most in enumerate(affordable) if most >= 1]
+        allowed = [i for i, most in enumerate(affordable) if most >= 1 and not self._is_idle[i]]
         if not allowed:
             return None
         # Every mutator gets a first turn. Near a limit, those that still wait share what is left.
@@ -117,18 +126,22 @@ class MutatorSchedule:
         unit. The scheduler has asked for them, so they hardly count against the mutator.
         """
         yields, costs, credit = self.state
-        cost, count = cost - (1 - _CLOSER_CHARGE) * for_closer, len(self.mutators)
+        cost, is_busy = cost - (1 - _CLOSER_CHARGE) * for_closer, ~self._is_idle
         # A few queries say little, so a small turn forgets less, and a short record counts less.
         decay = _DECAY ** min(1, cost / _TELLING_COST)
         yields[mutator] = decay * yields[mutator] + yielded
         costs[mutator] = decay * costs[mutator] + cost
         rates = yields / np.maximum(costs, _TELLING_COST) + _NEGLIGIBLE_RATE
-        weights = (rates / rates.max()) ** 2
+        weights = (rates / rates[is_busy].max()) ** 2
         # A mutator that is still collecting credit for its first turn gets the best one's weight.
-        untried = [i for i in range(count) if not costs[i] and self._credit_needed(i)]
+        untried = [i for i in range(len(costs)) if not costs[i] and self._credit_needed(i)]
         weights[untried] = 1
+        weights, count = weights * is_busy, is_busy.sum()
         least = min(_LEAST_SHARE, 1 / count) if self._is_search else _EVEN_SHARE / count
-        credit += cost * (least + (1 - least * count) * weights / weights.sum())
+        shares = least * is_busy + (1 - least * count) * weights / weights.sum()
+        if (delays := is_busy & [each.delays_gate for each in self.mutators]).any():
+            shares = (1 - _DELAYING_SHARE) * shares + _DELAYING_SHARE * delays / delays.sum()
+        credit += cost * shares
         credit[mutator] -= cost
 
     def _credit_needed(self, index: int) -> float:

@@ -127,8 +127,8 @@ def rejudge(
     for mutator, batch, old in _finding_batches(engine, records, example_of):
         is_fixed, is_kept = np.zeros((2, len(old)), np.bool_)
         with engine.target.on_reference():
-            parts = engine.evaluator.evaluate(batch, alone=True)
-        for part in parts:
+            parts = engine.evaluator.evaluate(batch, engine.coverage.readings, alone=True)
+        for part in map(engine.with_triggers, parts):
             rows, is_usable = part.samples.mutant_rows.cpu().numpy(), usable[part.results.seed_ids]
             candidates = Candidates(*(part.results.significant & is_usable).nonzero())
             confirmed = engine.evaluator.confirm(part, candidates)

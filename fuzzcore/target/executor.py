@@ -284,20 +284,31 @@ class Executor:
             self.use_channels_last(False)
 
     def run(
-        self, inputs: Tensor, readings: Collection[Reading] = (), alone: bool = False
+        self,
+        inputs: Tensor,
+        readings: Collection[Reading] = (),
+        alone: bool = False,
+        held: Tensor | None = None,
     ) -> Answer:
         """Return the answer for `[rows, *shape]` inputs, without gradients.
 
         The answer has these `readings` of the layers. `alone` runs each row by itself, unless the
         model is repeatable, so that rows cannot affect each other as in dynamic quantisation.
+        `held` is `[rows, neurons]`: the values at which neurons are held, or NaN for a free one.
         """
-        alone = alone and not self.traits.repeatable
-        answer = self._answer
-        if self.reference and (self._is_on_reference or self.reference.difference):
-            answer = self._answer_by_reference
+
+        def answer(batch: Tensor, rows: slice) -> Answer:
+            if self.reference and (self._is_on_reference or self.reference.difference):
+                return self._answer_by_reference(batch, readings)
+            return self._answer(batch, readings, None if held is None else held[rows])
+
         with torch.no_grad():
-            parts = self._in_batches(inputs, lambda batch, _: answer(batch, readings), alone)
+            parts = self._in_batches(inputs, answer, alone and not self.traits.repeatable)
         return join_answers(parts)
+
+    def run_with_graph(self, inputs: Tensor, readings: Collection[Reading]) -> list[Answer]:
+        """Return the answer for each batch of the inputs, with its graph if they need gradients."""
+        return self._in_batches(inputs, lambda batch, _: self._answer(batch, readings))
 
     def known_answer(self, scores: Tensor) -> Answer:
         """Return the answer that has these scores, without a query. It has no readings."""
@@ -414,11 +425,13 @@ class Executor:
                     raise
         return results
 
-    def _answer(self, inputs: Tensor, readings: Collection[Reading]) -> Answer:
+    def _answer(
+        self, inputs: Tensor, readings: Collection[Reading], held: Tensor | None = None
+    ) -> Answer:
         """Run one batch, and read its logits and the layers' values."""
         score_kind, recorder = self.layer_map.outputs, None
-        if readings or score_kind == "softmax":
-            recorder = ActivationRecorder(self.layer_map, readings, len(inputs))
+        if readings or held is not None or score_kind == "softmax":
+            recorder = ActivationRecorder(self.layer_map, readings, len(inputs), held)
         decoded = self.forward(inputs, recorder)
         scores = decoded.scores
         logits = scores if score_kind == "softmax" else self._as_logits(scores)

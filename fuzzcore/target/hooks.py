@@ -46,6 +46,9 @@ _CLAMPS = ("clamp", "clip", "clamp_min", "hardtanh")
 _ACTIVATION_BOUNDS = ((0, None), (0, 6), (-1, 1))
 #: How many of a ReLU's values are searched for a 0 before all of them are.
 _VALUES_SEARCHED_FIRST = 256
+#: The readings that are taken from an activation's input. For any other layer, they are taken from
+#: its output.
+_BEFORE_ACTIVATION: tuple[Reading, ...] = ("pre_activations", "peaks")
 
 
 class ForwardHooks(TorchFunctionMode):
@@ -158,11 +161,28 @@ def _first_tensor(value: object) -> Tensor | None:
 
 
 class ActivationRecorder(ForwardHooks):
-    """Takes the readings that components ask for, from one forward pass of `rows` rows."""
+    """Takes the readings that components ask for, from one forward pass of `rows` rows.
 
-    def __init__(self, layer_map: LayerMap, readings: Collection[Reading], rows: int) -> None:
+    With `held`, which is `[rows, neurons]`, it also overwrites each neuron's output with its value
+    there, unless that is NaN.
+    """
+
+    def __init__(
+        self,
+        layer_map: LayerMap,
+        readings: Collection[Reading],
+        rows: int,
+        held: Tensor | None = None,
+    ) -> None:
         super().__init__()
-        self._layers = {layer.name: layer for layer in layer_map.layers} if readings else {}
+        is_needed = readings or held is not None
+        self._layers = {layer.name: layer for layer in layer_map.layers} if is_needed else {}
+        self._held: dict[str, Tensor] = {}
+        if held is not None:
+            parts = zip(
+                self._layers, held.split([e.neurons for e in layer_map.layers], 1), strict=True
+            )
+            self._held = {name: part for name, part in parts if not part.isnan().all()}
         self._rows, self._needs_softmax = rows, layer_map.outputs == "softmax"
         #: For each reading except "nonfinite", the `[rows, neurons]` values of each layer.
         self._values: dict[Reading, dict[str, Tensor]] = {reading: {} for reading in readings}
@@ -177,35 +197,39 @@ class ActivationRecorder(ForwardHooks):
 
     def enter(self, name: str, tensor: Tensor | None, module: nn.Module | None) -> None:
         layer = self._layers.get(name)
-        is_needed = "pre_activations" in self._values or self._nonfinite is not None
-        if not (is_needed and layer and layer.activation):
+        readings = [reading for reading in self._values if reading in _BEFORE_ACTIVATION]
+        if not ((readings or self._nonfinite is not None) and layer and layer.activation):
             return
         if (tensor := _by_neuron(tensor, layer, self._rows)) is not None:
             self._record_nonfinite(name, tensor)  # A sigmoid's output would hide an overflow.
-            if "pre_activations" in self._values:
-                self._values["pre_activations"][name] = _neuron_means(tensor)
+            self._record(name, tensor, readings)
 
     def leave(self, name: str, tensor: Tensor | None) -> None:
         layer = self._layers.get(name)
         if not layer or (tensor := _by_neuron(tensor, layer, self._rows)) is None:
             return
         self._layers_run.add(name)
+        if name in self._held:
+            held = self._held[name].view(*tensor.shape[:2], *[1] * (tensor.ndim - 2))
+            tensor.copy_(tensor.where(held.isnan(), held))
         self._record_nonfinite(name, tensor)
         if "scaled_values" in self._values:
             self._extremes[name] = _row_extremes(tensor, layer.rectified)
-        # An activation's pre-activation is its input. For any other layer, it is the output.
-        readings = [r for r in self._values if r != "pre_activations" or not layer.activation]
-        if readings:
-            means = _neuron_means(tensor)
-            for reading in readings:
-                self._values[reading][name] = means
+        readings = [r for r in self._values if r not in _BEFORE_ACTIVATION or not layer.activation]
+        self._record(name, tensor, readings)
+
+    def _record(self, name: str, tensor: Tensor, readings: Sequence[Reading]) -> None:
+        """Take these readings from a layer's `[rows, neurons, ...]` tensor."""
+        means = _neuron_means(tensor) if set(readings) - {"peaks"} else tensor
+        for reading in readings:
+            self._values[reading][name] = _neuron_peaks(tensor) if reading == "peaks" else means
 
     def _record_nonfinite(self, name: str, tensor: Tensor) -> None:
         """Flag the rows in which the layer's tensor holds NaN or infinity."""
         if self._nonfinite is None:
             return
         # A finite sum quickly clears every row. The sum of finite values can overflow, though.
-        if tensor.sum().isfinite():
+        if tensor.sum(dtype=torch.float32).isfinite():
             flags = tensor.new_zeros((len(tensor), 1), dtype=torch.bool)
         else:
             flags = ~tensor.isfinite().flatten(1).all(1, keepdim=True)
@@ -233,7 +257,7 @@ class ActivationRecorder(ForwardHooks):
             for reading, by_layer in self._values.items()
         }
         if "scaled_values" in readings:
-            readings["scaled_values"] = self._scale(readings["scaled_values"].detach())
+            readings["scaled_values"] = self._scale(readings["scaled_values"])
         return readings, skipped
 
     def _scale(self, values: Tensor) -> Tensor:
@@ -246,11 +270,11 @@ class ActivationRecorder(ForwardHooks):
         sizes = torch.tensor([layer.neurons for layer in self._layers.values()], device=low.device)
         layer_index = torch.repeat_interleave(sizes, output_size=values.shape[1]).expand_as(values)
         spans = (high - low).masked_fill_(high == low, torch.inf)
-        return (values - low.gather(1, layer_index)).div_(spans.gather(1, layer_index))
+        return (values - low.gather(1, layer_index)) / spans.gather(1, layer_index)
 
 
 def _by_neuron(tensor: Tensor | None, layer: Layer, rows: int) -> Tensor | None:
-    """Return a layer's tensor as `[rows, neurons, ...]`, or None if its shape does not fit."""
+    """Return a view of a layer's tensor as `[rows, neurons, ...]`, or None if it does not fit."""
     axes = layer.row_axis, layer.neuron_axis
     if tensor is None or tensor.ndim <= max(axes):
         return None
@@ -260,19 +284,31 @@ def _by_neuron(tensor: Tensor | None, layer: Layer, rows: int) -> Tensor | None:
         return None
     if len(tensor) > rows:  # The model folded each row's windows or tokens into the batch.
         tensor = tensor.unflatten(0, (rows, -1)).transpose(1, 2)
-    return tensor.float()
+    return tensor
 
 
 def _neuron_means(tensor: Tensor) -> Tensor:
     """Return `[rows, neurons]` means. They are a copy, since the model may overwrite its tensor."""
+    tensor = tensor.float()
     return tensor.mean(tuple(range(2, tensor.ndim))) if tensor.ndim > 2 else tensor.clone()
+
+
+def _neuron_peaks(tensor: Tensor) -> Tensor:
+    """Return `[rows, neurons]`: a copy of each neuron's greatest value at any position."""
+    if tensor.ndim == 2:
+        return tensor.to(torch.float32, copy=True)
+    if tensor.requires_grad:  # `amax` would spread the gradient over all equal positions.
+        return tensor.flatten(2).max(2).values.float()
+    return tensor.amax(tuple(range(2, tensor.ndim))).float()
 
 
 def _row_extremes(tensor: Tensor, is_relu: bool) -> tuple[Tensor, Tensor]:
     """Return the least and the greatest value of each row, as `[rows]` each."""
     # Flatten in memory order, which spares a channels-last tensor a slow copy.
     order = sorted(range(1, tensor.ndim), key=tensor.stride, reverse=True)
-    flat = tensor.detach().permute(0, *order).flatten(1)
+    flat = tensor.permute(0, *order).flatten(1).float()
+    if flat.requires_grad:  # The model may overwrite the values that the gradient needs.
+        flat = flat.clone()
     if is_relu:
         # Any 0 is a ReLU's least value, and there is usually one near the start of a row.
         low = flat[:, :_VALUES_SEARCHED_FIRST].amin(1)

@@ -1,5 +1,6 @@
 """The layers of a model that count for coverage, and the weights between them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 #: What a component can ask to have read from the layers. Each is an attribute of `Trial`.
-Reading = Literal["values", "scaled_values", "pre_activations", "nonfinite"]
+Reading = Literal["values", "scaled_values", "pre_activations", "peaks", "nonfinite"]
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,12 @@ class LayerMap:
         steps, plateaus = stored.get("steps", "rounding"), tuple(stored.get("plateaus", ()))
         checks = {key: stored.get(key, False) for key in ("partial_gradient", "scores_jump")}
         return cls(layers, stored["outputs"], stored["no_gradients"], steps, plateaus, **checks)
+
+
+def neuron_names(layers: Sequence[Layer]) -> dict[str, int]:
+    """Return the column in a reading of each neuron, by its name, such as `block.relu[17]`."""
+    names = (f"{layer.name}[{index}]" for layer in layers for index in range(layer.neurons))
+    return {name: column for column, name in enumerate(names)}
 
 
 def strengths(module: nn.Module, before: Layer, after: Layer) -> Tensor | None:

@@ -7,6 +7,7 @@ from importlib.resources.abc import Traversable
 import fuzzcore
 from fuzzcore_plugins.loaders import huggingface, nnet, onnx, python, saved, timm
 from fuzzcore_plugins.mutators import boundary, deepxplore, gradient, patch, sampling, texture
+from fuzzcore_plugins.mutators.concolic.mutator import Concolic
 from fuzzcore_plugins.mutators.library_attacks import Art, Foolbox
 from fuzzcore_plugins.mutators.transfer.mutator import METHODS, Transfer
 from fuzzcore_plugins.mutators.transformations import (
@@ -32,6 +33,7 @@ def fuzzcore_mutators() -> dict[str, Callable[..., fuzzcore.Mutator]]:
         "sphere": sampling.Sphere,
         "gradient": gradient.Gradient,
         "boundary": boundary.Boundary,
+        "concolic": Concolic,
         "texture": texture.Texture,
         "patch": patch.Patch,
         "splice": patch.Splice,
@@ -116,6 +118,7 @@ def fuzzcore_trackers() -> dict[str, Callable[..., fuzzcore.Tracker]]:
 @fuzzcore.hookimpl
 def fuzzcore_presets() -> dict[str, Traversable]:
     names = ("guided", "mul2", "deeptest", "deephunter", "deepxplore", "tensorfuzz", "taefuzz")
+    names += ("deepconcolic",)
     return {name: files(__name__) / "presets" / f"{name}.toml" for name in names}
 
 

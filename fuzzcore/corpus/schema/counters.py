@@ -33,6 +33,8 @@ _GRID_TYPES: dict[str, type] = {
     **dict.fromkeys(("judged", "steps", "crowded"), np.uint16),
     "visits": np.int32,
 }
+#: The keys of the flags whose length does not follow from the header.
+_ANY_LENGTH = ("pairs", "active_neurons")
 _MAX_COUNT = 2**16 - 1
 #: The greatest `SeedFlags.nearness`, which stands for a slack of 0.
 MOST_NEARNESS = 2.0**100
@@ -53,7 +55,7 @@ def _checked_arrays(arrays: dict[str, NDArray[Any]], template: object) -> dict[s
     expected = by_key(template)
     for key, array in arrays.items():
         expect(array.dtype == expected[key].dtype and array.ndim == expected[key].ndim)
-        expect(array.shape == expected[key].shape or key == "pairs")  # any number of class pairs
+        expect(array.shape == expected[key].shape or key in _ANY_LENGTH)
         expect((array >= 0).all() and np.isfinite(array).all())
     return by_name(type(template), {key: array.copy() for key, array in arrays.items()})
 
@@ -189,6 +191,12 @@ class SeedFlags:
     answer_changed: NDArray[np.bool_] = stored_as("other_class")
     #: `[1]`: how many seeds, from the first, every tracker has been shown.
     seeds_shown: NDArray[np.int64] = stored_as("seeds_shown")
+    #: `[neurons]`: those that are on for any of the first `[1]` seeds. It is empty at first.
+    active_neurons: NDArray[np.bool_] = stored_as("active_neurons")
+    seeds_read: NDArray[np.int64] = stored_as("seeds_read")
+    #: `[seeds]`: how often `Mutator.delays_gate` has changed for the seed. Odd means that a gate
+    #: must wait. As a count, it keeps the latest state in a merge.
+    delays: NDArray[np.int32] = stored_as("delays")
     #: `[pairs]`: the class pairs, sorted. A pair stays even if its finding is dropped.
     pairs: NDArray[np.int64] = stored_as("pairs")
 
@@ -209,6 +217,9 @@ class SeedFlags:
             code=np.zeros(1, np.int64),
             answer_changed=np.zeros(1, np.bool_),
             seeds_shown=np.zeros(1, np.int64),
+            active_neurons=np.empty(0, np.bool_),
+            seeds_read=np.zeros(1, np.int64),
+            delays=np.zeros(seeds, np.int32),
             pairs=np.empty(0, np.int64),
         )
 
@@ -220,8 +231,11 @@ class SeedFlags:
         self.pairs = np.union1d(self.pairs, other.pairs)
         is_earlier = (self.broken_at == 0) | (other.broken_at < self.broken_at)
         np.copyto(self.broken_at, other.broken_at, where=is_earlier & (other.broken_at > 0))
+        if len(other.active_neurons):
+            mine = self.active_neurons if len(self.active_neurons) else False
+            self.active_neurons = other.active_neurons | mine
         for name, mine in vars(self).items():
-            if mine is not self.pairs and mine is not self.broken_at:
+            if name not in (*_ANY_LENGTH, "broken_at"):
                 np.maximum(mine, getattr(other, name), out=mine)
 
     def move_to_code(self, code: int, in_rounds: Sequence[bool] | None = None) -> bool:

@@ -21,6 +21,7 @@ from fuzzcore.corpus.schema.header import (
     Header,
     Region,
     TaskInfo,
+    digest,
 )
 from fuzzcore.corpus.schema.seeds import SeedTable, checked_inputs
 from fuzzcore.corpus.storage.records import (
@@ -80,11 +81,22 @@ class FindingRecord:
     minimized: bool = stored_as("minimized", default=False)
     #: Whether the mutator changed or moved the seed's label. Format 1 does not record it.
     relabelled: bool = stored_as("relabelled", default=False)
+    #: The neuron that the failure depends on and no seed switches on, or "".
+    trigger: str = stored_as("trigger", default="")
 
     @property
     def key(self) -> str:
-        """The finding's identity, ORACLE/REGION/SEED/OUTCOME, which is the same for any example."""
-        return f"{self.oracle}/{self.region}/{self.seed}/{self.outcome}"
+        """The finding's identity, ORACLE/REGION/SEED/OUTCOME, which is the same for any example.
+
+        A trigger adds its digest, since a layer's name may be longer than a key can be.
+        """
+        key = f"{self.oracle}/{self.region}/{self.seed}/{self.outcome}"
+        return f"{key}/{digest(self.trigger)}" if self.trigger else key
+
+    @property
+    def group(self) -> tuple[int, Region, str]:
+        """What the findings have in common that together are limited by --findings-per-seed."""
+        return self.seed, self.region, self.trigger
 
     @property
     def id(self) -> str:
@@ -143,21 +155,21 @@ def checksum_of(example: NDArray[Any]) -> int:
 def closest(
     findings: Iterable[FindingRecord], per_seed: int, dismissed: Container[FindingRecord] = ()
 ) -> list[FindingRecord]:
-    """Return the `per_seed` closest findings of each seed and region, each with its best example.
+    """Return the `per_seed` closest findings of each group, each with its best example.
 
     The order of `findings` does not matter. An example that is not dismissed beats any that is,
     and dismissed findings are returned without counting towards `per_seed`.
     """
     kept: dict[str, FindingRecord] = {}
-    used_slots = Counter[tuple[int, str]]()
+    used_slots = Counter[object]()
     for finding in sorted(
         findings, key=lambda finding: (finding in dismissed, finding.sort_key, finding.key)
     ):
         if finding in dismissed:
             kept.setdefault(finding.key, finding)
-        elif finding.key not in kept and used_slots[finding.seed, finding.region] < per_seed:
+        elif finding.key not in kept and used_slots[finding.group] < per_seed:
             kept[finding.key] = finding
-            used_slots[finding.seed, finding.region] += 1
+            used_slots[finding.group] += 1
     return list(kept.values())
 
 
@@ -173,7 +185,7 @@ def read_findings(
     if len(keys) != expected:
         raise CorruptRecord(f"it has {len(keys):,} of its {expected:,} {what}")
     findings = (records.read(key, FindingRecord.from_record, key, header, table) for key in keys)
-    return sorted(findings, key=lambda e: (e.seed, e.oracle, e.region, e.outcome))
+    return sorted(findings, key=lambda e: (e.seed, e.oracle, e.region, e.outcome, e.trigger))
 
 
 def answer_to_json(answer: NDArray[Any]) -> Any:
@@ -213,6 +225,8 @@ class Finding:
         oracle: The name of the oracle that failed the example, or "exception" if the model raised.
         region: "ball" or "transform".
         dismissed: Whether a person has dismissed the finding.
+        trigger: The neuron that the example switches on and no seed does, as `LAYER[INDEX]`, if
+            the failure depends on it. Otherwise "".
     """
 
     id: str
@@ -232,6 +246,7 @@ class Finding:
     oracle: str
     region: str
     dismissed: bool
+    trigger: str = ""
 
 
 def make_finding(
@@ -261,6 +276,7 @@ def make_finding(
         oracle=finding.oracle,
         region=finding.region,
         dismissed=dismissed,
+        trigger=finding.trigger,
     )
 
 

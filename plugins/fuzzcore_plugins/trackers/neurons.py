@@ -4,6 +4,7 @@ DeepXplore's `nc` and DeepGauge's `tknc` count active neurons. DeepGauge's `kmnc
 compare a neuron's value with its range.
 """
 
+from abc import ABC, abstractmethod
 from typing import Annotated, Any, Literal
 
 import torch
@@ -16,7 +17,42 @@ from fuzzcore_plugins.trackers.bitmap import Bitmap, neurons_by_layer
 _MOST_BITS = 2**29
 
 
-class NeuronCoverage(Bitmap):
+class NeuronCriterion(Bitmap, ABC):
+    """A criterion whose goals depend on the neurons' values alone. By default, each bit is one."""
+
+    def __init__(self, setup: fuzzcore.Setup, bits_per_neuron: int = 1) -> None:
+        super().__init__(setup, neurons_by_layer(setup, times=bits_per_neuron))
+        flags = [layer.rectified for layer in setup.layers for _ in range(layer.neurons)]
+        #: `[neurons]` bool: those that are never below 0.
+        self.is_rectified = torch.tensor(flags, device=setup.device)
+
+    def remaining(self) -> Tensor:
+        """Return `[goals]`: what each goal has left to cover, as a count or as a bool."""
+        return ~self.covered
+
+    @abstractmethod
+    def distances(self, values: Tensor, goals: Tensor) -> Tensor:
+        """Return how far `[rows, neurons]` values are from `[rows, count]` goals."""
+
+    def coverage_goals(self) -> fuzzcore.CoverageGoals:
+        return _NeuronGoals(self)
+
+
+class _NeuronGoals(fuzzcore.CoverageGoals):
+    def __init__(self, criterion: NeuronCriterion) -> None:
+        self._criterion, self.reads = criterion, (*criterion.reads, "peaks")
+
+    def remaining(self) -> Tensor:
+        return self._criterion.remaining().long()
+
+    def distances(self, trial: fuzzcore.Trial, goals: Tensor) -> Tensor:
+        # The value of a ReLU that is off has no gradient, but its peak has.
+        is_off = self._criterion.is_rectified & (trial.peaks <= 0)
+        values = trial.peaks.where(is_off, getattr(trial, self.reads[0]))
+        return self._criterion.distances(values, goals)
+
+
+class NeuronCoverage(NeuronCriterion):
     """Neurons whose value has been above a threshold (DeepXplore).
 
     threshold: the value above which a neuron is covered.
@@ -37,24 +73,27 @@ class NeuronCoverage(Bitmap):
             raise ValueError(
                 f"scaled values lie in 0..1, so threshold={threshold} needs scale=none"
             )
-        super().__init__(setup, neurons_by_layer(setup))
+        super().__init__(setup)
         self.reads = ("scaled_values" if scale == "layer" else "values",)
         self._threshold = threshold
 
     def update(self, trial: fuzzcore.Trial) -> Tensor:
         return self.cover_mask(getattr(trial, self.reads[0]) > self._threshold)
 
+    def distances(self, values: Tensor, goals: Tensor) -> Tensor:
+        return self._threshold - values.gather(1, goals)
+
     def uncovered(self) -> Tensor:
         return ~self.covered
 
 
-class TopNeurons(Bitmap):
+class TopNeurons(NeuronCriterion):
     """Neurons that have been among the k highest of their layer (DeepGauge)."""
 
     reads = ("values",)
 
     def __init__(self, setup: fuzzcore.Setup, *, k: Annotated[int, Field(ge=1)] = 3) -> None:
-        super().__init__(setup, neurons_by_layer(setup))
+        super().__init__(setup)
         self._k = k
 
     def update(self, trial: fuzzcore.Trial) -> Tensor:
@@ -65,11 +104,21 @@ class TopNeurons(Bitmap):
             is_top[:, span].scatter_(1, order[:, : self._k], True)
         return self.cover_mask(is_top & ~trial.values.isnan())
 
+    def distances(self, values: Tensor, goals: Tensor) -> Tensor:
+        """A neuron outside the top must pass the k-th value, and one inside stay above the next."""
+        distances = []
+        for span in self.spans.values():
+            layer = values[:, span]
+            padded = torch.nn.functional.pad(layer, (0, self._k), value=-torch.inf)
+            last, following = padded.topk(self._k + 1).values[:, -2:].split(1, 1)
+            distances.append(last.where(layer < last, following) - layer)
+        return torch.cat(distances, 1).gather(1, goals)
+
     def uncovered(self) -> Tensor:
         return ~self.covered
 
 
-class Ranged(Bitmap):
+class Ranged(NeuronCriterion, ABC):
     """A criterion that learns each neuron's range from the profile data."""
 
     reads = ("values",)
@@ -78,7 +127,7 @@ class Ranged(Bitmap):
         neurons = sum(layer.neurons for layer in setup.layers)
         if neurons * bits_per_neuron > _MOST_BITS:
             raise ValueError(f"{neurons:,} neurons allow a k of at most {_MOST_BITS // neurons:,}")
-        super().__init__(setup, neurons_by_layer(setup, times=bits_per_neuron))
+        super().__init__(setup, bits_per_neuron)
         #: `[neurons]`: the least and the greatest finite value on the profile data.
         self.low = torch.full((neurons,), torch.inf, device=setup.device)
         self.high = -self.low
@@ -122,6 +171,23 @@ class Sections(Ranged):
         rows, neurons = is_new.nonzero(as_tuple=True)
         return self.cover(rows, bits[rows, neurons], len(trial))
 
+    def remaining(self) -> Tensor:
+        """Each neuron is one goal: to be in any section that is not covered yet."""
+        uncovered = ~self.covered.view(-1, self._k)
+        return uncovered.sum(1).where(self.high > self.low, 0)
+
+    def distances(self, values: Tensor, goals: Tensor) -> Tensor:
+        neurons, places = goals.unique(return_inverse=True)
+        is_covered = self.covered.view(-1, self._k)[neurons]
+        centres = torch.arange(self._k, device=goals.device) + 0.5
+        # For each section: the centres of the nearest uncovered ones, at or below and at or above.
+        below = centres.masked_fill(is_covered, -torch.inf).cummax(1).values
+        above = centres.masked_fill(is_covered, torch.inf).flip(1).cummin(1).values.flip(1)
+        low, widths = self.low[goals], (self.high - self.low)[goals] / self._k
+        positions = (values.gather(1, goals) - low) / widths
+        at = places, positions.detach().nan_to_num().clamp(0, self._k - 1).long()
+        return (positions - below[at]).abs().minimum((positions - above[at]).abs()) - 0.5
+
 
 class Boundaries(Ranged):
     """Which ends of its usual range each neuron has gone beyond (DeepGauge)."""
@@ -133,6 +199,13 @@ class Boundaries(Ranged):
         beyond = torch.stack([trial.values < self.low, trial.values > self.high], 2)
         return self.cover_mask(beyond.flatten(1))
 
+    def remaining(self) -> Tensor:
+        can_fall = ~self.is_rectified | (self.low > 0)
+        return ~self.covered & torch.stack([can_fall, torch.ones_like(can_fall)], 1).flatten()
+
+    def distances(self, values: Tensor, goals: Tensor) -> Tensor:
+        return torch.stack([values - self.low, self.high - values], 2).flatten(1).gather(1, goals)
+
 
 class StrongActivations(Ranged):
     """Neurons that have gone above their usual range (DeepGauge)."""
@@ -142,6 +215,9 @@ class StrongActivations(Ranged):
 
     def update(self, trial: fuzzcore.Trial) -> Tensor:
         return self.cover_mask(trial.values > self.high)
+
+    def distances(self, values: Tensor, goals: Tensor) -> Tensor:
+        return (self.high - values).gather(1, goals)
 
     def uncovered(self) -> Tensor:
         return ~self.covered

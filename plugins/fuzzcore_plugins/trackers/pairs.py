@@ -15,6 +15,7 @@ from torch import Tensor
 
 import fuzzcore
 from fuzzcore_plugins.trackers.bitmap import Bitmap, neurons_by_layer, spans
+from fuzzcore_plugins.trackers.pair_goals import DistanceGoals, PairLayer, SignGoals
 
 Count = Annotated[int, Field(ge=1)]
 Tolerance = Annotated[int, Field(ge=0)]
@@ -61,6 +62,17 @@ class Pairs(Bitmap):
     def bit_count(self, counted: Tensor) -> int:
         """Return the number of bits for one layer's pairs."""
         return counted.numel()
+
+    def pair_layers(self) -> list[PairLayer]:
+        """Return each decision layer, with a view of its bits that follows the coverage."""
+        return [
+            PairLayer(
+                *self.columns[name],
+                counted,
+                self.covered[self.spans[name]].view(-1, counted.shape[1]),
+            )
+            for name, counted in self.counted.items()
+        ]
 
     def changes(self, trial: fuzzcore.Trial) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Compare each row with its parent. Yield each decision layer's name, and two masks.
@@ -112,6 +124,9 @@ class SignPairs(Pairs):
         is_kept = (gains > 0).index_fill_(0, best[prospects > 0], True)
         return fuzzcore.Cells(gains, is_kept.nonzero().squeeze(1))
 
+    def coverage_goals(self) -> fuzzcore.CoverageGoals:
+        return SignGoals(self.pair_layers(), self._growth, self._most_flips - 1)
+
     def _prospects(self, trial: fuzzcore.Trial) -> Tensor:
         """Estimate, for each row, how many new pairs one more mutation could cover.
 
@@ -154,6 +169,9 @@ class DistancePairs(Pairs):
         changes = self.changes(trial)
         reached = [decided & ~flipped.any(1, keepdim=True) for _, flipped, decided in changes]
         return self.cover_mask(torch.cat(reached, 1))
+
+    def coverage_goals(self) -> fuzzcore.CoverageGoals:
+        return DistanceGoals(self.pair_layers(), self._growth)
 
 
 def sign_sign(

@@ -1,0 +1,209 @@
+"""Neurons that no seed switches on: as goals for a search, and as the triggers of failures.
+
+A neuron is *on* if the input of its activation is above 0 at any position. An *inactive* neuron is
+on for no seed. It passes no gradient there, so no search on the model's outputs can see behind it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fuzzcore.contracts.batches import Samples, Trial
+from fuzzcore.contracts.coverage_goals import CoverageGoals
+from fuzzcore.contracts.setup import Setup
+from fuzzcore.engine.evaluator import Evaluated, Evaluator
+from fuzzcore.engine.finding_index import FindingIndex
+from fuzzcore.errors import ModelRaised
+from fuzzcore.target.layers import neuron_names
+from fuzzcore.target.queries import OutOfQueries
+
+#: A trigger must account for this share of the change in the scores. A failure on the very edge of
+#: a class depends on every neuron, and would otherwise be blamed on any of them.
+_LEAST_EFFECT = 0.25
+#: A search asks a neuron that it has switched on for this many times its value, since a fault may
+#: grow with that value.
+_GROWTH = 4
+
+
+class InactiveNeurons(CoverageGoals):
+    """A goal for each neuron: to switch it on near every seed, if no seed does so itself."""
+
+    reads = ("peaks",)
+    hides_faults = True
+
+    def __init__(self, setup: Setup, findings: FindingIndex) -> None:
+        self._setup, self._findings, self._flags = setup, findings, findings.seed_flags
+        layers = setup.layers
+        can_trigger = [layer.activation for layer in layers]
+        can_trigger[-1] &= layers[-1].neurons != setup.outputs  # An output hides nothing.
+        self._can_trigger = np.repeat(can_trigger, [layer.neurons for layer in layers])
+        self.names = neuron_names(layers)
+
+    @property
+    def seeds_read(self) -> int:
+        """How many seeds, from the first, `mask` is based on."""
+        return int(self._flags.seeds_read[0])
+
+    @property
+    def mask(self) -> Tensor:
+        """`[neurons]` bool: the neurons that are off for all seeds that were read so far."""
+        active = self._flags.active_neurons
+        is_inactive = self._can_trigger & ~active if len(active) else self._can_trigger
+        return torch.tensor(is_inactive, device=self._setup.device)
+
+    def read_seeds(self, trial: Trial) -> None:
+        """Take in a batch of consecutive seeds, with their peaks."""
+        flags, is_on = self._flags, (trial.peaks > 0).any(0).cpu().numpy()
+        flags.active_neurons = is_on | flags.active_neurons if len(flags.active_neurons) else is_on
+        if trial.seed_ids[0] <= self.seeds_read:
+            flags.seeds_read[0] = max(self.seeds_read, int(trial.seed_ids[-1]) + 1)
+
+    def suspects(self, part: Evaluated) -> Tensor:
+        """Return `[rows, neurons]` bool: the inactive neurons that each sample may have on."""
+        if part.trial is None:  # A model that raises shows no values.
+            return self.mask.expand(len(part.samples), -1)
+        return (part.trial.peaks > 0) & self.mask
+
+    def remaining(self) -> Tensor:
+        remaining = self.mask * len(self._setup.seeds)
+        for trigger, seeds in self._findings.seeds_by_trigger.items():
+            if trigger in self.names:
+                remaining[self.names[trigger]] -= len(seeds)
+        return remaining.clamp_(min=0)
+
+    def distances(self, trial: Trial, goals: Tensor) -> Tensor:
+        distances = -trial.peaks.gather(1, goals)
+        if trial.parent is None:
+            return distances
+        lacking = (-trial.peaks).where(self._path(trial), 0).clamp(min=0).sum(1, keepdim=True)
+        return distances.where(lacking == 0, distances.clamp(min=0) + lacking)
+
+    def conditions(self, trial: Trial, goals: Tensor) -> Tensor:
+        """Ask for the first neuron that is off, among the goal and the known input's path.
+
+        A later neuron may have no gradient while an earlier one is off.
+        """
+        is_off = self._path(trial).scatter(1, goals[:, None], True) & (trial.peaks <= 0)
+        neurons = torch.where(is_off.any(1), is_off.byte().argmax(1), goals)
+        peaks = trial.peaks.gather(1, neurons[:, None])
+        return _GROWTH * peaks.detach().clamp(min=0) - peaks
+
+    def _path(self, trial: Trial) -> Tensor:
+        """Return `[rows, neurons]` bool: the inactive neurons that are on in each known input."""
+        assert trial.parent is not None
+        return (trial.parent.peaks > 0) & self.mask
+
+
+@dataclass(frozen=True)
+class DependenceTest:
+    """Tests whether failures depend on some neurons, by holding those at their usual values.
+
+    A neuron's usual value is 0 in a ReLU, and otherwise its mean for the failure's own seed.
+    """
+
+    evaluator: Evaluator
+    #: Failing samples, each with its `[rows]` oracle and outcome, and its `[rows, outputs]` scores.
+    samples: Samples
+    oracles: NDArray[np.intp]
+    outcomes: NDArray[np.int64]
+    scores: NDArray[np.float32]
+
+    def __call__(self, rows: Tensor, neurons: Tensor) -> Tensor:
+        """Return whether each of `rows` no longer fails so if its `[rows, all]` neurons are held."""
+        samples, places = self.samples.take(rows), rows.cpu().numpy()
+        held = self._usual_values(samples, neurons).masked_fill_(~neurons, torch.nan)
+        try:
+            results = self.evaluator.judge(samples, held=held).results
+        except ModelRaised:
+            if len(rows) == 1:
+                return neurons.new_zeros(1)
+            return torch.cat(list(map(self, rows.split(1), neurons.split(1))))
+        is_same = np.zeros(len(rows), np.bool_)
+        # The last oracle stands for a model that raises, which it now has not.
+        (judged,) = (self.oracles[places] < len(results.failed)).nonzero()
+        at = self.oracles[places[judged]], judged
+        is_same[judged] = results.failed[at] & (
+            results.outcome[at] == self.outcomes[places[judged]]
+        )
+        with np.errstate(invalid="ignore"):
+            effects, changes = (
+                np.abs(self.scores[places] - others).max(1)
+                for others in (results.scores, samples.seed_scores.cpu().numpy())
+            )
+        return torch.from_numpy(~is_same & ~(effects < _LEAST_EFFECT * changes)).to(rows.device)
+
+    def _usual_values(self, samples: Samples, neurons: Tensor) -> Tensor:
+        layers = self.evaluator.setup.layers
+        by_layer = neurons.any(0).split([layer.neurons for layer in layers])
+        if all(
+            layer.rectified or not held.any() for layer, held in zip(layers, by_layer, strict=True)
+        ):
+            return torch.zeros_like(neurons, dtype=torch.float32)
+        return self.evaluator.target.run(samples.seeds, ["values"]).readings["values"]
+
+
+def with_triggers(
+    part: Evaluated,
+    evaluator: Evaluator,
+    inactive: InactiveNeurons,
+    read_seeds: Callable[[int], None],
+) -> Evaluated:
+    """Return a judged batch with the `Results.triggers` of its failures.
+
+    `read_seeds(count)` has `inactive` read the first `count` seeds. That costs queries, so all
+    seeds are read only once a failure seems to have a trigger.
+    """
+    results, seeds = part.results, len(evaluator.setup.seeds)
+    oracles, rows = results.significant.nonzero()
+    # If answers do not repeat, a failure may vanish for any reason.
+    if not (len(rows) and inactive.mask.any()) or evaluator.target.traits.nondeterministic:
+        return part
+    failing = torch.from_numpy(rows).to(evaluator.setup.device)
+    outcomes, scores = results.outcome[oracles, rows], results.scores[rows]
+    test = DependenceTest(evaluator, part.samples.take(failing), oracles, outcomes, scores)
+    triggers, severity = results.triggers.copy(), results.severity.copy()
+    places, names = failing[:0], list(inactive.names)
+    try:
+        for count in sorted({min(seeds, evaluator.target.batch_size), seeds}):
+            read_seeds(count)
+            suspects = inactive.suspects(part)[failing]
+            places = suspects.any(1).nonzero()[:, 0]
+            places = _where(test, places, suspects)
+            if not len(places) or inactive.seeds_read == seeds:
+                break
+        for place, neuron in _bisect(test, places, suspects):
+            triggers[oracles[place], rows[place]] = names[neuron]
+    except OutOfQueries:
+        if (
+            inactive.seeds_read == seeds
+        ):  # Like any failure that is not confirmed, it is not stored.
+            severity[:, rows[places.cpu().numpy()]] = 0
+    return part._replace(results=replace(results, triggers=triggers, severity=severity))
+
+
+def _where(test: DependenceTest, places: Tensor, neurons: Tensor) -> Tensor:
+    """Return the `places` whose failure depends on their rows of the mask `neurons`."""
+    return places[test(places, neurons[places])] if len(places) else places
+
+
+def _bisect(test: DependenceTest, places: Tensor, suspects: Tensor) -> list[tuple[int, int]]:
+    """Narrow the suspects of each failure down to one. Return pairs of a place and a neuron.
+
+    Later neurons are tried first, so a chain of triggers is named by the one nearest to the fault.
+    """
+    found: list[tuple[int, int]] = []
+    while len(places):
+        is_single = suspects[places].sum(1) == 1
+        neurons = suspects[places[is_single]].byte().argmax(1)
+        found += zip(places[is_single].tolist(), neurons.tolist(), strict=True)
+        places = places[~is_single]
+        earlier = suspects & (2 * suspects.cumsum(1) <= suspects.sum(1, keepdim=True))
+        in_later = _where(test, places, suspects & ~earlier)
+        in_earlier = _where(test, places[~torch.isin(places, in_later)], earlier)
+        suspects = earlier.index_copy(0, in_later, (suspects & ~earlier)[in_later])
+        places = torch.cat([in_later, in_earlier])
+    return found

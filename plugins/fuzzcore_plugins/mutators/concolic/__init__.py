@@ -1,0 +1,1 @@
+"""Concolic generation: choosing an uncovered goal, and solving for an input that reaches it."""
