@@ -295,14 +295,14 @@ class Settings:
         Flag("R", _SEARCH, "How far a mutant may be from its seed: 2, 8/255."),
         parse_number,
         Trait.STORED | Trait.SAME_IN_MERGE,
-        commands=("verify",),
+        commands=("verify", "coverage"),
         gt=0,
     )
     norm: Literal["l2", "linf", "l1", "l0"] = setting(
         Flag("NORM", _SEARCH, "l2 (the default), linf, l1 or l0."),
         in_lower_case,
         Trait.STORED | Trait.SAME_IN_MERGE | Trait.SAME_IN_COMPARISON,
-        commands=("verify",),
+        commands=("verify", "coverage"),
         default="l2",
     )
     mutator: list[str] = setting(
@@ -385,7 +385,7 @@ class Settings:
     profile: Any = setting(
         Flag("SEEDS", _COVERAGE, "Data that sets each neuron's usual range."),
         traits=Trait.PATH | Trait.AS_TYPED | Trait.DATA,
-        commands=("coverage",),
+        commands=("coverage", "adequacy"),
     )
     time: float | None = setting(
         Flag("T", _LIMITS, "Stop after this long: 90s, 10m, 2h, 1d."),
