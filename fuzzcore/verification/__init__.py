@@ -11,5 +11,6 @@ Read the modules in this order:
 - `sweep` is the prover that runs every distinct result of a transformation.
 - `robustness` is the prover that gives each seed's ball to the solver.
 - `vnnlib` gives a property file to the solver. It needs no seeds, and stores nothing.
+- `neuron_bounds` bounds the layers that count for coverage, over the balls of a test set.
 - `network` traces a model, and `solver` decides properties of the traced network.
 """

@@ -27,6 +27,8 @@ from fuzzcore.verification.network.rounding import UNIT_ROUNDOFF, Arithmetic, Re
 
 #: How many entries of a Jacobian are computed at once.
 _JACOBIAN_BLOCK = 2**22
+#: Tracing one connection of a layer takes about as long as this many entries of a Jacobian.
+_JACOBIAN_ENTRIES_PER_CONNECTION = 16
 #: How often a term may be rounded. A scaling casts its factor, may invert it, and multiplies. An
 #: average or a product of matrices may be scaled as well. Batch-norm also computes its factor.
 _SCALING_ROUNDINGS, _LINEAR_ROUNDINGS, _BATCH_NORM_ROUNDINGS = 3, 4, 12
@@ -507,3 +509,16 @@ RULES: dict[str, _Rule] = {
     "relu": lambda call: call.recorder.relu(call.sole_input().values),
     "relu6": partial(_clamp, low=0, high=6),
 }
+
+
+def tracing_work(name: str, arguments: Sequence[Any], size: int) -> int:
+    """Estimate the work of tracing a call with `size` results, in connections between values."""
+    rule, sizes = (
+        RULES.get(name),
+        [leaf.shape for leaf in leaves(arguments) if hasattr(leaf, "shape")],
+    )
+    if rule in (_convolution, _dense) and len(sizes) > 1:
+        return size * math.prod(sizes[1][1:])
+    if rule in (_by_jacobian, _addmm, _interpolation):
+        return size * max(map(math.prod, sizes)) // _JACOBIAN_ENTRIES_PER_CONNECTION
+    return size

@@ -71,7 +71,7 @@ class Tape:
 
 
 class TapePass:
-    """One replay of a tape for a batch of boxes. Steps run only when `errors` needs them."""
+    """One replay of a tape for a batch of boxes. Steps run only when they are needed."""
 
     def __init__(self, tape: Tape, box_count: int, source: Callable[[int], Enclosure]) -> None:
         """`source(n)` gives the range of the input (n = 0), or of layer n - 1's ReLU outputs."""
@@ -80,6 +80,12 @@ class TapePass:
         self.results: list[Enclosure] = []
         self.may_overflow = torch.zeros(box_count, dtype=torch.bool)
 
+    def enclosure(self, step: int) -> Enclosure:
+        """Return the result of one step. The ranges of all ReLUs before that step must be known."""
+        for earlier in self._tape.steps[len(self.results) : step + 1]:
+            self.results.append(earlier(self))
+        return self.results[step]
+
     def errors(self, number: int) -> Tensor | None:
         """Return the `[boxes, size]` rounding errors of layer `number`, or None if it has none.
 
@@ -87,8 +93,7 @@ class TapePass:
         """
         if (end := self._tape.layer_steps[number]) is None:
             return None
-        for step in self._tape.steps[len(self.results) : end + 1]:
-            self.results.append(step(self))
+        self.enclosure(end)
         if number < len(self._tape.layer_steps) - 1:
             return self.results[end].errors
         # An overflow anywhere spoils all outputs, since even a weight of zero passes it on as NaN.

@@ -10,12 +10,13 @@ TorchScript; random numbers; and weights that change. As a last guard, the solve
 network with the real model before each verdict.
 """
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 from unittest.mock import patch
 
 import numpy as np
@@ -27,6 +28,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fuzzcore.errors import InputError
 from fuzzcore.target.digests import weights_digest
 from fuzzcore.target.executor import Executor
+from fuzzcore.target.hooks import LOGITS, ForwardHooks
 from fuzzcore.target.model import Model
 from fuzzcore.verification.network.affine import TooLarge
 from fuzzcore.verification.network.layers import Network
@@ -37,6 +39,7 @@ from fuzzcore.verification.network.operations import (
     Unsupported,
     leaves,
     map_leaves,
+    tracing_work,
 )
 from fuzzcore.verification.network.rounding import Recorder
 
@@ -57,6 +60,16 @@ SUPPORTED = (
 )
 
 
+class TracedLayer(NamedTuple):
+    """Where the tensor of one of the layers that count for coverage lies in a traced network."""
+
+    #: The step of the tape that computes the tensor, for a batch of one row.
+    step: int
+    shape: torch.Size
+    #: How many layers of ReLUs had been traced by then. The tensor depends on no later one.
+    depth: int
+
+
 @dataclass(frozen=True)
 class TracedModel:
     """A model as a ReLU network, and the final activation that the network leaves out, if any."""
@@ -64,14 +77,18 @@ class TracedModel:
     network: Network
     #: softmax, log_softmax, sigmoid, or None.
     final_activation: str | None
+    #: With `with_layers`: those of the target's `layer_map` that the network holds, by name.
+    layers: dict[str, TracedLayer]
 
 
-def trace(target: Executor, examples: Tensor) -> TracedModel:
+def trace(
+    target: Executor, examples: Tensor, with_layers: bool = False, most_work: float = math.inf
+) -> TracedModel:
     """Return the model as a ReLU network that includes the normalisation of its inputs.
 
     The network maps a flat input to the model's outputs, before any final activation or threshold.
     `examples` is a batch of inputs on the model's device. Raises `InputError`, with the reason, if
-    the model cannot be verified.
+    the model cannot be verified, or has more connections than about `most_work`.
     """
     if target.traits.black_box:
         raise InputError(
@@ -86,12 +103,16 @@ def trace(target: Executor, examples: Tensor) -> TracedModel:
         raise InputError("TorchScript hides the model's layers.", "Export it to ONNX or .pt2.")
     weights = weights_digest(Model(target.module))
     with raw_outputs(target):
-        tracer, outputs = _run_traced(target, examples[:1].clone(), is_recording=True)
+        if most_work < math.inf:  # A run that records nothing is quick.
+            _run_traced(target, _Tracer(examples[:1].clone(), False, most_work))
+        tracer = _Tracer(examples[:1].clone(), is_recording=True)
+        finder = _LayerFinder(tracer, target) if with_layers else None
+        outputs = _run_traced(target, tracer, finder)
         # The model may take another path in a batch, or with gradients, so such a run is checked
         # too. With gradients, a tensor that another thread has computed from the input has a
         # `grad_fn`, by which the tracer refuses it.
         batch = examples[: min(2, target.batch_size)].clone().requires_grad_()
-        _run_traced(target, batch, is_recording=False)
+        _run_traced(target, _Tracer(batch, is_recording=False))
     if weights_digest(Model(target.module)) != weights:
         tracer.refuse("weights or buffers that change when it runs")
     recorder = tracer.recorder
@@ -99,7 +120,9 @@ def trace(target: Executor, examples: Tensor) -> TracedModel:
     if not all(np.isfinite(a.bias).all() and np.isfinite(a.matrix.data).all() for a in maps):
         raise InputError("the model's weights hold NaN or infinity.", "Load other weights.")
     network = Network.of(recorder.builder, maps[-1], recorder.tape(outputs.values))
-    return TracedModel(network, tracer.final_activations.get(outputs))
+    return TracedModel(
+        network, tracer.final_activations.get(outputs), finder.found if finder else {}
+    )
 
 
 @contextmanager
@@ -120,9 +143,10 @@ def as_model_inputs(target: Executor, shape: tuple[int, ...], points: Tensor) ->
 class _Tracer(TorchFunctionMode):
     """Sees each torch call, and knows which tensors depend on the input."""
 
-    def __init__(self, inputs: Tensor, is_recording: bool) -> None:
+    def __init__(self, inputs: Tensor, is_recording: bool, most_work: float = math.inf) -> None:
         """A tracer that is not recording only checks that the model calls nothing unknown."""
         super().__init__()
+        self.inputs, self._work_left = inputs, most_work
         self.recorder, self._is_recording = Recorder(inputs.numel()), is_recording
         #: The modules that are running, with their names. The innermost is last.
         self.module_stack: list[tuple[str, nn.Module]] = []
@@ -225,6 +249,9 @@ class _Tracer(TorchFunctionMode):
         call_for = partial(Call, self.recorder, function, converted[0], converted[1], *folded)
         is_in_place = full_name.startswith("__i") or full_name == f"{name}_"
         for index, tensor in _float_results(result):
+            self._work_left -= tracing_work(name, converted, tensor.numel())
+            if self._work_left < 0:
+                self._fail("the model is so large that bounds would take long.", "")
             # When nothing is recorded, any operand will do to mark the result as traced.
             traced = operands[0]
             if self._is_recording:
@@ -261,6 +288,41 @@ class _Tracer(TorchFunctionMode):
         self._alive.append(tensor)
 
 
+class _LayerFinder(ForwardHooks):
+    """Finds the traced tensor of each layer, by the same hooks and names that coverage uses."""
+
+    def __init__(self, tracer: _Tracer, target: Executor) -> None:
+        super().__init__()
+        self._tracer, self._layer_map = tracer, target.layer_map
+        self._layers = {layer.name: layer for layer in target.layer_map.layers}
+        self.found: dict[str, TracedLayer] = {}
+
+    def leave(self, name: str, tensor: Tensor | None) -> None:
+        tracer, layer = self._tracer, self._layers.get(name)
+        if layer is None or tensor is None or tracer.refusal:
+            return
+        was_in_call, tracer.is_in_call = tracer.is_in_call, True
+        try:
+            traced = tracer.convert(tensor)
+        except Unsupported:
+            return
+        finally:
+            tracer.is_in_call = was_in_call
+        # The network leaves a final activation out, so it has other values than such a layer.
+        if isinstance(traced, TracedTensor) and traced not in tracer.final_activations:
+            shape, depth = traced.shape, len(tracer.recorder.builder.layers)
+            if shape[layer.neuron_axis :][:1] == (layer.neurons,):
+                self.found[name] = TracedLayer(traced.values.step, shape, depth)
+
+    def finish(self, scores: Tensor) -> None:
+        """Find the logits, if they are values that the model itself computes."""
+        if self._layer_map.outputs == "logits":
+            self.leave(LOGITS, scores)
+        elif self._layer_map.outputs == "softmax" and self.softmax:
+            logits = self.softmax[0]
+            self.leave(LOGITS, logits if logits.shape == scores.shape else None)
+
+
 class _KernelGuard(TorchDispatchMode):
     """Refuses a kernel that runs on the input outside any call that the tracer has seen."""
 
@@ -288,13 +350,14 @@ class _KernelGuard(TorchDispatchMode):
 
 
 def _run_traced(
-    target: Executor, inputs: Tensor, is_recording: bool
-) -> tuple[_Tracer, TracedTensor]:
-    """Run the model once under a tracer, and return the tracer and the traced outputs.
+    target: Executor, tracer: _Tracer, finder: _LayerFinder | None = None
+) -> TracedTensor:
+    """Run the model once on the tracer's inputs, and return the traced outputs.
 
     Raise `InputError` if the model does anything that cannot be verified.
     """
-    tracer, random_states = _Tracer(inputs, is_recording), _random_states(inputs.device)
+    inputs = tracer.inputs
+    random_states = _random_states(inputs.device)
 
     def refuse_torchscript(*_: object, **__: object) -> NoReturn:
         # TorchScript can read a tensor, and branch on it, without any kernel that could be seen.
@@ -309,7 +372,7 @@ def _run_traced(
             _KernelGuard(tracer),
             tracer,
         ):
-            scores = target.forward(inputs).scores
+            scores = target.forward(inputs, finder).scores
         outputs = tracer.convert(scores)
     except Unsupported as use:
         raise InputError(f"the model's answer rests {use}.", SUPPORTED) from None
@@ -320,7 +383,9 @@ def _run_traced(
         tracer.refuse("random numbers")
     if not isinstance(outputs, TracedTensor):
         raise InputError("the model's outputs do not follow from its input.", SUPPORTED)
-    return tracer, outputs
+    if finder:
+        finder.finish(scores)
+    return outputs
 
 
 @contextmanager

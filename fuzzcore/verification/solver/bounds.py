@@ -81,7 +81,7 @@ def block_rows(network: Network) -> int:
     return max(_MIN_BLOCK_ROWS, _BLOCK_VALUES // widest)
 
 
-class _ForwardPass:
+class ForwardPass:
     """Interval arithmetic and rounding errors for some boxes, one layer after another."""
 
     def __init__(self, problem: Problem, boxes: Boxes) -> None:
@@ -94,7 +94,7 @@ class _ForwardPass:
             return Enclosure(boxes.pre_lower[:, span].relu(), boxes.pre_upper[:, span].relu())
 
         self._network, self._boxes, self._source_range = network, boxes, source_range
-        self._tape_pass = TapePass(network.tape, len(boxes), source_range) if network.tape else None
+        self.tape_pass = TapePass(network.tape, len(boxes), source_range) if network.tape else None
         self._centres: list[Tensor] = []
         self._radii: list[Tensor] = []
 
@@ -105,7 +105,7 @@ class _ForwardPass:
         errors that the boxes already hold are returned.
         """
         stored = self._boxes.errors[:, self._network.span(number)]
-        errors = self._tape_pass.errors(number) if self._tape_pass else None
+        errors = self.tape_pass.errors(number) if self.tape_pass else None
         return stored if errors is None else stored.copy_(errors)
 
     def interval(self, number: int) -> tuple[Tensor, Tensor]:
@@ -133,7 +133,7 @@ def _tighten(problem: Problem, boxes: Boxes, span: slice, lower: Tensor, upper: 
 
 def interval(problem: Problem, boxes: Boxes) -> LinearBounds:
     """Bound the outputs by interval arithmetic. The bounds are constants, so their slopes are 0."""
-    network, forward = problem.network, _ForwardPass(problem, boxes)
+    network, forward = problem.network, ForwardPass(problem, boxes)
     for number, span in enumerate(network.spans):
         _tighten(problem, boxes, span, *forward.interval(number))
     lower = forward.interval(len(network.spans))[0] - problem.constraint_slack
@@ -160,7 +160,7 @@ def _symbolic(problem: Problem, boxes: Boxes, is_relaxed: bool) -> LinearBounds:
 
     identity = torch.eye(1 + network.input_size, dtype=torch.float64)[:, 1:].expand(count, -1, -1)
     centres, radii = [identity], [torch.zeros_like(identity)]
-    forward = _ForwardPass(problem, boxes)
+    forward = ForwardPass(problem, boxes)
     for number, (layer, span) in enumerate(zip_longest(network.layers, network.spans)):
         problem.tick()
         centre, radius = layer.linear(centres), layer.linear(radii, absolute=True)
@@ -280,29 +280,41 @@ def bound_values(
     return back_substitute(problem.network, coefficients, offsets, relaxation_of, errors)
 
 
-def backward(problem: Problem, boxes: Boxes) -> LinearBounds:
-    """Bound the outputs by back-substitution.
+def bound_neurons(
+    problem: Problem, boxes: Boxes, forward: ForwardPass, depth: int, substitutes: bool = True
+) -> list[Relaxation]:
+    """Tighten the bounds on the first `depth` layers of ReLUs, and return their relaxations.
 
     Each layer is first bounded by intervals. Only the neurons that may then be unstable, or that
-    enter a maximum, are substituted back, since the others' relaxations are exact already.
+    enter a maximum, are substituted back, since the others' relaxations are exact already. Without
+    `substitutes` none are, and there are no relaxations.
     """
-    network, forward = problem.network, _ForwardPass(problem, boxes)
+    network = problem.network
     relaxations: list[Relaxation] = []
     is_pooled = torch.zeros(network.neuron_count, dtype=torch.bool)
     for pool in network.pools.values():
         is_pooled[pool] = True
-    for number, span in enumerate(network.spans):
+    for number, span in enumerate(network.spans[:depth]):
         _tighten(problem, boxes, span, *forward.interval(number))
         lower, upper = boxes.pre_lower[:, span], boxes.pre_upper[:, span]
         if (candidates := network.pools.get(number)) is not None:
             lower.copy_(boxes.pre_lower[:, candidates].amax(1).relu())
             upper.copy_(boxes.pre_upper[:, candidates].amax(1).relu())
-        if number > 0:  # The first layer's intervals are as tight as they can be.
+        if not substitutes:
+            continue
+        if number > 0 or boxes.hold_balls:  # In a whole box, the first intervals are exact.
             _tighten_backward(problem, boxes, relaxations, number, is_pooled[span])
         relaxations.append(Relaxation.within(lower, upper))
         if candidates is not None:
             boxes.is_capped[:, span] = _is_better_capped(problem, boxes, relaxations, number)
             relaxations[-1] = relaxations[-1].capped(boxes.is_capped[:, span].double(), upper)
+    return relaxations
+
+
+def backward(problem: Problem, boxes: Boxes) -> LinearBounds:
+    """Bound the neurons, and then the outputs, by back-substitution."""
+    network, forward = problem.network, ForwardPass(problem, boxes)
+    relaxations = bound_neurons(problem, boxes, forward, len(network.spans))
     forward.errors(len(network.spans))  # This stores the outputs' errors in the boxes.
     rows, parts = len(network.layers[-1]), []
     for pairs in torch.arange(len(boxes) * rows).split(block_rows(network)):
@@ -339,7 +351,7 @@ def _tighten_backward(
             bounds = bound_values(
                 problem, boxes, relaxations, number, ids, units[part], signs[part]
             )
-            minima[part] = bounds.minimum(boxes.lower[ids], boxes.upper[ids])
+            minima[part] = boxes.least(bounds, ids)
         minima -= problem.slack[span][units]
         lower[chosen] = lower[chosen].maximum(minima.where(signs > 0, -torch.inf))
         upper[chosen] = upper[chosen].minimum(-minima.where(signs < 0, -torch.inf))

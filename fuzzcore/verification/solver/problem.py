@@ -8,7 +8,7 @@ a failure. All float tensors are float64, and are on the CPU.
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -161,6 +161,8 @@ class Boxes(TensorBatch):
     #: `[boxes, neurons + rows]`: how far the model's rounding within one layer may move each
     #: pre-activation, and then each constraint's value.
     errors: Tensor
+    #: Whether only a ball within each box counts. Such a subclass overrides `least`.
+    hold_balls: ClassVar[bool] = False
 
     @classmethod
     def of(cls, lower: Tensor, upper: Tensor, network: Network) -> "Boxes":
@@ -169,6 +171,10 @@ class Boxes(TensorBatch):
         is_capped = torch.zeros_like(infinite, dtype=torch.bool)
         errors = lower.new_zeros((len(lower), network.span(-1).stop))
         return Boxes(lower, upper, -infinite, infinite, is_capped, errors)
+
+    def least(self, bounds: "LinearBounds", box_ids: Tensor) -> Tensor:
+        """Return `[count]`: the least value of bound i over the inputs of box `box_ids[i]`."""
+        return bounds.minimum(self.lower[box_ids], self.upper[box_ids])
 
     @property
     def is_empty(self) -> Tensor:

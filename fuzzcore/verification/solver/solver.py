@@ -99,7 +99,7 @@ class Solver:
         names a method in `METHODS`. If `target` has no layers mapped, its `layer_map` is replaced.
         """
         examples = as_model_inputs(target, shape, _points_in(properties[0], 4))
-        _require_faithful_conversion(target, examples)
+        require_faithful_conversion(target, examples)
         traced = trace(target, examples)
         network, activation, cut = traced.network, traced.final_activation, target.task.threshold
         keeps_order_only = activation or (cut and cut.is_probability)
@@ -180,7 +180,7 @@ class Solver:
         affordable = _WORK_PER_CHECK // max(1, self.network.weight_count)
         points = _points_in(prop, max(16, min(_MAX_CHECKED_POINTS, affordable)))
         inputs = as_model_inputs(self.target, self.shape, points)
-        _require_faithful_conversion(self.target, inputs)
+        require_faithful_conversion(self.target, inputs)
         with raw_outputs(self.target):
             # The last point is also run alone, since the model may treat a batch differently.
             parts = [self.target.run(rows).scores for rows in (inputs, inputs[-1:])]
@@ -256,7 +256,7 @@ def _error_ratios(
     return ratios.nan_to_num(torch.inf).amax(1).masked_fill_(errors.amax(1) >= UNBOUNDED / 2, 0)
 
 
-def _require_faithful_conversion(target: Executor, inputs: Tensor) -> None:
+def require_faithful_conversion(target: Executor, inputs: Tensor) -> None:
     """Refuse a converted model that differs from its reference, here or on any earlier input."""
     target.compare_with_reference(inputs)
     if target.reference and target.reference.difference:
