@@ -2,6 +2,7 @@
 
 The inputs are run and shown to the same trackers that guide a campaign. Nothing is mutated or
 stored. A pairwise tracker compares a mutant with its parent, so here it sees pairs of inputs.
+The neurons that stay uncovered are listed, and `unreachable` finds those that no search can cover.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.harness import Harness, open_harness
@@ -21,7 +23,9 @@ from fuzzcore.errors import InputError
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.settings.declarations import Settings
-from fuzzcore.settings.parsing import parse_for_command
+from fuzzcore.settings.parsing import parse_for_command, parse_for_run
+from fuzzcore.target.layers import Layer
+from fuzzcore.testsets.unreachable import find_unreachable
 from fuzzcore.util.result import Result
 
 _DEFAULT_CRITERIA = ["nc", "kmnc", "tknc"]
@@ -42,11 +46,20 @@ class Measurement(Result):
     coverage: dict[str, dict[str, Any]]
     #: `covered` and `total`, by criterion and then by layer.
     layers: dict[str, dict[str, dict[str, Any]]]
+    #: The neurons that stay uncovered, as LAYER[INDEX], by each criterion that can name them.
+    uncovered: dict[str, list[str]]
+    #: Those of them for which bounds prove that no input in any input's ball can cover them.
+    unreachable: dict[str, list[str]]
+    #: The ball, in words, such as "L2 distance 0.88".
+    ball: str
+    #: Why some or all neurons were not bounded, or "".
+    note: str
 
 
 def measure_coverage(flags: Mapping[str, Any], listeners: Sequence[object] = ()) -> Measurement:
     """Measure a test set by the criteria of --coverage. `listeners` are added as plugins."""
     overrides = parse_for_command("coverage", flags)
+    parse_for_run({key: flags.get(key) for key in ("radius", "norm")})  # 8/255 needs its norm.
     criteria = _DEFAULT_CRITERIA + (_PROFILE_CRITERIA if "profile" in overrides else [])
     defaults: dict[str, Any] = {"coverage": ["nearest"] if overrides.get("black_box") else criteria}
     settings = Settings(**defaults | overrides)
@@ -60,13 +73,27 @@ def measure_coverage(flags: Mapping[str, Any], listeners: Sequence[object] = ())
         trackers = specs.make(GuardedTracker, harness.setup)
         prepare_trackers(harness, trackers)
         _show_inputs(harness, trackers)
+        masks = {tracker.name: tracker.uncovered() for tracker in trackers}
+        uncovered = {name: mask.cpu() for name, mask in masks.items() if mask is not None}
+        unreachable, note = find_unreachable(harness, trackers, uncovered)
+        layers = harness.setup.layers if uncovered else ()
     warn_of_saturation(trackers)
     return Measurement(
         model=model_name(settings.model),
         inputs=len(harness.setup.seeds),
         coverage={tracker.name: tracker.coverage() for tracker in trackers},
         layers={tracker.name: tracker.by_layer() for tracker in trackers},
+        uncovered={name: _neuron_names(layers, mask) for name, mask in uncovered.items()},
+        unreachable={name: _neuron_names(layers, mask) for name, mask in unreachable.items()},
+        ball=str(harness.setup.ball),
+        note=note,
     )
+
+
+def _neuron_names(layers: Sequence[Layer], mask: Tensor) -> list[str]:
+    """Return LAYER[INDEX] for each neuron in a `[neurons]` mask."""
+    parts = zip(layers, mask.split([layer.neurons for layer in layers]), strict=True)
+    return [f"{layer.name}[{n}]" for layer, part in parts for n in part.nonzero()[:, 0].tolist()]
 
 
 def _show_inputs(harness: Harness, trackers: Sequence[GuardedTracker]) -> None:
