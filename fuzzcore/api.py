@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 import torch
 
 import fuzzcore.campaign.resume
+import fuzzcore.testsets.adequacy
 import fuzzcore.testsets.rank
 import fuzzcore.triage.minimize.run
 import fuzzcore.verification.run
@@ -24,8 +25,8 @@ from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.settings.declarations import SETTINGS, settings_of
 from fuzzcore.settings.parsing import parse_for_resume, parse_for_run
-from fuzzcore.testsets import mutation_score
 from fuzzcore.testsets.coverage import Measurement, measure_coverage
+from fuzzcore.testsets.mutation_score import Adequacy
 from fuzzcore.triage.replay import Replay, replay_corpus
 from fuzzcore.util.result import Progress, no_progress
 from fuzzcore.verification.context import Proofs, Verification
@@ -171,10 +172,13 @@ def coverage(model: object, seeds: object, **settings: Any) -> Measurement:
     Args:
         model: The model, as for `run`.
         seeds: The test set, in any form that `run` takes.
+        radius: The radius of the ball around each input, within which neurons are proved to be
+            unreachable. The default is that of `run`.
         **settings: The flags of `fuzzcore coverage`.
 
     Returns:
-        The coverage by each criterion, in total and for each layer.
+        The coverage by each criterion, in total and for each layer. The neurons that stay
+        uncovered, and those of them that no input in any ball can reach.
 
     Raises:
         InputError: The model, the test set or a setting cannot be used.
@@ -241,16 +245,30 @@ def rank(
 
 
 @_lists_settings
+@torch.inference_mode(False)
 def adequacy(
-    model: object, seeds: object, *, mutants: int = 20, share: float | str = "1%", **settings: Any
-) -> mutation_score.Adequacy:
+    model: object,
+    seeds: object,
+    *,
+    mutants: int = 20,
+    share: float | str = "1%",
+    train: _Path | Callable[..., torch.nn.Module] | None = None,
+    **settings: Any,
+) -> Adequacy:
     """Measure how often a test set notices a small fault in the model (DeepMutation).
 
     Args:
-        model: The model, as for `run`. It must not be a black box.
+        model: The model, as for `run`. It must not be a black box. With `train`, it only shows
+            the form of the inputs and the outputs.
         seeds: The test set, in any form that `run` takes.
         mutants: The most faulty models that each operator makes.
-        share: The share of the weights or neurons that a fault changes.
+        share: The share of the weights, neurons or training rows that a fault changes.
+        train: A function `(x, y, edit)`, or "FILE.py:NAME". The faults then go into the training.
+            The function builds a network, replaces it with `edit(network)`, trains it and returns
+            it. `x` is a float32 tensor `[rows, *shape]` as the model takes it, with `mean` and
+            `std` applied, and `y` is `[rows]` int64 classes. Each mutant's result is saved, so a
+            repeated call goes on where the last one stopped.
+        profile: The labelled training data for `train`. Default: the test set itself.
         rng: The random seed. Default: 0.
         **settings: The flags of `fuzzcore adequacy`.
 
@@ -258,9 +276,11 @@ def adequacy(
         The mutation score, in total and for each operator.
 
     Raises:
-        InputError: The model, the test set or a setting cannot be used.
+        InputError: The model, the test set, the training function or a setting cannot be used.
+        RunError: The training function failed on changed data. Finished mutants are saved.
     """
-    return mutation_score.adequacy({"model": model, "seeds": seeds, **settings}, mutants, share)
+    flags = {"model": model, "seeds": seeds, **settings}
+    return fuzzcore.testsets.adequacy.adequacy(flags, mutants, share, train)
 
 
 @_lists_settings

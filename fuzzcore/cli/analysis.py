@@ -34,13 +34,20 @@ _ProofGate = Annotated[
 def coverage(
     model: flags.TheModel,
     seeds: flags.TheSeeds,
+    radius: Annotated[
+        flags.Text,
+        typer.Option(metavar="R", help="The radius within which neurons are proved unreachable."),
+    ] = None,
+    norm: Annotated[
+        flags.Text, typer.Option("--norm", metavar="NORM", help="l2 (the default), linf, l1 or l0.")
+    ] = None,
     as_json: flags.Json = False,
     **settings: Any,
 ) -> None:
-    """Measure how much of a model a test set covers, in total and for each layer."""
+    """Measure how much of a model a test set covers, and list the neurons that it misses."""
     from fuzzcore.testsets.coverage import measure_coverage
 
-    settings |= {"model": model, "seeds": seeds}
+    settings |= {"model": model, "seeds": seeds, "radius": radius, "norm": norm}
     with stdout_kept_clean(as_json):
         measurement = measure_coverage(settings, [LogView(new_console(stderr=True))])
     print_result(measurement, as_json, results.print_measurement)
@@ -80,8 +87,19 @@ def adequacy(
         str, typer.Option(metavar="N", help="The most faulty models that each operator makes.")
     ] = "20",
     share: Annotated[
-        str, typer.Option(metavar="S", help="The share of the weights or neurons to change.")
+        str,
+        typer.Option(metavar="S", help="The share of the weights, neurons or rows to change."),
     ] = "1%",
+    train: Annotated[
+        flags.Text,
+        typer.Option(
+            metavar="FILE.py:NAME",
+            help="Put the faults into this training function, NAME(x, y, edit). It resumes.",
+        ),
+    ] = None,
+    profile: Annotated[
+        flags.Text, typer.Option(metavar="SEEDS", help="The labelled training data for --train.")
+    ] = None,
     rng: Annotated[
         flags.Text, typer.Option(metavar="N", help="The random seed. Default: 0.")
     ] = None,
@@ -89,11 +107,11 @@ def adequacy(
     **settings: Any,
 ) -> None:
     """Measure how often a test set notices a small fault in the model (DeepMutation)."""
-    from fuzzcore.testsets.mutation_score import adequacy
+    from fuzzcore.testsets.adequacy import adequacy
 
-    settings |= {"model": model, "seeds": seeds, "rng": rng}
-    with showing_progress(as_json) as progress:
-        result = adequacy(settings, mutants, share, progress)
+    settings |= {"model": model, "seeds": seeds, "rng": rng, "profile": profile}
+    with showing_progress(as_json, has_long_steps=train is not None) as progress:
+        result = adequacy(settings, mutants, share, train, progress)
     print_result(result, as_json, results.print_adequacy)
 
 

@@ -85,10 +85,13 @@ def stdout_kept_clean(as_json: bool) -> Iterator[None]:
 
 
 @contextmanager
-def showing_progress(as_json: bool) -> Iterator[Progress]:
-    """Yield a callback that shows progress on standard error, and keep standard output clean."""
+def showing_progress(as_json: bool, has_long_steps: bool = False) -> Iterator[Progress]:
+    """Yield a callback that shows progress on standard error, and keep standard output clean.
+
+    With `has_long_steps`, reports are not throttled, since the next one may be long in coming.
+    """
     with stdout_kept_clean(as_json), open_view(Path(), new_console(stderr=True)) as view:
-        yield throttled(view.fuzzcore_starting)
+        yield view.fuzzcore_starting if has_long_steps else throttled(view.fuzzcore_starting)
 
 
 def run_and_print(

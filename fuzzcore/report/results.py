@@ -147,9 +147,11 @@ def print_adequacy(result: "Adequacy", console: Console) -> None:
     def score(value: float | None) -> str:
         return "none" if value is None else f"{value:.1%}"
 
+    train = getattr(result, "train", None)
+    title, subject = ("Source-level mutation", train) if train else ("Mutation", result.model)
     print_line(
         console,
-        f"Mutation score of {result.inputs:,} inputs on {result.model}: {score(result.score)}",
+        f"{title} score of {result.inputs:,} inputs on {subject}: {score(result.score)}",
         "bold",
     )
     print_line(
@@ -162,6 +164,8 @@ def print_adequacy(result: "Adequacy", console: Console) -> None:
         for name, row in result.operators.items()
     )
     console.print(_table(["operator", "mutants", "noticed", "broken", "score"], rows))
+    for name, note in getattr(result, "notes", {}).items():
+        print_line(console, f"{name.replace('_', ' ')}: {note}")
 
 
 def print_check(result: "Check", console: Console, corpus: Path, salvage: Path | None) -> None:
@@ -231,14 +235,52 @@ def print_hardening(result: "Hardening", console: Console) -> None:
 
 
 def print_measurement(measurement: "Measurement", console: Console) -> None:
-    """Print a test set's coverage for each criterion, and then a table of the layers."""
+    """Print a test set's coverage for each criterion and each layer, and what it misses."""
     print_line(console, f"Coverage of {measurement.model} by {measurement.inputs:,} inputs")
     width = max(map(len, measurement.coverage))
     for name, coverage in measurement.coverage.items():
         print_line(console, f"  {name:<{width}}  {covered(coverage)}")
-    criteria = {name: layers for name, layers in measurement.layers.items() if layers}
-    if not criteria:
-        return
+    if criteria := {name: layers for name, layers in measurement.layers.items() if layers}:
+        _print_layers(criteria, console)
+    if any(measurement.uncovered.values()):
+        _print_uncovered(measurement, console)
+
+
+def _print_uncovered(measurement: "Measurement", console: Console) -> None:
+    """Print the first uncovered neurons of each layer, and the first that cannot be reached."""
+    for name, neurons in measurement.uncovered.items():
+        if neurons:
+            print_line(console)
+            _print_neurons(
+                f"{name} leaves {counted(len(neurons), 'neuron')} uncovered:", neurons, console
+            )
+        if unreachable := measurement.unreachable[name]:
+            title = (
+                f"{len(unreachable):,} of them {'are' if unreachable[1:] else 'is'} unreachable "
+                f"within {measurement.ball} of any input:"
+            )
+            _print_neurons(title, unreachable, console)
+    print_line(console)
+    if measurement.note:
+        print_line(console, measurement.note)
+    elif not any(measurement.unreachable.values()):
+        print_line(console, f"Bounds rule out none of these neurons within {measurement.ball}.")
+    print_line(console, "--json lists every neuron.")
+
+
+def _print_neurons(title: str, neurons: Sequence[str], console: Console) -> None:
+    """Print a title, and a line for each layer of these neurons, such as relu2[0-4, 17]."""
+    by_layer: dict[str, list[int]] = {}
+    for neuron in neurons:
+        layer, _, index = neuron.removesuffix("]").rpartition("[")
+        by_layer.setdefault(layer, []).append(int(index))
+    lines = [f"{layer}[{ranges(indices)}]" for layer, indices in by_layer.items()]
+    for line in (title, *_cut_list(lines, "--json lists every layer")):
+        print_line(console, line)
+
+
+def _print_layers(criteria: dict[str, dict[str, Any]], console: Console) -> None:
+    """Print a table with each layer's coverage by each criterion."""
     table = plain_table(Column("layer", overflow="fold"), *map(number_column, criteria))
     # The criterion with the most layers sets the order of the rows.
     longest_first = sorted(criteria.values(), key=len, reverse=True)

@@ -1,4 +1,4 @@
-"""`fuzzcore adequacy`: how often a test set notices a small fault in the model.
+"""The model-level mutation score: how often a test set notices a fault in a trained model.
 
 This is the mutation score of DeepMutation (Ma et al. 2018), with its eight operators for a trained
 model. In this module, a mutant is not an input: it is the model with one random fault. A test set
@@ -24,16 +24,17 @@ from torch.overrides import TorchFunctionMode
 from fuzzcore.campaign.build import generator
 from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.loading import load_models, model_name
+from fuzzcore.contracts.task import Task
 from fuzzcore.errors import InputError, ModelRaised, describe, log
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.settings.declarations import Settings
-from fuzzcore.settings.parsing import parse_for_command
 from fuzzcore.target.hooks import function_name, is_activation
-from fuzzcore.util.parsing import parse_share, positive_count
-from fuzzcore.util.result import Progress, Result, no_progress
+from fuzzcore.util.result import Progress, Result
 
 #: A mutant that gets more than this share of the inputs wrong is broken, and does not count.
 _MAX_ERROR_RATE = 0.2
+#: By operator: each mutant's number of killed classes, or None for a broken mutant.
+Kills = dict[str, list[int | None]]
 
 
 @dataclass(frozen=True)
@@ -61,47 +62,49 @@ class Adequacy(Result):
     operators: dict[str, dict[str, Any]]
 
 
-def adequacy(
-    flags: Mapping[str, Any], mutants: object, share: object, progress: Progress = no_progress
-) -> Adequacy:
-    """Return a test set's mutation score, from up to `mutants` faulty models for each operator.
+def model_level_score(settings: Settings, count: int, share: float, progress: Progress) -> Adequacy:
+    """Return a test set's mutation score, from up to `count` faulty models for each operator.
 
-    A fault changes `share` of the weights or the neurons. `mutants` and `share` are not yet parsed.
+    A fault changes `share` of the weights or the neurons.
     """
-    settings = Settings(**parse_for_command("adequacy", flags))
-    count = positive_count("mutants", mutants, most=10**6)
-    try:
-        changed_share = parse_share(share)
-    except ValueError as error:
-        raise InputError(f"--share cannot be {share!r}.", f"{error}.".capitalize()) from None
     with open_harness(settings, load_models(Registry(settings.plugin), settings)) as harness:
         _require_mutable_classifier(harness)
-        kills = _try_mutants(harness, count, changed_share, progress)
+        kills = _try_mutants(harness, count, share, progress)
+    return summarise(harness, int(harness.table.usable.sum()), kills, share)
+
+
+def summarise(harness: Harness, inputs: int, kills: Kills, share: float) -> Adequacy:
+    """Return the score that `inputs` inputs have earned, and warn if most mutants are broken."""
     all_kills = [classes for by_mutant in kills.values() for classes in by_mutant]
     if 2 * all_kills.count(None) > len(all_kills):
         log.warning(
             "most mutants are simply broken, so the score rests on few.\n"
-            f"Make them milder, as with --share {10 * changed_share:g}%."
+            f"Make them milder, as with --share {10 * share:g}%."
         )
     return Adequacy(
-        model=model_name(settings.model),
-        inputs=int(harness.table.usable.sum()),
+        model=model_name(harness.settings.model),
+        inputs=inputs,
         classes=harness.setup.outputs,
-        rng=settings.rng or 0,
+        rng=harness.settings.rng or 0,
         **_totals(all_kills, harness.setup.outputs),
         operators={name: _totals(kills[name], harness.setup.outputs) for name in kills},
     )
 
 
-def _require_mutable_classifier(harness: Harness) -> None:
-    """Raise unless the model is a deterministic classifier with weights that can be changed."""
-    traits, task = harness.target.traits, harness.setup.task_plugin
-    if traits.opaque:
-        raise InputError("a black box has no weights to mutate.", "Name a torch module, or ONNX.")
+def require_classes(task: Task) -> None:
+    """Raise unless the task has classes."""
     if not task.has_classes:
         raise InputError(
             f"the mutation score is by class, and the task is {task.name}.", "Try `coverage`."
         )
+
+
+def _require_mutable_classifier(harness: Harness) -> None:
+    """Raise unless the model is a deterministic classifier with weights that can be changed."""
+    traits = harness.target.traits
+    if traits.opaque:
+        raise InputError("a black box has no weights to mutate.", "Name a torch module, or ONNX.")
+    require_classes(harness.setup.task_plugin)
     if traits.nondeterministic:
         raise InputError(
             "the model's answers change by themselves, so every mutant would look noticed.",
@@ -109,13 +112,10 @@ def _require_mutable_classifier(harness: Harness) -> None:
         )
 
 
-def _try_mutants(
-    harness: Harness, count: int, share: float, progress: Progress
-) -> dict[str, list[int | None]]:
-    """Run the test set on each faulty model, and return, by operator, each one's killed classes.
+def _try_mutants(harness: Harness, count: int, share: float, progress: Progress) -> Kills:
+    """Run the test set on each faulty model.
 
-    Each value is a count, or None for a broken mutant. The harness's target keeps running the
-    mutable copy of the model afterwards.
+    The harness's target keeps running the mutable copy of the model afterwards.
     """
     ids = torch.from_numpy(harness.table.usable.nonzero()[0]).to(harness.setup.device)
     harness.target.module = model = MutableModel(harness.target.module)
@@ -125,16 +125,16 @@ def _try_mutants(
     by_operator = MutationOperators(model, rng, share).mutations(count)
     if not (total := sum(map(len, by_operator.values()))):
         raise InputError("the model shows no weights and no layers.", "Export it to ONNX.")
-    kills: dict[str, list[int | None]] = {name: [] for name in by_operator}
+    kills: Kills = {name: [] for name in by_operator}
     for name, mutations in by_operator.items():
         for mutation in mutations:
             progress("Trying mutants", sum(map(len, kills.values())), total)
             with model.mutated(mutation):
-                kills[name].append(_killed_classes(harness, ids))
+                kills[name].append(killed_classes(harness, ids))
     return kills
 
 
-def _killed_classes(harness: Harness, ids: Tensor) -> int | None:
+def killed_classes(harness: Harness, ids: Tensor) -> int | None:
     """Return in how many classes the faulty model gets one of the seeds `ids` wrong.
 
     Return None if that model is broken: it raises, or gets over `_MAX_ERROR_RATE` of them wrong.
@@ -173,7 +173,7 @@ _Replacement = Callable[[_Function, Tensor], Tensor]
 _Mutation = Callable[[], Mapping[int, _Replacement] | None]
 
 
-class _Interceptor(TorchFunctionMode):
+class Interceptor(TorchFunctionMode):
     """Numbers the calls of activations and layers in a forward pass, and replaces some of them."""
 
     def __init__(self, replacements: Mapping[int, _Replacement]) -> None:
@@ -221,7 +221,7 @@ class MutableModel(nn.Module):
                 f"the model cannot be copied. {describe(error)}",
                 "Export it to ONNX, and name that.",
             ) from error
-        self.interceptor = _Interceptor({})
+        self.interceptor = Interceptor({})
         #: The weights of its layers, without biases and normalisation.
         self.weights: list[Tensor] = [
             tensor.data
@@ -241,9 +241,9 @@ class MutableModel(nn.Module):
     def mutated(self, mutation: _Mutation) -> Iterator[None]:
         """Apply a mutation inside the `with` block. It is undone unless the block raises."""
         saved_weights = [weight.clone() for weight in self.weights]
-        self.interceptor = _Interceptor(mutation() or {})
+        self.interceptor = Interceptor(mutation() or {})
         yield
-        self.interceptor = _Interceptor({})
+        self.interceptor = Interceptor({})
         for weight, saved in zip(self.weights, saved_weights, strict=True):
             weight.copy_(saved)
 
