@@ -41,6 +41,7 @@ from fuzzcore.registry.options import parse_spec
 from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.calls import aborts_as_errors
 from fuzzcore.target.executor import TARGET, Executor
+from fuzzcore.target.generator import Generator
 from fuzzcore.target.layer_discovery import ModelInfo, discover_layers
 from fuzzcore.target.layers import LayerMap
 from fuzzcore.target.model import Model
@@ -99,7 +100,10 @@ def open_harness(
     else:
         space, task = space_from_json(source.inputs.space.to_json(), device), source.task
         ball = Ball(space, settings.norm, settings.radius or default_radius(space, settings.norm))
-    with open_executor(settings, models, task, ball.space, device) as target:
+    with (
+        open_executor(settings, models, task, ball.space, device) as target,
+        _open_generator(models, ball.space, device) as generator,
+    ):
         if isinstance(source, CorpusState):
             table = source.table
             current, answered, model_info = _restore(
@@ -125,7 +129,10 @@ def open_harness(
         others = check_extra_models(target, task, models, answered, ball.space)
         if loader:
             check_normalisation(target, models, seeds)
-        task.setup = Setup(ball, seeds, current.scores.shape[1], device, task, model_info, *others)
+        outputs = current.scores.shape[1]
+        task.setup = Setup(
+            ball, seeds, outputs, device, task, model_info, *others, generator=generator
+        )
         usual = _profile_seeds(profile, seeds) if profile else seeds
         yield Harness(settings, models, target, model_info, task.setup, table, current, usual)
 
@@ -176,6 +183,19 @@ def open_executor(
             surrogates=list(start_extra("surrogate", is_surrogate=True)),
             **{name: getattr(settings, name) for name in shared},
         )
+
+
+@contextmanager
+def _open_generator(
+    models: LoadedModels, space: Space, device: torch.device
+) -> Iterator[Generator | None]:
+    """Yield the model of --generator, or None if there is none."""
+    if not models.extra["generator"]:
+        yield None
+        return
+    ((model, facts),) = models.extra["generator"]
+    with eval_mode(model.module, device):
+        yield Generator(model, space, device, facts.name, facts.options, facts.sample)
 
 
 def _restore(

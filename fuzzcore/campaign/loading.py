@@ -1,4 +1,4 @@
-"""Loading the models that the user names: the target, and those of --against and --surrogate."""
+"""Loading the models that the user names: the target, and extra ones such as --against's."""
 
 import copy
 import os
@@ -28,7 +28,7 @@ from fuzzcore.util.paths import without_folders
 
 
 class ExtraModel(NamedTuple):
-    """A model of --against or --surrogate."""
+    """A model of --against, --surrogate or --generator."""
 
     model: Model
     #: What the corpus stores about it.
@@ -44,7 +44,7 @@ class LoadedModels:
     target: Model
     #: The target's digests. They are taken before it runs, since running may change a module.
     digests: ModelDigests
-    #: The other models, by the setting that names them: "against" or "surrogate".
+    #: The other models, by the setting that names them: "against", "surrogate" or "generator".
     extra: Mapping[str, Sequence[ExtraModel]]
 
 
@@ -122,8 +122,8 @@ def require_known_preprocessing(settings: Settings, models: LoadedModels) -> Non
             "preprocessing, so the normalisation that it was trained with is not known.",
             "Save its processor beside it, or pass --mean and --std: 0 and 1 if it takes 0..1.",
         )
-    for flag, loaded in models.extra.items():
-        for model, facts in loaded:
+    for flag in ("against", "surrogate"):
+        for model, facts in models.extra[flag]:
             start = f"--{flag} {with_weights(facts)}"
             if model.needs_normalisation and not facts.options.keys() >= {"mean", "std"}:
                 raise InputError(
@@ -206,6 +206,11 @@ def with_stored_options(
     """
     extra: dict[str, list[ExtraModel]] = {flag: [] for flag in models.extra}
     for flag, loaded in models.extra.items():
+        if flag == "generator" and stored[flag] and not loaded:
+            raise InputError(
+                f"the search needs its generator, {stored[flag][0].name}, "
+                "and the corpus does not say where that is."
+            )
         if len(loaded) != len(stored[flag]):
             raise InputError(
                 f"the campaign has {len(stored[flag])} of --{flag}, and {len(loaded)} are named."
@@ -227,13 +232,18 @@ def _load_extra(
     in_use: Sequence[nn.Module],
     stored_digests: Sequence[str],
 ) -> ExtraModel:
-    """Load one model of --against or --surrogate, from its parsed spec."""
+    """Load one extra model, from its parsed spec."""
     options = dict(spec)
     source, weights = options.pop("model"), options.pop("weights", None)
     if isinstance(source, str | Path) and str(source).endswith((".safetensors", ".ckpt")):
         raise InputError(
             f"--{flag} {source} holds weights, and does not say which network they are for.",
             f"Write --{flag} FILE.py:NAME,weights={source}",
+        )
+    if flag == "generator" and (unknown := options.keys() & {"size", "threshold"}):
+        raise InputError(
+            f"--generator takes no {min(unknown)}=.",
+            "Leave it out. The size of a code is an option of the mutator.",
         )
     model = load_model(registry, source, weights, in_use, "mean" in options or "std" in options)
     model = _as_stored(model, stored_digests)

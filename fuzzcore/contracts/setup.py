@@ -14,6 +14,7 @@ from fuzzcore.inputs.ball import Ball, Norm
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import Space
 from fuzzcore.search.changes import ChangeSpace
+from fuzzcore.target.generator import Generator
 from fuzzcore.target.layer_discovery import ModelInfo
 from fuzzcore.target.layers import Layer
 
@@ -54,6 +55,8 @@ class Setup:
     #: The models of --surrogate.
     surrogates: tuple[ModelInfo, ...] = ()
     _peers: Peers = field(default_factory=Peers, repr=False)
+    #: The model of --generator. Commands that only judge stored findings do not load it.
+    generator: Generator | None = None
 
     @property
     def space(self) -> Space:

@@ -222,6 +222,20 @@ class Settings:
         commands=("prune",),
         default=[],
     )
+    generator: list[dict[str, Any]] = setting(
+        Flag(
+            "MODEL",
+            _MODEL,
+            "A decoder from codes to inputs, for a mutator to search; add ,weights= ,mean= ,std= "
+            ",bgr= ,output= to it.",
+            is_repeatable=True,
+        ),
+        as_models,
+        Trait.RESUMABLE | Trait.PATH | Trait.REMEMBERED,
+        commands=("prune",),
+        default=[],
+        max_length=1,
+    )
     size: tuple[int, int] | None = setting(
         Flag("N|HxW", _MODEL, "Stretch images to this size."),
         as_sides,

@@ -1,7 +1,8 @@
 """Opening a model to judge a corpus's findings again, for `replay`, `minimize` and `harden`.
 
-These commands do not search. So they load the corpus's oracles, but no trackers or surrogates, and
-only the mutators that they ask for. The plugins of the other components may be missing.
+These commands do not search. So they load the corpus's oracles, but no trackers, surrogates or
+generator, and only the mutators that they ask for. The plugins of the other components may be
+missing.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -70,12 +71,13 @@ def open_replayer(
     """
     header = contents.header
     needed = [header.specs_by_name("mutator")[name] for name in mutator_names] or None
+    unused: dict[str, list[Any]] = {"surrogate": [], "generator": []}
     without_search = replace(
         header,
         settings=header.settings | {"mutator": needed, "coverage": [], "scheduler": None},
-        extra_models=header.extra_models | {"surrogate": []},
+        extra_models=header.extra_models | unused,
     )
-    settings = settings_for(without_search, {**overrides, "surrogate": []}, [command[1]])
+    settings = settings_for(without_search, {**overrides, **unused}, [command[1]])
     models = load_stored_models(without_search, settings, command=command)
     with open_harness(settings, models, contents, _seeds_to_run(contents, findings)) as harness:
         setup = harness.setup

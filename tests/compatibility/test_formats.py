@@ -149,14 +149,15 @@ RECORD_KEYS = {
 #: By the path to an object within a record's JSON: the object's keys.
 NESTED_KEYS = {
     "header components": "mutators oracles trackers ball claim declared",
-    "header components mutators sphere": "region limits additive idle",
+    "header components mutators sphere": """region limits additive idle uses_generator
+        needs_review excluded""",
     "header components declared mutator/sphere": "options claim context admits",
     "header task": "name spec answer_kind state code",
     "header fingerprint": "sha256 size",
-    "header others": "against surrogate",
-    "header others against 0": "name weights digest fingerprint options",
+    "header others": "against surrogate generator",
+    "header others against 0": "name weights digest fingerprint options sample",
     "summary doubts": """untried unsearched label_only partly_wrong unconfirmed unjudged late
-        within_reach one_class no_skill queries""",
+        within_reach excluded one_class no_skill queries""",
     "progress origin": "id place shuffle",
     "progress limits": "samples queries time plateau",
     "progress inventory": "origins queues findings retired",

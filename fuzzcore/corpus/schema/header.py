@@ -21,6 +21,7 @@ from fuzzcore.corpus.storage.records import (
     stored_dataclass,
 )
 from fuzzcore.inputs.frame import Frame
+from fuzzcore.util.outputs import same_outputs
 from fuzzcore.util.paths import stored_spec, without_folders
 
 FORMAT = 2
@@ -89,6 +90,12 @@ class MutatorInfo:
     additive: bool = stored_as("additive", default=False)
     #: Whether the mutator only names the region of a sweep or a verification, and never searches.
     proof_only: bool = stored_as("idle", default=False)
+    #: Whether the mutator needs the model of --generator to make a mutant.
+    uses_generator: bool = stored_as("uses_generator", default=False)
+    #: Whether a mutant's right answer may differ from its seed's, so that a person must check it.
+    needs_review: bool = stored_as("needs_review", default=False)
+    #: The ids of the seeds in use that the mutator cannot search.
+    excluded: list[Count] = stored_as("excluded", default_factory=list)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "limits", without_folders(self.limits))
@@ -134,7 +141,7 @@ class Components:
 
 @stored_dataclass(frozen=True)
 class OtherModel:
-    """A model that was given with --against or --surrogate."""
+    """A model that was given with --against, --surrogate or --generator."""
 
     name: str = stored_as("name")
     #: The name of the file of weights, if there is one.
@@ -143,6 +150,8 @@ class OtherModel:
     digest: str = stored_as("digest")
     fingerprint: Fingerprint | None = stored_as("fingerprint")
     options: dict[str, Any] = stored_as("options")
+    #: Some of a generator's outputs for fixed codes. They show a change that `digest` does not.
+    sample: list[float] = stored_as("sample", default_factory=list)
 
 
 @stored_dataclass(frozen=True)
@@ -208,7 +217,7 @@ class Header:
     weights_digest: str = stored_as("weights_digest")
     definition_digest: str = stored_as("definition_digest")
     fingerprint: Fingerprint | None = stored_as("fingerprint")
-    #: The extra models, under `against` and `surrogate`.
+    #: The extra models, under `against`, `surrogate` and `generator`.
     extra_models: dict[str, list[OtherModel]] = stored_as("others")
     #: What the first run measured of the model, such as whether its answers repeat.
     model_traits: dict[str, Any] = stored_as("habits")
@@ -225,6 +234,8 @@ class Header:
         kinds = [kind for kind in SPEC_SETTINGS if self.settings.get(kind)]
         specs = {kind: list(map(stored_spec, self.settings[kind])) for kind in kinds}
         object.__setattr__(self, "settings", self.settings | specs)
+        if "generator" not in self.extra_models:  # Format 1 lacks the key.
+            object.__setattr__(self, "extra_models", self.extra_models | {"generator": []})
 
     @property
     def is_nondeterministic(self) -> bool:
@@ -296,6 +307,15 @@ def changes(old: Header, new: Header) -> Iterator[Change]:
     """Yield every change in the mutators and the oracles that both headers name."""
     yield from limit_changes(old, new)
     yield from claim_changes(old, new)
+    yield from generator_changes(old, new)
+
+
+def generator_changes(old: Header, new: Header) -> Iterator[Change]:
+    """Yield a change if both headers have a generator, and the two give other outputs."""
+    pairs = zip(old.extra_models["generator"], new.extra_models["generator"], strict=False)
+    for before, after in pairs:
+        if not same_outputs(before.sample, after.sample):
+            yield Change("the outputs of --generator", before.name, after.name)
 
 
 def limit_changes(old: Header, new: Header) -> Iterator[Change]:
