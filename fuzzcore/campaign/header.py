@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -30,8 +30,13 @@ _NOT_YET_STATED = MutatorInfo("transform", "", proof_only=True)
 _MODEL_ID_LENGTH = 12
 
 
-def new_header(harness: Harness, components: Components) -> Header:
-    """Return the header of a new campaign, once its model has run and its components are made."""
+def new_header(
+    harness: Harness, components: Components, excluded: Mapping[str, list[int]]
+) -> Header:
+    """Return the header of a new campaign, once its model has run and its components are made.
+
+    `excluded` is the result of `prepare_mutators`.
+    """
     settings, setup, models = harness.settings, harness.setup, harness.models
     task, layer_map = setup.task_plugin, harness.model_info._layer_map
     files = [plugin for plugin in settings.plugin if isinstance(plugin, str | os.PathLike)]
@@ -41,12 +46,19 @@ def new_header(harness: Harness, components: Components) -> Header:
     stored["mean"], stored["std"] = harness.target.preprocess.normalisation
     mutators, oracles = components.mutators, components.oracles
     fit = Fit(settings.size, settings.resize, settings.crop) or models.target.fit
+    extra = {flag: [each.facts for each in loaded] for flag, loaded in models.extra.items()}
+    if setup.generator:
+        extra["generator"] = [replace(extra["generator"][0], sample=setup.generator.sample)]
+    infos = {
+        m.name: replace(m.info(n >= components.searching), excluded=excluded.get(m.name, []))
+        for n, m in enumerate(mutators)
+    }
     header = Header(
         id=uuid.uuid4().hex,
         revision=0,
         settings=stored | {"radius": setup.radius, "task": task.name} | models.specs.as_settings(),
         components=schema.Components(
-            mutators={m.name: m.info(n >= components.searching) for n, m in enumerate(mutators)},
+            mutators=infos,
             oracles=[oracle.name for oracle in oracles],
             trackers=[tracker.name for tracker in components.trackers],
             ball=str(setup.ball),
@@ -67,7 +79,7 @@ def new_header(harness: Harness, components: Components) -> Header:
         weights_digest=models.digests.weights,
         definition_digest=models.digests.definition,
         fingerprint=models.digests.fingerprint,
-        extra_models={flag: [each.facts for each in extra] for flag, extra in models.extra.items()},
+        extra_models=extra,
         model_traits=harness.target.traits_json(),
         layer_map=layer_map.to_json() if layer_map else None,
         versions={"fuzzcore": version("fuzzcore"), "torch": str(torch.__version__)},
@@ -117,7 +129,7 @@ def _with_declarations(
         key, stored = f"mutator/{mutator.name}", infos[mutator.name]
         declared[key] = Declaration(option_values(by_key[key]), admits=mutator.implements("admits"))
         if stored != _NOT_YET_STATED:
-            infos[mutator.name] = mutator.info(stored.proof_only)
+            infos[mutator.name] = replace(mutator.info(stored.proof_only), excluded=stored.excluded)
     for oracle in oracles:
         key = f"oracle/{oracle.name}"
         # A later release may reword a built-in claim. A plugin task's claim is the plugin's.

@@ -25,8 +25,9 @@ from fuzzcore.campaign.preflight.model import (
     run_seeds,
     without_failing_seeds,
 )
+from fuzzcore.campaign.preflight.mutators import prepare_mutators
 from fuzzcore.campaign.seeds import stored_task, unscored
-from fuzzcore.campaign.session import Session, load_into
+from fuzzcore.campaign.session import Session, load_into, load_state, state_of
 from fuzzcore.contracts.batches import seed_samples
 from fuzzcore.contracts.task import Task
 from fuzzcore.corpus.identity import Identity, identify
@@ -256,12 +257,19 @@ def switch_model(
         usable = table.usable & old.table.has_input
         usable = without_failing_seeds(usable, setup, target, components.oracles)
         table = replace(table, usable=usable, lost=old.table.lost)
-        header = _next_header(old.header, new_header(harness, components))
+        contents = _without_verdicts(old)
+        # A mutator prepares anew for this model, but builds on what it had learnt of the seeds.
+        preparing = {f"mutator/{m.name}": m for m in components.mutators if m.implements("prepare")}
+        for key, mutator in preparing.items():
+            load_state(mutator, contents.states[key])
+        excluded = prepare_mutators(harness, components, usable)
+        states = contents.states | {key: state_of(mutator) for key, mutator in preparing.items()}
+        header = _next_header(old.header, new_header(harness, components, excluded))
         if not models.target.fit or old.header.seed_arguments.keys() & {"size", "resize", "crop"}:
             header = replace(header, frame=old.header.frame)  # The new model does not decide it.
         engine = build_engine(settings, components, setup, target, usable, header.model_id, stream)
         engine.rng = generator(setup.device, None)
-        contents = replace(_without_verdicts(old), header=header, table=table)
+        contents = replace(contents, header=header, table=table, states=states)
         stateless = load_into(engine, contents, stream)
         contents.queue = None  # The engine has its own copy, so this one can be freed.
         if old.header.profiled:

@@ -46,6 +46,7 @@ _UNRESOLVED = {
     "within_reach": (1, "could still break in a longer search"),
     "label_only": (1, "get only a class from the model, which cannot guide a search of this ball"),
     "partly_wrong": (1, "are partly wrong without any change"),
+    "excluded": (1, "are left out by a mutator that cannot search them"),
     "unconfirmed": (1, "failed by too little to store, or not again"),
     "unjudged": (1, "had other failures than the dismissed ones"),
     "late": (2, "first broke in the last half of the queries, and count twice more"),
@@ -186,6 +187,11 @@ class Summary(Result):
                 "Have it return unrounded scores, such as logits or an estimator's "
                 "decision_function. If it has none, a gate on this ball can fail but not pass"
             )
+        if not gate(bad + counts["excluded"], total, "", fail_above)["passed"]:
+            return (
+                f"{counts['excluded']:,} more {_UNRESOLVED['excluded'][1]}, whatever the budget. "
+                "Follow the advice that the campaign gave at its start, or allow a larger share"
+            )
         if self.stopped == "error":
             return f"the campaign ended in an error, or was killed. {budget}"
         if counts["untried"]:
@@ -218,8 +224,9 @@ class Summary(Result):
     @classmethod
     def from_record(cls, record: Record) -> Self:
         required = {*_UNRESOLVED, "untried", "one_class", "no_skill", "queries"}
-        expect(record.meta["doubts"].keys() >= required)
-        return from_json(cls, record.meta | {"confusion": record.arrays["confusion"].tolist()})
+        meta = record.meta | {"doubts": {"excluded": 0} | record.meta["doubts"]}
+        expect(meta["doubts"].keys() >= required)
+        return from_json(cls, meta | {"confusion": record.arrays["confusion"].tolist()})
 
 
 def partly_wrong_reason(seeds: int) -> str:
@@ -385,10 +392,25 @@ def claim_of(header: Header) -> str:
     bounds = describe_bounds(header.space, header.settings["norm"], radius)
     ball = f"Every input within {header.components.ball} of a seed"
     if not changes:
-        return f"{ball} {claim}.{bounds}"
+        return f"{ball} {claim}.{bounds}{_caveats(header)}"
     inputs = f"{ball}, and every" if has_ball else "Every"
     # The claim comes first, since the list may be too long for the screen.
-    return f"{inputs} transformed seed {claim}. Transformations: {'; '.join(changes)}.{bounds}"
+    listed = f"Transformations: {'; '.join(changes)}."
+    return f"{inputs} transformed seed {claim}. {listed}{bounds}{_caveats(header)}"
+
+
+def _caveats(header: Header) -> str:
+    """Return the sentences that end a claim: on seeds that are left out, and on doubtful labels."""
+    text = ""
+    for name, mutator in header.components.mutators.items():
+        if mutator.excluded:
+            text += f" '{name}' cannot search {len(mutator.excluded):,} of the seeds."
+        if mutator.needs_review:
+            text += (
+                f" A person should check the labels of the findings of '{name}', "
+                "which may change an input's right answer."
+            )
+    return text
 
 
 def _failure_rate(names: list[str], counters: Counters) -> dict[str, object] | None:

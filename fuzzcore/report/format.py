@@ -175,9 +175,14 @@ def summary_rows(summary: "Summary", recent_speed: str | None = None) -> list[tu
             ("failure rate", percent(estimate["rate"]) + source),
             (f"{estimate['confidence']:.0%} interval", interval),
         ]
+    # An excluded seed may never get a sample, and has its own row.
+    untried = (
+        summary.doubts["untried"] if summary.doubts["excluded"] else seeds - summary.seeds_tried
+    )
     optional = [
         ("seeds skipped", summary.seeds_skipped, "already fail"),
-        ("seeds untried", seeds - summary.seeds_tried, "no sample yet"),
+        ("seeds excluded", summary.doubts["excluded"], "a mutator cannot search them"),
+        ("seeds untried", untried, "no sample yet"),
         ("abstained", summary.abstained, "not judged"),
         ("rejected", summary.rejected, "never run"),
         ("queue", summary.queue, "besides seeds"),

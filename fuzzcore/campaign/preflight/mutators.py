@@ -1,0 +1,52 @@
+"""Letting the mutators prepare for a campaign's seeds, and noting the seeds that they leave out."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fuzzcore.campaign.build import Components, generator
+from fuzzcore.campaign.harness import Harness
+from fuzzcore.engine.evaluator import Evaluator
+from fuzzcore.engine.guards import GuardedMutator, step_without_model
+from fuzzcore.engine.mutation import ModelAccess
+from fuzzcore.errors import InputError
+
+#: The random seed of `Mutator.prepare`. It is fixed, so that a claim does not depend on --rng.
+_RNG = 0
+
+
+def prepare_mutators(
+    harness: Harness, components: Components, usable: NDArray[np.bool_]
+) -> dict[str, list[int]]:
+    """Call `prepare` on each mutator that has it. `usable` is `[seeds]`: those that are fuzzed.
+
+    Returns:
+        The ids of the usable seeds that each of those mutators leaves out, by its name.
+    """
+    setup, excluded = harness.setup, {}
+    mutators = components.mutators[: components.searching]
+    _check_use_of_generator(harness, mutators)
+    seed_ids = torch.from_numpy(np.flatnonzero(usable)).to(setup.device)
+    for mutator in (each for each in mutators if each.implements("prepare")):
+        access = ModelAccess(Evaluator(setup, harness.target, components.oracles))
+        make_step = step_without_model if mutator.hides_answers else access.make_step
+        is_kept = mutator.prepare(seed_ids, make_step(generator(setup.device, _RNG), lambda: None))
+        excluded[mutator.name] = seed_ids[~is_kept].tolist()
+    return excluded
+
+
+def _check_use_of_generator(harness: Harness, mutators: list[GuardedMutator]) -> None:
+    """Refuse a generator that no mutator uses, and a mutator that lacks its generator."""
+    users = [mutator.name for mutator in mutators if mutator.component.uses_generator]
+    if users and not harness.setup.generator:
+        raise InputError(
+            f"the mutator '{users[0]}' searches the codes of a generator, and there is none.",
+            "Name a GAN's generator or an autoencoder's decoder with --generator MODEL.",
+        )
+    if harness.setup.generator and not users:
+        entries = harness.models.registry.entries("mutator")
+        names = (each.name for each in entries if getattr(each.value, "uses_generator", False))
+        raise InputError(
+            "--generator would have no effect: no mutator here searches its codes.",
+            f"Leave it out, or add --mutator {' or '.join(names)}.",
+        )
