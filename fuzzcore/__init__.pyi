@@ -65,6 +65,7 @@ from .search.ascent import Ascent as Ascent
 from .search.boundary import BoundaryWalk as BoundaryWalk
 from .search.changes import ChangeSpace as ChangeSpace
 from .search.least_distance import least_distance as least_distance
+from .target.generator import Generator as Generator
 from .target.layer_discovery import ModelInfo as ModelInfo
 from .target.layers import Layer as Layer
 from .target.model import Loader as Loader

@@ -19,6 +19,7 @@ from fuzzcore.campaign.header import new_header
 from fuzzcore.campaign.loading import load_model, load_models
 from fuzzcore.campaign.model_paths import save_paths
 from fuzzcore.campaign.preflight.model import starting_within, without_failing_seeds
+from fuzzcore.campaign.preflight.mutators import prepare_mutators
 from fuzzcore.campaign.preflight.search import check_radius, prepare_trackers, warn_of_saturation
 from fuzzcore.campaign.resume import resume
 from fuzzcore.campaign.runner import Extensions, open_runner
@@ -117,7 +118,7 @@ def new_session(
         )
     warn_of_fixed_features(setup.space.to_json(), setup.norm, setup.radius if has_ball else None)
     usable = without_failing_seeds(harness.table.usable, setup, target, components.oracles)
-    header = new_header(harness, components)
+    header = new_header(harness, components, prepare_mutators(harness, components, usable))
     stream = _first_stream(header, corpus, setup.device)
     engine = build_engine(
         harness.settings, components, setup, target, usable, header.model_id, stream

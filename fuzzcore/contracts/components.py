@@ -55,6 +55,12 @@ class Mutator(Component, ABC):
     least_rows = 1
     #: Whether it calls `Step.surrogates`.
     uses_surrogates = False
+    #: Whether it needs `setup.generator` to make mutants. It must be possible to make it without
+    #: one, since commands that only judge stored findings load none.
+    uses_generator = False
+    #: Whether a mutant's right answer may differ from its seed's in a way that `expect` cannot
+    #: tell. The claim then says that a person should check the labels of its findings.
+    needs_review = False
     #: The number of notes that it returns for each mutant, in `Mutants.notes`.
     note_size = 0
     #: In the `transform` region: what it may do, in words for the claim, as in "rotate -5° to 5°".
@@ -105,6 +111,24 @@ class Mutator(Component, ABC):
             `[rows, *shape]`, one mutant for each parent; or `Mutants`, to add notes or to return
             more or fewer mutants.
         """
+
+    def prepare(self, seed_ids: Tensor, step: Step) -> Tensor | None:
+        """Study the seeds when a campaign starts, and again if it moves to a new model.
+
+        A resume does not call this, so keep the result in `state_dict`.
+
+        Args:
+            seed_ids: `[rows]` int64: the seeds in use.
+            step: Access to the model, and a random generator that does not depend on --rng.
+
+        Returns:
+            `[rows]` bool: the seeds that it can search, or None for all. It must make no mutants of
+            the others. The claim says how many those are, and a gate counts them as unresolved.
+
+        Raises:
+            InputError: It can search none of them.
+        """
+        return None
 
     def pick_parents(self, queue: Queue, count: int, rng: torch.Generator) -> Tensor | None:
         """Pick this mutator's parents, if it knows more about them than the scheduler does.

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from fuzzcore.contracts.batches import Trial, refuse_answers
 from fuzzcore.corpus.schema.counters import PAIR_BASE, SeedFlags
+from fuzzcore.corpus.schema.header import Region
 from fuzzcore.inputs.seeds import Seeds, expand
 from fuzzcore.target.executor import JointObjective, Objective
 from fuzzcore.target.layers import Reading
@@ -146,6 +147,9 @@ class Step:
     #: readings of its layers. They keep their graph, for `torch.autograd`. Nothing is judged. If
     #: the model raises, the result is None: return those inputs as mutants, to have that examined.
     trial: Callable[[Tensor, Tensor, Collection[Reading]], Trial | None] = refuse_answers
+    #: `judge(inputs, seed_ids, region)` runs valid inputs without gradients, and returns their
+    #: `Trial` with the oracles' `failed` and `abstained`. Nothing is stored.
+    judge: Callable[[Tensor, Tensor, Region], Trial] = refuse_answers
 
 
 @dataclass(frozen=True)

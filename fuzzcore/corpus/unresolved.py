@@ -92,10 +92,15 @@ def shortfalls(
 
 
 def stored_shortfalls(header: Header, flags: SeedFlags) -> Iterator[Shortfall]:
-    """Return `shortfalls` for the mutators and the input size that a header gives."""
+    """Yield `shortfalls` for the mutators and the input size that a header gives."""
     mutators = header.components.mutators.values()
     regions = [None if mutator.proof_only else mutator.region for mutator in mutators]
-    return shortfalls(flags, regions, _input_size(header), header.has_partial_gradient)
+    size, is_partial = _input_size(header), header.has_partial_gradient
+    yield from shortfalls(flags, regions, size, is_partial)
+    # Other transformations' samples say nothing about a generator's codes.
+    for own in (mutator for mutator in mutators if mutator.uses_generator):
+        alone = [mutator.region if mutator is own else None for mutator in mutators]
+        yield from shortfalls(flags, alone, size, is_partial)
 
 
 def _input_size(header: Header) -> int:
@@ -113,6 +118,8 @@ def label_only(header: Header, table: SeedTable, flags: SeedFlags) -> NDArray[np
     The mask is all False in a regression, and unless the ball is searched and inputs are large.
     """
     in_ball, is_large = _ball_mutators(header), _input_size(header) > _MOST_VALUES_FOR_LABELS
+    # A generator's codes are searched in a ball of their own.
+    in_ball |= [mutator.uses_generator for mutator in header.components.mutators.values()]
     if header.task.has_values or not (in_ball.any() and is_large):
         return np.zeros_like(table.usable)
     is_unguided = np.zeros_like(table.usable)
@@ -182,6 +189,9 @@ def count_unresolved(
         unbroken | np.isin(np.arange(len(table)), list(dismissed))
     )
     unbroken &= ~partly_wrong  # No seed is counted twice.
+    mutators = header.components.mutators.values()
+    excluded = np.isin(np.arange(len(table)), [seed for m in mutators for seed in m.excluded])
+    excluded, unbroken = unbroken & excluded, unbroken & ~excluded
     unconfirmed = unbroken & flags.failed.any(0)
     unsearched, missing_samples = flags.delays % 2 == 1, 0
     for missing in stored_shortfalls(header, flags):
@@ -205,11 +215,12 @@ def count_unresolved(
     # the missing samples are mostly cheap ones, so the root of that average is used.
     cost = math.sqrt(max(1, counters.queries / (counters.samples.sum() or math.inf)))
     return {
-        "untried": int(untried.sum()),
+        "untried": int((untried & ~excluded).sum()),
         "unsearched": int((others & unsearched).sum()),
         "within_reach": int((others & ~unsearched & within_reach(header, flags)).sum()),
         "label_only": int(by_label.sum()),
         "partly_wrong": int(partly_wrong.sum()),
+        "excluded": int(excluded.sum()),
         "unconfirmed": int(unconfirmed.sum()),
         "unjudged": sum(
             _dismissals_hide_a_failure(header, flags, dismissals, e) for e in dismissed.values()

@@ -230,7 +230,26 @@ class GuardedMutator(Guarded[Mutator]):
     def info(self, proof_only: bool) -> MutatorInfo:
         """Return what the header stores about the mutator."""
         mutator = self.component
-        return MutatorInfo(mutator.region, str(mutator.limits), bool(mutator.additive), proof_only)
+        info = MutatorInfo(mutator.region, str(mutator.limits), bool(mutator.additive), proof_only)
+        uses_generator, needs_review = bool(mutator.uses_generator), bool(mutator.needs_review)
+        return replace(info, uses_generator=uses_generator, needs_review=needs_review)
+
+    def prepare(self, seed_ids: Tensor, step: Step) -> Tensor:
+        """Return `[rows]` bool: the seeds that the mutator can search. It may refuse them all."""
+        with self.attribute_errors():
+            try:
+                result: Any = self.component.prepare(seed_ids.clone(), step)
+            except InputError as refusal:
+                result = refusal
+        if isinstance(result, InputError):
+            cause = f"the mutator '{self.name}' refuses this campaign: {result.cause}"
+            raise InputError(cause, result.hint) from result
+        if result is None:
+            return torch.ones_like(seed_ids, dtype=torch.bool)
+        is_kept = self._tensor(result, "seeds to search", torch.bool, (len(seed_ids),))
+        if not is_kept.any():
+            raise InputError(f"the mutator '{self.name}' can search no seed.", "Leave it out.")
+        return is_kept
 
     def pick_parents(self, queue: Queue, count: int, rng: torch.Generator) -> Tensor | None:
         with self.attribute_errors():

@@ -95,6 +95,7 @@ class ModelAccess:
             judged_gradient=self._judged_gradient,
             queries_left=queries_left,
             trial=self._trial,
+            judge=self._judge,
         )
 
     def count_gradient_steps(
@@ -157,6 +158,13 @@ class ModelAccess:
         reached = setup.task_plugin.reached_goals(trial)
         is_reached = margins > 0 if reached is None else reached == goals
         return trial.failed & is_reached, margins, gradients
+
+    def _judge(self, inputs: Tensor, seed_ids: Tensor, region: Region) -> Trial:
+        distances = _distances(self._setup, inputs, seed_ids)
+        samples = Samples(inputs, seed_ids, distances, self._setup.seeds, region=region)
+        trial = self._evaluator.judge(samples).trial
+        assert trial is not None
+        return trial
 
     def _follow_margins(
         self, samples: Samples, goals: Tensor, is_judged: bool

@@ -140,7 +140,9 @@ def _campaign_overrides(harness: Harness, contents: CorpusState, corpus: Path) -
     compares_models = bool(header.extra_models["against"])
     specs = zip(stored["mutator"], header.components.mutators.values(), strict=True)
     transforms = [
-        spec for spec, mutator in specs if mutator.region == "transform" and not compares_models
+        spec
+        for spec, mutator in specs
+        if mutator.region == "transform" and not (compares_models or mutator.uses_generator)
     ]
     has_ball = len(transforms) < len(header.components.mutators)
     ball_mutators = with_preset(harness.models.registry, {})[0].mutator if has_ball else []

@@ -6,7 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from fuzzcore.corpus.schema.header import Declaration, Header, MutatorInfo, claim_changes
+from fuzzcore.corpus.schema.header import (
+    Declaration,
+    Header,
+    MutatorInfo,
+    claim_changes,
+    generator_changes,
+)
 from fuzzcore.errors import InputError
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
@@ -92,6 +98,7 @@ def differences(one: Header, other: Header, with_findings: Collection[str]) -> I
     # A corpus of format 1 has no declarations, so its oracles' claims were not compared above.
     if not (one.components.declared and other.components.declared):
         yield from (f"{what}: {old} against {new}" for what, old, new in claim_changes(one, other))
+    yield from (f"{what}: {old} against {new}" for what, old, new in generator_changes(one, other))
     if difference := _space_difference(one.space, other.space):
         yield difference
 

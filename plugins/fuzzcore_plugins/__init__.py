@@ -8,6 +8,7 @@ import fuzzcore
 from fuzzcore_plugins.loaders import huggingface, nnet, onnx, python, saved, timm
 from fuzzcore_plugins.mutators import boundary, deepxplore, gradient, patch, sampling, texture
 from fuzzcore_plugins.mutators.concolic.mutator import Concolic
+from fuzzcore_plugins.mutators.latent.mutator import Latent
 from fuzzcore_plugins.mutators.library_attacks import Art, Foolbox
 from fuzzcore_plugins.mutators.transfer.mutator import METHODS, Transfer
 from fuzzcore_plugins.mutators.transformations import (
@@ -60,6 +61,7 @@ def fuzzcore_mutators() -> dict[str, Callable[..., fuzzcore.Mutator]]:
         "rain": weather.Rain,
         "chain": chain.Chain,
         "deepxplore": deepxplore.DeepXplore,
+        "latent": Latent,
         "transfer": Transfer,
         **METHODS,
         "foolbox": Foolbox,

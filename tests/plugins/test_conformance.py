@@ -10,6 +10,7 @@ from fuzzcore import testing
 from fuzzcore.registry.discovery import Registry
 from fuzzcore_plugins.mutators.transfer.mutator import METHODS
 from support import DENSE, offering
+from support_generators import linear_decoder
 
 CHECKS = {
     kind: getattr(testing, f"check_{kind}")
@@ -38,6 +39,8 @@ def test_each_built_in_component_conforms(kind, name):
         settings = {"mutator": "patch"}
     elif name in ("transfer", *METHODS):
         settings = {"surrogate": DENSE, "samples": 4}
+    elif name == "latent":
+        settings = {"generator": linear_decoder()}
     CHECKS[kind](f"{name}:{OPTIONS[name]}" if name in OPTIONS else name, **settings)
 
 
