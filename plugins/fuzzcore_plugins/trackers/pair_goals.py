@@ -15,9 +15,11 @@ from torch.nn.functional import pad
 import fuzzcore
 
 #: A search aims this far beyond each gap, so that it ends in a few steps and survives rounding.
-_MARGIN = 0.02
+_MARGIN = 0.1
 #: How many more decisions a search for one condition tries to change at once.
 _DECISIONS_AT_ONCE = 6
+#: A search is likely to close gaps up to about this size, and any search costs as much as one such.
+_REACH = 0.3
 
 
 class PairLayer(NamedTuple):
@@ -115,9 +117,11 @@ class SignGoals(_PairGoals):
         return layer.uncovered.sum(1)
 
     def measure(self, layer: PairLayer, flips: Tensor, changes: Tensor, goals: Tensor) -> Tensor:
+        """Divide the gaps by the pairs that closing them may cover, or count the pairs covered."""
         changes = changes.where(layer.uncovered[goals], torch.inf)
         lacking = self._signs(flips, goals).relu().sum(1) + changes.amin(1).relu()
-        return lacking - (lacking == 0) * (changes < 0).sum(1)
+        prospects = torch.sigmoid(-changes / _REACH).sum(1)
+        return torch.where(lacking > 0, (lacking + _REACH) / prospects, -(changes < 0).sum(1))
 
     def require(self, layer: PairLayer, flips: Tensor, changes: Tensor, goals: Tensor) -> Tensor:
         """Put the signs right first, and then go for the next decisions."""

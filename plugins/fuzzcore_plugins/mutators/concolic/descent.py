@@ -5,105 +5,55 @@ search hits a narrow goal, and spends no more of the radius on one condition tha
 """
 
 import math
-from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 import fuzzcore
+from fuzzcore_plugins.mutators.concolic.attempts import Attempts
 
 #: A step is this many times as long as the linear model asks.
-_OVERSHOOT = 1.5
+_OVERSHOOT = 1.25
 #: The longest first step, the longest last step and the shortest step, in radii.
 _FIRST_STEP, _LAST_STEP, _SHORTEST_STEP = 2.0, 0.4, 0.003
 #: A search gives up after this many steps of full length that closed less than this share of its gap.
 _MOST_STALLS, _LEAST_PROGRESS = 2, 0.1
 #: How strongly a step avoids undoing the one before (Camerini, Fratta and Maffioli 1975).
-_DEFLECTION = 1.0
-
-
-@dataclass(frozen=True)
-class Attempts:
-    """Searches for some goals of one set. Each tensor has a row for each search."""
-
-    goal_set: fuzzcore.CoverageGoals
-    goals: Tensor
-    seed_ids: Tensor
-    #: Where each search starts, and the known input that it builds on. They are mostly the same.
-    starts: Tensor
-    known: Tensor
-
-    def take(self, rows: Tensor) -> "Attempts":
-        return Attempts(self.goal_set, *(each[rows] for each in list(vars(self).values())[1:]))
-
-    def parent(self, first: fuzzcore.Trial, step: fuzzcore.Step, queries: Tensor) -> fuzzcore.Trial:
-        """Return the trial of `known`, given that of `starts`. Add what it costs to `queries`."""
-        reads, differs = self.goal_set.reads, (self.known != self.starts).flatten(1).any(1)
-        readings = {name: getattr(first, name).detach().clone() for name in reads}
-        if differs.any():
-            queries += differs
-            with torch.no_grad():
-                others = step.trial(self.known[differs], self.seed_ids[differs], reads)
-            for name in reads if others else ():
-                readings[name][differs] = getattr(others, name)
-        return replace(first, **readings)
-
-
-@dataclass(frozen=True)
-class Solved:
-    """The results of searches. Each tensor has a row for each search."""
-
-    #: The best input that reaches the goal or, without one, the last.
-    inputs: Tensor
-    is_reached: Tensor
-    queries: Tensor
+_DEFLECTION = 1.5
+#: A search that has just improved on its goal goes on only if it has more steps left than this.
+_FEWEST_STEPS_LEFT = 4
 
 
 @torch.enable_grad()
-def descend(setup: fuzzcore.Setup, attempts: Attempts, step: fuzzcore.Step, steps: int) -> Solved:
-    """Take up to `steps` steps for each attempt. Each is a query, and `known` may be one more."""
-    goal_set, inputs = attempts.goal_set, attempts.starts
-    valid = setup.change_space(setup.seeds.inputs(attempts.seed_ids))
-    change, results, queries = valid.of(inputs), inputs.clone(), torch.zeros_like(attempts.goals)
-    best, last_gaps = (torch.zeros_like(change[:, 0]) for _ in range(2))
-    stalls, direction, parent = torch.zeros_like(queries), torch.zeros_like(change), None
-    #: The attempts that still take steps. `valid`, `inputs`, `change` and `direction` have only those.
-    rows = torch.arange(len(inputs), device=inputs.device)
+def descend(attempts: Attempts, steps: int) -> None:
+    """Take up to `steps` steps for each of the attempts, from its start. Each step is a query."""
+    valid, inputs = attempts.valid, attempts.inputs.clone()
+    # These are the attempts that still take steps. Every other tensor here has only those rows.
+    rows, change = torch.arange(len(inputs), device=inputs.device), valid.of(inputs)
+    direction, last_gaps, stalls = change * 0, attempts.best * 0, rows * 0
     for done in range(steps):
-        leaf = inputs.detach().requires_grad_()
-        trial = step.trial(leaf, attempts.seed_ids[rows], goal_set.reads)
-        queries[rows] += 1
+        before = attempts.best[rows]
+        trial = attempts.run(rows, inputs.requires_grad_())
         if trial is None:
-            results[rows] = inputs
-            break
-        parent = parent or attempts.parent(trial, step, queries)
-        trial, goals = replace(trial, parent=parent.take(rows)), attempts.goals[rows]
-        with torch.no_grad():
-            distances = goal_set.distances(trial, goals[:, None])[:, 0]
-        is_best = distances < best[rows]
-        best[rows[is_best]], results[rows[is_best]] = distances[is_best], inputs[is_best]
-        gaps, gradients = _gaps(goal_set.conditions(trial, goals), leaf)
-        is_stalled = (last_gaps[rows] > 0) & (
-            (gaps - last_gaps[rows]).abs() <= _LEAST_PROGRESS * gaps
-        )
-        stalls[rows] += is_stalled
-        goes_on = (gaps >= 0) & (stalls[rows] < _MOST_STALLS)
+            return
+        gaps, gradients = _gaps(attempts.goal_set.conditions(trial, attempts.goals[rows]), inputs)
+        stalls += (last_gaps > 0) & ((gaps - last_gaps).abs() <= _LEAST_PROGRESS * gaps)
+        goes_on = (gaps >= 0) & (stalls < _MOST_STALLS) & attempts.has_goal[rows]
+        if steps - done - 1 <= _FEWEST_STEPS_LEFT:
+            goes_on &= attempts.best[rows] == before
         if not goes_on.any():
-            break
-        rows, valid, change, gaps = (
-            rows[goes_on],
-            valid.take(goes_on),
-            change[goes_on],
-            gaps[goes_on],
+            return
+        valid = valid.take(goes_on)
+        rows, change, direction, stalls, gaps, gradients = (
+            each[goes_on] for each in (rows, change, direction, stalls, gaps, gradients)
         )
-        downhill = valid.movable(-setup.space.unscale(gradients[goes_on]).flatten(1), change)
-        direction = _deflected(downhill, direction[goes_on])
+        downhill = valid.movable(-valid.ball.space.unscale(gradients).flatten(1), change)
+        direction = _deflected(downhill, direction)
         longest = _FIRST_STEP * (_LAST_STEP / _FIRST_STEP) ** (done / max(1, steps - 1))
-        change, is_full = _stepped(valid, change, direction, gaps, longest, step.rng)
-        direction, last_gaps[rows] = direction * ~is_full[:, None], gaps * is_full
+        change, is_full = _stepped(valid, change, direction, gaps, longest, attempts.rng)
+        direction, last_gaps = direction * ~is_full[:, None], gaps * is_full
         inputs = valid.on_grid(change)
-        results[rows[best[rows] == 0]] = inputs[best[rows] == 0]
-    return Solved(results, best < 0, queries)
+        attempts.move(rows, inputs)
 
 
 def _gaps(conditions: Tensor, leaf: Tensor) -> tuple[Tensor, Tensor]:

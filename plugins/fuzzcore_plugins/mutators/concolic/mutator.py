@@ -10,7 +10,9 @@ from pydantic import Field
 from torch import Tensor
 
 import fuzzcore
-from fuzzcore_plugins.mutators.concolic.descent import Attempts, descend
+from fuzzcore_plugins.mutators.concolic import linear_program
+from fuzzcore_plugins.mutators.concolic.attempts import Attempts
+from fuzzcore_plugins.mutators.concolic.descent import descend
 from fuzzcore_plugins.mutators.concolic.goal_table import GoalTable
 
 #: A gate waits until each goal that may hide a fault has had this many attempts without progress.
@@ -25,17 +27,25 @@ _UNBROKEN_WEIGHT = 10
 _COMBINING_CHANCE = 0.5
 #: The yield of first reaching a goal that may hide a fault. A new finding yields 1.
 _REACHED_GAIN = 0.25
+#: Attempts with random parents choose among up to this many goals.
+_CHOICES = 256
+#: A turn has fewer such parents than goals, so that it can leave the least promising goals aside.
+_CHOICES_PER_PARENT, _FEWEST_PARENTS = 6, 16
+#: Each linear program that reaches its goal allows this many more in the next turn.
+_PROGRAMS_PER_SUCCESS = 3
 
 
 class _Plan(NamedTuple):
-    """One turn's attempts for the goals of one table. Each tensor has a row for each attempt."""
+    """Some attempts of one turn, for goals of one table."""
 
     table: GoalTable
+    #: A goal for each attempt or, if `is_matched`, the goals that the attempts choose from.
     goals: Tensor
-    #: The goal whose nearest input the attempt builds on, or -1 if it builds on its parent.
+    #: `[attempts]`: the goal whose nearest input each builds on, or -1 to build on its parent.
     sources: Tensor
-    #: Whether it also starts from that input. Otherwise it starts from its parent.
+    #: `[attempts]` bool: whether it also starts from that input, and not from its parent.
     starts_there: Tensor
+    is_matched: bool = False
 
 
 class Concolic(fuzzcore.Mutator):
@@ -47,22 +57,23 @@ class Concolic(fuzzcore.Mutator):
     patience: the attempts without progress after which a goal is given up for now.
     """
 
-    any_task = True
+    any_task = chooses_distance = True
 
     def __init__(
         self,
         setup: fuzzcore.Setup,
         *,
-        steps: Annotated[int, Field(ge=1)] = 12,
+        steps: Annotated[int, Field(ge=1)] = 8,
         patience: Annotated[int, Field(ge=1)] = 10,
     ) -> None:
         setup.require_gradients()
-        _ = setup.layers  # This raises if there are none.
         self._setup, self._steps, self._patience = setup, steps, patience
         self.queries = steps + 1
         self._tables: list[GoalTable] = []
         self._plans: list[_Plan] = []
         self._samples = 0
+        #: The most linear programs in the next turn.
+        self._programs = int(linear_program.is_small_relu_network(setup))
 
     def take_coverage_goals(self, goals: Sequence[fuzzcore.CoverageGoals]) -> None:
         self._tables = [GoalTable(self._setup, each) for each in goals]
@@ -81,42 +92,47 @@ class Concolic(fuzzcore.Mutator):
         places = torch.full((len(self._setup.seeds) + 1,), -1, device=rng.device)
         places[queue.seed_ids[: queue.seeds]] = torch.arange(queue.seeds, device=rng.device)
         self._plans, entries = [], []
+        weights = torch.where(queue.broken, 1.0, _UNBROKEN_WEIGHT)
         for table, goals in self._choose_goals(count, rng):
-            sources, starts_there = _choose_sources(table, goals, rng)
-            nearest = places[table.seed_ids[sources]]
-            starts_there &= nearest >= 0
-            weights = torch.where(queue.broken, 1.0, _UNBROKEN_WEIGHT)
-            # Other entries have used up their radius, but a pair gains from varied parents.
-            weights = weights if table.goals.pairwise else weights[: queue.seeds]
-            random = torch.multinomial(weights, len(goals), replacement=True, generator=rng)
-            entries.append(nearest.where(starts_there, random))
-            self._plans.append(_Plan(table, goals, sources, starts_there))
+            for plan in self._plan(table, goals, rng):
+                nearest = places[table.seed_ids[plan.sources]]
+                plan.starts_there.logical_and_(nearest >= 0)
+                # Other entries have used up their radius, but a pair gains from varied parents.
+                chances = weights if table.goals.pairwise else weights[: queue.seeds]
+                random = torch.multinomial(chances, len(nearest), replacement=True, generator=rng)
+                entries.append(nearest.where(plan.starts_there, random))
+                self._plans.append(plan)
         return torch.cat(entries) if entries else None
 
     def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> Tensor | fuzzcore.Mutants:
         plans, self._plans = self._plans, []
         if not plans:  # All is covered, and the campaign has no other mutator.
             return self._setup.mutator("sphere").mutate(parents, step)
-        sizes, results, gain = [len(plan.goals) for plan in plans], [], 0.0
+        sizes, batches = [len(plan.sources) for plan in plans], []
         parts = zip(plans, parents.inputs.split(sizes), parents.seed_ids.split(sizes), strict=True)
-        for (table, goals, sources, starts_there), inputs, seed_ids in parts:
+        for (table, goals, sources, starts_there, is_matched), inputs, seed_ids in parts:
             known = inputs.index_put((sources >= 0,), table.nearest(sources[sources >= 0]))
             starts = inputs.index_put((starts_there,), known[starts_there])
-            attempts = Attempts(table.goals, goals, seed_ids, starts, known)
-            results.append(descend(self._setup, attempts, step, self._steps))
-            is_first = results[-1].is_reached & (table.distances[goals] >= 0)
-            gain += _REACHED_GAIN * table.goals.hides_faults * len(goals[is_first].unique())
-        for table, goals, sources, starts_there in plans:
-            table.misses.index_add_(0, goals, torch.ones_like(goals))
-            table.is_fresh[goals[starts_there & (sources == goals)]] = False
+            misses = table.misses[goals] if is_matched else None
+            batches.append(
+                Attempts(self._setup, step, table.goals, goals, seed_ids, starts, known, misses)
+            )
+            descend(batches[-1], self._steps)
+        self._programs = self._solve_programs(batches, step)
+        gain = sum(map(_record, plans, batches))
         self._update_status()
-        inputs, queries = (
-            torch.cat([getattr(r, n) for r in results]) for n in ("inputs", "queries")
+        inputs, has_goal, queries = (
+            torch.cat([getattr(attempts, name) for attempts in batches])
+            for name in ("inputs", "has_goal", "queries")
         )
-        return fuzzcore.Mutants(inputs, queries=queries, gain=gain)
+        return fuzzcore.Mutants(inputs[has_goal], has_goal.nonzero()[:, 0], None, queries, gain)
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"model": self._model_digest(), "samples": self._samples}
+        state = {
+            "model": self._model_digest(),
+            "samples": self._samples,
+            "programs": self._programs,
+        }
         for number, table in enumerate(self._tables):
             state |= {f"{number}/{name}": value for name, value in table.state_dict().items()}
         return state
@@ -125,7 +141,7 @@ class Concolic(fuzzcore.Mutator):
         if (
             state["model"] == self._model_digest()
         ):  # What is known of one model misleads on another.
-            self._samples = state["samples"]
+            self._samples, self._programs = state["samples"], state["programs"]
             for number, table in enumerate(self._tables):
                 table.load_state_dict(
                     {name: state[f"{number}/{name}"] for name in table.state_dict()}
@@ -149,12 +165,56 @@ class Concolic(fuzzcore.Mutator):
             if table.goals.hides_faults
         )
 
+    def _solve_programs(self, batches: Sequence[Attempts], step: fuzzcore.Step) -> int:
+        """Try a linear program on some attempts that fell short. Return the number for next time.
+
+        A program is slow, so that number follows how many of them reach their goals.
+        """
+        missed = [
+            (attempts, row)
+            for attempts in batches
+            if not attempts.has_raised
+            for row in (attempts.has_goal & (attempts.best == 0)).nonzero()
+        ]
+        if not (self._programs and missed):
+            return self._programs
+        spare = step.queries_left - sum(int(attempts.queries.sum()) for attempts in batches)
+        order = torch.randperm(len(missed), generator=step.rng, device=step.rng.device)
+        reached = 0
+        for place in order[: int(min(self._programs, spare / linear_program.QUERIES))].tolist():
+            attempts, row = missed[place]
+            if not linear_program.solve(self._setup, attempts, row):
+                return 0
+            reached += int(attempts.best[row] < 0)
+        return 1 + _PROGRAMS_PER_SUCCESS * reached
+
+    def _open_goals(self, table: GoalTable) -> Tensor:
+        """Return a mask of the live goals or, with nothing else to do, also of those given up."""
+        return table.remaining > 0 if self.is_idle else self._is_live(table)
+
+    def _plan(self, table: GoalTable, goals: Tensor, rng: torch.Generator) -> list[_Plan]:
+        """Decide where the attempts for these goals start. The first is from the nearest input."""
+        is_fresh = table.is_fresh[goals]
+        if table.goals.hides_faults:
+            return [_plan_with_paths(table, goals, rng)]
+        # Any other attempt has a random parent, and takes whichever goal that parent is near to.
+        (choices,) = self._open_goals(table).nonzero(as_tuple=True)
+        order = torch.randperm(len(choices), generator=rng, device=rng.device)
+        fresh, others = goals[is_fresh], torch.full_like(goals[~is_fresh], -1)
+        choices = choices[order[:_CHOICES]]
+        others = others[: max(_FEWEST_PARENTS, len(choices) // _CHOICES_PER_PARENT)]
+        choices = choices.repeat(math.ceil(len(others) / len(choices)))
+        plans = (
+            _Plan(table, fresh, fresh, fresh >= 0),
+            _Plan(table, choices, others, others >= 0, True),
+        )
+        return [plan for plan in plans if len(plan.sources)]
+
     def _choose_goals(self, count: int, rng: torch.Generator) -> list[tuple[GoalTable, Tensor]]:
         """Return up to `count` goals with the fewest misses, by their tables. Some may repeat."""
         pools, ranks = [], []
         for number, table in enumerate(self._tables):
-            # A campaign that has nothing else to do goes back to the goals that were given up.
-            is_open = table.remaining > 0 if self.is_idle else self._is_live(table)
+            is_open = self._open_goals(table)
             is_paying = (table.misses == 0) & ~table.is_fresh
             goals = torch.repeat_interleave(
                 is_open * (table.remaining.clamp(max=_COPIES) ** is_paying)
@@ -172,17 +232,25 @@ class Concolic(fuzzcore.Mutator):
         return [(table, goals) for table, goals in by_table if len(goals)]
 
 
-def _choose_sources(table: GoalTable, goals: Tensor, rng: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Return `_Plan.sources` and `_Plan.starts_there` for these goals."""
-    starts_there = table.is_fresh[goals]
-    if not table.goals.hides_faults:
-        return goals.where(starts_there, -1), starts_there
-    # The nearest input shows what else must be on, so an attempt on another seed builds on it too.
-    sources = goals.where(table.seed_ids[goals] >= 0, -1)
+def _plan_with_paths(table: GoalTable, goals: Tensor, rng: torch.Generator) -> _Plan:
+    """Plan attempts for goals that may hide a fault.
+
+    A goal's nearest input shows what else must be on, so an attempt on another seed builds on it.
+    """
+    sources, starts_there = goals.where(table.seed_ids[goals] >= 0, -1), table.is_fresh[goals]
     (reached,) = ((table.distances < 0) & (table.slots >= 0)).nonzero(as_tuple=True)
     if len(reached):
         others = reached[torch.randint(len(reached), goals.shape, generator=rng, device=rng.device)]
         draws = torch.rand(goals.shape, generator=rng, device=rng.device)
         combines = ~starts_there & (others != goals) & (draws < _COMBINING_CHANCE)
         sources, starts_there = others.where(combines, sources), starts_there | combines
-    return sources, starts_there
+    return _Plan(table, goals, sources, starts_there)
+
+
+def _record(plan: _Plan, attempts: Attempts) -> float:
+    """Count finished attempts as misses, until the table sees progress. Return their own gain."""
+    table, goals = plan.table, attempts.goals[: len(plan.sources)]
+    table.misses.index_add_(0, goals, attempts.has_goal.long())
+    table.is_fresh[goals[plan.starts_there & (plan.sources == goals)]] = False
+    is_first = (attempts.best < 0) & (table.distances[goals] >= 0)
+    return _REACHED_GAIN * table.goals.hides_faults * len(goals[is_first].unique())
