@@ -24,8 +24,8 @@ from fuzzcore.target.executor import Executor
 
 #: The share of the work that a mutator keeps while it yields nothing, since that may change.
 _LEAST_SHARE = 0.02
-#: The share that a mutator keeps while a gate must wait for it.
-_DELAYING_SHARE = 0.15
+#: The further share that a mutator gets while a gate must wait for it.
+_DELAYING_SHARE = 0.2
 #: If all mutators start from seeds, each is a test of its own. This share of the work is then
 #: divided evenly among them, whatever they yield.
 _EVEN_SHARE = 0.6
@@ -126,7 +126,11 @@ class MutatorSchedule:
         unit. The scheduler has asked for them, so they hardly count against the mutator.
         """
         yields, costs, credit = self.state
-        cost, is_busy = cost - (1 - _CLOSER_CHARGE) * for_closer, ~self._is_idle
+        is_busy = ~self._is_idle
+        if (delays := is_busy & [each.delays_gate for each in self.mutators]).any():
+            credit[delays] += _DELAYING_SHARE * cost / delays.sum()
+            credit[mutator] -= _DELAYING_SHARE * cost
+        cost -= (1 - _CLOSER_CHARGE) * for_closer
         # A few queries say little, so a small turn forgets less, and a short record counts less.
         decay = _DECAY ** min(1, cost / _TELLING_COST)
         yields[mutator] = decay * yields[mutator] + yielded
@@ -139,8 +143,6 @@ class MutatorSchedule:
         weights, count = weights * is_busy, is_busy.sum()
         least = min(_LEAST_SHARE, 1 / count) if self._is_search else _EVEN_SHARE / count
         shares = least * is_busy + (1 - least * count) * weights / weights.sum()
-        if (delays := is_busy & [each.delays_gate for each in self.mutators]).any():
-            shares = (1 - _DELAYING_SHARE) * shares + _DELAYING_SHARE * delays / delays.sum()
         credit += cost * shares
         credit[mutator] -= cost
 

@@ -39,7 +39,8 @@ class Attempts:
         misses: Tensor | None = None,
     ) -> None:
         self.goal_set, self.goals, self.rng = goal_set, goals, step.rng
-        self._step, self._seed_ids, self._known, self._misses = step, seed_ids, known, misses
+        self._setup, self._step, self._seed_ids = setup, step, seed_ids
+        self._known, self._misses = known, misses
         self._parent: fuzzcore.Trial | None = None
         self.valid = setup.change_space(setup.seeds.inputs(seed_ids))
         #: Each row's best input that reaches its goal or, without one, its latest input.
@@ -48,6 +49,8 @@ class Attempts:
         self.best = torch.zeros_like(seed_ids, dtype=torch.float32)
         #: `[rows]` bool: the rows that have a goal. Matching leaves some without one.
         self.has_goal = torch.ones_like(seed_ids, dtype=torch.bool)
+        #: `[rows]` bool: the rows that have come to a point without a gradient.
+        self.is_flat = ~self.has_goal
         self.queries = torch.zeros_like(seed_ids)
         #: Whether the model has raised. The attempts then end, so that the engine examines them.
         self.has_raised = False
@@ -82,6 +85,13 @@ class Attempts:
         """Take note of the next inputs of some rows. They may be the last, and never be run here."""
         is_open = self.best[rows] == 0
         self.inputs[rows[is_open]] = inputs[is_open]
+
+    def continued(self, rows: Tensor, goal_set: fuzzcore.CoverageGoals) -> "Attempts":
+        """Return new attempts that start where these rows have ended, with goals of another set."""
+        inputs, seed_ids = self.inputs[rows], self._seed_ids[rows]
+        return Attempts(
+            self._setup, self._step, goal_set, self.goals[rows], seed_ids, inputs, inputs
+        )
 
     def _run_known(self, first: fuzzcore.Trial) -> fuzzcore.Trial:
         """Return the trial of the known inputs, given that of the starts."""

@@ -37,7 +37,9 @@ def descend(attempts: Attempts, steps: int) -> None:
         if trial is None:
             return
         gaps, gradients = _gaps(attempts.goal_set.conditions(trial, attempts.goals[rows]), inputs)
-        stalls += (last_gaps > 0) & ((gaps - last_gaps).abs() <= _LEAST_PROGRESS * gaps)
+        is_flat = (gaps >= 0) & ~gradients.flatten(1).any(1)
+        attempts.is_flat[rows] |= is_flat
+        stalls += is_flat | (last_gaps > 0) & ((gaps - last_gaps).abs() <= _LEAST_PROGRESS * gaps)
         goes_on = (gaps >= 0) & (stalls < _MOST_STALLS) & attempts.has_goal[rows]
         if steps - done - 1 <= _FEWEST_STEPS_LEFT:
             goes_on &= attempts.best[rows] == before

@@ -7,13 +7,16 @@ from torch import Tensor
 
 import fuzzcore
 
-#: A distance must shrink by this share to count as progress.
-_PROGRESS = 0.1
-#: Inputs other than seeds are saved with every commit, so they hold about this many values in all.
-_MOST_VALUES, _FEWEST_INPUTS = 2**17, 4
+#: A distance must shrink by this share to count as progress. Below 0 it must grow by the second.
+_PROGRESS, _DEEPER = 0.1, 0.5
+#: Inputs other than seeds are saved with every commit, so they take about this much space in all.
+_MOST_BYTES, _FEWEST_INPUTS = 2**20, 8
 #: The most distances that are computed at once.
 _BLOCK = 2**14
-_COLUMNS = ("remaining", "distances", "seed_ids", "slots", "misses", "is_fresh")
+_COLUMNS = (
+    *("remaining", "distances", "seed_ids", "slots", "misses", "is_fresh", "is_blocked"),
+    *("is_paying", "seed_distances", "reached_at", "tried_until"),
+)
 
 
 class GoalTable:
@@ -26,35 +29,44 @@ class GoalTable:
         #: -1 for a seed itself, and the seed is -1 while no input is known.
         self.distances = torch.full_like(self.remaining, torch.inf, dtype=torch.float32)
         self.seed_ids, self.slots = (torch.full_like(self.remaining, -1) for _ in range(2))
+        #: The distance of the nearest seed.
+        self.seed_distances = self.distances.clone()
         #: The attempts since the last progress.
         self.misses = torch.zeros_like(self.remaining)
-        #: Whether no attempt has started from the nearest input yet.
-        self.is_fresh = torch.zeros_like(self.remaining, dtype=torch.bool)
-        self._inputs = torch.empty((0, *setup.shape), device=setup.device)
+        #: Whether no attempt has started from the nearest input yet, and whether an attempt has
+        #: found no gradient, as behind another neuron that is off.
+        self.is_fresh, self.is_blocked = (self.misses > 0 for _ in range(2))
+        #: Whether the goal has covered something since its last attempt.
+        self.is_paying = self.misses > 0
+        #: The goals that were reached are numbered from 1, in that order. `tried_until` is the last
+        #: of those from whose input this goal was attempted.
+        self.reached_at, self.tried_until = (self.misses.clone() for _ in range(2))
+        self._inputs = setup.seeds.compact[:0].clone()
 
     def nearest(self, goals: Tensor) -> Tensor:
         """Return the `[goals, *shape]` nearest known inputs."""
-        inputs, slots = (
-            self._setup.seeds.inputs(self.seed_ids[goals].clamp(min=0)),
-            self.slots[goals],
+        seeds, slots = self._setup.seeds.inputs(self.seed_ids[goals]), self.slots[goals]
+        stored = self._inputs[slots[slots >= 0]]
+        return seeds.index_put(
+            (slots >= 0,), stored if stored.is_floating_point() else stored / 255
         )
-        return inputs.index_put((slots >= 0,), self._inputs[slots[slots >= 0]])
 
     def observe(self, trial: fuzzcore.Trial) -> None:
         """Note what the trackers have covered, and the rows that are nearer to a goal."""
         remaining = self.goals.remaining()
         has_gained, self.remaining = remaining < self.remaining, remaining
-        self.misses[has_gained] = 0
-        if (
-            self.goals.pairwise
-        ):  # A parent must be in the queue, where only the seeds are sure to be.
+        self.misses[has_gained], self.is_paying[has_gained] = 0, True
+        if not (self.goals.hides_faults or self.goals.pairwise):
+            self.distances[has_gained] = torch.inf  # It was the distance to what is now covered.
+        # A pair's parent must be in the queue, where only the seeds are sure to be. And until some
+        # seeds are known, most goals only seem to be open.
+        if self.goals.pairwise or not ((self.seed_ids >= 0) | (remaining == 0)).any():
             trial = trial.take(trial.distances == 0)
-        elif not self.goals.hides_faults:  # The nearest input was near to what is now covered.
-            self.distances[has_gained] = torch.inf
         if len(trial) and remaining.any():
-            blocks = remaining.nonzero()[:, 0].split(max(1, _BLOCK // len(trial)))
-            found = [self._measure(trial, block) for block in blocks]
-            self._keep_nearer(trial, *map(torch.cat, zip(*found, strict=True)))
+            (goals,) = remaining.nonzero(as_tuple=True)
+            blocks = goals.expand(len(trial), -1).split(max(1, _BLOCK // len(trial)), 1)
+            distances = torch.cat([self.goals.distances(trial, block) for block in blocks], 1)
+            self._keep_nearer(trial, goals, distances.nan_to_num(torch.inf, torch.inf))
 
     def state_dict(self) -> dict[str, Any]:
         (goals,) = self.remaining.nonzero(as_tuple=True)
@@ -66,38 +78,49 @@ class GoalTable:
         for name in _COLUMNS:
             getattr(self, name)[state["goals"]] = state[name]
 
-    def _measure(self, trial: fuzzcore.Trial, goals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the goals, with the least distance to each, and the row that has it."""
-        distances = self.goals.distances(trial, goals.expand(len(trial), -1))
-        return goals, *distances.nan_to_num(torch.inf, torch.inf).min(0)
-
-    def _keep_nearer(
-        self, trial: fuzzcore.Trial, goals: Tensor, least: Tensor, rows: Tensor
-    ) -> None:
-        old, is_seed = self.distances[goals], trial.distances[rows] == 0
-        # A goal that was reached keeps its input, which may also serve as a start for other goals.
-        is_progress = (least < (1 - _PROGRESS) * old) & (old >= 0) | (least < 0) & (old >= 0)
-        is_nearer = is_progress | is_seed & (least < old)
-        self.misses[goals[is_progress & old.isfinite()]] = 0
+    def _keep_nearer(self, trial: fuzzcore.Trial, goals: Tensor, distances: Tensor) -> None:
+        """Take in the `[rows, goals]` distances of a batch from the open goals."""
+        (least, rows), old = distances.min(0), self.distances[goals]
+        is_nearer = least < old * torch.where(old < 0, 1 + _DEEPER, 1 - _PROGRESS)
+        is_reached = (least < 0) & (old >= 0)
+        if self.goals.hides_faults and is_reached.any():
+            # A row that reaches a new goal may open the way to another. It is then a better start
+            # than a nearer input, on which a search for that goal has merely ended.
+            opened, places = distances[rows[is_reached]].min(0)
+            is_opened = (
+                (opened < (1 - _PROGRESS) * self.seed_distances[goals]) & (least >= 0) & (old >= 0)
+            )
+            least, rows = (
+                opened.where(is_opened, least),
+                rows[is_reached][places].where(is_opened, rows),
+            )
+            is_nearer |= is_opened
+            latest = self.reached_at.maximum(self.tried_until)[goals].max()
+            self.reached_at[goals[is_reached]] = latest + is_reached.cumsum(0)[is_reached]
+        self.misses[goals[is_nearer & (old >= 0)]] = 0
+        is_seed = trial.distances[rows] == 0
+        self.seed_distances[goals[is_seed]] = self.seed_distances[goals].minimum(least)[is_seed]
+        is_nearer |= is_seed & (least < old)
         goals, rows, is_seed = goals[is_nearer], rows[is_nearer], is_seed[is_nearer]
         self.distances[goals], self.seed_ids[goals] = least[is_nearer], trial.seed_ids[rows]
         self.is_fresh[goals], self.slots[goals] = True, -1
         if not is_seed.all():
             rows, places = rows[~is_seed].unique(return_inverse=True)
             self.slots[goals[~is_seed]] = len(self._inputs) + places
-            self._inputs = torch.cat([self._inputs, trial.inputs[rows]])
+            self._inputs = torch.cat([self._inputs, self._setup.space.compact(trial.inputs[rows])])
             self._drop_inputs()
 
     def _drop_inputs(self) -> None:
-        """Keep the inputs that are still to be tried, and then the newest. Seeds stand in for others."""
+        """Keep the inputs that reach a goal, then the untried, and then the newest.
+
+        A goal that loses its input falls back on that input's seed.
+        """
         self.slots[self.remaining == 0] = -1
         (goals,) = (self.slots >= 0).nonzero(as_tuple=True)
         slots, count = self.slots[goals], len(self._inputs)
-        worth = torch.zeros(count, dtype=torch.int64, device=slots.device)
-        worth.scatter_reduce_(0, slots, 1 + slots + count * self.is_fresh[goals], "amax")
-        most = max(_FEWEST_INPUTS, _MOST_VALUES // self._setup.space.size)
-        kept = worth.topk(min(most, int(worth.count_nonzero()))).indices.sort().values
-        places = torch.full_like(worth, -1).index_copy_(
-            0, kept, torch.arange(len(kept), device=kept.device)
-        )
-        self.slots[goals], self._inputs = places[slots], self._inputs[kept]
+        ranks = 2 * (self.distances[goals] < 0) + self.is_fresh[goals]
+        worth = slots.new_zeros(count).scatter_reduce_(0, slots, 1 + slots + count * ranks, "amax")
+        most = max(_FEWEST_INPUTS, _MOST_BYTES // self._inputs[0].nbytes)
+        is_kept = (worth > 0) & (worth >= worth.topk(min(most, count)).values[-1])
+        self.slots[goals] = (is_kept.cumsum(0) - 1).where(is_kept, -1)[slots]
+        self._inputs = self._inputs[is_kept]
