@@ -22,6 +22,7 @@ from .contracts.components import Oracle as Oracle
 from .contracts.components import Scheduler as Scheduler
 from .contracts.components import Tracker as Tracker
 from .contracts.coverage_goals import CoverageGoals as CoverageGoals
+from .contracts.coverage_goals import LayerBounds as LayerBounds
 from .contracts.mutation import Mutants as Mutants
 from .contracts.mutation import Parents as Parents
 from .contracts.mutation import Queue as Queue

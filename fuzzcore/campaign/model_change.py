@@ -152,6 +152,7 @@ def forget_outdated_evidence(session: Session, models: LoadedModels) -> None:
     if flags.move_to_code(code_number(definition), in_rounds):
         flags.start[0] = engine.usage().queries
         engine.queue.tried &= torch.from_numpy(flags.tried.any(0)).to(engine.setup.device)
+        engine.coverage.offer_goals()
         log.info(
             "the model's code has changed, so a gate needs new attempts on the unbroken seeds."
         )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fuzzcore.contracts.batches import Cells, Samples, Trial, Verdict
-from fuzzcore.contracts.coverage_goals import CoverageGoals
+from fuzzcore.contracts.coverage_goals import CoverageGoals, LayerBounds
 from fuzzcore.contracts.mutation import Mutants, Parents, Queue, Step
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.header import Region
@@ -144,7 +144,9 @@ class Mutator(Component, ABC):
         return None
 
     def take_coverage_goals(self, goals: Sequence[CoverageGoals]) -> None:
-        """Receive the campaign's coverage goals, once, before any state is loaded.
+        """Receive the campaign's coverage goals, before any state is loaded, and start afresh.
+
+        It is called again if the model's code has changed.
 
         Args:
             goals: The neurons that no seed switches on, and then the goals of each tracker.
@@ -339,10 +341,33 @@ class Tracker(Component, ABC):
         """
         return None
 
+    def uncovered_neurons(self) -> Tensor | None:
+        """Name the neurons that `fuzzcore coverage` lists. By default, those of `uncovered`.
+
+        Returns:
+            `[neurons]` bool over `setup.layers`: those with anything left to cover. Or None.
+        """
+        return self.uncovered()
+
+    def rules_out(self, bounds: LayerBounds, neurons: slice) -> Tensor | None:
+        """Say where bounds on a layer prove that nothing more of a neuron can be covered.
+
+        This must follow `update` exactly, since a mistake is a false proof. Let each result come
+        from a comparison that is false for NaN.
+
+        Args:
+            bounds: What the layer can be in each of some balls, as float64 on the CPU.
+            neurons: The layer's columns in a reading.
+
+        Returns:
+            `[balls, neurons]` bool, or None if bounds say nothing.
+        """
+        return None
+
     def coverage_goals(self) -> CoverageGoals | None:
         """Return what is left to cover, for the mutator `concolic` to solve for, or None.
 
-        This is called once, so the result must follow the tracker's state from then on.
+        The result is kept, so it must follow the tracker's state from then on.
         """
         return None
 

@@ -1,6 +1,7 @@
-"""What a tracker has not covered yet, in a form that a mutator can solve for."""
+"""What a tracker has not covered yet, in a form that can be solved for, or ruled out."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -54,3 +55,14 @@ class CoverageGoals(ABC):
             infinity stands for one that does not apply to the row.
         """
         return self.distances(trial, goals[:, None])
+
+
+class LayerBounds(NamedTuple):
+    """What one layer's neurons can be in each of some balls. NaN means that nothing is known."""
+
+    #: `[balls, neurons]`: bounds on each neuron's value, which is its mean over all positions.
+    lower: Tensor
+    upper: Tensor
+    #: `[balls, 1]`: lower bounds on the least and on the greatest number in the whole layer.
+    least: Tensor
+    greatest: Tensor

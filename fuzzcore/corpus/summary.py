@@ -7,6 +7,7 @@ bounded number of earlier totals, for the report's charts.
 import dataclasses
 import math
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import NormalDist
@@ -43,6 +44,7 @@ _AMPLE_SAMPLES = 2000
 #: For each kind of seed in `doubts`: how many times it counts against a gate, and why.
 _UNRESOLVED = {
     "unsearched": (1, "had no real attempt"),
+    "delayed": (1, "may fail behind a neuron that no seed switches on, and that is not tried yet"),
     "within_reach": (1, "could still break in a longer search"),
     "label_only": (1, "get only a class from the model, which cannot guide a search of this ball"),
     "partly_wrong": (1, "are partly wrong without any change"),
@@ -101,6 +103,8 @@ class Summary(Result):
         stopped: Why the campaign stopped, or None while it runs.
         doubts: Counts of the seeds and cases that can make a gate inconclusive.
         workers: The number of processes that searched most recently.
+        triggers: The number of findings with each trigger, the commonest first. Dismissed findings
+            do not count.
         gate: `passed` and `reason` if `fail_above` was given, and else None.
         quality: How visible each mutator's findings are, if that was asked for, and else None.
     """
@@ -144,6 +148,7 @@ class Summary(Result):
     stopped: Stopped | None = stored_as("stopped")
     doubts: dict[str, int | bool] = stored_as("doubts")
     workers: int = stored_as("workers", default=1)
+    triggers: dict[str, int] = stored_as("triggers", default_factory=dict)
     gate: dict[str, Any] | None = stored_as("gate", default=None)
     quality: dict[str, dict[str, float]] | None = stored_as("quality", default=None)
 
@@ -224,9 +229,8 @@ class Summary(Result):
     @classmethod
     def from_record(cls, record: Record) -> Self:
         required = {*_UNRESOLVED, "untried", "one_class", "no_skill", "queries"}
-        meta = record.meta | {"doubts": {"excluded": 0} | record.meta["doubts"]}
-        expect(meta["doubts"].keys() >= required)
-        return from_json(cls, meta | {"confusion": record.arrays["confusion"].tolist()})
+        expect(record.meta["doubts"].keys() >= required)
+        return from_json(cls, record.meta | {"confusion": record.arrays["confusion"].tolist()})
 
 
 def partly_wrong_reason(seeds: int) -> str:
@@ -276,6 +280,7 @@ def summary_of(
     # A model that gives bare labels may name classes beyond those that were known at the start.
     classes = max(header.outputs, 1 + max((cell[1] for cell in counters.confusion), default=0))
     dismissed = dismissals.dismissed_seeds(findings)
+    triggers = Counter(each.trigger for each in findings if each.trigger and each not in dismissals)
     return Summary(
         model=header.model,
         against=[model.name for model in header.extra_models["against"]],
@@ -318,6 +323,7 @@ def summary_of(
         limits=resume_state.limits,
         stopped=stopped,
         doubts=count_unresolved(header, table, flags, counters, dismissals, dismissed, proofs),
+        triggers=dict(sorted(triggers.items(), key=lambda item: (-item[1], item[0]))),
     )
 
 

@@ -193,7 +193,7 @@ def count_unresolved(
     excluded = np.isin(np.arange(len(table)), [seed for m in mutators for seed in m.excluded])
     excluded, unbroken = unbroken & excluded, unbroken & ~excluded
     unconfirmed = unbroken & flags.failed.any(0)
-    unsearched, missing_samples = flags.delays % 2 == 1, 0
+    unsearched, missing_samples = np.zeros_like(unbroken), 0
     for missing in stored_shortfalls(header, flags):
         unsearched |= (missing.random > 0) | (missing.samples > 0)
         is_flat = flags.zero_gradient[missing.gradient_mutators].any(0)
@@ -211,13 +211,15 @@ def count_unresolved(
         late = untried = np.zeros_like(late)
     by_label = label_only(header, table, flags) & unbroken & ~unconfirmed
     others = unbroken & ~unconfirmed & ~by_label
+    searched, is_delayed = others & ~unsearched, flags.delays % 2 == 1
     # The queries that one missing sample will take. Gradient steps raise the average so far, but
     # the missing samples are mostly cheap ones, so the root of that average is used.
     cost = math.sqrt(max(1, counters.queries / (counters.samples.sum() or math.inf)))
     return {
         "untried": int((untried & ~excluded).sum()),
         "unsearched": int((others & unsearched).sum()),
-        "within_reach": int((others & ~unsearched & within_reach(header, flags)).sum()),
+        "delayed": int((searched & is_delayed).sum()),
+        "within_reach": int((searched & ~is_delayed & within_reach(header, flags)).sum()),
         "label_only": int(by_label.sum()),
         "partly_wrong": int(partly_wrong.sum()),
         "excluded": int(excluded.sum()),

@@ -147,10 +147,10 @@ class CoverageFeedback:
                 return
         elif singles:
             self._run_seeds(singles, slice(None))
-        if self.solvers and not may_wait:
-            self.read_seeds(len(seeds))
         if set(self.waiting) <= set(trackers):
             self.queue.seed_flags.seeds_shown[0] = len(seeds)
+        if self.solvers and not may_wait:
+            self.read_seeds(len(seeds))
 
     def show_more_seeds(self, work: float) -> None:
         """Run the next seeds for those that wait for them, if the search's `work` pays for it."""
@@ -201,8 +201,6 @@ class CoverageFeedback:
             cells = nothing if lacks_parents else tracker.update(trial)
             # What a waiting tracker gains may be covered by a seed that it has not seen.
             gaining.append(nothing if tracker in waiting and cells.cells is None else cells)
-        for solver in self.solvers if trial.region == "ball" else ():
-            solver.observe_trial(replace(trial, parent=None))
         if any(cells.goals is not None for cells in gaining):
             return [
                 cells
@@ -211,6 +209,11 @@ class CoverageFeedback:
                 for cells in gaining
             ]
         return gaining
+
+    def show_solvers(self, trial: Trial) -> None:
+        """Show the solvers a batch, after the trackers and the findings have taken it in."""
+        for solver in self.solvers if trial.region == "ball" else ():
+            solver.observe_trial(trial)
 
     def enqueue(self, trial: Trial, gaining: Sequence[Cells], owner: int) -> None:
         """Queue the rows that `update` returned, under this `Engine.owner`, and trim the queue."""

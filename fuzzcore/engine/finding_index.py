@@ -136,7 +136,7 @@ class FindingIndex:
         return _REGIONS.index(region) * self._seeds
 
     def _group(self, ordinary: int, trigger: str) -> int:
-        """Return the number of the group that is like the group `ordinary`, but has this trigger."""
+        """Return the number of the group that is like the group `ordinary`, with this trigger."""
         if not trigger:
             return ordinary
         following = len(_REGIONS) * self._seeds + len(self._trigger_groups)

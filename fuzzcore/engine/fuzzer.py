@@ -205,7 +205,7 @@ class Engine:
         self.seed_flags.answer_changed[0] = differs
 
     def _note_delays(self) -> None:
-        """Record for the gate whether any mutator has yet to try something that may hide a fault."""
+        """Record for the gate whether a mutator has yet to try something that may hide a fault."""
         is_delayed = any(mutator.delays_gate for mutator in self.schedule.mutators)
         delays = self.seed_flags.delays
         seeds = self.round_robin.seed_ids
@@ -371,6 +371,8 @@ class Engine:
             new_findings += sum(self.keep(mutator, exact, confirmed) for exact, confirmed in found)
             if part.trial is not None and is_queued:
                 self.coverage.enqueue(part.trial, gaining, self.owner(mutator))
+            if part.trial is not None:
+                self.coverage.show_solvers(part.trial)
         return new_findings + float(gains.sum())
 
     def _confirm(self, mutator: int, part: Evaluated) -> list[tuple[Evaluated, Candidates]]:

@@ -27,7 +27,7 @@ from fuzzcore.contracts.batches import (
     with_expected,
 )
 from fuzzcore.contracts.components import Component, Mutator, Oracle, Scheduler, Tracker
-from fuzzcore.contracts.coverage_goals import CoverageGoals
+from fuzzcore.contracts.coverage_goals import CoverageGoals, LayerBounds
 from fuzzcore.contracts.mutation import Mutants, Parents, Queue, Step
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.contracts.task import Task
@@ -496,6 +496,12 @@ class GuardedTracker(Guarded[Tracker]):
     def needs_profile(self) -> bool:
         return self.implements("profile")
 
+    @property
+    def can_rule_out(self) -> bool:
+        """Whether it has a `rules_out` that was written for its `update`, and not for a base's."""
+        classes = (vars(each) for each in type(self.component).__mro__)
+        return "rules_out" in next(each for each in classes if {"update", "rules_out"} & set(each))
+
     def profile(self, trial: Trial) -> None:
         with self.attribute_errors():
             self.component.profile(self._copy(trial))
@@ -523,13 +529,23 @@ class GuardedTracker(Guarded[Tracker]):
             radii = self._numbers(radii, "radii", kept).clamp(0, min(self.setup.radius, 1e30))
         return Cells(gains, rows, cells, goals, gaps, radii)
 
-    def uncovered(self) -> Tensor | None:
+    def uncovered(self, in_any_way: bool = False) -> Tensor | None:
+        """Return the result of `uncovered` or, with `in_any_way`, of `uncovered_neurons`."""
         with self.attribute_errors():
-            neurons = self.component.uncovered()
+            neurons = (
+                self.component.uncovered_neurons() if in_any_way else self.component.uncovered()
+            )
         if neurons is None:
             return None
         count = sum(layer.neurons for layer in self.setup.layers)
         return self._tensor(neurons, "uncovered neurons", torch.bool, (count,))
+
+    def rules_out(self, bounds: LayerBounds, neurons: slice) -> Tensor:
+        with self.attribute_errors():
+            mask = self.component.rules_out(LayerBounds._make(t.clone() for t in bounds), neurons)
+        if mask is None:
+            return torch.zeros_like(bounds.upper, dtype=torch.bool)
+        return self._tensor(mask, "neurons to rule out", torch.bool, bounds.upper.shape).cpu()
 
     def coverage_goals(self) -> CoverageGoals | None:
         with self.attribute_errors():

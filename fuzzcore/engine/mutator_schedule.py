@@ -72,7 +72,7 @@ class MutatorSchedule:
     @property
     def has_tried_all(self) -> bool:
         """Whether each mutator has had a turn, apart from idle ones and those that need credit."""
-        busy = np.flatnonzero(~self._is_idle)
+        busy = np.flatnonzero(~self._is_idle).tolist()
         return all(self.state[1, index] or self._credit_needed(index) for index in busy)
 
     def set_idle(self, is_idle: Sequence[bool]) -> None:

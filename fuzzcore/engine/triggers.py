@@ -113,7 +113,7 @@ class DependenceTest:
     scores: NDArray[np.float32]
 
     def __call__(self, rows: Tensor, neurons: Tensor) -> Tensor:
-        """Return whether each of `rows` no longer fails so if its `[rows, all]` neurons are held."""
+        """Return whether the failure of each of `rows` depends on its row of a neuron mask."""
         samples, places = self.samples.take(rows), rows.cpu().numpy()
         held = self._usual_values(samples, neurons).masked_fill_(~neurons, torch.nan)
         try:

@@ -20,7 +20,7 @@ STATES = {
     "error": "stopped by an error",
     "done": "finished its proofs",
 }
-_MOST_CLASS_PAIRS = 4
+_MOST_CLASS_PAIRS, _MOST_TRIGGERS = 4, 2
 
 
 def diagnostic(level: str, message: str) -> str:
@@ -150,6 +150,9 @@ def summary_rows(summary: "Summary", recent_speed: str | None = None) -> list[tu
             for region, counts in summary.regions.items()
             if counts["findings"]
         ]
+    if summary.triggers:
+        texts = [f"{name} ({count:,})" for name, count in summary.triggers.items()]
+        rows.append(("triggers", first_few(texts, _MOST_TRIGGERS, "...")))
     if summary.median_least_distance is not None:
         rows.append(("least distance", f"{number(summary.median_least_distance)} (median)"))
     if summary.fixed:

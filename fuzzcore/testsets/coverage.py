@@ -7,10 +7,10 @@ The neurons that stay uncovered are listed, and `unreachable` finds those that n
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.harness import Harness, open_harness
@@ -24,7 +24,7 @@ from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.settings.declarations import Settings
 from fuzzcore.settings.parsing import parse_for_command, parse_for_run
-from fuzzcore.target.layers import Layer
+from fuzzcore.target.layers import neuron_names
 from fuzzcore.testsets.unreachable import find_unreachable
 from fuzzcore.util.result import Result
 
@@ -73,27 +73,23 @@ def measure_coverage(flags: Mapping[str, Any], listeners: Sequence[object] = ())
         trackers = specs.make(GuardedTracker, harness.setup)
         prepare_trackers(harness, trackers)
         _show_inputs(harness, trackers)
-        masks = {tracker.name: tracker.uncovered() for tracker in trackers}
+        masks = {tracker.name: tracker.uncovered(in_any_way=True) for tracker in trackers}
         uncovered = {name: mask.cpu() for name, mask in masks.items() if mask is not None}
         unreachable, note = find_unreachable(harness, trackers, uncovered)
-        layers = harness.setup.layers if uncovered else ()
+        names = list(neuron_names(harness.setup.layers if uncovered else ()))
     warn_of_saturation(trackers)
     return Measurement(
         model=model_name(settings.model),
         inputs=len(harness.setup.seeds),
         coverage={tracker.name: tracker.coverage() for tracker in trackers},
         layers={tracker.name: tracker.by_layer() for tracker in trackers},
-        uncovered={name: _neuron_names(layers, mask) for name, mask in uncovered.items()},
-        unreachable={name: _neuron_names(layers, mask) for name, mask in unreachable.items()},
+        uncovered={name: list(compress(names, mask.tolist())) for name, mask in uncovered.items()},
+        unreachable={
+            name: list(compress(names, mask.tolist())) for name, mask in unreachable.items()
+        },
         ball=str(harness.setup.ball),
         note=note,
     )
-
-
-def _neuron_names(layers: Sequence[Layer], mask: Tensor) -> list[str]:
-    """Return LAYER[INDEX] for each neuron in a `[neurons]` mask."""
-    parts = zip(layers, mask.split([layer.neurons for layer in layers]), strict=True)
-    return [f"{layer.name}[{n}]" for layer, part in parts for n in part.nonzero()[:, 0].tolist()]
 
 
 def _show_inputs(harness: Harness, trackers: Sequence[GuardedTracker]) -> None:

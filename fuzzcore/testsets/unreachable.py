@@ -1,7 +1,7 @@
 """Proving that no input in any ball can cover a neuron, with a fixed amount of work.
 
-A *goal* is an uncovered neuron under one criterion. A goal is unreachable once its criterion's rule
-holds in every ball. Three kinds of bounds are tried, from the cheapest to the tightest: intervals
+A *goal* is an uncovered neuron under one criterion. A goal is unreachable once its tracker rules it
+out in every ball. Three kinds of bounds are tried, from the cheapest to the tightest: intervals
 in one box around all balls, intervals in each ball, and back-substitution in each ball that is
 still open. The work is estimated and not timed, so that results repeat.
 """
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from fuzzcore.campaign.harness import Harness
+from fuzzcore.contracts.coverage_goals import LayerBounds
 from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.errors import InputError, ModelError
 from fuzzcore.target.layers import Layer
-from fuzzcore.testsets.reach_rules import Rule, rule_for
-from fuzzcore.verification.neuron_bounds import LayerBounds, NeuronBounds
+from fuzzcore.verification.neuron_bounds import NeuronBounds
 
 #: The multiplications that intervals may take, and as many again for back-substitution. Each is a
 #: few seconds on one core.
@@ -31,21 +31,20 @@ def find_unreachable(
     The masks are `[neurons]` bool, by criterion.
     """
     unreachable = {name: torch.zeros_like(mask) for name, mask in uncovered.items()}
-    specs = {spec.name: spec for spec in harness.models.specs.by_kind["tracker"]}
     wanted = [each for each in trackers if each.name in uncovered and uncovered[each.name].any()]
-    rules = {t.name: rule for t in wanted if (rule := rule_for(specs[t.name], t.component))}
-    notes = [f"Bounds say nothing about '{t.name}'." for t in wanted if t.name not in rules]
-    if rules:
+    provers = {tracker.name: tracker for tracker in wanted if tracker.can_rule_out}
+    notes = [f"Bounds say nothing about '{t.name}'." for t in wanted if t.name not in provers]
+    if provers:
         try:
             bounds = NeuronBounds(harness.target, harness.setup)
-            goals = torch.stack([uncovered[name] for name in rules])
-            search = _Search(bounds, harness.setup.layers, [*rules.values()], goals)
+            goals = torch.stack([uncovered[name] for name in provers])
+            search = _Search(bounds, harness.setup.layers, [*provers.values()], goals)
             search.run(len(harness.setup.seeds))
             if search.proved.any():
                 bounds.check()
         except (InputError, ModelError) as error:
             return unreachable, f"No neuron was checked for being unreachable: {error.cause}"
-        unreachable |= dict(zip(rules, search.proved, strict=True))
+        unreachable |= dict(zip(provers, search.proved, strict=True))
         notes += search.notes()
     return unreachable, " ".join(notes)
 
@@ -54,9 +53,13 @@ class _Search:
     """Decides the goals. Each mask over goals is `[criteria, neurons]`."""
 
     def __init__(
-        self, bounds: NeuronBounds, layers: Sequence[Layer], rules: Sequence[Rule], goals: Tensor
+        self,
+        bounds: NeuronBounds,
+        layers: Sequence[Layer],
+        trackers: Sequence[GuardedTracker],
+        goals: Tensor,
     ) -> None:
-        self._bounds, self._rules = bounds, rules
+        self._bounds, self._trackers = bounds, trackers
         sizes = torch.tensor([layer.neurons for layer in layers])
         ends = sizes.cumsum(0).tolist()
         self._spans = {n: slice(end - n.neurons, end) for n, end in zip(layers, ends, strict=True)}
@@ -140,10 +143,10 @@ class _Search:
         return [layer for layer, span in self._spans.items() if goals[:, span].any()]
 
     def _holds(self, layers: Sequence[Layer], bounds: Sequence[LayerBounds]) -> Tensor:
-        """Return `[balls, criteria, neurons]`: where the rules hold. Other layers get False."""
+        """Return `[balls, criteria, neurons]`: what is ruled out. Other layers get False."""
         holds = self._live.new_zeros((len(bounds[0].lower), *self._live.shape))
         for layer, layer_bounds in zip(layers, bounds, strict=True):
             span = self._spans[layer]
-            for number, rule in enumerate(self._rules):
-                holds[:, number, span] = rule(layer_bounds, span)
+            for number, tracker in enumerate(self._trackers):
+                holds[:, number, span] = tracker.rules_out(layer_bounds, span)
         return holds

@@ -54,6 +54,7 @@ def dismiss(
             seeds_dismissed=recounted.seeds_dismissed,
             median_least_distance=recounted.median_least_distance,
             doubts=recounted.doubts,
+            triggers=recounted.triggers,
         )
         # Failures that had no room can now be stored, so the mutators' recent yields are outdated.
         if (yields := state.resume_state.arrays.get("pacing")) is not None:

@@ -38,6 +38,7 @@ _COLUMNS: dict[str, Any] = {
     "mutator": np.str_,
     "oracle": np.str_,
     "region": np.str_,
+    "trigger": np.str_,
 }
 _MOST_CLASSES_IN_HINT = 30
 

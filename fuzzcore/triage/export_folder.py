@@ -30,7 +30,7 @@ from fuzzcore.util.files import edited_file_error, writing_to
 
 _PARTIAL, _CHECKSUMS = ".partial", ".checksums"
 #: The attributes of a finding that follow the answers in the index.
-_DETAILS = ("confidence", "distance", "symptom", "steps", "mutator", "oracle", "region")
+_DETAILS = ("confidence", "distance", "symptom", "steps", "mutator", "oracle", "region", "trigger")
 
 #: The values of each column of a CSV file, by the column's name.
 _Columns = dict[str, Any]

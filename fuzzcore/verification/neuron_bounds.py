@@ -6,11 +6,11 @@ The bounds hold for the float32 numbers that a tracker reads, and not only for t
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fuzzcore.contracts.coverage_goals import LayerBounds
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.errors import InputError
 from fuzzcore.target.executor import Executor
@@ -32,17 +32,6 @@ _INTERVAL_PASSES = 6
 #: A batch of balls has about this many values in all.
 _BATCH_VALUES = 2**19
 _CHECKED_INPUTS = 8
-
-
-class LayerBounds(NamedTuple):
-    """What one layer's neurons can be in each of some balls. NaN means that nothing is known."""
-
-    #: `[balls, neurons]`: bounds on each neuron's value, which is its mean over all positions.
-    lower: Tensor
-    upper: Tensor
-    #: `[balls, 1]`: lower bounds on the least and on the greatest number in the whole layer.
-    least: Tensor
-    greatest: Tensor
 
 
 class NeuronBounds:

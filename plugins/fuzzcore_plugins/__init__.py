@@ -119,8 +119,8 @@ def fuzzcore_trackers() -> dict[str, Callable[..., fuzzcore.Tracker]]:
 
 @fuzzcore.hookimpl
 def fuzzcore_presets() -> dict[str, Traversable]:
-    names = ("guided", "mul2", "deeptest", "deephunter", "deepxplore", "tensorfuzz", "taefuzz")
-    names += ("deepconcolic",)
+    names = ["guided", "mul2", "deeptest", "deephunter", "deepxplore", "deepconcolic"]
+    names += ["tensorfuzz", "taefuzz"]
     return {name: files(__name__) / "presets" / f"{name}.toml" for name in names}
 
 

@@ -11,8 +11,6 @@ import fuzzcore
 from fuzzcore.inputs.space import UnitSpace
 from fuzzcore.target.hooks import ForwardHooks
 from fuzzcore.testsets import unreachable
-from fuzzcore.testsets.reach_rules import _RULES
-from fuzzcore.verification.neuron_bounds import LayerBounds
 from fuzzcore_plugins.trackers.neurons import Boundaries, NeuronCoverage, Sections
 from support import DENSE, LENET, SEEDS, digits, offering
 
@@ -178,10 +176,8 @@ def test_samples_reach_no_unreachable_neuron_of_an_onnx_model(model):
         assert set(before.unreachable[name]) <= set(after.uncovered[name])
 
 
-@pytest.mark.parametrize(
-    ("name", "kind", "options"), [("nbc", Boundaries, {}), ("kmnc", Sections, {"k": 4})]
-)
-def test_a_rule_for_ranges_holds_just_if_its_tracker_gains_nothing(name, kind, options):
+@pytest.mark.parametrize(("kind", "options"), [(Boundaries, {}), (Sections, {"k": 4})])
+def test_a_rule_for_ranges_holds_just_if_its_tracker_gains_nothing(kind, options):
     torch.manual_seed(0)
     setup = SimpleNamespace(layers=[fuzzcore.Layer("relu", 200)], device="cpu")
     tracker = kind(setup, **options)
@@ -193,8 +189,8 @@ def test_a_rule_for_ranges_holds_just_if_its_tracker_gains_nothing(name, kind, o
     tracker.profile(Rows(values=torch.randn(3, 200).relu()))
     tracker.update(Rows(values=torch.randn(4, 200).relu()))
     lower, upper = torch.randn(2, 1, 200).relu().sort(0).values
-    bounds = LayerBounds(lower.double(), upper.double(), None, None)
-    holds = _RULES[name](tracker, bounds, slice(None), **options)[0]
+    bounds = fuzzcore.LayerBounds(lower.double(), upper.double(), None, None)
+    holds = tracker.rules_out(bounds, slice(None))[0]
     before = tracker.covered.clone()
     between = lower.lerp(upper, torch.linspace(0, 1, 999)[:, None])
     ends = torch.stack([tracker.low, tracker.high]).clamp(lower, upper)
@@ -244,7 +240,7 @@ def test_goals_that_take_too_much_work_are_given_up_and_not_proved(monkeypatch):
     assert "Tighter bounds on 1 of the neurons would take long" in result.note
 
 
-def test_a_plugins_tracker_gets_no_proof_from_the_rule_for_its_name():
+def test_a_subclass_that_covers_otherwise_gets_no_proof_from_its_base():
     class Inverted(NeuronCoverage):
         def update(self, trial):
             return self.cover_mask(trial.scaled_values < -1)
@@ -264,6 +260,7 @@ def test_the_command_lists_neurons_by_layer_and_all_of_them_as_json(cli, refused
             f"{name} leaves {len(result['uncovered'][name])} neurons uncovered:\n  relu1[" in text
         )
         assert f"{len(result['unreachable'][name])} of them are unreachable" in text
+    assert result["uncovered"]["kmnc"]
     assert "relu1[42]" in result["unreachable"]["nc"]
     assert result["ball"] == "L-infinity distance 1/255"
     refused(["coverage", DENSE, SEEDS, "--radius", "8/255"], "--norm linf")

@@ -247,6 +247,7 @@ class SeedFlags:
         is_lost = bool(self.code[0] != code and (self.judged.any() or self.steps.any()))
         self.code[0] = code
         if is_lost:
+            self.active_neurons, self.seeds_read[0] = np.empty(0, np.bool_), 0
             self.judged[:], self.steps[:], self.zero_gradient[:] = 0, 0, False
             self.nearness[:] = self.random_nearness[:] = self.random_slack[:] = 0
             self.tried &= self.broken

@@ -67,7 +67,6 @@ def make_cards(reader: FindingReader) -> list[Card]:
     """Return cards for as many findings as fit on the page, with the closest first."""
     header = reader.header
     new_card = _CARD_FOR_ANSWERS[header.task.answer_kind]
-    add_change = _CHANGE_FOR_INPUTS[header.input_kind]
     cards: list[Card] = []
     size = 0
     for record in _most_varied_first(reader)[:_MOST_CARDS]:
@@ -80,18 +79,23 @@ def make_cards(reader: FindingReader) -> list[Card]:
     return sorted(cards, key=lambda card: card.finding.distance)
 
 
+def add_change(card: Card, header: Header) -> None:
+    """Have a card show how its example differs from its seed, as suits the kind of input."""
+    _CHANGE_FOR_INPUTS[header.input_kind](card, header)
+
+
 def _most_varied_first(reader: FindingReader) -> list[FindingRecord]:
     """Order the findings so that a gallery that is cut short still shows every kind of failure.
 
-    Findings are grouped by mutator, oracle, outcome and true class. The closest of each group comes
-    first, then each second closest, and so on. Within such a round, a finding comes earlier if its
-    seed has fewer closer findings.
+    Findings are grouped by mutator, oracle, outcome, trigger and true class. The closest of each
+    group comes first, then each second closest, and so on. Within such a round, a finding comes
+    earlier if its seed has fewer closer findings.
     """
     group_counts, seed_counts, ranks = Counter[object](), Counter[int](), {}
     by_distance = sorted(reader.findings, key=lambda record: record.distance)
     for record in by_distance:
         true_class = record.label if reader.header.task.has_classes else None
-        group = record.mutator, record.oracle, record.outcome, true_class
+        group = record.mutator, record.oracle, record.outcome, record.trigger, true_class
         ranks[record.key] = group_counts[group], seed_counts[record.seed]
         group_counts[group] += 1
         seed_counts[record.seed] += 1

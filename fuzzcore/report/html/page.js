@@ -1,14 +1,15 @@
 "use strict";
 // Filters, sorts and pages the gallery. Without this script the page shows every card.
 const PAGE = 24;
-const [kind, mutator, order, shown, list, more] =
-  ["kind", "mutator", "order", "shown", "cards", "more"].map((id) => document.getElementById(id));
+const byId = (id) => document.getElementById(id);
+const filters = ["kind", "mutator", "trigger"].map(byId);
+const [kind, order, shown, list, more] = ["kind", "order", "shown", "cards", "more"].map(byId);
 const cards = [...list.children];
 let most = PAGE;
 
 function show() {
   const fits = (card) =>
-    [kind, mutator].every((choice) => !choice.value || card.dataset[choice.id] === choice.value);
+    filters.every((choice) => !choice.value || card.dataset[choice.id] === choice.value);
   const fitting = cards.filter(fits);
   fitting.sort((a, b) => order.value * (a.dataset.distance - b.dataset.distance));
   list.replaceChildren(...fitting.slice(0, most));
@@ -21,7 +22,7 @@ function showFirst() {
   show();
 }
 
-for (const choice of [kind, mutator, order]) choice.addEventListener("change", showFirst);
+for (const choice of [...filters, order]) choice.addEventListener("change", showFirst);
 more.addEventListener("click", () => {
   most *= 3;
   show();
@@ -32,10 +33,10 @@ for (const cell of document.querySelectorAll(".heat [data-kind]")) {
   if (!kinds.has(cell.dataset.kind)) continue;
   cell.classList.add("leads");
   cell.addEventListener("click", () => {
+    for (const choice of filters) choice.value = "";
     kind.value = cell.dataset.kind;
-    mutator.value = "";
     showFirst();
-    document.getElementById("gallery").scrollIntoView();
+    byId("gallery").scrollIntoView();
   });
 }
 show();

@@ -29,7 +29,7 @@ from fuzzcore.report.format import (
     share_covered,
     success_rate,
 )
-from fuzzcore.report.html import gallery, sections
+from fuzzcore.report.html import gallery, sections, triggers
 from fuzzcore.settings.declarations import KINDS, SETTINGS, Trait, flag_name, settings_of
 from fuzzcore.triage.differences import short_spec
 from fuzzcore.util.files import atomic_write, require_replaceable, with_checksum
@@ -114,7 +114,9 @@ def _template_values(reader: FindingReader, history: dict[str, Any]) -> dict[str
         "heat_map": sections.heat_map(reader, summary),
         "errors": sections.error_rows(reader, not_dismissed),
         "features": sections.changed_features(reader, not_dismissed),
+        "triggers": triggers.trigger_groups(reader, not_dismissed),
         "cards": cards,
+        "card_triggers": sorted(Counter(filter(None, (c.finding.trigger for c in cards))).items()),
         "titles": sorted(Counter(card.title for card in cards).items()),
         "mutators": sorted(Counter(card.finding.mutator for card in cards).items()),
         "input_kind": header.input_kind,

@@ -1,8 +1,8 @@
 """The best example so far for each finding in a batch.
 
 A strategy only proposes candidates. This module decides which count: a candidate must fail its
-finding's oracle with the same outcome, and be a sample that the campaign could have run. So a poor
-strategy may waste queries, but it cannot spoil a finding.
+finding's oracle with the same outcome and trigger, and be a sample that the campaign could have
+run. So a poor strategy may waste queries, but it cannot spoil a finding.
 
 A "row" here is a finding's position in the batch.
 """
@@ -22,6 +22,8 @@ from fuzzcore.contracts.task import FindingMargin
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.engine.evaluator import LEAST_SEVERITY, Candidates, Evidence, Results
 from fuzzcore.engine.rebuild import stored_samples
+from fuzzcore.engine.triggers import DependenceTest
+from fuzzcore.target.layers import neuron_names
 from fuzzcore.target.queries import OutOfQueries
 from fuzzcore.triage.stored_findings import Replayer
 
@@ -96,6 +98,7 @@ class BestExamples:
                 margins[trial.mutant_rows] = self.margin.measure(trial, rows[trial.mutant_rows])
             if self.margin.is_exact:  # With a smaller margin, rounding might change the outcome.
                 fails &= margins >= LEAST_SEVERITY
+        fails = self._keep_triggers(self._expected(samples), results, rows, fails)
         # A candidate is better if it is closer, or if it is equally close and simpler.
         distances, counts = samples.distances, self._count_changes(samples)
         has_other_notes = (samples.notes != self.notes[rows]).any(1)
@@ -180,6 +183,22 @@ class BestExamples:
         is_same = results.outcome[self._oracle] == self._outcomes[rows.cpu().numpy()]
         return torch.from_numpy(results.significant[self._oracle] & is_same).to(rows.device)
 
+    def _keep_triggers(
+        self, samples: Samples, results: Results, rows: Tensor, fails: Tensor
+    ) -> Tensor:
+        """Return `fails` without the samples that do not depend on their finding's trigger."""
+        triggers = [self.findings[row].trigger for row in rows.tolist()]
+        places = [place for place in fails.nonzero()[:, 0].tolist() if triggers[place]]
+        if not places:
+            return fails
+        names = neuron_names(self.setup.layers)
+        columns = rows.new_tensor([names.get(triggers[place], -1) for place in places])
+        held = torch.arange(len(names), device=rows.device) == columns[:, None]
+        outcomes = self._outcomes[rows.cpu().numpy()]
+        oracles = np.full_like(outcomes, self._oracle)
+        test = DependenceTest(self._evaluator, samples, oracles, outcomes, results.scores)
+        return fails.index_put((rows.new_tensor(places),), test(rows.new_tensor(places), held))
+
     def _retreated(self, rows: Tensor, share: float) -> Samples:
         """Return these rows' best examples, moved `share` of the way back to the stored ones."""
         inputs = self.inputs[rows].lerp(self._stored.inputs[rows], share)
@@ -205,6 +224,7 @@ class BestExamples:
                 continue
             part_rows = rows[part.samples.mutant_rows]
             fails = is_valid[part.samples.mutant_rows] & self._have_outcome(part.results, part_rows)
+            fails = self._keep_triggers(part.samples, part.results, part_rows, fails)
             failing = np.flatnonzero(fails.cpu().numpy())
             candidates = Candidates(np.full_like(failing, self._oracle), failing)
             candidates = evaluator.confirm(part, candidates, runs_done=1)
@@ -213,11 +233,12 @@ class BestExamples:
                 part_rows[candidates.rows].tolist(), evidence, strict=True
             ):
                 old = self.findings[row]
-                # The record describes the new example, but keeps the old model and mutator.
+                # The record describes the new example, with the old model, mutator and trigger.
                 record = replace(
                     new,
                     model=old.model,
                     mutator=old.mutator,
+                    trigger=old.trigger,
                     distance=min(old.distance, new.distance),
                     steps=new.steps or old.steps.removesuffix(_STEPS_SUFFIX) + _STEPS_SUFFIX,
                     notes=new.notes if self.mutator else old.notes,

@@ -15,6 +15,10 @@ import fuzzcore
 from fuzzcore_plugins.trackers.bitmap import Bitmap, neurons_by_layer
 
 _MOST_BITS = 2**29
+#: Ruling out sections is slow for a tracker with more of them than this.
+_MOST_BITS_TO_RULE_OUT = 2**22
+#: More than the share by which rounding can raise a scaled value, or lower the threshold.
+_SCALING_ERROR = 2.0**-20
 
 
 class NeuronCriterion(Bitmap, ABC):
@@ -33,6 +37,9 @@ class NeuronCriterion(Bitmap, ABC):
     @abstractmethod
     def distances(self, values: Tensor, goals: Tensor) -> Tensor:
         """Return how far `[rows, neurons]` values are from `[rows, count]` goals."""
+
+    def uncovered_neurons(self) -> Tensor:
+        return ~self.covered.view(len(self.is_rectified), -1).all(1)
 
     def coverage_goals(self) -> fuzzcore.CoverageGoals:
         return _NeuronGoals(self)
@@ -83,6 +90,16 @@ class NeuronCoverage(NeuronCriterion):
     def distances(self, values: Tensor, goals: Tensor) -> Tensor:
         return self._threshold - values.gather(1, goals)
 
+    def rules_out(self, bounds: fuzzcore.LayerBounds, neurons: slice) -> Tensor:
+        """The value never exceeds the threshold."""
+        if self.reads == ("values",):
+            return bounds.upper <= min(
+                self._threshold, torch.tensor(self._threshold).float().item()
+            )
+        # A scaled value only falls if the layer's least or greatest number rises.
+        threshold = max(0, self._threshold * (1 - _SCALING_ERROR) - torch.finfo(torch.float32).tiny)
+        return bounds.upper - bounds.least <= threshold * (bounds.greatest - bounds.least)
+
     def uncovered(self) -> Tensor:
         return ~self.covered
 
@@ -113,6 +130,14 @@ class TopNeurons(NeuronCriterion):
             last, following = padded.topk(self._k + 1).values[:, -2:].split(1, 1)
             distances.append(last.where(layer < last, following) - layer)
         return torch.cat(distances, 1).gather(1, goals)
+
+    def rules_out(self, bounds: fuzzcore.LayerBounds, neurons: slice) -> Tensor:
+        """There are always k neurons that are higher, or that tie and come first."""
+        floors, rivals = bounds.lower.sort(dim=1, descending=True, stable=True)
+        last = min(self._k, floors.shape[1]) - 1
+        floor, rival = floors[:, last, None], rivals[:, last, None]
+        comes_later = torch.arange(floors.shape[1]) > rival
+        return (bounds.upper < floor) | ((bounds.upper == floor) & comes_later)
 
     def uncovered(self) -> Tensor:
         return ~self.covered
@@ -164,9 +189,7 @@ class Sections(Ranged):
 
     def update(self, trial: fuzzcore.Trial) -> Tensor:
         values = trial.values
-        # The top of a range belongs to its last section, even if the range is a single point.
-        share = ((values - self.low) / (self.high - self.low)).nan_to_num_(1).clamp_(0, 1)
-        bits = share.mul_(self._k).long().clamp_(max=self._k - 1).add_(self._first_bits)
+        bits = self._sections(values, self.low, self.high).add_(self._first_bits)
         is_new = (values >= self.low) & (values <= self.high) & ~self.covered[bits]
         rows, neurons = is_new.nonzero(as_tuple=True)
         return self.cover(rows, bits[rows, neurons], len(trial))
@@ -188,6 +211,28 @@ class Sections(Ranged):
         at = places, positions.detach().nan_to_num().clamp(0, self._k - 1).long()
         return (positions - below[at]).abs().minimum((positions - above[at]).abs()) - 0.5
 
+    def rules_out(self, bounds: fuzzcore.LayerBounds, neurons: slice) -> Tensor | None:
+        """Every section between those of the two bounds is covered already."""
+        if len(self.covered) > _MOST_BITS_TO_RULE_OUT:
+            return None
+        low, high = self.low[neurons].cpu(), self.high[neurons].cpu()
+        first, last = (
+            self._sections(each.float().clamp(low, high), low, high).T
+            for each in (bounds.lower, bounds.upper)
+        )
+        # `open_before[n, s]` counts the uncovered sections of neuron n that come before section s.
+        is_open = ~self.covered.view(-1, self._k)[neurons].cpu()
+        open_before = torch.nn.functional.pad(is_open.cumsum(1), (1, 0))
+        has_none = (open_before.gather(1, last + 1) == open_before.gather(1, first)).T
+        is_known = (high - low).isfinite() & (bounds.lower <= bounds.upper)
+        return (has_none & is_known) | (bounds.upper < low) | (bounds.lower > high)
+
+    def _sections(self, values: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        """Return each value's section, which never falls as the value rises."""
+        # The top of a range belongs to its last section, even if the range is a single point.
+        share = ((values - low) / (high - low)).nan_to_num_(1).clamp_(0, 1)
+        return share.mul_(self._k).long().clamp_(max=self._k - 1)
+
 
 class Boundaries(Ranged):
     """Which ends of its usual range each neuron has gone beyond (DeepGauge)."""
@@ -206,6 +251,12 @@ class Boundaries(Ranged):
     def distances(self, values: Tensor, goals: Tensor) -> Tensor:
         return torch.stack([values - self.low, self.high - values], 2).flatten(1).gather(1, goals)
 
+    def rules_out(self, bounds: fuzzcore.LayerBounds, neurons: slice) -> Tensor:
+        """The value never goes beyond an end of its range that is still uncovered."""
+        below, above = self.covered.view(-1, 2)[neurons].cpu().T
+        low, high = self.low[neurons].cpu(), self.high[neurons].cpu()
+        return torch.logical_and(below | (bounds.lower >= low), above | (bounds.upper <= high))
+
 
 class StrongActivations(Ranged):
     """Neurons that have gone above their usual range (DeepGauge)."""
@@ -218,6 +269,9 @@ class StrongActivations(Ranged):
 
     def distances(self, values: Tensor, goals: Tensor) -> Tensor:
         return (self.high - values).gather(1, goals)
+
+    def rules_out(self, bounds: fuzzcore.LayerBounds, neurons: slice) -> Tensor:
+        return bounds.upper <= self.high[neurons].cpu()
 
     def uncovered(self) -> Tensor:
         return ~self.covered

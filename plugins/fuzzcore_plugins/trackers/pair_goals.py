@@ -107,7 +107,7 @@ class _PairGoals(fuzzcore.CoverageGoals, ABC):
 
 
 class SignGoals(_PairGoals):
-    """`ss` and `sv`: a goal is to flip one condition, and to change any of its uncovered decisions."""
+    """`ss` and `sv`: a goal is to flip one condition, and change its uncovered decisions."""
 
     def __init__(self, layers: list[PairLayer], growth: float | None, tolerance: int) -> None:
         super().__init__(layers, growth)

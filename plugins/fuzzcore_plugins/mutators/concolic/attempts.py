@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -55,14 +56,16 @@ class Attempts:
         #: Whether the model has raised. The attempts then end, so that the engine examines them.
         self.has_raised = False
 
-    def run(self, rows: Tensor, inputs: Tensor, *more: str) -> fuzzcore.Trial | None:
+    def run(
+        self, rows: Tensor, inputs: Tensor, *more: Literal["pre_activations", "peaks"]
+    ) -> fuzzcore.Trial | None:
         """Run inputs for some rows, and keep those that are the best so far.
 
         The first call must be for all rows at their starts. Returns the trial, which has its graph
         and `more` readings besides the goals', or None if the model raises.
         """
         reads = sorted({*self.goal_set.reads, *more})
-        trial = self._step.trial(inputs, self._seed_ids[rows], reads)  # type: ignore[arg-type]
+        trial = self._step.trial(inputs, self._seed_ids[rows], reads)
         self.queries[rows] += 1
         if trial is None:
             self.inputs[rows], self.has_raised = inputs.detach(), True
@@ -82,12 +85,12 @@ class Attempts:
         return trial
 
     def move(self, rows: Tensor, inputs: Tensor) -> None:
-        """Take note of the next inputs of some rows. They may be the last, and never be run here."""
+        """Take note of the next inputs of some rows. If they are the last, the engine runs them."""
         is_open = self.best[rows] == 0
         self.inputs[rows[is_open]] = inputs[is_open]
 
     def continued(self, rows: Tensor, goal_set: fuzzcore.CoverageGoals) -> "Attempts":
-        """Return new attempts that start where these rows have ended, with goals of another set."""
+        """Return attempts that start where these rows have ended, with goals of another set."""
         inputs, seed_ids = self.inputs[rows], self._seed_ids[rows]
         return Attempts(
             self._setup, self._step, goal_set, self.goals[rows], seed_ids, inputs, inputs

@@ -16,7 +16,8 @@ from fuzzcore_plugins.mutators.concolic.attempts import Attempts
 _OVERSHOOT = 1.25
 #: The longest first step, the longest last step and the shortest step, in radii.
 _FIRST_STEP, _LAST_STEP, _SHORTEST_STEP = 2.0, 0.4, 0.003
-#: A search gives up after this many steps of full length that closed less than this share of its gap.
+#: A search gives up after this many stalls. A stall is a point without a gradient, or a step of
+#: full length that has closed less than this share of the gap.
 _MOST_STALLS, _LEAST_PROGRESS = 2, 0.1
 #: How strongly a step avoids undoing the one before (Camerini, Fratta and Maffioli 1975).
 _DEFLECTION = 1.5
@@ -84,7 +85,7 @@ def _stepped(
     longest: float,
     rng: torch.Generator,
 ) -> tuple[Tensor, Tensor]:
-    """Return the changes after a step of at most `longest` radii, and which steps were that long."""
+    """Return the changes after a step of up to `longest` radii, and which steps were so long."""
     ball, size = valid.ball, change.shape[1]
     radius = min(ball.radius, {"l2": math.sqrt(size), "linf": 1}.get(ball.norm, size))
     # Without a gradient, a random step may find one.

@@ -30,7 +30,7 @@ class FailureGoals(fuzzcore.CoverageGoals):
         return torch.where(is_reached, self._gaps(trial), self._goals.conditions(trial, goals))
 
     def _gaps(self, trial: fuzzcore.Trial) -> Tensor:
-        """Return `[rows, 1]`: the margin that is lacking. It is below 0 if the start fails already."""
+        """Return `[rows, 1]`: the margin that is lacking, or -1 if the start has no goal left."""
         assert trial.parent is not None
         nearest = self._task.nearest_goals(trial.parent, 1)
         return (self._margin - self._task.margins(trial, nearest.clamp(min=0))).where(

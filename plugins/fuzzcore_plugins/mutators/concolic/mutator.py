@@ -101,7 +101,7 @@ class Concolic(fuzzcore.Mutator):
             done.append((self._attempts(plan, parents, rows, step), rows))
             descend(done[-1][0], int(min(steps, step.queries_left / len(parents) - 1)))
         planned = [attempts for attempts, _ in done]
-        done += self._tip_over(done, step)
+        done += self._seek_failures(done, step)
         self._programs = self._solve_programs(planned, _spare(step, done), step.rng)
         gain = sum(plan.record(attempts) for plan, attempts in zip(plans, planned, strict=True))
         self._update_status()
@@ -165,17 +165,17 @@ class Concolic(fuzzcore.Mutator):
         known = inputs.index_put((has_source,), table.nearest(plan.sources[has_source]))
         # On the source's own seed, moving its change gives the source.
         is_moved = plan.starts != Start.PARENT
-        change = known - self._setup.seeds.inputs(table.seed_ids[plan.sources])
+        change = known - self._setup.seeds.inputs(table.seed_ids[plan.sources].clamp(min=0))
         moved, _ = self._setup.ball.confine(inputs + change, parents.seeds[rows])
         starts, known = (each.index_put((is_moved,), moved[is_moved]) for each in (inputs, known))
         goals = plan.goals if plan.choices is None else plan.choices
         misses = None if plan.choices is None else table.misses[goals]
         return Attempts(self._setup, step, table.goals, goals, seed_ids, starts, known, misses)
 
-    def _tip_over(
+    def _seek_failures(
         self, done: Sequence[tuple[Attempts, Tensor]], step: fuzzcore.Step
     ) -> list[tuple[Attempts, Tensor]]:
-        """Go on towards a failure, where a goal that may hide a fault is reached on an unbroken seed."""
+        """Go on to a failure, where a goal that may hide a fault is reached on an unbroken seed."""
         more: list[tuple[Attempts, Tensor]] = []
         for attempts, rows in done:
             if attempts.goal_set.hides_faults and self._setup.task_plugin.goal_count:
@@ -211,6 +211,6 @@ class Concolic(fuzzcore.Mutator):
 
 
 def _spare(step: fuzzcore.Step, done: Sequence[tuple[Attempts, Tensor]]) -> float:
-    """Return the queries that a turn may still make, allowing for the mutants of `_tip_over`."""
+    """Return the queries that a turn may still make, allowing for its mutants."""
     spent = sum(int(attempts.queries.sum()) + 3 * len(rows) for attempts, rows in done)
     return max(0, step.queries_left - spent)

@@ -125,7 +125,7 @@ def _waits_for_path(table: GoalTable) -> Tensor:
 
 
 def _from_other_goals(table: GoalTable, goals: Tensor, ranks: Tensor) -> Plan:
-    """Plan to start again from each input that has reached another goal, as a fault may need both."""
+    """Plan to start from each input that has reached another goal, as a fault may need both."""
     sources = _sources(table)
     is_new = table.reached_at[sources] > table.tried_until[goals, None]
     is_new &= sources != goals[:, None]
