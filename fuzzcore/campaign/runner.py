@@ -34,7 +34,7 @@ _PROGRESS_KEYS = (
 )
 _FINDING_KEYS = (
     *("seed_index", "seed_name", "oracle", "region", "outcome", "symptom", "distance"),
-    *("mutator", "steps"),
+    *("mutator", "steps", "trigger"),
 )
 
 #: Makes the driver that runs a session on workers, given its corpus and its settings.

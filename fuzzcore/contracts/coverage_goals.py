@@ -60,9 +60,11 @@ class CoverageGoals(ABC):
 class LayerBounds(NamedTuple):
     """What one layer's neurons can be in each of some balls. NaN means that nothing is known."""
 
-    #: `[balls, neurons]`: bounds on each neuron's value, which is its mean over all positions.
+    #: `[balls, neurons]`: a lower bound on each neuron's value, which is its mean over positions.
     lower: Tensor
+    #: `[balls, neurons]`: an upper bound on that value.
     upper: Tensor
-    #: `[balls, 1]`: lower bounds on the least and on the greatest number in the whole layer.
+    #: `[balls, 1]`: a lower bound on the least number in the whole layer.
     least: Tensor
+    #: `[balls, 1]`: a lower bound on the greatest number in the whole layer.
     greatest: Tensor

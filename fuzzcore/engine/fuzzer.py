@@ -46,6 +46,8 @@ _LEAST_SHARE_OF_STEP = 1 / 8
 _MUTANTS_PER_PAIRED_PARENT = 4
 #: Scales the noise of random rounding to under half a grid step, so a value on the grid is kept.
 _ROUNDING_NOISE = 0.99
+#: Seeds are run again for a trigger only once the search has made this many queries for each.
+_WORK_PER_SEED_READ = 2
 #: A step that waits for the model is not stopped before this time, since that wastes its queries.
 _PATIENCE_SECONDS = 3.0
 
@@ -173,7 +175,14 @@ class Engine:
         inactive = self.coverage.inactive
         if inactive is None:
             return part
-        return with_triggers(part, self.evaluator, inactive, self.coverage.read_seeds)
+
+        def read_seeds(count: int) -> None:
+            # The first steps of a campaign must stay cheap.
+            if count - inactive.seeds_read > self._work() / _WORK_PER_SEED_READ:
+                raise OutOfQueries
+            self.coverage.read_seeds(count)
+
+        return with_triggers(part, self.evaluator, inactive, read_seeds)
 
     def count(self, mutator: int, results: Results, is_unguided: bool = False) -> None:
         """Add a judged batch to the counters. Unguided samples also estimate a failure rate."""

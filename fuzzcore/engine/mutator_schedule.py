@@ -26,6 +26,8 @@ from fuzzcore.target.executor import Executor
 _LEAST_SHARE = 0.02
 #: The further share that a mutator gets while a gate must wait for it.
 _DELAYING_SHARE = 0.2
+#: It also counts as having this yield for a query, so a search that has stalled makes way for it.
+_DELAYING_RATE = 0.01
 #: If all mutators start from seeds, each is a test of its own. This share of the work is then
 #: divided evenly among them, whatever they yield.
 _EVEN_SHARE = 0.6
@@ -136,6 +138,7 @@ class MutatorSchedule:
         yields[mutator] = decay * yields[mutator] + yielded
         costs[mutator] = decay * costs[mutator] + cost
         rates = yields / np.maximum(costs, _TELLING_COST) + _NEGLIGIBLE_RATE
+        rates += _DELAYING_RATE * delays
         weights = (rates / rates[is_busy].max()) ** 2
         # A mutator that is still collecting credit for its first turn gets the best one's weight.
         untried = [i for i in range(len(costs)) if not costs[i] and self._credit_needed(i)]

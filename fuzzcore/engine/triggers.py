@@ -154,8 +154,8 @@ def with_triggers(
 ) -> Evaluated:
     """Return a judged batch with the `Results.triggers` of its failures.
 
-    `read_seeds(count)` has `inactive` read the first `count` seeds. That costs queries, so all
-    seeds are read only once a failure seems to have a trigger.
+    `read_seeds(count)` has `inactive` read the first `count` seeds, or raises `OutOfQueries`. So
+    all seeds are read only once a failure seems to have a trigger.
     """
     results, seeds = part.results, len(evaluator.setup.seeds)
     oracles, rows = results.significant.nonzero()
@@ -168,7 +168,7 @@ def with_triggers(
     triggers, severity = results.triggers.copy(), results.severity.copy()
     places, names = failing[:0], list(inactive.names)
     try:
-        for count in sorted({min(seeds, evaluator.target.batch_size), seeds}):
+        for count in sorted({min(seeds, evaluator.target.step_rows // 4 or 1), seeds}):
             read_seeds(count)
             suspects = inactive.suspects(part)[failing]
             places = suspects.any(1).nonzero()[:, 0]

@@ -113,13 +113,14 @@ HEADER_KEYS = """format id revision settings components task space outputs label
     anatomy versions frame"""
 SUMMARY_KEYS = """model against surrogates task claim seeds seeds_skipped seeds_tried classes radius
     norm rng samples queries surrogate_queries rejected failures abstained findings seeds_broken
-    median_least_distance
+    median_least_distance triggers
     class_pairs fixed dismissed seeds_dismissed failure_rate regions seconds last_finding_seconds
     plateau_seconds coverage queue mutators claims limits stopped doubts workers gate quality"""
 FINDING_KEYS = """oracle region seed outcome symptom label predicted against confidence distance
-    mutator steps notes checksum model fate minimized relabelled"""
+    mutator steps notes checksum model fate minimized relabelled trigger"""
 FLAG_KEYS = """attempted tried broken on_target failed flat judged steps crowded visits random
-    broken_at nearness random_nearness random_slack start code other_class seeds_shown pairs"""
+    broken_at nearness random_nearness random_slack start code other_class seeds_shown pairs
+    active_neurons seeds_read delays"""
 COUNTER_KEYS = """samples rejected failures abstained aimed unguided_samples unguided_failures
     mutator_seconds confusion"""
 HISTORY_KEYS = "seconds samples queries failures findings seeds_broken class_pairs time coverage/nc"

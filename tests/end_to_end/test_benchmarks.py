@@ -26,7 +26,7 @@ def test_the_entry_point_lists_the_benchmarks_and_refuses_other_names():
     assert "speed      Measure a whole campaign's speed" in benchmarks().stdout
     refusal = benchmarks("support")
     assert refusal.returncode == 1
-    assert "Choose from: feedback, " in refusal.stderr
+    assert "Choose from: concolic, " in refusal.stderr
 
 
 @pytest.mark.parametrize("name", summaries())

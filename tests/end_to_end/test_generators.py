@@ -217,10 +217,16 @@ def test_a_generator_that_does_not_give_inputs_like_the_seeds_is_refused(functio
     assert not Path("c").exists()
 
 
+def test_the_default_preset_searches_the_codes_of_a_generator_beside_the_ball(cli):
+    summary = cli(*RUN, "--generator", export(linear_decoder(), "decoder.onnx"), "--json").json
+    assert summary["mutators"]["latent"]["samples"]
+    assert summary["mutators"]["gradient"]["samples"]
+
+
 def test_wrong_uses_are_refused_with_the_cure(refused):
     file = export(linear_decoder(), "decoder.onnx")
     write_decoder()
-    refused([*RUN, "--generator", file], "would have no effect", "--mutator latent")
+    refused([*RUN, "--preset", "mul2", "--generator", file], "no effect", "--mutator latent")
     refused([*RUN, "--mutator", "latent"], "there is none", "--generator MODEL")
     refused([*LATENT, file, "--generator", file], "at most 1")
     refused([*LATENT, f"{file},size=48"], "takes no size=")

@@ -160,7 +160,10 @@ def test_a_stopped_command_goes_on_until_its_file_changes(cli, project, monkeypa
     with monkeypatch.context() as patch:
         patch.setenv("STOP_AT", "6")
         patch.setenv("SIGNAL", str(int(number)))
-        with process(*command) as child:
+        # A test that runs in the background would inherit an ignored Ctrl-C.
+        with process(
+            *command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        ) as child:
             stopped = finish(child)
     assert (stopped.code in (-number, 128 + number), stopped.out) == (True, "")
     assert "Training without a fault: 0 of 2" in stopped.err

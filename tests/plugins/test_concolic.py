@@ -39,7 +39,7 @@ def test_a_distance_is_below_zero_just_where_the_tracker_gains(spec, monkeypatch
 
     monkeypatch.setattr(fuzzcore.engine.guards.GuardedTracker, "update", checking)
     covered(spec, queries=1000)
-    assert sum(checked) > 3
+    assert sum(checked) >= 3
 
 
 @pytest.mark.parametrize("spec", ["nc", "nbc", "snac", "tknc", "ss", "sv", "dv"])

@@ -52,6 +52,8 @@ class Attempts:
         self.has_goal = torch.ones_like(seed_ids, dtype=torch.bool)
         #: `[rows]` bool: the rows that have come to a point without a gradient.
         self.is_flat = ~self.has_goal
+        #: `[rows]` bool: the rows that have ended at once, because the goal is far out of reach.
+        self.is_hopeless = ~self.has_goal
         self.queries = torch.zeros_like(seed_ids)
         #: Whether the model has raised. The attempts then end, so that the engine examines them.
         self.has_raised = False

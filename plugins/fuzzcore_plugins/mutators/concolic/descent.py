@@ -19,6 +19,8 @@ _FIRST_STEP, _LAST_STEP, _SHORTEST_STEP = 2.0, 0.4, 0.003
 #: A search gives up after this many stalls. A stall is a point without a gradient, or a step of
 #: full length that has closed less than this share of the gap.
 _MOST_STALLS, _LEAST_PROGRESS = 2, 0.1
+#: A goal is far out of reach if a linear model cannot close this share of its gap within the ball.
+_LEAST_REACH = 0.25
 #: How strongly a step avoids undoing the one before (Camerini, Fratta and Maffioli 1975).
 _DEFLECTION = 1.5
 #: A search that has just improved on its goal goes on only if it has more steps left than this.
@@ -26,8 +28,11 @@ _FEWEST_STEPS_LEFT = 4
 
 
 @torch.enable_grad()
-def descend(attempts: Attempts, steps: int) -> None:
-    """Take up to `steps` steps for each of the attempts, from its start. Each step is a query."""
+def descend(attempts: Attempts, steps: int, may_skip: Tensor | bool = False) -> None:
+    """Take up to `steps` steps for each of the attempts, from its start. Each step is a query.
+
+    The `[rows]` that `may_skip` take none if a linear model puts the goal far out of reach.
+    """
     valid, inputs = attempts.valid, attempts.inputs.clone()
     # These are the attempts that still take steps. Every other tensor here has only those rows.
     rows, change = torch.arange(len(inputs), device=inputs.device), valid.of(inputs)
@@ -41,7 +46,21 @@ def descend(attempts: Attempts, steps: int) -> None:
         is_flat = (gaps >= 0) & ~gradients.flatten(1).any(1)
         attempts.is_flat[rows] |= is_flat
         stalls += is_flat | (last_gaps > 0) & ((gaps - last_gaps).abs() <= _LEAST_PROGRESS * gaps)
-        goes_on = (gaps >= 0) & (stalls < _MOST_STALLS) & attempts.has_goal[rows]
+        # Going deeper into a goal that is reached has diminishing returns.
+        stalls += (attempts.best[rows] < before) & (
+            attempts.best[rows] > (1 + _LEAST_PROGRESS) * before
+        )
+        if not done:
+            slopes = valid.slopes(-valid.ball.space.unscale(gradients).flatten(1), change * 0)[:, 0]
+            reach = slopes * (valid.ball.radius + valid.sizes(change)[:, 0])
+            is_far = (reach < _LEAST_REACH * gaps) & ~is_flat & (attempts.best == 0)
+            attempts.is_hopeless = is_far & may_skip
+        goes_on = (
+            (gaps >= 0)
+            & ~attempts.is_hopeless[rows]
+            & (stalls < _MOST_STALLS)
+            & attempts.has_goal[rows]
+        )
         if steps - done - 1 <= _FEWEST_STEPS_LEFT:
             goes_on &= attempts.best[rows] == before
         if not goes_on.any():

@@ -99,19 +99,21 @@ class Concolic(fuzzcore.Mutator):
         for plan, rows in zip(plans, all_rows, strict=True):
             steps = self._steps * (_PATH_FACTOR if plan.table.goals.hides_faults else 1)
             done.append((self._attempts(plan, parents, rows, step), rows))
-            descend(done[-1][0], int(min(steps, step.queries_left / len(parents) - 1)))
+            is_first = (plan.sources == plan.goals) & (plan.starts == Start.SOURCE)
+            descend(done[-1][0], int(min(steps, step.queries_left / len(parents) - 1)), is_first)
         planned = [attempts for attempts, _ in done]
         done += self._seek_failures(done, step)
         self._programs = self._solve_programs(planned, _spare(step, done), step.rng)
         gain = sum(plan.record(attempts) for plan, attempts in zip(plans, planned, strict=True))
         self._update_status()
         rows = torch.cat([rows for _, rows in done])
-        inputs, has_goal, queries = (
+        inputs, has_goal, is_hopeless, queries = (
             torch.cat([getattr(attempts, name) for attempts, _ in done])
-            for name in ("inputs", "has_goal", "queries")
+            for name in ("inputs", "has_goal", "is_hopeless", "queries")
         )
         queries = queries.new_zeros(len(parents)).index_add_(0, rows, queries)
-        return fuzzcore.Mutants(inputs[has_goal], rows[has_goal], queries=queries, gain=gain)
+        is_kept = has_goal & ~is_hopeless
+        return fuzzcore.Mutants(inputs[is_kept], rows[is_kept], queries=queries, gain=gain)
 
     def state_dict(self) -> dict[str, Any]:
         state = {"model": self._digest(), "samples": self._samples, "programs": self._programs}
@@ -185,7 +187,7 @@ class Concolic(fuzzcore.Mutator):
                 if len(places) and not attempts.has_raised:
                     goals = FailureGoals(self._setup, attempts.goal_set)
                     more.append((attempts.continued(places, goals), rows[places]))
-                    descend(more[-1][0], self._steps)
+                    descend(more[-1][0], self._steps, may_skip=True)
         return more
 
     def _solve_programs(
@@ -199,7 +201,8 @@ class Concolic(fuzzcore.Mutator):
             (attempts, row)
             for attempts in batches
             if self._programs and not attempts.has_raised
-            for row in (attempts.has_goal & ~attempts.is_flat & (attempts.best == 0)).nonzero()
+            for row in (attempts.has_goal & (attempts.best == 0)).nonzero()
+            if not (attempts.is_flat[row] or attempts.is_hopeless[row])
         ]
         order, reached = torch.randperm(len(missed), generator=rng, device=rng.device), 0
         for place in order[: int(min(self._programs, spare / linear_program.QUERIES))].tolist():

@@ -62,6 +62,7 @@ class Plan:
         """Count finished attempts as misses, until the table sees progress. Return their yield."""
         table, goals, sources = self.table, attempts.goals, self.sources
         table.misses.index_add_(0, goals, attempts.has_goal.long())
+        table.misses[goals[attempts.is_hopeless]] += _ATTEMPTS_FOR_GATE - 1
         table.is_fresh[goals[(self.starts == Start.SOURCE) & (sources == goals)]] = False
         table.is_paying[goals[attempts.has_goal]] = False
         table.is_blocked[goals[attempts.is_flat & (attempts.best == 0)]] = True
