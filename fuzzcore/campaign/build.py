@@ -35,9 +35,9 @@ from fuzzcore.engine.guards import (
     moves_labels,
     step_without_model,
 )
+from fuzzcore.engine.inactive_neurons import InactiveNeurons
 from fuzzcore.engine.mutator_schedule import MutatorSchedule, RoundRobin
 from fuzzcore.engine.queue import InputQueue, default_size, seed_parents
-from fuzzcore.engine.triggers import InactiveNeurons
 from fuzzcore.errors import (
     PLUGIN_ERRORS,
     InputError,

@@ -11,9 +11,9 @@ from fuzzcore.contracts.coverage_goals import CoverageGoals
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.queue import CELLS
 from fuzzcore.engine.guards import GuardedMutator, GuardedScheduler, GuardedTracker
+from fuzzcore.engine.inactive_neurons import InactiveNeurons
 from fuzzcore.engine.mutation import parent_samples
 from fuzzcore.engine.queue import InputQueue
-from fuzzcore.engine.triggers import InactiveNeurons
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.layers import Reading

@@ -1,8 +1,4 @@
-"""Neurons that no seed switches on: as goals for a search, and as the triggers of failures.
-
-A neuron is *on* if the input of its activation is above 0 at any position. An *inactive* neuron is
-on for no seed. It passes no gradient there, so no search on the model's outputs can see behind it.
-"""
+"""Finding the *trigger* of a failure: an inactive neuron that the failure depends on."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,90 +8,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.contracts.batches import Samples, Trial
-from fuzzcore.contracts.coverage_goals import CoverageGoals
-from fuzzcore.contracts.setup import Setup
+from fuzzcore.contracts.batches import Samples
 from fuzzcore.engine.evaluator import Evaluated, Evaluator
-from fuzzcore.engine.finding_index import FindingIndex
+from fuzzcore.engine.inactive_neurons import InactiveNeurons
 from fuzzcore.errors import ModelRaised
-from fuzzcore.target.layers import neuron_names
 from fuzzcore.target.queries import OutOfQueries
 
 #: A trigger must account for this share of the change in the scores. A failure on the very edge of
 #: a class depends on every neuron, and would otherwise be blamed on any of them.
 _LEAST_EFFECT = 0.25
-#: A search asks a neuron that it has switched on for this many times its value, since a fault may
-#: grow with that value.
-_GROWTH = 4
-
-
-class InactiveNeurons(CoverageGoals):
-    """A goal for each neuron: to switch it on near every seed, if no seed does so itself."""
-
-    reads = ("peaks",)
-    hides_faults = True
-
-    def __init__(self, setup: Setup, findings: FindingIndex) -> None:
-        self._setup, self._findings, self._flags = setup, findings, findings.seed_flags
-        layers = setup.layers
-        can_trigger = [layer.activation for layer in layers]
-        can_trigger[-1] &= layers[-1].neurons != setup.outputs  # An output hides nothing.
-        self._can_trigger = np.repeat(can_trigger, [layer.neurons for layer in layers])
-        self.names = neuron_names(layers)
-
-    @property
-    def seeds_read(self) -> int:
-        """How many seeds, from the first, `mask` is based on."""
-        return int(self._flags.seeds_read[0])
-
-    @property
-    def mask(self) -> Tensor:
-        """`[neurons]` bool: the neurons that are off for all seeds that were read so far."""
-        active = self._flags.active_neurons
-        is_inactive = self._can_trigger & ~active if len(active) else self._can_trigger
-        return torch.tensor(is_inactive, device=self._setup.device)
-
-    def read_seeds(self, trial: Trial) -> None:
-        """Take in a batch of consecutive seeds, with their peaks."""
-        flags, is_on = self._flags, (trial.peaks > 0).any(0).cpu().numpy()
-        flags.active_neurons = is_on | flags.active_neurons if len(flags.active_neurons) else is_on
-        if trial.seed_ids[0] <= self.seeds_read:
-            flags.seeds_read[0] = max(self.seeds_read, int(trial.seed_ids[-1]) + 1)
-
-    def suspects(self, part: Evaluated) -> Tensor:
-        """Return `[rows, neurons]` bool: the inactive neurons that each sample may have on."""
-        if part.trial is None:  # A model that raises shows no values.
-            return self.mask.expand(len(part.samples), -1)
-        return (part.trial.peaks > 0) & self.mask
-
-    def remaining(self) -> Tensor:
-        remaining = self.mask * len(self._setup.seeds)
-        for trigger, seeds in self._findings.seeds_by_trigger.items():
-            if trigger in self.names:
-                remaining[self.names[trigger]] -= len(seeds)
-        return remaining.clamp_(min=0)
-
-    def distances(self, trial: Trial, goals: Tensor) -> Tensor:
-        distances = -trial.peaks.gather(1, goals)
-        if trial.parent is None:
-            return distances
-        lacking = (-trial.peaks).where(self._path(trial), 0).clamp(min=0).sum(1, keepdim=True)
-        return distances.where(lacking == 0, distances.clamp(min=0) + lacking)
-
-    def conditions(self, trial: Trial, goals: Tensor) -> Tensor:
-        """Ask for the first neuron that is off, among the goal and the known input's path.
-
-        A later neuron may have no gradient while an earlier one is off.
-        """
-        is_off = self._path(trial).scatter(1, goals[:, None], True) & (trial.peaks <= 0)
-        neurons = torch.where(is_off.any(1), is_off.byte().argmax(1), goals)
-        peaks = trial.peaks.gather(1, neurons[:, None])
-        return _GROWTH * peaks.detach().clamp(min=0) - peaks
-
-    def _path(self, trial: Trial) -> Tensor:
-        """Return `[rows, neurons]` bool: the inactive neurons that are on in each known input."""
-        assert trial.parent is not None
-        return (trial.parent.peaks > 0) & self.mask
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,10 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import fuzzcore
+from benchmarks.support.data import as_batch
+from benchmarks.support.planted import Planted
 from fuzzcore.report.html import gallery
-from support import LENET, RUN, SEEDS, digits, findings_of, process
+from support import LENET, RUN, SEEDS, digits, findings_of, lenet, process
 
 FEW = {"corpus": "c", "preset": "mul2", "samples": 500, "rng": 1}
 
@@ -60,6 +62,19 @@ def open_report(browser):
 
 def shown_ids(page):
     return page.locator("article code").all_text_contents()
+
+
+def test_findings_are_grouped_and_filtered_by_trigger(open_report):
+    seeds = tuple(each[:20] for each in digits())
+    model = Planted(lenet(), "backdoor", as_batch(seeds[0]), depth=1.1).eval()
+    fuzzcore.run(model, seeds, corpus="c", radius=3, queries=6000, rng=0)
+    triggered = {each.id for each in fuzzcore.open("c").findings() if each.trigger == model.trigger}
+    page = open_report()
+    assert page.locator("#triggers h3").first.text_content() == model.trigger
+    mean = page.locator("#triggers img").nth(2)
+    assert mean.evaluate("i => i.decode().then(() => i.naturalWidth)") == 28
+    page.select_option("#trigger", model.trigger)
+    assert set(shown_ids(page)) == triggered
 
 
 def test_the_gallery_can_be_filtered_and_sorted(open_report):

@@ -219,7 +219,7 @@ def test_the_export_the_report_and_the_terminal_show_the_trigger(cli):
         Path("report.html").read_text().partition('id="triggers"')[2].partition("</section>")[0]
     )
     assert f"Findings: <b>{count}</b>" in section
-    assert "raise the same 5 values and lower the same 0, in rows 0-2 and columns 0-2" in section
+    assert "raise the same 5 values, in rows 0-2 and columns 0-2" in section
     fuzzcore.dismiss("c", [each.id for each in stored()[0] if each.trigger])
     assert not fuzzcore.open("c").summary().triggers
 

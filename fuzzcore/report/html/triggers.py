@@ -82,7 +82,6 @@ def _in_common(header: Header, inputs: NDArray[Any], seeds: NDArray[Any]) -> str
     axes = {"rows": -2, "columns": -1} if header.input_kind == "image" else {"positions": -1}
     places = is_common.nonzero()
     where = (f"{name} {ranges(np.unique(places[axis]).tolist())}" for name, axis in axes.items())
-    return (
-        f"Most of them raise the same {rises.sum():,} values and lower the same {falls.sum():,}, "
-        f"in {' and '.join(where)}."
-    )
+    moves = {"raise": rises.sum(), "lower": falls.sum()}
+    what = (f"{verb} the same {count:,} values" for verb, count in moves.items() if count)
+    return f"Most of them {' and '.join(what)}, in {' and '.join(where)}."
