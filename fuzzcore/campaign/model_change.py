@@ -34,6 +34,7 @@ from fuzzcore.corpus.identity import Identity, identify
 from fuzzcore.corpus.schema.counters import RngStream, SeedFlags, code_number
 from fuzzcore.corpus.schema.findings import FindingRecord, closest
 from fuzzcore.corpus.schema.header import (
+    DISMISSALS,
     PROOFS,
     SEED_TABLE,
     Header,
@@ -209,7 +210,14 @@ def _require_same_layers(header: Header, engine: Engine) -> None:
     target = engine.target
     if header.layer_map and not target.traits.black_box:
         before = target.layer_map.layers
-        now = discover_layers(target, engine.setup.seeds, header.settings["layers"]).layers
+        found = discover_layers(target, engine.setup.seeds, header.settings["layers"])
+        # A campaign of format 1 knows no written ReLUs, and keeps its layers.
+        if not (engine.coverage.solvers or found.written & {layer.name for layer in before}):
+            layers = tuple(layer for layer in found.layers if layer.name not in found.written)
+            target.layer_map = (
+                replace(found, layers=layers) if len(layers) == len(before) else found
+            )
+        now = target.layer_map.layers
         if [layer.neurons for layer in before] != [layer.neurons for layer in now]:
             raise ChangedModel(
                 f"the model answers like {header.model}, but has other layers, "
@@ -375,6 +383,16 @@ def _replay_findings(
     originals = {(record.key, record.checksum): record for record in records}
     retired = closest(rejudge(session.engine, records, example_of, old_evaluator), len(records))
     session.set_retired(retired)
+    # On this model, the example that a person has judged may have another trigger, or none.
+    judged = {(replace(r, trigger="").key, r.checksum) for r in records if r in session.dismissals}
+    renamed = [
+        record
+        for record in findings.records()
+        if (replace(record, trigger="").key, record.checksum) in judged
+    ]
+    findings.dismissals = session.dismissals = session.dismissals.adding(renamed)
+    findings.recount_dismissed(renamed)
+    session.pending[DISMISSALS] = session.dismissals.record()
     session.pending |= {key: None for record in records for key in record.keys}
     for record in retired:
         session.pending |= record.records(example_of(originals[record.key, record.checksum]))

@@ -149,7 +149,7 @@ class Mutator(Component, ABC):
         It is called again if the model's code has changed.
 
         Args:
-            goals: The neurons that no seed switches on, and then the goals of each tracker.
+            goals: Those about neurons that no seed switches on, and then each tracker's.
         """
 
     def observe_trial(self, trial: Trial) -> None:

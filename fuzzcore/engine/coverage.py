@@ -1,5 +1,6 @@
 """Showing batches to the trackers, and queueing the rows that they choose."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +15,7 @@ from fuzzcore.engine.guards import GuardedMutator, GuardedScheduler, GuardedTrac
 from fuzzcore.engine.inactive_neurons import InactiveNeurons
 from fuzzcore.engine.mutation import parent_samples
 from fuzzcore.engine.queue import InputQueue
+from fuzzcore.engine.silent_neurons import SilentNeurons
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.target.executor import Executor
 from fuzzcore.target.layers import Reading
@@ -78,6 +80,7 @@ class CoverageFeedback:
     #: The mutators that solve for coverage goals, and whether the campaign has no others.
     solvers: Sequence[GuardedMutator]
     only_solves: bool
+    #: The goals of the trackers, as far as the solvers have them.
     _goals: list[CoverageGoals] = field(default_factory=list, init=False)
 
     @property
@@ -89,8 +92,7 @@ class CoverageFeedback:
     @property
     def readings(self) -> list[Reading]:
         """What a batch of samples needs from the model's layers."""
-        goals = [each for each in self._goals if each is not self.inactive]
-        readings = {*readings_for(self.trackers), *(name for each in goals for name in each.reads)}
+        readings = {*readings_for(self.trackers), *(n for each in self._goals for n in each.reads)}
         # The peaks are not free, and many models have no inactive neuron.
         needs_peaks = self.inactive and self.inactive.mask.any()
         return sorted({*readings, "peaks"} if needs_peaks else readings)
@@ -100,9 +102,10 @@ class CoverageFeedback:
         if self.solvers and self.inactive:
             trackers = (t for t in self.trackers if not (self.is_led and t.component.can_wait))
             goals = (tracker.coverage_goals() for tracker in trackers)
-            self._goals[:] = [self.inactive, *filter(None, goals)]
+            self._goals[:] = filter(None, goals)
+            silent = SilentNeurons(self.inactive, self.target)
             for solver in self.solvers:
-                solver.take_coverage_goals(self._goals)
+                solver.take_coverage_goals([self.inactive, silent, *self._goals])
 
     def is_too_early_to_solve(self, work: float) -> bool:
         """Return whether the search is too short yet for the solvers to have a turn."""
@@ -212,7 +215,12 @@ class CoverageFeedback:
 
     def show_solvers(self, trial: Trial) -> None:
         """Show the solvers a batch, after the trackers and the findings have taken it in."""
-        for solver in self.solvers if trial.region == "ball" else ():
+        if not (self.solvers and self.inactive and trial.region == "ball"):
+            return
+        # Before the seeds are read, too many neurons seem to be inactive.
+        if not self.is_too_early_to_solve(math.inf) and self.inactive.mask.any():
+            SilentNeurons(self.inactive, self.target).test(trial)
+        for solver in self.solvers:
             solver.observe_trial(trial)
 
     def enqueue(self, trial: Trial, gaining: Sequence[Cells], owner: int) -> None:

@@ -121,6 +121,12 @@ class FindingIndex:
         for record in records:
             self._insert(record, is_stored=True)
 
+    def recount_dismissed(self, records: Iterable[FindingRecord]) -> None:
+        """Take note that these findings, which are in the index, have been dismissed."""
+        for record in records:
+            ordinary = self._first_group(record.region) + record.seed
+            self._update_arrays(self._group(ordinary, record.trigger))
+
     def changes(self) -> dict[str, Record | None]:
         """Return the records that the next commit writes, and None for those that it deletes."""
         changes: dict[str, Record | None] = {}

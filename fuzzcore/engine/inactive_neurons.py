@@ -4,8 +4,11 @@ A neuron is *on* if the input of its activation is above 0 at any position. An *
 on for no seed. It passes no gradient there, so no search on the model's outputs can see behind it.
 """
 
+from enum import IntEnum
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fuzzcore.contracts.batches import Trial
@@ -17,7 +20,18 @@ from fuzzcore.target.layers import neuron_names
 
 #: A search asks a neuron that it has switched on for this many times its value, since a fault may
 #: grow with that value.
-_GROWTH = 4
+GROWTH = 4
+
+
+class Known(IntEnum):
+    """What `SeedFlags.neurons` says of a neuron. The numbers are stored, and a greater one wins."""
+
+    NOTHING = 0
+    #: A sample has switched it on, and `silent_neurons.py` has tested it.
+    TESTED = 1
+    SILENT = 2
+    #: A seed switches it on.
+    ACTIVE = 3
 
 
 class InactiveNeurons(CoverageGoals):
@@ -31,7 +45,8 @@ class InactiveNeurons(CoverageGoals):
         layers = setup.layers
         can_trigger = [layer.activation for layer in layers]
         can_trigger[-1] &= layers[-1].neurons != setup.outputs  # An output hides nothing.
-        self._can_trigger = np.repeat(can_trigger, [layer.neurons for layer in layers])
+        can_trigger = np.repeat(can_trigger, [layer.neurons for layer in layers]).tolist()
+        self._can_trigger = torch.tensor(can_trigger, device=setup.device)
         self.names = neuron_names(layers)
 
     @property
@@ -42,16 +57,21 @@ class InactiveNeurons(CoverageGoals):
     @property
     def mask(self) -> Tensor:
         """`[neurons]` bool: the neurons that are off for all seeds that were read so far."""
-        active = self._flags.active_neurons
-        is_inactive = self._can_trigger & ~active if len(active) else self._can_trigger
-        return torch.tensor(is_inactive, device=self._setup.device)
+        return self._can_trigger & ~self.where(Known.ACTIVE)
+
+    def where(self, known: Known) -> Tensor:
+        """Return `[neurons]` bool: the neurons of which this is known."""
+        return torch.from_numpy(self._known() == known).to(self._setup.device)
+
+    def learn(self, neurons: Tensor, known: Known) -> None:
+        """Record something about the neurons in these columns."""
+        np.maximum.at(self._known(), neurons.cpu().numpy(), known.value)
 
     def read_seeds(self, trial: Trial) -> None:
         """Take in a batch of consecutive seeds, with their peaks."""
-        flags, is_on = self._flags, (trial.peaks > 0).any(0).cpu().numpy()
-        flags.active_neurons = is_on | flags.active_neurons if len(flags.active_neurons) else is_on
+        self.learn((trial.peaks > 0).any(0).nonzero()[:, 0], Known.ACTIVE)
         if trial.seed_ids[0] <= self.seeds_read:
-            flags.seeds_read[0] = max(self.seeds_read, int(trial.seed_ids[-1]) + 1)
+            self._flags.seeds_read[0] = max(self.seeds_read, int(trial.seed_ids[-1]) + 1)
 
     def suspects(self, part: Evaluated) -> Tensor:
         """Return `[rows, neurons]` bool: the inactive neurons that each sample may have on."""
@@ -81,7 +101,12 @@ class InactiveNeurons(CoverageGoals):
         is_off = self._path(trial).scatter(1, goals[:, None], True) & (trial.peaks <= 0)
         neurons = torch.where(is_off.any(1), is_off.byte().argmax(1), goals)
         peaks = trial.peaks.gather(1, neurons[:, None])
-        return _GROWTH * peaks.detach().clamp(min=0) - peaks
+        return GROWTH * peaks.detach().clamp(min=0) - peaks
+
+    def _known(self) -> NDArray[np.uint8]:
+        if not len(self._flags.neurons):
+            self._flags.neurons = np.zeros(len(self.names), np.uint8)
+        return self._flags.neurons
 
     def _path(self, trial: Trial) -> Tensor:
         """Return `[rows, neurons]` bool: the inactive neurons that are on in each known input."""

@@ -17,6 +17,8 @@ from fuzzcore.target.queries import OutOfQueries
 #: A trigger must account for this share of the change in the scores. A failure on the very edge of
 #: a class depends on every neuron, and would otherwise be blamed on any of them.
 _LEAST_EFFECT = 0.25
+#: A failure that depends on more neurons than this together is an ordinary one.
+_MOST_TOGETHER = 32
 
 
 @dataclass(frozen=True)
@@ -35,27 +37,33 @@ class DependenceTest:
 
     def __call__(self, rows: Tensor, neurons: Tensor) -> Tensor:
         """Return whether the failure of each of `rows` depends on its row of a neuron mask."""
+        is_gone, effects = self.hold(rows, neurons)
+        return is_gone & (effects >= _LEAST_EFFECT)
+
+    def hold(self, rows: Tensor, neurons: Tensor) -> tuple[Tensor, Tensor]:
+        """Return whether each failure is gone, and the share of the scores' change that is."""
         samples, places = self.samples.take(rows), rows.cpu().numpy()
         held = self._usual_values(samples, neurons).masked_fill_(~neurons, torch.nan)
         try:
             results = self.evaluator.judge(samples, held=held).results
         except ModelRaised:
             if len(rows) == 1:
-                return neurons.new_zeros(1)
-            return torch.cat(list(map(self, rows.split(1), neurons.split(1))))
+                return rows < 0, held.new_zeros(1)
+            is_gone, effects = zip(*map(self.hold, rows.split(1), neurons.split(1)), strict=True)
+            return torch.cat(is_gone), torch.cat(effects)
         is_same = np.zeros(len(rows), np.bool_)
         # The last oracle stands for a model that raises, which it now has not.
         (judged,) = (self.oracles[places] < len(results.failed)).nonzero()
-        at = self.oracles[places[judged]], judged
-        is_same[judged] = results.failed[at] & (
-            results.outcome[at] == self.outcomes[places[judged]]
+        at, outcomes = (self.oracles[places[judged]], judged), self.outcomes[places[judged]]
+        is_same[judged] = results.failed[at] & (results.outcome[at] == outcomes)
+        gone = torch.from_numpy(~is_same).to(rows.device)
+        failing = held.new_tensor(self.scores[places])
+        effect, change = (
+            (failing - others).abs().amax(1)
+            for others in (held.new_tensor(results.scores), samples.seed_scores)
         )
-        with np.errstate(invalid="ignore"):
-            effects, changes = (
-                np.abs(self.scores[places] - others).max(1)
-                for others in (results.scores, samples.seed_scores.cpu().numpy())
-            )
-        return torch.from_numpy(~is_same & ~(effects < _LEAST_EFFECT * changes)).to(rows.device)
+        shares = effect / change  # Where the scores are not finite, it is all or nothing.
+        return gone, shares.where(~shares.isnan(), gone)
 
     def _usual_values(self, samples: Samples, neurons: Tensor) -> Tensor:
         layers = self.evaluator.setup.layers
@@ -125,6 +133,21 @@ def _bisect(test: DependenceTest, places: Tensor, suspects: Tensor) -> list[tupl
         earlier = suspects & (2 * suspects.cumsum(1) <= suspects.sum(1, keepdim=True))
         in_later = _where(test, places, suspects & ~earlier)
         in_earlier = _where(test, places[~torch.isin(places, in_later)], earlier)
-        suspects = earlier.index_copy(0, in_later, (suspects & ~earlier)[in_later])
-        places = torch.cat([in_later, in_earlier])
+        narrowed = torch.cat([in_later, in_earlier])
+        for place in places[~torch.isin(places, narrowed), None]:
+            found += _one_of_several(test, place, suspects[place][0])
+        suspects, places = (
+            earlier.index_copy(0, in_later, (suspects & ~earlier)[in_later]),
+            narrowed,
+        )
     return found
+
+
+def _one_of_several(test: DependenceTest, place: Tensor, suspects: Tensor) -> list[tuple[int, int]]:
+    """Name a failure that needs several suspects to be held, after the last with a large effect."""
+    if suspects.sum() > _MOST_TOGETHER:
+        return []
+    columns = torch.arange(len(suspects), device=place.device)
+    neurons = columns[suspects]
+    _, effects = test.hold(place.expand(len(neurons)), neurons[:, None] == columns)
+    return [(int(place), int(neurons[effects >= effects.max() / 2][-1]))]

@@ -42,6 +42,7 @@ _ACTIVATIONS = {
     "tanh",
 }
 _CLAMPS = ("clamp", "clip", "clamp_min", "hardtanh")
+_MAXIMA = ("maximum", "max", "fmax")
 #: The bounds that make a clamp a ReLU, a ReLU6 or a hard tanh. ONNX writes the last two as Clip.
 _ACTIVATION_BOUNDS = ((0, None), (0, 6), (-1, 1))
 #: How many of a ReLU's values are searched for a 0 before all of them are.
@@ -61,6 +62,8 @@ class ForwardHooks(TorchFunctionMode):
         self._stack: list[tuple[str, str]] = []
         #: The input and output of the last softmax.
         self.softmax: tuple[Tensor, Tensor] | None = None
+        #: The names of the calls for which `_is_written_relu` holds.
+        self.written: set[str] = set()
 
     def enter(self, name: str, tensor: Tensor | None, module: nn.Module | None) -> None:
         """Receive a call's first input, which the call may overwrite. Functions have no module."""
@@ -118,10 +121,14 @@ class ForwardHooks(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs, function = kwargs or {}, function_name(func)
-        if is_activation(function, args, kwargs):
+        is_named = is_activation(function, args, kwargs)
+        if is_named or _is_written_relu(function, args, kwargs):
             owner = f"{self._stack[-1][0]}." if self._stack else ""
             name = self._name_call(f"{owner}{function}()")
-            self.enter(name, _first_tensor([*args, *kwargs.values()]), None)
+            if not is_named:
+                self.written.add(name)
+            is_second = function in _MAXIMA and _is_zero(args[0])
+            self.enter(name, _first_tensor([*args[is_second:], *kwargs.values()]), None)
             result = func(*args, **kwargs)
             self.leave(name, _first_tensor(result))
             return result
@@ -141,11 +148,41 @@ def is_activation(function: str, arguments: Sequence[Any], keywords: Mapping[str
     """Return whether this call of a torch function is an activation. A clamp's bounds decide."""
     if function not in _CLAMPS:
         return function in _ACTIVATIONS
+    bounds = _bounds(function, arguments, keywords)
+    return not any(map(torch.is_tensor, bounds)) and tuple(bounds) in _ACTIVATION_BOUNDS
+
+
+def _is_written_relu(function: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+    """Return whether a call is a ReLU by other means, such as `clamp(x, 0, 1)` or `maximum(x, 0)`.
+
+    A fault can hide behind it just as well.
+    """
+    if function in _CLAMPS:
+        return _is_zero(_bounds(function, arguments, keywords)[0])
+    if function in _MAXIMA and len(arguments) == 2 and all(map(torch.is_tensor, arguments)):
+        return _is_zero(arguments[0]) != _is_zero(arguments[1])
+    if function in ("threshold", "_threshold") and len(arguments) >= 3:
+        return _is_zero(arguments[1]) and _is_zero(arguments[2])
+    if function == "where" and len(arguments) == 3 and _is_zero(arguments[2]):
+        # The method takes the values first, and the function the condition.
+        values, condition = sorted(arguments[:2], key=lambda x: _first_tensor(x) is None)
+        if _first_tensor(values) is not None and torch.is_tensor(condition):
+            return bool(condition.equal(values > 0) or condition.equal(values >= 0))
+    return False
+
+
+def _is_zero(value: Any) -> bool:
+    """Return whether a number is 0, or a tensor is 0 throughout and needs no gradient."""
+    return not (value.requires_grad or value.any()) if torch.is_tensor(value) else value == 0
+
+
+def _bounds(function: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+    """Return the lower and the upper bound of a clamp. Each may be None."""
     bounds: list[Any] = [-1, 1] if function == "hardtanh" else [None, None]
     for index, key in enumerate(("min", "max")):
         positional = arguments[index + 1] if len(arguments) > index + 1 else bounds[index]
         bounds[index] = keywords.get(key, keywords.get(f"{key}_val", positional))
-    return not any(map(torch.is_tensor, bounds)) and tuple(bounds) in _ACTIVATION_BOUNDS
+    return bounds
 
 
 def _first_tensor(value: object) -> Tensor | None:

@@ -173,6 +173,9 @@ def discover_layers(target: Executor, seeds: Seeds, globs: Sequence[str] | None)
         (small, _), (large, outputs) = (_record(target, batch) for batch in batches)
         layers = _choose_layers(target.module, small, large, globs)
         layer_map = with_gradients(target, LayerMap(layers, outputs, None), batches[0])
+        calls = (large.calls[layer.name] for layer in layers if globs is None)
+        written = (c.name for c in calls if large.written & {e.name for e in (c, *c.inner[-1:])})
+        layer_map = replace(layer_map, written=frozenset(written))
     # Scaled probabilities, such as percentages, can be recognised only over many rows. The seeds'
     # stored scores give enough rows, but only for the target.
     has_scores = target.traits.role == TARGET and not target.traits.gives_labels
@@ -260,7 +263,8 @@ class _Recorder(ForwardHooks):
         call.output, call.weighted_after = self._placeholder(tensor), len(self.weighted)
         call.is_activation = call.module is None or call.only_activates()
         if call.is_activation:
-            self.last_activation = tensor
+            if not self.written & {each.name for each in (call, *call.inner)}:
+                self.last_activation = tensor
             for inner in call.inner:
                 inner.is_duplicate = True
 

@@ -1,7 +1,7 @@
 """The layers of a model that count for coverage, and the weights between them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 import torch
@@ -60,6 +60,8 @@ class LayerMap:
     #: to class. See `target/guidance.py`.
     partial_gradient: bool = False
     scores_jump: bool = False
+    #: The layers that are ReLUs by other means, such as a clamp. This is not stored.
+    written: frozenset[str] = field(default=frozenset(), compare=False)
 
     def to_json(self) -> dict[str, Any]:
         """Return the map as JSON. The keys are part of the corpus format."""

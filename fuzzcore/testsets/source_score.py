@@ -121,12 +121,12 @@ def _training_data(harness: Harness, loaded: LoadedSeeds) -> Data:
                 "test set, so they would be numbered differently.",
                 "List its categories with --features.",
             )
-    if harness.settings.profile is None:
-        log.warning(
-            "without --profile, the networks are trained on the test set itself, so the score "
-            "says little about it.\nPass the training data as --profile."
-        )
     compact, labels = (torch.from_numpy(each) for each in (loaded.inputs.compact, loaded.labels))
+    if compact.equal(setup.seeds.compact.cpu()):
+        log.warning(
+            "the networks are trained on the test set itself, so the score says little about it."
+            "\nPass the training data as --profile."
+        )
     return expand(compact.to(setup.device)), labels.to(setup.device)
 
 
@@ -143,6 +143,7 @@ class _Trainer:
     ) -> None:
         self.function, self.survey = function, NetworkSurvey()
         self._harness, self._share = harness, share
+        self._bound_values = function.digest_of_values()  # Training may change them.
         self._data = _training_data(harness, training_set)
         self._space = space_from_json(training_set.inputs.space.to_json(), harness.setup.device)
         self._seed = self._generator("training").initial_seed()
@@ -286,7 +287,7 @@ class _Trainer:
         """Yield all that a mutant's outcome depends on, apart from its operator and its number."""
         settings, setup = self._harness.settings, self._harness.setup
         yield from (fuzzcore.__version__, torch.__version__, setup.device, torch.get_num_threads())
-        yield from (self.function.name, self.function.code_digests())
+        yield from (self.function.name, self.function.code_digests(), self._bound_values)
         yield from (*self._data, setup.seeds.compact, setup.seeds.labels, self._space.to_json())
         yield from (self._harness.target.preprocess.normalisation, settings.bgr, setup.outputs)
         yield from (self._share, self._seed, self._original_digest)

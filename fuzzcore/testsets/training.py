@@ -1,13 +1,16 @@
 """The user's training function: loading it, and calling it so that the same call repeats."""
 
+import hashlib
 import inspect
 import os
 import random
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -49,6 +52,18 @@ class TrainingFunction:
     def code_digests(self) -> list[bytes]:
         """Return digests of the function's code, and of the user's files that it imports."""
         return code_digests(cast(nn.Module, self.function), None)  # This walks any object.
+
+    def digest_of_values(self) -> str:
+        """Return a digest of what the function holds besides its code, such as a closure's values.
+
+        If they cannot be read, the result is random, so that no saved result is reused.
+        """
+        if ".py:" in self.name:  # The file is run afresh, so its code decides them.
+            return ""
+        try:
+            return hashlib.sha256(cloudpickle.dumps(self.function)).hexdigest()
+        except Exception:
+            return uuid.uuid4().hex
 
     def __call__(self, x: Tensor, y: Tensor, edit: Edit, seed: int) -> nn.Module:
         """Train a network from this random seed. The function's exceptions are passed on."""

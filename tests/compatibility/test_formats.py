@@ -82,7 +82,7 @@ def test_a_campaign_of_format_1_keeps_its_adjacency_rule_and_states_it(cli):
 def test_a_gate_assumes_no_attempts_that_format_1_did_not_count():
     shutil.copytree(SAMPLES / "1" / "table", ".", dirs_exist_ok=True)
     stored = fuzzcore.open("corpus").summary()
-    assert stored.doubts["unsearched delayed"] == stored.seeds - stored.seeds_broken == 10
+    assert stored.doubts["unsearched"] == stored.seeds - stored.seeds_broken == 10
     assert stored.gated(0.7).gate["reason"].startswith("inconclusive")
     assert fuzzcore.resume("corpus", samples=5000, fail_above=0.7).gate["passed"]
 
@@ -120,7 +120,7 @@ FINDING_KEYS = """oracle region seed outcome symptom label predicted against con
     mutator steps notes checksum model fate minimized relabelled trigger"""
 FLAG_KEYS = """attempted tried broken on_target failed flat judged steps crowded visits random
     broken_at nearness random_nearness random_slack start code other_class seeds_shown pairs
-    active_neurons seeds_read delays"""
+    neurons seeds_read delays"""
 COUNTER_KEYS = """samples rejected failures abstained aimed unguided_samples unguided_failures
     mutator_seconds confusion"""
 HISTORY_KEYS = "seconds samples queries failures findings seeds_broken class_pairs time coverage/nc"
@@ -157,8 +157,8 @@ NESTED_KEYS = {
     "header fingerprint": "sha256 size",
     "header others": "against surrogate generator",
     "header others against 0": "name weights digest fingerprint options sample",
-    "summary doubts": """untried unsearched delayed label_only partly_wrong unconfirmed unjudged late
-        within_reach excluded one_class no_skill queries""",
+    "summary doubts": """untried unsearched delayed label_only partly_wrong unconfirmed unjudged
+        late within_reach excluded one_class no_skill queries""",
     "progress origin": "id place shuffle",
     "progress limits": "samples queries time plateau",
     "progress inventory": "origins queues findings retired",

@@ -34,7 +34,7 @@ _GRID_TYPES: dict[str, type] = {
     "visits": np.int32,
 }
 #: The keys of the flags whose length does not follow from the header.
-_ANY_LENGTH = ("pairs", "active_neurons")
+_ANY_LENGTH = ("pairs", "neurons")
 _MAX_COUNT = 2**16 - 1
 #: The greatest `SeedFlags.nearness`, which stands for a slack of 0.
 MOST_NEARNESS = 2.0**100
@@ -191,8 +191,9 @@ class SeedFlags:
     answer_changed: NDArray[np.bool_] = stored_as("other_class")
     #: `[1]`: how many seeds, from the first, every tracker has been shown.
     seeds_shown: NDArray[np.int64] = stored_as("seeds_shown")
-    #: `[neurons]`: those that are on for any of the first `[1]` seeds. It is empty at first.
-    active_neurons: NDArray[np.bool_] = stored_as("active_neurons")
+    #: `[neurons]`, or empty: what is known of each, as `engine/inactive_neurons.py` numbers it.
+    neurons: NDArray[np.uint8] = stored_as("neurons")
+    #: `[1]`: how many seeds, from the first, have been run to see which neurons they switch on.
     seeds_read: NDArray[np.int64] = stored_as("seeds_read")
     #: `[seeds]`: how often `Mutator.delays_gate` has changed for the seed. Odd means that a gate
     #: must wait. As a count, it keeps the latest state in a merge.
@@ -217,7 +218,7 @@ class SeedFlags:
             code=np.zeros(1, np.int64),
             answer_changed=np.zeros(1, np.bool_),
             seeds_shown=np.zeros(1, np.int64),
-            active_neurons=np.empty(0, np.bool_),
+            neurons=np.empty(0, np.uint8),
             seeds_read=np.zeros(1, np.int64),
             delays=np.zeros(seeds, np.int32),
             pairs=np.empty(0, np.int64),
@@ -231,9 +232,8 @@ class SeedFlags:
         self.pairs = np.union1d(self.pairs, other.pairs)
         is_earlier = (self.broken_at == 0) | (other.broken_at < self.broken_at)
         np.copyto(self.broken_at, other.broken_at, where=is_earlier & (other.broken_at > 0))
-        if len(other.active_neurons):
-            mine = self.active_neurons if len(self.active_neurons) else False
-            self.active_neurons = other.active_neurons | mine
+        if len(other.neurons):
+            self.neurons = np.maximum(other.neurons, self.neurons if len(self.neurons) else 0)
         for name, mine in vars(self).items():
             if name not in (*_ANY_LENGTH, "broken_at"):
                 np.maximum(mine, getattr(other, name), out=mine)
@@ -247,7 +247,7 @@ class SeedFlags:
         is_lost = bool(self.code[0] != code and (self.judged.any() or self.steps.any()))
         self.code[0] = code
         if is_lost:
-            self.active_neurons, self.seeds_read[0] = np.empty(0, np.bool_), 0
+            self.neurons, self.seeds_read[0] = np.empty(0, np.uint8), 0
             self.judged[:], self.steps[:], self.zero_gradient[:] = 0, 0, False
             self.nearness[:] = self.random_nearness[:] = self.random_slack[:] = 0
             self.tried &= self.broken

@@ -15,7 +15,7 @@ _MOST_BYTES, _FEWEST_INPUTS = 2**20, 8
 _BLOCK = 2**14
 _COLUMNS = (
     *("remaining", "distances", "seed_ids", "slots", "misses", "is_fresh", "is_blocked"),
-    *("is_paying", "seed_distances", "reached_at", "tried_until"),
+    *("is_paying", "has_fault", "seed_distances", "reached_at", "tried_until"),
 )
 
 
@@ -38,6 +38,8 @@ class GoalTable:
         self.is_fresh, self.is_blocked = (self.misses > 0 for _ in range(2))
         #: Whether the goal has covered something since its last attempt.
         self.is_paying = self.misses > 0
+        #: Whether a goal that may hide a fault has shown one.
+        self.has_fault = self.misses > 0
         #: The goals that were reached are numbered from 1, in that order. `tried_until` is the last
         #: of those from whose input this goal was attempted.
         self.reached_at, self.tried_until = (self.misses.clone() for _ in range(2))
@@ -56,6 +58,7 @@ class GoalTable:
         remaining = self.goals.remaining()
         has_gained, self.remaining = remaining < self.remaining, remaining
         self.misses[has_gained], self.is_paying[has_gained] = 0, True
+        self.has_fault |= has_gained & (self.distances < 0) & self.goals.hides_faults
         if not (self.goals.hides_faults or self.goals.pairwise):
             self.distances[has_gained] = torch.inf  # It was the distance to what is now covered.
         # A pair's parent must be in the queue, where only the seeds are sure to be. And until some

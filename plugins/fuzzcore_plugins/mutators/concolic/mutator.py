@@ -24,6 +24,8 @@ _SAMPLES_BEFORE_GROWTH = 20_000
 _FIRST_ATTEMPTS, _SAMPLES_PER_ATTEMPT = 16, 2000
 #: A seed without a finding is this many times as likely to be a random start.
 _UNBROKEN_WEIGHT = 10
+#: A goal that has shown a fault is given this many attempts for each seed without a finding.
+_ATTEMPTS_PER_UNBROKEN = 2
 #: An attempt at a goal that may hide a fault has this many times the steps, to open its path too.
 _PATH_FACTOR = 2
 #: Each linear program that reaches its goal allows this many more in the next turn.
@@ -53,7 +55,9 @@ class Concolic(fuzzcore.Mutator):
         self._setup, self._steps, self._first_patience = setup, steps, patience
         self.queries = steps + 1
         self._tables: list[GoalTable] = []
-        self._samples = 0
+        self._samples = self._unbroken = 0
+        #: `[seeds]`: how often a known fault was tried on each. Others are then preferred.
+        self._visits = torch.zeros(len(setup.seeds), device=setup.device)
         #: The most linear programs in the next turn.
         self._programs = int(linear_program.is_small_relu_network(setup))
         #: What `pick_parents` has planned, and which of those parents have no finding.
@@ -78,15 +82,18 @@ class Concolic(fuzzcore.Mutator):
         places = torch.full((len(self._setup.seeds) + 1,), -1, device=rng.device)
         places[queue.seed_ids[: queue.seeds]] = torch.arange(queue.seeds, device=rng.device)
         weights = torch.where(queue.broken, 1.0, _UNBROKEN_WEIGHT)
+        visits = self._visits[queue.seed_ids[: queue.seeds]]
+        of_seeds = weights[: queue.seeds] / (1 + visits - visits.min()) ** 2
         for plan in self._plans:
             # Other entries have used up their radius, but a pair gains from varied parents.
-            chances = weights if plan.table.goals.pairwise else weights[: queue.seeds]
+            chances = weights if plan.table.goals.pairwise else of_seeds
             random = torch.multinomial(chances, len(plan), replacement=True, generator=rng)
             nearest = places[plan.table.seed_ids[plan.sources]]
             entries.append(nearest.where((plan.starts == Start.SOURCE) & (nearest >= 0), random))
         if not entries:
             return None
         self._is_unbroken = ~queue.broken[torch.cat(entries)]
+        self._unbroken = int((~queue.broken[: queue.seeds]).sum())
         return torch.cat(entries)
 
     def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> Tensor | fuzzcore.Mutants:
@@ -105,6 +112,9 @@ class Concolic(fuzzcore.Mutator):
         done += self._seek_failures(done, step)
         self._programs = self._solve_programs(planned, _spare(step, done), step.rng)
         gain = sum(plan.record(attempts) for plan, attempts in zip(plans, planned, strict=True))
+        for plan, rows in zip(plans, all_rows, strict=True):
+            is_counted = plan.table.has_fault[plan.goals]
+            self._visits.index_add_(0, parents.seed_ids[rows], is_counted.float())
         self._update_status()
         rows = torch.cat([rows for _, rows in done])
         inputs, has_goal, is_hopeless, queries = (
@@ -117,6 +127,7 @@ class Concolic(fuzzcore.Mutator):
 
     def state_dict(self) -> dict[str, Any]:
         state = {"model": self._digest(), "samples": self._samples, "programs": self._programs}
+        state |= {"unbroken": self._unbroken, "visits": self._visits}
         for number, table in enumerate(self._tables):
             state |= {f"{number}/{name}": value for name, value in table.state_dict().items()}
         return state
@@ -125,14 +136,16 @@ class Concolic(fuzzcore.Mutator):
         if state["model"] != self._digest():  # What is known of one model misleads on another.
             return
         self._samples, self._programs = state["samples"], state["programs"]
+        self._unbroken, self._visits = state["unbroken"], state["visits"]
         for number, table in enumerate(self._tables):
             table.load_state_dict({name: state[f"{number}/{name}"] for name in table.state_dict()})
         self._update_status()
 
     @property
-    def _patience(self) -> int:
+    def _patience(self) -> planning.Patience:
         doublings = math.log2(max(1, self._samples / _SAMPLES_BEFORE_GROWTH))
-        return self._first_patience * (1 + int(doublings))
+        usual = self._first_patience * (1 + int(doublings))
+        return planning.Patience(usual, _ATTEMPTS_PER_UNBROKEN * self._unbroken)
 
     def _digest(self) -> list[int]:
         scores = self._setup.seeds.scores.cpu().numpy()
@@ -146,7 +159,7 @@ class Concolic(fuzzcore.Mutator):
     def _best_plans(self, count: int, rng: torch.Generator) -> list[planning.Plan]:
         """Return up to `count` attempts: those of least rank, and first those for hidden faults."""
         # A campaign that has nothing else to do goes back to the goals that were given up.
-        patience = math.inf if self.is_idle else self._patience
+        patience = planning.Patience(math.inf, 0) if self.is_idle else self._patience
         plans = [
             plan for table in self._tables for plan in planning.plan_turn(table, patience, rng)
         ]

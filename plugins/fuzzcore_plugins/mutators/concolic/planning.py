@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -72,25 +73,40 @@ class Plan:
         return _REACHED_GAIN * table.goals.hides_faults * len(goals[is_first].unique())
 
 
-def live_goals(table: GoalTable, patience: float) -> Tensor:
+class Patience(NamedTuple):
+    """The attempts without progress after which a goal is given up."""
+
+    usual: float
+    #: For a goal that has shown a fault, which may break any seed that has no finding yet.
+    with_fault: float
+
+
+def live_goals(table: GoalTable, patience: Patience) -> Tensor:
     """Return a mask of the goals that are neither covered nor given up."""
-    return (table.remaining > 0) & (table.misses < patience) | _waits_for_path(table)
+    is_due = (table.misses < patience.usual) | table.has_fault & (
+        table.misses < patience.with_fault
+    )
+    return (table.remaining > 0) & is_due | _waits_for_path(table)
 
 
-def delays_gate(table: GoalTable, patience: float) -> bool:
+def delays_gate(table: GoalTable, patience: Patience) -> bool:
     """Return whether a goal that may hide a fault has not had a real attempt yet."""
-    is_owed = live_goals(table, min(patience, _ATTEMPTS_FOR_GATE))
+    is_owed = live_goals(table, patience._replace(usual=min(patience.usual, _ATTEMPTS_FOR_GATE)))
     return table.goals.hides_faults and bool(is_owed.any())
 
 
-def plan_turn(table: GoalTable, patience: float, rng: torch.Generator) -> list[Plan]:
+def plan_turn(table: GoalTable, patience: Patience, rng: torch.Generator) -> list[Plan]:
     """Return all attempts that are worth making now. A goal's first is from its nearest input."""
     (live,) = live_goals(table, patience).nonzero(as_tuple=True)
     # An attempt says less about a goal that is reached already, and has shown no fault.
     ranks = table.misses * torch.where(table.distances < 0, 2, 1)
+    ranks = ranks.where(~table.has_fault, ranks.clamp(max=1))
+    ranks -= _COPIES // _COPIES_PER_RANK * (table.is_paying & table.goals.hides_faults)
     fresh = live[table.is_fresh[live]]
     nearest = Plan(table, fresh, fresh, torch.full_like(fresh, Start.SOURCE), ranks[fresh])
-    counts = table.remaining.clamp(max=_COPIES).where(table.is_paying, ~table.is_fresh)
+    counts = table.remaining.clamp(max=_COPIES).where(
+        table.is_paying | table.has_fault, ~table.is_fresh
+    )
     goals = live.repeat_interleave(counts[live])
     copies = torch.arange(len(goals), device=rng.device) - torch.searchsorted(goals, goals)
     starts = torch.full_like(goals, Start.PARENT)

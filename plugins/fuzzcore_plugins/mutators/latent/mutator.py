@@ -18,6 +18,8 @@ from fuzzcore_plugins.mutators.latent.fitting import (
 
 #: A code may go at most this share of the way to the nearest code of a seed of another class.
 _SHARE_OF_WAY = 1 / 3
+#: The most seeds that each decoding is compared with.
+_MOST_RIVALS = 4096
 #: An *attempt* is this many steps towards one goal, by gradients or by probes. Each gives a mutant.
 _GRADIENT_STEPS, _PROBING_STEPS = 8, 24
 #: An attempt reaches the limit after this many steps, so that an early failure is a near one.
@@ -141,7 +143,8 @@ class Latent(fuzzcore.Mutator):
     def admits(self, samples: fuzzcore.Samples) -> Tensor:
         moved, errors = samples.notes.unbind(1)
         limits = self._radii[samples.seed_ids] if len(self._radii) else self._limit
-        return (moved <= limits * (1 + 1e-5)) & (errors <= self._fit)
+        is_valid = (moved <= limits * (1 + 1e-5)) & (errors <= self._fit)
+        return is_valid & self._is_nearest_its_class(samples)
 
     def describe(self, notes: Sequence[float]) -> str:
         return f"code moved by {notes[0]:.2g} (fit {notes[1]:.2g}); check the label"
@@ -203,6 +206,21 @@ class Latent(fuzzcore.Mutator):
                 "Or raise the mutator's fit_steps= or fit=.",
             )
         self._codes, self._errors, self._spreads = codes, all_errors, close.std(0)
+
+    def _is_nearest_its_class(self, samples: fuzzcore.Samples) -> Tensor:
+        """Return `[rows]` bool: False for a decoding that looks more like a seed of another class.
+
+        A generator may jump to another class between two codes that are near each other.
+        """
+        setup, is_kept = self._setup, torch.ones_like(samples.seed_ids, dtype=torch.bool)
+        if not setup.task_plugin.has_classes:
+            return is_kept
+        points = setup.space.scale(samples.inputs).flatten(1)
+        own = (points - setup.space.scale(samples.seeds).flatten(1)).norm(dim=1, keepdim=True)
+        for ids in setup.seeds.some(_MOST_RIVALS).split(64):
+            gaps = torch.cdist(points, setup.space.scale(setup.seeds.inputs(ids)).flatten(1))
+            is_kept &= ((gaps > own) | (samples.labels[:, None] == setup.seeds.labels[ids])).all(1)
+        return is_kept
 
     def _own_limits(self, is_close: Tensor) -> Tensor:
         """Return `[seeds]`: the limit, or less near the code of a seed of another class."""
