@@ -1,7 +1,6 @@
-"""Measure what solving for coverage goals finds and covers, against searches that do not solve.
+"""Measure whether faults behind ReLUs that no seed switches on are found.
 
-`faults` plants faults behind ReLUs that no seed switches on, and counts the seeds on which they are
-found. `criteria` compares the coverage of `concolic` with that of five times as many queries.
+Each part plants three faults in a trained model, and counts the seeds on which each is found.
 """
 
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ import torch
 from torch import nn
 
 import fuzzcore
-from benchmarks.feedback import mean_and_range
+from benchmarks.feedback import WITHOUT_CONCOLIC, mean_and_range
 from benchmarks.search import torchattacks
 from benchmarks.support import networks
 from benchmarks.support.arguments import make_parser
@@ -21,7 +20,6 @@ from benchmarks.support.data import CASES, as_batch, converted_module
 from benchmarks.support.planted import Fault, Planted
 
 _QUERIES, _SEEDS = 20_000, 100
-_WITHOUT_CONCOLIC = ["gradient", "texture", "patch", "splice", "crossover", "sphere"]
 #: By case: the L2 radius, and how far a gate lies beyond the seeds.
 _BALLS = {"lenet5": (3.0, 1.1), "resnet20": (3.0, 0.5)}
 
@@ -36,48 +34,33 @@ def _seeds_with_fault(model: Planted, seeds: object, **settings: object) -> tupl
     return len(opened), len({e.seed_index for e in findings if e.trigger == model.trigger})
 
 
-def faults(rngs: Sequence[int]) -> None:
-    for name, (radius, depth) in _BALLS.items():
-        case = CASES[name]
-        network: nn.Module = networks.Normalised(converted_module(case.model), **case.normalisation)
-        seeds = case.first_seeds(_SEEDS)
-        x, y = as_batch(seeds[0]), torch.from_numpy(seeds[1]).long()
-        for fault in get_args(Fault):
-            model = Planted(network, fault, x, depth).eval().requires_grad_(False)
-            figures = []
-            for title, mutators in (("default", None), ("without concolic", _WITHOUT_CONCOLIC)):
-                runs = [
-                    _seeds_with_fault(model, seeds, radius=radius, rng=rng, mutator=mutators)
-                    for rng in (rngs if name == "lenet5" else rngs[:1])
-                ]
-                opened, named = map(mean_and_range, zip(*runs, strict=True))
-                figures.append(f"{title} {opened}, named {named}")
-            steps = _QUERIES // _SEEDS
-            pgd = torchattacks("PGDL2", eps=radius, alpha=2.5 * radius / steps, steps=steps)
-            by_pgd = int((model.last_gate(pgd(model, x, y)) > 0).sum())
-            print(f"{name}, {fault}: {'; '.join(figures)}; PGD {by_pgd}", flush=True)
-
-
-def criteria(rngs: Sequence[int]) -> None:
-    case = CASES["lenet5"]
-    for name in ("nc", "kmnc", "nbc", "snac", "tknc", "ss", "sv", "ds", "dv"):
+def faults(name: str, rngs: Sequence[int]) -> None:
+    radius, depth = _BALLS[name]
+    case = CASES[name]
+    network: nn.Module = networks.Normalised(converted_module(case.model), **case.normalisation)
+    seeds = case.first_seeds(_SEEDS)
+    x, y = as_batch(seeds[0]), torch.from_numpy(seeds[1]).long()
+    for fault in get_args(Fault):
+        model = Planted(network, fault, x, depth).eval().requires_grad_(False)
         figures = []
-        for mutators, queries in ((["concolic"], _QUERIES), (_WITHOUT_CONCOLIC, 5 * _QUERIES)):
+        for title, mutators in (("default", None), ("without concolic", WITHOUT_CONCOLIC)):
             runs = [
-                case.campaign(radius=2, coverage=name, mutator=mutators, queries=queries, rng=rng)
+                _seeds_with_fault(model, seeds, radius=radius, rng=rng, mutator=mutators)
                 for rng in rngs
             ]
-            figures.append(mean_and_range([run.coverage[name]["covered"] for run in runs]))
-        total = runs[0].coverage[name]["total"]
-        print(f"{name}, of {total:,}: concolic {figures[0]}, the others {figures[1]}", flush=True)
+            opened, named = map(mean_and_range, zip(*runs, strict=True))
+            figures.append(f"{title} {opened}, named {named}")
+        steps = _QUERIES // _SEEDS
+        pgd = torchattacks("PGDL2", eps=radius, alpha=2.5 * radius / steps, steps=steps)
+        by_pgd = int((model.last_gate(pgd(model, x, y)) > 0).sum())
+        print(f"{name}, {fault}: {'; '.join(figures)}; PGD {by_pgd}", flush=True)
 
 
 def main(arguments: list[str]) -> None:
-    parts = {part.__name__: part for part in (faults, criteria)}
-    parser = make_parser(__doc__, parts)
-    parser.add_argument("--rngs", type=int, default=5, help="how many values of --rng")
+    parser = make_parser(__doc__, _BALLS)
+    parser.add_argument("--rngs", type=int, default=5, help="how many values of --rng on LeNet-5")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
-    for part in options.parts:
-        parts[part](range(1, options.rngs + 1))
+    for name in options.parts:
+        faults(name, range(1, 1 + (options.rngs if name == "lenet5" else 1)))

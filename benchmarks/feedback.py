@@ -2,7 +2,8 @@
 
 `search` leaves out one part of the default search at a time, and counts findings.
 `mutators` leaves out one mutator at a time, without gradients.
-`criteria` lets each criterion guide a campaign alone, and compares that with unguided sampling.
+`criteria` lets each criterion guide a campaign alone, and compares that with unguided sampling and
+with `concolic`, which gets a fifth of the queries.
 """
 
 import statistics
@@ -14,6 +15,7 @@ from benchmarks.support.arguments import make_parser
 from benchmarks.support.data import CASES
 
 _WITHOUT_GRADIENTS = ["texture", "patch", "splice", "crossover", "sphere"]
+WITHOUT_CONCOLIC = ["gradient", *_WITHOUT_GRADIENTS]
 FEEDBACK: dict[str, dict[str, Any]] = {
     "margin and nc": {},
     "margin": {"coverage": "margin"},
@@ -24,7 +26,8 @@ FEEDBACK: dict[str, dict[str, Any]] = {
     "margin and nc, falling": {"scheduler": "falling"},
     "margin and nc, recent": {"scheduler": "recent"},
 }
-CRITERIA = ("nc", "kmnc", "nbc", "snac", "tknc", "nlc", "ss", "sv", "ds", "dv", "nearest", "margin")
+CRITERIA = ("nc", "kmnc", "nbc", "snac", "tknc", "nlc", "ss", "sv", "ds", "dv", "nearest")
+_WITHOUT_GOALS = ("nlc", "nearest")
 
 #: Runs a campaign with the given settings once for each value of --rng.
 Campaigns = Callable[..., list[fuzzcore.Summary]]
@@ -37,12 +40,14 @@ def mean_and_range(values: Sequence[float]) -> str:
 
 
 def search(campaigns: Campaigns) -> None:
+    rows: dict[str, Any] = {"without concolic": {"mutator": WITHOUT_CONCOLIC}}
     for title, mutators in (("gradients", None), ("no gradients", _WITHOUT_GRADIENTS)):
-        for name, settings in FEEDBACK.items():
-            runs = campaigns(mutator=mutators, **settings)
-            broken = mean_and_range([run.seeds_broken for run in runs])
-            findings = mean_and_range([run.findings for run in runs])
-            print(f"{title}, {name}: {broken} seeds broken, {findings} findings", flush=True)
+        rows |= {f"{title}, {name}": {"mutator": mutators, **s} for name, s in FEEDBACK.items()}
+    for title, settings in rows.items():
+        runs = campaigns(**settings)
+        broken = mean_and_range([run.seeds_broken for run in runs])
+        findings = mean_and_range([run.findings for run in runs])
+        print(f"{title}: {broken} seeds broken, {findings} findings", flush=True)
 
 
 def mutators(campaigns: Campaigns) -> None:
@@ -56,15 +61,18 @@ def mutators(campaigns: Campaigns) -> None:
 
 def criteria(campaigns: Campaigns) -> None:
     for name in CRITERIA:
-        guided = campaigns(coverage=name, preset="guided")
-        unguided = campaigns(coverage=name, preset="mul2")
-        print(
-            f"{name}, of {guided[0].coverage[name]['total']}: "
-            f"guided {mean_and_range([run.coverage[name]['covered'] for run in guided])}, "
-            f"unguided {mean_and_range([run.coverage[name]['covered'] for run in unguided])}; "
-            f"findings {mean_and_range([run.findings for run in guided])}",
-            flush=True,
+        searches = {
+            "guided": campaigns(coverage=name, mutator=WITHOUT_CONCOLIC),
+            "unguided": campaigns(coverage=name, preset="mul2"),
+        }
+        if name not in _WITHOUT_GOALS:
+            searches["concolic"] = campaigns(coverage=name, mutator="concolic", share=1 / 5)
+        figures = (
+            f"{title} {mean_and_range([run.coverage[name]['covered'] for run in runs])}"
+            for title, runs in searches.items()
         )
+        total = searches["guided"][0].coverage[name]["total"]
+        print(f"{name}, of {total}: {', '.join(figures)}", flush=True)
 
 
 def main(arguments: list[str]) -> None:
@@ -77,9 +85,9 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     case = CASES[options.case]
 
-    def campaigns(**settings: Any) -> list[fuzzcore.Summary]:
+    def campaigns(share: float = 1, **settings: Any) -> list[fuzzcore.Summary]:
         settings = {"radius": case.radii["l2"], "threads": options.threads} | settings
-        settings["queries"] = options.queries
+        settings["queries"] = round(share * options.queries)
         return [case.campaign(rng=rng, **settings) for rng in range(1, options.rngs + 1)]
 
     for part in options.parts:

@@ -95,6 +95,79 @@ def test_a_crash_and_a_gate_that_is_no_relu_get_their_triggers(kind):
     }
 
 
+class SideBySide(Planted):
+    """Each of three gates can be opened alone, and has an effect only with the others."""
+
+    def last_gate(self, x):
+        excess = (self.checkerboards(x) - self.thresholds).split(1, 1)
+        return torch.cat(
+            [gate(each) for gate, each in zip(self.gates, excess, strict=True)], 1
+        ).amin(1, True)
+
+
+class Spread(Planted):
+    """Eight equal neurons share the backdoor, so none of them alone decides it."""
+
+    trigger = "gates.0[7]"
+
+    def last_gate(self, x):
+        excess = (self.checkerboards(x) - self.thresholds)[:, :1]
+        return self.gates[0](excess.expand(-1, 8)).mean(1, keepdim=True)
+
+
+@pytest.mark.parametrize(("kind", "fault"), [(SideBySide, "three gates"), (Spread, "backdoor")])
+def test_neurons_that_act_only_together_are_found_and_named(kind, fault):
+    model = planted(fault, kind)
+    assert run(model).triggers[model.trigger] >= 5
+    assert_triggers_are_right(model)
+
+
+class Written(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    "relu",
+    [
+        nn.Hardtanh(0, 1),
+        nn.Threshold(0, 0),
+        Written(lambda x: x.clamp(0, 1)),
+        Written(lambda x: torch.maximum(torch.zeros_like(x), x)),
+        Written(lambda x: torch.where(x > 0, x, 0.0)),
+        Written(lambda x: x.where(x >= 0, 0.0)),
+    ],
+)
+def test_a_gate_fails_a_fault_behind_a_relu_that_is_written_otherwise(relu):
+    model = Table(1000).eval()
+    model.relu = relu
+    summary = run(model, seeds=table_seeds(), radius=0.1, features=UNIT, queries=4000)
+    assert summary.triggers.keys() == {"relu[77]"}
+
+
+def test_a_campaign_from_before_written_relus_were_layers_keeps_its_layers(monkeypatch):
+    model = nn.Sequential(Written(lambda x: x.clamp(0, 1)), lenet())
+    with monkeypatch.context() as patch:
+        patch.setattr("fuzzcore.target.hooks._is_written_relu", lambda *_: False)
+        before = run(model, queries=500, mutator=WITHOUT_CONCOLIC).coverage["nc"]["total"]
+    for _ in range(2):
+        assert fuzzcore.resume("c", model=model, queries=500).coverage["nc"]["total"] == before
+    assert run(model, "new", queries=500).coverage["nc"]["total"] == before + 1
+
+
+def test_a_dismissal_follows_its_example_to_a_model_whose_trigger_has_another_name():
+    model, renamed = planted(), planted()
+    run(model, queries=5000)
+    count = fuzzcore.dismiss("c", [each.id for each in stored()[0] if each.trigger]).dismissed
+    renamed.gates[0] = nn.Sequential(nn.Identity(), nn.ReLU())
+    assert fuzzcore.resume("c", model=renamed, new_model=True, samples=1).dismissed == count > 0
+    assert {each.trigger for each in stored()[0] if each.dismissed} == {"gates.0.1[0]"}
+
+
 def test_a_neuron_that_any_seed_switches_on_is_no_trigger():
     """The seed comes last, and so is read only after the first failures."""
     images, labels = (each.copy() for each in SEEDS)

@@ -24,7 +24,7 @@ _LEAST_REACH = 0.25
 #: How strongly a step avoids undoing the one before (Camerini, Fratta and Maffioli 1975).
 _DEFLECTION = 1.5
 #: A search that has just improved on its goal goes on only if it has more steps left than this.
-_FEWEST_STEPS_LEFT = 4
+_FEWEST_STEPS_LEFT = 5
 
 
 @torch.enable_grad()
@@ -47,9 +47,9 @@ def descend(attempts: Attempts, steps: int, may_skip: Tensor | bool = False) -> 
         attempts.is_flat[rows] |= is_flat
         stalls += is_flat | (last_gaps > 0) & ((gaps - last_gaps).abs() <= _LEAST_PROGRESS * gaps)
         # Going deeper into a goal that is reached has diminishing returns.
-        stalls += (attempts.best[rows] < before) & (
-            attempts.best[rows] > (1 + _LEAST_PROGRESS) * before
-        )
+        best = attempts.best[rows]
+        is_slight = (best < before) & (best > (1 + _LEAST_PROGRESS) * before)
+        stalls += is_slight & attempts.goal_set.hides_faults
         if not done:
             slopes = valid.slopes(-valid.ball.space.unscale(gradients).flatten(1), change * 0)[:, 0]
             reach = slopes * (valid.ball.radius + valid.sizes(change)[:, 0])
@@ -62,7 +62,7 @@ def descend(attempts: Attempts, steps: int, may_skip: Tensor | bool = False) -> 
             & attempts.has_goal[rows]
         )
         if steps - done - 1 <= _FEWEST_STEPS_LEFT:
-            goes_on &= attempts.best[rows] == before
+            goes_on &= best == before
         if not goes_on.any():
             return
         valid = valid.take(goes_on)

@@ -107,6 +107,7 @@ class Concolic(fuzzcore.Mutator):
             steps = self._steps * (_PATH_FACTOR if plan.table.goals.hides_faults else 1)
             done.append((self._attempts(plan, parents, rows, step), rows))
             is_first = (plan.sources == plan.goals) & (plan.starts == Start.SOURCE)
+            is_first &= plan.table.goals.hides_faults
             descend(done[-1][0], int(min(steps, step.queries_left / len(parents) - 1)), is_first)
         planned = [attempts for attempts, _ in done]
         done += self._seek_failures(done, step)
@@ -160,12 +161,16 @@ class Concolic(fuzzcore.Mutator):
         """Return up to `count` attempts: those of least rank, and first those for hidden faults."""
         # A campaign that has nothing else to do goes back to the goals that were given up.
         patience = planning.Patience(math.inf, 0) if self.is_idle else self._patience
-        plans = [
-            plan for table in self._tables for plan in planning.plan_turn(table, patience, rng)
-        ]
+        criteria = [table for table in self._tables if not table.goals.hides_faults]
+        # While a criterion has goals, hidden faults get only the attempts that a gate needs.
+        is_busy = any(planning.live_goals(table, self._patience).any() for table in criteria)
+        plans = []
+        for table in self._tables:
+            own = patience.for_gate() if is_busy and table.goals.hides_faults else patience
+            plans += planning.plan_turn(table, own, rng)
         if not plans:
             return []
-        if all(table.goals.hides_faults for table in self._tables):
+        if not criteria:
             count = min(count, max(_FIRST_ATTEMPTS, self._samples // _SAMPLES_PER_ATTEMPT))
         ranks = torch.cat([plan.ranks - 0.5 * plan.table.goals.hides_faults for plan in plans])
         ranks += 0.5 * torch.rand(len(ranks), generator=rng, device=rng.device)

@@ -21,7 +21,7 @@ _MOST_SOURCES = 8
 #: Attempts with random parents choose among up to this many goals.
 _CHOICES = 256
 #: A turn has fewer such parents than goals, so that it can leave the least promising goals aside.
-_CHOICES_PER_PARENT, _FEWEST_PARENTS = 6, 16
+_CHOICES_PER_PARENT, _FEWEST_PARENTS = 4, 16
 #: The yield of first reaching a goal that may hide a fault. A new finding yields 1.
 _REACHED_GAIN = 0.25
 
@@ -80,6 +80,9 @@ class Patience(NamedTuple):
     #: For a goal that has shown a fault, which may break any seed that has no finding yet.
     with_fault: float
 
+    def for_gate(self) -> "Patience":
+        return self._replace(usual=min(self.usual, _ATTEMPTS_FOR_GATE))
+
 
 def live_goals(table: GoalTable, patience: Patience) -> Tensor:
     """Return a mask of the goals that are neither covered nor given up."""
@@ -91,7 +94,7 @@ def live_goals(table: GoalTable, patience: Patience) -> Tensor:
 
 def delays_gate(table: GoalTable, patience: Patience) -> bool:
     """Return whether a goal that may hide a fault has not had a real attempt yet."""
-    is_owed = live_goals(table, patience._replace(usual=min(patience.usual, _ATTEMPTS_FOR_GATE)))
+    is_owed = live_goals(table, patience.for_gate())
     return table.goals.hides_faults and bool(is_owed.any())
 
 
