@@ -223,6 +223,24 @@ def test_the_default_preset_searches_the_codes_of_a_generator_beside_the_ball(cl
     assert summary["mutators"]["gradient"]["samples"]
 
 
+def test_a_decoding_that_jumps_to_a_seed_of_another_class_is_no_finding():
+    images, labels = (each[:40] for each in digits())
+    codebook, decoder = torch.tensor(images).flatten(1) / 255, linear_decoder()
+
+    class Snapping(nn.Module):
+        def forward(self, codes):
+            smooth = decoder(codes).flatten(1)
+            # Every other narrow band of codes decodes to the first seed.
+            is_jump = (1000 * codes[:, :1]).sin() > 0.5
+            return smooth + (codebook[0] - smooth).detach() * is_jump
+
+    size = decoder[0].in_features
+    summary = run(Snapping(), seeds=(images, labels), mutator=f"latent:size={size},fit=0.6")
+    assert summary.rejected
+    first = codebook[0].numpy()
+    assert not any(np.allclose(f.input.ravel(), first) for f in fuzzcore.open("c").findings())
+
+
 def test_wrong_uses_are_refused_with_the_cure(refused):
     file = export(linear_decoder(), "decoder.onnx")
     write_decoder()

@@ -72,6 +72,15 @@ def recording(calls, train=fit):
     return record
 
 
+def test_two_closures_of_one_function_do_not_share_results():
+    def keeping(most):
+        return lambda x, y, edit: fit(x[:most], y[:most], edit)
+
+    rows = len(TRAINING[1])
+    assert score(keeping(2 * rows)).operators["data_repetition"]["mutants"] == 1
+    assert score(keeping(rows)).operators["data_repetition"]["mutants"] == 0
+
+
 @pytest.fixture
 def project():
     write("train.py", TRAINING_FILE)

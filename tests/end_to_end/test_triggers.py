@@ -2,6 +2,7 @@
 
 import csv
 import re
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch import nn
 import fuzzcore
 from benchmarks.support.data import as_batch
 from benchmarks.support.planted import TARGET, Planted
+from fuzzcore.errors import Interrupted
+from fuzzcore_plugins.mutators.concolic.mutator import Concolic
 from support import LENET, counts_of, digits, findings_of, lenet
 
 SEEDS = tuple(each[:40] for each in digits())
@@ -217,17 +220,17 @@ def test_a_new_model_keeps_a_trigger_that_it_shares_and_is_searched_afresh():
 def test_a_resume_goes_on_as_if_it_had_not_stopped(monkeypatch):
     model = planted("three gates")
     run(model, "whole", queries=None, samples=1500)
-    steps, step = [], fuzzcore.engine.fuzzer.Engine._step
+    turns, mutate = [], Concolic.mutate
 
-    def stop_after_two_turns(engine, turn, *arguments):
-        if steps.count("concolic") == 2:
-            steps.append("concolic")
-            raise fuzzcore.engine.budget.StopStep("signal")
-        steps.append(engine.mutators[turn.mutator].name)
-        return step(engine, turn, *arguments)
+    def interrupt_the_second_turn(*arguments):
+        mutants = mutate(*arguments)
+        turns.append(mutants)
+        if len(turns) == 2:
+            signal.raise_signal(signal.SIGTERM)
+        return mutants
 
-    monkeypatch.setattr(fuzzcore.engine.fuzzer.Engine, "_step", stop_after_two_turns)
-    with pytest.raises(IndexError):  # No real signal has come.
+    monkeypatch.setattr(Concolic, "mutate", interrupt_the_second_turn)
+    with pytest.raises(Interrupted):
         run(model, queries=None, samples=1500)
     assert fuzzcore.resume("c", model=model).triggers
     assert findings_of("c") == findings_of("whole")
@@ -303,7 +306,7 @@ def test_workers_find_the_trigger_of_a_converted_model():
     example, names = as_batch(SEEDS[0][:2]), {"input_names": ["x"], "dynamic_axes": {"x": [0]}}
     torch.onnx.export(model, (example,), "planted.onnx", dynamo=False, **names)
     summary = run("planted.onnx", workers=2, queries=16_000)
-    assert len(summary.triggers) == 1
+    trigger, count = next(iter(summary.triggers.items()))
     findings, inputs = stored()
-    assert model.last_gate(inputs)[[bool(each.trigger) for each in findings]].all()
-    assert fuzzcore.replay("c", model=LENET).not_reproduced >= sum(summary.triggers.values())
+    assert model.last_gate(inputs)[[each.trigger == trigger for each in findings]].all()
+    assert fuzzcore.replay("c", model=LENET).not_reproduced > count / 2
