@@ -280,6 +280,7 @@ def switch_model(
         engine.rng = generator(setup.device, None)
         contents = replace(contents, header=header, table=table, states=states)
         stateless = load_into(engine, contents, stream)
+        engine.coverage.offer_goals()  # A goal that was given up may hide a fault in this model.
         contents.queue = None  # The engine has its own copy, so this one can be freed.
         if old.header.profiled:
             log.warning("--profile is not stored, so the new model's ranges come from the seeds.")

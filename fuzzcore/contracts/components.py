@@ -146,7 +146,7 @@ class Mutator(Component, ABC):
     def take_coverage_goals(self, goals: Sequence[CoverageGoals]) -> None:
         """Receive the campaign's coverage goals, before any state is loaded, and start afresh.
 
-        It is called again if the model's code has changed.
+        It is called again for a new model, and if the model's code has changed.
 
         Args:
             goals: Those about neurons that no seed switches on, and then each tracker's.

@@ -145,6 +145,9 @@ class Engine:
             queries_before = self.usage().queries
             try:
                 turn, for_gate = self._next_turn()
+                is_for_gate = (
+                    for_gate is not None or self.mutators[turn.mutator].component.delays_gate
+                )
                 samples = self._step(turn, for_gate, timer)
             except OutOfQueries:
                 return "queries"
@@ -157,8 +160,9 @@ class Engine:
             before, progress = progress, self.progress_key()
             if progress != before:
                 self.last_progress = self.usage().time
-            # A turn for a gate may be empty without harm: its seeds may have no valid mutants.
-            if samples or for_gate is None:
+            # A turn for a gate may be empty without harm: its seeds may have no valid mutants, and
+            # its goals may be out of reach.
+            if samples or not is_for_gate:
                 self._require_samples(samples)
         return stopped
 

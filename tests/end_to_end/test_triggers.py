@@ -281,6 +281,19 @@ def test_a_gate_waits_for_the_inactive_neurons_and_then_decides():
     assert re.search(r"Most of them raise x3 \(now 0\.59", Path("report.html").read_text())
 
 
+def test_a_new_model_with_the_same_answers_on_the_seeds_does_not_inherit_a_pass():
+    assert gate(0, 20_000, "c").gate["passed"]
+    bad = Table(1000).eval()
+    bad.hidden.bias.data[0] -= 1
+    summary = fuzzcore.resume("c", model=bad, new_model=True, queries=5000, fail_above=0)
+    assert summary.triggers.keys() == {"relu[77]"}
+
+
+def test_many_turns_on_goals_out_of_reach_do_not_end_the_campaign(monkeypatch):
+    monkeypatch.setattr("fuzzcore.engine.fuzzer._MOST_EMPTY_STEPS", 5)
+    assert gate(0, 6000, "c").stopped == "queries"
+
+
 def test_the_export_the_report_and_the_terminal_show_the_trigger(cli):
     model = planted()
     count = run(model).triggers[model.trigger]

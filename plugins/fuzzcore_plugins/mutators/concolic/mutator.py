@@ -1,7 +1,6 @@
 """The mutator `concolic`, which runs the planned attempts within a turn's queries."""
 
 import math
-import zlib
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -48,7 +47,7 @@ class Concolic(fuzzcore.Mutator):
         self,
         setup: fuzzcore.Setup,
         *,
-        steps: Annotated[int, Field(ge=1)] = 8,
+        steps: Annotated[int, Field(ge=2)] = 8,
         patience: Annotated[int, Field(ge=1)] = 10,
     ) -> None:
         setup.require_gradients()
@@ -66,6 +65,7 @@ class Concolic(fuzzcore.Mutator):
 
     def take_coverage_goals(self, goals: Sequence[fuzzcore.CoverageGoals]) -> None:
         self._tables = [GoalTable(self._setup, each) for each in goals]
+        self._visits.zero_()
         self._update_status()
 
     def observe_trial(self, trial: fuzzcore.Trial) -> None:
@@ -127,14 +127,14 @@ class Concolic(fuzzcore.Mutator):
         return fuzzcore.Mutants(inputs[is_kept], rows[is_kept], queries=queries, gain=gain)
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"model": self._digest(), "samples": self._samples, "programs": self._programs}
+        state = {"sizes": self._sizes(), "samples": self._samples, "programs": self._programs}
         state |= {"unbroken": self._unbroken, "visits": self._visits}
         for number, table in enumerate(self._tables):
             state |= {f"{number}/{name}": value for name, value in table.state_dict().items()}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["model"] != self._digest():  # What is known of one model misleads on another.
+        if state["sizes"] != self._sizes():  # The state is that of an earlier model.
             return
         self._samples, self._programs = state["samples"], state["programs"]
         self._unbroken, self._visits = state["unbroken"], state["visits"]
@@ -148,9 +148,8 @@ class Concolic(fuzzcore.Mutator):
         usual = self._first_patience * (1 + int(doublings))
         return planning.Patience(usual, _ATTEMPTS_PER_UNBROKEN * self._unbroken)
 
-    def _digest(self) -> list[int]:
-        scores = self._setup.seeds.scores.cpu().numpy()
-        return [zlib.crc32(scores.tobytes()), *(len(table.remaining) for table in self._tables)]
+    def _sizes(self) -> list[int]:
+        return [len(table.remaining) for table in self._tables]
 
     def _update_status(self) -> None:
         tables, patience = self._tables, self._patience
