@@ -1,6 +1,5 @@
 """Showing batches to the trackers, and queueing the rows that they choose."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -27,6 +26,8 @@ from fuzzcore.target.queries import OutOfQueries
 _WORK_PER_SEED_SHOWN = 20
 #: In such a search, a mutator that solves for coverage goals waits until this many seeds were due.
 _SEEDS_BEFORE_SOLVING = 256
+#: The first visit to a seed declares about this many queries.
+_WORK_PER_FIRST_VISIT = 10
 #: Beside a tracker that has goals, other gains count this much. Any noise switches on a few of a
 #: large model's neurons, and must not draw the work away from findings.
 _BESIDE_GOALS = 0.01
@@ -112,6 +113,12 @@ class CoverageFeedback:
         seeds = min(len(self.setup.seeds), _SEEDS_BEFORE_SOLVING)
         is_short = self.is_led and work < _WORK_PER_SEED_SHOWN * seeds
         return is_short or bool(self.inactive and self.inactive.seeds_read < seeds)
+
+    def is_too_early_for_triggers(self, work: float) -> bool:
+        """Return whether the search is at its first visits to the seeds, which must stay cheap."""
+        seeds = len(self.setup.seeds)
+        is_unread = self.inactive is not None and self.inactive.seeds_read < seeds
+        return is_unread and work < _WORK_PER_FIRST_VISIT * min(seeds, _SEEDS_BEFORE_SOLVING)
 
     @property
     def pairwise(self) -> bool:
@@ -213,12 +220,11 @@ class CoverageFeedback:
             ]
         return gaining
 
-    def show_solvers(self, trial: Trial) -> None:
-        """Show the solvers a batch, after the trackers and the findings have taken it in."""
+    def show_solvers(self, trial: Trial, mutator: GuardedMutator) -> None:
+        """Show the solvers a mutator's batch, once the trackers and the findings have it."""
         if not (self.solvers and self.inactive and trial.region == "ball"):
             return
-        # Before the seeds are read, too many neurons seem to be inactive.
-        if not self.is_too_early_to_solve(math.inf) and self.inactive.mask.any():
+        if mutator in self.solvers and self.inactive.mask.any():
             SilentNeurons(self.inactive, self.target).test(trial)
         for solver in self.solvers:
             solver.observe_trial(trial)

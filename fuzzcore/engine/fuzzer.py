@@ -177,11 +177,10 @@ class Engine:
     def with_triggers(self, part: Evaluated) -> Evaluated:
         """Return a batch, which has `coverage.readings`, with the triggers of its failures."""
         inactive = self.coverage.inactive
-        if inactive is None:
+        if inactive is None or self.coverage.is_too_early_for_triggers(self._work()):
             return part
 
         def read_seeds(count: int) -> None:
-            # The first steps of a campaign must stay cheap.
             if count - inactive.seeds_read > self._work() / _WORK_PER_SEED_READ:
                 raise OutOfQueries
             self.coverage.read_seeds(count)
@@ -385,7 +384,7 @@ class Engine:
             if part.trial is not None and is_queued:
                 self.coverage.enqueue(part.trial, gaining, self.owner(mutator))
             if part.trial is not None:
-                self.coverage.show_solvers(part.trial)
+                self.coverage.show_solvers(part.trial, guarded)
         return new_findings + float(gains.sum())
 
     def _confirm(self, mutator: int, part: Evaluated) -> list[tuple[Evaluated, Candidates]]:

@@ -15,6 +15,8 @@ from fuzzcore.target.executor import Executor
 
 #: A change of the scores by less than this share of their size is rounding.
 _ROUNDING = 1e-5
+#: In a wide model any input switches on dozens by chance. Only this many of a row are tested.
+_MOST_PER_ROW = 4
 
 
 class SilentNeurons(CoverageGoals):
@@ -32,6 +34,8 @@ class SilentNeurons(CoverageGoals):
         Each is held far above its value, which costs one query.
         """
         is_new = (trial.peaks > 0) & self._inactive.mask & self._inactive.where(Known.NOTHING)
+        highest = trial.peaks.where(is_new, 0).topk(min(_MOST_PER_ROW, is_new.shape[1])).indices
+        is_new &= torch.zeros_like(is_new).scatter_(1, highest, True)
         (neurons,) = is_new.any(0).nonzero(as_tuple=True)
         if not 0 < len(neurons) <= self._target.budget.left:
             return
