@@ -133,10 +133,10 @@ class TopNeurons(NeuronCriterion):
 
     def rules_out(self, bounds: fuzzcore.LayerBounds, neurons: slice) -> Tensor:
         """There are always k neurons that are higher, or that tie and come first."""
-        floors, rivals = bounds.lower.sort(dim=1, descending=True, stable=True)
+        floors, neurons_in_order = bounds.lower.sort(dim=1, descending=True, stable=True)
         last = min(self._k, floors.shape[1]) - 1
-        floor, rival = floors[:, last, None], rivals[:, last, None]
-        comes_later = torch.arange(floors.shape[1]) > rival
+        floor, kth_neuron = floors[:, last, None], neurons_in_order[:, last, None]
+        comes_later = torch.arange(floors.shape[1]) > kth_neuron
         return (bounds.upper < floor) | ((bounds.upper == floor) & comes_later)
 
     def uncovered(self) -> Tensor:

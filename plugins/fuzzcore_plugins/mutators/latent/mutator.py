@@ -19,7 +19,7 @@ from fuzzcore_plugins.mutators.latent.fitting import (
 #: A code may go at most this share of the way to the nearest code of a seed of another class.
 _SHARE_OF_WAY = 1 / 3
 #: The most seeds that each decoding is compared with.
-_MOST_RIVALS = 4096
+_MOST_SEEDS_COMPARED = 4096
 #: An *attempt* is this many steps towards one goal, by gradients or by probes. Each gives a mutant.
 _GRADIENT_STEPS, _PROBING_STEPS = 8, 24
 #: An attempt reaches the limit after this many steps, so that an early failure is a near one.
@@ -217,7 +217,7 @@ class Latent(fuzzcore.Mutator):
             return is_kept
         points = setup.space.scale(samples.inputs).flatten(1)
         own = (points - setup.space.scale(samples.seeds).flatten(1)).norm(dim=1, keepdim=True)
-        for ids in setup.seeds.some(_MOST_RIVALS).split(64):
+        for ids in setup.seeds.some(_MOST_SEEDS_COMPARED).split(64):
             gaps = torch.cdist(points, setup.space.scale(setup.seeds.inputs(ids)).flatten(1))
             is_kept &= ((gaps > own) | (samples.labels[:, None] == setup.seeds.labels[ids])).all(1)
         return is_kept
