@@ -1,5 +1,6 @@
 # All of the public names.
 
+from .api import add as add
 from .api import adequacy as adequacy
 from .api import coverage as coverage
 from .api import harden as harden
@@ -78,6 +79,7 @@ from .target.outputs import Threshold as Threshold
 from .target.wrapping import model_of as model_of
 from .triage.compare import compare as compare
 from .triage.dismiss import dismiss as dismiss
+from .triage.drop import drop as drop
 from .triage.export import export as export
 
 __version__: str

@@ -17,14 +17,15 @@ import fuzzcore.testsets.adequacy
 import fuzzcore.testsets.rank
 import fuzzcore.triage.minimize.run
 import fuzzcore.verification.run
+from fuzzcore.campaign.changes.add import add_seeds
 from fuzzcore.campaign.merge import merge_corpora
 from fuzzcore.campaign.resume import Pruning, prune_corpus
 from fuzzcore.campaign.run import start_campaign
 from fuzzcore.campaign.runner import Extensions
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.summary import Summary
-from fuzzcore.settings.declarations import SETTINGS, settings_of
-from fuzzcore.settings.parsing import parse_for_resume, parse_for_run
+from fuzzcore.settings.declarations import SETTINGS, Trait, settings_of, settings_with
+from fuzzcore.settings.parsing import parse_for_command, parse_for_resume, parse_for_run
 from fuzzcore.testsets.coverage import Measurement, measure_coverage
 from fuzzcore.testsets.mutation_score import Adequacy
 from fuzzcore.triage.replay import Replay, replay_corpus
@@ -93,6 +94,9 @@ def run(model: object, seeds: object = None, **settings: Any) -> Summary:
 def resume(source: _Path | None = None, corpus: _Path | None = None, **settings: Any) -> Summary:
     """Go on with a campaign. Limits apply to this call. Without any, the old budget is finished.
 
+    `radius` changes the campaign for good. So do `mutator`, `oracle` and `coverage`, in which
+    "+SPEC" adds a component and "-NAME" removes one.
+
     Args:
         source: The campaign's folder, or a pack. By default it is `corpus`.
         corpus: A new folder in which the campaign goes on. A pack needs one.
@@ -108,7 +112,7 @@ def resume(source: _Path | None = None, corpus: _Path | None = None, **settings:
         RunError: The model or a plugin failed during the campaign, which is saved up to there.
     """
     into = None if corpus is None else Path(corpus).expanduser()
-    return resume_campaign(Corpus(source or corpus or ""), parse_for_resume(settings), into)
+    return resume_campaign(Corpus(source or corpus or ""), parse_for_resume(settings, True), into)
 
 
 def resume_campaign(
@@ -122,14 +126,39 @@ def resume_campaign(
 
     `given` holds settings that are parsed already. `into` is a new folder to go on in, or None.
     """
-    if source.header.components.searching:
+    if source.header.components.searching or given.keys() & settings_with(Trait.CHANGEABLE):
         return fuzzcore.campaign.resume.resume(source, given, listeners, EXTENSIONS, into)
     return fuzzcore.verification.run.resume_proofs(source, given, into, progress)
 
 
 @_lists_settings
+def add(corpus: _Path, seeds: object, **settings: Any) -> Summary:
+    """Add seeds to a campaign, which may be running. Those that it has already are left out.
+
+    The new seeds take the next rows, so `seed_index` and the findings' ids stay as they are.
+
+    Args:
+        corpus: The campaign's folder.
+        seeds: The new seeds, in any form that `run` takes. They are read as the first seeds were.
+        **settings: The flags of `fuzzcore add`. A model that was an object must be passed again.
+
+    Returns:
+        The campaign's totals after the change.
+
+    Raises:
+        InputError: The corpus or its model cannot be opened, or the seeds do not fit the campaign.
+            Nothing is changed then.
+    """
+    return add_seeds(
+        Path(corpus).expanduser(), parse_for_command("add", {**settings, "seeds": seeds})
+    )
+
+
+@_lists_settings
 def merge(sources: Iterable[_Path], corpus: _Path, **settings: Any) -> Summary:
-    """Combine the findings, queues, coverage and counts of campaigns on one model and its seeds.
+    """Combine the findings, queues, coverage and counts of campaigns on one model.
+
+    The first source keeps its rows and its findings' ids. The others' new seeds take the next rows.
 
     Args:
         sources: Folders of corpora, or packs.

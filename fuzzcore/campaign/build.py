@@ -17,9 +17,10 @@ from fuzzcore.contracts.batches import (
     seed_samples,
 )
 from fuzzcore.contracts.components import Mutator, Oracle, Tracker
+from fuzzcore.contracts.mutation import Parents, Step
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.counters import Counters, RngStream
-from fuzzcore.corpus.schema.header import Region
+from fuzzcore.corpus.schema.header import MutatorInfo, Region
 from fuzzcore.engine.budget import Limits
 from fuzzcore.engine.coverage import CoverageFeedback
 from fuzzcore.engine.evaluator import Evaluator
@@ -65,8 +66,34 @@ class Components(NamedTuple):
     oracles: list[GuardedOracle]
     trackers: list[GuardedTracker]
     scheduler: GuardedScheduler
-    #: How many of the mutators, from the first, search. The rest only name the regions of proofs.
+    #: How many of the mutators, from the first, search. The rest are removed, or belong to proofs.
     searching: int
+
+    def require_use_of_surrogates(self) -> None:
+        """Refuse the models of --surrogate if no mutator would use them."""
+        if not any(mutator.component.uses_surrogates for mutator in self.mutators):
+            raise InputError(
+                "--surrogate would have no effect: no mutator here takes gradients from it.",
+                "Leave it out, or add --mutator rmi or --preset taefuzz.",
+            )
+
+
+class _Removed(Mutator):
+    """Stands for a removed mutator, whose plugin may be gone, so that its counters keep a place."""
+
+    def __init__(self, info: MutatorInfo) -> None:
+        self._info, self.limits = info, info.limits
+
+    @property
+    def region(self) -> Region:
+        return self._info.region
+
+    @property
+    def from_seeds(self) -> bool:
+        return True
+
+    def mutate(self, parents: Parents, step: Step) -> torch.Tensor:
+        raise AssertionError("a removed mutator never gets a turn")
 
 
 @dataclass(frozen=True)
@@ -79,6 +106,8 @@ class ComponentSpecs:
     optional: frozenset[str]
     #: Whether components are left out without a warning. With --black-box, the user asked for that.
     quiet: bool
+    #: The kind and the name of each component that the user has added to a preset's.
+    added: frozenset[tuple[str, str]] = frozenset()
 
     @classmethod
     def of(cls, registry: Registry, settings: Settings, preset_defaults: Mapping[str, str]) -> Self:
@@ -106,14 +135,17 @@ class ComponentSpecs:
         """Return the specs by the setting that names them, each with its package."""
         return {key: [each.spec for each in self.by_kind[kind]] for key, kind in KINDS.items()}
 
-    def make_all(self, setup: Setup, searching: int | None = None) -> Components:
-        """Make every component. Only the first `searching` mutators get turns; by default, all."""
+    def make_all(self, setup: Setup, stored: Mapping[str, MutatorInfo] | None = None) -> Components:
+        """Make every component. `stored` has the mutators of a header, if the campaign has one."""
         mutators = self.make_mutators(setup)
-        if setup.surrogates and not any(mutator.component.uses_surrogates for mutator in mutators):
-            raise InputError(
-                "--surrogate would have no effect: no mutator here takes gradients from it.",
-                "Leave it out, or add --mutator rmi or --preset taefuzz.",
-            )
+        searching = len(mutators)
+        if stored is not None:
+            made = iter(mutators)
+            mutators = [
+                GuardedMutator(name, "", _Removed(info), setup) if info.is_removed else next(made)
+                for name, info in stored.items()
+            ]
+            searching = sum(info.searches for info in stored.values())
         oracles = self.make_oracles(setup, frozenset(m.component.region for m in mutators))
         named = {spec.entry.name for spec in self.by_kind["oracle"]}
         for oracle in oracles:
@@ -125,7 +157,7 @@ class ComponentSpecs:
         (scheduler,) = self.make(GuardedScheduler, setup)
         trackers = self.make(GuardedTracker, setup)
         setup._peers.uncovered = partial(_first_uncovered, trackers)
-        return Components(mutators, oracles, trackers, scheduler, len(mutators[:searching]))
+        return Components(mutators, oracles, trackers, scheduler, searching)
 
     def make(self, guard: type[G], setup: Setup) -> list[G]:
         """Make the components of the kind `guard.kind`, each wrapped in that guard.
@@ -134,18 +166,15 @@ class ComponentSpecs:
         """
         specs, components, warnings = self.by_kind[guard.kind], [], []
         for spec in list(specs):
+            is_optional = guard.kind in self.optional and (guard.kind, spec.name) not in self.added
             try:
                 made = _make(guard, spec, setup)
-                if (
-                    guard.kind in self.optional
-                    and len(specs) > 1
-                    and not made.component.is_worthwhile
-                ):
+                if is_optional and len(specs) > 1 and not made.component.is_worthwhile:
                     raise NotApplicable("it has nothing to offer this model.")
                 components.append(made)
             except Unavailable as error:
                 is_last_mutator = guard.kind == "mutator" and len(specs) == 1
-                if guard.kind not in self.optional or is_last_mutator:
+                if not is_optional or is_last_mutator:
                     raise
                 specs.remove(spec)
                 if not (self.quiet or isinstance(error, NotApplicable)):
@@ -170,18 +199,24 @@ class ComponentSpecs:
         If a preset leaves none, or none for --against, use the task's oracle or `differential`.
         """
         setup._peers.regions = regions
-        oracles = self.make(GuardedOracle, setup)
+        named, oracles = len(self.by_kind["oracle"]), self.make(GuardedOracle, setup)
+        added = [each for each in oracles if ("oracle", each.name) in self.added]
         ignores_against = setup.against and not any(oracle.component.compares for oracle in oracles)
         if ignores_against and "oracle" not in self.optional:
             raise InputError(
                 "--against would have no effect: no oracle here compares models.",
                 "Leave it out, or add --oracle differential.",
             )
-        if oracles and not ignores_against:
+        if (len(oracles) > len(added) or len(oracles) == named) and not ignores_against:
             return oracles
         usual = "differential" if setup.against else setup.task_plugin.oracle
-        self.by_kind["oracle"] = [parse_spec(self.registry, "oracle", usual, PROJECT)]
-        return [_make(GuardedOracle, self.by_kind["oracle"][0], setup)]
+        spec = parse_spec(self.registry, "oracle", usual, PROJECT)
+        kept = [each for each in self.by_kind["oracle"] if ("oracle", each.name) in self.added]
+        if any(each.name == spec.name for each in kept):  # The user has chosen its options.
+            self.by_kind["oracle"] = kept
+            return added
+        self.by_kind["oracle"] = [spec, *kept]
+        return [_make(GuardedOracle, spec, setup), *added]
 
 
 def build_engine(

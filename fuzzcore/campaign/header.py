@@ -14,7 +14,14 @@ from fuzzcore.campaign.harness import Harness
 from fuzzcore.campaign.loading import model_name
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema import header as schema
-from fuzzcore.corpus.schema.header import Change, Declaration, Header, MutatorInfo, TaskInfo
+from fuzzcore.corpus.schema.header import (
+    Change,
+    Declaration,
+    Header,
+    MutatorInfo,
+    OtherModel,
+    TaskInfo,
+)
 from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
 from fuzzcore.errors import InputError
 from fuzzcore.inputs.frame import Frame
@@ -39,16 +46,13 @@ def new_header(
     """
     settings, setup, models = harness.settings, harness.setup, harness.models
     task, layer_map = setup.task_plugin, harness.model_info._layer_map
-    files = [plugin for plugin in settings.plugin if isinstance(plugin, str | os.PathLike)]
     keys = ["preset", *settings_with(Trait.STORED)]
     stored = {key: getattr(settings, key) for key in keys if key not in KINDS}
     # The mean and std are stored as they are used, since the model may supply its own.
     stored["mean"], stored["std"] = harness.target.preprocess.normalisation
-    mutators, oracles = components.mutators, components.oracles
+    present = {spec.name for spec in models.specs.by_kind["mutator"]}
+    mutators, oracles = [m for m in components.mutators if m.name in present], components.oracles
     fit = Fit(settings.size, settings.resize, settings.crop) or models.target.fit
-    extra = {flag: [each.facts for each in loaded] for flag, loaded in models.extra.items()}
-    if setup.generator:
-        extra["generator"] = [replace(extra["generator"][0], sample=setup.generator.sample)]
     infos = {
         m.name: replace(m.info(n >= components.searching), excluded=excluded.get(m.name, []))
         for n, m in enumerate(mutators)
@@ -62,7 +66,7 @@ def new_header(
             oracles=[oracle.name for oracle in oracles],
             trackers=[tracker.name for tracker in components.trackers],
             ball=str(setup.ball),
-            claim=", and ".join(map(_claim_of, oracles)),
+            claim=claim_of_all(oracles),
         ),
         task=TaskInfo(
             task.name, task.spec, task.answer_kind, task.state_dict(), class_digest(type(task))
@@ -73,19 +77,37 @@ def new_header(
         profiled=settings.profile is not None,
         model=model_name(settings.model),
         weights=settings.weights.name if settings.weights else None,
-        plugins=[Path(file).name for file in files],
+        plugins=plugin_names(settings),
         seed_arguments=_typed_flags(settings),
         model_id=models.digests.weights[:_MODEL_ID_LENGTH],
         weights_digest=models.digests.weights,
         definition_digest=models.digests.definition,
         fingerprint=models.digests.fingerprint,
-        extra_models=extra,
+        extra_models=extra_models_of(harness),
         model_traits=harness.target.traits_json(),
         layer_map=layer_map.to_json() if layer_map else None,
         versions={"fuzzcore": version("fuzzcore"), "torch": str(torch.__version__)},
         frame=frame_of(fit, setup),
     )
-    return _with_declarations(header, models.specs, mutators, oracles)
+    return with_declarations(header, models.specs, mutators, oracles)
+
+
+def extra_models_of(harness: Harness) -> dict[str, list[OtherModel]]:
+    """Return what a header stores of the models of --against, --surrogate and --generator."""
+    extra = {flag: [each.facts for each in loaded] for flag, loaded in harness.models.extra.items()}
+    if generator := harness.setup.generator:
+        extra["generator"] = [replace(extra["generator"][0], sample=generator.sample)]
+    return extra
+
+
+def plugin_names(settings: Settings) -> list[str]:
+    """Return the names of the plugins that are files."""
+    return [Path(each).name for each in settings.plugin if isinstance(each, str | os.PathLike)]
+
+
+def claim_of_all(oracles: Sequence[GuardedOracle]) -> str:
+    """Return in words what all these oracles require of a sample."""
+    return ", and ".join(map(_claim_of, oracles))
 
 
 def frame_of(fit: Fit, setup: Setup) -> Frame | None:
@@ -100,7 +122,7 @@ def require_unchanged_plugins(
     oracles: Sequence[GuardedOracle],
 ) -> None:
     """Refuse components whose limits or claims have changed. The findings would not fit them."""
-    refuse_changes(schema.changes(header, _with_declarations(header, specs, mutators, oracles)))
+    refuse_changes(schema.changes(header, with_declarations(header, specs, mutators, oracles)))
 
 
 def refuse_changes(changes: Iterable[Change]) -> None:
@@ -116,7 +138,7 @@ def _claim_of(oracle: GuardedOracle) -> str:
     return without_folders(str(oracle.component.claim or f"passes the oracle '{oracle.name}'"))
 
 
-def _with_declarations(
+def with_declarations(
     header: Header,
     specs: ComponentSpecs,
     mutators: Sequence[GuardedMutator],
@@ -124,12 +146,14 @@ def _with_declarations(
 ) -> Header:
     """Return the header with what these components declare now, in place of what it has stored."""
     by_key = {f"{kind}/{s.name}": s for kind, of_kind in specs.by_kind.items() for s in of_kind}
-    infos, declared = dict(header.components.mutators), {}
-    for mutator in mutators:
+    parts = header.components
+    infos, declared = dict(parts.mutators), dict(parts.declared)
+    for mutator in (each for each in mutators if f"mutator/{each.name}" in by_key):
         key, stored = f"mutator/{mutator.name}", infos[mutator.name]
         declared[key] = Declaration(option_values(by_key[key]), admits=mutator.implements("admits"))
         if stored != _NOT_YET_STATED:
-            infos[mutator.name] = replace(mutator.info(stored.proof_only), excluded=stored.excluded)
+            kept = {name: getattr(stored, name) for name in ("excluded", "removals", "spec")}
+            infos[mutator.name] = replace(mutator.info(stored.proof_only), **kept)
     for oracle in oracles:
         key = f"oracle/{oracle.name}"
         # A later release may reword a built-in claim. A plugin task's claim is the plugin's.
@@ -137,7 +161,11 @@ def _with_declarations(
         context = [*sorted(oracle.setup.regions), *(model.name for model in oracle.setup.against)]
         claim = None if is_built_in else _claim_of(oracle)
         declared[key] = Declaration(option_values(by_key[key]), claim, context)
-    return replace(header, components=replace(header.components, mutators=infos, declared=declared))
+    if oracles:
+        parts = replace(
+            parts, compares_seeds=any(each.component.compares_seeds for each in oracles)
+        )
+    return replace(header, components=replace(parts, mutators=infos, declared=declared))
 
 
 def _typed_flags(settings: Settings) -> dict[str, str]:

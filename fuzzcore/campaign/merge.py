@@ -9,8 +9,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 
 from fuzzcore.campaign.build import ComponentSpecs
@@ -19,9 +19,9 @@ from fuzzcore.campaign.model_paths import inherit_paths, settings_for
 from fuzzcore.campaign.seeds import stored_seeds, stored_task
 from fuzzcore.campaign.session import load_state, state_of
 from fuzzcore.contracts.setup import Peers, Setup
+from fuzzcore.corpus.changes.saving import examples_of
 from fuzzcore.corpus.merge import union
 from fuzzcore.corpus.reader import Corpus
-from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Header
 from fuzzcore.corpus.state import ComponentState, CorpusState, require_undamaged
 from fuzzcore.corpus.storage.access import create, has_corpus, require_empty, snapshot, writing
@@ -60,16 +60,11 @@ def merge_corpora(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any
             opened = {str(path): reading.enter_context(snapshot(path)) for path in paths.values()}
             parts = {name: require_undamaged(records) for name, records in opened.items()}
             headers = [contents.header for contents in parts.values()]
-            united = union(parts, partial(_merge_tracker, given, headers, [*paths.values()]))
-            source_of = {
-                (finding.keys, finding.checksum): opened[name]
-                for name, contents in parts.items()
-                for finding in (*contents.findings, *contents.retired)
-            }
-
-            def example_of(finding: FindingRecord) -> NDArray[Any]:
-                return finding.example(source_of[finding.keys, finding.checksum], united.header)
-
+            examples = {name: examples_of(parts[name], opened[name]) for name in parts}
+            merge_tracker = partial(_merge_tracker, given, headers, [*paths.values()])
+            united, example_of = union(parts, examples, merge_tracker)
+            if is_in_place:
+                _require_same_ids(corpus, parts[str(paths[corpus.resolve()])], united)
             if store:
                 changes = _changes(opened[str(paths[corpus.resolve()])], united.records(example_of))
             else:
@@ -83,7 +78,19 @@ def merge_corpora(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any
                 f"'{name}' does not merge. Its figure is the best of the sources', "
                 "until the next resume rebuilds it by replay."
             )
+    if waiting := sum(finding.uncounted == "unconfirmed" for finding in united.uncounted):
+        log.info(f"{waiting:,} findings do not count until the next resume has judged them again.")
     return Corpus(corpus).summary().gated(given.get("fail_above"))
+
+
+def _require_same_ids(corpus: Path, old: CorpusState, united: CorpusState) -> None:
+    """Refuse to merge into a corpus whose seeds would get other rows, and its findings new ids."""
+    kept = np.flatnonzero(old.table.has_input)
+    if not np.array_equal(old.seeds[kept], united.seeds[kept]):
+        raise InputError(
+            f"the findings of {corpus} would get other ids, since it is not the first source.",
+            "Name it first, or pass a new folder as -o.",
+        )
 
 
 def _changes(old: Snapshot, records: Iterable[tuple[str, Record]]) -> Changes:
@@ -123,6 +130,7 @@ def _merge_tracker(
     united: CorpusState,
     name: str,
     states: Sequence[ComponentState],
+    have_same_seeds: bool,
 ) -> ComponentState | None:
     """Return the union of the `states` of the tracker `name`, or None if it cannot merge.
 
@@ -147,12 +155,14 @@ def _merge_tracker(
     task.load_state_dict(header.task.state)
     task.setup = Setup(ball, seeds, header.outputs, _CPU, task, model, against, _peers=peers)
     (tracker,) = specs.make(GuardedTracker, task.setup)
-    if not tracker.merges:
+    if not tracker.merges or (tracker.component.per_seed and not have_same_seeds):
         return None
     try:
         for number, state in enumerate(states):
             load_state(tracker, state, merging=number > 0)
     except RunError as error:
+        if not have_same_seeds:  # It may have taken its ranges from the seeds.
+            return None
         if isinstance(refusal := error.__cause__, InputError):
             raise InputError(f"'{name}' cannot be merged: {refusal.cause}", refusal.hint) from error
         raise

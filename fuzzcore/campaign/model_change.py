@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,13 +27,16 @@ from fuzzcore.campaign.preflight.model import (
     without_failing_seeds,
 )
 from fuzzcore.campaign.preflight.mutators import prepare_mutators
-from fuzzcore.campaign.seeds import stored_task, unscored
-from fuzzcore.campaign.session import Session, load_into, load_state, state_of
+from fuzzcore.campaign.seeds import stored_task, unscored, with_history
+from fuzzcore.campaign.session import Session, fitted_states, load_into, load_state, state_of
 from fuzzcore.contracts.batches import seed_samples
+from fuzzcore.contracts.setup import Setup
 from fuzzcore.contracts.task import Task
+from fuzzcore.corpus.changes.counting import why_left_out
+from fuzzcore.corpus.changes.saving import examples_of
 from fuzzcore.corpus.identity import Identity, identify
 from fuzzcore.corpus.schema.counters import RngStream, SeedFlags, code_number
-from fuzzcore.corpus.schema.findings import FindingRecord, closest
+from fuzzcore.corpus.schema.findings import closest
 from fuzzcore.corpus.schema.header import (
     DISMISSALS,
     PROOFS,
@@ -49,10 +53,12 @@ from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.engine.coverage import seed_trials
 from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.engine.fuzzer import Engine
+from fuzzcore.engine.guards import Guarded
 from fuzzcore.engine.rebuild import ExampleReader, rebuild_coverage, rejudge
 from fuzzcore.errors import InputError, log
 from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.digests import class_digest
+from fuzzcore.target.executor import Executor
 from fuzzcore.target.layer_discovery import discover_layers
 
 _SEEDS_FOR_BLACK_BOX = 16
@@ -129,13 +135,24 @@ def require_same_answers(
     ids = ids[torch.tensor(contents.table.has_input, device=ids.device)[ids]]
     if len(ids):
         reserve_queries(engine.target, queries, len(ids))
-        drift = _compare_answers(header, models, engine, ids)
+        drift = _compare_answers(header, models, engine.target, engine.setup, ids)
         if header.task.answer_kind == "other":
             _require_passing_seeds(header, engine, ids[engine.queue.usable[ids]])
         if not is_sampled:
             contents.proofs.answers = drift
             _reopen(contents.proofs, "answers have", answers=drift)
     _require_same_layers(header, engine)
+
+
+def require_same_model(harness: Harness, contents: CorpusState) -> None:
+    """Raise `ChangedModel` unless a harness has a corpus's model and task, for a change to it."""
+    header, models = contents.header, harness.models
+    require_same_task(header, harness.setup.task_plugin)
+    if identify(header, models.digests, models.target.black_box) is not Identity.SAME:
+        ids = harness.setup.seeds.some(_SEEDS_FOR_BLACK_BOX)
+        ids = ids[torch.tensor(contents.table.has_input, device=ids.device)[ids]]
+        if len(ids):
+            _compare_answers(header, models, harness.target, harness.setup, ids)
 
 
 def forget_outdated_evidence(session: Session, models: LoadedModels) -> None:
@@ -166,17 +183,17 @@ def _reopen(proofs: StoredProofs, what: str, **basis: str | None) -> None:
 
 
 def _compare_answers(
-    header: Header, models: LoadedModels, engine: Engine, ids: torch.Tensor
+    header: Header, models: LoadedModels, target: Executor, setup: Setup, ids: torch.Tensor
 ) -> str | None:
     """Run these seeds, and raise `ChangedModel` if the answers are those of another model.
 
     Returns:
         A digest of the answers if they differ from the stored ones by more than rounding, or None.
     """
-    target, seeds = engine.target, engine.setup.seeds
+    seeds = setup.seeds
     compact = seeds.compact if len(ids) == len(seeds) else seeds.compact[ids]
     choose_layout(target, compact)
-    now = run_seeds(target, compact, engine.setup.space).scores.cpu().numpy()
+    now = run_seeds(target, compact, setup.space).scores.cpu().numpy()
     stored = seeds.scores[ids].cpu().numpy()
     if identify(header, models.digests, scores=(now, stored)) is Identity.CHANGED:
         differing = (~same_scores(now, stored)).sum() if now.shape == stored.shape else len(ids)
@@ -248,7 +265,11 @@ def switch_model(
     settings = for_new_model(settings, old.header, models.target)
     seeds = unscored(old, stored_task(models.registry, old, settings))
     with open_harness(settings, models, seeds) as harness:
-        setup, target = harness.setup, harness.target
+        setup, target = (
+            replace(harness.setup, seeds=with_history(harness.setup.seeds, old)),
+            harness.target,
+        )
+        harness, setup.task_plugin.setup = replace(harness, setup=setup), setup
         if setup.outputs != old.header.outputs:
             raise InputError(
                 f"the new model has {setup.outputs} outputs, and the old {old.header.outputs}.",
@@ -262,23 +283,34 @@ def switch_model(
         if old.header.labelled and not labels.equal(old_labels):
             _keep_failed_labels(harness, old_labels)
             table = replace(table, labels=labels.cpu().numpy(), full_labels=old.table.given_labels)
-        components = models.specs.make_all(setup, old.header.components.searching)
+        components = models.specs.make_all(setup, old.header.components.mutators)
         usable = table.usable & old.table.has_input
         usable = without_failing_seeds(usable, setup, target, components.oracles)
-        table = replace(table, usable=usable, lost=old.table.lost)
+        table = replace(table, lost=old.table.lost).in_use(usable, old.table.drop_counts)
+        if not (usable := table.usable).any():
+            raise InputError(
+                "the new model fails every seed that is not dropped.", "Check its --weights."
+            )
         contents = _without_verdicts(old)
         # A mutator prepares anew for this model, but builds on what it had learnt of the seeds.
         preparing = {f"mutator/{m.name}": m for m in components.mutators if m.implements("prepare")}
+        named: list[Guarded[Any]] = [*components.mutators, *components.oracles]
+        others = {f"{each.kind}/{each.name}": each for each in named}
+        states = contents.states | fitted_states(others, contents)
         for key, mutator in preparing.items():
-            load_state(mutator, contents.states[key])
-        excluded = prepare_mutators(harness, components, usable)
-        states = contents.states | {key: state_of(mutator) for key, mutator in preparing.items()}
+            load_state(mutator, states[key])
+        with_turns = components.mutators[: components.searching]
+        excluded = prepare_mutators(setup, target, with_turns, components.oracles, usable)
+        states |= {key: state_of(mutator) for key, mutator in preparing.items()}
         header = _next_header(old.header, new_header(harness, components, excluded))
         if not models.target.fit or old.header.seed_arguments.keys() & {"size", "resize", "crop"}:
             header = replace(header, frame=old.header.frame)  # The new model does not decide it.
         engine = build_engine(settings, components, setup, target, usable, header.model_id, stream)
         engine.rng = generator(setup.device, None)
-        contents = replace(contents, header=header, table=table, states=states)
+        resume_state = replace(contents.resume_state, outdated=None)
+        contents = replace(
+            contents, header=header, table=table, states=states, resume_state=resume_state
+        )
         stateless = load_into(engine, contents, stream)
         engine.coverage.offer_goals()  # A goal that was given up may hide a fault in this model.
         contents.queue = None  # The engine has its own copy, so this one can be freed.
@@ -286,12 +318,8 @@ def switch_model(
             log.warning("--profile is not stored, so the new model's ranges come from the seeds.")
         session = Session.from_corpus(contents, engine, stream, models.registry)
         with snapshot(corpus) as records:
-            _replay_findings(
-                session,
-                [*old.findings, *old.retired],
-                lambda finding: finding.example(records, old.header),
-                _old_evaluator(old, header, models, engine),
-            )
+            evaluator = _old_evaluator(old, header, models, engine)
+            _replay_findings(session, old, examples_of(old, records), evaluator)
             session.pending |= table.records(header, records.get(SEED_TABLE).meta["per_block"])
         examples = {key: x for key, (_, x) in engine.findings.unsaved.items() if x is not None}
         rebuild_coverage(engine, stateless, lambda finding: examples[finding.key])
@@ -325,8 +353,17 @@ def _next_header(old: Header, new: Header) -> Header:
         )
     # Other code or a black box may have the same weights, and still needs an id of its own.
     has_same_weights = new.weights_digest == old.weights_digest
+    was, now = old.components, new.components
+    mutators = {
+        name: replace(now.mutators.get(name, info), removals=info.removals)
+        for name, info in was.mutators.items()
+    }
+    new = replace(new, components=replace(now, declared=was.declared | now.declared))
+    new = new.with_mutators(mutators, old.specs_by_name("mutator") | new.specs_by_name("mutator"))
     return replace(
         new,
+        edits=old.edits,
+        first_seeds=old.first_seeds,
         id=old.id,
         revision=old.revision + 1,
         model_id=digest(new.model_id, old.model_id) if has_same_weights else new.model_id,
@@ -371,18 +408,28 @@ def _without_verdicts(old: CorpusState) -> CorpusState:
 
 
 def _replay_findings(
-    session: Session,
-    records: list[FindingRecord],
-    example_of: ExampleReader,
-    old_evaluator: Evaluator | None,
+    session: Session, old: CorpusState, example_of: ExampleReader, old_evaluator: Evaluator | None
 ) -> None:
     """Judge the old findings on the new model. Keep those that still fail, and retire the rest.
 
-    The session's next commit replaces their records.
+    The session's next commit replaces their records. A finding that the claim leaves out is not
+    judged. If it is not retired already, it needs confirming before it can count again.
     """
-    findings = session.engine.findings
-    originals = {(record.key, record.checksum): record for record in records}
-    retired = closest(rejudge(session.engine, records, example_of, old_evaluator), len(records))
+    findings, infos = session.engine.findings, old.header.components.mutators
+    left_out = why_left_out(old.header, old.table)
+    records, retired, uncounted = [], [], []
+    for record in old.every_finding:
+        if left_out(record) and record.retired_as:
+            retired.append(record)
+        elif left_out(record):
+            uncounted.append(replace(record, unconfirmed=True))
+        elif infos[record.mutator].is_removed and old.needs_mutator(record):
+            retired.append(replace(record, retired_as="moot", uncounted=None))
+        else:
+            records.append(replace(record, uncounted=None, unconfirmed=False))
+    retired += rejudge(session.engine, records, example_of, old_evaluator)
+    retired = closest(retired, len(retired))
+    session.uncounted = {record.key for record in uncounted}
     session.set_retired(retired)
     # On this model, the example that a person has judged may have another trigger, or none.
     judged = {(replace(r, trigger="").key, r.checksum) for r in records if r in session.dismissals}
@@ -394,9 +441,9 @@ def _replay_findings(
     findings.dismissals = session.dismissals = session.dismissals.adding(renamed)
     findings.recount_dismissed(renamed)
     session.pending[DISMISSALS] = session.dismissals.record()
-    session.pending |= {key: None for record in records for key in record.keys}
-    for record in retired:
-        session.pending |= record.records(example_of(originals[record.key, record.checksum]))
+    session.pending |= {key: None for record in old.every_finding for key in record.keys}
+    for record in (*retired, *uncounted):
+        session.pending |= record.records(example_of(record))
     findings.new_keys.clear()  # Listeners have heard of these findings before.
     log.info(
         f"of {len(records):,} findings replayed on the new model, {session.fixed:,} are fixed. "

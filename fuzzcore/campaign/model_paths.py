@@ -7,8 +7,9 @@ that this user has named are kept in the user's own state folder instead.
 import json
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -125,6 +126,31 @@ def load_stored_models(
             raise
         hint = f"{error.hint}\nSay where its files are now: {_full_command(header, command)}"
         raise InputError(error.cause, hint.strip()) from error
+
+
+def load_for_judging(
+    header: Header,
+    given: Mapping[str, Any],
+    command: Sequence[object],
+    corpus: Path,
+    mutator_names: Collection[str] = (),
+) -> tuple[Settings, LoadedModels]:
+    """Load what a command needs that does not search: the models, the oracles and these mutators.
+
+    The plugins of the other components, the surrogates and the generator may be missing.
+    """
+    needed = [header.specs_by_name("mutator")[name] for name in mutator_names] or None
+    unused: dict[str, list[Any]] = {"surrogate": [], "generator": []}
+    without_search = replace(
+        header,
+        settings=header.settings | {"mutator": needed, "coverage": [], "scheduler": None},
+        extra_models=header.extra_models | unused,
+    )
+    settings = settings_for(without_search, {**given, **unused}, [corpus])
+    models = load_stored_models(without_search, settings, command=command)
+    if not mutator_names:  # The settings then name the default mutator, which is not needed.
+        models.specs.by_kind["mutator"].clear()
+    return settings, models
 
 
 def _full_command(header: Header, command: Sequence[object]) -> str:

@@ -3,41 +3,37 @@
 Both restore the session as it stopped. `resume` then runs it, and `prune` only cuts its queue.
 """
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fuzzcore.campaign.build import limits_of
-from fuzzcore.campaign.header import frame_of
+from fuzzcore.campaign.changes.redefine import change_campaign
+from fuzzcore.campaign.changes.request import ChangeRequest, load_with_new_models, plan_changes
 from fuzzcore.campaign.loading import LoadedModels
 from fuzzcore.campaign.merge import merge_corpora
 from fuzzcore.campaign.model_change import (
-    ChangedModel,
-    forget_outdated_evidence,
-    model_may_have_changed,
-    require_same_answers,
-    require_same_task,
     require_same_weights,
-    switch_model,
 )
 from fuzzcore.campaign.model_paths import (
     load_stored_models,
     save_paths,
     settings_for,
+    stored_settings,
     used_bfloat16,
 )
-from fuzzcore.campaign.preflight.model import reserve_queries, starting_within
-from fuzzcore.campaign.runner import Extensions, open_runner
-from fuzzcore.campaign.session import Driver, Session, location_of, new_stream, restore_engine
+from fuzzcore.campaign.restore import resumed_session
+from fuzzcore.campaign.runner import Extensions, Runner, open_runner
+from fuzzcore.campaign.session import (
+    Driver,
+    Paused,
+    Session,
+)
 from fuzzcore.corpus.packing import has_unmerged_work, unpack
 from fuzzcore.corpus.reader import Corpus
-from fuzzcore.corpus.schema.counters import RngStream
 from fuzzcore.corpus.schema.header import QUEUE
 from fuzzcore.corpus.schema.queue import MAIN
-from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import (
     remove,
     reporting_damage,
@@ -47,15 +43,16 @@ from fuzzcore.corpus.storage.access import (
     writing,
 )
 from fuzzcore.corpus.storage.lmdb import Store
+from fuzzcore.corpus.storage.locks import make_way
 from fuzzcore.corpus.summary import Summary
-from fuzzcore.engine.budget import Limits, Usage
+from fuzzcore.engine.budget import Limits
 from fuzzcore.engine.coverage import show_profile
 from fuzzcore.engine.guards import GuardedTracker
-from fuzzcore.engine.rebuild import prune_queue, rebuild_coverage
-from fuzzcore.errors import InputError, log
-from fuzzcore.settings.declarations import Settings
+from fuzzcore.engine.rebuild import prune_queue
+from fuzzcore.errors import InputError, Interrupted, log
+from fuzzcore.settings.declarations import Settings, Trait, settings_with
 from fuzzcore.target.model import Model
-from fuzzcore.target.torch_state import choose_device
+from fuzzcore.target.process import deferred_signals
 from fuzzcore.util.result import Result
 
 
@@ -96,136 +93,84 @@ def resume(
         source = _merge_checkpoint(source, checkpoint, given, into)
     if not (absolute_limits or given.get("new_model")):
         given = {"bfloat16": used_bfloat16(source.header), **given}
-    settings = settings_for(source.header, given, [source.path, corpus])
-    with open_runner(settings, corpus, listeners, extensions) as runner, ExitStack() as stack:
+    request, header, settings = plan_changes(source.header, given, [source.path, corpus])
+    with open_runner(settings, corpus, listeners, extensions) as runner, ExitStack() as holding:
         command = ["resume", source.path, *(["-o", into] if into else [])]
-        models = load_stored_models(source.header, settings, runner.listeners, model, command)
+        models = load_with_new_models(
+            header, settings, runner.listeners, model, command, bool(request)
+        )
         if not settings.new_model:
             require_same_weights(source.header, models)
         was_there = corpus.exists()
         if into:
             unpack(source.path, into)
-        try:
-            store = stack.enter_context(writing(corpus))
-            session = stack.enter_context(resumed_session(store, settings, models, absolute_limits))
-            extensions.check_proofs(session)
-            definition = models.digests.definition_in(session.header)
-            prover = make_driver(session, definition) if make_driver else None
-        except InputError:
-            stack.close()
-            if into:  # The corrected command can then be run as it is.
-                remove(into, keep_folder=was_there)
-            raise
-        save_paths(session.header, settings)
-        return runner.run(session, store, settings, prover)
+        with ExitStack() as stack:
+            try:
+                store = holding.enter_context(writing(corpus, pauses=not make_driver))
+                if request:  # After a kill, the changed campaign must find its new plugins.
+                    new: dict[str, Any] = {k: [] for k, v in header.extra_models.items() if not v}
+                    save_paths(header, replace(settings, **new))
+                left = _after_change(store, request, settings, models, absolute_limits)
+                session = stack.enter_context(resumed_session(store, left, models, absolute_limits))
+                extensions.check_proofs(session)
+                definition = models.digests.definition_in(session.header)
+                prover = make_driver(session, definition) if make_driver else None
+            except InputError:
+                stack.close()
+                holding.close()
+                if into:  # The corrected command can then be run as it is.
+                    remove(into, keep_folder=was_there)
+                raise
+            save_paths(session.header, settings)
+            try:
+                return runner.run(session, store, settings, prover)
+            except Paused as pause:
+                limits = pause.limits
+        del session
+        return go_on_after_pause(runner, store, settings, models, limits)
 
 
-@contextmanager
-def resumed_session(
-    store: Store,
-    settings: Settings,
-    models: LoadedModels,
-    absolute_limits: bool,
-    amend: Callable[[CorpusState], CorpusState] = lambda contents: contents,
-) -> Iterator[Session]:
-    """Yield a session that goes on from a corpus. Nothing is written before its first commit.
+def _after_change(
+    store: Store, request: ChangeRequest, settings: Settings, models: LoadedModels, is_total: bool
+) -> Settings:
+    """Make the change, and return the settings with the queries that are left for the search.
 
-    `amend` may change the state that was read, before the engine is built from it. With
-    `absolute_limits`, the settings' limits apply to the campaign's totals, not to the work to come.
+    If the limits are on the campaign's totals, the change has been counted in those.
     """
-    with snapshot(store.path) as records:
-        contents, queue_keys = amend(CorpusState.read(records)), records.keys(QUEUE)
-    usage, limits = _usage(contents), limits_of(settings)
-    if not absolute_limits:
-        limits = limits.after(usage._replace(plateau=0))
-        if limits == Limits():  # Without new limits, the campaign finishes its old budget.
-            limits = Limits(**contents.resume_state.limits)
-    # A copy of a corpus gets a random stream of its own, or both would draw the same samples.
-    here = location_of(store.path, choose_device(settings.device))
-    stream = contents.resume_state.stream
-    if stream.location != here:
-        stream = new_stream(here)
-    queries = limits.left("queries", usage)
-    with ExitStack() as stack:
-        with reporting_damage(store.path), starting_within(queries):
-            session = None
-            is_new_model = settings.new_model and model_may_have_changed(
-                contents.header, models, is_repeated=absolute_limits
-            )
-            if not is_new_model:
-                try:
-                    same = _with_same_model(store.path, contents, settings, models, stream, limits)
-                    session = stack.enter_context(same)
-                except ChangedModel:
-                    if not settings.new_model:
-                        raise
-            if session is None:
-                other = switch_model(
-                    store.path, contents, settings, models, new_stream(here), queries
-                )
-                session = stack.enter_context(other)
-        forget_outdated_evidence(session, models)
-        engine = session.engine
-        if not session.header.frame and (frame := frame_of(models.target.fit, engine.setup)):
-            session.header = replace(session.header, frame=frame)  # Format 1 did not store it.
-            session.pending |= session.header.records()
-        engine.limits = limits
-        if settings.plateau and not absolute_limits:
-            engine.last_progress = usage.time
-        if contents.queue is None or not engine.queue.store.is_as_stored:
-            session.pending |= dict.fromkeys(queue_keys)
-        contents.queue = None  # The engine has its own copy, so this one can be freed.
-        if not absolute_limits and (reached := limits.reached(engine.usage())):
-            log.warning(
-                f"the campaign has reached its limit on {reached}.\n"
-                "To go on, pass --samples, --queries, --time or --plateau."
-            )
-        yield session
+    if settings.new_model:  # That judges every finding again anyway.
+        return settings
+    limit = None if is_total else settings.queries
+    with reporting_damage(store.path):
+        spent = change_campaign(store, request, replace(settings, queries=limit), models)
+    return replace(settings, queries=limit - spent) if limit else settings
 
 
-@contextmanager
-def _with_same_model(
-    corpus: Path,
-    contents: CorpusState,
-    settings: Settings,
-    models: LoadedModels,
-    stream: RngStream,
-    limits: Limits,
-) -> Iterator[Session]:
-    """Yield the session as it stopped, or raise `ChangedModel` if the model is another.
+def go_on_after_pause(
+    runner: Runner, store: Store, settings: Settings, models: LoadedModels, limits: Limits
+) -> Summary:
+    """Let the command that waits change the corpus, and then search on until the same limits.
 
-    Trackers without a stored state are rebuilt by replay.
+    The search is restored from the corpus, as by `resume`, and pauses as often as it is asked to.
     """
-    header, usage, is_opaque = contents.header, _usage(contents), models.target.black_box
-    require_same_weights(header, models)
-    with restore_engine(contents, settings, models, stream) as (engine, stateless):
-        require_same_task(header, engine.setup.task_plugin)
-        session = Session.from_corpus(contents, engine, stream, models.registry)
-        queries = max(1, limits.left("queries", usage))
-        is_over = limits.reached(usage._replace(plateau=0))
-        if stateless:
-            reserve_queries(engine.target, queries, len(contents.table))
-        if stateless or not (is_over or (contents.proofs.all and not is_opaque)):
-            require_same_answers(contents, models, engine, queries)
-        elif not is_opaque or settings.fail_above is not None or settings.new_model:
-            # The model is checked before any verdict is given, even if no queries are left.
-            with engine.target.budget.uncounted():
-                require_same_answers(contents, models, engine, math.inf)
-        engine.seed_flags.disregard(engine.usage().queries - usage.queries)
-        if stateless:
-            log.info(f"rebuilding {', '.join(tracker.name for tracker in stateless)} by replay.")
-            with snapshot(corpus) as records:
-                rebuild_coverage(
-                    engine, stateless, lambda finding: finding.example(records, header)
-                )
-        yield session
-
-
-def _usage(contents: CorpusState) -> Usage:
-    """Return what a stored campaign has spent."""
-    counters = contents.counters
-    plateau = counters.seconds - contents.resume_state.last_progress
-    return Usage(int(counters.samples.sum()), counters.queries, counters.seconds, plateau)
+    models = replace(models, specs=replace(models.specs, optional=frozenset()))
+    while True:
+        with ExitStack() as stack:
+            with deferred_signals() as signals:
+                store.close()
+                make_way(store.path)
+                store.open()
+                stored = stored_settings(Corpus(store.path).header)
+                fixed = {k: v for k, v in stored.items() if k not in settings_with(Trait.RESUMABLE)}
+                settings = replace(settings, **fixed, **vars(limits), new_model=False)
+                _after_change(store, ChangeRequest({}), settings, models, is_total=True)
+                session = stack.enter_context(resumed_session(store, settings, models, True))
+            if signals:
+                raise Interrupted(signals[0], session.commit(store, "signal")[0])
+            try:
+                return runner.run(session, store, settings)
+            except Paused as pause:
+                limits = pause.limits
+        del session
 
 
 def _merge_checkpoint(

@@ -5,7 +5,7 @@ Everything is checked before anything is written.
 
 import secrets
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,18 +19,20 @@ from fuzzcore.campaign.header import new_header
 from fuzzcore.campaign.loading import load_model, load_models
 from fuzzcore.campaign.model_paths import save_paths
 from fuzzcore.campaign.preflight.model import starting_within, without_failing_seeds
-from fuzzcore.campaign.preflight.mutators import prepare_mutators
+from fuzzcore.campaign.preflight.mutators import prepare_mutators, require_generator
 from fuzzcore.campaign.preflight.search import check_radius, prepare_trackers, warn_of_saturation
-from fuzzcore.campaign.resume import resume
+from fuzzcore.campaign.resume import go_on_after_pause, resume
 from fuzzcore.campaign.runner import Extensions, open_runner
 from fuzzcore.campaign.seeds import SeedLoader
-from fuzzcore.campaign.session import Session, location_of
+from fuzzcore.campaign.session import Paused, Session, location_of
+from fuzzcore.campaign.signed_specs import SIGNED, SignedSpecs
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.counters import LIMITS, RngStream, code_number
 from fuzzcore.corpus.schema.header import DISMISSALS, PROOFS, Header, digest
 from fuzzcore.corpus.schema.seeds import StoredSeeds, seed_records
 from fuzzcore.corpus.storage.access import creating, has_corpus, require_empty, snapshot
 from fuzzcore.corpus.storage.lmdb import Store
+from fuzzcore.corpus.storage.locks import promise_to_pause
 from fuzzcore.corpus.storage.records import Record
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, log
@@ -75,10 +77,17 @@ def start_campaign(
         registry = Registry([*given.get("plugin", ()), *runner.listeners])
         settings, specs = with_preset(registry, {"rng": secrets.randbelow(2**31), **given})
         models = load_models(registry, settings, specs)
-        with starting_within(settings.queries), open_harness(settings, models) as harness:
-            session = new_session(harness, corpus, given)
-            with create_corpus(session, settings, corpus) as store:
-                return runner.run(session, store, settings)
+        with ExitStack() as holding:
+            with starting_within(settings.queries), open_harness(settings, models) as harness:
+                session = new_session(harness, corpus, given)
+                store = holding.enter_context(create_corpus(session, settings, corpus))
+                promise_to_pause(corpus)
+                try:
+                    return runner.run(session, store, settings)
+                except Paused as pause:
+                    limits = pause.limits
+            del harness, session
+            return go_on_after_pause(runner, store, settings, models, limits)
 
 
 def with_preset(registry: Registry, given: Mapping[str, Any]) -> tuple[Settings, ComponentSpecs]:
@@ -92,9 +101,18 @@ def with_preset(registry: Registry, given: Mapping[str, Any]) -> tuple[Settings,
             f"the preset '{entry.name}' sets '{extra.pop()}', which is for its user to choose.",
             "Remove that key from the preset.",
         )
-    settings = Settings(**preset | dict(given))
-    packages = {key: entry.package if key in preset else PROJECT for key in KINDS.keys() - given}
-    return settings, ComponentSpecs.of(registry, settings, packages)
+    values, added = preset | dict(given), set[tuple[str, str]]()
+    packages = {key: entry.package if key in preset else PROJECT for key in KINDS}
+    chosen = KINDS.keys() & given
+    for key in chosen.intersection(SIGNED):
+        if (signed := SignedSpecs.of(given[key])).has_signs:
+            usual = preset.get(key, SETTINGS[key].default)
+            values[key], names = signed.applied_to(key, usual, registry, packages[key])
+            added |= {(KINDS[key], name) for name in names}
+            chosen -= set() if signed.plain else {key}
+    settings = Settings(**values)
+    specs = ComponentSpecs.of(registry, settings, {k: packages[k] for k in KINDS.keys() - chosen})
+    return settings, replace(specs, added=frozenset(added))
 
 
 def new_session(
@@ -109,7 +127,10 @@ def new_session(
         searching: How many of the mutators, from the first, take part in the search. None is all.
     """
     setup, target = harness.setup, harness.target
-    components = harness.models.specs.make_all(setup, searching)
+    components = harness.models.specs.make_all(setup)
+    components = components._replace(searching=len(components.mutators[:searching]))
+    if setup.surrogates:
+        components.require_use_of_surrogates()
     has_ball = "ball" in setup.regions
     if "radius" in given and not has_ball:
         log.warning(
@@ -118,7 +139,10 @@ def new_session(
         )
     warn_of_fixed_features(setup.space.to_json(), setup.norm, setup.radius if has_ball else None)
     usable = without_failing_seeds(harness.table.usable, setup, target, components.oracles)
-    header = new_header(harness, components, prepare_mutators(harness, components, usable))
+    with_turns = components.mutators[: components.searching]
+    require_generator(harness, with_turns)
+    excluded = prepare_mutators(setup, target, with_turns, components.oracles, usable)
+    header = new_header(harness, components, excluded)
     stream = _first_stream(header, corpus, setup.device)
     engine = build_engine(
         harness.settings, components, setup, target, usable, header.model_id, stream
@@ -175,7 +199,18 @@ def require_same_campaign(
     }
     for key, value in asked.items():
         old = stored.get(key)
-        if key in KINDS:  # `stored_spec` also notes the paths, which may be new to this user.
+        if key in SIGNED and SignedSpecs.of(given[key]).has_signs:
+            # The preset's components that did not fit the model are missing from the corpus.
+            added = [
+                spec.spec
+                for spec in specs.by_kind[KINDS[key]]
+                if (KINDS[key], spec.name) in specs.added
+            ]
+            names = SignedSpecs.of(given[key]).removed
+            is_same = set(map(stored_spec, added)) <= set(stored[key])
+            is_same &= not set(names) & set(list(header.specs_by_name(key))[: len(stored[key])])
+            old = value if is_same else list(map(restore_spec, stored[key]))
+        elif key in KINDS:  # `stored_spec` also notes the paths, which may be new to this user.
             is_same = list(map(stored_spec, value)) == old
             old = value if is_same else list(map(restore_spec, stored[key]))
         if value != old:
@@ -225,17 +260,19 @@ def _require_same_seeds(source: Corpus, loader: SeedLoader, is_task_named: bool)
     compact, labels = loaded.inputs.compact, loaded.labels
     with snapshot(source.path) as records:
         old = StoredSeeds.read(records, header)
-        is_same = len(compact) == len(old.table) and all(
+        # The command that began the campaign does not name the seeds that were added since.
+        is_same = len(compact) in (len(old.table), header.first_seeds) and all(
             np.array_equal(compact[seed], old.one(records, seed))
-            for seed in np.flatnonzero(old.table.has_input).tolist()
+            for seed in np.flatnonzero(old.table.has_input[: len(compact)]).tolist()
         )
     is_same &= (labels is not None) == header.labelled
-    if not (is_same and (labels is None or np.array_equal(labels, old.table.given_labels))):
+    stored = old.table.given_labels[: len(compact)]
+    if not (is_same and (labels is None or np.array_equal(labels, stored))):
         raise _another_campaign(source, "its seeds or labels were others")
 
 
 def _another_campaign(source: Corpus, difference: str) -> InputError:
-    return InputError(
-        f"{source.path} holds another campaign: {difference}.",
-        "Repeat the command that began it, or name new paths for a new one.",
-    )
+    hint = "Repeat the command that began it, or name new paths for a new one."
+    if edits := source.header.edits:
+        hint += f" It has since been changed ({edits[-1].text}), so `resume` may be simpler."
+    return InputError(f"{source.path} holds another campaign: {difference}.", hint)

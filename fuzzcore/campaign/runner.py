@@ -15,6 +15,7 @@ from fuzzcore.corpus.packing import write
 from fuzzcore.corpus.schema.findings import Finding
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.storage.lmdb import Store
+from fuzzcore.corpus.storage.locks import Editors
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.registry.hooks import hookimpl
@@ -87,7 +88,10 @@ class Runner:
     def run(
         self, session: Session, store: Store, settings: Settings, prover: Driver | None = None
     ) -> Summary:
-        """Search, or run `prover` instead, with checkpoints. Return the totals, with the gate."""
+        """Search, or run `prover` instead, with checkpoints. Return the totals, with the gate.
+
+        A search raises `Paused` if another command waits to change the corpus.
+        """
         checkpoints = _Checkpoints(store.path, settings.checkpoint)
 
         def after_commit(is_last: bool) -> None:
@@ -99,7 +103,9 @@ class Runner:
         save = partial(checkpoints, is_last=True)
         calls.emergency_saves.append(save)
         try:
-            summary = session.run(store, prover or in_workers or session.engine.fuzz, after_commit)
+            driver = prover or in_workers or session.engine.fuzz
+            must_pause = (lambda: False) if prover else Editors(store.path).are_waiting
+            summary = session.run(store, driver, after_commit, must_pause)
         finally:
             calls.emergency_saves.remove(save)
         return summary.gated(settings.fail_above)

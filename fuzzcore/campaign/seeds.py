@@ -68,7 +68,15 @@ class LoadedSeeds:
 class SeedLoader:
     """Reads SEEDS and --profile as the settings and the model ask."""
 
-    def __init__(self, registry: Registry, settings: Settings, model: Model) -> None:
+    def __init__(
+        self,
+        registry: Registry,
+        settings: Settings,
+        model: Model,
+        classes: ClassNames | None = None,
+        features: Sequence[Feature] | None = None,
+    ) -> None:
+        """`classes` and `features` are those of a stored campaign. The settings override them."""
         if settings.size and settings.resize:
             raise InputError(
                 "--size and --resize cannot both be given.",
@@ -81,10 +89,11 @@ class SeedLoader:
             ),
             _SECONDS_BEFORE_PROGRESS,
         )
-        self._classes = ClassNames(list(model.classes) if model.classes else None)
+        self._classes = classes or ClassNames(list(model.classes) if model.classes else None)
         if settings.classes is not None:
             self._classes = read_classes(settings.classes)
-        given = None if settings.features is None else read_features(settings.features)
+        given = features if settings.features is None else read_features(settings.features)
+        self._has_features = given is not None
         in_seeds, in_model = _features_for(model, given)
         shape = model.likely_shape()
         size = math.prod(filter(None, shape)) if shape and all(shape) else None
@@ -157,7 +166,7 @@ class SeedLoader:
     ) -> tuple[SeedData, PrepareOptions]:
         """Read an export's rows. Without --features, its own features describe them."""
         wanted = reading.features or ()
-        if self._settings.features is None:
+        if not self._has_features:
             own = export.features_for(self._model.features or () if self._model.columns else ())
             in_seeds, in_model = _features_for(self._model, own, "the export")
             wanted = in_seeds or ()
@@ -348,7 +357,15 @@ def stored_seeds(contents: CorpusState, device: torch.device) -> tuple[Ball, See
     compact = torch.from_numpy(contents.seeds).to(device)
     space = space_from_json(header.space, device)
     ball = Ball(space, header.settings["norm"], header.settings["radius"])
-    return ball, Seeds(compact, labels, scores, header.labelled, targets)
+    seeds = Seeds(compact, labels, scores, header.labelled, targets)
+    return ball, with_history(seeds, contents)
+
+
+def with_history(seeds: Seeds, contents: CorpusState) -> Seeds:
+    """Return a corpus's seeds with the knowledge of which were dropped, and which came first."""
+    is_dropped = contents.table.dropped
+    dropped = torch.from_numpy(is_dropped).to(seeds.compact.device) if is_dropped.any() else None
+    return replace(seeds, dropped=dropped, _first=contents.header.first_seeds)
 
 
 def unscored(contents: CorpusState, task: Task, ids: NDArray[Any] | None = None) -> LoadedSeeds:

@@ -6,7 +6,7 @@ import platform
 import secrets
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,10 +15,11 @@ from typing import Any, Self
 import torch
 
 from fuzzcore.campaign.build import build_engine, generator
+from fuzzcore.campaign.catch_up import evict_unused, grown, outdated_states
 from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.header import require_unchanged_plugins
 from fuzzcore.campaign.loading import LoadedModels
-from fuzzcore.corpus.schema.counters import RecordCounts, ResumeState, RngStream
+from fuzzcore.corpus.schema.counters import Outdated, RecordCounts, ResumeState, RngStream
 from fuzzcore.corpus.schema.findings import Dismissals, Finding, FindingRecord, make_finding
 from fuzzcore.corpus.schema.header import (
     CLASS_NAMES,
@@ -53,6 +54,14 @@ from fuzzcore.util.paths import restore_json
 Driver = Callable[[Callable[[], bool], Callable[[], float]], Stopped | None]
 
 
+class Paused(Exception):
+    """The search has saved its work and stopped, so that another command can change its corpus."""
+
+    def __init__(self, limits: Limits) -> None:
+        #: The limits on the campaign's totals, with which it is to go on.
+        self.limits = limits
+
+
 @dataclass
 class Session:
     """An engine with all that the corpus stores beside it. `commit` is where a search is saved."""
@@ -71,6 +80,11 @@ class Session:
     #: The number of retired findings, and how many of those are fixed.
     retired: int = 0
     fixed: int = 0
+    #: The keys of the findings that do not count.
+    uncounted: set[str] = field(default_factory=set)
+    #: What is still to be brought up to date, and the keys of the states that wait for that.
+    outdated: Outdated | None = None
+    unbuilt: set[str] = field(default_factory=set)
     #: More records for the next commit to write. None deletes a record.
     pending: dict[str, Record | bytes | None] = field(default_factory=dict)
     #: The size of each stored part of the queue, if workers or `prune` write those parts. With
@@ -94,6 +108,7 @@ class Session:
             other_streams=set(contents.counters_by_stream),
             dismissals=contents.dismissals,
             proofs=contents.proofs,
+            uncounted={finding.key for finding in contents.uncounted},
         )
         session.set_retired(contents.retired)
         return session
@@ -112,11 +127,13 @@ class Session:
         store: Store | None,
         driver: Driver,
         after_commit: Callable[[bool], None] = lambda is_last: None,
+        must_pause: Callable[[], bool] = lambda: False,
     ) -> Summary:
         """Let the driver work, and commit as it asks. Return the final totals.
 
         After a signal or a `RunError`, commit once more and then raise. Without a `store`, nothing
-        is written. `after_commit` is told whether the commit was the last.
+        is written. `after_commit` is told whether the commit was the last. Once `must_pause`,
+        commit as a campaign that is still running, and raise `Paused`.
         """
 
         def commit() -> float:
@@ -124,17 +141,23 @@ class Session:
             after_commit(False)
             return seconds
 
+        is_paused = False
         with deferred_signals() as signals:
             try:
                 with aborts_as_errors():
                     commit()
-                    stopped = driver(lambda: bool(signals), commit)
-                    summary = self.commit(store, stopped)[0]
+                    stopped = driver(lambda: bool(signals) or must_pause(), commit)
+                    is_paused = stopped == "signal" and not signals
+                    summary = self.commit(store, None if is_paused else stopped)[0]
+                    if is_paused and signals:
+                        is_paused, summary = False, self.commit(store, stopped)[0]
             except RunError as error:
                 error.summary = self.commit(store, "error")[0]
                 raise
             finally:
-                after_commit(True)
+                after_commit(not is_paused)
+        if is_paused:
+            raise Paused(self.engine.limits)
         if stopped == "signal":
             raise Interrupted(signals[0], summary)
         return summary
@@ -174,9 +197,10 @@ class Session:
             last_progress=engine.last_progress,
             fixed=self.fixed,
             record_counts=RecordCounts(
-                len(streams), len(queues), len(engine.findings), self.retired
+                len(streams), len(queues), len(engine.findings), self.retired, len(self.uncounted)
             ),
             arrays={"rng": engine.rng.get_state().numpy(), "pacing": engine.schedule.state},
+            outdated=self.outdated,
         )
 
     def changes(self, stopped: Stopped | None) -> tuple[Summary, Changes]:
@@ -197,7 +221,9 @@ class Session:
             findings=engine.findings.records(),
             dismissals=self.dismissals,
             proofs=self.proofs,
+            uncounted=self.uncounted,
         )
+        states = {key: state for key, state in states_of(engine).items() if key not in self.unbuilt}
         summary = dataclasses.replace(summary, workers=self.workers)
         self.history.add(summary)
         changes = {
@@ -207,7 +233,7 @@ class Session:
             HISTORY: self.history.record(),
             SEED_FLAGS: engine.seed_flags.record(),
             COUNTERS + self.stream.id: engine.counters.record(self.header.model_id),
-            **{COMPONENT + key: state.record() for key, state in states_of(engine).items()},
+            **{COMPONENT + key: state.record() for key, state in states.items()},
             **({} if self.queue_sizes else engine.queue.changes(MAIN)),
             **engine.findings.changes(),
         }
@@ -286,7 +312,7 @@ def restore_engine(
     header = contents.header
     with open_harness(settings, models, contents) as harness:
         setup, usable = harness.setup, contents.table.usable
-        components = models.specs.make_all(setup, header.components.searching)
+        components = models.specs.make_all(setup, header.components.mutators)
         require_unchanged_plugins(header, models.specs, components.mutators, components.oracles)
         engine = build_engine(
             settings, components, setup, harness.target, usable, header.model_id, stream
@@ -316,7 +342,9 @@ def load_into(engine: Engine, contents: CorpusState, stream: RngStream) -> list[
     engine.findings.load(contents.findings)
     engine.findings.last_new_seconds = resume_state.last_finding
     engine.queue.tried |= torch.from_numpy(engine.seed_flags.tried.any(0)).to(engine.setup.device)
-    states, trackers = dict(contents.states), engine.coverage.trackers
+    states, trackers = fitted_states(components_of(engine), contents), engine.coverage.trackers
+    if outdated := resume_state.outdated:
+        states |= outdated_states(engine, states, outdated)
     if contents.queue is not None:
         engine.queue.restore(contents.queue.of_seeds(contents.table.usable))
     else:  # A per-seed tracker's state refers to the queue's cells, so it is lost with the queue.
@@ -325,4 +353,20 @@ def load_into(engine: Engine, contents: CorpusState, stream: RngStream) -> list[
         }
     for key, guarded in components_of(engine).items():
         load_state(guarded, states[key])
-    return [tracker for tracker in trackers if states[f"tracker/{tracker.name}"].values is None]
+    stateless = [each for each in trackers if states[f"tracker/{each.name}"].values is None]
+    if outdated and contents.queue is not None:
+        evict_unused(engine, stateless, contents.queue, contents.table.usable)
+    return stateless
+
+
+def fitted_states(
+    components: Mapping[str, Guarded[Any]], contents: CorpusState
+) -> dict[str, ComponentState]:
+    """Return the stored states of some new components, with room for the seeds that were added."""
+    before, after = (contents.resume_state.outdated or Outdated()).seeds, len(contents.table)
+    if before in (None, after):
+        return {key: contents.states[key] for key in components}
+    return {
+        key: grown(contents.states[key], state_of(guarded), before or after, after)
+        for key, guarded in components.items()
+    }

@@ -4,6 +4,7 @@ They import torch last, so that a wrong argument is reported without a wait.
 """
 
 import itertools
+import shlex
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from fuzzcore.cli.output import (
     stdout_kept_clean,
 )
 from fuzzcore.report.dashboard import print_line
+from fuzzcore.report.format import counted
 from fuzzcore.target.calls import set_deadline
 from fuzzcore.util.result import throttled
 
@@ -75,7 +77,7 @@ def resume(
     from fuzzcore.settings.parsing import parse_for_resume
 
     corpus, folder = fuzzcore.open(source), settings.pop("corpus", None)
-    into, given = Path(folder).expanduser() if folder else None, parse_for_resume(settings)
+    into, given = Path(folder).expanduser() if folder else None, parse_for_resume(settings, True)
     from fuzzcore.api import resume_campaign
 
     def campaign(listeners: Sequence[Any]) -> "Summary":
@@ -87,6 +89,43 @@ def resume(
 
 
 @flags.with_settings
+def add(
+    corpus: flags.Corpus,
+    seeds: flags.TheSeeds,
+    as_json: flags.Json = False,
+    **settings: Any,
+) -> None:
+    """Add seeds to a campaign, even a running one. Those that it has already are left out."""
+    before = fuzzcore.open(corpus).summary()
+    with stdout_kept_clean(as_json):
+        summary = fuzzcore.add(corpus, seeds, **settings)
+    _print_change(before, summary, corpus, as_json)
+
+
+def drop(
+    corpus: flags.Corpus,
+    seeds: Annotated[list[str], typer.Argument(metavar="SEED...", help="Rows or names.")],
+    undo: Annotated[bool, typer.Option("--undo", help="Take these seeds back.")] = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Take seeds out of a campaign, even a running one. Their findings stay, but do not count."""
+    before = fuzzcore.open(corpus).summary()
+    _print_change(before, fuzzcore.drop(corpus, seeds, undo), corpus, as_json)
+
+
+def _print_change(before: "Summary", after: "Summary", corpus: Path, as_json: bool) -> None:
+    """Print the totals after `add` or `drop` as JSON, or else what has changed."""
+    changes = [change["text"] for change in after.changes[len(before.changes) :]]
+    lines = [f"{text[0].upper()}{text[1:]}." for text in changes] or ["Nothing was changed."]
+    lines.append(
+        f"In use: {counted(after.seeds, 'seed')}, with {counted(after.findings, 'finding')}."
+    )
+    if after.stopped and after.doubts["untried"]:
+        lines.append(f"To search them: fuzzcore resume {shlex.quote(str(corpus))} --time 10m")
+    print_lines(after.as_dict(), as_json, *lines)
+
+
+@flags.with_settings
 def merge(
     sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="Corpora or packs.")],
     corpus: Annotated[
@@ -95,7 +134,7 @@ def merge(
     as_json: flags.Json = False,
     **settings: Any,
 ) -> None:
-    """Combine the findings, queues, coverage and counts of campaigns on one model and seeds."""
+    """Combine the findings, queues, coverage and counts of campaigns on one model."""
     with stdout_kept_clean(as_json):
         summary = fuzzcore.merge(sources, corpus, **settings)
     print_totals(summary, corpus, as_json)

@@ -27,6 +27,8 @@ _COMMANDS: list[flags.Command] = [
     campaigns.demo,
     campaigns.run,
     campaigns.resume,
+    campaigns.add,
+    campaigns.drop,
     corpus.status,
     corpus.report,
     corpus.export,
@@ -47,7 +49,7 @@ _COMMANDS: list[flags.Command] = [
     corpus.plugins,
 ]
 #: These commands load no model and no plugin file, so they need no supervision.
-_WITHOUT_MODELS = ("status", "report", "export", "compare", "dismiss", "pack", "check")
+_WITHOUT_MODELS = ("status", "report", "export", "compare", "dismiss", "drop", "pack", "check")
 
 
 def _is_own_process() -> bool:

@@ -113,9 +113,9 @@ class Mutator(Component, ABC):
         """
 
     def prepare(self, seed_ids: Tensor, step: Step) -> Tensor | None:
-        """Study the seeds when a campaign starts, and again if it moves to a new model.
+        """Study the seeds when a campaign starts, and again for a new model or other seeds.
 
-        A resume does not call this, so keep the result in `state_dict`.
+        An ordinary resume does not call this, so keep the result in `state_dict`.
 
         Args:
             seed_ids: `[rows]` int64: the seeds in use.
@@ -255,6 +255,9 @@ class Oracle(Component, ABC):
     compares = False
     #: Whether it first judges the seeds, at one query each. The seeds that it fails are skipped.
     checks_seeds = False
+    #: Whether its verdict in the ball depends on the other seeds that lie within the radius of a
+    #: sample. Findings near a seed that is added or dropped are then judged again.
+    compares_seeds = False
 
     def screen(self, samples: Samples) -> Tensor | None:
         """Choose the samples that are worth running. The others are dropped, for every oracle.

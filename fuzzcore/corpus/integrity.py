@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from fuzzcore.corpus.changes.counting import recounted
 from fuzzcore.corpus.schema.counters import (
     LIMITS,
     PAIR_BASE,
@@ -42,6 +43,7 @@ from fuzzcore.corpus.schema.header import (
     SEED_TABLE,
     SPARE,
     SUMMARY,
+    UNCOUNTED,
     Header,
 )
 from fuzzcore.corpus.schema.migrations import migrated
@@ -60,11 +62,11 @@ from fuzzcore.corpus.state import (
 from fuzzcore.corpus.storage.access import (
     DamagedCorpus,
     create,
-    keeping_idle,
     open_data_file,
     require_empty,
     snapshot,
 )
+from fuzzcore.corpus.storage.locks import keeping_idle
 from fuzzcore.corpus.storage.pack import Pack
 from fuzzcore.corpus.storage.pages import Tree, read_metas, scan_pages
 from fuzzcore.corpus.storage.records import (
@@ -237,13 +239,23 @@ def _state(recovered: _RecoveredRecords) -> CorpusState:
     findings = _findings(recovered, header, table)
     dismissals = Dismissals.union(recovered.versions(DISMISSALS, Dismissals.from_record))
     per_seed = header.settings["findings_per_seed"]
-    current = closest([each for each in findings if not each.retired_as], per_seed, dismissals)
-    proofs = StoredProofs.union(recovered.versions(PROOFS, StoredProofs.from_record, header, table))
-    proofs.reopen_seeds_without(current)
+    uncounted = [each for each in findings if each.uncounted]
+    # An earlier commit may hold a finding as counted that a change has left out since.
+    doubted = {(each.key, each.checksum) for each in uncounted if each.unconfirmed}
+    current = [each for each in findings if not (each.retired_as or each.uncounted)]
+    current = [each for each in current if (each.key, each.checksum) not in doubted]
+    current = closest(current, per_seed, dismissals)
+    versions = recovered.versions(PROOFS, StoredProofs.from_record, header, table)
+    if header.edits:  # An earlier commit's proofs may be of other oracles or bounds.
+        is_whole = PROOFS in recovered.last_commit
+        versions = [each if is_whole else each.reopened() for each in versions[:1]]
+    proofs = StoredProofs.union(versions)
+    proofs.reopen_seeds_without([*current, *uncounted])
     streams = {}
     for key in recovered.any_commit.keys(COUNTERS):
-        if versions := recovered.versions(key, Counters.from_record, header):
-            streams[key.removeprefix(COUNTERS)] = max(versions, key=lambda each: each.sort_key)
+        if found := recovered.versions(key, Counters.from_record, header):
+            counters = max(found, key=lambda each: each.sort_key)
+            streams[key.removeprefix(COUNTERS)] = counters.without_rates(bool(header.edits))
     seconds = sum(counters.seconds for counters in streams.values())
     blank = ResumeState(
         stream=RngStream("", "", 0),
@@ -262,7 +274,9 @@ def _state(recovered: _RecoveredRecords) -> CorpusState:
     }
     if table.lost is not None:  # a scheduler's state depends on which seeds are in use
         states[SCHEDULER] = ComponentState(None, {})
-    return CorpusState(
+    if header.edits and resume_state is blank:  # Nothing says which seeds the states were made for.
+        states = dict.fromkeys(states, ComponentState(None, {}))
+    state = CorpusState(
         header=header,
         table=table,
         seeds=seeds,
@@ -286,7 +300,9 @@ def _state(recovered: _RecoveredRecords) -> CorpusState:
         queue=_queue(
             recovered.last_commit, header, table, seeds, resume_state.record_counts.queues
         ),
+        uncounted=uncounted,
     )
+    return recounted(state) if header.edits else state
 
 
 def _seeds(recovered: _RecoveredRecords, header: Header) -> tuple[SeedTable, NDArray[Any]]:
@@ -322,10 +338,12 @@ def _findings(
 ) -> list[FindingRecord]:
     """Return the closest version of each finding that still has its example and its seed."""
     findings, has_seed, records = [], table.has_input, recovered.any_commit
-    for key in (*records.keys(FINDING), *records.keys(RETIRED + FINDING)):
+    for key in (key for kind in ("", RETIRED, UNCOUNTED) for key in records.keys(kind + FINDING)):
         versions = recovered.versions(key, FindingRecord.from_record, key, header, table)
         complete = [e for e in versions if has_seed[e.seed] and _examples(recovered, header, e)]
-        if complete:
+        if complete and header.edits:  # Earlier versions may have been measured in other bounds.
+            findings.append(complete[0])
+        elif complete:
             findings.append(min(complete, key=lambda finding: finding.sort_key))
     return findings
 

@@ -1,51 +1,159 @@
-"""The union of campaigns on one model and its seeds.
+"""The union of campaigns on one model.
 
-The result does not depend on the order of the campaigns, and naming one twice changes nothing.
+The first campaign's seeds come first. Nothing else depends on the order of the campaigns, and
+naming one twice changes nothing.
 """
 
 import copy
-import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
+from itertools import combinations
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from fuzzcore.corpus.alignment import SeedUnion
+from fuzzcore.corpus.changes.counting import mutators_in, recounted, without_attempts
+from fuzzcore.corpus.changes.definition import rearranged, redefined
+from fuzzcore.corpus.changes.geometry import united_space
+from fuzzcore.corpus.changes.saving import with_edit
+from fuzzcore.corpus.changes.seeds import ExampleReader, with_space
 from fuzzcore.corpus.identity import Identity, ModelDigests, identify
-from fuzzcore.corpus.schema.counters import LIMITS, Counters, ResumeState, SeedFlags
+from fuzzcore.corpus.schema.counters import LIMITS, Counters, Outdated, ResumeState, SeedFlags
 from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord, closest
-from fuzzcore.corpus.schema.header import Header, MutatorInfo, changes
+from fuzzcore.corpus.schema.header import Header, MutatorInfo, changes, context_of
 from fuzzcore.corpus.schema.proofs import StoredProofs
-from fuzzcore.corpus.schema.queue import StoredQueue
-from fuzzcore.corpus.schema.seeds import same_scores
-from fuzzcore.corpus.state import SCHEDULER, ComponentState, CorpusState, component_keys
+from fuzzcore.corpus.schema.queue import CELLS, StoredQueue
+from fuzzcore.corpus.state import ComponentState, CorpusState, component_keys
 from fuzzcore.errors import InputError
 from fuzzcore.inputs.features import without_inferred
 from fuzzcore.settings.declarations import Trait, flag_name, settings_with
 
-#: A function that merges the states of one tracker. It takes the merged campaign, the tracker's
-#: name and the states, and returns None if that tracker cannot merge.
-TrackerMerger = Callable[[CorpusState, str, Sequence[ComponentState]], ComponentState | None]
+#: A function that merges the states of one tracker, or returns None if that tracker cannot. It
+#: takes the merged campaign, the tracker's name, the states, and whether those are of its seeds.
+TrackerMerger = Callable[[CorpusState, str, Sequence[ComponentState], bool], ComponentState | None]
+
+_HINT = (
+    "Merge campaigns on one model, with the same radius and oracles. "
+    "`fuzzcore resume` can change those."
+)
 
 
-def union(sources: Mapping[str, CorpusState], merge_tracker: TrackerMerger) -> CorpusState:
+def union(
+    sources: Mapping[str, CorpusState],
+    examples: Mapping[str, ExampleReader],
+    merge_tracker: TrackerMerger,
+) -> tuple[CorpusState, ExampleReader]:
     """Merge campaigns, which are given by their names. Raise InputError if two do not fit.
 
     Whatever cannot be combined is taken from the campaign with the most samples.
+
+    Returns:
+        The merged campaign, and a reader of its examples, which uses the sources' `examples`.
     """
-    names = sorted(sources, key=lambda name: _priority(sources[name]), reverse=True)
-    for number, later in enumerate(names):
-        for earlier in names[:number]:
-            if difference := difference_between(sources[earlier], sources[later]):
-                raise InputError(
-                    f"{earlier} and {later} cannot be merged: {difference}.",
-                    "Merge campaigns on one model and its seeds, with the same radius and oracles.",
-                )
-    parts = [sources[name] for name in names]
+    sources = {name: _up_to_date(part, sources) for name, part in sources.items()}
+    _require_agreement(sources, lambda one, other: difference_between(sources[one], sources[other]))
+    seeds = SeedUnion(sources)
+    _require_agreement(sources, lambda one, other: _other_answers(sources, seeds, one, other))
+    if not seeds.table.usable.any():
+        raise InputError("each seed is dropped in one of the campaigns.", "Undo some of the drops.")
+    (first_name, first), space = next(iter(sources.items())), _space_of_all(sources)
+    has_more = len(seeds.table) > len(first.table)
+    parts, first_seeds = {}, first.header.first_seeds or (len(first.table) if has_more else None)
+    for name, part in sources.items():
+        if without_inferred(part.header.space) != without_inferred(space):
+            part = with_space(part, space, examples[name])
+        if not seeds.have_same_origin(name, first_name):
+            part = _under_claim_of(first.header, part)
+        part = seeds.aligned(name, part)
+        parts[name] = replace(part, header=replace(part.header, first_seeds=first_seeds))
+    merged = _united(list(parts.values()), len(first.table), seeds.is_common, merge_tracker)
+    if more := len(merged.table) - len(first.table):
+        merged = with_edit(merged, f"merged in {more:,} more seeds")
+    stored = {
+        (int(seeds.places[name][finding.seed]), finding.checksum): (name, finding)
+        for name, part in sources.items()
+        for finding in part.every_finding
+    }
+
+    def example_of(finding: FindingRecord) -> NDArray[Any]:
+        name, original = stored[finding.seed, finding.checksum]
+        return examples[name](original)
+
+    return merged, example_of
+
+
+def _require_agreement(
+    sources: Mapping[str, CorpusState], difference: Callable[[str, str], str | None]
+) -> None:
+    for one, other in combinations(sources, 2):
+        if reason := difference(one, other):
+            raise InputError(f"{one} and {other} cannot be merged: {reason}.", _HINT)
+
+
+def _space_of_all(sources: Mapping[str, CorpusState]) -> Any:
+    spaces: list[Any] = [part.header.space for part in sources.values()]
+    return reduce(united_space, spaces)
+
+
+def _up_to_date(part: CorpusState, sources: Mapping[str, CorpusState]) -> CorpusState:
+    """Return a campaign with the radius and the oracles that a later copy of it was given."""
+    old = part.header
+    later = [
+        each
+        for each in sources.values()
+        if (each.header.id, each.header.model_id) == (old.id, old.model_id)
+        and set(each.header.edits) > set(old.edits)
+    ]
+    if not later:
+        return part
+    latest = max(later, key=lambda each: len(each.header.edits))
+    new, keys = latest.header.components, ("radius", "oracle")
+    settings = old.settings | {key: latest.header.settings[key] for key in keys}
+    if settings == old.settings or not np.array_equal(latest.seeds[: len(part.seeds)], part.seeds):
+        return part
+    mutators = {
+        name: replace(info, region=new.mutators.get(name, info).region)
+        for name, info in old.components.mutators.items()
+    }
+    components = replace(new, mutators=mutators, trackers=old.components.trackers)
+    passing = latest.table.passing[: len(part.table)] & part.table.has_input
+    return redefined(part, replace(old, settings=settings, components=components), passing)
+
+
+def _under_claim_of(first: Header, part: CorpusState) -> CorpusState:
+    """Return a campaign that began with other seeds than the first, under the first's claim.
+
+    An oracle may have taken a limit from the seeds. What it found by another limit does not count
+    until a resume has judged it again.
+    """
+    header, claim = part.header, first.components.claim
+    if header.components.claim == claim or context_of(header) != context_of(first):
+        return part
+    doubted = [replace(each, unconfirmed=True) for each in (*part.findings, *part.uncounted)]
+    proofs = part.proofs.reopened()
+    for proof in proofs.all.values():
+        text = proof.proof_spec.text.replace(header.components.claim, claim)
+        proof.proof_spec = replace(proof.proof_spec, text=text)
+    header = replace(header, components=replace(header.components, claim=claim))
+    part = replace(without_attempts(part), header=header, proofs=proofs)
+    return recounted(replace(part, findings=[], uncounted=doubted))
+
+
+def _united(
+    parts: list[CorpusState], first_seeds: int, have_same_seeds: bool, merge_tracker: TrackerMerger
+) -> CorpusState:
+    """Merge campaigns that `SeedUnion` has aligned. The first had `first_seeds` seeds."""
+    first = parts[0]
+    have_same_seeds &= not any(_seeds_known(part) for part in parts)
+    # The states that are kept for each seed fit only the first campaign's ids.
+    parts = sorted(parts, key=lambda p: (have_same_seeds or p is first, _priority(p)), reverse=True)
     proofs = StoredProofs.merged([(part.header, part.proofs) for part in parts])
     header = _merged_header([part.header for part in parts])
-    parts = [_rearranged(part, header) for part in parts]
+    parts = [_rearranged(part, header, have_same_seeds) for part in parts]
     # Campaigns that share a stream of random numbers share its work, which must count only once.
     streams: dict[str, Counters] = {}
     for name, counters in (item for part in parts for item in part.counters_by_stream.items()):
@@ -57,7 +165,7 @@ def union(sources: Mapping[str, CorpusState], merge_tracker: TrackerMerger) -> C
     queues = [part.queue for part in parts if part.queue is not None]
     has_error = any(part.stopped == "error" for part in parts)
     merged = replace(
-        _with_all_seeds(parts),
+        parts[0],
         class_names=max((part.class_names for part in parts), key=lambda each: len(each or ())),
         stopped="error" if has_error else (parts[0].stopped or "signal"),
         counters_by_stream=streams,
@@ -66,15 +174,42 @@ def union(sources: Mapping[str, CorpusState], merge_tracker: TrackerMerger) -> C
         ),
         findings=kept,
         retired=closest(retired, len(retired)),
+        uncounted=[finding for part in parts for finding in part.uncounted],
         dismissals=dismissals,
         proofs=proofs,
         queue=StoredQueue.union(queues) if queues else None,
     )
-    return replace(
-        merged,
-        states={k: _merged_state(merged, parts, k, merge_tracker) for k in component_keys(header)},
-        resume_state=_merged_resume_state(parts, merged.counters.seconds),
-    )
+    resume_state = _merged_resume_state(parts, merged.counters.seconds)
+    if not have_same_seeds:
+        every_seed = list(range(len(merged.table)))
+        outdated = Outdated(_seeds_known(parts[0]) or first_seeds, verdicts=every_seed)
+        resume_state = replace(
+            resume_state, outdated=outdated | (resume_state.outdated or outdated)
+        )
+    if header.edits or not have_same_seeds:
+        merged = recounted(_without_partial_attempts(merged))
+    states = {
+        key: _merged_state(merged, parts, key, merge_tracker, have_same_seeds)
+        for key in component_keys(header)
+    }
+    return replace(merged, states=states, resume_state=resume_state)
+
+
+def _seeds_known(part: CorpusState) -> int | None:
+    return (part.resume_state.outdated or Outdated()).seeds
+
+
+def _without_partial_attempts(merged: CorpusState) -> CorpusState:
+    """Forget the transformations' attempts on each seed that one of them has never had.
+
+    A gate counts their samples together, so it would take that one as tried too.
+    """
+    header = merged.header
+    searches = [each.searches for each in header.components.mutators.values()]
+    in_region, tried = mutators_in(header, "transform"), merged.seed_flags.attempted
+    if (in_region & searches).sum() < 2:
+        return merged
+    return without_attempts(merged, in_region, np.asarray(~tried[in_region & searches].all(0)))
 
 
 def _priority(part: CorpusState) -> tuple[object, ...]:
@@ -98,10 +233,16 @@ def difference_between(one: CorpusState, other: CorpusState) -> str | None:
         return f"--task is {a.task.spec} in one and {b.task.spec} in the other"
     if a.task.code != b.task.code:
         return f"the code of the task '{a.task.name}' differs"
-    if a.labelled != b.labelled or not _have_same_seeds(one, other):
-        return "their seeds or labels differ"
-    if without_inferred(a.space) != without_inferred(b.space):
-        return "the bounds, kinds or frozen features of their seeds differ"
+    if a.outputs != b.outputs:
+        return "they know of different numbers of classes, which --classes would have settled"
+    forms = {
+        (header.labelled, table.labels.shape[1:], table.labels.dtype, table.targets is None)
+        for header, table in ((a, one.table), (b, other.table))
+    }
+    if len(forms) > 1:
+        return "their labels differ in kind, or only one has labels or targets"
+    if united_space(a.space, b.space) is None:
+        return "the shapes, bounds, kinds or frozen features of their seeds differ"
     for key in settings_with(Trait.SAME_IN_MERGE):
         ours, theirs = a.settings.get(key), b.settings.get(key)
         if ours != theirs:
@@ -125,11 +266,23 @@ def difference_between(one: CorpusState, other: CorpusState) -> str | None:
     ours, theirs = one.class_names or [], other.class_names or []
     if ours[: len(theirs)] != theirs[: len(ours)]:
         return "they number the classes differently, which --classes would have settled"
-    both = one.table.has_input & other.table.has_input
-    ours, theirs = one.table.scores[both], other.table.scores[both]
+    return None
+
+
+def _other_answers(
+    sources: Mapping[str, CorpusState], seeds: SeedUnion, one: str, other: str
+) -> str | None:
+    """Return in words why two campaigns may be of different models, going by their shared seeds."""
+    a, b = sources[one], sources[other]
+    _, ours, theirs = np.intersect1d(seeds.places[one], seeds.places[other], return_indices=True)
+    both = a.table.has_input[ours] & b.table.has_input[theirs]
+    if not both.any():
+        is_same = identify(a.header, ModelDigests.of(b.header)) is Identity.SAME
+        return None if is_same else "their models' code differs, and they share no seed to compare"
+    scores = a.table.scores[ours[both]], b.table.scores[theirs[both]]
     # Either header may have seen that the model is nondeterministic.
-    verdicts = (identify(x, ModelDigests.of(y), scores=(ours, theirs)) for x, y in ((a, b), (b, a)))
-    if Identity.SAME not in verdicts:
+    pairs = (a.header, b.header), (b.header, a.header)
+    if Identity.SAME not in (identify(x, ModelDigests.of(y), scores=scores) for x, y in pairs):
         return "their models answer differently for the seeds"
     return None
 
@@ -142,21 +295,6 @@ def have_same_model(one: Header, other: Header) -> bool:
     return one.model_id == other.model_id or ModelDigests.of(one).is_same_file(other)
 
 
-def _have_same_seeds(one: CorpusState, other: CorpusState) -> bool:
-    """Return whether the seeds that neither campaign has lost have equal inputs and labels."""
-    ours, theirs = one.table.labels, other.table.labels
-    if one.seeds.shape != other.seeds.shape:
-        return False
-    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-        return False
-    both = np.flatnonzero(one.table.has_input & other.table.has_input)
-    shape = len(both), math.prod(ours.shape[1:])
-    ours, theirs = ours[both].reshape(shape), theirs[both].reshape(shape)
-    # Labels may be the model's own answers, so in any task floats may differ by rounding.
-    are_equal = same_scores(ours, theirs) if ours.dtype == np.float32 else ours == theirs
-    return bool(are_equal.all()) and all(np.array_equal(one.seeds[n], other.seeds[n]) for n in both)
-
-
 def _merged_header(headers: Sequence[Header]) -> Header:
     """Return the first header as a new revision, with the mutators, trackers and plugins of all."""
     first = headers[0]
@@ -164,23 +302,27 @@ def _merged_header(headers: Sequence[Header]) -> Header:
         {name: spec for header in headers for name, spec in header.specs_by_name(kind).items()}
         for kind in ("mutator", "coverage")
     )
-    # A mutator searches if it did so in any campaign, and those that search come first.
+    # A mutator searches if it did so in any campaign, unless it was removed since.
     mutators: dict[str, MutatorInfo] = {}
     for name, info in (item for header in headers for item in header.components.mutators.items()):
+        known = mutators.get(name, info)
         mutators[name] = replace(
-            info, proof_only=info.proof_only and mutators.get(name, info).proof_only
+            info,
+            proof_only=info.proof_only and known.proof_only,
+            removals=max(info.removals, known.removals),
+            excluded=sorted({*info.excluded, *known.excluded}),
         )
-    mutators = dict(sorted(mutators.items(), key=lambda item: item[1].proof_only))
+    if first.components.searching and not any(each.searches for each in mutators.values()):
+        raise InputError("each mutator is removed in one of the campaigns.", "Add one to either.")
+    first = first.with_mutators(mutators, mutator_specs)
     with_layers = next((header for header in headers if header.layer_map), first)
     settings = {
-        "mutator": [mutator_specs[name] for name in mutators],
         "coverage": list(tracker_specs.values()),
         "layers": with_layers.settings.get("layers"),
         "findings_per_seed": max(header.settings["findings_per_seed"] for header in headers),
     }
     components = replace(
         first.components,
-        mutators=mutators,
         trackers=list(tracker_specs),
         claim=max((header.components.claim for header in headers), key=len),
         declared={k: v for header in headers[::-1] for k, v in header.components.declared.items()},
@@ -193,62 +335,19 @@ def _merged_header(headers: Sequence[Header]) -> Header:
         profiled=any(header.profiled for header in headers),
         plugins=sorted({name for header in headers for name in header.plugins}),
         layer_map=with_layers.layer_map,
+        edits=sorted({edit for header in headers for edit in header.edits}, key=lambda e: e.time),
     )
 
 
-def _rearranged(part: CorpusState, header: Header) -> CorpusState:
+def _rearranged(part: CorpusState, header: Header, have_same_seeds: bool) -> CorpusState:
     """Return `part` with its mutators and trackers numbered as in `header`, which may have more."""
-    old, new = part.header.components, header.components
-    mutators = [list(new.mutators).index(name) for name in old.mutators]
-    trackers, count = [new.trackers.index(name) for name in old.trackers], len(new.mutators)
+    is_alike = have_same_seeds and part.header.components == header.components
     return replace(
-        part,
-        header=header,
-        resume_state=part.resume_state if old == new else replace(part.resume_state, arrays={}),
-        counters_by_stream={
-            name: each.rearranged(mutators, count) for name, each in part.counters_by_stream.items()
-        },
-        seed_flags=part.seed_flags.rearranged(mutators, count),
+        rearranged(part, header),
+        resume_state=part.resume_state if is_alike else replace(part.resume_state, arrays={}),
         findings=[replace(finding, model=header.model_id) for finding in part.findings],
-        queue=None if part.queue is None else part.queue.renumbered(mutators, trackers),
+        uncounted=[replace(finding, model=header.model_id) for finding in part.uncounted],
     )
-
-
-def with_proof_mutator(state: CorpusState, name: str, spec: str) -> CorpusState:
-    """Return the campaign with one more mutator, which only names the region of a proof.
-
-    The search goes on exactly as before. The caller fills in the mutator's region and limits once
-    it has made the mutator.
-    """
-    old = state.header
-    mutators = old.components.mutators | {name: MutatorInfo("transform", "", proof_only=True)}
-    header = replace(
-        old,
-        revision=old.revision + 1,
-        settings=old.settings | {"mutator": [*old.settings["mutator"], spec]},
-        components=replace(old.components, mutators=mutators),
-    )
-    # No mutator changes its number, so the queue and the resume state stay as they are.
-    return replace(
-        _rearranged(replace(state, queue=None), header),
-        states=state.states | {f"mutator/{name}": ComponentState(None, {})},
-        resume_state=state.resume_state,
-        queue=state.queue,
-    )
-
-
-def _with_all_seeds(parts: Sequence[CorpusState]) -> CorpusState:
-    """Return the first campaign, with any seeds that a salvage lost filled in from the others."""
-    first = parts[0]
-    seeds, usable, present = first.seeds, first.table.usable, first.table.has_input
-    for part in parts[1:]:
-        found = part.table.has_input & ~present
-        if found.any():
-            seeds = seeds.copy()
-            seeds[found] = part.seeds[found]
-        usable, present = usable | part.table.usable, present | found
-    table = replace(first.table, usable=usable, lost=None if present.all() else ~present)
-    return replace(first, seeds=seeds, table=table)
 
 
 def _merged_flags(
@@ -281,23 +380,30 @@ def _merged_flags(
 
 
 def _merged_state(
-    merged: CorpusState, parts: Sequence[CorpusState], key: str, merge_tracker: TrackerMerger
+    merged: CorpusState,
+    parts: Sequence[CorpusState],
+    key: str,
+    merge_tracker: TrackerMerger,
+    have_same_seeds: bool,
 ) -> ComponentState:
     """Return the merged state of the component `key`. Only a tracker's states are combined.
 
     Any other component gets its state in the first campaign that has the component.
     """
     holders = [part for part in parts if key in part.states]
-    first = holders[0].states[key]
-    if key == SCHEDULER and not np.array_equal(holders[0].table.usable, merged.table.usable):
-        return first.reset_copy()  # a scheduler's state depends on which seeds are in use
+    first, name = holders[0].states[key], key.removeprefix("tracker/")
     if not key.startswith("tracker/"):
-        return first
+        return first if have_same_seeds or holders[0] is parts[0] else first.reset_copy()
     states = list({part.states[key].digest: part.states[key] for part in holders}.values())
-    if len(states) == 1:
+    if len(states) == 1 and have_same_seeds:
         return first
     known = [state for state in states if state.values is not None]
-    if known and (state := merge_tracker(merged, key.removeprefix("tracker/"), known)):
+    if not have_same_seeds:
+        keys = np.empty(0, np.int64) if merged.queue is None else merged.queue.columns["keys"]
+        has_cells = (keys // CELLS == merged.header.components.trackers.index(name)).any()
+        state = merge_tracker(merged, name, known, False) if known and not has_cells else None
+        return state or max(states, key=lambda state: state.covered).reset_copy()
+    if known and (state := merge_tracker(merged, name, known, True)):
         return state
     # The tracker cannot merge. Unless the first campaign did all the work, a resume rebuilds it.
     has_all_work = all(
@@ -321,8 +427,10 @@ def _merged_resume_state(parts: Sequence[CorpusState], seconds: float) -> Resume
         return seconds - min(ages) if ages else None
 
     limits: dict[str, Any] = {n: [part.resume_state.limits[n] for part in parts] for n in LIMITS}
+    outdated = [each for part in parts if (each := part.resume_state.outdated)]
     return replace(
         parts[0].resume_state.for_copy(),
+        outdated=reduce(Outdated.__or__, outdated) if outdated else None,
         limits={name: None if None in each else max(each) for name, each in limits.items()},
         last_finding=latest([part.resume_state.last_finding for part in parts]),
         last_progress=latest([part.resume_state.last_progress for part in parts]),

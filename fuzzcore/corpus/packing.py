@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from fuzzcore.corpus.alignment import STREAM_SEPARATOR
 from fuzzcore.corpus.merge import difference_between, have_same_model
 from fuzzcore.corpus.reader import Corpus
-from fuzzcore.corpus.schema.counters import Counters, ResumeState
+from fuzzcore.corpus.schema.counters import ResumeState
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import (
     CLASS_NAMES,
@@ -24,6 +25,7 @@ from fuzzcore.corpus.schema.header import (
     RETIRED,
     SEED_TABLE,
     SUMMARY,
+    UNCOUNTED,
 )
 from fuzzcore.corpus.schema.migrations import fully_redacted
 from fuzzcore.corpus.schema.proofs import StoredProof
@@ -146,7 +148,7 @@ def _write_order(key: str) -> tuple[int, str]:
 
     A pack that is cut short then keeps what matters most.
     """
-    if key.startswith((EXAMPLE, RETIRED + EXAMPLE)):
+    if key.startswith((EXAMPLE, RETIRED + EXAMPLE, UNCOUNTED + EXAMPLE)):
         key = key.replace(EXAMPLE, FINDING, 1)
     order = HEADER, SEED_TABLE, CLASS_NAMES, DISMISSALS, PROOFS, SUMMARY, COUNTERS, FINDING, ""
     return next(place for place, start in enumerate(order) if key.startswith(start)), key
@@ -156,27 +158,30 @@ def _missing_work(new: CorpusState, old: CorpusState) -> str | None:
     """Return in words what `old` holds and `new` does not, or None if `new` has all of it."""
     if not _is_same_campaign(new, old):
         return f"another campaign, on {old.header.model}"
-    if any(
-        _work(each) > _work(new.counters_by_stream.get(name))
-        for name, each in old.counters_by_stream.items()
-    ):
+    work = _work_by_stream(new)
+    if any(each > work[name] for name, each in _work_by_stream(old).items()):
         return "more fuzzing"
-    if (old.table.has_input & ~new.table.has_input).any():
+    ids = np.flatnonzero(old.table.has_input)
+    has_room = len(new.table) >= len(old.table) and new.table.has_input[ids].all()
+    if not (has_room and np.array_equal(new.seeds[ids], old.seeds[ids])):
         return "more seeds"
+    if not set(new.header.edits) >= set(old.header.edits):
+        return "changes to the campaign"
     if not new.dismissals.includes(old.dismissals):
         return "dismissals"
     # A dismissed example is no loss if another example of its finding has replaced it.
-    keys = {finding.key for finding in (*new.findings, *new.retired)}
+    keys = {finding.key for finding in new.every_finding}
     findings, retired = (
         [finding for finding in found if finding not in new.dismissals or finding.key not in keys]
-        for found in (old.findings, old.retired)
+        for found in ([*old.findings, *old.uncounted], old.retired)
     )
-    if new.header.model_id != old.header.model_id:
-        # A new model has judged every finding again, and reopened every proof.
-        is_found = _has_equally_close([*new.findings, *new.retired], [*findings, *retired])
+    if new.header.model_id != old.header.model_id or new.header.edits != old.header.edits:
+        # A new model or a change may have judged every finding again, and reopened every proof.
+        is_found = _has_equally_close(new.every_finding, [*findings, *retired])
         return None if is_found else "other or closer findings"
+    per_seed = old.header.settings["findings_per_seed"]
     if not (
-        _has_findings(new.findings, findings, old.header.settings["findings_per_seed"])
+        _has_findings([*new.findings, *new.uncounted], findings, per_seed)
         and _has_findings(new.retired, retired, len(new.retired) + 1)
     ):
         return "other or closer findings"
@@ -194,7 +199,8 @@ def _is_same_campaign(new: CorpusState, old: CorpusState) -> bool:
         return False
     # A merge takes the id of only one of its sources, so different ids rule nothing out.
     if have_same_model(ours, theirs):
-        return ours.id == theirs.id or difference_between(new, old) is None
+        has_same_start = np.array_equal(new.seeds[:1], old.seeds[:1]) or old.table.lost is not None
+        return ours.id == theirs.id or (has_same_start and difference_between(new, old) is None)
     # With another model, `new` must have come from `old` by --new-model.
     is_descendant = (
         all(ours.settings[key] == theirs.settings[key] for key in ("radius", "norm"))
@@ -204,9 +210,13 @@ def _is_same_campaign(new: CorpusState, old: CorpusState) -> bool:
     return ours.revision > theirs.revision and (ours.id == theirs.id or is_descendant)
 
 
-def _work(counters: Counters | None) -> tuple[int, int]:
-    """Return the samples and the queries of a stream, or zeros if it has no counters."""
-    return (0, 0) if counters is None else (int(counters.samples.sum()), counters.queries)
+def _work_by_stream(state: CorpusState) -> defaultdict[str, tuple[int, int]]:
+    """Return the samples and the queries of each stream, by the id that it had before any merge."""
+    work = defaultdict[str, tuple[int, int]](lambda: (0, 0))
+    for name, counters in state.counters_by_stream.items():
+        own = name.partition(STREAM_SEPARATOR)[0]
+        work[own] = max(work[own], (int(counters.samples.sum()), counters.queries))
+    return work
 
 
 def _by_seed_and_region(

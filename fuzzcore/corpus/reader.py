@@ -27,6 +27,7 @@ from fuzzcore.corpus.schema.header import (
     HEADER,
     HISTORY,
     RESUME_STATE,
+    RETIRED,
     SEED_FLAGS,
     SUMMARY,
     Header,
@@ -34,7 +35,8 @@ from fuzzcore.corpus.schema.header import (
 from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.seeds import StoredSeeds
 from fuzzcore.corpus.state import class_names_from
-from fuzzcore.corpus.storage.access import excluding_writers, snapshot
+from fuzzcore.corpus.storage.access import snapshot
+from fuzzcore.corpus.storage.locks import excluding_writers
 from fuzzcore.corpus.storage.records import Record, Snapshot
 from fuzzcore.corpus.summary import History, Summary
 from fuzzcore.errors import InputError
@@ -68,14 +70,14 @@ class FindingReader:
     @cached_property
     def fixed(self) -> list[FindingRecord]:
         """The findings of earlier models that the current model gets right."""
-        retired = read_findings(
-            self.records, self.header, self.table, self._counts.retired, retired=True
-        )
+        count = self._counts.retired
+        retired = read_findings(self.records, self.header, self.table, count, RETIRED)
         return [finding for finding in retired if finding.retired_as == "fixed"]
 
     def seed_flags(self) -> SeedFlags:
-        """Read what each mutator has done with each seed."""
-        return self.records.read(SEED_FLAGS, SeedFlags.from_record, self.header, len(self.table))
+        """Read what each mutator has done with each seed that is not dropped."""
+        flags = self.records.read(SEED_FLAGS, SeedFlags.from_record, self.header, len(self.table))
+        return flags.of_seeds(~self.table.dropped)
 
     def claims(self) -> list[dict[str, Any]]:
         """Return, for each sweep or verification, which seeds it has broken, proved or left open.

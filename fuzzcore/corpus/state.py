@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -24,8 +24,10 @@ from fuzzcore.corpus.schema.header import (
     HISTORY,
     PROOFS,
     RESUME_STATE,
+    RETIRED,
     SEED_FLAGS,
     SUMMARY,
+    UNCOUNTED,
     Header,
 )
 from fuzzcore.corpus.schema.proofs import StoredProofs
@@ -130,10 +132,15 @@ class CorpusState:
     states: dict[str, ComponentState]
     #: All parts of the queue joined into one, or None if a salvage lost the queue.
     queue: StoredQueue | None
+    #: The findings that do not count since the campaign changed.
+    uncounted: list[FindingRecord] = field(default_factory=list)
 
     @classmethod
-    def read(cls, records: Snapshot) -> Self:
-        """Read a corpus. Raise CorruptRecord if a record is missing or damaged."""
+    def read(cls, records: Snapshot, whole: bool = True) -> Self:
+        """Read a corpus. Raise CorruptRecord if a record is missing or damaged.
+
+        Unless `whole`, leave out the findings and the queue, which grow with the campaign.
+        """
         header = records.read(HEADER, Header.from_record)
         stored = StoredSeeds.read(records, header)
         table, seeds = stored.table, stored.all(records)
@@ -142,7 +149,11 @@ class CorpusState:
         origins, parts = records.keys(COUNTERS), part_names(records)
         if (len(origins), len(parts)) != (expected.origins, expected.queues):
             raise CorruptRecord("some of its counters, or a part of its queue, are missing")
-        queues = [StoredQueue.read(records, part, header, seeds) for part in parts]
+        queues = [StoredQueue.read(records, part, header, seeds) for part in parts if whole]
+
+        def findings(count: int, kind: str = "") -> list[FindingRecord]:
+            return read_findings(records, header, table, count, kind) if whole else []
+
         return cls(
             header=header,
             table=table,
@@ -156,8 +167,9 @@ class CorpusState:
                 for key in origins
             },
             seed_flags=records.read(SEED_FLAGS, SeedFlags.from_record, header, len(table)),
-            findings=read_findings(records, header, table, expected.findings),
-            retired=read_findings(records, header, table, expected.retired, retired=True),
+            findings=findings(expected.findings),
+            retired=findings(expected.retired, RETIRED),
+            uncounted=findings(expected.uncounted, UNCOUNTED),
             dismissals=records.read(DISMISSALS, Dismissals.from_record),
             proofs=StoredProofs.read(records, header, table),
             states={
@@ -175,11 +187,29 @@ class CorpusState:
             (self.counters_by_stream[name] for name in sorted(self.counters_by_stream)), empty
         )
 
+    @property
+    def every_finding(self) -> list[FindingRecord]:
+        """The findings that count, the retired ones and the uncounted ones."""
+        return [*self.findings, *self.retired, *self.uncounted]
+
+    @property
+    def record_counts(self) -> RecordCounts:
+        """The counts of a corpus that has just this state's records."""
+        findings = len(self.findings), len(self.retired), len(self.uncounted)
+        return RecordCounts(len(self.counters_by_stream), int(self.queue is not None), *findings)
+
     def is_relabelled(self, finding: FindingRecord) -> bool:
         """Return whether the finding's example has another label than its seed."""
         if self.header.task.is_built_in:  # Findings of format 1 have only their label to go by.
             return bool(finding.label != self.table.labels[finding.seed].tolist())
         return finding.relabelled
+
+    def needs_mutator(self, finding: FindingRecord) -> bool:
+        """Return whether only the finding's mutator can give the right answer for its example."""
+        # Oracles also compare values with the seed's scores. A transformation may change the scores
+        # that are expected, and a finding does not store that change.
+        may_change_scores = finding.region == "transform" and self.header.task.has_values
+        return may_change_scores or self.is_relabelled(finding)
 
     def summary(self) -> Summary:
         """Compute the totals anew from the other records."""
@@ -201,6 +231,7 @@ class CorpusState:
                 for name in parts.trackers
             },
             queue=len(self.queue or ()),
+            uncounted={finding.key for finding in self.uncounted},
         )
 
     def records(
@@ -210,14 +241,20 @@ class CorpusState:
 
         The summary and the record counts are computed anew, and the history gets one more point.
         """
-        summary, history = self.summary(), replace(self.history)
-        history.add(summary)
-        queues = int(self.queue is not None)
-        record_counts = RecordCounts(
-            len(self.counters_by_stream), queues, len(self.findings), len(self.retired)
-        )
-        yield from self.header.records().items()
         yield from seed_records(self.header, self.table, self.seeds)
+        yield from self.small_records(self.summary(), self.record_counts)
+        if self.queue is not None:
+            yield from self.queue.records(MAIN)
+        for finding in self.every_finding:
+            yield from finding.records(example_of(finding)).items()
+
+    def small_records(
+        self, summary: Summary, record_counts: RecordCounts
+    ) -> Iterator[tuple[str, Record]]:
+        """Yield every record but those of the seeds, the queue and the findings."""
+        history = replace(self.history)
+        history.add(summary)
+        yield from self.header.records().items()
         yield CLASS_NAMES, Record({"names": self.class_names})
         yield SUMMARY, summary.record()
         resume_state = replace(self.resume_state, record_counts=record_counts, fixed=summary.fixed)
@@ -230,10 +267,6 @@ class CorpusState:
             yield COUNTERS + name, counters.record(self.header.model_id)
         for key, state in self.states.items():
             yield COMPONENT + key, state.record()
-        if self.queue is not None:
-            yield from self.queue.records(MAIN)
-        for finding in (*self.findings, *self.retired):
-            yield from finding.records(example_of(finding)).items()
 
 
 def require_undamaged(records: Snapshot) -> CorpusState:
@@ -261,7 +294,7 @@ def checksum_errors(records: Snapshot) -> list[CorruptRecord]:
 def validate(records: Snapshot) -> CorpusState:
     """Parse every record, and return the corpus's state. Raise CorruptRecord for an invalid one."""
     state = CorpusState.read(records)
-    for finding in (*state.findings, *state.retired):
+    for finding in state.every_finding:
         finding.example(records, state.header)
     with parsing(SUMMARY):
         state.summary()

@@ -8,7 +8,7 @@ import dataclasses
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from statistics import NormalDist
 from typing import Any, Literal, Self, get_args
@@ -70,6 +70,7 @@ class Summary(Result):
         claim: The claim under test, in words.
         seeds: The number of seeds in use.
         seeds_skipped: Seeds that were left out, such as those that the model gets wrong.
+        seeds_dropped: Seeds that the user has dropped. No other total includes them.
         seeds_tried: Seeds with at least one sample.
         classes: The model's number of classes, or None in a task without classes.
         radius: The radius of the ball around each seed.
@@ -105,6 +106,9 @@ class Summary(Result):
         workers: The number of processes that searched most recently.
         triggers: The number of findings with each trigger, the commonest first. Dismissed findings
             do not count.
+        uncounted: Findings that are kept, but are not among the `findings` since the campaign
+            changed, such as those outside a narrower ball.
+        changes: The `time`, the `samples` so far and the `text` of each change to the campaign.
         gate: `passed` and `reason` if `fail_above` was given, and else None.
         quality: How visible each mutator's findings are, if that was asked for, and else None.
     """
@@ -149,8 +153,16 @@ class Summary(Result):
     doubts: dict[str, int | bool] = stored_as("doubts")
     workers: int = stored_as("workers", default=1)
     triggers: dict[str, int] = stored_as("triggers", default_factory=dict)
+    seeds_dropped: int = stored_as("seeds_dropped", default=0)
+    uncounted: int = stored_as("uncounted", default=0)
+    changes: list[dict[str, Any]] = stored_as("changes", default_factory=list)
     gate: dict[str, Any] | None = stored_as("gate", default=None)
     quality: dict[str, dict[str, float]] | None = stored_as("quality", default=None)
+    #: The result of `least_distances`, so that adding seeds needs no findings to get the median.
+    _least: Any = field(default=None, repr=False, compare=False, metadata={"alias": "least"})
+
+    def as_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if not key.startswith("_")}
 
     def gated(self, fail_above: float | None) -> Self:
         """Return the summary with the verdict of `--fail-above` under `gate`, unless that is None.
@@ -224,13 +236,17 @@ class Summary(Result):
     def record(self) -> Record:
         meta = by_key(self)
         confusion = np.array(meta.pop("confusion"), np.int64).reshape(-1, 3)
-        return Record(meta, {"confusion": confusion})
+        least = meta.pop("least")
+        return Record(meta, {"confusion": confusion} | ({} if least is None else {"least": least}))
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
         required = {*_UNRESOLVED, "untried", "one_class", "no_skill", "queries"}
         expect(record.meta["doubts"].keys() >= required)
-        return from_json(cls, record.meta | {"confusion": record.arrays["confusion"].tolist()})
+        least = record.arrays.get("least")
+        expect(least is None or (least.shape == (record.meta["seeds"],) and (least >= 0).all()))
+        confusion = record.arrays["confusion"].tolist()
+        return from_json(cls, record.meta | {"confusion": confusion, "least": least})
 
 
 def partly_wrong_reason(seeds: int) -> str:
@@ -269,13 +285,16 @@ def summary_of(
     proofs: StoredProofs,
     coverage: Mapping[str, dict[str, Any]],
     queue: int,
+    uncounted: Set[str],
 ) -> Summary:
     """Return the totals of a campaign, whether it is running or stored.
 
     `counters` are summed over all streams. `findings_by_mutator` is `[mutators]`, and counts each
     finding for the mutator that made its example. The engine keeps that count up to date, which
-    saves going through all `findings` at every commit.
+    saves going through all `findings` at every commit. `uncounted` has the keys of the findings
+    that do not count, of which the search may since have found examples that do.
     """
+    flags, least = flags.of_seeds(~table.dropped), least_distances(table, findings, dismissals)
     settings, names = header.settings, list(header.components.mutators)
     # A model that gives bare labels may name classes beyond those that were known at the start.
     classes = max(header.outputs, 1 + max((cell[1] for cell in counters.confusion), default=0))
@@ -288,7 +307,8 @@ def summary_of(
         task=header.task.name,
         claim=claim_of(header),
         seeds=int(table.usable.sum()),
-        seeds_skipped=int((~table.usable).sum()),
+        seeds_skipped=int(table.skipped.sum()),
+        seeds_dropped=int(table.dropped.sum()),
         seeds_tried=int(flags.tried.any(0).sum()),
         classes=classes if header.task.has_classes else None,
         radius=settings["radius"],
@@ -302,7 +322,7 @@ def summary_of(
         abstained=int(counters.abstained.sum()),
         findings=int(findings_by_mutator.sum()),
         seeds_broken=int(flags.broken.any(0).sum()),
-        median_least_distance=median_distance(least_distances(table, findings, dismissals)),
+        median_least_distance=median_distance(least),
         class_pairs=len(flags.pairs) if header.task.has_classes else None,
         fixed=resume_state.fixed,
         dismissed=dismissals.count(findings),
@@ -324,6 +344,9 @@ def summary_of(
         stopped=stopped,
         doubts=count_unresolved(header, table, flags, counters, dismissals, dismissed, proofs),
         triggers=dict(sorted(triggers.items(), key=lambda item: (-item[1], item[0]))),
+        uncounted=len(uncounted - {finding.key for finding in findings}) if uncounted else 0,
+        changes=list(map(by_key, header.edits)),
+        _least=least,
     )
 
 
@@ -391,7 +414,8 @@ def _mutator_totals(
 
 def claim_of(header: Header) -> str:
     """Return the campaign's claim in words, followed by its transformations and input bounds."""
-    claim, mutators = header.components.claim, header.components.mutators
+    claim = header.components.claim
+    mutators = {n: info for n, info in header.components.mutators.items() if not info.is_removed}
     changes = [each.limits or name for name, each in mutators.items() if each.region != "ball"]
     has_ball = len(changes) < len(mutators)
     radius = header.settings["radius"] if has_ball else None
@@ -406,9 +430,12 @@ def claim_of(header: Header) -> str:
 
 
 def _caveats(header: Header) -> str:
-    """Return the sentences that end a claim: on seeds that are left out, and on doubtful labels."""
-    text = ""
-    for name, mutator in header.components.mutators.items():
+    """Return the sentences that end a claim, such as on seeds that a mutator leaves out."""
+    text, mutators = "", header.components.mutators
+    has_ball = any(each.region == "ball" and not each.is_removed for each in mutators.values())
+    for name, mutator in mutators.items():
+        if mutator.is_removed and not (mutator.region == "ball" and has_ball):
+            text += f" '{name}' is removed, but its findings still count."
         if mutator.excluded:
             text += f" '{name}' cannot search {len(mutator.excluded):,} of the seeds."
         if mutator.needs_review:

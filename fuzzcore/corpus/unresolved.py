@@ -94,11 +94,11 @@ def shortfalls(
 def stored_shortfalls(header: Header, flags: SeedFlags) -> Iterator[Shortfall]:
     """Yield `shortfalls` for the mutators and the input size that a header gives."""
     mutators = header.components.mutators.values()
-    regions = [None if mutator.proof_only else mutator.region for mutator in mutators]
+    regions = [mutator.region if mutator.searches else None for mutator in mutators]
     size, is_partial = _input_size(header), header.has_partial_gradient
     yield from shortfalls(flags, regions, size, is_partial)
     # Other transformations' samples say nothing about a generator's codes.
-    for own in (mutator for mutator in mutators if mutator.uses_generator):
+    for own in (mutator for mutator in mutators if mutator.uses_generator and mutator.searches):
         alone = [mutator.region if mutator is own else None for mutator in mutators]
         yield from shortfalls(flags, alone, size, is_partial)
 
@@ -109,7 +109,7 @@ def _input_size(header: Header) -> int:
 
 def _ball_mutators(header: Header) -> NDArray[np.bool_]:
     mutators = header.components.mutators.values()
-    return np.array([each.region == "ball" and not each.proof_only for each in mutators], bool)
+    return np.array([each.region == "ball" and each.searches for each in mutators], bool)
 
 
 def label_only(header: Header, table: SeedTable, flags: SeedFlags) -> NDArray[np.bool_]:
@@ -119,7 +119,9 @@ def label_only(header: Header, table: SeedTable, flags: SeedFlags) -> NDArray[np
     """
     in_ball, is_large = _ball_mutators(header), _input_size(header) > _MOST_VALUES_FOR_LABELS
     # A generator's codes are searched in a ball of their own.
-    in_ball |= [mutator.uses_generator for mutator in header.components.mutators.values()]
+    in_ball |= [
+        each.uses_generator and each.searches for each in header.components.mutators.values()
+    ]
     if header.task.has_values or not (in_ball.any() and is_large):
         return np.zeros_like(table.usable)
     is_unguided = np.zeros_like(table.usable)
@@ -167,8 +169,9 @@ def within_reach(header: Header, flags: SeedFlags) -> NDArray[np.bool_]:
 
 
 def broken_lately(flags: SeedFlags, queries: int) -> NDArray[np.bool_]:
-    """Return a mask of the seeds that first broke in the last half of the queries on this model."""
-    return np.asarray(flags.broken.any(0) & (2 * flags.broken_at > flags.start[0] + queries))
+    """Return a mask of the seeds that first broke in the last half of their search's queries."""
+    start = flags.added_at.clip(flags.start[0])
+    return np.asarray(flags.broken.any(0) & (2 * flags.broken_at > start + queries))
 
 
 def count_unresolved(
@@ -278,7 +281,7 @@ def _is_no_better_than_constant(header: Header, table: SeedTable) -> bool:
     The error that is allowed for values follows the model's usual error, so a useless model would
     pass without this test. In other tasks the scores are not estimates of the labels.
     """
-    rows = np.isfinite(table.scores).all(1)
+    rows = np.isfinite(table.scores).all(1) & ~table.dropped
     if not (header.task.has_values and header.labelled and rows.any()):
         return False
     scores, labels = table.scores[rows].astype(np.float64), table.labels[rows].astype(np.float64)

@@ -1,8 +1,10 @@
 """Running stored inputs again: to rebuild coverage, to prune the queue, or on a new model."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from fuzzcore.contracts.batches import Samples, Trial, make_trial, seed_samples
 from fuzzcore.corpus.schema.findings import FindingRecord
+from fuzzcore.corpus.schema.header import Region
 from fuzzcore.corpus.schema.queue import CELLS, NONE
 from fuzzcore.engine.coverage import readings_for, show_profile
 from fuzzcore.engine.evaluator import Candidates, Evaluator
@@ -50,18 +53,26 @@ def stored_samples(
 
 
 def rebuild_coverage(
-    engine: Engine, trackers: Sequence[GuardedTracker], example_of: ExampleReader
+    engine: Engine,
+    trackers: Sequence[GuardedTracker],
+    example_of: ExampleReader,
+    most_rows: float = math.inf,
 ) -> None:
     """Rebuild the coverage of fresh trackers, by running the seeds, the queue and the findings.
 
-    The queue entries in these trackers' cells are dropped, and the cells are filled again.
+    The queue entries in these trackers' cells are dropped, and the cells are filled again. Besides
+    the seeds, at most `most_rows` inputs are run: the newest entries, and the closest findings.
     """
     if not trackers:
         return
     queue, coverage, space = engine.queue, engine.coverage, engine.setup.space
     numbers = [coverage.trackers.index(tracker) for tracker in trackers]
     # The queue's mutants are copied out first, since the queue changes as they are shown.
-    mutants = (queue.columns["slots"] != NONE).nonzero()[:, 0]
+    mutants, findings = (queue.columns["slots"] != NONE).nonzero()[:, 0], engine.findings.records()
+    rows_per_input = 2 if coverage.pairwise else 1
+    if (share := most_rows / rows_per_input / max(1, len(mutants) + len(findings))) < 1:
+        mutants = mutants[math.ceil((1 - share) * len(mutants)) :]
+        findings = sorted(findings, key=lambda each: each.sort_key)[: int(share * len(findings))]
     queued = [
         (owner, replace(samples, _inputs=space.compact(samples.inputs)))
         for owner, samples in _queued_batches(engine, mutants)
@@ -69,7 +80,9 @@ def rebuild_coverage(
     tracker_of_entry = queue.columns["keys"] // CELLS
     queue.keep(~torch.isin(tracker_of_entry, tracker_of_entry.new_tensor(numbers)))
     show_profile(engine.target, trackers, engine.setup.seeds)
-    coverage.observe_seeds(trackers)
+    if share < 1 and any(each.component.reads and each.component.can_wait for each in trackers):
+        engine.seed_flags.seeds_shown[0] = 0  # Queries are short, so the seeds can come later.
+    coverage.observe_seeds(trackers, may_wait=share < 1)
 
     def show(trial: Trial, owner: int) -> None:
         for number, tracker in zip(numbers, trackers, strict=True):
@@ -81,7 +94,7 @@ def rebuild_coverage(
         for trial in _trials(engine, replace(samples, _inputs=expand(samples.inputs)), trackers):
             # A new model may fail an entry that is no finding yet, so its goal must stay open.
             show(replace(trial, failed=torch.zeros_like(trial.failed)), owner)
-    for mutator, samples, _ in _finding_batches(engine, engine.findings.records(), example_of):
+    for mutator, samples, _ in _finding_batches(engine, findings, example_of):
         for trial in _trials(engine, samples, trackers):
             show(trial, engine.owner(mutator))
     coverage.trim()
@@ -148,10 +161,12 @@ def rejudge(
 def _finding_batches(
     engine: Engine, records: Sequence[FindingRecord], example_of: ExampleReader
 ) -> Iterator[tuple[int, Samples, list[FindingRecord]]]:
-    """Yield findings in batches that one mutator made, each with that mutator's number."""
+    """Yield findings in batches of one mutator and one region, each with that mutator's number."""
     rows = engine.target.step_rows
-    for number, mutator in enumerate(engine.mutators):
-        its_records = [record for record in records if record.mutator == mutator.name]
+    for (number, mutator), region in itertools.product(
+        enumerate(engine.mutators), get_args(Region)
+    ):
+        its_records = [r for r in records if (r.mutator, r.region) == (mutator.name, region)]
         for start in range(0, len(its_records), rows):
             part = its_records[start : start + rows]
             examples = list(map(example_of, part))

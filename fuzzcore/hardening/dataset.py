@@ -153,7 +153,7 @@ def make_splits(
         torch.tensor([each.label for each in findings], dtype=seeds.labels.dtype, device=device),
         torch.from_numpy(seed_ids).to(device),
     )
-    intact = np.flatnonzero(contents.table.has_input)
+    intact = np.flatnonzero(contents.table.has_input & ~contents.table.dropped)
     sets = [Seeds(seeds.compact[intact], seeds.labels[intact])]
     if clean_source is not None:
         sets.append(_load_clean(clean_source, harness, contents))

@@ -267,7 +267,22 @@ class FixedFeatures(NamedTuple):
 
 def without_inferred(space: Mapping[str, Any]) -> dict[str, Any]:
     """Return a stored space without its record of which bounds came from the seeds."""
-    return {key: value for key, value in space.items() if key != "inferred"}
+    return {key: value for key, value in space.items() if key not in ("inferred", "given")}
+
+
+def inferred_parts(space: Mapping[str, Any], column: int) -> set[str]:
+    """Return which of "kind", "low" and "high" a stored space took from the seeds for a feature."""
+    if column not in space.get("inferred", ()):
+        return set()
+    return {"kind", "low", "high"}.difference(space.get("given", {}).get(str(column), ()))
+
+
+def declared_features(space: Mapping[str, Any]) -> list[Feature]:
+    """Return the features of a stored space without what it took from the seeds."""
+    return [
+        Feature(**feature | dict.fromkeys(inferred_parts(space, column)))
+        for column, feature in enumerate(space.get("features", ()))
+    ]
 
 
 def fixed_features(space: Mapping[str, Any], norm: str, radius: float | None) -> FixedFeatures:

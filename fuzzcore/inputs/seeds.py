@@ -1,7 +1,8 @@
 """The user's inputs, as the engine holds them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,19 +28,32 @@ class Seeds:
     labelled: bool = True
     #: `[seeds]` int64: the class that a targeted attack is to reach, if SEEDS names any.
     targets: Tensor | None = None
+    #: `[seeds]` bool: the seeds that the user has dropped, or None if there are none.
+    dropped: Tensor | None = None
+    #: The number of seeds with which the campaign began, or None if that is all of them.
+    _first: int | None = None
 
     def __len__(self) -> int:
         return len(self.compact)
 
+    @property
+    def original(self) -> "Seeds":
+        """The seeds with which the campaign began. A limit that is taken from these never moves."""
+        if self._first is None:
+            return self
+        columns = {name: v for name, v in vars(self).items() if isinstance(v, Tensor)}
+        first: dict[str, Any] = {name: column[: self._first] for name, column in columns.items()}
+        return replace(self, **first, _first=None)
+
     @cached_property
     def score_unit(self) -> float:
         """The scale of the model's scores: about 1 for ordinary logits. Divide severities by it."""
-        return score_unit(self.scores.cpu().numpy())
+        return score_unit(self.scores[: self._first].cpu().numpy())
 
     @cached_property
     def logit_unit(self) -> float:
         """The scale of the model's logits. It differs from `score_unit` for probabilities."""
-        return logit_unit(self.scores.cpu().numpy())
+        return logit_unit(self.scores[: self._first].cpu().numpy())
 
     def as_logits(self, scores: Tensor) -> Tensor:
         """Return a classifier's scores, or their logarithms if it returns probabilities.

@@ -10,7 +10,7 @@ Distances are measured in shares of each value's range, so one radius suits all 
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -232,17 +232,19 @@ class FeatureSpace(Space):
         features: Sequence[Feature],
         device: torch.device | None = None,
         inferred: Sequence[int] = (),
+        given: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         """Every feature must have its kind and both bounds.
 
-        `inferred` lists the columns for which a bound was taken from the seeds.
+        `inferred` lists the columns for which a bound was taken from the seeds. For those, by their
+        numbers as text, `given` says which of "kind", "low" and "high" were not.
         """
 
         def column(value: Callable[[Feature], object]) -> Tensor:
             return torch.tensor([value(feature) for feature in features], device=device)
 
         self.features, self.shape = features, (len(features),)
-        self._inferred = list(inferred)
+        self._inferred, self._given = list(inferred), given
         self.bounds = self._low, self._high = column(lambda f: f.low), column(lambda f: f.high)
         self._whole = column(lambda f: f.kind != "real")
         self._frozen = column(lambda f: f.frozen)
@@ -267,7 +269,14 @@ class FeatureSpace(Space):
     def of_rows(cls, features: Sequence[Feature], rows: NDArray[np.float32]) -> Self:
         """Return the space of a table. A kind or a bound that is missing is taken from `rows`."""
         inferred = [n for n, feature in enumerate(features) if None in (feature.low, feature.high)]
-        return cls(complete_features(features, rows), inferred=inferred)
+        given = {
+            str(n): [
+                key for key in ("kind", "low", "high") if getattr(features[n], key) is not None
+            ]
+            for n in inferred
+        }
+        given = {column: keys for column, keys in given.items() if keys}
+        return cls(complete_features(features, rows), inferred=inferred, given=given)
 
     def snap(self, inputs: Tensor) -> Tensor:
         snapped = torch.where(self._whole, inputs.round(), inputs).clamp_(self._low, self._high)
@@ -342,7 +351,7 @@ class FeatureSpace(Space):
                 for feature in self.features
             ],
             "inferred": self._inferred,
-        }
+        } | ({"given": self._given} if self._given else {})
 
     def __str__(self) -> str:
         return f"{self.size} features in their own units, unscaled"
@@ -353,4 +362,4 @@ def space_from_json(stored: dict[str, Any], device: torch.device) -> Space:
     if stored["kind"] == "unit":
         return UnitSpace(tuple(stored["shape"]), stored["levels"], stored["input"])
     features = [Feature(**feature) for feature in stored["features"]]
-    return FeatureSpace(features, device, stored.get("inferred", ()))
+    return FeatureSpace(features, device, stored.get("inferred", ()), stored.get("given"))

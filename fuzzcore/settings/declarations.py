@@ -43,6 +43,8 @@ class Trait(enum.Flag):
     STORED = enum.auto()
     #: `resume` takes it. That value holds for the one run, and does not replace a stored value.
     RESUMABLE = enum.auto()
+    #: `resume` takes it, and changes the stored campaign for good.
+    CHANGEABLE = enum.auto()
     #: Campaigns that differ in it cannot be merged, since their findings mean different things.
     #: It must be STORED, and not RESUMABLE.
     SAME_IN_MERGE = enum.auto()
@@ -114,7 +116,7 @@ _LIMITS, _MACHINE, _LONG = "Limits", "Machine", "Long campaigns"
 _PROVE = ("sweep", "verify")
 _READ_SEEDS = (*_PROVE, "coverage", "rank", "adequacy")
 _READ_OUTPUTS = (*_READ_SEEDS, "replay")
-_RUN_MODEL = (*_READ_OUTPUTS, "minimize", "harden", "prune")
+_RUN_MODEL = (*_READ_OUTPUTS, "minimize", "harden", "prune", "add")
 _LOAD_MODEL = (*_RUN_MODEL, "merge", "vnnlib")
 
 #: Counts are stored as int64.
@@ -157,7 +159,7 @@ class Settings:
         commands=_LOAD_MODEL,
     )
     seeds: Any = setting(
-        flag=None, traits=Trait.PATH | Trait.AS_TYPED | Trait.DATA, commands=_READ_SEEDS
+        flag=None, traits=Trait.PATH | Trait.AS_TYPED | Trait.DATA, commands=(*_READ_SEEDS, "add")
     )
     weights: Path | None = setting(
         Flag("FILE", _MODEL, "A state dict to load into the model."),
@@ -207,7 +209,7 @@ class Settings:
         ),
         as_models,
         Trait.RESUMABLE | Trait.PATH | Trait.REMEMBERED,
-        commands=("replay", "minimize", "harden", "prune", "sweep"),
+        commands=("replay", "minimize", "harden", "prune", "sweep", "add"),
         default=[],
     )
     surrogate: list[dict[str, Any]] = setting(
@@ -240,24 +242,24 @@ class Settings:
         Flag("N|HxW", _MODEL, "Stretch images to this size."),
         as_sides,
         Trait.AS_TYPED,
-        commands=(*_READ_SEEDS, "harden"),
+        commands=(*_READ_SEEDS, "harden", "add"),
     )
     resize: int | None = setting(
         Flag("N", _MODEL, "Resize images so that their shorter side is N."),
         as_size,
         Trait.AS_TYPED,
-        commands=(*_READ_SEEDS, "harden"),
+        commands=(*_READ_SEEDS, "harden", "add"),
     )
     crop: tuple[int, int] | None = setting(
         Flag("N|HxW", _MODEL, "After resizing, crop images to their centre."),
         as_sides,
         Trait.AS_TYPED,
-        commands=(*_READ_SEEDS, "harden"),
+        commands=(*_READ_SEEDS, "harden", "add"),
     )
     classes: Any = setting(
         Flag("FILE|A,B", _MODEL, "The classes' names in the model's order, or a range: 1..10."),
         traits=Trait.MAYBE_PATH | Trait.AS_TYPED | Trait.DATA,
-        commands=_READ_SEEDS,
+        commands=(*_READ_SEEDS, "add"),
     )
     features: Any = setting(
         Flag("FILE", _MODEL, "JSON: each feature's type, bounds, and if frozen."),
@@ -268,7 +270,7 @@ class Settings:
         Flag("COLUMN", _MODEL, "The labels' column, array or file, or none."),
         as_label,
         Trait.MAYBE_PATH | Trait.AS_TYPED,
-        commands=(*_READ_SEEDS, "harden"),
+        commands=(*_READ_SEEDS, "harden", "add"),
     )
     output: str | None = setting(
         Flag("KEY", _MODEL, "Which of several outputs: a name, or a number from 0."),
@@ -285,14 +287,14 @@ class Settings:
     force: bool = setting(
         Flag("", _MODEL, "Go on though the model seems wrongly wired."),
         traits=Trait.RESUMABLE | Trait.AS_TYPED,
-        commands=_READ_SEEDS,
+        commands=(*_READ_SEEDS, "add"),
         default=False,
     )
     max_seeds: int | None = setting(
         Flag("N", _MODEL, "Use only N seeds, balanced across classes."),
         parse_count,
         Trait.STORED,
-        commands=_READ_SEEDS,
+        commands=(*_READ_SEEDS, "add"),
         gt=0,
         lt=_TOO_MANY,
     )
@@ -308,7 +310,7 @@ class Settings:
     radius: float | None = setting(
         Flag("R", _SEARCH, "How far a mutant may be from its seed: 2, 8/255."),
         parse_number,
-        Trait.STORED | Trait.SAME_IN_MERGE,
+        Trait.STORED | Trait.CHANGEABLE | Trait.SAME_IN_MERGE,
         commands=("verify", "coverage"),
         gt=0,
     )
@@ -320,18 +322,28 @@ class Settings:
         default="l2",
     )
     mutator: list[str] = setting(
-        Flag("SPEC", _SEARCH, "NAME or NAME:key=value,... Repeatable.", is_repeatable=True),
+        Flag(
+            "SPEC",
+            _SEARCH,
+            "NAME or NAME:key=value,... +SPEC adds one, and -NAME removes one. Repeatable.",
+            is_repeatable=True,
+        ),
         as_list,
-        Trait.STORED,
+        Trait.STORED | Trait.CHANGEABLE,
         commands=("sweep",),
         default=["sphere"],
         kind="mutator",
         min_length=1,
     )
     oracle: list[str] = setting(
-        Flag("SPEC", _SEARCH, "What counts as a failure. Repeatable.", is_repeatable=True),
+        Flag(
+            "SPEC",
+            _SEARCH,
+            "What counts as a failure. Repeatable, and takes + and -.",
+            is_repeatable=True,
+        ),
         as_list,
-        Trait.STORED,
+        Trait.STORED | Trait.CHANGEABLE,
         commands=_PROVE,
         default=["label"],
         kind="oracle",
@@ -378,11 +390,11 @@ class Settings:
         Flag(
             "SPEC",
             _COVERAGE,
-            "A criterion, such as nc, kmnc:k=10 or none. Repeatable.",
+            "A criterion, such as nc, kmnc:k=10 or none. Repeatable, and takes + and -.",
             is_repeatable=True,
         ),
         as_criteria,
-        Trait.STORED,
+        Trait.STORED | Trait.CHANGEABLE,
         commands=("coverage",),
         default=[],
         kind="tracker",
@@ -528,7 +540,8 @@ def settings_of(command: str) -> list[str]:
     if command == "run":
         return list(SETTINGS)
     if command == "resume":  # Its `corpus` is a new folder in which the campaign goes on.
-        return ["corpus", *(n for n, each in SETTINGS.items() if Trait.RESUMABLE in each.traits)]
+        taken = Trait.RESUMABLE | Trait.CHANGEABLE
+        return ["corpus", *(name for name, each in SETTINGS.items() if taken & each.traits)]
     return [name for name, each in SETTINGS.items() if command in each.commands]
 
 

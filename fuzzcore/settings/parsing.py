@@ -64,12 +64,18 @@ def parse_for_command(command: str, given: Mapping[str, Any]) -> dict[str, Any]:
     return parse_settings(given)
 
 
-def parse_for_resume(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Parse the settings for a stored campaign, and refuse those that cannot change."""
-    keys = settings_with(Trait.RESUMABLE)
+def parse_for_resume(given: Mapping[str, Any], may_change: bool = False) -> dict[str, Any]:
+    """Parse the settings for a stored campaign, and refuse those that cannot change.
+
+    The CHANGEABLE ones are refused too, unless the command `may_change` the campaign.
+    """
+    changeable = settings_with(Trait.CHANGEABLE)
+    keys = settings_with(Trait.RESUMABLE) + (changeable if may_change else [])
     for key in given:
         if key not in SETTINGS:
             raise InputError(f"there is no setting '{key}'.", suggest(key, keys))
+        if key in changeable and key not in keys:
+            raise InputError(f"this command cannot change '{key}'.", "Change it with `resume`.")
         if key not in keys:
             raise InputError(
                 f"'{key}' cannot change once a campaign has begun.", "Start a new one with `run`."

@@ -22,7 +22,7 @@ from fuzzcore.campaign.build import ComponentSpecs, generator
 from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.loading import load_models
 from fuzzcore.campaign.model_paths import load_stored_models, stored_settings
-from fuzzcore.campaign.resume import resumed_session
+from fuzzcore.campaign.restore import resumed_session
 from fuzzcore.campaign.run import first_records, new_session, with_preset
 from fuzzcore.campaign.session import Session, load_state, state_of
 from fuzzcore.contracts.batches import Samples, Trial, seed_samples

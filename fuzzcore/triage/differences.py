@@ -109,14 +109,14 @@ def _components(header: Header, kind: str) -> list[_Component]:
     infos = stored.mutators if kind == "mutator" else dict.fromkeys(stored.oracles)
     return [
         _Component(kind, name, spec, stored.declared.get(f"{kind}/{name}"), infos[name])
-        for name, spec in zip(infos, header.settings[kind], strict=True)
+        for name, spec in header.specs_by_name(kind).items()
     ]
 
 
 def _affects_results(component: _Component, with_findings: Collection[str]) -> bool:
-    """Return False for the mutator of a sweep or a verification that found nothing."""
-    is_for_proof = component.info is not None and component.info.proof_only
-    return not is_for_proof or component.name in with_findings
+    """Return False for a mutator that found nothing, and is removed or belongs to a proof."""
+    is_idle = component.info is not None and not component.info.searches
+    return not is_idle or component.name in with_findings
 
 
 def _unmatched(

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.header import DISMISSALS, RESUME_STATE, SUMMARY
 from fuzzcore.corpus.state import CorpusState
-from fuzzcore.corpus.storage.access import snapshot, writing
+from fuzzcore.corpus.storage.access import editing, snapshot
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError
 
@@ -21,7 +22,7 @@ def dismiss(
     or by one from another transformation.
 
     Args:
-        corpus: The campaign's folder. The campaign must not be running.
+        corpus: The campaign's folder. A campaign that is running pauses for a moment.
         findings: One id or several, as `Finding.id`, the report and `export` give them.
         undo: Whether to remove the mark, so that the findings count again.
 
@@ -34,15 +35,15 @@ def dismiss(
     """
     path = Path(corpus).expanduser()
     ids = {each.strip().lower() for each in ([findings] if isinstance(findings, str) else findings)}
-    with writing(path) as store:
+    with editing(path) as store:
         with snapshot(path) as records:
             state = CorpusState.read(records)
             summary = records.read(SUMMARY, Summary.from_record)
-        named = [record for record in (*state.findings, *state.retired) if record.id in ids]
+        named = [record for record in state.every_finding if record.id in ids]
         if unknown := sorted(ids - {record.id for record in named}):
             raise InputError(
                 f"{path} has no finding {', '.join(unknown[:5])}, so nothing was changed.",
-                "The report, `export` and `replay` show the ids, such as f0123456789ab.",
+                "`fuzzcore findings` shows the ids, such as f0123456789ab.",
             )
         before = state.dismissals
         state.dismissals = before.without(named) if undo else before.adding(named)
@@ -55,6 +56,7 @@ def dismiss(
             median_least_distance=recounted.median_least_distance,
             doubts=recounted.doubts,
             triggers=recounted.triggers,
+            _least=recounted._least,
         )
         # Failures that had no room can now be stored, so the mutators' recent yields are outdated.
         if (yields := state.resume_state.arrays.get("pacing")) is not None:
@@ -66,5 +68,4 @@ def dismiss(
                 RESUME_STATE: state.resume_state.record(),
             }
         )
-    # The campaign was not running, so if it stored no reason for stopping, it was killed.
-    return replace(summary, stopped=summary.stopped or "error")
+    return Corpus(path).summary()

@@ -66,10 +66,9 @@ class Campaign:
                 hashlib.sha256(reader.seeds.one(reader.records, seed).tobytes()).digest()
                 for seed in range(len(self.table))
             ]
-        #: Each seed's id, by its digest. Seeds that a salvage lost are left out.
-        self.seeds = {
-            self.digests[seed]: int(seed) for seed in np.flatnonzero(self.table.has_input)
-        }
+        ids = np.flatnonzero(self.table.has_input & ~self.table.dropped)
+        #: Each seed's id, by its digest. Dropped seeds, and those lost in a salvage, are left out.
+        self.seeds = {self.digests[seed]: int(seed) for seed in ids}
 
     @property
     def budget(self) -> float:
@@ -142,7 +141,7 @@ class Campaign:
 
     def breaks(self, campaigns: Sequence["Campaign"]) -> dict[SeedDigest, Break]:
         """Return a `Break` for each broken or skipped seed, from `valid_findings(campaigns)`."""
-        breaks = dict.fromkeys(self.select(self.table.has_input & ~self.table.usable), Break(0.0))
+        breaks = dict.fromkeys(self.select(self.table.has_input & self.table.skipped), Break(0.0))
         for finding in self.valid_findings(campaigns):
             seed = self.digests[finding.seed]
             candidate = Break(finding.distance, finding.minimized, finding.confidence or math.nan)
@@ -159,7 +158,7 @@ class Campaign:
 
     def tried(self) -> set[SeedDigest]:
         """Return the seeds that had a sample, and the skipped seeds, which need none."""
-        return self.select(self.flags.tried.any(0) | ~self.table.usable)
+        return self.select(self.flags.tried.any(0) | self.table.skipped)
 
     def unsettled(self) -> set[SeedDigest]:
         """Return the unbroken seeds whose lack of findings is no evidence of robustness.

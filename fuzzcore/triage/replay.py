@@ -17,6 +17,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from fuzzcore.campaign.loading import model_name
+from fuzzcore.corpus.changes.counting import why_left_out
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot
@@ -101,6 +102,8 @@ def _read_findings(corpus: Path, examples: IO[bytes]) -> tuple[CorpusState, list
     """
     with snapshot(corpus) as records, writing_to("a temporary file"):
         contents = CorpusState.read(records)
+        left_out = why_left_out(contents.header, contents.table)
+        contents.retired = [each for each in contents.retired if not left_out(each)]
         findings = sorted(
             (
                 each

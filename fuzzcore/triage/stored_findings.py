@@ -7,7 +7,7 @@ missing.
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.header import require_unchanged_plugins
-from fuzzcore.campaign.model_paths import load_stored_models, settings_for
+from fuzzcore.campaign.model_paths import load_for_judging
 from fuzzcore.corpus.identity import Identity, identify
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Header
@@ -70,19 +70,9 @@ def open_replayer(
         mutator_names: The mutators to load.
     """
     header = contents.header
-    needed = [header.specs_by_name("mutator")[name] for name in mutator_names] or None
-    unused: dict[str, list[Any]] = {"surrogate": [], "generator": []}
-    without_search = replace(
-        header,
-        settings=header.settings | {"mutator": needed, "coverage": [], "scheduler": None},
-        extra_models=header.extra_models | unused,
-    )
-    settings = settings_for(without_search, {**overrides, **unused}, [command[1]])
-    models = load_stored_models(without_search, settings, command=command)
+    settings, models = load_for_judging(header, overrides, command, command[1], mutator_names)
     with open_harness(settings, models, contents, _seeds_to_run(contents, findings)) as harness:
         setup = harness.setup
-        if not mutator_names:  # The settings then name the default mutator, which is not needed.
-            models.specs.by_kind["mutator"].clear()
         mutators = models.specs.make_mutators(setup)
         # The oracles must see the campaign's regions, although not all of its mutators are here.
         regions = frozenset(mutator.region for mutator in header.components.mutators.values())

@@ -236,7 +236,7 @@ def proofs_of(context: ProofContext, seconds: float, stopped: Stopped | None) ->
         model=context.session.header.model,
         claim=proof.proof_spec.text,
         seeds=len(results),
-        seeds_skipped=len(table) - len(results),
+        seeds_skipped=int(table.skipped.sum()),
         proved=verdicts.count("proved"),
         refuted=verdicts.count("refuted"),
         unknown=verdicts.count("unknown"),

@@ -25,11 +25,12 @@ from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.loading import load_models
 from fuzzcore.campaign.model_change import ChangedModel, require_same_weights
 from fuzzcore.campaign.model_paths import load_stored_models, settings_for, stored_settings
-from fuzzcore.campaign.resume import resume, resumed_session
+from fuzzcore.campaign.restore import resumed_session
+from fuzzcore.campaign.resume import resume
 from fuzzcore.campaign.run import create_corpus, new_session, require_same_campaign
 from fuzzcore.campaign.runner import Extensions
 from fuzzcore.campaign.session import Driver, Session
-from fuzzcore.corpus.merge import with_proof_mutator
+from fuzzcore.corpus.changes.definition import with_proof_mutator
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.header import COUNTERS, PROOFS, Header
 from fuzzcore.corpus.schema.proofs import ProofSpec, StoredProof
@@ -327,7 +328,8 @@ def _name_mutator(mutator_spec: str, registry: Registry, header: Header) -> tupl
     the mutator gets a name that is free, such as `rotate-2`.
     """
     chosen, mutators = parse_spec(registry, "mutator", mutator_spec), header.components.mutators
-    for name, stored in zip(mutators, stored_settings(header)["mutator"], strict=True):
+    present = [name for name, info in mutators.items() if not info.is_removed]
+    for name, stored in zip(present, stored_settings(header)["mutator"], strict=True):
         is_alike = mutators[name].proof_only and stored.partition(":")[0] == chosen.entry.full_name
         if is_alike and parse_spec(registry, "mutator", stored).options == chosen.options:
             return name, stored

@@ -182,7 +182,7 @@ class ShardedSession:
         ids = np.random.default_rng(0).permutation(np.flatnonzero(usable))
         # Each shard needs a seed that some mutator can search, so those are dealt out first.
         mutators = self._session.header.components.mutators.values()
-        is_idle = np.all([np.isin(ids, m.excluded) for m in mutators if not m.proof_only], 0)
+        is_idle = np.all([np.isin(ids, m.excluded) for m in mutators if m.searches], 0)
         ids = ids[is_idle.argsort(kind="stable")]
         groups = 1 if estimates_rate else min(count, int((~is_idle).sum()))
         return [np.isin(np.arange(len(usable)), ids[n % groups :: groups]) for n in range(count)]

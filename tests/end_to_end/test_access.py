@@ -15,7 +15,7 @@ import torch
 
 import fuzzcore
 from fuzzcore.corpus.state import require_undamaged
-from fuzzcore.corpus.storage import access
+from fuzzcore.corpus.storage import locks
 from fuzzcore.corpus.storage.access import snapshot
 from support import LENET, RUN, SEEDS, Around, findings_of
 
@@ -107,7 +107,7 @@ def test_a_colleague_sees_whether_the_campaign_is_running():
         fuzzcore.run(LENET, SEEDS, corpus="c", plugin=Crash(), **FEW)
     with writer(), as_colleague():
         assert fuzzcore.open("c").summary().stopped is None
-    with as_colleague(), access.excluding_writers(Path("c")):  # as another reader would
+    with as_colleague(), locks.excluding_writers(Path("c")):  # as another reader would
         assert fuzzcore.open("c").summary().stopped == "error"
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import fuzzcore
-from fuzzcore.corpus.storage import access
+from fuzzcore.corpus.storage import locks
 from fuzzcore.corpus.summary import History
 from fuzzcore.engine import crashes
 from support import LENET, RUN, SEEDS, Around, counts_of, digits, findings_of, lenet, offering, tool
@@ -205,7 +205,7 @@ def test_a_corpus_on_a_network_file_system_gets_a_warning(caplog, tmp_path):
     Path("mounts").write_text(
         f"/dev/a / ext4 rw 0 0\nserver:/x {tmp_path}/my\\040home nfs4 rw 0 0\n"
     )
-    access._warn_if_networked(Path("local"), Path("mounts"))
+    locks._warn_if_networked(Path("local"), Path("mounts"))
     assert not caplog.messages
-    access._warn_if_networked(Path("my home/c"), Path("mounts"))
+    locks._warn_if_networked(Path("my home/c"), Path("mounts"))
     assert "network file system (nfs4)" in caplog.text

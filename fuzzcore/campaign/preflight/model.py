@@ -284,20 +284,25 @@ def check_determinism(target: Executor, seeds: Seeds) -> None:
 
 
 def without_failing_seeds(
-    usable: NDArray[np.bool_], setup: Setup, target: Executor, oracles: Sequence[GuardedOracle]
+    usable: NDArray[np.bool_],
+    setup: Setup,
+    target: Executor,
+    oracles: Sequence[GuardedOracle],
+    start: int = 0,
 ) -> NDArray[np.bool_]:
     """Return `usable` without the seeds that an oracle fails, or abstains on, before any change.
 
-    Only oracles with `checks_seeds` are asked. Raise `InputError` if no seed is left.
+    Only oracles with `checks_seeds` are asked, about the seeds from `start` on. Raise `InputError`
+    if no seed is left.
     """
     oracles = [oracle for oracle in oracles if oracle.component.checks_seeds]
     if not oracles:
         return usable
     evaluator = Evaluator(setup, target, oracles)
-    batches = (
-        evaluator.judge(part).results for part in seed_batches(setup.seeds, target.batch_size)
-    )
-    failed = np.concatenate([results.failed | results.abstained for results in batches], 1) & usable
+    parts = seed_batches(setup.seeds, target.batch_size, slice(start, None))
+    batches = (evaluator.judge(part).results for part in parts)
+    failed = np.concatenate([results.failed | results.abstained for results in batches], 1)
+    failed = np.pad(failed, [(0, 0), (start, 0)]) & usable
     left, worst = usable & ~failed.any(0), oracles[failed.sum(1).argmax()]
     hint = "Fix the model first, or loosen the oracle's options if it has any."
     if worst.component.compares:

@@ -35,6 +35,8 @@ _GRID_TYPES: dict[str, type] = {
 }
 #: The keys of the flags whose length does not follow from the header.
 _ANY_LENGTH = ("pairs", "neurons")
+#: The keys of the flags that have one value for each seed.
+_PER_SEED = ("broken_at", "added_at", "nearness", "random_nearness", "random_slack", "delays")
 _MAX_COUNT = 2**16 - 1
 #: The greatest `SeedFlags.nearness`, which stands for a slack of 0.
 MOST_NEARNESS = 2.0**100
@@ -100,6 +102,14 @@ class Counters:
         """Return a copy for a new model, with zeros for the counts that depend on the answers."""
         zeros = {key: np.zeros_like(self.samples) for key in _VERDICT_KEYS}
         return replace(self, **by_name(Counters, zeros), confusion=Counter())
+
+    def without_rates(self, mutators: NDArray[np.bool_] | bool = True) -> Self:
+        """Return a copy in which these mutators have no samples that estimate a failure rate."""
+        return replace(
+            self,
+            unguided_samples=np.where(mutators, 0, self.unguided_samples),
+            unguided_failures=np.where(mutators, 0, self.unguided_failures),
+        )
 
     def rearranged(self, places: Sequence[int], mutators: int) -> Self:
         """Return counters for `mutators` mutators, in which mutator `i` becomes `places[i]`."""
@@ -175,6 +185,8 @@ class SeedFlags:
     random: NDArray[np.bool_] = stored_as("random")
     #: `[seeds]`: the campaign's query count when the seed first broke, or 0 if it is unbroken.
     broken_at: NDArray[np.int64] = stored_as("broken_at")
+    #: `[seeds]`: the campaign's query count when the seed was added, or 0 for the first seeds.
+    added_at: NDArray[np.int64] = stored_as("added_at")
     #: `[seeds]` each. These are the inverse of the least `Verdict.slack` of any sample in the
     #: ball, the same for the random samples, and the greatest slack of a random
     #: sample. So each only grows, from 0. A campaign of only random samples leaves them at 0.
@@ -211,6 +223,7 @@ class SeedFlags:
             **by_name(cls, grids),
             random=np.zeros(mutators, np.bool_),
             broken_at=np.zeros(seeds, np.int64),
+            added_at=np.zeros(seeds, np.int64),
             nearness=np.zeros(seeds, np.float32),
             random_nearness=np.zeros(seeds, np.float32),
             random_slack=np.zeros(seeds, np.float32),
@@ -267,6 +280,7 @@ class SeedFlags:
         """Leave out a dropped step's or a resume's queries, so that the search goes on the same."""
         self.start += queries
         self.broken_at[self.broken_at > 0] += queries
+        self.added_at[self.added_at > 0] += queries
 
     def since(self, earlier: Self) -> Self:
         """Return a copy whose `judged`, `steps` and `broken_at` leave out what `earlier` had."""
@@ -301,6 +315,21 @@ class SeedFlags:
         arrays = by_key(self)
         moved = {key: _moved(arrays[key], places, mutators) for key in (*_GRID_TYPES, "random")}
         return replace(self, **by_name(SeedFlags, moved))
+
+    def placed(self, places: NDArray[np.int64], seeds: int) -> Self:
+        """Return a copy for `seeds` seeds, in which seed `i` becomes `places[i]`."""
+        arrays = {key: array.copy() for key, array in by_key(self).items()}
+        for key in (*_GRID_TYPES, *_PER_SEED):
+            arrays[key] = _moved(arrays[key].T, places.tolist(), seeds).T.copy()
+        return type(self)(**by_name(SeedFlags, arrays))
+
+    def of_seeds(self, mask: NDArray[np.bool_]) -> Self:
+        """Return flags in which nothing was done with the seeds for which `mask` is false."""
+        if mask.all():
+            return self
+        arrays = by_key(self)
+        masked = {key: arrays[key] * mask for key in (*_GRID_TYPES, *_PER_SEED)}
+        return replace(self, **by_name(SeedFlags, masked))
 
     def record(self) -> Record:
         return Record(arrays=by_key(self))
@@ -337,6 +366,23 @@ class RecordCounts:
     queues: Count = stored_as("queues", default=0)
     findings: Count = stored_as("findings", default=0)
     retired: Count = stored_as("retired", default=0)
+    uncounted: Count = stored_as("uncounted", default=0)
+
+
+@stored_dataclass(frozen=True)
+class Outdated:
+    """What a change to the campaign has left for the next run of its search to bring up to date."""
+
+    #: If the seeds in use have changed: how many seeds the components' states were made for.
+    seeds: Count | None = stored_as("seeds", default=None)
+    #: Whether the search's goals have changed, so that what was kept for each seed is of no use.
+    goals: bool = stored_as("goals", default=False)
+    #: The ids of the seeds whose findings the oracles must judge again.
+    verdicts: list[Count] = stored_as("verdicts", default_factory=list)
+
+    def __or__(self, later: Self) -> Self:
+        verdicts = sorted({*self.verdicts, *later.verdicts})
+        return type(self)(self.seeds or later.seeds, self.goals or later.goals, verdicts)
 
 
 @stored_dataclass(frozen=True)
@@ -355,6 +401,12 @@ class ResumeState:
     record_counts: RecordCounts = stored_as("inventory")
     #: The generator's state under `rng`, and the `MutatorSchedule`'s state under `pacing`.
     arrays: dict[str, Any] = stored_as("arrays", default_factory=dict)
+    outdated: Outdated | None = stored_as("outdated", default=None)
+
+    def with_outdated(self, outdated: Outdated) -> Self:
+        """Return the state with more to bring up to date, and without the mutators' yields."""
+        arrays = {key: value for key, value in self.arrays.items() if key != "pacing"}
+        return replace(self, arrays=arrays, outdated=(self.outdated or Outdated()) | outdated)
 
     def for_copy(self) -> Self:
         """Return the state for a copy of the corpus, which must start a new stream."""

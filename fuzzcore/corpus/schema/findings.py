@@ -17,6 +17,7 @@ from fuzzcore.corpus.schema.header import (
     EXCEPTION,
     FINDING,
     RETIRED,
+    UNCOUNTED,
     Count,
     Header,
     Region,
@@ -40,6 +41,15 @@ OUTCOMES = 2**31
 #: The outcomes of a sample that no oracle failed, but that the model, or a model of --against,
 #: answered with NaN or infinity.
 NONFINITE, NONFINITE_AGAINST = OUTCOMES - 1, OUTCOMES - 2
+#: Why a finding does not count, as it is stored and in words.
+Uncounted = Literal["dropped", "skipped", "radius", "oracle", "unconfirmed"]
+UNCOUNTED_BECAUSE = {
+    "dropped": "the seed is dropped",
+    "skipped": "the seed now fails without any change",
+    "radius": "the example lies outside the ball",
+    "oracle": "the oracle is removed",
+    "unconfirmed": "the oracle has not failed the example since the campaign changed",
+}
 #: The type of a list of stored answers, by `TaskInfo.answer_kind`.
 _ANSWERS: dict[str, Any] = {
     "class": list[StrictInt],
@@ -83,6 +93,10 @@ class FindingRecord:
     relabelled: bool = stored_as("relabelled", default=False)
     #: The neuron that the failure depends on and no seed switches on, or "".
     trigger: str = stored_as("trigger", default="")
+    #: Why the finding does not count, or None if it does. `corpus/changes/counting.py` decides.
+    uncounted: Uncounted | None = stored_as("uncounted", default=None)
+    #: Whether the example has yet to fail the oracle as that is now, or did not when it was tried.
+    unconfirmed: bool = stored_as("unconfirmed", default=False)
 
     @property
     def key(self) -> str:
@@ -107,6 +121,7 @@ class FindingRecord:
     def keys(self) -> tuple[str, str]:
         """The keys of the finding's record and of its example's record."""
         prefix = RETIRED if self.retired_as else ""
+        prefix += UNCOUNTED if self.uncounted else ""
         return prefix + FINDING + self.key, prefix + EXAMPLE + self.key
 
     @property
@@ -138,12 +153,13 @@ class FindingRecord:
         from_json(
             _ANSWERS[header.task.answer_kind], [finding.label, finding.predicted, *finding.against]
         )
-        expect(finding.keys[0] == key and parts.mutators[finding.mutator].region == finding.region)
-        expect(finding.oracle in (*parts.oracles, EXCEPTION) and 0 <= finding.outcome < OUTCOMES)
+        expect(finding.keys[0] == key and 0 <= finding.outcome < OUTCOMES)
+        # With another radius, a mutator's mutants may lie in another region.
+        expect(parts.mutators[finding.mutator].region == finding.region or header.edits)
         expect(0 <= finding.seed < len(table) and 0 <= finding.distance < np.inf)
-        expect(
-            finding.retired_as or (finding.model == header.model_id and table.usable[finding.seed])
-        )
+        if not (finding.retired_as or finding.uncounted):
+            expect(finding.oracle in (*parts.oracles, EXCEPTION) and not finding.unconfirmed)
+            expect(finding.model == header.model_id and table.usable[finding.seed])
         return finding
 
 
@@ -174,13 +190,13 @@ def closest(
 
 
 def read_findings(
-    records: Snapshot, header: Header, table: SeedTable, expected: int, retired: bool = False
+    records: Snapshot, header: Header, table: SeedTable, expected: int, kind: str = ""
 ) -> list[FindingRecord]:
-    """Read the current or the `retired` findings, sorted by seed.
+    """Read the findings that count, or those of the `kind` RETIRED or UNCOUNTED, sorted by seed.
 
     Raise CorruptRecord unless there are exactly `expected` of them.
     """
-    prefix, what = (RETIRED + FINDING, "retired findings") if retired else (FINDING, "findings")
+    prefix, what = kind + FINDING, kind.replace("/", " ") + "findings"
     keys = records.keys(prefix)
     if len(keys) != expected:
         raise CorruptRecord(f"it has {len(keys):,} of its {expected:,} {what}")
@@ -227,6 +243,9 @@ class Finding:
         dismissed: Whether a person has dismissed the finding.
         trigger: The neuron that the example switches on and no seed does, as `LAYER[INDEX]`, if
             the failure depends on it. Otherwise "".
+        uncounted: "" for a finding that counts. Otherwise why it does not: its seed is "dropped"
+            or "skipped", it lies outside the "radius", its "oracle" was removed, or it is
+            "unconfirmed" since the campaign changed.
     """
 
     id: str
@@ -247,6 +266,7 @@ class Finding:
     region: str
     dismissed: bool
     trigger: str = ""
+    uncounted: str = ""
 
 
 def make_finding(
@@ -277,6 +297,7 @@ def make_finding(
         region=finding.region,
         dismissed=dismissed,
         trigger=finding.trigger,
+        uncounted=finding.uncounted or "",
     )
 
 

@@ -6,7 +6,8 @@ show that the component still means the same. `changes` compares what the compon
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -47,6 +48,8 @@ FINDING = "finding/"
 EXAMPLE = "example/"
 #: Put before FINDING and EXAMPLE, for an earlier model's finding that the current model lacks.
 RETIRED = "retired/"
+#: Put before FINDING and EXAMPLE, for a finding that the campaign as it is now does not count.
+UNCOUNTED = "uncounted/"
 
 #: The oracle that a finding names if the model raised.
 EXCEPTION = "exception"
@@ -96,9 +99,23 @@ class MutatorInfo:
     needs_review: bool = stored_as("needs_review", default=False)
     #: The ids of the seeds in use that the mutator cannot search.
     excluded: list[Count] = stored_as("excluded", default_factory=list)
+    #: How often the mutator was removed or added again. Odd means removed. As a count, it keeps
+    #: the latest state in a merge.
+    removals: Count = stored_as("removals", default=0)
+    #: The spec of a removed mutator, which the settings no longer list.
+    spec: str = stored_as("spec", default="")
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "limits", without_folders(self.limits))
+
+    @property
+    def is_removed(self) -> bool:
+        """Whether the mutator stays in the header only for its counters and its findings."""
+        return self.removals % 2 == 1
+
+    @property
+    def searches(self) -> bool:
+        return not (self.proof_only or self.is_removed)
 
 
 @stored_dataclass(frozen=True)
@@ -129,14 +146,16 @@ class Components:
     claim: str = stored_as("claim")
     #: The keys are "mutator/NAME" and "oracle/NAME". It is empty in a corpus of format 1.
     declared: dict[str, Declaration] = stored_as("declared", default_factory=dict)
+    #: Whether any oracle has `compares_seeds`.
+    compares_seeds: bool = stored_as("compares_seeds", default=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "claim", without_folders(self.claim))
 
     @property
     def searching(self) -> int:
-        """How many mutators search, as opposed to naming a proof's region. They come first."""
-        return sum(not mutator.proof_only for mutator in self.mutators.values())
+        """How many mutators search. They come first, before those of proofs and removed ones."""
+        return sum(mutator.searches for mutator in self.mutators.values())
 
 
 @stored_dataclass(frozen=True)
@@ -187,6 +206,17 @@ class TaskInfo:
 
 
 @stored_dataclass(frozen=True)
+class Edit:
+    """One change that a user has made to a campaign, such as more seeds or another radius."""
+
+    #: The Unix time.
+    time: float = stored_as("time")
+    #: The campaign's samples until then.
+    samples: Count = stored_as("samples")
+    text: str = stored_as("text")
+
+
+@stored_dataclass(frozen=True)
 class Header:
     """The definition of a campaign. It holds no path, and never makes a reader load code."""
 
@@ -228,6 +258,10 @@ class Header:
     #: Where an image must lie in a file to pass unchanged through the seeds' resizing and cropping.
     #: It is None for other inputs, and if format 1 left it to a model that was not loaded since.
     frame: Frame | None = stored_as("frame", default=None)
+    #: The changes since the campaign began, the oldest first.
+    edits: list[Edit] = stored_as("changes", default_factory=list)
+    #: The number of seeds with which the campaign began, or None if it has no others.
+    first_seeds: Annotated[int, Field(ge=1)] | None = stored_as("first_seeds", default=None)
 
     def __post_init__(self) -> None:
         """Replace each path in a component's options by a reference. `restore_spec` resolves it."""
@@ -258,10 +292,33 @@ class Header:
         return str(self.space["input"])
 
     def specs_by_name(self, kind: str) -> dict[str, str]:
-        """Return the spec of each component of one kind: "mutator", "oracle" or "coverage"."""
+        """Return the spec of each component of one kind: "mutator", "oracle" or "coverage".
+
+        Removed mutators are among them.
+        """
         parts = self.components
-        names = {"mutator": parts.mutators, "oracle": parts.oracles, "coverage": parts.trackers}
-        return dict(zip(names[kind], self.settings[kind], strict=True))
+        present = [name for name, info in parts.mutators.items() if not info.is_removed]
+        names = {"mutator": present, "oracle": parts.oracles, "coverage": parts.trackers}
+        specs = dict(zip(names[kind], self.settings[kind], strict=True))
+        if kind == "mutator":
+            return {name: specs.get(name, info.spec) for name, info in parts.mutators.items()}
+        return specs
+
+    def with_mutators(self, mutators: Mapping[str, MutatorInfo], specs: Mapping[str, str]) -> Self:
+        """Return the header with these mutators, those that search first. `specs` has them all."""
+        infos = {
+            name: replace(info, spec=stored_spec(specs[name]) if info.is_removed else "")
+            for name, info in sorted(mutators.items(), key=lambda item: not item[1].searches)
+        }
+        present = [specs[name] for name, info in infos.items() if not info.is_removed]
+        components = replace(self.components, mutators=infos)
+        return replace(self, settings=self.settings | {"mutator": present}, components=components)
+
+    def with_excluded(self, excluded: Mapping[str, list[int]]) -> Self:
+        """Return the header in which the mutators of these names leave out these seeds."""
+        mutators = self.components.mutators
+        changed = {name: replace(mutators[name], excluded=ids) for name, ids in excluded.items()}
+        return replace(self, components=replace(self.components, mutators=mutators | changed))
 
     def records(self) -> dict[str, Record]:
         """Return the header's record and its spare copy, by their keys."""
@@ -273,7 +330,7 @@ class Header:
         space = {key: header.space[key] for key in ("shape", "input")}
         from_json(_RequiredItems, header.settings | header.extra_models | space)
         for kind in ("mutator", "oracle", "coverage"):
-            expect(len(header.specs_by_name(kind)) == len(header.settings[kind]))
+            expect(len(header.specs_by_name(kind)) >= len(header.settings[kind]))
         return header
 
 
@@ -338,7 +395,7 @@ def claim_changes(old: Header, new: Header) -> Iterator[Change]:
             yield Change(what, _quoted_claim(old, name), _quoted_claim(new, name))
 
 
-def _context_of(header: Header) -> list[str]:
+def context_of(header: Header) -> list[str]:
     """Return the header's regions and its models of --against, as `Declaration.context` has."""
     regions: list[str] = sorted({each.region for each in header.components.mutators.values()})
     return regions + [model.name for model in header.extra_models["against"]]
@@ -355,7 +412,7 @@ def _claim_matches(one: Header, other: Header, oracle: str) -> bool:
         return ours.context != theirs.context or ours.claim == theirs.claim
     # A header of format 1 has only the claims of all its oracles, joined in one text.
     is_among = f", and {ours.claim}, and " in f", and {other.components.claim}, and "
-    return is_among or ours.context != _context_of(other)
+    return is_among or ours.context != context_of(other)
 
 
 def _undeclared_claims_agree(one: Header, other: Header, oracle: str) -> bool:
@@ -365,7 +422,7 @@ def _undeclared_claims_agree(one: Header, other: Header, oracle: str) -> bool:
     """
     is_built_in = one.specs_by_name("oracle")[oracle].startswith("fuzzcore/")
     ours, theirs = (sorted(header.components.claim.split(", and ")) for header in (one, other))
-    return ours == theirs or is_built_in or _context_of(one) != _context_of(other)
+    return ours == theirs or is_built_in or context_of(one) != context_of(other)
 
 
 def _quoted_claim(header: Header, oracle: str) -> str:

@@ -102,12 +102,14 @@ def _header(old: Record, records: Snapshot) -> Record:
     """
     settings, components = old.meta["settings"], old.meta["components"]
     specs = [_with_radius_rule(spec) for spec in settings["oracle"]]
+    claim = _corrected_claim(components["claim"], specs)
+    has_adjacency = any(spec.startswith("fuzzcore/adjacency:") for spec in specs)
     return Record(
         old.meta
         | _task_and_input(old.meta)
         | {"frame": _frame(old.meta)}
         | {"settings": settings | {"oracle": specs, "bgr": False}}
-        | {"components": components | {"claim": _corrected_claim(components["claim"], specs)}}
+        | {"components": components | {"claim": claim, "compares_seeds": has_adjacency}}
     )
 
 
@@ -202,13 +204,14 @@ def _summary(old: Record, records: Snapshot) -> Record:
         with suppress(CorruptRecord):
             findings.append(records.read(key, _unchecked_finding))
     dismissed = dismissals.dismissed_seeds(findings)
-    median = median_distance(least_distances(table, findings, dismissals))
+    least = least_distances(table, findings, dismissals)
+    median = median_distance(least)
     counters = replace(Counters.empty(1), queries=old.meta["queries"])
     counters.samples[0] = old.meta["samples"]
     proofs = StoredProofs.read(records, header, table)
     unresolved = count_unresolved(header, table, flags, counters, dismissals, dismissed, proofs)
     added = {"claim": claim_of(header), "doubts": unresolved, "median_least_distance": median}
-    return Record(old.meta | added, old.arrays)
+    return Record(old.meta | added, old.arrays | {"least": least})
 
 
 def fully_redacted(records: Snapshot) -> Snapshot:

@@ -105,6 +105,15 @@ class StoredProof:
         self.proof_spec = replace(self.proof_spec, **digests)
         return self.proof_spec.model_identity != before and self.reopen()
 
+    def statuses(self, header: Header, findings: Iterable[FindingRecord]) -> NDArray[np.int8]:
+        """Return each seed's status. It is BROKEN if a search has refuted a verification since."""
+        statuses, radius = self.seeds["standing"].copy(), self.proof_spec.radius
+        if radius and header.settings["norm"] != "l0":
+            # A finding within the radius in L1 or L2 is within it in L-infinity too.
+            refuted = [e.seed for e in findings if e.distance <= radius * (1 + 1e-6)]
+            statuses[refuted] = ProofStatus.BROKEN
+        return np.asarray(statuses)
+
     @property
     def has_work(self) -> bool:
         """Whether any seed has been worked on."""
@@ -169,6 +178,16 @@ class StoredProofs:
             {n: StoredProof.new(c.proof_spec, len(c.seeds)) for n, c in self.all.items()}
         )
 
+    def placed(self, places: NDArray[np.int64], seeds: int) -> Self:
+        """Return a copy for `seeds` seeds, in which seed `i` becomes `places[i]`.
+
+        The other seeds are open.
+        """
+        proofs = {n: StoredProof.new(replace(c.proof_spec), seeds) for n, c in self.all.items()}
+        for name, proof in proofs.items():
+            proof.seeds[places] = self.all[name].seeds
+        return type(self)(proofs)
+
     def reopen_seeds_without(self, findings: Sequence[FindingRecord]) -> None:
         """Reopen each broken seed that has no finding among `findings`, as after a salvage."""
         for proof in self.all.values():
@@ -191,12 +210,7 @@ class StoredProofs:
         """
         totals = []
         for name, proof in self.all.items():
-            statuses, radius = proof.seeds["standing"].copy(), proof.proof_spec.radius
-            if radius and header.settings["norm"] != "l0":
-                # A later search may have refuted the claim. A finding within the radius in L1 or
-                # L2 is within it in L-infinity too.
-                refuted = [e.seed for e in findings if e.distance <= radius * (1 + 1e-6)]
-                statuses[refuted] = ProofStatus.BROKEN
+            statuses = proof.statuses(header, findings)
             masks = {
                 "broken": statuses == ProofStatus.BROKEN,
                 "proved": statuses == ProofStatus.PROVED,

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,7 +38,7 @@ class SeedTable:
     labels: NDArray[Any] = stored_as("labels")
     #: `[seeds, outputs]`: the model's scores for the seed.
     scores: NDArray[np.float32] = stored_as("scores")
-    #: False for a seed that is skipped, such as one that already fails.
+    #: False for a seed that is dropped or skipped, such as one that already fails.
     usable: NDArray[np.bool_] = stored_as("usable")
     names: list[str] | None = stored_as("names")
     #: The classes that a targeted attack is to reach.
@@ -46,6 +47,11 @@ class SeedTable:
     lost: NDArray[np.bool_] | None = stored_as("lost", default=None)
     #: The user's labels, if the task has left out of `labels` what the model gets wrong.
     full_labels: NDArray[Any] | None = stored_as("full_labels", default=None)
+    #: How often the user has dropped the seed or taken it back. Odd means dropped. As a count, it
+    #: keeps the latest state in a merge.
+    drops: NDArray[np.int32] | None = stored_as("drops", default=None)
+    #: Beside `drops`: what `usable` would be if no seed were dropped.
+    passes: NDArray[np.bool_] | None = stored_as("passes", default=None)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -56,6 +62,31 @@ class SeedTable:
         return np.ones(len(self), np.bool_) if self.lost is None else ~self.lost
 
     @property
+    def drop_counts(self) -> NDArray[np.int32]:
+        return np.zeros(len(self), np.int32) if self.drops is None else self.drops
+
+    @property
+    def dropped(self) -> NDArray[np.bool_]:
+        """`[seeds]`: True for each seed that the user has dropped."""
+        return np.asarray(self.drop_counts % 2 == 1)
+
+    @property
+    def skipped(self) -> NDArray[np.bool_]:
+        """`[seeds]`: True for each seed that is not dropped, and cannot be fuzzed."""
+        return ~self.usable & ~self.dropped
+
+    @property
+    def passing(self) -> NDArray[np.bool_]:
+        """`[seeds]`: True for each seed that can be fuzzed, even if it is dropped."""
+        return self.usable if self.passes is None else self.passes & self.has_input
+
+    def in_use(self, passing: NDArray[np.bool_], drops: NDArray[np.int32]) -> Self:
+        """Return the table with these values for `passing` and `drop_counts`."""
+        if not drops.any():
+            return replace(self, usable=passing, drops=None, passes=None)
+        return replace(self, usable=passing & (drops % 2 == 0), drops=drops, passes=passing)
+
+    @property
     def given_labels(self) -> NDArray[Any]:
         """The labels as the user gave them, if the user gave any."""
         return self.labels if self.full_labels is None else self.full_labels
@@ -64,6 +95,14 @@ class SeedTable:
     def is_partly_wrong(self) -> NDArray[np.bool_]:
         """`[seeds]`: True where part of the label is not tested, as the model gets it wrong."""
         return np.asarray((self.labels != self.given_labels).reshape(len(self), -1).any(1))
+
+    def take(self, ids: NDArray[np.int64]) -> Self:
+        """Return the table of only these seeds."""
+        arrays: dict[str, Any] = {
+            k: v[ids] for k, v in by_key(self).items() if isinstance(v, np.ndarray)
+        }
+        names = self.names and [self.names[seed] for seed in ids]
+        return type(self)(names=names, **by_name(SeedTable, arrays))
 
     def name(self, seed: int) -> str:
         """Return a seed's name, or its row in SEEDS if seeds have no names."""
@@ -83,13 +122,17 @@ def same_scores(one: NDArray[Any], other: NDArray[Any]) -> NDArray[np.bool_]:
 
 
 def seed_records(
-    header: Header, table: SeedTable, inputs: NDArray[Any]
+    header: Header, table: SeedTable, inputs: NDArray[Any], saved: int = 0
 ) -> Iterator[tuple[str, Record]]:
-    """Yield the records of the table, and of the seeds' `inputs` in their stored form."""
+    """Yield the records of the table, and of the seeds' `inputs` in their stored form.
+
+    The blocks that hold only the first `saved` seeds are left out.
+    """
     per_block = max(1, _BLOCK_BYTES // inputs[0].nbytes)
     yield from table.records(header, per_block).items()
-    for block, start in enumerate(range(0, len(inputs), per_block)):
-        yield f"{SEED_BLOCK}{block}", Record(arrays={"x": inputs[start : start + per_block]})
+    for block in range(saved // per_block, math.ceil(len(inputs) / per_block)):
+        rows = slice(block * per_block, (block + 1) * per_block)
+        yield f"{SEED_BLOCK}{block}", Record(arrays={"x": inputs[rows]})
 
 
 def checked_inputs(inputs: NDArray[Any], header: Header, *rows: int) -> NDArray[Any]:
@@ -114,6 +157,9 @@ class StoredSeeds:
         expect(self.per_block > 0 and record.meta["model"] == header.model_id)
         expect({len(v) for v in vars(table).values() if v is not None} == {len(table)})
         expect(table.usable.dtype == table.has_input.dtype == np.bool_ and table.usable.ndim == 1)
+        expect(table.passing.dtype == np.bool_ and table.drop_counts.dtype == np.int32)
+        expect(np.array_equal(table.usable, table.passing & ~table.dropped))
+        expect((header.first_seeds or 0) <= len(table))
         expect(table.usable.any() and table.scores.shape[1:] == (header.outputs,))
         if header.task.has_classes:
             expect(table.labels.dtype == np.int64 and table.labels.ndim == 1)

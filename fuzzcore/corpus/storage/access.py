@@ -1,29 +1,26 @@
 """Opening a corpus or a pack: `snapshot` to read it, and `creating` or `writing` to change it.
 
-Damage becomes an error for the user here. A writer holds the folder's run lock, which keeps a
-second campaign out.
+Damage becomes an error for the user here. `locks.py` keeps a second writer out.
 """
 
 import errno
 import os
-import platform
 import shlex
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
-
-from filelock import FileLock, Timeout
 
 from fuzzcore.corpus.schema.migrations import fully_redacted, migrated
 from fuzzcore.corpus.state import require_undamaged
 from fuzzcore.corpus.storage.lmdb import DATA_FILE, LOCK_FILE, Store, last_commit, write_database
+from fuzzcore.corpus.storage.locks import LOCK_FILES, edit_lock, promise_to_pause, run_lock
 from fuzzcore.corpus.storage.pack import MAGIC, Pack
 from fuzzcore.corpus.storage.records import CorruptRecord, Record, Snapshot
-from fuzzcore.errors import InputError, RunError, log
-from fuzzcore.util.files import describe_os_error, writing_to
+from fuzzcore.errors import InputError, RunError
+from fuzzcore.util.files import describe_os_error
 
+_UNFINISHED = "unfinished.mdb"
 _NAME_A_CORPUS = (
     "Name the folder that `fuzzcore run` got as -o, or a file that `fuzzcore pack` wrote."
 )
@@ -108,15 +105,6 @@ def _read_pack(path: Path, file: BinaryIO) -> Pack:
     return pack
 
 
-if sys.platform != "win32":
-    import fcntl
-
-_RUN_LOCK, _PID_FILE, _UNFINISHED = "run.lock", "run.pid", "unfinished.mdb"
-#: How long a writer waits for the run lock. A reader may hold it briefly, in `excluding_writers`.
-_LOCK_TIMEOUT_SECONDS = 2
-_NETWORK_TYPES = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs")
-
-
 def has_corpus(path: Path) -> bool:
     """Return whether the folder `path` holds a corpus."""
     return (path / DATA_FILE).exists()
@@ -139,7 +127,7 @@ def require_empty(path: Path) -> None:
             f"there is already a corpus at {path}, and fuzzcore never overwrites one.",
             f"Go on with `fuzzcore resume {shlex.quote(str(path))}`, or pass another -o.",
         )
-    leftovers = {_RUN_LOCK, _PID_FILE, _UNFINISHED}  # left behind by a run that was killed early
+    leftovers = {*LOCK_FILES, _UNFINISHED}  # left behind by a run that was killed early
     if path.exists() and (not path.is_dir() or {p.name for p in path.iterdir()} - leftovers):
         raise InputError(
             f"{path} exists, and is not an empty folder.", "Pass -o a path that is new or empty."
@@ -159,7 +147,7 @@ def creating(path: Path, records: Iterable[tuple[str, Record | bytes]]) -> Itera
             f"cannot create the corpus {path}: {describe_os_error(error)}.",
             "Pass -o a path that you can write.",
         ) from error
-    with _run_lock(path):
+    with run_lock(path):
         require_empty(path)  # another run may have won the race for this folder
         try:
             (path / _UNFINISHED).unlink(missing_ok=True)
@@ -181,7 +169,7 @@ def create(path: Path, records: Iterable[tuple[str, Record | bytes]]) -> None:
 
 def remove(path: Path, keep_folder: bool = False) -> None:
     """Delete a corpus. Call this only for a corpus that the current command has just created."""
-    for name in (_UNFINISHED, DATA_FILE, LOCK_FILE, _RUN_LOCK, _PID_FILE):
+    for name in (_UNFINISHED, DATA_FILE, LOCK_FILE, *LOCK_FILES):
         (path / name).unlink(missing_ok=True)
     if not keep_folder:
         with suppress(OSError):
@@ -189,50 +177,41 @@ def remove(path: Path, keep_folder: bool = False) -> None:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[Store]:
+def writing(path: Path, pauses: bool = False) -> Iterator[Store]:
     """Lock a corpus, migrate it to the current format, and give its store.
 
     The corpus is checked in full first, because writing to a damaged file would spread the damage.
+    Pass `pauses` for a search, which makes way for editors.
     """
     require_folder(path)
-    with _run_lock(path):
-        with snapshot(path) as records:
-            require_undamaged(records)
-            changes = fully_redacted(records).changes
-        with closing(Store(path)) as store:
-            if changes:
-                store.commit(changes)
+    with run_lock(path):
+        if pauses:
+            promise_to_pause(path)
+        with _open_store(path, checks_all=True) as store:
             yield store
 
 
 @contextmanager
-def excluding_writers(path: Path) -> Iterator[bool]:
-    """Give True if no campaign is running at `path`, and then keep campaigns out within the block.
+def editing(path: Path, checks_all: bool = True) -> Iterator[Store]:
+    """Like `writing`, for a short change. A search that is running there pauses for the block.
 
-    Give False if a campaign is running, or if that cannot be told. This needs no write access.
+    Without `checks_all`, the caller must have read every record that it replaces.
     """
-    with ExitStack() as stack:
-        is_idle = True
-        try:
-            if sys.platform == "win32":
-                stack.enter_context(FileLock(path / _RUN_LOCK).acquire(timeout=0))
-            else:
-                file = stack.enter_context((path / _RUN_LOCK).open("rb"))
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except FileNotFoundError:
-            pass
-        except OSError:
-            is_idle = False
-        yield is_idle
+    require_folder(path)
+    with edit_lock(path), _open_store(path, checks_all) as store:
+        yield store
 
 
 @contextmanager
-def keeping_idle(path: Path) -> Iterator[None]:
-    """Keep campaigns out of a corpus within the block. Raise InputError if one is running."""
-    with excluding_writers(path) if path.is_dir() else nullcontext(True) as is_idle:
-        if not is_idle:
-            raise _already_running(path)
-        yield
+def _open_store(path: Path, checks_all: bool) -> Iterator[Store]:
+    with snapshot(path) as records:
+        changes = fully_redacted(records).changes
+        if checks_all or changes:
+            require_undamaged(records)
+    with closing(Store(path)) as store:
+        if changes:
+            store.commit(changes)
+        yield store
 
 
 def sync_folder(path: Path) -> None:
@@ -243,52 +222,3 @@ def sync_folder(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-@contextmanager
-def _run_lock(path: Path) -> Iterator[None]:
-    """Hold the lock that only one writer can have, and note which process has it."""
-    for needed in (path, path / DATA_FILE, path / LOCK_FILE):
-        if needed.exists() and not os.access(needed, os.W_OK):
-            name = f"the folder {needed}" if needed.is_dir() else needed
-            raise InputError(f"{name} is read-only.", "Use a folder that you can write.")
-    lock = FileLock(path / _RUN_LOCK)
-    with writing_to(f"to the corpus {path}"):
-        try:
-            lock.acquire(timeout=_LOCK_TIMEOUT_SECONDS)
-        except Timeout:
-            raise _already_running(path) from None
-    try:
-        with suppress(OSError):  # if the disk is full, the store reports that
-            (path / _PID_FILE).write_text(f"{os.getpid()} on {platform.node()}")
-        _warn_if_networked(path)
-        yield
-    finally:
-        (path / _PID_FILE).unlink(missing_ok=True)
-        lock.release()
-
-
-def _already_running(path: Path) -> InputError:
-    process = ""
-    with suppress(OSError, ValueError):
-        process = f", as process {(path / _PID_FILE).read_text()}"
-    return InputError(
-        f"another campaign is running in {path}{process}.",
-        f"Stop it first, or watch it with `fuzzcore status {shlex.quote(str(path))}`.",
-    )
-
-
-def _warn_if_networked(path: Path, mounts: Path = Path("/proc/mounts")) -> None:
-    """Warn if the table of `mounts` shows that `path` is on a network file system."""
-    with suppress(OSError, ValueError):
-        kinds = {
-            Path(place.replace("\\040", " ")): kind
-            for _, place, kind, *_ in map(str.split, mounts.read_text().splitlines())
-        }
-        places = (path.resolve(), *path.resolve().parents)
-        kind = next((kinds[place] for place in places if place in kinds), "")
-        if kind.startswith(_NETWORK_TYPES):
-            log.warning(
-                f"{path} is on a network file system ({kind}), which LMDB does not support.\n"
-                "Put the corpus on a local disk, and keep a pack here with --checkpoint."
-            )

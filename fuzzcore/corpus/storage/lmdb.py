@@ -191,10 +191,14 @@ class Store:
     """
 
     def __init__(self, path: Path, name: str = DATA_FILE) -> None:
-        data, is_final = path / name, name == DATA_FILE
-        self.path, self._data = path, data
-        self._key = path.resolve() if is_final else data
+        self.path, self._data = path, path / name
+        self._key = path.resolve() if name == DATA_FILE else self._data
         self._guest_transaction: lmdb.Transaction | None = None
+        self.open()
+
+    def open(self) -> None:
+        """Open the database, which another writer may have changed since `close`."""
+        path, data, is_final = self.path, self._data, self._data.name == DATA_FILE
         if not _has_room(path):  # lmdb.open would die of SIGBUS
             raise self._cannot_write("the disk is full")
         map_size = _FIRST_MAP_SIZE + (2 * data.stat().st_size if data.exists() else 0)
@@ -256,7 +260,9 @@ class Store:
 
     def close(self) -> None:
         with _process_lock:
-            del _environments[self._key]
+            if _environments.get(self._key) is self._environment:
+                del _environments[self._key]
+            self._guest_transaction = None
             self._environment.close()
 
     def _cannot_write(self, reason: str) -> RunError:

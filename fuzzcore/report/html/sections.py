@@ -155,13 +155,15 @@ def changed_features(
 
 def omissions(reader: FindingReader, summary: Summary) -> list[tuple[int, str, str]]:
     """Return what the campaign skipped, dropped or did not judge, as (count, what, detail)."""
-    skipped = [reader.table.name(seed) for seed in np.flatnonzero(~reader.table.usable).tolist()]
+    skipped = [reader.table.name(seed) for seed in np.flatnonzero(reader.table.skipped).tolist()]
     rows = [
         (
             summary.seeds_skipped,
             "Seeds that were skipped, as they fail without any change",
             f"({first_few(skipped, _MOST_ROWS)})",
         ),
+        (summary.seeds_dropped, "Seeds that were dropped", ""),
+        (summary.uncounted, "Findings that do not count since the campaign changed", ""),
         (summary.seeds - summary.seeds_tried, "Seeds that have had no sample yet", ""),
         (
             summary.abstained,

@@ -240,5 +240,5 @@ class _Minimizer:
             stored = records.read(SUMMARY, Summary.from_record)
         findings = [self.saved.get(each.key, each) for each in self.contents.findings]
         current = replace(self.contents, findings=findings).summary()
-        names = "claims", "doubts", "median_least_distance"
+        names = "claims", "doubts", "median_least_distance", "_least"
         return replace(stored, **{name: getattr(current, name) for name in names})

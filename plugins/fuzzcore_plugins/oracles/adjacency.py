@@ -45,7 +45,7 @@ class Adjacency(Label):
       of a different class, of the same class, or of any. `none` finds the most in a given time.
     """
 
-    replaces = ("label",)
+    replaces, compares_seeds = ("label",), True
 
     def __init__(
         self,
@@ -213,9 +213,10 @@ class Neighbours:
 
     def _ignored(self, seed_ids: Tensor, block: slice) -> Tensor:
         """Return `[rows, block]` bool: the seeds that do not count as a row's neighbours."""
-        labels = self._setup.seeds.labels
-        is_same_class = labels[seed_ids, None] == labels[block]
-        if self._classes == "different":
-            return is_same_class
-        is_self = seed_ids[:, None] == torch.arange(block.start, block.stop, device=seed_ids.device)
-        return is_self if self._classes == "all" else is_self | ~is_same_class
+        labels, dropped = self._setup.seeds.labels, self._setup.seeds.dropped
+        ignored = labels[seed_ids, None] == labels[block]
+        if self._classes != "different":
+            ids = torch.arange(block.start, block.stop, device=seed_ids.device)
+            is_self = seed_ids[:, None] == ids
+            ignored = is_self if self._classes == "all" else is_self | ~ignored
+        return ignored if dropped is None else ignored | dropped[block]

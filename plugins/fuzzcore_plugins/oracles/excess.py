@@ -27,7 +27,8 @@ class Excess:
         if not task.has_classes:
             # Each output gets its own unit: from its spread over the seeds or, if the output is
             # constant, from its size.
-            scores = setup.seeds.scores[setup.seeds.scores.isfinite().all(1)].double()
+            scores = setup.seeds.original.scores
+            scores = scores[scores.isfinite().all(1)].double()
             spreads, sizes = scores.std(0, correction=0), scores.abs().amax(0)
             units = _SHARE_OF_SPREAD * spreads.where(spreads > 0, sizes)
             self._units = units.where(units > 0, self._units).float()

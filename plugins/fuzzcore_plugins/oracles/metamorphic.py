@@ -58,7 +58,7 @@ class Metamorphic(fuzzcore.Oracle):
 
         A limit is the square root of `factor` times the output's mean squared error on the seeds.
         """
-        seeds, hint = self._setup.seeds, "Write --oracle metamorphic:tolerance=T"
+        seeds, hint = self._setup.seeds.original, "Write --oracle metamorphic:tolerance=T"
         if self._setup.task_plugin.answer_kind != "values":
             raise ValueError(
                 "its rule on the mean squared error is for regression. "

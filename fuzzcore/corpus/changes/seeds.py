@@ -1,0 +1,154 @@
+"""Adding and dropping seeds, and widening a table's bounds to hold new seeds."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuzzcore.corpus.changes.counting import (
+    mutators_in,
+    recounted,
+    without_attempts,
+    without_rates,
+)
+from fuzzcore.corpus.changes.geometry import Space, distances, neighbours
+from fuzzcore.corpus.schema.counters import Outdated
+from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord
+from fuzzcore.corpus.schema.seeds import SeedTable
+from fuzzcore.corpus.state import SCHEDULER, ComponentState, CorpusState
+from fuzzcore.inputs.features import describe_bounds
+
+#: Reads a finding's example, in its stored form.
+ExampleReader = Callable[[FindingRecord], NDArray[Any]]
+
+
+def input_digest(stored: NDArray[Any]) -> bytes:
+    """Return a digest of one input in stored form. Adding 0 makes -0.0 the same as 0.0."""
+    return hashlib.sha256((stored + 0).tobytes()).digest()
+
+
+def ids_by_input(table: SeedTable, seeds: NDArray[Any]) -> defaultdict[bytes, list[int]]:
+    """Return the ids of the seeds that have each input, by its `input_digest`."""
+    ids = defaultdict(list)
+    for seed in np.flatnonzero(table.has_input).tolist():
+        ids[input_digest(seeds[seed])].append(seed)
+    return ids
+
+
+def joined(old: SeedTable, new: SeedTable) -> SeedTable:
+    """Return a table of both tables' seeds. Those of `new` take the next rows."""
+    new = replace(new, rows=old.rows.max() + 1 + np.arange(len(new)))
+
+    def both(name: str) -> NDArray[Any]:
+        return np.concatenate([getattr(old, name), getattr(new, name)])
+
+    has_names, has_input = old.names or new.names, both("has_input")
+    names = [table.name(seed) for table in (old, new) if has_names for seed in range(len(table))]
+    is_partly_tested = old.full_labels is not None or new.full_labels is not None
+    table = SeedTable(
+        rows=both("rows"),
+        labels=both("labels"),
+        scores=both("scores"),
+        usable=both("usable"),
+        names=names or None,
+        targets=None if old.targets is None else both("targets"),
+        lost=None if has_input.all() else ~has_input,
+        full_labels=both("given_labels") if is_partly_tested else None,
+    )
+    return table.in_use(both("passing"), both("drop_counts"))
+
+
+def with_seeds(state: CorpusState, table: SeedTable, inputs: NDArray[Any]) -> CorpusState:
+    """Return the state with these seeds after its own. It needs no findings and no queue."""
+    before, header = len(state.table), state.header
+    places, after = np.arange(before), before + len(table)
+    flags = state.seed_flags.placed(places, after)
+    flags.added_at[before:] = state.counters.queries
+    state = replace(
+        state,
+        header=replace(header, first_seeds=header.first_seeds or before),
+        table=joined(state.table, table),
+        seeds=np.concatenate([state.seeds, inputs]),
+        seed_flags=flags,
+        proofs=state.proofs.placed(places, after),
+    )
+    return _with_other_seeds(state, before, _affected(state, np.arange(before, after))[:before])
+
+
+def with_drops(state: CorpusState, ids: NDArray[np.int64]) -> CorpusState:
+    """Return the state with each of these seeds dropped or, if it is dropped, taken back."""
+    drops = state.table.drop_counts.copy()
+    drops[ids] += 1
+    state = replace(state, table=state.table.in_use(state.table.passing, drops))
+    is_dropped = state.table.dropped[ids]
+    if state.counters.abstained.any():  # These seeds may have excused failures that now count.
+        near_dropped = _affected(state, ids[is_dropped])
+        state = without_attempts(state, mutators_in(state.header, "ball"), near_dropped)
+    # A seed that comes back may excuse a finding, and one that goes may have excused it.
+    is_unconfirmed = np.zeros_like(state.table.usable)
+    is_unconfirmed[[each.seed for each in state.uncounted if each.unconfirmed]] = True
+    suspects = _affected(state, ids[~is_dropped]) | is_unconfirmed
+    return recounted(_with_other_seeds(state, len(state.table), suspects))
+
+
+def with_space(state: CorpusState, space: Space, example_of: ExampleReader) -> CorpusState:
+    """Return the state in a table's space with wider bounds.
+
+    Distances are shares of the bounds, so they shrink, and each ball holds all that it held. What
+    was searched or proved is only a part of the new ball.
+    """
+    old, header = state.header, replace(state.header, space=dict(space))
+
+    def measured(findings: list[FindingRecord]) -> list[FindingRecord]:
+        if not findings:
+            return []
+        examples, seeds = np.stack(list(map(example_of, findings))), [e.seed for e in findings]
+        pairs = zip(findings, distances(header, examples, state.seeds[seeds]).tolist(), strict=True)
+        return [replace(each, distance=min(distance, each.distance)) for each, distance in pairs]
+
+    groups = [measured(each) for each in (state.findings, state.retired, state.uncounted)]
+    judged = dict(state.dismissals.judged)
+    for before, after in zip(state.every_finding, (e for g in groups for e in g), strict=True):
+        ratio = after.distance / before.distance if before.distance else 1
+        if kinds := state.dismissals.judged.get(before.key):
+            judged[before.key] = {
+                k: j._replace(distance=ratio * j.distance) for k, j in kinds.items()
+            }
+    proofs = state.proofs.reopened()
+    for proof in proofs.all.values():
+        spec = proof.proof_spec
+        was, now = (describe_bounds(each.space, "linf", spec.radius) for each in (old, header))
+        proof.proof_spec = replace(spec, text=spec.text.replace(was, now))
+    suspects = list(range(len(state.table))) if header.components.compares_seeds else []
+    state = replace(
+        without_rates(without_attempts(state)),
+        header=header,
+        findings=groups[0],
+        retired=groups[1],
+        uncounted=groups[2],
+        dismissals=Dismissals(judged),
+        proofs=proofs,
+        resume_state=state.resume_state.with_outdated(Outdated(goals=True, verdicts=suspects)),
+    )
+    return recounted(state)
+
+
+def _affected(state: CorpusState, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Return `[seeds]`: those near which an oracle's verdicts may depend on the seeds `ids`."""
+    if not state.header.components.compares_seeds:
+        return np.zeros_like(state.table.usable)
+    return neighbours(state.header, state.seeds, ids)
+
+
+def _with_other_seeds(state: CorpusState, before: int, suspects: NDArray[np.bool_]) -> CorpusState:
+    """Return the state after the seeds in use have changed. There were `before` seeds in all."""
+    outdated = Outdated(seeds=before, verdicts=np.flatnonzero(suspects).tolist())
+    return replace(
+        without_rates(state),  # A failure rate is over the seeds in use, each with equal weight.
+        states=state.states | {SCHEDULER: ComponentState(None, {})},
+        resume_state=state.resume_state.with_outdated(outdated),
+    )
