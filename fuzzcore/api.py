@@ -24,8 +24,9 @@ from fuzzcore.campaign.run import start_campaign
 from fuzzcore.campaign.runner import Extensions
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.summary import Summary
-from fuzzcore.settings.declarations import SETTINGS, Trait, settings_of, settings_with
-from fuzzcore.settings.parsing import parse_for_command, parse_for_resume, parse_for_run
+from fuzzcore.registry.objects import has_only_objects, with_specs, with_stored_specs
+from fuzzcore.settings.declarations import SETTINGS, settings_of
+from fuzzcore.settings.parsing import parse_for_resume, parse_for_run
 from fuzzcore.testsets.coverage import Measurement, measure_coverage
 from fuzzcore.testsets.mutation_score import Adequacy
 from fuzzcore.triage.replay import Replay, replay_corpus
@@ -72,7 +73,9 @@ def run(model: object, seeds: object = None, **settings: Any) -> Summary:
         seeds: `(x, y)` or `x`, as arrays or tensors with one row for each seed, or a path. A TOML
             file may name the seeds instead.
         **settings: The flags of `fuzzcore run`. A value may be written as on the command line,
-            such as `time="10m"`. A flag that is repeatable takes a list.
+            such as `time="10m"`. A flag that is repeatable takes a list. In place of a spec, a
+            component may be a class, a `functools.partial` of a class, or an object, which is
+            copied.
 
     Returns:
         The campaign's totals. `fuzzcore.open` reads its findings.
@@ -85,7 +88,12 @@ def run(model: object, seeds: object = None, **settings: Any) -> Summary:
         summary = fuzzcore.run(net, (x, y), corpus="corpus", radius=2, samples=100_000)
         print(summary.seeds_broken)
     """
-    given = parse_for_run({"model": model, "seeds": seeds, **settings})
+    flags = with_specs({"model": model, "seeds": seeds, **settings})
+    # The objects' plugin must not replace the plugins of a campaign file.
+    objects = flags.pop("plugin") if has_only_objects(flags.get("plugin")) else []
+    given = parse_for_run(flags)
+    if objects:
+        given["plugin"] = [*given.get("plugin", ()), *objects]
     return start_campaign(given, (), EXTENSIONS)
 
 
@@ -100,8 +108,8 @@ def resume(source: _Path | None = None, corpus: _Path | None = None, **settings:
     Args:
         source: The campaign's folder, or a pack. By default it is `corpus`.
         corpus: A new folder in which the campaign goes on. A pack needs one.
-        **settings: The flags of `fuzzcore resume`. A model or a plugin that was an object, and
-            not a file, must be passed again.
+        **settings: The flags of `fuzzcore resume`. A model, a plugin or a component that was an
+            object, and not a file, must be passed again.
 
     Returns:
         The totals of the whole campaign.
@@ -112,7 +120,9 @@ def resume(source: _Path | None = None, corpus: _Path | None = None, **settings:
         RunError: The model or a plugin failed during the campaign, which is saved up to there.
     """
     into = None if corpus is None else Path(corpus).expanduser()
-    return resume_campaign(Corpus(source or corpus or ""), parse_for_resume(settings, True), into)
+    stored = Corpus(source or corpus or "")
+    given = parse_for_resume(with_stored_specs(settings, stored.path, settings_of("resume")))
+    return resume_campaign(stored, given, into)
 
 
 def resume_campaign(
@@ -173,7 +183,8 @@ def merge(sources: Iterable[_Path], corpus: _Path, **settings: Any) -> Summary:
         InputError: A source cannot be read, or two sources differ in what counts as a finding.
     """
     paths = [Path(source).expanduser() for source in sources]
-    return merge_corpora(paths, Path(corpus).expanduser(), parse_for_resume(settings))
+    given = parse_for_resume(with_stored_specs(settings, paths[0]) if paths else settings)
+    return merge_corpora(paths, Path(corpus).expanduser(), given)
 
 
 @_lists_settings
@@ -191,7 +202,7 @@ def prune(corpus: _Path, **settings: Any) -> Pruning:
     Raises:
         InputError: The corpus cannot be read, or its model is missing or has changed.
     """
-    return prune_corpus(Corpus(corpus), parse_for_resume(settings))
+    return prune_corpus(Corpus(corpus), parse_for_resume(with_stored_specs(settings, corpus)))
 
 
 @_lists_settings
@@ -212,7 +223,7 @@ def coverage(model: object, seeds: object, **settings: Any) -> Measurement:
     Raises:
         InputError: The model, the test set or a setting cannot be used.
     """
-    return measure_coverage({"model": model, "seeds": seeds, **settings})
+    return measure_coverage(with_specs({"model": model, "seeds": seeds, **settings}))
 
 
 @_lists_settings
@@ -231,7 +242,7 @@ def replay(corpus: _Path, *, junit: _Path | None = None, **settings: Any) -> Rep
         InputError: The corpus cannot be read, or the model is missing or does not fit its seeds.
     """
     file = None if junit is None else Path(junit).expanduser()
-    return replay_corpus(file, Path(corpus).expanduser(), settings)
+    return replay_corpus(file, Path(corpus).expanduser(), with_stored_specs(settings, corpus))
 
 
 @_lists_settings
@@ -249,7 +260,8 @@ def minimize(corpus: _Path, **settings: Any) -> fuzzcore.triage.minimize.run.Min
     Raises:
         InputError: The corpus cannot be read, or its model is missing or has changed.
     """
-    return fuzzcore.triage.minimize.run.minimize(Path(corpus).expanduser(), settings)
+    flags = with_stored_specs(settings, corpus)
+    return fuzzcore.triage.minimize.run.minimize(Path(corpus).expanduser(), flags)
 
 
 @_lists_settings
@@ -270,7 +282,9 @@ def rank(
     Raises:
         InputError: The model, the inputs or a setting cannot be used.
     """
-    return fuzzcore.testsets.rank.rank({"model": model, "seeds": seeds, **settings}, top)
+    return fuzzcore.testsets.rank.rank(
+        with_specs({"model": model, "seeds": seeds, **settings}), top
+    )
 
 
 @_lists_settings
@@ -308,7 +322,7 @@ def adequacy(
         InputError: The model, the test set, the training function or a setting cannot be used.
         RunError: The training function failed on changed data. Finished mutants are saved.
     """
-    flags = {"model": model, "seeds": seeds, **settings}
+    flags = with_specs({"model": model, "seeds": seeds, **settings})
     return fuzzcore.testsets.adequacy.adequacy(flags, mutants, share, train)
 
 
@@ -331,7 +345,7 @@ def sweep(model: object, seeds: object, **settings: Any) -> Proofs:
     Raises:
         InputError: The model, the seeds or a setting cannot be used.
     """
-    return fuzzcore.verification.run.sweep({"model": model, "seeds": seeds, **settings})
+    return fuzzcore.verification.run.sweep(with_specs({"model": model, "seeds": seeds, **settings}))
 
 
 @overload
@@ -371,7 +385,7 @@ def verify(
     """
     file = None if vnnlib is None else Path(vnnlib).expanduser()
     return fuzzcore.verification.run.verify(
-        {"model": model, "seeds": seeds, **settings}, file, bounds
+        with_specs({"model": model, "seeds": seeds, **settings}), file, bounds
     )
 
 
@@ -408,4 +422,4 @@ def harden(
     from fuzzcore.hardening.harden import HardeningOptions, harden  # onnx is slow to import.
 
     plan = HardeningOptions(Path(output).expanduser(), method, denoiser, clean, steps)
-    return harden(Path(corpus).expanduser(), plan, settings)
+    return harden(Path(corpus).expanduser(), plan, with_stored_specs(settings, corpus))

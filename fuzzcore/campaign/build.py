@@ -300,8 +300,7 @@ def calling_factory(who: str, spec: ComponentSpec, fault_hint: str) -> Iterator[
     except (ValueError, InputError) as error:
         # The class of the error tells a preset whether it may go on without the component.
         kind = next((k for k in (NotApplicable, Unavailable) if isinstance(error, k)), InputError)
-        hint = f"See `fuzzcore plugins {spec.entry.name}`."
-        raise kind(f"{who} refuses this campaign: {error}", hint) from error
+        raise kind(f"{who} refuses this campaign: {error}", spec.entry.help_hint) from error
     except PLUGIN_ERRORS as error:
         raise RunError(f"{who} could not be made. {describe(error)}", fault_hint) from error
 

@@ -29,7 +29,7 @@ from fuzzcore.corpus.storage.records import Changes, Record, Snapshot, encoded
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.errors import InputError, RunError, log
-from fuzzcore.registry.discovery import Registry
+from fuzzcore.registry.discovery import MissingObject, Registry
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.settings.declarations import KINDS, Settings
 from fuzzcore.target.layer_discovery import ModelInfo
@@ -146,6 +146,8 @@ def _merge_tracker(
             registry, only_this, dict.fromkeys(KINDS.keys() - {"coverage"}, PROJECT)
         )
         task = stored_task(registry, united, settings)
+    except MissingObject:
+        raise
     except InputError as error:
         raise InputError(error.cause, "Name the plugin that offers it with --plugin.") from error
     ball, seeds = stored_seeds(united, _CPU)

@@ -21,7 +21,8 @@ from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.loading import LoadedModels, load_models, with_stored_options, with_weights
 from fuzzcore.corpus.schema.header import Fingerprint, Header, digest
 from fuzzcore.errors import InputError, RunError, log
-from fuzzcore.registry.discovery import Registry
+from fuzzcore.registry.discovery import MissingObject, Registry
+from fuzzcore.registry.objects import has_only_objects
 from fuzzcore.settings.declarations import KINDS, Settings, Trait, flag_name, settings_with
 from fuzzcore.settings.parsing import parse_settings, resolve_paths
 from fuzzcore.target.model import Model
@@ -66,6 +67,8 @@ def settings_for(header: Header, given: Mapping[str, Any], places: Sequence[Path
     if is_another_model or isinstance(given.get("model"), torch.nn.Module):
         saved.pop("weights", None)
     named = {key: value for key, value in saved.items() if not _is_gone(value)} | dict(given)
+    if has_only_objects(given.get("plugin")):  # The user has named no other plugin files.
+        named["plugin"] = [*saved.get("plugin", ()), *given["plugin"]]
     if "model" not in named and (file := _find_onnx(header.fingerprint, places)):
         named["model"] = file
     for flag, others in header.extra_models.items():
@@ -122,7 +125,7 @@ def load_stored_models(
         models = load_models(registry, settings, components, target, header)
         return with_stored_options(models, header.extra_models)
     except InputError as error:
-        if not command:
+        if not command or isinstance(error, MissingObject):
             raise
         hint = f"{error.hint}\nSay where its files are now: {_full_command(header, command)}"
         raise InputError(error.cause, hint.strip()) from error

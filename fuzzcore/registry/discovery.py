@@ -16,7 +16,7 @@ from typing import Any
 import pluggy
 
 from fuzzcore.errors import PLUGIN_ERRORS, InputError, describe, existing_file, log, suggest
-from fuzzcore.registry.hooks import PLUGIN_KINDS, PROJECT, Hooks
+from fuzzcore.registry.hooks import PLUGIN_KINDS, PROJECT, PYTHON, Hooks
 from fuzzcore.target.calls import WatchedCall
 
 #: The pattern of a valid name for anything that a plugin provides.
@@ -43,6 +43,25 @@ class PluginEntry:
     def full_name(self) -> str:
         """The name with its package, which tells two plugins' entries apart."""
         return f"{self.package}/{self.name}"
+
+    @property
+    def help_hint(self) -> str:
+        """The hint that tells a user where the entry's options are described."""
+        if self.package == PYTHON:
+            return f"See the docstring of {self.name}."
+        return f"See `fuzzcore plugins {self.name}`."
+
+
+class MissingObject(InputError):
+    """A stored campaign has a component that was passed in Python, and it was not passed again."""
+
+    def __init__(self, kind: str, name: str) -> None:
+        setting = "coverage" if kind == "tracker" else kind
+        super().__init__(
+            f"the campaign's {kind} '{name}' was passed in Python, and a corpus stores no code.",
+            f"Make this call in Python, and pass the same class or object again, in {setting}= or "
+            "in plugin=.",
+        )
 
 
 class Registry:
@@ -85,9 +104,13 @@ class Registry:
         several plugins use the name, the entry of the package `prefer` is taken.
         """
         candidates = self.entries(kind)
+        if name.startswith(f"{PYTHON}/") and all(name != each.full_name for each in candidates):
+            raise MissingObject(kind, name.partition("/")[2])
         matches = [entry for entry in candidates if name in (entry.name, entry.full_name)]
         matches = matches or [entry for entry in candidates if name.lower() == entry.name.lower()]
         matches = [entry for entry in matches if entry.package == prefer] or matches
+        # An object gets its name without the user's choice, so it must not hide a plugin's entry.
+        matches = [entry for entry in matches if entry.package != PYTHON] or matches
         if len(matches) > 1:
             choices = " or ".join(dict.fromkeys(entry.full_name for entry in matches))
             raise InputError(

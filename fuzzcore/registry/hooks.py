@@ -19,6 +19,8 @@ if TYPE_CHECKING:  # Importing torch would slow the commands that only read a co
 
 #: The name of the entry point group, and of the package that has the built-in plugins.
 PROJECT = "fuzzcore"
+#: The package of the components that are passed in Python as classes or objects.
+PYTHON = "python"
 #: What plugins can provide. Each kind has the hook `fuzzcore_KINDs`.
 PLUGIN_KINDS = ("mutator", "oracle", "tracker", "scheduler", "task", "preset", "loader", "reader")
 

@@ -18,7 +18,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from fuzzcore.errors import InputError, suggest
 from fuzzcore.registry.discovery import NAME, PluginEntry, Registry
-from fuzzcore.registry.hooks import PLUGIN_KINDS
+from fuzzcore.registry.hooks import PLUGIN_KINDS, PYTHON
 from fuzzcore.util.parsing import parse_count, parse_number
 from fuzzcore.util.paths import without_folders
 
@@ -168,14 +168,15 @@ def _parse_options(entry: PluginEntry, texts: dict[str, str]) -> dict[str, Any]:
             values[option.parameter or key] = option.parse(text)
         except ValueError as error:
             raise InputError(
-                f"{component} cannot take {key}={text}: {error}.",
-                f"See `fuzzcore plugins {entry.name}`.",
+                f"{component} cannot take {key}={text}: {error}.", entry.help_hint
             ) from None
     for name, option in known.items():
         if option.default is _MISSING and name not in texts:
             raise InputError(
                 f"{component} needs the option '{name}' ({_describe_type(option.annotation)}).",
-                f"Write {entry.name}:{name}=VALUE.",
+                f"Pass functools.partial({entry.name}, {option.parameter}=VALUE)."
+                if entry.package == PYTHON
+                else f"Write {entry.name}:{name}=VALUE.",
             )
     return values
 

@@ -35,9 +35,12 @@ from fuzzcore.engine.guards import GuardedMutator, GuardedTracker
 from fuzzcore.engine.mutation import ModelAccess, constrain
 from fuzzcore.errors import InputError, RunError, Unavailable
 from fuzzcore.registry.discovery import Registry
+from fuzzcore.registry.hooks import PYTHON
+from fuzzcore.registry.objects import with_specs
 from fuzzcore.report.results import replay_lines
 from fuzzcore.settings.declarations import KINDS, Settings, Trait, settings_with
 from fuzzcore.settings.parsing import parse_settings
+from fuzzcore.util.parsing import as_list
 from fuzzcore_corpora import DIGITS
 
 #: The campaign that a check runs, unless its caller gives other settings.
@@ -78,7 +81,7 @@ def assert_fixed(corpus: str | os.PathLike[str], model: object = None, **setting
         raise AssertionError("\n".join(replay_lines(result)))
 
 
-def check_mutator(spec: str, **settings: Any) -> None:
+def check_mutator(spec: object, **settings: Any) -> None:
     """Check a mutator against its contract, in short campaigns.
 
     It must have a docstring. Two runs with one `rng` must agree, and a resumed run must agree with
@@ -88,7 +91,7 @@ def check_mutator(spec: str, **settings: Any) -> None:
     each row by itself, and `critical` must give every image that it can draw.
 
     Args:
-        spec: The mutator, as `--mutator` takes it. Those of `mutator=` run beside it.
+        spec: The mutator, as a spec, a class or an object. Those of `mutator=` run beside it.
         **settings: Any settings of `fuzzcore.run`, such as `plugin=`, `model=` and `seeds=`. By
             default each run makes 200 samples with the demo's model and digits.
 
@@ -107,7 +110,7 @@ def check_mutator(spec: str, **settings: Any) -> None:
             _check_transformation(mutator, mutator.component)
 
 
-def check_oracle(spec: str, **settings: Any) -> None:
+def check_oracle(spec: object, **settings: Any) -> None:
     """Check an oracle against its contract, in short campaigns.
 
     It must have a docstring. Two runs with one `rng` must agree, and a resumed run must agree with
@@ -115,7 +118,7 @@ def check_oracle(spec: str, **settings: Any) -> None:
     meets its `conditions`.
 
     Args:
-        spec: The oracle, as `--oracle` takes it. Those of `oracle=` run beside it.
+        spec: The oracle, as a spec, a class or an object. Those of `oracle=` run beside it.
         **settings: Any settings of `fuzzcore.run`, such as `plugin=`, `model=` and `seeds=`. By
             default each run makes 200 samples with the demo's model and digits.
 
@@ -144,7 +147,7 @@ def check_oracle(spec: str, **settings: Any) -> None:
             )
 
 
-def check_tracker(spec: str, **settings: Any) -> None:
+def check_tracker(spec: object, **settings: Any) -> None:
     """Check a coverage tracker against its contract, in short campaigns.
 
     It must have a docstring. Two runs with one `rng` must agree, and a resumed run must agree with
@@ -152,7 +155,7 @@ def check_tracker(spec: str, **settings: Any) -> None:
     merging a state once or twice must give just that state's coverage.
 
     Args:
-        spec: The tracker, as `--coverage` takes it. Those of `coverage=` run beside it.
+        spec: The tracker, as a spec, a class or an object. Those of `coverage=` run beside it.
         **settings: Any settings of `fuzzcore.run`, such as `plugin=`, `model=` and `seeds=`. By
             default each run makes 200 samples with the demo's model and digits.
 
@@ -172,7 +175,8 @@ def check_tracker(spec: str, **settings: Any) -> None:
         _require(covered >= covered_before, "its coverage fell.")
         _require(total is None or covered <= total, "it covers more than its total.")
         if tracker.merges:
-            specs = ComponentSpecs.of(session.registry, Settings(coverage=[spec]), {})
+            only_this = Settings(coverage=session.header.settings["coverage"][:1])
+            specs = ComponentSpecs.of(session.registry, only_this, {})
             (fresh,) = specs.make(GuardedTracker, engine.setup)
             show_profile(engine.target, [fresh], engine.setup.seeds)
             for _ in range(2):
@@ -180,14 +184,14 @@ def check_tracker(spec: str, **settings: Any) -> None:
                 _require(fresh.coverage() == after, "merging its state gives other coverage.")
 
 
-def check_scheduler(spec: str, **settings: Any) -> None:
+def check_scheduler(spec: object, **settings: Any) -> None:
     """Check a scheduler against its contract, in short campaigns.
 
     It must have a docstring. Two runs with one `rng` must agree, and a resumed run must agree with
     one that was not stopped.
 
     Args:
-        spec: The scheduler, as `--scheduler` takes it.
+        spec: The scheduler, as a spec, a class or an object.
         **settings: Any settings of `fuzzcore.run`, such as `plugin=`, `model=` and `seeds=`. By
             default each run makes 200 samples with the demo's model and digits.
 
@@ -199,7 +203,7 @@ def check_scheduler(spec: str, **settings: Any) -> None:
         pass
 
 
-def check_task(spec: str, **settings: Any) -> None:
+def check_task(spec: object, **settings: Any) -> None:
     """Check a task against its contract, in short campaigns.
 
     It must have a docstring. Two runs with one `rng` must agree, and a resumed run must agree with
@@ -207,7 +211,7 @@ def check_task(spec: str, **settings: Any) -> None:
     `answer_kind`, and give JSON. Its margins must agree with its verdicts, and have gradients.
 
     Args:
-        spec: The task, as `--task` takes it.
+        spec: The task, as a spec, a class or an object.
         **settings: Any settings of `fuzzcore.run`, such as `plugin=`, `model=` and `seeds=`. By
             default each run makes 200 samples with the demo's model and digits.
 
@@ -254,14 +258,18 @@ def _require(condition: object, message: str) -> None:
 
 
 @contextmanager
-def _checked_campaign(key: str, spec: str, settings: Mapping[str, Any]) -> Iterator[Session]:
+def _checked_campaign(
+    key: str, component: object, settings: Mapping[str, Any]
+) -> Iterator[Session]:
     """Run the checks that apply to every kind of component, and yield the campaign's session.
 
-    `spec` is put first in the setting `key`. A failed check or a `RunError`, also within the block,
-    raises an `AssertionError` that names `spec`.
+    `component` is put first in the setting `key`. A failed check or a `RunError`, also within the
+    block, raises an `AssertionError` that names it.
     """
-    specs = spec if key == "task" else [spec, *parse_settings(settings).get(key, [])]
-    given = parse_settings({**_DEFAULT_SETTINGS, **settings, key: specs})
+    others = [each for each in as_list(settings.get(key)) if each not in (None, "none")]
+    named = component if key == "task" else [component, *others]
+    given = parse_settings(with_specs({**_DEFAULT_SETTINGS, **settings, key: named}))
+    spec = given[key] if key == "task" else given[key][0]
     samples = given.pop("samples")
     try:
         with ExitStack() as stack:
@@ -283,7 +291,8 @@ def _checked_campaign(key: str, spec: str, settings: Mapping[str, Any]) -> Itera
             _require(entry.value.__doc__, "it has no docstring, which `fuzzcore plugins` shows.")
             yield session
     except (AssertionError, RunError) as error:
-        raise AssertionError(f"{spec} does not conform: {error}") from error
+        shown = spec.removeprefix(f"{PYTHON}/")
+        raise AssertionError(f"{shown} does not conform: {error}") from error
 
 
 @contextmanager
