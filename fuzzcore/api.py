@@ -18,13 +18,16 @@ import fuzzcore.testsets.rank
 import fuzzcore.triage.minimize.run
 import fuzzcore.verification.run
 from fuzzcore.campaign.changes.add import add_seeds
+from fuzzcore.campaign.keeping import working_in
 from fuzzcore.campaign.merge import merge_corpora
 from fuzzcore.campaign.resume import Pruning, prune_corpus
 from fuzzcore.campaign.run import start_campaign
 from fuzzcore.campaign.runner import Extensions
 from fuzzcore.corpus.reader import Corpus
-from fuzzcore.corpus.summary import Summary
+from fuzzcore.corpus.summary import Summary, with_corpus
+from fuzzcore.corpus.temporary import TemporaryCorpus
 from fuzzcore.registry.objects import has_only_objects, with_specs, with_stored_specs
+from fuzzcore.report.notebook import notebook_progress
 from fuzzcore.settings.declarations import SETTINGS, settings_of
 from fuzzcore.settings.parsing import parse_for_resume, parse_for_run
 from fuzzcore.testsets.coverage import Measurement, measure_coverage
@@ -62,10 +65,13 @@ def _lists_settings(function: F) -> F:
 @_lists_settings
 @torch.inference_mode(False)
 def run(model: object, seeds: object = None, **settings: Any) -> Summary:
-    """Run a new campaign, and store it in the folder `corpus=`.
+    """Run a new campaign, and store it in the folder `corpus=`, or else in a temporary one.
 
     Without a limit such as `time=`, it runs until it is interrupted. On Ctrl-C the campaign is
-    saved before KeyboardInterrupt is raised.
+    saved before KeyboardInterrupt is raised. In a notebook it shows its progress.
+
+    A temporary corpus is deleted once the result is no longer in use. After Ctrl-C or an error it
+    is kept if it has any samples, and a warning says where.
 
     Args:
         model: An `nn.Module`, an estimator, a function, MODEL as on the command line, or a
@@ -78,7 +84,7 @@ def run(model: object, seeds: object = None, **settings: Any) -> Summary:
             copied.
 
     Returns:
-        The campaign's totals. `fuzzcore.open` reads its findings.
+        The campaign's totals. Their `corpus.findings()` yields its findings.
 
     Raises:
         InputError: The model, the seeds or a setting cannot be used. Nothing has been written.
@@ -94,7 +100,12 @@ def run(model: object, seeds: object = None, **settings: Any) -> Summary:
     given = parse_for_run(flags)
     if objects:
         given["plugin"] = [*given.get("plugin", ()), *objects]
-    return start_campaign(given, (), EXTENSIONS)
+    # Without a checkpoint, `resume=True` could never find a campaign in a new folder.
+    if "corpus" not in given and (not given.get("resume") or "checkpoint" in given):
+        temporary = TemporaryCorpus()
+        given["corpus"] = temporary.path
+    with working_in(given.get("corpus")), notebook_progress() as (listeners, _):
+        return with_corpus(start_campaign(given, listeners, EXTENSIONS), given["corpus"])
 
 
 @_lists_settings
@@ -122,7 +133,9 @@ def resume(source: _Path | None = None, corpus: _Path | None = None, **settings:
     into = None if corpus is None else Path(corpus).expanduser()
     stored = Corpus(source or corpus or "")
     given = parse_for_resume(with_stored_specs(settings, stored.path, settings_of("resume")))
-    return resume_campaign(stored, given, into)
+    with working_in(into or stored.path), notebook_progress() as (listeners, progress):
+        summary = resume_campaign(stored, given, into, listeners, progress)
+    return with_corpus(summary, into or stored.path)
 
 
 def resume_campaign(
@@ -184,7 +197,9 @@ def merge(sources: Iterable[_Path], corpus: _Path, **settings: Any) -> Summary:
     """
     paths = [Path(source).expanduser() for source in sources]
     given = parse_for_resume(with_stored_specs(settings, paths[0]) if paths else settings)
-    return merge_corpora(paths, Path(corpus).expanduser(), given)
+    into = Path(corpus).expanduser()
+    with working_in(into):
+        return with_corpus(merge_corpora(paths, into, given), into)
 
 
 @_lists_settings
@@ -261,7 +276,8 @@ def minimize(corpus: _Path, **settings: Any) -> fuzzcore.triage.minimize.run.Min
         InputError: The corpus cannot be read, or its model is missing or has changed.
     """
     flags = with_stored_specs(settings, corpus)
-    return fuzzcore.triage.minimize.run.minimize(Path(corpus).expanduser(), flags)
+    with notebook_progress() as (_, progress):
+        return fuzzcore.triage.minimize.run.minimize(Path(corpus).expanduser(), flags, progress)
 
 
 @_lists_settings
@@ -345,7 +361,9 @@ def sweep(model: object, seeds: object, **settings: Any) -> Proofs:
     Raises:
         InputError: The model, the seeds or a setting cannot be used.
     """
-    return fuzzcore.verification.run.sweep(with_specs({"model": model, "seeds": seeds, **settings}))
+    flags = with_specs({"model": model, "seeds": seeds, **settings})
+    with working_in(flags.get("corpus")), notebook_progress() as (_, progress):
+        return fuzzcore.verification.run.sweep(flags, progress)
 
 
 @overload
@@ -384,9 +402,9 @@ def verify(
             a setting cannot be used.
     """
     file = None if vnnlib is None else Path(vnnlib).expanduser()
-    return fuzzcore.verification.run.verify(
-        with_specs({"model": model, "seeds": seeds, **settings}), file, bounds
-    )
+    flags = with_specs({"model": model, "seeds": seeds, **settings})
+    with working_in(flags.get("corpus")), notebook_progress() as (_, progress):
+        return fuzzcore.verification.run.verify(flags, file, bounds, progress)
 
 
 @_lists_settings

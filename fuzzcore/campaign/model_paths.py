@@ -26,7 +26,7 @@ from fuzzcore.registry.objects import has_only_objects
 from fuzzcore.settings.declarations import KINDS, Settings, Trait, flag_name, settings_with
 from fuzzcore.settings.parsing import parse_settings, resolve_paths
 from fuzzcore.target.model import Model
-from fuzzcore.util.files import atomic_write, state_folder
+from fuzzcore.util.files import read_state, state_folder, write_state
 from fuzzcore.util.paths import missing_files, restore_spec
 
 #: For each folder that is searched for an ONNX file, and for each of the two levels below it.
@@ -176,15 +176,14 @@ def _load_paths(header: Header) -> dict[str, Any]:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_text()))
+        return dict(json.loads(read_state(path)))
     except (OSError, ValueError):
         return {}
 
 
 def _write(header: Header, values: dict[str, Any]) -> None:
     try:
-        with atomic_write(_file_for(header)) as file:
-            file.write(json.dumps(values, default=os.fspath).encode())
+        write_state(_file_for(header), json.dumps(values, default=os.fspath).encode())
     except RunError as error:
         log.warning(f"{error.cause}\nTo resume this campaign, name its model and plugins again.")
 

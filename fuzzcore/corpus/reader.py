@@ -38,7 +38,8 @@ from fuzzcore.corpus.state import class_names_from
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.storage.locks import excluding_writers
 from fuzzcore.corpus.storage.records import Record, Snapshot
-from fuzzcore.corpus.summary import History, Summary
+from fuzzcore.corpus.summary import History, Summary, with_corpus
+from fuzzcore.corpus.temporary import temporary_at
 from fuzzcore.errors import InputError
 from fuzzcore.metrics import PerceptualMetrics
 
@@ -129,6 +130,7 @@ class Corpus:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
+        self._temporary = temporary_at(self.path)  # This keeps a temporary corpus from deletion.
         self.header = self._read(HEADER, Header.from_record)
 
     def summary(self) -> Summary:
@@ -143,8 +145,8 @@ class Corpus:
             with excluding_writers(self.path) as is_idle:
                 summary = self._read(SUMMARY, Summary.from_record)  # it may have just ended
             if is_idle and summary.stopped is None:  # it was killed before it could say so
-                return dataclasses.replace(summary, stopped="error")
-        return summary
+                summary = dataclasses.replace(summary, stopped="error")
+        return with_corpus(summary, self.path)
 
     def findings(self, *, fixed: bool = False) -> Iterator[Finding]:
         """Yield every finding with its closest example, in the order of the seeds.
@@ -247,6 +249,14 @@ class Corpus:
                     key, FindingRecord.from_record, key, reader.header, reader.table
                 )
                 yield reader.finding(finding)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def _repr_html_(self) -> str:
+        from fuzzcore.corpus.display import corpus_html  # Only a notebook needs it.
+
+        return corpus_html(self)
 
     def __repr__(self) -> str:
         return f"Corpus({str(self.path)!r})"

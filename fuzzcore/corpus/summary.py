@@ -10,8 +10,9 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import NormalDist
-from typing import Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,11 +30,16 @@ from fuzzcore.corpus.storage.records import (
     stored_as,
     stored_dataclass,
 )
+from fuzzcore.corpus.temporary import TemporaryCorpus, temporary_at
 from fuzzcore.corpus.unresolved import count_unresolved
 from fuzzcore.inputs.features import describe_bounds
 from fuzzcore.util.parsing import round_up_budget
 from fuzzcore.util.result import Result, gate
 
+if TYPE_CHECKING:
+    from fuzzcore.corpus.reader import Corpus
+
+S = TypeVar("S", bound="Summary")
 #: Why a campaign stopped.
 Stopped = Literal["samples", "queries", "time", "plateau", "signal", "error", "done"]
 
@@ -55,8 +61,20 @@ _UNRESOLVED = {
 }
 
 
+class _Located(Result):
+    """A result that may know its corpus. That is kept in a slot, so it is no part of the JSON."""
+
+    __slots__ = ("_location",)
+    #: The corpus's path and, for a temporary corpus, the object that keeps it from being deleted.
+    _location: tuple[Path, TemporaryCorpus | None]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the corpus out of a pickle, which may outlive a temporary corpus."""
+        return vars(self)
+
+
 @stored_dataclass(frozen=True)
-class Summary(Result):
+class Summary(_Located):
     """A campaign's totals, as `run`, `resume` and `Corpus.summary` return them.
 
     Each attribute is a key of the commands' JSON output, and `as_dict()` returns that JSON. The
@@ -164,6 +182,24 @@ class Summary(Result):
     def as_dict(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if not key.startswith("_")}
 
+    @property
+    def corpus(self) -> "Corpus":
+        """The campaign's corpus, with its `findings()`. It is no key of the JSON.
+
+        Any function that takes a corpus's path takes it too. A temporary corpus lasts while this
+        summary or a `Corpus` on it does. A copy of a summary, and one that a hook gets, have none.
+        """
+        from fuzzcore.corpus.reader import Corpus  # That module imports this one.
+
+        if not hasattr(self, "_location"):
+            raise AttributeError("this summary does not know its corpus. Use fuzzcore.open(PATH).")
+        return Corpus(self._location[0])
+
+    def _repr_html_(self) -> str:
+        from fuzzcore.corpus.display import summary_html  # Only a notebook needs it.
+
+        return summary_html(self)
+
     def gated(self, fail_above: float | None) -> Self:
         """Return the summary with the verdict of `--fail-above` under `gate`, unless that is None.
 
@@ -176,7 +212,8 @@ class Summary(Result):
         verdict = gate(bad, self.seeds + self.seeds_skipped, "broken or skipped", fail_above)
         if verdict["passed"] and (why := self._why_inconclusive(bad, fail_above)):
             verdict = {"passed": False, "reason": f"inconclusive: {verdict['reason']}, but {why}"}
-        return dataclasses.replace(self, gate=verdict)
+        gated = dataclasses.replace(self, gate=verdict)
+        return with_corpus(gated, self._location[0]) if hasattr(self, "_location") else gated
 
     def _why_inconclusive(self, bad: int, fail_above: float) -> str | None:
         """Return why a passing gate cannot be trusted, with advice, or None if it can.
@@ -247,6 +284,12 @@ class Summary(Result):
         expect(least is None or (least.shape == (record.meta["seeds"],) and (least >= 0).all()))
         confusion = record.arrays["confusion"].tolist()
         return from_json(cls, record.meta | {"confusion": confusion, "least": least})
+
+
+def with_corpus(summary: S, path: Path) -> S:
+    """Tell a summary where its corpus is, and return the summary."""
+    object.__setattr__(summary, "_location", (path.absolute(), temporary_at(path)))
+    return summary
 
 
 def partly_wrong_reason(seeds: int) -> str:

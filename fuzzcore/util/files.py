@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from glob import escape
 from pathlib import Path
 from typing import BinaryIO
@@ -17,11 +18,39 @@ from fuzzcore.errors import InputError, RunError
 
 _ABANDONED_AFTER_SECONDS = 3600
 _CHECKSUM = re.compile(rb"<!-- fuzzcore sha256 ([0-9a-f]{64}) -->\n?")
+#: What temporary campaigns would have written to the state folder, by path.
+_state_in_memory: dict[Path, bytes] = {}
+_is_state_in_memory = ContextVar("is_state_in_memory", default=False)
 
 
 def state_folder() -> Path:
     """Return the user's folder for what must stay out of a corpus, such as local paths."""
     return platformdirs.user_state_path("fuzzcore")
+
+
+@contextmanager
+def state_in_memory() -> Iterator[None]:
+    """Within the block, have `write_state` keep its data in this process, and not on the disk."""
+    token = _is_state_in_memory.set(True)
+    try:
+        yield
+    finally:
+        _is_state_in_memory.reset(token)
+
+
+def write_state(path: Path, data: bytes) -> None:
+    """Write a file in the state folder, or raise `RunError`."""
+    if _is_state_in_memory.get():
+        _state_in_memory[path] = data
+        return
+    _state_in_memory.pop(path, None)
+    with atomic_write(path) as file:
+        file.write(data)
+
+
+def read_state(path: Path) -> bytes:
+    """Return what `write_state` was last given for this path, or raise `OSError`."""
+    return _state_in_memory.get(path) or path.read_bytes()
 
 
 def with_checksum(markup: bytes) -> bytes:

@@ -18,7 +18,7 @@ from functools import cache
 from pathlib import Path
 
 from fuzzcore.errors import RunError
-from fuzzcore.util.files import atomic_write, state_folder
+from fuzzcore.util.files import state_folder, write_state
 
 #: The start of an absolute path, or of a path from a home folder or a parent folder.
 _ROOT = r"""
@@ -208,8 +208,8 @@ def _save_value(key: str, value: str) -> None:
     _saved_values[key] = value
     record = state_folder() / "paths" / key
     if not os.path.exists(record):  # noqa: PTH110 (Path's version may raise)
-        with suppress(RunError), atomic_write(record) as file:
-            file.write(os.fsencode(value))
+        with suppress(RunError):
+            write_state(record, os.fsencode(value))
 
 
 def _resolve(

@@ -268,6 +268,11 @@ class Finding:
     trigger: str = ""
     uncounted: str = ""
 
+    def _repr_html_(self) -> str:
+        from fuzzcore.corpus.display import finding_html  # Only a notebook needs it.
+
+        return finding_html(self)
+
 
 def make_finding(
     finding: FindingRecord,

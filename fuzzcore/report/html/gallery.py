@@ -4,8 +4,6 @@ A card has two parts. The task's kind of answer decides how the answers are word
 input decides how the change is shown.
 """
 
-import base64
-import io
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -14,12 +12,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from fuzzcore.corpus.reader import FindingReader
 from fuzzcore.corpus.schema.findings import Finding, FindingRecord
 from fuzzcore.corpus.schema.header import Header
 from fuzzcore.inputs.features import Feature
+from fuzzcore.inputs.pictures import EXACT_SIDE, pictures_of
 from fuzzcore.inputs.scores import class_probabilities, confidences
 from fuzzcore.report.format import first_few, percent
 
@@ -27,9 +25,6 @@ _MOST_CARDS, _MOST_BYTES = 1500, 7_000_000
 _MARKUP_BYTES_PER_CARD = 900
 #: A card shows at most this many changed features, values of an answer, and characters of JSON.
 _MOST_CHANGES, _MOST_VALUES, _MOST_CHARACTERS = 12, 4, 200
-#: Images with no side longer than the first number of pixels are embedded without loss. Others
-#: become JPEGs, with no side longer than the second.
-_EXACT_SIDE, _LONGEST_SIDE = 64, 256
 #: The size of a signal's plot. It must match the `viewBox` in page.html.
 _PLOT_WIDTH, _PLOT_HEIGHT = 100, 60
 _MOST_CHANNELS = 3
@@ -184,29 +179,12 @@ _CARD_FOR_ANSWERS = {
 
 def has_exact_pictures(header: Header) -> bool:
     """Return whether a campaign's images are small enough to be embedded without loss."""
-    return bool(max(header.space["shape"][1:]) <= _EXACT_SIDE)
+    return bool(max(header.space["shape"][1:]) <= EXACT_SIDE)
 
 
 def _add_pictures(card: Card, header: Header) -> None:
     """Give a card pictures of its seed, its example and their difference (mid-grey for none)."""
-    seed, mutant = card.finding.seed, card.finding.input
-    change = mutant - seed
-    if change.any():
-        # Scaling by a quantile keeps a few large changes from hiding all the small ones.
-        card.magnification = 1 / float(np.quantile(np.abs(change[change != 0]), 0.99))
-    image_format = "png" if has_exact_pictures(header) else "jpeg"
-    images = seed, mutant, 0.5 + 0.5 * card.magnification * change
-    card.figures = [_data_url(image, image_format) for image in images]
-
-
-def _data_url(values: NDArray[Any], image_format: str) -> str:
-    """Encode `[channels, height, width]` values in 0..1. Channels other than RGB are averaged."""
-    pixels = values.transpose(1, 2, 0) if len(values) == 3 else values.mean(0)
-    image = Image.fromarray(np.rint(255 * np.nan_to_num(pixels).clip(0, 1)).astype(np.uint8))
-    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    file = io.BytesIO()
-    image.save(file, image_format, quality=85)
-    return f"data:image/{image_format};base64,{base64.b64encode(file.getvalue()).decode()}"
+    card.figures, card.magnification = pictures_of(card.finding.seed, card.finding.input)
 
 
 def feature_at(header: Header, column: int) -> Feature:
