@@ -21,6 +21,7 @@ from fuzzcore.contracts.mutation import Parents, Step
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.counters import Counters, RngStream
 from fuzzcore.corpus.schema.header import MutatorInfo, Region
+from fuzzcore.engine import cures
 from fuzzcore.engine.budget import Limits
 from fuzzcore.engine.coverage import CoverageFeedback
 from fuzzcore.engine.evaluator import Evaluator
@@ -302,7 +303,9 @@ def calling_factory(who: str, spec: ComponentSpec, fault_hint: str) -> Iterator[
         kind = next((k for k in (NotApplicable, Unavailable) if isinstance(error, k)), InputError)
         raise kind(f"{who} refuses this campaign: {error}", spec.entry.help_hint) from error
     except PLUGIN_ERRORS as error:
-        raise RunError(f"{who} could not be made. {describe(error)}", fault_hint) from error
+        cure = cures.for_missing_methods(spec.entry.value) or cures.for_error(error)
+        hint = f"{cure}\n{fault_hint}".strip()
+        raise RunError(f"{who} could not be made. {describe(error)}", hint) from error
 
 
 def require_subclass(who: str, made: object, contract: type) -> None:
@@ -310,7 +313,8 @@ def require_subclass(who: str, made: object, contract: type) -> None:
     if not isinstance(made, contract):
         raise InputError(
             f"{who} is a {type(made).__name__}.",
-            f"Make it a subclass of fuzzcore.{contract.__name__}.",
+            f"Make it a subclass of fuzzcore.{contract.__name__}, or offer it in the hook for its "
+            "own kind.",
         )
 
 

@@ -61,6 +61,11 @@ class Transformation(Mutator):
     sweep_options: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, setup: Setup, low: float, high: float, grain: float | None = None) -> None:
+        if setup is None:
+            raise TypeError(
+                "a transformation needs a setup. Pass its class to fuzzcore.run, or "
+                "functools.partial(Class, option=value). A test can use testing.make_setup()."
+            )
         setup.require_images()
         least, most = self.possible
         if not (least <= low <= most and least <= high <= most):

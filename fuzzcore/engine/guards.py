@@ -35,6 +35,8 @@ from fuzzcore.contracts.transformation import Transformation
 from fuzzcore.corpus.schema.findings import NONFINITE, NONFINITE_AGAINST, OUTCOMES
 from fuzzcore.corpus.schema.header import MutatorInfo, Region
 from fuzzcore.corpus.schema.queue import CELLS
+from fuzzcore.engine import cures
+from fuzzcore.engine.global_random import drawn_since, global_states
 from fuzzcore.engine.task_guard import TaskError
 from fuzzcore.errors import (
     PLUGIN_ERRORS,
@@ -52,6 +54,8 @@ from fuzzcore.util.parsing import shape_text
 from fuzzcore.util.paths import without_folders
 
 C = TypeVar("C", bound=Component)
+#: A pixel above this was probably meant as one of 255 levels.
+_SURELY_LEVELS = 100
 
 
 class CheckedMutants(NamedTuple):
@@ -112,23 +116,26 @@ class Guarded(Generic[C]):
                 self.has_faulted = True
                 raise
             except PLUGIN_ERRORS as error:
-                raise self.fault(f"raised {describe(error)}") from error
+                cure = cures.for_error(error, self.component)
+                raise self.fault(f"raised {describe(error)}", cure) from error
 
     def check_declarations(self) -> None:
         """Check, at start-up, the attributes that the engine relies on."""
         reads, known = getattr(self.component, "reads", ()), get_args(Reading)
         if not set(reads) <= set(known):
-            raise self.fault(f"reads {reads!r}, not a tuple of some of {known}.")
+            cure = f'Write reads = ("{reads}",), with the comma.' if reads in known else ""
+            raise self.fault(f"reads {reads!r}, not a tuple of some of {known}.", cure)
 
-    def fault(self, what: str) -> RunError:
+    def fault(self, what: str, cure: str = "") -> RunError:
         """Mark the component as faulted, and return the error to raise.
 
-        `what` continues the sentence "the mutator 'name' ...".
+        `what` continues the sentence "the mutator 'name' ...". `cure` says what to change.
         """
         self.has_faulted = True
+        advice = f"Fix the {self.kind}, or run without it. Nothing from that call was kept."
         return RunError(
             f"the {self.kind} '{self.name}' (from {self.origin}) {what}",
-            f"Fix the {self.kind}, or run without it. Nothing from that call was kept.",
+            "\n".join(filter(None, [cure, cures.for_unread_layers(self.component), advice])),
         )
 
     def _copy(self, samples: Samples) -> Any:
@@ -142,12 +149,15 @@ class Guarded(Generic[C]):
         Raise a fault, which calls the result `role`, if its shape or its kind of dtype is wrong.
         """
         if not isinstance(value, Tensor):
-            raise self.fault(f"returned a {type(value).__name__} for {role}, not a torch tensor.")
+            what = f"returned a {type(value).__name__} for {role}, not a torch tensor."
+            raise self.fault(what, cures.for_type(value, role))
         if _family(value.dtype) != _family(dtype) or value.layout != torch.strided:
-            raise self.fault(f"returned {role} of {value.dtype}, not dense {_family(dtype)}.")
+            what = f"returned {role} of {value.dtype}, not dense {_family(dtype)}."
+            raise self.fault(what, cures.for_dtype(dtype, role))
         if value.shape != shape:
             got = shape_text(tuple(value.shape))
-            raise self.fault(f"returned {role} of shape {got}, not {shape_text(shape)}.")
+            what = f"returned {role} of shape {got}, not {shape_text(shape)}."
+            raise self.fault(what, cures.for_shape(role, shape, self.component))
         return value.detach().to(self.setup.device, dtype).contiguous()
 
     def _finite(
@@ -157,7 +167,7 @@ class Guarded(Generic[C]):
         tensor = self._tensor(value, role, dtype, shape)
         # The sum is the quick test. It can also overflow, so the slow test has the last word.
         if not tensor.sum().isfinite() and not tensor.isfinite().all():
-            raise self.fault(f"returned {role} that hold NaN or infinity.")
+            raise self.fault(f"returned {role} that hold NaN or infinity.", cures.NOT_FINITE)
         return tensor
 
     def _positions(self, value: object, role: str, count: int, end: int) -> Tensor:
@@ -196,7 +206,7 @@ class GuardedMutator(Guarded[Mutator]):
     kind, contract, merge_method = "mutator", Mutator, "merge_state"
     #: If inputs are table rows: the mutator's last mutants, before they were brought in bounds.
     _unclipped: Tensor | None = None
-    _has_read_notes = _has_warned_of_clipping = False
+    _has_read_notes = _has_warned_of_clipping = _has_been_called = False
 
     @property
     def lacks_admits(self) -> bool:
@@ -207,6 +217,10 @@ class GuardedMutator(Guarded[Mutator]):
 
     def check_declarations(self) -> None:
         mutator = self.component
+        if isinstance(mutator, Transformation) and not hasattr(mutator, "_grain"):
+            drawing = ("mutate", "draw", "amounts")
+            if all(getattr(type(mutator), n) is getattr(Transformation, n) for n in drawing):
+                raise self.fault("has no range to draw its amounts from.", cures.CALL_SUPER)
         with self.attribute_errors():
             queries, cost, rows = mutator.queries, mutator.cost, mutator.least_rows
             size, region, from_seeds = mutator.note_size, mutator.region, mutator.from_seeds
@@ -260,6 +274,7 @@ class GuardedMutator(Guarded[Mutator]):
         if self.hides_answers:
             parents.labels = parents.goals = HIDDEN
             step = step_without_model(step.rng, step.tick)
+        states = None if self._has_been_called else global_states()
         with self.attribute_errors():
             try:
                 result = self.component.mutate(parents, step)
@@ -276,7 +291,11 @@ class GuardedMutator(Guarded[Mutator]):
                     "its parents are always seeds.\nTo let it build on its own mutants, give it an "
                     "`admits` that says which of them keep its limits."
                 )
-        return self._checked(result, len(parents))
+        mutants = self._checked(result, len(parents))
+        if states:
+            self._has_been_called = True
+            self._warn_of_silent_mistakes(mutants.inputs, drawn_since(states))
+        return mutants
 
     def simplify(self, seeds: Tensor, notes: Tensor) -> CheckedMutants | None:
         with self.attribute_errors():
@@ -387,6 +406,23 @@ class GuardedMutator(Guarded[Mutator]):
             if len(trial):
                 self.component.observe_trial(self._copy(trial))
 
+    def _warn_of_silent_mistakes(self, first_mutants: Tensor, library: str | None) -> None:
+        """Warn of what would spoil a campaign without an error. `library` is `drawn_since`'s."""
+        mutator = self.component
+        if library and not mutator.queries:  # Otherwise the model may have drawn the numbers.
+            is_transformation = isinstance(mutator, Transformation)
+            log.warning(
+                f"the mutator '{self.name}' draws from {library}'s global generator, so the same "
+                "--rng will not repeat this campaign.\n"
+                + (cures.SEED_FROM_PARAMETERS if is_transformation else cures.USE_STEP_RNG)
+            )
+        is_image = self.setup.space.kind == "image"
+        if is_image and mutator.region != "ball" and (first_mutants > _SURELY_LEVELS).any():
+            log.warning(
+                f"the mutator '{self.name}' returns values up to {first_mutants.max():g}, which "
+                "are cut off at 1.\nAn image's values run from 0 to 1, so divide levels by 255."
+            )
+
     def _checked(self, result: Tensor | Mutants, parents: int) -> CheckedMutants:
         result = result if isinstance(result, Mutants) else Mutants(result)
         rows = torch.arange(parents, device=self.setup.device)
@@ -432,6 +468,7 @@ class GuardedOracle(Guarded[Oracle]):
     """An oracle whose verdicts are checked and completed."""
 
     kind, contract = "oracle", Oracle
+    _has_warned_of_severity = False
 
     def screen(self, samples: Samples) -> Samples:
         return (
@@ -464,7 +501,8 @@ class GuardedOracle(Guarded[Oracle]):
         with self.attribute_errors():
             verdict = self.component.judge(self._copy(trial))
         if not isinstance(verdict, Verdict):
-            raise self.fault(f"returned a {type(verdict).__name__}, not a fuzzcore.Verdict.")
+            what = f"returned a {type(verdict).__name__}, not a fuzzcore.Verdict."
+            raise self.fault(what, cures.VERDICT)
         if verdict.outcome is None:
             verdict = replace(verdict, outcome=self.setup.task_plugin.outcomes(trial))
 
@@ -482,8 +520,20 @@ class GuardedOracle(Guarded[Oracle]):
             raise self.fault(f"returned an outcome outside 0 to {OUTCOMES - 1}.")
         if np.isnan(severity[failed]).any():
             raise self.fault("returned a severity of NaN for a row that fails.")
+        if failed.any() and severity[failed].max() < 0:
+            self._warn_of_negative_severity()
         slack = column("slack", torch.float32, np.float32("inf"))
         return failed, abstained, outcome, severity, slack
+
+    def _warn_of_negative_severity(self) -> None:
+        # The built-in oracles take an allowance for rounding off their severities.
+        if not (self._has_warned_of_severity or self.origin.startswith("fuzzcore ")):
+            self._has_warned_of_severity = True
+            log.warning(
+                f"the oracle '{self.name}' fails samples with a severity below 0, and those are "
+                "never stored.\nMake the severity grow from 0 as a row fails more clearly, or "
+                "leave it out."
+            )
 
 
 class GuardedTracker(Guarded[Tracker]):

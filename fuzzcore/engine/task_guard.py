@@ -17,6 +17,7 @@ from fuzzcore.contracts.batches import (
     Verdict,
 )
 from fuzzcore.contracts.task import Task
+from fuzzcore.engine.cures import for_error
 from fuzzcore.errors import (
     PLUGIN_ERRORS,
     FuzzcoreError,
@@ -115,7 +116,8 @@ def _guarded_task_method(method: Callable[..., Any], name: str, who: str) -> Cal
         except PLUGIN_ERRORS as error:
             if isinstance(error, FuzzcoreError) or is_out_of_memory(error):
                 raise
-            raise TaskError(f"{who} raised in `{name}`. {describe(error)}", hint) from error
+            cure = f"{for_error(error, getattr(method, '__self__', None))}\n{hint}".strip()
+            raise TaskError(f"{who} raised in `{name}`. {describe(error)}", cure) from error
         if is_valid and not is_valid(result, *signature.bind(*arguments, **keywords).args):
             raise TaskError(f"{who} must return {expected} from `{name}`.", hint)
         return result

@@ -17,6 +17,7 @@ import pluggy
 
 from fuzzcore.errors import PLUGIN_ERRORS, InputError, describe, existing_file, log, suggest
 from fuzzcore.registry.hooks import PLUGIN_KINDS, PROJECT, PYTHON, Hooks
+from fuzzcore.registry.mistakes import how_to_offer, require_known_hooks
 from fuzzcore.target.calls import WatchedCall
 
 #: The pattern of a valid name for anything that a plugin provides.
@@ -120,6 +121,11 @@ class Registry:
         if not matches:
             known = [entry.full_name if "/" in name else entry.name for entry in candidates]
             hints = [f"It may be in {origin}, which failed to load." for origin in self.broken]
+            hints += [
+                f"{entry.origin} offers '{name}' in fuzzcore_{entry.kind}s."
+                for entry in self._entries
+                if entry.name == name
+            ]
             raise InputError(
                 f"there is no {kind} called '{name}'.",
                 " ".join([suggest(name, known), *hints, "A file of your own needs --plugin."]),
@@ -160,9 +166,11 @@ class Registry:
             try:
                 plugin = load()
                 manager.register(plugin, origin)
-                manager.check_pending()
+                require_known_hooks(manager, plugin)
                 if not manager.get_hookcallers(plugin):
-                    raise ValueError("it has no function marked with @fuzzcore.hookimpl")
+                    raise ValueError(
+                        f"it has no function marked with @fuzzcore.hookimpl. {how_to_offer(plugin)}"
+                    )
                 self._entries += [
                     PluginEntry(kind, name, package, origin, value)
                     for kind in PLUGIN_KINDS
@@ -180,12 +188,16 @@ class Registry:
 def _validated(kind: str, result: object) -> Mapping[str, Any]:
     """Return what a hook returned, or raise unless it maps valid names to objects of that kind."""
     if not isinstance(result, Mapping):
-        raise TypeError(f"fuzzcore_{kind}s must return a dict by name, not {type(result).__name__}")
+        raise TypeError(
+            f"fuzzcore_{kind}s must return a dict by name, not {type(result).__name__}. "
+            f'Write `return {{"name": My{kind.title()}}}`.'
+        )
     for name, value in result.items():
         if not (isinstance(name, str) and NAME.fullmatch(name)):
             raise ValueError(f"the name {name!r} must be letters, digits, '_', '-' and '.' only")
         if not all(hasattr(value, method) for method in _METHODS.get(kind, ["__call__"])):
-            raise TypeError(f"the {kind} '{name}' cannot be a {type(value).__name__}")
+            cure = "" if kind in _METHODS else ". Offer the class itself, and do not call it."
+            raise TypeError(f"the {kind} '{name}' cannot be a {type(value).__name__}{cure}")
     return result
 
 

@@ -19,6 +19,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from fuzzcore.errors import InputError, suggest
 from fuzzcore.registry.discovery import NAME, PluginEntry, Registry
 from fuzzcore.registry.hooks import PLUGIN_KINDS, PYTHON
+from fuzzcore.registry.mistakes import require_first_parameter
 from fuzzcore.util.parsing import parse_count, parse_number
 from fuzzcore.util.paths import without_folders
 
@@ -102,6 +103,7 @@ def parse_spec(
     """
     name, _, rest = (part.strip() for part in spec.partition(":"))
     entry = registry.find(kind, name, prefer)
+    require_first_parameter(kind, entry.name, entry.value)
     texts = _split_options(rest, kind, name)
     alias = texts.pop("as", entry.name)
     if not NAME.fullmatch(alias):
