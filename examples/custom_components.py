@@ -1,7 +1,6 @@
 """Write your own mutator and oracle: can one dead line of pixels make the model unsure?"""
 
-import tempfile
-from pathlib import Path
+from functools import partial
 
 import torch
 
@@ -15,11 +14,14 @@ class DeadLine(fuzzcore.Mutator):
     value: what the line shows, in 0..1.
     """
 
-    from_seeds = True  # so that a mutant never has two dead lines
+    # In the ball, a dead line would fade to fit the radius. Here its parents are always seeds, so a
+    # mutant never has two dead lines.
+    region = "transform"
 
     def __init__(self, setup, *, value: float = 0.0):
         setup.require_images()
         self.value = value
+        self.limits = f"one line set to {value:g}"
 
     def mutate(self, parents, step):
         images = parents.inputs  # [rows, channels, height, width]; a copy that we may change
@@ -49,33 +51,16 @@ class Unsure(fuzzcore.Oracle):
         return fuzzcore.Verdict(failed=shortfall > 0, severity=shortfall)
 
 
-class Plugin:
-    """Offers both components by name. For `--plugin FILE.py`, make these plain functions."""
-
-    @fuzzcore.hookimpl
-    def fuzzcore_mutators(self):
-        return {"dead-line": DeadLine}
-
-    @fuzzcore.hookimpl
-    def fuzzcore_oracles(self):
-        return {"unsure": Unsure}
-
-
-with tempfile.TemporaryDirectory() as folder:
-    corpus = Path(folder, "corpus")
-    summary = fuzzcore.run(
-        DIGITS / "lenet.onnx",
-        DIGITS / "seeds.npz",
-        corpus=corpus,
-        max_seeds=100,
-        plugin=Plugin(),
-        mutator="dead-line:value=1",
-        oracle="unsure:below=0.8",
-        radius=6,  # wide enough for a whole line, since fuzzcore keeps every mutant in the ball
-        samples=3000,
-        rng=1,
-    )
-    findings = list(fuzzcore.open(corpus).findings())
+summary = fuzzcore.run(
+    DIGITS / "lenet.onnx",
+    DIGITS / "seeds.npz",
+    max_seeds=100,
+    mutator=partial(DeadLine, value=1),
+    oracle=partial(Unsure, below=0.8),
+    samples=3000,
+    rng=1,
+)
+findings = list(summary.corpus.findings())
 
 print(f"The claim: {summary.claim}")
 print(f"It is false for {summary.seeds_broken} of {summary.seeds} seeds.")

@@ -1,7 +1,9 @@
 """Run the commands and the code of the manual's worked pages, with the `fuzzcore` on the PATH.
 
 A block whose first line is a comment with a file's name, such as `# shift.py`, is saved under that
-name. Any other `sh` or `python` block is run.
+name. Any other `sh` or `python` block is run. With pages as arguments, only their groups are run.
+
+The plugin tutorial installs its package into the environment on the PATH, and removes it again.
 """
 
 import re
@@ -18,6 +20,7 @@ PAGE_GROUPS = (
     ["README.md", "docs/proofs.md", "docs/hardening.md"],
     ["docs/tutorial.md"],
     ["docs/plugin-tutorial.md"],
+    ["docs/python.md"],
     ["docs/tasks.md"],
     ["docs/plugins.md"],
 )
@@ -40,7 +43,10 @@ def run_page(page: Path, folder: Path) -> int:
 
 
 def main() -> None:
-    for group in PAGE_GROUPS:
+    chosen = set(sys.argv[1:])
+    if unknown := chosen.difference(*PAGE_GROUPS):
+        sys.exit(f"{unknown.pop()} is not one of the worked pages.")
+    for group in (group for group in PAGE_GROUPS if not chosen or chosen & set(group)):
         with tempfile.TemporaryDirectory() as folder:
             if {"README.md", "docs/plugins.md"} & set(
                 group

@@ -11,20 +11,23 @@ import fuzzcore
 
 
 class Scanlines(fuzzcore.Mutator):
-    """Brighten or darken whole lines of the image, as a faulty sensor does.
+    """Brighten or darken whole lines of the image, as a faulty sensor does, within the ball.
 
     share: the share of the lines that are changed.
     """
 
     def __init__(self, setup: fuzzcore.Setup, *, share: float = 0.1) -> None:
         setup.require_images()
-        self._share = share
+        self._share, self._ball = share, setup.ball
 
     def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> Tensor:
         images = parents.inputs
         size = (2, len(images), 1, images.shape[2], 1)
         draws, amounts = torch.rand(size, generator=step.rng, device=images.device)
-        return images.add_((draws < self._share) * (2 * amounts - 1))
+        images.add_((draws < self._share) * (2 * amounts - 1))
+        # This mutator names no region, so it is in the ball. That suits it, because a line that is
+        # made fainter to fit the radius is still a line.
+        return self._ball.confine(images, parents.seeds, parents.radii)[0]
 
 
 class Confident(fuzzcore.Oracle):

@@ -59,8 +59,12 @@ def test_the_plugin_in_the_manual_runs_as_written(cli):
     manual = (Path(__file__).parents[2] / "docs/plugin-tutorial.md").read_text()
     write("shift.py", manual.partition("```python\n")[2].partition("```")[0])
     flags = "--plugin", "shift.py", "--mutator", "shift:most=4", "--samples", 2000, "--json"
-    assert cli(*RUN, *flags).json["mutators"]["shift"]["findings"] > 0
-    assert_findings_are_real("c", "l2", 9)
+    assert cli(*RUN, *flags, "--radius", 1).json["mutators"]["shift"]["findings"] > 0
+    for finding in fuzzcore.open("c").findings():
+        move = int(finding.steps.split()[2])
+        assert 0 < abs(move) <= 4
+        assert np.array_equal(finding.input, np.roll(finding.seed, move, 2))
+        assert onnx_scores(LENET, finding.input[None]).argmax() != finding.label
 
 
 @pytest.mark.parametrize(("norm", "radius"), [("l2", 9), ("linf", 0.6), ("l1", 200), ("l0", 150)])
