@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _MOST_FINDINGS, _MOST_ANSWER_CHARACTERS = 5, 200
 _MUTATOR_COUNTS = ("samples", "failures", "findings", "seeds_broken")
+_CELL_STYLE = "text-align: left; padding-right: 1em"
 #: These classes keep Jupyter from reading the text between two dollar signs as a formula.
 _PLAIN_TEXT = "tex2jax_ignore mathjax_ignore"
 
@@ -112,7 +113,7 @@ def _answer(value: object) -> str:
 
 def _table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
-        parts = (f'<{tag} style="text-align: left">{escape(cell)}</{tag}>' for cell in cells)
+        parts = (f'<{tag} style="{_CELL_STYLE}">{escape(cell)}</{tag}>' for cell in cells)
         return f"<tr>{''.join(parts)}</tr>"
 
     lines = [line("th", header) if header else "", *(line("td", row) for row in rows)]

@@ -61,7 +61,7 @@ _UNRESOLVED = {
 }
 
 
-class _Located(Result):
+class _Located:
     """A result that may know its corpus. That is kept in a slot, so it is no part of the JSON."""
 
     __slots__ = ("_location",)
@@ -74,7 +74,7 @@ class _Located(Result):
 
 
 @stored_dataclass(frozen=True)
-class Summary(_Located):
+class Summary(Result, _Located):
     """A campaign's totals, as `run`, `resume` and `Corpus.summary` return them.
 
     Each attribute is a key of the commands' JSON output, and `as_dict()` returns that JSON. The
