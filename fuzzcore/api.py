@@ -28,8 +28,8 @@ from fuzzcore.corpus.summary import Summary, with_corpus
 from fuzzcore.corpus.temporary import TemporaryCorpus
 from fuzzcore.registry.objects import has_only_objects, with_specs, with_stored_specs
 from fuzzcore.report.notebook import notebook_progress
-from fuzzcore.settings.declarations import SETTINGS, settings_of
-from fuzzcore.settings.parsing import parse_for_resume, parse_for_run
+from fuzzcore.settings.declarations import SETTINGS, Trait, settings_of, settings_with
+from fuzzcore.settings.parsing import parse_for_command, parse_for_resume, parse_for_run
 from fuzzcore.testsets.coverage import Measurement, measure_coverage
 from fuzzcore.testsets.mutation_score import Adequacy
 from fuzzcore.triage.replay import Replay, replay_corpus
@@ -132,7 +132,8 @@ def resume(source: _Path | None = None, corpus: _Path | None = None, **settings:
     """
     into = None if corpus is None else Path(corpus).expanduser()
     stored = Corpus(source or corpus or "")
-    given = parse_for_resume(with_stored_specs(settings, stored.path, settings_of("resume")))
+    flags = with_stored_specs(settings, stored.path, settings_of("resume"))
+    given = parse_for_resume(flags, may_change=True)
     with working_in(into or stored.path), notebook_progress() as (listeners, progress):
         summary = resume_campaign(stored, given, into, listeners, progress)
     return with_corpus(summary, into or stored.path)
@@ -172,9 +173,10 @@ def add(corpus: _Path, seeds: object, **settings: Any) -> Summary:
         InputError: The corpus or its model cannot be opened, or the seeds do not fit the campaign.
             Nothing is changed then.
     """
-    return add_seeds(
-        Path(corpus).expanduser(), parse_for_command("add", {**settings, "seeds": seeds})
-    )
+    path = Path(corpus).expanduser()
+    given = parse_for_command("add", with_stored_specs(settings, path) | {"seeds": seeds})
+    with working_in(path):
+        return add_seeds(path, given)
 
 
 @_lists_settings
