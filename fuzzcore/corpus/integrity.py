@@ -75,6 +75,7 @@ from fuzzcore.corpus.storage.records import (
     Record,
     RecoveredRecord,
     Snapshot,
+    Source,
     decode,
     parsing,
     verified,
@@ -164,7 +165,7 @@ def salvage_into(path: Path, new: Path) -> dict[str, Any]:
     }
 
 
-class _Undamaged:
+class _Undamaged(Source):
     """A `Source` of the records that pass their checksums. `get` gives the first version found."""
 
     def __init__(self, records: Iterable[RecoveredRecord]) -> None:

@@ -18,6 +18,8 @@ from fuzzcore.corpus.schema.findings import (
     Dismissals,
     Finding,
     FindingRecord,
+    ListedFinding,
+    list_findings,
     make_finding,
     read_findings,
 )
@@ -62,6 +64,12 @@ class FindingReader:
         self.class_names = records.read(CLASS_NAMES, class_names_from)
         self.dismissals = records.read(DISMISSALS, Dismissals.from_record)
         self._counts = records.read(RESUME_STATE, ResumeState.from_record).record_counts
+        #: How many findings there must be under each prefix of keys.
+        self._expected = {"": self._counts.findings, RETIRED: self._counts.retired}
+
+    def listed(self, prefix: str = "") -> list[ListedFinding]:
+        """Read the findings under a prefix such as RETIRED, in the form that is quick to read."""
+        return list_findings(self.records, self.header, self.table, self._expected[prefix], prefix)
 
     @cached_property
     def findings(self) -> list[FindingRecord]:
@@ -86,7 +94,9 @@ class FindingReader:
         The items are those of `Corpus.claims`.
         """
         proofs = StoredProofs.read(self.records, self.header, self.table)
-        findings = self.findings if proofs.all else []  # Without proofs, none are needed.
+        # A finding can refute only a verification, which is the kind of claim that has a radius.
+        needs_findings = any(proof.proof_spec.radius for proof in proofs.all.values())
+        findings = self.listed() if needs_findings else []
         return proofs.totals(self.header, self.table, findings, with_rows=True)
 
     def example(self, finding: FindingRecord) -> NDArray[Any]:
@@ -109,9 +119,9 @@ class FindingReader:
 
 
 @contextmanager
-def open_findings(path: Path) -> Iterator[FindingReader]:
+def open_findings(path: Path, with_totals: bool = True) -> Iterator[FindingReader]:
     """Open a snapshot of a corpus or a pack, and give a reader of its findings."""
-    with snapshot(path) as records:
+    with snapshot(path, with_totals) as records:
         yield FindingReader(records)
 
 
@@ -143,7 +153,8 @@ class Corpus:
         summary = self._read(SUMMARY, Summary.from_record)
         if summary.stopped is None and self.path.is_dir():
             with excluding_writers(self.path) as is_idle:
-                summary = self._read(SUMMARY, Summary.from_record)  # it may have just ended
+                if is_idle:
+                    summary = self._read(SUMMARY, Summary.from_record)  # it may have just ended
             if is_idle and summary.stopped is None:  # it was killed before it could say so
                 summary = dataclasses.replace(summary, stopped="error")
         return with_corpus(summary, self.path)
@@ -163,7 +174,7 @@ class Corpus:
             InputError: The header was rewritten during the iteration, such as by a merge.
         """
         with ExitStack() as first:
-            records = first.enter_context(snapshot(self.path))
+            records = first.enter_context(snapshot(self.path, with_totals=False))
             reader = FindingReader(records)
             self.header = reader.header
             findings = reader.fixed if fixed else reader.findings
@@ -173,7 +184,8 @@ class Corpus:
                 first.close()
             for start in range(0, len(findings), _FINDINGS_PER_SNAPSHOT):
                 part = findings[start : start + _FINDINGS_PER_SNAPSHOT]
-                with snapshot(self.path) if is_folder else nullcontext(records) as now:
+                newest = snapshot(self.path, with_totals=False) if is_folder else None
+                with newest or nullcontext(records) as now:
                     batch = list(self._read_findings(now, part, reader))
                 yield from batch
 
@@ -229,7 +241,7 @@ class Corpus:
 
     def _read(self, key: str, parse: Callable[[Record], T]) -> T:
         """Return one parsed record of the last commit."""
-        with snapshot(self.path) as records:
+        with snapshot(self.path, with_totals=key == SUMMARY) as records:
             return records.read(key, parse)
 
     def _read_findings(

@@ -1,13 +1,16 @@
 """A finding as it is stored and as the user gets it, and the dismissals of findings."""
 
 import hashlib
+import math
 import re
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from operator import attrgetter
+from typing import Annotated, Any, Literal, NamedTuple, NewType, Self
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, StrictFloat, StrictInt
@@ -26,6 +29,7 @@ from fuzzcore.corpus.schema.header import (
 )
 from fuzzcore.corpus.schema.seeds import SeedTable, checked_inputs
 from fuzzcore.corpus.storage.records import (
+    PARSE_ERRORS,
     CorruptRecord,
     Record,
     Snapshot,
@@ -34,7 +38,9 @@ from fuzzcore.corpus.storage.records import (
     from_json,
     stored_as,
     stored_dataclass,
+    verified_json,
 )
+from fuzzcore.corpus.storage.structs import struct_like, without_garbage_collection
 
 #: Every outcome is at least 0, and below this number.
 OUTCOMES = 2**31
@@ -115,14 +121,14 @@ class FindingRecord:
     @property
     def id(self) -> str:
         """The id that users see. Its letter keeps a spreadsheet from taking it for a number."""
-        return "f" + hashlib.sha256(self.key.encode()).hexdigest()[:12]
+        return id_of(self.key.encode())
 
     @property
     def keys(self) -> tuple[str, str]:
         """The keys of the finding's record and of its example's record."""
-        prefix = RETIRED if self.retired_as else ""
+        prefix, key = RETIRED if self.retired_as else "", self.key
         prefix += UNCOUNTED if self.uncounted else ""
-        return prefix + FINDING + self.key, prefix + EXAMPLE + self.key
+        return prefix + FINDING + key, prefix + EXAMPLE + key
 
     @property
     def sort_key(self) -> tuple[object, ...]:
@@ -149,18 +155,48 @@ class FindingRecord:
     @classmethod
     def from_record(cls, record: Record, key: str, header: Header, table: SeedTable) -> Self:
         """Parse the finding that is stored under `key`, and check that it fits the campaign."""
-        finding, parts = from_json(cls, record.meta), header.components
-        from_json(
-            _ANSWERS[header.task.answer_kind], [finding.label, finding.predicted, *finding.against]
-        )
-        expect(finding.keys[0] == key and 0 <= finding.outcome < OUTCOMES)
-        # With another radius, a mutator's mutants may lie in another region.
-        expect(parts.mutators[finding.mutator].region == finding.region or header.edits)
-        expect(0 <= finding.seed < len(table) and 0 <= finding.distance < np.inf)
-        if not (finding.retired_as or finding.uncounted):
-            expect(finding.oracle in (*parts.oracles, EXCEPTION) and not finding.unconfirmed)
-            expect(finding.model == header.model_id and table.usable[finding.seed])
+        finding = from_json(cls, record.meta)
+        _check([finding], [key], header, table)
         return finding
+
+
+#: A finding that is quicker to read. It has all the attributes of a `FindingRecord`, but it is no
+#: dataclass, so it cannot be changed or stored.
+ListedFinding = NewType("ListedFinding", FindingRecord)
+_STRUCT: Any = struct_like(FindingRecord)
+_parse_listed = msgspec.json.Decoder(_STRUCT).decode
+
+
+def id_of(key: bytes) -> str:
+    """Return the id of the finding with this `FindingRecord.key`."""
+    return "f" + hashlib.sha256(key).hexdigest()[:12]
+
+
+def _check(
+    findings: Sequence[FindingRecord], keys: list[str], header: Header, table: SeedTable
+) -> None:
+    """Raise one of `PARSE_ERRORS` unless findings fit the campaign, and belong under `keys`."""
+    expect([finding.keys[0] for finding in findings] == keys)
+    answers = [
+        answer for each in findings for answer in (each.label, each.predicted, *each.against)
+    ]
+    from_json(_ANSWERS[header.task.answer_kind], answers)
+    parts, seeds = header.components, len(table)
+    for mutator, region in {(each.mutator, each.region) for each in findings}:
+        # With another radius, a mutator's mutants may lie in another region.
+        expect(parts.mutators[mutator].region == region or header.edits)
+    expect(
+        all(
+            0 <= each.outcome < OUTCOMES
+            and 0 <= each.seed < seeds
+            and 0 <= each.distance < math.inf
+            for each in findings
+        )
+    )
+    current = [finding for finding in findings if not (finding.retired_as or finding.uncounted)]
+    for oracle, model, unconfirmed in {(e.oracle, e.model, e.unconfirmed) for e in current}:
+        expect(oracle in (*parts.oracles, EXCEPTION) and model == header.model_id and not unconfirmed)
+    expect(table.usable[[finding.seed for finding in current]].all())
 
 
 def checksum_of(example: NDArray[Any]) -> int:
@@ -196,12 +232,43 @@ def read_findings(
 
     Raise CorruptRecord unless there are exactly `expected` of them.
     """
-    prefix, what = kind + FINDING, kind.replace("/", " ") + "findings"
-    keys = records.keys(prefix)
-    if len(keys) != expected:
-        raise CorruptRecord(f"it has {len(keys):,} of its {expected:,} {what}")
-    findings = (records.read(key, FindingRecord.from_record, key, header, table) for key in keys)
-    return sorted(findings, key=lambda e: (e.seed, e.oracle, e.region, e.outcome, e.trigger))
+    with without_garbage_collection():
+        listed = list_findings(records, header, table, expected, kind)
+        return msgspec.convert(listed, list[FindingRecord], from_attributes=True)
+
+
+def list_findings(
+    records: Snapshot, header: Header, table: SeedTable, expected: int | None, prefix: str = ""
+) -> list[ListedFinding]:
+    """Read and check the findings whose keys start with `prefix`, such as RETIRED, sorted by seed.
+
+    Raise CorruptRecord if one is damaged, or if their number is not the `expected` one.
+    """
+    findings: list[Any] = []
+    with without_garbage_collection():
+        for batch in records.batches(prefix + FINDING):
+            try:
+                parsed = list(map(_parse_listed, verified_json(batch)))
+                _check(parsed, list(map(bytes.decode, batch)), header, table)
+            except (*PARSE_ERRORS, msgspec.MsgspecError):
+                # This names the damaged record. It also reads what only msgspec refuses, such as
+                # a file's name that is not Unicode.
+                keys = [key.decode(errors="replace") for key in batch]
+                parsed = [
+                    records.read(k, FindingRecord.from_record, k, header, table) for k in keys
+                ]
+            findings += parsed
+        if expected is not None:
+            require_count(len(findings), expected, prefix)
+        findings.sort(key=attrgetter("seed", "oracle", "region", "outcome", "trigger"))
+    return findings
+
+
+def require_count(found: int, expected: int, prefix: str) -> None:
+    """Raise CorruptRecord unless the `expected` number of findings was found under `prefix`."""
+    if found != expected:
+        what = prefix.replace("/", " ") + "findings"
+        raise CorruptRecord(f"it has {found:,} of its {expected:,} {what}")
 
 
 def answer_to_json(answer: NDArray[Any]) -> Any:
@@ -369,7 +436,7 @@ class Dismissals:
         # Most corpora have no dismissals, and the first test saves building the key.
         if (
             not self.judged
-            or not isinstance(finding, FindingRecord)
+            or not isinstance(finding, (FindingRecord, _STRUCT))
             or finding.key not in self.judged
         ):
             return False

@@ -13,7 +13,13 @@ from typing import Any
 import numpy as np
 
 from fuzzcore.corpus.schema.counters import Counters, SeedFlags
-from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord, Judgement, transformation_of
+from fuzzcore.corpus.schema.findings import (
+    Dismissals,
+    FindingRecord,
+    Judgement,
+    list_findings,
+    transformation_of,
+)
 from fuzzcore.corpus.schema.header import (
     COMPONENT,
     DISMISSALS,
@@ -56,8 +62,11 @@ _TEXT_KEYS = ("claim", "limits", "text", "symptom", "steps")
 _OLD_ADJACENCY_CLAIM = "unless it is as near to a seed of another class"
 
 
-def migrated(records: Snapshot) -> Snapshot:
-    """Return a view of the corpus in the current format. Raise InputError for a newer format."""
+def migrated(records: Snapshot, with_totals: bool = True) -> Snapshot:
+    """Return a view of the corpus in the current format. Raise InputError for a newer format.
+
+    Migrating the totals reads every finding. Unless `with_totals`, the view may lack them.
+    """
     if HEADER not in records:
         raise CorruptRecord("it has no header, so it is empty or another program's")
     version = records.read(HEADER, _version)
@@ -66,6 +75,8 @@ def migrated(records: Snapshot) -> Snapshot:
             f"{records.path} has format {version}, and this fuzzcore reads up to {FORMAT}.",
             "Upgrade fuzzcore.",
         )
+    if version < FORMAT and not with_totals:
+        records = records.with_changes({SUMMARY: None})
     for old in range(version, FORMAT):
         records = MIGRATIONS[old](records)
         header = records.get(HEADER)
@@ -199,10 +210,13 @@ def _summary(old: Record, records: Snapshot) -> Record:
     table = StoredSeeds.read(records, header).table
     flags = records.read(SEED_FLAGS, SeedFlags.from_record, header, len(table))
     dismissals = records.read(DISMISSALS, Dismissals.from_record)
-    findings = []
-    for key in records.keys(FINDING):
-        with suppress(CorruptRecord):
-            findings.append(records.read(key, _unchecked_finding))
+    findings: list[FindingRecord] = []
+    try:
+        findings += list_findings(records, header, table, None)
+    except CorruptRecord:
+        for key in records.keys(FINDING):
+            with suppress(CorruptRecord):
+                findings.append(records.read(key, _unchecked_finding))
     dismissed = dismissals.dismissed_seeds(findings)
     least = least_distances(table, findings, dismissals)
     median = median_distance(least)

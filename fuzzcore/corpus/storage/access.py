@@ -77,17 +77,18 @@ def reporting_damage(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def snapshot(path: Path) -> Iterator[Snapshot]:
+def snapshot(path: Path, with_totals: bool = True) -> Iterator[Snapshot]:
     """Open the last commit of a corpus or a pack, migrated in memory to the current format.
 
     Keep the block short. A running campaign cannot reuse pages meanwhile, so its file grows.
+    A reader that needs no totals opens an older format faster with `with_totals=False`.
     """
     with open_data_file(path) as file, reporting_damage(path):
         if path.is_file():
-            yield migrated(Snapshot(path, _read_pack(path, file), {}))
+            yield migrated(Snapshot(path, _read_pack(path, file), {}), with_totals)
         else:
             with last_commit(path, file) as tree:
-                yield migrated(Snapshot(path, tree, {}))
+                yield migrated(Snapshot(path, tree, {}), with_totals)
 
 
 def _read_pack(path: Path, file: BinaryIO) -> Pack:

@@ -7,12 +7,19 @@ marker and checksum, so a salvage can find the undamaged chunks of a damaged pac
 import mmap
 import struct
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from typing import BinaryIO
 
-from fuzzcore.corpus.storage.records import CorruptRecord, RecoveredRecord, expect
+from fuzzcore.corpus.storage.records import (
+    BATCH_BYTES,
+    Batch,
+    CorruptRecord,
+    RecoveredRecord,
+    expect,
+)
 
 MAGIC = b"\x89fuzzcore pack\r\n"
 
@@ -24,6 +31,8 @@ _ENTRY = struct.Struct("<HQ")
 #: A chunk is large enough to compress well, and small because one flipped bit loses all of it.
 _CHUNK_BYTES = 2**16
 _CHUNKS_IN_MEMORY = 16
+#: Most findings are smaller than this, so listing them decompresses no chunk a second time.
+_SMALL_RECORD_BYTES = 768
 
 
 def write_pack(file: BinaryIO, records: Iterable[tuple[str, bytes]]) -> None:
@@ -53,39 +62,64 @@ def _checksum(fields: tuple[bytes, int, int, int], stored: bytes) -> int:
 
 
 class Pack:
-    """A pack as a `Source` of records. Only the keys and a few chunks stay in memory."""
+    """A pack as a `Source` of records. Chunks are decompressed only when they are needed.
+
+    Only the keys, the small records and a few chunks stay in memory.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._size = file, file.seek(0, 2)
         self._chunk = lru_cache(_CHUNKS_IN_MEMORY)(self._read_chunk)
-        #: For each key, where its chunk starts in the file.
-        self._chunk_starts: dict[bytes, int] = {}
+        #: For each key, the record if it is small, and else where its chunk starts in the file.
+        self._index: dict[bytes, bytes | int] = {}
+        #: Where each chunk starts whose keys are not in the index yet.
+        self._unread: deque[int] = deque()
 
     def read_index(self) -> None:
-        """Check every chunk, and note its keys. Call this before `get` and `keys`."""
+        """Check every chunk's checksum and place. Call this before reading any record."""
         self._file.seek(0)
         if self._file.read(len(MAGIC)) != MAGIC:
             raise CorruptRecord("it does not start as a pack does")
-        start, expected = len(MAGIC), 0
+        start = len(MAGIC)
         while True:
-            number, end, records = self._chunk(start)
-            if number != expected or not self._chunk_starts.keys().isdisjoint(records):
-                raise CorruptRecord(f"chunk {expected:,} of it is missing or out of place")
-            if not records:
+            number, length, stored = self._compressed(start)
+            if number != len(self._unread):
+                raise CorruptRecord(f"chunk {len(self._unread):,} of it is missing or out of place")
+            end = start + _CHUNK.size + len(stored)
+            if not length:
                 break
-            self._chunk_starts |= dict.fromkeys(records, start)
-            start, expected = end, expected + 1
+            self._unread.append(start)
+            start = end
         if end != self._size:
             raise CorruptRecord("it goes on after its end")
 
     def get(self, key: bytes) -> bytes | None:
-        return self._record_in(self._chunk_starts[key], key) if key in self._chunk_starts else None
+        # The findings lie in the middle of a pack, so other records are sought from both ends.
+        while key not in self._index and self._unread:
+            self._index_chunk(-1 if len(self._unread) % 2 else 0)
+        found = self._index.get(key)
+        return self._record_in(found, key) if isinstance(found, int) else found
 
     def keys(self, prefix: bytes) -> Iterator[bytes]:
-        return (key for key in self._chunk_starts if key.startswith(prefix))
+        self.verify()
+        return (key for key in self._index if key.startswith(prefix))
+
+    def batches(self, prefix: bytes) -> Iterator[Batch]:
+        batch: Batch = {}
+        size = 0
+        for key in self.keys(prefix):
+            found = self._index[key]
+            batch[key] = data = self._record_in(found, key) if isinstance(found, int) else found
+            size += len(data)
+            if size >= BATCH_BYTES:
+                yield batch
+                batch, size = {}, 0
+        yield batch
 
     def verify(self) -> None:
-        """Do nothing, because `read_index` has checked every chunk."""
+        """Decompress the chunks that are not in the index yet, which checks their contents."""
+        while self._unread:
+            self._index_chunk(0)
 
     def recover(self) -> Iterator[RecoveredRecord]:
         """Scan for undamaged chunks, and yield each record's key with a function that reads it.
@@ -98,36 +132,60 @@ class Pack:
             start = -1
             while (start := data.find(_MARKER, start + 1)) >= 0:
                 with suppress(CorruptRecord):
-                    for key in self._chunk(start)[2]:
+                    for key in self._chunk(start):
                         yield key, partial(self._record_in, start, key)
 
-    def _record_in(self, start: int, key: bytes) -> bytes:
-        return self._chunk(start)[2][key]
+    def _index_chunk(self, place: int) -> None:
+        """Move the chunk at this place in `_unread` into the index."""
+        start = self._unread[place]
+        records = self._chunk(start)
+        if not self._index.keys().isdisjoint(records):
+            raise CorruptRecord(f"the chunk at byte {start:,} is out of place")
+        for key, data in records.items():
+            self._index[key] = data if len(data) <= _SMALL_RECORD_BYTES else start
+        del self._unread[place]
 
-    def _read_chunk(self, start: int) -> tuple[int, int, dict[bytes, bytes]]:
-        """Return the number, the end offset and the records of the chunk at the offset `start`."""
-        try:
+    def _record_in(self, start: int, key: bytes) -> bytes:
+        return self._chunk(start)[key]
+
+    def _compressed(self, start: int) -> tuple[int, int, bytes]:
+        """Return the number, the full size and the checked data of the chunk at this offset."""
+        if start + _CHUNK.size > self._size:
+            raise CorruptRecord("it is cut short")
+        with _reading_chunk(start):
             self._file.seek(start)
             marker, number, size, length, checksum = _CHUNK.unpack(self._file.read(_CHUNK.size))
-            if (end := start + _CHUNK.size + size) > self._size:
+            if start + _CHUNK.size + size > self._size:
                 raise CorruptRecord("it is cut short")
             stored = self._file.read(size)
             expect(checksum == _checksum((marker, number, size, length), stored))
+            return number, length, stored
+
+    def _read_chunk(self, start: int) -> Batch:
+        """Return the records of the chunk at the offset `start`."""
+        _, length, stored = self._compressed(start)
+        with _reading_chunk(start):
             # The limit keeps a stream that is longer than declared from filling the memory.
             chunk = zlib.decompressobj().decompress(stored, length + 1)
             expect(len(chunk) == length)
-            return number, end, dict(_entries(chunk))
-        except (struct.error, ValueError, OverflowError, zlib.error, OSError) as error:
-            is_cut = start + _CHUNK.size > self._size
-            what = "it is cut short" if is_cut else f"the chunk at byte {start:,} is broken"
-            raise CorruptRecord(what) from error
+            return _entries(chunk)
 
 
-def _entries(chunk: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Yield the key and the encoded record of each entry of an uncompressed chunk."""
-    place = 0
+@contextmanager
+def _reading_chunk(start: int) -> Iterator[None]:
+    """Turn the errors of a block that reads the chunk at this offset into CorruptRecord."""
+    try:
+        yield
+    except (struct.error, ValueError, OverflowError, zlib.error, OSError) as error:
+        raise CorruptRecord(f"the chunk at byte {start:,} is broken") from error
+
+
+def _entries(chunk: bytes) -> Batch:
+    """Return the encoded records of an uncompressed chunk."""
+    records, place = {}, 0
     while place < len(chunk):
         key_size, size = _ENTRY.unpack_from(chunk, place)
         middle = place + _ENTRY.size + key_size
-        yield chunk[place + _ENTRY.size : middle], chunk[middle : middle + size]
         place = middle + size
+        records[chunk[middle - key_size : middle]] = chunk[middle:place]
+    return records

@@ -20,7 +20,13 @@ from contextlib import suppress
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
-from fuzzcore.corpus.storage.records import CorruptRecord, RecoveredRecord, expect
+from fuzzcore.corpus.storage.records import (
+    BATCH_BYTES,
+    Batch,
+    CorruptRecord,
+    RecoveredRecord,
+    expect,
+)
 
 # LMDB 0.9 writes these structures in the machine's own byte order and word size.
 _WORD = struct.Struct("@N")
@@ -39,8 +45,12 @@ _IS_LARGE, _NUMBERED_KEYS, _NO_FOLDER = 1, 8, 0x4000
 _NO_ROOT = 2 ** (8 * _WORD.size) - 1
 _PAGE_SIZES = [2**power for power in range(12, 17)]
 _MAX_DEPTH = 32
+#: A size that a file may have on any system.
+_SURE_FILE_SIZE = 2**31
 #: LMDB may count pages at the end of the file that it never wrote.
 _UNWRITTEN_PAGES = 2**14
+#: A key that is greater than any that LMDB can store.
+_AFTER_ALL_KEYS = b"\xff" * 512
 
 
 class _Root(NamedTuple):
@@ -82,7 +92,9 @@ def _read(file: BinaryIO, start: int, size: int) -> bytes:
     """Return exactly `size` bytes from `start`, or raise CorruptRecord."""
     try:
         data = b""
-        if start + size <= file.seek(0, 2):
+        # A damaged pointer may ask for more than the memory holds, or than a system call takes.
+        is_plausible = size <= _PAGE_SIZES[-1] and start < _SURE_FILE_SIZE
+        if is_plausible or start + size <= file.seek(0, 2):
             file.seek(start)
             while len(data) < size and (more := file.read(size - len(data))):
                 data += more
@@ -177,6 +189,18 @@ class Tree:
         after = (key for key, _ in self._walk(self._meta.main, start=prefix) if key >= prefix)
         return itertools.takewhile(lambda key: key.startswith(prefix), after)
 
+    def batches(self, prefix: bytes) -> Iterator[Batch]:
+        batch: Batch = {}
+        size = 0
+        for number, low, high in self._leaves(self._meta.main, prefix, prefix + _AFTER_ALL_KEYS):
+            records = self._leaf_records(number, low, high, prefix)
+            batch |= records
+            size += sum(map(len, records.values()))
+            if size >= BATCH_BYTES:
+                yield batch
+                batch, size = {}, 0
+        yield batch
+
     def verify(self) -> None:
         """Raise CorruptRecord if an entry is missing or a page has two uses.
 
@@ -211,28 +235,87 @@ class Tree:
 
         `numbered` says that the keys are integers, as in the tree of free pages.
         """
-        # Each page to visit comes with its depth, and the range in which its keys must lie.
-        waiting = [(root.page, root.depth, b"", b"\xff" * 512)] if self._has_pages(root) else []
+        for number, low, high in self._leaves(root, start, _AFTER_ALL_KEYS, numbered, skip_damage):
+            try:
+                page = self._page(number, _LEAF, numbered)
+                _require_between(number, page.keys, low, high)
+            except CorruptRecord:
+                if skip_damage:
+                    continue
+                raise
+            yield from zip(page.keys, page.values, strict=True)
+
+    def _leaves(
+        self,
+        root: _Root,
+        start: bytes,
+        stop: bytes,
+        numbered: bool = False,
+        skip_damage: bool = False,
+    ) -> Iterator[tuple[int, bytes, bytes]]:
+        """Yield in order, and unread, the leaves that may hold keys from `start` to `stop`.
+
+        Each comes as its page number, and the range in which its keys must lie. The ranges do not
+        overlap, so a leaf that is reached twice fails the check of its keys.
+        """
+        waiting = [(root.page, root.depth, b"", _AFTER_ALL_KEYS)] if self._has_pages(root) else []
         seen = set()
         while waiting:
             number, depth, low, high = waiting.pop()
+            if depth == 1:
+                yield number, low, high
+                continue
             try:
-                page = self._page(number, _LEAF if depth == 1 else _BRANCH, numbered)
-                keys = page.keys if depth == 1 else page.keys[1:]  # a branch's first key is unused
-                if number in seen or (keys and not (low <= keys[0] and keys[-1] < high)):
+                page = self._page(number, _BRANCH, numbered)
+                keys = page.keys[1:]  # A branch's first key is unused.
+                _require_between(number, keys, low, high)
+                if number in seen:
                     raise CorruptRecord(f"page {number:,} of its file is out of place")
             except CorruptRecord:
                 if skip_damage:
                     continue
                 raise
             seen.add(number)
-            if depth == 1:
-                yield from zip(page.keys, page.values, strict=True)
-            else:
-                spans = zip(page.children, [low, *keys], [*keys, high], strict=True)
-                waiting += reversed(
-                    [(child, depth - 1, first, end) for child, first, end in spans if end > start]
-                )
+            spans = zip(page.children, [low, *keys], [*keys, high], strict=True)
+            waiting += reversed(
+                [
+                    (child, depth - 1, first, end)
+                    for child, first, end in spans
+                    if end > start and first < stop
+                ]
+            )
+
+    def _leaf_records(self, number: int, low: bytes, high: bytes, prefix: bytes) -> Batch:
+        """Read those records of one leaf whose keys start with `prefix`.
+
+        `_page` also checks that the nodes leave no gaps, which takes as long again. Only a writer
+        relies on that. A node that is wrong in any other way fails its record's checksum.
+        """
+        self._require_in_use(number)
+        data = _read(self._file, number * self._meta.page_size, self._meta.page_size)
+        keys, records = [], {}
+        try:
+            stored_number, _, kind, lower, upper = _PAGE.unpack_from(data)
+            places = memoryview(data)[_PAGE.size : lower].cast("H")
+            # The free space of a page may still hold an earlier version of a record.
+            if stored_number != number or kind != _LEAF or not lower <= upper <= min(places):
+                raise ValueError
+            for place in places:
+                size, flags, key_size = _NODE.unpack_from(data, place)
+                after_key = place + _NODE.size + key_size
+                keys.append(key := data[after_key - key_size : after_key])
+                if not key.startswith(prefix):
+                    continue
+                if flags:
+                    expect(flags == _IS_LARGE)
+                    records[key] = self._bytes(_value(data, number, after_key, size, flags))
+                else:
+                    records[key] = data[after_key : after_key + size]
+            expect(keys == sorted(set(keys)))
+        except (struct.error, TypeError, ValueError):
+            raise CorruptRecord(f"page {number:,} of its file is broken") from None
+        _require_between(number, keys, low, high)
+        return records
 
     @staticmethod
     def _has_pages(root: _Root) -> bool:
@@ -274,6 +357,12 @@ class Tree:
         if value.is_large:
             self._overflow_pages(value)
         return _read(self._file, value.start, value.size)
+
+
+def _require_between(number: int, keys: list[bytes], low: bytes, high: bytes) -> None:
+    """Raise CorruptRecord unless the sorted keys of the page `number` lie from `low` to `high`."""
+    if keys and not (low <= keys[0] and keys[-1] < high):
+        raise CorruptRecord(f"page {number:,} of its file is out of place")
 
 
 def _parsed(data: bytes, number: int, kind: int, numbered: bool) -> _Page:

@@ -26,10 +26,16 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 T = TypeVar("T")
+#: Some encoded records by their keys. Their checksums are not verified yet.
+Batch = dict[bytes, bytes]
+#: A batch is small enough to stay in the processor's cache while it is parsed.
+BATCH_BYTES = 2**17
 _adapter: Any = cache(TypeAdapter)
 _WORD = struct.Struct("<I")
+#: The start of a record: its checksum, and the size of its JSON.
+_START = struct.Struct("<II")
 #: What code may raise when it interprets a record with unexpected contents.
-_PARSE_ERRORS = (
+PARSE_ERRORS = (
     ArithmeticError,
     AttributeError,
     LookupError,
@@ -128,6 +134,18 @@ def verified(key: bytes, data: bytes) -> bytes:
     return data
 
 
+def verified_json(batch: Batch) -> list[bytes]:
+    """Return the JSON of records that have no arrays, as `decode` would find it.
+
+    Raise ValueError if a record has arrays or is damaged. `decode` then tells which.
+    """
+    texts = [data[_START.size :] for data in batch.values()]
+    bodies = [data[_WORD.size :] for data in batch.values()]
+    checksums = map(zlib.crc32, bodies, map(zlib.crc32, batch))
+    expect(all(map(bytes.startswith, batch.values(), map(_START.pack, checksums, map(len, texts)))))
+    return texts
+
+
 def decode(key: bytes, data: bytes) -> Record:
     """Return the record that `encode` wrote, or raise CorruptRecord."""
     body = verified(key, data)[_WORD.size :]
@@ -145,7 +163,7 @@ def parsing(key: str) -> Iterator[None]:
     """
     try:
         yield
-    except _PARSE_ERRORS as error:
+    except PARSE_ERRORS as error:
         raise CorruptRecord(f"the record {key!r} makes no sense") from error
 
 
@@ -175,6 +193,11 @@ class Source(Protocol):
 
     def keys(self, prefix: bytes) -> Iterator[bytes]:
         """Yield the keys that start with `prefix`, in any order."""
+
+    def batches(self, prefix: bytes) -> Iterator[Batch]:
+        """Yield the records whose keys start with `prefix`, in any order, and each of them once."""
+        for key in self.keys(prefix):
+            yield {key: self.get(key) or b""}
 
     def verify(self) -> None:
         """Raise CorruptRecord unless every record that was written is there."""
@@ -226,6 +249,13 @@ class Snapshot:
         keys = {key.decode(errors="replace") for key in self.source.keys(prefix.encode())}
         keys.update(key for key in self.changes if key.startswith(prefix))
         return sorted(key for key in keys if self.changes.get(key, b"") is not None)
+
+    def batches(self, prefix: str = "") -> Iterator[Batch]:
+        """Yield the records whose keys start with `prefix`. This is faster than a `get` of each."""
+        changed = {key.encode(): key for key in self.changes if key.startswith(prefix)}
+        for batch in self.source.batches(prefix.encode()):
+            yield {key: batch[key] for key in batch if key not in changed} if changed else batch
+        yield {key: data for key, name in changed.items() if (data := self._find(name)) is not None}
 
     def _require(self, key: str) -> bytes:
         if (data := self._find(key)) is None:
