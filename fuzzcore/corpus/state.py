@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.schema.counters import Counters, RecordCounts, ResumeState, SeedFlags
+from fuzzcore.corpus.schema.examples import check_examples
 from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord, read_findings
 from fuzzcore.corpus.schema.header import (
     CLASS_NAMES,
@@ -41,6 +42,7 @@ from fuzzcore.corpus.storage.records import (
     expect,
     from_json,
     parsing,
+    verified,
 )
 from fuzzcore.corpus.summary import History, Stopped, Summary, summary_of
 from fuzzcore.util.paths import stored_json
@@ -283,19 +285,19 @@ def checksum_errors(records: Snapshot) -> list[CorruptRecord]:
     """
     records.source.verify()
     errors = []
-    for key in records.keys():  # noqa: SIM118
-        try:
-            records.raw(key)
-        except CorruptRecord as error:
-            errors.append(error)
+    for batch in records.batches():
+        for key, data in batch.items():
+            try:
+                verified(key, data)
+            except CorruptRecord as error:
+                errors.append(error)
     return errors
 
 
 def validate(records: Snapshot) -> CorpusState:
     """Parse every record, and return the corpus's state. Raise CorruptRecord for an invalid one."""
     state = CorpusState.read(records)
-    for finding in state.every_finding:
-        finding.example(records, state.header)
+    check_examples(records, state.header, state.every_finding)
     with parsing(SUMMARY):
         state.summary()
     return state

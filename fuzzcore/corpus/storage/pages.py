@@ -27,6 +27,7 @@ from fuzzcore.corpus.storage.records import (
     RecoveredRecord,
     expect,
 )
+from fuzzcore.corpus.storage.structs import without_garbage_collection
 
 # LMDB 0.9 writes these structures in the machine's own byte order and word size.
 _WORD = struct.Struct("@N")
@@ -201,6 +202,7 @@ class Tree:
                 batch, size = {}, 0
         yield batch
 
+    @without_garbage_collection()
     def verify(self) -> None:
         """Raise CorruptRecord if an entry is missing or a page has two uses.
 
