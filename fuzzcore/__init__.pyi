@@ -63,6 +63,7 @@ from .inputs.space import Space as Space
 from .registry.discovery import import_file as import_file
 from .registry.hooks import hookimpl as hookimpl
 from .report.html.page import write_report as write_report
+from .report.show import show as show
 from .search.ascent import Ascent as Ascent
 from .search.boundary import BoundaryWalk as BoundaryWalk
 from .search.changes import ChangeSpace as ChangeSpace
@@ -81,5 +82,6 @@ from .triage.compare import compare as compare
 from .triage.dismiss import dismiss as dismiss
 from .triage.drop import drop as drop
 from .triage.export import export as export
+from .triage.listing import findings as findings
 
 __version__: str

@@ -1,6 +1,7 @@
 """The commands that work on an existing corpus and its findings, and the list of plugins."""
 
 import shlex
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ import fuzzcore
 from fuzzcore.cli import flags
 from fuzzcore.cli.output import (
     GATE_FAILED,
+    SIGNALLED,
     exit_if_failed,
     new_console,
     print_json,
@@ -23,6 +25,7 @@ from fuzzcore.cli.output import (
     stdout_kept_clean,
 )
 from fuzzcore.report import results
+from fuzzcore.report.dashboard import open_view
 from fuzzcore.report.format import counted
 
 
@@ -32,6 +35,9 @@ def status(
     quality: Annotated[
         bool, typer.Option("--quality", help="Also measure how visible the findings are.")
     ] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Show the live view until the campaign stops.")
+    ] = False,
     as_json: flags.Json = False,
     **settings: Any,
 ) -> None:
@@ -39,6 +45,8 @@ def status(
     from fuzzcore.settings.parsing import parse_settings
 
     share = parse_settings(settings).get("fail_above")
+    if watch:
+        _watch(corpus, as_json, has_gate=share is not None)
     campaign = fuzzcore.open(corpus)
     with stdout_kept_clean(as_json):
         means = campaign.quality() if quality else None
@@ -47,6 +55,66 @@ def status(
         summary = replace(summary, claims=campaign.claims())
     print_totals(summary, corpus, as_json)
     exit_if_failed(summary.gate)
+
+
+def _watch(corpus: Path, as_json: bool, has_gate: bool) -> None:
+    """Show the live view until the campaign stops. After a signal, print the totals and exit."""
+    from fuzzcore.corpus.watch import watch
+    from fuzzcore.target.process import deferred_signals
+
+    console, summary = new_console(stderr=as_json), None
+    with deferred_signals() as signals:
+
+        def is_over() -> bool:
+            # The console is quiet once its pipe is closed, but a gate's exit code is still wanted.
+            return bool(signals) or (console.quiet and not has_gate and not as_json)
+
+        try:
+            with open_view(corpus, console, is_watching=True) as view:
+                for summary in watch(corpus.expanduser(), is_over):
+                    view.fuzzcore_progress(summary)
+        except OSError:
+            if not signals:  # After SIGHUP there is no terminal to print to.
+                raise
+    if signals:
+        if summary is not None:
+            with suppress(OSError):
+                print_totals(summary, corpus, as_json)
+        raise typer.Exit(SIGNALLED + signals[0])
+
+
+@partial(flags.with_flags, flags=flags.FILTERS)
+def findings(
+    corpus: flags.Corpus,
+    fixed: Annotated[
+        bool, typer.Option("--fixed", help="List an earlier model's findings that are now fixed.")
+    ] = False,
+    as_json: flags.Json = False,
+    **filters: Any,
+) -> None:
+    """List the findings in a table, the closest first."""
+    from fuzzcore.corpus.storage.structs import without_garbage_collection
+    from fuzzcore.report.findings_table import print_findings, print_findings_json
+    from fuzzcore.triage.filters import Filters
+    from fuzzcore.triage.listing import read_listing
+
+    with without_garbage_collection():
+        listing = read_listing(corpus, Filters(**filters), fixed)
+        if as_json:
+            print_findings_json(listing, new_console())
+        else:
+            print_findings(listing, new_console(), corpus, may_cut="closest" not in filters)
+
+
+def show(
+    corpus: flags.Corpus,
+    finding: Annotated[
+        str, typer.Argument(metavar="FINDING", help="The finding's id, or the start of it.")
+    ],
+    as_json: flags.Json = False,
+) -> None:
+    """Draw a finding's seed, its mutant and their difference, or list a row's changed columns."""
+    print_result(fuzzcore.show(corpus, finding), as_json, lambda shown, to: to.print(shown))
 
 
 def pack(
@@ -164,7 +232,7 @@ def minimize(
 def dismiss(
     corpus: flags.Corpus,
     findings: Annotated[
-        list[str], typer.Argument(metavar="FINDING...", help="The findings' ids, from the report.")
+        list[str], typer.Argument(metavar="FINDING...", help="Ids, as `findings` lists them.")
     ],
     undo: Annotated[bool, typer.Option("--undo", help="Count these findings again.")] = False,
     as_json: flags.Json = False,

@@ -25,7 +25,7 @@ TheSeeds = Annotated[str, typer.Argument(metavar="SEEDS", help=SEEDS)]
 Corpus = Annotated[Path, typer.Argument(metavar="CORPUS", help="The campaign's folder, or a pack.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 
-#: The flags with which `export` selects findings.
+#: The flags with which `findings` and `export` select findings.
 FILTERS = {
     "label": Flag("CLASS", "Filters", "Of this true class. Repeatable.", is_repeatable=True),
     "predicted": Flag("CLASS", "Filters", "Taken for this class. Repeatable.", is_repeatable=True),

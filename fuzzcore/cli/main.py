@@ -30,6 +30,8 @@ _COMMANDS: list[flags.Command] = [
     campaigns.add,
     campaigns.drop,
     corpus.status,
+    corpus.findings,
+    corpus.show,
     corpus.report,
     corpus.export,
     corpus.replay,
@@ -49,7 +51,18 @@ _COMMANDS: list[flags.Command] = [
     corpus.plugins,
 ]
 #: These commands load no model and no plugin file, so they need no supervision.
-_WITHOUT_MODELS = ("status", "report", "export", "compare", "dismiss", "drop", "pack", "check")
+_WITHOUT_MODELS = (
+    "status",
+    "findings",
+    "show",
+    "report",
+    "export",
+    "compare",
+    "dismiss",
+    "drop",
+    "pack",
+    "check",
+)
 
 
 def _is_own_process() -> bool:

@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 
 from fuzzcore.corpus.schema.counters import ResumeState, SeedFlags
 from fuzzcore.corpus.schema.findings import (
+    ID_LENGTH,
     Dismissals,
     Finding,
     FindingRecord,
     ListedFinding,
+    id_of,
     list_findings,
     make_finding,
     read_findings,
@@ -26,6 +28,7 @@ from fuzzcore.corpus.schema.findings import (
 from fuzzcore.corpus.schema.header import (
     CLASS_NAMES,
     DISMISSALS,
+    FINDING,
     HEADER,
     HISTORY,
     RESUME_STATE,
@@ -82,6 +85,19 @@ class FindingReader:
         count = self._counts.retired
         retired = read_findings(self.records, self.header, self.table, count, RETIRED)
         return [finding for finding in retired if finding.retired_as == "fixed"]
+
+    def starting_with(self, start: str) -> list[FindingRecord]:
+        """Return the findings under any prefix of keys whose ids begin with `start`."""
+        # An id is a digest of the key, so a whole id is found without parsing other findings.
+        for prefix in self._expected if len(start) == ID_LENGTH else ():
+            skipped = len(prefix + FINDING)
+            for batch in self.records.batches(prefix + FINDING):
+                for key in (key.decode() for key in batch if id_of(key[skipped:]) == start):
+                    parse = FindingRecord.from_record
+                    return [self.records.read(key, parse, key, self.header, self.table)]
+        # This checks every record, so that a damaged finding is not taken for an unknown one.
+        everything = itertools.chain.from_iterable(map(self.listed, self._expected))
+        return [finding for finding in everything if finding.id.startswith(start)]
 
     def seed_flags(self) -> SeedFlags:
         """Read what each mutator has done with each seed that is not dropped."""

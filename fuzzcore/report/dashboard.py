@@ -128,12 +128,17 @@ def print_summary(summary: "Summary", console: Console, corpus: Path) -> None:
 
 
 def dashboard(
-    summary: "Summary", corpus: Path, console: Console, recent_speed: str | None = None
+    summary: "Summary",
+    corpus: Path,
+    console: Console,
+    recent_speed: str | None = None,
+    is_watching: bool = False,
 ) -> Panel:
     """Return the panel of a campaign's totals.
 
     The live view passes `recent_speed`, and the panel is then cut to fit the screen. A campaign
-    with ten classes fits 80 columns by 24 lines.
+    with ten classes fits 80 columns by 24 lines. `is_watching` says that the campaign runs in
+    another process, which Ctrl-C does not stop.
     """
     must_fit = recent_speed is not None
     height = console.height - _FRAME_LINES if must_fit else _LINES_WHEN_PRINTED
@@ -155,6 +160,7 @@ def dashboard(
         body.add_row(totals, "")
 
     is_running = must_fit and summary.stopped is None
+    hint = "Ctrl-C stops watching" if is_watching else "Ctrl-C saves and stops"
     return Panel(
         Group(
             _claim_text(summary.claim, console, must_fit),
@@ -167,7 +173,7 @@ def dashboard(
         title=Text.assemble(
             (escape_controls(summary.model), "bold"), f" in {corpus}, --rng {summary.rng}"
         ),
-        subtitle=Text("Ctrl-C saves and stops" if is_running else STATES[summary.stopped]),
+        subtitle=Text(hint if is_running else STATES[summary.stopped]),
         title_align="left",
         subtitle_align="right",
         border_style="blue",
@@ -249,6 +255,7 @@ def _print_next_commands(summary: "Summary", console: Console, path: Path) -> No
     commands = {}
     if summary.findings:
         commands[f"report {corpus} -o report.html"] = "see what broke"
+        commands[f"findings {corpus}"] = "list the findings"
         commands[f"export {corpus} -o findings"] = "the failing inputs"
         if summary.surrogates and not summary.quality:
             commands[f"status {corpus} --quality"] = "how visible they are"
@@ -347,8 +354,8 @@ def _short_count(count: int) -> str:
 class LiveView:
     """Redraws the dashboard at each commit."""
 
-    def __init__(self, corpus: Path, live: Live) -> None:
-        self._corpus, self._live = corpus, live
+    def __init__(self, corpus: Path, live: Live, is_watching: bool = False) -> None:
+        self._corpus, self._live, self._is_watching = corpus, live, is_watching
         #: The samples and the seconds at each of the latest commits.
         self._recent: deque[tuple[int, float]] = deque(maxlen=_COMMITS_FOR_SPEED)
 
@@ -360,10 +367,18 @@ class LiveView:
 
     @hookimpl
     def fuzzcore_progress(self, summary: "Summary") -> None:
-        self._recent.append((summary.samples, summary.seconds))
-        samples, seconds = self._recent[0]
+        now = summary.samples, summary.seconds
+        # The totals may go down if another command has changed the corpus.
+        if any(samples > now[0] or seconds > now[1] for samples, seconds in self._recent):
+            self._recent.clear()
+        if now not in self._recent:
+            self._recent.append(now)
+        # Until there are two commits to compare, the campaign's average speed is shown.
+        samples, seconds = self._recent[0] if len(self._recent) > 1 else (0, 0.0)
         recent_speed = speed(summary.samples - samples, summary.seconds - seconds)
-        panel = dashboard(summary, self._corpus, self._live.console, recent_speed)
+        panel = dashboard(
+            summary, self._corpus, self._live.console, recent_speed, self._is_watching
+        )
         self._live.update(panel, refresh=True)
 
 
@@ -395,6 +410,8 @@ class LogView:
             )
             print_line(self._console, f"Claim: {summary.claim}")
             self._due = summary.seconds + self._pause
+        elif summary.seconds + self._pause < self._due:  # The totals have gone down.
+            self._due = summary.seconds + self._pause
         elif summary.seconds >= self._due and summary.stopped is None:
             print_line(self._console, progress_line(summary))
             self._pause = min(2 * self._pause, _MOST_SECONDS_BETWEEN_LINES)
@@ -402,16 +419,18 @@ class LogView:
 
 
 @contextmanager
-def open_view(corpus: Path, console: Console) -> Iterator[LiveView | LogView]:
+def open_view(
+    corpus: Path, console: Console, is_watching: bool = False
+) -> Iterator[LiveView | LogView]:
     """Yield the live view if the console can redraw, and otherwise the view for a log."""
     if console.is_terminal and not console.is_dumb_terminal:
         with Live(
-            "Loading the model and the seeds...",
+            "" if is_watching else "Loading the model and the seeds...",
             console=console,
             auto_refresh=False,  # A thread for redrawing would take CPU time from the campaign.
             transient=True,
             redirect_stderr=sys.stderr.isatty(),
         ) as live:
-            yield LiveView(corpus, live)
+            yield LiveView(corpus, live, is_watching)
     else:
         yield LogView(console)

@@ -28,6 +28,11 @@ def diagnostic(level: str, message: str) -> str:
     return f"{level}: " + "\n  ".join(map(escape_controls, message.split("\n")))
 
 
+def printable(text: str, encoding: str) -> str:
+    """Spell out control characters and what `encoding` lacks, so that the text's width is known."""
+    return escape_controls(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
 def duration(seconds: float) -> str:
     """Format a time in its two largest units, such as "3.2s", "5m 07s" or "3d 11h"."""
     if seconds < 9.95:

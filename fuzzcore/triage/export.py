@@ -1,11 +1,9 @@
 """The `export` command: filtering findings, and writing them to an .npz file or a folder."""
 
 import json
-import math
 import os
 import zipfile
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,14 +13,14 @@ from numpy.typing import NDArray
 
 from fuzzcore.corpus.reader import FindingReader
 from fuzzcore.corpus.schema.findings import FindingRecord
-from fuzzcore.corpus.schema.header import EXCEPTION, Header, digest
+from fuzzcore.corpus.schema.header import Header, digest
 from fuzzcore.corpus.schema.migrations import fully_redacted
 from fuzzcore.corpus.storage.access import snapshot
-from fuzzcore.errors import InputError, log, suggest
+from fuzzcore.errors import InputError
 from fuzzcore.metrics import PerceptualMetrics
 from fuzzcore.triage.export_folder import write_folder
+from fuzzcore.triage.filters import Filters, Names
 from fuzzcore.util.files import atomic_write, edited_file_error
-from fuzzcore.util.parsing import parse_count, parse_number
 
 #: A path with one of these suffixes was meant as a file, so no folder is made under that name.
 _FILE_SUFFIXES = (".csv", ".html", ".jpg", ".json", ".npy", ".pack", ".png", ".pt", ".txt", ".zip")
@@ -40,20 +38,17 @@ _COLUMNS: dict[str, Any] = {
     "region": np.str_,
     "trigger": np.str_,
 }
-_MOST_CLASSES_IN_HINT = 30
-
-_Names = str | int | Iterable[str | int] | None
 
 
 def export(
     corpus: str | os.PathLike[str],
     path: str | os.PathLike[str],
     *,
-    label: _Names = None,
-    predicted: _Names = None,
-    mutator: _Names = None,
-    oracle: _Names = None,
-    region: _Names = None,
+    label: Names = None,
+    predicted: Names = None,
+    mutator: Names = None,
+    oracle: Names = None,
+    region: Names = None,
     max_distance: float | str | None = None,
     closest: int | str | None = None,
     dismissed: bool = False,
@@ -90,86 +85,13 @@ def export(
         raise InputError(
             f"cannot export to {path}.", "Pass -o a folder, or a name that ends in .npz."
         )
-    filters = {
-        "label": label,
-        "predicted": predicted,
-        "mutator": mutator,
-        "oracle": oracle,
-        "region": region,
-    }
-    with snapshot(Path(corpus).expanduser()) as stored:
+    filters = Filters(label, predicted, mutator, oracle, region, max_distance, closest, dismissed)
+    with snapshot(Path(corpus).expanduser(), with_totals=False) as stored:
         reader = FindingReader(fully_redacted(stored))
-        records = [each for each in reader.findings if dismissed or each not in reader.dismissals]
-        if left_out := len(reader.findings) - len(records):
-            log.info(f"{left_out:,} dismissed findings are left out. --dismissed includes them.")
-        for key, value in filters.items():
-            if names := _as_texts(value):
-                accepted = _accepted_values(key, names, reader)
-                records = [record for record in records if getattr(record, key) in accepted]
-        records = _nearest(records, max_distance, closest)
+        records = filters.apply(reader.listed(), reader)
         write = _write_npz if path.suffix.lower() == ".npz" else write_folder
         write(reader, records, path)
     return len(records)
-
-
-def _as_texts(value: _Names) -> list[str]:
-    if isinstance(value, Iterable) and not isinstance(value, str):
-        return [str(each) for each in value]
-    return [] if value is None else [str(value)]
-
-
-def _accepted_values(key: str, names: Sequence[str], reader: FindingReader) -> Sequence[object]:
-    """Return the values of a finding's attribute `key` that the user's filter accepts."""
-    if key in ("label", "predicted"):
-        return _class_numbers(key, names, reader)
-    components = reader.header.components
-    known = {
-        "mutator": list(components.mutators),
-        "oracle": [*components.oracles, EXCEPTION],
-        "region": ["ball", "transform"],
-    }[key]
-    if unknown := [name for name in names if name not in known]:
-        raise InputError(f"the campaign has no {key} '{unknown[0]}'.", suggest(unknown[0], known))
-    return names
-
-
-def _class_numbers(key: str, names: Sequence[str], reader: FindingReader) -> list[int]:
-    """Return the classes with these names or numbers. Several classes may share a name."""
-    task = reader.header.task
-    if not task.has_classes:
-        raise InputError(
-            f"--{key} names a class, and the answers of the task '{task.name}' are not classes.",
-            "Leave it out.",
-        )
-    count = max(reader.header.outputs, len(reader.class_names or ()))
-    by_name = defaultdict(list)
-    for number in range(count):
-        by_name[reader.class_name(number).casefold()].append(number)
-    known = {str(number): [number] for number in range(count)} | dict(by_name)
-    if unknown := [name for name in names if name.casefold() not in known]:
-        can_list = count <= _MOST_CLASSES_IN_HINT
-        hint = suggest(unknown[0], by_name) if can_list else f"Write a name, or 0 to {count - 1}."
-        raise InputError(f"--{key} {unknown[0]} is no class of the model.", hint)
-    return [number for name in names for number in known[name.casefold()]]
-
-
-def _nearest(
-    records: list[FindingRecord], max_distance: object, closest: object
-) -> list[FindingRecord]:
-    """Return the `closest` nearest records that lie within `max_distance`, in their old order."""
-    try:
-        # Distances are float32, so a distance of 8/255 may be slightly above that number.
-        limit = math.inf if max_distance is None else parse_number(max_distance) * (1 + 1e-6)
-        count = len(records) if closest is None else parse_count(closest)
-        if min(limit, count) < 0:
-            raise ValueError("write a number from 0")
-    except ValueError as error:
-        raise InputError(
-            "--max-distance or --closest is wrong.", f"{error}.".capitalize()
-        ) from None
-    by_distance = sorted(records, key=lambda record: record.distance)
-    keys = {record.key for record in by_distance[:count] if record.distance <= limit}
-    return [record for record in records if record.key in keys]
 
 
 def _write_npz(reader: FindingReader, records: Sequence[FindingRecord], path: Path) -> None:

@@ -189,3 +189,15 @@ def test_a_signal_is_plotted_and_exported_as_numpy_files(seeds, lines):
     for row, finding in zip(index(), findings, strict=True):
         np.testing.assert_array_equal(np.load(Path("out", row["file"])), finding.input)
     assert fuzzcore.open("c").quality()["sphere"].keys() == {"findings", "l0", "l1", "l2", "linf"}
+
+
+def test_findings_and_show_read_another_task_on_signals(cli):
+    run(seeds=ROWS)
+    as_other_task()
+    as_signal()
+    listed = cli("findings", "c", "--json").json["findings"]
+    assert [each["label"] for each in listed] == [f.label for f in fuzzcore.open("c").findings()]
+    assert "a box is lost" in cli("findings", "c").out
+    text = cli("show", "c", listed[0]["id"]).out
+    assert f"label {json.dumps(listed[0]['label'])}" in text
+    assert "difference, -" in text

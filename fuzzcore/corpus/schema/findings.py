@@ -47,6 +47,8 @@ OUTCOMES = 2**31
 #: The outcomes of a sample that no oracle failed, but that the model, or a model of --against,
 #: answered with NaN or infinity.
 NONFINITE, NONFINITE_AGAINST = OUTCOMES - 1, OUTCOMES - 2
+#: The number of characters in a finding's id.
+ID_LENGTH = 13
 #: Why a finding does not count, as it is stored and in words.
 Uncounted = Literal["dropped", "skipped", "radius", "oracle", "unconfirmed"]
 UNCOUNTED_BECAUSE = {
@@ -169,7 +171,7 @@ _parse_listed = msgspec.json.Decoder(_STRUCT).decode
 
 def id_of(key: bytes) -> str:
     """Return the id of the finding with this `FindingRecord.key`."""
-    return "f" + hashlib.sha256(key).hexdigest()[:12]
+    return "f" + hashlib.sha256(key).hexdigest()[: ID_LENGTH - 1]
 
 
 def _check(
@@ -258,17 +260,11 @@ def list_findings(
                     records.read(k, FindingRecord.from_record, k, header, table) for k in keys
                 ]
             findings += parsed
-        if expected is not None:
-            require_count(len(findings), expected, prefix)
+        if expected not in (None, len(findings)):
+            what = prefix.replace("/", " ") + "findings"
+            raise CorruptRecord(f"it has {len(findings):,} of its {expected:,} {what}")
         findings.sort(key=attrgetter("seed", "oracle", "region", "outcome", "trigger"))
     return findings
-
-
-def require_count(found: int, expected: int, prefix: str) -> None:
-    """Raise CorruptRecord unless the `expected` number of findings was found under `prefix`."""
-    if found != expected:
-        what = prefix.replace("/", " ") + "findings"
-        raise CorruptRecord(f"it has {found:,} of its {expected:,} {what}")
 
 
 def answer_to_json(answer: NDArray[Any]) -> Any:

@@ -61,7 +61,6 @@ class Card:
 def make_cards(reader: FindingReader) -> list[Card]:
     """Return cards for as many findings as fit on the page, with the closest first."""
     header = reader.header
-    new_card = _CARD_FOR_ANSWERS[header.task.answer_kind]
     cards: list[Card] = []
     size = 0
     for record in _most_varied_first(reader)[:_MOST_CARDS]:
@@ -72,6 +71,11 @@ def make_cards(reader: FindingReader) -> list[Card]:
             break
         cards.append(card)
     return sorted(cards, key=lambda card: card.finding.distance)
+
+
+def new_card(reader: FindingReader, record: FindingRecord) -> Card:
+    """Return a card with a finding's answers in words, and without its change."""
+    return _CARD_FOR_ANSWERS[reader.header.task.answer_kind](reader, record)
 
 
 def add_change(card: Card, header: Header) -> None:

@@ -1,0 +1,112 @@
+"""The filters with which `findings` and `export` select findings."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from fuzzcore.corpus.reader import FindingReader
+from fuzzcore.corpus.schema.findings import FindingRecord
+from fuzzcore.corpus.schema.header import EXCEPTION
+from fuzzcore.errors import InputError, log, suggest
+from fuzzcore.util.parsing import parse_count, parse_number
+
+Names = str | int | Iterable[str | int] | None
+F = TypeVar("F", bound=FindingRecord)
+_MOST_CLASSES_IN_HINT = 30
+
+
+@dataclass(frozen=True)
+class Filters:
+    """The filters as the user gave them. `fuzzcore.export` describes each."""
+
+    label: Names = None
+    predicted: Names = None
+    mutator: Names = None
+    oracle: Names = None
+    region: Names = None
+    max_distance: float | str | None = None
+    closest: int | str | None = None
+    dismissed: bool = False
+
+    def apply(self, findings: list[F], reader: FindingReader) -> list[F]:
+        """Return the findings that pass every filter, in their old order.
+
+        Raise InputError if a filter names something that the campaign does not have.
+        """
+        if not self.dismissed and reader.dismissals.judged:
+            kept = [finding for finding in findings if finding not in reader.dismissals]
+            if left_out := len(findings) - len(kept):
+                log.info(
+                    f"{left_out:,} dismissed findings are left out. --dismissed includes them."
+                )
+            findings = kept
+        for key in ("label", "predicted", "mutator", "oracle", "region"):
+            if names := _as_texts(getattr(self, key)):
+                accepted = _accepted_values(key, names, reader)
+                findings = [finding for finding in findings if getattr(finding, key) in accepted]
+        return _nearest(findings, self.max_distance, self.closest)
+
+
+def _as_texts(value: Names) -> list[str]:
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [str(each) for each in value]
+    return [] if value is None else [str(value)]
+
+
+def _accepted_values(key: str, names: Sequence[str], reader: FindingReader) -> Sequence[object]:
+    """Return the values of a finding's attribute `key` that the user's filter accepts."""
+    if key in ("label", "predicted"):
+        return _class_numbers(key, names, reader)
+    components = reader.header.components
+    known = {
+        "mutator": list(components.mutators),
+        "oracle": [*components.oracles, EXCEPTION],
+        "region": ["ball", "transform"],
+    }[key]
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(f"the campaign has no {key} '{unknown[0]}'.", suggest(unknown[0], known))
+    return names
+
+
+def _class_numbers(key: str, names: Sequence[str], reader: FindingReader) -> list[int]:
+    """Return the classes with these names or numbers. Several classes may share a name."""
+    task = reader.header.task
+    if not task.has_classes:
+        raise InputError(
+            f"--{key} names a class, and the answers of the task '{task.name}' are not classes.",
+            "Leave it out.",
+        )
+    count = max(reader.header.outputs, len(reader.class_names or ()))
+    by_name = defaultdict(list)
+    for number in range(count):
+        by_name[reader.class_name(number).casefold()].append(number)
+    known = {str(number): [number] for number in range(count)} | dict(by_name)
+    if unknown := [name for name in names if name.casefold() not in known]:
+        can_list = count <= _MOST_CLASSES_IN_HINT
+        hint = suggest(unknown[0], by_name) if can_list else f"Write a name, or 0 to {count - 1}."
+        raise InputError(f"--{key} {unknown[0]} is no class of the model.", hint)
+    return [number for name in names for number in known[name.casefold()]]
+
+
+def _nearest(records: list[F], max_distance: object, closest: object) -> list[F]:
+    """Return the `closest` nearest records that lie within `max_distance`, in their old order."""
+    try:
+        # Distances are float32, so a distance of 8/255 may be slightly above that number.
+        limit = math.inf if max_distance is None else parse_number(max_distance) * (1 + 1e-6)
+        count = len(records) if closest is None else parse_count(closest)
+        if min(limit, count) < 0:
+            raise ValueError("write a number from 0")
+    except ValueError as error:
+        raise InputError(
+            "--max-distance or --closest is wrong.", f"{error}.".capitalize()
+        ) from None
+    if limit < math.inf:
+        records = [record for record in records if record.distance <= limit]
+    if count >= len(records):
+        return records
+    by_distance = np.argsort([record.distance for record in records], kind="stable")
+    return [records[place] for place in sorted(by_distance[:count].tolist())]
