@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import gc
 import io
 import logging
 import sys
@@ -145,6 +146,8 @@ def main() -> None:
         _run_command()
     except SystemExit as ending:
         supervisor.finish(int(ending.code or 0))
+        if _is_own_process() and set(sys.argv[1:2]) & set(_WITHOUT_MODELS):
+            gc.freeze()  # Python's last collections would add a tenth to such a short command.
         raise
 
 

@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -19,7 +19,7 @@ from rich.console import Console
 
 from fuzzcore.corpus.schema.findings import ID_LENGTH, FindingRecord
 from fuzzcore.report.dashboard import print_line
-from fuzzcore.report.format import counted, first_few, number, printable
+from fuzzcore.report.format import counted, first_few, printable
 from fuzzcore.triage.listing import Listing
 
 #: Output is made and written in parts of this many findings, so that little memory is needed.
@@ -72,7 +72,7 @@ def print_findings(listing: Listing, console: Console, corpus: Path, may_cut: bo
         findings = heapq.nsmallest(rows, findings, key=attrgetter("distance"))
     # The lines are sorted last, since going through the findings out of order takes twice as long.
     ids = [finding.id for finding in findings]
-    header, *lines = _lines(ids, _columns(listing, findings, console.encoding), console)
+    header, *lines = _lines(ids, _columns(listing, findings), console)
     order = np.argsort([finding.distance for finding in findings], kind="stable").tolist()
     print_line(console, header, "dim")
     parts = (order[start : start + _PART] for start in range(0, len(order), _PART))
@@ -95,62 +95,71 @@ def _write(texts: Iterable[str], console: Console) -> None:
         console.on_broken_pipe()
 
 
-def _columns(
-    listing: Listing, findings: Sequence[FindingRecord], encoding: str
-) -> dict[str, list[str]]:
-    """Return the text of each cell, by the heading of its column. The ids are not among them."""
+class _Column(NamedTuple):
+    """A column of the table. Most values repeat, so each distinct one is formatted only once."""
+
+    values: list[Hashable]
+    as_text: Callable[[Any], str] = str
+
+
+def _columns(listing: Listing, findings: Sequence[FindingRecord]) -> dict[str, _Column]:
+    """Return the columns after the ids, by their headings."""
     reader = listing.reader
 
-    def texts(values: Iterable[Hashable], as_text: Callable[[Any], str] = str) -> list[str]:
-        # Most values repeat, so each distinct one is formatted only once.
-        values = list(values)
-        known = {value: printable(as_text(value), encoding) for value in set(values)}
-        return list(map(known.__getitem__, values))
-
-    def values_of(name: str) -> Iterator[Any]:
-        return map(attrgetter(name), findings)
+    def values_of(name: str) -> list[Any]:
+        return list(map(attrgetter(name), findings))
 
     columns = {
-        "distance": list(map(number, values_of("distance"))),
-        "seed": texts(values_of("seed"), listing.seed_names.__getitem__),
+        "distance": _Column(
+            [f"{each:.4g}" if each < 1000 else f"{each:.0f}" for each in values_of("distance")]
+        ),
+        "seed": _Column(values_of("seed"), listing.seed_names.__getitem__),
     }
     for name in ("label", "predicted"):
         if reader.header.task.has_classes:
-            columns[name] = texts(values_of(name), reader.class_name)
+            columns[name] = _Column(values_of(name), reader.class_name)
         elif reader.header.task.has_values:
-            columns[name] = list(map(_values_text, values_of(name)))
-    columns["mutator"] = texts(values_of("mutator"))
-    if any(values_of("trigger")):
-        columns["trigger"] = texts(values_of("trigger"), lambda trigger: trigger or "-")
-    if reader.dismissals.judged:
-        marks = ["yes" if finding in reader.dismissals else "no" for finding in findings]
-        if "yes" in marks:
-            columns["dismissed"] = marks
-    columns["symptom"] = texts(values_of("symptom"), listing.shared_text)
+            columns[name] = _Column(list(map(tuple, values_of(name))), _values_text)
+    columns["mutator"] = _Column(values_of("mutator"))
+    if any(triggers := values_of("trigger")):
+        columns["trigger"] = _Column(triggers, lambda trigger: trigger or "-")
+    if listing.may_have_dismissed:
+        marks: list[Hashable] = ["yes" if each in reader.dismissals else "no" for each in findings]
+        columns["dismissed"] = _Column(marks)
+    columns["symptom"] = _Column(values_of("symptom"), listing.shared_text)
     return columns
 
 
-def _values_text(values: list[float | str]) -> str:
+def _values_text(values: Sequence[float | str]) -> str:
     texts = [f"{float(value):.4g}" for value in values[: _MOST_VALUES + 1]]
     return first_few(texts, _MOST_VALUES, "...")
 
 
-def _lines(ids: list[str], columns: dict[str, list[str]], console: Console) -> list[str]:
+def _lines(ids: list[str], columns: dict[str, _Column], console: Console) -> list[str]:
     """Return the header and the rows, with the columns lined up and fitted to a terminal."""
-    distinct = {name: {name, *texts} for name, texts in columns.items()}
-    widths = {name: min(_MOST_WIDTH, max(map(cell_len, distinct[name]))) for name in columns}
-    widths["symptom"] = max(map(cell_len, distinct["symptom"]))
-    if console.is_terminal:
+    encoding, is_terminal = console.encoding, console.is_terminal
+    texts = {
+        name: {value: printable(as_text(value), encoding) for value in set(values)} | {None: name}
+        for name, (values, as_text) in columns.items()
+    }
+    widths = {name: min(_MOST_WIDTH, max(map(_width, texts[name].values()))) for name in columns}
+    widths["symptom"] = max(map(_width, texts["symptom"].values()))
+    if is_terminal:
         _narrow(widths, console.width - ID_LENGTH)
     cells: list[Iterable[str]] = [["id".ljust(ID_LENGTH), *ids]]
     for name, width in widths.items():
-        fitted = {text: text for text in distinct[name]}
-        if console.is_terminal:
-            fitted = {text: _cut(text, width) for text in fitted}
+        fitted = texts[name]
+        if is_terminal:
+            fitted = {value: _cut(text, width) for value, text in fitted.items()}
         if name != "symptom":  # The last column needs no padding.
-            fitted = {text: cut + " " * (width - cell_len(cut)) for text, cut in fitted.items()}
-        cells.append(map(fitted.__getitem__, [name, *columns[name]]))
+            fitted = {value: text + " " * (width - _width(text)) for value, text in fitted.items()}
+        # None stands for the heading.
+        cells.append(map(fitted.__getitem__, [None, *columns[name].values]))
     return list(map(_GAP.join, zip(*cells, strict=True)))
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else cell_len(text)
 
 
 def _narrow(widths: dict[str, int], most: int) -> None:

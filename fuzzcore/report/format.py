@@ -30,6 +30,8 @@ def diagnostic(level: str, message: str) -> str:
 
 def printable(text: str, encoding: str) -> str:
     """Spell out control characters and what `encoding` lacks, so that the text's width is known."""
+    if text.isascii() and text.isprintable():
+        return text
     return escape_controls(text).encode(encoding, "backslashreplace").decode(encoding)
 
 

@@ -41,6 +41,8 @@ class Listing:
     findings: Sequence[FindingRecord]
     #: How many findings there were before the filters.
     total: int
+    #: False if none of the findings can be dismissed, which saves testing each.
+    may_have_dismissed: bool = True
 
     @cached_property
     def shared_text(self) -> Callable[[str], str]:
@@ -60,7 +62,7 @@ class Listing:
     def as_json(self, findings: Sequence[FindingRecord]) -> list[dict[str, Any]]:
         """Return the attributes of `Finding` for each of `findings`, without the two arrays."""
         reader, text = self.reader, self.shared_text
-        seed_rows, seed_names, judged = self.seed_rows, self.seed_names, reader.dismissals.judged
+        seed_rows, seed_names, must_test = self.seed_rows, self.seed_names, self.may_have_dismissed
         items = [
             {
                 "id": each.id,
@@ -77,7 +79,7 @@ class Listing:
                 "steps": text(each.steps),
                 "oracle": each.oracle,
                 "region": each.region,
-                "dismissed": each in reader.dismissals if judged else False,
+                "dismissed": must_test and each in reader.dismissals,
                 "trigger": each.trigger,
             }
             for each in findings
@@ -100,7 +102,8 @@ def read_listing(corpus: str | os.PathLike[str], filters: Filters, fixed: bool) 
         stored = reader.listed(RETIRED if fixed else "")
     if fixed:
         stored = [finding for finding in stored if finding.retired_as == "fixed"]
-    return Listing(reader, filters.apply(stored, reader), len(stored))
+    may_have_dismissed = bool(filters.dismissed and reader.dismissals.judged)
+    return Listing(reader, filters.apply(stored, reader), len(stored), may_have_dismissed)
 
 
 def findings(
