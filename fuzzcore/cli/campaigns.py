@@ -77,7 +77,10 @@ def resume(
     from fuzzcore.settings.parsing import parse_for_resume
 
     corpus, folder = fuzzcore.open(source), settings.pop("corpus", None)
-    into, given = Path(folder).expanduser() if folder else None, parse_for_resume(settings, may_change=True)
+    into, given = (
+        Path(folder).expanduser() if folder else None,
+        parse_for_resume(settings, may_change=True),
+    )
     from fuzzcore.api import resume_campaign
 
     def campaign(listeners: Sequence[Any]) -> "Summary":

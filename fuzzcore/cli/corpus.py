@@ -89,6 +89,9 @@ def findings(
     fixed: Annotated[
         bool, typer.Option("--fixed", help="List an earlier model's findings that are now fixed.")
     ] = False,
+    uncounted: Annotated[
+        bool, typer.Option("--uncounted", help="List those that a change has left out.")
+    ] = False,
     as_json: flags.Json = False,
     **filters: Any,
 ) -> None:
@@ -99,7 +102,7 @@ def findings(
     from fuzzcore.triage.listing import read_listing
 
     with without_garbage_collection():
-        listing = read_listing(corpus, Filters(**filters), fixed)
+        listing = read_listing(corpus, Filters(**filters), fixed, uncounted)
         if as_json:
             print_findings_json(listing, new_console())
         else:

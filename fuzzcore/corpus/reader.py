@@ -35,6 +35,7 @@ from fuzzcore.corpus.schema.header import (
     RETIRED,
     SEED_FLAGS,
     SUMMARY,
+    UNCOUNTED,
     Header,
 )
 from fuzzcore.corpus.schema.proofs import StoredProofs
@@ -68,7 +69,11 @@ class FindingReader:
         self.dismissals = records.read(DISMISSALS, Dismissals.from_record)
         self._counts = records.read(RESUME_STATE, ResumeState.from_record).record_counts
         #: How many findings there must be under each prefix of keys.
-        self._expected = {"": self._counts.findings, RETIRED: self._counts.retired}
+        self._expected = {
+            "": self._counts.findings,
+            UNCOUNTED: self._counts.uncounted,
+            RETIRED: self._counts.retired,
+        }
 
     def listed(self, prefix: str = "") -> list[ListedFinding]:
         """Read the findings under a prefix such as RETIRED, in the form that is quick to read."""
@@ -85,6 +90,13 @@ class FindingReader:
         count = self._counts.retired
         retired = read_findings(self.records, self.header, self.table, count, RETIRED)
         return [finding for finding in retired if finding.retired_as == "fixed"]
+
+    @cached_property
+    def uncounted(self) -> list[FindingRecord]:
+        """The findings that do not count, unless the search has found an example that does."""
+        count = self._counts.uncounted
+        stored = read_findings(self.records, self.header, self.table, count, UNCOUNTED)
+        return [finding for finding in stored if FINDING + finding.key not in self.records]
 
     def starting_with(self, start: str) -> list[FindingRecord]:
         """Return the findings under any prefix of keys whose ids begin with `start`."""
@@ -175,25 +187,28 @@ class Corpus:
                 summary = dataclasses.replace(summary, stopped="error")
         return with_corpus(summary, self.path)
 
-    def findings(self, *, fixed: bool = False) -> Iterator[Finding]:
+    def findings(self, *, fixed: bool = False, uncounted: bool = False) -> Iterator[Finding]:
         """Yield every finding with its closest example, in the order of the seeds.
 
         Args:
             fixed: Yield the findings of earlier models that the current model gets right, in place
                 of the current model's findings.
+            uncounted: Yield the findings that do not count since the campaign changed, in place of
+                those that do.
 
         Returns:
             An iterator of `Finding`, dismissed findings included. It reads a few examples at a
             time, so a corpus may be larger than the memory.
 
         Raises:
-            InputError: The header was rewritten during the iteration, such as by a merge.
+            InputError: The header was rewritten during the iteration, such as by `add`.
         """
         with ExitStack() as first:
             records = first.enter_context(snapshot(self.path, with_totals=False))
             reader = FindingReader(records)
             self.header = reader.header
-            findings = reader.fixed if fixed else reader.findings
+            kind = "fixed" if fixed else "findings"
+            findings: list[FindingRecord] = getattr(reader, "uncounted" if uncounted else kind)
             # The caller may take long, so a corpus gets a short snapshot for each part. A pack
             # never changes and is slow to open, so its snapshot stays open.
             if is_folder := self.path.is_dir():

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fuzzcore.corpus.reader import Corpus
-from fuzzcore.corpus.storage.access import DamagedCorpus, has_writer
+from fuzzcore.corpus.storage.access import DamagedCorpus
+from fuzzcore.corpus.storage.locks import has_writer
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError
 

@@ -13,7 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from fuzzcore.corpus.reader import FindingReader, open_findings
-from fuzzcore.corpus.schema.findings import Finding, FindingRecord
+from fuzzcore.corpus.schema.findings import UNCOUNTED_BECAUSE, Finding, FindingRecord
 from fuzzcore.corpus.schema.header import Header
 from fuzzcore.errors import InputError
 from fuzzcore.report.dashboard import PlainConsole, plain_table
@@ -82,6 +82,8 @@ class ShownFinding(Finding, Result):
         """Yield the name and the text of each line above the pictures."""
         if self.status != "current":
             yield "status", _STATUSES.get(self.status, self.status)
+        if self.uncounted:
+            yield "status", f"does not count: {UNCOUNTED_BECAUSE[self.uncounted]}"
         if self.dismissed:
             yield "status", "dismissed"
         card, row = self._card, str(self.seed_index)

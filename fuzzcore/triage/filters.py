@@ -62,9 +62,13 @@ def _accepted_values(key: str, names: Sequence[str], reader: FindingReader) -> S
     if key in ("label", "predicted"):
         return _class_numbers(key, names, reader)
     components = reader.header.components
+    declared = [
+        name.partition("/")[2] for name in components.declared if name.startswith("oracle/")
+    ]
     known = {
         "mutator": list(components.mutators),
-        "oracle": [*components.oracles, EXCEPTION],
+        # A removed oracle keeps its declaration, and has uncounted findings.
+        "oracle": list(dict.fromkeys([*components.oracles, *declared, EXCEPTION])),
         "region": ["ball", "transform"],
     }[key]
     if unknown := [name for name in names if name not in known]:

@@ -11,6 +11,7 @@ from fuzzcore.corpus.reader import FindingReader, open_findings
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import RETIRED
 from fuzzcore.corpus.storage.structs import without_garbage_collection
+from fuzzcore.errors import InputError
 from fuzzcore.triage.filters import Filters, Names
 from fuzzcore.util.paths import without_folders
 from fuzzcore.util.result import Result
@@ -81,6 +82,7 @@ class Listing:
                 "region": each.region,
                 "dismissed": must_test and each in reader.dismissals,
                 "trigger": each.trigger,
+                "uncounted": each.uncounted or "",
             }
             for each in findings
         ]
@@ -96,10 +98,16 @@ class Listing:
         return items
 
 
-def read_listing(corpus: str | os.PathLike[str], filters: Filters, fixed: bool) -> Listing:
-    """Read the current or the `fixed` findings that pass the filters."""
+def read_listing(
+    corpus: str | os.PathLike[str], filters: Filters, fixed: bool, uncounted: bool
+) -> Listing:
+    """Read the current, the `fixed` or the `uncounted` findings that pass the filters."""
+    if fixed and uncounted:
+        raise InputError("--fixed and --uncounted name two different lists.", "Pass one of them.")
     with open_findings(Path(corpus).expanduser(), with_totals=False) as reader:
-        stored = reader.listed(RETIRED if fixed else "")
+        stored: list[Any] = (
+            reader.uncounted if uncounted else reader.listed(RETIRED if fixed else "")
+        )
     if fixed:
         stored = [finding for finding in stored if finding.retired_as == "fixed"]
     may_have_dismissed = bool(filters.dismissed and reader.dismissals.judged)
@@ -118,6 +126,7 @@ def findings(
     closest: int | str | None = None,
     dismissed: bool = False,
     fixed: bool = False,
+    uncounted: bool = False,
 ) -> Findings:
     """List every finding that passes the filters, which are those of `export`.
 
@@ -135,6 +144,8 @@ def findings(
         dismissed: Whether to include dismissed findings.
         fixed: List the findings of earlier models that the current model gets right, in place of
             the current model's findings.
+        uncounted: List the findings that do not count since the campaign changed, in place of those
+            that do.
 
     Returns:
         A result whose `findings` has a dict for each finding, in the order of the seeds. A dict
@@ -147,5 +158,5 @@ def findings(
     """
     filters = Filters(label, predicted, mutator, oracle, region, max_distance, closest, dismissed)
     with without_garbage_collection():
-        listing = read_listing(corpus, filters, fixed)
+        listing = read_listing(corpus, filters, fixed, uncounted)
         return Findings(listing.as_json(listing.findings))

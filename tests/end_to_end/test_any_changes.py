@@ -152,7 +152,9 @@ class Campaign(RuleBasedStateMachine):
         assert {(seeds[f.seed_index], f.outcome) for f in fuzzcore.open(other).findings()} <= ours
         assert before.samples <= merged.samples <= before.samples + 60
 
-    @rule(number=st.integers(0, 2), is_after=st.booleans(), seeds=SOME_SEEDS, radius=RADII | st.none())
+    @rule(
+        number=st.integers(0, 2), is_after=st.booleans(), seeds=SOME_SEEDS, radius=RADII | st.none()
+    )
     def kill(self, number, is_after, seeds, radius):
         call = "resume", ["c"], {"radius": radius, "samples": 60}
         if not radius:

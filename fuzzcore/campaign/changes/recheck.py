@@ -1,6 +1,8 @@
 """Judging stored findings again, after a change that may have altered the oracles' verdicts."""
 
 import itertools
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -43,18 +45,22 @@ def rechecked(
     evaluator: Evaluator,
     mutators: Sequence[GuardedMutator],
     example_of: ExampleReader,
+    most_findings: float = math.inf,
 ) -> CorpusState:
     """Return the state after the findings of the seeds in `Outdated.verdicts` were judged again.
 
     A finding that no longer fails is kept as unconfirmed. An example that fails another oracle
     becomes a finding of that oracle too. Only a finding whose mutator changes its label needs that
-    among the `mutators`. Without it, the finding stays as it is.
+    among the `mutators`. Without it, the finding stays as it is. The seeds that would take it
+    beyond `most_findings` are left for later.
     """
     outdated = state.resume_state.outdated
     if not (outdated and outdated.verdicts):
         return state
     infos, is_suspect = state.header.components.mutators, np.zeros_like(state.table.usable)
-    is_suspect[outdated.verdicts] = True
+    counts = Counter(each.seed for each in (*state.findings, *state.uncounted))
+    done = int((np.cumsum([counts[seed] for seed in outdated.verdicts]) <= most_findings).sum())
+    is_suspect[outdated.verdicts[:done]] = True
     is_suspect &= state.table.passing
     by_name = {each.name: each for each in mutators if not infos[each.name].is_removed}
     suspects, findings = list[FindingRecord](), list[FindingRecord]()
@@ -79,7 +85,9 @@ def rechecked(
             findings += _new_findings(evaluator, part, batch, holding, state.header.model_id)
     proofs = state.proofs.placed(np.arange(len(state.table)), len(state.table))
     proofs.reopen_seeds_without([each for each in findings if not each.unconfirmed])
-    resume_state = replace(state.resume_state, outdated=replace(outdated, verdicts=[]))
+    resume_state = replace(
+        state.resume_state, outdated=replace(outdated, verdicts=outdated.verdicts[done:])
+    )
     return recounted(
         replace(state, findings=findings, uncounted=[], proofs=proofs, resume_state=resume_state)
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +23,6 @@ from fuzzcore.campaign.loading import LoadedModels
 from fuzzcore.campaign.model_change import require_same_model
 from fuzzcore.campaign.preflight.model import (
     choose_usable_seeds,
-    starting_within,
     without_failing_seeds,
 )
 from fuzzcore.campaign.preflight.mutators import prepare_mutators, require_generator
@@ -44,6 +44,10 @@ from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.features import warn_of_fixed_features
 from fuzzcore.settings.declarations import Settings
+from fuzzcore.target.queries import OutOfQueries
+
+#: Judging a finding again takes up to five queries, and should leave half for the search.
+_QUERIES_PER_RECHECK = 10
 
 
 def change_campaign(
@@ -66,7 +70,7 @@ def change_campaign(
         staged = replace(old, header=header)
         # The user has accepted these seeds already, however many the model gets wrong.
         opening = open_harness(replace(settings, force=True), models, staged)
-        with starting_within(settings.queries), opening as harness:
+        with _within(settings.queries), opening as harness:
             target = harness.target
             target.budget.left = (settings.queries or math.inf) - 1
             require_same_model(harness, old)
@@ -77,8 +81,9 @@ def change_campaign(
                 refuse_changes(claim_changes(old.header, new.header))
             new = with_current_claims(new, old.header, models.specs, components.oracles)
             evaluator = Evaluator(harness.setup, target, components.oracles)
-            mutators = components.mutators
-            new = rechecked(new, evaluator, mutators, examples_of(old, records))
+            # A change that is asked for now is made whole or not at all.
+            most = math.inf if phrases else target.budget.left / _QUERIES_PER_RECHECK
+            new = rechecked(new, evaluator, components.mutators, examples_of(old, records), most)
             queries = target.budget.collect()
         new = with_queries(with_edit(new, ", ".join(phrases)) if phrases else new, queries)
         summary = totals_of(new, records)
@@ -86,6 +91,17 @@ def change_campaign(
     store.commit(changes)
     _tell(phrases, old, new)
     return queries
+
+
+@contextmanager
+def _within(queries: int | None) -> Iterator[None]:
+    try:
+        yield
+    except OutOfQueries:
+        raise InputError(
+            f"{queries:,} queries are too few for the change, so nothing was changed.",
+            "It runs the seeds and the findings again. Raise --queries.",
+        ) from None
 
 
 def _changed(

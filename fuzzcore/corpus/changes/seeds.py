@@ -85,12 +85,13 @@ def with_drops(state: CorpusState, ids: NDArray[np.int64]) -> CorpusState:
     drops[ids] += 1
     state = replace(state, table=state.table.in_use(state.table.passing, drops))
     is_dropped = state.table.dropped[ids]
-    if state.counters.abstained.any():  # These seeds may have excused failures that now count.
+    is_unconfirmed = np.zeros_like(state.table.usable)
+    is_unconfirmed[[each.seed for each in state.uncounted if each.unconfirmed]] = True
+    if state.counters.abstained.any() or is_unconfirmed.any():
+        # The seeds that go may have excused failures, which the search must now find.
         near_dropped = _affected(state, ids[is_dropped])
         state = without_attempts(state, mutators_in(state.header, "ball"), near_dropped)
     # A seed that comes back may excuse a finding, and one that goes may have excused it.
-    is_unconfirmed = np.zeros_like(state.table.usable)
-    is_unconfirmed[[each.seed for each in state.uncounted if each.unconfirmed]] = True
     suspects = _affected(state, ids[~is_dropped]) | is_unconfirmed
     return recounted(_with_other_seeds(state, len(state.table), suspects))
 

@@ -197,7 +197,9 @@ def _check(
     )
     current = [finding for finding in findings if not (finding.retired_as or finding.uncounted)]
     for oracle, model, unconfirmed in {(e.oracle, e.model, e.unconfirmed) for e in current}:
-        expect(oracle in (*parts.oracles, EXCEPTION) and model == header.model_id and not unconfirmed)
+        expect(
+            oracle in (*parts.oracles, EXCEPTION) and model == header.model_id and not unconfirmed
+        )
     expect(table.usable[[finding.seed for finding in current]].all())
 
 

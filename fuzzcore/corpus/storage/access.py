@@ -203,13 +203,6 @@ def editing(path: Path, checks_all: bool = True) -> Iterator[Store]:
         yield store
 
 
-def has_writer(path: Path) -> bool:
-    """Return whether a campaign, or another command that writes, is known to hold the run lock."""
-    with excluding_writers(path) as is_idle:
-        # On its own, the lock also looks taken if it cannot be tested.
-        return not is_idle and os.path.exists(path / _PID_FILE)  # noqa: PTH110 (Path's may raise)
-
-
 @contextmanager
 def _open_store(path: Path, checks_all: bool) -> Iterator[Store]:
     with snapshot(path) as records:

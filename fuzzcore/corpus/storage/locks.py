@@ -152,6 +152,13 @@ def excluding_writers(path: Path) -> Iterator[bool]:
         yield is_idle
 
 
+def has_writer(path: Path) -> bool:
+    """Return whether a campaign, or another command that writes, is known to hold the run lock."""
+    with excluding_writers(path) as is_idle:
+        # On its own, the lock also looks taken if it cannot be tested.
+        return not is_idle and os.path.exists(path / _PID_FILE)  # noqa: PTH110 (Path's may raise)
+
+
 @contextmanager
 def keeping_idle(path: Path) -> Iterator[None]:
     """Keep campaigns out of a corpus within the block. Raise InputError if one is running."""
