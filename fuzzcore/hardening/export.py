@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 import safetensors.torch
@@ -141,12 +141,25 @@ def to_onnx(
         ) from error
     proto = onnx.load_from_string(stream.getvalue())
     proto.producer_name = _SIGNATURE
-    onnx.helper.strip_doc_string(proto)  # These hold stack traces, with the user's paths.
+    _clear_doc_strings(proto)  # These hold stack traces, with the user's paths.
     proto.metadata_props.add(key=_SIGNATURE, value=f"{_checksum(proto)} {notes}")
     data = bytes(proto.SerializeToString())
     # The check uses another batch size, which shows whether the exporter has fixed the size.
     _require_same_answers(module, data, inputs[[-1, 0]], registry)
     return data
+
+
+def _clear_doc_strings(message: Any) -> None:
+    """Clear each `doc_string` in an ONNX message, and in the messages that it holds.
+
+    onnx has a helper for this, but before onnx 1.24 that helper raises with protobuf 7.
+    """
+    for field, value in message.ListFields():
+        if field.name == "doc_string":
+            message.ClearField(field.name)
+        elif field.message_type is not None:
+            for part in value if isinstance(value, Sequence) else [value]:
+                _clear_doc_strings(part)
 
 
 def _require_same_answers(

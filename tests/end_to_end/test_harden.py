@@ -7,13 +7,14 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import safetensors.torch
 import torch
 from torch import nn
 
 import fuzzcore
-from fuzzcore.hardening import evaluate, swin
+from fuzzcore.hardening import evaluate, export, swin
 from fuzzcore.hardening.dataset import are_held_out
 from fuzzcore.hardening.training import permix
 from support import DENSE, RUN, SEEDS, digits, finish, lenet, onnx_scores, process
@@ -207,3 +208,16 @@ def test_harden_hides_only_the_advice_of_its_own_fresh_campaigns(monkeypatch, ca
 @pytest.mark.parametrize("steps", ["0", "1.5", "many"])
 def test_harden_refuses_steps_that_are_no_positive_count(refused, steps):
     refused(["harden", "c", "-o", "out.onnx", "--steps", steps], f"--steps cannot be '{steps}'")
+
+
+def test_doc_strings_are_cleared_at_every_depth_and_nothing_else_changes():
+    proto, expected = onnx.load(DENSE), onnx.load(DENSE)
+    for model in (proto, expected):
+        model.graph.node[0].attribute.add(name="body").g.node.add(op_type="Relu")
+    inner = proto.graph.node[0].attribute[-1].g.node[0]
+    proto.doc_string = proto.graph.doc_string = inner.doc_string = "a private path"
+    for model in (proto, expected):
+        export._clear_doc_strings(model)
+    assert proto == expected
+    assert b"private" not in proto.SerializeToString()
+    assert proto.graph.initializer == onnx.load(DENSE).graph.initializer
