@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import lmdb
 import numpy as np
+import pytest
 import torch
 
 import fuzzcore
@@ -34,6 +35,7 @@ LENET, DENSE, SEEDS = (Path(DIGITS, name) for name in ("lenet.onnx", "dense.onnx
 #: The arguments of a campaign that finds plenty at once.
 RUN = ("run", LENET, SEEDS, "-o", "c", "--radius", 9, "--rng", 1, "--preset", "mul2")
 ORDERS = {"l2": 2, "linf": np.inf, "l1": 1, "l0": 0}
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 class Result(NamedTuple):

@@ -84,9 +84,20 @@ def eval_mode(module: nn.Module, device: torch.device) -> Iterator[None]:
             if parameter.requires_grad and not parameter.is_inference():
                 undo.callback(setattr, parameter, "requires_grad", True)
                 parameter.requires_grad = False
+        if device.type == "cuda" and _is_recurrent(module):
+            # cuDNN refuses the backward pass of a recurrent layer in eval mode.
+            undo.enter_context(torch.backends.cudnn.flags(enabled=False))
         module.eval()
         module.to(device)
         yield
+
+
+def _is_recurrent(module: nn.Module) -> bool:
+    """Return whether `module` has an RNN, an LSTM or a GRU of torch's.
+
+    This goes by the weights' names, because an exported or scripted module has lost its types.
+    """
+    return any("weight_hh_l0" in name for name, _ in module.named_parameters())
 
 
 def set_layout(module: nn.Module, layout: torch.memory_format) -> None:

@@ -13,7 +13,7 @@ from fuzzcore.target.model import Model
 from fuzzcore.target.torch_state import exact_arithmetic
 from fuzzcore_plugins import fuzzcore_trackers
 from fuzzcore_plugins.loaders.onnx import OnnxFile
-from support import DENSE, LENET, SEEDS, digits, executor_for, findings_of, write
+from support import DENSE, LENET, SEEDS, digits, executor_for, findings_of, needs_gpu, write
 
 NET = """
     from torch import nn
@@ -192,13 +192,24 @@ def test_transformations_and_second_models_make_every_tensor_on_the_models_devic
         assert fuzzcore.resume("c", model=model, against=other, samples=20).samples == 80
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@needs_gpu
 @pytest.mark.parametrize("preset", ["mul2", "guided", "deephunter", "deeptest"])
 def test_a_campaign_on_a_gpu_repeats_and_resumes_on_the_cpu(preset):
     for corpus in ("a", "b"):
         run(LENET, corpus, preset=preset, device="cuda", samples=20_000)
     assert findings_of("a") == findings_of("b") != []
     assert fuzzcore.resume("a", device="cpu", samples=100).samples == 20_100
+    assert fuzzcore.replay("b", device="cpu").not_reproduced == 0
+
+
+@needs_gpu
+def test_a_recurrent_model_has_gradients_on_a_gpu():
+    model = Wrapped(lambda network, x: network(x) + model.memory(x[:, 0])[0][:, -1])
+    model.memory = nn.LSTM(28, 10, batch_first=True)
+    summary = run(model, preset="guided", device="cuda", max_seeds=10, samples=100)
+    assert summary.mutators["gradient"]["findings"] > 0
+    assert torch.backends.cudnn.enabled
+    assert fuzzcore.replay("c", model=model, device="cpu").not_reproduced == 0
 
 
 @pytest.mark.parametrize(
