@@ -15,6 +15,7 @@ from PIL import Image
 from torch import nn
 
 import fuzzcore
+from fuzzcore_plugins.loaders.batches import tensors_in
 from fuzzcore_plugins.loaders.huggingface import HuggingFace
 from fuzzcore_plugins.loaders.nnet import NNetFile
 from fuzzcore_plugins.loaders.saved import TorchFile
@@ -25,6 +26,7 @@ from support import (
     digits,
     findings_of,
     lenet,
+    needs_gpu,
     offering,
     onnx_scores,
     seeds_from,
@@ -354,3 +356,19 @@ def test_timm_sizes_its_head_for_the_weights():
     summary = run("timm:resnet10t", X[:4], weights="w.pt", samples=4)
     assert (summary.classes, fuzzcore.open("c").class_names()) == (3, [])
     assert fuzzcore.open("c").header.space["shape"] == [1, 176, 176]
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("order", [slice(None), [1, 0]], ids=["free batch", "fixed batch"])
+def test_an_exported_program_runs_on_another_device(device, order):
+    class Creating(nn.Module):
+        def forward(self, x):
+            made = torch.arange(3, device=x.device) * torch.tensor([1.0, 2, 3]).to(x.device)
+            return x.flatten(1)[order, :3] + made
+
+    x = torch.rand(2, 1, 28, 28)
+    module = TorchFile().load(export(Creating())).module
+    (outputs,) = tensors_in(module.to(device)(x.to(device)))
+    assert outputs.device.type == device
+    if device != "meta":
+        torch.testing.assert_close(outputs.cpu(), Creating()(x))

@@ -130,17 +130,45 @@ def _load_exported(path: Path) -> fuzzcore.Model:
     example = next(node for node in program.graph.nodes if node.name == names[0]).meta["val"]
     batch, *shape = [size if isinstance(size, int) else None for size in example.shape]
     graph: Any = program.module(check_guards=False)
-    module = Exported(_with_free_batch(graph, batch))
+    module = Exported(_on_any_device(_with_free_batch(graph, batch)))
     if batch and not rows_are_independent(lambda x: module(x.to(example.dtype)), batch, shape):
         logging.getLogger("fuzzcore").info(
             f"{path.name} works only on batches of {batch}, which is slow, and hides its layers.\n"
             "Export it in eval mode, with dynamic_shapes for the batch."
         )
-        module = Exported(program.module(), batch)
+        module = Exported(_on_any_device(program.module()), batch)
     return fuzzcore.Model(module, tuple(shape), path)
 
 
-def _with_free_batch(module: fx.GraphModule, batch: int | None) -> nn.Module:
+def _on_any_device(module: fx.GraphModule) -> nn.Module:
+    """Make a graph create its tensors on its input's device, and return it on the CPU.
+
+    An exported graph names the device on which it was exported.
+    """
+    graph = module.graph
+    (inputs,) = graph.find_nodes(op="placeholder")
+    with graph.inserting_after(inputs):
+        device = graph.call_function(getattr, (inputs, "device"))
+
+    def replaced(argument: Any) -> Any:
+        return device if isinstance(argument, torch.device) else argument
+
+    for node in graph.nodes:
+        node.args = tuple(map(replaced, node.args))
+        node.kwargs = {name: replaced(value) for name, value in node.kwargs.items()}
+    if not device.users:
+        graph.erase_node(device)
+    module.recompile()
+    # Constants become buffers, since only those move with the weights.
+    for layer in module.modules():
+        for name, value in list(vars(layer).items()):
+            if isinstance(value, Tensor):
+                delattr(layer, name)
+                layer.register_buffer(name, value, persistent=False)
+    return module.cpu()
+
+
+def _with_free_batch(module: fx.GraphModule, batch: int | None) -> fx.GraphModule:
     """Return a copy of the graph that does not check its input, and takes any number of rows.
 
     `batch` is the batch size that the graph was exported for, or None if that is dynamic.
