@@ -203,6 +203,12 @@ def test_a_campaign_on_a_gpu_repeats_and_resumes_on_the_cpu(preset):
 
 
 @needs_gpu
+def test_a_model_that_leaves_a_tensor_off_the_gpu_is_refused_with_advice():
+    with pytest.raises(fuzzcore.InputError, match="its input's device"):
+        run(Wrapped(lambda network, x: network(x) + torch.zeros(10)), device="cuda")
+
+
+@needs_gpu
 def test_a_recurrent_model_has_gradients_on_a_gpu():
     model = Wrapped(lambda network, x: network(x) + model.memory(x[:, 0])[0][:, -1])
     model.memory = nn.LSTM(28, 10, batch_first=True)

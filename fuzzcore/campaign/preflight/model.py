@@ -100,6 +100,11 @@ def _hint_for(cause: str, space: Space | None) -> str:
         return "It took the seeds in a batch of another size. Make it take any."
     if _NEEDS_ARGUMENT.search(cause):
         return ONE_INPUT_HINT
+    if "on the same device" in cause:
+        return (
+            "Make it create its tensors on its input's device, and register its constants as "
+            "buffers. A traced TorchScript file works only on the --device that it was traced on."
+        )
     if _NEEDS_INTEGERS.search(cause):
         return (
             f"Each seed reaches it as float32: {space}. Where it needs integers, make it call "
