@@ -10,6 +10,7 @@ from torch import nn
 
 from fuzzcore_plugins.loaders.onnx.node import Unsupported
 from fuzzcore_plugins.loaders.onnx.operators import OPERATORS
+from support import needs_gpu
 from support_onnx_forms import FORMS, Draw
 from support_onnx_nodes import as_list, assert_gives, build, node_tests, one_node, runtime_outputs
 
@@ -125,6 +126,25 @@ def test_tensors_are_created_on_the_device_of_the_input(name):
             outputs = as_list(module(x))
         for ours, expected in zip(outputs, as_list(module(x)), strict=True):
             torch.testing.assert_close(ours, expected, equal_nan=True)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "node",
+    [
+        one_node("MatMul", [np.int64([[1, 2]]), np.int64([[3], [4]])]),
+        one_node("Gemm", [np.int32([[1, 2]]), np.int32([[3], [4]])]),
+        one_node("Einsum", [np.int64([[1, 2]]), np.int64([[3], [4]])], equation="ij,jk"),
+        one_node("BitwiseXor", [np.uint64([5]), np.uint64([3])]),
+        one_node("TopK", [np.uint64([1, 3, 2]), np.int64([2])], outputs=2),
+    ],
+)
+def test_whole_numbers_give_the_same_results_on_a_gpu(node):
+    module, x = build(*node)
+    expected = as_list(module(x))
+    outputs = as_list(module.cuda()(x.cuda()))
+    assert all(output.is_cuda for output in outputs)
+    assert [output.tolist() for output in outputs] == [output.tolist() for output in expected]
 
 
 FLOATS = Draw(0).floats

@@ -28,6 +28,21 @@ def widened(function: Function) -> Function:
     return call
 
 
+def whole_numbers_on_cpu(function: Function) -> Function:
+    """Make a function of tensors compute on the CPU if it is given whole numbers on a GPU."""
+
+    def call(*operands: Tensor) -> Any:
+        first = operands[0]
+        if not first.is_cuda or first.is_floating_point():
+            return function(*operands)
+        result = function(*(operand.cpu() for operand in operands))
+        if isinstance(result, tuple):
+            return tuple(part.to(first.device) for part in result)
+        return result.to(first.device)
+
+    return call
+
+
 def refuse_half(x: Tensor) -> Tensor:
     """Return `x`, or raise `Unsupported` if it is in half precision.
 

@@ -13,12 +13,15 @@ import onnx
 import torch
 from torch import Tensor, fx, nn
 
+from fuzzcore_plugins.loaders.onnx.arithmetic import whole_numbers_on_cpu
 from fuzzcore_plugins.loaders.onnx.layers import ChannelNorm, mark_folded
 from fuzzcore_plugins.loaders.onnx.node import Node, Unsupported, to_tensor
 from fuzzcore_plugins.loaders.onnx.operators import OPERATORS
 
 #: These operators return a new tensor that no gradient needs, so a ReLU may overwrite it.
 _OVERWRITABLE = ("Add", "BatchNormalization", "Conv", "Gemm", "MatMul")
+#: CUDA lacks these operators for some or all types of whole numbers.
+_PARTLY_ON_CUDA = ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "Einsum", "Gemm", "MatMul", "TopK")
 
 
 class Operation(nn.Module):
@@ -114,6 +117,8 @@ class GraphBuilder:
         has_many_outputs = node.returns_tuple
         if not has_many_outputs and any(name and self._uses[name] for name in proto.output[1:]):
             raise Unsupported("has more than one output")
+        if proto.op_type in _PARTLY_ON_CUDA and not isinstance(converted, list | nn.Module):
+            converted = whole_numbers_on_cpu(converted)
         steps = [
             step if isinstance(step, nn.Module) else Operation(proto.op_type, step)
             for step in (converted if isinstance(converted, list) else [converted])
