@@ -162,7 +162,8 @@ def test_a_parallel_or_compiled_module_loads_weights_and_gives_the_same_findings
     expected = run(trained, corpus="plain", **settings)
     assert run(wrap(plain), weights="w.pt", **settings).coverage == expected.coverage
     assert findings_of("c") == findings_of("plain") != []
-    assert torch.equal(plain.dense.bias, network().dense.bias)
+    # Where there is a GPU, `DataParallel` itself moves the module to it.
+    assert torch.equal(plain.dense.bias.cpu(), network().dense.bias)
 
 
 class AttributeDict(dict):
