@@ -51,7 +51,7 @@ def _jpeg(images: Tensor) -> Tensor:
     pictures = levels.permute(0, 2, 3, 1) if is_rgb else levels.flatten(0, 1)
     result = torch.from_numpy(np.stack(list(map(round_trip, pictures.contiguous().numpy()))))
     result = result.permute(0, 3, 1, 2) if is_rgb else result.view(images.shape)
-    return result.to(images.device) / 255
+    return (result / 255).to(images.device)
 
 
 #: Defences for images that need no training. A trained defence should beat them.

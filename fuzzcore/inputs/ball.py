@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fuzzcore.errors import InputError
 from fuzzcore.inputs.features import WHOLE_STEP_TOLERANCE, describe_bounds
-from fuzzcore.inputs.space import Space
+from fuzzcore.inputs.space import Space, from_levels
 
 Norm = Literal["l2", "linf", "l1", "l0"]
 
@@ -255,7 +255,7 @@ class Ball:
             shrink *= (limits[rows] / sizes[rows]) ** (1 / self._power) * (1 - extra_shrink)
             steps = torch.addcmul(dither, change, shrink[:, None]).floor_()
             sizes[rows] = (steps.square() if self.norm == "l2" else steps.abs()).sum(1)
-            flat.index_copy_(0, rows, steps.add_(starts).div_(levels))
+            flat.index_copy_(0, rows, from_levels(steps.add_(starts), levels))
             outside = (sizes[rows] > limits[rows]).nonzero().squeeze(1)
             rows, starts, change, dither, shrink = (
                 tensor.index_select(0, outside) for tensor in (rows, starts, change, dither, shrink)

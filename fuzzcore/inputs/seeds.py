@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fuzzcore.inputs.scores import LEAST_FLOAT, are_shares, logit_unit, score_unit
-from fuzzcore.inputs.space import EIGHT_BIT
+from fuzzcore.inputs.space import EIGHT_BIT, from_levels
 
 
 @dataclass(frozen=True)
@@ -95,4 +95,6 @@ class Seeds:
 
 def expand(compact: Tensor) -> Tensor:
     """Return a float32 copy of inputs that are in their stored form."""
-    return compact.float().div_(EIGHT_BIT) if compact.dtype == torch.uint8 else compact.clone()
+    return (
+        from_levels(compact.float(), EIGHT_BIT) if compact.dtype == torch.uint8 else compact.clone()
+    )

@@ -32,6 +32,14 @@ _FEATURES_SHOWN = 40
 _FLOAT_ERROR = 1e-6
 
 
+def from_levels(values: Tensor, levels: int) -> Tensor:
+    """Divide float values by `levels` in place, and return them. Every device rounds this alike.
+
+    The divisor is a tensor, because a GPU would multiply by a number's rounded reciprocal.
+    """
+    return values.div_(values.new_full((), levels))
+
+
 class Space(ABC):
     """The valid inputs of a campaign, as `setup.space`.
 
@@ -201,7 +209,9 @@ class UnitSpace(Space):
 
     def snap(self, inputs: Tensor) -> Tensor:
         snapped = inputs.clamp(0, 1)
-        return snapped.mul_(self.levels).round_().div_(self.levels) if self.levels else snapped
+        if not self.levels:
+            return snapped
+        return from_levels(snapped.mul_(self.levels).round_(), self.levels)
 
     def were_clipped(self, raw: Tensor, valid: Tensor) -> Tensor | None:
         if self.levels:

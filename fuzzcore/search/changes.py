@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fuzzcore.inputs.ball import Ball
+from fuzzcore.inputs.space import from_levels
 from fuzzcore.search.plateaus import Plateaus
 
 _ORDERS = {"l2": 2, "linf": torch.inf, "l1": 1, "l0": 0}
@@ -210,7 +211,7 @@ class ChangeSpace:
             levels = self._plateaus.nearest_in_l2(seeds, changes * top)
         else:
             levels = self._plateaus.cut_back(seeds, seeds + (changes * top * _LONGER).trunc_())
-        return levels.div_(top).view_as(self._seeds)
+        return from_levels(levels, top).view_as(self._seeds)
 
     def _scaled_to_fit(
         self, changes: Tensor, sizes: Tensor, rounded: Callable[[Tensor], Tensor]

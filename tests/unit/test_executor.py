@@ -209,6 +209,22 @@ def test_a_model_that_leaves_a_tensor_off_the_gpu_is_refused_with_advice():
 
 
 @needs_gpu
+@pytest.mark.parametrize("preset", ["mul2", "guided", "deephunter"])
+def test_a_model_on_a_gpu_gets_exactly_the_pixels_that_are_stored(preset):
+    seen = set()
+
+    def around(network, x):
+        seen.update(row.tobytes() for row in x.detach().cpu().numpy())
+        return network(x)
+
+    samples = 200 if preset == "guided" else 2000
+    assert run(Wrapped(around), preset=preset, device="cuda", samples=samples).findings
+    for finding in fuzzcore.open("c").findings():
+        assert finding.seed.tobytes() in seen
+        assert finding.input.tobytes() in seen
+
+
+@needs_gpu
 def test_a_recurrent_model_has_gradients_on_a_gpu():
     model = Wrapped(lambda network, x: network(x) + model.memory(x[:, 0])[0][:, -1])
     model.memory = nn.LSTM(28, 10, batch_first=True)

@@ -49,9 +49,10 @@ class GoalTable:
         """Return the `[goals, *shape]` nearest known inputs."""
         seeds, slots = self._setup.seeds.inputs(self.seed_ids[goals]), self.slots[goals]
         stored = self._inputs[slots[slots >= 0]]
-        return seeds.index_put(
-            (slots >= 0,), stored if stored.is_floating_point() else stored / 255
-        )
+        if not stored.is_floating_point():
+            # A GPU would multiply by the rounded reciprocal of a plain number.
+            stored = stored / seeds.new_full((), 255)
+        return seeds.index_put((slots >= 0,), stored)
 
     def observe(self, trial: fuzzcore.Trial) -> None:
         """Note what the trackers have covered, and the rows that are nearer to a goal."""

@@ -42,7 +42,8 @@ def _to_opencv(images: Tensor, as_levels: bool) -> Array:
 def _from_opencv(arrays: Array, like: Tensor) -> Tensor:
     """Undo `_to_opencv`, giving a tensor with the shape and the device of `like`."""
     images = torch.from_numpy(arrays).to(like.device).permute(0, 3, 1, 2).reshape(like.shape)
-    return images if images.is_floating_point() else images.float().div_(255)
+    # The divisor is a tensor, because a GPU would multiply by a number's rounded reciprocal.
+    return images if images.is_floating_point() else images.float().div_(like.new_full((), 255))
 
 
 class Filter(fuzzcore.Transformation):

@@ -62,7 +62,9 @@ class Weather(fuzzcore.Transformation):
             return self.render(images, parameters)
         levels, slopes = self._levels_and_slopes(images)
         blended = slopes.mul_(per_image(parameters[:, 0])).add_(levels).clamp_(0, 255)
-        return (blended.round_() if self.setup.space.levels else blended).float().div_(255)
+        blended = (blended.round_() if self.setup.space.levels else blended).float()
+        # The divisor is a tensor, because a GPU would multiply by a number's rounded reciprocal.
+        return blended.div_(blended.new_full((), 255))
 
     def critical(self, image: Tensor) -> Tensor:
         if self._fixed is None:
