@@ -384,11 +384,8 @@ class Executor:
         decoded = self.task.decode(Output(output, len(inputs), self.traits.role, self.output_key))
         if self.traits.gives_labels != (decoded.labels is not None):
             self.learn(gives_labels=decoded.labels is not None)
-        if self.traits.opaque:  # A black box answers on the CPU.
-            return Decoded._make(
-                None if part is None else part.to(inputs.device) for part in decoded
-            )
-        return decoded
+        # A black box answers on the CPU, and a module may do so too.
+        return Decoded._make(None if part is None else part.to(inputs.device) for part in decoded)
 
     def _in_batches(
         self, inputs: Tensor, work: Callable[[Tensor, slice], T], alone: bool = False

@@ -225,6 +225,13 @@ def test_a_model_on_a_gpu_gets_exactly_the_pixels_that_are_stored(preset):
 
 
 @needs_gpu
+def test_a_module_on_a_gpu_may_answer_on_the_cpu():
+    model = Wrapped(lambda network, x: network(x).cpu())
+    summary = run(model, preset="guided", device="cuda", max_seeds=10, samples=100)
+    assert summary.mutators["gradient"]["findings"] > 0
+
+
+@needs_gpu
 def test_a_recurrent_model_has_gradients_on_a_gpu():
     model = Wrapped(lambda network, x: network(x) + model.memory(x[:, 0])[0][:, -1])
     model.memory = nn.LSTM(28, 10, batch_first=True)
