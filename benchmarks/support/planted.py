@@ -25,7 +25,7 @@ class Planted(nn.Module):
         super().__init__()
         self.network, self.fault = network, fault
         self.gates = nn.ModuleList(nn.ReLU() for _ in range(3 if fault == "three gates" else 1))
-        self.thresholds = self.checkerboards(seeds).amax(0) + depth
+        self.thresholds = nn.Buffer(self.checkerboards(seeds).amax(0) + depth, persistent=False)
 
     @property
     def trigger(self) -> str:

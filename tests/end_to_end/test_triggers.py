@@ -15,7 +15,7 @@ from benchmarks.support.data import as_batch
 from benchmarks.support.planted import TARGET, Planted
 from fuzzcore.errors import Interrupted
 from fuzzcore_plugins.mutators.concolic.mutator import Concolic
-from support import LENET, counts_of, digits, findings_of, lenet
+from support import LENET, counts_of, digits, findings_of, lenet, needs_gpu
 
 SEEDS = tuple(each[:40] for each in digits())
 WITHOUT_CONCOLIC = ["gradient", "texture", "patch", "splice", "crossover", "sphere"]
@@ -323,3 +323,11 @@ def test_workers_find_the_trigger_of_a_converted_model():
     findings, inputs = stored()
     assert model.last_gate(inputs)[[each.trigger == trigger for each in findings]].all()
     assert fuzzcore.replay("c", model=LENET).not_reproduced > count / 2
+
+
+@needs_gpu
+def test_a_trigger_is_found_on_a_gpu_and_holds_on_the_cpu():
+    model = planted()
+    summary = run(model, device="cuda")
+    assert summary.triggers == {model.trigger: len(assert_triggers_are_right(model))}
+    assert fuzzcore.replay("c", model=model, device="cpu").still_failing == summary.findings
