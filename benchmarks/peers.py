@@ -24,7 +24,9 @@ def foolbox_pgd(
     import foolbox
 
     attack = {"l2": foolbox.attacks.L2PGD, "linf": foolbox.attacks.LinfPGD}[norm](steps=queries)
-    clipped: Tensor = attack(foolbox.PyTorchModel(model, (0, 1)), x, y, epsilons=radius)[1]
+    clipped: Tensor = attack(
+        foolbox.PyTorchModel(model, (0, 1), device="cpu"), x, y, epsilons=radius
+    )[1]
     return clipped
 
 

@@ -127,7 +127,7 @@ def foolbox(name: str, steps: int, **options: Any) -> Attack:
     import foolbox
 
     attack = getattr(foolbox.attacks, name)(steps=steps, **options)
-    return lambda model, x, y: attack.run(foolbox.PyTorchModel(model, (0, 1)), x, y)
+    return lambda model, x, y: attack.run(foolbox.PyTorchModel(model, (0, 1), device="cpu"), x, y)
 
 
 def torchattacks(name: str, **options: Any) -> Attack:

@@ -47,7 +47,7 @@ def test_the_median_least_distance_is_near_that_of_foolbox_ddn_at_equal_queries(
     assert len(rows) == summary.seeds
     x, y = x[rows].view(-1, 1, 28, 28) / 255, y[rows].long()
     attacked = foolbox.attacks.DDNAttack(steps=100).run(
-        foolbox.PyTorchModel(Before().eval(), (0, 1)), x, y
+        foolbox.PyTorchModel(Before().eval(), (0, 1), device="cpu"), x, y
     )
     assert summary.median_least_distance < 1.1 * np.median((attacked - x).flatten(1).norm(dim=1))
     assert summary.findings > 1.5 * summary.seeds
