@@ -255,7 +255,6 @@ def _print_next_commands(summary: "Summary", console: Console, path: Path) -> No
     commands = {}
     if summary.findings:
         commands[f"report {corpus} -o report.html"] = "see what broke"
-        commands[f"findings {corpus}"] = "list the findings"
         commands[f"export {corpus} -o findings"] = "the failing inputs"
         if summary.surrogates and not summary.quality:
             commands[f"status {corpus} --quality"] = "how visible they are"
