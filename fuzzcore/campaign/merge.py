@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 from fuzzcore.campaign.build import ComponentSpecs
+from fuzzcore.campaign.component_state import load_state, state_of
 from fuzzcore.campaign.loading import load_model
 from fuzzcore.campaign.model_paths import inherit_paths, settings_for
 from fuzzcore.campaign.seeds import stored_seeds, stored_task
-from fuzzcore.campaign.session import load_state, state_of
 from fuzzcore.contracts.setup import Peers, Setup
 from fuzzcore.corpus.changes.saving import examples_of
 from fuzzcore.corpus.merge import union

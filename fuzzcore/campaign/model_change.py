@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from fuzzcore.campaign.build import build_engine, generator
+from fuzzcore.campaign.component_state import load_state, state_of
 from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.header import new_header, refuse_changes
 from fuzzcore.campaign.loading import LoadedModels, for_new_model
@@ -28,7 +29,7 @@ from fuzzcore.campaign.preflight.model import (
 )
 from fuzzcore.campaign.preflight.mutators import prepare_mutators
 from fuzzcore.campaign.seeds import stored_task, unscored, with_history
-from fuzzcore.campaign.session import Session, fitted_states, load_into, load_state, state_of
+from fuzzcore.campaign.session import Session, fitted_states, load_into
 from fuzzcore.contracts.batches import seed_samples
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.contracts.task import Task

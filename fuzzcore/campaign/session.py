@@ -1,7 +1,6 @@
 """A campaign from one start to one stop: saving its engine's state, and restoring that state."""
 
 import dataclasses
-import json
 import platform
 import secrets
 import time
@@ -16,6 +15,7 @@ import torch
 
 from fuzzcore.campaign.build import build_engine, generator
 from fuzzcore.campaign.catch_up import evict_unused, grown, outdated_states
+from fuzzcore.campaign.component_state import load_state, state_of
 from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.header import require_unchanged_plugins
 from fuzzcore.campaign.loading import LoadedModels
@@ -47,7 +47,6 @@ from fuzzcore.registry.discovery import Registry
 from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.calls import aborts_as_errors
 from fuzzcore.target.process import deferred_signals
-from fuzzcore.util.paths import restore_json
 
 #: Does a session's work until a limit: `Engine.fuzz`, workers, or a prover. It is given a test for
 #: a signal and a function that commits, and returns why it stopped.
@@ -272,33 +271,10 @@ def components_of(engine: Engine) -> dict[str, Guarded[Any]]:
     return {SCHEDULER: engine.scheduler} | {f"{each.kind}/{each.name}": each for each in named}
 
 
-def state_of(guarded: Guarded[Any]) -> ComponentState:
-    """Return a component's `state_dict` in its stored form. A tracker's coverage goes with it."""
-    with guarded.attribute_errors():
-        state = dict(guarded.component.state_dict())
-        tensors = [name for name, value in state.items() if isinstance(value, torch.Tensor)]
-        arrays = {name: state.pop(name).detach().cpu().numpy() for name in tensors}
-        values = json.dumps(state)
-    if isinstance(guarded, GuardedTracker):
-        return ComponentState(values, arrays, guarded.coverage(), guarded.by_layer())
-    return ComponentState(values, arrays)
-
-
 def states_of(engine: Engine) -> dict[str, ComponentState]:
     """Return the components' states. One that has faulted is left out, so its old state stays."""
     components = components_of(engine).items()
     return {key: state_of(guarded) for key, guarded in components if not guarded.has_faulted}
-
-
-def load_state(guarded: Guarded[Any], state: ComponentState, merging: bool = False) -> None:
-    """Load a stored state into a component, unless it is empty. `merging` adds it to its own."""
-    if state.values is not None:
-        tensors = {n: torch.tensor(v, device=guarded.setup.device) for n, v in state.arrays.items()}
-        with guarded.attribute_errors():
-            load = getattr(
-                guarded.component, guarded.merge_method if merging else "load_state_dict"
-            )
-            load(json.loads(restore_json(state.values)) | tensors)
 
 
 @contextmanager

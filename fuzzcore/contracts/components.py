@@ -29,7 +29,11 @@ class Component:
         pass
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what must survive a resume: tensors, and values that JSON can hold."""
+        """Return what must survive a resume.
+
+        That may be tensors, NumPy arrays, numbers, text and None, nested in lists, tuples and
+        dicts. Tensors come back on the campaign's device.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

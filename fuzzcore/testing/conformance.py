@@ -19,12 +19,13 @@ import torch
 
 import fuzzcore
 from fuzzcore.campaign.build import ComponentSpecs, generator
+from fuzzcore.campaign.component_state import load_state, state_of
 from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.loading import load_models
 from fuzzcore.campaign.model_paths import load_stored_models, stored_settings
 from fuzzcore.campaign.restore import resumed_session
 from fuzzcore.campaign.run import first_records, new_session, with_preset
-from fuzzcore.campaign.session import Session, load_state, state_of
+from fuzzcore.campaign.session import Session
 from fuzzcore.contracts.batches import Samples, Trial, seed_samples
 from fuzzcore.contracts.transformation import Transformation
 from fuzzcore.corpus.storage.access import create, writing

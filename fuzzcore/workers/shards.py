@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from fuzzcore.campaign.component_state import load_state, state_of
 from fuzzcore.campaign.model_paths import stored_settings
-from fuzzcore.campaign.session import Session, components_of, load_state, state_of, states_of
+from fuzzcore.campaign.session import Session, components_of, states_of
 from fuzzcore.corpus.schema.counters import Counters
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import COUNTERS, QUEUE

@@ -23,14 +23,9 @@ import cloudpickle
 import torch
 from numpy.typing import NDArray
 
+from fuzzcore.campaign.component_state import load_state
 from fuzzcore.campaign.model_paths import load_stored_models
-from fuzzcore.campaign.session import (
-    components_of,
-    load_state,
-    new_stream,
-    restore_engine,
-    states_of,
-)
+from fuzzcore.campaign.session import components_of, new_stream, restore_engine, states_of
 from fuzzcore.corpus.identity import Identity, identify
 from fuzzcore.corpus.schema.counters import Counters, SeedFlags
 from fuzzcore.corpus.schema.findings import FindingRecord

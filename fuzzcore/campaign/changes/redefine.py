@@ -26,7 +26,7 @@ from fuzzcore.campaign.preflight.model import (
     without_failing_seeds,
 )
 from fuzzcore.campaign.preflight.mutators import prepare_mutators, require_generator
-from fuzzcore.campaign.session import state_of
+from fuzzcore.campaign.component_state import state_of
 from fuzzcore.corpus.changes.definition import redefined
 from fuzzcore.corpus.changes.saving import (
     changes_between,
