@@ -192,7 +192,9 @@ class ComponentSpecs:
             return _make(GuardedMutator, part, setup).component
 
         setup._peers.make_mutator = make_part
-        return self.make(GuardedMutator, setup)
+        mutators = self.make(GuardedMutator, setup)
+        setup._peers.owners = tuple(mutator.name for mutator in mutators if mutator.is_owner)
+        return mutators
 
     def make_oracles(self, setup: Setup, regions: frozenset[Region]) -> list[GuardedOracle]:
         """Make the oracles, for a campaign whose mutators search these `regions`.

@@ -153,6 +153,8 @@ def _merge_tracker(
     ball, seeds = stored_seeds(united, _CPU)
     model = _StoredModelInfo(header, registry, settings)
     peers = Peers(regions=frozenset(each.region for each in header.components.mutators.values()))
+    # The header does not say which of these build on their mutants. The others have no cells.
+    peers.owners = tuple(n for n, m in header.components.mutators.items() if m.region != "ball")
     against = (model,) * len(header.extra_models["against"])
     task.load_state_dict(header.task.state)
     task.setup = Setup(ball, seeds, header.outputs, _CPU, task, model, against, _peers=peers)

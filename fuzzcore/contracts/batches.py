@@ -57,6 +57,8 @@ class Samples:
     mutant_rows: Tensor = field(default=_EMPTY, repr=False)
     #: `[rows, note_size]`: the mutator's notes on what it did.
     notes: Tensor = _EMPTY
+    #: The name of their mutator if that is one of `setup.owners`, and otherwise "".
+    owner: str = ""
     #: These two replace the seeds' labels and scores, where a mutator changes the right answers.
     _labels: Tensor = field(default=_EMPTY, repr=False)
     _seed_scores: Tensor = field(default=_EMPTY, repr=False)
@@ -192,6 +194,9 @@ class Cells:
     gaps: Tensor | None = None
     #: `[kept]`: the radius for each entry's mutants, for `Queue.radii`.
     radii: Tensor | None = None
+    #: `[kept]` bool: the entry holds its row's seed in place of the row, so that a search can start
+    #: again from there.
+    as_seeds: Tensor | None = None
 
     def take(self, kept: Tensor) -> "Cells":
         """Return a copy with only some of the entries that join the queue. `gains` stays whole.

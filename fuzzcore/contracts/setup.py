@@ -28,6 +28,7 @@ class Peers:
 
     make_mutator: Callable[[str], "Mutator"] | None = None
     regions: frozenset[Region] = frozenset({"ball"})
+    owners: tuple[str, ...] = ()
     uncovered: Callable[[], Tensor | None] = lambda: None
 
 
@@ -98,6 +99,15 @@ class Setup:
     def regions(self) -> frozenset[Region]:
         """The regions that the mutators search. They are known only after all mutators are made."""
         return self._peers.regions
+
+    @property
+    def owners(self) -> tuple[str, ...]:
+        """The names of the mutators that leave the ball and build on their own mutants.
+
+        No other mutator may take such a mutant as a parent, so each of them needs its own cells.
+        They are known only after all mutators are made.
+        """
+        return self._peers.owners
 
     @property
     def layers(self) -> tuple[Layer, ...]:

@@ -313,6 +313,8 @@ class Engine:
         suited = torch.from_numpy(is_suited).to(self.setup.device)
         least = math.ceil(_LEAST_SHARE_OF_STEP * self.target.step_rows / component.cost)
         view = replace(self.queue.view(entries, component.cost), _suited=suited, least_picks=least)
+        if self.mutators[mutator].is_owner:  # Other mutators' samples fill none of its cells.
+            view = replace(view, _tried=torch.from_numpy(self.seed_flags.tried[mutator]).to(suited))
         copies = math.ceil(_MUTANTS_PER_PAIRED_PARENT / view.cost) if self.coverage.pairwise else 1
         picked = self.mutators[mutator].pick_parents(view, math.ceil(rows / copies), self.rng)
         if picked is None:

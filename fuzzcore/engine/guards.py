@@ -209,6 +209,11 @@ class GuardedMutator(Guarded[Mutator]):
     _has_read_notes = _has_warned_of_clipping = _has_been_called = False
 
     @property
+    def is_owner(self) -> bool:
+        """Whether the mutator leaves the ball and builds on its own mutants."""
+        return self.component.region != "ball" and not self.component.from_seeds
+
+    @property
     def lacks_admits(self) -> bool:
         """Whether the mutator has read parents' notes, but gets only seeds for lack of `admits`."""
         mutator = self.component
@@ -366,8 +371,10 @@ class GuardedMutator(Guarded[Mutator]):
         return self.expected(samples)
 
     def expected(self, samples: Samples) -> Samples:
-        """Return the samples with their labels changed by the mutator's `expect` and `matrices`."""
+        """Return the samples with their `owner`, and with labels by `expect` and `matrices`."""
         task, notes = self.setup.task_plugin, samples.notes
+        if self.is_owner:
+            samples = replace(samples, owner=self.name)
         if self.implements("expect") and len(samples) and not self.hides_answers:
             has_values = task.answer_kind == "values"
             samples = with_expected(samples, lambda old: self._expect(old, notes), has_values)
@@ -577,7 +584,9 @@ class GuardedTracker(Guarded[Tracker]):
             gaps = self._numbers(gaps, "gaps", kept).clamp(0, 1e30)
         if radii is not None:
             radii = self._numbers(radii, "radii", kept).clamp(0, min(self.setup.radius, 1e30))
-        return Cells(gains, rows, cells, goals, gaps, radii)
+        if (as_seeds := result.as_seeds) is not None:
+            as_seeds = self._tensor(as_seeds, "as_seeds", torch.bool, (kept,))
+        return Cells(gains, rows, cells, goals, gaps, radii, as_seeds)
 
     def uncovered(self, in_any_way: bool = False) -> Tensor | None:
         """Return the result of `uncovered` or, with `in_any_way`, of `uncovered_neurons`."""

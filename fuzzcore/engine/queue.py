@@ -201,6 +201,8 @@ class InputQueue:
             notes = samples.notes[distinct, : 0 if owner == NONE else None]
             slots = self.columns["slots"]
             entries["slots"] = self.store.put(compact, notes, slots[slots != NONE])[places]
+            if gaining.as_seeds is not None:
+                entries["slots"].masked_fill_(gaining.as_seeds, NONE)
         for name in ("goals", "gaps", "radii"):
             if (column := getattr(gaining, name)) is not None:
                 entries[name] = column
