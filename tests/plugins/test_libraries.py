@@ -9,7 +9,7 @@ import torch
 
 import fuzzcore
 from fuzzcore_plugins.loaders.onnx import OnnxFile
-from support import DENSE, LENET, assert_valid, digits, findings_of, onnx_scores
+from support import DENSE, LENET, Around, assert_valid, digits, findings_of, onnx_scores
 
 SEEDS = tuple(part[::83] for part in digits())
 CARLINI = "steps=40,binary_search_steps=2,initial_const=3,stepsize=0.2"
@@ -52,6 +52,62 @@ def test_an_attack_finds_real_failures_and_pays_for_its_queries(spec, settings):
     inputs, seeds = (np.stack([getattr(f, name) for f in findings]) for name in ("input", "seed"))
     assert_valid(inputs, seeds, summary.norm, summary.radius)
     assert (onnx_scores(DENSE, inputs).argmax(1) != [f.label for f in findings]).all()
+
+
+@pytest.mark.parametrize("confidence", [1, 30])
+def test_simba_breaks_seeds_however_confident_the_model_is(confidence):
+    model = Around(DENSE, after=lambda logits: confidence * logits)
+    spec = "art:attack=SimBA,max_iter=150,epsilon=0.5,rows=4"
+    assert run(spec, model, radius=8, black_box=True).seeds_broken >= 3
+
+
+@pytest.mark.parametrize("returns_probabilities", [False, True])
+@pytest.mark.parametrize(
+    ("attack", "takes_probabilities"),
+    [
+        ("SimBA,max_iter=2", True),
+        ("NewtonFool,max_iter=2", True),
+        ("VirtualAdversarialMethod,max_iter=1", True),
+        ("UniversalPerturbation,max_iter=1,attacker=simba,attacker_params.max_iter=2", True),
+        ("DeepFool,max_iter=2", False),
+        ("AutoProjectedGradientDescent,max_iter=2", False),
+        ("ShadowAttack,nb_steps=2", False),
+        (
+            "Wasserstein,max_iter=1,conjugate_sinkhorn_max_iter=2,projected_sinkhorn_max_iter=2",
+            False,
+        ),
+    ],
+)
+def test_an_attack_of_art_gets_the_kind_of_output_that_it_needs(
+    attack, takes_probabilities, returns_probabilities, monkeypatch
+):
+    from art.estimators.classification import PyTorchClassifier
+
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 3))
+    model = torch.nn.Sequential(network, torch.nn.Softmax(1)) if returns_probabilities else network
+    calls, predict = [], PyTorchClassifier.predict
+
+    def record(self, x, *arguments, **options):
+        calls.append((torch.tensor(x).float(), predict(self, x, *arguments, **options)))
+        return calls[-1][1]
+
+    monkeypatch.setattr(PyTorchClassifier, "predict", record)
+    seeds = np.random.default_rng(0).integers(0, 256, (3, 4, 4, 3), np.uint8)
+    spec = f"art:attack={attack},rows=3"
+    assert fuzzcore.run(model, seeds, corpus="c", mutator=spec, radius=2, samples=2, rng=1).samples
+    inputs, outputs = calls[-1]
+    logits = network(inputs).detach()
+    expected = logits.softmax(1) if takes_probabilities else logits
+    np.testing.assert_allclose(outputs, expected, atol=1e-5)
+
+
+def test_zoo_runs_on_a_table():
+    torch.manual_seed(0)
+    rows = np.random.default_rng(0).random((4, 6), np.float32)
+    spec = "art:attack=ZooAttack,max_iter=3,nb_parallel=3,rows=3"
+    settings = {"task": "classification", "radius": 2, "samples": 3, "rng": 1}
+    assert fuzzcore.run(torch.nn.Linear(6, 3), rows, corpus="c", mutator=spec, **settings).samples
 
 
 def test_a_minimal_change_still_fails_on_the_grid():

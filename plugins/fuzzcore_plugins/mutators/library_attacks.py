@@ -302,6 +302,32 @@ _ORDERS = {"l1": 1, "l2": 2, "linf": math.inf}
 #: ART's batch size. It is also the default `rows` of a universal perturbation, which is made for
 #: the seeds of one call and shared by them.
 _BATCH_SIZE = 64
+#: These attacks refuse a `batch_size` other than 1, or fail on a batch that is not full.
+_WITHOUT_BATCHES = {"SimBA", "ZooAttack"}
+#: These attacks take one input in each call.
+_ONE_INPUT = {"ShadowAttack"}
+#: These attacks read the model's output as probabilities. The others take logits.
+_ON_PROBABILITIES = {"SimBA", "VirtualAdversarialMethod", "NewtonFool"}
+#: With a greater lead in logits, a probability in float32 is too near 1 to show a small change.
+_MOST_LEAD = 10
+
+
+class _Probabilities(nn.Module):
+    """Turns a model's logits into probabilities, after dividing them by a temperature."""
+
+    def __init__(self, model: nn.Module, temperature: float) -> None:
+        super().__init__()
+        self.model, self._temperature = model, temperature
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        logits: Tensor = self.model(inputs)
+        return (logits / self._temperature).softmax(1)
+
+
+def _temperature(seeds: fuzzcore.Seeds) -> float:
+    """Return the least temperature from 1 at which no seed's top probability rounds to 1."""
+    first, second = seeds.as_logits(seeds.scores).topk(2, dim=1).values.unbind(1)
+    return max(1.0, float((first - second).nan_to_num(0, 0, 0).max()) / _MOST_LEAD)
 
 
 def _default_options(setup: fuzzcore.Setup, attack: str, parameters: set[str]) -> dict[str, Any]:
@@ -312,10 +338,11 @@ def _default_options(setup: fuzzcore.Setup, attack: str, parameters: set[str]) -
     options: dict[str, Any] = {
         "verbose": False,
         "attacker_params": {"verbose": False},
-        "batch_size": _BATCH_SIZE,
+        "batch_size": 1 if attack in _WITHOUT_BATCHES else _BATCH_SIZE,
     }
     # An attack without the parameter `norm` measures its `eps` in L-infinity.
-    if setup.norm in _ORDERS and ("norm" in parameters or setup.norm == "linf"):
+    has_our_norm = setup.norm in _ORDERS and ("norm" in parameters or setup.norm == "linf")
+    if has_our_norm and attack != "Wasserstein":  # It has a distance of its own.
         options |= {"norm": _ORDERS[setup.norm], "eps": setup.radius, "eps_step": setup.radius / 4}
     if setup.norm == "l0" and attack == "PixelAttack":  # `th` counts pixels, not values.
         options["th"] = max(1, int(setup.radius) // setup.shape[0])
@@ -351,10 +378,14 @@ class Art(Adapter):
             self._options[outer] = self._options.get(outer, {}) | {inner: value} if inner else value
         if "Universal" in name:
             self.rows = self.rows or _BATCH_SIZE
+        # A universal perturbation passes the model on to the attack that `attacker` names.
+        inner = getattr(self._class, "attacks_dict", {}).get(self._options.get("attacker"), name)
+        self._takes_probabilities = inner.rpartition(".")[2] in _ON_PROBABILITIES
+        self._temperature = 1.0 if self.uses_surrogates else _temperature(self.setup.seeds)
 
     def attack(self, model: CountingModel, inputs: Tensor, classes: Tensor) -> Tensor:
         classifier = self._art.estimators.classification.PyTorchClassifier(
-            model,
+            _Probabilities(model, self._temperature) if self._takes_probabilities else model,
             loss=torch.nn.CrossEntropyLoss(),
             input_shape=self.setup.shape,
             nb_classes=self.setup.classes,
@@ -367,4 +398,9 @@ class Art(Adapter):
         if self.target is not None:
             targets = torch.nn.functional.one_hot(classes, self.setup.classes).float().cpu().numpy()
         attack = self._class(classifier, **self._options)
-        return torch.as_tensor(attack.generate(inputs.cpu().numpy(), targets))
+        size, results = 1 if self._class.__name__ in _ONE_INPUT else len(inputs), []
+        for start in range(0, len(inputs), size):
+            rows = slice(start, start + size)
+            aims = None if targets is None else targets[rows]
+            results.append(torch.as_tensor(attack.generate(inputs[rows].cpu().numpy(), aims)))
+        return torch.cat(results)
