@@ -33,6 +33,7 @@ from fuzzcore.engine.mutator_schedule import (
     Turn,
     gradient_seeds,
 )
+from fuzzcore.engine.projection import ProjectionCheck
 from fuzzcore.engine.queue import InputQueue
 from fuzzcore.engine.triggers import with_triggers
 from fuzzcore.errors import ModelRaised, OutOfMemory, RunError, log
@@ -76,6 +77,10 @@ class Engine:
     last_progress: float = 0.0
     #: The number of consecutive steps that gave no sample.
     _empty_steps: int = field(default=0, init=False)
+    _projection_checks: dict[GuardedMutator, ProjectionCheck] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._projection_checks = {m: ProjectionCheck(self.setup, m) for m in self.mutators}
 
     @property
     def target(self) -> Executor:
@@ -273,6 +278,8 @@ class Engine:
         try:
             samples, mutants = self._mutate(mutator, picked, rounds, step, for_gate is not None)
             entries, yielded = picked[mutants.parents], mutants.gain
+            if len(entries) and not (check := self._projection_checks[mutator]).is_done:
+                check.observe(self.queue.parents(entries), mutants.inputs, access.took_gradients)
             attempted = seed_ids[entries].cpu().numpy()
             costs = costs if mutants.costs is None else mutants.costs
             for_closer = self.queue.charge(picked, costs)

@@ -81,6 +81,10 @@ class ModelAccess:
         #: For each call: `[rows]` bool, whether the row's gradient is not zero.
         self._calls: list[Tensor] = []
 
+    @property
+    def took_gradients(self) -> bool:
+        return bool(self._calls)
+
     def make_step(
         self, rng: torch.Generator, tick: Callable[[], None], queries_left: float = math.inf
     ) -> Step:
