@@ -18,6 +18,7 @@ from fuzzcore.campaign.component_state import load_state, state_of
 from fuzzcore.campaign.loading import load_model
 from fuzzcore.campaign.model_paths import inherit_paths, settings_for
 from fuzzcore.campaign.seeds import stored_seeds, stored_task
+from fuzzcore.campaign.stored_plugins import stored_registry
 from fuzzcore.contracts.setup import Peers, Setup
 from fuzzcore.corpus.changes.saving import examples_of
 from fuzzcore.corpus.merge import union
@@ -139,7 +140,7 @@ def _merge_tracker(
     header = united.header
     inherit_paths(header, headers)
     settings = settings_for(header, given, places)
-    registry = Registry(settings.plugin)
+    registry = stored_registry(header, settings.plugin)
     only_this = Settings(coverage=[settings.coverage[header.components.trackers.index(name)]])
     try:
         specs = ComponentSpecs.of(

@@ -19,6 +19,7 @@ import torch
 
 from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.loading import LoadedModels, load_models, with_stored_options, with_weights
+from fuzzcore.campaign.stored_plugins import stored_registry
 from fuzzcore.corpus.schema.header import Fingerprint, Header, digest
 from fuzzcore.errors import InputError, RunError, log
 from fuzzcore.registry.discovery import MissingObject, Registry
@@ -60,9 +61,12 @@ def settings_for(header: Header, given: Mapping[str, Any], places: Sequence[Path
     """Return a stored campaign's settings, with the paths that the user gives now or gave before.
 
     An ONNX file is data and no code, so a missing one is looked for by its fingerprint: in the
-    current folder, beside `places`, and among the models of the user's other campaigns.
+    current folder, beside `places`, and among the models of the user's other campaigns. A saved
+    plugin file that is gone is left out, since it may be installed now, or not needed.
     """
     saved = parse_settings(_for_this_machine(_load_paths(header), given.get("cluster")))
+    if "plugin" in saved:
+        saved["plugin"] = [file for file in saved["plugin"] if Path(file).exists()]
     is_another_model = "model" in given and given.get("new_model")
     if is_another_model or isinstance(given.get("model"), torch.nn.Module):
         saved.pop("weights", None)
@@ -103,6 +107,7 @@ def load_stored_models(
         target: The model of the settings, if it is loaded already.
         command: The command's first words. An error then shows how to name the missing files.
     """
+    gone = _gone_plugins(header, settings) if command else []
     try:
         if settings.model is None:
             raise InputError(
@@ -119,16 +124,37 @@ def load_stored_models(
                     f"Put a copy of {name} in the current folder, "
                     "or repeat the `run` with --resume.",
                 )
-        registry = Registry([*settings.plugin, *listeners])
+        registry = stored_registry(header, [*settings.plugin, *listeners])
         registry.find("task", header.task.spec.partition(":")[0])  # This raises if it is missing.
         components = ComponentSpecs.of(registry, settings, {})
         models = load_models(registry, settings, components, target, header)
+        if command:
+            _note_moves(registry, gone)
         return with_stored_options(models, header.extra_models)
     except InputError as error:
         if not command or isinstance(error, MissingObject):
             raise
-        hint = f"{error.hint}\nSay where its files are now: {_full_command(header, command)}"
-        raise InputError(error.cause, hint.strip()) from error
+        lines = [error.hint, *(f"The plugin {name} does not exist any more." for name in gone)]
+        lines.append(f"Say where its files are now: {_full_command(header, command)}")
+        raise InputError(error.cause, "\n".join(lines).strip()) from error
+
+
+def _gone_plugins(header: Header, settings: Settings) -> list[str]:
+    """Return the names of the saved plugin files that are gone, unless they are named elsewhere."""
+    named = {Path(file).name for file in settings.plugin if isinstance(file, str | os.PathLike)}
+    saved = map(Path, _load_paths(header).get("plugin", ()))
+    return [file.name for file in saved if not (file.exists() or file.name in named)]
+
+
+def _note_moves(registry: Registry, gone: Sequence[str]) -> None:
+    """Say which components come from another plugin now, and which other plugin files are gone."""
+    for kind, name in registry.moved:
+        with suppress(InputError):  # The user has named other components in its place.
+            log.info(f"the {kind} '{name}' now comes from {registry.find(kind, name).origin}.")
+    moved = {name.partition("/")[0] for _, name in registry.moved}
+    for file in gone:
+        if Path(file).stem not in moved:
+            log.info(f"the plugin {file} does not exist any more, and is left out.")
 
 
 def load_for_judging(

@@ -4,7 +4,7 @@ Everything is checked before anything is written.
 """
 
 import secrets
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +26,7 @@ from fuzzcore.campaign.runner import Extensions, open_runner
 from fuzzcore.campaign.seeds import SeedLoader
 from fuzzcore.campaign.session import Paused, Session, location_of
 from fuzzcore.campaign.signed_specs import SIGNED, SignedSpecs
+from fuzzcore.campaign.stored_plugins import stored_registry
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.counters import LIMITS, RngStream, code_number
 from fuzzcore.corpus.schema.header import DISMISSALS, PROOFS, Header, digest
@@ -49,7 +50,7 @@ from fuzzcore.settings.declarations import (
 )
 from fuzzcore.settings.parsing import parse_settings, read_toml
 from fuzzcore.target.model import Model
-from fuzzcore.util.paths import restore_spec, stored_spec
+from fuzzcore.util.paths import portable_spec, restore_spec, stored_spec
 
 
 def start_campaign(
@@ -199,19 +200,10 @@ def require_same_campaign(
     }
     for key, value in asked.items():
         old = stored.get(key)
-        if key in SIGNED and SignedSpecs.of(given[key]).has_signs:
-            # The preset's components that did not fit the model are missing from the corpus.
-            added = [
-                spec.spec
-                for spec in specs.by_kind[KINDS[key]]
-                if (KINDS[key], spec.name) in specs.added
-            ]
-            names = SignedSpecs.of(given[key]).removed
-            is_same = set(map(stored_spec, added)) <= set(stored[key])
-            is_same &= not set(names) & set(list(header.specs_by_name(key))[: len(stored[key])])
-            old = value if is_same else list(map(restore_spec, stored[key]))
-        elif key in KINDS:  # `stored_spec` also notes the paths, which may be new to this user.
-            is_same = list(map(stored_spec, value)) == old
+        if key in KINDS:  # `stored_spec` also notes the paths, which may be new to this user.
+            is_same = _portable(map(stored_spec, value)) == _portable(stored[key])
+            if key in SIGNED and (signed := SignedSpecs.of(given[key])).has_signs:
+                is_same = _has_signed(header, key, signed, specs)
             old = value if is_same else list(map(restore_spec, stored[key]))
         if value != old:
             raise _another_campaign(source, f"{flag_name(key)} was {old}")
@@ -231,7 +223,8 @@ def _resume_same_campaign(
     source = Corpus(corpus if is_here else given["checkpoint"])
     if not source.header.components.searching:
         raise _another_campaign(source, "it was made by a sweep or a verification")
-    settings, model = require_same_campaign(source, given, Registry(given.get("plugin", ())))
+    registry = stored_registry(source.header, given.get("plugin", ()))
+    settings, model = require_same_campaign(source, given, registry)
     log.info(f"going on with the campaign in {source.path}.")
     # These keys are passed even if they are not given: the limits may come from a preset, and the
     # others must not fall back to the values that were saved by the last run.
@@ -246,7 +239,7 @@ def _first_stream(header: Header, corpus: Path, device: torch.device) -> RngStre
 
     Its id is a digest of what decides its samples, so that a merge counts equal streams once.
     """
-    decisive = [header.settings[key] for key in ("rng", *KINDS)]
+    decisive = [header.settings["rng"], *(_portable(header.settings[key]) for key in KINDS)]
     return RngStream(
         digest(decisive, device.type), location_of(corpus, device), header.settings["rng"]
     )
@@ -255,7 +248,8 @@ def _first_stream(header: Header, corpus: Path, device: torch.device) -> RngStre
 def _require_same_seeds(source: Corpus, loader: SeedLoader, is_task_named: bool) -> None:
     """Raise `InputError` unless the loader gives the corpus's seeds, labels and task."""
     header, loaded = source.header, loader.seeds()
-    if is_task_named and stored_spec(loaded.task.spec) != header.task.spec:
+    task = portable_spec(stored_spec(loaded.task.spec))
+    if is_task_named and task != portable_spec(header.task.spec):
         raise _another_campaign(source, f"--task was {restore_spec(header.task.spec)}")
     compact, labels = loaded.inputs.compact, loaded.labels
     with snapshot(source.path) as records:
@@ -269,6 +263,23 @@ def _require_same_seeds(source: Corpus, loader: SeedLoader, is_task_named: bool)
     stored = old.table.given_labels[: len(compact)]
     if not (is_same and (labels is None or np.array_equal(labels, stored))):
         raise _another_campaign(source, "its seeds or labels were others")
+
+
+def _has_signed(header: Header, key: str, signed: SignedSpecs, specs: ComponentSpecs) -> bool:
+    """Return whether a campaign has the components that the user names, and none that is removed.
+
+    The preset's are not compared, since those that did not fit the model are missing.
+    """
+    stored, kind = header.specs_by_name(key), KINDS[key]
+    present = [name for name in stored if key != "mutator" or header.components.mutators[name].searches]
+    named = (each for each in specs.by_kind[kind] if signed.plain or (kind, each.name) in specs.added)
+    wanted = _portable(stored_spec(each.spec) for each in named)
+    has_all = set(wanted) <= set(_portable(stored[name] for name in present))
+    return has_all and not set(signed.removed) & set(present)
+
+
+def _portable(specs: Iterable[str]) -> list[str]:
+    return list(map(portable_spec, specs))
 
 
 def _another_campaign(source: Corpus, difference: str) -> InputError:

@@ -31,6 +31,7 @@ from fuzzcore.corpus.state import ComponentState, CorpusState, component_keys
 from fuzzcore.errors import InputError
 from fuzzcore.inputs.features import without_inferred
 from fuzzcore.settings.declarations import Trait, flag_name, settings_with
+from fuzzcore.util.paths import portable_spec
 
 #: A function that merges the states of one tracker, or returns None if that tracker cannot. It
 #: takes the merged campaign, the tracker's name, the states, and whether those are of its seeds.
@@ -229,7 +230,7 @@ def difference_between(one: CorpusState, other: CorpusState) -> str | None:
     a, b = one.header, other.header
     if not have_same_model(a, b):
         return f"they test other models or weights ({a.model} and {b.model})"
-    if a.task.spec != b.task.spec:
+    if portable_spec(a.task.spec) != portable_spec(b.task.spec):
         return f"--task is {a.task.spec} in one and {b.task.spec} in the other"
     if a.task.code != b.task.code:
         return f"the code of the task '{a.task.name}' differs"
@@ -251,13 +252,14 @@ def difference_between(one: CorpusState, other: CorpusState) -> str | None:
         ours, theirs = ([(o.digest, o.options) for o in h.extra_models[flag]] for h in (a, b))
         if ours != theirs:
             return f"their models of --{flag} differ"
-    if a.specs_by_name("oracle") != b.specs_by_name("oracle"):
+    ours, theirs = (h.specs_by_name("oracle").items() for h in (a, b))
+    if {(n, portable_spec(s)) for n, s in ours} != {(n, portable_spec(s)) for n, s in theirs}:
         ours, theirs = (" and ".join(h.settings["oracle"]) for h in (a, b))
         return f"their oracles differ: {ours} in one, and {theirs} in the other"
     for kind in ("mutator", "coverage"):
         ours, theirs = a.specs_by_name(kind), b.specs_by_name(kind)
         for name in sorted(ours.keys() & theirs.keys()):
-            if ours[name] != theirs[name]:
+            if portable_spec(ours[name]) != portable_spec(theirs[name]):
                 return f"'{name}' is {ours[name]} in one and {theirs[name]} in the other"
     if change := next(changes(a, b), None):
         return str(change)

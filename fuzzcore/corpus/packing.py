@@ -36,6 +36,7 @@ from fuzzcore.corpus.storage.records import Snapshot, encoded
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import InputError, RunError
 from fuzzcore.util.files import atomic_write
+from fuzzcore.util.paths import portable_spec
 
 #: The factor by which a float32 distance may grow when a new model or `minimize` computes it again.
 _DISTANCE_TOLERANCE = 1 + 1e-6
@@ -195,7 +196,7 @@ def _is_same_campaign(new: CorpusState, old: CorpusState) -> bool:
     Stream ids cannot tell: campaigns with equal --rng and components begin with the same id.
     """
     ours, theirs = new.header, old.header
-    if ours.task.spec != theirs.task.spec:
+    if portable_spec(ours.task.spec) != portable_spec(theirs.task.spec):
         return False
     # A merge takes the id of only one of its sources, so different ids rule nothing out.
     if have_same_model(ours, theirs):

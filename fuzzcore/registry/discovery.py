@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -39,6 +39,12 @@ class PluginEntry:
     origin: str
     #: The factory, loader, reader or preset file that the plugin's hook returned.
     value: Any
+    #: The module of an installed plugin. It is "" for a file or an object that the user named.
+    module: str = ""
+
+    @property
+    def is_installed(self) -> bool:
+        return bool(self.module)
 
     @property
     def full_name(self) -> str:
@@ -78,11 +84,14 @@ class Registry:
         self._listeners: list[tuple[str, pluggy.PluginManager]] = []
         #: What went wrong, by the origin of each plugin that could not be loaded.
         self.broken: dict[str, str] = {}
+        #: The entries that may stand for a stored component, by its kind and its old full name.
+        self.moved: dict[tuple[str, str], list[PluginEntry]] = {}
+        self._broken_packages: set[str] = set()
         # pluggy's own loader would give up at the first broken entry point.
         installed = [(point.dist, point) for point in entry_points(group=PROJECT) if point.dist]
         installed.sort(key=lambda pair: (pair[0].name != PROJECT, pair[0].name, pair[1].name))
         for dist, point in installed:
-            self._add(dist.name, f"{dist.name} {dist.version}", point.load)
+            self._add(dist.name, f"{dist.name} {dist.version}", point.load, point.module)
         files: set[Path] = set()
         for plugin in extra:
             if isinstance(plugin, str | os.PathLike):
@@ -102,18 +111,27 @@ class Registry:
         """Return the entry that is called `name`, or raise `InputError`.
 
         The name may be written `package/name`. Case matters only if it tells entries apart. If
-        several plugins use the name, the entry of the package `prefer` is taken.
+        several plugins use the name, the entry of the package `prefer` is taken. Otherwise a plugin
+        that the user named hides an installed one, which may be its copy, but not a built-in one.
         """
         candidates = self.entries(kind)
         if name.startswith(f"{PYTHON}/") and all(name != each.full_name for each in candidates):
             raise MissingObject(kind, name.partition("/")[2])
         matches = [entry for entry in candidates if name in (entry.name, entry.full_name)]
         matches = matches or [entry for entry in candidates if name.lower() == entry.name.lower()]
+        matches = self.moved.get((kind, name), matches)
         matches = [entry for entry in matches if entry.package == prefer] or matches
         # An object gets its name without the user's choice, so it must not hide a plugin's entry.
         matches = [entry for entry in matches if entry.package != PYTHON] or matches
+        if not all(entry.is_installed for entry in matches):
+            matches = [e for e in matches if e.package == PROJECT or not e.is_installed]
         if len(matches) > 1:
             choices = " or ".join(dict.fromkeys(entry.full_name for entry in matches))
+            if (kind, name) in self.moved:
+                raise InputError(
+                    f"the {kind} '{name}' is gone, and may now be {choices}.",
+                    "Name only the right plugin's file with --plugin, or uninstall the others.",
+                )
             raise InputError(
                 f"{len(matches)} plugins offer a {kind} called '{name}'.",
                 f"Write {choices}. Plugin files need different names.",
@@ -131,6 +149,28 @@ class Registry:
                 " ".join([suggest(name, known), *hints, "A file of your own needs --plugin."]),
             )
         return matches[0]
+
+    def allow_move(self, kind: str, full_name: str, old_files: Collection[str]) -> None:
+        """Let `find` take another plugin's entry of the same name for a stored component.
+
+        That happens if no entry has its full name any more. An installed entry also gives way to a
+        file that is not among `old_files`, the names of those that the campaign began with. A
+        built-in entry never stands for a plugin's, or the reverse. Nor does anything stand for the
+        entry of a plugin that is still there, but has failed to load.
+        """
+        package, _, name = full_name.rpartition("/")
+        if package in {"", PROJECT, *self._broken_packages}:
+            return
+        entries = [e for e in self.entries(kind) if e.name == name and e.package != PROJECT]
+        exact = [entry for entry in entries if entry.package == package]
+        files = [e for e in entries if e.origin.endswith(".py") and e.origin not in old_files]
+        if files and all(entry.is_installed for entry in exact):
+            self.moved[kind, full_name] = files
+        elif not exact:
+            # A file that becomes a package usually keeps its name as that of a module.
+            alike = [e for e in entries if package in e.module.split(".")]
+            are_installed = all(entry.is_installed for entry in entries)
+            self.moved[kind, full_name] = alike if alike and are_installed else entries
 
     def listens_to(self, hook: str) -> bool:
         """Return whether any plugin implements the hook."""
@@ -154,7 +194,7 @@ class Registry:
                         exc_info=error,
                     )
 
-    def _add(self, package: str, origin: str, load: Callable[[], object]) -> None:
+    def _add(self, package: str, origin: str, load: Callable[[], object], module: str = "") -> None:
         """Load one plugin and add its entries. If that fails, warn and note it in `broken`."""
         # Each plugin has its own manager, so that every result and every error has a known author.
         manager = pluggy.PluginManager(PROJECT)
@@ -172,7 +212,7 @@ class Registry:
                         f"it has no function marked with @fuzzcore.hookimpl. {how_to_offer(plugin)}"
                     )
                 self._entries += [
-                    PluginEntry(kind, name, package, origin, value)
+                    PluginEntry(kind, name, package, origin, value, module)
                     for kind in PLUGIN_KINDS
                     for result in getattr(manager.hook, f"fuzzcore_{kind}s")()
                     for name, value in _validated(kind, result).items()
@@ -180,6 +220,7 @@ class Registry:
                 self._listeners.append((origin, manager))
             except PLUGIN_ERRORS as error:
                 self.broken[origin] = describe(error)
+                self._broken_packages.add(package)
                 log.warning(
                     f"the plugin {origin} failed to load. {describe(error)}", exc_info=error
                 )

@@ -73,11 +73,15 @@ def code_digests(module: nn.Module, file: Path | None) -> list[bytes]:
 
 
 def class_digest(kind: type) -> str:
-    """Return a digest of the code of a plugin's class, or "" if the class is fuzzcore's own."""
-    code = _CodeCollector()
-    code.visit(kind)
+    """Return a digest of the code of a plugin's class, or "" if the class is fuzzcore's own.
+
+    The class's file is followed through its imports, also if it is installed. So the digest stays
+    the same when a file becomes a package.
+    """
     file = _module_file(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
-    if file and not _is_platform(kind.__module__):  # `visit` skips an installed plugin's file.
+    code = _CodeCollector(own_file=file)
+    code.visit(kind)
+    if file and not _is_platform(kind.__module__):
         code.add_file(file)
     digests = b"".join(sorted({*code.files.values(), *code.functions}))
     return hashlib.sha256(digests).hexdigest() if digests else ""
@@ -86,7 +90,9 @@ def class_digest(kind: type) -> str:
 class _CodeCollector:
     """Walks the objects that a model refers to, and hashes the code that defines them."""
 
-    def __init__(self) -> None:
+    def __init__(self, own_file: Path | None = None) -> None:
+        """`own_file` counts as the user's own, even if it is installed."""
+        self._own_file = own_file
         self.files: dict[Path, bytes] = {}
         #: The digests of functions that have no file, such as those of a notebook.
         self.functions: set[bytes] = set()
@@ -109,8 +115,11 @@ class _CodeCollector:
             if path not in self.files and path.is_file():
                 source = path.read_bytes()
                 self.files[path] = hashlib.sha256(source).digest()
-                if path.suffix == ".py" and not _is_installed(path):
+                if path.suffix == ".py" and not self._is_installed(path):
                     waiting += _imported_files(path, source)
+
+    def _is_installed(self, path: Path) -> bool:
+        return path != self._own_file and not _INSTALL_FOLDERS.isdisjoint(path.parts)
 
     def _parts_of(self, value: Any) -> list[Any]:
         """Hash the code that defines `value`, and return its parts that may hold more code."""
@@ -126,7 +135,7 @@ class _CodeCollector:
             return self._parts_of_function(value)
         if issubclass(kind, ModuleType):
             path = _module_file(vars(value))
-            if path and not _is_platform(value.__name__) and not _is_installed(path):
+            if path and not _is_platform(value.__name__) and not self._is_installed(path):
                 self.add_file(path)
             return []
         if issubclass(kind, type):
@@ -145,7 +154,7 @@ class _CodeCollector:
                 parts.append(cell.cell_contents)
         names, codes = function.__globals__, list(_nested_code(function.__code__))
         path = _module_file(names)
-        if _is_platform(names.get("__name__") or "") or (path and _is_installed(path)):
+        if _is_platform(names.get("__name__") or "") or (path and self._is_installed(path)):
             return parts
         if path:
             self.add_file(path)
@@ -157,7 +166,7 @@ class _CodeCollector:
         if _is_platform(kind.__module__):
             return []
         path = _module_file(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
-        is_installed = path and _is_installed(path)
+        is_installed = path and self._is_installed(path)
         if path and (not is_installed or issubclass(kind, nn.Module)):
             self.add_file(path)
         return [*kind.__bases__, *(() if is_installed else vars(kind).values())]
@@ -167,10 +176,6 @@ def _module_file(names: dict[str, Any]) -> Path | None:
     """Return the file of the Python module that has these global names, if it has one."""
     file = names.get("__file__")
     return Path(file).resolve() if isinstance(file, str) and Path(file).is_file() else None
-
-
-def _is_installed(path: Path) -> bool:
-    return not _INSTALL_FOLDERS.isdisjoint(path.parts)
 
 
 def _is_platform(module: object) -> bool:

@@ -18,7 +18,7 @@ from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.registry.options import option_values, parse_spec
 from fuzzcore.settings.declarations import Trait, flag_name, settings_with
-from fuzzcore.util.paths import shown_spec
+from fuzzcore.util.paths import portable_spec, shown_spec
 
 _BUILT_IN = f"{PROJECT}/"
 
@@ -42,8 +42,8 @@ class _Component:
 
     @property
     def plugin(self) -> str:
-        """The spec without its options, such as "fuzzcore/rotate"."""
-        return self.spec.partition(":")[0]
+        """The spec without its options, such as "fuzzcore/rotate", or a plugin's "shift"."""
+        return portable_spec(self.spec).partition(":")[0]
 
     @property
     def explicit_options(self) -> dict[str, str]:
@@ -75,13 +75,13 @@ def differences(one: Header, other: Header, with_findings: Collection[str]) -> I
     `with_findings` names the mutators that have findings in either campaign.
     """
     # A task's options change what counts as a failure, so its whole spec must agree.
-    ours: dict[str, Any] = one.settings | {"task": one.task.spec}
-    theirs: dict[str, Any] = other.settings | {"task": other.task.spec}
+    ours: dict[str, Any] = one.settings | {"task": portable_spec(one.task.spec)}
+    theirs: dict[str, Any] = other.settings | {"task": portable_spec(other.task.spec)}
     for key in settings_with(Trait.SAME_IN_COMPARISON):
         if ours.get(key) != theirs.get(key):
             values = (short_spec(str(side.get(key))) for side in (ours, theirs))
             yield f"{flag_name(key)}: {' against '.join(values)}"
-    if one.task.spec == other.task.spec and one.task.code != other.task.code:
+    if ours["task"] == theirs["task"] and one.task.code != other.task.code:
         yield f"the code of the task '{one.task.name}'"
     # The radius matters only to a mutator that stays in the ball.
     mutators = (*one.components.mutators.values(), *other.components.mutators.values())

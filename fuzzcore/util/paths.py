@@ -109,6 +109,15 @@ def stored_spec(spec: str) -> str:
     return _OPTION_VALUE.sub(stored, spec)
 
 
+def portable_spec(spec: str) -> str:
+    """Return a spec without its plugin's package, which changes when a file becomes a package.
+
+    A built-in component keeps its package, so that it never equals a plugin's of the same name.
+    """
+    name, colon, options = spec.partition(":")
+    return spec if name.startswith("fuzzcore/") else name.rpartition("/")[2] + colon + options
+
+
 def shown_spec(spec: str) -> str:
     """Return a stored spec as it would be typed if its files were in the current folder."""
     return _REFERENCE.sub(r"\3", spec)

@@ -47,7 +47,7 @@ from fuzzcore.registry.options import parse_spec
 from fuzzcore.settings.declarations import Settings, Trait, settings_of, settings_with
 from fuzzcore.settings.parsing import parse_for_command
 from fuzzcore.target.calls import set_deadline
-from fuzzcore.util.paths import without_folders
+from fuzzcore.util.paths import portable_spec, without_folders
 from fuzzcore.util.result import Progress, no_progress
 from fuzzcore.verification.context import (
     ProofContext,
@@ -330,9 +330,12 @@ def _name_mutator(mutator_spec: str, registry: Registry, header: Header) -> tupl
     chosen, mutators = parse_spec(registry, "mutator", mutator_spec), header.components.mutators
     present = [name for name, info in mutators.items() if not info.is_removed]
     for name, stored in zip(present, stored_settings(header)["mutator"], strict=True):
-        is_alike = mutators[name].proof_only and stored.partition(":")[0] == chosen.entry.full_name
-        if is_alike and parse_spec(registry, "mutator", stored).options == chosen.options:
-            return name, stored
+        plugin, colon, options = stored.partition(":")
+        is_alike = portable_spec(plugin) == portable_spec(chosen.entry.full_name)
+        if is_alike and mutators[name].proof_only:
+            spec = chosen.entry.full_name + colon + options
+            if parse_spec(registry, "mutator", spec).options == chosen.options:
+                return name, stored
     names = (chosen.name if number == 1 else f"{chosen.name}-{number}" for number in count(1))
     name = next(name for name in names if name not in mutators)
     return name, chosen.with_defaults({"as": name}, force=True)
