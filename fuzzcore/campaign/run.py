@@ -271,8 +271,12 @@ def _has_signed(header: Header, key: str, signed: SignedSpecs, specs: ComponentS
     The preset's are not compared, since those that did not fit the model are missing.
     """
     stored, kind = header.specs_by_name(key), KINDS[key]
-    present = [name for name in stored if key != "mutator" or header.components.mutators[name].searches]
-    named = (each for each in specs.by_kind[kind] if signed.plain or (kind, each.name) in specs.added)
+    present = [
+        name for name in stored if key != "mutator" or header.components.mutators[name].searches
+    ]
+    named = (
+        each for each in specs.by_kind[kind] if signed.plain or (kind, each.name) in specs.added
+    )
     wanted = _portable(stored_spec(each.spec) for each in named)
     has_all = set(wanted) <= set(_portable(stored[name] for name in present))
     return has_all and not set(signed.removed) & set(present)

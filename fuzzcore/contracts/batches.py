@@ -270,6 +270,11 @@ def copy_for_plugin(samples: Samples, hide_answers: bool = False) -> Any:
     return replace(samples, **copies, _is_shared=True)
 
 
+def with_answers(samples: Samples, labels: Tensor, seed_scores: Tensor) -> Samples:
+    """Return the samples with these labels and `seed_scores`, in place of their seeds' own."""
+    return replace(samples, _labels=labels, _seed_scores=seed_scores)
+
+
 def with_expected(
     samples: Samples, change: Callable[[Tensor], Tensor], also_scores: bool = False
 ) -> Samples:

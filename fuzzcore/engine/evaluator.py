@@ -30,6 +30,7 @@ from fuzzcore.corpus.schema.findings import (
 from fuzzcore.corpus.schema.header import EXCEPTION
 from fuzzcore.engine.crashes import CrashIsolator
 from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
+from fuzzcore.engine.relabelling import relabellings_of
 from fuzzcore.errors import ModelError, ModelRaised, RunError, describe, log
 from fuzzcore.inputs.scores import confidences
 from fuzzcore.target.executor import Executor
@@ -313,6 +314,7 @@ class Evaluator:
         confidence = [None] * len(rows) if shares is None else confidences(shares)
         # The ball admitted its samples by exact arithmetic, but float32 may round the root up.
         farthest = setup.radius if chosen.region == "ball" else torch.inf
+        relabellings = relabellings_of(chosen, mutator) if mutator else [None] * len(rows)
         evidence = []
         for place, (oracle, row) in enumerate(zip(candidates.oracles, rows, strict=True)):
             notes = chosen.notes[place].tolist()
@@ -329,6 +331,7 @@ class Evaluator:
                 symptom=self.symptom(results, oracle, row),
                 label=labels[place],
                 relabelled=bool(is_relabelled[place].any()),
+                relabelling=relabellings[place],
                 predicted=predicted,
                 against=against,
                 confidence=confidence[place],

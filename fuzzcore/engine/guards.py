@@ -377,17 +377,22 @@ class GuardedMutator(Guarded[Mutator]):
             samples = replace(samples, owner=self.name)
         if self.implements("expect") and len(samples) and not self.hides_answers:
             has_values = task.answer_kind == "values"
-            samples = with_expected(samples, lambda old: self._expect(old, notes), has_values)
-        if moves_labels(task) and len(samples):
-            with self.attribute_errors():
-                matrices = self.component.matrices(notes.clone())
-            if matrices is not None:
-                steps = matrices.shape[1:2] if getattr(matrices, "ndim", 0) == 4 else ()
-                shape = (len(samples), *steps, 2, 3)
-                moves = self._finite(matrices, "matrices", torch.float32, shape)
-                in_order = moves.view(len(samples), -1, 2, 3).unbind(1)
-                samples = with_expected(samples, lambda old: reduce(task.move, in_order, old))
+            samples = with_expected(samples, lambda old: self.expect(old, notes), has_values)
+        if (moves := self.moves(notes) if len(samples) else None) is not None:
+            samples = with_expected(samples, lambda old: reduce(task.move, moves.unbind(1), old))
         return samples
+
+    def moves(self, notes: Tensor) -> Tensor | None:
+        """Return the `[rows, steps, 2, 3]` matrices that move the labels, or None if they stay."""
+        if not moves_labels(self.setup.task_plugin):
+            return None
+        with self.attribute_errors():
+            matrices = self.component.matrices(notes.clone())
+        if matrices is None:
+            return None
+        steps = matrices.shape[1:2] if getattr(matrices, "ndim", 0) == 4 else ()
+        moves = self._finite(matrices, "matrices", torch.float32, (len(notes), *steps, 2, 3))
+        return moves.view(len(notes), -1, 2, 3)
 
     def aims(self, notes: Tensor) -> NDArray[np.int64] | None:
         with self.attribute_errors():
@@ -462,7 +467,7 @@ class GuardedMutator(Guarded[Mutator]):
             )
         return samples.take(~clipped)
 
-    def _expect(self, answers: Tensor, notes: Tensor) -> Tensor:
+    def expect(self, answers: Tensor, notes: Tensor) -> Tensor:
         with self.attribute_errors():
             expected = self.component.expect(answers.clone(), notes.clone())
         role = "expected answers"

@@ -25,6 +25,7 @@ from fuzzcore.engine.evaluator import Results
 from fuzzcore.engine.rebuild import stored_samples
 from fuzzcore.errors import InputError, escape_controls, log
 from fuzzcore.settings.parsing import parse_for_command
+from fuzzcore.triage.stored_answers import StoredAnswers, may_need_mutator
 from fuzzcore.triage.stored_findings import Replayer, open_replayer
 from fuzzcore.util.files import atomic_write, require_replaceable, with_checksum, writing_to
 from fuzzcore.util.result import Progress, Result, no_progress
@@ -78,8 +79,9 @@ def replay_corpus(
                 "the campaign's model takes blue first, and this one has other preprocessing.",
                 "Pass --bgr, or --no-bgr as for a model from `harden`.",
             )
-        mutators = {each.mutator for each in findings if _needs_mutator(each, contents)}
-        with open_replayer(contents, overrides, ("replay", corpus), findings, mutators) as replayer:
+        helpful = {each.mutator for each in findings if may_need_mutator(each, contents)}
+        command = "replay", corpus
+        with open_replayer(contents, overrides, command, findings, (), helpful) as replayer:
             _warn_of_wrong_seeds(replayer, findings)
             # A retired and a current finding may have the same key, so `id` tells them apart.
             symptoms: dict[int, str | None] = {}
@@ -117,17 +119,6 @@ def _read_findings(corpus: Path, examples: IO[bytes]) -> tuple[CorpusState, list
     return contents, findings
 
 
-def _needs_mutator(finding: FindingRecord, contents: CorpusState) -> bool:
-    """Return whether the right answer for a finding's example may differ from its seed's.
-
-    The finding's mutator must then be loaded, to give the right answer.
-    """
-    # Oracles also compare values with the seed's scores. A transformation may change the scores
-    # that are expected, and a finding does not store that change.
-    may_change_scores = finding.region == "transform" and contents.header.task.has_values
-    return may_change_scores or contents.is_relabelled(finding)
-
-
 def _warn_of_wrong_seeds(replayer: Replayer, findings: Sequence[FindingRecord]) -> None:
     """Warn if a classifier gets most of the findings' seeds wrong, as with wrong preprocessing."""
     ids, seeds = sorted({finding.seed for finding in findings}), replayer.harness.current
@@ -151,11 +142,14 @@ def _judge(
     `examples` has the bytes of the findings' examples, in order.
     """
     seed, evaluator = contents.seeds[0], replayer.evaluator
+    answers = StoredAnswers(contents, replayer.harness)
     for name, group in itertools.groupby(findings, lambda finding: finding.mutator):
         while batch := list(itertools.islice(group, evaluator.target.step_rows)):
             values = np.frombuffer(examples.read(len(batch) * seed.nbytes), seed.dtype)
             inputs, mutator = list(values.reshape(-1, *seed.shape)), replayer.mutators.get(name)
             samples = stored_samples(replayer.harness.current, batch, inputs, mutator)
+            if mutator is None:
+                samples = answers.applied_to(samples, batch)
             with evaluator.target.on_reference():
                 results, _ = evaluator.evaluate_all(samples, alone=True)
             for row, finding in enumerate(batch):

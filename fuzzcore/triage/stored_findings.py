@@ -6,17 +6,19 @@ missing.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.header import require_unchanged_plugins
 from fuzzcore.campaign.model_paths import load_for_judging
+from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.identity import Identity, identify
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Header
@@ -24,6 +26,8 @@ from fuzzcore.corpus.state import CorpusState
 from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.engine.guards import GuardedMutator
 from fuzzcore.errors import InputError, Unavailable
+from fuzzcore.registry.options import parse_spec
+from fuzzcore.util.paths import missing_files, restore_spec
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ def open_replayer(
     command: tuple[str, Path],
     findings: Sequence[FindingRecord],
     mutator_names: Collection[str],
+    optional_names: Collection[str] = (),
 ) -> Iterator[Replayer]:
     """Load a corpus's model, or the model that the user names, with the corpus's oracles.
 
@@ -68,12 +73,16 @@ def open_replayer(
         findings: The findings to be judged. Their seeds are run, to tell whether the model is the
             one that the corpus tests.
         mutator_names: The mutators to load.
+        optional_names: More mutators to load, if their plugins are there.
     """
     header = contents.header
     settings, models = load_for_judging(header, overrides, command, command[1], mutator_names)
     with open_harness(settings, models, contents, _seeds_to_run(contents, findings)) as harness:
         setup = harness.setup
         mutators = models.specs.make_mutators(setup)
+        for name in sorted(optional_names):
+            with suppress(InputError):
+                mutators.append(_add_mutator(models.specs, header, name, setup))
         # The oracles must see the campaign's regions, although not all of its mutators are here.
         regions = frozenset(mutator.region for mutator in header.components.mutators.values())
         oracles = models.specs.make_oracles(setup, regions)
@@ -88,6 +97,18 @@ def open_replayer(
             mutators={mutator.name: mutator for mutator in mutators},
             is_same_model=is_same_model,
         )
+
+
+def _add_mutator(specs: ComponentSpecs, header: Header, name: str, setup: Setup) -> GuardedMutator:
+    """Make a stored mutator, and add it to `specs`. Raise `InputError` if that is not possible."""
+    text = restore_spec(header.specs_by_name("mutator")[name])
+    if missing_files(text):
+        raise InputError(f"an option of the mutator '{name}' names a file that is gone.")
+    specs.registry.allow_move("mutator", text.partition(":")[0], header.plugins)
+    spec = parse_spec(specs.registry, "mutator", text)
+    (mutator,) = replace(specs, by_kind={"mutator": [spec]}).make_mutators(setup)
+    specs.by_kind["mutator"].append(spec)
+    return mutator
 
 
 def another_model(header: Header) -> InputError:

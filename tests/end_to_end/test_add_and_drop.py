@@ -163,7 +163,7 @@ def save_folder(folder, rows, names):
 
 
 def test_images_are_read_with_the_size_and_the_classes_of_the_first_seeds(cli, refused):
-    names = "zero one two three four five six seven eight nine".split()
+    names = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
     save_folder("monday", range(20), names)
     new = [row for row in range(20, 80) if Y[row] == 7]
     save_folder("tuesday", new, names)
@@ -285,7 +285,11 @@ def test_a_plugins_state_for_each_seed_grows_or_starts_again(form):
     class Counting(fuzzcore.Mutator):
         def __init__(self, setup):
             self.seeds = count = len(setup.seeds)
-            forms = {"tensor": torch.zeros(count), "list": [0] * count, "flat": torch.zeros(2 * count)}
+            forms = {
+                "tensor": torch.zeros(count),
+                "list": [0] * count,
+                "flat": torch.zeros(2 * count),
+            }
             self.counts = forms.get(form)
 
         def mutate(self, parents, step):

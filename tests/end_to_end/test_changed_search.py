@@ -72,7 +72,9 @@ def test_a_changed_ball_is_searched_as_well_as_by_a_new_campaign():
     "change", [{"radius": 0.3}, {"mutator": "+contrast:low=0.99,high=1"}, {"oracle": "+nonfinite"}]
 )
 def test_a_gate_needs_new_attempts_for_a_wider_claim(change):
-    assert start(radius=0.2, mutator="+brightness:low=0,high=0.01", samples=6000, fail_above=0).gate["passed"]
+    assert start(
+        radius=0.2, mutator="+brightness:low=0,high=0.01", samples=6000, fail_above=0
+    ).gate["passed"]
     assert "inconclusive" in fuzzcore.resume("c", **change, samples=30, fail_above=0).gate["reason"]
     assert fuzzcore.resume("c", samples=8000, fail_above=0).gate["passed"]
 
@@ -95,7 +97,9 @@ def test_the_failure_rate_is_of_the_current_ball():
 def test_a_mutator_comes_with_its_plugin_and_goes_without_it(cli):
     start()
     write("lift.py", LIFT)
-    after = cli("resume", "c", "--plugin", "lift.py", "--mutator", "+lift", "--samples", 900, "--json")
+    after = cli(
+        "resume", "c", "--plugin", "lift.py", "--mutator", "+lift", "--samples", 900, "--json"
+    )
     lifted = {name for name, finding in found().items() if finding.mutator == "lift"}
     assert lifted
     assert "Transformations: " in after.json["claim"]
@@ -244,7 +248,9 @@ def test_an_added_oracle_stands_beside_the_tasks_own():
 
 def test_a_checkpoint_that_is_ahead_brings_its_changes_to_an_old_corpus():
     start(checkpoint="job.pack")
-    fuzzcore.resume("job.pack", "elsewhere", radius=2, mutator="-patch", samples=100, checkpoint="job.pack")
+    fuzzcore.resume(
+        "job.pack", "elsewhere", radius=2, mutator="-patch", samples=100, checkpoint="job.pack"
+    )
     fuzzcore.add("elsewhere", tuple(array[20:25] for array in digits()))
     ahead = fuzzcore.resume("elsewhere", samples=100, checkpoint="job.pack")
     back = fuzzcore.resume("c", checkpoint="job.pack", samples=100)

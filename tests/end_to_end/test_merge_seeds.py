@@ -99,7 +99,9 @@ def test_tables_get_the_bounds_of_all_their_seeds():
     model.load_state_dict({"weight": torch.eye(2), "bias": torch.zeros(2)})
     a, b = np.array([[10, 12], [20, 15.5], [14, 15]]), np.array([[30, 28], [22, 40], [25, 26]])
     for name, rows in (("a", a), ("b", b)):
-        fuzzcore.run(model, (rows, rows.argmax(1)), corpus=name, radius=0.4, oracle="label", samples=500)
+        fuzzcore.run(
+            model, (rows, rows.argmax(1)), corpus=name, radius=0.4, oracle="label", samples=500
+        )
     count = sum(len(fuzzcore.findings(name)) for name in "ab")
     merged = fuzzcore.merge(["a", "b"], "m")
     assert (merged.findings, "x0 10 to 30 (whole), x1 12 to 40" in merged.claim) == (count, True)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fuzzcore.campaign.build import Components
 from fuzzcore.campaign.changes.recheck import rechecked, with_current_claims
 from fuzzcore.campaign.changes.request import ChangeRequest
+from fuzzcore.campaign.component_state import state_of
 from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.header import (
     claim_of_all,
@@ -26,7 +27,6 @@ from fuzzcore.campaign.preflight.model import (
     without_failing_seeds,
 )
 from fuzzcore.campaign.preflight.mutators import prepare_mutators, require_generator
-from fuzzcore.campaign.component_state import state_of
 from fuzzcore.corpus.changes.definition import redefined
 from fuzzcore.corpus.changes.saving import (
     changes_between,

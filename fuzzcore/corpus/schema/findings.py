@@ -67,6 +67,31 @@ _ANSWERS: dict[str, Any] = {
 
 
 @stored_dataclass(frozen=True, slots=True)
+class Relabelling:
+    """How a mutator changed the right answer for an example, so that a replay needs no mutator."""
+
+    #: What the mutator's `expect` gives: for each class, for the seed's scores if the task predicts
+    #: values, and otherwise for the seed's flattened label. None if it changes nothing.
+    answers: list[float] | None = stored_as("answers")
+    #: For values: `(i, j, slope)` for each expected value `i` that depends on the score `j`. None
+    #: unless `expect` is known to be affine.
+    slopes: list[tuple[Count, Count, float]] | None = stored_as("slopes")
+    #: The flattened matrices by which the task then moved the label, in their order.
+    matrices: list[Annotated[list[float], Field(min_length=6, max_length=6)]] = stored_as(
+        "matrices"
+    )
+
+    def check(self, header: Header, table: SeedTable) -> None:
+        """Raise ValueError unless this fits the campaign."""
+        is_other = header.task.answer_kind == "other"
+        size = table.labels[0].size if is_other else header.outputs
+        expect(self.answers is None or len(self.answers) == size)
+        expect(all(max(i, j) < size for i, j, _ in self.slopes or ()))
+        if header.task.has_classes:
+            expect(all(0 <= each < size for each in self.answers or ()))
+
+
+@stored_dataclass(frozen=True, slots=True)
 class FindingRecord:
     """A stored finding. Its example is a separate record, so that listing findings is cheap."""
 
@@ -101,6 +126,8 @@ class FindingRecord:
     relabelled: bool = stored_as("relabelled", default=False)
     #: The neuron that the failure depends on and no seed switches on, or "".
     trigger: str = stored_as("trigger", default="")
+    #: What `label` does not say of how the mutator changed the right answer. Format 1 lacks it.
+    relabelling: Relabelling | None = stored_as("relabelling", default=None)
     #: Why the finding does not count, or None if it does. `corpus/changes/counting.py` decides.
     uncounted: Uncounted | None = stored_as("uncounted", default=None)
     #: Whether the example has yet to fail the oracle as that is now, or did not when it was tried.
@@ -140,7 +167,10 @@ class FindingRecord:
     def records(self, example: NDArray[Any] | None) -> dict[str, Record]:
         """Return the records to write, by key. Without an `example`, the stored one is kept."""
         finding_key, example_key = self.keys
-        records = {finding_key: Record(by_key(self))}
+        fields = by_key(self)
+        if self.relabelling is None:  # Few findings have one.
+            del fields["relabelling"]
+        records = {finding_key: Record(fields)}
         if example is not None:
             records[example_key] = Record(arrays={"x": example})
         return records
@@ -195,6 +225,8 @@ def _check(
             for each in findings
         )
     )
+    for relabelling in filter(None, (each.relabelling for each in findings)):
+        relabelling.check(header, table)
     current = [finding for finding in findings if not (finding.retired_as or finding.uncounted)]
     for oracle, model, unconfirmed in {(e.oracle, e.model, e.unconfirmed) for e in current}:
         expect(

@@ -241,6 +241,7 @@ class BestExamples:
                     trigger=old.trigger,
                     distance=min(old.distance, new.distance),
                     steps=new.steps or old.steps.removesuffix(_STEPS_SUFFIX) + _STEPS_SUFFIX,
+                    relabelling=new.relabelling if describer else old.relabelling,
                     notes=new.notes if self.mutator else old.notes,
                 )
                 yield row, (record, example)
