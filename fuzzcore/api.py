@@ -133,7 +133,7 @@ def resume(source: _Path | None = None, corpus: _Path | None = None, **settings:
     into = None if corpus is None else Path(corpus).expanduser()
     stored = Corpus(source or corpus or "")
     flags = with_stored_specs(settings, stored.path, settings_of("resume"))
-    given = parse_for_resume(flags, may_change=True)
+    given = parse_for_resume(flags, may_change=True, norm=stored.header.settings["norm"])
     with working_in(into or stored.path), notebook_progress() as (listeners, progress):
         summary = resume_campaign(stored, given, into, listeners, progress)
     return with_corpus(summary, into or stored.path)
@@ -188,8 +188,8 @@ def merge(sources: Iterable[_Path], corpus: _Path, **settings: Any) -> Summary:
     Args:
         sources: Folders of corpora, or packs.
         corpus: The folder for the result. It is either new, or one of the sources.
-        **settings: The flags of `fuzzcore merge`. Only a tracker may need them, since the model
-            is never run.
+        **settings: The flags of `fuzzcore merge`. The model is needed only by some trackers,
+            and for a black box whose campaigns share no seed.
 
     Returns:
         The totals of the merged campaign.

@@ -1,11 +1,14 @@
-"""`fuzzcore merge`: uniting corpora and packs. The model is never run.
+"""`fuzzcore merge`: uniting corpora and packs.
 
-`corpus/merge.py` unites the records. This module adds what needs plugins: the trackers' states.
+`corpus/merge.py` unites the records. This module adds what needs plugins or the model: the
+trackers' states, and the test that a black box is the same in all campaigns.
 """
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +18,15 @@ from torch import nn
 
 from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.component_state import load_state, state_of
+from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.loading import load_model
-from fuzzcore.campaign.model_paths import inherit_paths, settings_for
+from fuzzcore.campaign.model_change import ChangedModel, require_same_model
+from fuzzcore.campaign.model_paths import inherit_paths, load_for_judging, settings_for
 from fuzzcore.campaign.seeds import stored_seeds, stored_task
 from fuzzcore.campaign.stored_plugins import stored_registry
 from fuzzcore.contracts.setup import Peers, Setup
 from fuzzcore.corpus.changes.saving import examples_of
+from fuzzcore.corpus.changes.seeds import ids_by_input
 from fuzzcore.corpus.merge import union
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.header import Header
@@ -37,6 +43,7 @@ from fuzzcore.target.layer_discovery import ModelInfo
 from fuzzcore.target.layers import Layer, LayerMap
 
 _CPU = torch.device("cpu")
+_NO_WEIGHTS = hashlib.sha256().hexdigest()
 
 
 def merge_corpora(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any]) -> Summary:
@@ -64,6 +71,7 @@ def merge_corpora(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any
             examples = {name: examples_of(parts[name], opened[name]) for name in parts}
             merge_tracker = partial(_merge_tracker, given, headers, [*paths.values()])
             united, example_of = union(parts, examples, merge_tracker)
+            _require_one_black_box(parts, given, corpus)
             if is_in_place:
                 _require_same_ids(corpus, parts[str(paths[corpus.resolve()])], united)
             if store:
@@ -82,6 +90,30 @@ def merge_corpora(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any
     if waiting := sum(finding.uncounted == "unconfirmed" for finding in united.uncounted):
         log.info(f"{waiting:,} findings do not count until the next resume has judged them again.")
     return Corpus(corpus).summary().gated(given.get("fail_above"))
+
+
+def _require_one_black_box(
+    parts: Mapping[str, CorpusState], given: Mapping[str, Any], corpus: Path
+) -> None:
+    """Run the model on each campaign's seeds, if neither digests nor shared seeds identify it."""
+    first_name, first = next(iter(parts.items()))
+    if first.header.weights_digest != _NO_WEIGHTS or first.header.fingerprint:
+        return
+    inputs = [ids_by_input(part.table, part.seeds).keys() for part in parts.values()]
+    if not any(ours.isdisjoint(theirs) for ours, theirs in combinations(inputs, 2)):
+        return
+    log.info("the campaigns share no seed, so the model is run to show that they have the same.")
+    command = "merge", *parts, "-o", corpus
+    settings, models = load_for_judging(first.header, given, command, Path(first_name))
+    for name, part in parts.items():
+        try:
+            with open_harness(settings, models, part) as harness:
+                require_same_model(harness, part)
+        except ChangedModel as error:
+            raise InputError(
+                f"{name} cannot be merged: {error.cause}",
+                "Merge campaigns on one model. `resume --new-model` moves a campaign to another.",
+            ) from error
 
 
 def _require_same_ids(corpus: Path, old: CorpusState, united: CorpusState) -> None:

@@ -79,7 +79,7 @@ def resume(
     corpus, folder = fuzzcore.open(source), settings.pop("corpus", None)
     into, given = (
         Path(folder).expanduser() if folder else None,
-        parse_for_resume(settings, may_change=True),
+        parse_for_resume(settings, may_change=True, norm=corpus.header.settings["norm"]),
     )
     from fuzzcore.api import resume_campaign
 

@@ -178,8 +178,11 @@ def _missing_work(new: CorpusState, old: CorpusState) -> str | None:
     )
     if new.header.model_id != old.header.model_id or new.header.edits != old.header.edits:
         # A new model or a change may have judged every finding again, and reopened every proof.
-        is_found = _has_equally_close(new.every_finding, [*findings, *retired])
-        return None if is_found else "other or closer findings"
+        theirs = [*findings, *retired]
+        if new.header.model_id == old.header.model_id:  # Wider bounds may have changed distances.
+            examples = {(finding.key, finding.checksum) for finding in new.every_finding}
+            theirs = [each for each in theirs if (each.key, each.checksum) not in examples]
+        return None if _has_equally_close(new.every_finding, theirs) else "other or closer findings"
     per_seed = old.header.settings["findings_per_seed"]
     if not (
         _has_findings([*new.findings, *new.uncounted], findings, per_seed)

@@ -193,6 +193,7 @@ def summary_rows(summary: "Summary", recent_speed: str | None = None) -> list[tu
         ("seeds skipped", summary.seeds_skipped, "already fail"),
         ("seeds dropped", summary.seeds_dropped, "not counted"),
         ("uncounted", summary.uncounted, "findings, kept"),
+        ("changes", len(summary.changes), "since it began"),
         ("seeds excluded", summary.doubts["excluded"], "a mutator cannot search them"),
         ("seeds untried", untried, "no sample yet"),
         ("abstained", summary.abstained, "not judged"),

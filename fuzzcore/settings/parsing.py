@@ -64,10 +64,13 @@ def parse_for_command(command: str, given: Mapping[str, Any]) -> dict[str, Any]:
     return parse_settings(given)
 
 
-def parse_for_resume(given: Mapping[str, Any], may_change: bool = False) -> dict[str, Any]:
+def parse_for_resume(
+    given: Mapping[str, Any], may_change: bool = False, norm: str | None = None
+) -> dict[str, Any]:
     """Parse the settings for a stored campaign, and refuse those that cannot change.
 
-    The CHANGEABLE ones are refused too, unless the command `may_change` the campaign.
+    The CHANGEABLE ones are refused too, unless the command `may_change` the campaign. `norm` is
+    the campaign's.
     """
     changeable = settings_with(Trait.CHANGEABLE)
     keys = settings_with(Trait.RESUMABLE) + (changeable if may_change else [])
@@ -80,7 +83,17 @@ def parse_for_resume(given: Mapping[str, Any], may_change: bool = False) -> dict
             raise InputError(
                 f"'{key}' cannot change once a campaign has begun.", "Start a new one with `run`."
             )
+    if norm not in (None, "linf") and _is_in_grey_levels(given.get("radius")):
+        raise InputError(
+            f"a radius of {given['radius']} is ambiguous: the campaign's norm is {norm}, "
+            "but such a fraction usually means linf.",
+            f"Write it as a decimal for that much in {norm}. Another norm needs a new campaign.",
+        )
     return parse_settings(given)
+
+
+def _is_in_grey_levels(radius: object) -> bool:
+    return bool(re.search(r"/\s*255\b", str(radius)))
 
 
 def parse_for_run(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,7 +108,7 @@ def parse_for_run(flags: Mapping[str, Any]) -> dict[str, Any]:
         parsed = resolve_paths(parse_settings(written, path), path.parent)
     parsed |= parse_settings(flags)
     radius = str((written | flags).get("radius"))
-    if re.search(r"/\s*255\b", radius) and not parsed.keys() & {"norm", "preset"}:
+    if _is_in_grey_levels(radius) and not parsed.keys() & {"norm", "preset"}:
         raise InputError(
             f"a radius of {radius} is ambiguous: the default norm is l2, "
             "but such a fraction usually means linf.",

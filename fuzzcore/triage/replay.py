@@ -17,6 +17,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from fuzzcore.campaign.loading import model_name
+from fuzzcore.campaign.stored_answers import StoredAnswers, may_need_mutator
 from fuzzcore.corpus.changes.counting import why_left_out
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.state import CorpusState
@@ -25,7 +26,6 @@ from fuzzcore.engine.evaluator import Results
 from fuzzcore.engine.rebuild import stored_samples
 from fuzzcore.errors import InputError, escape_controls, log
 from fuzzcore.settings.parsing import parse_for_command
-from fuzzcore.triage.stored_answers import StoredAnswers, may_need_mutator
 from fuzzcore.triage.stored_findings import Replayer, open_replayer
 from fuzzcore.util.files import atomic_write, require_replaceable, with_checksum, writing_to
 from fuzzcore.util.result import Progress, Result, no_progress
@@ -142,7 +142,7 @@ def _judge(
     `examples` has the bytes of the findings' examples, in order.
     """
     seed, evaluator = contents.seeds[0], replayer.evaluator
-    answers = StoredAnswers(contents, replayer.harness)
+    answers = StoredAnswers(contents, replayer.harness.setup, replayer.harness.current)
     for name, group in itertools.groupby(findings, lambda finding: finding.mutator):
         while batch := list(itertools.islice(group, evaluator.target.step_rows)):
             values = np.frombuffer(examples.read(len(batch) * seed.nbytes), seed.dtype)

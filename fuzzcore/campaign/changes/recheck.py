@@ -10,6 +10,7 @@ import numpy as np
 
 from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.header import claim_of_all, with_declarations
+from fuzzcore.campaign.stored_answers import StoredAnswers
 from fuzzcore.corpus.changes.counting import recounted
 from fuzzcore.corpus.changes.definition import with_other_oracles
 from fuzzcore.corpus.changes.seeds import ExampleReader
@@ -20,6 +21,9 @@ from fuzzcore.engine.evaluator import Candidates, Evaluated, Evaluator
 from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
 from fuzzcore.engine.rebuild import stored_samples
 from fuzzcore.errors import log
+
+#: What a finding says of its example, whichever oracle judges that.
+_OF_THE_EXAMPLE = "mutator", "steps", "notes", "distance", "relabelling"
 
 
 def with_current_claims(
@@ -50,9 +54,9 @@ def rechecked(
     """Return the state after the findings of the seeds in `Outdated.verdicts` were judged again.
 
     A finding that no longer fails is kept as unconfirmed. An example that fails another oracle
-    becomes a finding of that oracle too. Only a finding whose mutator changes its label needs that
-    among the `mutators`. Without it, the finding stays as it is. The seeds that would take it
-    beyond `most_findings` are left for later.
+    becomes a finding of that oracle too. A finding stays as it is if only its mutator can tell the
+    right answer, and is not among the `mutators`. The seeds that would take it beyond
+    `most_findings` are left for later.
     """
     outdated = state.resume_state.outdated
     if not (outdated and outdated.verdicts):
@@ -63,15 +67,18 @@ def rechecked(
     is_suspect[outdated.verdicts[:done]] = True
     is_suspect &= state.table.passing
     by_name = {each.name: each for each in mutators if not infos[each.name].is_removed}
+    answers = StoredAnswers(state, evaluator.setup, evaluator.setup.seeds)
     suspects, findings = list[FindingRecord](), list[FindingRecord]()
     for finding in (*state.findings, *state.uncounted):
-        can_be_judged = finding.mutator in by_name or not state.needs_mutator(finding)
-        (suspects if is_suspect[finding.seed] and can_be_judged else findings).append(finding)
+        is_due = is_suspect[finding.seed] and (finding.mutator in by_name or answers.knows(finding))
+        (suspects if is_due else findings).append(finding)
     for batch in _batches(suspects, evaluator.target.step_rows):
         mutator = by_name.get(batch[0].mutator)
         samples = stored_samples(
             evaluator.setup.seeds, batch, list(map(example_of, batch)), mutator
         )
+        if mutator is None:
+            samples = answers.applied_to(samples, batch)
         # The claim is about the whole ball, and not only about the example's own distance.
         samples = evaluator.admit(replace(samples, tight=False))
         with evaluator.target.on_reference():
@@ -145,7 +152,7 @@ def _new_findings(
         is_same = (new.oracle, new.outcome) == (old.oracle, old.outcome)
         yield replace(
             new,
-            **{name: getattr(old, name) for name in ("mutator", "steps", "notes", "distance")},
+            **{name: getattr(old, name) for name in _OF_THE_EXAMPLE},
             trigger=old.trigger if is_same else "",
             minimized=old.minimized and is_same,
         )

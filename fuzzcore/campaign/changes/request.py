@@ -8,6 +8,7 @@ from typing import Any, Self
 from fuzzcore.campaign.loading import LoadedModels, load_models, require_known_preprocessing
 from fuzzcore.campaign.model_paths import load_stored_models, settings_for
 from fuzzcore.campaign.signed_specs import SIGNED, SignedSpecs
+from fuzzcore.campaign.stored_plugins import stored_registry
 from fuzzcore.corpus.schema.header import Header, MutatorInfo
 from fuzzcore.errors import InputError
 from fuzzcore.registry.discovery import Registry
@@ -112,7 +113,7 @@ def plan_changes(
     if request:
         saved = settings_for(header, {}, places).plugin
         others["plugin"] = _with_saved_plugins(saved, others.get("plugin", []))
-        header, phrases = request.plan(header, Registry(others["plugin"]))
+        header, phrases = request.plan(header, stored_registry(header, others["plugin"]))
         request = request if phrases else ChangeRequest({})
     if request and others.get("new_model"):
         raise InputError(
@@ -143,10 +144,9 @@ def load_with_new_models(
 
 
 def _with_saved_plugins(saved: list[Any], given: list[Any]) -> list[Any]:
-    """Return the plugins of a campaign that is given more. A file that is gone is left out."""
+    """Return the plugins of a campaign that is given more. A given file replaces its namesake."""
     names = {Path(each).name for each in given if isinstance(each, str | Path)}
-    kept = (each for each in saved if Path(each).name not in names and Path(each).exists())
-    return [*kept, *given]
+    return [*(each for each in saved if Path(each).name not in names), *given]
 
 
 def _present(header: Header, key: str) -> dict[str, str]:

@@ -125,6 +125,7 @@ def _template_values(reader: FindingReader, history: dict[str, Any]) -> dict[str
         "layers": layers,
         "omissions": sections.omissions(reader, summary),
         "versions": header.versions,
+        "changes": summary.changes,
         "flags": _run_flags(header, summary),
         "command": repro_command(
             header, summary, {name: c.proof_spec for name, c in proofs.items()}

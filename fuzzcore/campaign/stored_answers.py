@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fuzzcore.campaign.harness import Harness
 from fuzzcore.contracts.batches import Samples, with_answers
+from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.findings import FindingRecord, Relabelling
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.errors import InputError
+from fuzzcore.inputs.seeds import Seeds
 
 _UNCHANGED = Relabelling(None, None, [])
 #: Another machine or batch size moves an answer by less than this share of its largest value.
@@ -38,10 +39,11 @@ def _is_unrecorded(finding: FindingRecord, contents: CorpusState) -> bool:
 class StoredAnswers:
     """Gives findings' examples the labels and the seeds' scores that their mutators would."""
 
-    def __init__(self, contents: CorpusState, harness: Harness) -> None:
-        self._contents, self._task = contents, harness.setup.task_plugin
-        self._old, self._new = harness.setup.seeds, harness.current
-        findings = (*contents.findings, *contents.retired)
+    def __init__(self, contents: CorpusState, setup: Setup, current: Seeds) -> None:
+        """`setup` has the seeds as stored, and `current` has them with this model's answers."""
+        self._contents, self._task = contents, setup.task_plugin
+        self._old, self._new = setup.seeds, current
+        findings = contents.every_finding
         self._relabellers = {each.mutator for each in findings if contents.is_relabelled(each)}
         # A built-in oracle uses the seed's scores for a verdict only if it is given a tolerance.
         self._needs_scores = any(
@@ -53,16 +55,30 @@ class StoredAnswers:
         """Return the findings' samples with their answers. Raise `InputError` if one is unknown."""
         labels, scores = samples.labels.clone(), samples.seed_scores.clone()
         for row, finding in enumerate(findings):
-            record = self._record(finding)
-            if record is _UNCHANGED:
-                continue
-            labels[row] = self._label(finding, record)
-            if self._contents.header.task.has_values:
-                expected = self._expected(finding, record, scores[row])
-                if expected is None and self._needs_scores:
-                    raise _unknown(finding)
-                scores[row] = scores[row] if expected is None else expected
+            if answers := self._changed_answers(finding):
+                labels[row], scores[row] = answers
         return with_answers(samples, labels, scores)
+
+    def knows(self, finding: FindingRecord) -> bool:
+        """Return whether `applied_to` can tell the answers for a finding."""
+        try:
+            self._changed_answers(finding)
+        except InputError:
+            return False
+        return True
+
+    def _changed_answers(self, finding: FindingRecord) -> tuple[Tensor, Tensor] | None:
+        """Return the label and the expected scores, or None if those are the seed's."""
+        record = self._record(finding)
+        if record is _UNCHANGED:
+            return None
+        label, scores = self._label(finding, record), self._new.scores[finding.seed]
+        if not self._contents.header.task.has_values:
+            return label, scores
+        expected = self._expected(finding, record, scores)
+        if expected is None and self._needs_scores:
+            raise _unknown(finding)
+        return label, scores if expected is None else expected
 
     def _record(self, finding: FindingRecord) -> Relabelling | None:
         """Return how the finding's answer was changed, or None if only its label is known."""
