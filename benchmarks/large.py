@@ -4,6 +4,7 @@ The corpus is a real campaign on the demo's LeNet, so it can be resumed. Its fin
 because a search for so many would take long. This benchmark needs no reference data.
 """
 
+import os
 import resource
 import shutil
 import statistics
@@ -135,6 +136,18 @@ def time_reading(corpus: Path, rounds: int) -> None:
         print_times(" ".join([command, corpus.name, *flags]), times)
 
 
+def time_adding(corpus: Path, rounds: int) -> None:
+    """Print the median time of adding 100 seeds to a copy of the corpus."""
+    times = []
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            copy = shutil.copytree(corpus, Path(folder, "c"))
+            os.sync()  # Otherwise the commit would also have to write the copy to disk.
+            seeds = write_seeds(Path(folder, "more.npz"), 100, rng=1)
+            times.append(seconds_of("add", copy, seeds, "--model", MODEL))
+    print_times(f"add {corpus.name} (100 seeds)", times)
+
+
 def main(arguments: list[str]) -> None:
     parser = make_parser(__doc__, ["small", "large", "proofs", "pack"])
     parser.add_argument("--findings", type=int, default=100_000)
@@ -152,3 +165,5 @@ def main(arguments: list[str]) -> None:
             fuzzcore.pack(folder / "large", folder / "pack")
         for name in options.parts:
             time_reading(folder / name, options.rounds)
+            if name != "pack":
+                time_adding(folder / name, options.rounds)

@@ -93,7 +93,7 @@ def resume(
 
 @flags.with_settings
 def add(
-    corpus: flags.Corpus,
+    corpus: flags.Folder,
     seeds: flags.TheSeeds,
     as_json: flags.Json = False,
     **settings: Any,
@@ -106,7 +106,7 @@ def add(
 
 
 def drop(
-    corpus: flags.Corpus,
+    corpus: flags.Folder,
     seeds: Annotated[list[str], typer.Argument(metavar="SEED...", help="Rows or names.")],
     undo: Annotated[bool, typer.Option("--undo", help="Take these seeds back.")] = False,
     as_json: flags.Json = False,
@@ -145,7 +145,7 @@ def merge(
 
 @flags.with_settings
 def prune(
-    corpus: flags.Corpus,
+    corpus: flags.Folder,
     as_json: flags.Json = False,
     **settings: Any,
 ) -> None:

@@ -222,7 +222,7 @@ def replay(
 
 @flags.with_settings
 def minimize(
-    corpus: flags.Corpus,
+    corpus: flags.Folder,
     as_json: flags.Json = False,
     **settings: Any,
 ) -> None:
@@ -233,7 +233,7 @@ def minimize(
 
 
 def dismiss(
-    corpus: flags.Corpus,
+    corpus: flags.Folder,
     findings: Annotated[
         list[str], typer.Argument(metavar="FINDING...", help="Ids, as `findings` lists them.")
     ],

@@ -23,6 +23,7 @@ SEEDS = "An .npz, .npy, IDX or CSV file, or a folder of images."
 TheModel = Annotated[str, typer.Argument(metavar="MODEL", help=f"{MODELS}.")]
 TheSeeds = Annotated[str, typer.Argument(metavar="SEEDS", help=SEEDS)]
 Corpus = Annotated[Path, typer.Argument(metavar="CORPUS", help="The campaign's folder, or a pack.")]
+Folder = Annotated[Path, typer.Argument(metavar="CORPUS", help="The campaign's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 
 #: The flags with which `findings` and `export` select findings.

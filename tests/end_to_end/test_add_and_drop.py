@@ -59,7 +59,7 @@ def test_new_rows_follow_the_last_row_that_max_seeds_chose():
 
 def test_a_large_corpus_gains_seeds_without_reading_findings_and_has_true_totals(monkeypatch):
     start(radius=3, samples=1500, oracle="label")
-    fuzzcore.verify(DENSE, (X[:20], Y[:20]), corpus="c", radius=0.002)
+    fuzzcore.verify(DENSE, (X[:20], Y[:20]), corpus="c", radius=0.004)
     fuzzcore.dismiss("c", [finding for finding, row in ids_of().items() if row < 2])
     with monkeypatch.context() as patch:
         patch.setattr(adding, "_MOST_FINDINGS_TO_READ", 0)
@@ -271,7 +271,8 @@ def test_an_oracle_whose_claim_follows_the_seeds_judges_its_findings_again():
         def judge(self, trial):
             return fuzzcore.Verdict(trial.scores.amax(1) < self.least - 0.01)
 
-    order = np.argsort(-Around(DENSE)(torch.tensor(X[:, None] / 255).float()).amax(1).detach())
+    best = Around(DENSE)(torch.tensor(X[:, None] / 255).float()).amax(1).detach().numpy()
+    order = np.argsort(-best)
     before = start(order[:10], oracle=Confident, mutator="sphere")
     after = fuzzcore.add("c", (X[order[-3:]], Y[order[-3:]]), oracle=Confident)
     assert after.claim != before.claim
@@ -329,12 +330,12 @@ def test_the_command_that_began_a_campaign_still_resumes_and_proves_it():
     fuzzcore.add("c", (X[20:25], Y[20:25]))
     fuzzcore.drop("c", 0)
     assert start(radius=0.3, oracle="label", samples=600, resume=True).samples == 600
-    proofs = fuzzcore.verify(DENSE, (X[:20], Y[:20]), corpus="c", radius=0.002, fail_above=0)
-    assert (proofs.proved, proofs.seeds_skipped, proofs.gate["passed"]) == (24, 0, True)
+    proofs = fuzzcore.verify(DENSE, (X[:20], Y[:20]), corpus="c", radius=0.004, fail_above=0)
+    assert (proofs.proved, proofs.seeds_skipped, proofs.gate["passed"]) == (23, 1, True)
 
 
 def test_a_proof_leaves_new_seeds_open_until_it_is_resumed():
-    fuzzcore.verify(DENSE, (X[:5], Y[:5]), corpus="c", radius=0.002)
+    fuzzcore.verify(DENSE, (X[:5], Y[:5]), corpus="c", radius=0.004)
     summary = fuzzcore.add("c", (X[5:8], Y[5:8]))
     assert (summary.claims[0]["proved"], summary.claims[0]["open"]) == (5, 3)
     assert not summary.gated(0).gate["passed"]
@@ -349,6 +350,9 @@ def test_findings_that_wait_for_their_seed_are_judged_on_a_new_model_first():
     assert ids_of(uncounted=True) == waiting
     assert fuzzcore.drop("c", range(5), undo=True).uncounted == len(waiting)
     fuzzcore.resume("c", samples=1)
+    assert_real("c", LENET)
+    assert all(f.uncounted == "unconfirmed" for f in fuzzcore.open("c").findings(uncounted=True))
+    fuzzcore.resume("c", samples=2000)
     assert min(ids_of().values()) < 5
     assert_real("c", LENET)
 

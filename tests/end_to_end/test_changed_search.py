@@ -218,7 +218,7 @@ def test_bad_changes_are_refused_and_change_nothing(refused):
     refused(("resume", "c", "--radius", "8/255"), "ambiguous")
     refused(("resume", "c", "--radius", 2, "--new-model"), "at once")
     refused(("resume", "c", "--oracle", "+nonfinite", "--queries", 3), "too few")
-    fuzzcore.verify(DENSE, (X[:2], Y[:2]), corpus="proof", radius=0.002)
+    fuzzcore.verify(DENSE, (X[:2], Y[:2]), corpus="proof", radius=0.004)
     refused(("resume", "proof", "--radius", 1), "no search to change")
 
 

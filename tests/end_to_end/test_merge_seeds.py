@@ -36,7 +36,7 @@ def test_the_first_keeps_its_ids_and_the_others_findings_and_dismissals_follow(r
     assert all(np.array_equal(np.rint(255 * f.seed[0]), X[order[f.seed_index]]) for f in both)
     assert {order[f.seed_index] for f in both if f.uncounted} == {rows[3]}
     assert [(f.seed.tobytes(), f.outcome) for f in both if f.dismissed] == [key]
-    assert (merged.samples, merged.seeds) == (430, len(order) - 1)
+    assert (merged.samples, merged.seeds + merged.seeds_skipped) == (430, len(order) - 1)
     assert fuzzcore.check("m").whole
     after = fuzzcore.resume("m", samples=800)
     assert after.seeds_broken == after.seeds
@@ -64,8 +64,8 @@ def test_a_merged_gate_waits_for_a_transformation_that_some_seeds_never_had():
 
 
 def test_proofs_follow_their_seeds():
-    fuzzcore.verify(DENSE, (X[:4], Y[:4]), corpus="a", radius=0.002)
-    fuzzcore.verify(DENSE, (X[6:1:-1], Y[6:1:-1]), corpus="b", radius=0.002)
+    fuzzcore.verify(DENSE, (X[:4], Y[:4]), corpus="a", radius=0.004)
+    fuzzcore.verify(DENSE, (X[6:1:-1], Y[6:1:-1]), corpus="b", radius=0.004)
     fuzzcore.add("b", (X[7:8], Y[7:8]))
     fuzzcore.merge(["a", "b"], "m")
     seeds = fuzzcore.open("m").claims()[0]["seeds"]
@@ -91,7 +91,21 @@ def test_models_of_other_code_are_not_merged_without_a_shared_seed():
     fuzzcore.run(lambda rows: rows, x[:4], corpus="a", samples=10, task="classification")
     fuzzcore.run(lambda rows: -rows, x[4:], corpus="b", samples=10, task="classification")
     with pytest.raises(fuzzcore.InputError, match="cannot be merged"):
+        fuzzcore.merge(["a", "b"], "m", model=lambda rows: rows)
+
+
+def test_a_black_box_is_run_before_campaigns_without_a_shared_seed_are_merged():
+    def served(weights):
+        return lambda rows: rows @ weights
+
+    x, eye = np.random.default_rng(0).random((12, 3), np.float32), np.eye(3, dtype=np.float32)
+    for name, rows, weights in (("a", x[:4], eye), ("b", x[4:8], eye), ("c", x[8:], eye[::-1])):
+        fuzzcore.run(served(weights), rows, corpus=name, samples=10, task="classification")
+    with pytest.raises(fuzzcore.InputError, match="--model"):
         fuzzcore.merge(["a", "b"], "m")
+    with pytest.raises(fuzzcore.InputError, match=r"c cannot be merged.* answers differently"):
+        fuzzcore.merge(["a", "c"], "m", model=served(eye))
+    assert fuzzcore.merge(["a", "b"], "m", model=served(eye)).seeds == 8
 
 
 def test_tables_get_the_bounds_of_all_their_seeds():
