@@ -179,9 +179,9 @@ def _missing_work(new: CorpusState, old: CorpusState) -> str | None:
     if new.header.model_id != old.header.model_id or new.header.edits != old.header.edits:
         # A new model or a change may have judged every finding again, and reopened every proof.
         theirs = [*findings, *retired]
-        if new.header.model_id == old.header.model_id:  # Wider bounds may have changed distances.
-            examples = {(finding.key, finding.checksum) for finding in new.every_finding}
-            theirs = [each for each in theirs if (each.key, each.checksum) not in examples]
+        if new.header.model_id == old.header.model_id:
+            # An example that the change has excused may have given way to a farther one.
+            theirs = [each for each in theirs if each.key not in keys or each.minimized]
         return None if _has_equally_close(new.every_finding, theirs) else "other or closer findings"
     per_seed = old.header.settings["findings_per_seed"]
     if not (

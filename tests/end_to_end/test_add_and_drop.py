@@ -64,7 +64,7 @@ def test_a_large_corpus_gains_seeds_without_reading_findings_and_has_true_totals
     with monkeypatch.context() as patch:
         patch.setattr(adding, "_MOST_FINDINGS_TO_READ", 0)
         patch.setattr(state, "read_findings", None)
-        summary = fuzzcore.add("c", (X[20:24], np.append(Y[20:23], (Y[23] + 1) % 10)))
+        summary = fuzzcore.add("c", (X[30:34], np.append(Y[30:33], (Y[33] + 1) % 10)))
     assert (summary.seeds_skipped, summary.claims[0]["open"]) == (1, 3)
     assert summary.median_least_distance
     assert summary.as_dict() == recomputed()
@@ -327,11 +327,11 @@ def test_a_change_waits_for_queries_and_is_then_taken_in():
 
 def test_the_command_that_began_a_campaign_still_resumes_and_proves_it():
     start(radius=0.3, oracle="label")
-    fuzzcore.add("c", (X[20:25], Y[20:25]))
+    fuzzcore.add("c", (X[30:35], Y[30:35]))
     fuzzcore.drop("c", 0)
     assert start(radius=0.3, oracle="label", samples=600, resume=True).samples == 600
     proofs = fuzzcore.verify(DENSE, (X[:20], Y[:20]), corpus="c", radius=0.004, fail_above=0)
-    assert (proofs.proved, proofs.seeds_skipped, proofs.gate["passed"]) == (23, 1, True)
+    assert (proofs.proved, proofs.seeds_skipped, proofs.gate["passed"]) == (24, 0, True)
 
 
 def test_a_proof_leaves_new_seeds_open_until_it_is_resumed():

@@ -69,7 +69,7 @@ def test_a_changed_ball_is_searched_as_well_as_by_a_new_campaign():
 
 
 @pytest.mark.parametrize(
-    "change", [{"radius": 0.3}, {"mutator": "+contrast:low=0.99,high=1"}, {"oracle": "+nonfinite"}]
+    "change", [{"radius": 0.21}, {"mutator": "+contrast:low=0.99,high=1"}, {"oracle": "+nonfinite"}]
 )
 def test_a_gate_needs_new_attempts_for_a_wider_claim(change):
     assert start(

@@ -40,7 +40,7 @@ def test_the_first_keeps_its_ids_and_the_others_findings_and_dismissals_follow(r
     assert fuzzcore.check("m").whole
     after = fuzzcore.resume("m", samples=800)
     assert after.seeds_broken == after.seeds
-    assert after.coverage["margin"]["total"] == 9 * len(order)
+    assert after.coverage["margin"]["total"] == 9 * (len(order) - after.seeds_skipped)
 
 
 def test_work_with_one_rng_on_other_seeds_adds_up_and_counts_once():
