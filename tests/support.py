@@ -246,7 +246,8 @@ def quantised(model, kind, levels):
 
 def files():
     """Return the contents of the current folder, to show that a command changed nothing."""
-    paths = (path for path in Path().rglob("*") if path.name != "lock.mdb")  # Readers write it.
+    # Readers write the first, and a refused edit may have made the second.
+    paths = (path for path in Path().rglob("*") if path.name not in ("lock.mdb", "edit.lock"))
     return {path: path.is_file() and path.read_bytes() for path in paths}
 
 

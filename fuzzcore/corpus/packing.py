@@ -204,7 +204,8 @@ def _is_same_campaign(new: CorpusState, old: CorpusState) -> bool:
     # A merge takes the id of only one of its sources, so different ids rule nothing out.
     if have_same_model(ours, theirs):
         has_same_start = np.array_equal(new.seeds[:1], old.seeds[:1]) or old.table.lost is not None
-        return ours.id == theirs.id or (has_same_start and difference_between(new, old) is None)
+        may_be_later = has_same_start and bool(len(new.seeds) == len(old.seeds) or ours.edits)
+        return ours.id == theirs.id or (may_be_later and difference_between(new, old) is None)
     # With another model, `new` must have come from `old` by --new-model.
     is_descendant = (
         all(ours.settings[key] == theirs.settings[key] for key in ("radius", "norm"))

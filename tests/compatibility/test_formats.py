@@ -110,17 +110,17 @@ def test_a_newer_format_is_refused(cli):
 #: The keys of format 2. A change here is a change of the format, which needs a migration.
 HEADER_KEYS = """format id revision settings components task space outputs labelled profiled model
     weights plugins intake model_id weights_digest definition_digest fingerprint others habits
-    anatomy versions frame"""
+    anatomy versions frame changes first_seeds"""
 SUMMARY_KEYS = """model against surrogates task claim seeds seeds_skipped seeds_tried classes radius
     norm rng samples queries surrogate_queries rejected failures abstained findings seeds_broken
-    median_least_distance triggers
+    median_least_distance triggers seeds_dropped uncounted changes
     class_pairs fixed dismissed seeds_dismissed failure_rate regions seconds last_finding_seconds
     plateau_seconds coverage queue mutators claims limits stopped doubts workers gate quality"""
 FINDING_KEYS = """oracle region seed outcome symptom label predicted against confidence distance
-    mutator steps notes checksum model fate minimized relabelled trigger"""
+    mutator steps notes checksum model fate minimized relabelled trigger uncounted unconfirmed"""
 FLAG_KEYS = """attempted tried broken on_target failed flat judged steps crowded visits random
     broken_at nearness random_nearness random_slack start code other_class seeds_shown pairs
-    neurons seeds_read delays"""
+    neurons seeds_read delays added_at"""
 COUNTER_KEYS = """samples rejected failures abstained aimed unguided_samples unguided_failures
     mutator_seconds confusion"""
 HISTORY_KEYS = "seconds samples queries failures findings seeds_broken class_pairs time coverage/nc"
@@ -134,8 +134,8 @@ RECORD_KEYS = {
     "(spare/)?seeds": ("names per_block model", "rows labels scores usable"),
     r"seeds/\d+": ("", "x"),
     "classes": ("names", ""),
-    "summary": (SUMMARY_KEYS, "confusion"),
-    "progress": ("origin limits last_finding last_news fixed inventory", "rng pacing"),
+    "summary": (SUMMARY_KEYS, "confusion least"),
+    "progress": ("origin limits last_finding last_news fixed inventory outdated", "rng pacing"),
     "history": ("", HISTORY_KEYS),
     r"origin/\w+": ("queries surrogate_queries seconds model", COUNTER_KEYS),
     "marks": ("", FLAG_KEYS),
@@ -149,9 +149,9 @@ RECORD_KEYS = {
 }
 #: By the path to an object within a record's JSON: the object's keys.
 NESTED_KEYS = {
-    "header components": "mutators oracles trackers ball claim declared",
+    "header components": "mutators oracles trackers ball claim declared compares_seeds",
     "header components mutators sphere": """region limits additive idle uses_generator
-        needs_review excluded""",
+        needs_review excluded removals spec""",
     "header components declared mutator/sphere": "options claim context admits",
     "header task": "name spec answer_kind state code",
     "header fingerprint": "sha256 size",
@@ -161,7 +161,7 @@ NESTED_KEYS = {
         late within_reach excluded one_class no_skill queries""",
     "progress origin": "id place shuffle",
     "progress limits": "samples queries time plateau",
-    "progress inventory": "origins queues findings retired",
+    "progress inventory": "origins queues findings retired uncounted",
     "claims claims brightness": "text definition radius time bounds answers basis",
     "component/tracker/nc coverage": "covered total",
 }
@@ -191,6 +191,17 @@ def test_every_record_has_the_keys_of_format_2(cli):
             value = value[int(step) if step.isdigit() else step]
         assert value.keys() == set(keys.split()), path
     assert list(records["dismissals"].meta["judged"].values()) == [{"": [1, finding.distance]}]
+
+
+def test_a_change_has_the_keys_of_format_2():
+    shutil.copytree(SAMPLES / "2" / "classifier", ".", dirs_exist_ok=True)
+    fuzzcore.drop("corpus", next(fuzzcore.open("corpus").findings()).seed_index)
+    records = {key.decode(): decode(key, data) for key, data in raw_records("corpus").items()}
+    assert records["seeds"].arrays.keys() >= {"drops", "passes"}
+    assert records["header"].meta["changes"][0].keys() == {"time", "samples", "text"}
+    assert records["progress"].meta["outdated"].keys() == {"seeds", "goals", "verdicts"}
+    kinds = {key.split("/")[1] for key in records if key.startswith("uncounted/")}
+    assert kinds == {"finding", "example"}
 
 
 def test_the_optional_arrays_of_the_seed_table_have_the_keys_of_format_2():

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import fuzzcore
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot
-from support import DENSE, LENET, RUN, SEEDS, assert_real, digits, findings_of
+from support import DENSE, LENET, RUN, SEEDS, assert_real, findings_of
 
 SMALL = {"radius": 5, "max_seeds": 30, "samples": 300}
 
@@ -128,8 +128,6 @@ def test_a_tracker_that_cannot_merge_is_rebuilt_by_replay(cli):
     [
         ({"model": DENSE}, "other models or weights"),
         ({"radius": 4}, "--radius is"),
-        ({"max_seeds": 31}, "seeds or labels differ"),
-        ({"seeds": tuple(part[::-1].copy() for part in digits())}, "seeds or labels differ"),
         ({"oracle": "label"}, "oracles differ"),
         ({"mutator": "sphere:solid=true"}, "'sphere' is"),
     ],

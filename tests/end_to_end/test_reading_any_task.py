@@ -162,10 +162,10 @@ def test_campaigns_whose_tasks_or_task_options_differ_cannot_be_gated():
         run(corpus, labelled=False, samples=100)
     as_other_task("old")
     as_other_task("new", spec="acme/boxes:iou=0.1")
-    with pytest.raises(fuzzcore.InputError, match=f"--task: {SPEC} against acme/boxes:iou=0.1"):
+    with pytest.raises(fuzzcore.InputError, match=r"--task: boxes:iou=0.5 against boxes:iou=0.1"):
         gate("old", "new")
     (warning,) = fuzzcore.compare(["plain", "old"]).warnings
-    assert f"--task: classification against {SPEC}" in warning
+    assert "--task: classification against boxes:iou=0.5" in warning
 
 
 @pytest.mark.parametrize(

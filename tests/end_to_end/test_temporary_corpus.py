@@ -95,7 +95,8 @@ def test_a_merge_makes_an_ordinary_corpus_of_a_temporary_one(folders, cli):
 def test_the_corpus_is_no_part_of_the_totals(folders):
     summary = run()
     fields = {field.name for field in dataclasses.fields(summary)}
-    assert json.loads(json.dumps(summary.as_dict())).keys() == vars(summary).keys() == fields
+    assert json.loads(json.dumps(summary.as_dict())).keys() == fields - {"_least"}
+    assert vars(summary).keys() == fields
     assert "corpus" not in fields
     assert pickle.loads(pickle.dumps(summary)) == copy.deepcopy(summary) == summary
     assert run(corpus="c").corpus.path == Path("c").absolute()

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import fuzzcore
-from fuzzcore.corpus.merge import difference_between
+from fuzzcore.corpus.merge import union
 from fuzzcore.corpus.schema.counters import SeedFlags
 from fuzzcore.corpus.schema.header import FORMAT, TaskInfo
 from fuzzcore.corpus.state import require_undamaged
@@ -162,15 +162,17 @@ def test_campaigns_with_other_task_options_neither_merge_nor_replace_a_pack(refu
 def test_labels_of_another_task_may_differ_in_a_merge_only_by_the_rounding_of_floats():
     state = rewrite("c")
 
-    def difference(one, other):
-        states = (replace(state, table=replace(state.table, labels=y)) for y in (one, other))
-        return difference_between(*states)
+    def merge(one, other):
+        parts = (replace(state, table=replace(state.table, labels=y)) for y in (one, other))
+        sources = dict(zip("ab", parts, strict=True))
+        return union(sources, {}, lambda *_: None)[0]
 
     whole = np.arange(SEEDS * 8).reshape(SEEDS, 2, 4) + 10_000
     floats = whole.astype(np.float32)
-    assert difference(floats, floats * np.float32(1 + 1e-6)) is None
+    assert len(merge(floats, floats * np.float32(1 + 1e-6)).table) == SEEDS
     for one, other in [(whole, whole + 1), (floats, floats * 2), (whole, floats)]:
-        assert difference(one, other) == "their seeds or labels differ"
+        with pytest.raises(fuzzcore.InputError, match=r"labels.* differ"):
+            merge(one, other)
 
 
 def test_a_path_in_the_task_options_is_stored_as_a_reference(tmp_path):

@@ -118,10 +118,13 @@ def test_a_campaign_file_gives_paths_relative_to_itself():
     }
 
 
-def test_resume_takes_limits_but_no_radius():
+def test_only_resume_changes_the_radius_and_nothing_the_norm():
     assert parse_for_resume({"time": "2m"}) == {"time": 120}
-    with pytest.raises(fuzzcore.InputError, match="'radius' cannot change"):
+    assert parse_for_resume({"radius": 1}, may_change=True) == {"radius": 1}
+    with pytest.raises(fuzzcore.InputError, match="cannot change 'radius'"):
         parse_for_resume({"radius": 1})
+    with pytest.raises(fuzzcore.InputError, match="'norm' cannot change"):
+        parse_for_resume({"norm": "l1"}, may_change=True)
 
 
 @pytest.mark.parametrize(
