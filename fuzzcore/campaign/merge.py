@@ -87,7 +87,7 @@ def merge_corpora(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any
                 f"'{name}' does not merge. Its figure is the best of the sources', "
                 "until the next resume rebuilds it by replay."
             )
-    if waiting := sum(finding.uncounted == "unconfirmed" for finding in united.uncounted):
+    if waiting := len(united.waiting_findings):
         log.info(f"{waiting:,} findings do not count until the next resume has judged them again.")
     return Corpus(corpus).summary().gated(given.get("fail_above"))
 

@@ -99,10 +99,9 @@ def add(
     **settings: Any,
 ) -> None:
     """Add seeds to a campaign, even a running one. Those that it has already are left out."""
-    before = fuzzcore.open(corpus).summary()
     with stdout_kept_clean(as_json):
         summary = fuzzcore.add(corpus, seeds, **settings)
-    _print_change(before, summary, corpus, as_json)
+    _print_seeds(summary, corpus, as_json)
 
 
 def drop(
@@ -112,17 +111,12 @@ def drop(
     as_json: flags.Json = False,
 ) -> None:
     """Take seeds out of a campaign, even a running one. Their findings stay, but do not count."""
-    before = fuzzcore.open(corpus).summary()
-    _print_change(before, fuzzcore.drop(corpus, seeds, undo), corpus, as_json)
+    _print_seeds(fuzzcore.drop(corpus, seeds, undo), corpus, as_json)
 
 
-def _print_change(before: "Summary", after: "Summary", corpus: Path, as_json: bool) -> None:
-    """Print the totals after `add` or `drop` as JSON, or else what has changed."""
-    changes = [change["text"] for change in after.changes[len(before.changes) :]]
-    lines = [f"{text[0].upper()}{text[1:]}." for text in changes] or ["Nothing was changed."]
-    lines.append(
-        f"In use: {counted(after.seeds, 'seed')}, with {counted(after.findings, 'finding')}."
-    )
+def _print_seeds(after: "Summary", corpus: Path, as_json: bool) -> None:
+    """Print the totals after `add` or `drop` as JSON, or else the seeds in use."""
+    lines = [f"In use: {counted(after.seeds, 'seed')}, with {counted(after.findings, 'finding')}."]
     if after.stopped and after.doubts["untried"]:
         lines.append(f"To search them: fuzzcore resume {shlex.quote(str(corpus))} --time 10m")
     print_lines(after.as_dict(), as_json, *lines)

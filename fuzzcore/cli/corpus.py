@@ -243,6 +243,8 @@ def dismiss(
     """Mark findings as not real bugs. They stay in the corpus, but fail no gate."""
     summary = fuzzcore.dismiss(corpus, findings, undo)
     line = f"Now dismissed: {summary.dismissed:,} of {counted(summary.findings, 'finding')}."
+    if summary.uncounted:
+        line += " Uncounted findings are in neither number."
     print_lines(summary.as_dict(), as_json, line)
 
 

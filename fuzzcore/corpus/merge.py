@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 from fuzzcore.corpus.alignment import SeedUnion
 from fuzzcore.corpus.changes.counting import mutators_in, recounted, without_attempts
 from fuzzcore.corpus.changes.definition import rearranged, redefined
-from fuzzcore.corpus.changes.geometry import united_space
+from fuzzcore.corpus.changes.geometry import Space, united_feature, united_space
 from fuzzcore.corpus.changes.saving import with_edit
-from fuzzcore.corpus.changes.seeds import ExampleReader, with_space
+from fuzzcore.corpus.changes.seeds import ExampleReader, with_other_neighbours, with_space
 from fuzzcore.corpus.identity import Identity, ModelDigests, identify
 from fuzzcore.corpus.schema.counters import LIMITS, Counters, Outdated, ResumeState, SeedFlags
 from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord, closest
@@ -38,8 +38,8 @@ from fuzzcore.util.paths import portable_spec
 TrackerMerger = Callable[[CorpusState, str, Sequence[ComponentState], bool], ComponentState | None]
 
 _HINT = (
-    "Merge campaigns on one model, with the same radius and oracles. "
-    "`fuzzcore resume` can change those."
+    "Only campaigns that test the same thing can be merged. `fuzzcore resume` can change a radius "
+    "or a component, and `fuzzcore add` takes in another campaign's data without its findings."
 )
 
 
@@ -61,19 +61,6 @@ def union(
     _require_agreement(sources, lambda one, other: _other_answers(sources, seeds, one, other))
     if not seeds.table.usable.any():
         raise InputError("each seed is dropped in one of the campaigns.", "Undo some of the drops.")
-    (first_name, first), space = next(iter(sources.items())), _space_of_all(sources)
-    has_more = len(seeds.table) > len(first.table)
-    parts, first_seeds = {}, first.header.first_seeds or (len(first.table) if has_more else None)
-    for name, part in sources.items():
-        if without_inferred(part.header.space) != without_inferred(space):
-            part = with_space(part, space, examples[name])
-        if not seeds.have_same_origin(name, first_name):
-            part = _under_claim_of(first.header, part)
-        part = seeds.aligned(name, part)
-        parts[name] = replace(part, header=replace(part.header, first_seeds=first_seeds))
-    merged = _united(list(parts.values()), len(first.table), seeds.is_common, merge_tracker)
-    if more := len(merged.table) - len(first.table):
-        merged = with_edit(merged, f"merged in {more:,} more seeds")
     stored = {
         (int(seeds.places[name][finding.seed]), finding.checksum): (name, finding)
         for name, part in sources.items()
@@ -84,6 +71,23 @@ def union(
         name, original = stored[finding.seed, finding.checksum]
         return examples[name](original)
 
+    (first_name, first), space = next(iter(sources.items())), _space_of_all(sources)
+    has_more = len(seeds.table) > len(first.table)
+    parts, first_seeds = {}, first.header.first_seeds or (len(first.table) if has_more else None)
+    for name, part in sources.items():
+        if without_inferred(part.header.space) != without_inferred(space):
+            part = with_space(part, space, examples[name])
+        if not seeds.have_same_origin(name, first_name):
+            part = _under_claim_of(first.header, part)
+        were_kept, before = np.zeros_like(seeds.table.usable), len(part.table)
+        were_kept[seeds.places[name]] = ~part.table.dropped
+        part = seeds.aligned(name, part)
+        if (were_kept == part.table.dropped).any():
+            part = with_other_neighbours(part, were_kept, before, example_of)
+        parts[name] = replace(part, header=replace(part.header, first_seeds=first_seeds))
+    merged = _united(list(parts.values()), len(first.table), seeds.is_common, merge_tracker)
+    if more := len(merged.table) - len(first.table):
+        merged = with_edit(merged, f"merged in {more:,} more seeds")
     return merged, example_of
 
 
@@ -140,7 +144,10 @@ def _under_claim_of(first: Header, part: CorpusState) -> CorpusState:
         text = proof.proof_spec.text.replace(header.components.claim, claim)
         proof.proof_spec = replace(proof.proof_spec, text=text)
     header = replace(header, components=replace(header.components, claim=claim))
-    part = replace(without_attempts(part), header=header, proofs=proofs)
+    count = len(part.table)
+    outdated = Outdated(count, verdicts=list(range(count)), passing=True)
+    resume_state = part.resume_state.with_outdated(outdated)
+    part = replace(without_attempts(part), header=header, proofs=proofs, resume_state=resume_state)
     return recounted(replace(part, findings=[], uncounted=doubted))
 
 
@@ -243,7 +250,7 @@ def difference_between(one: CorpusState, other: CorpusState) -> str | None:
     if len(forms) > 1:
         return "their labels differ in kind, or only one has labels or targets"
     if united_space(a.space, b.space) is None:
-        return "the shapes, bounds, kinds or frozen features of their seeds differ"
+        return _other_space(a.space, b.space)
     for key in settings_with(Trait.SAME_IN_MERGE):
         ours, theirs = a.settings.get(key), b.settings.get(key)
         if ours != theirs:
@@ -269,6 +276,17 @@ def difference_between(one: CorpusState, other: CorpusState) -> str | None:
     if ours[: len(theirs)] != theirs[: len(ours)]:
         return "they number the classes differently, which --classes would have settled"
     return None
+
+
+def _other_space(one: Space, other: Space) -> str:
+    """Return in words how two spaces that cannot be united differ."""
+    ours, theirs = ([each["name"] for each in space.get("features", ())] for space in (one, other))
+    if one["shape"] != other["shape"] or not (ours and theirs):
+        return "the shapes, the bounds or the grids of their seeds differ"
+    column = next(n for n in range(len(ours)) if united_feature(one, other, n) is None)
+    if ours[column] != theirs[column]:
+        return f"column {column} is '{ours[column]}' in one and '{theirs[column]}' in the other"
+    return f"they declare other bounds, values or kinds for the feature '{ours[column]}'"
 
 
 def _other_answers(

@@ -195,6 +195,12 @@ class CorpusState:
         return [*self.findings, *self.retired, *self.uncounted]
 
     @property
+    def waiting_findings(self) -> list[FindingRecord]:
+        """The findings that a change has put in doubt, and that have not been judged since."""
+        seeds = set(self.resume_state.outdated.verdicts if self.resume_state.outdated else ())
+        return [e for e in self.uncounted if e.uncounted == "unconfirmed" and e.seed in seeds]
+
+    @property
     def record_counts(self) -> RecordCounts:
         """The counts of a corpus that has just this state's records."""
         findings = len(self.findings), len(self.retired), len(self.uncounted)

@@ -126,6 +126,8 @@ def _columns(listing: Listing, findings: Sequence[FindingRecord]) -> dict[str, _
     if listing.may_have_dismissed:
         marks: list[Hashable] = ["yes" if each in reader.dismissals else "no" for each in findings]
         columns["dismissed"] = _Column(marks)
+    if findings[0].uncounted:  # Such findings are never listed with others.
+        columns["reason"] = _Column(values_of("uncounted"))
     columns["symptom"] = _Column(values_of("symptom"), listing.shared_text)
     return columns
 

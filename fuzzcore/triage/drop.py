@@ -9,7 +9,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fuzzcore.corpus.changes.saving import changes_between, tell_of_findings, totals_of, with_edit
+from fuzzcore.corpus.changes.saving import (
+    changes_between,
+    examples_of,
+    tell_of_findings,
+    totals_of,
+    with_edit,
+)
 from fuzzcore.corpus.changes.seeds import with_drops
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.seeds import SeedTable
@@ -61,10 +67,10 @@ def drop(
                     )
                 rows = join_first(list(map(str, table.rows[ids])), _NAMES_SHOWN)
                 what = "the seed in row" if len(ids) == 1 else "the seeds in rows"
-                new = with_edit(
-                    with_drops(old, ids), f"{'took back' if undo else 'dropped'} {what} {rows}"
-                )
+                text = f"{'took back' if undo else 'dropped'} {what} {rows}"
+                new = with_edit(with_drops(old, ids, examples_of(old, records)), text)
                 changes = dict(changes_between(records, old, new, totals_of(new, records)))
+                log.info(f"{text}.")
                 tell_of_findings(old, new)
         store.commit(changes)
     return Corpus(path).summary()

@@ -8,7 +8,7 @@ The result can also be written as JUnit XML, with a test case for each finding.
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any
@@ -100,23 +100,28 @@ def _read_findings(corpus: Path, examples: IO[bytes]) -> tuple[CorpusState, list
     """Read a corpus, and return its state and its undismissed findings, sorted by mutator.
 
     Each finding's example is written to `examples`, in that order. Retired findings are included,
-    since what an earlier model got wrong must not come back.
+    since what an earlier model got wrong must not come back. So are those that wait to be judged.
     """
     with snapshot(corpus) as records, writing_to("a temporary file"):
         contents = CorpusState.read(records)
         left_out = why_left_out(contents.header, contents.table)
         contents.retired = [each for each in contents.retired if not left_out(each)]
         findings = sorted(
-            (
-                each
-                for each in (*contents.findings, *contents.retired)
-                if each not in contents.dismissals
-            ),
-            key=lambda finding: finding.mutator,
+            (each for each in _replayed(contents) if each not in contents.dismissals),
+            key=_batch_key,
         )
         examples.writelines(each.example(records, contents.header).tobytes() for each in findings)
         examples.seek(0)
     return contents, findings
+
+
+def _batch_key(finding: FindingRecord) -> tuple[str, bool]:
+    """Return the finding's mutator, and whether it waits to be judged."""
+    return finding.mutator, bool(finding.uncounted)
+
+
+def _replayed(contents: CorpusState) -> list[FindingRecord]:
+    return [*contents.findings, *contents.retired, *contents.waiting_findings]
 
 
 def _warn_of_wrong_seeds(replayer: Replayer, findings: Sequence[FindingRecord]) -> None:
@@ -143,13 +148,18 @@ def _judge(
     """
     seed, evaluator = contents.seeds[0], replayer.evaluator
     answers = StoredAnswers(contents, replayer.harness.setup, replayer.harness.current)
-    for name, group in itertools.groupby(findings, lambda finding: finding.mutator):
+    for (name, is_waiting), group in itertools.groupby(findings, _batch_key):
         while batch := list(itertools.islice(group, evaluator.target.step_rows)):
             values = np.frombuffer(examples.read(len(batch) * seed.nbytes), seed.dtype)
             inputs, mutator = list(values.reshape(-1, *seed.shape)), replayer.mutators.get(name)
             samples = stored_samples(replayer.harness.current, batch, inputs, mutator)
             if mutator is None:
                 samples = answers.applied_to(samples, batch)
+            if is_waiting:  # As in `resume`, the whole ball decides whether it is excused.
+                samples = evaluator.admit(replace(samples, tight=False))
+                batch = [batch[row] for row in samples.mutant_rows.tolist()]
+                if not batch:
+                    continue
             with evaluator.target.on_reference():
                 results, _ = evaluator.evaluate_all(samples, alone=True)
             for row, finding in enumerate(batch):
@@ -161,6 +171,8 @@ def _symptom(replayer: Replayer, finding: FindingRecord, results: Results, row: 
     # Any failure counts, whatever its oracle, its outcome and its severity.
     if (failed := results.failed[:, row]).any():
         return replayer.evaluator.symptom(results, int(failed.argmax()), row)
+    if finding.uncounted:  # It may be excused, so only a failure says anything.
+        return None
     task = replayer.harness.setup.task_plugin
     # An example that gives NaN has failed above. A seed that gives NaN needs its own check, because
     # no example would fail a tolerance around that seed's answer.
@@ -183,11 +195,11 @@ def _summarise(
 ) -> Replay:
     """Return the result, given the symptom of each finding that was replayed, by its `id()`."""
     results = []
-    for finding in (*contents.findings, *contents.retired):
+    for finding in _replayed(contents):
         symptom = symptoms.get(id(finding))
         status = "not_reproduced" if symptom is None else "still_failing"
         # A moot finding was retired without being shown to be fixed. It is listed only if it fails.
-        if symptom or finding.retired_as != "moot":
+        if symptom or not (finding.retired_as == "moot" or finding.uncounted):
             results.append(
                 {
                     "id": finding.id,

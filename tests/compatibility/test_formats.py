@@ -199,7 +199,7 @@ def test_a_change_has_the_keys_of_format_2():
     records = {key.decode(): decode(key, data) for key, data in raw_records("corpus").items()}
     assert records["seeds"].arrays.keys() >= {"drops", "passes"}
     assert records["header"].meta["changes"][0].keys() == {"time", "samples", "text"}
-    assert records["progress"].meta["outdated"].keys() == {"seeds", "goals", "verdicts"}
+    assert records["progress"].meta["outdated"].keys() == {"seeds", "goals", "verdicts", "passing"}
     kinds = {key.split("/")[1] for key in records if key.startswith("uncounted/")}
     assert kinds == {"finding", "example"}
 

@@ -38,10 +38,10 @@ def test_added_seeds_take_the_next_rows_and_known_ones_are_left_out(cli):
     before = findings_of("c")
     np.savez("more.npz", x=X[[15, 30, 31, 30, 32]], y=Y[[15, 30, 31, 30, 32]])
     result = cli("add", "c", "more.npz")
-    assert "Added 3 seeds, as rows 20 to 22." in result.out
+    assert "added 3 seeds, as rows 20 to 22." in result.err
     assert "2 of the seeds are left out" in result.err
     assert findings_of("c") == before
-    assert "Nothing was changed." in cli("add", "c", "more.npz").out
+    assert "added" not in cli("add", "c", "more.npz").err
     after = cli("resume", "c", "--samples", 300, "--json").json
     assert [change["samples"] for change in after["changes"]] == [400]
     seeds = {f.seed_index: np.rint(255 * f.seed[0]) for f in fuzzcore.open("c").findings()}

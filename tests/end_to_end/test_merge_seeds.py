@@ -1,5 +1,8 @@
 """Merging campaigns whose seeds differ or overlap."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -140,3 +143,65 @@ def test_findings_by_another_limit_count_only_once_they_are_judged_by_the_firsts
     after = fuzzcore.resume("m", model=model, samples=2000)
     assert after.claim == first.claim
     assert fuzzcore.replay("m", model=model).still_failing == after.findings > first.findings
+
+
+def line(weights, bias):
+    model = torch.nn.Linear(2, len(bias))
+    model.load_state_dict({"weight": torch.tensor(weights), "bias": torch.tensor(bias)})
+    return model
+
+
+#: The class is 1 if the first feature is above 0.5. The fourth row excuses the third's failures.
+HALVES = line([[0.0, 0], [20, 0]], [0.0, -10])
+ROWS = np.array([[0, 0], [1, 1], [0.42, 0.5], [0.52, 0.5]], np.float32)
+
+
+def on_halves(corpus, rows):
+    seeds = ROWS[rows], (ROWS[rows, 0] > 0.5).astype(int)
+    return fuzzcore.run(HALVES, seeds, corpus=corpus, radius=0.1, queries=6000, rng=1)
+
+
+def test_a_gate_needs_new_attempts_near_a_seed_that_another_source_has_dropped():
+    on_halves("a", [0, 1, 2, 3])
+    assert {finding.seed_index for finding in fuzzcore.open("a").findings()} <= {3}
+    shutil.copytree("a", "b")
+    fuzzcore.drop("b", 3)
+    assert "inconclusive" in fuzzcore.merge(["a", "b"], "m", fail_above=0).gate["reason"]
+    assert fuzzcore.resume("m", model=HALVES, queries=3000).seeds_broken == 1
+
+
+def test_a_finding_that_a_merged_seed_excuses_does_not_count(cli):
+    assert on_halves("a", [0, 1, 2]).findings == on_halves("b", [0, 1, 3]).findings == 1
+    assert fuzzcore.merge(["a", "b"], "m").findings == 1
+    assert "unconfirmed" in cli("findings", "m", "--uncounted").out
+    assert [each["seed_index"] for each in fuzzcore.replay("m", model=HALVES).results] == [3]
+    assert fuzzcore.resume("m", model=HALVES, samples=1).findings == 1
+
+
+def test_replay_fails_on_a_finding_that_is_no_longer_excused():
+    on_halves("c", [0, 1, 2])
+    assert fuzzcore.add("c", (ROWS[3:], np.array([1])), model=HALVES).findings == 0
+    fuzzcore.drop("c", 3)
+    assert fuzzcore.replay("c", model=HALVES).still_failing == 1
+    assert fuzzcore.resume("c", model=HALVES, samples=1).findings == 1
+    assert fuzzcore.drop("c", 3, undo=True).findings == 0
+
+
+@pytest.mark.parametrize(("sources", "skipped"), [("ab", 2), ("bc", 0)])
+def test_merged_seeds_are_skipped_by_the_limit_that_holds_now(sources, skipped):
+    model = line([[1.0, 0]], [0.0])
+    errors = {"a": [0.045] * 6, "b": [0.01] * 4 + [0.15] * 2, "c": [0.001] * 8 + [0.02]}
+    for number, name in enumerate(sources):
+        a = np.linspace(0.001, 2, len(errors[name]), dtype=np.float32)
+        x = np.stack([a, np.roll(a, number)], 1)
+        fuzzcore.run(model, (x, a + errors[name]), corpus=name, radius=0.001, samples=500)
+    fuzzcore.merge(list(sources), "m")
+    after = fuzzcore.resume("m", model=model, samples=1000)
+    assert (after.seeds_skipped, after.findings) == (skipped, 0)
+
+
+def test_tables_that_cannot_be_merged_are_told_apart_by_column(refused):
+    for name, header in (("a", "p,q"), ("b", "q,p")):
+        Path(f"{name}.csv").write_text(f"{header},label\n0.1,0.2,0\n0.9,0.8,1\n")
+        fuzzcore.run(HALVES, f"{name}.csv", corpus=name, samples=10)
+    refused(("merge", "a", "b", "-o", "m"), "column 0 is 'p' in one and 'q'", "fuzzcore add")

@@ -169,6 +169,7 @@ def _judged(
 
 
 def _tell(old: CorpusState, new: CorpusState, added: SeedTable) -> None:
+    log.info(f"{new.header.edits[-1].text}.")
     if skipped := int((~added.usable).sum()):
         log.info(f"{skipped:,} of the new seeds are skipped, as they already fail.")
     features = zip(*(each.header.space.get("features", ()) for each in (old, new)), strict=True)

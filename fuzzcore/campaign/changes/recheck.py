@@ -7,20 +7,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.header import claim_of_all, with_declarations
+from fuzzcore.campaign.preflight.model import choose_usable_seeds, without_failing_seeds
 from fuzzcore.campaign.stored_answers import StoredAnswers
-from fuzzcore.corpus.changes.counting import recounted
+from fuzzcore.contracts.setup import Setup
+from fuzzcore.corpus.changes.counting import recounted, without_rates
 from fuzzcore.corpus.changes.definition import with_other_oracles
 from fuzzcore.corpus.changes.seeds import ExampleReader
+from fuzzcore.corpus.schema.counters import Outdated
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Header, claim_changes
+from fuzzcore.corpus.schema.seeds import SeedTable
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.engine.evaluator import Candidates, Evaluated, Evaluator
 from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
 from fuzzcore.engine.rebuild import stored_samples
-from fuzzcore.errors import log
+from fuzzcore.errors import InputError, log
+from fuzzcore.target.executor import Executor
 
 #: What a finding says of its example, whichever oracle judges that.
 _OF_THE_EXAMPLE = "mutator", "steps", "notes", "distance", "relabelling"
@@ -39,9 +45,20 @@ def with_current_claims(
     for what, before, after in changes:
         log.info(f"{what} has changed from {before} to {after}, so its findings are judged again.")
     header = replace(header, components=replace(header.components, claim=claim_of_all(oracles)))
-    return recounted(
-        with_other_oracles(replace(state, header=header), old, header.components.oracles)
-    )
+    resume_state = state.resume_state.with_outdated(Outdated(passing=True))
+    state = replace(state, header=header, resume_state=resume_state)
+    return recounted(with_other_oracles(state, old, header.components.oracles))
+
+
+def passing_seeds(
+    table: SeedTable, setup: Setup, target: Executor, oracles: Sequence[GuardedOracle]
+) -> NDArray[np.bool_]:
+    """Return `[seeds]`: those that the task and these oracles let be fuzzed."""
+    accepted = choose_usable_seeds(target, setup.task_plugin, setup.seeds, setup.space)
+    passing = without_failing_seeds(accepted, setup, target, oracles) & table.has_input
+    if not (passing & ~table.dropped).any():
+        raise InputError("these oracles fail every seed that is in use.", "Choose others.")
+    return passing
 
 
 def rechecked(
@@ -61,6 +78,13 @@ def rechecked(
     outdated = state.resume_state.outdated
     if not (outdated and outdated.verdicts):
         return state
+    if outdated.passing:
+        passing = passing_seeds(state.table, evaluator.setup, evaluator.target, evaluator.oracles)
+        table = state.table.in_use(passing, state.table.drop_counts)
+        state, outdated = (
+            replace(without_rates(state), table=table),
+            replace(outdated, passing=False),
+        )
     infos, is_suspect = state.header.components.mutators, np.zeros_like(state.table.usable)
     counts = Counter(each.seed for each in (*state.findings, *state.uncounted))
     done = int((np.cumsum([counts[seed] for seed in outdated.verdicts]) <= most_findings).sum())

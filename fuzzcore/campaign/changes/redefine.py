@@ -5,11 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-import numpy as np
-from numpy.typing import NDArray
-
 from fuzzcore.campaign.build import Components
-from fuzzcore.campaign.changes.recheck import rechecked, with_current_claims
+from fuzzcore.campaign.changes.recheck import passing_seeds, rechecked, with_current_claims
 from fuzzcore.campaign.changes.request import ChangeRequest
 from fuzzcore.campaign.component_state import state_of
 from fuzzcore.campaign.harness import Harness, open_harness
@@ -22,10 +19,6 @@ from fuzzcore.campaign.header import (
 )
 from fuzzcore.campaign.loading import LoadedModels
 from fuzzcore.campaign.model_change import require_same_model
-from fuzzcore.campaign.preflight.model import (
-    choose_usable_seeds,
-    without_failing_seeds,
-)
 from fuzzcore.campaign.preflight.mutators import prepare_mutators, require_generator
 from fuzzcore.corpus.changes.definition import redefined
 from fuzzcore.corpus.changes.saving import (
@@ -135,9 +128,7 @@ def _changed(
     _require_same_limits(old, header, [each.name for each in added])
     passing = old.table.passing
     if before.specs_by_name("oracle") != header.specs_by_name("oracle"):
-        passing = _passing_seeds(harness, components) & old.table.has_input
-        if not (passing & ~old.table.dropped).any():
-            raise InputError("these oracles fail every seed that is in use.", "Choose others.")
+        passing = passing_seeds(old.table, setup, harness.target, components.oracles)
     if before.settings["radius"] != setup.radius:
         _warn_of_radius(header)
     usable = passing & ~old.table.dropped
@@ -145,12 +136,6 @@ def _changed(
     new = redefined(old, header.with_excluded(excluded), passing)
     prepared = {f"mutator/{each.name}": state_of(each) for each in added if each.name in excluded}
     return replace(new, states=new.states | prepared)
-
-
-def _passing_seeds(harness: Harness, components: Components) -> NDArray[np.bool_]:
-    setup, target = harness.setup, harness.target
-    accepted = choose_usable_seeds(target, setup.task_plugin, setup.seeds, setup.space)
-    return without_failing_seeds(accepted, setup, target, components.oracles)
 
 
 def _require_same_limits(old: CorpusState, new: Header, added: Sequence[str]) -> None:

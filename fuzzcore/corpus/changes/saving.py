@@ -66,6 +66,8 @@ def tell_of_findings(old: CorpusState, new: CorpusState) -> None:
         )
     if back := len((after - before).intersection(each.key for each in old.uncounted)):
         log.info(f"{back:,} findings count again.")
+    if waiting := len(new.waiting_findings):
+        log.info(f"{waiting:,} findings do not count until the next resume has judged them again.")
 
 
 def changes_between(

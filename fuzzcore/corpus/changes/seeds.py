@@ -2,8 +2,9 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from fuzzcore.corpus.changes.counting import (
     without_attempts,
     without_rates,
 )
-from fuzzcore.corpus.changes.geometry import Space, distances, neighbours
+from fuzzcore.corpus.changes.geometry import Space, distances, near_any, neighbours
 from fuzzcore.corpus.schema.counters import Outdated
 from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord
 from fuzzcore.corpus.schema.seeds import SeedTable
@@ -79,21 +80,63 @@ def with_seeds(state: CorpusState, table: SeedTable, inputs: NDArray[Any]) -> Co
     return _with_other_seeds(state, before, _affected(state, np.arange(before, after))[:before])
 
 
-def with_drops(state: CorpusState, ids: NDArray[np.int64]) -> CorpusState:
+def with_drops(
+    state: CorpusState, ids: NDArray[np.int64], example_of: ExampleReader
+) -> CorpusState:
     """Return the state with each of these seeds dropped or, if it is dropped, taken back."""
     drops = state.table.drop_counts.copy()
     drops[ids] += 1
+    were_kept = ~state.table.dropped
     state = replace(state, table=state.table.in_use(state.table.passing, drops))
-    is_dropped = state.table.dropped[ids]
-    is_unconfirmed = np.zeros_like(state.table.usable)
+    return with_other_neighbours(state, were_kept, len(state.table), example_of)
+
+
+def with_other_neighbours(
+    state: CorpusState, were_kept: NDArray[np.bool_], before: int, example_of: ExampleReader
+) -> CorpusState:
+    """Return the state after seeds have come and gone, without running the model.
+
+    `were_kept` is `[seeds]`: those that the search knew, and had not dropped. It knew `before`.
+    """
+    is_kept = ~state.table.dropped
+    gone, arrived = np.flatnonzero(were_kept & ~is_kept), np.flatnonzero(is_kept & ~were_kept)
+    is_unconfirmed = np.zeros_like(is_kept)
     is_unconfirmed[[each.seed for each in state.uncounted if each.unconfirmed]] = True
     if state.counters.abstained.any() or is_unconfirmed.any():
         # The seeds that go may have excused failures, which the search must now find.
-        near_dropped = _affected(state, ids[is_dropped])
-        state = without_attempts(state, mutators_in(state.header, "ball"), near_dropped)
-    # A seed that comes back may excuse a finding, and one that goes may have excused it.
-    suspects = _affected(state, ids[~is_dropped]) | is_unconfirmed
-    return recounted(_with_other_seeds(state, len(state.table), suspects))
+        state = without_attempts(state, mutators_in(state.header, "ball"), _affected(state, gone))
+    # A seed that comes may excuse a finding, and one that goes may have excused it.
+    is_near = _affected(state, arrived)
+    state = _with_other_seeds(state, before, is_near | is_unconfirmed)
+    findings = [*state.findings, *state.uncounted]
+    nearby = [each for each in findings if each.region == "ball" and is_near[each.seed]]
+    doubted = set(_perhaps_excused(state, nearby, arrived, example_of))
+    findings = [replace(e, unconfirmed=True) if e.key in doubted else e for e in findings]
+    return recounted(replace(state, findings=findings, uncounted=[]))
+
+
+def _perhaps_excused(
+    state: CorpusState,
+    findings: Sequence[FindingRecord],
+    ids: NDArray[np.int64],
+    example_of: ExampleReader,
+) -> Iterator[str]:
+    """Yield the keys of the findings that one of the seeds `ids` would excuse, as `adjacency` does.
+
+    That seed has another label, and is as near to the example as the finding's own seed. A claim
+    may also excuse all that lies within the radius. The oracles decide at the next resume.
+    """
+    header, groups = state.header, defaultdict(list)
+    least = header.settings["radius"] if "within the radius" in header.components.claim else 0
+    for finding in findings:
+        groups[finding.label if header.task.has_classes else finding.seed].append(finding)
+    for own, group in groups.items():
+        others = ids[(state.table.labels[ids] if header.task.has_classes else ids) != own]
+        if len(others):
+            examples = np.stack(list(map(example_of, group)))
+            radii = np.array([max(least, finding.distance) for finding in group])
+            is_within = near_any(header, examples, state.seeds[others], radii)
+            yield from (finding.key for finding in compress(group, is_within))
 
 
 def with_space(state: CorpusState, space: Space, example_of: ExampleReader) -> CorpusState:

@@ -379,10 +379,13 @@ class Outdated:
     goals: bool = stored_as("goals", default=False)
     #: The ids of the seeds whose findings the oracles must judge again.
     verdicts: list[Count] = stored_as("verdicts", default_factory=list)
+    #: Whether an oracle's limit has changed, so that it may skip other seeds.
+    passing: bool = stored_as("passing", default=False)
 
     def __or__(self, later: Self) -> Self:
         verdicts = sorted({*self.verdicts, *later.verdicts})
-        return type(self)(self.seeds or later.seeds, self.goals or later.goals, verdicts)
+        goals, passing = self.goals or later.goals, self.passing or later.passing
+        return type(self)(self.seeds or later.seeds, goals, verdicts, passing)
 
 
 @stored_dataclass(frozen=True)
