@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import fuzzcore
-from fuzzcore.corpus.storage.access import editing, writing
+from fuzzcore.corpus.state import CorpusState
+from fuzzcore.corpus.storage.access import editing, snapshot, writing
 from support import DENSE, assert_real, digits, finish, process, wait_for_samples
 
 X, Y = digits()
@@ -47,7 +48,9 @@ def test_a_running_campaign_takes_in_each_change(workers):
     assert (result.code, "error" in result.err) == (130, False)
     corpus = fuzzcore.open("job.pack")
     assert corpus.summary().seeds_dropped == 1
-    assert corpus.summary().dismissed > 0
+    # The search may since have found much closer examples, which count again.
+    with snapshot(corpus.path) as records:
+        assert len(CorpusState.read(records).dismissals.judged) == len(dismissed) > 0
     assert {f.id: f.distance for f in corpus.findings(uncounted=True)} == left_out
     assert_real("c", DENSE)
     assert fuzzcore.check("c").whole
