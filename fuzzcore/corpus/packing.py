@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fuzzcore.corpus.agreement import difference_between, have_same_model
 from fuzzcore.corpus.alignment import STREAM_SEPARATOR
-from fuzzcore.corpus.merge import difference_between, have_same_model
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.counters import ResumeState
 from fuzzcore.corpus.schema.findings import FindingRecord
