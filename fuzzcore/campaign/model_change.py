@@ -28,8 +28,9 @@ from fuzzcore.campaign.preflight.model import (
     without_failing_seeds,
 )
 from fuzzcore.campaign.preflight.mutators import prepare_mutators
-from fuzzcore.campaign.seeds import stored_task, unscored, with_history
+from fuzzcore.campaign.seeds import stored_seeds, stored_task, unscored, with_history
 from fuzzcore.campaign.session import Session, fitted_states, load_into
+from fuzzcore.campaign.stored_answers import StoredAnswers
 from fuzzcore.contracts.batches import seed_samples
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.contracts.task import Task
@@ -424,11 +425,12 @@ def _replay_findings(
             retired.append(record)
         elif left_out(record):
             uncounted.append(replace(record, unconfirmed=True))
-        elif infos[record.mutator].is_removed and old.needs_mutator(record):
-            retired.append(replace(record, retired_as="moot", uncounted=None))
         else:
             records.append(replace(record, uncounted=None, unconfirmed=False))
-    retired += rejudge(session.engine, records, example_of, old_evaluator)
+    setup, removed = session.engine.setup, {name for name in infos if infos[name].is_removed}
+    on_old_model = replace(setup, seeds=stored_seeds(old, setup.device)[1]) if removed else setup
+    answered = StoredAnswers(old, on_old_model, setup.seeds).applied_to
+    retired += rejudge(session.engine, records, example_of, removed, answered, old_evaluator)
     retired = closest(retired, len(retired))
     session.uncounted = {record.key for record in uncounted}
     session.set_retired(retired)

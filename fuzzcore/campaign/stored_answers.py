@@ -153,5 +153,6 @@ def _unknown(finding: FindingRecord) -> InputError:
     return InputError(
         f"only the mutator '{finding.mutator}' can tell the right answer for the finding "
         f"{finding.id} on this model, and its plugin is not loaded.",
-        "Install that plugin, or name its file with --plugin. Or dismiss the mutator's findings.",
+        "Install that plugin, or name its file with --plugin. Or dismiss the mutator's findings. "
+        "Before --new-model, add a removed mutator again, with --mutator +NAME.",
     )

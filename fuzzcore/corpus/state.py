@@ -212,13 +212,6 @@ class CorpusState:
             return bool(finding.label != self.table.labels[finding.seed].tolist())
         return finding.relabelled
 
-    def needs_mutator(self, finding: FindingRecord) -> bool:
-        """Return whether only the finding's mutator can give the right answer for its example."""
-        # Oracles also compare values with the seed's scores. A transformation may change the scores
-        # that are expected, and a finding does not store that change.
-        may_change_scores = finding.region == "transform" and self.header.task.has_values
-        return may_change_scores or self.is_relabelled(finding)
-
     def summary(self) -> Summary:
         """Compute the totals anew from the other records."""
         parts, counts = self.header.components, Counter(each.mutator for each in self.findings)

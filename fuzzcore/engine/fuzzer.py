@@ -18,6 +18,7 @@ from fuzzcore.contracts.batches import Samples
 from fuzzcore.contracts.mutation import Step
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.counters import PAIR_BASE, Counters, SeedFlags, add_to
+from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.queue import NONE
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.budget import CommitTimer, Limits, StopStep, Usage
@@ -171,11 +172,23 @@ class Engine:
                 self._require_samples(samples)
         return stopped
 
-    def keep(self, mutator: int, part: Evaluated, confirmed: Candidates) -> int:
-        """Add confirmed failures to the findings, and return how many findings are new."""
+    def keep(
+        self,
+        mutator: int,
+        part: Evaluated,
+        confirmed: Candidates,
+        stored: Sequence[FindingRecord] = (),
+    ) -> int:
+        """Add confirmed failures to the findings, and return how many findings are new.
+
+        If the mutator was removed, `stored` has each failure's old finding, which describes it.
+        """
         if not confirmed:
             return 0
         evidence = self.evaluator.evidence(part, confirmed, self.mutators[mutator], self.model_id)
+        for place, old in enumerate(stored):
+            new, example = evidence[place]
+            evidence[place] = new.described_like(old), example
         self.findings.add_pairs(part.results.pairs[confirmed.rows])
         return self.findings.keep(evidence, self.usage())
 

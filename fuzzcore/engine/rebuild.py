@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -126,9 +126,13 @@ def rejudge(
     engine: Engine,
     records: Sequence[FindingRecord],
     example_of: ExampleReader,
+    removed: Container[str],
+    answered: Callable[[Samples, Sequence[FindingRecord]], Samples],
     earlier: Evaluator | None = None,
 ) -> list[FindingRecord]:
     """Judge an old model's findings again, and add those that still fail to the engine's index.
+
+    `answered` gives the right answers to the examples of the mutators that are `removed`.
 
     Returns:
         The other findings, each retired as "fixed" or, if that is not certain, as "moot". To count
@@ -138,6 +142,8 @@ def rejudge(
     flags = engine.seed_flags
     flags.start[0] = engine.usage().queries
     for mutator, batch, old in _finding_batches(engine, records, example_of):
+        is_removed = old[0].mutator in removed
+        batch = answered(batch, old) if is_removed else batch
         is_fixed, is_kept = np.zeros((2, len(old)), np.bool_)
         with engine.target.on_reference():
             parts = engine.evaluator.evaluate(batch, engine.coverage.readings, alone=True)
@@ -145,7 +151,8 @@ def rejudge(
             rows, is_usable = part.samples.mutant_rows.cpu().numpy(), usable[part.results.seed_ids]
             candidates = Candidates(*(part.results.significant & is_usable).nonzero())
             confirmed = engine.evaluator.confirm(part, candidates)
-            engine.keep(mutator, part, confirmed)
+            stored = [old[row] for row in rows[confirmed.rows]] if is_removed else ()
+            engine.keep(mutator, part, confirmed, stored)
             is_kept[rows[confirmed.rows]] = True
             passes = part.results.passed & is_usable
             if earlier and passes.any():

@@ -68,6 +68,18 @@ def test_the_command_replays_and_minimises_after_the_mutators_file_is_gone(cli):
 
 
 @pytest.mark.parametrize("labels", [np.array([0, 0, 1, 1, 2, 2]), None])
+def test_a_new_model_is_judged_on_the_findings_of_a_removed_mutator(labels):
+    model = classifier(lambda c: c)
+    plugin = run(model, following, labels, task="classification", radius=0.01)
+    fuzzcore.resume("c", model=model, plugin=plugin, mutator=["+sphere", "-negate"], samples=1)
+    moved = {"new_model": True, "samples": 1}
+    assert fuzzcore.resume("c", model=lambda x: 2 * model(x), **moved).findings == 6
+    assert failing(classifier(following)) == 0
+    after = fuzzcore.resume("c", model=classifier(following), **moved)
+    assert (after.findings, after.fixed) == (0, 6)
+
+
+@pytest.mark.parametrize("labels", [np.array([0, 0, 1, 1, 2, 2]), None])
 def test_a_relabelled_finding_keeps_its_label(labels):
     run(classifier(lambda c: c), following, labels, task="classification")
     assert failing(classifier(lambda c: c)) == 1

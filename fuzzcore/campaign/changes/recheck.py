@@ -28,9 +28,6 @@ from fuzzcore.engine.rebuild import stored_samples
 from fuzzcore.errors import InputError, log
 from fuzzcore.target.executor import Executor
 
-#: What a finding says of its example, whichever oracle judges that.
-_OF_THE_EXAMPLE = "mutator", "steps", "notes", "distance", "relabelling"
-
 
 def with_current_claims(
     state: CorpusState, old: Header, specs: ComponentSpecs, oracles: Sequence[GuardedOracle]
@@ -175,8 +172,7 @@ def _new_findings(
         old = batch[positions[row]]
         is_same = (new.oracle, new.outcome) == (old.oracle, old.outcome)
         yield replace(
-            new,
-            **{name: getattr(old, name) for name in _OF_THE_EXAMPLE},
+            new.described_like(old),
             trigger=old.trigger if is_same else "",
             minimized=old.minimized and is_same,
         )

@@ -6,7 +6,7 @@ import re
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Annotated, Any, Literal, NamedTuple, NewType, Self
 
@@ -163,6 +163,11 @@ class FindingRecord:
     def sort_key(self) -> tuple[object, ...]:
         """A key that is lower for the better example: the closer one, and then a minimised one."""
         return self.distance, not self.minimized, self.checksum, self.mutator
+
+    def described_like(self, old: Self) -> Self:
+        """Return this finding with what an `old` finding of the same example says of its making."""
+        names = "mutator", "steps", "notes", "distance", "relabelling"
+        return replace(self, **{name: getattr(old, name) for name in names})
 
     def records(self, example: NDArray[Any] | None) -> dict[str, Record]:
         """Return the records to write, by key. Without an `example`, the stored one is kept."""
