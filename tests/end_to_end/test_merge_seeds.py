@@ -178,7 +178,9 @@ def test_a_finding_that_a_merged_seed_excuses_does_not_count(cli):
     assert fuzzcore.resume("m", model=HALVES, samples=1).findings == 1
 
 
-def test_replay_fails_on_a_finding_that_is_no_longer_excused():
+@pytest.mark.parametrize("most_read", [0, 2000])
+def test_replay_fails_on_a_finding_that_is_no_longer_excused(monkeypatch, most_read):
+    monkeypatch.setattr("fuzzcore.campaign.changes.add._MOST_FINDINGS_TO_READ", most_read)
     on_halves("c", [0, 1, 2])
     assert fuzzcore.add("c", (ROWS[3:], np.array([1])), model=HALVES).findings == 0
     fuzzcore.drop("c", 3)

@@ -31,9 +31,16 @@ from fuzzcore.corpus.changes.saving import (
     with_edit,
     with_queries,
 )
-from fuzzcore.corpus.changes.seeds import joined, with_seeds, with_space
+from fuzzcore.corpus.changes.seeds import (
+    excused_by,
+    joined,
+    with_seeds,
+    with_space,
+    with_unconfirmed,
+)
 from fuzzcore.corpus.reader import Corpus
-from fuzzcore.corpus.schema.header import SUMMARY, claim_changes
+from fuzzcore.corpus.schema.findings import list_findings
+from fuzzcore.corpus.schema.header import SUMMARY, UNCOUNTED, claim_changes
 from fuzzcore.corpus.schema.seeds import SeedTable
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import editing, require_folder, snapshot
@@ -46,8 +53,8 @@ from fuzzcore.inputs.features import join_first
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.settings.declarations import Settings
 
-#: Up to this many findings, those that a new seed may excuse are judged at once. In a larger
-#: corpus they count until the search goes on, which judges them first.
+#: Up to this many findings, the oracles judge those near a new seed at once. In a larger corpus
+#: that is left to the search, and only those that a new seed excuses stop counting.
 _MOST_FINDINGS_TO_READ = 2000
 #: Fewer new seeds than this are checked together with old ones, since alone they say too little.
 _FEWEST_TO_CHECK_ALONE = 30
@@ -97,14 +104,18 @@ def _adding(
         declared = with_declarations(old.header, models.specs, [], oracles)
         has_new_claim = next(claim_changes(old.header, declared), None) is not None
         is_small = stored.findings + stored.uncounted <= _MOST_FINDINGS_TO_READ
-        if is_whole := is_wider or has_new_claim or is_small or stored._least is None:
+        is_judged = is_small or has_new_claim or is_wider
+        excused = set() if is_judged else _excused(records, old, table, inputs)
+        if is_whole := is_judged or bool(excused) or stored._least is None:
             old = CorpusState.read(records)
         example_of = examples_of(old, records)
         new = with_space(old, space, example_of) if is_wider else old
         new = with_seeds(new, table, inputs)
         if is_whole:
             new = with_current_claims(new, old.header, models.specs, oracles)
-        if is_small or has_new_claim:
+        if excused:
+            new = with_unconfirmed(new, excused)
+        if is_judged:
             evaluator = Evaluator(oracles[0].setup, harness.target, oracles)
             new = rechecked(new, evaluator, [], example_of)
         new = with_queries(new, harness.target.budget.collect())
@@ -114,6 +125,19 @@ def _adding(
     _tell(old, new, table)
     summary = totals_of(new, records) if is_whole else summary_after_adding(stored, old, new)
     return changes_between(records, old, new, summary)
+
+
+def _excused(
+    records: Snapshot, old: CorpusState, table: SeedTable, inputs: NDArray[Any]
+) -> set[str]:
+    """Return the keys of the findings that new seeds excuse. `old` needs no findings."""
+    if not old.header.components.compares_seeds:
+        return set()
+    both = replace(old, table=joined(old.table, table), seeds=np.concatenate([old.seeds, inputs]))
+    findings = list_findings(records, old.header, old.table, None)
+    findings += list_findings(records, old.header, old.table, None, UNCOUNTED)
+    ids = np.arange(len(old.table), len(both.table))
+    return set(excused_by(both, ids, findings, lambda each: each.example(records, old.header)))
 
 
 def _table_of(harness: Harness, loaded: LoadedSeeds) -> SeedTable:

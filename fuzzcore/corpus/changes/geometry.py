@@ -30,10 +30,19 @@ def distances(header: Header, inputs: NDArray[Any], seeds: NDArray[Any]) -> NDAr
 
 def neighbours(header: Header, seeds: NDArray[Any], ids: NDArray[np.int64]) -> NDArray[np.bool_]:
     """Return `[seeds]`: True for each seed whose ball may overlap that of another seed in `ids`."""
-    is_near = np.zeros(len(seeds), np.bool_)
-    for rows, columns in _likely_pairs(header, seeds, seeds[ids], 2 * header.settings["radius"]):
-        is_near[rows[rows != ids[columns]]] = True
-    return is_near
+    gaps = least_gaps(header, seeds, ids, np.arange(len(seeds)))
+    return np.asarray(gaps <= min(2 * header.settings["radius"], np.finfo(np.float32).max))
+
+
+def least_gaps(
+    header: Header, seeds: NDArray[Any], ids: NDArray[np.int64], groups: NDArray[Any]
+) -> NDArray[np.float32]:
+    """Return `[seeds]`: a lower bound on the distance to the seeds `ids` of the other `groups`."""
+    gaps = np.full(len(seeds), np.inf, np.float32)
+    for rows, columns, bounds in _lower_bounds(header, seeds, seeds[ids]):
+        bounds[groups[rows, None] == groups[ids[columns]]] = np.inf
+        gaps[rows] = np.minimum(gaps[rows], bounds.min(1))
+    return gaps
 
 
 def near_any(
@@ -41,23 +50,22 @@ def near_any(
 ) -> NDArray[np.bool_]:
     """Return `[inputs]`: True for each input that has one of the seeds within its own radius."""
     is_within, radii = np.zeros(len(inputs), np.bool_), radii * (1 + _PRODUCT_ERROR)
-    for rows, columns in _likely_pairs(header, inputs, seeds, radii.max()):
-        for part in _blocks(len(rows), _BLOCK_VALUES // inputs[0].size):
-            gaps = distances(header, inputs[rows[part]], seeds[columns[part]])
-            is_within[rows[part][gaps <= radii[rows[part]]]] = True
+    for some, others, bounds in _lower_bounds(header, inputs, seeds):
+        pairs = np.argwhere(bounds <= radii[some, None]) + np.array([some.start, others.start])
+        for part in _blocks(len(pairs), _BLOCK_VALUES // inputs[0].size):
+            rows, columns = pairs[part].T
+            is_within[rows[distances(header, inputs[rows], seeds[columns]) <= radii[rows]]] = True
     return is_within
 
 
-def _likely_pairs(
-    header: Header, ours: NDArray[Any], theirs: NDArray[Any], reach: float
-) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
-    """Yield, in blocks, the rows of `ours` and of `theirs` that may lie within `reach`.
+def _lower_bounds(
+    header: Header, ours: NDArray[Any], theirs: NDArray[Any]
+) -> Iterator[tuple[slice, slice, NDArray[np.float32]]]:
+    """Yield blocks of `ours` and of `theirs`, with a lower bound on the distance of each pair.
 
-    It goes by the L2 distance, which a matrix product gives, so in other norms it names too many.
+    The bounds follow from the L2 distance, which a matrix product gives.
     """
-    size = ours[0].size
-    reach = min(reach, 2 * size)
-    squares = {"linf": reach**2 * size, "l0": reach}.get(header.settings["norm"], reach**2)
+    size, norm = ours[0].size, header.settings["norm"]
     origin = [feature["low"] for feature in header.space.get("features", ())] or 0
     rows = _BLOCK_VALUES // max(size, 2048)
 
@@ -71,8 +79,8 @@ def _likely_pairs(
         for part in _blocks(len(ours), rows):
             others, lengths = points(ours[part])
             sums = (lengths[:, None] + own_lengths) * (1 - _PRODUCT_ERROR)
-            near, columns = np.nonzero(sums - 2 * others @ centres.T <= squares)
-            yield near + part.start, columns + some.start
+            squares = (sums - 2 * others @ centres.T).clip(min=0) / (size if norm == "linf" else 1)
+            yield part, some, squares if norm == "l0" else np.sqrt(squares)
 
 
 def _blocks(count: int, size: int) -> Iterator[slice]:

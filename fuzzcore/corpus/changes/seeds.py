@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import replace
 from itertools import compress
 from typing import Any
@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.changes.counting import (
+    ROUNDING,
     mutators_in,
     recounted,
     without_attempts,
     without_rates,
 )
-from fuzzcore.corpus.changes.geometry import Space, distances, near_any, neighbours
+from fuzzcore.corpus.changes.geometry import Space, distances, least_gaps, near_any, neighbours
 from fuzzcore.corpus.schema.counters import Outdated
 from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord
 from fuzzcore.corpus.schema.seeds import SeedTable
@@ -25,6 +26,8 @@ from fuzzcore.inputs.features import describe_bounds
 
 #: Reads a finding's example, in its stored form.
 ExampleReader = Callable[[FindingRecord], NDArray[Any]]
+
+_EXAMPLES_AT_ONCE = 1024
 
 
 def input_digest(stored: NDArray[Any]) -> bytes:
@@ -106,37 +109,48 @@ def with_other_neighbours(
         # The seeds that go may have excused failures, which the search must now find.
         state = without_attempts(state, mutators_in(state.header, "ball"), _affected(state, gone))
     # A seed that comes may excuse a finding, and one that goes may have excused it.
-    is_near = _affected(state, arrived)
-    state = _with_other_seeds(state, before, is_near | is_unconfirmed)
-    findings = [*state.findings, *state.uncounted]
-    nearby = [each for each in findings if each.region == "ball" and is_near[each.seed]]
-    doubted = set(_perhaps_excused(state, nearby, arrived, example_of))
-    findings = [replace(e, unconfirmed=True) if e.key in doubted else e for e in findings]
+    state = _with_other_seeds(state, before, _affected(state, arrived) | is_unconfirmed)
+    findings = (*state.findings, *state.uncounted)
+    return with_unconfirmed(state, set(excused_by(state, arrived, findings, example_of)))
+
+
+def with_unconfirmed(state: CorpusState, keys: Container[str]) -> CorpusState:
+    """Return the state in which these findings do not count, until they are judged again."""
+    both = (*state.findings, *state.uncounted)
+    findings = [replace(each, unconfirmed=True) if each.key in keys else each for each in both]
     return recounted(replace(state, findings=findings, uncounted=[]))
 
 
-def _perhaps_excused(
+def excused_by(
     state: CorpusState,
-    findings: Sequence[FindingRecord],
     ids: NDArray[np.int64],
+    findings: Iterable[FindingRecord],
     example_of: ExampleReader,
 ) -> Iterator[str]:
     """Yield the keys of the findings that one of the seeds `ids` would excuse, as `adjacency` does.
 
     That seed has another label, and is as near to the example as the finding's own seed. A claim
-    may also excuse all that lies within the radius. The oracles decide at the next resume.
+    may also excuse all that lies within the radius. This needs no model.
     """
-    header, groups = state.header, defaultdict(list)
+    header, by_group = state.header, defaultdict(list)
+    if not (header.components.compares_seeds and len(ids)):
+        return
     least = header.settings["radius"] if "within the radius" in header.components.claim else 0
+    groups = state.table.labels if header.task.has_classes else np.arange(len(state.table))
+    gaps, group_of = least_gaps(header, state.seeds, ids, groups).tolist(), groups.tolist()
     for finding in findings:
-        groups[finding.label if header.task.has_classes else finding.seed].append(finding)
-    for own, group in groups.items():
-        others = ids[(state.table.labels[ids] if header.task.has_classes else ids) != own]
-        if len(others):
-            examples = np.stack(list(map(example_of, group)))
-            radii = np.array([max(least, finding.distance) for finding in group])
-            is_within = near_any(header, examples, state.seeds[others], radii)
-            yield from (finding.key for finding in compress(group, is_within))
+        # By the triangle inequality, most examples need not be read.
+        reach = (finding.distance + max(least, finding.distance)) * ROUNDING
+        if finding.region == "ball" and gaps[finding.seed] <= reach:
+            by_group[group_of[finding.seed]].append(finding)
+    for group, members in by_group.items():
+        others = state.seeds[ids[groups[ids] != group]]
+        for start in range(0, len(members), _EXAMPLES_AT_ONCE):
+            some = members[start : start + _EXAMPLES_AT_ONCE]
+            examples = np.stack(list(map(example_of, some)))
+            own = distances(header, examples, state.seeds[[finding.seed for finding in some]])
+            is_excused = near_any(header, examples, others, own.clip(min=least))
+            yield from (finding.key for finding in compress(some, is_excused))
 
 
 def with_space(state: CorpusState, space: Space, example_of: ExampleReader) -> CorpusState:
