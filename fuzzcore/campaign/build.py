@@ -29,15 +29,13 @@ from fuzzcore.engine.finding_index import FindingIndex
 from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.engine.guards import (
     Guarded,
-    GuardedMutator,
     GuardedOracle,
     GuardedScheduler,
     GuardedTracker,
     may_read_answers,
-    moves_labels,
-    step_without_model,
 )
 from fuzzcore.engine.inactive_neurons import InactiveNeurons
+from fuzzcore.engine.mutator_guard import GuardedMutator, moves_labels, step_without_model
 from fuzzcore.engine.mutator_schedule import MutatorSchedule, RoundRobin
 from fuzzcore.engine.queue import InputQueue, default_size, seed_parents
 from fuzzcore.errors import (

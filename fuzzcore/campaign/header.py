@@ -22,7 +22,8 @@ from fuzzcore.corpus.schema.header import (
     OtherModel,
     TaskInfo,
 )
-from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
+from fuzzcore.engine.guards import GuardedOracle
+from fuzzcore.engine.mutator_guard import GuardedMutator
 from fuzzcore.errors import InputError
 from fuzzcore.inputs.frame import Frame
 from fuzzcore.inputs.images import Fit

@@ -17,7 +17,7 @@ from fuzzcore.campaign.build import calling_factory, require_subclass
 from fuzzcore.campaign.loading import plugin_for
 from fuzzcore.contracts.task import Task, TaskOptions
 from fuzzcore.corpus.state import CorpusState
-from fuzzcore.engine.guards import moves_labels
+from fuzzcore.engine.mutator_guard import moves_labels
 from fuzzcore.engine.task_guard import guard_task
 from fuzzcore.errors import InputError, RunError, is_out_of_memory
 from fuzzcore.inputs.arrays import check_array, check_sparse, is_sparse, seeds_from_python, to_numpy

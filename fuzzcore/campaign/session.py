@@ -20,7 +20,8 @@ from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.header import require_unchanged_plugins
 from fuzzcore.campaign.loading import LoadedModels
 from fuzzcore.corpus.schema.counters import Outdated, RecordCounts, ResumeState, RngStream
-from fuzzcore.corpus.schema.findings import Dismissals, Finding, FindingRecord, make_finding
+from fuzzcore.corpus.schema.dismissals import Dismissals
+from fuzzcore.corpus.schema.findings import Finding, FindingRecord, make_finding
 from fuzzcore.corpus.schema.header import (
     CLASS_NAMES,
     COMPONENT,
@@ -68,7 +69,7 @@ class Session:
     engine: Engine
     header: Header
     table: SeedTable
-    #: The random stream that this session draws from, and under whose id its counters are stored.
+    #: The stream of random numbers in use, under whose id the counters are stored.
     stream: RngStream
     registry: Registry
     history: History = field(default_factory=History)

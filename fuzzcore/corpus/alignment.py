@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from fuzzcore.corpus.changes.counting import without_rates
 from fuzzcore.corpus.changes.seeds import ids_by_input, input_digest, joined
-from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord
+from fuzzcore.corpus.schema.dismissals import Dismissals
+from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.queue import CELLS, NONE, StoredQueue
 from fuzzcore.corpus.schema.seeds import SeedTable, same_scores
 from fuzzcore.corpus.state import SCHEDULER, CorpusState

@@ -27,7 +27,8 @@ from fuzzcore.corpus.schema.counters import (
     RngStream,
     SeedFlags,
 )
-from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord, closest
+from fuzzcore.corpus.schema.dismissals import Dismissals
+from fuzzcore.corpus.schema.findings import FindingRecord, closest
 from fuzzcore.corpus.schema.header import (
     CLASS_NAMES,
     COMPONENT,

@@ -22,7 +22,8 @@ from fuzzcore.corpus.changes.geometry import united_space
 from fuzzcore.corpus.changes.saving import with_edit
 from fuzzcore.corpus.changes.seeds import ExampleReader, with_other_neighbours, with_space
 from fuzzcore.corpus.schema.counters import LIMITS, Counters, Outdated, ResumeState, SeedFlags
-from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord, closest
+from fuzzcore.corpus.schema.dismissals import Dismissals
+from fuzzcore.corpus.schema.findings import FindingRecord, closest
 from fuzzcore.corpus.schema.header import Header, MutatorInfo, context_of
 from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.queue import CELLS, StoredQueue

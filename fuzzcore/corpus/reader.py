@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.schema.counters import ResumeState, SeedFlags
+from fuzzcore.corpus.schema.dismissals import Dismissals
 from fuzzcore.corpus.schema.findings import (
     ID_LENGTH,
-    Dismissals,
     Finding,
     FindingRecord,
     ListedFinding,

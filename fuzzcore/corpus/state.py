@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.schema.counters import Counters, RecordCounts, ResumeState, SeedFlags
+from fuzzcore.corpus.schema.dismissals import Dismissals
 from fuzzcore.corpus.schema.examples import check_examples
-from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord, read_findings
+from fuzzcore.corpus.schema.findings import FindingRecord, read_findings
 from fuzzcore.corpus.schema.header import (
     CLASS_NAMES,
     COMPONENT,

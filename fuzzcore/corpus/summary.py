@@ -18,7 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.schema.counters import Counters, ResumeState, SeedFlags
-from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord
+from fuzzcore.corpus.schema.dismissals import Dismissals
+from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Header, Region
 from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.seeds import SeedTable

@@ -10,9 +10,10 @@ from fuzzcore.contracts.batches import Cells, Samples, Trial, make_trial, seed_s
 from fuzzcore.contracts.coverage_goals import CoverageGoals
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.queue import CELLS
-from fuzzcore.engine.guards import GuardedMutator, GuardedScheduler, GuardedTracker
+from fuzzcore.engine.guards import GuardedScheduler, GuardedTracker
 from fuzzcore.engine.inactive_neurons import InactiveNeurons
 from fuzzcore.engine.mutation import parent_samples
+from fuzzcore.engine.mutator_guard import GuardedMutator
 from fuzzcore.engine.queue import InputQueue
 from fuzzcore.engine.silent_neurons import SilentNeurons
 from fuzzcore.inputs.seeds import Seeds

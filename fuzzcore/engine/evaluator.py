@@ -29,7 +29,8 @@ from fuzzcore.corpus.schema.findings import (
 )
 from fuzzcore.corpus.schema.header import EXCEPTION
 from fuzzcore.engine.crashes import CrashIsolator
-from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
+from fuzzcore.engine.guards import GuardedOracle
+from fuzzcore.engine.mutator_guard import GuardedMutator
 from fuzzcore.engine.relabelling import relabellings_of
 from fuzzcore.errors import ModelError, ModelRaised, RunError, describe, log
 from fuzzcore.inputs.scores import confidences

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.schema.counters import SeedFlags
-from fuzzcore.corpus.schema.findings import OUTCOMES, Dismissals, FindingRecord
+from fuzzcore.corpus.schema.dismissals import Dismissals
+from fuzzcore.corpus.schema.findings import OUTCOMES, FindingRecord
 from fuzzcore.corpus.schema.header import Region
 from fuzzcore.corpus.storage.records import Record
 from fuzzcore.engine.budget import Usage

@@ -25,8 +25,9 @@ from fuzzcore.engine.budget import CommitTimer, Limits, StopStep, Usage
 from fuzzcore.engine.coverage import CoverageFeedback
 from fuzzcore.engine.evaluator import Candidates, Evaluated, Evaluator, Results
 from fuzzcore.engine.finding_index import FindingIndex
-from fuzzcore.engine.guards import CheckedMutants, GuardedMutator, GuardedScheduler
+from fuzzcore.engine.guards import GuardedScheduler
 from fuzzcore.engine.mutation import ModelAccess, constrain
+from fuzzcore.engine.mutator_guard import CheckedMutants, GuardedMutator
 from fuzzcore.engine.mutator_schedule import (
     Attempts,
     MutatorSchedule,

@@ -14,7 +14,7 @@ from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.counters import SeedFlags, add_to
 from fuzzcore.corpus.schema.header import Region
 from fuzzcore.engine.evaluator import Evaluator
-from fuzzcore.engine.guards import CheckedMutants
+from fuzzcore.engine.mutator_guard import CheckedMutants
 from fuzzcore.errors import ModelRaised, OutOfMemory
 from fuzzcore.target.executor import JointObjective, Objective
 from fuzzcore.target.layers import Reading

@@ -18,7 +18,8 @@ from torch import Tensor
 from fuzzcore.contracts.components import Mutator
 from fuzzcore.corpus.schema.counters import SeedFlags
 from fuzzcore.corpus.unresolved import LEAST_SAMPLES, broken_lately, shortfalls
-from fuzzcore.engine.guards import GuardedMutator, GuardedScheduler
+from fuzzcore.engine.guards import GuardedScheduler
+from fuzzcore.engine.mutator_guard import GuardedMutator
 from fuzzcore.engine.queue import InputQueue
 from fuzzcore.target.executor import Executor
 

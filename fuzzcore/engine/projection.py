@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fuzzcore.contracts.mutation import Parents
 from fuzzcore.contracts.setup import Setup
-from fuzzcore.engine.guards import GuardedMutator
+from fuzzcore.engine.mutator_guard import GuardedMutator
 from fuzzcore.errors import log
 
 #: A mutator is judged by its first mutants: this many, or fewer if they hold more than this many

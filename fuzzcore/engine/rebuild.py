@@ -18,8 +18,9 @@ from fuzzcore.corpus.schema.queue import CELLS, NONE
 from fuzzcore.engine.coverage import readings_for, show_profile
 from fuzzcore.engine.evaluator import Candidates, Evaluator
 from fuzzcore.engine.fuzzer import Engine
-from fuzzcore.engine.guards import GuardedMutator, GuardedTracker
+from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.engine.mutation import parent_samples
+from fuzzcore.engine.mutator_guard import GuardedMutator
 from fuzzcore.inputs.seeds import Seeds, expand
 
 #: Reads a finding's example, in its stored form.

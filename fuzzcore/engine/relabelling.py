@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fuzzcore.contracts.batches import Samples
 from fuzzcore.corpus.schema.findings import Relabelling
-from fuzzcore.engine.guards import GuardedMutator
+from fuzzcore.engine.mutator_guard import GuardedMutator
 from fuzzcore.errors import PLUGIN_ERRORS
 
 #: `expect` is asked about each class or each output, unless there are more than this.

@@ -32,8 +32,9 @@ from fuzzcore.corpus.storage.access import create, writing
 from fuzzcore.engine.budget import Limits
 from fuzzcore.engine.coverage import readings_for, show_profile
 from fuzzcore.engine.fuzzer import Engine
-from fuzzcore.engine.guards import GuardedMutator, GuardedTracker
+from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.engine.mutation import ModelAccess, constrain
+from fuzzcore.engine.mutator_guard import GuardedMutator
 from fuzzcore.errors import InputError, RunError, Unavailable
 from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PYTHON

@@ -15,7 +15,7 @@ from fuzzcore.contracts.batches import Samples, Trial
 from fuzzcore.contracts.components import Mutator
 from fuzzcore.contracts.mutation import Step
 from fuzzcore.contracts.setup import Setup
-from fuzzcore.engine.guards import GuardedMutator
+from fuzzcore.engine.mutator_guard import GuardedMutator
 from fuzzcore.engine.queue import seed_parents
 from fuzzcore.errors import InputError, Unavailable
 from fuzzcore.inputs.scores import are_probabilities

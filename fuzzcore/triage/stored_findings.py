@@ -24,7 +24,7 @@ from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Header
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.engine.evaluator import Evaluator
-from fuzzcore.engine.guards import GuardedMutator
+from fuzzcore.engine.mutator_guard import GuardedMutator
 from fuzzcore.errors import InputError, Unavailable
 from fuzzcore.registry.options import parse_spec
 from fuzzcore.util.paths import missing_files, restore_spec

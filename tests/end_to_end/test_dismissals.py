@@ -7,7 +7,7 @@ import pytest
 
 import fuzzcore
 from fuzzcore.corpus.reader import open_findings
-from fuzzcore.corpus.schema.findings import Dismissals
+from fuzzcore.corpus.schema.dismissals import Dismissals
 from support import LENET, SEEDS
 
 IMAGES = np.array([127, 128, 127, 250], np.uint8).reshape(4, 1, 1).repeat(8, 1).repeat(8, 2)

@@ -23,7 +23,8 @@ from fuzzcore.corpus.schema.header import Header, claim_changes
 from fuzzcore.corpus.schema.seeds import SeedTable
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.engine.evaluator import Candidates, Evaluated, Evaluator
-from fuzzcore.engine.guards import GuardedMutator, GuardedOracle
+from fuzzcore.engine.guards import GuardedOracle
+from fuzzcore.engine.mutator_guard import GuardedMutator
 from fuzzcore.engine.rebuild import stored_samples
 from fuzzcore.errors import InputError, log
 from fuzzcore.target.executor import Executor

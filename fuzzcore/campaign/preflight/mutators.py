@@ -10,8 +10,9 @@ from fuzzcore.campaign.build import generator
 from fuzzcore.campaign.harness import Harness
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.engine.evaluator import Evaluator
-from fuzzcore.engine.guards import GuardedMutator, GuardedOracle, step_without_model
+from fuzzcore.engine.guards import GuardedOracle
 from fuzzcore.engine.mutation import ModelAccess
+from fuzzcore.engine.mutator_guard import GuardedMutator, step_without_model
 from fuzzcore.errors import InputError
 from fuzzcore.target.executor import Executor
 

@@ -19,7 +19,8 @@ from fuzzcore.corpus.changes.counting import (
 )
 from fuzzcore.corpus.changes.geometry import Space, distances, least_gaps, near_any, neighbours
 from fuzzcore.corpus.schema.counters import Outdated
-from fuzzcore.corpus.schema.findings import Dismissals, FindingRecord
+from fuzzcore.corpus.schema.dismissals import Dismissals
+from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.seeds import SeedTable
 from fuzzcore.corpus.state import SCHEDULER, ComponentState, CorpusState
 from fuzzcore.inputs.features import describe_bounds

@@ -13,13 +13,8 @@ from typing import Any
 import numpy as np
 
 from fuzzcore.corpus.schema.counters import Counters, SeedFlags
-from fuzzcore.corpus.schema.findings import (
-    Dismissals,
-    FindingRecord,
-    Judgement,
-    list_findings,
-    transformation_of,
-)
+from fuzzcore.corpus.schema.dismissals import Dismissals, Judgement, transformation_of
+from fuzzcore.corpus.schema.findings import FindingRecord, list_findings
 from fuzzcore.corpus.schema.header import (
     COMPONENT,
     DISMISSALS,

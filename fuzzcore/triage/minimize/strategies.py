@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from fuzzcore.contracts.batches import make_trial, seed_samples
-from fuzzcore.engine.guards import GuardedMutator
+from fuzzcore.engine.mutator_guard import GuardedMutator
 from fuzzcore.errors import ModelRaised
 from fuzzcore.search.boundary import BoundaryWalk
 from fuzzcore.search.changes import ChangeSpace
