@@ -74,6 +74,7 @@ class Transformation(Mutator):
             raise ValueError(f"low={low:g} is above high={high:g}. Set both.")
         self.setup, self.low, self.high = setup, low, high
         self.verb = self.verb or type(self).__name__.lower()
+        self._is_grain_given = bool(grain)
         # Amounts are round numbers, so that a finding's description gives its amount exactly.
         if grain:
             self._grain = grain
@@ -99,7 +100,7 @@ class Transformation(Mutator):
 
         Args:
             images: `[rows, channels, height, width]` values in 0..1.
-            parameters: `[rows, 3]`, from `draw`, `milder` or `critical`.
+            parameters: `[rows, 3]`, from `draw`, `at_amount`, `milder` or `critical`.
 
         Returns:
             The transformed images, in the same shape.
@@ -141,6 +142,64 @@ class Transformation(Mutator):
         """
         grains = torch.arange(self._first, self._last + 1, device=self.setup.device)
         return grains * float(self._grain)
+
+    def amounts_by_level(self, count: int) -> dict[int, float]:
+        """List the amount at each level of strength.
+
+        The levels are evenly spaced from `neutral`, which is left out, to the end of the range. A
+        range with two sides is tried on both, and the levels below `neutral` are negative.
+
+        If the constructor was given a `grain`, each amount is the nearest multiple that is not
+        beyond the end. Amounts that then repeat or equal `neutral` are dropped, and the others are
+        numbered from 1 or -1 without gaps.
+
+        Args:
+            count: The most levels on each side of `neutral`.
+
+        Returns:
+            The amounts by level, in ascending order. Levels 1 and -1 are the mildest.
+
+        Raises:
+            ValueError: `count` is below 1.
+        """
+        if count < 1:
+            raise ValueError(f"the number of levels must be at least 1, and is {count}.")
+        least, most = self.possible
+        by_level = {}
+        for sign, end in ((-1, self.low), (1, self.high)):
+            if sign * (end - self.neutral) <= 0:
+                continue
+            level, previous = 0, self.neutral
+            for steps_left in reversed(range(count)):
+                even = end - (end - self.neutral) * steps_left / count
+                amount = self._nearest_level_amount(min(max(even, least), most))
+                if sign * (amount - previous) > 0 and not math.isclose(amount, previous):
+                    level, previous = level + sign, amount
+                    by_level[level] = float(amount)
+        return dict(sorted(by_level.items()))
+
+    def _nearest_level_amount(self, amount: float) -> float:
+        """Return the nearest amount that a level can have."""
+        if not self._is_grain_given:
+            return float(f"{amount:.14g}")  # This drops the rounding errors from descriptions.
+        grains = round(amount / self._grain)
+        if amount > self.neutral:
+            return min(grains, self._last) * self._grain
+        return max(grains, self._first) * self._grain
+
+    def at_amount(self, parameters: Tensor, amount: float) -> Tensor:
+        """Give parameters another amount, and keep their random choices, such as a position.
+
+        Args:
+            parameters: `[rows, 3]`, from `draw`. They are not modified.
+            amount: An amount from `amounts_by_level`.
+
+        Returns:
+            `[rows, 3]` parameters. By default, a copy whose first column is the amount.
+        """
+        changed = parameters.clone()
+        changed[:, 0] = amount
+        return changed
 
     def critical(self, image: Tensor) -> Tensor:
         """List the cases that a sweep must run to prove a claim for one seed.

@@ -76,6 +76,16 @@ class Translate(Affine):
         parameters[:, 1] = self.amounts(rows, rng)
         return parameters
 
+    def at_amount(self, parameters: Tensor, amount: float) -> Tensor:
+        """Shift along one axis, which the third parameter picks.
+
+        A slanting shift by whole pixels could not have exactly this length.
+        """
+        changed, is_horizontal = parameters.clone(), parameters[:, 2] < 0.5
+        changed[:, 0] = torch.where(is_horizontal, amount, 0)
+        changed[:, 1] = torch.where(is_horizontal, 0, amount)
+        return changed
+
     def critical(self, image: Tensor) -> Tensor:
         shifts = self.every_amount()
         return torch.cartesian_prod(shifts, shifts, shifts.new_zeros(1))

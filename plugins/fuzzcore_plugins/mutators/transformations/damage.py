@@ -69,6 +69,14 @@ class Occlude(fuzzcore.Transformation):
         parameters[:, 1:] = place_squares(parameters[:, 0], self.setup.shape, parameters[:, 1:])
         return parameters
 
+    def at_amount(self, parameters: Tensor, amount: float) -> Tensor:
+        """Resize each square about its centre, and keep it inside the image."""
+        _, height, width = self.setup.shape
+        changed = super().at_amount(parameters, amount)
+        corners = (parameters[:, 1:] + (parameters[:, :1] - amount) / 2).floor_()
+        changed[:, 1:] = corners.minimum(corners.new_tensor([width, height]) - amount).clamp_(min=0)
+        return changed
+
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         masks = square_masks(parameters[:, 0], parameters[:, 1:], self.setup.shape)
         return images.masked_fill(masks, self._fill)

@@ -86,6 +86,9 @@ class Filter(fuzzcore.Transformation):
         parameters[:, 1], parameters[:, 2] = self.variants(parameters), 0
         return parameters
 
+    def _nearest_level_amount(self, amount: float) -> float:
+        return 2 * round((amount - 1) / 2) + 1 if self._odd else round(amount)
+
     def critical(self, image: Tensor) -> Tensor:
         """List every size with each of its variants."""
         sizes = self.every_amount()[:: 2 if self._odd else 1]
@@ -165,6 +168,16 @@ class Blur(Filter):
         self.verb = "blur" if kind == "any" else f"{kind} blur"
         super().__init__(setup, low, high, odd=kind not in ("any", "box"))
         self._kind = kind
+
+    def at_amount(self, parameters: Tensor, amount: float) -> Tensor:
+        """With the kind any, always use a box, since no other kind can have every size.
+
+        If the kind changed from one level to the next, a higher level could be the milder one.
+        """
+        changed = super().at_amount(parameters, amount)
+        if self._kind == "any":
+            changed[:, 1] = _BLURS.index("box")
+        return changed
 
     def milder(self, parameters: Tensor) -> Tensor:
         milder = super().milder(parameters)

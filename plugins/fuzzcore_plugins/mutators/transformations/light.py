@@ -40,7 +40,11 @@ class Brightness(fuzzcore.Transformation):
 
     def words(self, amount: float) -> str:
         levels = self.setup.space.levels
-        return f"{round(amount * levels):+}/{levels}" if levels else f"{amount:+g}"
+        # Adding 0.0 turns -0.0 into 0.0.
+        return f"{round(amount * levels, 3) + 0.0:+g}/{levels}" if levels else f"{amount:+g}"
+
+    def _nearest_level_amount(self, amount: float) -> float:
+        return amount  # Its grain only keeps a campaign from drawing one image in several ways.
 
 
 class Contrast(fuzzcore.Transformation):
