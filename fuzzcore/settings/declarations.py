@@ -302,7 +302,8 @@ class Settings:
         Flag(
             "NAME",
             _SEARCH,
-            "guided (the default), mul2, deeptest, deephunter, deepxplore, tensorfuzz or taefuzz.",
+            "guided (the default), conditions, mul2, deeptest, deephunter, deepxplore, tensorfuzz "
+            "or taefuzz.",
         ),
         traits=Trait.OMITTED_IF_DEFAULT,
         default="guided",

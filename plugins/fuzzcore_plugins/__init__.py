@@ -120,7 +120,7 @@ def fuzzcore_trackers() -> dict[str, Callable[..., fuzzcore.Tracker]]:
 @fuzzcore.hookimpl
 def fuzzcore_presets() -> dict[str, Traversable]:
     names = ["guided", "mul2", "deeptest", "deephunter", "deepxplore", "deepconcolic"]
-    names += ["tensorfuzz", "taefuzz"]
+    names += ["tensorfuzz", "taefuzz", "conditions"]
     return {name: files(__name__) / "presets" / f"{name}.toml" for name in names}
 
 
