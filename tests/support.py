@@ -251,18 +251,19 @@ def files():
     return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
-def seeds_from(source, model=None, **settings):
+def seeds_from(source, model=None, by=(), **settings):
     """Read SEEDS as a campaign on `model` would read them."""
     model = fuzzcore.Model(torch.nn.Identity()) if model is None else model
     loaded = SeedLoader(
         _registry(), Settings(seeds=source, **parse_settings(settings)), model
-    ).seeds()
+    ).seeds(by)
     return SimpleNamespace(
         **vars(loaded.inputs),
         task=loaded.task.name,
         classes=loaded.task.options.classes,
         labels=loaded.labels,
         targets=loaded.targets,
+        groups=loaded.groups,
     )
 
 

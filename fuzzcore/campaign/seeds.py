@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import nn
 from fuzzcore.campaign.build import calling_factory, require_subclass
 from fuzzcore.campaign.loading import plugin_for
 from fuzzcore.contracts.task import Task, TaskOptions
+from fuzzcore.corpus.schema.groups import Groups, groups_at
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.engine.mutator_guard import moves_labels
 from fuzzcore.engine.task_guard import guard_task
@@ -26,6 +27,7 @@ from fuzzcore.inputs.class_lists import read_classes
 from fuzzcore.inputs.classes import ClassNames, exported_classes
 from fuzzcore.inputs.exports import Export, are_exported_images, find_export
 from fuzzcore.inputs.features import Feature, join_first, read_features
+from fuzzcore.inputs.groups import asked_columns, checked_columns, column_names, texts_at
 from fuzzcore.inputs.images import Fit
 from fuzzcore.inputs.limits import check_size
 from fuzzcore.inputs.named_tables import has_titles, in_order, split_table
@@ -63,6 +65,8 @@ class LoadedSeeds:
     least_outputs: int = 0
     #: Shows the progress of their first run through the model.
     progress: Progress = no_progress
+    #: For each column that the user groups the seeds by, one text for each seed.
+    groups: Groups = field(default_factory=dict)
 
 
 class SeedLoader:
@@ -115,9 +119,18 @@ class SeedLoader:
             progress=self._progress,
         )
 
-    def seeds(self) -> LoadedSeeds:
-        """Read SEEDS, and make the task that fits their labels."""
-        return self._load(self._settings.seeds, self._reading, self._preparing, self._classes)
+    def seeds(
+        self, by: Sequence[str] | Mapping[str, Sequence[Any]] = (), may_lack: bool = False
+    ) -> LoadedSeeds:
+        """Read SEEDS, and make the task that fits their labels.
+
+        `by` names the columns of SEEDS to keep as groups, or gives each column's value for every
+        row of SEEDS. With `may_lack`, a column that SEEDS lacks is left out with a warning.
+        """
+        given = by if isinstance(by, Mapping) else None
+        reading = replace(self._reading, by=column_names(by), is_by_optional=may_lack)
+        source, preparing = self._settings.seeds, self._preparing
+        return self._load(source, reading, preparing, self._classes, None, given)
 
     def profile(self, seeds: LoadedSeeds) -> LoadedSeeds:
         """Read all of --profile, which must have the form of the seeds."""
@@ -142,10 +155,12 @@ class SeedLoader:
         preparing: PrepareOptions,
         classes: ClassNames,
         order: Sequence[Feature] | None = None,
+        groups: Mapping[str, Sequence[Any]] | None = None,
     ) -> LoadedSeeds:
         """Read a data set, let a task read its labels, and choose and prepare its rows.
 
-        A table whose columns have the names of the features `order` is put in their order.
+        A table whose columns have the names of the features `order` is put in their order. `groups`
+        are columns that the caller gives, in place of those that `reading.by` names.
         """
         with _within_memory():
             export = find_export(source)
@@ -159,7 +174,8 @@ class SeedLoader:
             classes = replace(classes, are_exported=False)
             if export and (reading.label or "label").lower() == "label":
                 data = _with_exported_labels(data, export, classes)
-            return self._prepare(data, preparing, classes, order)
+            groups = groups or asked_columns(data, reading, source)
+            return self._prepare(replace(data, groups=groups), preparing, classes, order)
 
     def _read_exported(
         self, source: object, export: Export, reading: SeedOptions, preparing: PrepareOptions
@@ -195,6 +211,7 @@ class SeedLoader:
                 f"{shape_text(data.y.shape)}.",
                 "Save one label per row of x.",
             )
+        columns = checked_columns(data.groups or {}, count)
         options = TaskOptions(classes, settings.threshold, bool(settings.task), settings.force)
         task = make_task(_choose_task(self._registry, settings.task, data.y, options), options)
         labels = None if data.y is None else _storable(task.read_labels(data.y), count, task)
@@ -210,7 +227,8 @@ class SeedLoader:
         )
         # A model that answers with names may add class names, unless the labels are class numbers.
         task.class_names = options.classes.names or ([] if labels is None else None)
-        return LoadedSeeds(inputs, task, labels, targets, progress=self._progress)
+        groups = texts_at(columns, inputs.rows)
+        return LoadedSeeds(inputs, task, labels, targets, progress=self._progress, groups=groups)
 
     def _in_order(self, data: SeedData, features: Sequence[Feature] | None) -> SeedData:
         """Return a table with its columns in the order of `features`, if it has their names."""
@@ -382,6 +400,7 @@ def unscored(contents: CorpusState, task: Task, ids: NDArray[Any] | None = None)
         labels=table.given_labels[rows].copy() if header.labelled else None,
         targets=None if table.targets is None else table.targets[rows],
         least_outputs=header.outputs,
+        groups=table.groups if ids is None else groups_at(table.groups, ids),
     )
 
 

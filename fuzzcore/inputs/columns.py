@@ -1,12 +1,13 @@
 """Telling a table's features from its labels and its IDs, by the titles of its columns."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
+from difflib import get_close_matches
 from itertools import pairwise
 from typing import Any, ClassVar
 
-from fuzzcore.errors import InputError, log
+from fuzzcore.errors import InputError, log, suggest
 from fuzzcore.inputs.features import join_first
 from fuzzcore.inputs.reader import SeedOptions
 from fuzzcore.inputs.text import as_number, plain
@@ -22,7 +23,14 @@ _DISTINCT_SHARE = 0.9
 _COUNTER_TITLE = re.compile(r"(id|no|nr|num|number|record|sample|serial|#)\.?$", re.IGNORECASE)
 #: Fewer rows than this may be distinct, or count up, by chance.
 _ROWS_OF_AN_ID = 5
+#: This many titles that differ only in their numbers are taken for those of an image's pixels.
+_MIN_PIXELS = 100
 _TITLES_SHOWN = 30
+_NO_GROUPS_HINT = (
+    "List the images in a CSV with a header, such as file,label,{name}, and pass that as SEEDS. "
+    "Or add an array of that name to a .npz file. In Python, pass by={{'{name}': values}}. "
+    "A plugin's reader must return the column in SeedData.groups."
+)
 
 
 class Columns:
@@ -131,8 +139,27 @@ class Columns:
             )
         return [column for column in found.values() if column is not None]
 
+    def groups(self, options: SeedOptions) -> dict[str, Sequence[Any]]:
+        """Return the value for `SeedData.groups`: all titles, with the cells of `options.by`.
+
+        Call this before looking for labels and inputs, so that a mistyped name is reported first.
+
+        Args:
+            options: The user's settings for the seeds.
+
+        Raises:
+            InputError: A name in `options.by` fits several columns, or none and is not optional.
+        """
+        for name in options.by:
+            if self.find(name) is None and not options.is_by_optional:
+                raise InputError(f"{self._source} has no column '{name}'.", self._group_hint(name))
+        groups: dict[str, Sequence[Any]] = dict.fromkeys(filter(None, self._titles), ())
+        return groups | {self._titles[n]: self._cells(n) for n in self._asked(options)}
+
     def spare(self, options: SeedOptions) -> list[int]:
         """Return the columns that are no IDs, and not in `options.features` or `options.dropped`.
+
+        A column in `options.by` is left out too, unless it may be a feature.
 
         Args:
             options: The user's settings for the seeds.
@@ -141,6 +168,7 @@ class Columns:
             InputError: A feature has no column.
         """
         described = {*self.described(options), *map(self.find, options.dropped)}
+        described.update(self._only_groups(options))
         return [
             column
             for column, title in enumerate(self._titles)
@@ -181,8 +209,9 @@ class Columns:
                 log.info(f"the columns of {self._source} are put in the order of the features.")
             return described
         others = [n for n, title in enumerate(self._titles) if title and n not in labels]
-        kept = [n for n in others if not (self._is_id(n) or self._is_label(n))]
-        kept = self._narrowed(kept, options.input_size)
+        asked, only_groups = self._asked(options), self._only_groups(options)
+        kept = [n for n in others if not (n in only_groups or self._is_id(n) or self._is_label(n))]
+        kept = self._narrowed(kept, options.input_size, asked)
         left_out = sorted(set(others) - set(kept))
         if options.is_size_declared and len(kept) != options.input_size:
             unused = sorted({*labels, *left_out})
@@ -194,17 +223,59 @@ class Columns:
             )
         for column in left_out:
             self._refuse_totals(column)
-        if left_out:
-            log.info(
-                f"left out as an ID, a label or text: the column {self._names(left_out)}.\n"
-                "To give it to the model, list it with --features."
-            )
+        reasons = {
+            "as an ID, a label or text": [n for n in left_out if n not in asked],
+            "as it only groups the seeds": [n for n in left_out if n in asked],
+        }
+        for reason, columns in reasons.items():
+            if columns:
+                log.info(
+                    f"left out {reason}: the column {self._names(columns)}.\n"
+                    "To give it to the model, list it with --features."
+                )
         return kept
 
-    def _narrowed(self, columns: list[int], size: int | None) -> list[int]:
-        """Return `columns` without the doubtful ones, if the model then gets its `size` exactly."""
+    def _group_hint(self, name: str) -> str:
+        """Return the hint for a name in `options.by` that no column has."""
+        titles = list(filter(None, self._titles))
+        if set(titles) <= set(self.LABELS):  # A .npz file with `x` and `y` has nothing else.
+            overview = f"{self.overview()} " if self._titles else ""
+            return overview + _NO_GROUPS_HINT.format(name=name)
+        if len(titles) <= _TITLES_SHOWN:
+            return suggest(name, titles)
+        # The titles of pixels hold numbers, and would hide the few that the user may have meant.
+        shown = sorted(titles, key=lambda title: any(map(str.isdigit, title)))[:_TITLES_SHOWN]
+        shown += get_close_matches(name, [title for title in titles if title not in shown], n=1)
+        return f"{suggest(name, shown)} It has {len(titles):,} columns in all."
+
+    def _asked(self, options: SeedOptions) -> list[int]:
+        """Return the columns that `options.by` names."""
+        return [column for column in map(self.find, options.by) if column is not None]
+
+    def _only_groups(self, options: SeedOptions) -> list[int]:
+        """Return the columns in `options.by` that are plainly no features.
+
+        Those are the ones that are not described, that hold text, or that stand beside pixels.
+        """
+        asked = self._asked(options)
+        if not asked:
+            return []
+        if described := self.described(options):
+            return [column for column in asked if column not in described]
+        # The titles of pixels, such as pixel17 or 3x12, differ only in their numbers.
+        patterns = [re.sub(r"\d+", "#", title) for title in self._titles]
+        usual, count = Counter(patterns).most_common(1)[0]
+        has_pixels = count == options.input_size if options.input_size else count >= _MIN_PIXELS
+        has_pixels = has_pixels and "#" in usual
+        return [n for n in asked if self._is_text(n) or (has_pixels and patterns[n] != usual)]
+
+    def _narrowed(self, columns: list[int], size: int | None, asked: Collection[int]) -> list[int]:
+        """Return `columns` without the doubtful ones, if the model then gets its `size` exactly.
+
+        The columns `asked` group the seeds. They go last, because they may be features as well.
+        """
         rest = columns
-        for is_doubtful in (self._is_text, self._may_be_id, self._may_be_label):
+        for is_doubtful in (self._is_text, self._may_be_id, self._may_be_label, asked.__contains__):
             if not size or len(rest) <= size:
                 break
             rest = [column for column in rest if not is_doubtful(column)]

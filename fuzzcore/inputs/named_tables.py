@@ -37,6 +37,7 @@ def split_table(data: SeedData, options: SeedOptions, label_name: object = None)
     else:
         return data
     columns = Columns(titles, lambda column: cells[column].tolist(), _SOURCE)
+    groups = _groups(data, titles, cells, options)
     y, targets = data.y, data.targets
     labels = _label_columns(columns, cells, options, y, label_name)
     if labels and y is None:
@@ -52,7 +53,18 @@ def split_table(data: SeedData, options: SeedOptions, label_name: object = None)
     features = options.features or [Feature(titles[column]) for column in inputs]
     numbers = [_numbers(cells[n], feature) for n, feature in zip(inputs, features, strict=True)]
     names = [feature.name for feature in features]
-    return replace(data, x=np.column_stack(numbers), y=y, targets=targets, columns=names)
+    x = np.column_stack(numbers)
+    return replace(data, x=x, y=y, targets=targets, columns=names, groups=groups)
+
+
+def _groups(
+    data: SeedData, titles: Sequence[str], cells: Sequence[Any], options: SeedOptions
+) -> dict[str, Sequence[Any]]:
+    """Return the table's columns for `SeedData.groups`, with any that came beside it."""
+    if data.groups:
+        options = replace(options, is_by_optional=True)
+    # The cells keep their types, because `tolist` would turn a date into a number.
+    return {**Columns(titles, cells.__getitem__, _SOURCE).groups(options), **(data.groups or {})}
 
 
 def _label_columns(

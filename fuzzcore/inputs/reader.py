@@ -1,7 +1,7 @@
 """The contract for plugins that read SEEDS."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,10 @@ class SeedData:
         names: A name for each seed, such as its file's, to show with its findings.
         targets: `[seeds]`: for each seed, the class that a targeted attack is to reach.
         columns: The names of the features, if `x` is a table.
+        groups: The columns that `SeedOptions.by` names, by their titles, each with one value for
+            each row of `x`. Leave out a column that the source lacks, and fuzzcore reports it.
+            Other columns are never read or stored, so they may be empty. Their titles are shown
+            to a user who mistypes a name. `Columns.groups` returns such a mapping.
     """
 
     x: Array | Sequence[Any]
@@ -40,6 +44,7 @@ class SeedData:
     names: Sequence[str] | None = None
     targets: Array | None = None
     columns: Sequence[str] | None = None
+    groups: Mapping[str, Sequence[Any]] | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,10 @@ class SeedOptions:
         is_size_declared: Whether the model declares `input_size`, so that no other size will do.
         max_seeds: The value of `--max-seeds`. A reader still returns all rows.
         dropped: The columns that the model was fitted on but does not use. They are no labels.
+        by: The columns by which the user groups the seeds, such as a camera or a site. Return them
+            in `SeedData.groups`, and do not guess that one of them has the labels. A reader that
+            ignores `by` still works, but its seeds cannot be grouped.
+        is_by_optional: Whether the source may lack columns of `by`, as seeds that are added may.
     """
 
     label: str | None = None
@@ -65,6 +74,8 @@ class SeedOptions:
     is_size_declared: bool = False
     max_seeds: int | None = None
     dropped: Sequence[str] = ()
+    by: Sequence[str] = ()
+    is_by_optional: bool = False
 
     #: `read_text(path, role)` returns the contents of a text file in UTF-8, Windows-1252, or UTF-16
     #: with a byte-order mark, or raises `InputError`. `role` is what messages call the file, such

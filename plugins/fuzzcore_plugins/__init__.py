@@ -22,6 +22,7 @@ from fuzzcore_plugins.mutators.transformations import (
 )
 from fuzzcore_plugins.oracles import adjacency, differential, label, metamorphic, nonfinite
 from fuzzcore_plugins.readers import arrays, folder
+from fuzzcore_plugins.readers.tables.beside import groups_of_images
 from fuzzcore_plugins.readers.tables.reader import CsvFile
 from fuzzcore_plugins.schedulers import baselines, promising
 from fuzzcore_plugins.tasks import classification, regression
@@ -147,5 +148,5 @@ def fuzzcore_readers() -> dict[str, fuzzcore.Reader]:
         "npy": arrays.NpyFile(),
         "idx": arrays.IdxFile(),
         "csv": CsvFile(),
-        "folder": folder.Folder(CsvFile()),
+        "folder": folder.Folder(CsvFile(), groups_of_images),
     }

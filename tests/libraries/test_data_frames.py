@@ -20,6 +20,13 @@ SETTINGS = {"samples": 600, "rng": 0, "norm": "l0", "radius": 1}
 JOBS = ["Farmer", "Nurse", "Pilot"]
 
 
+def test_a_frame_and_a_series_give_groups_by_position():
+    frame = pd.DataFrame({"a": [1.5, 2, 3], "site": ["x", None, "z"]}, index=[2, 0, 1])
+    assert seeds_from(frame, by=["site"]).groups == {"site": ["x", "", "z"]}
+    cameras = pd.Series([7, pd.NA, 9], index=frame.index, dtype="Int64")
+    assert seeds_from(frame[["a"]], by={"camera": cameras}).groups == {"camera": ["7", "", "9"]}
+
+
 def people():
     random = np.random.default_rng(0)
     frame = pd.DataFrame(

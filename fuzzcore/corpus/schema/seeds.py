@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fuzzcore.corpus.schema.groups import Groups, groups_at
 from fuzzcore.corpus.schema.header import SEED_BLOCK, SEED_TABLE, SPARE, Header
 from fuzzcore.corpus.storage.records import (
     Record,
@@ -52,6 +53,8 @@ class SeedTable:
     drops: NDArray[np.int32] | None = stored_as("drops", default=None)
     #: Beside `drops`: what `usable` would be if no seed were dropped.
     passes: NDArray[np.bool_] | None = stored_as("passes", default=None)
+    #: For each column that the user groups the seeds by, one text for each seed. Empty is unknown.
+    groups: Groups = stored_as("groups", default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -102,7 +105,8 @@ class SeedTable:
             k: v[ids] for k, v in by_key(self).items() if isinstance(v, np.ndarray)
         }
         names = self.names and [self.names[seed] for seed in ids]
-        return type(self)(names=names, **by_name(SeedTable, arrays))
+        groups = groups_at(self.groups, ids)
+        return type(self)(names=names, groups=groups, **by_name(SeedTable, arrays))
 
     def name(self, seed: int) -> str:
         """Return a seed's name, or its row in SEEDS if seeds have no names."""
@@ -111,7 +115,13 @@ class SeedTable:
     def records(self, header: Header, per_block: int) -> dict[str, Record]:
         """Return the table's record and its spare copy. A block has `per_block` inputs."""
         arrays = {key: v for key, v in by_key(self).items() if isinstance(v, np.ndarray)}
-        meta = {"names": self.names, "per_block": per_block, "model": header.model_id}
+        meta: dict[str, Any] = {
+            "names": self.names,
+            "per_block": per_block,
+            "model": header.model_id,
+        }
+        if self.groups:
+            meta["groups"] = self.groups
         return dict.fromkeys((SEED_TABLE, SPARE + SEED_TABLE), Record(meta, arrays))
 
 
@@ -151,11 +161,14 @@ class StoredSeeds:
     def __init__(self, record: Record, header: Header) -> None:
         """Parse and check the seed table. Call this within `parsing`, which reports a bad one."""
         names = from_json(list[str], record.meta["names"] or []) or None
-        self.table = table = SeedTable(names=names, **by_name(SeedTable, record.arrays))
+        groups = from_json(Groups, record.meta.get("groups", {}))
+        arrays = by_name(SeedTable, record.arrays)
+        self.table = table = SeedTable(names=names, groups=groups, **arrays)
         self.per_block, self._header = from_json(int, record.meta["per_block"]), header
         self._cached: tuple[int, NDArray[Any]] | None = None
         expect(self.per_block > 0 and record.meta["model"] == header.model_id)
-        expect({len(v) for v in vars(table).values() if v is not None} == {len(table)})
+        columns = [names, *arrays.values(), *groups.values()]
+        expect({len(column) for column in columns if column is not None} == {len(table)})
         expect(table.usable.dtype == table.has_input.dtype == np.bool_ and table.usable.ndim == 1)
         expect(table.passing.dtype == np.bool_ and table.drop_counts.dtype == np.int32)
         expect(np.array_equal(table.usable, table.passing & ~table.dropped))

@@ -17,6 +17,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 import fuzzcore
+from fuzzcore_plugins.readers.tables.beside import with_labels_table
 
 _SAVEZ_HINT = "Save the seeds with numpy.savez(FILE, x=inputs, y=labels)."
 _IDX_NAME = re.compile(r"(idx\d[-.]?[a-z]*|\.idx)(\.gz)?$", re.IGNORECASE)
@@ -143,8 +144,15 @@ def _with_labels_file(x: Any, options: fuzzcore.SeedOptions) -> fuzzcore.SeedDat
     """Return the inputs, with the labels in any file that `--label` names."""
     is_column = x.dtype.names and not os.path.isfile(options.label or "")  # noqa: PTH113
     if options.label and options.wants_labels and not is_column:
-        return fuzzcore.SeedData(x, _read_array_file(options.label, "labels file", options))
+        return _labelled(x, options.label, options)
     return fuzzcore.SeedData(x)
+
+
+def _labelled(x: Any, labels: str | Path, options: fuzzcore.SeedOptions) -> fuzzcore.SeedData:
+    """Return the inputs with the labels in a file, which holds an array or a table."""
+    if Path(labels).suffix.lower() in (".csv", ".tsv"):
+        return with_labels_table(x, Path(labels), options)
+    return fuzzcore.SeedData(x, _read_array_file(labels, "labels file", options))
 
 
 class _Archive:
@@ -221,11 +229,15 @@ class NpzFile(fuzzcore.Reader):
 def _named_arrays(
     archive: _Archive, path: Path, options: fuzzcore.SeedOptions
 ) -> fuzzcore.SeedData:
-    """Return the inputs, the labels and the targets among the arrays of a .npz file."""
+    """Return the inputs, labels, targets and groups among the arrays of a .npz file."""
     names, label = archive.members, options.label or "y"
+    titles = [name for name in names if name != "x"]
+    asked = _group_arrays(archive, titles, path, options)
+    usual = set(map(options.plain, fuzzcore.Columns.LABELS))
+    may_be_labels = any(name not in asked or options.plain(name) in usual for name in titles)
     # A second array may be labels under another name. Ignoring it would silently make the model's
     # own answers the labels.
-    needs_labels = options.wants_labels and bool(options.label or len(names) > 1)
+    needs_labels = options.wants_labels and bool(options.label or may_be_labels)
     if "x" in names and label not in names and archive.header("x").dtype.names:
         needs_labels = needs_labels and not options.label  # It names a column of `x`.
     if "x" not in names or (label not in names and needs_labels):
@@ -236,12 +248,26 @@ def _named_arrays(
         )
     labels = [label] if needs_labels else []
     targets = ["target"] if "target" in names and label != "target" else []
-    arrays = archive.read(["x", *labels, *targets])
+    arrays = archive.read(list(dict.fromkeys(["x", *labels, *targets, *asked])))
+    groups: dict[str, Any] = {name: arrays[name] if name in asked else () for name in titles}
     return fuzzcore.SeedData(
         arrays["x"],
         arrays[label] if labels else None,
         targets=arrays["target"] if targets else None,
+        groups=groups,
     )
+
+
+def _group_arrays(
+    archive: _Archive, titles: list[str], path: Path, options: fuzzcore.SeedOptions
+) -> list[str]:
+    """Return the arrays among `titles` that `options.by` names. It may also name fields of `x`."""
+    if not options.by or "x" not in archive.members:
+        return []
+    every_title = [*titles, *(archive.header("x").dtype.names or ())]
+    # Each column's only cell is its title, because the arrays are not read yet.
+    groups = fuzzcore.Columns(every_title, lambda n: [every_title[n]], path).groups(options)
+    return [title for title in titles if groups.get(title)]
 
 
 class NpyFile(fuzzcore.Reader):
@@ -281,4 +307,4 @@ class IdxFile(fuzzcore.Reader):
                 f"there is no labels file {path.with_name(stem)} beside the images.",
                 "Name it with --label FILE, or pass --label none for the model's own answers.",
             )
-        return fuzzcore.SeedData(x, _read_array_file(labels, "labels file", options))
+        return _labelled(x, labels, options)

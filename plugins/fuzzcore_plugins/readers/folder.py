@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,12 @@ _SUFFIXES = (
 #: Tables that list a folder's seeds, in order of preference. An export of tabular findings has both
 #: rows.csv, which holds the inputs, and index.csv.
 _TABLE_NAMES = ("rows.csv", "labels.csv", "index.csv")
+#: This table only adds columns to the images, so that --by never changes which the seeds are.
+_METADATA = "metadata.csv"
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
+
+#: Returns the columns that a table has for some image files.
+GroupReader = Callable[[Path, Sequence[str], fuzzcore.SeedOptions], Mapping[str, Sequence[Any]]]
 
 log = logging.getLogger("fuzzcore")
 
@@ -67,12 +73,13 @@ class Folder(fuzzcore.Reader):
     """Reads images from one subfolder for each class, or from a flat folder without labels.
 
     If the folder has a rows.csv, a labels.csv or an index.csv, that table is read instead.
+    Otherwise, the columns that group the seeds come from its metadata.csv.
     """
 
     form = "a folder of images"
 
-    def __init__(self, table_reader: fuzzcore.Reader) -> None:
-        self._table_reader = table_reader
+    def __init__(self, table_reader: fuzzcore.Reader, read_groups: GroupReader) -> None:
+        self._table_reader, self._read_groups = table_reader, read_groups
 
     def accepts(self, source: str) -> bool:
         return Path(source).is_dir()
@@ -95,7 +102,8 @@ class Folder(fuzzcore.Reader):
                 f"the folder {folder} holds no images.",
                 f"Name a folder with {' '.join(_SUFFIXES)} files, or a file of seeds.",
             )
-        if others := [name for name in all_names if not is_image(name)]:
+        metadata = next((n for n in all_names if options.by and n.lower() == _METADATA), None)
+        if others := [name for name in all_names if not is_image(name) and name != metadata]:
             log.info(f"left out as no images: {_printable(others[0])} ({len(others):,} in all).")
         top_level = [name for name in names if "/" not in name]
         labels = None
@@ -108,4 +116,5 @@ class Folder(fuzzcore.Reader):
             labels = np.array([_printable(name.partition("/")[0]) for name in names])
         # There may be millions of files, and `Path` objects are slow to make.
         files = [os.path.join(folder, name) for name in names]  # noqa: PTH118
-        return fuzzcore.SeedData(files, labels, list(map(_printable, names)))
+        groups = self._read_groups(folder / metadata, files, options) if metadata else None
+        return fuzzcore.SeedData(files, labels, list(map(_printable, names)), groups=groups)

@@ -67,7 +67,9 @@ def read_table(path: Path, options: fuzzcore.SeedOptions, names: Collection[str]
         options.check_size((count, width), 8, path)
         # Short rows are filled up to the width of the header.
         options.check_expansion(_BYTES_PER_CELL * count * width, path, "Fill in all its rows.")
-        values = _plain_numbers(body, separator) if width >= _WIDE and separator in ", " else None
+        # A column that groups the seeds must keep its text, in which 007 is not 7.
+        may_parse = width >= _WIDE and separator in ", " and not options.by
+        values = _plain_numbers(body, separator) if may_parse else None
         if values is not None and len(values) == width:
             return Table(path, separator, header, values, range(first_line, len(lines) + 1))
         rows = list(_split_rows(body, separator, first_line))

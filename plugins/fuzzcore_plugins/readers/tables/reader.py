@@ -10,6 +10,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from fuzzcore_plugins.readers.tables.layout import read_table
 from fuzzcore_plugins.readers.tables.table import DecimalMark, Table, is_number, parse_number
 
 #: The usual titles of the column of files, in order of preference.
-_FILE_NAMES = ("file", "file name", "path", "file path", "image", "image path", "image id", "img")
+FILE_NAMES = ("file", "file name", "path", "file path", "image", "image path", "image id", "img")
 _LABEL_NAMES, _TARGET_NAMES = fuzzcore.Columns.LABELS, fuzzcore.Columns.TARGETS
 
 #: A column without a usual title lists files if one of this many rows at the top names an image.
@@ -49,16 +50,18 @@ class CsvFile(fuzzcore.Reader):
         return source.lower().endswith((".csv", ".tsv", ".txt"))
 
     def read(self, source: str, options: fuzzcore.SeedOptions) -> fuzzcore.SeedData:
-        names = [*_FILE_NAMES, *_LABEL_NAMES, *(feature.name for feature in options.features or ())]
+        names = [*FILE_NAMES, *_LABEL_NAMES, *(feature.name for feature in options.features or ())]
         if options.label and options.wants_labels:
             names += options.label.split(",")
-        table = read_table(Path(source), options, names)
+        table = read_table(Path(source), options, [*names, *options.by])
         has_features = options.features and len(options.features) <= table.width
-        files = None if has_features else _file_column(table)
-        return _read_rows(table, options) if files is None else _read_listing(table, files, options)
+        files = None if has_features else file_column(table)
+        groups = table.columns.groups(options)
+        data = _read_rows(table, options) if files is None else _read_listing(table, files, options)
+        return replace(data, groups=groups)
 
 
-def _labels(table: Table, columns: Sequence[int], inputs: Sequence[int] = ()) -> NDArray[Any]:
+def read_labels(table: Table, columns: Sequence[int], inputs: Sequence[int] = ()) -> NDArray[Any]:
     """Return labels as `[rows]` names, or as `[rows, columns]` numbers.
 
     A single column is read as names unless most of its distinct cells look like numbers. An empty
@@ -86,9 +89,9 @@ def _looks_numeric(cell: str) -> bool:
 # Tables that list image files
 
 
-def _file_column(table: Table) -> int | None:
+def file_column(table: Table) -> int | None:
     """Return the column that lists image files, or None if the table has none."""
-    column = table.columns.find(*_FILE_NAMES)
+    column = table.columns.find(*FILE_NAMES)
     if column is not None and not all(map(is_number, table.texts(column))):
         return column
     if isinstance(table.cells, np.ndarray):
@@ -104,10 +107,10 @@ def _read_listing(table: Table, files: int, options: fuzzcore.SeedOptions) -> fu
     target = table.columns.find(*_TARGET_NAMES)
     has_targets = target is not None and target not in labels and any(table.texts(target))
     return fuzzcore.SeedData(
-        _find_images(table, files, names),
-        _labels(table, labels) if labels else None,
+        find_images(table, files, names),
+        read_labels(table, labels) if labels else None,
         names,
-        _labels(table, [target]) if target is not None and has_targets else None,
+        read_labels(table, [target]) if target is not None and has_targets else None,
     )
 
 
@@ -115,13 +118,13 @@ def _listing_label_columns(table: Table, files: int, options: fuzzcore.SeedOptio
     """Return the label columns of a table whose column `files` lists images, or an empty list.
 
     They are those that `--label` names, or else one with a usual title, or else the only column
-    besides `files`. Raise if several columns could be meant.
+    besides `files` and `options.by`. Raise if several columns could be meant.
     """
     if options.label:
         return table.columns.select(options.label) if options.wants_labels else []
     if (named := table.columns.find(*_LABEL_NAMES)) is not None:
         return [named]
-    others = [column for column in _data_columns(table) if column != files]
+    others = label_candidates(table, files, options)
     if len(others) > 1:
         raise fuzzcore.InputError(
             f"it is not plain which column of {table.path} has the labels.",
@@ -130,7 +133,25 @@ def _listing_label_columns(table: Table, files: int, options: fuzzcore.SeedOptio
     return others
 
 
-def _find_images(table: Table, column: int, names: Sequence[str]) -> list[Path]:
+def label_candidates(table: Table, files: int | None, options: fuzzcore.SeedOptions) -> list[int]:
+    """Return the columns that may hold the labels, in a table that has no usual title for those."""
+    columns = [column for column in _data_columns(table) if column != files]
+    asked = set(map(table.columns.find, options.by))
+    others = [column for column in columns if column not in asked]
+    if columns and not others:
+        _tell_of_no_labels(table)
+    return others
+
+
+def _tell_of_no_labels(table: Table) -> None:
+    """Say that a column is not guessed to hold the labels, as it would be without --by."""
+    log.info(
+        f"{table.path} has no labels, since a column that groups the seeds is not taken for them.\n"
+        "If it holds the labels too, give it the title label."
+    )
+
+
+def find_images(table: Table, column: int, names: Sequence[str]) -> list[Path]:
     """Return the file for each name, which is a path from the table's folder in any letter case.
 
     Many public data sets list only an id, without the folder or the extension. So if no name is a
@@ -216,8 +237,8 @@ def _read_rows(table: Table, options: fuzzcore.SeedOptions) -> fuzzcore.SeedData
         names = None
     return fuzzcore.SeedData(
         x,
-        _labels(table, labels, inputs) if labels and options.wants_labels else None,
-        targets=_labels(table, targets, inputs) if targets and options.wants_labels else None,
+        read_labels(table, labels, inputs) if labels and options.wants_labels else None,
+        targets=read_labels(table, targets, inputs) if targets and options.wants_labels else None,
         columns=names,
     )
 
@@ -284,6 +305,12 @@ def _row_label_columns(table: Table, options: fuzzcore.SeedOptions) -> list[int]
     if has_titles:
         columns = table.columns.spare(options)
         if options.features and len(columns) <= 1:
+            if (
+                options.wants_labels
+                and not columns
+                and table.columns.spare(replace(options, by=()))
+            ):
+                _tell_of_no_labels(table)
             return columns
         if not options.features and len(columns) == size:
             return []
