@@ -119,6 +119,7 @@ def open_harness(
             labels, scores = seeds.labels.cpu().numpy(), seeds.scores.cpu().numpy()
             inputs = source.inputs
             table = SeedTable(inputs.rows, labels, scores, usable, inputs.names, source.targets)
+            table = replace(table, groups=source.groups)
             if source.labels is not None and not np.array_equal(source.labels, labels):
                 table = replace(table, full_labels=source.labels)
                 log.info(

@@ -13,6 +13,7 @@ from fuzzcore.corpus.changes.counting import without_rates
 from fuzzcore.corpus.changes.seeds import ids_by_input, input_digest, joined
 from fuzzcore.corpus.schema.dismissals import Dismissals
 from fuzzcore.corpus.schema.findings import FindingRecord
+from fuzzcore.corpus.schema.groups import filled, groups_at
 from fuzzcore.corpus.schema.queue import CELLS, NONE, StoredQueue
 from fuzzcore.corpus.schema.seeds import SeedTable, same_scores
 from fuzzcore.corpus.state import SCHEDULER, CorpusState
@@ -102,7 +103,8 @@ class SeedUnion:
             self.seeds[places[found]], has_input[places[found]] = part.seeds[found], True
         passing[at] |= theirs.passing[known]
         drops[at] = np.maximum(drops[at], theirs.drop_counts[known])
-        table = replace(table, lost=None if has_input.all() else ~has_input)
+        groups = filled(table.groups, len(table), groups_at(theirs.groups, known), at.tolist())
+        table = replace(table, lost=None if has_input.all() else ~has_input, groups=groups)
         self.table = table.in_use(passing, drops)
         if len(new):
             places[new] = len(table) + np.arange(len(new))

@@ -40,8 +40,8 @@ from fuzzcore.corpus.changes.seeds import (
 )
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.findings import list_findings
-from fuzzcore.corpus.schema.header import SUMMARY, UNCOUNTED, claim_changes
-from fuzzcore.corpus.schema.seeds import SeedTable
+from fuzzcore.corpus.schema.header import HEADER, SUMMARY, UNCOUNTED, Header, claim_changes
+from fuzzcore.corpus.schema.seeds import SeedTable, StoredSeeds
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import editing, require_folder, snapshot
 from fuzzcore.corpus.storage.records import Changes, Snapshot
@@ -70,7 +70,7 @@ def add_seeds(corpus: Path, given: Mapping[str, Any]) -> Summary:
     settings, models = load_for_judging(header, given, ("add", corpus, "SEEDS"), corpus)
     require_same_weights(header, models)
     # Reading may take long, so a search that is running pauses only afterwards.
-    loaded = read_new_seeds(header, source.class_names(), settings, models)
+    loaded = read_new_seeds(header, source.class_names(), _group_names(corpus), settings, models)
     with editing(corpus, checks_all=False) as store:
         with snapshot(corpus) as records:
             old = CorpusState.read(records, whole=False)
@@ -81,6 +81,14 @@ def add_seeds(corpus: Path, given: Mapping[str, Any]) -> Summary:
             changes = _adding(records, old, new_seeds, settings, models) if new_seeds else {}
         store.commit(changes)
     return source.summary()
+
+
+def _group_names(corpus: Path) -> list[str]:
+    """Return the columns by which a campaign groups its seeds."""
+    with snapshot(corpus) as records:
+        return list(
+            StoredSeeds.read(records, records.read(HEADER, Header.from_record)).table.groups
+        )
 
 
 def _adding(
@@ -170,6 +178,7 @@ def _table_of(harness: Harness, loaded: LoadedSeeds) -> SeedTable:
         inputs.names,
         loaded.targets,
         full_labels=None if is_whole else loaded.labels,
+        groups=loaded.groups,
     )
 
 

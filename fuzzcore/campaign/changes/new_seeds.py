@@ -12,6 +12,7 @@ from fuzzcore.campaign.loading import LoadedModels
 from fuzzcore.campaign.seeds import LoadedSeeds, SeedLoader
 from fuzzcore.corpus.changes.geometry import united_space
 from fuzzcore.corpus.changes.seeds import ids_by_input, input_digest
+from fuzzcore.corpus.schema.groups import groups_at
 from fuzzcore.corpus.schema.header import Header
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.errors import InputError, log
@@ -30,15 +31,23 @@ _NAMES_SHOWN = 8
 
 
 def read_new_seeds(
-    header: Header, class_names: Sequence[str], settings: Settings, models: LoadedModels
+    header: Header,
+    class_names: Sequence[str],
+    by: Sequence[str],
+    settings: Settings,
+    models: LoadedModels,
 ) -> LoadedSeeds:
-    """Read `settings.seeds` as the campaign's first seeds were read, unless the settings differ."""
+    """Read `settings.seeds` as the campaign's first seeds were read, unless the settings differ.
+
+    `by` are the columns by which the campaign groups its seeds. The new seeds may lack them.
+    """
     settings = replace(
         settings, **_as_before(header, settings), task=restore_spec(header.task.spec)
     )
     classes = ClassNames(list(class_names), are_given=True) if class_names else None
     features = declared_features(header.space) or None
-    loaded = SeedLoader(models.registry, settings, models.target, classes, features).seeds()
+    loader = SeedLoader(models.registry, settings, models.target, classes, features)
+    loaded = loader.seeds(by, may_lack=True)
     if header.labelled and loaded.labels is None:
         raise InputError(
             "the new seeds have no labels, and the campaign's seeds have.",
@@ -109,6 +118,7 @@ def without_known(loaded: LoadedSeeds, state: CorpusState) -> LoadedSeeds | None
         inputs=replace(inputs, compact=inputs.compact[rows], rows=inputs.rows[rows], names=names),
         labels=None if labels is None else labels[rows],
         targets=None if table.targets is None or loaded.targets is None else loaded.targets[rows],
+        groups=groups_at(loaded.groups, rows),
     )
 
 

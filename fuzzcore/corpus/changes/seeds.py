@@ -21,6 +21,7 @@ from fuzzcore.corpus.changes.geometry import Space, distances, least_gaps, near_
 from fuzzcore.corpus.schema.counters import Outdated
 from fuzzcore.corpus.schema.dismissals import Dismissals
 from fuzzcore.corpus.schema.findings import FindingRecord
+from fuzzcore.corpus.schema.groups import filled
 from fuzzcore.corpus.schema.seeds import SeedTable
 from fuzzcore.corpus.state import SCHEDULER, ComponentState, CorpusState
 from fuzzcore.inputs.features import describe_bounds
@@ -54,6 +55,7 @@ def joined(old: SeedTable, new: SeedTable) -> SeedTable:
     has_names, has_input = old.names or new.names, both("has_input")
     names = [table.name(seed) for table in (old, new) if has_names for seed in range(len(table))]
     is_partly_tested = old.full_labels is not None or new.full_labels is not None
+    count = len(old) + len(new)
     table = SeedTable(
         rows=both("rows"),
         labels=both("labels"),
@@ -63,6 +65,7 @@ def joined(old: SeedTable, new: SeedTable) -> SeedTable:
         targets=None if old.targets is None else both("targets"),
         lost=None if has_input.all() else ~has_input,
         full_labels=both("given_labels") if is_partly_tested else None,
+        groups=filled(old.groups, count, new.groups, range(len(old), count)),
     )
     return table.in_use(both("passing"), both("drop_counts"))
 
