@@ -2,6 +2,7 @@
 
 from .api import add as add
 from .api import adequacy as adequacy
+from .api import conditions as conditions
 from .api import coverage as coverage
 from .api import harden as harden
 from .api import merge as merge

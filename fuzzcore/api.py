@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 import torch
 
 import fuzzcore.campaign.resume
+import fuzzcore.scoring.run
 import fuzzcore.testsets.adequacy
 import fuzzcore.testsets.rank
 import fuzzcore.triage.minimize.run
@@ -24,10 +25,12 @@ from fuzzcore.campaign.resume import Pruning, prune_corpus
 from fuzzcore.campaign.run import start_campaign
 from fuzzcore.campaign.runner import Extensions
 from fuzzcore.corpus.reader import Corpus
+from fuzzcore.corpus.scores.result import Conditions
 from fuzzcore.corpus.summary import Summary, with_corpus
 from fuzzcore.corpus.temporary import TemporaryCorpus
 from fuzzcore.registry.objects import has_only_objects, with_specs, with_stored_specs
 from fuzzcore.report.notebook import notebook_progress
+from fuzzcore.scoring.options import Columns, ConditionOptions
 from fuzzcore.settings.declarations import SETTINGS, Trait, settings_of, settings_with
 from fuzzcore.settings.parsing import parse_for_command, parse_for_resume, parse_for_run
 from fuzzcore.testsets.coverage import Measurement, measure_coverage
@@ -146,12 +149,14 @@ def resume_campaign(
     listeners: Sequence[object] = (),
     progress: Progress = no_progress,
 ) -> Summary:
-    """Resume a corpus's search or, if it has only proofs, its sweeps and verifications.
+    """Resume a corpus's search or, if it has none, its levels or its sweeps and verifications.
 
     `given` holds settings that are parsed already. `into` is a new folder to go on in, or None.
     """
     if source.header.components.searching or given.keys() & settings_with(Trait.CHANGEABLE):
         return fuzzcore.campaign.resume.resume(source, given, listeners, EXTENSIONS, into)
+    if source.header.levels:
+        return fuzzcore.scoring.run.resume_conditions(source, given, into, EXTENSIONS, progress)
     return fuzzcore.verification.run.resume_proofs(source, given, into, progress)
 
 
@@ -342,6 +347,52 @@ def adequacy(
     """
     flags = with_specs({"model": model, "seeds": seeds, **settings})
     return fuzzcore.testsets.adequacy.adequacy(flags, mutants, share, train)
+
+
+@_lists_settings
+@torch.inference_mode(False)
+def conditions(
+    model: object,
+    seeds: object,
+    *,
+    levels: int | None = None,
+    by: str | Columns = (),
+    fail_below: float | str | None = None,
+    fail_above: float | str | None = None,
+    **settings: Any,
+) -> Conditions:
+    """Score a model at each level of some transformations, and name the slices that do worst.
+
+    Args:
+        model: The model, as for `run`. Only its outputs are used.
+        seeds: The seeds, as for `run`. Without labels, their own answers count as right.
+        levels: The number of levels on each side of a transformation's neutral amount. Default: 5.
+        by: The columns of the seeds' table to slice by, besides the class. A dict gives the values
+            itself, as in `{"camera": values}`, with one for each row of the seeds.
+        fail_below: The result's gate fails if any level's score is below this, such as "80%".
+        fail_above: The same for a score that is an error.
+        mutator: The transformations, such as "fog:high=0.6". Default: all that suit the seeds.
+        oracle: What counts as a failing example. It does not change the scores.
+        corpus: A folder for the scores and the mildest failures. A repeated call goes on with it.
+            Without one, nothing is written.
+        rng: The random seed of patterns and positions. Default: 0.
+        **settings: The flags of `fuzzcore conditions`.
+
+    Returns:
+        The task's score at each level, with its interval, and the worst slices.
+
+    Raises:
+        InputError: The model, the seeds or a setting cannot be used.
+        RunError: The model or a plugin failed. The corpus is saved up to there.
+
+    Example:
+        result = fuzzcore.conditions(net, (x, y), mutator=["fog", "rotate"])
+        print([level["score"] for level in result.conditions["fog"]])
+    """
+    options = ConditionOptions.parse(levels, by, fail_below, fail_above)
+    flags = with_specs({"model": model, "seeds": seeds, **settings})
+    with working_in(flags.get("corpus")), notebook_progress() as (_, progress):
+        return fuzzcore.scoring.run.conditions(flags, options, progress)
 
 
 @_lists_settings

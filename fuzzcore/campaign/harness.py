@@ -23,6 +23,7 @@ from fuzzcore.campaign.preflight.model import (
 from fuzzcore.campaign.seeds import (
     LoadedSeeds,
     SeedLoader,
+    SeedReading,
     make_task,
     stored_seeds,
     stored_task,
@@ -75,6 +76,7 @@ def open_harness(
     source: LoadedSeeds | CorpusState | None = None,
     rerun: NDArray[np.int64] | None = None,
     only_measures: bool = False,
+    read: SeedReading = SeedLoader.seeds,
 ) -> Iterator[Harness]:
     """Yield a harness whose models are ready to run. Afterwards, leave them as they were found.
 
@@ -85,12 +87,13 @@ def open_harness(
             are all run and checked. A corpus's seeds come with stored scores, which are trusted.
         rerun: For a corpus whose model may have been replaced: the ids of the seeds to run again.
         only_measures: Whether the command can do without a usable seed, as `rank` can.
+        read: Reads the seeds if there is no `source`.
     """
     device, profile, loader = choose_device(settings.device), None, None
     if source is None:
         require_known_preprocessing(settings, models)
         loader = SeedLoader(models.registry, settings, models.target)
-        source = loader.seeds()
+        source = read(loader)
         profile = None if settings.profile is None else loader.profile(source)
     if isinstance(source, CorpusState):
         ball, seeds = stored_seeds(source, device)

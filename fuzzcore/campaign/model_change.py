@@ -326,6 +326,7 @@ def switch_model(
         examples = {key: x for key, (_, x) in engine.findings.unsaved.items() if x is not None}
         rebuild_coverage(engine, stateless, lambda finding: examples[finding.key])
         session.pending |= header.records() | {PROOFS: session.proofs.record(header)}
+        session.pending |= session.scores.records(header)
         yield session
 
 
@@ -366,6 +367,7 @@ def _next_header(old: Header, new: Header) -> Header:
         new,
         edits=old.edits,
         first_seeds=old.first_seeds,
+        levels=old.levels,
         id=old.id,
         revision=old.revision + 1,
         model_id=digest(new.model_id, old.model_id) if has_same_weights else new.model_id,
@@ -402,6 +404,7 @@ def _without_verdicts(old: CorpusState) -> CorpusState:
         seed_flags=SeedFlags.empty(*old.seed_flags.tried.shape),
         findings=[],
         proofs=old.proofs.reopened(),
+        scores=old.scores.reopened(),
         states={
             key: state.reset_copy() if key.startswith((SCHEDULER, "tracker/")) else state
             for key, state in old.states.items()

@@ -23,7 +23,7 @@ from fuzzcore.campaign.preflight.mutators import prepare_mutators, require_gener
 from fuzzcore.campaign.preflight.search import check_radius, prepare_trackers, warn_of_saturation
 from fuzzcore.campaign.resume import go_on_after_pause, resume
 from fuzzcore.campaign.runner import Extensions, open_runner
-from fuzzcore.campaign.seeds import SeedLoader
+from fuzzcore.campaign.seeds import LoadedSeeds, SeedLoader, SeedReading
 from fuzzcore.campaign.session import Paused, Session, location_of
 from fuzzcore.campaign.signed_specs import SIGNED, SignedSpecs
 from fuzzcore.campaign.stored_plugins import stored_registry
@@ -181,7 +181,11 @@ def first_records(session: Session) -> Iterator[tuple[str, Record | bytes]]:
 
 
 def require_same_campaign(
-    source: Corpus, given: Mapping[str, Any], registry: Registry, model: Model | None = None
+    source: Corpus,
+    given: Mapping[str, Any],
+    registry: Registry,
+    model: Model | None = None,
+    read: SeedReading = SeedLoader.seeds,
 ) -> tuple[Settings, Model]:
     """Raise `InputError` unless these settings and their seeds are those that began the campaign.
 
@@ -206,9 +210,9 @@ def require_same_campaign(
                 is_same = _has_signed(header, key, signed, specs)
             old = value if is_same else list(map(restore_spec, stored[key]))
         if value != old:
-            raise _another_campaign(source, f"{flag_name(key)} was {old}")
+            raise another_campaign(source, f"{flag_name(key)} was {old}")
     model = model or load_model(registry, settings.model, settings.weights)
-    _require_same_seeds(source, SeedLoader(registry, settings, model), "task" in given)
+    _require_same_seeds(source, read(SeedLoader(registry, settings, model)), "task" in given)
     return settings, model
 
 
@@ -222,7 +226,7 @@ def _resume_same_campaign(
     is_here = has_corpus(corpus)
     source = Corpus(corpus if is_here else given["checkpoint"])
     if not source.header.components.searching:
-        raise _another_campaign(source, "it was made by a sweep or a verification")
+        raise another_campaign(source, "`run` did not make it")
     registry = stored_registry(source.header, given.get("plugin", ()))
     settings, model = require_same_campaign(source, given, registry)
     log.info(f"going on with the campaign in {source.path}.")
@@ -245,12 +249,12 @@ def _first_stream(header: Header, corpus: Path, device: torch.device) -> RngStre
     )
 
 
-def _require_same_seeds(source: Corpus, loader: SeedLoader, is_task_named: bool) -> None:
-    """Raise `InputError` unless the loader gives the corpus's seeds, labels and task."""
-    header, loaded = source.header, loader.seeds()
+def _require_same_seeds(source: Corpus, loaded: LoadedSeeds, is_task_named: bool) -> None:
+    """Raise `InputError` unless these are the corpus's seeds, labels and task."""
+    header = source.header
     task = portable_spec(stored_spec(loaded.task.spec))
     if is_task_named and task != portable_spec(header.task.spec):
-        raise _another_campaign(source, f"--task was {restore_spec(header.task.spec)}")
+        raise another_campaign(source, f"--task was {restore_spec(header.task.spec)}")
     compact, labels = loaded.inputs.compact, loaded.labels
     with snapshot(source.path) as records:
         old = StoredSeeds.read(records, header)
@@ -262,7 +266,7 @@ def _require_same_seeds(source: Corpus, loader: SeedLoader, is_task_named: bool)
     is_same &= (labels is not None) == header.labelled
     stored = old.table.given_labels[: len(compact)]
     if not (is_same and (labels is None or np.array_equal(labels, stored))):
-        raise _another_campaign(source, "its seeds or labels were others")
+        raise another_campaign(source, "its seeds or labels were others")
 
 
 def _has_signed(header: Header, key: str, signed: SignedSpecs, specs: ComponentSpecs) -> bool:
@@ -286,7 +290,8 @@ def _portable(specs: Iterable[str]) -> list[str]:
     return list(map(portable_spec, specs))
 
 
-def _another_campaign(source: Corpus, difference: str) -> InputError:
+def another_campaign(source: Corpus, difference: str) -> InputError:
+    """Return the error for a command that is not the one that began this corpus."""
     hint = "Repeat the command that began it, or name new paths for a new one."
     if edits := source.header.edits:
         hint += f" It has since been changed ({edits[-1].text}), so `resume` may be simpler."

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -264,6 +264,10 @@ class SeedLoader:
             data = seeds_from_python(source, self._progress)
             data = split_table(data, options, getattr(labels, "name", None))
         return data if options.wants_labels else replace(data, y=None)
+
+
+#: Reads SEEDS with a loader, as `SeedLoader.seeds` does.
+SeedReading = Callable[[SeedLoader], LoadedSeeds]
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from fuzzcore.campaign.component_state import load_state, state_of
 from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.header import require_unchanged_plugins
 from fuzzcore.campaign.loading import LoadedModels
+from fuzzcore.corpus.schema.conditions import StoredScores
 from fuzzcore.corpus.schema.counters import Outdated, RecordCounts, ResumeState, RngStream
 from fuzzcore.corpus.schema.dismissals import Dismissals
 from fuzzcore.corpus.schema.findings import Finding, FindingRecord, make_finding
@@ -49,8 +50,8 @@ from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.calls import aborts_as_errors
 from fuzzcore.target.process import deferred_signals
 
-#: Does a session's work until a limit: `Engine.fuzz`, workers, or a prover. It is given a test for
-#: a signal and a function that commits, and returns why it stopped.
+#: Does a session's work until a limit: `Engine.fuzz`, workers, a prover or a scorer. It is given
+#: a test for a signal and a function that commits, and returns why it stopped.
 Driver = Callable[[Callable[[], bool], Callable[[], float]], Stopped | None]
 
 
@@ -77,6 +78,7 @@ class Session:
     other_streams: set[str] = field(default_factory=set)
     dismissals: Dismissals = field(default_factory=Dismissals)
     proofs: StoredProofs = field(default_factory=StoredProofs)
+    scores: StoredScores = field(default_factory=StoredScores)
     #: The number of retired findings, and how many of those are fixed.
     retired: int = 0
     fixed: int = 0
@@ -108,6 +110,7 @@ class Session:
             other_streams=set(contents.counters_by_stream),
             dismissals=contents.dismissals,
             proofs=contents.proofs,
+            scores=contents.scores,
             uncounted={finding.key for finding in contents.uncounted},
         )
         session.set_retired(contents.retired)
@@ -221,6 +224,7 @@ class Session:
             findings=engine.findings.records(),
             dismissals=self.dismissals,
             proofs=self.proofs,
+            scores=self.scores,
             uncounted=self.uncounted,
         )
         states = {key: state for key, state in states_of(engine).items() if key not in self.unbuilt}

@@ -1,4 +1,4 @@
-"""The commands that assess a test set, prove properties of a model, and harden a model."""
+"""The commands that assess a test set, and that score, prove and harden a model."""
 
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from fuzzcore.cli.output import (
 )
 from fuzzcore.errors import Interrupted, log
 from fuzzcore.report import results
+from fuzzcore.report.conditions import print_conditions
 from fuzzcore.report.dashboard import LogView
 
 _ProofCorpus = Annotated[
@@ -113,6 +114,57 @@ def adequacy(
     with showing_progress(as_json, has_long_steps=train is not None) as progress:
         result = adequacy(settings, mutants, share, train, progress)
     print_result(result, as_json, results.print_adequacy)
+
+
+@flags.with_settings
+def conditions(
+    model: flags.TheModel,
+    seeds: flags.TheSeeds,
+    mutator: Annotated[
+        flags.Texts,
+        typer.Option(
+            metavar="SPEC",
+            help="A transformation: fog:high=0.6. Repeatable, and takes + and -. "
+            "Default: all that suit the seeds.",
+        ),
+    ] = None,
+    levels: Annotated[
+        flags.Text,
+        typer.Option(metavar="N", help="The levels on each side of neutral. Default: 5."),
+    ] = None,
+    by: Annotated[
+        flags.Texts,
+        typer.Option(metavar="COLUMN", help="Also slice by this column of SEEDS. Repeatable."),
+    ] = None,
+    corpus: Annotated[
+        flags.Text,
+        typer.Option("-o", "--corpus", metavar="CORPUS", help="Keep scores and examples here."),
+    ] = None,
+    fail_below: Annotated[
+        flags.Text, typer.Option(metavar="SCORE", help="Exit 1 if any level scores less: 80%.")
+    ] = None,
+    fail_above: Annotated[
+        flags.Text, typer.Option(metavar="ERROR", help="Exit 1 if any level's error is greater.")
+    ] = None,
+    oracle: Annotated[
+        flags.Texts, typer.Option(metavar="SPEC", help="What counts as a failing example.")
+    ] = None,
+    rng: Annotated[
+        flags.Text, typer.Option(metavar="N", help="The random seed of patterns. Default: 0.")
+    ] = None,
+    as_json: flags.Json = False,
+    **settings: Any,
+) -> None:
+    """Score a model at each level of fog, blur, tilt and more, and name its worst slices."""
+    from fuzzcore.scoring.options import ConditionOptions
+    from fuzzcore.scoring.run import conditions
+
+    options = ConditionOptions.parse(levels, by, fail_below, fail_above)
+    settings.update(
+        model=model, seeds=seeds, mutator=mutator, corpus=corpus, oracle=oracle, rng=rng
+    )
+    print_text = partial(print_conditions, corpus=corpus)
+    exit_if_failed(run_and_print(partial(conditions, settings, options), as_json, print_text).gate)
 
 
 @flags.with_settings

@@ -22,8 +22,8 @@ from fuzzcore.cli.output import (
     run_campaign,
     stdout_kept_clean,
 )
-from fuzzcore.report.dashboard import print_line
 from fuzzcore.report.format import counted
+from fuzzcore.report.terminal import print_line
 from fuzzcore.target.calls import set_deadline
 from fuzzcore.util.result import throttled
 

@@ -42,6 +42,7 @@ def status(
     **settings: Any,
 ) -> None:
     """Show a campaign's totals. The campaign may still be running."""
+    from fuzzcore.corpus.reader import with_conditions
     from fuzzcore.settings.parsing import parse_settings
 
     share = parse_settings(settings).get("fail_above")
@@ -53,7 +54,7 @@ def status(
     summary = replace(campaign.summary(), quality=means).gated(share)
     if summary.claims:  # The stored summary counts each claim's seeds, but does not list them.
         summary = replace(summary, claims=campaign.claims())
-    print_totals(summary, corpus, as_json)
+    print_totals(with_conditions(summary, campaign.path), corpus, as_json)
     exit_if_failed(summary.gate)
 
 

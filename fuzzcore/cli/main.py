@@ -43,6 +43,7 @@ _COMMANDS: list[flags.Command] = [
     campaigns.merge,
     campaigns.prune,
     corpus.check,
+    analysis.conditions,
     analysis.sweep,
     analysis.verify,
     analysis.harden,

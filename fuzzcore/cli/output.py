@@ -14,7 +14,8 @@ from rich.console import Console
 
 from fuzzcore.cli.supervision import supervisor
 from fuzzcore.errors import Interrupted, RunError
-from fuzzcore.report.dashboard import PlainConsole, open_view, print_line, print_summary
+from fuzzcore.report.dashboard import open_view, print_summary
+from fuzzcore.report.terminal import PlainConsole, print_line
 from fuzzcore.util.result import Progress, Result, throttled
 
 if TYPE_CHECKING:  # Importing NumPy would slow --help.

@@ -119,6 +119,8 @@ class Task(ABC):
     claim = "gets the right answer"
     #: The name of what `score` returns, such as "accuracy".
     score_name = ""
+    #: Whether a lower score is better, as for a mean squared error.
+    score_is_error = False
     #: Whether it reads `options.threshold`.
     takes_threshold = False
     #: Whether components that do not set `any_task` may read this task's labels and scores. Such
@@ -337,7 +339,23 @@ class Task(ABC):
         return class_probabilities(scores, self.setup.seeds.scores) if self.has_classes else None
 
     def score(self, answer: Answer, labels: Tensor) -> float | None:
-        """Return the task's usual score for a set of inputs, or None if it cannot be given."""
+        """Return the task's usual score for a set of inputs, or None if it cannot be given.
+
+        By default it is the mean of `row_scores`. Implement it for a score that is no such mean.
+
+        Args:
+            answer: The model's answers, without `readings`. A row may be repeated.
+            labels: `[rows, ...]`: the user's labels or, without any, those of `reference`.
+        """
+        scores = self.row_scores(answer, labels)
+        mean = None if scores is None else scores.double().mean()
+        return float(mean) if mean is not None and mean.isfinite() else None
+
+    def row_scores(self, answer: Answer, labels: Tensor) -> Tensor | None:
+        """Return `[rows]` scores whose mean is the task's usual score, such as 1 for a right class.
+
+        The arguments are those of `score`. By default it is None, for a task without such scores.
+        """
         return None
 
     def move(self, labels: Tensor, matrices: Tensor) -> Tensor:

@@ -43,6 +43,10 @@ def difference_between(one: CorpusState, other: CorpusState) -> str | None:
     a, b = one.header, other.header
     if not have_same_model(a, b):
         return f"they test other models or weights ({a.model} and {b.model})"
+    if bool(a.levels) != bool(b.levels):
+        return "only one of them holds the scores of `conditions`"
+    if a.levels and (a.levels, a.settings["rng"]) != (b.levels, b.settings["rng"]):
+        return "their --levels or their --rng differ"
     if portable_spec(a.task.spec) != portable_spec(b.task.spec):
         return f"--task is {a.task.spec} in one and {b.task.spec} in the other"
     if a.task.code != b.task.code:

@@ -88,6 +88,7 @@ class SeedUnion:
             uncounted=moved(part.uncounted),
             dismissals=_moved_dismissals(part.dismissals, places),
             proofs=part.proofs.placed(places, count),
+            scores=part.scores.placed(places, count),
             queue=None if part.queue is None else _moved_queue(part.queue, places),
         )
 

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.changes.counting import recounted
+from fuzzcore.corpus.schema.conditions import Status, StoredScores
 from fuzzcore.corpus.schema.counters import (
     LIMITS,
     PAIR_BASE,
@@ -298,6 +299,7 @@ def _state(recovered: _RecoveredRecords) -> CorpusState:
         retired=[finding for finding in findings if finding.retired_as],
         dismissals=dismissals,
         proofs=proofs,
+        scores=_scores(recovered, header, table, current),
         states=states,
         queue=_queue(
             recovered.last_commit, header, table, seeds, resume_state.record_counts.queues
@@ -305,6 +307,24 @@ def _state(recovered: _RecoveredRecords) -> CorpusState:
         uncounted=uncounted,
     )
     return recounted(state) if header.edits else state
+
+
+def _scores(
+    recovered: _RecoveredRecords, header: Header, table: SeedTable, findings: list[FindingRecord]
+) -> StoredScores:
+    """Return the last commit's scores. Where examples may be lost, the seeds are open again."""
+    try:
+        scores = StoredScores.read(recovered.last_commit, header, table)
+        flags = recovered.last_commit.read(SEED_FLAGS, SeedFlags.from_record, header, len(table))
+    except CorruptRecord:
+        return StoredScores()
+    names, is_lost = list(header.components.mutators), flags.broken.copy()
+    for finding in findings:
+        is_lost[names.index(finding.mutator), finding.seed] = False
+    for level, each in scores.levels.items():
+        if level.condition:
+            each.statuses[is_lost[names.index(level.condition)]] = Status.OPEN
+    return scores
 
 
 def _seeds(recovered: _RecoveredRecords, header: Header) -> tuple[SeedTable, NDArray[Any]]:

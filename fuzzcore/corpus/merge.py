@@ -21,6 +21,7 @@ from fuzzcore.corpus.changes.definition import rearranged, redefined
 from fuzzcore.corpus.changes.geometry import united_space
 from fuzzcore.corpus.changes.saving import with_edit
 from fuzzcore.corpus.changes.seeds import ExampleReader, with_other_neighbours, with_space
+from fuzzcore.corpus.schema.conditions import StoredScores
 from fuzzcore.corpus.schema.counters import LIMITS, Counters, Outdated, ResumeState, SeedFlags
 from fuzzcore.corpus.schema.dismissals import Dismissals
 from fuzzcore.corpus.schema.findings import FindingRecord, closest
@@ -170,6 +171,7 @@ def _united(
         uncounted=[finding for part in parts for finding in part.uncounted],
         dismissals=dismissals,
         proofs=proofs,
+        scores=StoredScores.union(part.scores for part in parts),
         queue=StoredQueue.union(queues) if queues else None,
     )
     resume_state = _merged_resume_state(parts, merged.counters.seconds)

@@ -11,6 +11,7 @@ import numpy as np
 from fuzzcore.corpus.agreement import difference_between, have_same_model
 from fuzzcore.corpus.alignment import STREAM_SEPARATOR
 from fuzzcore.corpus.reader import Corpus
+from fuzzcore.corpus.schema.conditions import StoredScores
 from fuzzcore.corpus.schema.counters import ResumeState
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import (
@@ -23,6 +24,7 @@ from fuzzcore.corpus.schema.header import (
     PROOFS,
     RESUME_STATE,
     RETIRED,
+    SCORES,
     SEED_TABLE,
     SUMMARY,
     UNCOUNTED,
@@ -151,7 +153,17 @@ def _write_order(key: str) -> tuple[int, str]:
     """
     if key.startswith((EXAMPLE, RETIRED + EXAMPLE, UNCOUNTED + EXAMPLE)):
         key = key.replace(EXAMPLE, FINDING, 1)
-    order = HEADER, SEED_TABLE, CLASS_NAMES, DISMISSALS, PROOFS, SUMMARY, COUNTERS, FINDING, ""
+    order: tuple[str, ...] = (
+        HEADER,
+        SEED_TABLE,
+        CLASS_NAMES,
+        DISMISSALS,
+        PROOFS,
+        SCORES,
+        SUMMARY,
+        COUNTERS,
+    )
+    order += FINDING, ""
     return next(place for place, start in enumerate(order) if key.startswith(start)), key
 
 
@@ -189,6 +201,8 @@ def _missing_work(new: CorpusState, old: CorpusState) -> str | None:
         and _has_findings(new.retired, retired, len(new.retired) + 1)
     ):
         return "other or closer findings"
+    if StoredScores.union([new.scores, old.scores]).work > new.scores.work:
+        return "more scores"
     has_proofs = all(_has_proofs(new.proofs.all.get(n), c) for n, c in old.proofs.all.items())
     return None if has_proofs else "proofs"
 

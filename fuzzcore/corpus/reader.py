@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from fuzzcore.corpus.schema.conditions import StoredScores
 from fuzzcore.corpus.schema.counters import ResumeState, SeedFlags
 from fuzzcore.corpus.schema.dismissals import Dismissals
 from fuzzcore.corpus.schema.findings import (
@@ -40,6 +41,7 @@ from fuzzcore.corpus.schema.header import (
 )
 from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.seeds import StoredSeeds
+from fuzzcore.corpus.scores.result import Conditions, conditions_of
 from fuzzcore.corpus.state import class_names_from
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.storage.locks import excluding_writers
@@ -126,6 +128,16 @@ class FindingReader:
         needs_findings = any(proof.proof_spec.radius for proof in proofs.all.values())
         findings = self.listed() if needs_findings else []
         return proofs.totals(self.header, self.table, findings, with_rows=True)
+
+    def scores(self) -> StoredScores:
+        """Read what `conditions` has measured."""
+        return StoredScores.read(self.records, self.header, self.table)
+
+    def conditions(self) -> Conditions | None:
+        """Return the result of `conditions`, or None if that did not make the corpus."""
+        if not self.header.levels:
+            return None
+        return conditions_of(self.header, self.table, self.scores(), self.class_names)
 
     def example(self, finding: FindingRecord) -> NDArray[Any]:
         """Read a finding's example, in its stored form."""
@@ -241,6 +253,15 @@ class Corpus:
         with open_findings(self.path) as reader:
             return reader.claims()
 
+    def conditions(self) -> Conditions | None:
+        """Return the scores of a corpus that `fuzzcore.conditions` made.
+
+        Returns:
+            That function's result as of the last commit, without a gate. None for other corpora.
+        """
+        with open_findings(self.path) as reader:
+            return reader.conditions()
+
     def class_names(self) -> list[str]:
         """Return the names of the classes.
 
@@ -303,6 +324,13 @@ class Corpus:
 
     def __repr__(self) -> str:
         return f"Corpus({str(self.path)!r})"
+
+
+def with_conditions(summary: Summary, path: Path) -> Summary:
+    """Return the totals of the corpus at `path` with all of its `conditions`, if it has any."""
+    if not (summary.conditions and (result := Corpus(path).conditions())):
+        return summary
+    return with_corpus(dataclasses.replace(summary, conditions=result.as_dict()), path)
 
 
 def open(path: str | os.PathLike[str]) -> Corpus:

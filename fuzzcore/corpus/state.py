@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fuzzcore.corpus.schema.conditions import StoredScores
 from fuzzcore.corpus.schema.counters import Counters, RecordCounts, ResumeState, SeedFlags
 from fuzzcore.corpus.schema.dismissals import Dismissals
 from fuzzcore.corpus.schema.examples import check_examples
@@ -137,6 +138,7 @@ class CorpusState:
     queue: StoredQueue | None
     #: The findings that do not count since the campaign changed.
     uncounted: list[FindingRecord] = field(default_factory=list)
+    scores: StoredScores = field(default_factory=StoredScores)
 
     @classmethod
     def read(cls, records: Snapshot, whole: bool = True) -> Self:
@@ -175,6 +177,7 @@ class CorpusState:
             uncounted=findings(expected.uncounted, UNCOUNTED),
             dismissals=records.read(DISMISSALS, Dismissals.from_record),
             proofs=StoredProofs.read(records, header, table),
+            scores=StoredScores.read(records, header, table),
             states={
                 key: records.read(COMPONENT + key, ComponentState.from_record)
                 for key in component_keys(header)
@@ -228,6 +231,7 @@ class CorpusState:
             findings_by_mutator=np.array([counts[name] for name in parts.mutators]),
             dismissals=self.dismissals,
             proofs=self.proofs,
+            scores=self.scores,
             coverage={
                 name: self.states[f"tracker/{name}"].coverage or {"covered": 0, "total": None}
                 for name in parts.trackers
@@ -264,6 +268,7 @@ class CorpusState:
         yield HISTORY, history.record()
         yield DISMISSALS, self.dismissals.record()
         yield PROOFS, self.proofs.record(self.header)
+        yield from self.scores.records(self.header).items()
         yield SEED_FLAGS, self.seed_flags.record()
         for name, counters in self.counters_by_stream.items():
             yield COUNTERS + name, counters.record(self.header.model_id)

@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import NormalDist
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fuzzcore.corpus.schema.conditions import StoredScores
 from fuzzcore.corpus.schema.counters import Counters, ResumeState, SeedFlags
 from fuzzcore.corpus.schema.dismissals import Dismissals
 from fuzzcore.corpus.schema.findings import FindingRecord
@@ -33,9 +33,11 @@ from fuzzcore.corpus.storage.records import (
 )
 from fuzzcore.corpus.temporary import TemporaryCorpus, temporary_at
 from fuzzcore.corpus.unresolved import count_unresolved
+from fuzzcore.errors import InputError
 from fuzzcore.inputs.features import describe_bounds
 from fuzzcore.util.parsing import round_up_budget
 from fuzzcore.util.result import Result, gate
+from fuzzcore.util.statistics import CONFIDENCE, share_interval
 
 if TYPE_CHECKING:
     from fuzzcore.corpus.reader import Corpus
@@ -44,8 +46,6 @@ S = TypeVar("S", bound="Summary")
 #: Why a campaign stopped.
 Stopped = Literal["samples", "queries", "time", "plateau", "signal", "error", "done"]
 
-#: The confidence of the failure rate's interval.
-_CONFIDENCE = 0.95
 #: From this many samples per seed, a seed without a real attempt suggests an uneven search.
 _AMPLE_SAMPLES = 2000
 #: For each kind of seed in `doubts`: how many times it counts against a gate, and why.
@@ -128,6 +128,8 @@ class Summary(Result, _Located):
         uncounted: Findings that are kept, but are not among the `findings` since the campaign
             changed, such as those outside a narrower ball.
         changes: The `time`, the `samples` so far and the `text` of each change to the campaign.
+        conditions: None unless `conditions` made the corpus. Then it has `levels` and
+            `levels_done`, and from `resume` and `status` also that command's other keys.
         gate: `passed` and `reason` if `fail_above` was given, and else None.
         quality: How visible each mutator's findings are, if that was asked for, and else None.
     """
@@ -175,6 +177,7 @@ class Summary(Result, _Located):
     seeds_dropped: int = stored_as("seeds_dropped", default=0)
     uncounted: int = stored_as("uncounted", default=0)
     changes: list[dict[str, Any]] = stored_as("changes", default_factory=list)
+    conditions: dict[str, Any] | None = stored_as("conditions", default=None)
     gate: dict[str, Any] | None = stored_as("gate", default=None)
     quality: dict[str, dict[str, float]] | None = stored_as("quality", default=None)
     #: The result of `least_distances`, so that adding seeds needs no findings to get the median.
@@ -208,6 +211,8 @@ class Summary(Result, _Located):
         """
         if fail_above is None:
             return self
+        if self.conditions:
+            refuse_search_gate()
         # Skipped seeds count, or a worse model would pass by getting its weak seeds wrong.
         bad = self.seeds_broken - self.seeds_dismissed + self.seeds_skipped
         verdict = gate(bad, self.seeds + self.seeds_skipped, "broken or skipped", fail_above)
@@ -283,6 +288,8 @@ class Summary(Result, _Located):
         expect(record.meta["doubts"].keys() >= required)
         least = record.arrays.get("least")
         expect(least is None or (least.shape == (record.meta["seeds"],) and (least >= 0).all()))
+        if progress := record.meta.get("conditions"):
+            expect(from_json(dict[str, int], progress).keys() == {"levels", "levels_done"})
         confusion = record.arrays["confusion"].tolist()
         return from_json(cls, record.meta | {"confusion": confusion, "least": least})
 
@@ -291,6 +298,15 @@ def with_corpus(summary: S, path: Path) -> S:
     """Tell a summary where its corpus is, and return the summary."""
     object.__setattr__(summary, "_location", (path.absolute(), temporary_at(path)))
     return summary
+
+
+def refuse_search_gate() -> NoReturn:
+    """Refuse a gate on the share of broken seeds, for a corpus that has tried only some levels."""
+    raise InputError(
+        "here --fail-above gates a search, and this corpus holds the scores of `conditions`.",
+        "Repeat the `conditions` command with --fail-below or --fail-above, and the same -o. "
+        "It reuses the stored scores.",
+    )
 
 
 def partly_wrong_reason(seeds: int) -> str:
@@ -303,15 +319,13 @@ def partly_wrong_reason(seeds: int) -> str:
 
 def estimate_rate(mutator: str, failures: int, samples: int) -> dict[str, Any]:
     """Return the share of samples that fail, with Wilson's interval, which holds near 0 and 1."""
-    z = NormalDist().inv_cdf((1 + _CONFIDENCE) / 2)
-    centre = (failures + z**2 / 2) / (samples + z**2)
-    spread = z * math.sqrt(failures * (samples - failures) / samples + z**2 / 4) / (samples + z**2)
+    low, high = share_interval(failures / samples, samples)
     return {
         "mutator": mutator,
         "rate": failures / samples,
-        "low": centre - spread if failures else 0.0,
-        "high": centre + spread if failures < samples else 1.0,
-        "confidence": _CONFIDENCE,
+        "low": low,
+        "high": high,
+        "confidence": CONFIDENCE,
     }
 
 
@@ -327,6 +341,7 @@ def summary_of(
     findings_by_mutator: NDArray[np.int64],
     dismissals: Dismissals,
     proofs: StoredProofs,
+    scores: StoredScores,
     coverage: Mapping[str, dict[str, Any]],
     queue: int,
     uncounted: Set[str],
@@ -390,6 +405,7 @@ def summary_of(
         triggers=dict(sorted(triggers.items(), key=lambda item: (-item[1], item[0]))),
         uncounted=len(uncounted - {finding.key for finding in findings}) if uncounted else 0,
         changes=list(map(by_key, header.edits)),
+        conditions=scores.progress(header, table),
         _least=least,
     )
 

@@ -418,7 +418,7 @@ class Evaluator:
         failed, abstained, outcome, severity, slack = map(np.stack, zip(*verdicts, strict=True))
         answers: list[Trial | Answer] = [trial, *against]
         # Both are `[rows, models, ...]`, with the target first.
-        is_finite = _by_model(list(map(self._is_finite, answers)))
+        is_finite = _by_model(list(map(self.is_finite, answers)))
         predicted = _by_model([each.predicted for each in answers])
         # If no oracle has clearly failed a row with NaN or infinity, the first oracle fails it.
         forced = ~is_finite.all(1) & ~(failed & (severity >= LEAST_SEVERITY)).any(0)
@@ -453,7 +453,7 @@ class Evaluator:
             triggers=np.full(failed.shape, "", object),
         )
 
-    def _is_finite(self, answer: Trial | Answer) -> Tensor:
+    def is_finite(self, answer: Trial | Answer) -> Tensor:
         """Return `[rows]`: whether the task takes the scores as valid, and nothing else is NaN."""
         is_finite = self._task.is_finite(answer.scores)
         for values in (answer.predicted, answer.details):

@@ -87,6 +87,12 @@ _TASK_RESULTS: dict[str, tuple[str, Callable[..., bool]]] = {
         "a tensor with the shape of the goals",
         lambda result, _, goals: isinstance(result, Tensor) and result.shape == goals.shape,
     ),
+    "row_scores": (
+        "a [rows] tensor or None",
+        lambda result, _, labels: (
+            result is None or (isinstance(result, Tensor) and result.shape == labels.shape[:1])
+        ),
+    ),
     "labels_to_json": ("a JSON value for each row, without NaN", _is_json),
     "predictions_to_json": ("a JSON value for each row, without NaN", _is_json),
 }

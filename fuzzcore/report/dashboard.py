@@ -10,7 +10,7 @@ import sys
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,12 +19,12 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.live import Live
 from rich.panel import Panel
 from rich.progress_bar import ProgressBar
-from rich.segment import Segment
 from rich.table import Column, Table
 from rich.text import Text
 
 from fuzzcore.errors import escape_controls
 from fuzzcore.registry.hooks import hookimpl
+from fuzzcore.report.conditions import print_scores
 from fuzzcore.report.format import (
     STATES,
     duration,
@@ -38,6 +38,7 @@ from fuzzcore.report.format import (
     success_rate,
     summary_rows,
 )
+from fuzzcore.report.terminal import number_column, plain_table, print_gate, print_line
 
 if TYPE_CHECKING:  # Importing NumPy would slow --help.
     from fuzzcore.corpus.summary import Summary
@@ -64,50 +65,6 @@ _COMMITS_FOR_SPEED = 10
 _MOST_SECONDS_BETWEEN_LINES = 60
 
 
-class PlainConsole(Console):
-    """A console that escapes control characters.
-
-    Names come from files and models, and must not be able to send commands to the terminal.
-    """
-
-    def on_broken_pipe(self) -> None:
-        """Go on without output, so that `| head` changes neither the work nor the exit code."""
-        with suppress(SystemExit):
-            super().on_broken_pipe()
-
-    def render(
-        self, renderable: RenderableType, options: ConsoleOptions | None = None
-    ) -> Iterator[Segment]:
-        for segment in super().render(renderable, options):
-            lines = map(escape_controls, segment.text.split("\n"))
-            yield segment if segment.control else segment._replace(text="\n".join(lines))
-
-
-def plain_table(*columns: Column) -> Table:
-    """Return an empty table without borders."""
-    return Table(*columns, box=None, pad_edge=False, header_style="dim")
-
-
-def number_column(header: str) -> Column:
-    """Return a column that is aligned to the right and never wraps."""
-    return Column(Text(header), justify="right", no_wrap=True)
-
-
-def print_line(console: Console, line: str = "", style: str = "") -> None:
-    """Print a line with control characters escaped, and without reading markup in it.
-
-    The line is not wrapped, so that a command in it can be copied.
-    """
-    console.print(Text(escape_controls(line), style), soft_wrap=True)
-
-
-def print_gate(gate: Mapping[str, Any] | None, console: Console) -> None:
-    """Print whether the gate passed and why, if the command had a gate."""
-    if gate:
-        verdict, style = ("passed", "green") if gate["passed"] else ("failed", "bold red")
-        print_line(console, f"Gate {verdict}: {gate['reason']}.", style)
-
-
 def print_summary(summary: "Summary", console: Console, corpus: Path) -> None:
     """Print a campaign's totals and, if it has stopped, the commands to try next."""
     if console.is_terminal:
@@ -120,6 +77,8 @@ def print_summary(summary: "Summary", console: Console, corpus: Path) -> None:
         for status in ("broken", "proved", "open"):
             if rows := claim.get("seeds", {}).get(status):
                 print_line(console, f"  {status:<7} seeds {ranges(rows)}", "dim")
+    if summary.conditions and "metric" in summary.conditions:
+        print_scores(summary.conditions, console)
     if summary.quality:
         console.print(_quality_table(summary.quality))
     print_gate(summary.gate, console)
@@ -258,6 +217,8 @@ def _print_next_commands(summary: "Summary", console: Console, path: Path) -> No
         commands[f"export {corpus} -o findings"] = "the failing inputs"
         if summary.surrogates and not summary.quality:
             commands[f"status {corpus} --quality"] = "how visible they are"
+    elif summary.conditions:
+        commands[f"report {corpus} -o report.html"] = "see the curves"
     elif has_only_proofs:
         commands[f"report {corpus} -o report.html"] = "see every seed"
     elif reached_limit and not summary.samples:
@@ -267,8 +228,11 @@ def _print_next_commands(summary: "Summary", console: Console, path: Path) -> No
     elif reached_limit:
         wider = "Wider ranges find" if "transform" in summary.regions else "A larger --radius finds"
         print_line(console, f"Nothing was found, which is no proof. {wider} more.")
-    if not has_only_proofs or any(claim["open"] for claim in summary.claims):
-        output = " -o CORPUS" if path.is_file() else ""  # A pack is resumed into a new folder.
+    output = " -o CORPUS" if path.is_file() else ""  # A pack is resumed into a new folder.
+    if summary.conditions:
+        if summary.conditions["levels_done"] < summary.conditions["levels"]:
+            commands[f"resume {corpus}{output}"] = "finish the levels"
+    elif not has_only_proofs or any(claim["open"] for claim in summary.claims):
         limit = " --time 10m" if reached_limit else ""
         purpose = "go on proving" if has_only_proofs else "go on searching"
         commands[f"resume {corpus}{output}{limit}"] = purpose

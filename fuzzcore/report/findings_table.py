@@ -18,8 +18,8 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 
 from fuzzcore.corpus.schema.findings import ID_LENGTH, FindingRecord
-from fuzzcore.report.dashboard import print_line
 from fuzzcore.report.format import counted, first_few, printable
+from fuzzcore.report.terminal import print_line
 from fuzzcore.triage.listing import Listing
 
 #: Output is made and written in parts of this many findings, so that little memory is needed.

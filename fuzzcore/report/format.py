@@ -18,7 +18,7 @@ STATES = {
     "plateau": "stopped, as nothing new was found for the time of --plateau",
     "signal": "interrupted, and saved",
     "error": "stopped by an error",
-    "done": "finished its proofs",
+    "done": "finished",
 }
 _MOST_CLASS_PAIRS, _MOST_TRIGGERS = 4, 2
 
@@ -157,6 +157,8 @@ def summary_rows(summary: "Summary", recent_speed: str | None = None) -> list[tu
             for region, counts in summary.regions.items()
             if counts["findings"]
         ]
+    if progress := summary.conditions:
+        rows.append(("levels", f"{progress['levels_done']:,} of {progress['levels']:,} done"))
     if summary.triggers:
         texts = [f"{name} ({count:,})" for name, count in summary.triggers.items()]
         rows.append(("triggers", first_few(texts, _MOST_TRIGGERS, "...")))

@@ -12,8 +12,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from fuzzcore.errors import escape_controls
-from fuzzcore.report.dashboard import number_column, plain_table, print_gate, print_line
+from fuzzcore.report.conditions import print_paired_levels
 from fuzzcore.report.format import counted, covered, duration, number, ranges, share_covered
+from fuzzcore.report.terminal import number_column, plain_table, print_gate, print_line
 
 if TYPE_CHECKING:  # Importing NumPy or torch would slow --help.
     from fuzzcore.corpus.integrity import Check
@@ -99,6 +100,9 @@ def print_minimization(result: "Minimization", console: Console) -> None:
 def print_comparison(comparison: "Comparison", console: Console) -> None:
     """Print the campaigns' totals side by side, and then each campaign against the first."""
     campaigns, first = comparison.campaigns, comparison.campaigns[0]
+    if "metric" in first:
+        print_paired_levels(comparison, console)
+        return
     keys = [key for key in first if key not in ("corpus", "broken_within")]
     keys = [key for key in keys if any(each[key] for each in campaigns)]
     rows = [[key.replace("_", " "), *(each[key] for each in campaigns)] for key in keys]

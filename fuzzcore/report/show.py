@@ -16,10 +16,10 @@ from fuzzcore.corpus.reader import FindingReader, open_findings
 from fuzzcore.corpus.schema.findings import UNCOUNTED_BECAUSE, Finding, FindingRecord
 from fuzzcore.corpus.schema.header import Header
 from fuzzcore.errors import InputError
-from fuzzcore.report.dashboard import PlainConsole, plain_table
 from fuzzcore.report.drawing import draw_images, draw_signals
 from fuzzcore.report.format import first_few, number, printable
 from fuzzcore.report.html.gallery import Card, feature_at, new_card
+from fuzzcore.report.terminal import PlainConsole, plain_table
 from fuzzcore.triage.listing import Listing
 from fuzzcore.util.result import Result
 

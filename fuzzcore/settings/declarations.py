@@ -114,7 +114,7 @@ _LIMITS, _MACHINE, _LONG = "Limits", "Machine", "Long campaigns"
 
 # Groups of commands, by what they do. "vnnlib" stands for `verify --vnnlib`.
 _PROVE = ("sweep", "verify")
-_READ_SEEDS = (*_PROVE, "coverage", "rank", "adequacy")
+_READ_SEEDS = (*_PROVE, "conditions", "coverage", "rank", "adequacy")
 _READ_OUTPUTS = (*_READ_SEEDS, "replay")
 _RUN_MODEL = (*_READ_OUTPUTS, "minimize", "harden", "prune", "add")
 _LOAD_MODEL = (*_RUN_MODEL, "merge", "vnnlib")
@@ -134,7 +134,7 @@ class Settings:
         Flag("CORPUS", _GENERAL, "A new folder for the corpus.", names=("-o", "--corpus")),
         as_path,
         Trait.PATH,
-        commands=(*_PROVE, "demo"),
+        commands=(*_PROVE, "conditions", "demo"),
     )
     fail_above: float | None = setting(
         Flag(
@@ -331,7 +331,7 @@ class Settings:
         ),
         as_list,
         Trait.STORED | Trait.CHANGEABLE,
-        commands=("sweep",),
+        commands=("sweep", "conditions"),
         default=["sphere"],
         kind="mutator",
         min_length=1,
@@ -345,7 +345,7 @@ class Settings:
         ),
         as_list,
         Trait.STORED | Trait.CHANGEABLE,
-        commands=_PROVE,
+        commands=(*_PROVE, "conditions"),
         default=["label"],
         kind="oracle",
         min_length=1,
@@ -369,7 +369,7 @@ class Settings:
     black_box: bool = setting(
         Flag("", _SEARCH, "Use the outputs only: no gradients, no hooks."),
         traits=Trait.STORED | Trait.SAME_IN_MERGE | Trait.OMITTED_IF_DEFAULT,
-        commands=("coverage", "minimize", "harden", "sweep"),
+        commands=("coverage", "minimize", "harden", "sweep", "conditions"),
         default=False,
     )
     findings_per_seed: int = setting(
@@ -384,7 +384,7 @@ class Settings:
         Flag("N", _SEARCH, "The random seed. By default drawn and printed."),
         parse_count,
         Trait.STORED,
-        commands=("demo", "adequacy"),
+        commands=("demo", "adequacy", "conditions"),
         ge=0,
     )
     coverage: list[str] = setting(
@@ -418,14 +418,14 @@ class Settings:
         Flag("T", _LIMITS, "Stop after this long: 90s, 10m, 2h, 1d."),
         parse_seconds,
         Trait.RESUMABLE,
-        commands=(*_PROVE, "demo", "minimize", "harden"),
+        commands=(*_PROVE, "conditions", "demo", "minimize", "harden"),
         gt=0,
     )
     samples: int | None = setting(
         Flag("N", _LIMITS, "Stop after this many mutants were judged."),
         parse_count,
         Trait.RESUMABLE,
-        commands=("demo", "sweep"),
+        commands=("demo", "sweep", "conditions"),
         gt=0,
         lt=_TOO_MANY,
     )
@@ -433,7 +433,7 @@ class Settings:
         Flag("N", _LIMITS, "Stop after this many rows through the model."),
         parse_count,
         Trait.RESUMABLE,
-        commands=("minimize", "sweep"),
+        commands=("minimize", "sweep", "conditions"),
         gt=0,
         lt=_TOO_MANY,
     )

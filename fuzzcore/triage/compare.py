@@ -3,8 +3,9 @@
 import math
 import os
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ import numpy as np
 from fuzzcore.corpus.schema.header import TaskInfo
 from fuzzcore.corpus.schema.seeds import same_scores
 from fuzzcore.errors import InputError, log
-from fuzzcore.triage.pairing import SIMILAR_BUDGET_RATIO, Campaign, Pair, SeedScores, sign_test
+from fuzzcore.triage.compare_levels import LevelPair, totals_of
+from fuzzcore.triage.pairing import SIMILAR_BUDGET_RATIO, Campaign, Pair, SeedScores
 from fuzzcore.util.paths import shown_spec
 from fuzzcore.util.result import Result
+from fuzzcore.util.statistics import sign_test
 
 #: The gate refuses a later campaign with less than this share of the baseline's budget.
 _LEAST_BUDGET_RATIO = 0.5
@@ -48,7 +51,8 @@ class Comparison(Result):
 def compare(corpora: Iterable[str | os.PathLike[str]], fail_if_worse: bool = False) -> Comparison:
     """Compare later campaigns with a baseline, seed by seed, to see if a new model is less robust.
 
-    It reads only the corpora, and needs no model.
+    It reads only the corpora, and needs no model. Corpora of `conditions` are paired by seed and
+    level, and compared by their scores.
 
     Args:
         corpora: Two or more campaign folders or packs. The first is the baseline.
@@ -71,22 +75,53 @@ def compare(corpora: Iterable[str | os.PathLike[str]], fail_if_worse: bool = Fal
     campaigns = [Campaign(path) for path in paths]
     pairs = [Pair(campaigns[0], later, campaigns) for later in campaigns[1:]]
     for pair in pairs:
+        _require_same_kind(pair)
         _require_varied_answers(pair)
-        if fail_if_worse:
-            _require_comparable(pair)
-    warnings = [
-        f"{pair.old.path} and {pair.new.path} differ in {difference}."
-        for pair in pairs
-        for difference in _all_differences(pair)
-    ]
-    for warning in warnings:
-        log.warning(warning)
+    if campaigns[0].header.levels:
+        return _compare_levels(pairs, fail_if_worse)
+    for pair in pairs if fail_if_worse else ():
+        _require_comparable(pair, pair.differences)
+        _require_similar_budgets(pair)
     return Comparison(
         campaigns=_totals(campaigns),
         pairs=[pair.result for pair in pairs],
-        warnings=warnings,
-        gate=_gate(pairs) if fail_if_worse else None,
+        warnings=[text for pair in pairs for text in _warn(pair, _search_differences(pair))],
+        gate=_gate(pairs, _why_worse, _why_inconclusive) if fail_if_worse else None,
     )
+
+
+def _compare_levels(pairs: Sequence[Pair], fail_if_worse: bool) -> Comparison:
+    """Compare corpora of `conditions`."""
+    paired = {pair: LevelPair(pair, len(pairs)) for pair in pairs}
+    for pair, levels in paired.items():
+        pair.result = levels.result
+        if fail_if_worse:
+            _require_comparable(pair, list(levels.differences()))
+
+    def why_inconclusive(pair: Pair) -> Iterator[str]:
+        return chain(paired[pair].why_inconclusive(), _why_models_do_not_compare(pair))
+
+    return Comparison(
+        campaigns=[totals_of(each) for each in (pairs[0].old, *(pair.new for pair in pairs))],
+        pairs=[pair.result for pair in pairs],
+        warnings=[text for pair in pairs for text in _warn(pair, paired[pair].differences())],
+        gate=(
+            _gate(pairs, lambda pair: paired[pair].why_worse(), why_inconclusive)
+            if fail_if_worse
+            else None
+        ),
+    )
+
+
+def _warn(pair: Pair, differences: Iterable[str]) -> list[str]:
+    """Log and return a warning for each of these differences, and for one in the seeds."""
+    old, new = pair.old, pair.new
+    if not len(old.seeds) == len(new.seeds) == len(pair.shared):
+        differences = [f"their seeds or labels: they share {len(pair.shared):,}", *differences]
+    warnings = [f"{old.path} and {new.path} differ in {each}." for each in differences]
+    for warning in warnings:
+        log.warning(warning)
+    return warnings
 
 
 def _totals(campaigns: Sequence[Campaign]) -> list[dict[str, Any]]:
@@ -114,11 +149,9 @@ def _totals(campaigns: Sequence[Campaign]) -> list[dict[str, Any]]:
     ]
 
 
-def _all_differences(pair: Pair) -> Iterator[str]:
+def _search_differences(pair: Pair) -> Iterator[str]:
     """Yield each difference that deserves a warning, as the end of "they differ in ..."."""
     old, new = pair.old, pair.new
-    if not len(old.seeds) == len(new.seeds) == len(pair.shared):
-        yield f"their seeds or labels: they share {len(pair.shared):,}"
     yield from pair.differences
     for key in _STRATEGY:
         before, after = (_setting_text(each.header.settings.get(key)) for each in (old, new))
@@ -144,6 +177,14 @@ def _bad_gradients(campaign: Campaign) -> str:
     return f"the gradients of the model of {campaign.path} are zero, partial or misleading"
 
 
+def _require_same_kind(pair: Pair) -> None:
+    if bool(pair.old.header.levels) != bool(pair.new.header.levels):
+        raise InputError(
+            f"only one of {pair.old.path} and {pair.new.path} holds the scores of `conditions`.",
+            "Make both with the same command.",
+        )
+
+
 def _require_varied_answers(pair: Pair) -> None:
     """Raise if the new model gives all shared seeds one answer, although their labels differ.
 
@@ -162,23 +203,25 @@ def _require_varied_answers(pair: Pair) -> None:
         )
 
 
-def _require_comparable(pair: Pair) -> None:
-    """Raise unless the campaigns share a seed and searched for the same failures.
-
-    Also raise if the new campaign had under half the budget of the old one.
-    """
+def _require_comparable(pair: Pair, differences: Sequence[str]) -> None:
+    """Raise unless the campaigns share a seed, and have no `differences` in what they tested."""
     old, new = pair.old, pair.new
     if not pair.shared:
         raise InputError(
             f"{old.path} and {new.path} have no seed in common.",
             "Run both campaigns on the same seeds and labels, at the same size.",
         )
-    if pair.differences:
+    if differences:
         raise InputError(
             f"{old.path} and {new.path} cannot be gated against each other, since they differ "
-            f"in {'; in '.join(pair.differences)}.",
+            f"in {'; in '.join(differences)}.",
             "Run both with the same settings. If a default has changed, run the baseline again.",
         )
+
+
+def _require_similar_budgets(pair: Pair) -> None:
+    """Raise if the new campaign had under half the budget of the old one."""
+    old, new = pair.old, pair.new
     if new.budget < _LEAST_BUDGET_RATIO * old.budget:
         missing = math.ceil((old.budget - new.budget) * new.summary.seeds)
         raise InputError(
@@ -187,13 +230,17 @@ def _require_comparable(pair: Pair) -> None:
         )
 
 
-def _gate(pairs: Sequence[Pair]) -> dict[str, Any]:
+def _gate(
+    pairs: Sequence[Pair],
+    why_worse: Callable[[Pair], str],
+    why_inconclusive: Callable[[Pair], Iterator[str]],
+) -> dict[str, Any]:
     """Return the verdict of --fail-if-worse."""
     for pair in pairs:
         if pair.result["verdict"] == "worse":
-            return {"passed": False, "reason": _why_worse(pair)}
+            return {"passed": False, "reason": why_worse(pair)}
     for pair in pairs:
-        if reason := next(_why_inconclusive(pair), None):
+        if reason := next(why_inconclusive(pair), None):
             return {"passed": False, "reason": f"inconclusive: {reason}"}
     return {"passed": True, "reason": f"nothing is worse than {pairs[0].old.path} beyond chance"}
 
@@ -221,11 +268,7 @@ def _why_inconclusive(pair: Pair) -> Iterator[str]:
         yield from _why_other_task_is_inconclusive(pair)
     if new.summary.stopped in ("error", None):
         yield f"{new.path} ended in an error, was killed or is still running; let it finish"
-    if len(shared) < min(_ENOUGH_SEEDS, len(old.seeds) / 2):
-        yield (
-            f"{new.path} has only {len(shared):,} of the {len(old.seeds):,} seeds of "
-            f"{old.path}; run both on the same seeds"
-        )
+    yield from _why_models_do_not_compare(pair)
     if 2 * len(pair.tried) < len(shared):
         yield (
             f"only {len(pair.tried):,} of {len(shared):,} seeds were tried in both "
@@ -236,9 +279,6 @@ def _why_inconclusive(pair: Pair) -> Iterator[str]:
             f"the model of {new.path} gives most seeds only a class, which cannot guide a search "
             "of this ball; have it return unrounded scores, such as logits"
         )
-    if new.summary.doubts["one_class"]:
-        noun = "class" if task.has_classes else "output"
-        yield f"the model of {new.path} gave every input one {noun}; add a seed of another {noun}"
     before = (pair.old_breaks.keys() | old.unsettled()) & shared
     after = (pair.new_breaks.keys() | new.unsettled()) & shared
     if pair.has_grown(before, after):
@@ -254,11 +294,6 @@ def _why_inconclusive(pair: Pair) -> Iterator[str]:
             f"{len(new_crashes):,} seeds, and that of {old.path} never did; "
             "fix it, or dismiss those findings"
         )
-    if pair.scores and not pair.is_labelled and _answers_differ(pair.scores, task):
-        yield (
-            f"the models of {old.path} and {new.path} answer most seeds differently, and "
-            "without labels neither is known to be right; label the seeds"
-        )
     if pair.lagging is new or (pair.lagging and pair.result["p_closer"] < pair.significance):
         yield _why_lagging(pair, pair.lagging)
     if pair.misses_boundary:
@@ -268,6 +303,24 @@ def _why_inconclusive(pair: Pair) -> Iterator[str]:
         )
     if sign_test(informative := _informative_seeds(pair), 0) >= pair.significance:
         yield _too_few_seeds(pair, informative)
+
+
+def _why_models_do_not_compare(pair: Pair) -> Iterator[str]:
+    """Yield the reasons for doubt that come from the seeds, whatever was done with them."""
+    old, new, task = pair.old, pair.new, pair.new.header.task
+    if len(pair.shared) < min(_ENOUGH_SEEDS, len(old.seeds) / 2):
+        yield (
+            f"{new.path} has only {len(pair.shared):,} of the {len(old.seeds):,} seeds of "
+            f"{old.path}; run both on the same seeds"
+        )
+    if new.summary.doubts["one_class"]:
+        noun = "class" if task.has_classes else "output"
+        yield f"the model of {new.path} gave every input one {noun}; add a seed of another {noun}"
+    if pair.scores and not pair.is_labelled and _answers_differ(pair.scores, task):
+        yield (
+            f"the models of {old.path} and {new.path} answer most seeds differently, and "
+            "without labels neither is known to be right; label the seeds"
+        )
 
 
 def _why_lagging(pair: Pair, lagging: Campaign) -> str:

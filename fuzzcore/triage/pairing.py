@@ -15,6 +15,7 @@ from fuzzcore.corpus.schema.findings import NONFINITE, FindingRecord
 from fuzzcore.corpus.schema.header import EXCEPTION
 from fuzzcore.corpus.unresolved import label_only, stored_shortfalls
 from fuzzcore.triage.differences import differences
+from fuzzcore.util.statistics import sign_test
 
 #: The significance level of a sign test. It is divided by the number of later campaigns.
 _SIGNIFICANCE = 0.005
@@ -61,6 +62,7 @@ class Campaign:
         with open_findings(path) as reader:
             self.header, self.table, self.flags = reader.header, reader.table, reader.seed_flags()
             self.findings, self.dismissals = reader.findings, reader.dismissals
+            self.scores = reader.scores()
             #: Each seed's digest, by its id.
             self.digests = [
                 hashlib.sha256(reader.seeds.one(reader.records, seed).tobytes()).digest()
@@ -187,6 +189,7 @@ class Pair:
         self.significance = _SIGNIFICANCE / (len(campaigns) - 1)
         self.is_labelled = old.header.labelled or new.header.labelled
         with_findings = {finding.mutator for finding in (*old.findings, *new.findings)}
+        with_findings |= {level.condition for level in (*old.scores.levels, *new.scores.levels)}
         self.differences = list(differences(old.header, new.header, with_findings))
 
         self.shared = _shared_seeds(old, new, "given_labels")
@@ -346,16 +349,3 @@ def _misclassified(campaign: Campaign, other: Campaign) -> dict[SeedDigest, Brea
         for seed in campaign.seeds.keys() & other.seeds.keys()
         if campaign.table.labels[campaign.seeds[seed]] != other.table.labels[other.seeds[seed]]
     }
-
-
-def sign_test(heads: int, tails: int) -> float:
-    """Return the probability of at least `heads` heads in `heads + tails` throws of a fair coin.
-
-    This is the p-value of the exact one-sided sign test, and of McNemar's test. SciPy has it too,
-    but importing SciPy would slow the command.
-    """
-    throws, ways, total = heads + tails, 1, 0
-    for count in range(tails + 1):
-        total += ways  # There are this many ways to throw exactly `count` tails.
-        ways = ways * (throws - count) // (count + 1)
-    return float(total / 2**throws)

@@ -74,6 +74,13 @@ def parse_share(value: object) -> float:
     raise ValueError("write a share between 0 and 1, such as 0.05, or a percentage, such as 5%")
 
 
+def score_text(score: float | None, is_error: bool, digits: int = 3) -> str:
+    """Format a task's score: as a percentage if it is a share, and "none" for None."""
+    if score is None:
+        return "none"
+    return f"{score:.{digits}g}" if is_error or not 0 <= score <= 1 else f"{score:.{digits - 2}%}"
+
+
 def round_up_budget(number: float) -> int:
     """Round a suggested budget up to a multiple of 10 with at most two significant digits."""
     step = 10 ** max(1, len(str(math.ceil(number))) - 2)

@@ -281,6 +281,8 @@ def _open_existing(
     require_folder(corpus)
     source = Corpus(corpus)
     header = source.header
+    if header.levels:
+        raise InputError(f"{corpus} holds the scores of `conditions`.", "Pass another -o.")
     name, mutator_spec = _name_mutator(mutator_spec, registry, header)
     is_new = name not in header.components.mutators
     options = {key: given[key] for key in given.keys() & settings_with(Trait.RESUMABLE)}

@@ -6,7 +6,7 @@ import torch
 from scipy.stats import binomtest
 
 import fuzzcore
-from fuzzcore.triage.pairing import sign_test
+from fuzzcore.util.statistics import sign_test
 from support import RUN, offering
 
 X = np.linspace(0.1, 0.4, 60, dtype=np.float32)[:, None, None] * np.ones((1, 2, 2), np.float32)

@@ -18,8 +18,8 @@ from fuzzcore.corpus.schema.header import CLASS_NAMES
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot, writing
 from fuzzcore.corpus.storage.records import Record, by_key, encode
-from fuzzcore.report.dashboard import PlainConsole
 from fuzzcore.report.drawing import draw_images, draw_signals
+from fuzzcore.report.terminal import PlainConsole
 from support import DENSE, LENET, SEEDS, finish, overwrite, process, raw_records
 
 FORMATS = Path(__file__).parents[1] / "formats"

@@ -43,6 +43,11 @@ class ChangeRequest:
         Asking for what the campaign has already changes nothing. The new components have not been
         made, so the header does not yet have what they declare.
         """
+        if header.levels:
+            raise InputError(
+                "this corpus holds the scores of `conditions`, and no search to change.",
+                "Run `conditions` with other transformations and another -o, and `merge` the two.",
+            )
         if not header.components.searching:
             raise InputError(
                 "this corpus holds only sweeps or verifications, and no search to change.",

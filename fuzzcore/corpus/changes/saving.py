@@ -115,6 +115,7 @@ def summary_after_adding(stored: Summary, old: CorpusState, new: CorpusState) ->
         "failure_rate",
         "plateau_seconds",
         "changes",
+        "conditions",
     )
     return replace(
         stored,

@@ -83,6 +83,7 @@ def with_seeds(state: CorpusState, table: SeedTable, inputs: NDArray[Any]) -> Co
         seeds=np.concatenate([state.seeds, inputs]),
         seed_flags=flags,
         proofs=state.proofs.placed(places, after),
+        scores=state.scores.placed(places, after),
     )
     return _with_other_seeds(state, before, _affected(state, np.arange(before, after))[:before])
 

@@ -42,6 +42,7 @@ COUNTERS = "origin/"
 SEED_FLAGS = "marks"
 DISMISSALS = "dismissals"
 PROOFS = "claims"
+SCORES = "scores"
 COMPONENT = "component/"
 QUEUE = "queue/"
 FINDING = "finding/"
@@ -91,7 +92,7 @@ class MutatorInfo:
     limits: str = stored_as("limits")
     #: Whether the mutator's changes are noise, which a denoiser can learn to remove.
     additive: bool = stored_as("additive", default=False)
-    #: Whether the mutator only names the region of a sweep or a verification, and never searches.
+    #: Whether the mutator never searches, as it belongs to a sweep, a verification or `conditions`.
     proof_only: bool = stored_as("idle", default=False)
     #: Whether the mutator needs the model of --generator to make a mutant.
     uses_generator: bool = stored_as("uses_generator", default=False)
@@ -262,6 +263,8 @@ class Header:
     edits: list[Edit] = stored_as("changes", default_factory=list)
     #: The number of seeds with which the campaign began, or None if it has no others.
     first_seeds: Annotated[int, Field(ge=1)] | None = stored_as("first_seeds", default=None)
+    #: The value of --levels if `conditions` made the corpus, and otherwise None.
+    levels: Annotated[int, Field(ge=1)] | None = stored_as("levels", default=None)
 
     def __post_init__(self) -> None:
         """Replace each path in a component's options by a reference. `restore_spec` resolves it."""

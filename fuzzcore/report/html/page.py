@@ -5,6 +5,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,13 @@ from fuzzcore.corpus.state import ComponentState
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import escape_controls
+from fuzzcore.report.conditions import (
+    estimate_text,
+    interval_text,
+    metric_name,
+    no_slice_text,
+    slice_name,
+)
 from fuzzcore.report.format import (
     STATES,
     covered,
@@ -29,10 +37,11 @@ from fuzzcore.report.format import (
     share_covered,
     success_rate,
 )
-from fuzzcore.report.html import gallery, sections, triggers
+from fuzzcore.report.html import conditions, gallery, sections, triggers
 from fuzzcore.settings.declarations import KINDS, SETTINGS, Trait, flag_name, settings_of
 from fuzzcore.triage.differences import short_spec
 from fuzzcore.util.files import atomic_write, require_replaceable, with_checksum
+from fuzzcore.util.parsing import score_text
 from fuzzcore.util.paths import shown_spec
 
 #: The first bytes of every report.
@@ -41,9 +50,15 @@ _FILTERS = {
     "commas": "{:,}".format,
     "covered": covered,
     "duration": duration,
+    "estimate_text": estimate_text,
+    "interval_text": interval_text,
+    "metric_name": metric_name,
+    "no_slice_text": no_slice_text,
     "percent": percent,
     "proof_counts": proof_counts,
     "ranges": ranges,
+    "score_text": score_text,
+    "slice_name": slice_name,
     "share_covered": share_covered,
     "short": sections.short_number,
     "success_rate": success_rate,
@@ -104,8 +119,9 @@ def _template_values(reader: FindingReader, history: dict[str, Any]) -> dict[str
         or {}
         for name in header.components.trackers
     }
-    return {
+    values: dict[str, Any] = {
         "summary": summary,
+        "conditions": None,
         "headline": sections.headline(summary),
         "overview": sections.overview(summary, distances),
         "could_be_closer": any(not record.minimized for record in not_dismissed),
@@ -131,6 +147,35 @@ def _template_values(reader: FindingReader, history: dict[str, Any]) -> dict[str
             header, summary, {name: c.proof_spec for name, c in proofs.items()}
         ),
     }
+    if result := reader.conditions():
+        flags = _condition_flags(header, summary, list(reader.table.groups))
+        values |= {
+            "conditions": result.as_dict(),
+            "headline": conditions.headline(result),
+            "curves": conditions.curves(result),
+            "group_maps": conditions.group_maps(reader, result),
+            "mildest": conditions.mildest_failures(reader, not_dismissed),
+            "flags": flags,
+            "command": _command_line(header, "conditions", flags),
+        }
+    return values
+
+
+def _command_line(header: Header, command: str, flags: Iterable[Flag]) -> str:
+    start = ["fuzzcore", command, header.model, header.seed_arguments.get("seeds", "SEEDS")]
+    words = [word for flag in flags for word in flag if word]
+    return shlex.join([*start, "-o", "again", *words])
+
+
+def _condition_flags(header: Header, summary: Summary, columns: Iterable[str]) -> list[Flag]:
+    """Return the flags with which `fuzzcore conditions` repeats its measurement."""
+    taken = set(map(flag_name, set(settings_of("conditions")).difference(LIMITS)))
+    return [
+        *(flag for flag in _run_flags(header, summary) if flag[0] in taken),
+        *_flags_for("mutator", header.settings["mutator"]),
+        ("--levels", str(header.levels)),
+        *(("--by", column) for column in columns),
+    ]
 
 
 def repro_command(header: Header, summary: Summary, proofs: Mapping[str, ProofSpec]) -> str:
@@ -138,13 +183,7 @@ def repro_command(header: Header, summary: Summary, proofs: Mapping[str, ProofSp
 
     Files appear by their names alone, because a corpus stores no folders.
     """
-
-    def line(command: str, flags: Iterable[Flag]) -> str:
-        start = ["fuzzcore", command, header.model, header.seed_arguments.get("seeds", "SEEDS")]
-        words = [word for flag in flags for word in flag if word]
-        return shlex.join([*start, "-o", "again", *words])
-
-    flags = _run_flags(header, summary)
+    line, flags = partial(_command_line, header), _run_flags(header, summary)
     lines = [line("run", flags)] if header.components.searching else []
     of_proofs = set(settings_of("sweep")).intersection(settings_of("verify")).difference(LIMITS)
     shared = [flag for flag in flags if flag[0] in map(flag_name, of_proofs)]

@@ -21,7 +21,7 @@ from fuzzcore.report.format import counted, duration, first_few
 from fuzzcore.report.html.gallery import class_pair, feature_at
 
 _MOST_CLASSES, _MOST_ROWS, _MOST_POINTS = 16, 20, 400
-_SHADES = 5
+SHADES = 5
 #: Distances get a logarithmic axis if the radius is more than this many times their median.
 _WIDE_RANGE = 10
 _TIME_UNITS = (("hours", 3600), ("minutes", 60))
@@ -81,7 +81,7 @@ class HeatMap:
 
     columns: list[str]
     #: Each row's class name and cells. A cell has its number of failures, its shade from 0 to
-    #: `_SHADES`, and its class pair's title.
+    #: `SHADES`, and its class pair's title.
     rows: list[tuple[str, list[tuple[int, int, str]]]]
     #: The number of class pairs that have failures but do not fit.
     left_out: int
@@ -100,8 +100,8 @@ def heat_map(reader: FindingReader, summary: Summary) -> HeatMap | None:
 
     def cell(row: int, column: int) -> tuple[int, int, str]:
         count = cells.get((row, column), 0)
-        shade = math.ceil(_SHADES * math.log1p(count) / math.log1p(largest))
-        return count, min(shade, _SHADES), "" if row == column else class_pair(reader, row, column)
+        shade = math.ceil(SHADES * math.log1p(count) / math.log1p(largest))
+        return count, min(shade, SHADES), "" if row == column else class_pair(reader, row, column)
 
     return HeatMap(
         columns=[reader.class_name(column) for column in sorted(columns)],
@@ -266,7 +266,7 @@ def _chart(
     lines = {name: np.stack(xs_and_ys, 1).astype(float) for name, xs_and_ys in series.items()}
     lines = {name: points[np.isfinite(points).all(1)] for name, points in lines.items()}
     all_points = np.concatenate([np.zeros((1, 2)), *lines.values()])
-    x_ticks, y_ticks = map(_ticks, all_points.max(0))
+    x_ticks, y_ticks = map(round_ticks, all_points.max(0))
     if is_logarithmic:
         x_ticks = _powers_of_ten(all_points[all_points[:, 0] > 0, 0])
 
@@ -298,9 +298,12 @@ def _powers_of_ten(values: NDArray[Any]) -> list[float]:
     return [10.0**power for power in range(first, last + step, step)]
 
 
-def _ticks(end: float) -> list[float]:
-    """Return up to six evenly spaced round numbers from 0. The last is at least 99.9% of `end`."""
-    end = end if end > 1e-30 else 1.0
-    power = 10.0 ** math.floor(math.log10(end / 5))
-    step = next(power * factor for factor in (1, 2, 5, 10) if 5 * power * factor >= end * 0.999)
-    return [step * index for index in range(1 + math.ceil(end / step * 0.999))]
+def round_ticks(end: float, start: float = 0) -> list[float]:
+    """Return about five evenly spaced round numbers that span `start` to 99.9% of `end`."""
+    if end - start <= 1e-30:
+        start, end = min(start, 0), end if end > 1e-30 else 1.0
+    span = end - start
+    power = 10.0 ** math.floor(math.log10(span / 5))
+    step = next(power * factor for factor in (1, 2, 5, 10) if 5 * power * factor >= span * 0.999)
+    first, last = math.floor(start / step), math.ceil((end - span / 1000) / step)
+    return [float(f"{step * index:.12g}") for index in range(first, last + 1)]

@@ -171,8 +171,8 @@ class Classification(fuzzcore.Task):
     def describe(self, outcome: int) -> str:
         return f"becomes {self.setup.class_name(outcome)}"
 
-    def score(self, answer: fuzzcore.Answer, labels: Tensor) -> float:
-        return float((class_checks.classes_of(answer.scores) == labels).double().mean())
+    def row_scores(self, answer: fuzzcore.Answer, labels: Tensor) -> Tensor:
+        return (class_checks.classes_of(answer.scores) == labels).float()
 
     @property
     def goal_count(self) -> int:

@@ -22,7 +22,7 @@ class Regression(fuzzcore.Task):
 
     answer_kind, oracle, score_name = "values", "metamorphic", "mse"
     claim = "stays close to its label"
-    suits_every_component = True
+    score_is_error = suits_every_component = True
 
     @classmethod
     def recognises(cls, labels: NDArray[Any] | None, options: fuzzcore.TaskOptions) -> bool:
@@ -93,9 +93,8 @@ class Regression(fuzzcore.Task):
         worst = errors.abs().argmax(1, keepdim=True)
         return (2 * worst + (errors.gather(1, worst) > 0)).squeeze(1)
 
-    def score(self, answer: fuzzcore.Answer, labels: Tensor) -> float | None:
-        error = (answer.scores - labels).square().mean()
-        return float(error) if error.isfinite() else None
+    def row_scores(self, answer: fuzzcore.Answer, labels: Tensor) -> Tensor:
+        return (answer.scores - labels).square().mean(1)
 
     @property
     def goal_count(self) -> int:

@@ -1,0 +1,85 @@
+"""The stored scores as arrays over levels and seeds, with their means and intervals."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuzzcore.corpus.schema.conditions import CLEAN, Level, Status, StoredScores, scored_seeds
+from fuzzcore.corpus.schema.seeds import SeedTable
+from fuzzcore.util.statistics import Interval, bounded_mean_interval, mean_interval
+
+#: Some seeds, as their ids or as a `[seeds]` mask.
+Chosen = NDArray[Any]
+
+
+class ScoreTable:
+    """The levels that are done, for the seeds that are not dropped."""
+
+    def __init__(self, scores: StoredScores, table: SeedTable) -> None:
+        self.metric, self._stored = scores.metric, scores.levels
+        self.seeds = scored_seeds(table)
+        #: The levels of each transformation that are done, in ascending order. "" has `CLEAN`.
+        self.levels: dict[str, list[Level]] = defaultdict(list)
+        for level in scores.levels:
+            if scores.is_done(level, table):
+                self.levels[level.condition].append(level)
+        for levels in self.levels.values():
+            levels.sort(key=lambda level: level.number)
+
+    @property
+    def has_clean(self) -> bool:
+        return CLEAN.condition in self.levels
+
+    @property
+    def conditions(self) -> dict[str, list[Level]]:
+        return {name: levels for name, levels in self.levels.items() if name != CLEAN.condition}
+
+    def values(self, levels: Sequence[Level]) -> NDArray[np.float64]:
+        """Return `[levels, seeds]`: each seed's own score, or NaN if it has none.
+
+        An invalid answer has the score 0 or, if the score is an error, infinity.
+        """
+        values = np.array([self._stored[level].values for level in levels], np.float64)
+        statuses = np.array([self._stored[level].statuses for level in levels])
+        values[statuses == Status.INVALID] = np.inf if self.metric.is_error else 0
+        values[:, ~self.seeds] = np.nan
+        return values
+
+    def losses(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Return scores with the sign that makes the greater one worse."""
+        return values if self.metric.is_error else -values
+
+    def of_level(self, level: Level) -> dict[str, Any]:
+        """Return a level's `score`, `low`, `high`, `samples` and `invalid`."""
+        stored = self._stored[level]
+        invalid = int((stored.statuses[self.seeds] == Status.INVALID).sum())
+        if self.metric.is_mean or stored.of_set is None:
+            return self.estimate(self.values([level])) | {"invalid": invalid}
+        score, low, high, _ = stored.of_set
+        samples = int(stored.are_samples[self.seeds].sum())
+        return {"score": score, "low": low, "high": high, "samples": samples, "invalid": invalid}
+
+    def estimate(self, values: NDArray[np.float64]) -> dict[str, Any]:
+        """Return the mean of `[levels, seeds]` values as `score`, with `low`, `high`, `samples`.
+
+        The interval is over the seeds, since one seed's levels are not independent. The score is
+        None if there is no value, or if one is infinite.
+        """
+        means, samples = seed_means(values), int((~np.isnan(values)).sum())
+        means = means[~np.isnan(means)]
+        score: float | None = None
+        interval: Interval = None, None
+        if len(means) and np.isfinite(means).all():
+            score = float(means.mean())
+            is_share = not self.metric.is_error and means.min() >= 0 and means.max() <= 1
+            interval = bounded_mean_interval(means) if is_share else mean_interval(means)
+        return {"score": score, "low": interval[0], "high": interval[1], "samples": samples}
+
+
+def seed_means(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return `[seeds]`: the mean of `[levels, seeds]` values, or NaN for a seed that has none."""
+    with np.errstate(invalid="ignore"):
+        return np.asarray(np.nansum(values, 0) / (~np.isnan(values)).sum(0))

@@ -1,0 +1,1 @@
+"""`fuzzcore conditions`: scoring a model at each level of some transformations."""
