@@ -272,12 +272,14 @@ def replay(corpus: _Path, *, junit: _Path | None = None, **settings: Any) -> Rep
 def minimize(corpus: _Path, **settings: Any) -> fuzzcore.triage.minimize.run.Minimization:
     """Move each finding as close to its seed as possible, and store it in place of the old one.
 
+    A transformation's finding gets the mildest amount that still fails.
+
     Args:
         corpus: The campaign's folder.
         **settings: The flags of `fuzzcore minimize`.
 
     Returns:
-        How much closer the findings are.
+        How much closer or milder the findings are.
 
     Raises:
         InputError: The corpus cannot be read, or its model is missing or has changed.

@@ -70,10 +70,11 @@ def merge_corpora(sources: Sequence[Path], corpus: Path, given: Mapping[str, Any
             headers = [contents.header for contents in parts.values()]
             examples = {name: examples_of(parts[name], opened[name]) for name in parts}
             merge_tracker = partial(_merge_tracker, given, headers, [*paths.values()])
-            united, example_of = union(parts, examples, merge_tracker)
+            into = str(paths[corpus.resolve()]) if is_in_place else None
+            united, example_of = union(parts, examples, merge_tracker, into)
             _require_one_black_box(parts, given, corpus)
-            if is_in_place:
-                _require_same_ids(corpus, parts[str(paths[corpus.resolve()])], united)
+            if into:
+                _require_same_ids(corpus, parts[into], united)
             if store:
                 changes = _changes(opened[str(paths[corpus.resolve()])], united.records(example_of))
             else:

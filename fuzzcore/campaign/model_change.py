@@ -18,6 +18,7 @@ import torch
 
 from fuzzcore.campaign.build import build_engine, generator
 from fuzzcore.campaign.component_state import load_state, state_of
+from fuzzcore.campaign.extents import fill_in_extents
 from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.header import new_header, refuse_changes
 from fuzzcore.campaign.loading import LoadedModels, for_new_model
@@ -38,7 +39,6 @@ from fuzzcore.corpus.changes.counting import why_left_out
 from fuzzcore.corpus.changes.saving import examples_of
 from fuzzcore.corpus.identity import Identity, identify
 from fuzzcore.corpus.schema.counters import RngStream, SeedFlags, code_number
-from fuzzcore.corpus.schema.findings import closest
 from fuzzcore.corpus.schema.header import (
     DISMISSALS,
     PROOFS,
@@ -48,7 +48,9 @@ from fuzzcore.corpus.schema.header import (
     digest,
     limit_changes,
 )
+from fuzzcore.corpus.schema.old_ids import OldIds
 from fuzzcore.corpus.schema.proofs import StoredProofs
+from fuzzcore.corpus.schema.ranking import best_findings
 from fuzzcore.corpus.schema.seeds import same_scores
 from fuzzcore.corpus.state import SCHEDULER, CorpusState
 from fuzzcore.corpus.storage.access import snapshot
@@ -293,6 +295,7 @@ def switch_model(
             raise InputError(
                 "the new model fails every seed that is not dropped.", "Check its --weights."
             )
+        fill_in_extents(old, components.mutators)  # Every finding is written anew below.
         contents = _without_verdicts(old)
         # A mutator prepares anew for this model, but builds on what it had learnt of the seeds.
         preparing = {f"mutator/{m.name}": m for m in components.mutators if m.implements("prepare")}
@@ -422,6 +425,7 @@ def _replay_findings(
     """
     findings, infos = session.engine.findings, old.header.components.mutators
     left_out = why_left_out(old.header, old.table)
+    findings.old_ids = OldIds(old.every_finding)
     records, retired, uncounted = [], [], []
     for record in old.every_finding:
         if left_out(record) and record.retired_as:
@@ -434,7 +438,7 @@ def _replay_findings(
     on_old_model = replace(setup, seeds=stored_seeds(old, setup.device)[1]) if removed else setup
     answered = StoredAnswers(old, on_old_model, setup.seeds).applied_to
     retired += rejudge(session.engine, records, example_of, removed, answered, old_evaluator)
-    retired = closest(retired, len(retired))
+    retired = best_findings(map(findings.old_ids.applied_to, retired), len(retired))
     session.uncounted = {record.key for record in uncounted}
     session.set_retired(retired)
     # On this model, the example that a person has judged may have another trigger, or none.

@@ -16,6 +16,7 @@ import torch
 from fuzzcore.campaign.build import build_engine, generator
 from fuzzcore.campaign.catch_up import evict_unused, grown, outdated_states
 from fuzzcore.campaign.component_state import load_state, state_of
+from fuzzcore.campaign.extents import fill_in_extents
 from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.header import require_unchanged_plugins
 from fuzzcore.campaign.loading import LoadedModels
@@ -34,6 +35,7 @@ from fuzzcore.corpus.schema.header import (
     Header,
     digest,
 )
+from fuzzcore.corpus.schema.old_ids import OldIds
 from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.queue import MAIN
 from fuzzcore.corpus.schema.seeds import SeedTable
@@ -319,6 +321,8 @@ def load_into(engine: Engine, contents: CorpusState, stream: RngStream) -> list[
         if name != stream.id:
             engine.earlier += counters
     engine.seed_flags.unite(contents.seed_flags)
+    engine.findings.completed = fill_in_extents(contents, engine.mutators)
+    engine.findings.old_ids = OldIds(contents.every_finding)
     engine.findings.dismissals = contents.dismissals
     engine.findings.load(contents.findings)
     engine.findings.last_new_seconds = resume_state.last_finding

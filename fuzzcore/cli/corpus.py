@@ -227,7 +227,7 @@ def minimize(
     as_json: flags.Json = False,
     **settings: Any,
 ) -> None:
-    """Move each finding as close to its seed as possible. Ctrl-C saves and stops."""
+    """Make each finding as close or as mild as possible. Ctrl-C saves and stops."""
     from fuzzcore.triage.minimize.run import minimize
 
     run_and_print(partial(minimize, corpus, settings), as_json, results.print_minimization)

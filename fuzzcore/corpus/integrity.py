@@ -29,7 +29,7 @@ from fuzzcore.corpus.schema.counters import (
     SeedFlags,
 )
 from fuzzcore.corpus.schema.dismissals import Dismissals
-from fuzzcore.corpus.schema.findings import FindingRecord, closest
+from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import (
     CLASS_NAMES,
     COMPONENT,
@@ -51,6 +51,7 @@ from fuzzcore.corpus.schema.header import (
 from fuzzcore.corpus.schema.migrations import migrated
 from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.queue import StoredQueue, part_names
+from fuzzcore.corpus.schema.ranking import best_findings
 from fuzzcore.corpus.schema.seeds import SeedTable, StoredSeeds
 from fuzzcore.corpus.state import (
     SCHEDULER,
@@ -247,7 +248,7 @@ def _state(recovered: _RecoveredRecords) -> CorpusState:
     doubted = {(each.key, each.checksum) for each in uncounted if each.unconfirmed}
     current = [each for each in findings if not (each.retired_as or each.uncounted)]
     current = [each for each in current if (each.key, each.checksum) not in doubted]
-    current = closest(current, per_seed, dismissals)
+    current = best_findings(current, per_seed, dismissals)
     versions = recovered.versions(PROOFS, StoredProofs.from_record, header, table)
     if header.edits:  # An earlier commit's proofs may be of other oracles or bounds.
         is_whole = PROOFS in recovered.last_commit
@@ -358,7 +359,7 @@ def _examples(
 def _findings(
     recovered: _RecoveredRecords, header: Header, table: SeedTable
 ) -> list[FindingRecord]:
-    """Return the closest version of each finding that still has its example and its seed."""
+    """Return the best version of each finding that still has its example and its seed."""
     findings, has_seed, records = [], table.has_input, recovered.any_commit
     for key in (key for kind in ("", RETIRED, UNCOUNTED) for key in records.keys(kind + FINDING)):
         versions = recovered.versions(key, FindingRecord.from_record, key, header, table)

@@ -1,7 +1,7 @@
 """The union of campaigns on one model.
 
-The first campaign's seeds come first. Nothing else depends on the order of the campaigns, and
-naming one twice changes nothing.
+The first campaign's seeds come first, and its findings keep their ids. Nothing else depends on the
+order of the campaigns, and naming one twice changes nothing.
 """
 
 import copy
@@ -24,10 +24,12 @@ from fuzzcore.corpus.changes.seeds import ExampleReader, with_other_neighbours, 
 from fuzzcore.corpus.schema.conditions import StoredScores
 from fuzzcore.corpus.schema.counters import LIMITS, Counters, Outdated, ResumeState, SeedFlags
 from fuzzcore.corpus.schema.dismissals import Dismissals
-from fuzzcore.corpus.schema.findings import FindingRecord, closest
+from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Header, MutatorInfo, context_of
+from fuzzcore.corpus.schema.old_ids import OldIds
 from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.queue import CELLS, StoredQueue
+from fuzzcore.corpus.schema.ranking import best_findings
 from fuzzcore.corpus.state import ComponentState, CorpusState, component_keys
 from fuzzcore.errors import InputError
 from fuzzcore.inputs.features import without_inferred
@@ -41,10 +43,12 @@ def union(
     sources: Mapping[str, CorpusState],
     examples: Mapping[str, ExampleReader],
     merge_tracker: TrackerMerger,
+    into: str | None = None,
 ) -> tuple[CorpusState, ExampleReader]:
     """Merge campaigns, which are given by their names. Raise InputError if two do not fit.
 
-    Whatever cannot be combined is taken from the campaign with the most samples.
+    Whatever cannot be combined is taken from the campaign with the most samples. If the result
+    is to replace the source `into`, that one's ids come before those of the first.
 
     Returns:
         The merged campaign, and a reader of its examples, which uses the sources' `examples`.
@@ -79,10 +83,22 @@ def union(
         if (were_kept == part.table.dropped).any():
             part = with_other_neighbours(part, were_kept, before, example_of)
         parts[name] = replace(part, header=replace(part.header, first_seeds=first_seeds))
-    merged = _united(list(parts.values()), len(first.table), seeds.is_common, merge_tracker)
+    ids = OldIds(*(parts[name].every_finding for name in (into or first_name, *parts)))
+    named = [_with_ids(part, ids) for part in parts.values()]
+    merged = _united(named, len(first.table), seeds.is_common, merge_tracker)
     if more := len(merged.table) - len(first.table):
         merged = with_edit(merged, f"merged in {more:,} more seeds")
     return merged, example_of
+
+
+def _with_ids(part: CorpusState, ids: OldIds) -> CorpusState:
+    """Return a campaign whose findings have the ids that they will have in the merged one."""
+    return replace(
+        part,
+        findings=list(map(ids.applied_to, part.findings)),
+        retired=list(map(ids.applied_to, part.retired)),
+        uncounted=list(map(ids.applied_to, part.uncounted)),
+    )
 
 
 def _space_of_all(sources: Mapping[str, CorpusState]) -> Any:
@@ -155,7 +171,7 @@ def _united(
     findings = [finding for part in parts for finding in part.findings]
     retired = [finding for part in parts for finding in part.retired]
     dismissals = Dismissals.union(part.dismissals for part in parts)
-    kept = closest(findings, header.settings["findings_per_seed"], dismissals)
+    kept = best_findings(findings, header.settings["findings_per_seed"], dismissals)
     queues = [part.queue for part in parts if part.queue is not None]
     has_error = any(part.stopped == "error" for part in parts)
     merged = replace(
@@ -167,7 +183,7 @@ def _united(
             parts, sum(each.queries for each in streams.values()), findings, kept
         ),
         findings=kept,
-        retired=closest(retired, len(retired)),
+        retired=best_findings(retired, len(retired)),
         uncounted=[finding for part in parts for finding in part.uncounted],
         dismissals=dismissals,
         proofs=proofs,
@@ -299,7 +315,7 @@ def _merged_flags(
     for finding in findings:
         if finding.key not in keys:
             mutator, seed = names.index(finding.mutator), finding.seed
-            merged.findings_when_full[mutator, seed] = max(1, slots[seed, finding.region, ""])
+            merged.findings_when_full[mutator, seed] = max(1, slots[*finding.group[:2], ""])
     return merged
 
 

@@ -194,7 +194,7 @@ def _missing_work(new: CorpusState, old: CorpusState) -> str | None:
         if new.header.model_id == old.header.model_id:
             # An example that the change has excused may have given way to a farther one.
             theirs = [each for each in theirs if each.key not in keys or each.minimized]
-        return None if _has_equally_close(new.every_finding, theirs) else "other or closer findings"
+        return None if _has_equally_good(new.every_finding, theirs) else "other or closer findings"
     per_seed = old.header.settings["findings_per_seed"]
     if not (
         _has_findings([*new.findings, *new.uncounted], findings, per_seed)
@@ -247,18 +247,29 @@ def _by_seed_and_region(
     return groups
 
 
-def _has_equally_close(ours: Sequence[FindingRecord], theirs: Sequence[FindingRecord]) -> bool:
-    """Return whether each of `theirs` has one as close in `ours`, for the same seed and region.
+def _is_as_good(new: FindingRecord, old: FindingRecord, tolerance: float = 1) -> bool:
+    """Return whether an example of the same seed and region could have displaced the `old` one."""
+    is_as_close = new.distance <= old.distance * tolerance
+    if old.region == "ball":
+        return is_as_close
+    if new.mutator != old.mutator:  # In format 1, any mutator could displace another's example.
+        return is_as_close and not (new.has_own_id or old.has_own_id)
+    if new.extent is None:
+        return is_as_close
+    if old.extent is None:  # Since format 1, only a milder example can have replaced the old one.
+        return is_as_close or new.minimized or not old.minimized
+    return new.extent < old.extent or (new.extent == old.extent and is_as_close)
+
+
+def _has_equally_good(ours: Sequence[FindingRecord], theirs: Sequence[FindingRecord]) -> bool:
+    """Return whether each of `theirs` has one as good in `ours`, for the same seed and region.
 
     Keys are not compared. On another model an example may have another outcome, and so may have
-    been replaced by a closer example with that outcome.
+    been replaced by a better example with that outcome.
     """
     groups = _by_seed_and_region(ours)
     return all(
-        any(
-            new.distance <= old.distance * _DISTANCE_TOLERANCE
-            for new in groups[old.seed, old.region]
-        )
+        any(_is_as_good(new, old, _DISTANCE_TOLERANCE) for new in groups[old.seed, old.region])
         for old in theirs
     )
 
@@ -268,17 +279,17 @@ def _has_findings(
 ) -> bool:
     """Return whether each of `theirs` is in `ours` with as good an example.
 
-    A finding may be missing if `ours` has `per_seed` findings as close for its seed and region.
+    A finding may be missing if `ours` has `per_seed` findings as good in its group.
     """
     groups = _by_seed_and_region(ours)
 
     def has(old: FindingRecord) -> bool:
-        closer = [new for new in groups[old.seed, old.region] if new.distance <= old.distance]
-        new = next((finding for finding in closer if finding.key == old.key), None)
-        if new is None:
-            return len(closer) >= per_seed
+        better = [new for new in groups[old.seed, old.region] if _is_as_good(new, old)]
+        same = (each for each in better if each.key == old.key or each.stored_key == old.stored_key)
+        if (new := next(same, None)) is None:
+            return len(better) >= per_seed
         is_as_simple = new.checksum == old.checksum or new.minimized or not old.minimized
-        return new.distance < old.distance or is_as_simple
+        return new.rank < old.rank or is_as_simple
 
     return all(map(has, theirs))
 

@@ -98,7 +98,7 @@ class FindingReader:
         """The findings that do not count, unless the search has found an example that does."""
         count = self._counts.uncounted
         stored = read_findings(self.records, self.header, self.table, count, UNCOUNTED)
-        return [finding for finding in stored if FINDING + finding.key not in self.records]
+        return [finding for finding in stored if FINDING + finding.stored_key not in self.records]
 
     def starting_with(self, start: str) -> list[FindingRecord]:
         """Return the findings under any prefix of keys whose ids begin with `start`."""
@@ -200,7 +200,7 @@ class Corpus:
         return with_corpus(summary, self.path)
 
     def findings(self, *, fixed: bool = False, uncounted: bool = False) -> Iterator[Finding]:
-        """Yield every finding with its closest example, in the order of the seeds.
+        """Yield every finding with its best example, in the order of the seeds.
 
         Args:
             fixed: Yield the findings of earlier models that the current model gets right, in place

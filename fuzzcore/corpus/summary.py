@@ -401,7 +401,7 @@ def summary_of(
         confusion=counters.confusion_cells(),
         limits=resume_state.limits,
         stopped=stopped,
-        doubts=count_unresolved(header, table, flags, counters, dismissals, dismissed, proofs),
+        doubts=count_unresolved(header, table, flags, counters, dismissed, proofs),
         triggers=dict(sorted(triggers.items(), key=lambda item: (-item[1], item[0]))),
         uncounted=len(uncounted - {finding.key for finding in findings}) if uncounted else 0,
         changes=list(map(by_key, header.edits)),

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.schema.counters import MOST_NEARNESS, Counters, SeedFlags
-from fuzzcore.corpus.schema.dismissals import Dismissals
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Header, Region
 from fuzzcore.corpus.schema.proofs import StoredProofs
@@ -180,7 +179,6 @@ def count_unresolved(
     table: SeedTable,
     flags: SeedFlags,
     counters: Counters,
-    dismissals: Dismissals,
     dismissed: Mapping[int, Sequence[FindingRecord]],
     proofs: StoredProofs,
 ) -> dict[str, Any]:
@@ -228,9 +226,7 @@ def count_unresolved(
         "partly_wrong": int(partly_wrong.sum()),
         "excluded": int(excluded.sum()),
         "unconfirmed": int(unconfirmed.sum()),
-        "unjudged": sum(
-            _dismissals_hide_a_failure(header, flags, dismissals, e) for e in dismissed.values()
-        ),
+        "unjudged": sum(_dismissals_hide_a_failure(header, flags, e) for e in dismissed.values()),
         "late": int(late.sum()),
         "one_class": _has_one_answer(header, table, flags),
         "no_skill": _is_no_better_than_constant(header, table),
@@ -241,19 +237,20 @@ def count_unresolved(
 
 
 def _dismissals_hide_a_failure(
-    header: Header, flags: SeedFlags, dismissals: Dismissals, findings: Sequence[FindingRecord]
+    header: Header, flags: SeedFlags, findings: Sequence[FindingRecord]
 ) -> bool:
     """Return whether the dismissed findings of one seed kept another failure from being stored."""
     seed = findings[0].seed
     for number, (name, mutator) in enumerate(header.components.mutators.items()):
-        in_region = [finding for finding in findings if finding.region == mutator.region]
+        own = [finding for finding in findings if finding.region == mutator.region]
+        if mutator.region != "ball":
+            own = [finding for finding in own if finding.mutator == name]
         # A failure was dropped for lack of a slot, and the seed has gained no finding since.
-        in_slots = sum(not finding.trigger for finding in in_region)
+        in_slots = sum(not finding.trigger for finding in own)
         if flags.findings_when_full[number, seed] >= max(1, in_slots):
             return True
         # A transformation broke the seed, but nobody has judged an example that it made.
-        has_broken = mutator.region != "ball" and flags.broken[number, seed]
-        if has_broken and not any(dismissals.covers_mutator(each, name) for each in in_region):
+        if mutator.region != "ball" and flags.broken[number, seed] and not own:
             return True
     return False
 

@@ -316,6 +316,9 @@ class Evaluator:
         # The ball admitted its samples by exact arithmetic, but float32 may round the root up.
         farthest = setup.radius if chosen.region == "ball" else torch.inf
         relabellings = relabellings_of(chosen, mutator) if mutator else [None] * len(rows)
+        extents: list[Any] = [None] * len(rows)
+        if mutator and mutator.has_amount and chosen.region != "ball":
+            extents = mutator.extents(chosen.notes).tolist()
         evidence = []
         for place, (oracle, row) in enumerate(zip(candidates.oracles, rows, strict=True)):
             notes = chosen.notes[place].tolist()
@@ -342,6 +345,8 @@ class Evaluator:
                 notes=notes,
                 checksum=checksum_of(examples[place]),
                 model=model_id,
+                extent=extents[place],
+                has_own_id=chosen.region != "ball",
             )
             evidence.append((record, examples[place].copy()))
         return evidence

@@ -417,7 +417,7 @@ class Engine:
         """
         parts, inactive = [part], self.coverage.inactive
         if self.target.bfloat16:
-            rows = np.unique(self.findings.candidates(mutator, part.results).rows)
+            rows = np.unique(self._candidates(mutator, part).rows)
             if inactive and inactive.mask.any():
                 is_suspect = inactive.suspects(part).any(1).cpu().numpy()
                 rows = np.union1d(rows, (is_suspect & part.results.significant.any(0)).nonzero())
@@ -425,9 +425,16 @@ class Engine:
             again = part.samples.take(torch.from_numpy(rows).to(self.setup.device))
             parts = self.evaluator.evaluate(again, self.coverage.readings) if again else []
         return [
-            (each, self.evaluator.confirm(each, self.findings.candidates(mutator, each.results)))
+            (each, self.evaluator.confirm(each, self._candidates(mutator, each)))
             for each in map(self.with_triggers, parts)
         ]
+
+    def _candidates(self, mutator: int, part: Evaluated) -> Candidates:
+        """Return the failures of a batch that would add to the findings, if they are confirmed."""
+        guarded, extents = self.mutators[mutator], None
+        if guarded.has_amount and part.results.failed.any():
+            extents = guarded.extents(part.samples.notes).cpu().numpy()
+        return self.findings.candidates(mutator, part.results, extents)
 
     def _count_search(self, mutator: int, part: Evaluated) -> None:
         """Like `count`, but also record for each seed what gates and targeted attacks need."""

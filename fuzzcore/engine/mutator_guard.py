@@ -65,6 +65,18 @@ class GuardedMutator(Guarded[Mutator]):
         return self.component.region != "ball" and not self.component.from_seeds
 
     @property
+    def has_amount(self) -> bool:
+        """Whether the mutator's notes say how strongly a mutant's seed was transformed."""
+        mutator = self.component
+        has_parameters = mutator.note_size == Transformation.note_size and mutator.from_seeds
+        return mutator.region != "ball" and isinstance(mutator, Transformation) and has_parameters
+
+    @property
+    def applies_draws(self) -> bool:
+        """Whether the mutator is a transformation whose mutants come from `draw` and `apply`."""
+        return type(self.component).mutate is Transformation.mutate
+
+    @property
     def lacks_admits(self) -> bool:
         """Whether the mutator has read parents' notes, but gets only seeds for lack of `admits`."""
         mutator = self.component
@@ -190,6 +202,23 @@ class GuardedMutator(Guarded[Mutator]):
         with self.attribute_errors():
             order = self.component.extent(cases).argsort(stable=True)
         return torch.index_select(cases, 0, order)
+
+    def draw(self, rows: int, rng: torch.Generator) -> Tensor:
+        """Return `[rows, 3]` random parameters of a transformation."""
+        assert isinstance(self.component, Transformation)
+        with self.attribute_errors():
+            drawn = self.component.draw(rows, rng)
+        return self._finite(drawn, "parameters", torch.float32, (rows, 3))
+
+    def extents(self, notes: Tensor) -> Tensor:
+        """Return `[rows]`: the extent of each mutant, or infinity if the mutator has no amount."""
+        if not self.has_amount:
+            return torch.full((len(notes),), torch.inf, device=notes.device)
+        assert isinstance(self.component, Transformation)
+        with self.attribute_errors():
+            extents = self.component.extent(notes.clone())
+        numbers = self._numbers(extents, "extents", len(notes))
+        return self._finite(numbers, "extents", torch.float32, (len(notes),))
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         """Return the images under a transformation with these `[rows, 3]` parameters."""

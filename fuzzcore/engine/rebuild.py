@@ -73,7 +73,8 @@ def rebuild_coverage(
     rows_per_input = 2 if coverage.pairwise else 1
     if (share := most_rows / rows_per_input / max(1, len(mutants) + len(findings))) < 1:
         mutants = mutants[math.ceil((1 - share) * len(mutants)) :]
-        findings = sorted(findings, key=lambda each: each.sort_key)[: int(share * len(findings))]
+        findings.sort(key=lambda each: each.distance_key)
+        findings = findings[: int(share * len(findings))]
     queued = [
         (owner, replace(samples, _inputs=space.compact(samples.inputs)))
         for owner, samples in _queued_batches(engine, mutants)

@@ -195,7 +195,7 @@ def _checkpoint_digests(
     )
     return (
         digest(header.id, header.model_id, plan.method, plan.denoiser or "small", inputs),
-        digest([(finding.key, finding.checksum) for finding in findings], labels),
+        digest([(finding.stored_key, finding.checksum) for finding in findings], labels),
     )
 
 

@@ -88,11 +88,18 @@ def print_minimization(result: "Minimization", console: Console) -> None:
         return
     cost = f"{duration(result.seconds)} and {result.queries:,} queries"
     print_line(console, f"Improved {result.improved:,} of {result.findings:,} findings in {cost}.")
-    print_line(
-        console,
-        f"The median distance went from {number(result.before)} to {number(result.after)} "
-        f"({result.after / result.before - 1:z.0%}).",
-    )
+    for name, own in result.transformations.items():
+        counts = f"{name}: {own['milder']:,} of {own['findings']:,} are milder."
+        line = f"{counts} The median went from {own['before']} to {own['after']}."
+        print_line(console, escape_controls(line) if own["milder"] else counts)
+    # A transformation's findings are minimised by their amounts, so their distances say little.
+    if sum(own["findings"] for own in result.transformations.values()) < result.findings:
+        scope = " of all findings" if result.transformations else ""
+        print_line(
+            console,
+            f"The median distance{scope} went from {number(result.before)} to "
+            f"{number(result.after)} ({result.after / result.before - 1:z.0%}).",
+        )
     if result.left:
         print_line(console, f"{result.left:,} are still to do. The same command goes on with them.")
 

@@ -18,8 +18,8 @@ def dismiss(
 ) -> Summary:
     """Mark findings as not real bugs. They stay in the corpus, but fail no gate.
 
-    A finding counts again if its example is later replaced by one at less than half the distance,
-    or by one from another transformation.
+    A finding counts again if its example is later replaced by one at less than half the distance
+    or half the amount, or by another kind of change. Other mutators' findings are not affected.
 
     Args:
         corpus: The campaign's folder. A campaign that is running pauses for a moment.

@@ -20,6 +20,7 @@ from fuzzcore.corpus.changes.seeds import ExampleReader
 from fuzzcore.corpus.schema.counters import Outdated
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Header, claim_changes
+from fuzzcore.corpus.schema.old_ids import OldIds
 from fuzzcore.corpus.schema.seeds import SeedTable
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.engine.evaluator import Candidates, Evaluated, Evaluator
@@ -94,6 +95,7 @@ def rechecked(
     for finding in (*state.findings, *state.uncounted):
         is_due = is_suspect[finding.seed] and (finding.mutator in by_name or answers.knows(finding))
         (suspects if is_due else findings).append(finding)
+    ids = OldIds(state.every_finding)
     for batch in _batches(suspects, evaluator.target.step_rows):
         mutator = by_name.get(batch[0].mutator)
         samples = stored_samples(
@@ -111,7 +113,8 @@ def rechecked(
             for row, finding in enumerate(batch)
         )
         for part in parts:
-            findings += _new_findings(evaluator, part, batch, holding, state.header.model_id)
+            new = _new_findings(evaluator, part, batch, holding, state.header.model_id)
+            findings += map(ids.applied_to, new)
     proofs = state.proofs.placed(np.arange(len(state.table)), len(state.table))
     proofs.reopen_seeds_without([each for each in findings if not each.unconfirmed])
     resume_state = replace(

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.schema.counters import PAIR_BASE, SeedFlags
-from fuzzcore.corpus.schema.findings import FindingRecord, Uncounted, closest
+from fuzzcore.corpus.schema.findings import FindingRecord, Uncounted
 from fuzzcore.corpus.schema.header import EXCEPTION, Header
+from fuzzcore.corpus.schema.ranking import best_findings
 from fuzzcore.corpus.schema.seeds import SeedTable
 from fuzzcore.corpus.state import CorpusState
 
@@ -55,7 +56,7 @@ def recounted(state: CorpusState) -> CorpusState:
             counted.append(replace(finding, distance=radius))
         else:
             counted.append(finding)
-    counted = closest(counted, len(counted), state.dismissals)
+    counted = best_findings(counted, len(counted), state.dismissals)
     best = {finding.key: finding for finding in counted}
     for finding in sorted(others, key=lambda each: (each.unconfirmed, each.sort_key)):
         best.setdefault(finding.key, finding)

@@ -19,7 +19,7 @@ from fuzzcore.corpus.changes.counting import (
 )
 from fuzzcore.corpus.changes.geometry import Space, distances, least_gaps, near_any, neighbours
 from fuzzcore.corpus.schema.counters import Outdated
-from fuzzcore.corpus.schema.dismissals import Dismissals
+from fuzzcore.corpus.schema.dismissals import Dismissals, is_about
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.groups import filled
 from fuzzcore.corpus.schema.seeds import SeedTable
@@ -174,13 +174,12 @@ def with_space(state: CorpusState, space: Space, example_of: ExampleReader) -> C
         return [replace(each, distance=min(distance, each.distance)) for each, distance in pairs]
 
     groups = [measured(each) for each in (state.findings, state.retired, state.uncounted)]
-    judged = dict(state.dismissals.judged)
+    judged = {key: dict(kinds) for key, kinds in state.dismissals.judged.items()}
     for before, after in zip(state.every_finding, (e for g in groups for e in g), strict=True):
         ratio = after.distance / before.distance if before.distance else 1
-        if kinds := state.dismissals.judged.get(before.key):
-            judged[before.key] = {
-                k: j._replace(distance=ratio * j.distance) for k, j in kinds.items()
-            }
+        for kind, each in state.dismissals.judged.get(before.shared_key, {}).items():
+            if is_about(kind, before):
+                judged[before.shared_key][kind] = each._replace(distance=ratio * each.distance)
     proofs = state.proofs.reopened()
     for proof in proofs.all.values():
         spec = proof.proof_spec

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
 from fuzzcore.corpus.schema.findings import FINDING_STRUCT, FindingRecord
 from fuzzcore.corpus.schema.header import (
@@ -17,29 +17,78 @@ from fuzzcore.corpus.storage.records import (
     from_json,
 )
 
-#: A new example counts again if its distance is below this share of the dismissed example's.
-_CLOSEST_SHARE = 0.5
+#: A new example counts again if its distance or its extent is below this share of the dismissed
+#: example's.
+_LEAST_SHARE = 0.5
+#: A transformation's notes are this many numbers, of which the first is its amount.
+_PARAMETERS = 3
 #: The numbers and the directions in a description of steps.
 _AMOUNTS = re.compile(r"[-+]?\d[\d./]*(e[-+]?\d+)?|\b(left|right|up|down)\b")
 
 
 class Judgement(NamedTuple):
-    """A person's verdict on one finding and transformation. It is stored as a list of two."""
+    """A person's verdict on one finding and transformation. It is stored as a list."""
 
     #: How often the finding was dismissed or restored. A merge keeps the greater count, so that
     #: restoring beats the dismissal in an older copy without any timestamps. Odd means dismissed.
     toggles: Count
     #: The distance of the closest example that was dismissed.
     distance: Annotated[float, Field(ge=0)]
+    #: The extent and the notes of the mildest example that was dismissed. The notes give the extent
+    #: later if the example is of format 1. Both are left out if there is no amount.
+    extent: FiniteFloat | None = None
+    notes: tuple[FiniteFloat, ...] = ()
+
+    @classmethod
+    def of(cls, finding: FindingRecord, toggles: int) -> Self:
+        """Return a judgement of a finding's current example."""
+        if finding.region == "ball" or len(finding.notes) != _PARAMETERS:
+            return cls(toggles, finding.distance)
+        return cls(toggles, finding.distance, finding.extent, tuple(finding.notes))
 
     @property
     def is_dismissed(self) -> bool:
         return self.toggles % 2 == 1
 
-    @property
-    def sort_key(self) -> tuple[int, float]:
-        """A key that is greater for the judgement that replaces the other in a merge."""
-        return self.toggles, -self.distance
+    def covers(self, finding: FindingRecord) -> bool:
+        """Return whether this dismisses an example: one that is not much closer or much milder."""
+        if not self.is_dismissed or finding.distance < _LEAST_SHARE * self.distance:
+            return False
+        judged, new = self.extent, finding.extent
+        if judged is not None and new is not None:
+            return not _is_much_milder(new, judged)
+        if finding.distance >= self.distance or not (self.notes and finding.notes):
+            return True
+        # After a merge, only one side may have an extent. The other's differs from it by no more
+        # than the amounts do, so the worst case is assumed until the mutator is loaded.
+        gap = abs(finding.notes[0] - self.notes[0])
+        if new is not None:
+            return not _is_much_milder(new, new + gap)
+        return judged is None or not _is_much_milder(judged - gap, judged)
+
+    def joined(self, other: "Judgement") -> "Judgement":
+        """Return the later of two judgements or, if neither is, one that covers both examples."""
+        if self.toggles != other.toggles:
+            return max(self, other, key=lambda each: each.toggles)
+        if self.extent is None or other.extent is None:
+            return min(self, other, key=lambda e: (e.distance, e.extent is None, e.notes))
+        milder = min(self, other, key=lambda each: (each.extent, each.notes))
+        return milder._replace(distance=min(self.distance, other.distance))
+
+
+def _is_much_milder(extent: float, judged: float) -> bool:
+    # A plugin's extents may be negative, and an example must still be covered by its own dismissal.
+    return extent < min(judged, _LEAST_SHARE * judged)
+
+
+def mutator_of(kind: str) -> str:
+    """Return the mutator's name in a result of `transformation_of`, or "" for the ball."""
+    return kind.partition(" ")[0]
+
+
+def is_about(kind: str, finding: FindingRecord) -> bool:
+    """Return whether a kind that is stored under a finding's `shared_key` is that finding's."""
+    return finding.region == "ball" or mutator_of(kind) == finding.mutator
 
 
 def transformation_of(finding: FindingRecord) -> str:
@@ -60,7 +109,8 @@ class Dismissals:
     `finding in dismissals` tells whether a finding's current example is covered by a dismissal.
     """
 
-    #: By a finding's key, and then by `transformation_of` the example.
+    #: By a finding's `shared_key`, and then by `transformation_of` the example. The latter names
+    #: the mutator, so a dismissal holds whichever id its finding has.
     judged: dict[str, dict[str, Judgement]] = field(default_factory=dict)
 
     def __contains__(self, finding: object) -> bool:
@@ -68,34 +118,30 @@ class Dismissals:
         if (
             not self.judged
             or not isinstance(finding, (FindingRecord, FINDING_STRUCT))
-            or finding.key not in self.judged
+            or finding.shared_key not in self.judged
         ):
             return False
-        judgement = self.judged[finding.key].get(transformation_of(finding))
-        if judgement is None or not judgement.is_dismissed:
-            return False
-        return finding.distance >= _CLOSEST_SHARE * judgement.distance
+        judgement = self.judged[finding.shared_key].get(transformation_of(finding))
+        return judgement is not None and judgement.covers(finding)
 
     def adding(self, findings: Iterable[FindingRecord]) -> Self:
         """Return the dismissals with `findings` dismissed too."""
         judged = {key: dict(kinds) for key, kinds in self.judged.items()}
         for finding in findings:
-            kinds, kind = judged.setdefault(finding.key, {}), transformation_of(finding)
+            kinds, kind = judged.setdefault(finding.shared_key, {}), transformation_of(finding)
             old = kinds.get(kind, Judgement(0, finding.distance))
-            if old.is_dismissed:
-                kinds[kind] = Judgement(old.toggles, min(old.distance, finding.distance))
-            else:
-                kinds[kind] = Judgement(old.toggles + 1, finding.distance)
+            toggles = old.toggles if old.is_dismissed else old.toggles + 1
+            kinds[kind] = old.joined(Judgement.of(finding, toggles))
         return type(self)(judged)
 
     def without(self, findings: Iterable[FindingRecord]) -> Self:
-        """Return the dismissals with those of `findings` undone, for every transformation."""
-        judged = dict(self.judged)
-        for key in {finding.key for finding in findings} & judged.keys():
-            judged[key] = {
-                kind: old._replace(toggles=old.toggles + 1) if old.is_dismissed else old
-                for kind, old in judged[key].items()
-            }
+        """Return the dismissals with those of `findings` undone, for every kind of example."""
+        judged = {key: dict(kinds) for key, kinds in self.judged.items()}
+        for finding in findings:
+            kinds = judged.get(finding.shared_key, {})
+            for kind, old in kinds.items():
+                if old.is_dismissed and is_about(kind, finding):
+                    kinds[kind] = old._replace(toggles=old.toggles + 1)
         return type(self)(judged)
 
     @classmethod
@@ -104,19 +150,12 @@ class Dismissals:
         judged: dict[str, dict[str, Judgement]] = defaultdict(dict)
         for key, kinds in (item for part in parts for item in part.judged.items()):
             for kind, new in kinds.items():
-                judged[key][kind] = max(judged[key].get(kind, new), new, key=lambda j: j.sort_key)
+                judged[key][kind] = judged[key].get(kind, new).joined(new)
         return cls(dict(judged))
 
     def includes(self, other: Self) -> bool:
         """Return whether every judgement of `other` is here too, or was overruled here."""
         return self.union([self, other]) == self
-
-    def covers_mutator(self, finding: FindingRecord, mutator: str) -> bool:
-        """Return whether any example that `mutator` made for this finding is dismissed."""
-        return any(
-            judgement.is_dismissed and kind.partition(" ")[0] == mutator
-            for kind, judgement in self.judged.get(finding.key, {}).items()
-        )
 
     def dismissed_seeds(self, findings: Iterable[FindingRecord]) -> dict[int, list[FindingRecord]]:
         """Return the seeds whose findings are all dismissed, each with those findings."""
@@ -130,7 +169,10 @@ class Dismissals:
         return sum(finding in self for finding in findings) if self.judged else 0
 
     def record(self) -> Record:
-        judged = {key: dict(sorted(self.judged[key].items())) for key in sorted(self.judged)}
+        judged = {
+            key: {kind: each if each.notes else each[:2] for kind, each in sorted(kinds.items())}
+            for key, kinds in sorted(self.judged.items())
+        }
         return Record({"judged": judged})
 
     @classmethod

@@ -3,9 +3,9 @@
 import hashlib
 import math
 import zlib
-from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from operator import attrgetter
 from typing import Annotated, Any, Literal, NewType, Self
 
@@ -131,10 +131,25 @@ class FindingRecord:
     uncounted: Uncounted | None = stored_as("uncounted", default=None)
     #: Whether the example has yet to fail the oracle as that is now, or did not when it was tried.
     unconfirmed: bool = stored_as("unconfirmed", default=False)
+    #: How strong the example's transformation is, by `Transformation.extent`. It is None if the
+    #: mutator has no amount, and in a finding of format 1 until its mutator is next loaded.
+    extent: float | None = stored_as("extent", default=None)
+    #: Whether the id depends on the mutator. It does outside the ball, unless it is of format 1.
+    has_own_id: bool = stored_as("own_id", default=False)
 
     @property
     def key(self) -> str:
-        """The finding's identity, ORACLE/REGION/SEED/OUTCOME, which is the same for any example.
+        """The finding's identity, which is the same for any example.
+
+        Outside the ball it ends in a digest of the mutator, so that each has findings of its own.
+        """
+        if self.region == "ball":
+            return self.shared_key
+        return f"{self.shared_key}/by-{_name_digest(self.mutator)}"
+
+    @property
+    def shared_key(self) -> str:
+        """The part of `key` that is the same for every mutator: ORACLE/REGION/SEED/OUTCOME.
 
         A trigger adds its digest, since a layer's name may be longer than a key can be.
         """
@@ -142,30 +157,51 @@ class FindingRecord:
         return f"{key}/{digest(self.trigger)}" if self.trigger else key
 
     @property
-    def group(self) -> tuple[int, Region, str]:
-        """What the findings have in common that together are limited by --findings-per-seed."""
-        return self.seed, self.region, self.trigger
+    def stored_key(self) -> str:
+        """The key under which the finding is stored, and from which its id is made."""
+        return self.key if self.has_own_id else self.shared_key
+
+    @property
+    def group(self) -> tuple[int, str, str]:
+        """What the findings have in common that together are limited by --findings-per-seed.
+
+        That is the seed, the mutator or "" in the ball, and the trigger.
+        """
+        return self.seed, "" if self.region == "ball" else self.mutator, self.trigger
 
     @property
     def id(self) -> str:
         """The id that users see. Its letter keeps a spreadsheet from taking it for a number."""
-        return id_of(self.key.encode())
+        return id_of(self.stored_key.encode())
 
     @property
     def keys(self) -> tuple[str, str]:
         """The keys of the finding's record and of its example's record."""
-        prefix, key = RETIRED if self.retired_as else "", self.key
+        prefix, key = RETIRED if self.retired_as else "", self.stored_key
         prefix += UNCOUNTED if self.uncounted else ""
         return prefix + FINDING + key, prefix + EXAMPLE + key
 
     @property
+    def rank(self) -> tuple[float, float]:
+        """The extent and the distance. An extent that is None counts as infinite."""
+        return math.inf if self.extent is None else self.extent, self.distance
+
+    @property
     def sort_key(self) -> tuple[object, ...]:
-        """A key that is lower for the better example: the closer one, and then a minimised one."""
+        """A key that sorts one mutator's examples from the mildest to the strongest.
+
+        Examples without an extent come last. `distance_key` breaks ties.
+        """
+        return self.rank[0], *self.distance_key
+
+    @property
+    def distance_key(self) -> tuple[object, ...]:
+        """A key that is lower for the closer example, and then for a minimised one."""
         return self.distance, not self.minimized, self.checksum, self.mutator
 
     def described_like(self, old: Self) -> Self:
         """Return this finding with what an `old` finding of the same example says of its making."""
-        names = "mutator", "steps", "notes", "distance", "relabelling"
+        names = "mutator", "steps", "notes", "distance", "extent", "relabelling"
         return replace(self, **{name: getattr(old, name) for name in names})
 
     def records(self, example: NDArray[Any] | None) -> dict[str, Record]:
@@ -174,6 +210,8 @@ class FindingRecord:
         fields = by_key(self)
         if self.relabelling is None:  # Few findings have one.
             del fields["relabelling"]
+        if self.region == "ball":
+            del fields["extent"], fields["own_id"]
         records = {finding_key: Record(fields)}
         if example is not None:
             records[example_key] = Record(arrays={"x": example})
@@ -203,8 +241,14 @@ FINDING_STRUCT: Any = struct_like(FindingRecord)
 _parse_listed = msgspec.json.Decoder(FINDING_STRUCT).decode
 
 
+@cache
+def _name_digest(mutator: str) -> str:
+    """Return a short digest of a mutator's name, since the length of a key is limited."""
+    return digest(mutator)[:16]
+
+
 def id_of(key: bytes) -> str:
-    """Return the id of the finding with this `FindingRecord.key`."""
+    """Return the id of the finding with this `FindingRecord.stored_key`."""
     return "f" + hashlib.sha256(key).hexdigest()[: ID_LENGTH - 1]
 
 
@@ -226,6 +270,7 @@ def _check(
             0 <= each.outcome < OUTCOMES
             and 0 <= each.seed < seeds
             and 0 <= each.distance < math.inf
+            and (each.extent is None or math.isfinite(each.extent))
             for each in findings
         )
     )
@@ -242,27 +287,6 @@ def _check(
 def checksum_of(example: NDArray[Any]) -> int:
     """Return a checksum of an example that is the same on machines of either byte order."""
     return zlib.crc32(example.astype(example.dtype.newbyteorder("<"), copy=False).tobytes())
-
-
-def closest(
-    findings: Iterable[FindingRecord], per_seed: int, dismissed: Container[FindingRecord] = ()
-) -> list[FindingRecord]:
-    """Return the `per_seed` closest findings of each group, each with its best example.
-
-    The order of `findings` does not matter. An example that is not dismissed beats any that is,
-    and dismissed findings are returned without counting towards `per_seed`.
-    """
-    kept: dict[str, FindingRecord] = {}
-    used_slots = Counter[object]()
-    for finding in sorted(
-        findings, key=lambda finding: (finding in dismissed, finding.sort_key, finding.key)
-    ):
-        if finding in dismissed:
-            kept.setdefault(finding.key, finding)
-        elif finding.key not in kept and used_slots[finding.group] < per_seed:
-            kept[finding.key] = finding
-            used_slots[finding.group] += 1
-    return list(kept.values())
 
 
 def read_findings(
@@ -301,7 +325,7 @@ def list_findings(
         if expected not in (None, len(findings)):
             what = prefix.replace("/", " ") + "findings"
             raise CorruptRecord(f"it has {len(findings):,} of its {expected:,} {what}")
-        findings.sort(key=attrgetter("seed", "oracle", "region", "outcome", "trigger"))
+        findings.sort(key=attrgetter("seed", "oracle", "region", "outcome", "trigger", "mutator"))
     return findings
 
 
@@ -314,7 +338,10 @@ def answer_to_json(answer: NDArray[Any]) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Finding:
-    """One distinct way in which a seed breaks, with the closest example that was found.
+    """One distinct way in which a seed breaks, with the best example that was found.
+
+    In the ball, that is the closest example. Outside it, each mutator has findings of its own, and
+    a transformation's example is the one with the mildest amount.
 
     `Corpus.findings` yields these, and the `fuzzcore_findings` hook receives them.
 
@@ -324,7 +351,7 @@ class Finding:
     None where the model raised.
 
     Attributes:
-        id: The id that `dismiss` takes. It stays the same when a closer example is found.
+        id: The id that `dismiss` takes. It stays the same when a better example is found.
         input: The example, as a float32 array with the shape of one input, before `mean` and
             `std`. An image is `[channels, height, width]`, in 0..1.
         seed: The example's seed, in the same form.

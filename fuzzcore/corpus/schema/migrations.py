@@ -5,6 +5,7 @@ is, so that `check` can report it and a salvage can work around it.
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -169,7 +170,7 @@ def _dismissals(old: Record, records: Snapshot) -> Record:
         for prefix in (RETIRED + FINDING, FINDING):
             with suppress(CorruptRecord):
                 finding = records.read(prefix + key, _unchecked_finding)
-                judged[key] = {transformation_of(finding): Judgement(toggles, finding.distance)}
+                judged[key] = {transformation_of(finding): Judgement.of(finding, toggles)}
     return Dismissals(judged).record()
 
 
@@ -196,7 +197,41 @@ def _seed_flags(old: Record, records: Snapshot) -> Record:
     queries = np.append(np.nan_to_num(history.get("queries", [])), 2**60).clip(1)
     broken = np.flatnonzero(flags.broken.any(0))
     flags.broken_at[broken] = queries[np.searchsorted(counts, 1 + np.arange(len(broken)))]
+    with suppress(CorruptRecord):
+        _count_slots_by_mutator(flags, records)
     return flags.record()
+
+
+def _count_slots_by_mutator(flags: SeedFlags, records: Snapshot) -> None:
+    """Restate `findings_when_full` outside the ball, where all mutators shared a seed's slots.
+
+    A gate waits until a mutator has more findings than that number, which it might never have.
+    """
+    mutators = records.read(HEADER, Header.from_record).components.mutators
+    names, full = list(mutators), flags.findings_when_full
+    expect(len(full) == len(names))
+    is_outside = np.array([each.region != "ball" for each in mutators.values()])
+    cells = np.argwhere((full > 0) & is_outside[:, None]).tolist()
+    if not cells:
+        return
+    outside = [each for each in _readable_findings(records) if each.region != "ball"]
+    shared = Counter(each.seed for each in outside)
+    own = Counter((each.seed, each.mutator) for each in outside)
+    for number, seed in cells:
+        is_waiting = full[number, seed] >= shared[seed]
+        full[number, seed] = own[seed, names[number]] if is_waiting else 0
+
+
+def _readable_findings(records: Snapshot) -> list[FindingRecord]:
+    """Return the current findings, without those that are damaged."""
+    with suppress(CorruptRecord):
+        header = records.read(HEADER, Header.from_record)
+        return [*list_findings(records, header, StoredSeeds.read(records, header).table, None)]
+    findings = []
+    for key in records.keys(FINDING):
+        with suppress(CorruptRecord):
+            findings.append(records.read(key, _unchecked_finding))
+    return findings
 
 
 def _summary(old: Record, records: Snapshot) -> Record:
@@ -205,20 +240,14 @@ def _summary(old: Record, records: Snapshot) -> Record:
     table = StoredSeeds.read(records, header).table
     flags = records.read(SEED_FLAGS, SeedFlags.from_record, header, len(table))
     dismissals = records.read(DISMISSALS, Dismissals.from_record)
-    findings: list[FindingRecord] = []
-    try:
-        findings += list_findings(records, header, table, None)
-    except CorruptRecord:
-        for key in records.keys(FINDING):
-            with suppress(CorruptRecord):
-                findings.append(records.read(key, _unchecked_finding))
+    findings = _readable_findings(records)
     dismissed = dismissals.dismissed_seeds(findings)
     least = least_distances(table, findings, dismissals)
     median = median_distance(least)
     counters = replace(Counters.empty(1), queries=old.meta["queries"])
     counters.samples[0] = old.meta["samples"]
     proofs = StoredProofs.read(records, header, table)
-    unresolved = count_unresolved(header, table, flags, counters, dismissals, dismissed, proofs)
+    unresolved = count_unresolved(header, table, flags, counters, dismissed, proofs)
     added = {"claim": claim_of(header), "doubts": unresolved, "median_least_distance": median}
     return Record(old.meta | added, old.arrays | {"least": least})
 
@@ -237,7 +266,7 @@ def fully_redacted(records: Snapshot) -> Snapshot:
     for key in changes:
         if key.removeprefix(RETIRED).startswith(FINDING):
             old, new = _unchecked_finding(records.get(key)), _unchecked_finding(changes[key])
-            kinds = judged.get(old.key, {})
+            kinds = judged.get(old.shared_key, {})
             if transformation_of(old) in kinds:
                 kinds[transformation_of(new)] = kinds.pop(transformation_of(old))
     return records.with_changes(changes | {DISMISSALS: Dismissals(judged).record()})

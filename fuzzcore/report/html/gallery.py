@@ -88,14 +88,18 @@ def _most_varied_first(reader: FindingReader) -> list[FindingRecord]:
 
     Findings are grouped by mutator, oracle, outcome, trigger and true class. The closest of each
     group comes first, then each second closest, and so on. Within such a round, a finding comes
-    earlier if its seed has fewer closer findings.
+    earlier if its seed has fewer closer findings. Outside the ball, a mutator's further findings
+    on a seed come last, so that the page has an example for as many of its seeds as it can.
     """
+    shown = set()
     group_counts, seed_counts, ranks = Counter[object](), Counter[int](), {}
     by_distance = sorted(reader.findings, key=lambda record: record.distance)
     for record in by_distance:
         true_class = record.label if reader.header.task.has_classes else None
         group = record.mutator, record.oracle, record.outcome, record.trigger, true_class
-        ranks[record.key] = group_counts[group], seed_counts[record.seed]
+        is_spare = record.region != "ball" and record.group in shown and group_counts[group] > 0
+        ranks[record.key] = is_spare, group_counts[group], seed_counts[record.seed]
+        shown.add(record.group)
         group_counts[group] += 1
         seed_counts[record.seed] += 1
     return sorted(by_distance, key=lambda record: ranks[record.key])

@@ -72,6 +72,8 @@ class BestExamples:
         all_rows = self._stored.mutant_rows
         samples = self.samples(self.inputs, all_rows, self.notes)
         self.distances, self._change_counts = samples.distances, self._count_changes(samples)
+        #: `[findings]`: each best example's extent, which is infinite if there is no amount.
+        self.extents = self._measure_extents(samples)
         before_queries()
         results, trials = self._evaluator.evaluate_all(self._expected(replace(samples, tight=True)))
         # Any severity will do here, since an old corpus may hold less severe failures.
@@ -99,20 +101,24 @@ class BestExamples:
             if self.margin.is_exact:  # With a smaller margin, rounding might change the outcome.
                 fails &= margins >= LEAST_SEVERITY
         fails = self._keep_triggers(self._expected(samples), results, rows, fails)
-        # A candidate is better if it is closer, or if it is equally close and simpler.
+        # A candidate is better if it is milder. Next comes being closer, and then being simpler.
         distances, counts = samples.distances, self._count_changes(samples)
+        extents = self._measure_extents(samples)
         has_other_notes = (samples.notes != self.notes[rows]).any(1)
         is_simpler = (counts < self._change_counts[rows]) | has_other_notes
         is_better = (distances < self.distances[rows]) | (
             (distances == self.distances[rows]) & is_simpler
         )
+        is_better = is_better.where(extents == self.extents[rows], extents < self.extents[rows])
         better = (fails & is_better & (distances > 0)).nonzero()[:, 0]
-        # Sort by distance and then by changes, and take the first candidate for each finding.
-        better = better[np.lexsort([counts[better].cpu().numpy(), distances[better].cpu().numpy()])]
+        # Sort in that order, and take the first candidate for each finding.
+        columns = [each[better].cpu().numpy() for each in (counts, distances, extents)]
+        better = better[np.lexsort(columns)]
         better = better[np.unique(rows[better].cpu().numpy(), return_index=True)[1]]
         improved = rows[better]
         self.inputs[improved], self.notes[improved] = samples.inputs[better], samples.notes[better]
         self.distances[improved], self._change_counts[improved] = distances[better], counts[better]
+        self.extents[improved] = extents[better]
         return Tried(samples.inputs, fails, margins)
 
     def confirmed(self) -> dict[int, Evidence]:
@@ -172,6 +178,12 @@ class BestExamples:
             samples, self.mutator if samples.region == "ball" else None
         )
         return torch.isin(samples.mutant_rows, admitted.mutant_rows)
+
+    def _measure_extents(self, samples: Samples) -> Tensor:
+        """Return `[samples]`: the extents, which are all infinite if there is no amount."""
+        if self.mutator and samples.region != "ball":
+            return self.mutator.extents(samples.notes)
+        return torch.full_like(samples.distances, torch.inf)
 
     def _count_changes(self, samples: Samples) -> Tensor:
         """Return `[samples]`: how many values changed, or a transformation's non-zero notes."""
@@ -233,13 +245,16 @@ class BestExamples:
                 part_rows[candidates.rows].tolist(), evidence, strict=True
             ):
                 old = self.findings[row]
-                # The record describes the new example, with the old model, mutator and trigger.
+                # Rounding must not make an example farther, but a milder one may really be so.
+                distance = min(old.distance, new.distance) if new.extent is None else new.distance
+                # The record describes the new example, with the old id, model, mutator and trigger.
                 record = replace(
                     new,
                     model=old.model,
                     mutator=old.mutator,
                     trigger=old.trigger,
-                    distance=min(old.distance, new.distance),
+                    has_own_id=old.has_own_id,
+                    distance=distance,
                     steps=new.steps or old.steps.removesuffix(_STEPS_SUFFIX) + _STEPS_SUFFIX,
                     relabelling=new.relabelling if describer else old.relabelling,
                     notes=new.notes if self.mutator else old.notes,

@@ -9,16 +9,19 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from fuzzcore.campaign.extents import fill_in_extents
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import EXCEPTION, SUMMARY
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot, writing
 from fuzzcore.corpus.storage.lmdb import Store
+from fuzzcore.corpus.storage.records import Record
 from fuzzcore.corpus.summary import Stopped, Summary
 from fuzzcore.engine.budget import StopStep
 from fuzzcore.errors import Interrupted, log
@@ -26,7 +29,7 @@ from fuzzcore.settings.parsing import parse_for_command
 from fuzzcore.target.process import deferred_signals
 from fuzzcore.target.queries import OutOfQueries
 from fuzzcore.triage.minimize.best import BestExamples, is_nonfinite
-from fuzzcore.triage.minimize.strategies import search, simplify
+from fuzzcore.triage.minimize.strategies import search, soften
 from fuzzcore.triage.stored_findings import Replayer, another_model, open_replayer
 from fuzzcore.util.result import Progress, Result, no_progress
 
@@ -51,7 +54,7 @@ class Minimization(Result):
     left: int
     #: The findings' median distance from their seeds before this run, or None without findings.
     before: float | None
-    #: The same median after this run.
+    #: The same median after this run. It may be greater, since a milder example may be farther.
     after: float | None
     #: The number of inputs that the model was given.
     queries: int
@@ -59,6 +62,9 @@ class Minimization(Result):
     seconds: float
     #: What stopped the run early: "queries", "time" or "signal". Otherwise None.
     stopped: Stopped | None
+    #: For each transformation, its number of `findings` and how many are now `milder`. `before` and
+    #: `after` are the steps of its median finding, from the mildest to the strongest.
+    transformations: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def minimize(
@@ -84,21 +90,52 @@ def minimize(
             open_replayer(contents, overrides, ("minimize", corpus), todo, mutators) as replayer,
             deferred_signals() as signals,
         ):
-            minimizer = _Minimizer(replayer, store, contents, options, signals, progress, todo)
+            completed = fill_in_extents(contents, replayer.mutators.values())
+            current = {finding.key: finding for finding in contents.findings}
+            findings, todo = ([current[each.key] for each in some] for some in (findings, todo))
+            minimizer = _Minimizer(
+                replayer, store, contents, options, signals, progress, todo, completed
+            )
             stopped = minimizer.run()
+    minimized = [minimizer.saved.get(each.key, each) for each in findings]
     result = Minimization(
         findings=len(findings),
         improved=minimizer.improved,
         left=len(todo) - minimizer.done,
         before=statistics.median(each.distance for each in findings),
-        after=statistics.median(minimizer.saved.get(each.key, each).distance for each in findings),
+        after=statistics.median(each.distance for each in minimized),
         queries=minimizer.queries + replayer.harness.target.budget.collect(),
         seconds=time.monotonic() - minimizer.started,
         stopped=stopped,
+        transformations=_by_transformation(findings, minimized),
     )
     if stopped == "signal":
         raise Interrupted(signals[0], result)
     return result
+
+
+def _by_transformation(
+    before: Sequence[FindingRecord], after: Sequence[FindingRecord]
+) -> dict[str, dict[str, Any]]:
+    """Return `Minimization.transformations`, from the same findings before and after the run."""
+    pairs = defaultdict(list)
+    for old, new in zip(before, after, strict=True):
+        if old.extent is not None:
+            pairs[old.mutator].append((old, new))
+
+    def median_steps(findings: Iterable[FindingRecord]) -> str:
+        ordered = sorted(findings, key=lambda finding: finding.sort_key)
+        return ordered[(len(ordered) - 1) // 2].steps
+
+    return {
+        name: {
+            "findings": len(own),
+            "milder": sum(new.rank[0] < old.rank[0] for old, new in own),
+            "before": median_steps(old for old, _ in own),
+            "after": median_steps(new for _, new in own),
+        }
+        for name, own in sorted(pairs.items())
+    }
 
 
 def _needs_mutator(finding: FindingRecord, contents: CorpusState) -> bool:
@@ -120,6 +157,8 @@ class _Minimizer:
     signals: list[int]
     progress: Progress
     todo: Sequence[FindingRecord]
+    #: The records that have been given their extents, and are to be written with the next batch.
+    completed: dict[str, Record]
     #: The findings that this run has written, by key.
     saved: dict[str, FindingRecord] = field(default_factory=dict)
     done: int = 0
@@ -198,7 +237,7 @@ class _Minimizer:
                 raise another_model(self.contents.header)
             log.warning(f"{missing:,} findings do not reproduce here, and are left as they are.")
         if best.mutator and best.findings[0].region == "transform":
-            simplify(best, best.mutator)
+            soften(best, best.mutator)
         # If a mutator changed an example's label, the batch is not searched, since only that
         # mutator knows where the new label holds.
         elif len(best.rows) and not any(map(self.contents.is_relabelled, best.findings)):
@@ -225,7 +264,7 @@ class _Minimizer:
             for row, (finding, example) in best.confirmed().items()
             if finding not in self.contents.dismissals
         }
-        changes = {}
+        changes, self.completed = self.completed, {}
         for row, old in enumerate(best.findings):
             finding, example = better.get(row, (old, None))
             self.saved[finding.key] = replace(finding, minimized=is_done)
@@ -240,5 +279,6 @@ class _Minimizer:
             stored = records.read(SUMMARY, Summary.from_record)
         findings = [self.saved.get(each.key, each) for each in self.contents.findings]
         current = replace(self.contents, findings=findings).summary()
-        names = "claims", "doubts", "median_least_distance", "_least"
+        names = ["claims", "doubts", "median_least_distance", "_least"]
+        names += "dismissed", "seeds_dismissed", "triggers"  # An extent may reopen a finding.
         return replace(stored, **{name: getattr(current, name) for name in names})

@@ -1,6 +1,8 @@
-"""The strategies that propose closer examples, and the order in which `search` uses them.
+"""The strategies that propose better examples, and the order in which `search` uses them.
 
-A finding from a transformation gets `simplify`, which tries the mutator's milder variants.
+A finding outside the ball gets `simplify`, which tries the mutator's milder variants. If it has an
+amount, `scan` then tries the milder amounts of its range, and `simplify` runs once more.
+
 A finding in the ball gets these steps:
 
 1. `bisect` shortens the change from the seed, and keeps its direction.
@@ -33,6 +35,8 @@ _BISECTIONS = 9
 _MAX_REVERTS, _MAX_THOROUGH_REVERTS = 24, 400
 #: The most rounds of `simplify`, and about how many variants a finding has in each round.
 _MAX_SIMPLIFICATIONS, _VARIANTS_PER_FINDING = 32, 32
+#: How many parameters `scan` draws, and the most that it tries for one finding.
+_DRAWS, _MAX_SCANNED = 8192, 256
 #: The steps of each run of `descend`, and the rounds of `walk`.
 _GRADIENT_STEPS, _ROUNDS = (24, 36), 25
 
@@ -64,17 +68,57 @@ def search(best: BestExamples, may_turn: bool, has_gradients: Callable[[], bool]
     bisect(best)
 
 
-def simplify(best: BestExamples, mutator: GuardedMutator) -> None:
-    """Replace each example by the mutator's best milder variant, until no variant is better."""
+def soften(best: BestExamples, mutator: GuardedMutator) -> None:
+    """Search for milder examples of findings outside the ball."""
+    simplify(best, mutator, best.rows)
+    if mutator.has_amount and mutator.applies_draws:
+        before = best.extents[best.rows]
+        scan(best, mutator)
+        simplify(best, mutator, best.rows[best.extents[best.rows] < before])
+
+
+def scan(best: BestExamples, mutator: GuardedMutator) -> None:
+    """Try milder parameters from all over a transformation's range, the mildest first.
+
+    `simplify` stops at the first amounts that pass, and never crosses the neutral amount. The
+    parameters here are drawn as a campaign draws them, so each is one that the mutator can make.
+    """
+    drawn = mutator.draw(_DRAWS, torch.Generator(best.setup.device).manual_seed(0))
+    # Draws with one description differ at most in a random pattern, so one of them is enough.
+    places = {mutator.describe(notes): place for place, notes in enumerate(drawn.tolist())}
+    drawn = drawn[list(places.values())]
+    extents, order = mutator.extents(drawn).sort(stable=True)
+    drawn = drawn[order]
     for rows in best.rows.split(max(1, best.target.step_rows // _VARIANTS_PER_FINDING)):
+        # A finding with too many milder draws gets some that are spread evenly among them.
+        counts = torch.searchsorted(extents, best.extents[rows])[:, None].clamp(min=_MAX_SCANNED)
+        for turns in torch.arange(_MAX_SCANNED, device=rows.device).split(_VARIANTS_PER_FINDING):
+            picks = turns * counts // _MAX_SCANNED
+            is_milder = picks < torch.searchsorted(extents, best.extents[rows])[:, None]
+            if not is_milder.any():
+                break
+            owners, notes = rows[is_milder.nonzero()[:, 0]], drawn[picks[is_milder]]
+            _try_variants(best, mutator, mutator.apply(best.seeds[owners], notes), owners, notes)
+
+
+def simplify(best: BestExamples, mutator: GuardedMutator, all_rows: Tensor) -> None:
+    """Replace each example by the mutator's best milder variant, until no variant is better."""
+    for rows in all_rows.split(max(1, best.target.step_rows // _VARIANTS_PER_FINDING)):
         for _ in range(_MAX_SIMPLIFICATIONS):
             old_notes = best.notes[rows]
             if not len(rows) or not (variants := mutator.simplify(best.seeds[rows], old_notes)):
                 break
             inputs, parents, notes, *_ = variants
-            if kept := mutator.admitted(best.samples(inputs, rows[parents], notes)):
-                best.try_candidates(kept.inputs, rows[parents[kept.mutant_rows]], kept.notes)
+            _try_variants(best, mutator, inputs, rows[parents], notes)
             rows = rows[(best.notes[rows] != old_notes).any(1)]
+
+
+def _try_variants(
+    best: BestExamples, mutator: GuardedMutator, inputs: Tensor, rows: Tensor, notes: Tensor
+) -> None:
+    """Try those of the mutator's latest mutants that it admits, each for its finding in `rows`."""
+    if kept := mutator.admitted(best.samples(inputs, rows, notes)):
+        best.try_candidates(kept.inputs, rows[kept.mutant_rows], kept.notes)
 
 
 def bisect(best: BestExamples) -> None:
