@@ -417,7 +417,7 @@ class Engine:
         """
         parts, inactive = [part], self.coverage.inactive
         if self.target.bfloat16:
-            rows = np.unique(self._candidates(mutator, part).rows)
+            rows = np.unique(self.candidates(mutator, part).rows)
             if inactive and inactive.mask.any():
                 is_suspect = inactive.suspects(part).any(1).cpu().numpy()
                 rows = np.union1d(rows, (is_suspect & part.results.significant.any(0)).nonzero())
@@ -425,11 +425,11 @@ class Engine:
             again = part.samples.take(torch.from_numpy(rows).to(self.setup.device))
             parts = self.evaluator.evaluate(again, self.coverage.readings) if again else []
         return [
-            (each, self.evaluator.confirm(each, self._candidates(mutator, each)))
+            (each, self.evaluator.confirm(each, self.candidates(mutator, each)))
             for each in map(self.with_triggers, parts)
         ]
 
-    def _candidates(self, mutator: int, part: Evaluated) -> Candidates:
+    def candidates(self, mutator: int, part: Evaluated) -> Candidates:
         """Return the failures of a batch that would add to the findings, if they are confirmed."""
         guarded, extents = self.mutators[mutator], None
         if guarded.has_amount and part.results.failed.any():

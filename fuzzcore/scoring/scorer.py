@@ -246,7 +246,7 @@ class Scorer:
         """Count the samples of seeds that pass unchanged, and keep their confirmed failures."""
         engine, number, found = self._engine, condition.number, []
         for part in parts if self._keeps_examples and condition.is_in_range(level) else ():
-            candidates = engine.findings.candidates(number, part.results)
+            candidates = engine.candidates(number, part)
             if candidates:
                 rows = torch.arange(len(part.samples), device=self._setup.device)
                 admitted = engine.evaluator.admit(replace(part.samples, mutant_rows=rows))

@@ -213,3 +213,33 @@ def test_names_are_never_read_as_markup_formulas_paths_or_terminal_commands(open
     for output in outputs:
         assert ("\x1b[31m<b>" in output, "\x1b]" in output) == (False, False)
         assert "[bold]\\x1b[31m<b>.onnx" in output
+
+
+def test_conditions_get_curves_heat_maps_and_their_mildest_failures(open_report, cli):
+    x, y = digits()
+    hostile = "<script>alert(1)</script>"
+    sites = np.where(y == 1, hostile, "plain")
+    np.savez("seeds.npz", x=x, y=y, site=sites)
+    mutators = ["rotate:low=-60,high=60", "fog:high=0.9", "jpeg"]
+    result = fuzzcore.conditions(LENET, "seeds.npz", mutator=mutators, by="site", corpus="c")
+    page = open_report()
+    for name, levels in result.conditions.items():
+        titles = page.locator(f"#curves [data-condition={name}] title").all_text_contents()
+        assert len(titles) == len(levels) + 1
+        assert any(
+            each.startswith(f"{levels[0]['text']}: {levels[0]['score']:.1%}") for each in titles
+        )
+    rows = page.locator("[data-by=class] tr")
+    assert rows.first.locator("th").all_text_contents() == ["seeds", "clean", *result.conditions]
+    worst = next(each for each in result.slices if each["by"] == "class")
+    outlined = rows.nth(1 + int(worst["value"])).locator(".named").all_text_contents()
+    assert f"{100 * worst['score']:.0f}" in outlined
+    assert hostile in page.locator("[data-by=site] th").all_text_contents()
+    findings = [each for each in fuzzcore.open("c").findings() if each.mutator == "fog"]
+    least = min(float(each.steps.split()[1]) for each in findings)
+    assert (
+        f"fog {least:g}" in page.locator("#mildest [data-condition=fog] article").first.inner_text()
+    )
+    shutil.copy(LENET, ".")
+    again = cli(*shlex.split(page.locator("#settings pre").inner_text())[1:], "--json").json
+    assert again == result.as_dict()
