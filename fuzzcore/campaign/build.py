@@ -47,7 +47,7 @@ from fuzzcore.errors import (
     describe,
     log,
 )
-from fuzzcore.registry.discovery import Registry
+from fuzzcore.registry.discovery import Registry, yields_to_plugins
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.registry.options import ComponentSpec, parse_spec
 from fuzzcore.settings.declarations import KINDS, Settings
@@ -186,7 +186,8 @@ class ComponentSpecs:
         """Make the mutators. `setup` lets each make further mutators, as `chain` does."""
 
         def make_part(spec: str) -> Mutator:
-            part = parse_spec(self.registry, "mutator", spec, PROJECT)
+            prefer = None if yields_to_plugins("mutator", spec.partition(":")[0]) else PROJECT
+            part = parse_spec(self.registry, "mutator", spec, prefer)
             return _make(GuardedMutator, part, setup).component
 
         setup._peers.make_mutator = make_part

@@ -24,6 +24,20 @@ from fuzzcore.target.calls import WatchedCall
 NAME = re.compile(r"\w[\w.-]{0,63}")
 #: The methods that an object of each kind must have. The other kinds are factories.
 _METHODS = {"preset": ["read_text"], "loader": ["accepts", "load"], "reader": ["accepts", "read"]}
+#: These built-in names, by kind, give way to a plugin's entry of the same name. The first release
+#: left them free, and a plugin that has taken one must keep working.
+_YIELDING_NAMES = {
+    "mutator": {
+        *("gamma", "saturation", "hue", "white_balance", "shadow", "glare", "snow", "frost"),
+        *("shot_noise", "impulse_noise", "defocus", "glass", "zoom_blur", "pixelate", "elastic"),
+    },
+    "preset": {"conditions"},
+}
+
+
+def yields_to_plugins(kind: str, name: str) -> bool:
+    """Return whether the built-in entry of this name gives way to a plugin's entry."""
+    return name.lower() in _YIELDING_NAMES.get(kind, ())
 
 
 @dataclass(frozen=True)
@@ -113,8 +127,13 @@ class Registry:
         The name may be written `package/name`. Case matters only if it tells entries apart. If
         several plugins use the name, the entry of the package `prefer` is taken. Otherwise a plugin
         that the user named hides an installed one, which may be its copy, but not a built-in one.
+        Only a built-in one that `yields_to_plugins` is hidden, and then by any plugin.
         """
         candidates = self.entries(kind)
+        if prefer != PROJECT and yields_to_plugins(kind, name):
+            others = [entry for entry in candidates if entry.package != PROJECT]
+            if any(name.lower() == entry.name.lower() for entry in others):
+                candidates = others
         if name.startswith(f"{PYTHON}/") and all(name != each.full_name for each in candidates):
             raise MissingObject(kind, name.partition("/")[2])
         matches = [entry for entry in candidates if name in (entry.name, entry.full_name)]
