@@ -41,6 +41,13 @@ def test_each_built_in_component_conforms(kind, name):
         settings = {"surrogate": DENSE, "samples": 4}
     elif name == "latent":
         settings = {"generator": linear_decoder()}
+    elif name in ("saturation", "hue", "white_balance"):
+        model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 3, bias=False))
+        rng = torch.Generator().manual_seed(0)
+        weights = torch.randn(3, 3 * 8 * 8, generator=rng)
+        model[1].weight.data = weights - weights.mean(1, keepdim=True)
+        seeds = torch.randint(256, (20, 3, 8, 8), generator=rng, dtype=torch.uint8)
+        settings = {"model": model, "seeds": seeds.numpy()}
     CHECKS[kind](f"{name}:{OPTIONS[name]}" if name in OPTIONS else name, **settings)
 
 

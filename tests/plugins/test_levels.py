@@ -98,3 +98,23 @@ def test_a_level_is_described_by_its_own_amount(spec, level, words):
     mutator = mutator_for(blank_setup(), spec)
     parameters = mutator.at_amount(drawn(mutator), mutator.amounts_by_level(5)[level])
     assert {mutator.describe(notes) for notes in parameters.tolist()} == {words}
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        *(f"{name}:low=11,high=11" for name in ("blur", "median", "erode", "dilate", "motion")),
+        *(f"{name}:low=10,high=10" for name in ("translate", "rotate", "occlude", "pixels")),
+        *(f"{name}:low=0.4,high=0.4" for name in ("scale", "shear", "brightness", "contrast")),
+        *(f"{name}:low=0.5,high=0.5" for name in ("noise", "fog", "rain", "snow", "glare")),
+        "blur:kind=gaussian,low=11,high=11",
+        "fog:mask=1,low=0.5,high=0.5",
+        "jpeg:low=10,high=10",
+    ],
+)
+def test_the_levels_between_neutral_and_the_range_give_different_images(spec):
+    mutator = mutator_for(blank_setup(40, 50), spec)
+    image = torch.rand((1, 3, 40, 50), generator=torch.Generator().manual_seed(0))
+    amounts = mutator.amounts_by_level(5).values()
+    results = [mutator.apply(image, mutator.at_amount(drawn(mutator, 1), a)) for a in amounts]
+    assert len(torch.cat([image, *results]).unique(dim=0)) == 6

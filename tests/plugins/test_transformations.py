@@ -18,7 +18,11 @@ from support import LENET, SEEDS, mutator_for, onnx_scores, setup_for, setup_on
 NEUTRAL = dict.fromkeys(("translate", "shear", "rotate", "reflect", "brightness"), 0)
 NEUTRAL |= dict.fromkeys(("occlude", "noise", "pixels", "fog", "rain"), 0)
 NEUTRAL |= dict.fromkeys(("scale", "contrast", "blur", "median", "erode", "dilate", "motion"), 1)
-NEUTRAL["jpeg"] = 100
+NEUTRAL |= dict.fromkeys(("shadow", "glare", "snow", "frost", "shot_noise", "impulse_noise"), 0)
+NEUTRAL |= dict.fromkeys(("defocus", "glass", "zoom_blur", "pixelate", "elastic"), 0)
+NEUTRAL |= {"jpeg": 100, "gamma": 1}
+#: These need three channels, and `test_corruptions.py` tests them.
+COLOUR = ("saturation", "hue", "white_balance")
 #: Small images are warped by torch, and large ones by OpenCV.
 SHAPES = [(1, 28, 28), (3, 33, 47), (1, 90, 70), (3, 64, 100)]
 
@@ -157,7 +161,7 @@ def test_every_built_in_transformation_has_a_neutral_amount_in_this_file():
     factories = fuzzcore_mutators().items()
     assert {
         name for name, f in factories if fuzzcore.Transformation in getattr(f, "__mro__", ())
-    } == {*NEUTRAL}
+    } == {*NEUTRAL, *COLOUR}
 
 
 @pytest.mark.parametrize("name", NEUTRAL)
@@ -262,7 +266,7 @@ def test_a_bad_option_is_refused(refused, spec, phrase):
 
 def test_transformations_are_refused_on_tabular_seeds():
     model, rows = torch.nn.Linear(5, 2), np.random.default_rng(0).normal(size=(30, 5))
-    named = [{"mutator": name} for name in (*NEUTRAL, "chain", "deepxplore")]
+    named = [{"mutator": name} for name in (*NEUTRAL, *COLOUR, "chain", "deepxplore")]
     for settings in (*named, {"preset": "deeptest"}, {"preset": "deephunter"}):
         with pytest.raises(fuzzcore.InputError, match="for images, and each seed is 5 features"):
             fuzzcore.run(model, rows, corpus="c", samples=10, **settings)

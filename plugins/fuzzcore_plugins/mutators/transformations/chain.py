@@ -13,8 +13,10 @@ from pydantic import Field
 from torch import Tensor
 
 import fuzzcore
+from fuzzcore_plugins.mutators.transformations.corruption import Corruption
 
-# Stored notes refer to a link by its position in this list, so a new link goes at the end.
+# Stored campaigns rely on this list: their notes refer to a link by its position, and their claim
+# names every link.
 _DEFAULT_LINKS = (
     "translate",
     "scale",
@@ -76,6 +78,15 @@ def _make_links(
         yield link
 
 
+def _limits_of(link: fuzzcore.Transformation) -> str:
+    """Return a link's limits, in words for the claim.
+
+    A plugin may take the name of a corruption, and a link's name is stored without its package. A
+    stored campaign is refused if these words change, so neither can replace the other unnoticed.
+    """
+    return f"built-in {link.limits}" if isinstance(link, Corruption) else link.limits
+
+
 class Chain(fuzzcore.Mutator):
     """Add more transformations to a queue entry, to build on results that raised coverage.
 
@@ -83,7 +94,8 @@ class Chain(fuzzcore.Mutator):
       compares the mutant with the seed after that move: fewer than 2% of the values may differ,
       or else no value may differ by 20% of the range. deeptest adds two at a time, and uses each
       kind once. If possible, the first of the two is of a kind that has raised coverage.
-    of: the transformations to use, which may be your own. By default, all built-ins but reflect.
+    of: the transformations to use, which may be your own. Some built-in ones, such as reflect,
+      snow and glare, are used only if they are named.
     depth: the most transformations on one seed. By default 12 for deephunter and 4 for deeptest.
     NAME: a link's range, as in rotate=-5:5, or another of its options, as in blur.kind=box.
     """
@@ -118,7 +130,7 @@ class Chain(fuzzcore.Mutator):
         #: DeepTest: both new kinds.
         self._latest_kinds = self._waiting.view(0, 2)
         restriction = "by DeepHunter's rule" if rule == "deephunter" else "each at most once"
-        ranges = ", ".join(link.limits for link in links)
+        ranges = ", ".join(map(_limits_of, links))
         self.limits = f"a chain of up to {self._depth}, {restriction}, of {ranges}"
 
     def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> fuzzcore.Mutants:
