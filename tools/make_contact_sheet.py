@@ -1,4 +1,4 @@
-"""Draw every transformation at both ends of its default range.
+"""Draw every transformation at its strongest default amounts.
 
 Without arguments it draws the manual's picture, from a demo digit and a scene made here.
 """
@@ -22,7 +22,7 @@ from fuzzcore_plugins.tasks.classification import Classification
 
 Image = NDArray[Any]
 
-CELL, CAPTION, PER_LINE = 112, 16, 5
+CELL, CAPTION, PER_LINE = 112, 16, 9
 
 
 def road(side: int = 112) -> Image:
@@ -45,18 +45,25 @@ def road(side: int = 112) -> Image:
 
 
 def extremes(image: Image) -> dict[str, list[tuple[str, Image]]]:
-    """Return, for each transformation, a caption and the image at each end of its range."""
+    """Return, for each transformation, a caption and the image at each of its strongest amounts."""
     prepared = prepare(fuzzcore.SeedData(image[None]), PrepareOptions(), None)
     seeds = Seeds(torch.from_numpy(prepared.compact), torch.zeros(1, dtype=torch.int64))
     task = Classification(fuzzcore.TaskOptions())
+    task.name = "classification"
     setup = fuzzcore.Setup(Ball(prepared.space, "l2", 1), seeds, 2, torch.device("cpu"), task)
     cells = {"seed": [("seed", seeds.inputs(slice(1))[0])]}
     for name, factory in fuzzcore_mutators().items():
         if isinstance(factory, type) and issubclass(factory, fuzzcore.Transformation):
-            mutator = factory(setup)  # type: ignore[call-arg]
+            try:
+                mutator = factory(setup)  # type: ignore[call-arg]
+            except fuzzcore.NotApplicable:  # A grey image has no colours to change.
+                continue
             drawn = mutator.draw(5000, torch.Generator().manual_seed(1))
             ends = drawn[[int(drawn[:, 0].argmin()), int(drawn[:, 0].argmax())]]
-            changed = mutator.apply(seeds.inputs(torch.tensor([0, 0])), ends)
+            ends = ends[
+                torch.tensor([mutator.low < mutator.neutral, mutator.high > mutator.neutral])
+            ]
+            changed = mutator.apply(seeds.inputs(torch.tensor([0] * len(ends))), ends)
             captions = [f"{name} {mutator.words(amount)}" for amount in ends[:, 0].tolist()]
             cells[name] = list(zip(captions, changed, strict=True))
     return {
@@ -78,13 +85,12 @@ def cell(caption: str, image: Image) -> Image:
 
 
 def sheet(images: list[Image]) -> Image:
-    """Return the whole picture: a block for each image, with two cells for each transformation."""
+    """Return the whole picture: a block for each image, with a cell for each amount."""
     blocks, blank = [], np.full_like(cell("", images[0]), 255)
     for image in images:
-        pairs = [[cell(*end) for end in ends] + [blank] for ends in extremes(image).values()]
-        cells = [one for pair in pairs for one in pair[:2]]
-        cells += [blank] * (-len(cells) % (2 * PER_LINE))
-        lines = np.split(np.hstack(cells), len(cells) // (2 * PER_LINE), axis=1)
+        cells = [cell(*end) for ends in extremes(image).values() for end in ends]
+        cells += [blank] * (-len(cells) % PER_LINE)
+        lines = np.split(np.hstack(cells), len(cells) // PER_LINE, axis=1)
         blocks.append(np.vstack(lines))
     return np.vstack(blocks)
 
@@ -99,7 +105,7 @@ def main() -> None:
     images = [np.load(file)["x"][options.row] for file in files]
     if not options.seeds:
         images.insert(0, road())
-    if not cv2.imwrite(options.output, sheet(images)[..., ::-1]):
+    if not cv2.imwrite(options.output, sheet(images)[..., ::-1], [cv2.IMWRITE_PNG_COMPRESSION, 9]):
         parser.error(f"cannot write {options.output}")
 
 
