@@ -6,11 +6,13 @@ intervals  How often the intervals for a random sample of seeds hold the score o
 slices     How often a planted weakness is named first, and how often one is named without any.
 """
 
+import shutil
 import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -42,11 +44,12 @@ def _timing(owner: Any, method: str) -> Iterator[list[float]]:
         yield seconds
 
 
-def speed(levels: int, threads: int | None) -> None:
+def speed(levels: int, threads: int | None, picture: Path | None) -> None:
     import onnxruntime
 
     module = resnet18()
-    settings = photos(_PHOTOS) | IMAGENET_NORMALISATION | {"levels": levels, "threads": threads}
+    settings: dict[str, Any] = {"levels": levels, "threads": threads}
+    settings |= photos(_PHOTOS) | IMAGENET_NORMALISATION
     for form in ("torch", "ONNX"):
         timed = (
             (type(module), "forward") if form == "torch" else (onnxruntime.InferenceSession, "run")
@@ -67,11 +70,26 @@ def speed(levels: int, threads: int | None) -> None:
                 f"{megabytes:,.0f} MB.",
                 flush=True,
             )
+            if picture and form == "ONNX":
+                draw_curves(corpus, picture)
+
+
+def draw_curves(corpus: Path, picture: Path) -> None:
+    """Save the first two rows of the report's curves, as a browser draws them."""
+    from playwright.sync_api import sync_playwright
+
+    report = corpus.with_name("report.html")
+    fuzzcore.write_report(corpus, report)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.goto(report.as_uri())
+        page.add_style_tag(content=".curves figure:nth-child(n + 9) { display: none; }")
+        page.locator(".curves").screenshot(path=picture)
 
 
 def _score_photos(mutators: list[str] | None, levels: int) -> int:
     """Score ResNet-18 on some photos, and return the number of levels."""
-    settings = photos(32) | IMAGENET_NORMALISATION
+    settings: dict[str, Any] = photos(32) | IMAGENET_NORMALISATION
     with temporary_corpus() as corpus:
         return fuzzcore.conditions(
             resnet18(), corpus=corpus, mutator=mutators, levels=levels, **settings
@@ -108,7 +126,7 @@ def intervals(runs: int) -> None:
     mutators = ["fog", "defocus", "shot_noise", "rotate"]
     for name, sizes in (("resnet20", (30, 150)), ("dronet", (30, 100))):
         case = CASES[name]
-        settings = case.normalisation | {"mutator": mutators, "levels": 1}
+        settings: dict[str, Any] = case.normalisation | {"mutator": mutators, "levels": 1}
         score = partial(fuzzcore.conditions, case.model, **settings)
         for size in sizes:
             share = interval_coverage(score, case.first_seeds(1000), size, runs)
@@ -131,7 +149,7 @@ def weak_classifier(weakness: float) -> Callable[[NDArray[Any]], NDArray[Any]]:
         is_wrong = (tolerance < 0.05 + 2 * change) | (
             (classes == 3) & (values[:, -2] > 0.01) & (draw < weakness)
         )
-        return np.eye(10)[(classes + is_wrong) % 10]
+        return np.asarray(np.eye(10)[(classes + is_wrong) % 10])
 
     return model
 
@@ -170,10 +188,11 @@ def main(arguments: list[str]) -> None:
     parser = make_parser(__doc__, ("speed", "memory", "intervals", "slices"))
     parser.add_argument("--levels", type=int, default=5, help="for speed")
     parser.add_argument("--threads", type=int, help="for speed")
+    parser.add_argument("--picture", type=Path, help="for speed: save the curves in this PNG file")
     parser.add_argument("--runs", type=int, default=100, help="for intervals and slices")
     options = parser.parse_args(arguments)
     parts: dict[str, Callable[[], None]] = {
-        "speed": partial(speed, options.levels, options.threads),
+        "speed": partial(speed, options.levels, options.threads, options.picture),
         "memory": memory,
         "intervals": partial(intervals, options.runs),
         "slices": partial(slices, options.runs),

@@ -87,6 +87,12 @@ def proof(model: Path, corpus: Path, rng: np.random.Generator) -> None:
     fuzzcore.sweep(model, seeds, corpus=corpus, mutator="brightness")
 
 
+def conditions(model: Path, corpus: Path, rng: np.random.Generator) -> None:
+    write_model(model, _IMAGE, 3, rng)
+    sites = {"site": ["north", "south"] * 6}
+    fuzzcore.conditions(model, images(rng), corpus=corpus, mutator=["fog", "rotate"], by=sites)
+
+
 def write_sample(sample: Path, campaign: Callable[[Path, Path, np.random.Generator], None]) -> None:
     """Run a campaign, and save its model, corpus, pack and expected contents in `sample`."""
     sample.mkdir(parents=True)
@@ -106,11 +112,14 @@ def write_sample(sample: Path, campaign: Callable[[Path, Path, np.random.Generat
             "proofs": {claim["mutator"]: claim["seeds"] for claim in opened.claims()},
             "findings": [[getattr(f, key) for key in _FINDING] for f in opened.findings()],
         }
+        if scores := opened.conditions():
+            levels = scores.conditions.items()
+            expected["scores"] = {name: [each["score"] for each in own] for name, own in levels}
     (sample / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
 def main() -> None:
-    for campaign in (classifier, regression, table, proof):
+    for campaign in (classifier, regression, table, proof, conditions):
         if not (sample := FOLDER / campaign.__name__).exists():
             write_sample(sample, campaign)
 

@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 DIGITS = ROOT / "corpora/fuzzcore_corpora/digits"
 #: The pages of a group run in one new folder, in order, since each builds on those before it.
 PAGE_GROUPS = (
-    ["README.md", "docs/proofs.md", "docs/hardening.md"],
+    ["README.md", "docs/proofs.md", "docs/hardening.md", "docs/conditions.md"],
     ["docs/tutorial.md"],
     ["docs/plugin-tutorial.md"],
     ["docs/python.md"],

@@ -24,20 +24,25 @@ from fuzzcore.target.calls import WatchedCall
 NAME = re.compile(r"\w[\w.-]{0,63}")
 #: The methods that an object of each kind must have. The other kinds are factories.
 _METHODS = {"preset": ["read_text"], "loader": ["accepts", "load"], "reader": ["accepts", "read"]}
-#: These built-in names, by kind, give way to a plugin's entry of the same name. The first release
-#: left them free, and a plugin that has taken one must keep working.
-_YIELDING_NAMES = {
-    "mutator": {
-        *("gamma", "saturation", "hue", "white_balance", "shadow", "glare", "snow", "frost"),
-        *("shot_noise", "impulse_noise", "defocus", "glass", "zoom_blur", "pixelate", "elastic"),
-    },
-    "preset": {"conditions"},
+#: The built-in names of the first release, by kind. Any later built-in gives way to a plugin's
+#: entry of the same name, since a plugin that took a free name must keep working.
+_RESERVED_NAMES = {
+    "mutator": (
+        "sphere gradient patch splice crossover jitter box translate scale shear rotate reflect "
+        "brightness contrast blur median erode dilate motion jpeg occlude noise pixels fog rain "
+        "chain deepxplore transfer fgsm bim least-likely mi ni vmi rmi foolbox art"
+    ),
+    "oracle": ("label adjacency metamorphic differential nonfinite"),
+    "tracker": ("nc kmnc nbc snac tknc nlc ss sv ds dv nearest margin"),
+    "scheduler": ("promising uniform falling recent stack"),
+    "preset": ("guided mul2 deeptest deephunter deepxplore tensorfuzz taefuzz"),
+    "task": ("classification regression"),
 }
 
 
 def yields_to_plugins(kind: str, name: str) -> bool:
-    """Return whether the built-in entry of this name gives way to a plugin's entry."""
-    return name.lower() in _YIELDING_NAMES.get(kind, ())
+    """Return whether a built-in entry of this name would give way to a plugin's entry."""
+    return name.lower() not in _RESERVED_NAMES.get(kind, "").split()
 
 
 @dataclass(frozen=True)

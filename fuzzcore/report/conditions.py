@@ -123,7 +123,7 @@ def _print_levels(
             interval_text(side[-1], is_error).replace("% to ", " to ").replace(" to ", "-"),
         )
     console.print(table)
-    print_line(console, "An interval is that of the last level. --json has all levels'.", "dim")
+    print_line(console, "Each interval is for the last level. --json has them all.", "dim")
 
 
 def _print_slices(result: Json, console: Console) -> None:

@@ -13,7 +13,7 @@ from fuzzcore.util.parsing import as_list, parse_count, parse_number, parse_shar
 _MOST_LEVELS = 1000
 
 #: The columns to slice by: their names in SEEDS, or each name with a value for each row.
-Columns = Sequence[Any] | Mapping[str, Sequence[Any]]
+Columns = Sequence[Any] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)

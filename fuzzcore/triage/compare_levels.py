@@ -26,6 +26,9 @@ _TIE = 0.01
 #: An error that has grown by this factor is never put down to chance.
 _ERROR_GROWTH = 2
 
+#: The tail of a sum with random signs is at most this many times the normal distribution's.
+_TAIL_FACTOR = 3.18
+
 #: The same level in the old and in the new corpus.
 _Both = tuple[Level, Level]
 
@@ -190,12 +193,11 @@ def _mean(values: NDArray[np.float64]) -> float | None:
 def _p_value(losses: NDArray[np.float64]) -> float:
     """Return the chance that an equally good model would lose so much on these seeds.
 
-    It takes the better of two tests: of how many seeds lose, and of how much they lose in all.
-    The second is Hoeffding's bound for losses whose signs are random.
+    If all losses and gains have one size, this is McNemar's exact test. Otherwise their sum is
+    tested, since a model may lose a little on many seeds and gain as much on a few.
     """
-    losses = losses.clip(-1e100, 1e100)
-    if losses.sum() <= 0:
-        return 1.0
-    by_count = sign_test(int((losses > 0).sum()), int((losses < 0).sum()))
-    by_size = math.exp(-(losses.sum() ** 2) / (2 * np.square(losses).sum()))
-    return min(1.0, 2 * min(by_count, by_size))
+    losses = losses[losses != 0].clip(-1e100, 1e100)
+    if np.allclose(np.abs(losses), np.abs(losses[:1]), atol=0):
+        return sign_test(int((losses > 0).sum()), int((losses < 0).sum()))
+    deviations = losses.sum() / math.sqrt(np.square(losses).sum())
+    return min(1.0, _TAIL_FACTOR * math.erfc(deviations / math.sqrt(2)) / 2)

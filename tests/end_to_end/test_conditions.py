@@ -300,7 +300,7 @@ def test_a_gate_passes_neither_an_unfinished_run_nor_a_constant_model():
     result = fuzzcore.conditions(constant, digits()[0], mutator="fog", fail_below="90%")
     assert scores_of(result, "fog") == [1] * 5
     assert "constant model" in result.gate["reason"]
-    assert not (unfinished.gate["passed"] or result.gate["passed"])
+    assert [each.gate["passed"] for each in (unfinished, result)] == [False, False]
 
 
 @pytest.mark.parametrize(
@@ -320,7 +320,7 @@ def test_bad_input_is_refused_before_anything_is_written(arguments, phrase, refu
     refused(["conditions", LENET, SEEDS, "-o", "c", *arguments], phrase)
 
 
-@pytest.mark.parametrize(("width", "columns"), [(80, 5), (50, 2)])
+@pytest.mark.parametrize(("width", "columns"), [(80, 5), (50, 3)])
 def test_the_table_fits_the_terminal_and_keeps_the_last_level(width, columns, cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", str(width))
     command = "conditions", LENET, SEEDS, "--mutator", "fog:high=0.9"

@@ -125,11 +125,9 @@ def test_a_repeated_command_may_slice_by_a_new_column():
     x, y = tagged_images(400, np.random.default_rng(0))
     run = partial(score, weak_classifier(1), (x, y), mutator="brightness")
     assert {each["by"] for each in run().slices} == {"class"}
-    samples = fuzzcore.open("c").summary().samples
-    assert ("parity", "1") in {
-        (each["by"], each["value"]) for each in run(by={"parity": y % 2}).slices
-    }
-    assert "parity" in {each["by"] for each in stored().slices}
+    samples, sites = fuzzcore.open("c").summary().samples, np.where(y == 3, "b", "a")
+    assert ("site", "b") in {(e["by"], e["value"]) for e in run(by={"site": sites}).slices}
+    assert "site" in {each["by"] for each in stored().slices}
     assert fuzzcore.open("c").summary().samples == samples
 
 
@@ -281,7 +279,7 @@ def test_a_comparison_with_too_little_evidence_is_inconclusive(settings, phrase)
 
 def test_a_model_that_newly_returns_nan_does_not_pass():
     def before(x):
-        is_bad = (x.amin((1, 2, 3)) > 0.1) & (x.sum((1, 2, 3)) > 225)
+        is_bad = (x.amin((1, 2, 3)) > 0.1) & (x.sum((1, 2, 3)) > 250)
         return x.where(~is_bad[:, None, None, None], torch.nan)
 
     comparison = compared(Around(), Around(before=before), (X, Y), mutator="brightness")

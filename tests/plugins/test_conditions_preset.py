@@ -5,9 +5,7 @@ import pytest
 import torch
 
 import fuzzcore
-from fuzzcore.registry.discovery import Registry, yields_to_plugins
-from fuzzcore_plugins import fuzzcore_mutators
-from fuzzcore_plugins.mutators.transformations.corruption import Corruption
+from fuzzcore.registry.discovery import Registry
 from support import LENET, SEEDS, offering, write
 
 CONDITIONS = """brightness contrast gamma saturation hue white_balance shadow glare fog rain snow
@@ -51,10 +49,17 @@ def is_all_black(summary):
     return bool(findings) and not any(finding.input.any() for finding in findings)
 
 
-def test_every_corruption_yields_its_name_and_no_other_mutator_does():
-    for name, factory in fuzzcore_mutators().items():
-        is_corruption = Corruption in getattr(factory, "__mro__", ())
-        assert yields_to_plugins("mutator", name) == is_corruption
+@pytest.mark.parametrize(
+    ("kind", "name"), [("mutator", "texture"), ("mutator", "snow"), ("oracle", "task")]
+)
+def test_a_plugin_keeps_any_name_that_the_first_release_left_free(kind, name):
+    registry = Registry(
+        [offering(**{"mutators": {"fog": Gamma, name: Gamma}, "oracles": {name: Gamma}})]
+    )
+    assert registry.find(kind, name).value is Gamma
+    assert registry.find(kind, name, prefer="fuzzcore").value is not Gamma
+    with pytest.raises(fuzzcore.InputError, match="2 plugins offer"):
+        registry.find("mutator", "fog")
 
 
 @pytest.mark.parametrize("spec", ["gamma", "chain:rule=deeptest,of=gamma"])

@@ -88,8 +88,8 @@ def _weak_slices(
                 p_values = np.maximum(p_values, _p_values(losses - clean, grouping, rounding))
         for group in np.flatnonzero(is_testable & (p_values <= significance)).tolist():
             members = grouping.numbers == group
-            gap, sure_gap = _gaps(losses, members)
-            if gap > 0:
+            # A group may have many bad seeds, and yet as good a mean as the others.
+            if (sure_gap := _sure_gap(losses, members)) > 0:
                 where = {"by": grouping.by, "value": grouping.names[group]}
                 found = {"condition": name or UNCHANGED, **where}
                 others = {"others": scores.estimate(values[:, ~members])["score"]}
@@ -122,12 +122,12 @@ def _p_values(
     return least
 
 
-def _gaps(losses: NDArray[np.float64], members: NDArray[np.bool_]) -> tuple[float, float]:
-    """Return by how much a group's mean loss exceeds the others', and that less its uncertainty."""
+def _sure_gap(losses: NDArray[np.float64], members: NDArray[np.bool_]) -> float:
+    """Return by how much a group's mean loss exceeds the others', less two standard errors."""
     is_known = ~np.isnan(losses)
     losses, members = losses[is_known], members[is_known]
     # An infinite error counts as twice the largest finite one, so that groups can be ordered.
     losses = losses.clip(max=2 * np.abs(losses[np.isfinite(losses)]).max(initial=0) or 1)
     gap = losses[members].mean() - losses[~members].mean()
     error = losses.std() * np.sqrt(1 / members.sum() + 1 / (~members).sum())
-    return float(gap), float(gap - 2 * error)
+    return float(gap - 2 * error)

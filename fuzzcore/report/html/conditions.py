@@ -14,11 +14,13 @@ from fuzzcore.corpus.scores.result import Conditions
 from fuzzcore.corpus.scores.slices import UNCHANGED, Grouping, groupings
 from fuzzcore.corpus.scores.table import ScoreTable, seed_means
 from fuzzcore.report.conditions import estimate_text
-from fuzzcore.report.html.gallery import Card, add_change, new_card
+from fuzzcore.report.html.gallery import Card, add_change, has_exact_pictures, new_card
 from fuzzcore.report.html.sections import SHADES, round_ticks
 from fuzzcore.util.parsing import score_text
 
-_MOST_GROUPS, _MOST_EXAMPLES = 20, 2
+_MOST_GROUPS = 20
+#: As many examples as fill a row of the page: of small images, and of large ones.
+_SMALL_EXAMPLES, _LARGE_EXAMPLES = 4, 2
 #: The edges of a curve's plot. They must fit the `viewBox` in conditions.html.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 268, 10, 130
 
@@ -193,8 +195,9 @@ def mildest_failures(
     for record in sorted(records, key=lambda each: each.sort_key):
         by_seed[record.mutator].setdefault(record.seed, record)
     failures = {}
+    most = _SMALL_EXAMPLES if has_exact_pictures(reader.header) else _LARGE_EXAMPLES
     for name, mildest in by_seed.items():
-        cards = [new_card(reader, each) for each in list(mildest.values())[:_MOST_EXAMPLES]]
+        cards = [new_card(reader, each) for each in list(mildest.values())[:most]]
         for card in cards:
             add_change(card, reader.header)
         failures[name] = len(mildest), cards

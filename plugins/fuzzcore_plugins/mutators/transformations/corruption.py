@@ -1,5 +1,6 @@
 """Base classes for transformations whose amount may be any real number."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 
@@ -7,7 +8,11 @@ import torch
 from torch import Tensor
 
 import fuzzcore
+from fuzzcore_plugins.mutators.transformations.amounts import Amount
 from fuzzcore_plugins.mutators.transformations.patterns import per_image
+
+#: A default that follows from a number of pixels is rounded up to one of this many shares.
+_STEPS = 200
 
 
 class Corruption(fuzzcore.Transformation):
@@ -32,6 +37,17 @@ class SizedCorruption(Corruption):
     """A corruption whose amount is a share of the image's shorter side."""
 
     possible: tuple[float, float] = (0, 0.25)
+    #: The default `high`: a share, and the fewest pixels that still test a small image.
+    usual: tuple[float, float]
+
+    def __init__(
+        self, setup: fuzzcore.Setup, *, low: Amount = 0, high: Amount | None = None
+    ) -> None:
+        if high is None:
+            share, pixels = self.usual
+            least = math.ceil(_STEPS * pixels / min(setup.shape[-2:])) / _STEPS
+            high = min(max(share, least), self.possible[1])
+        super().__init__(setup, low, high)
 
     def words(self, amount: float) -> str:
         return f"{100 * amount:.6g}%"

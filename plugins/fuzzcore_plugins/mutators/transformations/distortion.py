@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-import fuzzcore
-from fuzzcore_plugins.mutators.transformations.amounts import Amount
 from fuzzcore_plugins.mutators.transformations.corruption import SizedCorruption
 from fuzzcore_plugins.mutators.transformations.patterns import per_image
 from fuzzcore_plugins.mutators.transformations.textures import Texture, smooth_noise, tile_side
@@ -45,19 +43,20 @@ class Glass(Distortion):
     """Scatter the pixels among their neighbours, as frosted glass does.
 
     low, high: the typical distance by which a pixel is scattered, as a share of the shorter side.
+      By default up to 1%, and at least 0.6 pixels.
     """
 
     # Neighbouring pixels go in unrelated directions. So, as under a blur, no object moves.
     ripple = 0.003
 
-    def __init__(self, setup: fuzzcore.Setup, *, low: Amount = 0, high: Amount = 0.01) -> None:
-        super().__init__(setup, low, high)
+    usual = 0.01, 0.6
 
 
 class Elastic(Distortion):
     """Bend the image smoothly, as if it were printed on rubber or seen through hot air.
 
     low, high: the typical distance by which a point moves, as a share of the shorter side.
+      By default up to 2%, and at least 0.75 pixels.
     """
 
     ripple = 0.05
@@ -65,5 +64,4 @@ class Elastic(Distortion):
     geometric = True
     any_task = False
 
-    def __init__(self, setup: fuzzcore.Setup, *, low: Amount = 0, high: Amount = 0.02) -> None:
-        super().__init__(setup, low, high)
+    usual = 0.02, 0.75

@@ -27,10 +27,10 @@ class Defocus(SizedCorruption):
     """Spread each point over a disc, as a lens does that is out of focus.
 
     low, high: the disc's radius, as a share of the shorter side.
+      By default up to 2%, and at least 1.25 pixels.
     """
 
-    def __init__(self, setup: fuzzcore.Setup, *, low: Amount = 0, high: Amount = 0.02) -> None:
-        super().__init__(setup, low, high)
+    usual = 0.02, 1.25
 
     def render(self, images: Tensor, parameters: Tensor) -> Tensor:
         return by_amount(images, parameters, self._blurred)

@@ -8,8 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-import fuzzcore
-from fuzzcore_plugins.mutators.transformations.amounts import Amount
 from fuzzcore_plugins.mutators.transformations.corruption import SizedCorruption, by_amount
 
 #: Blocks with fewer pixels to a side would only blur the image, and all about equally. So blocks
@@ -21,10 +19,10 @@ class Pixelate(SizedCorruption):
     """Divide the image into square blocks, and give each block its mean colour.
 
     low, high: by how much a block is wider than a pixel, as a share of the shorter side.
+      By default up to 1%, and at least 1 pixel.
     """
 
-    def __init__(self, setup: fuzzcore.Setup, *, low: Amount = 0, high: Amount = 0.01) -> None:
-        super().__init__(setup, low, high)
+    usual = 0.01, 1
 
     def render(self, images: Tensor, parameters: Tensor) -> Tensor:
         return by_amount(images, parameters, _pixelated)
