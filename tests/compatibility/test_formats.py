@@ -144,8 +144,9 @@ RECORD_KEYS = {
     r"component/(scheduler|(mutator|oracle|tracker)/\w+)": ("state coverage layers", None),
     "queue/main": ("seeds per_block", QUEUE_KEYS),
     r"queue/main/\d+": ("", "x notes"),
-    r"finding/\w+/(ball|transform)/\d+/\d+": (FINDING_KEYS, ""),
-    r"example/\w+/(ball|transform)/\d+/\d+": ("", "x"),
+    r"finding/\w+/ball/\d+/\d+": (FINDING_KEYS, ""),
+    r"finding/\w+/transform/\d+/\d+/by-\w{16}": (f"{FINDING_KEYS} extent own_id", ""),
+    r"example/\w+/(ball/\d+/\d+|transform/\d+/\d+/by-\w{16})": ("", "x"),
 }
 #: By the path to an object within a record's JSON: the object's keys.
 NESTED_KEYS = {

@@ -66,18 +66,20 @@ def test_a_dismissal_does_not_cover_another_transformation_at_any_distance(dismi
     assert dismiss_all(dismissed).gated(0.25).gate["passed"]
     merged = fuzzcore.merge(list(specs), "both")
     weak = [f for f in found("both") if f.seed_index < 3]
-    assert len(weak) == 3
-    assert all(not f.dismissed and f.mutator != dismissed for f in weak)
+    assert len(weak) == 6
+    assert all(f.dismissed == (f.mutator == dismissed) for f in weak)
     assert not merged.gated(0.25).gate["passed"]
     assert dismiss_all("both").gated(0.25).gate["passed"]
 
 
-def test_a_failure_that_a_dismissed_example_hid_is_found_again():
+def test_a_gate_fails_until_the_findings_of_every_transformation_are_dismissed():
     run("c", mutator=["occlude:low=7,high=8,fill=1", "brightness"])
-    assert {finding.mutator for finding in found("c")} == {"brightness"}
-    assert "other failures than the dismissed" in dismiss_all("c").gated(0).gate["reason"]
-    fuzzcore.resume("c", samples=1000, model=by_brightness)
-    assert {(f.mutator, f.dismissed) for f in found("c")} == {("occlude", False)}
+    closer = [finding.id for finding in found("c") if finding.mutator == "brightness"]
+    assert fuzzcore.dismiss("c", closer).seeds_dismissed == 0
+    after = fuzzcore.resume("c", samples=1000, model=by_brightness, fail_above=0)
+    assert not after.gate["passed"]
+    states = {(f.mutator, f.dismissed) for f in found("c")}
+    assert states == {("occlude", False), ("brightness", True)}
     dismiss_all("c")
     assert fuzzcore.resume("c", samples=1000, model=by_brightness, fail_above=0).gate["passed"]
 
