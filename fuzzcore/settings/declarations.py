@@ -373,7 +373,7 @@ class Settings:
         default=False,
     )
     findings_per_seed: int = setting(
-        Flag("N", _SEARCH, "Keep a seed's closest N. Default: 20."),
+        Flag("N", _SEARCH, "Keep a seed's best N. Default: 20."),
         parse_count,
         Trait.STORED | Trait.OMITTED_IF_DEFAULT,
         default=20,
