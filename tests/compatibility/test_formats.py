@@ -110,10 +110,10 @@ def test_a_newer_format_is_refused(cli):
 #: The keys of format 2. A change here is a change of the format, which needs a migration.
 HEADER_KEYS = """format id revision settings components task space outputs labelled profiled model
     weights plugins intake model_id weights_digest definition_digest fingerprint others habits
-    anatomy versions frame changes first_seeds"""
+    anatomy versions frame changes first_seeds levels"""
 SUMMARY_KEYS = """model against surrogates task claim seeds seeds_skipped seeds_tried classes radius
     norm rng samples queries surrogate_queries rejected failures abstained findings seeds_broken
-    median_least_distance triggers seeds_dropped uncounted changes
+    median_least_distance triggers seeds_dropped uncounted changes conditions
     class_pairs fixed dismissed seeds_dismissed failure_rate regions seconds last_finding_seconds
     plateau_seconds coverage queue mutators claims limits stopped doubts workers gate quality"""
 FINDING_KEYS = """oracle region seed outcome symptom label predicted against confidence distance
@@ -213,3 +213,19 @@ def test_the_optional_arrays_of_the_seed_table_have_the_keys_of_format_2():
     fuzzcore.merge(["corpus"], "rewritten")
     new = decode(b"seeds", raw_records("rewritten")[b"seeds"])
     assert new.arrays.keys() == {"rows", "labels", "scores", "usable", "targets", "lost"}
+
+
+def test_the_scores_of_format_2_open_resume_and_have_their_keys():
+    shutil.copytree(SAMPLES / "2" / "conditions", ".", dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    scores = expected.pop("scores")
+    for name in ("corpus", "campaign.pack"):
+        assert contents_of(name, expected["totals"]) == expected
+        levels = fuzzcore.open(name).conditions().conditions
+        assert {key: [each["score"] for each in levels[key]] for key in levels} == scores
+    assert fuzzcore.resume("corpus").samples == expected["totals"]["samples"]
+    record = decode(b"scores", raw_records("corpus")[b"scores"])
+    assert record.meta.keys() == {"model", "identity", "metric", "levels", "sets"}
+    assert record.meta["metric"].keys() == {"name", "is_error", "is_mean"}
+    assert record.meta["levels"][1].keys() == {"condition", "level", "amount", "text", "code"}
+    assert record.arrays.keys() == {"statuses", "values"}
