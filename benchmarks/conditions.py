@@ -192,10 +192,11 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--runs", type=int, default=100, help="for intervals and slices")
     options = parser.parse_args(arguments)
     parts: dict[str, Callable[[], None]] = {
+        "memory": memory,  # It comes first, since a process inherits its parent's peak.
         "speed": partial(speed, options.levels, options.threads, options.picture),
-        "memory": memory,
         "intervals": partial(intervals, options.runs),
         "slices": partial(slices, options.runs),
     }
-    for part in options.parts:
-        parts[part]()
+    for name, part in parts.items():
+        if name in options.parts:
+            part()

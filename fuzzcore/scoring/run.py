@@ -5,7 +5,7 @@ Its corpus is a campaign without a search. Repeating the command goes on with th
 
 import shlex
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,19 +13,19 @@ from typing import Any
 from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.loading import LoadedModels, load_models
-from fuzzcore.campaign.model_change import ChangedModel, require_same_weights
-from fuzzcore.campaign.model_paths import load_stored_models, settings_for, stored_settings
+from fuzzcore.campaign.model_change import ChangedModel
+from fuzzcore.campaign.model_paths import settings_for
 from fuzzcore.campaign.restore import resumed_session
 from fuzzcore.campaign.resume import resume
 from fuzzcore.campaign.run import (
     another_campaign,
     create_corpus,
     new_session,
-    require_same_campaign,
     with_preset,
 )
 from fuzzcore.campaign.runner import Extensions
 from fuzzcore.campaign.session import Driver, Session
+from fuzzcore.campaign.without_search import Storing, load_same_campaign, pop_limits
 from fuzzcore.corpus.reader import Corpus, with_conditions
 from fuzzcore.corpus.schema.header import SEED_TABLE
 from fuzzcore.corpus.scores.result import Conditions, conditions_of, limit_for
@@ -36,9 +36,7 @@ from fuzzcore.corpus.storage.access import (
     snapshot,
     writing,
 )
-from fuzzcore.corpus.storage.lmdb import Store
 from fuzzcore.corpus.summary import Summary, refuse_search_gate
-from fuzzcore.engine.budget import Limits
 from fuzzcore.engine.mutator_guard import GuardedMutator
 from fuzzcore.errors import InputError, Interrupted, Unavailable, log
 from fuzzcore.registry.discovery import Registry
@@ -52,11 +50,9 @@ from fuzzcore.util.result import Progress, no_progress
 
 _PRESET = f"{PROJECT}/conditions"
 _DEFAULT_LEVELS = 5
-_LIMITS = ("samples", "queries", "time")
 
-#: A session, the digest of the model's code, and a context manager that gives the store to write
-#: to. Nothing is written before that context manager is entered.
-_Opened = tuple[Session, str, AbstractContextManager[Store | None]]
+#: A session, the digest of the model's code, and the way to its store.
+_Opened = tuple[Session, str, Storing]
 
 
 def conditions(
@@ -64,7 +60,7 @@ def conditions(
 ) -> Conditions:
     """Score a model at each level of each transformation, in a corpus or in none."""
     given = parse_for_command("conditions", flags)
-    limits, corpus = Limits(*(given.pop(key, None) for key in _LIMITS)), given.get("corpus")
+    limits, corpus = pop_limits(given), given.get("corpus")
     if corpus and (corpus.is_file() or has_corpus(corpus)):
         opening = _open_existing(given, options, corpus)
     else:
@@ -94,11 +90,9 @@ def resume_conditions(
 ) -> Summary:
     """Measure the levels that a corpus of `conditions` still lacks. `flags` are already parsed."""
     given = dict(flags)
-    if key := min(given.keys() & {"plateau", "workers", "cluster"}, default=None):
-        raise InputError(f"--{key} does not apply to a corpus of `conditions`.", "Leave it out.")
     if "fail_above" in given:
         refuse_search_gate()
-    limits = Limits(*(given.pop(name, None) for name in _LIMITS))
+    limits = pop_limits(given)
 
     def make_driver(session: Session, definition: str) -> Driver:
         return Scorer(session, definition, limits, progress).drive
@@ -151,11 +145,12 @@ def _open_new(
 
 def _why_no_oracle(harness: Harness) -> str | None:
     """Return why the task's own oracle cannot judge, as for values without labels, or None."""
-    specs = harness.models.specs
+    # Making the oracles changes their list of specs, so that is done on a copy.
+    specs = replace(
+        harness.models.specs, by_kind={"oracle": [*harness.models.specs.by_kind["oracle"]]}
+    )
     try:
-        replace(specs, by_kind={"oracle": [*specs.by_kind["oracle"]]}).make_oracles(
-            harness.setup, frozenset(["transform"])
-        )
+        specs.make_oracles(harness.setup, frozenset(["transform"]))
     except InputError as error:
         return error.cause
     return None
@@ -184,14 +179,10 @@ def _open_existing(
         raise another_campaign(source, f"--levels was {header.levels}")
     resumable = {key: given[key] for key in given.keys() & settings_with(Trait.RESUMABLE)}
     settings = settings_for(header, resumable, [corpus])
-    # The user need not repeat --max-seeds.
-    same = {key: value for key, value in stored_settings(header).items() if key == "max_seeds"}
-    same |= {key: value for key, value in given.items() if key != "mutator"}
+    others = {key: value for key, value in given.items() if key != "mutator"}
+    reading = SeedsWithGroups(options.by)
     try:
-        models = load_stored_models(header, settings, command=["resume", corpus])
-        require_same_weights(header, models)
-        reading = SeedsWithGroups(options.by)
-        require_same_campaign(source, same, models.registry, models.target, reading)
+        models = load_same_campaign(source, others, settings, reading)
         with writing(corpus) as store, resumed_session(store, settings, models, True) as session:
             _require_same_transformations(source, session, given)
             if reading.seeds.groups:

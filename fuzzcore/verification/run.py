@@ -14,7 +14,7 @@ import secrets
 import shlex
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -23,20 +23,20 @@ from typing import Any
 from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.loading import load_models
-from fuzzcore.campaign.model_change import ChangedModel, require_same_weights
-from fuzzcore.campaign.model_paths import load_stored_models, settings_for, stored_settings
+from fuzzcore.campaign.model_change import ChangedModel
+from fuzzcore.campaign.model_paths import settings_for, stored_settings
 from fuzzcore.campaign.restore import resumed_session
 from fuzzcore.campaign.resume import resume
-from fuzzcore.campaign.run import create_corpus, new_session, require_same_campaign
+from fuzzcore.campaign.run import create_corpus, new_session
 from fuzzcore.campaign.runner import Extensions
 from fuzzcore.campaign.session import Driver, Session
+from fuzzcore.campaign.without_search import Storing, load_same_campaign, pop_limits
 from fuzzcore.corpus.changes.definition import with_proof_mutator
 from fuzzcore.corpus.reader import Corpus
 from fuzzcore.corpus.schema.header import COUNTERS, PROOFS, Header
 from fuzzcore.corpus.schema.proofs import ProofSpec, StoredProof
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import has_corpus, require_empty, require_folder, writing
-from fuzzcore.corpus.storage.lmdb import Store
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.engine.budget import Limits
 from fuzzcore.errors import InputError, Interrupted, log, suggest
@@ -60,17 +60,15 @@ from fuzzcore.verification.context import (
 from fuzzcore.verification.sweep import Sweep, sweep_is_outdated
 
 _DEFAULT_SECONDS, _DEFAULT_BOUNDS = 60.0, "backward"
-_LIMITS = ("samples", "queries", "time")
 
-#: A session, the name of the proof's mutator, the digest of the model's code, and a context manager
-#: that gives the store to write to. Nothing is written before that context manager is entered.
-_Opened = tuple[Session, str, str, AbstractContextManager[Store | None]]
+#: A session, the name of the proof's mutator, the digest of the model's code, and its store.
+_Opened = tuple[Session, str, str, Storing]
 
 
 def sweep(flags: Mapping[str, Any], progress: Progress = no_progress) -> Proofs:
     """Run every distinct result of one transformation on each seed."""
     given = parse_for_command("sweep", flags)
-    specs, limits = given.pop("mutator", []), Limits(*(given.pop(key, None) for key in _LIMITS))
+    specs, limits = given.pop("mutator", []), pop_limits(given)
     if len(specs) != 1:
         raise InputError(
             f"a sweep takes one --mutator, and has {len(specs)}.",
@@ -119,9 +117,7 @@ def resume_proofs(
 ) -> Summary:
     """Resume every proof of a corpus that has no search. `flags` are already parsed."""
     given = dict(flags)
-    if key := min(given.keys() & {"plateau", "workers", "cluster"}, default=None):
-        raise InputError(f"--{key} does not apply to a sweep or a verification.", "Leave it out.")
-    limits = Limits(*(given.pop(name, None) for name in _LIMITS))
+    limits = pop_limits(given)
 
     def make_driver(session: Session, definition: str) -> Driver:
         for proof in session.proofs.all.values():
@@ -301,11 +297,7 @@ def _open_existing(
         return state
 
     try:
-        models = load_stored_models(header, settings, command=["resume", corpus])
-        require_same_weights(header, models)
-        # The user need not repeat --max-seeds.
-        inherited = {k: value for k, value in stored_settings(header).items() if k == "max_seeds"}
-        require_same_campaign(source, inherited | dict(given), models.registry, models.target)
+        models = load_same_campaign(source, given, settings)
         with (
             writing(corpus) as store,
             resumed_session(store, settings, models, True, amend) as session,
