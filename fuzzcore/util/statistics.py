@@ -59,6 +59,17 @@ def mean_interval(values: NDArray[Any]) -> Interval:
     return max(float(low), 0.0 if values.min() >= 0 else -math.inf), float(high)
 
 
+def error_interval(errors: NDArray[Any]) -> Interval:
+    """Return `mean_interval` for errors, but count the largest twice for the upper end.
+
+    A sample often lacks the rare large errors, and then shows too little skewness.
+    """
+    (low, high), (_, higher) = map(mean_interval, (errors, np.append(errors, errors.max())))
+    if low is None or high is None or higher is None:
+        return None, None
+    return low, max(high, higher)
+
+
 def sign_test(heads: int, tails: int) -> float:
     """Return the probability of at least `heads` heads in `heads + tails` throws of a fair coin.
 

@@ -1,8 +1,8 @@
 """Finding the groups of seeds, such as a class or a camera, that a condition hurts most.
 
 A slice is one group under one condition. Each seed counts once, with its mean over the condition's
-levels. A slice is named if its seeds do worse than the others, and have also lost more of their
-clean score. A group that is weak without any change is thus named once, as clean.
+levels. A slice is named if its seeds have lost more of their clean score than the others, and now
+do worse. A group that is weak without any change is thus named once, as clean.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ from fuzzcore.corpus.scores.table import ScoreTable, seed_means
 #: What slices by the seeds' classes are called, and the slices of the unchanged seeds.
 BY_CLASS, UNCHANGED = "class", "clean"
 #: The chance of naming any slice at all if no group differs from the others.
-_SIGNIFICANCE = 0.05
+_SIGNIFICANCE = 0.02
 #: Smaller groups could hardly ever be named, and would only raise the bar for the others.
 _LEAST_SEEDS = 3
 #: A seed counts as bad if its loss is above a cut. Each of these quantiles is tried as the cut.
@@ -82,13 +82,12 @@ def _weak_slices(
         values = scores.values(levels)
         losses = scores.losses(seed_means(values))
         rounding = _ROUNDING * np.abs(losses[np.isfinite(losses)]).max(initial=0)
-        p_values = _p_values(losses, grouping, rounding)
-        if name != CLEAN.condition:
-            with np.errstate(invalid="ignore"):  # Both losses may be infinite.
-                p_values = np.maximum(p_values, _p_values(losses - clean, grouping, rounding))
+        with np.errstate(invalid="ignore"):  # Both losses may be infinite.
+            added = losses if name == CLEAN.condition else losses - clean
+        p_values = _p_values(added, grouping, rounding)
         for group in np.flatnonzero(is_testable & (p_values <= significance)).tolist():
             members = grouping.numbers == group
-            # A group may have many bad seeds, and yet as good a mean as the others.
+            # A group may have lost much, and yet be no worse than the others.
             if (sure_gap := _sure_gap(losses, members)) > 0:
                 where = {"by": grouping.by, "value": grouping.names[group]}
                 found = {"condition": name or UNCHANGED, **where}

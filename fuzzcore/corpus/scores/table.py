@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fuzzcore.corpus.schema.conditions import CLEAN, Level, Status, StoredScores, scored_seeds
 from fuzzcore.corpus.schema.seeds import SeedTable
-from fuzzcore.util.statistics import Interval, bounded_mean_interval, mean_interval
+from fuzzcore.util.statistics import Interval, bounded_mean_interval, error_interval, mean_interval
 
 #: Some seeds, as their ids or as a `[seeds]` mask.
 Chosen = NDArray[Any]
@@ -74,8 +74,12 @@ class ScoreTable:
         interval: Interval = None, None
         if len(means) and np.isfinite(means).all():
             score = float(means.mean())
-            is_share = not self.metric.is_error and means.min() >= 0 and means.max() <= 1
-            interval = bounded_mean_interval(means) if is_share else mean_interval(means)
+            if self.metric.is_error:
+                interval = error_interval(means)
+            elif means.min() >= 0 and means.max() <= 1:
+                interval = bounded_mean_interval(means)
+            else:
+                interval = mean_interval(means)
         return {"score": score, "low": interval[0], "high": interval[1], "samples": samples}
 
 
