@@ -344,7 +344,7 @@ class Task(ABC):
         By default it is the mean of `row_scores`. Implement it for a score that is no such mean.
 
         Args:
-            answer: The model's answers, without `readings`. A row may be repeated.
+            answer: The model's answers, without `readings`.
             labels: `[rows, ...]`: the user's labels or, without any, those of `reference`.
         """
         scores = self.row_scores(answer, labels)

@@ -35,7 +35,13 @@ def _require_agreement(
 ) -> None:
     for one, other in combinations(sources, 2):
         if reason := difference(one, other):
-            raise InputError(f"{one} and {other} cannot be merged: {reason}.", _HINT)
+            has_scores = sources[one].header.levels or sources[other].header.levels
+            hint = (
+                "Make both with `conditions`, with the same model and flags."
+                if has_scores
+                else _HINT
+            )
+            raise InputError(f"{one} and {other} cannot be merged: {reason}.", hint)
 
 
 def difference_between(one: CorpusState, other: CorpusState) -> str | None:

@@ -157,7 +157,7 @@ def print_paired_levels(comparison: Any, console: Console) -> None:
                 table.add_row(
                     Text(escape_controls(name)),
                     *(score_text(row[key], is_error) for key in ("first", "score")),
-                    *(f"{row[key]:,}" for key in ("worse", "better")),
+                    *("" if row[key] is None else f"{row[key]:,}" for key in ("worse", "better")),
                     "" if row["verdict"] == "alike" else row["verdict"],
                 )
         console.print(table)

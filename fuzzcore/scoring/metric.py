@@ -1,7 +1,8 @@
-"""Asking the task for its score: of each seed, and of all seeds with an interval."""
+"""Asking the task for its score: for each seed, or each seed's part in that of all seeds."""
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,10 +15,17 @@ from fuzzcore.contracts.task import Task
 from fuzzcore.corpus.schema.conditions import Metric
 from fuzzcore.errors import InputError
 from fuzzcore.target.outputs import Answer, join_answers
-from fuzzcore.util.statistics import CONFIDENCE
 
-#: The number of resamples for the interval of a score that is no mean.
-_RESAMPLES = 200
+#: A seed's effect on a score is measured among this many seeds, so that the work stays linear.
+_BLOCK_ROWS = 100
+
+
+class Answered(NamedTuple):
+    """The model's answers for a batch, and the labels that they are scored against."""
+
+    seed_ids: NDArray[np.int64]
+    answer: Answer
+    labels: Tensor
 
 
 def metric_of(setup: Setup) -> Metric:
@@ -38,34 +46,55 @@ def answer_of(trial: Trial) -> Answer:
     return Answer(trial.scores, trial.logits, {}, None, trial.predicted, details)
 
 
-def seed_scores(task: Task, metric: Metric, answer: Answer, labels: Tensor) -> NDArray[np.float32]:
-    """Return `[rows]`: the score of each row alone, or NaN where the task gives none."""
-    if metric.is_mean and (scores := task.row_scores(answer, labels)) is not None:
-        return scores.float().cpu().numpy()
-    rows = (slice(row, row + 1) for row in range(len(labels)))
-    return np.array([task.score(_take(answer, row), labels[row]) for row in rows], np.float32)
+def seed_scores(task: Task, answer: Answer, labels: Tensor) -> NDArray[np.float32]:
+    """Return `[rows]`: each row's score, for a task whose score is their mean. NaN is none."""
+    scores = task.row_scores(answer, labels)
+    if scores is None:
+        return np.full(len(labels), np.nan, np.float32)
+    return scores.float().cpu().numpy()
 
 
-def set_score(
-    task: Task, parts: Sequence[tuple[Answer, Tensor]], tick: Callable[[], None]
-) -> tuple[float | None, float | None, float | None]:
-    """Return the score of all these answers and labels together, and its bootstrap interval."""
-    answer, labels = join_answers([each for each, _ in parts]), torch.cat([y for _, y in parts])
-    score = task.score(answer, labels)
-    if score is None or not math.isfinite(score):
-        return None, None, None
-    rng, resampled = np.random.default_rng(0), []
-    for _ in range(_RESAMPLES if len(labels) > 1 else 0):
-        tick()
-        rows = torch.from_numpy(rng.integers(len(labels), size=len(labels))).to(labels.device)
-        resampled.append(task.score(_take(answer, rows), labels[rows]))
-    scores = np.array(resampled, np.float64)
-    if not np.isfinite(scores).any():
-        return float(score), None, None
-    ends = (1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2
-    low, high = np.quantile(scores[np.isfinite(scores)], ends, method="weibull").tolist()
-    return float(score), min(low, float(score)), max(high, float(score))
+class SetScorer:
+    """Divides a score that is no mean, such as F1, among the seeds of one level.
 
+    `tick` is called between the calls of the task, since those may take long.
+    """
 
-def _take(answer: Answer, rows: Tensor | slice) -> Answer:
-    return Answer._make(each[rows] if isinstance(each, Tensor) else each for each in answer)
+    def __init__(self, task: Task, batches: Sequence[Answered], tick: Callable[[], None]) -> None:
+        self._task, self._tick = task, tick
+        self._answer = join_answers([each.answer for each in batches])
+        self._labels = torch.cat([each.labels for each in batches])
+        self._seed_ids = np.concatenate([each.seed_ids for each in batches])
+
+    def parts(self, groups: NDArray[np.intp], order: NDArray[np.int64]) -> NDArray[np.float32]:
+        """Return `[seeds]` values whose mean over each group is the task's score for that group.
+
+        They are the jackknife's pseudo-values: how far a seed's value lies from that mean shows how
+        much the score changes without the seed. So intervals and tests can treat the score as a
+        mean. `groups` and `order` have a number for each seed.
+        """
+        values = np.full(len(groups), np.nan, np.float32)
+        rows = order[self._seed_ids].argsort(kind="stable")
+        group_of = groups[self._seed_ids[rows]]
+        for group in np.unique(group_of):
+            members = rows[group_of == group]
+            blocks = np.array_split(members, math.ceil(len(members) / _BLOCK_ROWS))
+            effects = np.concatenate([self._effects(block) for block in blocks])
+            values[self._seed_ids[members]] = self._score(members) + effects - effects.mean()
+        return values
+
+    def _effects(self, rows: NDArray[np.intp]) -> NDArray[np.float64]:
+        """Return how much each row adds to the score of these rows, times the number of others."""
+        if len(rows) == 1:
+            return np.zeros(1)
+        without = np.array([self._score(np.delete(rows, place)) for place in range(len(rows))])
+        return np.asarray((len(rows) - 1) * np.nan_to_num(self._score(rows) - without))
+
+    def _score(self, rows: NDArray[np.intp]) -> float:
+        self._tick()
+        chosen = torch.from_numpy(rows).to(self._labels.device)
+        answer = Answer._make(
+            each[chosen] if isinstance(each, Tensor) else each for each in self._answer
+        )
+        score = self._task.score(answer, self._labels[chosen])
+        return float(score) if score is not None and math.isfinite(score) else math.nan

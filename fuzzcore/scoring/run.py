@@ -27,7 +27,7 @@ from fuzzcore.campaign.runner import Extensions
 from fuzzcore.campaign.session import Driver, Session
 from fuzzcore.campaign.without_search import Storing, load_same_campaign, pop_limits
 from fuzzcore.corpus.reader import Corpus, with_conditions
-from fuzzcore.corpus.schema.header import SEED_TABLE
+from fuzzcore.corpus.schema.header import SEED_TABLE, Header
 from fuzzcore.corpus.scores.result import Conditions, conditions_of, limit_for
 from fuzzcore.corpus.storage.access import (
     has_corpus,
@@ -43,13 +43,13 @@ from fuzzcore.registry.discovery import Registry
 from fuzzcore.registry.hooks import PROJECT
 from fuzzcore.scoring.options import ConditionOptions, SeedsWithGroups
 from fuzzcore.scoring.scorer import Scorer
-from fuzzcore.settings.declarations import Settings, Trait, settings_with
+from fuzzcore.settings.declarations import SETTINGS, Settings, Trait, settings_with
 from fuzzcore.settings.parsing import parse_for_command
 from fuzzcore.util.paths import portable_spec, stored_spec
 from fuzzcore.util.result import Progress, no_progress
 
 _PRESET = f"{PROJECT}/conditions"
-_DEFAULT_LEVELS = 5
+_DEFAULT_LEVELS, _DEFAULT_RNG = 5, 0
 
 #: A session, the digest of the model's code, and the way to its store.
 _Opened = tuple[Session, str, Storing]
@@ -68,6 +68,8 @@ def conditions(
     with opening as (session, definition, storing):
         scorer = Scorer(session, definition, limits, progress, keeps_examples=bool(corpus))
         limit = limit_for(scorer.metric, options.fail_below, options.fail_above)
+        if limit is not None:
+            scorer.reopen_for_gate()
 
         def result() -> Conditions:
             return conditions_of(session.header, session.table, session.scores, session.class_names)
@@ -107,7 +109,7 @@ def _with_transformations(
     registry: Registry, given: Mapping[str, Any]
 ) -> tuple[Settings, ComponentSpecs]:
     """Fill in the default transformations. The random seed is fixed, so that models compare."""
-    return with_preset(registry, {"rng": 0, **given, "preset": _PRESET})
+    return with_preset(registry, {"rng": _DEFAULT_RNG, **given, "preset": _PRESET})
 
 
 @contextmanager
@@ -175,14 +177,18 @@ def _open_existing(
     header = source.header
     if not header.levels:
         raise another_campaign(source, "`conditions` did not make it")
-    if options.levels not in (None, header.levels):
+    if (options.levels or _DEFAULT_LEVELS) != header.levels:
         raise another_campaign(source, f"--levels was {header.levels}")
+    if header.weights and "weights" not in given:
+        raise another_campaign(source, f"--weights was {header.weights}")
     resumable = {key: given[key] for key in given.keys() & settings_with(Trait.RESUMABLE)}
     settings = settings_for(header, resumable, [corpus])
-    others = {key: value for key, value in given.items() if key != "mutator"}
+    others = _as_if_left_out(header) | {k: value for k, value in given.items() if k != "mutator"}
     reading = SeedsWithGroups(options.by)
     try:
         models = load_same_campaign(source, others, settings, reading)
+        if portable_spec(stored_spec(reading.seeds.task.spec)) != portable_spec(header.task.spec):
+            raise another_campaign(source, f"--task was {header.task.name}")
         with writing(corpus) as store, resumed_session(store, settings, models, True) as session:
             _require_same_transformations(source, session, given)
             if reading.seeds.groups:
@@ -194,6 +200,14 @@ def _open_existing(
             "Pass another -o, and `fuzzcore compare` the two. Or score this model in its place: "
             f"fuzzcore resume {shlex.quote(str(corpus))} --model MODEL --new-model",
         ) from error
+
+
+def _as_if_left_out(header: Header) -> dict[str, Any]:
+    """Return the defaults of the settings that change a score, so that leaving one out shows."""
+    keys = ["bgr", "output", "threshold", "max_seeds"]
+    if not header.model_traits.get("own_normalisation"):
+        keys += ["mean", "std"]
+    return {key: SETTINGS[key].default for key in keys} | {"rng": _DEFAULT_RNG}
 
 
 def _require_same_transformations(

@@ -18,19 +18,18 @@ from fuzzcore.corpus.schema.conditions import (
     CLEAN,
     Level,
     LevelScores,
-    SetScore,
     Status,
     StoredScores,
-    checksum_of_seeds,
+    digest_of_seeds,
     scored_seeds,
 )
+from fuzzcore.corpus.scores.slices import groupings
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.budget import CommitTimer, Limits, StopStep
 from fuzzcore.engine.evaluator import Evaluated
 from fuzzcore.errors import ModelError, log
 from fuzzcore.scoring.condition import Condition, draw_numbers
-from fuzzcore.scoring.metric import answer_of, metric_of, seed_scores, set_score
-from fuzzcore.target.outputs import Answer
+from fuzzcore.scoring.metric import Answered, SetScorer, answer_of, metric_of, seed_scores
 from fuzzcore.target.queries import OutOfQueries
 from fuzzcore.util.result import Progress
 
@@ -38,9 +37,6 @@ from fuzzcore.util.result import Progress
 _RECHECKED_SEEDS = 8
 #: Two results are the same if they differ by less than this share of the level's mean.
 _ROUNDING = 1e-3
-
-#: The model's answers for a batch, and the labels that they are scored against.
-_Answered = tuple[Answer, Tensor]
 
 
 class Scorer:
@@ -93,6 +89,21 @@ class Scorer:
             )
         session.pending |= session.scores.records(session.header)
 
+    def reopen_for_gate(self) -> None:
+        """Forget a finished measurement if the model may have changed without a trace.
+
+        A black box may be a service, which can get worse on a few images alone. So a gate must
+        not just repeat its earlier verdict.
+        """
+        session, traits = self._session, self._engine.target.traits
+        is_checked = self.metric.is_mean and not (traits.opaque or traits.nondeterministic)
+        is_finished = all(
+            session.scores.is_done(each, session.table) for each in session.scores.levels
+        )
+        if is_finished and not (is_checked or self._engine.evaluator.is_repeatable):
+            log.info("nothing shows that the model is unchanged, so the gate measures it again.")
+            session.scores = session.scores.reopened()
+
     def _still_hold(self, stored: dict[Level, LevelScores]) -> bool:
         """Return whether a few results at each condition's last level come out the same again.
 
@@ -100,7 +111,8 @@ class Scorer:
         stay the same.
         """
         target = self._engine.target
-        if self._engine.evaluator.is_repeatable or target.traits.nondeterministic:
+        is_repeatable = self._engine.evaluator.is_repeatable
+        if is_repeatable or target.traits.nondeterministic or not self.metric.is_mean:
             return True
         last = {level.condition: level for level in sorted(stored, key=lambda e: abs(e.number))}
         for level in last.values():
@@ -135,6 +147,8 @@ class Scorer:
             session.scores.levels |= {level: LevelScores.new(len(table)) for level in waiting}
         self._total = len(session.scores.levels) * int(scored_seeds(table).sum())
         self._left = sum(len(self._open_seeds(level)) for level in waiting)
+        if self._left < self._total:
+            log.info(f"{self._total - self._left:,} of {self._total:,} samples are stored already.")
         try:
             for level in waiting:
                 self._run_level(level, timer)
@@ -160,7 +174,7 @@ class Scorer:
                 timer.save()
 
         self._engine.target.budget.on_wait = tick
-        answered: list[_Answered] = []
+        answered: list[Answered] = []
         for ids in self._batches(self._open_seeds(level)):
             tick()
             # A batch that is cut short stays open, so that its failures are not lost.
@@ -172,11 +186,25 @@ class Scorer:
             answered += [] if self.metric.is_mean else answers
             self._left -= len(ids)
         if not self.metric.is_mean:
-            is_valid = answered and not (scores.statuses == Status.INVALID).any()
-            task = self._setup.task_plugin
-            figures = set_score(task, answered, tick) if is_valid else (None, None, None)
-            scores.of_set = SetScore(*figures, checksum_of_seeds(self._session.table))
+            self._divide_score(scores, answered, tick)
         timer.add_elapsed(condition.number if condition else None)
+
+    def _divide_score(
+        self, scores: LevelScores, answered: list[Answered], tick: Callable[[], None]
+    ) -> None:
+        """Store each seed's part in a score that is no mean: of all seeds, and of its groups."""
+        table = self._session.table
+        divisions = [np.zeros(len(table), np.intp)]
+        divisions += [each.numbers for each in groupings(self._session.header, table, ())]
+        parts = np.full((len(divisions), len(table)), np.nan, np.float32)
+        if answered and not (scores.statuses == Status.INVALID).any():
+            # The draws put the seeds in a random order that is the same for another model.
+            scorer, order = (
+                SetScorer(self._setup.task_plugin, answered, tick),
+                self._draws.cpu().numpy(),
+            )
+            parts = np.stack([scorer.parts(groups, order) for groups in divisions])
+        scores.values, scores.grouped, scores.basis = parts[0], parts[1:], digest_of_seeds(table)
 
     def _open_seeds(self, level: Level) -> NDArray[np.intp]:
         is_open = self._session.scores.levels[level].statuses == Status.OPEN
@@ -207,7 +235,7 @@ class Scorer:
 
     def _measure(
         self, level: Level, ids: NDArray[np.intp], parameters: Tensor | None, scores: LevelScores
-    ) -> tuple[list[Evaluated], list[_Answered]]:
+    ) -> tuple[list[Evaluated], list[Answered]]:
         """Run some seeds at a level, and write their results into `scores`."""
         evaluator, condition = self._engine.evaluator, self._conditions.get(level.condition)
         seed_ids = torch.from_numpy(ids).to(self._setup.device)
@@ -228,11 +256,10 @@ class Scorer:
             scores.statuses[rows] = Status.INVALID
             if part.trial is not None:
                 answer, labels = answer_of(part.trial), self._full_labels(part.samples, condition)
-                scores.values[rows] = seed_scores(
-                    self._setup.task_plugin, self.metric, answer, labels
-                )
+                if self.metric.is_mean:
+                    scores.values[rows] = seed_scores(self._setup.task_plugin, answer, labels)
                 scores.statuses[rows[evaluator.is_finite(answer).cpu().numpy()]] = Status.SCORED
-                answers.append((answer, labels))
+                answers.append(Answered(rows, answer, labels))
         return parts, answers
 
     def _full_labels(self, samples: Samples, condition: Condition | None) -> Tensor:

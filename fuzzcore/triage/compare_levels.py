@@ -6,6 +6,7 @@ once in each test, with its mean over the levels, since its levels are not indep
 
 import math
 from collections.abc import Iterator, Sequence
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -21,13 +22,13 @@ from fuzzcore.util.statistics import sign_test
 #: The chance of calling any of several equally good models worse. The tests of levels, those of
 #: conditions, and the test of all levels together each get a third of it.
 _SIGNIFICANCE = 0.05
-#: Two results for a seed tie if they differ by less than this share of the mean result.
+#: Two errors for a seed tie if they differ by less than this share of the mean result.
 _TIE = 0.01
+#: Two other scores tie if they differ by less than this.
+_ROUNDING = 1e-6
 #: An error that has grown by this factor is never put down to chance.
 _ERROR_GROWTH = 2
 
-#: The tail of a sum with random signs is at most this many times the normal distribution's.
-_TAIL_FACTOR = 3.18
 
 #: The same level in the old and in the new corpus.
 _Both = tuple[Level, Level]
@@ -43,6 +44,13 @@ class LevelPair:
                 f"{old.path} measures {old.scores.metric.name}, "
                 f"and {new.path} {new.scores.metric.name}.",
                 "Run both with the same task, and with labels for both or for neither.",
+            )
+        self._is_mean = old.scores.metric.is_mean and new.scores.metric.is_mean
+        if not (self._is_mean or len(old.seeds) == len(new.seeds) == len(pair.shared)):
+            raise InputError(
+                f"{old.path} and {new.path} differ in their seeds or labels, and their score is "
+                "known only for all seeds together.",
+                "Run both on the same seeds and labels.",
             )
         self._tables = ScoreTable(old.scores, old.table), ScoreTable(new.scores, new.table)
         self._ids = old.ids(pair.shared), new.ids(pair.shared)
@@ -82,17 +90,17 @@ class LevelPair:
 
     def _test(self, where: str, levels: Sequence[_Both], tests: int) -> dict[str, Any]:
         """Compare the models on some levels. `tests` is the number of tests of this kind."""
-        before, after = (
-            table.values([both[side] for both in levels])[:, ids]
-            for side, (table, ids) in enumerate(zip(self._tables, self._ids, strict=True))
-        )
+        sides = [table.values([e[side] for e in levels]) for side, table in enumerate(self._tables)]
+        before, after = (values[:, ids] for values, ids in zip(sides, self._ids, strict=True))
         is_paired = ~(np.isnan(before) | np.isnan(after))
         before, after = (np.where(is_paired, each, np.nan) for each in (before, after))
         old, new = (seed_means(each)[is_paired.any(0)] for each in (before, after))
         with np.errstate(invalid="ignore"):  # Both errors may be infinite.
             losses = self._tables[1].losses(new - old)
         tie = _TIE * np.abs(old[np.isfinite(old)]).mean() if np.isfinite(old).any() else 0
-        losses = np.where(np.abs(losses) > (tie if self._is_error else 0) + 1e-9, losses, 0)
+        losses = np.where(
+            np.abs(losses) > (tie + 1e-12 if self._is_error else _ROUNDING), losses, 0
+        )
         p_worse, p_better = _p_value(losses), _p_value(-losses)
         verdict = "better" if p_better < self._significance / tests else "alike"
         result = {
@@ -104,6 +112,9 @@ class LevelPair:
             "p_worse": p_worse,
             "verdict": "worse" if p_worse < self._significance / tests else verdict,
         }
+        if not self._is_mean:  # No seed is worse or better by itself, and a duplicate counts twice.
+            first, score = (_mean(values[~np.isnan(values)]) for values in sides)
+            result |= {"first": first, "score": score, "worse": None, "better": None}
         self._tests.append((where, result))
         return result
 
@@ -129,6 +140,8 @@ class LevelPair:
         old, new = self.pair.old, self.pair.new
         before, after = (score_text(test[key], self._is_error) for key in ("first", "score"))
         name = new.scores.metric.name
+        if test["score"] is None:
+            return f"{where}, {new.path} has no {name}, and does worse than {old.path}"
         return f"{where}, the {name} of {new.path} is {after}, against {before} in {old.path}"
 
     def why_inconclusive(self) -> Iterator[str]:
@@ -200,4 +213,5 @@ def _p_value(losses: NDArray[np.float64]) -> float:
     if np.allclose(np.abs(losses), np.abs(losses[:1]), atol=0):
         return sign_test(int((losses > 0).sum()), int((losses < 0).sum()))
     deviations = losses.sum() / math.sqrt(np.square(losses).sum())
-    return min(1.0, _TAIL_FACTOR * math.erfc(deviations / math.sqrt(2)) / 2)
+    # The normal distribution would overstate what a few seeds can show.
+    return max(NormalDist().cdf(-deviations), sign_test(len(losses), 0))

@@ -225,7 +225,7 @@ def test_the_scores_of_format_2_open_resume_and_have_their_keys():
         assert {key: [each["score"] for each in levels[key]] for key in levels} == scores
     assert fuzzcore.resume("corpus").samples == expected["totals"]["samples"]
     record = decode(b"scores", raw_records("corpus")[b"scores"])
-    assert record.meta.keys() == {"model", "identity", "metric", "levels", "sets"}
+    assert record.meta.keys() == {"model", "identity", "metric", "levels", "bases"}
     assert record.meta["metric"].keys() == {"name", "is_error", "is_mean"}
     assert record.meta["levels"][1].keys() == {"condition", "level", "amount", "text", "code"}
     assert record.arrays.keys() == {"statuses", "values"}

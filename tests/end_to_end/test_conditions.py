@@ -191,7 +191,7 @@ def test_a_plugins_score_is_over_all_seeds_and_their_full_labels_even_after_a_st
     tags = np.eye(10, dtype=int)[y]
     score = partial(fuzzcore.conditions, LENET, (x, tags), task=Tags, mutator=BRIGHTER, corpus="c")
     assert score(levels=2, queries=100).levels_done == 1
-    result = score(fail_below=0.99)
+    result = score(levels=2, fail_below=0.99)
     for level in result.conditions["brightness"]:
         predicted = onnx_scores(LENET, brighter(x, level["amount"])) > 0
         assert level["score"] == pytest.approx(f1_score(tags, predicted, average="micro"))
@@ -199,7 +199,43 @@ def test_a_plugins_score_is_over_all_seeds_and_their_full_labels_even_after_a_st
     assert (result.metric, result.gate["passed"]) == ("F1", False)
     fuzzcore.drop("c", [0])
     assert fuzzcore.open("c").conditions().levels_done == 0
-    assert score().clean["samples"] == 59
+    assert score(levels=2).clean["samples"] == 59
+
+
+def test_a_score_that_is_no_mean_has_true_slices_intervals_and_comparisons():
+    rng = np.random.default_rng(0)
+    x, sites = rng.integers(256, size=(600, 4, 4), dtype=np.uint8), rng.choice(["a", "b", "c"], 600)
+    tags = rng.random((600, 1)) < np.where(sites == "a", 0.1, 0.6)[:, None]  # a has few positives.
+    x[:, 0, :2] = 255 * np.c_[tags, (sites == "b") & (rng.random(600) < 0.6)]
+
+    x[:, 3, 3] = 0
+
+    def model(weak=0, false=0):
+        def scores(x):
+            is_bright = x[:, 0].min((1, 2)) > 0.05
+            misses = weak & is_bright & (x[:, 0, 0, 1] > 0.5)
+            return np.where(
+                ((x[:, 0, 0, 0] > 0.5) & ~misses) | (x[:, 0, 1, 0] > 1 - false), 1.0, -1
+            )[:, None]
+
+        return scores
+
+    settings = {"task": Tags, "mutator": "brightness:low=0,high=0.2", "levels": 1}
+    score = partial(fuzzcore.conditions, **settings)
+    perfect = score(model(), (x, 1 * tags), by={"site": sites}, corpus="perfect")
+    assert (perfect.slices, perfect.clean["score"]) == ([], 1)
+    assert 0.98 < perfect.clean["low"] < 1
+    (found,) = score(model(weak=1), (x, 1 * tags), by={"site": sites}, corpus="weak").slices
+    predicted = model(weak=1)(brighter(x, 0.2)) > 0
+    assert (found["condition"], found["value"]) == ("brightness", "b")
+    assert found["score"] == pytest.approx(f1_score(tags[sites == "b"], predicted[sites == "b"]))
+    fuzzcore.write_report("weak")
+    hasty = score(model(false=0.1), (x[::-1].copy(), 1 * tags[::-1]), corpus="hasty")
+    (pair,) = fuzzcore.compare(["perfect", "hasty"]).pairs
+    assert (pair["verdict"], pair["clean"]["first"]) == ("worse", 1)
+    assert pair["clean"]["score"] == pytest.approx(hasty.clean["score"])
+    coverage = interval_coverage(partial(score, model(false=0.1)), (x, 1 * tags), 150, runs=40)
+    assert coverage >= 0.875
 
 
 def test_a_task_without_a_score_is_refused():

@@ -105,7 +105,8 @@ def test_a_signal_loses_nothing_that_was_saved(ending):
 
 def test_only_the_same_command_goes_on_with_a_corpus(cli, refused):
     cli(*COMMAND, "-o", "c")
-    start = "conditions", LENET, SEEDS, "-o", "c"
+    start = "conditions", LENET, SEEDS, "-o", "c", "--max-seeds", 60
+    refused([*start[:-2], *FLAGS], "--max-seeds was 60")
     refused([*start], "its transformations are 'fog")
     refused([*start, "--mutator", MUTATORS[0]], "another campaign")
     refused([*start, *FLAGS, "--levels", 3], "--levels was 5")
@@ -119,6 +120,15 @@ def test_only_the_same_command_goes_on_with_a_corpus(cli, refused):
     refused([*COMMAND, "-o", "search"], "did not make it")
     refused(["merge", "c", "search", "-o", "both"], "only one of them")
     refused(["compare", "c", "search"], "only one of")
+
+
+@pytest.mark.parametrize(
+    "first", [{"mean": 0.1}, {"std": 0.9}, {"levels": 2}, {"rng": 1}, {"task": "regression"}]
+)
+def test_a_setting_that_is_left_out_does_not_get_the_old_scores(first):
+    score(seeds=X, **first)
+    with pytest.raises(fuzzcore.InputError, match=f"--{next(iter(first))} was"):
+        score(seeds=X, fail_below=0)
 
 
 def test_a_repeated_command_may_slice_by_a_new_column():
@@ -179,13 +189,25 @@ def test_a_salvaged_corpus_measures_again_what_it_lost(lost):
     assert {(seed, mutator) for seed, *_, mutator, _ in findings_of("saved")} == expected
 
 
-def test_a_gate_does_not_trust_scores_of_a_model_that_changed_away_from_the_seeds(monkeypatch):
+def test_a_gate_measures_a_black_box_again_since_few_answers_may_have_changed():
     def model(x):
-        scores = onnx_scores(LENET, x)
-        return np.where(Path("broken").exists() & (x.min((1, 2, 3)) > 0)[:, None], -scores, scores)
+        is_hit = Path("broken").exists() & (x.min((1, 2, 3)) > 0) & (x.min((1, 2, 3)) < 0.03)
+        return onnx_scores(LENET, x) * np.where(is_hit, -1, 1)[:, None]
 
     gate = partial(score, model, mutator="brightness:low=0,high=0.1", fail_below="90%")
     assert gate().gate["passed"]
+    Path("broken").touch()
+    assert not gate().gate["passed"]
+
+
+def test_a_module_with_a_hidden_setting_is_measured_again_once_that_changes(caplog):
+    model = Around(
+        before=lambda x: x * (1 - float(Path("broken").exists()) * (x.amin((1, 2, 3), True) > 0))
+    )
+    gate = partial(score, model, mutator="brightness:low=0,high=0.1", fail_below="90%")
+    caplog.set_level("INFO")
+    assert [gate().gate["passed"], gate().gate["passed"]] == [True, True]
+    assert "360 of 360 samples are stored already" in caplog.text
     Path("broken").touch()
     assert not gate().gate["passed"]
 
@@ -252,7 +274,7 @@ def test_equally_good_models_pass_and_a_few_huge_errors_do_not():
     def noisy(phase, outliers=0):
         def model(images):
             truth = images[:, 0, 0, 0] - images[:, 0, 0, 1]
-            is_far = images.min((1, 2, 3)) > 0.42
+            is_far = images.min((1, 2, 3)) > 0.43
             error = 0.05 * np.sin(999 * images.sum((1, 2, 3)) * phase)
             return (truth + error + outliers * is_far)[:, None]
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import fuzzcore
-from fuzzcore.campaign.seeds import SeedLoader
 from fuzzcore.corpus.schema.seeds import StoredSeeds
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot
@@ -25,12 +24,8 @@ def saved(rows, **columns):
 
 
 def start(corpus, rows, **columns):
-    """Run a campaign whose seeds are grouped by `columns`, which `run` has no flag for."""
-    read = SeedLoader.seeds
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(SeedLoader, "seeds", lambda loader: read(loader, list(columns)))
-        seeds = saved(rows, patient=["private"] * len(rows), **columns)
-        fuzzcore.run(DENSE, seeds, corpus=corpus, radius=5, samples=200, rng=1)
+    seeds = saved(rows, patient=["private"] * len(rows), **columns)
+    fuzzcore.conditions(DENSE, seeds, corpus=corpus, mutator="fog", by=list(columns))
 
 
 def state_of(corpus):
@@ -46,7 +41,6 @@ def test_groups_survive_changes_and_copies(cli):
     start("c", range(12), camera=cameras(range(12)))
     for *command, result in [
         ("drop", "c", 3, "c"),
-        ("resume", "c", "--samples", 100, "--workers", 2, "c"),
         ("resume", "c", "--new-model", "--model", LENET, "--samples", 100, "c"),
         ("pack", "c", "-o", "c.pack", "c.pack"),
         ("check", "c", "--salvage", "saved", "saved"),

@@ -30,7 +30,7 @@ def drawn(mutator, rows=200):
         ("motion", 28, [], [3]),
         ("motion", 224, [], [3, 5, 7, 9, 11]),
         ("median:high=8", 28, [], [3, 5, 7]),
-        ("blur", 224, [], [2, 3, 4, 5, 6]),
+        ("blur", 224, [], [3, 5]),
         ("reflect", 28, [], [1]),
     ],
 )
@@ -90,7 +90,7 @@ def test_the_square_of_each_level_is_whole_and_covers_that_of_the_level_before()
         ("brightness", 1, "brightness +6.4/255"),
         ("brightness", -5, "brightness -32/255"),
         ("contrast", -2, "contrast 0.88"),
-        ("blur", 3, "box blur 4 px"),
+        ("blur", 2, "box blur 5 px"),
         ("blur:kind=gaussian,high=11", 2, "gaussian blur 5 px"),
     ],
 )

@@ -38,5 +38,10 @@ def test_without_skewness_the_interval_is_students():
 def test_a_slice_of_right_and_wrong_answers_gets_fishers_p_value():
     is_member = np.arange(100) < 20
     is_wrong = np.isin(np.arange(100), [*range(9), *range(90, 100)])
-    p_values = _p_values(1.0 * is_wrong, Grouping("site", 1 * is_member, "ab"), 0)
+    p_values = _p_values(1.0 * is_wrong, Grouping(0, "site", 1 * is_member, "ab"), 0)
     assert p_values == pytest.approx([1, stats.fisher_exact([[9, 11], [10, 70]], "greater").pvalue])
+
+
+def test_a_group_that_holds_nearly_all_seeds_can_be_the_weak_one():
+    is_member = np.arange(300) < 290
+    assert _p_values(0.2 * is_member, Grouping(0, "camera", 1 * is_member, "ab"), 0)[1] < 1e-12

@@ -1,15 +1,14 @@
 """What `conditions` has measured: each seed's score at each level of each transformation."""
 
-import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fuzzcore.corpus.schema.header import SCORES, Header
+from fuzzcore.corpus.schema.header import SCORES, Header, digest
 from fuzzcore.corpus.schema.seeds import SeedTable
 from fuzzcore.corpus.storage.records import (
     Record,
@@ -63,23 +62,14 @@ class Metric:
     is_mean: bool = stored_as("is_mean")
 
 
-class SetScore(NamedTuple):
-    """A level's score where that is no mean, so that only the task can compute it."""
-
-    score: float | None
-    low: float | None
-    high: float | None
-    #: The `checksum_of_seeds` of the seeds that it is about.
-    seeds: int
-
-
 def scored_seeds(table: SeedTable) -> NDArray[np.bool_]:
     """Return `[seeds]`: those that a score is about. Seeds that already fail are among them."""
     return table.has_input & ~table.dropped
 
 
-def checksum_of_seeds(table: SeedTable) -> int:
-    return zlib.crc32(np.packbits(scored_seeds(table)).tobytes())
+def digest_of_seeds(table: SeedTable) -> str:
+    """Return a digest of which seeds are scored, and of how they are grouped."""
+    return digest(np.packbits(scored_seeds(table)).tolist(), list(table.groups.items()))
 
 
 @dataclass
@@ -88,9 +78,12 @@ class LevelScores:
 
     #: `[seeds]`: a `Status`.
     statuses: NDArray[np.int8]
-    #: `[seeds]`: the task's score for each seed alone. It is NaN if the seed has none.
+    #: `[seeds]`: each seed's part in the score, so that their mean is the score. NaN is none.
     values: NDArray[np.float32]
-    of_set: SetScore | None = None
+    #: Only for a score that is no mean. `[groupings, seeds]`: each one's part in its group's score.
+    grouped: NDArray[np.float32] | None = None
+    #: Only for a score that is no mean, whose parts depend on all seeds: their `digest_of_seeds`.
+    basis: str = ""
 
     @classmethod
     def new(cls, seeds: int) -> Self:
@@ -102,11 +95,12 @@ class LevelScores:
         return np.asarray((self.statuses == Status.SCORED) | (self.statuses == Status.INVALID))
 
     def merged_with(self, other: Self) -> Self:
+        if self.basis or other.basis:
+            return self if self.basis else other
         is_open = self.statuses == Status.OPEN
         return type(self)(
             np.where(is_open, other.statuses, self.statuses),
             np.where(is_open, other.values, self.values),
-            self.of_set or other.of_set,
         )
 
 
@@ -124,8 +118,7 @@ class StoredScores:
         scores = self.levels[level]
         if (scores.statuses[scored_seeds(table)] == Status.OPEN).any():
             return False
-        is_current = scores.of_set is not None and scores.of_set.seeds == checksum_of_seeds(table)
-        return self.metric.is_mean or is_current
+        return self.metric.is_mean or scores.basis == digest_of_seeds(table)
 
     def progress(self, header: Header, table: SeedTable) -> dict[str, int] | None:
         """Return how many `levels` there are, the clean one too, and the number of `levels_done`.
@@ -157,7 +150,8 @@ class StoredScores:
         for level, new in levels.items():
             old = self.levels[level]
             new.statuses[places], new.values[places] = old.statuses, old.values
-            new.of_set = old.of_set if len(places) == seeds else None
+            if old.grouped is not None and len(places) == seeds:
+                new.grouped, new.basis = old.grouped[:, places.argsort()], old.basis
         return replace(self, levels=levels)
 
     @classmethod
@@ -196,12 +190,13 @@ class StoredScores:
             "identity": self.model_identity,
             "metric": by_key(self.metric),
             "levels": list(self.levels),
-            "sets": [each.of_set for each in scores],
+            "bases": [each.basis for each in scores],
         }
         arrays: dict[str, NDArray[Any]] = {
             "statuses": np.array([each.statuses for each in scores], np.int8),
             "values": np.array([each.values for each in scores], np.float32),
         }
+        arrays |= {f"grouped/{n}": e.grouped for n, e in enumerate(scores) if e.grouped is not None}
         return {SCORES: Record(meta, arrays)}
 
     @classmethod
@@ -209,14 +204,16 @@ class StoredScores:
         """Parse stored scores. If they are about an earlier model, every level is reopened."""
         meta, statuses, values = record.meta, record.arrays["statuses"], record.arrays["values"]
         levels = from_json(list[Level], meta["levels"])
-        sets = from_json(list[SetScore | None], meta["sets"])
+        bases = from_json(list[str], meta["bases"])
+        grouped = [record.arrays[f"grouped/{n}"] if each else None for n, each in enumerate(bases)]
+        expect(all(each is None or each.shape[1:] == (len(table),) for each in grouped))
         expect(statuses.dtype == np.int8 and values.dtype == np.float32)
         expect(not levels or statuses.shape == values.shape == (len(levels), len(table)))
         expect(np.isin(statuses, list(Status)).all() and len(set(levels)) == len(levels))
         expect(
             all(each == CLEAN or each.condition in header.components.mutators for each in levels)
         )
-        rows = map(LevelScores, statuses.copy(), values.copy(), sets)
+        rows = map(LevelScores, statuses.copy(), values.copy(), grouped, bases)
         scores = cls(
             from_json(Metric, meta["metric"]),
             from_json(tuple[str, str], meta["identity"]),

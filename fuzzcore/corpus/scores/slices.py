@@ -31,22 +31,28 @@ _ROUNDING = 1e-6
 class Grouping(NamedTuple):
     """One way to divide the seeds."""
 
+    #: Its place among the corpus's groupings.
+    number: int
     by: str
     #: `[seeds]`: the number of each seed's group.
     numbers: NDArray[np.intp]
     names: Sequence[str]
 
+    def sizes(self, seeds: NDArray[np.bool_]) -> NDArray[np.intp]:
+        """Return `[groups]`: how many of the seeds in a `[seeds]` mask each group has."""
+        return np.bincount(self.numbers[seeds], minlength=len(self.names))
+
 
 def groupings(header: Header, table: SeedTable, class_names: Sequence[str]) -> list[Grouping]:
     """Return the groupings by class, if the task has classes, and by each stored column."""
-    found = []
+    found: list[Grouping] = []
     if header.task.has_classes and BY_CLASS not in table.groups:
         classes, numbers = np.unique(table.given_labels, return_inverse=True)
         names = [class_names[n] if n < len(class_names) else str(n) for n in classes.tolist()]
-        found.append(Grouping(BY_CLASS, numbers, names))
+        found.append(Grouping(0, BY_CLASS, numbers, names))
     for column, texts in table.groups.items():
         values, numbers = np.unique(np.array(texts, object), return_inverse=True)
-        found.append(Grouping(column, numbers, values.tolist()))
+        found.append(Grouping(len(found), column, numbers, values.tolist()))
     return found
 
 
@@ -59,9 +65,7 @@ def worst_slices(
     """
     if not scores.has_clean:
         return [], 0
-    sizes = [
-        np.bincount(each.numbers[scores.seeds], minlength=len(each.names)) for each in divisions
-    ]
+    sizes = [each.sizes(scores.seeds) for each in divisions]
     testable = [(size >= _LEAST_SEEDS) & (size < scores.seeds.sum()) for size in sizes]
     tested = len(scores.levels) * sum(int(each.sum()) for each in testable)
     ranked = [
@@ -77,14 +81,17 @@ def _weak_slices(
     scores: ScoreTable, grouping: Grouping, is_testable: NDArray[np.bool_], significance: float
 ) -> Iterator[tuple[float, dict[str, Any]]]:
     """Yield each slice of one grouping that passes the tests, after its `_sure_gap`."""
-    clean = scores.losses(scores.values([CLEAN])[0])
+    clean = scores.losses(scores.values([CLEAN], grouping.number)[0])
     for name, levels in scores.levels.items():
-        values = scores.values(levels)
+        values = scores.values(levels, grouping.number)
         losses = scores.losses(seed_means(values))
         rounding = _ROUNDING * np.abs(losses[np.isfinite(losses)]).max(initial=0)
         with np.errstate(invalid="ignore"):  # Both losses may be infinite.
             added = losses if name == CLEAN.condition else losses - clean
-        p_values = _p_values(added, grouping, rounding)
+        if scores.metric.is_mean:
+            p_values = _p_values(added, grouping, rounding)
+        else:
+            p_values = _p_values_of_means(added, grouping, is_testable, rounding)
         for group in np.flatnonzero(is_testable & (p_values <= significance)).tolist():
             members = grouping.numbers == group
             # A group may have lost much, and yet be no worse than the others.
@@ -111,6 +118,8 @@ def _p_values(
         return least
     sizes = np.bincount(numbers, minlength=groups)
     cuts = np.sort(losses)[(np.array(_CUTS) * (len(losses) - 1)).astype(int)]
+    # If most seeds share the greatest loss, a cut at that loss would leave no seed bad.
+    cuts = cuts.clip(max=losses[losses + rounding < losses.max()].max(initial=losses.min()))
     by_count = {int(bad.sum()): bad for bad in losses > cuts[:, None] + rounding if bad.any()}
     for count, is_bad in by_count.items():
         found = np.bincount(numbers[is_bad], minlength=groups)
@@ -119,6 +128,27 @@ def _p_values(
         p_values = hypergeom.sf(cases[0] - 1, len(losses), count, cases[1])[places]
         least[likely] = np.minimum(least[likely], len(by_count) * p_values)
     return least
+
+
+def _p_values_of_means(
+    losses: NDArray[np.float64], grouping: Grouping, is_testable: NDArray[np.bool_], rounding: float
+) -> NDArray[np.float64]:
+    """Return `[groups]`: the p-value of Welch's test that a group's mean is above the others'.
+
+    It is for a score that is no mean, where a seed's part says nothing by itself. A small group may
+    agree by chance, so its variance counts as at least that of all seeds.
+    """
+    from scipy.special import stdtr
+
+    is_known, p_values = ~np.isnan(losses), np.ones(len(grouping.names))
+    losses, numbers = losses[is_known], grouping.numbers[is_known]
+    for group in np.flatnonzero(is_testable).tolist():
+        sides = losses[numbers == group], losses[numbers != group]
+        if (least := min(map(len, sides))) > 1:
+            gap = sides[0].mean() - sides[1].mean()
+            variance = sum(max(each.var(ddof=1), losses.var()) / len(each) for each in sides)
+            p_values[group] = stdtr(least - 1, -gap / np.sqrt(variance)) if gap > rounding else 1
+    return p_values
 
 
 def _sure_gap(losses: NDArray[np.float64], members: NDArray[np.bool_]) -> float:

@@ -11,9 +11,6 @@ from fuzzcore.corpus.schema.conditions import CLEAN, Level, Status, StoredScores
 from fuzzcore.corpus.schema.seeds import SeedTable
 from fuzzcore.util.statistics import Interval, bounded_mean_interval, error_interval, mean_interval
 
-#: Some seeds, as their ids or as a `[seeds]` mask.
-Chosen = NDArray[Any]
-
 
 class ScoreTable:
     """The levels that are done, for the seeds that are not dropped."""
@@ -37,14 +34,23 @@ class ScoreTable:
     def conditions(self) -> dict[str, list[Level]]:
         return {name: levels for name, levels in self.levels.items() if name != CLEAN.condition}
 
-    def values(self, levels: Sequence[Level]) -> NDArray[np.float64]:
-        """Return `[levels, seeds]`: each seed's own score, or NaN if it has none.
+    def values(self, levels: Sequence[Level], grouping: int | None = None) -> NDArray[np.float64]:
+        """Return `[levels, seeds]`: each seed's part in the score, or NaN if it has none.
 
-        An invalid answer has the score 0 or, if the score is an error, infinity.
+        With the number of a `grouping`, a group's mean is that group's score. In a mean, an invalid
+        answer counts as 0 or, if the score is an error, as infinity.
         """
-        values = np.array([self._stored[level].values for level in levels], np.float64)
-        statuses = np.array([self._stored[level].statuses for level in levels])
-        values[statuses == Status.INVALID] = np.inf if self.metric.is_error else 0
+        stored = [self._stored[level] for level in levels]
+        values = np.array(
+            [
+                e.values if grouping is None or e.grouped is None else e.grouped[grouping]
+                for e in stored
+            ],
+            np.float64,
+        )
+        if self.metric.is_mean:
+            is_invalid = np.array([each.statuses == Status.INVALID for each in stored])
+            values[is_invalid] = np.inf if self.metric.is_error else 0
         values[:, ~self.seeds] = np.nan
         return values
 
@@ -56,11 +62,8 @@ class ScoreTable:
         """Return a level's `score`, `low`, `high`, `samples` and `invalid`."""
         stored = self._stored[level]
         invalid = int((stored.statuses[self.seeds] == Status.INVALID).sum())
-        if self.metric.is_mean or stored.of_set is None:
-            return self.estimate(self.values([level])) | {"invalid": invalid}
-        score, low, high, _ = stored.of_set
         samples = int(stored.are_samples[self.seeds].sum())
-        return {"score": score, "low": low, "high": high, "samples": samples, "invalid": invalid}
+        return self.estimate(self.values([level])) | {"samples": samples, "invalid": invalid}
 
     def estimate(self, values: NDArray[np.float64]) -> dict[str, Any]:
         """Return the mean of `[levels, seeds]` values as `score`, with `low`, `high`, `samples`.
@@ -80,6 +83,9 @@ class ScoreTable:
                 interval = bounded_mean_interval(means)
             else:
                 interval = mean_interval(means)
+                # The parts of a share may lie outside 0..1, but its interval does not.
+                if 0 <= score <= 1 and not self.metric.is_mean and interval[0] is not None:
+                    interval = max(interval[0], 0.0), min(interval[1], 1.0)
         return {"score": score, "low": interval[0], "high": interval[1], "samples": samples}
 
 

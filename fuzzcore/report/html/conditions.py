@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fuzzcore.corpus.reader import FindingReader
 from fuzzcore.corpus.schema.findings import FindingRecord
@@ -134,34 +135,61 @@ def group_maps(reader: FindingReader, result: Conditions) -> list[GroupMap]:
     scores = ScoreTable(reader.scores(), reader.table)
     if not scores.conditions:
         return []
-    means = np.stack([seed_means(scores.values(levels)) for levels in scores.levels.values()])
     divisions = groupings(reader.header, reader.table, reader.class_names or ())
-    return [_group_map(grouping, scores, means, result) for grouping in divisions]
+    cells = [_group_means(grouping, scores) for grouping in divisions]
+    shown = [_shown_groups(*each, scores, result) for each in zip(divisions, cells, strict=True)]
+    # All maps share one scale, so that a shade means the same in each.
+    losses = np.concatenate(
+        [[], *(scores.losses(c[s]).ravel() for c, s in zip(cells, shown, strict=True))]
+    )
+    finite = losses[np.isfinite(losses)]
+    scale = (float(finite.min()), float(np.ptp(finite)) or 1) if len(finite) else (0, 1)
+    return [
+        _group_map(*each, scale, scores, result)
+        for each in zip(divisions, cells, shown, strict=True)
+    ]
 
 
-def _group_map(grouping: Grouping, scores: ScoreTable, means: Any, result: Conditions) -> GroupMap:
-    """Return one heat map. `means` is `[conditions, seeds]`: each seed's mean over the levels."""
-    columns, count = [name or UNCHANGED for name in scores.levels], len(grouping.names)
-    sizes = np.bincount(grouping.numbers[scores.seeds], minlength=count)
-    with np.errstate(invalid="ignore"):
-        cells = np.stack(
-            [
-                np.bincount(grouping.numbers[known], row[known], count)
-                / np.bincount(grouping.numbers[known], minlength=count)
-                for row, known in zip(means, ~np.isnan(means), strict=True)
-            ],
-            1,
-        )
-    named = {(e["value"], e["condition"]) for e in result.slices if e["by"] == grouping.by}
+def _group_means(grouping: Grouping, scores: ScoreTable) -> NDArray[np.float64]:
+    """Return `[groups, conditions]`: each group's mean score over the levels, or NaN."""
+    count, columns = len(grouping.names), []
+    for levels in scores.levels.values():
+        means = seed_means(scores.values(levels, grouping.number))
+        numbers, means = grouping.numbers[~np.isnan(means)], means[~np.isnan(means)]
+        with np.errstate(invalid="ignore"):
+            columns.append(
+                np.bincount(numbers, means, count) / np.bincount(numbers, minlength=count)
+            )
+    return np.stack(columns, 1)
+
+
+def _shown_groups(
+    grouping: Grouping, cells: NDArray[np.float64], scores: ScoreTable, result: Conditions
+) -> list[int]:
+    """Return the groups that have seeds or, if those are too many, the worst of them."""
+    sizes = grouping.sizes(scores.seeds)
     shown, losses = np.flatnonzero(sizes).tolist(), scores.losses(cells)
     if len(shown) > _MOST_GROUPS:
         # A group of one seed is often the worst by chance, so larger groups count for more.
         typical = np.nanmedian(losses[shown])
         harm = np.nan_to_num(losses - typical).clip(-1e30, 1e30).mean(1) * np.sqrt(sizes)
-        with_slice = {value for value, _ in named}
+        with_slice = {each["value"] for each in result.slices if each["by"] == grouping.by}
         shown.sort(key=lambda group: (grouping.names[group] not in with_slice, -harm[group]))
-    finite = losses[shown[:_MOST_GROUPS]][np.isfinite(losses[shown[:_MOST_GROUPS]])]
-    best, span = (finite.min(), np.ptp(finite) or 1) if len(finite) else (0, 1)
+    return [int(group) for group in shown[:_MOST_GROUPS]]
+
+
+def _group_map(
+    grouping: Grouping,
+    cells: NDArray[np.float64],
+    shown: Sequence[int],
+    scale: tuple[float, float],
+    scores: ScoreTable,
+    result: Conditions,
+) -> GroupMap:
+    """Return one heat map. `scale` has the least loss, and how far above it the greatest lies."""
+    columns, sizes = [name or UNCHANGED for name in scores.levels], grouping.sizes(scores.seeds)
+    losses, (best, span) = scores.losses(cells), scale
+    named = {(e["value"], e["condition"]) for e in result.slices if e["by"] == grouping.by}
 
     def cell(group: int, column: int) -> Cell:
         score = float(cells[group, column])
@@ -181,9 +209,9 @@ def _group_map(grouping: Grouping, scores: ScoreTable, means: Any, result: Condi
                 int(sizes[group]),
                 [cell(group, n) for n in range(len(columns))],
             )
-            for group in shown[:_MOST_GROUPS]
+            for group in shown
         ],
-        left_out=max(0, len(shown) - _MOST_GROUPS),
+        left_out=int(np.count_nonzero(sizes)) - len(shown),
     )
 
 

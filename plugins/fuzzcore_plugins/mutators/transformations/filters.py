@@ -87,7 +87,11 @@ class Filter(fuzzcore.Transformation):
         return parameters
 
     def _nearest_level_amount(self, amount: float) -> float:
-        return 2 * round((amount - 1) / 2) + 1 if self._odd else round(amount)
+        # An even kernel also shifts the image by half a pixel, which would make a curve zigzag.
+        largest_odd = (int(self.high) - 1) | 1
+        if largest_odd < self.low:
+            return round(amount)
+        return min(2 * round((amount - 1) / 2) + 1, largest_odd)
 
     def critical(self, image: Tensor) -> Tensor:
         """List every size with each of its variants."""
@@ -170,10 +174,7 @@ class Blur(Filter):
         self._kind = kind
 
     def at_amount(self, parameters: Tensor, amount: float) -> Tensor:
-        """With the kind any, always use a box, since no other kind can have every size.
-
-        If the kind changed from one level to the next, a higher level could be the milder one.
-        """
+        """With the kind any, always use a box, so that a level has one strength for all seeds."""
         changed = super().at_amount(parameters, amount)
         if self._kind == "any":
             changed[:, 1] = _BLURS.index("box")
