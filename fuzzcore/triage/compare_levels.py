@@ -23,7 +23,9 @@ from fuzzcore.util.statistics import sign_test
 #: conditions, and the test of all levels together each get a third of it.
 _SIGNIFICANCE = 0.05
 #: Two errors for a seed tie if they differ by less than this share of the mean result.
-_TIE = 0.01
+_TIE = 0.001
+#: Two mean errors tie if they differ by less than this share, however many seeds show it.
+_LEAST_CHANGE = 0.02
 #: Two other scores tie if they differ by less than this.
 _ROUNDING = 1e-6
 #: An error that has grown by this factor is never put down to chance.
@@ -97,12 +99,17 @@ class LevelPair:
         old, new = (seed_means(each)[is_paired.any(0)] for each in (before, after))
         with np.errstate(invalid="ignore"):  # Both errors may be infinite.
             losses = self._tables[1].losses(new - old)
-        tie = _TIE * np.abs(old[np.isfinite(old)]).mean() if np.isfinite(old).any() else 0
+        size = np.abs(old[np.isfinite(old)]).mean() if np.isfinite(old).any() else 0
         losses = np.where(
-            np.abs(losses) > (tie + 1e-12 if self._is_error else _ROUNDING), losses, 0
+            np.abs(losses) > (_TIE * size + 1e-12 if self._is_error else _ROUNDING), losses, 0
         )
         p_worse, p_better = _p_value(losses), _p_value(-losses)
-        verdict = "better" if p_better < self._significance / tests else "alike"
+        is_worse, is_better = (each < self._significance / tests for each in (p_worse, p_better))
+        if self._is_error and abs(losses.clip(-1e100, 1e100).sum()) < _LEAST_CHANGE * size * len(
+            old
+        ):
+            is_worse = is_better = False
+        verdict = "better" if is_better else "alike"
         result = {
             "first": _mean(old),
             "score": _mean(new),
@@ -110,7 +117,7 @@ class LevelPair:
             "worse": int((losses > 0).sum()),
             "better": int((losses < 0).sum()),
             "p_worse": p_worse,
-            "verdict": "worse" if p_worse < self._significance / tests else verdict,
+            "verdict": "worse" if is_worse else verdict,
         }
         if not self._is_mean:  # No seed is worse or better by itself, and a duplicate counts twice.
             first, score = (_mean(values[~np.isnan(values)]) for values in sides)
