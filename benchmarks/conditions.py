@@ -97,9 +97,11 @@ def _score_photos(mutators: list[str] | None, levels: int) -> int:
 
 
 def memory() -> None:
-    for mutators, levels in ((["fog"], 2), (["fog"], 100), (None, 1), (None, 5)):
+    copies = [f"fog:as=fog{number}" for number in range(26)]
+    cases = [("fog", ["fog"], 2), ("fog", ["fog"], 100), ("26 copies of fog", copies, 1)]
+    for name, mutators, levels in [*cases, ("all", None, 1), ("all", None, 5)]:
         count, peak = with_peak_memory(partial(_score_photos, mutators, levels))
-        print(f"{'fog' if mutators else 'all'}, {count} levels: {peak:,.0f} MB", flush=True)
+        print(f"{name}, {count} levels: {peak:,.0f} MB", flush=True)
 
 
 def interval_coverage(
