@@ -166,8 +166,8 @@ def test_examples_are_compared_by_distance_if_one_has_no_extent():
     run_stripe(failing_at(20))
     new = records("c")[0]
     near, far = (replace(new, extent=None, distance=new.distance * share) for share in (0.5, 2))
-    for rivals, best in (([near, new], near), ([far, new], new)):
-        assert best_findings(rivals, 1) == best_findings(rivals[::-1], 1) == [best]
+    for versions, best in (([near, new], near), ([far, new], new)):
+        assert best_findings(versions, 1) == best_findings(versions[::-1], 1) == [best]
 
 
 def test_an_extent_that_is_no_number_is_blamed_on_its_plugin():

@@ -17,7 +17,7 @@ def best_findings(
     examples = defaultdict(list)
     for finding in findings:
         examples[finding.key, finding in dismissed].append(finding)
-    best = [_best_example(rivals) for rivals in examples.values()]
+    best = [_best_example(versions) for versions in examples.values()]
     unmeasured = {finding.group for finding in best if finding.extent is None}
 
     def rank(finding: FindingRecord) -> tuple[object, ...]:
@@ -35,8 +35,8 @@ def best_findings(
     return list(kept.values())
 
 
-def _best_example(rivals: list[FindingRecord]) -> FindingRecord:
+def _best_example(versions: list[FindingRecord]) -> FindingRecord:
     """Return the mildest of a finding's examples or, unless all have an extent, the closest."""
-    if all(each.extent is not None for each in rivals):
-        return min(rivals, key=lambda each: each.sort_key)
-    return min(rivals, key=lambda each: (each.distance_key, each.extent is None))
+    if all(each.extent is not None for each in versions):
+        return min(versions, key=lambda each: each.sort_key)
+    return min(versions, key=lambda each: (each.distance_key, each.extent is None))
