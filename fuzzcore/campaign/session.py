@@ -20,6 +20,7 @@ from fuzzcore.campaign.extents import fill_in_extents
 from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.header import require_unchanged_plugins
 from fuzzcore.campaign.loading import LoadedModels
+from fuzzcore.corpus.history import History
 from fuzzcore.corpus.schema.conditions import StoredScores
 from fuzzcore.corpus.schema.counters import Outdated, RecordCounts, ResumeState, RngStream
 from fuzzcore.corpus.schema.dismissals import Dismissals
@@ -42,7 +43,7 @@ from fuzzcore.corpus.schema.seeds import SeedTable
 from fuzzcore.corpus.state import SCHEDULER, ComponentState, CorpusState
 from fuzzcore.corpus.storage.lmdb import Store
 from fuzzcore.corpus.storage.records import Changes, Record, expect, parsing
-from fuzzcore.corpus.summary import History, Stopped, Summary, summary_of
+from fuzzcore.corpus.summary import Stopped, Summary, summary_of
 from fuzzcore.engine.budget import Limits
 from fuzzcore.engine.fuzzer import Engine
 from fuzzcore.engine.guards import Guarded, GuardedTracker

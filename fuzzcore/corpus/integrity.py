@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuzzcore.corpus.changes.counting import recounted
+from fuzzcore.corpus.history import History
 from fuzzcore.corpus.schema.conditions import Status, StoredScores
 from fuzzcore.corpus.schema.counters import (
     LIMITS,
@@ -83,7 +84,7 @@ from fuzzcore.corpus.storage.records import (
     parsing,
     verified,
 )
-from fuzzcore.corpus.summary import History, Summary
+from fuzzcore.corpus.summary import Summary
 from fuzzcore.util.result import Result
 
 

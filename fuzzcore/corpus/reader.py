@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from fuzzcore.corpus.history import History
 from fuzzcore.corpus.schema.conditions import StoredScores
 from fuzzcore.corpus.schema.counters import ResumeState, SeedFlags
 from fuzzcore.corpus.schema.dismissals import Dismissals
@@ -46,7 +47,7 @@ from fuzzcore.corpus.state import class_names_from
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.corpus.storage.locks import excluding_writers
 from fuzzcore.corpus.storage.records import Record, Snapshot
-from fuzzcore.corpus.summary import History, Summary, with_corpus
+from fuzzcore.corpus.summary import Summary, with_corpus
 from fuzzcore.corpus.temporary import temporary_at
 from fuzzcore.errors import InputError
 from fuzzcore.metrics import PerceptualMetrics

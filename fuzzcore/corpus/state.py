@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fuzzcore.corpus.history import History
 from fuzzcore.corpus.schema.conditions import StoredScores
 from fuzzcore.corpus.schema.counters import Counters, RecordCounts, ResumeState, SeedFlags
 from fuzzcore.corpus.schema.dismissals import Dismissals
@@ -46,7 +47,7 @@ from fuzzcore.corpus.storage.records import (
     parsing,
     verified,
 )
-from fuzzcore.corpus.summary import History, Stopped, Summary, summary_of
+from fuzzcore.corpus.summary import Stopped, Summary, summary_of
 from fuzzcore.util.paths import stored_json
 
 #: The key of the scheduler's state. That of any other component is KIND/NAME.

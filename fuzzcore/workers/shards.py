@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fuzzcore.campaign.component_state import load_state, state_of
 from fuzzcore.campaign.model_paths import stored_settings
 from fuzzcore.campaign.session import Session, components_of, states_of
+from fuzzcore.corpus.history import History
 from fuzzcore.corpus.schema.counters import Counters
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import COUNTERS, QUEUE
@@ -18,7 +19,6 @@ from fuzzcore.corpus.schema.proofs import StoredProofs
 from fuzzcore.corpus.schema.queue import StoredQueue, part_names
 from fuzzcore.corpus.state import SCHEDULER, ComponentState, CorpusState
 from fuzzcore.corpus.storage.access import snapshot
-from fuzzcore.corpus.summary import History
 from fuzzcore.engine.budget import Limits
 from fuzzcore.engine.guards import GuardedTracker
 from fuzzcore.settings.declarations import Settings, Trait, settings_with

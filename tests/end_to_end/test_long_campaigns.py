@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import fuzzcore
+from fuzzcore.corpus.history import History
 from fuzzcore.corpus.storage import locks
-from fuzzcore.corpus.summary import History
 from fuzzcore.engine import crashes
 from support import LENET, RUN, SEEDS, Around, counts_of, digits, findings_of, lenet, offering, tool
 

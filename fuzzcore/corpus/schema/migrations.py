@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fuzzcore.corpus.history import History
 from fuzzcore.corpus.schema.counters import Counters, SeedFlags
 from fuzzcore.corpus.schema.dismissals import Dismissals, Judgement, transformation_of
 from fuzzcore.corpus.schema.findings import FindingRecord, list_findings
@@ -45,7 +46,7 @@ from fuzzcore.corpus.storage.records import (
     from_json,
     parsing,
 )
-from fuzzcore.corpus.summary import History, claim_of, least_distances, median_distance
+from fuzzcore.corpus.summary import claim_of, least_distances, median_distance
 from fuzzcore.corpus.unresolved import count_unresolved
 from fuzzcore.errors import InputError
 from fuzzcore.inputs.frame import Frame
