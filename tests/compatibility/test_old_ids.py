@@ -196,7 +196,12 @@ def test_a_gate_waits_for_the_failures_that_old_examples_hid(name):
     assert stored.dismissed == stored.findings
     assert stored.doubts["unjudged"] > 0
     assert not stored.gated(0).gate["passed"]
-    for _ in range(3):
+    # One hidden failure is so rare that several searches in a row may miss it.
+    for _ in range(50):
         resume(name)
         summary = fuzzcore.dismiss(name, ids(name))
+        if summary.doubts["unjudged"] == 0:
+            break
+        assert not summary.gated(0).gate["passed"]
     assert summary.doubts["unjudged"] == 0
+    assert summary.findings > stored.findings
