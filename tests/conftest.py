@@ -1,10 +1,13 @@
 """The fixtures that all tests share."""
 
 import os
+import random
 import re
+import secrets
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,6 +20,29 @@ os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side
 torch.set_num_threads(1)
 #: The lines of progress that a command prints while it starts, if the machine is slow.
 PROGRESS = re.compile(r"^[\w ]+: [\d,]+ of [\d,]+\n", re.MULTILINE)
+#: Stands in for the system's randomness, which seeds a campaign without `rng` and a corpus's copy.
+_ENTROPY = random.Random()
+secrets.randbits, secrets.randbelow = _ENTROPY.getrandbits, _ENTROPY.randrange
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_ENTROPY.seed)  # Workers must not draw the same samples.
+
+
+def _seed_everything(name):
+    """Make this process's random numbers depend only on `name` and on FUZZCORE_TEST_SEED."""
+    _ENTROPY.seed(f"{name} {os.environ.get('FUZZCORE_TEST_SEED', '0')}")
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(_ENTROPY.getrandbits(32))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef, request):
+    # A shared fixture must come out the same, whichever test is the first to need it.
+    _seed_everything(f"{request.node.nodeid} {fixturedef.argname}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    _seed_everything(item.nodeid)
 
 
 @pytest.fixture(autouse=True)

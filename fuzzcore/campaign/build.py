@@ -1,5 +1,6 @@
 """Making the components that the settings name, and an engine from those components."""
 
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -280,7 +281,9 @@ def generator(device: torch.device, rng: int | None) -> torch.Generator:
 
     The number is hashed, since torch reads only the low 32 bits of a seed.
     """
-    seed = np.random.SeedSequence(rng).generate_state(1)[0]
+    seed = np.random.SeedSequence(secrets.randbits(128) if rng is None else rng).generate_state(1)[
+        0
+    ]
     return torch.Generator(device).manual_seed(int(seed))
 
 
