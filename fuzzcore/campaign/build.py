@@ -281,9 +281,8 @@ def generator(device: torch.device, rng: int | None) -> torch.Generator:
 
     The number is hashed, since torch reads only the low 32 bits of a seed.
     """
-    seed = np.random.SeedSequence(secrets.randbits(128) if rng is None else rng).generate_state(1)[
-        0
-    ]
+    entropy = secrets.randbits(128) if rng is None else rng
+    seed = np.random.SeedSequence(entropy).generate_state(1)[0]
     return torch.Generator(device).manual_seed(int(seed))
 
 
