@@ -1,4 +1,4 @@
-"""A campaign's totals, and the verdict of its gate.
+"""A campaign's totals.
 
 `Summary` is the one object behind `--json`, the live view and the Python API.
 """
@@ -9,11 +9,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fuzzcore.corpus.gate import UNRESOLVED, verdict_of
 from fuzzcore.corpus.schema.conditions import StoredScores
 from fuzzcore.corpus.schema.counters import Counters, ResumeState, SeedFlags
 from fuzzcore.corpus.schema.dismissals import Dismissals
@@ -31,10 +32,8 @@ from fuzzcore.corpus.storage.records import (
 )
 from fuzzcore.corpus.temporary import TemporaryCorpus, temporary_at
 from fuzzcore.corpus.unresolved import count_unresolved
-from fuzzcore.errors import InputError
 from fuzzcore.inputs.features import describe_bounds
-from fuzzcore.util.parsing import round_up_budget
-from fuzzcore.util.result import Result, gate
+from fuzzcore.util.result import Result
 from fuzzcore.util.statistics import CONFIDENCE, share_interval
 
 if TYPE_CHECKING:
@@ -43,21 +42,6 @@ if TYPE_CHECKING:
 S = TypeVar("S", bound="Summary")
 #: Why a campaign stopped.
 Stopped = Literal["samples", "queries", "time", "plateau", "signal", "error", "done"]
-
-#: From this many samples per seed, a seed without a real attempt suggests an uneven search.
-_AMPLE_SAMPLES = 2000
-#: For each kind of seed in `doubts`: how many times it counts against a gate, and why.
-_UNRESOLVED = {
-    "unsearched": (1, "had no real attempt"),
-    "delayed": (1, "may fail behind a neuron that no seed switches on, and that is not tried yet"),
-    "within_reach": (1, "could still break in a longer search"),
-    "label_only": (1, "get only a class from the model, which cannot guide a search of this ball"),
-    "partly_wrong": (1, "are partly wrong without any change"),
-    "excluded": (1, "are left out by a mutator that cannot search them"),
-    "unconfirmed": (1, "failed by too little to store, or not again"),
-    "unjudged": (1, "had other failures than the dismissed ones"),
-    "late": (2, "first broke in the last half of the queries, and count twice more"),
-}
 
 
 class _Located:
@@ -209,70 +193,8 @@ class Summary(Result, _Located):
         """
         if fail_above is None:
             return self
-        if self.conditions:
-            refuse_search_gate()
-        # Skipped seeds count, or a worse model would pass by getting its weak seeds wrong.
-        bad = self.seeds_broken - self.seeds_dismissed + self.seeds_skipped
-        verdict = gate(bad, self.seeds + self.seeds_skipped, "broken or skipped", fail_above)
-        if verdict["passed"] and (why := self._why_inconclusive(bad, fail_above)):
-            verdict = {"passed": False, "reason": f"inconclusive: {verdict['reason']}, but {why}"}
-        gated = dataclasses.replace(self, gate=verdict)
+        gated = dataclasses.replace(self, gate=verdict_of(self, fail_above))
         return with_corpus(gated, self._location[0]) if hasattr(self, "_location") else gated
-
-    def _why_inconclusive(self, bad: int, fail_above: float) -> str | None:
-        """Return why a passing gate cannot be trusted, with advice, or None if it can.
-
-        `bad` is the number of seeds that count against the gate: the broken and the skipped.
-        """
-        counts, total = self.doubts, self.seeds + self.seeds_skipped
-        more = counts["queries"]
-        budget = (
-            f"Give it a larger budget: `fuzzcore resume` with --queries {more}, "
-            f"or a new run with --queries {round_up_budget(self.queries + more)}"
-        )
-        if (
-            counts["untried"] or counts["unsearched"]
-        ) and self.samples >= _AMPLE_SAMPLES * self.seeds:
-            budget += (
-                ". Others have had plenty, so it may be quicker to give every seed its turns, with "
-                "--scheduler promising, or to raise a --radius or range that leaves some unchanged"
-            )
-        if not gate(bad + counts["partly_wrong"], total, "", fail_above)["passed"]:
-            return partly_wrong_reason(counts["partly_wrong"])
-        if not gate(bad + counts["label_only"], total, "", fail_above)["passed"]:
-            return (
-                f"{counts['label_only']:,} {_UNRESOLVED['label_only'][1]}, whatever the budget. "
-                "Have it return unrounded scores, such as logits or an estimator's "
-                "decision_function. If it has none, a gate on this ball can fail but not pass"
-            )
-        if not gate(bad + counts["excluded"], total, "", fail_above)["passed"]:
-            return (
-                f"{counts['excluded']:,} more {_UNRESOLVED['excluded'][1]}, whatever the budget. "
-                "Follow the advice that the campaign gave at its start, or allow a larger share"
-            )
-        if self.stopped == "error":
-            return f"the campaign ended in an error, or was killed. {budget}"
-        if counts["untried"]:
-            return f"{counts['untried']:,} of {self.seeds:,} seeds were never tried. {budget}"
-        at_risk = sum(weight * counts[key] for key, (weight, _) in _UNRESOLVED.items())
-        if not gate(min(bad + at_risk, total), total, "", fail_above)["passed"]:
-            parts = (
-                f"{counts[key]:,} {words}" for key, (_, words) in _UNRESOLVED.items() if counts[key]
-            )
-            return f"more could be: {'; '.join(parts)}. {budget}"
-        if counts["one_class"]:
-            what = "class" if self.classes else "output"
-            return (
-                f"the model has given every input the same {what}, as a dead model would. "
-                f"Add a seed with another {what}. {budget.replace('Give', 'Or give')}"
-            )
-        if counts["no_skill"]:
-            return (
-                "an output of the model fits the seeds' labels no better than a constant, "
-                "whatever the budget. "
-                "Check its weights, --mean and --std, or use more seeds, whose labels vary more"
-            )
-        return None
 
     def record(self) -> Record:
         meta = by_key(self)
@@ -282,7 +204,7 @@ class Summary(Result, _Located):
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        required = {*_UNRESOLVED, "untried", "one_class", "no_skill", "queries"}
+        required = {*UNRESOLVED, "untried", "one_class", "no_skill", "queries"}
         expect(record.meta["doubts"].keys() >= required)
         least = record.arrays.get("least")
         expect(least is None or (least.shape == (record.meta["seeds"],) and (least >= 0).all()))
@@ -296,23 +218,6 @@ def with_corpus(summary: S, path: Path) -> S:
     """Tell a summary where its corpus is, and return the summary."""
     object.__setattr__(summary, "_location", (path.absolute(), temporary_at(path)))
     return summary
-
-
-def refuse_search_gate() -> NoReturn:
-    """Refuse a gate on the share of broken seeds, for a corpus that has tried only some levels."""
-    raise InputError(
-        "here --fail-above gates a search, and this corpus holds the scores of `conditions`.",
-        "Repeat the `conditions` command with --fail-below or --fail-above, and the same -o. "
-        "It reuses the stored scores.",
-    )
-
-
-def partly_wrong_reason(seeds: int) -> str:
-    """Return why a gate is inconclusive for a model that gets part of some labels wrong."""
-    return (
-        f"{seeds:,} more {_UNRESOLVED['partly_wrong'][1]}. Check the labels and the model, or "
-        "pass --label none to gate only on whether its answers stay the same"
-    )
 
 
 def estimate_rate(mutator: str, failures: int, samples: int) -> dict[str, Any]:

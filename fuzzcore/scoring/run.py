@@ -26,6 +26,7 @@ from fuzzcore.campaign.run import (
 from fuzzcore.campaign.runner import Extensions
 from fuzzcore.campaign.session import Driver, Session
 from fuzzcore.campaign.without_search import Storing, load_same_campaign, pop_limits
+from fuzzcore.corpus.gate import refuse_search_gate
 from fuzzcore.corpus.reader import Corpus, with_conditions
 from fuzzcore.corpus.schema.header import SEED_TABLE, Header
 from fuzzcore.corpus.scores.result import Conditions, conditions_of, limit_for
@@ -36,7 +37,7 @@ from fuzzcore.corpus.storage.access import (
     snapshot,
     writing,
 )
-from fuzzcore.corpus.summary import Summary, refuse_search_gate
+from fuzzcore.corpus.summary import Summary
 from fuzzcore.engine.mutator_guard import GuardedMutator
 from fuzzcore.errors import InputError, Interrupted, Unavailable, log
 from fuzzcore.registry.discovery import Registry

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from fuzzcore.campaign.session import Driver, Session
 from fuzzcore.contracts.batches import Samples
+from fuzzcore.corpus.gate import partly_wrong_reason
 from fuzzcore.corpus.schema.header import PROOFS
 from fuzzcore.corpus.schema.proofs import ProofStatus
-from fuzzcore.corpus.summary import Stopped, partly_wrong_reason
+from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.budget import CommitTimer, StopStep
 from fuzzcore.engine.evaluator import Candidates, Evaluated
 from fuzzcore.target.queries import OutOfQueries
