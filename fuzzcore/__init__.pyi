@@ -39,6 +39,9 @@ from .corpus.integrity import check as check
 from .corpus.packing import pack as pack
 from .corpus.reader import Corpus as Corpus
 from .corpus.reader import open as open
+from .corpus.schema.explanations import Box as Box
+from .corpus.schema.explanations import Explanation as Explanation
+from .corpus.schema.explanations import Overlay as Overlay
 from .corpus.schema.findings import Finding as Finding
 from .corpus.summary import Summary as Summary
 from .errors import FuzzcoreError as FuzzcoreError
@@ -55,6 +58,8 @@ from .inputs.columns import Columns as Columns
 from .inputs.features import Feature as Feature
 from .inputs.frame import Frame as Frame
 from .inputs.images import Fit as Fit
+from .inputs.letterbox import Letterbox as Letterbox
+from .inputs.placement import Placement as Placement
 from .inputs.reader import Reader as Reader
 from .inputs.reader import SeedData as SeedData
 from .inputs.reader import SeedOptions as SeedOptions

@@ -22,6 +22,10 @@ PAGE_GROUPS = (
     ["docs/plugin-tutorial.md"],
     ["docs/python.md"],
     ["docs/tasks.md"],
+    ["docs/detection.md"],
+    ["docs/segmentation.md"],
+    ["docs/multilabel.md"],
+    ["docs/embedding.md"],
     ["docs/plugins.md"],
 )
 #: Blocks that set up the checkout, or need files that are not bundled, are skipped.

@@ -36,7 +36,8 @@ from fuzzcore.engine.guards import (
     may_read_answers,
 )
 from fuzzcore.engine.inactive_neurons import InactiveNeurons
-from fuzzcore.engine.mutator_guard import GuardedMutator, moves_labels, step_without_model
+from fuzzcore.engine.label_motion import moves_labels
+from fuzzcore.engine.mutator_guard import GuardedMutator, step_without_model
 from fuzzcore.engine.mutator_schedule import MutatorSchedule, RoundRobin
 from fuzzcore.engine.queue import InputQueue, default_size, seed_parents
 from fuzzcore.errors import (

@@ -70,7 +70,12 @@ def new_header(
             claim=claim_of_all(oracles),
         ),
         task=TaskInfo(
-            task.name, task.spec, task.answer_kind, task.state_dict(), class_digest(type(task))
+            task.name,
+            task.spec,
+            task.answer_kind,
+            task.state_dict(),
+            class_digest(type(task)),
+            dict(task.options.label_form),
         ),
         space=setup.space.to_json(),
         outputs=setup.outputs,

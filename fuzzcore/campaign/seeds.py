@@ -18,7 +18,7 @@ from fuzzcore.campaign.loading import plugin_for
 from fuzzcore.contracts.task import Task, TaskOptions
 from fuzzcore.corpus.schema.groups import Groups, groups_at
 from fuzzcore.corpus.state import CorpusState
-from fuzzcore.engine.mutator_guard import moves_labels
+from fuzzcore.engine.label_motion import moves_labels
 from fuzzcore.engine.task_guard import guard_task
 from fuzzcore.errors import InputError, RunError, is_out_of_memory
 from fuzzcore.inputs.arrays import check_array, check_sparse, is_sparse, seeds_from_python, to_numpy
@@ -31,6 +31,7 @@ from fuzzcore.inputs.groups import asked_columns, checked_columns, column_names,
 from fuzzcore.inputs.images import Fit
 from fuzzcore.inputs.limits import check_size
 from fuzzcore.inputs.named_tables import has_titles, in_order, split_table
+from fuzzcore.inputs.placement import Placement
 from fuzzcore.inputs.prepare import PreparedInputs, PrepareOptions, prepare
 from fuzzcore.inputs.reader import SeedData, SeedOptions
 from fuzzcore.inputs.seeds import Seeds
@@ -79,8 +80,9 @@ class SeedLoader:
         model: Model,
         classes: ClassNames | None = None,
         features: Sequence[Feature] | None = None,
+        earlier_size: tuple[int, int] | None = None,
     ) -> None:
-        """`classes` and `features` are those of a stored campaign. The settings override them."""
+        """The last three are those of a stored campaign. The settings override them."""
         if settings.size and settings.resize:
             raise InputError(
                 "--size and --resize cannot both be given.",
@@ -117,6 +119,7 @@ class SeedLoader:
             model_fit=model.fit,
             shape=shape,
             progress=self._progress,
+            earlier_size=earlier_size,
         )
 
     def seeds(
@@ -212,19 +215,27 @@ class SeedLoader:
                 "Save one label per row of x.",
             )
         columns = checked_columns(data.groups or {}, count)
-        options = TaskOptions(classes, settings.threshold, bool(settings.task), settings.force)
-        task = make_task(_choose_task(self._registry, settings.task, data.y, options), options)
-        labels = None if data.y is None else _storable(task.read_labels(data.y), count, task)
+        named, form = settings.task or self._model.task, data.label_form or {}
+        options = TaskOptions(classes, settings.threshold, bool(named), settings.force, form)
+        task = make_task(_choose_task(self._registry, named, data.y, options), options)
+        labels, places_labels = None, type(task).place_labels is not Task.place_labels
+        if data.y is not None and not places_labels:
+            labels = _storable(task.read_labels(data.y), count, task)
         targets = None if data.targets is None else task.read_targets(data.targets, count)
         inputs = prepare(
             data,
-            replace(preparing, has_placed_labels=labels is not None and moves_labels(task)),
+            replace(preparing, letterboxes=places_labels),
             labels if task.has_classes else None,
         )
         require_exact(inputs, self._model.module, bool(settings.mean or self._model.mean), TARGET)
         labels, targets = (
             None if each is None else each[inputs.rows] for each in (labels, targets)
         )
+        if data.y is not None and places_labels:
+            placed = task.place_labels(data.y[inputs.rows], _placements(inputs, may_move=True))
+            labels = _storable(placed, len(inputs.rows), task)
+        elif labels is not None and moves_labels(task):
+            _placements(inputs, may_move=False)
         # A model that answers with names may add class names, unless the labels are class numbers.
         task.class_names = options.classes.names or ([] if labels is None else None)
         groups = texts_at(columns, inputs.rows)
@@ -283,6 +294,26 @@ def _within_memory() -> Iterator[None]:
             "Save fewer or smaller seeds, or allow it more memory. For image files and sparse "
             "arrays, --max-seeds will do.",
         ) from error
+
+
+def _placements(inputs: PreparedInputs, may_move: bool) -> list[Placement]:
+    """Return where each image lies. Raise `InputError` if its labels could not follow it there."""
+    if may_move and not inputs.placements:
+        raise InputError(
+            f"the labels are places in images, and each seed is {inputs.space}.",
+            "Save the seeds as image files, or as NxHxW or NxHxWxC.",
+        )
+    known = [
+        each
+        for each in inputs.placements
+        if each and (may_move or each.source == each.resized == each.shape)
+    ]
+    if len(known) < len(inputs.placements):
+        raise InputError(
+            "the images would be resized or cropped, and their labels would not move with them.",
+            "Save the images and their labels at the model's size, or pass --label none.",
+        )
+    return known
 
 
 def _with_exported_labels(data: SeedData, export: Export, classes: ClassNames) -> SeedData:
@@ -359,7 +390,7 @@ def stored_task(registry: Registry, contents: CorpusState, settings: Settings) -
     """Make a corpus's task anew. The caller must load its stored state, or calibrate it."""
     names, info = contents.class_names, contents.header.task
     options = TaskOptions(
-        ClassNames(names), settings.threshold, is_named=True, force=settings.force
+        ClassNames(names), settings.threshold, True, settings.force, info.label_form
     )
     task = make_task(parse_spec(registry, "task", restore_spec(info.spec)), options)
     if task.answer_kind != info.answer_kind:
@@ -432,7 +463,7 @@ def _choose_task(
 
 
 def _storable(labels: object, count: int, task: Task) -> NDArray[Any]:
-    """Return a task's labels as float32 or int64. Booleans and bytes stay as they are.
+    """Return a task's labels as float32 or int64. Booleans, bytes and int16 stay as they are.
 
     Raise `RunError` unless they are numbers, with `count` rows.
     """
@@ -446,4 +477,4 @@ def _storable(labels: object, count: int, task: Task) -> NDArray[Any]:
         )
     if array.dtype.kind == "f":
         return array.astype(np.float32)
-    return array if array.dtype in (np.bool_, np.uint8) else array.astype(np.int64)
+    return array if array.dtype in (np.bool_, np.uint8, np.int16) else array.astype(np.int64)

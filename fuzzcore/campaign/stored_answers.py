@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from fuzzcore.contracts.batches import Samples, with_answers
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.corpus.schema.findings import FindingRecord, Relabelling
 from fuzzcore.corpus.state import CorpusState
+from fuzzcore.engine.relabelling import recorded_motion
 from fuzzcore.errors import InputError
 from fuzzcore.inputs.seeds import Seeds
 
@@ -114,11 +114,7 @@ class StoredAnswers:
             if expected is None:
                 raise _unknown(finding)
             label = expected
-        for matrix in record.matrices:
-            label = self._task.move(
-                label[None], torch.tensor(matrix, device=label.device).view(1, 2, 3)
-            )[0]
-        return label
+        return recorded_motion(record, label.device).applied_to(label[None], self._task)[0]
 
     def _has_same_label(self, finding: FindingRecord) -> bool:
         return _is_close(self._new.labels[finding.seed], self._old.labels[finding.seed])

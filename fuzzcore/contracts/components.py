@@ -207,6 +207,29 @@ class Mutator(Component, ABC):
         """
         return None
 
+    def displacement(self, notes: Tensor) -> Tensor | None:
+        """Say how far a distortion moves the picture, beyond what `matrices` says.
+
+        Args:
+            notes: `[rows, note_size]`: the mutants' notes.
+
+        Returns:
+            `[rows]`: the most pixels that a point moves along each axis, or None if it moves none.
+        """
+        return None
+
+    def covers(self, notes: Tensor) -> Tensor | None:
+        """Say which parts of the picture the mutator hides, so that a task can excuse them.
+
+        Args:
+            notes: `[rows, note_size]`: the mutants' notes.
+
+        Returns:
+            `[rows, count, 5]`: x1, y1, x2, y2 in the mutant, and the class of the object that is
+            now there, or -1. A box without area is padding. None if nothing is hidden.
+        """
+        return None
+
     def aims(self, notes: Tensor) -> Tensor | None:
         """Say which class each mutant is meant to get, so that a targeted attack is scored.
 
@@ -262,6 +285,8 @@ class Oracle(Component, ABC):
     #: Whether its verdict in the ball depends on the other seeds that lie within the radius of a
     #: sample. Findings near a seed that is added or dropped are then judged again.
     compares_seeds = False
+    #: Whether its outcomes are those of the task's `judge`, so that the task can explain them.
+    has_task_outcomes = False
 
     def screen(self, samples: Samples) -> Tensor | None:
         """Choose the samples that are worth running. The others are dropped, for every oracle.

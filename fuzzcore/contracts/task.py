@@ -1,7 +1,7 @@
 """The contract of a task, which says what a model's output means."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fuzzcore.contracts.batches import Trial, Verdict
+from fuzzcore.corpus.schema.explanations import Explanation
 from fuzzcore.corpus.schema.findings import answer_to_json
 from fuzzcore.corpus.schema.header import AnswerKind
 from fuzzcore.errors import InputError
 from fuzzcore.inputs.classes import ClassNames
+from fuzzcore.inputs.placement import Placement
 from fuzzcore.inputs.scores import class_probabilities
 from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import Space
@@ -34,10 +36,12 @@ class TaskOptions:
     classes: ClassNames = field(default_factory=ClassNames)
     #: --threshold. It is refused unless the task sets `takes_threshold`.
     threshold: float | None = None
-    #: Whether --task or a corpus names the task. Otherwise it was recognised from the labels.
+    #: Whether --task, the model or a corpus names the task. Otherwise the labels have shown it.
     is_named: bool = False
     #: --force: the user wants to fuzz the model even if it looks wrongly set up.
     force: bool = False
+    #: How the labels were saved, from `SeedData.label_form`.
+    label_form: Mapping[str, Any] = field(default_factory=dict)
 
 
 class ModelProbe:
@@ -190,6 +194,24 @@ class Task(ABC):
             )
         return labels
 
+    def place_labels(self, labels: NDArray[Any], placements: Sequence[Placement]) -> NDArray[Any]:
+        """Read labels that have a place in the image, and resize them as their images were.
+
+        If a task implements this, it is called in place of `read_labels`. Images are then
+        letterboxed, unless the user or the model says how to size them.
+
+        Args:
+            labels: `[seeds, ...]` as the user saved them, for the chosen seeds only.
+            placements: Where each seed's image lies in the model's input.
+
+        Returns:
+            `[seeds, ...]` numbers, in the pixels of the model's input.
+
+        Raises:
+            InputError: They are not labels of this task, or do not fit their images.
+        """
+        return self.read_labels(labels)
+
     def read_targets(self, targets: NDArray[Any], seeds: int) -> NDArray[np.int64] | None:
         """Read each seed's target class, from the column `target` of SEEDS. The default ignores it.
 
@@ -228,6 +250,13 @@ class Task(ABC):
             The seeds' output decoded anew, if `decode` would now read it differently.
         """
         return None
+
+    def renumber(self, labels: Tensor) -> Tensor:
+        """Return `[seeds, ...]` labels with the model's class numbers, which `calibrate` has found.
+
+        By default they stay as they are.
+        """
+        return labels
 
     def align(self, model: ModelProbe, target: "Task", seeds: Seeds) -> int:
         """Prepare to read a model of --against or --surrogate as the target is read.
@@ -322,6 +351,19 @@ class Task(ABC):
     def describe(self, outcome: int) -> str:
         """Say in words what is wrong with a sample to which `judge` gave this outcome."""
 
+    def explain(
+        self, outcome: int | None, seed_label: Tensor, label: Tensor, predicted: Tensor | None
+    ) -> Explanation | None:
+        """Give a finding's kind, and the boxes or masks for its report. By default, nothing.
+
+        Args:
+            outcome: What `judge` gave the example, or None if it has failed for another reason.
+            seed_label: One row of labels: the seed's.
+            label: The same for the example.
+            predicted: The model's answer for the example, or None if it gave no valid one.
+        """
+        return None
+
     def labels_to_json(self, labels: NDArray[Any]) -> Sequence[Any]:
         """Return a short JSON value for each row of labels, to be stored as `Finding.label`."""
         return list(answer_to_json(labels))
@@ -373,6 +415,38 @@ class Task(ABC):
             frame into padding, or the model is blamed for missing it.
         """
         return labels
+
+    def loosen(self, labels: Tensor, pixels: Tensor) -> Tensor:
+        """Allow for a distortion that no matrix describes. It is called after `move`.
+
+        A task that implements `move` but not this method cannot use such transformations.
+
+        Args:
+            labels: `[rows, ...]`.
+            pixels: `[rows]`: the furthest that any point may have moved, along each axis.
+        """
+        return labels
+
+    def cover(self, labels: Tensor, covers: Tensor) -> Tensor:
+        """Excuse what lies under an occluder, a pasted object or padding. It is called last.
+
+        Args:
+            labels: `[rows, ...]`.
+            covers: `[rows, count, 5]`, as `Mutator.covers` gives them.
+        """
+        return labels
+
+    def objects(self, labels: Tensor) -> Tensor | None:
+        """List the objects in some images, for `paste`. By default None: the task knows of none.
+
+        Args:
+            labels: `[rows, ...]`.
+
+        Returns:
+            `[rows, count, 5]`: x1, y1, x2, y2 and the class. The class is -1 for a place that is
+            taken, but holds nothing to copy. A box without area is padding.
+        """
+        return None
 
     # Guiding the search. A goal is a way to fail that a seed does not have yet.
 

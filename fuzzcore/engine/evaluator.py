@@ -19,7 +19,9 @@ from torch import Tensor
 
 from fuzzcore.contracts.batches import Samples, Trial, make_trial
 from fuzzcore.contracts.setup import Setup
+from fuzzcore.contracts.task import Task
 from fuzzcore.corpus.schema.counters import PAIR_BASE
+from fuzzcore.corpus.schema.explanations import Explanation
 from fuzzcore.corpus.schema.findings import (
     NONFINITE,
     NONFINITE_AGAINST,
@@ -347,6 +349,7 @@ class Evaluator:
                 model=model_id,
                 extent=extents[place],
                 has_own_id=chosen.region != "ball",
+                explanation=self._explanation(results, oracle, row),
             )
             evidence.append((record, examples[place].copy()))
         return evidence
@@ -356,6 +359,23 @@ class Evaluator:
         if results.raised[row]:
             return str(results.raised[row])
         return self.oracles[oracle].describe(int(results.outcome[oracle, row]))
+
+    def _explanation(self, results: Results, oracle: int, row: int) -> Explanation | None:
+        """Return what the task says about a row that this oracle has failed."""
+        if type(self._task).explain is Task.explain:
+            return None
+        outcome, device = int(results.outcome[oracle, row]), self.setup.device
+        label, predicted = (
+            torch.tensor(each[row], device=device) for each in (results.labels, results.predicted)
+        )
+        is_valid = outcome != NONFINITE and not results.raised[row] and predicted.isfinite().all()
+        is_own = is_valid and self.oracles[oracle].component.has_task_outcomes
+        return self._task.explain(
+            outcome if is_own and outcome != NONFINITE_AGAINST else None,
+            self.setup.seeds.labels[results.seed_ids[row]],
+            label,
+            predicted if is_valid else None,
+        )
 
     def _check_conversions(self, inputs: Tensor) -> bool:
         """Compare each converted model with its reference, and return whether one newly differs."""

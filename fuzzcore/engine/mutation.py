@@ -42,8 +42,8 @@ def constrain(
         radii = parents.radii if keeps_radii else None
         inputs, distances = setup.ball.confine(mutants, parents.seeds, radii)
     else:
-        # Inputs on a grid are images, which have no frozen values.
-        inputs = space.snap(mutants if space.levels else space.hold(mutants, parents.seeds))
+        is_all_free = space.levels and not space.is_padded  # Then the seeds need not be fetched.
+        inputs = space.snap(mutants if is_all_free else space.hold(mutants, parents.seeds))
         distances = _distances(setup, inputs, parents.seed_ids)
     rows = torch.arange(len(parents), device=inputs.device)
     samples = Samples(

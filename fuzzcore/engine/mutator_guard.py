@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -21,12 +20,12 @@ from fuzzcore.contracts.batches import (
 from fuzzcore.contracts.components import Mutator
 from fuzzcore.contracts.coverage_goals import CoverageGoals
 from fuzzcore.contracts.mutation import Mutants, Parents, Queue, Step
-from fuzzcore.contracts.task import Task
 from fuzzcore.contracts.transformation import Transformation
 from fuzzcore.corpus.schema.header import MutatorInfo, Region
 from fuzzcore.engine import cures
 from fuzzcore.engine.global_random import drawn_since, global_states
 from fuzzcore.engine.guards import Guarded, size_of
+from fuzzcore.engine.label_motion import LabelMotion, around, centring_shifts, moves_labels, rolled
 from fuzzcore.errors import (
     InputError,
     OutOfMemory,
@@ -143,6 +142,8 @@ class GuardedMutator(Guarded[Mutator]):
             parents.labels = parents.goals = HIDDEN
             step = step_without_model(step.rng, step.tick)
         states = None if self._has_been_called else global_states()
+        if (shifts := self._shifts(lambda: parents.seeds)) is not None:
+            parents.inputs, parents.seeds = (rolled(parents.seeds, shifts) for _ in range(2))
         with self.attribute_errors():
             try:
                 result = self.component.mutate(parents, step)
@@ -159,16 +160,17 @@ class GuardedMutator(Guarded[Mutator]):
                     "its parents are always seeds.\nTo let it build on its own mutants, give it an "
                     "`admits` that says which of them keep its limits."
                 )
-        mutants = self._checked(result, len(parents))
+        mutants = self._checked(result, len(parents), shifts)
         if states:
             self._has_been_called = True
             self._warn_of_silent_mistakes(mutants.inputs, drawn_since(states))
         return mutants
 
     def simplify(self, seeds: Tensor, notes: Tensor) -> CheckedMutants | None:
+        shifts = self._shifts(lambda: seeds)
         with self.attribute_errors():
-            result = self.component.simplify(seeds.clone(), notes.clone())
-        return None if result is None else self._checked(result, len(seeds))
+            result = self.component.simplify(rolled(seeds, shifts).clone(), notes.clone())
+        return None if result is None else self._checked(result, len(seeds), shifts)
 
     def how_to_sweep(self) -> str:
         """Return the hint for a refused sweep, which names the options that a sweep needs.
@@ -184,6 +186,7 @@ class GuardedMutator(Guarded[Mutator]):
         """Return the `[cases, 3]` parameters for a sweep of this image, the mildest first."""
         assert isinstance(self.component, Transformation)
         cases: Any
+        image = rolled(image[None], self._shifts(lambda: image[None]))[0]
         with self.attribute_errors():
             try:
                 cases = self.component.critical(image)
@@ -221,11 +224,13 @@ class GuardedMutator(Guarded[Mutator]):
         return self._finite(numbers, "extents", torch.float32, (len(notes),))
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
-        """Return the images under a transformation with these `[rows, 3]` parameters."""
+        """Return seeds under a transformation with these `[rows, 3]` parameters."""
         assert isinstance(self.component, Transformation)
+        shifts = self._shifts(lambda: images)
         with self.attribute_errors():
-            changed = self.component.apply(images, parameters.clone())
-        return self._checked(Mutants(changed, notes=parameters), len(images)).inputs
+            changed = self.component.apply(rolled(images, shifts), parameters.clone())
+        mutants = self._checked(Mutants(changed, notes=parameters), len(images), shifts)
+        return self.setup.space.hold(mutants.inputs, images)
 
     def admitted(self, samples: Samples) -> Samples:
         """Return the samples within the mutator's limits, each with the answer that it should get.
@@ -251,28 +256,53 @@ class GuardedMutator(Guarded[Mutator]):
         return self.expected(samples)
 
     def expected(self, samples: Samples) -> Samples:
-        """Return the samples with their `owner`, and with labels by `expect` and `matrices`."""
+        """Return the samples with their `owner`, and with labels by `expect` and `motion`."""
         task, notes = self.setup.task_plugin, samples.notes
         if self.is_owner:
             samples = replace(samples, owner=self.name)
         if self.implements("expect") and len(samples) and not self.hides_answers:
             has_values = task.answer_kind == "values"
             samples = with_expected(samples, lambda old: self.expect(old, notes), has_values)
-        if (moves := self.moves(notes) if len(samples) else None) is not None:
-            samples = with_expected(samples, lambda old: reduce(task.move, moves.unbind(1), old))
+        if motion := self.motion(samples):
+            samples = with_expected(samples, lambda old: motion.applied_to(old, task))
         return samples
 
-    def moves(self, notes: Tensor) -> Tensor | None:
-        """Return the `[rows, steps, 2, 3]` matrices that move the labels, or None if they stay."""
-        if not moves_labels(self.setup.task_plugin):
-            return None
+    def motion(self, samples: Samples) -> LabelMotion:
+        """Return what the mutator has done to labels that have a place in these samples."""
+        space, notes, rows = self.setup.space, samples.notes, len(samples)
+        if not (rows and moves_labels(self.setup.task_plugin)):
+            return LabelMotion()
         with self.attribute_errors():
-            matrices = self.component.matrices(notes.clone())
+            methods = self.component.matrices, self.component.displacement, self.component.covers
+            matrices, pixels, covers = (method(notes.clone()) for method in methods)
+        if pixels is not None:
+            pixels = self._finite(pixels, "displacements", torch.float32, (rows,))
+        if covers is not None:
+            shape = rows, size_of(covers) // (5 * rows), 5
+            covers = self._finite(covers, "covers", torch.float32, shape)
         if matrices is None:
-            return None
+            return LabelMotion(None, pixels, covers)
         steps = matrices.shape[1:2] if getattr(matrices, "ndim", 0) == 4 else ()
-        moves = self._finite(matrices, "matrices", torch.float32, (len(notes), *steps, 2, 3))
-        return moves.view(len(notes), -1, 2, 3)
+        matrices = self._finite(matrices, "matrices", torch.float32, (rows, *steps, 2, 3))
+        matrices = matrices.view(rows, -1, 2, 3)
+        if not space.is_padded:
+            return LabelMotion(matrices, pixels, covers)
+        seeds = samples.seeds
+        if (shifts := self._shifts(lambda: seeds)) is not None:
+            matrices = around(matrices, shifts)
+        return LabelMotion(matrices, pixels, covers).within(space.content(seeds), space.shape)
+
+    def _shifts(self, seeds: Callable[[], Tensor]) -> Tensor | None:
+        """Return the shifts that centre padded seeds for a geometric transformation, or None.
+
+        A mirror image or a rotation is then about the photo's own middle, wherever the padding is.
+        """
+        space, mutator = self.setup.space, self.component
+        is_plain = not (self.implements("covers") or self.implements("admits"))
+        if not (space.is_padded and self.has_amount and is_plain):
+            return None
+        assert isinstance(mutator, Transformation)
+        return centring_shifts(space.content(seeds()), space.shape) if mutator.geometric else None
 
     def aims(self, notes: Tensor) -> NDArray[np.int64] | None:
         with self.attribute_errors():
@@ -315,7 +345,10 @@ class GuardedMutator(Guarded[Mutator]):
                 "are cut off at 1.\nAn image's values run from 0 to 1, so divide levels by 255."
             )
 
-    def _checked(self, result: Tensor | Mutants, parents: int) -> CheckedMutants:
+    def _checked(
+        self, result: Tensor | Mutants, parents: int, shifts: Tensor | None
+    ) -> CheckedMutants:
+        """Check a mutator's result, and undo the `shifts` that its parents were given."""
         result = result if isinstance(result, Mutants) else Mutants(result)
         rows = torch.arange(parents, device=self.setup.device)
         if result.parents is not None:
@@ -325,6 +358,7 @@ class GuardedMutator(Guarded[Mutator]):
             notes = self._finite(result.notes, "notes", torch.float32, (len(rows), size))
         shape = (len(rows), *self.setup.shape)
         inputs = self._finite(result.inputs, "mutants", torch.float32, shape)
+        inputs = inputs if shifts is None else rolled(inputs, -shifts[rows])
         self._unclipped = inputs if self.setup.space.kind == "table" else None
         costs = None
         if result.queries is not None:
@@ -359,8 +393,3 @@ class GuardedMutator(Guarded[Mutator]):
 def step_without_model(rng: torch.Generator, tick: Callable[[], None]) -> Step:
     """Return a step in which every call of the model raises `HiddenAnswers`."""
     return Step(rng, refuse_answers, refuse_answers, refuse_answers, (), tick, refuse_answers)
-
-
-def moves_labels(task: Task) -> bool:
-    """Return whether a task's labels have places in the image, which transformations move."""
-    return type(task).move is not Task.move

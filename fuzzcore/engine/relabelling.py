@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fuzzcore.contracts.batches import Samples
 from fuzzcore.corpus.schema.findings import Relabelling
+from fuzzcore.engine.label_motion import LabelMotion
 from fuzzcore.engine.mutator_guard import GuardedMutator
 from fuzzcore.errors import PLUGIN_ERRORS
 
@@ -42,12 +43,28 @@ def relabellings_of(samples: Samples, mutator: GuardedMutator) -> list[Relabelli
             classes = torch.arange(setup.outputs, device=setup.device).repeat(len(samples), 1)
             if (answers := _ask(mutator, classes, notes)) is not None:
                 expected = _where_changed(classes, answers.clamp(0, setup.outputs - 1))
-    moves = mutator.moves(notes)
-    matrices = [[]] * len(samples) if moves is None else moves.flatten(2).tolist()
+    matrices, displacements, covers = motion = mutator.motion(samples)
     return [
-        Relabelling(answers, slopes, its_matrices) if answers or its_matrices else None
-        for (answers, slopes), its_matrices in zip(expected, matrices, strict=True)
+        Relabelling(
+            answers,
+            slopes,
+            [] if matrices is None else matrices[row].flatten(1).tolist(),
+            None if displacements is None else float(displacements[row]),
+            [] if covers is None else covers[row].tolist(),
+        )
+        if answers or motion
+        else None
+        for row, (answers, slopes) in enumerate(expected)
     ]
+
+
+def recorded_motion(record: Relabelling, device: torch.device) -> LabelMotion:
+    """Return the motion of one row, as `relabellings_of` has recorded it."""
+    matrices, pixels, covers = (
+        None if part in (None, []) else torch.tensor([part], device=device)
+        for part in (record.matrices, record.displacement, record.covers)
+    )
+    return LabelMotion(None if matrices is None else matrices.view(1, -1, 2, 3), pixels, covers)
 
 
 def _where_changed(before: Tensor, after: Tensor) -> list[_Expected]:

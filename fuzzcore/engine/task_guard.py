@@ -8,6 +8,7 @@ import functools
 import inspect
 import json
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from fuzzcore.contracts.batches import (
     Verdict,
 )
 from fuzzcore.contracts.task import Task
+from fuzzcore.corpus.schema.explanations import Explanation
+from fuzzcore.corpus.storage.records import from_json
 from fuzzcore.engine.cures import for_error
 from fuzzcore.errors import (
     PLUGIN_ERRORS,
@@ -49,6 +52,17 @@ def _is_verdict(value: object, rows: int) -> bool:
     return (value.failed.ndim, value.failed.dtype, has_fractions) == (1, torch.bool, False)
 
 
+def _is_explanation(value: object, *_: object) -> bool:
+    """Return whether a value is None, or an explanation that a corpus could read back."""
+    if not isinstance(value, Explanation):
+        return value is None
+    try:
+        from_json(Explanation, json.loads(json.dumps(asdict(value), allow_nan=False)))
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 def _is_json(values: Any, rows: Any) -> bool:
     try:
         return len(json.loads(json.dumps(values, allow_nan=False))) == len(rows)
@@ -79,10 +93,14 @@ _TASK_RESULTS: dict[str, tuple[str, Callable[..., bool]]] = {
         "a [seeds] bool tensor",
         lambda result, _, seeds: _is_rows(result, len(seeds)) and result.dtype == torch.bool,
     ),
-    "move": (
-        "a tensor like the labels",
-        lambda result, labels, _: isinstance(result, Tensor) and result.shape == labels.shape,
+    **dict.fromkeys(
+        ("renumber", "move", "loosen", "cover"),
+        (
+            "a tensor like the labels",
+            lambda result, labels, *_: isinstance(result, Tensor) and result.shape == labels.shape,
+        ),
     ),
+    "explain": ("an Explanation of finite numbers, or None,", _is_explanation),
     "margins": (
         "a tensor with the shape of the goals",
         lambda result, _, goals: isinstance(result, Tensor) and result.shape == goals.shape,

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from fuzzcore.errors import InputError, describe
 from fuzzcore.inputs.frame import Frame
+from fuzzcore.inputs.placement import Placement
 from fuzzcore.inputs.reader import check_size
 
 #: The formats that are opened. Pillow knows more, but starts other programs to decode some.
@@ -38,7 +39,7 @@ class Fit:
     """How images are brought to one size: first resized, and then cropped to their middle.
 
     A loader sets `Model.fit` to the size that its model expects. A `Fit` that neither resizes nor
-    crops is false. For any other geometry, override `__call__` and `frame` in a subclass.
+    crops is false. For any other geometry, override `__call__`, `frame` and `place` in a subclass.
 
     Attributes:
         size: The height and width to stretch each image to.
@@ -54,6 +55,9 @@ class Fit:
     method: Literal["bilinear", "bicubic"] = "bilinear"
     #: Whether an image's alpha channel is dropped, as libraries do. If not, it is laid on white.
     drops_alpha: ClassVar[bool] = False
+    #: Whether fitted images may differ in size. fuzzcore then pads them to `result`, or else to the
+    #: largest, and never changes the padding.
+    pads: ClassVar[bool] = False
 
     def __bool__(self) -> bool:
         return bool(self.size or self.resize or self.crop)
@@ -76,12 +80,7 @@ class Fit:
         Raises:
             InputError: The resized image would be too large, or is smaller than the crop.
         """
-        height, width = image.shape[1:]
-        if self.size:
-            height, width = self.size
-        elif self.resize:
-            shorter = min(height, width)
-            height, width = (side * self.resize // shorter for side in (height, width))
+        height, width = self._resized(*image.shape[1:])
         if (height, width) != image.shape[1:]:
             check_size((1, len(image), height, width), 1, name)
             image = torch.nn.functional.interpolate(
@@ -107,6 +106,37 @@ class Fit:
             shape: The height and width of an input, after fitting.
         """
         return Frame.of(shape, self.size, self.resize)
+
+    def place(self, source: tuple[int, int]) -> Placement | None:
+        """Return where an image lies once it is fitted, so that boxes and masks can follow it.
+
+        Args:
+            source: The image's height and width.
+
+        Returns:
+            The placement before any padding. It is None if that is not known, as in a subclass that
+            overrides only `__call__`. Labels with a place in the image are then refused.
+        """
+        if type(self).__call__ is not Fit.__call__:
+            return None
+        resized = self._resized(*source)
+        frame = Frame.around(self.crop or resized, *resized)
+        return Placement(source, resized, self.crop or resized, -frame.top, -frame.left)
+
+    def corner(self, image: Sequence[int], shape: Sequence[int]) -> tuple[int, int]:
+        """Return the top and the left of a fitted image in its padding. By default both are 0.
+
+        Args:
+            image: The height and width of the fitted image.
+            shape: The height and width to which it is padded.
+        """
+        return 0, 0
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        if self.size or not self.resize:
+            return self.size or (height, width)
+        shorter = min(height, width)
+        return height * self.resize // shorter, width * self.resize // shorter
 
 
 @contextmanager

@@ -22,8 +22,10 @@ from fuzzcore.errors import InputError, log
 from fuzzcore.inputs import arrays, images
 from fuzzcore.inputs.features import Feature
 from fuzzcore.inputs.image_stack import load_images
+from fuzzcore.inputs.letterbox import Letterbox
 from fuzzcore.inputs.limits import check_features, check_size
 from fuzzcore.inputs.pixels import look_like_pixels
+from fuzzcore.inputs.placement import Placement
 from fuzzcore.inputs.reader import Array, SeedData
 from fuzzcore.inputs.space import EIGHT_BIT, FeatureSpace, InputKind, Space, UnitSpace
 from fuzzcore.util.paths import short_names
@@ -43,8 +45,10 @@ class PrepareOptions:
     #: The shape of one input of the model, channels first. A size of None stands for any size.
     shape: tuple[int | None, ...] | None = None
     progress: Progress = no_progress
-    #: Whether the labels are places in the images, which resizing or cropping would make wrong.
-    has_placed_labels: bool = False
+    #: Whether images are letterboxed where neither `fit` nor `model_fit` says how to size them.
+    letterboxes: bool = False
+    #: The height and width of a campaign's earlier seeds, to which new ones are padded.
+    earlier_size: tuple[int, int] | None = None
     #: Whether `features` are the model's own, so that they do not rule out images.
     has_model_features: bool = False
     #: Whether the user gave `--mean` or `--std`.
@@ -66,6 +70,8 @@ class PreparedInputs:
     #: The columns that lose too much in float32. They are acceptable only if the model itself takes
     #: float32.
     rounded: Sequence[arrays.RoundedColumn] = ()
+    #: For images: where each lies in the input, or None where that is not known.
+    placements: Sequence[Placement | None] = ()
 
 
 def prepare(data: SeedData, options: PrepareOptions, classes: Array | None) -> PreparedInputs:
@@ -74,7 +80,7 @@ def prepare(data: SeedData, options: PrepareOptions, classes: Array | None) -> P
     If `classes` gives each row's class, --max-seeds takes equally many of each class, as far as
     each has enough rows.
     """
-    x, rounded = data.x, list[arrays.RoundedColumn]()
+    x, rounded, placements = data.x, list[arrays.RoundedColumn](), list[Placement | None]()
     count = np.shape(x)[0] if arrays.is_sparse(x) else len(x)
     rows = _choose_rows(count, classes, options.max_seeds or count)
     if arrays.is_sparse(x):
@@ -83,9 +89,9 @@ def prepare(data: SeedData, options: PrepareOptions, classes: Array | None) -> P
     elif isinstance(x, np.ndarray) and x.ndim == 2:
         space, compact, rounded = _prepare_rows(x, rows, data.columns, options)
     else:
-        space, compact = _prepare_images(x, rows, options)
+        space, compact, placements = _prepare_images(x, rows, options)
     names = None if data.names is None else short_names([str(data.names[row]) for row in rows])
-    return PreparedInputs(space, compact, rows, names, rounded)
+    return PreparedInputs(space, compact, rows, names, rounded, placements)
 
 
 def _choose_rows(count: int, classes: Array | None, limit: int) -> NDArray[np.int64]:
@@ -121,7 +127,7 @@ def _prepare_rows(
         images = arrays.unflatten_images(x, options.shape)
         if images.ndim > 2:
             images = images.astype(np.float32, copy=False) if is_float else images
-            return *_prepare_images(images, rows, options), []
+            return *_prepare_images(images, rows, options)[:2], []
     if options.fit:
         raise InputError(
             "the seeds are rows of values, and only images can be resized or cropped.",
@@ -162,20 +168,39 @@ def _prepare_rows(
 
 def _prepare_images(
     x: Array | Sequence[Any], rows: NDArray[np.int64], options: PrepareOptions
-) -> tuple[Space, Array]:
-    """Return the space of some images, and the chosen images in stored form."""
+) -> tuple[Space, Array, list[Placement | None]]:
+    """Return the space of some images, the chosen images in stored form, and their placements."""
     if options.features and not options.has_model_features:
         raise InputError("--features is for tables, and the seeds are images.", "Leave it out.")
     if options.features and not options.is_normalised:
         _require_unit_bounds(options.features)
+    fit, shape = options.fit or options.model_fit, options.shape or ()
+    # A model that pads by itself takes padded files too, such as an export.
+    expects_padding = fit.pads
+    if options.letterboxes and not fit:
+        fit = _usual_letterbox(shape, options.earlier_size)
     if isinstance(x, np.ndarray):
         x = arrays.as_images(x)
-        if not (options.fit or options.model_fit):
+        if not fit:
             check_size((len(rows), *x.shape[1:]), x.itemsize, "SEEDS")
-            return _in_unit_space(x[rows], "image")
-    fit, shape = options.fit or options.model_fit, options.shape or ()
-    stack = load_images(x, rows.tolist(), fit, shape, options.has_placed_labels, options.progress)
-    return _in_unit_space(stack, "image")
+            size = x.shape[2], x.shape[3]
+            return *_in_unit_space(x[rows], "image"), [Placement(size, size, size)] * len(rows)
+    least = options.earlier_size or (1, 1)
+    stack = load_images(x, rows.tolist(), fit, shape, options.progress, least)
+    if stack.is_padded and not expects_padding:
+        height, width = stack.images.shape[2:]
+        log.info(
+            f"images keep their proportions, and are padded to {height}x{width}. "
+            "If the model was trained on stretched images, pass --size."
+        )
+    is_padded = stack.is_padded or expects_padding
+    return *_in_unit_space(stack.images, "image", is_padded), stack.placements
+
+
+def _usual_letterbox(shape: tuple[int | None, ...], earlier: tuple[int, int] | None) -> Letterbox:
+    """Return the letterbox for a model that takes this shape, or else for the `earlier` size."""
+    _, height, width = shape if len(shape) == 3 else (None, None, None)
+    return Letterbox((height, width)) if height and width else Letterbox(earlier, enlarges=False)
 
 
 def _require_unit_bounds(features: Sequence[Feature]) -> None:
@@ -189,7 +214,7 @@ def _require_unit_bounds(features: Sequence[Feature]) -> None:
         )
 
 
-def _in_unit_space(x: Array, kind: InputKind) -> tuple[Space, Array]:
+def _in_unit_space(x: Array, kind: InputKind, is_padded: bool = False) -> tuple[Space, Array]:
     """Return the 0..1 input space for `x`, and `x` in stored form.
 
     `x` holds uint8 levels or floats in 0..1. Floats that are all multiples of 1/255 become levels.
@@ -197,4 +222,4 @@ def _in_unit_space(x: Array, kind: InputKind) -> tuple[Space, Array]:
     if x.dtype.kind == "f" and arrays.is_on_grid(x):
         x = arrays.to_levels(x)
     levels = None if x.dtype.kind == "f" else EIGHT_BIT
-    return UnitSpace(x.shape[1:], levels, kind), np.ascontiguousarray(x)
+    return UnitSpace(x.shape[1:], levels, kind, is_padded), np.ascontiguousarray(x)

@@ -37,6 +37,8 @@ class SeedData:
             each row of `x`. Leave out a column that the source lacks, and fuzzcore reports it.
             Other columns are never read or stored, so they may be empty. Their titles are shown
             to a user who mistypes a name. `Columns.groups` returns such a mapping.
+        label_form: How the labels were saved, as JSON, so that an export can write the same form.
+            The task gets it too. docs/seeds.md lists the keys.
     """
 
     x: Array | Sequence[Any]
@@ -45,6 +47,7 @@ class SeedData:
     targets: Array | None = None
     columns: Sequence[str] | None = None
     groups: Mapping[str, Sequence[Any]] | None = None
+    label_form: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)

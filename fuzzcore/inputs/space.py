@@ -27,6 +27,8 @@ InputKind = Literal["image", "table", "signal"]
 
 #: The number of steps from the lowest 8-bit level to the highest.
 EIGHT_BIT = 255
+#: The grey with which images are padded, as in the YOLO families.
+PADDING_LEVEL = 114
 _FEATURES_SHOWN = 40
 #: The error of a few float32 operations, as a share of the value.
 _FLOAT_ERROR = 1e-6
@@ -66,6 +68,8 @@ class Space(ABC):
     #: A bool mask of `shape` for the features that hold only whole numbers, categories included.
     #: None if there are none. Such a feature with `Feature.numbers` holds just those, whole or not.
     whole: Tensor | None = None
+    #: Whether some seeds are images with padding, which no mutant may change.
+    is_padded = False
 
     @property
     def size(self) -> int:
@@ -83,17 +87,38 @@ class Space(ABC):
             A new `[rows, *shape]` tensor of the nearest valid inputs.
         """
 
+    def content(self, seeds: Tensor) -> Tensor:
+        """Return the part of each image that is not padding.
+
+        Args:
+            seeds: `[rows, channels, height, width]`.
+
+        Returns:
+            `[rows, 4]` int64: x1, y1, x2, y2. It is the whole image unless `is_padded`.
+        """
+        _, height, width = self.shape
+        if not self.is_padded:
+            return torch.tensor([0, 0, width, height], device=seeds.device).repeat(len(seeds), 1)
+        changes = (seeds - PADDING_LEVEL / EIGHT_BIT).abs_().amax(1)
+        columns, rows = ((changes.amax(axis) > 0).byte() for axis in (1, 2))
+        ends = width - columns.flip(1).argmax(1), height - rows.flip(1).argmax(1)
+        return torch.stack([columns.argmax(1), rows.argmax(1), *ends], 1)
+
     def hold(self, inputs: Tensor, seeds: Tensor) -> Tensor:
-        """Return the inputs with any change to a frozen feature undone.
+        """Return the inputs with any change to a frozen feature or to padding undone.
 
         Args:
             inputs: `[rows, *shape]`.
             seeds: `[rows, *shape]`: the seed of each input.
 
         Returns:
-            `[rows, *shape]`: the inputs, with their seeds' values for the frozen features.
+            `[rows, *shape]`: the inputs, with their seeds' values in those places.
         """
-        return inputs
+        if not self.is_padded:
+            return inputs
+        x1, y1, x2, y2 = self.content(seeds)[:, :, None, None, None].unbind(1)
+        y, x = (torch.arange(size, device=seeds.device) for size in self.shape[1:])
+        return inputs.where((x1 <= x) & (x < x2) & ((y1 <= y[:, None]) & (y[:, None] < y2)), seeds)
 
     @abstractmethod
     def were_clipped(self, raw: Tensor, valid: Tensor) -> Tensor | None:
@@ -164,7 +189,8 @@ class Space(ABC):
         Returns:
             The least and the greatest values, each `[rows, *shape]`.
         """
-        return (seeds - radius).clamp_(min=0), (seeds + radius).clamp_(max=1)
+        low, high = (seeds - radius).clamp_(min=0), (seeds + radius).clamp_(max=1)
+        return self.hold(low, seeds), self.hold(high, seeds)
 
     def changes(self, inputs: Tensor, seeds: Tensor) -> list[str]:
         """Describe in words how each input differs from its seed.
@@ -202,9 +228,13 @@ class UnitSpace(Space):
     """Images, and other data whose every value lies in 0..1."""
 
     def __init__(
-        self, shape: tuple[int, ...], levels: int | None, kind: InputKind = "image"
+        self,
+        shape: tuple[int, ...],
+        levels: int | None,
+        kind: InputKind = "image",
+        is_padded: bool = False,
     ) -> None:
-        self.shape, self.levels, self.kind = shape, levels, kind
+        self.shape, self.levels, self.kind, self.is_padded = shape, levels, kind, is_padded
         self.bounds = (0.0, 1.0)
 
     def snap(self, inputs: Tensor) -> Tensor:
@@ -224,7 +254,7 @@ class UnitSpace(Space):
             "input": self.kind,
             "shape": list(self.shape),
             "levels": self.levels,
-        }
+        } | ({"padded": True} if self.is_padded else {})
 
     def __str__(self) -> str:
         grid = "8-bit values divided by 255" if self.levels else "values in 0..1"
@@ -370,6 +400,7 @@ class FeatureSpace(Space):
 def space_from_json(stored: dict[str, Any], device: torch.device) -> Space:
     """Rebuild a space from the result of its `to_json`."""
     if stored["kind"] == "unit":
-        return UnitSpace(tuple(stored["shape"]), stored["levels"], stored["input"])
+        is_padded = bool(stored.get("padded"))
+        return UnitSpace(tuple(stored["shape"]), stored["levels"], stored["input"], is_padded)
     features = [Feature(**feature) for feature in stored["features"]]
     return FeatureSpace(features, device, stored.get("inferred", ()), stored.get("given"))

@@ -57,6 +57,9 @@ class ChangeSpace:
             if space.categorical is not None and ball.radius < 1:  # Any change counts 1.
                 is_free &= ~space.categorical
             self.low, self.high = self.low * is_free, self.high * is_free
+        elif space.is_padded:
+            is_free = space.hold(seeds + 1, seeds).ne(seeds).flatten(1)
+            self.low, self.high = self.low * is_free, self.high * is_free
 
     def take(self, rows: Tensor) -> Self:
         """Return the changes of only some seeds.

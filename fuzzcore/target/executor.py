@@ -381,7 +381,8 @@ class Executor:
         return decoded
 
     def _decode(self, output: object, inputs: Tensor) -> Decoded:
-        decoded = self.task.decode(Output(output, len(inputs), self.traits.role, self.output_key))
+        role, shape = self.traits.role, self.space.shape
+        decoded = self.task.decode(Output(output, len(inputs), role, self.output_key, shape))
         if self.traits.gives_labels != (decoded.labels is not None):
             self.learn(gives_labels=decoded.labels is not None)
         # A black box answers on the CPU, and a module may do so too.

@@ -73,6 +73,8 @@ class Model:
     #: `module`, and needs no gradients. The two are compared, and findings are confirmed on it.
     #: Messages call it by its attribute `name`, if it has one.
     reference: nn.Module | None = None
+    #: The task that the model's source declares, as --task takes it. That flag overrides it.
+    task: str | None = None
 
     @property
     def takes_channels_last(self) -> bool:

@@ -110,6 +110,8 @@ class Output:
     role: str
     #: --output: the name or position of the part that the user means, if there are several.
     key: str | None = None
+    #: The shape of one of the campaign's inputs. An image has its channels first.
+    shape: tuple[int, ...] = ()
 
     @cached_property
     def main(self) -> Any:

@@ -292,7 +292,7 @@ def test_a_detectors_boxes_move_with_the_picture():
 @pytest.mark.parametrize("fit", [{"size": 16}, {"crop": 24}, {"resize": 40, "crop": SIDE}])
 def test_labelled_boxes_are_not_left_behind_by_resizing(fit):
     settings = DETECTOR | {"samples": 10}
-    with pytest.raises(fuzzcore.InputError, match="its label would not move"):
+    with pytest.raises(fuzzcore.InputError, match="their labels would not move"):
         fuzzcore.run(SpotFinder(), scenes(), corpus="c", **fit, **settings)
     assert fuzzcore.run(SpotFinder(), scenes(), corpus="c", size=SIDE, **settings).samples == 10
 

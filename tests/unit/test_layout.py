@@ -25,6 +25,8 @@ GIVEN = {
     "task_plugin": "Task",
 }
 
+TASKS = "classification", "regression", "detection", "segmentation", "multilabel", "embedding"
+
 
 def nodes(files, kind):
     trees = ((file, ast.parse(file.read_text("utf-8"))) for file in files)
@@ -34,11 +36,7 @@ def nodes(files, kind):
 
 
 def test_only_the_migration_of_the_core_names_a_task():
-    naming = {
-        file.name
-        for file, node in nodes(CORE, ast.Constant)
-        if node.value in ("classification", "regression")
-    }
+    naming = {file.name for file, node in nodes(CORE, ast.Constant) if node.value in TASKS}
     assert naming == {"migrations.py"}
 
 

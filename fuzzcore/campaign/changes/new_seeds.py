@@ -46,7 +46,9 @@ def read_new_seeds(
     )
     classes = ClassNames(list(class_names), are_given=True) if class_names else None
     features = declared_features(header.space) or None
-    loader = SeedLoader(models.registry, settings, models.target, classes, features)
+    shape = header.space["shape"]
+    size = (shape[1], shape[2]) if header.space["input"] == "image" else None
+    loader = SeedLoader(models.registry, settings, models.target, classes, features, size)
     loaded = loader.seeds(by, may_lack=True)
     if header.labelled and loaded.labels is None:
         raise InputError(
@@ -141,6 +143,12 @@ def _in_space(inputs: PreparedInputs, header: Header) -> PreparedInputs:
     )
     if inputs.space.shape != space.shape:
         raise mismatch
+    if inputs.space.is_padded and not space.is_padded:
+        raise InputError(
+            "the new seeds would need padding, and the campaign's own seeds have none.",
+            "Save them in the campaign's proportions, stretch them with --size, or start a new "
+            "campaign with all the seeds.",
+        )
     if space.features:
         if united_space(header.space, inputs.space.to_json()) is None:
             raise InputError(

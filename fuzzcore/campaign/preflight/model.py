@@ -166,6 +166,7 @@ def first_run(
     """Run seeds for the first time, and return them with the model's scores and their labels.
 
     This also sets the query budget and the memory layout, and calibrates the task on the answers.
+    If the task then renumbers the labels, `loaded.labels` change too.
     """
     task = loaded.task
     for other in target.against_models:
@@ -191,6 +192,9 @@ def first_run(
     if decoded := task.calibrate(ModelProbe(target, space, max(widths)), seeds, answer):
         target.learn(gives_labels=decoded.labels is not None)
         answer = Answer(decoded.scores, decoded.scores, {}, decoded.labels, task.predict(decoded))
+    if labels is not None and loaded.labels is not None:
+        labels = task.renumber(labels)
+        np.copyto(loaded.labels, labels.cpu().numpy())  # The corpus stores these too.
     seeds = replace(seeds, labels=task.reference(answer, labels), scores=answer.scores)
     _require_answer_kind(task, answer, seeds.labels)
     return seeds

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, StrictFloat, StrictInt
 
+from fuzzcore.corpus.schema.explanations import Explanation
 from fuzzcore.corpus.schema.header import (
     EXAMPLE,
     EXCEPTION,
@@ -79,6 +80,11 @@ class Relabelling:
     matrices: list[Annotated[list[float], Field(min_length=6, max_length=6)]] = stored_as(
         "matrices"
     )
+    #: What the task's `loosen` and `cover` were given after that.
+    displacement: float | None = stored_as("displacement", default=None)
+    covers: list[Annotated[list[float], Field(min_length=5, max_length=5)]] = stored_as(
+        "covers", default_factory=list
+    )
 
     def check(self, header: Header, table: SeedTable) -> None:
         """Raise ValueError unless this fits the campaign."""
@@ -136,6 +142,8 @@ class FindingRecord:
     extent: float | None = stored_as("extent", default=None)
     #: Whether the id depends on the mutator. It does outside the ball, unless it is of format 1.
     has_own_id: bool = stored_as("own_id", default=False)
+    #: The finding's kind and its overlays, if the task gives any.
+    explanation: Explanation | None = stored_as("explanation", default=None)
 
     @property
     def key(self) -> str:
@@ -208,8 +216,9 @@ class FindingRecord:
         """Return the records to write, by key. Without an `example`, the stored one is kept."""
         finding_key, example_key = self.keys
         fields = by_key(self)
-        if self.relabelling is None:  # Few findings have one.
-            del fields["relabelling"]
+        for rare in ("relabelling", "explanation"):
+            if fields[rare] is None:
+                del fields[rare]
         if self.region == "ball":
             del fields["extent"], fields["own_id"]
         records = {finding_key: Record(fields)}
@@ -374,6 +383,9 @@ class Finding:
         uncounted: "" for a finding that counts. Otherwise why it does not: its seed is "dropped"
             or "skipped", it lies outside the "radius", its "oracle" was removed, or it is
             "unconfirmed" since the campaign changed.
+        kind: The way in which the model fails, such as "vanished", if the task names one.
+        box: For a detector: where the object should be, or where the false one is, in the example.
+            It is x1, y1, x2, y2 in pixels. Otherwise None.
     """
 
     id: str
@@ -395,6 +407,8 @@ class Finding:
     dismissed: bool
     trigger: str = ""
     uncounted: str = ""
+    kind: str = ""
+    box: tuple[float, ...] | None = None
 
     def _repr_html_(self) -> str:
         from fuzzcore.corpus.display import finding_html  # Only a notebook needs it.
@@ -411,6 +425,7 @@ def make_finding(
     dismissed: bool,
 ) -> Finding:
     """Return a stored finding as the user gets it. `example` and `seed` are in stored form."""
+    explanation = finding.explanation or Explanation()
     return Finding(
         id=finding.id,
         input=_as_float32(example),
@@ -431,6 +446,8 @@ def make_finding(
         dismissed=dismissed,
         trigger=finding.trigger,
         uncounted=finding.uncounted or "",
+        kind=explanation.kind,
+        box=tuple(explanation.box) if explanation.box else None,
     )
 
 

@@ -187,6 +187,8 @@ class TaskInfo:
     state: dict[str, Any] = stored_as("state")
     #: A digest of the task's code. It is "" for a built-in task.
     code: str = stored_as("code", default="")
+    #: How the user's labels were saved, so that an export can write that form.
+    label_form: dict[str, Any] = stored_as("label_form", default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "spec", stored_spec(self.spec))

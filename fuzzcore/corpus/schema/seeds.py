@@ -26,7 +26,7 @@ from fuzzcore.inputs.scores import score_unit
 #: The size of a block of inputs. It is small because one flipped bit loses the whole block.
 _BLOCK_BYTES = 2**15
 #: The types that labels may have in a task with neither classes nor values.
-_LABEL_TYPES = (np.bool_, np.uint8, np.int32, np.int64, np.float32)
+_LABEL_TYPES = (np.bool_, np.uint8, np.int16, np.int32, np.int64, np.float32)
 
 
 @stored_dataclass(frozen=True)

@@ -9,7 +9,7 @@ import fuzzcore
 class ByTask(fuzzcore.Oracle):
     """Fail a sample that the task's own rule fails. Seeds that it fails are skipped."""
 
-    any_task = checks_seeds = True
+    any_task = checks_seeds = has_task_outcomes = True
 
     def __init__(self, setup: fuzzcore.Setup) -> None:
         self._task, self.claim = setup.task_plugin, setup.task_plugin.claim
@@ -19,6 +19,20 @@ class ByTask(fuzzcore.Oracle):
 
     def describe(self, outcome: int) -> str:
         return self._task.describe(outcome)
+
+
+class OfOneTask(ByTask):
+    """The base of a task's default oracle, which has the same name as the task."""
+
+    #: The name of that task.
+    task: str
+
+    def __init__(self, setup: fuzzcore.Setup) -> None:
+        if setup.task_plugin.oracle != self.task:
+            raise fuzzcore.NotApplicable(
+                f"it is for --task {self.task}, and the task is {setup.task}."
+            )
+        super().__init__(setup)
 
 
 class Label(ByTask):
