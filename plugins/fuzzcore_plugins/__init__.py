@@ -33,6 +33,7 @@ from fuzzcore_plugins.readers.tables.beside import groups_of_images
 from fuzzcore_plugins.readers.tables.reader import CsvFile
 from fuzzcore_plugins.schedulers import baselines, promising
 from fuzzcore_plugins.tasks import classification, regression
+from fuzzcore_plugins.tasks.detection import task as detection
 from fuzzcore_plugins.trackers import covariance, margin, nearest, neurons, pairs
 
 
@@ -101,6 +102,7 @@ def fuzzcore_oracles() -> dict[str, Callable[..., fuzzcore.Oracle]]:
         "differential": differential.Differential,
         "nonfinite": nonfinite.NonFinite,
         "task": label.ByTask,
+        "detection": detection.KeepsObjects,
     }
 
 
@@ -108,7 +110,11 @@ def fuzzcore_oracles() -> dict[str, Callable[..., fuzzcore.Oracle]]:
 def fuzzcore_tasks() -> dict[str, Callable[..., fuzzcore.Task]]:
     # Tasks are asked from last to first whether they recognise the labels. Classification
     # recognises any labels, so it is listed first, as the fallback.
-    return {"classification": classification.Classification, "regression": regression.Regression}
+    return {
+        "classification": classification.Classification,
+        "regression": regression.Regression,
+        "detection": detection.Detection,
+    }
 
 
 @fuzzcore.hookimpl
