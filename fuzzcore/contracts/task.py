@@ -383,12 +383,15 @@ class Task(ABC):
     def score(self, answer: Answer, labels: Tensor) -> float | None:
         """Return the task's usual score for a set of inputs, or None if it cannot be given.
 
-        By default it is the mean of `row_scores`. Implement it for a score that is no such mean.
+        By default it is `score_of` the `row_statistics` if the task has those, and otherwise the
+        mean of `row_scores`. Implement it for a score that is neither.
 
         Args:
             answer: The model's answers, without `readings`.
             labels: `[rows, ...]`: the user's labels or, without any, those of `reference`.
         """
+        if (statistics := self.row_statistics(answer, labels)) is not None:
+            return self.score_of(statistics)
         scores = self.row_scores(answer, labels)
         mean = None if scores is None else scores.double().mean()
         return float(mean) if mean is not None and mean.isfinite() else None
@@ -399,6 +402,27 @@ class Task(ABC):
         The arguments are those of `score`. By default it is None, for a task without such scores.
         """
         return None
+
+    def row_statistics(self, answer: Answer, labels: Tensor) -> Tensor | None:
+        """Summarise each row for a score that is no mean, such as by its hits and misses.
+
+        `conditions` then keeps only these summaries, and not the answers. The arguments are those
+        of `score`. Implement `score_of` too.
+
+        Returns:
+            `[rows, ...]`, small, and with the same further sizes for every batch. By default None.
+        """
+        return None
+
+    def score_of(self, statistics: Tensor) -> float | None:
+        """Return the task's usual score for some rows, or None if it cannot be given.
+
+        `conditions` calls it about once for each seed and level, so it should be quick.
+
+        Args:
+            statistics: `[rows, ...]`: any selection of the rows that `row_statistics` returned.
+        """
+        raise NotImplementedError("a task with `row_statistics` must implement `score_of`")
 
     def move(self, labels: Tensor, matrices: Tensor) -> Tensor:
         """Move labels that have a place in the image, such as boxes, with a transformation.

@@ -111,6 +111,10 @@ _TASK_RESULTS: dict[str, tuple[str, Callable[..., bool]]] = {
             result is None or (isinstance(result, Tensor) and result.shape == labels.shape[:1])
         ),
     ),
+    "row_statistics": (
+        "a [rows, ...] tensor or None",
+        lambda result, _, labels: result is None or _is_rows(result, len(labels)),
+    ),
     "labels_to_json": ("a JSON value for each row, without NaN", _is_json),
     "predictions_to_json": ("a JSON value for each row, without NaN", _is_json),
 }

@@ -13,6 +13,7 @@ from fuzzcore.contracts.batches import Trial
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.contracts.task import Task
 from fuzzcore.corpus.schema.conditions import Metric
+from fuzzcore.engine.task_guard import TaskError
 from fuzzcore.errors import InputError
 from fuzzcore.target.outputs import Answer, join_answers
 
@@ -28,14 +29,27 @@ class Answered(NamedTuple):
     labels: Tensor
 
 
+class Summarised(NamedTuple):
+    """The task's `row_statistics` for a batch, which stand in for its answers and labels."""
+
+    seed_ids: NDArray[np.int64]
+    statistics: Tensor
+
+
+def summarised(task: Task, batch: Answered) -> Answered | Summarised:
+    """Return what must be kept of a batch until the score of its whole level can be given."""
+    statistics = task.row_statistics(batch.answer, batch.labels)
+    return batch if statistics is None else Summarised(batch.seed_ids, statistics.detach())
+
+
 def metric_of(setup: Setup) -> Metric:
     """Return what is known of the task's score. Raise `InputError` if the task has none."""
     task = setup.task_plugin
-    is_mean = type(task).score is Task.score
+    is_mean = type(task).score is Task.score and type(task).row_statistics is Task.row_statistics
     if is_mean and type(task).row_scores is Task.row_scores:
         raise InputError(
             f"the task '{task.name}' has no score to measure.",
-            "Give it `row_scores` or `score`. docs/tasks.md has their contracts.",
+            "Give it `row_scores`, `row_statistics` or `score`. docs/tasks.md has their contracts.",
         )
     name = "agreement" if task.has_classes and not setup.seeds.labelled else task.score_name
     return Metric(str(name) or "score", bool(task.score_is_error), is_mean)
@@ -60,10 +74,10 @@ class SetScorer:
     `tick` is called between the calls of the task, since those may take long.
     """
 
-    def __init__(self, task: Task, batches: Sequence[Answered], tick: Callable[[], None]) -> None:
-        self._task, self._tick = task, tick
-        self._answer = join_answers([each.answer for each in batches])
-        self._labels = torch.cat([each.labels for each in batches])
+    def __init__(
+        self, task: Task, batches: Sequence[Answered | Summarised], tick: Callable[[], None]
+    ) -> None:
+        self._tick, self._score_rows = tick, _row_scorer(task, batches)
         self._seed_ids = np.concatenate([each.seed_ids for each in batches])
 
     def parts(self, groups: NDArray[np.intp], order: NDArray[np.int64]) -> NDArray[np.float32]:
@@ -92,9 +106,28 @@ class SetScorer:
 
     def _score(self, rows: NDArray[np.intp]) -> float:
         self._tick()
-        chosen = torch.from_numpy(rows).to(self._labels.device)
-        answer = Answer._make(
-            each[chosen] if isinstance(each, Tensor) else each for each in self._answer
-        )
-        score = self._task.score(answer, self._labels[chosen])
+        score = self._score_rows(torch.from_numpy(rows))
         return float(score) if score is not None and math.isfinite(score) else math.nan
+
+
+def _row_scorer(
+    task: Task, batches: Sequence[Answered | Summarised]
+) -> Callable[[Tensor], float | None]:
+    """Return a function that gives the task's score for some of the rows of all the batches."""
+    whole = [each for each in batches if isinstance(each, Answered)]
+    if not whole:
+        statistics = torch.cat([b.statistics for b in batches if isinstance(b, Summarised)])
+        return lambda rows: task.score_of(statistics[rows])
+    if len(whole) < len(batches):
+        raise TaskError(
+            f"the task '{task.name}' returns None from `row_statistics` for only some batches.",
+            "Fix the task. docs/tasks.md has its contract.",
+        )
+    answer = join_answers([each.answer for each in whole])
+    labels = torch.cat([each.labels for each in whole])
+
+    def score(rows: Tensor) -> float | None:
+        chosen = (each[rows] if isinstance(each, Tensor) else each for each in answer)
+        return task.score(Answer._make(chosen), labels[rows])
+
+    return score

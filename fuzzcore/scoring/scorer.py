@@ -29,7 +29,15 @@ from fuzzcore.engine.budget import CommitTimer, Limits, StopStep
 from fuzzcore.engine.evaluator import Evaluated
 from fuzzcore.errors import ModelError, log
 from fuzzcore.scoring.condition import Condition, draw_numbers
-from fuzzcore.scoring.metric import Answered, SetScorer, answer_of, metric_of, seed_scores
+from fuzzcore.scoring.metric import (
+    Answered,
+    SetScorer,
+    Summarised,
+    answer_of,
+    metric_of,
+    seed_scores,
+    summarised,
+)
 from fuzzcore.target.queries import OutOfQueries
 from fuzzcore.util.result import Progress
 
@@ -174,7 +182,7 @@ class Scorer:
                 timer.save()
 
         self._engine.target.budget.on_wait = tick
-        answered: list[Answered] = []
+        answered: list[Answered | Summarised] = []
         for ids in self._batches(self._open_seeds(level)):
             tick()
             # A batch that is cut short stays open, so that its failures are not lost.
@@ -183,14 +191,15 @@ class Scorer:
             if condition and self._session.table.usable[ids[0]]:
                 self._count_and_keep(condition, level, parts)
             scores.statuses[ids] = new.statuses[ids]
-            answered += [] if self.metric.is_mean else answers
+            if not self.metric.is_mean:
+                answered += [summarised(self._setup.task_plugin, each) for each in answers]
             self._left -= len(ids)
         if not self.metric.is_mean:
             self._divide_score(scores, answered, tick)
         timer.add_elapsed(condition.number if condition else None)
 
     def _divide_score(
-        self, scores: LevelScores, answered: list[Answered], tick: Callable[[], None]
+        self, scores: LevelScores, answered: list[Answered | Summarised], tick: Callable[[], None]
     ) -> None:
         """Store each seed's part in a score that is no mean: of all seeds, and of its groups."""
         table = self._session.table

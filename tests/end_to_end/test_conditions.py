@@ -202,6 +202,30 @@ def test_a_plugins_score_is_over_all_seeds_and_their_full_labels_even_after_a_st
     assert score(levels=2).clean["samples"] == 59
 
 
+class CountedTags(Tags):
+    """The same score, from two counts for each row."""
+
+    score = fuzzcore.Task.score
+
+    def row_statistics(self, answer, labels):
+        return torch.stack([answer.predicted * labels, answer.predicted + labels], 1).sum(2)
+
+    def score_of(self, statistics):
+        hits, total = statistics.sum(0)
+        return float(2 * hits / total) if total else None
+
+
+def test_row_statistics_give_the_same_scores_and_intervals_as_whole_answers():
+    x, y = (each[:40] for each in digits())
+    seeds = x, np.eye(10, dtype=int)[y]
+    whole, counted = (
+        fuzzcore.conditions(LENET, seeds, task=task, mutator=BRIGHTER, levels=1, batch_size=16)
+        for task in (Tags, CountedTags)
+    )
+    assert (counted.clean, counted.conditions) == (whole.clean, whole.conditions)
+    assert counted.clean["score"] < 1
+
+
 def test_a_score_that_is_no_mean_has_true_slices_intervals_and_comparisons():
     rng = np.random.default_rng(0)
     x, sites = rng.integers(256, size=(600, 4, 4), dtype=np.uint8), rng.choice(["a", "b", "c"], 600)
