@@ -125,6 +125,9 @@ class Task(ABC):
     score_name = ""
     #: Whether a lower score is better, as for a mean squared error.
     score_is_error = False
+    #: Whether a seed's goals are failures of different things, such as its objects. The search then
+    #: tries them all before it brings any finding closer.
+    has_separate_goals = False
     #: Whether it reads `options.threshold`.
     takes_threshold = False
     #: Whether components that do not set `any_task` may read this task's labels and scores. Such

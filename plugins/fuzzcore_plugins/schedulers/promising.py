@@ -154,6 +154,10 @@ class Promising(fuzzcore.Scheduler):
         breaking = (queue.efforts[~broken].sum() + costs) / unbroken_seeds
         closer = (_spent_on_closer(queue)[closest].sum() + pace.closer_cost * costs) / len(closest)
         others = (queue.later_efforts.index_fill_(0, closest, 0).sum() + costs) / broken_seeds
+        if self._setup.task_plugin.has_separate_goals:
+            # Closer examples wait until there has been one full try for each goal that is left.
+            is_open = broken & (queue.goals >= 0) & ~self._is_reached(queue)
+            closer.masked_fill_(others * broken_seeds < queue.cost * is_open.sum(), torch.inf)
         levels = (
             (breaking / pace.patience) ** (1 / pace.power),
             (closer / pace.closer).maximum((closer - pace.converged) / _CLOSER_LATE),

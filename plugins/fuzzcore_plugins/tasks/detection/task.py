@@ -51,7 +51,8 @@ class Detection(fuzzcore.Task):
     objects: the most objects in one image.
     """
 
-    oracle, score_name, takes_threshold = "detection", "mAP", True
+    oracle, score_name = "detection", "mAP"
+    takes_threshold = has_separate_goals = True
     claim = "keeps the objects that are found on its seed, and gains no false one"
 
     def __init__(
