@@ -75,6 +75,7 @@ from .search.boundary import BoundaryWalk as BoundaryWalk
 from .search.changes import ChangeSpace as ChangeSpace
 from .search.least_distance import least_distance as least_distance
 from .target.generator import Generator as Generator
+from .target.heads import Head as Head
 from .target.layer_discovery import ModelInfo as ModelInfo
 from .target.layers import Layer as Layer
 from .target.model import Loader as Loader

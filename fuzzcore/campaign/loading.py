@@ -21,6 +21,8 @@ from fuzzcore.settings.declarations import EXTRA_MODELS, KINDS, Settings
 from fuzzcore.target.calls import WatchedCall, aborts_as_errors
 from fuzzcore.target.checkpoint import Checkpoint
 from fuzzcore.target.digests import code_digests, definition_digest, weights_digest
+from fuzzcore.target.executor import TARGET
+from fuzzcore.target.heads import with_head
 from fuzzcore.target.model import Model
 from fuzzcore.target.weights import load_sized, load_weights
 from fuzzcore.target.wrapping import model_of
@@ -60,21 +62,29 @@ def load_models(
     A command that makes no components needs no `specs`. `header` is that of a stored campaign.
     """
     specs = specs or ComponentSpecs.of(registry, settings, dict.fromkeys(KINDS, PROJECT))
-    is_normalised = bool(settings.mean or settings.std)
-    target = target or load_model(registry, settings.model, settings.weights, (), is_normalised)
+    target = target or load_target(registry, settings, bool(settings.mean or settings.std))
     others = [other.digest for other in header.extra_models["against"]] if header else []
     target = _as_stored(target, [header.weights_digest] if header else [])
     extra: dict[str, list[ExtraModel]] = {flag: [] for flag in EXTRA_MODELS}
     in_use = [target.module]
     for flag, loaded in extra.items():
-        for spec in getattr(settings, flag):
-            loaded.append(_load_extra(registry, flag, spec, in_use, others))
+        stored = header.extra_models[flag] if header else []
+        heads = {place: other.options.get("head") for place, other in enumerate(stored)}
+        for place, spec in enumerate(getattr(settings, flag)):
+            head = spec.get("head", heads.get(place))
+            loaded.append(_load_extra(registry, flag, spec, head, in_use, others))
             in_use.append(loaded[-1].model.module)
     fingerprint = _fingerprint(target, settings.weights)
     digests = ModelDigests(
         weights_digest(target), definition_digest(target), fingerprint, model_name(settings.model)
     )
     return LoadedModels(registry, specs, target, digests, extra)
+
+
+def load_target(registry: Registry, settings: Settings, is_normalised: bool = True) -> Model:
+    """Load MODEL with its weights and its head. `is_normalised` is as for `load_model`."""
+    model = load_model(registry, settings.model, settings.weights, (), is_normalised)
+    return _with_named_head(registry, model, settings.head, TARGET)
 
 
 def load_model(
@@ -131,7 +141,7 @@ def require_known_preprocessing(settings: Settings, models: LoadedModels) -> Non
                     "preprocessing.",
                     f"Save its processor beside it, or write {start},mean=A:B:C,std=A:B:C",
                 )
-            if settings.bgr and "bgr" not in facts.options:
+            if settings.bgr and not (model.bgr or facts.options.keys() & {"bgr", "head"}):
                 raise InputError(
                     f"--{flag} {facts.name} does not inherit --bgr, so its order is not known.",
                     f"Write {start},bgr=true if it takes blue first too, and bgr=false if not.",
@@ -145,7 +155,8 @@ def for_new_model(settings: Settings, header: Header, model: Model) -> Settings:
     """
     is_stored = all(getattr(settings, key) == header.settings[key] for key in ("mean", "std"))
     was_own = is_stored and header.model_traits.get("own_normalisation")
-    if settings.new_model and was_own and (model.mean or model.std):
+    has_other_head = settings.head != header.settings.get("head")
+    if settings.new_model and was_own and (model.mean or model.std or has_other_head):
         return replace(settings, mean=None, std=None)
     return settings
 
@@ -229,6 +240,7 @@ def _load_extra(
     registry: Registry,
     flag: str,
     spec: Mapping[str, Any],
+    head: str | None,
     in_use: Sequence[nn.Module],
     stored_digests: Sequence[str],
 ) -> ExtraModel:
@@ -240,12 +252,13 @@ def _load_extra(
             f"--{flag} {source} holds weights, and does not say which network they are for.",
             f"Write --{flag} FILE.py:NAME,weights={source}",
         )
-    if flag == "generator" and (unknown := options.keys() & {"size", "threshold"}):
+    if flag == "generator" and (unknown := options.keys() & {"size", "threshold", "head"}):
         raise InputError(
             f"--generator takes no {min(unknown)}=.",
             "Leave it out. The size of a code is an option of the mutator.",
         )
     model = load_model(registry, source, weights, in_use, "mean" in options or "std" in options)
+    model = _with_named_head(registry, model, head, f"--{flag} {model_name(source)}")
     model = _as_stored(model, stored_digests)
     facts = OtherModel(
         name=model_name(source),
@@ -255,6 +268,14 @@ def _load_extra(
         options=options,
     )
     return ExtraModel(model, facts)
+
+
+def _with_named_head(registry: Registry, model: Model, name: str | None, role: str) -> Model:
+    """Return the model with the head of this name, or else with the one that it declares."""
+    name = name or model.head
+    if name is None or name.lower() == "none":
+        return model
+    return with_head(model, registry.find("head", name).value, role)
 
 
 def _as_stored(model: Model, digests: Sequence[str]) -> Model:

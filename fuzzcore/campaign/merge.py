@@ -19,7 +19,7 @@ from torch import nn
 from fuzzcore.campaign.build import ComponentSpecs
 from fuzzcore.campaign.component_state import load_state, state_of
 from fuzzcore.campaign.harness import open_harness
-from fuzzcore.campaign.loading import load_model
+from fuzzcore.campaign.loading import load_target
 from fuzzcore.campaign.model_change import ChangedModel, require_same_model
 from fuzzcore.campaign.model_paths import inherit_paths, load_for_judging, settings_for
 from fuzzcore.campaign.seeds import stored_seeds, stored_task
@@ -154,7 +154,7 @@ class _StoredModelInfo(ModelInfo):
     def _module(self) -> nn.Module:
         if self._settings.model is None:
             raise InputError("it needs the model's weights. Name the model with --model.")
-        return load_model(self._registry, self._settings.model, self._settings.weights).module
+        return load_target(self._registry, self._settings).module
 
 
 def _merge_tracker(

@@ -16,7 +16,7 @@ import torch
 from fuzzcore.campaign.build import ComponentSpecs, build_engine, generator
 from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.header import new_header
-from fuzzcore.campaign.loading import load_model, load_models
+from fuzzcore.campaign.loading import load_models, load_target
 from fuzzcore.campaign.model_paths import save_paths
 from fuzzcore.campaign.preflight.model import starting_within, without_failing_seeds
 from fuzzcore.campaign.preflight.mutators import prepare_mutators, require_generator
@@ -211,7 +211,7 @@ def require_same_campaign(
             old = value if is_same else list(map(restore_spec, stored[key]))
         if value != old:
             raise another_campaign(source, f"{flag_name(key)} was {old}")
-    model = model or load_model(registry, settings.model, settings.weights)
+    model = model or load_target(registry, settings)
     _require_same_seeds(source, read(SeedLoader(registry, settings, model)), "task" in given)
     return settings, model
 

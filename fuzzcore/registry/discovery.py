@@ -23,7 +23,12 @@ from fuzzcore.target.calls import WatchedCall
 #: The pattern of a valid name for anything that a plugin provides.
 NAME = re.compile(r"\w[\w.-]{0,63}")
 #: The methods that an object of each kind must have. The other kinds are factories.
-_METHODS = {"preset": ["read_text"], "loader": ["accepts", "load"], "reader": ["accepts", "read"]}
+_METHODS = {
+    "preset": ["read_text"],
+    "loader": ["accepts", "load"],
+    "reader": ["accepts", "read"],
+    "head": ["describe", "decode"],
+}
 #: The built-in names of the first release, by kind. Any later built-in gives way to a plugin's
 #: entry of the same name, since a plugin that took a free name must keep working.
 _RESERVED_NAMES = {
@@ -56,7 +61,7 @@ class PluginEntry:
     package: str
     #: What messages call the plugin: its distribution with the version, or its file's name.
     origin: str
-    #: The factory, loader, reader or preset file that the plugin's hook returned.
+    #: The factory, loader, reader, head or preset file that the plugin's hook returned.
     value: Any
     #: The module of an installed plugin. It is "" for a file or an object that the user named.
     module: str = ""

@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # Importing torch would slow the commands that only read a co
     from fuzzcore.corpus.schema.findings import Finding
     from fuzzcore.corpus.summary import Summary
     from fuzzcore.inputs.reader import Reader
+    from fuzzcore.target.heads import Head
     from fuzzcore.target.model import Loader
 
 #: The name of the entry point group, and of the package that has the built-in plugins.
@@ -22,7 +23,10 @@ PROJECT = "fuzzcore"
 #: The package of the components that are passed in Python as classes or objects.
 PYTHON = "python"
 #: What plugins can provide. Each kind has the hook `fuzzcore_KINDs`.
-PLUGIN_KINDS = ("mutator", "oracle", "tracker", "scheduler", "task", "preset", "loader", "reader")
+PLUGIN_KINDS = (
+    *("mutator", "oracle", "tracker", "scheduler", "task", "preset"),
+    *("loader", "reader", "head"),
+)
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
 _hookspec = pluggy.HookspecMarker(PROJECT)
@@ -100,6 +104,14 @@ class Hooks(Protocol):
 
         Returns:
             `Reader` objects by name. The last plugin's readers are asked first.
+        """
+
+    @_hookspec
+    def fuzzcore_heads(self) -> "Mapping[str, Head]":
+        """Provide heads, which prepare a family of models' inputs and decode its raw output.
+
+        Returns:
+            `Head` objects by the names that `--head` takes.
         """
 
     @_hookspec

@@ -293,6 +293,8 @@ def _describe_entry(entry: PluginEntry) -> dict[str, Any]:
             "settings": "\n".join(lines[len(comment) :]).strip(),
         }
     fields["description"] = inspect.cleandoc(entry.value.__doc__ or "")
+    if entry.kind == "head":
+        return fields
     if entry.kind in ("loader", "reader"):
         return fields | {"form": getattr(entry.value, "form", entry.name)}
     options = [

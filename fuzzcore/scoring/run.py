@@ -205,7 +205,7 @@ def _open_existing(
 
 def _as_if_left_out(header: Header) -> dict[str, Any]:
     """Return the defaults of the settings that change a score, so that leaving one out shows."""
-    keys = ["bgr", "output", "threshold", "max_seeds"]
+    keys = ["bgr", "head", "output", "threshold", "max_seeds"]
     if not header.model_traits.get("own_normalisation"):
         keys += ["mean", "std"]
     return {key: SETTINGS[key].default for key in keys} | {"rng": _DEFAULT_RNG}

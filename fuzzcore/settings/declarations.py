@@ -190,6 +190,13 @@ class Settings:
         commands=_READ_OUTPUTS,
         default=False,
     )
+    head: str | None = setting(
+        Flag("NAME", _MODEL, "Decode a raw output, and prepare images, as this family does."),
+        str,
+        Trait.STORED | Trait.SAME_IN_MERGE,
+        commands=_READ_OUTPUTS,
+        min_length=1,
+    )
     task: str | None = setting(
         Flag(
             "TASK", _MODEL, "classification, regression or a plugin's task. Default: by the labels."
@@ -204,7 +211,7 @@ class Settings:
             "MODEL",
             _MODEL,
             "A model to disagree with; add ,weights= ,mean= ,std= ,bgr= ,size= ,output= "
-            ",threshold= to it. Repeatable.",
+            ",head= ,threshold= to it. Repeatable.",
             is_repeatable=True,
         ),
         as_models,

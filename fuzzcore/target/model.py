@@ -75,6 +75,10 @@ class Model:
     reference: nn.Module | None = None
     #: The task that the model's source declares, as --task takes it. That flag overrides it.
     task: str | None = None
+    #: The head that the model's source declares, as --head takes it. That flag overrides it.
+    head: str | None = None
+    #: Whether `module` takes blue first, as if the user had passed --bgr.
+    bgr: bool = False
 
     @property
     def takes_channels_last(self) -> bool:

@@ -17,8 +17,8 @@ from fuzzcore.target.layers import Reading
 from fuzzcore.util.parsing import shape_text
 
 _NEEDS_A_TASK = (
-    "Detectors and segmenters are not yet supported by a built-in task. "
-    "Name a plugin's task with --task."
+    "For a detector or a segmenter, pass --task. For a raw output, such as a YOLO's, pass --head. "
+    "`fuzzcore plugins` lists the tasks and the heads."
 )
 _BOXES = re.compile("box|detection", re.IGNORECASE)
 _BOXES_OR_MASKS = re.compile("box|detection|(?<!attention_)(?<!padding_)mask", re.IGNORECASE)

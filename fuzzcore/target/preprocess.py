@@ -36,13 +36,15 @@ class Preprocessor:
 
         With `bgr`, red and blue are swapped first, so `mean` and `std` are in the model's order.
         """
-        is_image = space.kind == "image"
+        is_image, bgr = space.kind == "image", bgr or model.bgr
         if size and not is_image:
             raise InputError(f"{role} has a size, but the seeds are no images.", "Leave size= out.")
         if bgr and not (is_image and space.shape[0] == 3):
             raise InputError(
                 f"{role} is to get blue first, but each seed is {space}.",
-                "Leave --bgr out. It is for images with three channels.",
+                "Pass images with three channels."
+                if model.bgr
+                else "Leave --bgr out. It is for images with three channels.",
             )
         self._space, self.device, self.bgr = space, device, bgr
         self._size = None if size == space.shape[1:] else size

@@ -73,7 +73,7 @@ def replay_corpus(
     # snapshot is open, a running campaign cannot reuse the database's pages.
     with SpooledTemporaryFile(max_size=2**28) as examples:
         contents, findings = _read_findings(corpus, examples)
-        has_other_inputs = "model" in overrides and overrides.keys() & {"mean", "std"}
+        has_other_inputs = "model" in overrides and overrides.keys() & {"mean", "std", "head"}
         if contents.header.settings.get("bgr") and has_other_inputs and "bgr" not in overrides:
             raise InputError(
                 "the campaign's model takes blue first, and this one has other preprocessing.",

@@ -182,6 +182,7 @@ _MODEL_OPTIONS: dict[str, Callable[[Any], Any]] = {
     "bgr": _as_switch,
     "size": as_size,
     "output": str,
+    "head": str,
     "threshold": parse_number,
 }
 
@@ -199,6 +200,6 @@ def _as_model(value: object) -> dict[str, Any]:
     if "model" not in given or given.keys() - {"model", *_MODEL_OPTIONS}:
         raise ValueError(
             "write MODEL[,weights=FILE][,mean=a:b:c][,std=a:b:c][,bgr=true][,size=N]"
-            "[,output=KEY][,threshold=T]"
+            "[,output=KEY][,head=NAME][,threshold=T]"
         )
     return given | {key: _MODEL_OPTIONS[key](given[key]) for key in given.keys() - {"model"}}

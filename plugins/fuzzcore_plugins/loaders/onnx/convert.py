@@ -14,6 +14,7 @@ from fuzzcore_plugins.loaders.onnx.batch_axis import may_lack_batch_axis, settle
 from fuzzcore_plugins.loaders.onnx.inputs import Input
 from fuzzcore_plugins.loaders.onnx.labels import Labels, find_labels, with_column_numbers
 from fuzzcore_plugins.loaders.onnx.lifting import TORCH_ERRORS, Conversion, build_module
+from fuzzcore_plugins.loaders.onnx.metadata import with_metadata
 from fuzzcore_plugins.loaders.onnx.node import Unsupported
 from fuzzcore_plugins.loaders.onnx.operators import OPERATORS
 from fuzzcore_plugins.loaders.onnx.reading import read_model
@@ -22,7 +23,6 @@ from fuzzcore_plugins.loaders.onnx.sessions import STANDARD_DOMAINS, opset_of
 from fuzzcore_plugins.loaders.onnx.sizes import check_sizes
 
 _QUANTISED = re.compile("[Qq]uantize|QLinear|Integer|NBits")
-_DETECTOR_OPERATORS = {"NonMaxSuppression", "RoiAlign"}
 #: In older opsets, arithmetic does not broadcast as NumPy's does.
 _OLDEST_OPSET = 7
 
@@ -30,10 +30,12 @@ _OLDEST_OPSET = 7
 def convert(path: Path) -> fuzzcore.Model:
     """Load an ONNX file as a torch module or, failing that, as a black box in onnxruntime."""
     proto, limits = read_model(path)
-    if _DETECTOR_OPERATORS & {node.op_type for node in proto.graph.node}:
+    if any("NonMaxSuppression" in n.op_type or "NMS" in n.op_type for n in proto.graph.node):
         raise fuzzcore.InputError(
-            f"{path} selects boxes. Detectors and segmenters are not yet supported.",
-            "Fuzz a classifier or a regression.",
+            f"{path} selects its boxes itself, so its outputs have no row for each input.",
+            "Export it without non-maximum suppression, and pass --head if it is a YOLO. Or run "
+            "it in a function that returns each input's boxes, labels and scores, and pass "
+            "FILE.py:NAME with --task detection.",
         )
     source = Input.of(proto.graph, path)
     # No seeds could have a shape beyond their own limits.
@@ -50,6 +52,7 @@ def convert(path: Path) -> fuzzcore.Model:
         columns=source.columns,
         integer_range=source.integer_range,
     )
+    model = with_metadata(model, proto)
     try:
         module, repeatable, batch = _to_torch(proto, source, labels)
     except Unsupported as reason:
