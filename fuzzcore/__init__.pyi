@@ -53,6 +53,7 @@ from .errors import Unavailable as Unavailable
 from .errors import existing_file as existing_file
 from .errors import log as log
 from .inputs.ball import Ball as Ball
+from .inputs.centring import Centring as Centring
 from .inputs.classes import ClassNames as ClassNames
 from .inputs.columns import Columns as Columns
 from .inputs.features import Feature as Feature

@@ -340,6 +340,8 @@ def _make(guard: type[G], spec: ComponentSpec, setup: Setup) -> G:
         guarded = make_one()
         if isinstance(guarded.component, guard.contract) and guarded.hides_answers:
             _refuse_if_it_reads_answers(make_one())
+        if isinstance(guarded, GuardedMutator):
+            guarded.refuse_if_it_bends_labels()
     require_subclass(who, guarded.component, guard.contract)
     guarded.check_declarations()
     return guarded

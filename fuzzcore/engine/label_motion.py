@@ -30,41 +30,26 @@ class LabelMotion(NamedTuple):
             labels = task.loosen(labels, self.displacements)
         return labels if self.covers is None else task.cover(labels, self.covers)
 
-    def within(self, content: Tensor, shape: tuple[int, ...]) -> "LabelMotion":
-        """Return the motion for padded images, whose padding covers whatever moves into it.
-
-        `content` is `[rows, 4]`, from `Space.content`.
-        """
-        if self.matrices is None:
-            return self
-        whole = content.new_tensor([0, 0, shape[2], shape[1], -1], dtype=torch.float32)
-        strips = whole.repeat(len(content), 4, 1)
-        for side in range(4):  # The left strip ends where the content begins, and so on.
-            strips[:, side, (side + 2) % 4] = content[:, side]
-        covers = strips if self.covers is None else torch.cat([self.covers, strips], 1)
-        return self._replace(covers=covers)
-
 
 def moves_labels(task: Task) -> bool:
     """Return whether a task's labels have places in the image, which transformations move."""
     return type(task).move is not Task.move
 
 
-def centring_shifts(content: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Return `[rows, 2]`: the shifts in x and y that bring padded images to the middle."""
-    return (content.new_tensor([shape[2], shape[1]]) - content[:, :2] - content[:, 2:]) // 2
+def loosens_labels(task: Task) -> bool:
+    """Return whether a task can allow for a distortion that no matrix describes."""
+    return type(task).loosen is not Task.loosen
 
 
-def rolled(images: Tensor, shifts: Tensor | None) -> Tensor:
-    """Return images that are shifted by `[rows, 2]` whole pixels. What leaves comes in opposite."""
-    if shifts is None or not shifts.any():
-        return images
-    pairs = zip(images, shifts.tolist(), strict=True)
-    return torch.stack([image.roll((x, y), (2, 1)) for image, (x, y) in pairs])
+def cut_to_content(matrices: Tensor, content: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Return `[rows, 3, 2, 3]` moves: those of `[rows, 2, 3]`, which also lose the padded part.
 
-
-def around(matrices: Tensor, shifts: Tensor) -> Tensor:
-    """Return `[rows, steps, 2, 3]` matrices that shift first, and shift back at the end."""
-    linear, offsets = matrices.split([2, 1], 3)
-    shift = shifts.to(matrices)[:, None, :, None]
-    return torch.cat([linear, offsets + linear @ shift - shift], 3)
+    To a task, padding is the same as what lies outside the frame. So the image is shifted to the
+    frame's top left corner, then to its bottom right corner, and then back to its place. `content`
+    is `[rows, 4]`, from `Space.content`.
+    """
+    moves = torch.eye(2, 3).to(matrices).repeat(len(matrices), 3, 1, 1)
+    moves[:, 0] = matrices
+    before, after = content[:, :2], content.new_tensor(shape[:0:-1]) - content[:, 2:]
+    moves[..., 2] += torch.stack([-before, before + after, -after], 1)
+    return moves

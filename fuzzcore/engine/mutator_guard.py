@@ -25,14 +25,16 @@ from fuzzcore.corpus.schema.header import MutatorInfo, Region
 from fuzzcore.engine import cures
 from fuzzcore.engine.global_random import drawn_since, global_states
 from fuzzcore.engine.guards import Guarded, size_of
-from fuzzcore.engine.label_motion import LabelMotion, around, centring_shifts, moves_labels, rolled
+from fuzzcore.engine.label_motion import LabelMotion, cut_to_content, loosens_labels, moves_labels
 from fuzzcore.errors import (
     InputError,
+    NotApplicable,
     OutOfMemory,
     describe,
     is_out_of_memory,
     log,
 )
+from fuzzcore.inputs.centring import Centring
 from fuzzcore.util.paths import without_folders
 
 #: A pixel above this was probably meant as one of 255 levels.
@@ -108,6 +110,12 @@ class GuardedMutator(Guarded[Mutator]):
                 "Give it an `admits`, or set from_seeds = True.",
             )
 
+    def refuse_if_it_bends_labels(self) -> None:
+        """Raise `NotApplicable` if it reports a `displacement` that the task cannot allow for."""
+        mutator, task = self.component, self.setup.task_plugin
+        if isinstance(mutator, Mutator) and moves_labels(task) and not loosens_labels(task):
+            self._displacement(torch.zeros((1, mutator.note_size), device=self.setup.device))
+
     def info(self, proof_only: bool) -> MutatorInfo:
         """Return what the header stores about the mutator."""
         mutator = self.component
@@ -142,8 +150,8 @@ class GuardedMutator(Guarded[Mutator]):
             parents.labels = parents.goals = HIDDEN
             step = step_without_model(step.rng, step.tick)
         states = None if self._has_been_called else global_states()
-        if (shifts := self._shifts(lambda: parents.seeds)) is not None:
-            parents.inputs, parents.seeds = (rolled(parents.seeds, shifts) for _ in range(2))
+        if centring := self._centring(lambda: parents.seeds):
+            parents.inputs, parents.seeds = (centring.centre(parents.seeds) for _ in range(2))
         with self.attribute_errors():
             try:
                 result = self.component.mutate(parents, step)
@@ -160,17 +168,18 @@ class GuardedMutator(Guarded[Mutator]):
                     "its parents are always seeds.\nTo let it build on its own mutants, give it an "
                     "`admits` that says which of them keep its limits."
                 )
-        mutants = self._checked(result, len(parents), shifts)
+        mutants = self._checked(result, len(parents), centring)
         if states:
             self._has_been_called = True
             self._warn_of_silent_mistakes(mutants.inputs, drawn_since(states))
         return mutants
 
     def simplify(self, seeds: Tensor, notes: Tensor) -> CheckedMutants | None:
-        shifts = self._shifts(lambda: seeds)
+        centring = self._centring(lambda: seeds)
+        seeds = centring.centre(seeds) if centring else seeds.clone()
         with self.attribute_errors():
-            result = self.component.simplify(rolled(seeds, shifts).clone(), notes.clone())
-        return None if result is None else self._checked(result, len(seeds), shifts)
+            result = self.component.simplify(seeds, notes.clone())
+        return None if result is None else self._checked(result, len(seeds), centring)
 
     def how_to_sweep(self) -> str:
         """Return the hint for a refused sweep, which names the options that a sweep needs.
@@ -186,7 +195,8 @@ class GuardedMutator(Guarded[Mutator]):
         """Return the `[cases, 3]` parameters for a sweep of this image, the mildest first."""
         assert isinstance(self.component, Transformation)
         cases: Any
-        image = rolled(image[None], self._shifts(lambda: image[None]))[0]
+        if centring := self._centring(lambda: image[None]):
+            image = centring.centre(image[None])[0]
         with self.attribute_errors():
             try:
                 cases = self.component.critical(image)
@@ -226,10 +236,11 @@ class GuardedMutator(Guarded[Mutator]):
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         """Return seeds under a transformation with these `[rows, 3]` parameters."""
         assert isinstance(self.component, Transformation)
-        shifts = self._shifts(lambda: images)
+        centring = self._centring(lambda: images)
+        given = centring.centre(images) if centring else images
         with self.attribute_errors():
-            changed = self.component.apply(rolled(images, shifts), parameters.clone())
-        mutants = self._checked(Mutants(changed, notes=parameters), len(images), shifts)
+            changed = self.component.apply(given, parameters.clone())
+        mutants = self._checked(Mutants(changed, notes=parameters), len(images), centring)
         return self.setup.space.hold(mutants.inputs, images)
 
     def admitted(self, samples: Samples) -> Samples:
@@ -272,37 +283,57 @@ class GuardedMutator(Guarded[Mutator]):
         space, notes, rows = self.setup.space, samples.notes, len(samples)
         if not (rows and moves_labels(self.setup.task_plugin)):
             return LabelMotion()
+        matrices, pixels = self._matrices(notes), self._displacement(notes)
         with self.attribute_errors():
-            methods = self.component.matrices, self.component.displacement, self.component.covers
-            matrices, pixels, covers = (method(notes.clone()) for method in methods)
-        if pixels is not None:
-            pixels = self._finite(pixels, "displacements", torch.float32, (rows,))
+            covers = self.component.covers(notes.clone())
         if covers is not None:
             shape = rows, size_of(covers) // (5 * rows), 5
             covers = self._finite(covers, "covers", torch.float32, shape)
-        if matrices is None:
-            return LabelMotion(None, pixels, covers)
-        steps = matrices.shape[1:2] if getattr(matrices, "ndim", 0) == 4 else ()
-        matrices = self._finite(matrices, "matrices", torch.float32, (rows, *steps, 2, 3))
-        matrices = matrices.view(rows, -1, 2, 3)
-        if not space.is_padded:
-            return LabelMotion(matrices, pixels, covers)
-        seeds = samples.seeds
-        if (shifts := self._shifts(lambda: seeds)) is not None:
-            matrices = around(matrices, shifts)
-        return LabelMotion(matrices, pixels, covers).within(space.content(seeds), space.shape)
+        if centring := self._centring(lambda: samples.seeds):
+            covers = None if covers is None else centring.restore_covers(covers, matrices)
+            matrices = None if matrices is None else centring.around(matrices)
+        if matrices is not None and space.is_padded:
+            # A mutant's padding is restored before it becomes a parent, and so after each step.
+            first, content = 0 if self.is_owner else -1, space.content(samples.seeds)
+            cut = (cut_to_content(m, content, space.shape) for m in matrices[:, first:].unbind(1))
+            matrices = torch.cat([matrices[:, :first], *cut], 1)
+        return LabelMotion(matrices, pixels, covers)
 
-    def _shifts(self, seeds: Callable[[], Tensor]) -> Tensor | None:
-        """Return the shifts that centre padded seeds for a geometric transformation, or None.
+    def _displacement(self, notes: Tensor) -> Tensor | None:
+        """Return `[rows]` pixels or None, for a task whose labels move with the image.
 
-        A mirror image or a rotation is then about the photo's own middle, wherever the padding is.
+        Raises:
+            NotApplicable: The task cannot allow for them.
         """
-        space, mutator = self.setup.space, self.component
-        is_plain = not (self.implements("covers") or self.implements("admits"))
-        if not (space.is_padded and self.has_amount and is_plain):
+        with self.attribute_errors():
+            pixels = self.component.displacement(notes.clone())
+        if pixels is None:
             return None
-        assert isinstance(mutator, Transformation)
-        return centring_shifts(space.content(seeds()), space.shape) if mutator.geometric else None
+        if not loosens_labels(self.setup.task_plugin):
+            raise NotApplicable(
+                f"the labels of the task {self.setup.task} move with the picture, and no matrix "
+                f"describes how '{self.name}' moves it. A task allows for that with `loosen`."
+            )
+        return self._finite(pixels, "displacements", torch.float32, (len(notes),))
+
+    def _matrices(self, notes: Tensor) -> Tensor | None:
+        """Return the mutator's `matrices` as `[rows, steps, 2, 3]`, or None."""
+        with self.attribute_errors():
+            matrices = self.component.matrices(notes.clone())
+        if matrices is None:
+            return None
+        steps = matrices.shape[1:2] if getattr(matrices, "ndim", 0) == 4 else ()
+        matrices = self._finite(matrices, "matrices", torch.float32, (len(notes), *steps, 2, 3))
+        return matrices if steps else matrices[:, None]
+
+    def _centring(self, seeds: Callable[[], Tensor]) -> Centring | None:
+        """Return how padded seeds are centred for a geometric transformation, or else None."""
+        space = self.setup.space
+        is_geometric = space.is_padded and getattr(self.component, "geometric", False)
+        # An `admits` would judge the mutants in another place than where they were made.
+        if is_geometric and self.has_amount and not self.implements("admits"):
+            return Centring.of(space, seeds())
+        return None
 
     def aims(self, notes: Tensor) -> NDArray[np.int64] | None:
         with self.attribute_errors():
@@ -346,9 +377,9 @@ class GuardedMutator(Guarded[Mutator]):
             )
 
     def _checked(
-        self, result: Tensor | Mutants, parents: int, shifts: Tensor | None
+        self, result: Tensor | Mutants, parents: int, centring: Centring | None
     ) -> CheckedMutants:
-        """Check a mutator's result, and undo the `shifts` that its parents were given."""
+        """Check a mutator's result, and undo the `centring` that its parents were given."""
         result = result if isinstance(result, Mutants) else Mutants(result)
         rows = torch.arange(parents, device=self.setup.device)
         if result.parents is not None:
@@ -358,7 +389,8 @@ class GuardedMutator(Guarded[Mutator]):
             notes = self._finite(result.notes, "notes", torch.float32, (len(rows), size))
         shape = (len(rows), *self.setup.shape)
         inputs = self._finite(result.inputs, "mutants", torch.float32, shape)
-        inputs = inputs if shifts is None else rolled(inputs, -shifts[rows])
+        if centring and len(rows):
+            inputs = Centring(centring.offsets[rows]).restore(inputs, self._matrices(notes))
         self._unclipped = inputs if self.setup.space.kind == "table" else None
         costs = None
         if result.queries is not None:

@@ -114,7 +114,9 @@ def test_a_distortion_displaces_by_its_amount_and_says_whether_objects_move(
     moves = shifts[..., : min(size) // 8, : min(size) // 8].mean((2, 3))
     assert (moves.std() > 0.005) == moves_objects
     mutator = mutator_for(setup_for(positions, [1] * 30), name)
-    assert mutator.geometric == moves_objects != mutator.any_task
+    assert (
+        mutator.geometric == moves_objects == (mutator.displacement(torch.zeros(1, 3)) is not None)
+    )
 
 
 def test_a_shadow_takes_its_share_of_the_light_from_a_part_of_the_image():

@@ -3,6 +3,7 @@
 A chain's *links* are the transformations that it may use. A *kind* is the number of a link,
 counted from 1, and kind 0 means "no link". A mutant's notes list the *steps* that lead from its
 seed to the mutant. Each step is a kind and that link's three parameters. Unused steps are zeros.
+If the seeds are padded, the notes end with the two offsets of their seed's `Centring`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,9 +12,11 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.nn.functional import pad
 
 import fuzzcore
 from fuzzcore_plugins.mutators.transformations.corruption import Corruption
+from fuzzcore_plugins.mutators.transformations.label_changes import grown_covers, moved_covers
 
 # Stored campaigns rely on this list: their notes refer to a link by its position, and their claim
 # names every link.
@@ -113,12 +116,12 @@ class Chain(fuzzcore.Mutator):
         self._space, self._rule, device = setup.space, rule, setup.device
         self._links = links = list(_make_links(setup, of, options))
         self._depth = depth or _DEFAULT_DEPTHS[rule]
-        self.note_size = self._depth * _STEP_SIZE
+        self.note_size = self._depth * _STEP_SIZE + 2 * setup.space.is_padded
         self.any_task = all(link.any_task for link in links)
-        self._can_move = any(
-            link.matrices(torch.tensor([[link.low, 0.0, 0.0]], device=device)) is not None
-            for link in links
-        )
+        mildest = [(link, torch.tensor([[link.low, 0.0, 0.0]], device=device)) for link in links]
+        self._can_move = any(link.matrices(notes) is not None for link, notes in mildest)
+        self._can_bend = any(link.displacement(notes) is not None for link, notes in mildest)
+        self._can_cover = any(link.covers(notes) is not None for link, notes in mildest)
         #: `[kinds]` bool: whether each kind's link is `geometric`, that is, moves pixels.
         self._is_geometric = torch.tensor([False, *(k.geometric for k in links)], device=device)
         #: For DeepTest: the kinds that have raised coverage and wait to be used, oldest first.
@@ -140,10 +143,13 @@ class Chain(fuzzcore.Mutator):
         if is_full.any():
             images[is_full], steps[is_full] = parents.seeds[is_full], 0
         grow = self._grow_deephunter if self._rule == "deephunter" else self._grow_deeptest
-        self._latest_kinds = torch.stack(grow(images, steps, step.rng), 1)
-        return fuzzcore.Mutants(images, notes=steps.flatten(1))
+        seeds = parents.seeds if self._space.is_padded else None
+        self._latest_kinds = torch.stack(grow(images, seeds, steps, step.rng), 1)
+        return fuzzcore.Mutants(images, notes=self._as_notes(steps, seeds))
 
-    def _grow_deephunter(self, images: Tensor, steps: Tensor, rng: torch.Generator) -> list[Tensor]:
+    def _grow_deephunter(
+        self, images: Tensor, seeds: Tensor | None, steps: Tensor, rng: torch.Generator
+    ) -> list[Tensor]:
         """Add one step in place. Return each row's previous kind and new kind."""
         kinds = steps[:, :, 0].long()
         kinds.masked_fill_(self._is_geometric[kinds], 0)
@@ -151,20 +157,28 @@ class Chain(fuzzcore.Mutator):
         previous = kinds.gather(1, last_position).squeeze(1)
         admitted, drawn = self._counts
         weights = (admitted / drawn / _GOOD_ADMISSION_RATE).square().clamp(_LEAST_WEIGHT, 1)
-        return [previous, self._add_step(images, steps, weights[previous], rng)]
+        return [previous, self._add_step(images, seeds, steps, weights[previous], rng)]
 
-    def _grow_deeptest(self, images: Tensor, steps: Tensor, rng: torch.Generator) -> list[Tensor]:
+    def _grow_deeptest(
+        self, images: Tensor, seeds: Tensor | None, steps: Tensor, rng: torch.Generator
+    ) -> list[Tensor]:
         """Add two steps in place, the first of a waiting kind if possible. Return both kinds."""
         weights = images.new_ones((len(images), len(self._is_geometric)))
         preferred, self._waiting = self._waiting[: len(images)], self._waiting[len(images) :]
         first_weights = weights.clone()
         first_weights[: len(preferred)].scatter_(1, preferred[:, None], _FORCING_WEIGHT)
-        first = self._add_step(images, steps, first_weights, rng, snap=True)
-        return [first, self._add_step(images, steps, weights, rng)]
+        first = self._add_step(images, seeds, steps, first_weights, rng, snap=True)
+        return [first, self._add_step(images, seeds, steps, weights, rng)]
 
     def _as_steps(self, notes: Tensor) -> Tensor:
         """View notes as `[rows, depth, 4]` steps."""
-        return notes.view(len(notes), self._depth, _STEP_SIZE)
+        return notes[:, : self._depth * _STEP_SIZE].view(len(notes), self._depth, _STEP_SIZE)
+
+    def _as_notes(self, steps: Tensor, seeds: Tensor | None) -> Tensor:
+        """Return the notes of mutants with these steps. `seeds` are given if they are padded."""
+        if seeds is None:
+            return steps.flatten(1)
+        return torch.cat([steps.flatten(1), fuzzcore.Centring.of(self._space, seeds).offsets], 1)
 
     def _allowed_kinds(self, steps: Tensor) -> Tensor:
         """Return `[rows, kinds]` bool: the kinds that the rule allows as each row's next step."""
@@ -182,6 +196,7 @@ class Chain(fuzzcore.Mutator):
     def _add_step(
         self,
         images: Tensor,
+        seeds: Tensor | None,
         steps: Tensor,
         weights: Tensor,
         rng: torch.Generator,
@@ -200,12 +215,35 @@ class Chain(fuzzcore.Mutator):
         new_steps[:, 0] = kinds
         for link, rows in self._rows_by_link(kinds):
             parameters = link.draw(len(rows), rng)
-            changed = link.apply(images.index_select(0, rows), parameters)
+            changed = self._apply_link(link, images, seeds, rows, parameters)
             images.index_copy_(0, rows, self._space.snap(changed) if snap else changed)
             new_steps[:, 1:].index_copy_(0, rows, parameters)
         (rows,) = kinds.nonzero(as_tuple=True)
         steps[rows, steps[rows, :, 0].count_nonzero(1)] = new_steps[rows]
         return kinds
+
+    def _apply_link(
+        self,
+        link: fuzzcore.Transformation,
+        images: Tensor,
+        seeds: Tensor | None,
+        rows: Tensor,
+        parameters: Tensor,
+    ) -> Tensor:
+        """Return some rows of the images after one step. `seeds` are given if they are padded.
+
+        The engine restores the padding after each mutation. So every step must restore it, or a
+        mutant would depend on how its steps were split into mutations.
+        """
+        images = images.index_select(0, rows)
+        if seeds is None:
+            return link.apply(images, parameters)
+        seeds = seeds.index_select(0, rows)
+        if not link.geometric:
+            return self._space.hold(link.apply(images, parameters), seeds)
+        centring = fuzzcore.Centring.of(self._space, seeds)
+        moved = link.apply(centring.centre(images), parameters)
+        return self._space.hold(centring.restore(moved, link.matrices(parameters)), seeds)
 
     def _rows_by_link(self, kinds: Tensor) -> Iterator[tuple[fuzzcore.Transformation, Tensor]]:
         """Yield each link that occurs in the `[rows]` kinds, with the rows that have it."""
@@ -221,9 +259,10 @@ class Chain(fuzzcore.Mutator):
                 yield link, rows, step[rows, 1:]
 
     def _apply_steps(self, images: Tensor, steps: Tensor) -> Tensor:
-        """Apply the steps to the images in place, rounding to the grid after each. Return them."""
+        """Apply the steps to some seeds in place, rounding to the grid after each. Return them."""
+        seeds = images.clone() if self._space.is_padded else None
         for link, rows, parameters in self._replay(steps):
-            changed = link.apply(images.index_select(0, rows), parameters)
+            changed = self._apply_link(link, images, seeds, rows, parameters)
             images.index_copy_(0, rows, self._space.snap(changed))
         return images
 
@@ -264,16 +303,68 @@ class Chain(fuzzcore.Mutator):
         if not self._can_move:
             return None
         steps = self._as_steps(notes)
-        moves = torch.eye(2, 3, device=notes.device).repeat(*steps.shape[:2], 1, 1)
+        unmoved = torch.eye(2, 3, device=notes.device).expand(*steps.shape[:2], -1, -1)
+        moves = unmoved.clone()
         counts = torch.zeros(len(notes), dtype=torch.int64, device=notes.device)
         for link, rows, parameters in self._replay(steps):
-            if (matrices := link.matrices(parameters)) is not None:
+            for matrices in self._moves_of(link, parameters, notes[rows]):
+                if (counts[rows] == moves.shape[1]).any():  # A link has moved several times.
+                    moves = torch.cat([moves, unmoved], 1)
                 moves[rows, counts[rows]] = matrices
                 counts[rows] += 1
         return moves[:, : max([1, *counts.tolist()])]
 
+    def displacement(self, notes: Tensor) -> Tensor | None:
+        """Return the sum of the links' displacements, each as the later moves have stretched it."""
+        if not self._can_bend:
+            return None
+        pixels = notes.new_zeros(len(notes))
+        for link, rows, parameters in self._replay(self._as_steps(notes)):
+            for matrices in self._moves_of(link, parameters, notes[rows]):
+                pixels[rows] *= matrices[:, :, :2].abs().sum(2).amax(1)
+            if (more := link.displacement(parameters)) is not None:
+                pixels[rows] += more
+        return pixels
+
+    def covers(self, notes: Tensor) -> Tensor | None:
+        """Return the links' covers, each as an upright box around where later steps took it."""
+        if not self._can_cover:
+            return None
+        covers = notes.new_zeros((len(notes), 1, 5))
+        counts = torch.zeros(len(notes), dtype=torch.int64, device=notes.device)
+        for link, rows, parameters in self._replay(self._as_steps(notes)):
+            for matrices in self._moves_of(link, parameters, notes[rows]):
+                covers[rows] = moved_covers(covers[rows], matrices)
+            if (pixels := link.displacement(parameters)) is not None:
+                covers[rows] = grown_covers(covers[rows], pixels)
+            if (added := link.covers(parameters)) is None:
+                continue
+            if centring := self._centring_of(link, notes[rows]):
+                added = centring.restore_covers(added, link.matrices(parameters))
+            places = counts[rows, None] + torch.arange(added.shape[1], device=notes.device)
+            counts[rows] += added.shape[1]
+            covers = pad(covers, (0, 0, 0, max(0, int(counts.max()) - covers.shape[1])))
+            covers[rows[:, None], places] = added.float()
+        return covers
+
+    def _moves_of(
+        self, link: fuzzcore.Transformation, parameters: Tensor, notes: Tensor
+    ) -> Sequence[Tensor]:
+        """Return the `[rows, 2, 3]` matrices of one step of the mutants that have these notes."""
+        if (matrices := link.matrices(parameters)) is None:
+            return ()
+        if centring := self._centring_of(link, notes):
+            matrices = centring.around(matrices)
+        return matrices.unbind(1) if matrices.ndim == 4 else (matrices,)
+
+    def _centring_of(
+        self, link: fuzzcore.Transformation, notes: Tensor
+    ) -> fuzzcore.Centring | None:
+        is_centred = self._space.is_padded and link.geometric
+        return fuzzcore.Centring(notes[:, -2:]) if is_centred else None
+
     def describe(self, notes: Sequence[float]) -> str:
-        steps = (notes[start : start + _STEP_SIZE] for start in range(0, len(notes), _STEP_SIZE))
+        steps = (notes[n * _STEP_SIZE : (n + 1) * _STEP_SIZE] for n in range(self._depth))
         return ", then ".join(
             self._links[int(kind) - 1].describe(parameters) for kind, *parameters in steps if kind
         )
@@ -294,7 +385,8 @@ class Chain(fuzzcore.Mutator):
         rows, steps = torch.cat(parent_rows), torch.cat(variants)
         # `admits` sees these mutants too. Kind 0 keeps them out of the real kinds' counts.
         self._latest_kinds = rows.new_zeros((len(rows), 2))
-        return fuzzcore.Mutants(self._apply_steps(seeds[rows], steps), rows, steps.flatten(1))
+        notes = torch.cat([steps.flatten(1), notes[rows, self._depth * _STEP_SIZE :]], 1)
+        return fuzzcore.Mutants(self._apply_steps(seeds[rows], steps), rows, notes)
 
     def learn(self, gains: Tensor) -> None:
         if self._rule == "deeptest":

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import fuzzcore
 from fuzzcore_plugins.mutators.transformations.amounts import Amount, Length, size_range
+from fuzzcore_plugins.mutators.transformations.label_changes import square_covers
 from fuzzcore_plugins.mutators.transformations.patterns import Patterns, per_image
 
 
@@ -80,6 +81,9 @@ class Occlude(fuzzcore.Transformation):
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         masks = square_masks(parameters[:, 0], parameters[:, 1:], self.setup.shape)
         return images.masked_fill(masks, self._fill)
+
+    def covers(self, notes: Tensor) -> Tensor:
+        return square_covers(notes[:, 1:], notes[:, 0])
 
     def describe(self, notes: Sequence[float]) -> str:
         return f"{super().describe(notes)} at x={notes[1]:g} y={notes[2]:g}"

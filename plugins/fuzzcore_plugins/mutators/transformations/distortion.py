@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from fuzzcore_plugins.mutators.transformations.corruption import SizedCorruption
+from fuzzcore_plugins.mutators.transformations.label_changes import edge_shifts
 from fuzzcore_plugins.mutators.transformations.patterns import per_image
 from fuzzcore_plugins.mutators.transformations.textures import Texture, smooth_noise, tile_side
 
@@ -38,6 +39,11 @@ class Distortion(SizedCorruption):
         grid = torch.cat(sources, 1).permute(0, 2, 3, 1)
         return grid_sample(images, grid, padding_mode="border", align_corners=False)
 
+    def _furthest(self, notes: Tensor) -> Tensor:
+        """Return `[rows]`: the most pixels by which each row's field moves a point on an axis."""
+        across, down = (self._field.select(axis, notes[:, 1:]).abs_() for axis in (0, 1))
+        return across.maximum(down).amax((1, 2, 3)) * notes[:, 0] * min(self.setup.shape[1:])
+
 
 class Glass(Distortion):
     """Scatter the pixels among their neighbours, as frosted glass does.
@@ -51,6 +57,9 @@ class Glass(Distortion):
 
     usual = 0.01, 0.6
 
+    def displacement(self, notes: Tensor) -> Tensor | None:
+        return edge_shifts(self.setup, self._furthest(notes))
+
 
 class Elastic(Distortion):
     """Bend the image smoothly, as if it were printed on rubber or seen through hot air.
@@ -62,6 +71,8 @@ class Elastic(Distortion):
     ripple = 0.05
     # Whole parts of an object move, and no matrix can say where to.
     geometric = True
-    any_task = False
 
     usual = 0.02, 0.75
+
+    def displacement(self, notes: Tensor) -> Tensor:
+        return self._furthest(notes)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import fuzzcore
 from fuzzcore_plugins.mutators.transformations.amounts import Length, size_range, to_pixels
+from fuzzcore_plugins.mutators.transformations.label_changes import edge_shifts
 from fuzzcore_plugins.mutators.transformations.patterns import per_image
 from fuzzcore_plugins.mutators.transformations.warp import affine_matrices, opencv
 
@@ -224,6 +225,10 @@ class Median(Filter):
     def filtered(self, image: Array, size: int, variant: int) -> Array:
         return np.asarray(opencv().medianBlur(image, size))
 
+    def displacement(self, notes: Tensor) -> Tensor | None:
+        """It rounds corners, and removes whatever is thinner than half of the kernel."""
+        return edge_shifts(self.setup, (notes[:, 0] - 1) / 2)
+
 
 class Erode(Filter):
     """Give each pixel the least value of a square around it, which thins what is bright.
@@ -239,6 +244,9 @@ class Erode(Filter):
 
     def filtered(self, image: Array, size: int, variant: int) -> Array:
         return np.asarray(opencv().erode(image, np.ones((size, size), np.uint8)))
+
+    def displacement(self, notes: Tensor) -> Tensor | None:
+        return edge_shifts(self.setup, (notes[:, 0] - 1) / 2)
 
 
 class Dilate(Erode):

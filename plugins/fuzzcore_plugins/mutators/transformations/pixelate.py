@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fuzzcore_plugins.mutators.transformations.corruption import SizedCorruption, by_amount
+from fuzzcore_plugins.mutators.transformations.label_changes import edge_shifts
 
 #: Blocks with fewer pixels to a side would only blur the image, and all about equally. So blocks
 #: of this size fade in instead.
@@ -29,6 +30,10 @@ class Pixelate(SizedCorruption):
 
     def critical(self, image: Tensor) -> Tensor:
         return self.every_amount()
+
+    def displacement(self, notes: Tensor) -> Tensor | None:
+        """An edge moves to a side of its block."""
+        return edge_shifts(self.setup, notes[:, 0] * min(self.setup.shape[1:]))
 
 
 def _pixelated(images: Tensor, amount: float) -> Tensor:

@@ -10,8 +10,9 @@ from torch import Tensor
 import fuzzcore
 from fuzzcore_plugins.mutators.transformations.amounts import Amount
 from fuzzcore_plugins.mutators.transformations.corruption import Corruption
+from fuzzcore_plugins.mutators.transformations.label_changes import square_covers
 from fuzzcore_plugins.mutators.transformations.patterns import Patterns, per_image
-from fuzzcore_plugins.mutators.transformations.textures import Texture, window_size
+from fuzzcore_plugins.mutators.transformations.textures import Array, Texture, window_size
 
 # All lengths in this file are shares of the image's shorter side.
 
@@ -31,6 +32,8 @@ _GLOWS = ((0.11, 7.0), (0.55, 1.5))
 _RAYS, _RAY_WIDTH, _RAY_LENGTH, _RAY_STRENGTH = 14, 0.012, 0.3, 2.2
 #: The strength of a glare in red, green and blue.
 _SUNLIGHT = (1.1, 1.0, 0.8)
+#: A stronger light leaves less than a tenth of the contrast.
+_BLINDING = math.log(10)
 
 
 class Shadow(Corruption):
@@ -91,9 +94,7 @@ class Glare(Corruption):
         size = window_size(self.setup.shape)
         y, x = np.ix_(*((np.arange(2 * n) - n + 0.5) / min(size) for n in size))
         radii, rng = np.hypot(x, y), np.random.default_rng(0)
-        light = np.zeros_like(radii)
-        for radius, strength in _GLOWS:
-            light += strength / (1 + (radii / radius) ** 2) ** 1.5
+        light = _glow(radii)
         # A ray that is thinner than a pixel is spread over a pixel, and is fainter for it.
         width = math.hypot(_RAY_WIDTH, 0.5 / min(size))
         for ray in range(_RAYS):
@@ -105,13 +106,31 @@ class Glare(Corruption):
         return Texture(light[None].astype(np.float32), self.setup.shape, self.setup.device)
 
     def render(self, images: Tensor, parameters: Tensor) -> Tensor:
-        angles = 2 * math.pi * parameters[:, 1:2]
-        directions = torch.cat([angles.cos(), angles.sin()], 1)
-        on_edge = directions / directions.abs().amax(1, keepdim=True)
-        places = 0.5 + on_edge * (_INNERMOST + (1 - _INNERMOST) * parameters[:, 2:]) / 2
-        light = self._light.enlarged(self._light.select(0, places))
+        light = self._light.enlarged(self._light.select(0, _window_places(parameters)))
         light.mul_(per_image(-parameters[:, 0]))
         if images.shape[1] == len(_SUNLIGHT):
             light = light * light.new_tensor(_SUNLIGHT)[:, None, None]
         # Each value nears white exponentially, as on film, so that the core has no hard edge.
         return (images - 1).mul_(light.exp_()).add_(1)
+
+    def covers(self, notes: Tensor) -> Tensor:
+        """Return the square around the white core, in which nothing can be made out."""
+        _, height, width = self.setup.shape
+        side = min(height, width)
+        glows = notes.new_tensor(_glow(np.arange(side) / side))
+        radii = (notes[:, :1] * glows > _BLINDING).sum(1)
+        sources = (1 - _window_places(notes)) * notes.new_tensor([width, height])
+        return square_covers(sources - radii[:, None], 2 * radii)
+
+
+def _glow(radii: Array) -> Array:
+    """Return the strength of a glare's core and halo, at these distances from its source."""
+    return np.sum([strength / (1 + (radii / reach) ** 2) ** 1.5 for reach, strength in _GLOWS], 0)
+
+
+def _window_places(parameters: Tensor) -> Tensor:
+    """Return `[rows, 2]` places in a glare's texture. The source moves the other way."""
+    angles = 2 * math.pi * parameters[:, 1:2]
+    directions = torch.cat([angles.cos(), angles.sin()], 1)
+    on_edge = directions / directions.abs().amax(1, keepdim=True)
+    return 0.5 + on_edge * (_INNERMOST + (1 - _INNERMOST) * parameters[:, 2:]) / 2
