@@ -139,7 +139,8 @@ class SeedLoader:
         """Read all of --profile, which must have the form of the seeds."""
         reading = replace(self._reading, max_seeds=None)
         preparing = replace(self._preparing, max_seeds=None)
-        if reading.label and Path(reading.label).is_file():  # That file labels the seeds.
+        has_label_files = seeds.task.options.label_form.get("format")
+        if reading.label and (has_label_files or Path(reading.label).is_file()):  # For the seeds.
             reading = replace(reading, label="none")
         classes, features = seeds.task.options.classes, seeds.inputs.space.features
         profile = self._load(self._settings.profile, reading, preparing, classes, features)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset
 
 from fuzzcore.errors import PLUGIN_ERRORS, InputError, describe, log
@@ -294,9 +295,11 @@ def _merges_values(exact: Array) -> Array:
 def seeds_from_python(source: Any, progress: Progress) -> SeedData:
     """Return the seeds in a Python object: `x`, `(x, y)`, `(x, y, targets)` or a data set."""
     if isinstance(source, tuple) and len(source) in (2, 3):
-        y = None if source[1] is None else to_numpy(source[1])
+        y = None if source[1] is None else _labels_array(source[1])
         targets = None if len(source) == 2 or source[2] is None else to_numpy(source[2])
-        return replace(seeds_from_python(source[0], progress), y=y, targets=targets)
+        # A tuple of two or three images, as a DataLoader's batch may be, is no pair.
+        x = list(source[0]) if isinstance(source[0], tuple) else source[0]
+        return replace(seeds_from_python(x, progress), y=y, targets=targets)
     if is_sparse(source):
         return SeedData(source)
     if hasattr(source, "__array__"):
@@ -333,16 +336,60 @@ def _from_items(items: Any, progress: Progress) -> SeedData:
     for row in range(count):
         progress("Reading the data set", row, count)
         x, y = _input_and_label(_fetch(items, row))
-        labels.append(to_numpy(y))
+        labels.append(_one_label(y))
         if are_rows:
             rows.append(to_numpy(x))
     try:
-        y = None if label is None else np.stack(labels)
+        y = None if label is None else _stacked(labels)
         return SeedData(np.stack(rows) if are_rows else _LazyInputs(items), y)
     except ValueError:
         raise InputError(
             "the seeds, or their labels, differ in shape.", "Give each the same number of values."
         ) from None
+
+
+def _labels_array(labels: Any) -> Array:
+    """Return the `y` of `(x, y)` as an array with a row for each seed."""
+    is_list = isinstance(labels, list | tuple) or (
+        isinstance(labels, np.ndarray) and labels.dtype == object and labels.ndim == 1
+    )
+    first = labels[0] if is_list and len(labels) else None
+    try:
+        if isinstance(first, Mapping | Image.Image) or len(getattr(first, "shape", ())) > 1:
+            return _stacked(list(map(_one_label, labels)))
+        return to_numpy(labels)
+    except ValueError:
+        raise InputError(
+            "the labels differ in shape.", "Give each the same number of values."
+        ) from None
+
+
+def _one_label(label: Any) -> Any:
+    """Return one seed's label as an array or, if it is a dict, with arrays for its tensors."""
+    if not isinstance(label, Mapping):
+        return to_numpy(label)
+    for key, value in label.items():
+        # torchvision's `BoundingBoxes` know their format, and an array would not.
+        form = getattr(getattr(value, "format", None), "name", "XYXY")
+        if form != "XYXY":
+            raise InputError(
+                f"the labels' '{key}' have the format {form}.",
+                'Convert them with torchvision\'s ConvertBoundingBoxFormat("XYXY").',
+            )
+    return {k: to_numpy(v) if isinstance(v, torch.Tensor) else v for k, v in label.items()}
+
+
+def _stacked(labels: Sequence[Any]) -> Array:
+    """Return labels as one array. It holds objects if they are dicts, or images of several sizes.
+
+    Raise `ValueError` if any others differ in shape.
+    """
+    if all(isinstance(label, Mapping) for label in labels):
+        return np.fromiter(labels, object)
+    if len(set(map(np.shape, labels))) > 1 and min(map(np.ndim, labels)) > 1:
+        planes = (each[0] if each.shape[:-2] == (1,) else each for each in labels)
+        return np.fromiter(planes, object)
+    return np.stack(labels)
 
 
 def _fetch(items: Any, row: int) -> Any:

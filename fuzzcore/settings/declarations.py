@@ -274,7 +274,7 @@ class Settings:
         commands=_READ_SEEDS,
     )
     label: str | None = setting(
-        Flag("COLUMN", _MODEL, "The labels' column, array or file, or none."),
+        Flag("COLUMN", _MODEL, "The labels' column, array, file or folder, or none."),
         as_label,
         Trait.MAYBE_PATH | Trait.AS_TYPED,
         commands=(*_READ_SEEDS, "harden", "add"),

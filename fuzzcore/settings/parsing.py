@@ -22,6 +22,8 @@ from fuzzcore.settings.declarations import (
     settings_with,
 )
 
+_TABLES = (".csv", ".tsv", ".txt", ".npz")
+
 
 def parse_settings(given: Mapping[str, Any], file: object = None) -> dict[str, Any]:
     """Return the given values, parsed. A value of None counts as not given.
@@ -142,7 +144,11 @@ def resolve_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     for key in values.keys() & settings_with(Trait.MAYBE_PATH):
         if isinstance(values[key], str | os.PathLike):
             path = _resolve(values[key], folder)
-            resolved[key] = path if os.path.isfile(path) else values[key]  # noqa: PTH113
+            # A table's column of labels may have the name of a folder, unless it has a slash.
+            is_table = Path(str(values.get("seeds", ""))).suffix.lower() in _TABLES
+            may_be_folder = key == "label" and ("/" in str(values[key]) or not is_table)
+            is_there = os.path.exists if may_be_folder else os.path.isfile
+            resolved[key] = path if is_there(path) else values[key]
     return resolved
 
 

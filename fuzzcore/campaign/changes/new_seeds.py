@@ -128,8 +128,9 @@ def _as_before(header: Header, settings: Settings) -> dict[str, Any]:
     """Return the flags with which the first seeds were read, less those that are given now."""
     typed = header.seed_arguments
     keys = [] if any(getattr(settings, key) for key in _GEOMETRY) else list(_GEOMETRY)
-    # A file of labels belongs to the first seeds alone.
-    if not (settings.label or Path(typed.get("label", "")).suffix.lower() in _LABEL_FILES):
+    # A file or a folder of labels belongs to the first seeds alone.
+    is_file = Path(typed.get("label", "")).suffix.lower() in _LABEL_FILES
+    if not (settings.label or is_file or header.task.label_form.get("format")):
         keys.append("label")
     return parse_settings({key: typed.get(key) for key in keys})
 

@@ -2,35 +2,22 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import fuzzcore
+from fuzzcore_plugins.readers.files import IMAGE_SUFFIXES, files_in, is_image, printable
+from fuzzcore_plugins.readers.labels.reader import label_path, with_label_files
 
-_SUFFIXES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".avif",
-    ".ppm",
-    ".pgm",
-    ".pbm",
-)
 #: Tables that list a folder's seeds, in order of preference. An export of tabular findings has both
 #: rows.csv, which holds the inputs, and index.csv.
 _TABLE_NAMES = ("rows.csv", "labels.csv", "index.csv")
 #: This table only adds columns to the images, so that --by never changes which the seeds are.
 _METADATA = "metadata.csv"
-_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 
 #: Returns the columns that a table has for some image files.
 GroupReader = Callable[[Path, Sequence[str], fuzzcore.SeedOptions], Mapping[str, Sequence[Any]]]
@@ -38,42 +25,12 @@ GroupReader = Callable[[Path, Sequence[str], fuzzcore.SeedOptions], Mapping[str,
 log = logging.getLogger("fuzzcore")
 
 
-def is_image(name: str) -> bool:
-    """Return whether a file's name ends in the extension of an image."""
-    return name.lower().endswith(_SUFFIXES)
-
-
-def files_in(
-    folder: Path, depth: int = 64, ancestors: frozenset[str] = frozenset()
-) -> Iterator[str]:
-    """Yield the relative path of each file, with `/`, down to `depth` levels of subfolders.
-
-    Hidden files and those that operating systems add are left out. `ancestors` are the real paths
-    of the folders above `folder`. A link back to one of them is skipped, so that the walk ends.
-    """
-    real = os.path.realpath(folder)
-    if real in ancestors:
-        return
-    for entry in os.scandir(folder):
-        if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FILES:
-            continue
-        if not entry.is_dir():
-            yield entry.name
-        elif depth:
-            inner = files_in(Path(entry), depth - 1, ancestors | {real})
-            yield from (f"{entry.name}/{name}" for name in inner)
-
-
-def _printable(name: str) -> str:
-    """Return a file's name with any bytes that are not UTF-8 written as backslash escapes."""
-    return os.fsencode(name).decode(errors="backslashreplace")
-
-
 class Folder(fuzzcore.Reader):
     """Reads images from one subfolder for each class, or from a flat folder without labels.
 
     If the folder has a rows.csv, a labels.csv or an index.csv, that table is read instead.
-    Otherwise, the columns that group the seeds come from its metadata.csv.
+    Otherwise, the columns that group the seeds come from its metadata.csv. If `--label` names
+    files of boxes or masks, subfolders are no classes.
     """
 
     form = "a folder of images"
@@ -91,30 +48,36 @@ class Folder(fuzzcore.Reader):
         if listed := next(tables, None):
             log.info(f"the seeds are those that {folder / listed} lists.")
             return self._table_reader.read(str(folder / listed), options)
-        if options.label and options.wants_labels:
+        label_files = label_path(options)
+        if options.label and options.wants_labels and not label_files:
             raise fuzzcore.InputError(
                 f"--label {options.label} has no meaning for a folder.",
-                "To take labels from a CSV that lists the images, name that file as SEEDS.",
+                "Name a COCO .json file, or a folder of YOLO files, VOC files or masks, that "
+                "exists. To take labels from a CSV that lists the images, name that file as SEEDS.",
             )
         names = list(filter(is_image, all_names))
         if not names:
             raise fuzzcore.InputError(
                 f"the folder {folder} holds no images.",
-                f"Name a folder with {' '.join(_SUFFIXES)} files, or a file of seeds.",
+                f"Name a folder with {' '.join(IMAGE_SUFFIXES)} files, or a file of seeds.",
             )
         metadata = next((n for n in all_names if options.by and n.lower() == _METADATA), None)
-        if others := [name for name in all_names if not is_image(name) and name != metadata]:
-            log.info(f"left out as no images: {_printable(others[0])} ({len(others):,} in all).")
+        others = [name for name in all_names if not is_image(name) and name != metadata]
+        if others and not label_files:
+            log.info(f"left out as no images: {printable(others[0])} ({len(others):,} in all).")
         top_level = [name for name in names if "/" not in name]
         labels = None
-        if options.wants_labels and len(top_level) < len(names):
+        if options.wants_labels and not label_files and len(top_level) < len(names):
             if top_level:
                 raise fuzzcore.InputError(
-                    f"{folder / _printable(top_level[0])} is in no class's folder, and others are.",
+                    f"{folder / printable(top_level[0])} is in no class's folder, and others are.",
                     "Move it into one, or pass --label none to take the model's own answers.",
                 )
-            labels = np.array([_printable(name.partition("/")[0]) for name in names])
+            labels = np.array([printable(name.partition("/")[0]) for name in names])
         # There may be millions of files, and `Path` objects are slow to make.
         files = [os.path.join(folder, name) for name in names]  # noqa: PTH118
-        groups = self._read_groups(folder / metadata, files, options) if metadata else None
-        return fuzzcore.SeedData(files, labels, list(map(_printable, names)), groups=groups)
+        data = fuzzcore.SeedData(files, labels, list(map(printable, names)))
+        if label_files:
+            data = with_label_files(data, label_files, are_listed=False)
+        groups = self._read_groups(folder / metadata, list(data.x), options) if metadata else None
+        return replace(data, groups=groups)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 import fuzzcore
-from fuzzcore_plugins.readers.folder import is_image
+from fuzzcore_plugins.readers.files import is_image
 from fuzzcore_plugins.readers.tables.table import Table, is_number, parse_number
 
 #: The earlier separator wins a tie. The comma is last, because numbers and names hold commas.

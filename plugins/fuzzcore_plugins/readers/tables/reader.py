@@ -7,7 +7,6 @@ import logging
 import math
 import os
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import fuzzcore
-from fuzzcore_plugins.readers.folder import files_in, is_image
+from fuzzcore_plugins.readers.files import files_in, fold, is_image
+from fuzzcore_plugins.readers.labels.reader import label_path, with_label_files
 from fuzzcore_plugins.readers.tables.layout import read_table
 from fuzzcore_plugins.readers.tables.table import DecimalMark, Table, is_number, parse_number
 
@@ -103,6 +103,10 @@ def file_column(table: Table) -> int | None:
 def _read_listing(table: Table, files: int, options: fuzzcore.SeedOptions) -> fuzzcore.SeedData:
     """Return the images in the column `files`, with their labels and targets."""
     names = [cell.replace("\\", "/") for cell in table.texts(files)]
+    label_files = label_path(options)
+    if label_files and table.columns.find(options.label or "") is None:
+        data = fuzzcore.SeedData(find_images(table, files, names), names=names)
+        return with_label_files(data, label_files, are_listed=True)
     labels = _listing_label_columns(table, files, options)
     target = table.columns.find(*_TARGET_NAMES)
     has_targets = target is not None and target not in labels and any(table.texts(target))
@@ -167,7 +171,7 @@ def find_images(table: Table, column: int, names: Sequence[str]) -> list[Path]:
     are_ids = len(missing) == len(names)
     index = _index_images(folder, are_ids)
     for row in missing:
-        matches = index.get(_fold(names[row]).removeprefix("./"), [])
+        matches = index.get(fold(names[row]).removeprefix("./"), [])
         if len(matches) != 1:
             problem = f"fits both {matches[0]} and {matches[1]}" if matches else "is no file"
             hint = f"Write each image's path from {folder.resolve()}, the table's folder."
@@ -185,19 +189,14 @@ def _index_images(folder: Path, by_id: bool) -> dict[str, list[str]]:
     """
     index = defaultdict(list)
     for name in filter(is_image, files_in(folder, _SEARCH_DEPTH)):
-        keys = [_fold(name)]
+        keys = [fold(name)]
         if by_id:
-            parts = _fold(name).split("/")
+            parts = fold(name).split("/")
             keys = ["/".join(parts[start:]) for start in range(len(parts))]
             keys += [key.rpartition(".")[0] for key in keys]
         for key in keys:
             index[key].append(name)
     return index
-
-
-def _fold(name: str) -> str:
-    """Return the form in which paths are compared: case-folded, with accents composed (NFC)."""
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 # Tables whose rows are the inputs
