@@ -43,8 +43,10 @@ class InactiveNeurons(CoverageGoals):
     def __init__(self, setup: Setup, findings: FindingIndex) -> None:
         self._setup, self._findings, self._flags = setup, findings, findings.seed_flags
         layers = setup.layers
-        can_trigger = [layer.activation for layer in layers]
-        can_trigger[-1] &= layers[-1].neurons != setup.outputs  # An output hides nothing.
+        # An output hides nothing. A model with several of them, such as a detector, has sigmoids.
+        has_several = setup.task_plugin.answer_kind == "other"
+        can_trigger = [layer.activation and not (has_several and layer.sigmoid) for layer in layers]
+        can_trigger[-1] &= layers[-1].neurons != setup.outputs
         can_trigger = np.repeat(can_trigger, [layer.neurons for layer in layers]).tolist()
         self._can_trigger = torch.tensor(can_trigger, device=setup.device)
         self.names = neuron_names(layers)

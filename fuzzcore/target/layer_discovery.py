@@ -219,11 +219,11 @@ class _Call:
     is_duplicate: bool = False
     is_activation: bool = False
 
-    def is_relu(self) -> bool:
-        """Return whether the output of this call is that of the function `relu`."""
+    def ends_in(self, activation: str) -> bool:
+        """Return whether the output of this call is that of a function, such as "relu"."""
         function = self.inner[-1] if self.inner else self
         name = function.name.partition("#")[0].rpartition(".")[2]
-        return name == "relu()" and function.output is self.output
+        return name == f"{activation}()" and function.output is self.output
 
     def only_activates(self) -> bool:
         """Return whether this module is an activation, such as `relu(x)` or `x * sigmoid(x)`."""
@@ -360,8 +360,9 @@ def _as_layer(name: str, small: _Recorder, large: _Recorder) -> Layer | None:
     likely = [others[-1], others[0]] if expects_last else [others[0], others[-1]]
     axis = next((a for a in likely if source and shape[a] == len(source.weights)), likely[0])
     is_activation = call.is_activation and call.input is not None
+    is_relu, is_sigmoid = (is_activation and call.ends_in(name) for name in ("relu", "sigmoid"))
     return Layer(
-        call.name, shape[axis], row_axes[0], axis, is_activation, is_activation and call.is_relu()
+        call.name, shape[axis], row_axes[0], axis, is_activation, is_relu, sigmoid=is_sigmoid
     )
 
 

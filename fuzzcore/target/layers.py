@@ -30,6 +30,7 @@ class Layer:
         weights: The name of the parameter that connects the previous layer to this one, or None.
         interleaved: Whether that parameter takes the previous layer flattened with its channels
             last.
+        sigmoid: Whether the layer is a sigmoid, which often gives a model's probabilities.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Layer:
     rectified: bool = False
     weights: str | None = None
     interleaved: bool = False
+    sigmoid: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class LayerMap:
                 "weights": layer.weights,
                 "interleaved": layer.interleaved,
             }
+            | ({"sigmoid": True} if layer.sigmoid else {})
             for layer in self.layers
         ]
         return {
@@ -101,6 +104,7 @@ class LayerMap:
                 rectified=layer["rectified"],
                 weights=layer["weights"],
                 interleaved=layer["interleaved"],
+                sigmoid=layer.get("sigmoid", False),
             )
             for layer in stored["layers"]
         )

@@ -22,6 +22,9 @@ _ON_OBJECT, _NEAR_OBJECT = 0.3, 0.1
 _INSIDE = 0.5
 #: A false box is sought among the confident candidates, and this many more.
 _WEAKER_CANDIDATES = 64
+#: A lost object is the graver failure. A false box counts as this many times as far from its goal,
+#: and as so much less severe, so that the search and a finding both put lost objects first.
+LOSS_PREFERENCE = 4
 
 
 class Kind(IntEnum):
@@ -102,7 +105,9 @@ class Rule:
         is_known |= boxes.overlaps_earlier(found, self.nms).any(1)
         lowest = details[:, -1:, LOGIT].clamp(max=self.threshold - self.margin)
         logits, places = torch.where(is_known, lowest - 1, details[..., LOGIT]).max(1)
-        return logits - self.threshold - self.margin, found[range(len(found)), places]
+        margins = logits - self.threshold - self.margin
+        margins = margins * torch.where(margins > 0, 1 / LOSS_PREFERENCE, LOSS_PREFERENCE)
+        return margins, found[range(len(found)), places]
 
     def kinds(self, slots: Tensor, lost: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
         """Say how each row has lost the object in the slot `lost`.

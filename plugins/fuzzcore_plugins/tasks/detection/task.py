@@ -22,7 +22,7 @@ from fuzzcore_plugins.tasks.detection import (
 )
 from fuzzcore_plugins.tasks.detection.candidates import LOGIT, SATURATED
 from fuzzcore_plugins.tasks.detection.layout import Role
-from fuzzcore_plugins.tasks.detection.rule import Kind, Rule
+from fuzzcore_plugins.tasks.detection.rule import LOSS_PREFERENCE, Kind, Rule
 
 _Share = Annotated[float, Field(gt=0, le=1)]
 #: An outcome is `(class * _MOST_SLOTS + slot) * len(Kind) + kind`.
@@ -213,7 +213,9 @@ class Detection(fuzzcore.Task):
             classes = classes.where(~is_false, false[rows, candidates.CLASS]).long()
             kinds = kinds.masked_fill(is_false, Kind.APPEARED)
             outcomes[rows] = (classes * _MOST_SLOTS + lost) * len(Kind) + kinds
-        slack = self._slack(losses, gains, trial.seed_scores[:, : candidates.RANKS])
+        slack = self._slack(
+            losses, gains / LOSS_PREFERENCE, trial.seed_scores[:, : candidates.RANKS]
+        )
         return fuzzcore.Verdict(failed, outcome=outcomes, severity=worst, slack=slack)
 
     def _slack(self, losses: Tensor, gains: Tensor, ranked: Tensor) -> Tensor:
