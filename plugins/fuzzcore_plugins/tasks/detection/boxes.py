@@ -48,9 +48,11 @@ def survivors(boxes: Tensor, classes: Tensor, most_iou: float) -> Tensor:
 
     The boxes must be in falling order of their scores. Each round settles at least one more box, so
     the result is that of the usual greedy method, for a whole batch at once (Zheng et al. 2021).
+    A box that is listed with several classes keeps only its best.
     """
+    is_first = ~(boxes[:, :, None, :4] == boxes[:, None, :, :4]).all(3).triu_(1).any(1)
     suppresses = overlaps_earlier(boxes, most_iou) & (classes[:, :, None] == classes[:, None])
-    kept = torch.ones_like(classes, dtype=torch.bool)
-    while not (settled := ~(suppresses & kept[:, :, None]).any(1)).equal(kept):
+    kept = is_first
+    while not (settled := is_first & ~(suppresses & kept[:, :, None]).any(1)).equal(kept):
         kept = settled
     return kept

@@ -87,6 +87,12 @@ def hulls(labels: Tensor) -> Tensor:
     return torch.cat([labels[..., :2] - half, labels[..., :2] + half], -1)
 
 
+def rounded_hulls(labels: Tensor) -> Tensor:
+    """Return `[..., 4]`: the upright box around the ellipse that fills each slot."""
+    half = labels[..., 2:4].hypot(labels[..., 4:6])
+    return torch.cat([labels[..., :2] - half, labels[..., :2] + half], -1)
+
+
 def extents(labels: Tensor) -> Extent:
     """Return the bounds on each object's true box.
 

@@ -36,9 +36,10 @@ def image_statistics(found: Tensor, slots: Tensor, canvas: Tensor) -> Tensor:
     is_alike = found[:, None, candidates.CLASS] == slots[:, layout.CLASS]
     is_counted = layout.has_role(slots, Role.TESTED, Role.MISSED)
     is_region = layout.has_role(slots, Role.CROWD, Role.COVER, Role.EXCUSED)
-    overlaps = torch.where(
-        is_region, boxes.shares_inside(found[:, None], truths), boxes.ious(found[:, None], truths)
-    )
+    # Labels do not say whether a rotated object has corners, so both kinds of box are right.
+    rounds = boxes.clipped(layout.rounded_hulls(slots), truths)
+    overlaps = boxes.ious(found[:, None], truths).maximum(boxes.ious(found[:, None], rounds))
+    overlaps = boxes.shares_inside(found[:, None], truths).where(is_region, overlaps)
     overlaps *= is_alike | layout.has_role(slots, Role.COVER)
     overlaps *= ~layout.has_role(slots, Role.EMPTY, Role.FRAME)
     results = _results(*(each.cpu().numpy() for each in (overlaps, is_counted, is_region)))
