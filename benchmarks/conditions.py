@@ -9,12 +9,10 @@ slices     How often a planted weakness is named first, and how often one is nam
 import shutil
 import time
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,23 +23,9 @@ from benchmarks.support.campaigns import temporary_corpus, with_peak_memory
 from benchmarks.support.data import CASES, IMAGENET_NORMALISATION, photos
 from benchmarks.support.networks import resnet18
 from benchmarks.support.runtime import export_onnx
+from benchmarks.support.timing import timing_calls
 
 _PHOTOS = 150
-
-
-@contextmanager
-def _timing(owner: Any, method: str) -> Iterator[list[float]]:
-    """Yield a list that gets the seconds of each call of a class's method."""
-    seconds, original = list[float](), getattr(owner, method)
-
-    def timed(*arguments: Any, **keywords: Any) -> Any:
-        started = time.perf_counter()
-        result = original(*arguments, **keywords)
-        seconds.append(time.perf_counter() - started)
-        return result
-
-    with patch.object(owner, method, timed):
-        yield seconds
 
 
 def speed(levels: int, threads: int | None, picture: Path | None) -> None:
@@ -57,7 +41,7 @@ def speed(levels: int, threads: int | None, picture: Path | None) -> None:
         with temporary_corpus() as corpus:
             file = corpus.with_name("resnet18.onnx")
             export_onnx(module, (3, 224, 224), file)
-            with _timing(*timed) as calls:
+            with timing_calls(*timed) as calls:
                 started = time.perf_counter()
                 model = module if form == "torch" else file
                 result = fuzzcore.conditions(model, corpus=corpus, **settings)

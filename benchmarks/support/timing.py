@@ -4,8 +4,11 @@ import copy
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +21,21 @@ Step = Callable[[nn.Module, Tensor], Tensor]
 Loop = Callable[[float], float]
 
 _BATCH_SIZES = (4, 16, 64, 128, 256, 512, 1024)
+
+
+@contextmanager
+def timing_calls(owner: Any, method: str) -> Iterator[list[float]]:
+    """Yield a list that gets the seconds of each call of a method or a function."""
+    seconds, original = list[float](), getattr(owner, method)
+
+    def timed(*arguments: Any, **keywords: Any) -> Any:
+        started = time.perf_counter()
+        result = original(*arguments, **keywords)
+        seconds.append(time.perf_counter() - started)
+        return result
+
+    with patch.object(owner, method, timed):
+        yield seconds
 
 
 def _rows_per_second(step: Step, module: nn.Module, inputs: Tensor, seconds: float) -> float:

@@ -366,9 +366,13 @@ def _check_margins(
         "a row passes although its margin for a goal is above 0, so the search would stop short.",
     )
     if task.reached_goals(trial) is None and failed.any():
-        _require(outcomes[failed].max() < task.goal_count, "an outcome is the number of no goal.")
+        examples = trial.take(failed)
+        margin = task.finding_margin(examples, outcomes[failed])
+        _require(margin is not None, "an outcome is the number of no goal.")
+        assert margin is not None
+        findings = torch.arange(len(examples), device=setup.device)
         _require(
-            (task.margins(trial.take(failed), outcomes[failed, None]) > -_CLEAR_MARGIN).all(),
+            (margin.measure(examples, findings) > -_CLEAR_MARGIN).all(),
             "a row fails although its margin for that outcome is below 0, so `minimize` would be "
             "misled.",
         )

@@ -1,6 +1,5 @@
 """Arithmetic on boxes, which are x1, y1, x2, y2 along the last axis. The other axes broadcast."""
 
-import torch
 from torch import Tensor
 
 #: Stands in for the area of an empty box, so that dividing by it gives 0.

@@ -19,7 +19,7 @@ _HINT = (
 _CLASSES_HINT = "List the model's classes in its order with --classes, under the labels' names."
 #: A box may reach this share of the image beyond it. Labelling tools allow a little.
 _OVERHANG = 0.5
-#: Where the model's boxes lie on labelled ones, it must agree on the class in this share of them.
+#: Where the model's boxes lie on labelled ones, it must agree on the class in over this share.
 _LEAST_AGREEMENT = 0.5
 _SAME_OBJECT = 0.5
 
@@ -152,7 +152,7 @@ def class_pairs(slots: Tensor, found: Tensor) -> list[tuple[int, int]]:
 def require_agreement(pairs: Sequence[tuple[int, int]]) -> None:
     """Refuse a model that finds the labelled objects, but mostly gives them other classes."""
     wrong = sum(own != its for own, its in pairs)
-    if wrong > (1 - _LEAST_AGREEMENT) * len(pairs):
+    if pairs and wrong >= (1 - _LEAST_AGREEMENT) * len(pairs):
         raise fuzzcore.InputError(
             f"the model finds {len(pairs):,} of the labelled objects, but gives {wrong:,} of those "
             "another class, as if it numbered its classes in another way.",

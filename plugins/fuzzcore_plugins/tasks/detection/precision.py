@@ -4,7 +4,6 @@ pycocotools does both at once, for a whole data set. `conditions` needs the scor
 """
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 

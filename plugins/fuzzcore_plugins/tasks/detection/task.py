@@ -145,13 +145,28 @@ class Detection(fuzzcore.Task):
                 seeds.labels, found, self._categories, self._outputs
             )
             self.class_names = _names(self._numbers, self._categories)
+            for own, number in list(self._numbers.items())[:1] if self.class_names else ():
+                fuzzcore.log.info(
+                    f"going by its answers, the model has the labels' first class, "
+                    f"'{self._categories.get(own, own)}', as its class {number}. "
+                    "--classes sets their order."
+                )
         if not self.options.force:
             slots = _renumbered(seeds.labels, self._numbers)
             label_reading.require_agreement(label_reading.class_pairs(slots, found))
 
     def reference(self, answer: fuzzcore.Answer, labels: Tensor | None) -> Tensor:
         found = answer.predicted.nan_to_num()
-        return self._own_answers(found) if labels is None else self._right_answers(found, labels)
+        if labels is None:
+            return self._own_answers(found)
+        least = self._threshold
+        if self._outputs is None:
+            # The model may drop its weak boxes itself, and then a missing box has fallen only
+            # below the weakest that it has shown.
+            ranked = answer.scores[:, : candidates.RANKS]
+            weakest = float(ranked.where(ranked > -SATURATED, least).amin().clamp(max=least))
+            least = max(least, weakest + self._margin)
+        return self._right_answers(found, labels, least)
 
     def _own_answers(self, found: Tensor) -> Tensor:
         """Return labels in which the confident detections are tested, and the others tolerated."""
@@ -166,13 +181,14 @@ class Detection(fuzzcore.Task):
         empty = slots.new_zeros((len(slots), self._slots, layout.COLUMNS))
         return layout.appended(empty, slots, layout.SPARE_SLOTS)
 
-    def _right_answers(self, predicted: Tensor, given: Tensor) -> Tensor:
-        """Return the labels with the objects that are missed, and the false boxes, marked."""
+    def _right_answers(self, predicted: Tensor, given: Tensor, least: float) -> Tensor:
+        """Return the labels with the false boxes, and with the objects below `least` as missed."""
         rule, references = self._rule, given.clone()
         extras = given.new_zeros((*predicted.shape[:2], layout.COLUMNS))
         for slots, found, extra in zip(references, predicted, extras, strict=True):
             found = found[found[:, LOGIT] >= self._threshold]
-            is_found, is_used = rule.matched(slots, found)
+            is_found, is_used = rule.matched(slots, found[found[:, LOGIT] >= least])
+            is_used = pad(is_used, (0, len(found) - len(is_used)))
             slots[layout.has_role(slots, Role.TESTED) & ~is_found, layout.ROLE] = Role.MISSED
             roles = Role.TOLERATED * ~(is_used | rule.is_in_crowd(slots, found))
             corners = boxes.clipped(found, rule.canvas.to(found))
