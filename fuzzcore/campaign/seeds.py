@@ -168,6 +168,8 @@ class SeedLoader:
         """
         with _within_memory():
             export = find_export(source)
+            if export and export.labels and not reading.label:
+                reading = replace(reading, label=str(export.labels.absolute()))
             if export and export.features:
                 data, preparing = self._read_exported(source, export, reading, preparing)
             else:

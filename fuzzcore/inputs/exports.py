@@ -19,6 +19,9 @@ from fuzzcore.inputs.reader import Array, SeedData
 from fuzzcore.inputs.text import as_number, positions_of, read_text
 
 INDEX, ROWS, FEATURES = "index.csv", "rows.csv", "features.json"
+#: The folder of an export's images that have boxes or masks, and where each format has those.
+IMAGES = "images"
+LABELS = {"coco": "annotations.json", "yolo": "labels", "voc": "annotations", "masks": "masks"}
 #: The group in each of these headers is the separator, which a spreadsheet may have changed.
 _INDEX_HEADER = re.compile(r"id([,;\t])seed_index\1seed_name\1")
 _NAMED_HEADER = re.compile(r"(?:^|[,;\t])label([,;\t])label_name$")
@@ -35,6 +38,8 @@ class Export:
     features: Sequence[Feature] = ()
     #: False for a table that only has the columns `label` and `label_name`, as a copy of rows.csv.
     is_certain: bool = True
+    #: The file or the folder that has its boxes or masks, if it has any.
+    labels: Path | None = None
 
     def features_for(self, known: Sequence[Feature]) -> list[Feature]:
         """Return the export's features, without the categories of those that a model knows."""
@@ -103,6 +108,9 @@ def find_export(source: object) -> Export | None:
     if found := _INDEX_HEADER.search(_header(index)):
         has_features = _header(folder / ROWS) and (folder / FEATURES).is_file()
         features = read_features(folder / FEATURES) if has_features else ()
+        places = [folder / name for name in LABELS.values() if (folder / IMAGES).is_dir()]
+        if labels := next(filter(Path.exists, places), None):
+            return Export(labels=labels)
         return Export(_label_names(index, found[1]), features)
     if found := _NAMED_HEADER.search(header):
         return Export(_label_names(path, found[1]), is_certain=False)

@@ -37,6 +37,7 @@ _COLUMNS: dict[str, Any] = {
     "oracle": np.str_,
     "region": np.str_,
     "trigger": np.str_,
+    "kind": np.str_,
 }
 
 
@@ -57,13 +58,15 @@ def export(
 
     An .npz file has `inputs` and `seeds` as float32 `[findings, *shape]`, and an array with one
     row for each finding for every other field. A folder has an `index.csv`, and a file for each
-    image or signal. The first five filters each take one value or several.
+    image or signal. Boxes and masks are written in the format in which the seeds' labels came. The
+    first five filters each take one value or several.
 
     Args:
         corpus: The campaign's folder, or a pack.
         path: A name that ends in .npz, or a folder. An earlier export is replaced, unless it was
             edited.
-        label: Keep findings of this true class, given by name or number.
+        label: Keep findings of this true class, given by name or number. If an answer has several
+            classes, as a detector's has, this is the class that the finding is about.
         predicted: Keep findings that the model took for this class.
         mutator: Keep findings that this mutator made.
         oracle: Keep findings that this oracle failed. "exception" means that the model raised.
@@ -104,6 +107,8 @@ def _write_npz(reader: FindingReader, records: Sequence[FindingRecord], path: Pa
     }
     for name, dtype in _COLUMNS.items():
         arrays[name] = np.array([getattr(finding, name) for finding in findings], dtype)
+    if any(finding.box for finding in findings):
+        arrays["box"] = np.array([each.box or 4 * [np.nan] for each in findings], np.float64)
     models = len(header.extra_models["against"])
     arrays |= {
         "label": _answer_array(header, [record.label for record in records]),

@@ -8,7 +8,7 @@ import hashlib
 import io
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,17 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fuzzcore.corpus.reader import FindingReader
+from fuzzcore.corpus.schema.explanations import Explanation, Overlay
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Header
 from fuzzcore.errors import InputError, log
-from fuzzcore.inputs.exports import FEATURES, INDEX, ROWS
+from fuzzcore.inputs.exports import FEATURES, IMAGES, INDEX, ROWS
 from fuzzcore.inputs.features import features_file
 from fuzzcore.inputs.frame import Frame
 from fuzzcore.inputs.reader import check_size
 from fuzzcore.inputs.text import as_number
+from fuzzcore.triage.export_boxes import in_file, write_boxes
+from fuzzcore.triage.export_masks import write_masks
 from fuzzcore.util.csv import csv_bytes
 from fuzzcore.util.files import edited_file_error, writing_to
 
@@ -132,6 +135,7 @@ def _write_findings(folder: Path, reader: FindingReader, records: Sequence[Findi
         **_answer_columns(reader, "label", [record.label for record in records]),
         **_answer_columns(reader, "predicted", [record.predicted for record in records]),
         **{key: [getattr(record, key) for record in records] for key in _DETAILS},
+        **_explanation_columns(reader, records),
     }
     write_inputs = _write_rows if reader.header.input_kind == "table" else _write_files
     _write_csv(folder / INDEX, write_inputs(folder, reader, records, index))
@@ -149,6 +153,14 @@ def _answer_columns(reader: FindingReader, name: str, answers: list[Any]) -> _Co
         return dict(zip(names, np.array(answers, np.float32).reshape(-1, outputs).T, strict=True))
     # A number stays a number. As text, a negative one would be escaped as a spreadsheet formula.
     return {name: [each if type(each) in (int, float) else json.dumps(each) for each in answers]}
+
+
+def _explanation_columns(reader: FindingReader, records: Sequence[FindingRecord]) -> _Columns:
+    """Return the column `kind` and, if any finding is about one class, the column `subject`."""
+    explanations = [record.explanation or Explanation() for record in records]
+    columns = {"kind": [each.kind for each in explanations]}
+    subjects = ["" if e.subject is None else reader.class_name(e.subject) for e in explanations]
+    return columns | ({"subject": subjects} if any(subjects) else {})
 
 
 def _write_rows(
@@ -184,14 +196,17 @@ def _write_files(
     folder: Path, reader: FindingReader, records: Sequence[FindingRecord], index: _Columns
 ) -> _Columns:
     """Write each image or signal to a file, and return the index with the files' paths added."""
-    header, names = reader.header, []
+    header, names, labels = reader.header, [], {}
     is_image = header.input_kind == "image"
     frame = _png_frame(header) if records and is_image else None
     # Class numbers are padded with zeros, so that the folders sort in the order of the classes.
     digits = len(str(header.outputs - 1))
     for record in records:
         subfolder = f"{record.label:0{digits}}" if header.task.has_classes else "inputs"
-        names.append(f"{subfolder}/{record.id}.{'png' if frame else 'npy'}")
+        name = f"{record.id}.{'png' if frame else 'npy'}"
+        if is_image and record.explanation and record.explanation.expected:
+            subfolder, labels[name] = IMAGES, record.explanation.expected
+        names.append(f"{subfolder}/{name}")
         # The file is encoded in memory, because NumPy does not say why a write to disk failed.
         data = io.BytesIO()
         if frame:
@@ -200,7 +215,24 @@ def _write_files(
             np.save(data, reader.finding(record).input)
         (folder / subfolder).mkdir(exist_ok=True)
         (folder / names[-1]).write_bytes(data.getbuffer())
+    if is_image:
+        frame = frame or Frame(*header.space["shape"][1:])
+        _write_labels(folder, reader, labels, frame)
+        boxes = [(record.explanation or Explanation()).box for record in records]
+        if any(boxes):
+            index["box"] = [json.dumps(in_file(box, frame)) if box else "" for box in boxes]
     return {"file": names} | index
+
+
+def _write_labels(
+    folder: Path, reader: FindingReader, labels: Mapping[str, Overlay], frame: Frame
+) -> None:
+    """Write the masks or the boxes of the files that have these names."""
+    masks = {name: overlay for name, overlay in labels.items() if overlay.mask}
+    if masks:
+        write_masks(folder, reader.header, masks, frame)
+    if len(masks) < len(labels) or any(overlay.boxes for overlay in labels.values()):
+        write_boxes(folder, reader, {name: each.boxes for name, each in labels.items()}, frame)
 
 
 def _png_frame(header: Header) -> Frame | None:

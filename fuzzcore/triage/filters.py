@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from fuzzcore.corpus.reader import FindingReader
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import EXCEPTION
 from fuzzcore.errors import InputError, log, suggest
+from fuzzcore.inputs.classes import ClassNames
 from fuzzcore.util.parsing import parse_count, parse_number
 
 Names = str | int | Iterable[str | int] | None
@@ -37,6 +38,10 @@ class Filters:
 
         Raise InputError if a filter names something that the campaign does not have.
         """
+        task = reader.header.task
+        subjects = set() if task.has_classes else set(map(_subject, findings)) - {None}
+        # Without findings, nothing shows whether they would each be about one class.
+        has_subjects = bool(subjects) or (task.answer_kind == "other" and not findings)
         if not self.dismissed and reader.dismissals.judged:
             kept = [finding for finding in findings if finding not in reader.dismissals]
             if left_out := len(findings) - len(kept):
@@ -45,10 +50,33 @@ class Filters:
                 )
             findings = kept
         for key in ("label", "predicted", "mutator", "oracle", "region"):
-            if names := _as_texts(getattr(self, key)):
+            names = _as_texts(getattr(self, key))
+            if names and has_subjects and key in ("label", "predicted"):
+                classes = _subject_numbers(key, names, reader, subjects)
+                findings = [finding for finding in findings if _subject(finding) in classes]
+            elif names:
                 accepted = _accepted_values(key, names, reader)
                 findings = [finding for finding in findings if getattr(finding, key) in accepted]
         return _nearest(findings, self.max_distance, self.closest)
+
+
+def _subject(finding: FindingRecord) -> int | None:
+    return finding.explanation.subject if finding.explanation else None
+
+
+def _subject_numbers(
+    key: str, names: Sequence[str], reader: FindingReader, subjects: Iterable[Any]
+) -> list[int]:
+    """Return the classes that a filter names, for a task whose answers have several classes."""
+    if key == "predicted":
+        raise InputError(
+            f"--predicted names one class, and an answer of the task '{reader.header.task.name}' "
+            "is not one class.",
+            "Use --label, which keeps the findings that are about a class.",
+        )
+    # The number of such a model's scores does not show how many classes it has.
+    count = len(reader.class_names or ()) or ClassNames.MOST
+    return _numbers_of(key, names, reader, max(count, max(subjects, default=0) + 1))
 
 
 def _as_texts(value: Names) -> list[str]:
@@ -85,6 +113,11 @@ def _class_numbers(key: str, names: Sequence[str], reader: FindingReader) -> lis
             "Leave it out.",
         )
     count = max(reader.header.outputs, len(reader.class_names or ()))
+    return _numbers_of(key, names, reader, count)
+
+
+def _numbers_of(key: str, names: Sequence[str], reader: FindingReader, count: int) -> list[int]:
+    """Return the numbers for `names` among `count` classes, or raise for an unknown name."""
     by_name = defaultdict(list)
     for number in range(count):
         by_name[reader.class_name(number).casefold()].append(number)

@@ -83,6 +83,8 @@ class Listing:
                 "dismissed": must_test and each in reader.dismissals,
                 "trigger": each.trigger,
                 "uncounted": each.uncounted or "",
+                "kind": each.explanation.kind if each.explanation else "",
+                "box": each.explanation.box if each.explanation else None,
             }
             for each in findings
         ]
@@ -134,7 +136,8 @@ def findings(
 
     Args:
         corpus: The campaign's folder, or a pack.
-        label: Keep findings of this true class, given by name or number.
+        label: Keep findings of this true class, given by name or number. If an answer has several
+            classes, as a detector's has, this is the class that the finding is about.
         predicted: Keep findings that the model took for this class.
         mutator: Keep findings that this mutator made.
         oracle: Keep findings that this oracle failed. "exception" means that the model raised.

@@ -17,6 +17,7 @@ from fuzzcore_plugins.readers.labels.boxes import (
     label_form,
     require_plausible,
 )
+from fuzzcore_plugins.readers.labels.class_names import find_names
 
 _FORM = "xmin, ymin, xmax and ymax, in pixels"
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
@@ -31,13 +32,17 @@ class _File(NamedTuple):
 def read(folder: Path, paths: Mapping[int, Path]) -> Labels:
     """Return the boxes in each image's file.
 
-    VOC has no ids. Names that are all numbers are taken as ids. Other names are numbered in their
-    sorted order, and the form then has `"has_ids": False`.
+    VOC has no ids. Names that are all numbers are taken as ids, and a list of the classes in or
+    beside the folder gives ids too. Otherwise the names are numbered in their sorted order, and the
+    form has `"has_ids": False`.
     """
     files = {image: _read_file(path) for image, path in paths.items()}
     names = sorted({box.label for file in files.values() for box in file.boxes})
     are_ids = all(re.fullmatch(r"\d{1,9}", name) for name in names)
-    ids = {name: int(name) if are_ids else number for number, name in enumerate(names)}
+    listed = {} if are_ids else find_names(folder).by_id
+    is_listed = set(names) <= set(listed.values())
+    categories = listed if is_listed or are_ids else dict(enumerate(names))
+    ids = {n: int(n) for n in names} if are_ids else {n: id for id, n in categories.items()}
     labels = {
         image: image_boxes(
             file.boxes,
@@ -48,8 +53,7 @@ def read(folder: Path, paths: Mapping[int, Path]) -> Labels:
         for image, file in files.items()
     }
     require_plausible(labels.values(), folder, _FORM)
-    form = label_form("voc", {} if are_ids else dict(enumerate(names)))
-    return Labels(labels, form | {"has_ids": are_ids})
+    return Labels(labels, label_form("voc", categories) | {"has_ids": are_ids or is_listed})
 
 
 def _read_file(path: Path) -> _File:

@@ -10,8 +10,8 @@ import numpy as np
 
 import fuzzcore
 from fuzzcore_plugins.readers.labels.boxes import Labels, image_boxes, label_form, require_plausible
+from fuzzcore_plugins.readers.labels.class_names import find_names
 from fuzzcore_plugins.readers.labels.matching import Images
-from fuzzcore_plugins.readers.labels.yolo_names import find_names
 
 _FORM = "a class number, and then the centre's x and y, the width and the height, from 0 to 1"
 _HINT = f"Write each box as {_FORM}."

@@ -1,4 +1,4 @@
-"""Finding the class names of YOLO labels, in a classes.txt, an obj.names or a data.yaml."""
+"""Finding the class names of a folder of labels, in a classes.txt, an obj.names or a data.yaml."""
 
 import os
 import re
