@@ -1,9 +1,10 @@
 """Writing the masks of exported images as PNG files, with the values of the user's own masks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from fuzzcore.corpus.schema.explanations import Overlay
@@ -26,7 +27,7 @@ def write_masks(folder: Path, header: Header, images: Mapping[str, Overlay], fra
     """
     form, (height, width) = header.task.label_form, header.space["shape"][1:]
 
-    def classes_of(overlay: Overlay) -> np.ndarray:
+    def classes_of(overlay: Overlay) -> NDArray[np.int16]:
         classes = np.full((frame.height, frame.width), -1, np.int16)
         classes[frame.top :, frame.left :][:height, :width] = overlay.read_mask((height, width))
         return classes
@@ -34,9 +35,9 @@ def write_masks(folder: Path, header: Header, images: Mapping[str, Overlay], fra
     ranges = [(int(each.min()), int(each.max())) for each in map(classes_of, images.values())]
     values = list(form.get("values") or ())
     values += range(len(values), max(high for _, high in ranges) + 1)
-    has_gaps = min(low for low, _ in ranges) < 0
-    # The last entry is for the class -1.
-    table = np.array([*values, _ignored_value(values, form.get("ignore")) if has_gaps else 0])
+    gap = _gap_value(values, form.get("ignore")) if min(low for low, _ in ranges) < 0 else 0
+    # The last entry is for the class -1. The user's masks may have no value for some classes.
+    table = np.array([gap if value is None else value for value in (*values, None)])
     if table.min() < 0 or table.max() > _LARGEST_VALUE:
         raise InputError(
             f"the masks have values from {table.min()} to {table.max()}, which no PNG holds.",
@@ -52,14 +53,19 @@ def write_masks(folder: Path, header: Header, images: Mapping[str, Overlay], fra
         mask.save((masks / name).with_suffix(".png"))
 
 
-def _ignored_value(values: list[int], own: int | None) -> int:
-    """Return the value for pixels without a class: the user's own, if a PNG can hold it."""
-    if own is not None and 0 <= own <= _LARGEST_VALUE:
-        return own
-    largest = _LARGEST_BYTE if len(values) <= _LARGEST_BYTE else _LARGEST_VALUE
-    value = max(set(range(largest + 1)) - set(values))
+def _gap_value(values: Sequence[int | None], ignored: int | None) -> int:
+    """Return the value for pixels without a class, and tell the user of it."""
+    if ignored is None and list(values) == [0, _LARGEST_BYTE]:
+        # Training would take any third value in a black and white mask for a part of the object.
+        log.info("pixels without a class, such as padding, are black in the masks.")
+        return 0
+    value, flag = ignored, ""
+    if value is None or not 0 <= value <= _LARGEST_VALUE:
+        largest = _LARGEST_BYTE if len(values) <= _LARGEST_BYTE else _LARGEST_VALUE
+        value = next(each for each in range(largest, -1, -1) if each not in values)
+        flag = f", and pass --ignore {value} to use the export as seeds"
     log.info(
         f"pixels without a class, such as padding, have the value {value} in the masks. "
-        f"Ignore it in training, and pass --ignore {value} to use them as seeds."
+        f"Ignore it in training{flag}."
     )
     return value

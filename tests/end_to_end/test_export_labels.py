@@ -13,7 +13,7 @@ import yaml
 from PIL import Image
 
 import fuzzcore
-from support import seeds_from
+from support import offering, seeds_from
 
 NAMES = ["=red <&>", "grün"]
 IDS = [4, 9]
@@ -153,3 +153,58 @@ def test_new_seeds_bring_their_own_folder_of_labels_and_findings_are_filtered_by
     assert set(arrays["kind"]) == {"vanished"}
     with pytest.raises(fuzzcore.InputError, match="not one class"):
         fuzzcore.findings("corpus", predicted=1)
+
+
+class Masks(fuzzcore.Task):
+    """A task of a plugin, which fails every dark image and keeps the masks' own values."""
+
+    def __init__(self, options, *, ignore: int = -1):
+        super().__init__(options)
+        self._ignore = ignore
+
+    def place_labels(self, labels, placements):
+        masks = [np.asarray(mask, int) for mask in labels]
+        values = sorted(set(np.unique(masks).tolist()) - {self._ignore})
+        self.options.label_form.update(values=values, ignore=max(self._ignore, 0) or None)
+        classes = [np.where(m == self._ignore, -1, np.searchsorted(values, m)) for m in masks]
+        return np.stack([place.mask(m, -1) for m, place in zip(classes, placements, strict=True)])
+
+    def predict(self, decoded):
+        return decoded.scores
+
+    def judge(self, trial):
+        return fuzzcore.Verdict(trial.predicted.amax(1) < 0.7)
+
+    def describe(self, outcome):
+        return "is dark"
+
+    def explain(self, outcome, seed_label, label, predicted):
+        return fuzzcore.Explanation("dark", expected=fuzzcore.Overlay.of_mask(label.numpy()))
+
+
+@pytest.mark.parametrize(
+    ("values", "ignore", "gap", "palette"),
+    [
+        ((0, 2, 200), 200, 200, 201 * [7, 8, 9]),
+        ((0, 255), -1, 0, None),
+        ((1, 900), -1, 255, None),
+    ],
+)
+def test_masks_are_exported_with_their_own_values(values, ignore, gap, palette):
+    save_scenes("set", "coco", SCENES[:1])
+    mask = np.resize(np.array(values, np.uint8 if max(values) < 256 else np.uint16), (SIZE, SIZE))
+    saved = Image.fromarray(mask)
+    if palette:
+        saved.putpalette(palette)
+    saved.save("set/labels/0.png")
+    settings = {"task": f"masks:ignore={ignore}", "resize": SIZE, "crop": SIZE - 8} | SEARCH
+    settings["plugin"] = [offering(tasks={"masks": Masks})]
+    model = torch.nn.Sequential(torch.nn.AdaptiveMaxPool2d(1), torch.nn.Flatten())
+    fuzzcore.run(model, "set/images", label="set/labels", corpus="corpus", **settings)
+    assert fuzzcore.export("corpus", "out") == 1
+    (file,) = Path("out/masks").iterdir()
+    with Image.open(file) as written:
+        assert np.array_equal(written, np.pad(mask[4:-4, 4:-4], 4, constant_values=gap))
+        assert not palette or written.getpalette()[: len(palette)] == palette
+    fuzzcore.run(model, "out", corpus="again", force=True, **settings | {"std": 0.1})
+    assert fuzzcore.open("again").summary().seeds == 1

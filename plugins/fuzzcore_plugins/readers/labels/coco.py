@@ -39,8 +39,8 @@ class _Annotation(msgspec.Struct):
     image_id: int | float | str
     category_id: _ClassId
     bbox: Annotated[list[float], msgspec.Meta(min_length=4, max_length=4)]
-    iscrowd: bool | None = None
-    ignore: bool | None = None
+    iscrowd: bool | float | None = None
+    ignore: bool | float | None = None
     score: float | None = None
 
 
@@ -58,7 +58,7 @@ class _File(msgspec.Struct):
 def read(path: Path, images: Images) -> Labels:
     """Return the boxes of those images that the file lists."""
     file = _decode(path)
-    names = {each.id: str(each.name).strip() for each in file.categories or ()}
+    names = {each.id: str(each.name).strip() or str(each.id) for each in file.categories or ()}
     _require_distinct([each.id for each in file.categories or ()], "category", path)
     _require_distinct([_key(image.id) for image in file.images], "image", path)
     by_id = defaultdict(list)
