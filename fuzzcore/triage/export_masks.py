@@ -29,7 +29,8 @@ def write_masks(folder: Path, header: Header, images: Mapping[str, Overlay], fra
 
     def classes_of(overlay: Overlay) -> NDArray[np.int16]:
         classes = np.full((frame.height, frame.width), -1, np.int16)
-        classes[frame.top :, frame.left :][:height, :width] = overlay.read_mask((height, width))
+        if (mask := overlay.read_mask((height, width))) is not None:
+            classes[frame.top :, frame.left :][:height, :width] = mask
         return classes
 
     ranges = [(int(each.min()), int(each.max())) for each in map(classes_of, images.values())]

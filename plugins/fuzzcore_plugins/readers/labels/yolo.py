@@ -108,7 +108,7 @@ def _have_keypoints(rows: Sequence[list[float]]) -> bool:
     first, last = points.min(1), points.max(1)
     shared = (np.minimum(high, last) - np.maximum(low, first)).clip(0).prod(1)
     spanned = (np.maximum(high, last) - np.minimum(low, first)).prod(1)
-    return bool(np.ma.median(shared / spanned) > _KEYPOINT_OVERLAP)
+    return bool(np.median(np.ma.filled(shared / spanned, 0)) > _KEYPOINT_OVERLAP)
 
 
 def _box(row: _Row, has_keypoints: bool) -> globox.BoundingBox:
