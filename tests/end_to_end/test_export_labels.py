@@ -208,3 +208,14 @@ def test_masks_are_exported_with_their_own_values(values, ignore, gap, palette):
         assert not palette or written.getpalette()[: len(palette)] == palette
     fuzzcore.run(model, "out", corpus="again", force=True, **settings | {"std": 0.1})
     assert fuzzcore.open("again").summary().seeds == 1
+
+
+def test_voc_names_in_sorted_order_must_suit_each_class_of_a_model_without_names():
+    label = save_scenes("set", "voc", [SCENES[2], SCENES[2], SCENES[1]])
+
+    def model(images):  # Its green class is the third, and the labels lack the second.
+        answer = Detector()(torch.as_tensor(images))
+        return answer | {"scores": answer["scores"][..., [0, 1, 1]] * torch.tensor([1, 0, 1])}
+
+    with pytest.raises(fuzzcore.InputError, match="numbered its classes in another way"):
+        fuzzcore.run(model, "set/images", label=label, corpus="corpus", **SEARCH)

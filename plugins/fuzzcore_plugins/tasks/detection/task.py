@@ -153,7 +153,12 @@ class Detection(fuzzcore.Task):
                 )
         if not self.options.force:
             slots = _renumbered(seeds.labels, self._numbers)
-            label_reading.require_agreement(label_reading.class_pairs(slots, found))
+            pairs = label_reading.class_pairs(slots, found)
+            label_reading.require_agreement(pairs)
+            if self._has_ids and not self.options.label_form.get("has_ids", True):
+                # The names were numbered in their sorted order, which may suit only some classes.
+                for number in sorted({own for own, _ in pairs}):
+                    label_reading.require_agreement([pair for pair in pairs if pair[0] == number])
 
     def reference(self, answer: fuzzcore.Answer, labels: Tensor | None) -> Tensor:
         found = answer.predicted.nan_to_num()
