@@ -22,7 +22,7 @@ class Colours(torch.nn.Module):
         self.level, self.slope = torch.nn.Parameter(torch.tensor(level)), slope
 
     def forward(self, images):
-        is_on = images > 0.4
+        is_on = (images > 0.4) & (images != 114 / 255)
         columns, rows = is_on.any(2).byte(), is_on.any(3).byte()
         ends = [each.shape[2] - each.flip(2).argmax(2) for each in (columns, rows)]
         boxes = torch.stack([columns.argmax(2), rows.argmax(2), *ends], 2)
@@ -30,7 +30,7 @@ class Colours(torch.nn.Module):
         scores = (self.slope * (brightness - self.level)).sigmoid()
         return {"boxes": boxes.float(), "scores": torch.diag_embed(scores)}
 
-weak, strong, blind = Colours(), Colours(0.45), Colours(0.9)
+weak, strong, blind = Colours(), Colours(0.1, 10), Colours(0.9)
 """
 BALL = "--norm", "linf", "--radius", "24/255", "--rng", 1, "--threads", 1
 
@@ -54,8 +54,8 @@ def save_scenes(folder, count, start=0):
 
 @pytest.fixture
 def run(cli):
-    """Run a campaign on one of the models. Its padding is darker than an object."""
-    write("model.py", MODEL.replace("images > 0.4", "(images > 0.4) & (images != 114 / 255)"))
+    """Return a function that runs a command on one of the models, with six labelled scenes."""
+    write("model.py", MODEL)
     save_scenes(".", 6)
 
     def call(name, *more, command="run"):
@@ -80,8 +80,8 @@ def test_each_object_gets_a_finding_that_survives_triage(run, cli, access):
         )
         assert before.max() > 0.64
         assert after.max() < 0.59
-    assert json.loads(cli("replay", "c", "--json").out)["reproduced"] == len(findings)
-    assert cli("replay", "c", "--model", "model.py:strong", "--json").json["reproduced"] == 0
+    assert json.loads(cli("replay", "c", "--json").out)["still_failing"] == len(findings)
+    assert cli("replay", "c", "--model", "model.py:strong", "--json").json["still_failing"] == 0
     assert cli("check", "c").code == cli("show", "c", findings[0].id).code == 0
 
 
@@ -96,7 +96,7 @@ def test_conditions_give_the_map_and_gate_on_it(run):
     result = run("weak", *flags, "--fail-below", 0.5, "--rng", 1, "--json", command="conditions")
     scores = json.loads(result.out)
     assert (result.code, scores["clean"]["score"]) == (1, 1)
-    lowest = {c["name"]: min(e["score"] for e in c["levels"]) for c in scores["conditions"]}
+    lowest = {n: min(e["score"] for e in c["levels"]) for n, c in scores["conditions"].items()}
     assert lowest == {"reflect": 1, "brightness": 0}
 
 
@@ -127,7 +127,8 @@ def test_the_task_keeps_its_contract(run):
 @pytest.mark.slow
 def test_workers_find_the_objects_too(run):
     flags = "--label", "labels", "-o", "c", *BALL, "--queries", 1500, "--workers", 2, "--json"
-    result = finish(process("run", "model.py:weak", "images", *flags))
+    with process("run", "model.py:weak", "images", *flags) as child:
+        result = finish(child)
     assert json.loads(result.out)["seeds_broken"] == 6
     assert {each.kind for each in fuzzcore.open("c").findings()} == {"vanished"}
 

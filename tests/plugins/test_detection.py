@@ -109,7 +109,7 @@ def test_a_box_that_nms_drops_has_not_appeared():
 
 def test_another_threshold_moves_the_band():
     before = [(CAT, 0, 0.3), (DOG, 1, 0.3)]
-    assert failures(before, [(CAT, 0, 0.2), (DOG, 1, 0.17)], threshold=0.25) == {
+    assert failures(before, [(CAT, 0, 0.2), (DOG, 1, 0.17)], "before", threshold=0.25) == {
         ("vanished", tuple(DOG))
     }
 

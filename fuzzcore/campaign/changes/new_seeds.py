@@ -63,6 +63,11 @@ def read_new_seeds(
         loaded = replace(loaded, labels=None)
     names = loaded.task.options.classes
     is_renumbered = bool(class_names) and (names.names or [])[: len(class_names)] != class_names
+    # Each format of label files has its own way to number classes, which only names can settle.
+    formats = {
+        form.get("format") for form in (header.task.label_form, loaded.task.options.label_form)
+    }
+    is_renumbered |= len(formats - {None}) > 1 and not (class_names or settings.classes)
     if header.labelled and (names.are_guessed or is_renumbered):
         known = join_first(class_names, _NAMES_SHOWN) or "by number"
         raise InputError(

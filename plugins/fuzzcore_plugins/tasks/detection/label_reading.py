@@ -58,7 +58,11 @@ def _slots(record: Mapping[str, Any], placement: fuzzcore.Placement, most: int) 
     except (KeyError, TypeError, ValueError):
         cause = f"the label of {name} does not give each box four numbers and a class number."
         raise fuzzcore.InputError(cause, _HINT) from None
-    if tuple(size := record.get("size") or placement.source) != placement.source:
+    declared = record.get("size")
+    if (size := placement.source if declared is None else tuple(map(int, declared))) != (
+        height,
+        width,
+    ):
         raise fuzzcore.InputError(
             f"{name} is {height}x{width}, and its label was made for {size[0]}x{size[1]}.",
             "Use the images that were labelled. If its EXIF data turns it, save it as the "
