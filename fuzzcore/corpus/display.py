@@ -1,6 +1,6 @@
 """How a summary, a finding and a corpus show themselves in a notebook.
 
-The HTML has no scripts and no colours, so it suits every notebook and every theme.
+The HTML has no scripts, and colours only on pictures, so it suits every notebook and every theme.
 """
 
 import heapq
@@ -8,8 +8,11 @@ import html
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from fuzzcore.corpus.overlays import svg, words
+from fuzzcore.corpus.overlays.scene import Scene, scene_of
+from fuzzcore.corpus.schema.explanations import Explanation
 from fuzzcore.errors import escape_controls
-from fuzzcore.inputs.pictures import pictures_of
+from fuzzcore.inputs.pictures import EXACT_SIDE, pictures_of
 
 if TYPE_CHECKING:
     from fuzzcore.corpus.reader import Corpus
@@ -17,6 +20,8 @@ if TYPE_CHECKING:
     from fuzzcore.corpus.summary import Summary
 
 _MOST_FINDINGS, _MOST_ANSWER_CHARACTERS = 5, 200
+#: The width of a picture, and of one with an overlay.
+_WIDTH, _DRAWN_WIDTH = 128, 380
 _MUTATOR_COUNTS = ("samples", "failures", "findings", "seeds_broken")
 _CELL_STYLE = "text-align: left; padding-right: 1em"
 #: These classes keep Jupyter from reading the text between two dollar signs as a formula.
@@ -39,6 +44,7 @@ def summary_html(summary: "Summary") -> str:
         ("seeds broken", f"{summary.seeds_broken:,} of {summary.seeds:,}"),
         ("findings", f"{summary.findings:,}"),
     ]
+    rows += [(f"findings: {kind}", f"{count:,}") for kind, count in summary.kinds.items()]
     counts = {"seeds skipped": summary.seeds_skipped, "dismissed": summary.dismissed}
     rows += [(name, f"{count:,}") for name, count in counts.items() if count]
     if summary.median_least_distance is not None:
@@ -67,35 +73,71 @@ def summary_html(summary: "Summary") -> str:
     )
 
 
-def finding_html(finding: "Finding") -> str:
+def finding_html(
+    finding: "Finding", explanation: Explanation | None = None, class_names: Sequence[str] = ()
+) -> str:
     """Return a finding in words and, for an image, as pictures."""
-    confidence = "" if finding.confidence is None else f" ({finding.confidence:.1%})"
+    if explanation is None and finding.kind:  # A copy of a finding has only these two.
+        explanation = Explanation(finding.kind, box=list(finding.box) if finding.box else None)
+    is_image = finding.input.ndim == 3  # For a row of a table, the steps list the changed features.
+    scene = None
+    if explanation and is_image:
+        scene = scene_of(explanation, finding.input.shape, class_names)
     rows = [
-        ("label", _answer(finding.label)),
-        ("predicted", _answer(finding.predicted) + confidence),
-        *(("another model", _answer(answer)) for answer in finding.against),
+        *_answer_rows(finding, explanation, class_names),
+        *(("", remark) for remark in (words.remarks_on(scene) if scene is not None else ())),
         ("steps", finding.steps),
         ("distance", f"{finding.distance:.4g}"),
         ("found by", f"{finding.mutator} and {finding.oracle}"),
         *([("trigger", finding.trigger)] if finding.trigger else []),
         ("id", finding.id + (" (dismissed)" if finding.dismissed else "")),
     ]
-    figures = []
-    if finding.input.ndim == 3:  # For a row of a table, the steps list the changed features.
-        urls, magnification = pictures_of(finding.seed, finding.input)
-        captions = "seed", "mutant", f"difference &times; {magnification:.3g}"
-        figures = [
-            f'<div><img src="{url}" alt="{caption}" width="128" '
-            f'style="image-rendering: pixelated"><br>{caption}</div>'
-            for url, caption in zip(urls, captions, strict=True)
-        ]
     return block(
         f"<p><b>Seed {escape(finding.seed_name)}: {escape(finding.symptom)}</b></p>",
         '<div style="display: flex; flex-wrap: wrap; gap: 1em">',
-        *figures,
+        *(_figures(finding, scene) if is_image else ()),
         _table(rows),
         "</div>",
+        f"<p>{svg.legend(svg.parts_of(scene))}</p>" if scene else "",
     )
+
+
+def _answer_rows(
+    finding: "Finding", explanation: Explanation | None, class_names: Sequence[str]
+) -> list[tuple[str, str]]:
+    confidence = "" if finding.confidence is None else f" ({finding.confidence:.1%})"
+    if explanation is None:
+        return [
+            ("label", _answer(finding.label)),
+            ("predicted", _answer(finding.predicted) + confidence),
+            *(("another model", _answer(answer)) for answer in finding.against),
+        ]
+    shape = finding.input.shape
+    answers = words.answers_of(explanation, finding.label, finding.predicted, shape, class_names)
+    rows = [
+        ("kind", words.title_of(explanation, class_names)),
+        ("box", words.box_text(finding.box or ())),
+        ("label", answers.expected),
+        ("predicted", answers.predicted + confidence),
+        *(("another model", words.short_form(answer)) for answer in finding.against),
+    ]
+    return [row for row in rows if row[1]]
+
+
+def _figures(finding: "Finding", scene: Scene | None) -> list[str]:
+    """Return the seed, the mutant and their difference, with any overlays on the first two."""
+    urls, magnification = pictures_of(finding.seed, finding.input, bool(scene))
+    captions = "seed", "mutant", f"difference &times; {magnification:.3g}"
+    overlays = (*svg.overlays_of(scene), "") if scene else ("", "", "")
+    is_smooth = scene and max(scene.size) > EXACT_SIDE
+    style = "display: block; margin: 0; max-width: 100%"
+    style += "" if is_smooth else "; image-rendering: pixelated"
+    return [
+        f'<div><div style="position: relative; width: fit-content"><img src="{url}" '
+        f'alt="{caption}" width="{_DRAWN_WIDTH if overlay else _WIDTH}" style="{style}">'
+        f"{overlay}</div>{caption}</div>"
+        for url, caption, overlay in zip(urls, captions, overlays, strict=True)
+    ]
 
 
 def corpus_html(corpus: "Corpus") -> str:
@@ -103,7 +145,8 @@ def corpus_html(corpus: "Corpus") -> str:
     current = (finding for finding in corpus.findings() if not finding.dismissed)
     closest = heapq.nsmallest(_MOST_FINDINGS, current, key=lambda finding: finding.distance)
     heading = "<p>The closest findings:</p>" if closest else ""
-    return block(summary_html(corpus.summary()), heading, *map(finding_html, closest))
+    findings = (finding._repr_html_() for finding in closest)
+    return block(summary_html(corpus.summary()), heading, *findings)
 
 
 def _answer(value: object) -> str:

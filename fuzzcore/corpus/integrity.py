@@ -364,6 +364,7 @@ def _findings(
     findings, has_seed, records = [], table.has_input, recovered.any_commit
     for key in (key for kind in ("", RETIRED, UNCOUNTED) for key in records.keys(kind + FINDING)):
         versions = recovered.versions(key, FindingRecord.from_record, key, header, table)
+        versions = [each for each in versions if each.has_sound_masks(header)]
         complete = [e for e in versions if has_seed[e.seed] and _examples(recovered, header, e)]
         if complete and header.edits:  # Earlier versions may have been measured in other bounds.
             findings.append(complete[0])

@@ -26,6 +26,7 @@ from fuzzcore.corpus.schema.findings import (
     list_findings,
     make_finding,
     read_findings,
+    with_explanation,
 )
 from fuzzcore.corpus.schema.header import (
     CLASS_NAMES,
@@ -50,6 +51,7 @@ from fuzzcore.corpus.storage.records import Record, Snapshot
 from fuzzcore.corpus.summary import Summary, with_corpus
 from fuzzcore.corpus.temporary import temporary_at
 from fuzzcore.errors import InputError
+from fuzzcore.inputs.classes import short_name
 from fuzzcore.metrics import PerceptualMetrics
 
 T = TypeVar("T")
@@ -147,16 +149,14 @@ class FindingReader:
     def finding(self, record: FindingRecord) -> Finding:
         """Read a finding's example and seed, and return the finding as the user gets it."""
         seed, is_dismissed = self.seeds.one(self.records, record.seed), record in self.dismissals
-        return make_finding(
+        finding = make_finding(
             record, self.example(record), seed, self.table, self.header.task, is_dismissed
         )
+        return with_explanation(finding, record.explanation, self.class_names or ())
 
     def class_name(self, number: int) -> str:
         """Return a class's name up to the first comma, or else its number. -1 is "no class"."""
-        names = self.class_names or ()
-        if number < 0:
-            return "no class"
-        return names[number].partition(",")[0] if number < len(names) else str(number)
+        return short_name(self.class_names or (), number)
 
 
 @contextmanager

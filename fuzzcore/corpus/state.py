@@ -304,6 +304,9 @@ def validate(records: Snapshot) -> CorpusState:
     """Parse every record, and return the corpus's state. Raise CorruptRecord for an invalid one."""
     state = CorpusState.read(records)
     check_examples(records, state.header, state.every_finding)
+    for finding in state.every_finding:
+        if not finding.has_sound_masks(state.header):
+            raise CorruptRecord(f"a mask of the finding {finding.id} cannot be read")
     with parsing(SUMMARY):
         state.summary()
     return state

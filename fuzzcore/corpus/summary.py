@@ -107,6 +107,7 @@ class Summary(Result, _Located):
         workers: The number of processes that searched most recently.
         triggers: The number of findings with each trigger, the commonest first. Dismissed findings
             do not count.
+        kinds: The same for each kind of finding, such as "vanished", if the task names kinds.
         uncounted: Findings that are kept, but are not among the `findings` since the campaign
             changed, such as those outside a narrower ball.
         changes: The `time`, the `samples` so far and the `text` of each change to the campaign.
@@ -156,6 +157,7 @@ class Summary(Result, _Located):
     doubts: dict[str, int | bool] = stored_as("doubts")
     workers: int = stored_as("workers", default=1)
     triggers: dict[str, int] = stored_as("triggers", default_factory=dict)
+    kinds: dict[str, int] = stored_as("kinds", default_factory=dict)
     seeds_dropped: int = stored_as("seeds_dropped", default=0)
     uncounted: int = stored_as("uncounted", default=0)
     changes: list[dict[str, Any]] = stored_as("changes", default_factory=list)
@@ -262,6 +264,7 @@ def summary_of(
     classes = max(header.outputs, 1 + max((cell[1] for cell in counters.confusion), default=0))
     dismissed = dismissals.dismissed_seeds(findings)
     triggers = Counter(each.trigger for each in findings if each.trigger and each not in dismissals)
+    kinds = Counter(each.kind for each in findings if each.kind and each not in dismissals)
     return Summary(
         model=header.model,
         against=[model.name for model in header.extra_models["against"]],
@@ -305,12 +308,17 @@ def summary_of(
         limits=resume_state.limits,
         stopped=stopped,
         doubts=count_unresolved(header, table, flags, counters, dismissed, proofs),
-        triggers=dict(sorted(triggers.items(), key=lambda item: (-item[1], item[0]))),
+        triggers=_commonest_first(triggers),
+        kinds=_commonest_first(kinds),
         uncounted=len(uncounted - {finding.key for finding in findings}) if uncounted else 0,
         changes=list(map(by_key, header.edits)),
         conditions=scores.progress(header, table),
         _least=least,
     )
+
+
+def _commonest_first(counts: Mapping[str, int]) -> dict[str, int]:
+    return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
 
 
 def least_distances(

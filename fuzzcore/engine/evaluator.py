@@ -34,6 +34,7 @@ from fuzzcore.engine.crashes import CrashIsolator
 from fuzzcore.engine.guards import GuardedOracle
 from fuzzcore.engine.mutator_guard import GuardedMutator
 from fuzzcore.engine.relabelling import relabellings_of
+from fuzzcore.engine.task_guard import TaskError
 from fuzzcore.errors import ModelError, ModelRaised, RunError, describe, log
 from fuzzcore.inputs.scores import confidences
 from fuzzcore.target.executor import Executor
@@ -370,12 +371,18 @@ class Evaluator:
         )
         is_valid = outcome != NONFINITE and not results.raised[row] and predicted.isfinite().all()
         is_own = is_valid and self.oracles[oracle].component.has_task_outcomes
-        return self._task.explain(
+        explanation = self._task.explain(
             outcome if is_own and outcome != NONFINITE_AGAINST else None,
             self.setup.seeds.labels[results.seed_ids[row]],
             label,
             predicted if is_valid else None,
         )
+        if explanation and not explanation.fits(self.setup.space.shape):
+            raise TaskError(
+                f"the task '{self._task.name}' returned a mask of the wrong size from `explain`.",
+                "Give `Overlay.of_mask` the height and the width of the model's input.",
+            )
+        return explanation
 
     def _check_conversions(self, inputs: Tensor) -> bool:
         """Compare each converted model with its reference, and return whether one newly differs."""

@@ -23,6 +23,13 @@ CLASSES_HINT = (
 )
 
 
+def short_name(names: Sequence[str], number: int) -> str:
+    """Return a class's name up to the first comma, or else its number. -1 is "no class"."""
+    if number < 0:
+        return "no class"
+    return names[number].partition(",")[0] if number < len(names) else str(number)
+
+
 @dataclass
 class ClassNames:
     """The names of a classifier's classes, as far as they are known.

@@ -115,6 +115,8 @@ def dashboard(
     if summary.classes and console.width >= _LEAST_WIDTH_FOR_MAP:
         cells = {(label, predicted): count for label, predicted, count in summary.confusion}
         body.add_row(totals, _HeatMap(cells, summary.classes, min(body_lines, _MOST_MAP_LINES)))
+    elif summary.kinds:  # Their row needs more than the usual width.
+        body = totals
     else:
         body.add_row(totals, "")
 

@@ -4,8 +4,9 @@ A character is about twice as high as it is wide. With colours and Unicode it sh
 the two colours of a half block. Otherwise it shows the two together, as one colour or one symbol.
 """
 
-from collections.abc import Iterator
-from typing import Any
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +15,15 @@ from rich.console import Console
 from rich.style import Style
 from rich.text import Text
 
+from fuzzcore.corpus.overlays.scene import Layer, Scene
+from fuzzcore.corpus.overlays.styles import AREAS, LINES, YELLOW, Colour
+
 _Values = NDArray[np.float64]
 
 #: From dark to bright, on a terminal with a dark background.
 _SHADES = " .:-=+*#%@"
+#: Without colours, these stand for yellow and for magenta.
+_HIGHLIGHTS = "OX"
 #: Sizes of a picture, in pixels. A smaller image is enlarged, and a taller one is reduced.
 _SMALL_SIDE, _LEAST_SCREEN_HEIGHT, _MOST_HEIGHT = 24, 40, 96
 #: Pictures stand side by side if each keeps at least this share of its width.
@@ -27,8 +33,13 @@ _FAINTEST = 0.3
 _PLOT_LINES, _MOST_PLOT_WIDTH, _MOST_CHANNELS = 4, 120, 3
 
 
-def draw_images(seed: _Values, mutant: _Values, console: Console) -> Iterator[Text]:
-    """Yield the lines of three pictures and their legend. Both inputs are `[channels, h, w]`."""
+def draw_images(
+    seed: _Values, mutant: _Values, console: Console, scene: Scene | None = None
+) -> Iterator[Text]:
+    """Yield the lines of three pictures and their legend. Both inputs are `[channels, h, w]`.
+
+    Of a `scene`, there is room only for what stands out.
+    """
     has_colours = console.color_system in ("256", "truecolor") and not console.no_color
     has_halves = has_colours and not console.options.ascii_only
     across, height, width = _layout(seed.shape[1], seed.shape[2], console)
@@ -40,7 +51,13 @@ def draw_images(seed: _Values, mutant: _Values, console: Console) -> Iterator[Te
         images = [image.mean(0, keepdims=True) for image in images]
         change = _farther_from_0(change.min(0, keepdims=True), change.max(0, keepdims=True))
     largest = np.abs(change).max() or high - low
+    layers = (scene.seed, scene.mutant) if scene else (Layer(), Layer())
+    highlights = [list(_highlights(each, seed.shape[1:], rows, width)) for each in layers]
     if has_colours:
+        for index, on_image in enumerate(highlights):
+            for each in on_image:
+                colour = np.reshape(each.colour, (3, 1, 1)) / 255
+                images[index] = np.where(each.cells, colour, images[index])
         contrast = np.sign(change) * np.maximum(np.abs(change) / largest, _FAINTEST)
         pictures = [_in_colours(image, has_halves) for image in (*images, 0.5 + contrast / 2)]
         times = (high - low) / largest
@@ -48,7 +65,10 @@ def draw_images(seed: _Values, mutant: _Values, console: Console) -> Iterator[Te
         legend += " Grey is no change."
     else:
         levels = [np.rint(image[0] * (len(_SHADES) - 1)).astype(int) for image in images]
-        pictures = [_in_symbols(each, _SHADES) for each in levels]
+        for level, on_image in zip(levels, highlights, strict=True):
+            for each in on_image:
+                level[each.cells] = len(_SHADES) + (each.colour != YELLOW)
+        pictures = [_in_symbols(each, _SHADES + _HIGHLIGHTS) for each in levels]
         pictures.append(_in_symbols(np.sign(change[0]).astype(int) + 1, "-.+"))
         legend = "In the difference, + is brighter, - is darker and . is no change."
     titled = [
@@ -56,10 +76,41 @@ def draw_images(seed: _Values, mutant: _Values, console: Console) -> Iterator[Te
         for title, picture in zip(("seed", "mutant", "difference"), pictures, strict=True)
     ]
     yield from _side_by_side(titled, across, console.width)
+    # The seed and the mutant share a colour, and the mutant's meaning says more.
+    for rgb, meaning in {e.colour: e.meaning for each in highlights for e in each}.items():
+        symbol = _HIGHLIGHTS[rgb != YELLOW]
+        key = Text("  ", Style(bgcolor=Color.from_rgb(*rgb))) if has_colours else symbol
+        yield Text.assemble(key, (f" {meaning}", "dim"))
     yield Text(legend, "dim")
     if height < seed.shape[1] or width < seed.shape[2]:
         size = f"{seed.shape[2]}x{seed.shape[1]}"
         yield Text(f"Reduced from {size}. The difference keeps each area's largest change.", "dim")
+
+
+class _Highlight(NamedTuple):
+    #: `[rows, columns]`: where the picture is painted over.
+    cells: NDArray[np.bool_]
+    colour: Colour
+    meaning: str
+
+
+def _highlights(layer: Layer, size: Sequence[int], rows: int, columns: int) -> Iterator[_Highlight]:
+    """Yield a layer's wrong areas, and a frame for each box that stands out."""
+    for name, area in layer.areas.items():
+        # A thin line along every edge would hide the larger patches, so a cell needs a fair share.
+        share = _averaged(area.astype(float), rows, columns)
+        yield _Highlight(share >= share.max() / 3, AREAS[name].colour, AREAS[name].meaning)
+    for mark in reversed(layer.marks):
+        if not mark.stands_out or (mark.role == "subject" and layer.areas):
+            continue
+        x1, y1, x2, y2 = np.multiply(mark.corners, [columns / size[1], rows / size[0]] * 2)
+        # A frame lies outside its box where there is room, and two frames must not coincide.
+        gap = 1 + (mark.role == "expected" and any(each.role == "wrong" for each in layer.marks))
+        top, bottom = max(int(y1) - gap, 0), min(math.ceil(y2) - 1 + gap, rows - 1)
+        left, right = max(int(x1) - gap, 0), min(math.ceil(x2) - 1 + gap, columns - 1)
+        frame = np.zeros((rows, columns), bool)
+        frame[[top, bottom], left : right + 1] = frame[top : bottom + 1, [left, right]] = True
+        yield _Highlight(frame, LINES[mark.role].colour, LINES[mark.role].meaning)
 
 
 def _layout(height: int, width: int, console: Console) -> tuple[int, int, int]:

@@ -120,6 +120,13 @@ def _columns(listing: Listing, findings: Sequence[FindingRecord]) -> dict[str, _
             columns[name] = _Column(values_of(name), reader.class_name)
         elif reader.header.task.has_values:
             columns[name] = _Column(list(map(tuple, values_of(name))), _values_text)
+    if any(kinds := values_of("kind")):
+        columns["kind"] = _Column(kinds, lambda kind: kind or "-")
+        subjects: list[Hashable] = [e.subject if e else None for e in values_of("explanation")]
+        if any(subject is not None for subject in subjects):
+            # None stands for the heading, so a finding without a class gets "".
+            subjects = ["" if subject is None else subject for subject in subjects]
+            columns["class"] = _Column(subjects, lambda n: "-" if n == "" else reader.class_name(n))
     columns["mutator"] = _Column(values_of("mutator"))
     if any(triggers := values_of("trigger")):
         columns["trigger"] = _Column(triggers, lambda trigger: trigger or "-")

@@ -20,7 +20,7 @@ STATES = {
     "error": "stopped by an error",
     "done": "finished",
 }
-_MOST_CLASS_PAIRS, _MOST_TRIGGERS = 4, 2
+_MOST_CLASS_PAIRS, _MOST_TRIGGERS, _MOST_KINDS = 4, 2, 4
 
 
 def diagnostic(level: str, message: str) -> str:
@@ -157,6 +157,9 @@ def summary_rows(summary: "Summary", recent_speed: str | None = None) -> list[tu
             for region, counts in summary.regions.items()
             if counts["findings"]
         ]
+    if summary.kinds:
+        texts = [f"{count:,} {kind}" for kind, count in summary.kinds.items()]
+        rows.append(("kinds", first_few(texts, _MOST_KINDS, "...")))
     if progress := summary.conditions:
         rows.append(("levels", f"{progress['levels_done']:,} of {progress['levels']:,} done"))
     if summary.triggers:

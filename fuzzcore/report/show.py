@@ -12,8 +12,14 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Column, Table
 from rich.text import Text
 
+from fuzzcore.corpus.overlays.words import box_text
 from fuzzcore.corpus.reader import FindingReader, open_findings
-from fuzzcore.corpus.schema.findings import UNCOUNTED_BECAUSE, Finding, FindingRecord
+from fuzzcore.corpus.schema.findings import (
+    UNCOUNTED_BECAUSE,
+    Finding,
+    FindingRecord,
+    with_explanation,
+)
 from fuzzcore.corpus.schema.header import Header
 from fuzzcore.errors import InputError
 from fuzzcore.report.drawing import draw_images, draw_signals
@@ -66,9 +72,11 @@ class ShownFinding(Finding, Result):
         for name, value in self._facts():
             facts.add_row(name, cell(value))
         yield facts
-        if self.changes is None:
-            draw = draw_images if self._header.input_kind == "image" else draw_signals
-            yield from draw(self.seed.astype(float), self.input.astype(float), console)
+        seed, mutant = self.seed.astype(float), self.input.astype(float)
+        if self._header.input_kind == "image":
+            yield from draw_images(seed, mutant, console, self._card.scene)
+        elif self.changes is None:
+            yield from draw_signals(seed, mutant, console)
         elif self.changes:
             table = plain_table(*(Column(n, overflow="fold") for n in ("column", "seed", "mutant")))
             for change in self.changes:
@@ -88,9 +96,14 @@ class ShownFinding(Finding, Result):
             yield "status", "dismissed"
         card, row = self._card, str(self.seed_index)
         seed = f"row {row}" if self.seed_name == row else f"{self.seed_name} (row {row})"
+        if self.kind:
+            yield "kind", card.title if card.title.startswith(self.kind) else self.kind
+        if self.box:
+            yield "box", f"{box_text(self.box)} (x1, y1, x2, y2 in the mutant)"
         yield "seed", f"{seed}: {card.before}" if card.before else seed
-        yield "mutant", card.after
-        yield from (("", remark) for remark in card.remarks)
+        if card.after:
+            yield "mutant", card.after
+        yield from (("", remark) for remark in card.remarks if remark != self.symptom)
         steps = "" if self.steps in ("", self.mutator) else f": {self.steps}"
         yield "mutator", self.mutator + steps
         yield "oracle", self.oracle + (f", with the trigger {self.trigger}" if self.trigger else "")
@@ -139,7 +152,7 @@ def show(corpus: str | os.PathLike[str], finding: str) -> ShownFinding:
     (listed,) = Listing(reader, [record], 1).as_json([record])
     found = card.finding
     change = found.input.astype(float) - found.seed
-    return ShownFinding(
+    shown = ShownFinding(
         **vars(found) | {key: listed[key] for key in ("symptom", "steps")},
         status=record.retired_as or "current",
         changed=int(np.count_nonzero(change)),
@@ -149,6 +162,7 @@ def show(corpus: str | os.PathLike[str], finding: str) -> ShownFinding:
         _card=card,
         _header=reader.header,
     )
+    return with_explanation(shown, record.explanation, reader.class_names or ())
 
 
 def _find(reader: FindingReader, start: str, path: Path) -> FindingRecord:

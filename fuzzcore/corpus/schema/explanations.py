@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat
 
-from fuzzcore.corpus.storage.records import CorruptRecord, stored_as, stored_dataclass
+from fuzzcore.corpus.storage.records import CorruptRecord, expect, stored_as, stored_dataclass
 
 Corners = Annotated[list[FiniteFloat], Field(min_length=4, max_length=4)]
 #: "tested": an object that the model must find. "untested": a true object that it need not find,
@@ -67,7 +67,10 @@ class Overlay:
             return None
         try:
             size = shape[0] * shape[1] * _MASK_TYPE.itemsize
-            data = zlib.decompressobj().decompress(base64.b64decode(self.mask), size)
+            # The limit keeps a wrong mask from filling the memory, and still shows that it is long.
+            stream = zlib.decompressobj()
+            data = stream.decompress(base64.b64decode(self.mask), size + 1)
+            expect(stream.eof)
             return np.frombuffer(data, _MASK_TYPE).reshape(shape).astype(np.int16)
         except (ValueError, zlib.error) as error:
             raise CorruptRecord("a finding's mask cannot be read") from error
@@ -89,3 +92,28 @@ class Explanation:
     expected: Overlay | None = stored_as("expected", default=None)
     #: The model's answer for the mutant.
     predicted: Overlay | None = stored_as("predicted", default=None)
+    #: A mask of the pixels that the subject has lost or gained, with -1 elsewhere. Without it, a
+    #: report marks all of the subject's wrong pixels in `box`, also those that are not tested.
+    area: Overlay | None = stored_as("area", default=None)
+
+    @property
+    def overlays(self) -> tuple[Overlay | None, Overlay | None, Overlay | None]:
+        """`seed`, `expected` and `predicted`."""
+        return self.seed, self.expected, self.predicted
+
+    def check(self) -> None:
+        """Raise ValueError unless each box has four numbers, which a quick listing cannot check."""
+        boxes = (box for overlay in filter(None, self.overlays) for box in overlay.boxes)
+        expect(all(len(box.corners) == 4 for box in boxes))
+        expect(self.box is None or len(self.box) == 4)
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        """Return whether each mask can be read, and has the size of an input of this shape."""
+        try:
+            for overlay in filter(None, (*self.overlays, self.area)):
+                if overlay.mask is not None and len(shape) != 3:
+                    return False
+                overlay.read_mask(shape[1:])
+        except CorruptRecord:
+            return False
+        return True

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from operator import attrgetter
-from typing import Annotated, Any, Literal, NewType, Self
+from typing import Annotated, Any, Literal, NewType, Self, TypeVar
 
 import msgspec
 import numpy as np
@@ -190,6 +190,11 @@ class FindingRecord:
         return prefix + FINDING + key, prefix + EXAMPLE + key
 
     @property
+    def kind(self) -> str:
+        """The way in which the model fails, or "" if the task names none."""
+        return self.explanation.kind if self.explanation else ""
+
+    @property
     def rank(self) -> tuple[float, float]:
         """The extent and the distance. An extent that is None counts as infinite."""
         return math.inf if self.extent is None else self.extent, self.distance
@@ -229,6 +234,10 @@ class FindingRecord:
     def example(self, records: Snapshot, header: Header) -> NDArray[Any]:
         """Read the finding's example, in its stored form."""
         return records.read(self.keys[1], self.example_from, header)
+
+    def has_sound_masks(self, header: Header) -> bool:
+        """Return whether all masks can be read. Listing findings skips this, as it is slow."""
+        return self.explanation is None or self.explanation.fits(header.space["shape"])
 
     def example_from(self, record: Record, header: Header) -> NDArray[Any]:
         """Return the input in `record`. Raise ValueError unless it is this finding's example."""
@@ -285,6 +294,8 @@ def _check(
     )
     for relabelling in filter(None, (each.relabelling for each in findings)):
         relabelling.check(header, table)
+    for explanation in filter(None, (each.explanation for each in findings)):
+        explanation.check()
     current = [finding for finding in findings if not (finding.retired_as or finding.uncounted)]
     for oracle, model, unconfirmed in {(e.oracle, e.model, e.unconfirmed) for e in current}:
         expect(
@@ -345,8 +356,18 @@ def answer_to_json(answer: NDArray[Any]) -> Any:
     return answer.tolist()
 
 
+class _Explained:
+    """A finding that may know its explanation. That is kept in a slot, so `vars` leaves it out."""
+
+    __slots__ = ("_explained",)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the slot out of a copy, since a frozen class could not restore it."""
+        return vars(self)
+
+
 @dataclass(frozen=True, eq=False)
-class Finding:
+class Finding(_Explained):
     """One distinct way in which a seed breaks, with the best example that was found.
 
     In the ball, that is the closest example. Outside it, each mutator has findings of its own, and
@@ -413,7 +434,16 @@ class Finding:
     def _repr_html_(self) -> str:
         from fuzzcore.corpus.display import finding_html  # Only a notebook needs it.
 
-        return finding_html(self)
+        return finding_html(self, *getattr(self, "_explained", ()))
+
+
+F = TypeVar("F", bound=Finding)
+
+
+def with_explanation(finding: F, explanation: Explanation | None, class_names: Sequence[str]) -> F:
+    """Give a finding what a notebook needs to draw its overlays, and return the finding."""
+    object.__setattr__(finding, "_explained", (explanation, class_names))
+    return finding
 
 
 def make_finding(

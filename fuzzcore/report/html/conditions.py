@@ -22,6 +22,8 @@ from fuzzcore.util.parsing import score_text
 _MOST_GROUPS = 20
 #: As many examples as fill a row of the page: of small images, and of large ones.
 _SMALL_EXAMPLES, _LARGE_EXAMPLES = 4, 2
+#: A card with overlays is large, so with more conditions than this each gets only one.
+_FEW_CONDITIONS = 10
 #: The edges of a curve's plot. They must fit the `viewBox` in conditions.html.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 268, 10, 130
 
@@ -224,6 +226,8 @@ def mildest_failures(
         by_seed[record.mutator].setdefault(record.seed, record)
     failures = {}
     most = _SMALL_EXAMPLES if has_exact_pictures(reader.header) else _LARGE_EXAMPLES
+    if any(any(each.explanation.overlays) for each in records if each.explanation):
+        most = _LARGE_EXAMPLES if len(by_seed) <= _FEW_CONDITIONS else 1
     for name, mildest in by_seed.items():
         cards = [new_card(reader, each) for each in list(mildest.values())[:most]]
         for card in cards:

@@ -6,18 +6,21 @@ input decides how the change is shown.
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from markupsafe import Markup
 from numpy.typing import NDArray
 
+from fuzzcore.corpus.overlays import svg, words
+from fuzzcore.corpus.overlays.scene import Scene, scene_of
 from fuzzcore.corpus.reader import FindingReader
 from fuzzcore.corpus.schema.findings import Finding, FindingRecord
 from fuzzcore.corpus.schema.header import Header
 from fuzzcore.inputs.features import Feature
-from fuzzcore.inputs.pictures import EXACT_SIDE, pictures_of
+from fuzzcore.inputs.pictures import EXACT_SIDE, close_up_of, pictures_of
 from fuzzcore.inputs.scores import class_probabilities, confidences
 from fuzzcore.report.format import first_few, percent
 
@@ -35,7 +38,7 @@ class Card:
     """What the page shows of one finding."""
 
     finding: Finding
-    #: The heading, by which the gallery can be filtered: a class pair, or else the symptom.
+    #: The heading, by which the gallery can be filtered: a class pair, a kind, or the symptom.
     title: str
     #: The answers for the seed and for the mutant.
     before: str
@@ -48,6 +51,13 @@ class Card:
     magnification: float = 1.0
     #: For a row of a table: each changed feature's name, old value and new value.
     changes: list[tuple[str, str, str]] = field(default_factory=list)
+    #: The boxes and masks to draw, until `add_change` has drawn them.
+    scene: Scene | None = None
+    #: The SVG over the seed and over the mutant, and what a legend must explain of it.
+    overlays: Sequence[Markup] = ()
+    parts: set[str] = field(default_factory=set)
+    #: The data URL of the part of the mutant that the finding is about, if that is small.
+    close_up: str = ""
 
     @property
     def size(self) -> int:
@@ -55,7 +65,8 @@ class Card:
         texts = self.finding.steps, self.finding.seed_name, self.title, self.before, self.after
         # Escaping and repetition in the markup roughly double the text.
         text_bytes = 2 * len(repr((texts, self.changes, self.remarks)))
-        return _MARKUP_BYTES_PER_CARD + text_bytes + sum(len(str(each)) for each in self.figures)
+        figures = *self.figures, *self.overlays, self.close_up
+        return _MARKUP_BYTES_PER_CARD + text_bytes + sum(len(str(each)) for each in figures)
 
 
 def make_cards(reader: FindingReader) -> list[Card]:
@@ -75,7 +86,24 @@ def make_cards(reader: FindingReader) -> list[Card]:
 
 def new_card(reader: FindingReader, record: FindingRecord) -> Card:
     """Return a card with a finding's answers in words, and without its change."""
-    return _CARD_FOR_ANSWERS[reader.header.task.answer_kind](reader, record)
+    header, explanation, names = reader.header, record.explanation, reader.class_names or ()
+    card = _CARD_FOR_ANSWERS[header.task.answer_kind](reader, record)
+    if explanation is None:
+        return card
+    # The heat map of a task with classes finds its cards by their class pairs.
+    if not header.task.has_classes and (title := words.title_of(explanation, names)):
+        card.title = title
+        card.remarks.insert(0, record.symptom)
+    if header.input_kind == "image":
+        card.scene = scene_of(explanation, header.space["shape"], names)
+        card.remarks += words.remarks_on(card.scene)
+    return card
+
+
+def legend_of(cards: Iterable[Card]) -> Markup | None:
+    """Return the legend for the overlays of some cards, or None if they have none."""
+    drawn = [card.parts for card in cards if card.overlays]
+    return svg.legend(set().union(*drawn)) if drawn else None
 
 
 def add_change(card: Card, header: Header) -> None:
@@ -86,17 +114,20 @@ def add_change(card: Card, header: Header) -> None:
 def _most_varied_first(reader: FindingReader) -> list[FindingRecord]:
     """Order the findings so that a gallery that is cut short still shows every kind of failure.
 
-    Findings are grouped by mutator, oracle, outcome, trigger and true class. The closest of each
-    group comes first, then each second closest, and so on. Within such a round, a finding comes
-    earlier if its seed has fewer closer findings. Outside the ball, a mutator's further findings
-    on a seed come last, so that the page has an example for as many of its seeds as it can.
+    Findings are grouped by mutator, oracle, outcome, trigger and true class. A kind and its class
+    stand in for the outcome. The closest of each group comes first, then each second closest, and
+    so on. Within such a round, a finding comes earlier if its seed has fewer closer findings.
+    Outside the ball, a mutator's further findings on a seed come last, so that the page has an
+    example for as many of its seeds as it can.
     """
     shown = set()
     group_counts, seed_counts, ranks = Counter[object](), Counter[int](), {}
     by_distance = sorted(reader.findings, key=lambda record: record.distance)
     for record in by_distance:
         true_class = record.label if reader.header.task.has_classes else None
-        group = record.mutator, record.oracle, record.outcome, record.trigger, true_class
+        explanation = record.explanation
+        way = (record.kind, explanation.subject) if explanation and record.kind else record.outcome
+        group = record.mutator, record.oracle, way, record.trigger, true_class
         is_spare = record.region != "ball" and record.group in shown and group_counts[group] > 0
         ranks[record.key] = is_spare, group_counts[group], seed_counts[record.seed]
         shown.add(record.group)
@@ -159,8 +190,18 @@ def _card_for_values(reader: FindingReader, record: FindingRecord) -> Card:
 def _card_for_json(reader: FindingReader, record: FindingRecord) -> Card:
     """Return a card whose answers are the JSON that the task stored.
 
-    The seed's answer is left empty, because only the task's plugin could decode it.
+    The seed's answer is left empty, because only the task's plugin could decode it. A finding with
+    an explanation gets short forms in place of JSON.
     """
+    if explanation := record.explanation:
+        shape, names = reader.header.space["shape"], reader.class_names or ()
+        seed, expected, after = words.answers_of(
+            explanation, record.label, record.predicted, shape, names
+        )
+        others = [words.short_form(each) or "…" for each in record.against]
+        remarks = [f"should be {expected}"] if expected and not seed else []
+        remarks += _other_answers(reader.header, others)
+        return Card(reader.finding(record), record.symptom, seed, after, remarks)
 
     def answer(value: object) -> str:
         text = "no answer" if value is None else json.dumps(value, ensure_ascii=False)
@@ -192,7 +233,12 @@ def has_exact_pictures(header: Header) -> bool:
 
 def _add_pictures(card: Card, header: Header) -> None:
     """Give a card pictures of its seed, its example and their difference (mid-grey for none)."""
-    card.figures, card.magnification = pictures_of(card.finding.seed, card.finding.input)
+    scene, mutant = card.scene, card.finding.input
+    card.figures, card.magnification = pictures_of(card.finding.seed, mutant, bool(scene))
+    if scene:
+        card.overlays, card.parts = svg.overlays_of(scene), svg.parts_of(scene)
+        card.close_up = close_up_of(mutant, focus) if (focus := scene.focus) else ""
+    card.scene = None  # The masks of many cards would take much memory.
 
 
 def feature_at(header: Header, column: int) -> Feature:

@@ -27,7 +27,7 @@ more.addEventListener("click", () => {
   most *= 3;
   show();
 });
-// A click on a cell of the heat map shows the cards of that class pair, if there are any.
+// A click on a cell of the heat map shows the cards of that class pair or kind, if there are any.
 const kinds = new Set(cards.map((card) => card.dataset.kind));
 for (const cell of document.querySelectorAll(".heat [data-kind]")) {
   if (!kinds.has(cell.dataset.kind)) continue;

@@ -13,7 +13,9 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from fuzzcore.corpus.overlays.words import title_of
 from fuzzcore.corpus.reader import FindingReader
+from fuzzcore.corpus.schema.explanations import Explanation
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Region
 from fuzzcore.corpus.summary import Summary, least_distances
@@ -77,13 +79,13 @@ def _distance_name(summary: Summary) -> str:
 
 @dataclass(frozen=True)
 class HeatMap:
-    """The confusion matrix, with true classes in rows and predicted classes in columns."""
+    """Counts with a row for each class, and a column for each predicted class or kind."""
 
     columns: list[str]
-    #: Each row's class name and cells. A cell has its number of failures, its shade from 0 to
-    #: `SHADES`, and its class pair's title.
+    #: Each row's class name and cells. A cell has its count, its shade from 0 to `SHADES`,
+    #: and the title of its cards.
     rows: list[tuple[str, list[tuple[int, int, str]]]]
-    #: The number of class pairs that have failures but do not fit.
+    #: The number of class pairs, or of classes, that have failures but do not fit.
     left_out: int
 
 
@@ -100,8 +102,11 @@ def heat_map(reader: FindingReader, summary: Summary) -> HeatMap | None:
 
     def cell(row: int, column: int) -> tuple[int, int, str]:
         count = cells.get((row, column), 0)
-        shade = math.ceil(SHADES * math.log1p(count) / math.log1p(largest))
-        return count, min(shade, SHADES), "" if row == column else class_pair(reader, row, column)
+        return (
+            count,
+            _shade(count, largest),
+            "" if row == column else class_pair(reader, row, column),
+        )
 
     return HeatMap(
         columns=[reader.class_name(column) for column in sorted(columns)],
@@ -111,6 +116,33 @@ def heat_map(reader: FindingReader, summary: Summary) -> HeatMap | None:
         ],
         left_out=sum(label not in rows or predicted not in columns for label, predicted in cells),
     )
+
+
+def kind_map(reader: FindingReader, records: Sequence[FindingRecord]) -> HeatMap | None:
+    """Return the number of findings by class and kind, or None if no finding has a kind."""
+    explained = (record.explanation for record in records if record.explanation and record.kind)
+    cells = Counter((each.subject, each.kind) for each in explained)
+    if not cells or reader.header.task.has_classes:
+        return None
+    subjects, kinds = Counter[int | None](), Counter[str]()
+    for (subject, kind), count in cells.items():
+        subjects[subject] += count
+        kinds[kind] += count
+    columns, largest = [kind for kind, _ in kinds.most_common(_MOST_CLASSES)], max(cells.values())
+
+    def cell(subject: int | None, kind: str) -> tuple[int, int, str]:
+        title = title_of(Explanation(kind, subject), reader.class_names or ())
+        return cells[subject, kind], _shade(cells[subject, kind], largest), title
+
+    rows = [
+        ("any" if each is None else reader.class_name(each), [cell(each, k) for k in columns])
+        for each, _ in subjects.most_common(_MOST_CLASSES)
+    ]
+    return HeatMap(columns, rows, len(subjects) - len(rows))
+
+
+def _shade(count: int, largest: int) -> int:
+    return min(SHADES, math.ceil(SHADES * math.log1p(count) / math.log1p(largest)))
 
 
 def error_rows(
