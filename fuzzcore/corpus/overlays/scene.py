@@ -144,7 +144,7 @@ def _areas(
         is_wrong &= area >= 0
     elif explanation.box:
         x1, y1, x2, y2 = explanation.box
-        y, x = np.indices(expected.shape, sparse=True)
+        y, x = np.arange(len(expected))[:, None], np.arange(expected.shape[1])
         is_wrong &= (x1 < x + 1) & (x < x2) & (y1 < y + 1) & (y < y2)
     masks = {"lost": expected, "gained": predicted}
     areas = {name: is_wrong & (mask == explanation.subject) for name, mask in masks.items()}

@@ -42,7 +42,7 @@ def answers_of(
         short_form(stored) if overlay is None else _overlay_text(overlay, shape, class_names)
         for overlay, stored in zip(explanation.overlays, (None, label, predicted), strict=True)
     ]
-    return Answers(*texts[:2], "no answer" if predicted is None else texts[2])
+    return Answers(texts[0], texts[1], "no answer" if predicted is None else texts[2])
 
 
 def remarks_on(scene: Scene) -> list[str]:
