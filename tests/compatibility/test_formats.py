@@ -113,7 +113,7 @@ HEADER_KEYS = """format id revision settings components task space outputs label
     anatomy versions frame changes first_seeds levels"""
 SUMMARY_KEYS = """model against surrogates task claim seeds seeds_skipped seeds_tried classes radius
     norm rng samples queries surrogate_queries rejected failures abstained findings seeds_broken
-    median_least_distance triggers seeds_dropped uncounted changes conditions
+    median_least_distance triggers kinds seeds_dropped uncounted changes conditions
     class_pairs fixed dismissed seeds_dismissed failure_rate regions seconds last_finding_seconds
     plateau_seconds coverage queue mutators claims limits stopped doubts workers gate quality"""
 FINDING_KEYS = """oracle region seed outcome symptom label predicted against confidence distance
