@@ -41,6 +41,8 @@ _GROWTH_BY_STEPS, _GROWTH_BY_STEPS_IN_L0 = 0.6, 3
 _MISSED_GOAL = 3
 #: In L0, a search by scores must have changed each value this often, on average.
 _TRIES_PER_VALUE = 2
+#: Slacks that differ by less than this share are equal but for rounding.
+_SAME_SLACK = 1e-6
 #: A model shows skill if its squared error is below this share of a constant prediction's.
 _MOST_ERROR_SHARE = 0.99
 
@@ -124,8 +126,10 @@ def label_only(header: Header, table: SeedTable, flags: SeedFlags) -> NDArray[np
     ]
     if header.task.has_values or not (in_ball.any() and is_large):
         return np.zeros_like(table.usable)
-    is_unguided = np.zeros_like(table.usable)
-    is_unguided[table.usable] = tell_only_classes(
+    # The scores of other tasks may be only a summary, but no sample has changed such a seed's slack.
+    is_unguided = np.isclose(flags.nearness * flags.random_slack, 1, rtol=_SAME_SLACK)
+    is_unguided &= header.task.answer_kind == "other"
+    is_unguided[table.usable] |= tell_only_classes(
         table.scores[table.usable], header.task.has_classes
     )
     is_unguided &= ~flags.steps[in_ball].any(0)

@@ -86,8 +86,10 @@ def test_each_object_gets_a_finding_that_survives_triage(run, cli, access):
 
 
 def test_a_gate_passes_only_a_detector_that_is_right_and_robust(run):
-    gate = *BALL, "--black-box", "--queries", 1500, "--fail-above", 0.1
-    codes = {name: run(name, "-o", name, *gate).code for name in ("strong", "weak", "blind")}
+    gate = "--mutator", "brightness:low=-0.1,high=0", "--queries", 600, "--fail-above", 0.1
+    codes = {
+        name: run(name, "-o", name, "--rng", 1, *gate).code for name in ("strong", "weak", "blind")
+    }
     assert codes == {"strong": 0, "weak": 1, "blind": 2}
 
 
@@ -96,7 +98,7 @@ def test_conditions_give_the_map_and_gate_on_it(run):
     result = run("weak", *flags, "--fail-below", 0.5, "--rng", 1, "--json", command="conditions")
     scores = json.loads(result.out)
     assert (result.code, scores["clean"]["score"]) == (1, 1)
-    lowest = {n: min(e["score"] for e in c["levels"]) for n, c in scores["conditions"].items()}
+    lowest = {n: min(e["score"] for e in c) for n, c in scores["conditions"].items()}
     assert lowest == {"reflect": 1, "brightness": 0}
 
 

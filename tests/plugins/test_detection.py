@@ -175,6 +175,11 @@ def test_labels_that_do_not_fit_are_refused(truth, phrase):
         fuzz(scripted(RIGHT, RIGHT), truth)
 
 
+def test_scores_that_never_change_cannot_pass_a_gate_on_the_ball():
+    totals = fuzz(scripted(RIGHT, RIGHT), mutator=None, samples=400)
+    assert (totals.findings, totals.doubts["label_only"]) == (0, 2)
+
+
 def test_a_score_of_nan_is_a_finding():
     fuzz(scripted(RIGHT, [(CAT, 0, np.nan), RIGHT[1]]))
     assert {"NaN" in each.symptom for each in fuzzcore.open("c").findings()} == {True}
