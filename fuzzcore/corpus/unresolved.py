@@ -126,7 +126,7 @@ def label_only(header: Header, table: SeedTable, flags: SeedFlags) -> NDArray[np
     ]
     if header.task.has_values or not (in_ball.any() and is_large):
         return np.zeros_like(table.usable)
-    # The scores of other tasks may be only a summary, but no sample has changed such a seed's slack.
+    # In other tasks the scores may be only a summary, but then no sample changes the slack.
     is_unguided = np.isclose(flags.nearness * flags.random_slack, 1, rtol=_SAME_SLACK)
     is_unguided &= header.task.answer_kind == "other"
     is_unguided[table.usable] |= tell_only_classes(
