@@ -81,14 +81,16 @@ class SeedLoader:
         classes: ClassNames | None = None,
         features: Sequence[Feature] | None = None,
         earlier_size: tuple[int, int] | None = None,
+        earlier_form: Mapping[str, Any] | None = None,
     ) -> None:
-        """The last three are those of a stored campaign. The settings override them."""
+        """The last four are those of a stored campaign. The settings override them."""
         if settings.size and settings.resize:
             raise InputError(
                 "--size and --resize cannot both be given.",
                 "--size stretches images to one size. --resize sets their shorter side.",
             )
         self._registry, self._settings, self._model = registry, settings, model
+        self._earlier_form = earlier_form or {}
         self._progress = throttled(
             lambda label, done, total: registry.notify(
                 "fuzzcore_starting", task=label, done=done, total=total
@@ -220,6 +222,7 @@ class SeedLoader:
         columns = checked_columns(data.groups or {}, count)
         named, form = settings.task or self._model.task, data.label_form or {}
         options = TaskOptions(classes, settings.threshold, bool(named), settings.force, form)
+        options = replace(options, ignore=settings.ignore, earlier_form=self._earlier_form)
         task = make_task(_choose_task(self._registry, named, data.y, options), options)
         labels, places_labels = None, type(task).place_labels is not Task.place_labels
         if data.y is not None and not places_labels:
@@ -382,6 +385,10 @@ def make_task(spec: ComponentSpec, options: TaskOptions) -> Task:
         raise InputError(
             f"--threshold is for a classifier with a single output, and the task is {spec.name}.",
             "Leave it out.",
+        )
+    if options.ignore is not None and not task.takes_ignore:
+        raise InputError(
+            f"--ignore is for labels that are masks, and the task is {spec.name}.", "Leave it out."
         )
     task.name, task.spec, task.options = spec.entry.name, spec.spec, options
     task.class_names = options.classes.names

@@ -42,6 +42,10 @@ class TaskOptions:
     force: bool = False
     #: How the labels were saved, from `SeedData.label_form`.
     label_form: Mapping[str, Any] = field(default_factory=dict)
+    #: --ignore. It is refused unless the task sets `takes_ignore`.
+    ignore: int | None = None
+    #: For `add`: the campaign's stored `label_form`, so that new labels are read as its own were.
+    earlier_form: Mapping[str, Any] = field(default_factory=dict)
 
 
 class ModelProbe:
@@ -130,6 +134,8 @@ class Task(ABC):
     has_separate_goals = False
     #: Whether it reads `options.threshold`.
     takes_threshold = False
+    #: Whether it reads `options.ignore`.
+    takes_ignore = False
     #: Whether components that do not set `any_task` may read this task's labels and scores. Such
     #: components were written for the built-in tasks, so leave this False.
     suits_every_component = False

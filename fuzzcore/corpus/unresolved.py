@@ -132,6 +132,7 @@ def label_only(header: Header, table: SeedTable, flags: SeedFlags) -> NDArray[np
     is_unguided[table.usable] |= tell_only_classes(
         table.scores[table.usable], header.task.has_classes
     )
+    is_unguided |= bool(header.model_traits.get("gives_labels"))
     is_unguided &= ~flags.steps[in_ball].any(0)
     return np.asarray((is_unguided | header.scores_jump) & table.usable & ~flags.broken.any(0))
 

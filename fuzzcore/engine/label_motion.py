@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from fuzzcore.contracts.task import Task
+from fuzzcore.inputs.seeds import expand
+from fuzzcore.inputs.space import Space
+from fuzzcore.target.outputs import Answer
 
 
 class LabelMotion(NamedTuple):
@@ -29,6 +32,26 @@ class LabelMotion(NamedTuple):
         if self.displacements is not None:
             labels = task.loosen(labels, self.displacements)
         return labels if self.covers is None else task.cover(labels, self.covers)
+
+
+def _padding_covers(content: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Return `[rows, 4, 5]`: the strips around each image's `content`, as covers."""
+    whole = content.new_tensor([0, 0, shape[2], shape[1], -1], dtype=torch.float32)
+    strips = whole.repeat(len(content), 4, 1)
+    for side in range(4):  # The left strip ends where the content begins, and so on.
+        strips[:, side, (side + 2) % 4] = content[:, side]
+    return strips
+
+
+def references_of(
+    task: Task, answer: Answer, labels: Tensor | None, compact: Tensor, space: Space
+) -> Tensor:
+    """Return the task's `reference` for seeds. What the model sees in padding is no label."""
+    references = task.reference(answer, labels)
+    if labels is not None or not space.is_padded:
+        return references
+    content = torch.cat([space.content(expand(seed)) for seed in compact.split(1)])
+    return task.cover(references, _padding_covers(content, space.shape))
 
 
 def moves_labels(task: Task) -> bool:

@@ -279,6 +279,14 @@ class Settings:
         Trait.MAYBE_PATH | Trait.AS_TYPED,
         commands=(*_READ_SEEDS, "harden", "add"),
     )
+    ignore: int | None = setting(
+        Flag("N", _MODEL, "The value in masks for pixels to leave out, or -1 for none."),
+        parse_count,
+        Trait.AS_TYPED,
+        commands=(*_READ_SEEDS, "add"),
+        ge=-1,
+        lt=2**16,
+    )
     output: str | None = setting(
         Flag("KEY", _MODEL, "Which of several outputs: a name, or a number from 0."),
         str,

@@ -34,6 +34,7 @@ from fuzzcore_plugins.readers.tables.reader import CsvFile
 from fuzzcore_plugins.schedulers import baselines, promising
 from fuzzcore_plugins.tasks import classification, regression
 from fuzzcore_plugins.tasks.detection import task as detection
+from fuzzcore_plugins.tasks.segmentation import task as segmentation
 from fuzzcore_plugins.trackers import covariance, margin, nearest, neurons, pairs
 
 
@@ -103,6 +104,7 @@ def fuzzcore_oracles() -> dict[str, Callable[..., fuzzcore.Oracle]]:
         "nonfinite": nonfinite.NonFinite,
         "task": label.ByTask,
         "detection": detection.KeepsObjects,
+        "segmentation": segmentation.KeepsAreas,
     }
 
 
@@ -114,6 +116,7 @@ def fuzzcore_tasks() -> dict[str, Callable[..., fuzzcore.Task]]:
         "classification": classification.Classification,
         "regression": regression.Regression,
         "detection": detection.Detection,
+        "segmentation": segmentation.Segmentation,
     }
 
 

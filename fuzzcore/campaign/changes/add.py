@@ -48,6 +48,7 @@ from fuzzcore.corpus.storage.records import Changes, Snapshot
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.engine.guards import GuardedOracle
+from fuzzcore.engine.label_motion import references_of
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.features import join_first
 from fuzzcore.inputs.seeds import Seeds
@@ -154,7 +155,7 @@ def _table_of(harness: Harness, loaded: LoadedSeeds) -> SeedTable:
     task, compact = setup.task_plugin, torch.from_numpy(inputs.compact).to(setup.device)
     answer = run_seeds(harness.target, compact, setup.space, loaded.progress)
     given = None if loaded.labels is None else torch.tensor(loaded.labels, device=setup.device)
-    old, labels = setup.seeds, task.reference(answer, given)
+    old, labels = setup.seeds, references_of(task, answer, given, compact, setup.space)
     if labels.shape[1:] != old.labels.shape[1:]:
         raise InputError(
             f"each new label has the shape {tuple(labels.shape[1:])}, and each of the campaign's "

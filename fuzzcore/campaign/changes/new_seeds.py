@@ -48,7 +48,9 @@ def read_new_seeds(
     features = declared_features(header.space) or None
     shape = header.space["shape"]
     size = (shape[1], shape[2]) if header.space["input"] == "image" else None
-    loader = SeedLoader(models.registry, settings, models.target, classes, features, size)
+    loader = SeedLoader(
+        models.registry, settings, models.target, classes, features, size, header.task.label_form
+    )
     loaded = loader.seeds(by, may_lack=True)
     if header.labelled and loaded.labels is None:
         raise InputError(
@@ -137,6 +139,8 @@ def _as_before(header: Header, settings: Settings) -> dict[str, Any]:
     is_file = Path(typed.get("label", "")).suffix.lower() in _LABEL_FILES
     if not (settings.label or is_file or header.task.label_form.get("format")):
         keys.append("label")
+    if settings.ignore is None:
+        keys.append("ignore")
     return parse_settings({key: typed.get(key) for key in keys})
 
 

@@ -19,6 +19,7 @@ from fuzzcore.contracts.task import ModelProbe, Task
 from fuzzcore.engine.coverage import seed_batches
 from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.engine.guards import GuardedOracle
+from fuzzcore.engine.label_motion import references_of
 from fuzzcore.errors import InputError, OutOfMemory, RunError, log
 from fuzzcore.inputs.features import join_first
 from fuzzcore.inputs.limits import check_one_hot
@@ -195,7 +196,8 @@ def first_run(
     if labels is not None and loaded.labels is not None:
         labels = task.renumber(labels)
         np.copyto(loaded.labels, labels.cpu().numpy())  # The corpus stores these too.
-    seeds = replace(seeds, labels=task.reference(answer, labels), scores=answer.scores)
+    references = references_of(task, answer, labels, compact, space)
+    seeds = replace(seeds, labels=references, scores=answer.scores)
     _require_answer_kind(task, answer, seeds.labels)
     return seeds
 

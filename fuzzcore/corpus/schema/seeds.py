@@ -1,6 +1,7 @@
 """The seeds as they are stored: one table, and their inputs in blocks."""
 
 import math
+import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -27,6 +28,8 @@ from fuzzcore.inputs.scores import score_unit
 _BLOCK_BYTES = 2**15
 #: The types that labels may have in a task with neither classes nor values.
 _LABEL_TYPES = (np.bool_, np.uint8, np.int16, np.int32, np.int64, np.float32)
+#: The keys of the labels that are compressed if they are masks, and the type of such labels.
+_MASK_KEYS, _MASK_TYPE = ("labels", "full_labels"), np.dtype("<i2")
 
 
 @stored_dataclass(frozen=True)
@@ -122,7 +125,33 @@ class SeedTable:
         }
         if self.groups:
             meta["groups"] = self.groups
+        if self.labels.dtype == _MASK_TYPE and self.labels.shape[1:] == _mask_shape(header):
+            meta["compressed"] = True  # Masks would make the table hundreds of times as large.
+            arrays |= {key: _compressed(arrays[key]) for key in _MASK_KEYS if key in arrays}
         return dict.fromkeys((SEED_TABLE, SPARE + SEED_TABLE), Record(meta, arrays))
+
+
+def _mask_shape(header: Header) -> tuple[int, ...]:
+    """Return the shape of a label that has a value for each pixel of an input."""
+    return tuple(header.space["shape"][1:])
+
+
+def _compressed(masks: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.frombuffer(zlib.compress(np.ascontiguousarray(masks, _MASK_TYPE).data), np.uint8)
+
+
+def _table_arrays(record: Record, header: Header) -> dict[str, NDArray[Any]]:
+    """Return the arrays of the seed table's record, with any masks decompressed."""
+    arrays = dict(record.arrays)
+    for key in (key for key in _MASK_KEYS if key in arrays and record.meta.get("compressed")):
+        shape = len(arrays["rows"]), *_mask_shape(header)
+        size = math.prod(shape) * _MASK_TYPE.itemsize
+        try:
+            data = zlib.decompressobj().decompress(arrays[key].tobytes(), max(1, size))
+        except zlib.error as error:
+            raise ValueError from error
+        arrays[key] = np.frombuffer(data, _MASK_TYPE).reshape(shape)
+    return arrays
 
 
 def same_scores(one: NDArray[Any], other: NDArray[Any]) -> NDArray[np.bool_]:
@@ -162,7 +191,7 @@ class StoredSeeds:
         """Parse and check the seed table. Call this within `parsing`, which reports a bad one."""
         names = from_json(list[str], record.meta["names"] or []) or None
         groups = from_json(Groups, record.meta.get("groups", {}))
-        arrays = by_name(SeedTable, record.arrays)
+        arrays = by_name(SeedTable, _table_arrays(record, header))
         self.table = table = SeedTable(names=names, groups=groups, **arrays)
         self.per_block, self._header = from_json(int, record.meta["per_block"]), header
         self._cached: tuple[int, NDArray[Any]] | None = None

@@ -1,0 +1,1 @@
+"""The task of a model that gives each pixel a class."""
