@@ -97,7 +97,9 @@ def moved(mask: Mask, matrix: NDArray[Any], edge: int) -> Mask:
     )
     sources = rows * (width + 2) + columns
     # Resampling blurs and widens the edges, and moves every border by up to a pixel.
-    mask = np.pad(_with_wider_edges(mask, max(1, edge), 1), 1, constant_values=NONE).take(sources)
+    is_exact = stretch == 1 and not (matrix % 1).any()
+    mask = _with_wider_edges(mask, max(1, edge), 0 if is_exact else 1)
+    mask = np.pad(mask, 1, constant_values=NONE).take(sources)
     return _without_remnants(mask, np.pad(parts.numbers, 1).take(sources), stretch * parts.sizes)
 
 
