@@ -136,6 +136,8 @@ class Task(ABC):
     takes_threshold = False
     #: Whether it reads `options.ignore`.
     takes_ignore = False
+    #: Whether `move` excuses all that comes into view, so that a mirror image may fill the border.
+    excuses_borders = False
     #: Whether components that do not set `any_task` may read this task's labels and scores. Such
     #: components were written for the built-in tasks, so leave this False.
     suits_every_component = False
@@ -462,6 +464,8 @@ class Task(ABC):
 
     def cover(self, labels: Tensor, covers: Tensor) -> Tensor:
         """Excuse what lies under an occluder, a pasted object or padding. It is called last.
+
+        It also takes padding out of the `reference` of unlabelled seeds, before `setup` is set.
 
         Args:
             labels: `[rows, ...]`.

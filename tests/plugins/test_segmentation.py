@@ -145,7 +145,9 @@ def test_what_is_ambiguous_or_does_not_fit_is_refused(after, labels, settings, p
 
 
 def test_other_tasks_refuse_ignore(refused):
-    refused(["run", LENET, SEEDS, "--ignore", 255], "--ignore is for labels that are masks")
+    refused(
+        ["run", LENET, SEEDS, "-o", "c", "--ignore", 255], "--ignore is for labels that are masks"
+    )
 
 
 @pytest.mark.parametrize(
@@ -166,13 +168,13 @@ def test_ignored_pixels_have_no_class(values, settings, form):
 def test_added_masks_are_read_as_the_first_were():
     run(seeds=(X, np.where(Y == 3, 9, Y)), ignore=9, mutator=DARKER, samples=1)
     x, y = scenes(2, seed=1)
-    fuzzcore.add("c", (x, np.where(y == 3, 9, y)))
+    fuzzcore.add("c", (x, np.where(y == 3, 9, y)), model=ByColour())
     np.testing.assert_array_equal(stored().table.labels[6:], np.array([0, 1, 2, -1])[y])
     with pytest.raises(fuzzcore.InputError, match="the value 4"):
-        fuzzcore.add("c", (x[:, ::-1], y[:, ::-1] + 1))
+        fuzzcore.add("c", (x[:, ::-1], y[:, ::-1] + 1), model=ByColour())
     # Alone, masks of just 0 and 255 would be binary.
     run(seeds=(X, np.where(Y == 3, 255, Y)), corpus="d", mutator=DARKER, samples=1)
-    fuzzcore.add("d", (x, np.where(y > 0, 255, 0)))
+    fuzzcore.add("d", (x, np.where(y > 0, 255, 0)), model=ByColour())
     np.testing.assert_array_equal(stored("d").table.labels[6:], np.where(y > 0, -1, 0))
 
 
@@ -258,7 +260,9 @@ def test_errors_at_edges_pass_a_gate_and_other_errors_do_not():
 def test_a_gate_on_a_ball_passes_only_where_scores_show_that_failures_are_far():
     gate = {"seeds": (X[:2], Y[:2]), "norm": "linf", "queries": 500, "fail_above": 0}
     assert run(radius=0.01, **gate).gate["passed"]
-    near = run(corpus="near", radius=0.2, black_box=True, mutator="sphere", **gate)
+    near = run(
+        corpus="near", black_box=True, mutator="sphere", **gate | {"norm": "l2", "radius": 2}
+    )
     assert (near.findings, near.gate["passed"]) == (0, False)
     bare = run(ByColour(after=lambda y: y.argmax(1)), corpus="bare", radius=0.01, **gate)
     assert "only a class" in bare.gate["reason"]
@@ -285,7 +289,7 @@ def test_the_task_conforms():
 def test_the_seed_table_stays_small():
     run(seeds=scenes(100), mutator=DARKER, samples=1)
     assert len(raw_records("c")[b"seeds"]) < 100 * 48 * 48 * 2 / 8
-    assert fuzzcore.check("c").ok
+    assert fuzzcore.check("c").whole
 
 
 @pytest.mark.slow

@@ -36,7 +36,7 @@ class Affine(fuzzcore.Transformation):
         self._warp, self.border = Warp(setup.shape[1], setup.shape[2], setup.device), border
         # Other tasks move their labels, such as boxes, by `matrices`. A mirrored border shows some
         # objects twice, which no matrix can express.
-        self.any_task = border != "mirror"
+        self.any_task = border != "mirror" or setup.task_plugin.excuses_borders
 
     @abstractmethod
     def sources(self, parameters: Tensor) -> Tensor:

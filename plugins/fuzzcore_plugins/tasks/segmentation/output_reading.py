@@ -21,8 +21,10 @@ from fuzzcore_plugins.tasks.segmentation.pixel_logits import (
 
 Scores = Literal["auto", "logits", "probabilities"]
 Channels = Literal["auto", "first", "last"]
-#: A row's scores end with the winner's mean lead in each cell of a grid with this many on a side.
-GRID = 8
+#: A row's scores end with `LEADS` summaries of the winner's lead: these quantiles, its mean in
+#: each cell of a grid with this many on a side, and its mean over all.
+_QUANTILES, _GRID = (0.002, 0.016, 0.125), 8
+LEADS = len(_QUANTILES) + _GRID**2 + 1
 #: The classes of a bare mask, if no names tell. 255 would more likely be a binary mask's "yes".
 _BARE_CLASSES = 255
 _MOST_STRIDE = 32
@@ -60,7 +62,7 @@ class OutputReader:
         self._add_up = self._are_hard = True
 
     def decode(self, output: fuzzcore.Output) -> fuzzcore.Decoded:
-        """Return the details, and as scores each channel's mean and the leads of the `GRID`."""
+        """Return the details, and as scores each channel's mean and the `LEADS`."""
         planes = _planes(output, self._channels)
         is_mask = planes.shape[1] == 1 and not planes.is_floating_point()
         planes, size = planes.float(), output.shape[1:]
@@ -74,12 +76,7 @@ class OutputReader:
             rows = max(1, _GROUP_VALUES // (planes.shape[1] * math.prod(size)))
             details = torch.cat([details_of(self._logits(p, size)) for p in planes.split(rows)])
             means = planes.mean((2, 3))
-        logits = PixelLogits.of(details)
-        best, winners = logits.best()
-        leads = (best - logits.of_rival(winners)).view(-1, *size)
-        if self.reading.are_probabilities:
-            leads = leads.clamp(max=_SATURATED)
-        scores = torch.cat([means, adaptive_avg_pool2d(leads, GRID).flatten(1)], 1)
+        scores = torch.cat([means, self._summary_of_leads(details)], 1)
         # The labels only tell the engine that these scores cannot guide a search.
         return fuzzcore.Decoded(scores, details, means.argmax(1) if self.reading.is_bare else None)
 
@@ -149,6 +146,17 @@ class OutputReader:
         if are_probabilities:
             planes, level = clear_change.as_logits(planes), clear_change.logit(level)
         return torch.cat([torch.zeros_like(planes), planes - level], 1)
+
+    def _summary_of_leads(self, details: Tensor) -> Tensor:
+        """Return `[rows, LEADS]`."""
+        leads = PixelLogits.of(details).leads()[0]
+        if self.reading.are_probabilities:
+            leads = leads.clamp(max=_SATURATED)
+        cells = adaptive_avg_pool2d(leads.unflatten(1, details.shape[-2:]), _GRID).flatten(1)
+        ranks = [int(share * leads.shape[1]) for share in _QUANTILES]
+        lowest = np.sort(leads.detach().cpu().numpy(), 1)[:, ranks]  # NumPy sorts ten times as fast.
+        # The engine tests the gradient of the last score, so that depends on every pixel.
+        return torch.cat([torch.from_numpy(lowest).to(cells), cells, cells.mean(1, True)], 1)
 
     def _read_mask(self, planes: Tensor, output: fuzzcore.Output) -> tuple[Tensor, Tensor]:
         """Return the details of `[rows, 1, height, width]` classes, and each class's share."""

@@ -53,6 +53,11 @@ class PixelLogits(NamedTuple):
             values = values.maximum(self.values[:, place])
         return values, classes
 
+    def leads(self) -> tuple[Tensor, Tensor]:
+        """Return `[rows, pixels]` each: how far the highest logit leads, and its class."""
+        best, classes = self.best()
+        return best - self.of_rival(classes), classes
+
     def of_class(self, classes: Tensor) -> Tensor:
         """Return `[rows, pixels]`: the logits of these classes, or -inf where they are not kept."""
         return self.values.where(self.classes == classes[:, None], -torch.inf).amax(1)

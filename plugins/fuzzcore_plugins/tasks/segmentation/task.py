@@ -17,7 +17,7 @@ from fuzzcore_plugins.tasks import clear_change
 from fuzzcore_plugins.tasks.segmentation import checks, label_reading, masks, overlays
 from fuzzcore_plugins.tasks.segmentation.masks import NONE
 from fuzzcore_plugins.tasks.segmentation.output_reading import (
-    GRID,
+    LEADS,
     Channels,
     OutputReader,
     Reading,
@@ -52,7 +52,7 @@ class Segmentation(fuzzcore.Task):
     """
 
     oracle, score_name = "segmentation", "mIoU"
-    takes_threshold = takes_ignore = True
+    takes_threshold = takes_ignore = excuses_borders = True
     claim = "keeps the area of each class that is found on its seed"
 
     def __init__(
@@ -101,9 +101,8 @@ class Segmentation(fuzzcore.Task):
     def predict(self, decoded: fuzzcore.Decoded) -> Tensor:
         """Return masks in which a pixel is untested if its class leads by less than the margin."""
         assert decoded.details is not None
-        logits = PixelLogits.of(decoded.details.detach())
-        best, classes = logits.best()
-        predicted: Tensor = masks.untested(classes, best - logits.of_rival(classes) < self._margin)
+        leads, classes = PixelLogits.of(decoded.details.detach()).leads()
+        predicted: Tensor = masks.untested(classes, leads < self._margin)
         return predicted.unflatten(1, decoded.details.shape[-2:])
 
     def calibrate(
@@ -219,13 +218,13 @@ class Segmentation(fuzzcore.Task):
         """Return a cautious estimate of the share that is left of a seed's way to a failure.
 
         The seed's logits are not stored. The way that is behind is therefore taken to be the most
-        that the winner's lead has fallen in any cell of the scores' grid.
+        that the winner's lead has fallen in any of the scores' summaries of it.
         """
         errors, regions = comparison.errors, comparison.regions
         is_open = (regions.counted | (regions.objects > 0)) & (errors < 0)
         count = min(self._rule(trial.labels).smallest_object, errors.shape[1])
         nearest = errors.where(is_open, -torch.inf).topk(count, 1).values[:, -1]
-        fall = (trial.seed_scores - trial.scores)[:, -(GRID**2) :].amax(1).clamp(min=0)
+        fall = (trial.seed_scores - trial.scores)[:, -LEADS:].amax(1).clamp(min=0)
         return ((1 - progress.amax(1)) / (1 - fall / nearest)).nan_to_num(0, 0, 0).clamp(min=0)
 
     def describe(self, outcome: int) -> str:
