@@ -195,7 +195,8 @@ class TaskInfo:
 
     @property
     def is_built_in(self) -> bool:
-        return self.spec.startswith("fuzzcore/")
+        """Whether it is one of fuzzcore's tasks with classes or values, as all of format 1 are."""
+        return self.spec.startswith("fuzzcore/") and self.answer_kind != "other"
 
     @property
     def has_classes(self) -> bool:
