@@ -1,7 +1,10 @@
 """Scenes of coloured shapes, and segmenters that know those colours."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
+from PIL import Image
 from scipy import ndimage
 
 #: The colours of the classes 1, 2 and 3. The ground, class 0, is dark.
@@ -27,6 +30,17 @@ def scenes(count=6, seed=0, **size):
     """Return `[count, height, width, 3]` images and their masks."""
     rng = np.random.default_rng(seed)
     return tuple(map(np.stack, zip(*(scene(rng, **size) for _ in range(count)), strict=True)))
+
+
+def write_scenes(folder, sizes, seed=0):
+    """Save a scene of each size, and return the settings that name the images and their masks."""
+    rng = np.random.default_rng(seed)
+    for number, size in enumerate(sizes):
+        image, mask = scene(rng, *size)
+        for name, array in (("images", image), ("masks", mask)):
+            Path(folder, name).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(array).save(Path(folder, name, f"{folder}{number}.png"))
+    return {"seeds": f"{folder}/images", "label": f"{folder}/masks"}
 
 
 class ByColour(torch.nn.Module):

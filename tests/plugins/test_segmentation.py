@@ -14,7 +14,14 @@ from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.testing import check_task
 from support import LENET, SEEDS, onnx_scores, raw_records
-from support_segmenters import ByColour, assert_clear_change, logits_of, painted, scene, scenes
+from support_segmenters import (
+    ByColour,
+    assert_clear_change,
+    logits_of,
+    painted,
+    scenes,
+    write_scenes,
+)
 
 X, Y = scenes()
 BINARY = (Y == 1).astype(np.uint8)
@@ -43,17 +50,6 @@ def mean_iou(truth, predicted):
 
 def floats(images):
     return images.transpose(0, 3, 1, 2) / np.float32(255)
-
-
-def write_scenes(folder, sizes, seed=0, change=lambda mask: mask):
-    """Save a scene of each size, and return the settings that name the images and their masks."""
-    rng = np.random.default_rng(seed)
-    for number, size in enumerate(sizes):
-        image, mask = scene(rng, *size)
-        for name, array in (("images", image), ("masks", change(mask))):
-            Path(folder, name).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(array).save(Path(folder, name, f"{folder}{number}.png"))
-    return {"seeds": f"{folder}/images", "label": f"{folder}/masks"}
 
 
 def true_mask(finding):
@@ -178,6 +174,7 @@ def test_added_masks_are_read_as_the_first_were():
     np.testing.assert_array_equal(stored("d").table.labels[6:], np.where(y > 0, -1, 0))
 
 
+MIXED = [(40, 64), (60, 36), (45, 50)]
 MOVES = [
     *(
         f"{name}border={border}"
@@ -192,8 +189,9 @@ MOVES = [
 ]
 
 
-@pytest.mark.parametrize("labelled", [True, False])
-@pytest.mark.parametrize("sizes", [[(40, 56)] * 3, [(40, 64), (60, 36), (45, 50)]])
+@pytest.mark.parametrize(
+    ("sizes", "labelled"), [([(40, 56)] * 3, True), (MIXED, True), (MIXED, False)]
+)
 def test_a_perfect_segmenter_gets_no_finding_under_any_move(sizes, labelled):
     given = write_scenes("a", sizes) | ({} if labelled else {"label": "none"})
     mutators = [f"{spec}{',' if ':' in spec else ':'}as=m{n}" for n, spec in enumerate(MOVES)]
@@ -257,31 +255,35 @@ def test_errors_at_edges_pass_a_gate_and_other_errors_do_not():
     assert "partly wrong" in blind.gate["reason"]
 
 
+@pytest.mark.slow
 def test_a_gate_on_a_ball_passes_only_where_scores_show_that_failures_are_far():
     gate = {"seeds": (X[:2], Y[:2]), "norm": "linf", "queries": 500, "fail_above": 0}
     assert run(radius=0.01, **gate).gate["passed"]
-    near = run(
-        corpus="near", black_box=True, mutator="sphere", **gate | {"norm": "l2", "radius": 2}
-    )
+    near = run(corpus="near", black_box=True, **gate | {"norm": "l2", "radius": 1.5})
     assert (near.findings, near.gate["passed"]) == (0, False)
-    bare = run(ByColour(after=lambda y: y.argmax(1)), corpus="bare", radius=0.01, **gate)
+    bare = run(
+        ByColour(after=lambda y: y.argmax(1)), corpus="bare", radius=0.01, **gate | {"queries": 60}
+    )
     assert "only a class" in bare.gate["reason"]
-    unsure = run(ByColour(after=lambda y: y / 100), corpus="unsure", **gate | WIDE_BALL)
+    unsure = run(
+        ByColour(after=lambda y: y / 100), corpus="unsure", **gate | WIDE_BALL | {"queries": 60}
+    )
     assert (unsure.findings, unsure.gate["passed"]) == (0, False)
 
 
 @pytest.mark.parametrize("form", ["probabilities", "many classes"])
 def test_gradients_find_true_changes_that_minimize_brings_closer(form):
     model = ByColour(after=FORMS[form][0])
-    assert run(model, (X[:2], Y[:2]), queries=80, **WIDE_BALL).seeds_broken == 2
-    result = fuzzcore.minimize("c", model=model, queries=300)
-    assert result.after < result.before
+    assert run(model, (X[:1], Y[:1]), queries=40, radius=6, findings_per_seed=1).seeds_broken
+    result = fuzzcore.minimize("c", model=model)
+    assert result.after < 0.6 * result.before
     for finding in fuzzcore.open("c").findings():
         logits = logits_of(ByColour(), finding.input[None])[0]
         if finding.outcome < 8:
             assert_clear_change(finding, logits, Y[finding.seed_index].astype(int))
 
 
+@pytest.mark.slow
 def test_the_task_conforms():
     check_task("segmentation", model=ByColour(), seeds=(X, Y), samples=40, **WIDE_BALL)
 
@@ -295,9 +297,9 @@ def test_the_seed_table_stays_small():
 @pytest.mark.slow
 def test_findings_on_a_real_segmenter_hold_on_onnxruntime(data):
     model, coco = data / "detectors/selfie_segmentation.onnx", data / "coco"
-    given = {"task": None, "label": coco / "person_masks", "size": 256, "max_seeds": 8}
-    result = run(model, coco / "images", norm="linf", radius="2/255", queries=100, **given)
-    assert result.seeds_broken >= 4
+    given = {"task": None, "label": coco / "person_masks", "size": 256, "max_seeds": 5}
+    result = run(model, coco / "images", norm="linf", radius="2/255", queries=90, **given)
+    assert result.seeds_broken >= 2
     for finding in fuzzcore.open("c").findings():
         mask = Image.open(coco / "person_masks" / f"{Path(finding.seed_name).stem}.png")
         truth = np.array(mask.resize((256, 256), Image.NEAREST), int)

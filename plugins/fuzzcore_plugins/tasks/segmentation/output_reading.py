@@ -154,7 +154,7 @@ class OutputReader:
             leads = leads.clamp(max=_SATURATED)
         cells = adaptive_avg_pool2d(leads.unflatten(1, details.shape[-2:]), _GRID).flatten(1)
         ranks = [int(share * leads.shape[1]) for share in _QUANTILES]
-        lowest = np.sort(leads.detach().cpu().numpy(), 1)[:, ranks]  # NumPy sorts ten times as fast.
+        lowest = np.sort(leads.detach().cpu().numpy(), 1)[:, ranks]  # NumPy sorts far faster.
         # The engine tests the gradient of the last score, so that depends on every pixel.
         return torch.cat([torch.from_numpy(lowest).to(cells), cells, cells.mean(1, True)], 1)
 
