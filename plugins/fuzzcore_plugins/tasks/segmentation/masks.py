@@ -35,7 +35,7 @@ class Parts(NamedTuple):
     #: `[parts, 4]`: x1, y1, x2, y2.
     boxes: NDArray[np.int64]
 
-    def count(self, chosen: NDArray[np.bool_]) -> NDArray[np.int64]:
+    def tally(self, chosen: NDArray[np.bool_]) -> NDArray[np.int64]:
         """Return `[parts]`: how many of the chosen pixels each part has."""
         return np.bincount(self.numbers[chosen], minlength=len(self.sizes))
 

@@ -27,7 +27,8 @@ def details_of(logits: Tensor) -> Tensor:
 def details_of_mask(classes: Tensor) -> Tensor:
     """Return the details of `[rows, 1, height, width]` classes. The rival has no class."""
     zeros = torch.zeros_like(classes)
-    return torch.cat([zeros + _BARE_LEAD, zeros, classes, zeros - 1], 1).unflatten(1, (2, 2))
+    pairs = [zeros + _BARE_LEAD, zeros], [classes, zeros - 1]
+    return torch.stack([torch.cat(pair, 1) for pair in pairs], 1)
 
 
 class PixelLogits(NamedTuple):

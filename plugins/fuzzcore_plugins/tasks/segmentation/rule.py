@@ -4,7 +4,8 @@ Goal `2 * c` is that class `c` shrinks, and goal `2 * c + 1` that it grows.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -75,26 +76,27 @@ class Rule:
         truth = masks.classes_of(mask)
         is_wrong = masks.classes_of(predicted) != truth
         parts, is_object, is_inner = self._analyse(truth)
-        is_missed = is_object & (parts.count(~is_wrong) < _FOUND_SHARE * parts.sizes)
+        is_missed = is_object & (parts.tally(~is_wrong) < _FOUND_SHARE * parts.sizes)
         return np.asarray(masks.untested(mask, (is_wrong & is_inner) | is_missed[parts.numbers]))
 
     def regions(self, labels: Tensor) -> Regions:
         """Return what `[rows, height, width]` labels demand."""
-        columns = zip(*map(self._region, labels.cpu().numpy()), strict=True)
+        rows = (_cached_region(self, row.tobytes(), row.shape) for row in labels.cpu().numpy())
+        columns = zip(*rows, strict=True)
         tensors = (list(map(torch.from_numpy, column)) for column in columns)
-        padded = (torch.nn.utils.rnn.pad_sequence(rows, True, NONE) for rows in tensors)
+        padded = (torch.nn.utils.rnn.pad_sequence(each, True, NONE) for each in tensors)
         return Regions._make(each.to(labels.device) for each in padded)
 
-    def _region(self, mask: Mask) -> tuple[NDArray[np.generic], ...]:
+    def region(self, mask: Mask) -> tuple[NDArray[Any], ...]:
         """Return one row of each field of `Regions`."""
         truth, is_tested = masks.classes_of(mask), mask >= 0
         (parts, is_object, is_inner), areas = self._analyse(truth), self.areas(truth)
         needs = np.ceil(self.share * areas).astype(np.int64).clip(self.pixels)
-        tested = parts.count(is_tested)
+        tested = parts.tally(is_tested)
         is_object &= tested >= (_FOUND_SHARE * parts.sizes).clip(self.smallest_object)
         # The loss of a larger object is a finding by its share of the class.
-        is_object &= parts.count(is_tested & is_inner) < needs[parts.classes]
-        numbers = (is_object.cumsum() * is_object)[parts.numbers] * is_tested
+        is_object &= parts.tally(is_tested & is_inner) < needs[parts.classes]
+        numbers = (is_object.cumsum(dtype=np.int32) * is_object)[parts.numbers] * is_tested
         classes = np.r_[NONE, parts.classes[is_object]]
         object_needs = np.ceil(np.r_[1, _LOST_SHARE * tested[is_object]]).astype(np.int64)
         pixels = truth, is_tested & is_inner, numbers
@@ -109,8 +111,14 @@ class Rule:
         is_object = parts.classes != self.ground(self.areas(truth))
         is_object &= parts.sizes >= self.smallest_object
         is_thin = is_object & (parts.sizes >= _SIZE_FACTOR * self.pixels)
-        is_thin &= parts.count(is_inner) < _THIN_SHARE * parts.sizes
+        is_thin &= parts.tally(is_inner) < _THIN_SHARE * parts.sizes
         return parts, is_object, is_inner | is_thin[parts.numbers] if is_thin.any() else is_inner
+
+
+@lru_cache(maxsize=32)
+def _cached_region(rule: Rule, data: bytes, shape: tuple[int, ...]) -> tuple[NDArray[Any], ...]:
+    """Return `region` for a mask's bytes. A seed's mutants in the ball all have the same mask."""
+    return rule.region(np.frombuffer(data, np.int16).reshape(shape))
 
 
 class Comparison:
@@ -165,7 +173,7 @@ class Comparison:
             self.errors.detach(),
         )
         is_lost = count_each(objects, errors > 0, needs.shape[1]) >= needs
-        sums = errors.new_zeros(needs.shape).scatter_add_(1, objects, errors)
+        sums = errors.new_zeros(needs.shape).scatter_add_(1, objects.long(), errors)
         nearness = (sums / needs).masked_fill(is_lost, torch.inf)
         chosen = nearness.where(is_eligible, -torch.inf).argmax(1, keepdim=True)
         is_chosen = (objects == chosen) & is_eligible.gather(1, chosen)

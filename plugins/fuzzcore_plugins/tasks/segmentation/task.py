@@ -103,7 +103,7 @@ class Segmentation(fuzzcore.Task):
         assert decoded.details is not None
         leads, classes = PixelLogits.of(decoded.details.detach()).leads()
         predicted: Tensor = masks.untested(classes, leads < self._margin)
-        return predicted.unflatten(1, decoded.details.shape[-2:])
+        return predicted.view(-1, *decoded.details.shape[-2:])
 
     def calibrate(
         self, model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds, answer: fuzzcore.Answer
@@ -307,7 +307,8 @@ class Segmentation(fuzzcore.Task):
             margins[:, place] = comparison.margins(goals[:, place])
         margins = margins.where((weights > 0) & (margins <= 0), -torch.inf)
         margins, order = margins.sort(dim=1, descending=True, stable=True)
-        return goals.gather(1, order).where(margins.isfinite(), -1)[:, :count]
+        chosen: Tensor = goals.gather(1, order).where(margins.isfinite(), -1)
+        return chosen[:, :count]
 
     def random_goals(self, labels: Tensor, rng: torch.Generator) -> Tensor:
         """Draw the loss or the gain of one of each seed's classes."""
