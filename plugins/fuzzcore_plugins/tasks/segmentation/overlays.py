@@ -28,12 +28,13 @@ def explanation(
         for mask in (seed, label, predicted)
     )
     kind, number = ("", None) if outcome is None else kind_and_class(outcome)
-    box = None
+    box = area = None
     if outcome is not None and predicted is not None:
         classes = masks.classes_of(predicted)
         is_wrong = (label >= 0) & (classes != label)
-        box = _box_of_largest(is_wrong & ((classes if outcome % 2 else label) == number))
-    return fuzzcore.Explanation(kind, number, box, seed_overlay, expected, answer)
+        is_wrong &= (classes if outcome % 2 else label) == number
+        box, area = _box_of_largest(is_wrong), fuzzcore.Overlay.of_mask(np.where(is_wrong, 0, NONE))
+    return fuzzcore.Explanation(kind, number, box, seed_overlay, expected, answer, area=area)
 
 
 def largest_areas(rows: NDArray[Any]) -> Sequence[dict[str, list[int]]]:
