@@ -32,7 +32,7 @@ from fuzzcore.campaign.seeds import (
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.contracts.task import Task
 from fuzzcore.corpus.identity import Identity, identify
-from fuzzcore.corpus.schema.seeds import SeedTable
+from fuzzcore.corpus.schema.seeds import SeedTable, same_scores
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.ball import Ball, default_radius
@@ -60,7 +60,8 @@ class Harness:
     target: Executor
     model_info: ModelInfo
     #: What components are given. For a corpus, `setup.seeds` has the stored scores, so that limits
-    #: which oracles derive from those scores stay the same.
+    #: which oracles derive from those scores stay the same. For a task with a gallery, it is
+    #: `current`.
     setup: Setup
     table: SeedTable
     #: All seeds. Those that were run have the loaded model's scores, and the rest the stored ones.
@@ -112,6 +113,8 @@ def open_harness(
             current, answered, model_info = _restore(
                 source, rerun, settings, models, target, task, ball, seeds
             )
+            if task.has_gallery:
+                seeds = current
         else:
             with checking_conversions(target, torch.from_numpy(source.inputs.compact), ball):
                 current = answered = seeds = first_run(target, source, ball.space, settings, device)
@@ -123,6 +126,7 @@ def open_harness(
             inputs = source.inputs
             table = SeedTable(inputs.rows, labels, scores, usable, inputs.names, source.targets)
             table = replace(table, groups=source.groups)
+            current = seeds = replace(seeds, _name_of=table.name)
             if source.labels is not None and not np.array_equal(source.labels, labels):
                 table = replace(table, full_labels=source.labels)
                 log.info(
@@ -236,8 +240,17 @@ def _restore(
     if rerun is None:
         return stored, stored, ModelInfo(target, stored, layers, layer_map)
     device = stored.compact.device
-    some = first_run(target, unscored(contents, task, rerun), ball.space, settings, device)
-    require_varied_answers(target, task, some, stored, contents.table.has_input, ball.space)
+
+    def run(ids: NDArray[np.int64] | None) -> Seeds:
+        some = first_run(target, unscored(contents, task, ids), ball.space, settings, device)
+        require_varied_answers(target, task, some, stored, contents.table.has_input, ball.space)
+        return some
+
+    if task.has_gallery:  # The answers of two models must never meet in one gallery.
+        if not (is_known and _are_as_stored(run(rerun), contents.table.scores[rerun])):
+            stored = replace(stored, scores=run(None).scores)
+        return stored, stored, ModelInfo(target, stored, layers, layer_map)
+    some = run(rerun)
     more_outputs = some.scores.shape[1] - header.outputs
     if more_outputs and not target.traits.gives_labels:
         raise InputError(
@@ -252,6 +265,11 @@ def _restore(
     labels = stored.labels if stored.labelled else stored.labels.index_copy(0, ids, some.labels)
     current = replace(stored, labels=labels, scores=scores)
     return current, some, ModelInfo(target, some, layers, layer_map)
+
+
+def _are_as_stored(some: Seeds, stored: NDArray[np.float32]) -> bool:
+    scores = some.scores.cpu().numpy()
+    return scores.shape == stored.shape and bool(same_scores(scores, stored).all())
 
 
 def _what_oracles_judge(oracles: Sequence[str]) -> tuple[bool, bool]:

@@ -76,6 +76,7 @@ def new_header(
             task.state_dict(),
             class_digest(type(task)),
             dict(task.options.label_form),
+            bool(task.has_gallery),
         ),
         space=setup.space.to_json(),
         outputs=setup.outputs,

@@ -274,7 +274,7 @@ def switch_model(
             harness.target,
         )
         harness, setup.task_plugin.setup = replace(harness, setup=setup), setup
-        if setup.outputs != old.header.outputs:
+        if setup.outputs != old.header.outputs and not setup.task_plugin.has_gallery:
             raise InputError(
                 f"the new model has {setup.outputs} outputs, and the old {old.header.outputs}.",
                 "Start a new campaign for it with `run`.",
@@ -385,9 +385,9 @@ def _old_evaluator(
     """Return an evaluator whose oracles use the old model's scores, or None for an equal claim.
 
     An oracle may derive a limit from the seeds' scores. A finding must not count as fixed merely
-    because that limit has become looser.
+    because that limit has become looser. A gallery's limits mean nothing for another model.
     """
-    if old.header.components.claim == new.components.claim:
+    if old.header.components.claim == new.components.claim or new.task.has_gallery:
         return None
     old_scores = torch.tensor(old.table.scores, device=engine.setup.device)
     setup = replace(engine.setup, seeds=replace(engine.setup.seeds, scores=old_scores))

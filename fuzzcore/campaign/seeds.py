@@ -425,10 +425,12 @@ def stored_seeds(contents: CorpusState, device: torch.device) -> tuple[Ball, See
 
 
 def with_history(seeds: Seeds, contents: CorpusState) -> Seeds:
-    """Return a corpus's seeds with the knowledge of which were dropped, and which came first."""
-    is_dropped = contents.table.dropped
+    """Return a corpus's seeds with their names, and which were dropped and which came first."""
+    table, is_dropped = contents.table, contents.table.dropped
+    if contents.header.task.has_gallery:  # No other model could answer a seed that is lost.
+        is_dropped = is_dropped | ~table.has_input
     dropped = torch.from_numpy(is_dropped).to(seeds.compact.device) if is_dropped.any() else None
-    return replace(seeds, dropped=dropped, _first=contents.header.first_seeds)
+    return replace(seeds, dropped=dropped, _first=contents.header.first_seeds, _name_of=table.name)
 
 
 def unscored(contents: CorpusState, task: Task, ids: NDArray[Any] | None = None) -> LoadedSeeds:

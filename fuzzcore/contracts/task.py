@@ -141,6 +141,10 @@ class Task(ABC):
     #: Whether components that do not set `any_task` may read this task's labels and scores. Such
     #: components were written for the built-in tasks, so leave this False.
     suits_every_component = False
+    #: Whether it compares an answer with those for all seeds, its *gallery*. `setup.seeds.scores`
+    #: are then always of the model at hand, in any width, and findings are judged again when the
+    #: seeds change. `labels_to_json` must give each row a name, a whole number or None.
+    has_gallery = False
     #: Set it if `decode` turns a single output into two scores, so that `verify` can do the same.
     threshold: Threshold | None = None
 
@@ -361,6 +365,15 @@ class Task(ABC):
     @abstractmethod
     def describe(self, outcome: int) -> str:
         """Say in words what is wrong with a sample to which `judge` gave this outcome."""
+
+    def symptom(self, outcome: int, predicted: Tensor) -> str:
+        """Describe one failure, if its answer says more than its outcome. By default, `describe`.
+
+        Args:
+            outcome: What `judge` gave the sample.
+            predicted: The model's answer for the sample.
+        """
+        return self.describe(outcome)
 
     def explain(
         self, outcome: int | None, seed_label: Tensor, label: Tensor, predicted: Tensor | None

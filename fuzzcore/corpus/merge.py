@@ -18,6 +18,7 @@ from fuzzcore.corpus.agreement import require_same_answers, require_same_definit
 from fuzzcore.corpus.alignment import SeedUnion
 from fuzzcore.corpus.changes.counting import mutators_in, recounted, without_attempts
 from fuzzcore.corpus.changes.definition import rearranged, redefined
+from fuzzcore.corpus.changes.gallery import with_other_gallery
 from fuzzcore.corpus.changes.geometry import united_space
 from fuzzcore.corpus.changes.saving import with_edit
 from fuzzcore.corpus.changes.seeds import ExampleReader, with_other_neighbours, with_space
@@ -80,6 +81,8 @@ def union(
         were_kept, before = np.zeros_like(seeds.table.usable), len(part.table)
         were_kept[seeds.places[name]] = ~part.table.dropped
         part = seeds.aligned(name, part)
+        if part.header.task.has_gallery and (seeds.places[name] != np.arange(before)).any():
+            part = with_other_gallery(part)  # Its findings name seeds that have moved.
         if (were_kept == part.table.dropped).any():
             part = with_other_neighbours(part, were_kept, before, example_of)
         parts[name] = replace(part, header=replace(part.header, first_seeds=first_seeds))

@@ -266,6 +266,8 @@ def _has_one_answer(header: Header, table: SeedTable, flags: SeedFlags) -> bool:
     In a plugin's task the scores do not tell. There, all seeds must have the same label, and no
     sample may have failed.
     """
+    if header.task.has_gallery:  # Its answers are the scores, and its seeds may have no labels.
+        return bool((table.scores == table.scores[0]).all())
     if header.task.answer_kind == "other":
         return bool(
             (table.labels == table.labels[0]).all() and not (flags.failed | flags.broken).any()

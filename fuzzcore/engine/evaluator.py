@@ -359,7 +359,12 @@ class Evaluator:
         """Say in words why this oracle has failed this row."""
         if results.raised[row]:
             return str(results.raised[row])
-        return self.oracles[oracle].describe(int(results.outcome[oracle, row]))
+        outcome, judge = int(results.outcome[oracle, row]), self.oracles[oracle]
+        is_own = judge.component.has_task_outcomes and outcome not in (NONFINITE, NONFINITE_AGAINST)
+        if is_own and type(self._task).symptom is not Task.symptom:
+            predicted = torch.tensor(results.predicted[row], device=self.setup.device)
+            return str(self._task.symptom(outcome, predicted))
+        return judge.describe(outcome)
 
     def _explanation(self, results: Results, oracle: int, row: int) -> Explanation | None:
         """Return what the task says about a row that this oracle has failed."""

@@ -1,5 +1,6 @@
 """The user's inputs, as the engine holds them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -32,9 +33,18 @@ class Seeds:
     dropped: Tensor | None = None
     #: The number of seeds with which the campaign began, or None if that is all of them.
     _first: int | None = None
+    _name_of: Callable[[int], str] = field(default=str, repr=False)
 
     def __len__(self) -> int:
         return len(self.compact)
+
+    def name(self, seed_id: int) -> str:
+        """Return what the user calls a seed, as `Finding.seed_name` has it.
+
+        Args:
+            seed_id: The seed's position here.
+        """
+        return self._name_of(seed_id)
 
     @property
     def original(self) -> "Seeds":

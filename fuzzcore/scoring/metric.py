@@ -57,7 +57,7 @@ def metric_of(setup: Setup) -> Metric:
 
 def answer_of(trial: Trial) -> Answer:
     details = trial.details if len(trial.details) else None
-    return Answer(trial.scores, trial.logits, {}, None, trial.predicted, details)
+    return Answer(trial.scores, trial.logits, {}, None, trial.predicted, details, trial.seed_ids)
 
 
 def seed_scores(task: Task, answer: Answer, labels: Tensor) -> NDArray[np.float32]:

@@ -56,6 +56,8 @@ class Answer(NamedTuple):
     predicted: Tensor = torch.empty(0)
     #: `[rows, ...]`: the task's `Decoded.details`, if it has any.
     details: Tensor | None = None
+    #: `[rows]` int64, only for `Task.score` and `Task.row_scores` in `conditions`: each row's seed.
+    seed_ids: Tensor | None = None
 
 
 def join_answers(parts: Sequence[Answer]) -> Answer:

@@ -371,6 +371,8 @@ def _why_other_task_is_inconclusive(pair: Pair) -> Iterator[str]:
     old, new = pair.old, pair.new
     if old.header.labelled != new.header.labelled:
         yield f"only one of {old.path} and {new.path} has labels; label the seeds of both"
+    if new.header.task.has_gallery and pair.is_labelled:
+        return  # A seed is right or wrong as a whole, and the wrong ones are counted as broken.
     if not all(_are_same(pair, column) for column in ("scores", "labels")):
         yield (
             f"the models of {old.path} and {new.path} answer the seeds differently, and only the "

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -193,6 +193,8 @@ class Pair:
         self.differences = list(differences(old.header, new.header, with_findings))
 
         self.shared = _shared_seeds(old, new, "given_labels")
+        if old.header.task.has_gallery:
+            self.differences += _gallery_differences(old, new, len(self.shared))
         # Where the task tests different parts of a seed's label, the two searches do not compare.
         self.tried = old.tried() & new.tried() & set(_shared_seeds(old, new, "labels"))
         self.old_breaks = old.breaks(campaigns) | _misclassified(old, new)
@@ -333,6 +335,15 @@ def _shared_seeds(old: Campaign, new: Campaign, column: str) -> list[SeedDigest]
     labels = (getattr(each.table, column)[each.ids(seeds)] for each in (old, new))
     rows = zip(seeds, *labels, strict=True)
     return [seed for seed, ours, theirs in rows if np.array_equal(ours, theirs, equal_nan=True)]
+
+
+def _gallery_differences(old: Campaign, new: Campaign, shared: int) -> Iterator[str]:
+    """Yield what makes the same seed harder to break in one of two campaigns with a gallery."""
+    if not len(old.seeds) == len(new.seeds) == shared:
+        yield "their galleries, which are all of their seeds and labels"
+    before, after = (each.header.settings.get("threshold") for each in (old, new))
+    if before != after:
+        yield f"--threshold: {before} against {after}"
 
 
 def _misclassified(campaign: Campaign, other: Campaign) -> dict[SeedDigest, Break]:

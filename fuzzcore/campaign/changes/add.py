@@ -1,6 +1,7 @@
 """`fuzzcore add`: more seeds for a campaign, which may be running.
 
-The cost does not grow with the findings. In a large corpus they are neither read nor written.
+The cost does not grow with the findings. In a large corpus they are neither read nor written,
+unless the task has a gallery.
 """
 
 from collections.abc import Mapping, Sequence
@@ -113,7 +114,7 @@ def _adding(
         declared = with_declarations(old.header, models.specs, [], oracles)
         has_new_claim = next(claim_changes(old.header, declared), None) is not None
         is_small = stored.findings + stored.uncounted <= _MOST_FINDINGS_TO_READ
-        is_judged = is_small or has_new_claim or is_wider
+        is_judged = is_small or has_new_claim or is_wider or old.header.task.has_gallery
         excused = set() if is_judged else _excused(records, old, table, inputs)
         if is_whole := is_judged or bool(excused) or stored._least is None:
             old = CorpusState.read(records)
@@ -163,8 +164,11 @@ def _table_of(harness: Harness, loaded: LoadedSeeds) -> SeedTable:
             "Label the new seeds as the first ones were.",
         )
     labels = labels.to(old.labels.dtype)
-    ids = np.flatnonzero(harness.table.usable)
-    ids = ids[: _FEWEST_TO_CHECK_ALONE * (len(compact) < _FEWEST_TO_CHECK_ALONE)]
+    if task.has_gallery:
+        ids = np.flatnonzero(harness.table.has_input & ~harness.table.dropped)
+    else:
+        ids = np.flatnonzero(harness.table.usable)
+        ids = ids[: _FEWEST_TO_CHECK_ALONE * (len(compact) < _FEWEST_TO_CHECK_ALONE)]
     pairs = (compact, old.compact), (labels, old.labels), (answer.scores, old.scores)
     with_old, all_labels, scores = (torch.cat([new, known[ids]]) for new, known in pairs)
     checked = Seeds(with_old, all_labels, scores, old.labelled)

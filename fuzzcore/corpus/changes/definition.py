@@ -142,7 +142,7 @@ def _with_radius(state: CorpusState, old: Header) -> CorpusState:
     if header.components.compares_seeds:
         suspects = set(range(len(state.table)))
     queue = None if state.queue is None else _in_ball(state.queue, state, old.settings["radius"])
-    return _with_new_goals(replace(state, queue=queue), sorted(suspects))
+    return with_new_goals(replace(state, queue=queue), sorted(suspects))
 
 
 def _in_ball(queue: StoredQueue, state: CorpusState, old_radius: float) -> StoredQueue:
@@ -179,10 +179,10 @@ def with_other_oracles(state: CorpusState, old: Header, others: Collection[str])
     )
     outdated = Outdated(seeds=len(state.table))  # The oracles may skip other seeds.
     state = replace(state, resume_state=state.resume_state.with_outdated(outdated))
-    return _with_new_goals(state, list(range(len(state.table))))
+    return with_new_goals(state, list(range(len(state.table))))
 
 
-def _with_new_goals(state: CorpusState, suspects: list[int]) -> CorpusState:
+def with_new_goals(state: CorpusState, suspects: list[int]) -> CorpusState:
     """Return the state for a search that starts again, once these seeds' findings are judged."""
     flags = replace(state.seed_flags, start=np.array([state.counters.queries], np.int64))
     resume_state = state.resume_state.with_outdated(Outdated(goals=True, verdicts=suspects))

@@ -17,6 +17,7 @@ from fuzzcore.corpus.changes.counting import (
     without_attempts,
     without_rates,
 )
+from fuzzcore.corpus.changes.gallery import with_other_gallery
 from fuzzcore.corpus.changes.geometry import Space, distances, least_gaps, near_any, neighbours
 from fuzzcore.corpus.schema.counters import Outdated
 from fuzzcore.corpus.schema.dismissals import Dismissals, is_about
@@ -85,6 +86,8 @@ def with_seeds(state: CorpusState, table: SeedTable, inputs: NDArray[Any]) -> Co
         proofs=state.proofs.placed(places, after),
         scores=state.scores.placed(places, after),
     )
+    if header.task.has_gallery:
+        state = with_other_gallery(state)
     return _with_other_seeds(state, before, _affected(state, np.arange(before, after))[:before])
 
 
@@ -108,6 +111,8 @@ def with_other_neighbours(
     """
     is_kept = ~state.table.dropped
     gone, arrived = np.flatnonzero(were_kept & ~is_kept), np.flatnonzero(is_kept & ~were_kept)
+    if state.header.task.has_gallery:
+        state = with_other_gallery(state, None if len(arrived) else set(gone.tolist()))
     is_unconfirmed = np.zeros_like(is_kept)
     is_unconfirmed[[each.seed for each in state.uncounted if each.unconfirmed]] = True
     if state.counters.abstained.any() or is_unconfirmed.any():

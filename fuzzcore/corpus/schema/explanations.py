@@ -92,6 +92,9 @@ class Explanation:
     expected: Overlay | None = stored_as("expected", default=None)
     #: The model's answer for the mutant.
     predicted: Overlay | None = stored_as("predicted", default=None)
+    #: In a task with a gallery: the id of the seed that the answer matches best. If it is given,
+    #: the finding still counts when other seeds are dropped.
+    match: int | None = stored_as("match", default=None)
     #: A mask of the pixels that the subject has lost or gained, with -1 elsewhere. Without it, a
     #: report marks all of the subject's wrong pixels in `box`, also those that are not tested.
     area: Overlay | None = stored_as("area", default=None)

@@ -189,6 +189,8 @@ class TaskInfo:
     code: str = stored_as("code", default="")
     #: How the user's labels were saved, so that an export can write that form.
     label_form: dict[str, Any] = stored_as("label_form", default_factory=dict)
+    #: The task's `has_gallery`.
+    has_gallery: bool = stored_as("gallery", default=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "spec", stored_spec(self.spec))
