@@ -134,12 +134,15 @@ def _answer_array(header: Header, answers: Sequence[Any]) -> NDArray[Any]:
 
     Classes are `[answers]`, and values are `[answers]` or `[answers, outputs]`. The answers of
     any other task are numbers if they form a regular array, and otherwise `[answers]` JSON texts.
+    Identities that are names stay plain texts.
     """
     if header.task.has_classes:
         return np.array(answers, np.int64)
     if header.task.has_values:
         values = np.array(answers, np.float32).reshape(-1, header.outputs)
         return values[:, 0] if header.outputs == 1 else values
+    if header.task.has_gallery and any(isinstance(answer, str) for answer in answers):
+        return np.array(["" if answer is None else str(answer) for answer in answers], np.str_)
     with suppress(ValueError):  # NumPy refuses lists of unequal lengths.
         array = np.array(answers)
         if array.dtype.kind in "biuf" and array.tolist() == answers:

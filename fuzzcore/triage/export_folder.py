@@ -1,7 +1,7 @@
 """Writing findings to a folder, which can serve as seeds or as training data.
 
-File names are built from ids and class numbers only, so no name from the user's data can lead a
-path out of the folder.
+File names are built from ids, class numbers and escaped identities, so no name from the user's data
+can lead a path out of the folder.
 """
 
 import hashlib
@@ -29,7 +29,7 @@ from fuzzcore.inputs.text import as_number
 from fuzzcore.triage.export_boxes import in_file, write_boxes
 from fuzzcore.triage.export_masks import write_masks
 from fuzzcore.util.csv import csv_bytes
-from fuzzcore.util.files import edited_file_error, writing_to
+from fuzzcore.util.files import edited_file_error, escaped_name, writing_to
 
 _PARTIAL, _CHECKSUMS = ".partial", ".checksums"
 #: The attributes of a finding that follow the answers in the index.
@@ -151,6 +151,8 @@ def _answer_columns(reader: FindingReader, name: str, answers: list[Any]) -> _Co
     if task.has_values:
         names = [name] if outputs == 1 else [f"{name}_{output}" for output in range(outputs)]
         return dict(zip(names, np.array(answers, np.float32).reshape(-1, outputs).T, strict=True))
+    if task.has_gallery:  # These are identities. Seeds that came without any get none here.
+        return {name: answers} if reader.header.labelled or name != "label" else {}
     # A number stays a number. As text, a negative one would be escaped as a spreadsheet formula.
     return {name: [each if type(each) in (int, float) else json.dumps(each) for each in answers]}
 
@@ -203,6 +205,8 @@ def _write_files(
     digits = len(str(header.outputs - 1))
     for record in records:
         subfolder = f"{record.label:0{digits}}" if header.task.has_classes else "inputs"
+        if header.task.has_gallery and header.labelled:
+            subfolder = escaped_name(str(record.label))
         name = f"{record.id}.{'png' if frame else 'npy'}"
         if is_image and record.explanation and record.explanation.expected:
             subfolder, labels[name] = IMAGES, record.explanation.expected

@@ -138,3 +138,15 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def escaped_name(text: str) -> str:
+    """Return a text as the name of a folder, with %XX for what a file system might misread.
+
+    A dot is escaped where it would hide the folder, lead out of it, or look like a table's suffix.
+    """
+    return re.sub(
+        r'[\x00-\x1f\x7f/\\:*?"<>|%]|^\.|[. ]$|\.(?=(?i:csv|json)$)',
+        lambda found: f"%{ord(found[0]):02X}",
+        text,
+    )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import fuzzcore
+from fuzzcore_plugins.tasks.embedding.signs import EMBEDDING_HINT, refuse_embedding
 
 #: Fewer seeds than this say too little to refuse a model for its accuracy.
 _FEWEST_SEEDS = 30
@@ -50,13 +51,12 @@ def require_class_scores(scores: Tensor) -> None:
     """
     if fuzzcore.are_probabilities(scores) or not scores.isfinite().all(1).any():
         return
+    refuse_embedding(scores)
     scores, sign = scores[scores.isfinite().all(1)].double(), None
     if len(scores) >= _FEWEST_SEEDS_FOR_SPREADS:
         spreads, tops = scores.std(0), scores.argmax(1)
         spreads = spreads[spreads > 0]
-        if ((scores.norm(dim=1) - 1).abs() < 1e-3).all():
-            sign = "have the length 1, as embeddings do"
-        elif len(spreads) and spreads.max() > _UNLIKE_SPREADS * spreads.min():
+        if len(spreads) and spreads.max() > _UNLIKE_SPREADS * spreads.min():
             sign = "vary on very different scales" if (tops == tops[0]).all() else None
     if sign:
         raise fuzzcore.InputError(
@@ -66,7 +66,7 @@ def require_class_scores(scores: Tensor) -> None:
         )
     fuzzcore.log.info(
         f"the model's {scores.shape[1]} outputs are taken for the scores of classes. "
-        "If they are values or an embedding, pass --task regression."
+        "If they are values, pass --task regression, and for an embedding, --task embedding."
     )
 
 
@@ -83,10 +83,13 @@ def check_labels(
     changes the wording of an error.
     """
     labels, classes = seeds.labels, seeds.scores.shape[1]
+    if seeds.labelled and not options.is_named and _accuracy(answers, labels) < 0.5:
+        refuse_embedding(seeds.scores)
     if labels.max() >= classes:
         hint = (
             "Number the labels from 0, in the order of the model's outputs, or list them in that "
-            "order with --classes. If they are values that it predicts, pass --task regression."
+            "order with --classes. If they are values that it predicts, pass --task regression.\n"
+            + EMBEDDING_HINT
         )
         has = f"{classes} classes, 0 to {classes - 1}"
         raise fuzzcore.InputError(
@@ -154,7 +157,7 @@ def _check_accuracy(
     fix = None if are_findings else _fix_for_labels(labels, answers, classes)
     if accuracy or not are_findings:
         fix = fix or _fix_for_preprocessing(model, seeds, answers)
-    hint = fix or (_STILL_FAILING if are_findings else model.advice)
+    hint = fix or (_STILL_FAILING if are_findings else f"{model.advice}\n{EMBEDDING_HINT}")
     if not accuracy:
         raise fuzzcore.InputError(f"the model gets none of the {count:,} seeds right.", hint)
     require_several_classes(answers, labels, f"So {cause}.\n{hint}")

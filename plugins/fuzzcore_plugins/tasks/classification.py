@@ -11,6 +11,7 @@ from torch import Tensor
 import fuzzcore
 from fuzzcore_plugins.oracles.excess import RELATIVE_ERROR
 from fuzzcore_plugins.tasks import class_checks, class_reading
+from fuzzcore_plugins.tasks.embedding.signs import EMBEDDING_HINT
 from fuzzcore_plugins.tasks.margins import FAR, direction_margin, leads
 
 _SEEDS_FOR_THRESHOLD = 1024
@@ -307,7 +308,7 @@ class Classification(fuzzcore.Task):
                 f"the labels name {len(classes.names):,} of the model's {outputs:,} classes, such "
                 f"as '{classes.names[0]}', and nothing says which numbers those have.",
                 "List all of its classes in order with --classes, or label the seeds by number. "
-                "If those names are no classes, pass --label none.",
+                "If those names are no classes, pass --label none.\n" + EMBEDDING_HINT,
             )
         elif classes.are_given:
             raise fuzzcore.InputError(

@@ -25,6 +25,7 @@ from fuzzcore_plugins.readers.tables.table import DecimalMark, Table, is_number,
 #: The usual titles of the column of files, in order of preference.
 FILE_NAMES = ("file", "file name", "path", "file path", "image", "image path", "image id", "img")
 _LABEL_NAMES, _TARGET_NAMES = fuzzcore.Columns.LABELS, fuzzcore.Columns.TARGETS
+_EXPORT_TITLES = ("seed_index", "seed_name", "symptom")
 
 #: A column without a usual title lists files if one of this many rows at the top names an image.
 _ROWS_CHECKED_FOR_FILES = 5
@@ -128,6 +129,8 @@ def _listing_label_columns(table: Table, files: int, options: fuzzcore.SeedOptio
         return table.columns.select(options.label) if options.wants_labels else []
     if (named := table.columns.find(*_LABEL_NAMES)) is not None:
         return [named]
+    if all(table.columns.find(title) is not None for title in _EXPORT_TITLES):
+        return []  # An export calls its labels `label`, so this one has none.
     others = label_candidates(table, files, options)
     if len(others) > 1:
         raise fuzzcore.InputError(

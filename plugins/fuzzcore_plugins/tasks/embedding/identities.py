@@ -50,7 +50,9 @@ def _names(labels: NDArray[np.uint8]) -> list[str]:
 
 
 def _as_bytes(label: object, row: int) -> bytes:
-    if isinstance(label, bool) or (isinstance(label, float) and label.is_integer()):
+    # A larger float may have been rounded, so that two identities have become one.
+    is_whole = isinstance(label, float) and label.is_integer() and abs(label) < 2**53
+    if is_whole or isinstance(label, bool):
         label = int(label)
     if isinstance(label, bytes):
         label = label.decode(errors="backslashreplace")

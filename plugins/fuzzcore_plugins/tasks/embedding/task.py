@@ -126,7 +126,8 @@ class Embedding(fuzzcore.Task):
                     f"the nearest other seed has the same identity for only {recall:.1%} of "
                     f"{len(ids):,} seeds (chance is {chance:.1%}).",
                     "Check the labels, the model's weights, and its --mean and --std. If the "
-                    "labels are no identities, pass --label none.\nTo fuzz it as it is, pass --force.",
+                    "labels are no identities, pass --label none.\n"
+                    "To fuzz it as it is, pass --force.",
                 )
         return is_usable
 
