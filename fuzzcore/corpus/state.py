@@ -213,7 +213,8 @@ class CorpusState:
 
     def is_relabelled(self, finding: FindingRecord) -> bool:
         """Return whether the finding's example has another label than its seed."""
-        if self.header.task.is_built_in:  # Findings of format 1 have only their label to go by.
+        task = self.header.task
+        if task.is_built_in and task.answer_kind != "other":  # Format 1 has only the label.
             return bool(finding.label != self.table.labels[finding.seed].tolist())
         return finding.relabelled
 

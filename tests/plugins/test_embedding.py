@@ -137,7 +137,7 @@ def test_the_limits_follow_the_spread_unless_a_threshold_is_given(embed):
     x = strangers()
     spread = np.median(1 - cosine_similarity(embed(x))[np.triu_indices(len(x), 1)])
     claim = run("models.py:first", save("s.npz", x), "a", **RUN | {"queries": 99}).claim
-    least, lead = map(float, re.findall(r"\d\.\d+", claim))
+    least, lead = map(float, re.findall(r"\d\.\d+", claim)[-2:])
     assert (1 - least, lead) == pytest.approx((spread / 2, spread / 10), rel=0.02)
     summary = run("models.py:first", "s.npz", "b", threshold=0.99, **RUN | {"radius": 0.2})
     assert "at least 0.99 " in summary.claim

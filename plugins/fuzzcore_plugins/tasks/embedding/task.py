@@ -206,20 +206,18 @@ class Embedding(fuzzcore.Task):
         return len(_KINDS)
 
     def margins(self, trial: fuzzcore.Trial, goals: Tensor) -> Tensor:
-        """Return how clearly each row has a goal's outcome. A mismatch does not count as drift."""
-        gallery, limits, vectors = self._gallery, self.limits, unit_vectors(trial.scores)
-        mismatch = self._mismatch(gallery.matches(vectors, trial.seed_ids))
-        aside = unit_vectors(torch.arange(1, vectors.shape[1] + 1).to(vectors).sin()[None])
-        change = vectors - gallery.vectors[trial.seed_ids] + _OFFSET * limits.drift**0.5 * aside
-        drift = _drift(change.square().sum(1) / 2, limits)
-        margins = torch.stack([mismatch, drift.minimum(-mismatch)], 1).gather(1, goals)
-        return margins * self.setup.seeds.logit_unit  # The search measures margins in this unit.
+        # The search takes this unit for a logit, though the scale of a vector means nothing.
+        return self._logits(trial, goals) * self.setup.seeds.logit_unit
 
     def finding_margin(
         self, examples: fuzzcore.Trial, outcomes: Tensor
     ) -> fuzzcore.FindingMargin | None:
-        margin = super().finding_margin(examples, outcomes)
-        return margin and margin._replace(is_exact=True)
+        if outcomes.max() >= self.goal_count:
+            return None
+        goals = outcomes.clamp(min=0)[:, None]
+        return fuzzcore.FindingMargin(
+            lambda trial, findings: self._logits(trial, goals[findings])[:, 0], is_exact=True
+        )
 
     @property
     def _gallery(self) -> Gallery:
@@ -227,6 +225,15 @@ class Embedding(fuzzcore.Task):
         if self._known is None or self._known.seeds is not self.setup.seeds:
             self._known = Gallery(self.setup.seeds)
         return self._known
+
+    def _logits(self, trial: fuzzcore.Trial, goals: Tensor) -> Tensor:
+        """Return how clearly each row has a goal's outcome. A mismatch does not count as drift."""
+        gallery, limits, vectors = self._gallery, self.limits, unit_vectors(trial.scores)
+        mismatch = self._mismatch(gallery.matches(vectors, trial.seed_ids))
+        aside = unit_vectors(torch.arange(1, vectors.shape[1] + 1).to(vectors).sin()[None])
+        change = vectors - gallery.vectors[trial.seed_ids] + _OFFSET * limits.drift**0.5 * aside
+        drift = _drift(change.square().sum(1) / 2, limits)
+        return torch.stack([mismatch, drift.minimum(-mismatch)], 1).gather(1, goals)
 
     def _mismatch(self, matches: Matches) -> Tensor:
         """Return `[rows]` margins, above 0 where another identity is clearly the nearest."""
