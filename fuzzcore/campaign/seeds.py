@@ -228,11 +228,10 @@ class SeedLoader:
         if data.y is not None and not places_labels:
             labels = _storable(task.read_labels(data.y), count, task)
         targets = None if data.targets is None else task.read_targets(data.targets, count)
-        inputs = prepare(
-            data,
-            replace(preparing, letterboxes=places_labels),
-            labels if task.has_classes else None,
-        )
+        strata = labels if task.has_classes else None
+        if task.has_gallery and labels is not None and preparing.max_seeds:
+            strata = np.unique(labels, axis=0, return_inverse=True)[1].ravel()
+        inputs = prepare(data, replace(preparing, letterboxes=places_labels), strata)
         require_exact(inputs, self._model.module, bool(settings.mean or self._model.mean), TARGET)
         labels, targets = (
             None if each is None else each[inputs.rows] for each in (labels, targets)

@@ -95,10 +95,15 @@ def run(model, seeds, corpus, **settings):
     return fuzzcore.run(model, seeds, corpus=corpus, **settings)
 
 
+def limits_in(claim):
+    """Return the least similarity to the seed, and the greatest lead of another identity."""
+    return map(float, re.findall(r"(?:least|over) (-?[\d.e-]+\d)", claim))
+
+
 def recheck(corpus, embed, x, y=None, dropped=()):
     """Check each finding against the campaign's claim, and return the findings."""
     source = fuzzcore.open(corpus)
-    least, lead = map(float, re.findall(r"(?:least|over) (-?[\d.e-]+\d)", source.summary().claim))
+    least, lead = limits_in(source.summary().claim)
     identities = np.arange(len(x)).astype(str) if y is None else y
     findings = list(source.findings())
     for finding in findings:
@@ -137,11 +142,16 @@ def test_the_limits_follow_the_spread_unless_a_threshold_is_given(embed):
     x = strangers()
     spread = np.median(1 - cosine_similarity(embed(x))[np.triu_indices(len(x), 1)])
     claim = run("models.py:first", save("s.npz", x), "a", **RUN | {"queries": 99}).claim
-    least, lead = map(float, re.findall(r"\d\.\d+", claim)[-2:])
+    least, lead = limits_in(claim)
     assert (1 - least, lead) == pytest.approx((spread / 2, spread / 10), rel=0.02)
     summary = run("models.py:first", "s.npz", "b", threshold=0.99, **RUN | {"radius": 0.2})
     assert "at least 0.99 " in summary.claim
     assert {finding.kind for finding in recheck("b", embed, x)} == {"drifted"}
+
+
+def test_max_seeds_takes_from_every_identity():
+    run("models.py:first", save_folders(*faces(40)), "c", max_seeds=8, **RUN | {"queries": 300})
+    assert {each.label for each in fuzzcore.open("c").findings()} == set(NAMES[:4])
 
 
 def test_duplicates_are_never_mistaken_for_each_other(embed):
@@ -322,8 +332,8 @@ def test_the_other_commands_work_or_refuse(cli, refused):
     assert finding.symptom in Path("r.html").read_text()
     refused(("harden", "c", "-o", "h.pt"), "embedding")
     same = "models.py:first", seeds, "--task", "embedding"
-    for command in ("verify", "rank", "adequacy"):
-        refused((command, *same))
+    for command in (("verify", "--radius", 0.01), ("rank",), ("adequacy",)):
+        refused((*command, *same), "embedding")
     for flag in ("--against", "--surrogate"):
         refused(("run", *same, "-o", "d", flag, "models.py:turned"), "space of their own")
 
@@ -360,3 +370,31 @@ def test_workers_share_the_gallery(embed):
     x, y = faces()
     run("models.py:first", save("s.npz", x, y), "c", workers=2, **RUN)
     assert recheck("c", embed, x, y)
+
+
+@pytest.mark.slow
+def test_findings_on_dinov2_hold_in_transformers(data):
+    transformers, name = pytest.importorskip("transformers"), "facebook/dinov2-small"
+    photos = sorted((data / "coco" / "images").iterdir())[:5]
+    Path("photos").mkdir()
+    for photo in photos:
+        Path("photos", photo.name).write_bytes(photo.read_bytes())
+    settings = {"norm": "linf", "radius": "8/255", "mutator": "gradient", "coverage": "margin"}
+    summary = run(f"hf:{name}", "photos", "c", queries=45, rng=0, **settings)
+    least, lead = limits_in(summary.claim)
+    fuzzcore.export("c", "out")
+    processor = transformers.AutoImageProcessor.from_pretrained(name)
+    model = transformers.AutoModel.from_pretrained(name).eval()
+
+    @torch.no_grad()
+    def embed(files):
+        images = [Image.open(file).convert("RGB") for file in files]
+        return model(**processor(images, return_tensors="pt")).pooler_output.numpy()
+
+    gallery, findings = embed(photos), list(fuzzcore.open("c").findings())
+    assert findings
+    for finding in findings:
+        similar = cosine_similarity(embed([f"out/inputs/{finding.id}.png"]), gallery)[0]
+        assert finding.predicted == photos[similar.argmax()].name
+        bound = least if finding.kind == "drifted" else similar.max() - lead
+        assert similar[finding.seed_index] < bound
