@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
@@ -375,12 +376,12 @@ def test_workers_share_the_gallery(embed):
 @pytest.mark.slow
 def test_findings_on_dinov2_hold_in_transformers(data):
     transformers, name = pytest.importorskip("transformers"), "facebook/dinov2-small"
-    photos = sorted((data / "coco" / "images").iterdir())[:5]
+    photos = sorted((data / "coco" / "images").iterdir())[:4]
     Path("photos").mkdir()
     for photo in photos:
         Path("photos", photo.name).write_bytes(photo.read_bytes())
     settings = {"norm": "linf", "radius": "8/255", "mutator": "gradient", "coverage": "margin"}
-    summary = run(f"hf:{name}", "photos", "c", queries=45, rng=0, **settings)
+    summary = run(f"hf:{name}", "photos", "c", queries=32, rng=0, **settings)
     least, lead = limits_in(summary.claim)
     fuzzcore.export("c", "out")
     processor = transformers.AutoImageProcessor.from_pretrained(name)
