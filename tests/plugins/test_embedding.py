@@ -381,7 +381,7 @@ def test_findings_on_dinov2_hold_in_transformers(data):
     for photo in photos:
         Path("photos", photo.name).write_bytes(photo.read_bytes())
     settings = {"norm": "linf", "radius": "8/255", "mutator": "gradient", "coverage": "margin"}
-    summary = run(f"hf:{name}", "photos", "c", queries=32, rng=0, **settings)
+    summary = run(f"hf:{name}", "photos", "c", queries=50, rng=0, **settings)
     least, lead = limits_in(summary.claim)
     fuzzcore.export("c", "out")
     processor = transformers.AutoImageProcessor.from_pretrained(name)

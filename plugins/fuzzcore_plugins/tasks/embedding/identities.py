@@ -49,7 +49,7 @@ def _names(labels: NDArray[np.uint8]) -> list[str]:
     return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in labels]
 
 
-def _as_bytes(label: object, row: int) -> bytes:
+def _as_bytes(label: Any, row: int) -> bytes:
     # A larger float may have been rounded, so that two identities have become one.
     is_whole = isinstance(label, float) and label.is_integer() and abs(label) < 2**53
     if is_whole or isinstance(label, bool):
