@@ -161,6 +161,20 @@ def for_new_model(settings: Settings, header: Header, model: Model) -> Settings:
     return settings
 
 
+def named_task(settings: Settings, model: Model) -> str | None:
+    """Return --task, or else the model's. If both name one task, the model's options are kept."""
+    if not (settings.task and model.task):
+        return settings.task or model.task
+    (name, given), (own_name, own) = (
+        spec.partition(":")[::2] for spec in (settings.task, model.task)
+    )
+    keys = {option.partition("=")[0].strip() for option in given.split(",")}
+    kept = [option for option in own.split(",") if option and option.partition("=")[0] not in keys]
+    if not kept or name.lower() != own_name:
+        return settings.task
+    return f"{name}:{','.join(filter(None, [*kept, given]))}"
+
+
 def model_name(source: object) -> str:
     """Return MODEL's name for people. It has no folder, since a corpus holds no path."""
     if not isinstance(source, str | os.PathLike):
@@ -271,11 +285,14 @@ def _load_extra(
 
 
 def _with_named_head(registry: Registry, model: Model, name: str | None, role: str) -> Model:
-    """Return the model with the head of this name, or else with the one that it declares."""
+    """Return the model with the head of this name, or else with one that plainly fits it."""
     name = name or model.head
-    if name is None or name.lower() == "none":
-        return model
-    return with_head(model, registry.find("head", name).value, role)
+    if name is None:
+        heads = (entry.value for entry in reversed(registry.entries("head")))
+        head = next((each for each in heads if each.recognises(model)), None)
+    else:
+        head = None if name.lower() == "none" else registry.find("head", name).value
+    return model if head is None else with_head(model, head, role)
 
 
 def _as_stored(model: Model, digests: Sequence[str]) -> Model:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fuzzcore.campaign.build import calling_factory, require_subclass
-from fuzzcore.campaign.loading import plugin_for
+from fuzzcore.campaign.loading import named_task, plugin_for
 from fuzzcore.contracts.task import Task, TaskOptions
 from fuzzcore.corpus.schema.groups import Groups, groups_at
 from fuzzcore.corpus.state import CorpusState
@@ -220,7 +220,7 @@ class SeedLoader:
                 "Save one label per row of x.",
             )
         columns = checked_columns(data.groups or {}, count)
-        named, form = settings.task or self._model.task, data.label_form or {}
+        named, form = named_task(settings, self._model), data.label_form or {}
         options = TaskOptions(classes, settings.threshold, bool(named), settings.force, form)
         options = replace(options, ignore=settings.ignore, earlier_form=self._earlier_form)
         task = make_task(_choose_task(self._registry, named, data.y, options), options)

@@ -27,7 +27,7 @@ _METHODS = {
     "preset": ["read_text"],
     "loader": ["accepts", "load"],
     "reader": ["accepts", "read"],
-    "head": ["describe", "decode"],
+    "head": ["recognises", "describe", "decode"],
 }
 #: The built-in names of the first release, by kind. Any later built-in gives way to a plugin's
 #: entry of the same name, since a plugin that took a free name must keep working.

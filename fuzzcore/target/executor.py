@@ -167,7 +167,7 @@ class Executor:
         if is_surrogate and values < 2**18 and weights < 2**26:
             rows = max(rows, 8)  # A backward pass has a higher fixed cost to share.
         #: The most rows in one call of the model, and in one step of the loop.
-        self.batch_size = min(rows, batch_size or rows)
+        self.batch_size = min(rows, batch_size or rows, model.batch_size or rows)
         self.step_rows: int = min(
             [_default_step_rows(self.batch_size, weights, device)]
             + [other.step_rows for other in against_models]

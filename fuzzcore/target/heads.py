@@ -1,6 +1,5 @@
 """The contract for plugins that decode the raw output of a family of models, for --head."""
 
-from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +11,19 @@ from fuzzcore.target.model import Model
 from fuzzcore.target.outputs import Output
 
 
-class Head(ABC):
+class Head:
     """Base class for plugins that know what a family of models takes, and what it returns.
 
     Offer an instance through the hook `fuzzcore_heads`. Its docstring is its description.
     """
+
+    def recognises(self, model: Model) -> bool:
+        """Return whether a model is plainly of this family, so that it needs no --head.
+
+        Args:
+            model: The model as it was loaded. It must not be run.
+        """
+        return False
 
     def describe(self, model: Model) -> Model:
         """Return the model with what its family settles, such as `task`, `fit`, `std` and `bgr`.
@@ -26,7 +33,6 @@ class Head(ABC):
         """
         return model
 
-    @abstractmethod
     def decode(self, output: Output) -> Any:
         """Return a batch's raw output in the form that the task reads, with its gradients.
 
@@ -36,6 +42,7 @@ class Head(ABC):
         Raises:
             RunError: `output.error(...)`, if the output is not of this family. It ends the run.
         """
+        return output.value
 
 
 class WithHead(nn.Module):
@@ -65,6 +72,8 @@ class WithHead(nn.Module):
 def with_head(model: Model, head: Head, role: str) -> Model:
     """Return the model as the head describes it, and with decoded outputs."""
     model = head.describe(model)
+    if type(head).decode is Head.decode:  # Its layers then keep their names.
+        return model
 
     def decoding(module: nn.Module) -> nn.Module:
         return WithHead(module, head, role, model.takes_channels_last)

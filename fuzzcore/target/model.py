@@ -79,6 +79,8 @@ class Model:
     head: str | None = None
     #: Whether `module` takes blue first, as if the user had passed --bgr.
     bgr: bool = False
+    #: The most rows that `module` should get in one call, as with --batch-size.
+    batch_size: int | None = None
 
     @property
     def takes_channels_last(self) -> bool:

@@ -185,6 +185,8 @@ class Output:
             )
         if isinstance(self.value, list) and inner_keys:  # It returns a record for each row.
             raise self._unreadable(self.value)
+        if parts.keys() == {"out", "aux"}:  # In torchvision, the second serves only training.
+            return parts["out"]
         if "logits" in parts or len(parts) == 1:
             return parts.get("logits", next(iter(parts.values())))
         fitting = [

@@ -5,7 +5,7 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 
 import fuzzcore
-from fuzzcore_plugins.loaders import huggingface, nnet, onnx, python, saved, timm, yolo
+from fuzzcore_plugins.loaders import huggingface, nnet, onnx, python, saved, timm, torchvision, yolo
 from fuzzcore_plugins.mutators import boundary, deepxplore, gradient, patch, sampling, texture
 from fuzzcore_plugins.mutators.concolic.mutator import Concolic
 from fuzzcore_plugins.mutators.latent.mutator import Latent
@@ -177,7 +177,12 @@ def fuzzcore_loaders() -> dict[str, fuzzcore.Loader]:
 
 @fuzzcore.hookimpl
 def fuzzcore_heads() -> dict[str, fuzzcore.Head]:
-    return {head.name: head for head in (yolo.YoloV5(), yolo.YoloV8(), yolo.YoloX())}
+    return {
+        "yolov5": yolo.YoloV5(),
+        "yolov8": yolo.YoloV8(),
+        "yolox": yolo.YoloX(),
+        "torchvision": torchvision.Torchvision(),
+    }
 
 
 @fuzzcore.hookimpl

@@ -200,20 +200,28 @@ def test_the_head_is_stored_with_the_campaign(cli, squares):
     assert "layout of --head yolov8" in cli(*other).err
     for arguments in ("replay", "c"), (*other, "--head", "yolov8"):
         result = json.loads(cli(*arguments, "--json").out)
-        assert result["findings"] and not result["not_reproduced"]
+        assert result["findings"]
+        assert not result["not_reproduced"]
 
 
 def test_a_raw_output_without_a_head_is_refused(cli, squares):
     for more in (), ("--task", "detection"):
         result = cli("run", export("yolov8"), *squares, "-o", "c", *more)
-        assert result.code and "--head" in result.err
+        assert result.code
+        assert "--head" in result.err
 
 
-def test_a_surrogate_has_its_own_head(cli, squares):
-    models = "--black-box", "--surrogate", f"{export('yolox', 'x.onnx')},head=yolox"
+def test_a_second_model_has_its_own_head(cli, squares):
+    models = (
+        "--oracle",
+        "differential:tolerance=0.1",
+        "--against",
+        f"{export('yolox', 'x.onnx')},head=yolox",
+    )
     run = "run", export("yolov8"), *squares, "--head", "yolov8", "-o", "c", *models
-    assert cli(*run, "--queries", 60, "--json").json["seeds_broken"]
-    assert cli("resume", "c", "--surrogate", "x.onnx", "--queries", 20).code == 0
+    totals = cli(*run, "--queries", 60, "--json").json
+    assert (totals["seeds_skipped"], totals["findings"]) == (0, 0)
+    assert cli("resume", "c", "--against", "x.onnx", "--queries", 20).code == 0
 
 
 @pytest.mark.slow

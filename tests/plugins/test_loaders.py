@@ -343,9 +343,9 @@ def test_a_hugging_face_folder_answers_as_with_its_own_processor(kind, options):
     np.testing.assert_allclose(seen[0], expected, atol=0.01)
 
 
-def test_a_hugging_face_detector_is_refused_before_its_weights_are_read(refused):
-    write("m/config.json", '{"model_type": "yolos", "architectures": ["YolosForObjectDetection"]}')
-    refused(["run", "m", SEEDS, "-o", "c"], "not yet supported")
+def test_a_hugging_face_model_of_another_kind_is_refused_before_its_weights_are_read(refused):
+    write("m/config.json", '{"model_type": "maskformer", "architectures": ["MaskFormerModel"]}')
+    refused(["run", "m", SEEDS, "-o", "c"], "is a MaskFormerModel, and no image classifier")
 
 
 def test_timm_sizes_its_head_for_the_weights():

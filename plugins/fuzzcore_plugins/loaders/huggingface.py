@@ -1,4 +1,4 @@
-"""The loader for image classifiers of the transformers library."""
+"""The loader for the vision models of the transformers library."""
 
 import os
 import re
@@ -10,13 +10,16 @@ from PIL import Image
 from torch import Tensor, nn
 
 import fuzzcore
-from fuzzcore_plugins.loaders.preprocessing import LibraryFit, to_pillow
+from fuzzcore_plugins.loaders.huggingface_modules import Boxes, Pooled, WithoutPadding
+from fuzzcore_plugins.loaders.preprocessing import LibraryFit, PaddingFit, PlacingFit, to_pillow
 from fuzzcore_plugins.optional import library
 
 _SCHEME = "hf:"
 _PROBE_SIZE = 480, 360
 #: Pillow's mode for each number of channels.
 _MODES = {1: "L", 3: "RGB"}
+#: These detectors were trained to give each object one box, so nothing suppresses any.
+_DETECTION = "detection:nms=1"
 
 
 class BlueFirst(nn.Module):
@@ -31,7 +34,7 @@ class BlueFirst(nn.Module):
 
 
 class HuggingFace(fuzzcore.Loader):
-    """Loads a classifier with its own preprocessing and class names.
+    """Loads a vision model with its own preprocessing, class names and task.
 
     No code from the model's repository is run.
     """
@@ -51,19 +54,26 @@ class HuggingFace(fuzzcore.Loader):
                 f"cannot fetch {source}. {' '.join(str(error).split())[:300]}",
                 "Check its name, the network and your access, or name a folder that holds it.",
             ) from error
-        for architecture in config.architectures or ():
-            _require_classifier(source, architecture)
-        model, loading = transformers.AutoModelForImageClassification.from_pretrained(
+        factory, task = _kind_of(transformers, source, config)
+        model, loading = factory.from_pretrained(
             name, config=config, trust_remote_code=False, output_loading_info=True
         )
-        if missing := sorted(loading["missing_keys"]):
+        missing = sorted(loading["missing_keys"])
+        # A ViT that was trained without its pooler, as in DINO, has its vector in the class token.
+        lacks_pooler = missing == ["pooler.dense.bias", "pooler.dense.weight"]
+        if missing and not lacks_pooler:
             raise fuzzcore.InputError(
                 f"{source} has no trained weights for {missing[0]}, so that would be random.",
-                "Name a model that was trained as an image classifier.",
+                "Name a model that was saved with all of its layers.",
             )
-        names = [str(config.id2label[number]) for number in range(config.num_labels)]
-        are_placeholders = all(re.fullmatch(r"LABEL_\d+", name) for name in names)
-        loaded = fuzzcore.Model(model, classes=None if are_placeholders else names)
+        loaded = fuzzcore.Model(model, classes=_class_names(config), task=task)
+        if task == "embedding":
+            if lacks_pooler:
+                model.pooler = None
+            loaded = replace(loaded, module=Pooled(model, lacks_pooler), classes=None)
+        elif task == _DETECTION:
+            # The gradient for one photo takes gigabytes.
+            loaded = replace(loaded, module=Boxes(model), batch_size=1)
         # The configuration of a model from timm does not name its channels.
         first = next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d)), None)
         channels = getattr(config, "num_channels", first.in_channels if first else 3)
@@ -74,17 +84,36 @@ class HuggingFace(fuzzcore.Loader):
         return _with_preprocessing(loaded, processor, channels)
 
 
-def _require_classifier(source: str, architecture: str) -> None:
-    if re.search("Detection|Segmentation", architecture):
-        raise fuzzcore.InputError(
-            f"{source} is a {architecture}. Detectors and segmenters are not yet supported.",
-            "Fuzz an image classifier.",
-        )
-    if "ImageClassification" not in architecture:
-        raise fuzzcore.InputError(
-            f"{source} is a {architecture}, and no image classifier.",
-            "Name one, or wrap it in a module that returns scores, and pass FILE.py:NAME.",
-        )
+def _kind_of(transformers: Any, source: str, config: Any) -> tuple[Any, str | None]:
+    """Return the class that loads a model, and its task. A classifier's labels choose that."""
+    name, *_ = config.architectures or ["ImageClassification"]
+    if "ImageClassification" in name:
+        has_tags = getattr(config, "problem_type", None) == "multi_label_classification"
+        return transformers.AutoModelForImageClassification, "multilabel" if has_tags else None
+    known = transformers.models.auto.modeling_auto
+    # PaddlePaddle's layout and text detectors each have a decoding of their own.
+    if name in known.MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES.values() and name[:2] != "PP":
+        return transformers.AutoModelForObjectDetection, _DETECTION
+    if name in known.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES.values():
+        return transformers.AutoModelForSemanticSegmentation, "segmentation"
+    encoders = (
+        *known.MODEL_FOR_IMAGE_MAPPING_NAMES.values(),
+        *known.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES.values(),
+    )
+    is_vision_tower = re.fullmatch(r"\w+VisionModel(WithProjection)?", name)
+    if (name in encoders or is_vision_tower) and hasattr(transformers, name):
+        return getattr(transformers, name), "embedding"
+    raise fuzzcore.InputError(
+        f"{source} is a {name}, and no image classifier, image encoder, semantic segmenter, or "
+        "detector like DETR.",
+        "Wrap it in a module that takes images alone, and pass FILE.py:NAME with --task.",
+    )
+
+
+def _class_names(config: Any) -> list[str] | None:
+    labels = getattr(config, "id2label", None) or {}
+    names = [str(labels.get(number, number)) for number in range(len(labels))]
+    return None if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else names
 
 
 def _processor(transformers: Any, name: str, config: Any) -> Any:
@@ -107,7 +136,13 @@ def _with_preprocessing(model: fuzzcore.Model, processor: Any, channels: int) ->
     """
 
     def process(image: Image.Image) -> Tensor:
-        values: Tensor = processor(image, return_tensors="pt")["pixel_values"][0]
+        inputs = processor(image, return_tensors="pt")
+        if "pixel_mask" in inputs and not inputs["pixel_mask"].all():
+            raise fuzzcore.InputError(
+                f"the model's {type(processor).__name__} pads each image, and masks the padding.",
+                "Save the processor without pad_size.",
+            )
+        values: Tensor = inputs["pixel_values"][0]
         return values.double()
 
     def middle(colour: str) -> Tensor:
@@ -129,10 +164,13 @@ def _with_preprocessing(model: fuzzcore.Model, processor: Any, channels: int) ->
         return levels[order].round().clamp(0, 255).byte()
 
     is_bicubic = getattr(processor, "resample", None) == Image.Resampling.BICUBIC
-    return replace(
-        model,
-        module=BlueFirst(model.module) if is_bgr else model.module,
-        mean=(-black * std).flatten()[order].numpy().round(6).tolist(),
-        std=[float(f"{value:.6g}") for value in std.flatten()[order].tolist()],
-        fit=LibraryFit.of(pixels, channels, "bicubic" if is_bicubic else "bilinear"),
-    )
+    method = "bicubic" if is_bicubic else "bilinear"
+    has_places = model.task in (_DETECTION, "segmentation")
+    fit = (PlacingFit if has_places else LibraryFit).of(pixels, channels, method)
+    module = BlueFirst(model.module) if is_bgr else model.module
+    means = (-black * std).flatten()[order].numpy().round(6).tolist()
+    deviations = [float(f"{value:.6g}") for value in std.flatten()[order].tolist()]
+    if model.task == _DETECTION and not fit.result:
+        fit = PaddingFit.of(pixels, channels, method)
+        module = WithoutPadding(module, means, deviations)
+    return replace(model, module=module, mean=means, std=deviations, fit=fit)

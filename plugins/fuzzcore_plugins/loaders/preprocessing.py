@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
@@ -14,6 +15,8 @@ import fuzzcore
 
 #: The height and width of two images that show whether the result's size depends on the image.
 _PROBE_SIZES = (360, 480), (520, 300)
+#: Rounding may move a resized ramp by this many levels.
+_MOST_ERROR = 2
 
 
 @dataclass(frozen=True)
@@ -72,12 +75,61 @@ class LibraryFit(fuzzcore.Fit):
 
     def _resized_length(self, size: tuple[int, ...], axis: int) -> int:
         """Measure the length to which one axis is resized, by what becomes of a ramp's slope."""
+        line = self._ramp(size, axis)
+        slope = np.polyfit(np.arange(len(line)), line, 1)[0]
+        return round(255 / slope) if slope > 0 else 0
+
+    def _ramp(self, size: tuple[int, ...], axis: int) -> NDArray[Any]:
+        """Return what the library makes of levels that rise from 0 to 255 along one axis."""
         ramp = torch.linspace(0.5, size[axis] - 0.5, size[axis], device="cpu") * 255 / size[axis]
         image = ramp.round().byte().unsqueeze(1 - axis).expand(self.channels, *size)
         pixels = self.preprocess(image)[0]
-        line = pixels.select(1 - axis, pixels.shape[1 - axis] // 2).numpy()
-        slope = np.polyfit(np.arange(len(line)), line, 1)[0]
-        return round(255 / slope) if slope > 0 else 0
+        return pixels.select(1 - axis, pixels.shape[1 - axis] // 2).numpy()
+
+
+@dataclass(frozen=True)
+class PlacingFit(LibraryFit):
+    """A `LibraryFit` that measures where each image lies, so that boxes and masks can follow it.
+
+    Measuring runs the library twice for each size of image, which a classifier is spared.
+    """
+
+    _known: dict[tuple[int, int], fuzzcore.Placement | None] = field(
+        default_factory=dict, kw_only=True, repr=False, compare=False
+    )
+
+    def place(self, source: tuple[int, int]) -> fuzzcore.Placement | None:
+        if source not in self._known:
+            rows, columns = (_span(self._ramp(source, axis), source[axis]) for axis in (0, 1))
+            self._known[source] = None
+            if rows and columns:
+                resized, shape, corner = zip(rows, columns, strict=True)
+                self._known[source] = fuzzcore.Placement(source, resized, shape, *corner)
+        return self._known[source]
+
+
+class PaddingFit(PlacingFit):
+    """A `PlacingFit` for a library whose results differ in size."""
+
+    pads = True
+
+
+def _span(line: NDArray[Any], source: int) -> tuple[int, int, int] | None:
+    """Return an axis's length after resizing, its final length, and where the image begins on it.
+
+    `line` is what became of a ramp of `source` pixels. Return None if it was not just resized and
+    cropped, as when the library pads it.
+    """
+    length, centres = len(line), np.arange(len(line)) + 0.5
+    inner = slice(length // 10, length - length // 10)  # Resampling bends the ends.
+    slope, start = np.polyfit(centres[inner], line[inner], 1)
+    if slope <= 0 or np.abs(line - start - slope * centres).max() > _MOST_ERROR + 255 / source:
+        return None
+    resized = round(255 / slope)
+    offset = round(length / 2 - (start + slope * length / 2) * resized / 255)
+    if abs(resized - length) <= max(1, length / 500) and abs(offset) <= max(1, length / 500):
+        return length, length, 0
+    return (resized, length, offset) if length - resized - 1 <= offset <= 1 else None
 
 
 def to_pillow(image: Tensor, channels: int) -> Image.Image:
