@@ -176,7 +176,6 @@ def open_executor(
             """Yield the executors of one flag's models. Each has its own instance of the task."""
             for extra in models.extra[flag]:
                 options = dict(extra.facts.options)
-                options.pop("head", None)  # It was applied when the model was loaded.
                 assert isinstance(task, Task)
                 task_options = replace(task.options, threshold=options.pop("threshold", None))
                 its_task = make_task(parse_spec(models.registry, "task", task.spec), task_options)

@@ -68,11 +68,8 @@ def load_models(
     extra: dict[str, list[ExtraModel]] = {flag: [] for flag in EXTRA_MODELS}
     in_use = [target.module]
     for flag, loaded in extra.items():
-        stored = header.extra_models[flag] if header else []
-        heads = {place: other.options.get("head") for place, other in enumerate(stored)}
-        for place, spec in enumerate(getattr(settings, flag)):
-            head = spec.get("head", heads.get(place))
-            loaded.append(_load_extra(registry, flag, spec, head, in_use, others))
+        for spec in getattr(settings, flag):
+            loaded.append(_load_extra(registry, flag, spec, in_use, others))
             in_use.append(loaded[-1].model.module)
     fingerprint = _fingerprint(target, settings.weights)
     digests = ModelDigests(
@@ -141,7 +138,7 @@ def require_known_preprocessing(settings: Settings, models: LoadedModels) -> Non
                     "preprocessing.",
                     f"Save its processor beside it, or write {start},mean=A:B:C,std=A:B:C",
                 )
-            if settings.bgr and not (model.bgr or facts.options.keys() & {"bgr", "head"}):
+            if settings.bgr and "bgr" not in facts.options:
                 raise InputError(
                     f"--{flag} {facts.name} does not inherit --bgr, so its order is not known.",
                     f"Write {start},bgr=true if it takes blue first too, and bgr=false if not.",
@@ -254,7 +251,6 @@ def _load_extra(
     registry: Registry,
     flag: str,
     spec: Mapping[str, Any],
-    head: str | None,
     in_use: Sequence[nn.Module],
     stored_digests: Sequence[str],
 ) -> ExtraModel:
@@ -266,13 +262,13 @@ def _load_extra(
             f"--{flag} {source} holds weights, and does not say which network they are for.",
             f"Write --{flag} FILE.py:NAME,weights={source}",
         )
-    if flag == "generator" and (unknown := options.keys() & {"size", "threshold", "head"}):
+    if flag == "generator" and (unknown := options.keys() & {"size", "threshold"}):
         raise InputError(
             f"--generator takes no {min(unknown)}=.",
             "Leave it out. The size of a code is an option of the mutator.",
         )
     model = load_model(registry, source, weights, in_use, "mean" in options or "std" in options)
-    model = _with_named_head(registry, model, head, f"--{flag} {model_name(source)}")
+    model = _with_named_head(registry, model, None, f"--{flag} {model_name(source)}")
     model = _as_stored(model, stored_digests)
     facts = OtherModel(
         name=model_name(source),

@@ -211,7 +211,7 @@ class Settings:
             "MODEL",
             _MODEL,
             "A model to disagree with; add ,weights= ,mean= ,std= ,bgr= ,size= ,output= "
-            ",head= ,threshold= to it. Repeatable.",
+            ",threshold= to it. Repeatable.",
             is_repeatable=True,
         ),
         as_models,

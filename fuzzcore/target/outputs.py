@@ -178,7 +178,8 @@ class Output:
         inner_keys = [key for part in parts.values() if isinstance(part, Mapping) for key in part]
         # Beside one row of logits for each input, a mask is only an extra of a classifier.
         signs = _BOXES if _has_one_row_each(parts.get("logits"), self.rows) else _BOXES_OR_MASKS
-        if any(signs.search(str(key)) for key in [*parts, *inner_keys]):
+        is_named = any(signs.search(str(key)) for key in [*parts, *inner_keys])
+        if is_named or _has_scored_boxes(list(parts.values())):
             raise self.error(
                 f"returns boxes or masks: {listing}.",
                 f"{_NEEDS_A_TASK} If one of these holds its scores, name it with --output.",
@@ -265,6 +266,12 @@ def _is_top_k(parts: Sequence[object], is_chosen: bool) -> bool:
         return False
     are_distinct = classes.sort(1).values.diff(dim=1).all()
     return bool(classes.max() > 1 and are_distinct and (scores.diff(dim=1) <= 0).all())
+
+
+def _has_scored_boxes(parts: Sequence[object]) -> bool:
+    """Return whether one output has four numbers for each of another one's scores."""
+    shapes = [tuple(part.shape) for part in parts if isinstance(part, Tensor | np.ndarray)]
+    return any(len(shape) > 1 and (*shape[:2], 4) in set(shapes) - {shape} for shape in shapes)
 
 
 def _has_one_row_each(output: object, rows: int) -> bool:

@@ -182,7 +182,6 @@ _MODEL_OPTIONS: dict[str, Callable[[Any], Any]] = {
     "bgr": _as_switch,
     "size": as_size,
     "output": str,
-    "head": str,
     "threshold": parse_number,
 }
 
@@ -200,6 +199,6 @@ def _as_model(value: object) -> dict[str, Any]:
     if "model" not in given or given.keys() - {"model", *_MODEL_OPTIONS}:
         raise ValueError(
             "write MODEL[,weights=FILE][,mean=a:b:c][,std=a:b:c][,bgr=true][,size=N]"
-            "[,output=KEY][,head=NAME][,threshold=T]"
+            "[,output=KEY][,threshold=T]"
         )
     return given | {key: _MODEL_OPTIONS[key](given[key]) for key in given.keys() - {"model"}}

@@ -211,17 +211,35 @@ def test_a_raw_output_without_a_head_is_refused(cli, squares):
         assert "--head" in result.err
 
 
-def test_a_second_model_has_its_own_head(cli, squares):
-    models = (
-        "--oracle",
-        "differential:tolerance=0.1",
-        "--against",
-        f"{export('yolox', 'x.onnx')},head=yolox",
+class Decoded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = Tiny("yolov8")
+
+    def forward(self, x):
+        centres, sizes, scores = self.model(x).transpose(1, 2).split([2, 2, CLASSES], 2)
+        return torch.cat([centres - sizes / 2, centres + sizes / 2], 2), scores
+
+
+def test_an_onnx_file_with_boxes_and_scores_needs_only_the_task(cli, squares):
+    names = {"output_names": ["boxes", "scores"], "dynamo": False}
+    torch.onnx.export(Decoded(), (torch.zeros(1, 3, *SIZE),), "m.onnx", **names)
+    run = "run", "m.onnx", *squares, "-o", "c", "--queries", 100, "--json"
+    assert "pass --task" in cli(*run).err
+    assert cli(*run, "--task", "detection").json["seeds_broken"] == 2
+    assert not fuzzcore.open("c").header.model_traits["conversion_dropped"]
+
+
+@pytest.mark.parametrize("name", ["fastestdet", "selfie_segmentation"])
+def test_real_detectors_and_segmenters_convert_with_gradients(name, data):
+    model = load(str(data / f"detectors/{name}.onnx"), None)
+    inputs, reference = (
+        torch.rand(2, *model.input_shape).requires_grad_(),
+        Reference(model.reference),
     )
-    run = "run", export("yolov8"), *squares, "--head", "yolov8", "-o", "c", *models
-    totals = cli(*run, "--queries", 60, "--json").json
-    assert (totals["seeds_skipped"], totals["findings"]) == (0, 0)
-    assert cli("resume", "c", "--against", "x.onnx", "--queries", 20).code == 0
+    reference.compare(model.module, inputs).sum().backward()
+    assert reference.difference is None
+    assert inputs.grad.any()
 
 
 @pytest.mark.slow

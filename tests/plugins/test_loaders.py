@@ -104,6 +104,7 @@ def test_scores_are_found_in_each_usual_form_of_output(after, output):
         ),
         (lambda y: {"out": y[:, :, None, None].expand(-1, -1, 7, 7)}, {}, "pass --task"),
         (lambda y: [{"boxes": row, "labels": row} for row in y], {}, "pass --task"),
+        (lambda y: (y[..., None].expand(-1, -1, 4), y), {}, "returns boxes"),
         (lambda y: {"logits": y, "pred_boxes": y}, {}, "pass --task"),
         (lambda y: y, {"threshold": 0.3}, "single output"),
     ],
