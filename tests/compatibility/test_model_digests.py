@@ -16,10 +16,12 @@ from torch import nn
 
 import fuzzcore
 from fuzzcore.target.digests import definition_digest
+from fuzzcore.target.heads import WithHead
 from fuzzcore_corpora import DIGITS
 from fuzzcore_plugins import loaders
 from fuzzcore_plugins.loaders.batches import FreeReshape
 from fuzzcore_plugins.loaders.huggingface import BlueFirst
+from fuzzcore_plugins.loaders.huggingface_modules import Boxes, Pooled, WithoutPadding
 from fuzzcore_plugins.loaders.nnet import Clipping, NNetFile, Scaling
 from fuzzcore_plugins.loaders.onnx import OnnxFile
 from fuzzcore_plugins.loaders.onnx.graph import Operation
@@ -45,6 +47,10 @@ LAYERS = {
     "Adapted": (lambda: Adapted(nn.Identity(), torch.abs), "b49eb4e25b816b15"),
     "Clipping": (lambda: Clipping(torch.ones(2, 1)), "5fa169e52a520c76"),
     "HalvingMaxPool2d": (lambda: HalvingMaxPool2d(2, 2), "676835d1812bb1c5"),
+    "Boxes": (lambda: Boxes(nn.Identity()), "17df6100d6f493c6"),
+    "Pooled": (lambda: Pooled(nn.Identity(), False), "3fe6f5def31ea38f"),
+    "WithHead": (lambda: WithHead(nn.Identity(), fuzzcore.Head(), "", False), "9539567525eee9d0"),
+    "WithoutPadding": (lambda: WithoutPadding(nn.Identity(), [0], [1]), "d2619375478b5ebc"),
     # Release 0.1.0 has another `forward`. Its corpora know an ONNX file by the fingerprint.
     "Runtime": (lambda: Runtime(PROOF / "model.onnx", b"", None), "016f4e7beaa4def2"),
 }
@@ -57,7 +63,7 @@ def test_a_built_in_layer_keeps_its_digest(name):
 
 
 def test_every_layer_that_a_loader_defines_has_a_pinned_digest():
-    defined = {"BlackBox"}
+    defined = {"BlackBox", "WithHead"}
     for found in pkgutil.walk_packages(loaders.__path__, f"{loaders.__name__}."):
         for name, value in vars(import_module(found.name)).items():
             is_layer = isinstance(value, type) and issubclass(value, nn.Module)
