@@ -119,7 +119,10 @@ def claim_of_all(oracles: Sequence[GuardedOracle]) -> str:
 
 def frame_of(fit: Fit, setup: Setup) -> Frame | None:
     """Return where a campaign's images lie in a file that `fit` is applied to, or else None."""
-    return fit.frame((setup.shape[1], setup.shape[2])) if setup.space.kind == "image" else None
+    if setup.space.kind != "image":
+        return None
+    shape = setup.shape[1], setup.shape[2]
+    return Frame(*shape) if fit.pads and not fit.result else fit.frame(shape)
 
 
 def require_unchanged_plugins(

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple, Self
 
+#: The grey with which images are padded, as in the YOLO families.
+PADDING_LEVEL = 114
+
 
 class Frame(NamedTuple):
     """An image that preprocessing does not resize, and the corner at which the crop begins.

@@ -55,8 +55,9 @@ class Fit:
     method: Literal["bilinear", "bicubic"] = "bilinear"
     #: Whether an image's alpha channel is dropped, as libraries do. If not, it is laid on white.
     drops_alpha: ClassVar[bool] = False
-    #: Whether fitted images may differ in size. fuzzcore then pads them to `result`, or else to the
-    #: largest, and never changes the padding.
+    #: Whether fitted images may differ in size. fuzzcore then pads them with grey, which it never
+    #: changes. Without a `result` they are padded to the largest, and a model with such a fit must
+    #: cut the padding off, since an export does so too.
     pads: ClassVar[bool] = False
 
     def __bool__(self) -> bool:

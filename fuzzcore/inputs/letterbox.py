@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fuzzcore.inputs.frame import Frame
+from fuzzcore.inputs.frame import PADDING_LEVEL, Frame
 from fuzzcore.inputs.images import Fit
 from fuzzcore.inputs.placement import Placement
-from fuzzcore.inputs.space import EIGHT_BIT, PADDING_LEVEL
+from fuzzcore.inputs.space import EIGHT_BIT
 
 #: Where nothing gives a size, larger images are scaled down to this. Detectors seldom take more.
 _LONGEST_SIDE = 1333

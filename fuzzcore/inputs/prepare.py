@@ -194,7 +194,9 @@ def _prepare_images(
             "If the model was trained on stretched images, pass --size."
         )
     is_padded = stack.is_padded or expects_padding
-    return *_in_unit_space(stack.images, "image", is_padded), stack.placements
+    return *_in_unit_space(
+        stack.images, "image", is_padded, expects_padding and not fit.result
+    ), stack.placements
 
 
 def _usual_letterbox(shape: tuple[int | None, ...], earlier: tuple[int, int] | None) -> Letterbox:
@@ -214,12 +216,13 @@ def _require_unit_bounds(features: Sequence[Feature]) -> None:
         )
 
 
-def _in_unit_space(x: Array, kind: InputKind, is_padded: bool = False) -> tuple[Space, Array]:
+def _in_unit_space(x: Array, kind: InputKind, *padding: bool) -> tuple[Space, Array]:
     """Return the 0..1 input space for `x`, and `x` in stored form.
 
     `x` holds uint8 levels or floats in 0..1. Floats that are all multiples of 1/255 become levels.
+    `padding` are the last arguments of `UnitSpace`.
     """
     if x.dtype.kind == "f" and arrays.is_on_grid(x):
         x = arrays.to_levels(x)
     levels = None if x.dtype.kind == "f" else EIGHT_BIT
-    return UnitSpace(x.shape[1:], levels, kind, is_padded), np.ascontiguousarray(x)
+    return UnitSpace(x.shape[1:], levels, kind, *padding), np.ascontiguousarray(x)

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fuzzcore.inputs.features import WHOLE_STEP_TOLERANCE, Feature, complete_features, join_first
+from fuzzcore.inputs.frame import PADDING_LEVEL
 from fuzzcore.util.parsing import shape_text
 
 #: An image is `[channels, height, width]`, and a table's row is `[features]`. A signal is any
@@ -27,8 +28,6 @@ InputKind = Literal["image", "table", "signal"]
 
 #: The number of steps from the lowest 8-bit level to the highest.
 EIGHT_BIT = 255
-#: The grey with which images are padded, as in the YOLO families.
-PADDING_LEVEL = 114
 _FEATURES_SHOWN = 40
 #: The error of a few float32 operations, as a share of the value.
 _FLOAT_ERROR = 1e-6
@@ -70,6 +69,8 @@ class Space(ABC):
     whole: Tensor | None = None
     #: Whether some seeds are images with padding, which no mutant may change.
     is_padded = False
+    #: Whether the model cuts that padding off, at the bottom and the right.
+    _is_trimmed = False
 
     @property
     def size(self) -> int:
@@ -118,7 +119,15 @@ class Space(ABC):
             return inputs
         x1, y1, x2, y2 = self.content(seeds)[:, :, None, None, None].unbind(1)
         y, x = (torch.arange(size, device=seeds.device) for size in self.shape[1:])
-        return inputs.where((x1 <= x) & (x < x2) & ((y1 <= y[:, None]) & (y[:, None] < y2)), seeds)
+        held = inputs.where((x1 <= x) & (x < x2) & ((y1 <= y[:, None]) & (y[:, None] < y2)), seeds)
+        if self._is_trimmed:
+            # Such a model would also cut off grey that has moved into the image, unless the last
+            # pixel has another colour.
+            rows = torch.arange(len(seeds), device=seeds.device)
+            last = rows, slice(None), y2.flatten() - 1, x2.flatten() - 1
+            is_grey = ((held[last] * EIGHT_BIT).round() == PADDING_LEVEL).all(1, keepdim=True)
+            held[last] = held[last].masked_fill(is_grey, (PADDING_LEVEL + 1) / EIGHT_BIT)
+        return held
 
     @abstractmethod
     def were_clipped(self, raw: Tensor, valid: Tensor) -> Tensor | None:
@@ -233,9 +242,10 @@ class UnitSpace(Space):
         levels: int | None,
         kind: InputKind = "image",
         is_padded: bool = False,
+        is_trimmed: bool = False,
     ) -> None:
         self.shape, self.levels, self.kind, self.is_padded = shape, levels, kind, is_padded
-        self.bounds = (0.0, 1.0)
+        self.bounds, self._is_trimmed = (0.0, 1.0), is_trimmed
 
     def snap(self, inputs: Tensor) -> Tensor:
         snapped = inputs.clamp(0, 1)
@@ -254,7 +264,7 @@ class UnitSpace(Space):
             "input": self.kind,
             "shape": list(self.shape),
             "levels": self.levels,
-        } | ({"padded": True} if self.is_padded else {})
+        } | ({"padded": True, "trimmed": self._is_trimmed} if self.is_padded else {})
 
     def __str__(self) -> str:
         grid = "8-bit values divided by 255" if self.levels else "values in 0..1"
@@ -400,7 +410,7 @@ class FeatureSpace(Space):
 def space_from_json(stored: dict[str, Any], device: torch.device) -> Space:
     """Rebuild a space from the result of its `to_json`."""
     if stored["kind"] == "unit":
-        is_padded = bool(stored.get("padded"))
-        return UnitSpace(tuple(stored["shape"]), stored["levels"], stored["input"], is_padded)
+        padding = bool(stored.get("padded")), bool(stored.get("trimmed"))
+        return UnitSpace(tuple(stored["shape"]), stored["levels"], stored["input"], *padding)
     features = [Feature(**feature) for feature in stored["features"]]
     return FeatureSpace(features, device, stored.get("inferred", ()), stored.get("given"))

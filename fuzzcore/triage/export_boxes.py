@@ -35,7 +35,10 @@ class _Categories(NamedTuple):
 
 
 def write_boxes(
-    folder: Path, reader: FindingReader, images: Mapping[str, Sequence[Box]], frame: Frame
+    folder: Path,
+    reader: FindingReader,
+    images: Mapping[str, Sequence[Box]],
+    frames: Mapping[str, Frame],
 ) -> None:
     """Write boxes in the format in which the seeds' labels came, or else as COCO.
 
@@ -43,17 +46,17 @@ def write_boxes(
         folder: The export.
         reader: The corpus.
         images: The boxes for each file in the export's folder of images, by the file's name.
-        frame: Where the model's input lies in each file.
+        frames: Where the model's input lies in each file.
     """
     form = reader.header.task.label_form
     used = {box.label for boxes in images.values() for box in boxes}
     categories = _categories(form, reader.class_names or [], used)
     if form.get("format") == "yolo":
-        _write_yolo(folder, images, frame, categories)
+        _write_yolo(folder, images, frames, categories)
     elif form.get("format") == "voc":
-        _write_voc(folder, images, frame, categories, reader.header.space["shape"][0])
+        _write_voc(folder, images, frames, categories, reader.header.space["shape"][0])
     else:
-        _write_coco(folder, images, frame, categories)
+        _write_coco(folder, images, frames, categories)
 
 
 def in_file(corners: Sequence[float], frame: Frame) -> list[float]:
@@ -100,11 +103,14 @@ def _annotation(
 
 
 def _write_coco(
-    folder: Path, images: Mapping[str, Sequence[Box]], frame: Frame, categories: _Categories
+    folder: Path,
+    images: Mapping[str, Sequence[Box]],
+    frames: Mapping[str, Frame],
+    categories: _Categories,
 ) -> None:
     names = {id: str(id) for id in categories.ids.values()} | categories.names
     content = globox.AnnotationSet(
-        _annotation(name, boxes, frame, categories) for name, boxes in images.items()
+        _annotation(name, boxes, frames[name], categories) for name, boxes in images.items()
     ).to_coco(
         label_to_id={str(id): id for id in names},
         imageid_to_id={name: number for number, name in enumerate(images, 1)},
@@ -121,11 +127,16 @@ def _write_coco(
 
 
 def _write_yolo(
-    folder: Path, images: Mapping[str, Sequence[Box]], frame: Frame, categories: _Categories
+    folder: Path,
+    images: Mapping[str, Sequence[Box]],
+    frames: Mapping[str, Frame],
+    categories: _Categories,
 ) -> None:
     (labels := folder / LABELS["yolo"]).mkdir()
     for name, boxes in images.items():
-        rows = map(str.split, _annotation(name, boxes, frame, categories).to_yolo_v5().splitlines())
+        rows = map(
+            str.split, _annotation(name, boxes, frames[name], categories).to_yolo_v5().splitlines()
+        )
         lines = [[id, *(f"{float(v):.{_DECIMALS}f}" for v in values)] for id, *values in rows]
         (labels / name).with_suffix(".txt").write_text("".join(" ".join(x) + "\n" for x in lines))
     names = _write_names(folder, categories)
@@ -137,12 +148,13 @@ def _write_yolo(
 def _write_voc(
     folder: Path,
     images: Mapping[str, Sequence[Box]],
-    frame: Frame,
+    frames: Mapping[str, Frame],
     categories: _Categories,
     channels: int,
 ) -> None:
     (labels := folder / LABELS["voc"]).mkdir()
     for name, boxes in images.items():
+        frame = frames[name]
         annotation = globox.Annotation(name, (frame.width, frame.height))
         for box in boxes:
             # Most programs that read VOC files take only whole numbers.

@@ -23,7 +23,7 @@ from fuzzcore.corpus.schema.header import Header
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.exports import FEATURES, IMAGES, INDEX, ROWS
 from fuzzcore.inputs.features import features_file
-from fuzzcore.inputs.frame import Frame
+from fuzzcore.inputs.frame import PADDING_LEVEL, Frame
 from fuzzcore.inputs.reader import check_size
 from fuzzcore.inputs.text import as_number
 from fuzzcore.triage.export_boxes import in_file, write_boxes
@@ -198,7 +198,7 @@ def _write_files(
     folder: Path, reader: FindingReader, records: Sequence[FindingRecord], index: _Columns
 ) -> _Columns:
     """Write each image or signal to a file, and return the index with the files' paths added."""
-    header, names, labels = reader.header, [], {}
+    header, names, labels, frames = reader.header, [], {}, {}
     is_image = header.input_kind == "image"
     frame = _png_frame(header) if records and is_image else None
     # Class numbers are padded with zeros, so that the folders sort in the order of the classes.
@@ -214,14 +214,18 @@ def _write_files(
         # The file is encoded in memory, because NumPy does not say why a write to disk failed.
         data = io.BytesIO()
         if frame:
-            _in_frame(reader.example(record), frame).save(data, "PNG")
+            image, frames[name] = reader.example(record), frame
+            if header.space.get("trimmed"):
+                image = _without_padding(image)
+                frames[name] = Frame(*image.shape[1:])
+            _in_frame(image, frames[name]).save(data, "PNG")
         else:
             np.save(data, reader.finding(record).input)
         (folder / subfolder).mkdir(exist_ok=True)
         (folder / names[-1]).write_bytes(data.getbuffer())
     if is_image:
         frame = frame or Frame(*header.space["shape"][1:])
-        _write_labels(folder, reader, labels, frame)
+        _write_labels(folder, reader, labels, dict.fromkeys(labels, frame) | frames)
         boxes = [(record.explanation or Explanation()).box for record in records]
         if any(boxes):
             index["box"] = [json.dumps(in_file(box, frame)) if box else "" for box in boxes]
@@ -229,14 +233,14 @@ def _write_files(
 
 
 def _write_labels(
-    folder: Path, reader: FindingReader, labels: Mapping[str, Overlay], frame: Frame
+    folder: Path, reader: FindingReader, labels: Mapping[str, Overlay], frames: Mapping[str, Frame]
 ) -> None:
     """Write the masks or the boxes of the files that have these names."""
     masks = {name: overlay for name, overlay in labels.items() if overlay.mask}
     if masks:
-        write_masks(folder, reader.header, masks, frame)
+        write_masks(folder, reader.header, masks, frames)
     if len(masks) < len(labels) or any(overlay.boxes for overlay in labels.values()):
-        write_boxes(folder, reader, {name: each.boxes for name, each in labels.items()}, frame)
+        write_boxes(folder, reader, {name: each.boxes for name, each in labels.items()}, frames)
 
 
 def _png_frame(header: Header) -> Frame | None:
@@ -261,6 +265,13 @@ def _png_frame(header: Header) -> Frame | None:
         # This is a Python object, which crops nothing, or a folder. Their names look alike.
         log.warning(f"{cause}. If it crops them, these files will not reproduce.\n{hint}")
     return frame
+
+
+def _without_padding(image: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Return a `[channels, height, width]` image without the grey at its bottom and its right."""
+    is_content = (image != PADDING_LEVEL).any(0)
+    height, width = (len(line) - line[::-1].argmax() for line in map(is_content.any, (1, 0)))
+    return image[:, :height, :width]
 
 
 def _in_frame(image: NDArray[np.uint8], frame: Frame) -> Image.Image:

@@ -16,24 +16,29 @@ from fuzzcore.inputs.frame import Frame
 _LARGEST_BYTE, _LARGEST_VALUE = 2**8 - 1, 2**16 - 1
 
 
-def write_masks(folder: Path, header: Header, images: Mapping[str, Overlay], frame: Frame) -> None:
+def write_masks(
+    folder: Path, header: Header, images: Mapping[str, Overlay], frames: Mapping[str, Frame]
+) -> None:
     """Write a mask for each image.
 
     Args:
         folder: The export.
         header: The corpus's header.
         images: The labels for each file in the export's folder of images, by the file's name.
-        frame: Where the model's input lies in each file. The border around it has no class.
+        frames: Where the model's input lies in each file. The border around it has no class.
     """
     form, (height, width) = header.task.label_form, header.space["shape"][1:]
 
-    def classes_of(overlay: Overlay) -> NDArray[np.int16]:
+    def classes_of(name: str) -> NDArray[np.int16]:
+        frame, overlay = frames[name], images[name]
         classes = np.full((frame.height, frame.width), -1, np.int16)
         if (mask := overlay.read_mask((height, width))) is not None:
-            classes[frame.top :, frame.left :][:height, :width] = mask
+            classes[frame.top :, frame.left :][:height, :width] = mask[
+                : frame.height, : frame.width
+            ]
         return classes
 
-    ranges = [(int(each.min()), int(each.max())) for each in map(classes_of, images.values())]
+    ranges = [(int(each.min()), int(each.max())) for each in map(classes_of, images)]
     values = list(form.get("values") or ())
     values += range(len(values), max(high for _, high in ranges) + 1)
     gap = _gap_value(values, form.get("ignore")) if min(low for low, _ in ranges) < 0 else 0
@@ -46,8 +51,8 @@ def write_masks(folder: Path, header: Header, images: Mapping[str, Overlay], fra
         )
     table = table.astype(np.uint8 if table.max() <= _LARGEST_BYTE else np.uint16)
     (masks := folder / LABELS["masks"]).mkdir()
-    for name, overlay in images.items():
-        mask = Image.fromarray(table[classes_of(overlay)])
+    for name in images:
+        mask = Image.fromarray(table[classes_of(name)])
         if mask.mode == "L" and (palette := form.get("palette")):
             # With a shorter palette, Pillow would write fewer bits than the values may need.
             mask.putpalette([*palette, *[_LARGEST_BYTE] * (3 * 256 - len(palette))])

@@ -34,8 +34,8 @@ from fuzzcore_plugins.readers.tables.reader import CsvFile
 from fuzzcore_plugins.schedulers import baselines, promising
 from fuzzcore_plugins.tasks import classification, regression
 from fuzzcore_plugins.tasks.detection import task as detection
-from fuzzcore_plugins.tasks.segmentation import task as segmentation
 from fuzzcore_plugins.tasks.embedding import task as embedding
+from fuzzcore_plugins.tasks.segmentation import task as segmentation
 from fuzzcore_plugins.trackers import covariance, margin, nearest, neurons, pairs
 
 

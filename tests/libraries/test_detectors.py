@@ -97,10 +97,11 @@ def test_detr_loses_objects_in_its_own_pipeline_too(data):
     corpus = fuzzcore.open("c")
     findings = list(corpus.findings())
     assert findings
+    fuzzcore.export("c", "out")
 
     @torch.no_grad()
-    def best_score(image, finding, **options):
-        inputs = processor(image, return_tensors="pt", **options)
+    def best_score(image, finding):
+        inputs = processor(image, return_tensors="pt")
         size = inputs["pixel_values"].shape[2:]
         (found,) = processor.post_process_object_detection(model(**inputs), 0, [size])
         is_there = ops.box_iou(found["boxes"], torch.tensor([finding.box]))[:, 0] >= 0.5
@@ -112,7 +113,6 @@ def test_detr_loses_objects_in_its_own_pipeline_too(data):
         return float((found["scores"] * is_there).max()), size
 
     for finding in findings:
-        before, (height, width) = best_score(dict(photos.values())[finding.seed_name], finding)
-        levels = (finding.input[:, :height, :width] * 255).round().astype(np.uint8)
-        after, _ = best_score(Image.fromarray(levels.transpose(1, 2, 0)), finding, do_resize=False)
+        before, _ = best_score(dict(photos.values())[finding.seed_name], finding)
+        after, _ = best_score(Image.open(f"out/images/{finding.id}.png"), finding)
         assert after > 0.6 > before if finding.kind == "appeared" else after < 0.4 < 0.5 < before

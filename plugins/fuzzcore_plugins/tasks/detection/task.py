@@ -52,7 +52,7 @@ class Detection(fuzzcore.Task):
     """
 
     oracle, score_name = "detection", "mAP"
-    takes_threshold = has_separate_goals = True
+    takes_threshold = has_separate_goals = excuses_borders = True
     claim = "keeps the objects that are found on its seed, and gains no false one"
 
     def __init__(
