@@ -177,7 +177,8 @@ def open_executor(
             for extra in models.extra[flag]:
                 options = dict(extra.facts.options)
                 assert isinstance(task, Task)
-                task_options = replace(task.options, threshold=options.pop("threshold", None))
+                threshold = options.pop("threshold", None)
+                task_options = replace(task.options, threshold=threshold, thresholds=())
                 its_task = make_task(parse_spec(models.registry, "task", task.spec), task_options)
                 yield start(
                     extra.model, its_task, role=f"--{flag} {extra.facts.name}", **options, **shared

@@ -109,7 +109,8 @@ class SeedLoader:
         named = model.module.named_inputs if isinstance(model.module, BlackBox) else None
         dropped = named.dropped if named else ()
         self._reading = SeedOptions(
-            settings.label, in_seeds, size, is_size_declared, settings.max_seeds, dropped
+            *(settings.label, in_seeds, size, is_size_declared, settings.max_seeds, dropped),
+            wants_text=_takes_text(registry, named_task(settings, model)),
         )
         self._preparing = PrepareOptions(
             max_seeds=settings.max_seeds,
@@ -221,7 +222,7 @@ class SeedLoader:
             )
         columns = checked_columns(data.groups or {}, count)
         named, form = named_task(settings, self._model), data.label_form or {}
-        options = TaskOptions(classes, settings.threshold, bool(named), settings.force, form)
+        options = _task_options(settings, classes, bool(named), form)
         options = replace(options, ignore=settings.ignore, earlier_form=self._earlier_form)
         task = make_task(_choose_task(self._registry, named, data.y, options), options)
         labels, places_labels = None, type(task).place_labels is not Task.place_labels
@@ -374,6 +375,20 @@ def _require_columns(columns: Sequence[str], titles: Sequence[str], source: str)
     return [position for position in positions if position is not None]
 
 
+def _task_options(
+    settings: Settings, classes: ClassNames, is_named: bool, label_form: Mapping[str, Any]
+) -> TaskOptions:
+    given = settings.threshold
+    one, several = (None, tuple(given)) if isinstance(given, list) else (given, ())
+    return TaskOptions(classes, one, is_named, settings.force, label_form, thresholds=several)
+
+
+def _takes_text(registry: Registry, spec: str | None) -> bool:
+    """Return whether a task is named, and wants its labels as text."""
+    factory = parse_spec(registry, "task", spec).entry.value if spec else None
+    return bool(getattr(factory, "takes_text", False))
+
+
 def make_task(spec: ComponentSpec, options: TaskOptions) -> Task:
     """Call a task's factory, and wrap the result so that its faults name its plugin."""
     who = f"the task '{spec.entry.name}' (from {spec.entry.origin})"
@@ -389,6 +404,13 @@ def make_task(spec: ComponentSpec, options: TaskOptions) -> Task:
         raise InputError(
             f"--ignore is for labels that are masks, and the task is {spec.name}.", "Leave it out."
         )
+    if options.thresholds and not task.takes_thresholds:
+        raise InputError(
+            f"--threshold has {len(options.thresholds):,} values, and the task is {spec.name}.",
+            "Give one value, such as 0.5, or name a task that takes several with --task."
+            if task.takes_threshold
+            else "Leave it out.",
+        )
     task.name, task.spec, task.options = spec.entry.name, spec.spec, options
     task.class_names = options.classes.names
     guard_task(task, who)
@@ -398,9 +420,7 @@ def make_task(spec: ComponentSpec, options: TaskOptions) -> Task:
 def stored_task(registry: Registry, contents: CorpusState, settings: Settings) -> Task:
     """Make a corpus's task anew. The caller must load its stored state, or calibrate it."""
     names, info = contents.class_names, contents.header.task
-    options = TaskOptions(
-        ClassNames(names), settings.threshold, True, settings.force, info.label_form
-    )
+    options = _task_options(settings, ClassNames(names), True, info.label_form)
     task = make_task(parse_spec(registry, "task", restore_spec(info.spec)), options)
     if task.answer_kind != info.answer_kind:
         raise InputError(

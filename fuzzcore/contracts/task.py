@@ -46,6 +46,9 @@ class TaskOptions:
     ignore: int | None = None
     #: For `add`: the campaign's stored `label_form`, so that new labels are read as its own were.
     earlier_form: Mapping[str, Any] = field(default_factory=dict)
+    #: --threshold, if it has several values. `threshold` is then None. They are refused unless the
+    #: task sets `takes_thresholds`.
+    thresholds: tuple[float, ...] = ()
 
 
 class ModelProbe:
@@ -134,6 +137,10 @@ class Task(ABC):
     has_separate_goals = False
     #: Whether it reads `options.threshold`.
     takes_threshold = False
+    #: Whether it reads `options.thresholds`.
+    takes_thresholds = False
+    #: Whether `read_labels` wants a table's single column of labels as text, with any empty cells.
+    takes_text = False
     #: Whether it reads `options.ignore`.
     takes_ignore = False
     #: Whether `move` excuses all that comes into view, so that a mirror image may fill the border.

@@ -7,6 +7,7 @@ what is ambiguous.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -299,7 +300,9 @@ def seeds_from_python(source: Any, progress: Progress) -> SeedData:
         targets = None if len(source) == 2 or source[2] is None else to_numpy(source[2])
         # A tuple of two or three images, as a DataLoader's batch may be, is no pair.
         x = list(source[0]) if isinstance(source[0], tuple) else source[0]
-        return replace(seeds_from_python(x, progress), y=y, targets=targets)
+        titles = [str(title) for title in getattr(source[1], "columns", ())]
+        form = {"titles": titles} if len(titles) > 1 else None
+        return replace(seeds_from_python(x, progress), y=y, targets=targets, label_form=form)
     if is_sparse(source):
         return SeedData(source)
     if hasattr(source, "__array__"):
@@ -357,7 +360,9 @@ def _labels_array(labels: Any) -> Array:
     try:
         if isinstance(first, Mapping | Image.Image) or len(getattr(first, "shape", ())) > 1:
             return _stacked(list(map(_one_label, labels)))
-        return to_numpy(labels)
+        with suppress(ValueError):
+            return to_numpy(labels)
+        return _stacked(list(map(to_numpy, labels)))
     except ValueError:
         raise InputError(
             "the labels differ in shape.", "Give each the same number of values."
@@ -380,15 +385,18 @@ def _one_label(label: Any) -> Any:
 
 
 def _stacked(labels: Sequence[Any]) -> Array:
-    """Return labels as one array. It holds objects if they are dicts, or images of several sizes.
+    """Return labels as one array. Raise `ValueError` if they differ in shape, and must not.
 
-    Raise `ValueError` if any others differ in shape.
+    It holds objects if they are dicts, images of several sizes, or lists of several lengths.
     """
     if all(isinstance(label, Mapping) for label in labels):
         return np.fromiter(labels, object)
     if len(set(map(np.shape, labels))) > 1 and min(map(np.ndim, labels)) > 1:
         planes = (each[0] if each.shape[:-2] == (1,) else each for each in labels)
         return np.fromiter(planes, object)
+    are_lists = (each.ndim == 1 and (each.dtype.kind in "Uiu" or not each.size) for each in labels)
+    if len(set(map(np.shape, labels))) > 1 and all(are_lists):
+        return np.fromiter(labels, object)
     return np.stack(labels)
 
 

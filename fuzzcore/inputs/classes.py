@@ -7,7 +7,7 @@ and "tinca_tinca" both match.
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any, ClassVar
@@ -91,7 +91,7 @@ class ClassNames:
         if not self.names:
             self.names, self.are_guessed = texts, True
         elif self.are_given or any(matches) or len(self.names) != len(texts):
-            raise self._unknown([t for t, found in zip(texts, matches, strict=True) if not found])
+            raise self._refusal([t for t, found in zip(texts, matches, strict=True) if not found])
         else:
             log.info("no label is one of the model's class names, so they count in text order.")
         return inverse
@@ -107,6 +107,11 @@ class ClassNames:
             The number of the first class that matches best, or None if no class matches.
         """
         return next(iter(self._matches([name])[0]), None)
+
+    def unknown(self, names: Iterable[str]) -> list[str]:
+        """Return the names for which `find` knows no class. It is quick for many names."""
+        names = list(names)
+        return [name for name, found in zip(names, self._matches(names), strict=True) if not found]
 
     def _from_zero(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
         """Return labels that are numbers as class numbers, which count from 0."""
@@ -143,7 +148,7 @@ class ClassNames:
             for label, key in zip(labels, map(plain, labels), strict=True)
         ]
 
-    def _unknown(self, labels: list[str]) -> InputError:
+    def _refusal(self, labels: list[str]) -> InputError:
         """Return the error for labels that match no class."""
         names = self.names or []
         close = get_close_matches(labels[0], [name.partition(",")[0] for name in names], n=1)
@@ -171,7 +176,7 @@ def exported_classes(
     if not any(matches) or (not has_names and (classes.are_given or not all(matches))):
         return labels
     if not all(matches):
-        raise classes._unknown([t for t, found in zip(texts, matches, strict=True) if not found])
+        raise classes._refusal([t for t, found in zip(texts, matches, strict=True) if not found])
     # An export has only the first of a class's synonyms, which another class may share.
     numbers = [
         position

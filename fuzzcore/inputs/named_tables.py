@@ -41,7 +41,9 @@ def split_table(data: SeedData, options: SeedOptions, label_name: object = None)
     y, targets = data.y, data.targets
     labels = _label_columns(columns, cells, options, y, label_name)
     if labels and y is None:
-        y = np.column_stack([_plain_values(cells[column]) for column in labels])
+        y = np.column_stack([_label_values(cells[column], options) for column in labels])
+        if len(labels) > 1:
+            data = replace(data, label_form={"titles": [titles[column] for column in labels]})
     target = columns.find(*Columns.TARGETS)
     if target is not None and target not in (*labels, *columns.described(options)):
         if labels and data.y is None and targets is None and options.wants_labels:
@@ -92,6 +94,13 @@ def _repeats(column: Array, y: Array) -> bool:
 def _plain_values(column: Array) -> Array:
     """Return a column as numbers or as text. A frame with mixed columns holds Python objects."""
     return np.array(column.tolist()) if column.dtype.kind == "O" else column
+
+
+def _label_values(column: Array, options: SeedOptions) -> Array:
+    """Return a column of labels. Lists, and text in which some cells are missing, stay objects."""
+    has_lists = any(isinstance(cell, list | tuple | set | np.ndarray) for cell in column[:1])
+    has_gaps = options.wants_text and any(isinstance(cell, str) for cell in column)
+    return column if has_lists or has_gaps else _plain_values(column)
 
 
 def _text(cell: object) -> str:

@@ -69,6 +69,7 @@ class SeedOptions:
             in `SeedData.groups`, and do not guess that one of them has the labels. A reader that
             ignores `by` still works, but its seeds cannot be grouped.
         is_by_optional: Whether the source may lack columns of `by`, as seeds that are added may.
+        wants_text: Whether the task wants a single column of labels as text, with any empty cells.
     """
 
     label: str | None = None
@@ -79,6 +80,7 @@ class SeedOptions:
     dropped: Sequence[str] = ()
     by: Sequence[str] = ()
     is_by_optional: bool = False
+    wants_text: bool = False
 
     #: `read_text(path, role)` returns the contents of a text file in UTF-8, Windows-1252, or UTF-16
     #: with a byte-order mark, or raises `InputError`. `role` is what messages call the file, such

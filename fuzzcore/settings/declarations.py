@@ -22,6 +22,7 @@ from fuzzcore.util.parsing import (
     as_label,
     as_list,
     as_models,
+    as_number_or_numbers,
     as_numbers,
     as_path,
     as_sides,
@@ -293,9 +294,9 @@ class Settings:
         Trait.STORED | Trait.SAME_IN_MERGE,
         commands=(*_READ_OUTPUTS, "vnnlib"),
     )
-    threshold: float | None = setting(
-        Flag("T", _MODEL, "Above it, a single output means class 1. Also for tasks that take one."),
-        parse_number,
+    threshold: float | list[float] | None = setting(
+        Flag("T", _MODEL, "The score that counts as a yes. For tags, also one for each: T,T,..."),
+        as_number_or_numbers,
         Trait.STORED | Trait.SAME_IN_MERGE,
         commands=_READ_OUTPUTS,
     )

@@ -132,6 +132,12 @@ def as_numbers(value: Any) -> list[float]:
     return [parse_number(part) for part in as_list(parts)]
 
 
+def as_number_or_numbers(value: object) -> float | list[float]:
+    """Parse a number, or several. A list of one number is that number."""
+    numbers = as_numbers(value)
+    return numbers if len(numbers) > 1 else parse_number(next(iter(numbers), None))
+
+
 def as_divisors(value: object) -> list[float]:
     numbers = as_numbers(value)
     if min(numbers, default=0) <= 0:

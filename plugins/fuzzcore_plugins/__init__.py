@@ -35,6 +35,7 @@ from fuzzcore_plugins.schedulers import baselines, promising
 from fuzzcore_plugins.tasks import classification, regression
 from fuzzcore_plugins.tasks.detection import task as detection
 from fuzzcore_plugins.tasks.embedding import task as embedding
+from fuzzcore_plugins.tasks.multilabel import task as multilabel
 from fuzzcore_plugins.tasks.segmentation import task as segmentation
 from fuzzcore_plugins.trackers import covariance, margin, nearest, neurons, pairs
 
@@ -107,6 +108,7 @@ def fuzzcore_oracles() -> dict[str, Callable[..., fuzzcore.Oracle]]:
         "detection": detection.KeepsObjects,
         "segmentation": segmentation.KeepsAreas,
         "embedding": embedding.KeepsIdentity,
+        "multilabel": multilabel.KeepsTags,
     }
 
 
@@ -117,6 +119,7 @@ def fuzzcore_tasks() -> dict[str, Callable[..., fuzzcore.Task]]:
     return {
         "classification": classification.Classification,
         "regression": regression.Regression,
+        "multilabel": multilabel.Multilabel,
         "detection": detection.Detection,
         "segmentation": segmentation.Segmentation,
         "embedding": embedding.Embedding,

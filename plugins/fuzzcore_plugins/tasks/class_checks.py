@@ -3,7 +3,7 @@
 If they do not, nearly every mutant fails, and the campaign would look like a success.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 import fuzzcore
+from fuzzcore_plugins.tasks import class_reading
 from fuzzcore_plugins.tasks.embedding.signs import EMBEDDING_HINT, refuse_embedding
 
 #: Fewer seeds than this say too little to refuse a model for its accuracy.
-_FEWEST_SEEDS = 30
+FEWEST_SEEDS = 30
 #: A model counts as guessing if Cohen's kappa is below this. Kappa is 0 for the accuracy of chance,
 #: and 1 for a model that is always right.
-_LEAST_KAPPA = 0.1
+LEAST_KAPPA = 0.1
 #: Below the first accuracy, other class numberings and other preprocessing are tried. A fix is
 #: advised if it raises the accuracy by at least the second number.
 _DOUBTFUL_ACCURACY, _LEAST_ACCURACY_GAIN = 0.8, 0.2
@@ -32,6 +33,10 @@ _MNIST = [0.1307], [0.3081]
 #: If one output's spread is this many times another's, the two probably have different units.
 _UNLIKE_SPREADS = 30
 _FEWEST_SEEDS_FOR_SPREADS = 8
+#: A softmax in half precision adds up to 1 within this.
+_SUM_ERROR = 0.02
+#: Probabilities are often rounded to decimals, or quantised to 8 bits. The coarsest step is first.
+_USUAL_STEPS = (0.1, 0.01, 1 / 255, 1 / 256, 0.001)
 _STILL_FAILING = (
     "The seeds are exported findings, and this model still fails on them. To count those that it "
     "has fixed, run `fuzzcore replay CORPUS --model MODEL`."
@@ -47,7 +52,8 @@ def classes_of(scores: Tensor) -> Tensor:
 def require_class_scores(scores: Tensor) -> None:
     """Raise if a model's outputs on unlabelled seeds look like embeddings or regression values.
 
-    Otherwise note that they are taken for class scores, unless they are probabilities.
+    Otherwise note that they are taken for class scores, unless they are probabilities. Sigmoids are
+    refused too.
     """
     if fuzzcore.are_probabilities(scores) or not scores.isfinite().all(1).any():
         return
@@ -62,12 +68,58 @@ def require_class_scores(scores: Tensor) -> None:
         raise fuzzcore.InputError(
             f"the model's {scores.shape[1]} outputs {sign}, "
             "and without labels it is not plain that they are the scores of classes.",
-            "Pass --task regression if they are values, or --task classification.",
+            "Pass --task regression if they are values, or --task classification. "
+            "If each is a tag, pass --task multilabel.",
         )
+    refuse_sigmoids(scores)
     fuzzcore.log.info(
         f"the model's {scores.shape[1]} outputs are taken for the scores of classes. "
-        "If they are values, pass --task regression, and for an embedding, --task embedding."
+        "If each is a tag of its own, pass --task multilabel. "
+        "Otherwise pass --task regression for values, or --task embedding."
     )
+
+
+def refuse_sigmoids(scores: Tensor) -> None:
+    """Raise if `[seeds, outputs]` scores are probabilities, but not of one class among many."""
+    if totals := _totals_of_sigmoids(scores):
+        raise fuzzcore.InputError(
+            f"the model's {scores.shape[1]} outputs lie in 0..1 but add up to {totals}, "
+            "so they are not the probabilities of one class among many.",
+            "Pass --task multilabel if each is a tag of its own. If only the highest counts, label "
+            "the seeds or pass --task classification. If they are values, pass --task regression.",
+        )
+
+
+def note_sigmoids(scores: Tensor) -> None:
+    """Say that only the highest output counts, if the model gives some seed several tags."""
+    if _totals_of_sigmoids(scores) and ((scores > 0.5).sum(1) > 1).any():
+        fuzzcore.log.info(
+            "the model gives some seeds several outputs above 0.5, and only the highest counts, "
+            "since each label is one class. To keep every tag, pass --task multilabel."
+        )
+
+
+def _totals_of_sigmoids(scores: Tensor) -> str | None:
+    """Return the rows' sums in words, if all scores lie in 0..1 and cannot be a rounded softmax."""
+    scores = scores[scores.isfinite().all(1)].double()
+    if not (len(scores) and class_reading.lie_in_unit_range(scores)):
+        return None
+    totals, step = scores.sum(1), _rounding_step(scores)
+    # Rounding may take a whole step from every score, but adds to none that is still 0.
+    is_low = totals < 1 - _SUM_ERROR - step * scores.shape[1]
+    is_high = totals > 1 + _SUM_ERROR + step * (scores > 0).sum(1) / 2
+    if not (is_low | is_high).any():
+        return None
+    return " to ".join(dict.fromkeys(f"{end:.3g}" for end in totals.aminmax()))
+
+
+def _rounding_step(scores: Tensor) -> float:
+    """Return the step to which probabilities were rounded or quantised, or 0."""
+    least = float(scores.where(scores > 0, 1).min())
+    for step in (*_USUAL_STEPS, min(least, _USUAL_STEPS[1])):
+        if ((scores / step - (scores / step).round()).abs() < 1e-3).all():
+            return step
+    return 0
 
 
 def check_labels(
@@ -101,7 +153,7 @@ def check_labels(
         # The check of accuracy goes first, since it may know what is wrong.
         _check_accuracy(model, seeds, answers, options)
         require_several_classes(answers, labels, model.advice)
-    elif len(seeds) >= _FEWEST_SEEDS and len(answers.unique()) == 1:
+    elif len(seeds) >= FEWEST_SEEDS and len(answers.unique()) == 1:
         fuzzcore.log.warning(
             f"the model gives all {len(seeds):,} seeds one class, {answers[0]}.\n{model.advice}"
         )
@@ -147,7 +199,7 @@ def _check_accuracy(
     # This is the accuracy of chance. If nearly all seeds have one class, so have a good model's
     # answers, and chance is then taken to be a uniform guess.
     guessing = float(shares[0] @ shares[1]) if shares[0].max() <= 0.9 else 1 / classes
-    is_guessing = accuracy - guessing < _LEAST_KAPPA * (1 - guessing)
+    is_guessing = accuracy - guessing < LEAST_KAPPA * (1 - guessing)
     if accuracy >= _DOUBTFUL_ACCURACY and not is_guessing:
         return
     cause = f"the model gets only {accuracy:.1%} of the {count:,} seeds right"
@@ -156,12 +208,17 @@ def _check_accuracy(
     are_findings = options.classes.are_exported
     fix = None if are_findings else _fix_for_labels(labels, answers, classes)
     if accuracy or not are_findings:
-        fix = fix or _fix_for_preprocessing(model, seeds, answers)
+        fix = fix or fix_for_preprocessing(
+            model,
+            seeds,
+            lambda scores, labels: _accuracy(classes_of(scores), labels),
+            "it gets {score:.0%} of {seeds} seeds right",
+        )
     hint = fix or (_STILL_FAILING if are_findings else f"{model.advice}\n{EMBEDDING_HINT}")
     if not accuracy:
         raise fuzzcore.InputError(f"the model gets none of the {count:,} seeds right.", hint)
     require_several_classes(answers, labels, f"So {cause}.\n{hint}")
-    if count >= _FEWEST_SEEDS and (is_guessing or fix) and not options.force:
+    if count >= FEWEST_SEEDS and (is_guessing or fix) and not options.force:
         raise fuzzcore.InputError(f"{cause}.", f"{hint}\nTo fuzz it as it is, pass --force.")
     if accuracy < 0.5 or fix:
         fuzzcore.log.warning(f"{cause}, so its findings may mean little.\n{hint}")
@@ -232,11 +289,15 @@ def _guesses(model: fuzzcore.ModelProbe) -> Iterator[_Guess]:
         yield _Guess(advice, std=[1 / 255], is_swapped=True)
 
 
-def _fix_for_preprocessing(
-    model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds, answers: Tensor
+def fix_for_preprocessing(
+    model: fuzzcore.ModelProbe,
+    seeds: fuzzcore.Seeds,
+    measure: Callable[[Tensor, Tensor], float],
+    wording: str,
 ) -> str | None:
     """Run some seeds with each usual preprocessing, and return advice if one does much better.
 
+    `measure(scores, labels)` is a share such as the accuracy, and `wording` puts it into words.
     Nothing is tried on an expensive model, and at most half of the queries are spent.
     """
     if model.is_expensive:
@@ -247,10 +308,9 @@ def _fix_for_preprocessing(
     for guess in guesses:
         with suppress(fuzzcore.RunError):
             batch = inputs.flip(1) if guess.is_swapped else inputs
-            answer = model.run(batch, (guess.mean, guess.std))
-            accuracy = _accuracy(classes_of(answer.scores), labels)
+            accuracy = measure(model.run(batch, (guess.mean, guess.std)).scores, labels)
             if accuracy > best + _CLEAR_LEAD:
                 best, advice = accuracy, guess.advice
-    if best < max(0.5, _accuracy(answers[ids], labels) + _LEAST_ACCURACY_GAIN):
+    if best < max(0.5, measure(seeds.scores[ids], labels) + _LEAST_ACCURACY_GAIN):
         return None
-    return f"{advice}: then it gets {best:.0%} of {len(ids)} seeds right."
+    return f"{advice}: then {wording.format(score=best, seeds=len(ids))}."

@@ -15,6 +15,8 @@ _MOST_PROBES = 64
 _CLEAR_SHARE = 0.6
 #: An output that stays between 0 and this could be a probability, or a logit on a small scale.
 _TINY = 1e-3
+#: Runtimes approximate the sigmoid, so a probability may lie this far outside 0..1.
+_SIGMOID_ERROR = 2.0**-21
 
 
 def class_numbers(labels: NDArray[Any], is_named: bool) -> NDArray[np.int64]:
@@ -59,7 +61,7 @@ def _highest_classes(labels: NDArray[Any], is_named: bool) -> NDArray[np.int64]:
     if is_smoothed(labels):
         return classes
     problem = "are not one-hot"
-    hint = f"Save y as one class number per seed. {_IF_VALUES}"
+    hint = f"Save y as one class number per seed. For tags, pass --task multilabel. {_IF_VALUES}"
     if labels.dtype.kind == "f" and are_shares(labels):
         is_clear = (labels >= top[:, None]).sum(1) == 1
         if not is_named:
@@ -132,8 +134,8 @@ def choose_threshold(
     values = outputs[is_finite, 0]
     as_logit, as_probability = fuzzcore.Threshold(0.0, False), fuzzcore.Threshold(0.5, True)
     if given is not None:
-        return fuzzcore.Threshold(given, _lie_in_unit_range(values) and 0 < given < 1)
-    if not _lie_in_unit_range(values):
+        return fuzzcore.Threshold(given, lie_in_unit_range(values) and 0 < given < 1)
+    if not lie_in_unit_range(values):
         return as_logit
     is_above = values > as_probability.threshold
     if labels is None:
@@ -144,8 +146,8 @@ def choose_threshold(
         fits_logit, fits_probability = gain < 0 and not is_above.any(), gain > 0
     if fits_probability or not len(values):
         return as_probability
-    values = torch.cat([values, _extreme_outputs(model, seeds)])
-    if not _lie_in_unit_range(values):
+    values = torch.cat([values, extreme_outputs(model, seeds)])
+    if not lie_in_unit_range(values):
         return as_logit
     if fits_logit or 0 < values.max() < _TINY:
         raise fuzzcore.InputError(
@@ -157,11 +159,11 @@ def choose_threshold(
     return as_probability
 
 
-def _lie_in_unit_range(values: Tensor) -> bool:
-    return bool(((values >= 0) & (values <= 1)).all())
+def lie_in_unit_range(values: Tensor) -> bool:
+    return bool(((values >= -_SIGMOID_ERROR) & (values <= 1 + _SIGMOID_ERROR)).all())
 
 
-def _extreme_outputs(model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds) -> Tensor:
+def extreme_outputs(model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds) -> Tensor:
     """Return the finite outputs for random corners of the input space, where a logit is extreme."""
     count = int(min(_MOST_PROBES, 4 * model.batch_size, model.queries_left / 4))
     inputs = seeds.inputs(torch.arange(count, device=seeds.compact.device) % len(seeds))

@@ -91,7 +91,12 @@ class Classification(fuzzcore.Task):
             self._classes = max(self._classes, int(answer.labels.max()) + 1)
             decoded = self._one_hot(answer.labels)
         elif scores.shape[1] > 1:
-            if not (is_meant or options.classes.names or seeds.targets is not None):
+            if is_meant or seeds.targets is not None:
+                if not options.is_named:
+                    class_checks.note_sigmoids(scores)
+            elif options.classes.names:  # Tags have names too.
+                class_checks.refuse_sigmoids(scores)
+            else:
                 class_checks.require_class_scores(scores)
             decoded = fuzzcore.Decoded(scores)
         elif is_meant or options.classes.are_given:
@@ -106,7 +111,8 @@ class Classification(fuzzcore.Task):
         self._check_names(decoded)
         if options.threshold is not None and not self.threshold:
             raise fuzzcore.InputError(
-                "--threshold is for a classifier with a single output.", "Leave it out."
+                "--threshold is for a classifier with a single output.",
+                "Leave it out or, if each output is a tag, pass --task multilabel.",
             )
         return decoded
 
@@ -308,6 +314,7 @@ class Classification(fuzzcore.Task):
                 f"the labels name {len(classes.names):,} of the model's {outputs:,} classes, such "
                 f"as '{classes.names[0]}', and nothing says which numbers those have.",
                 "List all of its classes in order with --classes, or label the seeds by number. "
+                "If they are lists of tags, pass --task multilabel. "
                 "If those names are no classes, pass --label none.\n" + EMBEDDING_HINT,
             )
         elif classes.are_given:

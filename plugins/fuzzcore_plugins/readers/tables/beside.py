@@ -12,6 +12,7 @@ from fuzzcore_plugins.readers.tables.reader import (
     file_column,
     find_images,
     label_candidates,
+    label_titles,
     read_labels,
 )
 
@@ -61,10 +62,12 @@ def with_labels_table(x: Any, path: Path, options: fuzzcore.SeedOptions) -> fuzz
     groups = table.columns.groups(options)
     named = table.columns.find(*fuzzcore.Columns.LABELS)
     labels = label_candidates(table, None, options) if named is None else [named]
-    if len(labels) > 1:
+    # A task that takes lists also takes a column for each item.
+    if len(labels) > 1 and not options.wants_text:
         raise fuzzcore.InputError(
             f"it is not plain which column of {path} has the labels.",
-            f"Give that column the title label. {table.columns.overview()}",
+            "Give that column the title label or, if each is a tag, pass --task multilabel. "
+            + table.columns.overview(),
         )
-    y = read_labels(table, labels) if labels else None
-    return fuzzcore.SeedData(x, y, groups=groups)
+    y = read_labels(table, labels, as_text=options.wants_text) if labels else None
+    return fuzzcore.SeedData(x, y, groups=groups, label_form=label_titles(table, labels))

@@ -62,21 +62,34 @@ class CsvFile(fuzzcore.Reader):
         return replace(data, groups=groups)
 
 
-def read_labels(table: Table, columns: Sequence[int], inputs: Sequence[int] = ()) -> NDArray[Any]:
+def read_labels(
+    table: Table, columns: Sequence[int], inputs: Sequence[int] = (), as_text: bool = False
+) -> NDArray[Any]:
     """Return labels as `[rows]` names, or as `[rows, columns]` numbers.
 
     A single column is read as names unless most of its distinct cells look like numbers. An empty
-    cell is an error. The numbers in the columns `inputs` help to settle the decimal mark.
+    cell is an error. With `as_text`, a single column is returned as it is. The numbers in the
+    columns `inputs` help to settle the decimal mark.
     """
     texts = table.texts(columns[0])
+    if as_text and len(columns) == 1:
+        return np.array(texts)
     if "" in texts:
-        raise table.cell_error(columns[0], texts.index(""), "", "")
+        error = table.cell_error(columns[0], texts.index(""), "", "")
+        tags = " If the cells list tags, pass --task multilabel." * (len(columns) == 1)
+        raise fuzzcore.InputError(error.cause, error.hint + tags)
     distinct = set(texts)
     if len(columns) == 1 and 2 * sum(map(_looks_numeric, distinct)) <= len(distinct):
         return np.array(texts)
     mark = table.decimal_mark([*columns, *inputs])
     hint = "Give all labels as numbers, or all as names."
     return np.stack([table.numbers(column, mark, hint) for column in columns], 1)
+
+
+def label_titles(table: Table, columns: Sequence[int]) -> dict[str, Any] | None:
+    """Return `SeedData.label_form` for labels in several columns, which their titles may name."""
+    has_titles = table.header and len(columns) > 1
+    return {"titles": list(map(table.name, columns))} if has_titles else None
 
 
 def _looks_numeric(cell: str) -> bool:
@@ -113,9 +126,10 @@ def _read_listing(table: Table, files: int, options: fuzzcore.SeedOptions) -> fu
     has_targets = target is not None and target not in labels and any(table.texts(target))
     return fuzzcore.SeedData(
         find_images(table, files, names),
-        read_labels(table, labels) if labels else None,
+        read_labels(table, labels, as_text=options.wants_text) if labels else None,
         names,
         read_labels(table, [target]) if target is not None and has_targets else None,
+        label_form=label_titles(table, labels),
     )
 
 
@@ -135,7 +149,8 @@ def _listing_label_columns(table: Table, files: int, options: fuzzcore.SeedOptio
     if len(others) > 1:
         raise fuzzcore.InputError(
             f"it is not plain which column of {table.path} has the labels.",
-            f"Name it with --label, or pass --label none. {table.columns.overview()}",
+            "Name it with --label, or several as --label a,b,c, or pass --label none. "
+            + table.columns.overview(),
         )
     return others
 
@@ -237,11 +252,13 @@ def _read_rows(table: Table, options: fuzzcore.SeedOptions) -> fuzzcore.SeedData
         log.info(f"each row of {table.path} is read as {x.shape[1]:,} values of an image.")
     elif names and all(map(is_number, names)):
         names = None
+    labels = labels if options.wants_labels else []
     return fuzzcore.SeedData(
         x,
-        read_labels(table, labels, inputs) if labels and options.wants_labels else None,
+        read_labels(table, labels, inputs, options.wants_text) if labels else None,
         targets=read_labels(table, targets, inputs) if targets and options.wants_labels else None,
         columns=names,
+        label_form=label_titles(table, labels),
     )
 
 
