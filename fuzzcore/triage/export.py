@@ -19,6 +19,7 @@ from fuzzcore.corpus.storage.access import snapshot
 from fuzzcore.errors import InputError
 from fuzzcore.metrics import PerceptualMetrics
 from fuzzcore.triage.export_folder import write_folder
+from fuzzcore.triage.export_tags import tag_rows
 from fuzzcore.triage.filters import Filters, Names
 from fuzzcore.util.files import atomic_write, edited_file_error
 
@@ -132,12 +133,14 @@ def _write_npz(reader: FindingReader, records: Sequence[FindingRecord], path: Pa
 def _answer_array(header: Header, answers: Sequence[Any]) -> NDArray[Any]:
     """Return stored answers as an array with a row for each answer.
 
-    Classes are `[answers]`, and values are `[answers]` or `[answers, outputs]`. The answers of
-    any other task are numbers if they form a regular array, and otherwise `[answers]` JSON texts.
+    Classes are `[answers]`, and values are `[answers]` or `[answers, outputs]`. Tags are rows of 0
+    and 1. Any other answers are numbers if they form a regular array, and otherwise JSON texts.
     Identities that are names stay plain texts.
     """
     if header.task.has_classes:
         return np.array(answers, np.int64)
+    if "tags" in header.task.label_form:
+        return tag_rows(header.task.label_form, answers)
     if header.task.has_values:
         values = np.array(answers, np.float32).reshape(-1, header.outputs)
         return values[:, 0] if header.outputs == 1 else values

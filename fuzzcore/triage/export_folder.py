@@ -28,6 +28,7 @@ from fuzzcore.inputs.reader import check_size
 from fuzzcore.inputs.text import as_number
 from fuzzcore.triage.export_boxes import in_file, write_boxes
 from fuzzcore.triage.export_masks import write_masks
+from fuzzcore.triage.export_tags import tag_cells, titled_columns
 from fuzzcore.util.csv import csv_bytes
 from fuzzcore.util.files import edited_file_error, escaped_name, writing_to
 
@@ -138,6 +139,8 @@ def _write_findings(folder: Path, reader: FindingReader, records: Sequence[Findi
         **_explanation_columns(reader, records),
     }
     write_inputs = _write_rows if reader.header.input_kind == "table" else _write_files
+    labels = [record.label for record in records]
+    index |= titled_columns(reader.header.task.label_form, labels, {"file", *index})
     _write_csv(folder / INDEX, write_inputs(folder, reader, records, index))
 
 
@@ -148,6 +151,8 @@ def _answer_columns(reader: FindingReader, name: str, answers: list[Any]) -> _Co
         return {name: answers, f"{name}_name": list(map(reader.class_name, answers))}
     if task.has_classes:
         return {name: answers}
+    if "tags" in task.label_form:
+        return {name: tag_cells(task.label_form, answers)}
     if task.has_values:
         names = [name] if outputs == 1 else [f"{name}_{output}" for output in range(outputs)]
         return dict(zip(names, np.array(answers, np.float32).reshape(-1, outputs).T, strict=True))
@@ -183,6 +188,8 @@ def _write_rows(
     numerals = enumerate(map(as_number, reader.class_names or ()))
     if "label_name" in index and any(name not in (None, number) for number, name in numerals):
         labels["label_name"] = index["label_name"]
+    tags = [record.label for record in records]
+    labels = titled_columns(reader.header.task.label_form, tags, columns) or labels
     _write_csv(folder / ROWS, _without_clashes(columns, labels) | labels)
     if features:
         (folder / FEATURES).write_text(json.dumps(features_file(features), indent=2))
