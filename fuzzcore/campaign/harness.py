@@ -34,6 +34,7 @@ from fuzzcore.contracts.task import Task
 from fuzzcore.corpus.identity import Identity, identify
 from fuzzcore.corpus.schema.seeds import SeedTable, same_scores
 from fuzzcore.corpus.state import CorpusState
+from fuzzcore.engine.task_scores import clean_scores
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.ball import Ball, default_radius
 from fuzzcore.inputs.seeds import Seeds
@@ -117,7 +118,8 @@ def open_harness(
                 seeds = current
         else:
             with checking_conversions(target, torch.from_numpy(source.inputs.compact), ball):
-                current = answered = seeds = first_run(target, source, ball.space, settings, device)
+                seeds, answer = first_run(target, source, ball.space, settings, device)
+            current = answered = seeds
             usable = choose_usable_seeds(target, task, seeds, ball.space, only_measures)
             check_determinism(target, seeds)
             layers = discover_layers(target, seeds, settings.layers) if settings.coverage else None
@@ -141,6 +143,9 @@ def open_harness(
         task.setup = Setup(
             ball, seeds, outputs, device, task, model_info, *others, generator=generator
         )
+        if not isinstance(source, CorpusState):
+            table = replace(table, clean_scores=clean_scores(task, answer, source.labels))
+            del answer  # Predictions may be as large as the seeds.
         usual = _profile_seeds(profile, seeds) if profile else seeds
         yield Harness(settings, models, target, model_info, task.setup, table, current, usual)
 
@@ -242,7 +247,7 @@ def _restore(
     device = stored.compact.device
 
     def run(ids: NDArray[np.int64] | None) -> Seeds:
-        some = first_run(target, unscored(contents, task, ids), ball.space, settings, device)
+        some, _ = first_run(target, unscored(contents, task, ids), ball.space, settings, device)
         require_varied_answers(target, task, some, stored, contents.table.has_input, ball.space)
         return some
 

@@ -77,6 +77,8 @@ def new_header(
             class_digest(type(task)),
             dict(task.options.label_form),
             bool(task.has_gallery),
+            str(task.score_name),
+            bool(task.score_is_error),
         ),
         space=setup.space.to_json(),
         outputs=setup.outputs,

@@ -438,7 +438,8 @@ class Task(ABC):
         """Summarise each row for a score that is no mean, such as by its hits and misses.
 
         `conditions` then keeps only these summaries, and not the answers. The arguments are those
-        of `score`. Implement `score_of` too.
+        of `score`. Implement `score_of` too. For `compare`, a campaign also scores its unchanged
+        seeds with this method or with `row_scores`, and their answers have no `details`.
 
         Returns:
             `[rows, ...]`, small, and with the same further sizes for every batch. By default None.

@@ -15,6 +15,7 @@ from fuzzcore.errors import escape_controls
 from fuzzcore.report.conditions import print_paired_levels
 from fuzzcore.report.format import counted, covered, duration, number, ranges, share_covered
 from fuzzcore.report.terminal import number_column, plain_table, print_gate, print_line
+from fuzzcore.util.parsing import score_text
 
 if TYPE_CHECKING:  # Importing NumPy or torch would slow --help.
     from fuzzcore.corpus.integrity import Check
@@ -137,6 +138,13 @@ def print_comparison(comparison: "Comparison", console: Console) -> None:
             f"  of those in both: {pair['closer']:,} closer here, {pair['farther']:,} farther "
             f"(p = {pair['p_closer']:.2g} for closer)",
         )
+        if clean := pair.get("clean"):
+            before, after = (score_text(clean[k], clean["is_error"]) for k in ("first", "score"))
+            print_line(
+                console,
+                f"  {clean['metric']} on the unchanged seeds: {after} here, {before} in the first "
+                f"(p = {clean['p_worse']:.2g} for worse)",
+            )
     print_gate(comparison.gate, console)
 
 

@@ -27,9 +27,7 @@ from fuzzcore.corpus.scores.slices import groupings
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.budget import CommitTimer, Limits, StopStep
 from fuzzcore.engine.evaluator import Evaluated
-from fuzzcore.errors import ModelError, log
-from fuzzcore.scoring.condition import Condition, draw_numbers
-from fuzzcore.scoring.metric import (
+from fuzzcore.engine.task_scores import (
     Answered,
     SetScorer,
     Summarised,
@@ -38,6 +36,8 @@ from fuzzcore.scoring.metric import (
     seed_scores,
     summarised,
 )
+from fuzzcore.errors import ModelError, log
+from fuzzcore.scoring.condition import Condition, draw_numbers
 from fuzzcore.target.queries import OutOfQueries
 from fuzzcore.util.result import Progress
 

@@ -251,6 +251,8 @@ def _why_worse(pair: Pair) -> str:
     p_more_broken, p_closer = pair.result["p_more_broken"], pair.result["p_closer"]
     if pair.error_growth:
         return f"{new} has {pair.error_growth:.3g} times the error of {old} on the seeds themselves"
+    if pair.clean and pair.clean.why_worse:
+        return f"against {old}, the model of {new} {pair.clean.why_worse}"
     p_closer = 1 if pair.lagging is pair.old else p_closer
     if min(p_more_broken, p_closer) < pair.significance:
         how = "on more seeds" if p_more_broken <= p_closer else "at smaller distances"
@@ -365,18 +367,22 @@ def _informative_seeds(pair: Pair) -> int:
 def _why_other_task_is_inconclusive(pair: Pair) -> Iterator[str]:
     """Yield any reasons to distrust a comparison whose answers are neither classes nor values.
 
-    A model that gets less right on a seed has less to lose near it, and so looks more robust. Only
-    the task's plugin could measure that, so the seeds' scores and labels must not have changed.
+    A model that gets less right on a seed has less to lose near it, and so looks more robust. So
+    without the task's score for both models, the seeds' scores and labels must not have changed.
     """
     old, new = pair.old, pair.new
     if old.header.labelled != new.header.labelled:
         yield f"only one of {old.path} and {new.path} has labels; label the seeds of both"
     if new.header.task.has_gallery and pair.is_labelled:
         return  # A seed is right or wrong as a whole, and the wrong ones are counted as broken.
-    if not all(_are_same(pair, column) for column in ("scores", "labels")):
+    if pair.clean:
+        if doubt := pair.clean.why_doubtful:
+            yield f"against {old.path}, the model of {new.path} {doubt}; use more seeds"
+    elif not all(_are_same(pair, column) for column in ("scores", "labels")):
+        cure = "" if old.header.labelled else "label the seeds, or "
         yield (
             f"the models of {old.path} and {new.path} answer the seeds differently, and only the "
-            f"task '{new.header.task.name}' could say which is better; gate {new.path} with "
+            f"task '{new.header.task.name}' could say which is better; {cure}gate {new.path} with "
             "--fail-above, and check the model's usual score yourself"
         )
 

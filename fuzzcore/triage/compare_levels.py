@@ -6,7 +6,6 @@ once in each test, with its mean over the levels, since its levels are not indep
 
 import math
 from collections.abc import Iterator, Sequence
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from fuzzcore.corpus.scores.table import ScoreTable, seed_means
 from fuzzcore.errors import InputError
 from fuzzcore.triage.pairing import Campaign, Pair
 from fuzzcore.util.parsing import score_text
-from fuzzcore.util.statistics import sign_test
+from fuzzcore.util.statistics import paired_test, sign_test
 
 #: The chance of calling any of several equally good models worse. The tests of levels, those of
 #: conditions, and the test of all levels together each get a third of it.
@@ -103,7 +102,7 @@ class LevelPair:
         losses = np.where(
             np.abs(losses) > (_TIE * size + 1e-12 if self._is_error else _ROUNDING), losses, 0
         )
-        p_worse, p_better = _p_value(losses), _p_value(-losses)
+        p_worse, p_better = paired_test(losses), paired_test(-losses)
         is_worse, is_better = (each < self._significance / tests for each in (p_worse, p_better))
         if self._is_error and abs(losses.clip(-1e100, 1e100).sum()) < _LEAST_CHANGE * size * len(
             old
@@ -208,17 +207,3 @@ def _same_amounts(old: Sequence[Level], new: Sequence[Level]) -> list[_Both]:
 
 def _mean(values: NDArray[np.float64]) -> float | None:
     return float(values.mean()) if len(values) and np.isfinite(values).all() else None
-
-
-def _p_value(losses: NDArray[np.float64]) -> float:
-    """Return the chance that an equally good model would lose so much on these seeds.
-
-    If all losses and gains have one size, this is McNemar's exact test. Otherwise their sum is
-    tested, since a model may lose a little on many seeds and gain as much on a few.
-    """
-    losses = losses[losses != 0].clip(-1e100, 1e100)
-    if np.allclose(np.abs(losses), np.abs(losses[:1]), atol=0):
-        return sign_test(int((losses > 0).sum()), int((losses < 0).sum()))
-    deviations = losses.sum() / math.sqrt(np.square(losses).sum())
-    # The normal distribution would overstate what a few seeds can show.
-    return max(NormalDist().cdf(-deviations), sign_test(len(losses), 0))

@@ -14,6 +14,7 @@ from fuzzcore.corpus.reader import Corpus, open_findings
 from fuzzcore.corpus.schema.findings import NONFINITE, FindingRecord
 from fuzzcore.corpus.schema.header import EXCEPTION
 from fuzzcore.corpus.unresolved import label_only, stored_shortfalls
+from fuzzcore.triage.compare_clean import clean_pair
 from fuzzcore.triage.differences import differences
 from fuzzcore.util.statistics import sign_test
 
@@ -195,8 +196,16 @@ class Pair:
         self.shared = _shared_seeds(old, new, "given_labels")
         if old.header.task.has_gallery:
             self.differences += _gallery_differences(old, new, len(self.shared))
-        # Where the task tests different parts of a seed's label, the two searches do not compare.
-        self.tried = old.tried() & new.tried() & set(_shared_seeds(old, new, "labels"))
+        #: How well the models do on the unchanged seeds, if their answers are of another kind than
+        #: classes and values, and their task has scored them.
+        self.clean = clean_pair(
+            *((each.table, each.ids(self.shared)) for each in (old, new)),
+            new.header.task,
+            self.significance,
+        )
+        # A model that gets less right on a seed has less to lose near it. Only `clean` shows that.
+        comparable = self.shared if self.clean else _shared_seeds(old, new, "labels")
+        self.tried = old.tried() & new.tried() & set(comparable)
         self.old_breaks = old.breaks(campaigns) | _misclassified(old, new)
         self.new_breaks = new.breaks(campaigns) | _misclassified(new, old)
         self.broken_in_both = self.old_breaks.keys() & self.new_breaks.keys() & self.tried
@@ -263,6 +272,7 @@ class Pair:
             p_more_broken < self.significance
             or (p_closer < self.significance and self.lagging is not self.old)
             or self.error_growth is not None
+            or (self.clean and self.clean.why_worse)
             or self.has_grown(*self.wrong)
             or self.has_grown(*self.crashes)
         ):
@@ -271,7 +281,8 @@ class Pair:
             p_farther = 1 if self.lagging is self.new else sign_test(farther, closer)
             p_better = min(sign_test(only_old, only_new), p_farther)
             is_misled = self.misled is self.new or self.misses_boundary
-            verdict = "better" if p_better < self.significance and not is_misled else "alike"
+            is_doubtful = is_misled or (self.clean and self.clean.why_doubtful)
+            verdict = "better" if p_better < self.significance and not is_doubtful else "alike"
         return {
             "corpus": str(self.new.path),
             "seeds": len(self.tried),
@@ -283,7 +294,7 @@ class Pair:
             "p_more_broken": p_more_broken,
             "p_closer": p_closer,
             "verdict": verdict,
-        }
+        } | ({"clean": self.clean.result} if self.clean else {})
 
     def _seed_scores(self) -> SeedScores | None:
         """Return both models' scores on the shared seeds for which both answers are finite.

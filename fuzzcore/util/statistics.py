@@ -80,3 +80,17 @@ def sign_test(heads: int, tails: int) -> float:
         total += ways  # There are this many ways to throw exactly `count` tails.
         ways = ways * (throws - count) // (count + 1)
     return float(total / 2**throws)
+
+
+def paired_test(losses: NDArray[np.float64]) -> float:
+    """Return the chance that an equally good model would lose so much on these seeds.
+
+    If all losses and gains have one size, this is McNemar's exact test. Otherwise their sum is
+    tested, since a model may lose a little on many seeds and gain as much on a few.
+    """
+    losses = losses[losses != 0].clip(-1e100, 1e100)
+    if np.allclose(np.abs(losses), np.abs(losses[:1]), atol=0):
+        return sign_test(int((losses > 0).sum()), int((losses < 0).sum()))
+    deviations = losses.sum() / math.sqrt(np.square(losses).sum())
+    # The normal distribution would overstate what a few seeds can show.
+    return max(NormalDist().cdf(-deviations), sign_test(len(losses), 0))

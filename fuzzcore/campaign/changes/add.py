@@ -50,6 +50,7 @@ from fuzzcore.corpus.summary import Summary
 from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.engine.guards import GuardedOracle
 from fuzzcore.engine.label_motion import references_of
+from fuzzcore.engine.task_scores import clean_scores
 from fuzzcore.errors import InputError, log
 from fuzzcore.inputs.features import join_first
 from fuzzcore.inputs.seeds import Seeds
@@ -184,6 +185,7 @@ def _table_of(harness: Harness, loaded: LoadedSeeds) -> SeedTable:
         loaded.targets,
         full_labels=None if is_whole else loaded.labels,
         groups=loaded.groups,
+        clean_scores=clean_scores(task, answer, loaded.labels),
     )
 
 

@@ -163,8 +163,8 @@ def run_seeds(
 
 def first_run(
     target: Executor, loaded: LoadedSeeds, space: Space, settings: Settings, device: torch.device
-) -> Seeds:
-    """Run seeds for the first time, and return them with the model's scores and their labels.
+) -> tuple[Seeds, Answer]:
+    """Run seeds for the first time. Return them with their scores and labels, and the answers.
 
     This also sets the query budget and the memory layout, and calibrates the task on the answers.
     If the task then renumbers the labels, `loaded.labels` change too.
@@ -199,7 +199,7 @@ def first_run(
     references = references_of(task, answer, labels, compact, space)
     seeds = replace(seeds, labels=references, scores=answer.scores)
     _require_answer_kind(task, answer, seeds.labels)
-    return seeds
+    return seeds, answer
 
 
 def choose_usable_seeds(

@@ -56,6 +56,7 @@ def joined(old: SeedTable, new: SeedTable) -> SeedTable:
     has_names, has_input = old.names or new.names, both("has_input")
     names = [table.name(seed) for table in (old, new) if has_names for seed in range(len(table))]
     is_partly_tested = old.full_labels is not None or new.full_labels is not None
+    has_clean_scores = old.clean_scores is not None and new.clean_scores is not None
     count = len(old) + len(new)
     table = SeedTable(
         rows=both("rows"),
@@ -67,6 +68,7 @@ def joined(old: SeedTable, new: SeedTable) -> SeedTable:
         lost=None if has_input.all() else ~has_input,
         full_labels=both("given_labels") if is_partly_tested else None,
         groups=filled(old.groups, count, new.groups, range(len(old), count)),
+        clean_scores=both("clean_scores") if has_clean_scores else None,
     )
     return table.in_use(both("passing"), both("drop_counts"))
 

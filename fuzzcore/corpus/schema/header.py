@@ -191,6 +191,9 @@ class TaskInfo:
     label_form: dict[str, Any] = stored_as("label_form", default_factory=dict)
     #: The task's `has_gallery`.
     has_gallery: bool = stored_as("gallery", default=False)
+    #: The name of the task's usual score, and whether a lower one is better.
+    score_name: str = stored_as("score_name", default="")
+    score_is_error: bool = stored_as("score_is_error", default=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "spec", stored_spec(self.spec))

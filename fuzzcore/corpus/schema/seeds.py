@@ -58,6 +58,9 @@ class SeedTable:
     passes: NDArray[np.bool_] | None = stored_as("passes", default=None)
     #: For each column that the user groups the seeds by, one text for each seed. Empty is unknown.
     groups: Groups = stored_as("groups", default_factory=dict)
+    #: For labelled seeds of a task with neither classes nor values: each one's part in the task's
+    #: usual score, which is their mean. NaN is none.
+    clean_scores: NDArray[np.float32] | None = stored_as("clean_scores", default=None)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -211,6 +214,8 @@ class StoredSeeds:
         else:
             expect(table.labels.dtype in _LABEL_TYPES)
         expect(table.given_labels.shape == table.labels.shape)
+        clean = table.clean_scores
+        expect(clean is None or (clean.dtype, clean.ndim) == (np.float32, 1))
 
     @classmethod
     def read(cls, records: Snapshot, header: Header) -> "StoredSeeds":

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -68,6 +68,34 @@ def seed_scores(task: Task, answer: Answer, labels: Tensor) -> NDArray[np.float3
     return scores.float().cpu().numpy()
 
 
+def clean_scores(task: Task, answer: Answer, labels: NDArray[Any] | None) -> NDArray[Any] | None:
+    """Return `[seeds]` values whose mean is the task's usual score on these unchanged seeds.
+
+    `compare` needs them for answers that it cannot judge without the task. They are None for any
+    other answers, without labels, and unless the task scores rows from their predictions alone.
+    """
+    if labels is None or task.answer_kind != "other" or type(task).score is not Task.score:
+        return None
+    ids, device = np.arange(len(labels)), answer.scores.device
+    batches = (
+        Answered(part, _rows_of(answer, part), torch.tensor(labels[part], device=device))
+        for part in np.array_split(ids, math.ceil(len(ids) / _BLOCK_ROWS))
+    )
+    try:
+        if type(task).row_statistics is Task.row_statistics:
+            values = np.concatenate([seed_scores(task, b.answer, b.labels) for b in batches])
+        else:
+            scorer = SetScorer(task, [summarised(task, each) for each in batches], lambda: None)
+            values = scorer.parts(np.zeros_like(ids), ids)
+    except TaskError:  # It may need the details, which are not kept for the seeds.
+        return None
+    return values if np.isfinite(values).any() else None
+
+
+def _rows_of(answer: Answer, rows: Any) -> Answer:
+    return Answer._make(each[rows] if isinstance(each, Tensor) else each for each in answer)
+
+
 class SetScorer:
     """Divides a score that is no mean, such as F1, among the seeds of one level.
 
@@ -125,9 +153,4 @@ def _row_scorer(
         )
     answer = join_answers([each.answer for each in whole])
     labels = torch.cat([each.labels for each in whole])
-
-    def score(rows: Tensor) -> float | None:
-        chosen = (each[rows] if isinstance(each, Tensor) else each for each in answer)
-        return task.score(Answer._make(chosen), labels[rows])
-
-    return score
+    return lambda rows: task.score(_rows_of(answer, rows), labels[rows])
