@@ -85,7 +85,7 @@ def test_arguments(refused, arguments, phrase):
         (lambda x, y: {"x": x, "y": y + 1}, "from 0"),
         (lambda x, y: {"x": x, "y": y + 0.5}, "taken for a regression"),
         (lambda x, y: {"x": x, "y": y - 1}, "no class number"),
-        (lambda x, y: {"x": x, "y": np.eye(10)[y] + np.eye(10)[9 - y]}, "not one-hot"),
+        (lambda x, y: {"x": x, "y": np.eye(10)[y] + 2 * np.eye(10)[9 - y]}, "not one-hot"),
         (lambda x, y: {"x": x, "y": np.where(y == 3, np.nan, y)}, "NaN or infinite"),
         (lambda x, y: {"x": x, "y": (y > 4).astype(str)}, "name 2 of the model's 10"),
         (lambda x, y: {"x": x, "y": y.astype(object)}, "plain arrays"),

@@ -126,3 +126,18 @@ def test_a_column_that_a_pipeline_drops_is_not_taken_for_the_labels():
     frame.assign(approved=y).to_csv("t.csv", index=False)
     assert seeds_from("bare.csv", model).labels is None
     assert seeds_from("t.csv", model).labels.tolist() == y.tolist()
+
+
+def test_a_frame_holds_tags_as_columns_lists_or_text():
+    names, tags = ["cat", "dog", "bird"], np.array([[1, 1, 0], [0, 0, 0], [0, 1, 1], [1, 0, 0]])
+    frame = pd.DataFrame({"size": [1.5, 2.5, 3.5, 4.5], "weight": [4.0, 2.0, 7.0, 1.0]})
+    columns = pd.DataFrame(tags[:, ::-1], columns=names[::-1])
+    lists = [np.array(names)[row == 1].tolist() for row in tags]
+    for source, label in (
+        ((frame, columns), None),
+        (frame.join(columns), names[::-1]),
+        (frame.assign(labels=lists), None),
+        (frame.assign(labels=[";".join(each) or None for each in lists]), None),
+    ):
+        read = seeds_from(source, task="multilabel", classes=names, label=label)
+        assert np.array_equal(read.labels, tags)

@@ -57,8 +57,8 @@ def read_tags(labels: NDArray[Any], classes: fuzzcore.ClassNames, titles: Sequen
         return Tags(_from_lists(lists, classes), {"separator": None})
     cells = list(map(_text, cells))
     bits = _bits(cells)
-    # With several tags, a single 0 or 1 is the number or the name of one of them.
-    if bits and (len(bits[0]) > 1 or len(classes.names or "1") == 1):
+    # A cell such as "1" or "0 1" may also list the numbers of tags.
+    if bits and (len(bits[0]) > 2 or len(bits[0]) == len(classes.names or bits[0])):
         return Tags(np.array(bits, np.uint8), {})
     lists, separator = _split(cells, classes)
     return Tags(_from_lists(lists, classes), {"separator": separator})
