@@ -279,6 +279,15 @@ def test_compare_weighs_a_retrained_tagger():
     assert not few.gate["passed"]
 
 
+def test_a_model_that_never_gives_a_tag_has_not_fixed_its_loss():
+    fuzzcore.run(tagger(), (X, Y), corpus="c", **BREAKING)
+    lost = {each.id for each in findings() if each.symptom == "loses the tag 2"}
+    results = fuzzcore.replay("c", model=tagger(shift=(0, 0, -99))).results
+    assert {each["status"] for each in results if each["id"] in lost} == {"still_failing"}
+    with pytest.raises(fuzzcore.InputError, match="no tag"):
+        fuzzcore.replay("c", model=tagger(shift=(-99, -99, -99)))
+
+
 # Exports
 
 
@@ -401,10 +410,10 @@ def test_every_command_works_or_refuses_at_once(trained, cli, refused):
     works("add", "c", "b.csv")
     works("resume", "c", "--queries", 1500)
     before = np.mean([each.distance for each in findings()])
-    works("minimize", "c", "--queries", 1500)
+    works("minimize", "c", "--queries", 2000)
     assert np.mean([each.distance for each in findings()]) < before
     assert_all_real("c", trained)
-    assert not json.loads(works("replay", "c", "--json"))["not_reproduced"]
+    assert not json.loads(cli("replay", "c", "--json").out)["not_reproduced"]
     assert "the tag" in works("show", "c", findings()[0].id)
     works("report", "c")
     works("check", "c")

@@ -163,7 +163,7 @@ class Multilabel(fuzzcore.Task):
 
     def check_answers(self, scores: Tensor, references: Tensor, labels: Tensor) -> None:
         advice = "Check that its weights are loaded, and its --mean, --std and --threshold."
-        checks.require_several_answers(references % 2, labels % 2, advice)
+        checks.require_several_answers(self._answers(scores), labels % 2, advice)
 
     def state_dict(self) -> dict[str, Any]:
         return {"are_probabilities": self._are_probabilities}
