@@ -199,7 +199,8 @@ class Pair:
         #: How well the models do on the unchanged seeds, if their answers are of another kind than
         #: classes and values, and their task has scored them.
         self.clean = clean_pair(
-            *((each.table, each.ids(self.shared)) for each in (old, new)),
+            (old.table, old.ids(self.shared)),
+            (new.table, new.ids(self.shared)),
             new.header.task,
             self.significance,
         )

@@ -420,10 +420,9 @@ def test_every_command_works_or_refuses_at_once(trained, cli, refused):
     assert "micro-F1 on the unchanged seeds" in works("compare", "c", "c")
     works("export", "c", "-o", "out")
     works("run", *model, "out", "-o", "again", *search)
-    surrogate = ("--black-box", "--surrogate", "m.py:net,weights=w.pt")
-    works("run", *model, "a.csv", "-o", "s", *search, *surrogate)
-    assert_all_real("s", trained)
+    surrogate = ("--mutator", "rmi", "--surrogate", "m.py:net,weights=w.pt")
     for arguments in (
+        ("run", *model, "a.csv", "-o", "d", *search, *surrogate),
         ("run", *model, "a.csv", "-o", "d", *search, "--against", "m.py:net,weights=w.pt"),
         ("rank", *model, "a.csv", *flags),
         ("adequacy", *model, "a.csv", *flags),

@@ -215,7 +215,7 @@ class StoredSeeds:
             expect(table.labels.dtype in _LABEL_TYPES)
         expect(table.given_labels.shape == table.labels.shape)
         clean = table.clean_scores
-        expect(clean is None or (clean.dtype, clean.ndim) == (np.float32, 1))
+        expect(clean is None or (clean.dtype == np.float32 and clean.ndim == 1))
 
     @classmethod
     def read(cls, records: Snapshot, header: Header) -> "StoredSeeds":

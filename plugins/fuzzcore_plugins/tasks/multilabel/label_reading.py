@@ -79,8 +79,8 @@ def _from_numbers(
     labels: NDArray[Any], classes: fuzzcore.ClassNames, titles: Sequence[str]
 ) -> Tags:
     if labels.shape[1] == 1 and len(classes.names or ()) > 1 and not (labels % 1).any():
-        numbers = [[f"{number:.0f}"] for number in labels[:, 0].tolist()]
-        return Tags(_from_lists(numbers, classes), {})
+        lists = [[f"{number:.0f}"] for number in labels[:, 0].tolist()]
+        return Tags(_from_lists(lists, classes), {})
     if not _are_bits(labels):
         row, column = np.argwhere((labels != 0) & (labels != 1))[0]
         raise fuzzcore.InputError(
