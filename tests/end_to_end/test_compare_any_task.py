@@ -45,3 +45,25 @@ def test_without_labels_nothing_says_which_model_is_better():
     fuzz("old", [0.9, 0.9, 0.1], labels=None)
     fuzz("new", [0.9, 0.1, 0.1], labels=None)
     assert "label the seeds" in fuzzcore.compare(["old", "new"], fail_if_worse=True).gate["reason"]
+
+
+def test_a_segmenter_is_weighed_by_its_mean_iou():
+    masks = np.zeros((20, 32, 32), np.int64)
+    for number, mask in enumerate(masks):
+        mask[4 : 18 + number // 2, 4:28] = 1
+    images = (50 + 150 * masks[:, None]).astype(np.uint8)
+
+    def gate(corpus, blind):
+        def segment(batch):
+            logits = 20 * (batch - 0.5)
+            logits[..., blind] = -9
+            return logits
+
+        settings = {"mutator": "brightness:low=0.01,high=0.05", "samples": 100, "rng": 1}
+        fuzzcore.run(segment, (images, masks), corpus=corpus, task="segmentation", **settings)
+        return fuzzcore.compare(["old", corpus], fail_if_worse=True).gate
+
+    gate("old", slice(4, 6))
+    assert gate("alike", slice(26, 28))["passed"]
+    assert gate("better", slice(0))["passed"]
+    assert "on the unchanged seeds from" in gate("worse", slice(4, 12))["reason"]

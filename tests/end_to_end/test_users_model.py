@@ -88,7 +88,7 @@ def test_precision_is_checked_for_a_profile_a_second_model_and_a_mean():
 def test_a_float64_model_gets_an_exact_mean():
     model, seen = nn.Linear(1, 2).double(), []
     model.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0]))
-    fuzzcore.rank(model, np.full((4, 1), 1_700_000_000), mean=1_699_999_999)
+    fuzzcore.rank(model, np.full((4, 1), 1_700_000_000), mean=1_699_999_999, task="classification")
     assert seen[0].flatten().tolist() == [1.0] * 4
 
 

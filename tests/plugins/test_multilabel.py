@@ -379,7 +379,7 @@ def test_the_score_is_scikit_learns_micro_f1(trained):
 
 
 @pytest.mark.slow
-def test_every_command_works_or_refuses_at_once(trained, cli, refused):
+def test_every_command_works_or_refuses_at_once(trained, cli):
     net, images, tags = trained
     torch.save(net.state_dict(), "w.pt")
     write(
@@ -420,12 +420,15 @@ def test_every_command_works_or_refuses_at_once(trained, cli, refused):
     assert "micro-F1 on the unchanged seeds" in works("compare", "c", "c")
     works("export", "c", "-o", "out")
     works("run", *model, "out", "-o", "again", *search)
+    against = ("--against", "m.py:net,weights=w.pt", "--oracle", "differential:tolerance=1")
     surrogate = ("--mutator", "rmi", "--surrogate", "m.py:net,weights=w.pt")
     for arguments in (
         ("run", *model, "a.csv", "-o", "d", *search, *surrogate),
-        ("run", *model, "a.csv", "-o", "d", *search, "--against", "m.py:net,weights=w.pt"),
+        ("run", *model, "a.csv", "-o", "d", *search, *against),
         ("rank", *model, "a.csv", *flags),
         ("adequacy", *model, "a.csv", *flags),
-        ("harden", "c", "b.csv", "-o", "hard.pt"),
+        ("harden", "c", "-o", "hard.onnx"),
     ):
-        refused(arguments)
+        result = cli(*arguments)
+        assert (result.code, result.out) == (2, "")
+        assert "multilabel" in result.err.partition("error: ")[2]

@@ -57,8 +57,11 @@ def require_class_scores(scores: Tensor) -> None:
     """
     if fuzzcore.are_probabilities(scores) or not scores.isfinite().all(1).any():
         return
-    refuse_embedding(scores)
     scores, sign = scores[scores.isfinite().all(1)].double(), None
+    if class_reading.lie_in_unit_range(scores):
+        refuse_sigmoids(scores)
+        return  # It is a softmax that was rounded.
+    refuse_embedding(scores)
     if len(scores) >= _FEWEST_SEEDS_FOR_SPREADS:
         spreads, tops = scores.std(0), scores.argmax(1)
         spreads = spreads[spreads > 0]
@@ -71,7 +74,6 @@ def require_class_scores(scores: Tensor) -> None:
             "Pass --task regression if they are values, or --task classification. "
             "If each is a tag, pass --task multilabel.",
         )
-    refuse_sigmoids(scores)
     fuzzcore.log.info(
         f"the model's {scores.shape[1]} outputs are taken for the scores of classes. "
         "If each is a tag of its own, pass --task multilabel. "
@@ -86,7 +88,8 @@ def refuse_sigmoids(scores: Tensor) -> None:
             f"the model's {scores.shape[1]} outputs lie in 0..1 but add up to {totals}, "
             "so they are not the probabilities of one class among many.",
             "Pass --task multilabel if each is a tag of its own. If only the highest counts, label "
-            "the seeds or pass --task classification. If they are values, pass --task regression.",
+            "the seeds or pass --task classification. "
+            "Otherwise pass --task regression for values, or --task embedding.",
         )
 
 
