@@ -33,6 +33,27 @@ class LabelMotion(NamedTuple):
             labels = task.loosen(labels, self.displacements)
         return labels if self.covers is None else task.cover(labels, self.covers)
 
+    def within(self, content: Tensor, task: Task, is_stepwise: bool) -> "LabelMotion":
+        """Return the motion for padded images, whose padding hides whatever moves into it.
+
+        Args:
+            content: `[rows, 4]`, from `Space.content`.
+            task: The task. If it has no `cover`, the padding is told to it by further moves.
+            is_stepwise: Whether the padding was restored after each move, and not only at the end.
+        """
+        if (matrices := self.matrices) is None:
+            return self
+        shape, covers, has_cover = task.setup.shape, self.covers, type(task).cover is not Task.cover
+        is_move = _moves_anything(matrices)
+        is_last = is_move.cumsum(1) == is_move.sum(1, keepdim=True)
+        is_cut = is_move & torch.where(is_last, not has_cover, is_stepwise)
+        if is_cut.any():
+            matrices = _cut(matrices, is_cut, content, shape)
+        if has_cover:
+            strips = _padding_strips(content, shape)
+            covers = strips if covers is None else torch.cat([covers, strips], 1)
+        return LabelMotion(matrices, self.displacements, covers)
+
 
 def _padding_covers(content: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Return `[rows, 4, 5]`: the strips around each image's `content`, as covers."""
@@ -64,15 +85,29 @@ def loosens_labels(task: Task) -> bool:
     return type(task).loosen is not Task.loosen
 
 
-def cut_to_content(matrices: Tensor, content: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Return `[rows, 3, 2, 3]` moves: those of `[rows, 2, 3]`, which also lose the padded part.
+def _cut(matrices: Tensor, is_cut: Tensor, content: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Return `[rows, 3 * steps, 2, 3]` moves, in which the steps of `is_cut` lose the padded part.
 
-    To a task, padding is the same as what lies outside the frame. So the image is shifted to the
-    frame's top left corner, then to its bottom right corner, and then back to its place. `content`
-    is `[rows, 4]`, from `Space.content`.
+    A task forgets what leaves the frame. So after such a step, the image is shifted to the frame's
+    top left corner, then to its bottom right corner, and then back to its place.
     """
-    moves = torch.eye(2, 3).to(matrices).repeat(len(matrices), 3, 1, 1)
-    moves[:, 0] = matrices
+    moves = torch.eye(2, 3).to(matrices).repeat(*is_cut.shape, 3, 1, 1)
+    moves[:, :, 0] = matrices
     before, after = content[:, :2], content.new_tensor(shape[:0:-1]) - content[:, 2:]
-    moves[..., 2] += torch.stack([-before, before + after, -after], 1)
-    return moves
+    shifts = torch.stack([-before, before + after, -after], 1)
+    moves[..., 2] += shifts[:, None] * is_cut[..., None, None]
+    moves = moves.flatten(1, 2)
+    return moves[:, _moves_anything(moves).any(0)]
+
+
+def _moves_anything(matrices: Tensor) -> Tensor:
+    return (matrices != torch.eye(2, 3).to(matrices)).flatten(2).any(2)
+
+
+def _padding_strips(content: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Return `[rows, 4, 5]`: the covers on the four sides of each image's content."""
+    whole = content.new_tensor([0, 0, shape[2], shape[1], -1], dtype=torch.float32)
+    strips = whole.repeat(len(content), 4, 1)
+    for side in range(4):  # The left strip ends where the content begins, and so on.
+        strips[:, side, (side + 2) % 4] = content[:, side]
+    return strips

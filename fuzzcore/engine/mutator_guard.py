@@ -25,7 +25,7 @@ from fuzzcore.corpus.schema.header import MutatorInfo, Region
 from fuzzcore.engine import cures
 from fuzzcore.engine.global_random import drawn_since, global_states
 from fuzzcore.engine.guards import Guarded, size_of
-from fuzzcore.engine.label_motion import LabelMotion, cut_to_content, loosens_labels, moves_labels
+from fuzzcore.engine.label_motion import LabelMotion, loosens_labels, moves_labels
 from fuzzcore.errors import (
     InputError,
     NotApplicable,
@@ -292,12 +292,10 @@ class GuardedMutator(Guarded[Mutator]):
         if centring := self._centring(lambda: samples.seeds):
             covers = None if covers is None else centring.restore_covers(covers, matrices)
             matrices = None if matrices is None else centring.around(matrices)
-        if matrices is not None and space.is_padded:
-            # A mutant's padding is restored before it becomes a parent, and so after each step.
-            first, content = 0 if self.is_owner else -1, space.content(samples.seeds)
-            cut = (cut_to_content(m, content, space.shape) for m in matrices[:, first:].unbind(1))
-            matrices = torch.cat([matrices[:, :first], *cut], 1)
-        return LabelMotion(matrices, pixels, covers)
+        motion = LabelMotion(matrices, pixels, covers)
+        if not space.is_padded or matrices is None:
+            return motion
+        return motion.within(space.content(samples.seeds), self.setup.task_plugin, self.is_owner)
 
     def _displacement(self, notes: Tensor) -> Tensor | None:
         """Return `[rows]` pixels or None, for a task whose labels move with the image.

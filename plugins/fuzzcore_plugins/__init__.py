@@ -10,6 +10,7 @@ from fuzzcore_plugins.mutators import boundary, deepxplore, gradient, patch, sam
 from fuzzcore_plugins.mutators.concolic.mutator import Concolic
 from fuzzcore_plugins.mutators.latent.mutator import Latent
 from fuzzcore_plugins.mutators.library_attacks import Art, Foolbox
+from fuzzcore_plugins.mutators.paste import Paste
 from fuzzcore_plugins.mutators.transfer.mutator import METHODS, Transfer
 from fuzzcore_plugins.mutators.transformations import (
     affine,
@@ -87,6 +88,7 @@ def fuzzcore_mutators() -> dict[str, Callable[..., fuzzcore.Mutator]]:
         "pixelate": pixelate.Pixelate,
         "elastic": distortion.Elastic,
         "chain": chain.Chain,
+        "paste": Paste,
         "deepxplore": deepxplore.DeepXplore,
         "latent": Latent,
         "transfer": Transfer,

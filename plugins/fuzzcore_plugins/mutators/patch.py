@@ -15,6 +15,7 @@ from torch import Tensor
 
 import fuzzcore
 from fuzzcore_plugins.mutators.bandit import Bandit
+from fuzzcore_plugins.mutators.padding import content_masks
 
 #: The kinds of profile.
 _BOX, _BELL, _WAVE, _STRIPES = range(4)
@@ -127,11 +128,15 @@ class WindowMutator(fuzzcore.Mutator):
         stages = (1 + parents.efforts / 2).log2_().long().clamp_(max=_STAGES - 2)
         stages.masked_fill_(parents.radii < self.setup.radius, _STAGES - 1)
         windows, strengths, placements = self._bandit.draw(stages, rng)
-        centres = self._choose_centres(parents, placements, rng)
+        space = self.setup.space
+        is_free = content_masks(space, parents.seeds) if space.is_padded else None
+        centres = self._choose_centres(parents, placements, is_free, rng)
         masks = self._windows.at(windows, centres, rng)
+        if is_free is not None:
+            masks *= is_free[:, :1]
         changes = (masks * self.filling(parents, centres, rng)).flatten(1)
         changes *= self._scales(changes, self._strengths[strengths], parents.radii)[:, None]
-        mutants = parents.inputs.add_(self.setup.space.unscale(changes.view(parents.inputs.shape)))
+        mutants = parents.inputs.add_(space.unscale(changes.view(parents.inputs.shape)))
         return self._fit_l0(mutants, parents, changes, rng) if self.setup.norm == "l0" else mutants
 
     def as_grid(self, inputs: Tensor) -> Tensor:
@@ -139,11 +144,16 @@ class WindowMutator(fuzzcore.Mutator):
         return self.setup.space.to_unit(inputs).view(-1, *self._grid_shape)
 
     def _choose_centres(
-        self, parents: fuzzcore.Parents, placements: Tensor, rng: torch.Generator
+        self,
+        parents: fuzzcore.Parents,
+        placements: Tensor,
+        is_free: Tensor | None,
+        rng: torch.Generator,
     ) -> Tensor:
         """Return the `[rows]` centres of the windows, each as y * width + x.
 
-        Each row takes whichever of a few random points best fits its rule in `placements`.
+        Each row takes whichever of a few random points best fits its rule in `placements`. With
+        padded seeds, `is_free` marks the values that may change.
         """
         (_, height, width), size = self._grid_shape, self.setup.space.size
         points = torch.randint(size, (len(parents), _CANDIDATES), generator=rng, device=rng.device)
@@ -156,6 +166,10 @@ class WindowMutator(fuzzcore.Mutator):
         changes = self.as_grid(parents.inputs).flatten(1).gather(1, points).sub_(at_points).abs_()
         ratings = edges.where(placements[:, None] == _ON_EDGES, 0)
         ratings = changes.where(placements[:, None] == _ON_CHANGES, ratings)
+        if is_free is not None:
+            ratings = ratings.where(
+                is_free[:, 0].flatten(1).gather(1, points % (height * width)), -1
+            )
         return points.gather(1, ratings.argmax(1, keepdim=True)).squeeze(1) % (height * width)
 
     def _scales(self, changes: Tensor, strengths: Tensor, radii: Tensor) -> Tensor:
@@ -238,7 +252,10 @@ class Splice(WindowMutator):
         goals = parents.goals
         draws = torch.randint(2**31, goals.shape, generator=rng, device=rng.device)
         donors = self._by_class[self._starts[goals] + draws % self._counts[goals]]
-        return self.as_grid(self.setup.seeds.inputs(donors)).sub_(self.as_grid(parents.inputs))
+        targets = self.setup.seeds.inputs(donors)
+        if self.setup.space.is_padded:  # A donor's padding shows nothing of its class.
+            targets = targets.where(content_masks(self.setup.space, targets), parents.inputs)
+        return self.as_grid(targets).sub_(self.as_grid(parents.inputs))
 
 
 class Crossover(WindowMutator):

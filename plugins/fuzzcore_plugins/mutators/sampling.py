@@ -12,6 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 import fuzzcore
+from fuzzcore_plugins.mutators.padding import content_masks
 
 _ORDERS = {"l2": 2.0, "l1": 1.0, "linf": torch.inf}
 _QUANTILES = 2**16
@@ -80,18 +81,25 @@ class Sphere(fuzzcore.Mutator):
         # -1 on the upper, and 0 between them. This takes a fifth of the time of `torch.where`.
         inwards = torch.rsub(seeds, _JUST_OVER_HALF, alpha=2 * _JUST_OVER_HALF).round_()
         noise.copysign_(torch.add(noise, inwards, alpha=1e6, out=inwards))
+        self._leave_out_padding(noise, seeds)
         lengths = torch.linalg.vector_norm(noise, _ORDERS[self._setup.norm], dim=1, keepdim=True)
         return noise.mul_(self._distances(seeds, radii, rng) / lengths)
 
     def _sparse_changes(self, seeds: Tensor, radii: Tensor, rng: torch.Generator) -> Tensor:
         """Return changes for L0: up to `radii` randomly chosen values each get a random value."""
         priorities, values = (torch.empty_like(seeds).uniform_(generator=rng) for _ in range(2))
+        self._leave_out_padding(priorities, seeds)
         most = min(int(self._setup.radius), seeds.shape[1])
         columns = priorities.topk(most, dim=1).indices
         counts = self._distances(seeds, radii.ceil(), rng)
         is_used = torch.arange(most, device=seeds.device) < counts
         mask = torch.zeros_like(seeds).scatter_(1, columns, is_used.float().expand(columns.shape))
         return values.sub_(seeds).mul_(mask)
+
+    def _leave_out_padding(self, values: Tensor, seeds: Tensor) -> None:
+        """Set flat values to 0 in the padding, so that the whole radius goes into the image."""
+        if (space := self._setup.space).is_padded:
+            values *= content_masks(space, seeds.view(-1, *space.shape)).flatten(1)
 
     def _distances(self, seeds: Tensor, radii: Tensor, rng: torch.Generator) -> Tensor:
         """Return `[rows, 1]`: how far each mutant is to lie from its seed."""

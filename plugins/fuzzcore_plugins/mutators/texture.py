@@ -52,10 +52,11 @@ class Texture(fuzzcore.Mutator):
         stages = ((1 + parents.efforts / 2).log2_() / 2).long().clamp_(max=_STAGES - 1)
         patterns = self._patterns(self._bandit.draw(stages, rng), rng)
         strengths = parents.radii.clamp(max=setup.space.size)
+        starts, ends = setup.space.content(parents.seeds).split(2, 1)
         if setup.norm == "l2":
-            strengths /= math.sqrt(setup.space.size)
+            strengths /= ((ends - starts).prod(1) * setup.shape[0]).double().sqrt().float()
         filled = parents.seeds.addcmul(patterns, strengths.view(-1, 1, 1, 1))
-        return filled.where(self._squares(parents, rng), parents.inputs)
+        return filled.where(self._squares(parents, starts, ends, rng), parents.inputs)
 
     def _patterns(self, choices: Tensor, rng: torch.Generator) -> Tensor:
         """Return `[rows, channels, height, width]` values of 1 and -1, for the bandit's choices."""
@@ -71,8 +72,13 @@ class Texture(fuzzcore.Mutator):
         signs = signs.where(kinds.view(-1, 1, 1, 1) == _COLUMNS, signs[..., :1])
         return waves[:, None] * signs.where(colourings.view(-1, 1, 1, 1) == 0, signs[:, :1])
 
-    def _squares(self, parents: fuzzcore.Parents, rng: torch.Generator) -> Tensor:
-        """Return `[rows, 1, height, width]` bool: a random square for each parent."""
+    def _squares(
+        self, parents: fuzzcore.Parents, starts: Tensor, ends: Tensor, rng: torch.Generator
+    ) -> Tensor:
+        """Return `[rows, 1, height, width]` bool: a random square for each parent.
+
+        It lies between the `[rows, 2]` corners of the part that is not padding.
+        """
         wholes, sizes, *places = torch.rand((4, len(parents), 1), generator=rng, device=rng.device)
         least, most = _SIDES
         tries = parents.efforts[:, None] / _WHOLE_TRIES
@@ -81,11 +87,11 @@ class Texture(fuzzcore.Mutator):
         is_seed = (parents.inputs == parents.seeds).flatten(1).all(1, keepdim=True)
         shares = shares.clamp_(max=1).masked_fill_(is_seed | (wholes * tries < _LATER_WHOLES), 1)
         masks: list[Tensor] = []
-        for length, place in zip(self._setup.shape[1:], places, strict=True):
+        for axis, size, place in zip((1, 0), self._setup.shape[1:], places, strict=True):
+            start, length = starts[:, axis, None], (ends - starts)[:, axis, None]
             sides = (shares * length).ceil_()
-            offsets = (
-                torch.arange(length, device=rng.device) - (place * (length - sides + 1)).floor()
-            )
+            first = start + (place * (length - sides + 1)).floor()
+            offsets = torch.arange(size, device=rng.device) - first
             masks.append((offsets >= 0) & (offsets < sides))
         return masks[0][:, None, :, None] & masks[1][:, None, None]
 
