@@ -100,7 +100,8 @@ class Space(ABC):
         _, height, width = self.shape
         if not self.is_padded:
             return torch.tensor([0, 0, width, height], device=seeds.device).repeat(len(seeds), 1)
-        changes = (seeds - PADDING_LEVEL / EIGHT_BIT).abs_().amax(1)
+        # The grey is that of a float32, also in the float64 copies that proofs use.
+        changes = (seeds.float() - PADDING_LEVEL / EIGHT_BIT).abs_().amax(1)
         columns, rows = ((changes.amax(axis) > 0).byte() for axis in (1, 2))
         ends = width - columns.flip(1).argmax(1), height - rows.flip(1).argmax(1)
         return torch.stack([columns.argmax(1), rows.argmax(1), *ends], 1)

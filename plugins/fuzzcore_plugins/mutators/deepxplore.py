@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
 import fuzzcore
+from fuzzcore_plugins.mutators.padding import content_masks
 from fuzzcore_plugins.mutators.transformations.amounts import Length, to_pixels
 from fuzzcore_plugins.mutators.transformations.damage import place_squares, square_masks
 from fuzzcore_plugins.mutators.transformations.patterns import per_image
@@ -80,7 +81,7 @@ class DeepXplore(fuzzcore.Mutator):
         }[constraint]
 
     def mutate(self, parents: fuzzcore.Parents, step: fuzzcore.Step) -> fuzzcore.Mutants:
-        seeds = parents.seeds
+        seeds, space = parents.seeds, self._setup.space
         outputs, weights, neurons = self._draw_objectives(parents, step.rng)
         uniform = torch.rand((len(seeds), 2), generator=step.rng, device=seeds.device)
         corners = place_squares(seeds.new_full((len(seeds),), self._side), seeds.shape[1:], uniform)
@@ -88,9 +89,11 @@ class DeepXplore(fuzzcore.Mutator):
         rows = torch.arange(len(seeds), device=seeds.device)  # The rows that have not stopped.
         for _ in range(self.queries):
             before = changes[rows]
-            images = self._setup.space.snap(seeds[rows] + before)
+            images = space.snap(space.hold(seeds[rows] + before, seeds[rows]))
             objective = partial(self._objective, outputs[rows], weights[rows], neurons[rows])
             answers, gradients = step.joint_gradient(images, objective, ("values", "scaled_values"))
+            if space.is_padded:
+                gradients = gradients * content_masks(space, seeds[rows])
             for covered, answer in zip(self._covered, answers, strict=True):
                 covered |= (answer.readings["scaled_values"] > self._threshold).any(0)
             if self._constraint == "light":

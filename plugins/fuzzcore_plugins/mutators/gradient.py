@@ -112,7 +112,7 @@ class Gradient(fuzzcore.Mutator):
                 current, parents.seed_ids[rows[active]], goals[rows[active]]
             )
             gradients = setup.space.unscale(gradients).flatten(1)
-            if setup.space.features:
+            if setup.space.features or setup.space.is_padded:
                 gradients *= ascent.changes.high > ascent.changes.low
             queries[active] += 1
             goes_on = check.update(active, margins, gradients.any(1), done > _GROWING_STEPS)

@@ -17,6 +17,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 import fuzzcore
+from fuzzcore_plugins.mutators.padding import content_masks
 from fuzzcore_plugins.mutators.targeted import TargetedMutator, TargetOption, mean_logits
 from fuzzcore_plugins.optional import library
 
@@ -176,9 +177,12 @@ class Adapter(TargetedMutator):
     ) -> Tensor:
         space, device = self.setup.space, self.setup.device
         seeds = parents.seeds[rows]
+        # An attack may pass any of its rows, so only the padding that they all share can be held.
+        is_free = content_masks(space, seeds).any(0) if space.is_padded else None
 
         def logits(scaled: Tensor) -> Tensor:
             inputs = self._lower_bounds + space.unscale(scaled.to(device, torch.float32))
+            inputs = inputs if is_free is None else inputs.where(is_free, seeds[0])
             return mean_logits(self.attacked_models(step), inputs).to(scaled.device)
 
         model = CountingModel(logits, step.tick)

@@ -122,7 +122,7 @@ class Paste(fuzzcore.Mutator):
         return has_source & (shares >= 1).any(1)
 
     def _places(self, seed_ids: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-        """Return `[rows, places, 2]` middles, and the share of `[rows, 2]` sizes that fits there."""
+        """Return `[rows, places, 2]` middles, and what share of `[rows, 2]` sizes fits there."""
         starts, ends = self._scenes.contents[seed_ids, None].split(2, 2)
         lines = (torch.arange(_GRID, device=sizes.device) + 0.5) / _GRID
         middles = starts + (torch.cartesian_prod(lines, lines) * (ends - starts)).long()

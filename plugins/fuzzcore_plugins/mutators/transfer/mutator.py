@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 import fuzzcore
+from fuzzcore_plugins.mutators.padding import content_masks
 from fuzzcore_plugins.mutators.targeted import TargetedMutator, TargetOption
 from fuzzcore_plugins.mutators.transfer import gradients
 from fuzzcore_plugins.mutators.transfer.steps import (
@@ -163,7 +164,8 @@ class Transfer(TargetedMutator):
 
         def gradients_at(points: Tensor, seed_rows: Tensor) -> Tensor:
             inputs = points if offsets is None else offsets[seed_rows] + space.unscale(points)
-            return space.unscale(self._gradients.at(inputs, seed_rows, loss, step))
+            slopes = space.unscale(self._gradients.at(inputs, seed_rows, loss, step))
+            return slopes * content_masks(space, seeds[seed_rows]) if space.is_padded else slopes
 
         direction = self._make_direction(gradients_at, rng=step.rng)
         move, changes = self._make_move(self.setup, starts), torch.zeros_like(seeds)
