@@ -21,6 +21,8 @@ COLUMNS = 11
 SPARE_SLOTS = 32
 #: An object is tested only while this share of it is visible, and is a label down to the second.
 _VISIBLE_TO_TEST, VISIBLE_TO_LABEL = 0.9, 0.25
+#: Above this visible share, only rounding has taken anything off an object.
+_WHOLE = 0.9999
 #: An object that shrinks to fewer pixels across than this is excused.
 _LEAST_SIDE = 4
 #: An object this near to the border may go on beyond it. Resampling blurs an edge by the second.
@@ -98,10 +100,12 @@ def extents(labels: Tensor) -> Extent:
 
     An object fills its box only in part, so once that is rotated, its own box is smaller than the
     hull. But it still touches all four edges, which keeps its box from being too small.
+    A partly hidden object may have been cut into pieces, so any box within it will do.
     """
     centres, play = labels[..., :2], labels[..., PLAY, None]
     across, down = labels[..., 2:4].abs(), labels[..., 4:6].abs()
     least = ((across - down).abs() - play).clamp(min=0)
+    least = least.where(labels[..., VISIBLE, None] > _WHOLE, -across - down)
     most = across + down + play + _EVERYWHERE * labels[..., IS_OPEN, None]
     return Extent(*(torch.cat([centres - half, centres + half], -1) for half in (least, most)))
 
@@ -157,7 +161,9 @@ def moved(labels: Tensor, matrices: Tensor, canvas: Tensor) -> Tensor:
     after[..., PLAY] = after[..., PLAY] * linear.abs().sum(-1).amax(-1) + _RESAMPLING * is_resampled
     least_sides = [boxes.sides(each).amin(-1) for each in (before, hulls(after))]
     has_shrunk = least_sides[1] < (0.99 * least_sides[0]).clamp(max=_LEAST_SIDE)
-    after = _partly_hidden(after, 1 - boxes.shares_inside(hulls(after), canvas), has_shrunk)
+    # What was outside before has been counted already.
+    lost = boxes.shares_inside(before, canvas) - boxes.shares_inside(hulls(after), canvas)
+    after = _partly_hidden(after, lost.clamp(min=0), has_shrunk)
     after = after.masked_fill(labels[..., ROLE, None] == Role.EMPTY, 0)
     return appended(after, frames * shows_border[..., None])
 
