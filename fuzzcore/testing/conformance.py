@@ -229,6 +229,19 @@ def check_task(spec: object, **settings: Any) -> None:
             task.move(trial.labels, identity).allclose(trial.labels),
             "`move` changes labels under a transformation that moves nothing.",
         )
+        _require(
+            task.loosen(trial.labels, identity[:, 0, 1]).allclose(trial.labels),
+            "`loosen` changes labels under a displacement of 0.",
+        )
+        _require(
+            task.cover(trial.labels, identity.new_zeros((len(trial), 1, 5))).allclose(trial.labels),
+            "`cover` changes labels under a cover without area, which is only padding.",
+        )
+        if (objects := task.objects(trial.labels)) is not None:
+            _require(
+                objects.ndim == 3 and objects.shape[::2] == (len(trial), 5),
+                "`objects` must return [rows, count, 5] corners and classes, or None.",
+            )
         rows = torch.arange(len(trial), device=engine.setup.device).flip(0)[::2]
         verdict = task.judge(trial)
         _require(

@@ -93,17 +93,30 @@ class Glare(Corruption):
         """The light at full strength. Its source is in the middle, and a window moves it."""
         size = window_size(self.setup.shape)
         y, x = np.ix_(*((np.arange(2 * n) - n + 0.5) / min(size) for n in size))
+        light = self._light_at(x, y)
+        return Texture(light[None].astype(np.float32), self.setup.shape, self.setup.device)
+
+    @cached_property
+    def _rings(self) -> Array:
+        """The mean light at full strength, at each whole number of pixels from the source."""
+        side = min(self.setup.shape[1:])
+        radii, angles = np.ix_(np.arange(side) / side, np.radians(np.arange(360)))
+        return np.asarray(self._light_at(radii * np.cos(angles), radii * np.sin(angles)).mean(1))
+
+    def _light_at(self, x: Array, y: Array) -> Array:
         radii, rng = np.hypot(x, y), np.random.default_rng(0)
-        light = _glow(radii)
+        light: Array = np.zeros_like(radii)
+        for radius, strength in _GLOWS:
+            light += strength / (1 + (radii / radius) ** 2) ** 1.5
         # A ray that is thinner than a pixel is spread over a pixel, and is fainter for it.
-        width = math.hypot(_RAY_WIDTH, 0.5 / min(size))
+        width = math.hypot(_RAY_WIDTH, 0.5 / min(window_size(self.setup.shape)))
         for ray in range(_RAYS):
             angle = 2 * math.pi * (ray + 0.3) / _RAYS
             along = x * math.cos(angle) + y * math.sin(angle)
             aside = y * math.cos(angle) - x * math.sin(angle)
             fading = (aside / width) ** 2 + radii / (_RAY_LENGTH * rng.uniform(0.4, 1))
             light += _RAY_STRENGTH * _RAY_WIDTH / width * np.exp(-fading) * (along > 0)
-        return Texture(light[None].astype(np.float32), self.setup.shape, self.setup.device)
+        return light
 
     def render(self, images: Tensor, parameters: Tensor) -> Tensor:
         light = self._light.enlarged(self._light.select(0, _window_places(parameters)))
@@ -116,16 +129,9 @@ class Glare(Corruption):
     def covers(self, notes: Tensor) -> Tensor:
         """Return the square around the white core, in which nothing can be made out."""
         _, height, width = self.setup.shape
-        side = min(height, width)
-        glows = notes.new_tensor(_glow(np.arange(side) / side))
-        radii = (notes[:, :1] * glows > _BLINDING).sum(1)
+        radii = (notes[:, :1] * notes.new_tensor(self._rings) > _BLINDING).sum(1)
         sources = (1 - _window_places(notes)) * notes.new_tensor([width, height])
         return square_covers(sources - radii[:, None], 2 * radii)
-
-
-def _glow(radii: Array) -> Array:
-    """Return the strength of a glare's core and halo, at these distances from its source."""
-    return np.sum([strength / (1 + (radii / reach) ** 2) ** 1.5 for reach, strength in _GLOWS], 0)
 
 
 def _window_places(parameters: Tensor) -> Tensor:
