@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+from PIL import Image
 
 import fuzzcore
 from fuzzcore.corpus import packing
@@ -93,6 +94,31 @@ def conditions(model: Path, corpus: Path, rng: np.random.Generator) -> None:
     fuzzcore.conditions(model, images(rng), corpus=corpus, mutator=["fog", "rotate"], by=sites)
 
 
+def detector(model: Path, corpus: Path, rng: np.random.Generator) -> None:
+    """Give each of two outputs a fixed box. Half of the images are lower, and get padding."""
+    write_model(model, _IMAGE, 2, rng)
+    file = onnx.load(model)
+    constants = {"axis": np.array([2]), "zero": np.zeros(1, np.float32)}
+    constants["corners"] = np.array([[0, 1, 3, 5], [3, 1, 6, 5]], np.float32)
+    file.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in constants.items())
+    file.graph.node.extend(
+        [
+            helper.make_node("Unsqueeze", ["y", "axis"], ["logits"]),
+            helper.make_node("Sigmoid", ["logits"], ["scores"]),
+            helper.make_node("Mul", ["scores", "zero"], ["zeros"]),
+            helper.make_node("Add", ["zeros", "corners"], ["boxes"]),
+        ]
+    )
+    del file.graph.output[:]
+    for name, width in (("boxes", 4), ("scores", 1)):
+        shape = ["rows", 2, width]
+        file.graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+    onnx.save(file, model)
+    seeds = [Image.fromarray(image[: 6 - 2 * (n % 2)]) for n, image in enumerate(images(rng))]
+    settings = {"task": "detection:objects=4", "mutator": ["sphere", "reflect"], "radius": 1}
+    fuzzcore.run(model, seeds, corpus=corpus, samples=500, rng=1, **settings)
+
+
 def write_sample(sample: Path, campaign: Callable[[Path, Path, np.random.Generator], None]) -> None:
     """Run a campaign, and save its model, corpus, pack and expected contents in `sample`."""
     sample.mkdir(parents=True)
@@ -119,7 +145,7 @@ def write_sample(sample: Path, campaign: Callable[[Path, Path, np.random.Generat
 
 
 def main() -> None:
-    for campaign in (classifier, regression, table, proof, conditions):
+    for campaign in (classifier, regression, table, proof, conditions, detector):
         if not (sample := FOLDER / campaign.__name__).exists():
             write_sample(sample, campaign)
 

@@ -169,7 +169,9 @@ def with_declarations(
     for oracle in oracles:
         key = f"oracle/{oracle.name}"
         # A later release may reword a built-in claim. A plugin task's claim is the plugin's.
-        is_built_in = by_key[key].entry.package == PROJECT and header.task.is_built_in
+        is_built_in = by_key[key].entry.package == PROJECT and header.task.spec.startswith(
+            f"{PROJECT}/"
+        )
         context = [*sorted(oracle.setup.regions), *(model.name for model in oracle.setup.against)]
         claim = None if is_built_in else _claim_of(oracle)
         declared[key] = Declaration(option_values(by_key[key]), claim, context)

@@ -437,7 +437,11 @@ def _replay_findings(
     setup, removed = session.engine.setup, {name for name in infos if infos[name].is_removed}
     on_old_model = replace(setup, seeds=stored_seeds(old, setup.device)[1]) if removed else setup
     answered = StoredAnswers(old, on_old_model, setup.seeds).applied_to
-    retired += rejudge(session.engine, records, example_of, removed, answered, old_evaluator)
+    is_partial = old.header.task.answer_kind == "other" and not old.header.task.has_gallery
+    labels = torch.tensor(old.table.labels, device=setup.device) if is_partial else None
+    retired += rejudge(
+        session.engine, records, example_of, removed, answered, old_evaluator, labels
+    )
     retired = best_findings(map(findings.old_ids.applied_to, retired), len(retired))
     session.uncounted = {record.key for record in uncounted}
     session.set_retired(retired)

@@ -24,7 +24,7 @@ class HiddenAnswers(NotApplicable):
 def refuse_answers(*_: object, **__: object) -> NoReturn:
     """Raise `HiddenAnswers`, whatever it is called with."""
     raise HiddenAnswers(
-        "it reads labels or scores, and was written for the built-in tasks. "
+        "it reads labels or scores, and was written for classes or values. "
         "If it suits every task, set any_task = True in its class."
     )
 

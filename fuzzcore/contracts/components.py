@@ -19,8 +19,8 @@ from fuzzcore.target.layers import Reading
 class Component:
     """A part of a campaign. Its factory, usually the class, is called as `(setup, **options)`."""
 
-    #: Whether the component may read labels and scores under every task. If False, and the task is
-    #: not built in, reading them raises an error.
+    #: Whether the component may read labels and scores under every task. If False, reading them
+    #: raises an error, except in classification and regression.
     any_task = False
     #: Whether it has anything to offer this model. If not, a preset leaves it out.
     is_worthwhile = True

@@ -174,14 +174,14 @@ class Setup:
             raise NotApplicable(f"it is for classifiers, and the task is {self.task}.")
 
     def require_built_in_task(self, subject: str = "it") -> None:
-        """Raise `Unavailable` unless the labels and scores are those of a built-in task.
+        """Raise `Unavailable` unless the task is classification or regression.
 
         Args:
             subject: Starts the message, and names the part of the component that needs them.
         """
         if not self.task_plugin.suits_every_component:
             raise Unavailable(
-                f"{subject} knows only the built-in tasks, and the task is {self.task}."
+                f"{subject} knows only classification and regression, and the task is {self.task}."
             )
 
     def require_goals(self) -> None:

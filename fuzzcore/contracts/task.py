@@ -146,7 +146,7 @@ class Task(ABC):
     #: Whether `move` excuses all that comes into view, so that a mirror image may fill the border.
     excuses_borders = False
     #: Whether components that do not set `any_task` may read this task's labels and scores. Such
-    #: components were written for the built-in tasks, so leave this False.
+    #: components were written for classes and values, so leave this False.
     suits_every_component = False
     #: Whether it compares an answer with those for all seeds, its *gallery*. `setup.seeds.scores`
     #: are then always of the model at hand, in any width, and findings are judged again when the

@@ -214,7 +214,7 @@ class CorpusState:
     def is_relabelled(self, finding: FindingRecord) -> bool:
         """Return whether the finding's example has another label than its seed."""
         task = self.header.task
-        if task.is_built_in and task.answer_kind != "other":  # Format 1 has only the label.
+        if task.is_of_format_1:  # That format has only the label.
             return bool(finding.label != self.table.labels[finding.seed].tolist())
         return finding.relabelled
 

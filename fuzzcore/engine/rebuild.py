@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fuzzcore.contracts.batches import Samples, Trial, make_trial, seed_samples
+from fuzzcore.contracts.batches import Samples, Trial, make_trial, seed_samples, with_answers
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.schema.header import Region
 from fuzzcore.corpus.schema.queue import CELLS, NONE
@@ -131,6 +131,7 @@ def rejudge(
     removed: Container[str],
     answered: Callable[[Samples, Sequence[FindingRecord]], Samples],
     earlier: Evaluator | None = None,
+    old_labels: Tensor | None = None,
 ) -> list[FindingRecord]:
     """Judge an old model's findings again, and add those that still fail to the engine's index.
 
@@ -138,7 +139,8 @@ def rejudge(
 
     Returns:
         The other findings, each retired as "fixed" or, if that is not certain, as "moot". To count
-        as fixed, a finding must also pass `earlier`, which judges by the old model's limits.
+        as fixed, a finding must also pass `earlier`, which judges by the old model's limits. It
+        must pass with the seeds' `old_labels` too, which may test what the new ones leave out.
     """
     usable, retired = engine.queue.usable.cpu().numpy(), []
     flags = engine.seed_flags
@@ -159,6 +161,13 @@ def rejudge(
             passes = part.results.passed & is_usable
             if earlier and passes.any():
                 passes &= earlier.judge(part.samples).results.passed
+            if old_labels is not None and part.trial is not None:
+                trial, labels = part.trial, old_labels[part.samples.seed_ids]
+                is_same = (labels == engine.setup.seeds.labels[trial.seed_ids]).view(len(rows), -1)
+                before: Any = with_answers(trial, labels, trial.seed_scores)
+                before = before if is_removed else engine.mutators[mutator].expected(before)
+                holds = ~engine.setup.task_plugin.judge(before).failed & (not is_removed)
+                passes &= (is_same.all(1) | holds).cpu().numpy()
             is_fixed[rows] = passes
         for row in np.flatnonzero(~is_kept):
             retired.append(replace(old[row], retired_as="fixed" if is_fixed[row] else "moot"))

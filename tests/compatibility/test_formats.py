@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -46,8 +47,9 @@ def contents_of(name, totals):
     return json.loads(json.dumps(contents))
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("version", "kind"), [*product(range(1, FORMAT + 1), KINDS), (2, "detector")]
+)
 def test_a_sample_of_each_format_opens_merges_and_resumes(cli, version, kind):
     shutil.copytree(SAMPLES / str(version) / kind, ".", dirs_exist_ok=True)
     expected, before = json.loads(Path("expected.json").read_text()), files()

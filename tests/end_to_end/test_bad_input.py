@@ -12,7 +12,7 @@ from support import LENET, RUN, SEEDS, digits, files, write
     ("flags", "phrases"),
     [
         ("--mutator spere", ["no mutator called 'spere'", "Did you mean 'sphere'?"]),
-        ("--oracle nope", ["adjacency, differential, label"]),
+        ("--oracle nope", ["adjacency, detection, differential"]),
         ("--scheduler nope", ["uniform"]),
         ("--preset mul", ["Did you mean 'mul2'?"]),
         ("--mutator sphere:sold=true", ["no option 'sold'", "'solid'"]),

@@ -180,6 +180,16 @@ def test_scores_that_never_change_cannot_pass_a_gate_on_the_ball():
     assert (totals.findings, totals.doubts["label_only"]) == (0, 2)
 
 
+@pytest.mark.parametrize(("on_mutant", "fixed"), [(0.1, 0), (0.45, 2)])
+def test_a_finding_is_not_fixed_by_a_model_that_barely_misses_its_object_on_the_seed(
+    on_mutant, fixed
+):
+    fuzz(scripted(RIGHT, RIGHT[1:], "before"))
+    before, after = ([(CAT, 0, score), RIGHT[1]] for score in (0.45, on_mutant))
+    new = {"model": scripted(before, after, "before"), "new_model": True, "samples": 8}
+    assert fuzzcore.resume("c", **new).fixed == fixed
+
+
 def test_a_score_of_nan_is_a_finding():
     fuzz(scripted(RIGHT, [(CAT, 0, np.nan), RIGHT[1]]))
     assert {"NaN" in each.symptom for each in fuzzcore.open("c").findings()} == {True}

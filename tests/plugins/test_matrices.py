@@ -149,7 +149,7 @@ def test_a_mutator_for_the_built_in_tasks_refuses_another_task(spec, monkeypatch
     monkeypatch.setattr(fuzzcore.Setup, "task", "detection")
     monkeypatch.setattr(setup.task_plugin, "suits_every_component", False)
     monkeypatch.setattr(fuzzcore.Setup, "require_surrogates", lambda setup: None)
-    with pytest.raises(fuzzcore.Unavailable, match="built-in tasks, and the task is detection"):
+    with pytest.raises(fuzzcore.Unavailable, match="regression, and the task is detection"):
         mutator_for(setup, spec)
 
 

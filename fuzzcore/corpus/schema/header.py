@@ -199,8 +199,8 @@ class TaskInfo:
         object.__setattr__(self, "spec", stored_spec(self.spec))
 
     @property
-    def is_built_in(self) -> bool:
-        """Whether it is one of fuzzcore's tasks with classes or values, as all of format 1 are."""
+    def is_of_format_1(self) -> bool:
+        """Whether it is one of the two built-in tasks that format 1 had too."""
         return self.spec.startswith("fuzzcore/") and self.answer_kind != "other"
 
     @property

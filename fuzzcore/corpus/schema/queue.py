@@ -170,8 +170,8 @@ def _check_table(
     ends = {
         "seed_ids": seeds,
         "keys": CELLS * len(header.components.trackers),
-        # The built-in tasks have at most two goals for each output. Others number their own.
-        "goals": 2 * header.outputs if header.task.is_built_in else np.inf,
+        # Classes and values give at most two goals for each output. Other tasks number their own.
+        "goals": 2 * header.outputs if header.task.is_of_format_1 else np.inf,
         "owners": len(header.components.mutators),
     }
     expect(columns.keys() == {*_INT_COLUMNS, *_FLOAT_COLUMNS})

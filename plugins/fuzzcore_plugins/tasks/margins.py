@@ -1,4 +1,4 @@
-"""The two kinds of margin that the built-in tasks use: a class's lead, and an output's drift."""
+"""The margins of classification and regression: a class's lead, and an output's drift."""
 
 import torch
 from torch import Tensor
