@@ -111,7 +111,7 @@ def detector(model: Path, corpus: Path, rng: np.random.Generator) -> None:
     )
     del file.graph.output[:]
     for name, width in (("boxes", 4), ("scores", 1)):
-        shape = ["rows", 2, width]
+        shape: list[Any] = ["rows", 2, width]
         file.graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
     onnx.save(file, model)
     seeds = [Image.fromarray(image[: 6 - 2 * (n % 2)]) for n, image in enumerate(images(rng))]
