@@ -347,6 +347,7 @@ def _run(session: Session, samples: int) -> object:
         for start in range(0, samples, _STEP_SAMPLES):
             engine.limits = Limits(min(_STEP_SAMPLES, samples - start)).after(engine.usage())
             engine.fuzz(lambda: False, lambda: 0.0)
+    engine.limits = Limits()  # A spent limit would stop a slow model in the checks that follow.
     counters = engine.earlier + engine.counters
     return (
         inputs_digest.digest(),

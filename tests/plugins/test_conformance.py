@@ -11,6 +11,7 @@ from fuzzcore.registry.discovery import Registry
 from fuzzcore_plugins.mutators.transfer.mutator import METHODS
 from support import DENSE, offering
 from support_generators import linear_decoder
+from support_shapes import detecting, scenes
 
 CHECKS = {
     kind: getattr(testing, f"check_{kind}")
@@ -39,6 +40,8 @@ def test_each_built_in_component_conforms(kind, name):
         settings = {"mutator": "patch"}
     elif name in ("transfer", *METHODS):
         settings = {"surrogate": DENSE, "samples": 4}
+    elif name == "paste":
+        settings = {"seeds": scenes(), "samples": 50, **detecting()}
     elif name == "latent":
         settings = {"generator": linear_decoder()}
     elif name in ("saturation", "hue", "white_balance"):

@@ -8,7 +8,7 @@ import torch
 
 import fuzzcore
 from fuzzcore.engine.queue import seed_parents
-from fuzzcore.testing import check_mutator, make_setup
+from fuzzcore.testing import make_setup
 from support import mutator_for
 from support_shapes import GROUND, SIZES, Detector, detecting, detections, letterboxed, scenes
 
@@ -79,10 +79,6 @@ def test_seeds_that_it_cannot_use_are_refused(seeds, words):
 def test_a_task_without_objects_is_refused():
     with pytest.raises(fuzzcore.InputError, match="classification knows of none"):
         make_setup(mutator="paste")
-
-
-def test_it_keeps_the_contract():
-    check_mutator("paste", seeds=scenes(), samples=50, **detecting())
 
 
 def test_notes_outlast_a_change_of_the_seeds():
