@@ -79,6 +79,7 @@ def new_header(
             bool(task.has_gallery),
             str(task.score_name),
             bool(task.score_is_error),
+            bool(task.tests_enough(setup.seeds.labels)),
         ),
         space=setup.space.to_json(),
         outputs=setup.outputs,

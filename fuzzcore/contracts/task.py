@@ -338,11 +338,21 @@ class Task(ABC):
                 is if it gives one answer to all, although the labels differ.
         """
         answers = references if self.answer_kind == "other" else scores
-        if (answers == answers[0]).all() and (labels != labels[0]).any():
+        is_constant = (answers == answers[0]).all() and (labels != labels[0]).any()
+        if is_constant or (self.tests_enough(labels) and not self.tests_enough(references)):
             raise InputError(
-                f"the model gives all {len(scores):,} seeds the same answer.",
+                f"the model gives all {len(scores):,} seeds the same answer"
+                + ("." if is_constant else ", or is sure of too little."),
                 "Check that its weights are loaded, and its --mean and --std.",
             )
+
+    def tests_enough(self, references: Tensor) -> bool:
+        """Return whether `[seeds, ...]` references ask more than a dead model could give.
+
+        If not, no gate passes. By default it is True, and only references that are all equal hold a
+        gate back. Implement it if padding or untested parts can make such references differ.
+        """
+        return True
 
     def is_finite(self, scores: Tensor) -> Tensor:
         """Return `[rows]` bool: which rows of `[rows, outputs]` scores are valid. The rest fail."""

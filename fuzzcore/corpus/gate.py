@@ -80,8 +80,9 @@ def _why_inconclusive(summary: "Summary", bad: int, fail_above: float) -> str | 
         return f"more could be: {'; '.join(parts)}. {budget}"
     if counts["one_class"]:
         what = "class" if summary.classes else "output"
+        unsure = "" if summary.classes else ", or is sure of too little to be tested"
         return (
-            f"the model has given every input the same {what}, as a dead model would. "
+            f"the model has given every input the same {what}, as a dead model would{unsure}. "
             f"Add a seed with another {what}. {budget.replace('Give', 'Or give')}"
         )
     if counts["no_skill"]:

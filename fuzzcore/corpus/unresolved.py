@@ -264,12 +264,12 @@ def _has_one_answer(header: Header, table: SeedTable, flags: SeedFlags) -> bool:
     """Return whether every seed and sample got the same class or, without classes, equal scores.
 
     In a plugin's task the scores do not tell. There, all seeds must have the same label, and no
-    sample may have failed.
+    sample may have failed, unless the task itself finds that the labels test too little.
     """
     if header.task.has_gallery:  # Its answers are the scores, and its seeds may have no labels.
         return bool((table.scores == table.scores[0]).all())
     if header.task.answer_kind == "other":
-        return bool(
+        return not header.task.tests_enough or bool(
             (table.labels == table.labels[0]).all() and not (flags.failed | flags.broken).any()
         )
     if flags.answer_changed[0] or len(flags.pairs):

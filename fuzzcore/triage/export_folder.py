@@ -232,7 +232,9 @@ def _write_files(
         (folder / names[-1]).write_bytes(data.getbuffer())
     if is_image:
         frame = frame or Frame(*header.space["shape"][1:])
-        _write_labels(folder, reader, labels, dict.fromkeys(labels, frame) | frames)
+        covers = (cover for r in records if r.relabelling for cover in r.relabelling.covers)
+        has_pasted = any(number >= 0 for *_, number in covers)
+        _write_labels(folder, reader, labels, dict.fromkeys(labels, frame) | frames, has_pasted)
         boxes = [(record.explanation or Explanation()).box for record in records]
         if any(boxes):
             index["box"] = [json.dumps(in_file(box, frame)) if box else "" for box in boxes]
@@ -240,12 +242,16 @@ def _write_files(
 
 
 def _write_labels(
-    folder: Path, reader: FindingReader, labels: Mapping[str, Overlay], frames: Mapping[str, Frame]
+    folder: Path,
+    reader: FindingReader,
+    labels: Mapping[str, Overlay],
+    frames: Mapping[str, Frame],
+    has_pasted: bool,
 ) -> None:
     """Write the masks or the boxes of the files that have these names."""
     masks = {name: overlay for name, overlay in labels.items() if overlay.mask}
     if masks:
-        write_masks(folder, reader.header, masks, frames)
+        write_masks(folder, reader.header, masks, frames, has_pasted)
     if len(masks) < len(labels) or any(overlay.boxes for overlay in labels.values()):
         write_boxes(folder, reader, {name: each.boxes for name, each in labels.items()}, frames)
 

@@ -17,7 +17,11 @@ _LARGEST_BYTE, _LARGEST_VALUE = 2**8 - 1, 2**16 - 1
 
 
 def write_masks(
-    folder: Path, header: Header, images: Mapping[str, Overlay], frames: Mapping[str, Frame]
+    folder: Path,
+    header: Header,
+    images: Mapping[str, Overlay],
+    frames: Mapping[str, Frame],
+    has_pasted: bool,
 ) -> None:
     """Write a mask for each image.
 
@@ -26,6 +30,7 @@ def write_masks(
         header: The corpus's header.
         images: The labels for each file in the export's folder of images, by the file's name.
         frames: Where the model's input lies in each file. The border around it has no class.
+        has_pasted: Whether some pixels without a class show an object, and so are no background.
     """
     form, (height, width) = header.task.label_form, header.space["shape"][1:]
 
@@ -41,7 +46,11 @@ def write_masks(
     ranges = [(int(each.min()), int(each.max())) for each in map(classes_of, images)]
     values = list(form.get("values") or ())
     values += range(len(values), max(high for _, high in ranges) + 1)
-    gap = _gap_value(values, form.get("ignore")) if min(low for low, _ in ranges) < 0 else 0
+    gap = (
+        _gap_value(values, form.get("ignore"), has_pasted)
+        if min(low for low, _ in ranges) < 0
+        else 0
+    )
     # The last entry is for the class -1. The user's masks may have no value for some classes.
     table = np.array([gap if value is None else value for value in (*values, None)])
     if table.min() < 0 or table.max() > _LARGEST_VALUE:
@@ -59,9 +68,9 @@ def write_masks(
         mask.save((masks / name).with_suffix(".png"))
 
 
-def _gap_value(values: Sequence[int | None], ignored: int | None) -> int:
+def _gap_value(values: Sequence[int | None], ignored: int | None, hides_objects: bool) -> int:
     """Return the value for pixels without a class, and tell the user of it."""
-    if ignored is None and list(values) == [0, _LARGEST_BYTE]:
+    if ignored is None and list(values) == [0, _LARGEST_BYTE] and not hides_objects:
         # Training would take any third value in a black and white mask for a part of the object.
         log.info("pixels without a class, such as padding, are black in the masks.")
         return 0

@@ -11,13 +11,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any
+from typing import IO, Any, cast
 from xml.etree import ElementTree
 
 import numpy as np
 
 from fuzzcore.campaign.loading import model_name
 from fuzzcore.campaign.stored_answers import StoredAnswers, may_need_mutator
+from fuzzcore.contracts.batches import Trial, with_answers
 from fuzzcore.corpus.changes.counting import why_left_out
 from fuzzcore.corpus.schema.findings import FindingRecord
 from fuzzcore.corpus.state import CorpusState
@@ -161,9 +162,34 @@ def _judge(
                 if not batch:
                     continue
             with evaluator.target.on_reference():
-                results, _ = evaluator.evaluate_all(samples, alone=True)
+                results, trials = evaluator.evaluate_all(samples, alone=True)
+            as_before = _outcomes_as_before(replayer, contents, batch, trials)
             for row, finding in enumerate(batch):
-                yield finding, _symptom(replayer, finding, results, row)
+                is_unchanged = as_before.get(row) == finding.outcome and not finding.uncounted
+                symptom = _symptom(replayer, finding, results, row)
+                yield finding, symptom or (finding.symptom if is_unchanged else None)
+
+
+def _outcomes_as_before(
+    replayer: Replayer, contents: CorpusState, batch: Sequence[FindingRecord], trials: list[Trial]
+) -> dict[int, int]:
+    """Return the outcome of each row that fails by the old model's answers for unlabelled seeds.
+
+    A task may test only what a model is sure of. So a model that misses an object on the seed too
+    would otherwise seem to have fixed its loss.
+    """
+    header, setup = contents.header, replayer.harness.setup
+    if header.labelled or header.task.answer_kind != "other" or header.task.has_gallery:
+        return {}
+    old, outcomes = StoredAnswers(contents, setup, setup.seeds), dict[int, int]()
+    for trial in trials:
+        rows = trial.mutant_rows.tolist()
+        findings = [batch[row] for row in rows]
+        before = with_answers(trial, setup.seeds.labels[trial.seed_ids], trial.seed_scores)
+        verdict = setup.task_plugin.judge(cast(Trial, old.applied_to(before, findings)))
+        found = setup.task_plugin.outcomes(trial) if verdict.outcome is None else verdict.outcome
+        outcomes |= {row: int(found[n]) for n, row in enumerate(rows) if verdict.failed[n]}
+    return outcomes
 
 
 def _symptom(replayer: Replayer, finding: FindingRecord, results: Results, row: int) -> str | None:

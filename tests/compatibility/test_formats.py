@@ -156,7 +156,8 @@ NESTED_KEYS = {
     "header components mutators sphere": """region limits additive idle uses_generator
         needs_review excluded removals spec""",
     "header components declared mutator/sphere": "options claim context admits",
-    "header task": "name spec answer_kind state code label_form gallery",
+    "header task": """name spec answer_kind state code label_form gallery score_name score_is_error
+        tests_enough""",
     "header fingerprint": "sha256 size",
     "header others": "against surrogate generator",
     "header others against 0": "name weights digest fingerprint options sample",

@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -180,14 +181,50 @@ def test_scores_that_never_change_cannot_pass_a_gate_on_the_ball():
     assert (totals.findings, totals.doubts["label_only"]) == (0, 2)
 
 
-@pytest.mark.parametrize(("on_mutant", "fixed"), [(0.1, 0), (0.45, 2)])
-def test_a_finding_is_not_fixed_by_a_model_that_barely_misses_its_object_on_the_seed(
+@pytest.mark.parametrize(("on_mutant", "fixed"), [(0.1, 0), (0.55, 2)])
+def test_a_finding_is_not_fixed_by_a_model_that_is_unsure_of_its_object_on_the_seed(
     on_mutant, fixed
 ):
-    fuzz(scripted(RIGHT, RIGHT[1:], "before"))
-    before, after = ([(CAT, 0, score), RIGHT[1]] for score in (0.45, on_mutant))
+    fuzz(scripted(RIGHT, RIGHT[1:], "before"), None)
+    before, after = ([(CAT, 0, score), RIGHT[1]] for score in (0.55, on_mutant))
     new = {"model": scripted(before, after, "before"), "new_model": True, "samples": 8}
     assert fuzzcore.resume("c", **new).fixed == fixed
+
+
+def gate_of(before, after, truth):
+    """Return the totals for two seeds. The second is padded, and lacks the dog."""
+    seeds = [Image.fromarray(each.transpose(1, 2, 0)) for each in images()]
+    seeds[1] = seeds[1].crop((0, 0, SIZE, SIZE - 1))
+    model = scripted(before, after, "before")
+
+    def detect(batch):
+        output = model(batch)
+        output["scores"][(batch[:, :, -1] == np.float32(114 / 255)).all((1, 2)), 1] = 0
+        return output
+
+    seeds = (seeds, [TRUTH, {"boxes": [CAT], "labels": [0]}]) if truth else seeds
+    settings = {"mutator": "brightness:low=0.1,high=0.2", "samples": 300, "fail_above": 0}
+    return fuzzcore.run(detect, seeds, task="detection", rng=1, **settings)
+
+
+@pytest.mark.parametrize("truth", [True, False])
+@pytest.mark.parametrize(
+    ("before", "after", "passes"),
+    [(0.9, 0.55, True), (0.9, 0.45, False), (0.55, 0.55, False), (0.55, 0.45, False)],
+)
+def test_a_gate_needs_sure_answers_that_keep_their_side(before, after, passes, truth):
+    totals = gate_of(*([(CAT, 0, score), (DOG, 1, score)] for score in (before, after)), truth)
+    assert (totals.findings, totals.gate["passed"]) == (0, passes)
+
+
+def test_a_detector_that_finds_nothing_in_padded_seeds_passes_no_gate():
+    assert "dead model" in gate_of([], [], False).gate["reason"]
+
+
+def test_missing_the_object_on_an_unlabelled_seed_too_is_no_fix():
+    fuzz(scripted(RIGHT, RIGHT[1:]), None)
+    results = (fuzzcore.replay("c", model=scripted(each, each)) for each in (RIGHT[1:], RIGHT))
+    assert [each.still_failing for each in results] == [2, 0]
 
 
 def test_a_score_of_nan_is_a_finding():

@@ -194,6 +194,8 @@ class TaskInfo:
     #: The name of the task's usual score, and whether a lower one is better.
     score_name: str = stored_as("score_name", default="")
     score_is_error: bool = stored_as("score_is_error", default=False)
+    #: What `Task.tests_enough` says of the seeds with which the model began.
+    tests_enough: bool = stored_as("tests_enough", default=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "spec", stored_spec(self.spec))

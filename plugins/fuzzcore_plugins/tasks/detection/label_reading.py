@@ -162,3 +162,23 @@ def require_agreement(pairs: Sequence[tuple[int, int]]) -> None:
             "another class, as if it numbered its classes in another way.",
             f"{_CLASSES_HINT} If they are right as they are, pass --force.",
         )
+
+
+def classes_of(slots: Tensor) -> list[int]:
+    used = slots[slots[..., layout.ROLE] != Role.EMPTY]
+    return list(map(int, used[:, layout.CLASS].unique()))
+
+
+def renumbered(slots: Tensor, numbers: dict[int, int]) -> Tensor:
+    result, is_used = slots.clone(), slots[..., layout.ROLE] != Role.EMPTY
+    for old, new in numbers.items():
+        result[..., layout.CLASS].masked_fill_(is_used & (slots[..., layout.CLASS] == old), new)
+    return result
+
+
+def class_names(numbers: dict[int, int], categories: dict[int, str]) -> list[str] | None:
+    """Return the names of the model's classes, or None if those are the labels' own numbers."""
+    if not categories and all(old == new for old, new in numbers.items()):
+        return None
+    names = {new: categories.get(old, str(old)) for old, new in numbers.items()}
+    return [names.get(number, f"output {number}") for number in range(max(names, default=0) + 1)]

@@ -28,6 +28,16 @@ _LEAST_SIDE = 4
 #: An object this near to the border may go on beyond it. Resampling blurs an edge by the second.
 _NEAR_BORDER, _RESAMPLING = 2, 1
 _EVERYWHERE = 1e5
+#: The corners of a rectangle, of each half of it and of each diagonal.
+_POLYGONS = [
+    [0, 1, 2, 3],
+    [0, 1, 2, 2],
+    [1, 2, 3, 3],
+    [2, 3, 0, 0],
+    [3, 0, 1, 1],
+    [0, 2] * 2,
+    [1, 3] * 2,
+]
 
 
 class Role(IntEnum):
@@ -49,6 +59,13 @@ class Role(IntEnum):
     COVER = 7
     #: The seed's own border, after a move. What lies outside was made up by the transformation.
     FRAME = 8
+    #: An object that the model must find, but is not sure of on the seed. It counts against a gate.
+    WEAK = 9
+
+
+#: The roles of objects that must stay, and of all objects that are in plain view.
+MUST_STAY = Role.TESTED, Role.WEAK
+IN_VIEW = *MUST_STAY, Role.MISSED
 
 
 class Extent(NamedTuple):
@@ -89,10 +106,17 @@ def hulls(labels: Tensor) -> Tensor:
     return torch.cat([labels[..., :2] - half, labels[..., :2] + half], -1)
 
 
-def rounded_hulls(labels: Tensor) -> Tensor:
-    """Return `[..., 4]`: the upright box around the ellipse that fills each slot."""
-    half = labels[..., 2:4].hypot(labels[..., 4:6])
-    return torch.cat([labels[..., :2] - half, labels[..., :2] + half], -1)
+def shape_hulls(labels: Tensor) -> Tensor:
+    """Return `[slots, shapes, 4]`: the upright boxes around the plain shapes that fit each slot.
+
+    Those are the ellipse, the rectangle, its four halves and its two diagonals.
+    """
+    centres, across, down = labels[:, None, :6].split(2, 2)
+    corners = torch.cat([across + down, across - down, -across - down, down - across], 1)
+    polygons = corners[:, torch.tensor(_POLYGONS, device=labels.device)]
+    half = across.hypot(down)
+    starts = torch.cat([-half, polygons.amin(2)], 1)
+    return torch.cat([centres + starts, centres + torch.cat([half, polygons.amax(2)], 1)], 2)
 
 
 def extents(labels: Tensor) -> Extent:
@@ -208,6 +232,6 @@ def _partly_hidden(labels: Tensor, hidden: Tensor, is_spoilt: Tensor) -> Tensor:
     labels = labels.clone()
     labels[..., VISIBLE] = (labels[..., VISIBLE] - hidden).clamp(min=0)
     is_excused = is_spoilt | (labels[..., VISIBLE] < _VISIBLE_TO_TEST)
-    is_excused &= has_role(labels, Role.TESTED, Role.MISSED)
+    is_excused &= has_role(labels, *IN_VIEW)
     labels[..., ROLE].masked_fill_(is_excused, Role.EXCUSED)
     return labels

@@ -11,6 +11,7 @@ from fuzzcore_plugins.tasks.detection.layout import Role
 #: A cover with a class is a pasted object.
 _ROLE_NAMES: dict[float, Any] = {
     Role.TESTED: "tested",
+    Role.WEAK: "tested",
     Role.MISSED: "untested",
     Role.EXCUSED: "untested",
     Role.COVER: "untested",

@@ -33,11 +33,11 @@ def image_statistics(found: Tensor, slots: Tensor, canvas: Tensor) -> Tensor:
     statistics = found.new_full((len(found), 4), -1)
     found = found[found[:, candidates.CLASS] >= 0]
     is_alike = found[:, None, candidates.CLASS] == slots[:, layout.CLASS]
-    is_counted = layout.has_role(slots, Role.TESTED, Role.MISSED)
+    is_counted = layout.has_role(slots, *layout.IN_VIEW)
     is_region = layout.has_role(slots, Role.CROWD, Role.COVER, Role.EXCUSED)
-    # Labels do not say whether a rotated object has corners, so both kinds of box are right.
-    rounds = boxes.clipped(layout.rounded_hulls(slots), truths)
-    overlaps = boxes.ious(found[:, None], truths).maximum(boxes.ious(found[:, None], rounds))
+    # Labels do not say what shape a rotated object has, so the box of each plain shape is right.
+    shapes = boxes.clipped(layout.shape_hulls(slots), truths[:, None])
+    overlaps = boxes.ious(found[:, None, None], shapes).amax(2)
     overlaps = boxes.shares_inside(found[:, None], truths).where(is_region, overlaps)
     overlaps *= is_alike | layout.has_role(slots, Role.COVER)
     overlaps *= ~layout.has_role(slots, Role.EMPTY, Role.FRAME)

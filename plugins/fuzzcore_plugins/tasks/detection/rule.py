@@ -54,17 +54,18 @@ class Rule:
             found: `[detections, 6]`: its detections that reach the threshold.
 
         Returns:
-            `[slots]` and `[detections]` bool: those that have a partner.
+            `[slots]`: the logit of each one's partner, or minus infinity. `[detections]` bool:
+            those that have a partner.
         """
         overlaps = boxes.ious(layout.hulls(slots), found[:, None])
         is_alike = slots[:, layout.CLASS] == found[:, None, candidates.CLASS]
         overlaps *= is_alike & layout.has_role(slots, Role.TESTED, Role.DIFFICULT)
-        is_found, is_used = (each.new_zeros(len(each), dtype=torch.bool) for each in (slots, found))
+        logits, is_used = torch.full_like(slots[:, 0], -torch.inf), found[:, 0] < -torch.inf
         for detection in (overlaps >= self.iou).any(1).nonzero()[:, 0].tolist():
-            best, slot = overlaps[detection].masked_fill(is_found, 0).max(0)
+            best, slot = overlaps[detection].masked_fill(logits.isfinite(), 0).max(0)
             if best >= self.iou:
-                is_found[slot] = is_used[detection] = True
-        return is_found, is_used
+                logits[slot], is_used[detection] = found[detection, LOGIT], True
+        return logits, is_used
 
     def is_in_crowd(self, slots: Tensor, found: Tensor) -> Tensor:
         """Return `[detections]` bool: those that lie in a crowd. The arguments are `matched`'s."""
@@ -78,7 +79,7 @@ class Rule:
             objects: `[rows, count, COLUMNS]` slots. One that is not tested gets minus infinity.
             details: The rows' candidates.
         """
-        is_tested = layout.has_role(objects, Role.TESTED)
+        is_tested = layout.has_role(objects, *layout.MUST_STAY)
         is_alike = objects[..., None, layout.CLASS] == details[:, None, :, candidates.CLASS]
         rows, slots, places = (is_alike & is_tested[..., None]).nonzero(as_tuple=True)
         found = boxes.clipped(details.detach()[rows, places], self.canvas)
@@ -108,6 +109,22 @@ class Rule:
         margins = logits - self.threshold - self.margin
         margins = margins * torch.where(margins > 0, 1 / LOSS_PREFERENCE, LOSS_PREFERENCE)
         return margins, found[range(len(found)), places]
+
+    def have_crossed(
+        self, slots: Tensor, losses: Tensor, gains: Tensor, ranked: Tensor | None
+    ) -> Tensor:
+        """Return `[rows, 1 + slots]` bool: the goals that were sure, and are past the threshold.
+
+        `losses` and `gains` are the margins. `ranked` has the seeds' best logits, unless the slots
+        already hold every box of theirs that was near the threshold.
+        """
+        is_false = gains > -LOSS_PREFERENCE * self.margin
+        if ranked is not None:
+            is_false &= ~((ranked >= self.threshold - self.margin) & (ranked < self.threshold)).any(
+                1
+            )
+        is_lost = (losses > -self.margin) & layout.has_role(slots, Role.TESTED)
+        return torch.cat([is_false[:, None], is_lost], 1)
 
     def kinds(self, slots: Tensor, lost: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
         """Say how each row has lost the object in the slot `lost`.

@@ -20,6 +20,7 @@ from fuzzcore_plugins.tasks.detection import (
     overlays,
     precision,
 )
+from fuzzcore_plugins.tasks.detection import references as expected
 from fuzzcore_plugins.tasks.detection.candidates import LOGIT, SATURATED
 from fuzzcore_plugins.tasks.detection.layout import Role
 from fuzzcore_plugins.tasks.detection.rule import LOSS_PREFERENCE, Kind, Rule
@@ -102,7 +103,7 @@ class Detection(fuzzcore.Task):
         slots = torch.stack([pad(row, (0, 0, 0, self._slots - len(row))) for row in rows])
         self._has_ids = not self.options.classes.names
         if not self._has_ids:
-            ids = _classes_of(slots)
+            ids = label_reading.classes_of(slots)
             self._numbers = label_reading.numbers_by_name(
                 ids, self._categories, self.options.classes
             )
@@ -111,7 +112,7 @@ class Detection(fuzzcore.Task):
 
     def renumber(self, labels: Tensor) -> Tensor:
         numbers, self._numbers = self._numbers, {}
-        return _renumbered(labels, numbers)
+        return label_reading.renumbered(labels, numbers)
 
     def decode(self, output: fuzzcore.Output) -> fuzzcore.Decoded:
         if len(output.shape) != 3:
@@ -144,70 +145,43 @@ class Detection(fuzzcore.Task):
             self._numbers = label_reading.numbers_by_answers(
                 seeds.labels, found, self._categories, self._outputs
             )
-            self.class_names = _names(self._numbers, self._categories)
-            for own, number in list(self._numbers.items())[:1] if self.class_names else ():
-                fuzzcore.log.info(
-                    f"going by its answers, the model has the labels' first class, "
-                    f"'{self._categories.get(own, own)}', as its class {number}. "
-                    "--classes sets their order."
-                )
+            self.class_names = label_reading.class_names(self._numbers, self._categories)
         if not self.options.force:
-            slots = _renumbered(seeds.labels, self._numbers)
+            slots = label_reading.renumbered(seeds.labels, self._numbers)
             pairs = label_reading.class_pairs(slots, found)
             label_reading.require_agreement(pairs)
             if self._has_ids and not self.options.label_form.get("has_ids", True):
                 # The names were numbered in their sorted order, which may suit only some classes.
                 for number in sorted({own for own, _ in pairs}):
                     label_reading.require_agreement([pair for pair in pairs if pair[0] == number])
+        if self._has_ids and self.class_names:
+            own, number = next(iter(self._numbers.items()), (0, 0))
+            fuzzcore.log.info(
+                f"going by its answers, the model has the labels' first class, "
+                f"'{self._categories.get(own, own)}', as its class {number}. "
+                "--classes sets their order."
+            )
 
     def reference(self, answer: fuzzcore.Answer, labels: Tensor | None) -> Tensor:
-        found = answer.predicted.nan_to_num()
+        rule, found = self._rule, answer.predicted.nan_to_num()
         if labels is None:
-            return self._own_answers(found)
-        least = self._threshold
-        if self._outputs is None:
-            # The model may drop its weak boxes itself, and then a missing box has fallen only
-            # below the weakest that it has shown.
-            ranked = answer.scores[:, : candidates.RANKS]
-            weakest = float(ranked.where(ranked > -SATURATED, least).amin().clamp(max=least))
-            least = max(least, weakest + self._margin)
-        return self._right_answers(found, labels, least)
+            return expected.own_answers(found, rule, self._slots)
+        least = rule.threshold if self._outputs else expected.least_to_test(answer.scores, rule)
+        return expected.right_answers(found, labels, rule, least)
 
-    def _own_answers(self, found: Tensor) -> Tensor:
-        """Return labels in which the confident detections are tested, and the others tolerated."""
-        corners = boxes.clipped(found, self._rule.canvas.to(found))
-        is_confident = found[..., LOGIT] >= self._threshold + self._margin
-        is_confident &= boxes.areas(corners) > 0
-        classes = found[..., candidates.CLASS]
-        roles = torch.where(is_confident, Role.TESTED, Role.TOLERATED) * (classes >= 0)
-        slots = layout.slots_of(corners, classes, roles)
-        # A full list may have had to leave detections out, so a further slot makes it overflow.
-        slots = torch.cat([slots, slots[:, -1:]], 1)
-        empty = slots.new_zeros((len(slots), self._slots, layout.COLUMNS))
-        return layout.appended(empty, slots, layout.SPARE_SLOTS)
-
-    def _right_answers(self, predicted: Tensor, given: Tensor, least: float) -> Tensor:
-        """Return the labels with the false boxes, and with the objects below `least` as missed."""
-        rule, references = self._rule, given.clone()
-        extras = given.new_zeros((*predicted.shape[:2], layout.COLUMNS))
-        for slots, found, extra in zip(references, predicted, extras, strict=True):
-            found = found[found[:, LOGIT] >= self._threshold]
-            is_found, is_used = rule.matched(slots, found[found[:, LOGIT] >= least])
-            is_used = pad(is_used, (0, len(found) - len(is_used)))
-            slots[layout.has_role(slots, Role.TESTED) & ~is_found, layout.ROLE] = Role.MISSED
-            roles = Role.TOLERATED * ~(is_used | rule.is_in_crowd(slots, found))
-            corners = boxes.clipped(found, rule.canvas.to(found))
-            extra[: len(found)] = layout.slots_of(corners, found[:, candidates.CLASS], roles)
-        return layout.appended(references, extras, layout.SPARE_SLOTS)
+    def tests_enough(self, references: Tensor) -> bool:
+        return expected.are_varied(references)
 
     def check_seeds(self, model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds) -> Tensor:
         """Take every seed, since a false object can appear in any. Refuse a model that is blind."""
-        tested, missed = (
-            int(layout.has_role(seeds.labels, r).sum()) for r in (Role.TESTED, Role.MISSED)
+        tested = int(layout.has_role(seeds.labels, *layout.MUST_STAY).sum())
+        missed = int(layout.has_role(seeds.labels, Role.MISSED).sum())
+        hint = (
+            f"{model.advice} Check --bgr, that its boxes are x1, y1, x2, y2, and that its scores "
+            "pass --threshold by the margin."
         )
-        hint = f"{model.advice} Check --threshold, --bgr and that its boxes are x1, y1, x2, y2."
         if missed and not (tested or self.options.force):
-            cause = f"the model finds none of the {missed:,} labelled objects."
+            cause = f"the model clearly finds none of the {missed:,} labelled objects."
             raise fuzzcore.InputError(cause, f"{hint} To fuzz it as it is, pass --force.")
         if not tested:
             fuzzcore.log.warning(
@@ -224,7 +198,14 @@ class Detection(fuzzcore.Task):
         losses = rule.loss_margins(slots, trial.details)
         gains, false = rule.false_boxes(slots, trial.details)
         worst, goals = torch.cat([gains[:, None], losses], 1).max(1)
-        failed, outcomes = worst > 0, torch.zeros_like(goals)
+        ranked, outcomes = trial.seed_scores[:, : candidates.RANKS], torch.zeros_like(goals)
+        # An answer that was sure and has only just crossed the threshold is no finding. But it
+        # fails, so that a model whose scores never leave the margin cannot pass a gate.
+        crossed = rule.have_crossed(
+            slots, losses, gains, ranked if self.setup.seeds.labelled else None
+        )
+        goals = goals.where(worst > 0, crossed.byte().argmax(1))
+        failed = (worst > 0) | crossed.any(1)
         if len(rows := failed.nonzero()[:, 0]):
             lost, is_false = (goals[rows] - 1).clamp(min=0), goals[rows] == 0
             kinds, places = rule.kinds(slots[rows], lost, trial.predicted[rows])
@@ -234,10 +215,8 @@ class Detection(fuzzcore.Task):
             classes = classes.where(~is_false, false[rows, candidates.CLASS]).long()
             kinds = kinds.masked_fill(is_false, Kind.APPEARED)
             outcomes[rows] = (classes * _MOST_SLOTS + lost) * len(Kind) + kinds
-        slack = self._slack(
-            losses, gains / LOSS_PREFERENCE, trial.seed_scores[:, : candidates.RANKS]
-        )
-        return fuzzcore.Verdict(failed, outcome=outcomes, severity=worst, slack=slack)
+        slack = self._slack(losses, gains / LOSS_PREFERENCE, ranked)
+        return fuzzcore.Verdict(failed, outcome=outcomes, severity=worst.clamp(min=0), slack=slack)
 
     def _slack(self, losses: Tensor, gains: Tensor, ranked: Tensor) -> Tensor:
         """Return the least share that is left of a seed's way to a failure.
@@ -321,7 +300,7 @@ class Detection(fuzzcore.Task):
 
     def objects(self, labels: Tensor) -> Tensor:
         slots = layout.in_use(labels)
-        is_object = layout.has_role(slots, Role.TESTED, Role.MISSED)
+        is_object = layout.has_role(slots, *layout.IN_VIEW)
         classes = slots[..., layout.CLASS].where(is_object, -1)
         return torch.cat([layout.hulls(slots), classes[..., None]], -1)
 
@@ -341,7 +320,7 @@ class Detection(fuzzcore.Task):
 
     def random_goals(self, labels: Tensor, rng: torch.Generator) -> Tensor:
         """Draw one of each seed's objects or, if it has none, a false object."""
-        is_tested = layout.has_role(labels[:, : self._objects], Role.TESTED)
+        is_tested = layout.has_role(labels[:, : self._objects], *layout.MUST_STAY)
         weights = torch.cat([~is_tested.any(1, keepdim=True), is_tested], 1).float()
         return torch.multinomial(weights, 1, generator=rng)[:, 0]
 
@@ -368,26 +347,6 @@ def _parts(outcome: int) -> tuple[Kind, int, int]:
     rest, kind = divmod(outcome, len(Kind))
     number, slot = divmod(rest, _MOST_SLOTS)
     return Kind(kind), slot, number
-
-
-def _classes_of(slots: Tensor) -> list[int]:
-    used = slots[slots[..., layout.ROLE] != Role.EMPTY]
-    return list(map(int, used[:, layout.CLASS].unique()))
-
-
-def _renumbered(slots: Tensor, numbers: dict[int, int]) -> Tensor:
-    result, is_used = slots.clone(), slots[..., layout.ROLE] != Role.EMPTY
-    for old, new in numbers.items():
-        result[..., layout.CLASS].masked_fill_(is_used & (slots[..., layout.CLASS] == old), new)
-    return result
-
-
-def _names(numbers: dict[int, int], categories: dict[int, str]) -> list[str] | None:
-    """Return the names of the model's classes, or None if those are the labels' own numbers."""
-    if not categories and all(old == new for old, new in numbers.items()):
-        return None
-    names = {new: categories.get(old, str(old)) for old, new in numbers.items()}
-    return [names.get(number, f"output {number}") for number in range(max(names, default=0) + 1)]
 
 
 def _require_corners(found: Tensor, shape: Sequence[int]) -> None:

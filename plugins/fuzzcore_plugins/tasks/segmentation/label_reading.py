@@ -55,6 +55,11 @@ def with_background(names: list[str] | None) -> list[str] | None:
 
 def _checked(mask: Any, place: fuzzcore.Placement, row: int) -> NDArray[np.int32]:
     """Return one mask as whole numbers. Negative ones, which can be no class, become `NONE`."""
+    if isinstance(mask, dict):
+        raise fuzzcore.InputError(
+            "the labels are boxes, and a segmenter needs masks.",
+            f"Pass --label a folder of masks, or --task detection. {_NO_LABELS}",
+        )
     array, what = np.asarray(mask), f"the mask of {place.name or f'seed {row}'}"
     if array.shape in ((1, *place.source), (*place.source, 1)):
         array = array.reshape(place.source)

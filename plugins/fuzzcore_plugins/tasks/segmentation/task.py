@@ -180,6 +180,11 @@ class Segmentation(fuzzcore.Task):
         """Refuse a model that gives all seeds the same mask, unless the campaign's model did."""
         super().check_answers(scores, *(masks.classes_of(each) for each in (references, labels)))
 
+    def tests_enough(self, references: Tensor) -> bool:
+        """Return whether two seeds must have different classes at some pixel."""
+        lowest = references.where(references >= 0, torch.iinfo(references.dtype).max).amin(0)
+        return bool((references.amax(0) > lowest).any())
+
     def _compare(self, trial: fuzzcore.Trial) -> Comparison:
         regions = self._rule(trial.labels).regions(trial.labels)
         return Comparison(regions, PixelLogits.of(trial.details), self._margin)
