@@ -262,8 +262,9 @@ def check_task(spec: object, **settings: Any) -> None:
             "it has `margins`, but its `goal_count` is 0, so they would never guide the search.",
         )
         if task.goal_count:
-            is_clear = verdict.failed if verdict.severity is None else verdict.severity > 0
-            _check_margins(engine, trial, verdict.failed, verdict.failed & is_clear, outcomes)
+            # A row that fails with the severity 0 is not stored, and need not reach a goal.
+            is_clear = verdict.failed & (verdict.severity is None or verdict.severity > 0)
+            _check_margins(engine, trial, is_clear, outcomes)
 
 
 def _require(condition: object, message: str) -> None:
@@ -368,7 +369,7 @@ def _evaluate(engine: Engine, samples: Samples, *trackers: GuardedTracker) -> Tr
 
 
 def _check_margins(
-    engine: Engine, trial: Trial, failed: torch.Tensor, clear: torch.Tensor, outcomes: torch.Tensor
+    engine: Engine, trial: Trial, failed: torch.Tensor, outcomes: torch.Tensor
 ) -> None:
     """Check that margins are above 0 just where a row fails, and that they have gradients."""
     setup, task = engine.setup, engine.setup.task_plugin
@@ -380,9 +381,9 @@ def _check_margins(
         not (is_reached.any(1) & ~failed).any(),
         "a row passes although its margin for a goal is above 0, so the search would stop short.",
     )
-    if task.reached_goals(trial) is None and clear.any():
-        examples = trial.take(clear)
-        margin = task.finding_margin(examples, outcomes[clear])
+    if task.reached_goals(trial) is None and failed.any():
+        examples = trial.take(failed)
+        margin = task.finding_margin(examples, outcomes[failed])
         _require(margin is not None, "an outcome is the number of no goal.")
         assert margin is not None
         findings = torch.arange(len(examples), device=setup.device)

@@ -283,6 +283,7 @@ class Pair:
             p_better = min(sign_test(only_old, only_new), p_farther)
             is_misled = self.misled is self.new or self.misses_boundary
             is_doubtful = is_misled or (self.clean and self.clean.why_doubtful)
+            is_doubtful = is_doubtful or self._is_less_decided()
             verdict = "better" if p_better < self.significance and not is_doubtful else "alike"
         return {
             "corpus": str(self.new.path),
@@ -296,6 +297,20 @@ class Pair:
             "p_closer": p_closer,
             "verdict": verdict,
         } | ({"clean": self.clean.result} if self.clean else {})
+
+    def _is_less_decided(self) -> bool:
+        """Return whether the new model may have fewer findings only because it is less sure.
+
+        It then has more seeds that are partly wrong, or whose failures are too slight to store.
+        """
+        before, after = (
+            each.select(
+                each.table.is_partly_wrong | (each.flags.failed.any(0) & ~each.flags.broken.any(0))
+            )
+            & self.tried
+            for each in (self.old, self.new)
+        )
+        return self.new.header.task.answer_kind == "other" and len(after) > len(before)
 
     def _seed_scores(self) -> SeedScores | None:
         """Return both models' scores on the shared seeds for which both answers are finite.

@@ -20,7 +20,7 @@ from fuzzcore.corpus.schema.header import PROOFS
 from fuzzcore.corpus.schema.proofs import ProofStatus
 from fuzzcore.corpus.summary import Stopped
 from fuzzcore.engine.budget import CommitTimer, StopStep
-from fuzzcore.engine.evaluator import Candidates, Evaluated
+from fuzzcore.engine.evaluator import Candidates, Evaluated, Results
 from fuzzcore.target.queries import OutOfQueries
 from fuzzcore.util.result import Progress, Result, gate
 
@@ -76,6 +76,11 @@ class ProofContext:
             mutant_rows=torch.arange(len(seed_ids), device=seed_ids.device),
             notes=inputs.new_zeros((len(seed_ids), 0)) if notes is None else notes,
         )
+
+    def refuting(self, results: Results) -> NDArray[np.bool_]:
+        """Return `results.failed` without the changes that the task itself calls unclear."""
+        is_other = self.engine.setup.task_plugin.answer_kind == "other"
+        return np.asarray(results.failed & ~(is_other & (results.severity == 0)))
 
     def confirm_and_keep(self, part: Evaluated, candidates: Candidates) -> Candidates:
         """Run the candidate failures again, and store and return those that are confirmed.

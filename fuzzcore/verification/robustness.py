@@ -145,7 +145,7 @@ class RobustnessVerifier:
         if samples := evaluator.admit(self._samples(seed, decision.example[None])):
             results = evaluator.judge(samples).results
             self._engine.note_other_answers(results)
-            if results.failed.any():
+            if self.context.refuting(results).any():
                 return ProofStatus.OFF_GRID
         return ProofStatus.UNDECIDED
 

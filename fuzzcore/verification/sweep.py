@@ -196,7 +196,7 @@ class Sweep:
             candidates = _first_of_each_seed(results.significant, results.seed_ids)
             confirmed = self.context.confirm_and_keep(part, candidates)
             too_slight = _first_of_each_seed(
-                results.failed & ~results.significant, results.seed_ids
+                self.context.refuting(results) & ~results.significant, results.seed_ids
             )
             failures += [(row, ProofStatus.OFF_GRID) for row in rows[too_slight.rows]]
             failures += [(row, ProofStatus.BROKEN) for row in rows[confirmed.rows]]

@@ -155,9 +155,37 @@ def test_each_tag_has_its_threshold_which_is_a_probability(sigmoid):
 
 def test_a_score_that_barely_crosses_is_no_finding():
     # No logit can get further than 0.35 to the wrong side.
-    summary = fuzzcore.run(tagger(0.7), (X, Y), corpus="c", **BREAKING)
+    summary = fuzzcore.run(tagger(0.7), (X, Y), corpus="c", fail_above=0.5, **BREAKING)
     assert summary.failures == 0
+    assert "60 more are partly wrong" in summary.gate["reason"]
     assert fuzzcore.run(tagger(0.7), (X, Y), task="multilabel:margin=0.01", **BREAKING).findings
+
+
+def test_an_unsure_tag_that_becomes_clearly_wrong_is_a_finding():
+    x = X.copy()
+    x[:, 0] = 0.5 + (X[:, 0] - 0.5) / 20
+    fuzzcore.run(tagger(), (x, Y), corpus="c", queries=1000, **SAFE)
+    assert {each.symptom for each in findings()} == {"loses the tag 0", "gains the tag 0"}
+
+
+def test_a_sure_tag_that_barely_crosses_is_counted_but_not_stored():
+    # Every logit is beyond the margin on its seed, and can get at most 0.3 to the wrong side.
+    x, y = np.where(X[:12] > 0.5, 0.7, 0.3), Y[:12]
+    ball = {"norm": "linf", "radius": 0.23}
+    summary = fuzzcore.run(tagger(), (x, y), queries=2000, fail_above=0, rng=1, **ball)
+    assert summary.failures > summary.findings == 0
+    assert summary.gate["reason"].startswith("inconclusive")
+    for number, model in enumerate([tagger(), tagger(0.1)]):
+        proof = fuzzcore.verify(model, (x, y), corpus=f"c{number}", **ball)
+        assert proof.unknown == 12
+
+
+def test_a_model_that_is_only_less_sure_has_fixed_nothing():
+    for name, scale in ("c", 10), ("weak", 0.1):
+        fuzzcore.run(tagger(scale), (X, Y), corpus=name, **BREAKING)
+    results = fuzzcore.replay("c", model=tagger(0.1)).results
+    assert {each["status"] for each in results} == {"still_failing"}
+    assert not fuzzcore.compare(["c", "weak"], fail_if_worse=True).gate["passed"]
 
 
 def test_without_labels_only_the_confident_tags_must_stay():
@@ -270,7 +298,7 @@ def test_compare_weighs_a_retrained_tagger():
     assert alike.gate["passed"]
     assert alike.pairs[0]["clean"]["score"] == 1
     # It is right on every seed, but nearer to being wrong.
-    assert "smaller distances" in gate("brittle", tagger(shift=(1.9, -1.9, 1.9))).gate["reason"]
+    assert "smaller distances" in gate("brittle", tagger(shift=(1.55, -1.55, 1.55))).gate["reason"]
     # Nothing can change its last tag, so it looks more robust.
     blind = gate("blind", tagger(shift=(0, 0, -99)))
     assert "takes the micro-F1 on the unchanged seeds from 100.0%" in blind.gate["reason"]

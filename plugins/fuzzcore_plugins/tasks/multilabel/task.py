@@ -18,6 +18,8 @@ from fuzzcore_plugins.tasks.multilabel import checks, label_reading, outputs
 
 #: A label is 1 for a tag that the seed has, and else 0. This is added if the tag is not tested.
 _UNTESTED = 2
+#: This is added instead if the model has the tag right, but within the margin of its threshold.
+_UNSURE = 4
 #: An outcome, and so a goal, is twice the tag's number plus the position of one of these.
 _KINDS = ("lost", "gained")
 _DEFAULT_THRESHOLD = 0.5
@@ -125,13 +127,16 @@ class Multilabel(fuzzcore.Task):
             self.class_names = None
 
     def reference(self, answer: fuzzcore.Answer, labels: Tensor | None) -> Tensor:
-        """Mark the tags that the model gets wrong or, without labels, is not sure of."""
+        """Mark the tags that the model gets wrong, or is not sure of."""
         answers = answer.predicted
-        if labels is not None:
-            self._require_width(labels, answers)
-            return labels + _UNTESTED * (labels != answers).to(labels)
         low, high = (self._limits(side, answer.scores) for side in (-1, 1))
         is_sure = (answer.scores <= low) | (answer.scores >= high)
+        if labels is not None:
+            self._require_width(labels, answers)
+            # Any mark counts against a gate, or a model could pass by never being sure.
+            return labels + (_UNSURE * ~is_sure).masked_fill(labels != answers, _UNTESTED).to(
+                labels
+            )
         if (answers == answers[0]).all():
             # A gate knows a model that tells no seeds apart by their equal labels.
             is_sure = is_sure.all(0)
@@ -147,9 +152,14 @@ class Multilabel(fuzzcore.Task):
 
     def check_seeds(self, model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds) -> Tensor:
         """Refuse labels that do not fit, and return which seeds have a tag to test."""
-        has_tests = (seeds.labels < _UNTESTED).any(1)
+        has_tests = _are_tested(seeds.labels).any(1)
         if seeds.labelled:
             checks.check_labels(model, seeds, self._answers, self._name_of, self.options.force)
+            if unsure := int((seeds.labels >= _UNSURE).any(1).sum()):
+                fuzzcore.log.info(
+                    f"{unsure:,} seeds have a tag that is right, but close to its threshold. They "
+                    "count as partly wrong. A lower multilabel:margin= asks for less."
+                )
         elif not has_tests.any():
             raise fuzzcore.InputError(
                 "the model is sure of no seed's tags, so the task multilabel has none to keep.",
@@ -174,13 +184,29 @@ class Multilabel(fuzzcore.Task):
     # Judging.
 
     def judge(self, trial: fuzzcore.Trial) -> fuzzcore.Verdict:
-        """Fail a row in which a tested tag is clearly wrong. The worst one gives the outcome."""
-        margins = self._goal_margins(trial.scores, trial.labels)
-        worst, goals = margins.max(1)
-        at_seed = self._goal_margins(trial.seed_scores, trial.labels)
-        # A goal that the seed cannot have gives NaN.
-        slack = (margins / at_seed).nan_to_num_(torch.inf, torch.inf).amin(1)
-        return fuzzcore.Verdict(worst > 0, outcome=goals, severity=worst, slack=slack)
+        """Fail a row in which a tested tag is clearly wrong. The worst one gives the outcome.
+
+        A tag that was sure on the seed also fails if it is barely wrong, but with the severity 0.
+        """
+        labels = trial.labels
+        worst, goals = self._goal_margins(trial.scores, labels).max(1)
+        is_sure, is_wrong = labels < _UNTESTED, self._answers(trial.scores) != labels % 2
+        now, at_seed = (
+            self._goal_margins(scores, labels, ~is_sure)
+            for scores in (trial.scores, trial.seed_scores)
+        )
+        failed = (worst > 0) | (is_sure & is_wrong).any(1)
+        # A sweep of a transformation must not prove a seed whose unsure tag has changed. In the
+        # ball, the search has to go on from such inputs.
+        is_swept = trial.region == "transform" and not trial.tight
+        return fuzzcore.Verdict(
+            failed,
+            abstained=((labels >= _UNSURE) & is_wrong).any(1) & ~failed if is_swept else None,
+            outcome=goals.where(worst > 0, now.argmax(1)),
+            severity=worst.clamp(min=0),
+            # A goal that the seed cannot have gives NaN.
+            slack=(now / at_seed).nan_to_num_(torch.inf, torch.inf).amin(1),
+        )
 
     def describe(self, outcome: int) -> str:
         return f"{('loses', 'gains')[outcome % 2]} the tag {self._name_of(outcome // 2)}"
@@ -200,16 +226,15 @@ class Multilabel(fuzzcore.Task):
         return self.labels_to_json(predicted)
 
     def row_statistics(self, answer: fuzzcore.Answer, labels: Tensor) -> Tensor:
-        is_tested = labels < _UNTESTED
-        return checks.counts(answer.predicted.bool() & is_tested, labels == 1)
+        return checks.counts(answer.predicted.bool() & _are_tested(labels), _signs(labels) > 0)
 
     def score_of(self, statistics: Tensor) -> float:
         return checks.micro_f1(statistics)
 
     def conditions(self, labels: Tensor, scores: Tensor) -> Tensor:
-        """Return `Oracle.conditions`: each tested tag stays on its side of its limit."""
-        signs = (labels == 1).to(scores) - (labels == 0).to(scores)
-        constants = (-signs * self._limits(-signs, scores)).where(signs != 0, 1)
+        """Return `Oracle.conditions`: each tested tag stays on its side of its threshold."""
+        signs = _signs(labels).to(scores)
+        constants = (-signs * self._limits(0, scores)).where(signs != 0, 1)
         return torch.cat([signs.diag_embed(), constants[..., None]], 2)
 
     # Guiding the search.
@@ -227,7 +252,7 @@ class Multilabel(fuzzcore.Task):
 
     def random_goals(self, labels: Tensor, rng: torch.Generator) -> Tensor:
         draws = torch.rand(labels.shape, generator=rng, device=rng.device)
-        tags = (draws + (labels < _UNTESTED)).argmax(1, keepdim=True)
+        tags = (draws + _are_tested(labels)).argmax(1, keepdim=True)
         return (2 * tags + 1 - labels.gather(1, tags) % 2)[:, 0]
 
     def finding_margin(
@@ -253,14 +278,18 @@ class Multilabel(fuzzcore.Task):
     def _answers(self, scores: Tensor) -> Tensor:
         return scores > self._limits(0, scores)
 
-    def _goal_margins(self, scores: Tensor, labels: Tensor) -> Tensor:
-        """Return `[rows, goals]`: how far each tag is beyond the limit for its loss or its gain."""
-        now, low, high = (
+    def _goal_margins(self, scores: Tensor, labels: Tensor, has_margin: Tensor | int = 1) -> Tensor:
+        """Return `[rows, goals]`: how far each tag is beyond the limit for its loss or its gain.
+
+        That limit is the threshold itself for the `[rows, tags]` where `has_margin` is False.
+        """
+        signs = _signs(labels)
+        now, limits = (
             clear_change.as_logits(each) if self._are_probabilities else each
-            for each in (scores, self._limits(-1, scores), self._limits(1, scores))
+            for each in (scores, self._limits(-signs * has_margin, scores))
         )
-        lost = (low - now).where(labels == 1, -torch.inf)
-        gained = (now - high).where(labels == 0, -torch.inf)
+        lost = (limits - now).where(signs > 0, -torch.inf)
+        gained = (now - limits).where(signs < 0, -torch.inf)
         return torch.stack([lost, gained], 2).flatten(1)
 
     @cached_property
@@ -271,6 +300,15 @@ class Multilabel(fuzzcore.Task):
 
     def _name_of(self, tag: int) -> str | int:
         return self._names[tag] if self._names else tag
+
+
+def _are_tested(labels: Tensor) -> Tensor:
+    return (labels < _UNTESTED) | (labels >= _UNSURE)
+
+
+def _signs(labels: Tensor) -> Tensor:
+    """Return 1 for each tag that must stay, -1 for each that must not come, and else 0."""
+    return (2 * (labels % 2).to(torch.int8) - 1) * _are_tested(labels)
 
 
 class KeepsTags(OfOneTask):
