@@ -50,6 +50,7 @@ from fuzzcore.target.model import Model
 from fuzzcore.target.outputs import Decoder
 from fuzzcore.target.table_inputs import taking_rows
 from fuzzcore.target.torch_state import choose_device, eval_mode, exact_arithmetic, using_threads
+from fuzzcore.target.wrapping import Estimator
 
 
 @dataclass(frozen=True)
@@ -175,6 +176,9 @@ def open_executor(
             for part in (model.module, model.reference, getattr(model.module, "function", None)):
                 if judged_by := getattr(part, "judged_by", None):
                     judged_by(*_what_oracles_judge(settings.oracle))
+                if isinstance(part, Estimator) and isinstance(task, Task):
+                    has_own = task.options.threshold is not None or bool(task.options.thresholds)
+                    part.tags_are_judged = task.takes_thresholds and not has_own
             return Executor(model, task, space, device, batch_size=settings.batch_size, **options)
 
         def start_extra(flag: str, **shared: Any) -> Iterator[Executor]:

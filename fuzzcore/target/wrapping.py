@@ -33,6 +33,8 @@ ONE_INPUT_HINT = (
 #: The largest margin that `_move_to_top` gives a class. It is small, so that the search sees the
 #: margin go on falling beyond the point where `predict_proba` alone would change class.
 _MAX_MARGIN = 0.008
+#: Rounding may decide on which side of 0.5 a probability lies, if it is this near.
+_TIE = 1e-5
 
 
 def model_of(value: Any, name: str = "the model") -> Model:
@@ -178,6 +180,8 @@ class Estimator:
         self._columns = {name: column for column, name in enumerate(classes or ())}
         #: Whether some oracle judges the class, and whether some oracle judges the probabilities.
         self.class_is_judged, self.scores_are_judged = True, False
+        #: Whether each output is taken for a tag, which is given if its probability is above 0.5.
+        self.tags_are_judged = False
 
     def judged_by(self, classes: bool, scores: bool) -> None:
         self.class_is_judged, self.scores_are_judged = classes, scores
@@ -185,6 +189,9 @@ class Estimator:
     def __call__(self, inputs: NDArray[np.float32]) -> Any:
         # Each method gets its own copy, since a pipeline may work in place.
         output = self._predict_proba(inputs.copy())
+        if self.tags_are_judged:
+            _require_same_tags(output, np.asarray(self._predict(inputs)))
+            return output
         probabilities = _as_table(output, len(inputs)) if self.class_is_judged else None
         if probabilities is None:
             return output
@@ -236,6 +243,24 @@ class Estimator:
                 "and it has no `classes_` to say which column each class has."
             )
         return np.asarray(columns)
+
+
+def _require_same_tags(output: Any, predictions: NDArray[Any]) -> None:
+    """End the run unless `predict` gives just the tags whose probability is above 0.5."""
+    rows = len(predictions) if predictions.ndim else 0
+    if isinstance(output, list) and all(np.shape(part) == (rows, 2) for part in output):
+        output = np.stack(output, 1)[..., 1]  # Each tag has a table with its "no" and its "yes".
+    table = _as_table(output, rows)
+    if table is None or table.size != predictions.size or not np.isin(predictions, (0, 1)).all():
+        return
+    is_given = predictions.reshape(table.shape) == 1
+    if (np.where(is_given, 0.5 - table, table - 0.5) > _TIE).any():
+        cause = "the model's `predict` does not give the tags whose `predict_proba` is above 0.5."
+        hint = (
+            "Pass the thresholds that it uses with --threshold, or name its `predict` or its "
+            "`predict_proba` as the model, as in model.py:clf.predict."
+        )
+        raise abort(ModelError(cause, hint))
 
 
 def _as_table(output: Any, rows: int) -> NDArray[np.float32] | None:

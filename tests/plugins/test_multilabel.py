@@ -224,6 +224,22 @@ def test_scikit_learns_forms(form):
         assert each.predicted != each.label
 
 
+@pytest.mark.parametrize("wrapper", ["MultiOutputClassifier", "ClassifierChain"])
+def test_an_estimator_with_its_own_threshold_needs_that_threshold(wrapper):
+    multioutput = pytest.importorskip("sklearn.multioutput")
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import FixedThresholdClassifier
+
+    tuned = FixedThresholdClassifier(LogisticRegression(C=10), threshold=0.75)
+    fitted = getattr(multioutput, wrapper)(tuned).fit(X, Y)
+    with pytest.raises(fuzzcore.RunError, match="--threshold"):
+        fuzzcore.run(fitted, (X, Y), **BREAKING)
+    fuzzcore.run(fitted, (X, Y), corpus="c", threshold=0.75, **BREAKING)
+    for each in findings():
+        tags = np.flatnonzero(fitted.predict(each.input[None])).tolist()
+        assert list(map(int, each.predicted)) == tags
+
+
 def test_the_task_keeps_its_contract():
     check_task("multilabel", label="none")
 
