@@ -374,8 +374,16 @@ def _why_other_task_is_inconclusive(pair: Pair) -> Iterator[str]:
     if old.header.labelled != new.header.labelled:
         yield f"only one of {old.path} and {new.path} has labels; label the seeds of both"
     if new.header.task.has_gallery and pair.is_labelled:
-        return  # A seed is right or wrong as a whole, and the wrong ones are counted as broken.
-    if pair.clean:
+        # A seed is right or wrong as a whole, and the wrong ones are counted as broken. But a seed
+        # that is alone with its label is right for any model.
+        sizes = np.unique(new.table.labels[new.ids(pair.shared)], axis=0, return_counts=True)[1]
+        mates = int(sizes[sizes > 1].sum())
+        if mates < min(_ENOUGH_SEEDS, len(pair.shared) / 2) and not _are_same(pair, "scores"):
+            yield (
+                f"only {mates:,} seeds share their label with another, so the seeds cannot show "
+                f"whether the model of {new.path} tells identities apart; give each several seeds"
+            )
+    elif pair.clean:
         if doubt := pair.clean.why_doubtful:
             yield f"against {old.path}, the model of {new.path} {doubt}; use more seeds"
     elif not all(_are_same(pair, column) for column in ("scores", "labels")):

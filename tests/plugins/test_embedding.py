@@ -292,6 +292,13 @@ def test_recall_is_that_of_scikit_learn(cli):
     assert np.mean(found[:, 0] == rows) <= changed < 1  # Near-duplicates count as one identity.
 
 
+def test_compare_needs_several_seeds_of_an_identity():
+    save("s.npz", strangers(), np.arange(12))
+    for corpus, model in (("a", "first"), ("b", "wider")):
+        run(f"models.py:{model}", "s.npz", corpus, **RUN | {"radius": 0.05, "queries": 300})
+    assert "only 0 seeds share" in fuzzcore.compare(["a", "b"], fail_if_worse=True).gate["reason"]
+
+
 @pytest.mark.parametrize("form", ["folders", "numbers", "none", "table", "bare table"])
 def test_an_export_is_seeds_again(form):
     x, y = faces(12) if form in ("folders", "numbers", "table") else (strangers(), None)
