@@ -197,9 +197,11 @@ class Output:
         ]
         if len(fitting) == 1:
             return fitting[0]
+        are_pairs = len(fitting) == len(parts) and all(part.shape[1:] == (2,) for part in fitting)
         raise self.error(
             f"has several outputs, and it is not plain which are its scores: {listing}.",
-            "Name one with --output or, for a second model, with output=. "
+            ("If each is the 'no' and 'yes' of a tag, pass --task multilabel. " * are_pairs)
+            + "Name one with --output or, for a second model, with output=. "
             + ("" if fitting else _NEEDS_A_TASK),
         )
 

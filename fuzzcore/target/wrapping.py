@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fuzzcore.errors import InputError, ModelError
+from fuzzcore.errors import InputError, ModelError, log
 from fuzzcore.inputs.classes import as_name
 from fuzzcore.target.calls import WatchedCall, abort, aborts_as_errors
 from fuzzcore.target.estimator_columns import NamedInputs, column_names
@@ -182,6 +182,8 @@ class Estimator:
         self.class_is_judged, self.scores_are_judged = True, False
         #: Whether each output is taken for a tag, which is given if its probability is above 0.5.
         self.tags_are_judged = False
+        #: Whether the task is only guessed from the labels, so that the user may mean tags.
+        self.warns_of_tags = False
 
     def judged_by(self, classes: bool, scores: bool) -> None:
         self.class_is_judged, self.scores_are_judged = classes, scores
@@ -199,6 +201,12 @@ class Estimator:
         if has_one_column:
             probabilities = np.c_[1 - probabilities, probabilities]
         predictions, top = np.asarray(self._predict(inputs)), probabilities.argmax(1)
+        if self.warns_of_tags and predictions.ndim == 2 and predictions.shape[1] > 1:
+            self.warns_of_tags = False
+            log.warning(
+                "the model was fitted on rows of tags, but only its likeliest tag is tested, as a "
+                "class.\nTo keep every tag, pass --task multilabel, and else --task classification."
+            )
         columns = self._columns_of(predictions, top, probabilities.shape[1])
         if columns is None:
             return output

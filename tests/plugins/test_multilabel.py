@@ -240,6 +240,19 @@ def test_an_estimator_with_its_own_threshold_needs_that_threshold(wrapper):
         assert list(map(int, each.predicted)) == tags
 
 
+def test_a_tagging_estimator_is_told_its_task(caplog):
+    pytest.importorskip("sklearn")
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.multiclass import OneVsRestClassifier
+    from sklearn.multioutput import MultiOutputClassifier
+
+    base, has_one = LogisticRegression(C=100), Y.sum(1) == 1
+    with pytest.raises(fuzzcore.RunError, match="--task multilabel"):
+        fuzzcore.run(MultiOutputClassifier(base).fit(X, Y), X, samples=50, rng=1)
+    fuzzcore.run(OneVsRestClassifier(base).fit(X, Y), (X[has_one], Y[has_one]), samples=50, rng=1)
+    assert caplog.text.count("fitted on rows of tags") == 1
+
+
 def test_the_task_keeps_its_contract():
     check_task("multilabel", label="none")
 
