@@ -439,8 +439,11 @@ def _replay_findings(
     answered = StoredAnswers(old, on_old_model, setup.seeds).applied_to
     is_partial = old.header.task.answer_kind == "other" and not old.header.task.has_gallery
     labels = torch.tensor(old.table.labels, device=setup.device) if is_partial else None
-    retired += rejudge(
-        session.engine, records, example_of, removed, answered, old_evaluator, labels
+    gone = rejudge(session.engine, records, example_of, removed, answered, old_evaluator, labels)
+    # The old model may pass an unconfirmed example too, so the new one has not fixed it.
+    in_doubt = {(r.stored_key, r.checksum) for r in old.uncounted if r.unconfirmed}
+    retired += (
+        replace(r, retired_as="moot") if (r.stored_key, r.checksum) in in_doubt else r for r in gone
     )
     retired = best_findings(map(findings.old_ids.applied_to, retired), len(retired))
     session.uncounted = {record.key for record in uncounted}

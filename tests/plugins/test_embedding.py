@@ -209,6 +209,15 @@ def test_a_seed_that_is_added_beside_a_mismatch_excuses_it():
     assert summary.seeds_skipped  # The new seed's nearest neighbour has another identity.
 
 
+def test_a_new_model_has_not_fixed_what_added_seeds_excuse(caplog):
+    x, y = faces(8)
+    run("models.py:first", save("s.npz", x, y), "c", **RUN | {"queries": 500})
+    fuzzcore.add("c", save("more.npz", *faces(40, rng=2)))
+    with caplog.at_level("INFO", "fuzzcore"):
+        fuzzcore.resume("c", model="models.py:turned", new_model=True, queries=500)
+    assert ", 0 are fixed" in caplog.text
+
+
 @pytest.mark.parametrize("rows", [np.arange(4, 12), np.arange(8)[::-1]])
 def test_merged_findings_are_true_in_the_united_gallery(embed, rows):
     x = strangers()
