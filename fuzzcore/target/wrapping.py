@@ -123,9 +123,15 @@ def _unwrap(module: nn.Module) -> nn.Module:
     return module if inner is None else _unwrap(inner)
 
 
-def _returning_names(predict: Callable[[Any], Any]) -> Callable[[Any], list[str]]:
+def _returning_names(predict: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Wrap `predict` to return class names, so that the class 7 is not taken for column 7."""
-    return lambda inputs: list(map(as_name, predict(inputs).tolist()))
+
+    def named(inputs: Any) -> Any:
+        answers = predict(inputs)
+        are_tags = answers.ndim == 2 and answers.shape[1] > 1
+        return answers if are_tags else list(map(as_name, answers.tolist()))
+
+    return named
 
 
 class BlackBox(nn.Module):

@@ -125,6 +125,7 @@ def test_columns_are_matched_by_their_titles():
         (Y[:, :2], {}, "2 tags, and the model 3"),
         (2 * Y - 1, {}, "neither 0 nor 1"),
         (1 - Y, {}, "no better than chance"),
+        (Y, {"task": "multilabel:returns=probabilities"}, "are no probabilities"),
         (Y, {"threshold": 0}, "is a probability"),
         (Y, {"threshold": "0.5,0.5"}, "2 values, and the model 3"),
         (Y[:, 0], {"threshold": [0.5, 0.5], "task": "classification"}, "Give one value"),
@@ -207,15 +208,16 @@ def test_logits_that_lie_in_0_to_1_for_one_seed_are_found_out():
     assert fuzzcore.open("c").header.task.state == {"are_probabilities": False}
 
 
-@pytest.mark.parametrize("form", ["one_vs_rest", "multi_output", "predict"])
+@pytest.mark.parametrize("form", ["one_vs_rest", "multi_output", "predict", "svm"])
 def test_scikit_learns_forms(form):
     pytest.importorskip("sklearn")
     from sklearn.linear_model import LogisticRegression
     from sklearn.multiclass import OneVsRestClassifier
     from sklearn.multioutput import MultiOutputClassifier
+    from sklearn.svm import LinearSVC
 
-    wrapper = OneVsRestClassifier if form == "one_vs_rest" else MultiOutputClassifier
-    fitted = wrapper(LogisticRegression(C=100)).fit(X, Y)
+    wrapper = OneVsRestClassifier if form in ("one_vs_rest", "svm") else MultiOutputClassifier
+    fitted = wrapper(LinearSVC() if form == "svm" else LogisticRegression(C=100)).fit(X, Y)
     model = fitted.predict if form == "predict" else fitted
     fuzzcore.run(model, (X, Y), corpus="c", **BREAKING)
     for each in findings():

@@ -37,6 +37,15 @@ def _are_shares(part: object, rows: int) -> bool:
     return not (abs(part.sum(1) - 1) > 1e-2).any()  # A row with NaN is left to the oracle.
 
 
+def require_probabilities(model: fuzzcore.ModelProbe, scores: Tensor) -> None:
+    if not lie_in_unit_range(values := scores[scores.isfinite()]):
+        raise fuzzcore.InputError(
+            f"the outputs of {model.role} run from {values.min():.3g} to {values.max():.3g}, so "
+            "they are no probabilities.",
+            "Scale them to 0..1. If they are logits, pass --task multilabel:returns=logits.",
+        )
+
+
 def scale_of(model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds, scores: Tensor) -> Scale:
     """Decide from the seeds' scores what they are. If those leave it open, run other inputs."""
     values = scores[scores.isfinite()]

@@ -114,6 +114,8 @@ class Multilabel(fuzzcore.Task):
     ) -> outputs.Scale:
         scale = self._returns or outputs.scale_of(model, seeds, scores)
         self._are_probabilities = scale == "probabilities"
+        if self._are_probabilities:
+            outputs.require_probabilities(model, scores)
         return scale
 
     def _check_names(self, tags: int) -> None:
