@@ -51,13 +51,28 @@ class Filters:
             findings = kept
         for key in ("label", "predicted", "mutator", "oracle", "region"):
             names = _as_texts(getattr(self, key))
-            if names and has_subjects and key in ("label", "predicted"):
+            if names and task.has_gallery and key in ("label", "predicted"):
+                findings = _with_identity(findings, key, names, reader)
+            elif names and has_subjects and key in ("label", "predicted"):
                 classes = _subject_numbers(key, names, reader, subjects)
                 findings = [finding for finding in findings if _subject(finding) in classes]
             elif names:
                 accepted = _accepted_values(key, names, reader)
                 findings = [finding for finding in findings if getattr(finding, key) in accepted]
         return _nearest(findings, self.max_distance, self.closest)
+
+
+def _with_identity(
+    findings: list[F], key: str, names: Sequence[str], reader: FindingReader
+) -> list[F]:
+    """Return the findings whose label or prediction is one of these identities."""
+    if key == "label" and not reader.header.labelled:
+        raise InputError("--label names an identity, and the seeds have none.", "Leave it out.")
+    identities = [str(getattr(finding, key)) for finding in findings]
+    known = {str(getattr(finding, key)) for finding in reader.findings}.union(identities)
+    if unknown := [name for name in names if name not in known]:
+        log.info(f"no finding has --{key} {unknown[0]}.")
+    return [finding for finding, name in zip(findings, identities, strict=True) if name in names]
 
 
 def _subject(finding: FindingRecord) -> int | None:

@@ -330,6 +330,15 @@ def test_an_export_is_seeds_again(form):
     assert all(each.label == labels[each.seed_index] for each in again)
 
 
+def test_findings_are_filtered_by_identity():
+    run("models.py:first", save("s.npz", *faces(8)), "c", **RUN | {"queries": 500})
+    found = list(fuzzcore.open("c").findings())
+    for key in ("label", "predicted"):
+        fuzzcore.export("c", f"{key}.npz", **{key: "bo"})
+        expected = ["bo"] * sum(getattr(each, key) == "bo" for each in found)
+        assert np.load(f"{key}.npz")[key].tolist() == expected != []
+
+
 def test_an_identity_cannot_lead_an_export_out_of_its_folder():
     x, y = faces(8)
     y = np.array(["../up", "index.csv", ".hidden", "a/b"] * 2)
