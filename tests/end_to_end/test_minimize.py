@@ -201,7 +201,7 @@ def test_milder_variants_keep_to_their_mutators_limits(spec):
     if spec == "chain":
         steps = torch.zeros(60, 12, 4)
         for _ in range(3):
-            mutator._add_step(seeds.clone(), steps, torch.ones(60, 18), rng)
+            mutator._add_step(seeds.clone(), None, steps, torch.ones(60, 18), rng)
         variants = mutator.simplify(seeds, steps.flatten(1))
         kinds = variants.notes.view(-1, 12, 4)[:, :, 0]
         assert set(kinds.count_nonzero(1).tolist()) == {2, 3}

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -40,7 +41,18 @@ def test_each_built_in_component_conforms(kind, name):
         settings = {"mutator": "patch"}
     elif name in ("transfer", *METHODS):
         settings = {"surrogate": DENSE, "samples": 4}
-    elif name == "paste":
+    elif name in ("multilabel", "embedding"):
+        settings = {"task": name, "label": "none", "samples": 50}
+    elif name == "segmentation":
+        seeds = np.random.default_rng(0).integers(0, 2, (4, 3, 2, 2), np.uint8) * 255
+        seeds = seeds.repeat(16, 2).repeat(16, 3)
+        settings = {
+            "model": lambda x: 9 * x[:, :1] - 4,
+            "seeds": seeds,
+            "task": name,
+            "samples": 50,
+        }
+    elif name in ("paste", "detection"):
         settings = {"seeds": scenes(), "samples": 50, **detecting()}
     elif name == "latent":
         settings = {"generator": linear_decoder()}

@@ -35,6 +35,8 @@ _UNLIKE_SPREADS = 30
 _FEWEST_SEEDS_FOR_SPREADS = 8
 #: A softmax in half precision adds up to 1 within this.
 _SUM_ERROR = 0.02
+#: A sigmoid comes this near to 0 and to 1, on the seeds or on a few that are magnified so much.
+_NEAR_END, _ROWS_TO_MAGNIFY, _MAGNIFICATION = 0.1, 2, 1e4
 #: Probabilities are often rounded to decimals, or quantised to 8 bits. The coarsest step is first.
 _USUAL_STEPS = (0.1, 0.01, 1 / 255, 1 / 256, 0.001)
 _STILL_FAILING = (
@@ -49,7 +51,7 @@ def classes_of(scores: Tensor) -> Tensor:
     return classes.masked_fill_(~top.isfinite(), -1)
 
 
-def require_class_scores(scores: Tensor) -> None:
+def require_class_scores(model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds, scores: Tensor) -> None:
     """Raise if a model's outputs on unlabelled seeds look like embeddings or regression values.
 
     Otherwise note that they are taken for class scores, unless they are probabilities. Sigmoids are
@@ -58,9 +60,9 @@ def require_class_scores(scores: Tensor) -> None:
     if fuzzcore.are_probabilities(scores) or not scores.isfinite().all(1).any():
         return
     scores, sign = scores[scores.isfinite().all(1)].double(), None
-    if class_reading.lie_in_unit_range(scores):
-        refuse_sigmoids(scores)
+    if class_reading.lie_in_unit_range(scores) and not _totals_of_sigmoids(scores):
         return  # It is a softmax that was rounded.
+    refuse_sigmoids(model, seeds, scores)
     refuse_embedding(scores)
     if len(scores) >= _FEWEST_SEEDS_FOR_SPREADS:
         spreads, tops = scores.std(0), scores.argmax(1)
@@ -81,9 +83,9 @@ def require_class_scores(scores: Tensor) -> None:
     )
 
 
-def refuse_sigmoids(scores: Tensor) -> None:
+def refuse_sigmoids(model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds, scores: Tensor) -> None:
     """Raise if `[seeds, outputs]` scores are probabilities, but not of one class among many."""
-    if totals := _totals_of_sigmoids(scores):
+    if (totals := _totals_of_sigmoids(scores)) and _saturates(model, seeds, scores):
         raise fuzzcore.InputError(
             f"the model's {scores.shape[1]} outputs lie in 0..1 but add up to {totals}, "
             "so they are not the probabilities of one class among many.",
@@ -91,6 +93,22 @@ def refuse_sigmoids(scores: Tensor) -> None:
             "the seeds or pass --task classification. "
             "Otherwise pass --task regression for values, or --task embedding.",
         )
+
+
+def _saturates(model: fuzzcore.ModelProbe, seeds: fuzzcore.Seeds, scores: Tensor) -> bool:
+    """Return whether outputs that lie in 0..1 near both ends, and never pass them, as sigmoids do.
+
+    Small logits may lie in that range by chance, but leave it when the inputs are magnified.
+    """
+    values, inputs = scores[scores.isfinite()], seeds.inputs(slice(_ROWS_TO_MAGNIFY))
+    if model.queries_left > 4 * len(inputs):
+        middle = float(inputs.mean())
+        with suppress(fuzzcore.RunError):  # A model need not take such inputs.
+            for std in (1 / _MAGNIFICATION, -1 / _MAGNIFICATION):
+                far = model.run(inputs, ([middle], [std])).scores
+                values = torch.cat([values, far[far.isfinite()].to(values)])
+    low, high = values.aminmax()
+    return bool(-_SUM_ERROR <= low < _NEAR_END and 1 - _NEAR_END < high <= 1 + _SUM_ERROR)
 
 
 def note_sigmoids(scores: Tensor) -> None:

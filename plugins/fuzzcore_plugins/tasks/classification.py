@@ -95,9 +95,9 @@ class Classification(fuzzcore.Task):
                 if not options.is_named:
                     class_checks.note_sigmoids(scores)
             elif options.classes.names:  # Tags have names too.
-                class_checks.refuse_sigmoids(scores)
+                class_checks.refuse_sigmoids(model, seeds, scores)
             else:
-                class_checks.require_class_scores(scores)
+                class_checks.require_class_scores(model, seeds, scores)
             decoded = fuzzcore.Decoded(scores)
         elif is_meant or options.classes.are_given:
             decoded = self._read_single_output(model, seeds, scores)

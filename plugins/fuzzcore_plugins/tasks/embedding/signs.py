@@ -30,6 +30,7 @@ def refuse_embedding(scores: Tensor) -> None:
     elif (
         width >= _FEWEST_FEATURES
         and scores.min() == 0
+        and scores.max() > 1  # Otherwise they may be shares or votes.
         and (scores == 0).double().mean() > _LEAST_ZEROS
     ):
         sign = "are often 0 and never negative"

@@ -271,8 +271,9 @@ class KeepsIdentity(OfOneTask):
 
     def __init__(self, setup: fuzzcore.Setup) -> None:
         super().__init__(setup)
-        assert isinstance(setup.task_plugin, Embedding)
-        lead, drift = setup.task_plugin.limits
+        task = setup.task_plugin
+        assert isinstance(task, Embedding)
+        lead, drift = task.limits
         rival = "another identity than to its own" if setup.seeds.labelled else "another seed"
         self.claim = (
             f"keeps a cosine similarity of at least {1 - drift:.10g} to its seed, and is not more "
