@@ -44,6 +44,7 @@ from fuzzcore.target.executor import TARGET
 from fuzzcore.target.model import Model
 from fuzzcore.target.table_inputs import begins_with_embedding
 from fuzzcore.target.wrapping import BlackBox, takes_float32
+from fuzzcore.util.csv import without_escape
 from fuzzcore.util.parsing import shape_text
 from fuzzcore.util.paths import restore_spec
 from fuzzcore.util.result import Progress, no_progress, throttled
@@ -329,6 +330,8 @@ def _with_exported_labels(data: SeedData, export: Export, classes: ClassNames) -
         return data
     if y.dtype.kind == "U" and np.char.isdecimal(y).all():  # These are the names of folders.
         y = y.astype(np.int64)
+    if y.dtype.kind == "U" and export.is_certain:
+        return replace(data, y=np.reshape(list(map(without_escape, y.ravel().tolist())), y.shape))
     if y.dtype.kind not in "iuf" or (y % 1).any():
         return data
     if not export.is_certain:

@@ -18,11 +18,19 @@ def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
     return text.getvalue().encode()
 
 
+def without_escape(cell: str) -> str:
+    """Return the text that `csv_bytes` has written as this cell."""
+    return cell[1:] if cell.startswith("'") and _is_formula(cell[1:]) else cell
+
+
+def _is_formula(text: str) -> bool:
+    return text.lstrip().startswith(("=", "+", "-", "@"))
+
+
 def _cell(value: object) -> object:
     """Return a value as it is written. Text that looks like a formula gets a leading apostrophe."""
     if isinstance(value, np.floating):  # Write the fewest digits that read back exactly.
         return np.format_float_positional(value, trim="-")
     if not isinstance(value, str):
         return value
-    is_formula = value.lstrip().startswith(("=", "+", "-", "@"))
-    return escape_controls(f"'{value}" if is_formula else value)
+    return escape_controls(f"'{value}" if _is_formula(value) else value)

@@ -144,9 +144,10 @@ def escaped_name(text: str) -> str:
     """Return a text as the name of a folder, with %XX for what a file system might misread.
 
     A dot is escaped where it would hide the folder, lead out of it, or look like a table's suffix.
+    A first character is also escaped if a spreadsheet would take the path for a formula.
     """
     return re.sub(
-        r'[\x00-\x1f\x7f/\\:*?"<>|%]|^\.|[. ]$|\.(?=(?i:csv|json)$)',
+        r'[\x00-\x1f\x7f/\\:*?"<>|%]|^[.=+@-]|[. ]$|\.(?=(?i:csv|json)$)',
         lambda found: f"%{ord(found[0]):02X}",
         text,
     )

@@ -339,6 +339,17 @@ def test_findings_are_filtered_by_identity():
         assert np.load(f"{key}.npz")[key].tolist() == expected != []
 
 
+@pytest.mark.parametrize("names", [["-1", "0", "1", "2"], ["=1", "-a", "@b", "+c"]])
+def test_an_identity_may_look_like_a_formula(names):
+    run("models.py:first", save("s.npz", faces(8)[0], names * 2), "c", **RUN | {"queries": 500})
+    fuzzcore.export("c", "out")
+    labels = [each.label for each in fuzzcore.open("c").findings()]
+    run("models.py:wider", "out", "d", **RUN | {"queries": 500, "force": True})
+    again = list(fuzzcore.open("d").findings())
+    assert again
+    assert all(each.label == labels[each.seed_index] for each in again)
+
+
 def test_an_identity_cannot_lead_an_export_out_of_its_folder():
     x, y = faces(8)
     y = np.array(["../up", "index.csv", ".hidden", "a/b"] * 2)

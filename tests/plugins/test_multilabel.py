@@ -240,6 +240,7 @@ def test_an_estimator_with_its_own_threshold_needs_that_threshold(wrapper):
     for each in findings():
         tags = np.flatnonzero(fitted.predict(each.input[None])).tolist()
         assert list(map(int, each.predicted)) == tags
+    assert fuzzcore.replay("c", model=fitted).still_failing == len(findings())
 
 
 def test_a_tagging_estimator_is_told_its_task(caplog):
@@ -249,7 +250,7 @@ def test_a_tagging_estimator_is_told_its_task(caplog):
     from sklearn.multioutput import MultiOutputClassifier
 
     base, has_one = LogisticRegression(C=100), Y.sum(1) == 1
-    with pytest.raises(fuzzcore.RunError, match="--task multilabel"):
+    with pytest.raises(fuzzcore.InputError, match="--task multilabel"):
         fuzzcore.run(MultiOutputClassifier(base).fit(X, Y), X, samples=50, rng=1)
     fuzzcore.run(OneVsRestClassifier(base).fit(X, Y), (X[has_one], Y[has_one]), samples=50, rng=1)
     assert caplog.text.count("fitted on rows of tags") == 1
