@@ -282,8 +282,8 @@ class Pair:
             p_farther = 1 if self.lagging is self.new else sign_test(farther, closer)
             p_better = min(sign_test(only_old, only_new), p_farther)
             is_misled = self.misled is self.new or self.misses_boundary
-            is_doubtful = is_misled or (self.clean and self.clean.why_doubtful)
-            is_doubtful = is_doubtful or self._is_less_decided()
+            has_doubt = bool(self.clean and self.clean.why_doubtful)
+            is_doubtful = is_misled or has_doubt or self._is_less_decided()
             verdict = "better" if p_better < self.significance and not is_doubtful else "alike"
         return {
             "corpus": str(self.new.path),
