@@ -3,24 +3,28 @@
 score      The mAP of the unchanged photos, from the COCO file and from the YOLO labels.
 attack     The default search within L-infinity 2/255. onnxruntime and OpenCV confirm each finding.
 black-box  The same from the model's outputs alone, against `sphere`.
-speed      The share of a campaign's time that the model takes.
+speed      The share of a campaign's time, after its start-up, that the model takes.
 """
 
-import time
 from collections import Counter
 from contextlib import ExitStack
 from typing import Any
 
-import onnxruntime
 import torch
 
 import fuzzcore
 from benchmarks.support.arguments import make_parser
 from benchmarks.support.campaigns import run_campaign, temporary_corpus
-from benchmarks.support.data import converted_module, data_folder
+from benchmarks.support.data import data_folder
 from benchmarks.support.detectors import is_confirmed, yolox
 from benchmarks.support.timing import timing_calls
+from fuzzcore.target.heads import WithHead
+from fuzzcore.target.hooks import ActivationRecorder
+from fuzzcore.target.process import keep_freed_memory
 
+#: The model's passes, in torch and in onnxruntime, and fuzzcore's own work within those.
+_MODEL_CALLS = (WithHead, "forward"), (torch.autograd, "grad")
+_OWN_CALLS = (WithHead, "_decode"), (ActivationRecorder, "enter"), (ActivationRecorder, "leave")
 _BALL = {"norm": "linf", "radius": "2/255"}
 
 
@@ -57,13 +61,21 @@ def search(name: str, runs: int, **settings: Any) -> None:
         )
 
 
+class _StartUp:
+    """A plugin that empties lists of timings when the campaign's own clock starts."""
+
+    def __init__(self, timings: list[list[float]]) -> None:
+        self._timings = timings
+
+    @fuzzcore.hookimpl
+    def fuzzcore_progress(self, summary: fuzzcore.Summary) -> None:
+        while self._timings:
+            self._timings.pop().clear()
+
+
 def speed(queries: int, threads: int | None) -> None:
     settings: dict[str, Any] = _settings() | {"queries": queries, "threads": threads, "rng": 1}
-    calls = (
-        (type(converted_module(settings["model"])), "forward"),
-        (torch.autograd, "grad"),
-        (onnxruntime.InferenceSession, "run"),
-    )
+    keep_freed_memory()  # the command does this too
     searches: dict[str, dict[str, Any]] = {
         "default": {},
         "2/255": _BALL,
@@ -72,11 +84,13 @@ def speed(queries: int, threads: int | None) -> None:
     }
     for name, more in searches.items():
         with ExitStack() as stack:
-            seconds = [stack.enter_context(timing_calls(*call)) for call in calls]
-            started = time.perf_counter()
-            run_campaign(**settings, **more)
-            total = time.perf_counter() - started
-        share = sum(map(sum, seconds)) / total
+            added, taken = (
+                [stack.enter_context(timing_calls(*call)) for call in calls]
+                for calls in (_MODEL_CALLS, _OWN_CALLS)
+            )
+            start_up = _StartUp([*added, *taken])
+            total = run_campaign(**settings, **more, plugin=start_up).seconds
+        share = (sum(map(sum, added)) - sum(map(sum, taken))) / total
         print(f"{name}: {share:.0%} of {total:.0f} s in the model", flush=True)
 
 

@@ -25,13 +25,13 @@ from .contracts.components import Scheduler as Scheduler
 from .contracts.components import Tracker as Tracker
 from .contracts.coverage_goals import CoverageGoals as CoverageGoals
 from .contracts.coverage_goals import LayerBounds as LayerBounds
+from .contracts.model_probe import ModelProbe as ModelProbe
 from .contracts.mutation import Mutants as Mutants
 from .contracts.mutation import Parents as Parents
 from .contracts.mutation import Queue as Queue
 from .contracts.mutation import Step as Step
 from .contracts.setup import Setup as Setup
 from .contracts.task import FindingMargin as FindingMargin
-from .contracts.task import ModelProbe as ModelProbe
 from .contracts.task import Task as Task
 from .contracts.task import TaskOptions as TaskOptions
 from .contracts.transformation import Transformation as Transformation

@@ -18,7 +18,8 @@ import torch
 
 import fuzzcore
 from fuzzcore.campaign.build import ComponentSpecs
-from fuzzcore.campaign.seeds import SeedLoader, make_task
+from fuzzcore.campaign.seeds import SeedLoader
+from fuzzcore.campaign.tasks import make_task
 from fuzzcore.engine.queue import seed_parents
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.seeds import Seeds

@@ -20,15 +20,8 @@ from fuzzcore.campaign.preflight.model import (
     first_run,
     require_varied_answers,
 )
-from fuzzcore.campaign.seeds import (
-    LoadedSeeds,
-    SeedLoader,
-    SeedReading,
-    make_task,
-    stored_seeds,
-    stored_task,
-    unscored,
-)
+from fuzzcore.campaign.seeds import LoadedSeeds, SeedLoader, SeedReading, stored_seeds, unscored
+from fuzzcore.campaign.tasks import make_task, stored_task
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.contracts.task import Task
 from fuzzcore.corpus.identity import Identity, identify

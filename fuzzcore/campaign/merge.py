@@ -22,8 +22,9 @@ from fuzzcore.campaign.harness import open_harness
 from fuzzcore.campaign.loading import load_target
 from fuzzcore.campaign.model_change import ChangedModel, require_same_model
 from fuzzcore.campaign.model_paths import inherit_paths, load_for_judging, settings_for
-from fuzzcore.campaign.seeds import stored_seeds, stored_task
+from fuzzcore.campaign.seeds import stored_seeds
 from fuzzcore.campaign.stored_plugins import stored_registry
+from fuzzcore.campaign.tasks import stored_task
 from fuzzcore.contracts.setup import Peers, Setup
 from fuzzcore.corpus.changes.saving import examples_of
 from fuzzcore.corpus.changes.seeds import ids_by_input

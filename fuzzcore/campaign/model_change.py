@@ -29,9 +29,10 @@ from fuzzcore.campaign.preflight.model import (
     without_failing_seeds,
 )
 from fuzzcore.campaign.preflight.mutators import prepare_mutators
-from fuzzcore.campaign.seeds import stored_seeds, stored_task, unscored, with_history
+from fuzzcore.campaign.seeds import stored_seeds, unscored, with_history
 from fuzzcore.campaign.session import Session, fitted_states, load_into
 from fuzzcore.campaign.stored_answers import StoredAnswers
+from fuzzcore.campaign.tasks import stored_task
 from fuzzcore.contracts.batches import seed_samples
 from fuzzcore.contracts.setup import Setup
 from fuzzcore.contracts.task import Task

@@ -1,4 +1,4 @@
-"""The seeds and their task: read from SEEDS, or taken from a corpus."""
+"""The seeds and their labels: read from SEEDS, or taken from a corpus."""
 
 import math
 import os
@@ -13,14 +13,13 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from fuzzcore.campaign.build import calling_factory, require_subclass
 from fuzzcore.campaign.loading import named_task, plugin_for
-from fuzzcore.contracts.task import Task, TaskOptions
+from fuzzcore.campaign.tasks import choose_task, make_task, storable, takes_text, task_options
+from fuzzcore.contracts.task import Task
 from fuzzcore.corpus.schema.groups import Groups, groups_at
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.engine.label_motion import moves_labels
-from fuzzcore.engine.task_guard import guard_task
-from fuzzcore.errors import InputError, RunError, is_out_of_memory
+from fuzzcore.errors import InputError, is_out_of_memory
 from fuzzcore.inputs.arrays import check_array, check_sparse, is_sparse, seeds_from_python, to_numpy
 from fuzzcore.inputs.ball import Ball
 from fuzzcore.inputs.class_lists import read_classes
@@ -38,7 +37,6 @@ from fuzzcore.inputs.seeds import Seeds
 from fuzzcore.inputs.space import space_from_json
 from fuzzcore.inputs.text import positions_of
 from fuzzcore.registry.discovery import Registry
-from fuzzcore.registry.options import ComponentSpec, parse_spec
 from fuzzcore.settings.declarations import Settings
 from fuzzcore.target.executor import TARGET
 from fuzzcore.target.model import Model
@@ -46,7 +44,6 @@ from fuzzcore.target.table_inputs import begins_with_embedding
 from fuzzcore.target.wrapping import BlackBox, takes_float32
 from fuzzcore.util.csv import without_escape
 from fuzzcore.util.parsing import shape_text
-from fuzzcore.util.paths import restore_spec
 from fuzzcore.util.result import Progress, no_progress, throttled
 
 _SECONDS_BEFORE_PROGRESS = 0.25
@@ -111,7 +108,7 @@ class SeedLoader:
         dropped = named.dropped if named else ()
         self._reading = SeedOptions(
             *(settings.label, in_seeds, size, is_size_declared, settings.max_seeds, dropped),
-            wants_text=_takes_text(registry, named_task(settings, model)),
+            wants_text=takes_text(registry, named_task(settings, model)),
         )
         self._preparing = PrepareOptions(
             max_seeds=settings.max_seeds,
@@ -223,12 +220,12 @@ class SeedLoader:
             )
         columns = checked_columns(data.groups or {}, count)
         named, form = named_task(settings, self._model), data.label_form or {}
-        options = _task_options(settings, classes, bool(named), form)
+        options = task_options(settings, classes, bool(named), form)
         options = replace(options, ignore=settings.ignore, earlier_form=self._earlier_form)
-        task = make_task(_choose_task(self._registry, named, data.y, options), options)
+        task = make_task(choose_task(self._registry, named, data.y, options), options)
         labels, places_labels = None, type(task).place_labels is not Task.place_labels
         if data.y is not None and not places_labels:
-            labels = _storable(task.read_labels(data.y), count, task)
+            labels = storable(task.read_labels(data.y), count, task)
         targets = None if data.targets is None else task.read_targets(data.targets, count)
         strata = labels if task.has_classes else None
         if task.has_gallery and labels is not None and preparing.max_seeds:
@@ -240,7 +237,7 @@ class SeedLoader:
         )
         if data.y is not None and places_labels:
             placed = task.place_labels(data.y[inputs.rows], _placements(inputs, may_move=True))
-            labels = _storable(placed, len(inputs.rows), task)
+            labels = storable(placed, len(inputs.rows), task)
         elif labels is not None and moves_labels(task):
             _placements(inputs, may_move=False)
         # A model that answers with names may add class names, unless the labels are class numbers.
@@ -378,62 +375,6 @@ def _require_columns(columns: Sequence[str], titles: Sequence[str], source: str)
     return [position for position in positions if position is not None]
 
 
-def _task_options(
-    settings: Settings, classes: ClassNames, is_named: bool, label_form: Mapping[str, Any]
-) -> TaskOptions:
-    given = settings.threshold
-    one, several = (None, tuple(given)) if isinstance(given, list) else (given, ())
-    return TaskOptions(classes, one, is_named, settings.force, label_form, thresholds=several)
-
-
-def _takes_text(registry: Registry, spec: str | None) -> bool:
-    """Return whether a task is named, and wants its labels as text."""
-    factory = parse_spec(registry, "task", spec).entry.value if spec else None
-    return bool(getattr(factory, "takes_text", False))
-
-
-def make_task(spec: ComponentSpec, options: TaskOptions) -> Task:
-    """Call a task's factory, and wrap the result so that its faults name its plugin."""
-    who = f"the task '{spec.entry.name}' (from {spec.entry.origin})"
-    with calling_factory(who, spec, "Fix it. Its factory is called as (options, **keywords)."):
-        task: Task = spec.entry.value(options, **spec.options)
-    require_subclass(who, task, Task)
-    if options.threshold is not None and not task.takes_threshold:
-        raise InputError(
-            f"--threshold is for a classifier with a single output, and the task is {spec.name}.",
-            "Leave it out.",
-        )
-    if options.ignore is not None and not task.takes_ignore:
-        raise InputError(
-            f"--ignore is for labels that are masks, and the task is {spec.name}.", "Leave it out."
-        )
-    if options.thresholds and not task.takes_thresholds:
-        raise InputError(
-            f"--threshold has {len(options.thresholds):,} values, and the task is {spec.name}.",
-            "Give one value, such as 0.5, or name a task that takes several with --task."
-            if task.takes_threshold
-            else "Leave it out.",
-        )
-    task.name, task.spec, task.options = spec.entry.name, spec.spec, options
-    task.class_names = options.classes.names
-    guard_task(task, who)
-    return task
-
-
-def stored_task(registry: Registry, contents: CorpusState, settings: Settings) -> Task:
-    """Make a corpus's task anew. The caller must load its stored state, or calibrate it."""
-    names, info = contents.class_names, contents.header.task
-    options = _task_options(settings, ClassNames(names), True, info.label_form)
-    task = make_task(parse_spec(registry, "task", restore_spec(info.spec)), options)
-    if task.answer_kind != info.answer_kind:
-        raise InputError(
-            f"the task '{info.name}' has changed its answer_kind since the campaign began.",
-            "Restore the plugin as it was then, or start a new campaign with `run`.",
-        )
-    task.class_names = names
-    return task
-
-
 def stored_seeds(contents: CorpusState, device: torch.device) -> tuple[Ball, Seeds]:
     """Return a corpus's ball, and its seeds with the scores that its model gave them."""
     header, table = contents.header, contents.table
@@ -482,33 +423,3 @@ def require_exact(inputs: PreparedInputs, module: nn.Module, is_shifted: bool, r
     for rounded in inputs.rounded:
         if not takes_float32(module) or (is_shifted and rounded.hides_differences):
             raise rounded.refusal(role)
-
-
-def _choose_task(
-    registry: Registry, spec: str | None, labels: NDArray[Any] | None, options: TaskOptions
-) -> ComponentSpec:
-    """Return the task of --task or, without that flag, the last one that recognises the labels."""
-    if spec:
-        return parse_spec(registry, "task", spec)
-    for entry in reversed(registry.entries("task")):
-        if hasattr(entry.value, "recognises") and entry.value.recognises(labels, options):
-            return parse_spec(registry, "task", entry.full_name)
-    raise InputError("no task recognises these labels.", "Name one with --task.")
-
-
-def _storable(labels: object, count: int, task: Task) -> NDArray[Any]:
-    """Return a task's labels as float32 or int64. Booleans, bytes and int16 stay as they are.
-
-    Raise `RunError` unless they are numbers, with `count` rows.
-    """
-    array = np.asarray(labels)
-    shape = array.shape if task.has_classes else array.shape[:1]
-    if shape != (count,) or array.dtype.kind not in "buif":
-        raise RunError(
-            f"the task '{task.name}' must return a [seeds, ...] array of numbers "
-            "from `read_labels`, with one number a seed if its answer_kind is 'class'.",
-            "Fix the task. docs/tasks.md has its contract.",
-        )
-    if array.dtype.kind == "f":
-        return array.astype(np.float32)
-    return array if array.dtype in (np.bool_, np.uint8, np.int16) else array.astype(np.int64)

@@ -21,7 +21,8 @@ from fuzzcore.campaign.harness import Harness, open_harness
 from fuzzcore.campaign.loading import load_models
 from fuzzcore.campaign.model_paths import stored_settings
 from fuzzcore.campaign.run import new_session, with_preset
-from fuzzcore.campaign.seeds import stored_task, unscored
+from fuzzcore.campaign.seeds import unscored
+from fuzzcore.campaign.tasks import stored_task
 from fuzzcore.corpus.state import CorpusState
 from fuzzcore.corpus.summary import Summary
 from fuzzcore.errors import only_errors_logged

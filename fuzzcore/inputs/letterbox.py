@@ -77,13 +77,13 @@ def padded(image: Tensor, shape: Sequence[int], top: int, left: int) -> Tensor:
 def mark_edges(image: Tensor, visible: Sequence[int]) -> None:
     """Make sure that padding can be told from an image whose own edge has the same grey.
 
-    A seed's padding is known by its colour alone. So if one of the image's edges has just that
-    colour, the first and the last value of the image are raised by one level, in place.
+    A seed's padding is known by the level of its first channel. So if one of the image's edges has
+    just that level, the first and the last value of the image are raised by one level, in place.
     """
     x1, y1, x2, y2 = visible
     level = 1 / EIGHT_BIT if image.is_floating_point() else 1
-    own = image[:, y1:y2, x1:x2]
-    edges = own[:, 0], own[:, -1], own[:, :, 0], own[:, :, -1]
+    own = image[0, y1:y2, x1:x2]
+    edges = own[0], own[-1], own[:, 0], own[:, -1]
     if any((edge == PADDING_LEVEL * level).all() for edge in edges):
-        for corner in (own[0, 0, 0], own[0, -1, -1]):
+        for corner in (own[0, 0], own[-1, -1]):
             corner += level * (corner == PADDING_LEVEL * level)

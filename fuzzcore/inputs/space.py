@@ -100,8 +100,9 @@ class Space(ABC):
         _, height, width = self.shape
         if not self.is_padded:
             return torch.tensor([0, 0, width, height], device=seeds.device).repeat(len(seeds), 1)
-        # The grey is that of a float32, also in the float64 copies that proofs use.
-        changes = (seeds.float() - PADDING_LEVEL / EIGHT_BIT).abs_().amax(1)
+        # The grey is that of a float32, also in the float64 copies that proofs use. One channel is
+        # enough, since `mark_edges` has seen to it.
+        changes = (seeds[:, 0].float() - PADDING_LEVEL / EIGHT_BIT).abs_()
         columns, rows = ((changes.amax(axis) > 0).byte() for axis in (1, 2))
         ends = width - columns.flip(1).argmax(1), height - rows.flip(1).argmax(1)
         return torch.stack([columns.argmax(1), rows.argmax(1), *ends], 1)
@@ -118,14 +119,18 @@ class Space(ABC):
         """
         if not self.is_padded:
             return inputs
-        x1, y1, x2, y2 = self.content(seeds)[:, :, None, None, None].unbind(1)
-        y, x = (torch.arange(size, device=seeds.device) for size in self.shape[1:])
-        held = inputs.where((x1 <= x) & (x < x2) & ((y1 <= y[:, None]) & (y[:, None] < y2)), seeds)
+        inputs, seeds = torch.broadcast_tensors(inputs, seeds)
+        content, held = self.content(seeds), inputs.clone(memory_format=torch.contiguous_format)
+        # Copying the four strips is several times as fast as a mask over the whole batch.
+        for row, (x1, y1, x2, y2) in enumerate(content.tolist()):
+            image, seed = held[row], seeds[row]
+            image[:, :y1], image[:, y2:] = seed[:, :y1], seed[:, y2:]
+            image[..., :x1], image[..., x2:] = seed[..., :x1], seed[..., x2:]
         if self._is_trimmed:
             # Such a model would also cut off grey that has moved into the image, unless the last
             # pixel has another colour.
             rows = torch.arange(len(seeds), device=seeds.device)
-            last = rows, slice(None), y2.flatten() - 1, x2.flatten() - 1
+            last = rows, slice(None), content[:, 3] - 1, content[:, 2] - 1
             is_grey = ((held[last] * EIGHT_BIT).round() == PADDING_LEVEL).all(1, keepdim=True)
             held[last] = held[last].masked_fill(is_grey, (PADDING_LEVEL + 1) / EIGHT_BIT)
         return held

@@ -58,7 +58,7 @@ class ChangeSpace:
                 is_free &= ~space.categorical
             self.low, self.high = self.low * is_free, self.high * is_free
         elif space.is_padded:
-            is_free = space.hold(seeds + 1, seeds).ne(seeds).flatten(1)
+            is_free = space.hold(seeds + 1, seeds).sub_(seeds).sign_().flatten(1)
             self.low, self.high = self.low * is_free, self.high * is_free
 
     def take(self, rows: Tensor) -> Self:
@@ -95,6 +95,8 @@ class ChangeSpace:
         Args:
             changes: `[rows, values]`.
         """
+        if self.ball.norm == "linf":  # torch's own norm takes twenty times as long.
+            return changes.abs().amax(1, keepdim=True)
         sizes: Tensor = torch.linalg.vector_norm(changes, _ORDERS[self.ball.norm], 1, keepdim=True)
         return sizes
 
@@ -121,7 +123,7 @@ class ChangeSpace:
             directions: `[rows, values]`, of which only the signs count.
             changes: `[rows, values]`: where the values are now. By default, at the seeds.
         """
-        return self.low.lerp(self.high, (directions > 0).float()).sub_(changes).abs_()
+        return self.low.lerp(self.high, _is_positive(directions)).sub_(changes).abs_()
 
     def movable(self, gradients: Tensor, changes: Tensor) -> Tensor:
         """Return the gradients, with 0 for each value that they push against its bound.
@@ -130,7 +132,7 @@ class ChangeSpace:
             gradients: `[rows, values]`.
             changes: `[rows, values]`: where the values are now.
         """
-        return gradients * (self.room(gradients, changes) > _ON_BOUND)
+        return _is_positive(self.room(gradients, changes).sub_(_ON_BOUND)).mul_(gradients)
 
     def slopes(self, gradients: Tensor, changes: Tensor) -> Tensor:
         """Return `[rows, 1]`: the most that a linear function could rise over a distance of 1.
@@ -160,7 +162,7 @@ class ChangeSpace:
         if norm == "l2":
             return self.clip(clipped.mul_(radii / self.sizes(clipped).clamp_(min=_TINY)))
         if norm == "linf":
-            return clipped.clamp_(-radii, radii)
+            return clipped.maximum(-radii).minimum(radii)
         if norm == "l0":
             # A value's priority is the squared error that dropping its change would add.
             return self.keep_best(clipped, clipped * (2 * changes - clipped), radii)
@@ -223,10 +225,19 @@ class ChangeSpace:
         # Equal values would all round up together, so they are made to differ slightly.
         changes = changes * torch.linspace(1, 1.02, changes.shape[1], device=changes.device)
         least, most = _LOG_SCALES
+        levels = None if self._plateaus else self.ball.space.levels
+        bounds = [(each * levels).round_() for each in (self.low, self.high)] if levels else []
+
+        def distances(scales: Tensor) -> Tensor:
+            if not levels:
+                return self.distances(rounded(changes * scales))
+            # Rounding only the change takes a third of the passes over a large image.
+            return self.sizes((changes * (scales * levels)).round_().clamp_(*bounds)) / levels
+
         logs = torch.full_like(sizes, least)
         for halving in range(1, _HALVINGS):
             trial = logs + (most - least) / 2**halving
-            logs = trial.where(self.distances(rounded(changes * trial.exp())) <= sizes, logs)
+            logs = trial.where(distances(trial.exp()) <= sizes, logs)
         return rounded(changes * logs.exp())
 
     def _soft_threshold(self, changes: Tensor, radii: Tensor, weights: Tensor | float) -> Tensor:
@@ -254,6 +265,11 @@ class ChangeSpace:
         best = priorities.topk(min(int(counts.max()), priorities.shape[1]), dim=1).indices
         is_kept = torch.arange(1, best.shape[1] + 1, device=best.device) <= counts
         return changes * torch.zeros_like(changes).scatter_(1, best, is_kept.float())
+
+
+def _is_positive(values: Tensor) -> Tensor:
+    """Return 1 where a value is above 0, and else 0. A comparison takes several times as long."""
+    return values.sign().clamp_(min=0)
 
 
 def unit_rows(vectors: Tensor) -> Tensor:

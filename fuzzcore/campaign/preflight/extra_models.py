@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from fuzzcore.campaign.loading import LoadedModels, with_weights
 from fuzzcore.campaign.preflight.model import choose_layout, failing_as_bad_input
-from fuzzcore.contracts.task import ModelProbe, Task
+from fuzzcore.contracts.model_probe import ModelProbe
+from fuzzcore.contracts.task import Task
 from fuzzcore.corpus.schema.header import OtherModel
 from fuzzcore.errors import InputError, ModelError, log
 from fuzzcore.inputs.scores import are_probabilities

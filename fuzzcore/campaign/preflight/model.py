@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fuzzcore.campaign.seeds import LoadedSeeds, require_exact
+from fuzzcore.contracts.model_probe import ModelProbe
 from fuzzcore.contracts.setup import Setup
-from fuzzcore.contracts.task import ModelProbe, Task
+from fuzzcore.contracts.task import Task
 from fuzzcore.engine.coverage import seed_batches
 from fuzzcore.engine.evaluator import Evaluator
 from fuzzcore.engine.guards import GuardedOracle

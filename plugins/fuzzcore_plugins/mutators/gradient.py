@@ -95,7 +95,7 @@ class Gradient(fuzzcore.Mutator):
         efforts = parents.efforts[rows]
         # A lucky random mutant may lie at the full radius, so an aimed search first starts afresh.
         is_fresh = ((parents.goals[rows] >= 0) & (efforts < _FRESH_EFFORTS))[:, None]
-        starts = valid.of(parents.inputs[rows]).masked_fill_(is_fresh, 0)
+        starts = valid.of(parents.inputs[rows]).mul_(~is_fresh * 1.0)
         starts = valid.project(starts, radii.minimum(valid.sizes(starts)))
         draws, chances = torch.rand((2, len(rows), 1), generator=rng, device=rng.device)
         restarts = (efforts[:, None] >= _RESTART_EFFORTS) & (chances < _RESTART_CHANCE)
@@ -115,7 +115,8 @@ class Gradient(fuzzcore.Mutator):
             if setup.space.features or setup.space.is_padded:
                 gradients *= ascent.changes.high > ascent.changes.low
             queries[active] += 1
-            goes_on = check.update(active, margins, gradients.any(1), done > _GROWING_STEPS)
+            has_gradient = (gradients.amax(1) > 0) | (gradients.amin(1) < 0)  # `any` is slower.
+            goes_on = check.update(active, margins, has_gradient, done > _GROWING_STEPS)
             goes_on &= margins < _STOP_MARGIN * setup.seeds.logit_unit
             if not goes_on.any():
                 break

@@ -84,7 +84,7 @@ class Texture(fuzzcore.Mutator):
         tries = parents.efforts[:, None] / _WHOLE_TRIES
         shares = least * (most / least) ** sizes * tries**-_SHRINKING
         # A square of an unchanged seed would use only a part of the ball.
-        is_seed = (parents.inputs == parents.seeds).flatten(1).all(1, keepdim=True)
+        is_seed = (parents.inputs - parents.seeds).abs_().flatten(1).amax(1, keepdim=True) == 0
         shares = shares.clamp_(max=1).masked_fill_(is_seed | (wholes * tries < _LATER_WHOLES), 1)
         masks: list[Tensor] = []
         for axis, size, place in zip((1, 0), self._setup.shape[1:], places, strict=True):

@@ -79,12 +79,12 @@ def _before_nms(corners: Tensor, scores: Tensor, output: fuzzcore.Output, count:
     if not is_shaped or corners.shape != (*scores.shape[:2], 4):
         shapes = f"boxes of shape {tuple(corners.shape)} and scores of shape {tuple(scores.shape)}"
         raise output.error(f"returns {shapes} for {output.rows} inputs.", _FORMS)
-    _require_probabilities(scores, output)
     rows, places, classes = scores.shape
     # The best pairs of a box and a class are among the best boxes, which are far fewer to sort.
     best = scores.detach().amax(2).topk(min(count, places), sorted=False).indices.sort().values
-    scores = scores.gather(1, best[..., None].expand(-1, -1, classes))
-    chosen, pairs = scores.view(rows, -1).topk(min(count, scores[0].numel()))
+    scores = scores[torch.arange(rows, device=best.device)[:, None], best]
+    _require_probabilities(scores, output)
+    chosen, pairs = scores.flatten(1).topk(min(count, scores[0].numel()))
     corners = corners.gather(1, best.gather(1, pairs // classes)[..., None].expand(-1, -1, 4))
     return Candidates(_joined(corners, chosen, pairs % classes, count), classes)
 
@@ -115,7 +115,7 @@ def _joined(corners: Tensor, scores: Tensor, classes: Tensor, count: int) -> Ten
 
 
 def _require_probabilities(scores: Tensor, output: fuzzcore.Output) -> None:
-    low, high = scores.detach().aminmax() if scores.numel() else (0, 0)
+    low, high = (scores.detach().amin(), scores.detach().amax()) if scores.numel() else (0, 0)
     if -torch.inf < low < -_ROUNDING or 1 + _ROUNDING < high < torch.inf:
         raise output.error(
             f"returns scores from {low:.3g} to {high:.3g}, which are no probabilities.",
