@@ -23,6 +23,8 @@ _LOG_SCALES = (-4.0, 4.0)
 _HALVINGS = 14
 #: A whole number of levels may have been rounded down by up to this factor.
 _LONGER = 1 + 1e-4
+#: From this many values on, a pass over an input takes a real share of the time of a model.
+_LARGE_INPUT = 2**18
 
 
 class ChangeSpace:
@@ -225,13 +227,14 @@ class ChangeSpace:
         # Equal values would all round up together, so they are made to differ slightly.
         changes = changes * torch.linspace(1, 1.02, changes.shape[1], device=changes.device)
         least, most = _LOG_SCALES
-        levels = None if self._plateaus else self.ball.space.levels
+        is_large = changes.shape[1] > _LARGE_INPUT and not self._plateaus
+        levels = self.ball.space.levels if is_large else None
         bounds = [(each * levels).round_() for each in (self.low, self.high)] if levels else []
 
         def distances(scales: Tensor) -> Tensor:
             if not levels:
                 return self.distances(rounded(changes * scales))
-            # Rounding only the change takes a third of the passes over a large image.
+            # Rounding only the change takes a third of the passes, and differs only in ties.
             return self.sizes((changes * (scales * levels)).round_().clamp_(*bounds)) / levels
 
         logs = torch.full_like(sizes, least)
