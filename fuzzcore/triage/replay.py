@@ -175,11 +175,11 @@ def _outcomes_as_before(
 ) -> dict[int, int]:
     """Return the outcome of each row that fails by the old model's answers for unlabelled seeds.
 
-    A task may test only what a model is sure of. So a model that misses an object on the seed too
-    would otherwise seem to have fixed its loss.
+    This is for a task whose answer is a list of things, such as objects. A model that misses one on
+    the seed too would otherwise seem to have fixed its loss.
     """
     header, setup = contents.header, replayer.harness.setup
-    if header.labelled or header.task.answer_kind != "other" or header.task.has_gallery:
+    if header.labelled or not setup.task_plugin.lists_things:
         return {}
     old, outcomes = StoredAnswers(contents, setup, setup.seeds), dict[int, int]()
     for trial in trials:

@@ -54,6 +54,7 @@ class Detection(fuzzcore.Task):
 
     oracle, score_name = "detection", "mAP"
     takes_threshold = has_separate_goals = excuses_borders = True
+    lists_things = True
     claim = "keeps the objects that are found on its seed, and gains no false one"
 
     def __init__(

@@ -37,6 +37,7 @@ class Multilabel(fuzzcore.Task):
     oracle, score_name = "multilabel", "micro-F1"
     claim = "keeps the tags that are right for its seed, and gains no false one"
     takes_threshold = takes_thresholds = takes_text = True
+    lists_things = True
 
     def __init__(
         self,

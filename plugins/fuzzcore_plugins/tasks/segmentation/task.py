@@ -53,6 +53,7 @@ class Segmentation(fuzzcore.Task):
 
     oracle, score_name = "segmentation", "mIoU"
     takes_threshold = takes_ignore = excuses_borders = True
+    lists_things = True
     claim = "keeps the area of each class that is found on its seed"
 
     def __init__(
