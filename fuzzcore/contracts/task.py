@@ -86,8 +86,8 @@ class Task(ABC):
     #: Whether a seed's goals are failures of different things, such as its objects. The search then
     #: tries them all before it brings any finding closer.
     has_separate_goals = False
-    #: Whether an answer lists things that a model may miss, such as objects. Without labels, `replay`
-    #: then takes no finding for fixed because the model now misses it on the seed too.
+    #: Whether an answer lists things that a model may miss, such as objects. Without labels, a
+    #: replay then takes no finding for fixed because the model now misses it on the seed too.
     lists_things = False
     #: Whether it reads `options.threshold`.
     takes_threshold = False
