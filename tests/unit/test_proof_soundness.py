@@ -148,7 +148,8 @@ def test_no_sample_of_a_proved_ball_gets_another_class():
         model.append(Lambda(lambda y, scale=scale, centre=centre: (y - centre) * scale))
         model.append((nn.Identity(), nn.Sigmoid(), nn.Softmax(1), nn.LogSoftmax(1))[number % 4])
         features = {name: {"min": 0, "max": 1} for name in "abc"}
-        result = fuzzcore.verify(model, seeds, radius=0.05, time=0.1, features=features)
+        settings = {"features": features, "task": "classification"}  # Sigmoids could be tags.
+        result = fuzzcore.verify(model, seeds, radius=0.05, time=0.1, **settings)
         for each in result.results:
             counts[each["verdict"]] += 1
             seed = seeds[each["seed"]]
