@@ -1,6 +1,6 @@
 """The seeds' vectors, and the search for those that are nearest to another vector.
 
-A *distance* here is 1 minus the cosine similarity. A *rival* is a seed of another identity.
+A *distance* here is 1 minus the cosine similarity. A *negative* is a seed of another identity.
 """
 
 from typing import NamedTuple
@@ -37,9 +37,9 @@ class Matches(NamedTuple):
     seed: Tensor
     #: To the nearest seed of its identity, which may be its own seed.
     own: Tensor
-    #: To the nearest rival, and that rival's id.
-    rival: Tensor
-    rival_ids: Tensor
+    #: To the nearest negative, and that negative's id.
+    negative: Tensor
+    negative_ids: Tensor
 
 
 def unit_vectors(vectors: Tensor) -> Tensor:
@@ -88,13 +88,13 @@ class Gallery:
         #: `[seeds]` bool: whether the gallery has another seed with the same label.
         self.has_mates = sizes[self._identities] > self._is_member.long()
         self._sketches = _sketches(seeds)
-        #: The median distance between rivals. It is taken from the campaign's first seeds, dropped
+        #: The median distance between negatives. It is taken from the campaign's first seeds, dropped
         #: or not, so that it never moves.
         self.spread = self._measure_spread()
         # What follows takes a pass over the gallery for each seed, so `_study` does it on demand.
         self._is_studied = torch.zeros_like(self._is_valid)
         self._is_wrong, self._has_copies = (torch.zeros_like(self._is_valid) for _ in range(2))
-        self._rival_distances = torch.zeros_like(self._lengths)
+        self._negative_distances = torch.zeros_like(self._lengths)
 
     def require_size(self, least: int) -> None:
         """Raise `InputError` unless it has two identities, and `least` seeds that differ."""
@@ -123,9 +123,11 @@ class Gallery:
         for part, ids in zip(self._blocks(vectors), self._blocks(seed_ids), strict=True):
             distances = self._to_members(part)
             found.append(_nearest_on_each_side(distances, self._are_own(ids)))
-        own_ids, rival_ids, has_rival = map(torch.cat, zip(*found, strict=True))
-        seed, own, rival = (self._exact(vectors, ids) for ids in (seed_ids, own_ids, rival_ids))
-        return Matches(seed, own.minimum(seed), rival.where(has_rival, _NONE), rival_ids)
+        own_ids, negative_ids, has_negative = map(torch.cat, zip(*found, strict=True))
+        seed, own, negative = (
+            self._exact(vectors, ids) for ids in (seed_ids, own_ids, negative_ids)
+        )
+        return Matches(seed, own.minimum(seed), negative.where(has_negative, _NONE), negative_ids)
 
     def nearest(self, vectors: Tensor) -> Tensor:
         """Return the `[rows]` ids of the seeds that are nearest to some unit vectors."""
@@ -144,16 +146,16 @@ class Gallery:
     def is_wrong(self, seed_ids: Tensor) -> Tensor:
         """Return `[rows]` bool: the seeds that the model gets wrong without any change.
 
-        Either no other seed is nearer than a rival is, although another has the same label, or
+        Either no other seed is nearer than a negative is, although another has the same label, or
         the model gives a different input the very same vector.
         """
         self._study(seed_ids)
         return self._is_wrong[seed_ids]
 
-    def rival_distances(self, seed_ids: Tensor) -> Tensor:
-        """Return the `[rows]` distances from these seeds to their nearest rivals."""
+    def negative_distances(self, seed_ids: Tensor) -> Tensor:
+        """Return the `[rows]` distances from these seeds to their nearest negatives."""
         self._study(seed_ids)
-        return self._rival_distances[seed_ids]
+        return self._negative_distances[seed_ids]
 
     def chance(self, seed_ids: Tensor) -> float:
         """Return how often a random other seed has the label of one of these."""
@@ -163,10 +165,10 @@ class Gallery:
     def _measure_spread(self) -> float:
         ids = self.seeds.original.some(_SEEDS_FOR_SPREAD)
         ids = ids[self._is_valid[ids]]
-        are_rivals = self._identities[ids, None] != self._identities[ids]
+        are_negatives = self._identities[ids, None] != self._identities[ids]
         if not self.seeds.labelled:
-            are_rivals &= ~self._are_copies(ids, ids)
-        if not are_rivals.any():
+            are_negatives &= ~self._are_copies(ids, ids)
+        if not are_negatives.any():
             if len(ids) < len(self.seeds.original) / 2:
                 require_spread(0)
             raise fuzzcore.InputError(
@@ -175,7 +177,7 @@ class Gallery:
                 "differ or, if they all have one label, pass --label none.",
             )
         points = self._points[ids].double()
-        spread = float(torch.cdist(points, points)[are_rivals].median() ** 2 / 2)
+        spread = float(torch.cdist(points, points)[are_negatives].median() ** 2 / 2)
         require_spread(spread)
         return spread
 
@@ -192,7 +194,7 @@ class Gallery:
             _, nearest, has_other = _nearest_on_each_side(distances, may_share)
             is_same = self._exact(self.vectors[ids], nearest) < _SAME_VECTOR * self.spread
             self._is_wrong[ids] = (is_same & has_other) | ~self._is_valid[ids]
-            self._rival_distances[ids] = distances.masked_fill(self._are_own(ids), _NONE).amin(1)
+            self._negative_distances[ids] = distances.masked_fill(self._are_own(ids), _NONE).amin(1)
             distances[rows, ids] = 0  # A seed that is dropped still matches itself.
             self._is_wrong[ids] |= ~self._retrieves(distances, ids)
             self._is_studied[ids] = True
@@ -201,8 +203,10 @@ class Gallery:
         (rows,) = self.has_mates[seed_ids].nonzero(as_tuple=True)
         distances[rows, seed_ids[rows]] = _NONE
         are_own = self._are_own(seed_ids)
-        own, rival = (distances.masked_fill(~side, _NONE).amin(1) for side in (are_own, ~are_own))
-        return own < rival
+        own, negative = (
+            distances.masked_fill(~side, _NONE).amin(1) for side in (are_own, ~are_own)
+        )
+        return own < negative
 
     def _are_own(self, seed_ids: Tensor) -> Tensor:
         """Return `[rows, seeds]` bool: which seeds have the identity of each of these."""

@@ -151,12 +151,12 @@ class Embedding(fuzzcore.Task):
         outcome = torch.where(is_mismatched, _MISMATCHED, _DRIFTED).masked_fill(
             is_wrong, _WRONG_SEED
         )
-        left = (matches.rival - matches.own + limits.lead) / (
-            gallery.rival_distances(ids) + limits.lead
+        left = (matches.negative - matches.own + limits.lead) / (
+            gallery.negative_distances(ids) + limits.lead
         )
         return fuzzcore.Verdict(
             severity > 0,
-            self._has_become_rival(trial, is_mismatched & ~is_wrong, matches.rival_ids),
+            self._has_become_negative(trial, is_mismatched & ~is_wrong, matches.negative_ids),
             outcome,
             severity,
             slack=left.minimum(-drift / _LOGITS),
@@ -237,17 +237,21 @@ class Embedding(fuzzcore.Task):
 
     def _mismatch(self, matches: Matches) -> Tensor:
         """Return `[rows]` margins, above 0 where another identity is clearly the nearest."""
-        return (matches.own - matches.rival - self.limits.lead) * (_LOGITS / self._gallery.spread)
+        return (matches.own - matches.negative - self.limits.lead) * (
+            _LOGITS / self._gallery.spread
+        )
 
-    def _has_become_rival(self, trial: fuzzcore.Trial, chosen: Tensor, rival_ids: Tensor) -> Tensor:
-        """Return which of the `chosen` inputs are as near to their rival's as to their seed's.
+    def _has_become_negative(
+        self, trial: fuzzcore.Trial, chosen: Tensor, negative_ids: Tensor
+    ) -> Tensor:
+        """Return which of the `chosen` inputs are as near to their negative's as to their seed's.
 
-        Such an input may really have the rival's identity, as the oracle `adjacency` argues.
+        Such an input may really have the negative's identity, as the oracle `adjacency` argues.
         """
         is_near = torch.zeros_like(chosen)
         if trial.region == "ball" and chosen.any():
-            rivals = self.setup.seeds.inputs(rival_ids[chosen])
-            distances = self.setup.ball.distances(trial.inputs[chosen], rivals)
+            negatives = self.setup.seeds.inputs(negative_ids[chosen])
+            distances = self.setup.ball.distances(trial.inputs[chosen], negatives)
             is_near[chosen] = distances <= trial.distances[chosen]
         return is_near
 
@@ -274,8 +278,8 @@ class KeepsIdentity(OfOneTask):
         task = setup.task_plugin
         assert isinstance(task, Embedding)
         lead, drift = task.limits
-        rival = "another identity than to its own" if setup.seeds.labelled else "another seed"
+        negative = "another identity than to its own" if setup.seeds.labelled else "another seed"
         self.claim = (
             f"keeps a cosine similarity of at least {1 - drift:.10g} to its seed, and is not more "
-            f"similar to {rival} by over {lead:g}"
+            f"similar to {negative} by over {lead:g}"
         )
