@@ -172,7 +172,7 @@ def open_executor(
                 if isinstance(part, Estimator) and isinstance(task, Task):
                     has_own = task.options.threshold is not None or bool(task.options.thresholds)
                     part.tags_are_judged = task.takes_thresholds and not has_own
-                    part.warns_of_tags = task.has_classes and not task.options.is_named
+                    part.refuses_tags = task.has_classes and not task.options.is_named
             return Executor(model, task, space, device, batch_size=settings.batch_size, **options)
 
         def start_extra(flag: str, **shared: Any) -> Iterator[Executor]:

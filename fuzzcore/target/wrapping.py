@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fuzzcore.errors import InputError, ModelError, log
+from fuzzcore.errors import InputError, ModelError
 from fuzzcore.inputs.classes import as_name
 from fuzzcore.target.calls import WatchedCall, abort, aborts_as_errors
 from fuzzcore.target.estimator_columns import NamedInputs, column_names
@@ -33,6 +33,8 @@ ONE_INPUT_HINT = (
 #: The largest margin that `_move_to_top` gives a class. It is small, so that the search sees the
 #: margin go on falling beyond the point where `predict_proba` alone would change class.
 _MAX_MARGIN = 0.008
+#: The probabilities of one class among many add up to 1 within this.
+_SUM_ERROR = 0.02
 #: Rounding may decide on which side of 0.5 a probability lies, if it is this near.
 _TIE = 1e-5
 
@@ -189,7 +191,7 @@ class Estimator:
         #: Whether each output is taken for a tag, which is given if its probability is above 0.5.
         self.tags_are_judged = False
         #: Whether the task is only guessed from the labels, so that the user may mean tags.
-        self.warns_of_tags = False
+        self.refuses_tags = False
 
     def judged_by(self, classes: bool, scores: bool) -> None:
         self.class_is_judged, self.scores_are_judged = classes, scores
@@ -207,12 +209,10 @@ class Estimator:
         if has_one_column:
             probabilities = np.c_[1 - probabilities, probabilities]
         predictions, top = np.asarray(self._predict(inputs)), probabilities.argmax(1)
-        if self.warns_of_tags and predictions.ndim == 2 and predictions.shape[1] > 1:
-            self.warns_of_tags = False
-            log.warning(
-                "the model was fitted on rows of tags, but only its likeliest tag is tested, as a "
-                "class.\nTo keep every tag, pass --task multilabel, and else --task classification."
-            )
+        if self.refuses_tags and _are_tags(predictions, probabilities):
+            cause = "the model was fitted on rows of tags, and may not give one class."
+            hint = "Pass --task multilabel, or --task classification if only the best tag counts."
+            raise abort(ModelError(cause, hint))
         columns = self._columns_of(predictions, top, probabilities.shape[1])
         if columns is None:
             return output
@@ -275,6 +275,13 @@ def _require_same_tags(output: Any, predictions: NDArray[Any]) -> None:
             "`predict_proba` as the model, as in model.py:clf.predict."
         )
         raise abort(ModelError(cause, hint))
+
+
+def _are_tags(predictions: NDArray[Any], probabilities: NDArray[np.float32]) -> bool:
+    """Return whether an estimator predicts rows of 0 and 1, from probabilities of their own."""
+    if predictions.shape != probabilities.shape or not np.isin(predictions, (0, 1)).all():
+        return False
+    return bool((abs(probabilities.sum(1) - 1) > _SUM_ERROR).any())
 
 
 def _as_table(output: Any, rows: int) -> NDArray[np.float32] | None:

@@ -243,7 +243,7 @@ def test_an_estimator_with_its_own_threshold_needs_that_threshold(wrapper):
     assert fuzzcore.replay("c", model=fitted).still_failing == len(findings())
 
 
-def test_a_tagging_estimator_is_told_its_task(caplog):
+def test_a_tagging_estimator_is_told_its_task():
     pytest.importorskip("sklearn")
     from sklearn.linear_model import LogisticRegression
     from sklearn.multiclass import OneVsRestClassifier
@@ -252,8 +252,10 @@ def test_a_tagging_estimator_is_told_its_task(caplog):
     base, has_one = LogisticRegression(C=100), Y.sum(1) == 1
     with pytest.raises(fuzzcore.InputError, match="--task multilabel"):
         fuzzcore.run(MultiOutputClassifier(base).fit(X, Y), X, samples=50, rng=1)
-    fuzzcore.run(OneVsRestClassifier(base).fit(X, Y), (X[has_one], Y[has_one]), samples=50, rng=1)
-    assert caplog.text.count("fitted on rows of tags") == 1
+    tagger, seeds = OneVsRestClassifier(base).fit(X, Y), (X[has_one], Y[has_one])
+    with pytest.raises(fuzzcore.FuzzcoreError, match="fitted on rows of tags"):
+        fuzzcore.run(tagger, seeds, samples=50, rng=1)
+    assert fuzzcore.run(tagger, seeds, task="classification", samples=50, rng=1).samples == 50
 
 
 def test_the_task_keeps_its_contract():

@@ -88,7 +88,7 @@ class Gallery:
         #: `[seeds]` bool: whether the gallery has another seed with the same label.
         self.has_mates = sizes[self._identities] > self._is_member.long()
         self._sketches = _sketches(seeds)
-        #: The median distance between negatives. It is taken from the campaign's first seeds, dropped
+        #: The median distance to a negative. It comes from the campaign's first seeds, dropped
         #: or not, so that it never moves.
         self.spread = self._measure_spread()
         # What follows takes a pass over the gallery for each seed, so `_study` does it on demand.
